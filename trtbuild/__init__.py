@@ -1,0 +1,40 @@
+"""From a PyTorch or ONNX model to a fast, verified TensorRT plan.
+
+The names in `__all__` are the whole public API. They load on first use, so that importing the
+package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trtbuild.errors import AccuracyError, MachineError, ModelError, RecipeError, TrtbuildError
+
+if TYPE_CHECKING:
+    from trtbuild.pipeline import build, export, verify
+    from trtbuild.recipe import load_recipe
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccuracyError",
+    "MachineError",
+    "ModelError",
+    "RecipeError",
+    "TrtbuildError",
+    "build",
+    "export",
+    "load_recipe",
+    "verify",
+]
+
+_HOMES = {
+    "build": "pipeline",
+    "export": "pipeline",
+    "load_recipe": "recipe",
+    "verify": "pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trtbuild' has no attribute {name!r}")
+    return getattr(import_module(f"trtbuild.{_HOMES[name]}"), name)

@@ -1,0 +1,87 @@
+"""Every failure that a user can meet: what happened, where, what to try, and the exit code."""
+
+from __future__ import annotations
+
+import difflib
+import textwrap
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import ClassVar
+
+Key = tuple[str | int, ...]
+"""A path into a recipe, such as `("profiles", 0, "batch")`."""
+
+
+class TrtbuildError(Exception):
+    """Base of all errors. The pipeline turns `key` into `where`, the recipe's file and line."""
+
+    exit_code: ClassVar[int]
+
+    def __init__(
+        self, what: str, *, where: str | None = None, fix: str | None = None, key: Key = ()
+    ) -> None:
+        super().__init__(what)
+        self.what = what
+        self.where = where
+        self.fix = fix
+        self.key = key
+
+    def __str__(self) -> str:
+        text = f"{self.where}: {self.what}" if self.where else self.what
+        if self.fix:
+            text += "\n  fix: " + textwrap.indent(self.fix, " " * 7).lstrip()
+        return text
+
+
+class AccuracyError(TrtbuildError):
+    """The result is wrong."""
+
+    exit_code = 1
+
+
+class RecipeError(TrtbuildError):
+    """The command line, the recipe or a file that it names is wrong."""
+
+    exit_code = 2
+
+
+class ModelError(TrtbuildError):
+    """This model cannot be exported or built for this target."""
+
+    exit_code = 3
+
+
+class MachineError(TrtbuildError):
+    """This machine lacks something: a package, a GPU, a matching TensorRT, disk space."""
+
+    exit_code = 4
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """The fix for a misspelt name: the nearest valid one, or else all of them."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
+        return f"did you mean `{nearest[0]}`?"
+    return f"use one of: {listed(names, 20)}" if names else "remove it"
+
+
+def listed(names: Iterable[object], limit: int = 5) -> str:
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__
+
+
+def require(extra: str, *modules: str) -> None:
+    """Fail with the install command unless the modules of an optional extra are present."""
+    for module in modules:
+        if find_spec(module) is None:
+            raise MachineError(
+                f"this needs the Python package `{module}`, which is not installed",
+                fix=f"in trtbuild's source folder, run: pip install '.[{extra}]'",
+            )

@@ -1,0 +1,115 @@
+"""The `model`, `inputs` and `profiles` sections: what is built, and for which shapes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator, model_validator
+
+from trtbuild.recipe.fields import DType, FilePath, Section, Size, absolute, reference
+
+_SOURCES = ("torch", "onnx", "huggingface", "timm")
+_USED_BY = {
+    "args": ("torch", "huggingface", "timm"),
+    "weights": ("torch", "huggingface", "timm"),
+    "unpickle": ("torch", "huggingface", "timm"),
+    "class_": ("huggingface",),
+}
+Extent = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
+class Model(Section):
+    torch: str | None = None
+    """A class, factory or instance: `file.py:attr` or `package.module:attr`."""
+    onnx: FilePath | None = None
+    """An ONNX file."""
+    huggingface: str | None = None
+    """A Hugging Face hub name or folder."""
+    timm: str | None = None
+    """A timm model name."""
+    class_: str | None = Field(None, alias="class")
+    """The transformers class; by default the checkpoint's own architecture."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments to the class, the factory, `from_pretrained` or `create_model`."""
+    weights: FilePath | None = None
+    """A checkpoint: .pt, .pth, .ckpt or .safetensors."""
+    unpickle: bool = False
+    """Let `weights` hold arbitrary pickled objects. Loading them runs code from the file."""
+
+    _torch = field_validator("torch", mode="before")(reference)
+
+    @field_validator("huggingface", mode="before")
+    @classmethod
+    def _folder_or_hub_name(cls, value: Any) -> Any:
+        is_folder = isinstance(value, str) and (
+            value.startswith((".", "~")) or Path(absolute(value)).is_dir()
+        )
+        return absolute(value) if is_folder else value
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Model:
+        given = [name for name in _SOURCES if getattr(self, name)]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise ValueError(f"needs exactly one of {', '.join(_SOURCES)}; it has {found}")
+        for name, sources in _USED_BY.items():
+            if getattr(self, name) and given[0] not in sources:
+                raise ValueError(f"`{name.rstrip('_')}` has no meaning beside `{given[0]}`")
+        return self
+
+
+class Input(Section):
+    shape: tuple[Size, ...] | None = None
+    """Sizes, each a number or the name of a dimension."""
+    dtype: DType | None = None
+    """float32 unless the model says otherwise."""
+    range: tuple[float, float] | None = None
+    """Bounds of generated samples. For integers the upper end is exclusive."""
+    values: tuple[Size, ...] | None = None
+    """The contents of a shape-tensor input, each a number or the name of a dimension."""
+
+    @field_validator("range")
+    @classmethod
+    def _ascends(cls, bounds: tuple[float, float]) -> tuple[float, float]:
+        if bounds[0] >= bounds[1]:
+            raise ValueError("the lower end must be below the upper end")
+        return bounds
+
+
+class Span(Section):
+    """The sizes that one dimension takes in one profile."""
+
+    min: Extent
+    opt: Extent
+    max: Extent
+    step: int = Field(1, ge=1)
+    """Valid sizes are min, min + step, min + 2 step, and so on."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, dict | Span):
+            return value
+        sizes = value if isinstance(value, list | tuple) else [value] * 3
+        if len(sizes) != 3:
+            raise ValueError("write one size, or three: [min, opt, max]")
+        return dict(zip(("min", "opt", "max"), sizes, strict=True))
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Span:
+        if not self.min <= self.opt <= self.max:
+            raise ValueError(f"needs min <= opt <= max, and has {self.min}, {self.opt}, {self.max}")
+        for name, size in (("opt", self.opt), ("max", self.max)):
+            if (size - self.min) % self.step:
+                raise ValueError(f"{name} {size} is not min {self.min} plus steps of {self.step}")
+        return self
+
+    def __str__(self) -> str:
+        return str(self.min) if self.min == self.max else f"{self.min}/{self.opt}/{self.max}"
+
+    def holds(self, size: int) -> bool:
+        return self.min <= size <= self.max and (size - self.min) % self.step == 0
+
+
+Profile = dict[str, Span]

@@ -1,0 +1,102 @@
+"""The recipe as a whole."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import Field, PrivateAttr, field_validator
+
+from trtbuild.errors import Key, TrtbuildError
+from trtbuild.recipe.accuracy import Data, Verify
+from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.document import locate
+from trtbuild.recipe.fields import DType, Many, Precision, Reference, Section, folded
+from trtbuild.recipe.model import Input, Model, Profile
+
+
+class Passes(Section):
+    skip: Annotated[tuple[str, ...], Many] = ()
+    """Names of built-in passes to leave out."""
+    extra: Annotated[tuple[Reference, ...], Many] = ()
+    """Your own passes, each `file.py:function`."""
+
+
+class Recipe(Section):
+    name: str
+    """The stem of the output files; by default that of the recipe file."""
+    model: Model
+    """Where the model comes from."""
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    """By argument name of forward(), or by ONNX input name."""
+    outputs: Annotated[tuple[str, ...], Many] = ()
+    """Names a tuple's items, or picks fields of a dict or outputs of an ONNX model."""
+    profiles: Annotated[tuple[Profile, ...], Many] = ()
+    """The range of each named dimension. TensorRT's profile i is entry i."""
+    data: Data | None = None
+    """Samples: a .npz or .npy file, a folder of them, `file.py:generator`, or `random`."""
+    precision: Precision = "fp32"
+    """The precision to compute in."""
+    keep: dict[str, Precision] = Field(default_factory=dict)
+    """Module paths, node names or op types to hold at a higher precision."""
+    bindings: dict[str, DType] = Field(default_factory=dict)
+    """The plan's input and output dtypes, by model dtype or by tensor name."""
+    target: str = "auto"
+    """`auto`, `rtx`, `tensorrt`, or a release such as `tensorrt-10.3`."""
+    passes: Passes = Passes()
+    """Graph passes to skip or add."""
+    builder: Builder = Builder()
+    """Options for TensorRT."""
+    verify: Verify = Verify()
+    """How close the result must be."""
+
+    _places: dict[Key, str] = PrivateAttr(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_file_stem(cls, name: str) -> str:
+        if not re.fullmatch(r'[^./\\:*?"<>|\x00-\x1f][^/\\:*?"<>|\x00-\x1f]{0,149}', name):
+            raise ValueError(
+                f"`{name}` cannot name a file in the output folder; use letters, digits, - and _"
+            )
+        return name
+
+    @field_validator("outputs")
+    @classmethod
+    def _are_distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(names)) < len(names):
+            raise ValueError("names an output twice")
+        return names
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _is_a_target(cls, value: Any) -> str:
+        name = re.sub(r"^tensorrt[-_ ]rtx", "rtx", folded(str(value)))
+        if not re.fullmatch(r"auto|rtx(-\d+\.\d+)?|tensorrt(-8\.6|-[1-9]\d(\.\d+)?)?", name):
+            raise ValueError(
+                f"`{value}` is not a target; write auto, rtx, tensorrt, or a release such as "
+                "tensorrt-10.3 or tensorrt-8.6"
+            )
+        return name
+
+    @property
+    def verify_before_lowering(self) -> Verify:
+        """The limits of the fp32 stages. A tolerance meant for int8 must not excuse an export."""
+        if self.precision == "fp32" and self.verify.export_tolerance is None:
+            return self.verify
+        return Verify(tolerance=self.verify.export_tolerance, max_gflops=self.verify.max_gflops)
+
+    def as_json(self, *, without: Collection[str] = ()) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=set(without))
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Give errors that name a key of this recipe that key's file and line."""
+        try:
+            yield
+        except TrtbuildError as error:
+            if error.key and not error.where:
+                error.where = locate(self._places, error.key)
+            raise

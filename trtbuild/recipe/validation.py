@@ -1,0 +1,72 @@
+"""From a document to a recipe, with pydantic's complaints put in a user's words."""
+
+from __future__ import annotations
+
+import re
+import typing
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from trtbuild.errors import Key, RecipeError, suggest
+from trtbuild.recipe.document import Document, locate
+from trtbuild.recipe.schema import Recipe
+
+_READ_BEFORE_VALIDATION = ("extends", "matrix")
+_EXPECTED = {
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "tuple_type": "a list",
+    "path_type": "a path",
+    "string_type": "a name",
+}
+
+
+def validate(document: Document) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(document.values)
+    except ValidationError as failure:
+        # A misspelt key also shows up as a missing one, and the misspelling is the better news.
+        problems = sorted(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise _explain(problems[0], document) from None
+    recipe._places = document.places
+    return recipe
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).removeprefix(".")
+
+
+def _explain(problem: Any, document: Document) -> RecipeError:
+    key, kind, given = problem["loc"], problem["type"], problem["input"]
+    name, fix = dotted(key), None
+    if kind == "extra_forbidden":
+        what, fix = f"unknown key `{name}`", suggest(str(key[-1]), _keys_at(key[:-1]))
+    elif kind == "missing":
+        what = f"`{name}` is missing"
+    elif kind == "literal_error":
+        what = f"`{name}` cannot be `{given}`"
+        fix = suggest(str(given), re.findall(r"'([^']*)'", problem["ctx"]["expected"]))
+    elif kind == "value_error":
+        what = f"`{name}`: {problem['ctx']['error']}"
+    elif kind in _EXPECTED:
+        what = f"`{name}` should be {_EXPECTED[kind]}, not `{given}`"
+    else:
+        what = f"`{name}` {problem['msg'].removeprefix('Input ')}, and is `{given}`"
+    return RecipeError(what, where=locate(document.places, key), fix=fix, key=key)
+
+
+def _keys_at(key: Key) -> list[str]:
+    section: type[BaseModel] = Recipe
+    for part in key:  # parts that are no field are list indices, or names that the user chose
+        field = section.model_fields.get(str(part))
+        section = (field and _section_in(field.annotation)) or section
+    names = [field.alias or name for name, field in section.model_fields.items()]
+    return names if key else [*names, *_READ_BEFORE_VALIDATION]
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if inner := typing.get_args(annotation):
+        return next(filter(None, map(_section_in, inner)), None)
+    is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+    return annotation if is_section else None

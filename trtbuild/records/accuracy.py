@@ -1,0 +1,42 @@
+"""The outcome of comparing a stage with the reference."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from trtbuild.records import Record
+
+Stage = Literal["source", "export", "passes", "precision", "engine"]
+Status = Literal["passed", "failed", "not run"]
+
+
+class OutputCheck(Record):
+    name: str
+    error: float | None
+    """Relative L2 error, or the share of integers that differ. None where neither exists."""
+    tolerance: float
+    problem: str | None = None
+
+
+class CaseCheck(Record):
+    """One stage at one shape."""
+
+    kind: str
+    profile: int
+    sizes: dict[str, int]
+    method: Literal["values", "shapes"] = "values"
+    plan_profile: int | None = None
+    """For the engine, the profile of the plan that it ran in."""
+    outputs: tuple[OutputCheck, ...] = ()
+
+
+class StageCheck(Record):
+    stage: Stage
+    status: Status
+    note: str = ""
+    cases: tuple[CaseCheck, ...] = ()
+
+    @property
+    def worst_error(self) -> float | None:
+        errors = [o.error for case in self.cases for o in case.outputs if o.error is not None]
+        return max(errors, default=None)

@@ -1,0 +1,49 @@
+"""Facts about a model and what was done to its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from trtbuild.records import Record
+
+
+class TensorSpec(Record):
+    """An input or output. A size is a number, a dimension's name, or None when it is unknown."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...]
+    range: tuple[float, float] | None = None
+    values: tuple[int | str, ...] | None = None
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.name}: {self.dtype}[{sizes}]"
+
+    @property
+    def dimensions(self) -> list[str]:
+        return [size for size in (*self.shape, *(self.values or ())) if isinstance(size, str)]
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[s] if isinstance(s, str) else s or 0 for s in self.shape)
+
+    def values_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[v] if isinstance(v, str) else v for v in self.values or ())
+
+
+class Origin(Record):
+    """Where in the user's model a node comes from."""
+
+    module: str = ""
+    line: str = ""
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [self.module and f"module {self.module}", self.line]))
+
+
+class PassReport(Record):
+    name: str
+    skipped: bool = False
+    changes: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
+    """What the pass left alone, and why."""

@@ -1,0 +1,85 @@
+"""NAME.json: everything that is known about one build."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from trtbuild.errors import RecipeError
+from trtbuild.recipe.model import Span
+from trtbuild.records import Record
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.graph import PassReport, TensorSpec
+from trtbuild.records.precision import PrecisionReport
+
+
+class File(Record):
+    name: str
+    sha256: str
+    bytes: int
+
+
+class Gpu(Record):
+    name: str
+    compute_capability: str
+    memory: int
+    driver: str
+
+
+class Bindings(Record):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+class PlanProfile(Record):
+    dimensions: dict[str, Span]
+    specializes: int | None = None
+    """For an appended exact profile, the index of the profile whose opt shape it is."""
+
+
+class Manifest(Record):
+    format: Literal[1] = 1
+    name: str
+    target: str
+    recipe: dict[str, Any]
+    files: dict[str, File]
+    """By role: `onnx` and, where they exist, `plan`, `weights` and `samples`."""
+    sources: dict[str, str]
+    """The SHA-256 of each file that the graph was made from."""
+    versions: dict[str, str]
+    gpu: Gpu | None = None
+    exporter: str | None = None
+    bindings: Bindings
+    profiles: tuple[PlanProfile, ...]
+    passes: tuple[PassReport, ...]
+    precision: PrecisionReport | None = None
+    arithmetic: str
+    """The coarsest precision in the graph, which sets the engine's default tolerance."""
+    accuracy: tuple[StageCheck, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def tensorrt_module(self) -> str:
+        return "tensorrt_rtx" if self.target.startswith("rtx") else "tensorrt"
+
+    def with_engine_check(self, check: StageCheck) -> Manifest:
+        earlier = (each for each in self.accuracy if each.stage != "engine")
+        return self.model_copy(update={"accuracy": (*earlier, check)})
+
+    def with_warning(self, warning: str) -> Manifest:
+        return self.model_copy(update={"warnings": (*self.warnings, warning)})
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except OSError as error:
+            raise RecipeError(f"cannot read the manifest {path}: {error.strerror}") from error
+        except ValidationError as error:
+            newer = any(problem["loc"] == ("format",) for problem in error.errors())
+            raise RecipeError(
+                f"{path} comes from a newer trtbuild" if newer else f"{path} is no whole manifest",
+                fix="upgrade trtbuild" if newer else "run `trtbuild build` to write it again",
+            ) from error
