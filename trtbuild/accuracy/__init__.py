@@ -1,0 +1,1 @@
+"""Runs graphs on the CPU, measures how far outputs are from the reference, and judges that."""

@@ -1,0 +1,28 @@
+"""The inputs that every stage is checked on, each with the source model's answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from trtbuild.data import Arrays, archive
+from trtbuild.profiles.points import Point
+
+
+@dataclass(frozen=True)
+class Case:
+    point: Point
+    inputs: Arrays = field(default_factory=dict)
+    expected: Arrays = field(default_factory=dict)
+    """Empty where the shape is too costly for a CPU, or the source cannot run on one."""
+
+
+def save_cases(path: Path, cases: Sequence[Case]) -> None:
+    groups = [arrays for case in cases for arrays in (case.inputs, case.expected)]
+    archive.save(path, groups, [asdict(case.point) for case in cases])
+
+
+def load_cases(path: Path) -> list[Case]:
+    groups, points = archive.load(path)
+    return [Case(Point(**point), *groups[2 * i : 2 * i + 2]) for i, point in enumerate(points)]

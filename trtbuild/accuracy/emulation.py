@@ -1,0 +1,66 @@
+"""Low precision as a GPU computes it, on a CPU.
+
+onnxruntime runs fp16 ops in fp32 and keeps the wide results, which hides overflow. Here every op
+runs in fp32 and each result is rounded to the dtype that the graph declares for it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import shapes, skeleton, walk
+from trtbuild.graph.ops import Ops
+
+_NARROW = ("float16", "bfloat16")
+_EXACT_OPS = frozenset(
+    ["Abs", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"]
+)
+
+
+def emulated(graph: gs.Graph) -> gs.Graph:
+    """An fp32 graph with the same inputs and outputs. One with no narrow floats is its own."""
+    if not any(walk.is_dtype(tensor, *_NARROW) for tensor in walk.tensors(graph)):
+        return graph
+    graph = skeleton.copy(graph)
+    shapes.infer(graph)
+    narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *_NARROW)}
+    for tensor in walk.tensors(graph):
+        if tensor.name in narrow:
+            _widen(tensor)
+    for scope in list(walk.graphs(graph)):
+        for node in list(scope.nodes):
+            _widen_attributes(node)
+            for index, result in enumerate(node.outputs):
+                if result.name in narrow and node.op not in _EXACT_OPS:
+                    op = Ops(scope, f"{result.name}/round")
+                    node.outputs[index] = wide = gs.Variable(f"{result.name}/wide", np.float32)
+                    op.replace(result, op.cast(op.cast(wide, narrow[result.name]), np.float32))
+    for tensor in [tensor for tensor in graph.inputs if tensor.name in narrow]:
+        _round_input(graph, tensor, narrow[tensor.name])
+    walk.tidy(graph)
+    return graph
+
+
+def _round_input(graph: gs.Graph, tensor: gs.Variable, dtype: object) -> None:
+    fed = gs.Variable(tensor.name, np.float32, tensor.shape)
+    graph.inputs = [fed if each is tensor else each for each in graph.inputs]
+    tensor.name += "/rounded"
+    op = Ops(graph, tensor.name)
+    op.replace(tensor, op.cast(op.cast(fed, dtype), np.float32))
+
+
+def _widen(tensor: gs.Tensor) -> None:
+    if isinstance(tensor, gs.Constant):
+        tensor.values = tensor.values.astype(np.float32)
+    else:
+        tensor.dtype = np.dtype(np.float32)
+
+
+def _widen_attributes(node: gs.Node) -> None:
+    narrow_codes = [walk.onnx_dtype(dtype) for dtype in _NARROW]
+    for name, value in node.attrs.items():
+        if isinstance(value, gs.Constant) and walk.is_dtype(value, *_NARROW):
+            _widen(value)
+        elif name in ("to", "dtype", "output_dtype", "softmax_precision") and value in narrow_codes:
+            node.attrs[name] = walk.onnx_dtype(np.float32)

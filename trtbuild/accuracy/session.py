@@ -1,0 +1,88 @@
+"""Runs a graph on the CPU with onnxruntime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import numpy_helper
+
+from trtbuild.data import Arrays
+from trtbuild.errors import first_line
+from trtbuild.graph import walk
+from trtbuild.graph.skeleton import Skeleton, external
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build tool sends nothing anywhere
+
+import onnxruntime as ort
+
+Run = Callable[[Arrays], Arrays]
+
+
+class CannotLoad(Exception):
+    """Nothing on the CPU implements this graph, such as one with a TensorRT plugin in it."""
+
+
+class RunFailed(Exception):
+    """The model rejects these inputs."""
+
+
+class Session:
+    """ONNX's own reference code, which is slow, stands in for ops that onnxruntime lacks."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self.dtypes = {tensor.name: walk.dtype_of(tensor) for tensor in graph.inputs}
+        self.outputs = [tensor.name for tensor in graph.outputs]
+        self.runtime = "onnxruntime"
+        skeleton = Skeleton.of(graph)
+        try:
+            self._session = self._onnxruntime(skeleton)
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            self._session, self.runtime = _reference(skeleton, error), "onnx.reference"
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        feeds = {name: np.asarray(inputs[name], dtype) for name, dtype in self.dtypes.items()}
+        try:
+            results = self._session.run(self.outputs, feeds)
+        except Exception as error:
+            raise RunFailed(_gist(error)) from error
+        return {name: np.asarray(v) for name, v in zip(self.outputs, results, strict=True)}
+
+    def _onnxruntime(self, skeleton: Skeleton) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both only ever grow
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # keeps the graph's own order
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # int8 kernels saturate
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        lent = {name: v for name, v in skeleton.weights.items() if v.dtype.isbuiltin == 1}
+        self._lent = [
+            ort.OrtValue.ortvalue_from_numpy(np.require(v, None, "C")) for v in lent.values()
+        ]
+        if lent:
+            options.add_external_initializers(list(lent), self._lent)
+        model = skeleton.with_initializers(
+            [
+                external(name, v, location="lent")
+                if name in lent
+                else numpy_helper.from_array(v, name)
+                for name, v in skeleton.weights.items()
+            ]
+        )
+        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _reference(skeleton: Skeleton, refusal: Exception) -> Any:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        return ReferenceEvaluator(skeleton.whole())
+    except Exception:
+        raise CannotLoad(_gist(refusal)) from refusal
+
+
+def _gist(error: Exception) -> str:
+    return first_line(error).split(" : ")[-1].replace("Non-zero status code returned while ", "")

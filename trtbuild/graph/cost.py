@@ -1,0 +1,35 @@
+"""How much arithmetic a graph does at one shape."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.shapes import Trace
+
+_LARGEST_TENSOR = 1 << 28  # elements: a GiB of float32
+
+
+def flops(node: gs.Node, trace: Trace) -> int:
+    """Two for each multiply-add of a product or convolution; otherwise one for each result."""
+    results = sum(map(trace.elements, node.outputs))
+    if node.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention"):
+        return results
+    left, right = (trace.shape(tensor) for tensor in node.inputs[:2])
+    if not left or not right:
+        return results
+    if node.op == "Conv":
+        return 2 * results * math.prod(right[1:])
+    if node.op == "ConvTranspose":
+        return 2 * math.prod(left) * math.prod(right[1:])
+    if node.op == "Attention":
+        return 4 * math.prod(left) * right[-2]
+    return 2 * results * (left[0] if node.attrs.get("transA") else left[-1])
+
+
+def fits_a_cpu(graph: gs.Graph, trace: Trace, max_gflops: float) -> bool:
+    every = list(walk.nodes(graph))
+    largest = max((trace.elements(t) for node in every for t in node.outputs), default=0)
+    return largest <= _LARGEST_TENSOR and sum(flops(n, trace) for n in every) <= max_gflops * 1e9

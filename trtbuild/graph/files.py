@@ -1,0 +1,91 @@
+"""ONNX files to graphs and back, at any size."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from trtbuild import reads
+from trtbuild.data import Arrays
+from trtbuild.errors import RecipeError, first_line
+from trtbuild.graph.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
+
+LARGEST_SINGLE_FILE = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the nodes
+_ALIGNMENT = 1 << 12
+
+
+def read(path: Path) -> Skeleton:
+    """A checked ONNX file, with its external data loaded and its own functions inlined."""
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        if not model.graph.output:
+            raise DecodeError("it has no graph")
+        for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
+            reads.note(path.parent / external_data_helper.ExternalDataInfo(tensor).location)
+        weights = _take_weights(model, path.parent)
+        external_data_helper.load_external_data_for_model(model, str(path.parent))
+        model = onnx.load_model_from_string(model.SerializeToString())  # frees the weights' bytes
+        if model.functions:
+            onnx.checker.check_model(model)  # the inliner dies on a recursive function
+            model = onnx.inliner.inline_local_functions(model)
+    except OSError as error:
+        raise RecipeError(f"cannot read {error.filename or path}: {error.strerror}") from error
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise RecipeError(f"{path} is not a usable ONNX file: {first_line(error)}") from error
+    return Skeleton(model, weights)
+
+
+def load(path: Path) -> gs.Graph:
+    return read(path).to_graph()
+
+
+def save(graph: gs.Graph, path: Path) -> None:
+    """Write one file or, past 2 GB, one with its weights beside it in `PATH.data`."""
+    skeleton = Skeleton.of(graph)
+    if sum(values.nbytes for values in skeleton.weights.values()) > LARGEST_SINGLE_FILE:
+        path.write_bytes(_with_weights_beside(skeleton, path).SerializeToString())
+        return
+    # Protobuf merges concatenated messages, so only one weight is ever held twice.
+    with path.open("wb") as file:
+        file.write(skeleton.with_initializers([]).SerializeToString())
+        for name, values in skeleton.weights.items():
+            part = onnx.ModelProto()
+            part.graph.initializer.append(numpy_helper.from_array(values, name))
+            file.write(part.SerializeToString())
+
+
+def _with_weights_beside(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
+    location, tensors = f"{path.name}.data", []
+    with path.with_name(location).open("wb") as file:
+        for name, values in skeleton.weights.items():
+            offset = file.seek(math.ceil(file.tell() / _ALIGNMENT) * _ALIGNMENT)
+            length = file.write(numpy_helper.from_array(values).raw_data)
+            tensors.append(external(name, values, location=location, offset=offset, length=length))
+    return skeleton.with_initializers(tensors)
+
+
+def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
+    """Turn the large initializers into inputs, and leave no input with a default value."""
+    graph, weights = model.graph, {}
+    defaults = {tensor.name for tensor in graph.initializer}
+    inputs = [info for info in graph.input if info.name not in defaults]
+    small = []
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) <= LARGEST_INLINE:
+            small.append(tensor)
+            continue
+        scratch = onnx.TensorProto()  # external data is read into the tensor, and stays with it
+        scratch.CopyFrom(tensor)
+        weights[tensor.name] = numpy_helper.to_array(scratch, str(folder))
+        inputs.append(weight_info(tensor.name, weights[tensor.name]))
+    del graph.input[:], graph.initializer[:]
+    graph.input.extend(inputs)
+    graph.initializer.extend(small)
+    model.ir_version = max(model.ir_version, 4)  # before 4, initializers had to be inputs too
+    return weights

@@ -1,0 +1,107 @@
+"""Builds nodes so that a rewrite reads like its formula: `op.Mul(x, op.Sigmoid(x))`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx.shape_inference import InferenceError
+
+from trtbuild.graph import shapes, walk
+
+
+class Ops:
+    """Adds nodes to `graph`, named after `stem`.
+
+    An operand is a tensor, an array, None for one left out, or plain Python numbers, which take
+    the dtype that the op's other operands call for. Results know their dtype and shape wherever
+    ONNX can infer them.
+    """
+
+    def __init__(self, graph: gs.Graph, stem: str) -> None:
+        self.graph, self.stem = graph, stem
+        self._numbers = itertools.count()
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return partial(self.node, op)
+
+    def node(self, op: str, *operands: Any, outputs: int = 1, **attrs: Any) -> Any:
+        name = self._name(op)
+        inputs = [self._operand(op, operands, index) for index in range(len(operands))]
+        results = [gs.Variable(f"{name}:{index}") for index in range(outputs)]
+        given = {key: value for key, value in attrs.items() if value is not None}
+        node = gs.Node(op, name, given, inputs, results)
+        self.graph.nodes.append(node)
+        with suppress(InferenceError):  # symbolic shapes may not suffice; the checker follows
+            shapes.infer_node(node, self.graph.opset)
+        return results[0] if outputs == 1 else results
+
+    def constant(self, values: Any, dtype: Any = None) -> gs.Constant:
+        return gs.Constant(self._name("constant"), np.asarray(values, dtype))
+
+    def cast(self, tensor: gs.Tensor, dtype: Any) -> gs.Tensor:
+        if walk.is_dtype(tensor, dtype):
+            return tensor
+        if isinstance(tensor, gs.Constant):
+            return self.constant(tensor.values.astype(dtype))
+        result = self.Cast(tensor, to=walk.onnx_dtype(dtype))
+        result.dtype = np.dtype(dtype)
+        return result
+
+    def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
+        """One size, as an int64 vector of length 1: a constant where it is static."""
+        if tensor.shape is not None and isinstance(tensor.shape[axis], int):
+            return self.constant([tensor.shape[axis]], np.int64)
+        return self.Gather(self.Shape(tensor), [axis])
+
+    def shape(self, *sizes: gs.Tensor | int) -> gs.Tensor:
+        """A shape vector from numbers and the results of `size`."""
+        parts = [self.constant([s], np.int64) if isinstance(s, int) else s for s in sizes]
+        if all(isinstance(part, gs.Constant) for part in parts):
+            return self.constant(np.concatenate([part.values for part in parts]))
+        return self.Concat(*parts, axis=0)
+
+    def over_axes(self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: Any) -> gs.Tensor:
+        """Squeeze, Unsqueeze or a reduction, whether this opset has `axes` as attribute or input."""
+        if "axes" in onnx.defs.get_schema(op, self.graph.opset).attributes:
+            return self.node(op, tensor, axes=list(axes), **attrs)
+        return self.node(op, tensor, list(axes), **attrs)
+
+    def replace(self, old: gs.Variable, new: gs.Tensor) -> None:
+        """Make `old` hold the value of `new`, so that its name and its users stay as they are."""
+        old.inputs.clear()
+        maker = walk.producer(new)
+        if maker and not new.outputs and new.name.startswith(f"{self.stem}/"):
+            maker.outputs[[tensor is new for tensor in maker.outputs].index(True)] = old
+        else:
+            self.graph.nodes.append(gs.Node("Identity", self._name("Identity"), {}, [new], [old]))
+
+    def _name(self, kind: str) -> str:
+        return f"{self.stem}/{kind}_{next(self._numbers)}"
+
+    def _operand(self, op: str, operands: Sequence[Any], index: int) -> gs.Tensor:
+        operand = operands[index]
+        if operand is None:
+            return gs.Variable.empty()
+        if isinstance(operand, gs.Tensor):
+            return operand
+        if isinstance(operand, np.ndarray | np.generic):
+            return self.constant(operand)
+        slots = onnx.defs.get_schema(op, self.graph.opset).inputs
+        kinds = [slots[min(place, len(slots) - 1)].type_str for place in range(len(operands))]
+        for other, kind in zip(operands, kinds, strict=True):
+            if kind == kinds[index] and isinstance(other, gs.Tensor | np.ndarray | np.generic):
+                return self.constant(operand, walk.dtype_of(other))
+        plain = np.asarray(operand)
+        is_float = plain.dtype.kind == "f" and plain.size
+        return self.constant(
+            plain, np.float32 if is_float else bool if plain.dtype == bool else "int64"
+        )

@@ -1,0 +1,81 @@
+"""The map from each node to the module and source line that it comes from.
+
+graphsurgeon and onnxsim drop node metadata, so the map lives beside the graph, by node name.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtbuild import usercode
+from trtbuild.graph import walk
+from trtbuild.records.graph import Origin
+
+Origins = dict[str, Origin]
+
+
+def read_origins(graph: onnx.GraphProto) -> Origins:
+    """From the metadata and node names that torch's two exporters write."""
+    origins: Origins = {}
+    for node in graph.node:
+        notes = {entry.key: entry.value for entry in node.metadata_props}
+        origins[node.name] = Origin(
+            module=_module_path(node.name, notes.get("pkg.torch.onnx.name_scopes")),
+            line=source_line(notes.get("pkg.torch.onnx.stack_trace") or node.doc_string),
+        )
+        for attribute in node.attribute:
+            origins |= read_origins(attribute.g)
+    return origins
+
+
+def source_line(stack: str) -> str:
+    """The innermost frame in the user's code or, failing that, in a model library."""
+    frames = re.findall(r'File "(.+?)", line (\d+)', stack)
+    frames += reversed(re.findall(r"(?m)^(\S.*?\.py)\((\d+)\)", stack))
+    own = [frame for frame in frames if not usercode.is_library(frame[0])]
+    others = [f for f in frames if not re.search(r"[/\\](torch|trtbuild)[/\\]|^<", f[0])]
+    return ":".join((own or others or [("",)])[-1])
+
+
+def describe(node: gs.Node, origins: Origins) -> str:
+    origin = str(origins.get(node.name, ""))
+    return f"{node.op} `{node.name}`" + (f" ({origin})" if origin else "")
+
+
+@contextmanager
+def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
+    """Give each node that a rewrite adds the origin of what it replaces or feeds."""
+    by_tensor = {
+        tensor.name: origins[node.name]
+        for node in walk.nodes(graph)
+        for tensor in node.outputs
+        if node.name in origins
+    }
+    yield
+    for node in reversed(list(walk.nodes(graph))):
+        if node.name not in origins:
+            replaced = (by_tensor.get(tensor.name) for tensor in node.outputs)
+            fed = (origins.get(user.name) for tensor in node.outputs for user in tensor.outputs)
+            if origin := next(filter(None, (*replaced, *fed)), None):
+                origins[node.name] = origin
+
+
+def _module_path(node_name: str, scopes: str | None) -> str:
+    if scopes:
+        try:
+            return str(["", *ast.literal_eval(scopes)[:-1]][-1])
+        except (ValueError, SyntaxError, TypeError, KeyError):
+            return ""
+    # TorchScript's exporter writes /encoder/layer.0/dense/MatMul, and /stem/stem.0/Conv.
+    path: list[str] = []
+    for part in node_name.split("/")[1:-1] if node_name.startswith("/") else ():
+        if path and part.startswith(f"{path[-1]}."):
+            path.pop()
+        path.append(part)
+    return ".".join(path)

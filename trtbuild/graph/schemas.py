@@ -1,0 +1,41 @@
+"""What ONNX's operator schemas allow in each input and output of a node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import onnx
+import onnx_graphsurgeon as gs
+
+
+@dataclass(frozen=True)
+class Slot:
+    variable: str
+    """Slots of one node with the same variable, such as `T`, hold the same dtype."""
+    dtypes: frozenset[str]
+    """In ONNX's spelling: `float`, `float16`, `int32`."""
+
+
+def slots(node: gs.Node, opset: int) -> tuple[list[Slot], list[Slot]] | None:
+    """One slot for each input and each output, or None for an op that ONNX does not know."""
+    formal = None if node.domain else _formal_slots(node.op, opset)
+    if formal is None:
+        return None
+    inputs, outputs = formal  # the last one may be variadic
+    return (
+        [inputs[min(index, len(inputs) - 1)] for index in range(len(node.inputs))],
+        [outputs[min(index, len(outputs) - 1)] for index in range(len(node.outputs))],
+    )
+
+
+@cache
+def _formal_slots(op: str, opset: int) -> tuple[list[Slot], list[Slot]] | None:
+    if not onnx.defs.has(op, opset):
+        return None
+    schema = onnx.defs.get_schema(op, opset)
+    inputs, outputs = (
+        [Slot(p.type_str, frozenset(t.removeprefix("tensor(")[:-1] for t in p.types)) for p in side]
+        for side in (schema.inputs, schema.outputs)
+    )
+    return inputs, outputs

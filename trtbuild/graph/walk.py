@@ -1,0 +1,147 @@
+"""Finding things in a graph and its If and Loop bodies, and keeping it in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtbuild.data import Array
+
+
+def bodies(node: gs.Node) -> list[gs.Graph]:
+    return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
+
+
+def graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
+    """The graph, then every body nested in it."""
+    yield graph
+    for node in graph.nodes:
+        for body in bodies(node):
+            yield from graphs(body)
+
+
+def nodes(graph: gs.Graph) -> Iterator[gs.Node]:
+    return (node for scope in graphs(graph) for node in scope.nodes)
+
+
+def tensors(graph: gs.Graph) -> Iterator[gs.Tensor]:
+    """Every tensor once, bodies included."""
+    seen: set[int] = set()
+    for scope in graphs(graph):
+        used = (tensor for node in scope.nodes for tensor in (*node.inputs, *node.outputs))
+        for tensor in (*scope.inputs, *scope.outputs, *used):
+            if tensor.name and id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield tensor
+
+
+def operands(node: gs.Node) -> list[gs.Tensor]:
+    """What a node reads: its inputs, and whatever its bodies mention."""
+    mentioned = [tensor for body in bodies(node) for tensor in tensors(body)]
+    return [tensor for tensor in (*node.inputs, *mentioned) if tensor.name]
+
+
+def optional(node: gs.Node, index: int) -> gs.Tensor | None:
+    """An input that may be left out."""
+    return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
+
+
+def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
+    """The node that makes a tensor, if it is one of `ops` (or any, when none are given)."""
+    node = tensor.inputs[0] if tensor.inputs else None
+    return node if node is not None and (not ops or node.op in ops) else None
+
+
+def constant(tensor: gs.Tensor | None) -> Array | None:
+    return tensor.values if isinstance(tensor, gs.Constant) else None
+
+
+def scalar(tensor: gs.Tensor | None) -> Any:
+    """The value of a constant with one element, or None."""
+    values = constant(tensor)
+    return values.item() if values is not None and values.size == 1 else None
+
+
+def dtype_of(tensor: gs.Tensor) -> np.dtype[Any] | None:
+    """graphsurgeon holds a dtype as numpy's or, for the newer ones, as ONNX's number."""
+    if not tensor.dtype and not isinstance(tensor.dtype, np.dtype):
+        return None
+    if isinstance(tensor.dtype, int):
+        return onnx.helper.tensor_dtype_to_np_dtype(tensor.dtype)
+    return np.dtype(tensor.dtype)
+
+
+def is_dtype(tensor: gs.Tensor, *dtypes: Any) -> bool:
+    found = dtype_of(tensor)  # numpy takes None for float64, so `==` alone would mislead
+    return found is not None and any(found == dtype for dtype in dtypes)
+
+
+def onnx_dtype(dtype: Any) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def tidy(graph: gs.Graph) -> None:
+    """Drop nodes that no output needs, order the rest, and make every name unique.
+
+    graphsurgeon's own cleanup and toposort recurse, and grow faster than the graph does.
+    """
+    _sort_live_nodes(graph)
+    _make_unique(nodes(graph), lambda node: node.op)
+    _make_unique(tensors(graph), lambda _: "tensor")
+
+
+def _sort_live_nodes(graph: gs.Graph) -> None:
+    for node in graph.nodes:
+        for body in bodies(node):
+            _sort_live_nodes(body)
+    makers = {id(tensor): node for node in graph.nodes for tensor in node.outputs}
+
+    def needed_by(reads: Iterable[gs.Tensor]) -> list[gs.Node]:
+        return [makers[id(tensor)] for tensor in reads if id(tensor) in makers]
+
+    live = {id(node) for node in _after_their_needs(needed_by(graph.outputs), needed_by)}
+    for node in graph.nodes:
+        if id(node) not in live:
+            for dead in (node, *(inner for body in bodies(node) for inner in nodes(body))):
+                detach(dead)
+    graph.nodes = _after_their_needs([n for n in graph.nodes if id(n) in live], needed_by)
+
+
+def detach(node: gs.Node) -> None:
+    """Disconnect a node. graphsurgeon would look for it by a deep comparison with each user."""
+    for tensor in node.inputs:
+        list.__setitem__(tensor.outputs, slice(None), [n for n in tensor.outputs if n is not node])
+    list.clear(node.inputs)
+    node.outputs.clear()
+
+
+def _after_their_needs(roots: list[gs.Node], needed_by: Any) -> list[gs.Node]:
+    ordered: list[gs.Node] = []
+    seen: set[int] = set()
+    stack = [(node, False) for node in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            ordered.append(node)
+        elif id(node) not in seen:
+            seen.add(id(node))
+            stack.append((node, True))
+            stack += [(need, False) for need in reversed(needed_by(operands(node)))]
+    return ordered
+
+
+def _make_unique(items: Iterable[Any], default: Any) -> None:
+    """The first holder of a name keeps it, and a graph's inputs and outputs come first."""
+    items = list(items)
+    taken, given = {item.name for item in items}, set()
+    for number, item in enumerate(items):
+        if not item.name or item.name in given:
+            item.name = f"{item.name or default(item)}_{number}"
+            while item.name in taken:
+                item.name += "_"
+            taken.add(item.name)
+        given.add(item.name)

@@ -1,0 +1,1 @@
+"""From named dimensions to optimization profiles and the shapes that are checked."""

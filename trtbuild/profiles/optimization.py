@@ -1,0 +1,91 @@
+"""Optimization profiles: checked here, because TensorRT accepts most mistakes in them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.recipe.model import Profile, Span
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import PlanProfile
+
+Sizes = dict[str, int]
+"""One size for each named dimension."""
+
+
+def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
+    """Every profile gives a range to every named dimension, and to nothing else."""
+    names = list(dict.fromkeys(name for spec in inputs for name in spec.dimensions))
+    if names and not profiles:
+        dynamic = listed(spec for spec in inputs if spec.dimensions)
+        raise RecipeError(
+            f"a dynamic input needs a profile: {dynamic}",
+            fix="add this to the recipe, with your own [min, opt, max]:\n"
+            "profiles:\n  - " + "\n    ".join(map(_example, names)),
+            key=("inputs",),
+        )
+    for index, profile in enumerate(profiles):
+        for name in profile.keys() - names:
+            raise RecipeError(
+                f"no input has a dimension named `{name}`",
+                fix=suggest(name, names),
+                key=("profiles", index, name),
+            )
+        if missing := [name for name in names if name not in profile]:
+            raise RecipeError(
+                f"profile {index} gives no range for {listed(missing)}",
+                fix="add, with your own [min, opt, max]:\n" + "\n".join(map(_example, missing)),
+                key=("profiles", index),
+            )
+
+
+def with_constants_fixed(
+    inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
+) -> list[TensorSpec]:
+    """Put in the number for each dimension that has one size throughout all profiles."""
+    bounds = overall_bounds(profiles)
+    fixed: dict[object, int] = {name: low for name, (low, high) in bounds.items() if low == high}
+    return [
+        spec.model_copy(update={"shape": tuple(fixed.get(size, size) for size in spec.shape)})
+        for spec in inputs
+    ]
+
+
+def overall_bounds(profiles: Sequence[Profile]) -> dict[str, tuple[int, int]]:
+    return {
+        name: (min(p[name].min for p in profiles), max(p[name].max for p in profiles))
+        for name in (profiles[0] if profiles else ())
+    }
+
+
+def corner(profile: Profile, which: str) -> Sizes:
+    """The `min`, `opt` or `max` shape of a profile."""
+    return {name: getattr(span, which) for name, span in profile.items()}
+
+
+def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
+    return all(span.holds(sizes[name]) for name, span in profile.items() if name in sizes)
+
+
+def plan_profiles(profiles: Sequence[Profile], *, specialize: bool) -> list[PlanProfile]:
+    """The user's profiles at their own indices, then an exact one for each opt shape."""
+    planned = [PlanProfile(dimensions=profile) for profile in profiles]
+    for index, profile in enumerate(profiles if specialize else ()):
+        exact = {name: Span.model_validate(span.opt) for name, span in profile.items()}
+        if not any(_same_bounds(exact, other.dimensions) for other in planned):
+            planned.append(PlanProfile(dimensions=exact, specializes=index))
+    return planned
+
+
+def describe(sizes: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "its fixed shape"
+
+
+def _same_bounds(one: Profile, other: Profile) -> bool:
+    return all(corner(one, which) == corner(other, which) for which in ("min", "max"))
+
+
+def _example(name: str) -> str:
+    sizes = [1, 8, 32] if "batch" in name.lower() else [32, 128, 512]
+    return f"{name if name.isidentifier() else json.dumps(name)}: {sizes}"

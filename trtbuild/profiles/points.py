@@ -1,0 +1,75 @@
+"""The shapes at which a model is exported and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtbuild.profiles.optimization import Sizes, corner, describe
+from trtbuild.recipe.model import Profile, Span
+
+
+@dataclass(frozen=True)
+class Point:
+    kind: str
+    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, or `sample` for a sample's own shape."""
+    profile: int
+    sizes: Sizes
+
+    @property
+    def label(self) -> str:
+        return f"profile {self.profile} {self.kind}" if self.sizes else self.kind
+
+    def __str__(self) -> str:
+        return f"{self.label} ({describe(self.sizes)})" if self.sizes else "its fixed shape"
+
+
+def check_points(profiles: Sequence[Profile]) -> list[Point]:
+    """Opt, min, max and an odd size of every profile, without repeats."""
+    points: list[Point] = []
+    for index, profile in enumerate(profiles or [{}]):
+        shapes = {kind: corner(profile, kind) for kind in ("opt", "min", "max")}
+        shapes["odd"] = _odd_sizes(profile)
+        for kind, sizes in shapes.items():
+            if not any(point.profile == index and point.sizes == sizes for point in points):
+                points.append(Point(kind, index, sizes))
+    return points
+
+
+def edges(point: Point, profile: Profile) -> list[Point]:
+    """Cheaper stand-ins for a max shape: each dimension at its max, the others at their min."""
+    smallest = corner(profile, "min")
+    return [
+        Point(f"max {name}", point.profile, smallest | {name: size})
+        for name, size in point.sizes.items()
+        if size != smallest[name]
+    ]
+
+
+def export_sizes(profiles: Sequence[Profile]) -> Sizes:
+    """The opt shape, moved off 0 and 1 where it can be: tracing takes those for constants."""
+    sizes = corner(profiles[0], "opt") if profiles else {}
+    for name, size in sizes.items():
+        if size < 2:
+            larger = (s for profile in profiles for s in _first_sizes(profile[name]) if s >= 2)
+            sizes[name] = next(larger, size)
+    return sizes
+
+
+def _odd_sizes(profile: Profile) -> Sizes:
+    """Small sizes that nothing was tuned for: odd multiples of the step, no two alike."""
+    sizes: Sizes = {}
+    for name, span in profile.items():
+        sizes[name] = min(
+            _first_sizes(span),
+            key=lambda size: (
+                size in (span.min, span.opt, span.max),
+                size // span.step % 2 == 0,
+                size in sizes.values(),
+            ),
+        )
+    return sizes
+
+
+def _first_sizes(span: Span) -> range:
+    return range(span.min, span.max + 1, span.step)[:16]

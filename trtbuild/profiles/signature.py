@@ -1,0 +1,89 @@
+"""Joins what a recipe says about the inputs with what the model says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from trtbuild.errors import RecipeError, suggest
+from trtbuild.recipe.model import Input
+from trtbuild.records.graph import TensorSpec
+
+
+def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[TensorSpec]:
+    """The inputs of an ONNX file, with the recipe's names for their dimensions."""
+    names = [spec.name for spec in declared]
+    for name in inputs.keys() - names:
+        raise RecipeError(
+            f"the model has no input `{name}`", fix=suggest(name, names), key=("inputs", name)
+        )
+    for spec in declared:
+        _check_agreement(spec, inputs.get(spec.name, Input()))
+    return [complete(spec.name, inputs.get(spec.name, Input()), spec) for spec in declared]
+
+
+def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorSpec:
+    """One input from the recipe, with what it leaves out taken from `hint`."""
+    key = ("inputs", name)
+    shape = given.shape if given.shape is not None or hint is None else hint.shape
+    if shape is None and given.values is not None:
+        shape = (len(given.values),)
+    if shape is None:
+        raise RecipeError(f"input `{name}` needs a `shape`", key=key)
+    if None in shape:
+        sizes = [f"{name}_{axis}" if size is None else size for axis, size in enumerate(shape)]
+        raise RecipeError(
+            f"input `{name}` has a dynamic dimension with no name",
+            fix=f"name it, and give it a range under `profiles`:\n"
+            f"inputs:\n  {name}: {{shape: [{', '.join(map(str, sizes))}]}}",
+            key=key,
+        )
+    default = "float32" if given.values is None else "int64"
+    spec = TensorSpec(
+        name=name,
+        dtype=given.dtype or (hint.dtype if hint else default),
+        shape=shape,
+        range=given.range or (hint.range if hint else None),
+        values=given.values,
+    )
+    if spec.values is not None and not _is_shape_tensor(spec):
+        raise RecipeError(
+            f"`values` makes `{name}` a shape tensor, so it must be int32 or int64 with shape "
+            f"[{len(spec.values)}]",
+            key=(*key, "values"),
+        )
+    return spec
+
+
+def _is_shape_tensor(spec: TensorSpec) -> bool:
+    sizes = [size for size in spec.shape if isinstance(size, int)]
+    return (
+        spec.dtype in ("int32", "int64")
+        and len(sizes) == len(spec.shape) <= 1
+        and math.prod(sizes) == len(spec.values or ())
+    )
+
+
+def _check_agreement(spec: TensorSpec, given: Input) -> None:
+    key = ("inputs", spec.name)
+    if given.dtype not in (None, spec.dtype):
+        raise RecipeError(
+            f"the model's input is {spec}, not {given.dtype}",
+            fix=f"to change what the plan takes, write `bindings: {{{spec.name}: {given.dtype}}}`",
+            key=(*key, "dtype"),
+        )
+    if given.shape is None:
+        return
+    if len(given.shape) != len(spec.shape):
+        raise RecipeError(
+            f"the model's input is {spec}, which has {len(spec.shape)} dimensions, "
+            f"not {len(given.shape)}",
+            key=(*key, "shape"),
+        )
+    for axis, (fixed, size) in enumerate(zip(spec.shape, given.shape, strict=True)):
+        if isinstance(fixed, int) and size != fixed:
+            raise RecipeError(
+                f"the file fixes axis {axis} of {spec} at {fixed}, so it cannot be `{size}`",
+                fix=f"write {fixed}, or export the model again with that axis dynamic",
+                key=(*key, "shape"),
+            )
