@@ -1,0 +1,89 @@
+"""A ready ONNX file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import Session
+from trtbuild.data import Arrays
+from trtbuild.errors import ModelError, RecipeError, first_line, suggest
+from trtbuild.frontends.source import Export
+from trtbuild.graph import files, walk
+from trtbuild.graph.origins import read_origins
+from trtbuild.graph.shapes import spec_of
+from trtbuild.graph.skeleton import Skeleton
+from trtbuild.profiles.signature import refine
+from trtbuild.recipe import Recipe
+from trtbuild.records.graph import TensorSpec
+
+_KEY = ("model", "onnx")
+
+
+class OnnxSource:
+    def __init__(self, path: Path, recipe: Recipe) -> None:
+        try:
+            skeleton = files.read(path)
+        except RecipeError as error:
+            error.key = _KEY
+            raise
+        self.origins = read_origins(skeleton.model.graph)
+        self.graph = skeleton.to_graph()
+        _require_valid(self.graph, path)
+        _pick_outputs(self.graph, recipe.outputs)
+        self.inputs = refine([_declared(t, recipe) for t in self.graph.inputs], recipe.inputs)
+        self.warnings: list[str] = []
+        self._session: Session | None = None
+
+    def run(self, inputs: Arrays) -> Arrays:
+        self._session = self._session or Session(emulated(self.graph))
+        dtypes = {tensor.name: walk.dtype_of(tensor) for tensor in self.graph.outputs}
+        return {name: v.astype(dtypes[name]) for name, v in self._session(inputs).items()}
+
+    def exporters(
+        self, inputs: Sequence[TensorSpec], example: Arrays
+    ) -> Iterator[tuple[str, Callable[[], Export]]]:
+        yield "the file", lambda: Export(self.graph, self.origins)
+
+
+def _require_valid(graph: gs.Graph, path: Path) -> None:
+    for tensor in (*graph.inputs, *graph.outputs):
+        if getattr(tensor, "type", "tensor_type") != "tensor_type":
+            raise ModelError(f"`{tensor.name}` is no tensor, and a plan's bindings are", key=_KEY)
+    # The checker knows nothing of TensorRT's plugins, and wants a shape on every output.
+    if all(node.domain or onnx.defs.has(node.op) for node in walk.nodes(graph)):
+        model = Skeleton.of(graph).model
+        for info in (*model.graph.input, *model.graph.output):
+            info.type.tensor_type.shape.SetInParent()
+        try:
+            onnx.checker.check_model(model)
+        except onnx.checker.ValidationError as error:
+            raise RecipeError(f"{path} is not valid ONNX: {first_line(error)}", key=_KEY) from error
+
+
+def _declared(tensor: gs.Tensor, recipe: Recipe) -> TensorSpec:
+    spec, given = spec_of(tensor), recipe.inputs.get(tensor.name)
+    if tensor.shape is None and given and given.shape:  # the file does not even give the rank
+        return spec.model_copy(update={"shape": (None,) * len(given.shape)})
+    # A name that shape inference made up still serves, if the profiles use it.
+    used = {name for profile in recipe.profiles for name in profile}
+    pairs = zip(tensor.shape or (), spec.shape, strict=True)
+    return spec.model_copy(update={"shape": tuple(a if a in used else b for a, b in pairs)})
+
+
+def _pick_outputs(graph: gs.Graph, wanted: Sequence[str]) -> None:
+    names = [tensor.name for tensor in graph.outputs]
+    for index, name in enumerate(wanted):
+        if name not in names:
+            raise RecipeError(
+                f"the model has no output `{name}`",
+                fix=suggest(name, names),
+                key=("outputs", index),
+            )
+    if wanted:
+        graph.outputs = [tensor for tensor in graph.outputs if tensor.name in wanted]
+        walk.tidy(graph)

@@ -1,0 +1,1 @@
+"""Graph rewrites. `registry.PASSES` is their one ordered list."""

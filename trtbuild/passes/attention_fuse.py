@@ -1,0 +1,184 @@
+"""Recognises softmax(Q K' scale + mask) V, however it was exported, and makes one node of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import opset, shapes, walk
+from trtbuild.graph.ops import Ops
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+
+_OPSET = 23
+_HEAD_SIZES = range(16, 257, 8)
+
+
+@dataclass(frozen=True)
+class _Match:
+    query: gs.Tensor
+    key_transposed: gs.Tensor
+    value: gs.Tensor
+    scale: float
+    masking: gs.Node | None
+    """The Add or Where between the scores and the Softmax."""
+    scores: gs.Tensor
+    zeroes_dead_rows: bool
+    """torch gives zeros, not NaN, for a query that may see no key."""
+
+
+def fuse(graph: gs.Graph, context: Context) -> None:
+    if not [node for node in walk.nodes(graph) if _is_fusable(node, context)]:
+        return
+    try:
+        opset.convert(graph, max(graph.opset, _OPSET))
+    except opset.OpsetError as error:
+        context.declined["the whole graph"] = f"it cannot move to opset {_OPSET} ({error})"
+        return
+    shapes.infer(graph)
+    rewriting(fused_attention)(graph, context)
+
+
+@rule("MatMul")
+def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
+    if (match := _match(node)) is None:
+        return None
+    mask = _mask(op, match)
+    key = _untransposed(op, match.key_transposed)
+    masks = [] if mask is None else [_for_each_query(op, mask, match.query, key)]
+    result = op.Attention(match.query, key, match.value, *masks, scale=match.scale)
+    if mask is None or not match.zeroes_dead_rows or not _may_hide_all(mask):
+        return result
+    visible = mask if walk.is_dtype(mask, bool) else op.Greater(mask, -np.inf)
+    count = op.ReduceMax(op.cast(visible, walk.dtype_of(match.query)), [-1])
+    return op.Where(op.Greater(count, 0.0), result, np.zeros((), walk.dtype_of(match.query)))
+
+
+def _is_fusable(node: gs.Node, context: Context) -> bool:
+    try:
+        return node.op == "MatMul" and _match(node) is not None
+    except Decline as reason:
+        context.decline(node, str(reason))
+        return False
+
+
+def _match(node: gs.Node) -> _Match | None:
+    weights, value = node.inputs
+    guard = _nan_guard(weights)
+    softmax = walk.producer(guard.inputs[2] if guard else weights, "Softmax")
+    if softmax is None or softmax.attrs.get("axis", -1) not in (-1, 3):
+        return None
+    for masking, scores in _maskings(softmax.inputs[0]):
+        unscaled, scale = _unscaled(scores)
+        if product := walk.producer(unscaled, "MatMul"):
+            (query, query_scale), (key, key_scale) = map(_unscaled, product.inputs)
+            if len(softmax.outputs[0].outputs) > (2 if guard else 1) or len(weights.outputs) > 1:
+                raise Decline("its attention weights have other users")
+            _require_kernel(query, key, value, weights)
+            scale *= query_scale * key_scale
+            return _Match(query, key, value, scale, masking, scores, guard is not None)
+    return None
+
+
+def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor) -> None:
+    if not walk.is_dtype(query, "float16", "bfloat16"):
+        raise Decline("fused attention needs fp16 or bf16")
+    if any(len(tensor.shape or ()) != 4 for tensor in (query, key, value, weights)):
+        raise Decline("fused attention needs [batch, heads, length, size] operands")
+    if query.shape[3] not in _HEAD_SIZES or value.shape[3] != query.shape[3]:
+        raise Decline("fused attention needs one head size, from 16 to 256 in steps of 8")
+    for axis in (0, 1):
+        sizes = [tensor.shape[axis] for tensor in (query, key, value, weights)]
+        if 1 in sizes and len(set(sizes)) > 1:
+            raise Decline("its operands broadcast over batch or heads")
+
+
+def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
+    """Where(IsNaN(x), 0, x)."""
+    where = walk.producer(weights, "Where")
+    test = where and walk.producer(where.inputs[0], "IsNaN")
+    if where and test and test.inputs[0] is where.inputs[2] and walk.scalar(where.inputs[1]) == 0:
+        return where
+    return None
+
+
+def _maskings(masked: gs.Tensor) -> list[tuple[gs.Node | None, gs.Tensor]]:
+    """Each way to read a Softmax's input as scores and the node that masks them."""
+    if add := walk.producer(masked, "Add"):
+        return [(add, operand) for operand in add.inputs]
+    if where := walk.producer(masked, "Where"):
+        _, first, second = where.inputs
+        return [(where, a) for a, b in ((first, second), (second, first)) if _is_hiding(b)]
+    return [(None, masked)]
+
+
+def _is_hiding(fill: gs.Tensor) -> bool:
+    return (value := walk.scalar(fill)) is not None and value <= -1e4
+
+
+def _unscaled(tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
+    """Peel positive constant factors off a tensor."""
+    if node := walk.producer(tensor, "Mul", "Div"):
+        for index in (1, 0) if node.op == "Mul" else (1,):
+            if (factor := walk.scalar(node.inputs[index])) is not None and factor > 0:
+                inner, scale = _unscaled(node.inputs[1 - index])
+                return inner, scale * (factor if node.op == "Mul" else 1 / factor)
+    return tensor, 1.0
+
+
+def _untransposed(op: Ops, transposed: gs.Tensor) -> gs.Tensor:
+    if node := walk.producer(transposed, "Transpose"):
+        first, second, third, fourth = node.attrs.get("perm", [3, 2, 1, 0])
+        order = [first, second, fourth, third]
+        return (
+            node.inputs[0] if order == sorted(order) else op.Transpose(node.inputs[0], perm=order)
+        )
+    # torch's exporter flattens batch and heads, swaps the rest, and unflattens.
+    outer = walk.producer(transposed, "Reshape")
+    swap = outer and walk.producer(outer.inputs[0], "Transpose")
+    inner = (
+        swap and swap.attrs.get("perm") == [0, 2, 1] and walk.producer(swap.inputs[0], "Reshape")
+    )
+    if inner and len(shape := list(inner.inputs[0].shape or ())) == 4 and None not in shape:
+        flat = list(inner.outputs[0].shape or [None] * 3)
+        if flat[1:] == shape[2:] and list(transposed.shape) == [*shape[:2], shape[3], shape[2]]:
+            return inner.inputs[0]
+    return op.Transpose(transposed, perm=[0, 1, 3, 2])
+
+
+def _mask(op: Ops, match: _Match) -> gs.Tensor | None:
+    """True where a key is visible or, if that would not keep the function, a bias."""
+    if match.masking is None:
+        return None
+    if match.masking.op == "Where":
+        condition, first, second = match.masking.inputs
+        zero = np.zeros((), walk.dtype_of(match.query))
+        bias = op.Where(condition, *((zero, second) if first is match.scores else (first, zero)))
+    else:
+        first, second = match.masking.inputs
+        bias = second if first is match.scores else first
+    if where := walk.producer(bias, "Where"):
+        fills = [walk.scalar(fill) for fill in where.inputs[1:]]
+        if fills == [0, -np.inf]:
+            return where.inputs[0]
+        if fills == [-np.inf, 0]:
+            return op.Not(where.inputs[0])
+    return bias
+
+
+def _may_hide_all(mask: gs.Tensor) -> bool:
+    """A finite bias leaves no row without a key."""
+    where = None if walk.is_dtype(mask, bool) else walk.producer(mask, "Where")
+    fills = [walk.constant(tensor) for tensor in (where.inputs[1:] if where else [mask])]
+    return walk.is_dtype(mask, bool) or not all(
+        f is not None and np.isfinite(f).all() for f in fills
+    )
+
+
+def _for_each_query(op: Ops, mask: gs.Tensor, query: gs.Tensor, key: gs.Tensor) -> gs.Tensor:
+    """ONNX pads a short mask where Add would broadcast it, so its last two sizes are spelt out."""
+    wanted = [query.shape[2], key.shape[2]]
+    if None not in wanted and list(mask.shape or ())[-2:] == wanted:
+        return mask
+    return op.Expand(mask, op.shape(1, 1, op.size(query, 2), op.size(key, 2)))

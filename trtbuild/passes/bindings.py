@@ -1,0 +1,44 @@
+"""Gives the plan's inputs and outputs other dtypes than the model's."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.errors import RecipeError, suggest
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.passes.framework import Context
+from trtbuild.recipe.fields import DTYPE_NAMES, dtype_name
+
+
+def retype(graph: gs.Graph, context: Context) -> None:
+    names = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+    wanted = {key if key in names else dtype_name(key): to for key, to in context.bindings.items()}
+    for key in wanted.keys() - {*names, *DTYPE_NAMES}:
+        raise RecipeError(
+            f"`{key}` is neither a dtype nor an input or output",
+            fix=suggest(key, [*names, *DTYPE_NAMES]),
+            key=("bindings", key),
+        )
+    graph.inputs = [_retyped(graph, t, wanted, context, is_input=True) for t in graph.inputs]
+    graph.outputs = [_retyped(graph, t, wanted, context, is_input=False) for t in graph.outputs]
+    walk.tidy(graph)
+
+
+def _retyped(
+    graph: gs.Graph, inner: gs.Variable, wanted: dict[str, str], context: Context, *, is_input: bool
+) -> gs.Variable:
+    own = str(walk.dtype_of(inner))
+    dtype = wanted.get(inner.name, wanted.get(own, own))
+    if dtype == own:
+        return inner
+    outer = gs.Variable(inner.name, np.dtype(dtype), inner.shape)
+    inner.name = f"{outer.name}/{own}"
+    op = Ops(graph, f"{outer.name}/binding")
+    if is_input:
+        op.replace(inner, op.cast(outer, own))
+    else:
+        op.replace(outer, op.cast(inner, dtype))
+    context.changes[f"{outer.name} from {own} to {dtype}"] += 1
+    return outer

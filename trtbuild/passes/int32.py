@@ -1,0 +1,143 @@
+"""INT64 to INT32, where the operator schemas allow it and the values provably fit.
+
+Tensors that a schema binds to one dtype form a family, which narrows as a whole or not at all.
+No cast is added: on a target with INT64 it would cost more than the narrow tensor saves.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import schemas, walk
+from trtbuild.graph.ops import Ops
+from trtbuild.passes.framework import Context
+
+Bounds = tuple[int, int]
+
+_INT32 = np.iinfo(np.int32)
+_MOVES = frozenset(
+    ["Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Max", "Min", "ReduceMax", "ReduceMin", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"]
+)
+_ARITHMETIC = {"Add": int.__add__, "Sub": int.__sub__, "Mul": int.__mul__}
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One input or output of one node."""
+
+    node: gs.Node
+    index: int
+    is_output: bool
+    slot: schemas.Slot | None
+
+    @property
+    def tensor(self) -> gs.Tensor:
+        return (self.node.outputs if self.is_output else self.node.inputs)[self.index]
+
+
+def narrow(graph: gs.Graph, context: Context) -> None:
+    bounds = _bounds(graph)
+    interface = {id(t) for scope in walk.graphs(graph) for t in (*scope.inputs, *scope.outputs)}
+    for family in _families(graph):
+        obstacles = (_obstacle(use, bounds, interface) for use in family)
+        reason = next(filter(None, obstacles), None)
+        for use in family:
+            if reason:
+                context.declined[use.tensor.name] = reason
+            else:
+                _narrow(use, graph, context)
+    walk.tidy(graph)
+
+
+def _families(graph: gs.Graph) -> Iterator[list[_Use]]:
+    """A constant joins no two families, because each can have its own copy."""
+    linked: dict[object, list[_Use]] = defaultdict(list)
+
+    def links(use: _Use) -> list[object]:
+        in_node = (id(use.node), use.slot and use.slot.variable)
+        return [in_node] if isinstance(use.tensor, gs.Constant) else [in_node, id(use.tensor)]
+
+    for node in walk.nodes(graph):
+        slots = None if walk.bodies(node) else schemas.slots(node, graph.opset)
+        for side, tensors in enumerate((node.inputs, node.outputs)):
+            for index, tensor in enumerate(tensors):
+                if walk.is_dtype(tensor, np.int64):
+                    use = _Use(node, index, bool(side), slots[side][index] if slots else None)
+                    for link in links(use):
+                        linked[link].append(use)
+    while linked:
+        family, pending = {}, linked.pop(next(iter(linked)))
+        while pending:
+            use = pending.pop()
+            family[id(use)] = use
+            pending += (other for link in links(use) for other in linked.pop(link, ()))
+        yield list(family.values())
+
+
+def _obstacle(use: _Use, bounds: dict[int, Bounds], interface: set[int]) -> str | None:
+    if id(use.tensor) in interface:
+        return "an input or output keeps its dtype, unless `bindings` changes it"
+    if use.slot is None or "int32" not in use.slot.dtypes:
+        return f"ONNX requires int64 in {use.node.op}"
+    if use.node.op == "Slice" and use.index > 0 and isinstance(use.tensor, gs.Constant):
+        return None  # a bound past the end means "to the end", and still does once clamped
+    if use.is_output and use.node.op not in (*_MOVES, *_ARITHMETIC, "Cast"):
+        return f"the results of {use.node.op} are not known to fit"
+    span = _bounds_of(use.tensor, bounds)
+    return None if span and _INT32.min <= span[0] <= span[1] <= _INT32.max else "may not fit"
+
+
+def _narrow(use: _Use, graph: gs.Graph, context: Context) -> None:
+    tensor = use.tensor
+    if isinstance(tensor, gs.Constant):
+        values = np.clip(tensor.values, _INT32.min, _INT32.max)
+        use.node.inputs[use.index] = Ops(graph, tensor.name).constant(values, np.int32)
+        context.changes["narrowed a constant"] += 1
+    elif use.is_output:
+        tensor.dtype = np.dtype(np.int32)
+        context.changes["narrowed a tensor"] += 1
+        if use.node.op == "Cast":
+            use.node.attrs["to"] = walk.onnx_dtype(np.int32)
+
+
+def _bounds(graph: gs.Graph) -> dict[int, Bounds]:
+    bounds: dict[int, Bounds] = {}
+    for node in walk.nodes(graph):
+        results = [tensor for tensor in node.outputs if walk.is_dtype(tensor, np.int64)]
+        if results and (span := _result_bounds(node, graph.opset, bounds)):
+            bounds |= {id(tensor): span for tensor in results}
+    return bounds
+
+
+def _result_bounds(node: gs.Node, opset: int, bounds: dict[int, Bounds]) -> Bounds | None:
+    if node.op == "Cast":
+        return _bounds_of(node.inputs[0], bounds)
+    slots = schemas.slots(node, opset)
+    if slots is None or node.op not in (*_MOVES, *_ARITHMETIC):
+        return None
+    data = [t for t, slot in zip(node.inputs, slots[0], strict=True) if slot == slots[1][0]]
+    spans = [span for tensor in data if (span := _bounds_of(tensor, bounds))]
+    if len(spans) < len(data):
+        return None
+    if node.op in _ARITHMETIC:
+        ends = list(itertools.starmap(_ARITHMETIC[node.op], itertools.product(*spans)))
+    else:
+        ends = [end for span in spans for end in span]
+    return min(ends), max(ends)
+
+
+def _bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
+    dtype = walk.dtype_of(tensor)
+    if dtype is None or dtype.kind not in "biu":
+        return None
+    if isinstance(tensor, gs.Constant):
+        return int(tensor.values.min(initial=0)), int(tensor.values.max(initial=0))
+    if dtype.kind == "b":
+        return 0, 1
+    return bounds.get(id(tensor), (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)))

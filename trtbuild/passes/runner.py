@@ -1,0 +1,91 @@
+"""Runs a recipe's passes, and reports what each one changed."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress, usercode
+from trtbuild.errors import RecipeError, first_line, listed, suggest
+from trtbuild.graph import origins, shapes, skeleton, walk
+from trtbuild.passes.framework import Context, Pass
+from trtbuild.passes.registry import FIRST, PASSES
+from trtbuild.recipe.schema import Passes
+from trtbuild.records.graph import PassReport
+
+
+def selected(passes: Passes) -> list[Pass]:
+    """The built-in passes, with the recipe's own among them."""
+    names = [each.name for each in PASSES]
+    for index, name in enumerate(passes.skip):
+        if name not in names:
+            raise RecipeError(
+                f"there is no pass `{name}`",
+                fix=suggest(name, names),
+                key=("passes", "skip", index),
+            )
+    own = [_user_pass(reference, index) for index, reference in enumerate(passes.extra)]
+    return [*FIRST, *own, *PASSES[len(FIRST) :]]
+
+
+def run_passes(
+    graph: gs.Graph, passes: Sequence[Pass], context: Context, skip: Sequence[str] = ()
+) -> list[PassReport]:
+    shapes.infer(graph)
+    return [
+        PassReport(name=each.name, skipped=True)
+        if each.name in skip
+        else _run(each, graph, context)
+        for each in progress.track("rewriting the graph", passes)
+        if each.needed_by(context.target)
+    ]
+
+
+def _run(each: Pass, graph: gs.Graph, context: Context) -> PassReport:
+    context = replace(context, changes=Counter(), declined={})
+    before = Counter(node.op for node in walk.nodes(graph))
+    with origins.carried(graph, context.origins):
+        each.run(graph, context)
+    after = Counter(node.op for node in walk.nodes(graph))
+    changes = [what if n == 1 else f"{what} ({n})" for what, n in context.changes.items()]
+    for verb, ops in (("removed", before - after), ("added", after - before)):
+        if ops:
+            changes.append(f"{verb} {listed((f'{n} {op}' for op, n in ops.most_common()), 8)}")
+    by_reason = defaultdict(list)
+    for what, reason in context.declined.items():
+        by_reason[reason].append(what)
+    declined = [f"{reason}: {listed(items, 3)}" for reason, items in by_reason.items()]
+    return PassReport(name=each.name, changes=tuple(changes), declined=tuple(declined))
+
+
+def _user_pass(reference: str, index: int) -> Pass:
+    key, name = ("passes", "extra", index), reference.rpartition(":")[2]
+
+    def run(graph: gs.Graph, context: Context) -> None:
+        with (
+            usercode.imported(reference, key) as function,
+            usercode.blaming_user(f"the pass `{name}`", key),
+        ):
+            result = function(graph)
+        if isinstance(result, gs.Graph):
+            skeleton.overwrite(graph, result)
+        elif isinstance(result, str):
+            context.changes[result] += 1
+        walk.tidy(graph)
+        for tensor in walk.tensors(graph):  # what was known of them may no longer hold
+            if tensor.inputs and not any(tensor is output for output in graph.outputs):
+                tensor.shape = None
+        try:
+            shapes.infer(graph)
+            if all(onnx.defs.has(node.op) or node.domain for node in walk.nodes(graph)):
+                onnx.checker.check_model(skeleton.Skeleton.of(graph).model)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise RecipeError(
+                f"the pass `{name}` left an invalid graph: {first_line(error)}", key=key
+            ) from error
+
+    return Pass(name, reference, run)

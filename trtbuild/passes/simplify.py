@@ -1,0 +1,37 @@
+"""Constant folding and removal of idle nodes, by onnxsim."""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.errors import first_line
+from trtbuild.graph import shapes
+from trtbuild.graph.skeleton import Skeleton, overwrite
+from trtbuild.passes.framework import Context
+
+# These suit onnxruntime: they bring in its own ops, or flatten the products that TensorRT fuses.
+_NOT_FOR_TENSORRT = [
+    "fuse_attention",
+    "fuse_gqa",
+    "fuse_matmul_add_bias_into_gemm_batched",
+    "fuse_qkv",
+    "fuse_rope",
+]
+
+
+def simplify(graph: gs.Graph, context: Context) -> None:
+    import onnxsim
+
+    skeleton = Skeleton.of(graph)
+    try:
+        model, _ = onnxsim.simplify(
+            skeleton.model,
+            skipped_optimizers=_NOT_FOR_TENSORRT,
+            tensor_size_threshold="1MB",
+            certify=False,
+        )
+    except Exception as error:  # it raises whatever ONNX or onnxruntime raised
+        context.declined["the whole graph"] = f"onnxsim fails ({first_line(error)})"
+        return
+    overwrite(graph, Skeleton(model, skeleton.weights).to_graph())
+    shapes.infer(graph)

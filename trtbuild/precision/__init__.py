@@ -1,0 +1,1 @@
+"""Lowers a graph's precision, where the measured ranges allow it."""

@@ -1,0 +1,82 @@
+"""Retypes nodes to a 16-bit float, with casts wherever they meet fp32."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import schemas, walk
+from trtbuild.graph.ops import Ops
+
+# Their dtype is set by an attribute or by a body, or they have nothing to gain.
+_NEVER = frozenset(
+    ["Bernoulli", "CastLike", "DequantizeLinear", "EyeLike", "If", "Loop", "OneHot", "QuantizeLinear", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Range", "Scan"]
+)
+
+
+def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tensor]:
+    """The fp32 inputs and outputs that change if this node is lowered; none if it cannot be."""
+    inputs, outputs = _places(node, opset, dtype)
+    return [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
+
+
+def lower(graph: gs.Graph, held: Collection[str], dtype: str = "float16") -> None:
+    """Lower every node but those held. The graph's inputs and outputs keep their dtypes.
+
+    Each fp32 tensor stays in place, made by a cast from its narrow twin, for whatever still
+    reads it; the casts that nothing reads are dropped at the end.
+    """
+    twins: dict[str, gs.Tensor] = {}
+
+    def twin_of(tensor: gs.Tensor) -> gs.Tensor:
+        if tensor.name not in twins:
+            twins[tensor.name] = Ops(graph, f"{tensor.name}/{dtype}").cast(tensor, dtype)
+        return twins[tensor.name]
+
+    for node in list(graph.nodes):
+        if node.op in ("Shape", "Size"):
+            node.inputs[0] = twins.get(node.inputs[0].name, node.inputs[0])
+        if node.name in held:
+            continue
+        inputs, outputs = _places(node, graph.opset, dtype)
+        for index in inputs:
+            node.inputs[index] = twin_of(node.inputs[index])
+        for index in outputs:
+            wide = node.outputs[index]
+            narrow = gs.Variable(f"{wide.name}/{dtype}", np.dtype(dtype), wide.shape)
+            node.outputs[index] = twins[wide.name] = narrow
+            op = Ops(graph, f"{wide.name}/float32")
+            op.replace(wide, op.cast(narrow, np.float32))
+        if outputs:
+            _retype_attributes(node, dtype)
+    walk.tidy(graph)
+
+
+def _places(node: gs.Node, opset: int, dtype: str) -> tuple[list[int], list[int]]:
+    slots = None if node.op in (*_NEVER, "Shape", "Size") else schemas.slots(node, opset)
+    if slots is None or any(walk.dtype_of(t) is None for t in node.outputs if t.name):
+        return [], []
+    inputs, outputs = (
+        [
+            index
+            for index, (tensor, slot) in enumerate(zip(tensors, side, strict=True))
+            if walk.is_dtype(tensor, np.float32) and dtype in slot.dtypes
+        ]
+        for tensors, side in zip((node.inputs, node.outputs), slots, strict=True)
+    )
+    if node.op == "Resize":  # its region of interest may be fp16, but TensorRT wants fp32
+        inputs = [index for index in inputs if index == 0]
+    if node.op == "GridSample":  # fp16 coordinates miss by a pixel on large images
+        return [], []
+    return inputs, outputs
+
+
+def _retype_attributes(node: gs.Node, dtype: Any) -> None:
+    if node.op == "Cast":
+        node.attrs["to"] = walk.onnx_dtype(dtype)
+    elif node.op == "ConstantOfShape":
+        fill = node.attrs["value"].values if "value" in node.attrs else np.zeros(1)
+        node.attrs["value"] = gs.Constant("value", fill.astype(dtype))
