@@ -1,0 +1,1 @@
+"""Keeps each stage's result, by the content of all that it depends on."""

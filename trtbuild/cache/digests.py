@@ -1,0 +1,76 @@
+"""Hashes of files, values and the installed software."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trtbuild import reads
+
+_WORTH_REMEMBERING = 1 << 20  # bytes
+
+
+def of_value(value: Any) -> str:
+    # Keys are not sorted: the order of a recipe's inputs is the order of the plan's.
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+
+
+@cache
+def of_software() -> str:
+    """Python, the name and version of every installed package, and trtbuild's own code."""
+    packages = {info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")}
+    own = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return of_value([sys.version, sorted(packages), [_hash_file(file) for file in own]])
+
+
+class Digests:
+    """A large file is hashed again only once its size, times or inode have changed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def of(self, path: Path) -> str | None:
+        """A file's SHA-256, a hash of the names in a folder, or None if there is neither."""
+        if path.is_dir():
+            return of_value(sorted(entry.name for entry in path.iterdir()))
+        stamp = reads.stamp(path)
+        if stamp is None or not path.is_file():
+            return None
+        if stamp[0] < _WORTH_REMEMBERING:
+            return _hash_file(path)
+        with suppress(OSError, ValueError, TypeError):
+            _, known, digest = json.loads(self._memo(path).read_bytes())
+            if tuple(known) == stamp:
+                return str(digest)
+        digest = _hash_file(path)
+        self.remember(path, digest, stamp)
+        return digest
+
+    def remember(self, path: Path, digest: str, stamp: reads.Stamp) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / uuid.uuid4().hex
+        draft.write_text(json.dumps([str(path.absolute()), stamp, digest]), encoding="utf-8")
+        draft.replace(self._memo(path))
+
+    def forget_missing(self) -> None:
+        for memo in self.folder.glob("*.json"):
+            with suppress(OSError, ValueError, TypeError):
+                if not Path(json.loads(memo.read_bytes())[0]).exists():
+                    memo.unlink()
+
+    def _memo(self, path: Path) -> Path:
+        return self.folder / f"{of_value(path.absolute())}.json"
+
+
+def _hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

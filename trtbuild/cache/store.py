@@ -1,0 +1,181 @@
+"""The cache folder.
+
+An entry is a folder that never changes once its index is written. A process holds a lock file
+inside each entry that it uses, and nothing with a held lock is removed. So builds can share the
+cache, and whatever a killed one left behind is swept by the next.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import platformdirs
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
+
+from trtbuild import reads, usercode
+from trtbuild.cache import digests
+from trtbuild.errors import RecipeError
+from trtbuild.recipe.fields import Bytes
+from trtbuild.records import Record
+from trtbuild.records.manifest import File
+
+R = TypeVar("R", bound=Record)
+DEFAULT_LIMIT = "20GiB"
+_INDEX = "index.json"
+_VOLATILE = ("/proc/", "/sys/", "/dev/")
+logger = logging.getLogger(__name__)
+
+
+class _Index(Record):
+    format: int = 1
+    record: dict[str, Any]
+    files: dict[str, File]
+    sources: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Entry(Generic[R]):
+    folder: Path
+    record: R
+    files: dict[str, File]
+    sources: dict[str, str]
+    """The hash of each file that was read to make it."""
+
+    @property
+    def digest(self) -> str:
+        """Stands for the entry's content in the keys of later stages."""
+        return digests.of_value([self.record.model_dump(), self.files])
+
+
+class Cache(ExitStack):
+    """Entries stay in place until the cache is closed."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, *, force: bool = False
+    ) -> None:
+        super().__init__()
+        self.folder = Path(folder or default_folder()).absolute()
+        self.digests = digests.Digests(self.folder / "digests")
+        self.force = force
+        self.limit = _size_limit()
+        self._entries = self.folder / "entries"
+        self._entries.mkdir(parents=True, exist_ok=True)
+        self._housekeeping = FileLock(self.folder / "housekeeping.lock")
+        self.callback(self._trim)
+
+    def stage(self, name: str, key: Any, kind: type[R], make: Callable[[Path], R]) -> Entry[R]:
+        """The result for `key`, made now by `make(folder)` unless its sources are unchanged."""
+        digest = digests.of_value([key, digests.of_software()])[:32]
+        # A second build of the same thing waits for the first. Keys share 4096 lock files.
+        with FileLock(self.folder / "locks" / f"{digest[:3]}.lock"):
+            for folder in () if self.force else self._entries.glob(f"{name}-{digest}-*"):
+                if entry := self._reuse(folder, kind):
+                    logger.info("the %s stage is unchanged, and comes from the cache", name)
+                    return entry
+            return self._make(f"{name}-{digest}", make)
+
+    def scratch(self, label: str = "scratch") -> Path:
+        """An empty folder that is swept once the cache is closed, unless it becomes an entry."""
+        folder = self._entries / f"{label}-{uuid.uuid4().hex[:12]}"
+        with self._housekeeping:
+            folder.mkdir()
+            self._hold(folder)
+        return folder
+
+    def _reuse(self, folder: Path, kind: type[R]) -> Entry[R] | None:
+        try:
+            with self._housekeeping:
+                index = _Index.model_validate_json((folder / _INDEX).read_bytes())
+                self._hold(folder)
+            expected = index.sources | {str(folder / n): f.sha256 for n, f in index.files.items()}
+            if any(self.digests.of(Path(path)) != digest for path, digest in expected.items()):
+                return None
+            (folder / _INDEX).touch()
+            return Entry(folder, kind.model_validate(index.record), index.files, index.sources)
+        except (OSError, ValidationError):  # a damaged entry is only a miss
+            return None
+
+    def _make(self, label: str, make: Callable[[Path], R]) -> Entry[R]:
+        superseded = list(self._entries.glob(f"{label}-*/{_INDEX}")) if self.force else []
+        folder = self.scratch(label)
+        with reads.recording() as seen:
+            record = make(folder)
+            for module in usercode.local_modules().values():
+                reads.note(module)
+        stamps = {path: stamp for path, stamp in seen.items() if self._is_source(path)}
+        sources = {path: digest for path in stamps if (digest := self.digests.of(Path(path)))}
+        files = {
+            file.name: File(name=file.name, sha256=self.digests.of(file), bytes=file.stat().st_size)
+            for file in sorted(folder.iterdir())
+            if file.is_file() and file.suffix != ".lock"
+        }
+        # A source that changed while it was being used leaves a result that matches no content.
+        if all(stamps[path] in (None, reads.stamp(path)) for path in sources):
+            index = _Index(record=record.model_dump(mode="json"), files=files, sources=sources)
+            (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+        for old in superseded:
+            old.unlink(missing_ok=True)
+        return Entry(folder, record, files, sources)
+
+    def _is_source(self, path: str) -> bool:
+        return not (
+            path.startswith(_VOLATILE)
+            or path.endswith(".pyc")
+            or usercode.is_library(path)
+            or Path(path).is_relative_to(self.folder)
+        )
+
+    def _hold(self, folder: Path) -> None:
+        lock = folder / f"{uuid.uuid4().hex}.lock"
+        self.callback(lock.unlink, missing_ok=True)
+        self.enter_context(FileLock(lock))
+
+    def _trim(self) -> None:
+        """Remove what was never finished, then the least recently used entries over the limit."""
+        with suppress(OSError), self._housekeeping:
+            total, removed = 0, False
+            for folder in sorted(self._entries.iterdir(), key=_last_use, reverse=True):
+                finished = (folder / _INDEX).exists()
+                total += sum(file.stat().st_size for file in folder.iterdir()) if finished else 0
+                if (total > self.limit or not finished) and not _is_held(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    removed = True
+            if removed:
+                self.digests.forget_missing()
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild"))
+
+
+def _size_limit() -> int:
+    text = os.environ.get("TRTBUILD_CACHE_SIZE", DEFAULT_LIMIT)
+    try:
+        return TypeAdapter(Bytes).validate_python(text)
+    except ValidationError:
+        raise RecipeError(
+            f"TRTBUILD_CACHE_SIZE is `{text}`, which is no size", fix="write it like `20GiB`"
+        ) from None
+
+
+def _last_use(folder: Path) -> int:
+    return (reads.stamp(folder / _INDEX) or (0, 0))[1]
+
+
+def _is_held(folder: Path) -> bool:
+    try:
+        for lock in folder.glob("*.lock"):
+            with FileLock(lock, timeout=0):
+                pass
+    except Timeout:
+        return True
+    return False

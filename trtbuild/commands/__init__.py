@@ -1,0 +1,1 @@
+"""The command line's parts. They import the library only once a command runs."""

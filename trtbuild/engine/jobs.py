@@ -1,0 +1,56 @@
+"""What the child process is asked to do, and what it answers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import ClassVar
+
+from trtbuild.recipe.builder import Builder
+from trtbuild.records import Record
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import PlanProfile
+
+
+class Job(Record):
+    handler: ClassVar[str]
+    """The module in this package whose `handle(trt, job)` does the work."""
+    module: str
+    """`tensorrt` or `tensorrt_rtx`."""
+    options: Builder
+    onnx: Path
+    plan: Path
+
+
+class BuildJob(Job):
+    handler = "builder"
+    inputs: tuple[TensorSpec, ...]
+    profiles: tuple[PlanProfile, ...]
+
+
+class Blocker(Record):
+    """One reason why TensorRT made no plan."""
+
+    message: str
+    node: str | None = None
+
+
+class Built(Record):
+    version: str
+    blockers: tuple[Blocker, ...] = ()
+
+
+class RunJob(Job):
+    handler = "runner"
+    inputs: Path
+    """An archive of input sets."""
+    outputs: Path
+
+
+class Run(Record):
+    case: int
+    profile: int
+
+
+class Ran(Record):
+    runs: tuple[Run, ...]
+    """In the order of the output sets in the job's archive."""

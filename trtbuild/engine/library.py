@@ -1,0 +1,97 @@
+"""Loads TensorRT, its plugins and plans, and keeps what it logs."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import logging
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import MachineError, RecipeError, first_line
+
+logger = logging.getLogger(__name__)
+_MAGIC = b"ftrt"
+# With no GPU, TensorRT-RTX logs these on its way to a perfectly good plan.
+_SPURIOUS = re.compile(
+    r"cudaError 35|cudaError 100|CUDA driver version is insuff|CUDA initializ", re.I
+)
+
+
+def load_tensorrt(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise MachineError(f"{module} does not load: {first_line(error)}") from error
+
+
+@cache
+def log_of(trt: Any) -> Any:
+    """The process's one TensorRT logger, with the `errors` and `warnings` seen so far."""
+
+    class Log(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+            self.warnings: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.INFO):
+                logger.info(message)
+            if int(severity) <= int(trt.ILogger.WARNING) and not _SPURIOUS.search(message):
+                (self.warnings if severity == trt.ILogger.WARNING else self.errors).append(message)
+
+        def last_error(self) -> str:
+            return self.errors[-1] if self.errors else "TensorRT gives no reason"
+
+    return Log()
+
+
+def load_plugins(trt: Any, libraries: Sequence[Path]) -> None:
+    trt.init_libnvinfer_plugins(log_of(trt), "")
+    for index, path in enumerate(libraries):
+        try:
+            library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # older plugins register here
+        except OSError as error:
+            raise RecipeError(
+                f"the plugin library does not load: {error}", key=("builder", "plugins", index)
+            ) from error
+        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+            trt.get_plugin_registry().load_library(str(path))
+
+
+def load_plan(trt: Any, path: Path, *, host_code: bool = False, dla_core: int | None = None) -> Any:
+    try:
+        plan = path.read_bytes()
+    except OSError as error:
+        raise RecipeError(f"cannot read the plan {path}: {error.strerror}") from error
+    runtime = _runtime(trt)
+    runtime.engine_host_code_allowed = host_code
+    if dla_core is not None:
+        runtime.DLA_core = dla_core
+    if (engine := runtime.deserialize_cuda_engine(plan)) is not None:
+        return engine
+    if not plan.startswith(_MAGIC):
+        raise RecipeError(f"{path} is not a TensorRT plan", fix="run `trtbuild build` again")
+    raise MachineError(
+        f"{trt.__name__} {trt.__version__} cannot load {path}: {log_of(trt).last_error()}",
+        fix="a plan needs the TensorRT release, and the kind of GPU, that it was built for",
+    )
+
+
+def refit(trt: Any, engine: Any, onnx: Path) -> None:
+    """Put the weights back into a stripped plan."""
+    log = log_of(trt)
+    refitter = trt.Refitter(engine, log)
+    parser = trt.OnnxParserRefitter(refitter, log)
+    if not (parser.refit_from_file(str(onnx)) and refitter.refit_cuda_engine()):
+        raise RecipeError(f"the weights of {onnx} do not fit the plan: {log.last_error()}")
+
+
+@cache
+def _runtime(trt: Any) -> Any:
+    """A runtime must outlive its engines."""
+    return trt.Runtime(log_of(trt))

@@ -1,0 +1,95 @@
+"""Applies a recipe's `builder` section. What this TensorRT lacks is an error, never skipped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trtbuild.errors import MachineError, ModelError, RecipeError
+from trtbuild.recipe.builder import Builder
+from trtbuild.records.manifest import Gpu
+from trtbuild.target import Target
+
+_FLAGS = {
+    "sparsity": "SPARSE_WEIGHTS",
+    "version_compatible": "VERSION_COMPATIBLE",
+    "refit": "REFIT",
+    "strip_weights": "STRIP_PLAN",
+    "weight_streaming": "WEIGHT_STREAMING",
+}
+_NOT_ON_RTX = {
+    "timing_cache": "it times no kernels while it builds",
+    "dla": "it runs on GPUs only",
+    "hardware_compatibility": "its plans are portable already; see `compute_capabilities`",
+}
+
+
+def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
+    """What can be refused before any work is done."""
+    given = options.model_dump(exclude_defaults=True)
+    lacking = _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
+    for name in filter(given.__contains__, lacking):
+        raise RecipeError(
+            f"{target} has no `builder.{name}`: {lacking[name]}",
+            fix="remove the key, or change `target`",
+            key=("builder", name),
+        )
+    if gpu is not None:
+        return
+    if not target.builds_without_gpu:
+        raise MachineError(
+            f"{target} builds only on a GPU, and this machine has none",
+            fix="run `trtbuild export` here, or write `target: rtx`, which builds on a CPU",
+            key=("target",),
+        )
+    needs_gpu = [name for name in ("refit", "strip_weights", "device") if name in given]
+    needs_gpu += ["compute_capabilities"] * ("current" in options.compute_capabilities)
+    for name in needs_gpu:
+        raise MachineError(
+            f"this `builder.{name}` needs a GPU, and this machine has none", key=("builder", name)
+        )
+
+
+def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
+    def member(enum: Any, name: str, option: str) -> Any:
+        if name not in enum.__members__:
+            raise ModelError(
+                f"{trt.__name__} {trt.__version__} has no {enum.__name__}.{name}, "
+                f"which `builder.{option}` needs",
+                fix=f"it has: {', '.join(enum.__members__)}",
+                key=("builder", option),
+            )
+        return enum.__members__[name]
+
+    for option, flag in _FLAGS.items():
+        if getattr(options, option):
+            config.set_flag(member(trt.BuilderFlag, flag, option))
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.aux_streams is not None:
+        config.max_aux_streams = options.aux_streams
+    if (level := options.hardware_compatibility) != "none":
+        config.hardware_compatibility_level = member(
+            trt.HardwareCompatibilityLevel, level.upper(), "hardware_compatibility"
+        )
+    if options.compute_capabilities:
+        config.num_compute_capabilities = len(options.compute_capabilities)
+    for index, capability in enumerate(options.compute_capabilities):
+        name = "CURRENT" if capability == "current" else f"SM{capability.replace('.', '')}"
+        chosen = member(trt.ComputeCapability, name, "compute_capabilities")
+        if not config.set_compute_capability(chosen, index):
+            raise RecipeError(
+                f"TensorRT refuses compute capability `{capability}` in this list",
+                key=("builder", "compute_capabilities", index),
+            )
+    if options.dla:
+        if options.dla.core >= builder.num_DLA_cores:
+            raise MachineError(
+                f"there is no DLA core {options.dla.core}; TensorRT finds {builder.num_DLA_cores}",
+                key=("builder", "dla"),
+            )
+        config.default_device_type, config.DLA_core = trt.DeviceType.DLA, options.dla.core
+        if options.dla.gpu_fallback:
+            config.set_flag(trt.BuilderFlag.GPU_FALLBACK)

@@ -1,0 +1,55 @@
+"""The child process: reads one job from standard input, and writes events as lines of JSON."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import logging
+import os
+import sys
+import threading
+from typing import Any
+
+from trtbuild import progress
+from trtbuild.engine import jobs
+from trtbuild.engine.library import load_tensorrt
+from trtbuild.errors import TrtbuildError
+
+
+class _Events(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stream = os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1)
+        os.dup2(2, 1)  # what the libraries print must not mix with the events
+
+    def send(self, kind: str, content: Any) -> None:
+        self.stream.write(json.dumps({kind: content}) + "\n")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("log", record.getMessage())
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # returns once the parent's end of the pipe closes, even by SIGKILL
+    os._exit(1)
+
+
+def main(kind: str) -> None:
+    events = _Events()
+    logging.getLogger("trtbuild").addHandler(events)
+    logging.getLogger("trtbuild").setLevel(logging.INFO)
+    job = getattr(jobs, kind).model_validate_json(sys.stdin.buffer.readline())
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        with progress.listening(lambda *step: events.send("progress", step)):
+            handler = importlib.import_module(f"trtbuild.engine.{job.handler}")
+            result = handler.handle(load_tensorrt(job.module), job)
+        events.send("result", result.model_dump(mode="json"))
+    except TrtbuildError as error:
+        events.send("error", [type(error).__name__, error.what, error.fix, error.key])
+    except OSError as error:
+        events.send("error", ["MachineError", str(error), None, []])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

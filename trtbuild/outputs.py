@@ -1,0 +1,60 @@
+"""The output folder: a build's files appear together, and only on success."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from trtbuild import reads
+from trtbuild.cache.digests import Digests, of_value
+from trtbuild.errors import RecipeError
+from trtbuild.records.manifest import Manifest
+
+
+def manifest_path(out: Path, name: str) -> Path:
+    return out / f"{name}.json"
+
+
+def previous_manifest(out: Path, name: str) -> Manifest | None:
+    with suppress(RecipeError):
+        return Manifest.read(manifest_path(out, name))
+    return None
+
+
+def publish(manifest: Manifest, files: Mapping[str, Path], out: Path, digests: Digests) -> None:
+    """Copy everything under other names first, then rename, the manifest last.
+
+    The manifest holds each file's hash, so a kill between two renames does not go unnoticed.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    final = manifest_path(out, manifest.name)
+    for name in (final.name, *(file.name for file in manifest.files.values())):
+        if str((out / name).absolute()) in manifest.sources:
+            raise RecipeError(
+                f"{out / name} is one of the model's own files, and would be overwritten",
+                fix="choose another `--out` or `name`",
+            )
+    drafts = out / f".{manifest.name}.partial"
+    with FileLock(Path(tempfile.gettempdir(), f"trtbuild-{of_value(final.resolve())[:16]}.lock")):
+        shutil.rmtree(drafts, ignore_errors=True)  # left by a killed build
+        drafts.mkdir()
+        try:
+            changed = {
+                role: file
+                for role, file in manifest.files.items()
+                if role in files and digests.of(out / file.name) != file.sha256
+            }
+            for role, file in changed.items():
+                shutil.copyfile(files[role], drafts / file.name)
+            (drafts / final.name).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+            for name in (*(file.name for file in changed.values()), final.name):
+                (drafts / name).replace(out / name)
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
+        for file in changed.values():
+            digests.remember(out / file.name, file.sha256, reads.stamp(out / file.name))

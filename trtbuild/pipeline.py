@@ -1,0 +1,139 @@
+"""The three things that can be asked of a recipe: export, build and verify."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtbuild import outputs
+from trtbuild.cache.store import Cache
+from trtbuild.engine.gpu import require_gpu
+from trtbuild.engine.options import check_options
+from trtbuild.errors import MachineError, ModelError, RecipeError
+from trtbuild.job import Job
+from trtbuild.recipe import Recipe, load_recipe
+from trtbuild.records.manifest import Manifest
+from trtbuild.target import require_installed, resolve
+
+Location = str | os.PathLike[str]
+_NOT_IN_THE_GRAPH = ("builder", "target", "verify")
+
+
+def export(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    force: bool = False,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
+    with started(recipe, cache_dir, force=force) as job:
+        manifest, out = job.graph_manifest(), Path(out)
+        previous = outputs.previous_manifest(out, manifest.name)
+        if previous and previous.recipe == manifest.recipe and previous.target == manifest.target:
+            if manifest.files.items() <= previous.files.items():
+                manifest = previous  # a plan beside it is still this graph's
+        if "plan" not in manifest.files and (plan := out / f"{manifest.name}.plan").exists():
+            manifest = manifest.with_warning(f"{plan} is left from another build")
+        outputs.publish(manifest, job.graph_files(), out, job.cache.digests)
+        return manifest
+
+
+def build(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    force: bool = False,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Export, write NAME.plan, and check the plan if this machine has a GPU."""
+    with started(recipe, cache_dir, force=force) as job:
+        return finish_build(job, Path(out))
+
+
+def verify(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    plan: Location | None = None,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Run a plan against onnxruntime. A manifest's path may stand for the recipe.
+
+    Nothing is written: the result is the build's manifest with this engine check in it.
+    """
+    if not isinstance(recipe, Recipe) and Path(recipe).suffix == ".json":
+        out, recipe = Path(recipe).parent, Recipe.model_validate(Manifest.read(Path(recipe)).recipe)
+    with started(recipe, cache_dir) as job:
+        gpu = require_gpu(job.recipe.builder.device, "running a plan", "verify it on one that has")
+        plan = Path(plan or Path(out, f"{job.recipe.name}.plan")).absolute()
+        if not plan.is_file():
+            raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
+        manifest, files = _current_graph(job, Path(out))
+        require_installed(resolve(manifest.target.partition("-")[0]))
+        if (
+            "plan" not in manifest.files
+            or job.cache.digests.of(plan) != manifest.files["plan"].sha256
+        ):
+            manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
+
+        from trtbuild.stages.engine_check import cases_by_onnxruntime, check_engine
+
+        cases = cases_by_onnxruntime(manifest, files["onnx"], files.get("samples"))
+        check = check_engine(job.recipe, manifest, plan, files["onnx"], cases, job.cache.scratch())
+        return manifest.with_engine_check(check).model_copy(update={"gpu": gpu})
+
+
+@contextmanager
+def started(
+    recipe: Recipe | Location, cache_dir: Location | None = None, *, force: bool = False
+) -> Iterator[Job]:
+    """A job whose errors name the recipe's line, and never are a bare OSError."""
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    try:
+        with recipe.locating_errors(), Cache(cache_dir, force=force) as cache:
+            yield Job(recipe, cache)
+    except MemoryError as error:
+        raise MachineError("this machine ran out of memory") from error
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        what = f"{error.filename or 'a file'}: {error.strerror or error}"
+        raise (MachineError if is_full else RecipeError)(what) from error
+
+
+def check_machine(job: Job) -> None:
+    """Whatever would stop the build at its end stops it before the export."""
+    require_installed(job.target)
+    check_options(job.recipe.builder, job.target, job.gpu)
+    if job.recipe.verify.require_engine:
+        require_gpu(job.recipe.builder.device, "`verify.require_engine`")
+
+
+def finish_build(job: Job, out: Path) -> Manifest:
+    check_machine(job)
+    manifest = job.plan_manifest().with_engine_check(job.engine_check)
+    if job.recipe.verify.require_engine and job.engine_check.status != "passed":
+        raise ModelError(
+            f"the plan could not be checked: {job.engine_check.note}",
+            key=("verify", "require_engine"),
+        )
+    outputs.publish(manifest, job.graph_files() | {"plan": job.plan}, out, job.cache.digests)
+    return manifest
+
+
+def _current_graph(job: Job, out: Path) -> tuple[Manifest, dict[str, Path]]:
+    """The graph in `out` if it is still the recipe's, so that no torch is needed; else a new one."""
+    manifest, digests = outputs.previous_manifest(out, job.recipe.name), job.cache.digests
+    if manifest is not None:
+        files = {role: out / file.name for role, file in manifest.files.items() if role != "plan"}
+        built_from = Recipe.model_validate(manifest.recipe).as_json(without=_NOT_IN_THE_GRAPH)
+        if (
+            built_from == job.recipe.as_json(without=_NOT_IN_THE_GRAPH)
+            and all(digests.of(path) == manifest.files[role].sha256 for role, path in files.items())
+            and all(digests.of(Path(p)) in (None, digest) for p, digest in manifest.sources.items())
+        ):
+            return manifest, files
+    return job.graph_manifest(), job.graph_files()

@@ -1,0 +1,115 @@
+"""Source model to fp32 ONNX, accepted only if it computes what the source does."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import save_cases
+from trtbuild.accuracy.check import Checker, Departure, coarsest_precision
+from trtbuild.accuracy.verdict import Limits
+from trtbuild.data.samples import Samples
+from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
+from trtbuild.frontends import open_source
+from trtbuild.frontends.source import Export, Source
+from trtbuild.graph import files, shapes, walk
+from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
+from trtbuild.profiles.points import export_sizes
+from trtbuild.recipe import Recipe
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
+from trtbuild.stages.reference import Reference
+
+
+def export_model(recipe: Recipe, folder: Path) -> Exported:
+    progress.step("loading the model")
+    with open_source(recipe) as source:
+        check_profiles(source.inputs, recipe.profiles)
+        inputs = with_constants_fixed(source.inputs, recipe.profiles)
+        samples = Samples(recipe.data, source.inputs)
+        reference = Reference(source, samples, recipe)
+        export, check, rejected = _first_faithful(source, inputs, reference, recipe)
+    files.save(export.graph, folder / SOURCE_GRAPH)
+    save_cases(folder / CASES, reference.cases)
+    warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
+    if samples.is_random:
+        warnings.append("checked on random inputs, which is weak evidence; real `data` is better")
+    return Exported(
+        inputs=tuple(source.inputs),
+        origins=export.origins,
+        exporter=export.exporter,
+        accuracy=(reference.check(), check),
+        warnings=tuple(warnings),
+    )
+
+
+def _first_faithful(
+    source: Source, inputs: Sequence[TensorSpec], reference: Reference, recipe: Recipe
+) -> tuple[Export, StageCheck, list[str]]:
+    """The first export that passes, its check, and a line for each one that did not."""
+    failures: dict[str, TrtbuildError] = {}
+    example = reference.samples.example_at(export_sizes(recipe.profiles))
+    for name, attempt in source.exporters(inputs, example):
+        progress.step(f"exporting with {name}")
+        try:
+            export = attempt()
+            _name_dimensions(export.graph, inputs)
+            reference.add_maxima(export.graph, export.origins)
+            check = _check(export, inputs, reference, recipe)
+        except (ModelError, Departure) as error:
+            failures[name] = error
+            continue
+        passed_over = (
+            f"{n} was passed over: {e.what.splitlines()[0]}" for n, e in failures.items()
+        )
+        return export, check, list(passed_over)
+    first = next(iter(failures.values()))
+    lines = (textwrap.indent(f"{name}: {error.what}", "  ") for name, error in failures.items())
+    kind = AccuracyError if isinstance(first, AccuracyError) else ModelError
+    what = "\n".join(["no export computes what the model does", *lines])
+    raise kind(what, fix=first.fix, key=first.key or ("model",)) from first
+
+
+def _check(
+    export: Export, inputs: Sequence[TensorSpec], reference: Reference, recipe: Recipe
+) -> StageCheck:
+    if export.exporter is None:
+        return StageCheck(stage="export", status="not run", note="the source is ONNX already")
+    limits = Limits(coarsest_precision(export.graph), recipe.verify_before_lowering)
+    return Checker(inputs, reference.cases, export.origins).check("export", export.graph, limits)
+
+
+def _name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
+    """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
+    renamed = {}
+    for tensor, spec in zip(graph.inputs, inputs, strict=True):
+        for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
+            if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
+                raise ModelError(
+                    f"it froze `{wanted}` of input `{spec.name}` at {found}",
+                    fix=f"look for len(), int() or an `if` on that size; or give `{wanted}` one size",
+                    key=("inputs", spec.name),
+                )
+            if isinstance(found, str) and found not in ("", "?"):
+                renamed.setdefault(found, set()).add(wanted)
+        tensor.shape = list(spec.shape)
+    # Only a name that still means one thing says anything about the inner tensors.
+    known = {old: new for old, (new, *others) in renamed.items() if not others}
+    inner = [t for t in walk.tensors(graph) if t.inputs and t.shape is not None]
+    for tensor in inner:
+        tensor.shape = [s if isinstance(s, int) and s >= 0 else known.get(s) for s in tensor.shape]
+    shapes.infer(graph)
+
+
+def _unused(graph: gs.Graph) -> list[str]:
+    results = {tensor.name for tensor in graph.outputs}
+    return [
+        f"no output depends on the input `{tensor.name}`; it stays a binding of the plan"
+        for tensor in graph.inputs
+        if not tensor.outputs and tensor.name not in results
+    ]

@@ -1,0 +1,153 @@
+"""Runs the source model at every shape to be checked. Its answers are the reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.session import CannotLoad, RunFailed
+from trtbuild.data import Arrays
+from trtbuild.data.samples import Samples
+from trtbuild.errors import AccuracyError, RecipeError, suggest
+from trtbuild.frontends.source import Source
+from trtbuild.graph import cost, origins
+from trtbuild.graph.shapes import ShapeMismatch, Trace
+from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.profiles.points import Point, check_points, edges
+from trtbuild.recipe import Recipe
+from trtbuild.records.accuracy import CaseCheck, StageCheck
+
+_SAMPLES_AS_GIVEN = 8
+_SMALL_INPUT = 1 << 22  # elements
+_LIKELY_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
+
+
+class Reference:
+    def __init__(self, source: Source, samples: Samples, recipe: Recipe) -> None:
+        """Runs every shape but the max ones, whose cost only the graph can tell."""
+        self.source, self.samples, self.recipe = source, samples, recipe
+        self.profiles = recipe.profiles or ({},)
+        self.cases: list[Case] = []
+        self.unrunnable = ""
+        points = check_points(recipe.profiles)
+        self._maxima = [point for point in points if point.kind == "max"]
+        for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
+            self._add(point)
+        for sample in samples.held_out()[:_SAMPLES_AS_GIVEN]:
+            fits = (index for index, each in enumerate(self.profiles) if holds(each, sample.sizes))
+            if (index := next(fits, None)) is not None:
+                sizes = corner(self.profiles[index], "opt") | sample.sizes
+                self._add(Point("sample", index, sizes), sample.arrays)
+        outputs = self.cases[0].expected
+        for name in recipe.verify.outputs.keys() - outputs.keys() if outputs else ():
+            raise RecipeError(
+                f"the model has no output `{name}`",
+                fix=suggest(name, outputs),
+                key=("verify", "outputs", name),
+            )
+
+    def add_maxima(self, graph: gs.Graph, where: origins.Origins) -> None:
+        """Run each max shape that a CPU can afford. Infer the others, and run their edges."""
+        for point in progress.track("running the model", self._maxima):
+            if self._is_affordable(graph, point.sizes):
+                self._add(point)
+                continue
+            for edge in edges(point, self.profiles[point.profile]):
+                if self._is_affordable(graph, edge.sizes):
+                    self._add(edge)
+            if mismatch := self._mismatch(graph, point.sizes):
+                reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
+                raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
+            self.cases.append(Case(point))
+        self._maxima = []
+
+    def check(self) -> StageCheck:
+        if self.unrunnable:
+            return StageCheck(stage="source", status="not run", note=self.unrunnable)
+        cases = (
+            CaseCheck(**asdict(case.point), method="values" if case.expected else "shapes")
+            for case in self.cases
+        )
+        return StageCheck(stage="source", status="passed", cases=tuple(cases))
+
+    def warnings(self) -> list[str]:
+        answered = [case.expected for case in self.cases if case.expected]
+        return [
+            f"output `{name}` is all zeros on every sample, so checking it shows little"
+            for name in (answered[0] if answered else ())
+            if not any(outputs[name].any() for outputs in answered if name in outputs)
+        ]
+
+    def _add(self, point: Point, inputs: Arrays | None = None) -> None:
+        inputs = inputs or self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
+        try:
+            expected = self.source.run(inputs)
+        except CannotLoad as error:
+            expected, self.unrunnable = {}, f"no CPU runs it: {error}"
+        except RunFailed as error:
+            raise self._refusal(point, str(error), self._runs) from error
+        for name, values in expected.items():
+            if values.dtype.kind not in "biu" and np.isnan(values).any():
+                raise AccuracyError(
+                    f"the source stage is wrong at {point}: the model's own `{name}` holds NaN",
+                    fix="if the inputs are at fault, give them a `range`, or give real `data`",
+                    key=("inputs",),
+                )
+        self.cases.append(Case(point, inputs, expected))
+
+    def _runs(self, sizes: Sizes) -> bool:
+        try:
+            self.source.run(self.samples.judging_at(sizes, seed=0))
+        except RunFailed:
+            return False
+        return True
+
+    def _mismatch(self, graph: gs.Graph, sizes: Sizes) -> ShapeMismatch | None:
+        try:
+            Trace.of(graph, self.samples.inputs, sizes)
+        except ShapeMismatch as error:
+            return error
+        return None
+
+    def _is_affordable(self, graph: gs.Graph, sizes: Sizes) -> bool:
+        elements = sum(math.prod(spec.shape_at(sizes)) for spec in self.samples.inputs)
+        try:
+            trace = Trace.of(graph, self.samples.inputs, sizes)
+        except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
+            return elements <= _SMALL_INPUT
+        return cost.fits_a_cpu(graph, trace, self.recipe.verify.max_gflops)
+
+    def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
+        """Find the dimension at fault, by moving one at a time away from a shape that works."""
+        if not self.cases:
+            return RecipeError(
+                f"the model fails at {point}: {reason}",
+                fix="check the shape, dtype and range of each input",
+                key=("inputs",),
+            )
+        good = min((c.point.sizes for c in self.cases), key=lambda s: math.prod(s.values()))
+        moved = [name for name, size in point.sizes.items() if size != good[name]]
+        guilty = [name for name in moved if not takes(good | {name: point.sizes[name]})] or moved
+        if not guilty:
+            return RecipeError(
+                f"the model fails on other inputs at {point}: {reason}", key=("inputs",)
+            )
+        name, fix = guilty[0], f"narrow the range of {' and '.join(guilty)} to what the model takes"
+        span = self.profiles[point.profile][name]
+        for step in _LIKELY_STEPS if point.kind == "odd" else ():
+            trial = range(span.min + step, span.max + 1, step)[:3]
+            if step > span.step and trial and all(takes(good | {name: size}) for size in trial):
+                fix = f"it takes every {step}th size, so give `{name}` a `step: {step}`"
+                break
+        return RecipeError(
+            f"the model cannot take {describe({each: point.sizes[each] for each in guilty})} "
+            f"({point.label}): {reason}",
+            fix=fix,
+            key=("profiles", point.profile, name),
+        )
