@@ -1,0 +1,32 @@
+import pytest
+from hypothesis import settings
+
+from support.project import Project
+from support.rewriting import Rewriting
+from trtbuild.engine.gpu import find_gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and find_gpu() is None:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("no_gpu") and find_gpu() is not None:
+        pytest.skip("needs a machine with no GPU")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working folder with a cache of its own."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TRTBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    return Project(folder)
+
+
+@pytest.fixture(params=["built", pytest.param("run", marks=pytest.mark.gpu)])
+def rewriting(request, tmp_path):
+    """The checks that every pass gets. On a GPU they include running the plan."""
+    return Rewriting(tmp_path, on_gpu=request.param == "run")

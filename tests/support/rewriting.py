@@ -1,0 +1,104 @@
+"""The one harness for passes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from support.graphs import ops
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.verdict import Limits, judge
+from trtbuild.data import archive
+from trtbuild.data.generated import generate
+from trtbuild.engine import builder
+from trtbuild.engine.jobs import BuildJob, Ran, RunJob
+from trtbuild.engine.library import load_tensorrt
+from trtbuild.engine.process import run_job
+from trtbuild.graph import files, shapes, walk
+from trtbuild.graph.skeleton import Skeleton
+from trtbuild.passes.framework import Context
+from trtbuild.passes.registry import PASSES
+from trtbuild.passes.runner import run_passes
+from trtbuild.profiles.optimization import corner, plan_profiles
+from trtbuild.recipe.accuracy import Verify
+from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.model import Span
+from trtbuild.target import resolve
+
+
+def apply(name, graph, *, target="rtx", dims=None, ranges=None, **context):
+    """Run one pass in place, and return its report."""
+    (chosen,) = [each for each in PASSES if each.name == name]
+    inputs = _inputs(graph, ranges)
+    context = Context(resolve(target), inputs, [_profile(inputs, dims)], **context)
+    (report,) = run_passes(graph, [chosen], context)
+    return report
+
+
+def assert_untouched(name, graph, *, because=None, **options):
+    """A near miss. `because` is part of the reason, if the pass must give one."""
+    before = ops(graph)
+    report = apply(name, graph, **options)
+    assert (ops(graph), report.changes) == (before, ())
+    assert because is None or because in " ".join(report.declined)
+
+
+@dataclass
+class Rewriting:
+    folder: Path
+    on_gpu: bool
+
+    def __call__(self, name, graph, *, removes=(), tolerance=1e-5, **options):
+        """A hit: the pass changes the graph, once, into valid ONNX that is equal and builds."""
+        inputs = _inputs(graph, options.get("ranges"))
+        profile = _profile(inputs, options.get("dims"))
+        samples = [generate(inputs, corner(profile, which), 1) for which in ("min", "max")]
+        expected = list(map(Session(emulated(graph)), samples))
+
+        report = apply(name, graph, **options)
+        assert report.changes, report.declined
+        assert not ops(graph).keys() & set(removes)
+        assert apply(name, graph, **options).changes == ()
+        onnx.checker.check_model(Skeleton.of(graph).model, full_check=True)
+        _assert_close(map(Session(emulated(graph)), samples), expected, tolerance)
+
+        self._build(graph, profile, options.get("ranges"))
+        if self.on_gpu:
+            results = self._run(samples)
+            _assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
+        return report
+
+    def _job(self):
+        paths = {"onnx": self.folder / "graph.onnx", "plan": self.folder / "graph.plan"}
+        return {"module": resolve("auto").module, "options": Builder(tf32=False), **paths}
+
+    def _build(self, graph, profile, ranges):
+        profiles = plan_profiles([profile], specialize=False)
+        job = BuildJob(**self._job(), inputs=_inputs(graph, ranges), profiles=profiles)
+        files.save(graph, job.onnx)
+        assert builder.handle(load_tensorrt(job.module), job).blockers == ()
+
+    def _run(self, samples):
+        job = RunJob(**self._job(), inputs=self.folder / "in.npz", outputs=self.folder / "out.npz")
+        archive.save(job.inputs, samples)
+        cases = [run.case for run in run_job(job, Ran).runs]
+        return list(zip(cases, archive.load(job.outputs)[0], strict=True))
+
+
+def _inputs(graph, ranges):
+    specs = (shapes.spec_of(tensor) for tensor in graph.inputs if walk.dtype_of(tensor) is not None)
+    return [spec.model_copy(update={"range": (ranges or {}).get(spec.name)}) for spec in specs]
+
+
+def _profile(inputs, dims):
+    """Every named dimension runs from 2 to 5 unless `dims` says otherwise."""
+    spans = {name: [2, 3, 5] for spec in inputs for name in spec.dimensions} | (dims or {})
+    return {name: Span.model_validate(span) for name, span in spans.items()}
+
+
+def _assert_close(results, references, tolerance):
+    limits = Limits("fp32", Verify(tolerance=tolerance))
+    for actual, expected in zip(results, references, strict=True):
+        for name, values in expected.items():
+            assert judge(name, actual[name], values, limits).problem is None
