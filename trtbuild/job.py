@@ -24,7 +24,7 @@ from trtbuild.records.stages import CASES, PLAN, Exported, Lowered, Planned
 from trtbuild.target import Target, resolve
 
 # A key lists what a stage ignores, so that a new recipe key is a dependency until proven none.
-_AFTER_EXPORT = ["name", "precision", "keep", "calibration", "bindings", "target", "passes", "builder", "verify"]
+_AFTER_EXPORT = "name precision keep calibration bindings target passes builder verify".split()
 _ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples"}
 
 

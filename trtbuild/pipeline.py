@@ -33,9 +33,12 @@ def export(
     with started(recipe, cache_dir, force=force) as job:
         manifest, out = job.graph_manifest(), Path(out)
         previous = outputs.previous_manifest(out, manifest.name)
-        if previous and previous.recipe == manifest.recipe and previous.target == manifest.target:
-            if manifest.files.items() <= previous.files.items():
-                manifest = previous  # a plan beside it is still this graph's
+        if (
+            previous
+            and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
+            and manifest.files.items() <= previous.files.items()
+        ):
+            manifest = previous  # a plan beside it is still this graph's
         if "plan" not in manifest.files and (plan := out / f"{manifest.name}.plan").exists():
             manifest = manifest.with_warning(f"{plan} is left from another build")
         outputs.publish(manifest, job.graph_files(), out, job.cache.digests)
@@ -125,7 +128,7 @@ def finish_build(job: Job, out: Path) -> Manifest:
 
 
 def _current_graph(job: Job, out: Path) -> tuple[Manifest, dict[str, Path]]:
-    """The graph in `out` if it is still the recipe's, so that no torch is needed; else a new one."""
+    """The graph in `out` while it is the recipe's, so that no torch is needed; else a new one."""
     manifest, digests = outputs.previous_manifest(out, job.recipe.name), job.cache.digests
     if manifest is not None:
         files = {role: out / file.name for role, file in manifest.files.items() if role != "plan"}

@@ -14,7 +14,8 @@ from trtbuild.graph.ops import Ops
 
 _NARROW = ("float16", "bfloat16")
 _EXACT_OPS = frozenset(
-    ["Abs", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"]
+    """Abs Concat Expand Flatten Gather GatherElements GatherND Identity Max MaxPool Min Neg Pad
+    Relu Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()
 )
 
 

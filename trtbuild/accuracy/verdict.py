@@ -37,6 +37,7 @@ class Limits:
 
 def judge(name: str, actual: Array, expected: Array, limits: Limits) -> OutputCheck:
     tolerance = limits.tolerance(name)
+    problem: str | None
     if actual.shape != expected.shape:
         error, problem = None, f"has shape {list(actual.shape)}, not {list(expected.shape)}"
     elif expected.dtype.kind in "biu":

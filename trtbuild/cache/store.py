@@ -114,9 +114,9 @@ class Cache(ExitStack):
         stamps = {path: stamp for path, stamp in seen.items() if self._is_source(path)}
         sources = {path: digest for path in stamps if (digest := self.digests.of(Path(path)))}
         files = {
-            file.name: File(name=file.name, sha256=self.digests.of(file), bytes=file.stat().st_size)
+            file.name: File(name=file.name, sha256=digest, bytes=file.stat().st_size)
             for file in sorted(folder.iterdir())
-            if file.is_file() and file.suffix != ".lock"
+            if file.is_file() and file.suffix != ".lock" and (digest := self.digests.of(file))
         }
         # A source that changed while it was being used leaves a result that matches no content.
         if all(stamps[path] in (None, reads.stamp(path)) for path in sources):

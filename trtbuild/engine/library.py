@@ -14,7 +14,7 @@ from typing import Any
 from trtbuild.errors import MachineError, RecipeError, first_line
 
 logger = logging.getLogger(__name__)
-_MAGIC = b"ftrt"
+MAGIC = re.compile(rb"[a-z]trt")  # ftrt, or vtrt in a plan that later releases load
 # With no GPU, TensorRT-RTX logs these on its way to a perfectly good plan.
 _SPURIOUS = re.compile(
     r"cudaError 35|cudaError 100|CUDA driver version is insuff|CUDA initializ", re.I
@@ -74,7 +74,7 @@ def load_plan(trt: Any, path: Path, *, host_code: bool = False, dla_core: int | 
         runtime.DLA_core = dla_core
     if (engine := runtime.deserialize_cuda_engine(plan)) is not None:
         return engine
-    if not plan.startswith(_MAGIC):
+    if not MAGIC.match(plan):
         raise RecipeError(f"{path} is not a TensorRT plan", fix="run `trtbuild build` again")
     raise MachineError(
         f"{trt.__name__} {trt.__version__} cannot load {path}: {log_of(trt).last_error()}",

@@ -41,7 +41,7 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
             fix="run `trtbuild export` here, or write `target: rtx`, which builds on a CPU",
             key=("target",),
         )
-    needs_gpu = [name for name in ("refit", "strip_weights", "device") if name in given]
+    needs_gpu: list[str] = [name for name in ("refit", "strip_weights", "device") if name in given]
     needs_gpu += ["compute_capabilities"] * ("current" in options.compute_capabilities)
     for name in needs_gpu:
         raise MachineError(

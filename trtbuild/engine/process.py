@@ -26,10 +26,11 @@ class Died(ModelError):
 
 
 def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
+    kind = f"{type(job).__module__}:{type(job).__name__}"
     with (
         tempfile.TemporaryFile() as noise,
         subprocess.Popen(
-            [sys.executable, "-m", "trtbuild.engine.worker", type(job).__name__],
+            [sys.executable, "-m", "trtbuild.engine.worker", kind],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=noise,
@@ -38,7 +39,12 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
     ):
         assert child.stdin and child.stdout
         expired = threading.Event()
-        timer = threading.Timer(timeout or 0, lambda: (expired.set(), child.kill()))
+
+        def expire() -> None:
+            expired.set()
+            child.kill()
+
+        timer = threading.Timer(timeout or 0, expire)
         try:
             child.stdin.write(job.model_dump_json().encode() + b"\n")
             child.stdin.flush()

@@ -6,12 +6,12 @@ import importlib
 import json
 import logging
 import os
+import pkgutil
 import sys
 import threading
 from typing import Any
 
 from trtbuild import progress
-from trtbuild.engine import jobs
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.errors import TrtbuildError
 
@@ -38,7 +38,7 @@ def main(kind: str) -> None:
     events = _Events()
     logging.getLogger("trtbuild").addHandler(events)
     logging.getLogger("trtbuild").setLevel(logging.INFO)
-    job = getattr(jobs, kind).model_validate_json(sys.stdin.buffer.readline())
+    job = pkgutil.resolve_name(kind).model_validate_json(sys.stdin.buffer.readline())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         with progress.listening(lambda *step: events.send("progress", step)):

@@ -37,7 +37,7 @@ class Adapter(torch.nn.Module):
             return _picked(leaves, self.wanted)
         if self.wanted and len(self.wanted) != len(leaves):
             raise RecipeError(
-                f"forward() returns {len(leaves)} tensor(s), and `outputs` names {len(self.wanted)}",
+                f"forward() returns {len(leaves)} tensor(s); `outputs` names {len(self.wanted)}",
                 fix="give each of them a name",
                 key=("outputs",),
             )

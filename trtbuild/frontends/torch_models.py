@@ -94,7 +94,7 @@ def _from_huggingface(name: str, model: Model) -> Loaded:
 def _huggingface_inputs(module: Any) -> list[TensorSpec]:
     config, main = module.config, module.main_input_name
     if main == "input_ids" and hasattr(config, "vocab_size"):
-        tokens = {"dtype": "int64", "shape": ("batch", "sequence")}
+        tokens: dict[str, Any] = {"dtype": "int64", "shape": ("batch", "sequence")}
         return [
             TensorSpec(name=main, range=(0, config.vocab_size), **tokens),
             TensorSpec(name="attention_mask", range=(0, 2), **tokens),

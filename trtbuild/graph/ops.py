@@ -70,7 +70,7 @@ class Ops:
         return self.Concat(*parts, axis=0)
 
     def over_axes(self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: Any) -> gs.Tensor:
-        """Squeeze, Unsqueeze or a reduction, whether this opset has `axes` as attribute or input."""
+        """Squeeze, Unsqueeze or a reduction, whether `axes` is an attribute or an input here."""
         if "axes" in onnx.defs.get_schema(op, self.graph.opset).attributes:
             return self.node(op, tensor, axes=list(axes), **attrs)
         return self.node(op, tensor, list(axes), **attrs)

@@ -53,7 +53,7 @@ def spec_of(tensor: gs.Tensor) -> TensorSpec:
     """An input or output as plain data. Names that shape inference made up are left out."""
     shape = [
         None
-        if isinstance(size, str) and size.startswith("unk__") or size in (-1, "", "?")
+        if (isinstance(size, str) and size.startswith("unk__")) or size in (-1, "", "?")
         else size
         for size in tensor.shape or ()
     ]
@@ -126,16 +126,16 @@ class Trace:
         source = self.shape(given[0]) if given else None
         if any(size < 0 for shape in shapes for size in shape or ()):
             raise ShapeMismatch(node, f"its input of shape {list(source or ())} is too small")
-        if node.op == "Reshape" and source is not None and shapes[0] is not None:
-            if math.prod(source) != math.prod(shapes[0]):
-                raise ShapeMismatch(node, f"{list(source)} does not reshape to {list(shapes[0])}")
+        reshaped = shapes[0] if node.op == "Reshape" else None
+        if source is not None and reshaped is not None and math.prod(source) != math.prod(reshaped):
+            raise ShapeMismatch(node, f"{list(source)} does not reshape to {list(reshaped)}")
+        is_small = all(s is not None and math.prod(s) <= LARGEST_INLINE for s in shapes)
         if node.op in ("Shape", "Size") and source is not None:
             part = source[node.attrs.get("start", 0) : node.attrs.get("end")]
             result = part if node.op == "Shape" else math.prod(source)
             self.values[node.outputs[0].name] = np.array(result, np.int64)
-        elif len(values) == len(types) and not node.op.startswith("Random"):
-            if all(shape is not None and math.prod(shape) <= LARGEST_INLINE for shape in shapes):
-                self.values |= evaluate(node, self.opset, values)
+        elif is_small and len(values) == len(types) and not node.op.startswith("Random"):
+            self.values |= evaluate(node, self.opset, values)
 
 
 def evaluate(node: gs.Node, opset: int, values: Arrays) -> Arrays:
@@ -148,7 +148,7 @@ def evaluate(node: gs.Node, opset: int, values: Arrays) -> Arrays:
             results = ReferenceEvaluator(proto, opsets={"": opset}).run(None, values)
     except Exception:  # it raises every kind of exception; the values just stay unknown
         return {}
-    pairs = zip(node.outputs, results, strict=False)  # type: ignore[arg-type]
+    pairs = zip(node.outputs, results, strict=False)
     return {t.name: np.asarray(v) for t, v in pairs if isinstance(v, np.ndarray | np.generic)}
 
 

@@ -54,9 +54,10 @@ def _skip_lossless_cast(node: gs.Node) -> None:
     """Cast(Cast(x)) is Cast(x) when the inner one only widens."""
     if inner := walk.producer(node.inputs[0], "Cast"):
         narrow, wide = walk.dtype_of(inner.inputs[0]), walk.dtype_of(node.inputs[0])
-        if narrow is not None and wide is not None and np.can_cast(narrow, wide, "safe"):
-            if ("float" in narrow.name) == ("float" in wide.name):
-                node.inputs[0] = inner.inputs[0]
+        if narrow is None or wide is None or ("float" in narrow.name) != ("float" in wide.name):
+            return
+        if np.can_cast(narrow, wide, "safe"):
+            node.inputs[0] = inner.inputs[0]
 
 
 def _bypass(node: gs.Node, interface: set[int], local: set[int]) -> None:

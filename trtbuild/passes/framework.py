@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx_graphsurgeon as gs
 
@@ -49,7 +49,7 @@ class Decline(Exception):
     """A rule matched, but cannot keep the function or would cost too much. Says why."""
 
 
-Replacement = gs.Tensor | Sequence[gs.Tensor | None] | None
+Replacement: TypeAlias = gs.Tensor | Sequence[gs.Tensor | None] | None
 Rewrite = Callable[[gs.Node, Ops, Context], Replacement]
 
 

@@ -22,7 +22,8 @@ Bounds = tuple[int, int]
 
 _INT32 = np.iinfo(np.int32)
 _MOVES = frozenset(
-    ["Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Max", "Min", "ReduceMax", "ReduceMin", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"]
+    """Concat Expand Flatten Gather GatherElements GatherND Identity Max Min ReduceMax ReduceMin
+    Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()
 )
 _ARITHMETIC = {"Add": int.__add__, "Sub": int.__sub__, "Mul": int.__mul__}
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from trtbuild.passes import (
     attention_expand,
-    attention_fuse,
     bindings,
     cleanup,
     int32,
     simplify,
+    speed,
     weights,
 )
 from trtbuild.passes.framework import Pass
@@ -32,13 +32,7 @@ PASSES = (
     ),
     Pass("bindings", "Gives inputs and outputs the dtypes in `bindings`", bindings.retype),
     Pass("int32", "Narrows INT64 tensors where ONNX allows it and the values fit", int32.narrow),
-    Pass(
-        "fuse_attention",
-        "Makes one `Attention` node of each 16-bit attention that has a fused kernel",
-        attention_fuse.fuse,
-        needed_by=lambda target: target.has_attention,
-        after_precision=True,
-    ),
+    *speed.PASSES,
     Pass(
         "cleanup",
         "Removes identities, repeated nodes and casts that change nothing",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
@@ -12,7 +14,8 @@ from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 # None of these gives more elements than it takes.
 _FOLDED = frozenset(
-    ["Add", "Cast", "Concat", "Div", "Flatten", "Identity", "Mul", "Neg", "Pow", "ReduceL2", "ReduceSum", "Reshape", "Slice", "Split", "Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"]
+    """Add Cast Concat Div Flatten Identity Mul Neg Pow ReduceL2 ReduceSum Reshape Slice Split Sqrt
+    Squeeze Sub Transpose Unsqueeze""".split()
 )
 
 
@@ -34,7 +37,7 @@ def _is_foldable(node: gs.Node) -> bool:
     sizes = [tensor.values.size for tensor in node.inputs]
     if node.op in ("Add", "Sub", "Mul", "Div", "Pow"):
         broadcast = np.broadcast_shapes(*(tensor.shape for tensor in node.inputs))
-        return np.prod(broadcast) <= max(*sizes, LARGEST_INLINE)
+        return math.prod(broadcast) <= max(*sizes, LARGEST_INLINE)
     return node.op != "Cast" or "float" in str(walk.dtype_of(node.inputs[0]))
 
 

@@ -13,7 +13,8 @@ from trtbuild.graph.ops import Ops
 
 # Their dtype is set by an attribute or by a body, or they have nothing to gain.
 _NEVER = frozenset(
-    ["Bernoulli", "CastLike", "DequantizeLinear", "EyeLike", "If", "Loop", "OneHot", "QuantizeLinear", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Range", "Scan"]
+    """Bernoulli CastLike DequantizeLinear EyeLike If Loop OneHot QuantizeLinear RandomNormal
+    RandomNormalLike RandomUniform RandomUniformLike Range Scan""".split()
 )
 
 

@@ -11,7 +11,8 @@ from trtbuild.graph import walk
 
 LIMIT = 3e4  # a causal and a padding mask still add up to less than fp16's 65504
 _CARRIERS = frozenset(
-    ["Add", "Cast", "Concat", "Div", "Expand", "Flatten", "Gather", "Identity", "Max", "Min", "Mul", "Neg", "Pad", "Reshape", "Slice", "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"]
+    """Add Cast Concat Div Expand Flatten Gather Identity Max Min Mul Neg Pad Reshape Slice Squeeze
+    Sub Tile Transpose Trilu Unsqueeze Where""".split()
 )
 
 

@@ -20,7 +20,8 @@ SMALLEST = float(np.finfo(np.float16).smallest_normal)
 
 # Their inner sums can overflow while their inputs and outputs fit.
 _HIDDEN_SUMS = frozenset(
-    ["CumSum", "GlobalLpPool", "LRN", "LpNormalization", "LpPool", "MeanVarianceNormalization", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceProd"]
+    """CumSum GlobalLpPool LRN LpNormalization LpPool MeanVarianceNormalization ReduceL2
+    ReduceLogSum ReduceLogSumExp ReduceProd""".split()
 )
 
 

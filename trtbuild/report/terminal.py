@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ from trtbuild.errors import TrtbuildError
 from trtbuild.profiles.optimization import describe
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Manifest
-from trtbuild.records.precision import PrecisionReport
+from trtbuild.report.precision import precision_rows
 
 _STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 Row = tuple[str, str | Text]
@@ -63,7 +62,7 @@ def print_summary(screen: Console, manifest: Manifest, out: Path | None, *, verb
         if notes:
             rows.append(("pass", f"{report.name}: {'; '.join(notes)}"))
     if manifest.precision:
-        rows += _precision_rows(manifest.precision)
+        rows += precision_rows(manifest.precision)
     rows += [("check", _check_line(check)) for check in manifest.accuracy]
     rows += [("warning", Text(warning, style="yellow")) for warning in manifest.warnings]
     for file in manifest.files.values() if out else ():
@@ -99,18 +98,6 @@ def showing_progress(screen: Console, name: str) -> Iterator[None]:
     finally:
         if screen.is_terminal:
             bar.stop()
-
-
-def _precision_rows(report: PrecisionReport) -> Iterator[Row]:
-    shares = (f"{share:.1%} {name}" for name, share in report.compute_share.items())
-    yield "compute", ", ".join(shares)
-    if report.clamped_masks:
-        yield "masks", f"{len(report.clamped_masks)} constant(s) clamped into range"
-    groups = Counter((kept.precision, kept.reason) for kept in report.kept)
-    for (precision, reason), count in groups.most_common(5):
-        yield "kept", f"{count} node(s) in {precision}: {reason}"
-    if len(groups) > 5:
-        yield "kept", f"{len(report.kept)} nodes in all, listed in the manifest"
 
 
 def _check_line(check: StageCheck) -> Text:

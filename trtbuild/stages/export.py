@@ -86,13 +86,13 @@ def _check(
 
 def _name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
     """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
-    renamed = {}
+    renamed: dict[str, set[int | str | None]] = {}
     for tensor, spec in zip(graph.inputs, inputs, strict=True):
         for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
             if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
                 raise ModelError(
                     f"it froze `{wanted}` of input `{spec.name}` at {found}",
-                    fix=f"look for len(), int() or an `if` on that size; or give `{wanted}` one size",
+                    fix=f"look for len(), int() or an `if` on that size, or fix `{wanted}`",
                     key=("inputs", spec.name),
                 )
             if isinstance(found, str) and found not in ("", "?"):
