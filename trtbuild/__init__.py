@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 from trtbuild.errors import AccuracyError, MachineError, ModelError, RecipeError, TrtbuildError
 
 if TYPE_CHECKING:
-    from trtbuild.pipeline import build, export, verify
+    from trtbuild.engine.api import Engine
+    from trtbuild.pipeline import bench, build, export, verify
     from trtbuild.recipe import load_recipe
 
 __version__ = "0.1.0"
 __all__ = [
     "AccuracyError",
+    "Engine",
     "MachineError",
     "ModelError",
     "RecipeError",
     "TrtbuildError",
+    "bench",
     "build",
     "export",
     "load_recipe",
@@ -27,6 +30,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Engine": "engine.api",
+    "bench": "pipeline",
     "build": "pipeline",
     "export": "pipeline",
     "load_recipe": "recipe",

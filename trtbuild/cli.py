@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import trtbuild
-from trtbuild.commands.options import force_option, recipe_options
+from trtbuild.commands.options import force_option, recipe_options, sizes
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -40,14 +40,15 @@ def export(force: bool, **shared: Any) -> None:
 @main.command()
 @recipe_options
 @force_option
-def build(force: bool, **shared: Any) -> None:
+@click.option("--tune", is_flag=True, help="Time variants on the GPU, and keep the fastest.")
+def build(force: bool, tune: bool, **shared: Any) -> None:
     """Export, write NAME.plan, and check the plan if there is a GPU.
 
     \b
     Example:
       trtbuild build model.yaml --set precision=fp16
     """
-    _run(partial(trtbuild.build, force=force), shared, writes=True)
+    _run(partial(trtbuild.build, force=force, tune=tune), shared, writes=True)
 
 
 @main.command()
@@ -61,6 +62,27 @@ def verify(plan: Path | None, **shared: Any) -> None:
       trtbuild verify model.yaml --plan other.plan
     """
     _run(partial(trtbuild.verify, plan=plan), shared, writes=False)
+
+
+@main.command()
+@recipe_options
+@click.option(
+    "--shape",
+    "shapes",
+    type=sizes,
+    metavar="NAME=SIZE,...",
+    multiple=True,
+    help="A shape to time.  [default: each profile's opt]",
+)
+@click.option("--layers", is_flag=True, help="Time each layer, and name its modules.")
+def bench(shapes: tuple[dict[str, int], ...], layers: bool, **shared: Any) -> None:
+    """Measure the plan's latency, throughput and memory on the GPU.
+
+    \b
+    Example:
+      trtbuild bench model.yaml --shape batch=4,sequence=256 --layers
+    """
+    _run(partial(trtbuild.bench, shapes=shapes, layers=layers), shared, writes=False)
 
 
 def _run(action: Callable[..., Any], shared: dict[str, Any], *, writes: bool) -> None:

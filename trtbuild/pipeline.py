@@ -1,14 +1,14 @@
-"""The three things that can be asked of a recipe: export, build and verify."""
+"""What can be asked of a recipe: export, build, verify and bench."""
 
 from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from trtbuild import outputs
+from trtbuild import outputs, speed
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options
@@ -50,11 +50,23 @@ def build(
     out: Location = "build",
     *,
     force: bool = False,
+    tune: bool = False,
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Export, write NAME.plan, and check the plan if this machine has a GPU."""
     with started(recipe, cache_dir, force=force) as job:
-        return finish_build(job, Path(out))
+        _check_machine(job, tune=tune)
+        job, trials = speed.tune(job) if tune else (job, ())
+        manifest = job.plan_manifest().with_engine_check(job.engine_check)
+        if job.recipe.verify.require_engine and job.engine_check.status != "passed":
+            raise ModelError(
+                f"the plan could not be checked: {job.engine_check.note}",
+                key=("verify", "require_engine"),
+            )
+        manifest = speed.compared_with_fp16(job, manifest.model_copy(update={"tuning": trials}))
+        files = job.graph_files() | {"plan": job.plan}
+        outputs.publish(manifest, files, Path(out), job.cache.digests)
+        return manifest
 
 
 def verify(
@@ -68,26 +80,42 @@ def verify(
 
     Nothing is written: the result is the build's manifest with this engine check in it.
     """
-    if not isinstance(recipe, Recipe) and Path(recipe).suffix == ".json":
-        out, recipe = Path(recipe).parent, Recipe.model_validate(Manifest.read(Path(recipe)).recipe)
+    recipe, out = _recipe_and_folder(recipe, out)
     with started(recipe, cache_dir) as job:
-        gpu = require_gpu(job.recipe.builder.device, "running a plan", "verify it on one that has")
-        plan = Path(plan or Path(out, f"{job.recipe.name}.plan")).absolute()
-        if not plan.is_file():
-            raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
-        manifest, files = _current_graph(job, Path(out))
-        require_installed(resolve(manifest.target.partition("-")[0]))
-        if (
-            "plan" not in manifest.files
-            or job.cache.digests.of(plan) != manifest.files["plan"].sha256
-        ):
-            manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
+        manifest, files = _built(job, out, plan)
 
         from trtbuild.stages.engine_check import cases_by_onnxruntime, check_engine
 
-        cases = cases_by_onnxruntime(manifest, files["onnx"], files.get("samples"))
-        check = check_engine(job.recipe, manifest, plan, files["onnx"], cases, job.cache.scratch())
-        return manifest.with_engine_check(check).model_copy(update={"gpu": gpu})
+        plan, onnx = files["plan"], files["onnx"]
+        cases = cases_by_onnxruntime(manifest, onnx, files.get("samples"))
+        check = check_engine(job.recipe, manifest, plan, onnx, cases, job.cache.scratch())
+        return manifest.with_engine_check(check)
+
+
+def bench(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    shapes: Sequence[Mapping[str, int]] = (),
+    layers: bool = False,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Time the plan at `shapes`, or at each profile's opt. Nothing is written.
+
+    `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
+    """
+    recipe, out = _recipe_and_folder(recipe, out)
+    with started(recipe, cache_dir) as job:
+        sizes = speed.shapes_to_time(job.recipe, shapes)
+        manifest, files = _built(job, out)
+        if layers:
+            detailed = speed.variant(job, {"builder.layer_details": True})
+            timings = speed.timings(detailed, sizes, layers=True)
+        else:
+            from trtbuild.stages.timing import time_plan
+
+            timings = time_plan(manifest, job.recipe.builder, files, sizes, job.cache.scratch())
+        return manifest.model_copy(update={"latency": timings})
 
 
 @contextmanager
@@ -107,24 +135,31 @@ def started(
         raise (MachineError if is_full else RecipeError)(what) from error
 
 
-def check_machine(job: Job) -> None:
+def _check_machine(job: Job, *, tune: bool) -> None:
     """Whatever would stop the build at its end stops it before the export."""
     require_installed(job.target)
     check_options(job.recipe.builder, job.target, job.gpu)
-    if job.recipe.verify.require_engine:
-        require_gpu(job.recipe.builder.device, "`verify.require_engine`")
+    if tune or job.recipe.verify.require_engine:
+        require_gpu(job.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
 
 
-def finish_build(job: Job, out: Path) -> Manifest:
-    check_machine(job)
-    manifest = job.plan_manifest().with_engine_check(job.engine_check)
-    if job.recipe.verify.require_engine and job.engine_check.status != "passed":
-        raise ModelError(
-            f"the plan could not be checked: {job.engine_check.note}",
-            key=("verify", "require_engine"),
-        )
-    outputs.publish(manifest, job.graph_files() | {"plan": job.plan}, out, job.cache.digests)
-    return manifest
+def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe | Location, Path]:
+    if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
+        return recipe, Path(out)
+    return Recipe.model_validate(Manifest.read(Path(recipe)).recipe), Path(recipe).parent
+
+
+def _built(job: Job, out: Path, plan: Location | None = None) -> tuple[Manifest, dict[str, Path]]:
+    """A plan that this machine is to run, with the manifest and files of the recipe's graph."""
+    gpu = require_gpu(job.recipe.builder.device, "running a plan", "run this on one that has")
+    plan = Path(plan or out / f"{job.recipe.name}.plan").absolute()
+    if not plan.is_file():
+        raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
+    manifest, files = _current_graph(job, out)
+    require_installed(resolve(manifest.target.partition("-")[0]))
+    if "plan" not in manifest.files or job.cache.digests.of(plan) != manifest.files["plan"].sha256:
+        manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
+    return manifest.model_copy(update={"gpu": gpu}), files | {"plan": plan}
 
 
 def _current_graph(job: Job, out: Path) -> tuple[Manifest, dict[str, Path]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,13 @@ from typing import Any
 import click
 
 Decorator = Callable[[Any], Any]
+
+
+def sizes(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\S.*?)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
+    if not all(pairs):
+        raise ValueError(f"`{text}` is no shape; write it like batch=4,sequence=256")
+    return {pair[1]: int(pair[2]) for pair in pairs if pair}
 
 
 def _together(*decorators: Decorator) -> Decorator:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ class Binding:
     dtype: np.dtype[Any]
     on_host: bool
     """A shape tensor, which TensorRT reads or writes in host memory."""
+
+    @cached_property
+    def dtype_name(self) -> str:
+        return self.dtype.name  # numpy takes microseconds over this
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
         if getattr(options, option):
             config.set_flag(member(trt.BuilderFlag, flag, option))
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.layer_details:
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     if options.optimization_level is not None:

@@ -25,7 +25,7 @@ def handle(trt: Any, job: RunJob) -> Ran:
 
     engine = engine_of(trt, job)
     interface = Interface(trt, engine)
-    cases = [_typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
+    cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
     runs, results = _schedule(cases, interface), []
     try:
         with TrtRunner(engine) as runner:
@@ -52,7 +52,7 @@ def engine_of(trt: Any, job: Job) -> Any:
     return engine
 
 
-def _typed(arrays: Arrays, interface: Interface) -> Arrays:
+def typed(arrays: Arrays, interface: Interface) -> Arrays:
     names = [binding.name for binding in interface.inputs]
     if set(names) != arrays.keys():
         raise RecipeError(f"the plan takes {', '.join(names)}; the model takes {', '.join(arrays)}")

@@ -55,6 +55,8 @@ class Builder(Section):
     """Leave the weights out of the plan; they are refitted from the ONNX file."""
     weight_streaming: bool = False
     """Allow weights to stay in host memory."""
+    layer_details: bool = False
+    """Keep each layer's description in the plan, for profilers."""
     plugins: Annotated[tuple[FilePath, ...], Many] = ()
     """Plugin libraries to load."""
     dla: Dla | None = None

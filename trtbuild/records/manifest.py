@@ -12,6 +12,7 @@ from trtbuild.recipe.model import Span
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import PassReport, TensorSpec
+from trtbuild.records.latency import Timing, Trial
 from trtbuild.records.precision import PrecisionReport
 
 
@@ -58,6 +59,8 @@ class Manifest(Record):
     arithmetic: str
     """The coarsest precision in the graph, which sets the engine's default tolerance."""
     accuracy: tuple[StageCheck, ...]
+    latency: tuple[Timing, ...] = ()
+    tuning: tuple[Trial, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @property

@@ -18,6 +18,7 @@ from trtbuild.errors import TrtbuildError
 from trtbuild.profiles.optimization import describe
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Manifest
+from trtbuild.report.latency import latency_rows, tuning_rows
 from trtbuild.report.precision import precision_rows
 
 _STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
@@ -64,6 +65,7 @@ def print_summary(screen: Console, manifest: Manifest, out: Path | None, *, verb
     if manifest.precision:
         rows += precision_rows(manifest.precision)
     rows += [("check", _check_line(check)) for check in manifest.accuracy]
+    rows += [*tuning_rows(manifest.tuning), *latency_rows(manifest.latency)]
     rows += [("warning", Text(warning, style="yellow")) for warning in manifest.warnings]
     for file in manifest.files.values() if out else ():
         rows.append(("wrote", f"{Path(out or '', file.name)} ({filesize.decimal(file.bytes)})"))

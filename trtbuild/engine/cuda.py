@@ -1,0 +1,129 @@
+"""The little of CUDA that running a plan takes: memory, streams, events and graphs."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from trtbuild.data import Array
+from trtbuild.engine.gpu import checked, driver, require_gpu
+from trtbuild.errors import MachineError
+
+
+class Device:
+    """A GPU's primary context, which torch and TensorRT use too. `with` makes it current."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.gpu = index, require_gpu(index, "running a plan")
+        self.api = driver()
+        self._handle = checked(self.api.cuDeviceGet(index))
+        self._context = checked(self.api.cuDevicePrimaryCtxRetain(self._handle))
+
+    def __enter__(self) -> Device:
+        self.api.cuCtxPushCurrent(self._context)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.api.cuCtxPopCurrent()
+
+    def new_stream(self, owner: object) -> int:
+        flags = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        stream = checked(self.api.cuStreamCreate(flags))
+        self.release_with(owner, self.api.cuStreamDestroy, stream)
+        return int(stream)
+
+    def wait(self, stream: int) -> None:
+        checked(self.api.cuStreamSynchronize(stream))
+
+    def free_memory(self) -> int:
+        return int(self.api.cuMemGetInfo()[1])
+
+    def timing_lock(self) -> FileLock:
+        """Held by whichever process is timing something on this GPU."""
+        uuid = bytes(checked(self.api.cuDeviceGetUuid(self._handle)).bytes).hex()
+        return FileLock(Path(tempfile.gettempdir(), f"trtbuild-gpu-{uuid}.lock"), mode=0o666)
+
+    def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
+        def finalize() -> None:
+            with self:
+                release(handle)
+
+        weakref.finalize(owner, finalize).atexit = False  # the driver may be gone by then
+
+
+class Buffer:
+    def __init__(self, device: Device, size: int) -> None:
+        self.device, self.size = device, size
+        self.address = int(checked(device.api.cuMemAlloc(max(size, 1))))
+        device.release_with(self, device.api.cuMemFree, self.address)
+
+    def write(self, array: Array, stream: int) -> None:
+        api, host = self.device.api, array.ctypes.data
+        checked(api.cuMemcpyHtoDAsync(self.address, host, array.nbytes, stream))
+
+    def copy_to(self, address: int, size: int, stream: int) -> None:
+        checked(self.device.api.cuMemcpyDtoDAsync(address, self.address, size, stream))
+
+    def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Array:
+        """A new array, which is whole once the stream has been waited for."""
+        array = np.empty(shape, dtype)
+        api, host = self.device.api, array.ctypes.data
+        checked(api.cuMemcpyDtoHAsync(host, self.address, array.nbytes, stream))
+        return array
+
+
+class Buffers(dict[str, Buffer]):
+    """One for each tensor. They only ever grow."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def of(self, name: str, size: int) -> Buffer:
+        if name not in self or self[name].size < size:
+            self[name] = Buffer(self.device, size)
+        return self[name]
+
+
+class Graph:
+    """Whatever `enqueue` puts on a stream, recorded once and launched as a whole."""
+
+    def __init__(self, device: Device, enqueue: Callable[[int], bool]) -> None:
+        self._api = api = device.api
+        stream = device.new_stream(self)  # the caller's may be the default one, which cannot record
+        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        checked(api.cuStreamBeginCapture(stream, mode))
+        try:
+            enqueued = enqueue(stream)
+        finally:
+            ended = api.cuStreamEndCapture(stream)
+        graph = checked(ended)
+        device.release_with(self, api.cuGraphDestroy, graph)
+        if not enqueued:
+            raise MachineError("this work cannot be recorded as a CUDA graph")
+        self._executable = checked(api.cuGraphInstantiate(graph, 0))
+        device.release_with(self, api.cuGraphExecDestroy, self._executable)
+
+    def launch(self, stream: int) -> None:
+        checked(self._api.cuGraphLaunch(self._executable, stream))
+
+
+def time_each(device: Device, work: Callable[[], object], stream: int, count: int) -> list[float]:
+    """Milliseconds on the GPU for each of `count` calls, queued back to back."""
+    api = device.api
+    events = [checked(api.cuEventCreate(0)) for _ in range(count + 1)]
+    try:
+        api.cuEventRecord(events[0], stream)
+        for event in events[1:]:
+            work()
+            api.cuEventRecord(event, stream)
+        device.wait(stream)
+        return [checked(api.cuEventElapsedTime(*events[i : i + 2])) for i in range(count)]
+    finally:
+        for event in events:
+            api.cuEventDestroy(event)

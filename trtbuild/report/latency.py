@@ -1,0 +1,59 @@
+"""The lines of a summary that say how fast a plan is."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich import filesize
+
+from trtbuild.errors import listed
+from trtbuild.profiles.optimization import describe
+from trtbuild.records.latency import Timing, Trial
+
+_SLOWEST_LAYERS = 20
+
+
+def latency_rows(timings: Sequence[Timing]) -> Iterator[tuple[str, str]]:
+    for each in timings:
+        figures = [
+            f"{each.median_ms:.3f} ms median",
+            f"{each.p99_ms:.3f} ms p99",
+            f"{each.per_second:,.0f} calls/s",
+            f"{filesize.decimal(each.device_memory)} on the GPU",
+            f"first run {each.first_run_ms:,.0f} ms",
+        ]
+        shape = f"{describe(each.sizes)} (profile {each.plan_profile})"
+        yield "latency", f"{shape}: {', '.join(figures)}"
+        total = sum(layer.ms for layer in each.layers) or 1
+        for layer in sorted(each.layers, key=lambda layer: -layer.ms)[:_SLOWEST_LAYERS]:
+            source = listed(layer.modules, 3) or layer.name
+            yield "layer", f"{layer.ms:7.3f} ms {layer.ms / total:5.1%}  {source}"
+        if len(each.layers) > _SLOWEST_LAYERS:
+            yield "layer", f"{len(each.layers)} layers in all, listed by --json"
+
+
+def tuning_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+    for trial in trials:
+        outcome = trial.failure or f"{trial.median_ms:.3f} ms" + " (kept)" * trial.chosen
+        yield "tried", f"{'; '.join(recipe_lines(trial.settings)) or 'as written'}: {outcome}"
+    for trial in trials:
+        if trial.chosen:
+            lines = recipe_lines(trial.settings)
+            yield "tuned", "merge into the recipe:" if lines else "nothing beat the recipe"
+            yield from (("", line) for line in lines)
+
+
+def recipe_lines(settings: dict[str, Any]) -> list[str]:
+    """Dotted keys as lines of YAML."""
+    sections: dict[str, list[str]] = {}
+    lines = []
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        text = json.dumps(value).replace('"', "")
+        if name:
+            sections.setdefault(section, []).append(f"{name}: {text}")
+        else:
+            lines.append(f"{section}: {text}")
+    return lines + [f"{name}: {{{', '.join(items)}}}" for name, items in sections.items()]
