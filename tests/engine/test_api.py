@@ -1,0 +1,120 @@
+"""`trtbuild.Engine`."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import trtbuild
+from support import graphs
+from trtbuild.accuracy.session import Session
+from trtbuild.graph import files
+
+
+@pytest.fixture
+def dense(project):
+    """A plan's path, and what it should compute."""
+    project.run("build", project.onnx_recipe(builder={"tf32": False}))
+    session = Session(files.load(project.folder / "net.onnx"))
+    return "build/net.plan", lambda x: session({"x": x})["y"]
+
+
+def engine_for(project, text, **keys):
+    project.run("build", project.onnx_recipe(graphs.model(text), **keys))
+    return trtbuild.Engine("build/net.plan")
+
+
+@pytest.mark.no_gpu
+def test_needs_a_gpu(dense):
+    with pytest.raises(trtbuild.MachineError, match="needs an NVIDIA GPU"):
+        trtbuild.Engine(dense[0])
+
+
+@pytest.mark.gpu
+class TestOnAGpu:
+    @pytest.mark.parametrize("recorder", ["tensorrt", "trtbuild", None])
+    @pytest.mark.parametrize("kind", ["numpy", "torch"])
+    def test_results_stay_right_as_shapes_repeat_and_change(self, dense, kind, recorder):
+        import torch
+
+        plan, reference = dense
+        engine = trtbuild.Engine(plan, cuda_graphs=recorder == "tensorrt")
+        if recorder == "trtbuild":  # as on mainline TensorRT, which records no graphs itself
+            engine._caller.plan._records = True
+        sizes = [1] * 4 + [8] * 4 + [4] * 4 + [2, 4, 2, 2, 2]
+        inputs = [graphs.normal(size, 32, seed=seed) for seed, size in enumerate(sizes)]
+        convert = np.asarray if kind == "numpy" else lambda x: torch.tensor(x).cuda()
+        kept = [engine(x=convert(x))["y"] for x in inputs]
+        dropped = [engine(x=convert(x))["y"].tolist() for x in inputs]
+        for x, one, other in zip(inputs, kept, dropped, strict=True):
+            np.testing.assert_allclose(one.tolist(), reference(x), atol=1e-4)
+            np.testing.assert_allclose(other, reference(x), atol=1e-4)
+        assert type(kept[0]).__module__ == kind
+        assert any(engine._caller.plan._latest[1]._graphs.values()) == (recorder == "trtbuild")
+
+    def test_picks_the_narrowest_profile(self, dense):
+        engine = trtbuild.Engine(dense[0])
+        for size, profile in [(4, 1), (5, 0)]:
+            engine({"x": graphs.normal(size, 32)})
+            assert engine._caller.plan._latest[1].context.active_optimization_profile == profile
+
+    def test_takes_views_on_a_side_stream(self, dense):
+        import torch
+
+        plan, reference = dense
+        engine, x = trtbuild.Engine(plan), graphs.normal(32, 5)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            on_gpu = torch.tensor(x).cuda()
+            transposed = engine(x=on_gpu.T)["y"].cpu()
+            unaligned = engine(x=on_gpu.view(5, 32)[1:])["y"].cpu()
+        np.testing.assert_allclose(transposed, reference(x.T), atol=1e-4)
+        np.testing.assert_allclose(unaligned, reference(x.reshape(5, 32)[1:]), atol=1e-4)
+
+    @pytest.mark.parametrize(
+        ("inputs", "message"),
+        [
+            ({"x": graphs.normal(9, 32)}, r"holds x\[9, 32\]\n  profile 0: x\[1..8, 32\]"),
+            ({"x": graphs.normal(32)}, r"no profile"),
+            ({"x": np.ones((1, 32))}, "as float32, not float64"),
+            ({"xx": graphs.normal(1, 32)}, "did you mean `x`"),
+            ({}, "also takes x"),
+        ],
+    )
+    def test_refuses_what_the_plan_cannot_take(self, dense, inputs, message):
+        with pytest.raises(trtbuild.RecipeError, match=message):
+            trtbuild.Engine(dense[0])(inputs)
+
+    def test_shape_tensors_go_in_and_come_out(self, project):
+        engine = engine_for(
+            project,
+            """(float[1] x, int64[1] size) => (float[n] y, int64[1] shape) {
+                y = Expand(x, size)
+                shape = Shape(y)
+            }""",
+            inputs={"size": {"values": ["n"]}},
+            profiles=[{"n": [1, 4, 8]}],
+        )
+        for size in (3, 3, 3, 8, 4):
+            result = engine(x=[2.0], size=[size])
+            assert (result["y"].tolist(), result["shape"].tolist()) == ([2.0] * size, [size])
+
+    def test_an_output_whose_size_depends_on_the_data(self, project):
+        import torch
+
+        engine = engine_for(project, "(float[6] x) => (int64[1, n] y) { y = NonZero(x) }")
+        for values in ([0, 1, 0, 0, 0, 0], [1, 1, 1, 0, 1, 1], [0] * 6):
+            x = np.float32(values)
+            assert engine(x=x)["y"].tolist() == [np.flatnonzero(x).tolist()]
+            assert engine(x=torch.tensor(x).cuda())["y"].tolist() == [np.flatnonzero(x).tolist()]
+
+    def test_keeps_compiled_kernels(self, dense, tmp_path):
+        pytest.importorskip("tensorrt_rtx")
+        plan, reference = dense
+        x = graphs.normal(4, 32)
+        trtbuild.Engine(plan)(x=x)
+        gc.collect()
+        (kept,) = (tmp_path / "cache" / "kernels").iterdir()
+        assert kept.stat().st_size > 0
+        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=1e-4)
+        kept.write_bytes(b"damaged")
+        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=1e-4)
