@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import onnx_graphsurgeon as gs
 
 from trtbuild.data import Arrays
+from trtbuild.diagnosis.report import Blocker
 from trtbuild.graph.origins import Origins
+from trtbuild.profiles.points import Assumption
 from trtbuild.records.graph import TensorSpec
 
 
@@ -19,6 +21,7 @@ class Export:
     origins: Origins
     exporter: str | None = None
     """None for a model that was ONNX already."""
+    assumptions: Sequence[Assumption] = ()
 
 
 class Source(Protocol):
@@ -32,3 +35,14 @@ class Source(Protocol):
         self, inputs: Sequence[TensorSpec], example: Arrays
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         """Named ways to get a graph, the best first. Each may raise ModelError."""
+
+
+@runtime_checkable
+class Traced(Protocol):
+    """A source that is code, and so can tell why its export went wrong."""
+
+    def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+        """What no trace can capture. Each of `moved` differs in the dimension that it names."""
+
+    def first_departure(self, export: Export, inputs: Arrays) -> Blocker | None:
+        """The first tensor of the model that the graph does not hold."""

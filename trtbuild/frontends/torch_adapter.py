@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from inspect import Parameter
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.translations import Translating
+from trtbuild.records.graph import TensorSpec
 
-SCOPE = "wrapped_model"
-"""What the adapter adds in front of every module path."""
+
+@dataclasses.dataclass
+class Loaded:
+    module: Any
+    hints: list[TensorSpec] = dataclasses.field(default_factory=list)
+    """The inputs, where the library can tell them."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    part: Any = None
+    """The submodule to build, if not the whole."""
+
+
+def module_path(path: str) -> str:
+    """Without what the adapter adds in front."""
+    return path.removeprefix("wrapped_model").lstrip(".")
 
 
 class Adapter(torch.nn.Module):
@@ -22,9 +40,27 @@ class Adapter(torch.nn.Module):
         self.input_names, self.wanted = list(input_names), list(outputs)
         self.by_position = _positional_names(module, self.input_names)
         self.eval()
+        plain = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
+        states = [(part, _attributes(vars(part))) for part in plain]
+        self._states = lambda: states  # hidden from the exporters, which walk every attribute
+
+    @contextmanager
+    def as_it_was_made(self) -> Iterator[None]:
+        """What one run caches on a module must reach neither a trace nor, from it, a later run."""
+        try:
+            self._restore()
+            yield
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
+        for part, attributes in self._states():
+            vars(part).clear()
+            vars(part).update(_attributes(attributes))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(self.named_outputs(*tensors).values())
+        with Translating():
+            return tuple(self.named_outputs(*tensors).values())
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
         arguments = dict(zip(self.input_names, tensors, strict=True))
@@ -45,16 +81,33 @@ class Adapter(torch.nn.Module):
         return dict(zip(names, leaves.values(), strict=True))
 
 
+def _attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {k: copy.copy(v) if type(v) in (dict, list) else v for k, v in attributes.items()}
+
+
+def _parameters(module: Any) -> list[Parameter]:
+    if not hasattr(module.forward, "schema"):
+        return list(inspect.signature(module.forward).parameters.values())
+    return [
+        Parameter(
+            each.name.partition(".")[0],
+            Parameter.POSITIONAL_OR_KEYWORD,
+            default=each.default_value if each.has_default_value() else Parameter.empty,
+        )
+        for each in module.forward.schema.arguments[1:]  # TorchScript's
+    ]
+
+
 def _positional_names(module: Any, names: list[str]) -> list[str]:
     """Check the recipe's names against forward(), and return those it takes only by position."""
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = _parameters(module)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     known, kinds = [p.name for p in named], {p.kind for p in parameters}
     unknown = [name for name in names if name not in known]
     missing = [p.name for p in named if p.default is p.empty and p.name not in names]
-    if unknown and not missing and inspect.Parameter.VAR_POSITIONAL in kinds:
+    if unknown and not missing and Parameter.VAR_POSITIONAL in kinds:
         return [*(name for name in known if name in names), *unknown]
-    if unknown and (missing or inspect.Parameter.VAR_KEYWORD not in kinds):
+    if unknown and (missing or Parameter.VAR_KEYWORD not in kinds):
         raise RecipeError(
             f"{type(module).__name__}.forward() has no argument `{unknown[0]}`",
             fix=suggest(unknown[0], known),
@@ -67,7 +120,9 @@ def _positional_names(module: Any, names: list[str]) -> list[str]:
             fix=f"add, with your own shapes:\ninputs:{example}",
             key=("inputs",),
         )
-    return [p.name for p in named if p.kind == p.POSITIONAL_ONLY and p.name in names]
+    # Hooks, and wrappers that take *args, expect the leading arguments by position.
+    leading = takewhile(lambda p: p.name in names and p.kind != p.KEYWORD_ONLY, named)
+    return [p.name for p in leading]
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

@@ -4,115 +4,147 @@ from __future__ import annotations
 
 import io
 import logging
+import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_graphsurgeon as gs
 import torch
 
 from trtbuild import usercode
-from trtbuild.errors import ModelError
+from trtbuild.errors import ModelError, TrtbuildError
+from trtbuild.frontends import torch_escapes, torch_guards
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch_adapter import SCOPE, Adapter
+from trtbuild.frontends.torch_adapter import Adapter, module_path
+from trtbuild.frontends.translations import sizes
+from trtbuild.frontends.translations.recurrent import translating_layers
 from trtbuild.graph import files, walk
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.origins import read_origins
+from trtbuild.profiles.points import Assumption
 from trtbuild.records.graph import TensorSpec
 
 OPSET = 20  # the newest that TensorRT 10.3 documents
 
 
-def export(
-    exporter: str,
-    adapter: Adapter,
-    inputs: Sequence[TensorSpec],
-    example: tuple[Any, ...],
-    outputs: Sequence[str],
-) -> Export:
-    axes = [{i: s for i, s in enumerate(spec.shape) if isinstance(s, str)} for spec in inputs]
+@dataclass(frozen=True)
+class Request:
+    adapter: Adapter
+    inputs: Sequence[TensorSpec]
+    example: tuple[Any, ...]
+    outputs: Sequence[str]
+
+    @property
+    def axes(self) -> dict[str, dict[int, str]]:
+        """By a stand-in for each input's name, which the exporters' own tensors may have too."""
+        return {
+            f"trtbuild_input_{index}": {i: s for i, s in enumerate(spec.shape) if type(s) is str}
+            for index, spec in enumerate(self.inputs)
+        }
+
+
+def export(exporter: str, request: Request) -> Export:
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
         path = Path(folder, "model.onnx")
         try:
-            with _quiet(), torch.no_grad():
-                EXPORTERS[exporter](adapter, example, axes, path)
+            with quiet(), torch.no_grad(), request.adapter.as_it_was_made():
+                assumptions = EXPORTERS[exporter](request, path)
+        except TrtbuildError:
+            raise
         except Exception as error:  # an exporter raises whatever the traced code did
-            raise ModelError(usercode.describe(_root_cause(error)), key=("model",)) from error
+            raise ModelError(_gist(error)) from error
         skeleton = files.read(path)
     origins = {
-        name: origin.model_copy(update={"module": origin.module.removeprefix(SCOPE).lstrip(".")})
+        name: origin.model_copy(update={"module": module_path(origin.module)})
         for name, origin in read_origins(skeleton.model.graph).items()
     }
     graph = skeleton.to_graph()
-    _name_interface(graph, inputs, outputs)
-    return Export(graph, origins, exporter)
+    _name_interface(graph, request)
+    return Export(graph, origins, exporter, assumptions)
 
 
-def _dynamo(adapter: Adapter, example: tuple[Any, ...], axes: list[Any], path: Path) -> None:
-    program = torch.onnx.export(
-        adapter,
-        example,
-        dynamo=True,
-        opset_version=OPSET,
-        input_names=[_placeholder(index) for index in range(len(example))],
-        dynamic_shapes=(tuple(axes),) if any(axes) else None,
-        verbose=False,
-    )
+def _dynamo(request: Request, path: Path) -> list[Assumption]:
+    axes = request.axes
+    with translating_layers(request.adapter):
+        program = torch.onnx.export(
+            request.adapter,
+            request.example,
+            dynamo=True,
+            opset_version=OPSET,
+            input_names=list(axes),
+            dynamic_shapes=(tuple(axes.values()),) if any(axes.values()) else None,
+            custom_translation_table=sizes.TRANSLATIONS,
+            verbose=False,
+        )
     program.save(path, external_data=True)
+    return torch_guards.assumptions(program.exported_program, request.inputs)
 
 
-def _torchscript(adapter: Adapter, example: tuple[Any, ...], axes: list[Any], path: Path) -> None:
-    names = [_placeholder(index) for index in range(len(example))]
-    torch.onnx.export(
-        adapter,
-        example,
-        str(path),
-        dynamo=False,
-        opset_version=OPSET,
-        input_names=names,
-        dynamic_axes=dict(zip(names, axes, strict=True)),
-    )
+def _torchscript(request: Request, path: Path) -> list[Assumption]:
+    model, example = request.adapter, request.example
+    escapes = torch_escapes.watch(model, request.inputs, example)
+    if torch_escapes.on_data(escapes, padding=False):  # even if all samples go the same way
+        raise ModelError("it would keep only what the sample's data led to")
+    with (
+        model.as_it_was_made(),
+        _no_native_warnings(),
+        mock.patch.object(torch._C, "_jit_onnx_log"),  # it prints whole graphs to standard output
+    ):
+        if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
+            model = torch.jit.trace(model, example, check_trace=False)  # the exporter's own cannot
+        torch.onnx.export(
+            model,
+            example,
+            str(path),
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=list(request.axes),
+            dynamic_axes=request.axes,
+            verbose=True,  # keeps the source lines
+        )
+    return torch_escapes.assumptions(escapes, request.inputs)
 
 
 EXPORTERS = {"dynamo": _dynamo, "torchscript": _torchscript}
 
 
-def _placeholder(index: int) -> str:
-    """The real names come later, since the exporters' own tensors may have them too."""
-    return f"trtbuild_input_{index}"
-
-
-def _name_interface(graph: gs.Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> None:
+def _name_interface(graph: gs.Graph, request: Request) -> None:
     exported = {tensor.name: tensor for tensor in graph.inputs}
     graph.inputs = []
-    for index, spec in enumerate(inputs):  # the TorchScript exporter drops an unused input
-        tensor = exported.get(_placeholder(index))
+    for stand_in, spec in zip(request.axes, request.inputs, strict=True):
+        tensor = exported.get(stand_in)  # the TorchScript exporter drops an unused input
         graph.inputs.append(tensor or gs.Variable("", np.dtype(spec.dtype), list(spec.shape)))
         graph.inputs[-1].name = spec.name
-    if len(graph.outputs) != len(outputs):
-        raise ModelError(f"its graph has {len(graph.outputs)} outputs, not {len(outputs)}")
+    if len(graph.outputs) != len(request.outputs):
+        raise ModelError(f"its graph has {len(graph.outputs)} outputs for {request.outputs}")
     results, graph.outputs = list(graph.outputs), []
-    for name, result in zip(outputs, results, strict=True):
+    for name, result in zip(request.outputs, results, strict=True):
         graph.outputs.append(gs.Variable(name, walk.dtype_of(result), result.shape))
         Ops(graph, f"{name}/output").replace(graph.outputs[-1], result)
     walk.tidy(graph)
 
 
-def _root_cause(error: BaseException) -> BaseException:
+def _gist(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return error
+    if re.search("conflicts between user-specified ranges|Constraints violated", str(error)):
+        return "it froze a dynamic dimension"
+    return re.sub(r"\s*Please feel free to request.*", "", usercode.describe(error))
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporters print pages about routes that they then recover from. `-v` shows them."""
     with ExitStack() as stack:
-        if not logging.getLogger("trtbuild").isEnabledFor(logging.INFO):
+        if not _is_verbose():
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.callback(logging.disable, logging.root.manager.disable)
@@ -120,3 +152,17 @@ def _quiet() -> Iterator[None]:
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(redirect_stderr(io.StringIO()))
         yield
+
+
+@contextmanager
+def _no_native_warnings() -> Iterator[None]:
+    with ExitStack() as stack:
+        if not _is_verbose():
+            stack.callback(os.close, original := os.dup(2))
+            stack.callback(os.dup2, original, 2)
+            os.dup2(stack.enter_context(Path(os.devnull).open("wb")).fileno(), 2)
+        yield
+
+
+def _is_verbose() -> bool:
+    return logging.getLogger("trtbuild").isEnabledFor(logging.INFO)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,31 +13,36 @@ import torch
 from trtbuild import usercode
 from trtbuild.accuracy.session import RunFailed
 from trtbuild.data import Array, Arrays
-from trtbuild.errors import RecipeError, TrtbuildError
-from trtbuild.frontends import checkpoint, torch_export, torch_models
+from trtbuild.diagnosis.report import Blocker
+from trtbuild.errors import ModelError, RecipeError, TrtbuildError
+from trtbuild.frontends import checkpoint, torch_escapes, torch_export, torch_models, torch_saved
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch_adapter import Adapter
-from trtbuild.profiles.signature import complete
+from trtbuild.frontends.torch_adapter import Adapter, Loaded
+from trtbuild.profiles.signature import complete, refine
 from trtbuild.recipe import Recipe
 from trtbuild.records.graph import TensorSpec
 
 
 @contextmanager
 def open_torch_source(recipe: Recipe) -> Iterator[TorchSource]:
-    with torch_models.loaded(recipe.model) as model:
+    with torch_models.loaded(recipe.model, recipe.inputs) as model:
         yield TorchSource(model, recipe)
 
 
 class TorchSource:
-    def __init__(self, model: torch_models.Loaded, recipe: Recipe) -> None:
+    def __init__(self, model: Loaded, recipe: Recipe) -> None:
         module, self.warnings = model.module.cpu(), model.warnings
         if recipe.model.weights:
             checkpoint.load_weights(module, recipe.model.weights, unpickle=recipe.model.unpickle)
-        if any(part.training for part in module.modules()):
+        module = module if model.part is None else model.part
+        if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
-        hints = {spec.name: spec for spec in model.hints}
-        given = [complete(name, each, hints.get(name)) for name, each in recipe.inputs.items()]
-        self.inputs = given or model.hints
+        if isinstance(module, torch_saved.Program):
+            self.inputs = refine(module.inputs, recipe.inputs)
+        else:
+            hints = {spec.name: spec for spec in model.hints}
+            given = [complete(name, each, hints.get(name)) for name, each in recipe.inputs.items()]
+            self.inputs = given or model.hints
         self.adapter = Adapter(module, [spec.name for spec in self.inputs], recipe.outputs)
         self.output_names: list[str] = []
 
@@ -57,9 +62,32 @@ class TorchSource:
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
-        for name in torch_export.EXPORTERS:
-            arguments = self.adapter, inputs, self._tensors(example), self.output_names
-            yield f"the {name} exporter", partial(torch_export.export, name, *arguments)
+        is_script = isinstance(self.adapter.wrapped_model, torch.jit.ScriptModule)
+        for name in ["torchscript"] if is_script else torch_export.EXPORTERS:
+            tensors = self._tensors(example)
+            request = torch_export.Request(self.adapter, inputs, tensors, self.output_names)
+            yield f"the {name} exporter", partial(torch_export.export, name, request)
+
+    def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+        from trtbuild.frontends import torch_unsupported
+
+        def watch(inputs: Arrays) -> torch_escapes.Escapes:
+            with suppress(Exception):  # what defeats this tracer too leaves the exporters' words
+                return torch_escapes.watch(self.adapter, self.inputs, self._tensors(inputs))
+            return {}
+
+        with torch_export.quiet():
+            escapes = watch(example)
+            others = ((name, watch(inputs)) for name, inputs in moved if escapes)
+            found = [*torch_escapes.on_data(escapes), *torch_escapes.on_sizes(escapes, others)]
+            with suppress(Exception):
+                found += torch_unsupported.blockers(self.adapter, self._tensors(example))
+        return found
+
+    def first_departure(self, export: Export, inputs: Arrays) -> Blocker | None:
+        from trtbuild.frontends.torch_departure import first_departure
+
+        return first_departure(self.adapter, self._tensors(inputs), export, inputs)
 
     def _tensors(self, inputs: Arrays) -> tuple[Any, ...]:
         return tuple(_to_torch(inputs[spec.name]) for spec in self.inputs)
@@ -74,6 +102,12 @@ def _to_torch(array: Array) -> Any:
 
 def _to_numpy(tensor: Any) -> Array:
     tensor = tensor.detach()
+    if tensor.is_complex():
+        raise ModelError(
+            "the model returns a complex tensor, and a plan has no such type",
+            fix="return torch.view_as_real(tensor)",
+            key=("model",),
+        )
     if tensor.dtype == torch.bfloat16:
         return tensor.float().numpy().astype("bfloat16")
     return tensor.numpy().copy()

@@ -35,9 +35,18 @@ def read_origins(graph: onnx.GraphProto) -> Origins:
 
 
 def source_line(stack: str) -> str:
-    """The innermost frame in the user's code or, failing that, in a model library."""
+    """From a stack as Python, or as TorchScript, prints it."""
     frames = re.findall(r'File "(.+?)", line (\d+)', stack)
     frames += reversed(re.findall(r"(?m)^(\S.*?\.py)\((\d+)\)", stack))
+    return innermost_line([frame for frame in frames if not frame[0].startswith("code/__torch__")])
+
+
+def innermost_line(frames: list[tuple[str, str]]) -> str:
+    """The last file and line in the user's code or, failing that, in a model library."""
+    for index, (file, _) in reversed(list(enumerate(frames))):
+        if file.endswith("torch_adapter.py"):  # the frames around it are those that called us
+            frames = frames[index:]
+            break
     own = [frame for frame in frames if not usercode.is_library(frame[0])]
     others = [f for f in frames if not re.search(r"[/\\](torch|trtbuild)[/\\]|^<", f[0])]
     return ":".join((own or others or [("",)])[-1])

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trtbuild.profiles.optimization import Sizes, corner, describe
 from trtbuild.recipe.model import Profile, Span
 
+_LONGEST_SCAN = 1 << 14
+
 
 @dataclass(frozen=True)
 class Point:
     kind: str
-    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, or `sample` for a sample's own shape."""
+    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch` (see Assumption) or `sample`."""
     profile: int
     sizes: Sizes
 
@@ -22,6 +25,14 @@ class Point:
 
     def __str__(self) -> str:
         return f"{self.label} ({describe(self.sizes)})" if self.sizes else "its fixed shape"
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A condition on sizes that held while the model was traced. Elsewhere it may be wrong."""
+
+    dimensions: tuple[str, ...]
+    holds: Callable[[Sizes], bool]
 
 
 def check_points(profiles: Sequence[Profile]) -> list[Point]:
@@ -46,14 +57,47 @@ def edges(point: Point, profile: Profile) -> list[Point]:
     ]
 
 
+def counterexample(assumption: Assumption, profiles: Sequence[Profile]) -> Point | None:
+    """A small shape inside the profiles where an assumption fails."""
+    for index, profile in enumerate(profiles):
+        for sizes in _scan(assumption.dimensions, profile):
+            if not assumption.holds(sizes):
+                return Point("branch", index, sizes)
+    return None
+
+
 def export_sizes(profiles: Sequence[Profile]) -> Sizes:
-    """The opt shape, moved off 0 and 1 where it can be: tracing takes those for constants."""
-    sizes = corner(profiles[0], "opt") if profiles else {}
-    for name, size in sizes.items():
-        if size < 2:
-            larger = (s for profile in profiles for s in _first_sizes(profile[name]) if s >= 2)
-            sizes[name] = next(larger, size)
+    """A shape near opt with nothing special about it.
+
+    Tracing takes 0 and 1 for constants and equal sizes for one, and models have shortcuts and
+    caches for the shape that they usually get.
+    """
+    sizes: Sizes = {}
+    for name, first in (profiles[0] if profiles else {}).items():
+        sizes[name] = min(
+            (size for profile in profiles for size in _around_opt(profile[name])),
+            key=lambda s: (s < 2, s in sizes.values(), s == first.opt, abs(s - first.opt)),
+        )
     return sizes
+
+
+def _scan(dimensions: Sequence[str], profile: Profile) -> Iterator[Sizes]:
+    """Each dimension through its range, then all of them in step."""
+    smallest = corner(profile, "min")
+    bases = [smallest | {n: getattr(profile[n], at) for n in dimensions} for at in ("min", "opt")]
+    for name in dimensions:
+        span = profile[name]
+        every = range(span.min, span.max + 1, span.step)
+        stride = math.ceil(len(every) / _LONGEST_SCAN) | 1
+        for size in every[::stride]:
+            yield bases[0] | {name: size}
+            if len(dimensions) > 1:
+                yield bases[1] | {name: size}
+                yield smallest | {n: size for n in dimensions if profile[n].holds(size)}
+
+
+def _around_opt(span: Span) -> Iterator[int]:
+    return filter(span.holds, (span.opt + steps * span.step for steps in range(-4, 5)))
 
 
 def _odd_sizes(profile: Profile) -> Sizes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_validator
 
-from trtbuild.recipe.fields import DType, FilePath, Section, Size, absolute, reference
+from trtbuild.recipe.fields import DType, FilePath, Section, Size, absolute, is_reference, reference
 
 _SOURCES = ("torch", "onnx", "huggingface", "timm")
 _USED_BY = {
@@ -21,7 +22,8 @@ Extent = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 class Model(Section):
     torch: str | None = None
-    """A class, factory or instance: `file.py:attr` or `package.module:attr`."""
+    """A class, factory or instance (`file.py:attr` or `package.module:attr`), or a saved
+    TorchScript or torch.export file."""
     onnx: FilePath | None = None
     """An ONNX file."""
     huggingface: str | None = None
@@ -35,9 +37,15 @@ class Model(Section):
     weights: FilePath | None = None
     """A checkpoint: .pt, .pth, .ckpt or .safetensors."""
     unpickle: bool = False
-    """Let `weights` hold arbitrary pickled objects. Loading them runs code from the file."""
+    """Let the model's files hold arbitrary pickled objects. Loading those runs their code."""
 
-    _torch = field_validator("torch", mode="before")(reference)
+    @field_validator("torch", mode="before")
+    @classmethod
+    def _object_or_saved_file(cls, value: Any) -> Any:
+        is_file = isinstance(value, str) and re.search(r"[./\\][^:]*$", value.strip())
+        if is_file and not is_reference(value) and not value.strip().endswith(".py"):
+            return absolute(value)
+        return reference(value)
 
     @field_validator("huggingface", mode="before")
     @classmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,9 +12,10 @@ from trtbuild.accuracy.cases import save_cases
 from trtbuild.accuracy.check import Checker, Departure, coarsest_precision
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.data.samples import Samples
-from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
+from trtbuild.errors import ModelError, first_line
 from trtbuild.frontends import open_source
-from trtbuild.frontends.source import Export, Source
+from trtbuild.frontends.failure import Failure, explain
+from trtbuild.frontends.source import Export, Source, Traced
 from trtbuild.graph import files, shapes, walk
 from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
 from trtbuild.profiles.points import export_sizes
@@ -52,27 +52,27 @@ def _first_faithful(
     source: Source, inputs: Sequence[TensorSpec], reference: Reference, recipe: Recipe
 ) -> tuple[Export, StageCheck, list[str]]:
     """The first export that passes, its check, and a line for each one that did not."""
-    failures: dict[str, TrtbuildError] = {}
+    failures: list[Failure] = []
     example = reference.samples.example_at(export_sizes(recipe.profiles))
     for name, attempt in source.exporters(inputs, example):
         progress.step(f"exporting with {name}")
+        export = None
         try:
             export = attempt()
             _name_dimensions(export.graph, inputs)
             reference.add_maxima(export.graph, export.origins)
+            reference.add_counterexamples(export.graph, export.assumptions)
             check = _check(export, inputs, reference, recipe)
         except (ModelError, Departure) as error:
-            failures[name] = error
+            failures.append(Failure(name, error, export))
             continue
-        passed_over = (
-            f"{n} was passed over: {e.what.splitlines()[0]}" for n, e in failures.items()
-        )
+        passed_over = (f"{f.name} was passed over: {first_line(f.error)}" for f in failures)
         return export, check, list(passed_over)
-    first = next(iter(failures.values()))
-    lines = (textwrap.indent(f"{name}: {error.what}", "  ") for name, error in failures.items())
-    kind = AccuracyError if isinstance(first, AccuracyError) else ModelError
-    what = "\n".join(["no export computes what the model does", *lines])
-    raise kind(what, fix=first.fix, key=first.key or ("model",)) from first
+    if not isinstance(source, Traced):
+        raise failures[0].error
+    progress.step("finding out why")
+    reference.require_running(export_sizes(recipe.profiles))
+    raise explain(source, failures, reference.samples, recipe.profiles) from failures[0].error
 
 
 def _check(
@@ -90,18 +90,14 @@ def _name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
     for tensor, spec in zip(graph.inputs, inputs, strict=True):
         for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
             if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
-                raise ModelError(
-                    f"it froze `{wanted}` of input `{spec.name}` at {found}",
-                    fix=f"look for len(), int() or an `if` on that size, or fix `{wanted}`",
-                    key=("inputs", spec.name),
-                )
+                raise ModelError(f"it froze `{wanted}` of input `{spec.name}` at {found}")
             if isinstance(found, str) and found not in ("", "?"):
                 renamed.setdefault(found, set()).add(wanted)
         tensor.shape = list(spec.shape)
     # Only a name that still means one thing says anything about the inner tensors.
     known = {old: new for old, (new, *others) in renamed.items() if not others}
-    inner = [t for t in walk.tensors(graph) if t.inputs and t.shape is not None]
-    for tensor in inner:
+    inner = [t for t in walk.tensors(graph) if t.inputs and isinstance(t, gs.Variable)]
+    for tensor in (each for each in inner if each.shape is not None):
         tensor.shape = [s if isinstance(s, int) and s >= 0 else known.get(s) for s in tensor.shape]
     shapes.infer(graph)
 

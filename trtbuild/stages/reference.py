@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -14,18 +14,20 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.samples import Samples
-from trtbuild.errors import AccuracyError, RecipeError, suggest
+from trtbuild.errors import AccuracyError, RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
 from trtbuild.graph import cost, origins
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.profiles.points import Point, check_points, edges
+from trtbuild.profiles.points import Assumption, Point, check_points, counterexample, edges
 from trtbuild.recipe import Recipe
+from trtbuild.recipe.model import Span
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 
 _SAMPLES_AS_GIVEN = 8
 _SMALL_INPUT = 1 << 22  # elements
-_LIKELY_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
+_MOST_COUNTEREXAMPLES = 16
+_LARGEST_STEP = 4096
 
 
 class Reference:
@@ -35,6 +37,7 @@ class Reference:
         self.profiles = recipe.profiles or ({},)
         self.cases: list[Case] = []
         self.unrunnable = ""
+        self._unchecked: list[str] = []
         points = check_points(recipe.profiles)
         self._maxima = [point for point in points if point.kind == "max"]
         for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
@@ -67,6 +70,27 @@ class Reference:
             self.cases.append(Case(point))
         self._maxima = []
 
+    def add_counterexamples(self, graph: gs.Graph, assumptions: Sequence[Assumption]) -> None:
+        """Run a shape that breaks each assumption of a trace, unless one that ran already does."""
+        added = 0
+        for assumption in assumptions:
+            if not all(assumption.holds(case.point.sizes) for case in self.cases if case.expected):
+                continue
+            if not (point := counterexample(assumption, self.profiles)):
+                continue
+            if added < _MOST_COUNTEREXAMPLES and self._is_affordable(graph, point.sizes):
+                self._add(point)
+                added += 1
+            else:
+                self._unchecked.append(describe(point.sizes))
+
+    def require_running(self, sizes: Sizes) -> None:
+        """Raises the error that names the dimension, if the model cannot take these sizes."""
+        for index, profile in enumerate(self.profiles):
+            if holds(profile, sizes):
+                return self._add(Point("odd", index, sizes))
+        return None
+
     def check(self) -> StageCheck:
         if self.unrunnable:
             return StageCheck(stage="source", status="not run", note=self.unrunnable)
@@ -78,11 +102,15 @@ class Reference:
 
     def warnings(self) -> list[str]:
         answered = [case.expected for case in self.cases if case.expected]
-        return [
+        warnings = [
             f"output `{name}` is all zeros on every sample, so checking it shows little"
             for name in (answered[0] if answered else ())
             if not any(outputs[name].any() for outputs in answered if name in outputs)
         ]
+        if self._unchecked:
+            shapes = listed((f"({sizes})" for sizes in dict.fromkeys(self._unchecked)), 3)
+            warnings.append(f"the model may take another path at {shapes}, which was not checked")
+        return warnings
 
     def _add(self, point: Point, inputs: Arrays | None = None) -> None:
         inputs = inputs or self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
@@ -125,29 +153,46 @@ class Reference:
 
     def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
         """Find the dimension at fault, by moving one at a time away from a shape that works."""
-        if not self.cases:
+        profile = self.profiles[point.profile]
+        working = [c.point.sizes for c in self.cases] or list(
+            filter(takes, [corner(profile, "min")])
+        )
+        if not working:
             return RecipeError(
                 f"the model fails at {point}: {reason}",
                 fix="check the shape, dtype and range of each input",
                 key=("inputs",),
             )
-        good = min((c.point.sizes for c in self.cases), key=lambda s: math.prod(s.values()))
+        good = min(working, key=lambda sizes: math.prod(sizes.values()))
         moved = [name for name, size in point.sizes.items() if size != good[name]]
         guilty = [name for name in moved if not takes(good | {name: point.sizes[name]})] or moved
         if not guilty:
             return RecipeError(
                 f"the model fails on other inputs at {point}: {reason}", key=("inputs",)
             )
-        name, fix = guilty[0], f"narrow the range of {' and '.join(guilty)} to what the model takes"
-        span = self.profiles[point.profile][name]
-        for step in _LIKELY_STEPS if point.kind == "odd" else ():
-            trial = range(span.min + step, span.max + 1, step)[:3]
-            if step > span.step and trial and all(takes(good | {name: size}) for size in trial):
-                fix = f"it takes every {step}th size, so give `{name}` a `step: {step}`"
-                break
+        steps = [
+            f"give `{name}` a `step: {step}`"
+            for name in guilty
+            if point.kind in ("odd", "branch")
+            and (step := _step(profile[name], point.sizes[name], name, good, takes))
+        ]
+        fix = f"narrow the range of {' and '.join(guilty)} to what the model takes"
+        if steps:
+            fix = f"it takes only evenly spaced sizes, so {' and '.join(steps)}"
         return RecipeError(
             f"the model cannot take {describe({each: point.sizes[each] for each in guilty})} "
             f"({point.label}): {reason}",
             fix=fix,
-            key=("profiles", point.profile, name),
+            key=("profiles", point.profile, guilty[0]),
         )
+
+
+def _step(span: Span, bad: int, name: str, good: Sizes, takes: Callable[[Sizes], bool]) -> int:
+    """The smallest step that keeps opt and max, skips the bad size, and works. Or else 0."""
+    common = math.gcd(span.opt - span.min, span.max - span.min)
+    for step in range(2 * span.step, min(common, _LARGEST_STEP) + 1, span.step):
+        trial = range(span.min, span.max + 1, step)[1:4]
+        fits = common % step == 0 and (bad - span.min) % step
+        if fits and all(takes(good | {name: size}) for size in trial):
+            return step
+    return 0

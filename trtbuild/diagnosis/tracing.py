@@ -1,0 +1,50 @@
+"""The cause and the fix for each way in which Python code defeats a trace."""
+
+DATA = {
+    "branch": (
+        "a Python `if` or `while` depends on the data in {names}, and a graph keeps only the "
+        "side that was traced",
+        "compute both sides and choose with torch.where(condition, a, b), or write it as "
+        "torch.cond(condition, if_true, if_false, operands)",
+    ),
+    "number": (
+        "a value computed from the data in {names} leaves torch, and the graph keeps the one "
+        "that was traced",
+        "keep it a tensor, and compute with torch's functions",
+    ),
+    "loop": (
+        "the data in {names} decides how often a Python loop runs, or which item it takes",
+        "run a fixed number of steps and mask the idle ones with torch.where, or index a tensor",
+    ),
+    "padding": (
+        "the padded length is the longest of the {names}, so this shape depends on the data",
+        "pass total_length=x.shape[TIME_AXIS], of the tensor that was packed",
+    ),
+}
+"""By the kind of escape; `names` are inputs."""
+
+SIZE = {
+    "branch": (
+        "a Python branch depends on the size of {names} and goes both ways inside the profile, "
+        "and a graph keeps only one",
+        "keep the range of {names} on one side and build a plan for each, or write it with "
+        "torch.cond",
+    ),
+    "number": (
+        "a size that follows {names} becomes a Python number, which freezes it",
+        "write x.shape[0] for len(x), drop int() and float(), write n ** 0.5 for math.sqrt(n) and "
+        "(n + k - 1) // k for math.ceil(n / k); or give {names} one size",
+    ),
+    "loop": (
+        "a Python loop runs over {names}, which is dynamic, and is unrolled to the traced length",
+        "work on the whole axis at once (cumsum, nn.GRU, a batched call), move the loop into a "
+        "@torch.jit.script function, or give {names} one size",
+    ),
+    "rank": (
+        "squeeze removes an axis only where {names} makes it 1, so the rank varies inside the "
+        "profile, and a plan's ranks are fixed",
+        "name only axes that are always 1, as in squeeze((2, 3)), or use flatten(1); or raise "
+        "the min of {names}",
+    ),
+}
+"""By the kind of escape; `names` are dimensions."""

@@ -1,0 +1,50 @@
+"""The one error for a model that no exporter got right."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtbuild.accuracy.check import Departure
+from trtbuild.data.samples import Samples
+from trtbuild.diagnosis.report import report
+from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
+from trtbuild.frontends.source import Export, Traced
+from trtbuild.profiles.optimization import overall_bounds
+from trtbuild.profiles.points import export_sizes
+from trtbuild.recipe.model import Profile
+
+
+@dataclass(frozen=True)
+class Failure:
+    name: str
+    error: TrtbuildError
+    export: Export | None
+
+
+def explain(
+    source: Traced, failures: Sequence[Failure], samples: Samples, profiles: Sequence[Profile]
+) -> TrtbuildError:
+    traced = export_sizes(profiles)
+    wrong = [(f.export, f.error.case) for f in failures if isinstance(f.error, Departure)]
+    moves = [(name, size) for name, ends in overall_bounds(profiles).items() for size in ends]
+    moves += [move for _, case in wrong for move in case.point.sizes.items()]
+    moved = [
+        (name, samples.example_at(traced | {name: size}))
+        for name, size in dict.fromkeys(moves)
+        if size != traced[name]
+    ]
+    notes = [textwrap.indent(f"{f.name}: {f.error.what}", "  ").lstrip() for f in failures]
+    if blockers := source.blockers(samples.example_at(traced), moved):
+        brief = [note.splitlines()[0] for note in notes]
+        return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))
+    subject = "no export computes what the model does"
+    for export, case in wrong:
+        if export and (departure := source.first_departure(export, case.inputs)):
+            return AccuracyError(report(subject, [departure], notes), key=("model",))
+    return (AccuracyError if wrong else ModelError)(
+        "\n  ".join([subject, *notes]),
+        fix="-v shows the exporters' full messages",
+        key=("model",),
+    )

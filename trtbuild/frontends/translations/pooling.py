@@ -1,0 +1,119 @@
+"""Adaptive pooling, unpooling and fold, at sizes that are known only when the plan runs."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def adaptive_average(rank: int, input: Tensor, output_size: Any) -> Tensor | None:
+    """One product for each axis, with a matrix whose rows are the windows."""
+    axes = _pooled_axes(rank, input, output_size)
+    if len(axes) == rank and all(_divides(new, old) for _, old, new in axes):
+        return None
+    for axis, old, new in axes:
+        window, place = torch.arange(new)[None], torch.arange(old)[:, None]
+        inside = ((place + 1) * new > window * old) & (place * new < (window + 1) * old)
+        weights = inside.to(input.dtype)
+        input = (input.transpose(axis, -1) @ (weights / weights.sum(0))).transpose(axis, -1)
+    return input.contiguous()
+
+
+def adaptive_max(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    """Gather each axis's windows, the short ones padded with their own last element."""
+    area = input.shape[-rank:]
+    places = None
+    if return_indices:
+        places = torch.arange(math.prod(area)).reshape(area).expand_as(input)
+    for axis, old, new in reversed(_pooled_axes(rank, input, output_size)):
+        window, longest = torch.arange(new)[:, None], (old + new - 1) // new + 1
+        first, last = window * old // new, ((window + 1) * old - 1) // new
+        members = torch.minimum(first + torch.arange(longest), last)
+        windows = input.transpose(axis, -1)[..., members]
+        input = windows.amax(-1).transpose(axis, -1)
+        if places is not None:  # of equal values the first wins, which ArgMax leaves open
+            losers = (windows < windows.amax(-1, keepdim=True)).long() * math.prod(area)
+            places = (places.transpose(axis, -1)[..., members] + losers).amin(-1)
+            places = places.transpose(axis, -1)
+    return input.contiguous() if places is None else (input.contiguous(), places.contiguous())
+
+
+def max_unpool(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    output_size: Any = None,
+) -> Tensor:
+    if output_size is None:
+        windows = (_each(value, rank) for value in (kernel_size, stride or kernel_size, padding))
+        sizes = zip(input.shape[-rank:], *windows, strict=True)
+        output_size = [(size - 1) * step + kernel - 2 * pad for size, kernel, step, pad in sizes]
+    leading, area = input.shape[:-rank], list(output_size)[-rank:]
+    empty = input.new_zeros(*leading, math.prod(area))
+    filled = empty.scatter(-1, indices.flatten(-rank), input.flatten(-rank))
+    return filled.reshape(*leading, *area)
+
+
+def fold(
+    input: Tensor,
+    output_size: Any,
+    kernel_size: Any,
+    dilation: Any = 1,
+    padding: Any = 0,
+    stride: Any = 1,
+) -> Tensor:
+    """A transposed convolution whose kernels each put one element of a patch in its place."""
+    size, kernel, dilation, padding, stride = (
+        _each(value, 2) for value in (output_size, kernel_size, dilation, padding, stride)
+    )
+    taps = kernel[0] * kernel[1]
+    blocks = [
+        (size[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1
+        for i in range(2)
+    ]
+    kernels = torch.eye(taps, dtype=input.dtype).reshape(taps, 1, *kernel)
+    summed = F.conv_transpose2d(
+        input.reshape(-1, taps, *blocks), kernels, stride=stride, dilation=dilation
+    )
+    summed = F.pad(summed, (0, stride[1] - 1, 0, stride[0] - 1))  # what no patch reaches
+    summed = summed.narrow(2, padding[0], size[0]).narrow(3, padding[1], size[1])
+    return summed.reshape(*input.shape[:-2], input.shape[-2] // taps, *size)
+
+
+def _pooled_axes(rank: int, input: Tensor, output_size: Any) -> list[tuple[int, Any, Any]]:
+    """Each axis with its old and new size."""
+    pairs = zip(range(input.dim() - rank, input.dim()), _each(output_size, rank), strict=True)
+    return [(axis, input.shape[axis], new) for axis, new in pairs if new is not None]
+
+
+def _each(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, tuple | list) else [value]
+    return values * rank if len(values) == 1 else values
+
+
+def _divides(new: Any, old: Any) -> bool:
+    """Only a static size is an int while a model is traced."""
+    return isinstance(new, int) and (new == 1 or (isinstance(old, int) and old % new == 0))
+
+
+TRANSLATIONS: dict[Any, Any] = {F.fold: fold, aten.col2im.default: fold}
+for _rank in (1, 2, 3):
+    _average, _max = f"adaptive_avg_pool{_rank}d", f"adaptive_max_pool{_rank}d"
+    TRANSLATIONS |= {
+        getattr(F, _average): partial(adaptive_average, _rank),
+        getattr(aten, _average).default: partial(adaptive_average, _rank),
+        getattr(F, _max): partial(adaptive_max, _rank),
+        getattr(F, f"{_max}_with_indices"): partial(adaptive_max, _rank, return_indices=True),
+        getattr(aten, _max).default: partial(adaptive_max, _rank, return_indices=True),
+        getattr(F, f"max_unpool{_rank}d"): partial(max_unpool, _rank),
+    }

@@ -1,0 +1,87 @@
+"""Scatters that reduce, and cumulative products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """ONNX has no mean, always counts the old value in, and wants `src` shaped like `index`."""
+    src = src[tuple(slice(size) for size in index.shape)]
+    if reduce != "mean" and include_self:
+        return _scattered(input, dim, index, src, reduce)
+    hits = _scattered(torch.zeros_like(input), dim, index, torch.ones_like(src), "sum")
+    if not include_self:
+        input = torch.where(hits > 0, _neutral(reduce, src), input)
+    if reduce != "mean":
+        return _scattered(input, dim, index, src, reduce)
+    total = _scattered(input, dim, index, src, "sum")
+    count = hits + 1 if include_self else hits.clamp(min=1)
+    return total / count if input.is_floating_point() else total // count
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_reduce(input, dim, index, src, "sum")
+
+
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool
+) -> Tensor:
+    along_dim = [-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())]
+    index = index.long().reshape(along_dim).expand_as(source)
+    return scatter_reduce(input, dim, index, source, reduce, **options)
+
+
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return index_reduce(input, dim, index, source if alpha == 1 else source * alpha, "sum")
+
+
+def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """Exact products by doubling strides; for a dynamic length, a running sum of logarithms."""
+    input = input.to(dtype or (input.dtype if input.is_floating_point() else torch.int64))
+    length = input.shape[dim]
+    if isinstance(length, int):
+        for stride in (1 << n for n in range(max(length - 1, 0).bit_length())):
+            done, rest = input.split([stride, length - stride], dim)
+            input = torch.cat([done, rest * input.narrow(dim, 0, length - stride)], dim)
+        return input
+    values = input if input.is_floating_point() else input.float()
+    zeros, negatives = (mask.to(values.dtype).cumsum(dim) for mask in (values == 0, values < 0))
+    size = torch.where(values == 0, torch.ones_like(values), values.abs()).log().cumsum(dim).exp()
+    sign = 1 - 2 * (negatives - 2 * (negatives / 2).floor())
+    products = torch.where(zeros > 0, torch.zeros_like(size), sign * size)
+    return products if input.is_floating_point() else products.round().to(input.dtype)
+
+
+def _scattered(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str) -> Tensor:
+    if reduce == "sum":
+        return input.scatter_add(dim, index, src)
+    return input.scatter_reduce(dim, index, src, reduce)
+
+
+def _neutral(reduce: str, src: Tensor) -> Tensor:
+    """A value that changes no result. The extremes of `src` stay finite at any precision."""
+    if reduce in ("amax", "amin"):
+        return src.min() if reduce == "amax" else src.max()
+    return src.new_full((), int(reduce == "prod"))
+
+
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
+
+
+TRANSLATIONS: dict[Any, Any] = {}
+for _function in (scatter_reduce, scatter_add, index_reduce, index_add, cumprod):
+    _name, _overload = _function.__name__, "two" if _function is scatter_reduce else "default"
+    for _suffix, _form in (("", _function), ("_", _in_place(_function))):
+        TRANSLATIONS[getattr(Tensor, _name + _suffix)] = _form
+        TRANSLATIONS[getattr(getattr(aten, _name + _suffix), _overload)] = _form
+    TRANSLATIONS[getattr(torch, _name)] = _function
