@@ -20,6 +20,8 @@ class Blocker:
     node: str = ""
     evidence: str = ""
     """Another program's own words, which are what people search for."""
+    piece: str = ""
+    """A small saved graph that shows the fault."""
 
 
 def report(subject: str, blockers: Iterable[Blocker], notes: Sequence[str] = ()) -> str:
@@ -44,6 +46,7 @@ def _entry(number: int, group: list[Blocker]) -> str:
         "line": ": ".join(filter(None, [first.origin.line, code])),
         "cause": first.cause,
         "detail": first.evidence,
+        "piece": first.piece,
         "fix": first.fix,
     }
     lines = [f"{name + ':':8}{text}" for name, text in fields.items() if text]

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from trtbuild import progress
-from trtbuild.engine.jobs import Blocker, BuildJob, Built
+from trtbuild.engine.jobs import BuildJob, Built, Complaint
 from trtbuild.engine.library import load_plugins, log_of
 from trtbuild.engine.options import configure
 from trtbuild.errors import RecipeError
@@ -23,7 +23,7 @@ def handle(trt: Any, job: BuildJob) -> Built:
     return Built(version=trt.__version__, blockers=tuple(_build(trt, job)))
 
 
-def _build(trt: Any, job: BuildJob) -> list[Blocker]:
+def _build(trt: Any, job: BuildJob) -> list[Complaint]:
     log = log_of(trt)
     load_plugins(trt, job.options.plugins)
     builder = trt.Builder(log)
@@ -34,8 +34,10 @@ def _build(trt: Any, job: BuildJob) -> list[Blocker]:
     progress.step("parsing the graph")
     if not parser.parse_from_file(str(job.onnx)):
         found = [parser.get_error(index) for index in range(parser.num_errors)]
-        blockers = [Blocker(message=e.desc(), node=e.node_name() or None) for e in found]
-        return blockers or [Blocker(message=log.last_error())]
+        blockers = [Complaint(message=e.desc(), node=e.node_name() or None) for e in found]
+        return blockers or [Complaint(message=log.last_error())]
+    if job.parse_only:
+        return []
     for profile in [planned.dimensions for planned in job.profiles] or [{}]:
         config.add_optimization_profile(_profile(builder, network, job, profile))
     config.progress_monitor = monitor = _monitor(trt)  # the name keeps it alive
@@ -43,7 +45,7 @@ def _build(trt: Any, job: BuildJob) -> list[Blocker]:
         plan = builder.build_serialized_network(network, config)
     del monitor
     if plan is None:
-        return [Blocker(message=message) for message in log.errors or [log.last_error()]]
+        return [Complaint(message=message) for message in log.errors or [log.last_error()]]
     if doubts := [each for each in log.warnings if re.search("not self-consistent", each)]:
         raise RecipeError(
             f"TensorRT cannot take a profile's shapes: {doubts[0]}", key=("profiles",)

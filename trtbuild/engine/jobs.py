@@ -25,9 +25,10 @@ class BuildJob(Job):
     handler = "builder"
     inputs: tuple[TensorSpec, ...]
     profiles: tuple[PlanProfile, ...]
+    parse_only: bool = False
 
 
-class Blocker(Record):
+class Complaint(Record):
     """One reason why TensorRT made no plan."""
 
     message: str
@@ -36,7 +37,7 @@ class Blocker(Record):
 
 class Built(Record):
     version: str
-    blockers: tuple[Blocker, ...] = ()
+    blockers: tuple[Complaint, ...] = ()
 
 
 class RunJob(Job):

@@ -56,7 +56,9 @@ def first_departure(
     first = None
     while step := next(filter(departs, first.operands if first else outputs), None):
         first = step
-    return first and Blocker(
+    if first is None:
+        return None
+    return Blocker(
         first.op,
         f"its result, of shape {list(first.values.shape)}, is the first tensor that departs: the "
         f"{export.exporter} exporter's graph holds its operands, and nothing like the result",

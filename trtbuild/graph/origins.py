@@ -49,7 +49,7 @@ def innermost_line(frames: list[tuple[str, str]]) -> str:
             break
     own = [frame for frame in frames if not usercode.is_library(frame[0])]
     others = [f for f in frames if not re.search(r"[/\\](torch|trtbuild)[/\\]|^<", f[0])]
-    return ":".join((own or others or [("",)])[-1])
+    return ":".join((own or others)[-1]) if own or others else ""
 
 
 def describe(node: gs.Node, origins: Origins) -> str:

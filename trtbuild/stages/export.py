@@ -62,6 +62,8 @@ def _first_faithful(
             _name_dimensions(export.graph, inputs)
             reference.add_maxima(export.graph, export.origins)
             reference.add_counterexamples(export.graph, export.assumptions)
+            if export.exporter is None:  # a torch model can be given its noise as an input
+                reference.give_up_if_random(export.graph)
             check = _check(export, inputs, reference, recipe)
         except (ModelError, Departure) as error:
             failures.append(Failure(name, error, export))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import re
+from dataclasses import replace
 from pathlib import Path
 
 from trtbuild import reads
-from trtbuild.engine.jobs import Blocker, BuildJob, Built
-from trtbuild.engine.process import run_job
+from trtbuild.cache.store import default_folder
+from trtbuild.diagnosis.report import Blocker, report
+from trtbuild.engine.attempt import attempt
+from trtbuild.engine.jobs import BuildJob, Built
 from trtbuild.errors import ModelError
 from trtbuild.profiles.optimization import plan_profiles
 from trtbuild.recipe import Recipe
@@ -30,20 +32,27 @@ def build_plan(
     )
     for library in options.plugins:
         reads.note(library)
-    built = run_job(job, Built, options.timeout)
+    built = attempt(job, options.timeout)
     if built.blockers:
-        lines = dict.fromkeys(f"  {_explain(blocker, lowered)}" for blocker in built.blockers)
-        raise ModelError("\n".join([f"{target} cannot build this model", *lines]), key=("model",))
+        raise _refusal(job, built, target, lowered)
     return Planned(version=built.version, profiles=job.profiles)
 
 
-def _explain(blocker: Blocker, lowered: Lowered) -> str:
-    mentioned = (
-        word for word in re.findall(r"[\w/.]+", blocker.message) if word in lowered.origins
-    )
-    node = blocker.node or next(mentioned, None)
-    message = " ".join(blocker.message.split())
-    if node is None:
-        return message
-    origin = str(lowered.origins.get(node, ""))
-    return f"`{node}` ({origin}): {message}" if origin else f"`{node}`: {message}"
+def _refusal(job: BuildJob, built: Built, target: Target, lowered: Lowered) -> ModelError:
+    from trtbuild.diagnosis.building import diagnose
+
+    found = diagnose(job, built.blockers, target, lowered.origins, default_folder() / "failures")
+    blockers = (_with_declined(blocker, lowered) for blocker in found.blockers)
+    notes = [] if found.is_complete else ["others may show once these are mended"]
+    return ModelError(report(f"{target} cannot build this model", blockers, notes), key=("model",))
+
+
+def _with_declined(blocker: Blocker, lowered: Lowered) -> Blocker:
+    """A pass that left the node alone knows best what is special about it."""
+    for each in lowered.passes:
+        for declined in each.declined:
+            reason, found, _ = declined.partition(f": {blocker.op} `")
+            if found and f"`{blocker.node}`" in declined:
+                cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
+                return replace(blocker, cause=cause)
+    return blocker

@@ -16,7 +16,7 @@ from trtbuild.data import Arrays
 from trtbuild.data.samples import Samples
 from trtbuild.errors import AccuracyError, RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
-from trtbuild.graph import cost, origins
+from trtbuild.graph import cost, origins, walk
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import Assumption, Point, check_points, counterexample, edges
@@ -28,6 +28,7 @@ _SAMPLES_AS_GIVEN = 8
 _SMALL_INPUT = 1 << 22  # elements
 _MOST_COUNTEREXAMPLES = 16
 _LARGEST_STEP = 4096
+_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 
 
 class Reference:
@@ -84,6 +85,16 @@ class Reference:
             else:
                 self._unchecked.append(describe(point.sizes))
 
+    def give_up_if_random(self, graph: gs.Graph) -> None:
+        """Two runs of a model that draws noise agree in nothing that could be checked."""
+        draws = [node for node in walk.nodes(graph) if node.op.startswith(_RANDOM_OPS)]
+        first = self.cases[0]
+        if draws and first.expected:
+            again = self.source.run(first.inputs)
+            if not all(np.array_equal(again[name], first.expected[name]) for name in again):
+                self.unrunnable = f"{draws[0].op} `{draws[0].name}` makes every run differ"
+                self.cases = [Case(case.point, case.inputs) for case in self.cases]
+
     def require_running(self, sizes: Sizes) -> None:
         """Raises the error that names the dimension, if the model cannot take these sizes."""
         for index, profile in enumerate(self.profiles):
@@ -107,6 +118,8 @@ class Reference:
             for name in (answered[0] if answered else ())
             if not any(outputs[name].any() for outputs in answered if name in outputs)
         ]
+        if self.unrunnable:
+            warnings.append(f"no value could be checked: {self.unrunnable}")
         if self._unchecked:
             shapes = listed((f"({sizes})" for sizes in dict.fromkeys(self._unchecked)), 3)
             warnings.append(f"the model may take another path at {shapes}, which was not checked")

@@ -1,4 +1,4 @@
-"""Small matrix inverses and affine grids."""
+"""Small matrix inverses, affine grids, and squeeze."""
 
 from __future__ import annotations
 
@@ -49,7 +49,22 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> 
     return grid
 
 
+def squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor | None:
+    """The dynamo exporter removes a dynamic axis that torch keeps. Comparing leaves a guard."""
+    if torch.jit.is_tracing() or input.dim() == 0:
+        return None
+    dim = axis if dim is None else dim
+    named = dim if isinstance(dim, tuple | list) else [dim, *more]
+    axes = range(input.dim()) if dim is None else [each % input.dim() for each in named]
+    for axis in sorted(axes, reverse=True):
+        if input.shape[axis] == 1:
+            input = input.squeeze(axis)
+    return input
+
+
 TRANSLATIONS: dict[Any, Any] = {
+    **dict.fromkeys([torch.squeeze, Tensor.squeeze, aten.squeeze.default], squeeze),
+    **dict.fromkeys([aten.squeeze.dim, aten.squeeze.dims], squeeze),
     **dict.fromkeys([torch.linalg.inv, aten.linalg_inv.default], inverse),
     **dict.fromkeys(
         [torch.inverse, Tensor.inverse, aten.inverse.default], lambda input: inverse(input)

@@ -1,0 +1,81 @@
+"""All that keeps TensorRT from building a graph."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtbuild.diagnosis import causes
+from trtbuild.diagnosis.pieces import Cutter
+from trtbuild.diagnosis.report import Blocker
+from trtbuild.diagnosis.search import Finding, Search
+from trtbuild.engine.attempt import attempt
+from trtbuild.engine.jobs import BuildJob, Complaint
+from trtbuild.errors import listed
+from trtbuild.graph import files, shapes
+from trtbuild.graph.origins import Origins, read_origins
+from trtbuild.recipe.builder import Builder
+from trtbuild.records.graph import Origin
+from trtbuild.target import Target
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    blockers: list[Blocker]
+    is_complete: bool
+    """False if TensorRT could not be asked about all of the rest."""
+
+
+def diagnose(
+    job: BuildJob,
+    complaints: Sequence[Complaint],
+    target: Target,
+    origins: Origins,
+    keep_in: Path | None = None,
+) -> Diagnosis:
+    """Go on from a job's first complaints. A failing piece is saved in `keep_in`."""
+    shapes.infer(graph := files.load(job.onnx))
+    profiles = None if job.parse_only else [each.dimensions for each in job.profiles]
+    data = [spec.name for spec in job.inputs if spec.values is None]
+    with tempfile.TemporaryDirectory(prefix="trtbuild-") as scratch:
+        search = Search(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
+        findings = search.run(complaints)
+    return Diagnosis([_blocker(f, target, origins, data) for f in findings], search.is_complete)
+
+
+def parser_blockers(onnx: Path, target: Target) -> Diagnosis:
+    """What the parser rejects in a file as it is. Needs no profile, and builds nothing."""
+    skeleton = files.read(onnx)
+    inputs = tuple(map(shapes.spec_of, skeleton.to_graph().inputs))
+    job = BuildJob(
+        module=target.module,
+        options=Builder(),
+        onnx=onnx,
+        plan=Path(),
+        inputs=inputs,
+        profiles=(),
+        parse_only=True,
+    )
+    if not (complaints := attempt(job, None).blockers):
+        return Diagnosis([], is_complete=True)
+    return diagnose(job, complaints, target, read_origins(skeleton.model.graph))
+
+
+def _blocker(finding: Finding, target: Target, origins: Origins, data: list[str]) -> Blocker:
+    node, message = finding.node, finding.complaint.message
+    cause, fix = causes.advice(node, message, target, data)
+    piece = ""
+    if finding.piece and finding.saved:
+        ops = listed((each.op for each in finding.piece.graph.nodes), 8)
+        piece = f"{finding.saved} ({ops}) fails in the same way"
+    return Blocker(
+        node.op if node else "the graph",
+        cause,
+        fix,
+        origins.get(node.name, Origin()) if node else Origin(),
+        node.name if node else "",
+        causes.evidence(message),
+        piece,
+    )

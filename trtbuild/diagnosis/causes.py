@@ -1,0 +1,143 @@
+"""From TensorRT's complaint about a node to the cause in plain words, and a fix."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtbuild.errors import listed
+from trtbuild.graph import walk
+from trtbuild.target import Target
+
+Advice = tuple[str, str]
+_REWRITE = "write this step with other ops, in the model or in a pass of your own (`passes.extra`)"
+_MASK = "keep the full size and a mask (torch.where), and select after the plan has run"
+_SHAPED_BY_DATA = {
+    "NonZero": f"for x[mask], nonzero() or masked_select(): {_MASK}",
+    "Compress": _MASK,
+    "Unique": "run this step after the plan",
+    "NonMaxSuppression": "return the best boxes by topk, and suppress them after the plan has run",
+}
+_SIZE_OPERANDS = {
+    **dict.fromkeys(["Range", "ConstantOfShape"], slice(0, None)),
+    **dict.fromkeys("Reshape Expand Tile TopK OneHot Pad Split".split(), slice(1, 2)),
+    **dict.fromkeys(["Slice", "Resize"], slice(1, None)),
+}
+_BY_MESSAGE = {
+    r"was killed by|ended with status": (
+        "TensorRT itself crashes on this part of the graph",
+        f"{_REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
+    ),
+    r"unsupported (input|output|data)? ?type|Unsupported ONNX data type|import initializer"
+    r"|(?-i:UINT8)|must have type|has type \w+ but|incompatible types": (
+        "{target} does not compute {op} on {dtypes}",
+        "cast to float32 or int32 before this step",
+    ),
+    r"convert ONNX dimensions|MAX_DIMS": (
+        "a tensor has more than 8 dimensions, which is TensorRT's limit",
+        "merge neighbouring axes with reshape",
+    ),
+    r"K exceeds the maximum": (
+        "TensorRT sorts at most 3840 elements",
+        "take a smaller k, or sort after the plan has run",
+    ),
+    r"must be an initializer|is_weights\(\)|must be a (build.time )?constant": (
+        "{target} needs an operand of {op} to be a constant, and the graph computes it",
+        "make that operand a plain number or a buffer, or fix the dimension that it follows",
+    ),
+    r"zero.?point|shiftIsAllZeros": (
+        "TensorRT quantizes symmetrically, and this zero point is not 0",
+        "build from the float model, with `precision: int8`",
+    ),
+    r"IIfConditional|same shape|then.*else": (
+        "the two sides of a branch give different shapes, and TensorRT needs them equal",
+        "pad both sides to one shape; for a squeeze, name only axes that are always 1",
+    ),
+    r"workspace|out of memory|OutOfMemory": (
+        "the builder has too little memory for the largest shapes",
+        "raise `builder.workspace`, or lower the profile's max",
+    ),
+    r"volume|broadcast|dimensions not compatible|not conformable": (
+        "the shapes that reach {op} do not fit together at some size in the profile",
+        "narrow the profile, or give its dimensions a `step`",
+    ),
+    r"no runners|Could not find any implementation|Myelin|Internal Error": (
+        "the builder has no kernel for {op} with these shapes and dtypes ({dtypes})",
+        f"fix its dynamic dimensions, or hold it in fp32 with `keep`; or {_REWRITE}",
+    ),
+}
+
+
+def advice(node: gs.Node | None, message: str, target: Target, data: Collection[str]) -> Advice:
+    """`data` names the inputs that are no shape tensors."""
+    if found := node and _from_the_node(node, message, target, data):
+        return found
+    typed = (walk.dtype_of(tensor) for tensor in (node.inputs if node else ()))
+    facts = {
+        "target": target,
+        "op": node.op if node else "some op",
+        "dtypes": listed(dict.fromkeys(str(each) for each in typed if each is not None))
+        or "its dtypes",
+    }
+    for pattern, (cause, fix) in _BY_MESSAGE.items():
+        if re.search(pattern, message, re.IGNORECASE):
+            return cause.format(**facts), fix
+    settings = (f"{k}={v}" for k, v in node.attrs.items() if not hasattr(v, "name")) if node else ()
+    form = f" ({text})" if (text := listed(settings)) else ""
+    return f"{target} does not take this form of {facts['op']}{form}", _REWRITE
+
+
+def evidence(message: str) -> str:
+    """TensorRT's words, without its own source locations and the errors of a missing GPU."""
+    lines = (line for line in message.splitlines() if not re.search("cudaError|CUDA", line))
+    text = re.sub(
+        r"\s*In \w+ at \S+:\d+|^Invalid Node - \S*|\[\w+\.cpp::.*?\]", "", " ".join(lines)
+    )
+    text = " ".join(text.removeprefix("IBuilder::buildSerializedNetwork:").split())
+    return "" if text == "false" else text[:400]
+
+
+def _from_the_node(
+    node: gs.Node, message: str, target: Target, data: Collection[str]
+) -> Advice | None:
+    if node.op in _SHAPED_BY_DATA:
+        cause = f"the shape of its result depends on the data, and {target} lacks such an op"
+        return cause, _SHAPED_BY_DATA[node.op]
+    if sources := _sized_by(node, data):
+        return (
+            f"the shape of its result is computed from the data in {listed(sources)}, and "
+            f"{target} needs every shape before the plan runs",
+            "split the model here, and give the second part this size as a dimension of an "
+            "input; or compute a fixed maximum length, and mask the rest",
+        )
+    if node.op in ("Div", "Mod") and "SIGFPE" in message:
+        return "it divides an integer by zero, which kills TensorRT", "mend the divisor"
+    if node.domain or not onnx.defs.has(node.op):
+        return (
+            f"{'.'.join(filter(None, [node.domain, node.op]))} is not a standard ONNX op, and "
+            "no loaded plugin implements it",
+            "name its library under `builder.plugins`, or export the model without it",
+        )
+    if message.strip() == "false" or "Plugin not found" in message:
+        if "Sequence" in node.op:
+            return (
+                "it is part of a list of tensors whose length is dynamic, and a plan has no lists",
+                "work on one stacked tensor, or give that dimension one size",
+            )
+        return f"{target} does not implement {node.op}", _REWRITE
+    return None
+
+
+def _sized_by(node: gs.Node, data: Collection[str]) -> list[str]:
+    """The inputs whose contents reach an operand that sets the node's shape."""
+    stack = list(node.inputs)[_SIZE_OPERANDS.get(node.op, slice(0))]
+    seen: set[str] = set()
+    while stack:
+        if (tensor := stack.pop()).name not in seen:
+            seen.add(tensor.name)
+            if (maker := walk.producer(tensor)) and maker.op not in ("Shape", "Size"):
+                stack += walk.operands(maker)
+    return [f"`{name}`" for name in data if name in seen]

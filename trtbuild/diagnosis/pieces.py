@@ -1,0 +1,104 @@
+"""Cuts some nodes out of a graph, as a model of their own with the shapes that they had."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.shapes import ShapeMismatch, Trace
+from trtbuild.profiles.optimization import corner
+from trtbuild.recipe.model import Profile, Span
+from trtbuild.records.graph import TensorSpec
+
+_BINDABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
+
+
+@dataclass(frozen=True)
+class Piece:
+    graph: gs.Graph
+    inputs: tuple[TensorSpec, ...]
+    profiles: Sequence[Profile] | None
+    """None where some size is unknown. Such a piece can be parsed, and not built."""
+
+
+class Cutter:
+    def __init__(
+        self, graph: gs.Graph, inputs: Sequence[TensorSpec], profiles: Sequence[Profile] | None
+    ) -> None:
+        self.graph, self.profiles = graph, profiles
+        self.inputs = {spec.name: spec for spec in inputs}
+        self.makers = {t.name: node for node in graph.nodes for t in node.outputs if t.name}
+        self.traces: list[Trace] = []
+        """At min, opt and max of each profile in turn."""
+        with suppress(ShapeMismatch):
+            self.traces = [
+                Trace.of(graph, inputs, corner(profile, which))
+                for profile in (() if profiles is None else profiles or [{}])
+                for which in ("min", "opt", "max")
+            ]
+
+    def piece(self, chosen: Sequence[gs.Node], without: Sequence[gs.Node] = ()) -> Piece:
+        """A tensor that cannot be an input, such as a shape, brings along what computes it."""
+        wanted, lost = {id(node) for node in chosen}, {id(node) for node in without}
+        for node in self.graph.nodes:
+            if any(id(maker) in lost for maker in self._inseparable(node)):
+                lost.add(id(node))
+        for node in reversed(self.graph.nodes):
+            if id(node) in wanted and id(node) not in lost:
+                wanted |= set(map(id, self._inseparable(node)))
+        nodes = [node for node in self.graph.nodes if id(node) in wanted and id(node) not in lost]
+        made = {tensor.name: tensor for node in nodes for tensor in node.outputs if tensor.name}
+        read = {tensor.name: tensor for node in nodes for tensor in walk.operands(node)}
+        results = {tensor.name for tensor in self.graph.outputs}
+        outputs = [
+            tensor
+            for name, tensor in made.items()
+            if name in results or (name not in read and walk.is_dtype(tensor, *_BINDABLE))
+        ]
+        cuts = [t for name, t in read.items() if name in self.makers and name not in made]
+        profiles = [dict(profile) for profile in self.profiles or [{}]]
+        inputs = [spec for name, spec in self.inputs.items() if name in read]
+        inputs += [self._input(tensor, profiles) for tensor in cuts]
+        graph = gs.Graph(
+            nodes,
+            [gs.Variable(spec.name, spec.dtype, list(spec.shape)) for spec in inputs],
+            outputs,
+            opset=self.graph.opset,
+            import_domains=self.graph.import_domains,
+        )
+        is_sized = self.profiles is not None and not any(None in spec.shape for spec in inputs)
+        return Piece(graph, tuple(inputs), profiles if is_sized else None)
+
+    def _inseparable(self, node: gs.Node) -> list[gs.Node]:
+        inner = (tensor for tensor in walk.operands(node) if tensor.name in self.makers)
+        return [self.makers[tensor.name] for tensor in inner if not self._can_cut(tensor)]
+
+    def _can_cut(self, tensor: gs.Tensor) -> bool:
+        if not self.traces:  # small integers may be a shape
+            return (
+                tensor.shape is not None
+                and walk.is_dtype(tensor, *_BINDABLE)
+                and (len(tensor.shape) > 1 or not walk.is_dtype(tensor, "int32", "int64"))
+            )
+        trace = self.traces[0]
+        has_rank = tensor.shape is not None or trace.shape(tensor) is not None
+        is_sizes = trace.value(tensor) is not None or self.makers[tensor.name].op == "Shape"
+        return has_rank and not is_sizes and walk.is_dtype(tensor, *_BINDABLE)
+
+    def _input(self, tensor: gs.Tensor, profiles: list[Profile]) -> TensorSpec:
+        """Adds a dimension to the profiles for each axis that varies."""
+        spec = TensorSpec(name=tensor.name, dtype=str(walk.dtype_of(tensor)), shape=())
+        shapes = [shape for trace in self.traces if (shape := trace.shape(tensor)) is not None]
+        if not shapes or len(shapes) < len(self.traces) or len(set(map(len, shapes))) > 1:
+            static = (size if isinstance(size, int) else None for size in tensor.shape or [None])
+            return spec.model_copy(update={"shape": tuple(static)})
+        shape: list[int | str] = []
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+            shape.append(sizes[0] if len(set(sizes)) == 1 else f"{tensor.name}[{axis}]")
+            for index, profile in enumerate(profiles if len(set(sizes)) > 1 else ()):
+                profile[str(shape[-1])] = Span.model_validate(sorted(sizes[3 * index :][:3]))
+        return spec.model_copy(update={"shape": tuple(shape)})
