@@ -31,6 +31,10 @@ _BY_MESSAGE = {
         "TensorRT itself crashes on this part of the graph",
         f"{_REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
     ),
+    r"zero.?point|shiftIsAllZeros": (
+        "TensorRT quantizes symmetrically, and this zero point is not 0",
+        "build from the float model, with `precision: int8`",
+    ),
     r"unsupported (input|output|data)? ?type|Unsupported ONNX data type|import initializer"
     r"|(?-i:UINT8)|must have type|has type \w+ but|incompatible types": (
         "{target} does not compute {op} on {dtypes}",
@@ -47,10 +51,6 @@ _BY_MESSAGE = {
     r"must be an initializer|is_weights\(\)|must be a (build.time )?constant": (
         "{target} needs an operand of {op} to be a constant, and the graph computes it",
         "make that operand a plain number or a buffer, or fix the dimension that it follows",
-    ),
-    r"zero.?point|shiftIsAllZeros": (
-        "TensorRT quantizes symmetrically, and this zero point is not 0",
-        "build from the float model, with `precision: int8`",
     ),
     r"IIfConditional|same shape|then.*else": (
         "the two sides of a branch give different shapes, and TensorRT needs them equal",

@@ -92,7 +92,7 @@ class Cutter:
     def _input(self, tensor: gs.Tensor, profiles: list[Profile]) -> TensorSpec:
         """Adds a dimension to the profiles for each axis that varies."""
         spec = TensorSpec(name=tensor.name, dtype=str(walk.dtype_of(tensor)), shape=())
-        shapes = [shape for trace in self.traces if (shape := trace.shape(tensor)) is not None]
+        shapes = [each for trace in self.traces if (each := trace.shape(tensor)) is not None]
         if not shapes or len(shapes) < len(self.traces) or len(set(map(len, shapes))) > 1:
             static = (size if isinstance(size, int) else None for size in tensor.shape or [None])
             return spec.model_copy(update={"shape": tuple(static)})

@@ -12,9 +12,11 @@ from trtbuild.accuracy.cases import save_cases
 from trtbuild.accuracy.check import Checker, Departure, coarsest_precision
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.data.samples import Samples
+from trtbuild.diagnosis.defects import refuse_defects
 from trtbuild.errors import ModelError, first_line
 from trtbuild.frontends import open_source
 from trtbuild.frontends.failure import Failure, explain
+from trtbuild.frontends.onnx_file import OnnxSource
 from trtbuild.frontends.source import Export, Source, Traced
 from trtbuild.graph import files, shapes, walk
 from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
@@ -29,6 +31,8 @@ from trtbuild.stages.reference import Reference
 def export_model(recipe: Recipe, folder: Path) -> Exported:
     progress.step("loading the model")
     with open_source(recipe) as source:
+        if isinstance(source, OnnxSource):
+            refuse_defects(source.graph, source.origins)
         check_profiles(source.inputs, recipe.profiles)
         inputs = with_constants_fixed(source.inputs, recipe.profiles)
         samples = Samples(recipe.data, source.inputs)
