@@ -1,7 +1,7 @@
-"""Rewrites that only make a plan faster. Each is here because it measured so."""
+"""Rewrites that only make a plan faster. Each runs for the targets on which it measured so."""
 
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.speed import attention
+from trtbuild.passes.speed import attention, gelu, selection, stem
 
 PASSES = (
     Pass(
@@ -9,6 +9,26 @@ PASSES = (
         "Makes one `Attention` node of each 16-bit attention that has a fused kernel",
         attention.fuse,
         needed_by=lambda target: target.has_attention,
+        after_precision=True,
+    ),
+    Pass(
+        "select_early",
+        "Picks the one token that a head reads before the last layers, not after them",
+        selection.hoist,
+        after_precision=True,
+    ),
+    Pass(
+        "fast_gelu",
+        "Computes fp16 GELU with a sigmoid, to within fp16's own rounding",
+        gelu.approximate,
+        needed_by=lambda target: target.flavor == "rtx",
+        after_precision=True,
+    ),
+    Pass(
+        "deepen_stem",
+        "Turns a 16-bit strided convolution of an image into space-to-depth and an unstrided one",
+        stem.deepen,
+        needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
 )

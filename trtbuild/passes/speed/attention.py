@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -50,9 +51,8 @@ def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
     result = op.Attention(match.query, key, match.value, *masks, scale=match.scale)
     if mask is None or not match.zeroes_dead_rows or not _may_hide_all(mask):
         return result
-    visible = mask if walk.is_dtype(mask, bool) else op.Greater(mask, -np.inf)
-    count = op.ReduceMax(op.cast(visible, walk.dtype_of(match.query)), [-1])
-    return op.Where(op.Greater(count, 0.0), result, np.zeros((), walk.dtype_of(match.query)))
+    sees_a_key = op.Greater(op.ReduceMax(mask, [-1]), -np.inf)
+    return op.Where(sees_a_key, result, 0.0)
 
 
 def _is_fusable(node: gs.Node, context: Context) -> bool:
@@ -148,32 +148,41 @@ def _untransposed(op: Ops, transposed: gs.Tensor) -> gs.Tensor:
 
 
 def _mask(op: Ops, match: _Match) -> gs.Tensor | None:
-    """True where a key is visible or, if that would not keep the function, a bias."""
+    """A bias, which measures faster than a boolean mask, unless it is zero throughout."""
     if match.masking is None:
         return None
+    *_, first, second = match.masking.inputs
+    bias = second if first is match.scores else first
     if match.masking.op == "Where":
-        condition, first, second = match.masking.inputs
         zero = np.zeros((), walk.dtype_of(match.query))
-        bias = op.Where(condition, *((zero, second) if first is match.scores else (first, zero)))
-    else:
-        first, second = match.masking.inputs
-        bias = second if first is match.scores else first
-    if where := walk.producer(bias, "Where"):
-        fills = [walk.scalar(fill) for fill in where.inputs[1:]]
-        if fills == [0, -np.inf]:
-            return where.inputs[0]
-        if fills == [-np.inf, 0]:
-            return op.Not(where.inputs[0])
-    return bias
+        fills = (zero, bias) if first is match.scores else (bias, zero)
+        bias = op.Where(match.masking.inputs[0], *fills)
+    return None if _uniform(bias) == 0 else bias
 
 
-def _may_hide_all(mask: gs.Tensor) -> bool:
+def _uniform(tensor: gs.Tensor) -> Any:
+    """The one value that a tensor is seen to hold, or None. transformers masks unmasked models."""
+    if (values := walk.constant(tensor)) is not None:
+        return values.flat[0] if values.size and (values == values.flat[0]).all() else None
+    if node := walk.producer(tensor, "Expand", "Reshape", "Unsqueeze"):
+        return _uniform(node.inputs[0])
+    if (node := walk.producer(tensor, "Where")) and (
+        chosen := _uniform(node.inputs[0])
+    ) is not None:
+        return _uniform(node.inputs[1 if chosen else 2])
+    if (node := walk.producer(tensor, "GreaterOrEqual")) and walk.scalar(node.inputs[1]) == 0:
+        spread = walk.producer(node.inputs[0], "Unsqueeze")
+        count = spread and walk.producer(spread.inputs[0], "Range")
+        if count and [walk.scalar(count.inputs[i]) for i in (0, 2)] == [0, 1]:
+            return True
+    return None
+
+
+def _may_hide_all(bias: gs.Tensor) -> bool:
     """A finite bias leaves no row without a key."""
-    where = None if walk.is_dtype(mask, bool) else walk.producer(mask, "Where")
-    fills = [walk.constant(tensor) for tensor in (where.inputs[1:] if where else [mask])]
-    return walk.is_dtype(mask, bool) or not all(
-        f is not None and np.isfinite(f).all() for f in fills
-    )
+    where = walk.producer(bias, "Where")
+    fills = [walk.constant(tensor) for tensor in (where.inputs[1:] if where else [bias])]
+    return not all(fill is not None and np.isfinite(fill).all() for fill in fills)
 
 
 def _for_each_query(op: Ops, mask: gs.Tensor, query: gs.Tensor, key: gs.Tensor) -> gs.Tensor:

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from support.graphs import graph, normal, ops
+from support.rewriting import apply, assert_untouched
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import Session
+
+MASKINGS = {
+    "none": "masked = Mul(scores, one)",
+    "added": "bias = Where(keep, zero, low) masked = Add(scores, bias)",
+    "filled": "masked = Where(keep, scores, low)",
+    "filled where hidden": "hide = Not(keep) masked = Where(hide, low, scores)",
+    "all visible": """shape = Shape(keep) yes = Expand(true, shape) bias = Where(yes, zero, low)
+                      masked = Add(bias, scores)""",
+}
+GUARDED = "raw = Softmax(masked) bad = IsNaN(raw) weights = Where(bad, zero, raw)"
+
+
+def attention(masking="none", size=16, dtype="float16", softmax=None, low=-3e4, opset=20):
+    head = f"{dtype}[n, 2, s, {size}]"
+    numbers = {"root": size**0.5, "zero": 0, "one": 1, "low": low}
+    kind = np.float16 if dtype == "float16" else np.float32
+    return graph(
+        f"""({head} q, {head} k, {head} v, bool[n, 1, 1, s] attention_mask) => ({head} y) {{
+            keep = Identity(attention_mask)
+            turned = Transpose<perm=[0, 1, 3, 2]>(k)
+            product = MatMul(q, turned)
+            scores = Div(product, root)
+            {MASKINGS[masking]}
+            {softmax or "weights = Softmax<axis=-1>(masked)"}
+            y = MatMul(weights, v)
+        }}""",
+        opset,
+        true=np.array(True),
+        **{name: np.array(value, kind) for name, value in numbers.items()},
+    )
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_fuses_however_it_is_masked(rewriting, masking):
+    net = attention(masking)
+    rewriting("fuse_attention", net, removes=["Softmax", "MatMul"], tolerance=3e-3)
+    (fused,) = [node for node in net.nodes if node.op == "Attention"]
+    assert len(fused.inputs) == (3 if masking in ("none", "all visible") else 4)
+
+
+def test_fuses_in_a_file_of_an_old_opset(rewriting):
+    rewriting("fuse_attention", attention("added", opset=13), removes=["Softmax"], tolerance=3e-3)
+
+
+def test_a_query_that_sees_no_key_still_gives_zeros():
+    net = attention("added", softmax=GUARDED, low=-np.inf)
+    inputs = {name: normal(2, 2, 3, 16, seed=seed) for seed, name in enumerate("qkv")}
+    inputs["attention_mask"] = np.array([[1, 0, 1], [0, 0, 0]], bool).reshape(2, 1, 1, 3)
+    expected = Session(emulated(net))(inputs)["y"]
+    apply("fuse_attention", net)
+    actual = Session(emulated(net))(inputs)["y"]
+    assert "IsNaN" not in ops(net) and not actual[1].any()
+    np.testing.assert_allclose(actual, expected, atol=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("net", "because"),
+    [
+        (attention(size=8), "head size"),
+        (attention(dtype="float"), "fp16"),
+        (attention(softmax="weights = Softmax<axis=2>(masked)"), None),
+    ],
+)
+def test_leaves_what_has_no_kernel(net, because):
+    assert_untouched("fuse_attention", net, because=because)

@@ -1,0 +1,79 @@
+"""Selects a token before the layers that treat each token alone, rather than after them.
+
+A classifier reads one token of its last layer, whose MLP would otherwise run on all of them.
+"""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.passes.framework import Context, Replacement, rewriting, rule
+
+_ELEMENTWISE = frozenset("Add Cast Div Erf Gelu Mul Pow Relu Sigmoid Sub Tanh".split())
+
+
+@rule("Gather")
+def selected_before_products(node: gs.Node, op: Ops, context: Context) -> Replacement:
+    source, index = node.inputs
+    rank = len(source.shape or ())
+    axis = node.attrs.get("axis", 0) % (rank or 1)
+    if walk.scalar(index) is None or index.shape or axis >= rank - 1 or source.shape[axis] == 1:
+        return None
+    region = _only_feeding(node, op.graph, axis, rank)
+    if not any(each.op == "MatMul" for each in region):
+        return None
+    narrowed: dict[int, gs.Tensor] = {}
+
+    def row_of(tensor: gs.Tensor) -> gs.Tensor:
+        own_axis = axis - rank + len(tensor.shape)
+        if id(tensor) not in narrowed:
+            is_broadcast = own_axis < 0 or tensor.shape[own_axis] == 1
+            narrowed[id(tensor)] = (
+                tensor if is_broadcast else op.Gather(tensor, [walk.scalar(index)], axis=own_axis)
+            )
+        return narrowed[id(tensor)]
+
+    for each in region:
+        count = len(each.inputs) if each.op in _ELEMENTWISE else 1
+        operands = [*map(row_of, each.inputs[:count]), *each.inputs[count:]]
+        result = narrowed[id(each.outputs[0])] = op.node(each.op, *operands, **each.attrs)
+        if each.name in context.origins:
+            context.origins[result.inputs[0].name] = context.origins[each.name]
+    return op.over_axes("Squeeze", row_of(source), [axis])
+
+
+def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> list[gs.Node]:
+    """The row-wise nodes whose results nothing but the selection needs, in order."""
+    region, members = [], {id(selection)}
+    results = {id(tensor) for graph in walk.graphs(scope) for tensor in graph.outputs}
+    length = selection.inputs[0].shape[axis]
+    for node in reversed(scope.nodes):
+        if len(node.outputs) != 1 or id(result := node.outputs[0]) in results or not result.outputs:
+            continue
+        if all(id(user) in members for user in result.outputs) and _is_row_wise(
+            node, axis - rank, length
+        ):
+            region.append(node)
+            members.add(id(node))
+    return region[::-1]
+
+
+def _is_row_wise(node: gs.Node, axis: int, length: object) -> bool:
+    """`axis` counts from the end. Each operand is seen to have all the rows, or to broadcast."""
+    shapes = [tensor.shape for tensor in (*node.outputs, *node.inputs)]
+    if node.domain or None in shapes or length is None or len(shapes[0]) < -axis:
+        return False
+    if node.op in _ELEMENTWISE:
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis]
+        return sizes[0] == length and all(size in (1, length) for size in sizes)
+    if shapes[0][axis] != length or not all(isinstance(t, gs.Constant) for t in node.inputs[1:]):
+        return False
+    if node.op == "MatMul":
+        return len(shapes[2]) == 2
+    is_norm = node.op in ("LayerNormalization", "RMSNormalization")
+    return is_norm and node.attrs.get("axis", -1) in (-1, len(shapes[0]) - 1)
+
+
+hoist = rewriting(selected_before_products)
