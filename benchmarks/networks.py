@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -66,12 +67,19 @@ def _untrained(name: str, config: dict[str, Any]) -> torch.nn.Module:
     return Images(model)
 
 
-def recipe(name: str, batch: int = 32) -> dict[str, Any]:
-    """`batch` is the opt batch size."""
+@cache
+def on_gpu(name: str) -> torch.nn.Module:
+    return network(name).cuda()
+
+
+def recipe(name: str) -> dict[str, Any]:
+    """One profile for single requests, and one for batches."""
     is_text = name in ("bert", "gpt2")
+    length = {"length": [8, 128, 512]} if is_text else {}
     return {
         "model": {"torch": f"{__file__}:network", "args": {"name": name}},
         "inputs": TOKENS if is_text else IMAGES,
-        "profiles": [{"batch": [1, batch, 64]} | ({"length": [8, 128, 512]} if is_text else {})],
+        "profiles": [{"batch": batch} | length for batch in ([1, 1, 8], [1, 32, 64])],
         "precision": "fp16",
+        "verify": {"max_gflops": 30},
     }

@@ -9,12 +9,15 @@ import trtbuild
 from support import graphs
 from trtbuild.accuracy.session import Session
 from trtbuild.graph import files
+from trtbuild.target import resolve
+
+TF32_NOISE = 5e-3
 
 
 @pytest.fixture
 def dense(project):
     """A plan's path, and what it should compute."""
-    project.run("build", project.onnx_recipe(builder={"tf32": False}))
+    project.run("build", project.onnx_recipe())
     session = Session(files.load(project.folder / "net.onnx"))
     return "build/net.plan", lambda x: session({"x": x})["y"]
 
@@ -47,8 +50,8 @@ class TestOnAGpu:
         kept = [engine(x=convert(x))["y"] for x in inputs]
         dropped = [engine(x=convert(x))["y"].tolist() for x in inputs]
         for x, one, other in zip(inputs, kept, dropped, strict=True):
-            np.testing.assert_allclose(one.tolist(), reference(x), atol=1e-4)
-            np.testing.assert_allclose(other, reference(x), atol=1e-4)
+            np.testing.assert_allclose(one.tolist(), reference(x), atol=TF32_NOISE)
+            np.testing.assert_allclose(other, reference(x), atol=TF32_NOISE)
         assert type(kept[0]).__module__ == kind
         assert any(engine._caller.plan._latest[1]._graphs.values()) == (recorder == "trtbuild")
 
@@ -67,8 +70,8 @@ class TestOnAGpu:
             on_gpu = torch.tensor(x).cuda()
             transposed = engine(x=on_gpu.T)["y"].cpu()
             unaligned = engine(x=on_gpu.view(5, 32)[1:])["y"].cpu()
-        np.testing.assert_allclose(transposed, reference(x.T), atol=1e-4)
-        np.testing.assert_allclose(unaligned, reference(x.reshape(5, 32)[1:]), atol=1e-4)
+        np.testing.assert_allclose(transposed, reference(x.T), atol=TF32_NOISE)
+        np.testing.assert_allclose(unaligned, reference(x.reshape(5, 32)[1:]), atol=TF32_NOISE)
 
     @pytest.mark.parametrize(
         ("inputs", "message"),
@@ -101,6 +104,8 @@ class TestOnAGpu:
     def test_an_output_whose_size_depends_on_the_data(self, project):
         import torch
 
+        if resolve("auto").flavor == "rtx":
+            pytest.skip("TensorRT-RTX has no NonZero")
         engine = engine_for(project, "(float[6] x) => (int64[1, n] y) { y = NonZero(x) }")
         for values in ([0, 1, 0, 0, 0, 0], [1, 1, 1, 0, 1, 1], [0] * 6):
             x = np.float32(values)
@@ -115,6 +120,6 @@ class TestOnAGpu:
         gc.collect()
         (kept,) = (tmp_path / "cache" / "kernels").iterdir()
         assert kept.stat().st_size > 0
-        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=1e-4)
+        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=TF32_NOISE)
         kept.write_bytes(b"damaged")
-        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=1e-4)
+        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=TF32_NOISE)
