@@ -68,7 +68,7 @@ def test_layers_are_named_by_their_modules(project):
     recipe = REPOSITORY / "configs" / "example.yaml"
     project.run("build", recipe)
     (timing,) = project.result("bench", recipe, "--layers")["latency"]
-    assert {"qkv", "stem.0"} <= {name for layer in timing["layers"] for name in layer["modules"]}
+    assert {"qkv", "head"} <= {name for layer in timing["layers"] for name in layer["modules"]}
 
 
 @pytest.mark.gpu

@@ -67,10 +67,9 @@ def test_a_damaged_plan_is_refused(project, length, exits):
 @pytest.mark.parametrize(
     "option",
     [
-        {"refit": True},
-        {"strip_weights": True},
+        {"refit": True, "compute_capabilities": "current"},
+        {"strip_weights": True, "compute_capabilities": "current"},
         {"weight_streaming": True},
-        {"version_compatible": True},
         {"sparsity": True, "aux_streams": 2, "optimization_level": 5, "workspace": "1GiB"},
     ],
     ids=lambda option: next(iter(option)),

@@ -66,10 +66,11 @@ class Executor:
             self.context.set_tensor_address(name, address)
         if self.records and addresses in self._graphs:
             try:
-                graph = self._graphs[addresses] = Graph(self.device, self.context.execute_async_v3)
+                graph = Graph(self.device, self.context.execute_async_v3, stream)
             except MachineError:  # loops and branches need the host while they run
                 self.records = False
             else:
+                self._graphs[addresses] = graph
                 return graph.launch(stream)
         if not self.context.execute_async_v3(stream):
             raise ModelError(f"the plan fails to run: {self._log.last_error()}")

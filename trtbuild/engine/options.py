@@ -18,6 +18,7 @@ _FLAGS = {
 }
 _NOT_ON_RTX = {
     "timing_cache": "it times no kernels while it builds",
+    "version_compatible": "it has no lean runtime to put in a plan",
     "dla": "it runs on GPUs only",
     "hardware_compatibility": "its plans are portable already; see `compute_capabilities`",
 }
