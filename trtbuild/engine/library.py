@@ -60,7 +60,8 @@ def load_plugins(trt: Any, libraries: Sequence[Path]) -> None:
                 f"the plugin library does not load: {error}", key=("builder", "plugins", index)
             ) from error
         if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-            trt.get_plugin_registry().load_library(str(path))
+            registry = trt.get_plugin_registry()
+            registry.load_library(str(path))
 
 
 def load_plan(trt: Any, path: Path, *, host_code: bool = False, dla_core: int | None = None) -> Any:
@@ -86,8 +87,8 @@ def refit(trt: Any, engine: Any, onnx: Path) -> None:
     """Put the weights back into a stripped plan."""
     log = log_of(trt)
     refitter = trt.Refitter(engine, log)
-    parser = trt.OnnxParserRefitter(refitter, log)
-    if not (parser.refit_from_file(str(onnx)) and refitter.refit_cuda_engine()):
+    weights_parser = trt.OnnxParserRefitter(refitter, log)
+    if not (weights_parser.refit_from_file(str(onnx)) and refitter.refit_cuda_engine()):
         raise RecipeError(f"the weights of {onnx} do not fit the plan: {log.last_error()}")
 
 
