@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,29 @@ from trtbuild.errors import Key, RecipeError
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # counted with aliases expanded
 MAX_DEPTH = 32
+_INTEGER = re.compile(r"[-+]?\d+(_\d{3})*")
+_FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TYPESET = re.compile("[\u201c\u2018].*[\u201d\u2019]")
+_NO_SPACE = "put a space after each `:`, and indent the keys of one mapping alike"
+_YAML_FIXES = {
+    "'\\t'": "use spaces, not tabs",
+    "alias": "put a value that starts with `*` in quotes",
+    "escape": "put a Windows path in single quotes, or write it with `/`",
+    "':'": _NO_SPACE,
+    "mapping values": _NO_SPACE,
+}
 
 
 class Text(str):
     """A string that knows the folder of its file, which is what a relative path starts from."""
 
     folder: Path
+
+
+class Place(str):
+    """`file:line`, for a message, that knows its file's absolute path."""
+
+    file: Path
 
 
 @dataclass(frozen=True)
@@ -29,7 +47,9 @@ class Document:
 
     def overlaid(self, other: Document) -> Document:
         """Mappings merge; lists and scalars replace."""
-        return Document(_merge(self.values, other.values), self.places | other.places)
+        values = _merge(self.values, other.values)
+        kept = {key: place for key, place in self.places.items() if _holds(values, key)}
+        return Document(values, kept | other.places)
 
     def without(self, key: str) -> Document:
         return Document({k: v for k, v in self.values.items() if k != key}, self.places)
@@ -50,7 +70,7 @@ def read(path: Path) -> Document:
         raise RecipeError(f"cannot read the recipe {path}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
         raise RecipeError("this is no recipe: it is larger than 1 MiB", where=str(path))
-    parser = _Parser(str(path), path.absolute().parent, numbered=True)
+    parser = _Parser(str(path), path.absolute())
     values = parser.parse(content)
     if not isinstance(values, dict):
         raise RecipeError(
@@ -58,66 +78,72 @@ def read(path: Path) -> Document:
             where=str(path),
             fix="the shortest recipe is `model: {onnx: model.onnx}`",
         )
-    return Document(values, {(): str(path)} | parser.places)
+    return Document(values, {(): parser.place(None)} | parser.places)
 
 
 def parse_value(text: str, place: str) -> Any:
     """A value typed on the command line."""
-    return _Parser(place, Path.cwd(), numbered=False).parse(text)
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number, as YAML 1.2 does and people expect."""
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
+    return _Parser(place, None).parse(text)
 
 
 class _Parser:
-    def __init__(self, label: str, folder: Path, *, numbered: bool) -> None:
-        self.label, self.folder, self.numbered = label, folder, numbered
+    def __init__(self, label: str, file: Path | None) -> None:
+        self.label, self.file = label, file
+        self.folder = file.parent if file else Path.cwd()
         self.places: dict[Key, str] = {}
         self.count = 0
 
     def parse(self, content: bytes | str) -> Any:
         try:
-            self.loader = _Loader(content)
+            self.loader = yaml.SafeLoader(_as_typed(content))
             root = self.loader.get_single_node()
             return None if root is None else self._value(root, ())
         except yaml.MarkedYAMLError as error:
-            tab = "'\\t'" in (error.problem or "")
+            problem = " ".join(filter(None, [error.context, error.problem]))
+            # An unclosed quote or bracket, or a key with no colon, is noticed lines later.
+            began = re.search("simple key|quoted scalar|flow (seq|map)", error.context or "")
             raise RecipeError(
-                f"this is not valid YAML: {error.problem}",
-                where=self._place(error.problem_mark),
-                fix="use spaces, not tabs" if tab else None,
+                f"this is not valid YAML: {problem}",
+                where=self.place(error.context_mark if began else error.problem_mark),
+                fix=next((fix for sign, fix in _YAML_FIXES.items() if sign in problem), None),
             ) from error
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, UnicodeError) as error:
             raise RecipeError(
                 "this is not UTF-8 text", where=self.label, fix="save the recipe as UTF-8"
             ) from error
-        except (RecursionError, ValueError) as error:
+        except RecursionError:
+            raise _too_large(self.label) from None
+        except (LookupError, ValueError) as error:  # such as `!!bool maybe`, or endless digits
             raise RecipeError(f"this is not valid YAML: {error}", where=self.label) from error
 
     def _value(self, node: yaml.Node, key: Key) -> Any:
         self.count += 1
         if self.count > MAX_VALUES or len(key) > MAX_DEPTH:
-            raise RecipeError(
-                f"a recipe holds at most {MAX_VALUES} values, nested at most {MAX_DEPTH} deep",
-                where=self._place(node.start_mark),
-                fix="look for aliases that expand into one another",
-            )
+            raise _too_large(self.place(node.start_mark))
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key)
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
-                self.places[(*key, index)] = self._place(item.start_mark)
+                self.places[(*key, index)] = self.place(item.start_mark)
             return [self._value(item, (*key, index)) for index, item in enumerate(node.value)]
-        value = self.loader.construct_object(node)
-        if value is None or isinstance(value, bool | int | float):
-            return value
-        text = Text(node.value)
+        return self._scalar(node, is_name=key == ("name",))
+
+    def _scalar(self, node: Any, *, is_name: bool) -> Any:
+        """Numbers are decimal, as people expect: YAML 1.1 has `010` for 8, and `1e-3` for text."""
+        kind = node.tag.removeprefix("tag:yaml.org,2002:")
+        if kind == "null" or (kind == "bool" and not is_name):
+            return self.loader.construct_object(node)
+        if kind.startswith(("!", "python/")):
+            raise RecipeError(f"a recipe takes no tag `{kind}`", where=self.place(node.start_mark))
+        if node.style is None and not is_name:
+            if _INTEGER.fullmatch(node.value):
+                return int(node.value)
+            if _FLOAT.fullmatch(node.value):
+                return float(node.value)
+            if kind == "float" and ":" not in node.value:  # .inf
+                return self.loader.construct_object(node)
+        is_typeset = node.style is None and _TYPESET.fullmatch(node.value)
+        text = Text(node.value[1:-1] if is_typeset else node.value)
         text.folder = self.folder
         return text
 
@@ -125,10 +151,12 @@ class _Parser:
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
-            name, place = name_node.value, self._place(name_node.start_mark)
+            name, place = name_node.value, self.place(name_node.start_mark)
             if not isinstance(name, str):
                 raise RecipeError("a key must be a plain name", where=place)
-            if name == "<<":
+            if value_node.value == "" and re.fullmatch(r"\w+:(?!0$)\S+", name):
+                raise RecipeError(f"`{name}` reads as one word", where=place, fix=_NO_SPACE)
+            if name_node.tag.endswith(":merge"):
                 many = isinstance(value_node, yaml.SequenceNode)
                 for base in value_node.value if many else [value_node]:
                     if not isinstance(base, yaml.MappingNode):
@@ -145,8 +173,36 @@ class _Parser:
                 own[name] = self._value(value_node, (*key, name))
         return inherited | own
 
-    def _place(self, mark: Any) -> str:
-        return f"{self.label}:{mark.line + 1}" if self.numbered and mark else self.label
+    def place(self, mark: Any) -> str:
+        if self.file is None:
+            return self.label
+        place = Place(f"{self.label}:{mark.line + 1}" if mark else self.label)
+        place.file = self.file
+        return place
+
+
+def _as_typed(content: bytes | str) -> str:
+    """Without what a web page or an editor adds unseen, which YAML takes for text or refuses."""
+    if isinstance(content, bytes):
+        content = content.decode(json.detect_encoding(content))
+    return re.sub(r"(?<![ \t])[ \t]+(?=\r?\n|\Z)", "", content.replace("\xa0", " "))
+
+
+def _too_large(place: str) -> RecipeError:
+    return RecipeError(
+        f"a recipe holds at most {MAX_VALUES} values, nested at most {MAX_DEPTH} deep",
+        where=place,
+        fix="look for aliases that expand into one another",
+    )
+
+
+def _holds(values: Any, key: Key) -> bool:
+    try:
+        for part in key:
+            values = values[part]
+    except (LookupError, TypeError):
+        return False
+    return True
 
 
 def _merge(base: Any, change: Any) -> Any:

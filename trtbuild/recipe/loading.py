@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.errors import Key, RecipeError
-from trtbuild.recipe.document import Document, locate, read
+from trtbuild.recipe.document import MAX_DEPTH, MAX_VALUES, Document, locate, read
 from trtbuild.recipe.fields import absolute
 from trtbuild.recipe.schema import Recipe
 from trtbuild.recipe.validation import validate
 
 MAX_COMBINATIONS = 1024
+MAX_BASES = 32
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -39,10 +40,16 @@ def load_recipes(
 ) -> list[Recipe]:
     """One recipe for each combination in the file's matrix."""
     path = Path(path)
-    document = Document({"name": path.stem}, {}).overlaid(_read_with_bases(path, ()))
-    for key, value in (overrides or {}).items():
+    return recipes_of(_read_with_bases(path, ()), path.stem, overrides or {})
+
+
+def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> list[Recipe]:
+    """`name` serves unless the document has one."""
+    for key, value in overrides.items():
         document = _assigned(document, key, value, f"--set {key}")
-    axes = {k: v for k, v in _matrix(document).items() if k not in (overrides or {})}
+    if document.values.get("name") is None:
+        document = document.overlaid(Document({"name": name}, {}))
+    axes = {k: v for k, v in _matrix(document).items() if k not in overrides}
     recipes = [
         validate(_combination(document, dict(zip(axes, choice, strict=True))))
         for choice in itertools.product(*(enumerate(values) for values in axes.values()))
@@ -67,6 +74,8 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
     if base_path.resolve() in chain:
         circle = " -> ".join(each.name for each in (*chain, base_path))
         raise RecipeError(f"`extends` goes round in a circle: {circle}", where=where)
+    if len(chain) > MAX_BASES:
+        raise RecipeError(f"`extends` goes through more than {MAX_BASES} files", where=where)
     if not base_path.is_file():
         raise RecipeError(f"`extends` names {base_path}, which does not exist", where=where)
     # The name is not inherited: two recipes would overwrite each other's files.
@@ -80,12 +89,11 @@ def _matrix(document: Document) -> dict[str, list[Any]]:
         raise RecipeError(
             "`matrix` maps keys to lists of values",
             where=where,
-            fix="for example: matrix: {precision: [fp32, fp16]}",
+            fix="for example: matrix: {precision: [fp32, fp16], builder.tf32: [true, false]}",
         )
-    if (count := math.prod(map(len, matrix.values()))) > MAX_COMBINATIONS:
-        raise RecipeError(
-            f"the matrix makes {count} builds; the limit is {MAX_COMBINATIONS}", where=where
-        )
+    limit = min(MAX_COMBINATIONS, max(10 * MAX_VALUES // len(document.places), 1))
+    if (count := math.prod(map(len, matrix.values()))) > limit:
+        raise RecipeError(f"the matrix makes {count} builds; the limit is {limit}", where=where)
     return matrix
 
 
@@ -97,16 +105,18 @@ def _combination(document: Document, choice: dict[str, tuple[int, Any]]) -> Docu
         labels.append(re.sub(r"[^\w.+-]+", "_", label))
     if labels:
         name = "-".join([str(document.values["name"]), *labels])
-        document = document.overlaid(Document({"name": name}, {}))
+        document = Document(document.values | {"name": name}, document.places)
     return document.without("matrix")
 
 
 def _assigned(document: Document, dotted_key: str, value: Any, place: str) -> Document:
-    key: Key = tuple(
-        int(part) if part.isdecimal() else part for part in re.findall(r"[^.\[\]]+", dotted_key)
-    )
-    if not key:
-        raise RecipeError("a key is missing before `=`", where=place)
+    """A part of the key that has dots of its own goes in quotes: `inputs."input.1".range`."""
+    parts = re.findall(r"""(["'])(.*?)\1|([^.\[\]]+)""", dotted_key)
+    key: Key = tuple(int(bare) if bare.isdecimal() else bare or quoted for _, quoted, bare in parts)
+    if not 0 < len(key) <= MAX_DEPTH:
+        raise RecipeError(f"`{dotted_key}` is no key", where=place)
+    if key[0] == "extends":
+        raise RecipeError("`extends` can be written only in the file itself", where=place)
     kept = {k: where for k, where in document.places.items() if k[: len(key)] != key}
     return Document(_with_value(document.values, key, value, place), kept | {key: place})
 
@@ -115,6 +125,8 @@ def _with_value(holder: Any, key: Key, value: Any, place: str) -> Any:
     if not key:
         return value
     head, rest = key[0], key[1:]
+    if isinstance(holder, dict) and head == 0 and "0" not in holder:
+        holder = [holder]  # one profile, written without its list
     if isinstance(head, int) and not isinstance(holder, dict):
         items = holder if isinstance(holder, list) else []
         if head > len(items):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import textwrap
 import typing
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -39,21 +41,39 @@ def dotted(key: Key) -> str:
 
 def _explain(problem: Any, document: Document) -> RecipeError:
     key, kind, given = problem["loc"], problem["type"], problem["input"]
-    name, fix = dotted(key), None
+    name, fix, given = dotted(key), None, textwrap.shorten(str(given), 80, placeholder=" ...")
     if kind == "extra_forbidden":
-        what, fix = f"unknown key `{name}`", suggest(str(key[-1]), _keys_at(key[:-1]))
+        what, fix = f"unknown key `{name}`", _nearest_key(key)
     elif kind == "missing":
         what = f"`{name}` is missing"
     elif kind == "literal_error":
         what = f"`{name}` cannot be `{given}`"
-        fix = suggest(str(given), re.findall(r"'([^']*)'", problem["ctx"]["expected"]))
+        fix = suggest(given, re.findall(r"'([^']*)'", problem["ctx"]["expected"]))
     elif kind == "value_error":
         what = f"`{name}`: {problem['ctx']['error']}"
     elif kind in _EXPECTED:
         what = f"`{name}` should be {_EXPECTED[kind]}, not `{given}`"
+        fix = "YAML reads yes, no, on and off as true or false; put it in quotes"
+        fix = fix if kind == "string_type" and isinstance(problem["input"], bool) else None
     else:
         what = f"`{name}` {problem['msg'].removeprefix('Input ')}, and is `{given}`"
     return RecipeError(what, where=locate(document.places, key), fix=fix, key=key)
+
+
+def _nearest_key(key: Key) -> str:
+    """A key that is spelt right but sits in the wrong section is shown its own."""
+    word, siblings = str(key[-1]), _keys_at(key[:-1])
+    homes = [each for each in known_keys() if each.rpartition(".")[2] == word]
+    return f"did you mean `{homes[0]}`?" if len(homes) == 1 else suggest(word, siblings)
+
+
+def known_keys(section: type[BaseModel] = Recipe) -> Iterator[str]:
+    """Every dotted key that has no name of the user's in it."""
+    for name, field in section.model_fields.items():
+        yield (name := field.alias or name)
+        inner = _section_in(field.annotation)
+        if inner and typing.get_origin(field.annotation) not in (dict, tuple):
+            yield from (f"{name}.{each}" for each in known_keys(inner))
 
 
 def _keys_at(key: Key) -> list[str]:
