@@ -1,0 +1,78 @@
+"""What the first bytes of a plan say. This needs no TensorRT.
+
+Some tools, such as Ultralytics, put a header in front of the plan: a little-endian 32-bit
+length, then that many bytes of JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trtbuild.errors import RecipeError
+from trtbuild.target import Flavor
+
+MAGIC = re.compile(rb"[a-z]trt")  # ftrt, or vtrt in TensorRT-RTX's and version compatible plans
+_LONGEST_HEADER = 1 << 24
+# Magic, layout, size and release. `trtexec --getPlanVersionOnly` reads the same places.
+_HEAD = struct.Struct("<4sI8xQ4B")
+
+
+@dataclass(frozen=True)
+class PlanFile:
+    path: Path
+    start: int
+    """Where TensorRT's own bytes begin."""
+    header: dict[str, Any] | None
+    release: tuple[int, ...] | None
+    """Of the TensorRT that built it, where the layout is a known one."""
+
+    @property
+    def flavor(self) -> Flavor | None:
+        if self.release is None:
+            return None
+        return "rtx" if self.release[0] < 7 else "tensorrt"
+
+    def content(self) -> bytes:
+        """What TensorRT is to be given."""
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read()
+
+
+def open_plan(path: Path) -> PlanFile:
+    try:
+        with path.open("rb") as file:
+            header = _header(file)
+            start, head = file.tell(), file.read(_HEAD.size)
+            present = file.seek(0, os.SEEK_END) - start
+    except OSError as error:
+        raise RecipeError(f"cannot read the plan {path}: {error.strerror}") from error
+    if len(head) < _HEAD.size or not MAGIC.match(head):
+        is_pointer = head.startswith(b"version https://git-lfs")
+        fix = "it is a Git LFS pointer; run `git lfs pull`" if is_pointer else None
+        raise RecipeError(f"{path} is not a TensorRT plan", fix=fix or "run `trtbuild build` again")
+    _, layout, size, *release = _HEAD.unpack(head)
+    plan = PlanFile(path, start, header, tuple(release) if layout == 0 and release[0] else None)
+    if plan.flavor == "rtx" and present < size:
+        raise RecipeError(
+            f"{path} is cut short: it has {present} of its {size} bytes", fix="copy it again"
+        )
+    return plan
+
+
+def _header(file: BinaryIO) -> dict[str, Any] | None:
+    """Leaves the file at the start of the plan."""
+    length = int.from_bytes(file.read(4), "little")
+    if length <= _LONGEST_HEADER:  # a magic reads as far more
+        with suppress(ValueError, RecursionError):
+            if isinstance(header := json.loads(file.read(length)), dict):
+                return header
+    file.seek(0)
+    return None
