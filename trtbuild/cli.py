@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,33 @@ from typing import Any
 import click
 
 import trtbuild
-from trtbuild.commands.options import force_option, recipe_options, sizes
+from trtbuild.commands.options import (
+    FILE,
+    force_option,
+    json_option,
+    recipe_options,
+    sizes,
+    target_option,
+    verbose_option,
+)
+from trtbuild.errors import TrtbuildError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TrtbuildError as error:
+            from trtbuild.report import terminal
+
+            terminal.print_error(terminal.console(stderr=True), error)
+            sys.exit(error.exit_code)
+        except KeyboardInterrupt:  # click would exit with 1, which means a wrong result here
+            click.echo("interrupted", err=True)
+            sys.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(trtbuild.__version__)
 def main() -> None:
     """From a PyTorch or ONNX model to a fast, verified TensorRT plan.
@@ -34,21 +57,23 @@ def export(force: bool, **shared: Any) -> None:
     Example:
       trtbuild export model.yaml --set target=tensorrt-10.3
     """
-    _run(partial(trtbuild.export, force=force), shared, writes=True)
+    _run("export", shared, force=force)
 
 
 @main.command()
 @recipe_options
 @force_option
 @click.option("--tune", is_flag=True, help="Time variants on the GPU, and keep the fastest.")
-def build(force: bool, tune: bool, **shared: Any) -> None:
+@click.option("--check", is_flag=True, help="Validate the recipes, and build nothing.")
+def build(force: bool, tune: bool, check: bool, **shared: Any) -> None:
     """Export, write NAME.plan, and check the plan if there is a GPU.
 
     \b
     Example:
       trtbuild build model.yaml --set precision=fp16
+      trtbuild build recipes/*.yaml -j 4 --junit checks.xml --report report.html
     """
-    _run(partial(trtbuild.build, force=force, tune=tune), shared, writes=True)
+    _run("check" if check else "build", shared, force=force, tune=tune)
 
 
 @main.command()
@@ -57,11 +82,14 @@ def build(force: bool, tune: bool, **shared: Any) -> None:
 def verify(plan: Path | None, **shared: Any) -> None:
     """Run the plan on the GPU, and compare it with onnxruntime.
 
+    A manifest may stand for a recipe; then its output folder is all that is needed.
+
     \b
     Example:
+      trtbuild verify build/*.json
       trtbuild verify model.yaml --plan other.plan
     """
-    _run(partial(trtbuild.verify, plan=plan), shared, writes=False)
+    _run("verify", shared, plan=plan)
 
 
 @main.command()
@@ -82,15 +110,75 @@ def bench(shapes: tuple[dict[str, int], ...], layers: bool, **shared: Any) -> No
     Example:
       trtbuild bench model.yaml --shape batch=4,sequence=256 --layers
     """
-    _run(partial(trtbuild.bench, shapes=shapes, layers=layers), shared, writes=False)
+    _run("bench", shared, shapes=shapes, layers=layers)
 
 
-def _run(action: Callable[..., Any], shared: dict[str, Any], *, writes: bool) -> None:
+@main.command()
+@click.argument("model", required=False, type=FILE)
+@click.option(
+    "--trtexec", "line", metavar="LINE", help="A trtexec command, or - for standard input."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="The recipe to write, or - for standard output.  [default: NAME.yaml]",
+)
+@target_option
+@click.option("--force", is_flag=True, help="Overwrite the recipe if it exists.")
+def init(model: Path | None, line: str | None, **options: Any) -> None:
+    """Write a recipe for an ONNX file, or for a trtexec command.
+
+    With both, MODEL stands for the command's --onnx. Nothing in the command is run.
+
+    \b
+    Example:
+      trtbuild init model.onnx
+      trtbuild init --trtexec 'trtexec --onnx=model.onnx --fp16 --shapes=x:8x3x224x224'
+      trtbuild init --trtexec - < build.sh
+    """
+    if model is None and line is None:
+        raise click.UsageError("give an ONNX file, or --trtexec LINE")
+
+    from trtbuild.commands.init import write_recipe
+
+    write_recipe(model, line, **options)
+
+
+@main.command()
+@click.argument("file", required=False, type=FILE)
+@target_option
+@json_option
+@verbose_option
+def inspect(file: Path | None, **options: Any) -> None:
+    """Describe an ONNX file, a plan or, with no file, this machine.
+
+    \b
+    Example:
+      trtbuild inspect model.onnx --target tensorrt-10.3
+      trtbuild inspect build/model.plan
+    """
+    from trtbuild.commands.inspect import describe
+
+    describe(file, **options)
+
+
+@main.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for an editor's completion.
+
+    \b
+    Example:
+      trtbuild schema > recipe.schema.json
+    """
+    from trtbuild.recipe.json_schema import schema_text
+
+    click.echo(schema_text(), nl=False)
+
+
+def _run(command: str, shared: dict[str, Any], **options: Any) -> None:
+    from trtbuild.commands.actions import perform
     from trtbuild.commands.batch import Batch
-    from trtbuild.report.terminal import print_summary
 
-    batch = Batch(**shared)
-    batch.run(
-        partial(action, out=batch.out, cache_dir=batch.cache_dir),
-        partial(print_summary, out=batch.out if writes else None, verbose=batch.verbose),
-    )
+    action = partial(perform, command, cache_dir=shared.pop("cache_dir"), **options)
+    sys.exit(Batch(**shared).run(action, writes=command in ("export", "build")))

@@ -3,121 +3,127 @@
 from __future__ import annotations
 
 import json
-import logging
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
 
 from rich.console import Console
 
-from trtbuild.errors import ModelError, RecipeError, TrtbuildError, first_line
-from trtbuild.recipe import Recipe, load_recipes
-from trtbuild.recipe.document import parse_value
-from trtbuild.records import Record
+from trtbuild import progress
+from trtbuild.commands.tasks import Action, Task, gather
+from trtbuild.errors import RecipeError
 from trtbuild.report import terminal
-
-R = TypeVar("R", bound=Record)
-
-
-@dataclass
-class Outcome(Generic[R]):
-    recipe: Path
-    name: str
-    result: R | None = None
-    error: TrtbuildError | None = None
-
-    @property
-    def exit_code(self) -> int:
-        return self.error.exit_code if self.error else 0
-
-    def as_json(self) -> dict[str, Any]:
-        error = self.error
-        return {
-            "recipe": str(self.recipe),
-            "name": self.name,
-            "exit_code": self.exit_code,
-            "error": error and {"what": error.what, "where": error.where, "fix": error.fix},
-            "result": self.result and self.result.model_dump(mode="json"),
-        }
+from trtbuild.report.outcome import Outcome
 
 
 @dataclass
 class Batch:
+    """Its fields are the options that the commands on recipes share."""
+
     paths: Sequence[Path]
     out: Path
     settings: Sequence[str]
-    cache_dir: Path | None
+    only: Sequence[str]
+    jobs: int
+    list_only: bool
+    junit: Path | None
+    markdown: Path | None
+    html: Path | None
     as_json: bool
     verbose: bool
     quiet: bool
     stdout: Console = field(default_factory=terminal.console)
     stderr: Console = field(default_factory=lambda: terminal.console(stderr=True))
 
-    def run(self, work: Callable[[Recipe], R], show: Callable[[Console, R], None]) -> NoReturn:
+    def run(self, action: Action, *, writes: bool) -> int:
+        """Gives the exit code."""
+        found = gather(self.paths, self.out, self.settings, self.only)
+        outcomes = {i: each for i, each in enumerate(found) if isinstance(each, Outcome)}
+        tasks = {i: each for i, each in enumerate(found) if isinstance(each, Task)}
+        for outcome in outcomes.values():
+            terminal.print_error(self.stderr, outcome.error)
+        if self.list_only:
+            self._list(list(tasks.values()))
+            return max((outcome.exit_code for outcome in outcomes.values()), default=0)
+        for path in self._reports().values():  # fail now, rather than after an hour's building
+            self._prepare(path)
+        places = list(tasks)
+        with closing(self._perform(list(tasks.values()), action)) as finishing:
+            for index, outcome in finishing:
+                outcomes[places[index]] = outcome
+                self._show(outcome, tasks[places[index]].out if writes else None)
+        self._conclude([outcomes[index] for index in sorted(outcomes)])
+        return max(outcome.exit_code for outcome in outcomes.values())
+
+    def _list(self, tasks: Sequence[Task]) -> None:
+        if not self.as_json:
+            sys.stdout.writelines(f"{task.recipe.name}\n" for task in tasks)
+            return
+        keys = ("name", "target", "precision")
+        rows = [{"recipe": str(t.path)} | {k: getattr(t.recipe, k) for k in keys} for t in tasks]
+        print(json.dumps(rows))  # on one line, as a CI system's variable must be
+
+    def _perform(self, tasks: list[Task], action: Action) -> Generator[tuple[int, Outcome]]:
+        bars = terminal.Bars(self.stderr, hidden=self.quiet)
         if self.verbose:
-            logging.getLogger("trtbuild").addHandler(logging.StreamHandler())
-            logging.getLogger("trtbuild").setLevel(logging.INFO)
-        outcomes: list[Outcome[R]] = []
-        for outcome in self._outcomes(work):
-            outcomes.append(outcome)
-            if outcome.error:
-                terminal.print_error(self.stderr, outcome.error)
-            elif outcome.result and not (self.quiet or self.as_json):
-                show(self.stdout, outcome.result)
+            terminal.show_logs()
+        if min(self.jobs, len(tasks)) <= 1:
+            for index, task in enumerate(tasks):
+                with bars, progress.listening(partial(bars.show, task.recipe.name)):
+                    outcome = task.perform(action, verbose=self.verbose)
+                    bars.remove(outcome.name)
+                yield index, outcome
+            return
+
+        from trtbuild.commands.workers import in_parallel
+
+        finishing = in_parallel(tasks, action, self.jobs, bars.show, verbose=self.verbose)
+        with bars, closing(finishing):
+            for index, outcome in finishing:
+                bars.remove(outcome.name)
+                with bars.paused():
+                    yield index, outcome
+
+    def _show(self, outcome: Outcome, out: Path | None) -> None:
+        if outcome.error:
+            is_plain = Path(outcome.recipe).stem == outcome.name
+            terminal.print_error(self.stderr, outcome.error, None if is_plain else outcome.name)
+        elif not (self.quiet or self.as_json):
+            terminal.print_outcome(self.stdout, outcome, out, verbose=self.verbose)
+
+    def _conclude(self, outcomes: Sequence[Outcome]) -> None:
         if self.as_json:
-            print(json.dumps([outcome.as_json() for outcome in outcomes], indent=2))
-        sys.exit(max(outcome.exit_code for outcome in outcomes))
+            print(json.dumps([outcome.model_dump(mode="json") for outcome in outcomes], indent=2))
+        elif len(outcomes) > 1 and not self.quiet:
+            counts = Counter(outcome.verdict for outcome in outcomes)
+            tally = "; ".join(f"{count} {verdict}" for verdict, count in counts.items())
+            self.stdout.print(f"{len(outcomes)} recipes: {tally}")
+        for kind, path in self._reports().items():
+            text = import_module(f"trtbuild.report.{kind}").render(outcomes)
+            with _writing(path):
+                path.write_text(text, encoding="utf-8", errors="replace")
 
-    def _outcomes(self, work: Callable[[Recipe], R]) -> Iterator[Outcome[R]]:
-        owners: dict[str, Path] = {}
-        for path in self.paths:
-            recipes: list[Recipe] = []
-            unread: Outcome[R] = Outcome(path, path.stem)
-            with self._catching(unread):
-                recipes = load_recipes(path, self._overrides())
-            if unread.error:
-                yield unread
-            for recipe in recipes:
-                outcome: Outcome[R] = Outcome(path, recipe.name)
-                shown = (
-                    nullcontext()
-                    if self.quiet
-                    else terminal.showing_progress(self.stderr, recipe.name)
-                )
-                with self._catching(outcome), redirect_stdout(sys.stderr), shown:
-                    if owners.setdefault(recipe.name, path) != path:
-                        raise RecipeError(
-                            f"{owners[recipe.name]} is also named `{recipe.name}`",
-                            where=str(path),
-                            fix="give each its own `name`, so that their files stay apart",
-                        )
-                    outcome.result = work(recipe)
-                yield outcome
+    def _reports(self) -> dict[str, Path]:
+        """By the module of `trtbuild.report` that renders each."""
+        asked = {"junit": self.junit, "markdown": self.markdown, "html": self.html}
+        return {kind: path for kind, path in asked.items() if path}
 
-    def _overrides(self) -> dict[str, Any]:
-        overrides = {}
-        for setting in self.settings:
-            key, equals, value = setting.partition("=")
-            if not equals:
-                raise RecipeError(f"`--set {setting}` has no value", fix="write --set KEY=VALUE")
-            overrides[key.strip()] = parse_value(value, f"--set {key}")
-        return overrides
+    def _prepare(self, report: Path) -> None:
+        # `--junit *.yaml`, with its own value forgotten, would take the first recipe.
+        if report.suffix.lower() in (".yaml", ".yml", ".onnx", ".json", ".plan"):
+            raise RecipeError(f"{report} is no name for a report", fix="name its file first")
+        with _writing(report):
+            report.parent.mkdir(parents=True, exist_ok=True)
 
-    @contextmanager
-    def _catching(self, outcome: Outcome[R]) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.verbose:
-                traceback.print_exc()
-            if not isinstance(error, TrtbuildError):
-                error = ModelError(
-                    f"trtbuild failed unexpectedly: {type(error).__name__}: {first_line(error)}",
-                    fix="this is a bug; run again with -v, and report the traceback",
-                )
-            error.where = error.where or str(outcome.recipe)
-            outcome.error = error
+
+@contextmanager
+def _writing(report: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RecipeError(f"cannot write the report {report}: {error.strerror}") from error

@@ -10,6 +10,8 @@ from typing import Any
 import click
 
 Decorator = Callable[[Any], Any]
+FILE = click.Path(dir_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def sizes(text: str) -> dict[str, int]:
@@ -28,32 +30,64 @@ def _together(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def _complete_key(_context: Any, _option: Any, typed: str) -> list[str]:
+    from trtbuild.recipe.validation import known_keys
+
+    return [f"{key}=" for key in known_keys() if key.startswith(typed)]
+
+
+def _report(flag: str, name: str, what: str) -> Decorator:
+    return click.option(flag, name, type=FILE, help=f"Write {what}.")
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, help="Show the libraries' logs and tracebacks."
+)
+force_option = click.option("--force", is_flag=True, help="Redo every stage, cached or not.")
+target_option = click.option(
+    "--target",
+    metavar="NAME",
+    default="auto",
+    help="rtx, tensorrt, or a release such as tensorrt-10.3.  [default: what is installed]",
+)
+
 recipe_options = _together(
     click.argument(
         "paths", metavar="RECIPE...", nargs=-1, required=True, type=click.Path(path_type=Path)
     ),
     click.option(
-        "--out",
-        type=click.Path(file_okay=False, path_type=Path),
-        default="build",
-        show_default=True,
-        help="The output folder.",
+        "--out", type=_FOLDER, default="build", show_default=True, help="The output folder."
     ),
     click.option(
         "--set",
         "settings",
         metavar="KEY=VALUE",
         multiple=True,
+        shell_complete=_complete_key,
         help="Override a recipe key, such as builder.workspace=2GiB.",
     ),
     click.option(
+        "--only", metavar="NAME", multiple=True, help="Take the recipes of this name or pattern."
+    ),
+    click.option("--list", "list_only", is_flag=True, help="Print the recipes' names, and stop."),
+    click.option(
+        "-j",
+        "--jobs",
+        metavar="N",
+        type=click.IntRange(1),
+        default=1,
+        help="Work on N recipes at once.",
+    ),
+    click.option(
         "--cache-dir",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=_FOLDER,
         help="Where finished stages are kept.  [default: the user's cache folder]",
     ),
-    click.option("--json", "as_json", is_flag=True, help="Print the results as JSON."),
-    click.option("-v", "--verbose", is_flag=True, help="Show the libraries' logs and tracebacks."),
+    _report("--junit", "junit", "the checks as JUnit XML"),
+    _report("--markdown", "markdown", "a summary in Markdown"),
+    _report("--report", "html", "a self-contained HTML page"),
+    json_option,
+    verbose_option,
     click.option("-q", "--quiet", is_flag=True, help="Print errors only."),
 )
-
-force_option = click.option("--force", is_flag=True, help="Redo every stage, cached or not.")

@@ -1,0 +1,92 @@
+# Builds each recipe on a runner with no GPU, then verifies its plan on a GPU, with no torch.
+# Copy this to .github/workflows/, keep your recipes in recipes/, and set the repository variable
+# TRTBUILD_SOURCE to where pip finds trtbuild: git+https://HOST/trtbuild@COMMIT, or a wheel's URL.
+name: plans
+
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+env:
+  TRTBUILD_SOURCE: ${{ vars.TRTBUILD_SOURCE }}
+  TRTBUILD_CACHE_DIR: .trtbuild-cache
+  TRTBUILD_CACHE_SIZE: 2GiB
+
+jobs:
+  list:
+    runs-on: ubuntu-latest
+    outputs:
+      recipes: ${{ steps.list.outputs.recipes }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.12"}
+      - run: pip install "trtbuild @ $TRTBUILD_SOURCE"
+      - run: trtbuild build recipes/*.yaml --check
+      - id: list
+        run: |
+          recipes=$(trtbuild build recipes/*.yaml --list --json)
+          echo "recipes=$recipes" >> "$GITHUB_OUTPUT"
+
+  build:
+    needs: list
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.list.outputs.recipes) }}
+    env:
+      RECIPE: ${{ matrix.recipe }}
+      NAME: ${{ matrix.name }}
+    steps:
+      - uses: actions/checkout@v5
+        with: {lfs: true}
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.12"}
+      - run: pip install "trtbuild[rtx,torch] @ $TRTBUILD_SOURCE"
+      - uses: actions/cache@v4
+        with:
+          path: .trtbuild-cache
+          key: trtbuild/${{ matrix.name }}/${{ github.sha }}
+          restore-keys: trtbuild/${{ matrix.name }}/
+      - run: >-
+          trtbuild build "$RECIPE" --only "$NAME"
+          --markdown "$GITHUB_STEP_SUMMARY" --report build/report.html
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: build-${{ matrix.name }}
+          path: build/
+
+  verify:
+    needs: [list, build]
+    # One build that failed does not keep the others from being verified.
+    if: ${{ !cancelled() && needs.list.result == 'success' }}
+    runs-on: [self-hosted, linux]  # add your GPU runners' label
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.list.outputs.recipes) }}
+    env:
+      NAME: ${{ matrix.name }}
+    steps:
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.12"}
+      - run: pip install "trtbuild[rtx] @ $TRTBUILD_SOURCE"
+      - run: rm -rf build checks  # a self-hosted runner keeps its folder
+      - uses: actions/download-artifact@v5
+        with:
+          name: build-${{ matrix.name }}
+          path: build/
+      - run: >-
+          trtbuild verify "build/$NAME.json"
+          --markdown "$GITHUB_STEP_SUMMARY" --junit checks/junit.xml --report checks/report.html
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: checks-${{ matrix.name }}
+          path: checks/

@@ -1,0 +1,27 @@
+"""What each command does with one recipe."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import trtbuild
+from trtbuild.recipe import Recipe
+from trtbuild.trtexec.writer import Inexpressible, command_line
+
+
+def perform(command: str, recipe: Recipe, out: Path, **options: Any) -> dict[str, Any]:
+    """Gives fields of the recipe's Outcome."""
+    if command == "check":
+        from trtbuild.commands.check import check_recipe
+
+        with recipe.locating_errors():
+            check_recipe(recipe)
+        return {}
+    manifest = getattr(trtbuild, command)(recipe, out, **options)
+    if command != "export":
+        return {"result": manifest}
+    try:
+        return {"result": manifest, "trtexec": command_line(recipe, manifest, out)}
+    except Inexpressible as reason:
+        return {"result": manifest.with_warning(f"no trtexec line builds this: {reason}")}

@@ -1,0 +1,90 @@
+"""`trtbuild init`."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from trtbuild.errors import RecipeError
+from trtbuild.inspection.guesses import guess_profile
+from trtbuild.inspection.outline import read_outline
+from trtbuild.recipe.document import Document
+from trtbuild.recipe.draft import Draft
+from trtbuild.recipe.json_schema import SCHEMA_FILE, schema_text
+from trtbuild.recipe.validation import validate
+from trtbuild.report import terminal
+from trtbuild.trtexec.arguments import written
+from trtbuild.trtexec.reader import read_command
+
+MAX_INPUT_BYTES = 1 << 26  # a verbose log is long, and has its command on the first line
+
+
+def write_recipe(
+    model: Path | None, line: str | None, *, output: Path | None, target: str, force: bool
+) -> None:
+    folder = output.parent if output else Path()
+    if output and output.suffix.lower() == ".onnx":
+        raise RecipeError(f"{output} is a name for the model itself", fix="end it in .yaml")
+    if line is not None:
+        draft = read_command(_standard_input() if line == "-" else line, folder, model, target)
+    else:
+        assert model
+        draft = starter(model, folder, target)
+    name = draft.values["name"] = re.sub(r"[^\w.+-]+", "_", draft.values["name"]).strip("._")[:100]
+    name = draft.values["name"] = name or "model"
+    validate(Document(draft.values, {(): "the recipe for this"}))
+    output = output or Path(f"{name}.yaml")
+    if output.stem == name:
+        del draft.values["name"]
+    if str(output) == "-":
+        click.echo(draft.text(), nl=False)
+    else:
+        _save(output, f"# yaml-language-server: $schema={SCHEMA_FILE}\n{draft.text()}", force=force)
+        click.echo(f"wrote {output}; next: trtbuild build {shlex.quote(str(output))}")
+    for warning in draft.warnings:
+        terminal.print_warning(terminal.console(stderr=True), warning)
+
+
+def starter(model: Path, folder: Path, target: str) -> Draft:
+    outline = read_outline(model)
+    inputs, profile = guess_profile(outline)
+    values = {
+        "name": model.stem,
+        "model": {"onnx": written(model, folder)},
+        "inputs": inputs,
+        "profiles": [profile] if profile else [],
+        "precision": "fp32",
+        "target": None if target == "auto" else target,
+    }
+    comments = {
+        "model": f"It takes {', '.join(map(str, outline.declared())) or 'no inputs'}.",
+        "inputs": "Names for the axes that the file leaves unnamed. One name means one size.",
+        "profiles": "[min, opt, max]. These are guesses: put in the sizes that you will run.",
+        "precision": "fp16 is usually much faster. Check it on real samples: `data: FILE.npz`.",
+    }
+    return Draft(values, comments)
+
+
+def _standard_input() -> str:
+    content = sys.stdin.buffer.read(MAX_INPUT_BYTES)
+    is_utf16 = content.startswith(codecs.BOM_UTF16_LE)  # as PowerShell's `>` writes a log
+    return content.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
+
+
+def _save(path: Path, text: str, *, force: bool) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+        schema = path.with_name(SCHEMA_FILE)
+        with suppress(FileExistsError), schema.open("x", encoding="utf-8") as file:
+            file.write(schema_text())
+    except OSError as error:
+        fix = "choose another with -o, or pass --force" if path.exists() and not force else None
+        raise RecipeError(f"cannot write {path}: {error.strerror}", fix=fix) from error

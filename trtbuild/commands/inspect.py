@@ -1,0 +1,43 @@
+"""`trtbuild inspect`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from trtbuild.commands.tasks import explaining
+from trtbuild.report import terminal
+
+if TYPE_CHECKING:
+    from trtbuild.inspection.machine import MachineFacts
+    from trtbuild.inspection.model import ModelFacts
+    from trtbuild.inspection.plan import PlanFacts
+
+
+def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) -> None:
+    if verbose:
+        terminal.show_logs()
+    with explaining(verbose=verbose):
+        facts = _facts(file, target)
+    if as_json:
+        click.echo(json.dumps(facts.model_dump(mode="json"), indent=2))
+    else:
+        terminal.print_rows(terminal.console(), str(file or "this machine"), list(facts.rows()))
+
+
+def _facts(file: Path | None, target: str) -> MachineFacts | ModelFacts | PlanFacts:
+    if file is None:
+        from trtbuild.inspection.machine import inspect_machine
+
+        return inspect_machine()
+    if file.suffix.lower() == ".onnx":
+        from trtbuild.inspection.model import inspect_model
+
+        return inspect_model(file, target)
+
+    from trtbuild.inspection.plan import inspect_plan
+
+    return inspect_plan(file.with_suffix(".plan") if file.suffix == ".json" else file)

@@ -1,0 +1,125 @@
+"""From the command line's paths to one task for each recipe, and what becomes of a task."""
+
+from __future__ import annotations
+
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import ModelError, RecipeError, TrtbuildError, first_line, suggest
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.document import Document, parse_value
+from trtbuild.recipe.loading import load_recipes, recipes_of
+from trtbuild.records.manifest import Manifest
+from trtbuild.report.outcome import Outcome
+
+Action = Callable[[Recipe, Path], dict[str, Any]]
+"""Takes a recipe and its output folder, and gives fields of its Outcome. It must pickle."""
+
+
+@dataclass(frozen=True)
+class Task:
+    path: Path
+    recipe: Recipe
+    out: Path
+
+    @property
+    def pending(self) -> Outcome:
+        return Outcome(recipe=str(self.path), name=self.recipe.name)
+
+    def perform(self, action: Action, *, verbose: bool) -> Outcome:
+        outcome, started = self.pending, time.perf_counter()
+        try:
+            with explaining(verbose=verbose), redirect_stdout(sys.stderr):
+                outcome = outcome.model_copy(update=action(self.recipe, self.out))
+        except TrtbuildError as error:
+            outcome = outcome.failed_by(error)
+        return outcome.model_copy(update={"seconds": round(time.perf_counter() - started, 3)})
+
+
+@contextmanager
+def explaining(*, verbose: bool) -> Iterator[None]:
+    """Lets nothing but a TrtbuildError out."""
+    try:
+        yield
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        if isinstance(error, TrtbuildError):
+            raise
+        raise ModelError(
+            f"trtbuild failed unexpectedly: {type(error).__name__}: {first_line(error)}",
+            fix="this is a bug; run again with -v, and report the traceback",
+        ) from error
+
+
+def gather(
+    paths: Sequence[Path], out: Path, settings: Sequence[str], only: Sequence[str]
+) -> list[Task | Outcome]:
+    """In the order given. A file that cannot be read is an outcome already."""
+    overrides = dict(map(_override, settings))
+    found: list[Task | Outcome] = []
+    for path in {path.resolve(): path for path in paths}.values():
+        try:
+            with explaining(verbose=False):
+                found += _tasks_in(path, out, overrides)
+        except TrtbuildError as error:
+            found.append(Outcome(recipe=str(path), name=path.stem).failed_by(error))
+    return list(_kept_apart(_chosen(found, only)))
+
+
+def _override(setting: str) -> tuple[str, Any]:
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise RecipeError(f"`--set {setting}` has no value", fix="write --set KEY=VALUE")
+    key = key.strip()
+    return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
+
+
+def _tasks_in(path: Path, out: Path, overrides: dict[str, Any]) -> list[Task]:
+    if not _is_manifest(path):
+        return [Task(path, recipe, out) for recipe in load_recipes(path, overrides)]
+    document = Document(Manifest.read(path).recipe, {(): str(path)})
+    return [Task(path, each, path.parent) for each in recipes_of(document, path.stem, overrides)]
+
+
+def _is_manifest(path: Path) -> bool:
+    """JSON is YAML too, so a .json file may also be a recipe."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"format"' in file.read(4096)
+
+
+def _chosen(found: list[Task | Outcome], only: Sequence[str]) -> list[Task | Outcome]:
+    """A file that cannot be read stays, since it may hold the recipe that was asked for."""
+    names = [each.recipe.name for each in found if isinstance(each, Task)]
+    wanted = set() if only else set(names)
+    for pattern in only:
+        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not matches and len(names) == len(found):
+            raise RecipeError(f"`--only {pattern}` matches no recipe", fix=suggest(pattern, names))
+        wanted.update(matches)
+    return [each for each in found if isinstance(each, Outcome) or each.recipe.name in wanted]
+
+
+def _kept_apart(found: list[Task | Outcome]) -> Iterator[Task | Outcome]:
+    owners: dict[tuple[Path, str], Task] = {}
+    for each in found:
+        if isinstance(each, Task):
+            # Case is folded, as the file systems of Windows and macOS fold it.
+            owner = owners.setdefault((each.out, each.recipe.name.casefold()), each)
+            if owner is not each:
+                each = each.pending.failed_by(
+                    RecipeError(
+                        f"{owner.path} is also named `{owner.recipe.name}`",
+                        fix="give each its own `name`, so that their files stay apart",
+                    )
+                )
+        yield each

@@ -1,0 +1,68 @@
+"""`--report`: one page that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from rich import filesize
+
+from trtbuild.profiles.optimization import describe
+from trtbuild.records.accuracy import OutputCheck
+from trtbuild.records.manifest import Manifest
+from trtbuild.report import wording
+from trtbuild.report.latency import tuning_rows
+from trtbuild.report.outcome import Outcome
+from trtbuild.report.precision import precision_rows
+
+_DECADES = 8  # an error bar runs from 1e-8 to 1
+
+
+@dataclass(frozen=True)
+class ErrorGrid:
+    stages: list[str]
+    rows: dict[tuple[str, str], dict[str, OutputCheck | None]]
+    """By a shape's label and sizes, then by stage. None where no values were compared."""
+
+
+def render(outcomes: Sequence[Outcome]) -> str:
+    templates = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"size": filesize.decimal, "sizes": describe, "on_log_scale": on_log_scale}
+    page = templates.get_template("page.html").render(
+        outcomes=outcomes,
+        wording=wording,
+        error_grid=error_grid,
+        precision_rows=precision_rows,
+        tuning_rows=tuning_rows,
+    )
+    return wording.printable(page)
+
+
+def error_grid(manifest: Manifest) -> ErrorGrid:
+    """Each cell is the output, of all the runs at that shape, that came nearest to its limit."""
+    stages = [check for check in manifest.accuracy if check.worst_error is not None]
+    grid = ErrorGrid([check.stage for check in stages], {})
+    for check in stages:
+        for case in check.cases:
+            row = grid.rows.setdefault((f"{case.kind} of {case.profile}", describe(case.sizes)), {})
+            outputs = filter(None, [row.get(check.stage), *case.outputs])
+            measured = [output for output in outputs if output.error is not None]
+            row[check.stage] = max(measured, key=_nearness, default=None)
+    return grid
+
+
+def on_log_scale(error: float) -> float:
+    """From 0 to 1."""
+    return min(max(1 + math.log10(error) / _DECADES, 0), 1) if error > 0 else 0
+
+
+def _nearness(output: OutputCheck) -> float:
+    return (output.error or 0) / (output.tolerance or 1)

@@ -1,0 +1,47 @@
+"""`--junit`: a test suite for each recipe, and a test case for each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from trtbuild.errors import AccuracyError
+from trtbuild.report.outcome import Outcome
+from trtbuild.report.wording import check_details, printable
+
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render(outcomes: Sequence[Outcome]) -> str:
+    root = Element("testsuites", name="trtbuild")
+    root.extend([_suite(outcome) for outcome in outcomes])
+    for element in (root, *root):
+        for attribute, tag in _COUNTED.items():
+            element.set(attribute, str(len(list(element.iter(tag)))))
+    indent(root)
+    return printable(f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n')
+
+
+def _suite(outcome: Outcome) -> Element:
+    suite = Element("testsuite", name=outcome.name, time=str(outcome.seconds))
+
+    def case(name: str) -> Element:
+        return SubElement(suite, "testcase", name=name, classname=outcome.name, file=outcome.recipe)
+
+    # This case is in every run, so that a CI system can follow a recipe from failing to passing.
+    whole = case("recipe")
+    whole.set("time", str(outcome.seconds))
+    if error := outcome.error:
+        tag = "failure" if outcome.exit_code == AccuracyError.exit_code else "error"
+        message, kind = error.what.partition("\n")[0], f"exit {outcome.exit_code}"
+        SubElement(whole, tag, message=message, type=kind).text = str(error)
+    if manifest := outcome.result:
+        if manifest.warnings:
+            SubElement(whole, "system-err").text = "\n".join(manifest.warnings)
+        for check in manifest.accuracy:
+            if check.status == "passed":
+                SubElement(case(check.stage), "system-out").text = check_details(check)
+            else:
+                tag = "skipped" if check.status == "not run" else "failure"
+                SubElement(case(check.stage), tag, message=check_details(check))
+    return suite

@@ -1,0 +1,55 @@
+"""`--markdown`: one table, then the errors and warnings, for a job summary or a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rich import filesize
+
+from trtbuild.report.outcome import Outcome
+from trtbuild.report.wording import headline, printable
+
+_COLUMNS = ("Recipe", "Result", "Build", "Worst error", "Plan", "Latency", "Time")
+
+
+def render(outcomes: Sequence[Outcome]) -> str:
+    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(_row, outcomes)]
+    lines = ["## trtbuild", "", *(f"| {' | '.join(row)} |" for row in rows)]
+    for outcome in outcomes:
+        if notes := list(_notes(outcome)):
+            lines += ["", f"### {_code(outcome.name)}", *notes]
+    return printable("\n".join(lines)) + "\n"
+
+
+def _row(outcome: Outcome) -> list[str]:
+    verdict = f"**failed** (exit {outcome.exit_code})" if outcome.error else outcome.verdict
+    build = error = size = latency = ""
+    if manifest := outcome.result:
+        build = _code(headline(manifest))
+        measured = [
+            (c.worst_error, c.stage) for c in manifest.accuracy if c.worst_error is not None
+        ]
+        error = "{:.2g} ({})".format(*max(measured)) if measured else ""
+        size = filesize.decimal(manifest.files["plan"].bytes) if "plan" in manifest.files else ""
+        latency = ", ".join(f"{timing.median_ms:.3f} ms" for timing in manifest.latency)
+    cells = [_code(outcome.name), verdict, build, error, size, latency, f"{outcome.seconds:.1f} s"]
+    return [cell.replace("|", "\\|") for cell in cells]
+
+
+def _notes(outcome: Outcome) -> Iterator[str]:
+    warnings = [f"warning: {each}" for each in outcome.result.warnings] if outcome.result else []
+    if text := str(outcome.error) if outcome.error else "\n".join(warnings):
+        fence = _fence(text, 3)
+        yield from ("", f"{fence}text", text, fence)
+
+
+def _code(text: str) -> str:
+    """Inside a code span nothing is markup, a link or a mention."""
+    fence = _fence(text, 1)
+    padding = " " * (len(fence) > 1)
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

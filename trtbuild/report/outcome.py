@@ -1,0 +1,42 @@
+"""How one command went for one recipe: an item of `--json`, and what every report is made of."""
+
+from __future__ import annotations
+
+from trtbuild.errors import TrtbuildError
+from trtbuild.records import Record
+from trtbuild.records.manifest import Manifest
+
+
+class Failure(Record):
+    what: str
+    where: str | None = None
+    fix: str | None = None
+
+    def __str__(self) -> str:
+        return str(TrtbuildError(self.what, where=self.where, fix=self.fix))
+
+
+class Outcome(Record):
+    recipe: str
+    name: str
+    exit_code: int = 0
+    seconds: float = 0
+    error: Failure | None = None
+    result: Manifest | None = None
+    trtexec: str | None = None
+    """From `export`: the command that builds its ONNX file."""
+
+    @property
+    def verdict(self) -> str:
+        """Never "passed" unless the plan itself was run."""
+        if self.error:
+            return "failed"
+        if self.result is None:
+            return "valid"
+        if any(c.stage == "engine" and c.status == "passed" for c in self.result.accuracy):
+            return "passed"
+        return "built, not run" if "plan" in self.result.files else "exported"
+
+    def failed_by(self, error: TrtbuildError) -> Outcome:
+        failure = Failure(what=error.what, where=error.where or self.recipe, fix=error.fix)
+        return self.model_copy(update={"error": failure, "exit_code": error.exit_code})

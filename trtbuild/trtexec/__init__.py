@@ -1,0 +1,1 @@
+"""From a trtexec command to a recipe, and from a recipe to a trtexec command."""

@@ -1,0 +1,60 @@
+"""A trtexec command to a draft recipe. Each flag is translated, left out or refused."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path, PureWindowsPath
+
+from trtbuild.inspection.outline import read_outline
+from trtbuild.recipe.draft import Draft
+from trtbuild.target import installed_release, resolve
+from trtbuild.trtexec.arguments import Arguments
+from trtbuild.trtexec.options import translate_options
+from trtbuild.trtexec.precision import translate_precision
+from trtbuild.trtexec.shapes import translate_shapes
+from trtbuild.trtexec.shell import find_command
+
+
+def read_command(
+    text: str, folder: Path = Path(), model: Path | None = None, target: str = "auto"
+) -> Draft:
+    """`folder` is where the recipe will be, and `model` stands for the command's own."""
+    arguments = Arguments(find_command(text), folder)
+    values, draft = arguments.values, arguments.draft
+    if model is None and "onnx" not in arguments:
+        arguments.refuse("onnx", "it is missing; or name the model's file after `init`")
+        arguments.raise_refusals()
+    path = model or arguments.find(values["onnx"])
+    outline = read_outline(path) if model or os.path.isfile(path) else None  # noqa: PTH113
+    if outline is None:
+        draft.warnings.append(
+            f"there is no {path} here, so the shapes are unchecked; mend `model.onnx`, or name the "
+            "file after `init`"
+        )
+    plan = PureWindowsPath(values.get("saveEngine", "")).stem
+    draft.values["name"] = plan if plan and not {"$", "%"} & set(plan) else path.stem
+    draft.values["model"] = {"onnx": arguments.written(path)}
+    translate_shapes(arguments, outline)
+    translate_precision(arguments, outline)
+    translate_options(arguments, for_rtx=_choose_target(arguments, target))
+    arguments.raise_refusals()
+    return draft
+
+
+def _choose_target(arguments: Arguments, target: str) -> bool:
+    """Gives whether the recipe will build for TensorRT-RTX."""
+    draft = arguments.draft
+    if target == "auto":
+        if arguments.command.is_rtx or arguments.given("computeCapabilities", "useGpu"):
+            target = "rtx"
+        elif arguments.values.get("useDLACore", "-1") != "-1":
+            target = "tensorrt"
+    is_rtx = resolve(target).flavor == "rtx"
+    if target != "auto":
+        draft.values["target"] = target
+    elif is_rtx := is_rtx and installed_release("rtx") is not None:
+        draft.warnings.append(
+            "this machine builds with TensorRT-RTX, whose plans trtexec's TensorRT does not load; "
+            "for that, give `init` --target tensorrt"
+        )
+    return is_rtx

@@ -1,0 +1,110 @@
+"""The trtexec command that builds an exported graph, for machines where trtbuild cannot run."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtbuild.profiles.optimization import corner, plan_profiles, with_constants_fixed
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.builder import Builder
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Manifest
+from trtbuild.target import Target, resolve
+from trtbuild.trtexec import flags
+
+_FORMATS = {"float32": "fp32", "float16": "fp16", "int32": "int32"}
+
+
+class Inexpressible(Exception):
+    """trtexec has no way to say it."""
+
+
+def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
+    """Quoted for a POSIX shell."""
+    target = resolve(manifest.target)
+    words = [
+        "tensorrt_rtx" if target.flavor == "rtx" else "trtexec",
+        f"--onnx={(out / manifest.files['onnx'].name).as_posix()}",
+        f"--saveEngine={(out / f'{manifest.name}.plan').as_posix()}",
+        *_types(manifest, target),
+        *_profiles(recipe, manifest, target),
+        *_options(recipe.builder),
+        "--skipInference",
+    ]
+    return shlex.join(words)
+
+
+def _types(manifest: Manifest, target: Target) -> Iterator[str]:
+    if target.since(10):
+        yield from ["--stronglyTyped"] * (not target.since(11))
+        return
+    # 8.6 has no strong typing: it must be allowed the graph's types, and told what stays in fp32.
+    yield from {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}.get(manifest.arithmetic, [])
+    kept = manifest.precision.kept if manifest.precision else ()
+    if layers := [f"{_name(each.node)}:fp32" for each in kept if each.precision == "fp32"]:
+        yield from ("--precisionConstraints=obey", f"--layerPrecisions={','.join(layers)}")
+    for side, specs in (("input", manifest.bindings.inputs), ("output", manifest.bindings.outputs)):
+        dtypes = [spec.dtype for spec in specs]
+        if "float16" in dtypes and set(dtypes) <= _FORMATS.keys():
+            yield f"--{side}IOFormats={','.join(f'{_FORMATS[each]}:chw' for each in dtypes)}"
+
+
+def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[str]:
+    inputs = with_constants_fixed(manifest.bindings.inputs, recipe.profiles)
+    bounded = [spec for spec in inputs if spec.dimensions or spec.values]
+    planned = plan_profiles(recipe.profiles, specialize=bool(recipe.builder.specialize))
+    profiles = [each.dimensions for each in planned] or [{}]
+    if bounded and len(profiles) > 1 and not target.since(10):
+        raise Inexpressible("trtexec 8.6 takes one profile")
+    for index, profile in enumerate(profiles if bounded else ()):
+        if len(profiles) > 1:
+            yield f"--profile={index}"
+        for flag in flags.BOUNDS:
+            sizes = corner(profile, flag[:3])
+            yield f"--{flag}={','.join(_shape(spec, sizes) for spec in bounded)}"
+
+
+def _shape(spec: TensorSpec, sizes: dict[str, int]) -> str:
+    numbers = spec.values_at(sizes) if spec.values else spec.shape_at(sizes)
+    return f"{_name(spec.name)}:{'x'.join(map(str, numbers))}"
+
+
+def _name(name: str) -> str:
+    if "," in name or not name.isprintable():
+        raise Inexpressible(f"trtexec cannot read the name {name!r}")
+    return f"'{name}'" if ":" in name or "'" in name else name
+
+
+def _options(options: Builder) -> Iterator[str]:
+    given = options.model_dump(exclude_defaults=True)
+    if options.workspace:  # MiB with no unit is the only form that every release reads alike
+        yield f"--memPoolSize=workspace:{options.workspace / (1 << 20):.7f}".rstrip("0").rstrip(".")
+    yield from (f"--{flag}" for flag, key in flags.BUILDER_SWITCHES.items() if key in given)
+    yield from (f"--{f}={given[key]}" for f, key in flags.BUILDER_NUMBERS.items() if key in given)
+    yield from ["--noTF32"] * (not options.tf32)
+    yield from ["--sparsity=enable"] * options.sparsity
+    yield from ["--profilingVerbosity=detailed"] * options.layer_details
+    for level, name in flags.HARDWARE_LEVELS.items():
+        if given.get("hardware_compatibility") == name:
+            yield f"--hardwareCompatibilityLevel={level}"
+    if "current" in options.compute_capabilities:
+        yield "--useGpu"
+    elif options.compute_capabilities:
+        yield f"--computeCapabilities={','.join(options.compute_capabilities).replace('.', '')}"
+    if options.timing_cache:
+        yield f"--timingCacheFile={_portable(options.timing_cache)}"
+    yield from (f"--staticPlugins={_portable(library)}" for library in options.plugins)
+    if options.dla:
+        yield f"--useDLACore={options.dla.core}"
+        yield from ["--allowGPUFallback"] * options.dla.gpu_fallback
+
+
+def _portable(path: Path) -> str:
+    """Relative where it can be, and never a bare name, which dlopen would search for."""
+    here = Path.cwd()
+    return (
+        f"./{path.relative_to(here).as_posix()}" if path.is_relative_to(here) else os.fspath(path)
+    )
