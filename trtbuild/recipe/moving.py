@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -25,6 +26,16 @@ class Move:
 
     old: str
     new: Path
+
+    @classmethod
+    def between(cls, old_files: Iterable[str], recipe: Recipe) -> Move:
+        """No move at all unless both came from files."""
+        pairs = zip(old_files, files_of(recipe), strict=False)
+        return cls(*next(pairs, ("/", Path("/"))))
+
+    def find(self, old: str) -> Path:
+        moved = Path(self.path(old))
+        return moved if moved.exists() else Path(old)
 
     def path(self, old: str) -> str:
         """Where a path is now, if it moved along with the recipe."""
