@@ -8,10 +8,11 @@ A stage's code is imported only when it must run, so an unchanged build loads no
 from __future__ import annotations
 
 import platform
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trtbuild
 from trtbuild.cache.store import Cache, Entry
@@ -20,12 +21,17 @@ from trtbuild.profiles.optimization import plan_profiles
 from trtbuild.recipe import Recipe
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Gpu, Manifest
-from trtbuild.records.stages import CASES, PLAN, Exported, Lowered, Planned
+from trtbuild.records.precision import Calibrated
+from trtbuild.records.stages import CASES, PLAN, SOURCE_GRAPH, Exported, Lowered, Planned
 from trtbuild.target import Target, resolve
+
+if TYPE_CHECKING:
+    from trtbuild.stages.lower import Patched
 
 # A key lists what a stage ignores, so that a new recipe key is a dependency until proven none.
 _AFTER_EXPORT = "name precision keep calibration bindings target passes builder verify".split()
-_ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples"}
+_AFTER_RANGES = "name keep builder verify".split()
+_ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples", ".ranges": "ranges"}
 
 
 @dataclass
@@ -49,20 +55,39 @@ class Job:
             return export_model(self.recipe, folder)
 
         recipe = self.recipe
-        key = recipe.as_json(without=_AFTER_EXPORT), recipe.verify_before_lowering
-        return self.cache.stage("export", [key, list(recipe.verify.outputs)], Exported, make)
+        checks = (
+            recipe.verify_before_lowering,
+            [*recipe.verify.outputs],
+            recipe.verify.samples_checked,
+        )
+        return self.cache.stage(
+            "export", [recipe.as_json(without=_AFTER_EXPORT), checks], Exported, make
+        )
 
     @cached_property
     def lowered(self) -> Entry[Lowered]:
-        exported = self.exported
+        recipe, exported = self.recipe, self.exported
 
-        def make(folder: Path) -> Lowered:
-            from trtbuild.stages.lower import lower_graph
+        @cache
+        def patched() -> Patched:
+            from trtbuild.stages.lower import Patched
 
-            return lower_graph(self.recipe, self.target, exported.record, exported.folder, folder)
+            return Patched(recipe, self.target, exported.record, exported.folder)
 
-        key = exported.digest, self.recipe.as_json(without=["builder"]), self.target
-        return self.cache.stage("graph", key, Lowered, make)
+        key: list[object] = [exported.digest, self.target]
+        measured = None
+        if recipe.precision != "fp32":
+            own = recipe.as_json(without=_AFTER_RANGES)
+            ranges = self.cache.stage(
+                "ranges", [*key, own], Calibrated, lambda folder: patched().calibrate(folder)
+            )
+            measured = ranges.record, ranges.folder
+            key += [ranges.digest, ranges.sources]  # the passes' files were read for the ranges
+        key.append(recipe.as_json(without=["builder"]))
+        lowered = self.cache.stage(
+            "graph", key, Lowered, lambda folder: patched().lower(measured, folder)
+        )
+        return replace(lowered, sources=ranges.sources | lowered.sources) if measured else lowered
 
     @cached_property
     def planned(self) -> Entry[Planned]:
@@ -85,9 +110,13 @@ class Job:
 
         def make(_: Path) -> StageCheck:
             from trtbuild.accuracy.cases import load_cases
+            from trtbuild.accuracy.ties import with_rankings
+            from trtbuild.graph import files
             from trtbuild.stages.engine_check import check_engine
 
             cases, scratch = load_cases(source / CASES), self.cache.scratch()
+            if any("int" in spec.dtype for spec in manifest.bindings.outputs):
+                cases = with_rankings(files.load(source / SOURCE_GRAPH), cases)
             return check_engine(self.recipe, manifest, self.plan, self.onnx, cases, scratch)
 
         key = self.exported.digest, self.planned.digest, self.recipe.as_json(), self.gpu

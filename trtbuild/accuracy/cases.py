@@ -6,8 +6,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from trtbuild.data import Arrays, archive
+from trtbuild.data import Array, Arrays, archive
 from trtbuild.profiles.points import Point
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The scores that an output of indices was picked from."""
+
+    scores: Array
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,8 @@ class Case:
     inputs: Arrays = field(default_factory=dict)
     expected: Arrays = field(default_factory=dict)
     """Empty where the shape is too costly for a CPU, or the source cannot run on one."""
+    rankings: dict[str, Ranking] = field(default_factory=dict)
+    """By output. They are not saved: `ties.with_rankings` finds them."""
 
 
 def save_cases(path: Path, cases: Sequence[Case]) -> None:
@@ -25,4 +35,4 @@ def save_cases(path: Path, cases: Sequence[Case]) -> None:
 
 def load_cases(path: Path) -> list[Case]:
     groups, points = archive.load(path)
-    return [Case(Point(**point), *groups[2 * i : 2 * i + 2]) for i, point in enumerate(points)]
+    return [Case(Point(**p), groups[2 * i], groups[2 * i + 1]) for i, p in enumerate(points)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -9,10 +10,13 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
+from trtbuild.accuracy import ties
+from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.departure import first_departure
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import Limits, judge
+from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge, used_share
 from trtbuild.data import Arrays
 from trtbuild.errors import AccuracyError, RecipeError
 from trtbuild.graph import walk
@@ -32,9 +36,12 @@ _COARSE_FIRST = {
 class Departure(AccuracyError):
     """A stage does not compute what the source model does."""
 
-    def __init__(self, stage: Stage, case: Case, problem: str) -> None:
-        super().__init__(f"the {stage} stage is wrong at {case.point}: {problem}")
-        self.stage, self.case = stage, case
+    def __init__(
+        self, stage: Stage, case: Case, problem: str, *, is_of_one_case: bool = True
+    ) -> None:
+        where = f"at {case.point}" if is_of_one_case else "over all samples"
+        super().__init__(f"the {stage} stage is wrong {where}: {problem}")
+        self.stage, self.case, self.is_of_one_case = stage, case, is_of_one_case
 
 
 @dataclass(frozen=True)
@@ -52,18 +59,39 @@ class Checker:
                 raise Departure(stage, self.cases[0], f"its graph is invalid: {error}") from error
             return StageCheck(stage=stage, status="not run", note=f"no CPU runs it: {error}")
         checks = []
-        for case in progress.track(f"checking the {stage} stage", self.cases):
-            if not case.expected:
-                checks.append(self.check_shapes(graph, case.point))
-                continue
-            try:
-                checks.append(compare(stage, case, session(case.inputs), limits))
-            except RunFailed as error:
-                raise Departure(stage, case, f"it fails to run: {error}") from error
+        try:
+            cases = self.cases
+            if not any(case.rankings for case in cases):
+                cases = ties.with_rankings(graph, cases)
+            for case in progress.track(f"checking the {stage} stage", cases):
+                if case.expected:
+                    checks.append(compare(stage, case, session(case.inputs), limits))
+                else:
+                    checks.append(self.check_shapes(graph, case.point))
+        except RunFailed as error:
+            raise Departure(stage, cases[len(checks)], f"it fails to run: {error}") from error
         if not any(check.method == "values" for check in checks):
             return StageCheck(stage=stage, status="not run", note="the source gave no reference")
+        compare_together(stage, cases, checks, limits)
         note = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
         return StageCheck(stage=stage, status="passed", note=note, cases=tuple(checks))
+
+    def used_share(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
+        """How much of its tightest limit a graph uses on one case."""
+        try:
+            check = compare("precision", case, Session(emulated(graph))(case.inputs), limits)
+        except (CannotLoad, RunFailed, Departure):
+            return math.inf
+        return max((used_share(output, limits) for output in check.outputs), default=0)
+
+    def locate(self, error: Departure, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
+        """Add to an error the first tensor of `after` that differs from its like in `before`."""
+        tolerance = min(limits.tolerance(tensor.name) for tensor in after.outputs)
+        trace = Trace.of(before, self.inputs, error.case.point.sizes)
+        if found := first_departure(
+            before, after, error.case.inputs, trace, tolerance, self.origins
+        ):
+            error.what += f"\n  {found}"
 
     def check_shapes(self, graph: gs.Graph, point: Point) -> CaseCheck:
         try:
@@ -81,18 +109,28 @@ def compare(stage: Stage, case: Case, actual: Arrays, limits: Limits) -> CaseChe
     for name, expected in case.expected.items():
         if name not in actual:
             raise Departure(stage, case, f"it has no output `{name}`")
-        checks.append(check := judge(name, actual[name], expected, limits))
+        checks.append(check := judge(name, actual[name], expected, limits, case.rankings.get(name)))
         if check.problem:
             raise Departure(stage, case, f"output `{name}` {check.problem}")
     return CaseCheck(**asdict(case.point), outputs=tuple(checks))
 
 
-def coarsest_precision(graph: gs.Graph) -> str:
-    """The precision whose default tolerance applies to a graph."""
+def compare_together(
+    stage: Stage, cases: Sequence[Case], checks: Sequence[CaseCheck], limits: Limits
+) -> None:
+    """The limits that hold for all cases as one. `checks` has one entry for each case."""
+    for found in agreements(cases, [check.outputs for check in checks], limits):
+        if found.used_share > 1 + 1e-9:
+            raise Departure(stage, cases[0], str(found), is_of_one_case=False)
+
+
+def coarsest_precision(graph: gs.Graph, requested: str = "fp32") -> str:
+    """The precision whose default tolerance applies to a graph. Raising layers tightens none."""
     dtypes = {str(walk.dtype_of(tensor)) for tensor in walk.tensors(graph)}
     if "float8_e4m3fn" not in dtypes and any("QuantizeLinear" in n.op for n in walk.nodes(graph)):
         return "int8"
-    return next((name for dtype, name in _COARSE_FIRST.items() if dtype in dtypes), "fp32")
+    own = next((name for dtype, name in _COARSE_FIRST.items() if dtype in dtypes), "fp32")
+    return max(own, requested, key=DEFAULT_TOLERANCE.__getitem__)
 
 
 def _is_standard(graph: gs.Graph) -> bool:

@@ -1,21 +1,25 @@
 """Low precision as a GPU computes it, on a CPU.
 
 onnxruntime runs fp16 ops in fp32 and keeps the wide results, which hides overflow. Here every op
-runs in fp32 and each result is rounded to the dtype that the graph declares for it.
+runs in fp32 and each result is rounded to the dtype that the graph declares for it. Q/DQ pairs
+round and saturate as written, and the products between them are summed in fp32.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy.session import Session
 from trtbuild.graph import shapes, skeleton, walk
 from trtbuild.graph.ops import Ops
 
 _NARROW = ("float16", "bfloat16")
 _EXACT_OPS = frozenset(
-    """Abs Concat Expand Flatten Gather GatherElements GatherND Identity Max MaxPool Min Neg Pad
-    Relu Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()
+    """Abs Concat DequantizeLinear Expand Flatten Gather GatherElements GatherND Identity Max
+    MaxPool Min Neg Pad Relu Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()
 )
 
 
@@ -32,6 +36,8 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     for scope in list(walk.graphs(graph)):
         for node in list(scope.nodes):
             _widen_attributes(node)
+            if node.op == "DequantizeLinear":
+                _fold_weight(node)
             for index, result in enumerate(node.outputs):
                 if result.name in narrow and node.op not in _EXACT_OPS:
                     op = Ops(scope, f"{result.name}/round")
@@ -41,6 +47,30 @@ def emulated(graph: gs.Graph) -> gs.Graph:
         _round_input(graph, tensor, narrow[tensor.name])
     walk.tidy(graph)
     return graph
+
+
+def exposing(graph: gs.Graph, names: Iterable[str]) -> Session:
+    """A session of the emulated graph that returns these tensors, and computes no more."""
+    graph = skeleton.copy(graph)
+    tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
+    graph.outputs = [tensors[name] for name in dict.fromkeys(names)]
+    walk.tidy(graph)
+    return Session(emulated(graph))
+
+
+def _fold_weight(node: gs.Node) -> None:
+    """onnxruntime would dequantize it again at every run."""
+    values, scale = map(walk.constant, node.inputs[:2])
+    zero = walk.optional(node, 2)
+    is_symmetric = zero is None or (isinstance(zero, gs.Constant) and not zero.values.any())
+    if values is None or scale is None or node.attrs.get("block_size") or not is_symmetric:
+        return
+    shape = [1] * values.ndim
+    if scale.size > 1:
+        shape[node.attrs.get("axis", 1)] = -1
+    weight = values.astype(np.float32)
+    weight *= scale.reshape(shape)
+    node.outputs[0].to_constant(weight)
 
 
 def _round_input(graph: gs.Graph, tensor: gs.Variable, dtype: object) -> None:

@@ -16,7 +16,36 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def mismatch_share(actual: Array, expected: Array) -> float:
-    return np.count_nonzero(actual != expected) / max(expected.size, 1)
+    return int(np.count_nonzero(actual != expected)) / max(expected.size, 1)
+
+
+def cosine(actual: Array, expected: Array, axis: int) -> float:
+    """The mean over the vectors along an axis. Two vectors of zeros agree."""
+    one, other = (np.linalg.norm(array, axis=axis) for array in (actual, expected))
+    both_zero = np.array((one == 0) & (other == 0), float)
+    product = (actual * expected).sum(axis)
+    return float(np.divide(product, one * other, out=both_zero, where=one * other > 0).mean())
+
+
+def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
+    """The relative error of each slice along an axis.
+
+    One that is faint, or so short that it may be near zero by chance, is not held to its own scale.
+    """
+    others = tuple(np.delete(np.arange(expected.ndim), axis))
+    energy, error = np.square(expected).mean(others), np.square(actual - expected).mean(others)
+    floor = _NEGLIGIBLE**2 if expected.size >= _CHANNEL_SAMPLE * energy.size else 1
+    return np.sqrt(error / np.maximum(energy, floor * energy.mean() or 1.0))
+
+
+def top_k_agreement(actual: Array, expected: Array, k: int, axis: int) -> float:
+    """The share of rows in which the reference's best class is among the k best.
+
+    A class that only draws level counts as ahead, unless it does so in the reference too.
+    """
+    is_best = expected == expected.max(axis, keepdims=True)
+    best = np.where(is_best, actual, -np.inf).max(axis, keepdims=True)
+    return float((((actual >= best) & ~is_best).sum(axis) < k).mean())
 
 
 def lost_channel(actual: Array, expected: Array) -> tuple[int, int] | None:

@@ -2,68 +2,115 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trtbuild import usercode
-from trtbuild.data import Arrays
-from trtbuild.errors import RecipeError, first_line
+from trtbuild.data import Arrays, stored
+from trtbuild.errors import Key, RecipeError, first_line
+from trtbuild.recipe.accuracy import Images
 from trtbuild.recipe.fields import is_reference
+from trtbuild.recipe.model import Profile
+from trtbuild.records.graph import TensorSpec
 
-_KEY = ("data",)
-
-
-def read(source: str, names: Sequence[str]) -> Iterator[tuple[str, Arrays]]:
-    """Each sample of a recipe's `data`, with a label that says where it is from."""
-    if is_reference(source):
-        yield from _from_generator(source, names)
-        return
-    for file in _files(Path(source)):
-        yield str(file), _named(_load(file), names, str(file))
+Labelled = Iterator[tuple[str, Arrays]]
 
 
-def _files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise RecipeError(f"there is no file or folder {path}", key=_KEY)
-    visible = (file for file in path.iterdir() if not file.name.startswith("."))
-    return sorted(file for file in visible if file.suffix.lower() in (".npy", ".npz"))
+@dataclass(frozen=True)
+class Reader:
+    inputs: Sequence[TensorSpec]
+    profiles: Sequence[Profile]
+    key: Key
 
+    def read(self, source: str | Images) -> Labelled:
+        """Each sample, with a label that says where it is from."""
+        if isinstance(source, Images):
+            from trtbuild.data import images
 
-def _load(file: Path) -> Any:
-    try:
-        with file.open("rb") as stream:
-            loaded = np.load(stream, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise RecipeError(
-            f"{file} is not a .npy or .npz file of plain arrays: {first_line(error)}", key=_KEY
-        ) from error
+            yield from images.read(source, self.inputs, self.key)
+        elif is_reference(source):
+            yield from self._from_generator(source)
+        else:
+            files = self._files(Path(source))
+            for file in files:
+                yield from self._from_file(file, is_alone=len(files) == 1)
 
+    def _files(self, path: Path) -> list[Path]:
+        if path.is_file():
+            return [path]
+        if not path.is_dir():
+            raise RecipeError(f"there is no file or folder {path}", key=self.key)
+        visible = (file for file in path.iterdir() if not file.name.startswith("."))
+        return sorted(file for file in visible if file.suffix.lower() in (".npy", ".npz"))
 
-def _from_generator(reference: str, names: Sequence[str]) -> Iterator[tuple[str, Arrays]]:
-    with (
-        usercode.imported(reference, _KEY) as generator,
-        usercode.blaming_user(f"reading samples from {reference}", _KEY),
-    ):
-        for index, item in enumerate(generator() if callable(generator) else generator):
-            label = f"sample {index} of {reference}"
-            yield label, _named(item, names, label)
+    def _from_file(self, file: Path, *, is_alone: bool) -> Labelled:
+        try:
+            with stored.opened(file) as found:
+                arrays = self._named(found, str(file))
+                rows = self._rows_per_sample({n: a.shape for n, a in arrays.items()}, is_alone)
+                if rows is None:
+                    yield str(file), {name: array.whole() for name, array in arrays.items()}
+                    return
+                pieces = zip(*(array.pieces(rows) for array in arrays.values()), strict=True)
+                for index, piece in enumerate(pieces):
+                    named = dict(zip(arrays, piece, strict=True))
+                    for spec in self.inputs:
+                        if named[spec.name].ndim > len(spec.shape):
+                            named[spec.name] = named[spec.name][0, ...]
+                    yield f"row {index * rows} of {file}", named
+        except stored.UNREADABLE as error:
+            raise RecipeError(
+                f"{file} is not a .npy or .npz file of plain arrays: {first_line(error)}",
+                key=self.key,
+            ) from error
 
+    def _rows_per_sample(self, shapes: Mapping[str, tuple[int, ...]], is_alone: bool) -> int | None:
+        """For a file that stacks many samples along its first axis; None if it holds just one."""
+        pairs = [(shapes.get(spec.name, ()), spec.shape) for spec in self.inputs]
+        if len(counts := {found[:1] for found, _ in pairs}) > 1 or counts <= {(), (0,)}:
+            return None
+        count, extra = pairs[0][0][0], {len(found) - len(wanted) for found, wanted in pairs}
+        if extra == {1} and is_alone and count > 1:
+            return 1
+        if extra != {0} or len(leading := {wanted[0] for _, wanted in pairs}) > 1:
+            return None
+        if isinstance(size := leading.pop(), int):
+            return size if 0 < size < count and count % size == 0 else None
+        spans = [profile[size] for profile in self.profiles if size and size in profile]
+        fewest = max(1, min((span.min for span in spans), default=1))
+        most = max((span.max for span in spans), default=count)
+        is_batch = "batch" in str(size).lower() or size in ("N", "n", "B", "b")
+        if is_batch and count > fewest and (is_alone or count > most):
+            return fewest
+        return most if count > most else None
 
-def _named(item: Any, names: Sequence[str], label: str) -> Arrays:
-    if not isinstance(item, Mapping):
+    def _from_generator(self, reference: str) -> Labelled:
+        with (
+            usercode.imported(reference, self.key) as generator,
+            usercode.blaming_user(f"reading samples from {reference}", self.key),
+        ):
+            for index, item in enumerate(generator() if callable(generator) else generator):
+                label = f"sample {index} of {reference}"
+                yield label, {name: _copied(v) for name, v in self._named(item, label).items()}
+
+    def _named(self, item: Any, label: str) -> Mapping[str, Any]:
+        if isinstance(item, Mapping):
+            return item
         arrays = item if isinstance(item, tuple | list) else [item]
+        names = [spec.name for spec in self.inputs]
         if len(arrays) != len(names):
             raise RecipeError(
                 f"{label} holds {len(arrays)} unnamed array(s) for {len(names)} inputs",
                 fix=f"give each array its input's name: {', '.join(names)}",
-                key=_KEY,
+                key=self.key,
             )
-        item = dict(zip(names, arrays, strict=True))
-    return {name: np.asarray(value) for name, value in item.items()}
+        return dict(zip(names, arrays, strict=True))
+
+
+def _copied(value: Any) -> Any:
+    """A generator may fill one buffer again and again, and may yield torch's tensors."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).copy()

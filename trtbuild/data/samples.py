@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays, readers
+from trtbuild.data import Array, Arrays
 from trtbuild.data.generated import generate, shape_tensor
-from trtbuild.errors import RecipeError, suggest
+from trtbuild.data.readers import Reader
+from trtbuild.errors import Key, RecipeError, suggest
 from trtbuild.profiles.optimization import Sizes
-from trtbuild.recipe.accuracy import RANDOM
+from trtbuild.recipe.accuracy import RANDOM, Images
+from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 HELD_OUT_EVERY = 4
 MOST_HELD_OUT = 64
+MOST_BYTES_HELD = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -27,52 +30,76 @@ class Sample:
 
 
 class Samples:
-    """Every fourth sample judges the result and is kept from calibration, given four or more."""
+    """Every fourth sample, up to 64 of them, judges the result and is kept from calibration."""
 
-    def __init__(self, source: str | None, inputs: Sequence[TensorSpec]) -> None:
-        self.source = source or RANDOM
-        self.inputs = inputs
+    def __init__(
+        self,
+        source: str | Images | None,
+        inputs: Sequence[TensorSpec],
+        profiles: Sequence[Profile] = (),
+        key: Key = ("data",),
+    ) -> None:
+        self.source, self.inputs, self.key = source or RANDOM, inputs, key
+        self._reader = Reader(inputs, profiles, key)
         self._held_out: list[Sample] = []
 
     @property
     def is_random(self) -> bool:
         return self.source == RANDOM
 
+    def __iter__(self) -> Iterator[Sample]:
+        label = None
+        for label, arrays in self._reader.read(self.source):
+            yield _checked(label, arrays, self.inputs, self.key)
+        if label is None:
+            raise RecipeError(f"{self.source} holds no samples", key=self.key)
+
     def calibrating(self) -> Iterator[Sample]:
-        return (sample for index, sample in enumerate(self._all(), 1) if index % HELD_OUT_EVERY)
+        last = HELD_OUT_EVERY * MOST_HELD_OUT
+        return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > last)
 
     def held_out(self) -> list[Sample]:
+        """With fewer than four samples, these are the ones that calibrate."""
         if not self._held_out and not self.is_random:
-            last = MOST_HELD_OUT * HELD_OUT_EVERY
-            chosen = itertools.islice(self._all(), HELD_OUT_EVERY - 1, last, HELD_OUT_EVERY)
-            self._held_out = list(chosen) or list(self._all())
+            last = HELD_OUT_EVERY * MOST_HELD_OUT
+            chosen = itertools.islice(self, HELD_OUT_EVERY - 1, last, HELD_OUT_EVERY)
+            self._held_out = in_memory(chosen) or list(self)
         return self._held_out
 
     def judging_at(self, sizes: Sizes, seed: int) -> Arrays:
         """Inputs of exactly these sizes, made of samples that nothing else has seen."""
         if self.is_random:
             return generate(self.inputs, sizes, seed)
-        pool = self.held_out()
-        start = seed % len(pool)
-        return fit(pool[start:] + pool[:start], self.inputs, sizes)
+        return fit(self.held_out(), self.inputs, sizes, start=seed)
 
     def example_at(self, sizes: Sizes) -> Arrays:
         """Inputs to trace the model with."""
         if self.is_random:
             return generate(self.inputs, sizes, seed=0)
-        return fit([next(self.calibrating())], self.inputs, sizes)
-
-    def _all(self) -> Iterator[Sample]:
-        label = None
-        for label, arrays in readers.read(self.source, [spec.name for spec in self.inputs]):
-            yield _checked(label, arrays, self.inputs)
-        if label is None:
-            raise RecipeError(f"{self.source} holds no samples", key=("data",))
+        return fit([next(iter(self))], self.inputs, sizes)
 
 
-def fit(samples: Sequence[Sample], inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
+def in_memory(samples: Iterable[Sample]) -> list[Sample]:
+    """As many as may be held at once."""
+    held, size = [], 0
+    for sample in samples:
+        held.append(sample)
+        if (size := size + sum(a.nbytes for a in sample.arrays.values())) > MOST_BYTES_HELD:
+            break
+    return held
+
+
+def batch_dimension(inputs: Sequence[TensorSpec]) -> int | str | None:
+    """What samples are stacked along: the leading dimension of the first input."""
+    return next((spec.shape[0] for spec in inputs if spec.shape), None)
+
+
+def fit(
+    samples: Sequence[Sample], inputs: Sequence[TensorSpec], sizes: Sizes, start: int = 0
+) -> Arrays:
     """Stack samples along the leading dimension, and crop or repeat them along the others."""
-    leading = next((spec.shape[0] for spec in inputs if spec.shape), None)
+    leading, start = batch_dimension(inputs), start % len(samples)
+    samples = [*samples[start:], *samples[:start]]
 
     def fitted(spec: TensorSpec) -> Array:
         shape = spec.shape_at(sizes)
@@ -96,9 +123,9 @@ def _wrapped(array: Array, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def _checked(label: str, arrays: Arrays, inputs: Sequence[TensorSpec]) -> Sample:
+def _checked(label: str, arrays: Arrays, inputs: Sequence[TensorSpec], key: Key) -> Sample:
     def refuse(problem: str, fix: str | None = None) -> RecipeError:
-        return RecipeError(f"{label}: {problem}", fix=fix, key=("data",))
+        return RecipeError(f"{label}: {problem}", fix=fix, key=key)
 
     names = [spec.name for spec in inputs]
     for name in arrays.keys() - names:
@@ -110,7 +137,12 @@ def _checked(label: str, arrays: Arrays, inputs: Sequence[TensorSpec]) -> Sample
         array = arrays[spec.name]
         found = f"{array.dtype}{list(array.shape)}"
         if array.ndim == len(spec.shape) - 1:  # one item, saved without its batch axis
-            array = arrays[spec.name] = array[np.newaxis]
+            array = array[np.newaxis]
+            if isinstance(spec.shape[0], int):
+                array = array.repeat(spec.shape[0], axis=0)
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        arrays[spec.name] = array
         if array.dtype != spec.dtype:
             raise refuse(f"it holds {found} for {spec}", f"save it with .astype('{spec.dtype}')")
         if array.ndim != len(spec.shape):
@@ -123,4 +155,6 @@ def _checked(label: str, arrays: Arrays, inputs: Sequence[TensorSpec]) -> Sample
                 raise refuse(f"it holds {found} for {spec}{where}")
         if "float" in spec.dtype and np.isnan(array).any():
             raise refuse(f"`{spec.name}` holds NaN")
+        if "float" in spec.dtype and np.isposinf(array).any():  # a mask may hold minus infinity
+            raise refuse(f"`{spec.name}` holds infinity")
     return Sample(label, arrays, sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from trtbuild.graph.ops import Ops
 
 # Their dtype is set by an attribute or by a body, or they have nothing to gain.
 _NEVER = frozenset(
-    """Bernoulli CastLike DequantizeLinear EyeLike If Loop OneHot QuantizeLinear RandomNormal
-    RandomNormalLike RandomUniform RandomUniformLike Range Scan""".split()
+    """Bernoulli CastLike EyeLike If Loop OneHot RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike Range Scan""".split()
 )
 
 
@@ -24,32 +24,35 @@ def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tens
     return [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
 
 
-def lower(graph: gs.Graph, held: Collection[str], dtype: str = "float16") -> None:
-    """Lower every node but those held. The graph's inputs and outputs keep their dtypes.
+def lower(graph: gs.Graph, dtypes: Mapping[str, str]) -> None:
+    """Give each node the dtype listed under its name. The graph's inputs and outputs keep theirs.
 
     Each fp32 tensor stays in place, made by a cast from its narrow twin, for whatever still
-    reads it; the casts that nothing reads are dropped at the end.
+    reads it; the casts that nothing reads are dropped at the end. The twin takes over its name.
     """
-    twins: dict[str, gs.Tensor] = {}
-
-    def twin_of(tensor: gs.Tensor) -> gs.Tensor:
-        if tensor.name not in twins:
-            twins[tensor.name] = Ops(graph, f"{tensor.name}/{dtype}").cast(tensor, dtype)
-        return twins[tensor.name]
-
+    twins: dict[tuple[str, str], gs.Tensor] = {}
+    sources: dict[str, gs.Tensor] = {}
+    results = {tensor.name for tensor in graph.outputs}
     for node in list(graph.nodes):
         if node.op in ("Shape", "Size"):
-            node.inputs[0] = twins.get(node.inputs[0].name, node.inputs[0])
-        if node.name in held:
+            node.inputs[0] = sources.get(node.inputs[0].name, node.inputs[0])
+        if (dtype := dtypes.get(node.name, "float32")) == "float32":
             continue
         inputs, outputs = _places(node, graph.opset, dtype)
         for index in inputs:
-            node.inputs[index] = twin_of(node.inputs[index])
+            wide = node.inputs[index]
+            if (wide.name, dtype) not in twins:
+                twins[wide.name, dtype] = Ops(graph, f"{wide.name}/{dtype}").cast(wide, dtype)
+            node.inputs[index] = twins[wide.name, dtype]
         for index in outputs:
             wide = node.outputs[index]
-            narrow = gs.Variable(f"{wide.name}/{dtype}", np.dtype(dtype), wide.shape)
-            node.outputs[index] = twins[wide.name] = narrow
+            narrow = gs.Variable(wide.name, np.dtype(dtype), wide.shape)
             op = Ops(graph, f"{wide.name}/float32")
+            if wide.name in results:
+                narrow.name += f"/{dtype}"
+            else:
+                wide.name += "/float32"
+            node.outputs[index] = twins[wide.name, dtype] = sources[wide.name] = narrow
             op.replace(wide, op.cast(narrow, np.float32))
         if outputs:
             _retype_attributes(node, dtype)
@@ -68,6 +71,8 @@ def _places(node: gs.Node, opset: int, dtype: str) -> tuple[list[int], list[int]
         ]
         for tensors, side in zip((node.inputs, node.outputs), slots, strict=True)
     )
+    if node.op == "DequantizeLinear" and node.attrs.get("output_dtype"):
+        return [], []
     if node.op == "Resize":  # its region of interest may be fp16, but TensorRT wants fp32
         inputs = [index for index in inputs if index == 0]
     if node.op == "GridSample":  # fp16 coordinates miss by a pixel on large images

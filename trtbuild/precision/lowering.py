@@ -1,92 +1,154 @@
-"""From an fp32 graph to one of the recipe's precision."""
+"""From an fp32 graph to the most aggressive one of the recipe's precision that meets its limits."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.check import Checker
-from trtbuild.accuracy.session import CannotLoad, RunFailed
-from trtbuild.data import Arrays
-from trtbuild.data.generated import generate
-from trtbuild.data.samples import Samples
-from trtbuild.errors import ModelError, RecipeError
-from trtbuild.graph import cost, origins, shapes, walk
-from trtbuild.precision import casts, masks, policy, ranges
-from trtbuild.profiles.optimization import corner
+from trtbuild.accuracy.check import Checker, Departure, coarsest_precision
+from trtbuild.accuracy.verdict import Limits
+from trtbuild.errors import ModelError, RecipeError, listed
+from trtbuild.graph import opset, origins, shapes, skeleton
+from trtbuild.graph.origins import Origins
+from trtbuild.precision import summary
+from trtbuild.precision.calibration import Calibrator
+from trtbuild.precision.formats import OPSETS
+from trtbuild.precision.layers import has_qdq
+from trtbuild.precision.meters import Meters
+from trtbuild.precision.ranges import Ranges
+from trtbuild.precision.search import Search
+from trtbuild.precision.variants import Raised, Variants
 from trtbuild.recipe import Recipe
-from trtbuild.records.graph import Origin
-from trtbuild.records.precision import KeptNode, PrecisionReport
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.graph import PassReport
+from trtbuild.records.precision import Calibrated, PrecisionReport
+from trtbuild.target import Target
 
-_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+Finish = Callable[[gs.Graph, Origins], list[PassReport]]
+"""Runs the passes that come after the precision."""
+
+# The search's samples are not those that judge, so it aims below the limit: further each time.
+# A GPU may also sum in 16 bits, which doubles their error and adds nothing to that of 8 bits.
+_QUANTIZED_SHARES = (0.9, 0.7, 0.5, 0.25, 0.1)
+_FLOAT_SHARES = (0.4, 0.2, 0.1)
 
 
-def lower_precision(graph: gs.Graph, recipe: Recipe, checker: Checker) -> PrecisionReport:
-    """Rewrite `graph` in place."""
-    asked = {
-        node.name: f"`keep` names it as `{pattern}`"
-        for pattern, precision in recipe.keep.items()
-        for node in policy.matching(graph, pattern, checker.origins)
-        if precision == "fp32"
-    }
-    found = masks.clamp(graph)
-    try:
-        measured = ranges.measure(graph, _calibration_inputs(recipe, checker), found.tensors)
-    except CannotLoad as error:
-        raise ModelError(
-            f"{recipe.precision} needs measured ranges, and no CPU runs this graph: {error}",
-            fix="write `precision: fp32`, and give the ONNX file the dtypes that you want",
-            key=("precision",),
-        ) from error
-    except RunFailed as error:
-        raise RecipeError(f"the model fails on a sample: {error}", key=("data",)) from error
-    held = policy.held_in_fp32(graph, measured, found.tensors) | asked
-    held |= {node.name: "its body stays as it is" for node in graph.nodes if walk.bodies(node)}
-    kept = [
-        KeptNode(
-            node=node.name,
-            op=node.op,
-            module=checker.origins.get(node.name, Origin()).module,
-            precision="fp32",
-            reason=held[node.name],
+@dataclass(frozen=True)
+class Result:
+    graph: gs.Graph
+    origins: Origins
+    passes: list[PassReport]
+    check: StageCheck
+    report: PrecisionReport
+
+
+def prepare(graph: gs.Graph, recipe: Recipe, target: Target, where: Origins) -> None:
+    """Move the graph to an opset that has the precision."""
+    if not target.since(10):
+        if recipe.precision in ("bf16", "fp8"):
+            raise RecipeError(
+                f"{target} has no {recipe.precision} kernels",
+                fix="write `precision: fp16` or `precision: int8`",
+                key=("precision",),
+            )
+        needed = 13 if recipe.is_quantized else 0  # for a scale in each channel
+    elif has_qdq(graph):
+        needed = 0 if recipe.is_quantized else max(OPSETS["int8"], OPSETS.get(recipe.precision, 0))
+    else:
+        needed = OPSETS.get(recipe.precision, 0)
+    if graph.opset < needed:
+        try:
+            with origins.carried(graph, where):
+                opset.convert(graph, needed)
+        except opset.OpsetError as error:
+            raise ModelError(
+                f"{recipe.precision} needs opset {needed}, which this graph cannot reach: {error}",
+                fix=f"export the model at opset {needed} or later",
+                key=("precision",),
+            ) from error
+        shapes.infer(graph)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    recipe: Recipe
+    target: Target
+    checker: Checker
+    finish: Finish
+
+    def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> Result:
+        recipe, where = self.recipe, self.checker.origins
+        if recipe.is_quantized and has_qdq(graph):
+            report = summary.of_graph(graph, recipe, self.checker.inputs, where)
+            return self._checked(graph, where, summary.passed_through(report))
+        variants = Variants(graph, recipe, ranges, where, has_half_qdq=self.target.since(10))
+        calibrator = Calibrator(recipe, self.checker)
+        search: Search | None = None
+
+        def attempt(raised: Raised) -> Result:
+            traced = dict(where)
+            lowered = variants.lowered(raised, traced)
+            report = summary.of_graph(lowered, recipe, self.checker.inputs, traced)
+            report = summary.explained(report, variants, raised, search, calibrator, calibrated)
+            return self._checked(lowered, traced, report)
+
+        try:
+            return attempt({})
+        except Departure as error:
+            failure = error.with_traceback(None)  # which holds the graph that failed
+        self._blame_later_passes(variants, failure)
+        if recipe.verify.max_trials:
+            meters = Meters(graph, calibrator, failure.case.point)
+            search = Search(variants, meters.harm, meters.load, recipe.verify.max_trials)
+            tried: list[Raised] = [{}]
+            for share in (*(_QUANTIZED_SHARES if recipe.is_quantized else _FLOAT_SHARES), None):
+                if (raised := search.run(share) if share else search.everything()) not in tried:
+                    tried.append(raised)
+                    with suppress(Departure):
+                        return attempt(raised)
+        raise self._explained(failure, variants, search)
+
+    def _checked(self, graph: gs.Graph, where: Origins, report: PrecisionReport) -> Result:
+        passes = self.finish(graph, where)
+        check = self.checker.check("precision", graph, self._limits(graph))
+        return Result(graph, where, passes, check, report)
+
+    def _limits(self, graph: gs.Graph) -> Limits:
+        return Limits(coarsest_precision(graph, self.recipe.precision), self.recipe.verify)
+
+    def _blame_later_passes(self, variants: Variants, failure: Departure) -> None:
+        """No search may hide a faulty pass by raising the nodes that it works on."""
+        before = variants.lowered({})
+        limits = self._limits(before)
+        if failure.is_of_one_case and self.checker.used_share(before, failure.case, limits) < 0.5:
+            self.finish(after := skeleton.copy(before), dict(variants.origins))
+            self.checker.locate(failure, before, after, limits)
+            failure.fix = (
+                "a pass that runs after the precision did this: find it with `passes.skip`"
+            )
+            failure.key = ("passes",)
+            raise failure
+
+    def _explained(
+        self, failure: Departure, variants: Variants, search: Search | None
+    ) -> Departure:
+        lowered = variants.lowered({})
+        self.checker.locate(
+            failure, variants.with_masks(variants.masks), lowered, self._limits(lowered)
         )
-        for node in graph.nodes
-        if node.name in held
-    ]
-    with origins.carried(graph, checker.origins):
-        casts.lower(graph, held)
-    share = _compute_share(graph, recipe, checker)
-    warnings = []
-    if share and share.get(recipe.precision, 0) < 0.1:
-        warnings.append(
-            f"only {share.get(recipe.precision, 0):.0%} of the arithmetic is in {recipe.precision}"
-        )
-    return PrecisionReport(
-        requested=recipe.precision,
-        compute_share=share,
-        kept=tuple(kept),
-        clamped_masks=tuple(found.clamped),
-        warnings=tuple(warnings),
-    )
-
-
-def _calibration_inputs(recipe: Recipe, checker: Checker) -> Iterator[Arrays]:
-    samples = Samples(recipe.data, checker.inputs)
-    if not samples.is_random:
-        yield from (sample.arrays for sample in samples.calibrating())
-        return
-    for seed, case in enumerate(checker.cases, start=1000):  # the cases' own seeds are small
-        if case.expected:
-            yield generate(checker.inputs, case.point.sizes, seed)
-
-
-def _compute_share(graph: gs.Graph, recipe: Recipe, checker: Checker) -> dict[str, float]:
-    sizes = corner(recipe.profiles[0], "opt") if recipe.profiles else {}
-    trace = shapes.Trace.of(graph, checker.inputs, sizes)
-    work: Counter[str] = Counter()
-    for node in walk.nodes(graph):
-        if node.op != "Cast" and (name := _NAMES.get(str(walk.dtype_of(node.outputs[0])))):
-            work[name] += cost.flops(node, trace)
-    return {name: amount / work.total() for name, amount in work.most_common() if amount}
+        failure.key = ("precision",)
+        if search is None:
+            failure.fix = (
+                "hold the sensitive layers with `keep: {MODULE: fp32}`, or let the search find "
+                "them: remove `verify.max_trials`"
+            )
+            return failure
+        worst = sorted(search.sensitivity, key=search.sensitivity.__getitem__, reverse=True)
+        nodes = {node.name: node for node in variants.graph.nodes}
+        blamed = (origins.describe(nodes[name], variants.origins) for name in worst[:3])
+        failure.what += f"\n  the most harm is done by {listed(blamed)}" if worst else ""
+        failure.fix = "even fp32 throughout misses the limits under `verify`, so loosen them"
+        return failure

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -16,34 +18,54 @@ _CARRIERS = frozenset(
 )
 
 
-@dataclass
-class Masks:
-    clamped: list[str] = field(default_factory=list)
-    """The nodes whose constant was changed."""
-    tensors: set[str] = field(default_factory=set)
-    """What lies between a mask constant and its Softmax, and is large on purpose."""
+@dataclass(frozen=True)
+class Mask:
+    node: gs.Node
+    place: int | str
+    """The index of the input, or the name of the attribute, that holds the constant."""
+    path: list[gs.Tensor]
+    """What lies between it and its Softmax, and is large on purpose."""
+
+    @property
+    def holder(self) -> Any:
+        return self.node.inputs if isinstance(self.place, int) else self.node.attrs
+
+    @property
+    def users(self) -> list[str]:
+        """The names of the nodes that compute with it."""
+        return [self.node.name, *(user.name for tensor in self.path for user in tensor.outputs)]
+
+    @property
+    def is_too_large(self) -> bool:
+        """Infinities are not: fp16 has them too."""
+        values = self.holder[self.place].values
+        return bool((np.abs(values[np.isfinite(values)]) > LIMIT).any())
 
 
-def clamp(graph: gs.Graph) -> Masks:
-    """A constant is a mask if everything that it reaches ends in a Softmax, which hides its size.
+def find(graph: gs.Graph) -> list[Mask]:
+    """A constant is a mask if all that it reaches ends in a Softmax, which hides its size."""
+    results = {tensor.name for tensor in graph.outputs}
+    return [
+        Mask(node, place, path)
+        for node in graph.nodes
+        if node.op in (*_CARRIERS, "ConstantOfShape")
+        for place, tensor in (*enumerate(node.inputs), *node.attrs.items())
+        if _is_huge(tensor)
+        and (path := _path_to_softmax(node, results))
+        and not _scales_scores(node, path)
+    ]
 
-    Infinities stay: fp16 has them too.
-    """
-    masks, results = Masks(), {tensor.name for tensor in graph.outputs}
-    for node in graph.nodes:
-        if node.op not in (*_CARRIERS, "ConstantOfShape"):
-            continue
-        for place, tensor in (*enumerate(node.inputs), *node.attrs.items()):
-            if not _is_huge(tensor) or (path := _path_to_softmax(node, results)) is None:
-                continue
-            values = tensor.values
-            clamped = np.where(np.isfinite(values), np.clip(values, -LIMIT, LIMIT), values)
-            holder = node.inputs if isinstance(place, int) else node.attrs
-            holder[place] = gs.Constant(f"{node.name}/mask_{place}", np.asarray(clamped))
-            masks.tensors |= {*path, holder[place].name}
-            if not np.array_equal(clamped, values):
-                masks.clamped.append(node.name)
-    return masks
+
+def clamp(masks: Iterable[Mask]) -> set[str]:
+    """Returns the names of the tensors that carry these masks."""
+    carriers = set()
+    for mask in masks:
+        values = mask.holder[mask.place].values
+        clamped = np.where(np.isfinite(values), np.clip(values, -LIMIT, LIMIT), values)
+        constant = gs.Constant(f"{mask.node.name}/mask_{mask.place}", np.asarray(clamped))
+        mask.holder[mask.place] = constant
+        carriers |= {tensor.name for tensor in (constant, *mask.path)}
+    return carriers
 
 
 def _is_huge(tensor: object) -> bool:
@@ -52,17 +74,32 @@ def _is_huge(tensor: object) -> bool:
     return max(tensor.values.max(initial=0), -tensor.values.min(initial=0)) >= 1e4
 
 
-def _path_to_softmax(start: gs.Node, results: set[str]) -> set[str] | None:
-    path, pending = set(), list(start.outputs)
+def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:
+    """`(1 - mask) * -1e9` is added to scores. `scores * 1e5` is a temperature, and must stay."""
+    if node.op != "Mul":
+        return node.op == "Div"
+    pending, seen = list(node.inputs), set()
+    while pending:
+        maker = walk.producer(tensor := pending.pop())
+        if maker and walk.is_dtype(tensor, np.float32) and tensor.name not in seen:
+            seen.add(tensor.name)
+            if maker.op in ("Conv", "Einsum", "Gemm", "MatMul"):
+                return True
+            pending += maker.inputs
+    return not any(user.op in ("Add", "Sub") for tensor in path for user in tensor.outputs)
+
+
+def _path_to_softmax(start: gs.Node, results: set[str]) -> list[gs.Tensor] | None:
+    path, pending = {}, list(start.outputs)
     while pending:
         tensor = pending.pop()
         if tensor.name in results:
             return None
         if tensor.name not in path:
-            path.add(tensor.name)
+            path[tensor.name] = tensor
             for user in tensor.outputs:
                 if user.op in _CARRIERS:
                     pending += user.outputs
                 elif user.op not in ("Softmax", "Shape"):
                     return None
-    return path
+    return list(path.values())

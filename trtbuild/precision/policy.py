@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.data import Array
 from trtbuild.errors import RecipeError, suggest
-from trtbuild.graph import walk
+from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.casts import lowerable
 from trtbuild.records.graph import Origin
@@ -18,6 +20,7 @@ LARGEST = float(np.finfo(np.float16).max)
 HEADROOM = 4  # inputs in use will exceed the samples
 SMALLEST = float(np.finfo(np.float16).smallest_normal)
 
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
 # Their inner sums can overflow while their inputs and outputs fit.
 _HIDDEN_SUMS = frozenset(
     """CumSum GlobalLpPool LRN LpNormalization LpPool MeanVarianceNormalization ReduceL2
@@ -36,7 +39,7 @@ def matching(graph: gs.Graph, pattern: str, origins: Origins) -> list[gs.Node]:
         or fnmatchcase(f"{modules[node.name]}.", f"{pattern.removesuffix('.*')}.*")
     ]
     if not found:
-        known = {*filter(None, modules.values()), *(node.op for node in walk.nodes(graph))}
+        known = {name for n in walk.nodes(graph) for name in (n.op, modules[n.name] or n.name)}
         raise RecipeError(
             f"`{pattern}` matches no module path, node name or op type",
             fix=suggest(pattern, sorted(known)),
@@ -46,36 +49,85 @@ def matching(graph: gs.Graph, pattern: str, origins: Origins) -> list[gs.Node]:
 
 
 def held_in_fp32(
-    graph: gs.Graph, ranges: Mapping[str, float], masked: Collection[str]
+    graph: gs.Graph, dtype: str, ranges: Mapping[str, float], masked: Collection[str]
 ) -> dict[str, str]:
-    """The reason, by node name."""
+    """The nodes that `dtype` would harm, with the reason, by node name."""
     from_shapes, to_integers = _computed_from_shapes(graph), _feeding_integers(graph)
     held = {}
     for node in graph.nodes:
-        tensors = lowerable(node, graph.opset)
-        if not tensors:
+        tensors = lowerable(node, graph.opset, dtype)
+        if walk.bodies(node):
+            held[node.name] = "its body stays as it is"
+        elif not tensors:
             continue
-        if node.name in from_shapes and not any(t.name in masked for t in node.outputs):
-            held[node.name] = "it computes with sizes, which fp16 rounds past 2048"
+        elif node.name in from_shapes and not any(t.name in masked for t in node.outputs):
+            held[node.name] = "it computes with sizes, which 16 bits would round"
         elif node.name in to_integers:
             held[node.name] = "its result becomes an integer"
         elif node.op in _HIDDEN_SUMS:
             held[node.name] = "its inner sums may overflow"
-        elif reason := next(filter(None, (_misfit(t, ranges, masked) for t in tensors)), None):
-            held[node.name] = reason
+        elif node.op in _QDQ and _loses_scales(node, dtype):
+            held[node.name] = "its scales are too fine for 16 bits"
+        elif dtype == "float16":  # bf16 has the range of fp32
+            tensors = [t for t in tensors if node.op not in _QDQ or t is not node.inputs[1]]
+            if reason := next(filter(None, (_misfit(t, ranges, masked) for t in tensors)), None):
+                held[node.name] = reason
     return held
 
 
+def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, str]:
+    """The further nodes that stay in fp32 because these do."""
+    names = set(held)
+    for node in graph.nodes:
+        if node.op in _QDQ and not all(
+            lowerable(n, graph.opset, dtype) for n in (node, *_users(node))
+        ):
+            names.add(node.name)
+    pending = [node for node in graph.nodes if node.name in names]
+    while pending:  # a Cast between Q, DQ and their layer would undo the fusion
+        node = pending.pop()
+        partners = [maker for t in node.inputs if (maker := walk.producer(t, *_QDQ))]
+        for partner in partners + (_users(node) if node.op in _QDQ else []):
+            if partner.name not in names:
+                names.add(partner.name)
+                pending.append(partner)
+    found = dict.fromkeys(names - set(held), "it fuses with a Q/DQ that stays in fp32")
+    for node in graph.nodes:
+        makers = [walk.producer(t) for t in node.inputs if walk.is_dtype(t, np.float32)]
+        neighbours = [*filter(None, makers), *_users(node)]
+        is_between = any(makers) and _users(node) and all(n.name in names for n in neighbours)
+        if is_between and node.name not in names and node.op not in cost.PRODUCTS:
+            names.add(node.name)
+            found[node.name] = "it lies between nodes in fp32, where casts would only cost time"
+    return found
+
+
+def _users(node: gs.Node) -> list[gs.Node]:
+    return [user for tensor in node.outputs for user in tensor.outputs]
+
+
+def _loses_scales(node: gs.Node, dtype: str) -> bool:
+    if (scales := walk.constant(node.inputs[1])) is None:
+        return True
+    with np.errstate(over="ignore"):
+        return not np.allclose(scales.astype(dtype).astype(float), scales, rtol=1e-3, atol=0)
+
+
 def _misfit(tensor: gs.Tensor, ranges: Mapping[str, float], masked: Collection[str]) -> str | None:
-    largest = ranges.get(tensor.name)
+    exact = isinstance(tensor, gs.Constant)
+    largest = _largest_finite(tensor.values) if exact else ranges.get(tensor.name)
     if largest is None:
         return f"the range of `{tensor.name}` is unknown"
-    exact = isinstance(tensor, gs.Constant)
     if largest * (1 if exact or tensor.name in masked else HEADROOM) > LARGEST:
         return f"`{tensor.name}` reaches {largest:.3g}"
     if 0 < largest < SMALLEST * (1 if exact else HEADROOM) and not _is_harmless_bias(tensor):
         return f"`{tensor.name}` stays below {largest:.3g}"
     return None
+
+
+def _largest_finite(values: Array) -> float:
+    largest = float(max(values.max(initial=0), -values.min(initial=0)))
+    return largest if math.isfinite(largest) else _largest_finite(values[np.isfinite(values)])
 
 
 def _is_harmless_bias(tensor: gs.Tensor) -> bool:

@@ -1,65 +1,103 @@
-"""Measures the largest magnitude of every fp32 tensor, one sample at a time."""
+"""What calibration found, as a file that a person can read and a later build can reuse."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import json
+import math
+import re
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
-import onnx_graphsurgeon as gs
+from pydantic import BaseModel, Field, ValidationError
 
-from trtbuild import progress
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
 from trtbuild.data import Arrays
-from trtbuild.graph import skeleton, walk
-from trtbuild.graph.ops import Ops
+from trtbuild.errors import RecipeError
+from trtbuild.precision.formats import LARGEST_CODE
 
-_SAME_RANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-
-
-def measure(
-    graph: gs.Graph, samples: Iterable[Arrays], masked: Collection[str] = ()
-) -> dict[str, float]:
-    """By tensor name. Infinity in a `masked` tensor is meant, and does not count.
-
-    The reductions are nodes of the graph, so that no activation outlives its own layer.
-    """
-    probed = skeleton.copy(graph)
-    floats = [t for t in walk.tensors(probed) if walk.is_dtype(t, np.float32)]
-    aliases = {n.outputs[0].name: n.inputs[0].name for n in probed.nodes if n.op in _SAME_RANGE}
-    probes: dict[str, gs.Tensor] = {}
-    layers, probed.nodes = probed.nodes, []
-    for node in (None, *layers):
-        probed.nodes += [node] if node else []
-        for tensor in node.outputs if node else probed.inputs:
-            if walk.is_dtype(tensor, np.float32) and tensor.name not in aliases:
-                probes[tensor.name] = _probe(probed, tensor, tensor.name in masked)
-    ranges = {t.name: _largest_finite(t.values) for t in floats if isinstance(t, gs.Constant)}
-    if probes:
-        probed.outputs = list(probes.values())
-        walk.tidy(probed)
-        session = Session(emulated(probed))
-        largest = np.zeros(len(probes))
-        for done, sample in enumerate(samples):
-            progress.step("measuring ranges", done)
-            found = np.array(list(session(sample).values()))
-            largest = np.maximum(largest, np.nan_to_num(found, nan=np.inf, posinf=np.inf))
-        ranges |= dict(zip(probes, largest.tolist(), strict=True))
-    for name, source in aliases.items():
-        if source in ranges:
-            ranges[name] = ranges[source]
-    return ranges
+KEY = ("calibration", "cache")
+_MOST_BYTES = 1 << 28
 
 
-def _probe(graph: gs.Graph, tensor: gs.Tensor, masked: bool) -> gs.Tensor:
-    op = Ops(graph, f"{tensor.name}/range")
-    if masked:
-        tensor = op.Where(op.IsInf(tensor), 0.0, tensor)
-    largest = op.Max(op.ReduceMax(tensor, keepdims=0), op.Neg(op.ReduceMin(tensor, keepdims=0)))
-    largest.dtype, largest.shape = np.dtype(np.float32), []
-    return largest
+@dataclass
+class Ranges:
+    """Each table is by tensor name, and describes the graph after `smoothing`."""
+
+    clip: dict[str, float] = field(default_factory=dict)
+    """The magnitude at which a quantized tensor saturates."""
+    largest: dict[str, float] = field(default_factory=dict)
+    """The largest magnitude seen, which decides whether fp16 can hold the tensor."""
+    smoothing: Arrays = field(default_factory=dict)
+    """What each channel is divided by."""
+    means: Arrays = field(default_factory=dict)
+    """The mean of each channel, with which biases are corrected."""
+
+    def save(self, path: Path) -> None:
+        """JSON, one tensor to a line."""
+        tables = ['"format": 1']
+        for title, table in vars(self).items():
+            lines = (f"  {json.dumps(name)}: {_text(values)}" for name, values in table.items())
+            tables.append(f'"{title}": {{\n' + ",\n".join(lines) + "\n}")
+        path.write_text("{\n" + ",\n".join(tables) + "\n}\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> Ranges:
+        """One that `save` wrote, or the calibration cache of TensorRT 8 or 10."""
+        try:
+            with path.open("rb") as file:
+                content = file.read(_MOST_BYTES)
+        except OSError as error:
+            raise RecipeError(f"cannot read {path}: {error.strerror}", key=KEY) from error
+        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        if text.lstrip().startswith("TRT-"):
+            return cls(clip=_tensorrt_cache(text, path))
+        try:
+            stored = _Stored.model_validate_json(text)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise RecipeError(
+                f"{path} is neither a file of ranges nor a TensorRT calibration cache: "
+                + ": ".join([*map(str, problem["loc"]), problem["msg"]]),
+                fix="a calibration cache begins with a line like `TRT-8601-EntropyCalibration2`",
+                key=KEY,
+            ) from None
+        smoothing, means = (
+            {name: np.array(values, np.float32) for name, values in table.items()}
+            for table in (stored.smoothing, stored.means)
+        )
+        return cls(stored.clip, stored.largest, smoothing, means)
 
 
-def _largest_finite(values: np.ndarray) -> float:
-    finite = np.isfinite(values)
-    return float(max(values.max(initial=0, where=finite), -values.min(initial=0, where=finite)))
+_Magnitude = Annotated[float, Field(ge=0)]
+
+
+class _Stored(BaseModel, allow_inf_nan=False):
+    format: Literal[1]
+    clip: dict[str, _Magnitude] = {}
+    largest: dict[str, _Magnitude] = {}
+    smoothing: dict[str, list[Annotated[float, Field(gt=1e-9, lt=1e9)]]] = {}
+    means: dict[str, list[float]] = {}
+
+
+def _text(values: object) -> str:
+    if isinstance(values, np.ndarray):
+        return f"[{', '.join(map(_text, values.tolist()))}]"
+    return f"{values:.5g}"
+
+
+def _tensorrt_cache(text: str, path: Path) -> dict[str, float]:
+    """After its header, each line is a name, a colon and the bits of a float32 scale in hex."""
+    lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
+    clip = {}
+    for number, line in lines[1:]:
+        if not (match := re.fullmatch(r"(.+):\s*([0-9a-fA-F]{1,8})", line)):
+            raise RecipeError(
+                f"{path}:{number}: this is not a tensor's name and its scale in hex", key=KEY
+            )
+        (scale,) = struct.unpack(">f", bytes.fromhex(match[2].zfill(8)))
+        if 0 < scale < math.inf:  # TensorRT writes the others for tensors that it could not measure
+            clip[match[1].strip()] = scale * LARGEST_CODE["int8"]
+    return clip

@@ -1,30 +1,112 @@
-"""The `data` and `verify` sections: what a result is checked on, and how close it must be."""
+"""The `data`, `calibration` and `verify` sections: the samples, and how close a result must be."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
-from trtbuild.recipe.fields import Section, absolute, folded, is_reference, reference
+from trtbuild.recipe.fields import (
+    FilePath,
+    Many,
+    Reference,
+    Section,
+    absolute,
+    folded,
+    is_reference,
+    reference,
+)
 
 RANDOM = "random"
+Pixels = Annotated[int, Field(gt=0, le=1 << 14)]
+ImageSize = Annotated[tuple[Pixels, ...], Many, Field(min_length=1, max_length=2)]
+PerChannel = Annotated[tuple[float, ...], Many, Field(min_length=1)]
+Folded = BeforeValidator(folded)
+
+
+class Images(Section):
+    images: FilePath
+    """A folder of pictures, with its subfolders."""
+    resize: ImageSize | None = None
+    """The shorter side, or [height, width]. By default the input's size, where that is fixed."""
+    crop: ImageSize | None = None
+    """The side, or [height, width], of a crop from the centre."""
+    scale: float | None = Field(None, gt=0)
+    """Multiplies the pixels, which run from 0 to 255. By default 1/255, or 1 for integers."""
+    mean: PerChannel = (0.0,)
+    """Subtracted after `scale`: one number, or one for each channel in `channel_order`."""
+    std: PerChannel = (1.0,)
+    """Divides what is left."""
+    channel_order: Annotated[Literal["rgb", "bgr"], Folded] = "rgb"
+    """An input with one channel gets grey."""
+    layout: Annotated[Literal["nchw", "nhwc"] | None, Folded] = None
+    """By default read from the input's shape."""
+
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _may_be_a_fraction(cls, value: Any) -> Any:
+        parts = re.fullmatch(r"\s*(\d+\.?\d*)\s*/\s*([1-9]\d*\.?\d*)\s*", str(value))
+        return float(parts[1]) / float(parts[2]) if parts else value
+
+    @field_validator("std")
+    @classmethod
+    def _is_positive(cls, values: tuple[float, ...]) -> tuple[float, ...]:
+        if min(values) <= 0:
+            raise ValueError("must be above zero")
+        return values
+
+    def __str__(self) -> str:
+        return str(self.images)
 
 
 def _data_source(value: Any) -> Any:
+    if isinstance(value, dict | Images):
+        return Images.model_validate(value)
     if not isinstance(value, str):
-        return value
+        raise ValueError("write a path, `file.py:generator`, `random` or `{images: FOLDER}`")
     if folded(value) == RANDOM:
         return RANDOM
     return reference(value) if is_reference(value) else absolute(value)
 
 
-Data = Annotated[str, BeforeValidator(_data_source)]
+Data = Annotated[str | Images, BeforeValidator(_data_source)]
+Method = Literal["max", "percentile", "entropy", "mse"]
+
+
+class Calibration(Section):
+    profile: dict[str, Annotated[int, Field(gt=0)]] = Field(default_factory=dict)
+    """The sizes at which ranges are measured. A dimension left out keeps each sample's own."""
+    method: Annotated[Method, Folded] = "mse"
+    """How the range of an int8 or fp8 tensor is chosen."""
+    percentile: float = Field(99.99, gt=50, le=100)
+    """For `method: percentile`."""
+    data: Data | None = None
+    """Samples to calibrate on, in place of `data`."""
+    cache: FilePath | None = None
+    """Ranges to reuse: an earlier build's NAME.ranges, or a TensorRT calibration cache."""
+
+
+class TopK(Section):
+    k: int = Field(1, ge=1)
+    """The reference's best class must be among this many best."""
+    agreement: float = Field(gt=0, le=1)
+    """In at least this share of all the rows that are checked."""
 
 
 class OutputLimits(Section):
     tolerance: float | None = Field(None, ge=0)
     """The largest relative L2 error or, for integers, share of elements that differ."""
+    metric: Reference | None = None
+    """`file.py:function` of (actual, expected), whose result `tolerance` bounds instead."""
+    cosine: float | None = Field(None, gt=0, le=1)
+    """The least mean cosine between vectors along `axis`."""
+    worst_channel: float | None = Field(None, ge=0)
+    """The largest relative L2 error of any one channel of `axis`."""
+    top_k: TopK | None = None
+    """How often the best class along `axis` must stay the best."""
+    axis: int | None = None
+    """The axis of channels or classes: by default 1 from four dimensions up, else the last."""
 
 
 class Verify(OutputLimits):
@@ -36,3 +118,10 @@ class Verify(OutputLimits):
     """Fail a build that could not run its plan."""
     max_gflops: float = Field(200, gt=0)
     """A max shape that costs more than this is checked on the CPU by shape inference."""
+    max_trials: int = Field(150, ge=0)
+    """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
+
+    @property
+    def samples_checked(self) -> int:
+        """How many held-out samples are checked as they are. A share of rows needs many."""
+        return 64 if any(each.top_k for each in (self, *self.outputs.values())) else 8

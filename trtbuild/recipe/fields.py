@@ -66,7 +66,8 @@ def absolute(value: Any) -> Any:
 
 def _beside(origin: str, path: str) -> str:
     folder = getattr(origin, "folder", Path.cwd())
-    return os.path.normpath(folder / Path(path.strip().replace("\\", "/")).expanduser())
+    written = path.strip().replace("\\", "/")
+    return os.path.normpath(folder / os.path.expanduser(written))  # noqa: PTH111 (it never raises)
 
 
 def is_reference(value: str) -> bool:
@@ -111,7 +112,10 @@ DTypeName = Literal[
 ]
 DTYPE_NAMES = get_args(DTypeName)
 DType = Annotated[DTypeName, BeforeValidator(dtype_name)]
-Precision = Annotated[Literal["fp32", "fp16"], BeforeValidator(_precision_name)]
+Precision = Annotated[
+    Literal["fp32", "fp16", "bf16", "int8", "fp8"], BeforeValidator(_precision_name)
+]
+FloatPrecision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_precision_name)]
 FilePath = Annotated[Path, BeforeValidator(absolute)]
 Reference = Annotated[str, BeforeValidator(reference)]
 Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, lt=1 << 62)]

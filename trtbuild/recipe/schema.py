@@ -7,13 +7,21 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from trtbuild.errors import Key, TrtbuildError
-from trtbuild.recipe.accuracy import Data, Verify
+from trtbuild.recipe.accuracy import Calibration, Data, Verify
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.document import locate
-from trtbuild.recipe.fields import DType, Many, Precision, Reference, Section, folded
+from trtbuild.recipe.fields import (
+    DType,
+    FloatPrecision,
+    Many,
+    Precision,
+    Reference,
+    Section,
+    folded,
+)
 from trtbuild.recipe.model import Input, Model, Profile
 
 
@@ -36,11 +44,13 @@ class Recipe(Section):
     profiles: Annotated[tuple[Profile, ...], Many] = ()
     """The range of each named dimension. TensorRT's profile i is entry i."""
     data: Data | None = None
-    """Samples: a .npz or .npy file, a folder of them, `file.py:generator`, or `random`."""
+    """A .npz or .npy file, a folder of them, `file.py:generator`, images, or `random`."""
     precision: Precision = "fp32"
     """The precision to compute in."""
-    keep: dict[str, Precision] = Field(default_factory=dict)
+    keep: dict[str, FloatPrecision] = Field(default_factory=dict)
     """Module paths, node names or op types to hold at a higher precision."""
+    calibration: Calibration = Calibration()
+    """How ranges are measured."""
     bindings: dict[str, DType] = Field(default_factory=dict)
     """The plan's input and output dtypes, by model dtype or by tensor name."""
     target: str = "auto"
@@ -53,6 +63,15 @@ class Recipe(Section):
     """How close the result must be."""
 
     _places: dict[Key, str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _judges_on_real_samples(cls, value: Any) -> Any:
+        """With only `calibration.data`, some of those are held out to judge the result."""
+        calibration = value.get("calibration") if isinstance(value, dict) else None
+        if isinstance(calibration, dict) and value.get("data") is None:
+            return value | {"data": calibration.get("data")}
+        return value
 
     @field_validator("name")
     @classmethod
@@ -80,6 +99,10 @@ class Recipe(Section):
                 "tensorrt-10.3 or tensorrt-8.6"
             )
         return name
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision in ("int8", "fp8")
 
     @property
     def verify_before_lowering(self) -> Verify:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+from pydantic import Field
+
 from trtbuild.records import Record
 
 Stage = Literal["source", "export", "passes", "precision", "engine"]
@@ -15,6 +17,8 @@ class OutputCheck(Record):
     error: float | None
     """Relative L2 error, or the share of integers that differ. None where neither exists."""
     tolerance: float
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """Those of `cosine`, `worst_channel` and `top_k` that the recipe asks for."""
     problem: str | None = None
 
 

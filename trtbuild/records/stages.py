@@ -8,7 +8,7 @@ from trtbuild.records.graph import Origin, PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings, PlanProfile
 from trtbuild.records.precision import PrecisionReport
 
-SOURCE_GRAPH, CASES, PLAN = "source.onnx", "cases.npz", "model.plan"
+SOURCE_GRAPH, CASES, RANGES, PLAN = "source.onnx", "cases.npz", "model.ranges", "model.plan"
 
 
 class Exported(Record):
@@ -22,7 +22,7 @@ class Exported(Record):
 
 
 class Lowered(Record):
-    """Beside NAME.onnx and, for a recipe with `data`, NAME.npz."""
+    """Beside NAME.onnx, NAME.npz for a recipe with `data`, and NAME.ranges for int8 and fp8."""
 
     bindings: Bindings
     origins: dict[str, Origin]

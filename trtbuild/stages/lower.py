@@ -2,74 +2,105 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy import ties
 from trtbuild.accuracy.cases import Case, load_cases, save_cases
 from trtbuild.accuracy.check import Checker, Departure, coarsest_precision
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.errors import ModelError, first_line
 from trtbuild.graph import files, shapes, walk
+from trtbuild.graph.origins import Origins
 from trtbuild.graph.skeleton import Skeleton
 from trtbuild.passes.framework import Context
 from trtbuild.passes.runner import run_passes, selected
-from trtbuild.precision.lowering import lower_precision
+from trtbuild.precision import lowering
+from trtbuild.precision.calibration import Calibrator
+from trtbuild.precision.ranges import Ranges
+from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.recipe import Recipe
-from trtbuild.recipe.accuracy import RANDOM, Verify
-from trtbuild.records.accuracy import Stage, StageCheck
+from trtbuild.recipe.accuracy import RANDOM
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.graph import PassReport
 from trtbuild.records.manifest import Bindings
-from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Lowered
+from trtbuild.records.precision import Calibrated
+from trtbuild.records.stages import CASES, RANGES, SOURCE_GRAPH, Exported, Lowered
 from trtbuild.target import Target
 
-_FIXES = {
-    "passes": "find the pass at fault with `passes.skip`",
-    "precision": "hold the sensitive layers with `keep: {MODULE: fp32}`, give real `data`, "
-    "or raise `verify.tolerance`",
-}
+_FIND_THE_PASS = "find the pass at fault with `passes.skip`"
 
 
-def lower_graph(
-    recipe: Recipe, target: Target, exported: Exported, source: Path, folder: Path
-) -> Lowered:
-    graph, origins = files.load(source / SOURCE_GRAPH), dict(exported.origins)
-    checker = Checker(exported.inputs, load_cases(source / CASES), origins)
-    context = Context(target, exported.inputs, recipe.profiles, recipe.bindings, origins)
-    passes, skip, precision = selected(recipe.passes), recipe.passes.skip, None
-    early = [each for each in passes if recipe.precision == "fp32" or not each.after_precision]
+class Patched:
+    """The checked fp32 graph after the passes, which calibration and lowering both start from."""
 
-    reports = run_passes(graph, early, context, skip)
-    accuracy = [_check(checker, "passes", graph, recipe.verify_before_lowering)]
-    if recipe.precision != "fp32":
-        precision = lower_precision(graph, recipe, checker)
-        reports += run_passes(graph, passes[len(early) :], context, skip)
-        accuracy.append(_check(checker, "precision", graph, recipe.verify))
+    def __init__(self, recipe: Recipe, target: Target, exported: Exported, source: Path) -> None:
+        check_calibration_profile(recipe.calibration.profile, recipe.profiles)
+        self.recipe, self.target, self.source = recipe, target, source / SOURCE_GRAPH
+        self.graph, origins = files.load(self.source), dict(exported.origins)
+        cases = ties.with_rankings(self.graph, load_cases(source / CASES))
+        self.checker = Checker(exported.inputs, cases, origins)
+        self.context = Context(target, exported.inputs, recipe.profiles, recipe.bindings, origins)
+        passes = selected(recipe.passes)
+        early = [each for each in passes if recipe.precision == "fp32" or not each.after_precision]
+        self.late = passes[len(early) :]
+        self.reports = run_passes(self.graph, early, self.context, recipe.passes.skip)
+        if recipe.precision != "fp32":
+            lowering.prepare(self.graph, recipe, target, origins)
+        self.check = self._check()
 
-    _require_standard(graph)
-    files.save(graph, folder / f"{recipe.name}.onnx")
-    if recipe.data not in (None, RANDOM):  # `verify` may run where the data is not
-        save_cases(folder / f"{recipe.name}.npz", [Case(c.point, c.inputs) for c in checker.cases])
-    inputs = (
-        spec.model_copy(update={"dtype": str(walk.dtype_of(tensor))})
-        for spec, tensor in zip(exported.inputs, graph.inputs, strict=True)
-    )
-    return Lowered(
-        bindings=Bindings(inputs=tuple(inputs), outputs=tuple(map(shapes.spec_of, graph.outputs))),
-        origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
-        passes=tuple(reports),
-        precision=precision,
-        arithmetic=coarsest_precision(graph),
-        accuracy=tuple(accuracy),
-    )
+    def calibrate(self, folder: Path) -> Calibrated:
+        ranges, calibrated = Calibrator(self.recipe, self.checker).calibrate(self.graph)
+        ranges.save(folder / RANGES)
+        return calibrated
 
+    def lower(self, measured: tuple[Calibrated, Path] | None, folder: Path) -> Lowered:
+        """`measured` is what `calibrate` returned, and its folder."""
+        recipe, graph, origins = self.recipe, self.graph, self.checker.origins
+        passes, accuracy, precision = self.reports, [self.check], None
+        if measured:
+            calibrated, ranges = measured[0], Ranges.load(measured[1] / RANGES)
+            lower = lowering.Lowering(recipe, self.target, self.checker, self._finish)
+            result = lower.run(graph, ranges, calibrated)
+            graph, origins, precision = result.graph, result.origins, result.report
+            passes, accuracy = passes + result.passes, [*accuracy, result.check]
+            if ranges.clip:
+                ranges.save(folder / f"{recipe.name}.ranges")
 
-def _check(checker: Checker, stage: Stage, graph: gs.Graph, verify: Verify) -> StageCheck:
-    try:
-        return checker.check(stage, graph, Limits(coarsest_precision(graph), verify))
-    except Departure as error:
-        error.fix, error.key = error.fix or _FIXES[stage], (stage,)
-        raise
+        _require_standard(graph)
+        files.save(graph, folder / f"{recipe.name}.onnx")
+        if recipe.data not in (None, RANDOM):  # `verify` may run where the data is not
+            cases = [Case(case.point, case.inputs) for case in self.checker.cases]
+            save_cases(folder / f"{recipe.name}.npz", cases)
+        inputs = (
+            spec.model_copy(update={"dtype": str(walk.dtype_of(tensor))})
+            for spec, tensor in zip(self.checker.inputs, graph.inputs, strict=True)
+        )
+        outputs = map(shapes.spec_of, graph.outputs)
+        return Lowered(
+            bindings=Bindings(inputs=tuple(inputs), outputs=tuple(outputs)),
+            origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
+            passes=tuple(passes),
+            precision=precision,
+            arithmetic=coarsest_precision(graph, recipe.precision),
+            accuracy=tuple(accuracy),
+        )
+
+    def _finish(self, graph: gs.Graph, origins: Origins) -> list[PassReport]:
+        context = replace(self.context, origins=origins)
+        return run_passes(graph, self.late, context, self.recipe.passes.skip)
+
+    def _check(self) -> StageCheck:
+        limits = Limits(coarsest_precision(self.graph), self.recipe.verify_before_lowering)
+        try:
+            return self.checker.check("passes", self.graph, limits)
+        except Departure as error:
+            self.checker.locate(error, files.load(self.source), self.graph, limits)
+            error.fix, error.key = error.fix or _FIND_THE_PASS, ("passes",)
+            raise
 
 
 def _require_standard(graph: gs.Graph) -> None:
@@ -80,5 +111,5 @@ def _require_standard(graph: gs.Graph) -> None:
             onnx.checker.check_model(Skeleton.of(graph).model, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ModelError(
-                f"the rewritten graph is not valid ONNX: {first_line(error)}", fix=_FIXES["passes"]
+                f"the rewritten graph is not valid ONNX: {first_line(error)}", fix=_FIND_THE_PASS
             ) from error

@@ -1,0 +1,104 @@
+import textwrap
+
+import pytest
+import yaml
+
+from support.graphs import normal
+from support.precisions import BATCHES, Export, chain, save_samples
+from trtbuild.passes import runner
+from trtbuild.passes.framework import Pass
+
+
+def raised(export, precision):
+    return {name for name, found in export.layers.items() if found != precision}
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_only_the_harmful_layers_are_raised(project, precision):
+    keys = {"precision": precision, "data": save_samples(project, 32, count=64)}
+    export = Export.of(project, chain(5, fragile=(1, 4), offset=30), **keys)
+    assert export.report["keep"] == {"layer1": "fp16", "layer4": "fp16"}
+    assert raised(export, precision) == {"layer1", "layer4"}
+    ranking = sorted(export.report["layers"], key=lambda layer: -layer["sensitivity"])
+    assert {layer["node"] for layer in ranking[:2]} == {"layer1", "layer4"}
+    assert export.error(x0=normal(64, 32, seed=3)) < 0.2
+
+
+def test_fp16_raises_what_loses_digits_though_it_fits(project):
+    export = Export.of(project, chain(fragile=(2,), offset=1000), precision="fp16")
+    assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
+
+
+def test_int8_rises_to_fp32_where_fp16_is_not_enough(project):
+    export = Export.of(project, chain(fragile=(2,), offset=3000), precision="int8", data="random")
+    assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
+    assert raised(export, "int8") == {"layer2"}
+
+
+def test_the_printed_block_gives_the_same_graph_with_no_search(project):
+    proto, keys = chain(fragile=(1,), offset=100), {"precision": "int8", "data": "random"}
+    searched = Export.of(project, proto, keep={"layer5": "fp32"}, **keys)
+    lines = project.run("export", "net.yaml").stdout.splitlines()
+    start = [line.strip() for line in lines].index("keep:")
+    block = yaml.safe_load(
+        textwrap.dedent("\n".join(lines[start : start + 1 + len(searched.report["keep"])]))
+    )
+    pinned = Export.of(project, proto, verify={"max_trials": 0}, **keys, **block)
+    assert pinned.manifest["files"]["onnx"] == searched.manifest["files"]["onnx"]
+
+
+def test_a_tighter_tolerance_raises_more_and_at_last_warns(project):
+    def export(tolerance):
+        keys = {"data": save_samples(project, 32, count=200), "verify": {"tolerance": tolerance}}
+        return Export.of(project, chain(), precision="int8", **keys)
+
+    loose, tight, tightest = map(export, (0.2, 0.02, 1e-5))
+    assert len(raised(loose, "int8")) == 0 < len(raised(tight, "int8")) < 6
+    assert "ALMOST NOTHING" not in tight.warnings
+    assert "ALMOST NOTHING IS IN INT8: only 0.0%" in tightest.warnings
+
+
+@pytest.mark.parametrize("limit", [{"cosine": 0.99}, {"top_k": {"agreement": 0.85}}])
+def test_other_metrics_drive_the_search(project, limit):
+    keys = {"data": save_samples(project, 32, count=256), "verify": {"tolerance": 5} | limit}
+    export = Export.of(project, chain(4, fragile=(3,), offset=40), precision="int8", **keys)
+    assert raised(export, "int8") == {"layer3"}
+
+
+@pytest.mark.parametrize("budget", [1, 6, 40])
+def test_the_cost_is_bounded(project, budget):
+    keys = {"data": "random", "verify": {"max_trials": budget}}
+    export = Export.of(project, chain(20, fragile=(3,), offset=30), precision="int8", **keys)
+    assert export.report["trials"] <= budget
+    assert "layer3" in raised(export, "int8")
+    assert raised(export, "int8") == {"layer3"} if budget == 40 else "max_trials" in export.warnings
+
+
+def test_with_no_trials_a_miss_fails_and_names_the_layer(project):
+    keys = {"precision": "int8", "data": "random", "verify": {"max_trials": 0}, "profiles": BATCHES}
+    error = project.error("export", project.onnx_recipe(chain(fragile=(2,)), **keys), exits=1)
+    assert "the precision stage is wrong" in error
+    assert "`down2`" in error
+
+
+def test_limits_that_fp32_misses_fail_with_the_most_harmful_layers(project):
+    project.write(
+        "never.py", "def met(actual, expected):\n    return 1 + abs(actual - expected).max()"
+    )
+    keys = {"precision": "int8", "data": "random", "verify": {"metric": "never.py:met"}}
+    recipe = project.onnx_recipe(chain(3, fragile=(1,)), profiles=BATCHES, **keys)
+    error = project.error("export", recipe, exits=1)
+    assert "the most harm is done by MatMul `layer1`" in error
+
+
+def test_a_faulty_later_pass_is_not_hidden_by_raising_layers(project, monkeypatch):
+    def break_half_precision(graph, context):
+        for node in graph.nodes:
+            if node.op == "Relu" and node.outputs[0].dtype == "float16":
+                node.op = "Abs"
+
+    faulty = Pass("faulty", "", break_half_precision, after_precision=True)
+    monkeypatch.setattr(runner, "PASSES", (*runner.PASSES, faulty))
+    error = project.error("export", project.onnx_recipe(precision="fp16"), exits=1)
+    assert "`hidden`" in error
+    assert "passes.skip" in error

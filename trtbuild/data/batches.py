@@ -1,0 +1,39 @@
+"""Brings samples to the sizes of a calibration profile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from trtbuild.data import Arrays
+from trtbuild.data.samples import Sample, batch_dimension, fit
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.records.graph import TensorSpec
+
+_MOST_OPEN_BATCHES = 16
+
+
+def batched(
+    samples: Iterable[Sample], inputs: Sequence[TensorSpec], sizes: Sizes
+) -> Iterator[Arrays]:
+    """Only rows of one shape share a batch, and a batch left short is filled by repeating it."""
+    leading = batch_dimension(inputs)
+    if not isinstance(leading, str) or leading not in sizes:
+        yield from (fit([sample], inputs, sample.sizes | sizes) for sample in samples)
+        return
+    waiting: dict[tuple[tuple[str, int], ...], list[Sample]] = {}
+    for row in (row for sample in samples for row in _rows(sample, inputs, leading)):
+        shape = tuple((row.sizes | sizes).items())
+        waiting.setdefault(shape, []).append(row)
+        if len(waiting[shape]) == sizes[leading]:
+            yield fit(waiting.pop(shape), inputs, dict(shape))
+        elif len(waiting) > _MOST_OPEN_BATCHES:
+            oldest = next(iter(waiting))
+            yield fit(waiting.pop(oldest), inputs, dict(oldest))
+    yield from (fit(rows, inputs, dict(shape)) for shape, rows in waiting.items())
+
+
+def _rows(sample: Sample, inputs: Sequence[TensorSpec], leading: str) -> Iterator[Sample]:
+    stacked = [spec.name for spec in inputs if spec.shape[:1] == (leading,)]
+    for index in range(sample.sizes[leading]):
+        row = {name: sample.arrays[name][index : index + 1] for name in stacked}
+        yield Sample(sample.label, sample.arrays | row, sample.sizes)

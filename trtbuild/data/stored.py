@@ -1,0 +1,66 @@
+"""Arrays in .npy and .npz files, read a few rows at a time so that a file may outsize memory."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from trtbuild.data import Array
+
+UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError)
+
+
+class StoredArray:
+    """Nothing is unpickled."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        is_old = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+        self.shape, self._by_column, self.dtype = read_header(stream)
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled Python objects")
+
+    def whole(self) -> Array:
+        return self._read(self.shape[::-1]).T if self._by_column else self._read(self.shape)
+
+    def pieces(self, rows: int) -> Iterator[Array]:
+        """Rows left over at the end are not read."""
+        starts = range(0, self.shape[0] - rows + 1, rows)
+        if self._by_column:
+            whole = self.whole()
+            return (whole[start : start + rows] for start in starts)
+        return (self._read((rows, *self.shape[1:])) for _ in starts)
+
+    def _read(self, shape: tuple[int, ...]) -> Array:
+        size, content = math.prod(shape) * self.dtype.itemsize, bytearray()
+        while len(content) < size:  # in steps, since a damaged header may promise any size
+            if not (part := self._stream.read(min(size - len(content), 1 << 24))):
+                raise EOFError("it ends before its array does")
+            content += part
+        return np.frombuffer(content, self.dtype).reshape(shape)
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[list[StoredArray] | dict[str, StoredArray]]:
+    """By name, or in order where the file gives them none."""
+    with ExitStack() as stack:
+        stream = stack.enter_context(file.open("rb"))
+        if not stream.peek(2).startswith(b"PK"):
+            yield [StoredArray(stream)]
+            return
+        archive = stack.enter_context(zipfile.ZipFile(stream))
+        arrays = {
+            name.removesuffix(".npy"): StoredArray(stack.enter_context(archive.open(name)))
+            for name in archive.namelist()
+        }
+        is_unnamed = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
+        yield list(arrays.values()) if is_unnamed else arrays

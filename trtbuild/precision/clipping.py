@@ -1,0 +1,71 @@
+"""Chooses where a tensor's quantized range ends, from a histogram of its magnitudes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trtbuild.data import Array
+from trtbuild.recipe.accuracy import Calibration
+
+_FINITE_BINS = 0x7F80
+_EDGES = (np.arange(_FINITE_BINS + 1, dtype=np.uint32) << 16).view(np.float32).astype(float)
+_EDGES[-1] = np.finfo(np.float32).max
+_LEVELS = 128
+_LINEAR_BINS = 2048
+
+
+class Histogram:
+    """A bin is the upper half of a float32, so it is under 1% wide at any magnitude.
+
+    No range must be known beforehand, the order of samples is of no account, and memory is fixed.
+    """
+
+    def __init__(self) -> None:
+        self.counts = np.zeros(_FINITE_BINS, np.int64)
+
+    def add(self, values: Array) -> None:
+        bins = (values.ravel().view(np.uint32) >> 16) & 0x7FFF
+        self.counts += np.bincount(bins, minlength=_FINITE_BINS)[:_FINITE_BINS]
+
+    def clip(self, largest: float, precision: str, calibration: Calibration) -> float:
+        if not self.counts[1:].any() or calibration.method == "max":
+            return largest
+        if calibration.method == "percentile":
+            last = np.searchsorted(self._below(), calibration.percentile / 100 * self.counts.sum())
+            return min(largest, _EDGES[last]) if last > 1 else largest
+        if precision == "fp8":  # its error is relative, so clipping only harms and room is free
+            return 2 * largest
+        if calibration.method == "entropy":
+            return self._least_divergence(largest)
+        unseen_tail = 1 + min(0.5, 8 / float(self.counts.sum()) ** 0.5)  # few values understate it
+        return self._least_squares(largest) * unseen_tail
+
+    def _below(self) -> Array:
+        return np.concatenate([[0], self.counts.cumsum()])
+
+    def _least_squares(self, largest: float) -> float:
+        used = np.flatnonzero(self.counts)
+        values = np.minimum((_EDGES[used] + _EDGES[used + 1]) / 2, largest)
+        clips = largest * np.geomspace(1, 1 / 64, 121)[:, np.newaxis]
+        rounding = np.minimum(values**2, (clips / (_LEVELS - 1)) ** 2 / 12)
+        errors = np.where(values > clips, (values - clips) ** 2, 0) + rounding
+        return float(clips[(errors @ self.counts[used]).argmin(), 0])
+
+    def _least_divergence(self, largest: float) -> float:
+        """The range whose 128 levels lose the least information, by Kullback and Leibler."""
+        edges = np.linspace(0, largest, _LINEAR_BINS + 1)
+        counts = np.diff(np.interp(edges, _EDGES, self._below()))
+        counts[-1] += self.counts.sum() - counts.sum()
+        counts[0] = counts[1]  # a ReLU's zeros are exact at any scale
+        ends = range(_LINEAR_BINS, _LEVELS - 1, -16)
+        return float(edges[min(ends, key=lambda end: _divergence(counts, end))])
+
+
+def _divergence(counts: Array, end: int) -> float:
+    kept, level = counts[:end], np.arange(end) * _LEVELS // end
+    clipped = kept.copy()
+    clipped[-1] += counts[end:].sum()
+    used = clipped > 0
+    coarse = (np.bincount(level, kept) / np.maximum(np.bincount(level, used), 1))[level][used]
+    exact = clipped[used]
+    return float(exact @ np.log(exact / np.maximum(coarse, 1e-3)))

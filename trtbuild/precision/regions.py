@@ -1,0 +1,110 @@
+"""Sets of tensors whose channels can be rescaled together, with the graph's function unchanged."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.data import Array
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.precision.layers import Layer
+
+# f(s x) = s f(x) for a positive s in each channel.
+_HOMOGENEOUS = ("Add", "AveragePool", "Identity", "LeakyRelu", "MaxPool", "Relu")
+
+
+@dataclass
+class Region:
+    """Between convolutions the factors fold into weights. Ahead of a product they cost a Mul."""
+
+    readers: list[Layer] = field(default_factory=list)
+    writers: list[Layer] = field(default_factory=list)
+    pools: list[gs.Node] = field(default_factory=list)
+    """They leave the region with so little data that undoing the factors costs nothing."""
+
+    def divide(self, graph: gs.Graph, factors: Array) -> None:
+        if not self.writers:
+            data = self.readers[0].data
+            smoothed = Ops(graph, f"{data.name}/smooth").Mul(data, 1 / factors)
+            smoothed.name = f"{data.name}/smoothed"
+            for layer in self.readers:
+                layer.node.inputs[0] = smoothed
+        for layer in self.readers:
+            weight = np.array(layer.weight, order="C")
+            layer.grouped(weight)[...] *= layer.by_input(factors)
+            _set_constant(layer.node, 1, weight)
+        for layer in self.writers:
+            for index, constant in list(enumerate(layer.node.inputs))[1:]:
+                shape = [-1] + [1] * (len(constant.shape) - 1)
+                _set_constant(layer.node, index, constant.values / factors.reshape(shape))
+        for pool in self.pools:
+            result, op = pool.outputs[0], Ops(graph, f"{pool.name}/unsmooth")
+            pool.outputs[0] = small = gs.Variable(f"{result.name}/smoothed", np.float32)
+            spatial = (self.writers[0].weight.ndim - 2) * pool.attrs.get("keepdims", 1)
+            op.replace(result, op.Mul(small, factors.reshape([-1] + [1] * spatial)))
+
+
+def regions_of(graph: gs.Graph, layers: list[Layer]) -> dict[str, Region]:
+    """Those that these layers read, by the name of the first tensor that one of them reads."""
+    fixed = {tensor.name for tensor in graph.outputs}
+    fixed |= {t.name for node in graph.nodes if walk.bodies(node) for t in walk.operands(node)}
+    found: dict[str, Region] = {}
+    seen: set[str] = set()
+    for layer in layers:
+        if not layer.is_convolution:
+            region = found.setdefault(layer.data.name, Region())
+            region.readers += [] if region.writers else [layer]
+        elif layer.data.name not in seen and (around := _around(layer.data, fixed)):
+            found[layer.data.name] = around
+            seen |= {reader.data.name for reader in around.readers}
+    return found
+
+
+def _around(start: gs.Tensor, fixed: set[str]) -> Region | None:
+    region, pending, seen = Region(), [start], set()
+    while pending:
+        if (tensor := pending.pop()).name in seen:
+            continue
+        seen.add(tensor.name)
+        if tensor.name in fixed or (maker := walk.producer(tensor)) is None:
+            return None
+        if maker.op in _HOMOGENEOUS:
+            pending += maker.inputs
+        elif writer := _convolution(maker):
+            region.writers.append(writer)
+        else:
+            return None
+        for user in tensor.outputs:
+            if user.op in _HOMOGENEOUS:
+                pending.append(user.outputs[0])
+            elif reader := _convolution(user):
+                region.readers.append(reader)
+            elif _pools_all_positions(user):
+                region.pools.append(user)
+            elif user.op != "Shape":
+                return None
+    broadcasts = len({(len(each.weight), each.weight.ndim) for each in region.writers}) > 1
+    return None if broadcasts else region
+
+
+def _convolution(node: gs.Node) -> Layer | None:
+    is_plain = node.op == "Conv" and all(isinstance(t, gs.Constant) for t in node.inputs[1:])
+    return Layer.of(node) if is_plain else None
+
+
+def _pools_all_positions(node: gs.Node) -> bool:
+    if node.op != "ReduceMean":
+        return node.op in ("GlobalAveragePool", "GlobalMaxPool")
+    rank = len(node.inputs[0].shape or ())
+    axes = node.attrs.get("axes", walk.constant(walk.optional(node, 1)))
+    return rank > 2 and axes is not None and sorted(a % rank for a in axes) == [*range(2, rank)]
+
+
+def _set_constant(node: gs.Node, index: int, values: Array) -> None:
+    """Other nodes may share the old one."""
+    old = node.inputs[index]
+    name = old.name if len(old.outputs) == 1 else f"{old.name}/{node.name}"
+    node.inputs[index] = gs.Constant(name, values)

@@ -1,0 +1,145 @@
+"""Reads off a lowered graph what runs at which precision, and says why."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.data.samples import HELD_OUT_EVERY
+from trtbuild.graph import cost, shapes, walk
+from trtbuild.graph.origins import Origins
+from trtbuild.precision import policy
+from trtbuild.precision.calibration import Calibrator
+from trtbuild.precision.formats import NAMES
+from trtbuild.precision.search import Search
+from trtbuild.precision.variants import Raised, Variants
+from trtbuild.profiles.optimization import corner
+from trtbuild.recipe import Recipe
+from trtbuild.records.graph import Origin, TensorSpec
+from trtbuild.records.precision import Calibrated, KeptNode, Layer, PrecisionReport
+
+_ALMOST_NOTHING = 0.1
+_CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+
+
+def of_graph(
+    graph: gs.Graph, recipe: Recipe, inputs: Sequence[TensorSpec], origins: Origins
+) -> PrecisionReport:
+    sizes = corner(recipe.profiles[0], "opt") if recipe.profiles else {}
+    trace = shapes.Trace.of(graph, inputs, sizes)
+    work = [
+        (node, precision, cost.flops(node, trace))
+        for node in walk.nodes(graph)
+        if node.op not in _CONVERSIONS and (precision := _precision_of(node))
+    ]
+    total, amounts = sum(flops for _, _, flops in work) or 1, Counter[str]()
+    for _, precision, flops in work:
+        amounts[precision] += flops
+    layers = (
+        Layer(**_named(node, origins), precision=precision, compute_share=flops / total)
+        for node, precision, flops in work
+        if node.op in cost.PRODUCTS
+    )
+    share, warnings = amounts[recipe.precision] / total, []
+    if share < _ALMOST_NOTHING:
+        warnings.append(
+            f"ALMOST NOTHING IS IN {recipe.precision.upper()}: only {share:.1%} of the arithmetic, "
+            f"so expect no gain from `precision: {recipe.precision}`"
+        )
+    return PrecisionReport(
+        requested=recipe.precision,
+        compute_share={name: amount / total for name, amount in amounts.most_common() if amount},
+        layers=tuple(layers),
+        warnings=tuple(warnings),
+    )
+
+
+def passed_through(report: PrecisionReport) -> PrecisionReport:
+    note = (
+        "the model has Q/DQ nodes already, so it was neither calibrated nor changed; "
+        "`precision: fp16` would lower the rest of it"
+    )
+    return report.model_copy(update={"warnings": (*report.warnings, note)})
+
+
+def explained(
+    report: PrecisionReport,
+    variants: Variants,
+    raised: Raised,
+    search: Search | None,
+    calibrator: Calibrator,
+    calibrated: Calibrated,
+) -> PrecisionReport:
+    held, harms = variants.holds(raised), search.sensitivity if search else {}
+    kept = (
+        KeptNode(**_named(node, variants.origins), **held[node.name]._asdict())
+        for node in variants.graph.nodes
+        if node.name in held
+    )
+    layers = (
+        layer.model_copy(update={"sensitivity": harms[layer.node]})
+        if math.isfinite(harms.get(layer.node, math.inf))
+        else layer
+        for layer in report.layers
+    )
+    clamped = (mask.node.name for mask in variants.clamped(raised) if mask.is_too_large)
+    warnings = list(_warnings(variants, calibrator, calibrated))
+    if search and search.trials >= search.budget:
+        warnings.append("the search used all `verify.max_trials`, and may have raised too much")
+    return report.model_copy(
+        update={
+            "layers": tuple(layers),
+            "kept": tuple(kept),
+            "clamped_masks": tuple(clamped),
+            "calibration": calibrated,
+            "trials": search.trials if search else 0,
+            "keep": _keep_block(variants, raised, calibrator.recipe) if raised else {},
+            "warnings": (*report.warnings, *warnings),
+        }
+    )
+
+
+def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated) -> Iterator[str]:
+    if not calibrator.recipe.is_quantized:
+        return
+    if variants.rest == "fp32":
+        yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
+    if calibrated.method and calibrator.source.is_random:
+        yield "calibrated on random inputs: this plan can be timed, but is not fit for real ones"
+    elif calibrated.method and calibrator.judges_what_it_saw:
+        yield f"with fewer than {HELD_OUT_EVERY} samples, the same ones calibrate and judge"
+    if calibrated.imported is not None and calibrated.imported < calibrated.tensors:
+        rest = "were measured" if calibrated.method else "are not quantized"
+        yield (
+            f"`calibration.cache` covers {calibrated.imported} of the {calibrated.tensors} tensors "
+            f"to quantize; the others {rest}"
+        )
+
+
+def _keep_block(variants: Variants, raised: Raised, recipe: Recipe) -> dict[str, str]:
+    """By module, where that names no node but those raised; else by node."""
+    block: dict[str, str] = dict(recipe.keep)
+    for node in variants.graph.nodes:
+        if precision := raised.get(node.name):
+            module = variants.origins.get(node.name, Origin()).module
+            named = policy.matching(variants.graph, module, variants.origins) if module else []
+            lowered = variants.narrow if precision == "fp32" else variants.layers
+            others = (each.name for each in named if each.name in lowered)
+            is_exact = module and all(raised.get(name) == precision for name in others)
+            block[module if is_exact else node.name] = precision
+    return block
+
+
+def _precision_of(node: gs.Node) -> str | None:
+    sources = [walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2]]
+    is_quantized = node.op in cost.PRODUCTS and all(sources)
+    tensor = sources[0].inputs[0] if is_quantized and sources[0] else node.outputs[0]
+    name = NAMES.get(str(walk.dtype_of(tensor)))
+    return name if is_quantized or name not in ("int8", "fp8") else None
+
+
+def _named(node: gs.Node, origins: Origins) -> dict[str, str]:
+    return {"node": node.name, "op": node.op, "module": origins.get(node.name, Origin()).module}
