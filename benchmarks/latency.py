@@ -32,6 +32,7 @@ from trtbuild.accuracy.metrics import relative_error
 from trtbuild.data.generated import generate
 from trtbuild.engine.calls import Caller
 from trtbuild.engine.cuda import Device
+from trtbuild.engine.gpu import timing_lock
 from trtbuild.engine.library import load_plan, load_tensorrt
 from trtbuild.engine.loaded import LoadedPlan
 from trtbuild.engine.timing import measure
@@ -188,7 +189,7 @@ def call_timer(model: str, plan: Path, shape: str) -> Callable[[], Row]:
 def run_route(route: Callable[[str, Path], Ready], model: str, barrier: Any) -> list[Row]:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
-    with tempfile.TemporaryDirectory() as folder, Device(0) as device:
+    with tempfile.TemporaryDirectory() as folder, Device(0):
         try:
             ready = route(model, Path(folder))
         except Exception:  # the table shows the gap, and the other routes still count
@@ -196,7 +197,7 @@ def run_route(route: Callable[[str, Path], Ready], model: str, barrier: Any) -> 
             print(f"{route.__name__} failed on {model}:\n{traceback.format_exc()}", file=sys.stderr)
         print(f"{route.__name__} is ready for {model}", file=sys.stderr, flush=True)
         barrier.wait()
-        with device.timing_lock():
+        with timing_lock(0):
             return [timed() for timed in ready]
 
 

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from trtbuild.data import Array
 from trtbuild.engine.gpu import checked, driver, require_gpu
@@ -22,8 +19,8 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index, self.gpu = index, require_gpu(index, "running a plan")
         self.api = driver()
-        self._handle = checked(self.api.cuDeviceGet(index))
-        self._context = checked(self.api.cuDevicePrimaryCtxRetain(self._handle))
+        handle = checked(self.api.cuDeviceGet(index))
+        self._context = checked(self.api.cuDevicePrimaryCtxRetain(handle))
 
     def __enter__(self) -> Device:
         self.api.cuCtxPushCurrent(self._context)
@@ -53,11 +50,6 @@ class Device:
 
     def free_memory(self) -> int:
         return int(self.api.cuMemGetInfo()[1])
-
-    def timing_lock(self) -> FileLock:
-        """Held by whichever process is timing something on this GPU."""
-        uuid = bytes(checked(self.api.cuDeviceGetUuid(self._handle)).bytes).hex()
-        return FileLock(Path(tempfile.gettempdir(), f"trtbuild-gpu-{uuid}.lock"), mode=0o666)
 
     def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
         def finalize() -> None:

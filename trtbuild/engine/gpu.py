@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import tempfile
 from functools import cache
+from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from trtbuild.errors import MachineError, require
 from trtbuild.records.manifest import Gpu
@@ -54,3 +58,10 @@ def require_gpu(index: int, purpose: str, fix: str | None = None) -> Gpu:
     if gpu := find_gpu(index):
         return gpu
     raise MachineError(f"{purpose} needs an NVIDIA GPU, and this machine has none", fix=fix)
+
+
+def timing_lock(index: int) -> FileLock:
+    """Held by whichever process is timing something on that GPU."""
+    cuda = driver()
+    uuid = bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(index)))).bytes).hex()
+    return FileLock(Path(tempfile.gettempdir(), f"trtbuild-gpu-{uuid}.lock"), mode=0o666)

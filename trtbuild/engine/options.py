@@ -34,6 +34,12 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
             fix="remove the key, or change `target`",
             key=("builder", name),
         )
+    if options.dla and not target.since(11, 4):
+        raise ModelError(
+            f"{target} cannot build a strongly typed network for a DLA, and trtbuild's all are",
+            fix="run `trtbuild export` in fp32, and give its file to trtexec --useDLACore=0 --fp16",
+            key=("builder", "dla"),
+        )
     if gpu is not None:
         return
     if not target.builds_without_gpu:
@@ -94,5 +100,6 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
                 key=("builder", "dla"),
             )
         config.default_device_type, config.DLA_core = trt.DeviceType.DLA, options.dla.core
-        if options.dla.gpu_fallback:
-            config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
+        # Reformatting the inputs and outputs would need the GPU.
+        falls_back = options.dla.gpu_fallback
+        config.set_flag(trt.BuilderFlag.GPU_FALLBACK if falls_back else trt.BuilderFlag.DIRECT_IO)

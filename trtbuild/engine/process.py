@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import nullcontext
 from typing import IO, Any, TypeVar
 
 from trtbuild import errors, progress
+from trtbuild.engine.gpu import find_gpu, timing_lock
 from trtbuild.engine.jobs import Job
 from trtbuild.errors import ModelError
 from trtbuild.records import Record
@@ -28,6 +30,7 @@ class Died(ModelError):
 def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
     kind = f"{type(job).__module__}:{type(job).__name__}"
     with (
+        timing_lock(job.options.device) if _times_kernels(job) else nullcontext(),
         tempfile.TemporaryFile() as noise,
         subprocess.Popen(
             [sys.executable, "-m", "trtbuild.engine.worker", kind],
@@ -63,6 +66,12 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
                 key=("builder", "timeout"),
             )
         raise Died(f"TensorRT {_ending(child.returncode, noise)}")
+
+
+def _times_kernels(job: Job) -> bool:
+    """Mainline's builder picks its kernels by timing them."""
+    is_timing = job.handler == "timing" or (job.handler, job.module) == ("builder", "tensorrt")
+    return is_timing and find_gpu(job.options.device) is not None
 
 
 def _follow(events: IO[bytes]) -> Any:

@@ -41,7 +41,7 @@ class Timed(Record):
 def handle(trt: Any, job: TimingJob) -> Timed:
     groups, sizes = archive.load(job.inputs)
     cases = list(zip(groups, sizes, strict=True))
-    with Device(0) as device, device.timing_lock():
+    with Device(0) as device:
         timings = [_time(trt, job, device, *case) for case in progress.track("timing", cases)]
     return Timed(timings=tuple(timings))
 
