@@ -15,6 +15,7 @@ Version = tuple[int, ...]
 
 _MODULES = {"rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
 _OLDEST_BUILDER: dict[str, Version] = {"rtx": (1, 6), "tensorrt": (10, 3)}
+_OPSET_SINCE: dict[Version, int] = {(10,): 20, (10, 14): 24}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ class Target:
     @property
     def has_int64(self) -> bool:
         return self.since(10)
+
+    @property
+    def newest_opset(self) -> int:
+        """The newest that its parser is documented to read."""
+        known = (opset for release, opset in _OPSET_SINCE.items() if self.since(*release))
+        return max(known, default=17)
+
+    @property
+    def has_plugins(self) -> bool:
+        """Whether NVIDIA's plugin library comes with it, for ops such as RoiAlign."""
+        return self.flavor == "tensorrt"
 
     @property
     def builds_without_gpu(self) -> bool:

@@ -33,12 +33,18 @@ class Ops:
             raise AttributeError(op)
         return partial(self.node, op)
 
-    def node(self, op: str, *operands: Any, outputs: int = 1, **attrs: Any) -> Any:
+    def node(
+        self, op: str, *operands: Any, outputs: int = 1, domain: str | None = None, **attrs: Any
+    ) -> Any:
+        """`axes` may be given by name, whether it is an attribute or an input in this opset."""
         name = self._name(op)
+        if op.startswith(("Reduce", "Squeeze", "Unsqueeze")) and "axes" in attrs:
+            schema = onnx.defs.get_schema(op, self.graph.opset)
+            operands += () if "axes" in schema.attributes else (attrs.pop("axes"),)
         inputs = [self._operand(op, operands, index) for index in range(len(operands))]
         results = [gs.Variable(f"{name}:{index}") for index in range(outputs)]
         given = {key: value for key, value in attrs.items() if value is not None}
-        node = gs.Node(op, name, given, inputs, results)
+        node = gs.Node(op, name, given, inputs, results, domain)
         self.graph.nodes.append(node)
         with suppress(InferenceError):  # symbolic shapes may not suffice; the checker follows
             shapes.infer_node(node, self.graph.opset)
@@ -60,26 +66,26 @@ class Ops:
         """One size, as an int64 vector of length 1: a constant where it is static."""
         if tensor.shape is not None and isinstance(tensor.shape[axis], int):
             return self.constant([tensor.shape[axis]], np.int64)
-        return self.Gather(self.Shape(tensor), [axis])
+        return self.Gather(self.Shape(tensor), [axis % len(tensor.shape) if tensor.shape else axis])
 
     def shape(self, *sizes: gs.Tensor | int) -> gs.Tensor:
         """A shape vector from numbers and the results of `size`."""
         parts = [self.constant([s], np.int64) if isinstance(s, int) else s for s in sizes]
         if all(isinstance(part, gs.Constant) for part in parts):
             return self.constant(np.concatenate([part.values for part in parts]))
-        return self.Concat(*parts, axis=0)
+        return self.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
     def over_axes(self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: Any) -> gs.Tensor:
         """Squeeze, Unsqueeze or a reduction, whether `axes` is an attribute or an input here."""
-        if "axes" in onnx.defs.get_schema(op, self.graph.opset).attributes:
-            return self.node(op, tensor, axes=list(axes), **attrs)
-        return self.node(op, tensor, list(axes), **attrs)
+        return self.node(op, tensor, axes=list(axes), **attrs)
 
     def replace(self, old: gs.Variable, new: gs.Tensor) -> None:
         """Make `old` hold the value of `new`, so that its name and its users stay as they are."""
         old.inputs.clear()
         maker = walk.producer(new)
-        if maker and not new.outputs and new.name.startswith(f"{self.stem}/"):
+        if isinstance(new, gs.Constant) and not any(old is t for t in self.graph.outputs):
+            old.to_constant(new.values)
+        elif maker and not new.outputs and new.name.startswith(f"{self.stem}/"):
             maker.outputs[[tensor is new for tensor in maker.outputs].index(True)] = old
         else:
             self.graph.nodes.append(gs.Node("Identity", self._name("Identity"), {}, [new], [old]))

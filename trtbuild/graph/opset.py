@@ -1,4 +1,4 @@
-"""Moves a graph to another opset."""
+"""Moves a graph to a newer opset."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import onnx.version_converter
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import first_line
-from trtbuild.graph.skeleton import Skeleton, overwrite
+from trtbuild.graph import skeleton, walk
+
+_PLUGINS = "trtbuild.plugins"  # the converter passes over other domains, but not over unknown ops
 
 
 class OpsetError(Exception):
@@ -17,9 +19,20 @@ class OpsetError(Exception):
 def convert(graph: gs.Graph, opset: int) -> None:
     if graph.opset == opset:
         return
-    skeleton = Skeleton.of(graph)
+    draft = skeleton.copy(graph)
+    for node in walk.nodes(draft):
+        if not node.domain and not onnx.defs.has(node.op):
+            node.domain = _PLUGINS
+    old = skeleton.Skeleton.of(draft)
     try:
-        model = onnx.version_converter.convert_version(skeleton.model, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        model = onnx.version_converter.convert_version(old.model, opset)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise OpsetError(first_line(error).split("failed: ")[-1]) from error
-    overwrite(graph, Skeleton(model, skeleton.weights).to_graph())
+    skeleton.overwrite(graph, skeleton.Skeleton(model, old.weights).to_graph())
+    for node in walk.nodes(graph):
+        if node.domain == _PLUGINS:
+            node.domain = None

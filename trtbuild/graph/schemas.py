@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import onnx
 import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,9 @@ class Slot:
     """Slots of one node with the same variable, such as `T`, hold the same dtype."""
     dtypes: frozenset[str]
     """In ONNX's spelling: `float`, `float16`, `int32`."""
+
+    def takes(self, dtype: Any) -> bool:
+        return onnx.TensorProto.DataType.Name(walk.onnx_dtype(dtype)).lower() in self.dtypes
 
 
 def slots(node: gs.Node, opset: int) -> tuple[list[Slot], list[Slot]] | None:

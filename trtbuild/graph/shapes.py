@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -85,7 +86,7 @@ class Trace:
         """None where the shape depends on data, or on an op that ONNX does not know."""
         if isinstance(tensor, gs.Constant):
             return tuple(tensor.shape)
-        kind = self.types.get(tensor.name, onnx.TypeProto()).tensor_type
+        kind = self._type(tensor).tensor_type
         if not kind.HasField("shape") or not all(d.HasField("dim_value") for d in kind.shape.dim):
             return None
         return tuple(dim.dim_value for dim in kind.shape.dim)
@@ -98,16 +99,42 @@ class Trace:
         return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
 
     def _walk(self, graph: gs.Graph) -> None:
-        for node in graph.nodes:
+        for node in walk.in_order(graph):
             if node.op == "If" and (condition := self.value(node.inputs[0])) is not None:
-                branch = node.attrs["then_branch" if condition.item() else "else_branch"]
+                branch = walk.branch(node, condition.item())
                 self._walk(branch)
                 for inner, outer in zip(branch.outputs, node.outputs, strict=True):
                     self.types[outer.name] = self._type(inner)
                     if (value := self.value(inner)) is not None:
                         self.values[outer.name] = value
-            elif not walk.bodies(node):
+            elif node.op == "If":
+                self._either_branch(node)
+            elif node.op in ("Loop", "Scan"):
+                self._one_iteration(node)
+            else:
                 self._step(node)
+
+    def _either_branch(self, node: gs.Node) -> None:
+        branches = walk.bodies(node)
+        for branch in branches:
+            with suppress(ShapeMismatch):  # it may never be taken at these sizes
+                self._walk(branch)
+        for outer, one, other in zip(node.outputs, *(b.outputs for b in branches), strict=True):
+            if self.shape(one) is not None and self.shape(one) == self.shape(other):
+                self.types[outer.name] = self._type(one)
+
+    def _one_iteration(self, node: gs.Node) -> None:
+        """What is carried keeps its shape: TensorRT allows nothing else."""
+        body, first = node.attrs["body"], 2 * (node.op == "Loop")
+        carried = slice(first, len(node.inputs) - node.attrs.get("num_scan_inputs", 0))
+        for inner, outer in zip(body.inputs[carried], node.inputs[carried], strict=False):
+            self.types[inner.name] = self._type(outer)
+        with suppress(ShapeMismatch):
+            self._walk(body)
+        ends = zip(node.inputs[carried], body.outputs[first // 2 :], node.outputs, strict=False)
+        for start, end, result in ends:
+            if self.shape(start) is not None and self.shape(start) == self.shape(end):
+                self.types[result.name] = self._type(end)
 
     def _type(self, tensor: gs.Tensor) -> onnx.TypeProto:
         return self.types.get(tensor.name) or value_info(tensor).type
@@ -182,6 +209,8 @@ def _types_in(graph: onnx.GraphProto) -> list[tuple[str, onnx.TypeProto]]:
 
 
 def _assign(tensor: gs.Variable, kind: onnx.TypeProto) -> None:
+    if kind.HasField("sequence_type") or kind.HasField("optional_type"):
+        tensor.type = kind.WhichOneof("value")
     if kind.tensor_type.elem_type:
         tensor.dtype = helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
     if kind.tensor_type.HasField("shape"):

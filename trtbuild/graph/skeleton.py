@@ -12,11 +12,15 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
+from onnx_graphsurgeon.logger import G_LOGGER
 
 from trtbuild.data import Array, Arrays
 from trtbuild.graph import walk
 
 LARGEST_INLINE = 1024  # elements
+
+# graphsurgeon warns on standard output of bfloat16 and fp8 tensors, which it does keep intact.
+G_LOGGER.severity, G_LOGGER.colors = G_LOGGER.ERROR, False
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Skeleton:
         for node in list(walk.nodes(graph)):
             if node.op == "Constant" and (values := _constant_value(node)) is not None:
                 node.outputs[0].to_constant(values)
+                node.outputs.clear()
         walk.tidy(graph)
         return graph
 

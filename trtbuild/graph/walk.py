@@ -16,6 +16,11 @@ def bodies(node: gs.Node) -> list[gs.Graph]:
     return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
 
 
+def branch(node: gs.Node, condition: object) -> gs.Graph:
+    """The body that an If takes."""
+    return node.attrs["then_branch" if condition else "else_branch"]
+
+
 def graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
     """The graph, then every body nested in it."""
     yield graph
@@ -66,6 +71,16 @@ def scalar(tensor: gs.Tensor | None) -> Any:
     return values.item() if values is not None and values.size == 1 else None
 
 
+def integers(tensor: gs.Tensor | None) -> list[int] | None:
+    """The values of a constant such as `axes`, or None."""
+    values = constant(tensor)
+    return None if values is None else values.ravel().tolist()
+
+
+def is_static(sizes: Iterable[object] | None) -> bool:
+    return sizes is not None and all(isinstance(size, int) for size in sizes)
+
+
 def dtype_of(tensor: gs.Tensor) -> np.dtype[Any] | None:
     """graphsurgeon holds a dtype as numpy's or, for the newer ones, as ONNX's number."""
     if not tensor.dtype and not isinstance(tensor.dtype, np.dtype):
@@ -78,6 +93,18 @@ def dtype_of(tensor: gs.Tensor) -> np.dtype[Any] | None:
 def is_dtype(tensor: gs.Tensor, *dtypes: Any) -> bool:
     found = dtype_of(tensor)  # numpy takes None for float64, so `==` alone would mislead
     return found is not None and any(found == dtype for dtype in dtypes)
+
+
+def is_float(tensor: gs.Tensor) -> bool:
+    return "float" in str(dtype_of(tensor))
+
+
+def limits(tensor: gs.Tensor) -> tuple[Any, Any]:
+    """The lowest and the highest value of a tensor's dtype, infinities included."""
+    if is_float(tensor):
+        return -np.inf, np.inf
+    info = np.iinfo(tensor.dtype)
+    return info.min, info.max
 
 
 def onnx_dtype(dtype: Any) -> int:
@@ -98,17 +125,24 @@ def _sort_live_nodes(graph: gs.Graph) -> None:
     for node in graph.nodes:
         for body in bodies(node):
             _sort_live_nodes(body)
+    ordered = in_order(graph)
+    live = set(map(id, ordered))
+    for node in graph.nodes:
+        if id(node) not in live:
+            for dead in (node, *(inner for body in bodies(node) for inner in nodes(body))):
+                detach(dead)
+    graph.nodes = ordered
+
+
+def in_order(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes that an output needs, each after those that it reads. The graph stays as it is."""
     makers = {id(tensor): node for node in graph.nodes for tensor in node.outputs}
 
     def needed_by(reads: Iterable[gs.Tensor]) -> list[gs.Node]:
         return [makers[id(tensor)] for tensor in reads if id(tensor) in makers]
 
     live = {id(node) for node in _after_their_needs(needed_by(graph.outputs), needed_by)}
-    for node in graph.nodes:
-        if id(node) not in live:
-            for dead in (node, *(inner for body in bodies(node) for inner in nodes(body))):
-                detach(dead)
-    graph.nodes = _after_their_needs([n for n in graph.nodes if id(n) in live], needed_by)
+    return _after_their_needs([n for n in graph.nodes if id(n) in live], needed_by)
 
 
 def detach(node: gs.Node) -> None:

@@ -1,4 +1,7 @@
-"""Gives the plan's inputs and outputs other dtypes than the model's."""
+"""Gives the plan's inputs and outputs other dtypes than the model's.
+
+Those are the ones that the recipe asks for or, where the target lacks a dtype, the nearest it has.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,14 @@ from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context
 from trtbuild.recipe.fields import DTYPE_NAMES, dtype_name
 
+_NEAREST_BINDING = {
+    "float64": "float32",
+    "int16": "int32",
+    "uint16": "int32",
+    "uint32": "int64",
+    "uint64": "int64",
+}
+
 
 def retype(graph: gs.Graph, context: Context) -> None:
     names = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
@@ -21,6 +32,17 @@ def retype(graph: gs.Graph, context: Context) -> None:
             fix=suggest(key, [*names, *DTYPE_NAMES]),
             key=("bindings", key),
         )
+    nearest = _NEAREST_BINDING
+    if not context.target.has_int64:
+        nearest = nearest | dict.fromkeys(("int64", "uint32", "uint64"), "int32")
+    for key, dtype in wanted.items():
+        if dtype in nearest:
+            raise RecipeError(
+                f"{context.target} has no {dtype} bindings",
+                fix=f"write {nearest[dtype]}",
+                key=("bindings", key),
+            )
+    wanted = nearest | wanted
     graph.inputs = [_retyped(graph, t, wanted, context, is_input=True) for t in graph.inputs]
     graph.outputs = [_retyped(graph, t, wanted, context, is_input=False) for t in graph.outputs]
     walk.tidy(graph)

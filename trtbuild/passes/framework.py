@@ -10,13 +10,18 @@ from typing import Any, TypeAlias
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import shapes, walk
-from trtbuild.graph.ops import Ops
+from trtbuild.graph.formula import Formula
 from trtbuild.graph.origins import Origins, describe
+from trtbuild.passes.extents import Extents
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 from trtbuild.target import Target
 
 _MOST_ROUNDS = 16
+OLDEST_OPSET = 17
+"""Rules may write any op that this opset has."""
+MOST_ELEMENTS = 1 << 27
+"""The largest tensor that a rewrite may bring in, at the profiles' max: 512 MiB of float32."""
 
 
 @dataclass
@@ -31,9 +36,29 @@ class Context:
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     """The reason, by what was left alone."""
+    extents: Extents = field(init=False)
+    """Set for each round of rules."""
 
     def decline(self, node: gs.Node, reason: str) -> None:
         self.declined[describe(node, self.origins)] = reason
+
+    def shape(self, tensor: gs.Tensor) -> list[Any]:
+        """A tensor's shape, with a number for each size that is one throughout the profiles."""
+        if not walk.is_static(tensor.shape):
+            self.extents.settle(tensor)
+        if tensor.shape is None:
+            raise Decline("the rank of its input is unknown, or varies inside the profiles")
+        return list(tensor.shape)
+
+    def rank(self, tensor: gs.Tensor) -> int:
+        return len(self.shape(tensor) if tensor.shape is None else tensor.shape)
+
+    def largest(self, tensor: gs.Tensor) -> tuple[int, ...]:
+        """A tensor's shape at the profiles' max."""
+        shape = tensor.shape if walk.is_static(tensor.shape) else self.extents.largest(tensor)
+        if shape is None:
+            raise Decline("a size depends on data, so the cost of its rewrite has no bound")
+        return tuple(shape)
 
 
 @dataclass(frozen=True)
@@ -49,8 +74,23 @@ class Decline(Exception):
     """A rule matched, but cannot keep the function or would cost too much. Says why."""
 
 
+def require_affordable(elements: int) -> None:
+    if elements > MOST_ELEMENTS:
+        raise Decline(
+            f"its rewrite needs a tensor of {elements:,} elements at the profiles' max, "
+            f"and the bound is {MOST_ELEMENTS:,}"
+        )
+
+
+def fixed(tensor: gs.Tensor | None, what: str) -> list[Any]:
+    """The values of an input that a rewrite must know."""
+    if (values := walk.integers(tensor)) is None:
+        raise Decline(f"its {what} is not a constant")
+    return values
+
+
 Replacement: TypeAlias = gs.Tensor | Sequence[gs.Tensor | None] | None
-Rewrite = Callable[[gs.Node, Ops, Context], Replacement]
+Rewrite = Callable[[gs.Node, Formula, Context], Replacement]
 
 
 @dataclass(frozen=True)
@@ -60,7 +100,10 @@ class Rule:
 
 
 def rule(*ops: str) -> Callable[[Rewrite], Rule]:
-    """Make a rule of a function that returns a node's new outputs, or None where it is fine."""
+    """Make a rule of a function that returns a node's new outputs, or None where it is fine.
+
+    An op from outside the standard domain is named like `com.microsoft.QLinearAdd`.
+    """
     return lambda rewrite: Rule(ops, rewrite)
 
 
@@ -73,11 +116,14 @@ def rewriting(*rules: Rule) -> Callable[[gs.Graph, Context], None]:
 
     def run(graph: gs.Graph, context: Context) -> None:
         for _ in range(_MOST_ROUNDS):
-            found = [(s, n) for s in walk.graphs(graph) for n in s.nodes if n.op in by_op]
+            found = [(s, n) for s in walk.graphs(graph) for n in s.nodes if _kind(n) in by_op]
             if not found:
                 return
-            applied = [_apply(by_op[node.op], scope, node, context) for scope, node in found]
-            walk.tidy(graph)
+            context.extents = Extents(graph, context.inputs, context.profiles)
+            before = sum(1 for _ in walk.nodes(graph))
+            applied = [_apply(by_op[_kind(node)], scope, node, context) for scope, node in found]
+            if any(applied) or sum(1 for _ in walk.nodes(graph)) > before:
+                walk.tidy(graph)
             if not any(applied):
                 return
             shapes.infer(graph)
@@ -85,9 +131,13 @@ def rewriting(*rules: Rule) -> Callable[[gs.Graph, Context], None]:
     return run
 
 
+def _kind(node: gs.Node) -> str:
+    return f"{node.domain}.{node.op}" if node.domain else node.op
+
+
 def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) -> bool:
     for each in rules if node.outputs else ():
-        op, name = Ops(scope, node.name), each.rewrite.__name__
+        op, name = Formula(scope, node.name), each.rewrite.__name__
         try:
             result: Any = each.rewrite(node, op, context)
         except Decline as reason:
@@ -100,5 +150,6 @@ def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) 
                     repeated = any(new is other for other in results[index + 1 :])
                     op.replace(old, op.Identity(new) if repeated else new)
             context.changes[name.strip("_").replace("_", " ")] += 1
+            context.declined.pop(describe(node, context.origins), None)
             return True
     return False

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from trtbuild.passes import (
-    attention_expand,
     bindings,
     cleanup,
+    dtypes,
     int32,
+    opsets,
+    patches,
     simplify,
     speed,
     weights,
@@ -14,6 +16,7 @@ from trtbuild.passes import (
 from trtbuild.passes.framework import Pass
 
 FIRST = (
+    Pass("raise_opset", "Moves a graph of an older opset to opset 17", opsets.raise_opset),
     Pass(
         "fold_weights",
         "Folds transposes, casts and batch normalization into the weights",
@@ -25,14 +28,21 @@ FIRST = (
 
 PASSES = (
     *FIRST,
-    Pass(
-        "expand_attention",
-        "Writes `Attention` nodes out as products, which every target builds at any precision",
-        attention_expand.expand,
-    ),
+    *patches.PASSES,
     Pass("bindings", "Gives inputs and outputs the dtypes in `bindings`", bindings.retype),
+    Pass(
+        "dtypes",
+        "Computes float64 in float32, and 8-bit, 16-bit and unsigned integers in int32 or int64",
+        dtypes.carry,
+    ),
     Pass("int32", "Narrows INT64 tensors where ONNX allows it and the values fit", int32.narrow),
     *speed.PASSES,
+    Pass(
+        "lower_opset",
+        "Moves the graph down to the newest opset that the target reads",
+        opsets.lower_opset,
+        after_precision=True,
+    ),
     Pass(
         "cleanup",
         "Removes identities, repeated nodes and casts that change nothing",

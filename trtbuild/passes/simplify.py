@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
+from typing import Any
+
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import first_line
@@ -20,8 +24,7 @@ _NOT_FOR_TENSORRT = [
 
 
 def simplify(graph: gs.Graph, context: Context) -> None:
-    import onnxsim
-
+    onnxsim = load_onnxsim()
     skeleton = Skeleton.of(graph)
     try:
         model, _ = onnxsim.simplify(
@@ -35,3 +38,14 @@ def simplify(graph: gs.Graph, context: Context) -> None:
         return
     overwrite(graph, Skeleton(model, skeleton.weights).to_graph())
     shapes.infer(graph)
+
+
+def load_onnxsim() -> Any:
+    """onnxsim imports torch where it can, for extras that are not used here. That takes seconds."""
+    if "torch" in sys.modules:
+        return importlib.import_module("onnxsim")
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to say "not installed"
+    try:
+        return importlib.import_module("onnxsim")
+    finally:
+        del sys.modules["torch"]

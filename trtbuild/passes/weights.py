@@ -26,6 +26,7 @@ def fold(graph: gs.Graph, context: Context) -> None:
             if _is_foldable(node) and not any(id(tensor) in results for tensor in node.outputs):
                 values = shapes.evaluate(node, graph.opset, {t.name: t.values for t in node.inputs})
                 for tensor in [tensor for tensor in node.outputs if tensor.name in values]:
+                    tensor.inputs.clear()
                     tensor.to_constant(np.require(values[tensor.name], requirements="C"))
     walk.tidy(graph)
     rewriting(batch_norm_into_conv)(graph, context)

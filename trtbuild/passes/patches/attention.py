@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
-from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 _UNDERSTOOD = {
     "is_causal",
@@ -26,21 +26,20 @@ _UNDERSTOOD = {
 
 @rule("Attention")
 def expanded_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    if node.domain:
-        return None
+    """Caches, windows and further outputs are left to `inline_functions`."""
     extras = [tensor for tensor in (*node.inputs[4:], *node.outputs[1:]) if tensor.name]
     if extras or node.attrs.keys() - _UNDERSTOOD or any(t.shape is None for t in node.inputs[:3]):
-        raise Decline("only attention with no cache, no window and one output is expanded here")
+        return None
     query, key, value = node.inputs[:3]
     mask, is_packed = walk.optional(node, 3), len(query.shape) == 3
     if mask is not None and _is_shorter(mask, key):
-        raise Decline("its mask is shorter than its keys")
+        return None
     if is_packed:
         query = _split_heads(op, query, node.attrs["q_num_heads"])
         key, value = (_split_heads(op, x, node.attrs["kv_num_heads"]) for x in (key, value))
     heads, head_size = query.shape[1], query.shape[3]
     if not all(isinstance(size, int) for size in (heads, head_size, key.shape[1])):
-        raise Decline("its number of heads or their size is dynamic")
+        return None
     if heads != key.shape[1]:
         shared = np.arange(heads) // (heads // key.shape[1])
         key, value = (op.Gather(x, shared, axis=1) for x in (key, value))

@@ -1,0 +1,164 @@
+"""The vocabulary of rewrite rules: `Ops` that computes at once whatever is constant.
+
+A rule is written once, for dynamic sizes. Where sizes are static, its index arithmetic comes out
+as constants. A size is an int, or an int64 vector of length 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import shapes, walk
+from trtbuild.graph.ops import Ops
+from trtbuild.graph.skeleton import LARGEST_INLINE
+
+Size: TypeAlias = gs.Tensor | int
+
+END = np.iinfo(np.int32).max
+"""As the end of a slice: all the way."""
+
+_LARGEST_FOLDED = 1 << 22  # elements
+_REPEATING = ("ConstantOfShape", "Expand", "Tile")  # cheaper to compute than to store
+_NEVER_FOLDED = ("Bernoulli", "DequantizeLinear", "Multinomial", "QuantizeLinear", "Random")
+
+
+class Formula(Ops):
+    def node(self, op: str, *operands: Any, **attrs: Any) -> Any:
+        results = super().node(op, *operands, **attrs)
+        made = results if isinstance(results, list) else [results]
+        values = _values_of(made[0].inputs[0], self.graph.opset)
+        if all(tensor.name in values for tensor in made):
+            walk.detach(self.graph.nodes.pop())
+            for tensor in made:
+                tensor.to_constant(np.asarray(values[tensor.name], walk.dtype_of(tensor), "C"))
+        return results
+
+    def again(self, node: gs.Node, *operands: Any, **changes: Any) -> list[gs.Tensor]:
+        """The outputs of a copy of `node`, with other operands or attributes. None removes one."""
+        count, attrs = len(node.outputs), node.attrs | changes
+        results = self.node(node.op, *(operands or node.inputs), outputs=count, **attrs)
+        return [results] if count == 1 else results
+
+    def like(self, tensor: gs.Tensor, values: Any) -> gs.Constant:
+        return self.constant(values, walk.dtype_of(tensor))
+
+    def sizes(self, tensor: gs.Tensor) -> list[gs.Tensor]:
+        return [self.size(tensor, axis) for axis in range(len(tensor.shape))]
+
+    def product(self, sizes: Sequence[Size]) -> gs.Tensor:
+        return reduce(self.Mul, sizes) if len(sizes) > 1 else self.shape(*sizes or [1])
+
+    def arange(self, count: Size) -> gs.Tensor:
+        return self.Range(0, self.Squeeze(self.shape(count), [0]), 1)
+
+    def along(self, vector: gs.Tensor, axis: int, rank: int) -> gs.Tensor:
+        """A vector that broadcasts along one axis of a tensor of that rank."""
+        trailing = list(range(-(rank - 1 - axis % rank), 0))
+        return self.Unsqueeze(vector, trailing) if trailing else vector
+
+    def positions(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
+        """Each element's index on one axis, ready to broadcast."""
+        return self.along(self.arange(self.size(tensor, axis)), axis, len(tensor.shape))
+
+    def reshape(self, tensor: gs.Tensor, *sizes: Size) -> gs.Tensor:
+        return self.Reshape(tensor, self.shape(*sizes) if sizes else np.zeros(0, np.int64))
+
+    def slice(self, tensor: gs.Tensor, axis: int, start: Size, end: Size = END) -> gs.Tensor:
+        return self.Slice(tensor, self.shape(start), self.shape(end), [axis])
+
+    def pad(
+        self, tensor: gs.Tensor, widths: Mapping[int, tuple[Size, Size]], value: Any = 0
+    ) -> gs.Tensor:
+        """`widths` holds what goes before and after, by axis."""
+        pairs = [widths.get(axis, (0, 0)) for axis in range(len(tensor.shape))]
+        pads = self.shape(*(pair[side] for side in (0, 1) for pair in pairs))
+        if isinstance(pads, gs.Constant) and not pads.values.any():
+            return tensor
+        return self.Pad(tensor, pads, self.like(tensor, value))
+
+    def resized(self, tensor: gs.Tensor, axis: int, size: Size, fill: Any = 0) -> gs.Tensor:
+        """Cropped or padded at the end of one axis."""
+        missing = self.Sub(self.shape(size), self.size(tensor, axis))
+        if walk.scalar(missing) == 0:
+            return tensor
+        return self.slice(self.pad(tensor, {axis: (0, self.Max(missing, 0))}, fill), axis, 0, size)
+
+    def moveaxis(self, tensor: gs.Tensor, source: int, destination: int) -> gs.Tensor:
+        order = list(range(len(tensor.shape)))
+        order.insert(destination % len(order), order.pop(source))
+        return tensor if order == sorted(order) else self.Transpose(tensor, perm=order)
+
+    def stack(self, tensors: Sequence[gs.Tensor], axis: int) -> gs.Tensor:
+        return self.Concat(*(self.Unsqueeze(tensor, [axis]) for tensor in tensors), axis=axis)
+
+    def clamp(self, tensor: gs.Tensor, low: Any, high: Any) -> gs.Tensor:
+        return self.Min(self.Max(tensor, low), high)
+
+    def polynomial(self, tensor: gs.Tensor, coefficients: Sequence[float]) -> gs.Tensor:
+        """The highest power's coefficient comes first."""
+        result = self.like(tensor, coefficients[0])
+        for coefficient in coefficients[1:]:
+            result = self.Add(self.Mul(result, tensor), coefficient)
+        return result
+
+    def from_start(self, index: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
+        """An int64 index that no longer counts from the end where it is negative."""
+        index = self.cast(index, np.int64)
+        return self.Where(self.Less(index, 0), self.Add(index, size), index)
+
+    def paste(self, body: gs.Graph, arguments: Sequence[gs.Tensor] = ()) -> list[gs.Tensor]:
+        """The outputs of a copy of a graph's nodes."""
+        return self._paste(body, dict(zip(map(id, body.inputs), arguments, strict=True)))
+
+    def _paste(self, body: gs.Graph, copies: dict[int, gs.Tensor]) -> list[gs.Tensor]:
+        for node in body.nodes:
+            inputs = [copies.get(id(tensor), tensor) for tensor in node.inputs]
+            if node.op == "If" and (condition := walk.scalar(inputs[0])) is not None:
+                results = self._paste(walk.branch(node, condition), copies)
+            elif node.op == "CastLike" and (dtype := walk.dtype_of(inputs[1])) is not None:
+                results = [self.cast(inputs[0], dtype)]
+            else:
+                attrs = {
+                    name: self._copy(value, copies) if isinstance(value, gs.Graph) else value
+                    for name, value in node.attrs.items()
+                }
+                made = self.node(
+                    node.op, *inputs, outputs=len(node.outputs), domain=node.domain, **attrs
+                )
+                results = made if isinstance(made, list) else [made]
+            for old, new in zip(node.outputs, results, strict=True):
+                copies[id(old)] = new
+                if isinstance(new, gs.Variable) and new.dtype is None:  # such as a plugin's
+                    new.dtype, new.type = old.dtype, old.type
+        return [copies.get(id(tensor), tensor) for tensor in body.outputs]
+
+    def _copy(self, body: gs.Graph, copies: dict[int, gs.Tensor]) -> gs.Graph:
+        inputs = [gs.Variable(self._name("input"), t.dtype, t.shape, t.type) for t in body.inputs]
+        copy = gs.Graph([], inputs, name=body.name, opset=self.graph.opset)
+        copies |= zip(map(id, body.inputs), inputs, strict=True)
+        copy.outputs = Formula(copy, self._name("body"))._paste(body, copies)
+        return copy
+
+
+def _values_of(node: gs.Node, opset: int) -> dict[str, Any]:
+    """By name, the outputs that are known before the graph runs and are worth storing."""
+    given = [tensor for tensor in node.inputs if tensor.name]
+    if node.op in ("Shape", "Size") and given[0].shape is not None:
+        sizes = given[0].shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+        if walk.is_static(sizes):
+            return {node.outputs[0].name: sizes if node.op == "Shape" else math.prod(sizes)}
+    if node.domain or node.op.startswith(_NEVER_FOLDED) or walk.bodies(node):
+        return {}
+    if not all(isinstance(tensor, gs.Constant) for tensor in given):
+        return {}
+    allowed = LARGEST_INLINE if node.op in _REPEATING else _LARGEST_FOLDED
+    allowed = max([allowed, *(tensor.values.size for tensor in given)])
+    if not all(walk.is_static(t.shape) and math.prod(t.shape) <= allowed for t in node.outputs):
+        return {}
+    return shapes.evaluate(node, opset, {tensor.name: tensor.values for tensor in given})

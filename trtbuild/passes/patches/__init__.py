@@ -1,0 +1,78 @@
+"""Rewrites without which a target rejects a graph, or builds it wrongly. One family a file."""
+
+from trtbuild.passes.framework import Pass
+from trtbuild.passes.patches import (
+    arithmetic,
+    attention,
+    attributes,
+    bitwise,
+    branches,
+    convolution,
+    fourier,
+    functions,
+    grids,
+    pooling,
+    quantized,
+    resize,
+    scatter,
+    sequences,
+    topk,
+)
+
+PASSES = (
+    Pass(
+        "branches",
+        "Takes the branch of each If, and names the axes of each Squeeze, that the profiles decide",
+        branches.resolve,
+    ),
+    Pass(
+        "sequences", "Replaces Sequence and Optional ops by ops on their tensors", sequences.resolve
+    ),
+    Pass(
+        "expand_attention",
+        "Writes `Attention` nodes out as products, which every target builds at any precision",
+        attention.expand,
+    ),
+    Pass(
+        "inline_functions",
+        "Replaces ops that the target rejects or misreads by their ONNX function bodies",
+        functions.inline,
+    ),
+    Pass(
+        "quantized",
+        "Turns QLinear, Integer and dynamically quantized ops, and asymmetric Q/DQ, into "
+        "symmetric Q/DQ or float arithmetic",
+        quantized.patch,
+    ),
+    Pass("scatter", "Rewrites scatters with a reduction, and TensorScatter", scatter.patch),
+    Pass("bitwise", "Computes bitwise ops and shifts by integer arithmetic", bitwise.patch),
+    Pass(
+        "arithmetic",
+        "Rewrites Log1p, Expm1, CumProd, Det, Mod of floats, batch statistics, and ops that "
+        "lack a bool or 8-bit form",
+        arithmetic.patch,
+    ),
+    Pass(
+        "pooling",
+        "Rewrites pools with dilations, indices or `ceil_mode`, LpPool and MaxUnpool",
+        pooling.patch,
+    ),
+    Pass("convolution", "Rewrites Col2Im", convolution.patch),
+    Pass(
+        "resize",
+        "Rewrites antialiased, cropping, symmetric and aspect-keeping Resize as weighted gathers",
+        resize.patch,
+    ),
+    Pass("fourier", "Computes DFT and STFT as matrix products", fourier.patch),
+    Pass("grids", "Rewrites AffineGrid, and GridSample on 1-D and 3-D data", grids.patch),
+    Pass(
+        "topk",
+        "Shrinks a sort that is only sliced, and splits a K past 3840 into rounds",
+        topk.patch,
+    ),
+    Pass(
+        "attributes",
+        "Spells out what the parser misreads: Trilu's default and the `layout` of recurrent ops",
+        attributes.patch,
+    ),
+)

@@ -1,0 +1,235 @@
+"""Quantized ops in the one form that TensorRT has: symmetric Q/DQ around float ops.
+
+What has no such form is computed in floats, rounding included, so the results stay the same.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import (
+    Context,
+    Decline,
+    Replacement,
+    rewriting,
+    rule,
+)
+
+_CONTRIB = {
+    "QLinearAdd": 2,
+    "QLinearMul": 2,
+    "QLinearAveragePool": 1,
+    "QLinearGlobalAveragePool": 1,
+    "QLinearLeakyRelu": 1,
+    "QLinearSigmoid": 1,
+}
+"""onnxruntime's own ops, each with its number of quantized inputs."""
+
+
+@rule("DynamicQuantizeLinear")
+def dynamic_quantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    (tensor,) = node.inputs
+    low, high = (
+        op.Min(op.ReduceMin(tensor, keepdims=0), 0.0),
+        op.Max(op.ReduceMax(tensor, keepdims=0), 0.0),
+    )
+    scale = op.Where(op.Greater(high, low), op.Div(op.Sub(high, low), 255.0), 1.0)
+    zero = op.Round(op.Clip(op.Div(op.Neg(low), scale), 0.0, 255.0))
+    levels = op.Clip(op.Add(op.Round(op.Div(tensor, scale)), zero), 0.0, 255.0)
+    return op.cast(levels, np.uint8), scale, op.cast(zero, np.uint8)
+
+
+@rule("ConvInteger", "MatMulInteger")
+def integer_product_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    left, right = (
+        _levels(op, node.inputs[i], walk.optional(node, 2 + i), axis)
+        for i, axis in enumerate(_channel_axes(node))
+    )
+    product = op.node(node.op.removesuffix("Integer"), left, right, **node.attrs)
+    return op.cast(op.Round(product), np.int32)
+
+
+@rule("QLinearConv", "QLinearMatMul")
+def quantized_product_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    inputs, axes = node.inputs, _channel_axes(node)
+    operands = [_dequantized(op, *inputs[3 * i : 3 * i + 3], axis) for i, axis in enumerate(axes)]
+    if (bias := walk.optional(node, 8)) is not None:
+        operands.append(op.Mul(op.cast(bias, np.float32), op.Mul(inputs[1], inputs[4])))
+    product = op.node(node.op.removeprefix("QLinear"), *operands, **node.attrs)
+    return op.QuantizeLinear(product, op.cast(inputs[6], np.float32), inputs[7])
+
+
+@rule(*(f"com.microsoft.{name}" for name in _CONTRIB))
+def quantized_op_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    if node.attrs.get("channels_last"):
+        raise Decline("its channels come last")
+    inputs, count = node.inputs, _CONTRIB[node.op]
+    operands = [op.DequantizeLinear(*inputs[3 * i : 3 * i + 3]) for i in range(count)]
+    attrs = node.attrs | {"channels_last": None}
+    result = op.node(node.op.removeprefix("QLinear"), *operands, **attrs)
+    zero = walk.optional(node, 3 * count + 1)
+    return op.QuantizeLinear(
+        result, inputs[3 * count], op.like(inputs[0], 0) if zero is None else zero
+    )
+
+
+def _channel_axes(node: gs.Node) -> tuple[int, int]:
+    """The axis of each operand that may have a scale and a zero point of its own."""
+    return (1, 0) if "Conv" in node.op else (-2, -1)
+
+
+def _dequantized(
+    op: Formula, levels: gs.Tensor, scale: gs.Tensor, zero: gs.Tensor, axis: int
+) -> gs.Tensor:
+    scale = op.cast(scale, np.float32)
+    if len(scale.shape or ()) > 1:  # it broadcasts as it is
+        return op.Mul(_levels(op, levels, zero, axis), scale)
+    return op.DequantizeLinear(levels, scale, zero, axis=axis)
+
+
+def _levels(op: Formula, tensor: gs.Tensor, zero: gs.Tensor | None, axis: int) -> gs.Tensor:
+    """The integers as floats, less their zero point."""
+    levels = op.cast(tensor, np.float32)
+    return (
+        levels
+        if zero is None
+        else op.Sub(levels, _spread(op, op.cast(zero, np.float32), tensor, axis))
+    )
+
+
+def _spread(
+    op: Formula, values: gs.Tensor, tensor: gs.Tensor, axis: int, block: int = 0
+) -> gs.Tensor:
+    """A scale or a zero point, ready to broadcast over a tensor."""
+    if block:
+        return op.Gather(values, op.Div(op.arange(op.size(tensor, axis)), block), axis=axis)
+    if list(values.shape or ()) == [1]:
+        return op.reshape(values)
+    if len(values.shape or ()) != 1:
+        return values
+    if tensor.shape is None:
+        raise Decline("the rank of its input is unknown")
+    return op.along(values, axis, len(tensor.shape))
+
+
+@rule("DequantizeLinear")
+def centred_uint8_as_int8(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """uint8 around 128 is int8 around 0, and keeps its int8 kernels."""
+    levels, scale = node.inputs[:2]
+    if not _is_centred(node):
+        return None
+    zero = np.zeros(node.inputs[2].shape, np.int8)
+    if isinstance(levels, gs.Constant):
+        return op.again(node, (levels.values ^ 128).view(np.int8), scale, zero)
+    maker = walk.producer(levels, "QuantizeLinear")
+    if maker is None or not _is_centred(maker):
+        return None
+    signed_zero = np.zeros(maker.inputs[2].shape, np.int8)
+    return op.again(
+        node, *op.again(maker, *maker.inputs[:2], signed_zero, output_dtype=None), scale, zero
+    )
+
+
+def _is_centred(node: gs.Node) -> bool:
+    zero = walk.constant(walk.optional(node, 2))
+    return zero is not None and zero.dtype == np.uint8 and bool((zero == 128).all())
+
+
+@rule("QuantizeLinear")
+def quantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    (tensor, scale), zero, dtype = (
+        node.inputs[:2],
+        walk.optional(node, 2),
+        walk.dtype_of(node.outputs[0]),
+    )
+    if dtype is None or _is_native(node, dtype, context):
+        return None
+    layout = tensor, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
+    ratio = op.Div(op.cast(tensor, np.float32), _spread(op, op.cast(scale, np.float32), *layout))
+    levels = op.Round(ratio)
+    if zero is not None:
+        levels = op.Add(levels, _spread(op, op.cast(zero, np.float32), *layout))
+    limits = ml_dtypes.iinfo(dtype)
+    return op.cast(op.Clip(levels, float(limits.min), float(limits.max)), dtype)
+
+
+@rule("DequantizeLinear")
+def dequantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    (tensor, scale), zero, dtype = (
+        node.inputs[:2],
+        walk.optional(node, 2),
+        walk.dtype_of(node.inputs[0]),
+    )
+    is_computed = walk.producer(tensor) and not walk.producer(tensor, "QuantizeLinear")
+    if dtype is None or (
+        _is_native(node, dtype, context) and not (is_computed and dtype == np.int8)
+    ):
+        return None
+    layout = tensor, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
+    levels = op.cast(tensor, np.float32)
+    if zero is not None:
+        levels = op.Sub(levels, _spread(op, op.cast(zero, np.float32), *layout))
+    values = op.Mul(levels, _spread(op, op.cast(scale, np.float32), *layout))
+    return op.cast(values, walk.dtype_of(node.outputs[0]) or np.float32)
+
+
+def _is_native(node: gs.Node, dtype: Any, context: Context) -> bool:
+    if "float" in dtype.name:  # fp8 and fp4 have no zero point, and no other form
+        return True
+    zero = walk.optional(node, 2)
+    if zero is not None and (not isinstance(zero, gs.Constant) or zero.values.any()):
+        return False
+    if dtype.name == "int4":
+        return context.target.since(10)
+    is_paired = node.op != "QuantizeLinear" or all(
+        u.op == "DequantizeLinear" for u in node.outputs[0].outputs
+    )
+    return (
+        dtype == np.int8
+        and is_paired
+        and isinstance(node.inputs[1], gs.Constant)
+        and not node.attrs.get("block_size")
+    )
+
+
+@rule("Cast")
+def round_trip_through_integers(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Whole numbers that were clipped to an integer dtype come back from it as they went in."""
+    inner = walk.producer(node.inputs[0], "Cast")
+    clip = inner and walk.producer(inner.inputs[0], "Clip")
+    if (
+        not clip
+        or not _is_whole(clip.inputs[0])
+        or "int" not in str(dtype := walk.dtype_of(node.inputs[0]))
+    ):
+        return None
+    limits = ml_dtypes.iinfo(dtype)
+    if [walk.scalar(bound) for bound in clip.inputs[1:]] != [limits.min, limits.max]:
+        return None
+    return op.cast(clip.outputs[0], walk.dtype_of(node.outputs[0]))
+
+
+def _is_whole(tensor: gs.Tensor) -> bool:
+    if (values := walk.constant(tensor)) is not None:
+        return bool((values % 1 == 0).all())
+    add = walk.producer(tensor, "Add")
+    return all(map(_is_whole, add.inputs)) if add else bool(walk.producer(tensor, "Round"))
+
+
+def patch(graph: gs.Graph, context: Context) -> None:
+    rewriting(
+        dynamic_quantization_in_floats,
+        integer_product_in_floats,
+        quantized_product_as_qdq,
+        quantized_op_as_qdq,
+        centred_uint8_as_int8,
+    )(graph, context)
+    rewriting(quantization_in_floats, dequantization_in_floats, round_trip_through_integers)(
+        graph, context
+    )

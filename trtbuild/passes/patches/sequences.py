@@ -1,0 +1,176 @@
+"""Sequence and Optional ops, which TensorRT lacks, as ops on the tensors that they hold."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import (
+    Context,
+    Decline,
+    Replacement,
+    fixed,
+    rewriting,
+    rule,
+)
+
+_MOST_ITEMS = 1024
+
+
+@rule("OptionalHasElement")
+def presence_of_an_optional(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return op.constant(_content(walk.optional(node, 0)) is not None)
+
+
+@rule("OptionalGetElement")
+def content_of_an_optional(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return _content(node.inputs[0])
+
+
+def _content(optional: gs.Tensor | None) -> gs.Tensor | None:
+    if optional is not None and (maker := walk.producer(optional, "Optional")):
+        return walk.optional(maker, 0)
+    if getattr(optional, "type", None) == "optional_type":
+        raise Decline("whether it holds a value depends on data")
+    return optional
+
+
+@rule("SequenceLength")
+def length_of_a_sequence(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    if split := walk.producer(node.inputs[0], "SplitToSequence"):
+        return op.reshape(op.Sub(op.Shape(_cuts(split, op, context)), 1))
+    return op.constant(len(_items(node.inputs[0], op, context)), np.int64)
+
+
+@rule("SequenceAt")
+def item_of_a_sequence(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    sequence, position = node.inputs
+    if split := walk.producer(sequence, "SplitToSequence"):
+        return _part(split, op.reshape(op.cast(position, np.int64), 1), op, context)
+    items = _items(sequence, op, context)
+    if (index := walk.scalar(position)) is not None:
+        return items[index] if -len(items) <= index < len(items) else None
+    shapes = {tuple(context.shape(item)) for item in items}
+    if len(shapes) != 1 or None in shapes.pop():
+        raise Decline("it picks at run time among items that may differ in shape")
+    return op.Gather(op.stack(items, 0), op.reshape(position))
+
+
+@rule("ConcatFromSequence")
+def joined_sequence(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    axis, stacks = node.attrs["axis"], node.attrs.get("new_axis")
+    stacked = _as_one_tensor(node.inputs[0], op, context)
+    if stacked is None:
+        items = _items(node.inputs[0], op, context)
+        return op.stack(items, axis) if stacks else op.Concat(*items, axis=axis)
+    if stacks:
+        return op.moveaxis(stacked, 0, axis)
+    count, *sizes = op.sizes(stacked)
+    axis %= len(sizes)
+    sizes[axis] = op.Mul(count, sizes[axis])
+    return op.reshape(op.moveaxis(stacked, 0, axis), *sizes)
+
+
+def _items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.Tensor]:
+    edits = []
+    while maker := walk.producer(sequence, "Identity", "SequenceErase", "SequenceInsert"):
+        edits.append(maker)
+        sequence = maker.inputs[0]
+    items = _first_items(sequence, op, context)
+    for edit in reversed(edits):
+        position = walk.optional(edit, 2 if edit.op == "SequenceInsert" else 1)
+        index = None if position is None else fixed(position, "position")[0]
+        if edit.op == "SequenceInsert":
+            items.insert(len(items) if index is None else index, edit.inputs[1])
+        elif edit.op == "SequenceErase" and items:
+            items.pop(-1 if index is None else index)
+    return items
+
+
+def _first_items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.Tensor]:
+    if maker := walk.producer(sequence, "SequenceConstruct", "SequenceEmpty"):
+        return list(maker.inputs)
+    if maker := walk.producer(sequence, "SplitToSequence"):
+        context.shape(maker.inputs[0])
+        cuts = _cuts(maker, op, context).shape
+        if walk.is_static(cuts) and cuts[0] <= _MOST_ITEMS:
+            return [_part(maker, op.shape(index), op, context) for index in range(cuts[0] - 1)]
+    if maker := walk.producer(sequence, "SequenceMap"):
+        which = [output is sequence for output in maker.outputs].index(True)
+        columns = [
+            _items(t, op, context)
+            if getattr(t, "type", "") == "sequence_type"
+            else itertools.repeat(t)
+            for t in maker.inputs
+        ]
+        return [op.paste(maker.attrs["body"], row)[which] for row in zip(*columns, strict=False)]
+    raise Decline(f"the length of its sequence is decided at run time, or is over {_MOST_ITEMS}")
+
+
+def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
+    """Where each part of a SplitToSequence starts, and where the last one ends."""
+    given = walk.optional(split, 1)
+    sizes = op.constant(1, np.int64) if given is None else op.cast(given, np.int64)
+    if context.rank(sizes) == 1:
+        (count,) = context.shape(sizes)
+        if not isinstance(count, int):
+            raise Decline("its number of sizes is dynamic")
+        # Shape arithmetic in TensorRT has no CumSum.
+        parts = (op.slice(sizes, 0, index, index + 1) for index in range(count))
+        return op.shape(*itertools.accumulate(parts, op.Add, initial=op.shape(0)))
+    total = op.size(split.inputs[0], split.attrs.get("axis", 0))
+    count = op.Div(op.Add(total, op.Sub(sizes, 1)), sizes)
+    return op.Min(op.Mul(op.arange(op.Add(count, 1)), sizes), total)
+
+
+def _part(split: gs.Node, index: gs.Tensor, op: Formula, context: Context) -> gs.Tensor:
+    tensor, axis, sizes = split.inputs[0], split.attrs.get("axis", 0), walk.optional(split, 1)
+    if sizes is None:
+        return op.Gather(
+            tensor, index if split.attrs.get("keepdims", 1) else op.reshape(index), axis=axis
+        )
+    cuts = _cuts(split, op, context)
+    index = op.from_start(index, op.Sub(op.Shape(cuts), 1))
+    if context.rank(sizes) == 1:
+        return op.slice(tensor, axis, op.Gather(cuts, index), op.Gather(cuts, op.Add(index, 1)))
+    size = op.cast(sizes, np.int64)
+    return op.slice(tensor, axis, op.Mul(index, size), op.Mul(op.Add(index, 1), size))
+
+
+def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Tensor | None:
+    """The items stacked on a new first axis, for an unbound tensor or a list that a Loop fills."""
+    if (split := walk.producer(sequence, "SplitToSequence")) and walk.optional(split, 1) is None:
+        tensor = split.inputs[0]
+        axis = split.attrs.get("axis", 0) % context.rank(tensor)
+        stacked = op.moveaxis(tensor, axis, 0)
+        return op.Unsqueeze(stacked, [axis + 1]) if split.attrs.get("keepdims", 1) else stacked
+    if (loop := walk.producer(sequence, "Loop")) is None:
+        return None
+    body, place = loop.attrs["body"], [t is sequence for t in loop.outputs].index(True)
+    before, after = body.inputs[2 + place], body.outputs[1 + place]
+    insert = walk.producer(after, "SequenceInsert")
+    if insert is None or insert.inputs[0] is not before or walk.optional(insert, 2) is not None:
+        raise Decline("its Loop does more to the list than append one item each time")
+    if len(before.outputs) > 1 or after.outputs or len(sequence.outputs) > 1:
+        raise Decline("the list that its Loop fills is read elsewhere too")
+    if _items(loop.inputs[2 + place], op, context):
+        raise Decline("the list that its Loop fills is not empty at first")
+    item = insert.inputs[1]
+    stacked = gs.Variable(f"{sequence.name}/stacked", item.dtype, [None, *context.shape(item)])
+    del loop.inputs[2 + place], loop.outputs[place], body.inputs[2 + place], body.outputs[1 + place]
+    body.outputs.append(item)
+    loop.outputs.append(stacked)
+    return stacked
+
+
+resolve = rewriting(
+    presence_of_an_optional,
+    content_of_an_optional,
+    length_of_a_sequence,
+    item_of_a_sequence,
+    joined_sequence,
+)
