@@ -32,6 +32,21 @@ def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def in_a_branch(inputs, output, nodes):
+    """`nodes` make `r`, in the branch of an If that is taken for every input."""
+    return f"""({inputs}, float gate) => ({output} y) {{
+        square = Mul(gate, gate)
+        taken = GreaterOrEqual(square, square)
+        y = If(taken) <
+            then_branch = a () => ({output} r) {{ {nodes} }},
+            else_branch = b () => ({output} s) {{ {nodes} s = Add(r, r) }}>
+    }}"""
+
+
 def dense(width=32, seed=0):
     """Two layers on `x: float32[batch, width]`."""
     text = f"""(float[batch, {width}] x) => (float[batch, {width}] y) {{

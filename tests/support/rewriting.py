@@ -77,7 +77,8 @@ class Rewriting:
         profiles = plan_profiles([profile], specialize=False)
         job = BuildJob(**self._job(), inputs=_inputs(graph, ranges), profiles=profiles)
         files.save(graph, job.onnx)
-        assert builder.handle(load_tensorrt(job.module), job).blockers == ()
+        blockers = builder.handle(load_tensorrt(job.module), job).blockers
+        assert not blockers, blockers
 
     def _run(self, samples):
         job = RunJob(**self._job(), inputs=self.folder / "in.npz", outputs=self.folder / "out.npz")

@@ -39,6 +39,8 @@ class Session:
         self.runtime = "onnxruntime"
         skeleton = Skeleton.of(graph)
         try:
+            if faulty := next(filter(_misleads_onnxruntime, walk.nodes(graph)), None):
+                raise CannotLoad(f"onnxruntime does not follow ONNX for this {faulty.op}")
             self._session = self._onnxruntime(skeleton)
         except Exception as error:  # onnxruntime's exceptions share no base class
             self._session, self.runtime = _reference(skeleton, error), "onnx.reference"
@@ -73,6 +75,18 @@ class Session:
             ]
         )
         return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _misleads_onnxruntime(node: gs.Node) -> bool:
+    """The forms that it loads, and then fails on or answers otherwise than ONNX's own cases."""
+    match node.op:
+        case "AveragePool":
+            return max(node.attrs.get("dilations", [1])) > 1
+        case "Attention":
+            return len(node.outputs) > 3 or walk.optional(node, 6) is not None
+        case "ConvInteger":
+            return (zero := walk.constant(walk.optional(node, 3))) is not None and zero.size > 1
+    return False
 
 
 def _reference(skeleton: Skeleton, refusal: Exception) -> Any:

@@ -70,7 +70,7 @@ class Formula(Ops):
         return self.Reshape(tensor, self.shape(*sizes) if sizes else np.zeros(0, np.int64))
 
     def slice(self, tensor: gs.Tensor, axis: int, start: Size, end: Size = END) -> gs.Tensor:
-        return self.Slice(tensor, self.shape(start), self.shape(end), [axis])
+        return self.Slice(tensor, self.shape(start), self.shape(end), [axis], [1])
 
     def pad(
         self, tensor: gs.Tensor, widths: Mapping[int, tuple[Size, Size]], value: Any = 0

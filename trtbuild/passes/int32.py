@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.errors import ModelError
 from trtbuild.graph import schemas, walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.origins import describe
 from trtbuild.passes.framework import Context
 
 Bounds = tuple[int, int]
@@ -49,10 +51,12 @@ def narrow(graph: gs.Graph, context: Context) -> None:
         obstacles = (_obstacle(use, bounds, interface) for use in family)
         reason = next(filter(None, obstacles), None)
         for use in family:
-            if reason:
-                context.declined[use.tensor.name] = reason
-            else:
+            if not reason:
                 _narrow(use, graph, context)
+                continue
+            context.declined[use.tensor.name] = reason
+            if not context.target.has_int64:
+                _require_32_bits(use, context)
     walk.tidy(graph)
 
 
@@ -84,7 +88,7 @@ def _families(graph: gs.Graph) -> Iterator[list[_Use]]:
 def _obstacle(use: _Use, bounds: dict[int, Bounds], interface: set[int]) -> str | None:
     if id(use.tensor) in interface:
         return "an input or output keeps its dtype, unless `bindings` changes it"
-    if use.slot is None or "int32" not in use.slot.dtypes:
+    if use.slot is None or "int32" not in use.slot.dtypes or (use.node.op, use.index) == ("Pad", 3):
         return f"ONNX requires int64 in {use.node.op}"
     if use.node.op == "Slice" and use.index > 0 and isinstance(use.tensor, gs.Constant):
         return None  # a bound past the end means "to the end", and still does once clamped
@@ -105,6 +109,18 @@ def _narrow(use: _Use, graph: gs.Graph, context: Context) -> None:
         context.changes["narrowed a tensor"] += 1
         if use.node.op == "Cast":
             use.node.attrs["to"] = walk.onnx_dtype(np.int32)
+
+
+def _require_32_bits(use: _Use, context: Context) -> None:
+    """TensorRT 8.6 clamps every int64 constant: harmless in a bound, and wrong in arithmetic."""
+    values = walk.constant(use.tensor) if use.node.op in (*_ARITHMETIC, "Div", "Mod") else None
+    for value in () if values is None else values[values != values.astype(np.int32)]:
+        raise ModelError(
+            f"{describe(use.node, context.origins)} computes with {value}, "
+            f"and {context.target} has no 64-bit integers",
+            fix="keep that arithmetic within int32, or choose a newer target",
+            key=("target",),
+        )
 
 
 def _bounds(graph: gs.Graph) -> dict[int, Bounds]:

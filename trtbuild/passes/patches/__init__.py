@@ -72,7 +72,8 @@ PASSES = (
     ),
     Pass(
         "attributes",
-        "Spells out what the parser misreads: Trilu's default and the `layout` of recurrent ops",
+        "Spells out what the parser misreads: the defaults of Trilu, Slice and Loop, and the "
+        "`layout` of recurrent ops",
         attributes.patch,
     ),
 )

@@ -15,6 +15,7 @@ from trtbuild.passes.framework import (
     Decline,
     Replacement,
     fixed,
+    require_affordable,
     rewriting,
     rule,
 )
@@ -86,6 +87,30 @@ def vector_times_a_stack(node: gs.Node, op: Formula, context: Context) -> Replac
     return op.Squeeze(op.MatMul(op.Unsqueeze(left, [0]), right), [-2])
 
 
+@rule("MatMul")
+def integer_product_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    left, right = node.inputs
+    if "int" not in str(walk.dtype_of(left)):
+        return None
+    require_affordable(math.prod(context.largest(node.outputs[0])) * context.largest(left)[-1])
+    if context.rank(right) == 1:
+        return op.ReduceSum(op.Mul(left, right), [-1], keepdims=0)
+    rows = right if context.rank(left) == 1 else op.Unsqueeze(right, [-3])
+    return op.ReduceSum(op.Mul(op.Unsqueeze(left, [-1]), rows), [-2], keepdims=0)
+
+
+@rule("LogSoftmax", "Softmax")
+def softmax_of_a_vector_as_a_row(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    if len(node.inputs[0].shape or ()) != 1:
+        return None
+    return op.Squeeze(*op.again(node, op.Unsqueeze(node.inputs[0], [0]), axis=1), [0])
+
+
+@rule("Relu")
+def integer_relu_as_a_maximum(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return op.Max(node.inputs[0], 0) if "int" in str(walk.dtype_of(node.inputs[0])) else None
+
+
 @rule("BatchNormalization")
 def normalization_by_the_batch(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if not node.attrs.get("training_mode"):
@@ -125,7 +150,10 @@ patch = rewriting(
     floored_remainder_of_floats,
     cumulative_product_by_doubling,
     determinant_by_permutations,
+    integer_product_as_a_sum,
+    integer_relu_as_a_maximum,
     vector_times_a_stack,
+    softmax_of_a_vector_as_a_row,
     normalization_by_the_batch,
     op_in_a_wider_dtype,
 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import (
     Context,
@@ -16,6 +18,25 @@ from trtbuild.passes.framework import (
 @rule("Trilu")
 def upper_triangle_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
     return None if "upper" in node.attrs else op.again(node, upper=1)
+
+
+@rule("Slice")
+def steps_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """TensorRT-RTX assumes one step for each axis of the data, not for each that is sliced."""
+    starts = node.inputs[1] if len(node.inputs) == 4 else None
+    if starts is None or context.target.flavor != "rtx" or not walk.is_static(starts.shape):
+        return None
+    return op.again(node, *node.inputs, op.like(starts, np.ones(starts.shape)))
+
+
+@rule("Loop")
+def loop_condition_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """A body may pass on a condition that the Loop does not have."""
+    body = node.attrs["body"]
+    if walk.optional(node, 1) is not None or not body.inputs[1].outputs:
+        return None
+    body.outputs[0] = body.inputs[1]  # with no condition, the body's own is ignored
+    return op.again(node, node.inputs[0], np.array(True), *node.inputs[2:])
 
 
 @rule("GRU", "LSTM", "RNN")
@@ -32,4 +53,6 @@ def batch_first_as_transposes(node: gs.Node, op: Formula, context: Context) -> R
     )
 
 
-patch = rewriting(upper_triangle_spelt_out, batch_first_as_transposes)
+patch = rewriting(
+    upper_triangle_spelt_out, steps_spelt_out, loop_condition_spelt_out, batch_first_as_transposes
+)

@@ -64,17 +64,20 @@ def low_bits_as_a_remainder(node: gs.Node, op: Formula, context: Context) -> Rep
 @rule(*_LOGIC)
 def bitwise_op_bit_by_bit(node: gs.Node, op: Formula, context: Context) -> Replacement:
     left, right = (_signed(op, tensor) for tensor in node.inputs)
-    powers = _powers_of_two(left, min(_width(node.inputs[0]), _width(left) - 1))
+    width = _width(node.inputs[0])
+    powers = np.maximum(_powers_of_two(left, width), 0)  # the sign bit is handled apart
 
     def sign_and_bits(tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
         negative = op.Less(tensor, 0)
-        shifted = op.Div(op.Unsqueeze(_complement_if(op, negative, tensor), [-1]), powers)
+        shifted = op.Div(op.Unsqueeze(_complement_if(op, negative, tensor), [-1]), powers.clip(1))
         return negative, op.Xor(op.Equal(op.Mod(shifted, 2), 1), op.Unsqueeze(negative, [-1]))
 
     pairs = zip(sign_and_bits(left), sign_and_bits(right), strict=True)
     negative, bits = (op.node(_LOGIC[node.op], *pair) for pair in pairs)
     set_bits = op.Where(op.Xor(bits, op.Unsqueeze(negative, [-1])), powers, 0)
-    magnitude = op.ReduceSum(set_bits, [-1], keepdims=0)
+    while width := width // 2:  # ReduceSum passes through floats, and loses the low bits
+        set_bits = op.Add(op.slice(set_bits, -1, 0, width), op.slice(set_bits, -1, width))
+    magnitude = op.Squeeze(set_bits, [-1])
     return op.cast(_complement_if(op, negative, magnitude), walk.dtype_of(node.inputs[0]))
 
 

@@ -54,7 +54,7 @@ def _decided(condition: gs.Tensor, context: Context) -> bool | None:
         outcomes.add((bool(value.item()), *(_side(test, trace) for test in tests)))
         if len(outcomes) > 1:
             return None
-    return outcomes.pop()[0] if outcomes else None
+    return bool(outcomes.pop()[0]) if outcomes else None
 
 
 def _size_arithmetic(result: gs.Tensor) -> list[gs.Node]:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import (
     Context,
@@ -43,4 +44,20 @@ def col2im_as_a_transposed_convolution(node: gs.Node, op: Formula, context: Cont
     return op.reshape(summed, op.size(columns, 0), op.Div(op.size(columns, 1), taps), *image)
 
 
-patch = rewriting(col2im_as_a_transposed_convolution)
+@rule("ConvTranspose")
+def dilation_as_zeros_in_the_kernel(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """TensorRT has a transposed convolution with strides, or with dilations, but not with both."""
+    dilations = node.attrs.get("dilations", [1])
+    if max(dilations) == 1 or max(node.attrs.get("strides", [1])) == 1:
+        return None
+    tensor, kernel, *bias = node.inputs
+    if not walk.is_static(shape := context.shape(kernel)):
+        raise Decline("the size of its kernel is dynamic")
+    for axis, dilation in enumerate(dilations, start=2):
+        places = np.arange((shape[axis] - 1) * dilation + 1)
+        taps = np.where(places % dilation, shape[axis], places // dilation)
+        kernel = op.Gather(op.pad(kernel, {axis: (0, 1)}), taps, axis=axis)
+    return op.again(node, tensor, kernel, *bias, dilations=None, kernel_shape=None)
+
+
+patch = rewriting(col2im_as_a_transposed_convolution, dilation_as_zeros_in_the_kernel)

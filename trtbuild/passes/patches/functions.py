@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -38,7 +39,7 @@ _PATCHED_ELSEWHERE = ("AffineGrid", "Bernoulli", "DynamicQuantizeLinear", "Seque
 _WITH_A_BODY = {
     f"{schema.domain}.{schema.name}".lstrip(".")
     for schema in onnx.defs.get_all_schemas()
-    if (schema.has_function or schema.has_context_dependent_function)
+    if schema.all_function_opset_versions  # type: ignore[attr-defined]
     and schema.name not in _PATCHED_ELSEWHERE
 }
 
@@ -76,7 +77,7 @@ def _is_native(node: gs.Node, target: Target) -> bool:
 
 def _body(node: gs.Node, opset: int) -> gs.Graph:
     """The function, made for this node's attributes and dtypes, with the outputs that it uses."""
-    schema = onnx.defs.get_schema(node.op, opset, node.domain or "")
+    schema: Any = onnx.defs.get_schema(node.op, opset, node.domain or "")
     call = node_proto(node, {}, [tensor.name for tensor in node.inputs])
     types = [value_info(tensor).type.SerializeToString() for tensor in node.inputs]
     versions = schema.all_function_opset_versions

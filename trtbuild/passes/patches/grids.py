@@ -46,7 +46,8 @@ def affine_grid_from_ranges(node: gs.Node, op: Formula, context: Context) -> Rep
 @rule("GridSample")
 def grid_sample_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor, grid = node.inputs
-    if (rank := context.rank(tensor) - 2) == 2:
+    rank, is_cubic = context.rank(tensor) - 2, "cubic" in node.attrs.get("mode", "")
+    if rank == 2 or (rank == 3 and context.target.flavor == "rtx" and not is_cubic):
         return None
     context.rank(grid)
     batch, channels, *sizes = op.sizes(tensor)

@@ -133,7 +133,9 @@ def average_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Re
     context.rank(tensor)
     counted = op.Expand(op.like(tensor, 1), op.shape(1, 1, *op.sizes(tensor)[2:]))
     counted = op.pad(counted, {a.index: (a.before, a.after) for a in axes}, int(bool(counts_pads)))
-    counted = op.pad(counted, {a.index: (0, a.overhang) for a in axes})
+    # torch leaves the overhang out. It has no dilations, and there ONNX's own cases count it.
+    counts_overhang = int(bool(counts_pads and _is_dilated(node)))
+    counted = op.pad(counted, {a.index: (0, a.overhang) for a in axes}, counts_overhang)
     sums = _over_windows(op, "Add", _padded(op, tensor, axes, 0), axes)
     return op.Div(sums, _over_windows(op, "Add", counted, axes))
 

@@ -58,7 +58,7 @@ def integer_product_in_floats(node: gs.Node, op: Formula, context: Context) -> R
 @rule("QLinearConv", "QLinearMatMul")
 def quantized_product_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
     inputs, axes = node.inputs, _channel_axes(node)
-    operands = [_dequantized(op, *inputs[3 * i : 3 * i + 3], axis) for i, axis in enumerate(axes)]
+    operands = [_dequantized(op, inputs[3 * i : 3 * i + 3], axis) for i, axis in enumerate(axes)]
     if (bias := walk.optional(node, 8)) is not None:
         operands.append(op.Mul(op.cast(bias, np.float32), op.Mul(inputs[1], inputs[4])))
     product = op.node(node.op.removeprefix("QLinear"), *operands, **node.attrs)
@@ -84,9 +84,8 @@ def _channel_axes(node: gs.Node) -> tuple[int, int]:
     return (1, 0) if "Conv" in node.op else (-2, -1)
 
 
-def _dequantized(
-    op: Formula, levels: gs.Tensor, scale: gs.Tensor, zero: gs.Tensor, axis: int
-) -> gs.Tensor:
+def _dequantized(op: Formula, operand: list[gs.Tensor], axis: int) -> gs.Tensor:
+    levels, scale, zero = operand
     scale = op.cast(scale, np.float32)
     if len(scale.shape or ()) > 1:  # it broadcasts as it is
         return op.Mul(_levels(op, levels, zero, axis), scale)

@@ -107,7 +107,7 @@ def _reduced(
 ) -> gs.Tensor:
     """Lay the updates out on a new axis after `axis`, blank those of other slots, and reduce."""
     dtype, combine = walk.dtype_of(data), _COMBINE[reduction]
-    if walk.is_dtype(data, bool) or (not walk.is_float(data) and dtype.itemsize < 4):
+    if walk.is_dtype(data, bool, "int8", "uint8", "int16", "uint16"):
         data, updates = op.cast(data, np.int32), op.cast(updates, np.int32)
     lowest, highest = walk.limits(data)
     blank = {"Add": 0, "Mul": 1, "Max": lowest, "Min": highest}[combine]

@@ -1,0 +1,257 @@
+"""Scores `trtbuild build` on ONNX's node conformance cases.
+
+    python benchmarks/conformance.py --table conformance.tsv
+    python benchmarks/conformance.py --table conformance.tsv --gpu --jobs 16 --minutes 3
+
+A case is `ok` if it builds, and its patched graph gives the expected output in onnxruntime or in
+ONNX's reference code. With --gpu its plan must give that output too. Otherwise it is `refused`
+(with one of trtbuild's own errors), `wrong`, `traceback` or `hang`; the last three fail the run.
+
+Each case runs in a forked process, so this needs POSIX.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import importlib
+import json
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import conformance_cases as cases
+import numpy as np
+from onnx.reference import ReferenceEvaluator, ops
+
+import trtbuild
+from trtbuild.accuracy.check import Departure
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import RunFailed, Session
+from trtbuild.data import Array, Arrays, archive
+from trtbuild.engine import process
+from trtbuild.engine.jobs import Ran, RunJob
+from trtbuild.engine.library import load_tensorrt
+from trtbuild.graph import files, walk
+from trtbuild.graph.skeleton import Skeleton
+from trtbuild.passes.simplify import load_onnxsim
+from trtbuild.recipe.builder import Builder
+from trtbuild.records.manifest import Manifest
+from trtbuild.target import resolve
+
+_SECONDS_A_CASE = 120
+_FAILURES = ("wrong", "traceback", "hang")
+# A recipe's samples may hold no NaN. The outputs are compared on the inputs as they are.
+_SAMPLES = """
+from pathlib import Path
+import numpy as np
+from trtbuild.data import archive
+def samples():
+    (inputs, _), _ = archive.load(Path({!r}))
+    yield {{k: np.where(v != v, np.ones_like(v), v) for k, v in inputs.items()}}
+"""
+
+
+class Row(NamedTuple):
+    name: str
+    op: str
+    status: str
+    passes: str = ""
+    detail: str = ""
+
+
+def close(actual: Array, expected: Array) -> bool:
+    """Integers must be equal. Floats get an absolute tolerance that scales with the tensor."""
+    if actual.shape != expected.shape:
+        return False
+    if expected.dtype.kind in "biu":
+        return bool((actual == expected).all())
+    relative, absolute = (1e-3, 1e-6) if expected.itemsize == 4 else (1e-2, 1e-3)
+    actual, expected = actual.astype(float), expected.astype(float)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
+    return np.allclose(actual, expected, relative, absolute * scale, equal_nan=True)
+
+
+def difference(actual: Arrays, expected: Arrays) -> str | None:
+    for name, values in expected.items():
+        if not close(found := actual[name], values):
+            return f"`{name}` is {_sketch(found)}, not {_sketch(values)}"
+    return None
+
+
+def _sketch(values: Array) -> str:
+    return f"{list(values.shape)} {values.ravel()[:16].astype(float).round(4).tolist()}"
+
+
+def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
+    """The recipe that a user would write: with `values` for each input that trtbuild asks for."""
+    (out / "samples.py").write_text(_SAMPLES.format(str(case / cases.ARRAYS)))
+    recipe: dict[str, Any] = {
+        "model": {"onnx": str(case / cases.MODEL)},
+        "inputs": {},
+        "data": "samples.py:samples" if inputs else "random",
+        "builder": {"tf32": False},
+    }
+    while True:
+        (out / "case.yaml").write_text(json.dumps(recipe))
+        try:
+            return trtbuild.build(out / "case.yaml", out)
+        except trtbuild.RecipeError as error:
+            name = str(error.key[1]) if error.key[:1] == ("inputs",) and error.key[1:] else ""
+            if name not in inputs or name in recipe["inputs"]:
+                raise
+            recipe["inputs"][name] = {"shape": list(inputs[name].shape)}
+            if "values" in (error.fix or ""):
+                recipe["inputs"][name]["values"] = inputs[name].ravel().tolist()
+
+
+def graph_difference(onnx: Path, inputs: Arrays, expected: Arrays) -> str | None:
+    """Each of the two runtimes has faults of its own, so one that agrees is enough."""
+    graph = files.load(onnx)
+    try:
+        found = difference(Session(emulated(graph))(inputs), expected)
+    except RunFailed as error:
+        found = str(error)
+    if found is None:
+        return None
+    feeds = {t.name: inputs[t.name].astype(walk.dtype_of(t)) for t in graph.inputs}
+    results = ReferenceEvaluator(Skeleton.of(graph).whole()).run(list(expected), feeds)
+    return (
+        difference(dict(zip(expected, map(np.asarray, results), strict=True)), expected) and found
+    )
+
+
+def plan_difference(manifest: Manifest, out: Path, inputs: Arrays, expected: Arrays) -> str | None:
+    paths = {role: out / f"case.{role}" for role in ("onnx", "plan", "inputs", "outputs")}
+    job = RunJob(module=manifest.tensorrt_module, options=Builder(), **paths)
+    archive.save(job.inputs, [inputs])
+    process.run_job(job, Ran)
+    return difference(archive.load(job.outputs)[0][0], expected)
+
+
+def score(case: Path, out: Path, *, gpu: bool) -> tuple[str, str, str]:
+    (inputs, expected), passes = archive.load(case / cases.ARRAYS)[0], ""
+    try:
+        manifest = build(case, inputs, out)
+        passes = " ".join(each.name for each in manifest.passes if each.changes)
+        if found := graph_difference(out / "case.onnx", inputs, expected):
+            return "wrong", passes, f"in the graph, {found}"
+        if gpu and (found := plan_difference(manifest, out, inputs, expected)):
+            return "wrong", passes, f"in the plan, {found}"
+    except trtbuild.TrtbuildError as error:
+        # The engine check saves only those who build on a GPU.
+        is_wrong = isinstance(error, Departure) and error.stage == "engine"
+        return "wrong" if is_wrong else "refused", passes, error.what
+    except Exception:
+        return "traceback", passes, traceback.format_exc(limit=-4)
+    return "ok", passes, ""
+
+
+def _run_here(job: Any, answer: type, timeout: float | None = None) -> Any:
+    handler = importlib.import_module(f"trtbuild.engine.{job.handler}")
+    return handler.handle(load_tensorrt(job.module), job)
+
+
+def _forked(case: Path, *, gpu: bool, shortcut: bool) -> tuple[str, str, str] | None:
+    """None if the process died. The shortcut saves starting one more process for TensorRT."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def child(out: str) -> None:
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        os.environ["TRTBUILD_CACHE_DIR"] = f"{out}/cache"
+        run_job = process.run_job
+        for name, module in list(sys.modules.items()) if shortcut else ():
+            if name.startswith("trtbuild.") and vars(module).get("run_job") is run_job:
+                vars(module)["run_job"] = _run_here
+        sender.send(score(case, Path(out), gpu=gpu))
+
+    with tempfile.TemporaryDirectory() as out:
+        worker = multiprocessing.get_context("fork").Process(target=child, args=[out])
+        worker.start()
+        sender.close()
+        try:
+            return receiver.recv() if receiver.poll(_SECONDS_A_CASE) else ("hang", "", "")
+        except EOFError:
+            return None
+        finally:
+            worker.kill()
+            worker.join()
+
+
+def run_case(case: Path, *, gpu: bool, deadline: float) -> Row:
+    attempts: Iterator[Any] = (_forked(case, gpu=gpu, shortcut=each) for each in (True, False))
+    if time.monotonic() > deadline:
+        attempts = iter([("not run", "", "")])
+    status, passes, detail = next(filter(None, attempts), ("traceback", "", "the process died"))
+    return Row(case.name, cases.op_of(case), status, passes, " ".join(detail.split()))
+
+
+def _import_once() -> None:
+    """What every case would import after its fork."""
+    module = resolve("auto").module
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(module == "tensorrt_rtx"))
+    load_tensorrt(module)
+    load_onnxsim()
+    ops.load_op("", "Add", None)
+    for name in (
+        "pipeline",
+        "stages.export",
+        "stages.lower",
+        "stages.plan",
+        "engine.builder",
+        "frontends.onnx_file",
+    ):
+        importlib.import_module(f"trtbuild.{name}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--table", type=Path, required=True, help="where to write one row a case")
+    add("--cases", type=Path, default=Path(tempfile.gettempdir(), "onnx-node-cases"))
+    add("--match", default="", help="only the cases whose name this regular expression finds")
+    add("--again", action="store_true", help="keep the table's rows, but redo those not ok")
+    add("--gpu", action="store_true", help="also run each plan")
+    add("--jobs", type=int, default=1)
+    add("--minutes", type=float, default=float("inf"), help="start no case after this long")
+    args = parser.parse_args()
+    deadline = time.monotonic() + 60 * args.minutes
+
+    rows: dict[str, Row] = {}
+    if args.again:
+        with args.table.open(newline="") as file:
+            rows = {row[0]: Row(*row) for row in list(csv.reader(file, "excel-tab"))[1:]}
+    done = {name for name, row in rows.items() if row.status == "ok"}
+    chosen = [
+        c for c in cases.folders(args.cases) if re.search(args.match, c.name) and c.name not in done
+    ]
+    _import_once()
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
+        for row in pool.map(
+            partial(run_case, gpu=args.gpu, deadline=deadline), cases.varied_first(chosen)
+        ):
+            rows[row.name] = row
+            if row.status not in ("ok", "not run"):
+                print(f"{row.status}: {row.name}: {row.detail[:400]}", flush=True)
+            with args.table.open("w", newline="") as file:
+                csv.writer(file, "excel-tab").writerows([Row._fields, *sorted(rows.values())])
+    counts = Counter(row.status for row in rows.values())
+    print(f"{counts['ok']} of {counts.total()} are ok: {dict(counts)}")
+    sys.exit(any(counts[status] for status in _FAILURES))
+
+
+if __name__ == "__main__":
+    main()
