@@ -15,6 +15,7 @@ from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, ModelError, RecipeError
 from trtbuild.job import Job
 from trtbuild.recipe import Recipe, load_recipe
+from trtbuild.recipe.moving import Move, files_of
 from trtbuild.records.manifest import Manifest
 from trtbuild.target import require_installed, resolve
 
@@ -41,8 +42,7 @@ def export(
             manifest = previous  # a plan beside it is still this graph's
         if "plan" not in manifest.files and (plan := out / f"{manifest.name}.plan").exists():
             manifest = manifest.with_warning(f"{plan} is left from another build")
-        outputs.publish(manifest, job.graph_files(), out, job.cache.digests)
-        return manifest
+        return _published(job, manifest, job.graph_files(), out)
 
 
 def build(
@@ -64,9 +64,7 @@ def build(
                 key=("verify", "require_engine"),
             )
         manifest = speed.compared_with_fp16(job, manifest.model_copy(update={"tuning": trials}))
-        files = job.graph_files() | {"plan": job.plan}
-        outputs.publish(manifest, files, Path(out), job.cache.digests)
-        return manifest
+        return _published(job, manifest, job.graph_files() | {"plan": job.plan}, Path(out))
 
 
 def verify(
@@ -143,6 +141,14 @@ def _check_machine(job: Job, *, tune: bool) -> None:
         require_gpu(job.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
 
 
+def _published(job: Job, manifest: Manifest, files: Mapping[str, Path], out: Path) -> Manifest:
+    digests = job.cache.digests
+    read = {str(file): digest for file in files_of(job.recipe) if (digest := digests.of(file))}
+    manifest = manifest.model_copy(update={"recipe_files": read})
+    outputs.publish(manifest, files, out, digests)
+    return manifest
+
+
 def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe | Location, Path]:
     if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
         return recipe, Path(out)
@@ -168,10 +174,11 @@ def _current_graph(job: Job, out: Path) -> tuple[Manifest, dict[str, Path]]:
     if manifest is not None:
         files = {role: out / file.name for role, file in manifest.files.items() if role != "plan"}
         built_from = Recipe.model_validate(manifest.recipe).as_json(without=_NOT_IN_THE_GRAPH)
+        move = Move.between(manifest.recipe_files, job.recipe)
         if (
-            built_from == job.recipe.as_json(without=_NOT_IN_THE_GRAPH)
+            move.same(built_from, job.recipe.as_json(without=_NOT_IN_THE_GRAPH))
             and all(digests.of(path) == manifest.files[role].sha256 for role, path in files.items())
-            and all(digests.of(Path(p)) in (None, digest) for p, digest in manifest.sources.items())
+            and all(digests.of(move.find(p)) in (None, sha) for p, sha in manifest.sources.items())
         ):
             return manifest, files
     return job.graph_manifest(), job.graph_files()

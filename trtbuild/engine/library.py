@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from trtbuild.engine.plan_file import open_plan
 from trtbuild.errors import MachineError, RecipeError, first_line
 
 logger = logging.getLogger(__name__)
-MAGIC = re.compile(rb"[a-z]trt")  # ftrt, or vtrt in a plan that later releases load
 # With no GPU, TensorRT-RTX logs these on its way to a perfectly good plan.
 _SPURIOUS = re.compile(
     r"cudaError 35|cudaError 100|CUDA driver version is insuff|CUDA initializ", re.I
@@ -65,18 +65,13 @@ def load_plugins(trt: Any, libraries: Sequence[Path]) -> None:
 
 
 def load_plan(trt: Any, path: Path, *, host_code: bool = False, dla_core: int | None = None) -> Any:
-    try:
-        plan = path.read_bytes()
-    except OSError as error:
-        raise RecipeError(f"cannot read the plan {path}: {error.strerror}") from error
+    plan = open_plan(path).content()
     runtime = _runtime(trt)
     runtime.engine_host_code_allowed = host_code
     if dla_core is not None:
         runtime.DLA_core = dla_core
     if (engine := runtime.deserialize_cuda_engine(plan)) is not None:
         return engine
-    if not MAGIC.match(plan):
-        raise RecipeError(f"{path} is not a TensorRT plan", fix="run `trtbuild build` again")
     raise MachineError(
         f"{trt.__name__} {trt.__version__} cannot load {path}: {log_of(trt).last_error()}",
         fix="a plan needs the TensorRT release, and the kind of GPU, that it was built for",

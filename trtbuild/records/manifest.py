@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from trtbuild.errors import RecipeError
 from trtbuild.recipe.model import Span
@@ -45,6 +45,8 @@ class Manifest(Record):
     name: str
     target: str
     recipe: dict[str, Any]
+    recipe_files: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 of the recipe's file, then of those that it extends."""
     files: dict[str, File]
     """By role: `onnx` and, where they exist, `plan`, `weights` and `samples`."""
     sources: dict[str, str]
