@@ -198,7 +198,9 @@ def run_route(route: Callable[[str, Path], Ready], model: str, barrier: Any) -> 
         print(f"{route.__name__} is ready for {model}", file=sys.stderr, flush=True)
         barrier.wait()
         with timing_lock(0):
-            return [timed() for timed in ready]
+            rows = [timed() for timed in ready]
+        print(*rows, sep="\n", file=sys.stderr, flush=True)
+        return rows
 
 
 def report(rows: list[Row]) -> None:

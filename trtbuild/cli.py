@@ -164,6 +164,23 @@ def inspect(file: Path | None, **options: Any) -> None:
 
 
 @main.command()
+@target_option
+@click.option("--device", type=click.IntRange(0), default=0, help="The index of the GPU.")
+@json_option
+@verbose_option
+def selftest(**options: Any) -> None:
+    """Build and check small models on this machine, and print a table for a bug report.
+
+    \b
+    Example:
+      trtbuild selftest > selftest.md
+    """
+    from trtbuild.commands.selftest import report
+
+    sys.exit(report(**options))
+
+
+@main.command()
 def schema() -> None:
     """Print the JSON Schema of recipes, for an editor's completion.
 

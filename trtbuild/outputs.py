@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,9 +52,25 @@ def publish(manifest: Manifest, files: Mapping[str, Path], out: Path, digests: D
             for role, file in changed.items():
                 shutil.copyfile(files[role], drafts / file.name)
             (drafts / final.name).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-            for name in (*(file.name for file in changed.values()), final.name):
-                (drafts / name).replace(out / name)
+            _swap_in([*(file.name for file in changed.values()), final.name], drafts, out)
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
         for file in changed.values():
             digests.remember(out / file.name, file.sha256, reads.stamp(out / file.name))
+
+
+def _swap_in(names: Sequence[str], drafts: Path, out: Path) -> None:
+    """An interrupt, or a file that Windows has locked, puts the earlier files back."""
+    earlier = drafts / ".earlier"
+    earlier.mkdir()
+    for name in names:
+        with suppress(OSError):  # there is none, or the file system has no links
+            (earlier / name).hardlink_to(out / name)
+    try:
+        for name in names:
+            (drafts / name).replace(out / name)
+    except BaseException:
+        for kept in earlier.iterdir():
+            if not (drafts / kept.name).exists():
+                kept.replace(out / kept.name)
+        raise

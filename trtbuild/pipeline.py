@@ -36,7 +36,9 @@ def export(
         previous = outputs.previous_manifest(out, manifest.name)
         if (
             previous
+            and "plan" in previous.files
             and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
+            and previous.sources == manifest.sources
             and manifest.files.items() <= previous.files.items()
         ):
             manifest = previous  # a plan beside it is still this graph's

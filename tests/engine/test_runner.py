@@ -55,12 +55,12 @@ def test_the_output_folder_alone_is_enough(project):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("length", "exits"), [(0, 2), (200, 4)])
-def test_a_damaged_plan_is_refused(project, length, exits):
+@pytest.mark.parametrize("length", [0, 200])
+def test_a_damaged_plan_is_refused(project, length):
     recipe, plan = project.onnx_recipe(), project.folder / "build" / "net.plan"
     project.run("build", recipe)
     plan.write_bytes(plan.read_bytes()[:length])
-    assert "net.plan" in project.error("verify", recipe, exits=exits)
+    assert "net.plan" in project.error("verify", recipe, exits=2)
 
 
 @pytest.mark.gpu

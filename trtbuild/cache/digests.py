@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from trtbuild import reads
 
 _WORTH_REMEMBERING = 1 << 20  # bytes
@@ -18,7 +20,7 @@ _WORTH_REMEMBERING = 1 << 20  # bytes
 
 def of_value(value: Any) -> str:
     # Keys are not sorted: the order of a recipe's inputs is the order of the plan's.
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+    return hashlib.sha256(to_json(value, fallback=str)).hexdigest()
 
 
 @cache

@@ -10,9 +10,10 @@ import numpy as np
 
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases
-from trtbuild.accuracy.check import Departure, compare
+from trtbuild.accuracy.check import Departure, compare, compare_together
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import CannotLoad, Session
+from trtbuild.accuracy.ties import with_rankings
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.data import Arrays, archive
 from trtbuild.data.generated import generate
@@ -55,6 +56,7 @@ def check_engine(
             raise
         checks.append(check.model_copy(update={"plan_profile": run.profile}))
         passed.add((run.case, run.profile))
+    compare_together("engine", [cases[run.case] for run in runs], checks, limits)
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note="it ran, but has no reference")
     return StageCheck(stage="engine", status="passed", cases=tuple(checks))
@@ -62,8 +64,9 @@ def check_engine(
 
 def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -> list[Case]:
     """The build's own shapes, answered by its ONNX file. Needs neither the model nor its data."""
+    graph = files.load(onnx)
     try:
-        session = Session(emulated(files.load(onnx)))
+        session = Session(emulated(graph))
     except CannotLoad as error:
         raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
     stored = load_cases(samples) if samples else []
@@ -80,7 +83,7 @@ def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -
             stored[index].inputs if stored else generate(bindings.inputs, point.sizes, index + 1)
         )
         cases.append(Case(point, inputs, session(inputs)))
-    return cases
+    return with_rankings(graph, cases)
 
 
 def _check_run(case: Case, outputs: Arrays, limits: Limits) -> CaseCheck:

@@ -1,0 +1,39 @@
+"""`trtbuild selftest`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+
+import click
+
+from trtbuild.commands.tasks import explaining
+from trtbuild.inspection.machine import inspect_machine
+from trtbuild.report import terminal
+from trtbuild.selftest import Result, selftest
+
+
+def report(*, target: str, device: int, as_json: bool, verbose: bool) -> int:
+    """Print Markdown that can be pasted into a bug report, and return the exit code."""
+    echo = partial(click.echo, file=sys.stdout)
+    if verbose:
+        terminal.show_logs()
+    results: list[Result] = []
+    with explaining(verbose=verbose), redirect_stdout(sys.stderr):
+        machine = inspect_machine()
+        for result in selftest(target, device):
+            if not as_json and not results:
+                facts = [row for row in machine.rows() if row[0].startswith(("plat", "ver", "GPU"))]
+                echo("".join(f"- {label}: {text}\n" for label, text in facts))
+                echo("| Model | Precision | Result | Error | Note |\n|---|---|---|---|---|")
+            results.append(result)
+            if not as_json:
+                error = "" if result.error is None else f"{result.error:.1e}"
+                cells = [result.model, result.precision, result.status, error, result.note]
+                echo(f"| {' | '.join(cell.replace('|', '/') for cell in cells)} |")
+    if as_json:
+        tests = [result.model_dump() for result in results]
+        echo(json.dumps({"machine": machine.model_dump(), "tests": tests}, indent=2))
+    return max(result.exit_code for result in results)
