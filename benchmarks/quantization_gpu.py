@@ -1,0 +1,181 @@
+"""Which int8 and fp8 graphs a GPU and its TensorRT compute rightly, and whether the checks tell.
+
+    python benchmarks/quantization_gpu.py [--jobs N] [--precisions P...] [GRAPH...]
+
+For each graph: the emulation's and the engine's worst error against fp32, the engine's against
+the emulation, and what `build` and `verify` say of the plan. With no GPU it only builds.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.parser
+import yaml
+
+import trtbuild
+from trtbuild import pipeline
+from trtbuild.accuracy.cases import load_cases
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.metrics import relative_error
+from trtbuild.accuracy.session import Session
+from trtbuild.data import Arrays, archive
+from trtbuild.engine.jobs import Ran, RunJob
+from trtbuild.engine.process import run_job
+from trtbuild.errors import TrtbuildError
+from trtbuild.graph import files
+from trtbuild.job import Job
+from trtbuild.records.stages import CASES
+
+MAPS, ROWS, TOKENS = "batch, 32, 16, 16", "batch, 64", "batch, 16, 64"
+SAME = "Conv<pads = [1, 1, 1, 1]>"
+WEIGHTS = {
+    "k1": (32, 32, 1, 1),
+    "k3": (32, 32, 3, 3),
+    "each": (32, 1, 3, 3),
+    "b32": (32,),
+    "m": (64, 64),
+    "up": (64, 256),
+    "down": (256, 64),
+    "b64": (64,),
+}
+OPS = {
+    "conv1x1": (MAPS, "y = Conv(x, k1)"),
+    "conv3x3": (MAPS, f"y = {SAME}(x, k3, b32)"),
+    "conv_conv": (MAPS, f"a = {SAME}(x, k3, b32); b = Relu(a); y = Conv(b, k1)"),
+    "depthwise": (MAPS, "y = Conv<group = 32>(x, each, b32)"),
+    "transposed": (MAPS, "y = ConvTranspose<strides = [2, 2]>(x, k3, b32)"),
+    "residual": (MAPS, f"a = {SAME}(x, k3, b32); b = Add(a, x); c = Relu(b); y = Conv(c, k1)"),
+    "pooling": (
+        MAPS,
+        "a = Conv(x, k1); b = MaxPool<kernel_shape = [2, 2]>(a); c = Conv(b, k3);"
+        "d = AveragePool<kernel_shape = [2, 2]>(c); y = Conv(d, k1)",
+    ),
+    "matmul": (TOKENS, "y = MatMul(x, m)"),
+    "gemm": (ROWS, "y = Gemm<transB = 1>(x, m, b64)"),
+    "shared_input": (
+        TOKENS,
+        "a = MatMul(x, m); b = MatMul(x, up); c = MatMul(b, down); y = Mul(a, c)",
+    ),
+    "feed_forward": (
+        TOKENS,
+        "a = MatMul(x, up); b = Gelu(a); c = MatMul(b, down); d = Add(c, b64); e = Add(d, x);"
+        "f = LayerNormalization(e, b64); y = MatMul(f, m)",
+    ),
+}
+NETWORKS = {
+    "resnet50": {"depths": [1, 2], "hidden_sizes": [128, 256]},
+    "bert": {
+        "num_hidden_layers": 2,
+        "hidden_size": 256,
+        "num_attention_heads": 4,
+        "intermediate_size": 1024,
+    },
+}
+
+
+def source(name: str, folder: Path) -> dict[str, Any]:
+    if name in NETWORKS:
+        return _network(name)
+    shape, nodes = OPS[name]
+    result = ", ".join(["batch", *"?" * shape.count(",")])
+    body = f"(float[{shape}] x) => (float[{result}] y) {{ {nodes.replace(';', ' ')} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> main {body}')
+    rng = np.random.default_rng(0)
+    for weight, sizes in WEIGHTS.items():
+        values = rng.standard_normal(sizes, np.float32) / math.sqrt(math.prod(sizes[1:]))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, weight))
+    onnx.save(model, folder / "source.onnx")
+    return {"model": {"onnx": "source.onnx"}, "profiles": [{"batch": [1, 8, 16]}]}
+
+
+def _network(name: str) -> dict[str, Any]:
+    import networks
+
+    recipe = networks.recipe(name)
+    recipe["model"]["args"] |= NETWORKS[name]
+    length = {"length": [8, 64, 128]} if name == "bert" else {}
+    return recipe | {"profiles": [{"batch": [1, 2, 4]} | length]}
+
+
+def examine(name: str, precisions: list[str]) -> list[str]:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for precision in precisions:
+            keys = {"precision": precision, "data": "random", "verify": {"max_trials": 0}}
+            (folder / "net.yaml").write_text(yaml.safe_dump(source(name, folder) | keys))
+            cells = [name, precision]
+            try:
+                with pipeline.started(folder / "net.yaml", folder / "cache") as job:
+                    cells.extend(_errors(job, folder))
+            except TrtbuildError as error:
+                cells.append(f"exit {error.exit_code}: {' '.join(error.what.split())[:400]}")
+            rows.append(" | ".join(cells))
+    return rows
+
+
+def _errors(job: Job, folder: Path) -> Iterator[str]:
+    lowered = job.lowered.record
+    yield f"{lowered.precision.compute_share.get(job.recipe.precision, 0):.0%} of compute"
+    yield f"emulation {lowered.accuracy[-1].worst_error:.2g}"
+    plan = job.plan
+    if job.gpu is None:
+        yield "built, not run"
+        return
+    cases = [case for case in load_cases(job.exported.folder / CASES) if case.expected]
+    emulation = Session(emulated(files.load(job.onnx)))
+    answers = {
+        "engine": [case.expected for case in cases],
+        "engine to emulation": [emulation(case.inputs) for case in cases],
+    }
+    results = _run(job, [case.inputs for case in cases], folder)
+    for title, wanted in answers.items():
+        errors = [relative_error(y[name], wanted[case][name]) for case, y in results for name in y]
+        yield f"{title} {np.max(errors):.2g}"
+    yield _verdict("build", lambda: job.engine_check)
+    yield _verdict(
+        "verify", lambda: trtbuild.verify(job.recipe, folder, plan=plan, cache_dir=job.cache.folder)
+    )
+
+
+def _run(job: Job, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
+    """Each result with the index of its inputs, from a process that may die."""
+    paths = {name: folder / f"{name}.npz" for name in ("inputs", "outputs")}
+    archive.save(paths["inputs"], inputs)
+    options = {"module": job.target.module, "options": job.recipe.builder}
+    runs = run_job(RunJob(onnx=job.onnx, plan=job.plan, **options, **paths), Ran).runs
+    return list(zip((run.case for run in runs), archive.load(paths["outputs"])[0], strict=True))
+
+
+def _verdict(command: str, check: Callable[[], object]) -> str:
+    try:
+        check()
+    except TrtbuildError as error:
+        return f"{command} exits {error.exit_code}"
+    return f"{command} passes"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graphs", nargs="*", default=[*NETWORKS, *OPS])
+    parser.add_argument("--precisions", nargs="+", default=["int8", "fp8"])
+    parser.add_argument("--jobs", type=int, default=4)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for rows in pool.map(partial(examine, precisions=options.precisions), options.graphs):
+            print(*rows, sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
