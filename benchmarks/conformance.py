@@ -50,6 +50,7 @@ from trtbuild.records.manifest import Manifest
 from trtbuild.target import resolve
 
 _SECONDS_A_CASE = 120
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")  # in TF32
 _FAILURES = ("wrong", "traceback", "hang")
 # A recipe's samples may hold no NaN. The outputs are compared on the inputs as they are.
 _SAMPLES = """
@@ -70,21 +71,23 @@ class Row(NamedTuple):
     detail: str = ""
 
 
-def close(actual: Array, expected: Array) -> bool:
+def close(actual: Array, expected: Array, *, tf32: bool) -> bool:
     """Integers must be equal. Floats get an absolute tolerance that scales with the tensor."""
     if actual.shape != expected.shape:
         return False
     if expected.dtype.kind in "biu":
         return bool((actual == expected).all())
     relative, absolute = (1e-3, 1e-6) if expected.itemsize == 4 else (1e-2, 1e-3)
+    if tf32:
+        relative, absolute = max(relative, 5e-3), 2e-3
     actual, expected = actual.astype(float), expected.astype(float)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
     return np.allclose(actual, expected, relative, absolute * scale, equal_nan=True)
 
 
-def difference(actual: Arrays, expected: Arrays) -> str | None:
+def difference(actual: Arrays, expected: Arrays, *, tf32: bool = False) -> str | None:
     for name, values in expected.items():
-        if not close(found := actual[name], values):
+        if not close(found := actual[name], values, tf32=tf32):
             return f"`{name}` is {_sketch(found)}, not {_sketch(values)}"
     return None
 
@@ -100,7 +103,6 @@ def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
         "model": {"onnx": str(case / cases.MODEL)},
         "inputs": {},
         "data": "samples.py:samples" if inputs else "random",
-        "builder": {"tf32": False},
     }
     while True:
         (out / "case.yaml").write_text(json.dumps(recipe))
@@ -136,7 +138,8 @@ def plan_difference(manifest: Manifest, out: Path, inputs: Arrays, expected: Arr
     job = RunJob(module=manifest.tensorrt_module, options=Builder(), **paths)
     archive.save(job.inputs, [inputs])
     process.run_job(job, Ran)
-    return difference(archive.load(job.outputs)[0][0], expected)
+    has_products = any(node.op in _PRODUCTS for node in walk.nodes(files.load(job.onnx)))
+    return difference(archive.load(job.outputs)[0][0], expected, tf32=has_products)
 
 
 def score(case: Path, out: Path, *, gpu: bool) -> tuple[str, str, str]:

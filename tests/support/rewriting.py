@@ -6,9 +6,10 @@ from pathlib import Path
 import onnx
 
 from support.graphs import ops
+from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import Limits, judge
+from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge
 from trtbuild.data import archive
 from trtbuild.data.generated import generate
 from trtbuild.engine import builder
@@ -65,7 +66,7 @@ class Rewriting:
 
         self._build(graph, profile, options.get("ranges"))
         if self.on_gpu:
-            results = self._run(samples)
+            results, tolerance = self._run(samples), max(tolerance, _on_a_gpu(graph))
             _assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
         return report
 
@@ -85,6 +86,14 @@ class Rewriting:
         archive.save(job.inputs, samples)
         cases = [run.case for run in run_job(job, Ran).runs]
         return list(zip(cases, archive.load(job.outputs)[0], strict=True))
+
+
+def _on_a_gpu(graph):
+    """Products round as TF32 does there, even with that flag cleared."""
+    if (precision := coarsest_precision(graph)) != "fp32":
+        return DEFAULT_TOLERANCE[precision]
+    products = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+    return DEFAULT_TOLERANCE["tf32"] if products & ops(graph).keys() else 0
 
 
 def _inputs(graph, ranges):

@@ -67,7 +67,12 @@ class Formula(Ops):
         return self.along(self.arange(self.size(tensor, axis)), axis, len(tensor.shape))
 
     def reshape(self, tensor: gs.Tensor, *sizes: Size) -> gs.Tensor:
-        return self.Reshape(tensor, self.shape(*sizes) if sizes else np.zeros(0, np.int64))
+        result = self.Reshape(tensor, self.shape(*sizes) if sizes else np.zeros(0, np.int64))
+        if result.shape is None or not any(result.shape):  # ONNX sees no part of a computed shape
+            known = (size if isinstance(size, int) else walk.scalar(size) for size in sizes)
+            if isinstance(result, gs.Variable):
+                result.shape = [None if size in (-1, 0) else size for size in known]
+        return result
 
     def slice(self, tensor: gs.Tensor, axis: int, start: Size, end: Size = END) -> gs.Tensor:
         return self.Slice(tensor, self.shape(start), self.shape(end), [axis], [1])

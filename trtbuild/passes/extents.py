@@ -23,7 +23,7 @@ class Extents:
     def __init__(
         self, graph: gs.Graph, inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
     ) -> None:
-        self._graph, self._inputs = graph, inputs
+        self.graph, self._inputs = graph, inputs
         self._profiles = profiles or [{}]
         self._traces: dict[tuple[tuple[str, int], ...], Trace | None] = {}
 
@@ -66,7 +66,7 @@ class Extents:
             key = tuple(sorted(sizes.items()))
             if key not in self._traces:
                 try:
-                    self._traces[key] = Trace.of(self._graph, self._inputs, sizes)
+                    self._traces[key] = Trace.of(self.graph, self._inputs, sizes)
                 except ShapeMismatch:  # the model cannot take this shape, so it decides nothing
                     self._traces[key] = None
             if trace := self._traces[key]:

@@ -11,6 +11,7 @@ from trtbuild.passes.patches import (
     fourier,
     functions,
     grids,
+    masking,
     pooling,
     quantized,
     resize,
@@ -44,6 +45,12 @@ PASSES = (
         "symmetric Q/DQ or float arithmetic",
         quantized.patch,
     ),
+    Pass(
+        "masking",
+        "Turns masked assignment through NonZero into Where",
+        masking.patch,
+        needed_by=lambda target: not target.has_plugins,
+    ),
     Pass("scatter", "Rewrites scatters with a reduction, and TensorScatter", scatter.patch),
     Pass("bitwise", "Computes bitwise ops and shifts by integer arithmetic", bitwise.patch),
     Pass(
@@ -57,7 +64,11 @@ PASSES = (
         "Rewrites pools with dilations, indices or `ceil_mode`, LpPool and MaxUnpool",
         pooling.patch,
     ),
-    Pass("convolution", "Rewrites Col2Im", convolution.patch),
+    Pass(
+        "convolution",
+        "Rewrites Col2Im, and a ConvTranspose with both strides and dilations",
+        convolution.patch,
+    ),
     Pass(
         "resize",
         "Rewrites antialiased, cropping, symmetric and aspect-keeping Resize as weighted gathers",

@@ -14,34 +14,41 @@ from trtbuild.passes.framework import (
     Decline,
     Replacement,
     fixed,
-    require_affordable,
     rewriting,
     rule,
 )
 
 
 @rule("Col2Im")
-def col2im_as_a_transposed_convolution(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """A one-hot kernel sends each row of a column to its place in the block."""
+def col2im_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Axis by axis, each pixel sums its own element of the blocks that cover it."""
     columns, image_shape, block_shape = node.inputs
     block = fixed(block_shape, "block shape")
-    rank, taps = len(block), math.prod(block)
-    if rank > 3:
+    if (rank := len(block)) > 3:
         raise Decline("it has more than three spatial axes")
-    require_affordable(taps * taps)
     strides, dilations = (node.attrs.get(name, [1] * rank) for name in ("strides", "dilations"))
     pads = node.attrs.get("pads", [0] * 2 * rank)
     image = [op.slice(image_shape, 0, axis, axis + 1) for axis in range(rank)]
-    counts = []
-    for axis, size in enumerate(image):
-        slack = pads[axis] + pads[rank + axis] - dilations[axis] * (block[axis] - 1) - 1
-        counts.append(op.Add(op.Div(op.Add(size, slack), strides[axis]), 1))
-    kernel = op.like(columns, np.eye(taps).reshape(taps, 1, *block))
-    blocks = op.reshape(columns, -1, taps, *counts)
-    summed = op.ConvTranspose(blocks, kernel, strides=strides, dilations=dilations)
-    for axis, size in enumerate(image):  # the blocks may stop short of the image's end
-        summed = op.resized(op.slice(summed, 2 + axis, pads[axis]), 2 + axis, size)
-    return op.reshape(summed, op.size(columns, 0), op.Div(op.size(columns, 1), taps), *image)
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(block, dilations, strict=True)]
+    counts = [
+        op.Add(op.Div(op.Add(size, pads[axis] + pads[rank + axis] - spans[axis]), strides[axis]), 1)
+        for axis, size in enumerate(image)
+    ]
+    paired = [0, *(1 + axis + side * rank for axis in range(rank) for side in (0, 1))]
+    tensor = op.Transpose(op.reshape(columns, -1, *block, *counts), perm=paired)
+    tensor = op.reshape(tensor, -1, *map(op.Mul, counts, block))
+    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True)):
+        pixel = op.Unsqueeze(op.Add(op.arange(image[axis]), pads[axis]), [1])
+        number = op.Sub(op.Div(pixel, stride), np.arange(math.ceil(spans[axis] / stride)))
+        offset = op.Sub(pixel, op.Mul(number, stride))
+        exists = op.And(op.Greater(number, -1), op.Less(number, counts[axis]))
+        covers = op.And(op.Less(offset, spans[axis]), op.Equal(op.Mod(offset, dilation), 0))
+        place = op.Add(op.Mul(op.Div(offset, dilation), counts[axis]), number)
+        places = op.Where(op.And(exists, covers), op.Add(place, 1), 0)  # 0 holds a zero
+        terms = op.Gather(op.pad(tensor, {1 + axis: (1, 0)}), places, axis=1 + axis)
+        tensor = op.ReduceSum(terms, [2 + axis], keepdims=0)
+    channels = op.Div(op.size(columns, 1), math.prod(block))
+    return op.reshape(tensor, op.size(columns, 0), channels, *image)
 
 
 @rule("ConvTranspose")
@@ -60,4 +67,4 @@ def dilation_as_zeros_in_the_kernel(node: gs.Node, op: Formula, context: Context
     return op.again(node, tensor, kernel, *bias, dilations=None, kernel_shape=None)
 
 
-patch = rewriting(col2im_as_a_transposed_convolution, dilation_as_zeros_in_the_kernel)
+patch = rewriting(col2im_from_gathers, dilation_as_zeros_in_the_kernel)

@@ -1,0 +1,231 @@
+"""Masked assignment without NonZero, whose result has a length that depends on data.
+
+`y[mask] = f(x[mask])` becomes `where(mask, f(x), y)`: every position is selected, and the mask is
+applied at the end. That keeps the function only while `f` treats each selected row on its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import (
+    Context,
+    Decline,
+    Replacement,
+    rewriting,
+    rule,
+)
+
+_ELEMENTWISE = frozenset(
+    """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual
+    Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal
+    Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tan Tanh Where Xor""".split()
+)
+# Exporters write `rows[..., i] = v` with these, and build its indices from the number of rows.
+_LAYOUT = frozenset(
+    "ConstantOfShape Expand Range Reshape ScatterND Shape Squeeze Unsqueeze".split()
+)
+_DEFAULT_AXIS = {
+    **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "Gather", "GatherElements", "Split"), 0),
+    **dict.fromkeys(("LayerNormalization", "LogSoftmax", "Softmax", "TopK"), -1),
+}
+
+
+@dataclass
+class _Selection:
+    """All that is computed from the rows that one mask selects."""
+
+    index_makers: list[gs.Node]
+    rows: set[int] = field(default_factory=set)
+    """The tensors that hold a value for each selected row, by id."""
+    scatters: list[gs.Node] = field(default_factory=list)
+    inner: list[gs.Tensor] = field(default_factory=list)
+
+
+@rule("ScatterND")
+def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """`y[mask] = values`, where the values come from elsewhere, one for each selected position."""
+    data, indices, updates = node.inputs
+    if (nonzero := _nonzero_of(indices)) is None or node.attrs.get("reduction", "none") != "none":
+        return None
+    values = _without_head_slice(updates)
+    if (expand := walk.producer(values, "Expand")) and _is_one_value(expand.inputs[0]):
+        values = expand.inputs[0]
+    if _depends_on_a_selection(values):
+        return None
+    mask = op.cast(nonzero.inputs[0], bool)
+    depth, rank = context.rank(mask), context.rank(data)
+    if _is_one_value(values):
+        values = op.reshape(values)
+    else:
+        order = op.Sub(op.CumSum(op.reshape(op.cast(mask, np.int32), -1), np.int32(0)), 1)
+        values = op.Gather(values, op.Reshape(op.Max(order, 0), op.Shape(mask)))
+    return op.Where(op.along(mask, depth - 1, rank), values, data)
+
+
+@rule("NonZero")
+def selection_of_every_position(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    mask, selection = node.inputs[0], _follow(node, context)
+    if not selection.scatters:
+        return None
+    context.rank(mask)
+    sizes = op.sizes(mask)
+    every = [op.Expand(op.positions(mask, axis), op.shape(*sizes)) for axis in range(len(sizes))]
+    indices = op.stack([op.reshape(each, -1) for each in every], 0)
+    # A selected row stands in for the others, whose values may be no valid indices.
+    chosen = op.reshape(op.cast(mask, bool), -1)
+    first = op.ArgMax(op.cast(op.Unsqueeze(chosen, [0]), np.float32), axis=1, keepdims=0)
+    indices = op.Where(chosen, indices, op.Gather(indices, first, axis=1))
+    for tensor in selection.inner:
+        tensor.shape = (
+            None
+            if tensor.shape is None
+            else [s if isinstance(s, int) else None for s in tensor.shape]
+        )
+    for scatter in selection.scatters:
+        data, _, updates = scatter.inputs
+        keep = op.along(op.cast(mask, bool), len(sizes) - 1, context.rank(data))
+        op.replace(scatter.outputs[0], op.Where(keep, op.Reshape(updates, op.Shape(data)), data))
+    for twin in selection.index_makers[1:]:
+        op.replace(twin.outputs[0], op.Identity(indices))
+    return op.Identity(indices)
+
+
+def _follow(nonzero: gs.Node, context: Context) -> _Selection:
+    """Raises Decline unless the selected rows end, unmixed, in scatters by the same mask."""
+    selection = _Selection([nonzero])
+    mask = _source_of(nonzero.inputs[0])
+    selection.index_makers += [n for n in _nonzeros_of(mask) if n is not nonzero and n.outputs]
+    shapes = {context.extents.largest(n.inputs[0]) for n in selection.index_makers}
+    if len(shapes) > 1:
+        raise Decline("its mask selects from tensors of different shapes")
+    reached = {id(n.outputs[0]) for n in selection.index_makers}
+    results = {id(t) for scope in walk.graphs(context.extents.graph) for t in scope.outputs}
+    for node in walk.nodes(context.extents.graph):
+        if not any(id(tensor) in reached for tensor in node.inputs):
+            continue
+        if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.index_makers):
+            if id(node.inputs[0]) in reached or node.attrs.get("reduction", "none") != "none":
+                raise Decline("what it selects is scattered with a reduction, or into itself")
+            selection.scatters.append(node)
+            continue
+        if any(id(tensor) in results for tensor in node.outputs):
+            raise Decline("an output has one row for each position that it selects")
+        if not _keeps_rows_apart(node, selection, reached):
+            raise Decline(f"{node.op} `{node.name}` mixes the rows that it selects, or counts them")
+        reached |= set(map(id, node.outputs))
+        selection.inner += node.outputs
+    if reached & results:
+        raise Decline("an output has one row for each position that it selects")
+    return selection
+
+
+def _keeps_rows_apart(node: gs.Node, selection: _Selection, reached: set[int]) -> bool:
+    if node.op == "GatherND" and _nonzero_of(node.inputs[1], selection.index_makers):
+        selection.rows.add(id(node.outputs[0]))
+        return id(node.inputs[0]) not in reached
+    if node.op == "Shape":
+        return True
+    if not any(id(tensor) in selection.rows for tensor in node.inputs):
+        # Only the count or the indices reach it. They may shape a tensor, and never be its values.
+        if node.op in ("ConstantOfShape", "Expand", "Reshape") and walk.is_float(node.outputs[0]):
+            selection.rows.add(id(node.outputs[0]))
+            return True
+        return not walk.is_float(node.outputs[0]) or _is_another_size(node.inputs[0])
+    selection.rows |= set(map(id, node.outputs))
+    if node.op in _ELEMENTWISE or node.op in _LAYOUT:
+        return True
+    if node.op in ("MatMul", "Gemm"):
+        return (
+            id(node.inputs[1]) not in reached and not node.attrs.get("transA") and _rank(node) > 1
+        )
+    if node.op == "Slice" and _without_head_slice(node.outputs[0]) is node.inputs[0]:
+        return True
+    axes = _axes_of(node)
+    if node.op == "Gather" and id(node.inputs[0]) not in reached:
+        return node.attrs.get("axis", 0) == 0  # a table, looked up row by row
+    return axes is not None and all(a > 0 or -_rank(node) < a < 0 for a in axes)
+
+
+def _rank(node: gs.Node) -> int:
+    return len(node.inputs[0].shape or ())
+
+
+def _axes_of(node: gs.Node) -> list[int] | None:
+    """The axes along which an op mixes or moves values, or None if they are not known."""
+    if node.op in _DEFAULT_AXIS:
+        return [node.attrs.get("axis", _DEFAULT_AXIS[node.op])]
+    if node.op == "CumSum" or node.op.startswith("Reduce"):
+        return node.attrs.get("axes") or walk.integers(walk.optional(node, 1)) or None
+    if node.op == "Slice":
+        return walk.integers(walk.optional(node, 3))
+    if node.op == "Pad" and len(node.inputs) < 4 and (pads := walk.integers(node.inputs[1])):
+        return [place % (len(pads) // 2) for place, width in enumerate(pads) if width]
+    if node.op == "Transpose" and node.attrs.get("perm", [1])[0] == 0:
+        return []
+    return None
+
+
+def _is_another_size(tensor: gs.Tensor) -> bool:
+    """Whether a tensor is the size of an axis other than that of the rows, or made of one."""
+    maker = walk.producer(tensor)
+    if maker and maker.op == "Gather" and walk.producer(maker.inputs[0], "Shape"):
+        return (walk.scalar(maker.inputs[1]) or 0) > 0
+    if maker and maker.op in _ELEMENTWISE:
+        return all(map(_is_another_size, maker.inputs))
+    return isinstance(tensor, gs.Constant)
+
+
+def _nonzero_of(indices: gs.Tensor, among: list[gs.Node] | None = None) -> gs.Node | None:
+    transpose = walk.producer(indices, "Transpose")
+    nonzero = transpose and walk.producer(transpose.inputs[0], "NonZero")
+    return nonzero if among is None or any(nonzero is each for each in among) else None
+
+
+def _source_of(mask: gs.Tensor) -> gs.Tensor:
+    maker = walk.producer(mask, "Expand", "Identity")
+    return _source_of(maker.inputs[0]) if maker else mask
+
+
+def _nonzeros_of(mask: gs.Tensor) -> Iterator[gs.Node]:
+    for user in mask.outputs:
+        if user.op == "NonZero":
+            yield user
+        elif user.op in ("Expand", "Identity") and user.inputs[0] is mask and user.outputs:
+            yield from _nonzeros_of(user.outputs[0])
+
+
+def _without_head_slice(values: gs.Tensor) -> gs.Tensor:
+    """TorchScript's exporter cuts the values to the number of selected positions."""
+    cut = walk.producer(values, "Slice")
+    if cut is None or walk.scalar(cut.inputs[1]) != 0 or walk.scalar(walk.optional(cut, 3)) != 0:
+        return values
+    end = cut.inputs[2]
+    while maker := walk.producer(end, "Gather", "Reshape", "Unsqueeze", "Shape"):
+        end = maker.inputs[0]
+    return cut.inputs[0] if _nonzero_of(end) else values
+
+
+def _is_one_value(tensor: gs.Tensor) -> bool:
+    return tensor.shape is not None and all(size == 1 for size in tensor.shape)
+
+
+def _depends_on_a_selection(tensor: gs.Tensor) -> bool:
+    seen, pending = set(), [tensor]
+    while pending:
+        maker = walk.producer(pending.pop())
+        if maker and maker.op == "NonZero":
+            return True
+        if maker and id(maker) not in seen:
+            seen.add(id(maker))
+            pending += walk.operands(maker)
+    return False
+
+
+patch = rewriting(masked_fill_from_a_list, selection_of_every_position)
