@@ -10,7 +10,9 @@ NARROW = [("float16", 10, np.float16), ("bfloat16", 16, ml_dtypes.bfloat16)]
 
 
 def run(graph, **inputs):
-    return Session(emulated(graph))(inputs)["y"]
+    session = Session(emulated(graph))
+    assert session.runtime == "onnxruntime"
+    return session(inputs)["y"]
 
 
 @pytest.mark.parametrize(("name", "code", "dtype"), NARROW)
@@ -66,6 +68,19 @@ def test_quantizing_rounds_to_even_and_saturates(dtype, expected):
     }"""
     graph = graphs.graph(text, scale=np.float16(1), zero=np.zeros((), dtype))
     assert run(graph, x=np.float32([0.5, 1.5, 2.5, 17, 900, -900])).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize("activation", ["Relu(x)", "Clip(x, low, high)"])
+def test_an_activation_ahead_of_a_q_is_not_optimized_away(dtype, activation):
+    text = f"""(float[n] x) => (float[n] y) {{
+        a = {activation}
+        q = QuantizeLinear(a, scale, zero)
+        y = DequantizeLinear(q, scale, zero)
+    }}"""
+    bounds = {"low": np.float32(0), "high": np.float32(6)}
+    graph = graphs.graph(text, scale=np.float32(0.5), zero=np.zeros((), dtype), **bounds)
+    assert run(graph, x=np.float32([-2, 2])).tolist() == [0, 2]
 
 
 def test_int8_products_are_summed_without_saturating():

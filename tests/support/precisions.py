@@ -75,6 +75,7 @@ class Export:
     def of(cls, project, proto, command="export", **keys):
         recipe = project.onnx_recipe(proto, **{"profiles": BATCHES} | keys)
         manifest = project.result(command, recipe)
+        assert not any("onnx.reference" in check["note"] for check in manifest["accuracy"])
         paths = project.folder / "build" / "net.onnx", project.folder / "net.onnx"
         return cls(manifest, *map(files.load, paths))
 

@@ -17,6 +17,7 @@ from trtbuild.graph import shapes, skeleton, walk
 from trtbuild.graph.ops import Ops
 
 _NARROW = ("float16", "bfloat16")
+_FP8 = "float8_e4m3fn"
 _EXACT_OPS = frozenset(
     """Abs Concat DequantizeLinear Expand Flatten Gather GatherElements GatherND Identity Max
     MaxPool Min Neg Pad Relu Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()
@@ -25,7 +26,7 @@ _EXACT_OPS = frozenset(
 
 def emulated(graph: gs.Graph) -> gs.Graph:
     """An fp32 graph with the same inputs and outputs. One with no narrow floats is its own."""
-    if not any(walk.is_dtype(tensor, *_NARROW) for tensor in walk.tensors(graph)):
+    if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
     graph = skeleton.copy(graph)
     shapes.infer(graph)
@@ -38,6 +39,8 @@ def emulated(graph: gs.Graph) -> gs.Graph:
             _widen_attributes(node)
             if node.op == "DequantizeLinear":
                 _fold_weight(node)
+            elif node.op == "QuantizeLinear" and walk.is_dtype(node.outputs[0], _FP8):
+                _divide_first(node, Ops(scope, f"{node.name}/divide"))
             for index, result in enumerate(node.outputs):
                 if result.name in narrow and node.op not in _EXACT_OPS:
                     op = Ops(scope, f"{result.name}/round")
@@ -70,7 +73,13 @@ def _fold_weight(node: gs.Node) -> None:
         shape[node.attrs.get("axis", 1)] = -1
     weight = values.astype(np.float32)
     weight *= scale.reshape(shape)
-    node.outputs[0].to_constant(weight)
+    node.outputs.pop().to_constant(weight)
+
+
+def _divide_first(node: gs.Node, op: Ops) -> None:
+    """onnxruntime drops a Relu that is just ahead of an fp8 Q, as if fp8 had no sign."""
+    if walk.scalar(node.inputs[1]) is not None:
+        node.inputs = [op.Div(*node.inputs[:2]), op.constant(1, np.float32), *node.inputs[2:]]
 
 
 def _round_input(graph: gs.Graph, tensor: gs.Variable, dtype: object) -> None:

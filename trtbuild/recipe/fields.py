@@ -76,9 +76,9 @@ def is_reference(value: str) -> bool:
 
 def reference(value: Any) -> Any:
     """`file.py:attr` with its file made absolute, or `package.module:attr`."""
-    if not isinstance(value, str):
+    if not isinstance(value, str | int | float):
         return value
-    if not is_reference(value):
+    if not isinstance(value, str) or not is_reference(value):
         raise ValueError(f"`{value}` names no Python object; write `file.py:name`")
     source, _, attribute = value.strip().rpartition(":")
     return f"{_beside(value, source) if source.endswith('.py') else source}:{attribute}"
