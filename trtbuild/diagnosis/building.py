@@ -11,6 +11,7 @@ from trtbuild.diagnosis import causes
 from trtbuild.diagnosis.pieces import Cutter
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.search import Finding, Search
+from trtbuild.diagnosis.setting import rule_out_the_setting
 from trtbuild.engine.attempt import attempt
 from trtbuild.engine.jobs import BuildJob, Complaint
 from trtbuild.errors import listed
@@ -36,10 +37,12 @@ def diagnose(
     keep_in: Path | None = None,
 ) -> Diagnosis:
     """Go on from a job's first complaints. A failing piece is saved in `keep_in`."""
-    shapes.infer(graph := files.load(job.onnx))
     profiles = None if job.parse_only else [each.dimensions for each in job.profiles]
     data = [spec.name for spec in job.inputs if spec.values is None]
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as scratch:
+        if not job.parse_only and complaints[0].node is None:
+            rule_out_the_setting(job, complaints[0], target, Path(scratch))
+        shapes.infer(graph := files.load(job.onnx))
         search = Search(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
         findings = search.run(complaints)
     return Diagnosis([_blocker(f, target, origins, data) for f in findings], search.is_complete)

@@ -52,8 +52,8 @@ _BY_MESSAGE = {
         "{target} needs an operand of {op} to be a constant, and the graph computes it",
         "make that operand a plain number or a buffer, or fix the dimension that it follows",
     ),
-    r"IIfConditional|same shape|then.*else": (
-        "the two sides of a branch give different shapes, and TensorRT needs them equal",
+    r"ConditionalOutputLayer|then.*else": (
+        "the two sides of a branch give different shapes or ranks, and TensorRT needs them equal",
         "pad both sides to one shape; for a squeeze, name only axes that are always 1",
     ),
     r"workspace|out of memory|OutOfMemory": (
@@ -90,6 +90,11 @@ def advice(node: gs.Node | None, message: str, target: Target, data: Collection[
     return f"{target} does not take this form of {facts['op']}{form}", _REWRITE
 
 
+def shaped_by_data(op: str, target: Target) -> Advice:
+    cause = f"the shape of its result depends on the data, and {target} lacks such an op"
+    return cause, _SHAPED_BY_DATA[op]
+
+
 def evidence(message: str) -> str:
     """TensorRT's words, without its own source locations and the errors of a missing GPU."""
     lines = (line for line in message.splitlines() if not re.search("cudaError|CUDA", line))
@@ -104,8 +109,7 @@ def _from_the_node(
     node: gs.Node, message: str, target: Target, data: Collection[str]
 ) -> Advice | None:
     if node.op in _SHAPED_BY_DATA:
-        cause = f"the shape of its result depends on the data, and {target} lacks such an op"
-        return cause, _SHAPED_BY_DATA[node.op]
+        return shaped_by_data(node.op, target)
     if sources := _sized_by(node, data):
         return (
             f"the shape of its result is computed from the data in {listed(sources)}, and "

@@ -86,7 +86,9 @@ class Cutter:
             )
         trace = self.traces[0]
         has_rank = tensor.shape is not None or trace.shape(tensor) is not None
-        is_sizes = trace.value(tensor) is not None or self.makers[tensor.name].op == "Shape"
+        is_sizes = self.makers[tensor.name].op == "Shape" or (
+            (value := trace.value(tensor)) is not None and value.ndim <= 1
+        )
         return has_rank and not is_sizes and walk.is_dtype(tensor, *_BINDABLE)
 
     def _input(self, tensor: gs.Tensor, profiles: list[Profile]) -> TensorSpec:

@@ -1,5 +1,11 @@
 """The cause and the fix for each way in which Python code defeats a trace."""
 
+NO_TRANSLATION = (
+    "torch has no translation of this op to ONNX",
+    "write it with other torch functions, or move it out of the model: before it, with its result "
+    "as an input, or after it",
+)
+
 DATA = {
     "branch": (
         "a Python `if` or `while` depends on the data in {names}, and a graph keeps only the "

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import pickle
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -15,19 +17,41 @@ from trtbuild import reads
 from trtbuild.errors import RecipeError, first_line, listed
 
 _KEY = ("model", "weights")
-_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "params")
+_USUAL = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "weights", "params")
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_DEEPEST = 2
+_PLAIN_DATA = [  # what training scripts save beside the weights; making these runs no code
+    argparse.Namespace,
+    np.dtype,
+    np.ndarray,
+    np.float64(0).__reduce__()[0],
+    np.zeros(0).__reduce__()[0],
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "uint32", "bool")),
+]
 State = dict[str, Any]
 
 
 def load_weights(model: torch.nn.Module, path: Path, *, unpickle: bool) -> None:
     own = model.state_dict()
-    readings = [reading for state in _states(_read(path, unpickle)) for reading in _renamed(state)]
+    readings = [
+        (place, reading)
+        for place, state in _states(_read(path, unpickle), "")
+        for reading in _renamed(state)
+    ]
     if not readings:
+        raise RecipeError(f"{path} holds no weights", key=_KEY)
+
+    def merit(reading: tuple[str, State]) -> tuple[int, bool]:
+        return len(reading[1].keys() & own.keys()), reading[0].rpartition(".")[2] in _USUAL
+
+    chosen, state = best = max(readings, key=merit)
+    rivals = dict.fromkeys(each[0] for each in readings if merit(each) == merit(best))
+    if len(rivals) > 1 and merit(best)[0] and chosen.rpartition(".")[2] not in _USUAL:
         raise RecipeError(
-            f"{path} holds no weights at its top level or under {', '.join(_NESTS)}", key=_KEY
+            f"{path} holds several sets of weights that fit: {listed(rivals)}",
+            fix="save the one that you want to a file of its own",
+            key=_KEY,
         )
-    state = max(readings, key=lambda reading: len(reading.keys() & own.keys()))
     resized = [
         f"{name} is {list(state[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in own.items()
@@ -56,7 +80,8 @@ def _read(path: Path, unpickle: bool) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=not unpickle)
+        with torch.serialization.safe_globals(_PLAIN_DATA):
+            return torch.load(path, map_location="cpu", weights_only=not unpickle)
     except Exception as error:  # each format has its own kinds
         if isinstance(error, pickle.UnpicklingError) and (
             found := re.search(r"GLOBAL (\S+)", str(error))
@@ -70,14 +95,15 @@ def _read(path: Path, unpickle: bool) -> Any:
         raise RecipeError(f"{path} is not a checkpoint: {reason}", key=_KEY) from error
 
 
-def _states(content: Any) -> Iterator[State]:
+def _states(content: Any, place: str) -> Iterator[tuple[str, State]]:
+    """Each mapping of tensors, with the dotted keys that lead to it."""
     if isinstance(content, torch.nn.Module):
-        yield content.state_dict()
-    elif isinstance(content, Mapping):
-        for nest in _NESTS:
-            yield from _states(content.get(nest))
+        yield place, content.state_dict()
+    elif isinstance(content, Mapping) and place.count(".") < _DEEPEST:
+        for name, inner in content.items():
+            yield from _states(inner, f"{place}.{name}".lstrip("."))
         if any(isinstance(value, torch.Tensor) for value in content.values()):
-            yield {str(name): value for name, value in content.items()}
+            yield place, {str(name): value for name, value in content.items()}
 
 
 def _renamed(state: State) -> Iterator[State]:

@@ -40,6 +40,7 @@ class Adapter(torch.nn.Module):
         self.input_names, self.wanted = list(input_names), list(outputs)
         self.by_position = _positional_names(module, self.input_names)
         self.eval()
+        self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
         plain = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
         states = [(part, _attributes(vars(part))) for part in plain]
         self._states = lambda: states  # hidden from the exporters, which walk every attribute

@@ -20,7 +20,7 @@ from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch_adapter import Adapter
-from trtbuild.frontends.torch_calls import Call, observing
+from trtbuild.frontends.torch_calls import Call, Observing
 from trtbuild.graph import skeleton, walk
 from trtbuild.records.graph import Origin
 
@@ -83,7 +83,7 @@ def _steps(adapter: Adapter, tensors: tuple[Any, ...]) -> list[_Step]:
             values = real.to(torch.float64, copy=True).numpy()
             made[id(result)] = result, _Step(call.name, call.origin(), values, operands)
 
-    with observing(adapter, observe):
+    with torch.no_grad(), adapter.as_it_was_made(), Observing(adapter, observe):
         outputs = adapter.named_outputs(*tensors).values()
     return [made[id(tensor)][1] for tensor in outputs if id(tensor) in made]
 

@@ -22,17 +22,17 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.tracing import DATA, SIZE
 from trtbuild.errors import listed
 from trtbuild.frontends.torch_adapter import Adapter
-from trtbuild.frontends.torch_calls import Call, observing
+from trtbuild.frontends.torch_calls import CONVERSIONS, Around, Call, Observing
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.profiles.points import Assumption
 from trtbuild.records.graph import Origin, TensorSpec
 
-_CONVERSIONS = {
+_INDEX = "range() or a list index"
+_SPELLINGS = {
     "__bool__": ("branch", "if"),
     "__int__": ("number", "int()"),
     "__float__": ("number", "float() or math.*"),
-    "__index__": ("loop", "range() or a list index"),
-    **{name: ("number", f".{name}()") for name in ("item", "tolist", "numpy")},
+    "__index__": ("loop", _INDEX),
     "__array__": ("number", "numpy"),
 }
 _SPLITS = ("__iter__", "unbind", "split", "chunk", "tensor_split")
@@ -75,22 +75,19 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
             escape.data.add("lengths")
         elif kind != "rank":
             traced = torch._C._get_value_trace(call.arguments[0])
-            _trace_back(traced, call.name in _CONVERSIONS, contents, escape)
+            _trace_back(traced, call.name in CONVERSIONS, contents, escape)
 
-    def run(*tensors: Any) -> Any:
+    def watching(*tensors: Any) -> Observing:
         for spec, tensor in zip(inputs, tensors, strict=True):
             if spec.values is None:
                 contents[torch._C._get_value_trace(tensor).unique()] = spec.name
-        with observing(adapter, observe):
-            return tuple(adapter.named_outputs(*tensors).values())
+        return Observing(adapter, observe)
 
-    class Watched(torch.nn.Module):
-        forward = staticmethod(run)
-
-    watched = Watched()
-    watched.adapter = adapter  # the tracer wants to own every weight
-    torch.jit.trace(watched, tuple(tensor.clone() for tensor in example), check_trace=False)
-    return dict(escapes)
+    with torch.no_grad(), adapter.as_it_was_made():
+        copies = tuple(tensor.clone() for tensor in example)
+        torch.jit.trace(Around(adapter, watching), copies, check_trace=False)
+    lengths = {site.origin for site in escapes if site.op == "len()"}  # each calls __index__ too
+    return {s: e for s, e in escapes.items() if s.op != _INDEX or s.origin not in lengths}
 
 
 def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
@@ -138,8 +135,8 @@ def _escape(call: Call) -> tuple[str, str, Any] | None:
         return "padding", "pad_packed_sequence", None
     if call.is_torchs_own or not call.arguments or not torch.is_tensor(call.arguments[0]):
         return None
-    if call.name in _CONVERSIONS:
-        return *_CONVERSIONS[call.name], repr(call.result)
+    if call.name in CONVERSIONS:
+        return *_SPELLINGS.get(call.name, ("number", f".{call.name}()")), repr(call.result)
     if call.name == "__len__":
         return "number", "len()", int(call.result)
     if call.name in _SPLITS and isinstance(call.result, tuple | list):

@@ -24,8 +24,10 @@ from trtbuild.errors import ModelError, TrtbuildError
 from trtbuild.frontends import torch_escapes, torch_guards
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch_adapter import Adapter, module_path
+from trtbuild.frontends.torch_calls import keeping_every_frame
 from trtbuild.frontends.translations import sizes
 from trtbuild.frontends.translations.recurrent import translating_layers
+from trtbuild.frontends.translations.scripted import translating_scripts
 from trtbuild.graph import files, walk
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.origins import read_origins
@@ -73,7 +75,7 @@ def export(exporter: str, request: Request) -> Export:
 
 def _dynamo(request: Request, path: Path) -> list[Assumption]:
     axes = request.axes
-    with translating_layers(request.adapter):
+    with translating_layers(request.adapter), keeping_every_frame():
         program = torch.onnx.export(
             request.adapter,
             request.example,
@@ -95,10 +97,11 @@ def _torchscript(request: Request, path: Path) -> list[Assumption]:
         raise ModelError("it would keep only what the sample's data led to")
     with (
         model.as_it_was_made(),
+        translating_scripts(OPSET),
         _no_native_warnings(),
         mock.patch.object(torch._C, "_jit_onnx_log"),  # it prints whole graphs to standard output
     ):
-        if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
+        if model.has_scripts:
             model = torch.jit.trace(model, example, check_trace=False)  # the exporter's own cannot
         torch.onnx.export(
             model,

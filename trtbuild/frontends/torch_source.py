@@ -21,6 +21,7 @@ from trtbuild.frontends.torch_adapter import Adapter, Loaded
 from trtbuild.profiles.signature import complete, refine
 from trtbuild.recipe import Recipe
 from trtbuild.records.graph import TensorSpec
+from trtbuild.target import resolve
 
 
 @contextmanager
@@ -44,6 +45,7 @@ class TorchSource:
             given = [complete(name, each, hints.get(name)) for name, each in recipe.inputs.items()]
             self.inputs = given or model.hints
         self.adapter = Adapter(module, [spec.name for spec in self.inputs], recipe.outputs)
+        self.target = resolve(recipe.target)
         self.output_names: list[str] = []
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -62,8 +64,7 @@ class TorchSource:
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
-        is_script = isinstance(self.adapter.wrapped_model, torch.jit.ScriptModule)
-        for name in ["torchscript"] if is_script else torch_export.EXPORTERS:
+        for name in ["torchscript"] if self.adapter.has_scripts else torch_export.EXPORTERS:
             tensors = self._tensors(example)
             request = torch_export.Request(self.adapter, inputs, tensors, self.output_names)
             yield f"the {name} exporter", partial(torch_export.export, name, request)
@@ -81,7 +82,9 @@ class TorchSource:
             others = ((name, watch(inputs)) for name, inputs in moved if escapes)
             found = [*torch_escapes.on_data(escapes), *torch_escapes.on_sizes(escapes, others)]
             with suppress(Exception):
-                found += torch_unsupported.blockers(self.adapter, self._tensors(example))
+                found += torch_unsupported.blockers(
+                    self.adapter, self._tensors(example), self.target
+                )
         return found
 
     def first_departure(self, export: Export, inputs: Arrays) -> Blocker | None:

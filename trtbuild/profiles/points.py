@@ -72,11 +72,17 @@ def export_sizes(profiles: Sequence[Profile]) -> Sizes:
     Tracing takes 0 and 1 for constants and equal sizes for one, and models have shortcuts and
     caches for the shape that they usually get.
     """
+    return max(
+        map(_near_opt, profiles or [{}]), key=lambda sizes: sum(s > 1 for s in sizes.values())
+    )
+
+
+def _near_opt(profile: Profile) -> Sizes:
     sizes: Sizes = {}
-    for name, first in (profiles[0] if profiles else {}).items():
+    for name, span in profile.items():
         sizes[name] = min(
-            (size for profile in profiles for size in _around_opt(profile[name])),
-            key=lambda s: (s < 2, s in sizes.values(), s == first.opt, abs(s - first.opt)),
+            filter(span.holds, (span.opt + steps * span.step for steps in range(-4, 5))),
+            key=lambda s: (s < 2, s in sizes.values(), s == span.opt, abs(s - span.opt)),
         )
     return sizes
 
@@ -94,10 +100,6 @@ def _scan(dimensions: Sequence[str], profile: Profile) -> Iterator[Sizes]:
             if len(dimensions) > 1:
                 yield bases[1] | {name: size}
                 yield smallest | {n: size for n in dimensions if profile[n].holds(size)}
-
-
-def _around_opt(span: Span) -> Iterator[int]:
-    return filter(span.holds, (span.opt + steps * span.step for steps in range(-4, 5)))
 
 
 def _odd_sizes(profile: Profile) -> Sizes:

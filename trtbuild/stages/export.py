@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -28,6 +30,18 @@ from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
 from trtbuild.stages.reference import Reference
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Importing torch and tracing make millions of lasting objects, which each sweep visits."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_rarely()
 def export_model(recipe: Recipe, folder: Path) -> Exported:
     progress.step("loading the model")
     with open_source(recipe) as source:
@@ -35,7 +49,7 @@ def export_model(recipe: Recipe, folder: Path) -> Exported:
             refuse_defects(source.graph, source.origins)
         check_profiles(source.inputs, recipe.profiles)
         inputs = with_constants_fixed(source.inputs, recipe.profiles)
-        samples = Samples(recipe.data, source.inputs)
+        samples = Samples(recipe.data, source.inputs, recipe.profiles)
         reference = Reference(source, samples, recipe)
         export, check, rejected = _first_faithful(source, inputs, reference, recipe)
     files.save(export.graph, folder / SOURCE_GRAPH)
@@ -68,6 +82,7 @@ def _first_faithful(
             reference.add_counterexamples(export.graph, export.assumptions)
             if export.exporter is None:  # a torch model can be given its noise as an input
                 reference.give_up_if_random(export.graph)
+            reference.require_fixed_ranks()
             check = _check(export, inputs, reference, recipe)
         except (ModelError, Departure) as error:
             failures.append(Failure(name, error, export))

@@ -18,8 +18,9 @@ from trtbuild.target import Target
 
 
 def build_plan(
-    recipe: Recipe, target: Target, lowered: Lowered, onnx: Path, folder: Path
+    recipe: Recipe, target: Target, lowered: Lowered, onnx: Path, folder: Path, failures: Path | None = None
 ) -> Planned:
+    """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
     options = recipe.builder
     specialize = target.flavor == "rtx" if options.specialize is None else options.specialize
     job = BuildJob(
@@ -34,14 +35,14 @@ def build_plan(
         reads.note(library)
     built = attempt(job, options.timeout)
     if built.blockers:
-        raise _refusal(job, built, target, lowered)
+        raise _refusal(job, built, target, lowered, failures or default_folder() / "failures")
     return Planned(version=built.version, profiles=job.profiles)
 
 
-def _refusal(job: BuildJob, built: Built, target: Target, lowered: Lowered) -> ModelError:
+def _refusal(job: BuildJob, built: Built, target: Target, lowered: Lowered, failures: Path) -> ModelError:
     from trtbuild.diagnosis.building import diagnose
 
-    found = diagnose(job, built.blockers, target, lowered.origins, default_folder() / "failures")
+    found = diagnose(job, built.blockers, target, lowered.origins, failures)
     blockers = (_with_declined(blocker, lowered) for blocker in found.blockers)
     notes = [] if found.is_complete else ["others may show once these are mended"]
     return ModelError(report(f"{target} cannot build this model", blockers, notes), key=("model",))

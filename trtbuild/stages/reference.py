@@ -14,7 +14,7 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.samples import Samples
-from trtbuild.errors import AccuracyError, RecipeError, listed, suggest
+from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
 from trtbuild.graph import cost, origins, walk
 from trtbuild.graph.shapes import ShapeMismatch, Trace
@@ -24,7 +24,6 @@ from trtbuild.recipe import Recipe
 from trtbuild.recipe.model import Span
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 
-_SAMPLES_AS_GIVEN = 8
 _SMALL_INPUT = 1 << 22  # elements
 _MOST_COUNTEREXAMPLES = 16
 _LARGEST_STEP = 4096
@@ -43,7 +42,7 @@ class Reference:
         self._maxima = [point for point in points if point.kind == "max"]
         for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
             self._add(point)
-        for sample in samples.held_out()[:_SAMPLES_AS_GIVEN]:
+        for sample in samples.held_out()[: recipe.verify.samples_checked]:
             fits = (index for index, each in enumerate(self.profiles) if holds(each, sample.sizes))
             if (index := next(fits, None)) is not None:
                 sizes = corner(self.profiles[index], "opt") | sample.sizes
@@ -94,6 +93,20 @@ class Reference:
             if not all(np.array_equal(again[name], first.expected[name]) for name in again):
                 self.unrunnable = f"{draws[0].op} `{draws[0].name}` makes every run differ"
                 self.cases = [Case(case.point, case.inputs) for case in self.cases]
+
+    def require_fixed_ranks(self) -> None:
+        first, *others = self.cases
+        for case in others:
+            for name in case.expected.keys() & first.expected.keys():
+                if case.expected[name].ndim != first.expected[name].ndim:
+                    one, other = (
+                        f"{list(c.expected[name].shape)} at {c.point}" for c in (first, case)
+                    )
+                    raise ModelError(
+                        f"output `{name}` is {one} and {other}, and a plan's ranks are fixed",
+                        fix="squeeze only axes that are always 1, or keep the profile above 1",
+                        key=("profiles", case.point.profile),
+                    )
 
     def require_running(self, sizes: Sizes) -> None:
         """Raises the error that names the dimension, if the model cannot take these sizes."""

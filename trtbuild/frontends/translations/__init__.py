@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from trtbuild.frontends.translations import geometry, pooling, reductions
@@ -20,8 +21,20 @@ class Translating(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in TRANSLATIONS and kwargs.get("out") is None:
+        if function is torch.ops.higher_order.cond and not torch.compiler.is_dynamo_compiling():
+            args = [_translating(each) if callable(each) else each for each in args]
+        elif function in TRANSLATIONS and kwargs.get("out") is None:
             result = TRANSLATIONS[function](*args, **kwargs)
             if result is not None:
                 return result
         return function(*args, **kwargs)
+
+
+def _translating(branch: Any) -> Any:
+    """A mode is off inside the call that it handles, and so in the branches of a cond."""
+
+    def translated(*operands: Any) -> Any:
+        with Translating():
+            return branch(*operands)
+
+    return translated

@@ -39,7 +39,7 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor | None:
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     """Sums, not a product, since TF32 would move the sampling points."""
     rank = len(size) - 2
-    columns = theta[(slice(None), *[None] * rank)].unbind(-1)
+    columns = [theta[(slice(None), *[None] * rank, ..., k)] for k in range(rank + 1)]
     grid = columns[rank]
     for axis in range(rank):  # x, the last axis, has the first column
         steps = torch.arange(size[-1 - axis]).to(theta.dtype)

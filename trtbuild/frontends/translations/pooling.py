@@ -27,22 +27,24 @@ def adaptive_average(rank: int, input: Tensor, output_size: Any) -> Tensor | Non
 
 
 def adaptive_max(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    """Gather each axis's windows, the short ones padded with their own last element."""
+    """One axis after another, the last first."""
     area = input.shape[-rank:]
     places = None
     if return_indices:
         places = torch.arange(math.prod(area)).reshape(area).expand_as(input)
     for axis, old, new in reversed(_pooled_axes(rank, input, output_size)):
-        window, longest = torch.arange(new)[:, None], (old + new - 1) // new + 1
-        first, last = window * old // new, ((window + 1) * old - 1) // new
-        members = torch.minimum(first + torch.arange(longest), last)
-        windows = input.transpose(axis, -1)[..., members]
+        windows = _windows(input.transpose(axis, -1), old, new)
         input = windows.amax(-1).transpose(axis, -1)
         if places is not None:  # of equal values the first wins, which ArgMax leaves open
             losers = (windows < windows.amax(-1, keepdim=True)).long() * math.prod(area)
-            places = (places.transpose(axis, -1)[..., members] + losers).amin(-1)
+            places = (_windows(places.transpose(axis, -1), old, new) + losers).amin(-1)
             places = places.transpose(axis, -1)
     return input.contiguous() if places is None else (input.contiguous(), places.contiguous())
+
+
+def interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **_: Any) -> Tensor | None:
+    is_pooling = mode == "area" and size is not None
+    return adaptive_average(input.dim() - 2, input, size) if is_pooling else None
 
 
 def max_unpool(
@@ -90,6 +92,16 @@ def fold(
     return summed.reshape(*input.shape[:-2], input.shape[-2] // taps, *size)
 
 
+def _windows(input: Tensor, old: Any, new: Any) -> Tensor:
+    """The last axis as `new` windows, the short ones padded with their own last element."""
+    if isinstance(new, int) and new == 1:
+        return input.unsqueeze(-2)
+    window, longest = torch.arange(new)[:, None], (old + new - 1) // new + 1
+    ends = window * old, (window + 1) * old - 1
+    first, last = (torch.div(end, new, rounding_mode="trunc") for end in ends)
+    return input[..., torch.minimum(first + torch.arange(longest), last)]
+
+
 def _pooled_axes(rank: int, input: Tensor, output_size: Any) -> list[tuple[int, Any, Any]]:
     """Each axis with its old and new size."""
     pairs = zip(range(input.dim() - rank, input.dim()), _each(output_size, rank), strict=True)
@@ -106,7 +118,7 @@ def _divides(new: Any, old: Any) -> bool:
     return isinstance(new, int) and (new == 1 or (isinstance(old, int) and old % new == 0))
 
 
-TRANSLATIONS: dict[Any, Any] = {F.fold: fold, aten.col2im.default: fold}
+TRANSLATIONS: dict[Any, Any] = {F.interpolate: interpolate, F.fold: fold, aten.col2im.default: fold}
 for _rank in (1, 2, 3):
     _average, _max = f"adaptive_avg_pool{_rank}d", f"adaptive_max_pool{_rank}d"
     TRANSLATIONS |= {

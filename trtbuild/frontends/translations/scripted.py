@@ -1,0 +1,50 @@
+"""Adaptive average pooling in code that is TorchScript already, which no torch mode can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch.onnx import symbolic_helper
+
+
+@contextmanager
+def translating_scripts(opset: int) -> Iterator[None]:
+    with ExitStack() as registered:
+        for rank in (1, 2):
+            name = f"aten::adaptive_avg_pool{rank}d"
+            torch.onnx.register_custom_op_symbolic(name, partial(_adaptive_average, rank), opset)
+            registered.callback(torch.onnx.unregister_custom_op_symbolic, name, opset)
+        yield
+
+
+def _adaptive_average(rank: int, g: Any, x: Any, output_size: Any) -> Any:
+    """The products of `pooling.adaptive_average`: from the right, then from the left."""
+
+    def constant(value: Any) -> Any:
+        return g.op("Constant", value_t=torch.tensor(value))
+
+    def indices(size: Any, axis: int) -> Any:
+        return g.op("Unsqueeze", g.op("Range", zero, size, one), constant([axis]))
+
+    def is_before(index: Any, scale: Any, other: Any, other_scale: Any) -> Any:
+        past_other = g.op("Mul", g.op("Add", other, one), other_scale)
+        return g.op("Less", g.op("Mul", index, scale), past_other)
+
+    fixed = symbolic_helper._maybe_get_const(output_size, "is")
+    if isinstance(fixed, list) and set(fixed) == {1}:
+        return g.op("GlobalAveragePool", x)
+    zero, one = constant(0), constant(1)
+    for axis, side in ((-1, 0), (-2, 1))[:rank]:
+        old, new = (g.op("Gather", of, constant(axis)) for of in (g.op("Shape", x), output_size))
+        window, place = indices(new, side), indices(old, 1 - side)
+        inside = g.op("And", is_before(window, old, place, new), is_before(place, new, window, old))
+        weights = g.op("Cast", inside, to_i=TensorProto.FLOAT)
+        weights = g.op("Div", weights, g.op("ReduceSum", weights, constant([side])))
+        weights = g.op("CastLike", weights, x)
+        x = g.op("MatMul", weights, x) if side else g.op("MatMul", x, weights)
+    return x
