@@ -1,0 +1,9 @@
+# The logits of a whole sequence, with no key-value cache.
+model:
+  huggingface: distilbert/distilgpt2
+
+profiles:
+  - batch: [1, 1, 4]
+    sequence: [1, 64, 256]
+
+precision: fp16
