@@ -1,30 +1,65 @@
 """Whole models through the command line."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 
+from support import models
 from support.project import REPOSITORY, statuses
 
-NETWORKS = [
-    "gru_cvae",
-    "pyramid_pooling",
-    "anchor_grid",
-    "train_mode_batchnorm",
-    "face_detector",
-    "implicit_knowledge",
+# The exit code, the code on the line that is blamed, and what else the error must say.
+REFUSED = {
+    "gru_cvae_data_branch": (3, "if decoder_input[0, 0] < 25:", "torch.where"),
+    "squeeze_all": (3, ".squeeze())", "`batch` makes it 1"),
+    "unbind_loop": (3, "for frame in x.unbind(dim=1):", "runs over `length`"),
+    "keep_above_threshold": (3, "rows[rows[:, 4] > 0.5]", "depends on the data"),
+    "shape_branch": (3, "if x.shape[-1] > 24:", "size of `width`"),
+    "skip_connection": (2, "torch.cat([x, F.interpolate", "`width` a `step: 4`"),
+}
+BUILT = [
+    name for name, case in models.CASES.items() if not ("precision" in case or name in REFUSED)
 ]
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", BUILT)
 def test_builds(project, name):
     manifest = project.result("build", project.case_recipe(name))
     assert [statuses(manifest)[stage] for stage in ("source", "export", "passes")] == ["passed"] * 3
     assert (project.folder / "build" / f"{name}.plan").read_bytes()[1:4] == b"trt"
+    declared = {input: each["shape"] for input, each in models.CASES[name]["inputs"].items()}
+    assert {each["name"]: each["shape"] for each in manifest["bindings"]["inputs"]} == declared
+    warnings = "\n".join(manifest["warnings"])
+    assert ("the input `mood`" in warnings) == (name == "gru_cvae_unused_input")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", BUILT)
 def test_is_right_on_the_gpu(project, name):
     assert statuses(project.result("build", project.case_recipe(name)))["engine"] == "passed"
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_is_refused_at_its_line(project, name):
+    exits, code, words = REFUSED[name]
+    error = project.error("build", project.case_recipe(name), exits=exits)
+    source = Path(models.__file__).read_text(encoding="utf-8").splitlines()
+    assert any(code in source[int(line) - 1] for line in re.findall(r"models\.py:(\d+)", error))
+    assert words in error
+    assert not (project.folder / "build" / f"{name}.plan").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["distilgpt2", "t5-encoder", "whisper-encoder", "dinov2", "wav2vec2", "detr"]
+)
+def test_a_hugging_face_recipe_builds(project, name):
+    if name == "detr" and not find_spec("timm"):
+        pytest.skip("its backbone needs timm")
+    checks = statuses(project.result("build", REPOSITORY / "configs" / f"{name}.yaml"))
+    assert [checks[stage] for stage in ("export", "passes", "precision")] == ["passed"] * 3
 
 
 @pytest.mark.slow

@@ -18,7 +18,12 @@ from trtbuild.target import Target
 
 
 def build_plan(
-    recipe: Recipe, target: Target, lowered: Lowered, onnx: Path, folder: Path, failures: Path | None = None
+    recipe: Recipe,
+    target: Target,
+    lowered: Lowered,
+    onnx: Path,
+    folder: Path,
+    failures: Path | None = None,
 ) -> Planned:
     """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
     options = recipe.builder
@@ -39,7 +44,9 @@ def build_plan(
     return Planned(version=built.version, profiles=job.profiles)
 
 
-def _refusal(job: BuildJob, built: Built, target: Target, lowered: Lowered, failures: Path) -> ModelError:
+def _refusal(
+    job: BuildJob, built: Built, target: Target, lowered: Lowered, failures: Path
+) -> ModelError:
     from trtbuild.diagnosis.building import diagnose
 
     found = diagnose(job, built.blockers, target, lowered.origins, failures)

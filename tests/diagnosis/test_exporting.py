@@ -1,0 +1,100 @@
+"""What a model that cannot be exported is told."""
+
+from support import modules
+
+SEQUENCE = {"x": {"shape": ["batch", "length", 4]}}, [{"batch": [1, 2, 4], "length": [3, 8, 40]}]
+
+
+def refusal(project, source, exits=3):
+    return project.error(
+        "export", modules.recipe(project, source, *SEQUENCE, target="rtx"), exits=exits
+    )
+
+
+def entry(project, error, code):
+    """The one blocker that blames the line with `code`."""
+    (found,) = (each for each in error.split("fix:") if modules.place(project, code) in each)
+    return found
+
+
+def test_every_blocker_is_in_one_report(project):
+    source = """
+        class Block(nn.Module):
+            def forward(self, x):
+                if x.mean() > 0:
+                    x = -x
+                return x / int(x.shape[1])
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.blocks = nn.Sequential(Block(), Block())
+
+            def forward(self, x):
+                x = self.blocks(x) * len(x) / math.sqrt(x.shape[2])
+                for step in range(x.shape[1]):
+                    x = x.tanh()
+                for frame in x:
+                    x = x + frame
+                x = x * x.max().item()
+                x = x * math.log(x.shape[1])
+                x = x[x > 0]
+                return torch.special.bessel_j0(x).digamma()
+    """
+    error = refusal(project, source)
+    for code, words in {
+        "x.mean() > 0": "module: blocks.0, blocks.1",
+        "int(x.shape[1])": "follows `length`",
+        "len(x)": "follows `batch`",
+        "range(": "runs over `length`",
+        "frame in x": "runs over `batch`",
+        ".item()": "the data in `x`",
+        "x[x > 0]": "depends on the data",
+        "math.log": "follows `length`",
+    }.items():
+        assert words in entry(project, error, code)
+    assert "bessel_j0\n" in error
+    assert "digamma\n" in error
+    assert "10 blockers" in error  # the square root of a static size is none
+
+
+def test_a_node_is_blamed_on_the_helper_that_made_it(project):
+    source = "def positive(x):\n    return x[x > 0]\n" + modules.forward("return positive(x)")
+    error = project.error("build", modules.recipe(project, source, target="rtx"), exits=3)
+    assert entry(project, error, "x[x > 0]")
+
+
+def test_a_branch_on_data_that_no_sample_takes(project):
+    error = refusal(project, modules.forward("return -x if x.max() > 1000 else x"))
+    assert "the data in `x`" in entry(project, error, "x.max()")
+
+
+def test_a_branch_at_one_size_between_those_that_are_checked(project):
+    error = refusal(project, modules.forward("return -x if x.shape[1] == 17 else x"))
+    assert "size of `length`" in entry(project, error, "== 17")
+    assert "length=17" in error
+
+
+def test_the_same_where_only_torchscript_traces_the_model(project):
+    body = "assert x.isfinite().all()\nreturn -x if x.shape[1] == 17 else x"
+    assert "size of `length`" in entry(project, refusal(project, modules.forward(body)), "== 17")
+
+
+def test_a_padded_length_that_follows_the_data(project):
+    body = """
+        packed = nn.utils.rnn.pack_padded_sequence(x, 1 + (x[:, 0, 0] > 0), True, False)
+        return nn.utils.rnn.pad_packed_sequence(packed, True)[0]
+    """
+    error = refusal(project, modules.forward(body))
+    assert "total_length" in error
+    assert entry(project, error, "pad_packed")
+
+
+def test_the_first_tensor_that_departs_is_named(project):
+    body = """
+        x = x.tanh() + 1
+        noise = torch.randn_like(x)
+        return (x + noise).relu()
+    """
+    error = refusal(project, modules.forward(body), exits=1)
+    assert "first tensor that departs" in entry(project, error, "randn_like")

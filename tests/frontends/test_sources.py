@@ -1,0 +1,195 @@
+"""Where a model and its weights come from."""
+
+import argparse
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from support import modules
+from support.project import statuses
+from trtbuild import load_recipe, reads
+from trtbuild.errors import RecipeError
+from trtbuild.frontends import open_source
+
+SOURCE = """
+    class Net(nn.Module):
+        def __init__(self, width=3):
+            super().__init__()
+            self.head = nn.Linear(4, width)
+
+        def forward(self, x):
+            return self.head(x)
+
+    def make(width):
+        return nn.DataParallel(Net(width))
+
+    instance = Net(5).eval()
+    number = 7
+"""
+STATE = {"head.weight": torch.full((3, 4), 2.0), "head.bias": torch.arange(3.0)}
+
+
+def answer(project, **model):
+    with open_source(load_recipe(modules.recipe(project, SOURCE, model=model))) as source:
+        return source.run({"x": np.ones((1, 4), np.float32)})["output"][0].tolist()
+
+
+def prefixed(prefix):
+    return {prefix + name: value for name, value in STATE.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "width"),
+    [
+        ({"args": {"width": 2}}, 2),
+        ({"torch": "net.py:make", "args": {"width": 6}}, 6),
+        ({"torch": "net.py:instance"}, 5),
+        ({"torch": "net:Net"}, 3),
+    ],
+)
+def test_a_class_factory_or_instance(project, model, width):
+    assert len(answer(project, **model)) == width
+    assert "net" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ({"torch": "net.py:net"}, "did you mean `Net`"),
+        ({"torch": "net.py:number"}, "not a torch.nn.Module"),
+        ({"torch": "net.py"}, "write `file.py:name`"),
+        ({"torch": "absent.py:Net"}, "there is no file"),
+        ({"torch": "net.py:instance", "args": {"width": 1}}, "takes no `args`"),
+        ({"args": {"depth": 1}}, "unexpected keyword argument 'depth'"),
+    ],
+)
+def test_a_wrong_source(project, model, words):
+    with pytest.raises(RecipeError, match=words):
+        answer(project, **model)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        STATE,
+        {"model": STATE, "epoch": 3, "loss": torch.tensor(0.1)},
+        {"state_dict": prefixed("module.")},
+        {"state_dict": prefixed("model."), "pytorch-lightning_version": "2.5"},
+        {"model": {"state_dict": prefixed("_orig_mod.module.")}},
+        {"generator": STATE, "optimizer": {"state": {}}},
+        {"model": STATE, "args": argparse.Namespace(lr=0.1), "best": np.float64(0.9)},
+        {name: value.half() for name, value in STATE.items()},
+    ],
+)
+def test_checkpoints_as_people_save_them(project, content):
+    torch.save(content, "best.pt")
+    assert answer(project, weights="best.pt") == [8, 9, 10]
+
+
+def test_safetensors(project):
+    safetensors.torch.save_file(prefixed("module."), "best.safetensors")
+    with reads.recording() as seen:
+        assert answer(project, weights="best.safetensors") == [8, 9, 10]
+    assert str(project.folder / "best.safetensors") in seen
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"head.weight": STATE["head.weight"]}, "missing: head.bias"),
+        (STATE | {"tail.bias": torch.ones(1)}, "unexpected: tail.bias"),
+        (STATE | {"head.bias": torch.ones(9)}, r"head.bias is \[9\], not \[3\]"),
+        ({"epoch": 3}, "holds no weights"),
+        ({"generator": STATE, "average": STATE}, "generator, average"),
+    ],
+)
+def test_a_checkpoint_loads_strictly(project, content, words):
+    torch.save(content, "best.pt")
+    with pytest.raises(RecipeError, match=words):
+        answer(project, weights="best.pt")
+
+
+@pytest.mark.parametrize("name", ["best.pt", "best.safetensors"])
+@pytest.mark.parametrize("text", ["", "version https://git-lfs.github.com/spec/v1"])
+def test_a_file_that_is_no_checkpoint(project, name, text):
+    project.write(name, text)
+    with pytest.raises(RecipeError, match="is not a checkpoint"):
+        answer(project, weights=name)
+
+
+class LeavesAMark:
+    def __reduce__(self):
+        return Path.touch, (Path("mark"),)
+
+
+def test_nothing_is_unpickled_unasked(project):
+    torch.save({"model": STATE, "extra": LeavesAMark()}, "best.pt")
+    with pytest.raises(RecipeError, match="unpickle: true"):
+        answer(project, weights="best.pt")
+    assert not Path("mark").exists()
+    assert answer(project, weights="best.pt", unpickle=True) == [8, 9, 10]
+    assert Path("mark").exists()
+
+
+def test_nor_from_a_saved_program(project):
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1, 4),)), "plain.pt2")
+    torch.save(LeavesAMark(), "inputs.pt")
+    with zipfile.ZipFile("plain.pt2") as plain, zipfile.ZipFile("net.pt2", "w") as changed:
+        for name in plain.namelist():
+            is_swapped = "sample_inputs" in name
+            changed.writestr(
+                name, Path("inputs.pt").read_bytes() if is_swapped else plain.read(name)
+            )
+    with pytest.raises(RecipeError, match="unpickle: true"):
+        answer(project, torch="net.pt2")
+    assert not Path("mark").exists()
+
+
+def test_an_exception_shows_only_the_users_frames(project):
+    recipe = modules.recipe(project, modules.forward("return F.layer_norm(x, (5,))"))
+    error = project.error("export", recipe, exits=2)
+    assert modules.place(project, "layer_norm") in error
+    assert error.count(".py:") == 1
+
+
+def test_a_wrong_input_name(project):
+    recipe = modules.recipe(
+        project, modules.forward("return image", "image"), {"img": {"shape": [1]}}
+    )
+    assert "did you mean `image`" in project.error("export", recipe, exits=2)
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def test_a_hugging_face_encoder_decoder_gives_its_encoder(project, transformers):
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 20}
+    transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).save_pretrained("t5")
+    profiles = [{"batch": [1, 2, 3], "sequence": [1, 4, 9]}]
+    manifest = project.result(
+        "export", project.recipe(model={"huggingface": "t5"}, profiles=profiles)
+    )
+    assert modules.output_names(manifest) == ["last_hidden_state"]
+    assert any("only the encoder" in warning for warning in manifest["warnings"])
+    assert str(project.folder / "t5" / "model.safetensors") in manifest["sources"]
+    misspelt = project.recipe(model={"huggingface": "t5", "class": "T5Encodermodel"})
+    assert "`T5EncoderModel`" in project.error("export", misspelt, exits=2)
+
+
+def test_a_timm_model_and_its_weights_file(project):
+    timm = pytest.importorskip("timm")
+    torch.save(timm.create_model("test_resnet").state_dict(), "timm.pth")
+    safetensors.torch.save_file(torch.load("timm.pth"), "timm.safetensors")
+    arguments = {"pretrained_cfg_overlay": {"file": "timm.safetensors"}}
+    model = {"timm": "test_resnet", "args": arguments}
+    manifest = project.result("build", project.recipe(model=model, profiles=[{"batch": [1, 2, 4]}]))
+    assert statuses(manifest)["export"] == "passed"
+    assert manifest["bindings"]["inputs"][0]["shape"] == ["batch", 3, 160, 160]
+    assert str(project.folder / "timm.safetensors") in manifest["sources"]

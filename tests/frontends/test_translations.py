@@ -1,0 +1,171 @@
+"""Each translation equals what it stands for, eagerly and through both exporters."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import modules
+from support.project import statuses
+from trtbuild.frontends import torch_export
+from trtbuild.frontends.translations import Translating
+
+sizes = st.integers(1, 9)
+
+
+def assert_translated(function, *args, **kwargs):
+    with Translating():
+        translated = function(*args, **kwargs)
+    torch.testing.assert_close(translated, function(*args, **kwargs), rtol=1e-4, atol=1e-4)
+
+
+def normal(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@given(st.lists(st.tuples(sizes, sizes), min_size=1, max_size=3), st.booleans())
+def test_adaptive_pools(axes, is_batched):
+    old, new = zip(*axes, strict=True)
+    x = normal(*[2] * is_batched, 3, *old).round()  # with ties
+    assert_translated(getattr(F, f"adaptive_avg_pool{len(axes)}d"), x, new)
+    for indices in (False, True):
+        pool = getattr(F, f"adaptive_max_pool{len(axes)}d")
+        assert_translated(pool, x, new, return_indices=indices)
+
+
+def test_area_interpolation():
+    assert_translated(F.interpolate, normal(2, 3, 7, 5), (3, 2), mode="area")
+
+
+def test_adaptive_pools_keep_an_axis():
+    for pool in (F.adaptive_avg_pool2d, F.adaptive_max_pool2d):
+        assert_translated(pool, normal(2, 3, 7, 5), (None, 3))
+
+
+@given(st.integers(1, 3), st.integers(2, 3), st.integers(1, 3), st.booleans())
+def test_unpool(rank, kernel, stride, is_sized):
+    x = normal(2, 3, *[7] * rank)
+    pooled, indices = getattr(F, f"max_pool{rank}d")(x, kernel, stride, return_indices=True)
+    if is_sized or (7 - kernel) % stride == 0:
+        size = x.shape if is_sized else None
+        unpool = getattr(F, f"max_unpool{rank}d")
+        assert_translated(unpool, pooled, indices, kernel, stride, output_size=size)
+
+
+@given(*[st.tuples(st.integers(low, 3), st.integers(low, 2)) for low in (1, 1, 0, 1)])
+def test_fold(kernel, dilation, padding, stride):
+    patches = F.unfold(normal(2, 3, 8, 9), kernel, dilation, padding, stride)
+    for each in (patches, patches[0]):
+        assert_translated(F.fold, each, (8, 9), kernel, dilation, padding, stride)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amax", "amin"])
+@pytest.mark.parametrize("include_self", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_reducing_scatters(reduce, include_self, dtype):
+    x, src = (3 * normal(3, 5)).to(dtype), (3 * normal(3, 6)).to(dtype)
+    slots, options = torch.tensor([0, 3, 3, 0, 3, 1]), {"include_self": include_self}
+    assert_translated(torch.scatter_reduce, x, -1, slots[:5].expand(2, 5), src, reduce, **options)
+    if reduce == "sum":
+        assert_translated(lambda: x.clone().index_add_(1, slots, src, alpha=2))
+    else:
+        assert_translated(torch.index_reduce, x, 1, slots, src, reduce, **options)
+
+
+@given(st.lists(st.integers(-3, 3), min_size=1, max_size=9), st.sampled_from([1, 0.5]))
+def test_cumprod(values, scale):
+    x = torch.tensor([values, values[::-1]]) * scale
+    assert_translated(torch.cumprod, x, 1)
+
+    def translated(x):
+        with Translating():
+            return x.cumprod(-1)
+
+    with pytest.warns():  # under the tracer no length is static
+        dynamic = torch.jit.trace(translated, x[:, :1], check_trace=False)
+    torch.testing.assert_close(dynamic(x), x.cumprod(-1))
+
+
+@given(st.integers(1, 16))
+def test_inverse_pivots(size):
+    matrices = (normal(3, size, size) / size + 2 * torch.eye(size)).tril().flip(-2)
+    assert_translated(torch.linalg.inv, matrices)
+    for right in (normal(size), normal(3, size), normal(3, size, 2)):
+        assert_translated(torch.linalg.solve, matrices, right)
+
+
+@given(st.lists(st.integers(2, 6), min_size=2, max_size=3), st.booleans())
+def test_affine_grid(area, align_corners):
+    theta = normal(2, len(area), len(area) + 1)
+    assert_translated(F.affine_grid, theta, [2, 1, *area], align_corners)
+
+
+EVERY_TRANSLATION = """
+    rows = x[:, 0].transpose(0, 1)
+    slots = (torch.arange(x.shape[2]) % 3).long()
+    pooled, places = F.adaptive_max_pool2d(x, (3, 2), return_indices=True)
+    twice = 2 * x.shape[2], 2 * x.shape[3]
+    return {
+        "average": F.adaptive_avg_pool2d(x, (3, 5)),
+        "peak": F.adaptive_max_pool2d(x, 1),
+        "unpooled": F.max_unpool2d(pooled, places % 24, 2),
+        "folded": F.fold(x.flatten(2).repeat(1, 2, 1), twice, 2, stride=2),
+        "mean": rows.new_zeros(4, *rows.shape[1:]).index_reduce_(0, slots, rows, "mean"),
+        "products": x.cumprod(2),
+        "inverse": torch.inverse(x[:, 0, :2, :2] + 9 * torch.eye(2).flip(0)),
+        "grid": F.affine_grid(x[:, 0, :2, :3], x.shape, align_corners=False),
+    }
+"""
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(False, marks=pytest.mark.no_gpu),
+        pytest.param(True, marks=pytest.mark.gpu),
+    ]
+)
+def last_stage(request):
+    return "engine" if request.param else "passes"
+
+
+@pytest.mark.parametrize("exporter", list(torch_export.EXPORTERS))
+def test_they_build_at_dynamic_sizes(project, monkeypatch, exporter, last_stage):
+    monkeypatch.setattr(torch_export, "EXPORTERS", {exporter: torch_export.EXPORTERS[exporter]})
+    recipe = modules.recipe(
+        project,
+        modules.forward(EVERY_TRANSLATION),
+        {"x": {"shape": ["batch", 2, "height", "width"]}},
+        [{"batch": [1, 2, 3], "height": [4, 7, 12], "width": [4, 9, 14]}],
+    )
+    manifest = project.result("build", recipe)
+    assert (manifest["exporter"], statuses(manifest)[last_stage]) == (exporter, "passed")
+
+
+def test_recurrent_layers_and_packed_sequences(project, last_stage):
+    source = """
+        from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gru = nn.GRU(4, 5, num_layers=2, bidirectional=True)
+                self.lstm = nn.LSTM(10, 3, bias=False, batch_first=True)
+                self.rnn = nn.RNN(3, 2, nonlinearity="relu")
+
+            def forward(self, x, lengths):
+                packed = pack_padded_sequence(x, lengths.cpu(), True, enforce_sorted=False)
+                packed, last = self.gru(packed)
+                padded, _ = pad_packed_sequence(packed, True, -1.0, total_length=x.shape[1])
+                state = last[:1, :, :3].contiguous()
+                steps, (_, cell) = self.lstm(padded, (state, -state))
+                return padded, last, cell, self.rnn(steps)[0]
+    """
+    inputs = {
+        "x": {"shape": ["batch", "length", 4]},
+        "lengths": {"shape": ["batch"], "dtype": "int64", "range": [1, 5]},
+    }
+    recipe = modules.recipe(project, source, inputs, [{"batch": [1, 3, 5], "length": [4, 6, 9]}])
+    manifest = project.result("build", recipe)
+    assert (manifest["exporter"], statuses(manifest)[last_stage]) == ("dynamo", "passed")
