@@ -163,17 +163,20 @@ def timer(
 
 
 def call_timer(model: str, plan: Path, shape: str) -> Callable[[], Row]:
-    """`trtbuild.Engine` on torch tensors against `execute_async_v3` alone, each waited for."""
+    """`trtbuild.Engine` on torch tensors, a bare enqueue and a bare graph, each waited for."""
     inputs, engine = inputs_at(model, SHAPES[shape]), trtbuild.Engine(plan)
-    calls = {"Engine": partial(engine, on_gpu(inputs))}
-    callers = {"enqueue": loaded(plan, graphs=False), "graph enqueue": loaded(plan)}
-    for name, caller in callers.items():
-        caller(inputs)
-        calls[name] = partial(caller.upload(inputs)[0].context.execute_async_v3, caller.stream)
+    plain, recorded = loaded(plan, graphs=False), loaded(plan)
+    plain(inputs)
+    executor, addresses = recorded.upload(inputs)
+    calls = {
+        "Engine": partial(engine, on_gpu(inputs)),
+        "enqueue": lambda: plain.plan._latest[1].context.execute_async_v3(plain.stream),
+        "graph launch": lambda: executor.launch(addresses, recorded.stream),
+    }
     calls["Engine"]()
 
     def timed() -> Row:
-        seconds: dict[str, list[float]] = {name: [] for name in callers | calls}
+        seconds: dict[str, list[float]] = {name: [] for name in calls}
         for name, call in [*calls.items()] * 3:
             for _ in range(30):
                 started = time.perf_counter()
@@ -200,6 +203,7 @@ def run_route(route: Callable[[str, Path], Ready], model: str, barrier: Any) -> 
         with timing_lock(0):
             rows = [timed() for timed in ready]
         print(*rows, sep="\n", file=sys.stderr, flush=True)
+        barrier.wait()  # a process that is shutting down disturbs those still timing
         return rows
 
 
@@ -224,7 +228,7 @@ def report(rows: list[Row]) -> None:
                 mean = statistics.geometric_mean(ratios)
                 print(f"{mean:.2f}x {peer} over {len(ratios)} opt shapes of {', '.join(group)}")
     for row in (row for row in rows if row["route"] == "calls"):
-        ratios = [f"{row['Engine'] / row[b]:.3f}x {b}" for b in ("enqueue", "graph enqueue")]
+        ratios = [f"{row['Engine'] / row[b]:.3f}x {b}" for b in ("enqueue", "graph launch")]
         print(f"Engine on {row['model']}, {row['shape']}: {', '.join(ratios)}")
 
 

@@ -42,7 +42,6 @@ CLASSES = {
 }
 # Reached only once `check_options` or `hasattr` has seen TensorRT-RTX.
 RTX_ONLY = {
-    "CudaGraphStrategy",
     "DynamicShapesKernelSpecializationStrategy",
     "ComputeCapability",
     "num_compute_capabilities",

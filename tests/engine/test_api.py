@@ -35,15 +35,13 @@ def test_needs_a_gpu(dense):
 
 @pytest.mark.gpu
 class TestOnAGpu:
-    @pytest.mark.parametrize("recorder", ["tensorrt", "trtbuild", None])
+    @pytest.mark.parametrize("cuda_graphs", [True, False])
     @pytest.mark.parametrize("kind", ["numpy", "torch"])
-    def test_results_stay_right_as_shapes_repeat_and_change(self, dense, kind, recorder):
+    def test_results_stay_right_as_shapes_repeat_and_change(self, dense, kind, cuda_graphs):
         import torch
 
         plan, reference = dense
-        engine = trtbuild.Engine(plan, cuda_graphs=recorder == "tensorrt")
-        if recorder == "trtbuild":  # as on mainline TensorRT, which records no graphs itself
-            engine._caller.plan._records = True
+        engine = trtbuild.Engine(plan, cuda_graphs=cuda_graphs)
         sizes = [1] * 4 + [8] * 4 + [4] * 4 + [2, 4, 2, 2, 2]
         inputs = [graphs.normal(size, 32, seed=seed) for seed, size in enumerate(sizes)]
         convert = np.asarray if kind == "numpy" else lambda x: torch.tensor(x).cuda()
@@ -53,7 +51,7 @@ class TestOnAGpu:
             np.testing.assert_allclose(one.tolist(), reference(x), atol=TF32_NOISE)
             np.testing.assert_allclose(other, reference(x), atol=TF32_NOISE)
         assert type(kept[0]).__module__ == kind
-        assert any(engine._caller.plan._latest[1]._graphs.values()) == (recorder == "trtbuild")
+        assert any(engine._caller.plan._latest[1]._graphs.values()) == cuda_graphs
 
     def test_picks_the_narrowest_profile(self, dense):
         engine = trtbuild.Engine(dense[0])

@@ -6,6 +6,8 @@ import pytest
 
 from support import graphs
 from support.project import statuses
+from trtbuild.engine.gpu import find_gpu
+from trtbuild.target import resolve
 
 
 @pytest.mark.no_gpu
@@ -67,13 +69,16 @@ def test_a_damaged_plan_is_refused(project, length):
 @pytest.mark.parametrize(
     "option",
     [
-        {"refit": True, "compute_capabilities": "current"},
-        {"strip_weights": True, "compute_capabilities": "current"},
+        {"refit": True},
+        {"strip_weights": True},
         {"weight_streaming": True},
         {"sparsity": True, "aux_streams": 2, "optimization_level": 5, "workspace": "1GiB"},
     ],
     ids=lambda option: next(iter(option)),
 )
 def test_plans_built_with_options_are_right(project, option):
+    unsupported = resolve("auto").flavor == "rtx" and find_gpu().compute_capability == "9.0"
+    if unsupported and option.keys() & {"refit", "strip_weights"}:
+        pytest.skip("this builds for the GPU at hand, which TensorRT-RTX does not support")
     manifest = project.result("build", project.onnx_recipe(builder=option))
     assert statuses(manifest)["engine"] == "passed"

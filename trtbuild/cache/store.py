@@ -70,6 +70,7 @@ class Cache(ExitStack):
         self._entries = self.folder / "entries"
         self._entries.mkdir(parents=True, exist_ok=True)
         self._housekeeping = FileLock(self.folder / "housekeeping.lock")
+        self._has_grown = False
         self.callback(self._trim)
 
     def stage(self, name: str, key: Any, kind: type[R], make: Callable[[Path], R]) -> Entry[R]:
@@ -86,6 +87,7 @@ class Cache(ExitStack):
     def scratch(self, label: str = "scratch") -> Path:
         """An empty folder that is swept once the cache is closed, unless it becomes an entry."""
         folder = self._entries / f"{label}-{uuid.uuid4().hex[:12]}"
+        self._has_grown = True
         with self._housekeeping:
             folder.mkdir()
             self._hold(folder)
@@ -141,6 +143,8 @@ class Cache(ExitStack):
 
     def _trim(self) -> None:
         """Remove what was never finished, then the least recently used entries over the limit."""
+        if not self._has_grown:  # a batch of unchanged recipes must not read every entry for each
+            return
         with suppress(OSError), self._housekeeping:
             total, removed = 0, False
             for folder in sorted(self._entries.iterdir(), key=_last_use, reverse=True):

@@ -22,8 +22,7 @@ _ALIGNMENT = 256  # what TensorRT asks of every address
 class Caller:
     def __init__(self, plan: LoadedPlan) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
-        # Its own stream, since no CUDA graph can be recorded on torch's default one.
-        self.stream, self._event = self.device.new_stream(self), self.device.new_event(self)
+        self.stream = self._last_stream = self.device.new_stream(self)
         self._buffers = Buffers(self.device)
         self._names = {each.name for each in self.interface.inputs}
         # TensorRT keeps the address of a shape tensor, so each has one array for good.
@@ -48,7 +47,7 @@ class Caller:
     def upload(self, inputs: Mapping[str, Any]) -> tuple[Executor, tuple[int, ...]]:
         """Copy arrays to the GPU, and return what launches the plan on them."""
         arrays = {each.name: _array(inputs[each.name], each) for each in self.interface.inputs}
-        executor = self._shaped(arrays)
+        executor = self._shaped(arrays, self.stream)
         sizes = {name: array.nbytes for name, array in arrays.items()}
         for each, shape in zip(self.interface.outputs, executor.output_shapes, strict=True):
             sizes[each.name] = math.prod(shape or ()) * each.dtype.itemsize
@@ -75,16 +74,16 @@ class Caller:
         return results
 
     def _with_torch(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """In order with torch's current stream, like any torch op. The results are new tensors."""
+        """Queued on torch's current stream, like any torch op. The results are new tensors."""
         torch, index = sys.modules["torch"], self.device.index
-        theirs = torch.cuda.current_stream(index).cuda_stream
+        stream = torch.cuda.current_stream(index).cuda_stream
         tensors: dict[str, Any] = {
             each.name: _array(torch.as_tensor(inputs[each.name]).tolist(), each)
             if each.on_host
             else _tensor(inputs[each.name], each, index)
             for each in self.interface.inputs
         }
-        executor = self._shaped(tensors)
+        executor = self._shaped(tensors, stream)
         outputs = list(zip(self.interface.outputs, executor.output_shapes, strict=True))
         results = {
             each.name: torch.empty(shape or (), dtype=getattr(torch, each.dtype_name), device=index)
@@ -94,22 +93,23 @@ class Caller:
             self._host_addresses.get(name) or tensor.data_ptr() or self._buffers.of("", 0).address
             for name, tensor in (tensors | results).items()
         )
-        self.device.order(theirs, self.stream, self._event)
-        executor.launch(addresses, self.stream)
+        executor.launch(addresses, stream)
         for each, shape in outputs:
             if each.on_host:
-                self.device.wait(self.stream)
+                self.device.wait(stream)
                 results[each.name] = torch.tensor(self._on_host[each.name])
             elif shape is None:
                 result = results[each.name].resize_(executor.allocated.shapes[each.name])
                 source = executor.allocated.buffers.of(each.name, 0)
-                source.copy_to(result.data_ptr(), result.nbytes, self.stream)
-        self.device.order(self.stream, theirs, self._event)
+                source.copy_to(result.data_ptr(), result.nbytes, stream)
         return results
 
-    def _shaped(self, inputs: Mapping[str, Any]) -> Executor:
+    def _shaped(self, inputs: Mapping[str, Any], stream: int) -> Executor:
+        if stream != self._last_stream:  # calls share the plan's scratch memory
+            self.device.wait(self._last_stream)
+            self._last_stream = stream
         extents = self.interface.extents(inputs)
-        executor = self.plan.executor_for(extents, self.stream)
+        executor = self.plan.executor_for(extents, stream)
         for name, array in self._on_host.items():
             if name in extents:
                 array.flat[:] = extents[name]

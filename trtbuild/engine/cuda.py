@@ -35,16 +35,6 @@ class Device:
         self.release_with(owner, self.api.cuStreamDestroy, stream)
         return int(stream)
 
-    def new_event(self, owner: object) -> Any:
-        event = checked(self.api.cuEventCreate(self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        self.release_with(owner, self.api.cuEventDestroy, event)
-        return event
-
-    def order(self, first: int, then: int, event: Any) -> None:
-        """What is queued on `then` from now on waits for what is on `first`. The host does not."""
-        checked(self.api.cuEventRecord(event, first))
-        checked(self.api.cuStreamWaitEvent(then, event, 0))
-
     def wait(self, stream: int) -> None:
         checked(self.api.cuStreamSynchronize(stream))
 
@@ -95,8 +85,9 @@ class Buffers(dict[str, Buffer]):
 class Graph:
     """Whatever `enqueue` puts on a stream, recorded once and launched as a whole."""
 
-    def __init__(self, device: Device, enqueue: Callable[[int], bool], stream: int) -> None:
+    def __init__(self, device: Device, enqueue: Callable[[int], bool]) -> None:
         self._api = api = device.api
+        stream = device.new_stream(self)  # the caller's may be the default one, which cannot record
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         checked(api.cuStreamBeginCapture(stream, mode))
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,15 @@ from trtbuild.errors import MachineError, ModelError, RecipeError
 
 Shape = tuple[int, ...]
 _MOST_GRAPHS = 16
+_RENEWALS = (64, 16, 4)  # seconds
 
 
 class Executor:
     """With `records`, a launch that repeats becomes a CUDA graph.
 
     A graph holds its addresses and shapes, so there is one for each set of addresses, and all
-    are dropped when the shapes change.
+    are dropped when the shapes change. It holds its kernels too, and TensorRT-RTX swaps in faster
+    ones as it compiles them, so during a shape's first minute they are recorded again at times.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Executor:
         self._log = log_of(trt)
         self._names = [each.name for each in (*interface.inputs, *interface.outputs)]
         self._extents: Extents | None = None
+        self._renewals: list[float] = []
         self._graphs: dict[Sequence[int], Graph | None] = {}
 
     def reshape(self, extents: Extents, host_addresses: dict[str, int]) -> None:
@@ -57,16 +61,20 @@ class Executor:
                 self.context.set_output_allocator(each.name, self.allocated)
                 self.records = False
         self._extents = extents
+        self._renewals = [time.monotonic() + seconds for seconds in _RENEWALS]
 
     def launch(self, addresses: tuple[int, ...], stream: int) -> None:
         """`addresses` are those of the inputs, then of the outputs."""
+        while self._renewals and self._renewals[-1] < time.monotonic():
+            self._renewals.pop()
+            self._graphs.clear()
         if graph := self._graphs.get(addresses):
             return graph.launch(stream)
         for name, address in zip(self._names, addresses, strict=True):
             self.context.set_tensor_address(name, address)
         if self.records and addresses in self._graphs:
             try:
-                graph = Graph(self.device, self.context.execute_async_v3, stream)
+                graph = Graph(self.device, self.context.execute_async_v3)
             except MachineError:  # loops and branches need the host while they run
                 self.records = False
             else:

@@ -15,7 +15,7 @@ from trtbuild.errors import MachineError, RecipeError
 
 class LoadedPlan:
     """TensorRT-RTX runs a new shape on generic kernels while it compiles faster ones, unless it
-    is `eager`. Only it knows when they are swapped in, so it records its own CUDA graphs.
+    is `eager`. Its own CUDA graphs go unused: they are recorded anew whenever an address changes.
     """
 
     def __init__(
@@ -35,16 +35,13 @@ class LoadedPlan:
         self._latest: tuple[Extents, Executor] | None = None
         self._records = graphs
         self._setting = trt.ExecutionContextAllocationStrategy.ON_PROFILE_CHANGE
-        if hasattr(trt, "CudaGraphStrategy"):
+        if hasattr(trt, "IRuntimeCache"):
             strategy, self._setting = self._setting, engine.create_runtime_config()
             self._setting.set_execution_context_allocation_strategy(strategy)
             self.kernels = KernelCache(self._setting, kernels) if kernels else None
             if eager:
                 strategies = trt.DynamicShapesKernelSpecializationStrategy
                 self._setting.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
-            if graphs:
-                self._setting.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-                self._records = False
 
     def executor_for(self, extents: Extents, stream: int) -> Executor:
         """That of the narrowest profile."""
