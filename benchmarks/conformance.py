@@ -40,6 +40,7 @@ from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import RunFailed, Session
 from trtbuild.data import Array, Arrays, archive
 from trtbuild.engine import process
+from trtbuild.engine.gpu import driver
 from trtbuild.engine.jobs import Ran, RunJob
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.graph import files, walk
@@ -52,14 +53,10 @@ from trtbuild.target import resolve
 _SECONDS_A_CASE = 120
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")  # in TF32
 _FAILURES = ("wrong", "traceback", "hang")
-# A recipe's samples may hold no NaN. The outputs are compared on the inputs as they are.
-_SAMPLES = """
-from pathlib import Path
+_GENERATOR = """
 import numpy as np
-from trtbuild.data import archive
 def samples():
-    (inputs, _), _ = archive.load(Path({!r}))
-    yield {{k: np.where(v != v, np.ones_like(v), v) for k, v in inputs.items()}}
+    yield {k: v.view("bfloat16") if v.dtype.kind == "V" else v for k, v in np.load(%r).items()}
 """
 
 
@@ -98,11 +95,10 @@ def _sketch(values: Array) -> str:
 
 def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
     """The recipe that a user would write: with `values` for each input that trtbuild asks for."""
-    (out / "samples.py").write_text(_SAMPLES.format(str(case / cases.ARRAYS)))
     recipe: dict[str, Any] = {
         "model": {"onnx": str(case / cases.MODEL)},
         "inputs": {},
-        "data": "samples.py:samples" if inputs else "random",
+        "data": _write_sample(inputs, out),
     }
     while True:
         (out / "case.yaml").write_text(json.dumps(recipe))
@@ -115,6 +111,16 @@ def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
             recipe["inputs"][name] = {"shape": list(inputs[name].shape)}
             if "values" in (error.fix or ""):
                 recipe["inputs"][name]["values"] = inputs[name].ravel().tolist()
+
+
+def _write_sample(inputs: Arrays, out: Path) -> str:
+    """A recipe's samples may hold no NaN. The outputs are compared on the inputs as they are."""
+    path = out / "sample.npz"
+    np.savez(path, **{name: np.where(v != v, np.ones_like(v), v) for name, v in inputs.items()})
+    if all(values.dtype.isbuiltin == 1 for values in inputs.values()):
+        return path.name if inputs else "random"
+    (out / "sample.py").write_text(_GENERATOR % str(path))  # a .npz file forgets bfloat16
+    return "sample.py:samples"
 
 
 def graph_difference(onnx: Path, inputs: Arrays, expected: Arrays) -> str | None:
@@ -206,6 +212,7 @@ def _import_once() -> None:
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(module == "tensorrt_rtx"))
     load_tensorrt(module)
     load_onnxsim()
+    driver()
     ops.load_op("", "Add", None)
     for name in (
         "pipeline",
