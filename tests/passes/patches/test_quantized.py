@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from support.graphs import graph, ops
+from support.project import statuses
+from support.rewriting import assert_untouched
+
+LEVELS = np.random.default_rng(0).integers(0, 256, (8, 8)).astype(np.uint8)
+PAIR = """(float[n, 8] x) => (float[n, 8] y) {
+    q = QuantizeLinear<axis=1>(x, scale, zero)
+    y = DequantizeLinear<axis=1>(q, scale, zero)
+}"""
+
+
+def pair(zero):
+    return graph(PAIR, scale=np.linspace(0.005, 0.03, 8, dtype=np.float32), zero=zero)
+
+
+@pytest.mark.parametrize("zero", [LEVELS[0], LEVELS[1].view(np.int8), np.zeros(8, np.uint8)])
+def test_an_asymmetric_pair_rounds_and_saturates_in_floats(rewriting, zero):
+    rewriting("quantized", pair(zero), removes=["QuantizeLinear", "DequantizeLinear", "Cast"])
+
+
+def test_uint8_around_128_stays_quantized(rewriting):
+    net = pair(np.full(8, 128, np.uint8))
+    rewriting("quantized", net)
+    assert ops(net) == {"QuantizeLinear": 1, "DequantizeLinear": 1}
+
+
+def test_leaves_a_symmetric_pair():
+    assert_untouched("quantized", pair(np.zeros(8, np.int8)))
+
+
+def test_a_dynamically_quantized_product(rewriting):
+    text = """(float[n, 8] x) => (float[n, 8] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        exact = MatMulInteger(q, w, zero, w_zero)
+        wide = Cast<to=1>(exact)
+        y = Mul(wide, scale)
+    }"""
+    net = graph(text, w=LEVELS, w_zero=LEVELS[0])
+    rewriting("quantized", net, removes=["DynamicQuantizeLinear", "MatMulInteger"])
+
+
+def test_a_qlinear_convolution_with_a_scale_a_channel(rewriting):
+    text = """(float[n, 2, h, 5] x) => (float[n, 8, ?, 4] y) {
+        q = QuantizeLinear(x, s, z)
+        c = QLinearConv(q, s, z, w, ws, wz, out, z, bias)
+        y = DequantizeLinear(c, out, z)
+    }"""
+    net = graph(
+        text,
+        s=np.float32(0.031),
+        z=np.uint8(100),
+        w=LEVELS.reshape(8, 2, 2, 2),
+        ws=np.linspace(0.003, 0.01, 8, dtype=np.float32),
+        wz=np.full(8, 120, np.uint8),
+        out=np.float32(0.043),
+        bias=np.arange(8, dtype=np.int32) * 500,
+    )
+    rewriting("quantized", net, removes=["QLinearConv"])
+
+
+def test_an_op_of_onnxruntimes_own(rewriting):
+    text = """(float[n, 8] x) => (float[n, 8] y) {
+        q = QuantizeLinear(x, s, z)
+        sum = com.microsoft.QLinearAdd(q, s, z, w, s, z, out, z)
+        y = DequantizeLinear(sum, out, z)
+    }"""
+    net = graph(text, s=np.float32(0.03), z=np.uint8(99), w=LEVELS[0], out=np.float32(0.071))
+    rewriting("quantized", net, removes=["QLinearAdd"])
+
+
+@pytest.mark.slow
+def test_a_published_dynamically_quantized_model_builds(project):
+    from huggingface_hub import hf_hub_download
+
+    recipe = project.recipe(
+        model={"onnx": hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")},
+        inputs={"input_ids": {"range": [1000, 20000]}},
+        profiles=[{"batch_size": [1, 2, 4], "sequence_length": [8, 32, 64]}],
+    )
+    assert statuses(project.result("build", recipe))["passes"] == "passed"
