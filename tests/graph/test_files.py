@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.graphs import dense, graph, model, normal
+from support.graphs import dense, model, normal
 from trtbuild.accuracy.session import Session
 from trtbuild.errors import RecipeError
 from trtbuild.graph import files
@@ -26,7 +26,9 @@ def test_an_input_with_a_default_is_a_constant(tmp_path):
     assert [tensor.name for tensor in files.load(tmp_path / "in.onnx").inputs] == ["x"]
 
 
-@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", dense().SerializeToString()[:99]])
+@pytest.mark.parametrize(
+    "content", [b"", b"version https://git-lfs", dense().SerializeToString()[:99]]
+)
 def test_refuses_a_file_that_is_no_model(tmp_path, content):
     (tmp_path / "in.onnx").write_bytes(content)
     with pytest.raises(RecipeError, match="not a usable ONNX file"):

@@ -28,7 +28,8 @@ def test_int64_stays_where_the_target_has_it():
 
 
 @pytest.mark.parametrize(
-    ("bindings", "message"), [({"aa": "int32"}, "did you mean `a`"), ({"a": "int64"}, "no int64 bindings")]
+    ("bindings", "message"),
+    [({"aa": "int32"}, "did you mean `a`"), ({"a": "int64"}, "no int64 bindings")],
 )
 def test_refuses(bindings, message):
     with pytest.raises(RecipeError, match=message):

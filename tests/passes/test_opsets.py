@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.graphs import graph, ints, model, normal, ops
+from support.graphs import graph, ints, model, normal
 from support.rewriting import apply, assert_untouched
 
 OLD_JETSON = "tensorrt-8.6"
@@ -30,12 +30,18 @@ def test_a_plugin_does_not_hold_a_graph_back():
         "a, y = Split<axis=1, num_outputs=2>(x)",
         'y = Pad<mode="edge">(x, pads, "", last)',
         "y = AveragePool<kernel_shape=[2, 2], dilations=[1, 1]>(x)",
-        't = Transpose<perm=[0, 2, 3, 1]>(x) g = Slice(t, first, two, last, one)'
+        "t = Transpose<perm=[0, 2, 3, 1]>(x) g = Slice(t, first, two, last, one)"
         ' y = GridSample<mode="linear">(x, g)',
     ],
 )
 def test_moves_down_to_opset_17(rewriting, nodes):
-    constants = {"last": ints(-1), "pads": ints(1, 2), "first": ints(0), "two": ints(2), "one": ints(1)}
+    constants = {
+        "last": ints(-1),
+        "pads": ints(1, 2),
+        "first": ints(0),
+        "two": ints(2),
+        "one": ints(1),
+    }
     net = graph(f"(float[n, m, 4, 4] x) => (float[?, ?, ?, ?] y) {{ {nodes} }}", 22, **constants)
     rewriting("lower_opset", net, target=OLD_JETSON, dims={"m": [3, 4, 7]})
     assert net.opset == 17
@@ -66,7 +72,11 @@ def test_export_for_an_old_jetson(project):
         target=OLD_JETSON,
     )
     bindings = project.result("export", recipe)["bindings"]
-    assert [t["dtype"] for t in bindings["inputs"] + bindings["outputs"]] == ["int32", "float32", "int32"]
+    assert [t["dtype"] for t in bindings["inputs"] + bindings["outputs"]] == [
+        "int32",
+        "float32",
+        "int32",
+    ]
     exported = onnx.load(project.folder / "build" / "net.onnx")
     onnx.checker.check_model(exported, full_check=True)
     assert (exported.opset_import[0].version, exported.ir_version) == (17, 8)

@@ -1,10 +1,7 @@
 import subprocess
 import sys
 
-import numpy as np
-
-from support.graphs import graph, ints, normal, ops
-from support.rewriting import assert_untouched
+from support.graphs import graph, ints, normal
 
 
 def test_folds_static_shape_arithmetic_and_keeps_large_weights(rewriting):

@@ -12,7 +12,8 @@ from trtbuild.graph.skeleton import Skeleton
 
 def model(text, opset=20, **weights):
     """`text` is `(inputs) => (outputs) { nodes }`, and `weights` become initializers."""
-    parsed = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> main {text}')
+    imports = f'"": {opset}' + ', "com.microsoft": 1' * ("com.microsoft" in text)
+    parsed = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> main {text}")
     for name, values in weights.items():
         parsed.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
     return parsed

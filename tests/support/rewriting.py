@@ -28,12 +28,20 @@ from trtbuild.recipe.model import Span
 from trtbuild.target import resolve
 
 
-def apply(name, graph, *, target="rtx", dims=None, ranges=None, **context):
+def context_for(graph, *, target="rtx", dims=None, ranges=None, **context):
+    inputs = _inputs(graph, ranges)
+    return Context(resolve(target), inputs, [_profile(inputs, dims)], **context)
+
+
+def samples_for(context):
+    (profile,) = context.profiles
+    return [generate(context.inputs, corner(profile, which), 1) for which in ("min", "max")]
+
+
+def apply(name, graph, **options):
     """Run one pass in place, and return its report."""
     (chosen,) = [each for each in PASSES if each.name == name]
-    inputs = _inputs(graph, ranges)
-    context = Context(resolve(target), inputs, [_profile(inputs, dims)], **context)
-    (report,) = run_passes(graph, [chosen], context)
+    (report,) = run_passes(graph, [chosen], context_for(graph, **options))
     return report
 
 
@@ -52,9 +60,7 @@ class Rewriting:
 
     def __call__(self, name, graph, *, removes=(), tolerance=1e-5, **options):
         """A hit: the pass changes the graph, once, into valid ONNX that is equal and builds."""
-        inputs = _inputs(graph, options.get("ranges"))
-        profile = _profile(inputs, options.get("dims"))
-        samples = [generate(inputs, corner(profile, which), 1) for which in ("min", "max")]
+        samples = samples_for(context_for(graph, **options))
         expected = list(map(Session(emulated(graph)), samples))
 
         report = apply(name, graph, **options)
@@ -62,21 +68,21 @@ class Rewriting:
         assert not ops(graph).keys() & set(removes)
         assert apply(name, graph, **options).changes == ()
         onnx.checker.check_model(Skeleton.of(graph).model, full_check=True)
-        _assert_close(map(Session(emulated(graph)), samples), expected, tolerance)
+        assert_close(map(Session(emulated(graph)), samples), expected, tolerance)
 
-        self._build(graph, profile, options.get("ranges"))
+        self._build(graph, context_for(graph, **options))
         if self.on_gpu:
             results, tolerance = self._run(samples), max(tolerance, _on_a_gpu(graph))
-            _assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
+            assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
         return report
 
     def _job(self):
         paths = {"onnx": self.folder / "graph.onnx", "plan": self.folder / "graph.plan"}
         return {"module": resolve("auto").module, "options": Builder(tf32=False), **paths}
 
-    def _build(self, graph, profile, ranges):
-        profiles = plan_profiles([profile], specialize=False)
-        job = BuildJob(**self._job(), inputs=_inputs(graph, ranges), profiles=profiles)
+    def _build(self, graph, context):
+        profiles = plan_profiles(context.profiles, specialize=False)
+        job = BuildJob(**self._job(), inputs=context.inputs, profiles=profiles)
         files.save(graph, job.onnx)
         blockers = builder.handle(load_tensorrt(job.module), job).blockers
         assert not blockers, blockers
@@ -107,8 +113,9 @@ def _profile(inputs, dims):
     return {name: Span.model_validate(span) for name, span in spans.items()}
 
 
-def _assert_close(results, references, tolerance):
+def assert_close(results, references, tolerance):
     limits = Limits("fp32", Verify(tolerance=tolerance))
     for actual, expected in zip(results, references, strict=True):
         for name, values in expected.items():
-            assert judge(name, actual[name], values, limits).problem is None
+            problem = judge(name, actual[name], values, limits).problem
+            assert problem is None, f"`{name}` {problem}"

@@ -30,10 +30,14 @@ class Extents:
     def traces(self) -> Iterator[Trace]:
         return self._at(self._points())
 
+    def ends(self) -> Iterator[Trace]:
+        return self._at(
+            corner(profile, end) for profile in self._profiles for end in ("max", "min")
+        )
+
     def largest(self, tensor: gs.Tensor) -> Shape | None:
         """Each size at its largest, or None if one depends on data."""
-        ends = (corner(profile, which) for profile in self._profiles for which in ("max", "min"))
-        found = [trace.shape(tensor) for trace in self._at(ends)]
+        found = [trace.shape(tensor) for trace in self.ends()]
         if not found or any(s is None or len(s) != len(found[0] or ()) for s in found):
             return None
         return tuple(map(max, zip(*found, strict=True)))

@@ -10,6 +10,7 @@ from trtbuild.passes import (
     opsets,
     patches,
     simplify,
+    single_pixel,
     speed,
     weights,
 )
@@ -36,6 +37,12 @@ PASSES = (
         dtypes.carry,
     ),
     Pass("int32", "Narrows INT64 tensors where ONNX allows it and the values fit", int32.narrow),
+    Pass(
+        "single_pixel",
+        "Widens a convolution whose output can shrink to one pixel, after which RTX gives NaN",
+        single_pixel.avoid,
+        needed_by=lambda target: target.flavor == "rtx",
+    ),
     *speed.PASSES,
     Pass(
         "lower_opset",

@@ -9,10 +9,16 @@ WEIGHTS = {"gain": normal(4), "shift": normal(4, seed=1), "size": ints(3, 6)}
 @pytest.mark.parametrize(
     ("op", "nodes"),
     [
-        ("LayerNormalization", "a, mean, b = LayerNormalization(x, gain) c = Add(a, mean) r = Mul(c, b)"),
+        (
+            "LayerNormalization",
+            "a, mean, b = LayerNormalization(x, gain) c = Add(a, mean) r = Mul(c, b)",
+        ),
         ("CenterCropPad", "r = CenterCropPad<axes=[1, 2]>(x, size)"),
-        ("SoftmaxCrossEntropyLoss", """t = ArgMax<axis=1, keepdims=0>(x)
-            loss = SoftmaxCrossEntropyLoss(x, t) r = Add(x, loss)"""),
+        (
+            "SoftmaxCrossEntropyLoss",
+            """t = ArgMax<axis=1, keepdims=0>(x)
+            loss = SoftmaxCrossEntropyLoss(x, t) r = Add(x, loss)""",
+        ),
     ],
 )
 def test_inlines_what_the_parser_rejects_even_in_a_branch(rewriting, op, nodes):

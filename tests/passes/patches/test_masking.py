@@ -15,14 +15,19 @@ def masked(nodes):
 
 @pytest.mark.parametrize("step", ["Log(rows)", "Softmax<axis=-1>(rows)", "MatMul(rows, w)"])
 def test_assigns_a_function_of_the_selected_rows(rewriting, step):
-    net = masked(f"all = GatherND(x, places) rows = Abs(all) new = {step} r = ScatterND(x, places, new)")
+    net = masked(
+        f"all = GatherND(x, places) rows = Abs(all) new = {step} r = ScatterND(x, places, new)"
+    )
     rewriting("masking", net, removes=["NonZero", "ScatterND"])
 
 
 def test_assigns_values_from_a_list(rewriting):
-    net = masked("""shape = Shape(places) count = Gather(shape, first) end = Unsqueeze(count, axis)
+    net = masked(
+        """shape = Shape(places) count = Gather(shape, first) end = Unsqueeze(count, axis)
         cut = Slice(list, axis, end, axis) r = ScatterND(x, places, cut)""".replace(
-        "shape =", "axis = Constant<value_ints=[0]>() shape ="))
+            "shape =", "axis = Constant<value_ints=[0]>() shape ="
+        )
+    )
     rewriting("masking", net, removes=["NonZero"])
 
 

@@ -20,7 +20,7 @@ PROGRAMS = {
     "optional": "o = Optional(x) v = OptionalGetElement(o) y = Relu(v)",
 }
 FILLED_BY_A_LOOP = """(float[n, 4] x) => (float[?, ?] y) {
-    rows = SplitToSequence<axis=0, keepdims=0>(x)
+    rows = SplitToSequence<axis=0, keepdims=0>(x, one)
     count = SequenceLength(rows)
     none = SequenceEmpty()
     all = Loop(count, yes, none) <body = step (int64 i, bool go, seq(float[4]) old)

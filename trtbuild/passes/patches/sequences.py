@@ -111,9 +111,15 @@ def _first_items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.
     raise Decline(f"the length of its sequence is decided at run time, or is over {_MOST_ITEMS}")
 
 
+def _sizes(split: gs.Node) -> gs.Tensor | None:
+    """None for parts of one row each. torch's `unbind` spells that 1 out, and means `keepdims`."""
+    given = walk.optional(split, 1)
+    return None if given is None or (walk.scalar(given) == 1 and not given.shape) else given
+
+
 def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
     """Where each part of a SplitToSequence starts, and where the last one ends."""
-    given = walk.optional(split, 1)
+    given = _sizes(split)
     sizes = op.constant(1, np.int64) if given is None else op.cast(given, np.int64)
     if context.rank(sizes) == 1:
         (count,) = context.shape(sizes)
@@ -128,7 +134,7 @@ def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
 
 
 def _part(split: gs.Node, index: gs.Tensor, op: Formula, context: Context) -> gs.Tensor:
-    tensor, axis, sizes = split.inputs[0], split.attrs.get("axis", 0), walk.optional(split, 1)
+    tensor, axis, sizes = split.inputs[0], split.attrs.get("axis", 0), _sizes(split)
     if sizes is None:
         return op.Gather(
             tensor, index if split.attrs.get("keepdims", 1) else op.reshape(index), axis=axis
@@ -143,7 +149,7 @@ def _part(split: gs.Node, index: gs.Tensor, op: Formula, context: Context) -> gs
 
 def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Tensor | None:
     """The items stacked on a new first axis, for an unbound tensor or a list that a Loop fills."""
-    if (split := walk.producer(sequence, "SplitToSequence")) and walk.optional(split, 1) is None:
+    if (split := walk.producer(sequence, "SplitToSequence")) and _sizes(split) is None:
         tensor = split.inputs[0]
         axis = split.attrs.get("axis", 0) % context.rank(tensor)
         stacked = op.moveaxis(tensor, axis, 0)
