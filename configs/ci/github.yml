@@ -23,6 +23,7 @@ jobs:
       recipes: ${{ steps.list.outputs.recipes }}
     steps:
       - uses: actions/checkout@v5
+        with: {lfs: true}
       - uses: actions/setup-python@v6
         with: {python-version: "3.12"}
       - run: pip install "trtbuild @ $TRTBUILD_SOURCE"

@@ -16,7 +16,7 @@ def outcomes(project, *arguments, exits=0):
 
 def test_one_that_fails_does_not_stop_the_rest(project):
     project.write("typo.yaml", "modle: {}")
-    project.onnx_recipe(stem="strict", precision="fp16", verify={"tolerance": 0})
+    project.onnx_recipe(stem="strict", precision="fp16", verify={"tolerance": 0, "max_trials": 0})
     project.onnx_recipe()
     found = outcomes(project, "export", "strict.yaml", "typo.yaml", "net.yaml", exits=2)
     codes = [(each["name"], each["exit_code"]) for each in found]

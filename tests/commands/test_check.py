@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 TORCH = {"model": {"torch": "net.py:Net"}, "inputs": {"x": {"shape": ["batch", 3]}}}
@@ -31,3 +34,16 @@ def test_a_check_finds_what_a_build_would(project, keys, words):
 def test_a_torch_recipes_profiles_are_checked(project):
     project.write("net.py", "")
     assert "needs a profile" in project.error("build", project.recipe(**TORCH), "--check", exits=2)
+
+
+def test_init_check_and_inspect_need_no_extra(project):
+    project.onnx_recipe(passes={"skip": ["simplify"]})
+    script = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "tensorrt_rtx", "cuda", "polygraphy"]))
+        from trtbuild.cli import main
+        for line in ("init net.onnx -o -", "inspect", "inspect net.onnx", "build net.yaml --check"):
+            main(line.split(), standalone_mode=False)
+        """
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "`tensorrt_rtx`, which is not installed" in said and said.endswith("net: valid\n")

@@ -65,6 +65,11 @@ def test_a_plan_is_described_by_its_manifest_until_it_is_stale(project, plan):
     assert (found["stale"], found["loads"]) == (False, find_gpu() is not None)
     assert found["obstacles"] == ([] if find_gpu() else ["this machine has no GPU"])
 
+    recipe = Path("net.yaml").read_text()
+    project.write("net.yaml", f"{recipe}precision: fp16")
+    assert "net.yaml changed" in facts(project, plan)["staleness"][0]
+    project.write("net.yaml", recipe)
+
     shutil.move("net.onnx", "kept.onnx")
     assert facts(project, plan)["stale"] is None
     onnx.save(graphs.dense(seed=5), "net.onnx")

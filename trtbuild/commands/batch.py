@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from trtbuild import progress
-from trtbuild.commands.tasks import Action, Task, gather
+from trtbuild.commands.tasks import Action, Task, explaining, gather
 from trtbuild.errors import RecipeError
 from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
@@ -104,8 +104,8 @@ class Batch:
             tally = "; ".join(f"{count} {verdict}" for verdict, count in counts.items())
             self.stdout.print(f"{len(outcomes)} recipes: {tally}")
         for kind, path in self._reports().items():
-            text = import_module(f"trtbuild.report.{kind}").render(outcomes)
-            with _writing(path):
+            with explaining(verbose=self.verbose), _writing(path):
+                text = import_module(f"trtbuild.report.{kind}").render(outcomes)
                 path.write_text(text, encoding="utf-8", errors="replace")
 
     def _reports(self) -> dict[str, Path]:

@@ -18,7 +18,7 @@ from trtbuild.recipe.validation import dotted
 from trtbuild.target import installed_release, resolve
 
 # Paths that a build makes, and values that are the user's own business.
-_NOT_READ = (("builder", "timing_cache"), ("calibration", "ranges"), ("model", "args"))
+_NOT_READ = (("builder", "timing_cache"), ("model", "args"), ("inputs",), ("outputs",))
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -44,7 +44,7 @@ def check_recipe(recipe: Recipe) -> None:
 
 def _paths(value: Any, key: Key) -> Iterator[tuple[Key, Path]]:
     """A recipe holds each of its paths as an absolute one."""
-    if key in _NOT_READ or key[:1] in (("inputs",), ("outputs",)):
+    if key in _NOT_READ:
         return
     if isinstance(value, dict | list):
         for part, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -36,8 +36,8 @@ def write_recipe(
     else:
         assert model
         draft = starter(model, folder, target)
-    name = draft.values["name"] = re.sub(r"[^\w.+-]+", "_", draft.values["name"]).strip("._")[:100]
-    name = draft.values["name"] = name or "model"
+    name = re.sub(r"[^\w.+-]+", "_", draft.values["name"]).strip("._")[:100] or "model"
+    draft.values["name"] = name
     validate(Document(draft.values, {(): "the recipe for this"}))
     output = output or Path(f"{name}.yaml")
     if output.stem == name:
@@ -46,7 +46,7 @@ def write_recipe(
         click.echo(draft.text(), nl=False)
     else:
         _save(output, f"# yaml-language-server: $schema={SCHEMA_FILE}\n{draft.text()}", force=force)
-        click.echo(f"wrote {output}; next: trtbuild build {shlex.quote(str(output))}")
+        click.echo(f"wrote {output}; next: trtbuild build {shlex.quote(output.as_posix())}")
     for warning in draft.warnings:
         terminal.print_warning(terminal.console(stderr=True), warning)
 

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -52,12 +53,17 @@ class _Worker:
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, action, verbose))
         self.task: Task | None = None
-        self.process.start()
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, for while it starts
+        try:
+            self.process.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
         theirs.close()
 
     def begin(self, index: int, task: Task) -> None:
         self.index, self.task = index, task
-        self.pipe.send(task)
+        with suppress(OSError):  # it has died, which `receive` reports
+            self.pipe.send(task)
 
     def receive(self, watch: Watcher) -> Outcome | None:
         assert self.task

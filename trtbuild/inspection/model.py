@@ -59,7 +59,7 @@ class ModelFacts(Record):
         yield "target", self.target
         yield from _parser_rows("as it is", self.rejected, advise=False)
         for report in self.passes or ():
-            if notes := pass_notes(report, declined=True):
+            if notes := pass_notes(report, declined=self.still_rejected != ()):
                 yield "pass", f"{report.name}: {'; '.join(notes)}"
         yield from _parser_rows("patched", self.still_rejected, advise=True)
         yield from (("warning", warning) for warning in self.warnings)

@@ -97,7 +97,7 @@ def _provenance(path: Path, digests: Digests) -> tuple[Manifest | None, bool | N
         return None, None, [error.what if beside.exists() else f"there is no manifest {beside}"]
     if "plan" not in manifest.files or digests.of(path) != manifest.files["plan"].sha256:
         return None, True, [f"{beside} describes another build"]
-    made_from = manifest.sources | getattr(manifest, "recipe_files", {})
+    made_from = manifest.sources | manifest.recipe_files
     found = {file: digests.of(Path(file)) for file in made_from}
     if changed := [file for file, digest in found.items() if digest not in (None, made_from[file])]:
         return manifest, True, [f"{listed(changed)} changed since it was built"]

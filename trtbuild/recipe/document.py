@@ -21,6 +21,7 @@ _TYPESET = re.compile("[\u201c\u2018].*[\u201d\u2019]")
 _NO_SPACE = "put a space after each `:`, and indent the keys of one mapping alike"
 _YAML_FIXES = {
     "'\\t'": "use spaces, not tabs",
+    "'`'": "remove the Markdown fence around the recipe",
     "alias": "put a value that starts with `*` in quotes",
     "escape": "put a Windows path in single quotes, or write it with `/`",
     "':'": _NO_SPACE,

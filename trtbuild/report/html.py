@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich import filesize
 
 from trtbuild.profiles.optimization import describe
+from trtbuild.profiles.points import Point
 from trtbuild.records.accuracy import OutputCheck
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import wording
@@ -52,7 +53,8 @@ def error_grid(manifest: Manifest) -> ErrorGrid:
     grid = ErrorGrid([check.stage for check in stages], {})
     for check in stages:
         for case in check.cases:
-            row = grid.rows.setdefault((f"{case.kind} of {case.profile}", describe(case.sizes)), {})
+            label = Point(case.kind, case.profile, case.sizes).label
+            row = grid.rows.setdefault((label, describe(case.sizes)), {})
             outputs = filter(None, [row.get(check.stage), *case.outputs])
             measured = [output for output in outputs if output.error is not None]
             row[check.stage] = max(measured, key=_nearness, default=None)

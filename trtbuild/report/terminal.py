@@ -21,7 +21,14 @@ from trtbuild.records.accuracy import StageCheck
 from trtbuild.report.latency import latency_rows, tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
-from trtbuild.report.wording import check_details, headline, interface_rows, pass_notes, printable
+from trtbuild.report.wording import (
+    check_details,
+    headline,
+    interface_rows,
+    is_grave,
+    pass_notes,
+    printable,
+)
 
 _STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 Row = tuple[str, str | Text]
@@ -68,7 +75,8 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
         rows += precision_rows(manifest.precision)
     rows += [("check", check_line(check)) for check in manifest.accuracy]
     rows += [*tuning_rows(manifest.tuning), *latency_rows(manifest.latency)]
-    rows += [("warning", Text(warning, style="yellow")) for warning in manifest.warnings]
+    for warning in manifest.warnings:
+        rows.append(("warning", Text(warning, "bold red" if is_grave(warning) else "yellow")))
     for file in manifest.files.values() if out else ():
         rows.append(("wrote", f"{Path(out or '', file.name)} ({filesize.decimal(file.bytes)})"))
     print_rows(screen, f"{manifest.name}: {headline(manifest)}", rows)
@@ -124,9 +132,13 @@ class Bars:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For printing on another stream of the same terminal."""
+        for task in self._bars.tasks:  # on a restart, rich erases as many lines as it last drew
+            task.visible = False
         self.__exit__()
         yield
         self.__enter__()
+        for task in self._bars.tasks:
+            task.visible = True
 
     def show(self, name: str, activity: str, done: int, total: int) -> None:
         if name not in self._latest or self._latest[name][0] != activity:
