@@ -282,3 +282,15 @@ def test_a_container_a_variable_and_a_portable_stripped_plan(project, migrate, m
         assert "`builder.refit` needs a GPU" in project.error("build", "new.yaml", exits=4)
         project.write("new.yaml", migrate.text.replace(": true", ": false"))
     build(project, "model")
+
+
+def test_a_model_that_takes_only_some_sizes_gets_its_step(project, migrate):
+    text = """(float[1,1,h,w] x) => (float[1,2,h,w] y) {
+        coarse = MaxPool<kernel_shape=[8,1], strides=[8,1]>(x)
+        fine = Resize(coarse, , scales)
+        y = Concat<axis=1>(x, fine)
+    }"""
+    line = "trtexec --onnx=model.onnx --minShapes=x:1x1x32x32 --maxShapes=x:1x1x96x96"
+    (profile,) = migrate(line, graphs.model(text, scales=np.float32([1, 1, 8, 1]))).profiles
+    assert (profile["h"].step, profile["w"].step) == (8, 1)
+    build(project, "model")

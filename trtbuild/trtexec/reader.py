@@ -13,6 +13,7 @@ from trtbuild.trtexec.options import translate_options
 from trtbuild.trtexec.precision import translate_precision
 from trtbuild.trtexec.shapes import translate_shapes
 from trtbuild.trtexec.shell import find_command
+from trtbuild.trtexec.steps import add_steps
 
 
 def read_command(
@@ -38,6 +39,8 @@ def read_command(
     translate_precision(arguments, outline)
     translate_options(arguments, for_rtx=_choose_target(arguments, target))
     arguments.raise_refusals()
+    if outline:
+        add_steps(draft, path, outline)
     return draft
 
 

@@ -49,10 +49,7 @@ def translate_shapes(arguments: Arguments, outline: Outline | None) -> None:
         for at in range(0, 3 * max(len(arguments.bounds), 1), 3)
         if names.ranges
     ]
-    draft.comments["profiles"] = (
-        "[min, opt, max]. If the model takes only some sizes, write "
-        "{min: 32, opt: 64, max: 128, step: 32}."
-    )
+    draft.comments["profiles"] = "The min, opt and max size of each dimension."
 
 
 def sizes_by_dimension(arguments: Arguments, flag: str, outline: Outline | None) -> dict[str, int]:
