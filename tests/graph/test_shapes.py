@@ -4,7 +4,8 @@ from support.graphs import graph, in_a_branch, ints
 from trtbuild.graph.shapes import ShapeMismatch, Trace, spec_of
 
 HALVES = """(float[n, 6] x) => (y) {
-    shape = Shape(x) half = Div(shape, two) target = Concat<axis=0>(half, two) y = Reshape(x, target) }"""
+    shape = Shape(x) half = Div(shape, two) target = Concat<axis=0>(half, two)
+    y = Reshape(x, target) }"""
 
 
 def trace(net, **sizes):

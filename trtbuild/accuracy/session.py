@@ -74,7 +74,12 @@ class Session:
                 for name, v in skeleton.weights.items()
             ]
         )
-        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return ort.InferenceSession(
+            model.SerializeToString(),
+            options,
+            ["CPUExecutionProvider"],
+            disabled_optimizers=["TransposeOptimizer"],  # it breaks a Pad that has `axes`
+        )
 
 
 def _misleads_onnxruntime(node: gs.Node) -> bool:
@@ -84,6 +89,8 @@ def _misleads_onnxruntime(node: gs.Node) -> bool:
             return max(node.attrs.get("dilations", [1])) > 1
         case "Attention":
             return len(node.outputs) > 3 or walk.optional(node, 6) is not None
+        case "MaxUnpool":
+            return len(node.attrs["kernel_shape"]) > 3
         case "ConvInteger":
             return (zero := walk.constant(walk.optional(node, 3))) is not None and zero.size > 1
     return False

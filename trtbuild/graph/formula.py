@@ -43,6 +43,8 @@ class Formula(Ops):
         """The outputs of a copy of `node`, with other operands or attributes. None removes one."""
         count, attrs = len(node.outputs), node.attrs | changes
         results = self.node(node.op, *(operands or node.inputs), outputs=count, **attrs)
+        for body in [name for name, value in attrs.items() if isinstance(value, gs.Graph)]:
+            del node.attrs[body]  # it is the copy's now, and must outlive `node`
         return [results] if count == 1 else results
 
     def like(self, tensor: gs.Tensor, values: Any) -> gs.Constant:

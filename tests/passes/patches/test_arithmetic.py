@@ -23,7 +23,7 @@ WEIGHTS = {"axis": np.int64(1), "axes": ints(1), "v": normal(3), "ones": np.ones
         ("i = Cast<to=6>(x) r = Relu(i) p = MatMul(r, i) y = Cast<to=1>(p)", "n, m, 3, 3", 20),
         (
             "t = Transpose<perm=[0, 2, 1, 3]>(x)"
-            " y, mean, spread = BatchNormalization<training_mode=1>(t, v, v, v, ones)",
+            " y, mean, spread = BatchNormalization<training_mode=1>(t, v, v, zeros, ones)",
             "n, 3, m, 3",
             20,
         ),
@@ -33,7 +33,9 @@ def test_rewrites(rewriting, nodes, output, opset):
     if opset > onnx.defs.onnx_opset_version():
         pytest.skip(f"needs an onnx with opset {opset}")
     text = f"(float[n, m, 3, 3] x) => (float[{output}] y) {{ {nodes} }}"
-    rewriting("arithmetic", graph(text, opset, all=ints(-1), **WEIGHTS))
+    rewriting(
+        "arithmetic", graph(text, opset, all=ints(-1), zeros=np.zeros(3, np.float32), **WEIGHTS)
+    )
 
 
 def test_declines_a_large_determinant():

@@ -35,5 +35,6 @@ def test_inlines_only_for_a_target_that_needs_it(rewriting, call, opset):
 
 def test_a_window_keeps_its_attributes(rewriting):
     text = """(float[n] x) => (float[n] y) {
-        shape = Shape(x) size = Squeeze(shape) window = HannWindow<periodic=0>(size) y = Add(x, window) }"""
+        shape = Shape(x) size = Squeeze(shape)
+        window = HannWindow<periodic=0>(size) y = Add(x, window) }"""
     rewriting("inline_functions", graph(text), removes=["HannWindow"])

@@ -22,12 +22,9 @@ def test_assigns_a_function_of_the_selected_rows(rewriting, step):
 
 
 def test_assigns_values_from_a_list(rewriting):
-    net = masked(
-        """shape = Shape(places) count = Gather(shape, first) end = Unsqueeze(count, axis)
-        cut = Slice(list, axis, end, axis) r = ScatterND(x, places, cut)""".replace(
-            "shape =", "axis = Constant<value_ints=[0]>() shape ="
-        )
-    )
+    net = masked("""axis = Constant<value_ints=[0]>()
+        shape = Shape(places) count = Gather(shape, first) end = Unsqueeze(count, axis)
+        cut = Slice(list, axis, end, axis) r = ScatterND(x, places, cut)""")
     rewriting("masking", net, removes=["NonZero"])
 
 

@@ -113,6 +113,8 @@ def _follow(nonzero: gs.Node, context: Context) -> _Selection:
         if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.index_makers):
             if id(node.inputs[0]) in reached or node.attrs.get("reduction", "none") != "none":
                 raise Decline("what it selects is scattered with a reduction, or into itself")
+            if id(node.inputs[2]) not in selection.rows:
+                raise Decline("the values that it assigns are not made from the selected rows")
             selection.scatters.append(node)
             continue
         if any(id(tensor) in results for tensor in node.outputs):
@@ -134,12 +136,15 @@ def _keeps_rows_apart(node: gs.Node, selection: _Selection, reached: set[int]) -
         return True
     if not any(id(tensor) in selection.rows for tensor in node.inputs):
         # Only the count or the indices reach it. They may shape a tensor, and never be its values.
-        if node.op in ("ConstantOfShape", "Expand", "Reshape") and walk.is_float(node.outputs[0]):
+        if node.op in ("ConstantOfShape", "Expand") and walk.is_float(node.outputs[0]):
             selection.rows.add(id(node.outputs[0]))
             return True
-        return not walk.is_float(node.outputs[0]) or _is_another_size(node.inputs[0])
+        return not walk.is_float(node.outputs[0]) or _is_another_size(node.outputs[0])
     selection.rows |= set(map(id, node.outputs))
-    if node.op in _ELEMENTWISE or node.op in _LAYOUT:
+    if node.op in _ELEMENTWISE:
+        counts = (t for t in node.inputs if id(t) in reached and id(t) not in selection.rows)
+        return all(map(_is_another_size, counts))
+    if node.op in _LAYOUT:
         return True
     if node.op in ("MatMul", "Gemm"):
         return (

@@ -40,7 +40,7 @@ def dynamic_quantization_in_floats(node: gs.Node, op: Formula, context: Context)
         op.Max(op.ReduceMax(tensor, keepdims=0), 0.0),
     )
     scale = op.Where(op.Greater(high, low), op.Div(op.Sub(high, low), 255.0), 1.0)
-    zero = op.Round(op.Clip(op.Div(op.Neg(low), scale), 0.0, 255.0))
+    zero = op.Clip(op.Round(op.Div(op.Neg(low), scale)), 0.0, 255.0)
     levels = op.Clip(op.Add(op.Round(op.Div(tensor, scale)), zero), 0.0, 255.0)
     return op.cast(levels, np.uint8), scale, op.cast(zero, np.uint8)
 
@@ -217,8 +217,8 @@ def round_trip_through_integers(node: gs.Node, op: Formula, context: Context) ->
 def _is_whole(tensor: gs.Tensor) -> bool:
     if (values := walk.constant(tensor)) is not None:
         return bool((values % 1 == 0).all())
-    add = walk.producer(tensor, "Add")
-    return all(map(_is_whole, add.inputs)) if add else bool(walk.producer(tensor, "Round"))
+    maker = walk.producer(tensor, "Add", "Clip")
+    return all(map(_is_whole, maker.inputs)) if maker else bool(walk.producer(tensor, "Round"))
 
 
 def patch(graph: gs.Graph, context: Context) -> None:
