@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.diagnosis import causes
+from trtbuild.diagnosis.defects import random_nodes
 from trtbuild.diagnosis.pieces import Cutter
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.search import Finding, Search
@@ -16,7 +17,7 @@ from trtbuild.engine.attempt import attempt
 from trtbuild.engine.jobs import BuildJob, Complaint
 from trtbuild.errors import listed
 from trtbuild.graph import files, shapes
-from trtbuild.graph.origins import Origins, read_origins
+from trtbuild.graph.origins import Origins, describe, read_origins
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.graph import Origin
 from trtbuild.target import Target
@@ -27,6 +28,8 @@ class Diagnosis:
     blockers: list[Blocker]
     is_complete: bool
     """False if TensorRT could not be asked about all of the rest."""
+    noise: Sequence[str] = ()
+    """The nodes that draw random numbers."""
 
 
 def diagnose(
@@ -45,7 +48,9 @@ def diagnose(
         shapes.infer(graph := files.load(job.onnx))
         search = Search(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
         findings = search.run(complaints)
-    return Diagnosis([_blocker(f, target, origins, data) for f in findings], search.is_complete)
+    blockers = [_blocker(finding, target, origins, data) for finding in findings]
+    noise = [describe(node, origins) for node in random_nodes(graph)]
+    return Diagnosis(blockers, search.is_complete, noise)
 
 
 def parser_blockers(onnx: Path, target: Target) -> Diagnosis:

@@ -114,8 +114,9 @@ def _from_the_node(
         return (
             f"the shape of its result is computed from the data in {listed(sources)}, and "
             f"{target} needs every shape before the plan runs",
-            "split the model here, and give the second part this size as a dimension of an "
-            "input; or compute a fixed maximum length, and mask the rest",
+            f"split the model at {listed(f'`{t.name}`' for t in _sizes(node))}, and give the second "
+            "part that size as a dimension of an input; or compute a fixed maximum length, and "
+            "mask the rest",
         )
     if node.op in ("Div", "Mod") and "SIGFPE" in message:
         return "it divides an integer by zero, which kills TensorRT", "mend the divisor"
@@ -135,9 +136,14 @@ def _from_the_node(
     return None
 
 
+def _sizes(node: gs.Node) -> list[gs.Tensor]:
+    operands = list(node.inputs)[_SIZE_OPERANDS.get(node.op, slice(0))]
+    return [tensor for tensor in operands if tensor.name and walk.constant(tensor) is None]
+
+
 def _sized_by(node: gs.Node, data: Collection[str]) -> list[str]:
     """The inputs whose contents reach an operand that sets the node's shape."""
-    stack = list(node.inputs)[_SIZE_OPERANDS.get(node.op, slice(0))]
+    stack = _sizes(node)
     seen: set[str] = set()
     while stack:
         if (tensor := stack.pop()).name not in seen:

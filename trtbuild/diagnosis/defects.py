@@ -1,4 +1,4 @@
-"""Nodes that pass ONNX's checker and mean nothing. TensorRT dies on them; other tools guess."""
+"""Nodes that pass ONNX's checker and have no one right answer."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _FIX = "mend the model, or the program that wrote this file"
 
 
 def refuse_defects(graph: gs.Graph, origins: Origins) -> None:
+    """TensorRT dies on these, and constant folding guesses."""
     blockers = [
         Blocker(node.op, defect, _FIX, origins.get(node.name, Origin()), node.name)
         for node in walk.nodes(graph)
@@ -22,6 +23,10 @@ def refuse_defects(graph: gs.Graph, origins: Origins) -> None:
     ]
     if blockers:
         raise ModelError(report("this model cannot be built", blockers), key=("model",))
+
+
+def random_nodes(graph: gs.Graph) -> list[gs.Node]:
+    return [n for n in walk.nodes(graph) if n.op.startswith(("Random", "Bernoulli", "Multinomial"))]
 
 
 def _defect(node: gs.Node) -> str | None:

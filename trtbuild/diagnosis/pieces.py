@@ -14,6 +14,7 @@ from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.model import Profile, Span
 from trtbuild.records.graph import TensorSpec
 
+_MOST_AXES = 8
 _BINDABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
 
 
@@ -78,6 +79,8 @@ class Cutter:
         return [self.makers[tensor.name] for tensor in inner if not self._can_cut(tensor)]
 
     def _can_cut(self, tensor: gs.Tensor) -> bool:
+        if len(tensor.shape or ()) > _MOST_AXES:
+            return False
         if not self.traces:  # small integers may be a shape
             return (
                 tensor.shape is not None

@@ -26,6 +26,7 @@ _PLAIN_DATA = [  # what training scripts save beside the weights; making these r
     np.ndarray,
     np.float64(0).__reduce__()[0],
     np.zeros(0).__reduce__()[0],
+    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),  # as numpy 1 saved it
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "uint32", "bool")),
 ]
 State = dict[str, Any]

@@ -110,7 +110,7 @@ def _positional_names(module: Any, names: list[str]) -> list[str]:
         return [*(name for name in known if name in names), *unknown]
     if unknown and (missing or Parameter.VAR_KEYWORD not in kinds):
         raise RecipeError(
-            f"{type(module).__name__}.forward() has no argument `{unknown[0]}`",
+            f"the model's forward() has no argument `{unknown[0]}`",
             fix=suggest(unknown[0], known),
             key=("inputs", unknown[0]),
         )

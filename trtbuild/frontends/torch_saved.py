@@ -27,7 +27,7 @@ class Program(torch.nn.Module):
 
     def __init__(self, program: Any) -> None:
         super().__init__()
-        self.module, self.structure = program.module(), program.call_spec.in_spec
+        self.module, self.structure = program.module(), program.call_spec.out_spec
         signature = program.graph_signature.input_specs
         self.arguments = [each.arg for each in signature if each.kind.name == "USER_INPUT"]
         examples = {n.name: n.meta["val"] for n in program.graph.find_nodes(op="placeholder")}
@@ -48,8 +48,11 @@ class Program(torch.nn.Module):
 
     def forward(self, **tensors: Any) -> Any:
         values = [tensors.get(a.name, getattr(a, "value", None)) for a in self.arguments]
-        args, kwargs = tree_unflatten(values, self.structure)
-        return self.module(*args, **kwargs)
+        with torch.fx.traceback.preserve_node_meta():  # keeps the source lines that were saved
+            interpreter = torch.fx.Interpreter(self.module)
+            interpreter.extra_traceback = False
+            results = interpreter.run(*values, enable_io_processing=False)
+        return tree_unflatten(results, self.structure)
 
 
 def load(path: Path, *, unpickle: bool) -> Any:

@@ -10,7 +10,7 @@ from trtbuild.cache.store import default_folder
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.engine.attempt import attempt
 from trtbuild.engine.jobs import BuildJob, Built
-from trtbuild.errors import ModelError
+from trtbuild.errors import ModelError, listed
 from trtbuild.profiles.optimization import plan_profiles
 from trtbuild.recipe import Recipe
 from trtbuild.records.stages import PLAN, Lowered, Planned
@@ -51,7 +51,9 @@ def _refusal(
 
     found = diagnose(job, built.blockers, target, lowered.origins, failures)
     blockers = (_with_declined(blocker, lowered) for blocker in found.blockers)
-    notes = [] if found.is_complete else ["others may show once these are mended"]
+    notes = [] if found.is_complete else ["not all of the rest could be built, so others may show"]
+    if found.noise:
+        notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
     return ModelError(report(f"{target} cannot build this model", blockers, notes), key=("model",))
 
 

@@ -14,9 +14,10 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.samples import Samples
+from trtbuild.diagnosis.defects import random_nodes
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
-from trtbuild.graph import cost, origins, walk
+from trtbuild.graph import cost, origins
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import Assumption, Point, check_points, counterexample, edges
@@ -27,7 +28,6 @@ from trtbuild.records.accuracy import CaseCheck, StageCheck
 _SMALL_INPUT = 1 << 22  # elements
 _MOST_COUNTEREXAMPLES = 16
 _LARGEST_STEP = 4096
-_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 
 
 class Reference:
@@ -86,7 +86,7 @@ class Reference:
 
     def give_up_if_random(self, graph: gs.Graph) -> None:
         """Two runs of a model that draws noise agree in nothing that could be checked."""
-        draws = [node for node in walk.nodes(graph) if node.op.startswith(_RANDOM_OPS)]
+        draws = random_nodes(graph)
         first = self.cases[0]
         if draws and first.expected:
             again = self.source.run(first.inputs)
