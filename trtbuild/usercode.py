@@ -62,11 +62,14 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
         yield found
     finally:
         sys.dont_write_bytecode = wrote_no_bytecode
+        namespaces = [n for n in sys.modules.keys() - before if _is_namespace_in(n, folder)]
         sys.path.remove(str(folder))
         for name, file in local_modules().items():
             if name not in before and file.is_relative_to(folder):
                 reads.note(file)
                 del sys.modules[name]
+        for name in namespaces:
+            del sys.modules[name]
 
 
 @contextmanager
@@ -85,6 +88,15 @@ def describe(error: BaseException) -> str:
     lines = [f"{type(error).__name__}: {first_line(error)}"]
     lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in frames if not is_library(f.filename)]
     return "\n".join(lines)
+
+
+def _is_namespace_in(name: str, folder: Path) -> bool:
+    """A folder with no `__init__.py` has no file, and would hand out its old submodules."""
+    attributes = getattr(sys.modules[name], "__dict__", {})
+    if attributes.get("__file__") or not attributes.get("__spec__"):
+        return False
+    places = map(Path, attributes.get("__path__", ()))
+    return any(place.is_relative_to(folder) and not is_library(place) for place in places)
 
 
 def _import_root(file: Path) -> Path:
