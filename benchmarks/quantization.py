@@ -10,21 +10,17 @@ peak of all its processes together.
 from __future__ import annotations
 
 import argparse
-import os
 import shutil
-import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import quantization_data as data
 import yaml
+from measuring import TRTBUILD, Cost, cost_of
 
 from trtbuild.accuracy import metrics
 from trtbuild.accuracy.emulation import emulated
@@ -35,44 +31,14 @@ PEER = str(Path(__file__).with_name("quantization_peer.py"))
 SCORED = 240
 
 
-@dataclass(frozen=True)
-class Run:
-    onnx: Path | None
-    """None if it failed."""
-    seconds: float
-    megabytes: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB" + ("" if self.onnx else ", FAILED")
-
-    def over(self, other: Run) -> str:
-        time, memory = self.seconds / other.seconds, self.megabytes / other.megabytes
-        return f"time {time:.2f}, memory {memory:.2f}"
+class Run(NamedTuple):
+    onnx: Path
+    cost: Cost
 
 
 def run(command: list[Any], folder: Path, result: Path) -> Run:
-    environment = os.environ | {"TRTBUILD_CACHE_DIR": str(folder / "cache")}
-    with (folder / "log.txt").open("w") as log:
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
-    peak = 0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        found = list(_memory(process.pid))
-        peak = max([peak, sum(now for now, _ in found), *(most for _, most in found)])
-        time.sleep(0.05)
     shutil.rmtree(folder / "cache", ignore_errors=True)
-    _, status, usage = ended
-    return Run(None if status else result, usage.ru_utime + usage.ru_stime, peak / 1024)
-
-
-def _memory(pid: int) -> Iterator[tuple[int, int]]:
-    """In kB, the resident memory of a process and of each descendant: now, and at its most."""
-    with suppress(OSError, KeyError):
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-        fields = {key: value for key, value, *_ in (f"{line} -".split() for line in lines)}
-        yield int(fields["VmRSS:"]), int(fields["VmHWM:"])
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            for child in (task / "children").read_text().split():
-                yield from _memory(int(child))
+    return Run(result, cost_of(command, folder))
 
 
 @dataclass
@@ -95,7 +61,8 @@ class Comparison:
             routes[f"peer {precision} {method}"] = self.peers(precision, method, 96)
         expected = self.outputs(self.onnx)
         for name, route in routes.items():
-            self.report(name, route, self.score(route.onnx, expected) if route.onnx else "")
+            score = self.score(route.onnx, expected) if route.cost.succeeded else ""
+            self.report(name, route.cost, score)
 
     def calibration(self) -> None:
         """From one fp32 ONNX file to an int8 one. `max` is the peer's cheapest method."""
@@ -104,7 +71,7 @@ class Comparison:
             self.against(
                 f"int8, {count} samples", own, self.python and self.peers("int8", "max", count)
             )
-        self.report("160 samples over 16", ours[160].over(ours[16]))
+        self.report("160 samples over 16", ours[160].cost.over(ours[16].cost))
 
     def build(self) -> None:
         """From the Hugging Face checkpoint to an fp16 plan, on 48 samples."""
@@ -124,8 +91,8 @@ class Comparison:
         recipe = {"profiles": data.PROFILES[self.model], "precision": precision} | keys
         recipe["model"] = keys.get("model") or {"onnx": str(self.onnx)}
         (place / "net.yaml").write_text(yaml.safe_dump(recipe | {"data": str(self.samples(count))}))
-        arguments = ["-m", "trtbuild", command, place / "net.yaml", "--out", place]
-        return run([sys.executable, *arguments], place, place / "net.onnx")
+        arguments = [command, place / "net.yaml", "--out", place]
+        return run([*TRTBUILD, *arguments], place, place / "net.onnx")
 
     def peers(self, precision: str, method: str, count: int) -> Run:
         out = self.place(f"peer-{precision}-{method}-{count}") / "net.onnx"
@@ -166,7 +133,8 @@ class Comparison:
         )
 
     def against(self, name: str, own: Run, peer: Run | str | None) -> None:
-        self.report(name, own, *([f"peer {peer}", own.over(peer)] if isinstance(peer, Run) else []))
+        ratios = [f"peer {peer.cost}", own.cost.over(peer.cost)] if isinstance(peer, Run) else []
+        self.report(name, own.cost, *ratios)
 
     def report(self, *cells: object) -> None:
         print(self.model, *cells, sep=" | ", flush=True)

@@ -1,0 +1,135 @@
+"""How the cost of a build grows, and what it costs when there is nothing to do. Linux, no GPU.
+
+    python benchmarks/scale.py [weights] [nodes] [samples] [recipes] [waiting]
+
+`weights` needs 8 GB of memory and 12 GB of disk.
+"""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.parser
+import yaml
+from measuring import TRTBUILD, Cost, cost_of
+
+WIDE, DEEP = 4096, 36  # 2.4 GB of fp32
+LARGE_MODEL = f"""
+from torch import nn
+def make():
+    blocks = ([nn.Linear({WIDE}, {WIDE}), nn.LayerNorm({WIDE}), nn.ReLU()] for _ in range({DEEP}))
+    return nn.Sequential(*sum(blocks, [])).eval()
+"""
+PROFILES = [{"batch": [1, 4, 8]}]
+
+
+def write_recipe(folder: Path, **keys: Any) -> None:
+    recipe = {"model": {"onnx": "net.onnx"}, "profiles": PROFILES, "precision": "fp16"} | keys
+    (folder / "net.yaml").write_text(yaml.safe_dump(recipe))
+
+
+def write_chain(path: Path, blocks: int, width: int) -> None:
+    """Residual blocks of five nodes, with a weight each and one constant that all share."""
+    nodes = "".join(
+        f" a{n} = MatMul(x{n}, w{n}) b{n} = Tanh(a{n}) c{n} = Mul(b{n}, gain)"
+        f" d{n} = Add(c{n}, x{n}) x{n + 1} = Softsign(d{n})"
+        for n in range(blocks)
+    )
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 20]> main (float[batch, {width}] x0) '
+        f"=> (float[batch, {width}] x{blocks}) <float gain = {{0.5}}> {{ {nodes} }}"
+    )
+    rng = np.random.default_rng(0)
+    for n in range(blocks):
+        weight = rng.standard_normal((width, width), np.float32) / np.float32(width**0.5)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{n}"))
+    onnx.save(model, path)
+
+
+def run(folder: Path, *arguments: str) -> Cost:
+    cost = cost_of([*TRTBUILD, *arguments], folder)
+    if not cost.succeeded:
+        print((folder / "log.txt").read_text()[-2000:], file=sys.stderr)
+    return cost
+
+
+def tenfold(root: Path, unit: str, few: int, measure: Callable[[Path, int], Cost]) -> None:
+    costs = []
+    for count in (few, 10 * few):
+        costs.append(measure(Path(tempfile.mkdtemp(dir=root)), count))
+        print(f"{count} {unit}: {costs[-1]}", flush=True)
+    print(f"ten times the {unit}: {costs[1].over(costs[0])}")
+
+
+def weights(folder: Path) -> None:
+    (folder / "large.py").write_text(LARGE_MODEL)
+    inputs = {"input": {"shape": ["batch", WIDE]}}
+    write_recipe(folder, model={"torch": "large.py:make"}, inputs=inputs)
+    cost, megabytes = run(folder, "build", "net.yaml"), 4 * DEEP * WIDE**2 / 1e6
+    print(f"{megabytes:.0f} MB of weights: {cost}, {cost.megabytes / megabytes:.2f} times theirs")
+
+
+def nodes(root: Path) -> None:
+    def measure(folder: Path, count: int) -> Cost:
+        write_chain(folder / "net.onnx", count // 5, 8)
+        write_recipe(folder)
+        return run(folder, "export", "net.yaml")
+
+    tenfold(root, "nodes", 5000, measure)
+
+
+def samples(root: Path) -> None:
+    def measure(folder: Path, count: int) -> Cost:
+        write_chain(folder / "net.onnx", 8, 512)
+        np.save(folder / "x.npy", np.random.default_rng(0).standard_normal((count, 512), "float32"))
+        write_recipe(folder, precision="int8", data="x.npy")
+        return run(folder, "export", "net.yaml")
+
+    tenfold(root, "samples", 1000, measure)
+
+
+def recipes(root: Path) -> None:
+    def measure(folder: Path, count: int) -> Cost:
+        write_recipe(folder)
+        for n in range(count):
+            write_chain(folder / f"{n}.onnx", 1, n + 1)
+            (folder / f"{n}.yaml").write_text(f"extends: net.yaml\nmodel: {{onnx: {n}.onnx}}")
+        return run(folder, "export", *(f"{n}.yaml" for n in range(count)))
+
+    tenfold(root, "recipes", 30, measure)
+
+
+def waiting(folder: Path) -> None:
+    """On the wall clock, so the machine should be idle."""
+    recipe = Path(__file__).parents[1] / "configs" / "resnet50.yaml"
+    rebuild = [*TRTBUILD, "build", str(recipe), "--cache-dir", "cache"]
+    commands = {
+        "python -c pass": [sys.executable, "-c", "pass"],
+        "trtbuild --help": [*TRTBUILD, "--help"],
+        "an unchanged build of ResNet-50": rebuild,
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for name, command in [*commands.items()] * 10:
+        started = time.perf_counter()
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        seconds[name].append(time.perf_counter() - started)
+    medians = {name: statistics.median(each[1:]) for name, each in seconds.items()}
+    for name, median in medians.items():
+        print(f"{name}: {median:.3f} s, {median / medians['python -c pass']:.1f} times Python's")
+
+
+PARTS = {part.__name__: part for part in (weights, nodes, samples, recipes, waiting)}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[part](Path(scratch))
