@@ -5,7 +5,9 @@ from __future__ import annotations
 import difflib
 import textwrap
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import ClassVar
 
 Key = tuple[str | int, ...]
@@ -75,6 +77,16 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's exception."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+def fix_for_unreadable(path: Path) -> str | None:
+    """The two usual reasons why a file is not what its name says."""
+    with suppress(OSError), path.open("rb") as file:
+        if not (head := file.read(64)):
+            return "it is empty; copy or write it again"
+        if head.startswith(b"version https://git-lfs"):
+            return "it is a Git LFS pointer; run `git lfs pull`"
+    return None
 
 
 def require(extra: str, *modules: str) -> None:

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 import trtbuild
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.engine.gpu import find_gpu
-from trtbuild.profiles.optimization import plan_profiles
+from trtbuild.errors import MachineError
+from trtbuild.profiles.optimization import plan_profiles, require_room
 from trtbuild.recipe import Recipe
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Gpu, Manifest
@@ -96,7 +97,11 @@ class Job:
         def make(folder: Path) -> Planned:
             from trtbuild.stages.plan import build_plan
 
-            return build_plan(self.recipe, self.target, lowered.record, self.onnx, folder)
+            if gpu := self.gpu:
+                inputs, profiles = lowered.record.bindings.inputs, self.recipe.profiles
+                require_room(inputs, profiles, "max", gpu.memory, f"{gpu.name} has", MachineError)
+            failures = self.cache.folder / "failures"
+            return build_plan(self.recipe, self.target, lowered.record, self.onnx, folder, failures)
 
         graph = lowered.files, lowered.record.bindings
         key = graph, self.recipe.profiles, self.recipe.builder, self.target, self.gpu

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ import onnx
 import onnx.parser
 
 from trtbuild import pipeline, progress
+from trtbuild.cache.store import Cache
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.records import Record
 
@@ -82,14 +82,13 @@ class Result(Record):
 def selftest(target: str = "auto", device: int = 0) -> Iterator[Result]:
     """Raises MachineError if this machine cannot build at all."""
     tests = [(name, model, each) for name, (model, many) in TESTS.items() for each in many]
-    with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
+    with Cache() as cache:
+        folder = cache.scratch()
         for name, model, precision in progress.track("testing", tests):
             keys = {"precision": precision, "target": target, "builder": {"device": device}}
-            recipe = _write(model, keys, Path(folder))
+            recipe = _write(model, keys, folder)
             try:
-                manifest = pipeline.build(
-                    recipe, Path(folder, "out"), cache_dir=Path(folder, "cache")
-                )
+                manifest = pipeline.build(recipe, folder / "out", cache_dir=folder / "cache")
             except MachineError:
                 raise
             except TrtbuildError as error:

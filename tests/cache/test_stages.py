@@ -152,7 +152,7 @@ def test_the_tensorrt_release_and_the_gpu(project):
             vars(work).update(machine)
             return work.planned.folder
 
-    gpus = [Gpu(name=name, compute_capability="8.9", memory=1, driver="") for name in "ab"]
+    gpus = [Gpu(name=name, compute_capability="8.9", memory=1 << 30, driver="") for name in "ab"]
     folders = [plan_folder(), plan_folder(target=Target("rtx", (9, 9)))]
     folders += [plan_folder(gpu=gpu) for gpu in (*gpus, gpus[0])]
     assert len(set(folders)) == 4

@@ -66,7 +66,7 @@ def test_every_blocker_is_in_one_report(project):
 @rtx_only
 def test_the_parser_alone_needs_no_profile(tmp_path):
     onnx.save(three_blockers(), tmp_path / "net.onnx")
-    found = parser_blockers(tmp_path / "net.onnx", TARGET)
+    found = parser_blockers(tmp_path / "net.onnx", TARGET, tmp_path)
     assert {blocker.node for blocker in found.blockers} == {"find", "count", "custom"}
 
 

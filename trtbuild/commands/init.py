@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 import shlex
 import sys
@@ -73,8 +73,7 @@ def starter(model: Path, folder: Path, target: str) -> Draft:
 
 def _standard_input() -> str:
     content = sys.stdin.buffer.read(MAX_INPUT_BYTES)
-    is_utf16 = content.startswith(codecs.BOM_UTF16_LE)  # as PowerShell's `>` writes a log
-    return content.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
+    return content.decode(json.detect_encoding(content), errors="replace")
 
 
 def _save(path: Path, text: str, *, force: bool) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtbuild.data import Array, Arrays
-from trtbuild.errors import Key, RecipeError, first_line, listed
+from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, listed
 from trtbuild.recipe.accuracy import Images
 from trtbuild.records.graph import TensorSpec
 
@@ -75,7 +75,9 @@ class _Preparation:
                 return picture.convert(self.mode)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise RecipeError(
-                f"{file} cannot be read as a picture: {first_line(error)}", key=self.key
+                f"{file} cannot be read as a picture: {first_line(error)}",
+                fix=fix_for_unreadable(file),
+                key=self.key,
             ) from error
 
     def _resized(self, picture: Image.Image) -> Image.Image:

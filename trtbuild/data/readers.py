@@ -11,7 +11,7 @@ import numpy as np
 
 from trtbuild import usercode
 from trtbuild.data import Arrays, stored
-from trtbuild.errors import Key, RecipeError, first_line
+from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe.accuracy import Images
 from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Profile
@@ -65,6 +65,7 @@ class Reader:
         except stored.UNREADABLE as error:
             raise RecipeError(
                 f"{file} is not a .npy or .npz file of plain arrays: {first_line(error)}",
+                fix=fix_for_unreadable(file),
                 key=self.key,
             ) from error
 

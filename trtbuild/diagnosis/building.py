@@ -42,7 +42,7 @@ def diagnose(
     """Go on from a job's first complaints. A failing piece is saved in `keep_in`."""
     profiles = None if job.parse_only else [each.dimensions for each in job.profiles]
     data = [spec.name for spec in job.inputs if spec.values is None]
-    with tempfile.TemporaryDirectory(prefix="trtbuild-") as scratch:
+    with tempfile.TemporaryDirectory(dir=job.plan.parent) as scratch:
         if not job.parse_only and complaints[0].node is None:
             rule_out_the_setting(job, complaints[0], target, Path(scratch))
         shapes.infer(graph := files.load(job.onnx))
@@ -53,7 +53,7 @@ def diagnose(
     return Diagnosis(blockers, search.is_complete, noise)
 
 
-def parser_blockers(onnx: Path, target: Target) -> Diagnosis:
+def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
     """What the parser rejects in a file as it is. Needs no profile, and builds nothing."""
     skeleton = files.read(onnx)
     inputs = tuple(map(shapes.spec_of, skeleton.to_graph().inputs))
@@ -61,7 +61,7 @@ def parser_blockers(onnx: Path, target: Target) -> Diagnosis:
         module=target.module,
         options=Builder(),
         onnx=onnx,
-        plan=Path(),
+        plan=scratch / "unbuilt.plan",
         inputs=inputs,
         profiles=(),
         parse_only=True,

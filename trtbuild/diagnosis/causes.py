@@ -114,9 +114,9 @@ def _from_the_node(
         return (
             f"the shape of its result is computed from the data in {listed(sources)}, and "
             f"{target} needs every shape before the plan runs",
-            f"split the model at {listed(f'`{t.name}`' for t in _sizes(node))}, and give the second "
-            "part that size as a dimension of an input; or compute a fixed maximum length, and "
-            "mask the rest",
+            f"split the model at {listed(f'`{t.name}`' for t in _sizes(node))}, and give the "
+            "second part that size as a dimension of an input; or compute a fixed maximum length, "
+            "and mask the rest",
         )
     if node.op in ("Div", "Mod") and "SIGFPE" in message:
         return "it divides an integer by zero, which kills TensorRT", "mend the divisor"

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trtbuild.errors import RecipeError
+from trtbuild.errors import RecipeError, fix_for_unreadable
 from trtbuild.target import Flavor
 
 MAGIC = re.compile(rb"[a-z]trt")  # ftrt, or vtrt in TensorRT-RTX's and version compatible plans
@@ -55,9 +55,8 @@ def open_plan(path: Path) -> PlanFile:
     except OSError as error:
         raise RecipeError(f"cannot read the plan {path}: {error.strerror}") from error
     if len(head) < _HEAD.size or not MAGIC.match(head):
-        is_pointer = head.startswith(b"version https://git-lfs")
-        fix = "it is a Git LFS pointer; run `git lfs pull`" if is_pointer else None
-        raise RecipeError(f"{path} is not a TensorRT plan", fix=fix or "run `trtbuild build` again")
+        fix = fix_for_unreadable(path) or "run `trtbuild build` again"
+        raise RecipeError(f"{path} is not a TensorRT plan", fix=fix)
     _, layout, size, *release = _HEAD.unpack(head)
     plan = PlanFile(path, start, header, tuple(release) if layout == 0 and release[0] else None)
     if plan.flavor == "rtx" and present < size:

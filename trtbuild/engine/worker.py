@@ -29,8 +29,8 @@ class _Events(logging.Handler):
         self.send("log", record.getMessage())
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # returns once the parent's end of the pipe closes, even by SIGKILL
+def _exit_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)  # returns once the parent's end of the pipe closes, even by SIGKILL
     os._exit(1)
 
 
@@ -39,7 +39,9 @@ def main(kind: str) -> None:
     logging.getLogger("trtbuild").addHandler(events)
     logging.getLogger("trtbuild").setLevel(logging.INFO)
     job = pkgutil.resolve_name(kind).model_validate_json(sys.stdin.buffer.readline())
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    pipe = os.dup(0)  # on Windows, a read that waits on descriptor 0 stalls the loading of DLLs
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_exit_with_parent, args=[pipe], daemon=True).start()
     try:
         with progress.listening(lambda *step: events.send("progress", step)):
             handler = importlib.import_module(f"trtbuild.engine.{job.handler}")

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from trtbuild import reads
-from trtbuild.errors import RecipeError, first_line, listed
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable, listed
 
 _KEY = ("model", "weights")
 _USUAL = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "weights", "params")
@@ -93,7 +93,9 @@ def _read(path: Path, unpickle: bool) -> Any:
                 key=_KEY,
             ) from error
         reason = "its format is unknown" if "weights_only" in str(error) else first_line(error)
-        raise RecipeError(f"{path} is not a checkpoint: {reason}", key=_KEY) from error
+        raise RecipeError(
+            f"{path} is not a checkpoint: {reason}", fix=fix_for_unreadable(path), key=_KEY
+        ) from error
 
 
 def _states(content: Any, place: str) -> Iterator[tuple[str, State]]:

@@ -45,7 +45,7 @@ class OnnxSource:
         return {name: v.astype(dtypes[name]) for name, v in self._session(inputs).items()}
 
     def exporters(
-        self, inputs: Sequence[TensorSpec], example: Arrays
+        self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         yield "the file", lambda: Export(self.graph, self.origins)
 

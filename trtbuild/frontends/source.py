@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import onnx_graphsurgeon as gs
@@ -32,7 +33,7 @@ class Source(Protocol):
         """The reference outputs. Raises RunFailed or CannotLoad."""
 
     def exporters(
-        self, inputs: Sequence[TensorSpec], example: Arrays
+        self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         """Named ways to get a graph, the best first. Each may raise ModelError."""
 

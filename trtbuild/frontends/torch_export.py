@@ -53,8 +53,8 @@ class Request:
         }
 
 
-def export(exporter: str, request: Request) -> Export:
-    with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
+def export(exporter: str, request: Request, scratch: Path) -> Export:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "model.onnx")
         try:
             with quiet(), torch.no_grad(), request.adapter.as_it_was_made():

@@ -15,7 +15,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_unflatten
 
 from trtbuild import reads
-from trtbuild.errors import RecipeError, first_line
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.records.graph import TensorSpec
 
 _KEY = ("model", "torch")
@@ -75,7 +75,8 @@ def load(path: Path, *, unpickle: bool) -> Any:
         raise RecipeError(f"{path} does not load: {first_line(error)}", key=_KEY) from error
     raise RecipeError(
         f"{path} is neither a TorchScript nor a torch.export file",
-        fix="for a checkpoint, name the model's class and the file:\n"
+        fix=fix_for_unreadable(path)
+        or "for a checkpoint, name the model's class and the file:\n"
         f"model: {{torch: model.py:Net, weights: {path.name}}}",
         key=_KEY,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,12 +63,12 @@ class TorchSource:
         return {name: _to_numpy(tensor) for name, tensor in outputs.items()}
 
     def exporters(
-        self, inputs: Sequence[TensorSpec], example: Arrays
+        self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         for name in ["torchscript"] if self.adapter.has_scripts else torch_export.EXPORTERS:
             tensors = self._tensors(example)
             request = torch_export.Request(self.adapter, inputs, tensors, self.output_names)
-            yield f"the {name} exporter", partial(torch_export.export, name, request)
+            yield f"the {name} exporter", partial(torch_export.export, name, request, scratch)
 
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         from trtbuild.frontends import torch_unsupported

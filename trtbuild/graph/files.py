@@ -13,7 +13,7 @@ from onnx import external_data_helper, numpy_helper
 
 from trtbuild import reads
 from trtbuild.data import Arrays
-from trtbuild.errors import RecipeError, first_line
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.graph.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
 
 LARGEST_SINGLE_FILE = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the nodes
@@ -27,7 +27,7 @@ def read(path: Path) -> Skeleton:
         if not model.graph.output:
             raise DecodeError("it has no graph")
         for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
-            reads.note(path.parent / external_data_helper.ExternalDataInfo(tensor).location)
+            reads.note(_file_of(tensor, path))
         weights = _take_weights(model, path.parent)
         external_data_helper.load_external_data_for_model(model, str(path.parent))
         model = onnx.load_model_from_string(model.SerializeToString())  # frees the weights' bytes
@@ -37,7 +37,10 @@ def read(path: Path) -> Skeleton:
     except OSError as error:
         raise RecipeError(f"cannot read {error.filename or path}: {error.strerror}") from error
     except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise RecipeError(f"{path} is not a usable ONNX file: {first_line(error)}") from error
+        raise RecipeError(
+            f"{path} is not a usable ONNX file: {first_line(error)}",
+            fix=fix_for_unreadable(path),
+        ) from error
     return Skeleton(model, weights)
 
 
@@ -58,6 +61,23 @@ def save(graph: gs.Graph, path: Path) -> None:
             part = onnx.ModelProto()
             part.graph.initializer.append(numpy_helper.from_array(values, name))
             file.write(part.SerializeToString())
+
+
+def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
+    """Where a tensor's external data is, once that is seen to be whole and beside the model."""
+    info, folder = external_data_helper.ExternalDataInfo(tensor), model.parent.resolve()
+    file, subject = (folder / info.location).resolve(), f"{model} keeps weights in {info.location}"
+    if not file.is_relative_to(folder):
+        raise RecipeError(
+            f"{subject}, which leads outside its folder",
+            fix="if you trust the model, put a copy of that file beside it, and no link",
+        )
+    if not file.is_file():
+        raise RecipeError(f"{subject}, which is missing", fix="copy that file along with the model")
+    if file.stat().st_size < (info.offset or 0) + (info.length or 1):
+        fix = fix_for_unreadable(file) or "copy it again"
+        raise RecipeError(f"{subject}, which is cut short", fix=fix)
+    return file
 
 
 def _with_weights_beside(skeleton: Skeleton, path: Path) -> onnx.ModelProto:

@@ -75,10 +75,6 @@ class Ops:
             return self.constant(np.concatenate([part.values for part in parts]))
         return self.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
-    def over_axes(self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: Any) -> gs.Tensor:
-        """Squeeze, Unsqueeze or a reduction, whether `axes` is an attribute or an input here."""
-        return self.node(op, tensor, axes=list(axes), **attrs)
-
     def replace(self, old: gs.Variable, new: gs.Tensor) -> None:
         """Make `old` hold the value of `new`, so that its name and its users stay as they are."""
         old.inputs.clear()

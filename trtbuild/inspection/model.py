@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from rich import filesize
 
+from trtbuild.cache.store import Cache
 from trtbuild.diagnosis.building import parser_blockers
 from trtbuild.errors import TrtbuildError, listed
 from trtbuild.graph import files
@@ -83,16 +84,17 @@ def inspect_model(path: Path, target_name: str) -> ModelFacts:
     parts = [path, *(path.parent / name for name in outline.external_files)]
     warnings: list[str] = []
     passes = rejected = still_rejected = None
-    with tempfile.TemporaryDirectory(prefix="trtbuild-") as scratch:
-        patched = Path(scratch, "patched.onnx")
+    with Cache() as cache:
+        patched = cache.scratch() / "patched.onnx"
+        ask = partial(_rejections, target=target, scratch=patched.parent, warnings=warnings)
         try:
             passes = _patch(path, outline, target, patched)
         except TrtbuildError as error:
             warnings.append(f"the passes did not run: {error.what}")
         try:
             require_installed(target)
-            rejected = _rejections(path, target, warnings)
-            still_rejected = None if passes is None else _rejections(patched, target, warnings)
+            rejected = ask(path)
+            still_rejected = None if passes is None else ask(patched)
         except TrtbuildError as error:
             warnings.append(f"the parser could not be asked: {error.what}")
     return ModelFacts(
@@ -122,8 +124,10 @@ def _patch(path: Path, outline: Outline, target: Target, patched: Path) -> tuple
     return tuple(reports)
 
 
-def _rejections(path: Path, target: Target, warnings: list[str]) -> tuple[Rejection, ...]:
-    found = parser_blockers(path, target)
+def _rejections(
+    path: Path, target: Target, scratch: Path, warnings: list[str]
+) -> tuple[Rejection, ...]:
+    found = parser_blockers(path, target, scratch)
     if not found.is_complete:
         warnings.append("the parser may reject more than is listed")
     return tuple(Rejection.model_validate(asdict(blocker)) for blocker in found.blockers)

@@ -55,10 +55,10 @@ def measure_channels(
     for tensor, op in probes.following(readers):
         rows, axes = _by_channel(op, tensor, readers[tensor.name])
         high, low, mean = (
-            op.over_axes(kind, rows, axes, keepdims=0)
+            op.node(kind, rows, axes=axes, keepdims=0)
             for kind in ("ReduceMax", "ReduceMin", "ReduceMean")
         )
-        square = op.over_axes("ReduceMean", op.Mul(rows, rows), axes, keepdims=0)
+        square = op.ReduceMean(op.Mul(rows, rows), axes=axes, keepdims=0)
         probes.add(tensor, largest=op.Max(high, op.Neg(low)), mean=mean, square=square)
         probes.add(tensor, size=op.cast(op.Size(tensor), np.float32))
     totals: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(()))
@@ -96,7 +96,7 @@ def measure(
         probes.add(tensor, largest=op.Max(high, op.Neg(low)))
         if tensor.name in readers:
             rows, axes = _by_channel(op, tensor, readers[tensor.name])
-            probes.add(tensor, mean=op.over_axes("ReduceMean", rows, axes, keepdims=0))
+            probes.add(tensor, mean=op.ReduceMean(rows, axes=axes, keepdims=0))
         if tensor.name in counted:
             probes.add(tensor, values=_thinned(op, tensor))
     for found in probes.run("measuring ranges", samples):

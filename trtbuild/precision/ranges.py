@@ -50,8 +50,7 @@ class Ranges:
                 content = file.read(_MOST_BYTES)
         except OSError as error:
             raise RecipeError(f"cannot read {path}: {error.strerror}", key=KEY) from error
-        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        text = content.decode(json.detect_encoding(content), errors="replace")
         if text.lstrip().startswith("TRT-"):
             return cls(clip=_tensorrt_cache(text, path))
         try:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 
-from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.errors import RecipeError, TrtbuildError, listed, suggest
 from trtbuild.recipe.model import Profile, Span
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import PlanProfile
 
 Sizes = dict[str, int]
 """One size for each named dimension."""
+LARGEST_INPUTS = {"opt": 8 << 30, "max": 128 << 30}
+"""Bytes, of all inputs together. The opt shape always runs on the CPU, the max only on a GPU."""
 
 
 def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
@@ -37,6 +41,29 @@ def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) ->
                 f"profile {index} gives no range for {listed(missing)}",
                 fix="add, with your own [min, opt, max]:\n" + "\n".join(map(_example, missing)),
                 key=("profiles", index),
+            )
+    for which, limit in LARGEST_INPUTS.items():
+        require_room(inputs, profiles, which, limit, "the limit is", RecipeError)
+
+
+def require_room(
+    inputs: Sequence[TensorSpec],
+    profiles: Sequence[Profile],
+    which: str,
+    limit: int,
+    whose: str,
+    error: type[TrtbuildError],
+) -> None:
+    """Refuses a profile whose inputs alone take more than `limit` bytes at that corner."""
+    for index, profile in enumerate(profiles or [{}]):
+        sizes = corner(profile, which)
+        needed = sum(math.prod(spec.shape_at(sizes)) * _item_size(spec.dtype) for spec in inputs)
+        if needed > limit:
+            raise error(
+                f"at {describe(sizes)}, the inputs alone take {needed / 2**30:,.1f} GiB, "
+                f"and {whose} {limit / 2**30:.0f} GiB",
+                fix=f"lower the {which} of profile {index}" if sizes else "check `inputs`",
+                key=("profiles", index) if sizes else ("inputs",),
             )
 
 
@@ -80,6 +107,11 @@ def plan_profiles(profiles: Sequence[Profile], *, specialize: bool) -> list[Plan
 
 def describe(sizes: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "its fixed shape"
+
+
+def _item_size(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)  # numpy would know, but is slow to import
+    return math.ceil(int(bits[0]) / 8) if bits else 1
 
 
 def _same_bounds(one: Profile, other: Profile) -> bool:

@@ -48,7 +48,7 @@ class Manifest(Record):
     recipe_files: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of the recipe's file, then of those that it extends."""
     files: dict[str, File]
-    """By role: `onnx` and, where they exist, `plan`, `weights` and `samples`."""
+    """By role: `onnx` and, where they exist, `plan`, `weights`, `samples` and `ranges`."""
     sources: dict[str, str]
     """The SHA-256 of each file that the graph was made from."""
     versions: dict[str, str]

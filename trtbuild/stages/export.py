@@ -51,7 +51,7 @@ def export_model(recipe: Recipe, folder: Path) -> Exported:
         inputs = with_constants_fixed(source.inputs, recipe.profiles)
         samples = Samples(recipe.data, source.inputs, recipe.profiles)
         reference = Reference(source, samples, recipe)
-        export, check, rejected = _first_faithful(source, inputs, reference, recipe)
+        export, check, rejected = _first_faithful(source, inputs, reference, recipe, folder)
     files.save(export.graph, folder / SOURCE_GRAPH)
     save_cases(folder / CASES, reference.cases)
     warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
@@ -67,12 +67,16 @@ def export_model(recipe: Recipe, folder: Path) -> Exported:
 
 
 def _first_faithful(
-    source: Source, inputs: Sequence[TensorSpec], reference: Reference, recipe: Recipe
+    source: Source,
+    inputs: Sequence[TensorSpec],
+    reference: Reference,
+    recipe: Recipe,
+    scratch: Path,
 ) -> tuple[Export, StageCheck, list[str]]:
     """The first export that passes, its check, and a line for each one that did not."""
     failures: list[Failure] = []
     example = reference.samples.example_at(export_sizes(recipe.profiles))
-    for name, attempt in source.exporters(inputs, example):
+    for name, attempt in source.exporters(inputs, example, scratch):
         progress.step(f"exporting with {name}")
         export = None
         try:

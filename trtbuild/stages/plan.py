@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtbuild import reads
-from trtbuild.cache.store import default_folder
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.engine.attempt import attempt
 from trtbuild.engine.jobs import BuildJob, Built
@@ -23,7 +22,7 @@ def build_plan(
     lowered: Lowered,
     onnx: Path,
     folder: Path,
-    failures: Path | None = None,
+    failures: Path,
 ) -> Planned:
     """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
     options = recipe.builder
@@ -40,7 +39,7 @@ def build_plan(
         reads.note(library)
     built = attempt(job, options.timeout)
     if built.blockers:
-        raise _refusal(job, built, target, lowered, failures or default_folder() / "failures")
+        raise _refusal(job, built, target, lowered, failures)
     return Planned(version=built.version, profiles=job.profiles)
 
 

@@ -41,7 +41,7 @@ def selected_before_products(node: gs.Node, op: Ops, context: Context) -> Replac
         result = narrowed[id(each.outputs[0])] = op.node(each.op, *operands, **each.attrs)
         if each.name in context.origins:
             context.origins[result.inputs[0].name] = context.origins[each.name]
-    return op.over_axes("Squeeze", row_of(source), [axis])
+    return op.Squeeze(row_of(source), axes=[axis])
 
 
 def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> list[gs.Node]:
