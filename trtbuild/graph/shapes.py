@@ -39,6 +39,14 @@ def infer(graph: gs.Graph) -> None:
             _assign(tensor, types[tensor.name])
 
 
+def infer_anew(graph: gs.Graph, trusted: Sequence[gs.Tensor] = ()) -> None:
+    """The same, once what was known of the shapes may no longer hold."""
+    for tensor in walk.tensors(graph):
+        if tensor.inputs and not any(tensor is each for each in trusted):
+            tensor.shape = None
+    infer(graph)
+
+
 def infer_node(node: gs.Node, opset: int) -> None:
     """The same for the outputs of one new node."""
     types = {t.name: value_info(t).type for t in node.inputs if t.name}

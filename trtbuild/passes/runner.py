@@ -76,11 +76,8 @@ def _user_pass(reference: str, index: int) -> Pass:
         elif isinstance(result, str):
             context.changes[result] += 1
         walk.tidy(graph)
-        for tensor in walk.tensors(graph):  # what was known of them may no longer hold
-            if tensor.inputs and not any(tensor is output for output in graph.outputs):
-                tensor.shape = None
         try:
-            shapes.infer(graph)
+            shapes.infer_anew(graph, trusted=graph.outputs)
             if all(onnx.defs.has(node.op) or node.domain for node in walk.nodes(graph)):
                 onnx.checker.check_model(skeleton.Skeleton.of(graph).model)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import walk
+from trtbuild.graph import shapes, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import (
     Context,
@@ -111,15 +111,9 @@ def _first_items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.
     raise Decline(f"the length of its sequence is decided at run time, or is over {_MOST_ITEMS}")
 
 
-def _sizes(split: gs.Node) -> gs.Tensor | None:
-    """None for parts of one row each. torch's `unbind` spells that 1 out, and means `keepdims`."""
-    given = walk.optional(split, 1)
-    return None if given is None or (walk.scalar(given) == 1 and not given.shape) else given
-
-
 def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
     """Where each part of a SplitToSequence starts, and where the last one ends."""
-    given = _sizes(split)
+    given = walk.optional(split, 1)
     sizes = op.constant(1, np.int64) if given is None else op.cast(given, np.int64)
     if context.rank(sizes) == 1:
         (count,) = context.shape(sizes)
@@ -134,7 +128,7 @@ def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
 
 
 def _part(split: gs.Node, index: gs.Tensor, op: Formula, context: Context) -> gs.Tensor:
-    tensor, axis, sizes = split.inputs[0], split.attrs.get("axis", 0), _sizes(split)
+    tensor, axis, sizes = split.inputs[0], split.attrs.get("axis", 0), walk.optional(split, 1)
     if sizes is None:
         return op.Gather(
             tensor, index if split.attrs.get("keepdims", 1) else op.reshape(index), axis=axis
@@ -149,7 +143,7 @@ def _part(split: gs.Node, index: gs.Tensor, op: Formula, context: Context) -> gs
 
 def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Tensor | None:
     """The items stacked on a new first axis, for an unbound tensor or a list that a Loop fills."""
-    if (split := walk.producer(sequence, "SplitToSequence")) and _sizes(split) is None:
+    if (split := walk.producer(sequence, "SplitToSequence")) and walk.optional(split, 1) is None:
         tensor = split.inputs[0]
         axis = split.attrs.get("axis", 0) % context.rank(tensor)
         stacked = op.moveaxis(tensor, axis, 0)
@@ -173,10 +167,30 @@ def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Ten
     return stacked
 
 
-resolve = rewriting(
-    presence_of_an_optional,
-    content_of_an_optional,
-    length_of_a_sequence,
-    item_of_a_sequence,
-    joined_sequence,
-)
+def _read_unbind_as_torch_means_it(graph: gs.Graph) -> None:
+    """torch writes parts of size 1 with `keepdims=0`. onnxruntime drops the axis, as is meant;
+    ONNX's shape inference keeps it, so every shape that it gave may have an axis too many.
+    """
+    unbinds = [
+        node
+        for node in walk.nodes(graph)
+        if node.op == "SplitToSequence"
+        and not node.attrs.get("keepdims", 1)
+        and walk.integers(walk.optional(node, 1)) == [1]
+        and not node.inputs[1].shape
+    ]
+    for node in unbinds:
+        del node.inputs[1]
+    if unbinds:
+        shapes.infer_anew(graph)
+
+
+def resolve(graph: gs.Graph, context: Context) -> None:
+    _read_unbind_as_torch_means_it(graph)
+    rewriting(
+        presence_of_an_optional,
+        content_of_an_optional,
+        length_of_a_sequence,
+        item_of_a_sequence,
+        joined_sequence,
+    )(graph, context)
