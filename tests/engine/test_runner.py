@@ -39,6 +39,12 @@ def test_runs_every_profile_growing_and_shrinking(project):
 
 
 @pytest.mark.gpu
+def test_bfloat16_bindings(project):
+    recipe = project.onnx_recipe(precision="bf16", bindings={"float32": "bfloat16"})
+    assert statuses(project.result("build", recipe))["engine"] == "passed"
+
+
+@pytest.mark.gpu
 def test_a_plan_from_other_weights_fails(project):
     recipe = project.onnx_recipe()
     other = project.onnx_recipe(graphs.dense(seed=7), "other", profiles=[{"batch": [1, 4, 8]}])

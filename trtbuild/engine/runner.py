@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from trtbuild import progress
-from trtbuild.data import Arrays, archive
-from trtbuild.engine.bindings import Interface
+from trtbuild.data import Array, Arrays, archive
+from trtbuild.engine.bindings import Binding, Interface
 from trtbuild.engine.jobs import Job, Ran, Run, RunJob
 from trtbuild.engine.library import load_plan, load_plugins, log_of, refit
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
@@ -32,8 +33,8 @@ def handle(trt: Any, job: RunJob) -> Ran:
             for run in progress.track("running the plan", runs):
                 if runner.context.active_optimization_profile != run.profile:
                     runner.set_profile(run.profile)
-                outputs = runner.infer(cases[run.case], check_inputs=False)
-                results.append({name: np.array(values) for name, values in outputs.items()})
+                raw = runner.infer(cases[run.case], check_inputs=False, return_raw_buffers=True)
+                results.append({o.name: _copied(raw[o.name], o) for o in interface.outputs})
     except PolygraphyException as error:
         reason = log_of(trt).last_error() if log_of(trt).errors else first_line(error)
         shapes = dict(interface.extents(cases[runs[len(results) % len(runs)].case]))
@@ -57,6 +58,12 @@ def typed(arrays: Arrays, interface: Interface) -> Arrays:
     if set(names) != arrays.keys():
         raise RecipeError(f"the plan takes {', '.join(names)}; the model takes {', '.join(arrays)}")
     return {each.name: np.asarray(arrays[each.name], each.dtype, "C") for each in interface.inputs}
+
+
+def _copied(raw: Any, binding: Binding) -> Array:
+    """Polygraphy reuses its buffers, and has no bfloat16 array of its own."""
+    shape = tuple(raw.shape)
+    return np.frombuffer(raw.array, binding.dtype, math.prod(shape)).reshape(shape).copy()
 
 
 def _schedule(cases: Sequence[Arrays], interface: Interface) -> list[Run]:
