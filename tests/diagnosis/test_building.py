@@ -103,13 +103,12 @@ NINE_AXES = """(float[batch, 2] x) => (float[batch, 2] y) {
 }"""
 
 
-def test_a_failure_that_names_no_node_is_bisected(project):
+def test_a_node_that_only_the_builders_message_names(project):
     model = graphs.model(NINE_AXES, axes=list(range(1, 8)))
     recipe = project.onnx_recipe(model, profiles={"batch": [1, 2, 4]})
     error = project.error("build", recipe, exits=3)
     assert "1. Unsqueeze `deep`" in error
-    saved = onnx.load(re.search(r"piece: +(.+?\.onnx)", error)[1])
-    assert [node.op_type for node in saved.graph.node] == ["Unsqueeze"]
+    assert "merge neighbouring axes" in error
 
 
 def test_a_search_that_runs_out_of_time_says_so(project, monkeypatch):

@@ -137,6 +137,6 @@ def test_a_file_that_is_no_saved_model(project, content):
     if content == "checkpoint":
         torch.save(Checked().state_dict(), "net.pt")
     elif content == "text":
-        project.write("net.pt", "version https://git-lfs")
+        project.write("net.pt", "some text")
     error = project.error("export", saved_recipe(project, "net.pt"), exits=2)
     assert ("there is no file" if content == "nothing" else "weights: net.pt") in error

@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from support.graphs import graph, in_a_branch, ints, normal, ops
@@ -45,6 +45,7 @@ PATCHED = {"DFT", "ScatterElements", "SplitToSequence", "Resize"}
     target=st.sampled_from(["rtx", "tensorrt-10.3", "tensorrt-8.6"]),
     is_nested=st.booleans(),
 )
+@example(steps=[STEPS[1], STEPS[-2], STEPS[1]], target="rtx", is_nested=False)
 def test_the_passes_keep_the_function(steps, target, is_nested):
     nodes = " ".join(
         step.replace("X", f"v{n}").replace("Y", f"v{n + 1}").replace("$", f"t{n}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build tool sends nothin
 
 import onnxruntime as ort
 
-Run = Callable[[Arrays], Arrays]
+# They break a Pad that has `axes`.
+_FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+_MOST_OPTIMIZED = 10_000  # nodes; onnxruntime's optimizers take quadratic time
 
 
 class CannotLoad(Exception):
@@ -60,6 +61,8 @@ class Session:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # keeps the graph's own order
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # int8 kernels saturate
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if len(skeleton.model.graph.node) > _MOST_OPTIMIZED:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         lent = {name: v for name, v in skeleton.weights.items() if v.dtype.isbuiltin == 1}
         self._lent = [
             ort.OrtValue.ortvalue_from_numpy(np.require(v, None, "C")) for v in lent.values()
@@ -78,7 +81,7 @@ class Session:
             model.SerializeToString(),
             options,
             ["CPUExecutionProvider"],
-            disabled_optimizers=["TransposeOptimizer"],  # it breaks a Pad that has `axes`
+            disabled_optimizers=_FAULTY_OPTIMIZERS,
         )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from trtbuild import reads, usercode
+from trtbuild import noise, reads, usercode
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.torch_adapter import Loaded
 from trtbuild.recipe.model import Model
@@ -21,7 +20,7 @@ _WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 
 def load(name: str, model: Model, inputs: Collection[str]) -> Loaded:
-    if not logging.getLogger("trtbuild").isEnabledFor(logging.INFO):
+    if not noise.is_wanted():
         transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import io
-import logging
-import os
 import re
 import tempfile
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import torch
 
-from trtbuild import usercode
+from trtbuild import noise, usercode
 from trtbuild.errors import ModelError, TrtbuildError
 from trtbuild.frontends import torch_escapes, torch_guards
 from trtbuild.frontends.source import Export
@@ -57,7 +52,7 @@ def export(exporter: str, request: Request, scratch: Path) -> Export:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "model.onnx")
         try:
-            with quiet(), torch.no_grad(), request.adapter.as_it_was_made():
+            with noise.python_silenced(), torch.no_grad(), request.adapter.as_it_was_made():
                 assumptions = EXPORTERS[exporter](request, path)
         except TrtbuildError:
             raise
@@ -98,7 +93,7 @@ def _torchscript(request: Request, path: Path) -> list[Assumption]:
     with (
         model.as_it_was_made(),
         translating_scripts(OPSET),
-        _no_native_warnings(),
+        noise.native_code_silenced(),
         mock.patch.object(torch._C, "_jit_onnx_log"),  # it prints whole graphs to standard output
     ):
         if model.has_scripts:
@@ -141,31 +136,3 @@ def _gist(error: BaseException) -> str:
     if re.search("conflicts between user-specified ranges|Constraints violated", str(error)):
         return "it froze a dynamic dimension"
     return re.sub(r"\s*Please feel free to request.*", "", usercode.describe(error))
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """The exporters print pages about routes that they then recover from. `-v` shows them."""
-    with ExitStack() as stack:
-        if not _is_verbose():
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
-            stack.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(logging.CRITICAL)
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(redirect_stderr(io.StringIO()))
-        yield
-
-
-@contextmanager
-def _no_native_warnings() -> Iterator[None]:
-    with ExitStack() as stack:
-        if not _is_verbose():
-            stack.callback(os.close, original := os.dup(2))
-            stack.callback(os.dup2, original, 2)
-            os.dup2(stack.enter_context(Path(os.devnull).open("wb")).fileno(), 2)
-        yield
-
-
-def _is_verbose() -> bool:
-    return logging.getLogger("trtbuild").isEnabledFor(logging.INFO)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trtbuild import usercode
+from trtbuild import noise, usercode
 from trtbuild.accuracy.session import RunFailed
 from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
@@ -78,7 +78,7 @@ class TorchSource:
                 return torch_escapes.watch(self.adapter, self.inputs, self._tensors(inputs))
             return {}
 
-        with torch_export.quiet():
+        with noise.python_silenced():
             escapes = watch(example)
             others = ((name, watch(inputs)) for name, inputs in moved if escapes)
             found = [*torch_escapes.on_data(escapes), *torch_escapes.on_sizes(escapes, others)]

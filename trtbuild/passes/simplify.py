@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
+from trtbuild import noise
 from trtbuild.errors import first_line
 from trtbuild.graph import shapes
 from trtbuild.graph.skeleton import Skeleton, overwrite
@@ -27,12 +28,13 @@ def simplify(graph: gs.Graph, context: Context) -> None:
     onnxsim = load_onnxsim()
     skeleton = Skeleton.of(graph)
     try:
-        model, _ = onnxsim.simplify(
-            skeleton.model,
-            skipped_optimizers=_NOT_FOR_TENSORRT,
-            tensor_size_threshold="1MB",
-            certify=False,
-        )
+        with noise.native_code_silenced():
+            model, _ = onnxsim.simplify(
+                skeleton.model,
+                skipped_optimizers=_NOT_FOR_TENSORRT,
+                tensor_size_threshold="1MB",
+                certify=False,
+            )
     except Exception as error:  # it raises whatever ONNX or onnxruntime raised
         context.declined["the whole graph"] = f"onnxsim fails ({first_line(error)})"
         return

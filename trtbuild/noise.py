@@ -1,0 +1,38 @@
+"""Keeps other libraries' chatter off the terminal, unless `-v` asks for it."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+
+def is_wanted() -> bool:
+    return logging.getLogger("trtbuild").isEnabledFor(logging.INFO)
+
+
+@contextmanager
+def python_silenced() -> Iterator[None]:
+    with ExitStack() as stack:
+        if not is_wanted():
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.CRITICAL)
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stderr(io.StringIO()))
+        yield
+
+
+@contextmanager
+def native_code_silenced() -> Iterator[None]:
+    with ExitStack() as stack:
+        if not is_wanted():
+            stack.callback(os.close, original := os.dup(2))
+            stack.callback(os.dup2, original, 2)
+            os.dup2(stack.enter_context(Path(os.devnull).open("wb")).fileno(), 2)
+        yield
