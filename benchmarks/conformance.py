@@ -7,7 +7,7 @@ A case is `ok` if it builds, and its patched graph gives the expected output in 
 ONNX's reference code. With --gpu its plan must give that output too. Otherwise it is `refused`
 (with one of trtbuild's own errors), `wrong`, `traceback` or `hang`; the last three fail the run.
 
-Each case runs in a forked process, so this needs POSIX.
+The cases run in forked processes, so this needs POSIX.
 """
 
 from __future__ import annotations
@@ -25,8 +25,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +50,7 @@ from trtbuild.records.manifest import Manifest
 from trtbuild.target import resolve
 
 _SECONDS_A_CASE = 120
+_GROUP = 16  # cases that share a process, and so the start of CUDA
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")  # in TF32
 _FAILURES = ("wrong", "traceback", "hang")
 _GENERATOR = """
@@ -114,9 +114,11 @@ def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
 
 
 def _write_sample(inputs: Arrays, out: Path) -> str:
-    """A recipe's samples may hold no NaN. The outputs are compared on the inputs as they are."""
+    """A recipe's samples must be finite. The outputs are compared on the inputs as they are."""
     path = out / "sample.npz"
-    np.savez(path, **{name: np.where(v != v, np.ones_like(v), v) for name, v in inputs.items()})
+    np.savez(
+        path, **{name: np.where(np.isfinite(v), v, np.ones_like(v)) for name, v in inputs.items()}
+    )
     if all(values.dtype.isbuiltin == 1 for values in inputs.values()):
         return path.name if inputs else "random"
     (out / "sample.py").write_text(_GENERATOR % str(path))  # a .npz file forgets bfloat16
@@ -171,39 +173,53 @@ def _run_here(job: Any, answer: type, timeout: float | None = None) -> Any:
     return handler.handle(load_tensorrt(job.module), job)
 
 
-def _forked(case: Path, *, gpu: bool, shortcut: bool) -> tuple[str, str, str] | None:
-    """None if the process died. The shortcut saves starting one more process for TensorRT."""
+def _forked(pending: list[Path], *, gpu: bool, shortcut: bool) -> Iterator[tuple[str, str, str]]:
+    """Scores cases in one process, until one is not ok or kills it.
+
+    The shortcut saves starting more processes for TensorRT.
+    """
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
-    def child(out: str) -> None:
+    def child(root: str) -> None:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        os.environ["TRTBUILD_CACHE_DIR"] = f"{out}/cache"
         run_job = process.run_job
         for name, module in list(sys.modules.items()) if shortcut else ():
             if name.startswith("trtbuild.") and vars(module).get("run_job") is run_job:
                 vars(module)["run_job"] = _run_here
-        sender.send(score(case, Path(out), gpu=gpu))
+        for case in pending:
+            os.environ["TRTBUILD_CACHE_DIR"] = f"{root}/cache"
+            sender.send(score(case, Path(tempfile.mkdtemp(dir=root)), gpu=gpu))
 
-    with tempfile.TemporaryDirectory() as out:
-        worker = multiprocessing.get_context("fork").Process(target=child, args=[out])
+    with tempfile.TemporaryDirectory() as root:
+        worker = multiprocessing.get_context("fork").Process(target=child, args=[root])
         worker.start()
         sender.close()
         try:
-            return receiver.recv() if receiver.poll(_SECONDS_A_CASE) else ("hang", "", "")
+            result = ("ok", "", "")
+            while result[0] == "ok":
+                result = receiver.recv() if receiver.poll(_SECONDS_A_CASE) else ("hang", "", "")
+                yield result
         except EOFError:
-            return None
+            return
         finally:
             worker.kill()
             worker.join()
 
 
-def run_case(case: Path, *, gpu: bool, deadline: float) -> Row:
-    attempts: Iterator[Any] = (_forked(case, gpu=gpu, shortcut=each) for each in (True, False))
-    if time.monotonic() > deadline:
-        attempts = iter([("not run", "", "")])
-    status, passes, detail = next(filter(None, attempts), ("traceback", "", "the process died"))
-    return Row(case.name, cases.op_of(case), status, passes, " ".join(detail.split()))
+def run_cases(group: list[Path], *, gpu: bool, deadline: float) -> list[Row]:
+    results: list[tuple[str, str, str]] = []
+    while (pending := group[len(results) :]) and time.monotonic() < deadline:
+        results += (
+            list(_forked(pending, gpu=gpu, shortcut=True))
+            or list(_forked(pending[:1], gpu=gpu, shortcut=False))
+            or [("traceback", "", "the process died")]
+        )
+    results += [("not run", "", "")] * len(pending)
+    return [
+        Row(case.name, cases.op_of(case), status, passes, " ".join(detail.split()))
+        for case, (status, passes, detail) in zip(group, results, strict=True)
+    ]
 
 
 def _import_once() -> None:
@@ -236,7 +252,7 @@ def main() -> None:
     add("--again", action="store_true", help="keep the table's rows, but redo those not ok")
     add("--gpu", action="store_true", help="also run each plan")
     add("--jobs", type=int, default=1)
-    add("--minutes", type=float, default=float("inf"), help="start no case after this long")
+    add("--minutes", type=float, default=float("inf"), help="start no more cases after this long")
     args = parser.parse_args()
     deadline = time.monotonic() + 60 * args.minutes
 
@@ -249,13 +265,15 @@ def main() -> None:
         c for c in cases.folders(args.cases) if re.search(args.match, c.name) and c.name not in done
     ]
     _import_once()
+    ordered = cases.varied_first(chosen)
+    groups = [ordered[at : at + _GROUP] for at in range(0, len(ordered), _GROUP)]
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
-        for row in pool.map(
-            partial(run_case, gpu=args.gpu, deadline=deadline), cases.varied_first(chosen)
-        ):
-            rows[row.name] = row
-            if row.status not in ("ok", "not run"):
-                print(f"{row.status}: {row.name}: {row.detail[:400]}", flush=True)
+        scoring = [pool.submit(run_cases, each, gpu=args.gpu, deadline=deadline) for each in groups]
+        for finished in as_completed(scoring):
+            for row in finished.result():
+                rows[row.name] = row
+                if row.status not in ("ok", "not run"):
+                    print(f"{row.status}: {row.name}: {row.detail[:400]}", flush=True)
             with args.table.open("w", newline="") as file:
                 csv.writer(file, "excel-tab").writerows([Row._fields, *sorted(rows.values())])
     counts = Counter(row.status for row in rows.values())

@@ -13,8 +13,7 @@ import math
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -173,8 +172,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=4)
     options = parser.parse_args()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for rows in pool.map(partial(examine, precisions=options.precisions), options.graphs):
-            print(*rows, sep="\n", flush=True)
+        running = [pool.submit(examine, name, options.precisions) for name in options.graphs]
+        for finished in as_completed(running):
+            print(*finished.result(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
