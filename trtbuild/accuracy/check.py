@@ -49,6 +49,8 @@ class Checker:
     inputs: Sequence[TensorSpec]
     cases: Sequence[Case]
     origins: Origins
+    arithmetic: str = "fp32"
+    """The source's coarsest. A pass may write its rounding out in fp32, and it stays as coarse."""
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
         """Raises Departure at the first shape where the graph is wrong."""
@@ -124,13 +126,13 @@ def compare_together(
             raise Departure(stage, cases[0], str(found), is_of_one_case=False)
 
 
-def coarsest_precision(graph: gs.Graph, requested: str = "fp32") -> str:
+def coarsest_precision(graph: gs.Graph, *others: str) -> str:
     """The precision whose default tolerance applies to a graph. Raising layers tightens none."""
     dtypes = {str(walk.dtype_of(tensor)) for tensor in walk.tensors(graph)}
     if "float8_e4m3fn" not in dtypes and any("QuantizeLinear" in n.op for n in walk.nodes(graph)):
         return "int8"
     own = next((name for dtype, name in _COARSE_FIRST.items() if dtype in dtypes), "fp32")
-    return max(own, requested, key=DEFAULT_TOLERANCE.__getitem__)
+    return max([own, *others], key=DEFAULT_TOLERANCE.__getitem__)
 
 
 def _is_standard(graph: gs.Graph) -> bool:

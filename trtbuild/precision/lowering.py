@@ -117,7 +117,8 @@ class Lowering:
         return Result(graph, where, passes, check, report)
 
     def _limits(self, graph: gs.Graph) -> Limits:
-        return Limits(coarsest_precision(graph, self.recipe.precision), self.recipe.verify)
+        arithmetic = coarsest_precision(graph, self.recipe.precision, self.checker.arithmetic)
+        return Limits(arithmetic, self.recipe.verify)
 
     def _blame_later_passes(self, variants: Variants, failure: Departure) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""

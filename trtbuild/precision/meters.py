@@ -30,6 +30,7 @@ class Meters:
     def __init__(self, graph: gs.Graph, calibrator: Calibrator, failed: Point) -> None:
         """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
         self.recipe, session = calibrator.recipe, Session(emulated(graph))
+        self.arithmetic = calibrator.checker.arithmetic
         cases = [Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, failed)]
         self.cases = ties.with_rankings(graph, cases)
 
@@ -41,7 +42,8 @@ class Meters:
         )
 
     def load(self, graph: gs.Graph) -> float:
-        limits = Limits(coarsest_precision(graph, self.recipe.precision), self.recipe.verify)
+        arithmetic = coarsest_precision(graph, self.recipe.precision, self.arithmetic)
+        limits = Limits(arithmetic, self.recipe.verify)
         judged, worst = [], 0.0
         for checks in _judged(graph, self.cases, limits):
             judged.append(checks)

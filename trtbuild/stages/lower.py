@@ -42,7 +42,7 @@ class Patched:
         self.recipe, self.target, self.source = recipe, target, source / SOURCE_GRAPH
         self.graph, origins = files.load(self.source), dict(exported.origins)
         cases = ties.with_rankings(self.graph, load_cases(source / CASES))
-        self.checker = Checker(exported.inputs, cases, origins)
+        self.checker = Checker(exported.inputs, cases, origins, coarsest_precision(self.graph))
         self.context = Context(target, exported.inputs, recipe.profiles, recipe.bindings, origins)
         passes = selected(recipe.passes)
         early = [each for each in passes if recipe.precision == "fp32" or not each.after_precision]
@@ -85,7 +85,7 @@ class Patched:
             origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
             passes=tuple(passes),
             precision=precision,
-            arithmetic=coarsest_precision(graph, recipe.precision),
+            arithmetic=coarsest_precision(graph, recipe.precision, self.checker.arithmetic),
             accuracy=tuple(accuracy),
         )
 
@@ -94,7 +94,8 @@ class Patched:
         return run_passes(graph, self.late, context, self.recipe.passes.skip)
 
     def _check(self) -> StageCheck:
-        limits = Limits(coarsest_precision(self.graph), self.recipe.verify_before_lowering)
+        arithmetic = coarsest_precision(self.graph, self.checker.arithmetic)
+        limits = Limits(arithmetic, self.recipe.verify_before_lowering)
         try:
             return self.checker.check("passes", self.graph, limits)
         except Departure as error:

@@ -30,3 +30,8 @@ def test_batch_first(rewriting, op, gates):
     net = graph(text, w=normal(1, 4 * gates, 3), r=normal(1, 4 * gates, 4, seed=1))
     rewriting("attributes", net)
     assert not any("layout" in node.attrs for node in net.nodes)
+
+
+def test_mean_variance_normalization_names_its_axes(rewriting):
+    text = "(float[2, 3, 4, 4] x) => (float[2, 3, 4, 4] y) { y = MeanVarianceNormalization(x) }"
+    rewriting("attributes", graph(text, 18))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.graphs import graph, ops
+from support.graphs import graph, model, normal, ops
 from support.project import statuses
 from support.rewriting import assert_untouched
 
@@ -81,3 +81,11 @@ def test_a_published_dynamically_quantized_model_builds(project):
         profiles=[{"batch_size": [1, 2, 4], "sequence_length": [8, 32, 64]}],
     )
     assert statuses(project.result("build", recipe))["passes"] == "passed"
+
+
+def test_a_source_that_rounds_keeps_its_tolerance_once_that_is_written_in_floats(project):
+    text = """(float[4, 32] x) => (float[4, 32] y) {
+        levels, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(levels, w, zero) wide = Cast<to=1>(sums) y = Mul(wide, scale) }"""
+    source = model(text, w=normal(32, 32, scale=20, dtype=np.int8))
+    assert project.result("export", project.onnx_recipe(source))["arithmetic"] == "int8"

@@ -20,6 +20,12 @@ def upper_triangle_spelt_out(node: gs.Node, op: Formula, context: Context) -> Re
     return None if "upper" in node.attrs else op.again(node, upper=1)
 
 
+@rule("MeanVarianceNormalization")
+def normalized_axes_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Without them, ONNX's own checker rejects the op."""
+    return None if "axes" in node.attrs else op.again(node, axes=[0, 2, 3])
+
+
 @rule("Slice")
 def steps_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """TensorRT-RTX assumes one step for each axis of the data, not for each that is sliced."""
@@ -54,5 +60,9 @@ def batch_first_as_transposes(node: gs.Node, op: Formula, context: Context) -> R
 
 
 patch = rewriting(
-    upper_triangle_spelt_out, steps_spelt_out, loop_condition_spelt_out, batch_first_as_transposes
+    upper_triangle_spelt_out,
+    normalized_axes_spelt_out,
+    steps_spelt_out,
+    loop_condition_spelt_out,
+    batch_first_as_transposes,
 )

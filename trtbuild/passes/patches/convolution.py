@@ -1,4 +1,4 @@
-"""Col2Im, and convolutions over one spatial axis."""
+"""Col2Im, and the transposed convolutions that TensorRT lacks."""
 
 from __future__ import annotations
 
