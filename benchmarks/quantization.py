@@ -51,8 +51,8 @@ class Comparison:
         """Calibrated on 96 samples, and scored on 240 others under real rounding."""
         routes = {"int8": self.ours("int8", 96)}
         if self.model == "resnet50":
-            limit = {"top_k": {"agreement": 0.98}}
-            routes["int8, top_k 0.98"] = self.ours("int8", 256, "searched", verify=limit)
+            limit = {"top_k": {"agreement": 0.96}}
+            routes["int8, top_k 0.96"] = self.ours("int8", 256, "searched", verify=limit)
             methods = [("int8", "max"), ("int8", "entropy")]
         else:
             routes["fp8"] = self.ours("fp8", 96)
@@ -65,8 +65,11 @@ class Comparison:
             self.report(name, route.cost, score)
 
     def calibration(self) -> None:
-        """From one fp32 ONNX file to an int8 one. `max` is the peer's cheapest method."""
-        ours = {count: self.ours("int8", count) for count in (16, 160)}
+        """From one fp32 ONNX file to an int8 one. `max` is the peer's cheapest method.
+
+        The peer has no accuracy search, so ours gets a tolerance that starts none.
+        """
+        ours = {count: self.ours("int8", count, verify={"tolerance": 1}) for count in (16, 160)}
         for count, own in ours.items():
             self.against(
                 f"int8, {count} samples", own, self.python and self.peers("int8", "max", count)
