@@ -1,6 +1,5 @@
-# A small PyTorch model that needs no download.
 model:
-  torch: example_model.py:untrained
+  torch: trtbuild.example:untrained  # yours would be like models.py:Net
   args: {classes: 10}
 
 inputs:

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from support.project import REPOSITORY
 from trtbuild import pipeline
 
 
 def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeypatch):
-    shutil.copytree(REPOSITORY / "configs", "first/configs")
-    project.run("export", "first/configs/example.yaml", "--out", "first/build")
+    project.write("first/net.py", "from torch import nn\nnet = nn.Linear(4, 2).eval()\n")
+    inputs = {"input": {"shape": [1, 4]}}
+    recipe = project.recipe(
+        "first/configs/example", model={"torch": "../net.py:net"}, inputs=inputs
+    )
+    project.run("export", recipe, "--out", "first/build")
     shutil.move("first", "second")
     monkeypatch.setitem(sys.modules, "trtbuild.stages.export", None)  # importing it now fails
 
@@ -21,7 +24,7 @@ def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeyp
             return pipeline._current_graph(job, Path("second/build"))[1]["onnx"]
 
     assert graph() == Path("second/build/example.onnx")
-    with Path("second/configs/example_model.py").open("a") as file:
+    with Path("second/net.py").open("a") as file:
         file.write("# edited\n")
     with pytest.raises(ImportError):
         graph()

@@ -77,7 +77,7 @@ def _first_faithful(
     failures: list[Failure] = []
     example = reference.samples.example_at(export_sizes(recipe.profiles))
     for name, attempt in source.exporters(inputs, example, scratch):
-        progress.step(f"exporting with {name}")
+        progress.step(f"exporting with {name}" if isinstance(source, Traced) else "reading shapes")
         export = None
         try:
             export = attempt()

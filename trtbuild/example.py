@@ -1,4 +1,4 @@
-"""A small image classifier, with convolutions and attention, that needs no download."""
+"""The embedded example: a small image classifier, with convolutions and attention."""
 
 import torch
 from torch import Tensor, nn
