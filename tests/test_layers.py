@@ -1,0 +1,71 @@
+"""Imports point down, and each heavy library has one home."""
+
+import ast
+
+import pytest
+
+from support.project import REPOSITORY
+
+# A part may import those on the lines below its own.
+LAYERS = """
+    __main__
+    cli
+    commands
+    selftest trtexec __init__
+    pipeline inspection
+    speed outputs
+    job
+    stages
+    frontends precision
+    accuracy passes diagnosis
+    graph engine report
+    cache data
+    profiles
+    records
+    recipe target usercode
+    errors noise progress reads example
+"""
+DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}
+HOMES = {
+    **dict.fromkeys(["torch", "onnxscript", "safetensors", "transformers", "timm"], "frontends"),
+    **dict.fromkeys(["tensorrt", "tensorrt_rtx", "polygraphy", "cuda"], "engine"),
+    "onnxruntime": "accuracy",
+}
+PACKAGE = REPOSITORY / "trtbuild"
+
+
+def imports():
+    """Each as the importing part, the file, and the imported name split at its dots."""
+    for file in PACKAGE.rglob("*.py"):
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((part, file, f"{prefix}{each.name}".split(".")) for each in node.names)
+
+
+@pytest.fixture(scope="module")
+def found():
+    return list(imports())
+
+
+def test_imports_point_down(found):
+    inner = [
+        (part, file, name[1]) for part, file, name in found if name[0] == "trtbuild" != name[-1]
+    ]
+    assert inner
+    assert [
+        (file.name, other)
+        for part, file, other in inner
+        if other != part and DEPTH[other] <= DEPTH[part]
+    ] == []
+
+
+def test_each_heavy_library_has_one_home(found):
+    strays = [(file, name) for part, file, name in found if HOMES.get(name[0], part) != part]
+    assert {file.name for file, _ in strays} == {"example.py"}  # a model, as a user would write it
+
+
+def test_the_architecture_page_shows_every_part():
+    page = (REPOSITORY / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert [part for part in DEPTH if f"`{part}" not in page] == []
