@@ -106,11 +106,12 @@ EVERY_TRANSLATION = """
     rows = x[:, 0].transpose(0, 1)
     slots = (torch.arange(x.shape[2]) % 3).long()
     pooled, places = F.adaptive_max_pool2d(x, (3, 2), return_indices=True)
+    places = places % 4 + 4 * torch.arange(6).view(3, 2)  # on a GPU, writes to one place race
     twice = 2 * x.shape[2], 2 * x.shape[3]
     return {
         "average": F.adaptive_avg_pool2d(x, (3, 5)),
         "peak": F.adaptive_max_pool2d(x, 1),
-        "unpooled": F.max_unpool2d(pooled, places % 24, 2),
+        "unpooled": F.max_unpool2d(pooled, places, 2),
         "folded": F.fold(x.flatten(2).repeat(1, 2, 1), twice, 2, stride=2),
         "mean": rows.new_zeros(4, *rows.shape[1:]).index_reduce_(0, slots, rows, "mean"),
         "products": x.cumprod(2),
