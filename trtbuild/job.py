@@ -7,6 +7,7 @@ A stage's code is imported only when it must run, so an unchanged build loads no
 
 from __future__ import annotations
 
+import gc
 import platform
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 # A key lists what a stage ignores, so that a new recipe key is a dependency until proven none.
 _AFTER_EXPORT = "name precision keep calibration bindings target passes builder verify".split()
 _AFTER_RANGES = "name keep builder verify".split()
+_WORTH_COLLECTING = 1 << 26  # bytes
 _ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples", ".ranges": "ranges"}
 
 
@@ -73,6 +75,7 @@ class Job:
         def patched() -> Patched:
             from trtbuild.stages.lower import Patched
 
+            self._free_earlier_stages()
             return Patched(recipe, self.target, exported.record, exported.folder)
 
         key: list[object] = [exported.digest, self.target]
@@ -97,6 +100,7 @@ class Job:
         def make(folder: Path) -> Planned:
             from trtbuild.stages.plan import build_plan
 
+            self._free_earlier_stages()
             if gpu := self.gpu:
                 inputs, profiles = lowered.record.bindings.inputs, self.recipe.profiles
                 require_room(inputs, profiles, "max", gpu.memory, f"{gpu.name} has", MachineError)
@@ -174,6 +178,11 @@ class Job:
                 "profiles": planned.record.profiles,
             }
         )
+
+    def _free_earlier_stages(self) -> None:
+        """Models and graphs have cycles, so they hold their weights until a full collection."""
+        if sum(file.bytes for file in self.exported.files.values()) > _WORTH_COLLECTING:
+            gc.collect()
 
     def _versions(self) -> dict[str, str]:
         model = self.recipe.model

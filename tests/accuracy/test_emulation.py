@@ -5,6 +5,7 @@ import pytest
 from support import graphs
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
+from trtbuild.graph.skeleton import Skeleton
 
 NARROW = [("float16", 10, np.float16), ("bfloat16", 16, ml_dtypes.bfloat16)]
 
@@ -99,3 +100,12 @@ def test_int8_products_are_summed_without_saturating():
     )
     exact = 64 * 127 * 127 * np.array([[2**-10, 2**-11]])
     np.testing.assert_allclose(run(graph, x=np.full((1, 64), 127)), exact, rtol=1e-3)
+
+
+def test_weights_too_large_to_copy_are_fed_with_the_same_result(monkeypatch):
+    graph, inputs = Skeleton(graphs.dense(64), {}).to_graph(), {"x": graphs.normal(2, 64)}
+    copied = Session(graph)
+    monkeypatch.setattr("trtbuild.accuracy.session._MOST_COPIED", 0)
+    fed = Session(graph)
+    assert (fed.runtime, list(fed._fed_weights)) == ("onnxruntime", ["w1", "w2"])
+    np.testing.assert_allclose(fed(inputs)["y"], copied(inputs)["y"], atol=1e-4)

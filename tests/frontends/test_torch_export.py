@@ -1,5 +1,7 @@
 """Kinds of torch model, from the recipe to a graph that matches."""
 
+import gc
+
 import onnx
 import pytest
 import torch
@@ -140,3 +142,11 @@ def test_a_file_that_is_no_saved_model(project, content):
         project.write("net.pt", "some text")
     error = project.error("export", saved_recipe(project, "net.pt"), exits=2)
     assert ("there is no file" if content == "nothing" else "weights: net.pt") in error
+
+
+def test_nothing_keeps_the_weights_once_the_model_is_exported(project):
+    source = "def Net(): return nn.Sequential(nn.Linear(4, 1237), nn.ReLU()).eval()"
+    project.run("export", modules.recipe(project, source, {"input": {"shape": ["batch", 4]}}))
+    gc.collect()
+    alive = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter)
+    assert [1237, 4] not in [list(each.shape) for each in alive]

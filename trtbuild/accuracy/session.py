@@ -21,6 +21,7 @@ import onnxruntime as ort
 # They break a Pad that has `axes`.
 _FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
 _MOST_OPTIMIZED = 10_000  # nodes; onnxruntime's optimizers take quadratic time
+_MOST_COPIED = 1 << 30  # bytes of weights; onnxruntime copies initializers, and not inputs
 
 
 class CannotLoad(Exception):
@@ -38,6 +39,7 @@ class Session:
         self.dtypes = {tensor.name: walk.dtype_of(tensor) for tensor in graph.inputs}
         self.outputs = [tensor.name for tensor in graph.outputs]
         self.runtime = "onnxruntime"
+        self._fed_weights: Arrays = {}
         skeleton = Skeleton.of(graph)
         try:
             if faulty := next(filter(_misleads_onnxruntime, walk.nodes(graph)), None):
@@ -45,11 +47,12 @@ class Session:
             self._session = self._onnxruntime(skeleton)
         except Exception as error:  # onnxruntime's exceptions share no base class
             self._session, self.runtime = _reference(skeleton, error), "onnx.reference"
+            self._fed_weights = {}
 
     def __call__(self, inputs: Arrays) -> Arrays:
         feeds = {name: np.asarray(inputs[name], dtype) for name, dtype in self.dtypes.items()}
         try:
-            results = self._session.run(self.outputs, feeds)
+            results = self._session.run(self.outputs, feeds | self._fed_weights)
         except Exception as error:
             raise RunFailed(_gist(error)) from error
         return {name: np.asarray(v) for name, v in zip(self.outputs, results, strict=True)}
@@ -64,6 +67,8 @@ class Session:
         if len(skeleton.model.graph.node) > _MOST_OPTIMIZED:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         lent = {name: v for name, v in skeleton.weights.items() if v.dtype.isbuiltin == 1}
+        if sum(values.nbytes for values in lent.values()) > _MOST_COPIED:
+            self._fed_weights, lent = lent, {}
         self._lent = [
             ort.OrtValue.ortvalue_from_numpy(np.require(v, None, "C")) for v in lent.values()
         ]
@@ -75,7 +80,9 @@ class Session:
                 if name in lent
                 else numpy_helper.from_array(v, name)
                 for name, v in skeleton.weights.items()
-            ]
+                if name not in self._fed_weights
+            ],
+            self._fed_weights,
         )
         return ort.InferenceSession(
             model.SerializeToString(),

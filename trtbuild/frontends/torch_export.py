@@ -79,9 +79,14 @@ def _dynamo(request: Request, path: Path) -> list[Assumption]:
             input_names=list(axes),
             dynamic_shapes=(tuple(axes.values()),) if any(axes.values()) else None,
             custom_translation_table=sizes.TRANSLATIONS,
+            optimize=False,
             verbose=False,
         )
+    weights = list(program.model.graph.initializers.values())
+    program.optimize()
     program.save(path, external_data=True)
+    for weight in (*weights, *program.model.graph.initializers.values()):
+        weight.const_value = None  # onnxscript's global rules keep the last graph that they saw
     return torch_guards.assumptions(program.exported_program, request.inputs)
 
 

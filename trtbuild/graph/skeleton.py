@@ -6,6 +6,7 @@ given, and protobuf stops at 2 GB. They get the large constants as plain inputs 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,11 +57,14 @@ class Skeleton:
         walk.tidy(graph)
         return graph
 
-    def with_initializers(self, initializers: list[onnx.TensorProto]) -> onnx.ModelProto:
-        """A real model again, given a tensor for each weight."""
+    def with_initializers(
+        self, initializers: list[onnx.TensorProto], fed: Iterable[str] = ()
+    ) -> onnx.ModelProto:
+        """A real model again, given a tensor for each weight. Those in `fed` stay inputs."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.input[len(model.graph.input) - len(self.weights) :]
+        model.graph.input.extend(weight_info(name, self.weights[name]) for name in fed)
         for initializer in initializers:
             model.graph.initializer.add().CopyFrom(initializer)
         return model
