@@ -27,7 +27,7 @@ def test_cond_keeps_both_sides(project):
     body = "return torch.cond(x.sum() > 0, lambda x: x.cumprod(1), lambda x: x.cos(), (x,))"
     manifest = project.result("build", modules.recipe(project, modules.forward(body)))
     assert manifest["exporter"] == "dynamo"
-    assert "If" in ops(project)
+    assert {"Cos", "Mul", "Where"} <= set(ops(project))
 
 
 def test_a_check_on_data_is_no_branch(project):

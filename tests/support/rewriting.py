@@ -70,7 +70,10 @@ class Rewriting:
         onnx.checker.check_model(Skeleton.of(graph).model, full_check=True)
         assert_close(map(Session(emulated(graph)), samples), expected, tolerance)
 
-        self._build(graph, context_for(graph, **options))
+        built = graph.copy()
+        if any(map(walk.bodies, built.nodes)):  # as in a real build, whatever the graph is for
+            apply("control_flow", built, **options | {"target": "rtx"})
+        self._build(built, context_for(graph, **options))
         if self.on_gpu:
             results, tolerance = self._run(samples), max(tolerance, _on_a_gpu(graph))
             assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)

@@ -106,6 +106,13 @@ class Trace:
     def value(self, tensor: gs.Tensor) -> Array | None:
         return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
 
+    def branch_shapes(self, node: gs.Node) -> list[list[Shape | None]]:
+        """What each branch of an If would give, whichever is taken."""
+        for branch in walk.bodies(node):
+            with suppress(ShapeMismatch):  # it may never be taken at these sizes
+                self._walk(branch)
+        return [[self.shape(t) for t in branch.outputs] for branch in walk.bodies(node)]
+
     def _walk(self, graph: gs.Graph) -> None:
         for node in walk.in_order(graph):
             if node.op == "If" and (condition := self.value(node.inputs[0])) is not None:
@@ -123,13 +130,11 @@ class Trace:
                 self._step(node)
 
     def _either_branch(self, node: gs.Node) -> None:
-        branches = walk.bodies(node)
-        for branch in branches:
-            with suppress(ShapeMismatch):  # it may never be taken at these sizes
-                self._walk(branch)
-        for outer, one, other in zip(node.outputs, *(b.outputs for b in branches), strict=True):
-            if self.shape(one) is not None and self.shape(one) == self.shape(other):
-                self.types[outer.name] = self._type(one)
+        results = walk.bodies(node)[0].outputs
+        pairs = zip(*self.branch_shapes(node), strict=True)
+        for outer, inner, (one, other) in zip(node.outputs, results, pairs, strict=True):
+            if one is not None and one == other:
+                self.types[outer.name] = self._type(inner)
 
     def _one_iteration(self, node: gs.Node) -> None:
         """What is carried keeps its shape: TensorRT allows nothing else."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph.shapes import Shape, ShapeMismatch, Trace
@@ -35,6 +36,18 @@ class Extents:
             corner(profile, end) for profile in self._profiles for end in ("max", "min")
         )
 
+    def vary(self) -> bool:
+        return bool(self._dynamic_profiles())
+
+    def pins(self, tensor: gs.Tensor) -> bool:
+        """Whether a small tensor has one value throughout some profile whose sizes vary."""
+        for profile in self._dynamic_profiles():
+            ends = self._at(corner(profile, end) for end in ("min", "max"))
+            values = [value for trace in ends if (value := trace.value(tensor)) is not None]
+            if values and np.array_equal(values[0], values[-1]):
+                return True
+        return False
+
     def largest(self, tensor: gs.Tensor) -> Shape | None:
         """Each size at its largest, or None if one depends on data."""
         found = [trace.shape(tensor) for trace in self.ends()]
@@ -55,6 +68,9 @@ class Extents:
         if common is not None:
             pairs = zip(common, tensor.shape or common, strict=True)
             tensor.shape = [known if fixed is None else fixed for fixed, known in pairs]
+
+    def _dynamic_profiles(self) -> list[Profile]:
+        return [each for each in self._profiles if corner(each, "min") != corner(each, "max")]
 
     def _points(self) -> Iterator[Sizes]:
         yield from (point.sizes for point in check_points(self._profiles))

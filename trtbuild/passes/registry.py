@@ -5,6 +5,7 @@ from __future__ import annotations
 from trtbuild.passes import (
     bindings,
     cleanup,
+    control_flow,
     dtypes,
     int32,
     opsets,
@@ -30,6 +31,13 @@ FIRST = (
 PASSES = (
     *FIRST,
     *patches.PASSES,
+    Pass(
+        "control_flow",
+        "Turns an If into Where, and hides a Loop's constant count: RTX gets both wrong at "
+        "dynamic sizes",
+        control_flow.avoid,
+        needed_by=lambda target: target.flavor == "rtx",
+    ),
     Pass("bindings", "Gives inputs and outputs the dtypes in `bindings`", bindings.retype),
     Pass(
         "dtypes",

@@ -1,0 +1,61 @@
+import re
+
+import numpy as np
+import pytest
+
+from support import modules
+from support.graphs import graph
+from support.project import statuses
+from support.rewriting import assert_untouched
+
+STATIC = {"n": 3, "m": 3}
+
+
+def choice(other="Neg(x)"):
+    return graph(f"""(float[n, m] x, bool[1] flag) => (float[?, m] y) {{
+        y = If(flag) <then_branch = a () => (float[n, m] p) {{ p = Relu(x) }},
+                      else_branch = b () => (float[?, m] q) {{ q = {other} }}>
+    }}""")
+
+
+def loop(count):
+    text = f"""(float[n, m] x) => (float[n, m] y) {{
+        shape = Shape(x)
+        rows = Gather(shape, zero)
+        y = Loop({count}, yes, x) <body = step (int64 i, bool go, float[n, m] v)
+            => (bool on, float[n, m] w) {{ on = Identity(go) w = Tanh(v) }}>
+    }}"""
+    return graph(text, seven=np.int64(7), zero=np.int64(0), yes=np.array(True))
+
+
+def test_an_if_becomes_where(rewriting):
+    rewriting("control_flow", choice(), removes=["If"])
+
+
+def test_leaves_an_if_that_is_static_or_whose_branches_differ_in_shape():
+    assert_untouched("control_flow", choice(), dims=STATIC)
+    assert_untouched("control_flow", choice("Concat<axis=0>(x, x)"))
+
+
+def test_declines_a_branch_whose_shape_depends_on_data():
+    assert_untouched("control_flow", choice("Unique<axis=0>(x)"), because="depends on data")
+
+
+@pytest.mark.parametrize(("count", "dims"), [("seven", {}), ("rows", {"n": 7})])
+def test_the_builder_does_not_see_a_constant_count(rewriting, count, dims):
+    rewriting("control_flow", loop(count), dims=dims)
+    plan = (rewriting.folder / "graph.plan").read_bytes()  # it holds its program as text
+    assert set(re.findall(rb'"__d\^(\d+)i32"', plan)) == {b"0"}
+
+
+def test_leaves_a_loop_that_is_static_or_whose_count_varies():
+    assert_untouched("control_flow", loop("seven"), dims=STATIC)
+    assert_untouched("control_flow", loop("rows"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_nan_in_the_branch_not_taken_stays_out_of_the_result(project, precision):
+    body = "return torch.cond(x.min() > 0, lambda x: x.log() * 2, lambda x: x.cos() * 3, (x,))"
+    recipe = modules.recipe(project, modules.forward(body))
+    manifest = project.result("build", recipe, "--set", f"precision={precision}")
+    assert statuses(manifest)["passes"] == "passed"

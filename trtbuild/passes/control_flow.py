@@ -1,0 +1,61 @@
+"""Keeps If and Loop clear of two faults that TensorRT-RTX 1.6 and 1.7 have at dynamic sizes.
+
+After an If, it picks between a general kernel and one for the opt shape by a flag that only the
+else branch sets, so a larger result is written only in part. A Loop with a constant count shares
+that count's memory with another constant, and stops after one trip.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+
+
+@rule("If")
+def both_branches_and_a_choice(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Branches that differ in shape are safe: the flag is then computed after them."""
+    inside = [t for body in walk.bodies(node) for n in walk.nodes(body) for t in n.inputs if t.name]
+    if not context.extents.vary() or all(walk.is_static(t.shape) for t in [*inside, *node.outputs]):
+        return None
+    for trace in context.extents.traces():
+        one, other = trace.branch_shapes(node)
+        if None in one or None in other:
+            raise Decline("a branch's shape depends on data, or it cannot take every size")
+        if one != other:
+            return None
+    chosen, others = (op.paste(walk.branch(node, taken)) for taken in (True, False))
+    condition = op.reshape(node.inputs[0])
+    return [op.Where(condition, *pair) for pair in zip(chosen, others, strict=True)]
+
+
+@rule("Loop")
+def count_that_is_no_constant(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    count = walk.optional(node, 0)
+    if count is None or _is_hidden(count) or not context.extents.pins(count):
+        return None
+    sizes = [
+        op.size(tensor, axis)
+        for tensor in context.extents.graph.inputs
+        for axis, size in enumerate(tensor.shape)
+        if not isinstance(size, int)
+    ]
+    if not sizes:
+        raise Decline("only the values of a shape tensor vary")
+    total = op.reshape(reduce(op.Add, sizes))
+    zero = op.Div(total, op.Add(total, 1))  # the builder sees through Min(total, 0)
+    return op.again(node, op.Add(count, zero), *node.inputs[1:])
+
+
+def _is_hidden(count: gs.Tensor) -> bool:
+    added = walk.producer(count, "Add")
+    quotient = added and walk.producer(added.inputs[1], "Div")
+    divisor = quotient and walk.producer(quotient.inputs[1], "Add")
+    return bool(quotient and divisor and divisor.inputs[0] is quotient.inputs[0])
+
+
+avoid = rewriting(both_branches_and_a_choice, count_that_is_no_constant)
