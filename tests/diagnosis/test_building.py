@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import numpy as np
 import onnx
 import pytest
 
@@ -173,3 +174,13 @@ def test_a_graph_that_draws_noise_is_not_called_checked(project):
 )
 def test_empty_words_are_no_evidence(message):
     assert causes.evidence(message) == ""
+
+
+def test_a_missing_quantized_kernel_is_blamed_on_its_dtype():
+    text = """(int8[1, 8, 4, 4] x) => (y) { real = DequantizeLinear(x, scale) y = Conv(real, w) }"""
+    net = graphs.graph(text, scale=np.float32(0.1), w=graphs.normal(8, 8, 1, 1))
+    message = "Error Code 1: Myelin (CHECK(dtype == myelinTypeFloat) failed.)"
+    for node in net.nodes:
+        cause, fix = causes.advice(node, message, resolve("rtx"), ["x"])
+        assert f"this {node.op} on int8 values" in cause
+        assert "`keep`" in fix

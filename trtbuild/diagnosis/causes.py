@@ -118,6 +118,15 @@ def _from_the_node(
             "second part that size as a dimension of an input; or compute a fixed maximum length, "
             "and mask the rest",
         )
+    readers = [node, *map(walk.producer, node.inputs)]
+    if "Myelin" in message and (
+        quantized := [each.inputs[0] for each in readers if each and each.op == "DequantizeLinear"]
+    ):
+        return (
+            f"{target} has no kernel for this {node.op} on {walk.dtype_of(quantized[0])} values",
+            "raise the layer to fp16 with `keep`, or try another release: TensorRT-RTX builds "
+            "int8 convolutions from 1.7 on",
+        )
     if node.op in ("Div", "Mod") and "SIGFPE" in message:
         return "it divides an integer by zero, which kills TensorRT", "mend the divisor"
     if node.domain or not onnx.defs.has(node.op):

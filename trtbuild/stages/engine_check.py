@@ -27,6 +27,11 @@ from trtbuild.recipe import Recipe
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.manifest import Manifest
 
+_FIX = (
+    "the graph is right on the CPU, so the plan is at fault. If it comes from this build, try a "
+    "higher `precision` or another TensorRT release, and run `trtbuild selftest`"
+)
+
 
 def check_engine(
     recipe: Recipe, manifest: Manifest, plan: Path, onnx: Path, cases: Sequence[Case], scratch: Path
@@ -53,6 +58,7 @@ def check_engine(
             error.what += f" (in the plan's profile {run.profile})"
             if (run.case, run.profile) in passed:
                 error.what += "; it was right on these inputs before larger ones were run"
+            error.fix = _FIX
             raise
         checks.append(check.model_copy(update={"plan_profile": run.profile}))
         passed.add((run.case, run.profile))
