@@ -87,6 +87,11 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [f"{type(error).__name__}: {first_line(error)}"]
     lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in frames if not is_library(f.filename)]
+    origin = error
+    while origin.__cause__:
+        origin = origin.__cause__
+    if first_line(origin) not in lines[0]:  # a wrapper may hide it, as a lazy import does
+        lines.append(f"  caused by {type(origin).__name__}: {first_line(origin)}")
     return "\n".join(lines)
 
 

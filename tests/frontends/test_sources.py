@@ -157,6 +157,12 @@ def test_an_exception_shows_only_the_users_frames(project):
     assert error.count(".py:") == 1
 
 
+def test_a_wrapped_exception_shows_its_origin(project):
+    body = "raise ImportError('could not import') from RuntimeError('no such operator')"
+    error = project.error("export", modules.recipe(project, modules.forward(body)), exits=2)
+    assert "caused by RuntimeError: no such operator" in error
+
+
 def test_a_wrong_input_name(project):
     recipe = modules.recipe(
         project, modules.forward("return image", "image"), {"img": {"shape": [1]}}
