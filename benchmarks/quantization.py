@@ -67,9 +67,10 @@ class Comparison:
     def calibration(self) -> None:
         """From one fp32 ONNX file to an int8 one. `max` is the peer's cheapest method.
 
-        The peer has no accuracy search, so ours gets a tolerance that starts none.
+        The peer has no accuracy search, so ours gets limits that start none.
         """
-        ours = {count: self.ours("int8", count, verify={"tolerance": 1}) for count in (16, 160)}
+        limits = {"metric": "trtbuild.accuracy.metrics:relative_error", "tolerance": 1}
+        ours = {count: self.ours("int8", count, verify=limits) for count in (16, 160)}
         for count, own in ours.items():
             self.against(
                 f"int8, {count} samples", own, self.python and self.peers("int8", "max", count)

@@ -13,13 +13,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
 

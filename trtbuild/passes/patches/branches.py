@@ -12,13 +12,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.shapes import Trace
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 
 @rule("If")

@@ -10,13 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.passes.patches.resize import cubic_weight
 
 _Tap = tuple[gs.Tensor, gs.Tensor]  # an index along one axis, and its weight

@@ -14,13 +14,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _ELEMENTWISE = frozenset(
     """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual

@@ -13,13 +13,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import END, Formula
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _MOST_TAPS = 512
 

@@ -11,12 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import (
-    Context,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 _NATIVE_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 _INNERMOST_AXES = {"nearest": 3, "linear": 3, "cubic": 2}  # that TensorRT can resize

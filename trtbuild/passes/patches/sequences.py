@@ -9,14 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import shapes, walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    fixed,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, fixed, rewriting, rule
 
 _MOST_ITEMS = 1024
 

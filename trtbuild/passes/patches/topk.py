@@ -9,13 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import (
-    Context,
-    Decline,
-    Replacement,
-    rewriting,
-    rule,
-)
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _LARGEST_K = 3840
 _MOST_ROUNDS = 64
