@@ -19,9 +19,14 @@ def test_extends_merges_mappings_and_replaces_the_rest(project):
 
 
 def test_an_empty_key_undoes_what_is_inherited(project):
-    project.recipe("base", model=MODEL, precision="fp16")
-    recipe = load_recipe(project.write("child.yaml", "extends: base.yaml\nprecision:\nname:"))
-    assert (recipe.precision, recipe.name) == ("fp32", "child")
+    project.recipe("base", model=MODEL, target="rtx")
+    recipe = load_recipe(project.write("child.yaml", "extends: base.yaml\ntarget:\nname:"))
+    assert (recipe.target, recipe.name) == ("auto", "child")
+
+
+def test_an_empty_precision_is_not_taken_for_fp32(project):
+    with pytest.raises(RecipeError, match=r"net\.yaml:2: `precision` has no value"):
+        load_recipe(project.write("net.yaml", "model: {onnx: a}\nprecision:"))
 
 
 def test_an_inherited_mistake_is_shown_in_its_own_file(project):

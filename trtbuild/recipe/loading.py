@@ -47,6 +47,12 @@ def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> l
     """`name` serves unless the document has one."""
     for key, value in overrides.items():
         document = _assigned(document, key, value, f"--set {key}")
+    if document.values.get("precision", "") is None:  # as a template leaves it
+        raise RecipeError(
+            "`precision` has no value",
+            where=locate(document.places, ("precision",)),
+            fix="name one, such as `precision: fp32`",
+        )
     if document.values.get("name") is None:
         document = document.overlaid(Document({"name": name}, {}))
     axes = {k: v for k, v in _matrix(document).items() if k not in overrides}
