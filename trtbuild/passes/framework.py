@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import onnx_graphsurgeon as gs
@@ -68,6 +68,14 @@ class Pass:
     run: Callable[[gs.Graph, Context], object]
     needed_by: Callable[[Target], bool] = lambda target: True
     after_precision: bool = False
+    approximates: bool = False
+    """It trades a little accuracy for speed, so it gives way where that misses a limit."""
+
+    def giving_way(self) -> Pass:
+        def decline(graph: gs.Graph, context: Context) -> None:
+            context.declined["the whole graph"] = "the result misses its limits with this pass"
+
+        return replace(self, run=decline) if self.approximates else self
 
 
 class Decline(Exception):

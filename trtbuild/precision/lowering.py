@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,8 +27,8 @@ from trtbuild.records.graph import PassReport
 from trtbuild.records.precision import Calibrated, PrecisionReport
 from trtbuild.target import Target
 
-Finish = Callable[[gs.Graph, Origins], list[PassReport]]
-"""Runs the passes that come after the precision."""
+Finish = Callable[[gs.Graph, Origins, bool], list[PassReport]]
+"""Runs the passes that come after the precision: if told so, only the exact ones."""
 
 # The search's samples are not those that judge, so it aims below the limit: further each time.
 # A GPU may also sum in 16 bits, which doubles their error and adds nothing to that of 8 bits.
@@ -78,22 +78,31 @@ class Lowering:
     target: Target
     checker: Checker
     finish: Finish
+    inexact_passes: Collection[str]
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> Result:
         recipe, where = self.recipe, self.checker.origins
         if recipe.is_quantized and has_qdq(graph):
             report = summary.of_graph(graph, recipe, self.checker.inputs, where)
-            return self._checked(graph, where, summary.passed_through(report))
+            passes = self.finish(graph, where, True)
+            return self._checked(graph, where, passes, summary.passed_through(report))
         variants = Variants(graph, recipe, ranges, where, has_half_qdq=self.target.since(10))
         calibrator = Calibrator(recipe, self.checker)
         search: Search | None = None
 
-        def attempt(raised: Raised) -> Result:
+        def attempt(raised: Raised, *, exact: bool = False) -> Result:
             traced = dict(where)
             lowered = variants.lowered(raised, traced)
             report = summary.of_graph(lowered, recipe, self.checker.inputs, traced)
             report = summary.explained(report, variants, raised, search, calibrator, calibrated)
-            return self._checked(lowered, traced, report)
+            passes = self.finish(lowered, traced, exact)
+            try:
+                return self._checked(lowered, traced, passes, report)
+            except Departure:
+                if not any(each.changes for each in passes if each.name in self.inexact_passes):
+                    raise
+            del lowered
+            return attempt(raised, exact=True)
 
         try:
             return attempt({})
@@ -111,8 +120,9 @@ class Lowering:
                         return attempt(raised)
         raise self._explained(failure, variants, search)
 
-    def _checked(self, graph: gs.Graph, where: Origins, report: PrecisionReport) -> Result:
-        passes = self.finish(graph, where)
+    def _checked(
+        self, graph: gs.Graph, where: Origins, passes: list[PassReport], report: PrecisionReport
+    ) -> Result:
         check = self.checker.check("precision", graph, self._limits(graph))
         return Result(graph, where, passes, check, report)
 
@@ -125,7 +135,7 @@ class Lowering:
         before = variants.lowered({})
         limits = self._limits(before)
         if failure.is_of_one_case and self.checker.used_share(before, failure.case, limits) < 0.5:
-            self.finish(after := skeleton.copy(before), dict(variants.origins))
+            self.finish(after := skeleton.copy(before), dict(variants.origins), True)
             self.checker.locate(failure, before, after, limits)
             failure.fix = (
                 "a pass that runs after the precision did this: find it with `passes.skip`"

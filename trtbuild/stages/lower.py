@@ -63,7 +63,8 @@ class Patched:
         passes, accuracy, precision = self.reports, [self.check], None
         if measured:
             calibrated, ranges = measured[0], Ranges.load(measured[1] / RANGES)
-            lower = lowering.Lowering(recipe, self.target, self.checker, self._finish)
+            inexact = [each.name for each in self.late if each.approximates]
+            lower = lowering.Lowering(recipe, self.target, self.checker, self._finish, inexact)
             result = lower.run(graph, ranges, calibrated)
             graph, origins, precision = result.graph, result.origins, result.report
             passes, accuracy = passes + result.passes, [*accuracy, result.check]
@@ -89,9 +90,10 @@ class Patched:
             accuracy=tuple(accuracy),
         )
 
-    def _finish(self, graph: gs.Graph, origins: Origins) -> list[PassReport]:
+    def _finish(self, graph: gs.Graph, origins: Origins, exact: bool) -> list[PassReport]:
         context = replace(self.context, origins=origins)
-        return run_passes(graph, self.late, context, self.recipe.passes.skip)
+        passes = [each.giving_way() if exact else each for each in self.late]
+        return run_passes(graph, passes, context, self.recipe.passes.skip)
 
     def _check(self) -> StageCheck:
         arithmetic = coarsest_precision(self.graph, self.checker.arithmetic)

@@ -1,9 +1,10 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 
-from support.graphs import graph
+from support.graphs import graph, model
 from support.rewriting import apply, assert_untouched
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
@@ -44,3 +45,19 @@ def test_is_as_close_as_the_erf_form_on_every_fp16_value():
 )
 def test_leaves_the_rest(net):
     assert_untouched("fast_gelu", net)
+
+
+@pytest.mark.parametrize(("tolerance", "fires"), [(0.1, True), (0.004, False)])
+def test_gives_way_where_it_would_miss_the_limit(project, tolerance, fires):
+    """In the negative tail GELU is so small that the sigmoid's error is percents of it."""
+    onnx.save(
+        model(f"(float[4, 64] x) => (float[4, 64] y) {{ {NODE} }}"), project.folder / "a.onnx"
+    )
+    inputs = {"x": {"shape": [4, 64], "range": [-3, -2]}}
+    recipe = project.recipe(
+        model={"onnx": "a.onnx"}, inputs=inputs, precision="fp16", verify={"tolerance": tolerance}
+    )
+    manifest = project.result("export", recipe)
+    (report,) = [each for each in manifest["passes"] if each["name"] == "fast_gelu"]
+    assert (bool(report["changes"]), bool(report["declined"])) == (fires, not fires)
+    assert manifest["precision"]["compute_share"] == {"fp16": 1}

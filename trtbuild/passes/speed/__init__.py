@@ -19,9 +19,11 @@ PASSES = (
     ),
     Pass(
         "fast_gelu",
-        "Computes fp16 GELU with a sigmoid, to within fp16's own rounding",
+        "Computes fp16 GELU with a sigmoid, to within 3e-4, unless the result then misses its "
+        "limits",
         gelu.approximate,
         needed_by=lambda target: target.flavor == "rtx",
+        approximates=True,
         after_precision=True,
     ),
     Pass(
