@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from inspect import signature
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -27,13 +28,15 @@ _NOT_FOR_TENSORRT = [
 def simplify(graph: gs.Graph, context: Context) -> None:
     onnxsim = load_onnxsim()
     skeleton = Skeleton.of(graph)
+    # The passes stage has its own check. Python 3.10's last onnxsim makes none.
+    options = {"certify": False} if "certify" in signature(onnxsim.simplify).parameters else {}
     try:
         with noise.native_code_silenced():
             model, _ = onnxsim.simplify(
                 skeleton.model,
                 skipped_optimizers=_NOT_FOR_TENSORRT,
                 tensor_size_threshold="1MB",
-                certify=False,
+                **options,
             )
     except Exception as error:  # it raises whatever ONNX or onnxruntime raised
         context.declined["the whole graph"] = f"onnxsim fails ({first_line(error)})"
