@@ -17,7 +17,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 def sizes(text: str) -> dict[str, int]:
     pairs = [re.fullmatch(r"\s*(\S.*?)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
     if not all(pairs):
-        raise ValueError(f"`{text}` is no shape; write it like batch=4,sequence=256")
+        raise click.BadParameter(f"`{text}` is no shape; write it like batch=4,sequence=256")
     return {pair[1]: int(pair[2]) for pair in pairs if pair}
 
 
