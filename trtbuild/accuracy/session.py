@@ -20,6 +20,7 @@ import onnxruntime as ort
 
 # They break a Pad that has `axes`.
 _FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+_RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 has none past 1.23
 _MOST_OPTIMIZED = 10_000  # nodes; onnxruntime's optimizers take quadratic time
 _MOST_COPIED = 1 << 30  # bytes of weights; onnxruntime copies initializers, and not inputs
 
@@ -95,6 +96,12 @@ class Session:
 def _misleads_onnxruntime(node: gs.Node) -> bool:
     """The forms that it loads, and then fails on or answers otherwise than ONNX's own cases."""
     match node.op:
+        case "Col2Im" if _RELEASE < (1, 28):
+            return True
+        case "Attention" if _RELEASE < (1, 28) and _is_unusual(node):
+            return True
+        case op if op.startswith("Reduce") and _RELEASE < (1, 24):
+            return bool(node.attrs.get("noop_with_empty_axes")) and walk.optional(node, 1) is None
         case "AveragePool":
             return max(node.attrs.get("dilations", [1])) > 1
         case "Attention":
@@ -104,6 +111,16 @@ def _misleads_onnxruntime(node: gs.Node) -> bool:
         case "ConvInteger":
             return (zero := walk.constant(walk.optional(node, 3))) is not None and zero.size > 1
     return False
+
+
+def _is_unusual(attention: gs.Node) -> bool:
+    """It caps its scores, has a cache, or shares keys between heads."""
+    query, key = (tensor.shape for tensor in attention.inputs[:2])
+    if "q_num_heads" in attention.attrs:
+        shares = attention.attrs["q_num_heads"] != attention.attrs["kv_num_heads"]
+    else:
+        shares = bool(query and key) and query[1] != key[1]
+    return shares or bool(attention.attrs.get("softcap")) or len(attention.inputs) > 4
 
 
 def _reference(skeleton: Skeleton, refusal: Exception) -> Any:
