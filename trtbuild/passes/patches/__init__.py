@@ -66,7 +66,8 @@ PASSES = (
     ),
     Pass(
         "convolution",
-        "Rewrites Col2Im, and a ConvTranspose with both strides and dilations",
+        "Rewrites Col2Im, a ConvTranspose with both strides and dilations, and a 1-D Conv to "
+        "which a number is added",
         convolution.patch,
     ),
     Pass(

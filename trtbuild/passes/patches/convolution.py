@@ -1,4 +1,4 @@
-"""Col2Im, and the transposed convolutions that TensorRT lacks."""
+"""Col2Im, and the convolutions that TensorRT lacks or chokes on."""
 
 from __future__ import annotations
 
@@ -60,4 +60,36 @@ def dilation_as_zeros_in_the_kernel(node: gs.Node, op: Formula, context: Context
     return op.again(node, tensor, kernel, *bias, dilations=None, kernel_shape=None)
 
 
-patch = rewriting(col2im_from_gathers, dilation_as_zeros_in_the_kernel)
+@rule("Conv")
+def one_dimension_as_two(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """TensorRT-RTX folds a number that is added into the bias, and then rejects the bias's rank."""
+    x, weight, *bias = node.inputs
+    if context.target.flavor != "rtx" or len(weight.shape or ()) != 3 or not _is_shifted(node):
+        return None
+    changes = {
+        name: [1, *node.attrs[name]]
+        for name in ("kernel_shape", "strides", "dilations")
+        if name in node.attrs
+    }
+    if pads := node.attrs.get("pads"):
+        changes["pads"] = [0, pads[0], 0, pads[1]]
+    (result,) = op.again(node, op.Unsqueeze(x, [2]), op.Unsqueeze(weight, [2]), *bias, **changes)
+    return op.Squeeze(result, [2])
+
+
+def _is_shifted(node: gs.Node) -> bool:
+    """Whether one number is added to its result, perhaps after arithmetic with constants."""
+    result = node.outputs[0]
+    for reader in (each for each in result.outputs if each.op in ("Add", "Sub", "Mul", "Div")):
+        other = reader.inputs[reader.inputs[0] is result]
+        if repeated := walk.producer(other, "Expand"):
+            other = repeated.inputs[0]
+        is_number = walk.scalar(other) is not None or walk.producer(other, "ConstantOfShape")
+        if is_number and reader.op in ("Add", "Sub"):
+            return True
+        if (is_number or walk.constant(other) is not None) and _is_shifted(reader):
+            return True
+    return False
+
+
+patch = rewriting(col2im_from_gathers, dilation_as_zeros_in_the_kernel, one_dimension_as_two)
