@@ -236,3 +236,10 @@ def test_fp16_puts_no_cast_between_a_dq_and_its_layer(project, scale, dtype):
     assert export.layers == {"layer": "int8", "plain": "fp16"}
     assert {each.dtype.name for each in export.scales()} == {dtype}
     onnx.checker.check_model(project.folder / "build" / "net.onnx", full_check=True)
+
+
+def test_a_model_that_passes_through_blames_no_pass_that_it_never_tried(project):
+    export = Export.of(project, trained_with_qdq(0.01), precision="int8")
+    assert [
+        each["declined"] for each in export.manifest["passes"] if each["name"] == "fast_gelu"
+    ] == [[]]

@@ -84,7 +84,7 @@ class Lowering:
         recipe, where = self.recipe, self.checker.origins
         if recipe.is_quantized and has_qdq(graph):
             report = summary.of_graph(graph, recipe, self.checker.inputs, where)
-            passes = self.finish(graph, where, True)
+            passes = self.finish(graph, where, False)
             return self._checked(graph, where, passes, summary.passed_through(report))
         variants = Variants(graph, recipe, ranges, where, has_half_qdq=self.target.since(10))
         calibrator = Calibrator(recipe, self.checker)
