@@ -52,6 +52,9 @@ class Checker:
     arithmetic: str = "fp32"
     """The source's coarsest. A pass may write its rounding out in fp32, and it stays as coarse."""
 
+    def arithmetic_of(self, graph: gs.Graph, requested: str = "fp32") -> str:
+        return coarsest_precision(graph, requested, self.arithmetic)
+
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
         """Raises Departure at the first shape where the graph is wrong."""
         try:

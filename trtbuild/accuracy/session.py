@@ -96,16 +96,15 @@ class Session:
 def _misleads_onnxruntime(node: gs.Node) -> bool:
     """The forms that it loads, and then fails on or answers otherwise than ONNX's own cases."""
     match node.op:
-        case "Col2Im" if _RELEASE < (1, 28):
-            return True
-        case "Attention" if _RELEASE < (1, 28) and _is_unusual(node):
-            return True
+        case "Col2Im":
+            return _RELEASE < (1, 28)
         case op if op.startswith("Reduce") and _RELEASE < (1, 24):
             return bool(node.attrs.get("noop_with_empty_axes")) and walk.optional(node, 1) is None
         case "AveragePool":
             return max(node.attrs.get("dilations", [1])) > 1
         case "Attention":
-            return len(node.outputs) > 3 or walk.optional(node, 6) is not None
+            is_always_wrong = len(node.outputs) > 3 or walk.optional(node, 6) is not None
+            return is_always_wrong or (_RELEASE < (1, 28) and _is_unusual(node))
         case "MaxUnpool":
             return len(node.attrs["kernel_shape"]) > 3
         case "ConvInteger":

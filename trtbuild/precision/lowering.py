@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.check import Checker, Departure, coarsest_precision
+from trtbuild.accuracy.check import Checker, Departure
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.errors import ModelError, RecipeError, listed
 from trtbuild.graph import opset, origins, shapes, skeleton
@@ -127,8 +127,7 @@ class Lowering:
         return Result(graph, where, passes, check, report)
 
     def _limits(self, graph: gs.Graph) -> Limits:
-        arithmetic = coarsest_precision(graph, self.recipe.precision, self.checker.arithmetic)
-        return Limits(arithmetic, self.recipe.verify)
+        return Limits(self.checker.arithmetic_of(graph, self.recipe.precision), self.recipe.verify)
 
     def _blame_later_passes(self, variants: Variants, failure: Departure) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""

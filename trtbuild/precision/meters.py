@@ -12,7 +12,6 @@ import onnx_graphsurgeon as gs
 from trtbuild.accuracy import ties
 from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
 from trtbuild.accuracy.verdict import Limits, judge, used_share
@@ -30,7 +29,7 @@ class Meters:
     def __init__(self, graph: gs.Graph, calibrator: Calibrator, failed: Point) -> None:
         """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
         self.recipe, session = calibrator.recipe, Session(emulated(graph))
-        self.arithmetic = calibrator.checker.arithmetic
+        self.checker = calibrator.checker
         cases = [Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, failed)]
         self.cases = ties.with_rankings(graph, cases)
 
@@ -42,8 +41,9 @@ class Meters:
         )
 
     def load(self, graph: gs.Graph) -> float:
-        arithmetic = coarsest_precision(graph, self.recipe.precision, self.arithmetic)
-        limits = Limits(arithmetic, self.recipe.verify)
+        limits = Limits(
+            self.checker.arithmetic_of(graph, self.recipe.precision), self.recipe.verify
+        )
         judged, worst = [], 0.0
         for checks in _judged(graph, self.cases, limits):
             judged.append(checks)

@@ -86,7 +86,7 @@ class Patched:
             origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
             passes=tuple(passes),
             precision=precision,
-            arithmetic=coarsest_precision(graph, recipe.precision, self.checker.arithmetic),
+            arithmetic=self.checker.arithmetic_of(graph, recipe.precision),
             accuracy=tuple(accuracy),
         )
 
@@ -96,8 +96,7 @@ class Patched:
         return run_passes(graph, passes, context, self.recipe.passes.skip)
 
     def _check(self) -> StageCheck:
-        arithmetic = coarsest_precision(self.graph, self.checker.arithmetic)
-        limits = Limits(arithmetic, self.recipe.verify_before_lowering)
+        limits = Limits(self.checker.arithmetic_of(self.graph), self.recipe.verify_before_lowering)
         try:
             return self.checker.check("passes", self.graph, limits)
         except Departure as error:
