@@ -14,7 +14,7 @@ LAYERS = """
     selftest trtexec __init__
     pipeline inspection
     speed outputs
-    job
+    job overwriting
     stages
     frontends precision
     accuracy passes diagnosis

@@ -198,4 +198,4 @@ def _run(command: str, shared: dict[str, Any], **options: Any) -> None:
     from trtbuild.commands.batch import Batch
 
     action = partial(perform, command, cache_dir=shared.pop("cache_dir"), **options)
-    sys.exit(Batch(**shared).run(action, writes=command in ("export", "build")))
+    sys.exit(Batch(**shared).run(command, action, options.get("plan")))

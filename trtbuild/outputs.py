@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from filelock import FileLock
 from trtbuild import reads
 from trtbuild.cache.digests import Digests, of_value
 from trtbuild.errors import RecipeError
+from trtbuild.overwriting import ANOTHER_PLACE, Read, files_read, files_written, refuse_overwriting
+from trtbuild.recipe import Recipe
 from trtbuild.records.manifest import Manifest
 
 
@@ -26,6 +28,29 @@ def previous_manifest(out: Path, name: str) -> Manifest | None:
     return None
 
 
+def files_to_replace(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
+    """The existing files that a build would replace, but for those of its own earlier run."""
+    previous = previous_manifest(out, recipe.name)
+    own = {f"{recipe.name}.json", *(f.name for f in previous.files.values())} if previous else ()
+    return [f for f in files_written(recipe, out, plan=plan) if f.name not in own and f.exists()]
+
+
+def require_free(recipe: Recipe, out: Path, *, plan: bool) -> None:
+    """Refuse, before any work, to write over a file that the recipe reads."""
+    written = files_written(recipe, out, plan=plan)
+    is_foreign = bool(files_to_replace(recipe, out, plan=plan))
+    refuse_overwriting(written, files_read(recipe, external_data=is_foreign), ANOTHER_PLACE)
+    if plan and (timing_cache := recipe.builder.timing_cache):
+        outputs = (Read(file, "an output of the build") for file in written)
+        others = [*files_read(recipe, external_data=False), *outputs]
+        refuse_overwriting([timing_cache], others, "give `builder.timing_cache` a file of its own")
+
+
+def sources_of(paths: Iterable[str]) -> list[Read]:
+    """What only loading the model shows to be read, such as a file that its code opens."""
+    return [Read(Path(path), "one of the model's own files") for path in paths]
+
+
 def publish(manifest: Manifest, files: Mapping[str, Path], out: Path, digests: Digests) -> None:
     """Copy everything under other names first, then rename, the manifest last.
 
@@ -33,12 +58,8 @@ def publish(manifest: Manifest, files: Mapping[str, Path], out: Path, digests: D
     """
     out.mkdir(parents=True, exist_ok=True)
     final = manifest_path(out, manifest.name)
-    for name in (final.name, *(file.name for file in manifest.files.values())):
-        if str((out / name).absolute()) in manifest.sources:
-            raise RecipeError(
-                f"{out / name} is one of the model's own files, and would be overwritten",
-                fix="choose another `--out` or `name`",
-            )
+    written = [final, *(out / file.name for file in manifest.files.values())]
+    refuse_overwriting(written, sources_of(manifest.sources), ANOTHER_PLACE)
     drafts = out / f".{manifest.name}.partial"
     with FileLock(Path(tempfile.gettempdir(), f"trtbuild-{of_value(final.resolve())[:16]}.lock")):
         shutil.rmtree(drafts, ignore_errors=True)  # left by a killed build

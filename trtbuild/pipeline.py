@@ -32,7 +32,9 @@ def export(
 ) -> Manifest:
     """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
     with started(recipe, cache_dir, force=force) as job:
-        manifest, out = job.graph_manifest(), Path(out)
+        out = Path(out)
+        outputs.require_free(job.recipe, out, plan=False)
+        manifest = job.graph_manifest()
         previous = outputs.previous_manifest(out, manifest.name)
         if (
             previous
@@ -57,6 +59,7 @@ def build(
 ) -> Manifest:
     """Export, write NAME.plan, and check the plan if this machine has a GPU."""
     with started(recipe, cache_dir, force=force) as job:
+        outputs.require_free(job.recipe, Path(out), plan=True)
         _check_machine(job, tune=tune)
         job, trials = speed.tune(job) if tune else (job, ())
         manifest = job.plan_manifest().with_engine_check(job.engine_check)

@@ -31,6 +31,7 @@ from trtbuild.records.manifest import File
 R = TypeVar("R", bound=Record)
 DEFAULT_LIMIT = "20GiB"
 _INDEX = "index.json"
+_OWN_FOLDERS = "*-" + "[0-9a-f]" * 12  # `--cache-dir` may name a folder that holds other things
 _VOLATILE = ("/proc/", "/sys/", "/dev/")
 logger = logging.getLogger(__name__)
 
@@ -147,7 +148,7 @@ class Cache(ExitStack):
             return
         with suppress(OSError), self._housekeeping:
             total, removed = 0, False
-            for folder in sorted(self._entries.iterdir(), key=_last_use, reverse=True):
+            for folder in sorted(self._entries.glob(_OWN_FOLDERS), key=_last_use, reverse=True):
                 finished = (folder / _INDEX).exists()
                 total += sum(file.stat().st_size for file in folder.iterdir()) if finished else 0
                 if (total > self.limit or not finished) and not _is_held(folder):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +15,10 @@ from pathlib import Path
 from rich.console import Console
 
 from trtbuild import progress
-from trtbuild.commands.tasks import Action, Task, explaining, gather
+from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
 from trtbuild.errors import RecipeError
+from trtbuild.outputs import sources_of
+from trtbuild.overwriting import Read, files_read, files_written, refuse_overwriting
 from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
 
@@ -40,9 +42,12 @@ class Batch:
     stdout: Console = field(default_factory=terminal.console)
     stderr: Console = field(default_factory=lambda: terminal.console(stderr=True))
 
-    def run(self, action: Action, *, writes: bool) -> int:
-        """Gives the exit code."""
+    def run(self, command: str, action: Action, plan: Path | None) -> int:
+        """Gives the exit code. `plan` is the one that `--plan` names."""
+        writes = command in ("export", "build")
         found = gather(self.paths, self.out, self.settings, self.only)
+        if writes and not self.list_only:
+            found = sparing_each_other(found, plan=command == "build")
         outcomes = {i: each for i, each in enumerate(found) if isinstance(each, Outcome)}
         tasks = {i: each for i, each in enumerate(found) if isinstance(each, Task)}
         for outcome in outcomes.values():
@@ -52,6 +57,7 @@ class Batch:
             return max((outcome.exit_code for outcome in outcomes.values()), default=0)
         for path in self._reports().values():  # fail now, rather than after an hour's building
             self._prepare(path)
+        self._spare(_files_used(self.paths, tasks.values(), plan))
         places = list(tasks)
         with closing(self._perform(list(tasks.values()), action)) as finishing:
             for index, outcome in finishing:
@@ -103,6 +109,8 @@ class Batch:
             counts = Counter(outcome.verdict for outcome in outcomes)
             tally = "; ".join(f"{count} {verdict}" for verdict, count in counts.items())
             self.stdout.print(f"{len(outcomes)} recipes: {tally}")
+        results = (outcome.result for outcome in outcomes if outcome.result)
+        self._spare(sources_of(path for result in results for path in result.sources))
         for kind, path in self._reports().items():
             with explaining(verbose=self.verbose), _writing(path):
                 text = import_module(f"trtbuild.report.{kind}").render(outcomes)
@@ -113,12 +121,25 @@ class Batch:
         asked = {"junit": self.junit, "markdown": self.markdown, "html": self.html}
         return {kind: path for kind, path in asked.items() if path}
 
+    def _spare(self, reads: Iterable[Read]) -> None:
+        refuse_overwriting(self._reports().values(), reads, "give the report a file of its own")
+
     def _prepare(self, report: Path) -> None:
         # `--junit *.yaml`, with its own value forgotten, would take the first recipe.
         if report.suffix.lower() in (".yaml", ".yml", ".onnx", ".json", ".plan"):
             raise RecipeError(f"{report} is no name for a report", fix="name its file first")
         with _writing(report):
             report.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _files_used(paths: Sequence[Path], tasks: Iterable[Task], plan: Path | None) -> Iterator[Read]:
+    yield from (Read(path, "named on the command line") for path in (*paths, plan) if path)
+    for task in tasks:
+        yield from files_read(task.recipe)
+        recipe, out = task.recipe, task.out
+        weights, timing_cache = out / f"{recipe.name}.onnx.data", recipe.builder.timing_cache
+        for path in filter(None, [*files_written(recipe, out, plan=True), weights, timing_cache]):
+            yield Read(path, f"a file of the build `{recipe.name}`")
 
 
 @contextmanager

@@ -6,14 +6,16 @@ import json
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from trtbuild.errors import RecipeError
+from trtbuild.graph.outline import read_outline
 from trtbuild.inspection.guesses import guess_profile
-from trtbuild.inspection.outline import read_outline
+from trtbuild.overwriting import Read, refuse_overwriting, weights_beside
 from trtbuild.recipe.document import Document
 from trtbuild.recipe.draft import Draft
 from trtbuild.recipe.json_schema import SCHEMA_FILE, schema_text
@@ -45,6 +47,7 @@ def write_recipe(
     if str(output) == "-":
         click.echo(draft.text(), nl=False)
     else:
+        refuse_overwriting([output], _reads(draft, folder, line), "choose another with -o")
         _save(output, f"# yaml-language-server: $schema={SCHEMA_FILE}\n{draft.text()}", force=force)
         click.echo(f"wrote {output}; next: trtbuild build {shlex.quote(output.as_posix())}")
     for warning in draft.warnings:
@@ -69,6 +72,14 @@ def starter(model: Path, folder: Path, target: str) -> Draft:
         "precision": "fp16 is usually much faster. Check it on real samples: `data: FILE.npz`.",
     }
     return Draft(values, comments)
+
+
+def _reads(draft: Draft, folder: Path, line: str | None) -> Iterator[Read]:
+    if line == "-":
+        yield Read(Path("/dev/stdin"), "the command to translate")
+    model = folder / draft.values["model"]["onnx"]
+    yield Read(model, "the model")
+    yield from weights_beside(model)
 
 
 def _standard_input() -> str:

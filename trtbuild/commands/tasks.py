@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from trtbuild.errors import ModelError, RecipeError, TrtbuildError, first_line, suggest
+from trtbuild.outputs import files_to_replace
+from trtbuild.overwriting import ANOTHER_PLACE, Read, files_read, refuse_overwriting
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.document import Document, parse_value
 from trtbuild.recipe.loading import load_recipes, recipes_of
@@ -72,6 +75,25 @@ def gather(
         except TrtbuildError as error:
             found.append(Outcome(recipe=str(path), name=path.stem).failed_by(error))
     return list(_kept_apart(_chosen(found, only)))
+
+
+def sparing_each_other(found: list[Task | Outcome], *, plan: bool) -> list[Task | Outcome]:
+    """A task fails at once if it would write over a file that any of the tasks reads."""
+    tasks = [each for each in found if isinstance(each, Task)]
+
+    @cache
+    def reads() -> list[Read]:
+        return [read._replace(key=()) for task in tasks for read in files_read(task.recipe)]
+
+    def checked(task: Task) -> Task | Outcome:
+        try:
+            if len(tasks) > 1 and (replaced := files_to_replace(task.recipe, task.out, plan=plan)):
+                refuse_overwriting(replaced, reads(), ANOTHER_PLACE)
+        except RecipeError as error:
+            return task.pending.failed_by(error)
+        return task
+
+    return [checked(each) if isinstance(each, Task) else each for each in found]
 
 
 def _override(setting: str) -> tuple[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from trtbuild.errors import RecipeError, listed
-from trtbuild.inspection.outline import Outline
+from trtbuild.graph.outline import Outline
 
 _SPATIAL = ("depth", "height", "width")
 

@@ -14,8 +14,8 @@ from trtbuild.cache.store import Cache
 from trtbuild.diagnosis.building import parser_blockers
 from trtbuild.errors import TrtbuildError, listed
 from trtbuild.graph import files
+from trtbuild.graph.outline import Outline, read_outline
 from trtbuild.inspection.guesses import guess_profile
-from trtbuild.inspection.outline import Outline, read_outline
 from trtbuild.passes.framework import Context
 from trtbuild.passes.runner import run_passes, selected
 from trtbuild.profiles.signature import refine

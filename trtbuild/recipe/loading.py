@@ -86,7 +86,11 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
         raise RecipeError(f"`extends` names {base_path}, which does not exist", where=where)
     # The name is not inherited: two recipes would overwrite each other's files.
     inherited = _read_with_bases(base_path, chain).without("name")
-    return inherited.overlaid(document.without("extends"))
+    merged = inherited.overlaid(document.without("extends"))
+    # A base stays among the recipe's files even if all of its keys are overridden.
+    bases = {key: place for key, place in inherited.places.items() if key[:1] == ("extends",)}
+    bases = {("extends", len(chain)): inherited.places[()]} | bases
+    return Document(merged.values, bases | merged.places)
 
 
 def _matrix(document: Document) -> dict[str, list[Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 
-from trtbuild.inspection.outline import Outline
+from trtbuild.graph.outline import Outline
 from trtbuild.recipe.fields import dtype_name
 from trtbuild.trtexec import flags
 from trtbuild.trtexec.arguments import Arguments

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path, PureWindowsPath
 
-from trtbuild.inspection.outline import read_outline
+from trtbuild.graph.outline import read_outline
 from trtbuild.recipe.draft import Draft
 from trtbuild.target import installed_release, resolve
 from trtbuild.trtexec.arguments import Arguments

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph import files
+from trtbuild.graph.outline import Outline
 from trtbuild.graph.shapes import ShapeMismatch, Trace
-from trtbuild.inspection.outline import Outline
 from trtbuild.profiles.optimization import Sizes, corner
 from trtbuild.profiles.signature import refine
 from trtbuild.recipe.draft import Draft
