@@ -34,20 +34,20 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator, ops
 
 import trtbuild
-from trtbuild.accuracy.check import Departure
+from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import RunFailed, Session
 from trtbuild.data import Array, Arrays, archive
-from trtbuild.engine import process
 from trtbuild.engine.gpu import driver
-from trtbuild.engine.jobs import Ran, RunJob
 from trtbuild.engine.library import load_tensorrt
+from trtbuild.engine.worker import process
+from trtbuild.engine.worker.jobs import Ran, RunJob
 from trtbuild.graph import files, walk
 from trtbuild.graph.skeleton import Skeleton
 from trtbuild.passes.simplify import load_onnxsim
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.manifest import Manifest
-from trtbuild.target import resolve
+from trtbuild.targets.target import resolve
 
 _SECONDS_A_CASE = 120
 _GROUP = 16  # cases that share a process, and so the start of CUDA
@@ -161,7 +161,7 @@ def score(case: Path, out: Path, *, gpu: bool) -> tuple[str, str, str]:
             return "wrong", passes, f"in the plan, {found}"
     except trtbuild.TrtbuildError as error:
         # The engine check saves only those who build on a GPU.
-        is_wrong = isinstance(error, Departure) and error.stage == "engine"
+        is_wrong = isinstance(error, Mismatch) and error.stage == "engine"
         return "wrong" if is_wrong else "refused", passes, error.what
     except Exception:
         return "traceback", passes, traceback.format_exc(limit=-4)
@@ -169,7 +169,7 @@ def score(case: Path, out: Path, *, gpu: bool) -> tuple[str, str, str]:
 
 
 def _run_here(job: Any, answer: type, timeout: float | None = None) -> Any:
-    handler = importlib.import_module(f"trtbuild.engine.{job.handler}")
+    handler = importlib.import_module(f"trtbuild.engine.worker.{job.handler}")
     return handler.handle(load_tensorrt(job.module), job)
 
 
@@ -232,11 +232,11 @@ def _import_once() -> None:
     ops.load_op("", "Add", None)
     for name in (
         "pipeline",
-        "stages.export",
-        "stages.lower",
-        "stages.plan",
-        "engine.builder",
-        "frontends.onnx_file",
+        "pipeline.export",
+        "pipeline.lower",
+        "pipeline.plan",
+        "engine.worker.builder",
+        "frontends.onnx",
     ):
         importlib.import_module(f"trtbuild.{name}")
 

@@ -30,14 +30,14 @@ import yaml
 import trtbuild
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.data.generated import generate
-from trtbuild.engine.calls import Caller
-from trtbuild.engine.cuda import Device
 from trtbuild.engine.gpu import timing_lock
 from trtbuild.engine.library import load_plan, load_tensorrt
-from trtbuild.engine.loaded import LoadedPlan
-from trtbuild.engine.timing import measure
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Device
+from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.worker.timing import measure
 from trtbuild.records.graph import TensorSpec
-from trtbuild.target import resolve
+from trtbuild.targets.target import resolve
 
 SHAPES = {
     "batch 1": {"batch": 1, "length": 128},

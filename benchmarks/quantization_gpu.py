@@ -23,17 +23,17 @@ import onnx.parser
 import yaml
 
 import trtbuild
-from trtbuild import pipeline
+from trtbuild import api
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.accuracy.session import Session
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.jobs import Ran, RunJob
-from trtbuild.engine.process import run_job
+from trtbuild.engine.worker.jobs import Ran, RunJob
+from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph import files
-from trtbuild.job import Job
+from trtbuild.pipeline.stages import Pipeline
 from trtbuild.records.stages import CASES
 
 MAPS, ROWS, TOKENS = "batch, 32, 16, 16", "batch, 64", "batch, 16, 64"
@@ -116,7 +116,7 @@ def examine(name: str, precisions: list[str]) -> list[str]:
             (folder / "net.yaml").write_text(yaml.safe_dump(source(name, folder) | keys))
             cells = [name, precision]
             try:
-                with pipeline.started(folder / "net.yaml", folder / "cache") as job:
+                with api.started(folder / "net.yaml", folder / "cache") as job:
                     cells.extend(_errors(job, folder))
             except TrtbuildError as error:
                 cells.append(f"exit {error.exit_code}: {' '.join(error.what.split())[:400]}")
@@ -124,7 +124,7 @@ def examine(name: str, precisions: list[str]) -> list[str]:
     return rows
 
 
-def _errors(job: Job, folder: Path) -> Iterator[str]:
+def _errors(job: Pipeline, folder: Path) -> Iterator[str]:
     lowered = job.lowered.record
     yield f"{lowered.precision.compute_share.get(job.recipe.precision, 0):.0%} of compute"
     yield f"emulation {lowered.accuracy[-1].worst_error:.2g}"
@@ -148,7 +148,7 @@ def _errors(job: Job, folder: Path) -> Iterator[str]:
     )
 
 
-def _run(job: Job, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
+def _run(job: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
     """Each result with the index of its inputs, from a process that may die."""
     paths = {name: folder / f"{name}.npz" for name in ("inputs", "outputs")}
     archive.save(paths["inputs"], inputs)

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 from support.project import REPOSITORY
 from trtbuild.cli import main
-from trtbuild.inspection.machine import MachineFacts
-from trtbuild.inspection.model import ModelFacts
-from trtbuild.inspection.plan import PlanFacts
+from trtbuild.commands.inspection.machine import MachineFacts
+from trtbuild.commands.inspection.model import ModelFacts
+from trtbuild.commands.inspection.plan import PlanFacts
 from trtbuild.records.manifest import Manifest
 from trtbuild.report.outcome import Outcome
 

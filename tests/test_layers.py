@@ -11,19 +11,17 @@ LAYERS = """
     __main__
     cli
     commands
-    selftest trtexec __init__
-    pipeline inspection
-    speed outputs
-    job overwriting
-    stages
+    trtexec __init__
+    api
+    pipeline
     frontends precision
     accuracy passes diagnosis
     graph engine report
     cache data
     profiles
     records
-    recipe target usercode
-    errors noise progress reads example
+    recipe targets
+    errors logs progress example
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 HOMES = {

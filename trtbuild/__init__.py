@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from trtbuild.errors import AccuracyError, MachineError, ModelError, RecipeError, TrtbuildError
 
 if TYPE_CHECKING:
-    from trtbuild.engine.api import Engine
-    from trtbuild.pipeline import bench, build, export, verify
+    from trtbuild.api import bench, build, export, verify
+    from trtbuild.engine.runtime.engine import Engine
     from trtbuild.recipe import load_recipe
 
 __version__ = "0.1.0"
@@ -30,12 +30,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Engine": "engine.api",
-    "bench": "pipeline",
-    "build": "pipeline",
-    "export": "pipeline",
+    "Engine": "engine.runtime.engine",
+    "bench": "api",
+    "build": "api",
+    "export": "api",
     "load_recipe": "recipe",
-    "verify": "pipeline",
+    "verify": "api",
 }
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from support.graphs import normal
 from trtbuild.accuracy.cases import Case, Ranking
-from trtbuild.accuracy.check import Departure, compare, compare_together
+from trtbuild.accuracy.check import Mismatch, compare, compare_together
 from trtbuild.accuracy.verdict import Limits, judge
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.points import Point
@@ -114,7 +114,7 @@ def test_top_k_is_judged_over_all_samples(k, agreement, passes):
     if passes:
         compare_together("engine", cases, checks, limits)
     else:
-        with pytest.raises(Departure, match="top 1 for 9 of 10 rows"):
+        with pytest.raises(Mismatch, match="top 1 for 9 of 10 rows"):
             compare_together("engine", cases, checks, limits)
 
 

@@ -10,11 +10,11 @@ import pytest
 
 import trtbuild
 from support import graphs
-from trtbuild import job
 from trtbuild.cache import digests
 from trtbuild.cache.store import Cache
+from trtbuild.pipeline import stages
 from trtbuild.records.manifest import Gpu
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 EVERYTHING = ["export", "graph", "plan"]
 
@@ -148,7 +148,7 @@ def test_the_tensorrt_release_and_the_gpu(project):
 
     def plan_folder(**machine):
         with Cache() as cache:
-            work = job.Job(recipe, cache)
+            work = stages.Pipeline(recipe, cache)
             vars(work).update(machine)
             return work.planned.folder
 

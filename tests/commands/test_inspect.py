@@ -6,10 +6,10 @@ import onnx
 import pytest
 
 from support import graphs
+from trtbuild.commands.inspection.plan import differences
 from trtbuild.engine.gpu import find_gpu
-from trtbuild.inspection.plan import differences
 from trtbuild.records.manifest import Gpu, Manifest
-from trtbuild.target import installed_release, resolve
+from trtbuild.targets.target import installed_release, resolve
 
 HEADER = b'{"task": "detect"}'
 

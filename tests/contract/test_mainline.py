@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 import trtbuild.engine
-from trtbuild.engine import bindings, options
+from trtbuild.engine import options
+from trtbuild.engine.runtime import bindings
 
 RELEASES = {
     "10.3": "tensorrt-cu12-bindings==10.3.0",
@@ -52,8 +53,8 @@ RTX_ONLY = {
 NOT_TENSORRT = {("calls.py", "tensor")}
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))
-    for path in Path(trtbuild.engine.__file__).parent.glob("*.py")
-    if path.name != "kernel_cache.py"  # TensorRT-RTX's alone
+    for path in Path(trtbuild.engine.__file__).parent.rglob("*.py")
+    if path.name not in ("__init__.py", "kernel_cache.py")  # that cache is TensorRT-RTX's alone
 }
 
 

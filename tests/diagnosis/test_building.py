@@ -12,12 +12,12 @@ from support import graphs
 from support.project import statuses
 from trtbuild.diagnosis import causes, search
 from trtbuild.diagnosis.building import diagnose, parser_blockers
-from trtbuild.engine import attempt, process
-from trtbuild.engine.jobs import BuildJob
+from trtbuild.engine.worker import attempt, process
+from trtbuild.engine.worker.jobs import BuildJob
 from trtbuild.errors import MachineError
 from trtbuild.graph import shapes
 from trtbuild.recipe.builder import Builder
-from trtbuild.target import resolve
+from trtbuild.targets.target import resolve
 
 TARGET = resolve("auto")
 rtx_only = pytest.mark.skipif(TARGET.flavor != "rtx", reason="mainline has data-dependent shapes")

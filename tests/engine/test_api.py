@@ -9,7 +9,7 @@ import trtbuild
 from support import graphs
 from trtbuild.accuracy.session import Session
 from trtbuild.graph import files
-from trtbuild.target import resolve
+from trtbuild.targets.target import resolve
 
 TF32_NOISE = 5e-3
 

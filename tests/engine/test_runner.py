@@ -7,7 +7,7 @@ import pytest
 from support import graphs
 from support.project import statuses
 from trtbuild.engine.gpu import find_gpu
-from trtbuild.target import resolve
+from trtbuild.targets.target import resolve
 
 
 @pytest.mark.no_gpu

@@ -12,9 +12,10 @@ import torch
 
 from support import modules
 from support.project import statuses
-from trtbuild import load_recipe, reads
+from trtbuild import load_recipe
 from trtbuild.errors import RecipeError
 from trtbuild.frontends import open_source
+from trtbuild.recipe import reads
 
 SOURCE = """
     class Net(nn.Module):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from support import modules
 from support.project import statuses
-from trtbuild.frontends import torch_export
-from trtbuild.frontends.translations import Translating
+from trtbuild.frontends.torch import export
+from trtbuild.frontends.torch.translations import Translating
 
 sizes = st.integers(1, 9)
 
@@ -131,9 +131,9 @@ def last_stage(request):
     return "engine" if request.param else "passes"
 
 
-@pytest.mark.parametrize("exporter", list(torch_export.EXPORTERS))
+@pytest.mark.parametrize("exporter", list(export.EXPORTERS))
 def test_they_build_at_dynamic_sizes(project, monkeypatch, exporter, last_stage):
-    monkeypatch.setattr(torch_export, "EXPORTERS", {exporter: torch_export.EXPORTERS[exporter]})
+    monkeypatch.setattr(export, "EXPORTERS", {exporter: export.EXPORTERS[exporter]})
     recipe = modules.recipe(
         project,
         modules.forward(EVERY_TRANSLATION),

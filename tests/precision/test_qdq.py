@@ -12,9 +12,10 @@ from support.precisions import Export, residual_block, save_samples, weight
 from support.project import statuses
 from trtbuild.accuracy.session import Session
 from trtbuild.graph import skeleton, walk
-from trtbuild.precision import formats, smoothing
+from trtbuild.precision import formats
+from trtbuild.precision.calibrate import smoothing
+from trtbuild.precision.calibrate.regions import regions_of
 from trtbuild.precision.layers import quantizable
-from trtbuild.precision.regions import regions_of
 
 BOTH = pytest.mark.parametrize("precision", ["int8", "fp8"])
 FP8_GPUS = {"compute_capabilities": [89]}

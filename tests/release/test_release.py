@@ -68,8 +68,8 @@ def test_the_manifest_stands_for_its_recipe(stored):
 
 
 def test_the_samples_beside_the_manifest_still_give_the_cases_of_verify(stored):
+    from trtbuild.pipeline.engine_check import cases_by_onnxruntime
     from trtbuild.records.manifest import Manifest
-    from trtbuild.stages.engine_check import cases_by_onnxruntime
 
     manifest = Manifest.read(Path("build/net.json"))
     cases = cases_by_onnxruntime(manifest, Path("build/net.onnx"), Path("build/net.npz"))

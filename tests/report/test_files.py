@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from support import graphs
 from trtbuild.records.latency import LayerTime, Timing
 from trtbuild.report import html, junit, markdown
-from trtbuild.report.outcome import Failure, Outcome
+from trtbuild.report.outcome import Outcome, ReportedError
 
 HOSTILE = '"><script>alert(1)</script> | `a` ``` [x](y) ]]> {{ 7*7 }} &amp;'
 REPORTS = "--junit", "out/junit.xml", "--markdown", "summary", "--report", "page.html"
@@ -58,7 +58,9 @@ def test_junit_never_passes_what_was_not_run(outcomes):
 def test_markdown_has_a_row_for_each_recipe_and_keeps_names_as_text(outcomes):
     summary = Path("summary").read_text(encoding="utf-8")
     assert "| `net` | exported |" in summary and "| `strict` | **failed** (exit 1) |" in summary
-    named = Outcome(recipe="", name=HOSTILE, exit_code=2, error=Failure(what=f"```\n{HOSTILE}"))
+    named = Outcome(
+        recipe="", name=HOSTILE, exit_code=2, error=ReportedError(what=f"```\n{HOSTILE}")
+    )
     page = Page(MarkdownIt().enable("table").render(markdown.render([*outcomes, named])))
     assert not {"script", "a"} & set(page.tags)
     assert page.tags.count("td") == 4 * page.tags.count("th")

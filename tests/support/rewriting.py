@@ -12,10 +12,10 @@ from trtbuild.accuracy.session import Session
 from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge
 from trtbuild.data import archive
 from trtbuild.data.generated import generate
-from trtbuild.engine import builder
-from trtbuild.engine.jobs import BuildJob, Ran, RunJob
 from trtbuild.engine.library import load_tensorrt
-from trtbuild.engine.process import run_job
+from trtbuild.engine.worker import builder
+from trtbuild.engine.worker.jobs import BuildJob, Ran, RunJob
+from trtbuild.engine.worker.process import run_job
 from trtbuild.graph import files, shapes, walk
 from trtbuild.graph.skeleton import Skeleton
 from trtbuild.passes.framework import Context
@@ -25,7 +25,7 @@ from trtbuild.profiles.optimization import corner, plan_profiles
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.model import Span
-from trtbuild.target import resolve
+from trtbuild.targets.target import resolve
 
 
 def context_for(graph, *, target="rtx", dims=None, ranges=None, **context):

@@ -13,8 +13,8 @@ from trtbuild import progress
 from trtbuild.accuracy import ties
 from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.departure import first_departure
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.mismatch import first_mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge, used_share
 from trtbuild.data import Arrays
@@ -33,7 +33,7 @@ _COARSE_FIRST = {
 }
 
 
-class Departure(AccuracyError):
+class Mismatch(AccuracyError):
     """A stage does not compute what the source model does."""
 
     def __init__(
@@ -56,12 +56,12 @@ class Checker:
         return coarsest_precision(graph, requested, self.arithmetic)
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
-        """Raises Departure at the first shape where the graph is wrong."""
+        """Raises Mismatch at the first shape where the graph is wrong."""
         try:
             session = Session(emulated(graph))
         except CannotLoad as error:
             if any(case.expected for case in self.cases) and _is_standard(graph):
-                raise Departure(stage, self.cases[0], f"its graph is invalid: {error}") from error
+                raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
             return StageCheck(stage=stage, status="not run", note=f"no CPU runs it: {error}")
         checks = []
         try:
@@ -74,7 +74,7 @@ class Checker:
                 else:
                     checks.append(self.check_shapes(graph, case.point))
         except RunFailed as error:
-            raise Departure(stage, cases[len(checks)], f"it fails to run: {error}") from error
+            raise Mismatch(stage, cases[len(checks)], f"it fails to run: {error}") from error
         if not any(check.method == "values" for check in checks):
             return StageCheck(stage=stage, status="not run", note="the source gave no reference")
         compare_together(stage, cases, checks, limits)
@@ -85,15 +85,15 @@ class Checker:
         """How much of its tightest limit a graph uses on one case."""
         try:
             check = compare("precision", case, Session(emulated(graph))(case.inputs), limits)
-        except (CannotLoad, RunFailed, Departure):
+        except (CannotLoad, RunFailed, Mismatch):
             return math.inf
         return max((used_share(output, limits) for output in check.outputs), default=0)
 
-    def locate(self, error: Departure, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
+    def locate(self, error: Mismatch, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
         """Add to an error the first tensor of `after` that differs from its like in `before`."""
         tolerance = min(limits.tolerance(tensor.name) for tensor in after.outputs)
         trace = Trace.of(before, self.inputs, error.case.point.sizes)
-        if found := first_departure(
+        if found := first_mismatch(
             before, after, error.case.inputs, trace, tolerance, self.origins
         ):
             error.what += f"\n  {found}"
@@ -113,10 +113,10 @@ def compare(stage: Stage, case: Case, actual: Arrays, limits: Limits) -> CaseChe
     checks = []
     for name, expected in case.expected.items():
         if name not in actual:
-            raise Departure(stage, case, f"it has no output `{name}`")
+            raise Mismatch(stage, case, f"it has no output `{name}`")
         checks.append(check := judge(name, actual[name], expected, limits, case.rankings.get(name)))
         if check.problem:
-            raise Departure(stage, case, f"output `{name}` {check.problem}")
+            raise Mismatch(stage, case, f"output `{name}` {check.problem}")
     return CaseCheck(**asdict(case.point), outputs=tuple(checks))
 
 
@@ -126,7 +126,7 @@ def compare_together(
     """The limits that hold for all cases as one. `checks` has one entry for each case."""
     for found in agreements(cases, [check.outputs for check in checks], limits):
         if found.used_share > 1 + 1e-9:
-            raise Departure(stage, cases[0], str(found), is_of_one_case=False)
+            raise Mismatch(stage, cases[0], str(found), is_of_one_case=False)
 
 
 def coarsest_precision(graph: gs.Graph, *others: str) -> str:

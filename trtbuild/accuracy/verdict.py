@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trtbuild import usercode
 from trtbuild.accuracy import metrics, ties
 from trtbuild.accuracy.cases import Ranking
 from trtbuild.data import Array
 from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import OutputLimits, Verify
 from trtbuild.records.accuracy import OutputCheck
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from trtbuild import reads
+import trtbuild
+from trtbuild.recipe import reads
 
 _WORTH_REMEMBERING = 1 << 20  # bytes
 
@@ -27,7 +28,7 @@ def of_value(value: Any) -> str:
 def of_software() -> str:
     """Python, the name and version of every installed package, and trtbuild's own code."""
     packages = {info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")}
-    own = sorted(Path(__file__).parents[1].rglob("*.py"))
+    own = sorted(Path(trtbuild.__file__).parent.rglob("*.py"))
     return of_value([sys.version, sorted(packages), [_hash_file(file) for file in own]])
 
 

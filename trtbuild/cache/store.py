@@ -21,9 +21,9 @@ import platformdirs
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
-from trtbuild import reads, usercode
 from trtbuild.cache import digests
 from trtbuild.errors import RecipeError
+from trtbuild.recipe import reads, usercode
 from trtbuild.recipe.fields import Bytes
 from trtbuild.records import Record
 from trtbuild.records.manifest import File

@@ -17,8 +17,8 @@ from rich.console import Console
 from trtbuild import progress
 from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
 from trtbuild.errors import RecipeError
-from trtbuild.outputs import sources_of
-from trtbuild.overwriting import Read, files_read, files_written, refuse_overwriting
+from trtbuild.pipeline.overwriting import Read, files_read, files_written, refuse_overwriting
+from trtbuild.pipeline.publishing import sources_of
 from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
 

@@ -12,7 +12,7 @@ from trtbuild.profiles.signature import complete, refine
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.paths import named_paths
 from trtbuild.recipe.validation import dotted
-from trtbuild.target import installed_release, resolve
+from trtbuild.targets.target import installed_release, resolve
 
 
 def check_recipe(recipe: Recipe) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 import click
 
 from trtbuild.errors import RecipeError
+from trtbuild.graph.guesses import guess_profile
 from trtbuild.graph.outline import read_outline
-from trtbuild.inspection.guesses import guess_profile
-from trtbuild.overwriting import Read, refuse_overwriting, weights_beside
+from trtbuild.pipeline.overwriting import Read, refuse_overwriting, weights_beside
 from trtbuild.recipe.document import Document
 from trtbuild.recipe.draft import Draft
 from trtbuild.recipe.json_schema import SCHEMA_FILE, schema_text

@@ -12,9 +12,9 @@ from trtbuild.commands.tasks import explaining
 from trtbuild.report import terminal
 
 if TYPE_CHECKING:
-    from trtbuild.inspection.machine import MachineFacts
-    from trtbuild.inspection.model import ModelFacts
-    from trtbuild.inspection.plan import PlanFacts
+    from trtbuild.commands.inspection.machine import MachineFacts
+    from trtbuild.commands.inspection.model import ModelFacts
+    from trtbuild.commands.inspection.plan import PlanFacts
 
 
 def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) -> None:
@@ -30,14 +30,14 @@ def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) ->
 
 def _facts(file: Path | None, target: str) -> MachineFacts | ModelFacts | PlanFacts:
     if file is None:
-        from trtbuild.inspection.machine import inspect_machine
+        from trtbuild.commands.inspection.machine import inspect_machine
 
         return inspect_machine()
     if file.suffix.lower() == ".onnx":
-        from trtbuild.inspection.model import inspect_model
+        from trtbuild.commands.inspection.model import inspect_model
 
         return inspect_model(file, target)
 
-    from trtbuild.inspection.plan import inspect_plan
+    from trtbuild.commands.inspection.plan import inspect_plan
 
     return inspect_plan(file.with_suffix(".plan") if file.suffix == ".json" else file)

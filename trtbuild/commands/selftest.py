@@ -9,10 +9,10 @@ from functools import partial
 
 import click
 
+from trtbuild.commands.inspection.machine import inspect_machine
+from trtbuild.commands.selftest_models import SelftestResult, selftest
 from trtbuild.commands.tasks import explaining
-from trtbuild.inspection.machine import inspect_machine
 from trtbuild.report import terminal
-from trtbuild.selftest import Result, selftest
 
 
 def report(*, target: str, device: int, as_json: bool, verbose: bool) -> int:
@@ -20,14 +20,14 @@ def report(*, target: str, device: int, as_json: bool, verbose: bool) -> int:
     echo = partial(click.echo, file=sys.stdout)
     if verbose:
         terminal.show_logs()
-    results: list[Result] = []
+    results: list[SelftestResult] = []
     with explaining(verbose=verbose), redirect_stdout(sys.stderr):
         machine = inspect_machine()
         for result in selftest(target, device):
             if not as_json and not results:
                 facts = [row for row in machine.rows() if row[0].startswith(("plat", "ver", "GPU"))]
                 echo("".join(f"- {label}: {text}\n" for label, text in facts))
-                echo("| Model | Precision | Result | Error | Note |\n|---|---|---|---|---|")
+                echo("| Model | Precision | SelftestResult | Error | Note |\n|---|---|---|---|---|")
             results.append(result)
             if not as_json:
                 error = "" if result.error is None else f"{result.error:.1e}"

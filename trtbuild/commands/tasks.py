@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.errors import ModelError, RecipeError, TrtbuildError, first_line, suggest
-from trtbuild.outputs import files_to_replace
-from trtbuild.overwriting import ANOTHER_PLACE, Read, files_read, refuse_overwriting
+from trtbuild.pipeline.overwriting import ANOTHER_PLACE, Read, files_read, refuse_overwriting
+from trtbuild.pipeline.publishing import files_to_replace
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.document import Document, parse_value
 from trtbuild.recipe.loading import load_recipes, recipes_of

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild import usercode
 from trtbuild.data import Arrays, stored
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
+from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import Images
 from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Profile

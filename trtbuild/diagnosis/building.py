@@ -11,16 +11,16 @@ from trtbuild.diagnosis import causes
 from trtbuild.diagnosis.defects import random_nodes
 from trtbuild.diagnosis.pieces import Cutter
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.diagnosis.search import Finding, Search
+from trtbuild.diagnosis.search import Bisection, Finding
 from trtbuild.diagnosis.setting import rule_out_the_setting
-from trtbuild.engine.attempt import attempt
-from trtbuild.engine.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.attempt import attempt
+from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import listed
 from trtbuild.graph import files, shapes
 from trtbuild.graph.origins import Origins, describe, read_origins
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.graph import Origin
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def diagnose(
         if not job.parse_only and complaints[0].node is None:
             rule_out_the_setting(job, complaints[0], target, Path(scratch))
         shapes.infer(graph := files.load(job.onnx))
-        search = Search(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
+        search = Bisection(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
         findings = search.run(complaints)
     blockers = [_blocker(finding, target, origins, data) for finding in findings]
     noise = [describe(node, origins) for node in random_nodes(graph)]

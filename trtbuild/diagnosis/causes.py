@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
 from trtbuild.graph import walk
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 Advice = tuple[str, str]
 _REWRITE = "write this step with other ops, in the model or in a pass of your own (`passes.extra`)"

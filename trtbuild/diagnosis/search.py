@@ -16,8 +16,8 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.cache.digests import of_value
 from trtbuild.diagnosis.pieces import Cutter, Piece
-from trtbuild.engine.attempt import attempt
-from trtbuild.engine.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.attempt import attempt
+from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph import files, walk
 from trtbuild.records.manifest import PlanProfile
@@ -39,7 +39,7 @@ class _Inconclusive(Exception):
 
 
 @dataclass
-class Search:
+class Bisection:
     job: BuildJob
     cutter: Cutter
     scratch: Path

@@ -8,12 +8,12 @@ import onnx
 import onnx.parser
 
 from trtbuild.diagnosis.causes import evidence
-from trtbuild.engine.attempt import attempt
-from trtbuild.engine.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.attempt import attempt
+from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import MachineError, ModelError
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.graph import TensorSpec
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 _SIMPLEST = """<ir_version: 8, opset_import: ["": 17]>
 main (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }"""

@@ -7,7 +7,7 @@ from typing import Any
 from trtbuild.errors import MachineError, ModelError, RecipeError
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.manifest import Gpu
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 _FLAGS = {
     "sparsity": "SPARSE_WEIGHTS",

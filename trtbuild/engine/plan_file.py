@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trtbuild.errors import RecipeError, fix_for_unreadable
-from trtbuild.target import Flavor
+from trtbuild.targets.target import Flavor
 
 MAGIC = re.compile(rb"[a-z]trt")  # ftrt, or vtrt in TensorRT-RTX's and version compatible plans
 _LONGEST_HEADER = 1 << 24

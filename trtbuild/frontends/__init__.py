@@ -11,7 +11,7 @@ from trtbuild.recipe import Recipe
 
 def open_source(recipe: Recipe) -> AbstractContextManager[Source]:
     if recipe.model.onnx:
-        from trtbuild.frontends.onnx_file import OnnxSource
+        from trtbuild.frontends.onnx import OnnxSource
 
         return nullcontext(OnnxSource(recipe.model.onnx, recipe))
     if recipe.model.huggingface:
@@ -19,6 +19,6 @@ def open_source(recipe: Recipe) -> AbstractContextManager[Source]:
     if recipe.model.timm:
         require("timm", "timm")
     require("torch", "torch", "onnxscript", "safetensors")
-    from trtbuild.frontends.torch_source import open_torch_source
+    from trtbuild.frontends.torch.source import open_torch_source
 
     return open_torch_source(recipe)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtbuild.accuracy.check import Departure
+from trtbuild.accuracy.check import Mismatch
 from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.report import report
 from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
@@ -17,17 +17,17 @@ from trtbuild.recipe.model import Profile
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedExport:
     name: str
     error: TrtbuildError
     export: Export | None
 
 
 def explain(
-    source: Traced, failures: Sequence[Failure], samples: Samples, profiles: Sequence[Profile]
+    source: Traced, failures: Sequence[FailedExport], samples: Samples, profiles: Sequence[Profile]
 ) -> TrtbuildError:
     traced = export_sizes(profiles)
-    wrong = [(f.export, f.error.case) for f in failures if isinstance(f.error, Departure)]
+    wrong = [(f.export, f.error.case) for f in failures if isinstance(f.error, Mismatch)]
     moves = [(name, size) for name, ends in overall_bounds(profiles).items() for size in ends]
     moves += [move for _, case in wrong for move in case.point.sizes.items()]
     moved = [
@@ -41,7 +41,7 @@ def explain(
         return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))
     subject = "no export computes what the model does"
     for export, case in wrong:
-        if export and (departure := source.first_departure(export, case.inputs)):
+        if export and (departure := source.first_mismatch(export, case.inputs)):
             return AccuracyError(report(subject, [departure], notes), key=("model",))
     return (AccuracyError if wrong else ModelError)(
         "\n  ".join([subject, *notes]),

@@ -45,5 +45,5 @@ class Traced(Protocol):
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         """What no trace can capture. Each of `moved` differs in the dimension that it names."""
 
-    def first_departure(self, export: Export, inputs: Arrays) -> Blocker | None:
+    def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         """The first tensor of the model that the graph does not hold."""

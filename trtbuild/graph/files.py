@@ -11,10 +11,10 @@ import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
-from trtbuild import reads
 from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.graph.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
+from trtbuild.recipe import reads
 
 LARGEST_SINGLE_FILE = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the nodes
 _ALIGNMENT = 1 << 12

@@ -9,15 +9,17 @@ import ast
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild import usercode
 from trtbuild.graph import walk
+from trtbuild.recipe import usercode
 from trtbuild.records.graph import Origin
 
 Origins = dict[str, Origin]
+_ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "adapter.py"
 
 
 def read_origins(graph: onnx.GraphProto) -> Origins:
@@ -44,7 +46,7 @@ def source_line(stack: str) -> str:
 def innermost_line(frames: list[tuple[str, str]]) -> str:
     """The last file and line in the user's code or, failing that, in a model library."""
     for index, (file, _) in reversed(list(enumerate(frames))):
-        if file.endswith("torch_adapter.py"):  # the frames around it are those that called us
+        if Path(file) == _ADAPTER:  # the frames around it are those that called us
             frames = frames[index:]
             break
     own = [frame for frame in frames if not usercode.is_library(frame[0])]

@@ -15,7 +15,7 @@ from trtbuild.graph.origins import Origins, describe
 from trtbuild.passes.extents import Extents
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 _MOST_ROUNDS = 16
 OLDEST_OPSET = 17

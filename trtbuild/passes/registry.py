@@ -5,17 +5,16 @@ from __future__ import annotations
 from trtbuild.passes import (
     bindings,
     cleanup,
-    control_flow,
     dtypes,
     int32,
     opsets,
     patches,
     simplify,
-    single_pixel,
     speed,
     weights,
 )
 from trtbuild.passes.framework import Pass
+from trtbuild.passes.workarounds import control_flow, single_pixel
 
 FIRST = (
     Pass("raise_opset", "Moves a graph of an older opset to opset 17", opsets.raise_opset),

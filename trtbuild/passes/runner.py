@@ -9,11 +9,12 @@ from dataclasses import replace
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild import progress, usercode
+from trtbuild import progress
 from trtbuild.errors import RecipeError, first_line, listed, suggest
 from trtbuild.graph import origins, shapes, skeleton, walk
 from trtbuild.passes.framework import Context, Pass
 from trtbuild.passes.registry import FIRST, PASSES
+from trtbuild.recipe import usercode
 from trtbuild.recipe.schema import Passes
 from trtbuild.records.graph import PassReport
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from trtbuild import noise
+from trtbuild import logs
 from trtbuild.errors import first_line
 from trtbuild.graph import shapes
 from trtbuild.graph.skeleton import Skeleton, overwrite
@@ -31,7 +31,7 @@ def simplify(graph: gs.Graph, context: Context) -> None:
     # The passes stage has its own check. Python 3.10's last onnxsim makes none.
     options = {"certify": False} if "certify" in signature(onnxsim.simplify).parameters else {}
     try:
-        with noise.native_code_silenced():
+        with logs.native_code_silenced():
             model, _ = onnxsim.simplify(
                 skeleton.model,
                 skipped_optimizers=_NOT_FOR_TENSORRT,

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.check import Checker, Departure
+from trtbuild.accuracy.check import Checker, Mismatch
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.errors import ModelError, RecipeError, listed
 from trtbuild.graph import opset, origins, shapes, skeleton
 from trtbuild.graph.origins import Origins
 from trtbuild.precision import summary
-from trtbuild.precision.calibration import Calibrator
+from trtbuild.precision.calibrate.calibrator import Calibrator
+from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import OPSETS
 from trtbuild.precision.layers import has_qdq
-from trtbuild.precision.meters import Meters
-from trtbuild.precision.ranges import Ranges
-from trtbuild.precision.search import Search
-from trtbuild.precision.variants import Raised, Variants
+from trtbuild.precision.rewrite.variants import Raised, Variants
+from trtbuild.precision.search.fallback import FallbackSearch
+from trtbuild.precision.search.meters import Meters
 from trtbuild.recipe import Recipe
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import PassReport
 from trtbuild.records.precision import Calibrated, PrecisionReport
-from trtbuild.target import Target
+from trtbuild.targets.target import Target
 
 Finish = Callable[[gs.Graph, Origins, bool], list[PassReport]]
 """Runs the passes that come after the precision: if told so, only the exact ones."""
@@ -37,7 +37,7 @@ _FLOAT_SHARES = (0.4, 0.2, 0.1)
 
 
 @dataclass(frozen=True)
-class Result:
+class LoweredGraph:
     graph: gs.Graph
     origins: Origins
     passes: list[PassReport]
@@ -80,7 +80,7 @@ class Lowering:
     finish: Finish
     inexact_passes: Collection[str]
 
-    def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> Result:
+    def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
         recipe, where = self.recipe, self.checker.origins
         if recipe.is_quantized and has_qdq(graph):
             report = summary.of_graph(graph, recipe, self.checker.inputs, where)
@@ -88,9 +88,9 @@ class Lowering:
             return self._checked(graph, where, passes, summary.passed_through(report))
         variants = Variants(graph, recipe, ranges, where, has_half_qdq=self.target.since(10))
         calibrator = Calibrator(recipe, self.checker)
-        search: Search | None = None
+        search: FallbackSearch | None = None
 
-        def attempt(raised: Raised, *, exact: bool = False) -> Result:
+        def attempt(raised: Raised, *, exact: bool = False) -> LoweredGraph:
             traced = dict(where)
             lowered = variants.lowered(raised, traced)
             report = summary.of_graph(lowered, recipe, self.checker.inputs, traced)
@@ -98,7 +98,7 @@ class Lowering:
             passes = self.finish(lowered, traced, exact)
             try:
                 return self._checked(lowered, traced, passes, report)
-            except Departure:
+            except Mismatch:
                 if not any(each.changes for each in passes if each.name in self.inexact_passes):
                     raise
             del lowered
@@ -106,30 +106,30 @@ class Lowering:
 
         try:
             return attempt({})
-        except Departure as error:
+        except Mismatch as error:
             failure = error.with_traceback(None)  # which holds the graph that failed
         self._blame_later_passes(variants, failure)
         if recipe.verify.max_trials:
             meters = Meters(graph, calibrator, failure.case.point)
-            search = Search(variants, meters.harm, meters.load, recipe.verify.max_trials)
+            search = FallbackSearch(variants, meters.harm, meters.load, recipe.verify.max_trials)
             tried: list[Raised] = [{}]
             for share in (*(_QUANTIZED_SHARES if recipe.is_quantized else _FLOAT_SHARES), None):
                 if (raised := search.run(share) if share else search.everything()) not in tried:
                     tried.append(raised)
-                    with suppress(Departure):
+                    with suppress(Mismatch):
                         return attempt(raised)
         raise self._explained(failure, variants, search)
 
     def _checked(
         self, graph: gs.Graph, where: Origins, passes: list[PassReport], report: PrecisionReport
-    ) -> Result:
+    ) -> LoweredGraph:
         check = self.checker.check("precision", graph, self._limits(graph))
-        return Result(graph, where, passes, check, report)
+        return LoweredGraph(graph, where, passes, check, report)
 
     def _limits(self, graph: gs.Graph) -> Limits:
         return Limits(self.checker.arithmetic_of(graph, self.recipe.precision), self.recipe.verify)
 
-    def _blame_later_passes(self, variants: Variants, failure: Departure) -> None:
+    def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""
         before = variants.lowered({})
         limits = self._limits(before)
@@ -143,8 +143,8 @@ class Lowering:
             raise failure
 
     def _explained(
-        self, failure: Departure, variants: Variants, search: Search | None
-    ) -> Departure:
+        self, failure: Mismatch, variants: Variants, search: FallbackSearch | None
+    ) -> Mismatch:
         lowered = variants.lowered({})
         self.checker.locate(
             failure, variants.with_masks(variants.masks), lowered, self._limits(lowered)

@@ -11,15 +11,15 @@ import onnx_graphsurgeon as gs
 from trtbuild.data.samples import HELD_OUT_EVERY
 from trtbuild.graph import cost, shapes, walk
 from trtbuild.graph.origins import Origins
-from trtbuild.precision import policy
-from trtbuild.precision.calibration import Calibrator
+from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.precision.formats import NAMES
-from trtbuild.precision.search import Search
-from trtbuild.precision.variants import Raised, Variants
+from trtbuild.precision.rewrite import policy
+from trtbuild.precision.rewrite.variants import Raised, Variants
+from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe import Recipe
 from trtbuild.records.graph import Origin, TensorSpec
-from trtbuild.records.precision import Calibrated, KeptNode, Layer, PrecisionReport
+from trtbuild.records.precision import Calibrated, KeptNode, LayerPrecision, PrecisionReport
 
 _ALMOST_NOTHING = 0.1
 _CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
@@ -39,7 +39,7 @@ def of_graph(
     for _, precision, flops in work:
         amounts[precision] += flops
     layers = (
-        Layer(**_named(node, origins), precision=precision, compute_share=flops / total)
+        LayerPrecision(**_named(node, origins), precision=precision, compute_share=flops / total)
         for node, precision, flops in work
         if node.op in cost.PRODUCTS
     )
@@ -69,7 +69,7 @@ def explained(
     report: PrecisionReport,
     variants: Variants,
     raised: Raised,
-    search: Search | None,
+    search: FallbackSearch | None,
     calibrator: Calibrator,
     calibrated: Calibrated,
 ) -> PrecisionReport:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from trtbuild.recipe.fields import (
     FilePath,
     Many,
-    Reference,
+    PythonObject,
     Section,
     absolute,
     folded,
@@ -97,7 +97,7 @@ class TopK(Section):
 class OutputLimits(Section):
     tolerance: float | None = Field(None, ge=0)
     """The largest relative L2 error or, for integers, share of elements that differ."""
-    metric: Reference | None = None
+    metric: PythonObject | None = None
     """`file.py:function` of (actual, expected), whose result `tolerance` bounds instead."""
     cosine: float | None = Field(None, gt=0, le=1)
     """The least mean cosine between vectors along `axis`."""

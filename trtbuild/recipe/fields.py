@@ -117,7 +117,7 @@ Precision = Annotated[
 ]
 FloatPrecision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_precision_name)]
 FilePath = Annotated[Path, BeforeValidator(absolute)]
-Reference = Annotated[str, BeforeValidator(reference)]
+PythonObject = Annotated[str, BeforeValidator(reference)]
 Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, lt=1 << 62)]
 Size = Annotated[int | str, BeforeValidator(_size)]
 Many = BeforeValidator(one_or_many)

@@ -18,7 +18,7 @@ from trtbuild.recipe.fields import (
     FloatPrecision,
     Many,
     Precision,
-    Reference,
+    PythonObject,
     Section,
     folded,
 )
@@ -28,7 +28,7 @@ from trtbuild.recipe.model import Input, Model, Profile
 class Passes(Section):
     skip: Annotated[tuple[str, ...], Many] = ()
     """Names of built-in passes to leave out."""
-    extra: Annotated[tuple[Reference, ...], Many] = ()
+    extra: Annotated[tuple[PythonObject, ...], Many] = ()
     """Your own passes, each `file.py:function`."""
 
 

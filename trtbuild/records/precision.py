@@ -20,7 +20,7 @@ class KeptNode(NodePrecision):
     reason: str
 
 
-class Layer(NodePrecision):
+class LayerPrecision(NodePrecision):
     """A convolution, a product or an attention."""
 
     compute_share: float
@@ -43,7 +43,7 @@ class PrecisionReport(Record):
     requested: str
     compute_share: dict[str, float]
     """The share of the arithmetic done at each precision, at the first profile's opt shape."""
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerPrecision, ...] = ()
     kept: tuple[KeptNode, ...] = ()
     clamped_masks: tuple[str, ...] = ()
     calibration: Calibrated = Calibrated()

@@ -7,7 +7,7 @@ from trtbuild.records import Record
 from trtbuild.records.manifest import Manifest
 
 
-class Failure(Record):
+class ReportedError(Record):
     what: str
     where: str | None = None
     fix: str | None = None
@@ -21,7 +21,7 @@ class Outcome(Record):
     name: str
     exit_code: int = 0
     seconds: float = 0
-    error: Failure | None = None
+    error: ReportedError | None = None
     result: Manifest | None = None
     trtexec: str | None = None
     """From `export`: the command that builds its ONNX file."""
@@ -38,5 +38,5 @@ class Outcome(Record):
         return "built, not run" if "plan" in self.result.files else "exported"
 
     def failed_by(self, error: TrtbuildError) -> Outcome:
-        failure = Failure(what=error.what, where=error.where or self.recipe, fix=error.fix)
+        failure = ReportedError(what=error.what, where=error.where or self.recipe, fix=error.fix)
         return self.model_copy(update={"error": failure, "exit_code": error.exit_code})

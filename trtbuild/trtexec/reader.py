@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from trtbuild.graph.outline import read_outline
 from trtbuild.recipe.draft import Draft
-from trtbuild.target import installed_release, resolve
+from trtbuild.targets.target import installed_release, resolve
 from trtbuild.trtexec.arguments import Arguments
 from trtbuild.trtexec.options import translate_options
 from trtbuild.trtexec.precision import translate_precision

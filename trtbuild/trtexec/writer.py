@@ -12,7 +12,7 @@ from trtbuild.recipe import Recipe
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
-from trtbuild.target import Target, resolve
+from trtbuild.targets.target import Target, resolve
 from trtbuild.trtexec import flags
 
 _FORMATS = {"float32": "fp32", "float16": "fp16", "int32": "int32"}

@@ -15,7 +15,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.skeleton import Skeleton, node_proto, value_info
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.target import Target, Version
+from trtbuild.targets.target import Target, Version
 
 _NATIVE_SINCE: dict[str, Version] = {
     **dict.fromkeys(

@@ -19,7 +19,7 @@ _MOST_TAPS = 512
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _PooledAxis:
     """How the window moves along one spatial axis."""
 
     index: int
@@ -36,7 +36,7 @@ class _Axis:
         return (self.kernel - 1) * self.dilation + 1
 
 
-def _axes(node: gs.Node, op: Formula) -> list[_Axis]:
+def _axes(node: gs.Node, op: Formula) -> list[_PooledAxis]:
     kernel, mode = node.attrs["kernel_shape"], node.attrs.get("auto_pad", "NOTSET")
     rank, axes = len(kernel), []
     strides, dilations = (node.attrs.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -52,7 +52,7 @@ def _axes(node: gs.Node, op: Formula) -> list[_Axis]:
         elif mode == "NOTSET" and node.attrs.get("ceil_mode"):
             # A window may hang over the end, as long as it starts before the padding.
             overhang = max(0, min(stride - 1, span - 1 - after))
-        axes.append(_Axis(2 + i, kernel[i], stride, dilation, before, after, overhang))
+        axes.append(_PooledAxis(2 + i, kernel[i], stride, dilation, before, after, overhang))
     return axes
 
 
@@ -60,12 +60,12 @@ def _is_dilated(node: gs.Node) -> bool:
     return max(node.attrs.get("dilations", [1])) > 1
 
 
-def _padded(op: Formula, tensor: gs.Tensor, axes: list[_Axis], fill: Any) -> gs.Tensor:
+def _padded(op: Formula, tensor: gs.Tensor, axes: list[_PooledAxis], fill: Any) -> gs.Tensor:
     widths = {a.index: (a.before, op.Add(op.shape(a.after), a.overhang)) for a in axes}
     return op.pad(tensor, widths, fill)
 
 
-def _taps(op: Formula, padded: gs.Tensor, axes: list[_Axis]) -> list[gs.Tensor]:
+def _taps(op: Formula, padded: gs.Tensor, axes: list[_PooledAxis]) -> list[gs.Tensor]:
     """For each place in the window, what all windows hold there."""
     if math.prod(axis.kernel for axis in axes) > _MOST_TAPS:
         raise Decline(f"its window holds more than {_MOST_TAPS} elements")
@@ -77,7 +77,9 @@ def _taps(op: Formula, padded: gs.Tensor, axes: list[_Axis]) -> list[gs.Tensor]:
     return taps
 
 
-def _over_windows(op: Formula, combine: str, padded: gs.Tensor, axes: list[_Axis]) -> gs.Tensor:
+def _over_windows(
+    op: Formula, combine: str, padded: gs.Tensor, axes: list[_PooledAxis]
+) -> gs.Tensor:
     """A sum or maximum over a box can be taken one axis at a time."""
     for axis in axes:
         padded = reduce(getattr(op, combine), _taps(op, padded, [axis]))

@@ -19,7 +19,7 @@ _RADIUS = {"linear": 1.0, "cubic": 2.0}
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     index: int
     before: gs.Tensor
     after: gs.Tensor
@@ -80,7 +80,7 @@ def _without_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
     return op.again(node, source, *skipped, op.shape(*every), axes=None)
 
 
-def _axes(node: gs.Node, op: Formula, context: Context) -> Iterator[_Axis]:
+def _axes(node: gs.Node, op: Formula, context: Context) -> Iterator[_ResizedAxis]:
     """The axes that may change."""
     source, sizes = node.inputs[0], walk.optional(node, 3)
     shape = context.shape(source)
@@ -101,7 +101,7 @@ def _axes(node: gs.Node, op: Formula, context: Context) -> Iterator[_Axis]:
             and "keep_aspect_ratio_policy" not in node.attrs
         ):
             continue
-        yield _Axis(index, op.size(source, index), op.shape(size), scale, region)
+        yield _ResizedAxis(index, op.size(source, index), op.shape(size), scale, region)
 
 
 def _keeps(source: gs.Tensor, result: gs.Tensor, axis: int, context: Context) -> bool:
@@ -125,7 +125,7 @@ def _scales_and_sizes(node: gs.Node, op: Formula, before: gs.Tensor) -> tuple[gs
     return scales, op.cast(op.Floor(op.Add(op.Mul(old, scales), 0.5)), np.int64)
 
 
-def _source_places(node: gs.Node, op: Formula, axis: _Axis) -> gs.Tensor:
+def _source_places(node: gs.Node, op: Formula, axis: _ResizedAxis) -> gs.Tensor:
     """Where in the input each output element lies."""
     mode = node.attrs.get("coordinate_transformation_mode", "half_pixel")
     old, new, places = (
@@ -163,7 +163,7 @@ def _rounded(node: gs.Node, op: Formula, places: gs.Tensor) -> gs.Tensor:
 
 
 def _filter(
-    node: gs.Node, op: Formula, axis: _Axis, places: gs.Tensor
+    node: gs.Node, op: Formula, axis: _ResizedAxis, places: gs.Tensor
 ) -> tuple[gs.Tensor, gs.Tensor]:
     """The input rows that each output row is made of, and their weights."""
     mode, radius = node.attrs["mode"], int(_RADIUS[node.attrs["mode"]])

@@ -1,0 +1,30 @@
+"""A build is verified on another machine, where the checkout has another path."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from trtbuild import api
+
+
+def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeypatch):
+    project.write("first/net.py", "from torch import nn\nnet = nn.Linear(4, 2).eval()\n")
+    inputs = {"input": {"shape": [1, 4]}}
+    recipe = project.recipe(
+        "first/configs/example", model={"torch": "../net.py:net"}, inputs=inputs
+    )
+    project.run("export", recipe, "--out", "first/build")
+    shutil.move("first", "second")
+    monkeypatch.setitem(sys.modules, "trtbuild.pipeline.export", None)  # importing it now fails
+
+    def graph():
+        with api.started("second/configs/example.yaml") as job:
+            return api._current_graph(job, Path("second/build"))[1]["onnx"]
+
+    assert graph() == Path("second/build/example.onnx")
+    with Path("second/net.py").open("a") as file:
+        file.write("# edited\n")
+    with pytest.raises(ImportError):
+        graph()

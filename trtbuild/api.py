@@ -1,0 +1,191 @@
+"""What can be asked of a recipe: export, build, verify and bench."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtbuild.cache.store import Cache
+from trtbuild.engine.gpu import require_gpu
+from trtbuild.engine.options import check_options
+from trtbuild.errors import MachineError, ModelError, RecipeError
+from trtbuild.pipeline import publishing, tuning
+from trtbuild.pipeline.stages import Pipeline
+from trtbuild.recipe import Recipe, load_recipe
+from trtbuild.recipe.moving import Move, files_of
+from trtbuild.records.manifest import Manifest
+from trtbuild.targets.target import require_installed, resolve
+
+Location = str | os.PathLike[str]
+_NOT_IN_THE_GRAPH = ("builder", "target", "verify")
+
+
+def export(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    force: bool = False,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
+    with started(recipe, cache_dir, force=force) as job:
+        out = Path(out)
+        publishing.require_free(job.recipe, out, plan=False)
+        manifest = job.graph_manifest()
+        previous = publishing.previous_manifest(out, manifest.name)
+        if (
+            previous
+            and "plan" in previous.files
+            and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
+            and previous.sources == manifest.sources
+            and manifest.files.items() <= previous.files.items()
+        ):
+            manifest = previous  # a plan beside it is still this graph's
+        if "plan" not in manifest.files and (plan := out / f"{manifest.name}.plan").exists():
+            manifest = manifest.with_warning(f"{plan} is left from another build")
+        return _published(job, manifest, job.graph_files(), out)
+
+
+def build(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    force: bool = False,
+    tune: bool = False,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Export, write NAME.plan, and check the plan if this machine has a GPU."""
+    with started(recipe, cache_dir, force=force) as job:
+        publishing.require_free(job.recipe, Path(out), plan=True)
+        _check_machine(job, tune=tune)
+        job, trials = tuning.tune(job) if tune else (job, ())
+        manifest = job.plan_manifest().with_engine_check(job.engine_check)
+        if job.recipe.verify.require_engine and job.engine_check.status != "passed":
+            raise ModelError(
+                f"the plan could not be checked: {job.engine_check.note}",
+                key=("verify", "require_engine"),
+            )
+        manifest = tuning.compared_with_fp16(job, manifest.model_copy(update={"tuning": trials}))
+        return _published(job, manifest, job.graph_files() | {"plan": job.plan}, Path(out))
+
+
+def verify(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    plan: Location | None = None,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Run a plan against onnxruntime. A manifest's path may stand for the recipe.
+
+    Nothing is written: the result is the build's manifest with this engine check in it.
+    """
+    recipe, out = _recipe_and_folder(recipe, out)
+    with started(recipe, cache_dir) as job:
+        manifest, files = _built(job, out, plan)
+
+        from trtbuild.pipeline.engine_check import cases_by_onnxruntime, check_engine
+
+        plan, onnx = files["plan"], files["onnx"]
+        cases = cases_by_onnxruntime(manifest, onnx, files.get("samples"))
+        check = check_engine(job.recipe, manifest, plan, onnx, cases, job.cache.scratch())
+        return manifest.with_engine_check(check)
+
+
+def bench(
+    recipe: Recipe | Location,
+    out: Location = "build",
+    *,
+    shapes: Sequence[Mapping[str, int]] = (),
+    layers: bool = False,
+    cache_dir: Location | None = None,
+) -> Manifest:
+    """Time the plan at `shapes`, or at each profile's opt. Nothing is written.
+
+    `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
+    """
+    recipe, out = _recipe_and_folder(recipe, out)
+    with started(recipe, cache_dir) as job:
+        sizes = tuning.shapes_to_time(job.recipe, shapes)
+        manifest, files = _built(job, out)
+        if layers:
+            detailed = tuning.variant(job, {"builder.layer_details": True})
+            timings = tuning.timings(detailed, sizes, layers=True)
+        else:
+            from trtbuild.pipeline.timing import time_plan
+
+            timings = time_plan(manifest, job.recipe.builder, files, sizes, job.cache.scratch())
+        return manifest.model_copy(update={"latency": timings})
+
+
+@contextmanager
+def started(
+    recipe: Recipe | Location, cache_dir: Location | None = None, *, force: bool = False
+) -> Iterator[Pipeline]:
+    """A job whose errors name the recipe's line, and never are a bare OSError."""
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    try:
+        with recipe.locating_errors(), Cache(cache_dir, force=force) as cache:
+            yield Pipeline(recipe, cache)
+    except MemoryError as error:
+        raise MachineError("this machine ran out of memory") from error
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        what = f"{error.filename or 'a file'}: {error.strerror or error}"
+        raise (MachineError if is_full else RecipeError)(what) from error
+
+
+def _check_machine(job: Pipeline, *, tune: bool) -> None:
+    """Whatever would stop the build at its end stops it before the export."""
+    require_installed(job.target)
+    check_options(job.recipe.builder, job.target, job.gpu)
+    if tune or job.recipe.verify.require_engine:
+        require_gpu(job.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
+
+
+def _published(job: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path) -> Manifest:
+    digests = job.cache.digests
+    read = {str(file): digest for file in files_of(job.recipe) if (digest := digests.of(file))}
+    manifest = manifest.model_copy(update={"recipe_files": read})
+    publishing.publish(manifest, files, out, digests)
+    return manifest
+
+
+def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe | Location, Path]:
+    if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
+        return recipe, Path(out)
+    return Recipe.model_validate(Manifest.read(Path(recipe)).recipe), Path(recipe).parent
+
+
+def _built(
+    job: Pipeline, out: Path, plan: Location | None = None
+) -> tuple[Manifest, dict[str, Path]]:
+    """A plan that this machine is to run, with the manifest and files of the recipe's graph."""
+    gpu = require_gpu(job.recipe.builder.device, "running a plan", "run this on one that has")
+    plan = Path(plan or out / f"{job.recipe.name}.plan").absolute()
+    if not plan.is_file():
+        raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
+    manifest, files = _current_graph(job, out)
+    require_installed(resolve(manifest.target.partition("-")[0]))
+    if "plan" not in manifest.files or job.cache.digests.of(plan) != manifest.files["plan"].sha256:
+        manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
+    return manifest.model_copy(update={"gpu": gpu}), files | {"plan": plan}
+
+
+def _current_graph(job: Pipeline, out: Path) -> tuple[Manifest, dict[str, Path]]:
+    """The graph in `out` while it is the recipe's, so that no torch is needed; else a new one."""
+    manifest, digests = publishing.previous_manifest(out, job.recipe.name), job.cache.digests
+    if manifest is not None:
+        files = {role: out / file.name for role, file in manifest.files.items() if role != "plan"}
+        built_from = Recipe.model_validate(manifest.recipe).as_json(without=_NOT_IN_THE_GRAPH)
+        move = Move.between(manifest.recipe_files, job.recipe)
+        if (
+            move.same(built_from, job.recipe.as_json(without=_NOT_IN_THE_GRAPH))
+            and all(digests.of(path) == manifest.files[role].sha256 for role, path in files.items())
+            and all(digests.of(move.find(p)) in (None, sha) for p, sha in manifest.sources.items())
+        ):
+            return manifest, files
+    return job.graph_manifest(), job.graph_files()

@@ -1,0 +1,150 @@
+"""A plan: what it takes, what built it, whether it is stale, and whether it loads here."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from rich import filesize
+
+from trtbuild.cache.digests import Digests
+from trtbuild.cache.store import Cache
+from trtbuild.commands.inspection.machine import present_gpus
+from trtbuild.engine.plan_file import PlanFile, open_plan
+from trtbuild.engine.worker.description import Described, DescribeJob
+from trtbuild.engine.worker.process import run_job
+from trtbuild.errors import RecipeError, TrtbuildError, listed
+from trtbuild.recipe.builder import Builder
+from trtbuild.records import Record
+from trtbuild.records.manifest import Bindings, Gpu, Manifest
+from trtbuild.report.wording import check_details, headline, profile_lines
+from trtbuild.targets.target import Target, installed_release, resolve
+
+
+class PlanFacts(Record):
+    kind: Literal["plan"] = "plan"
+    bytes: int
+    header: dict[str, Any] | None
+    built_by: str | None
+    bindings: Bindings | None
+    profiles: tuple[str, ...]
+    stale: bool | None
+    """None where that cannot be told."""
+    staleness: tuple[str, ...]
+    loads: bool | None
+    """None where trying would run code that comes with the plan."""
+    obstacles: tuple[str, ...]
+    manifest: Manifest | None
+    """The one beside it, if it is this very plan's."""
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        yield "size", filesize.decimal(self.bytes)
+        if self.header is not None:
+            yield "header", textwrap.shorten(json.dumps(self.header), 200, placeholder=" ...")
+            yield "", "trtbuild skips this JSON; trtexec and TensorRT itself do not"
+        yield "built by", self.built_by or "unknown"
+        if manifest := self.manifest:
+            yield "recipe", f"{manifest.name}, {headline(manifest)}"
+            check = manifest.accuracy[-1]
+            yield "check", f"{check.stage} {check.status}: {check_details(check)}"
+        if self.bindings is None:
+            yield "bindings", "unknown: reading them takes the manifest, or a GPU that loads it"
+        else:
+            yield from (("input", str(spec)) for spec in self.bindings.inputs)
+            yield from (("output", str(spec)) for spec in self.bindings.outputs)
+        yield from ((f"profile {index}", line) for index, line in enumerate(self.profiles))
+        yield "stale", _answer(self.stale, self.staleness)
+        yield "loads here", _answer(self.loads, self.obstacles)
+
+
+def _answer(value: bool | None, reasons: tuple[str, ...]) -> str:
+    word = {True: "yes", False: "no", None: "unknown"}[value]
+    return f"{word}: {'; '.join(reasons)}" if reasons else word
+
+
+def inspect_plan(path: Path) -> PlanFacts:
+    plan = open_plan(path)
+    with Cache() as cache:
+        manifest, stale, staleness = _provenance(path, cache.digests)
+    target = resolve(manifest.target) if manifest else None
+    if target is None and plan.flavor and plan.release:
+        target = Target(plan.flavor, plan.release[:2])
+    release = ".".join(map(str, plan.release or ()))
+    release = manifest.versions.get(manifest.tensorrt_module, release) if manifest else release
+    loads, obstacles, described = _try_loading(plan, target or resolve("auto"), release, manifest)
+    return PlanFacts(
+        bytes=path.stat().st_size,
+        header=plan.header,
+        built_by=target and f"{target.module} {release}",
+        bindings=manifest.bindings if manifest else described and described.bindings,
+        profiles=profile_lines(manifest) if manifest else described.profiles if described else (),
+        stale=stale,
+        staleness=tuple(staleness),
+        loads=loads,
+        obstacles=tuple(obstacles),
+        manifest=manifest,
+    )
+
+
+def _provenance(path: Path, digests: Digests) -> tuple[Manifest | None, bool | None, list[str]]:
+    beside = path.with_suffix(".json")
+    try:
+        manifest = Manifest.read(beside)
+    except RecipeError as error:
+        return None, None, [error.what if beside.exists() else f"there is no manifest {beside}"]
+    if "plan" not in manifest.files or digests.of(path) != manifest.files["plan"].sha256:
+        return None, True, [f"{beside} describes another build"]
+    made_from = manifest.sources | manifest.recipe_files
+    found = {file: digests.of(Path(file)) for file in made_from}
+    if changed := [file for file, digest in found.items() if digest not in (None, made_from[file])]:
+        return manifest, True, [f"{listed(changed)} changed since it was built"]
+    if absent := [file for file, digest in found.items() if digest is None]:
+        return manifest, None, [f"this machine lacks {listed(absent, 3)}"]
+    return manifest, False, []
+
+
+def _try_loading(
+    plan: PlanFile, target: Target, release: str, manifest: Manifest | None
+) -> tuple[bool | None, list[str], Described | None]:
+    """TensorRT has the last word where it can be asked; what differs explains a refusal."""
+    gpus, installed = present_gpus(), installed_release(target.flavor)
+    obstacles = list(differences(target, release, installed, manifest, gpus[0] if gpus else None))
+    if not gpus or installed is None:
+        return False, obstacles, None
+    options = manifest.recipe["builder"] if manifest else {}
+    if options.get("plugins") or options.get("version_compatible"):
+        return None, [*obstacles, "not tried, since its plugins or host code would run"], None
+    job = DescribeJob(module=target.module, options=Builder(), onnx=Path(), plan=plan.path)
+    try:
+        return True, [], run_job(job, Described)
+    except TrtbuildError as error:
+        return False, [*obstacles, error.what], None
+
+
+def differences(
+    target: Target, release: str, installed: str | None, manifest: Manifest | None, gpu: Gpu | None
+) -> Iterator[str]:
+    """Between the machine that a plan needs and this one."""
+    options = manifest.recipe["builder"] if manifest else {}
+    if installed is None:
+        yield f"it needs {target.module} {release}".strip() + ", which is not installed"
+    elif release and _patch(release) != _patch(installed) and not options.get("version_compatible"):
+        yield f"it needs {target.module} {release}, and this machine has {installed}"
+    wanted = options.get("compute_capabilities", [])
+    is_portable = options.get("hardware_compatibility") == "ampere_plus" or (
+        target.flavor == "rtx" and "current" not in wanted
+    )
+    if manifest and manifest.gpu and not is_portable:
+        wanted = [manifest.gpu.compute_capability]
+    has = f"{gpu.name} ({gpu.compute_capability})" if gpu else "no GPU"
+    if wanted and not (gpu and gpu.compute_capability in wanted):
+        yield f"it needs compute capability {' or '.join(wanted)}, and this machine has {has}"
+    elif gpu is None:
+        yield "this machine has no GPU"
+
+
+def _patch(release: str) -> list[str]:
+    return release.split(".")[:3]

@@ -1,0 +1,1 @@
+"""`trtbuild.Engine`: runs a plan in the caller's process."""

@@ -1,0 +1,103 @@
+"""A loaded plan's inputs, outputs and profiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import trtbuild.data  # noqa: F401  (numpy must know bfloat16)
+
+_NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+InputShapes = Mapping[str, Sequence[int]]
+"""By input name: its shape or, for a shape tensor, its values."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    name: str
+    dtype: np.dtype[Any]
+    on_host: bool
+    """A shape tensor, which TensorRT reads or writes in host memory."""
+
+    @cached_property
+    def dtype_name(self) -> str:
+        return self.dtype.name  # numpy takes microseconds over this
+
+
+@dataclass(frozen=True)
+class ProfileShapes:
+    """One optimization profile."""
+
+    low: InputShapes
+    opt: InputShapes
+    high: InputShapes
+
+    def holds(self, extents: InputShapes) -> bool:
+        return all(
+            len(extents[name]) == len(low)
+            and all(
+                a <= x <= b for a, x, b in zip(low, extents[name], self.high[name], strict=True)
+            )
+            for name, low in self.low.items()
+        )
+
+    @property
+    def width(self) -> int:
+        pairs = (zip(low, self.high[name], strict=True) for name, low in self.low.items())
+        return math.prod(b - a + 1 for axes in pairs for a, b in axes)
+
+    def __str__(self) -> str:
+        def axes(name: str) -> str:
+            pairs = zip(self.low[name], self.high[name], strict=True)
+            return ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in pairs)
+
+        return " ".join(f"{name}[{axes(name)}]" for name in self.low)
+
+
+class Interface:
+    def __init__(self, trt: Any, engine: Any) -> None:
+        self.inputs: list[Binding] = []
+        self.outputs: list[Binding] = []
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            dtype = engine.get_tensor_dtype(name).name
+            on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+            is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+            binding = Binding(name, np.dtype(_NUMPY_NAMES.get(dtype, dtype.lower())), on_host)
+            (self.inputs if is_input else self.outputs).append(binding)
+        self.profiles = [self._bounds(engine, i) for i in range(engine.num_optimization_profiles)]
+
+    def extents(self, arrays: Mapping[str, Any]) -> InputShapes:
+        return {
+            each.name: tuple(
+                np.ravel(arrays[each.name].tolist()).tolist()
+                if each.on_host
+                else arrays[each.name].shape
+            )
+            for each in self.inputs
+        }
+
+    def narrowest(self, extents: InputShapes) -> int | None:
+        """The index of the profile that fits most tightly, since its kernels are the fastest."""
+        fitting = [index for index, bounds in enumerate(self.profiles) if bounds.holds(extents)]
+        return min(fitting, key=lambda index: self.profiles[index].width, default=None)
+
+    def misfit(self, extents: InputShapes) -> str:
+        given = " ".join(f"{name}{list(sizes)}" for name, sizes in extents.items())
+        ranges = (f"  profile {index}: {bounds}" for index, bounds in enumerate(self.profiles))
+        return "\n".join([f"no profile of the plan holds {given}", *ranges])
+
+    def _bounds(self, engine: Any, profile: int) -> ProfileShapes:
+        corners = {
+            each.name: engine.get_tensor_profile_values(profile, each.name)
+            if each.on_host
+            else engine.get_tensor_profile_shape(each.name, profile)
+            for each in self.inputs
+        }
+        return ProfileShapes(
+            *({name: tuple(c[i]) for name, c in corners.items()} for i in range(3))
+        )

@@ -1,0 +1,121 @@
+"""Parses an ONNX file and builds its plan: one strongly typed path for every TensorRT."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trtbuild import progress
+from trtbuild.engine.library import load_plugins, log_of
+from trtbuild.engine.options import configure
+from trtbuild.engine.worker.jobs import BuildJob, Built, Complaint
+from trtbuild.errors import RecipeError
+from trtbuild.profiles.optimization import corner
+from trtbuild.recipe.model import Profile
+
+
+def handle(trt: Any, job: BuildJob) -> Built:
+    return Built(version=trt.__version__, blockers=tuple(_build(trt, job)))
+
+
+def _build(trt: Any, job: BuildJob) -> list[Complaint]:
+    log = log_of(trt)
+    load_plugins(trt, job.options.plugins)
+    builder = trt.Builder(log)
+    config = builder.create_builder_config()
+    configure(trt, builder, config, job.options)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, log)
+    progress.step("parsing the graph")
+    if not parser.parse_from_file(str(job.onnx)):
+        found = [parser.get_error(index) for index in range(parser.num_errors)]
+        blockers = [Complaint(message=e.desc(), node=e.node_name() or None) for e in found]
+        return blockers or [Complaint(message=log.last_error())]
+    if job.parse_only:
+        return []
+    for profile in [planned.dimensions for planned in job.profiles] or [{}]:
+        config.add_optimization_profile(_profile(builder, network, job, profile))
+    config.progress_monitor = monitor = _monitor(trt)  # the name keeps it alive
+    with _timing_cache(config, job.options.timing_cache):
+        plan = builder.build_serialized_network(network, config)
+    del monitor
+    if plan is None:
+        return [Complaint(message=message) for message in log.errors or [log.last_error()]]
+    if doubts := [each for each in log.warnings if re.search("not self-consistent", each)]:
+        raise RecipeError(
+            f"TensorRT cannot take a profile's shapes: {doubts[0]}", key=("profiles",)
+        )
+    job.plan.write_bytes(plan)
+    return []
+
+
+def _profile(builder: Any, network: Any, job: BuildJob, dimensions: Profile) -> Any:
+    profile = builder.create_optimization_profile()
+    corners = [corner(dimensions, which) for which in ("min", "opt", "max")]
+    for index, spec in enumerate(job.inputs):
+        tensor = network.get_input(index)
+        if tensor.is_shape_tensor:
+            if spec.values is None:
+                raise RecipeError(
+                    f"the contents of `{spec.name}` decide a shape, so TensorRT needs their range",
+                    fix="list them, as numbers or as dimensions that the profiles bound:\n"
+                    f"inputs:\n  {spec.name}: {{values: [height, width]}}",
+                    key=("inputs", spec.name),
+                )
+            profile.set_shape_input(tensor.name, *(list(spec.values_at(c)) for c in corners))
+        elif -1 in tuple(tensor.shape):
+            profile.set_shape(tensor.name, *(spec.shape_at(c) for c in corners))
+    return profile
+
+
+def _monitor(trt: Any) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        """Reports the outermost phase that has more than one step."""
+
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+
+        def phase_start(self, phase_name: str, parent_phase: str, num_steps: int) -> None:
+            if not self.steps and num_steps > 1:
+                self.steps[phase_name] = num_steps
+                progress.step("building the plan", 0, num_steps)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name in self.steps:
+                progress.step("building the plan", step + 1, self.steps[phase_name])
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.steps.pop(phase_name, None)
+
+    progress.step("building the plan")
+    return Monitor()
+
+
+@contextmanager
+def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
+    if path is None:
+        yield
+        return
+
+    def stored() -> Any:
+        return config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+
+    if (cache := stored()) is None or not config.set_timing_cache(cache, False):
+        raise RecipeError(
+            f"{path} is damaged, or comes from another GPU or TensorRT release",
+            fix="delete it, or name another file",
+            key=("builder", "timing_cache"),
+        )
+    yield
+    with FileLock(f"{path}.lock"):  # another build may have added to it meanwhile
+        merged, draft = stored(), Path(f"{path}.partial")
+        merged.combine(config.get_timing_cache(), False)
+        draft.write_bytes(merged.serialize())
+        draft.replace(path)

@@ -1,0 +1,109 @@
+"""Runs a job in a child process, since TensorRT dies by signal on some valid graphs."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import nullcontext
+from typing import IO, Any, TypeVar
+
+from trtbuild import errors, progress
+from trtbuild.engine.gpu import find_gpu, timing_lock
+from trtbuild.engine.worker.jobs import Job
+from trtbuild.errors import ModelError
+from trtbuild.records import Record
+
+R = TypeVar("R", bound=Record)
+logger = logging.getLogger(__name__)
+
+
+class Died(ModelError):
+    """The child ended without an answer."""
+
+
+def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
+    kind = f"{type(job).__module__}:{type(job).__name__}"
+    with (
+        timing_lock(job.options.device) if _times_kernels(job) else nullcontext(),
+        tempfile.TemporaryFile() as noise,
+        subprocess.Popen(
+            [sys.executable, "-m", str(__package__), kind],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=noise,
+            env=_environment(job),
+        ) as child,
+    ):
+        assert child.stdin and child.stdout
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            child.kill()
+
+        timer = threading.Timer(timeout or 0, expire)
+        try:
+            child.stdin.write(job.model_dump_json().encode() + b"\n")
+            child.stdin.flush()
+            if timeout:
+                timer.start()
+            if (result := _follow(child.stdout)) is not None:
+                return answer.model_validate(result)
+            child.wait()
+        finally:
+            timer.cancel()
+            child.kill()
+        if expired.is_set():
+            raise Died(
+                f"TensorRT did not finish within {timeout:g} s",
+                fix="raise `builder.timeout`, or lower `builder.optimization_level`",
+                key=("builder", "timeout"),
+            )
+        raise Died(f"TensorRT {_ending(child.returncode, noise)}")
+
+
+def _times_kernels(job: Job) -> bool:
+    """Mainline's builder picks its kernels by timing them."""
+    is_timing = job.handler == "timing" or (job.handler, job.module) == ("builder", "tensorrt")
+    return is_timing and find_gpu(job.options.device) is not None
+
+
+def _follow(events: IO[bytes]) -> Any:
+    for line in events:
+        ((kind, content),) = json.loads(line).items()
+        if kind == "progress":
+            progress.step(*content)
+        elif kind == "log":
+            logger.info("TensorRT: %s", content)
+        elif kind == "error":
+            name, what, fix, key = content
+            raise getattr(errors, name)(what, fix=fix, key=tuple(key))
+        else:
+            return content
+    return None
+
+
+def _environment(job: Job) -> dict[str, str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    device = str(job.options.device)
+    if visible is not None:
+        device = [*visible.split(",")[job.options.device :], ""][0]
+    return os.environ | {
+        "CUDA_VISIBLE_DEVICES": device,
+        "POLYGRAPHY_USE_TENSORRT_RTX": str(int(job.module == "tensorrt_rtx")),
+        "PYTHONSAFEPATH": "1",  # a file in the user's folder must not stand in for a library
+    }
+
+
+def _ending(code: int, noise: IO[bytes]) -> str:
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name}"
+    noise.seek(0)
+    last_words = noise.read().decode(errors="replace").strip().splitlines()[-1:]
+    return ": ".join([f"ended with status {code}", *last_words])

@@ -1,0 +1,92 @@
+"""Runs a plan through Polygraphy, in one context, with shapes that grow and then shrink."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtbuild import progress
+from trtbuild.data import Array, Arrays, archive
+from trtbuild.engine.library import load_plan, load_plugins, log_of, refit
+from trtbuild.engine.runtime.bindings import Binding, Interface
+from trtbuild.engine.worker.jobs import Job, Ran, Run, RunJob
+from trtbuild.errors import AccuracyError, RecipeError, first_line, require
+
+
+def handle(trt: Any, job: RunJob) -> Ran:
+    require("runtime", "polygraphy")
+    _expose_cuda_runtime()
+    from polygraphy.backend.trt import TrtRunner
+    from polygraphy.exception import PolygraphyException
+
+    engine = engine_of(trt, job)
+    interface = Interface(trt, engine)
+    cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
+    runs, results = _schedule(cases, interface), []
+    try:
+        with TrtRunner(engine) as runner:
+            for run in progress.track("running the plan", runs):
+                if runner.context.active_optimization_profile != run.profile:
+                    runner.set_profile(run.profile)
+                raw = runner.infer(cases[run.case], check_inputs=False, return_raw_buffers=True)
+                results.append({o.name: _copied(raw[o.name], o) for o in interface.outputs})
+    except PolygraphyException as error:
+        reason = log_of(trt).last_error() if log_of(trt).errors else first_line(error)
+        shapes = dict(interface.extents(cases[runs[len(results) % len(runs)].case]))
+        raise AccuracyError(f"the plan fails to run on {shapes}: {reason}") from error
+    archive.save(job.outputs, results)
+    return Ran(runs=tuple(runs))
+
+
+def engine_of(trt: Any, job: Job) -> Any:
+    options = job.options
+    load_plugins(trt, options.plugins)
+    dla_core = options.dla.core if options.dla else None
+    engine = load_plan(trt, job.plan, host_code=options.version_compatible, dla_core=dla_core)
+    if options.strip_weights:
+        refit(trt, engine, job.onnx)
+    return engine
+
+
+def typed(arrays: Arrays, interface: Interface) -> Arrays:
+    names = [binding.name for binding in interface.inputs]
+    if set(names) != arrays.keys():
+        raise RecipeError(f"the plan takes {', '.join(names)}; the model takes {', '.join(arrays)}")
+    return {each.name: np.asarray(arrays[each.name], each.dtype, "C") for each in interface.inputs}
+
+
+def _copied(raw: Any, binding: Binding) -> Array:
+    """Polygraphy reuses its buffers, and has no bfloat16 array of its own."""
+    shape = tuple(raw.shape)
+    return np.frombuffer(raw.array, binding.dtype, math.prod(shape)).reshape(shape).copy()
+
+
+def _schedule(cases: Sequence[Arrays], interface: Interface) -> list[Run]:
+    """Every case in every profile that holds it, from small to large and back."""
+    extents = [interface.extents(arrays) for arrays in cases]
+    for each in extents:
+        if interface.narrowest(each) is None:
+            raise RecipeError(interface.misfit(each), key=("profiles",))
+    growing = sorted(range(len(cases)), key=lambda i: sum(a.size for a in cases[i].values()))
+    runs = []
+    for profile, bounds in enumerate(interface.profiles):
+        held = [index for index in growing if bounds.holds(extents[index])]
+        runs += [Run(case=index, profile=profile) for index in (*held, *held[-2::-1])]
+    return runs
+
+
+def _expose_cuda_runtime() -> None:
+    """Polygraphy looks for the CUDA runtime on the search path, where pip does not put it."""
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        found = load_nvidia_dynamic_lib("cudart").abs_path
+    except DynamicLibNotFoundError:
+        return  # Polygraphy has places of its own to try
+    variable = "PATH" if os.name == "nt" else "LD_LIBRARY_PATH"
+    os.environ[variable] = os.pathsep.join([str(Path(found).parent), os.environ.get(variable, "")])

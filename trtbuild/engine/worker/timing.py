@@ -1,0 +1,116 @@
+"""Times a plan with CUDA events."""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trtbuild import progress
+from trtbuild.data import Arrays, archive
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Device, time_each
+from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.worker.jobs import Job
+from trtbuild.engine.worker.runner import engine_of, typed
+from trtbuild.records import Record
+from trtbuild.records.latency import LayerTime, Timing
+
+WARM_UP_S, MEASURED_S = 0.2, 1.0
+_RUNS = range(20, 10_001)
+_PROFILED_RUNS = 20
+
+
+class TimingJob(Job):
+    handler = "timing"
+    inputs: Path
+    """An archive of input sets, described by their sizes."""
+    layers: bool = False
+
+
+class Timed(Record):
+    timings: tuple[Timing, ...]
+
+
+def handle(trt: Any, job: TimingJob) -> Timed:
+    groups, sizes = archive.load(job.inputs)
+    cases = list(zip(groups, sizes, strict=True))
+    with Device(0) as device:
+        timings = [_time(trt, job, device, *case) for case in progress.track("timing", cases)]
+    return Timed(timings=tuple(timings))
+
+
+def measure(
+    device: Device, work: Callable[[], object], stream: int, seconds: float = MEASURED_S
+) -> list[float]:
+    """Milliseconds for each call of `work`, after a warm-up."""
+    deadline = time.perf_counter() + WARM_UP_S
+    while True:
+        estimate = statistics.median(time_each(device, work, stream, 5))
+        if time.perf_counter() > deadline:
+            break
+    count = min(max(round(1000 * seconds / max(estimate, 1e-3)), _RUNS[0]), _RUNS[-1])
+    return time_each(device, work, stream, count)
+
+
+def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) -> Timing:
+    """The plan is loaded anew, so that each shape shows its own memory and first run."""
+    free = device.free_memory()
+    engine = engine_of(trt, job)
+    caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True))
+    inputs = typed(inputs, caller.interface)
+    started = time.perf_counter()
+    caller(inputs)
+    first_run = time.perf_counter() - started
+    executor, addresses = caller.upload(inputs)
+    times = measure(device, partial(executor.launch, addresses, caller.stream), caller.stream)
+    return Timing(
+        sizes=sizes,
+        plan_profile=executor.context.active_optimization_profile,
+        runs=len(times),
+        median_ms=statistics.median(times),
+        p99_ms=statistics.quantiles(times, n=100, method="inclusive")[-1],
+        per_second=1000 / statistics.fmean(times),
+        first_run_ms=1000 * first_run,
+        device_memory=max(free - device.free_memory(), 0),
+        layers=_layers(trt, engine, device, inputs) if job.layers else (),
+    )
+
+
+def _layers(trt: Any, engine: Any, device: Device, inputs: Arrays) -> tuple[LayerTime, ...]:
+    """Each layer with the ONNX nodes in it. A profiler sees nothing inside a CUDA graph."""
+    totals: Counter[str] = Counter()
+
+    class Profiler(trt.IProfiler):
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            totals.update({layer_name: ms})
+
+    caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True))
+    caller(inputs)
+    executor, addresses = caller.upload(inputs)
+    executor.context.profiler = Profiler()
+    for _ in range(_PROFILED_RUNS):
+        executor.launch(addresses, caller.stream)
+        device.wait(caller.stream)
+    inspector = engine.create_engine_inspector()
+    inspector.execution_context = executor.context
+    described = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+    notes = {
+        layer["Name"]: layer.get("Metadata", "")
+        for layer in described["Layers"]
+        if isinstance(layer, dict)
+    }
+    return tuple(
+        LayerTime(
+            name=name,
+            modules=tuple(re.findall(r"\[ONNX Layer: (.*?)\]", notes.get(name, ""))),
+            ms=total / _PROFILED_RUNS,
+        )
+        for name, total in totals.items()
+    )

@@ -1,0 +1,1 @@
+"""Loads a torch model, runs it for the reference, and exports it."""

@@ -1,0 +1,1 @@
+"""Finds the line of a torch model that made its export fail."""

@@ -1,0 +1,125 @@
+"""Follows a model's calls into torch, with the module and the line that each comes from."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+from traceback import StackSummary
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from trtbuild.frontends.torch.adapter import Adapter, module_path
+from trtbuild.frontends.torch.translations import Translating
+from trtbuild.graph.origins import innermost_line
+from trtbuild.records.graph import Origin
+
+_TORCH = Path(torch.__file__).parent
+_INSIDE_TORCH = f"{_TORCH}{os.sep}"
+CONVERSIONS = frozenset("__bool__ __int__ __float__ __index__ __array__ item tolist numpy".split())
+_DISPATCH = {str(_TORCH / "overrides.py"), str(_TORCH / "_tensor.py"), __file__}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: list[Any]
+    """Positional and keyword arguments, with lists flattened."""
+    result: Any
+    caller: FrameType
+    modules: dict[int, str]
+
+    @property
+    def is_torchs_own(self) -> bool:
+        return self.caller.f_code.co_filename.startswith(_INSIDE_TORCH)
+
+    def origin(self) -> Origin:
+        """Valid only while the call is being observed."""
+        frames = [self.caller]
+        while frames[-1].f_back and not isinstance(frames[-1].f_locals.get("self"), Adapter):
+            frames.append(frames[-1].f_back)
+        owners = (self.modules.get(id(frame.f_locals.get("self"))) for frame in frames)
+        return Origin(
+            module=next((path for path in owners if path is not None), ""),
+            line=innermost_line([(f.f_code.co_filename, str(f.f_lineno)) for f in frames[::-1]]),
+        )
+
+
+class Around(torch.nn.Module):
+    """For a tracer: the model with `context` entered inside it, where its modes come first."""
+
+    def __init__(self, adapter: Adapter, context: Callable[..., Any]) -> None:
+        super().__init__()
+        self.wrapped_model, self.run, self.context = (
+            adapter.wrapped_model,
+            adapter.named_outputs,
+            context,
+        )
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        with Translating(), self.context(*tensors):
+            return tuple(self.run(*tensors).values())
+
+
+class Observing(TorchFunctionMode):
+    def __init__(self, adapter: Adapter, observe: Callable[[Call], None]) -> None:
+        super().__init__()
+        self.modules = {id(module): module_path(path) for path, module in adapter.named_modules()}
+        self.observe = observe
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        self.observe(Call(name, tree_leaves([args, kwargs]), result, _caller(), self.modules))
+        return result
+
+
+class Replaying(TorchFunctionMode):
+    """Notes the Python values that a first run takes from tensors, and gives them to a second."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.answers: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
+        self.is_first_run = True
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") not in CONVERSIONS:
+            return function(*args, **kwargs or {})
+        answers = self.answers[function, _caller().f_code, _caller().f_lineno]
+        if self.is_first_run or not answers:
+            answers.append(function(*args, **kwargs or {}))
+        return answers[-1] if self.is_first_run else answers.popleft()
+
+
+def keeping_every_frame() -> AbstractContextManager[Any]:
+    """torch.export keeps only the frames named `forward`, so a helper's lines would be lost."""
+
+    def model_frames(_: Any, stack: StackSummary) -> StackSummary:
+        inside = dropwhile(lambda frame: frame.name != "forward", stack)
+        return StackSummary.from_list(
+            [f for f in inside if not f.filename.startswith(_INSIDE_TORCH)]
+        )
+
+    return mock.patch.object(
+        torch.fx.proxy.TracerBase, "_filter_traceback_frames", model_frames, create=True
+    )
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename in _DISPATCH:
+        frame = frame.f_back
+    return frame

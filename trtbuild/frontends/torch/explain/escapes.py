@@ -1,0 +1,201 @@
+"""Finds where a model's data or sizes escape into Python, which a trace records as constants.
+
+Under TorchScript's tracer a size is a tensor too, so each escape is a call that can be observed,
+and the traced graph tells what its value came from.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from trtbuild.diagnosis.report import Blocker
+from trtbuild.diagnosis.tracing import DATA, SIZE
+from trtbuild.errors import listed
+from trtbuild.frontends.torch.adapter import Adapter
+from trtbuild.frontends.torch.explain.calls import CONVERSIONS, Around, Call, Observing
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.profiles.points import Assumption
+from trtbuild.records.graph import Origin, TensorSpec
+
+_INDEX = "range() or a list index"
+_SPELLINGS = {
+    "__bool__": ("branch", "if"),
+    "__int__": ("number", "int()"),
+    "__float__": ("number", "float() or math.*"),
+    "__index__": ("loop", _INDEX),
+    "__array__": ("number", "numpy"),
+}
+_SPLITS = ("__iter__", "unbind", "split", "chunk", "tensor_split")
+_READS_ONLY_THE_SHAPE = re.compile(r"aten::(size|numel|\w+_like|new_\w+)")
+_READS_ONLY_ITS_FIRST = re.compile(r"aten::\w+_as")
+_SHAPED_BY_DATA = re.compile(r"aten::(nonzero\w*|argwhere|masked_select|_?unique\w*)")
+_ONLY_REPORTS = re.compile(r"print|(\w+\.)*(warn\w*|debug|info|error|log_\w+)")
+
+
+@dataclass(frozen=True)
+class Site:
+    kind: str
+    op: str
+    origin: Origin
+
+
+@dataclass
+class Escape:
+    values: list[Any] = field(default_factory=list)
+    data: set[str] = field(default_factory=set)
+    """The inputs whose contents it depends on."""
+    bounds: set[int] = field(default_factory=set)
+    """The numbers that a size is compared with."""
+
+
+Escapes = dict[Site, Escape]
+
+
+def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ...]) -> Escapes:
+    escapes: Escapes = defaultdict(Escape)
+    contents: dict[int, str] = {}
+
+    def observe(call: Call) -> None:
+        if not (found := _escape(call)) or _only_checks(call.caller):
+            return
+        kind, op, value = found
+        escape = escapes[Site(kind, op, call.origin())]
+        escape.values.append(value)
+        if kind == "padding":
+            escape.data.add("lengths")
+        elif kind != "rank":
+            traced = torch._C._get_value_trace(call.arguments[0])
+            _trace_back(traced, call.name in CONVERSIONS, contents, escape)
+
+    def watching(*tensors: Any) -> Observing:
+        for spec, tensor in zip(inputs, tensors, strict=True):
+            if spec.values is None:
+                contents[torch._C._get_value_trace(tensor).unique()] = spec.name
+        return Observing(adapter, observe)
+
+    with torch.no_grad(), adapter.as_it_was_made():
+        copies = tuple(tensor.clone() for tensor in example)
+        torch.jit.trace(Around(adapter, watching), copies, check_trace=False)
+    lengths = {site.origin for site in escapes if site.op == "len()"}  # each calls __index__ too
+    return {s: e for s, e in escapes.items() if s.op != _INDEX or s.origin not in lengths}
+
+
+def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
+    return [
+        _blocker(site, DATA[site.kind], escape.data)
+        for site, escape in escapes.items()
+        if escape.data and (padding or site.kind != "padding")
+    ]
+
+
+def on_sizes(escapes: Escapes, moved: Iterable[tuple[str, Escapes]]) -> list[Blocker]:
+    """The escapes whose values change when a dimension does."""
+    dimensions = defaultdict(set)
+    for dimension, others in moved:
+        for site, escape in escapes.items():
+            pairs = zip(escape.values, others.get(site, Escape()).values, strict=False)
+            if not escape.data and any(one != other for one, other in pairs):
+                dimensions[site].add(dimension)
+    return [_blocker(s, SIZE[s.kind], dimensions[s]) for s in escapes if s in dimensions]
+
+
+def assumptions(escapes: Escapes, inputs: Sequence[TensorSpec]) -> list[Assumption]:
+    """A branch on a size may go the other way at, or just past, a number in its condition."""
+    bounds = {n for site, each in escapes.items() if site.kind == "branch" for n in each.bounds}
+    return [
+        Assumption((dimension,), partial(_differs, dimension, size))
+        for dimension in dict.fromkeys(name for spec in inputs for name in spec.dimensions)
+        for size in sorted({n + past for n in bounds for past in (0, 1)})
+    ]
+
+
+def _differs(dimension: str, size: int, sizes: Sizes) -> bool:
+    return sizes[dimension] != size
+
+
+def _blocker(site: Site, advice: tuple[str, str], names: Iterable[str]) -> Blocker:
+    quoted = listed(f"`{name}`" for name in sorted(names))
+    cause, fix = (text.format(names=quoted) for text in advice)
+    return Blocker(site.op, cause, fix, site.origin)
+
+
+def _escape(call: Call) -> tuple[str, str, Any] | None:
+    """Its kind, its name in a report, and the value that Python got."""
+    if call.name == "_pad_packed_sequence" and call.caller.f_locals.get("total_length") is None:
+        return "padding", "pad_packed_sequence", None
+    if call.is_torchs_own or not call.arguments or not torch.is_tensor(call.arguments[0]):
+        return None
+    if call.name in CONVERSIONS:
+        return *_SPELLINGS.get(call.name, ("number", f".{call.name}()")), repr(call.result)
+    if call.name == "__len__":
+        return "number", "len()", int(call.result)
+    if call.name in _SPLITS and isinstance(call.result, tuple | list):
+        return "loop", call.name, len(call.result)
+    if call.name in ("squeeze", "squeeze_"):
+        return "rank", "squeeze", call.result.dim()
+    return None
+
+
+def _trace_back(start: Any, by_content: bool, contents: dict[int, str], escape: Escape) -> None:
+    """Walk from a value to the inputs, noting whether contents matter on the way or only shapes."""
+    stack, seen = [(start, by_content)], set()
+    while stack:
+        value, by_content = stack.pop()
+        if (value.unique(), by_content) in seen:
+            continue
+        seen.add((value.unique(), by_content))
+        node, operands = value.node(), list(value.node().inputs())
+        if by_content and value.unique() in contents:
+            escape.data.add(contents[value.unique()])
+        elif by_content and node.kind() == "prim::Constant":
+            constant = value.toIValue()
+            if torch.is_tensor(constant) and constant.dim() == 0:
+                constant = constant.item()
+            escape.bounds |= {constant} if type(constant) is int else set()
+        if _READS_ONLY_THE_SHAPE.fullmatch(node.kind()):
+            by_content = False
+        elif _SHAPED_BY_DATA.fullmatch(node.kind()):
+            by_content = True
+        elif node.kind() == "aten::index":
+            stack += [(index, True) for index in operands[1].node().inputs() if _is_mask(index)]
+        only_first = _READS_ONLY_ITS_FIRST.fullmatch(node.kind())
+        stack += [(v, by_content and not (only_first and i)) for i, v in enumerate(operands)]
+
+
+def _is_mask(value: Any) -> bool:
+    return value.type().kind() == "TensorType" and value.type().scalarType() == "Bool"
+
+
+def _only_checks(frame: FrameType) -> bool:
+    """Whether the statement at a frame can do nothing but raise or print."""
+    linecache.checkcache(file := frame.f_code.co_filename)
+    statements = _statements("".join(linecache.getlines(file)))
+    around = [s for s in statements if s.lineno <= frame.f_lineno <= (s.end_lineno or 0)]
+    return bool(around) and _is_inert(around[-1])
+
+
+@lru_cache(maxsize=16)
+def _statements(source: str) -> list[ast.stmt]:
+    """The outer ones first."""
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+
+
+def _is_inert(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return all(
+            any(isinstance(each, ast.Raise) for each in side) or all(map(_is_inert, side))
+            for side in (statement.body, statement.orelse)
+        )
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return bool(_ONLY_REPORTS.fullmatch(ast.unparse(statement.value.func)))
+    return isinstance(statement, ast.Assert | ast.Raise | ast.Pass)

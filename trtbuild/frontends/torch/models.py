@@ -1,0 +1,81 @@
+"""Makes the torch module that a recipe names: the user's own, or one from a model library."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import safetensors.torch
+import torch
+
+from trtbuild.errors import RecipeError
+from trtbuild.frontends.torch import saved
+from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.recipe import reads, usercode
+from trtbuild.recipe.fields import is_reference
+from trtbuild.recipe.model import Model
+from trtbuild.records.graph import TensorSpec
+
+
+@contextmanager
+def loaded(model: Model, inputs: Collection[str]) -> Iterator[Loaded]:
+    with torch.random.fork_rng(devices=[]), _noting_safetensors():
+        torch.manual_seed(0)  # a model with no weights is at least the same one every time
+        if model.torch and is_reference(model.torch):
+            with usercode.imported(model.torch, ("model", "torch")) as named:
+                yield _from_user(named, model)
+        elif model.torch:
+            yield _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
+        elif model.huggingface:
+            from trtbuild.frontends.torch import huggingface
+
+            yield huggingface.load(model.huggingface, model, inputs)
+        else:
+            yield _from_timm(model)
+
+
+def _from_user(named: Any, model: Model) -> Loaded:
+    key, module = ("model", "torch"), named
+    if isinstance(named, torch.nn.Module):
+        if model.args:
+            raise RecipeError("an instance takes no `args`", key=("model", "args"))
+    elif callable(named):
+        with usercode.blaming_user("making the model", key):
+            module = named(**model.args)
+    if not isinstance(module, torch.nn.Module):
+        raise RecipeError(f"this gives a {type(module).__name__}, not a torch.nn.Module", key=key)
+    while isinstance(module, torch.nn.DataParallel) or hasattr(module, "_orig_mod"):
+        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
+    result = Loaded(module)
+    if inspect.isclass(named) and not model.weights and any(True for _ in module.parameters()):
+        result.warnings.append("the recipe has no `weights`, so they are those that __init__ set")
+    return result
+
+
+def _from_timm(model: Model) -> Loaded:
+    key = ("model", "timm")
+    with usercode.blaming_user(f"loading {model.timm}", key):
+        import timm
+
+        module = timm.create_model(model.timm, **{"pretrained": not model.weights, **model.args})
+    channels, height, width = module.pretrained_cfg["input_size"]
+    shape = ("batch", model.args.get("in_chans", channels), height, width)
+    name = next(iter(inspect.signature(module.forward).parameters))
+    return Loaded(module, [TensorSpec(name=name, dtype="float32", shape=shape)])
+
+
+@contextmanager
+def _noting_safetensors() -> Iterator[None]:
+    """safetensors opens files in native code, where the cache cannot see them being read."""
+    original = safetensors.torch.safe_open
+
+    def noting(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        reads.note(filename)
+        return original(filename, *args, **kwargs)
+
+    with mock.patch.object(safetensors.torch, "safe_open", noting):
+        yield

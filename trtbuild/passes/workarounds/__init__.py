@@ -1,0 +1,1 @@
+"""Rewrites that avoid a fault of some TensorRT release."""

@@ -1,0 +1,101 @@
+"""Runs a plan on the GPU, and compares it with the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import Case, load_cases
+from trtbuild.accuracy.check import Mismatch, compare, compare_together
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import CannotLoad, Session
+from trtbuild.accuracy.ties import with_rankings
+from trtbuild.accuracy.verdict import Limits
+from trtbuild.data import Arrays, archive
+from trtbuild.data.generated import generate
+from trtbuild.data.samples import Sample, fit
+from trtbuild.engine.worker.jobs import Ran, RunJob
+from trtbuild.engine.worker.process import run_job
+from trtbuild.errors import ModelError
+from trtbuild.graph import files
+from trtbuild.profiles.points import Point
+from trtbuild.recipe import Recipe
+from trtbuild.records.accuracy import CaseCheck, StageCheck
+from trtbuild.records.manifest import Manifest
+
+_FIX = (
+    "the graph is right on the CPU, so the plan is at fault. If it comes from this build, try a "
+    "higher `precision` or another TensorRT release, and run `trtbuild selftest`"
+)
+
+
+def check_engine(
+    recipe: Recipe, manifest: Manifest, plan: Path, onnx: Path, cases: Sequence[Case], scratch: Path
+) -> StageCheck:
+    job = RunJob(
+        module=manifest.tensorrt_module,
+        options=recipe.builder,
+        onnx=onnx,
+        plan=plan,
+        inputs=scratch / "inputs.npz",
+        outputs=scratch / "outputs.npz",
+    )
+    model = [Sample("", cases[0].inputs, cases[0].point.sizes)]
+    inputs = manifest.bindings.inputs
+    archive.save(job.inputs, [c.inputs or fit(model, inputs, c.point.sizes) for c in cases])
+    runs = run_job(job, Ran).runs
+    uses_tf32 = manifest.arithmetic == "fp32" and recipe.builder.tf32
+    limits = Limits("tf32" if uses_tf32 else manifest.arithmetic, recipe.verify)
+    checks, passed = [], set()
+    for run, outputs in zip(runs, archive.load(job.outputs)[0], strict=True):
+        try:
+            check = _check_run(cases[run.case], outputs, limits)
+        except Mismatch as error:
+            error.what += f" (in the plan's profile {run.profile})"
+            if (run.case, run.profile) in passed:
+                error.what += "; it was right on these inputs before larger ones were run"
+            error.fix = _FIX
+            raise
+        checks.append(check.model_copy(update={"plan_profile": run.profile}))
+        passed.add((run.case, run.profile))
+    compare_together("engine", [cases[run.case] for run in runs], checks, limits)
+    if not any(case.expected for case in cases):
+        return StageCheck(stage="engine", status="not run", note="it ran, but has no reference")
+    return StageCheck(stage="engine", status="passed", cases=tuple(checks))
+
+
+def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -> list[Case]:
+    """The build's own shapes, answered by its ONNX file. Needs neither the model nor its data."""
+    graph = files.load(onnx)
+    try:
+        session = Session(emulated(graph))
+    except CannotLoad as error:
+        raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
+    stored = load_cases(samples) if samples else []
+    cases = []
+    for index, checked in enumerate(
+        progress.track("running onnxruntime", manifest.accuracy[0].cases)
+    ):
+        point = Point(checked.kind, checked.profile, checked.sizes)
+        if checked.method == "shapes":
+            cases.append(Case(point))
+            continue
+        bindings = manifest.bindings
+        inputs = (
+            stored[index].inputs if stored else generate(bindings.inputs, point.sizes, index + 1)
+        )
+        cases.append(Case(point, inputs, session(inputs)))
+    return with_rankings(graph, cases)
+
+
+def _check_run(case: Case, outputs: Arrays, limits: Limits) -> CaseCheck:
+    if case.expected:
+        return compare("engine", case, outputs, limits)
+    for name, values in outputs.items():
+        if values.dtype.kind not in "biu" and np.isnan(values).any():
+            raise Mismatch("engine", case, f"output `{name}` holds NaN")
+    return CaseCheck(**asdict(case.point), method="shapes")

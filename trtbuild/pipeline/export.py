@@ -1,0 +1,136 @@
+"""Source model to fp32 ONNX, accepted only if it computes what the source does."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import save_cases
+from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
+from trtbuild.accuracy.verdict import Limits
+from trtbuild.data.samples import Samples
+from trtbuild.diagnosis.defects import refuse_defects
+from trtbuild.errors import ModelError, first_line
+from trtbuild.frontends import open_source
+from trtbuild.frontends.failure import FailedExport, explain
+from trtbuild.frontends.onnx import OnnxSource
+from trtbuild.frontends.source import Export, Source, Traced
+from trtbuild.graph import files, shapes, walk
+from trtbuild.pipeline.reference import Reference
+from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
+from trtbuild.profiles.points import export_sizes
+from trtbuild.recipe import Recipe
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Importing torch and tracing make millions of lasting objects, which each sweep visits."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_rarely()
+def export_model(recipe: Recipe, folder: Path) -> Exported:
+    progress.step("loading the model")
+    with open_source(recipe) as source:
+        if isinstance(source, OnnxSource):
+            refuse_defects(source.graph, source.origins)
+        check_profiles(source.inputs, recipe.profiles)
+        inputs = with_constants_fixed(source.inputs, recipe.profiles)
+        samples = Samples(recipe.data, source.inputs, recipe.profiles)
+        reference = Reference(source, samples, recipe)
+        export, check, rejected = _first_faithful(source, inputs, reference, recipe, folder)
+    files.save(export.graph, folder / SOURCE_GRAPH)
+    save_cases(folder / CASES, reference.cases)
+    warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
+    if samples.is_random:
+        warnings.append("checked on random inputs, which is weak evidence; real `data` is better")
+    return Exported(
+        inputs=tuple(source.inputs),
+        origins=export.origins,
+        exporter=export.exporter,
+        accuracy=(reference.check(), check),
+        warnings=tuple(warnings),
+    )
+
+
+def _first_faithful(
+    source: Source,
+    inputs: Sequence[TensorSpec],
+    reference: Reference,
+    recipe: Recipe,
+    scratch: Path,
+) -> tuple[Export, StageCheck, list[str]]:
+    """The first export that passes, its check, and a line for each one that did not."""
+    failures: list[FailedExport] = []
+    example = reference.samples.example_at(export_sizes(recipe.profiles))
+    for name, attempt in source.exporters(inputs, example, scratch):
+        progress.step(f"exporting with {name}" if isinstance(source, Traced) else "reading shapes")
+        export = None
+        try:
+            export = attempt()
+            _name_dimensions(export.graph, inputs)
+            reference.add_maxima(export.graph, export.origins)
+            reference.add_counterexamples(export.graph, export.assumptions)
+            if export.exporter is None:  # a torch model can be given its noise as an input
+                reference.give_up_if_random(export.graph)
+            reference.require_fixed_ranks()
+            check = _check(export, inputs, reference, recipe)
+        except (ModelError, Mismatch) as error:
+            failures.append(FailedExport(name, error, export))
+            continue
+        passed_over = (f"{f.name} was passed over: {first_line(f.error)}" for f in failures)
+        return export, check, list(passed_over)
+    if not isinstance(source, Traced):
+        raise failures[0].error
+    progress.step("finding out why")
+    reference.require_running(export_sizes(recipe.profiles))
+    raise explain(source, failures, reference.samples, recipe.profiles) from failures[0].error
+
+
+def _check(
+    export: Export, inputs: Sequence[TensorSpec], reference: Reference, recipe: Recipe
+) -> StageCheck:
+    if export.exporter is None:
+        return StageCheck(stage="export", status="not run", note="the source is ONNX already")
+    limits = Limits(coarsest_precision(export.graph), recipe.verify_before_lowering)
+    return Checker(inputs, reference.cases, export.origins).check("export", export.graph, limits)
+
+
+def _name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
+    """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
+    renamed: dict[str, set[int | str | None]] = {}
+    for tensor, spec in zip(graph.inputs, inputs, strict=True):
+        for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
+            if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
+                raise ModelError(f"it froze `{wanted}` of input `{spec.name}` at {found}")
+            if isinstance(found, str) and found not in ("", "?"):
+                renamed.setdefault(found, set()).add(wanted)
+        tensor.shape = list(spec.shape)
+    # Only a name that still means one thing says anything about the inner tensors.
+    known = {old: new for old, (new, *others) in renamed.items() if not others}
+    inner = [t for t in walk.tensors(graph) if t.inputs and isinstance(t, gs.Variable)]
+    for tensor in (each for each in inner if each.shape is not None):
+        tensor.shape = [s if isinstance(s, int) and s >= 0 else known.get(s) for s in tensor.shape]
+    shapes.infer(graph)
+
+
+def _unused(graph: gs.Graph) -> list[str]:
+    results = {tensor.name for tensor in graph.outputs}
+    return [
+        f"no output depends on the input `{tensor.name}`; it stays a binding of the plan"
+        for tensor in graph.inputs
+        if not tensor.outputs and tensor.name not in results
+    ]

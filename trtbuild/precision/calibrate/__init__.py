@@ -1,0 +1,1 @@
+"""Measures the ranges of a graph's tensors."""

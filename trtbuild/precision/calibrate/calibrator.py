@@ -1,0 +1,147 @@
+"""Runs the samples through the fp32 graph, to find the ranges that lowering it needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.check import Checker
+from trtbuild.accuracy.session import CannotLoad, RunFailed
+from trtbuild.data import Arrays
+from trtbuild.data.batches import batched
+from trtbuild.data.generated import generate
+from trtbuild.data.samples import HELD_OUT_EVERY, Sample, Samples
+from trtbuild.errors import ModelError, RecipeError, listed
+from trtbuild.graph import skeleton
+from trtbuild.precision.calibrate import probes, smoothing
+from trtbuild.precision.calibrate.ranges import KEY, Ranges
+from trtbuild.precision.layers import Layer, has_qdq, quantizable
+from trtbuild.precision.rewrite import masks, qdq
+from trtbuild.recipe import Recipe
+from trtbuild.records.precision import Calibrated
+
+_MOST_SMOOTHING_RUNS = 128
+_FIRST_SEED = 1000  # those of the cases that judge are small
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    recipe: Recipe
+    checker: Checker
+
+    @property
+    def source(self) -> Samples:
+        recipe = self.recipe
+        key = ("data",) if self._shares_data else ("calibration", "data")
+        data = recipe.calibration.data or recipe.data
+        return Samples(data, self.checker.inputs, recipe.profiles, key)
+
+    def samples(self, repeats: int = 1) -> Iterator[Sample]:
+        """Those that never judge. Random ones are drawn `repeats` times at each checked shape."""
+        source = self.source
+        if source.is_random:
+            shapes = [case.point.sizes for case in self.checker.cases if case.expected] * repeats
+            for seed, own in enumerate(shapes, _FIRST_SEED):
+                sizes = own | self.recipe.calibration.profile
+                yield Sample("a random sample", generate(source.inputs, sizes, seed), sizes)
+        else:
+            yield from source.calibrating() if self._shares_data else source
+
+    def calibrate(self, graph: gs.Graph) -> tuple[Ranges, Calibrated]:
+        latest = "a sample"
+
+        def labelled() -> Iterator[Sample]:
+            nonlocal latest
+            for sample in self.samples(repeats=4 if self.recipe.is_quantized else 1):
+                latest = sample.label
+                yield sample
+
+        def batches() -> Iterator[Arrays]:
+            return batched(labelled(), self.checker.inputs, self.recipe.calibration.profile)
+
+        try:
+            return self._calibrate(skeleton.copy(graph), batches)
+        except CannotLoad as error:
+            raise ModelError(
+                f"{self.recipe.precision} needs ranges, and no CPU runs this graph: {error}",
+                fix="write `precision: fp32`, and give the ONNX file the dtypes that you want",
+                key=("precision",),
+            ) from error
+        except RunFailed as error:
+            raise RecipeError(
+                f"the model fails on {latest}: {error}", key=self.source.key
+            ) from error
+
+    @property
+    def judges_what_it_saw(self) -> bool:
+        return (
+            self._shares_data
+            and len([*itertools.islice(self.source, HELD_OUT_EVERY)]) < HELD_OUT_EVERY
+        )
+
+    @property
+    def _shares_data(self) -> bool:
+        return self.recipe.calibration.data in (None, self.recipe.data)
+
+    def _calibrate(
+        self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
+    ) -> tuple[Ranges, Calibrated]:
+        recipe, options = self.recipe, self.recipe.calibration
+        if recipe.is_quantized and has_qdq(graph):
+            return Ranges(), Calibrated()
+        masked = masks.clamp(masks.find(graph))
+        layers = quantizable(graph, recipe.precision) if recipe.is_quantized else []
+        has_samples = recipe.data is not None
+        if layers and not has_samples and not options.cache:
+            raise RecipeError(
+                f"{recipe.precision} needs samples to calibrate on",
+                fix="name some with `data`; write `data: random` for a plan that is only timed",
+                key=("precision",),
+            )
+        cache = options.cache if layers else None
+        ranges = Ranges.load(cache) if cache else Ranges()
+        if layers and recipe.precision == "int8" and not cache:
+            first = itertools.islice(batches(), _MOST_SMOOTHING_RUNS)
+            channels = probes.measure_channels(graph, layers, first)
+            ranges.smoothing = smoothing.choose(graph, layers, channels)
+        _require_channels(layers, ranges.smoothing)
+        smoothing.apply(graph, layers, ranges.smoothing)
+        _require_channels(layers, ranges.means)
+        skips = [add.inputs[index].name for add, index in qdq.residual_inputs(layers)]
+        wanted = dict.fromkeys([*(layer.data.name for layer in layers), *skips])
+        missing = [name for name in wanted if name not in ranges.clip]
+        if cache and len(missing) == len(wanted):
+            raise RecipeError(
+                f"{cache} has a range for none of the {len(wanted)} tensors to quantize: "
+                f"it names {listed(ranges.clip, 3) or 'nothing'}, the graph {listed(wanted, 3)}",
+                fix="build from the ONNX file that it was made of, or calibrate anew on `data`",
+                key=KEY,
+            )
+        report = Calibrated(
+            tensors=len(wanted),
+            imported=len(wanted) - len(missing) if cache else None,
+            smoothed=len(ranges.smoothing),
+        )
+        if ranges.largest and not (missing and has_samples):
+            return ranges, report
+        counted = missing if has_samples else []
+        measured = probes.measure(graph, layers, counted, batches(), masked)
+        ranges.largest = measured.largest | ranges.largest
+        ranges.means |= measured.means
+        for name, histogram in measured.histograms.items():
+            ranges.clip[name] = histogram.clip(ranges.largest[name], recipe.precision, options)
+        method = options.method if counted else None
+        return ranges, report.model_copy(update={"runs": measured.runs, "method": method})
+
+
+def _require_channels(layers: list[Layer], table: Arrays) -> None:
+    for layer in layers:
+        if layer.data.name in table and len(table[layer.data.name]) != layer.channels:
+            raise RecipeError(
+                f"these ranges are another model's: `{layer.data.name}` has {layer.channels} "
+                f"channels, not {len(table[layer.data.name])}",
+                key=KEY,
+            )

@@ -1,0 +1,167 @@
+"""Measures tensors over a stream of samples, in memory that does not grow with their number.
+
+The reductions are nodes of the graph, so that no activation outlives its own layer.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import Session
+from trtbuild.data import Array, Arrays
+from trtbuild.graph import skeleton, walk
+from trtbuild.graph.ops import Ops
+from trtbuild.precision.calibrate.clipping import Histogram
+from trtbuild.precision.layers import Layer
+
+_SAME_RANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_HUGE = float(np.finfo(np.float32).max)
+_MOST_COUNTED = 1 << 20  # elements of one tensor in one run
+
+
+@dataclass
+class Channels:
+    """One tensor, by input channel of the layers that read it."""
+
+    largest: Array
+    mean: Array
+    variance: Array
+    count: float
+    """How many values of each channel were seen."""
+
+
+@dataclass
+class Measured:
+    """By tensor name."""
+
+    runs: int = 0
+    largest: dict[str, float] = field(default_factory=dict)
+    means: Arrays = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
+
+
+def measure_channels(
+    graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays]
+) -> dict[str, Channels]:
+    probes = _Probes(graph)
+    readers = {layer.data.name: layer for layer in layers}
+    for tensor, op in probes.following(readers):
+        rows, axes = _by_channel(op, tensor, readers[tensor.name])
+        high, low, mean = (
+            op.node(kind, rows, axes=axes, keepdims=0)
+            for kind in ("ReduceMax", "ReduceMin", "ReduceMean")
+        )
+        square = op.ReduceMean(op.Mul(rows, rows), axes=axes, keepdims=0)
+        probes.add(tensor, largest=op.Max(high, op.Neg(low)), mean=mean, square=square)
+        probes.add(tensor, size=op.cast(op.Size(tensor), np.float32))
+    totals: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(()))
+    for found in probes.run("measuring channels", samples):
+        for key, values in found.items():
+            join = np.maximum if key[1] == "largest" else np.add
+            totals[key] = join(totals[key], np.nan_to_num(values, posinf=0, neginf=0))
+
+    def channels(name: str) -> Channels:
+        mean, square = (totals[name, kind] / probes.runs for kind in ("mean", "square"))
+        count = float(totals[name, "size"]) / len(mean)
+        return Channels(totals[name, "largest"], mean, np.abs(square - mean**2), count)
+
+    return {name: channels(name) for name in readers}
+
+
+def measure(
+    graph: gs.Graph,
+    layers: Sequence[Layer],
+    counted: Collection[str],
+    samples: Iterable[Arrays],
+    masked: Collection[str],
+) -> Measured:
+    """The largest magnitude of every fp32 tensor, and a histogram of each `counted` one.
+
+    Those that `layers` read also get their means. Infinity in a `masked` tensor is meant.
+    """
+    probes, measured = _Probes(graph), Measured()
+    readers = {layer.data.name: layer for layer in layers if layer.data.name in counted}
+    aliases = {n.outputs[0].name: n.inputs[0].name for n in graph.nodes if n.op in _SAME_RANGE}
+    floats = {t.name for t in walk.tensors(graph) if walk.is_dtype(t, np.float32)}
+    for tensor, op in probes.following(floats - aliases.keys() | set(counted)):
+        seen = op.Where(op.IsInf(tensor), 0.0, tensor) if tensor.name in masked else tensor
+        high, low = op.ReduceMax(seen, keepdims=0), op.ReduceMin(seen, keepdims=0)
+        probes.add(tensor, largest=op.Max(high, op.Neg(low)))
+        if tensor.name in readers:
+            rows, axes = _by_channel(op, tensor, readers[tensor.name])
+            probes.add(tensor, mean=op.ReduceMean(rows, axes=axes, keepdims=0))
+        if tensor.name in counted:
+            probes.add(tensor, values=_thinned(op, tensor))
+    for found in probes.run("measuring ranges", samples):
+        for (name, kind), values in found.items():
+            if kind == "largest":
+                value = min(_HUGE, float(values))  # NaN counts as huge
+                measured.largest[name] = max(measured.largest.get(name, 0.0), value)
+            elif kind == "mean":
+                mean = measured.means.get(name, np.zeros(()))
+                step = np.nan_to_num(values, posinf=0, neginf=0) - mean
+                measured.means[name] = mean + step / probes.runs
+            else:
+                measured.histograms[name].add(values)
+    for name, source in aliases.items():
+        if source in measured.largest:
+            measured.largest[name] = measured.largest[source]
+    measured.runs = probes.runs
+    return measured
+
+
+class _Probes:
+    """A copy of a graph whose outputs are measurements."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph, self.runs = skeleton.copy(graph), 0
+        self.results: dict[tuple[str, str], gs.Tensor] = {}
+
+    def following(self, names: Collection[str]) -> Iterator[tuple[gs.Tensor, Ops]]:
+        """Each tensor, with a builder whose nodes run just after the one that makes it."""
+        nodes, self.graph.nodes = self.graph.nodes, []
+        for node in (None, *nodes):
+            self.graph.nodes += [node] if node else []
+            for tensor in node.outputs if node else self.graph.inputs:
+                if tensor.name in names:
+                    yield tensor, Ops(self.graph, f"{tensor.name}/probe")
+
+    def add(self, tensor: gs.Tensor, **results: gs.Tensor) -> None:
+        for kind, result in results.items():
+            result.dtype = np.dtype(np.float32)
+            self.results[tensor.name, kind] = result
+
+    def run(
+        self, activity: str, samples: Iterable[Arrays]
+    ) -> Iterator[dict[tuple[str, str], Array]]:
+        if not self.results:
+            return
+        self.graph.outputs = list(self.results.values())
+        walk.tidy(self.graph)
+        session = Session(emulated(self.graph))
+        for sample in samples:
+            progress.step(activity, self.runs)
+            self.runs += 1
+            yield dict(zip(self.results, session(sample).values(), strict=True))
+
+
+def _by_channel(op: Ops, tensor: gs.Tensor, layer: Layer) -> tuple[gs.Tensor, list[int]]:
+    """A form of the tensor, and the axes of that form that are not its channels."""
+    if layer.is_convolution:
+        return tensor, [0, *range(2, layer.weight.ndim)]
+    return op.Reshape(tensor, [-1, layer.channels]), [0]
+
+
+def _thinned(op: Ops, tensor: gs.Tensor) -> gs.Tensor:
+    """Every nth element of a large tensor. A prime n does not fall in step with the channels."""
+    size, step = op.Reshape(op.Size(tensor), [1]), np.array([1])
+    for factor, prime in ((1, 11), (16, 101), (128, 1009)):
+        step = op.Where(op.Greater(size, factor * _MOST_COUNTED), np.array([prime]), step)
+    return op.Slice(op.Reshape(tensor, [-1]), np.array([0]), size, np.array([0]), step)

@@ -1,0 +1,1 @@
+"""Puts casts and Q/DQ pairs into a graph."""

@@ -1,0 +1,177 @@
+"""Decides which nodes stay in fp32, and why."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.data import Array
+from trtbuild.errors import RecipeError, suggest
+from trtbuild.graph import cost, walk
+from trtbuild.graph.origins import Origins
+from trtbuild.precision.rewrite.casts import lowerable
+from trtbuild.records.graph import Origin
+
+LARGEST = float(np.finfo(np.float16).max)
+HEADROOM = 4  # inputs in use will exceed the samples
+SMALLEST = float(np.finfo(np.float16).smallest_normal)
+
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+# Their inner sums can overflow while their inputs and outputs fit.
+_HIDDEN_SUMS = frozenset(
+    """CumSum GlobalLpPool LRN LpNormalization LpPool MeanVarianceNormalization ReduceL2
+    ReduceLogSum ReduceLogSumExp ReduceProd""".split()
+)
+
+
+def matching(graph: gs.Graph, pattern: str, origins: Origins) -> list[gs.Node]:
+    """The nodes that a key of `keep` names. A module's path covers its submodules."""
+    modules = {node.name: origins.get(node.name, Origin()).module for node in walk.nodes(graph)}
+    found = [
+        node
+        for node in walk.nodes(graph)
+        if pattern == node.name
+        or any(fnmatchcase(name, pattern) for name in (node.op, node.name, modules[node.name]))
+        or fnmatchcase(f"{modules[node.name]}.", f"{pattern.removesuffix('.*')}.*")
+    ]
+    if not found:
+        known = {name for n in walk.nodes(graph) for name in (n.op, modules[n.name] or n.name)}
+        raise RecipeError(
+            f"`{pattern}` matches no module path, node name or op type",
+            fix=suggest(pattern, sorted(known)),
+            key=("keep", pattern),
+        )
+    return found
+
+
+def held_in_fp32(
+    graph: gs.Graph, dtype: str, ranges: Mapping[str, float], masked: Collection[str]
+) -> dict[str, str]:
+    """The nodes that `dtype` would harm, with the reason, by node name."""
+    from_shapes, to_integers = _computed_from_shapes(graph), _feeding_integers(graph)
+    held = {}
+    for node in graph.nodes:
+        tensors = lowerable(node, graph.opset, dtype)
+        if walk.bodies(node):
+            held[node.name] = "its body stays as it is"
+        elif not tensors:
+            continue
+        elif node.name in from_shapes and not any(t.name in masked for t in node.outputs):
+            held[node.name] = "it computes with sizes, which 16 bits would round"
+        elif node.name in to_integers:
+            held[node.name] = "its result becomes an integer"
+        elif node.op in _HIDDEN_SUMS:
+            held[node.name] = "its inner sums may overflow"
+        elif node.op in _QDQ and _loses_scales(node, dtype):
+            held[node.name] = "its scales are too fine for 16 bits"
+        elif dtype == "float16":  # bf16 has the range of fp32
+            tensors = [t for t in tensors if node.op not in _QDQ or t is not node.inputs[1]]
+            if reason := next(filter(None, (_misfit(t, ranges, masked) for t in tensors)), None):
+                held[node.name] = reason
+    return held
+
+
+def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, str]:
+    """The further nodes that stay in fp32 because these do."""
+    names = set(held)
+    for node in graph.nodes:
+        if node.op in _QDQ and not all(
+            lowerable(n, graph.opset, dtype) for n in (node, *_users(node))
+        ):
+            names.add(node.name)
+    pending = [node for node in graph.nodes if node.name in names]
+    while pending:  # a Cast between Q, DQ and their layer would undo the fusion
+        node = pending.pop()
+        partners = [maker for t in node.inputs if (maker := walk.producer(t, *_QDQ))]
+        for partner in partners + (_users(node) if node.op in _QDQ else []):
+            if partner.name not in names:
+                names.add(partner.name)
+                pending.append(partner)
+    found = dict.fromkeys(names - set(held), "it fuses with a Q/DQ that stays in fp32")
+    for node in graph.nodes:
+        makers = [walk.producer(t) for t in node.inputs if walk.is_dtype(t, np.float32)]
+        neighbours = [*filter(None, makers), *_users(node)]
+        is_between = any(makers) and _users(node) and all(n.name in names for n in neighbours)
+        if is_between and node.name not in names and node.op not in cost.PRODUCTS:
+            names.add(node.name)
+            found[node.name] = "it lies between nodes in fp32, where casts would only cost time"
+    return found
+
+
+def _users(node: gs.Node) -> list[gs.Node]:
+    return [user for tensor in node.outputs for user in tensor.outputs]
+
+
+def _loses_scales(node: gs.Node, dtype: str) -> bool:
+    if (scales := walk.constant(node.inputs[1])) is None:
+        return True
+    with np.errstate(over="ignore"):
+        return not np.allclose(scales.astype(dtype).astype(float), scales, rtol=1e-3, atol=0)
+
+
+def _misfit(tensor: gs.Tensor, ranges: Mapping[str, float], masked: Collection[str]) -> str | None:
+    exact = isinstance(tensor, gs.Constant)
+    largest = _largest_finite(tensor.values) if exact else ranges.get(tensor.name)
+    if largest is None:
+        return f"the range of `{tensor.name}` is unknown"
+    if largest * (1 if exact or tensor.name in masked else HEADROOM) > LARGEST:
+        return f"`{tensor.name}` reaches {largest:.3g}"
+    if 0 < largest < SMALLEST * (1 if exact else HEADROOM) and not _is_harmless_bias(tensor):
+        return f"`{tensor.name}` stays below {largest:.3g}"
+    return None
+
+
+def _largest_finite(values: Array) -> float:
+    largest = float(max(values.max(initial=0), -values.min(initial=0)))
+    return largest if math.isfinite(largest) else _largest_finite(values[np.isfinite(values)])
+
+
+def _is_harmless_bias(tensor: gs.Tensor) -> bool:
+    """A vector of near-zeros that is only added. A lone number is an epsilon, and matters."""
+    return (
+        isinstance(tensor, gs.Constant)
+        and tensor.values.size > 1
+        and all(user.op == "Add" or tensor is walk.optional(user, 2) for user in tensor.outputs)
+    )
+
+
+def _computed_from_shapes(graph: gs.Graph) -> set[str]:
+    """Nodes whose floats derive from sizes and constants alone, such as a grid of coordinates."""
+    derived, names = set(), set()
+    for node in graph.nodes:
+        variables = [t for t in node.inputs if t.name and isinstance(t, gs.Variable)]
+        only_fills = node.op in ("ConstantOfShape", "Expand", "Where") and not any(
+            walk.is_dtype(tensor, np.float32) for tensor in variables
+        )
+        looks_up = node.op in ("Gather", "Slice") and isinstance(node.inputs[0], gs.Constant)
+        if node.op in ("Shape", "Size") or (
+            variables
+            and all(t.name in derived for t in variables)
+            and not only_fills
+            and not looks_up
+        ):
+            derived |= {tensor.name for tensor in node.outputs}
+            names.add(node.name)
+    return names
+
+
+def _feeding_integers(graph: gs.Graph) -> set[str]:
+    """The elementwise arithmetic just ahead of a cast to an integer."""
+    names: set[str] = set()
+    pending = [
+        node
+        for node in graph.nodes
+        if node.op == "Cast" and walk.is_dtype(node.outputs[0], np.int32, np.int64)
+    ]
+    steps = ("Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Log", "Mul", "Round", "Sub")
+    while pending:
+        node = pending.pop()
+        if node.name not in names:
+            names.add(node.name)
+            floats = (tensor for tensor in node.inputs if walk.is_dtype(tensor, np.float32))
+            pending += filter(None, (walk.producer(tensor, *steps) for tensor in floats))
+    return names

@@ -1,0 +1,139 @@
+"""The graphs that one fp32 graph can be lowered to, by which of its nodes are raised."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import origins, skeleton
+from trtbuild.graph.origins import Origins
+from trtbuild.precision.calibrate import smoothing
+from trtbuild.precision.calibrate.ranges import Ranges
+from trtbuild.precision.formats import DTYPES
+from trtbuild.precision.layers import layers_of, quantizable
+from trtbuild.precision.rewrite import casts, masks, policy, qdq
+from trtbuild.recipe import Recipe
+
+Raised = Mapping[str, str]
+"""A precision, by node name."""
+
+
+class Hold(NamedTuple):
+    precision: str
+    reason: str
+
+
+class Variants:
+    def __init__(
+        self, graph: gs.Graph, recipe: Recipe, ranges: Ranges, where: Origins, *, has_half_qdq: bool
+    ) -> None:
+        """Smooths `graph` in place. Without `has_half_qdq`, what is not quantized stays fp32."""
+        self.graph, self.ranges, self.origins = graph, ranges, where
+        self.precision = recipe.precision
+        self.rest: str = self.precision
+        """The precision of all that is not quantized."""
+        if recipe.is_quantized:
+            self.rest = "fp16" if has_half_qdq else "fp32"
+            with origins.carried(graph, where):
+                smoothing.apply(graph, quantizable(graph, self.precision), ranges.smoothing)
+        self.masks = masks.find(graph) if self.rest != "fp32" else []
+        self._asked = {
+            node.name: Hold(precision, f"`keep` names it as `{pattern}`")
+            for pattern, precision in recipe.keep.items()
+            for node in policy.matching(graph, pattern, where)
+            if precision != self.precision
+        }
+        self._ruled = self._held_by_rule(is_quantized=recipe.is_quantized)
+        held = self.holds({})
+        self.layers = [
+            layer.node.name
+            for layer in (layers_of(graph) if recipe.is_quantized else [])
+            if layer.node.name not in held
+        ]
+        """Those that are quantized, unless they are raised."""
+        self.narrow = [
+            node.name
+            for node in graph.nodes
+            if held.get(node.name, Hold(self.rest, "")).precision != "fp32"
+            and casts.lowerable(node, graph.opset, DTYPES[self.rest])
+        ]
+        """Those that are in 16 bits or fewer, unless they are raised."""
+
+    def holds(self, raised: Raised) -> dict[str, Hold]:
+        """Every node that is not at the requested precision, or at that of the rest."""
+        chosen = self._asked | {
+            name: Hold(precision, "the accuracy search raised it")
+            for name, precision in raised.items()
+        }
+        held = self._ruled | chosen
+        held |= {n: hold for n, hold in self._ruled.items() if hold.precision == "fp32"}
+        for mask in self.masks:
+            if self._is_exact(mask, chosen):
+                held |= dict.fromkeys(mask.users, Hold("fp32", "it reads a mask that is in fp32"))
+        wide = [name for name, hold in held.items() if hold.precision == "fp32"]
+        following = policy.held_with(self.graph, wide, DTYPES[self.rest])
+        return held | {name: Hold("fp32", reason) for name, reason in following.items()}
+
+    def clamped(self, raised: Raised) -> list[masks.Mask]:
+        chosen = self._asked | {name: Hold(precision, "") for name, precision in raised.items()}
+        return [mask for mask in self.masks if not self._is_exact(mask, chosen)]
+
+    def lowered(self, raised: Raised, where: Origins | None = None) -> gs.Graph:
+        """`where` learns the origins of the new nodes."""
+        held, graph = self.holds(raised), self.with_masks(self.clamped(raised))
+        with origins.carried(graph, {} if where is None else where):
+            self._quantize(graph, set(self.layers) - held.keys(), held)
+            precisions = {node.name: self.rest for node in graph.nodes}
+            precisions |= {name: hold.precision for name, hold in held.items()}
+            casts.lower(graph, {name: DTYPES[each] for name, each in precisions.items()})
+        return graph
+
+    def quantizing_only(self, names: Collection[str]) -> gs.Graph:
+        graph = skeleton.copy(self.graph)
+        self._quantize(graph, names, ())
+        return graph
+
+    def narrowing_only(self, names: Collection[str]) -> gs.Graph:
+        graph = self.with_masks([mask for mask in self.masks if mask.node.name in names])
+        exact = (m for m in self.masks if m.node.name not in names and m.is_too_large)
+        lowered = set(names).difference(*(mask.users for mask in exact))
+        casts.lower(graph, dict.fromkeys(lowered, DTYPES[self.rest]))
+        return graph
+
+    def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:
+        """A copy in fp32."""
+        graph, names = skeleton.copy(self.graph), {mask.node.name for mask in clamped}
+        masks.clamp(mask for mask in masks.find(graph) if mask.node.name in names)
+        return graph
+
+    def _quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str]) -> None:
+        if layers := [layer for layer in layers_of(graph) if layer.node.name in names]:
+            as_floats = self.rest == "fp32"
+            qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)
+
+    def _held_by_rule(self, *, is_quantized: bool) -> dict[str, Hold]:
+        held: dict[str, Hold] = {}
+        graph = skeleton.copy(self.graph)
+        masked = masks.clamp(masks.find(graph))
+        for layer in layers_of(graph) if is_quantized else ():
+            reason = layer.obstacle(self.precision)
+            if layer.data.name not in self.ranges.clip:
+                reason = reason or "`calibration.cache` has no range for its input"
+            held |= {layer.node.name: Hold(self.rest, reason)} if reason else {}
+        asked = {name: hold.precision for name, hold in self._asked.items()}
+        for precision in {self.rest, *asked.values()} - {"fp32"}:
+            unfit = policy.held_in_fp32(graph, DTYPES[precision], self.ranges.largest, masked)
+            held |= {
+                name: Hold("fp32", reason)
+                for name, reason in unfit.items()
+                if asked.get(name, self.rest) == precision
+            }
+        return held
+
+    @staticmethod
+    def _is_exact(mask: masks.Mask, chosen: Mapping[str, Hold]) -> bool:
+        """Keeping a mask's own node in fp32 keeps its value, for a row that is all masked."""
+        hold = chosen.get(mask.node.name)
+        return hold is not None and hold.precision == "fp32" and mask.is_too_large

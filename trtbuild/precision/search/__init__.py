@@ -1,0 +1,1 @@
+"""Finds the fewest layers that must stay at a higher precision."""

@@ -1,0 +1,108 @@
+"""Finds the fewest nodes to raise, so that a lowered graph stays within its limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.precision.rewrite.variants import Raised, Variants
+
+T = TypeVar("T")
+Group = tuple[str, ...]
+Meter = Callable[[gs.Graph], float]
+"""The share of the allowed error that a graph uses."""
+
+_MOST_PRUNED = 12
+
+
+@dataclass
+class FallbackSearch:
+    variants: Variants
+    harm: Meter
+    """Cheap and smooth, to rank by."""
+    load: Meter
+    """Thorough, to accept by."""
+    budget: int
+    trials: int = 0
+    sensitivity: dict[str, float] = field(default_factory=dict)
+    """The harm of each node alone or, in a large graph, of the run of nodes that it is in."""
+    _rankings: dict[Group, list[Group]] = field(default_factory=dict)
+    _loads: dict[frozenset[tuple[str, str]], float] = field(default_factory=dict)
+
+    def run(self, share: float) -> Raised:
+        """What to raise to use at most this share. Where the budget ends, it raises too much."""
+        variants = self.variants
+
+        def dequantized(base: Raised) -> Raised:
+            layers = [name for name in variants.layers if name not in base]
+            ranking = self._ranking(tuple(variants.layers), variants.quantizing_only)
+            groups = [kept for g in ranking if (kept := tuple(n for n in g if n in layers))]
+            return self._fewest(groups, variants.rest, base, share)
+
+        raised = dequantized({})
+        if len(raised) < len(variants.layers) or self._fits(raised, share):
+            return raised
+        ranking = self._ranking(tuple(variants.narrow), variants.narrowing_only)
+        widened = self._fewest(ranking, "fp32", raised, share)
+        return dequantized({name: each for name, each in widened.items() if each == "fp32"})
+
+    def everything(self) -> Raised:
+        return dict.fromkeys((*self.variants.layers, *self.variants.narrow), "fp32")
+
+    def _ranking(self, names: Group, only: Callable[[Group], gs.Graph]) -> list[Group]:
+        """Most harmful first. Too many nodes are tried in runs, and the worst runs are halved."""
+        if names not in self._rankings:
+            allowed = max(1, (self.budget - self.trials) * 2 // 3)
+            count, end = min(len(names), max(1, allowed * 2 // 3)), self.trials + allowed
+            groups = [
+                names[i * len(names) // count : (i + 1) * len(names) // count] for i in range(count)
+            ]
+            harms: dict[Group, float] = {}
+            while groups:
+                harms |= {group: self._trial(self.harm, only, group) for group in groups}
+                runs, groups = [group for group in harms if len(group) > 1], []
+                if runs and self.trials + 2 <= end:
+                    del harms[worst := max(runs, key=harms.__getitem__)]
+                    groups = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
+            found = {name: harm for group, harm in harms.items() for name in group}
+            self.sensitivity = found | self.sensitivity
+            self._rankings[names] = sorted(harms, key=harms.__getitem__, reverse=True)
+        return self._rankings[names]
+
+    def _fewest(
+        self, ranking: Sequence[Group], precision: str, base: Raised, share: float
+    ) -> Raised:
+        """The shortest head of the ranking that is enough, less what then proves needless."""
+
+        def raising(groups: Sequence[Group]) -> Raised:
+            return {**base, **{name: precision for group in groups for name in group}}
+
+        too_few, enough = -1, len(ranking)
+        while enough - too_few > 1:
+            middle = min((too_few + enough) // 2, 2 * too_few + 2)  # a few usually do
+            if self._fits(raising(ranking[:middle]), share):
+                enough = middle
+            else:
+                too_few = middle
+        chosen = list(ranking[:enough])
+        for group in chosen[-2::-1][:_MOST_PRUNED] if self._fits(raising(chosen), share) else ():
+            if self._fits(raising(fewer := [g for g in chosen if g is not group]), share):
+                chosen = fewer
+        return raising(chosen)
+
+    def _fits(self, raised: Raised, share: float) -> bool:
+        if (key := frozenset(raised.items())) not in self._loads:
+            self._loads[key] = self._trial(self.load, self.variants.lowered, raised)
+        return self._loads[key] <= share
+
+    def _trial(self, meter: Meter, make: Callable[[T], gs.Graph], choice: T) -> float:
+        if self.trials >= self.budget:
+            return math.inf
+        progress.step("searching for the layers to raise", self.trials, self.budget)
+        self.trials += 1
+        return meter(make(choice))

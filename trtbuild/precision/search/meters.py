@@ -1,0 +1,85 @@
+"""How the accuracy search scores a graph, on samples that never judge the result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy import ties
+from trtbuild.accuracy.agreement import agreements
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.verdict import Limits, judge, used_share
+from trtbuild.data.generated import generate
+from trtbuild.data.samples import batch_dimension, fit, in_memory
+from trtbuild.precision.calibrate.calibrator import Calibrator
+from trtbuild.profiles.optimization import corner
+from trtbuild.profiles.points import Point
+from trtbuild.records.accuracy import OutputCheck
+
+_RANKING_CASES = 6
+
+
+class Meters:
+    def __init__(self, graph: gs.Graph, calibrator: Calibrator, failed: Point) -> None:
+        """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
+        self.recipe, session = calibrator.recipe, Session(emulated(graph))
+        self.checker = calibrator.checker
+        cases = [Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, failed)]
+        self.cases = ties.with_rankings(graph, cases)
+
+    def harm(self, graph: gs.Graph) -> float:
+        limits = Limits(self.recipe.precision, self.recipe.verify)
+        return statistics.fmean(
+            max((used_share(check, limits) for check in checks), default=0)
+            for checks in _judged(graph, self.cases[:_RANKING_CASES], limits)
+        )
+
+    def load(self, graph: gs.Graph) -> float:
+        limits = Limits(
+            self.checker.arithmetic_of(graph, self.recipe.precision), self.recipe.verify
+        )
+        judged, worst = [], 0.0
+        for checks in _judged(graph, self.cases, limits):
+            judged.append(checks)
+            if (worst := max([worst, *(used_share(check, limits) for check in checks)])) > 1:
+                return math.inf
+        return max([worst, *(each.used_share for each in agreements(self.cases, judged, limits))])
+
+
+def _judged(graph: gs.Graph, cases: Sequence[Case], limits: Limits) -> Iterator[list[OutputCheck]]:
+    session = Session(emulated(graph))
+    for case in cases:
+        actual = session(case.inputs)
+        yield [
+            judge(name, actual[name], expected, limits, case.rankings.get(name))
+            for name, expected in case.expected.items()
+        ]
+
+
+def _cases(calibrator: Calibrator, failed: Point) -> list[Case]:
+    """The shape that failed, samples as they are, and the other checked shapes.
+
+    Each shape has its smallest batch: that costs least, and averages no error away.
+    """
+    recipe, inputs = calibrator.recipe, calibrator.checker.inputs
+    wanted = max(16, recipe.verify.samples_checked)
+    samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
+    checked = (case.point for case in calibrator.checker.cases if case.expected)
+    shapes: dict[str, Point] = {}
+    for point in (failed, *(each for each in checked if each.kind != "sample")):
+        least = corner(recipe.profiles[point.profile], "min") if recipe.profiles else {}
+        batch = {name: size for name, size in least.items() if name == batch_dimension(inputs)}
+        shapes.setdefault(str(point.sizes | batch), Point("shape", 0, point.sizes | batch))
+    first, *others = (
+        Case(point, generate(inputs, point.sizes, 2000 + index))
+        if calibrator.source.is_random
+        else Case(point, fit(samples, inputs, point.sizes, start=-1 - index))
+        for index, point in enumerate(shapes.values())
+    )
+    return [first, *(Case(Point("sample", 0, s.sizes), s.arrays) for s in samples), *others]

@@ -1,0 +1,140 @@
+"""Runs the Python that a recipe names, and reports its failures in the user's own frames."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import trtbuild
+from trtbuild.errors import Key, RecipeError, TrtbuildError, first_line, suggest
+from trtbuild.recipe import reads
+
+
+@cache
+def _library_folders() -> tuple[Path, ...]:
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return (Path(trtbuild.__file__).parent, *map(Path, folders))
+
+
+def is_library(file: str | Path) -> bool:
+    """Whether a file belongs to Python, an installed package or trtbuild."""
+    path = Path(file)
+    return not path.is_absolute() or any(map(path.is_relative_to, _library_folders()))
+
+
+def local_modules() -> dict[str, Path]:
+    """The imported modules that are no library's, by name."""
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType)
+    }
+    return {name: Path(file) for name, file in files.items() if file and not is_library(file)}
+
+
+@contextmanager
+def imported(reference: str, key: Key) -> Iterator[Any]:
+    """Yield what `file.py:attr` or `package.module:attr` names.
+
+    The file's folder is importable meanwhile. Its modules are forgotten afterwards, so that two
+    recipes can each have their own `model.py`.
+    """
+    source, _, attribute = reference.rpartition(":")
+    folder = _import_root(Path(source)) if source.endswith(".py") else Path.cwd()
+    before, wrote_no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        with blaming_user(f"importing {source}", key):
+            # Bytecode is checked to the second, which would miss an edit made just after a build.
+            sys.dont_write_bytecode = source.endswith(".py")
+            module = _import_file(Path(source), folder, key) if source.endswith(".py") else None
+            found = _attribute(module or importlib.import_module(source), attribute, key)
+        yield found
+    finally:
+        sys.dont_write_bytecode = wrote_no_bytecode
+        namespaces = [n for n in sys.modules.keys() - before if _is_namespace_in(n, folder)]
+        sys.path.remove(str(folder))
+        for name, file in local_modules().items():
+            if name not in before and file.is_relative_to(folder):
+                reads.note(file)
+                del sys.modules[name]
+        for name in namespaces:
+            del sys.modules[name]
+
+
+@contextmanager
+def blaming_user(activity: str, key: Key) -> Iterator[None]:
+    """Turn an exception out of the user's code into an error that shows only their frames."""
+    try:
+        yield
+    except TrtbuildError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RecipeError(f"{activity} failed: {describe(error)}", key=key) from error
+
+
+def describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f"{type(error).__name__}: {first_line(error)}"]
+    lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in frames if not is_library(f.filename)]
+    origin = error
+    while origin.__cause__:
+        origin = origin.__cause__
+    if first_line(origin) not in lines[0]:  # a wrapper may hide it, as a lazy import does
+        lines.append(f"  caused by {type(origin).__name__}: {first_line(origin)}")
+    return "\n".join(lines)
+
+
+def _is_namespace_in(name: str, folder: Path) -> bool:
+    """A folder with no `__init__.py` has no file, and would hand out its old submodules."""
+    attributes = getattr(sys.modules[name], "__dict__", {})
+    if attributes.get("__file__") or not attributes.get("__spec__"):
+        return False
+    places = map(Path, attributes.get("__path__", ()))
+    return any(place.is_relative_to(folder) and not is_library(place) for place in places)
+
+
+def _import_root(file: Path) -> Path:
+    folder = file.parent
+    while (folder / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder
+
+
+def _import_file(file: Path, root: Path, key: Key) -> ModuleType:
+    if not file.is_file():
+        raise RecipeError(f"there is no file {file}", key=key)
+    reads.note(file)
+    if root != file.parent:  # inside a package, where relative imports must work
+        return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))
+    name = file.stem
+    while name in sys.modules:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _attribute(module: ModuleType, path: str, key: Key) -> Any:
+    found: Any = module
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise RecipeError(
+                f"{module.__file__} has no `{path}`", fix=suggest(name, public), key=key
+            )
+        found = getattr(found, name)
+    return found
