@@ -17,7 +17,7 @@ def test_a_faulty_pass_is_blamed_with_the_first_wrong_tensor(project):
     recipe = project.onnx_recipe(passes={"extra": "faulty.py:swap"}, precision="fp16")
     error = project.error("export", recipe, exits=1)
     assert "the passes stage is wrong" in error
-    assert "the first tensor that departs is `hidden`, of Relu `relu`" in error
+    assert "the first tensor that differs is `hidden`, of Relu `relu`" in error
 
 
 def test_an_overflow_is_named(project):

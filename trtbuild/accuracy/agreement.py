@@ -33,7 +33,7 @@ class Agreement:
 def agreements(
     cases: Sequence[Case], checks: Sequence[Sequence[OutputCheck]], limits: Limits
 ) -> list[Agreement]:
-    """`checks` has an entry for each case. Samples count alone: other cases repeat their rows."""
+    """`checks` has an entry for each case. Only samples count, as the other cases reuse them."""
     has_samples = any(case.point.kind == "sample" for case in cases)
     agreeing, rows = Counter[str](), Counter[str]()
     for case, outputs in zip(cases, checks, strict=True):

@@ -25,7 +25,7 @@ class Case:
     expected: Arrays = field(default_factory=dict)
     """Empty where the shape is too costly for a CPU, or the source cannot run on one."""
     rankings: dict[str, Ranking] = field(default_factory=dict)
-    """By output. They are not saved: `ties.with_rankings` finds them."""
+    """The ranking behind each output of indices. `ties.with_rankings` computes them on loading."""
 
 
 def save_cases(path: Path, cases: Sequence[Case]) -> None:

@@ -1,4 +1,4 @@
-"""Checks one stage against the reference at every shape, and blames it if it departs."""
+"""Checks one stage against the reference at every shape, and reports the first mismatch."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Checker:
     cases: Sequence[Case]
     origins: Origins
     arithmetic: str = "fp32"
-    """The source's coarsest. A pass may write its rounding out in fp32, and it stays as coarse."""
+    """The lowest precision in the source, which still applies once a pass spells it in fp32."""
 
     def arithmetic_of(self, graph: gs.Graph, requested: str = "fp32") -> str:
         return coarsest_precision(graph, requested, self.arithmetic)
@@ -90,7 +90,7 @@ class Checker:
         return max((used_share(output, limits) for output in check.outputs), default=0)
 
     def locate(self, error: Mismatch, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
-        """Add to an error the first tensor of `after` that differs from its like in `before`."""
+        """Add to an error the first tensor whose values differ between the two graphs."""
         tolerance = min(limits.tolerance(tensor.name) for tensor in after.outputs)
         trace = Trace.of(before, self.inputs, error.case.point.sizes)
         if found := first_mismatch(
@@ -123,14 +123,14 @@ def compare(stage: Stage, case: Case, actual: Arrays, limits: Limits) -> CaseChe
 def compare_together(
     stage: Stage, cases: Sequence[Case], checks: Sequence[CaseCheck], limits: Limits
 ) -> None:
-    """The limits that hold for all cases as one. `checks` has one entry for each case."""
+    """Check the limits that span all cases. `checks` has one entry for each case."""
     for found in agreements(cases, [check.outputs for check in checks], limits):
         if found.used_share > 1 + 1e-9:
             raise Mismatch(stage, cases[0], str(found), is_of_one_case=False)
 
 
 def coarsest_precision(graph: gs.Graph, *others: str) -> str:
-    """The precision whose default tolerance applies to a graph. Raising layers tightens none."""
+    """The precision whose default tolerance applies. Fallback layers do not tighten it."""
     dtypes = {str(walk.dtype_of(tensor)) for tensor in walk.tensors(graph)}
     if "float8_e4m3fn" not in dtypes and any("QuantizeLinear" in n.op for n in walk.nodes(graph)):
         return "int8"

@@ -25,7 +25,7 @@ _EXACT_OPS = frozenset(
 
 
 def emulated(graph: gs.Graph) -> gs.Graph:
-    """An fp32 graph with the same inputs and outputs. One with no narrow floats is its own."""
+    """An fp32 graph that rounds as this one does. A graph all in fp32 is returned as it is."""
     if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
     graph = skeleton.copy(graph)
@@ -62,7 +62,7 @@ def exposing(graph: gs.Graph, names: Iterable[str]) -> Session:
 
 
 def _fold_weight(node: gs.Node) -> None:
-    """onnxruntime would dequantize it again at every run."""
+    """Dequantize a constant weight once, as onnxruntime would do it again at every run."""
     values, scale = map(walk.constant, node.inputs[:2])
     zero = walk.optional(node, 2)
     is_symmetric = zero is None or (isinstance(zero, gs.Constant) and not zero.values.any())

@@ -11,7 +11,7 @@ _CHANNEL_SAMPLE = 8
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The L2 norm of the difference over that of the reference, or alone if that is zero."""
+    """The L2 error relative to the reference, or the absolute one if the reference is zero."""
     return _norm(actual - expected) / (_norm(expected) or 1.0)
 
 
@@ -30,7 +30,7 @@ def cosine(actual: Array, expected: Array, axis: int) -> float:
 def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
     """The relative error of each slice along an axis.
 
-    One that is faint, or so short that it may be near zero by chance, is not held to its own scale.
+    A slice that is tiny, or so short that it may be near zero by chance, uses the output's scale.
     """
     others = tuple(np.delete(np.arange(expected.ndim), axis))
     energy, error = np.square(expected).mean(others), np.square(actual - expected).mean(others)
@@ -41,7 +41,7 @@ def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
 def top_k_agreement(actual: Array, expected: Array, k: int, axis: int) -> float:
     """The share of rows in which the reference's best class is among the k best.
 
-    A class that only draws level counts as ahead, unless it does so in the reference too.
+    A class that ties with the best one counts as ahead of it, unless the reference ties too.
     """
     is_best = expected == expected.max(axis, keepdims=True)
     best = np.where(is_best, actual, -np.inf).max(axis, keepdims=True)

@@ -1,4 +1,4 @@
-"""Finds the first tensor at which a rewritten graph parts from the one it was made of."""
+"""Finds the first tensor at which a rewritten graph differs from the original."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def first_mismatch(
     tolerance: float,
     origins: Origins,
 ) -> str | None:
-    """A sentence about it. Tensors are paired by name, and `trace` is that of `before`."""
+    """Describe the first mismatch. Tensors are paired by name, and `trace` describes `before`."""
     kept = {tensor.name for node in after.nodes for tensor in node.outputs}
     shared = [
         tensor
@@ -45,7 +45,7 @@ def first_mismatch(
         for tensor in part:
             if problem := _problem(actual[tensor.name], expected[tensor.name], tolerance):
                 maker = describe(tensor.inputs[0], origins)
-                return f"the first tensor that departs is `{tensor.name}`, of {maker}: it {problem}"
+                return f"the first tensor that differs is `{tensor.name}`, of {maker}: it {problem}"
     return None
 
 

@@ -18,7 +18,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build tool sends nothin
 
 import onnxruntime as ort
 
-# They break a Pad that has `axes`.
+# These optimizers of onnxruntime break a Pad that has `axes`.
 _FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
 _RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 has none past 1.23
 _MOST_OPTIMIZED = 10_000  # nodes; onnxruntime's optimizers take quadratic time
@@ -94,7 +94,7 @@ class Session:
 
 
 def _misleads_onnxruntime(node: gs.Node) -> bool:
-    """The forms that it loads, and then fails on or answers otherwise than ONNX's own cases."""
+    """Whether onnxruntime loads this node, and then fails or contradicts ONNX's test cases."""
     match node.op:
         case "Col2Im":
             return _RELEASE < (1, 28)
@@ -113,7 +113,7 @@ def _misleads_onnxruntime(node: gs.Node) -> bool:
 
 
 def _is_unusual(attention: gs.Node) -> bool:
-    """It caps its scores, has a cache, or shares keys between heads."""
+    """Whether an Attention caps its scores, has a cache, or shares keys between heads."""
     query, key = (tensor.shape for tensor in attention.inputs[:2])
     if "q_num_heads" in attention.attrs:
         shares = attention.attrs["q_num_heads"] != attention.attrs["kv_num_heads"]

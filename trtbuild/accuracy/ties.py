@@ -37,7 +37,7 @@ def with_rankings(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
 
 
 def settled(actual: Array, expected: Array, ranking: Ranking, tolerance: float) -> Array:
-    """`actual`, with the expected index wherever the two score all but the same."""
+    """`actual`, with the expected index in place of each one whose score is a near tie with it."""
     scores, axis = ranking.scores.astype(float), ranking.axis
     if not actual.size or not 0 <= actual.min() <= actual.max() < scores.shape[axis]:
         return actual
@@ -47,7 +47,7 @@ def settled(actual: Array, expected: Array, ranking: Ranking, tolerance: float) 
     with np.errstate(invalid="ignore"):
         gap = np.take_along_axis(scores, chosen, axis) - np.take_along_axis(scores, wanted, axis)
     finite = np.ma.masked_invalid(scores)
-    # With two classes, a near tie is all the spread that its own row has.
+    # A row of two tied classes has no spread of its own, so the median row sets the least scale.
     spread = np.ma.filled(finite.std(axis, keepdims=True), 0)
     is_tie = np.abs(gap) <= tolerance * np.maximum(spread, np.median(spread))
     ordered = np.sort(chosen, axis)

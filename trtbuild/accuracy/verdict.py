@@ -29,7 +29,7 @@ _WORST = 1e9
 
 @dataclass(frozen=True)
 class Limits:
-    """What one stage must meet."""
+    """The tolerances and other limits that one stage must meet."""
 
     precision: str
     """The coarsest arithmetic in that stage: a key of DEFAULT_TOLERANCE."""
@@ -37,7 +37,7 @@ class Limits:
     _functions: dict[str, Callable[[Array, Array], float]] = field(default_factory=dict)
 
     def of(self, output: str) -> OutputLimits:
-        """An output's own limits, over those for all outputs."""
+        """The limits of one output, where its own override the general ones."""
         own = self.verify.outputs.get(output, OutputLimits())
         pairs = (*self.verify, *own)
         given = {k: v for k, v in pairs if v is not None and k in OutputLimits.model_fields}
@@ -74,7 +74,7 @@ def judge(
 ) -> OutputCheck:
     tolerance, metric = limits.tolerance(name), limits.of(name).metric
     check = OutputCheck(name=name, error=None, tolerance=tolerance)
-    if problem := _beyond_measure(actual, expected):
+    if problem := _gross_problem(actual, expected):
         return check.model_copy(update={"problem": problem})
     error = limits.users_error(name, metric, actual, expected) if metric else None
     if expected.dtype.kind in "biu":  # index 7 is no closer to 8 than to 700
@@ -119,7 +119,7 @@ def share_of(error: float, allowed: float) -> float:
     return min(error / max(allowed, 1e-12), _WORST)
 
 
-def _beyond_measure(actual: Array, expected: Array) -> str | None:
+def _gross_problem(actual: Array, expected: Array) -> str | None:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
     if np.isnan(actual).any():
@@ -139,7 +139,7 @@ def _finite(array: Array) -> Array:
 def _other_measures(
     name: str, actual: Array, expected: Array, limits: Limits
 ) -> Iterator[tuple[str, float, str | None]]:
-    """Each that the recipe asks for: its name, its value, and the problem if it misses."""
+    """The name and value of each measure that the recipe asks for, and its problem if any."""
     asked = limits.of(name)
     if not expected.size or not expected.ndim:
         return

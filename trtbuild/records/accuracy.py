@@ -18,7 +18,7 @@ class OutputCheck(Record):
     """Relative L2 error, or the share of integers that differ. None where neither exists."""
     tolerance: float
     metrics: dict[str, float] = Field(default_factory=dict)
-    """Those of `cosine`, `worst_channel` and `top_k` that the recipe asks for."""
+    """The values of `cosine`, `worst_channel` and `top_k`, where the recipe asks for them."""
     problem: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""How the accuracy search scores a graph, on samples that never judge the result."""
+"""Scores a graph for the accuracy search, on samples that the final check never uses."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _judged(graph: gs.Graph, cases: Sequence[Case], limits: Limits) -> Iterator[
 def _cases(calibrator: Calibrator, failed: Point) -> list[Case]:
     """The shape that failed, samples as they are, and the other checked shapes.
 
-    Each shape has its smallest batch: that costs least, and averages no error away.
+    Each shape gets its smallest batch, which is the cheapest and does not average errors away.
     """
     recipe, inputs = calibrator.recipe, calibrator.checker.inputs
     wanted = max(16, recipe.verify.samples_checked)
