@@ -27,7 +27,7 @@ def report(*, target: str, device: int, as_json: bool, verbose: bool) -> int:
             if not as_json and not results:
                 facts = [row for row in machine.rows() if row[0].startswith(("plat", "ver", "GPU"))]
                 echo("".join(f"- {label}: {text}\n" for label, text in facts))
-                echo("| Model | Precision | SelftestResult | Error | Note |\n|---|---|---|---|---|")
+                echo("| Model | Precision | Result | Error | Note |\n|---|---|---|---|---|")
             results.append(result)
             if not as_json:
                 error = "" if result.error is None else f"{result.error:.1e}"
