@@ -48,9 +48,10 @@ class Adapter(torch.nn.Module):
     @contextmanager
     def as_it_was_made(self) -> Iterator[None]:
         """What one run caches on a module must reach neither a trace nor, from it, a later run."""
+        self._restore()
         try:
-            self._restore()
-            yield
+            with torch.no_grad():
+                yield
         finally:
             self._restore()
 

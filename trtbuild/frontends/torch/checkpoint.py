@@ -14,11 +14,14 @@ import safetensors.torch
 import torch
 
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable, listed
+from trtbuild.frontends.torch import private
 from trtbuild.recipe import reads
 
 _KEY = ("model", "weights")
 _USUAL = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "weights", "params")
-_WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_WRAPPER_PREFIX = re.compile(
+    rf"^(module\.|{private.COMPILED_MODULE}\.)+|(?<=\.){private.COMPILED_MODULE}\."
+)
 _DEEPEST = 2
 _PLAIN_DATA = [  # what training scripts save beside the weights; making these runs no code
     argparse.Namespace,

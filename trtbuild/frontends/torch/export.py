@@ -13,15 +13,16 @@ from unittest import mock
 import numpy as np
 import onnx_graphsurgeon as gs
 import torch
+from onnx import TensorProto
+from onnxscript import opset18
 
 from trtbuild import logs
 from trtbuild.errors import ModelError, TrtbuildError
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch import guards
+from trtbuild.frontends.torch import guards, private
 from trtbuild.frontends.torch.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.explain.calls import keeping_every_frame
-from trtbuild.frontends.torch.translations import sizes
 from trtbuild.frontends.torch.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.translations.scripted import translating_scripts
 from trtbuild.graph import files, walk
@@ -54,7 +55,7 @@ def export(exporter: str, request: Request, scratch: Path) -> Export:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "model.onnx")
         try:
-            with logs.python_silenced(), torch.no_grad(), request.adapter.as_it_was_made():
+            with logs.python_silenced(), request.adapter.as_it_was_made():
                 assumptions = EXPORTERS[exporter](request, path)
         except TrtbuildError:
             raise
@@ -80,7 +81,7 @@ def _dynamo(request: Request, path: Path) -> list[Assumption]:
             opset_version=OPSET,
             input_names=list(axes),
             dynamic_shapes=(tuple(axes.values()),) if any(axes.values()) else None,
-            custom_translation_table=sizes.TRANSLATIONS,
+            custom_translation_table={torch.sym_sqrt: _square_root},
             optimize=False,
             verbose=False,
         )
@@ -92,6 +93,11 @@ def _dynamo(request: Request, path: Path) -> list[Assumption]:
     return guards.assumptions(program.exported_program, request.inputs)
 
 
+def _square_root(size: Any) -> Any:
+    """torch.export follows `math.sqrt` of a dynamic size, which the exporter cannot translate."""
+    return opset18.Sqrt(opset18.Cast(size, to=TensorProto.FLOAT))
+
+
 def _torchscript(request: Request, path: Path) -> list[Assumption]:
     model, example = request.adapter, request.example
     escaped = escapes.watch(model, request.inputs, example)
@@ -101,7 +107,7 @@ def _torchscript(request: Request, path: Path) -> list[Assumption]:
         model.as_it_was_made(),
         translating_scripts(OPSET),
         logs.native_code_silenced(),
-        mock.patch.object(torch._C, "_jit_onnx_log"),  # it prints whole graphs to standard output
+        mock.patch(private.ONNX_LOG),  # it prints whole graphs to standard output
     ):
         if model.has_scripts:
             model = torch.jit.trace(model, example, check_trace=False)  # the exporter's own cannot

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
 
+from trtbuild.frontends.torch import private
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.profiles.points import Assumption
 from trtbuild.records.graph import TensorSpec
@@ -24,7 +24,7 @@ def assumptions(program: Any, inputs: Sequence[TensorSpec]) -> list[Assumption]:
         for size, dimension in zip(placeholders[name].meta["val"].shape, spec.shape, strict=True):
             if isinstance(size, torch.SymInt) and isinstance(dimension, str):
                 environment = size.node.shape_env
-                for symbol in (size.node.expr, size.node._expr):
+                for symbol in (size.node.expr, getattr(size.node, private.ORIGINAL_SYMBOL)):
                     names.setdefault(str(symbol), dimension)
     if environment is None:
         return []
@@ -34,7 +34,7 @@ def assumptions(program: Any, inputs: Sequence[TensorSpec]) -> list[Assumption]:
         symbols = {str(symbol) for symbol in condition.free_symbols}
         if symbols and symbols <= names.keys():
             own = {symbol: names[symbol] for symbol in sorted(symbols)}
-            code = compile(PythonPrinter().doprint(condition), "<guard>", "eval")
+            code = compile(private.PythonPrinter().doprint(condition), "<guard>", "eval")
             found.append(Assumption(tuple(dict.fromkeys(own.values())), partial(_holds, code, own)))
     return found
 

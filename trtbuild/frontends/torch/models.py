@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch import saved
+from trtbuild.frontends.torch import private, saved
 from trtbuild.frontends.torch.adapter import Loaded
 from trtbuild.recipe import reads, usercode
 from trtbuild.recipe.fields import is_reference
@@ -48,8 +48,8 @@ def _from_user(named: Any, model: Model) -> Loaded:
             module = named(**model.args)
     if not isinstance(module, torch.nn.Module):
         raise RecipeError(f"this gives a {type(module).__name__}, not a torch.nn.Module", key=key)
-    while isinstance(module, torch.nn.DataParallel) or hasattr(module, "_orig_mod"):
-        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
+    while isinstance(module, torch.nn.DataParallel) or hasattr(module, private.COMPILED_MODULE):
+        module = next(module.children())  # each wrapper has one
     result = Loaded(module)
     if inspect.isclass(named) and not model.weights and any(True for _ in module.parameters()):
         result.warnings.append("the recipe has no `weights`, so they are those that __init__ set")

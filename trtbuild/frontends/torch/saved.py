@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import tree_unflatten
 
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
+from trtbuild.frontends.torch import private
 from trtbuild.recipe import reads
 from trtbuild.records.graph import TensorSpec
 
@@ -52,7 +52,7 @@ class Program(torch.nn.Module):
             interpreter = torch.fx.Interpreter(self.module)
             interpreter.extra_traceback = False
             results = interpreter.run(*values, enable_io_processing=False)
-        return tree_unflatten(results, self.structure)
+        return private.tree_unflatten(results, self.structure)
 
 
 def load(path: Path, *, unpickle: bool) -> Any:

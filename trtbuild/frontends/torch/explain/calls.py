@@ -17,17 +17,16 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter, module_path
 from trtbuild.frontends.torch.translations import Translating
 from trtbuild.graph.origins import innermost_line
 from trtbuild.records.graph import Origin
 
-_TORCH = Path(torch.__file__).parent
-_INSIDE_TORCH = f"{_TORCH}{os.sep}"
+_INSIDE_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 CONVERSIONS = frozenset("__bool__ __int__ __float__ __index__ __array__ item tolist numpy".split())
-_DISPATCH = {str(_TORCH / "overrides.py"), str(_TORCH / "_tensor.py"), __file__}
+_DISPATCH = {torch.overrides.__file__, private.tensor_methods.__file__, __file__}
 
 
 @dataclass(frozen=True)
@@ -60,11 +59,8 @@ class Around(torch.nn.Module):
 
     def __init__(self, adapter: Adapter, context: Callable[..., Any]) -> None:
         super().__init__()
-        self.wrapped_model, self.run, self.context = (
-            adapter.wrapped_model,
-            adapter.named_outputs,
-            context,
-        )
+        self.wrapped_model = adapter.wrapped_model
+        self.run, self.context = adapter.named_outputs, context
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with Translating(), self.context(*tensors):
@@ -81,7 +77,8 @@ class Observing(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        self.observe(Call(name, tree_leaves([args, kwargs]), result, _caller(), self.modules))
+        arguments = private.tree_leaves([args, kwargs])
+        self.observe(Call(name, arguments, result, _caller(), self.modules))
         return result
 
 
@@ -109,13 +106,9 @@ def keeping_every_frame() -> AbstractContextManager[Any]:
 
     def model_frames(_: Any, stack: StackSummary) -> StackSummary:
         inside = dropwhile(lambda frame: frame.name != "forward", stack)
-        return StackSummary.from_list(
-            [f for f in inside if not f.filename.startswith(_INSIDE_TORCH)]
-        )
+        return StackSummary.from_list(f for f in inside if not f.filename.startswith(_INSIDE_TORCH))
 
-    return mock.patch.object(
-        torch.fx.proxy.TracerBase, "_filter_traceback_frames", model_frames, create=True
-    )
+    return mock.patch(private.FRAME_FILTER, model_frames, create=True)
 
 
 def _caller() -> FrameType:

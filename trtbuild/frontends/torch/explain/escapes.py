@@ -21,6 +21,7 @@ import torch
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.tracing import DATA, SIZE
 from trtbuild.errors import listed
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter
 from trtbuild.frontends.torch.explain.calls import CONVERSIONS, Around, Call, Observing
 from trtbuild.profiles.optimization import Sizes
@@ -74,16 +75,16 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         if kind == "padding":
             escape.data.add("lengths")
         elif kind != "rank":
-            traced = torch._C._get_value_trace(call.arguments[0])
+            traced = private.traced_value(call.arguments[0])
             _trace_back(traced, call.name in CONVERSIONS, contents, escape)
 
     def watching(*tensors: Any) -> Observing:
         for spec, tensor in zip(inputs, tensors, strict=True):
             if spec.values is None:
-                contents[torch._C._get_value_trace(tensor).unique()] = spec.name
+                contents[private.traced_value(tensor).unique()] = spec.name
         return Observing(adapter, observe)
 
-    with torch.no_grad(), adapter.as_it_was_made():
+    with adapter.as_it_was_made():
         copies = tuple(tensor.clone() for tensor in example)
         torch.jit.trace(Around(adapter, watching), copies, check_trace=False)
     lengths = {site.origin for site in escapes if site.op == "len()"}  # each calls __index__ too
@@ -131,7 +132,8 @@ def _blocker(site: Site, advice: tuple[str, str], names: Iterable[str]) -> Block
 
 def _escape(call: Call) -> tuple[str, str, Any] | None:
     """Its kind, its name in a report, and the value that Python got."""
-    if call.name == "_pad_packed_sequence" and call.caller.f_locals.get("total_length") is None:
+    pads = call.name == private.pad_packed_sequence.__name__
+    if pads and call.caller.f_locals.get("total_length") is None:
         return "padding", "pad_packed_sequence", None
     if call.is_torchs_own or not call.arguments or not torch.is_tensor(call.arguments[0]):
         return None

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.source import Export
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter
 from trtbuild.frontends.torch.explain.calls import Call, Observing
 from trtbuild.graph import skeleton, walk
@@ -46,10 +46,9 @@ def first_mismatch(
         return None
 
     def departs(step: _Step) -> bool:
-        expected = np.nan_to_num(step.values.ravel(), posinf=1e30, neginf=-1e30)
-        twins = (
-            np.nan_to_num(v.ravel(), posinf=1e30, neginf=-1e30) for v in by_size[expected.size]
-        )
+        arrays = (step.values, *by_size[step.values.size])
+        twins = (np.nan_to_num(each.ravel(), posinf=1e30, neginf=-1e30) for each in arrays)
+        expected = next(twins)
         limit = _CLOSE * np.linalg.norm(expected)
         return not any(np.linalg.norm(twin - expected) <= limit for twin in twins)
 
@@ -75,15 +74,15 @@ def _steps(adapter: Adapter, tensors: tuple[Any, ...]) -> list[_Step]:
     def observe(call: Call) -> None:
         nonlocal elements
         operands = [made[id(each)][1] for each in call.arguments if id(each) in made]
-        results = call.arguments[:1] if call.name == "__setitem__" else tree_leaves(call.result)
-        for result in filter(torch.is_tensor, results):
+        results = call.arguments[:1] if call.name == "__setitem__" else call.result
+        for result in filter(torch.is_tensor, private.tree_leaves(results)):
             if (elements := elements + result.numel()) > _MOST_ELEMENTS:
                 raise MemoryError
             real = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
             values = real.to(torch.float64, copy=True).numpy()
             made[id(result)] = result, _Step(call.name, call.origin(), values, operands)
 
-    with torch.no_grad(), adapter.as_it_was_made(), Observing(adapter, observe):
+    with adapter.as_it_was_made(), Observing(adapter, observe):
         outputs = adapter.named_outputs(*tensors).values()
     return [made[id(tensor)][1] for tensor in outputs if id(tensor) in made]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.onnx._internal.exporter import _fx_passes, _registration
 
 from trtbuild.diagnosis import causes, tracing
 from trtbuild.diagnosis.report import Blocker
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain.calls import Around, Replaying, keeping_every_frame
 from trtbuild.frontends.torch.translations.recurrent import translating_layers
@@ -18,27 +18,21 @@ from trtbuild.targets.target import Target
 
 
 def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list[Blocker]:
-    registry = _registration.ONNXRegistry.from_torchlib()
+    registry = private.onnx_registry()
     replaying = Replaying()  # takes the export past each branch on data
     model = Around(adapter, lambda *_: replaying)
-    with torch.no_grad(), adapter.as_it_was_made():
+    with adapter.as_it_was_made():
         model(*(tensor.clone() for tensor in example))
     replaying.is_first_run = False
-    with (
-        torch.no_grad(),
-        adapter.as_it_was_made(),
-        translating_layers(adapter),
-        keeping_every_frame(),
-    ):
-        program = torch.export.export(model, example, strict=False)
-        program = _fx_passes.decompose_with_registry(program, registry)
-    root = _fx_passes.remove_assertion_nodes(program.graph_module)
+    with adapter.as_it_was_made(), translating_layers(adapter), keeping_every_frame():
+        program = private.decompose(torch.export.export(model, example, strict=False), registry)
+    root = private.remove_assertions(program.graph_module)
     graphs = (each.graph for each in root.modules() if isinstance(each, torch.fx.GraphModule))
     return [
-        Blocker(node.target._opname, *advice, _origin(node.meta))
+        Blocker(node.target.overloadpacket.__name__, *advice, _origin(node.meta))
         for graph in graphs
         for node in graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload)
+        if isinstance(node.target, private.OpOverload)
         and node.users
         and (advice := _advice(node, registry, target))
     ]
@@ -48,11 +42,8 @@ def _advice(node: Any, registry: Any, target: Target) -> tuple[str, str] | None:
     if not registry.is_registered(node.target):
         return tracing.NO_TRANSLATION
     is_sized_by_data = node.meta.get("unbacked_bindings") and torch.is_tensor(node.meta["val"])
-    return (
-        causes.shaped_by_data("NonZero", target)
-        if is_sized_by_data and target.flavor == "rtx"
-        else None
-    )
+    is_refused = is_sized_by_data and target.flavor == "rtx"
+    return causes.shaped_by_data("NonZero", target) if is_refused else None
 
 
 def _origin(notes: dict[str, Any]) -> Origin:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from torch.onnx import symbolic_helper
+
+from trtbuild.frontends.torch import private
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def _adaptive_average(rank: int, g: Any, x: Any, output_size: Any) -> Any:
         past_other = g.op("Mul", g.op("Add", other, one), other_scale)
         return g.op("Less", g.op("Mul", index, scale), past_other)
 
-    fixed = symbolic_helper._maybe_get_const(output_size, "is")
+    fixed = private.constant_or_value(output_size, "is")
     if isinstance(fixed, list) and set(fixed) == {1}:
         return g.op("GlobalAveragePool", x)
     zero, one = constant(0), constant(1)

@@ -1,0 +1,33 @@
+"""Every private name of torch that we rely on. Any release of torch may move one."""
+
+import pkgutil
+from typing import Any
+
+OBJECTS = {
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_unflatten": "torch.utils._pytree:tree_unflatten",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "OpOverload": "torch._ops:OpOverload",
+    "traced_value": "torch._C:_get_value_trace",
+    "pad_packed_sequence": "torch:_pad_packed_sequence",
+    "tensor_methods": "torch._tensor",
+    "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
+    "decompose": "torch.onnx._internal.exporter._fx_passes:decompose_with_registry",
+    "remove_assertions": "torch.onnx._internal.exporter._fx_passes:remove_assertion_nodes",
+    "constant_or_value": "torch.onnx.symbolic_helper:_maybe_get_const",
+}
+"""Each is an attribute of this module, looked up on use so that a move breaks only its users."""
+
+# What we patch.
+ONNX_LOG = "torch._C._jit_onnx_log"
+FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
+
+# Attributes of instances.
+COMPILED_MODULE = "_orig_mod"  # the module that torch.compile wrapped
+ORIGINAL_SYMBOL = "_expr"  # of a SymNode, before torch substitutes the equalities that it found
+
+
+def __getattr__(name: str) -> Any:
+    if name not in OBJECTS:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(OBJECTS[name])
