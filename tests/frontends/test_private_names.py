@@ -11,7 +11,7 @@ from support.project import REPOSITORY
 from trtbuild.frontends.torch import private
 
 PYTHONS_OWN = {"_asdict", "_getframe", "_replace"}
-SUFFIXES_OF_PUBLIC_NAMES = {"_reverse", "_with_indices"}
+SUFFIXES_OF_PUBLIC_NAMES = {"_reverse", "_rule", "_with_indices"}
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from trtbuild.frontends.torch import guards, private
 from trtbuild.frontends.torch.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.explain.calls import keeping_every_frame
+from trtbuild.frontends.torch.optimizer import optimize
 from trtbuild.frontends.torch.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.translations.scripted import translating_scripts
 from trtbuild.graph import files, walk
@@ -86,7 +87,7 @@ def _dynamo(request: Request, path: Path) -> list[Assumption]:
             verbose=False,
         )
     weights = list(program.model.graph.initializers.values())
-    program.optimize()
+    optimize(program.model)
     program.save(path, external_data=True)
     for weight in (*weights, *program.model.graph.initializers.values()):
         weight.const_value = None  # onnxscript's global rules keep the last graph that they saw

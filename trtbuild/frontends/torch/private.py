@@ -15,6 +15,7 @@ OBJECTS = {
     "decompose": "torch.onnx._internal.exporter._fx_passes:decompose_with_registry",
     "remove_assertions": "torch.onnx._internal.exporter._fx_passes:remove_assertion_nodes",
     "constant_or_value": "torch.onnx.symbolic_helper:_maybe_get_const",
+    "FoldConstantsPass": "onnxscript.optimizer._constant_folding:FoldConstantsPass",
 }
 """Each is an attribute of this module, looked up on use so that a move breaks only its users."""
 
