@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.graphs import normal
-from trtbuild.accuracy.cases import Case, Ranking
+from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import Mismatch, compare, compare_together
 from trtbuild.accuracy.verdict import Limits, judge
 from trtbuild.errors import RecipeError
@@ -14,9 +14,9 @@ from trtbuild.recipe.accuracy import Verify
 BOXES = np.abs(normal(2, 6, 8, 8)) * np.float32([640] * 4 + [1] * 2).reshape(6, 1, 1)
 
 
-def problem(actual, expected, precision="fp16", ranking=None, **verify):
+def problem(actual, expected, precision="fp16", **verify):
     limits = Limits(precision, Verify(**verify))
-    return judge("y", np.asarray(actual), np.asarray(expected), limits, ranking).problem
+    return judge("y", np.asarray(actual), np.asarray(expected), limits).problem
 
 
 def changed(array, place, value):
@@ -34,7 +34,6 @@ def changed(array, place, value):
         (BOXES[:1], "has shape [1, 6, 8, 8], not [2, 6, 8, 8]"),
         (BOXES[None], "has shape"),
         (BOXES * 0, "is all zeros"),
-        (changed(BOXES, np.s_[:, 5], 0), "has lost channel 5 of axis 1"),
     ],
 )
 def test_faults_fail_under_any_tolerance(precision, actual, words):
@@ -42,10 +41,17 @@ def test_faults_fail_under_any_tolerance(precision, actual, words):
     assert words in problem(actual, BOXES, precision, tolerance=10)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+def test_a_lost_channel_fails_under_any_tolerance(precision):
+    actual = changed(BOXES, np.s_[:, 5], 0)
+    assert "in its values at [:, 4:6, :, :]" in problem(actual, BOXES, precision)
+    assert problem(actual, BOXES, precision, tolerance=10) == "has lost channel 5 of axis 1"
+
+
 def test_an_erased_channel_shows_through_the_noise_of_the_others():
     noisy = BOXES * (1 + normal(*BOXES.shape, seed=1, scale=0.05))
     assert problem(noisy, BOXES, "int8") is None
-    assert "lost channel 4" in problem(changed(noisy, np.s_[:, 4], 0), BOXES, "int8")
+    assert "lost channel 4" in problem(changed(noisy, np.s_[:, 4], 0), BOXES, "int8", tolerance=1)
 
 
 @given(st.lists(st.integers(1, 9), max_size=4), st.integers(0, 99), st.integers(-3, 3))
@@ -73,15 +79,6 @@ def test_integers_count_only_when_equal():
     assert problem(np.zeros(999, bool), changed(np.zeros(999, bool), 3, True)) == "is all zeros"
 
 
-def test_either_index_of_a_near_tie_is_right():
-    ranking = Ranking(np.float32([[5, 4.999, 1, 0], [0, 1, 4, 5]]), axis=-1)
-    assert problem([1, 3], [0, 3], ranking=ranking) is None
-    assert problem([[1, 0], [3, 2]], [[0, 1], [3, 2]], ranking=ranking) is None
-    for wrong in ([0, 2], [2, 3], [-1, 3], [4, 3]):
-        assert "differs" in problem(wrong, [0, 3], ranking=ranking)
-    assert "differs" in problem([[0, 0], [3, 2]], [[0, 1], [3, 2]], ranking=ranking)
-
-
 def test_an_outputs_own_limits_override_the_general_ones():
     x = normal(4, 16)
     assert problem(x * 1.05, x, tolerance=0.1) is None
@@ -95,12 +92,38 @@ def test_cosine_is_the_mean_over_vectors():
 
 
 def test_the_worst_channel_is_named():
-    actual = changed(BOXES, np.s_[:, 4], BOXES[:, 4] * 1.2)
-    assert problem(actual, BOXES) is None
-    assert "off by 0.2 in channel 4" in problem(actual, BOXES, worst_channel=0.1)
-    assert problem(actual, BOXES, worst_channel=0.1, axis=-1) is None
+    actual, loose = changed(BOXES, np.s_[:, 4], BOXES[:, 4] * 1.2), {"tolerance": 0.2}
+    assert problem(actual, BOXES, **loose) is None
+    assert "off by 0.2 in channel 4" in problem(actual, BOXES, worst_channel=0.1, **loose)
+    assert problem(actual, BOXES, worst_channel=0.1, axis=-1, **loose) is None
     with pytest.raises(RecipeError, match="no axis 4"):
         problem(actual, BOXES, worst_channel=0.1, axis=4)
+
+
+@given(st.integers(0, 2), st.integers(0, 63))
+def test_one_wrong_slice_does_not_drown(axis, index):
+    expected = normal(64, 64, 64)
+    place = (*[slice(None)] * axis, index)
+    actual = changed(expected, place, expected[place] * 1.06)
+    assert f"at index {index} of axis {axis}" in problem(actual, expected)
+
+
+@pytest.mark.parametrize("fill", [-1e3, -1e4, -1e9, np.finfo(np.float32).min, -np.inf, 1e6])
+def test_values_are_judged_apart_from_fills(fill):
+    logits, allowed = normal(4, 16), normal(4, 16, seed=1) > 0
+    expected = np.where(allowed, logits, np.float32(fill))
+    assert problem(np.where(allowed, logits * 1.005, expected), expected) is None
+    wrong = np.where(allowed, logits * 1.05, expected)
+    assert "off by 0.05 (relative L2) in its values beside the fills" in problem(wrong, expected)
+    assert problem(np.where(allowed, logits, -5), expected)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
+def test_a_rare_class_is_judged_by_itself(dtype):
+    expected = changed(np.zeros((100, 100), dtype), np.s_[0, :40], 1)
+    assert problem(changed(expected, np.s_[0, :2], 0), expected) is None
+    for wrong in (changed(expected, np.s_[0, :10], 0), changed(expected, np.s_[1, :10], 1)):
+        assert "wrong in 10 elements, and the reference has 40" in problem(wrong, expected)
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trtbuild.data import Array, Arrays, archive
+from trtbuild.data import Arrays, archive
 from trtbuild.profiles.points import Point
 
-
-@dataclass(frozen=True)
-class Ranking:
-    """The scores that an output of indices was picked from."""
-
-    scores: Array
-    axis: int
+if TYPE_CHECKING:
+    from trtbuild.accuracy.meaning import Reading
 
 
 @dataclass(frozen=True)
@@ -24,8 +20,8 @@ class Case:
     inputs: Arrays = field(default_factory=dict)
     expected: Arrays = field(default_factory=dict)
     """Empty where the shape is too costly for a CPU, or the source cannot run on one."""
-    rankings: dict[str, Ranking] = field(default_factory=dict)
-    """The ranking behind each output of indices. `ties.with_rankings` computes them on loading."""
+    reading: Reading | None = None
+    """What the outputs mean. It is not stored: `meaning.interpreted` adds it after loading."""
 
 
 def save_cases(path: Path, cases: Sequence[Case]) -> None:

@@ -10,13 +10,13 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy import ties
 from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.mismatch import first_mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge, used_share
+from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge_case
 from trtbuild.data import Arrays
 from trtbuild.errors import AccuracyError, RecipeError
 from trtbuild.graph import walk
@@ -63,11 +63,8 @@ class Checker:
             if any(case.expected for case in self.cases) and _is_standard(graph):
                 raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
             return StageCheck(stage=stage, status="not run", note=f"no CPU runs it: {error}")
-        checks = []
+        checks, cases = [], interpreted(graph, self.cases)
         try:
-            cases = self.cases
-            if not any(case.rankings for case in cases):
-                cases = ties.with_rankings(graph, cases)
             for case in progress.track(f"checking the {stage} stage", cases):
                 if case.expected:
                     checks.append(compare(stage, case, session(case.inputs), limits))
@@ -87,7 +84,7 @@ class Checker:
             check = compare("precision", case, Session(emulated(graph))(case.inputs), limits)
         except (CannotLoad, RunFailed, Mismatch):
             return math.inf
-        return max((used_share(output, limits) for output in check.outputs), default=0)
+        return max((output.used_share for output in check.outputs), default=0)
 
     def locate(self, error: Mismatch, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
         """Add to an error the first tensor whose values differ between the two graphs."""
@@ -110,13 +107,11 @@ class Checker:
 
 
 def compare(stage: Stage, case: Case, actual: Arrays, limits: Limits) -> CaseCheck:
-    checks = []
-    for name, expected in case.expected.items():
-        if name not in actual:
-            raise Mismatch(stage, case, f"it has no output `{name}`")
-        checks.append(check := judge(name, actual[name], expected, limits, case.rankings.get(name)))
-        if check.problem:
-            raise Mismatch(stage, case, f"output `{name}` {check.problem}")
+    for name in case.expected.keys() - actual.keys():
+        raise Mismatch(stage, case, f"it has no output `{name}`")
+    checks = judge_case(case, actual, limits)
+    for check in (each for each in checks if each.problem):
+        raise Mismatch(stage, case, f"output `{check.name}` {check.problem}")
     return CaseCheck(**asdict(case.point), outputs=tuple(checks))
 
 

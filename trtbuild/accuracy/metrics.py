@@ -48,28 +48,17 @@ def top_k_agreement(actual: Array, expected: Array, k: int, axis: int) -> float:
     return float((((actual >= best) & ~is_best).sum(axis) < k).mean())
 
 
-def lost_channel(actual: Array, expected: Array) -> tuple[int, int] | None:
-    """The axis and index of a slice that is gone, however little of the norm it holds.
+def class_errors(actual: Array, expected: Array) -> tuple[Array, Array, Array]:
+    """Each value that is wrong somewhere, how often it is missed or made up, and its count."""
+    wrong = actual != expected
+    missed, made_up = expected[wrong], actual[wrong].astype(expected.dtype)
+    classes = np.union1d(missed, made_up)
 
-    A slice is lost if half of it is error, and rounding cannot explain that: either its error
-    is far above that of every sound slice, or it is all zeros where the reference is dense.
-    """
-    energy, error = np.square(expected), np.square(actual - expected)
-    for axis, size in enumerate(expected.shape):
-        if size < 2 or expected.size == 0:
-            continue
-        others = tuple(other for other in range(expected.ndim) if other != axis)
-        slice_energy, slice_error = energy.mean(others), error.mean(others)
-        sound = slice_error < slice_energy / 4
-        suspect = ~sound & (slice_energy > _NEGLIGIBLE**2 * slice_energy.mean())
-        if not suspect.any():
-            continue
-        outlying = slice_error > 16 * slice_error[sound].max(initial=0)
-        dense = np.count_nonzero(expected, others) >= max(_CHANNEL_SAMPLE, expected.size / size / 2)
-        erased = dense & ~actual.any(others)
-        if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
-            return axis, int(lost[0])
-    return None
+    def count(values: Array) -> Array:
+        places = np.searchsorted(classes, values[np.isin(values, classes)])
+        return np.bincount(places, minlength=len(classes))
+
+    return classes, np.maximum(count(missed), count(made_up)), count(expected)
 
 
 def _norm(array: Array) -> float:

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from trtbuild.accuracy import metrics, ties
-from trtbuild.accuracy.cases import Ranking
-from trtbuild.data import Array
+from trtbuild.accuracy import metrics
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.comparison import Comparison
+from trtbuild.accuracy.heads import Head
+from trtbuild.accuracy.meaning import ONE_HEAD, Reading
+from trtbuild.accuracy.quantities import Layout, finite
+from trtbuild.data import Array, Arrays
 from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import OutputLimits, Verify
@@ -25,6 +30,11 @@ DEFAULT_TOLERANCE = {
     "fp8": 0.2,
 }
 _WORST = 1e9
+_FAILED = 2.0  # the share of a limit that has no scale, once it is missed
+_WORTH_SETTLING = 0.1  # of a limit; the precision search aims no lower
+_NOISE_ALLOWED = 4  # times the reference's own
+_STRAY_ELEMENTS = 2  # of one class, which may be ties that the graph does not show
+_SMALLEST_CLASS = 16  # elements; a rarer class is judged as if it had this many
 
 
 @dataclass(frozen=True)
@@ -69,54 +79,80 @@ class Limits:
             return float(self._functions[metric](actual.copy(), expected.copy()))
 
 
+class _Finding(NamedTuple):
+    share: float
+    """Of one limit. Above 1 it is a problem."""
+    problem: str
+
+
+def judge_case(case: Case, actual: Arrays, limits: Limits) -> list[OutputCheck]:
+    """Judge each output. Ties and noise cost runs, so they are looked into only if they matter."""
+    reading, expected = case.reading, case.expected
+
+    def judged(name: str, reference: Array) -> OutputCheck:
+        return judge(name, actual[name], reference, limits, reading)
+
+    checks = {name: judged(name, values) for name, values in expected.items()}
+    if reading is None:
+        return list(checks.values())
+    names = [name for name in checks if not limits.of(name).metric]
+    decided = [name for name in names if reading.is_decided(name)]
+    if any(checks[name].used_share > _WORTH_SETTLING for name in decided):
+        tolerance = min(DEFAULT_TOLERANCE[limits.precision], *map(limits.tolerance, decided))
+        expected = reading.across_ties(actual, expected, limits.precision, tolerance)
+        checks |= {name: judged(name, expected[name]) for name in decided}
+    for name in names:
+        if checks[name].problem and checks[name].error and name in reading.meaning.layouts:
+            noise = reading.noise.get(name)
+            if noise is not None and noise.shape == expected[name].shape:
+                reach = _NOISE_ALLOWED * noise
+                step = np.clip(finite(actual[name]) - finite(expected[name]), -reach, reach)
+                checks[name] = judged(name, expected[name] + step)
+    return list(checks.values())
+
+
 def judge(
-    name: str, actual: Array, expected: Array, limits: Limits, ranking: Ranking | None = None
+    name: str, actual: Array, expected: Array, limits: Limits, reading: Reading | None = None
 ) -> OutputCheck:
     tolerance, metric = limits.tolerance(name), limits.of(name).metric
     check = OutputCheck(name=name, error=None, tolerance=tolerance)
     if problem := _gross_problem(actual, expected):
-        return check.model_copy(update={"problem": problem})
-    error = limits.users_error(name, metric, actual, expected) if metric else None
+        return check.model_copy(update={"problem": problem, "used_share": _WORST})
+    measures, quantity = [], ""
     if expected.dtype.kind in "biu":  # index 7 is no closer to 8 than to 700
-        actual = ties.settled(actual, expected, ranking, tolerance) if ranking else actual
-        error = metrics.mismatch_share(actual, expected) if error is None else error
-        excess = f"differs in {error:.1%} of its integers, and {tolerance:.1%} may"
-        measured = []
+        error = metrics.mismatch_share(actual, expected)
+        findings = list(_integer_findings(actual, expected, error, tolerance))
+        is_blank = bool(expected.any())
     else:
-        actual, expected = _finite(actual), _finite(expected)
-        error = metrics.relative_error(actual, expected) if error is None else error
-        excess = f"is off by {error:.3g} (relative L2), and the tolerance is {tolerance:.3g}"
-        measured = list(_other_measures(name, actual, expected, limits))
+        comparison = _comparison(name, actual, expected, limits, reading)
+        error = float(comparison.errors.max(initial=0))
+        quantity = comparison.describe(int(comparison.errors.argmax())) if expected.size else ""
+        findings = list(_float_findings(comparison, quantity, limits.precision, tolerance))
+        measures = list(_asked_for(name, actual, expected, limits))
+        is_blank = error > 0.5
     if metric:
+        error, quantity = limits.users_error(name, metric, actual, expected), ""
         excess = f"scores {error:.3g} by your metric, and the tolerance is {tolerance:.3g}"
-    if expected.any() and not actual.any():
-        problem = "is all zeros"
-    elif not error <= tolerance:
-        problem = excess
-    elif lost := expected.dtype == float and not metric and metrics.lost_channel(actual, expected):
-        problem = f"has lost channel {lost[1]} of axis {lost[0]}"
+        findings = [_Finding(share_of(error, tolerance), excess)]
+    if is_blank and not actual.any():
+        findings.insert(0, _Finding(_FAILED, "is all zeros"))
+    findings += [finding for _, _, finding in measures if finding]
     return check.model_copy(
         update={
             "error": error if math.isfinite(error) else None,
-            "metrics": {measure: value for measure, value, _ in measured},
-            "problem": problem or next((miss for _, _, miss in measured if miss), None),
+            "quantity": quantity or None,
+            "used_share": max(finding.share for finding in findings),
+            "metrics": {measure: value for measure, value, _ in measures},
+            "problem": next((each.problem for each in findings if each.share > 1), None),
         }
     )
 
 
-def used_share(check: OutputCheck, limits: Limits) -> float:
-    """How much of its tightest limit an output uses: above 1 if it is wrong."""
-    asked, found = limits.of(check.name), check.metrics
-    shares = [_WORST if check.error is None else share_of(check.error, check.tolerance)]
-    if asked.cosine is not None and "cosine" in found:
-        shares.append(share_of(1 - found["cosine"], 1 - asked.cosine))
-    if asked.worst_channel is not None and "worst_channel" in found:
-        shares.append(share_of(found["worst_channel"], asked.worst_channel))
-    return max(shares) + bool(check.problem and max(shares) <= 1)
-
-
 def share_of(error: float, allowed: float) -> float:
-    return min(error / max(allowed, 1e-12), _WORST)
+    """How much of a limit an error uses. An error that is not a number misses every limit."""
+    if error <= allowed:
+        return error / allowed if error > 0 else 0.0
+    return min(error / allowed, _WORST) if error > allowed > 0 else _WORST
 
 
 def _gross_problem(actual: Array, expected: Array) -> str | None:
@@ -130,27 +166,69 @@ def _gross_problem(actual: Array, expected: Array) -> str | None:
     return None  # a mask's minus infinity may be the right answer
 
 
-def _finite(array: Array) -> Array:
-    wide = np.array(array, float)
-    wide[np.isinf(wide)] = 0
-    return wide
+def _comparison(
+    name: str, actual: Array, expected: Array, limits: Limits, reading: Reading | None
+) -> Comparison:
+    if reading:
+        layout, sources = reading.meaning.layouts[name], reading.sources(name, expected.shape)
+    else:
+        layout, sources = Layout.of([Head()], [(expected, ONE_HEAD)]), ONE_HEAD
+    dead_band = min(limits.tolerance(name), DEFAULT_TOLERANCE[limits.precision])
+    return Comparison(actual, expected, layout, sources, limits.precision, dead_band)
 
 
-def _other_measures(
+def _float_findings(
+    comparison: Comparison, quantity: str, precision: str, tolerance: float
+) -> Iterator[_Finding]:
+    error, where = float(comparison.errors.max(initial=0)), quantity and f" in {quantity}"
+    yield _Finding(
+        share_of(error, tolerance),
+        f"is off by {error:.3g} (relative L2){where}, and the tolerance is {tolerance:.3g}",
+    )
+    if lost := comparison.lost_channel(DEFAULT_TOLERANCE[precision]):
+        yield _Finding(_FAILED, f"has lost channel {lost[1]} of axis {lost[0]}")
+    for each in comparison.worst_slices():
+        allowed = tolerance * (2 + 4 / math.sqrt(each.size))  # short slices vary more by chance
+        yield _Finding(
+            share_of(each.error, allowed),
+            f"is off by {each.error:.3g} at index {each.index} of axis {each.axis}, "
+            f"and one slice may be by {allowed:.3g}",
+        )
+
+
+def _integer_findings(
+    actual: Array, expected: Array, error: float, tolerance: float
+) -> Iterator[_Finding]:
+    excess = f"differs in {error:.1%} of its integers, and {tolerance:.1%} may"
+    yield _Finding(share_of(error, tolerance), excess)
+    if error:
+        classes, wrong, counts = metrics.class_errors(actual, expected)
+        shares = (wrong - _STRAY_ELEMENTS) / np.maximum(counts, _SMALLEST_CLASS)
+        worst = shares.argmax()
+        yield _Finding(
+            share_of(float(shares[worst]), 2 * tolerance),
+            f"has class {classes[worst]} wrong in {wrong[worst]} elements, "
+            f"and the reference has {counts[worst]} of that class",
+        )
+
+
+def _asked_for(
     name: str, actual: Array, expected: Array, limits: Limits
-) -> Iterator[tuple[str, float, str | None]]:
-    """The name and value of each measure that the recipe asks for, and its problem if any."""
+) -> Iterator[tuple[str, float, _Finding | None]]:
+    """The name and value of each measure that the recipe asks for, and how it meets its limit."""
     asked = limits.of(name)
     if not expected.size or not expected.ndim:
         return
     axis = limits.axis(name, expected.ndim)
-    if asked.cosine is not None:
-        value, least = metrics.cosine(actual, expected, axis), asked.cosine
+    if (least := asked.cosine) is not None:
+        value = metrics.cosine(finite(actual), finite(expected), axis)
         miss = f"has a cosine of {value:.6g}, and needs {least:.6g}"
-        yield "cosine", value, miss if value < least - 1e-12 else None
-    if asked.worst_channel is not None:
-        errors, most = metrics.channel_errors(actual, expected, axis), asked.worst_channel
-        miss = f"is off by {errors.max():.3g} in channel {errors.argmax()}, and {most:g} may be"
-        yield "worst_channel", float(errors.max()), miss if errors.max() > most else None
+        yield "cosine", value, _Finding(share_of(1 - value, 1 - least + 1e-12), miss)
+    if (most := asked.worst_channel) is not None:
+        errors = metrics.channel_errors(finite(actual), finite(expected), axis)
+        value = float(errors.max())
+        miss = f"is off by {value:.3g} in channel {errors.argmax()}, and {most:g} may be"
+        yield "worst_channel", value, _Finding(share_of(value, most), miss)
     if asked.top_k is not None:
-        yield "top_k", metrics.top_k_agreement(actual, expected, asked.top_k.k, axis), None
+        value = metrics.top_k_agreement(finite(actual), finite(expected), asked.top_k.k, axis)
+        yield "top_k", value, None

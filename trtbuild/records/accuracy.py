@@ -17,6 +17,10 @@ class OutputCheck(Record):
     error: float | None
     """Relative L2 error, or the share of integers that differ. None where neither exists."""
     tolerance: float
+    quantity: str | None = None
+    """Where an output mixes several quantities, the worst one, whose error `error` is."""
+    used_share: float = 0.0
+    """How much of its tightest limit the output uses: above 1 if it is wrong."""
     metrics: dict[str, float] = Field(default_factory=dict)
     """The values of `cosine`, `worst_channel` and `top_k`, where the recipe asks for them."""
     problem: str | None = None

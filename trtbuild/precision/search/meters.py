@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy import ties
 from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import Limits, judge, used_share
+from trtbuild.accuracy.verdict import Limits, judge_case
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import batch_dimension, fit, in_memory
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -31,12 +30,12 @@ class Meters:
         self.recipe, session = calibrator.recipe, Session(emulated(graph))
         self.checker = calibrator.checker
         cases = [Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, failed)]
-        self.cases = ties.with_rankings(graph, cases)
+        self.cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
 
     def harm(self, graph: gs.Graph) -> float:
         limits = Limits(self.recipe.precision, self.recipe.verify)
         return statistics.fmean(
-            max((used_share(check, limits) for check in checks), default=0)
+            max((check.used_share for check in checks), default=0)
             for checks in _judged(graph, self.cases[:_RANKING_CASES], limits)
         )
 
@@ -47,7 +46,7 @@ class Meters:
         judged, worst = [], 0.0
         for checks in _judged(graph, self.cases, limits):
             judged.append(checks)
-            if (worst := max([worst, *(used_share(check, limits) for check in checks)])) > 1:
+            if (worst := max([worst, *(check.used_share for check in checks)])) > 1:
                 return math.inf
         return max([worst, *(each.used_share for each in agreements(self.cases, judged, limits))])
 
@@ -55,11 +54,7 @@ class Meters:
 def _judged(graph: gs.Graph, cases: Sequence[Case], limits: Limits) -> Iterator[list[OutputCheck]]:
     session = Session(emulated(graph))
     for case in cases:
-        actual = session(case.inputs)
-        yield [
-            judge(name, actual[name], expected, limits, case.rankings.get(name))
-            for name, expected in case.expected.items()
-        ]
+        yield judge_case(case, session(case.inputs), limits)
 
 
 def _cases(calibrator: Calibrator, failed: Point) -> list[Case]:

@@ -1,0 +1,133 @@
+"""Measures a float output against its reference: by quantity, and by slice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.accuracy.heads import Head
+from trtbuild.accuracy.quantities import Layout, finite, tally, totals
+from trtbuild.data import Array
+
+_QUIETEST = 1 / 16  # of the typical size; a case that is quieter is judged as if it were not
+_NEGLIGIBLE = 1e-4  # of a quantity's own scale; smaller values may underflow in fp16
+_SHORT_SLICE = 8  # elements; a shorter one may be near zero by chance
+
+
+@dataclass(frozen=True)
+class Slice:
+    axis: int
+    index: int
+    error: float
+    """Its root mean square error, relative to the larger of its own size and its quantity's."""
+    size: int
+
+
+def least_probability(head: Head, expected: Array, precision: str) -> float:
+    """The probability under which only the absolute error counts.
+
+    Rounding a logit of -18 changes its probability by percents, and no reader minds.
+    """
+    if not head.is_probability:
+        return 0.0
+    unit = float(expected.max(initial=0)) if head.is_distribution else 1.0
+    return unit * (1e-3 if precision == "fp32" else 0.05)
+
+
+class Comparison:
+    """The errors of one output on one case. Infinities are taken to agree."""
+
+    def __init__(
+        self,
+        actual: Array,
+        expected: Array,
+        layout: Layout,
+        sources: Array,
+        precision: str,
+        tolerance: float,
+    ) -> None:
+        self._layout, self._labels = layout, layout.labels(expected, sources)
+        self._actual, expected = finite(actual), finite(expected)
+        self._shape, labels = expected.shape, self._labels
+        self._energy = np.asarray(np.square(expected))
+        self._error = np.asarray(np.square(self._actual - expected))
+        self._counts = tally(labels, self._shape)
+        quantities = [layout.quantity(label) for label in range(len(self._counts))]
+        least = np.array([least_probability(q.head, expected, precision) for q in quantities])
+        if least.any():
+            floor = least[labels]
+            self._error[(expected < floor) & (self._error <= np.square(tolerance * floor))] = 0
+        counts, energy = np.maximum(self._counts, 1), totals(self._energy, labels)
+        typical = np.square([quantity.typical for quantity in quantities])
+        floors = np.maximum(typical * np.maximum(1, counts * _QUIETEST**2), np.square(10 * least))
+        norms = np.maximum(energy, floors)
+        norms[norms == 0] = 1  # against a reference of zeros, the error is absolute
+        self.errors = np.sqrt(totals(self._error, labels) / norms)
+        """The relative L2 error of each quantity."""
+        # Weighing by energy gives the size of the values that count, however many zeros there are.
+        peaks = totals(np.square(self._energy / norms[labels]), labels) * norms
+        peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
+        self._energy /= peaks[labels]
+        self._error /= peaks[labels]
+        self._sums = {
+            axis: (self._energy.mean(others), self._error.mean(others))
+            for axis, size in enumerate(self._shape)
+            if size > 1 and expected.size
+            for others in [self._others(axis)]
+        }
+
+    def describe(self, label: int) -> str:
+        """Which part of the output a quantity is. Empty if it is all of it."""
+        if np.count_nonzero(self._counts) < 2:
+            return ""
+        quantity, layout = self._layout.quantity(label), self._layout
+        if quantity.is_fill:
+            return "its fills"
+        name = "its probabilities" if quantity.head.is_probability else "its values"
+        name += f" from {quantity.head.name}" if len(layout.heads) > 1 else ""
+        inside = np.broadcast_to(self._labels == label, self._shape)
+        spans = [_span(np.any(inside, self._others(axis))) for axis in range(inside.ndim)]
+        if set(spans) != {":"}:
+            return f"{name} at [{', '.join(spans)}]"
+        return f"{name} beside the fills" if self._counts[1::2].any() else name
+
+    def worst_slices(self) -> list[Slice]:
+        """The worst slice along each axis."""
+        found = []
+        for axis, (energy, error) in self._sums.items():
+            errors = np.sqrt(error / np.maximum(energy, 1))
+            size = self._error.size // len(errors)
+            found.append(Slice(axis, int(errors.argmax()), float(errors.max()), size))
+        return found
+
+    def lost_channel(self, rounding: float) -> tuple[int, int] | None:
+        """The axis and index of a slice that is gone, however little of the norm it holds.
+
+        A slice is lost if half of it is error, and rounding cannot explain that: either its error
+        is far above that of every sound slice, or it is all zeros where the reference is dense.
+        """
+        for axis, (energy, error) in self._sums.items():
+            size, others = self._error.size // len(energy), self._others(axis)
+            sound = error <= energy / 4
+            suspect = ~sound & (energy > _NEGLIGIBLE**2)
+            if size < _SHORT_SLICE:
+                suspect &= error > rounding**2
+            if not suspect.any():
+                continue
+            outlying = error > 16 * error[sound].max(initial=0)
+            dense = np.count_nonzero(self._energy, others) >= max(_SHORT_SLICE, size / 2)
+            erased = dense & ~self._actual.any(others)
+            if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
+                return axis, int(lost[0])
+        return None
+
+    def _others(self, axis: int) -> tuple[int, ...]:
+        return tuple(other for other in range(len(self._shape)) if other != axis)
+
+
+def _span(inside: Array | np.bool_) -> str:
+    first, last = np.flatnonzero(inside)[[0, -1]]
+    if last - first + 1 == inside.size:
+        return ":"
+    return f"{first}" if first == last else f"{first}:{last + 1}"

@@ -1,0 +1,129 @@
+"""Splits an output into the quantities that it mixes, so that none drowns in another's norm."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from trtbuild.accuracy.heads import Head
+from trtbuild.data import Array
+
+_FILL_EXPONENT = 10  # a fill is at least 2**9 in size
+_FILL_GAP = 5  # powers of two that no value has, between a fill and the rest
+_SCALE_GAP = 4  # the ratio at which two channels are taken for different quantities
+_SMALLEST_GROUP = 1 / 16  # of the channels; fewer are more likely dead than a quantity
+_NEGLIGIBLE = 1e-4
+_FEWEST_VALUES = 8  # any fewer may all be near zero by chance
+
+
+@dataclass(frozen=True)
+class Quantity:
+    head: Head
+    typical: float
+    """Its root mean square in a typical case."""
+    is_fill: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the quantities of one output lie, as the reference shows over all cases."""
+
+    heads: Sequence[Head]
+    fill_from: float = np.inf
+    """Values of this size or more are fills, such as the -1e9 of a masked logit."""
+    groups: Array = field(default_factory=lambda: np.zeros((), np.intp))
+    """For each channel of one axis, the group of like scale that it is in."""
+    typical: Mapping[int, float] = field(default_factory=dict)
+    overall: float = 0.0
+    """The typical size of all that is no fill, for a quantity that is too short to have its own."""
+
+    @classmethod
+    def of(cls, heads: Sequence[Head], answers: Sequence[tuple[Array, Array]]) -> Layout:
+        """`answers` has each case's expected output, and the index of each element's head."""
+        layout = cls(heads, fill_threshold([values for values, _ in answers]))
+        if len(heads) == 1 and not heads[0].is_probability:
+            layout = replace(layout, groups=_scale_groups(answers, layout.fill_from))
+        sizes, counts, overall = defaultdict(list), defaultdict[int, int](int), []
+        for values, sources in answers:
+            labels = layout.labels(values, sources)
+            energy, count = totals(np.square(finite(values)), labels), tally(labels, values.shape)
+            for label in np.flatnonzero(count).tolist():
+                sizes[label].append(np.sqrt(energy[label] / count[label]))
+                counts[label] += count[label]
+            overall.append(np.sqrt(energy[::2].sum() / max(count[::2].sum(), 1)))
+        typical = {k: _typical(each) for k, each in sizes.items() if counts[k] >= _FEWEST_VALUES}
+        return replace(layout, typical=typical, overall=_typical(overall))
+
+    def labels(self, expected: Array, sources: Array) -> Array:
+        """A number for each element's quantity, odd for a fill. It broadcasts to the output."""
+        labels = 2 * (sources.astype(np.intp) + self.groups)
+        fills = np.abs(expected) >= np.float64(self.fill_from)
+        return np.asarray(labels + fills if fills.any() else labels)
+
+    def quantity(self, label: int) -> Quantity:
+        head = self.heads[min(label // 2, len(self.heads) - 1)]
+        return Quantity(head, self.typical.get(label) or self.overall, bool(label % 2))
+
+
+def finite(array: Array) -> Array:
+    """A copy in float64, with zeros for the infinities."""
+    wide = np.array(array, float)
+    wide[np.isinf(wide)] = 0
+    return wide
+
+
+def totals(values: Array, labels: Array) -> Array:
+    """The sum of the values of each label."""
+    if labels.ndim:
+        shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
+        values = values.sum(shared, keepdims=True) if shared else values
+    return np.bincount(labels.ravel(), values.ravel() if labels.ndim else [values.sum()])
+
+
+def tally(labels: Array, shape: tuple[int, ...]) -> Array:
+    """How many elements of an output of this shape have each label."""
+    return np.bincount(labels.ravel()) * (int(np.prod(shape)) // max(labels.size, 1))
+
+
+def fill_threshold(arrays: Sequence[Array]) -> float:
+    """The size from which values lie far beyond all the others. Infinity if none do."""
+    if not any((np.abs(each) >= 2 ** (_FILL_EXPONENT - 1)).any() for each in arrays):
+        return np.inf
+    nonzero = (each[np.isfinite(each) & (each != 0)].astype(float) for each in arrays)
+    exponents = np.unique(np.concatenate([np.unique(np.frexp(each)[1]) for each in nonzero]))
+    beyond = exponents[1:][(np.diff(exponents) > _FILL_GAP) & (exponents[1:] >= _FILL_EXPONENT)]
+    return 2.0 ** (int(beyond[0]) - 2) if beyond.size else np.inf
+
+
+def _typical(sizes: Sequence[float]) -> float:
+    """The upper quartile, which neither a blank case nor one extreme case moves."""
+    return float(np.quantile(sizes, 0.75, method="lower" if len(sizes) > 4 else "higher"))
+
+
+def _scale_groups(answers: Sequence[tuple[Array, Array]], fill_from: float) -> Array:
+    """Group the channels of the fixed axis whose scales lie furthest apart."""
+    shapes = np.array([values.shape for values, _ in answers])
+    axes = [a for a, sizes in enumerate(shapes.T) if 1 < sizes.min() == sizes.max()]
+    axes = [a for a in axes if shapes.prod(1).sum() >= _FEWEST_VALUES * shapes[0, a]]
+    energies = dict.fromkeys(axes, np.zeros(1))
+    for values, _ in answers if axes else ():
+        squares = np.square(
+            np.where(np.abs(values) < np.float64(fill_from), values, 0), dtype=float
+        )
+        for axis in axes:
+            others = tuple(np.delete(np.arange(values.ndim), axis))
+            energies[axis] = energies[axis] + squares.sum(others)
+    widest, groups = 0.0, np.zeros((), np.intp)
+    for axis, energy in energies.items():
+        scales = np.sqrt(energy * shapes[0, axis] / shapes.prod(1).sum())
+        ordered = np.sort(scales[scales > _NEGLIGIBLE * min(scales.max(), 1)])
+        ratios = ordered[1:] / ordered[:-1]
+        ratios[: max(0, int(np.ceil(_SMALLEST_GROUP * len(scales))) - 1)] = 1
+        if (ratio := ratios.max(initial=0)) >= max(_SCALE_GAP, widest):
+            shape = np.where(np.arange(shapes.shape[1]) == axis, -1, 1)
+            found = np.searchsorted(ordered[1:][ratios >= _SCALE_GAP], scales, "right")
+            widest, groups = ratio, found.reshape(shape)
+    return groups
