@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from onnx.shape_inference import InferenceError
 
 from trtbuild.data import Array, Arrays
 from trtbuild.errors import first_line
-from trtbuild.graph import walk
+from trtbuild.graph import noise, walk
 from trtbuild.graph.skeleton import LARGEST_INLINE, Skeleton, node_proto, value_info
 from trtbuild.records.graph import TensorSpec
 
@@ -76,6 +77,8 @@ class Trace:
     opset: int
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
     values: Arrays = field(default_factory=dict)
+    failing: set[int] = field(default_factory=set)
+    """The ids of the branches that cannot take these sizes."""
 
     @classmethod
     def of(cls, graph: gs.Graph, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> Trace:
@@ -99,6 +102,14 @@ class Trace:
             return None
         return tuple(dim.dim_value for dim in kind.shape.dim)
 
+    def sizes(self, tensor: gs.Tensor) -> list[Any] | None:
+        """Like `shape`, where a subclass may know only some of the sizes."""
+        return None if (shape := self.shape(tensor)) is None else list(shape)
+
+    def same_shape(self, one: gs.Tensor, other: gs.Tensor) -> bool:
+        sizes = self.sizes(one)
+        return sizes is not None and None not in sizes and sizes == self.sizes(other)
+
     def elements(self, tensor: gs.Tensor) -> int:
         shape = self.shape(tensor)
         return 0 if shape is None else math.prod(shape)
@@ -106,12 +117,14 @@ class Trace:
     def value(self, tensor: gs.Tensor) -> Array | None:
         return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
 
-    def branch_shapes(self, node: gs.Node) -> list[list[Shape | None]]:
-        """What each branch of an If would give, whichever is taken."""
+    def walk_branches(self, node: gs.Node) -> list[tuple[gs.Tensor, gs.Tensor]]:
+        """Go through both sides of an If, whichever is taken, and pair their results."""
         for branch in walk.bodies(node):
-            with suppress(ShapeMismatch):  # it may never be taken at these sizes
+            try:
                 self._walk(branch)
-        return [[self.shape(t) for t in branch.outputs] for branch in walk.bodies(node)]
+            except ShapeMismatch:  # it may never be taken at these sizes
+                self.failing.add(id(branch))
+        return list(zip(*(branch.outputs for branch in walk.bodies(node)), strict=True))
 
     def _walk(self, graph: gs.Graph) -> None:
         for node in walk.in_order(graph):
@@ -119,9 +132,7 @@ class Trace:
                 branch = walk.branch(node, condition.item())
                 self._walk(branch)
                 for inner, outer in zip(branch.outputs, node.outputs, strict=True):
-                    self.types[outer.name] = self._type(inner)
-                    if (value := self.value(inner)) is not None:
-                        self.values[outer.name] = value
+                    self._hand_on(inner, outer)
             elif node.op == "If":
                 self._either_branch(node)
             elif node.op in ("Loop", "Scan"):
@@ -129,12 +140,15 @@ class Trace:
             else:
                 self._step(node)
 
+    def _hand_on(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
+        self.types[outer.name] = self._type(inner)
+        if (value := self.value(inner)) is not None:
+            self.values[outer.name] = value
+
     def _either_branch(self, node: gs.Node) -> None:
-        results = walk.bodies(node)[0].outputs
-        pairs = zip(*self.branch_shapes(node), strict=True)
-        for outer, inner, (one, other) in zip(node.outputs, results, pairs, strict=True):
-            if one is not None and one == other:
-                self.types[outer.name] = self._type(inner)
+        for outer, (one, other) in zip(node.outputs, self.walk_branches(node), strict=True):
+            if self.same_shape(one, other):
+                self.types[outer.name] = self._type(one)
 
     def _one_iteration(self, node: gs.Node) -> None:
         """What is carried keeps its shape: TensorRT allows nothing else."""
@@ -146,7 +160,7 @@ class Trace:
             self._walk(body)
         ends = zip(node.inputs[carried], body.outputs[first // 2 :], node.outputs, strict=False)
         for start, end, result in ends:
-            if self.shape(start) is not None and self.shape(start) == self.shape(end):
+            if self.same_shape(start, end):
                 self.types[result.name] = self._type(end)
 
     def _type(self, tensor: gs.Tensor) -> onnx.TypeProto:
@@ -174,7 +188,7 @@ class Trace:
             part = source[node.attrs.get("start", 0) : node.attrs.get("end")]
             result = part if node.op == "Shape" else math.prod(source)
             self.values[node.outputs[0].name] = np.array(result, np.int64)
-        elif is_small and len(values) == len(types) and not node.op.startswith("Random"):
+        elif is_small and len(values) == len(types) and not noise.draws(node):
             self.values |= evaluate(node, self.opset, values)
 
 

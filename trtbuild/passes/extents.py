@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.data import Array
+from trtbuild.graph import walk
 from trtbuild.graph.shapes import Shape, ShapeMismatch, Trace
+from trtbuild.graph.sweep import Sweep
 from trtbuild.profiles.optimization import Sizes, corner
-from trtbuild.profiles.points import check_points
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 
 class Extents:
-    """Traces the graph at the edges of every profile, each on first use.
-
-    A tensor's sizes are taken to grow or shrink steadily with each dimension, so that the edges
-    bound them.
-    """
+    """`sweeps` prove what holds throughout the profiles. `ends` only estimate costs and bounds."""
 
     def __init__(
         self, graph: gs.Graph, inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
@@ -28,10 +28,12 @@ class Extents:
         self._profiles = profiles or [{}]
         self._traces: dict[tuple[tuple[str, int], ...], Trace | None] = {}
 
-    def traces(self) -> Iterator[Trace]:
-        return self._at(self._points())
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        return [Sweep.over(self.graph, self._inputs, profile) for profile in self._profiles]
 
     def ends(self) -> Iterator[Trace]:
+        """The graph traced at the max and the min of every profile, each on first use."""
         return self._at(
             corner(profile, end) for profile in self._profiles for end in ("max", "min")
         )
@@ -55,31 +57,25 @@ class Extents:
             return None
         return tuple(map(max, zip(*found, strict=True)))
 
+    def constant(self, tensor: gs.Tensor) -> Array | None:
+        """The value of a small tensor, if it is proved to be the same throughout."""
+        first, *others = (sweep.value(tensor) for sweep in self.sweeps)
+        is_one = first is not None and all(np.array_equal(first, each) for each in others)
+        return first if is_one else None
+
     def settle(self, tensor: gs.Tensor) -> None:
         """Write into a tensor's shape the rank and sizes that are the same throughout."""
-        common: list[int | None] | None = None
-        for trace in self.traces():
-            shape = trace.shape(tensor)
-            if shape is None or (common is not None and len(shape) != len(common)):
-                return
-            common = [a if a == b else None for a, b in zip(shape, common or shape, strict=True)]
-            if tensor.shape and common == [s if isinstance(s, int) else None for s in tensor.shape]:
-                return  # nothing is left to learn
-        if common is not None:
-            pairs = zip(common, tensor.shape or common, strict=True)
-            tensor.shape = [known if fixed is None else fixed for fixed, known in pairs]
+        found: list[Any] = [sweep.sizes(tensor) for sweep in self.sweeps]
+        if None in found or len(set(map(len, found))) > 1:
+            return
+        known = tensor.shape or [None] * len(found[0])
+        tensor.shape = [
+            sizes[0] if walk.is_static(sizes) and len(set(sizes)) == 1 else size
+            for size, *sizes in zip(known, *found, strict=True)
+        ]
 
     def _dynamic_profiles(self) -> list[Profile]:
         return [each for each in self._profiles if corner(each, "min") != corner(each, "max")]
-
-    def _points(self) -> Iterator[Sizes]:
-        yield from (point.sizes for point in check_points(self._profiles))
-        for profile in self._profiles:
-            low, high = corner(profile, "min"), corner(profile, "max")
-            for name, span in profile.items():
-                yield low | {name: min(span.min + span.step, span.max)}
-                yield low | {name: span.max}
-                yield high | {name: span.min}
 
     def _at(self, points: Iterator[Sizes]) -> Iterator[Trace]:
         for sizes in points:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import modules
-from support.graphs import graph
+from support.graphs import graph, normal
 from support.project import statuses
 from support.rewriting import assert_untouched
 
@@ -59,3 +59,17 @@ def test_nan_in_the_branch_not_taken_stays_out_of_the_result(project, precision)
     recipe = modules.recipe(project, modules.forward(body))
     manifest = project.result("build", recipe, "--set", f"precision={precision}")
     assert statuses(manifest)["passes"] == "passed"
+
+
+@pytest.mark.parametrize(
+    "guarded", ["p = Gather(table, x)", "d = Sub(x, rows) k = Div(rows, d) p = Gather(table, k)"]
+)
+def test_a_branch_that_is_not_taken_cannot_fail(rewriting, guarded):
+    text = f"""(int64[n] x) => (float[n, 4] y) {{
+        largest = ReduceMax<keepdims=0>(x)
+        fits = Less(largest, rows)
+        y = If(fits) <then_branch = a () => (p) {{ {guarded} }},
+                      else_branch = b () => (q) {{ r = Mod(x, rows) q = Gather(table, r) }}>
+    }}"""
+    net = graph(text, rows=np.int64(10), table=normal(10, 4))
+    rewriting("control_flow", net, removes=["If"], ranges={"x": (9, 12)})

@@ -105,8 +105,8 @@ def _axes(node: gs.Node, op: Formula, context: Context) -> Iterator[_ResizedAxis
 
 
 def _keeps(source: gs.Tensor, result: gs.Tensor, axis: int, context: Context) -> bool:
-    pairs = ((trace.shape(source), trace.shape(result)) for trace in context.extents.traces())
-    return all(old and new and old[axis] == new[axis] for old, new in pairs)
+    pairs = ((sweep.sizes(source), sweep.sizes(result)) for sweep in context.extents.sweeps)
+    return all(old and new and old[axis] == new[axis] is not None for old, new in pairs)
 
 
 def _item(op: Formula, vector: gs.Tensor, place: int) -> gs.Tensor:

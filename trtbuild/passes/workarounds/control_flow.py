@@ -22,15 +22,45 @@ def both_branches_and_a_choice(node: gs.Node, op: Formula, context: Context) -> 
     inside = [t for body in walk.bodies(node) for n in walk.nodes(body) for t in n.inputs if t.name]
     if not context.extents.vary() or all(walk.is_static(t.shape) for t in [*inside, *node.outputs]):
         return None
-    for trace in context.extents.traces():
-        one, other = trace.branch_shapes(node)
-        if None in one or None in other:
+    for sweep in context.extents.sweeps:
+        pairs = sweep.walk_branches(node)
+        shapes = [sweep.sizes(result) for pair in pairs for result in pair]
+        if any(sizes is None or None in sizes for sizes in shapes):
             raise Decline("a branch's shape depends on data, or it cannot take every size")
-        if one != other:
+        if not all(sweep.same_shape(*pair) for pair in pairs):
             return None
-    chosen, others = (op.paste(walk.branch(node, taken)) for taken in (True, False))
     condition = op.reshape(node.inputs[0])
+    chosen, others = (
+        _pasted_safely(node, taken, condition, op, context) for taken in (True, False)
+    )
     return [op.Where(condition, *pair) for pair in zip(chosen, others, strict=True)]
+
+
+def _pasted_safely(
+    node: gs.Node, taken: bool, condition: gs.Tensor, op: Formula, context: Context
+) -> list[gs.Tensor]:
+    """A branch also runs when it is not taken, and then gets harmless indices and divisors."""
+    branch = walk.branch(node, taken)
+    for scope in list(walk.graphs(branch)):
+        for user in [each for each in scope.nodes if _may_fail(each, context)]:
+            safe, operand = Formula(scope, f"{user.name}/safe"), user.inputs[1]
+            harmless = safe.like(operand, user.op in ("Div", "Mod"))
+            user.inputs[1] = safe.Where(condition, *[operand, harmless][:: 1 if taken else -1])
+        scope.nodes = walk.in_order(scope)
+    return op.paste(branch)
+
+
+def _may_fail(node: gs.Node, context: Context) -> bool:
+    if not node.op.startswith(("Gather", "Scatter", "Div", "Mod")) or walk.is_float(node.inputs[1]):
+        return False
+    sweep, (data, operand, *_) = context.extents.sweeps[0], node.inputs
+    if sweep.value(operand) is None and sweep.items(operand) is None:
+        return True
+    # Arithmetic on sizes must not come to depend on data.
+    sizes = sweep.sizes(data) or [None]
+    return node.op == "Gather" and not isinstance(
+        sizes[node.attrs.get("axis", 0) % len(sizes)], int
+    )
 
 
 @rule("Loop")
