@@ -73,7 +73,9 @@ class Rewriting:
         built = graph.copy()
         if any(map(walk.bodies, built.nodes)):  # as in a real build, whatever the graph is for
             apply("control_flow", built, **options | {"target": "rtx"})
-        self._build(built, context_for(graph, **options))
+        apply("widened_steps", built, **options | {"target": "rtx"})
+        blockers = self.blockers(built, context_for(graph, **options))
+        assert not blockers, blockers
         if self.on_gpu:
             results, tolerance = self._run(samples), max(tolerance, _on_a_gpu(graph))
             assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
@@ -83,12 +85,11 @@ class Rewriting:
         paths = {"onnx": self.folder / "graph.onnx", "plan": self.folder / "graph.plan"}
         return {"module": resolve("auto").module, "options": Builder(tf32=False), **paths}
 
-    def _build(self, graph, context):
+    def blockers(self, graph, context):
         profiles = plan_profiles(context.profiles, specialize=False)
         job = BuildJob(**self._job(), inputs=context.inputs, profiles=profiles)
         files.save(graph, job.onnx)
-        blockers = builder.handle(load_tensorrt(job.module), job).blockers
-        assert not blockers, blockers
+        return builder.handle(load_tensorrt(job.module), job).blockers
 
     def _run(self, samples):
         job = RunJob(**self._job(), inputs=self.folder / "in.npz", outputs=self.folder / "out.npz")

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
-from trtbuild.graph import walk
+from trtbuild.graph import forms, walk
+from trtbuild.records.graph import PassReport
+from trtbuild.targets.rows import Form
+from trtbuild.targets.table import REWRITE
 from trtbuild.targets.target import Target
 
 Advice = tuple[str, str]
-_REWRITE = "write this step with other ops, in the model or in a pass of your own (`passes.extra`)"
 _MASK = "keep the full size and a mask (torch.where), and select after the plan has run"
 _SHAPED_BY_DATA = {
     "NonZero": f"for x[mask], nonzero() or masked_select(): {_MASK}",
@@ -29,7 +31,7 @@ _SIZE_OPERANDS = {
 _BY_MESSAGE = {
     r"was killed by|ended with status": (
         "TensorRT itself crashes on this part of the graph",
-        f"{_REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
+        f"{REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
     ),
     r"zero.?point|shiftIsAllZeros": (
         "TensorRT quantizes symmetrically, and this zero point is not 0",
@@ -66,7 +68,7 @@ _BY_MESSAGE = {
     ),
     r"no runners|Could not find any implementation|Myelin|Internal Error": (
         "the builder has no kernel for {op} with these shapes and dtypes ({dtypes})",
-        f"fix its dynamic dimensions, or hold it in fp32 with `keep`; or {_REWRITE}",
+        f"fix its dynamic dimensions, or hold it in fp32 with `keep`; or {REWRITE}",
     ),
 }
 
@@ -87,7 +89,34 @@ def advice(node: gs.Node | None, message: str, target: Target, data: Collection[
             return cause.format(**facts), fix
     settings = (f"{k}={v}" for k, v in node.attrs.items() if not hasattr(v, "name")) if node else ()
     form = f" ({text})" if (text := listed(settings)) else ""
-    return f"{target} does not take this form of {facts['op']}{form}", _REWRITE
+    return f"{target} does not take this form of {facts['op']}{form}", REWRITE
+
+
+def of_form(row: Form, op: str, target: Target, passes: Sequence[PassReport] = ()) -> Advice:
+    """`passes` tell why the form was not rewritten."""
+    cause, name = forms.explain(row, op, target), "parser_forms" if row.in_fp32 else row.mended_by
+    for each in (each for each in passes if each.name == name):
+        if each.skipped:
+            return cause, f"remove `{name}` from `passes.skip`"
+        if each.declined:
+            cause += f"; the pass `{name}` declined: {'; '.join(each.declined)}"
+    return cause, row.fix or ("hold it in fp32 with `keep`" if row.in_fp32 else REWRITE)
+
+
+def unimplemented(op: str, target: Target) -> Advice:
+    if op in _SHAPED_BY_DATA:
+        return shaped_by_data(op, target)
+    if "Sequence" in op:
+        return (
+            "it is part of a list of tensors whose length is dynamic, and a plan has no lists",
+            "work on one stacked tensor, or give that dimension one size",
+        )
+    return f"{target} does not implement {op}", REWRITE
+
+
+def past_int32(value: int, target: Target) -> Advice:
+    cause = f"it computes with {value}, and {target} has no 64-bit integers"
+    return cause, "keep that arithmetic within int32, or choose a newer target"
 
 
 def shaped_by_data(op: str, target: Target) -> Advice:
@@ -108,8 +137,12 @@ def evidence(message: str) -> str:
 def _from_the_node(
     node: gs.Node, message: str, target: Target, data: Collection[str]
 ) -> Advice | None:
-    if node.op in _SHAPED_BY_DATA:
+    if node.op in _SHAPED_BY_DATA and not (
+        target.has("data_dependent_shapes") and target.imports(node.op)
+    ):
         return shaped_by_data(node.op, target)
+    if refusals := [row for row in forms.faults(node, target) if not row.wrong]:
+        return of_form(refusals[0], node.op, target)
     if sources := _sized_by(node, data):
         return (
             f"the shape of its result is computed from the data in {listed(sources)}, and "
@@ -136,12 +169,7 @@ def _from_the_node(
             "name its library under `builder.plugins`, or export the model without it",
         )
     if message.strip() == "false" or "Plugin not found" in message:
-        if "Sequence" in node.op:
-            return (
-                "it is part of a list of tensors whose length is dynamic, and a plan has no lists",
-                "work on one stacked tensor, or give that dimension one size",
-            )
-        return f"{target} does not implement {node.op}", _REWRITE
+        return unimplemented(node.op, target)
     return None
 
 

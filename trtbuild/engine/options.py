@@ -34,7 +34,7 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
             fix="remove the key, or change `target`",
             key=("builder", name),
         )
-    if options.dla and not target.since(11, 4):
+    if options.dla and not target.has("strongly_typed_dla"):
         raise ModelError(
             f"{target} cannot build a strongly typed network for a DLA, and trtbuild's all are",
             fix="run `trtbuild export` in fp32, and give its file to trtexec --useDLACore=0 --fp16",
@@ -42,7 +42,7 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
         )
     if gpu is not None:
         return
-    if not target.builds_without_gpu:
+    if not target.has("cpu_builds"):
         raise MachineError(
             f"{target} builds only on a GPU, and this machine has none",
             fix="run `trtbuild export` here, or write `target: rtx`, which builds on a CPU",

@@ -33,7 +33,7 @@ def retype(graph: gs.Graph, context: Context) -> None:
             key=("bindings", key),
         )
     nearest = _NEAREST_BINDING
-    if not context.target.has_int64:
+    if not context.target.has("int64"):
         nearest = nearest | dict.fromkeys(("int64", "uint32", "uint64"), "int32")
     for key, dtype in wanted.items():
         if dtype in nearest:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,7 @@ from trtbuild.graph.origins import describe
 from trtbuild.passes.framework import Context
 
 Bounds = tuple[int, int]
+_Lookup = Callable[[gs.Tensor, dict[int, Bounds]], Bounds | None]
 
 _INT32 = np.iinfo(np.int32)
 _MOVES = frozenset(
@@ -45,18 +46,18 @@ class _Use:
 
 
 def narrow(graph: gs.Graph, context: Context) -> None:
-    bounds = _bounds(graph)
+    if not context.target.has("int64"):
+        _require_32_bits(graph, context)
+    bounds = _bounds(graph, {}, _bounds_of)
     interface = {id(t) for scope in walk.graphs(graph) for t in (*scope.inputs, *scope.outputs)}
     for family in _families(graph):
         obstacles = (_obstacle(use, bounds, interface) for use in family)
         reason = next(filter(None, obstacles), None)
         for use in family:
-            if not reason:
+            if reason:
+                context.declined[use.tensor.name] = reason
+            else:
                 _narrow(use, graph, context)
-                continue
-            context.declined[use.tensor.name] = reason
-            if not context.target.has_int64:
-                _require_32_bits(use, context)
     walk.tidy(graph)
 
 
@@ -111,39 +112,56 @@ def _narrow(use: _Use, graph: gs.Graph, context: Context) -> None:
             use.node.attrs["to"] = walk.onnx_dtype(np.int32)
 
 
-def _require_32_bits(use: _Use, context: Context) -> None:
-    """TensorRT 8.6 clamps every int64 constant: harmless in a bound, and wrong in arithmetic."""
-    values = walk.constant(use.tensor) if use.node.op in (*_ARITHMETIC, "Div", "Mod") else None
-    for value in () if values is None else values[values != values.astype(np.int32)]:
-        raise ModelError(
-            f"{describe(use.node, context.origins)} computes with {value}, "
-            f"and {context.target} has no 64-bit integers",
-            fix="keep that arithmetic within int32, or choose a newer target",
-            key=("target",),
-        )
+def _require_32_bits(graph: gs.Graph, context: Context) -> None:
+    """TensorRT 8.6 clamps every int64: harmless in a bound, and wrong in arithmetic.
+
+    This follows the constants and the inputs' ranges. The samples of the final graph show the rest.
+    """
+    ranges = {spec.name: spec.range for spec in context.inputs if spec.range}
+    stated = {
+        id(tensor): (int(ranges[tensor.name][0]), int(ranges[tensor.name][1]) - 1)
+        for tensor in graph.inputs
+        if tensor.name in ranges and not walk.is_float(tensor)
+    }
+    bounds = _bounds(graph, stated, _stated_bounds_of)
+    for node in (node for node in walk.nodes(graph) if node.op in (*_ARITHMETIC, "Div", "Mod")):
+        wide = (t for t in (*node.inputs, *node.outputs) if walk.is_dtype(t, np.int64))
+        ends = (end for tensor in wide for end in _stated_bounds_of(tensor, bounds) or ())
+        for value in (end for end in ends if not _INT32.min <= end <= _INT32.max):
+            raise ModelError(
+                f"{describe(node, context.origins)} computes with {value}, "
+                f"and {context.target} has no 64-bit integers",
+                fix="keep that arithmetic within int32, narrow the inputs' `range`, or choose a "
+                "newer target",
+                key=("target",),
+            )
 
 
-def _bounds(graph: gs.Graph) -> dict[int, Bounds]:
-    bounds: dict[int, Bounds] = {}
+def _bounds(graph: gs.Graph, given: dict[int, Bounds], bounds_of: _Lookup) -> dict[int, Bounds]:
+    bounds = dict(given)
     for node in walk.nodes(graph):
         results = [tensor for tensor in node.outputs if walk.is_dtype(tensor, np.int64)]
-        if results and (span := _result_bounds(node, graph.opset, bounds)):
+        if results and (span := _result_bounds(node, graph.opset, bounds, bounds_of)):
             bounds |= {id(tensor): span for tensor in results}
     return bounds
 
 
-def _result_bounds(node: gs.Node, opset: int, bounds: dict[int, Bounds]) -> Bounds | None:
+def _result_bounds(
+    node: gs.Node, opset: int, bounds: dict[int, Bounds], bounds_of: _Lookup
+) -> Bounds | None:
     if node.op == "Cast":
-        return _bounds_of(node.inputs[0], bounds)
+        return bounds_of(node.inputs[0], bounds)
     slots = schemas.slots(node, opset)
     if slots is None or node.op not in (*_MOVES, *_ARITHMETIC):
         return None
     data = [t for t, slot in zip(node.inputs, slots[0], strict=True) if slot == slots[1][0]]
-    spans = [span for tensor in data if (span := _bounds_of(tensor, bounds))]
+    spans = [span for tensor in data if (span := bounds_of(tensor, bounds))]
     if len(spans) < len(data):
         return None
     if node.op in _ARITHMETIC:
         ends = list(itertools.starmap(_ARITHMETIC[node.op], itertools.product(*spans)))
+    elif node.op in ("Max", "Min"):
+        ends = list(map(max if node.op == "Max" else min, zip(*spans, strict=True)))
     else:
         ends = [end for span in spans for end in span]
     return min(ends), max(ends)
@@ -158,3 +176,8 @@ def _bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
     if dtype.kind == "b":
         return 0, 1
     return bounds.get(id(tensor), (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)))
+
+
+def _stated_bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
+    """A dtype's own limits would refuse every product, so they count as unknown here."""
+    return _bounds_of(tensor, bounds) if isinstance(tensor, gs.Constant) else bounds.get(id(tensor))

@@ -14,7 +14,7 @@ from trtbuild.passes import (
     weights,
 )
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.workarounds import control_flow, single_pixel
+from trtbuild.passes.workarounds import control_flow, single_pixel, widened_steps
 
 FIRST = (
     Pass("raise_opset", "Moves a graph of an older opset to opset 17", opsets.raise_opset),
@@ -51,6 +51,13 @@ PASSES = (
         needed_by=lambda target: target.flavor == "rtx",
     ),
     *speed.PASSES,
+    Pass(
+        "widened_steps",
+        "Keeps a cast from 16 bits away from an fp32 recurrent op, on which the builder fails",
+        widened_steps.avoid,
+        needed_by=lambda target: target.has("strong_typing"),
+        after_precision=True,
+    ),
     Pass(
         "lower_opset",
         "Moves the graph down to the newest opset that the target reads",

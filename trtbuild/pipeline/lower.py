@@ -18,6 +18,7 @@ from trtbuild.graph.origins import Origins
 from trtbuild.graph.skeleton import Skeleton
 from trtbuild.passes.framework import Context
 from trtbuild.passes.runner import run_passes, selected
+from trtbuild.pipeline.target_check import check_for_target
 from trtbuild.precision import lowering
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.precision.calibrate.ranges import Ranges
@@ -72,6 +73,11 @@ class Patched:
                 ranges.save(folder / f"{recipe.name}.ranges")
 
         _require_standard(graph)
+        samples, plugins = (
+            (case.inputs for case in self.checker.cases),
+            bool(recipe.builder.plugins),
+        )
+        check_for_target(graph, self.target, origins, passes, samples, has_plugins=plugins)
         files.save(graph, folder / f"{recipe.name}.onnx")
         if recipe.data not in (None, RANDOM):  # `verify` may run where the data is not
             cases = [Case(case.point, case.inputs) for case in self.checker.cases]

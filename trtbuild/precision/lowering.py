@@ -47,7 +47,7 @@ class LoweredGraph:
 
 def prepare(graph: gs.Graph, recipe: Recipe, target: Target, where: Origins) -> None:
     """Move the graph to an opset that has the precision."""
-    if not target.since(10):
+    if not target.has("strong_typing"):
         if recipe.precision in ("bf16", "fp8"):
             raise RecipeError(
                 f"{target} has no {recipe.precision} kernels",
@@ -86,7 +86,7 @@ class Lowering:
             report = summary.of_graph(graph, recipe, self.checker.inputs, where)
             passes = self.finish(graph, where, False)
             return self._checked(graph, where, passes, summary.passed_through(report))
-        variants = Variants(graph, recipe, ranges, where, has_half_qdq=self.target.since(10))
+        variants = Variants(graph, recipe, ranges, where, self.target)
         calibrator = Calibrator(recipe, self.checker)
         search: FallbackSearch | None = None
 

@@ -1,4 +1,4 @@
-"""Which TensorRT a recipe is for, and what that release can do."""
+"""Which TensorRT a recipe is for. It answers what that release can do from the table."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import re
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Literal
 
 from trtbuild.errors import MachineError, require
-
-Flavor = Literal["rtx", "tensorrt"]
-Version = tuple[int, ...]
+from trtbuild.targets import table
+from trtbuild.targets.rows import Flavor as Flavor
+from trtbuild.targets.rows import Version
 
 _MODULES = {"rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
 _OLDEST_BUILDER: dict[str, Version] = {"rtx": (1, 6), "tensorrt": (10, 3)}
-_OPSET_SINCE: dict[Version, int] = {(10,): 20, (10, 14): 24}
+_IMPORTED_SINCE = {op: release for release, ops in table.IMPORTERS.items() for op in ops.split()}
 
 
 @dataclass(frozen=True)
@@ -34,28 +33,26 @@ class Target:
         """Whether the target has what mainline TensorRT gained in that release."""
         return self.flavor == "rtx" or self.version >= mainline
 
-    @property
-    def has_attention(self) -> bool:
-        return self.since(10, 14)
+    def has(self, feature: str) -> bool:
+        return table.FEATURES[feature].releases.include(self.flavor, self.version)
 
-    @property
-    def has_int64(self) -> bool:
-        return self.since(10)
+    def has_fault(self, form: str) -> bool:
+        """Whether its parser refuses or misreads that row of the table."""
+        return table.FORMS[form].releases.include(self.flavor, self.version)
+
+    def imports(self, op: str) -> bool:
+        """Whether its parser knows a standard op."""
+        return op in _IMPORTED_SINCE and self.since(*_IMPORTED_SINCE[op])
 
     @property
     def newest_opset(self) -> int:
         """The newest that its parser is documented to read."""
-        known = (opset for release, opset in _OPSET_SINCE.items() if self.since(*release))
-        return max(known, default=17)
+        known = (opset for release, opset in table.OPSETS.items() if self.since(*release))
+        return max(known, default=min(table.OPSETS.values()))
 
     @property
-    def has_plugins(self) -> bool:
-        """Whether NVIDIA's plugin library comes with it, for ops such as RoiAlign."""
-        return self.flavor == "tensorrt"
-
-    @property
-    def builds_without_gpu(self) -> bool:
-        return self.flavor == "rtx"
+    def is_newer_than_the_table(self) -> bool:
+        return self.flavor == "tensorrt" and self.version > table.NEWEST_READ
 
 
 def resolve(name: str) -> Target:
@@ -70,6 +67,11 @@ def resolve(name: str) -> Target:
     # With nothing to ask, patch for the oldest release that the name covers.
     oldest = _OLDEST_BUILDER[flavor]
     return Target(flavor, oldest if oldest[: len(wanted)] == wanted else (*wanted, 0)[:2])
+
+
+def of_module(name: str, release: str) -> Target:
+    """The target that an imported TensorRT is."""
+    return Target("rtx" if name == _MODULES["rtx"] else "tensorrt", _numbers(release))
 
 
 def installed_release(flavor: Flavor) -> str | None:

@@ -12,6 +12,7 @@ from trtbuild.passes.patches import (
     functions,
     grids,
     masking,
+    parser_forms,
     pooling,
     quantized,
     resize,
@@ -47,9 +48,8 @@ PASSES = (
     ),
     Pass(
         "masking",
-        "Turns masked assignment through NonZero into Where",
+        "Turns masked assignment into Where: RTX lacks NonZero, and a CUDA graph cannot hold it",
         masking.patch,
-        needed_by=lambda target: not target.has_plugins,
     ),
     Pass("scatter", "Rewrites scatters with a reduction, and TensorScatter", scatter.patch),
     Pass("bitwise", "Computes bitwise ops and shifts by integer arithmetic", bitwise.patch),
@@ -76,7 +76,11 @@ PASSES = (
         resize.patch,
     ),
     Pass("fourier", "Computes DFT and STFT as matrix products", fourier.patch),
-    Pass("grids", "Rewrites AffineGrid, and GridSample on 1-D and 3-D data", grids.patch),
+    Pass(
+        "grids",
+        "Rewrites AffineGrid, and the forms of GridSample that the target lacks",
+        grids.patch,
+    ),
     Pass(
         "topk",
         "Shrinks a sort that is only sliced, and splits a K past 3840 into rounds",
@@ -87,5 +91,10 @@ PASSES = (
         "Spells out what the parser misreads: the defaults of Trilu, Slice and Loop, and the "
         "`layout` of recurrent ops",
         attributes.patch,
+    ),
+    Pass(
+        "parser_forms",
+        "Rewrites the other forms that the target's parser refuses or misreads",
+        parser_forms.patch,
     ),
 )

@@ -15,20 +15,10 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.skeleton import Skeleton, node_proto, value_info
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.targets.target import Target, Version
+from trtbuild.targets.target import Target
 
-_NATIVE_SINCE: dict[str, Version] = {
-    **dict.fromkeys(
-        """Celu Clip DepthToSpace Elu Gemm GreaterOrEqual HardSigmoid HardSwish LayerNormalization
-        LeakyRelu LessOrEqual LogSoftmax MeanVarianceNormalization PRelu Range ReduceL1 ReduceL2
-        ReduceLogSum ReduceLogSumExp ReduceSumSquare Relu Selu Shrink Softmax Softplus Softsign
-        SpaceToDepth ThresholdedRelu""".split(),
-        (8,),
-    ),
-    **dict.fromkeys(("Gelu", "Mish"), (10,)),
-    **dict.fromkeys(("GroupNormalization", "RMSNormalization", "RotaryEmbedding"), (10, 15)),
-    "Swish": (11,),
-}
+# Their importers take only some forms, and their bodies serve as well.
+_ALWAYS_INLINED = ("Attention", "BlackmanWindow", "CastLike", "HammingWindow", "HannWindow")
 _PATCHED_ELSEWHERE = ("AffineGrid", "Bernoulli", "DynamicQuantizeLinear", "SequenceMap")
 _WITH_A_BODY = {
     f"{schema.domain}.{schema.name}".lstrip(".")
@@ -53,7 +43,7 @@ def inlined_function(node: gs.Node, op: Formula, context: Context) -> Replacemen
 
 
 def _is_native(node: gs.Node, target: Target) -> bool:
-    if node.op not in _NATIVE_SINCE or not target.since(*_NATIVE_SINCE[node.op]):
+    if node.op in _ALWAYS_INLINED or not target.imports(node.op):
         return False
     match node.op:
         case "Celu":

@@ -1,4 +1,4 @@
-"""AffineGrid, and GridSample on anything but images."""
+"""AffineGrid, and the forms of GridSample that a target lacks."""
 
 from __future__ import annotations
 
@@ -41,7 +41,9 @@ def affine_grid_from_ranges(node: gs.Node, op: Formula, context: Context) -> Rep
 def grid_sample_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor, grid = node.inputs
     rank, is_cubic = context.rank(tensor) - 2, "cubic" in node.attrs.get("mode", "")
-    if rank == 2 or (rank == 3 and context.target.flavor == "rtx" and not is_cubic):
+    if rank == 2 and not (is_cubic and context.target.has_fault("cubic_sampling")):
+        return None
+    if rank == 3 and not is_cubic and context.target.has("volume_sampling"):
         return None
     context.rank(grid)
     batch, channels, *sizes = op.sizes(tensor)

@@ -179,7 +179,7 @@ def _is_native(node: gs.Node, dtype: Any, context: Context) -> bool:
     if zero is not None and (not isinstance(zero, gs.Constant) or zero.values.any()):
         return False
     if dtype.name == "int4":
-        return context.target.since(10)
+        return context.target.has("strong_typing")
     is_paired = node.op != "QuantizeLinear" or all(
         u.op == "DequantizeLinear" for u in node.outputs[0].outputs
     )

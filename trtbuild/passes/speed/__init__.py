@@ -8,7 +8,7 @@ PASSES = (
         "fuse_attention",
         "Makes one `Attention` node of each 16-bit attention that has a fused kernel",
         attention.fuse,
-        needed_by=lambda target: target.has_attention,
+        needed_by=lambda target: target.has("attention"),
         after_precision=True,
     ),
     Pass(

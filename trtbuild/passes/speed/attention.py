@@ -43,7 +43,10 @@ def fuse(graph: gs.Graph, context: Context) -> None:
 
 @rule("MatMul")
 def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    if (match := _match(node)) is None:
+    is_in_body = op.graph is not context.extents.graph
+    if (is_in_body and not context.target.has("attention_in_bodies")) or not (
+        match := _match(node)
+    ):
         return None
     mask = _mask(op, match)
     key = _untransposed(op, match.key_transposed)

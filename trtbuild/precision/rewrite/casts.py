@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import schemas, walk
+from trtbuild.graph import forms, schemas, walk
 from trtbuild.graph.ops import Ops
+from trtbuild.targets.target import Target
 
 # Their dtype is set by an attribute or by a body, or they have nothing to gain.
 _NEVER = frozenset(
@@ -22,6 +23,16 @@ def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tens
     """The fp32 inputs and outputs that change if this node is lowered; none if it cannot be."""
     inputs, outputs = _places(node, opset, dtype)
     return [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
+
+
+def unfit_for(target: Target, graph: gs.Graph, dtype: str) -> dict[str, str]:
+    """The nodes that the target gets right only in fp32, with the reason, by node name."""
+    return {
+        node.name: forms.explain(row, node.op, target)
+        for node in graph.nodes
+        for row in forms.faults(node, target, lowerable(node, graph.opset, dtype), dtype)
+        if row.in_fp32
+    }
 
 
 def lower(graph: gs.Graph, dtypes: Mapping[str, str]) -> None:

@@ -15,6 +15,7 @@ from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
 from trtbuild.precision.rewrite import casts, masks, policy, qdq
 from trtbuild.recipe import Recipe
+from trtbuild.targets.target import Target
 
 Raised = Mapping[str, str]
 """A precision, by node name."""
@@ -27,15 +28,15 @@ class Hold(NamedTuple):
 
 class Variants:
     def __init__(
-        self, graph: gs.Graph, recipe: Recipe, ranges: Ranges, where: Origins, *, has_half_qdq: bool
+        self, graph: gs.Graph, recipe: Recipe, ranges: Ranges, where: Origins, target: Target
     ) -> None:
-        """Smooths `graph` in place. Without `has_half_qdq`, what is not quantized stays fp32."""
-        self.graph, self.ranges, self.origins = graph, ranges, where
+        """Smooths `graph` in place."""
+        self.graph, self.ranges, self.origins, self.target = graph, ranges, where, target
         self.precision = recipe.precision
         self.rest: str = self.precision
         """The precision of all that is not quantized."""
         if recipe.is_quantized:
-            self.rest = "fp16" if has_half_qdq else "fp32"
+            self.rest = "fp16" if target.has("strong_typing") else "fp32"
             with origins.carried(graph, where):
                 smoothing.apply(graph, quantizable(graph, self.precision), ranges.smoothing)
         self.masks = masks.find(graph) if self.rest != "fp32" else []
@@ -125,6 +126,7 @@ class Variants:
         asked = {name: hold.precision for name, hold in self._asked.items()}
         for precision in {self.rest, *asked.values()} - {"fp32"}:
             unfit = policy.held_in_fp32(graph, DTYPES[precision], self.ranges.largest, masked)
+            unfit |= casts.unfit_for(self.target, graph, DTYPES[precision])
             held |= {
                 name: Hold("fp32", reason)
                 for name, reason in unfit.items()

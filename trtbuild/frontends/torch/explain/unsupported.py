@@ -42,7 +42,7 @@ def _advice(node: Any, registry: Any, target: Target) -> tuple[str, str] | None:
     if not registry.is_registered(node.target):
         return tracing.NO_TRANSLATION
     is_sized_by_data = node.meta.get("unbacked_bindings") and torch.is_tensor(node.meta["val"])
-    is_refused = is_sized_by_data and target.flavor == "rtx"
+    is_refused = is_sized_by_data and not target.has("data_dependent_shapes")
     return causes.shaped_by_data("NonZero", target) if is_refused else None
 
 
