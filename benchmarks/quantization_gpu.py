@@ -116,44 +116,48 @@ def examine(name: str, precisions: list[str]) -> list[str]:
             (folder / "net.yaml").write_text(yaml.safe_dump(source(name, folder) | keys))
             cells = [name, precision]
             try:
-                with api.started(folder / "net.yaml", folder / "cache") as job:
-                    cells.extend(_errors(job, folder))
+                with api.started(folder / "net.yaml", folder / "cache") as pipeline:
+                    cells.extend(_errors(pipeline, folder))
             except TrtbuildError as error:
                 cells.append(f"exit {error.exit_code}: {' '.join(error.what.split())[:400]}")
             rows.append(" | ".join(cells))
     return rows
 
 
-def _errors(job: Pipeline, folder: Path) -> Iterator[str]:
-    lowered = job.lowered.record
-    yield f"{lowered.precision.compute_share.get(job.recipe.precision, 0):.0%} of compute"
+def _errors(pipeline: Pipeline, folder: Path) -> Iterator[str]:
+    lowered = pipeline.lowered.record
+    yield f"{lowered.precision.compute_share.get(pipeline.recipe.precision, 0):.0%} of compute"
     yield f"emulation {lowered.accuracy[-1].worst_error:.2g}"
-    plan = job.plan
-    if job.gpu is None:
+    plan = pipeline.runnable.files["plan"]
+    if pipeline.gpu is None:
         yield "built, not run"
         return
-    cases = [case for case in load_cases(job.exported.folder / CASES) if case.expected]
-    emulation = Session(emulated(files.load(job.onnx)))
+    cases = [case for case in load_cases(pipeline.exported.folder / CASES) if case.expected]
+    emulation = Session(emulated(files.load(pipeline.runnable.files["onnx"])))
     answers = {
         "engine": [case.expected for case in cases],
         "engine to emulation": [emulation(case.inputs) for case in cases],
     }
-    results = _run(job, [case.inputs for case in cases], folder)
+    results = _run(pipeline, [case.inputs for case in cases], folder)
     for title, wanted in answers.items():
         errors = [relative_error(y[name], wanted[case][name]) for case, y in results for name in y]
         yield f"{title} {np.max(errors):.2g}"
-    yield _verdict("build", lambda: job.engine_check)
+    yield _verdict("build", lambda: pipeline.engine_check)
     yield _verdict(
-        "verify", lambda: trtbuild.verify(job.recipe, folder, plan=plan, cache_dir=job.cache.folder)
+        "verify",
+        lambda: trtbuild.verify(
+            pipeline.recipe, folder, plan=plan, cache_dir=pipeline.cache.folder
+        ),
     )
 
 
-def _run(job: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
+def _run(pipeline: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
     """Each result with the index of its inputs, from a process that may die."""
     paths = {name: folder / f"{name}.npz" for name in ("inputs", "outputs")}
     archive.save(paths["inputs"], inputs)
-    options = {"module": job.target.module, "options": job.recipe.builder}
-    runs = run_job(RunJob(onnx=job.onnx, plan=job.plan, **options, **paths), Ran).runs
+    built = pipeline.runnable.files
+    options = {"module": pipeline.target.module, "options": pipeline.recipe.builder}
+    runs = run_job(RunJob(onnx=built["onnx"], plan=built["plan"], **options, **paths), Ran).runs
     return list(zip((run.case for run in runs), archive.load(paths["outputs"])[0], strict=True))
 
 

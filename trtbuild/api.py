@@ -12,11 +12,14 @@ from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, ModelError, RecipeError
-from trtbuild.pipeline import publishing, tuning
+from trtbuild.pipeline import manifests, publishing, tuning
+from trtbuild.pipeline.plan import Refused
 from trtbuild.pipeline.stages import Pipeline
+from trtbuild.pipeline.variants import variant
 from trtbuild.recipe import Recipe, load_recipe
 from trtbuild.recipe.moving import Move, files_of
 from trtbuild.records.manifest import Manifest
+from trtbuild.records.stages import Runnable
 from trtbuild.targets.target import require_installed, resolve
 
 Location = str | os.PathLike[str]
@@ -31,10 +34,10 @@ def export(
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
-    with started(recipe, cache_dir, force=force) as job:
+    with started(recipe, cache_dir, force=force) as pipeline:
         out = Path(out)
-        publishing.require_free(job.recipe, out, plan=False)
-        manifest = job.graph_manifest()
+        publishing.require_free(pipeline.recipe, out, plan=False)
+        manifest = manifests.of_graph(pipeline)
         previous = publishing.previous_manifest(out, manifest.name)
         if (
             previous
@@ -46,7 +49,7 @@ def export(
             manifest = previous  # a plan beside it is still this graph's
         if "plan" not in manifest.files and (plan := out / f"{manifest.name}.plan").exists():
             manifest = manifest.with_warning(f"{plan} is left from another build")
-        return _published(job, manifest, job.graph_files(), out)
+        return _published(pipeline, manifest, manifests.graph_files(pipeline), out)
 
 
 def build(
@@ -58,18 +61,20 @@ def build(
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Export, write NAME.plan, and check the plan if this machine has a GPU."""
-    with started(recipe, cache_dir, force=force) as job:
-        publishing.require_free(job.recipe, Path(out), plan=True)
-        _check_machine(job, tune=tune)
-        job, trials = tuning.tune(job) if tune else (job, ())
-        manifest = job.plan_manifest().with_engine_check(job.engine_check)
-        if job.recipe.verify.require_engine and job.engine_check.status != "passed":
+    with started(recipe, cache_dir, force=force) as pipeline:
+        publishing.require_free(pipeline.recipe, Path(out), plan=True)
+        _check_machine(pipeline, tune=tune)
+        pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
+        manifest = manifests.of_plan(pipeline).with_engine_check(pipeline.engine_check)
+        if pipeline.recipe.verify.require_engine and pipeline.engine_check.status != "passed":
             raise ModelError(
-                f"the plan could not be checked: {job.engine_check.note}",
+                f"the plan could not be checked: {pipeline.engine_check.note}",
                 key=("verify", "require_engine"),
             )
-        manifest = tuning.compared_with_fp16(job, manifest.model_copy(update={"tuning": trials}))
-        return _published(job, manifest, job.graph_files() | {"plan": job.plan}, Path(out))
+        manifest = tuning.compared_with_fp16(
+            pipeline, manifest.model_copy(update={"tuning": trials})
+        )
+        return _published(pipeline, manifest, pipeline.runnable.files, Path(out))
 
 
 def verify(
@@ -84,14 +89,14 @@ def verify(
     Nothing is written: the result is the build's manifest with this engine check in it.
     """
     recipe, out = _recipe_and_folder(recipe, out)
-    with started(recipe, cache_dir) as job:
-        manifest, files = _built(job, out, plan)
+    with started(recipe, cache_dir) as pipeline:
+        manifest, runnable = _built(pipeline, out, plan)
 
         from trtbuild.pipeline.engine_check import cases_by_onnxruntime, check_engine
 
-        plan, onnx = files["plan"], files["onnx"]
-        cases = cases_by_onnxruntime(manifest, onnx, files.get("samples"))
-        check = check_engine(job.recipe, manifest, plan, onnx, cases, job.cache.scratch())
+        files = runnable.files
+        cases = cases_by_onnxruntime(manifest, files["onnx"], files.get("samples"))
+        check = check_engine(runnable, pipeline.recipe.verify, cases, pipeline.cache.scratch())
         return manifest.with_engine_check(check)
 
 
@@ -108,16 +113,16 @@ def bench(
     `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
     """
     recipe, out = _recipe_and_folder(recipe, out)
-    with started(recipe, cache_dir) as job:
-        sizes = tuning.shapes_to_time(job.recipe, shapes)
-        manifest, files = _built(job, out)
+    with started(recipe, cache_dir) as pipeline:
+        sizes = tuning.shapes_to_time(pipeline.recipe, shapes)
+        manifest, runnable = _built(pipeline, out)
         if layers:
-            detailed = tuning.variant(job, {"builder.layer_details": True})
+            detailed = variant(pipeline, {"builder.layer_details": True})
             timings = tuning.timings(detailed, sizes, layers=True)
         else:
             from trtbuild.pipeline.timing import time_plan
 
-            timings = time_plan(manifest, job.recipe.builder, files, sizes, job.cache.scratch())
+            timings = time_plan(runnable, sizes, pipeline.cache.scratch())
         return manifest.model_copy(update={"latency": timings})
 
 
@@ -125,11 +130,14 @@ def bench(
 def started(
     recipe: Recipe | Location, cache_dir: Location | None = None, *, force: bool = False
 ) -> Iterator[Pipeline]:
-    """A job whose errors name the recipe's line, and never are a bare OSError."""
+    """A pipeline whose errors name the recipe's line, and never are a bare OSError."""
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     try:
         with recipe.locating_errors(), Cache(cache_dir, force=force) as cache:
-            yield Pipeline(recipe, cache)
+            try:
+                yield Pipeline(recipe, cache)
+            except Refused as refusal:
+                raise refusal.explained(cache.folder / "failures") from None
     except MemoryError as error:
         raise MachineError("this machine ran out of memory") from error
     except OSError as error:
@@ -138,17 +146,19 @@ def started(
         raise (MachineError if is_full else RecipeError)(what) from error
 
 
-def _check_machine(job: Pipeline, *, tune: bool) -> None:
+def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
     """Whatever would stop the build at its end stops it before the export."""
-    require_installed(job.target)
-    check_options(job.recipe.builder, job.target, job.gpu)
-    if tune or job.recipe.verify.require_engine:
-        require_gpu(job.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
+    require_installed(pipeline.target)
+    check_options(pipeline.recipe.builder, pipeline.target, pipeline.gpu)
+    if tune or pipeline.recipe.verify.require_engine:
+        require_gpu(pipeline.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
 
 
-def _published(job: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path) -> Manifest:
-    digests = job.cache.digests
-    read = {str(file): digest for file in files_of(job.recipe) if (digest := digests.of(file))}
+def _published(
+    pipeline: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path
+) -> Manifest:
+    digests = pipeline.cache.digests
+    read = {str(file): digest for file in files_of(pipeline.recipe) if (digest := digests.of(file))}
     manifest = manifest.model_copy(update={"recipe_files": read})
     publishing.publish(manifest, files, out, digests)
     return manifest
@@ -161,31 +171,43 @@ def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe
 
 
 def _built(
-    job: Pipeline, out: Path, plan: Location | None = None
-) -> tuple[Manifest, dict[str, Path]]:
-    """A plan that this machine is to run, with the manifest and files of the recipe's graph."""
-    gpu = require_gpu(job.recipe.builder.device, "running a plan", "run this on one that has")
-    plan = Path(plan or out / f"{job.recipe.name}.plan").absolute()
+    pipeline: Pipeline, out: Path, plan: Location | None = None
+) -> tuple[Manifest, Runnable]:
+    """A plan that this machine is to run, with the manifest of the recipe's graph."""
+    gpu = require_gpu(pipeline.recipe.builder.device, "running a plan", "run this on one that has")
+    plan = Path(plan or out / f"{pipeline.recipe.name}.plan").absolute()
     if not plan.is_file():
         raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
-    manifest, files = _current_graph(job, out)
+    manifest, files = _current_graph(pipeline, out)
     require_installed(resolve(manifest.target.partition("-")[0]))
-    if "plan" not in manifest.files or job.cache.digests.of(plan) != manifest.files["plan"].sha256:
+    if (
+        "plan" not in manifest.files
+        or pipeline.cache.digests.of(plan) != manifest.files["plan"].sha256
+    ):
         manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
-    return manifest.model_copy(update={"gpu": gpu}), files | {"plan": plan}
+    return manifest.model_copy(update={"gpu": gpu}), Runnable(
+        module=manifest.tensorrt_module,
+        options=pipeline.recipe.builder,
+        bindings=manifest.bindings,
+        arithmetic=manifest.arithmetic,
+        files=files | {"plan": plan},
+    )
 
 
-def _current_graph(job: Pipeline, out: Path) -> tuple[Manifest, dict[str, Path]]:
+def _current_graph(pipeline: Pipeline, out: Path) -> tuple[Manifest, dict[str, Path]]:
     """The graph in `out` while it is the recipe's, so that no torch is needed; else a new one."""
-    manifest, digests = publishing.previous_manifest(out, job.recipe.name), job.cache.digests
+    manifest, digests = (
+        publishing.previous_manifest(out, pipeline.recipe.name),
+        pipeline.cache.digests,
+    )
     if manifest is not None:
         files = {role: out / file.name for role, file in manifest.files.items() if role != "plan"}
         built_from = Recipe.model_validate(manifest.recipe).as_json(without=_NOT_IN_THE_GRAPH)
-        move = Move.between(manifest.recipe_files, job.recipe)
+        move = Move.between(manifest.recipe_files, pipeline.recipe)
         if (
-            move.same(built_from, job.recipe.as_json(without=_NOT_IN_THE_GRAPH))
+            move.same(built_from, pipeline.recipe.as_json(without=_NOT_IN_THE_GRAPH))
             and all(digests.of(path) == manifest.files[role].sha256 for role, path in files.items())
             and all(digests.of(move.find(p)) in (None, sha) for p, sha in manifest.sources.items())
         ):
             return manifest, files
-    return job.graph_manifest(), job.graph_files()
+    return manifests.of_graph(pipeline), manifests.graph_files(pipeline)

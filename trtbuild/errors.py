@@ -59,6 +59,19 @@ class MachineError(TrtbuildError):
     exit_code = 4
 
 
+class InternalError(TrtbuildError):
+    """A bug in trtbuild, and no fault of the model or the recipe."""
+
+    exit_code = 5
+
+    @classmethod
+    def of(cls, error: Exception) -> InternalError:
+        return cls(
+            f"trtbuild failed unexpectedly: {type(error).__name__}: {first_line(error)}",
+            fix="this is a bug; run again with -v, and report the traceback",
+        )
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """The fix for a misspelt name: the nearest valid one, or else all of them."""
     names = list(valid)

@@ -19,24 +19,6 @@ from trtbuild.targets.target import Target
 EVERYTHING = ["export", "graph", "plan"]
 
 
-@pytest.fixture
-def redone(project, monkeypatch):
-    """Runs a command, and returns the stages that were not taken from the cache."""
-    made, make = [], Cache._make
-
-    def spy(self, label, *rest):
-        made.append(label.partition("-")[0])
-        return make(self, label, *rest)
-
-    def run(*options, command="build"):
-        made.clear()
-        project.run(command, "net.yaml", *options)
-        return [stage for stage in made if stage in EVERYTHING]
-
-    monkeypatch.setattr(Cache, "_make", spy)
-    return run
-
-
 def test_each_part_of_the_recipe_redoes_only_what_depends_on_it(project, redone):
     project.onnx_recipe()
     assert redone() == EVERYTHING
@@ -64,6 +46,26 @@ def test_external_data(project, redone):
     redone(command="export")
     (-np.fromfile("weights.bin", np.float32)).tofile("weights.bin")
     assert redone(command="export") == ["export", "graph"]
+
+
+def test_a_link_that_moves_to_other_external_data(project, redone):
+    for version, sign in (("v1", 1), ("v2", -1)):
+        (project.folder / version).mkdir()
+        onnx.save(graphs.dense(64), f"{version}/m.onnx", save_as_external_data=True, location="w")
+        (sign * np.fromfile(f"{version}/w", np.float32)).tofile(f"{version}/w")
+    project.recipe(model={"onnx": "latest/m.onnx"}, profiles={"batch": 2})
+    for version in ("v1", "v2"):
+        (project.folder / "latest").unlink(missing_ok=True)
+        (project.folder / "latest").symlink_to(version)
+        assert redone(command="export") == ["export", "graph"]
+
+
+def test_force_redoes_each_stage_once_in_a_command(project):
+    recipe = trtbuild.load_recipe(project.onnx_recipe())
+    with Cache(force=True) as cache:
+        first, second = (stages.Pipeline(recipe, cache).lowered.folder for _ in "12")
+    with Cache(force=True) as cache:
+        assert first == second != stages.Pipeline(recipe, cache).lowered.folder
 
 
 def test_samples_that_change_or_appear(project, redone):

@@ -13,7 +13,7 @@ from support.project import statuses
 from trtbuild.diagnosis import causes, search
 from trtbuild.diagnosis.building import diagnose, parser_blockers
 from trtbuild.engine.worker import attempt, process
-from trtbuild.engine.worker.jobs import BuildJob
+from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import MachineError
 from trtbuild.graph import shapes
 from trtbuild.recipe.builder import Builder
@@ -181,6 +181,6 @@ def test_a_missing_quantized_kernel_is_blamed_on_its_dtype():
     net = graphs.graph(text, scale=np.float32(0.1), w=graphs.normal(8, 8, 1, 1))
     message = "Error Code 1: Myelin (CHECK(dtype == myelinTypeFloat) failed.)"
     for node in net.nodes:
-        cause, fix = causes.advice(node, message, resolve("rtx"), ["x"])
+        cause, fix = causes.advice(node, Complaint(message=message), resolve("rtx"), ["x"])
         assert f"this {node.op} on int8 values" in cause
         assert "`keep`" in fix

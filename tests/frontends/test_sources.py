@@ -16,6 +16,7 @@ from trtbuild import load_recipe
 from trtbuild.errors import RecipeError
 from trtbuild.frontends import open_source
 from trtbuild.recipe import reads
+from trtbuild.recipe.settings import ExportSettings
 
 SOURCE = """
     class Net(nn.Module):
@@ -36,7 +37,9 @@ STATE = {"head.weight": torch.full((3, 4), 2.0), "head.bias": torch.arange(3.0)}
 
 
 def answer(project, **model):
-    with open_source(load_recipe(modules.recipe(project, SOURCE, model=model))) as source:
+    with open_source(
+        ExportSettings.of(load_recipe(modules.recipe(project, SOURCE, model=model)))
+    ) as source:
         return source.run({"x": np.ones((1, 4), np.float32)})["output"][0].tolist()
 
 

@@ -11,7 +11,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,8 @@ from trtbuild.records import Record
 from trtbuild.records.manifest import File
 
 R = TypeVar("R", bound=Record)
+Witness = Callable[[Path], str]
+"""The part of a key that needs the entry's own files. It must answer as when they were made."""
 DEFAULT_LIMIT = "20GiB"
 _INDEX = "index.json"
 _OWN_FOLDERS = "*-" + "[0-9a-f]" * 12  # `--cache-dir` may name a folder that holds other things
@@ -41,6 +43,7 @@ class _Index(Record):
     record: dict[str, Any]
     files: dict[str, File]
     sources: dict[str, str]
+    witness: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,18 +75,42 @@ class Cache(ExitStack):
         self._entries.mkdir(parents=True, exist_ok=True)
         self._housekeeping = FileLock(self.folder / "housekeeping.lock")
         self._has_grown = False
+        self._made: set[Path] = set()
         self.callback(self._trim)
 
-    def stage(self, name: str, key: Any, kind: type[R], make: Callable[[Path], R]) -> Entry[R]:
+    def stage(
+        self,
+        name: str,
+        key: Any,
+        kind: type[R],
+        make: Callable[[Path], R],
+        witness: Witness = lambda folder: "",
+    ) -> Entry[R]:
         """The result for `key`, made now by `make(folder)` unless its sources are unchanged."""
-        digest = digests.of_value([key, digests.of_software()])[:32]
+        label = _label(name, key)
         # A second build of the same thing waits for the first. Keys share 4096 lock files.
-        with FileLock(self.folder / "locks" / f"{digest[:3]}.lock"):
-            for folder in () if self.force else self._entries.glob(f"{name}-{digest}-*"):
-                if entry := self._reuse(folder, kind):
-                    logger.info("the %s stage is unchanged, and comes from the cache", name)
-                    return entry
-            return self._make(f"{name}-{digest}", make)
+        with FileLock(self.folder / "locks" / f"{label[-3:]}.lock"):
+            if entry := self.find(name, key, kind, witness):
+                logger.info("the %s stage is unchanged, and comes from the cache", name)
+                return entry
+            return self._make(label, make, witness)
+
+    def find(
+        self, name: str, key: Any, kind: type[R], witness: Witness = lambda folder: ""
+    ) -> Entry[R] | None:
+        """With `force`, only what was made since this cache was opened."""
+        folders = self._entries.glob(f"{_label(name, key)}-*")
+        usable = (folder for folder in folders if not self.force or folder in self._made)
+        return next(filter(None, (self._reuse(each, kind, witness) for each in usable)), None)
+
+    def once(self, make: Callable[[Path], R]) -> Entry[R]:
+        """A result that no later command reuses."""
+        return self._make("once", make, None)
+
+    def sources_among(self, paths: Iterable[str]) -> dict[str, str]:
+        """The hash of each of these files that is neither installed software nor our own."""
+        own = filter(self._is_source, paths)
+        return {path: digest for path in own if (digest := self.digests.of(Path(path)))}
 
     def scratch(self, label: str = "scratch") -> Path:
         """An empty folder that is swept once the cache is closed, unless it becomes an entry."""
@@ -94,7 +121,7 @@ class Cache(ExitStack):
             self._hold(folder)
         return folder
 
-    def _reuse(self, folder: Path, kind: type[R]) -> Entry[R] | None:
+    def _reuse(self, folder: Path, kind: type[R], witness: Witness) -> Entry[R] | None:
         try:
             with self._housekeeping:
                 index = _Index.model_validate_json((folder / _INDEX).read_bytes())
@@ -103,27 +130,28 @@ class Cache(ExitStack):
             if any(self.digests.of(Path(path)) != digest for path, digest in expected.items()):
                 return None
             (folder / _INDEX).touch()
-            return Entry(folder, kind.model_validate(index.record), index.files, index.sources)
+            entry = Entry(folder, kind.model_validate(index.record), index.files, index.sources)
         except (OSError, ValidationError):  # a damaged entry is only a miss
             return None
+        return entry if witness(folder) == index.witness else None
 
-    def _make(self, label: str, make: Callable[[Path], R]) -> Entry[R]:
+    def _make(self, label: str, make: Callable[[Path], R], witness: Witness | None) -> Entry[R]:
         superseded = list(self._entries.glob(f"{label}-*/{_INDEX}")) if self.force else []
-        folder = self.scratch(label)
-        with reads.recording() as seen:
+        self._made.add(folder := self.scratch(label))
+        with reads.recording() as stamps:
             record = make(folder)
             for module in usercode.local_modules().values():
                 reads.note(module)
-        stamps = {path: stamp for path, stamp in seen.items() if self._is_source(path)}
-        sources = {path: digest for path in stamps if (digest := self.digests.of(Path(path)))}
+        sources = self.sources_among(stamps)
         files = {
             file.name: File(name=file.name, sha256=digest, bytes=file.stat().st_size)
             for file in sorted(folder.iterdir())
             if file.is_file() and file.suffix != ".lock" and (digest := self.digests.of(file))
         }
         # A source that changed while it was being used leaves a result that matches no content.
-        if all(stamps[path] in (None, reads.stamp(path)) for path in sources):
-            index = _Index(record=record.model_dump(mode="json"), files=files, sources=sources)
+        if witness and all(stamps[path] in (None, reads.stamp(path)) for path in sources):
+            stored = record.model_dump(mode="json")
+            index = _Index(record=stored, files=files, sources=sources, witness=witness(folder))
             (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
         for old in superseded:
             old.unlink(missing_ok=True)
@@ -160,6 +188,10 @@ class Cache(ExitStack):
 
 def default_folder() -> Path:
     return Path(os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild"))
+
+
+def _label(name: str, key: Any) -> str:
+    return f"{name}-{digests.of_value([key, digests.of_software()])[:32]}"
 
 
 def _size_limit() -> int:

@@ -78,7 +78,8 @@ class Batch:
         bars = terminal.Bars(self.stderr, hidden=self.quiet)
         if self.verbose:
             terminal.show_logs()
-        if min(self.jobs, len(tasks)) <= 1:
+        must_isolate = len(tasks) > 1 and any(task.recipe.runs_python for task in tasks)
+        if min(self.jobs, len(tasks)) <= 1 and not must_isolate:
             for index, task in enumerate(tasks):
                 with bars, progress.listening(partial(bars.show, task.recipe.name)):
                     outcome = task.perform(action, verbose=self.verbose)

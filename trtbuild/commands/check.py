@@ -24,9 +24,9 @@ def check_recipe(recipe: Recipe) -> None:
         with suppress(MachineError):  # the machine that checks need not be the one that builds
             check_options(recipe.builder, target, None)
     if recipe.passes.skip:
-        from trtbuild.passes.runner import selected
+        from trtbuild.passes.runner import require_known
 
-        selected(recipe.passes)
+        require_known(recipe.passes.skip)
     if recipe.model.onnx:
         outline = read_outline(recipe.model.onnx)
         if not outline.unranked:

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trtbuild.errors import ModelError, RecipeError, TrtbuildError, first_line, suggest
+from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
 from trtbuild.pipeline.overwriting import ANOTHER_PLACE, Read, files_read, refuse_overwriting
 from trtbuild.pipeline.publishing import files_to_replace
 from trtbuild.recipe import Recipe
@@ -56,10 +56,7 @@ def explaining(*, verbose: bool) -> Iterator[None]:
             traceback.print_exc()
         if isinstance(error, TrtbuildError):
             raise
-        raise ModelError(
-            f"trtbuild failed unexpectedly: {type(error).__name__}: {first_line(error)}",
-            fix="this is a bug; run again with -v, and report the traceback",
-        ) from error
+        raise InternalError.of(error) from error
 
 
 def gather(

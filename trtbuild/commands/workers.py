@@ -1,4 +1,7 @@
-"""`-j N`: tasks in child processes. One that dies costs its own task only."""
+"""Tasks in child processes, for `-j N` and for recipes that run their own Python.
+
+A process that dies costs its own task only.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,9 @@ def in_parallel(
                 if (outcome := worker.receive(watch)) is None:
                     continue
                 yield worker.index, outcome
-                if waiting and worker.process.is_alive():  # it keeps torch loaded
+                # Reuse keeps torch loaded, but a recipe's own code may have changed anything.
+                is_clean = not tasks[worker.index].recipe.runs_python
+                if waiting and is_clean and worker.process.is_alive():
                     worker.begin(*waiting.pop())
                 else:
                     worker.stop()

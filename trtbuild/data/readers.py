@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.data import Arrays, stored
+from trtbuild.data import Array, Arrays, stored
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import Images
@@ -90,19 +90,14 @@ class Reader:
         return most if count > most else None
 
     def _from_generator(self, reference: str) -> Labelled:
-        with (
-            usercode.imported(reference, self.key) as generator,
-            usercode.blaming_user(f"reading samples from {reference}", self.key),
-        ):
-            for index, item in enumerate(generator() if callable(generator) else generator):
-                label = f"sample {index} of {reference}"
-                yield label, {name: _copied(v) for name, v in self._named(item, label).items()}
+        for index, item in enumerate(generated_by(reference, self.key)):
+            label = f"sample {index} of {reference}"
+            yield label, dict(self._named(item, label))
 
     def _named(self, item: Any, label: str) -> Mapping[str, Any]:
         if isinstance(item, Mapping):
             return item
-        arrays = item if isinstance(item, tuple | list) else [item]
-        names = [spec.name for spec in self.inputs]
+        arrays, names = item, [spec.name for spec in self.inputs]
         if len(arrays) != len(names):
             raise RecipeError(
                 f"{label} holds {len(arrays)} unnamed array(s) for {len(names)} inputs",
@@ -110,6 +105,18 @@ class Reader:
                 key=self.key,
             )
         return dict(zip(names, arrays, strict=True))
+
+
+def generated_by(reference: str, key: Key) -> Iterator[Arrays | list[Array]]:
+    with (
+        usercode.imported(reference, key) as generator,
+        usercode.blaming_user(f"reading samples from {reference}", key),
+    ):
+        for item in generator() if callable(generator) else generator:
+            if isinstance(item, Mapping):
+                yield {name: _copied(value) for name, value in item.items()}
+            else:
+                yield list(map(_copied, item if isinstance(item, tuple | list) else [item]))
 
 
 def _copied(value: Any) -> Any:

@@ -13,12 +13,10 @@ from trtbuild.data.generated import generate, shape_tensor
 from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
 from trtbuild.profiles.optimization import Sizes
-from trtbuild.recipe.accuracy import RANDOM, Images
+from trtbuild.recipe.accuracy import HELD_OUT_EVERY, RANDOM, SAMPLES_SEEN_BY_CHECKS, Images
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 
-HELD_OUT_EVERY = 4
-MOST_HELD_OUT = 64
 MOST_BYTES_HELD = 1 << 28
 
 
@@ -55,13 +53,13 @@ class Samples:
             raise RecipeError(f"{self.source} holds no samples", key=self.key)
 
     def calibrating(self) -> Iterator[Sample]:
-        last = HELD_OUT_EVERY * MOST_HELD_OUT
+        last = SAMPLES_SEEN_BY_CHECKS
         return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > last)
 
     def held_out(self) -> list[Sample]:
         """With fewer than four samples, these are the ones that calibrate."""
         if not self._held_out and not self.is_random:
-            last = HELD_OUT_EVERY * MOST_HELD_OUT
+            last = SAMPLES_SEEN_BY_CHECKS
             chosen = itertools.islice(self, HELD_OUT_EVERY - 1, last, HELD_OUT_EVERY)
             self._held_out = in_memory(chosen) or list(self)
         return self._held_out

@@ -73,7 +73,7 @@ def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
 
 def _blocker(finding: Finding, target: Target, origins: Origins, data: list[str]) -> Blocker:
     node, message = finding.node, finding.complaint.message
-    cause, fix = causes.advice(node, message, target, data)
+    cause, fix = causes.advice(node, finding.complaint, target, data)
     piece = ""
     if finding.piece and finding.saved:
         ops = listed((each.op for each in finding.piece.graph.nodes), 8)

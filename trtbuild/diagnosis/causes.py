@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtbuild.engine.worker.jobs import Complaint
 from trtbuild.errors import listed
 from trtbuild.graph import forms, walk
 from trtbuild.records.graph import PassReport
@@ -28,11 +29,12 @@ _SIZE_OPERANDS = {
     **dict.fromkeys("Reshape Expand Tile TopK OneHot Pad Split".split(), slice(1, 2)),
     **dict.fromkeys(["Slice", "Resize"], slice(1, None)),
 }
+_CRASH = (
+    "TensorRT itself crashes on this part of the graph",
+    f"{REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
+)
+# TensorRT's error codes tell too little, so only its own words can show the cause.
 _BY_MESSAGE = {
-    r"was killed by|ended with status": (
-        "TensorRT itself crashes on this part of the graph",
-        f"{REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
-    ),
     r"zero.?point|shiftIsAllZeros": (
         "TensorRT quantizes symmetrically, and this zero point is not 0",
         "build from the float model, with `precision: int8`",
@@ -73,10 +75,14 @@ _BY_MESSAGE = {
 }
 
 
-def advice(node: gs.Node | None, message: str, target: Target, data: Collection[str]) -> Advice:
+def advice(
+    node: gs.Node | None, complaint: Complaint, target: Target, data: Collection[str]
+) -> Advice:
     """`data` names the inputs that are no shape tensors."""
-    if found := node and _from_the_node(node, message, target, data):
+    if found := node and _from_the_node(node, complaint, target, data):
         return found
+    if complaint.crash:
+        return _CRASH
     typed = (walk.dtype_of(tensor) for tensor in (node.inputs if node else ()))
     facts = {
         "target": target,
@@ -85,7 +91,7 @@ def advice(node: gs.Node | None, message: str, target: Target, data: Collection[
         or "its dtypes",
     }
     for pattern, (cause, fix) in _BY_MESSAGE.items():
-        if re.search(pattern, message, re.IGNORECASE):
+        if re.search(pattern, complaint.message, re.IGNORECASE):
             return cause.format(**facts), fix
     settings = (f"{k}={v}" for k, v in node.attrs.items() if not hasattr(v, "name")) if node else ()
     form = f" ({text})" if (text := listed(settings)) else ""
@@ -135,8 +141,9 @@ def evidence(message: str) -> str:
 
 
 def _from_the_node(
-    node: gs.Node, message: str, target: Target, data: Collection[str]
+    node: gs.Node, complaint: Complaint, target: Target, data: Collection[str]
 ) -> Advice | None:
+    message = complaint.message
     if node.op in _SHAPED_BY_DATA and not (
         target.has("data_dependent_shapes") and target.imports(node.op)
     ):
@@ -160,7 +167,7 @@ def _from_the_node(
             "raise the layer to fp16 with `keep`, or try another release: TensorRT-RTX builds "
             "int8 convolutions from 1.7 on",
         )
-    if node.op in ("Div", "Mod") and "SIGFPE" in message:
+    if node.op in ("Div", "Mod") and complaint.crash == "SIGFPE":
         return "it divides an integer by zero, which kills TensorRT", "mend the divisor"
     if node.domain or not onnx.defs.has(node.op):
         return (

@@ -6,19 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 
 from trtbuild.errors import require
 from trtbuild.frontends.source import Source
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.settings import ExportSettings
 
 
-def open_source(recipe: Recipe) -> AbstractContextManager[Source]:
-    if recipe.model.onnx:
+def open_source(settings: ExportSettings) -> AbstractContextManager[Source]:
+    if settings.model.onnx:
         from trtbuild.frontends.onnx import OnnxSource
 
-        return nullcontext(OnnxSource(recipe.model.onnx, recipe))
-    if recipe.model.huggingface:
+        return nullcontext(OnnxSource(settings.model.onnx, settings))
+    if settings.model.huggingface:
         require("huggingface", "transformers")
-    if recipe.model.timm:
+    if settings.model.timm:
         require("timm", "timm")
     require("torch", "torch", "onnxscript", "safetensors")
     from trtbuild.frontends.torch.source import open_torch_source
 
-    return open_torch_source(recipe)
+    return open_torch_source(settings)

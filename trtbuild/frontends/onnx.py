@@ -18,14 +18,14 @@ from trtbuild.graph.origins import read_origins
 from trtbuild.graph.shapes import spec_of
 from trtbuild.graph.skeleton import Skeleton
 from trtbuild.profiles.signature import refine
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
 _KEY = ("model", "onnx")
 
 
 class OnnxSource:
-    def __init__(self, path: Path, recipe: Recipe) -> None:
+    def __init__(self, path: Path, settings: ExportSettings) -> None:
         try:
             skeleton = files.read(path)
         except RecipeError as error:
@@ -34,8 +34,8 @@ class OnnxSource:
         self.origins = read_origins(skeleton.model.graph)
         self.graph = skeleton.to_graph()
         _require_valid(self.graph, path)
-        _pick_outputs(self.graph, recipe.outputs)
-        self.inputs = refine([_declared(t, recipe) for t in self.graph.inputs], recipe.inputs)
+        _pick_outputs(self.graph, settings.outputs)
+        self.inputs = refine([_declared(t, settings) for t in self.graph.inputs], settings.inputs)
         self.warnings: list[str] = []
         self._session: Session | None = None
 
@@ -65,12 +65,12 @@ def _require_valid(graph: gs.Graph, path: Path) -> None:
             raise RecipeError(f"{path} is not valid ONNX: {first_line(error)}", key=_KEY) from error
 
 
-def _declared(tensor: gs.Tensor, recipe: Recipe) -> TensorSpec:
-    spec, given = spec_of(tensor), recipe.inputs.get(tensor.name)
+def _declared(tensor: gs.Tensor, settings: ExportSettings) -> TensorSpec:
+    spec, given = spec_of(tensor), settings.inputs.get(tensor.name)
     if tensor.shape is None and given and given.shape:  # the file does not even give the rank
         return spec.model_copy(update={"shape": (None,) * len(given.shape)})
     # A name that shape inference made up still serves, if the profiles use it.
-    used = {name for profile in recipe.profiles for name in profile}
+    used = {name for profile in settings.profiles for name in profile}
     pairs = zip(tensor.shape or (), spec.shape, strict=True)
     return spec.model_copy(update={"shape": tuple(a if a in used else b for a, b in pairs)})
 

@@ -42,6 +42,9 @@ class Source(Protocol):
 class Traced(Protocol):
     """A source that is code, and so can tell why its export went wrong."""
 
+    def fingerprint(self, examples: Sequence[Arrays]) -> str:
+        """A hash of its code, its weights, and what it does with these inputs."""
+
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         """What no trace can capture. Each of `moved` differs in the dimension that it names."""
 

@@ -77,7 +77,7 @@ def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
     if file.stat().st_size < (info.offset or 0) + (info.length or 1):
         fix = fix_for_unreadable(file) or "copy it again"
         raise RecipeError(f"{subject}, which is cut short", fix=fix)
-    return file
+    return model.parent / info.location  # as it is spelt, since a link on the way may move
 
 
 def _with_weights_beside(skeleton: Skeleton, path: Path) -> onnx.ModelProto:

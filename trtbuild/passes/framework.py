@@ -9,15 +9,17 @@ from typing import Any, TypeAlias
 
 import onnx_graphsurgeon as gs
 
+from trtbuild.errors import listed
 from trtbuild.graph import shapes, walk
 from trtbuild.graph.formula import Formula
-from trtbuild.graph.origins import Origins, describe
+from trtbuild.graph.origins import Origins
 from trtbuild.passes.extents import Extents
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import Target
 
-_MOST_ROUNDS = 16
+_MOST_ROUNDS = 64
+WHOLE_GRAPH = "the whole graph"
 OLDEST_OPSET = 17
 """Rules may write any op that this opset has."""
 MOST_ELEMENTS = 1 << 27
@@ -35,12 +37,12 @@ class Context:
     origins: Origins = field(default_factory=dict)
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
-    """The reason, by what was left alone."""
+    """The reason, by the name of the node that was left alone, or by WHOLE_GRAPH."""
     extents: Extents = field(init=False)
     """Set for each round of rules."""
 
     def decline(self, node: gs.Node, reason: str) -> None:
-        self.declined[describe(node, self.origins)] = reason
+        self.declined[node.name] = reason
 
     def shape(self, tensor: gs.Tensor) -> list[Any]:
         """A tensor's shape, with a number for each size that is one throughout the profiles."""
@@ -73,7 +75,7 @@ class Pass:
 
     def giving_way(self) -> Pass:
         def decline(graph: gs.Graph, context: Context) -> None:
-            context.declined["the whole graph"] = "the result misses its limits with this pass"
+            context.declined[WHOLE_GRAPH] = "the result misses its limits with this pass"
 
         return replace(self, run=decline) if self.approximates else self
 
@@ -135,6 +137,8 @@ def rewriting(*rules: Rule) -> Callable[[gs.Graph, Context], None]:
             if not any(applied):
                 return
             shapes.infer(graph)
+        looping = listed(context.changes)
+        raise RuntimeError(f"the rules still match after {_MOST_ROUNDS} rounds: {looping}")
 
     return run
 
@@ -158,6 +162,6 @@ def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) 
                     repeated = any(new is other for other in results[index + 1 :])
                     op.replace(old, op.Identity(new) if repeated else new)
             context.changes[name.strip("_").replace("_", " ")] += 1
-            context.declined.pop(describe(node, context.origins), None)
+            context.declined.pop(node.name, None)
             return True
     return False

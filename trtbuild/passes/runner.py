@@ -13,24 +13,24 @@ from trtbuild import progress
 from trtbuild.errors import RecipeError, first_line, listed, suggest
 from trtbuild.graph import origins, shapes, skeleton, walk
 from trtbuild.passes.framework import Context, Pass
-from trtbuild.passes.registry import FIRST, PASSES
+from trtbuild.passes.registry import PASSES
 from trtbuild.recipe import usercode
-from trtbuild.recipe.schema import Passes
 from trtbuild.records.graph import PassReport
 
 
-def selected(passes: Passes) -> list[Pass]:
-    """The built-in passes, with the recipe's own among them."""
+def require_known(skip: Sequence[str]) -> None:
     names = [each.name for each in PASSES]
-    for index, name in enumerate(passes.skip):
+    for index, name in enumerate(skip):
         if name not in names:
             raise RecipeError(
                 f"there is no pass `{name}`",
                 fix=suggest(name, names),
                 key=("passes", "skip", index),
             )
-    own = [_user_pass(reference, index) for index, reference in enumerate(passes.extra)]
-    return [*FIRST, *own, *PASSES[len(FIRST) :]]
+
+
+def own_passes(references: Sequence[str]) -> list[Pass]:
+    return [_user_pass(reference, index) for index, reference in enumerate(references)]
 
 
 def run_passes(
@@ -57,10 +57,17 @@ def _run(each: Pass, graph: gs.Graph, context: Context) -> PassReport:
         if ops:
             changes.append(f"{verb} {listed((f'{n} {op}' for op, n in ops.most_common()), 8)}")
     by_reason = defaultdict(list)
-    for what, reason in context.declined.items():
-        by_reason[reason].append(what)
+    nodes = {node.name: node for node in walk.nodes(graph)}
+    for name, reason in context.declined.items():
+        node = nodes.get(name)
+        by_reason[reason].append(origins.describe(node, context.origins) if node else name)
     declined = [f"{reason}: {listed(items, 3)}" for reason, items in by_reason.items()]
-    return PassReport(name=each.name, changes=tuple(changes), declined=tuple(declined))
+    return PassReport(
+        name=each.name,
+        changes=tuple(changes),
+        declined=tuple(declined),
+        declined_nodes={name: why for name, why in context.declined.items() if name in nodes},
+    )
 
 
 def _user_pass(reference: str, index: int) -> Pass:

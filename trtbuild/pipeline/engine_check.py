@@ -23,9 +23,10 @@ from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import ModelError
 from trtbuild.graph import files
 from trtbuild.profiles.points import Point
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import CaseCheck, StageCheck
-from trtbuild.records.manifest import Manifest
+from trtbuild.records.manifest import Bindings, Manifest
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, Runnable
 
 _FIX = (
     "the graph is right on the CPU, so the plan is at fault. If it comes from this build, try a "
@@ -34,38 +35,47 @@ _FIX = (
 
 
 def check_engine(
-    recipe: Recipe, manifest: Manifest, plan: Path, onnx: Path, cases: Sequence[Case], scratch: Path
+    runnable: Runnable, verify: Verify, cases: Sequence[Case], scratch: Path
 ) -> StageCheck:
     job = RunJob(
-        module=manifest.tensorrt_module,
-        options=recipe.builder,
-        onnx=onnx,
-        plan=plan,
+        module=runnable.module,
+        options=runnable.options,
+        onnx=runnable.files["onnx"],
+        plan=runnable.files["plan"],
         inputs=scratch / "inputs.npz",
         outputs=scratch / "outputs.npz",
     )
     model = [Sample("", cases[0].inputs, cases[0].point.sizes)]
-    inputs = manifest.bindings.inputs
+    inputs = runnable.bindings.inputs
     archive.save(job.inputs, [c.inputs or fit(model, inputs, c.point.sizes) for c in cases])
     runs = run_job(job, Ran).runs
-    uses_tf32 = manifest.arithmetic == "fp32" and recipe.builder.tf32
-    limits = Limits("tf32" if uses_tf32 else manifest.arithmetic, recipe.verify)
+    uses_tf32 = runnable.arithmetic == "fp32" and runnable.options.tf32
+    limits = Limits("tf32" if uses_tf32 else runnable.arithmetic, verify)
     checks, passed = [], set()
     for run, outputs in zip(runs, archive.load(job.outputs)[0], strict=True):
         try:
             check = _check_run(cases[run.case], outputs, limits)
         except Mismatch as error:
             error.what += f" (in the plan's profile {run.profile})"
-            if (run.case, run.profile) in passed:
+            if run.runner == "Engine":
+                error.what += "; it was right through Polygraphy, and is wrong through `Engine`"
+            elif (run.case, run.profile) in passed:
                 error.what += "; it was right on these inputs before larger ones were run"
             error.fix = _FIX
             raise
-        checks.append(check.model_copy(update={"plan_profile": run.profile}))
+        checks.append(check.model_copy(update={"plan_profile": run.profile, "runner": run.runner}))
         passed.add((run.case, run.profile))
     compare_together("engine", [cases[run.case] for run in runs], checks, limits)
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note="it ran, but has no reference")
     return StageCheck(stage="engine", status="passed", cases=tuple(checks))
+
+
+def cases_of_export(exported: Path, bindings: Bindings) -> list[Case]:
+    cases = load_cases(exported / CASES)
+    if any("int" in spec.dtype for spec in bindings.outputs):
+        return with_rankings(files.load(exported / SOURCE_GRAPH), cases)
+    return cases
 
 
 def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -> list[Case]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -16,7 +14,6 @@ from trtbuild.accuracy.verdict import Limits
 from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.defects import refuse_defects
 from trtbuild.errors import ModelError, first_line
-from trtbuild.frontends import open_source
 from trtbuild.frontends.failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
 from trtbuild.frontends.source import Export, Source, Traced
@@ -24,34 +21,20 @@ from trtbuild.graph import files, shapes, walk
 from trtbuild.pipeline.reference import Reference
 from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
 from trtbuild.profiles.points import export_sizes
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Importing torch and tracing make millions of lasting objects, which each sweep visits."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_collecting_rarely()
-def export_model(recipe: Recipe, folder: Path) -> Exported:
-    progress.step("loading the model")
-    with open_source(recipe) as source:
-        if isinstance(source, OnnxSource):
-            refuse_defects(source.graph, source.origins)
-        check_profiles(source.inputs, recipe.profiles)
-        inputs = with_constants_fixed(source.inputs, recipe.profiles)
-        samples = Samples(recipe.data, source.inputs, recipe.profiles)
-        reference = Reference(source, samples, recipe)
-        export, check, rejected = _first_faithful(source, inputs, reference, recipe, folder)
+def export_model(source: Source, settings: ExportSettings, folder: Path) -> Exported:
+    if isinstance(source, OnnxSource):
+        refuse_defects(source.graph, source.origins)
+    check_profiles(source.inputs, settings.profiles)
+    inputs = with_constants_fixed(source.inputs, settings.profiles)
+    samples = Samples(settings.data, source.inputs, settings.profiles)
+    reference = Reference(source, samples, settings)
+    export, check, rejected = _first_faithful(source, inputs, reference, settings, folder)
     files.save(export.graph, folder / SOURCE_GRAPH)
     save_cases(folder / CASES, reference.cases)
     warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
@@ -70,12 +53,12 @@ def _first_faithful(
     source: Source,
     inputs: Sequence[TensorSpec],
     reference: Reference,
-    recipe: Recipe,
+    settings: ExportSettings,
     scratch: Path,
 ) -> tuple[Export, StageCheck, list[str]]:
     """The first export that passes, its check, and a line for each one that did not."""
     failures: list[FailedExport] = []
-    example = reference.samples.example_at(export_sizes(recipe.profiles))
+    example = reference.samples.example_at(export_sizes(settings.profiles))
     for name, attempt in source.exporters(inputs, example, scratch):
         progress.step(f"exporting with {name}" if isinstance(source, Traced) else "reading shapes")
         export = None
@@ -87,7 +70,7 @@ def _first_faithful(
             if export.exporter is None:  # a torch model can be given its noise as an input
                 reference.give_up_if_random(export.graph)
             reference.require_fixed_ranks()
-            check = _check(export, inputs, reference, recipe)
+            check = _check(export, inputs, reference, settings)
         except (ModelError, Mismatch) as error:
             failures.append(FailedExport(name, error, export))
             continue
@@ -96,16 +79,16 @@ def _first_faithful(
     if not isinstance(source, Traced):
         raise failures[0].error
     progress.step("finding out why")
-    reference.require_running(export_sizes(recipe.profiles))
-    raise explain(source, failures, reference.samples, recipe.profiles) from failures[0].error
+    reference.require_running(export_sizes(settings.profiles))
+    raise explain(source, failures, reference.samples, settings.profiles) from failures[0].error
 
 
 def _check(
-    export: Export, inputs: Sequence[TensorSpec], reference: Reference, recipe: Recipe
+    export: Export, inputs: Sequence[TensorSpec], reference: Reference, settings: ExportSettings
 ) -> StageCheck:
     if export.exporter is None:
         return StageCheck(stage="export", status="not run", note="the source is ONNX already")
-    limits = Limits(coarsest_precision(export.graph), recipe.verify_before_lowering)
+    limits = Limits(coarsest_precision(export.graph), settings.verify_before_lowering)
     return Checker(inputs, reference.cases, export.origins).check("export", export.graph, limits)
 
 

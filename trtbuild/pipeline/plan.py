@@ -5,62 +5,65 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from trtbuild.cache.store import Entry
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Built
 from trtbuild.errors import ModelError, listed
 from trtbuild.profiles.optimization import plan_profiles
-from trtbuild.recipe import Recipe, reads
-from trtbuild.records.stages import PLAN, Lowered, Planned
+from trtbuild.recipe import reads
+from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.settings import PlanSettings
+from trtbuild.records.stages import PLAN, Lowered, Planned, files_by_role
 from trtbuild.targets.target import Target
 
 
+class Refused(ModelError):
+    """TensorRT made no plan. Finding the cause takes more builds, so that waits for `explained`."""
+
+    def __init__(self, job: BuildJob, built: Built, target: Target, lowered: Lowered) -> None:
+        super().__init__(f"{target} cannot build this model", key=("model",))
+        self.job, self.complaints, self.target, self.lowered = job, built.blockers, target, lowered
+
+    def explained(self, failures: Path) -> ModelError:
+        """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
+        from trtbuild.diagnosis.building import diagnose
+
+        found = diagnose(self.job, self.complaints, self.target, self.lowered.origins, failures)
+        notes = ["not all of the rest could be built, so others may show"] * (not found.is_complete)
+        if found.noise:
+            notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
+        blockers = map(self._with_declined, found.blockers)
+        return ModelError(report(self.what, blockers, notes), key=self.key)
+
+    def _with_declined(self, blocker: Blocker) -> Blocker:
+        """A pass that left the node alone knows best what is special about it."""
+        for each in self.lowered.passes:
+            if reason := each.declined_nodes.get(blocker.node):
+                cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
+                return replace(blocker, cause=cause)
+        return blocker
+
+
 def build_plan(
-    recipe: Recipe,
-    target: Target,
-    lowered: Lowered,
-    onnx: Path,
-    folder: Path,
-    failures: Path,
+    settings: PlanSettings, target: Target, lowered: Entry[Lowered], folder: Path
 ) -> Planned:
-    """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
-    options = recipe.builder
-    specialize = target.flavor == "rtx" if options.specialize is None else options.specialize
+    options = settings.builder
     job = BuildJob(
         module=target.module,
         options=options,
-        onnx=onnx,
+        onnx=files_by_role(lowered.folder, lowered.files)["onnx"],
         plan=folder / PLAN,
-        inputs=lowered.bindings.inputs,
-        profiles=tuple(plan_profiles(recipe.profiles, specialize=specialize)),
+        inputs=lowered.record.bindings.inputs,
+        profiles=tuple(plan_profiles(settings.profiles, specialize=specializes(options, target))),
     )
     for library in options.plugins:
         reads.note(library)
     built = attempt(job, options.timeout)
     if built.blockers:
-        raise _refusal(job, built, target, lowered, failures)
+        raise Refused(job, built, target, lowered.record)
     return Planned(version=built.version, profiles=job.profiles)
 
 
-def _refusal(
-    job: BuildJob, built: Built, target: Target, lowered: Lowered, failures: Path
-) -> ModelError:
-    from trtbuild.diagnosis.building import diagnose
-
-    found = diagnose(job, built.blockers, target, lowered.origins, failures)
-    blockers = (_with_declined(blocker, lowered) for blocker in found.blockers)
-    notes = [] if found.is_complete else ["not all of the rest could be built, so others may show"]
-    if found.noise:
-        notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
-    return ModelError(report(f"{target} cannot build this model", blockers, notes), key=("model",))
-
-
-def _with_declined(blocker: Blocker, lowered: Lowered) -> Blocker:
-    """A pass that left the node alone knows best what is special about it."""
-    for each in lowered.passes:
-        for declined in each.declined:
-            reason, found, _ = declined.partition(f": {blocker.op} `")
-            if found and f"`{blocker.node}`" in declined:
-                cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
-                return replace(blocker, cause=cause)
-    return blocker
+def specializes(options: Builder, target: Target) -> bool:
+    return target.flavor == "rtx" if options.specialize is None else options.specialize

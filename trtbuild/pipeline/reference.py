@@ -21,8 +21,8 @@ from trtbuild.graph import cost, origins
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import Assumption, Point, check_points, counterexample, edges
-from trtbuild.recipe import Recipe
 from trtbuild.recipe.model import Span
+from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 
 _SMALL_INPUT = 1 << 22  # elements
@@ -31,24 +31,24 @@ _LARGEST_STEP = 4096
 
 
 class Reference:
-    def __init__(self, source: Source, samples: Samples, recipe: Recipe) -> None:
+    def __init__(self, source: Source, samples: Samples, settings: ExportSettings) -> None:
         """Runs every shape but the max ones, whose cost only the graph can tell."""
-        self.source, self.samples, self.recipe = source, samples, recipe
-        self.profiles = recipe.profiles or ({},)
+        self.source, self.samples, self.settings = source, samples, settings
+        self.profiles = settings.profiles or ({},)
         self.cases: list[Case] = []
         self.unrunnable = ""
         self._unchecked: list[str] = []
-        points = check_points(recipe.profiles)
+        points = check_points(settings.profiles)
         self._maxima = [point for point in points if point.kind == "max"]
         for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
             self._add(point)
-        for sample in samples.held_out()[: recipe.verify.samples_checked]:
+        for sample in samples.held_out()[: settings.samples_checked]:
             fits = (index for index, each in enumerate(self.profiles) if holds(each, sample.sizes))
             if (index := next(fits, None)) is not None:
                 sizes = corner(self.profiles[index], "opt") | sample.sizes
                 self._add(Point("sample", index, sizes), sample.arrays)
         outputs = self.cases[0].expected
-        for name in recipe.verify.outputs.keys() - outputs.keys() if outputs else ():
+        for name in set(settings.outputs_with_limits) - outputs.keys() if outputs else ():
             raise RecipeError(
                 f"the model has no output `{name}`",
                 fix=suggest(name, outputs),
@@ -175,7 +175,7 @@ class Reference:
             trace = Trace.of(graph, self.samples.inputs, sizes)
         except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
             return elements <= _SMALL_INPUT
-        return cost.fits_a_cpu(graph, trace, self.recipe.verify.max_gflops)
+        return cost.fits_a_cpu(graph, trace, self.settings.verify_before_lowering.max_gflops)
 
     def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
         """Find the dimension at fault, by moving one at a time away from a shape that works."""

@@ -12,30 +12,27 @@ from trtbuild.data.samples import Sample, fit
 from trtbuild.engine.worker.process import run_job
 from trtbuild.engine.worker.timing import Timed, TimingJob
 from trtbuild.profiles.optimization import Sizes
-from trtbuild.recipe.builder import Builder
 from trtbuild.records.graph import Origin
 from trtbuild.records.latency import LayerTime, Timing
-from trtbuild.records.manifest import Manifest
+from trtbuild.records.stages import Runnable
 
 
 def time_plan(
-    manifest: Manifest,
-    options: Builder,
-    files: Mapping[str, Path],
+    runnable: Runnable,
     shapes: Sequence[Sizes],
     scratch: Path,
     origins: Mapping[str, Origin] | None = None,
 ) -> tuple[Timing, ...]:
-    """`files` are by role. Given `origins`, each layer is timed too."""
+    """Given `origins`, each layer is timed too."""
+    files, specs = runnable.files, runnable.bindings.inputs
     job = TimingJob(
-        module=manifest.tensorrt_module,
-        options=options,
+        module=runnable.module,
+        options=runnable.options,
         onnx=files["onnx"],
         plan=files["plan"],
         inputs=scratch / "inputs.npz",
         layers=origins is not None,
     )
-    specs = manifest.bindings.inputs
     stored = load_cases(files["samples"]) if "samples" in files else []
     real = [Sample("", case.inputs, case.point.sizes) for case in stored if case.inputs]
     inputs = [fit(real, specs, sizes) if real else generate(specs, sizes, 1) for sizes in shapes]

@@ -1,4 +1,4 @@
-"""What a GPU can tell about a job's speed, and the search for a faster variant of it."""
+"""What a GPU can tell about a plan's speed, and the search for a faster variant of it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from trtbuild import progress
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, first_line, suggest
 from trtbuild.pipeline.stages import Pipeline
+from trtbuild.pipeline.variants import variant
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.recipe import Recipe
 from trtbuild.records import Record
@@ -17,8 +18,6 @@ from trtbuild.records.latency import Timing, Trial
 from trtbuild.records.manifest import Manifest
 
 WORTH_KEEPING = 1.02  # a smaller gain is noise
-QUANTIZED = ("int8", "fp8")
-Settings = dict[str, Any]
 
 
 class _Latency(Record):
@@ -42,35 +41,23 @@ def shapes_to_time(recipe: Recipe, asked: Sequence[Mapping[str, int]] = ()) -> l
     return shapes
 
 
-def timings(job: Pipeline, shapes: Sequence[Sizes], *, layers: bool = False) -> tuple[Timing, ...]:
+def timings(
+    pipeline: Pipeline, shapes: Sequence[Sizes], *, layers: bool = False
+) -> tuple[Timing, ...]:
     from trtbuild.pipeline.timing import time_plan
 
-    files = job.graph_files() | {"plan": job.plan}
-    origins = job.lowered.record.origins if layers else None
-    return time_plan(
-        job.plan_manifest(), job.recipe.builder, files, shapes, job.cache.scratch(), origins
-    )
+    origins = pipeline.lowered.record.origins if layers else None
+    return time_plan(pipeline.runnable, shapes, pipeline.cache.scratch(), origins)
 
 
-def variant(job: Pipeline, settings: Settings) -> Pipeline:
-    """The same job with some keys changed, such as `builder.aux_streams`."""
-    recipe = job.recipe
-    for key, value in settings.items():
-        section, _, name = key.partition(".")
-        if name:
-            value = getattr(recipe, section).model_copy(update={name: value})
-        recipe = recipe.model_copy(update={section: value})
-    return Pipeline(recipe, job.cache)
-
-
-def compared_with_fp16(job: Pipeline, manifest: Manifest) -> Manifest:
+def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
     """On a GPU, add a quantized plan's latency, and a warning unless it beats fp16's."""
-    precision = job.recipe.precision
-    if precision not in QUANTIZED or job.gpu is None:
+    precision = pipeline.recipe.precision
+    if not pipeline.recipe.is_quantized or pipeline.gpu is None:
         return manifest
-    manifest = manifest.model_copy(update={"latency": _remembered(job)})
+    manifest = manifest.model_copy(update={"latency": _remembered(pipeline)})
     try:
-        fp16 = _typical(_remembered(variant(job, {"precision": "fp16"})))
+        fp16 = _typical(_remembered(variant(pipeline, {"precision": "fp16"})))
     except (AccuracyError, ModelError) as error:
         return manifest.with_warning(f"no fp16 plan to compare its speed with: {first_line(error)}")
     if fp16 / (own := _typical(manifest.latency)) >= WORTH_KEEPING:
@@ -80,17 +67,17 @@ def compared_with_fp16(job: Pipeline, manifest: Manifest) -> Manifest:
     )
 
 
-def tune(job: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
+def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
     """Try one change at a time, and keep each that is faster and passes every check."""
-    best, kept, fastest = job, 0, _verified_time(job)
+    best, kept, fastest = pipeline, 0, _verified_time(pipeline)
     trials = [Trial(settings={}, median_ms=fastest)]
-    for key, value in _changes(job):
+    for key, value in _changes(pipeline):
         so_far = trials[kept].settings
         if key == "passes.skip":
             value = (*best.recipe.passes.skip, value)
         settings = so_far | {key: value}
         progress.step(f"trying {key}: {value}")
-        candidate = variant(job, settings)
+        candidate = variant(pipeline, settings)
         try:
             if candidate.planned.files == best.planned.files:
                 continue
@@ -105,15 +92,15 @@ def tune(job: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
     return best, tuple(trials)
 
 
-def _changes(job: Pipeline) -> Iterator[tuple[str, Any]]:
+def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
     from trtbuild.passes.speed import PASSES
 
-    recipe, options = job.recipe, job.recipe.builder
+    recipe, options = pipeline.recipe, pipeline.recipe.builder
     if recipe.precision not in ("fp32", "fp16"):  # a recipe allows what is more exact than it asks
         yield "precision", "fp16"
-    fired = {report.name for report in job.lowered.record.passes if report.changes}
+    fired = {report.name for report in pipeline.lowered.record.passes if report.changes}
     yield from (("passes.skip", each.name) for each in PASSES if each.name in fired)
-    is_specialized = any(p.specializes is not None for p in job.planned.record.profiles)
+    is_specialized = any(p.specializes is not None for p in pipeline.planned.record.profiles)
     if options.specialize is None:
         yield "builder.specialize", not is_specialized
     if options.optimization_level is None:
@@ -122,20 +109,20 @@ def _changes(job: Pipeline) -> Iterator[tuple[str, Any]]:
         yield from (("builder.aux_streams", count) for count in (0, 4))
 
 
-def _verified_time(job: Pipeline) -> float:
-    if job.engine_check.status != "passed":
-        raise ModelError(f"the plan could not be checked: {job.engine_check.note}")
-    return _typical(_remembered(job))
+def _verified_time(pipeline: Pipeline) -> float:
+    if pipeline.engine_check.status != "passed":
+        raise ModelError(f"the plan could not be checked: {pipeline.engine_check.note}")
+    return _typical(_remembered(pipeline))
 
 
-def _remembered(job: Pipeline) -> tuple[Timing, ...]:
-    shapes = shapes_to_time(job.recipe)
+def _remembered(pipeline: Pipeline) -> tuple[Timing, ...]:
+    shapes = shapes_to_time(pipeline.recipe)
 
     def make(_: Path) -> _Latency:
-        return _Latency(timings=timings(job, shapes))
+        return _Latency(timings=timings(pipeline, shapes))
 
-    key = job.planned.digest, job.lowered.files, shapes, job.gpu
-    return job.cache.stage("timing", key, _Latency, make).record.timings
+    key = pipeline.planned.digest, pipeline.lowered.files, shapes, pipeline.gpu
+    return pipeline.cache.stage("timing", key, _Latency, make).record.timings
 
 
 def _typical(each: Sequence[Timing]) -> float:

@@ -21,7 +21,8 @@ from trtbuild.precision.layers import has_qdq
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.precision.search.meters import Meters
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.fields import QUANTIZED
+from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import PassReport
 from trtbuild.records.precision import Calibrated, PrecisionReport
@@ -45,27 +46,27 @@ class LoweredGraph:
     report: PrecisionReport
 
 
-def prepare(graph: gs.Graph, recipe: Recipe, target: Target, where: Origins) -> None:
+def prepare(graph: gs.Graph, precision: str, target: Target, where: Origins) -> None:
     """Move the graph to an opset that has the precision."""
     if not target.has("strong_typing"):
-        if recipe.precision in ("bf16", "fp8"):
+        if precision in ("bf16", "fp8"):
             raise RecipeError(
-                f"{target} has no {recipe.precision} kernels",
+                f"{target} has no {precision} kernels",
                 fix="write `precision: fp16` or `precision: int8`",
                 key=("precision",),
             )
-        needed = 13 if recipe.is_quantized else 0  # for a scale in each channel
+        needed = 13 if precision in QUANTIZED else 0  # for a scale in each channel
     elif has_qdq(graph):
-        needed = 0 if recipe.is_quantized else max(OPSETS["int8"], OPSETS.get(recipe.precision, 0))
+        needed = 0 if precision in QUANTIZED else max(OPSETS["int8"], OPSETS.get(precision, 0))
     else:
-        needed = OPSETS.get(recipe.precision, 0)
+        needed = OPSETS.get(precision, 0)
     if graph.opset < needed:
         try:
             with origins.carried(graph, where):
                 opset.convert(graph, needed)
         except opset.OpsetError as error:
             raise ModelError(
-                f"{recipe.precision} needs opset {needed}, which this graph cannot reach: {error}",
+                f"{precision} needs opset {needed}, which this graph cannot reach: {error}",
                 fix=f"export the model at opset {needed} or later",
                 key=("precision",),
             ) from error
@@ -74,26 +75,26 @@ def prepare(graph: gs.Graph, recipe: Recipe, target: Target, where: Origins) -> 
 
 @dataclass(frozen=True)
 class Lowering:
-    recipe: Recipe
+    settings: PrecisionSettings
     target: Target
     checker: Checker
     finish: Finish
     inexact_passes: Collection[str]
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
-        recipe, where = self.recipe, self.checker.origins
-        if recipe.is_quantized and has_qdq(graph):
-            report = summary.of_graph(graph, recipe, self.checker.inputs, where)
+        settings, where = self.settings, self.checker.origins
+        if settings.is_quantized and has_qdq(graph):
+            report = summary.of_graph(graph, settings, self.checker.inputs, where)
             passes = self.finish(graph, where, False)
             return self._checked(graph, where, passes, summary.passed_through(report))
-        variants = Variants(graph, recipe, ranges, where, self.target)
-        calibrator = Calibrator(recipe, self.checker)
+        variants = Variants(graph, settings, ranges, where, self.target)
+        calibrator = Calibrator(settings, self.checker)
         search: FallbackSearch | None = None
 
         def attempt(raised: Raised, *, exact: bool = False) -> LoweredGraph:
             traced = dict(where)
             lowered = variants.lowered(raised, traced)
-            report = summary.of_graph(lowered, recipe, self.checker.inputs, traced)
+            report = summary.of_graph(lowered, settings, self.checker.inputs, traced)
             report = summary.explained(report, variants, raised, search, calibrator, calibrated)
             passes = self.finish(lowered, traced, exact)
             try:
@@ -109,11 +110,11 @@ class Lowering:
         except Mismatch as error:
             failure = error.with_traceback(None)  # which holds the graph that failed
         self._blame_later_passes(variants, failure)
-        if recipe.verify.max_trials:
-            meters = Meters(graph, calibrator, failure.case.point)
-            search = FallbackSearch(variants, meters.harm, meters.load, recipe.verify.max_trials)
+        if settings.verify.max_trials:
+            meters = Meters(graph, calibrator, settings, failure.case.point)
+            search = FallbackSearch(variants, meters.harm, meters.load, settings.verify.max_trials)
             tried: list[Raised] = [{}]
-            for share in (*(_QUANTIZED_SHARES if recipe.is_quantized else _FLOAT_SHARES), None):
+            for share in (*(_QUANTIZED_SHARES if settings.is_quantized else _FLOAT_SHARES), None):
                 if (raised := search.run(share) if share else search.everything()) not in tried:
                     tried.append(raised)
                     with suppress(Mismatch):
@@ -127,7 +128,9 @@ class Lowering:
         return LoweredGraph(graph, where, passes, check, report)
 
     def _limits(self, graph: gs.Graph) -> Limits:
-        return Limits(self.checker.arithmetic_of(graph, self.recipe.precision), self.recipe.verify)
+        return Limits(
+            self.checker.arithmetic_of(graph, self.settings.precision), self.settings.verify
+        )
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""

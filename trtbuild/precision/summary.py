@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.data.samples import HELD_OUT_EVERY
 from trtbuild.graph import cost, shapes, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -17,7 +16,8 @@ from trtbuild.precision.rewrite import policy
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.accuracy import HELD_OUT_EVERY
+from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.records.precision import Calibrated, KeptNode, LayerPrecision, PrecisionReport
 
@@ -26,9 +26,9 @@ _CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 
 
 def of_graph(
-    graph: gs.Graph, recipe: Recipe, inputs: Sequence[TensorSpec], origins: Origins
+    graph: gs.Graph, settings: PrecisionSettings, inputs: Sequence[TensorSpec], origins: Origins
 ) -> PrecisionReport:
-    sizes = corner(recipe.profiles[0], "opt") if recipe.profiles else {}
+    sizes = corner(settings.profiles[0], "opt") if settings.profiles else {}
     trace = shapes.Trace.of(graph, inputs, sizes)
     work = [
         (node, precision, cost.flops(node, trace))
@@ -43,14 +43,14 @@ def of_graph(
         for node, precision, flops in work
         if node.op in cost.PRODUCTS
     )
-    share, warnings = amounts[recipe.precision] / total, []
+    share, warnings = amounts[settings.precision] / total, []
     if share < _ALMOST_NOTHING:
         warnings.append(
-            f"ALMOST NOTHING IS IN {recipe.precision.upper()}: only {share:.1%} of the arithmetic, "
-            f"so expect no gain from `precision: {recipe.precision}`"
+            f"ALMOST NOTHING IS IN {settings.precision.upper()}: only {share:.1%} of the "
+            f"arithmetic, so expect no gain from `precision: {settings.precision}`"
         )
     return PrecisionReport(
-        requested=recipe.precision,
+        requested=settings.precision,
         compute_share={name: amount / total for name, amount in amounts.most_common() if amount},
         layers=tuple(layers),
         warnings=tuple(warnings),
@@ -96,14 +96,14 @@ def explained(
             "clamped_masks": tuple(clamped),
             "calibration": calibrated,
             "trials": search.trials if search else 0,
-            "keep": _keep_block(variants, raised, calibrator.recipe) if raised else {},
+            "keep": _keep_block(variants, raised) if raised else {},
             "warnings": (*report.warnings, *warnings),
         }
     )
 
 
 def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated) -> Iterator[str]:
-    if not calibrator.recipe.is_quantized:
+    if not calibrator.settings.is_quantized:
         return
     if variants.rest == "fp32":
         yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
@@ -119,9 +119,9 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
         )
 
 
-def _keep_block(variants: Variants, raised: Raised, recipe: Recipe) -> dict[str, str]:
+def _keep_block(variants: Variants, raised: Raised) -> dict[str, str]:
     """By module, where that names no node but those raised; else by node."""
-    block: dict[str, str] = dict(recipe.keep)
+    block: dict[str, str] = dict(variants.keep)
     for node in variants.graph.nodes:
         if precision := raised.get(node.name):
             module = variants.origins.get(node.name, Origin()).module

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from trtbuild.errors import Key
 from trtbuild.recipe.fields import (
     FilePath,
     Many,
@@ -19,6 +20,8 @@ from trtbuild.recipe.fields import (
 )
 
 RANDOM = "random"
+HELD_OUT_EVERY, MOST_HELD_OUT = 4, 64
+SAMPLES_SEEN_BY_CHECKS = HELD_OUT_EVERY * MOST_HELD_OUT
 Pixels = Annotated[int, Field(gt=0, le=1 << 14)]
 ImageSize = Annotated[tuple[Pixels, ...], Many, Field(min_length=1, max_length=2)]
 PerChannel = Annotated[tuple[float, ...], Many, Field(min_length=1)]
@@ -68,6 +71,10 @@ def _data_source(value: Any) -> Any:
     if folded(value) == RANDOM:
         return RANDOM
     return reference(value) if is_reference(value) else absolute(value)
+
+
+def is_generator(data: object) -> bool:
+    return isinstance(data, str) and is_reference(data)
 
 
 Data = Annotated[str | Images, BeforeValidator(_data_source)]
@@ -120,6 +127,15 @@ class Verify(OutputLimits):
     """A max shape that costs more than this is checked on the CPU by shape inference."""
     max_trials: int = Field(150, ge=0)
     """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
+
+    @property
+    def metrics(self) -> dict[Key, str]:
+        """Each of the user's metrics, by the key that names it."""
+        found: dict[Key, str | None] = {("verify", "metric"): self.metric}
+        found |= {
+            ("verify", "outputs", name, "metric"): o.metric for name, o in self.outputs.items()
+        }
+        return {key: metric for key, metric in found.items() if metric}
 
     @property
     def samples_checked(self) -> int:

@@ -19,6 +19,7 @@ _DTYPE_ALIASES = {
     "double": "float64",
     "long": "int64",
 }
+QUANTIZED = ("int8", "fp8")
 _PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 

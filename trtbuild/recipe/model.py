@@ -66,6 +66,12 @@ class Model(Section):
                 raise ValueError(f"`{name.rstrip('_')}` has no meaning beside `{given[0]}`")
         return self
 
+    @property
+    def runs_python(self) -> bool:
+        """Whether loading it runs code that is neither ours nor an installed library's."""
+        is_code = bool(self.torch and is_reference(self.torch))
+        return is_code or self.unpickle or bool(self.args.get("trust_remote_code"))
+
 
 class Input(Section):
     shape: tuple[Size, ...] | None = None

@@ -10,10 +10,11 @@ from typing import Annotated, Any
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from trtbuild.errors import Key, TrtbuildError
-from trtbuild.recipe.accuracy import Calibration, Data, Verify
+from trtbuild.recipe.accuracy import Calibration, Data, Verify, is_generator
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.document import locate
 from trtbuild.recipe.fields import (
+    QUANTIZED,
     DType,
     FloatPrecision,
     Many,
@@ -102,7 +103,24 @@ class Recipe(Section):
 
     @property
     def is_quantized(self) -> bool:
-        return self.precision in ("int8", "fp8")
+        return self.precision in QUANTIZED
+
+    @property
+    def runs_python(self) -> bool:
+        generates = is_generator(self.data) or is_generator(self.calibration.data)
+        return self.model.runs_python or generates or bool(self.passes.extra or self.verify.metrics)
+
+    @property
+    def has_plugins(self) -> bool:
+        return bool(self.builder.plugins)
+
+    @property
+    def outputs_with_limits(self) -> tuple[str, ...]:
+        return tuple(self.verify.outputs)
+
+    @property
+    def samples_checked(self) -> int:
+        return self.verify.samples_checked
 
     @property
     def verify_before_lowering(self) -> Verify:

@@ -46,12 +46,13 @@ def local_modules() -> dict[str, Path]:
 def imported(reference: str, key: Key) -> Iterator[Any]:
     """Yield what `file.py:attr` or `package.module:attr` names.
 
-    The file's folder is importable meanwhile. Its modules are forgotten afterwards, so that two
-    recipes can each have their own `model.py`.
+    The file's folder is importable meanwhile. Afterwards it is not, nor is any folder that the
+    code added, and their modules are forgotten, so two recipes can each have their own `model.py`.
     """
     source, _, attribute = reference.rpartition(":")
     folder = _import_root(Path(source)) if source.endswith(".py") else Path.cwd()
     before, wrote_no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    search_path = list(sys.path)
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
@@ -63,10 +64,12 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
         yield found
     finally:
         sys.dont_write_bytecode = wrote_no_bytecode
-        namespaces = [n for n in sys.modules.keys() - before if _is_namespace_in(n, folder)]
-        sys.path.remove(str(folder))
+        folders = [folder, *(Path(each).resolve() for each in sys.path if each not in search_path)]
+        new = sys.modules.keys() - before
+        namespaces = [name for name in new if any(_is_namespace_in(name, f) for f in folders)]
+        sys.path[:] = search_path
         for name, file in local_modules().items():
-            if name not in before and file.is_relative_to(folder):
+            if name in new and any(_is_within(file, each) for each in folders):
                 reads.note(file)
                 del sys.modules[name]
         for name in namespaces:
@@ -96,13 +99,17 @@ def describe(error: BaseException) -> str:
     return "\n".join(lines)
 
 
+def _is_within(path: Path, folder: Path) -> bool:
+    return path.is_relative_to(folder) or path.resolve().is_relative_to(folder)
+
+
 def _is_namespace_in(name: str, folder: Path) -> bool:
     """A folder with no `__init__.py` has no file, and would hand out its old submodules."""
     attributes = getattr(sys.modules[name], "__dict__", {})
     if attributes.get("__file__") or not attributes.get("__spec__"):
         return False
     places = map(Path, attributes.get("__path__", ()))
-    return any(place.is_relative_to(folder) and not is_library(place) for place in places)
+    return any(_is_within(place, folder) and not is_library(place) for place in places)
 
 
 def _import_root(file: Path) -> Path:

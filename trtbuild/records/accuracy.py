@@ -35,6 +35,8 @@ class CaseCheck(Record):
     method: Literal["values", "shapes"] = "values"
     plan_profile: int | None = None
     """For the engine, the profile of the plan that it ran in."""
+    runner: str | None = None
+    """For the engine, what ran the plan: `polygraphy`, or `Engine` with its CUDA graphs."""
     outputs: tuple[OutputCheck, ...] = ()
 
 

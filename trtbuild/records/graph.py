@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from pydantic import Field
+
 from trtbuild.records import Record
 
 
@@ -47,3 +49,5 @@ class PassReport(Record):
     changes: tuple[str, ...] = ()
     declined: tuple[str, ...] = ()
     """What the pass left alone, and why."""
+    declined_nodes: dict[str, str] = Field(default_factory=dict)
+    """The same reasons, by node name."""

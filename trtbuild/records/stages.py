@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from pathlib import Path
+
+from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import Origin, PassReport, TensorSpec
@@ -9,6 +13,11 @@ from trtbuild.records.manifest import Bindings, PlanProfile
 from trtbuild.records.precision import PrecisionReport
 
 SOURCE_GRAPH, CASES, RANGES, PLAN = "source.onnx", "cases.npz", "model.ranges", "model.plan"
+_ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples", ".ranges": "ranges"}
+
+
+def files_by_role(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    return {_ROLES[Path(name).suffix]: folder / name for name in names}
 
 
 class Exported(Record):
@@ -19,6 +28,13 @@ class Exported(Record):
     exporter: str | None
     accuracy: tuple[StageCheck, ...]
     warnings: tuple[str, ...]
+
+
+class Rewritten(Record):
+    """Beside SOURCE_GRAPH, as the passes so far have left it."""
+
+    origins: dict[str, Origin]
+    passes: tuple[PassReport, ...]
 
 
 class Lowered(Record):
@@ -37,3 +53,14 @@ class Planned(Record):
 
     version: str
     profiles: tuple[PlanProfile, ...]
+
+
+class Runnable(Record):
+    """A plan, with all that it takes to check it or time it."""
+
+    module: str
+    options: Builder
+    bindings: Bindings
+    arithmetic: str
+    files: dict[str, Path]
+    """By their role in the manifest."""

@@ -25,7 +25,6 @@ from trtbuild.report.wording import (
     check_details,
     headline,
     interface_rows,
-    is_grave,
     pass_notes,
     printable,
 )
@@ -75,8 +74,7 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
         rows += precision_rows(manifest.precision)
     rows += [("check", check_line(check)) for check in manifest.accuracy]
     rows += [*tuning_rows(manifest.tuning), *latency_rows(manifest.latency)]
-    for warning in manifest.warnings:
-        rows.append(("warning", Text(warning, "bold red" if is_grave(warning) else "yellow")))
+    rows += [("warning", Text(warning, "yellow")) for warning in manifest.warnings]
     for file in manifest.files.values() if out else ():
         rows.append(("wrote", f"{Path(out or '', file.name)} ({filesize.decimal(file.bytes)})"))
     print_rows(screen, f"{manifest.name}: {headline(manifest)}", rows)

@@ -18,11 +18,6 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text)
 
 
-def is_grave(warning: str) -> bool:
-    """Such a warning opens in capitals."""
-    return re.match(r"[A-Z]+ [A-Z]+ ", warning) is not None
-
-
 def headline(manifest: Manifest) -> str:
     gpu = f" on {manifest.gpu.name}" if manifest.gpu else ""
     return f"{manifest.recipe['precision']} for {manifest.target}{gpu}"

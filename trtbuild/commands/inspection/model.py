@@ -17,7 +17,8 @@ from trtbuild.graph import files
 from trtbuild.graph.guesses import guess_profile
 from trtbuild.graph.outline import Outline, read_outline
 from trtbuild.passes.framework import Context
-from trtbuild.passes.runner import run_passes, selected
+from trtbuild.passes.registry import PASSES
+from trtbuild.passes.runner import run_passes
 from trtbuild.profiles.signature import refine
 from trtbuild.recipe import load_recipe
 from trtbuild.records import Record
@@ -119,7 +120,7 @@ def _patch(path: Path, outline: Outline, target: Target, patched: Path) -> tuple
     graph, specs = files.load(path), refine(outline.declared(), recipe.inputs)
     for tensor, spec in zip(graph.inputs, specs, strict=True):
         tensor.shape = list(spec.shape)
-    reports = run_passes(graph, selected(recipe.passes), Context(target, specs, recipe.profiles))
+    reports = run_passes(graph, PASSES, Context(target, specs, recipe.profiles))
     files.save(graph, patched)
     return tuple(reports)
 

@@ -23,7 +23,7 @@ class Caller:
     def __init__(self, plan: LoadedPlan) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
         self.stream = self._last_stream = self.device.new_stream(self)
-        self._buffers = Buffers(self.device)
+        self.buffers = Buffers(self.device)
         self._names = {each.name for each in self.interface.inputs}
         # TensorRT keeps the address of a shape tensor, so each has one array for good.
         self._on_host = {
@@ -52,17 +52,17 @@ class Caller:
         for each, shape in zip(self.interface.outputs, executor.output_shapes, strict=True):
             sizes[each.name] = math.prod(shape or ()) * each.dtype.itemsize
         addresses = tuple(
-            self._host_addresses.get(name) or self._buffers.of(name, size).address
+            self._host_addresses.get(name) or self.buffers.of(name, size).address
             for name, size in sizes.items()
         )
         for name in arrays.keys() - self._on_host.keys():
-            self._buffers[name].write(arrays[name], self.stream)
+            self.buffers[name].write(arrays[name], self.stream)
         return executor, addresses
 
     def download(self, executor: Executor) -> Arrays:
         results, allocated = {}, executor.allocated
         for each, shape in zip(self.interface.outputs, executor.output_shapes, strict=True):
-            buffers = self._buffers
+            buffers = self.buffers
             if shape is None:
                 buffers, shape = allocated.buffers, allocated.shapes[each.name]
             results[each.name] = (
@@ -90,7 +90,7 @@ class Caller:
             for each, shape in outputs
         }
         addresses = tuple(  # an empty tensor has no address, and TensorRT wants one
-            self._host_addresses.get(name) or tensor.data_ptr() or self._buffers.of("", 0).address
+            self._host_addresses.get(name) or tensor.data_ptr() or self.buffers.of("", 0).address
             for name, tensor in (tensors | results).items()
         )
         executor.launch(addresses, stream)

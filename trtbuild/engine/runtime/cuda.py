@@ -59,6 +59,9 @@ class Buffer:
         api, host = self.device.api, array.ctypes.data
         checked(api.cuMemcpyHtoDAsync(self.address, host, array.nbytes, stream))
 
+    def fill(self, byte: int, stream: int) -> None:
+        checked(self.device.api.cuMemsetD8Async(self.address, byte, self.size, stream))
+
     def copy_to(self, address: int, size: int, stream: int) -> None:
         checked(self.device.api.cuMemcpyDtoDAsync(address, self.address, size, stream))
 

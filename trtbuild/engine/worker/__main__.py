@@ -9,11 +9,12 @@ import os
 import pkgutil
 import sys
 import threading
+import traceback
 from typing import Any
 
 from trtbuild import progress
 from trtbuild.engine.library import load_tensorrt
-from trtbuild.errors import TrtbuildError
+from trtbuild.errors import InternalError, TrtbuildError
 
 
 class _Events(logging.Handler):
@@ -51,6 +52,12 @@ def main(kind: str) -> None:
         events.send("error", [type(error).__name__, error.what, error.fix, error.key])
     except OSError as error:
         events.send("error", ["MachineError", str(error), None, []])
+    except MemoryError:
+        events.send("error", ["MachineError", "this machine ran out of memory", None, []])
+    except Exception as error:
+        events.send("log", traceback.format_exc())
+        bug = InternalError.of(error)
+        events.send("error", ["InternalError", bug.what, bug.fix, []])
 
 
 if __name__ == "__main__":

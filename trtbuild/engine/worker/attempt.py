@@ -11,6 +11,5 @@ def attempt(job: BuildJob, timeout: float | None) -> Built:
     try:
         return run_job(job, Built, timeout)
     except Died as death:
-        if death.key or "SIGKILL" in death.what:
-            raise
-        return Built(version="", blockers=(Complaint(message=death.what),))
+        crash = Complaint(message=death.what, crash=death.signal or "exit")
+        return Built(version="", blockers=(crash,))

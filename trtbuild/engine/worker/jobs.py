@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
@@ -33,6 +33,8 @@ class Complaint(Record):
 
     message: str
     node: str | None = None
+    crash: str | None = None
+    """If TensorRT's process died: the name of the signal, or `exit`."""
 
 
 class Built(Record):
@@ -50,6 +52,7 @@ class RunJob(Job):
 class Run(Record):
     case: int
     profile: int
+    runner: Literal["polygraphy", "Engine"] = "polygraphy"
 
 
 class Ran(Record):

@@ -24,7 +24,14 @@ logger = logging.getLogger(__name__)
 
 
 class Died(ModelError):
-    """The child ended without an answer."""
+    """The child crashed. One that ran out of time or memory is a plain ModelError."""
+
+    def __init__(self, code: int, noise: IO[bytes]) -> None:
+        self.signal = signal.Signals(-code).name if code < 0 else None
+        noise.seek(0)
+        last_words = noise.read().decode(errors="replace").strip().splitlines()[-1:]
+        ending = ": ".join([f"ended with status {code}", *last_words])
+        super().__init__(f"TensorRT {f'was killed by {self.signal}' if self.signal else ending}")
 
 
 def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
@@ -60,12 +67,14 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
             timer.cancel()
             child.kill()
         if expired.is_set():
-            raise Died(
+            raise ModelError(
                 f"TensorRT did not finish within {timeout:g} s",
                 fix="raise `builder.timeout`, or lower `builder.optimization_level`",
                 key=("builder", "timeout"),
             )
-        raise Died(f"TensorRT {_ending(child.returncode, noise)}")
+        if (death := Died(child.returncode, noise)).signal == "SIGKILL":
+            raise ModelError(death.what, fix="if memory ran out, lower the profile's max")
+        raise death
 
 
 def _times_kernels(job: Job) -> bool:
@@ -99,11 +108,3 @@ def _environment(job: Job) -> dict[str, str]:
         "POLYGRAPHY_USE_TENSORRT_RTX": str(int(job.module == "tensorrt_rtx")),
         "PYTHONSAFEPATH": "1",  # a file in the user's folder must not stand in for a library
     }
-
-
-def _ending(code: int, noise: IO[bytes]) -> str:
-    if code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
-    noise.seek(0)
-    last_words = noise.read().decode(errors="replace").strip().splitlines()[-1:]
-    return ": ".join([f"ended with status {code}", *last_words])

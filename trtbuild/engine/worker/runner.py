@@ -1,4 +1,7 @@
-"""Runs a plan through Polygraphy, in one context, with shapes that grow and then shrink."""
+"""Runs a plan through Polygraphy, which shares no code with us, and then as `Engine` runs it.
+
+Each keeps its contexts and buffers, while the shapes grow and then shrink.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,41 @@ from trtbuild import progress
 from trtbuild.data import Array, Arrays, archive
 from trtbuild.engine.library import load_plan, load_plugins, log_of, refit
 from trtbuild.engine.runtime.bindings import Binding, Interface
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Device
+from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.worker.jobs import Job, Ran, Run, RunJob
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
 
+_CALLS = 3  # the first is enqueued, the second recorded, and the third replayed
+
 
 def handle(trt: Any, job: RunJob) -> Ran:
+    engine = engine_of(trt, job)
+    interface = Interface(trt, engine)
+    cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
+    runs = _schedule(cases, interface)
+    results = _by_polygraphy(trt, engine, cases, runs)
+    chosen = [interface.narrowest(interface.extents(arrays)) for arrays in cases]
+    own = [r.model_copy(update={"runner": "Engine"}) for r in runs if r.profile == chosen[r.case]]
+    with Device(0) as device:
+        caller = Caller(LoadedPlan(trt, engine, device, graphs=True))
+        steps = progress.track("running the plan as `Engine` does", own)
+        results += [_replayed(caller, cases[run.case]) for run in steps]
+    archive.save(job.outputs, results)
+    return Ran(runs=(*runs, *own))
+
+
+def _by_polygraphy(
+    trt: Any, engine: Any, cases: Sequence[Arrays], runs: Sequence[Run]
+) -> list[Arrays]:
     require("runtime", "polygraphy")
     _expose_cuda_runtime()
     from polygraphy.backend.trt import TrtRunner
     from polygraphy.exception import PolygraphyException
 
-    engine = engine_of(trt, job)
     interface = Interface(trt, engine)
-    cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
-    runs, results = _schedule(cases, interface), []
+    results: list[Arrays] = []
     try:
         with TrtRunner(engine) as runner:
             for run in progress.track("running the plan", runs):
@@ -39,8 +63,16 @@ def handle(trt: Any, job: RunJob) -> Ran:
         reason = log_of(trt).last_error() if log_of(trt).errors else first_line(error)
         shapes = dict(interface.extents(cases[runs[len(results) % len(runs)].case]))
         raise AccuracyError(f"the plan fails to run on {shapes}: {reason}") from error
-    archive.save(job.outputs, results)
-    return Ran(runs=tuple(runs))
+    return results
+
+
+def _replayed(caller: Caller, inputs: Arrays) -> Arrays:
+    """The buffers are spoilt before each call, so that one that writes nothing cannot pass."""
+    for _ in range(_CALLS):
+        for buffer in caller.buffers.values():
+            buffer.fill(0xFF, caller.stream)
+        results = caller(inputs)
+    return results
 
 
 def engine_of(trt: Any, job: Job) -> Any:

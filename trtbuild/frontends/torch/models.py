@@ -70,7 +70,7 @@ def _from_timm(model: Model) -> Loaded:
 
 @contextmanager
 def _noting_safetensors() -> Iterator[None]:
-    """safetensors opens files in native code, where the cache cannot see them being read."""
+    """safetensors opens files in native code, where the manifest's `sources` would miss them."""
     original = safetensors.torch.safe_open
 
     def noting(filename: Any, *args: Any, **kwargs: Any) -> Any:

@@ -20,34 +20,40 @@ from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch import checkpoint, export, models, saved
 from trtbuild.frontends.torch.adapter import Adapter, Loaded
 from trtbuild.frontends.torch.explain import escapes
+from trtbuild.frontends.torch.fingerprint import fingerprint
 from trtbuild.profiles.signature import complete, refine
-from trtbuild.recipe import Recipe, usercode
+from trtbuild.recipe import usercode
+from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import resolve
 
 
 @contextmanager
-def open_torch_source(recipe: Recipe) -> Iterator[TorchSource]:
-    with models.loaded(recipe.model, recipe.inputs) as model:
-        yield TorchSource(model, recipe)
+def open_torch_source(settings: ExportSettings) -> Iterator[TorchSource]:
+    with models.loaded(settings.model, settings.inputs) as model:
+        yield TorchSource(model, settings)
 
 
 class TorchSource:
-    def __init__(self, model: Loaded, recipe: Recipe) -> None:
+    def __init__(self, model: Loaded, settings: ExportSettings) -> None:
         module, self.warnings = model.module.cpu(), model.warnings
-        if recipe.model.weights:
-            checkpoint.load_weights(module, recipe.model.weights, unpickle=recipe.model.unpickle)
+        if settings.model.weights:
+            checkpoint.load_weights(
+                module, settings.model.weights, unpickle=settings.model.unpickle
+            )
         module = module if model.part is None else model.part
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
         if isinstance(module, saved.Program):
-            self.inputs = refine(module.inputs, recipe.inputs)
+            self.inputs = refine(module.inputs, settings.inputs)
         else:
             hints = {spec.name: spec for spec in model.hints}
-            given = [complete(name, each, hints.get(name)) for name, each in recipe.inputs.items()]
+            given = [
+                complete(name, each, hints.get(name)) for name, each in settings.inputs.items()
+            ]
             self.inputs = given or model.hints
-        self.adapter = Adapter(module, [spec.name for spec in self.inputs], recipe.outputs)
-        self.target = resolve(recipe.target)
+        self.adapter = Adapter(module, [spec.name for spec in self.inputs], settings.outputs)
+        self.target = resolve(settings.target)
         self.output_names: list[str] = []
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -70,6 +76,9 @@ class TorchSource:
             tensors = self._tensors(example)
             request = export.Request(self.adapter, inputs, tensors, self.output_names)
             yield f"the {name} exporter", partial(export.export, name, request, scratch)
+
+    def fingerprint(self, examples: Sequence[Arrays]) -> str:
+        return fingerprint(self.adapter, self.run, examples)
 
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         from trtbuild.frontends.torch.explain import unsupported

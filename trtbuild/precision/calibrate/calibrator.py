@@ -13,14 +13,15 @@ from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
 from trtbuild.data.generated import generate
-from trtbuild.data.samples import HELD_OUT_EVERY, Sample, Samples
+from trtbuild.data.samples import Sample, Samples
 from trtbuild.errors import ModelError, RecipeError, listed
 from trtbuild.graph import skeleton
 from trtbuild.precision.calibrate import probes, smoothing
 from trtbuild.precision.calibrate.ranges import KEY, Ranges
 from trtbuild.precision.layers import Layer, has_qdq, quantizable
 from trtbuild.precision.rewrite import masks, qdq
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.accuracy import HELD_OUT_EVERY
+from trtbuild.recipe.settings import CalibrationSettings
 from trtbuild.records.precision import Calibrated
 
 _MOST_SMOOTHING_RUNS = 128
@@ -29,15 +30,15 @@ _FIRST_SEED = 1000  # those of the cases that judge are small
 
 @dataclass(frozen=True)
 class Calibrator:
-    recipe: Recipe
+    settings: CalibrationSettings
     checker: Checker
 
     @property
     def source(self) -> Samples:
-        recipe = self.recipe
+        settings = self.settings
         key = ("data",) if self._shares_data else ("calibration", "data")
-        data = recipe.calibration.data or recipe.data
-        return Samples(data, self.checker.inputs, recipe.profiles, key)
+        data = settings.calibration.data or settings.data
+        return Samples(data, self.checker.inputs, settings.profiles, key)
 
     def samples(self, repeats: int = 1) -> Iterator[Sample]:
         """Those that never judge. Random ones are drawn `repeats` times at each checked shape."""
@@ -45,7 +46,7 @@ class Calibrator:
         if source.is_random:
             shapes = [case.point.sizes for case in self.checker.cases if case.expected] * repeats
             for seed, own in enumerate(shapes, _FIRST_SEED):
-                sizes = own | self.recipe.calibration.profile
+                sizes = own | self.settings.calibration.profile
                 yield Sample("a random sample", generate(source.inputs, sizes, seed), sizes)
         else:
             yield from source.calibrating() if self._shares_data else source
@@ -55,18 +56,18 @@ class Calibrator:
 
         def labelled() -> Iterator[Sample]:
             nonlocal latest
-            for sample in self.samples(repeats=4 if self.recipe.is_quantized else 1):
+            for sample in self.samples(repeats=4 if self.settings.is_quantized else 1):
                 latest = sample.label
                 yield sample
 
         def batches() -> Iterator[Arrays]:
-            return batched(labelled(), self.checker.inputs, self.recipe.calibration.profile)
+            return batched(labelled(), self.checker.inputs, self.settings.calibration.profile)
 
         try:
             return self._calibrate(skeleton.copy(graph), batches)
         except CannotLoad as error:
             raise ModelError(
-                f"{self.recipe.precision} needs ranges, and no CPU runs this graph: {error}",
+                f"{self.settings.precision} needs ranges, and no CPU runs this graph: {error}",
                 fix="write `precision: fp32`, and give the ONNX file the dtypes that you want",
                 key=("precision",),
             ) from error
@@ -84,26 +85,26 @@ class Calibrator:
 
     @property
     def _shares_data(self) -> bool:
-        return self.recipe.calibration.data in (None, self.recipe.data)
+        return self.settings.calibration.data in (None, self.settings.data)
 
     def _calibrate(
         self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
     ) -> tuple[Ranges, Calibrated]:
-        recipe, options = self.recipe, self.recipe.calibration
-        if recipe.is_quantized and has_qdq(graph):
+        settings, options = self.settings, self.settings.calibration
+        if settings.is_quantized and has_qdq(graph):
             return Ranges(), Calibrated()
         masked = masks.clamp(masks.find(graph))
-        layers = quantizable(graph, recipe.precision) if recipe.is_quantized else []
-        has_samples = recipe.data is not None
+        layers = quantizable(graph, settings.precision) if settings.is_quantized else []
+        has_samples = settings.data is not None
         if layers and not has_samples and not options.cache:
             raise RecipeError(
-                f"{recipe.precision} needs samples to calibrate on",
+                f"{settings.precision} needs samples to calibrate on",
                 fix="name some with `data`; write `data: random` for a plan that is only timed",
                 key=("precision",),
             )
         cache = options.cache if layers else None
         ranges = Ranges.load(cache) if cache else Ranges()
-        if layers and recipe.precision == "int8" and not cache:
+        if layers and settings.precision == "int8" and not cache:
             first = itertools.islice(batches(), _MOST_SMOOTHING_RUNS)
             channels = probes.measure_channels(graph, layers, first)
             ranges.smoothing = smoothing.choose(graph, layers, channels)
@@ -132,7 +133,7 @@ class Calibrator:
         ranges.largest = measured.largest | ranges.largest
         ranges.means |= measured.means
         for name, histogram in measured.histograms.items():
-            ranges.clip[name] = histogram.clip(ranges.largest[name], recipe.precision, options)
+            ranges.clip[name] = histogram.clip(ranges.largest[name], settings.precision, options)
         method = options.method if counted else None
         return ranges, report.model_copy(update={"runs": measured.runs, "method": method})
 

@@ -14,7 +14,7 @@ from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
 from trtbuild.precision.rewrite import casts, masks, policy, qdq
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.targets.target import Target
 
 Raised = Mapping[str, str]
@@ -28,29 +28,34 @@ class Hold(NamedTuple):
 
 class Variants:
     def __init__(
-        self, graph: gs.Graph, recipe: Recipe, ranges: Ranges, where: Origins, target: Target
+        self,
+        graph: gs.Graph,
+        settings: PrecisionSettings,
+        ranges: Ranges,
+        where: Origins,
+        target: Target,
     ) -> None:
         """Smooths `graph` in place."""
         self.graph, self.ranges, self.origins, self.target = graph, ranges, where, target
-        self.precision = recipe.precision
+        self.precision, self.keep = settings.precision, settings.keep
         self.rest: str = self.precision
         """The precision of all that is not quantized."""
-        if recipe.is_quantized:
+        if settings.is_quantized:
             self.rest = "fp16" if target.has("strong_typing") else "fp32"
             with origins.carried(graph, where):
                 smoothing.apply(graph, quantizable(graph, self.precision), ranges.smoothing)
         self.masks = masks.find(graph) if self.rest != "fp32" else []
         self._asked = {
             node.name: Hold(precision, f"`keep` names it as `{pattern}`")
-            for pattern, precision in recipe.keep.items()
+            for pattern, precision in settings.keep.items()
             for node in policy.matching(graph, pattern, where)
             if precision != self.precision
         }
-        self._ruled = self._held_by_rule(is_quantized=recipe.is_quantized)
+        self._ruled = self._held_by_rule(is_quantized=settings.is_quantized)
         held = self.holds({})
         self.layers = [
             layer.node.name
-            for layer in (layers_of(graph) if recipe.is_quantized else [])
+            for layer in (layers_of(graph) if settings.is_quantized else [])
             if layer.node.name not in held
         ]
         """Those that are quantized, unless they are raised."""

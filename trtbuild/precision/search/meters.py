@@ -19,21 +19,26 @@ from trtbuild.data.samples import batch_dimension, fit, in_memory
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.profiles.optimization import corner
 from trtbuild.profiles.points import Point
+from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.accuracy import OutputCheck
 
 _RANKING_CASES = 6
 
 
 class Meters:
-    def __init__(self, graph: gs.Graph, calibrator: Calibrator, failed: Point) -> None:
+    def __init__(
+        self, graph: gs.Graph, calibrator: Calibrator, settings: PrecisionSettings, failed: Point
+    ) -> None:
         """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
-        self.recipe, session = calibrator.recipe, Session(emulated(graph))
+        self.settings, session = settings, Session(emulated(graph))
         self.checker = calibrator.checker
-        cases = [Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, failed)]
+        cases = [
+            Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, settings, failed)
+        ]
         self.cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
 
     def harm(self, graph: gs.Graph) -> float:
-        limits = Limits(self.recipe.precision, self.recipe.verify)
+        limits = Limits(self.settings.precision, self.settings.verify)
         return statistics.fmean(
             max((check.used_share for check in checks), default=0)
             for checks in _judged(graph, self.cases[:_RANKING_CASES], limits)
@@ -41,7 +46,7 @@ class Meters:
 
     def load(self, graph: gs.Graph) -> float:
         limits = Limits(
-            self.checker.arithmetic_of(graph, self.recipe.precision), self.recipe.verify
+            self.checker.arithmetic_of(graph, self.settings.precision), self.settings.verify
         )
         judged, worst = [], 0.0
         for checks in _judged(graph, self.cases, limits):
@@ -57,18 +62,18 @@ def _judged(graph: gs.Graph, cases: Sequence[Case], limits: Limits) -> Iterator[
         yield judge_case(case, session(case.inputs), limits)
 
 
-def _cases(calibrator: Calibrator, failed: Point) -> list[Case]:
+def _cases(calibrator: Calibrator, settings: PrecisionSettings, failed: Point) -> list[Case]:
     """The shape that failed, samples as they are, and the other checked shapes.
 
     Each shape gets its smallest batch, which is the cheapest and does not average errors away.
     """
-    recipe, inputs = calibrator.recipe, calibrator.checker.inputs
-    wanted = max(16, recipe.verify.samples_checked)
+    inputs = calibrator.checker.inputs
+    wanted = max(16, settings.verify.samples_checked)
     samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
     checked = (case.point for case in calibrator.checker.cases if case.expected)
     shapes: dict[str, Point] = {}
     for point in (failed, *(each for each in checked if each.kind != "sample")):
-        least = corner(recipe.profiles[point.profile], "min") if recipe.profiles else {}
+        least = corner(settings.profiles[point.profile], "min") if settings.profiles else {}
         batch = {name: size for name, size in least.items() if name == batch_dimension(inputs)}
         shapes.setdefault(str(point.sizes | batch), Point("shape", 0, point.sizes | batch))
     first, *others = (

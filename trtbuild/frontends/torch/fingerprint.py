@@ -1,0 +1,61 @@
+"""Identifies a loaded torch model for the cache, by what it holds and by what it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trtbuild.accuracy.session import RunFailed
+from trtbuild.cache.fingerprint import Fingerprint, parts
+from trtbuild.data import Arrays
+from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.adapter import Adapter
+
+
+def fingerprint(
+    adapter: Adapter, run: Callable[[Arrays], Arrays], examples: Sequence[Arrays]
+) -> str:
+    """The runs show what forward() fetches for itself, such as an environment variable."""
+    found = Fingerprint(adapter, torch.get_default_dtype())
+    for inputs in examples:
+        with adapter.as_it_was_made(), _Recording(found), suppress(RunFailed):
+            found.add(run(inputs))
+    return str(found)
+
+
+class _Recording(torch.overrides.TorchFunctionMode):
+    """Adds each call of a torch function, with every argument that no earlier call computed."""
+
+    def __init__(self, found: Fingerprint) -> None:
+        super().__init__()
+        self.found, self.computed = found, WeakIdKeyDictionary()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = private.tree_leaves([args, kwargs])
+        fetched = (each for each in given if not (torch.is_tensor(each) and each in self.computed))
+        self.found.add(getattr(function, "__name__", ""), *fetched)
+        result = function(*args, **kwargs or {})
+        self.computed.update(dict.fromkeys(filter(torch.is_tensor, private.tree_leaves(result))))
+        return result
+
+
+@parts.register(torch.Tensor)
+def _values(tensor: Any) -> Iterable[Any]:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return ()
+    plain = tensor.detach().cpu()
+    plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
+    content = plain.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return str(tensor.dtype), tuple(tensor.shape), *parts(content)
+
+
+@parts.register(torch.jit.ScriptModule)
+@parts.register(torch.jit.ScriptFunction)
+def _script(script: Any) -> Iterable[Any]:
+    return [script.save_to_buffer()]

@@ -1,0 +1,209 @@
+"""Each stage behind the cache: what its key holds, and the call that makes it on a miss.
+
+A stage's code is imported only when it must run, so an unchanged build loads nothing heavy.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trtbuild import progress
+from trtbuild.cache.store import Cache, Entry
+from trtbuild.errors import Key, MachineError
+from trtbuild.profiles.calibration import check_calibration_profile
+from trtbuild.profiles.optimization import require_room
+from trtbuild.recipe import reads
+from trtbuild.recipe.accuracy import SAMPLES_SEEN_BY_CHECKS, Verify, is_generator
+from trtbuild.recipe.settings import (
+    CalibrationSettings,
+    ExportSettings,
+    PassSettings,
+    PlanSettings,
+    PrecisionSettings,
+)
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.manifest import Gpu
+from trtbuild.records.precision import Calibrated
+from trtbuild.records.stages import CASES, Exported, Lowered, Planned, Rewritten, Runnable
+from trtbuild.targets.target import Target
+
+if TYPE_CHECKING:
+    from trtbuild.frontends.source import Source
+    from trtbuild.pipeline.patch import Patched
+
+_WORTH_COLLECTING = 1 << 26  # bytes
+
+
+def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
+    @functools.cache
+    def source() -> Source:
+        from trtbuild.frontends import open_source
+
+        progress.step("loading the model")
+        return stack.enter_context(open_source(settings))
+
+    def make(folder: Path) -> Exported:
+        from trtbuild.pipeline.export import export_model
+
+        return export_model(source(), settings, folder)
+
+    with _collecting_rarely(), reads.recording() as seen, ExitStack() as stack:
+        key = settings.key
+        if settings.model.runs_python:
+            from trtbuild.pipeline.fingerprints import of_model
+
+            key.append(of_model(source(), settings))
+        key.append(_samples(settings.data, ("data",), SAMPLES_SEEN_BY_CHECKS))
+        witness = functools.partial(_metrics, settings.verify_before_lowering)
+        entry = cache.stage("export", key, Exported, make, witness)
+    source.cache_clear()
+    return replace(entry, sources=entry.sources | cache.sources_among(seen))
+
+
+@dataclass
+class Patching:
+    """The passes are not cached on their own: they run once, if a later stage needs them."""
+
+    settings: PassSettings
+    exported: Entry[Exported]
+    target: Target
+    customized: Entry[Rewritten] | None
+    """The graph after the recipe's own passes, if it has any."""
+
+    @property
+    def key(self) -> list[object]:
+        customized = self.customized and self.customized.digest
+        return [self.settings.key, self.exported.digest, self.target, customized]
+
+    @functools.cached_property
+    def result(self) -> Patched:
+        from trtbuild.pipeline.patch import Patched, Rewriting
+
+        _free_memory_of(self.exported)
+        return Patched(Rewriting(self.settings, self.target, self.exported), self.customized)
+
+
+def patch(
+    cache: Cache, settings: PassSettings, exported: Entry[Exported], target: Target
+) -> Patching:
+    if not settings.passes.extra:
+        return Patching(settings, exported, target, None)
+
+    from trtbuild.pipeline.patch import Rewriting
+
+    rewriting = Rewriting(settings, target, exported)
+    key = exported.digest, target, settings.profiles, settings.passes.skip
+    simplified = cache.stage("simplify", key, Rewritten, rewriting.simplify)
+    customized = cache.once(functools.partial(rewriting.customize, simplified))
+    return Patching(settings, exported, target, customized)
+
+
+def calibrate(cache: Cache, settings: CalibrationSettings, patched: Patching) -> Entry[Calibrated]:
+    def make(folder: Path) -> Calibrated:
+        from trtbuild.pipeline.lower import calibrate_graph
+
+        return calibrate_graph(patched.result, settings, folder)
+
+    check_calibration_profile(settings.calibration.profile, settings.profiles)
+    with reads.recording() as seen:
+        own = settings.calibration.data not in (None, settings.data)
+        where = ("calibration", "data") if own else ("data",)
+        samples = _samples(settings.calibration.data or settings.data, where)
+    entry = cache.stage("ranges", [patched.key, settings.key, samples], Calibrated, make)
+    return replace(entry, sources=entry.sources | cache.sources_among(seen))
+
+
+def lower(
+    cache: Cache,
+    settings: PrecisionSettings,
+    patched: Patching,
+    calibrated: Entry[Calibrated] | None,
+) -> Entry[Lowered]:
+    def make(folder: Path) -> Lowered:
+        from trtbuild.pipeline.lower import lower_graph
+
+        return lower_graph(patched.result, settings, calibrated, folder)
+
+    metrics = _metrics(settings.verify, patched.exported.folder)
+    # The search reads the samples too, so equal ranges are not enough: it takes the same entry.
+    key = patched.key, settings.key, calibrated and calibrated.folder.name, metrics
+    entry = cache.stage("graph", key, Lowered, make)
+    vars(patched).pop("result", None)  # the graph is no longer needed, and holds all the weights
+    for earlier in filter(None, [patched.customized, calibrated]):
+        entry = replace(entry, sources=entry.sources | earlier.sources)
+    return entry
+
+
+def plan(
+    cache: Cache, settings: PlanSettings, lowered: Entry[Lowered], target: Target, gpu: Gpu | None
+) -> Entry[Planned]:
+    def make(folder: Path) -> Planned:
+        from trtbuild.pipeline.plan import build_plan
+
+        _free_memory_of(lowered)
+        if gpu:
+            inputs, room = lowered.record.bindings.inputs, f"{gpu.name} has"
+            require_room(inputs, settings.profiles, "max", gpu.memory, room, MachineError)
+        return build_plan(settings, target, lowered, folder)
+
+    key = lowered.files, lowered.record.bindings, settings.key, target, gpu
+    return cache.stage("plan", key, Planned, make)
+
+
+def check_engine(
+    cache: Cache,
+    verify: Verify,
+    exported: Entry[Exported],
+    planned: Entry[Planned],
+    runnable: Runnable,
+    gpu: Gpu,
+) -> StageCheck:
+    def make(_: Path) -> StageCheck:
+        from trtbuild.pipeline import engine_check
+
+        cases = engine_check.cases_of_export(exported.folder, runnable.bindings)
+        return engine_check.check_engine(runnable, verify, cases, cache.scratch())
+
+    plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files"})
+    key = exported.digest, plan, verify, _metrics(verify, exported.folder), gpu
+    return cache.stage("engine", key, StageCheck, make).record
+
+
+def _samples(data: object, key: Key, most: int | None = None) -> str:
+    """Sample files need no fingerprint, since a stage's entry lists those that it read."""
+    if not is_generator(data):
+        return ""
+    from trtbuild.pipeline.fingerprints import of_generator
+
+    return of_generator(str(data), key, most)
+
+
+def _metrics(verify: Verify, exported: Path) -> str:
+    if not verify.metrics:
+        return ""
+    from trtbuild.pipeline.fingerprints import of_metrics
+
+    return of_metrics(verify, exported / CASES)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Importing torch and tracing make millions of lasting objects, which each sweep visits."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _free_memory_of(earlier: Entry[Exported] | Entry[Lowered]) -> None:
+    """Models and graphs have cycles, so they hold their weights until a full collection."""
+    if sum(file.bytes for file in earlier.files.values()) > _WORTH_COLLECTING:
+        gc.collect()

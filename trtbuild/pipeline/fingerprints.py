@@ -1,0 +1,69 @@
+"""Runs a recipe's own Python, and hashes what comes of it.
+
+Nothing can list all that Python code reads, so the cache keys on its results instead.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trtbuild.cache.digests import of_value
+from trtbuild.cache.fingerprint import Fingerprint
+from trtbuild.data import Array, readers
+from trtbuild.data.samples import Samples
+from trtbuild.errors import Key
+from trtbuild.profiles.optimization import check_profiles
+from trtbuild.profiles.points import check_points
+from trtbuild.recipe import usercode
+from trtbuild.recipe.accuracy import Verify
+from trtbuild.recipe.settings import ExportSettings
+
+if TYPE_CHECKING:
+    from trtbuild.frontends.source import Source
+
+_RELATIVE_ERRORS = (0, 1e-4, 1e-2, 0.3)
+
+
+def of_model(source: Source, settings: ExportSettings) -> str:
+    """It runs at the two smallest shapes that are checked, which costs little."""
+    from trtbuild.frontends.source import Traced
+
+    assert isinstance(source, Traced)
+    check_profiles(source.inputs, settings.profiles)
+    samples = Samples(settings.data, source.inputs, settings.profiles)
+    points = check_points(settings.profiles)
+    smallest = sorted((point.sizes for point in points), key=lambda s: np.prod([*s.values()]))
+    return source.fingerprint([samples.example_at(sizes) for sizes in smallest[:2]])
+
+
+def of_generator(reference: str, key: Key, most: int | None = None) -> str:
+    samples = itertools.islice(readers.generated_by(reference, key), most)
+    return of_value([str(Fingerprint(sample)) for sample in samples])
+
+
+def of_metrics(verify: Verify, cases: Path) -> str:
+    """Their code, and their scores for the reference outputs with errors of several sizes."""
+    from trtbuild.accuracy.cases import load_cases
+
+    found, outputs = Fingerprint(), load_cases(cases)[0].expected
+    for key, metric in verify.metrics.items():
+        with usercode.imported(metric, key) as function:
+            found.add(function)
+            for expected in outputs.values():
+                for actual in _with_errors(expected):
+                    try:
+                        found.add(float(function(actual, expected.copy())))
+                    except Exception as error:  # the check reports one on a real result
+                        found.add(type(error).__name__)
+    return str(found)
+
+
+def _with_errors(expected: Array) -> Iterator[Array]:
+    noise = np.random.default_rng(0).standard_normal(expected.shape)
+    for size in _RELATIVE_ERRORS:
+        yield np.asarray(expected * (1 + size * noise)).astype(expected.dtype)

@@ -1,0 +1,62 @@
+"""Gathers the stages' records into a manifest."""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import trtbuild
+from trtbuild.pipeline.stages import Pipeline
+from trtbuild.profiles.optimization import plan_profiles
+from trtbuild.recipe.model import Model
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.manifest import Manifest
+from trtbuild.records.stages import PLAN, files_by_role
+
+
+def graph_files(pipeline: Pipeline) -> dict[str, Path]:
+    return files_by_role(pipeline.lowered.folder, pipeline.lowered.files)
+
+
+def of_graph(pipeline: Pipeline) -> Manifest:
+    recipe, exported, lowered = pipeline.recipe, pipeline.exported.record, pipeline.lowered.record
+    unbuilt = StageCheck(stage="engine", status="not run", note="no plan was built")
+    files = graph_files(pipeline)
+    return Manifest(
+        name=recipe.name,
+        target=str(pipeline.target),
+        recipe=recipe.as_json(),
+        files={role: pipeline.lowered.files[path.name] for role, path in files.items()},
+        sources=pipeline.exported.sources | pipeline.lowered.sources,
+        versions=_versions(recipe.model),
+        exporter=exported.exporter,
+        bindings=lowered.bindings,
+        profiles=tuple(plan_profiles(recipe.profiles, specialize=False)),
+        passes=lowered.passes,
+        precision=lowered.precision,
+        arithmetic=lowered.arithmetic,
+        accuracy=(*exported.accuracy, *lowered.accuracy, unbuilt),
+        warnings=exported.warnings + (lowered.precision.warnings if lowered.precision else ()),
+    )
+
+
+def of_plan(pipeline: Pipeline) -> Manifest:
+    manifest, planned = of_graph(pipeline), pipeline.planned
+    plan = planned.files[PLAN].model_copy(update={"name": f"{manifest.name}.plan"})
+    return manifest.model_copy(
+        update={
+            "files": {"plan": plan} | manifest.files,
+            "versions": manifest.versions | {pipeline.target.module: planned.record.version},
+            "gpu": pipeline.gpu,
+            "profiles": planned.record.profiles,
+        }
+    )
+
+
+def _versions(model: Model) -> dict[str, str]:
+    packages = ["onnx", "onnxsim", "onnx-graphsurgeon", "onnxruntime"]
+    packages += [] if model.onnx else ["torch", "onnxscript"]
+    packages += ["transformers"] * bool(model.huggingface) + ["timm"] * bool(model.timm)
+    found = {d.name: d.version for name in packages for d in metadata.distributions(name=name)}
+    return {"trtbuild": trtbuild.__version__, "python": platform.python_version()} | found

@@ -1,0 +1,23 @@
+"""The same model with some keys of its recipe changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from trtbuild.pipeline.stages import Pipeline
+from trtbuild.recipe.settings import ExportSettings
+
+
+def variant(pipeline: Pipeline, changes: Mapping[str, Any]) -> Pipeline:
+    """`changes` are by dotted key, such as `builder.aux_streams`."""
+    recipe = pipeline.recipe
+    for key, value in changes.items():
+        section, _, name = key.partition(".")
+        if name:
+            value = getattr(recipe, section).model_copy(update={name: value})
+        recipe = recipe.model_copy(update={section: value})
+    changed = Pipeline(recipe, pipeline.cache)
+    if ExportSettings.of(recipe) == ExportSettings.of(pipeline.recipe):
+        changed.exported = pipeline.exported  # this saves loading the model again
+    return changed

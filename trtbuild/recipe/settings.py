@@ -1,0 +1,72 @@
+"""What each stage takes from a recipe. A stage sees nothing else, so this is its cache key too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from trtbuild.recipe.accuracy import Calibration, Images, Verify
+from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.fields import QUANTIZED
+from trtbuild.recipe.model import Input, Model, Profile
+from trtbuild.recipe.schema import Passes, Recipe
+
+S = TypeVar("S", bound="Settings")
+
+
+@dataclass(frozen=True)
+class Settings:
+    profiles: tuple[Profile, ...]
+
+    @classmethod
+    def of(cls: type[S], recipe: Recipe) -> S:
+        return cls(**{each.name: getattr(recipe, each.name) for each in fields(cls)})
+
+    @property
+    def key(self) -> list[Any]:
+        return [getattr(self, each.name) for each in fields(self) if each.compare]
+
+
+@dataclass(frozen=True)
+class ExportSettings(Settings):
+    model: Model
+    inputs: dict[str, Input]
+    outputs: tuple[str, ...]
+    data: str | Images | None
+    verify_before_lowering: Verify
+    outputs_with_limits: tuple[str, ...]
+    samples_checked: int
+    target: str = field(compare=False)
+    """Only the error of a failed export depends on it."""
+
+
+@dataclass(frozen=True)
+class PassSettings(Settings):
+    passes: Passes
+    bindings: dict[str, str]
+    precision: str
+    verify_before_lowering: Verify
+
+
+@dataclass(frozen=True)
+class CalibrationSettings(Settings):
+    precision: str
+    data: str | Images | None
+    calibration: Calibration
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision in QUANTIZED
+
+
+@dataclass(frozen=True)
+class PrecisionSettings(CalibrationSettings):
+    name: str
+    keep: dict[str, str]
+    verify: Verify
+    has_plugins: bool
+
+
+@dataclass(frozen=True)
+class PlanSettings(Settings):
+    builder: Builder
