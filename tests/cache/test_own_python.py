@@ -1,9 +1,9 @@
 """A recipe's own Python runs every time, and its results decide what is reused."""
 
 import json
-import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -37,9 +37,9 @@ def set_gain(gain, monkeypatch):
     np.savetxt("gain.txt", [gain])
     np.save(f"epoch{gain}.npy", gain * 1.0)
     if gain == 3:
-        os.mkdir("tuned")
-        os.remove("latest.npy")
-    os.symlink(f"epoch{gain}.npy", "latest.npy")
+        Path("tuned").touch()
+        Path("latest.npy").unlink()
+    Path("latest.npy").symlink_to(f"epoch{gain}.npy")
     monkeypatch.setenv("GAIN", str(gain))
 
 
