@@ -125,8 +125,10 @@ def _is_unusual(attention: gs.Node) -> bool:
 def _reference(skeleton: Skeleton, refusal: Exception) -> Any:
     from onnx.reference import ReferenceEvaluator
 
+    from trtbuild.accuracy.reference_ops import AveragePool
+
     try:
-        return ReferenceEvaluator(skeleton.whole())
+        return ReferenceEvaluator(skeleton.whole(), new_ops=[AveragePool])
     except Exception:
         raise CannotLoad(_gist(refusal)) from refusal
 

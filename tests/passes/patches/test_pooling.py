@@ -19,6 +19,8 @@ def pool(call, outputs="float[?, ?, ?, ?] y"):
         "AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1,"
         " count_include_pad=1>",
         'AveragePool<kernel_shape=[2, 2], dilations=[2, 3], strides=[2, 2], auto_pad="SAME_LOWER">',
+        'AveragePool<kernel_shape=[2, 3], dilations=[3, 1], auto_pad="SAME_UPPER">',
+        'AveragePool<kernel_shape=[2, 2], dilations=[2, 2], strides=[2, 1], auto_pad="VALID">',
         "LpPool<kernel_shape=[2, 2], p=3, pads=[1, 0, 0, 1]>",
     ],
 )
