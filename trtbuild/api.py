@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
-from trtbuild.engine.options import check_options
+from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError
 from trtbuild.pipeline import manifests, publishing, tuning
 from trtbuild.pipeline.plan import Refused
@@ -150,6 +150,7 @@ def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
     """Whatever would stop the build at its end stops it before the export."""
     require_installed(pipeline.target)
     check_options(pipeline.recipe.builder, pipeline.target, pipeline.gpu)
+    check_precisions(pipeline.recipe, pipeline.gpu)
     if tune or pipeline.recipe.verify.require_engine:
         require_gpu(pipeline.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from trtbuild.commands import selftest_models
+from trtbuild.records.manifest import Gpu
 
 
 @pytest.mark.no_gpu
@@ -26,3 +27,13 @@ def test_a_failure_is_a_row_and_sets_the_exit_code(project, monkeypatch):
 
 def test_a_target_that_is_not_installed(project):
     assert "pip install" in project.run("selftest", "--target", "tensorrt", exits=4).stderr
+
+
+def test_a_precision_that_the_gpu_lacks_is_skipped(project, monkeypatch):
+    orin = Gpu(name="Orin", compute_capability="8.7", memory=1 << 33, driver="CUDA 12.6")
+    monkeypatch.setattr(selftest_models, "find_gpu", lambda index: orin)
+    tests = {"dense": (selftest_models.TESTS["dense"][0], ["bf16", "fp8"])}
+    monkeypatch.setattr(selftest_models, "TESTS", tests)
+    bf16, fp8 = json.loads(project.run("selftest", "--json").stdout)["tests"]
+    assert bf16["status"] != "skipped" == fp8["status"]
+    assert "needs compute capability 8.9" in fp8["note"]

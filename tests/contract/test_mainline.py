@@ -50,6 +50,7 @@ RTX_ONLY = {
     "create_runtime_config",
     "set_execution_context_allocation_strategy",
 }
+SINCE_10_14 = {"EngineStat", "get_engine_stat"}  # reached only once `hasattr` has seen them
 NOT_TENSORRT = {("calls.py", "tensor")}
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))
@@ -98,6 +99,8 @@ def problems(sources, api):
         for node in (each for each in ast.walk(tree) if isinstance(each, ast.Attribute)):
             owner, name = class_of(node.value, file), node.attr
             if owner is None or {owner, name} & RTX_ONLY or name.startswith("__"):
+                continue
+            if {owner, name} & SINCE_10_14 and "EngineStat" not in api:
                 continue
             key = f"{name}=" if isinstance(node.ctx, ast.Store) else name
             if key not in api.get(owner, ()):

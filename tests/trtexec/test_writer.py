@@ -37,8 +37,8 @@ MAINLINE_OPTIONS = {
     "version_compatible": st.booleans(),
     "timing_cache": st.just("caches/timings"),
     "hardware_compatibility": st.sampled_from(["ampere_plus", "same_compute_capability"]),
-    "dla": st.fixed_dictionaries({"core": st.integers(0, 1), "gpu_fallback": st.booleans()}),
 }
+DLA = {"dla": st.fixed_dictionaries({"core": st.integers(0, 1), "gpu_fallback": st.booleans()})}
 
 
 @st.composite
@@ -48,6 +48,7 @@ def recipes(draw):
     named = {size: SPANS for shape in inputs.values() for size in shape if isinstance(size, str)}
     target = draw(st.sampled_from(["rtx", "tensorrt-10.3", "tensorrt-11"]))
     options = OPTIONS | (RTX_OPTIONS if target == "rtx" else MAINLINE_OPTIONS)
+    options |= DLA if target == "tensorrt-10.3" else {}
     profiles = st.lists(st.fixed_dictionaries(named), min_size=1, max_size=3)
     return {
         "name": "net",
@@ -71,6 +72,7 @@ def exported(recipe, out):
         target=recipe.target,
         files={"onnx": File(name="net.onnx", sha256="", bytes=0)},
         bindings=Bindings(inputs=specs, outputs=()),
+        arithmetic="fp32",
     )
 
 
@@ -111,3 +113,17 @@ def test_what_trtexec_cannot_say_gets_a_warning_and_no_line(project):
     recipe = project.onnx_recipe(target="tensorrt-8.6", profiles=[{"batch": 1}, {"batch": 2}])
     summary = project.run("export", recipe).stdout
     assert "trtexec 8.6 takes one profile" in summary and "--onnx" not in summary
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("tensorrt-10.3", "net.plan --fp16 --minShapes"),
+        ("tensorrt-10.16", "tensorrt-10.16 has no DLA"),
+        ("tensorrt-11.4", "net.plan --minShapes"),
+    ],
+)
+def test_a_dla_gets_the_typing_that_its_release_has(project, target, words):
+    recipe = project.onnx_recipe(target=target, precision="fp16", builder={"dla": {"core": 0}})
+    summary = project.run("export", recipe).stdout
+    assert words in summary and "--stronglyTyped" not in summary

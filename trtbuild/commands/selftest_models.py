@@ -14,6 +14,8 @@ import onnx.parser
 
 from trtbuild import api, progress
 from trtbuild.cache.store import Cache
+from trtbuild.engine.gpu import find_gpu
+from trtbuild.engine.options import lacking
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.records import Record
 
@@ -73,7 +75,7 @@ TESTS = {
 class SelftestResult(Record):
     model: str
     precision: str
-    status: Literal["passed", "built, not run", "failed"]
+    status: Literal["passed", "built, not run", "skipped", "failed"]
     error: float | None = None
     note: str = ""
     exit_code: int = 0
@@ -85,6 +87,9 @@ def selftest(target: str = "auto", device: int = 0) -> Iterator[SelftestResult]:
     with Cache() as cache:
         folder = cache.scratch()
         for name, model, precision in progress.track("testing", tests):
+            if reason := lacking(find_gpu(device), precision):
+                yield SelftestResult(model=name, precision=precision, status="skipped", note=reason)
+                continue
             keys = {"precision": precision, "target": target, "builder": {"device": device}}
             recipe = _write(model, keys, folder)
             try:

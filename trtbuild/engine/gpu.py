@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from trtbuild.errors import MachineError, require
+from trtbuild.errors import MachineError, first_line, require
 from trtbuild.records.manifest import Gpu
 
 
@@ -58,6 +58,17 @@ def require_gpu(index: int, purpose: str, fix: str | None = None) -> Gpu:
     if gpu := find_gpu(index):
         return gpu
     raise MachineError(f"{purpose} needs an NVIDIA GPU, and this machine has none", fix=fix)
+
+
+def milliseconds_between(start: Any, end: Any) -> float:
+    """The time between two CUDA events."""
+    try:
+        return checked(driver().cuEventElapsedTime(start, end))
+    except RuntimeError as error:  # cuda-bindings 13 calls a function that came with CUDA 12.8
+        raise MachineError(
+            f"cuda-bindings is too new to time anything on this driver: {first_line(error)}",
+            fix="in trtbuild's source folder, run: pip install '.[runtime-cu12]'",
+        ) from error
 
 
 def timing_lock(index: int) -> FileLock:

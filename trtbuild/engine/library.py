@@ -11,11 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from trtbuild.engine.gpu import driver
 from trtbuild.engine.plan_file import open_plan
 from trtbuild.errors import MachineError, RecipeError, first_line
+from trtbuild.targets.target import Target, of_module
 
 logger = logging.getLogger(__name__)
-# With no GPU, TensorRT-RTX logs these on its way to a perfectly good plan.
+# With no GPU, TensorRT-RTX logs these on its way to a good plan. On mainline they are the cause.
 _SPURIOUS = re.compile(
     r"cudaError 35|cudaError 100|CUDA driver version is insuff|CUDA initializ", re.I
 )
@@ -28,9 +30,15 @@ def load_tensorrt(module: str) -> Any:
         raise MachineError(f"{module} does not load: {first_line(error)}") from error
 
 
+def target_of(trt: Any) -> Target:
+    return of_module(trt.__name__, trt.__version__)
+
+
 @cache
 def log_of(trt: Any) -> Any:
     """The process's one TensorRT logger, with the `errors` and `warnings` seen so far."""
+
+    needs_no_gpu = target_of(trt).has("cpu_builds")
 
     class Log(trt.ILogger):
         def __init__(self) -> None:
@@ -41,7 +49,8 @@ def log_of(trt: Any) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.INFO):
                 logger.info(message)
-            if int(severity) <= int(trt.ILogger.WARNING) and not _SPURIOUS.search(message):
+            is_spurious = needs_no_gpu and _SPURIOUS.search(message)
+            if int(severity) <= int(trt.ILogger.WARNING) and not is_spurious:
                 (self.warnings if severity == trt.ILogger.WARNING else self.errors).append(message)
 
         def last_error(self) -> str:
@@ -85,6 +94,27 @@ def refit(trt: Any, engine: Any, onnx: Path) -> None:
     weights_parser = trt.OnnxParserRefitter(refitter, log)
     if not (weights_parser.refit_from_file(str(onnx)) and refitter.refit_cuda_engine()):
         raise RecipeError(f"the weights of {onnx} do not fit the plan: {log.last_error()}")
+
+
+def is_stripped(trt: Any, engine: Any) -> bool:
+    """Whether a plan says that it lacks its weights. Releases before 10.14 cannot say."""
+    if not hasattr(trt, "EngineStat"):
+        return False
+    return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
+
+
+def stream_weights(engine: Any) -> None:
+    """Until it has a budget, a plan built for weight streaming loads all of its weights.
+
+    The budget cannot change once the plan has an execution context.
+    """
+    if not (size := engine.streamable_weights_size):
+        return
+    if size < 1 << 31:
+        engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
+    else:  # the bindings return the automatic budget as an int32, which would wrap
+        _, free, _ = driver().cuMemGetInfo()
+        engine.weight_streaming_budget_v2 = min(size, (free or 0) // 2)
 
 
 @cache

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from trtbuild.errors import MachineError, ModelError, RecipeError
+from trtbuild.errors import Key, MachineError, ModelError, RecipeError
+from trtbuild.recipe import Recipe
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.manifest import Gpu
+from trtbuild.targets.table import GPU_PRECISIONS
 from trtbuild.targets.target import Target
 
 _FLAGS = {
@@ -27,17 +29,17 @@ _NOT_ON_RTX = {
 def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
     """What can be refused before any work is done."""
     given = options.model_dump(exclude_defaults=True)
-    lacking = _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
-    for name in filter(given.__contains__, lacking):
+    absent = _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
+    for name in filter(given.__contains__, absent):
         raise RecipeError(
-            f"{target} has no `builder.{name}`: {lacking[name]}",
+            f"{target} has no `builder.{name}`: {absent[name]}",
             fix="remove the key, or change `target`",
             key=("builder", name),
         )
     if options.dla and not target.has("strongly_typed_dla"):
         raise ModelError(
             f"{target} cannot build a strongly typed network for a DLA, and trtbuild's all are",
-            fix="run `trtbuild export` in fp32, and give its file to trtexec --useDLACore=0 --fp16",
+            fix="run `trtbuild export`, which prints the trtexec line if this release has a DLA",
             key=("builder", "dla"),
         )
     if gpu is not None:
@@ -54,6 +56,33 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
         raise MachineError(
             f"this `builder.{name}` needs a GPU, and this machine has none", key=("builder", name)
         )
+
+
+def lacking(gpu: Gpu | None, precision: str) -> str | None:
+    """Why a GPU cannot compute in a precision, if it cannot."""
+    if gpu is None or (row := GPU_PRECISIONS.get(precision)) is None:
+        return None
+    if tuple(map(int, gpu.compute_capability.split("."))) >= row.capability:
+        return None
+    return (
+        f"{precision} needs compute capability {'.'.join(map(str, row.capability))} ({row.gpus}), "
+        f"and {gpu.name} has {gpu.compute_capability}"
+    )
+
+
+def check_precisions(recipe: Recipe, gpu: Gpu | None) -> None:
+    """A plan that is for other GPUs only may use what this one lacks."""
+    options = recipe.builder
+    wanted = options.compute_capabilities
+    if gpu is None or (wanted and not {"current", gpu.compute_capability} & set(wanted)):
+        return
+    asked: dict[Key, str] = {("precision",): recipe.precision}
+    asked |= {("keep", pattern): precision for pattern, precision in recipe.keep.items()}
+    for key, precision in asked.items():
+        if reason := lacking(gpu, precision):
+            raise MachineError(
+                reason, fix="write fp16, or run `trtbuild export` and build on another GPU", key=key
+            )
 
 
 def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:

@@ -29,7 +29,7 @@ def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
         "tensorrt_rtx" if target.flavor == "rtx" else "trtexec",
         f"--onnx={(out / manifest.files['onnx'].name).as_posix()}",
         f"--saveEngine={(out / f'{manifest.name}.plan').as_posix()}",
-        *_types(manifest, target),
+        *_types(manifest, target, for_dla=recipe.builder.dla is not None),
         *_profiles(recipe, manifest, target),
         *_options(recipe.builder),
         "--skipInference",
@@ -37,11 +37,15 @@ def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
     return shlex.join(words)
 
 
-def _types(manifest: Manifest, target: Target) -> Iterator[str]:
-    if target.since(10):
-        yield from ["--stronglyTyped"] * (not target.since(11))
+def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str]:
+    if target.has("strongly_typed_dla" if for_dla else "strong_typing"):
+        yield from ["--stronglyTyped"] * target.has("weak_typing")
         return
-    # 8.6 has no strong typing: it must be allowed the graph's types, and told what stays in fp32.
+    if for_dla and not target.has("weakly_typed_dla"):
+        raise Inexpressible(f"{target} has no DLA")
+    if for_dla and manifest.arithmetic in ("bf16", "fp8"):
+        raise Inexpressible(f"a DLA has no {manifest.arithmetic}")
+    # A weakly typed build must be allowed the graph's types, and told what stays in fp32.
     yield from {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}.get(manifest.arithmetic, [])
     kept = manifest.precision.kept if manifest.precision else ()
     if layers := [f"{_name(each.node)}:fp32" for each in kept if each.precision == "fp32"]:

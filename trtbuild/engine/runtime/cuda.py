@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.data import Array
-from trtbuild.engine.gpu import checked, driver, require_gpu
+from trtbuild.engine.gpu import checked, driver, milliseconds_between, require_gpu
 from trtbuild.errors import MachineError
 
 
@@ -118,7 +118,7 @@ def time_each(device: Device, work: Callable[[], object], stream: int, count: in
             work()
             api.cuEventRecord(event, stream)
         device.wait(stream)
-        return [checked(api.cuEventElapsedTime(*events[i : i + 2])) for i in range(count)]
+        return [milliseconds_between(*events[i : i + 2]) for i in range(count)]
     finally:
         for event in events:
             api.cuEventDestroy(event)

@@ -12,7 +12,14 @@ from typing import Any
 
 from trtbuild.cache.digests import of_value
 from trtbuild.cache.store import default_folder
-from trtbuild.engine.library import load_plan, load_plugins, load_tensorrt, refit
+from trtbuild.engine.library import (
+    is_stripped,
+    load_plan,
+    load_plugins,
+    load_tensorrt,
+    refit,
+    stream_weights,
+)
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.loaded import LoadedPlan
@@ -46,12 +53,17 @@ class Engine:
     ) -> None:
         path, target = Path(plan), _target_of(Path(plan))
         require(target.flavor, target.module)
+        if not weights and _was_built_stripped(path):
+            raise _without_weights(path)
         with Device(device) as gpu:
             trt = load_tensorrt(target.module)
             load_plugins(trt, [Path(each) for each in plugins])
             engine = load_plan(trt, path, host_code=trusted)
             if weights:
                 refit(trt, engine, Path(weights))
+            elif is_stripped(trt, engine):
+                raise _without_weights(path)
+            stream_weights(engine)
             key = of_value([path.resolve(), reads.stamp(path), gpu.gpu, trt.__version__])
             kernels = default_folder() / "kernels" / key[:32]
             loaded = LoadedPlan(trt, engine, gpu, graphs=cuda_graphs, kernels=kernels)
@@ -80,3 +92,20 @@ def _target_of(plan: Path) -> Target:
     with suppress(RecipeError):
         return resolve(Manifest.read(plan.with_suffix(".json")).target)
     return resolve("auto")
+
+
+def _was_built_stripped(plan: Path) -> bool:
+    with suppress(RecipeError, OSError):
+        manifest = Manifest.read(plan.with_suffix(".json"))
+        is_its_own = (
+            "plan" in manifest.files and manifest.files["plan"].bytes == plan.stat().st_size
+        )
+        return is_its_own and bool(manifest.recipe.get("builder", {}).get("strip_weights"))
+    return False
+
+
+def _without_weights(plan: Path) -> RecipeError:
+    return RecipeError(
+        f"{plan} was built with `builder.strip_weights`, so it holds no weights",
+        fix=f'give it the ONNX file of that build: weights="{plan.with_suffix(".onnx")}"',
+    )

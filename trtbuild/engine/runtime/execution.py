@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from trtbuild.engine.library import log_of
+from trtbuild.engine.library import log_of, target_of
 from trtbuild.engine.runtime.bindings import InputShapes, Interface
 from trtbuild.engine.runtime.cuda import Buffers, Device, Graph
 from trtbuild.errors import MachineError, ModelError, RecipeError
@@ -33,6 +33,7 @@ class Executor:
         """None where the shape depends on the data; the output is then among `allocated`."""
         self.allocated = _allocator(trt, Buffers(device))
         self._log = log_of(trt)
+        self._most_graphs = _MOST_GRAPHS if target_of(trt).has("shared_contexts") else 1
         self._names = [each.name for each in (*interface.inputs, *interface.outputs)]
         self._extents: InputShapes | None = None
         self._renewals: list[float] = []
@@ -84,7 +85,7 @@ class Executor:
             raise ModelError(f"the plan fails to run: {self._log.last_error()}")
         if self.records:
             self._graphs[addresses] = None
-            if len(self._graphs) > _MOST_GRAPHS:
+            if len(self._graphs) > self._most_graphs:
                 del self._graphs[next(iter(self._graphs))]
         return None
 

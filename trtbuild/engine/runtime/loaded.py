@@ -44,7 +44,7 @@ class LoadedPlan:
                 self._setting.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
 
     def executor_for(self, extents: InputShapes, stream: int) -> Executor:
-        """That of the narrowest profile."""
+        """The executor of the narrowest profile that holds these shapes."""
         if self._latest is None or self._latest[0] != extents:
             if (profile := self.interface.narrowest(extents)) is None:
                 raise RecipeError(self.interface.misfit(extents))

@@ -38,6 +38,8 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
         return blockers or [Complaint(message=log.last_error())]
     if job.parse_only:
         return []
+    if job.options.version_compatible:
+        _embed_plugins(builder, config, parser)
     for profile in [planned.dimensions for planned in job.profiles] or [{}]:
         config.add_optimization_profile(_profile(builder, network, job, profile))
     config.progress_monitor = monitor = _monitor(trt)  # the name keeps it alive
@@ -52,6 +54,15 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
         )
     job.plan.write_bytes(plan)
     return []
+
+
+def _embed_plugins(builder: Any, config: Any, parser: Any) -> None:
+    """Ops such as RoiAlign are NVIDIA's plugins, which a later release may no longer have."""
+    if libraries := parser.get_used_vc_plugin_libraries():
+        registry = builder.get_plugin_registry()
+        for library in libraries:
+            registry.load_library(library)
+        config.plugins_to_serialize = libraries
 
 
 def _profile(builder: Any, network: Any, job: BuildJob, dimensions: Profile) -> Any:

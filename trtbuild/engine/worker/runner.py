@@ -15,7 +15,7 @@ import numpy as np
 
 from trtbuild import progress
 from trtbuild.data import Array, Arrays, archive
-from trtbuild.engine.library import load_plan, load_plugins, log_of, refit
+from trtbuild.engine.library import load_plan, load_plugins, log_of, refit, stream_weights
 from trtbuild.engine.runtime.bindings import Binding, Interface
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
@@ -82,6 +82,7 @@ def engine_of(trt: Any, job: Job) -> Any:
     engine = load_plan(trt, job.plan, host_code=options.version_compatible, dla_core=dla_core)
     if options.strip_weights:
         refit(trt, engine, job.onnx)
+    stream_weights(engine)
     return engine
 
 
