@@ -90,11 +90,11 @@ def test_a_padded_length_that_follows_the_data(project):
     assert entry(project, error, "pad_packed")
 
 
-def test_the_first_tensor_that_departs_is_named(project):
+def test_the_first_mismatch_is_named(project):
     body = """
         x = x.tanh() + 1
         noise = torch.randn_like(x)
         return (x + noise).relu()
     """
     error = refusal(project, modules.forward(body), exits=1)
-    assert "first tensor that departs" in entry(project, error, "randn_like")
+    assert "first mismatch" in entry(project, error, "randn_like")

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from support import modules
+from support import graphs, modules
 from support.project import statuses
 from trtbuild import load_recipe
 from trtbuild.errors import RecipeError
@@ -203,3 +203,36 @@ def test_a_timm_model_and_its_weights_file(project):
     assert statuses(manifest)["export"] == "passed"
     assert manifest["bindings"]["inputs"][0]["shape"] == ["batch", 3, 160, 160]
     assert str(project.folder / "timm.safetensors") in manifest["sources"]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("code", ['torch.ones(4, device="cuda")', "x.cuda()", 'x.to("cuda:0")'])
+def test_a_device_that_forward_names(project, code):
+    recipe = modules.recipe(project, modules.forward(f"return x + {code}"))
+    error = project.error("export", recipe, exits=3)
+    assert modules.place(project, code) in error
+    assert "device=x.device" in error
+
+
+def test_an_onnx_file_with_mixed_dtypes_is_blamed_itself(project):
+    text = "(float16[8] x) => (float16[8] y) { y = Add(x, eps) }"
+    recipe = project.onnx_recipe(graphs.model(text, eps=np.float32(1e-3)))
+    error = project.error("export", recipe, exits=2)
+    assert "net.onnx is not valid ONNX" in error
+    assert "Add" in error
+
+
+def test_the_reference_keeps_off_the_fast_path_of_a_stock_encoder(project):
+    source = """
+        def Net():
+            return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    """
+    padding = np.arange(3)[None] > 1
+    inputs = {
+        "src": {"shape": [1, 3, 4]},
+        "src_key_padding_mask": {"shape": [1, 3], "dtype": "bool"},
+    }
+    with open_source(load_recipe(modules.recipe(project, source, inputs, []))) as model:
+        result = model.run({"src": graphs.normal(1, 3, 4), "src_key_padding_mask": padding})
+    assert result["output"][padding].all()
+    assert torch.backends.mha.get_fastpath_enabled()

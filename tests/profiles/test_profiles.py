@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from support import graphs, modules
 from trtbuild.profiles.optimization import holds, plan_profiles
-from trtbuild.profiles.points import Assumption, check_points, counterexample, export_sizes
+from trtbuild.profiles.points import check_points, export_sizes
 from trtbuild.recipe.model import Span
 
 
@@ -43,13 +43,6 @@ def test_the_traced_shape_lies_in_one_profile_and_avoids_1(profiles):
 def test_the_users_profiles_keep_their_indices(profiles):
     planned = plan_profiles(profiles, specialize=True)
     assert [each.dimensions for each in planned[: len(profiles)]] == profiles
-
-
-@given(profile_lists, st.integers(0, 60))
-def test_a_counterexample_is_found_if_there_is_one(profiles, size):
-    point = counterexample(Assumption(("a",), lambda sizes: sizes["a"] != size), profiles)
-    assert (point is not None) == any(profile["a"].holds(size) for profile in profiles)
-    assert point is None or holds(profiles[point.profile], point.sizes)
 
 
 def test_a_missing_profile_prints_the_yaml_to_add(project):

@@ -46,6 +46,10 @@ SIZE = {
         "work on the whole axis at once (cumsum, nn.GRU, a batched call), move the loop into a "
         "@torch.jit.script function, or give {names} one size",
     ),
+    "argument": (
+        "this call needs a fixed number where it gets a size that follows {names}",
+        "write the step so that {names} is only ever an axis of a tensor, or give it one size",
+    ),
     "rank": (
         "squeeze removes an axis only where {names} makes it 1, so the rank varies inside the "
         "profile, and a plan's ranks are fixed",

@@ -10,7 +10,7 @@ from trtbuild.accuracy.check import Mismatch
 from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.report import report
 from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
-from trtbuild.frontends.source import Export, Traced
+from trtbuild.frontends.source import Blocked, Export, Traced
 from trtbuild.profiles.optimization import overall_bounds
 from trtbuild.profiles.points import export_sizes
 from trtbuild.recipe.model import Profile
@@ -36,13 +36,14 @@ def explain(
         if size != traced[name]
     ]
     notes = [textwrap.indent(f"{f.name}: {f.error.what}", "  ").lstrip() for f in failures]
-    if blockers := source.blockers(samples.example_at(traced), moved):
+    known = [each for f in failures if isinstance(f.error, Blocked) for each in f.error.blockers]
+    if blockers := source.blockers(samples.example_at(traced), moved) or known:
         brief = [note.splitlines()[0] for note in notes]
         return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))
     subject = "no export computes what the model does"
     for export, case in wrong:
-        if export and (departure := source.first_mismatch(export, case.inputs)):
-            return AccuracyError(report(subject, [departure], notes), key=("model",))
+        if export and (mismatch := source.first_mismatch(export, case.inputs)):
+            return AccuracyError(report(subject, [mismatch], notes), key=("model",))
     return (AccuracyError if wrong else ModelError)(
         "\n  ".join([subject, *notes]),
         fix="-v shows the exporters' full messages",

@@ -61,8 +61,21 @@ def _require_valid(graph: gs.Graph, path: Path) -> None:
             info.type.tensor_type.shape.SetInParent()
         try:
             onnx.checker.check_model(model)
-        except onnx.checker.ValidationError as error:
+            _check_dtypes(model)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise RecipeError(f"{path} is not valid ONNX: {first_line(error)}", key=_KEY) from error
+
+
+def _check_dtypes(model: onnx.ModelProto) -> None:
+    """Without the shapes, which may be stale, or wrong only in a branch that is never taken."""
+    graphs = [model.graph]
+    for graph in graphs:
+        graphs += [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+        del graph.value_info[:]
+        for info in (*graph.input, *graph.output):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+    onnx.shape_inference.infer_shapes(model, check_type=True)
 
 
 def _declared(tensor: gs.Tensor, settings: ExportSettings) -> TensorSpec:

@@ -11,8 +11,9 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
+from trtbuild.errors import ModelError
 from trtbuild.graph.origins import Origins
-from trtbuild.profiles.points import Assumption
+from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
 
 
@@ -22,7 +23,17 @@ class Export:
     origins: Origins
     exporter: str | None = None
     """None for a model that was ONNX already."""
-    assumptions: Sequence[Assumption] = ()
+    branches: Sequence[Point] = ()
+    """Shapes at which the model does not do just what it did while it was traced."""
+    warnings: Sequence[str] = ()
+
+
+class Blocked(ModelError):
+    """An export that is refused for what particular lines of the model do."""
+
+    def __init__(self, what: str, blockers: Sequence[Blocker]) -> None:
+        super().__init__(what)
+        self.blockers = blockers
 
 
 class Source(Protocol):

@@ -66,7 +66,7 @@ def _first_faithful(
             export = attempt()
             _name_dimensions(export.graph, inputs)
             reference.add_maxima(export.graph, export.origins)
-            reference.add_counterexamples(export.graph, export.assumptions)
+            reference.add_branches(export.graph, export.branches)
             if export.exporter is None:  # a torch model can be given its noise as an input
                 reference.give_up_if_random(export.graph)
             reference.require_fixed_ranks()
@@ -75,7 +75,7 @@ def _first_faithful(
             failures.append(FailedExport(name, error, export))
             continue
         passed_over = (f"{f.name} was passed over: {first_line(f.error)}" for f in failures)
-        return export, check, list(passed_over)
+        return export, check, [*passed_over, *export.warnings]
     if not isinstance(source, Traced):
         raise failures[0].error
     progress.step("finding out why")

@@ -20,13 +20,13 @@ from trtbuild.frontends.source import Source
 from trtbuild.graph import cost, origins
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.profiles.points import Assumption, Point, check_points, counterexample, edges
+from trtbuild.profiles.points import Point, check_points, edges
 from trtbuild.recipe.model import Span
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 
 _SMALL_INPUT = 1 << 22  # elements
-_MOST_COUNTEREXAMPLES = 16
+_MOST_BRANCHES = 32
 _LARGEST_STEP = 4096
 
 
@@ -70,15 +70,13 @@ class Reference:
             self.cases.append(Case(point))
         self._maxima = []
 
-    def add_counterexamples(self, graph: gs.Graph, assumptions: Sequence[Assumption]) -> None:
-        """Run a shape that breaks each assumption of a trace, unless one that ran already does."""
+    def add_branches(self, graph: gs.Graph, points: Sequence[Point]) -> None:
+        """Run the shapes at which the model leaves the path that was traced."""
         added = 0
-        for assumption in assumptions:
-            if not all(assumption.holds(case.point.sizes) for case in self.cases if case.expected):
+        for point in points:
+            if any(case.expected and case.point.sizes == point.sizes for case in self.cases):
                 continue
-            if not (point := counterexample(assumption, self.profiles)):
-                continue
-            if added < _MOST_COUNTEREXAMPLES and self._is_affordable(graph, point.sizes):
+            if added < _MOST_BRANCHES and self._is_affordable(graph, point.sizes):
                 self._add(point)
                 added += 1
             else:

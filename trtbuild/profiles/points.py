@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtbuild.profiles.optimization import Sizes, corner, describe
 from trtbuild.recipe.model import Profile, Span
 
-_LONGEST_SCAN = 1 << 14
-
 
 @dataclass(frozen=True)
 class Point:
     kind: str
-    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch` (see Assumption) or `sample`."""
+    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch` (off the traced path) or `sample`."""
     profile: int
     sizes: Sizes
 
@@ -25,14 +22,6 @@ class Point:
 
     def __str__(self) -> str:
         return f"{self.label} ({describe(self.sizes)})" if self.sizes else "its fixed shape"
-
-
-@dataclass(frozen=True)
-class Assumption:
-    """A condition on sizes that held while the model was traced. Elsewhere it may be wrong."""
-
-    dimensions: tuple[str, ...]
-    holds: Callable[[Sizes], bool]
 
 
 def check_points(profiles: Sequence[Profile]) -> list[Point]:
@@ -57,15 +46,6 @@ def edges(point: Point, profile: Profile) -> list[Point]:
     ]
 
 
-def counterexample(assumption: Assumption, profiles: Sequence[Profile]) -> Point | None:
-    """A small shape inside the profiles where an assumption fails."""
-    for index, profile in enumerate(profiles):
-        for sizes in _scan(assumption.dimensions, profile):
-            if not assumption.holds(sizes):
-                return Point("branch", index, sizes)
-    return None
-
-
 def export_sizes(profiles: Sequence[Profile]) -> Sizes:
     """A shape near opt with nothing special about it.
 
@@ -85,21 +65,6 @@ def _near_opt(profile: Profile) -> Sizes:
             key=lambda s: (s < 2, s in sizes.values(), s == span.opt, abs(s - span.opt)),
         )
     return sizes
-
-
-def _scan(dimensions: Sequence[str], profile: Profile) -> Iterator[Sizes]:
-    """Each dimension through its range, then all of them in step."""
-    smallest = corner(profile, "min")
-    bases = [smallest | {n: getattr(profile[n], at) for n in dimensions} for at in ("min", "opt")]
-    for name in dimensions:
-        span = profile[name]
-        every = range(span.min, span.max + 1, span.step)
-        stride = math.ceil(len(every) / _LONGEST_SCAN) | 1
-        for size in every[::stride]:
-            yield bases[0] | {name: size}
-            if len(dimensions) > 1:
-                yield bases[1] | {name: size}
-                yield smallest | {n: size for n in dimensions if profile[n].holds(size)}
 
 
 def _odd_sizes(profile: Profile) -> Sizes:

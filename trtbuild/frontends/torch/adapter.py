@@ -33,6 +33,18 @@ def module_path(path: str) -> str:
     return path.removeprefix("wrapped_model").lstrip(".")
 
 
+@contextmanager
+def inference() -> Iterator[None]:
+    """No trace takes the fast path of nn.TransformerEncoder, which puts zeros at the padding."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 class Adapter(torch.nn.Module):
     def __init__(self, module: Any, input_names: Sequence[str], outputs: Sequence[str]) -> None:
         super().__init__()
@@ -50,7 +62,7 @@ class Adapter(torch.nn.Module):
         """What one run caches on a module must reach neither a trace nor, from it, a later run."""
         self._restore()
         try:
-            with torch.no_grad():
+            with inference():
                 yield
         finally:
             self._restore()

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,19 +19,21 @@ from onnxscript import opset18
 
 from trtbuild import logs
 from trtbuild.errors import ModelError, TrtbuildError
-from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch import guards, private
+from trtbuild.frontends.source import Blocked, Export
+from trtbuild.frontends.torch import decisions, private
 from trtbuild.frontends.torch.adapter import Adapter, module_path
-from trtbuild.frontends.torch.explain import escapes
+from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.explain.calls import keeping_every_frame
 from trtbuild.frontends.torch.optimizer import optimize
+from trtbuild.frontends.torch.paths import Coverage
 from trtbuild.frontends.torch.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.translations.scripted import translating_scripts
 from trtbuild.graph import files, walk
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.origins import read_origins
-from trtbuild.profiles.points import Assumption
+from trtbuild.profiles.points import export_sizes
 from trtbuild.recipe import usercode
+from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 OPSET = 20  # the newest that TensorRT 10.3 documents
@@ -42,6 +45,7 @@ class Request:
     inputs: Sequence[TensorSpec]
     example: tuple[Any, ...]
     outputs: Sequence[str]
+    profiles: Sequence[Profile]
 
     @property
     def axes(self) -> dict[str, dict[int, str]]:
@@ -57,10 +61,12 @@ def export(exporter: str, request: Request, scratch: Path) -> Export:
         path = Path(folder, "model.onnx")
         try:
             with logs.python_silenced(), request.adapter.as_it_was_made():
-                assumptions = EXPORTERS[exporter](request, path)
+                coverage = EXPORTERS[exporter](request, path)
         except TrtbuildError:
             raise
         except Exception as error:  # an exporter raises whatever the traced code did
+            if blocker := unsupported.untranslated(error, request.inputs):
+                raise Blocked(_gist(error), [blocker]) from error
             raise ModelError(_gist(error)) from error
         skeleton = files.read(path)
     origins = {
@@ -69,12 +75,20 @@ def export(exporter: str, request: Request, scratch: Path) -> Export:
     }
     graph = skeleton.to_graph()
     _name_interface(graph, request)
-    return Export(graph, origins, exporter, assumptions)
+    warnings = [
+        "the model branches on its sizes, and not every path is proved to be checked: " + doubt
+        for doubt in coverage.doubts[:1]
+    ]
+    return Export(graph, origins, exporter, coverage.points, warnings)
 
 
-def _dynamo(request: Request, path: Path) -> list[Assumption]:
-    axes = request.axes
-    with translating_layers(request.adapter), keeping_every_frame():
+def _dynamo(request: Request, path: Path) -> Coverage:
+    axes, trace = request.axes, decisions.Trace(request.inputs, is_whole=True)
+    with (
+        translating_layers(request.adapter),
+        keeping_every_frame(),
+        trace.recording(request.adapter),
+    ):
         program = torch.onnx.export(
             request.adapter,
             request.example,
@@ -91,7 +105,11 @@ def _dynamo(request: Request, path: Path) -> list[Assumption]:
     program.save(path, external_data=True)
     for weight in (*weights, *program.model.graph.initializers.values()):
         weight.const_value = None  # onnxscript's global rules keep the last graph that they saw
-    return guards.assumptions(program.exported_program, request.inputs)
+    trace.start_from(program.exported_program.graph)
+    coverage = Coverage(request.profiles)
+    if not trace.constants():  # a frozen dimension is refused later, by name
+        coverage.cover(trace, partial(decisions.trace, request.adapter, request.inputs, ()))
+    return coverage
 
 
 def _square_root(size: Any) -> Any:
@@ -99,7 +117,7 @@ def _square_root(size: Any) -> Any:
     return opset18.Sqrt(opset18.Cast(size, to=TensorProto.FLOAT))
 
 
-def _torchscript(request: Request, path: Path) -> list[Assumption]:
+def _torchscript(request: Request, path: Path) -> Coverage:
     model, example = request.adapter, request.example
     escaped = escapes.watch(model, request.inputs, example)
     if escapes.on_data(escaped, padding=False):  # even if all samples go the same way
@@ -122,7 +140,24 @@ def _torchscript(request: Request, path: Path) -> list[Assumption]:
             dynamic_axes=request.axes,
             verbose=True,  # keeps the source lines
         )
-    return escapes.assumptions(escaped, request.inputs)
+    return _script_coverage(request, escaped)
+
+
+def _script_coverage(request: Request, escaped: escapes.Escapes) -> Coverage:
+    """TorchScript's tracer keeps no conditions, so those come from torch.export where it can."""
+    coverage = Coverage(request.profiles)
+    sites = {site for site, each in escaped.items() if each.follows_sizes}
+    if not sites or not any(spec.dimensions for spec in request.inputs):
+        return coverage
+    trace_at = partial(decisions.trace, request.adapter, request.inputs, request.example)
+    first = trace_at(export_sizes(request.profiles))
+    if first.is_whole:
+        coverage.cover(first, trace_at)
+    unseen = [site for site in sites if not first.is_whole or site.origin in first.conversions]
+    coverage.doubts += [f"torch.export cannot follow {site.origin.line}" for site in unseen]
+    if coverage.doubts:
+        coverage.add_sizes(escapes.turning_points(escaped))
+    return coverage
 
 
 EXPORTERS = {"dynamo": _dynamo, "torchscript": _torchscript}

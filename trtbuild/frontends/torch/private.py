@@ -6,7 +6,9 @@ from typing import Any
 OBJECTS = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_unflatten": "torch.utils._pytree:tree_unflatten",
-    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
+    "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
+    "export_config": "torch.fx.experimental._config",
     "OpOverload": "torch._ops:OpOverload",
     "traced_value": "torch._C:_get_value_trace",
     "pad_packed_sequence": "torch:_pad_packed_sequence",

@@ -17,10 +17,12 @@ from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import ModelError, RecipeError, TrtbuildError
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch import checkpoint, export, models, saved
-from trtbuild.frontends.torch.adapter import Adapter, Loaded
-from trtbuild.frontends.torch.explain import escapes
+from trtbuild.frontends.torch import checkpoint, decisions, export, models, saved
+from trtbuild.frontends.torch.adapter import Adapter, Loaded, inference
+from trtbuild.frontends.torch.explain import devices, escapes, unsupported
 from trtbuild.frontends.torch.fingerprint import fingerprint
+from trtbuild.profiles.optimization import with_constants_fixed
+from trtbuild.profiles.points import export_sizes
 from trtbuild.profiles.signature import complete, refine
 from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
@@ -53,16 +55,17 @@ class TorchSource:
             ]
             self.inputs = given or model.hints
         self.adapter = Adapter(module, [spec.name for spec in self.inputs], settings.outputs)
-        self.target = resolve(settings.target)
+        self.target, self.profiles = resolve(settings.target), settings.profiles
         self.output_names: list[str] = []
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            with torch.no_grad():
+            with inference():
                 outputs = self.adapter.named_outputs(*self._tensors(inputs))
         except TrtbuildError:
             raise
         except Exception as error:
+            devices.refuse_named_device(self.adapter, self._tensors(inputs))
             raise RunFailed(usercode.describe(error)) from error
         for name in outputs.keys() & inputs.keys():
             raise RecipeError(f"`{name}` names both an input and an output", key=("outputs",))
@@ -74,15 +77,15 @@ class TorchSource:
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         for name in ["torchscript"] if self.adapter.has_scripts else export.EXPORTERS:
             tensors = self._tensors(example)
-            request = export.Request(self.adapter, inputs, tensors, self.output_names)
+            request = export.Request(
+                self.adapter, inputs, tensors, self.output_names, self.profiles
+            )
             yield f"the {name} exporter", partial(export.export, name, request, scratch)
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         return fingerprint(self.adapter, self.run, examples)
 
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
-        from trtbuild.frontends.torch.explain import unsupported
-
         def watch(inputs: Arrays) -> escapes.Escapes:
             with suppress(Exception):  # what defeats this tracer too leaves the exporters' words
                 return escapes.watch(self.adapter, self.inputs, self._tensors(inputs))
@@ -94,7 +97,19 @@ class TorchSource:
             found = [*escapes.on_data(escaped), *escapes.on_sizes(escaped, others)]
             with suppress(Exception):
                 found += unsupported.blockers(self.adapter, self._tensors(example), self.target)
-        return found
+            return found or self._freezing_calls(example)
+
+    def _freezing_calls(self, example: Arrays) -> list[Blocker]:
+        """The calls into torch that need a number where they get a dynamic size."""
+        inputs, sizes = (
+            with_constants_fixed(self.inputs, self.profiles),
+            export_sizes(self.profiles),
+        )
+        trace = decisions.trace(self.adapter, inputs, self._tensors(example), sizes)
+        return [
+            escapes.size_blocker(escapes.Site("argument", op, origin), [name])
+            for name, (op, origin) in trace.froze.items()
+        ]
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         from trtbuild.frontends.torch.explain.mismatch import first_mismatch

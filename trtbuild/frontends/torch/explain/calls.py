@@ -25,7 +25,11 @@ from trtbuild.graph.origins import innermost_line
 from trtbuild.records.graph import Origin
 
 _INSIDE_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-CONVERSIONS = frozenset("__bool__ __int__ __float__ __index__ __array__ item tolist numpy".split())
+CONVERSIONS = frozenset(
+    """__array__ __bool__ __complex__ __contains__ __dlpack__ __float__ __index__ __int__ allclose
+    equal is_nonzero item numpy tolist""".split()
+)
+"""The calls that give Python a value from a tensor's contents."""
 _DISPATCH = {torch.overrides.__file__, private.tensor_methods.__file__, __file__}
 
 
@@ -70,7 +74,7 @@ class Around(torch.nn.Module):
 class Observing(TorchFunctionMode):
     def __init__(self, adapter: Adapter, observe: Callable[[Call], None]) -> None:
         super().__init__()
-        self.modules = {id(module): module_path(path) for path, module in adapter.named_modules()}
+        self.modules = module_paths(adapter)
         self.observe = observe
 
     def __torch_function__(
@@ -78,7 +82,7 @@ class Observing(TorchFunctionMode):
     ) -> Any:
         result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
         arguments = private.tree_leaves([args, kwargs])
-        self.observe(Call(name, arguments, result, _caller(), self.modules))
+        self.observe(Call(name, arguments, result, caller(), self.modules))
         return result
 
 
@@ -95,10 +99,14 @@ class Replaying(TorchFunctionMode):
     ) -> Any:
         if getattr(function, "__name__", "") not in CONVERSIONS:
             return function(*args, **kwargs or {})
-        answers = self.answers[function, _caller().f_code, _caller().f_lineno]
+        answers = self.answers[function, caller().f_code, caller().f_lineno]
         if self.is_first_run or not answers:
             answers.append(function(*args, **kwargs or {}))
         return answers[-1] if self.is_first_run else answers.popleft()
+
+
+def module_paths(adapter: Adapter) -> dict[int, str]:
+    return {id(module): module_path(path) for path, module in adapter.named_modules()}
 
 
 def keeping_every_frame() -> AbstractContextManager[Any]:
@@ -111,7 +119,7 @@ def keeping_every_frame() -> AbstractContextManager[Any]:
     return mock.patch(private.FRAME_FILTER, model_frames, create=True)
 
 
-def _caller() -> FrameType:
+def caller() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename in _DISPATCH:
         frame = frame.f_back

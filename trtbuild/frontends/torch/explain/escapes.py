@@ -12,7 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
@@ -24,8 +24,6 @@ from trtbuild.errors import listed
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter
 from trtbuild.frontends.torch.explain.calls import CONVERSIONS, Around, Call, Observing
-from trtbuild.profiles.optimization import Sizes
-from trtbuild.profiles.points import Assumption
 from trtbuild.records.graph import Origin, TensorSpec
 
 _INDEX = "range() or a list index"
@@ -35,11 +33,14 @@ _SPELLINGS = {
     "__float__": ("number", "float() or math.*"),
     "__index__": ("loop", _INDEX),
     "__array__": ("number", "numpy"),
+    "__contains__": ("branch", "in"),
+    **{name: ("branch", f"torch.{name}") for name in ("allclose", "equal", "is_nonzero")},
 }
 _SPLITS = ("__iter__", "unbind", "split", "chunk", "tensor_split")
 _READS_ONLY_THE_SHAPE = re.compile(r"aten::(size|numel|\w+_like|new_\w+)")
 _READS_ONLY_ITS_FIRST = re.compile(r"aten::\w+_as")
 _SHAPED_BY_DATA = re.compile(r"aten::(nonzero\w*|argwhere|masked_select|_?unique\w*)")
+_DRAWS_NOISE = re.compile(r"aten::(rand\w*|bernoulli_?|multinomial|normal_?|uniform_)")
 _ONLY_REPORTS = re.compile(r"print|(\w+\.)*(warn\w*|debug|info|error|log_\w+)")
 
 
@@ -55,6 +56,8 @@ class Escape:
     values: list[Any] = field(default_factory=list)
     data: set[str] = field(default_factory=set)
     """The inputs whose contents it depends on."""
+    follows_sizes: bool = False
+    """Whether it depends on the shape of an input, or on a shape tensor."""
     bounds: set[int] = field(default_factory=set)
     """The numbers that a size is compared with."""
 
@@ -64,10 +67,10 @@ Escapes = dict[Site, Escape]
 
 def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ...]) -> Escapes:
     escapes: Escapes = defaultdict(Escape)
-    contents: dict[int, str] = {}
+    contents: dict[int, str | None] = {}  # of each input; None for a shape tensor
 
     def observe(call: Call) -> None:
-        if not (found := _escape(call)) or _only_checks(call.caller):
+        if not (found := _escape(call)) or only_checks(call.caller):
             return
         kind, op, value = found
         escape = escapes[Site(kind, op, call.origin())]
@@ -75,13 +78,13 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         if kind == "padding":
             escape.data.add("lengths")
         elif kind != "rank":
-            traced = private.traced_value(call.arguments[0])
-            _trace_back(traced, call.name in CONVERSIONS, contents, escape)
+            by_content = call.name in CONVERSIONS
+            for tensor in filter(torch.is_tensor, call.arguments[: None if by_content else 1]):
+                _trace_back(private.traced_value(tensor), by_content, contents, escape)
 
     def watching(*tensors: Any) -> Observing:
         for spec, tensor in zip(inputs, tensors, strict=True):
-            if spec.values is None:
-                contents[private.traced_value(tensor).unique()] = spec.name
+            contents[private.traced_value(tensor).unique()] = None if spec.values else spec.name
         return Observing(adapter, observe)
 
     with adapter.as_it_was_made():
@@ -107,21 +110,17 @@ def on_sizes(escapes: Escapes, moved: Iterable[tuple[str, Escapes]]) -> list[Blo
             pairs = zip(escape.values, others.get(site, Escape()).values, strict=False)
             if not escape.data and any(one != other for one, other in pairs):
                 dimensions[site].add(dimension)
-    return [_blocker(s, SIZE[s.kind], dimensions[s]) for s in escapes if s in dimensions]
+    return [size_blocker(s, dimensions[s]) for s in escapes if s in dimensions]
 
 
-def assumptions(escapes: Escapes, inputs: Sequence[TensorSpec]) -> list[Assumption]:
+def turning_points(escapes: Escapes) -> set[int]:
     """A branch on a size may go the other way at, or just past, a number in its condition."""
     bounds = {n for site, each in escapes.items() if site.kind == "branch" for n in each.bounds}
-    return [
-        Assumption((dimension,), partial(_differs, dimension, size))
-        for dimension in dict.fromkeys(name for spec in inputs for name in spec.dimensions)
-        for size in sorted({n + past for n in bounds for past in (0, 1)})
-    ]
+    return {n + past for n in bounds for past in (0, 1)}
 
 
-def _differs(dimension: str, size: int, sizes: Sizes) -> bool:
-    return sizes[dimension] != size
+def size_blocker(site: Site, dimensions: Iterable[str]) -> Blocker:
+    return _blocker(site, SIZE[site.kind], dimensions)
 
 
 def _blocker(site: Site, advice: tuple[str, str], names: Iterable[str]) -> Blocker:
@@ -148,7 +147,9 @@ def _escape(call: Call) -> tuple[str, str, Any] | None:
     return None
 
 
-def _trace_back(start: Any, by_content: bool, contents: dict[int, str], escape: Escape) -> None:
+def _trace_back(
+    start: Any, by_content: bool, contents: dict[int, str | None], escape: Escape
+) -> None:
     """Walk from a value to the inputs, noting whether contents matter on the way or only shapes."""
     stack, seen = [(start, by_content)], set()
     while stack:
@@ -157,13 +158,18 @@ def _trace_back(start: Any, by_content: bool, contents: dict[int, str], escape: 
             continue
         seen.add((value.unique(), by_content))
         node, operands = value.node(), list(value.node().inputs())
-        if by_content and value.unique() in contents:
-            escape.data.add(contents[value.unique()])
+        if by_content and (name := contents.get(value.unique())):
+            escape.data.add(name)
+        elif value.unique() in contents:
+            escape.follows_sizes = True
+        elif by_content and _DRAWS_NOISE.fullmatch(node.kind()):
+            escape.data.add(node.kind().replace("aten::", "torch."))
         elif by_content and node.kind() == "prim::Constant":
             constant = value.toIValue()
             if torch.is_tensor(constant) and constant.dim() == 0:
                 constant = constant.item()
-            escape.bounds |= {constant} if type(constant) is int else set()
+            if type(constant) in (int, float) and abs(constant) < 1 << 31:
+                escape.bounds.add(int(constant))
         if _READS_ONLY_THE_SHAPE.fullmatch(node.kind()):
             by_content = False
         elif _SHAPED_BY_DATA.fullmatch(node.kind()):
@@ -178,7 +184,7 @@ def _is_mask(value: Any) -> bool:
     return value.type().kind() == "TensorType" and value.type().scalarType() == "Bool"
 
 
-def _only_checks(frame: FrameType) -> bool:
+def only_checks(frame: FrameType) -> bool:
     """Whether the statement at a frame can do nothing but raise or print."""
     linecache.checkcache(file := frame.f_code.co_filename)
     statements = _statements("".join(linecache.getlines(file)))

@@ -45,7 +45,7 @@ def first_mismatch(
     except (MemoryError, CannotLoad, RunFailed):
         return None
 
-    def departs(step: _Step) -> bool:
+    def mismatches(step: _Step) -> bool:
         arrays = (step.values, *by_size[step.values.size])
         twins = (np.nan_to_num(each.ravel(), posinf=1e30, neginf=-1e30) for each in arrays)
         expected = next(twins)
@@ -53,13 +53,13 @@ def first_mismatch(
         return not any(np.linalg.norm(twin - expected) <= limit for twin in twins)
 
     first = None
-    while step := next(filter(departs, first.operands if first else outputs), None):
+    while step := next(filter(mismatches, first.operands if first else outputs), None):
         first = step
     if first is None:
         return None
     return Blocker(
         first.op,
-        f"its result, of shape {list(first.values.shape)}, is the first tensor that departs: the "
+        f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
         f"{export.exporter} exporter's graph holds its operands, and nothing like the result",
         "write this step with other functions; if it is random, pass the noise in as an input",
         first.origin,

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,10 +13,12 @@ from trtbuild.diagnosis import causes, tracing
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter, module_path
+from trtbuild.frontends.torch.decisions import Trace
+from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.explain.calls import Around, Replaying, keeping_every_frame
 from trtbuild.frontends.torch.translations.recurrent import translating_layers
 from trtbuild.graph.origins import source_line
-from trtbuild.records.graph import Origin
+from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target
 
 
@@ -36,6 +41,25 @@ def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list
         and node.users
         and (advice := _advice(node, registry, target))
     ]
+
+
+def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker | None:
+    """The call that the dynamo exporter was translating when it raised."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = (each for frame in frames for each in frame.f_locals.values())
+    node = next((n for n in nodes if isinstance(n, torch.fx.Node) and "val" in n.meta), None)
+    if node is None or not isinstance(node.target, private.OpOverload):
+        return untranslated(error.__cause__, inputs) if error.__cause__ else None
+    op, trace = node.target.overloadpacket.__name__, Trace(inputs)
+    with suppress(ValueError, AttributeError):  # the graph of a branch has other inputs
+        trace.start_from(node.graph)
+    names = {
+        name for each in node.all_input_nodes for name in trace.dimensions(each.meta.get("val"))
+    }
+    if names:
+        return escapes.size_blocker(escapes.Site("argument", op, _origin(node.meta)), names)
+    cause = "torch cannot translate this op to ONNX with these arguments"
+    return Blocker(op, cause, tracing.NO_TRANSLATION[1], _origin(node.meta))
 
 
 def _advice(node: Any, registry: Any, target: Target) -> tuple[str, str] | None:
