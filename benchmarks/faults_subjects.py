@@ -1,0 +1,219 @@
+"""For each network: its recipe, the inputs that it meets in use, and what its user reads."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import faults_networks as networks
+import numpy as np
+import torch
+import yaml
+
+Array = np.ndarray
+Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
+SAMPLES = 32
+
+
+def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return rng.standard_normal(shape)
+
+
+def _pictures(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Patches of colour with grain on them. One in twenty is blank."""
+    patches = rng.random((*shape[:2], shape[2] // 4, shape[3] // 4)).repeat(4, 2).repeat(4, 3)
+    return (0.7 * patches + 0.3 * rng.random(shape)) * (rng.random((shape[0], 1, 1, 1)) > 0.05)
+
+
+def _sound(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """A tone in noise, at any level. One in twenty is silent."""
+    rows = (shape[0], 1)
+    tone = np.sin(np.arange(shape[1]) * rng.uniform(0.05, 2, rows)) + rng.normal(0, 0.5, shape)
+    return (tone * rng.uniform(0.05, 0.5, rows) * (rng.random(rows) > 0.05)).clip(-1, 1)
+
+
+def _prefix(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return np.arange(shape[1]) < rng.integers(1, shape[1] + 1, (shape[0], 1))
+
+
+def _positions(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return rng.integers(networks.POSITIONS - shape[1], size=(shape[0], 1)) + np.arange(shape[1])
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple[int | str, ...]
+    draw: Draw = _noise
+    dtype: str = "float32"
+    range: tuple[float, float] | None = None
+    up_to: str | None = None
+    """The dimension that its values are lengths of."""
+
+
+def _integers(shape: tuple[int | str, ...], end: int) -> Input:
+    return Input(shape, lambda rng, sizes: rng.integers(end, size=sizes), "int64", (0, end))
+
+
+@dataclass(frozen=True)
+class Subject:
+    network: type[torch.nn.Module]
+    inputs: Mapping[str, Input]
+    profile: Mapping[str, tuple[int, int, int, int]] = field(default_factory=dict)
+    """The min, opt, max and step of each dimension but the batch."""
+    read: Callable[..., list[Array]] = lambda *outputs: list(outputs)
+    """From the outputs, the quantities that a user looks at."""
+    has_data: bool = False
+    """Whether the recipe gives samples. If not, trtbuild makes up its own."""
+
+    @property
+    def name(self) -> str:
+        return self.network.__name__
+
+    @property
+    def spans(self) -> dict[str, tuple[int, int, int, int]]:
+        has_batch = any("batch" in each.shape for each in self.inputs.values())
+        return ({"batch": (1, 4, 8, 1)} if has_batch else {}) | dict(self.profile)
+
+    @property
+    def opt(self) -> dict[str, int]:
+        return {name: span[1] for name, span in self.spans.items()}
+
+    def draw(self, rng: np.random.Generator, sizes: Mapping[str, int] | None = None) -> Any:
+        """Valid inputs, at these sizes or at any in the profile."""
+        sizes = sizes or {
+            name: int(rng.choice(range(low, high + 1, step)))
+            for name, (low, _, high, step) in self.spans.items()
+        }
+        arrays = {}
+        for name, each in self.inputs.items():
+            shape = tuple(sizes.get(size, size) for size in each.shape)
+            longest = sizes.get(each.up_to)
+            values = rng.integers(1, longest + 1, shape) if longest else each.draw(rng, shape)
+            arrays[name] = values.astype(each.dtype)
+        return arrays
+
+    def write(self, folder: Path, seed: int) -> Path:
+        """Write the model with this seed's weights, its samples, and a recipe for them."""
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.manual_seed(seed)
+        rng, network = np.random.default_rng(seed), self.network().eval()
+        example = tuple(map(torch.from_numpy, self.draw(rng, self.opt).values()))
+        axes = {
+            name: {axis: size for axis, size in enumerate(each.shape) if isinstance(size, str)}
+            for name, each in self.inputs.items()
+        }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            options = {"input_names": list(axes), "dynamic_axes": axes, "opset_version": 18}
+            # The tracing exporter takes a tenth of a second, and the other one several.
+            torch.onnx.export(network, example, folder / "net.onnx", dynamo=False, **options)
+        spans = {
+            name: dict(zip(("min", "opt", "max", "step"), span, strict=True))
+            for name, span in self.spans.items()
+        }
+        recipe = {
+            "model": {"onnx": "net.onnx"},
+            "target": "tensorrt-10.16",
+            "inputs": {n: {"range": list(i.range)} for n, i in self.inputs.items() if i.range},
+            "profiles": [spans] if spans else [],
+        }
+        if self.has_data:
+            drawn = [self.draw(rng, self.opt | {"batch": 1}) for _ in range(SAMPLES)]
+            stacked = {name: np.concatenate([each[name] for each in drawn]) for name in axes}
+            np.savez(folder / "samples.npz", **stacked)
+            recipe["data"] = "samples.npz"
+        (folder / "net.yaml").write_text(yaml.safe_dump(recipe))
+        return folder / "net.yaml"
+
+
+def _best_boxes(rows: Array) -> list[Array]:
+    """A box is weighed by its lead over the last one, so that a near tie changes nothing."""
+    boxes, scores = rows[..., :4], rows[..., 4:]
+    return [scores, (boxes * (scores - scores[:, -1:])).sum(1)]
+
+
+_TEXT = ("batch", "sequence")
+PICTURE = {"image": Input(("batch", 3, "height", "width"), _pictures, range=(0, 1))}
+FIXED_PICTURE = {"image": Input((1, 3, 32, 32), _pictures, range=(0, 1))}
+IDS = {"input_ids": _integers(_TEXT, networks.WORDS)}
+TEXT = IDS | {"attention_mask": Input(_TEXT, _prefix, "int64")}
+SOUND = {"audio": Input(("batch", "samples"), _sound, range=(-1, 1))}
+CACHE = Input(("batch", 4, "past", 8))
+FRAMES = {"height": (16, 24, 40, 8), "width": (16, 32, 40, 8)}
+SEQUENCE = {"sequence": (2, 12, 32, 1)}
+DURATION = {"samples": (128, 256, 512, 32)}
+
+
+def _position_ids(shape: tuple[int | str, ...]) -> dict[str, Input]:
+    return {"position_ids": Input(shape, _positions, "int64", (0, networks.POSITIONS))}
+
+
+SUBJECTS = (
+    Subject(networks.ResNet, PICTURE, FRAMES, has_data=True),
+    Subject(networks.MobileNet, PICTURE, FRAMES),
+    Subject(networks.UNet, PICTURE, FRAMES),
+    Subject(networks.LabelMap, PICTURE, FRAMES, lambda y: [y == k for k in range(4)], True),
+    Subject(networks.DefectMask, PICTURE, FRAMES),
+    Subject(networks.TextDetector, PICTURE, FRAMES, has_data=True),
+    Subject(networks.Yolo, PICTURE, FRAMES, lambda y: [y[:, :4], y[:, 4:]]),
+    Subject(networks.BestBoxes, PICTURE, FRAMES, _best_boxes, has_data=True),
+    Subject(networks.Detr, PICTURE, FRAMES, has_data=True),
+    Subject(networks.Keypoints, FIXED_PICTURE, {}, lambda y: [y[:, k::3] for k in range(3)]),
+    Subject(networks.Upscaler, PICTURE, FRAMES, has_data=True),
+    Subject(
+        networks.Diffusion,
+        {"sample": Input(("batch", 4, 8, 8)), "timestep": _integers(("batch",), 1000)},
+    ),
+    Subject(networks.Vit, FIXED_PICTURE, has_data=True),
+    Subject(networks.Bert, TEXT, SEQUENCE),
+    Subject(networks.Embedder, TEXT, SEQUENCE, has_data=True),
+    Subject(
+        networks.Reranker,
+        TEXT | {"token_type_ids": Input(_TEXT, lambda *draw: ~_prefix(*draw), "int64")},
+        SEQUENCE,
+    ),
+    Subject(networks.Decoder, IDS | _position_ids(_TEXT), SEQUENCE),
+    Subject(
+        networks.DecoderStep,
+        {"input_ids": _integers(("batch", 1), networks.WORDS)}
+        | _position_ids(("batch", 1))
+        | {"keys": CACHE, "values": CACHE},
+        {"past": (1, 24, 64, 1)},
+        lambda logits, *caches: [logits, *caches, *(each[:, :, -1] for each in caches)],
+    ),
+    Subject(
+        networks.Policy,
+        {
+            "state": Input(("batch", 24)),
+            "legal": Input(("batch", 12), lambda rng, shape: rng.random(shape) < 0.7, "bool"),
+        },
+        read=lambda logits, worth: [logits > -1e4, np.where(logits > -1e4, logits, 0), worth],
+    ),
+    Subject(networks.Tagger, TEXT, SEQUENCE, has_data=True),
+    Subject(networks.VoiceDetector, SOUND | {"state": Input(("batch", 16))}, DURATION),
+    Subject(networks.KeywordSpotter, SOUND, DURATION, has_data=True),
+    Subject(networks.Denoiser, SOUND, DURATION),
+    Subject(
+        networks.Transcriber,
+        {
+            "features": Input(("batch", "frames", 16)),
+            "lengths": Input(("batch",), dtype="int64", up_to="frames"),
+        },
+        {"frames": (4, 20, 40, 1)},
+        has_data=True,
+    ),
+    Subject(
+        networks.Recommender,
+        {"items": _integers(("batch", 4), networks.WORDS), "counts": Input(("batch", 6))},
+    ),
+    Subject(
+        networks.Forecaster,
+        {"history": Input(("batch", "steps", 4))},
+        {"steps": (4, 16, 48, 1)},
+        lambda y: list(y.T),
+        has_data=True,
+    ),
+)
