@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from support.graphs import normal
 from trtbuild.data.batches import batched
-from trtbuild.data.samples import Sample, Samples
+from trtbuild.data.fitting import Sample
+from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError
 from trtbuild.recipe.model import Span
 from trtbuild.records.graph import TensorSpec

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from trtbuild.data import Arrays
-from trtbuild.data.samples import Sample, batch_dimension, fit
+from trtbuild.data.fitting import Sample, batch_dimension, fit, rows_of
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.records.graph import TensorSpec
 
@@ -21,7 +21,7 @@ def batched(
         yield from (fit([sample], inputs, sample.sizes | sizes) for sample in samples)
         return
     waiting: dict[tuple[tuple[str, int], ...], list[Sample]] = {}
-    for row in (row for sample in samples for row in _rows(sample, inputs, leading)):
+    for row in (row for sample in samples for row in rows_of(sample, inputs)):
         shape = tuple((row.sizes | sizes).items())
         waiting.setdefault(shape, []).append(row)
         if len(waiting[shape]) == sizes[leading]:
@@ -30,10 +30,3 @@ def batched(
             oldest = next(iter(waiting))
             yield fit(waiting.pop(oldest), inputs, dict(oldest))
     yield from (fit(rows, inputs, dict(shape)) for shape, rows in waiting.items())
-
-
-def _rows(sample: Sample, inputs: Sequence[TensorSpec], leading: str) -> Iterator[Sample]:
-    stacked = [spec.name for spec in inputs if spec.shape[:1] == (leading,)]
-    for index in range(sample.sizes[leading]):
-        row = {name: sample.arrays[name][index : index + 1] for name in stacked}
-        yield Sample(sample.label, sample.arrays | row, sample.sizes)

@@ -13,7 +13,8 @@ from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, li
 from trtbuild.recipe.accuracy import Images
 from trtbuild.records.graph import TensorSpec
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_WHITE_16 = 65535
 _MODES = {1: "L", 3: "RGB"}
 
 
@@ -29,7 +30,7 @@ def read(source: Images, inputs: Sequence[TensorSpec], key: Key) -> Iterator[tup
     prepare = _Preparation(source, inputs[0], key)
     for file in sorted(source.images.rglob("*")):
         is_hidden = any(part.startswith(".") for part in file.relative_to(source.images).parts)
-        if file.suffix.lower() in _SUFFIXES and not is_hidden and file.is_file():
+        if file.suffix.lower() in SUFFIXES and not is_hidden and file.is_file():
             yield str(file), {inputs[0].name: prepare(file)}
 
 
@@ -57,22 +58,36 @@ class _Preparation:
 
     def __call__(self, file: Path) -> Array:
         source, is_float = self.source, "float" in self.dtype
-        pixels = np.atleast_3d(np.asarray(self._cropped(self._resized(self._load(file)), file)))
+        picture, white = self._load(file)
+        pixels = np.atleast_3d(np.asarray(self._cropped(self._resized(picture), file)))
+        if picture.mode == "F":
+            pixels = pixels.repeat(Image.getmodebands(self.mode), axis=2)
         pixels = pixels[..., ::-1] if source.channel_order == "bgr" else pixels
-        scale = source.scale or (1 / 255 if is_float else 1)
+        if white is None or (not is_float and white <= np.iinfo(self.dtype).max):
+            scale = source.scale or 1
+        else:
+            scale = (source.scale or (1 / 255 if is_float else 1)) * (255 / white)
         values = (pixels * scale - source.mean) / source.std
         if not is_float:
             values = values.round().clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         values = values.transpose(2, 0, 1) if self.layout == "nchw" else values
         return np.ascontiguousarray(values, self.dtype)
 
-    def _load(self, file: Path) -> Image.Image:
+    def _load(self, file: Path) -> tuple[Image.Image, int | None]:
+        """The picture and its value for white. One of floats has none, and is taken as it is."""
         try:
             with Image.open(file) as stored:
                 picture = ImageOps.exif_transpose(stored)
-                if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
-                    picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-                return picture.convert(self.mode)
+                if not picture.mode.startswith(("I", "F")):
+                    return picture.convert(self.mode), 255
+                values, white = np.asarray(picture), None if picture.mode == "F" else _WHITE_16
+                if not np.isfinite(values).all() or (
+                    white and not 0 <= values.min() <= values.max() <= white
+                ):
+                    raise ValueError(
+                        "its values are neither finite floats nor of 16 bits; save it as .npy"
+                    )
+                return Image.fromarray(values.astype(np.float32)), white  # `convert` would clip
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise RecipeError(
                 f"{file} cannot be read as a picture: {first_line(error)}",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,8 @@ from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 
+_SUFFIXES = (".npy", ".npz")
+_MOST_FILES_SEARCHED = 1000
 Labelled = Iterator[tuple[str, Arrays]]
 
 
@@ -39,13 +43,28 @@ class Reader:
             for file in files:
                 yield from self._from_file(file, is_alone=len(files) == 1)
 
+    @staticmethod
+    def fix_for_empty(source: str | Images) -> str | None:
+        from trtbuild.data.images import SUFFIXES
+
+        if isinstance(source, Images):
+            return f"its pictures must end in one of: {', '.join(SUFFIXES)}"
+        if is_reference(source):
+            return "make it yield at least one"
+        for file in itertools.islice(Path(source).rglob("[!.]*"), _MOST_FILES_SEARCHED):
+            if file.suffix.lower() in SUFFIXES:
+                return f"for pictures, write `{{images: {json.dumps(source)}}}`"
+            if file.suffix.lower() in _SUFFIXES:
+                return f"subfolders are not read, so name the one with the samples: {file.parent}"
+        return "save the samples there as .npy or .npz files"
+
     def _files(self, path: Path) -> list[Path]:
         if path.is_file():
             return [path]
         if not path.is_dir():
             raise RecipeError(f"there is no file or folder {path}", key=self.key)
         visible = (file for file in path.iterdir() if not file.name.startswith("."))
-        return sorted(file for file in visible if file.suffix.lower() in (".npy", ".npz"))
+        return sorted(file for file in visible if file.suffix.lower() in _SUFFIXES)
 
     def _from_file(self, file: Path, *, is_alone: bool) -> Labelled:
         try:

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays
-from trtbuild.data.generated import generate, shape_tensor
+from trtbuild.data import Arrays
+from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
+from trtbuild.profiles.arithmetic import solved
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.accuracy import HELD_OUT_EVERY, RANDOM, SAMPLES_SEEN_BY_CHECKS, Images
 from trtbuild.recipe.model import Profile
+from trtbuild.recipe.sizes import exact_size, names_in
 from trtbuild.records.graph import TensorSpec
 
 MOST_BYTES_HELD = 1 << 28
-
-
-@dataclass(frozen=True)
-class Sample:
-    label: str
-    arrays: Arrays
-    sizes: Sizes
 
 
 class Samples:
@@ -39,6 +36,7 @@ class Samples:
     ) -> None:
         self.source, self.inputs, self.key = source or RANDOM, inputs, key
         self._reader = Reader(inputs, profiles, key)
+        self._ranged = {name for profile in profiles for name in profile}
         self._held_out: list[Sample] = []
 
     @property
@@ -48,27 +46,33 @@ class Samples:
     def __iter__(self) -> Iterator[Sample]:
         label = None
         for label, arrays in self._reader.read(self.source):
-            yield _checked(label, arrays, self.inputs, self.key)
+            yield _checked(label, arrays, self.inputs, self._ranged, self.key)
         if label is None:
-            raise RecipeError(f"{self.source} holds no samples", key=self.key)
+            raise RecipeError(
+                f"{self.source} holds no samples",
+                fix=self._reader.fix_for_empty(self.source),
+                key=self.key,
+            )
 
     def calibrating(self) -> Iterator[Sample]:
         last = SAMPLES_SEEN_BY_CHECKS
         return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > last)
 
+    def judging(self) -> Iterator[Sample]:
+        return itertools.islice(self, HELD_OUT_EVERY - 1, SAMPLES_SEEN_BY_CHECKS, HELD_OUT_EVERY)
+
     def held_out(self) -> list[Sample]:
         """With fewer than four samples, these are the ones that calibrate."""
         if not self._held_out and not self.is_random:
-            last = SAMPLES_SEEN_BY_CHECKS
-            chosen = itertools.islice(self, HELD_OUT_EVERY - 1, last, HELD_OUT_EVERY)
-            self._held_out = in_memory(chosen) or list(self)
+            self._held_out = in_memory(self.judging()) or list(self)
         return self._held_out
 
     def judging_at(self, sizes: Sizes, seed: int) -> Arrays:
         """Inputs of exactly these sizes, made of samples that nothing else has seen."""
         if self.is_random:
             return generate(self.inputs, sizes, seed)
-        return fit(self.held_out(), self.inputs, sizes, start=seed)
+        fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
+        return with_distinct_rows(fitted, self.inputs, seed)
 
     def example_at(self, sizes: Sizes) -> Arrays:
         """Inputs to trace the model with."""
@@ -87,48 +91,16 @@ def in_memory(samples: Iterable[Sample]) -> list[Sample]:
     return held
 
 
-def batch_dimension(inputs: Sequence[TensorSpec]) -> int | str | None:
-    """What samples are stacked along: the leading dimension of the first input."""
-    return next((spec.shape[0] for spec in inputs if spec.shape), None)
-
-
-def fit(
-    samples: Sequence[Sample], inputs: Sequence[TensorSpec], sizes: Sizes, start: int = 0
-) -> Arrays:
-    """Stack samples along the leading dimension, and crop or repeat them along the others."""
-    leading, start = batch_dimension(inputs), start % len(samples)
-    samples = [*samples[start:], *samples[:start]]
-
-    def fitted(spec: TensorSpec) -> Array:
-        shape = spec.shape_at(sizes)
-        if spec.values is not None:
-            return shape_tensor(spec, sizes)
-        if not isinstance(leading, str) or spec.shape[:1] != (leading,):
-            return _wrapped(samples[0].arrays[spec.name], shape)
-        rows = (row for sample in samples for row in sample.arrays[spec.name])
-        stacked = [_wrapped(row, shape[1:]) for row in itertools.islice(rows, shape[0])]
-        return _wrapped(np.array(stacked, spec.dtype), shape)
-
-    return {spec.name: fitted(spec) for spec in inputs}
-
-
-def _wrapped(array: Array, shape: tuple[int, ...]) -> Array:
-    if array.size == 0:
-        return np.zeros(shape, array.dtype)
-    for axis, size in enumerate(shape):
-        if array.shape[axis] != size:
-            array = array.take(np.arange(size), axis, mode="wrap")
-    return array
-
-
-def _checked(label: str, arrays: Arrays, inputs: Sequence[TensorSpec], key: Key) -> Sample:
+def _checked(
+    label: str, arrays: Arrays, inputs: Sequence[TensorSpec], ranged: Collection[str], key: Key
+) -> Sample:
     def refuse(problem: str, fix: str | None = None) -> RecipeError:
         return RecipeError(f"{label}: {problem}", fix=fix, key=key)
 
     names = [spec.name for spec in inputs]
     for name in arrays.keys() - names:
         raise refuse(f"the model has no input `{name}`", suggest(name, names))
-    sizes: Sizes = {}
+    found_sizes: list[tuple[TensorSpec, Any, int]] = []
     for spec in inputs:
         if spec.name not in arrays:
             raise refuse(f"it has no array for the input `{spec.name}`")
@@ -145,14 +117,20 @@ def _checked(label: str, arrays: Arrays, inputs: Sequence[TensorSpec], key: Key)
             raise refuse(f"it holds {found} for {spec}", f"save it with .astype('{spec.dtype}')")
         if array.ndim != len(spec.shape):
             raise refuse(f"it holds {found} for {spec}")
-        pairs = list(zip(spec.shape, array.shape, strict=True))
-        pairs += zip(spec.values or (), array.flat, strict=False)
-        for wanted, size in pairs:
-            if size != (sizes.setdefault(wanted, int(size)) if isinstance(wanted, str) else wanted):
-                where = f", where {wanted} is {sizes[wanted]}" if isinstance(wanted, str) else ""
-                raise refuse(f"it holds {found} for {spec}{where}")
+        pairs = (
+            *zip(spec.shape, array.shape, strict=True),
+            *zip(spec.values or (), array.flat, strict=False),
+        )
+        found_sizes += [(spec, wanted, int(size)) for wanted, size in pairs]
         if "float" in spec.dtype and np.isnan(array).any():
             raise refuse(f"`{spec.name}` holds NaN")
         if "float" in spec.dtype and np.isposinf(array).any():  # a mask may hold minus infinity
             raise refuse(f"`{spec.name}` holds infinity")
+    sizes = solved(((wanted, size) for _, wanted, size in found_sizes), ranged)
+    for spec, wanted, size in found_sizes:
+        names = names_in(wanted, ranged)
+        if sizes.keys() >= set(names) and not math.isclose(exact_size(wanted, sizes), size):
+            array, known = arrays[spec.name], (f"{name} is {sizes[name]}" for name in names)
+            where = f", where {' and '.join(known)}" if names else ""
+            raise refuse(f"it holds {array.dtype}{list(array.shape)} for {spec}{where}")
     return Sample(label, arrays, sizes)

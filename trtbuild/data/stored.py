@@ -33,12 +33,13 @@ class StoredArray:
         return self._read(self.shape[::-1]).T if self._by_column else self._read(self.shape)
 
     def pieces(self, rows: int) -> Iterator[Array]:
-        """Rows left over at the end are not read."""
-        starts = range(0, self.shape[0] - rows + 1, rows)
-        if self._by_column:
-            whole = self.whole()
-            return (whole[start : start + rows] for start in starts)
-        return (self._read((rows, *self.shape[1:])) for _ in starts)
+        """A last piece that would be short is filled up with the rows before it."""
+        whole, piece = self.whole() if self._by_column else None, None
+        for start in range(0, self.shape[0], rows):
+            count = min(rows, self.shape[0] - start)
+            new = self._read((count, *self.shape[1:])) if whole is None else whole[start:][:count]
+            piece = new if piece is None or count == rows else np.concatenate([piece[count:], new])
+            yield piece
 
     def _read(self, shape: tuple[int, ...]) -> Array:
         size, content = math.prod(shape) * self.dtype.itemsize, bytearray()

@@ -8,6 +8,7 @@ from typing import Any
 
 from trtbuild.errors import RecipeError, listed
 from trtbuild.graph.outline import Outline
+from trtbuild.recipe.sizes import names_in
 
 _SPATIAL = ("depth", "height", "width")
 
@@ -49,8 +50,8 @@ def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
             role = axis_name(spec.name, spec.shape, axis)
             if size is None:
                 shape[axis] = size = own_name(spec.name, axis) if role in shape else role
-            if isinstance(size, str):
-                profile.setdefault(size, _sizes("batch" if "batch" in size.lower() else role))
+            for name in names_in(size, ()):
+                profile.setdefault(name, _sizes("batch" if "batch" in name.lower() else role))
         if None in spec.shape:
             inputs[spec.name] = {"shape": shape}
     return inputs, profile

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -25,6 +25,7 @@ from trtbuild.graph import size_rules
 from trtbuild.graph.shapes import ShapeMismatch, Trace, evaluate
 from trtbuild.graph.size_rules import Size
 from trtbuild.recipe.model import Profile
+from trtbuild.recipe.sizes import names_in, size_at
 from trtbuild.records.graph import TensorSpec
 
 _MOST_POINTS = 1 << 22  # a size that takes more to tabulate stays unknown
@@ -57,9 +58,9 @@ class Sweep(Trace):
             )
         for tensor in graph.inputs:
             spec = specs[tensor.name]
-            sweep._set_sizes(tensor, [dimensions.get(size, size) for size in spec.shape])
+            sweep._set_sizes(tensor, [sweep._declared(size, dimensions) for size in spec.shape])
             if spec.values is not None:
-                values = [dimensions.get(value, value) for value in spec.values]
+                values = [sweep._declared(value, dimensions) for value in spec.values]
                 sweep._set_formula(tensor, np.array(values, object).reshape(spec.shape))
         with suppress(ShapeMismatch):  # what comes after stays unknown
             sweep._walk(graph)
@@ -96,6 +97,18 @@ class Sweep(Trace):
 
     def product(self, sizes: Sequence[Size]) -> Size:
         return reduce(partial(self.compute, operator.mul), sizes, 1)
+
+    def _declared(self, size: int | str | None, dimensions: Mapping[str, Size]) -> Size:
+        """A size as the recipe writes it, which may be arithmetic on the dimensions."""
+        if not isinstance(size, str):
+            return size
+        names = names_in(size, dimensions)
+
+        def function(*tables: Any) -> Any:
+            return size_at(size, dict(zip(names, tables, strict=True)))
+
+        operands = [dimensions.get(name) for name in names]
+        return operands[0] if names == [size] else self.compute(function, *operands, key=size)
 
     def _intern(self, table: Any) -> Size:
         """Equal tables get one symbol, and a constant one is its number."""

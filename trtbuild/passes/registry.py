@@ -14,7 +14,7 @@ from trtbuild.passes import (
     weights,
 )
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.workarounds import control_flow, single_pixel, widened_steps
+from trtbuild.passes.workarounds import control_flow, outer_products, single_pixel, widened_steps
 
 FIRST = (
     Pass("raise_opset", "Moves a graph of an older opset to opset 17", opsets.raise_opset),
@@ -36,6 +36,11 @@ PASSES = (
         "dynamic sizes",
         control_flow.avoid,
         needed_by=lambda target: target.flavor == "rtx",
+    ),
+    Pass(
+        "outer_products",
+        "Turns a MatMul that sums nothing into a Mul, since TF32 would round its operands",
+        outer_products.avoid,
     ),
     Pass("bindings", "Gives inputs and outputs the dtypes in `bindings`", bindings.retype),
     Pass(

@@ -167,7 +167,7 @@ def check_engine(
     def make(_: Path) -> StageCheck:
         from trtbuild.pipeline import engine_check
 
-        cases = engine_check.cases_of_export(exported.folder, runnable.bindings)
+        cases = engine_check.cases_of_export(exported.folder)
         return engine_check.check_engine(runnable, verify, cases, cache.scratch())
 
     plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files"})

@@ -12,20 +12,22 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.check import Mismatch, compare, compare_together
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, Session
-from trtbuild.accuracy.ties import with_rankings
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.data import Arrays, archive
+from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
-from trtbuild.data.samples import Sample, fit
+from trtbuild.data.hard import HARD, hardened
 from trtbuild.engine.worker.jobs import Ran, RunJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import ModelError
 from trtbuild.graph import files
+from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import CaseCheck, StageCheck
-from trtbuild.records.manifest import Bindings, Manifest
+from trtbuild.records.manifest import Manifest
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Runnable
 
 _FIX = (
@@ -71,11 +73,8 @@ def check_engine(
     return StageCheck(stage="engine", status="passed", cases=tuple(checks))
 
 
-def cases_of_export(exported: Path, bindings: Bindings) -> list[Case]:
-    cases = load_cases(exported / CASES)
-    if any("int" in spec.dtype for spec in bindings.outputs):
-        return with_rankings(files.load(exported / SOURCE_GRAPH), cases)
-    return cases
+def cases_of_export(exported: Path) -> list[Case]:
+    return interpreted(files.load(exported / SOURCE_GRAPH), load_cases(exported / CASES))
 
 
 def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -> list[Case]:
@@ -86,20 +85,19 @@ def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -
     except CannotLoad as error:
         raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
     stored = load_cases(samples) if samples else []
-    cases = []
+    cases, specs = [], with_kinds(manifest.bindings.inputs, {})
     for index, checked in enumerate(
         progress.track("running onnxruntime", manifest.accuracy[0].cases)
     ):
         point = Point(checked.kind, checked.profile, checked.sizes)
         if checked.method == "shapes":
-            cases.append(Case(point))
+            cases.append(Case(point, stored[index].inputs if stored else {}))
             continue
-        bindings = manifest.bindings
-        inputs = (
-            stored[index].inputs if stored else generate(bindings.inputs, point.sizes, index + 1)
-        )
+        inputs = stored[index].inputs if stored else generate(specs, point.sizes, index + 1)
+        if point.kind in HARD and not stored:
+            inputs = hardened(point.kind, inputs, specs, point.sizes) or inputs
         cases.append(Case(point, inputs, session(inputs)))
-    return with_rankings(graph, cases)
+    return interpreted(graph, cases)
 
 
 def _check_run(case: Case, outputs: Arrays, limits: Limits) -> CaseCheck:

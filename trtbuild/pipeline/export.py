@@ -11,14 +11,15 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import save_cases
 from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
 from trtbuild.accuracy.verdict import Limits
-from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.defects import refuse_defects
 from trtbuild.errors import ModelError, first_line
 from trtbuild.frontends.failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
 from trtbuild.frontends.source import Export, Source, Traced
 from trtbuild.graph import files, shapes, walk
+from trtbuild.graph.uses import with_kinds_by_use
 from trtbuild.pipeline.reference import Reference
+from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
 from trtbuild.profiles.points import export_sizes
 from trtbuild.recipe.settings import ExportSettings
@@ -32,16 +33,17 @@ def export_model(source: Source, settings: ExportSettings, folder: Path) -> Expo
         refuse_defects(source.graph, source.origins)
     check_profiles(source.inputs, settings.profiles)
     inputs = with_constants_fixed(source.inputs, settings.profiles)
-    samples = Samples(settings.data, source.inputs, settings.profiles)
-    reference = Reference(source, samples, settings)
+    known = with_kinds(source.inputs, settings.integer_bindings)
+    known = with_kinds_by_use(source.graph, known) if isinstance(source, OnnxSource) else known
+    reference = Reference(source, known, settings)
     export, check, rejected = _first_faithful(source, inputs, reference, settings, folder)
     files.save(export.graph, folder / SOURCE_GRAPH)
     save_cases(folder / CASES, reference.cases)
     warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
-    if samples.is_random:
+    if reference.samples.is_random:
         warnings.append("checked on random inputs, which is weak evidence; real `data` is better")
     return Exported(
-        inputs=tuple(source.inputs),
+        inputs=tuple(reference.samples.inputs),
         origins=export.origins,
         exporter=export.exporter,
         accuracy=(reference.check(), check),
@@ -65,6 +67,8 @@ def _first_faithful(
         try:
             export = attempt()
             _name_dimensions(export.graph, inputs)
+            if export.exporter:
+                reference.learn_kinds(export.graph)
             reference.add_maxima(export.graph, export.origins)
             reference.add_branches(export.graph, export.branches)
             if export.exporter is None:  # a torch model can be given its noise as an input

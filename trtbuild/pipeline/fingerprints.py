@@ -17,6 +17,7 @@ from trtbuild.cache.fingerprint import Fingerprint
 from trtbuild.data import Array, readers
 from trtbuild.data.samples import Samples
 from trtbuild.errors import Key
+from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.optimization import check_profiles
 from trtbuild.profiles.points import check_points
 from trtbuild.recipe import usercode
@@ -35,7 +36,8 @@ def of_model(source: Source, settings: ExportSettings) -> str:
 
     assert isinstance(source, Traced)
     check_profiles(source.inputs, settings.profiles)
-    samples = Samples(settings.data, source.inputs, settings.profiles)
+    inputs = with_kinds(source.inputs, settings.integer_bindings)
+    samples = Samples(settings.data, inputs, settings.profiles)
     points = check_points(settings.profiles)
     smallest = sorted((point.sizes for point in points), key=lambda s: np.prod([*s.values()]))
     return source.fingerprint([samples.example_at(sizes) for sizes in smallest[:2]])

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy import ties
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
+from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.cache.store import Entry
 from trtbuild.graph import files
@@ -65,7 +65,7 @@ class Patched:
         self.settings, self.source = settings, exported.folder / SOURCE_GRAPH
         require_known(settings.passes.skip)
         self.graph, origins = files.load(self.source), dict((customized or exported).record.origins)
-        cases = ties.with_rankings(self.graph, load_cases(exported.folder / CASES))
+        cases = interpreted(self.graph, load_cases(exported.folder / CASES))
         arithmetic = coarsest_precision(self.graph)
         self.checker = Checker(exported.record.inputs, cases, origins, arithmetic)
         self.context, passes = rewriting.context(origins), PASSES[len(FIRST) if customized else 0 :]

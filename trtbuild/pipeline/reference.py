@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -13,17 +14,23 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
+from trtbuild.data.fitting import batch_dimension
+from trtbuild.data.generated import generate
+from trtbuild.data.hard import HARD, hardened
 from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.defects import random_nodes
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
 from trtbuild.graph import cost, origins
 from trtbuild.graph.shapes import ShapeMismatch, Trace
+from trtbuild.graph.uses import with_kinds_by_use
+from trtbuild.pipeline.kinds import confirmed
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.profiles.points import Point, check_points, edges
+from trtbuild.profiles.points import Point, check_points, edges, hard_point
 from trtbuild.recipe.model import Span
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import CaseCheck, StageCheck
+from trtbuild.records.graph import TensorSpec
 
 _SMALL_INPUT = 1 << 22  # elements
 _MOST_BRANCHES = 32
@@ -31,13 +38,27 @@ _LARGEST_STEP = 4096
 
 
 class Reference:
-    def __init__(self, source: Source, samples: Samples, settings: ExportSettings) -> None:
-        """Runs every shape but the max ones, whose cost only the graph can tell."""
-        self.source, self.samples, self.settings = source, samples, settings
+    def __init__(
+        self, source: Source, inputs: Sequence[TensorSpec], settings: ExportSettings
+    ) -> None:
+        self.source, self.settings = source, settings
         self.profiles = settings.profiles or ({},)
-        self.cases: list[Case] = []
         self.unrunnable = ""
         self._unchecked: list[str] = []
+        self._start(inputs)
+
+    def learn_kinds(self, graph: gs.Graph) -> None:
+        """Start again if the exported graph shows what an input means."""
+        if (inputs := with_kinds_by_use(graph, self._guesses)) != self._guesses:
+            self._start(inputs)
+
+    def _start(self, inputs: Sequence[TensorSpec]) -> None:
+        """Runs every shape but the max ones, whose cost only the graph can tell."""
+        settings, self._guesses = self.settings, list(inputs)
+        self.samples = samples = Samples(settings.data, inputs, settings.profiles)
+        samples.inputs = confirmed(inputs, self.source, samples, settings.profiles)
+        self.cases: list[Case] = []
+        self._unfitted: list[str] = []
         points = check_points(settings.profiles)
         self._maxima = [point for point in points if point.kind == "max"]
         for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
@@ -47,7 +68,8 @@ class Reference:
             if (index := next(fits, None)) is not None:
                 sizes = corner(self.profiles[index], "opt") | sample.sizes
                 self._add(Point("sample", index, sizes), sample.arrays)
-        outputs = self.cases[0].expected
+        self._add_hard_samples()
+        outputs = next((case.expected for case in self.cases if case.expected), {})
         for name in set(settings.outputs_with_limits) - outputs.keys() if outputs else ():
             raise RecipeError(
                 f"the model has no output `{name}`",
@@ -131,27 +153,74 @@ class Reference:
         ]
         if self.unrunnable:
             warnings.append(f"no value could be checked: {self.unrunnable}")
+        if self._unfitted:
+            warnings.append(
+                f"no sample stays valid when cut or repeated to {listed(self._unfitted, 3)}, so "
+                "values were not checked there; give samples of such shapes, or the inputs a `kind`"
+            )
         if self._unchecked:
             shapes = listed((f"({sizes})" for sizes in dict.fromkeys(self._unchecked)), 3)
             warnings.append(f"the model may take another path at {shapes}, which was not checked")
         return warnings
 
-    def _add(self, point: Point, inputs: Arrays | None = None) -> None:
-        inputs = inputs or self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
+    def _add(self, point: Point, sample: Arrays | None = None) -> None:
+        seed = len(self.cases) + 1
+        inputs = sample or self.samples.judging_at(point.sizes, seed)
         try:
-            expected = self.source.run(inputs)
+            self.cases.append(Case(point, inputs, self._answer(point, inputs)))
         except CannotLoad as error:
-            expected, self.unrunnable = {}, f"no CPU runs it: {error}"
-        except RunFailed as error:
-            raise self._refusal(point, str(error), self._runs) from error
+            self.cases.append(Case(point, inputs))
+            self.unrunnable = f"no CPU runs it: {error}"
+        except (RunFailed, AccuracyError) as error:
+            if not sample and (stand_in := self._stand_in(point)):
+                self.cases.append(Case(point, stand_in))
+                self._unfitted.append(str(point))
+            elif isinstance(error, RunFailed):
+                raise self._refusal(point, str(error), self._runs) from error
+            else:
+                raise
+
+    def _answer(self, point: Point, inputs: Arrays) -> Arrays:
+        expected = self.source.run(inputs)
         for name, values in expected.items():
             if values.dtype.kind not in "biu" and np.isnan(values).any():
                 raise AccuracyError(
                     f"the source stage is wrong at {point}: the model's own `{name}` holds NaN",
-                    fix="if the inputs are at fault, give them a `range`, or give real `data`",
+                    fix="if the inputs are at fault, give them a `kind` or a `range`, or give "
+                    "real `data`",
                     key=("inputs",),
                 )
-        self.cases.append(Case(point, inputs, expected))
+        return expected
+
+    def _stand_in(self, point: Point) -> Arrays | None:
+        """Inputs that the model takes, if it was only fitting a sample that broke a rule."""
+        samples = self.samples
+        if samples.is_random or any(point.sizes == each.sizes for each in samples.held_out()):
+            return None
+        drawn = generate(samples.inputs, point.sizes, 0)
+        free = (s.name for s in samples.inputs if "int" in s.dtype and not (s.kind or s.values))
+        for inputs in (drawn, drawn | {name: np.zeros_like(drawn[name]) for name in free}):
+            with suppress(RunFailed, AccuracyError):
+                self._answer(point, inputs)
+                return inputs
+        return None
+
+    def _add_hard_samples(self) -> None:
+        """Those on which the model itself fails, or gives no finite result, are left out."""
+        inputs, usual = self.samples.inputs, [c.expected for c in self.cases if c.expected]
+        point = hard_point(self.settings.profiles, batch_dimension(inputs))
+        finite = (
+            [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
+            if usual
+            else []
+        )
+        for kind in HARD if usual else ():
+            ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
+            if sample := hardened(kind, ordinary, inputs, point.sizes):
+                with suppress(RunFailed, AccuracyError):
+                    expected = self._answer(point, sample)
+                    if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):
+                        self.cases.append(Case(replace(point, kind=kind), sample, expected))
 
     def _runs(self, sizes: Sizes) -> bool:
         try:
@@ -184,7 +253,7 @@ class Reference:
         if not working:
             return RecipeError(
                 f"the model fails at {point}: {reason}",
-                fix="check the shape, dtype and range of each input",
+                fix="check the shape, dtype, range and kind of each input",
                 key=("inputs",),
             )
         good = min(working, key=lambda sizes: math.prod(sizes.values()))

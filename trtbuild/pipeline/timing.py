@@ -7,8 +7,8 @@ from pathlib import Path
 
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.data import archive
+from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
-from trtbuild.data.samples import Sample, fit
 from trtbuild.engine.worker.process import run_job
 from trtbuild.engine.worker.timing import Timed, TimingJob
 from trtbuild.profiles.optimization import Sizes

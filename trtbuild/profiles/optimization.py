@@ -8,7 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trtbuild.errors import RecipeError, TrtbuildError, listed, suggest
+from trtbuild.profiles.arithmetic import check_formula
 from trtbuild.recipe.model import Profile, Span
+from trtbuild.recipe.sizes import names_in, size_at
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import PlanProfile
 
@@ -20,7 +22,9 @@ LARGEST_INPUTS = {"opt": 8 << 30, "max": 128 << 30}
 
 def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
     """Every profile gives a range to every named dimension, and to nothing else."""
-    names = list(dict.fromkeys(name for spec in inputs for name in spec.dimensions))
+    texts = dict.fromkeys(text for spec in inputs for text in spec.dimensions)
+    ranged = {name for profile in profiles for name in profile}
+    names = list(dict.fromkeys(name for text in texts for name in names_in(text, ranged)))
     if names and not profiles:
         dynamic = listed(spec for spec in inputs if spec.dimensions)
         raise RecipeError(
@@ -41,6 +45,15 @@ def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) ->
                 f"profile {index} gives no range for {listed(missing)}",
                 fix="add, with your own [min, opt, max]:\n" + "\n".join(map(_example, missing)),
                 key=("profiles", index),
+            )
+        for formula in (text for text in texts if text not in profile):
+            check_formula(formula, profile, ("profiles", index))
+    for spec in inputs:
+        for name in set(names_in(spec.of, ranged)) - set(names):
+            raise RecipeError(
+                f"no input has a dimension named `{name}`",
+                fix=suggest(name, names),
+                key=("inputs", spec.name, "of"),
             )
     for which, limit in LARGEST_INPUTS.items():
         require_room(inputs, profiles, which, limit, "the limit is", RecipeError)
@@ -72,7 +85,11 @@ def with_constants_fixed(
 ) -> list[TensorSpec]:
     """Put in the number for each dimension that has one size throughout all profiles."""
     bounds = overall_bounds(profiles)
-    fixed: dict[object, int] = {name: low for name, (low, high) in bounds.items() if low == high}
+    sizes = {name: low for name, (low, high) in bounds.items() if low == high}
+    texts = (text for spec in inputs for text in spec.dimensions)
+    fixed: dict[object, int] = {
+        text: size_at(text, sizes) for text in texts if sizes.keys() >= set(names_in(text, bounds))
+    }
     return [
         spec.model_copy(update={"shape": tuple(fixed.get(size, size) for size in spec.shape)})
         for spec in inputs

@@ -12,7 +12,7 @@ from trtbuild.recipe.model import Profile, Span
 @dataclass(frozen=True)
 class Point:
     kind: str
-    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch` (off the traced path) or `sample`."""
+    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch`, `sample`, or a kind of hard sample."""
     profile: int
     sizes: Sizes
 
@@ -34,6 +34,16 @@ def check_points(profiles: Sequence[Profile]) -> list[Point]:
             if not any(point.profile == index and point.sizes == sizes for point in points):
                 points.append(Point(kind, index, sizes))
     return points
+
+
+def hard_point(profiles: Sequence[Profile], batch: object) -> Point:
+    """A cheap shape for the hard samples: the fewest rows, each long enough to be padded."""
+
+    def size(span: Span, wanted: int) -> int:
+        return next((each for each in _first_sizes(span) if each >= wanted), _first_sizes(span)[-1])
+
+    profile = profiles[0] if profiles else {}
+    return Point("hard", 0, {n: size(span, 1 if n == batch else 8) for n, span in profile.items()})
 
 
 def edges(point: Point, profile: Profile) -> list[Point]:

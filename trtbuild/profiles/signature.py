@@ -45,6 +45,8 @@ def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorS
         shape=shape,
         range=given.range or (hint.range if hint else None),
         values=given.values,
+        kind=given.kind or (hint.kind if hint else None),
+        of=given.of,
     )
     if spec.values is not None and not _is_shape_tensor(spec):
         raise RecipeError(

@@ -36,7 +36,8 @@ class Images(Section):
     crop: ImageSize | None = None
     """The side, or [height, width], of a crop from the centre."""
     scale: float | None = Field(None, gt=0)
-    """Multiplies the pixels, which run from 0 to 255. By default 1/255, or 1 for integers."""
+    """Multiplies the pixels, which run from 0 to 255. By default 1/255, or 1 for an integer input
+    or a picture of floats."""
     mean: PerChannel = (0.0,)
     """Subtracted after `scale`: one number, or one for each channel in `channel_order`."""
     std: PerChannel = (1.0,)

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from trtbuild.recipe.fields import DType, FilePath, Section, Size, absolute, is_reference, reference
+from trtbuild.recipe.fields import (
+    DType,
+    FilePath,
+    Section,
+    Size,
+    absolute,
+    folded,
+    is_reference,
+    reference,
+)
 
 _SOURCES = ("torch", "onnx", "huggingface", "timm")
 _USED_BY = {
@@ -17,6 +26,23 @@ _USED_BY = {
     "unpickle": ("torch", "huggingface", "timm"),
     "class_": ("huggingface",),
 }
+Kind = Annotated[
+    Literal[
+        "data",
+        "integers",
+        "mask",
+        "padding",
+        "bias",
+        "positions",
+        "timesteps",
+        "lengths",
+        "offsets",
+        "boundaries",
+        "indices",
+    ],
+    BeforeValidator(folded),
+]
+COUNTING_KINDS = ("lengths", "offsets", "boundaries", "indices")
 Extent = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
@@ -75,13 +101,23 @@ class Model(Section):
 
 class Input(Section):
     shape: tuple[Size, ...] | None = None
-    """Sizes, each a number or the name of a dimension."""
+    """Sizes, each a number, the name of a dimension, or arithmetic such as `past + new`."""
     dtype: DType | None = None
     """float32 unless the model says otherwise."""
     range: tuple[float, float] | None = None
     """Bounds of generated samples. For integers the upper end is exclusive."""
     values: tuple[Size, ...] | None = None
     """The contents of a shape-tensor input, each a number or the name of a dimension."""
+    kind: Kind | None = None
+    """What the values mean. By default it is guessed from the name and from the graph."""
+    of: Size | None = None
+    """For `lengths`, `offsets`, `boundaries` and `indices`: the dimension that they count along."""
+
+    @model_validator(mode="after")
+    def _of_has_a_kind(self) -> Input:
+        if self.of is not None and self.kind not in COUNTING_KINDS:
+            raise ValueError(f"`of` needs one of these as its `kind`: {', '.join(COUNTING_KINDS)}")
+        return self
 
     @field_validator("range")
     @classmethod

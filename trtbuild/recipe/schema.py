@@ -111,6 +111,10 @@ class Recipe(Section):
         return self.model.runs_python or generates or bool(self.passes.extra or self.verify.metrics)
 
     @property
+    def integer_bindings(self) -> dict[str, str]:
+        return {key: dtype for key, dtype in self.bindings.items() if "int" in dtype}
+
+    @property
     def has_plugins(self) -> bool:
         return bool(self.builder.plugins)
 

@@ -36,6 +36,7 @@ class ExportSettings(Settings):
     verify_before_lowering: Verify
     outputs_with_limits: tuple[str, ...]
     samples_checked: int
+    integer_bindings: dict[str, str]
     target: str = field(compare=False)
     """Only the error of a failed export depends on it."""
 

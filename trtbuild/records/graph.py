@@ -6,17 +6,22 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
+from trtbuild.recipe.sizes import size_at
 from trtbuild.records import Record
 
 
 class TensorSpec(Record):
-    """An input or output. A size is a number, a dimension's name, or None when it is unknown."""
+    """An input or output. A size is a number, a name, arithmetic on names, or None if unknown."""
 
     name: str
     dtype: str
     shape: tuple[int | str | None, ...]
     range: tuple[float, float] | None = None
     values: tuple[int | str, ...] | None = None
+    kind: str | None = None
+    of: int | str | None = None
+    is_guessed: bool = False
+    """Whether `kind` is a guess, and not the recipe's word."""
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
@@ -24,13 +29,14 @@ class TensorSpec(Record):
 
     @property
     def dimensions(self) -> list[str]:
+        """Its sizes that are not numbers, as they are written."""
         return [size for size in (*self.shape, *(self.values or ())) if isinstance(size, str)]
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(sizes[s] if isinstance(s, str) else s or 0 for s in self.shape)
+        return tuple(size_at(size or 0, sizes) for size in self.shape)
 
     def values_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(sizes[v] if isinstance(v, str) else v for v in self.values or ())
+        return tuple(size_at(value, sizes) for value in self.values or ())
 
 
 class Origin(Record):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trtbuild.profiles.optimization import describe
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.records.graph import PassReport
+from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.manifest import Manifest
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -24,9 +24,14 @@ def headline(manifest: Manifest) -> str:
 
 
 def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    yield from (("input", str(spec)) for spec in manifest.bindings.inputs)
+    yield from (("input", f"{spec}{_meaning(spec)}") for spec in manifest.bindings.inputs)
     yield from (("output", str(spec)) for spec in manifest.bindings.outputs)
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
+
+
+def _meaning(spec: TensorSpec) -> str:
+    of = "" if spec.of is None else f" of {spec.of}"
+    return f", {spec.kind}{of}{' (guessed)' * spec.is_guessed}" if spec.kind else ""
 
 
 def profile_lines(manifest: Manifest) -> tuple[str, ...]:

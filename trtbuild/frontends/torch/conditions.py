@@ -7,7 +7,7 @@ recipe names its sizes.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ import sympy
 from trtbuild.frontends.torch import private
 from trtbuild.profiles.optimization import Sizes, corner
 from trtbuild.recipe.model import Profile
-from trtbuild.records.graph import TensorSpec
+from trtbuild.recipe.sizes import names_in, size_at
 
 Condition: TypeAlias = Any
 
@@ -61,13 +61,13 @@ def symbol(size: str) -> Any:
     return sympy.Symbol(size, integer=True)
 
 
-def dimensions(condition: Condition) -> list[str]:
-    return sorted({name for each in condition.free_symbols for name in _spec(each).dimensions})
+def dimensions(condition: Condition, ranged: Collection[str]) -> list[str]:
+    return sorted({name for each in condition.free_symbols for name in names_in(each.name, ranged)})
 
 
 def witness(condition: Condition, profile: Profile, *, largest: bool = False) -> Sizes | None:
     """A small or a large shape where the condition holds. Other dimensions are at their min."""
-    names = sorted(dimensions(condition), key=lambda name: -len(_range(profile, name)))
+    names = sorted(dimensions(condition, profile), key=lambda name: -len(_range(profile, name)))
     if not names:
         return corner(profile, "min") if condition else None
     first, *others = (_range(profile, name)[:: -1 if largest else 1] for name in names)
@@ -94,7 +94,7 @@ def witness(condition: Condition, profile: Profile, *, largest: bool = False) ->
 def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
     """`sizes` holds a number or an array for each dimension."""
     if expression.is_Symbol:
-        return _spec(expression).shape_at(sizes)[0]
+        return size_at(expression.name, sizes)
     if not expression.free_symbols:
         if not expression.is_number:
             return bool(expression)
@@ -124,7 +124,3 @@ def _never_holds(condition: Condition, profile: Profile) -> bool:
 
 def _range(profile: Profile, name: str) -> range:
     return range(profile[name].min, profile[name].max + 1, profile[name].step)
-
-
-def _spec(size: Any) -> TensorSpec:
-    return TensorSpec(name="", dtype="", shape=(size.name,))

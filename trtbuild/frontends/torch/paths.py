@@ -98,7 +98,7 @@ class Coverage:
 
     def _blocker(self, decision: Decision) -> Blocker:
         site = escapes.Site("number", "int()", decision.origin)
-        return escapes.size_blocker(site, dimensions(decision.condition))
+        return escapes.size_blocker(site, dimensions(decision.condition, self.profiles[0]))
 
 
 def _ordinary(condition: Condition, profile: Profile) -> Sizes | None:

@@ -12,8 +12,10 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
+from trtbuild.data.fitting import Sample
 from trtbuild.data.generated import generate
-from trtbuild.data.samples import Sample, Samples
+from trtbuild.data.hard import HARD
+from trtbuild.data.samples import Samples
 from trtbuild.errors import ModelError, RecipeError, listed
 from trtbuild.graph import skeleton
 from trtbuild.precision.calibrate import probes, smoothing
@@ -44,7 +46,8 @@ class Calibrator:
         """Those that never judge. Random ones are drawn `repeats` times at each checked shape."""
         source = self.source
         if source.is_random:
-            shapes = [case.point.sizes for case in self.checker.cases if case.expected] * repeats
+            usual = (c for c in self.checker.cases if c.expected and c.point.kind not in HARD)
+            shapes = [case.point.sizes for case in usual] * repeats
             for seed, own in enumerate(shapes, _FIRST_SEED):
                 sizes = own | self.settings.calibration.profile
                 yield Sample("a random sample", generate(source.inputs, sizes, seed), sizes)
@@ -86,6 +89,14 @@ class Calibrator:
     @property
     def _shares_data(self) -> bool:
         return self.settings.calibration.data in (None, self.settings.data)
+
+    def _other_inputs(self) -> Iterator[Arrays]:
+        """They set no scale, and yet 16 bits must hold what they lead to."""
+        yield from (case.inputs for case in self.checker.cases if case.point.kind in HARD)
+        judging = Samples(self.settings.data, self.checker.inputs, self.settings.profiles)
+        if not judging.is_random:
+            is_whole = self._shares_data and not self.settings.calibration.profile
+            yield from (each.arrays for each in (judging.judging() if is_whole else judging))
 
     def _calibrate(
         self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
@@ -129,11 +140,12 @@ class Calibrator:
         if ranges.largest and not (missing and has_samples):
             return ranges, report
         counted = missing if has_samples else []
-        measured = probes.measure(graph, layers, counted, batches(), masked)
+        measured = probes.measure(graph, layers, counted, batches(), masked, self._other_inputs())
         ranges.largest = measured.largest | ranges.largest
         ranges.means |= measured.means
         for name, histogram in measured.histograms.items():
             ranges.clip[name] = histogram.clip(ranges.largest[name], settings.precision, options)
+        ranges.largest |= {n: max(v, ranges.largest[n]) for n, v in measured.elsewhere.items()}
         method = options.method if counted else None
         return ranges, report.model_copy(update={"runs": measured.runs, "method": method})
 

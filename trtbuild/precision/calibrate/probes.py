@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -43,6 +44,8 @@ class Measured:
 
     runs: int = 0
     largest: dict[str, float] = field(default_factory=dict)
+    elsewhere: dict[str, float] = field(default_factory=dict)
+    """The largest finite magnitude on the other inputs."""
     means: Arrays = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
 
@@ -81,6 +84,7 @@ def measure(
     counted: Collection[str],
     samples: Iterable[Arrays],
     masked: Collection[str],
+    others: Iterable[Arrays] = (),
 ) -> Measured:
     """The largest magnitude of every fp32 tensor, and a histogram of each `counted` one.
 
@@ -110,10 +114,15 @@ def measure(
                 measured.means[name] = mean + step / probes.runs
             else:
                 measured.histograms[name].add(values)
-    for name, source in aliases.items():
-        if source in measured.largest:
-            measured.largest[name] = measured.largest[source]
     measured.runs = probes.runs
+    for found in probes.run("measuring ranges", others):
+        for (name, kind), value in found.items():
+            if kind == "largest" and np.isfinite(value):
+                measured.elsewhere[name] = max(measured.elsewhere.get(name, 0.0), float(value))
+    for table in (measured.largest, measured.elsewhere):
+        for name, source in aliases.items():
+            if source in table:
+                table[name] = table[source]
     return measured
 
 
@@ -143,13 +152,16 @@ class _Probes:
     ) -> Iterator[dict[tuple[str, str], Array]]:
         if not self.results:
             return
-        self.graph.outputs = list(self.results.values())
-        walk.tidy(self.graph)
-        session = Session(emulated(self.graph))
         for sample in samples:
             progress.step(activity, self.runs)
             self.runs += 1
-            yield dict(zip(self.results, session(sample).values(), strict=True))
+            yield dict(zip(self.results, self._session(sample).values(), strict=True))
+
+    @cached_property
+    def _session(self) -> Session:
+        self.graph.outputs = list(self.results.values())
+        walk.tidy(self.graph)
+        return Session(emulated(self.graph))
 
 
 def _by_channel(op: Ops, tensor: gs.Tensor, layer: Layer) -> tuple[gs.Tensor, list[int]]:

@@ -13,6 +13,7 @@ from trtbuild.data import Array
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
+from trtbuild.precision.rewrite import delicate
 from trtbuild.precision.rewrite.casts import lowerable
 from trtbuild.records.graph import Origin
 
@@ -51,8 +52,9 @@ def matching(graph: gs.Graph, pattern: str, origins: Origins) -> list[gs.Node]:
 def held_in_fp32(
     graph: gs.Graph, dtype: str, ranges: Mapping[str, float], masked: Collection[str]
 ) -> dict[str, str]:
-    """The nodes that `dtype` would harm, with the reason, by node name."""
+    """The nodes that `dtype` would spoil, with the reason, by node name."""
     from_shapes, to_integers = _computed_from_shapes(graph), _feeding_integers(graph)
+    guarded, angles = delicate.guarded(graph, dtype), delicate.angles(graph, dtype, ranges)
     held = {}
     for node in graph.nodes:
         tensors = lowerable(node, graph.opset, dtype)
@@ -64,6 +66,10 @@ def held_in_fp32(
             held[node.name] = "it computes with sizes, which 16 bits would round"
         elif node.name in to_integers:
             held[node.name] = "its result becomes an integer"
+        elif node.name in guarded:
+            held[node.name] = "it relies on an epsilon that 16 bits would lose"
+        elif node.name in angles:
+            held[node.name] = "it computes with large angles, whose phase 16 bits would shift"
         elif node.op in _HIDDEN_SUMS:
             held[node.name] = "its inner sums may overflow"
         elif node.op in _QDQ and _loses_scales(node, dtype):

@@ -14,8 +14,9 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
 from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.data.fitting import batch_dimension, fit
 from trtbuild.data.generated import generate
-from trtbuild.data.samples import batch_dimension, fit, in_memory
+from trtbuild.data.samples import in_memory
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.profiles.optimization import corner
 from trtbuild.profiles.points import Point

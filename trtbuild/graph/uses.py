@@ -1,0 +1,78 @@
+"""Guesses what an input means from the nodes that read it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.profiles.kinds import guessed
+from trtbuild.records.graph import TensorSpec
+
+_MOVING = frozenset("Cast Expand Flatten Identity Reshape Squeeze Tile Transpose Unsqueeze".split())
+_SCALING = _MOVING | {"Concat", "Div", "Einsum", "MatMul", "Mul", "Slice"}
+_MASKING = _MOVING | {"Add", "And", "Equal", "Mul", "Not", "Or", "Slice", "Sub", "Where"}
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_SEQUENCE_LENGTHS = 4  # the place of that input in GRU, LSTM and RNN
+
+
+def with_kinds_by_use(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    tensors = {tensor.name: tensor for tensor in graph.inputs}
+    return [_by_use(spec, tensors[spec.name], inputs) for spec in inputs]
+
+
+def _by_use(spec: TensorSpec, tensor: gs.Tensor, inputs: Sequence[TensorSpec]) -> TensorSpec:
+    if spec.kind == "mask" and spec.is_guessed and _is_added_to_scores(tensor):
+        return guessed(spec, "bias", inputs)
+    if spec.kind or spec.range or spec.values or "float" in spec.dtype:
+        return spec
+    if spec.dtype == "bool":
+        return guessed(spec, "mask", inputs)
+    uses = list(_uses(tensor, _MOVING))
+    if rows := [size for node, read in uses if (size := _table_size(node, read))]:
+        known = {"kind": "indices", "of": min(rows), "is_guessed": True}
+        return spec.model_copy(update=known) if min(rows) > 2 else spec
+    for node, read in uses:
+        if node.op in ("GRU", "LSTM", "RNN") and read is walk.optional(node, _SEQUENCE_LENGTHS):
+            return guessed(spec, "lengths", inputs)
+        if node.op in _COMPARISONS and any(map(_counts_up, node.inputs)):
+            return guessed(spec, "lengths", inputs)
+    if any(node.op in ("Sin", "Cos") for node, _ in _uses(tensor, _SCALING)):
+        return guessed(spec, "positions" if len(spec.shape) > 1 else "timesteps", inputs)
+    if any(node.op == "Softmax" for node, _ in _uses(tensor, _MASKING)):
+        return guessed(spec, "mask", inputs)
+    return spec
+
+
+def _uses(tensor: gs.Tensor, through: Collection[str]) -> Iterator[tuple[gs.Node, gs.Tensor]]:
+    """Each node that reads the tensor or what such ops make of it, and the tensor that it reads."""
+    pending, seen = [tensor], set()
+    while pending:
+        for node in (read := pending.pop()).outputs:
+            yield node, read
+            if node.op in through and id(node) not in seen and not _is_a_shape(node, read):
+                seen.add(id(node))
+                pending += node.outputs
+
+
+def _is_a_shape(node: gs.Node, read: gs.Tensor) -> bool:
+    return node.op in (*_MOVING, "Slice") and read is not node.inputs[0]
+
+
+def _table_size(node: gs.Node, index: gs.Tensor) -> int | None:
+    table = walk.constant(node.inputs[0]) if node.op == "Gather" else None
+    is_lookup = table is not None and index is node.inputs[1]
+    return table.shape[node.attrs.get("axis", 0)] if table is not None and is_lookup else None
+
+
+def _counts_up(tensor: gs.Tensor) -> bool:
+    while node := walk.producer(tensor, *_MOVING):
+        tensor = node.inputs[0]
+    values = walk.integers(tensor) or []
+    return bool(walk.producer(tensor, "Range")) or (len(values) > 1 and values[:3] == [0, 1, 2])
+
+
+def _is_added_to_scores(mask: gs.Tensor) -> bool:
+    sums = (node.outputs[0] for node, _ in _uses(mask, _MOVING | {"Slice"}) if node.op == "Add")
+    return any(node.op == "Softmax" for each in sums for node, _ in _uses(each, _MOVING | {"Add"}))

@@ -1,0 +1,66 @@
+"""Arithmetic that 16 bits spoil although every tensor in it fits their range."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+
+_MOVING = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+_LARGEST_PHASE_ERROR = 2**-6  # radians
+
+
+def guarded(graph: gs.Graph, dtype: str) -> set[str]:
+    """The nodes after an epsilon, as far as its value would not survive in `dtype`.
+
+    In `x / sqrt(variance + 1e-12)` those are the Sqrt and the Div.
+    """
+    limits, names = ml_dtypes.finfo(dtype), set()
+    pending = [(node.outputs[0], least) for node in graph.nodes if (least := _epsilon(node))]
+    while pending:
+        tensor, value = pending.pop()
+        if not float(limits.smallest_normal) <= value <= float(limits.max):
+            for user in tensor.outputs:
+                if user.op in ("Div", "Log", "Mul") or _result(user, value):
+                    names.add(user.name)
+                if result := _result(user, value):
+                    pending.append((user.outputs[0], result))
+    return names
+
+
+def angles(graph: gs.Graph, dtype: str, ranges: Mapping[str, float]) -> set[str]:
+    """Sines of angles so large that rounding shifts their phase, and what computes the angles."""
+    most, names = _LARGEST_PHASE_ERROR / float(ml_dtypes.finfo(dtype).eps), set()
+
+    def large_inputs(node: gs.Node) -> list[gs.Tensor]:
+        return [tensor for tensor in node.inputs if ranges.get(tensor.name, 0) > most]
+
+    pending = [node for node in graph.nodes if node.op in ("Sin", "Cos") and large_inputs(node)]
+    steps = (*_MOVING, "Concat", "Div", "Einsum", "Gather", "Mul", "Slice")
+    while pending:
+        if (node := pending.pop()).name not in names:
+            names.add(node.name)
+            pending += filter(None, (walk.producer(t, *steps) for t in large_inputs(node)))
+    return names
+
+
+def _epsilon(node: gs.Node) -> float | None:
+    """The least value of a result that is kept above zero by a constant."""
+    operands = {"Add": node.inputs, "Max": node.inputs, "Clip": node.inputs[1:2]}.get(node.op, ())
+    floats = (walk.scalar(tensor) for tensor in operands if walk.is_dtype(tensor, np.float32))
+    return next((value for value in floats if value is not None and 0 < value < 1), None)
+
+
+def _result(node: gs.Node, value: float) -> float | None:
+    """What a node gives where the guarded tensor has this value, if that alone decides it."""
+    first, last = (walk.scalar(node.inputs[index]) for index in (0, -1))
+    if node.op == "Pow" and last is not None and abs(last) <= 2:
+        return float(value**last)
+    if node.op == "Div" and first:
+        return float(abs(first) / value)
+    results = {"Sqrt": value**0.5, "Reciprocal": 1 / value} | dict.fromkeys(_MOVING, value)
+    return results.get(node.op)

@@ -1,0 +1,73 @@
+"""Sizes that are arithmetic on dimensions: what they need of a profile, and how to solve them."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping
+
+from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe.model import Profile
+from trtbuild.recipe.sizes import exact_size, names_in
+
+_MOST_NAMES = 6
+_LARGEST_STEP = 4096
+
+
+def check_formula(formula: str, profile: Profile, key: Key) -> None:
+    """It is a whole number throughout the profile, and grows with each of its dimensions."""
+    spans = {name: profile[name] for name in names_in(formula, profile)}
+    if len(spans) > _MOST_NAMES:
+        raise RecipeError(f"`{formula}` has more than {_MOST_NAMES} dimensions", key=key)
+    choices = [sorted({s.min, min(s.min + s.step, s.max), s.opt, s.max}) for s in spans.values()]
+    for sizes in (dict(zip(spans, each, strict=True)) for each in itertools.product(*choices)):
+        where = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        if (value := _value(formula, sizes)) < 0 or not value.is_integer():
+            raise RecipeError(
+                f"`{formula}` is {value:g} at {where}, which is no size",
+                fix=_fix_for_fraction(formula, sizes) if value > 0 else "raise the profile's min",
+                key=key,
+            )
+        for name in (
+            n for n, span in spans.items() if _value(formula, sizes | {n: span.max}) < value
+        ):
+            raise RecipeError(
+                f"`{formula}` shrinks as `{name}` grows, and a profile's shapes grow together",
+                fix="name the parts and write the whole as their sum, such as `past + new`",
+                key=key,
+            )
+
+
+def solved(
+    found: Iterable[tuple[int | str | None, int]], ranged: Collection[str]
+) -> dict[str, int]:
+    """The dimensions that give each size the value found for it, as far as those tell."""
+    pending = [(size, value) for size, value in found if isinstance(size, str)]
+    sizes: dict[str, int] = {}
+    for size, value in sorted(pending, key=lambda pair: names_in(pair[0], ranged) != [pair[0]]) * 2:
+        if len(unknown := [name for name in names_in(size, ranged) if name not in sizes]) == 1:
+            sizes |= _smallest(size, unknown[0], value, sizes)
+    return sizes
+
+
+def _smallest(size: str, name: str, value: int, known: Mapping[str, int]) -> dict[str, int]:
+    if size == name:
+        return {name: value}
+    return {
+        name: bisect_left(range(1 << 31), value, key=lambda n: _value(size, {**known, name: n}))
+    }
+
+
+def _value(formula: str, sizes: Mapping[str, int]) -> float:
+    try:
+        return round(float(exact_size(formula, sizes)), 6)
+    except (ZeroDivisionError, OverflowError):
+        return float("nan")
+
+
+def _fix_for_fraction(formula: str, sizes: Mapping[str, int]) -> str:
+    for step in range(2, _LARGEST_STEP):
+        if all(_value(formula, dict.fromkeys(sizes, n * step)).is_integer() for n in (1, 2, 3)):
+            names = " and ".join(f"`{name}`" for name in sizes)
+            return f"give {names} a `step: {step}`, and sizes that are multiples of it"
+    return "choose sizes that divide, or write `//` to round down"
