@@ -57,7 +57,7 @@ def answer(name="net", rows=1):
         ("linked", "x * self.weight"),
         ("variable", "x * variable()"),
         # No result at a small shape shows this one.
-        ("native", "x * torch.where(x.sum() + x.shape[0] > 50, native(), 1.0)"),
+        ("variable", "x * torch.where(x.sum() + x.shape[0] > 50, variable(), 1.0)"),
     ],
 )
 def test_a_change_that_no_open_shows(project, monkeypatch, redone, read, result):

@@ -69,7 +69,7 @@ class Trace:
     def dimensions(self, value: Any) -> list[str]:
         """Those that a traced size follows."""
         named = self._named(value.node.expr) if isinstance(value, torch.SymInt) else None
-        return [] if named is None else conditions.dimensions(named)
+        return [] if named is None else conditions.dimensions(named, ())
 
     def decisions(self) -> list[Decision]:
         first = {each.condition: each for each in reversed(self._decisions)}
