@@ -64,6 +64,20 @@ def test_pictures_as_cameras_and_scanners_save_them(tmp_path):
     np.testing.assert_allclose([x.mean() for x in found], [1, 1, 0.5], atol=0.01)
 
 
+def test_pictures_of_floats_and_of_16_bits_keep_their_values(tmp_path):
+    depths = np.float32([[0.25, 0.5], [-3, 700]])
+    Image.fromarray(depths).save(tmp_path / "a.tiff")
+    Image.fromarray(np.uint16([[1, 2], [300, 65535]])).save(tmp_path / "b.png")
+    floats, wide = read(tmp_path, (1, 2, 2))
+    np.testing.assert_array_equal(floats[0], depths)
+    np.testing.assert_allclose(wide[0] * 65535, [[1, 2], [300, 65535]], rtol=1e-6)
+    assert read(tmp_path, (1, 2, 2), "int32")[1].tolist() == [[[1, 2], [300, 65535]]]
+    assert read(tmp_path, (1, 2, 2), "uint8")[1].tolist() == [[[0, 0], [1, 255]]]
+    Image.fromarray(depths * np.nan).save(tmp_path / "c.tiff")
+    with pytest.raises(RecipeError, match=r"c\.tiff cannot be read"):
+        read(tmp_path, (1, 2, 2))
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "words"),
     [

@@ -58,6 +58,14 @@ def test_a_stack_is_cut_to_a_fixed_batch(tmp_path):
     assert [s.arrays["x"].shape for s in samples(tmp_path, spec)] == [(2, 4)] * 3
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_rows_left_over_in_a_stack_fill_a_whole_sample(tmp_path, order):
+    np.save(tmp_path / "x.npy", np.arange(14, dtype=np.float32).reshape(7, 2).copy(order))
+    spec = TensorSpec(name="x", dtype="float32", shape=("batch", 2))
+    found = Samples(str(tmp_path), [spec], [{"batch": Span.model_validate([3, 4, 8])}])
+    assert [(s.arrays["x"][:, 0] / 2).tolist() for s in found] == [[0, 1, 2], [3, 4, 5], [4, 5, 6]]
+
+
 def test_a_large_file_streams(tmp_path):
     np.savez(tmp_path / "x.npz", x=np.zeros((200, 10_000, 4), np.float32))
     tracemalloc.start()
@@ -117,6 +125,14 @@ def test_no_samples(tmp_path):
         list(samples(tmp_path))
     with pytest.raises(RecipeError, match="no file or folder"):
         list(samples(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize(("file", "fix"), [("cats/a.JPG", "{images: "), ("day1/a.npy", "day1")])
+def test_a_folder_of_something_else_gets_a_fix(project, file, fix):
+    project.write(file, "")
+    with pytest.raises(RecipeError, match="holds no samples") as error:
+        list(samples(project.folder))
+    assert fix in error.value.fix
 
 
 def test_a_generator_may_reuse_its_buffer_and_is_blamed_by_line(project):
