@@ -99,17 +99,16 @@ def test_refusals(project, keys, words):
     assert words in project.error("export", recipe, exits=2)
 
 
-def test_samples_that_judge_do_not_move_the_ranges(project):
+def test_samples_that_judge_set_no_scale_and_yet_must_fit_16_bits(project):
     x = np.ones((8, 32), np.float32)
     x[3::4] = 1.01
     np.save(project.folder / "x.npy", x)
     np.save(project.folder / "other.npy", x * 2)
-    Export.of(project, graphs.dense(), precision="int8", data="x.npy")
-    assert saved_ranges(project)["largest"]["x"] == 1
-    Export.of(
-        project, graphs.dense(), precision="int8", data="x.npy", calibration={"data": "other.npy"}
-    )
-    assert saved_ranges(project)["largest"]["x"] == 2.02
+    keys = {"precision": "int8", "data": "x.npy"}
+    Export.of(project, graphs.dense(), **keys, calibration={"method": "max"})
+    assert [saved_ranges(project)[table]["x"] for table in ("clip", "largest")] == [1, 1.01]
+    Export.of(project, graphs.dense(), **keys, calibration={"method": "max", "data": "other.npy"})
+    assert saved_ranges(project)["clip"]["x"] == 2.02
 
 
 def test_too_few_samples_to_keep_any_apart(project):

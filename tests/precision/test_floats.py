@@ -136,16 +136,6 @@ def test_only_a_constant_that_a_softmax_hides_is_a_mask(body, is_mask):
     assert bool(masks.find(graphs.graph(text, **constants))) == is_mask
 
 
-def test_a_mask_stays_exact_where_a_whole_row_is_masked(project):
-    text, constants = attention("[fill] b = Mul(hidden, huge); s = Add(scores, b); y = Softmax(s)")
-    mask = np.ones((16, 2, 8), np.float32) * np.float32([[1], [0]])
-    np.savez(project.folder / "rows.npz", x=normal(16, 2, 8, scale=5), mask=mask)
-    export = Export.of(project, graphs.model(text, **constants), precision="fp16", data="rows.npz")
-    assert export.report["keep"] == {"fill": "fp32"}
-    assert export.report["clamped_masks"] == []
-    assert export.error(x=normal(2, 8), mask=mask[0]) < 0.01
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_a_precision_that_the_target_lacks_is_refused(project, precision):
     recipe = project.onnx_recipe(precision=precision, target="tensorrt-8.6", profiles=BATCHES)

@@ -5,8 +5,8 @@ import yaml
 
 from support.graphs import normal
 from support.precisions import BATCHES, Export, chain, save_samples
-from trtbuild.passes import runner
 from trtbuild.passes.framework import Pass
+from trtbuild.pipeline import patch
 
 
 def raised(export, precision):
@@ -98,7 +98,7 @@ def test_a_faulty_later_pass_is_not_hidden_by_raising_layers(project, monkeypatc
                 node.op = "Abs"
 
     faulty = Pass("faulty", "", break_half_precision, after_precision=True)
-    monkeypatch.setattr(runner, "PASSES", (*runner.PASSES, faulty))
+    monkeypatch.setattr(patch, "PASSES", (*patch.PASSES, faulty))
     error = project.error("export", project.onnx_recipe(precision="fp16"), exits=1)
     assert "`hidden`" in error
     assert "passes.skip" in error

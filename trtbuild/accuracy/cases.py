@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtbuild.data import Arrays, archive
+from trtbuild.data.hard import HARD
 from trtbuild.profiles.points import Point
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ class Case:
     """Empty where the shape is too costly for a CPU, or the source cannot run on one."""
     reading: Reading | None = None
     """What the outputs mean. It is not stored: `meaning.interpreted` adds it after loading."""
+
+    @property
+    def is_hard(self) -> bool:
+        return self.point.kind in HARD
 
 
 def save_cases(path: Path, cases: Sequence[Case]) -> None:

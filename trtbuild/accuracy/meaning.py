@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, reduce
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy import heads
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.near_ties import Nudged, Ties
-from trtbuild.accuracy.quantities import Layout, finite
-from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
+from trtbuild.accuracy.noise import Noise
+from trtbuild.accuracy.quantities import Layout
+from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Array, Arrays
+from trtbuild.data.hard import FLAT
 from trtbuild.graph import skeleton
 
 ONE_HEAD = np.zeros((), np.uint8)
-_JITTERS = 3
-_JITTER = 2.0**-22  # two steps of fp32
 
 
 def interpreted(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
@@ -36,6 +34,7 @@ class Meaning:
         self.graph = skeleton.copy(graph)  # the passes rewrite the caller's in place
         self.heads = {tensor.name: heads.heads_of(tensor) for tensor in self.graph.outputs}
         self.nudged = Nudged(self.graph)
+        self.noise = Noise(self.graph)
         self.layouts: dict[str, Layout] = {}
 
     def read(self, cases: Sequence[Case]) -> list[Case]:
@@ -53,15 +52,10 @@ class Meaning:
             found_heads = self.heads.get(name, [])
             if len(found_heads) != 1 and not all(name in found for found in sources):
                 found_heads, answers = [heads.Head()], [(values, ONE_HEAD) for values, _ in answers]
-            self.layouts[name] = Layout.of(found_heads, answers)
-        readings = (
-            Reading(self, c.inputs, found) for c, found in zip(answered, sources, strict=True)
-        )
+            usual = [a for a, case in zip(answers, answered, strict=True) if not case.is_hard]
+            self.layouts[name] = Layout.of(found_heads, usual or answers, [v for v, _ in answers])
+        readings = (Reading(self, c, found) for c, found in zip(answered, sources, strict=True))
         return [replace(case, reading=next(readings)) if case.expected else case for case in cases]
-
-    @cached_property
-    def session(self) -> Session:
-        return Session(emulated(self.graph))
 
     def _sources(self, names: list[str], cases: Sequence[Case]) -> list[Arrays]:
         """For each case, the head of each element of these outputs.
@@ -85,8 +79,10 @@ class Meaning:
 class Reading:
     """The meaning of one case's outputs. What needs more runs of the model waits until asked."""
 
-    def __init__(self, meaning: Meaning, inputs: Arrays, sources: Arrays) -> None:
-        self.meaning, self._inputs, self._sources = meaning, inputs, sources
+    def __init__(self, meaning: Meaning, case: Case, sources: Arrays) -> None:
+        self.meaning, self._inputs, self._sources = meaning, case.inputs, sources
+        self._is_flat = case.point.kind in FLAT
+        self._noise: dict[str, Arrays] = {}
         self._ties: dict[tuple[str, float], Ties] = {}
 
     def sources(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -114,36 +110,17 @@ class Reading:
             )
         return expected
 
-    @cached_property
-    def noise(self) -> Arrays:
-        """How far each element of the reference moves when its inputs move by fp32's rounding."""
-        rng = np.random.default_rng(0)
-
-        def jittered(values: Array) -> Array:
-            if values.dtype.kind != "f":
-                return values
-            moved = values * (1 + rng.uniform(-_JITTER, _JITTER, values.shape))
-            return np.where(values == np.round(values), values, moved)  # a mask must stay one
-
-        noise: Arrays = {}
-        with suppress(CannotLoad, RunFailed):
-            still = self.meaning.session(self._inputs)
-            for _ in range(_JITTERS):
-                moved = self.meaning.session({k: jittered(v) for k, v in self._inputs.items()})
-                for name in self.meaning.layouts.keys() & moved.keys():
-                    if moved[name].shape == still[name].shape:
-                        step = np.nan_to_num(np.abs(finite(moved[name]) - finite(still[name])))
-                        noise[name] = np.maximum(step, noise.get(name, 0))
-        return {name: _evened(steps) for name, steps in noise.items()}
-
-
-def _evened(noise: Array) -> Array:
-    """An element may stay still by chance, so each gets the noise of its quietest slice too."""
-    if not noise.size or not noise.ndim:
-        return noise
-    axes = [axis for axis, size in enumerate(noise.shape) if size > 1]
-    slices = [noise.mean(tuple(set(axes) - {a}), keepdims=True) for a in axes if len(axes) > 1]
-    return np.maximum(noise, reduce(np.minimum, slices, noise.mean()))
+    def noise(self, precision: str) -> Arrays:
+        """How far rounding moves each element of the reference itself."""
+        source, names = self.meaning.noise, self.meaning.layouts.keys()
+        key = precision if self._is_flat else "fp32"
+        if key not in self._noise:
+            self._noise[key] = (
+                source.of_sums(self._inputs, names, key)
+                if self._is_flat
+                else source.of_inputs(self._inputs, names)
+            )
+        return self._noise[key]
 
 
 def _compact(labels: Array) -> Array:

@@ -41,9 +41,14 @@ class Layout:
     """The typical size of all that is no fill, for a quantity that is too short to have its own."""
 
     @classmethod
-    def of(cls, heads: Sequence[Head], answers: Sequence[tuple[Array, Array]]) -> Layout:
-        """`answers` has each case's expected output, and the index of each element's head."""
-        layout = cls(heads, fill_threshold([values for values, _ in answers]))
+    def of(
+        cls, heads: Sequence[Head], answers: Sequence[tuple[Array, Array]], every: Sequence[Array]
+    ) -> Layout:
+        """`answers` has each ordinary case's output, and the index of each element's head.
+
+        `every` adds the outputs of the hard cases, which may hold fills and set no scale.
+        """
+        layout = cls(heads, fill_threshold(every))
         if len(heads) == 1 and not heads[0].is_probability:
             layout = replace(layout, groups=_scale_groups(answers, layout.fill_from))
         sizes, counts, overall = defaultdict(list), defaultdict[int, int](int), []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from trtbuild.data import Array, Arrays
 from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import OutputLimits, Verify
+from trtbuild.recipe.fields import QUANTIZED
 from trtbuild.records.accuracy import OutputCheck
 
 DEFAULT_TOLERANCE = {
@@ -57,6 +58,12 @@ class Limits:
         given = self.of(output).tolerance
         return DEFAULT_TOLERANCE[self.precision] if given is None else given
 
+    def for_hard_case(self, outputs: Iterable[str]) -> Limits:
+        """A recipe's limits describe its real data, so here they can only loosen the default."""
+        default = DEFAULT_TOLERANCE[self.precision]
+        own = {name: OutputLimits(tolerance=max(default, self.tolerance(name))) for name in outputs}
+        return Limits(self.precision, Verify(outputs=own))
+
     def key(self, output: str, limit: str) -> Key:
         is_own = getattr(self.verify.outputs.get(output), limit, None) is not None
         return ("verify", "outputs", output, limit) if is_own else ("verify", limit)
@@ -86,8 +93,32 @@ class _Finding(NamedTuple):
 
 
 def judge_case(case: Case, actual: Arrays, limits: Limits) -> list[OutputCheck]:
-    """Judge each output. Ties and noise cost runs, so they are looked into only if they matter."""
-    reading, expected = case.reading, case.expected
+    if not case.is_hard:
+        return _judge_outputs(case.expected, actual, limits, case.reading)
+    # Quantized ranges and a user's metric are made for real data, which a hard case is not.
+    is_quantized = limits.precision in QUANTIZED
+    compared = {n: v for n, v in case.expected.items() if not (is_quantized or limits.of(n).metric)}
+    checks = _judge_outputs(compared, actual, limits.for_hard_case(compared), case.reading)
+    by_name = {check.name: check for check in checks}
+    return [
+        by_name.get(name) or _judge_finite(name, actual[name], expected, limits)
+        for name, expected in case.expected.items()
+    ]
+
+
+def _judge_finite(name: str, actual: Array, expected: Array, limits: Limits) -> OutputCheck:
+    is_sound = np.isfinite(actual).all()
+    problem = None if is_sound else _gross_problem(actual, expected)
+    share = _WORST if problem else 0
+    return OutputCheck(
+        name=name, error=None, tolerance=limits.tolerance(name), used_share=share, problem=problem
+    )
+
+
+def _judge_outputs(
+    expected: Arrays, actual: Arrays, limits: Limits, reading: Reading | None
+) -> list[OutputCheck]:
+    """Ties and noise cost further runs, so they are looked into only if they matter."""
 
     def judged(name: str, reference: Array) -> OutputCheck:
         return judge(name, actual[name], reference, limits, reading)
@@ -103,7 +134,7 @@ def judge_case(case: Case, actual: Arrays, limits: Limits) -> list[OutputCheck]:
         checks |= {name: judged(name, expected[name]) for name in decided}
     for name in names:
         if checks[name].problem and checks[name].error and name in reading.meaning.layouts:
-            noise = reading.noise.get(name)
+            noise = reading.noise(limits.precision).get(name)
             if noise is not None and noise.shape == expected[name].shape:
                 reach = _NOISE_ALLOWED * noise
                 step = np.clip(finite(actual[name]) - finite(expected[name]), -reach, reach)
@@ -172,7 +203,7 @@ def _comparison(
     if reading:
         layout, sources = reading.meaning.layouts[name], reading.sources(name, expected.shape)
     else:
-        layout, sources = Layout.of([Head()], [(expected, ONE_HEAD)]), ONE_HEAD
+        layout, sources = Layout.of([Head()], [(expected, ONE_HEAD)], [expected]), ONE_HEAD
     dead_band = min(limits.tolerance(name), DEFAULT_TOLERANCE[limits.precision])
     return Comparison(actual, expected, layout, sources, limits.precision, dead_band)
 

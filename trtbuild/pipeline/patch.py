@@ -78,7 +78,7 @@ class Patched:
         early = [each for each in passes if each not in self.late]
         self.reports += run_passes(self.graph, early, self.context, settings.passes.skip)
         if is_lowered:
-            lowering.prepare(self.graph, settings.precision, self.target, origins)
+            lowering.prepare(self.graph, settings.precision, self.target, self.checker)
         self.check = self._check()
 
     def finish(self, graph: gs.Graph, origins: Origins, exact: bool) -> list[PassReport]:

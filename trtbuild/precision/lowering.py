@@ -18,6 +18,7 @@ from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import OPSETS
 from trtbuild.precision.layers import has_qdq
+from trtbuild.precision.rewrite import masks
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.precision.search.meters import Meters
@@ -46,8 +47,14 @@ class LoweredGraph:
     report: PrecisionReport
 
 
-def prepare(graph: gs.Graph, precision: str, target: Target, where: Origins) -> None:
-    """Move the graph to an opset that has the precision."""
+def prepare(graph: gs.Graph, precision: str, target: Target, checker: Checker) -> None:
+    """Make the changes that lowering needs and that keep the fp32 graph's function."""
+    _raise_opset(graph, precision, target, checker.origins)
+    with origins.carried(graph, checker.origins):
+        masks.bound_inputs(graph, [spec.name for spec in checker.inputs if spec.kind == "bias"])
+
+
+def _raise_opset(graph: gs.Graph, precision: str, target: Target, where: Origins) -> None:
     if not target.has("strong_typing"):
         if precision in ("bf16", "fp8"):
             raise RecipeError(

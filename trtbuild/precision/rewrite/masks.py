@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
 
 LIMIT = 3e4  # a causal and a padding mask still add up to less than fp16's 65504
+MILD_LIMIT = 2e4  # of a mild fill, which stays apart from an absorbing one
+_ABSORBING = 2.0**26  # beyond this, fp32 rounds away the scores that a fill is added to
 _CARRIERS = frozenset(
     """Add Cast Concat Div Expand Flatten Gather Identity Max Min Mul Neg Pad Reshape Slice Squeeze
     Sub Tile Transpose Trilu Unsqueeze Where""".split()
@@ -38,8 +41,37 @@ class Mask:
     @property
     def is_too_large(self) -> bool:
         """Infinities are not: fp16 has them too."""
+        return self._size > MILD_LIMIT
+
+    @property
+    def is_absorbing(self) -> bool:
+        return self._size > _ABSORBING
+
+    @property
+    def is_mild(self) -> bool:
+        return 0 < self._size <= _ABSORBING
+
+    @property
+    def _size(self) -> float:
         values = self.holder[self.place].values
-        return bool((np.abs(values[np.isfinite(values)]) > LIMIT).any())
+        return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def bound_inputs(graph: gs.Graph, names: Collection[str]) -> None:
+    """Bound these additive masks by constants, which change nothing until they are clamped.
+
+    The caller chooses the fill, whatever the samples held, and fp16 would take -1e9 for -inf.
+    """
+    results, lowest = {tensor.name for tensor in graph.outputs}, np.finfo(np.float32).min
+    for bias in graph.inputs:
+        if bias.name in names and walk.is_dtype(bias, np.float32) and _path([bias], results):
+            users, op = list(bias.outputs), Ops(graph, f"{bias.name}/bounded")
+            is_deep = op.Less(bias, -_ABSORBING)
+            finite = op.Where(is_deep, op.Max(bias, lowest), op.Max(bias, -_ABSORBING))
+            bounded = op.Where(op.Less(bias, lowest), bias, finite)
+            for user in users:
+                user.inputs = [bounded if tensor is bias else tensor for tensor in user.inputs]
+            walk.tidy(graph)
 
 
 def find(graph: gs.Graph) -> list[Mask]:
@@ -51,7 +83,7 @@ def find(graph: gs.Graph) -> list[Mask]:
         if node.op in (*_CARRIERS, "ConstantOfShape")
         for place, tensor in (*enumerate(node.inputs), *node.attrs.items())
         if _is_huge(tensor)
-        and (path := _path_to_softmax(node, results))
+        and (path := _path(node.outputs, results))
         and not _scales_scores(node, path)
     ]
 
@@ -61,7 +93,8 @@ def clamp(masks: Iterable[Mask]) -> set[str]:
     carriers = set()
     for mask in masks:
         values = mask.holder[mask.place].values
-        clamped = np.where(np.isfinite(values), np.clip(values, -LIMIT, LIMIT), values)
+        limit = LIMIT if mask.is_absorbing else MILD_LIMIT
+        clamped = np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
         constant = gs.Constant(f"{mask.node.name}/mask_{mask.place}", np.asarray(clamped))
         mask.holder[mask.place] = constant
         carriers |= {tensor.name for tensor in (constant, *mask.path)}
@@ -78,7 +111,13 @@ def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:
     """`(1 - mask) * -1e9` is added to scores. `scores * 1e5` is a temperature, and must stay."""
     if node.op != "Mul":
         return node.op == "Div"
-    pending, seen = list(node.inputs), set()
+    is_added = any(user.op in ("Add", "Sub") for tensor in path for user in tensor.outputs)
+    return follows_a_product(node.inputs) or not is_added
+
+
+def follows_a_product(tensors: Iterable[gs.Tensor]) -> bool:
+    """Whether these floats are computed from the result of a layer, as scores are."""
+    pending, seen = list(tensors), set()
     while pending:
         maker = walk.producer(tensor := pending.pop())
         if maker and walk.is_dtype(tensor, np.float32) and tensor.name not in seen:
@@ -86,11 +125,12 @@ def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:
             if maker.op in ("Conv", "Einsum", "Gemm", "MatMul"):
                 return True
             pending += maker.inputs
-    return not any(user.op in ("Add", "Sub") for tensor in path for user in tensor.outputs)
+    return False
 
 
-def _path_to_softmax(start: gs.Node, results: set[str]) -> list[gs.Tensor] | None:
-    path, pending = {}, list(start.outputs)
+def _path(starts: Iterable[gs.Tensor], results: set[str]) -> list[gs.Tensor] | None:
+    """The tensors from these to their Softmax. None if anything else reads them."""
+    path, pending = {}, list(starts)
     while pending:
         tensor = pending.pop()
         if tensor.name in results:

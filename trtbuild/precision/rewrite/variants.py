@@ -13,7 +13,7 @@ from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
-from trtbuild.precision.rewrite import casts, masks, policy, qdq
+from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq
 from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.targets.target import Target
 
@@ -88,11 +88,13 @@ class Variants:
 
     def lowered(self, raised: Raised, where: Origins | None = None) -> gs.Graph:
         """`where` learns the origins of the new nodes."""
-        held, graph = self.holds(raised), self.with_masks(self.clamped(raised))
+        held, graph = self.holds(raised), skeleton.copy(self.graph)
         with origins.carried(graph, {} if where is None else where):
+            leaders = _clamp(graph, self.clamped(raised))
             self._quantize(graph, set(self.layers) - held.keys(), held)
             precisions = {node.name: self.rest for node in graph.nodes}
             precisions |= {name: hold.precision for name, hold in held.items()}
+            precisions |= {name: precisions[leader] for name, leader in leaders.items()}
             casts.lower(graph, {name: DTYPES[each] for name, each in precisions.items()})
         return graph
 
@@ -110,8 +112,7 @@ class Variants:
 
     def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:
         """A copy in fp32."""
-        graph, names = skeleton.copy(self.graph), {mask.node.name for mask in clamped}
-        masks.clamp(mask for mask in masks.find(graph) if mask.node.name in names)
+        _clamp(graph := skeleton.copy(self.graph), clamped)
         return graph
 
     def _quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str]) -> None:
@@ -144,3 +145,12 @@ class Variants:
         """Keeping a mask's own node in fp32 keeps its value, for a row that is all masked."""
         hold = chosen.get(mask.node.name)
         return hold is not None and hold.precision == "fp32" and mask.is_too_large
+
+
+def _clamp(graph: gs.Graph, clamped: Collection[masks.Mask]) -> dict[str, str]:
+    """Clamp a copy's own masks. Returns, for each new node, the one whose precision it shares."""
+    names = {mask.node.name for mask in clamped}
+    found = [mask for mask in masks.find(graph) if mask.node.name in names] if names else []
+    additions = masked_rows.find(graph, found)
+    masks.clamp(found)
+    return masked_rows.spell_out(graph, additions)

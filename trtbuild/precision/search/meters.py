@@ -36,7 +36,10 @@ class Meters:
         cases = [
             Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, settings, failed)
         ]
-        self.cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
+        cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
+        hard = [case for case in self.checker.cases if case.is_hard]
+        self.cases = [*(c for c in hard if c.point == failed), *cases]
+        self.cases += [c for c in hard if c.point != failed]
 
     def harm(self, graph: gs.Graph) -> float:
         limits = Limits(self.settings.precision, self.settings.verify)
@@ -60,7 +63,9 @@ class Meters:
 def _judged(graph: gs.Graph, cases: Sequence[Case], limits: Limits) -> Iterator[list[OutputCheck]]:
     session = Session(emulated(graph))
     for case in cases:
-        yield judge_case(case, session(case.inputs), limits)
+        checks = judge_case(case, session(case.inputs), limits)
+        # The final check has the same hard cases, so they need no margin.
+        yield [check for check in checks if check.problem or not case.is_hard]
 
 
 def _cases(calibrator: Calibrator, settings: PrecisionSettings, failed: Point) -> list[Case]:
@@ -71,7 +76,9 @@ def _cases(calibrator: Calibrator, settings: PrecisionSettings, failed: Point) -
     inputs = calibrator.checker.inputs
     wanted = max(16, settings.verify.samples_checked)
     samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
-    checked = (case.point for case in calibrator.checker.cases if case.expected)
+    checked = (
+        case.point for case in calibrator.checker.cases if case.expected and not case.is_hard
+    )
     shapes: dict[str, Point] = {}
     for point in (failed, *(each for each in checked if each.kind != "sample")):
         least = corner(settings.profiles[point.profile], "min") if settings.profiles else {}

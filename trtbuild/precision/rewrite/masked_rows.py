@@ -1,0 +1,128 @@
+"""Keeps a row of scores that an added mask hides whole as it is in fp32.
+
+fp32 adds -1e4 to the scores and keeps their differences, so the row's Softmax ignores the mask.
+It adds -1e9 and loses them, so the row comes out uniform. 16 bits do neither, and a fused kernel
+that sums in fp32 does the first even for the second. So each is spelt out on the small side:
+the mask's largest value is subtracted from it, or the row's query is zeroed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.precision.rewrite import masks
+
+_HIDDEN = -(masks.LIMIT + masks.MILD_LIMIT) / 2
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A node that adds a mask, which the inputs decide, to something else."""
+
+    node: gs.Node
+    place: int
+    """The index of the mask among its inputs."""
+    is_absorbing: bool
+    is_mild: bool
+
+
+def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[Addition]:
+    """Call it before the masks are clamped, since their sizes matter."""
+    absorbing, mild = (
+        {tensor.name for mask in found if wanted(mask) for tensor in mask.path}
+        for wanted in (lambda mask: mask.is_absorbing, lambda mask: mask.is_mild)
+    )
+    varying, additions = _varying(graph), []
+    for node in graph.nodes if absorbing or mild else ():
+        names = [tensor.name for tensor in node.inputs]
+        places = [i for i, name in enumerate(names) if name in absorbing or name in mild]
+        if (node.op, places) in (("Add", [0]), ("Add", [1]), ("Sub", [1])):
+            bias = node.inputs[places[0]]
+            if bias.name in varying and bias.shape != [] and not masks.follows_a_product([bias]):
+                is_mild = bias.name in mild and _ends_in_softmax(node.outputs[0])
+                additions.append(Addition(node, places[0], bias.name in absorbing, is_mild))
+    return additions
+
+
+def spell_out(graph: gs.Graph, additions: Sequence[Addition]) -> dict[str, str]:
+    """Returns, for each new node, the node whose precision it must share."""
+    leaders: dict[str, str] = {}
+    shifted: dict[str, gs.Tensor] = {}
+    visible: dict[str, gs.Tensor] = {}
+    for each in additions:
+        node, start = each.node, len(graph.nodes)
+        bias, op = node.inputs[each.place], Ops(graph, f"{node.name}/masked_rows")
+        if bias.name not in shifted:
+            best = op.node("ReduceMax" if node.op == "Add" else "ReduceMin", bias, axes=[-1])
+            shifted[bias.name] = op.Sub(bias, best)
+            is_visible = op.Greater(best, _HIDDEN) if node.op == "Add" else op.Less(best, -_HIDDEN)
+            visible[bias.name] = op.cast(is_visible, np.float32)
+        if each.is_mild:
+            node.inputs[each.place] = shifted[bias.name]
+        leaders |= {new.name: node.name for new in graph.nodes[start:]}
+        if each.is_absorbing:
+            reader, index = _query(node, 1 - each.place) or (node, 1 - each.place)
+            reader.inputs[index] = op.Mul(reader.inputs[index], visible[bias.name])
+            leaders[graph.nodes[-1].name] = reader.name
+    if additions:
+        walk.tidy(graph)
+    return leaders
+
+
+def _varying(graph: gs.Graph) -> set[str]:
+    """The tensors that depend on the values of the inputs, and not only on their sizes."""
+    names = {tensor.name for tensor in graph.inputs}
+    for node in graph.nodes:
+        if node.op not in ("Shape", "Size") and any(t.name in names for t in walk.operands(node)):
+            names |= {tensor.name for tensor in node.outputs}
+    return names
+
+
+def _users(tensor: gs.Tensor) -> list[gs.Node]:
+    return [user for user in tensor.outputs if user.op != "Shape"]
+
+
+def _ends_in_softmax(tensor: gs.Tensor) -> bool:
+    """Whether adding one number to a whole row of this tensor changes no result."""
+    if not tensor.shape:
+        return False
+
+    def ignores_a_shift(user: gs.Node) -> bool:
+        result = user.outputs[0]
+        if user.op == "Softmax":
+            return user.attrs.get("axis", -1) in (-1, len(tensor.shape) - 1)
+        is_scaling = user.op in ("Mul", "Div") and walk.scalar(user.inputs[1]) is not None
+        keeps_rows = bool(result.shape) and result.shape[-1] == tensor.shape[-1] is not None
+        is_linear = is_scaling or user.op in ("Add", "Cast", "Identity", "Reshape")
+        return is_linear and keeps_rows and _ends_in_softmax(result)
+
+    return all(map(ignores_a_shift, _users(tensor)))
+
+
+def _query(node: gs.Node, index: int) -> tuple[gs.Node, int] | None:
+    """The place that reads the query behind these scores. Zeroing it lets attention still fuse."""
+    node, index = _past_factors(node, index)
+    product = walk.producer(scores := node.inputs[index], "MatMul")
+    if product is None or len(_users(scores)) > 1:
+        return None
+    is_plain = all(
+        isinstance(tensor, gs.Variable)
+        and len(tensor.shape or ()) > 1
+        and not walk.producer(tensor, "DequantizeLinear")
+        for tensor in product.inputs
+    )
+    return _past_factors(product, 0) if is_plain else None
+
+
+def _past_factors(node: gs.Node, index: int) -> tuple[gs.Node, int]:
+    while (maker := walk.producer(node.inputs[index], "Mul", "Div")) and (
+        len(_users(node.inputs[index])) == 1 and walk.scalar(maker.inputs[1]) is not None
+    ):
+        node, index = maker, 0
+    return node, index
