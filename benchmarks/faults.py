@@ -1,23 +1,27 @@
 """How many faults the checks catch, and how often they fail a right model. No GPU is needed.
 
-    python benchmarks/faults.py FOLDER [damage] [judge] [alarms] [--only MODEL...]
+    python benchmarks/faults.py FOLDER [damage] [judge] [alarms] [--only MODEL...] [--jobs N]
 
 `damage` writes mutants of each model's final graph into FOLDER, `judge` hands them to the check
-that the model's build ran, and `alarms` builds the undamaged models over ten seeds. To measure
-another trtbuild on the same mutants, run `judge` with that one on PYTHONPATH.
+that the model's build ran, and `alarms` builds the undamaged models over ten seeds. Each step
+saves its result for each model, so a run that was stopped goes on where it was. To measure
+another trtbuild on the same mutants, put it on PYTHONPATH and give `judge` a new `--label`.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -38,6 +42,9 @@ from trtbuild.graph import files, skeleton
 PRECISIONS = ("fp32", "fp16")
 EACH_KIND = 5
 SEEDS = 10
+
+Row = dict[str, Any]
+Step = Callable[[Path, Subject, int], Iterator[Row]]
 
 
 @dataclass(frozen=True)
@@ -91,71 +98,92 @@ def mutants(subject: Subject, graph: gs.Graph, seed: int) -> Iterator[tuple[str,
                         break
 
 
-def damage(folder: Path, subjects: Sequence[Subject], seed: int) -> None:
-    for subject in subjects:
-        recipe, records = subject.write(folder / subject.name, seed), []
-        oracle = Oracle(subject, recipe.with_suffix(".onnx"))
-        for number, precision in enumerate(PRECISIONS, 2 * seed):
-            graph, tolerance = export(recipe, precision)[1][-1].graph, DEFAULT_TOLERANCE[precision]
-            if oracle.severity(graph, tolerance) > MATTERS:
-                print(f"{subject.name} in {precision} is wrong with no damage, so it is left out")
-                continue
-            for kind, what, mutant in mutants(subject, graph, number):
-                files.save(mutant, recipe.with_name(name := f"{len(records)}.onnx"))
-                record = {"file": name, "precision": precision, "kind": kind, "what": what}
-                records.append(record | {"severity": oracle.severity(mutant, tolerance)})
-        recipe.with_name("mutants.json").write_text(json.dumps(records, indent=1))
+def damage(folder: Path, subject: Subject, seed: int) -> Iterator[Row]:
+    recipe, names = subject.write(folder, seed), (f"{n}.onnx" for n in itertools.count())
+    oracle = Oracle(subject, recipe.with_suffix(".onnx"))
+    for number, precision in enumerate(PRECISIONS, 2 * seed):
+        graph, tolerance = export(recipe, precision)[1][-1].graph, DEFAULT_TOLERANCE[precision]
+        if oracle.severity(graph, tolerance) > MATTERS:
+            yield {"precision": precision, "problem": "it is wrong with no damage"}
+            continue
+        for kind, what, mutant in mutants(subject, graph, number):
+            files.save(mutant, folder / (name := next(names)))
+            row = {"file": name, "precision": precision, "kind": kind, "what": what}
+            yield row | {"severity": oracle.severity(mutant, tolerance)}
 
 
-def judge(folder: Path, subjects: Sequence[Subject], _: int) -> None:
-    caught, counted = Counter[str](), Counter[str]()
-    for subject in subjects:
-        records = json.loads((folder / subject.name / "mutants.json").read_text())
+def judge(folder: Path, subject: Subject, seed: int) -> Iterator[Row]:
+    rows = saved(damage, folder, subject, seed)
+    for precision in PRECISIONS:
+        try:
+            check = export(folder / "net.yaml", precision)[1][-1]
+        except trtbuild.TrtbuildError as error:
+            yield {"precision": precision, "problem": f"it fails undamaged: {error}"}
+            continue
+        for row in rows:
+            if row["precision"] == precision and row.get("severity", 0) > 1:
+                yield row | {"caught": check.catches(files.load(folder / row["file"]))}
+
+
+def alarms(folder: Path, subject: Subject, first: int) -> Iterator[Row]:
+    for seed in range(first, first + SEEDS):
+        recipe = subject.write(folder / "undamaged", seed)
         for precision in PRECISIONS:
+            row: Row = {"seed": seed, "precision": precision}
             try:
-                check = export(folder / subject.name / "net.yaml", precision)[1][-1]
+                manifest, checks = export(recipe, precision)
             except trtbuild.TrtbuildError as error:
-                print(f"{subject.name} in {precision} fails undamaged, so it is left out: {error}")
+                yield row | {"problem": str(error)}
                 continue
-            for each in (r for r in records if r["precision"] == precision and r["severity"] > 1):
-                is_caught = check.catches(files.load(folder / subject.name / each["file"]))
-                matters = each["severity"] > MATTERS
-                rows = ["all", precision, each["kind"]] if matters else ["(marginal, not counted)"]
-                counted.update(rows)
-                caught.update(rows if is_caught else ())
-                if matters and not is_caught:
-                    print(f"missed in {subject.name}: {each}", flush=True)
+            if report := manifest.precision:
+                row["share"] = report.compute_share.get("fp16", 0)
+            if report and report.trials:
+                unsearched = next(each.graph for each in checks if each.stage == "precision")
+                oracle = Oracle(subject, recipe.with_suffix(".onnx"))
+                row["unsearched"] = oracle.severity(unsearched, DEFAULT_TOLERANCE["fp16"])
+            yield row
+
+
+def saved(step: Step, folder: Path, subject: Subject, seed: int, label: str = "") -> list[Row]:
+    """The rows of one step on one model. It runs only if they are not on file."""
+    path = folder / f"{step.__name__}{label * (step is not damage)}.json"
+    if not path.exists():
+        rows = [{"model": subject.name} | row for row in step(folder, subject, seed)]
+        path.with_suffix(".part").write_text(json.dumps(rows, indent=1))
+        path.with_suffix(".part").rename(path)
+    return json.loads(path.read_text())
+
+
+def print_caught(rows: Sequence[Row]) -> None:
+    caught, counted = Counter[str](), Counter[str]()
+    for row in (each for each in rows if "caught" in each):
+        matters = row["severity"] > MATTERS
+        titles = ["all", row["precision"], row["kind"]] if matters else ["(marginal, not counted)"]
+        counted.update(titles)
+        caught.update(titles if row["caught"] else ())
+        if matters and not row["caught"]:
+            print(f"missed: {row}")
     print("| Mutants | Counted | Caught |\n|---|---|---|")
-    for row, count in sorted(counted.items()):
-        print(f"| {row} | {count} | {caught[row]} ({caught[row] / count:.1%}) |")
+    for title, count in sorted(counted.items()):
+        print(f"| {title} | {count} | {caught[title]} ({caught[title] / count:.1%}) |")
 
 
-def alarms(folder: Path, subjects: Sequence[Subject], first: int) -> None:
+def print_alarms(rows: Sequence[Row]) -> None:
     """A fallback is needless if the oracle finds the graph from before the search right."""
-    totals, shares = Counter[str](), []
-    for subject in subjects:
-        for seed in range(first, first + SEEDS):
-            recipe = subject.write(folder / "undamaged", seed)
-            for precision in PRECISIONS:
-                totals["builds"] += 1
-                try:
-                    manifest, checks = export(recipe, precision)
-                except trtbuild.TrtbuildError as error:
-                    totals["false alarms"] += 1
-                    print(f"{subject.name}, seed {seed}, {precision}: {error}", flush=True)
-                    continue
-                if report := manifest.precision:
-                    shares.append(report.compute_share.get("fp16", 0))
-                if report and report.trials:
-                    unsearched = next(each.graph for each in checks if each.stage == "precision")
-                    oracle = Oracle(subject, recipe.with_suffix(".onnx"))
-                    severity = oracle.severity(unsearched, DEFAULT_TOLERANCE["fp16"])
-                    totals["needed fallbacks" if severity > 1 else "needless fallbacks"] += 1
-                    found = f"{shares[-1]:.0%} in fp16; with no search {severity:.2f} tolerances"
-                    print(f"{subject.name}, seed {seed}: {found}", flush=True)
-    for row in ("builds", "false alarms", "needed fallbacks", "needless fallbacks"):
-        print(f"{row}: {totals[row]}")
+    searched = [row for row in rows if "unsearched" in row]
+    shares = [row["share"] for row in rows if "share" in row]
+    for row in searched:
+        print(f"fell back: {row}")
+    print(f"builds: {len(rows)}, false alarms: {sum('problem' in row for row in rows)}")
+    needless = sum(row["unsearched"] <= 1 for row in searched)
+    print(f"fallbacks: {len(searched)}, of which needless: {needless}")
     print(f"compute in fp16: mean {statistics.fmean(shares):.1%}, least {min(shares):.1%}")
+
+
+def _run(step: Step, arguments: argparse.Namespace, name: str) -> list[Row]:
+    subject = next(each for each in SUBJECTS if each.name == name)
+    folder = arguments.folder.resolve() / f"{name}-{arguments.seed}"
+    return saved(step, folder, subject, arguments.seed, arguments.label)
 
 
 def main() -> None:
@@ -165,12 +193,21 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", metavar="STEP", help=", ".join(steps))
     parser.add_argument("--only", nargs="+", choices=[subject.name for subject in SUBJECTS])
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the mutants")
+    parser.add_argument("--label", default="", help="keeps another trtbuild's results apart")
+    parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - steps.keys():
         parser.error(f"there is no step {unknown.pop()}; choose from {', '.join(steps)}")
-    subjects = [each for each in SUBJECTS if each.name in (arguments.only or [each.name])]
-    for name in arguments.steps or steps:
-        steps[name](arguments.folder.resolve(), subjects, arguments.seed)
+    names = arguments.only or [subject.name for subject in SUBJECTS]
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+        for step in (steps[name] for name in arguments.steps or steps):
+            rows = [
+                row for part in pool.imap(partial(_run, step, arguments), names) for row in part
+            ]
+            for row in (each for each in rows if "problem" in each):
+                print(f"{step.__name__}: {row}")
+            if step is not damage:
+                (print_caught if step is judge else print_alarms)(rows)
 
 
 if __name__ == "__main__":

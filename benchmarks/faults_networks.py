@@ -297,7 +297,7 @@ class KeywordSpotter(nn.Module):
     def forward(self, audio: Tensor) -> Tensor:
         real, imaginary = self.spectrum(audio[:, None]).chunk(2, 1)
         power = real.square() + imaginary.square()
-        return self.head(F.relu(self.mix((power + 1e-3).log())).mean(2))
+        return self.head(F.relu(self.mix((power + 1e-10).log())).mean(2))
 
 
 class Denoiser(nn.Module):
@@ -307,7 +307,7 @@ class Denoiser(nn.Module):
         self.mask = nn.Conv1d(16, 16, 3, padding=2, dilation=2)
 
     def forward(self, audio: Tensor) -> Tensor:
-        level = audio.std(1, keepdim=True) + 1e-3
+        level = audio.std(1, keepdim=True) + 1e-8
         x = F.relu(self.encode((audio / level)[:, None]))
         return self.decode(x * self.mask(x).sigmoid())[:, 0] * level
 
