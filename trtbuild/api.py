@@ -14,6 +14,7 @@ from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError
 from trtbuild.pipeline import manifests, publishing, tuning
 from trtbuild.pipeline.plan import Refused
+from trtbuild.pipeline.recovery import recovered
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.pipeline.variants import variant
 from trtbuild.recipe import Recipe, load_recipe
@@ -37,6 +38,7 @@ def export(
     with started(recipe, cache_dir, force=force) as pipeline:
         out = Path(out)
         publishing.require_free(pipeline.recipe, out, plan=False)
+        pipeline = recovered(pipeline, "lowered")
         manifest = manifests.of_graph(pipeline)
         previous = publishing.previous_manifest(out, manifest.name)
         if (
@@ -64,6 +66,7 @@ def build(
     with started(recipe, cache_dir, force=force) as pipeline:
         publishing.require_free(pipeline.recipe, Path(out), plan=True)
         _check_machine(pipeline, tune=tune)
+        pipeline = recovered(pipeline, "engine_check")
         pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
         manifest = manifests.of_plan(pipeline).with_engine_check(pipeline.engine_check)
         if pipeline.recipe.verify.require_engine and pipeline.engine_check.status != "passed":
@@ -117,7 +120,9 @@ def bench(
         sizes = tuning.shapes_to_time(pipeline.recipe, shapes)
         manifest, runnable = _built(pipeline, out)
         if layers:
-            detailed = variant(pipeline, {"builder.layer_details": True})
+            detailed = variant(
+                pipeline.leaving_out(manifest.left_out), {"builder.layer_details": True}
+            )
             timings = tuning.timings(detailed, sizes, layers=True)
         else:
             from trtbuild.pipeline.timing import time_plan
@@ -211,4 +216,5 @@ def _current_graph(pipeline: Pipeline, out: Path) -> tuple[Manifest, dict[str, P
             and all(digests.of(move.find(p)) in (None, sha) for p, sha in manifest.sources.items())
         ):
             return manifest, files
+    pipeline = recovered(pipeline, "lowered")
     return manifests.of_graph(pipeline), manifests.graph_files(pipeline)

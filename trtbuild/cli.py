@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,13 +23,29 @@ from trtbuild.commands.options import (
     target_option,
     verbose_option,
 )
-from trtbuild.errors import TrtbuildError
+from trtbuild.errors import MachineError, TrtbuildError
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """Output to a full disk may fail only once it is flushed."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        sys.stdout = io.StringIO()  # or Python would try again as it exits
+        raise MachineError(f"cannot write the output: {error.strerror}") from error
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _printing():
+                return super().invoke(ctx)
         except TrtbuildError as error:
             from trtbuild.report import terminal
 

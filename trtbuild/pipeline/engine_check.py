@@ -24,7 +24,7 @@ from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import ModelError
 from trtbuild.graph import files
 from trtbuild.profiles.kinds import with_kinds
-from trtbuild.profiles.points import Point
+from trtbuild.profiles.points import Point, check_points
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.manifest import Manifest
@@ -84,11 +84,10 @@ def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -
         session = Session(emulated(graph))
     except CannotLoad as error:
         raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
-    stored = load_cases(samples) if samples else []
+    stored = load_cases(samples) if samples and manifest.accuracy[0].cases else []
+    shapes = manifest.accuracy[0].cases or _unanswered(manifest)
     cases, specs = [], with_kinds(manifest.bindings.inputs, {})
-    for index, checked in enumerate(
-        progress.track("running onnxruntime", manifest.accuracy[0].cases)
-    ):
+    for index, checked in enumerate(progress.track("running onnxruntime", shapes)):
         point = Point(checked.kind, checked.profile, checked.sizes)
         if checked.method == "shapes":
             cases.append(Case(point, stored[index].inputs if stored else {}))
@@ -98,6 +97,12 @@ def cases_by_onnxruntime(manifest: Manifest, onnx: Path, samples: Path | None) -
             inputs = hardened(point.kind, inputs, specs, point.sizes) or inputs
         cases.append(Case(point, inputs, session(inputs)))
     return interpreted(graph, cases)
+
+
+def _unanswered(manifest: Manifest) -> list[CaseCheck]:
+    """The usual shapes, for a build whose source gave no reference and so lists none."""
+    points = check_points([p.dimensions for p in manifest.profiles if p.is_the_recipes])
+    return [CaseCheck(**asdict(point)) for point in points]
 
 
 def _check_run(case: Case, outputs: Arrays, limits: Limits) -> CaseCheck:

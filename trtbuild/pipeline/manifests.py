@@ -34,10 +34,15 @@ def of_graph(pipeline: Pipeline) -> Manifest:
         bindings=lowered.bindings,
         profiles=tuple(plan_profiles(recipe.profiles, specialize=False)),
         passes=lowered.passes,
+        left_out=pipeline.left_out,
         precision=lowered.precision,
         arithmetic=lowered.arithmetic,
         accuracy=(*exported.accuracy, *lowered.accuracy, unbuilt),
-        warnings=exported.warnings + (lowered.precision.warnings if lowered.precision else ()),
+        warnings=(
+            *exported.warnings,
+            *(lowered.precision.warnings if lowered.precision else ()),
+            *map(str, pipeline.left_out),
+        ),
     )
 
 

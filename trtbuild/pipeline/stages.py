@@ -6,6 +6,7 @@ source -export-> fp32 ONNX -passes, calibration, lowering-> NAME.onnx -plan-> NA
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from trtbuild.recipe.settings import (
     PrecisionSettings,
 )
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.records.manifest import Gpu
+from trtbuild.records.manifest import Gpu, LeftOut
 from trtbuild.records.precision import Calibrated
 from trtbuild.records.stages import PLAN, Exported, Lowered, Planned, Runnable, files_by_role
 from trtbuild.targets.target import Target, resolve
@@ -31,6 +32,12 @@ from trtbuild.targets.target import Target, resolve
 class Pipeline:
     recipe: Recipe
     cache: Cache
+    left_out: tuple[LeftOut, ...] = ()
+
+    def leaving_out(self, more: Sequence[LeftOut]) -> Pipeline:
+        other = Pipeline(self.recipe, self.cache, (*self.left_out, *more))
+        other.exported = self.exported  # this saves loading the model again
+        return other
 
     @cached_property
     def target(self) -> Target:
@@ -46,7 +53,8 @@ class Pipeline:
 
     @cached_property
     def patched(self) -> cached.Patching:
-        return cached.patch(self.cache, PassSettings.of(self.recipe), self.exported, self.target)
+        settings = PassSettings.of(self.recipe).without([each.name for each in self.left_out])
+        return cached.patch(self.cache, settings, self.exported, self.target)
 
     @cached_property
     def calibrated(self) -> Entry[Calibrated] | None:
@@ -61,7 +69,7 @@ class Pipeline:
 
     @cached_property
     def planned(self) -> Entry[Planned]:
-        settings = PlanSettings.of(self.recipe)
+        settings = PlanSettings.of(self.recipe).without([each.name for each in self.left_out])
         return cached.plan(self.cache, settings, self.lowered, self.target, self.gpu)
 
     @property

@@ -17,7 +17,7 @@ def variant(pipeline: Pipeline, changes: Mapping[str, Any]) -> Pipeline:
         if name:
             value = getattr(recipe, section).model_copy(update={name: value})
         recipe = recipe.model_copy(update={section: value})
-    changed = Pipeline(recipe, pipeline.cache)
+    changed = Pipeline(recipe, pipeline.cache, pipeline.left_out)
     if ExportSettings.of(recipe) == ExportSettings.of(pipeline.recipe):
         changed.exported = pipeline.exported  # this saves loading the model again
     return changed

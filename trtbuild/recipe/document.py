@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,9 @@ class _Parser:
 
     def parse(self, content: bytes | str) -> Any:
         try:
-            self.loader = yaml.SafeLoader(_as_typed(content))
+            text = _as_typed(content)
+            self._refuse_if_too_large(text)
+            self.loader = yaml.SafeLoader(text)
             root = self.loader.get_single_node()
             return None if root is None else self._value(root, ())
         except yaml.MarkedYAMLError as error:
@@ -116,6 +119,19 @@ class _Parser:
             raise _too_large(self.label) from None
         except (LookupError, ValueError) as error:  # such as `!!bool maybe`, or endless digits
             raise RecipeError(f"this is not valid YAML: {error}", where=self.label) from error
+
+    def _refuse_if_too_large(self, text: str) -> None:
+        """libyaml counts in a moment what the parser with the better messages reads for long."""
+        values, weights = 0.0, [1.0]
+        with suppress(yaml.YAMLError):
+            for event in yaml.parse(text, yaml.CSafeLoader):
+                values += weights[-1] * isinstance(event, yaml.NodeEvent)
+                if isinstance(event, yaml.CollectionStartEvent):  # a key and its value count as one
+                    weights.append(0.5 if isinstance(event, yaml.MappingStartEvent) else 1)
+                elif isinstance(event, yaml.CollectionEndEvent):
+                    weights.pop()
+                if values > MAX_VALUES or len(weights) > 2 * MAX_DEPTH:
+                    raise _too_large(self.place(event.start_mark))
 
     def _value(self, node: yaml.Node, key: Key) -> Any:
         self.count += 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from trtbuild.recipe.accuracy import Calibration, Images, Verify
@@ -12,6 +13,8 @@ from trtbuild.recipe.model import Input, Model, Profile
 from trtbuild.recipe.schema import Passes, Recipe
 
 S = TypeVar("S", bound="Settings")
+EXACT_PROFILES = "exact profiles"
+"""A build can go without these, as it can without an optional pass."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class PassSettings(Settings):
     precision: str
     verify_before_lowering: Verify
 
+    def without(self, steps: Collection[str]) -> PassSettings:
+        skip = (*self.passes.skip, *sorted(set(steps) - {EXACT_PROFILES}))
+        return replace(self, passes=self.passes.model_copy(update={"skip": skip}))
+
 
 @dataclass(frozen=True)
 class CalibrationSettings(Settings):
@@ -71,3 +78,7 @@ class PrecisionSettings(CalibrationSettings):
 @dataclass(frozen=True)
 class PlanSettings(Settings):
     builder: Builder
+
+    def without(self, steps: Collection[str]) -> PlanSettings:
+        plain = self.builder.model_copy(update={"specialize": False})
+        return replace(self, builder=plain) if EXACT_PROFILES in steps else self

@@ -39,6 +39,20 @@ class PlanProfile(Record):
     specializes: int | None = None
     """For an appended exact profile, the index of the profile whose opt shape it is."""
 
+    @property
+    def is_the_recipes(self) -> bool:
+        return self.specializes is None
+
+
+class LeftOut(Record):
+    """An optional pass, or the exact profiles, with which the build or its check failed."""
+
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"built without trtbuild's optional `{self.name}`. With that, {self.reason}"
+
 
 class Manifest(Record):
     format: Literal[1] = 1
@@ -57,6 +71,7 @@ class Manifest(Record):
     bindings: Bindings
     profiles: tuple[PlanProfile, ...]
     passes: tuple[PassReport, ...]
+    left_out: tuple[LeftOut, ...] = ()
     precision: PrecisionReport | None = None
     arithmetic: str
     """The coarsest precision in the graph, which sets the engine's default tolerance."""
