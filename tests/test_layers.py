@@ -26,6 +26,7 @@ LAYERS = """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 HOMES = {
     **dict.fromkeys(["torch", "onnxscript", "safetensors", "transformers", "timm"], "frontends"),
+    **dict.fromkeys(["sentence_transformers", "diffusers"], "frontends"),
     **dict.fromkeys(["tensorrt", "tensorrt_rtx", "polygraphy", "cuda"], "engine"),
     "onnxruntime": "accuracy",
 }
@@ -61,7 +62,8 @@ def test_imports_point_down(found):
 
 def test_each_heavy_library_has_one_home(found):
     strays = [(file, name) for part, file, name in found if HOMES.get(name[0], part) != part]
-    assert {file.name for file, _ in strays} == {"example.py"}  # a model, as a user would write it
+    # One is a model as a user would write it, and the other loads tokenizers, which need no torch.
+    assert {file.name for file, _ in strays} == {"example.py", "processors.py"}
 
 
 def test_the_architecture_page_shows_every_part():

@@ -5,7 +5,7 @@ from PIL import Image
 from support.precisions import Export, residual_block
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.accuracy import Images
+from trtbuild.recipe.media import Images
 from trtbuild.records.graph import TensorSpec
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtbuild.data import Arrays, archive
+from trtbuild.data import Arrays, archive, state
 from trtbuild.data.hard import HARD
 from trtbuild.profiles.points import Point
+from trtbuild.records.graph import TensorSpec
 
 if TYPE_CHECKING:
     from trtbuild.accuracy.meaning import Reading
@@ -37,3 +38,13 @@ def save_cases(path: Path, cases: Sequence[Case]) -> None:
 def load_cases(path: Path) -> list[Case]:
     groups, points = archive.load(path)
     return [Case(Point(**p), groups[2 * i], groups[2 * i + 1]) for i, p in enumerate(points)]
+
+
+def in_turn(
+    run: Callable[[Arrays], Arrays], cases: Iterable[Case], inputs: Sequence[TensorSpec]
+) -> Iterator[Arrays]:
+    """The outputs for each case. A step gets the state that `run` itself gave, so drift shows."""
+    outputs: Arrays = {}
+    for case in cases:
+        carried = state.fed_back(inputs, outputs) if case.point.continues else {}
+        yield (outputs := run(case.inputs | carried) if case.expected else {})

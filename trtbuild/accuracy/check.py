@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.accuracy.agreement import agreements
-from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.mismatch import first_mismatch
@@ -65,9 +65,10 @@ class Checker:
             return StageCheck(stage=stage, status="not run", note=f"no CPU runs it: {error}")
         checks, cases = [], interpreted(graph, self.cases)
         try:
-            for case in progress.track(f"checking the {stage} stage", cases):
+            tracked = progress.track(f"checking the {stage} stage", cases)
+            for case, actual in zip(tracked, in_turn(session, cases, self.inputs), strict=True):
                 if case.expected:
-                    checks.append(compare(stage, case, session(case.inputs), limits))
+                    checks.append(compare(stage, case, actual, limits))
                 else:
                     checks.append(self.check_shapes(graph, case.point))
         except RunFailed as error:

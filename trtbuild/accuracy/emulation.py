@@ -12,6 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy.fixed_noise import with_fixed_noise
 from trtbuild.accuracy.session import Session
 from trtbuild.graph import shapes, skeleton, walk
 from trtbuild.graph.ops import Ops
@@ -25,7 +26,8 @@ _EXACT_OPS = frozenset(
 
 
 def emulated(graph: gs.Graph) -> gs.Graph:
-    """An fp32 graph that rounds as this one does. A graph all in fp32 is returned as it is."""
+    """An fp32 graph that rounds as this one does, and whose noise is the same on every run."""
+    graph = with_fixed_noise(graph)
     if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
     graph = skeleton.copy(graph)

@@ -8,7 +8,7 @@ from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, RecipeError
 from trtbuild.graph.outline import read_outline
 from trtbuild.profiles.optimization import check_profiles
-from trtbuild.profiles.signature import complete, refine
+from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.paths import named_paths
 from trtbuild.recipe.validation import dotted
@@ -27,10 +27,15 @@ def check_recipe(recipe: Recipe) -> None:
         from trtbuild.passes.runner import require_known
 
         require_known(recipe.passes.skip)
+    constants = {name for name, given in recipe.inputs.items() if given.is_constant}
     if recipe.model.onnx:
         outline = read_outline(recipe.model.onnx)
         if not outline.unranked:
             named = {name for profile in recipe.profiles for name in profile}
-            check_profiles(refine(outline.declared(named), recipe.inputs), recipe.profiles)
-    elif recipe.model.torch and recipe.inputs:  # other sources know inputs of their own
-        check_profiles([complete(*each) for each in recipe.inputs.items()], recipe.profiles)
+            free = [spec for spec in outline.declared(named) if spec.name not in constants]
+            inputs = with_state(refine(free, recipe.inputs), recipe.state)
+            check_profiles(inputs, recipe.profiles)
+    elif recipe.model.torch and recipe.inputs and not recipe.state:
+        # Other sources know inputs of their own, and so does a buffer that is state.
+        inputs = [complete(*each) for each in recipe.inputs.items() if each[0] not in constants]
+        check_profiles(inputs, recipe.profiles)

@@ -113,7 +113,7 @@ def _resized(row: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
 def _visible(row: Arrays, inputs: Sequence[TensorSpec], dimension: str, length: int) -> Array:
     for spec in inputs:
         if spec.kind in MASKS and spec.shape[-1:] == (dimension,):
-            return visible_in(spec, row[spec.name]).reshape(-1, length).any(0)
+            return np.asarray(visible_in(spec, row[spec.name]).reshape(-1, length).any(0))
         if spec.kind == "lengths" and spec.of == dimension:
             return np.arange(length) < row[spec.name].max(initial=0)
     return np.ones(length, bool)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays
+from trtbuild.data import Array, Arrays, state
 from trtbuild.recipe.sizes import size_at
 from trtbuild.records.graph import TensorSpec
 
@@ -53,6 +53,8 @@ def counting(spec: TensorSpec, shape: tuple[int, ...], starts: Array | int) -> A
 def _values(
     spec: TensorSpec, sizes: Mapping[str, int], rng: np.random.Generator, seed: int
 ) -> Array:
+    if spec.fed_by:
+        return state.initial([spec], dict(sizes))[spec.name]
     if spec.values is not None:
         return shape_tensor(spec, sizes)
     shape, (low, high) = spec.shape_at(sizes), bounds_of(spec)

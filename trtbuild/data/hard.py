@@ -86,6 +86,7 @@ def _far(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | N
 
 
 HARD: dict[str, Change] = {
+    "pair": lambda *_: None,  # only a source with a tokenizer can make one
     "blank": _blank,
     "constant": _constant,
     "left padded": _left_padded,

@@ -1,37 +1,29 @@
-"""A folder of pictures as samples for a model with one input."""
+"""A folder of pictures as samples for a model that takes one at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from trtbuild.data import Array, Arrays
-from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, listed
-from trtbuild.recipe.accuracy import Images
+from trtbuild.data import Arrays, files, processors
+from trtbuild.data.feed import Feed, Labelled
+from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
+from trtbuild.recipe import usercode
+from trtbuild.recipe.media import Images
 from trtbuild.records.graph import TensorSpec
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _WHITE_16 = 65535
 _MODES = {1: "L", 3: "RGB"}
 
 
-def read(source: Images, inputs: Sequence[TensorSpec], key: Key) -> Iterator[tuple[str, Arrays]]:
-    if len(inputs) != 1 or len(inputs[0].shape) not in (3, 4):
-        raise RecipeError(
-            f"`images` can feed one input of 3 or 4 dimensions, and the model has {listed(inputs)}",
-            fix="write a generator, and name it as `file.py:function`",
-            key=key,
-        )
-    if not source.images.is_dir():
-        raise RecipeError(f"there is no folder {source.images}", key=(*key, "images"))
-    prepare = _Preparation(source, inputs[0], key)
-    for file in sorted(source.images.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in file.relative_to(source.images).parts)
-        if file.suffix.lower() in SUFFIXES and not is_hidden and file.is_file():
-            yield str(file), {inputs[0].name: prepare(file)}
+def read(source: Images, feed: Feed) -> Labelled:
+    spec, key = feed.main("images", ranks=(3, 4)), feed.key
+    found = files.of("images", source.images, (*key, "images"))
+    prepare = _Preparation(source, spec, key)
+    for file in found:
+        yield str(file), feed.completed(spec, prepare(file))
 
 
 class _Preparation:
@@ -55,10 +47,39 @@ class _Preparation:
                 )
         fixed = tuple(side for side in size if isinstance(side, int))
         self.resize = source.resize or (fixed if len(fixed) == 2 and not source.crop else ())
+        self.name, self.processor = spec.name, processors.for_images(source, key)
+        if self.processor and "float" not in spec.dtype:
+            raise RecipeError(
+                f"a processor makes floats, and the model takes {spec}",
+                fix="write `scale: 1` for the bare pixels",
+                key=(*key, "processor"),
+            )
 
-    def __call__(self, file: Path) -> Array:
-        source, is_float = self.source, "float" in self.dtype
+    def __call__(self, file: Path) -> Arrays:
         picture, white = self._load(file)
+        prepare = self._processed if self.processor else self._normalized
+        return prepare(picture, white, file)
+
+    def _processed(self, picture: Image.Image, white: int | None, file: Path) -> Arrays:
+        """The processor resizes too, unless the recipe or the input's fixed size says otherwise."""
+        if picture.mode == "F":
+            levels = np.asarray(picture) * (255 / (white or 1))
+            picture = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        picture, source = picture.convert(self.mode), self.source
+        with usercode.blaming_user(f"processing {file}", self.key):
+            made = self.processor(images=picture, return_tensors="np")
+            is_amiss = self.resize and made["pixel_values"].shape[-2:] != self.resize
+            if source.resize or source.crop or is_amiss:
+                sized = self._cropped(self._resized(picture), file)
+                made = self.processor(
+                    images=sized, do_resize=False, do_center_crop=False, return_tensors="np"
+                )
+        arrays = processors.one_sample(made)
+        pixels = arrays.pop("pixel_values")
+        return arrays | {self.name: np.moveaxis(pixels, 0, -1) if self.layout == "nhwc" else pixels}
+
+    def _normalized(self, picture: Image.Image, white: int | None, file: Path) -> Arrays:
+        source, is_float = self.source, "float" in self.dtype
         pixels = np.atleast_3d(np.asarray(self._cropped(self._resized(picture), file)))
         if picture.mode == "F":
             pixels = pixels.repeat(Image.getmodebands(self.mode), axis=2)
@@ -71,7 +92,7 @@ class _Preparation:
         if not is_float:
             values = values.round().clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         values = values.transpose(2, 0, 1) if self.layout == "nchw" else values
-        return np.ascontiguousarray(values, self.dtype)
+        return {self.name: values}
 
     def _load(self, file: Path) -> tuple[Image.Image, int | None]:
         """The picture and its value for white. One of floats has none, and is taken as it is."""

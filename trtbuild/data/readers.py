@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays, stored
+from trtbuild.data import Array, Arrays, files, stored
+from trtbuild.data.feed import Feed, Labelled
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
-from trtbuild.recipe.accuracy import Images
 from trtbuild.recipe.fields import is_reference
+from trtbuild.recipe.media import Audio, Images, Media, Text
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
-
-_SUFFIXES = (".npy", ".npz")
-_MOST_FILES_SEARCHED = 1000
-Labelled = Iterator[tuple[str, Arrays]]
 
 
 @dataclass(frozen=True)
@@ -30,41 +26,41 @@ class Reader:
     profiles: Sequence[Profile]
     key: Key
 
-    def read(self, source: str | Images) -> Labelled:
+    def read(self, source: str | Media) -> Labelled:
         """Each sample, with a label that says where it is from."""
-        if isinstance(source, Images):
-            from trtbuild.data import images
+        if isinstance(source, Media):
+            from trtbuild.data import audio, images, text
 
-            yield from images.read(source, self.inputs, self.key)
+            feed = Feed(self.inputs, self.profiles, self.key)
+            match source:
+                case Images():
+                    yield from images.read(source, feed)
+                case Text():
+                    yield from text.read(source, feed)
+                case Audio():
+                    yield from audio.read(source, feed)
         elif is_reference(source):
             yield from self._from_generator(source)
         else:
-            files = self._files(Path(source))
-            for file in files:
-                yield from self._from_file(file, is_alone=len(files) == 1)
+            found = files.of("arrays", Path(source), self.key)
+            # Beside samples, a subfolder holds something else, such as the expected outputs.
+            found = [file for file in found if file.parent == Path(source)] or found
+            for file in found:
+                yield from self._from_file(file, is_alone=len(found) == 1)
 
     @staticmethod
-    def fix_for_empty(source: str | Images) -> str | None:
-        from trtbuild.data.images import SUFFIXES
-
-        if isinstance(source, Images):
-            return f"its pictures must end in one of: {', '.join(SUFFIXES)}"
-        if is_reference(source):
+    def fix_for_empty(source: str | Media) -> str | None:
+        if isinstance(source, str) and is_reference(source):
             return "make it yield at least one"
-        for file in itertools.islice(Path(source).rglob("[!.]*"), _MOST_FILES_SEARCHED):
-            if file.suffix.lower() in SUFFIXES:
-                return f"for pictures, write `{{images: {json.dumps(source)}}}`"
-            if file.suffix.lower() in _SUFFIXES:
-                return f"subfolders are not read, so name the one with the samples: {file.parent}"
-        return "save the samples there as .npy or .npz files"
-
-    def _files(self, path: Path) -> list[Path]:
-        if path.is_file():
-            return [path]
-        if not path.is_dir():
-            raise RecipeError(f"there is no file or folder {path}", key=self.key)
-        visible = (file for file in path.iterdir() if not file.name.startswith("."))
-        return sorted(file for file in visible if file.suffix.lower() in _SUFFIXES)
+        own = "arrays" if isinstance(source, str) else type(source).__name__.lower()
+        if Path(str(source)).is_file():
+            return "it is empty; write or copy it again"
+        for kind in (each for each in files.SUFFIXES if each != own):
+            if files.of(kind, Path(str(source)), ()):
+                path = json.dumps(str(source))
+                written = path if kind == "arrays" else f"{{{kind}: {path}}}"
+                return f"for {kind}, write `{written}`"
+        return f"put files there that end in one of: {', '.join(files.SUFFIXES[own])}"
 
     def _from_file(self, file: Path, *, is_alone: bool) -> Labelled:
         try:

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.data import Arrays
+from trtbuild.data import Arrays, state
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
 from trtbuild.profiles.arithmetic import solved
-from trtbuild.profiles.optimization import Sizes
-from trtbuild.recipe.accuracy import HELD_OUT_EVERY, RANDOM, SAMPLES_SEEN_BY_CHECKS, Images
+from trtbuild.profiles.optimization import Sizes, corner
+from trtbuild.recipe.accuracy import HELD_OUT_EVERY, RANDOM, SAMPLES_SEEN_BY_CHECKS
+from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Profile
 from trtbuild.recipe.sizes import exact_size, names_in
 from trtbuild.records.graph import TensorSpec
@@ -29,28 +30,32 @@ class Samples:
 
     def __init__(
         self,
-        source: str | Images | None,
+        source: str | Media | None,
         inputs: Sequence[TensorSpec],
         profiles: Sequence[Profile] = (),
         key: Key = ("data",),
     ) -> None:
         self.source, self.inputs, self.key = source or RANDOM, inputs, key
-        self._reader = Reader(inputs, profiles, key)
+        self.profiles = profiles
         self._ranged = {name for profile in profiles for name in profile}
         self._held_out: list[Sample] = []
+        self._read_for = inputs
+        self.reached: Arrays = {}
+        """A state that the model has been in. Without one, every sample starts a stream."""
 
     @property
     def is_random(self) -> bool:
         return self.source == RANDOM
 
     def __iter__(self) -> Iterator[Sample]:
-        label = None
-        for label, arrays in self._reader.read(self.source):
-            yield _checked(label, arrays, self.inputs, self._ranged, self.key)
+        label, reader = None, Reader(self._free, self.profiles, self.key)
+        for label, arrays in reader.read(self.source):
+            given = [spec for spec in self.inputs if not spec.fed_by or spec.name in arrays]
+            yield self._with_state(_checked(label, arrays, given, self._ranged, self.key))
         if label is None:
             raise RecipeError(
                 f"{self.source} holds no samples",
-                fix=self._reader.fix_for_empty(self.source),
+                fix=reader.fix_for_empty(self.source),
                 key=self.key,
             )
 
@@ -63,6 +68,8 @@ class Samples:
 
     def held_out(self) -> list[Sample]:
         """With fewer than four samples, these are the ones that calibrate."""
+        if isinstance(self.source, Media) and self._read_for != self.inputs:
+            self._held_out, self._read_for = [], self.inputs  # their masks follow the inputs' kinds
         if not self._held_out and not self.is_random:
             self._held_out = in_memory(self.judging()) or list(self)
         return self._held_out
@@ -70,15 +77,27 @@ class Samples:
     def judging_at(self, sizes: Sizes, seed: int) -> Arrays:
         """Inputs of exactly these sizes, made of samples that nothing else has seen."""
         if self.is_random:
-            return generate(self.inputs, sizes, seed)
-        fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
-        return with_distinct_rows(fitted, self.inputs, seed)
+            arrays = generate(self.inputs, sizes, seed)
+        else:
+            fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
+            arrays = with_distinct_rows(fitted, self._free, seed)
+        return arrays | state.resized(self.reached, self.inputs, sizes) if self.reached else arrays
 
     def example_at(self, sizes: Sizes) -> Arrays:
         """Inputs to trace the model with."""
         if self.is_random:
             return generate(self.inputs, sizes, seed=0)
         return fit([next(iter(self))], self.inputs, sizes)
+
+    @property
+    def _free(self) -> list[TensorSpec]:
+        return [spec for spec in self.inputs if not spec.fed_by]
+
+    def _with_state(self, sample: Sample) -> Sample:
+        if len(sample.arrays) == len(self.inputs):
+            return sample
+        sizes = corner(self.profiles[0] if self.profiles else {}, "min") | sample.sizes
+        return Sample(sample.label, state.initial(self.inputs, sizes) | sample.arrays, sizes)
 
 
 def in_memory(samples: Iterable[Sample]) -> list[Sample]:

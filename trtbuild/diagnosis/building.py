@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.diagnosis import causes
-from trtbuild.diagnosis.defects import random_nodes
 from trtbuild.diagnosis.pieces import Cutter
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.search import Bisection, Finding
@@ -16,7 +15,7 @@ from trtbuild.diagnosis.setting import rule_out_the_setting
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import listed
-from trtbuild.graph import files, shapes
+from trtbuild.graph import files, noise, shapes
 from trtbuild.graph.origins import Origins, describe, read_origins
 from trtbuild.recipe.builder import Builder
 from trtbuild.records.graph import Origin
@@ -49,8 +48,8 @@ def diagnose(
         search = Bisection(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
         findings = search.run(complaints)
     blockers = [_blocker(finding, target, origins, data) for finding in findings]
-    noise = [describe(node, origins) for node in random_nodes(graph)]
-    return Diagnosis(blockers, search.is_complete, noise)
+    draws = [describe(node, origins) for node in noise.nodes(graph)]
+    return Diagnosis(blockers, search.is_complete, draws)
 
 
 def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:

@@ -25,10 +25,6 @@ def refuse_defects(graph: gs.Graph, origins: Origins) -> None:
         raise ModelError(report("this model cannot be built", blockers), key=("model",))
 
 
-def random_nodes(graph: gs.Graph) -> list[gs.Node]:
-    return [n for n in walk.nodes(graph) if n.op.startswith(("Random", "Bernoulli", "Multinomial"))]
-
-
 def _defect(node: gs.Node) -> str | None:
     divisor = walk.constant(node.inputs[1]) if node.op in ("Div", "Mod") else None
     if divisor is not None and divisor.dtype.kind in "iu" and not divisor.all():

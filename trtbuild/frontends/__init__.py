@@ -1,4 +1,4 @@
-"""The model as the user has it. Only this package imports torch, transformers and timm."""
+"""The model as the user has it. Only this package imports torch and the model libraries."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ def open_source(settings: ExportSettings) -> AbstractContextManager[Source]:
         return nullcontext(OnnxSource(settings.model.onnx, settings))
     if settings.model.huggingface:
         require("huggingface", "transformers")
+    if settings.model.sentence_transformers:
+        require("sentence-transformers", "sentence_transformers")
+    if settings.model.diffusers:
+        require("diffusers", "diffusers")
     if settings.model.timm:
         require("timm", "timm")
     require("torch", "torch", "onnxscript", "safetensors")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -11,13 +11,14 @@ import onnx_graphsurgeon as gs
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
 from trtbuild.data import Arrays
-from trtbuild.errors import ModelError, RecipeError, first_line, suggest
+from trtbuild.errors import ModelError, RecipeError, first_line
+from trtbuild.frontends.onnx_call import freeze_inputs, pick_outputs
 from trtbuild.frontends.source import Export
 from trtbuild.graph import files, walk
 from trtbuild.graph.origins import read_origins
 from trtbuild.graph.shapes import spec_of
 from trtbuild.graph.skeleton import Skeleton
-from trtbuild.profiles.signature import refine
+from trtbuild.profiles.signature import refine, with_state
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
@@ -34,9 +35,12 @@ class OnnxSource:
         self.origins = read_origins(skeleton.model.graph)
         self.graph = skeleton.to_graph()
         _require_valid(self.graph, path)
-        _pick_outputs(self.graph, settings.outputs)
-        self.inputs = refine([_declared(t, settings) for t in self.graph.inputs], settings.inputs)
+        freeze_inputs(self.graph, settings.inputs)
+        pick_outputs(self.graph, settings.outputs)
+        declared = [_declared(tensor, settings) for tensor in self.graph.inputs]
+        self.inputs = with_state(refine(declared, settings.inputs), settings.state)
         self.warnings: list[str] = []
+        self.hard: Mapping[str, Callable[[Arrays], Arrays]] = {}
         self._session: Session | None = None
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -86,17 +90,3 @@ def _declared(tensor: gs.Tensor, settings: ExportSettings) -> TensorSpec:
     used = {name for profile in settings.profiles for name in profile}
     pairs = zip(tensor.shape or (), spec.shape, strict=True)
     return spec.model_copy(update={"shape": tuple(a if a in used else b for a, b in pairs)})
-
-
-def _pick_outputs(graph: gs.Graph, wanted: Sequence[str]) -> None:
-    names = [tensor.name for tensor in graph.outputs]
-    for index, name in enumerate(wanted):
-        if name not in names:
-            raise RecipeError(
-                f"the model has no output `{name}`",
-                fix=suggest(name, names),
-                key=("outputs", index),
-            )
-    if wanted:
-        graph.outputs = [tensor for tensor in graph.outputs if tensor.name in wanted]
-        walk.tidy(graph)

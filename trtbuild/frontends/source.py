@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -39,6 +39,8 @@ class Blocked(ModelError):
 class Source(Protocol):
     inputs: list[TensorSpec]
     warnings: list[str]
+    hard: Mapping[str, Callable[[Arrays], Arrays]]
+    """By kind of hard sample, its own way to make one of an ordinary sample."""
 
     def run(self, inputs: Arrays) -> Arrays:
         """The reference outputs. Raises RunFailed or CannotLoad."""
@@ -55,6 +57,9 @@ class Traced(Protocol):
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         """A hash of its code, its weights, and what it does with these inputs."""
+
+    def refuse_hidden_state(self, samples: Sequence[Arrays]) -> None:
+        """Raises ModelError if a result depends on earlier calls. Takes two samples of a shape."""
 
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         """What no trace can capture. Each of `moved` differs in the dimension that it names."""

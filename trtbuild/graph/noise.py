@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from functools import cache
+
+import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.data import Array
 from trtbuild.graph import walk
 
 OPS = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
+PERIOD = 65521  # a prime, so that no two rows of a usual tensor get the same noise
 
 
 def draws(node: gs.Node) -> bool:
@@ -20,3 +25,29 @@ def draws(node: gs.Node) -> bool:
 
 def nodes(graph: gs.Graph) -> list[gs.Node]:
     return list(filter(draws, walk.nodes(graph)))
+
+
+def reached(graph: gs.Graph) -> set[str]:
+    """The names of the outputs whose values depend on noise."""
+    noisy: set[int] = set()
+    for node in graph.nodes if nodes(graph) else ():
+        inner = (each for body in walk.bodies(node) for each in walk.nodes(body))
+        reads_noise = node.op not in ("Shape", "Size") and noisy & set(map(id, walk.operands(node)))
+        if reads_noise or draws(node) or any(map(draws, inner)):
+            noisy.update(map(id, node.outputs))
+    return {tensor.name for tensor in graph.outputs if id(tensor) in noisy}
+
+
+def fixed(distribution: str, shape: tuple[int, ...]) -> Array:
+    """The noise that every side of a check gets: a function of the shape alone.
+
+    A draw has no identity that survives an export and the passes, so all read the same table.
+    """
+    return np.resize(table(distribution), shape)
+
+
+@cache
+def table(distribution: str) -> Array:
+    rng = np.random.default_rng(0)
+    draw = rng.random if distribution == "uniform" else rng.standard_normal
+    return draw(PERIOD, np.float32)

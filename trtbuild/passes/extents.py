@@ -60,8 +60,9 @@ class Extents:
     def constant(self, tensor: gs.Tensor) -> Array | None:
         """The value of a small tensor, if it is proved to be the same throughout."""
         first, *others = (sweep.value(tensor) for sweep in self.sweeps)
-        is_one = first is not None and all(np.array_equal(first, each) for each in others)
-        return first if is_one else None
+        if first is None or any(each is None for each in others):
+            return None
+        return first if all(np.array_equal(first, np.asarray(each)) for each in others) else None
 
     def settle(self, tensor: gs.Tensor) -> None:
         """Write into a tensor's shape the rank and sizes that are the same throughout."""

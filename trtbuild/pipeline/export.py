@@ -71,8 +71,6 @@ def _first_faithful(
                 reference.learn_kinds(export.graph)
             reference.add_maxima(export.graph, export.origins)
             reference.add_branches(export.graph, export.branches)
-            if export.exporter is None:  # a torch model can be given its noise as an input
-                reference.give_up_if_random(export.graph)
             reference.require_fixed_ranks()
             check = _check(export, inputs, reference, settings)
         except (ModelError, Mismatch) as error:

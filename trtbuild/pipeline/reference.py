@@ -13,18 +13,18 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.session import CannotLoad, RunFailed
-from trtbuild.data import Arrays
+from trtbuild.data import Arrays, state
 from trtbuild.data.fitting import batch_dimension
 from trtbuild.data.generated import generate
 from trtbuild.data.hard import HARD, hardened
 from trtbuild.data.samples import Samples
-from trtbuild.diagnosis.defects import random_nodes
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
-from trtbuild.frontends.source import Source
+from trtbuild.frontends.source import Source, Traced
 from trtbuild.graph import cost, origins
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.graph.uses import with_kinds_by_use
 from trtbuild.pipeline.kinds import confirmed
+from trtbuild.pipeline.steps import run_steps
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import Point, check_points, edges, hard_point
 from trtbuild.recipe.model import Span
@@ -59,6 +59,7 @@ class Reference:
         samples.inputs = confirmed(inputs, self.source, samples, settings.profiles)
         self.cases: list[Case] = []
         self._unfitted: list[str] = []
+        steps = self._steps()
         points = check_points(settings.profiles)
         self._maxima = [point for point in points if point.kind == "max"]
         for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
@@ -69,6 +70,8 @@ class Reference:
                 sizes = corner(self.profiles[index], "opt") | sample.sizes
                 self._add(Point("sample", index, sizes), sample.arrays)
         self._add_hard_samples()
+        self.cases += steps
+        self._refuse_hidden_state()
         outputs = next((case.expected for case in self.cases if case.expected), {})
         for name in set(settings.outputs_with_limits) - outputs.keys() if outputs else ():
             raise RecipeError(
@@ -103,16 +106,6 @@ class Reference:
                 added += 1
             else:
                 self._unchecked.append(describe(point.sizes))
-
-    def give_up_if_random(self, graph: gs.Graph) -> None:
-        """Two runs of a model that draws noise agree in nothing that could be checked."""
-        draws = random_nodes(graph)
-        first = self.cases[0]
-        if draws and first.expected:
-            again = self.source.run(first.inputs)
-            if not all(np.array_equal(again[name], first.expected[name]) for name in again):
-                self.unrunnable = f"{draws[0].op} `{draws[0].name}` makes every run differ"
-                self.cases = [Case(case.point, case.inputs) for case in self.cases]
 
     def require_fixed_ranks(self) -> None:
         first, *others = self.cases
@@ -162,6 +155,27 @@ class Reference:
             shapes = listed((f"({sizes})" for sizes in dict.fromkeys(self._unchecked)), 3)
             warnings.append(f"the model may take another path at {shapes}, which was not checked")
         return warnings
+
+    def _steps(self) -> list[Case]:
+        """The other cases then start from the state that these reach, and not from zeros."""
+        if not self.settings.state:
+            return []
+        try:
+            steps = run_steps(self._answer, self.samples, self.profiles[0])
+        except (CannotLoad, RunFailed) as error:
+            raise RecipeError(
+                f"the model fails when its state is fed back: {error}", key=("state",)
+            ) from error
+        self.samples.reached = state.fed_back(self.samples.inputs, steps[-1].expected)
+        return steps
+
+    def _refuse_hidden_state(self) -> None:
+        answered = [case for case in self.cases if case.expected]
+        if isinstance(self.source, Traced) and answered:
+            case = min(answered, key=lambda each: sum(a.size for a in each.inputs.values()))
+            other = self.samples.judging_at(case.point.sizes, seed=len(self.cases) + 1)
+            with suppress(RunFailed):
+                self.source.refuse_hidden_state([case.inputs, other])
 
     def _add(self, point: Point, sample: Arrays | None = None) -> None:
         seed = len(self.cases) + 1
@@ -216,7 +230,8 @@ class Reference:
         )
         for kind in HARD if usual else ():
             ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
-            if sample := hardened(kind, ordinary, inputs, point.sizes):
+            own = self.source.hard.get(kind)
+            if sample := own(ordinary) if own else hardened(kind, ordinary, inputs, point.sizes):
                 with suppress(RunFailed, AccuracyError):
                     expected = self._answer(point, sample)
                     if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):

@@ -53,9 +53,11 @@ def solved(
 def _smallest(size: str, name: str, value: int, known: Mapping[str, int]) -> dict[str, int]:
     if size == name:
         return {name: value}
-    return {
-        name: bisect_left(range(1 << 31), value, key=lambda n: _value(size, {**known, name: n}))
-    }
+
+    def is_enough(candidate: int) -> bool:
+        return _value(size, {**known, name: candidate}) >= value
+
+    return {name: bisect_left(range(1 << 31), True, key=is_enough)}
 
 
 def _value(formula: str, sizes: Mapping[str, int]) -> float:

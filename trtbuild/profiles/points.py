@@ -12,13 +12,23 @@ from trtbuild.recipe.model import Profile, Span
 @dataclass(frozen=True)
 class Point:
     kind: str
-    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch`, `sample`, or a kind of hard sample."""
+    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch`, `sample`, `step N` or a hard kind."""
     profile: int
     sizes: Sizes
 
     @property
     def label(self) -> str:
         return f"profile {self.profile} {self.kind}" if self.sizes else self.kind
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is one of the calls in a row that check a model with state."""
+        return self.kind.startswith("step ")
+
+    @property
+    def continues(self) -> bool:
+        """Whether its state is what the case before gave."""
+        return self.is_step and self.kind != "step 1"
 
     def __str__(self) -> str:
         return f"{self.label} ({describe(self.sizes)})" if self.sizes else "its fixed shape"
@@ -44,6 +54,10 @@ def hard_point(profiles: Sequence[Profile], batch: object) -> Point:
 
     profile = profiles[0] if profiles else {}
     return Point("hard", 0, {n: size(span, 1 if n == batch else 8) for n, span in profile.items()})
+
+
+def step_point(number: int, sizes: Sizes) -> Point:
+    return Point(f"step {number}", 0, sizes)
 
 
 def edges(point: Point, profile: Profile) -> list[Point]:

@@ -13,6 +13,7 @@ from trtbuild.records.graph import TensorSpec
 def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[TensorSpec]:
     """The inputs of an ONNX file, with the recipe's names for their dimensions."""
     names = [spec.name for spec in declared]
+    inputs = {name: given for name, given in inputs.items() if not given.is_constant}
     for name in inputs.keys() - names:
         raise RecipeError(
             f"the model has no input `{name}`", fix=suggest(name, names), key=("inputs", name)
@@ -20,6 +21,15 @@ def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[
     for spec in declared:
         _check_agreement(spec, inputs.get(spec.name, Input()))
     return [complete(spec.name, inputs.get(spec.name, Input()), spec) for spec in declared]
+
+
+def with_state(inputs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[TensorSpec]:
+    names = [spec.name for spec in inputs]
+    for name in state.keys() - names:
+        raise RecipeError(
+            f"the model has no input `{name}`", fix=suggest(name, names), key=("state", name)
+        )
+    return [spec.model_copy(update={"fed_by": state.get(spec.name)}) for spec in inputs]
 
 
 def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorSpec:
@@ -47,6 +57,7 @@ def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorS
         values=given.values,
         kind=given.kind or (hint.kind if hint else None),
         of=given.of,
+        initial=hint.initial if hint else None,
     )
     if spec.values is not None and not _is_shape_tensor(spec):
         raise RecipeError(

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from trtbuild.errors import Key
 from trtbuild.recipe.fields import (
     FilePath,
-    Many,
     PythonObject,
     Section,
     absolute,
@@ -18,57 +16,22 @@ from trtbuild.recipe.fields import (
     is_reference,
     reference,
 )
+from trtbuild.recipe.media import Audio, Images, Media, Text, media
 
 RANDOM = "random"
 HELD_OUT_EVERY, MOST_HELD_OUT = 4, 64
 SAMPLES_SEEN_BY_CHECKS = HELD_OUT_EVERY * MOST_HELD_OUT
-Pixels = Annotated[int, Field(gt=0, le=1 << 14)]
-ImageSize = Annotated[tuple[Pixels, ...], Many, Field(min_length=1, max_length=2)]
-PerChannel = Annotated[tuple[float, ...], Many, Field(min_length=1)]
 Folded = BeforeValidator(folded)
 
 
-class Images(Section):
-    images: FilePath
-    """A folder of pictures, with its subfolders."""
-    resize: ImageSize | None = None
-    """The shorter side, or [height, width]. By default the input's size, where that is fixed."""
-    crop: ImageSize | None = None
-    """The side, or [height, width], of a crop from the centre."""
-    scale: float | None = Field(None, gt=0)
-    """Multiplies the pixels, which run from 0 to 255. By default 1/255, or 1 for an integer input
-    or a picture of floats."""
-    mean: PerChannel = (0.0,)
-    """Subtracted after `scale`: one number, or one for each channel in `channel_order`."""
-    std: PerChannel = (1.0,)
-    """Divides what is left."""
-    channel_order: Annotated[Literal["rgb", "bgr"], Folded] = "rgb"
-    """An input with one channel gets grey."""
-    layout: Annotated[Literal["nchw", "nhwc"] | None, Folded] = None
-    """By default read from the input's shape."""
-
-    @field_validator("scale", mode="before")
-    @classmethod
-    def _may_be_a_fraction(cls, value: Any) -> Any:
-        parts = re.fullmatch(r"\s*(\d+\.?\d*)\s*/\s*([1-9]\d*\.?\d*)\s*", str(value))
-        return float(parts[1]) / float(parts[2]) if parts else value
-
-    @field_validator("std")
-    @classmethod
-    def _is_positive(cls, values: tuple[float, ...]) -> tuple[float, ...]:
-        if min(values) <= 0:
-            raise ValueError("must be above zero")
-        return values
-
-    def __str__(self) -> str:
-        return str(self.images)
-
-
 def _data_source(value: Any) -> Any:
-    if isinstance(value, dict | Images):
-        return Images.model_validate(value)
+    if isinstance(value, dict | Media):
+        return media(value) if isinstance(value, dict) else value
     if not isinstance(value, str):
-        raise ValueError("write a path, `file.py:generator`, `random` or `{images: FOLDER}`")
+        raise ValueError(
+            "write a path, `file.py:generator`, `random`, or "
+            "`{images: FOLDER}`, `{text: FILE}` or `{audio: FOLDER}`"
+        )
     if folded(value) == RANDOM:
         return RANDOM
     return reference(value) if is_reference(value) else absolute(value)
@@ -78,7 +41,7 @@ def is_generator(data: object) -> bool:
     return isinstance(data, str) and is_reference(data)
 
 
-Data = Annotated[str | Images, BeforeValidator(_data_source)]
+Data = Annotated[str | Images | Text | Audio, BeforeValidator(_data_source)]
 Method = Literal["max", "percentile", "entropy", "mse"]
 
 

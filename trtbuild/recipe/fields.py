@@ -65,6 +65,13 @@ def absolute(value: Any) -> Any:
     return _beside(value, value)
 
 
+def _folder_or_hub_name(value: Any) -> Any:
+    is_local = isinstance(value, str) and (
+        value.startswith((".", "~")) or Path(absolute(value)).exists()
+    )
+    return absolute(value) if is_local else value
+
+
 def _beside(origin: str, path: str) -> str:
     folder = getattr(origin, "folder", Path.cwd())
     written = path.strip().replace("\\", "/")
@@ -118,6 +125,7 @@ Precision = Annotated[
 ]
 FloatPrecision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_precision_name)]
 FilePath = Annotated[Path, BeforeValidator(absolute)]
+Repository = Annotated[str, BeforeValidator(_folder_or_hub_name)]
 PythonObject = Annotated[str, BeforeValidator(reference)]
 Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, lt=1 << 62)]
 Size = Annotated[int | str, BeforeValidator(_size)]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
+from pydantic_core import to_jsonable_python
 
 from trtbuild.recipe.fields import (
     DType,
     FilePath,
+    Repository,
     Section,
     Size,
     absolute,
@@ -19,13 +21,15 @@ from trtbuild.recipe.fields import (
     reference,
 )
 
-_SOURCES = ("torch", "onnx", "huggingface", "timm")
+_HUB_SOURCES = ("huggingface", "sentence_transformers", "diffusers")
+_MODULES = ("torch", "timm", *_HUB_SOURCES)
+_SOURCES = ("torch", "onnx", *_HUB_SOURCES, "timm")
 _USED_BY = {
-    "args": ("torch", "huggingface", "timm"),
-    "weights": ("torch", "huggingface", "timm"),
-    "unpickle": ("torch", "huggingface", "timm"),
-    "class_": ("huggingface",),
+    **dict.fromkeys(["args", "weights", "unpickle", "method"], _MODULES),
+    "class_": ("huggingface", "diffusers"),
 }
+_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
+Outputs = tuple[str, ...] | dict[str, str]
 Kind = Annotated[
     Literal[
         "data",
@@ -52,12 +56,18 @@ class Model(Section):
     TorchScript or torch.export file."""
     onnx: FilePath | None = None
     """An ONNX file."""
-    huggingface: str | None = None
-    """A Hugging Face hub name or folder."""
+    huggingface: Repository | None = None
+    """A transformers checkpoint: a hub name or a folder."""
+    sentence_transformers: Repository | None = None
+    """A sentence-transformers checkpoint. The plan gives its sentence embedding."""
+    diffusers: Repository | None = None
+    """One diffusers model. `args: {subfolder: unet}` picks it from a pipeline's checkpoint."""
     timm: str | None = None
     """A timm model name."""
     class_: str | None = Field(None, alias="class")
-    """The transformers class; by default the checkpoint's own architecture."""
+    """The transformers or diffusers class; by default the checkpoint's own architecture."""
+    method: str | None = None
+    """The method or submodule to call, by its dotted path. By default `forward`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments to the class, the factory, `from_pretrained` or `create_model`."""
     weights: FilePath | None = None
@@ -73,14 +83,6 @@ class Model(Section):
             return absolute(value)
         return reference(value)
 
-    @field_validator("huggingface", mode="before")
-    @classmethod
-    def _folder_or_hub_name(cls, value: Any) -> Any:
-        is_folder = isinstance(value, str) and (
-            value.startswith((".", "~")) or Path(absolute(value)).is_dir()
-        )
-        return absolute(value) if is_folder else value
-
     @model_validator(mode="after")
     def _has_one_source(self) -> Model:
         given = [name for name in _SOURCES if getattr(self, name)]
@@ -91,6 +93,16 @@ class Model(Section):
             if getattr(self, name) and given[0] not in sources:
                 raise ValueError(f"`{name.rstrip('_')}` has no meaning beside `{given[0]}`")
         return self
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The hub name or folder that it is loaded from."""
+        return self.huggingface or self.sentence_transformers or self.diffusers
+
+    @property
+    def checkpoint_args(self) -> dict[str, Any]:
+        """Those of `args` that say where to find the checkpoint's other files too."""
+        return {key: value for key, value in self.args.items() if key in _WHERE}
 
     @property
     def runs_python(self) -> bool:
@@ -112,6 +124,26 @@ class Input(Section):
     """What the values mean. By default it is guessed from the name and from the graph."""
     of: Size | None = None
     """For `lengths`, `offsets`, `boundaries` and `indices`: the dimension that they count along."""
+    value: Any = None
+    """Makes the input a constant, which is no binding of the plan."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, value: Any) -> Any:
+        """`value: null` passes None, so it is not an empty key."""
+        if not isinstance(value, dict):
+            return value
+        known = cls.model_fields.keys() - {"value"}
+        return {key: item for key, item in value.items() if item is not None or key not in known}
+
+    @model_serializer(mode="wrap")
+    def _tells_null_from_no_value(self, dump: Callable[[Input], dict[str, Any]]) -> dict[str, Any]:
+        fields = {key: item for key, item in dump(self).items() if key != "value"}
+        return fields | {"value": to_jsonable_python(self.value)} if self.is_constant else fields
+
+    @property
+    def is_constant(self) -> bool:
+        return "value" in self.model_fields_set
 
     @model_validator(mode="after")
     def _of_has_a_kind(self) -> Input:

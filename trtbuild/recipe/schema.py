@@ -7,7 +7,15 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from trtbuild.errors import Key, TrtbuildError
 from trtbuild.recipe.accuracy import Calibration, Data, Verify, is_generator
@@ -23,7 +31,12 @@ from trtbuild.recipe.fields import (
     Section,
     folded,
 )
-from trtbuild.recipe.model import Input, Model, Profile
+from trtbuild.recipe.media import Media
+from trtbuild.recipe.model import Input, Model, Outputs, Profile
+
+_AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
+_NAMES: TypeAdapter[Outputs] = TypeAdapter(Annotated[tuple[str, ...], Many], config=_AS_TEXT)
+_RENAMES: TypeAdapter[Outputs] = TypeAdapter(dict[str, str], config=_AS_TEXT)
 
 
 class Passes(Section):
@@ -40,12 +53,15 @@ class Recipe(Section):
     """Where the model comes from."""
     inputs: dict[str, Input] = Field(default_factory=dict)
     """By argument name of forward(), or by ONNX input name."""
-    outputs: Annotated[tuple[str, ...], Many] = ()
-    """Names a tuple's items, or picks fields of a dict or outputs of an ONNX model."""
+    outputs: Outputs = ()
+    """A list names a tuple's items, or picks fields of a dict or outputs of an ONNX model. A
+    mapping picks and renames."""
+    state: dict[str, str] = Field(default_factory=dict)
+    """By input or buffer, the output that feeds it on the next call."""
     profiles: Annotated[tuple[Profile, ...], Many] = ()
     """The range of each named dimension. TensorRT's profile i is entry i."""
     data: Data | None = None
-    """A .npz or .npy file, a folder of them, `file.py:generator`, images, or `random`."""
+    """.npz or .npy files, `file.py:generator`, images, text, audio or `random`."""
     precision: Precision = "fp32"
     """The precision to compute in."""
     keep: dict[str, FloatPrecision] = Field(default_factory=dict)
@@ -83,12 +99,22 @@ class Recipe(Section):
             )
         return name
 
-    @field_validator("outputs")
+    @field_validator("outputs", mode="plain", json_schema_input_type=Outputs | str)
     @classmethod
-    def _are_distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _are_distinct(cls, value: Any) -> Outputs:
+        outputs = (_RENAMES if isinstance(value, dict) else _NAMES).validate_python(value)
+        names = list(outputs.values() if isinstance(outputs, dict) else outputs)
         if len(set(names)) < len(names):
             raise ValueError("names an output twice")
-        return names
+        return outputs
+
+    @field_validator("data", "calibration")
+    @classmethod
+    def _uses_the_models_processor(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, Calibration) and isinstance(value.data, Media):
+            data = _with_processor(value.data, info.data.get("model"))
+            return value.model_copy(update={"data": data})
+        return _with_processor(value, info.data.get("model")) if isinstance(value, Media) else value
 
     @field_validator("target", mode="before")
     @classmethod
@@ -145,3 +171,9 @@ class Recipe(Section):
             if error.key and not error.where:
                 error.where = locate(self._places, error.key)
             raise
+
+
+def _with_processor(data: Media, model: Model | None) -> Media:
+    if model is None or not (checkpoint := model.huggingface or model.sentence_transformers):
+        return data
+    return data.with_processor_of(checkpoint, model.checkpoint_args)

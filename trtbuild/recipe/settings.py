@@ -6,10 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from trtbuild.recipe.accuracy import Calibration, Images, Verify
+from trtbuild.recipe.accuracy import Calibration, Verify
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.fields import QUANTIZED
-from trtbuild.recipe.model import Input, Model, Profile
+from trtbuild.recipe.media import Media
+from trtbuild.recipe.model import Input, Model, Outputs, Profile
 from trtbuild.recipe.schema import Passes, Recipe
 
 S = TypeVar("S", bound="Settings")
@@ -34,8 +35,9 @@ class Settings:
 class ExportSettings(Settings):
     model: Model
     inputs: dict[str, Input]
-    outputs: tuple[str, ...]
-    data: str | Images | None
+    outputs: Outputs
+    state: dict[str, str]
+    data: str | Media | None
     verify_before_lowering: Verify
     outputs_with_limits: tuple[str, ...]
     samples_checked: int
@@ -59,7 +61,7 @@ class PassSettings(Settings):
 @dataclass(frozen=True)
 class CalibrationSettings(Settings):
     precision: str
-    data: str | Images | None
+    data: str | Media | None
     calibration: Calibration
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import Field
 
@@ -22,6 +23,10 @@ class TensorSpec(Record):
     of: int | str | None = None
     is_guessed: bool = False
     """Whether `kind` is a guess, and not the recipe's word."""
+    fed_by: str | None = None
+    """For an input that is state: the output that is its value on the next call."""
+    initial: Any = None
+    """The state's value on the first call, to be broadcast. None means zeros."""
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)

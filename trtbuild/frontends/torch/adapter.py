@@ -1,21 +1,27 @@
-"""Presents any module as one that takes tensors in order and returns a flat tuple of them."""
+"""Presents any call of a module as one that takes tensors in order and returns a flat tuple."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from inspect import Parameter
-from itertools import takewhile
 from typing import Any
 
 import torch
 
-from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.data import Arrays
+from trtbuild.errors import RecipeError
+from trtbuild.frontends.torch import results
+from trtbuild.frontends.torch.arguments import Arguments, find_method
+from trtbuild.frontends.torch.buffers import StateBuffer
 from trtbuild.frontends.torch.translations import Translating
+from trtbuild.recipe.model import Outputs
 from trtbuild.records.graph import TensorSpec
+
+Derivation = Callable[[Mapping[str, Any]], Any]
+"""Computes an argument from the inputs, which it gets by name."""
 
 
 @dataclasses.dataclass
@@ -26,6 +32,29 @@ class Loaded:
     warnings: list[str] = dataclasses.field(default_factory=list)
     part: Any = None
     """The submodule to build, if not the whole."""
+    outputs: Outputs = ()
+    """Other names for the outputs, where the recipe gives none."""
+    convert: Callable[[Any], Any] | None = None
+    """Turns a result that is the library's own object into tensors."""
+    optional: list[TensorSpec] = dataclasses.field(default_factory=list)
+    """Further inputs, which the plan takes only if the recipe lists them."""
+    derived: dict[str, Derivation] = dataclasses.field(default_factory=dict)
+    """Arguments that the library would pass, and that the graph computes in its place."""
+    hard: dict[str, Callable[[Arrays], Arrays]] = dataclasses.field(default_factory=dict)
+    """By name, ways to turn an ordinary sample into one that tests those computations."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """How the recipe calls the model."""
+
+    inputs: Sequence[str]
+    outputs: Outputs = ()
+    method: str | None = None
+    constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    derived: Mapping[str, Derivation] = dataclasses.field(default_factory=dict)
+    buffers: Sequence[StateBuffer] = ()
+    convert: Callable[[Any], Any] | None = None
 
 
 def module_path(path: str) -> str:
@@ -46,16 +75,22 @@ def inference() -> Iterator[None]:
 
 
 class Adapter(torch.nn.Module):
-    def __init__(self, module: Any, input_names: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(self, module: Any, invocation: Invocation) -> None:
         super().__init__()
         self.wrapped_model = module
-        self.input_names, self.wanted = list(input_names), list(outputs)
-        self.by_position = _positional_names(module, self.input_names)
         self.eval()
         self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
+        held = {buffer.name for buffer in invocation.buffers}
+        names = [*invocation.inputs, *invocation.constants, *invocation.derived]
+        arguments = Arguments(
+            find_method(module, invocation.method),
+            f"{invocation.method or 'forward'}()",
+            [name for name in names if name not in held],
+        )
         plain = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
         states = [(part, _attributes(vars(part))) for part in plain]
-        self._states = lambda: states  # hidden from the exporters, which walk every attribute
+        # These are hidden from the exporters, which walk every attribute.
+        self._states, self._call = lambda: states, lambda: (invocation, arguments)
 
     @contextmanager
     def as_it_was_made(self) -> Iterator[None]:
@@ -77,97 +112,36 @@ class Adapter(torch.nn.Module):
             return tuple(self.named_outputs(*tensors).values())
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
-        arguments = dict(zip(self.input_names, tensors, strict=True))
-        positional = [arguments.pop(name) for name in self.by_position]
-        result = self.wrapped_model(*positional, **arguments)
-        leaves = dict(_leaves(result, ""))
-        if not leaves:
-            raise RecipeError("forward() returns no tensor", key=("model",))
-        if _fields(result) is not None:
-            return _picked(leaves, self.wanted)
-        if self.wanted and len(self.wanted) != len(leaves):
-            raise RecipeError(
-                f"forward() returns {len(leaves)} tensor(s); `outputs` names {len(self.wanted)}",
-                fix="give each of them a name",
-                key=("outputs",),
-            )
-        names = self.wanted or [f"output_{path}" if path else "output" for path in leaves]
-        return dict(zip(names, leaves.values(), strict=True))
+        result, states = self.call(tensors)
+        outputs = results.named(result, self._call()[0].outputs)
+        for buffer in self._call()[0].buffers:
+            if buffer.output in outputs:
+                raise RecipeError(
+                    f"the model has an output `{buffer.output}` already",
+                    fix=f"give the next value of `{buffer.name}` a name of its own",
+                    key=("state", buffer.name),
+                )
+        return outputs | states
+
+    def call(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """What the method returns, and the next value of each buffer that is state."""
+        (invocation, arguments), model = self._call(), self.wrapped_model
+        values = dict(zip(invocation.inputs, tensors, strict=True))
+        for name, value in invocation.constants.items():  # a model may write to its arguments
+            values[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
+        for name, derive in invocation.derived.items():
+            values[name] = derive(values)
+        try:
+            for buffer in invocation.buffers:
+                buffer.put(model, values.pop(buffer.name).clone())
+            positional, keywords = arguments.bind(values)
+            result = find_method(model, invocation.method)(*positional, **keywords)
+            result = invocation.convert(result) if invocation.convert else result
+            return result, {buffer.output: buffer.take(model) for buffer in invocation.buffers}
+        finally:
+            for buffer in invocation.buffers:
+                buffer.put(model, None)
 
 
 def _attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {k: copy.copy(v) if type(v) in (dict, list) else v for k, v in attributes.items()}
-
-
-def _parameters(module: Any) -> list[Parameter]:
-    if not hasattr(module.forward, "schema"):
-        return list(inspect.signature(module.forward).parameters.values())
-    return [
-        Parameter(
-            each.name.partition(".")[0],
-            Parameter.POSITIONAL_OR_KEYWORD,
-            default=each.default_value if each.has_default_value() else Parameter.empty,
-        )
-        for each in module.forward.schema.arguments[1:]  # TorchScript's
-    ]
-
-
-def _positional_names(module: Any, names: list[str]) -> list[str]:
-    """Check the recipe's names against forward(), and return those it takes only by position."""
-    parameters = _parameters(module)
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    known, kinds = [p.name for p in named], {p.kind for p in parameters}
-    unknown = [name for name in names if name not in known]
-    missing = [p.name for p in named if p.default is p.empty and p.name not in names]
-    if unknown and not missing and Parameter.VAR_POSITIONAL in kinds:
-        return [*(name for name in known if name in names), *unknown]
-    if unknown and (missing or Parameter.VAR_KEYWORD not in kinds):
-        raise RecipeError(
-            f"the model's forward() has no argument `{unknown[0]}`",
-            fix=suggest(unknown[0], known),
-            key=("inputs", unknown[0]),
-        )
-    if missing or not names:
-        example = "".join(f"\n  {n}: {{shape: [batch, ...]}}" for n in missing or known[:1] or "x")
-        raise RecipeError(
-            f"the recipe must describe the model's input {listed(missing or known[:1])}",
-            fix=f"add, with your own shapes:\ninputs:{example}",
-            key=("inputs",),
-        )
-    # Hooks, and wrappers that take *args, expect the leading arguments by position.
-    leading = takewhile(lambda p: p.name in names and p.kind != p.KEYWORD_ONLY, named)
-    return [p.name for p in leading]
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value._asdict() if hasattr(value, "_asdict") else None
-
-
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The tensors in a result, by dotted path. Whatever else it holds is no output."""
-    if isinstance(value, torch.Tensor):
-        yield path, value
-        return
-    fields = _fields(value)
-    if fields is None:
-        fields = dict(enumerate(value)) if isinstance(value, tuple | list) else {}
-    for name, item in fields.items():
-        yield from _leaves(item, f"{path}.{name}" if path else str(name))
-
-
-def _picked(leaves: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
-    def covers(name: str, path: str) -> bool:
-        return f"{path}.".startswith(f"{name}.")
-
-    for index, name in enumerate(wanted):
-        if not any(covers(name, path) for path in leaves):
-            raise RecipeError(
-                f"the model returns no field `{name}`",
-                fix=suggest(name, leaves),
-                key=("outputs", index),
-            )
-    return {p: t for p, t in leaves.items() if not wanted or any(covers(n, p) for n in wanted)}
+    return {k: copy.copy(v) if type(v) in (dict, list, deque) else v for k, v in attributes.items()}

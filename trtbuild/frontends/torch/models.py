@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,16 +14,19 @@ import safetensors.torch
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch import private, saved
+from trtbuild.frontends.torch import libraries, private, saved
 from trtbuild.frontends.torch.adapter import Loaded
 from trtbuild.recipe import reads, usercode
 from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Model
-from trtbuild.records.graph import TensorSpec
+from trtbuild.recipe.settings import ExportSettings
+
+_LIBRARIES = ("huggingface", "sentence_transformers", "diffusers", "timm")
 
 
 @contextmanager
-def loaded(model: Model, inputs: Collection[str]) -> Iterator[Loaded]:
+def loaded(settings: ExportSettings) -> Iterator[Loaded]:
+    model = settings.model
     with torch.random.fork_rng(devices=[]), _noting_safetensors():
         torch.manual_seed(0)  # a model with no weights is at least the same one every time
         if model.torch and is_reference(model.torch):
@@ -30,12 +34,9 @@ def loaded(model: Model, inputs: Collection[str]) -> Iterator[Loaded]:
                 yield _from_user(named, model)
         elif model.torch:
             yield _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
-        elif model.huggingface:
-            from trtbuild.frontends.torch import huggingface
-
-            yield huggingface.load(model.huggingface, model, inputs)
         else:
-            yield _from_timm(model)
+            library = next(name for name in _LIBRARIES if getattr(model, name))
+            yield import_module(f"{libraries.__name__}.{library}").load(settings)
 
 
 def _from_user(named: Any, model: Model) -> Loaded:
@@ -54,18 +55,6 @@ def _from_user(named: Any, model: Model) -> Loaded:
     if inspect.isclass(named) and not model.weights and any(True for _ in module.parameters()):
         result.warnings.append("the recipe has no `weights`, so they are those that __init__ set")
     return result
-
-
-def _from_timm(model: Model) -> Loaded:
-    key = ("model", "timm")
-    with usercode.blaming_user(f"loading {model.timm}", key):
-        import timm
-
-        module = timm.create_model(model.timm, **{"pretrained": not model.weights, **model.args})
-    channels, height, width = module.pretrained_cfg["input_size"]
-    shape = ("batch", model.args.get("in_chans", channels), height, width)
-    name = next(iter(inspect.signature(module.forward).parameters))
-    return Loaded(module, [TensorSpec(name=name, dtype="float32", shape=shape)])
 
 
 @contextmanager

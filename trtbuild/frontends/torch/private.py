@@ -9,6 +9,7 @@ OBJECTS = {
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
     "export_config": "torch.fx.experimental._config",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "OpOverload": "torch._ops:OpOverload",
     "traced_value": "torch._C:_get_value_trace",
     "pad_packed_sequence": "torch:_pad_packed_sequence",
@@ -27,6 +28,7 @@ FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
 
 # Attributes of instances.
 COMPILED_MODULE = "_orig_mod"  # the module that torch.compile wrapped
+SCHEMA = "_schema"  # of an operator
 ORIGINAL_SYMBOL = "_expr"  # of a SymNode, before torch substitutes the equalities that it found
 
 

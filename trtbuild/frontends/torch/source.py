@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trtbuild import logs
 from trtbuild.accuracy.session import RunFailed
-from trtbuild.data import Array, Arrays
+from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.errors import ModelError, RecipeError, TrtbuildError
+from trtbuild.errors import RecipeError, TrtbuildError
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch import checkpoint, decisions, export, models, saved
+from trtbuild.frontends.torch import checkpoint, decisions, export, hidden_state, models, signature
 from trtbuild.frontends.torch.adapter import Adapter, Loaded, inference
+from trtbuild.frontends.torch.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.explain import devices, escapes, unsupported
 from trtbuild.frontends.torch.fingerprint import fingerprint
+from trtbuild.frontends.torch.noise import FixedNoise
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.points import export_sizes
-from trtbuild.profiles.signature import complete, refine
 from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
@@ -32,7 +32,7 @@ from trtbuild.targets.target import resolve
 
 @contextmanager
 def open_torch_source(settings: ExportSettings) -> Iterator[TorchSource]:
-    with models.loaded(settings.model, settings.inputs) as model:
+    with models.loaded(settings) as model:
         yield TorchSource(model, settings)
 
 
@@ -46,31 +46,29 @@ class TorchSource:
         module = module if model.part is None else model.part
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
-        if isinstance(module, saved.Program):
-            self.inputs = refine(module.inputs, settings.inputs)
-        else:
-            hints = {spec.name: spec for spec in model.hints}
-            given = [
-                complete(name, each, hints.get(name)) for name, each in settings.inputs.items()
-            ]
-            self.inputs = given or model.hints
-        self.adapter = Adapter(module, [spec.name for spec in self.inputs], settings.outputs)
+        self.inputs, invocation = signature.of(module, model, settings)
+        self.adapter = Adapter(module, invocation)
+        self.hard: Mapping[str, Callable[[Arrays], Arrays]] = model.hard
+        self._draws_noise = False
         self.target, self.profiles = resolve(settings.target), settings.profiles
         self.output_names: list[str] = []
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            with inference():
-                outputs = self.adapter.named_outputs(*self._tensors(inputs))
+            outputs = self._outputs(inputs)
         except TrtbuildError:
             raise
         except Exception as error:
             devices.refuse_named_device(self.adapter, self._tensors(inputs))
             raise RunFailed(usercode.describe(error)) from error
         for name in outputs.keys() & inputs.keys():
-            raise RecipeError(f"`{name}` names both an input and an output", key=("outputs",))
+            raise RecipeError(
+                f"`{name}` names both an input and an output",
+                fix=f"rename the output: `outputs: {{{name}: out_{name}}}`",
+                key=("outputs",),
+            )
         self.output_names = self.output_names or list(outputs)
-        return {name: _to_numpy(tensor) for name, tensor in outputs.items()}
+        return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
@@ -84,6 +82,9 @@ class TorchSource:
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         return fingerprint(self.adapter, self.run, examples)
+
+    def refuse_hidden_state(self, samples: Sequence[Arrays]) -> None:
+        hidden_state.refuse(self.adapter, self.run, samples)
 
     def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         def watch(inputs: Arrays) -> escapes.Escapes:
@@ -116,25 +117,15 @@ class TorchSource:
 
         return first_mismatch(self.adapter, self._tensors(inputs), export, inputs)
 
+    def _outputs(self, inputs: Arrays) -> dict[str, Any]:
+        """Watching every op is slow, so only a model that was seen to draw noise is watched."""
+        before = torch.random.get_rng_state()
+        with inference(), FixedNoise() if self._draws_noise else nullcontext():
+            outputs = self.adapter.named_outputs(*self._tensors(inputs))
+        if self._draws_noise or before.equal(torch.random.get_rng_state()):
+            return outputs
+        self._draws_noise = True
+        return self._outputs(inputs)
+
     def _tensors(self, inputs: Arrays) -> tuple[Any, ...]:
-        return tuple(_to_torch(inputs[spec.name]) for spec in self.inputs)
-
-
-def _to_torch(array: Array) -> Any:
-    """Always a copy: a model may write to its input."""
-    if array.dtype == "bfloat16":
-        return torch.tensor(array.astype(np.float32)).bfloat16()
-    return torch.tensor(array)
-
-
-def _to_numpy(tensor: Any) -> Array:
-    tensor = tensor.detach()
-    if tensor.is_complex():
-        raise ModelError(
-            "the model returns a complex tensor, and a plan has no such type",
-            fix="return torch.view_as_real(tensor)",
-            key=("model",),
-        )
-    if tensor.dtype == torch.bfloat16:
-        return tensor.float().numpy().astype("bfloat16")
-    return tensor.numpy().copy()
+        return tuple(to_torch(inputs[spec.name]) for spec in self.inputs)

@@ -116,9 +116,9 @@ def measure(
                 measured.histograms[name].add(values)
     measured.runs = probes.runs
     for found in probes.run("measuring ranges", others):
-        for (name, kind), value in found.items():
-            if kind == "largest" and np.isfinite(value):
-                measured.elsewhere[name] = max(measured.elsewhere.get(name, 0.0), float(value))
+        for (name, kind), values in found.items():
+            if kind == "largest" and np.isfinite(values):
+                measured.elsewhere[name] = max(measured.elsewhere.get(name, 0.0), float(values))
     for table in (measured.largest, measured.elsewhere):
         for name, source in aliases.items():
             if source in table:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.agreement import agreements
-from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
 from trtbuild.accuracy.verdict import Limits, judge_case
@@ -40,12 +40,14 @@ class Meters:
         hard = [case for case in self.checker.cases if case.is_hard]
         self.cases = [*(c for c in hard if c.point == failed), *cases]
         self.cases += [c for c in hard if c.point != failed]
+        steps = [case for case in self.checker.cases if case.point.is_step]
+        self.cases = [*steps, *self.cases] if failed.is_step else [*self.cases, *steps]
 
     def harm(self, graph: gs.Graph) -> float:
         limits = Limits(self.settings.precision, self.settings.verify)
         return statistics.fmean(
             max((check.used_share for check in checks), default=0)
-            for checks in _judged(graph, self.cases[:_RANKING_CASES], limits)
+            for checks in self._judged(graph, self.cases[:_RANKING_CASES], limits)
         )
 
     def load(self, graph: gs.Graph) -> float:
@@ -53,19 +55,20 @@ class Meters:
             self.checker.arithmetic_of(graph, self.settings.precision), self.settings.verify
         )
         judged, worst = [], 0.0
-        for checks in _judged(graph, self.cases, limits):
+        for checks in self._judged(graph, self.cases, limits):
             judged.append(checks)
             if (worst := max([worst, *(check.used_share for check in checks)])) > 1:
                 return math.inf
         return max([worst, *(each.used_share for each in agreements(self.cases, judged, limits))])
 
-
-def _judged(graph: gs.Graph, cases: Sequence[Case], limits: Limits) -> Iterator[list[OutputCheck]]:
-    session = Session(emulated(graph))
-    for case in cases:
-        checks = judge_case(case, session(case.inputs), limits)
-        # The final check has the same hard cases, so they need no margin.
-        yield [check for check in checks if check.problem or not case.is_hard]
+    def _judged(
+        self, graph: gs.Graph, cases: Sequence[Case], limits: Limits
+    ) -> Iterator[list[OutputCheck]]:
+        results = in_turn(Session(emulated(graph)), cases, self.checker.inputs)
+        for case, actual in zip(cases, results, strict=True):
+            # The final check has the same hard cases, so they need no margin.
+            checks = judge_case(case, actual, limits)
+            yield [check for check in checks if check.problem or not case.is_hard]
 
 
 def _cases(calibrator: Calibrator, settings: PrecisionSettings, failed: Point) -> list[Case]:

@@ -1,0 +1,94 @@
+"""Loads a checkpoint's tokenizer, image processor or feature extractor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtbuild import logs
+from trtbuild.data import Arrays
+from trtbuild.errors import Key, RecipeError, first_line, require
+from trtbuild.recipe import reads, usercode
+from trtbuild.recipe.media import Audio, Images, Text
+
+_loaded: dict[str, tuple[Any, dict[str, reads.Stamp]]] = {}
+"""Every stage reads the samples anew. Each processor is kept with the stamps of its files."""
+
+
+def for_text(source: Text, key: Key) -> Any:
+    if not source.tokenizer:
+        raise RecipeError(
+            "text needs a tokenizer, and this model brings none",
+            fix="add `tokenizer:` with a hub name, a folder or a tokenizer.json file",
+            key=key,
+        )
+    tokenizer = _load("AutoTokenizer", source.tokenizer, source.args, (*key, "tokenizer"))
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes it of a config alone
+        raise RecipeError(
+            f"{source.tokenizer} holds no vocabulary",
+            fix="save the tokenizer there too, or name another with `tokenizer`",
+            key=(*key, "tokenizer"),
+        )
+    return tokenizer
+
+
+def for_images(source: Images, key: Key) -> Any:
+    name = source.processor
+    return name and _load("AutoImageProcessor", name, source.args, (*key, "processor"))
+
+
+def for_audio(source: Audio, key: Key) -> Any:
+    name = source.processor
+    return name and _load("AutoFeatureExtractor", name, source.args, (*key, "processor"))
+
+
+def one_sample(batch: Mapping[str, Any]) -> Arrays:
+    return {name: np.asarray(values[0]) for name, values in batch.items()}
+
+
+def _load(kind: str, name: str, args: dict[str, Any], key: Key) -> Any:
+    label = repr((kind, name, args))
+    processor, stamps = _loaded.get(label, (None, {}))
+    if processor is None or any(reads.stamp(path) != stamp for path, stamp in stamps.items()):
+        with reads.recording() as seen:
+            processor = _from_pretrained(kind, name, args, key)
+        files = _files_of(processor, Path(name, args.get("subfolder", "")), seen)
+        _loaded[label] = processor, (stamps := {path: reads.stamp(path) for path in files})
+    for path in stamps:
+        reads.note(path)
+    return processor
+
+
+def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> Any:
+    require("processors", "transformers")
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise RecipeError(f"there is no file or folder {name}", key=key)
+    with logs.python_silenced():
+        import transformers
+
+        if not logs.is_wanted():
+            transformers.logging.set_verbosity_error()
+        try:
+            if kind == "AutoTokenizer" and Path(name).is_file():
+                return transformers.PreTrainedTokenizerFast(tokenizer_file=name, **args)
+            # Left open, transformers would ask on the terminal whether to run a checkpoint's code.
+            options = {"trust_remote_code": False} | args
+            return getattr(transformers, kind).from_pretrained(name, **options)
+        except Exception as error:  # tokenizers raises the base class itself
+            raise RecipeError(
+                f"the {key[-1]} of {name} cannot be loaded: {first_line(error)}",
+                fix=f"name a checkpoint that has one with `{key[-1]}`",
+                key=key,
+            ) from error
+
+
+def _files_of(processor: Any, place: Path, seen: Mapping[str, object]) -> list[str]:
+    """Those that Python opened and, in a folder, the vocabularies that native code may have."""
+    files = [path for path in seen if not usercode.is_library(path) and Path(path).is_file()]
+    if place.is_absolute():
+        names = ["", "tokenizer.json", *getattr(processor, "vocab_files_names", {}).values()]
+        files += [str(place / name) for name in names]
+    return files

@@ -1,0 +1,50 @@
+"""Values for the inputs that are state: those that a stream starts with, and those it reaches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trtbuild.data import Array, Arrays
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.records.graph import TensorSpec
+
+
+def initial(inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
+    return {
+        spec.name: np.broadcast_to(
+            np.array(spec.initial or 0, spec.dtype), spec.shape_at(sizes)
+        ).copy()
+        for spec in inputs
+        if spec.fed_by
+    }
+
+
+def as_initial(values: Array) -> Any:
+    """Nested lists for the manifest, with a length of 1 along each axis that only repeats."""
+    for axis in range(values.ndim):
+        if values.size and (values == (first := values.take([0], axis))).all():
+            values = first
+    if not values.any():
+        return None
+    is_finite = np.isfinite(values)  # JSON has no infinity, and numpy reads it from a text
+    return np.where(is_finite, values.astype(object), values.astype(str).astype(object)).tolist()
+
+
+def fed_back(inputs: Sequence[TensorSpec], outputs: Arrays) -> Arrays:
+    """The state of the next call."""
+    return {spec.name: outputs[spec.fed_by] for spec in inputs if spec.fed_by}
+
+
+def resized(state: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
+    """A state that the model has reached, cut or repeated to other sizes."""
+    fitted = initial(inputs, sizes)
+    for name, start in fitted.items():
+        if name in state and state[name].size:
+            places = (
+                np.arange(n) % had for n, had in zip(start.shape, state[name].shape, strict=True)
+            )
+            fitted[name] = np.asarray(state[name][np.ix_(*places)])
+    return fitted

@@ -1,0 +1,31 @@
+"""Between torch's tensors and numpy's arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from trtbuild.data import Array
+from trtbuild.errors import ModelError
+
+
+def to_torch(array: Array) -> Any:
+    """Always a copy: a model may write to its input."""
+    if array.dtype == "bfloat16":
+        return torch.tensor(array.astype(np.float32)).bfloat16()
+    return torch.tensor(array)
+
+
+def to_numpy(tensor: Any) -> Array:
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        raise ModelError(
+            "the model returns a complex tensor, and a plan has no such type",
+            fix="return torch.view_as_real(tensor)",
+            key=("model",),
+        )
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy().astype("bfloat16")
+    return tensor.numpy().copy()

@@ -1,0 +1,84 @@
+"""A diffusers model, with the inputs that its call and its configuration imply."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import diffusers
+import torch
+
+from trtbuild import logs
+from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.frontends.torch.arguments import find_method, parameters
+from trtbuild.frontends.torch.libraries import hub
+from trtbuild.recipe import usercode
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import TensorSpec
+
+_KEY = ("model", "diffusers")
+_TEXT_WIDTHS = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim")
+_CLIP_TOKENS, _TIME_IDS = 77, 6
+
+
+def load(settings: ExportSettings) -> Loaded:
+    model, name = settings.model, settings.model.diffusers or ""
+    if not logs.is_wanted():
+        diffusers.logging.set_verbosity_error()
+    diffusers.logging.disable_progress_bar()
+    if not hasattr(diffusers, class_name := model.class_ or "AutoModel"):
+        raise RecipeError(
+            f"diffusers has no class `{class_name}`",
+            fix=suggest(class_name, dir(diffusers)),
+            key=("model", "class"),
+        )
+    with usercode.blaming_user(f"loading {name}", _KEY):
+        hub.note_files(name, "config.json", model)
+        options = {"torch_dtype": torch.float32} | model.args
+        module = getattr(diffusers, class_name).from_pretrained(name, **options)
+    ranged = {dimension for profile in settings.profiles for dimension in profile}
+    takes = parameters(find_method(module, model.method))
+    hints = list(_inputs(module.config, takes, ranged))
+    loaded = Loaded(module, hints, convert=_with_moments)
+    if any(spec.name == "sample" for spec in hints):
+        loaded.outputs = {"sample": "out_sample"}
+    return loaded
+
+
+def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:
+    def floats(name: str, *shape: int | str, **more: Any) -> TensorSpec:
+        return TensorSpec(name=name, dtype="float32", shape=("batch", *shape), **more)
+
+    main, size = next(iter(takes)), config.get("sample_size")
+    channels = config.get("latent_channels" if main == "z" else "in_channels")
+    if main == "z" and isinstance(size, int):
+        size //= 2 ** (len(config.get("block_out_channels", [0])) - 1)
+    sizes = (size, size) if isinstance(size, int) else size
+    if not sizes or {"height", "width"} <= set(ranged):
+        sizes = ("height", "width")
+    yield floats(main, channels, *sizes, range=(-1, 1) if main == "x" else None)
+    if "timestep" in takes:
+        yield floats("timestep", kind="timesteps")
+    width = next(filter(None, map(config.get, _TEXT_WIDTHS)), None)
+    if "encoder_hidden_states" in takes and isinstance(width, int):
+        yield floats(
+            "encoder_hidden_states", "tokens" if "tokens" in ranged else _CLIP_TOKENS, width
+        )
+    if "pooled_projections" in takes:
+        yield floats("pooled_projections", config.pooled_projection_dim)
+    classes = config.get("num_class_embeds") or config.get("num_embeds_ada_norm")
+    if "class_labels" in takes and classes:
+        yield TensorSpec(name="class_labels", dtype="int64", shape=("batch",), range=(0, classes))
+    if config.get("addition_embed_type") == "text_time":
+        times = _TIME_IDS * config.addition_time_embed_dim
+        yield floats(
+            "added_cond_kwargs.text_embeds", config.projection_class_embeddings_input_dim - times
+        )
+        yield floats("added_cond_kwargs.time_ids", _TIME_IDS, range=(0, 1024))
+
+
+def _with_moments(result: Any) -> Any:
+    """A VAE encodes to a distribution. The caller draws from it, or takes its mean."""
+    latent = getattr(result, "latent_dist", None)
+    return result if latent is None else {"mean": latent.mean, "std": latent.std}

@@ -1,0 +1,85 @@
+"""A Hugging Face checkpoint as a module, with the inputs that its configuration implies."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+
+from trtbuild import logs
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.frontends.torch.arguments import find_method, parameters
+from trtbuild.frontends.torch.libraries import hub
+from trtbuild.frontends.torch.libraries.processors import Checkpoint, supply_missing
+from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
+from trtbuild.frontends.torch.signature import names_given
+from trtbuild.recipe import usercode
+from trtbuild.recipe.settings import ExportSettings
+
+
+def load(settings: ExportSettings) -> Loaded:
+    model, name = settings.model, settings.model.huggingface or ""
+    quieten()
+    with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):
+        where = {"trust_remote_code": False} | model.checkpoint_args
+        config = transformers.AutoConfig.from_pretrained(name, **where)
+        defaults = {"dtype": torch.float32, "weights_only": not model.unpickle}
+        module, info = _class(model.class_, config).from_pretrained(
+            name, **defaults | model.args, output_loading_info=True
+        )
+        folder = hub.note_files(name, "config.json", model)
+    loaded = Loaded(module.eval())
+    if info["missing_keys"] and not model.weights:
+        missing = listed(sorted(info["missing_keys"]))
+        loaded.warnings.append(f"{name} has no weights for {missing}, so those are random")
+    if (folder / "modules.json").exists() and module.base_model is module:
+        loaded.warnings.append(
+            "this gives a state for each token; for the sentence embedding, write "
+            f"`model: {{sentence_transformers: {name}}}`"
+        )
+    if model.args.get("use_cache"):
+        loaded.warnings.append("`use_cache` is ignored: the plan computes every token on each call")
+    for part in module.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.config.use_cache = False
+    decodes = any(each.startswith("decoder_") for each in settings.inputs)
+    if _needs_decoder_inputs(module) and not decodes and not model.method:
+        loaded.warnings.append(
+            "the recipe has no `decoder_input_ids`, so only the encoder is built"
+        )
+        loaded.part = module.get_encoder()
+    method = find_method(loaded.part or module, model.method)
+    ranged = {dimension for profile in settings.profiles for dimension in profile}
+    loaded.hints, loaded.optional = usual_inputs(method, (loaded.part or module).config, ranged)
+    given = names_given(settings.inputs, loaded)
+    supply_missing(loaded, Checkpoint(name, where), method, parameters(method), given)
+    return loaded
+
+
+def quieten() -> None:
+    if not logs.is_wanted():
+        transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def _class(name: str | None, config: Any) -> Any:
+    own = [each for each in config.architectures or () if hasattr(transformers, each)]
+    name = name or [*own, "AutoModel"][0]
+    if hasattr(transformers, name):
+        return getattr(transformers, name)
+    if name.lower() == f"{config.model_type}encoder" and config.is_encoder_decoder:
+        return transformers.AutoModel  # such a class loads no whole checkpoint by itself
+    raise RecipeError(
+        f"transformers has no class `{name}`",
+        fix=suggest(name, dir(transformers)),
+        key=("model", "class"),
+    )
+
+
+def _needs_decoder_inputs(module: Any) -> bool:
+    """A classifier on such a model makes them itself."""
+    takes_them = "decoder_input_ids" in inspect.signature(module.forward).parameters
+    return takes_them and (module.can_generate() or module.base_model is module)

@@ -1,0 +1,22 @@
+"""A timm model, with the input that its pretrained configuration states."""
+
+from __future__ import annotations
+
+import inspect
+
+from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.recipe import usercode
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import TensorSpec
+
+
+def load(settings: ExportSettings) -> Loaded:
+    model = settings.model
+    with usercode.blaming_user(f"loading {model.timm}", ("model", "timm")):
+        import timm
+
+        module = timm.create_model(model.timm, **{"pretrained": not model.weights, **model.args})
+    channels, height, width = module.pretrained_cfg["input_size"]
+    shape = ("batch", model.args.get("in_chans", channels), height, width)
+    name = next(iter(inspect.signature(module.forward).parameters))
+    return Loaded(module, [TensorSpec(name=name, dtype="float32", shape=shape)])

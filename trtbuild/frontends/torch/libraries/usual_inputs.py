@@ -1,0 +1,143 @@
+"""The inputs that a transformers model is usually called with, read from its configuration."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from trtbuild import logs
+from trtbuild.data.generated import generate
+from trtbuild.frontends.torch.arguments import parameters
+from trtbuild.frontends.torch.arrays import to_torch
+from trtbuild.records.graph import TensorSpec
+
+Shape = tuple[int | str, ...]
+_TRIAL_SIZES = {
+    "batch": 1,
+    "sequence": 8,
+    "height": 128,
+    "width": 128,
+    "samples": 16000,
+    "frames": 128,
+}
+_WIDTHS_OF_FEATURES = (
+    "feature_projection_input_dim",
+    "input_feat_per_channel",
+    "num_mel_bins",
+    "feature_size",
+    "input_feat_size",
+)
+
+
+def usual_inputs(
+    method: Any, config: Any, ranged: Collection[str]
+) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """Those that it needs, and those that a recipe may add by their name alone.
+
+    One argument name stands for several layouts, and some models need a picture beside the text.
+    So where there is a choice, the fewest inputs on which the model runs are taken.
+    """
+    takes = list(parameters(method))
+    forms = {
+        name: [TensorSpec(name=name, dtype="float32", shape=s) for s in shapes]
+        for name in takes
+        if (shapes := list(_shapes(name, config, ranged)))
+    }
+    tokens = _token_inputs(config)
+    if "input_ids" in takes and "input_ids" in tokens:
+        forms["input_ids"] = [tokens["input_ids"]]
+    mask = [tokens["attention_mask"]] if "attention_mask" in takes and tokens else []
+    names = sorted(forms, key=takes.index)
+    choices = [
+        [*specs, *(mask if "input_ids" in subset else [])]
+        for count in (1, 2)
+        for subset in itertools.combinations(names, count)
+        for specs in itertools.product(*(forms[name] for name in subset))
+    ]
+    working = (each for each in choices if len(choices) == 1 or _runs(method, each))
+    needed = next(working, choices[0] if choices else [])
+    known = tokens | {name: specs[0] for name, specs in forms.items()}
+    unused = set(takes) - {spec.name for spec in needed}
+    return needed, [spec for name, spec in known.items() if name in unused]
+
+
+def _setting(config: Any, name: str, part: str) -> Any:
+    """A model of several parts keeps each part's settings in a configuration of its own."""
+    parts = (
+        getattr(config, each, None) for each in (f"{part}_config", "encoder", "backbone_config")
+    )
+    found = (getattr(each, name, None) for each in (config, *parts))
+    return next((each for each in found if each is not None), None)
+
+
+def _token_inputs(config: Any) -> dict[str, TensorSpec]:
+    if not (vocabulary := _setting(config, "vocab_size", "text")):
+        return {}
+    limits = {
+        "input_ids": vocabulary,
+        "attention_mask": 2,
+        "token_type_ids": _setting(config, "type_vocab_size", "text") or 2,
+        "position_ids": _setting(config, "max_position_embeddings", "text"),
+    }
+    return {
+        name: TensorSpec(
+            name=name,
+            dtype="int64",
+            shape=("batch", "sequence"),
+            range=(0, limit) if limit and limit > 0 else None,
+        )
+        for name, limit in limits.items()
+    }
+
+
+def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
+    """The layouts that this argument may have, the likeliest first."""
+
+    def audio(setting: str) -> Any:
+        return _setting(config, setting, "audio")
+
+    match name:
+        case "pixel_values" | "pixel_values_videos":
+            channels = _setting(config, "num_channels", "vision") or 3
+            picture = (channels, *_picture_size(config, ranged))
+            frames = _setting(config, "num_frames", "vision") or getattr(
+                config, "frames_per_clip", 0
+            )
+            if frames:
+                yield "batch", frames, *picture
+            yield "batch", *picture
+        case "input_values":
+            if audio("num_mel_bins") and audio("max_length"):
+                yield "batch", audio("max_length"), audio("num_mel_bins")
+            yield "batch", "samples"
+            if audio("codebook_size"):
+                yield "batch", audio("audio_channels") or 1, "samples"
+        case "input_features":
+            if audio("num_mel_bins") and audio("max_source_positions"):
+                yield "batch", audio("num_mel_bins"), 2 * audio("max_source_positions")
+            for width in filter(None, map(audio, _WIDTHS_OF_FEATURES)):
+                yield "batch", "frames", width
+        case "past_values" if length := getattr(config, "context_length", None):
+            yield "batch", length, getattr(config, "num_input_channels", 1)
+            yield "batch", length
+
+
+def _picture_size(config: Any, ranged: Collection[str]) -> Shape:
+    size = _setting(config, "image_size", "vision")
+    sizes = (size, size) if isinstance(size, int) else tuple(size or ())
+    if len(sizes) != 2 or {"height", "width"} <= set(ranged):
+        return "height", "width"
+    return sizes
+
+
+def _runs(method: Any, inputs: Sequence[TensorSpec]) -> bool:
+    arrays = generate(inputs, _TRIAL_SIZES, seed=0)
+    try:
+        with torch.no_grad(), logs.python_silenced():
+            method(**{name: to_torch(array) for name, array in arrays.items()})
+    except Exception:  # a model refuses its inputs with any kind of error
+        return False
+    return True
