@@ -142,14 +142,7 @@ def plan_timers(route: str, model: str, plan: Path) -> Ready:
     for shape, sizes in SHAPES.items():
         caller, inputs = loaded(plan), inputs_at(model, sizes)
         (result,) = caller(inputs).values()
-        executor, addresses = caller.upload(inputs)
-
-        def run(
-            caller: Caller = caller, launch: Any = executor.launch, at: Any = addresses
-        ) -> None:
-            launch(at, caller.stream)
-
-        ready.append(timer(route, model, shape, result, run, caller.stream))
+        ready.append(timer(route, model, shape, result, caller.replay(inputs)[1], caller.stream))
     return ready
 
 
@@ -166,12 +159,11 @@ def call_timer(model: str, plan: Path, shape: str) -> Callable[[], Row]:
     """`trtbuild.Engine` on torch tensors, a bare enqueue and a bare graph, each waited for."""
     inputs, engine = inputs_at(model, SHAPES[shape]), trtbuild.Engine(plan)
     plain, recorded = loaded(plan, graphs=False), loaded(plan)
-    plain(inputs)
-    executor, addresses = recorded.upload(inputs)
+    (shaped, _), (_, launch) = plain.replay(inputs), recorded.replay(inputs)
     calls = {
         "Engine": partial(engine, on_gpu(inputs)),
-        "enqueue": lambda: plain.plan._latest[1].context.execute_async_v3(plain.stream),
-        "graph launch": lambda: executor.launch(addresses, recorded.stream),
+        "enqueue": lambda: shaped.context.handle.execute_async_v3(plain.stream),
+        "graph launch": launch,
     }
     calls["Engine"]()
 

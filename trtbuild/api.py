@@ -17,6 +17,7 @@ from trtbuild.pipeline.plan import Refused
 from trtbuild.pipeline.recovery import recovered
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.pipeline.variants import variant
+from trtbuild.profiles.buckets import check_buckets
 from trtbuild.recipe import Recipe, load_recipe
 from trtbuild.recipe.moving import Move, files_of
 from trtbuild.records.manifest import Manifest
@@ -24,6 +25,7 @@ from trtbuild.records.stages import Runnable
 from trtbuild.targets.target import require_installed, resolve
 
 Location = str | os.PathLike[str]
+MIXED_CALLS = 2000
 _NOT_IN_THE_GRAPH = ("builder", "target", "verify")
 
 
@@ -97,9 +99,9 @@ def verify(
 
         from trtbuild.pipeline.engine_check import cases_by_onnxruntime, check_engine
 
-        files = runnable.files
-        cases = cases_by_onnxruntime(manifest, files["onnx"], files.get("samples"))
-        check = check_engine(runnable, pipeline.recipe.verify, cases, pipeline.cache.scratch())
+        files, limits = runnable.files, pipeline.recipe.verify
+        cases = cases_by_onnxruntime(manifest, files["onnx"], files.get("samples"), limits)
+        check = check_engine(runnable, limits, cases, pipeline.cache.scratch())
         return manifest.with_engine_check(check)
 
 
@@ -109,24 +111,31 @@ def bench(
     *,
     shapes: Sequence[Mapping[str, int]] = (),
     layers: bool = False,
+    calls: int = MIXED_CALLS,
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Time the plan at `shapes`, or at each profile's opt. Nothing is written.
 
+    Without `shapes`, it also makes `calls` calls of mixed shapes, as a server would.
     `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
     """
     recipe, out = _recipe_and_folder(recipe, out)
     with started(recipe, cache_dir) as pipeline:
         sizes = tuning.shapes_to_time(pipeline.recipe, shapes)
         manifest, runnable = _built(pipeline, out)
+
+        from trtbuild.pipeline.timing import mixed_shapes, serve, time_plan
+
+        mixed = [] if shapes or calls < 1 else mixed_shapes(runnable)
+        if len(mixed) > 1:
+            traffic = serve(runnable, mixed, calls, pipeline.cache.scratch()).traffic
+            manifest = manifest.model_copy(update={"traffic": traffic})
         if layers:
             detailed = variant(
                 pipeline.leaving_out(manifest.left_out), {"builder.layer_details": True}
             )
             timings = tuning.timings(detailed, sizes, layers=True)
         else:
-            from trtbuild.pipeline.timing import time_plan
-
             timings = time_plan(runnable, sizes, pipeline.cache.scratch())
         return manifest.model_copy(update={"latency": timings})
 
@@ -155,6 +164,7 @@ def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
     """Whatever would stop the build at its end stops it before the export."""
     require_installed(pipeline.target)
     check_options(pipeline.recipe.builder, pipeline.target, pipeline.gpu)
+    check_buckets(pipeline.recipe.builder.buckets, pipeline.recipe.profiles)
     check_precisions(pipeline.recipe, pipeline.gpu)
     if tune or pipeline.recipe.verify.require_engine:
         require_gpu(pipeline.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
@@ -191,10 +201,14 @@ def _built(
         or pipeline.cache.digests.of(plan) != manifest.files["plan"].sha256
     ):
         manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
+        own = tuple(each for each in manifest.profiles if each.bucket is None)
+        manifest = manifest.model_copy(update={"profiles": own, "padding": None})
     return manifest.model_copy(update={"gpu": gpu}), Runnable(
         module=manifest.tensorrt_module,
         options=pipeline.recipe.builder,
         bindings=manifest.bindings,
+        profiles=manifest.profiles,
+        padding=manifest.padding,
         arithmetic=manifest.arithmetic,
         files=files | {"plan": plan},
     )

@@ -123,14 +123,21 @@ def verify(plan: Path | None, **shared: Any) -> None:
     help="A shape to time.  [default: each profile's opt]",
 )
 @click.option("--layers", is_flag=True, help="Time each layer, and name its modules.")
-def bench(shapes: tuple[dict[str, int], ...], layers: bool, **shared: Any) -> None:
+@click.option(
+    "--calls",
+    type=click.IntRange(0),
+    default=2000,
+    show_default=True,
+    help="Calls of mixed shapes to make through Engine, unless --shape is given.",
+)
+def bench(shapes: tuple[dict[str, int], ...], layers: bool, calls: int, **shared: Any) -> None:
     """Measure the plan's latency, throughput and memory on the GPU.
 
     \b
     Example:
       trtbuild bench model.yaml --shape batch=4,sequence=256 --layers
     """
-    _run("bench", shared, shapes=shapes, layers=layers)
+    _run("bench", shared, shapes=shapes, layers=layers, calls=calls)
 
 
 @main.command()

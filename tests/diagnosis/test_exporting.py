@@ -93,8 +93,8 @@ def test_a_padded_length_that_follows_the_data(project):
 def test_the_first_mismatch_is_named(project):
     body = """
         x = x.tanh() + 1
-        noise = torch.randn_like(x)
-        return (x + noise).relu()
+        wave = x.sin() if torch.onnx.is_in_onnx_export() else x.cos()
+        return (x + wave).relu()
     """
     error = refusal(project, modules.forward(body), exits=1)
-    assert "first mismatch" in entry(project, error, "randn_like")
+    assert "first mismatch" in entry(project, error, "x.cos()")

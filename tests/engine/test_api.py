@@ -1,6 +1,7 @@
 """`trtbuild.Engine`."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -51,13 +52,50 @@ class TestOnAGpu:
             np.testing.assert_allclose(one.tolist(), reference(x), atol=TF32_NOISE)
             np.testing.assert_allclose(other, reference(x), atol=TF32_NOISE)
         assert type(kept[0]).__module__ == kind
-        assert any(engine._caller.plan._latest[1]._graphs.values()) == cuda_graphs
+        assert bool(engine._caller._latest.graphs) == cuda_graphs
+
+    @pytest.mark.parametrize("max_shapes", [2, 256])
+    def test_threads_with_mixed_shapes_and_kinds_of_array(self, dense, max_shapes):
+        import torch
+
+        plan, reference = dense
+        engine = trtbuild.Engine(plan, warm_up=True, max_shapes=max_shapes)
+        inputs = [graphs.normal(1 + seed % 8, 32, seed=seed) for seed in range(64)]
+        expected = list(map(reference, inputs))
+
+        def worst_error(thread):
+            picks = np.random.default_rng(thread).integers(len(inputs), size=500)
+            convert = (lambda x: torch.tensor(x).cuda()) if thread % 2 else np.asarray
+            with torch.cuda.stream(torch.cuda.Stream()):
+                results = [engine(x=convert(inputs[pick]))["y"].tolist() for pick in picks]
+            return max(np.abs(y - expected[i]).max() for y, i in zip(results, picks, strict=True))
+
+        with ThreadPoolExecutor(4) as pool:
+            assert max(pool.map(worst_error, range(4))) < TF32_NOISE
+        assert len(engine._caller.plan.shapes) == min(max_shapes, 8)
+
+    def test_takes_and_gives_the_arrays_of_another_library(self, dense):
+        cupy = pytest.importorskip("cupy")
+        plan, reference = dense
+        engine = trtbuild.Engine(plan)
+        for seed in range(8):
+            x = graphs.normal(3, 32, seed=seed)
+            y = engine(x=cupy.asarray(x))["y"]
+            np.testing.assert_allclose(y.get(), reference(x), atol=TF32_NOISE)
+
+    def test_kernels_ship_beside_the_plan(self, dense):
+        pytest.importorskip("tensorrt_rtx")
+        plan, reference = dense
+        saved = trtbuild.Engine(plan, warm_up=True).save_kernels()
+        assert saved.name == "net.kernels" and saved.stat().st_size > 0
+        x = graphs.normal(4, 32)
+        np.testing.assert_allclose(trtbuild.Engine(plan)(x=x)["y"], reference(x), atol=TF32_NOISE)
 
     def test_picks_the_narrowest_profile(self, dense):
         engine = trtbuild.Engine(dense[0])
         for size, profile in [(4, 1), (5, 0)]:
             engine({"x": graphs.normal(size, 32)})
-            assert engine._caller.plan._latest[1].context.active_optimization_profile == profile
+            assert engine._caller.latest_profile == profile
 
     def test_takes_views_on_a_side_stream(self, dense):
         import torch

@@ -15,6 +15,7 @@ import pytest
 import trtbuild
 from support import graphs
 from support.project import statuses
+from trtbuild.recipe.accuracy import Verify
 
 HERE = Path(__file__).parent
 
@@ -72,7 +73,7 @@ def test_the_samples_beside_the_manifest_still_give_the_cases_of_verify(stored):
     from trtbuild.records.manifest import Manifest
 
     manifest = Manifest.read(Path("build/net.json"))
-    cases = cases_by_onnxruntime(manifest, Path("build/net.onnx"), Path("build/net.npz"))
+    cases = cases_by_onnxruntime(manifest, Path("build/net.onnx"), Path("build/net.npz"), Verify())
     assert [case.point.sizes for case in cases] == [c.sizes for c in manifest.accuracy[0].cases]
     samples = np.load("samples.npz")["x"]
     for case in cases:

@@ -21,6 +21,7 @@ from trtbuild.graph.skeleton import Skeleton
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
+from trtbuild.profiles.kinds import guessed
 from trtbuild.profiles.optimization import corner, plan_profiles
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.recipe.builder import Builder
@@ -108,7 +109,8 @@ def _on_a_gpu(graph):
 
 def _inputs(graph, ranges):
     specs = (shapes.spec_of(tensor) for tensor in graph.inputs if walk.dtype_of(tensor) is not None)
-    return [spec.model_copy(update={"range": (ranges or {}).get(spec.name)}) for spec in specs]
+    ranged = [spec.model_copy(update={"range": (ranges or {}).get(spec.name)}) for spec in specs]
+    return [guessed(s, "mask", ranged) if s.name == "attention_mask" else s for s in ranged]
 
 
 def _profile(inputs, dims):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from trtbuild import progress
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.errors import Key, MachineError
+from trtbuild.profiles.buckets import dimensions_of
 from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.profiles.optimization import require_room
 from trtbuild.recipe import reads
@@ -27,10 +28,21 @@ from trtbuild.recipe.settings import (
     PlanSettings,
     PrecisionSettings,
 )
+from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.buckets import Bucket, Footprint, Padding
 from trtbuild.records.manifest import Gpu
 from trtbuild.records.precision import Calibrated
-from trtbuild.records.stages import CASES, Exported, Lowered, Planned, Rewritten, Runnable
+from trtbuild.records.stages import (
+    CASES,
+    PLAN,
+    SOURCE_GRAPH,
+    Exported,
+    Lowered,
+    Planned,
+    Rewritten,
+    Runnable,
+)
 from trtbuild.targets.target import Target
 
 if TYPE_CHECKING:
@@ -38,6 +50,10 @@ if TYPE_CHECKING:
     from trtbuild.pipeline.patch import Patched
 
 _WORTH_COLLECTING = 1 << 26  # bytes
+
+
+class _Kept(Record):
+    buckets: tuple[Bucket, ...]
 
 
 def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
@@ -140,8 +156,61 @@ def lower(
     return entry
 
 
+def check_padding(
+    cache: Cache, settings: PlanSettings, verify: Verify, exported: Entry[Exported]
+) -> Padding:
+    def make(_: Path) -> Padding:
+        from trtbuild.accuracy import padding
+        from trtbuild.accuracy.cases import load_cases
+        from trtbuild.graph import files
+
+        graph = files.load(exported.folder / SOURCE_GRAPH)
+        cases = load_cases(exported.folder / CASES)
+        return padding.check_padding(graph, exported.record.inputs, cases, *asked)
+
+    dimensions = dimensions_of(settings.builder.buckets, settings.profiles)
+    asked = settings.profiles, dimensions, verify.max_gflops
+    return cache.stage("padding", (exported.digest, asked), Padding, make).record
+
+
+def faster_buckets(
+    cache: Cache,
+    buckets: Sequence[Bucket],
+    built: Callable[[Sequence[Bucket]], Runnable],
+    key: object,
+) -> tuple[Bucket, ...]:
+    """`built` gives the plan with some buckets, and `key` holds all else that this depends on."""
+
+    def make(_: Path) -> _Kept:
+        from trtbuild.pipeline.buckets import faster_ones
+
+        return _Kept(
+            buckets=tuple(faster_ones(buckets, built(buckets), built(()), cache.scratch()))
+        )
+
+    return cache.stage("buckets", (buckets, key), _Kept, make).record.buckets
+
+
+def footprint(cache: Cache, planned: Entry[Planned], plan: Runnable, gpu: Gpu | None) -> Footprint:
+    def make(_: Path) -> Footprint:
+        from trtbuild.pipeline.timing import serve
+
+        served = serve(plan, [], 0, cache.scratch())
+        return Footprint(plan_bytes=size, **served.model_dump(exclude={"traffic"}))
+
+    size = planned.files[PLAN].bytes
+    if gpu is None:
+        return Footprint(plan_bytes=size)
+    return cache.stage("footprint", (planned.digest, gpu), Footprint, make).record
+
+
 def plan(
-    cache: Cache, settings: PlanSettings, lowered: Entry[Lowered], target: Target, gpu: Gpu | None
+    cache: Cache,
+    settings: PlanSettings,
+    buckets: Sequence[Bucket],
+    lowered: Entry[Lowered],
+    target: Target,
+    gpu: Gpu | None,
 ) -> Entry[Planned]:
     def make(folder: Path) -> Planned:
         from trtbuild.pipeline.plan import build_plan
@@ -150,9 +219,11 @@ def plan(
         if gpu:
             inputs, room = lowered.record.bindings.inputs, f"{gpu.name} has"
             require_room(inputs, settings.profiles, "max", gpu.memory, room, MachineError)
-        return build_plan(settings, target, lowered, folder)
+        return build_plan(settings, buckets, target, lowered, folder)
 
-    key = lowered.files, lowered.record.bindings, settings.key, target, gpu
+    # The ladder stands for the key that asked for it, so a plan with no buckets is built once.
+    plain = replace(settings, builder=settings.builder.model_copy(update={"buckets": "off"}))
+    key = lowered.files, lowered.record.bindings, plain.key, buckets, target, gpu
     return cache.stage("plan", key, Planned, make)
 
 
@@ -167,7 +238,7 @@ def check_engine(
     def make(_: Path) -> StageCheck:
         from trtbuild.pipeline import engine_check
 
-        cases = engine_check.cases_of_export(exported.folder)
+        cases = engine_check.cases_of_export(exported, runnable.profiles, verify)
         return engine_check.check_engine(runnable, verify, cases, cache.scratch())
 
     plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files"})

@@ -55,6 +55,8 @@ def of_plan(pipeline: Pipeline) -> Manifest:
             "versions": manifest.versions | {pipeline.target.module: planned.record.version},
             "gpu": pipeline.gpu,
             "profiles": planned.record.profiles,
+            "padding": pipeline.padding,
+            "bucket_cost": pipeline.bucket_cost,
         }
     )
 
@@ -62,6 +64,8 @@ def of_plan(pipeline: Pipeline) -> Manifest:
 def _versions(model: Model) -> dict[str, str]:
     packages = ["onnx", "onnxsim", "onnx-graphsurgeon", "onnxruntime"]
     packages += [] if model.onnx else ["torch", "onnxscript"]
-    packages += ["transformers"] * bool(model.huggingface) + ["timm"] * bool(model.timm)
+    packages += ["transformers"] * bool(model.huggingface or model.sentence_transformers)
+    libraries = ("timm", "diffusers", "sentence_transformers")
+    packages += [name for name in libraries if getattr(model, name)]
     found = {d.name: d.version for name in packages for d in metadata.distributions(name=name)}
     return {"trtbuild": trtbuild.__version__, "python": platform.python_version()} | found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from trtbuild.profiles.optimization import plan_profiles
 from trtbuild.recipe import reads
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.settings import PlanSettings
+from trtbuild.records.buckets import Bucket
 from trtbuild.records.stages import PLAN, Lowered, Planned, files_by_role
 from trtbuild.targets.target import Target
 
@@ -46,7 +48,11 @@ class Refused(ModelError):
 
 
 def build_plan(
-    settings: PlanSettings, target: Target, lowered: Entry[Lowered], folder: Path
+    settings: PlanSettings,
+    buckets: Sequence[Bucket],
+    target: Target,
+    lowered: Entry[Lowered],
+    folder: Path,
 ) -> Planned:
     options = settings.builder
     job = BuildJob(
@@ -55,7 +61,9 @@ def build_plan(
         onnx=files_by_role(lowered.folder, lowered.files)["onnx"],
         plan=folder / PLAN,
         inputs=lowered.record.bindings.inputs,
-        profiles=tuple(plan_profiles(settings.profiles, specialize=specializes(options, target))),
+        profiles=tuple(
+            plan_profiles(settings.profiles, buckets, specialize=specializes(options, target))
+        ),
     )
     for library in options.plugins:
         reads.note(library)

@@ -94,7 +94,8 @@ def _optional_steps(pipeline: Pipeline) -> tuple[tuple[str, ...], tuple[str, ...
     if "lowered" in vars(pipeline):  # the graph was made, so its passes have reported
         idle |= {each.name for each in pipeline.lowered.record.passes if not each.changes}
         builder, is_dynamic = pipeline.recipe.builder, bool(pipeline.recipe.profiles)
-        faster += [EXACT_PROFILES] * (is_dynamic and specializes(builder, pipeline.target))
+        has_exact = specializes(builder, pipeline.target) or builder.buckets != "off"
+        faster += [EXACT_PROFILES] * (is_dynamic and has_exact)
     return (
         tuple(name for name in faster if name not in idle),
         tuple(name for name in _TIDYING if name not in idle),

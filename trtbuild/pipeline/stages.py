@@ -13,6 +13,7 @@ from functools import cached_property
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.pipeline import cached
+from trtbuild.profiles.buckets import ladder
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.settings import (
     CalibrationSettings,
@@ -22,6 +23,7 @@ from trtbuild.recipe.settings import (
     PrecisionSettings,
 )
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.buckets import Bucket, BucketCost, Padding
 from trtbuild.records.manifest import Gpu, LeftOut
 from trtbuild.records.precision import Calibrated
 from trtbuild.records.stages import PLAN, Exported, Lowered, Planned, Runnable, files_by_role
@@ -68,20 +70,30 @@ class Pipeline:
         return cached.lower(self.cache, settings, self.patched, self.calibrated)
 
     @cached_property
+    def padding(self) -> Padding | None:
+        if self._plan_settings.builder.buckets == "off":
+            return None
+        verify = self.recipe.verify_before_lowering
+        return cached.check_padding(self.cache, self._plan_settings, verify, self.exported)
+
+    @cached_property
+    def buckets(self) -> Sequence[Bucket]:
+        settings, padded = self._plan_settings, self.padding.dimensions if self.padding else ()
+        buckets = ladder(settings.builder.buckets, settings.profiles, padded)
+        if settings.builder.buckets != "auto" or not buckets or self.gpu is None:
+            return buckets
+        key = self.lowered.files, settings.key, self.target, self.gpu
+        return cached.faster_buckets(
+            self.cache, buckets, lambda b: self._runnable(self._plan(b)), key
+        )
+
+    @cached_property
     def planned(self) -> Entry[Planned]:
-        settings = PlanSettings.of(self.recipe).without([each.name for each in self.left_out])
-        return cached.plan(self.cache, settings, self.lowered, self.target, self.gpu)
+        return self._plan(self.buckets)
 
     @property
     def runnable(self) -> Runnable:
-        graph, plan = self.lowered, self.planned.folder / PLAN
-        return Runnable(
-            module=self.target.module,
-            options=self.recipe.builder,
-            bindings=graph.record.bindings,
-            arithmetic=graph.record.arithmetic,
-            files=files_by_role(graph.folder, graph.files) | {"plan": plan},
-        )
+        return self._runnable(self.planned)
 
     @cached_property
     def engine_check(self) -> StageCheck:
@@ -89,3 +101,31 @@ class Pipeline:
             return StageCheck(stage="engine", status="not run", note="this machine has no GPU")
         plan = self.planned, self.runnable, self.gpu
         return cached.check_engine(self.cache, self.recipe.verify, self.exported, *plan)
+
+    @cached_property
+    def bucket_cost(self) -> BucketCost | None:
+        if not self.buckets:
+            return None
+        plans = self.planned, self._plan(())
+        own, plain = (cached.footprint(self.cache, p, self._runnable(p), self.gpu) for p in plans)
+        return BucketCost(with_buckets=own, without_buckets=plain)
+
+    @property
+    def _plan_settings(self) -> PlanSettings:
+        return PlanSettings.of(self.recipe).without([each.name for each in self.left_out])
+
+    def _plan(self, buckets: Sequence[Bucket]) -> Entry[Planned]:
+        settings, machine = self._plan_settings, (self.target, self.gpu)
+        return cached.plan(self.cache, settings, tuple(buckets), self.lowered, *machine)
+
+    def _runnable(self, planned: Entry[Planned]) -> Runnable:
+        graph = self.lowered
+        return Runnable(
+            module=self.target.module,
+            options=self.recipe.builder,
+            bindings=graph.record.bindings,
+            profiles=planned.record.profiles,
+            padding=self.padding,
+            arithmetic=graph.record.arithmetic,
+            files=files_by_role(graph.folder, graph.files) | {"plan": planned.folder / PLAN},
+        )

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 
-from trtbuild.accuracy.cases import load_cases
+from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.data import archive
 from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
 from trtbuild.engine.worker.process import run_job
-from trtbuild.engine.worker.timing import Timed, TimingJob
+from trtbuild.engine.worker.timing import MEASURED_S, Timed, TimingJob
+from trtbuild.engine.worker.traffic import Served, TrafficJob
 from trtbuild.profiles.optimization import Sizes
+from trtbuild.recipe.model import Span
 from trtbuild.records.graph import Origin
 from trtbuild.records.latency import LayerTime, Timing
 from trtbuild.records.stages import Runnable
+
+_MIXED_SHAPES = 32
 
 
 def time_plan(
@@ -22,27 +28,54 @@ def time_plan(
     shapes: Sequence[Sizes],
     scratch: Path,
     origins: Mapping[str, Origin] | None = None,
+    seconds: float = MEASURED_S,
 ) -> tuple[Timing, ...]:
     """Given `origins`, each layer is timed too."""
-    files, specs = runnable.files, runnable.bindings.inputs
-    job = TimingJob(
-        module=runnable.module,
-        options=runnable.options,
-        onnx=files["onnx"],
-        plan=files["plan"],
-        inputs=scratch / "inputs.npz",
-        layers=origins is not None,
-    )
-    stored = load_cases(files["samples"]) if "samples" in files else []
-    real = [Sample("", case.inputs, case.point.sizes) for case in stored if case.inputs]
-    inputs = [fit(real, specs, sizes) if real else generate(specs, sizes, 1) for sizes in shapes]
-    archive.save(job.inputs, inputs, shapes)
+    inputs = _saved_inputs(runnable, shapes, scratch)
+    job = TimingJob.on(runnable, inputs=inputs, layers=origins is not None, seconds=seconds)
     return tuple(
         timing.model_copy(
             update={"layers": tuple(_located(x, origins or {}) for x in timing.layers)}
         )
         for timing in run_job(job, Timed).timings
     )
+
+
+def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path) -> Served:
+    """Warms the plan up, and then makes `calls` calls, each at one of `shapes`."""
+    inputs = _saved_inputs(runnable, shapes, scratch)
+    return run_job(TrafficJob.on(runnable, inputs=inputs, calls=calls), Served)
+
+
+def mixed_shapes(runnable: Runnable) -> list[Sizes]:
+    """Drawn from the profiles, small sizes more often. Where `data` varies, it gives the size."""
+    rng, seen = random.Random(0), [c.point for c in _stored(runnable) if c.point.kind == "sample"]
+    profiles = [each.dimensions for each in runnable.profiles if each.is_the_recipes]
+    shapes: list[Sizes] = []
+    for index, profile in islice(cycle(enumerate(profiles)), _MIXED_SHAPES):
+        own = [point.sizes for point in seen if point.profile == index]
+        varying = [name for name in profile if len({sizes[name] for sizes in own}) > 1]
+        sizes = {name: _drawn(span, rng) for name, span in profile.items()}
+        sizes |= {name: size for name, size in rng.choice(own or [{}]).items() if name in varying}
+        shapes += [sizes] * (sizes not in shapes)
+    return shapes
+
+
+def _drawn(span: Span, rng: random.Random) -> int:
+    sizes = range(span.min or span.step, span.max + 1, span.step) or [0]
+    return sizes[min(int((len(sizes) + 1) ** rng.random()), len(sizes)) - 1]
+
+
+def _stored(runnable: Runnable) -> list[Case]:
+    return load_cases(runnable.files["samples"]) if "samples" in runnable.files else []
+
+
+def _saved_inputs(runnable: Runnable, shapes: Sequence[Sizes], scratch: Path) -> Path:
+    specs, path = runnable.bindings.inputs, scratch / "inputs.npz"
+    real = [Sample("", case.inputs, case.point.sizes) for case in _stored(runnable) if case.inputs]
+    inputs = [fit(real, specs, sizes) if real else generate(specs, sizes, 1) for sizes in shapes]
+    archive.save(path, inputs, shapes)
+    return path
 
 
 def _located(layer: LayerTime, origins: Mapping[str, Origin]) -> LayerTime:

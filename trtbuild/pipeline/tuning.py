@@ -14,10 +14,8 @@ from trtbuild.pipeline.variants import variant
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.recipe import Recipe
 from trtbuild.records import Record
-from trtbuild.records.latency import Timing, Trial
+from trtbuild.records.latency import WORTH_KEEPING, Timing, Trial
 from trtbuild.records.manifest import Manifest
-
-WORTH_KEEPING = 1.02  # a smaller gain is noise
 
 
 class _Latency(Record):

@@ -6,11 +6,13 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from trtbuild.errors import RecipeError, TrtbuildError, listed, suggest
 from trtbuild.profiles.arithmetic import check_formula
 from trtbuild.recipe.model import Profile, Span
 from trtbuild.recipe.sizes import names_in, size_at
+from trtbuild.records.buckets import Bucket
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import PlanProfile
 
@@ -112,13 +114,24 @@ def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
     return all(span.holds(sizes[name]) for name, span in profile.items() if name in sizes)
 
 
-def plan_profiles(profiles: Sequence[Profile], *, specialize: bool) -> list[PlanProfile]:
-    """The user's profiles at their own indices, then an exact one for each opt shape."""
+def plan_profiles(
+    profiles: Sequence[Profile], buckets: Sequence[Bucket] = (), *, specialize: bool
+) -> list[PlanProfile]:
+    """The user's profiles at their own indices, an exact one for each opt shape, the buckets."""
     planned = [PlanProfile(dimensions=profile) for profile in profiles]
-    for index, profile in enumerate(profiles if specialize else ()):
-        exact = {name: Span.model_validate(span.opt) for name, span in profile.items()}
+
+    def appended(sizes: Sizes, **role: Any) -> int:
+        """The index of the exact profile of these sizes, which may be there already."""
+        exact = {name: Span.model_validate(size) for name, size in sizes.items()}
         if not any(_same_bounds(exact, other.dimensions) for other in planned):
-            planned.append(PlanProfile(dimensions=exact, specializes=index))
+            planned.append(PlanProfile(dimensions=exact, **role))
+        return next(i for i, other in enumerate(planned) if _same_bounds(exact, other.dimensions))
+
+    for index, profile in enumerate(profiles if specialize else ()):
+        appended(corner(profile, "opt"), specializes=index)
+    for each in buckets:
+        index = appended(each.sizes, bucket="auto" if each.is_auto else "listed")
+        planned[index] = planned[index].model_copy(update={"pads_from": each.pads_from})
     return planned
 
 

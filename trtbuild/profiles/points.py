@@ -39,7 +39,7 @@ def check_points(profiles: Sequence[Profile]) -> list[Point]:
     points: list[Point] = []
     for index, profile in enumerate(profiles or [{}]):
         shapes = {kind: corner(profile, kind) for kind in ("opt", "min", "max")}
-        shapes["odd"] = _odd_sizes(profile)
+        shapes["odd"] = small_sizes(profile)
         for kind, sizes in shapes.items():
             if not any(point.profile == index and point.sizes == sizes for point in points):
                 points.append(Point(kind, index, sizes))
@@ -91,7 +91,7 @@ def _near_opt(profile: Profile) -> Sizes:
     return sizes
 
 
-def _odd_sizes(profile: Profile) -> Sizes:
+def small_sizes(profile: Profile) -> Sizes:
     """Small sizes that nothing was tuned for: odd multiples of the step, no two alike."""
     sizes: Sizes = {}
     for name, span in profile.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator
 
 from trtbuild.recipe.fields import Bytes, FilePath, Many, Section, folded
 
@@ -15,6 +15,16 @@ def _capability(value: Any) -> str:
     if not re.fullmatch(r"current|\d{2,3}", text):
         raise ValueError(f"`{value}` is not a compute capability; write it like 8.9, or `current`")
     return text if text == "current" else f"{text[:-1]}.{text[-1]}"
+
+
+_Rungs = Annotated[
+    tuple[Annotated[int, Field(ge=1, strict=True)], ...],
+    Many,
+    Field(min_length=1),
+    AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),
+]
+Buckets = Literal["off", "auto"] | dict[str, _Rungs]
+_LADDER = TypeAdapter(dict[str, _Rungs])
 
 
 class Dla(Section):
@@ -31,6 +41,8 @@ class Builder(Section):
     """Higher levels search longer. TensorRT's default is 3."""
     specialize: bool | None = None
     """Append an exact profile for each opt shape. On by default for `rtx`."""
+    buckets: Buckets = "off"
+    """Exact profiles that calls are padded up to: sizes by dimension, `auto` or `off`."""
     tf32: bool = True
     """Let fp32 products round their inputs to a 10-bit mantissa."""
     sparsity: bool = False
@@ -65,6 +77,15 @@ class Builder(Section):
     """The index of the GPU to build and run on."""
     timeout: float | None = Field(None, gt=0)
     """Seconds after which the builder is stopped."""
+
+    @field_validator("buckets", mode="before", json_schema_input_type=Buckets | Literal[False])
+    @classmethod
+    def _is_a_ladder(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _LADDER.validate_python(value) or "off"
+        if (word := "off" if value is False else folded(value)) not in ("off", "auto"):
+            raise ValueError("write `auto`, `off`, or sizes by dimension, as in {batch: [1, 4, 8]}")
+        return word
 
     @field_validator("workspace")
     @classmethod

@@ -99,7 +99,7 @@ class Recipe(Section):
             )
         return name
 
-    @field_validator("outputs", mode="plain", json_schema_input_type=Outputs | str)
+    @field_validator("outputs", mode="before", json_schema_input_type=Outputs | str)
     @classmethod
     def _are_distinct(cls, value: Any) -> Outputs:
         outputs = (_RENAMES if isinstance(value, dict) else _NAMES).validate_python(value)

@@ -82,5 +82,5 @@ class PlanSettings(Settings):
     builder: Builder
 
     def without(self, steps: Collection[str]) -> PlanSettings:
-        plain = self.builder.model_copy(update={"specialize": False})
+        plain = self.builder.model_copy(update={"specialize": False, "buckets": "off"})
         return replace(self, builder=plain) if EXACT_PROFILES in steps else self

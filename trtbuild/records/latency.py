@@ -6,6 +6,8 @@ from typing import Any
 
 from trtbuild.records import Record
 
+WORTH_KEEPING = 1.02  # a smaller gain is noise
+
 
 class LayerTime(Record):
     name: str
@@ -29,6 +31,17 @@ class Timing(Record):
     device_memory: int
     """Bytes that the plan, its scratch memory and its inputs and outputs took."""
     layers: tuple[LayerTime, ...] = ()
+
+
+class Traffic(Record):
+    """Calls of mixed shapes through `Engine`, from numpy arrays to numpy arrays."""
+
+    calls: int
+    shapes: int
+    median_ms: float
+    p99_ms: float
+    slowest_ms: float
+    per_second: float
 
 
 class Trial(Record):

@@ -11,8 +11,9 @@ from trtbuild.errors import RecipeError
 from trtbuild.recipe.model import Span
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.buckets import BucketCost, Padding
 from trtbuild.records.graph import PassReport, TensorSpec
-from trtbuild.records.latency import Timing, Trial
+from trtbuild.records.latency import Timing, Traffic, Trial
 from trtbuild.records.precision import PrecisionReport
 
 
@@ -38,10 +39,14 @@ class PlanProfile(Record):
     dimensions: dict[str, Span]
     specializes: int | None = None
     """For an appended exact profile, the index of the profile whose opt shape it is."""
+    bucket: Literal["listed", "auto"] | None = None
+    """For a profile that is there only as a bucket, who chose it."""
+    pads_from: dict[str, int] | None = None
+    """For any profile that serves as a bucket, the smallest sizes that are padded up to it."""
 
     @property
     def is_the_recipes(self) -> bool:
-        return self.specializes is None
+        return self.specializes is None and self.bucket is None
 
 
 class LeftOut(Record):
@@ -70,6 +75,8 @@ class Manifest(Record):
     exporter: str | None = None
     bindings: Bindings
     profiles: tuple[PlanProfile, ...]
+    padding: Padding | None = None
+    bucket_cost: BucketCost | None = None
     passes: tuple[PassReport, ...]
     left_out: tuple[LeftOut, ...] = ()
     precision: PrecisionReport | None = None
@@ -77,6 +84,7 @@ class Manifest(Record):
     """The coarsest precision in the graph, which sets the engine's default tolerance."""
     accuracy: tuple[StageCheck, ...]
     latency: tuple[Timing, ...] = ()
+    traffic: Traffic | None = None
     tuning: tuple[Trial, ...] = ()
     warnings: tuple[str, ...] = ()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import Origin, PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings, PlanProfile
 from trtbuild.records.precision import PrecisionReport
@@ -61,6 +62,8 @@ class Runnable(Record):
     module: str
     options: Builder
     bindings: Bindings
+    profiles: tuple[PlanProfile, ...]
+    padding: Padding | None
     arithmetic: str
     files: dict[str, Path]
     """By their role in the manifest."""

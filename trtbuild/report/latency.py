@@ -10,7 +10,7 @@ from rich import filesize
 
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import describe
-from trtbuild.records.latency import Timing, Trial
+from trtbuild.records.latency import Timing, Traffic, Trial
 
 _SLOWEST_LAYERS = 20
 
@@ -32,6 +32,18 @@ def latency_rows(timings: Sequence[Timing]) -> Iterator[tuple[str, str]]:
             yield "layer", f"{layer.ms:7.3f} ms {layer.ms / total:5.1%}  {source}"
         if len(each.layers) > _SLOWEST_LAYERS:
             yield "layer", f"{len(each.layers)} layers in all, listed by --json"
+
+
+def traffic_rows(traffic: Traffic | None) -> Iterator[tuple[str, str]]:
+    if traffic:
+        figures = [
+            f"{traffic.median_ms:.3f} ms median",
+            f"{traffic.p99_ms:.3f} ms p99",
+            f"{traffic.slowest_ms:.1f} ms at most",
+            f"{traffic.per_second:,.0f} calls/s",
+        ]
+        calls = f"{traffic.calls:,} calls of {traffic.shapes} shapes, with their copies"
+        yield "mixed", f"{calls}: {', '.join(figures)}"
 
 
 def tuning_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.report.latency import latency_rows, tuning_rows
+from trtbuild.report.latency import latency_rows, traffic_rows, tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
 from trtbuild.report.wording import (
@@ -74,6 +74,7 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
         rows += precision_rows(manifest.precision)
     rows += [("check", check_line(check)) for check in manifest.accuracy]
     rows += [*tuning_rows(manifest.tuning), *latency_rows(manifest.latency)]
+    rows += traffic_rows(manifest.traffic)
     rows += [("warning", Text(warning, "yellow")) for warning in manifest.warnings]
     for file in manifest.files.values() if out else ():
         rows.append(("wrote", f"{Path(out or '', file.name)} ({filesize.decimal(file.bytes)})"))

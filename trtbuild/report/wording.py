@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
 
+from rich import filesize
+
 from trtbuild.profiles.optimization import describe
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.buckets import Footprint
 from trtbuild.records.graph import PassReport, TensorSpec
-from trtbuild.records.manifest import Manifest
+from trtbuild.records.manifest import Manifest, PlanProfile
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -27,18 +31,48 @@ def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from (("input", f"{spec}{_meaning(spec)}") for spec in manifest.bindings.inputs)
     yield from (("output", str(spec)) for spec in manifest.bindings.outputs)
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
+    yield from (("buckets", line) for line in _bucket_lines(manifest))
 
 
 def _meaning(spec: TensorSpec) -> str:
     of = "" if spec.of is None else f" of {spec.of}"
+    if spec.fed_by:
+        return f", state fed by {spec.fed_by}"
     return f", {spec.kind}{of}{' (guessed)' * spec.is_guessed}" if spec.kind else ""
 
 
 def profile_lines(manifest: Manifest) -> tuple[str, ...]:
-    return tuple(
-        describe(each.dimensions)
-        + f" (exact, from {each.specializes})" * (each.specializes is not None)
-        for each in manifest.profiles
+    return tuple(describe(each.dimensions) + _roles(each) for each in manifest.profiles)
+
+
+def _roles(profile: PlanProfile) -> str:
+    roles = [f"exact, from {profile.specializes}"] * (profile.specializes is not None)
+    if profile.pads_from is not None:
+        lowest = {n: s for n, s in profile.pads_from.items() if s < profile.dimensions[n].max}
+        roles.append(f"bucket, padded from {describe(lowest)}" if lowest else "bucket")
+    return f" ({'; '.join(roles)})" if roles else ""
+
+
+def _bucket_lines(manifest: Manifest) -> Iterator[str]:
+    for name, reason in manifest.padding.refused.items() if manifest.padding else ():
+        yield f"`{name}` is never padded, since {reason}"
+    if manifest.bucket_cost:
+        own, plain = manifest.bucket_cost.with_buckets, manifest.bucket_cost.without_buckets
+        yield f"{_footprint(own)}; without them, {_footprint(plain)}"
+    if manifest.padding and manifest.recipe["builder"]["buckets"] == "auto":
+        chosen = [each.dimensions for each in manifest.profiles if each.pads_from is not None]
+        rungs = {n: sorted({c[n].max for c in chosen}) for n in manifest.padding.dimensions}
+        line = json.dumps(rungs if chosen else "off")
+        how = "by timing" if manifest.gpu else "with no GPU to time them"
+        yield f"{len(chosen)} chosen {how}. To list the sizes under `builder`:\nbuckets: {line}"
+
+
+def _footprint(each: Footprint) -> str:
+    plan = f"a plan of {filesize.decimal(each.plan_bytes)}"
+    if each.device_memory is None:
+        return plan
+    return (
+        f"{plan}, {filesize.decimal(each.device_memory)} on the GPU, {each.warm_up_s:.1f} s warm-up"
     )
 
 

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from trtbuild.profiles.buckets import ladder
 from trtbuild.profiles.optimization import corner, plan_profiles, with_constants_fixed
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.builder import Builder
@@ -59,7 +60,10 @@ def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str
 def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[str]:
     inputs = with_constants_fixed(manifest.bindings.inputs, recipe.profiles)
     bounded = [spec for spec in inputs if spec.dimensions or spec.values]
-    planned = plan_profiles(recipe.profiles, specialize=bool(recipe.builder.specialize))
+    # trtexec cannot time the rungs that `auto` would choose from, so it gets only listed ones.
+    listed = "off" if recipe.builder.buckets == "auto" else recipe.builder.buckets
+    buckets = ladder(listed, recipe.profiles, ())
+    planned = plan_profiles(recipe.profiles, buckets, specialize=bool(recipe.builder.specialize))
     profiles = [each.dimensions for each in planned] or [{}]
     if bounded and len(profiles) > 1 and not target.since(10):
         raise Inexpressible("trtexec 8.6 takes one profile")

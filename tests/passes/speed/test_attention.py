@@ -60,6 +60,16 @@ def test_a_query_that_sees_no_key_still_gives_zeros():
     np.testing.assert_allclose(actual, expected, atol=3e-3)
 
 
+@pytest.mark.parametrize("masking", ["filled", "filled where hidden"])
+def test_a_query_whose_scores_are_all_filled_still_averages_the_values(masking):
+    net = attention(masking)
+    inputs = {name: normal(2, 2, 3, 16, seed=seed) for seed, name in enumerate("qkv")}
+    inputs["attention_mask"] = np.array([[1, 0, 1], [0, 0, 0]], bool).reshape(2, 1, 1, 3)
+    apply("fuse_attention", net)
+    actual = Session(emulated(net))(inputs)["y"]
+    np.testing.assert_allclose(actual[1, :, 0], inputs["v"][1].mean(1), atol=3e-3)
+
+
 @pytest.mark.parametrize(
     ("net", "because"),
     [

@@ -13,6 +13,7 @@ import numpy as np
 import trtbuild.data  # noqa: F401  (numpy must know bfloat16)
 
 _NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]
 """By input name: its shape or, for a shape tensor, its values."""
 
@@ -27,6 +28,9 @@ class Binding:
     @cached_property
     def dtype_name(self) -> str:
         return self.dtype.name  # numpy takes microseconds over this
+
+    def bytes_of(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Interface:
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             binding = Binding(name, np.dtype(_NUMPY_NAMES.get(dtype, dtype.lower())), on_host)
             (self.inputs if is_input else self.outputs).append(binding)
+        self.on_gpu = [each for each in (*self.inputs, *self.outputs) if not each.on_host]
         self.profiles = [self._bounds(engine, i) for i in range(engine.num_optimization_profiles)]
 
     def extents(self, arrays: Mapping[str, Any]) -> InputShapes:

@@ -1,141 +1,171 @@
-"""One call of a loaded plan, with numpy arrays or with torch's CUDA tensors."""
+"""One call of a loaded plan. Threads take turns only to queue its work on the GPU."""
 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from trtbuild.data import Array, Arrays
-from trtbuild.engine.runtime.bindings import Binding
-from trtbuild.engine.runtime.cuda import Buffers
-from trtbuild.engine.runtime.execution import Executor
+from trtbuild.engine.runtime import arrays, dlpack
+from trtbuild.engine.runtime.arrays import Carrier, DLPackCarrier, NumpyCarrier, TorchCarrier
+from trtbuild.engine.runtime.bindings import InputShapes
+from trtbuild.engine.runtime.cuda import Buffer, Buffers, Event
+from trtbuild.engine.runtime.execution import Addresses, Shaped
 from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.runtime.padding import Fit, Ladder
+from trtbuild.engine.runtime.state import State
 from trtbuild.errors import RecipeError, listed, suggest
 
-_ALIGNMENT = 256  # what TensorRT asks of every address
+_STEADY = 4  # calls in a row at one shape
 
 
 class Caller:
-    def __init__(self, plan: LoadedPlan) -> None:
+    def __init__(self, plan: LoadedPlan, ladder: Ladder | None = None) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
         self.stream = self._last_stream = self.device.new_stream(self)
-        self.buffers = Buffers(self.device)
-        self._names = {each.name for each in self.interface.inputs}
-        # TensorRT keeps the address of a shape tensor, so each has one array for good.
-        self._on_host = {
-            each.name: np.zeros(tuple(plan.engine.get_tensor_shape(each.name)), each.dtype)
-            for each in (*self.interface.inputs, *self.interface.outputs)
-            if each.on_host
-        }
-        self._host_addresses = {name: a.ctypes.data for name, a in self._on_host.items()}
-
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if inputs.keys() != self._names:
-            for name in inputs.keys() - self._names:
-                raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, self._names))
-            raise RecipeError(f"the plan also takes {listed(self._names - inputs.keys())}")
-        if any(getattr(value, "is_cuda", False) for value in inputs.values()):
-            return self._with_torch(inputs)
-        executor, addresses = self.upload(inputs)
-        executor.launch(addresses, self.stream)
-        return self.download(executor)
-
-    def upload(self, inputs: Mapping[str, Any]) -> tuple[Executor, tuple[int, ...]]:
-        """Copy arrays to the GPU, and return what launches the plan on them."""
-        arrays = {each.name: _array(inputs[each.name], each) for each in self.interface.inputs}
-        executor = self._shaped(arrays, self.stream)
-        sizes = {name: array.nbytes for name, array in arrays.items()}
-        for each, shape in zip(self.interface.outputs, executor.output_shapes, strict=True):
-            sizes[each.name] = math.prod(shape or ()) * each.dtype.itemsize
-        addresses = tuple(
-            self._host_addresses.get(name) or self.buffers.of(name, size).address
-            for name, size in sizes.items()
+        self.buffers = Buffers(self.device, Buffer)
+        """Every shape's graph runs on these, so a call needs no graph of its own."""
+        self.lock = threading.Lock()
+        self._ladder = ladder = ladder or Ladder()
+        self._inputs = {each.name: each for each in self.interface.inputs}
+        names = list(self._inputs)
+        self._fit = lru_cache(4096)(
+            lambda *shapes: ladder.fit(dict(zip(names, shapes, strict=True)))
         )
-        for name in arrays.keys() - self._on_host.keys():
-            self.buffers[name].write(arrays[name], self.stream)
-        return executor, addresses
+        self._idle: list[NumpyCarrier] = []
+        self._handover = Event(self.device)
+        self._latest: Shaped | None = None
+        self._streak = 0
 
-    def download(self, executor: Executor) -> Arrays:
-        results, allocated = {}, executor.allocated
-        for each, shape in zip(self.interface.outputs, executor.output_shapes, strict=True):
-            buffers = self.buffers
-            if shape is None:
-                buffers, shape = allocated.buffers, allocated.shapes[each.name]
-            results[each.name] = (
-                self._on_host[each.name].copy()
-                if each.on_host
-                else buffers.of(each.name, 0).read(shape, each.dtype, self.stream)
-            )
-        self.device.wait(self.stream)
+    def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
+        """With `state`, the inputs that it holds come from there, and are updated there."""
+        self._require_names(inputs, state)
+        carrier = self._carrier_for(inputs)
+        values = {
+            name: (arrays.on_host if each.on_host else carrier.checked)(inputs[name], each)
+            for name, each in self._inputs.items()
+            if name in inputs
+        }
+        fit: Fit = Fit() if state else self._fit(*(each.shape for each in values.values()))
+        for name, shape in fit.shapes.items():
+            values[name] = carrier.padded(values[name], shape, self._ladder.rule.fills[name])
+        extents = self.interface.extents({**values, **state.held_for(values)} if state else values)
+        sent = {n: carrier.send(n, v) for n, v in values.items() if not self._inputs[n].on_host}
+        with self.lock:
+            results, wait = self._queue(extents, sent, carrier, state)
+        wait()
+        for name, cut in fit.cuts.items():
+            results[name] = results[name][cut]
+        results = {name: carrier.deliver(result) for name, result in results.items()}
+        if isinstance(carrier, NumpyCarrier):
+            self._idle.append(carrier)
         return results
 
-    def _with_torch(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Queued on torch's current stream, like any torch op. The results are new tensors."""
-        torch, index = sys.modules["torch"], self.device.index
-        stream = torch.cuda.current_stream(index).cuda_stream
-        tensors: dict[str, Any] = {
-            each.name: _array(torch.as_tensor(inputs[each.name]).tolist(), each)
-            if each.on_host
-            else _tensor(inputs[each.name], each, index)
-            for each in self.interface.inputs
-        }
-        executor = self._shaped(tensors, stream)
-        outputs = list(zip(self.interface.outputs, executor.output_shapes, strict=True))
-        results = {
-            each.name: torch.empty(shape or (), dtype=getattr(torch, each.dtype_name), device=index)
-            for each, shape in outputs
-        }
-        addresses = tuple(  # an empty tensor has no address, and TensorRT wants one
-            self._host_addresses.get(name) or tensor.data_ptr() or self.buffers.of("", 0).address
-            for name, tensor in (tensors | results).items()
+    @property
+    def latest_profile(self) -> int:
+        assert self._latest is not None
+        return int(self._latest.context.handle.active_optimization_profile)
+
+    def warm_up(self) -> None:
+        """Runs zeros at the max shapes first, so that the buffers have no need to grow later."""
+        profiles = self.interface.profiles
+        largest = sorted((p.high for p in profiles), key=lambda e: -sum(map(math.prod, e.values())))
+        for extents in (*largest, *(each.opt for each in profiles)):
+            with self.lock, suppress(RecipeError):  # not every plan's max shapes fit each other
+                self._take_turn(self.stream)
+                shaped = self.plan.at(extents, self.stream)
+                addresses = self.staged(shaped)
+                for buffer in self.buffers.values():
+                    buffer.fill(0, self.stream)
+                for _ in range(2):
+                    shaped.launch(addresses, self.stream)
+                self.device.wait(self.stream)
+
+    def replay(self, inputs: Mapping[str, Any]) -> tuple[Shaped, Callable[[], None]]:
+        """Makes the call, and returns what launches the plan on those inputs again, to be timed."""
+        self(inputs)
+        shaped = self._latest
+        assert shaped is not None
+        addresses = self.staged(shaped)
+        return shaped, lambda: shaped.launch(addresses, self.stream)
+
+    def staged(self, shaped: Shaped) -> Addresses:
+        shapes = {**shaped.extents, **shaped.output_shapes}
+        return tuple(
+            self.buffers.of(each.name, each.bytes_of(shapes.get(each.name, ()))).address
+            for each in self.interface.on_gpu
         )
-        executor.launch(addresses, stream)
-        for each, shape in outputs:
+
+    def _queue(
+        self, extents: InputShapes, sent: dict[str, int], carrier: Carrier, state: State | None
+    ) -> tuple[dict[str, Any], Callable[[], None]]:
+        self._take_turn(stream := carrier.stream)
+        shaped = self.plan.at(extents, stream)
+        self._latest, self._streak = shaped, self._streak + 1 if shaped is self._latest else 0
+        received = {
+            each.name: carrier.receive(each, shaped.output_shapes[each.name])
+            for each in self.interface.outputs
+            if shaped.is_plain and not state
+        }
+        own = (*sent.values(), *(address for _, address in received.values()))
+        may_stay = carrier.is_on_gpu and not state
+        if may_stay and shaped.runs_in_place(own, is_steady=self._streak >= _STEADY):
+            shaped.launch(own, stream)
+        else:
+            addresses = self.staged(shaped)
+            for name, address in (sent | state.addresses(stream) if state else sent).items():
+                size = self._inputs[name].bytes_of(extents[name])
+                self.device.copy(self.buffers[name].address, address, size, stream)
+            shaped.launch(addresses, stream)
+            received = self._copy_out(shaped, received, carrier, state)
+        return {name: result for name, (result, _) in received.items()}, carrier.mark()
+
+    def _copy_out(
+        self,
+        shaped: Shaped,
+        received: dict[str, tuple[Any, int]],
+        carrier: Carrier,
+        state: State | None,
+    ) -> dict[str, tuple[Any, int]]:
+        allocated, stream = shaped.context.allocated, carrier.stream
+        for each in self.interface.outputs:
             if each.on_host:
                 self.device.wait(stream)
-                results[each.name] = torch.tensor(self._on_host[each.name])
-            elif shape is None:
-                result = results[each.name].resize_(executor.allocated.shapes[each.name])
-                source = executor.allocated.buffers.of(each.name, 0)
-                source.copy_to(result.data_ptr(), result.nbytes, stream)
-        return results
+                received[each.name] = shaped.on_host[each.name].copy(), 0
+                continue
+            is_known = each.name in shaped.output_shapes
+            shape = (shaped.output_shapes if is_known else allocated.shapes)[each.name]
+            source = (self.buffers if is_known else allocated.buffers).of(each.name, 0).address
+            if state and state.keeps(each, shape, source, stream):
+                continue
+            if each.name not in received:
+                received[each.name] = carrier.receive(each, shape)
+            self.device.copy(received[each.name][1], source, each.bytes_of(shape), stream)
+        return received
 
-    def _shaped(self, inputs: Mapping[str, Any], stream: int) -> Executor:
-        if stream != self._last_stream:  # calls share the plan's scratch memory
-            self.device.wait(self._last_stream)
+    def _take_turn(self, stream: int) -> None:
+        """Calls share the buffers and the scratch memory, so one stream waits for the other."""
+        if stream != self._last_stream:
+            self._handover.record(self._last_stream)
+            self._handover.hold_back(stream)
             self._last_stream = stream
-        extents = self.interface.extents(inputs)
-        executor = self.plan.executor_for(extents, stream)
-        for name, array in self._on_host.items():
-            if name in extents:
-                array.flat[:] = extents[name]
-        executor.reshape(extents, self._host_addresses)
-        return executor
 
+    def _carrier_for(self, inputs: Mapping[str, Any]) -> Carrier:
+        for value in inputs.values():
+            if getattr(value, "is_cuda", False):
+                return TorchCarrier(self.device)
+            if dlpack.gpu_of(value) is not None:
+                return DLPackCarrier(self.device, self.stream, value)
+        with suppress(IndexError):
+            return self._idle.pop()
+        return NumpyCarrier(self.device, self.stream)
 
-def _array(value: Any, binding: Binding) -> Array:
-    """Plain numbers take the plan's dtype. An array must have it: a cast could hide a mistake."""
-    array = np.asarray(value, None if hasattr(value, "dtype") else binding.dtype, "C")
-    if array.dtype != binding.dtype:
-        raise _wrong_dtype(binding, array.dtype)
-    return array
-
-
-def _tensor(value: Any, binding: Binding, device: int) -> Any:
-    if not getattr(value, "is_cuda", False) or value.get_device() != device:
-        raise RecipeError(f"`{binding.name}` is not on cuda:{device}, where the plan is")
-    if value.dtype is not getattr(sys.modules["torch"], binding.dtype_name):
-        raise _wrong_dtype(binding, value.dtype)
-    value = value.contiguous()
-    return value.clone() if value.data_ptr() % _ALIGNMENT else value
-
-
-def _wrong_dtype(binding: Binding, found: object) -> RecipeError:
-    return RecipeError(
-        f"the plan takes `{binding.name}` as {binding.dtype}, not {found}",
-        fix="convert it, or build the plan with other `bindings`",
-    )
+    def _require_names(self, inputs: Mapping[str, Any], state: State | None) -> None:
+        wanted = self._inputs.keys() - state.names if state else self._inputs.keys()
+        if inputs.keys() != wanted:
+            for name in inputs.keys() - wanted:
+                raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, wanted))
+            raise RecipeError(f"the plan also takes {listed(wanted - inputs.keys())}")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -38,6 +39,11 @@ class Device:
     def wait(self, stream: int) -> None:
         checked(self.api.cuStreamSynchronize(stream))
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Each address may be the GPU's or the host's."""
+        if size:
+            checked(self.api.cuMemcpyAsync(target, source, size, stream))
+
     def free_memory(self) -> int:
         return int(self.api.cuMemGetInfo()[1])
 
@@ -55,34 +61,55 @@ class Buffer:
         self.address = int(checked(device.api.cuMemAlloc(max(size, 1))))
         device.release_with(self, device.api.cuMemFree, self.address)
 
-    def write(self, array: Array, stream: int) -> None:
-        api, host = self.device.api, array.ctypes.data
-        checked(api.cuMemcpyHtoDAsync(self.address, host, array.nbytes, stream))
-
     def fill(self, byte: int, stream: int) -> None:
         checked(self.device.api.cuMemsetD8Async(self.address, byte, self.size, stream))
 
-    def copy_to(self, address: int, size: int, stream: int) -> None:
-        checked(self.device.api.cuMemcpyDtoDAsync(address, self.address, size, stream))
 
-    def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: int) -> Array:
-        """A new array, which is whole once the stream has been waited for."""
-        array = np.empty(shape, dtype)
-        api, host = self.device.api, array.ctypes.data
-        checked(api.cuMemcpyDtoHAsync(host, self.address, array.nbytes, stream))
-        return array
+class PinnedBuffer:
+    """Host memory that the GPU copies to and from without the host's help."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        self.address = int(checked(device.api.cuMemHostAlloc(max(size, 1), 0)))
+        self._bytes = (ctypes.c_byte * size).from_address(self.address)
+        device.release_with(self._bytes, device.api.cuMemFreeHost, self.address)
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.ndarray(shape, dtype, memoryview(self._bytes))
 
 
-class Buffers(dict[str, Buffer]):
-    """One for each tensor. They only ever grow."""
+B = TypeVar("B", Buffer, PinnedBuffer)
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
 
-    def of(self, name: str, size: int) -> Buffer:
+class Buffers(dict[str, B]):
+    """One for each tensor. They only ever grow, and at least double, so that they seldom move."""
+
+    def __init__(self, device: Device, kind: type[B]) -> None:
+        self._device = device
+        self._kind: type[B] = kind
+
+    def of(self, name: str, size: int) -> B:
         if name not in self or self[name].size < size:
-            self[name] = Buffer(self.device, size)
+            doubled = 2 * self[name].size if name in self else 0
+            self[name] = self._kind(self._device, max(size, doubled))
         return self[name]
+
+
+class Event:
+    def __init__(self, device: Device) -> None:
+        self._api = api = device.api
+        self._handle = checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        device.release_with(self, api.cuEventDestroy, self._handle)
+
+    def record(self, stream: int) -> None:
+        checked(self._api.cuEventRecord(self._handle, stream))
+
+    def wait(self) -> None:
+        checked(self._api.cuEventSynchronize(self._handle))
+
+    def hold_back(self, stream: int) -> None:
+        """Whatever is queued on `stream` from now on waits for the recorded work."""
+        checked(self._api.cuStreamWaitEvent(stream, self._handle, 0))
 
 
 class Graph:

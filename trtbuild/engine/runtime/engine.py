@@ -22,9 +22,13 @@ from trtbuild.engine.library import (
 )
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
-from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
+from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.state import State
 from trtbuild.errors import RecipeError, require
 from trtbuild.recipe import reads
+from trtbuild.recipe.model import Profile
+from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import Target, resolve
 
@@ -34,11 +38,12 @@ Location = str | os.PathLike[str]
 class Engine:
     """A plan, ready to call: `Engine("net.plan")(image=x)["logits"]`.
 
-    numpy arrays give numpy arrays. torch CUDA tensors are used in place, and give torch tensors.
-    Results are the caller's own: a later call does not overwrite them.
+    The results are arrays of the inputs' kind: numpy's, torch's, or another library's on the GPU.
+    They are the caller's own: a later call does not overwrite them.
 
     `weights` is the ONNX file for a plan whose weights were stripped. `trusted` lets a version
-    compatible plan run the host code that it holds.
+    compatible plan run the host code that it holds. `max_shapes` bounds the input shapes whose
+    CUDA graphs are kept.
     """
 
     def __init__(
@@ -50,11 +55,17 @@ class Engine:
         plugins: Sequence[Location] = (),
         weights: Location | None = None,
         trusted: bool = False,
+        warm_up: bool = False,
+        max_shapes: int = MOST_SHAPES,
     ) -> None:
-        path, target = Path(plan), _target_of(Path(plan))
+        self._path = path = Path(plan)
+        target, self._manifest = _described(path)
         require(target.flavor, target.module)
-        if not weights and _was_built_stripped(path):
+        builder = self._manifest.recipe.get("builder", {}) if self._manifest else {}
+        if not weights and builder.get("strip_weights"):
             raise _without_weights(path)
+        if max_shapes < 1:
+            raise RecipeError(f"`max_shapes` is {max_shapes}, and must be at least 1")
         with Device(device) as gpu:
             trt = load_tensorrt(target.module)
             load_plugins(trt, [Path(each) for each in plugins])
@@ -65,11 +76,15 @@ class Engine:
                 raise _without_weights(path)
             stream_weights(engine)
             key = of_value([path.resolve(), reads.stamp(path), gpu.gpu, trt.__version__])
-            kernels = default_folder() / "kernels" / key[:32]
-            loaded = LoadedPlan(trt, engine, gpu, graphs=cuda_graphs, kernels=kernels)
-            self._caller = Caller(loaded)
-        self._device, self._lock = gpu, threading.Lock()
-        weakref.finalize(self, loaded.save_kernels)
+            kernels = default_folder() / "kernels" / key[:32], path.with_suffix(".kernels")
+            loaded = LoadedPlan(
+                trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
+            )
+            self._caller = Caller(loaded, Ladder.of(self._manifest) if self._manifest else None)
+        self._default_stream = self.new_stream()
+        weakref.finalize(self, loaded.keep_kernels)
+        if warm_up:
+            self.warm_up()
 
     @property
     def input_names(self) -> list[str]:
@@ -81,27 +96,67 @@ class Engine:
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """Takes the inputs by name, as keywords or as one mapping."""
+        return self._default_stream(inputs, **named)
+
+    def reset(self) -> None:
+        """Forget the state that the calls of this object have left."""
+        self._default_stream.reset()
+
+    def new_stream(self) -> Stream:
+        """A series of calls with a state of its own, on the same plan."""
+        if self._manifest is None:
+            return Stream(self._caller, (), {})
+        inputs, profiles = self._manifest.bindings.inputs, self._manifest.profiles
+        return Stream(self._caller, inputs, profiles[0].dimensions if profiles else {})
+
+    def warm_up(self) -> None:
+        """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
+        with self._caller.device:
+            self._caller.warm_up()
+
+    def save_kernels(self) -> Path | None:
+        """Write the kernels that TensorRT-RTX has compiled so far to NAME.kernels, beside the plan.
+
+        Mainline TensorRT compiles none at run time, so there this writes nothing and gives None.
+        """
+        if (kernels := self._caller.plan.kernels) is None:
+            return None
+        with self._caller.device, self._caller.lock:
+            kernels.write(path := self._path.with_suffix(".kernels"))
+        return path
+
+
+class Stream:
+    """It is called as its `Engine` is. Inputs that are state may be left out of a call."""
+
+    def __init__(self, caller: Caller, inputs: Sequence[TensorSpec], profile: Profile) -> None:
+        self._caller, self._lock = caller, threading.Lock()
+        self._state = State(inputs, profile, caller.device)
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping | None):
-            raise RecipeError(f"give the inputs by name: {', '.join(self.input_names)}")
-        with self._lock, self._device:
-            return self._caller({**inputs, **named} if inputs else named)
+            names = (each.name for each in self._caller.interface.inputs)
+            raise RecipeError(f"give the inputs by name: {', '.join(names)}")
+        given = {**inputs, **named} if inputs else named
+        with self._caller.device:
+            if not self._state.names or self._state.names & given.keys():
+                return self._caller(given)
+            with self._lock:
+                return self._caller(given, self._state)
+
+    def reset(self) -> None:
+        with self._lock:
+            self._state.reset()
 
 
-def _target_of(plan: Path) -> Target:
-    """The manifest beside a plan says which TensorRT made it."""
-    with suppress(RecipeError):
-        return resolve(Manifest.read(plan.with_suffix(".json")).target)
-    return resolve("auto")
-
-
-def _was_built_stripped(plan: Path) -> bool:
+def _described(plan: Path) -> tuple[Target, Manifest | None]:
+    """The manifest beside a plan names its TensorRT, and says more only if it is that plan's."""
     with suppress(RecipeError, OSError):
         manifest = Manifest.read(plan.with_suffix(".json"))
-        is_its_own = (
-            "plan" in manifest.files and manifest.files["plan"].bytes == plan.stat().st_size
-        )
-        return is_its_own and bool(manifest.recipe.get("builder", {}).get("strip_weights"))
-    return False
+        file = manifest.files.get("plan")
+        is_its_own = file and plan.is_file() and file.bytes == plan.stat().st_size
+        return resolve(manifest.target), manifest if is_its_own else None
+    return resolve("auto"), None
 
 
 def _without_weights(plan: Path) -> RecipeError:

@@ -1,96 +1,135 @@
-"""One execution context, for one profile of a plan."""
+"""A plan at one set of input shapes, and the execution context that runs it."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections import deque
 from typing import Any
 
-from trtbuild.engine.library import log_of, target_of
-from trtbuild.engine.runtime.bindings import InputShapes, Interface
-from trtbuild.engine.runtime.cuda import Buffers, Device, Graph
+import numpy as np
+
+from trtbuild.engine.library import log_of
+from trtbuild.engine.runtime.bindings import InputShapes, Interface, Shape
+from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device, Graph
 from trtbuild.errors import MachineError, ModelError, RecipeError
 
-Shape = tuple[int, ...]
-_MOST_GRAPHS = 16
+Addresses = tuple[int, ...]
+"""Those of the inputs and then of the outputs, without the tensors that are in host memory."""
+
+_ALIGNMENT = 256  # what TensorRT asks of every address
+_GRAPHS_OF_A_SHAPE = 4
 _RENEWALS = (64, 16, 4)  # seconds
 
 
-class Executor:
-    """With `records`, a launch that repeats becomes a CUDA graph.
+class Context:
+    """TensorRT's execution context, on one profile."""
 
-    A graph holds its addresses and shapes, so there is one for each set of addresses, and all
-    are dropped when the shapes change. It holds its kernels too, and TensorRT-RTX swaps in faster
-    ones as it compiles them, so during a shape's first minute they are recorded again at times.
+    def __init__(self, trt: Any, handle: Any, interface: Interface, device: Device) -> None:
+        self.handle, self.interface, self.device = handle, interface, device
+        self.allocated = _allocator(trt, Buffers(device, Buffer))
+        """Holds the outputs whose shapes depend on the data."""
+        self.log = log_of(trt)
+        self.can_record = not any(each.on_host for each in interface.outputs)
+        self.shaped_for: object = None
+
+
+class Shaped:
+    """From its second launch on, it runs as a CUDA graph.
+
+    A graph holds its addresses, so there is one for each set of them. It holds its kernels too,
+    and TensorRT-RTX swaps in faster ones as it compiles them, so during a shape's first minute
+    the graphs are recorded again at times.
     """
 
-    def __init__(
-        self, trt: Any, context: Any, interface: Interface, device: Device, *, records: bool
-    ) -> None:
-        self.context, self.interface, self.device = context, interface, device
-        self.records = records and not any(each.on_host for each in interface.outputs)
-        self.output_shapes: list[Shape | None] = []
-        """None where the shape depends on the data; the output is then among `allocated`."""
-        self.allocated = _allocator(trt, Buffers(device))
-        self._log = log_of(trt)
-        self._most_graphs = _MOST_GRAPHS if target_of(trt).has("shared_contexts") else 1
-        self._names = [each.name for each in (*interface.inputs, *interface.outputs)]
-        self._extents: InputShapes | None = None
-        self._renewals: list[float] = []
-        self._graphs: dict[Sequence[int], Graph | None] = {}
+    def __init__(self, context: Context, extents: InputShapes, *, records: bool) -> None:
+        self.context, self.extents, self._records = context, extents, records
+        interface, handle = context.interface, context.handle
+        self.on_host = {  # TensorRT keeps the address of a shape tensor
+            each.name: np.zeros(tuple(handle.engine.get_tensor_shape(each.name)), each.dtype)
+            for each in (*interface.inputs, *interface.outputs)
+            if each.on_host
+        }
+        for name in self.on_host.keys() & extents.keys():
+            self.on_host[name].flat[:] = extents[name]
+        self._identity = object()
+        self._reshape()
+        found = {o.name: tuple(handle.get_tensor_shape(o.name)) for o in interface.outputs}
+        self.output_shapes: dict[str, Shape] = {n: s for n, s in found.items() if -1 not in s}
+        """Without those that depend on the data."""
+        for name in found.keys() - self.output_shapes.keys():
+            handle.set_output_allocator(name, context.allocated)
+            context.can_record = False
+        self.is_plain = not self.on_host and len(found) == len(self.output_shapes)
+        self.graphs: dict[Addresses, Graph] = {}
+        self._offered: deque[Addresses] = deque(maxlen=_GRAPHS_OF_A_SHAPE)
+        self._renewals: list[float] | None = None
 
-    def reshape(self, extents: InputShapes, host_addresses: dict[str, int]) -> None:
-        if extents == self._extents:
-            return
-        self._extents = None
-        self._graphs.clear()
-        for each in self.interface.inputs:
-            if each.on_host:
-                self.context.set_tensor_address(each.name, host_addresses[each.name])
-            else:
-                self.context.set_input_shape(each.name, extents[each.name])
-        try:
-            if self.context.infer_shapes():
-                raise RuntimeError
-        except RuntimeError:
-            shapes = {name: list(sizes) for name, sizes in extents.items()}
-            raise RecipeError(f"the plan cannot take {shapes}: {self._log.last_error()}") from None
-        found = [tuple(self.context.get_tensor_shape(o.name)) for o in self.interface.outputs]
-        self.output_shapes = [None if -1 in shape else shape for shape in found]
-        for each, shape in zip(self.interface.outputs, self.output_shapes, strict=True):
-            if shape is None:
-                self.context.set_output_allocator(each.name, self.allocated)
-                self.records = False
-        self._extents = extents
-        self._renewals = [time.monotonic() + seconds for seconds in _RENEWALS]
+    @property
+    def records(self) -> bool:
+        return self._records and self.context.can_record
 
-    def launch(self, addresses: tuple[int, ...], stream: int) -> None:
-        """`addresses` are those of the inputs, then of the outputs."""
+    def runs_in_place(self, addresses: Addresses, *, is_steady: bool) -> bool:
+        """Whether to run on the caller's own arrays, and not on copies in the plan's buffers.
+
+        Recording takes milliseconds, so it pays only for arrays that come again and again.
+        """
+        if addresses in self.graphs:
+            return True
+        if not self.is_plain or not all(each and not each % _ALIGNMENT for each in addresses):
+            return False
+        has_come_before = addresses in self._offered
+        self._offered.append(addresses)
+        return not self.records or (is_steady and has_come_before)
+
+    def launch(self, addresses: Addresses, stream: int) -> None:
         while self._renewals and self._renewals[-1] < time.monotonic():
             self._renewals.pop()
-            self._graphs.clear()
-        if graph := self._graphs.get(addresses):
+            self.graphs.clear()
+        if graph := self.graphs.get(addresses):
             return graph.launch(stream)
-        for name, address in zip(self._names, addresses, strict=True):
-            self.context.set_tensor_address(name, address)
-        if self.records and addresses in self._graphs:
-            try:
-                graph = Graph(self.device, self.context.execute_async_v3)
-            except MachineError:  # loops and branches need the host while they run
-                self.records = False
-            else:
-                self._graphs[addresses] = graph
-                return graph.launch(stream)
-        if not self.context.execute_async_v3(stream):
-            raise ModelError(f"the plan fails to run: {self._log.last_error()}")
-        if self.records:
-            self._graphs[addresses] = None
-            if len(self._graphs) > self._most_graphs:
-                del self._graphs[next(iter(self._graphs))]
+        self._reshape()
+        handle = self.context.handle
+        for each, address in zip(self.context.interface.on_gpu, addresses, strict=True):
+            handle.set_tensor_address(each.name, address)
+        if not handle.execute_async_v3(stream):
+            raise ModelError(f"the plan fails to run: {self.context.log.last_error()}")
+        if self._renewals is None:
+            self._renewals = [time.monotonic() + seconds for seconds in _RENEWALS]
+        elif self.records:  # a context must have run a shape before it can record it
+            self._record(addresses)
         return None
 
+    def _record(self, addresses: Addresses) -> None:
+        try:
+            self.graphs[addresses] = Graph(
+                self.context.device, self.context.handle.execute_async_v3
+            )
+        except MachineError:  # loops and branches need the host while they run
+            self.context.can_record = False
+        if len(self.graphs) > _GRAPHS_OF_A_SHAPE:
+            del self.graphs[next(iter(self.graphs))]
 
-def _allocator(trt: Any, buffers: Buffers) -> Any:
+    def _reshape(self) -> None:
+        context = self.context
+        if context.shaped_for is self._identity:
+            return
+        context.shaped_for = None
+        for name, array in self.on_host.items():
+            context.handle.set_tensor_address(name, array.ctypes.data)
+        for name in self.extents.keys() - self.on_host.keys():
+            context.handle.set_input_shape(name, self.extents[name])
+        try:
+            if context.handle.infer_shapes():
+                raise RuntimeError
+        except RuntimeError:
+            shapes = {name: list(sizes) for name, sizes in self.extents.items()}
+            raise RecipeError(
+                f"the plan cannot take {shapes}: {context.log.last_error()}"
+            ) from None
+        context.shaped_for = self._identity
+
+
+def _allocator(trt: Any, buffers: Buffers[Buffer]) -> Any:
     class Allocator(trt.IOutputAllocator):
         def __init__(self) -> None:
             trt.IOutputAllocator.__init__(self)

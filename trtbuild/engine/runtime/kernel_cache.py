@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,25 +16,29 @@ _MOST_FILES = 256
 class KernelCache:
     """A file that TensorRT rejects, or that cannot be written, only costs the compile time."""
 
-    def __init__(self, config: Any, path: Path) -> None:
-        self.path, self._saved = path, b""
+    def __init__(self, config: Any, paths: Sequence[Path]) -> None:
+        """The first of `paths` that exists is read, and the very first is kept up to date."""
+        self._paths, self._saved = paths, b""
         self._cache = config.create_runtime_cache()
-        with suppress(OSError):
-            self._saved = path.read_bytes()
+        with suppress(OSError, StopIteration):
+            self._saved = next(filter(Path.is_file, paths)).read_bytes()
             self._cache.deserialize(self._saved)
         config.set_runtime_cache(self._cache)
 
-    def save(self) -> None:
-        content = bytes(self._cache.serialize())
+    def write(self, path: Path) -> None:
+        self._saved = bytes(self._cache.serialize())
+        draft = path.with_name(uuid.uuid4().hex)
+        draft.write_bytes(self._saved)
+        draft.replace(path)
+
+    def keep(self) -> None:
+        path = self._paths[0]
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            if content != self._saved:
-                draft = self.path.with_name(uuid.uuid4().hex)
-                draft.write_bytes(content)
-                draft.replace(self.path)
-                self._saved = content
-            self.path.touch()
-            newest_first = sorted(self.path.parent.iterdir(), key=lambda f: -f.stat().st_mtime)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists() or bytes(self._cache.serialize()) != self._saved:
+                self.write(path)
+            path.touch()
+            newest_first = sorted(path.parent.iterdir(), key=lambda f: -f.stat().st_mtime)
             for old in newest_first[_MOST_FILES:]:
                 old.unlink()
         except OSError as error:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
+from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import PlanProfile
+from trtbuild.records.stages import Runnable
+
+C = TypeVar("C", bound="CallJob")
 
 
 class Job(Record):
@@ -42,8 +46,31 @@ class Built(Record):
     blockers: tuple[Complaint, ...] = ()
 
 
-class RunJob(Job):
+class CallJob(Job):
+    """One that calls the plan as `Engine` does."""
+
+    specs: tuple[TensorSpec, ...] = ()
+    profiles: tuple[PlanProfile, ...] = ()
+    padding: Padding | None = None
+
+    @classmethod
+    def on(cls: type[C], plan: Runnable, **fields: Any) -> C:
+        return cls(
+            module=plan.module,
+            options=plan.options,
+            onnx=plan.files["onnx"],
+            plan=plan.files["plan"],
+            specs=plan.bindings.inputs,
+            profiles=plan.profiles,
+            padding=plan.padding,
+            **fields,
+        )
+
+
+class RunJob(CallJob):
     handler = "runner"
+    steps: tuple[int, ...] = ()
+    """The input sets that are calls in a row, each with the state that the one before left."""
     inputs: Path
     """An archive of input sets."""
     outputs: Path
@@ -52,7 +79,7 @@ class RunJob(Job):
 class Run(Record):
     case: int
     profile: int
-    runner: Literal["polygraphy", "Engine"] = "polygraphy"
+    runner: Literal["polygraphy", "Engine", "Engine with state"] = "polygraphy"
 
 
 class Ran(Record):

@@ -20,8 +20,11 @@ from trtbuild.engine.runtime.bindings import Binding, Interface
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.worker.jobs import Job, Ran, Run, RunJob
+from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.state import State
+from trtbuild.engine.worker.jobs import CallJob, Job, Ran, Run, RunJob
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
+from trtbuild.records.buckets import Padding
 
 _CALLS = 3  # the first is enqueued, the second recorded, and the third replayed
 
@@ -33,13 +36,19 @@ def handle(trt: Any, job: RunJob) -> Ran:
     runs = _schedule(cases, interface)
     results = _by_polygraphy(trt, engine, cases, runs)
     chosen = [interface.narrowest(interface.extents(arrays)) for arrays in cases]
-    own = [r.model_copy(update={"runner": "Engine"}) for r in runs if r.profile == chosen[r.case]]
+    own = [run.case for run in runs if run.profile == chosen[run.case]]
     with Device(0) as device:
-        caller = Caller(LoadedPlan(trt, engine, device, graphs=True))
-        steps = progress.track("running the plan as `Engine` does", own)
-        results += [_replayed(caller, cases[run.case]) for run in steps]
+        caller = Caller(LoadedPlan(trt, engine, device, graphs=True), ladder_of(job))
+        for case in progress.track("running the plan as `Engine` does", own):
+            results.append(_replayed(caller, cases[case]))
+            runs.append(Run(case=case, profile=caller.latest_profile, runner="Engine"))
+        state = State(job.specs, job.profiles[0].dimensions if job.profiles else {}, device)
+        for case in job.steps:
+            given = {name: each for name, each in cases[case].items() if name not in state.names}
+            results.append(caller(given, state))
+            runs.append(Run(case=case, profile=caller.latest_profile, runner="Engine with state"))
     archive.save(job.outputs, results)
-    return Ran(runs=(*runs, *own))
+    return Ran(runs=tuple(runs))
 
 
 def _by_polygraphy(
@@ -84,6 +93,10 @@ def engine_of(trt: Any, job: Job) -> Any:
         refit(trt, engine, job.onnx)
     stream_weights(engine)
     return engine
+
+
+def ladder_of(job: CallJob) -> Ladder:
+    return Ladder(job.specs, job.profiles, job.padding or Padding())
 
 
 def typed(arrays: Arrays, interface: Interface) -> Arrays:

@@ -8,7 +8,6 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,9 @@ from trtbuild.data import Arrays, archive
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.worker.jobs import Job
-from trtbuild.engine.worker.runner import engine_of, typed
+from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.worker.jobs import CallJob
+from trtbuild.engine.worker.runner import engine_of, ladder_of, typed
 from trtbuild.records import Record
 from trtbuild.records.latency import LayerTime, Timing
 
@@ -27,11 +27,12 @@ _RUNS = range(20, 10_001)
 _PROFILED_RUNS = 20
 
 
-class TimingJob(Job):
+class TimingJob(CallJob):
     handler = "timing"
     inputs: Path
     """An archive of input sets, described by their sizes."""
     layers: bool = False
+    seconds: float = MEASURED_S
 
 
 class Timed(Record):
@@ -63,27 +64,29 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
     """The plan is loaded anew, so that each shape shows its own memory and first run."""
     free = device.free_memory()
     engine = engine_of(trt, job)
-    caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True))
+    caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True), ladder_of(job))
     inputs = typed(inputs, caller.interface)
     started = time.perf_counter()
     caller(inputs)
     first_run = time.perf_counter() - started
-    executor, addresses = caller.upload(inputs)
-    times = measure(device, partial(executor.launch, addresses, caller.stream), caller.stream)
+    shaped, launch = caller.replay(inputs)
+    times = measure(device, launch, caller.stream, job.seconds)
     return Timing(
         sizes=sizes,
-        plan_profile=executor.context.active_optimization_profile,
+        plan_profile=shaped.context.handle.active_optimization_profile,
         runs=len(times),
         median_ms=statistics.median(times),
         p99_ms=statistics.quantiles(times, n=100, method="inclusive")[-1],
         per_second=1000 / statistics.fmean(times),
         first_run_ms=1000 * first_run,
         device_memory=max(free - device.free_memory(), 0),
-        layers=_layers(trt, engine, device, inputs) if job.layers else (),
+        layers=_layers(trt, engine, device, inputs, ladder_of(job)) if job.layers else (),
     )
 
 
-def _layers(trt: Any, engine: Any, device: Device, inputs: Arrays) -> tuple[LayerTime, ...]:
+def _layers(
+    trt: Any, engine: Any, device: Device, inputs: Arrays, ladder: Ladder
+) -> tuple[LayerTime, ...]:
     """Each layer with the ONNX nodes in it. A profiler sees nothing inside a CUDA graph."""
     totals: Counter[str] = Counter()
 
@@ -91,15 +94,14 @@ def _layers(trt: Any, engine: Any, device: Device, inputs: Arrays) -> tuple[Laye
         def report_layer_time(self, layer_name: str, ms: float) -> None:
             totals.update({layer_name: ms})
 
-    caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True))
-    caller(inputs)
-    executor, addresses = caller.upload(inputs)
-    executor.context.profiler = Profiler()
+    caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True), ladder)
+    shaped, launch = caller.replay(inputs)
+    shaped.context.handle.profiler = Profiler()
     for _ in range(_PROFILED_RUNS):
-        executor.launch(addresses, caller.stream)
+        launch()
         device.wait(caller.stream)
     inspector = engine.create_engine_inspector()
-    inspector.execution_context = executor.context
+    inspector.execution_context = shaped.context.handle
     described = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
     notes = {
         layer["Name"]: layer.get("Metadata", "")

@@ -51,7 +51,7 @@ def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
     mask = _mask(op, match)
     key = _untransposed(op, match.key_transposed)
     masks = [] if mask is None else [_for_each_query(op, mask, match.query, key)]
-    result = op.Attention(match.query, key, match.value, *masks, scale=match.scale)
+    result = op.Attention(_query(op, match, mask), key, match.value, *masks, scale=match.scale)
     if mask is None or not match.zeroes_dead_rows or not _may_hide_all(mask):
         return result
     sees_a_key = op.Greater(op.ReduceMax(mask, [-1]), -np.inf)
@@ -161,6 +161,22 @@ def _mask(op: Ops, match: _Match) -> gs.Tensor | None:
         fills = (zero, bias) if first is match.scores else (bias, zero)
         bias = op.Where(match.masking.inputs[0], *fills)
     return None if _uniform(bias) == 0 else bias
+
+
+def _query(op: Ops, match: _Match, bias: gs.Tensor | None) -> gs.Tensor:
+    """A finite fill makes a row with no visible key uniform. A bias does that for a zero query."""
+    if bias is None or match.masking is None or match.masking.op != "Where":
+        return match.query
+    condition, *sides = match.masking.inputs
+    fill = walk.scalar(sides[sides[0] is match.scores])
+    known = walk.constant(condition)
+    is_never_blind = (
+        known is not None and known.ndim and (known == (sides[0] is match.scores)).any(-1).all()
+    )
+    if is_never_blind or fill == -np.inf or condition.shape == []:
+        return match.query
+    sees_a_key = op.Greater(op.ReduceMax(bias, [-1]), -1.0)
+    return op.Mul(match.query, op.cast(sees_a_key, walk.dtype_of(match.query)))
 
 
 def _uniform(tensor: gs.Tensor) -> Any:

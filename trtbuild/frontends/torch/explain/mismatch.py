@@ -61,7 +61,7 @@ def first_mismatch(
         first.op,
         f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
         f"{export.exporter} exporter's graph holds its operands, and nothing like the result",
-        "write this step with other functions; if it is random, pass the noise in as an input",
+        "write this step with other functions",
         first.origin,
     )
 

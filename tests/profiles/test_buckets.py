@@ -1,0 +1,78 @@
+"""The ladder of exact profiles, and the bucket that a call is padded up to."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.pipeline.buckets import narrowed
+from trtbuild.profiles.buckets import MOST_CHOSEN, ladder
+from trtbuild.profiles.optimization import corner, holds, plan_profiles
+from trtbuild.recipe.model import Span
+from trtbuild.records.buckets import Bucket, Padding
+from trtbuild.records.graph import TensorSpec
+
+IDS = TensorSpec(name="ids", dtype="int64", shape=("batch", "length"))
+
+
+@st.composite
+def spans(draw):
+    step = draw(st.sampled_from([1, 1, 8, 7]))
+    low, opt, high = sorted(draw(st.lists(st.integers(1, 300), min_size=3, max_size=3)))
+    return Span(min=low * step, opt=opt * step, max=high * step, step=step)
+
+
+profiles = st.fixed_dictionaries({"batch": spans(), "length": spans()})
+
+
+def profile(**ranges):
+    return {name: Span.model_validate(sizes) for name, sizes in ranges.items()}
+
+
+@given(profiles, st.sets(st.sampled_from(["batch", "length"])))
+def test_chosen_rungs_are_few_valid_and_come_after_the_released_profiles(dimensions, padded):
+    buckets = ladder("auto", [dimensions], padded)
+    assert len(buckets) <= MOST_CHOSEN
+    assert all(holds(dimensions, each.sizes) for each in buckets)
+    assert all(each.pads_from.keys() <= padded for each in buckets)
+    released = plan_profiles([dimensions], specialize=True)
+    planned = plan_profiles([dimensions], buckets, specialize=True)
+    assert [p.dimensions for p in planned[: len(released)]] == [p.dimensions for p in released]
+
+
+@given(profiles, st.data())
+def test_a_call_grows_to_the_smallest_bucket_that_holds_it(dimensions, data):
+    buckets = ladder("auto", [dimensions], dimensions)
+    rule = Padding(dimensions=tuple(dimensions), output_axes={"y": ("batch", None, "length")})
+    planned = plan_profiles([dimensions], buckets, specialize=True)
+    call = tuple(data.draw(st.integers(span.min, span.max)) for span in dimensions.values())
+    fit = Ladder([IDS], planned, rule).fit({"ids": call})
+    rungs = [IDS.shape_at(each.sizes) for each in buckets]
+    holding = [rung for rung in rungs if rung[0] >= call[0] and rung[1] >= call[1]]
+    grown = fit.shapes.get("ids", call)
+    assert grown == min(holding, default=call)
+    rows, _, length = fit.cuts.get("y", [slice(None)] * 3)
+    assert (len(range(grown[0])[rows]), len(range(grown[1])[length])) == call
+
+
+def test_a_batch_gets_rungs_half_an_octave_apart():
+    buckets = ladder("auto", [profile(batch=[1, 8, 32])], ["batch"])
+    assert [each.sizes["batch"] for each in buckets] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+
+
+def test_a_dimension_with_no_rungs_must_be_at_opt():
+    dimensions = profile(batch=[1, 4, 8], length=[8, 64, 128])
+    buckets = ladder({"batch": (2, 8)}, [dimensions], ["batch"])
+    assert [each.sizes for each in buckets] == [
+        corner(dimensions, "opt") | {"batch": n} for n in (2, 8)
+    ]
+    planned = plan_profiles([dimensions], buckets, specialize=False)
+    rungs = Ladder([IDS], planned, Padding(dimensions=("batch",)))
+    assert rungs.fit({"ids": (3, 64)}).shapes == {"ids": (8, 64)}
+    assert rungs.fit({"ids": (3, 63)}).shapes == {}
+
+
+@pytest.mark.parametrize(("own_ms", "lowest"), [(0.5, 9), (1.5, 13), (1.95, 16), (2.1, None)])
+def test_a_bucket_keeps_only_the_calls_that_it_speeds_up(own_ms, lowest):
+    kept = narrowed(Bucket(sizes={"batch": 16}, pads_from={"batch": 9}), own_ms, 1.0, 2.0)
+    assert (kept and kept.pads_from["batch"]) == lowest

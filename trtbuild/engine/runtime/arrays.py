@@ -1,0 +1,172 @@
+"""The arrays that a caller may hand to a plan: numpy's, torch's, and any other on the GPU."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trtbuild.data import Array
+from trtbuild.engine.runtime import dlpack
+from trtbuild.engine.runtime.bindings import Binding, Shape
+from trtbuild.engine.runtime.cuda import Buffers, Device, Event, PinnedBuffer
+from trtbuild.errors import RecipeError
+
+
+class Carrier(ABC):
+    """Brings one call's inputs to where the GPU reads them, and makes results of the same kind."""
+
+    stream: int
+    is_on_gpu = True
+
+    @abstractmethod
+    def checked(self, value: Any, binding: Binding) -> Any:
+        """The value as a dense array. Its dtype must be the plan's: a cast could hide a mistake."""
+
+    @abstractmethod
+    def padded(self, array: Any, shape: Shape, fill: float) -> Any: ...
+
+    @abstractmethod
+    def send(self, name: str, array: Any) -> int:
+        """An address from which the GPU can read the array."""
+
+    @abstractmethod
+    def receive(self, binding: Binding, shape: Shape) -> tuple[Any, int]:
+        """A new array, and the address at which the GPU can write it."""
+
+    @abstractmethod
+    def deliver(self, result: Any) -> Any:
+        """A finished result, or a part of one, as a dense array that is the caller's own."""
+
+    def mark(self) -> Callable[[], None]:
+        """Called once the work is queued. Returns what waits until the results are ready."""
+        return lambda: None
+
+
+class NumpyCarrier(Carrier):
+    """It serves one call at a time, so that threads fill and empty pinned memory side by side."""
+
+    is_on_gpu = False
+
+    def __init__(self, device: Device, stream: int) -> None:
+        self.stream, self._done = stream, Event(device)
+        self._pinned = Buffers(device, PinnedBuffer)
+
+    def checked(self, value: Any, binding: Binding) -> Array:
+        return on_host(value, binding)
+
+    def padded(self, array: Array, shape: Shape, fill: float) -> Array:
+        return _into_corner(np.full(shape, fill, array.dtype), array)
+
+    def send(self, name: str, array: Array) -> int:
+        buffer = self._pinned.of(name, array.nbytes)
+        buffer.view(array.shape, array.dtype)[...] = array
+        return buffer.address
+
+    def receive(self, binding: Binding, shape: Shape) -> tuple[Array, int]:
+        buffer = self._pinned.of(binding.name, binding.bytes_of(shape))
+        return buffer.view(shape, binding.dtype), buffer.address
+
+    def deliver(self, result: Array) -> Array:
+        return result.copy()
+
+    def mark(self) -> Callable[[], None]:
+        self._done.record(self.stream)
+        return self._done.wait
+
+
+class TorchCarrier(Carrier):
+    """The work is queued on torch's current stream, like any torch op, and is not waited for."""
+
+    def __init__(self, device: Device) -> None:
+        self._torch, self._index = sys.modules["torch"], device.index
+        self.stream = self._torch.cuda.current_stream(self._index).cuda_stream
+
+    def checked(self, value: Any, binding: Binding) -> Any:
+        if not getattr(value, "is_cuda", False) or value.get_device() != self._index:
+            raise _elsewhere(binding, self._index)
+        if value.dtype is not getattr(self._torch, binding.dtype_name):
+            raise _wrong_dtype(binding, value.dtype)
+        return value.contiguous()
+
+    def padded(self, array: Any, shape: Shape, fill: float) -> Any:
+        after = [wanted - size for wanted, size in zip(shape, array.shape, strict=True)]
+        sides = [side for more in reversed(after) for side in (0, more)]
+        return self._torch.constant_pad_nd(array.detach(), sides, fill)
+
+    def send(self, name: str, array: Any) -> int:
+        return array.data_ptr()
+
+    def receive(self, binding: Binding, shape: Shape) -> tuple[Any, int]:
+        dtype = getattr(self._torch, binding.dtype_name)
+        result = self._torch.empty(shape, dtype=dtype, device=self._index)
+        return result, result.data_ptr()
+
+    def deliver(self, result: Any) -> Any:
+        return self._torch.as_tensor(result).contiguous()
+
+
+class DLPackCarrier(Carrier):
+    """The results are arrays of the inputs' library. Its streams are unknown, so the call waits."""
+
+    def __init__(self, device: Device, stream: int, example: Any) -> None:
+        self.stream, self._device = stream, device
+        namespace = getattr(example, "__array_namespace__", None)
+        package = type(example).__module__.partition(".")[0]
+        self._library = namespace() if namespace else sys.modules[package]
+
+    def checked(self, value: Any, binding: Binding) -> Any:
+        if dlpack.gpu_of(value) != self._device.index:
+            raise _elsewhere(binding, self._device.index)
+        if str(value.dtype) != binding.dtype_name:
+            raise _wrong_dtype(binding, value.dtype)
+        return self.deliver(value)
+
+    def padded(self, array: Any, shape: Shape, fill: float) -> Any:
+        after = [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)]
+        return self._library.pad(array, after, constant_values=fill)
+
+    def send(self, name: str, array: Any) -> int:
+        return dlpack.address_of(array, self.stream) or 0
+
+    def receive(self, binding: Binding, shape: Shape) -> tuple[Any, int]:
+        result = self._library.empty(shape, dtype=binding.dtype)
+        return result, self.send(binding.name, result)
+
+    def deliver(self, result: Any) -> Any:
+        if isinstance(result, np.ndarray) or dlpack.address_of(result, self.stream) is not None:
+            return result
+        return self._library.array(result, order="C")
+
+    def mark(self) -> Callable[[], None]:
+        (done := Event(self._device)).record(self.stream)
+        return done.wait
+
+
+def on_host(value: Any, binding: Binding) -> Array:
+    """Plain numbers take the plan's dtype, and an array must have it."""
+    if binding.on_host and dlpack.gpu_of(value) is not None:
+        value = value.tolist()
+    array = np.asarray(value, None if hasattr(value, "dtype") else binding.dtype)
+    if array.dtype != binding.dtype:
+        raise _wrong_dtype(binding, array.dtype)
+    return array
+
+
+def _into_corner(whole: Array, part: Array) -> Array:
+    whole[tuple(map(slice, part.shape))] = part
+    return whole
+
+
+def _elsewhere(binding: Binding, device: int) -> RecipeError:
+    return RecipeError(f"`{binding.name}` is not on cuda:{device}, where the plan is")
+
+
+def _wrong_dtype(binding: Binding, found: object) -> RecipeError:
+    return RecipeError(
+        f"the plan takes `{binding.name}` as {binding.dtype}, not {found}",
+        fix="convert it, or build the plan with other `bindings`",
+    )

@@ -1,0 +1,59 @@
+"""Picks the bucket that a call is padded up to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtbuild.engine.runtime.bindings import Shape
+from trtbuild.records.buckets import Padding
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Manifest, PlanProfile
+
+
+@dataclass(frozen=True)
+class Fit:
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """The inputs that grow, each with its shape in the bucket."""
+    cuts: dict[str, tuple[slice, ...]] = field(default_factory=dict)
+    """The outputs that grow with them, each with the part that is the call's own."""
+
+
+@dataclass(frozen=True)
+class Ladder:
+    inputs: Sequence[TensorSpec] = ()
+    profiles: Sequence[PlanProfile] = ()
+    rule: Padding = field(default_factory=Padding)
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Ladder:
+        return cls(manifest.bindings.inputs, manifest.profiles, manifest.padding or Padding())
+
+    def fit(self, shapes: Mapping[str, Sequence[int]]) -> Fit:
+        """Empty for a call that no bucket covers, or that fills one exactly."""
+        if not self.rule.dimensions:
+            return Fit()
+        sizes = {
+            name: size
+            for spec in self.inputs
+            for name, size in zip(spec.shape, shapes[spec.name], strict=False)
+            if name in self.rule.dimensions and isinstance(name, str)
+        }
+        for profile in (each for each in self.profiles if each.pads_from is not None):
+            bucket = {name: span.max for name, span in profile.dimensions.items()}
+            lowest = bucket | (profile.pads_from or {})
+            if all(lowest[name] <= size <= bucket[name] for name, size in sizes.items()) and all(
+                spec.shape_at(bucket | sizes) == tuple(shapes[spec.name]) for spec in self.inputs
+            ):
+                return self._fit(bucket, sizes)
+        return Fit()
+
+    def _fit(self, bucket: dict[str, int], sizes: dict[str, int]) -> Fit:
+        grown = {name: size for name, size in sizes.items() if size < bucket[name]}
+        shapes = {s.name: s.shape_at(bucket) for s in self.inputs if grown.keys() & set(s.shape)}
+        cuts = {
+            name: tuple(slice(grown.get(axis or "")) for axis in axes)
+            for name, axes in self.rule.output_axes.items()
+            if grown.keys() & set(axes)
+        }
+        return Fit(shapes, cuts)

@@ -1,0 +1,68 @@
+"""The state of one stream of calls, which stays on the GPU between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trtbuild.data import Arrays, state
+from trtbuild.engine.runtime.bindings import Binding, Shape
+from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device
+from trtbuild.errors import RecipeError
+from trtbuild.profiles.arithmetic import solved
+from trtbuild.profiles.optimization import corner
+from trtbuild.recipe.model import Profile
+from trtbuild.records.graph import TensorSpec
+
+
+@dataclass(frozen=True)
+class _Held:
+    shape: Shape
+
+
+class State:
+    def __init__(self, inputs: Sequence[TensorSpec], profile: Profile, device: Device) -> None:
+        """A dimension that only the state has starts at its min in `profile`."""
+        self._inputs, self._profile, self._device = inputs, profile, device
+        self.names = {spec.name for spec in inputs if spec.fed_by}
+        self._buffers = Buffers(device, Buffer)
+        self._held: dict[str, _Held] = {}
+        self._initial: Arrays = {}
+
+    def reset(self) -> None:
+        self._held = {}
+
+    def held_for(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What stands in for each input that is state, in a call that has these others."""
+        if not self._held:
+            sizes = corner(self._profile, "min") | solved(self._sizes_in(given), self._profile)
+            self._initial = state.initial(self._inputs, sizes)
+            return self._initial
+        seen: dict[str, int] = {}
+        for name, size in self._sizes_in(self._held | dict(given)):
+            if isinstance(name, str) and seen.setdefault(name, size) != size:
+                raise RecipeError(
+                    f"`{name}` is {seen[name]} and {size} in this call and the state before it",
+                    fix="call `reset()`, or take a `new_stream()`",
+                )
+        return self._held
+
+    def addresses(self, stream: int) -> dict[str, int]:
+        for name, array in self._initial.items() if not self._held else ():
+            address = self._buffers.of(name, array.nbytes).address
+            self._device.copy(address, array.ctypes.data, array.nbytes, stream)
+        return {name: self._buffers[name].address for name in self.names}
+
+    def keeps(self, output: Binding, shape: Shape, source: int, stream: int) -> bool:
+        """Copies an output that feeds the next call, and says whether it does."""
+        fed = [spec.name for spec in self._inputs if spec.fed_by == output.name]
+        for name in fed:
+            size = output.bytes_of(shape)
+            self._device.copy(self._buffers.of(name, size).address, source, size, stream)
+            self._held[name] = _Held(shape)
+        return bool(fed)
+
+    def _sizes_in(self, arrays: Mapping[str, Any]) -> list[tuple[Any, int]]:
+        known = (spec for spec in self._inputs if spec.name in arrays)
+        return [pair for s in known for pair in zip(s.shape, arrays[s.name].shape, strict=False)]

@@ -1,0 +1,63 @@
+"""Times calls of mixed shapes on the host's clock, as a server makes them."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trtbuild import progress
+from trtbuild.data import Arrays, archive
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Device
+from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.worker.jobs import CallJob
+from trtbuild.engine.worker.runner import engine_of, ladder_of, typed
+from trtbuild.records import Record
+from trtbuild.records.latency import Traffic
+
+
+class TrafficJob(CallJob):
+    handler = "traffic"
+    inputs: Path
+    """An archive of input sets, from which each call draws one."""
+    calls: int
+
+
+class Served(Record):
+    warm_up_s: float
+    device_memory: int
+    traffic: Traffic | None = None
+
+
+def handle(trt: Any, job: TrafficJob) -> Served:
+    with Device(0) as device:
+        free, started = device.free_memory(), time.perf_counter()
+        progress.step("warming up")
+        caller = Caller(LoadedPlan(trt, engine_of(trt, job), device, graphs=True), ladder_of(job))
+        caller.warm_up()
+        warm_up_s = time.perf_counter() - started
+        groups = [typed(each, caller.interface) for each in archive.load(job.inputs)[0]]
+        traffic = _replay(caller, groups, job.calls) if job.calls else None
+        memory = max(free - device.free_memory(), 0)
+    return Served(warm_up_s=warm_up_s, device_memory=memory, traffic=traffic)
+
+
+def _replay(caller: Caller, groups: Sequence[Arrays], calls: int) -> Traffic:
+    progress.step("replaying mixed shapes")
+    times = []
+    for inputs in random.Random(0).choices(groups, k=calls):
+        started = time.perf_counter()
+        caller(inputs)
+        times.append(1000 * (time.perf_counter() - started))
+    return Traffic(
+        calls=calls,
+        shapes=len(groups),
+        median_ms=statistics.median(times),
+        p99_ms=sorted(times)[int(0.99 * calls)],
+        slowest_ms=max(times),
+        per_second=1000 / statistics.fmean(times),
+    )

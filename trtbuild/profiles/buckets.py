@@ -1,0 +1,99 @@
+"""The ladder of exact profiles that `builder.buckets` asks for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+from trtbuild.errors import RecipeError, suggest
+from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.recipe.builder import Buckets
+from trtbuild.recipe.model import Profile, Span
+from trtbuild.records.buckets import Bucket
+
+MOST_LISTED, MOST_CHOSEN = 64, 16
+Rungs = Mapping[str, Sequence[int]]
+"""By dimension, its sizes in rising order."""
+
+
+def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
+    if isinstance(buckets, str):
+        return
+    key, names = ("builder", "buckets"), profiles[0] if profiles else {}
+    for name in buckets.keys() - names.keys():
+        fix = suggest(name, names)
+        raise RecipeError(f"no profile has a dimension `{name}`", fix=fix, key=(*key, name))
+    if (count := math.prod(map(len, buckets.values()))) > MOST_LISTED:
+        raise RecipeError(
+            f"these sizes make {count} buckets, and the limit is {MOST_LISTED}",
+            fix="list fewer, or write `buckets: auto`",
+            key=key,
+        )
+    for sizes in _combinations(buckets):
+        if not any(holds(profile, sizes) for profile in profiles):
+            raise RecipeError(
+                f"no profile holds the bucket {describe(sizes)}",
+                fix="take it out, or widen `profiles`",
+                key=key,
+            )
+
+
+def ladder(buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str]) -> list[Bucket]:
+    """Calls are padded only along `padded`. A dimension with no rungs is at its opt size."""
+    if buckets == "off" or not profiles:
+        return []
+    found: list[Bucket] = []
+    is_auto, most = buckets == "auto", max(MOST_CHOSEN // len(profiles), 1)
+    for profile in profiles:
+        rungs = _chosen(profile, padded, most) if isinstance(buckets, str) else buckets
+        for sizes in [each for each in _combinations(rungs) if holds(profile, each)]:
+            lowest = {
+                name: _above_rung_below(size, rungs[name], profile[name])
+                for name, size in sizes.items()
+                if name in padded
+            }
+            whole = corner(profile, "opt") | sizes
+            if not any(each.sizes == whole for each in found):
+                found.append(Bucket(sizes=whole, pads_from=lowest, is_auto=is_auto))
+    return found
+
+
+def dimensions_of(buckets: Buckets, profiles: Sequence[Profile]) -> list[str]:
+    """Those along which the ladder would pad a call."""
+    varying = dict.fromkeys(n for each in profiles for n, s in each.items() if s.min < s.max)
+    return [name for name in varying if buckets == "auto" or (buckets != "off" and name in buckets)]
+
+
+def _combinations(rungs: Rungs) -> Iterator[Sizes]:
+    combinations = itertools.product(*rungs.values()) if rungs else ()
+    return (dict(zip(rungs, sizes, strict=True)) for sizes in combinations)
+
+
+def _above_rung_below(size: int, rungs: Sequence[int], span: Span) -> int:
+    return max([span.min, *(each + 1 for each in rungs if each < size)])
+
+
+def _chosen(profile: Profile, padded: Collection[str], most: int) -> Rungs:
+    """Sizes half an octave apart, thinned until their combinations are few enough.
+
+    A dimension that cannot be padded stays at opt, since a call would seldom meet another rung.
+    """
+    rungs = {n: _half_octaves(s) for n, s in profile.items() if n in padded and s.min < s.max}
+    while math.prod(map(len, rungs.values())) > most:
+        name = max(rungs, key=lambda each: len(rungs[each]))
+        rungs[name].remove(min(rungs[name], key=partial(_loss, rungs[name], profile[name])))
+    return rungs
+
+
+def _half_octaves(span: Span) -> list[int]:
+    rounded = (factor << shift for shift in range(span.max.bit_length()) for factor in (1, 3))
+    return sorted({span.opt, span.max, *filter(span.holds, rounded)} - {0})
+
+
+def _loss(rungs: Sequence[int], span: Span, size: int) -> tuple[bool, float]:
+    """How far calls must grow once this rung is gone. Opt and a batch of one go last."""
+    below = max([span.min - 1, *(each for each in rungs if each < size)])
+    above = min((each for each in rungs if each > size), default=2 * size)
+    return size in (1, span.opt), (above - below) / math.sqrt(above)
