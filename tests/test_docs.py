@@ -78,7 +78,7 @@ def test_the_default_tolerances_are_documented():
     assert list(map(float, stated)) == list(dict.fromkeys(DEFAULT_TOLERANCE.values()))
 
 
-@pytest.mark.parametrize("page", [README, *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *sorted(DOCS.rglob("*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = page.parent / path if path else page

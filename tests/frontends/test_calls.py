@@ -20,7 +20,8 @@ DELAY = """
             return joined[:, 2:] - joined[:, :-2]
 """
 CHUNK = {"chunk": {"shape": [1, 8]}}
-SUMMING = """(float[batch, 4] x, float[batch, 4] total) => (float[batch, 4] y, float[batch, 4] after) {
+SUMMING = """(float[batch, 4] x, float[batch, 4] total)
+    => (float[batch, 4] y, float[batch, 4] after) {
     after = Add(x, total)
     y = Neg(after)
 }"""

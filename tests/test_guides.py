@@ -1,0 +1,44 @@
+"""The tutorial and the guides run as they are written."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.project import REPOSITORY
+from trtbuild.engine.gpu import find_gpu
+
+DOCS = REPOSITORY / "docs"
+NEEDS_THE_HUB = {"hub"}
+PAGES = [
+    pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in NEEDS_THE_HUB))
+    for page in (DOCS / "tutorial.md", *sorted(DOCS.glob("guides/*.md")))
+]
+
+
+def run_line(project, line):
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "python":
+        subprocess.run([sys.executable, *arguments], check=True)
+    else:
+        assert program == "trtbuild"
+        project.run(*arguments, exits=4 if "# needs a GPU" in line and not find_gpu() else 0)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_runs_from_top_to_bottom(project, page):
+    blocks = re.findall(r"```(\w+)\n(?:# (\S+)\n)?(.*?)```", page.read_text(encoding="utf-8"), re.S)
+    for language, file_name, text in blocks:
+        if file_name:
+            project.write(file_name, text)
+        elif language == "sh":
+            for line in text.splitlines():
+                run_line(project, line)
+        elif find_gpu():
+            exec(text, {})
+        else:
+            compile(text, page.name, "exec")
+    assert list(Path("build").glob("*.plan"))
