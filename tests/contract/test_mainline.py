@@ -36,6 +36,7 @@ CLASSES = {
     "runtime": "Runtime",
     "engine": "ICudaEngine",
     "context": "IExecutionContext",
+    "handle": "IExecutionContext",
     "inspector": "EngineInspector",
     "refitter": "Refitter",
     "weights_parser": "OnnxParserRefitter",
@@ -51,7 +52,12 @@ RTX_ONLY = {
     "set_execution_context_allocation_strategy",
 }
 SINCE_10_14 = {"EngineStat", "get_engine_stat"}  # reached only once `hasattr` has seen them
-NOT_TENSORRT = {("calls.py", "tensor")}
+NOT_TENSORRT = {
+    ("dlpack.py", "tensor"),
+    ("engine.py", "builder"),
+    ("padding.py", "profile"),
+    *((file, "context") for file in ("calls.py", "execution.py", "timing.py")),
+}
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))
     for path in Path(trtbuild.engine.__file__).parent.rglob("*.py")

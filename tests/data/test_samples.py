@@ -127,7 +127,7 @@ def test_no_samples(tmp_path):
         list(samples(tmp_path / "absent"))
 
 
-@pytest.mark.parametrize(("file", "fix"), [("cats/a.JPG", "{images: "), ("day1/a.npy", "day1")])
+@pytest.mark.parametrize(("file", "fix"), [("cats/a.JPG", "{images: "), ("a.wav", "{audio: ")])
 def test_a_folder_of_something_else_gets_a_fix(project, file, fix):
     project.write(file, "")
     with pytest.raises(RecipeError, match="holds no samples") as error:

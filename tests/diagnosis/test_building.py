@@ -161,11 +161,10 @@ def test_a_recursive_function(project):
     assert "recursive" in project.error("build", project.onnx_recipe(model), exits=2)
 
 
-def test_a_graph_that_draws_noise_is_not_called_checked(project):
+def test_a_graph_that_only_draws_noise_is_checked_too(project):
     text = "(float[2, 4] x) => (float[2, 4] y) { [draw] y = RandomNormalLike(x) }"
     manifest = project.result("export", project.onnx_recipe(graphs.model(text)))
-    assert set(statuses(manifest).values()) == {"not run"}
-    assert any("`draw` makes every run differ" in each for each in manifest["warnings"])
+    assert statuses(manifest)["passes"] == "passed"
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,8 @@ def test_text_gives_the_same_samples_however_it_is_saved(project, bert):
         project.run("export", path)
         found.append([each["input_ids"].tolist() for each in samples(project)])
     assert found[0] == found[1]
-    assert any(tokenizer(LINES[1])["input_ids"][:5] == row[:5] for ids in found[0] for row in ids)
+    held_out = tokenizer(LINES[3])["input_ids"]
+    assert any(held_out == row[:5] for ids in found[0] for row in ids)
 
 
 def test_sound_is_resampled_and_a_broken_file_is_named(project):

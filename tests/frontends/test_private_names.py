@@ -10,8 +10,8 @@ import torch
 from support.project import REPOSITORY
 from trtbuild.frontends.torch import private
 
-PYTHONS_OWN = {"_asdict", "_getframe", "_replace"}
-SUFFIXES_OF_PUBLIC_NAMES = {"_reverse", "_rule", "_with_indices"}
+PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_replace"}
+SUFFIXES_OF_PUBLIC_NAMES = {"_config", "_like", "_reverse", "_rule", "_with_indices"}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,13 @@ def test_torch_still_has(name):
 def test_a_compiled_module_still_holds_the_original():
     module = torch.nn.Identity()
     assert getattr(torch.compile(module), private.COMPILED_MODULE) is module
+
+
+def test_a_module_still_keeps_its_members_in_tables():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    assert "0" in vars(module)[private.MODULES]
+    assert "weight" in vars(module[0])[private.PARAMETERS]
+    assert "running_mean" in vars(module[0])[private.BUFFERS]
 
 
 def test_a_size_still_holds_its_original_symbol():

@@ -98,8 +98,8 @@ def test_off_as_yaml_reads_it(project):
 )
 def test_a_ladder_that_cannot_be(project, buckets, message):
     path = project.onnx_recipe(builder={"buckets": buckets})
-    for command in ("check", "build"):
-        error = project.error(command, path, exits=2)
+    for options in (["--check"], []):
+        error = project.error("build", path, *options, exits=2)
         assert message in error and "net.yaml:" in error
 
 

@@ -45,7 +45,7 @@ def test_a_call_grows_to_the_smallest_bucket_that_holds_it(dimensions, data):
     buckets = ladder("auto", [dimensions], dimensions)
     rule = Padding(dimensions=tuple(dimensions), output_axes={"y": ("batch", None, "length")})
     planned = plan_profiles([dimensions], buckets, specialize=True)
-    call = tuple(data.draw(st.integers(span.min, span.max)) for span in dimensions.values())
+    call = tuple(data.draw(st.integers(dimensions[n].min, dimensions[n].max)) for n in IDS.shape)
     fit = Ladder([IDS], planned, rule).fit({"ids": call})
     rungs = [IDS.shape_at(each.sizes) for each in buckets]
     holding = [rung for rung in rungs if rung[0] >= call[0] and rung[1] >= call[1]]

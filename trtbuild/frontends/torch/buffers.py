@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trtbuild.errors import ModelError, RecipeError, suggest
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.results import leaves
 
 
@@ -61,10 +62,10 @@ def candidates(model: Any) -> Iterator[tuple[str, Any]]:
     """Each tensor that a module holds, and each attribute that is None and may come to hold one."""
     yield from model.named_buffers(remove_duplicate=False)
     for path, module in model.named_modules():
-        own = vars(module) | vars(module).get("_buffers", {}) if _is_python(module) else {}
+        own = vars(module) | vars(module).get(private.BUFFERS, {}) if _is_python(module) else {}
         frozen = {n: p for n, p in module.named_parameters(recurse=False) if not p.requires_grad}
         for name, attribute in (own | frozen).items():
-            if name not in ("_parameters", "_buffers", "_modules"):
+            if name not in (private.PARAMETERS, private.BUFFERS, private.MODULES):
                 found = leaves(attribute, f"{path}.{name}".lstrip("."))
                 yield from ((n, v) for n, v in found if v is None or torch.is_tensor(v))
 

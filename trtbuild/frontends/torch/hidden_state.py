@@ -20,6 +20,7 @@ import torch
 from trtbuild.accuracy.session import RunFailed
 from trtbuild.data import Arrays
 from trtbuild.errors import ModelError, listed
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter
 from trtbuild.frontends.torch.results import leaves
 from trtbuild.recipe import usercode
@@ -62,7 +63,7 @@ def _attributes(model: Any) -> Iterator[tuple[str, _Attribute]]:
         if isinstance(module, torch.jit.ScriptModule):
             continue
         own, prefix = vars(module), f"{path}." if path else ""
-        for holder in (own, own["_buffers"], own["_parameters"]):
+        for holder in (own, own[private.BUFFERS], own[private.PARAMETERS]):
             for name, value in list(holder.items()):
                 is_weight = isinstance(value, torch.nn.Parameter) and (
                     value.requires_grad or value.numel() > _LARGEST_PARAMETER

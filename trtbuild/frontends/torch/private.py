@@ -28,6 +28,7 @@ FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
 
 # Attributes of instances.
 COMPILED_MODULE = "_orig_mod"  # the module that torch.compile wrapped
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # a module's tables
 SCHEMA = "_schema"  # of an operator
 ORIGINAL_SYMBOL = "_expr"  # of a SymNode, before torch substitutes the equalities that it found
 
