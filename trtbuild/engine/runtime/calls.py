@@ -72,7 +72,7 @@ class Caller:
     def warm_up(self) -> None:
         """Runs zeros at the max shapes first, so that the buffers have no need to grow later."""
         profiles = self.interface.profiles
-        largest = sorted((p.high for p in profiles), key=lambda e: -sum(map(math.prod, e.values())))
+        largest = sorted((p.high for p in profiles), key=_elements, reverse=True)
         for extents in (*largest, *(each.opt for each in profiles)):
             with self.lock, suppress(RecipeError):  # not every plan's max shapes fit each other
                 self._take_turn(self.stream)
@@ -169,3 +169,7 @@ class Caller:
             for name in inputs.keys() - wanted:
                 raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, wanted))
             raise RecipeError(f"the plan also takes {listed(wanted - inputs.keys())}")
+
+
+def _elements(extents: InputShapes) -> int:
+    return sum(map(math.prod, extents.values()))
