@@ -101,6 +101,22 @@ class TestState:
             == "passed"
         )
 
+    def test_a_hook_that_the_first_call_installs_fires_once(self, project):
+        source = """
+            class Net(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.inner, self.is_hooked = nn.Identity(), False
+                def forward(self, x):
+                    if not self.is_hooked:
+                        self.inner.register_forward_hook(lambda module, args, result: result * 2)
+                        self.is_hooked = True
+                    return self.inner(x)
+        """
+        project.run("export", modules.recipe(project, source))
+        (result,) = built(project)({"x": np.ones((2, 4), np.float32)}).values()
+        assert (result == 2).all()
+
     def test_a_buffer_becomes_an_input_and_an_output(self, project):
         path = modules.recipe(project, DELAY, CHUNK, [], state={"past": "next_past"})
         past = project.result("build", path)["bindings"]["inputs"][-1]

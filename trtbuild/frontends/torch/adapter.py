@@ -20,6 +20,8 @@ from trtbuild.frontends.torch.translations import Translating
 from trtbuild.recipe.model import Outputs
 from trtbuild.records.graph import TensorSpec
 
+_HOOK_TABLES = [name for name in vars(torch.nn.Module()) if "hooks" in name]
+
 Derivation = Callable[[Mapping[str, Any]], Any]
 """Computes an argument from the inputs, which it gets by name."""
 
@@ -89,8 +91,11 @@ class Adapter(torch.nn.Module):
         )
         plain = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
         states = [(part, _attributes(vars(part))) for part in plain]
+        tables = (vars(part).get(name, {}) for part, _ in states for name in _HOOK_TABLES)
+        hooks = [(table, set(table)) for table in tables]
         # These are hidden from the exporters, which walk every attribute.
         self._states, self._call = lambda: states, lambda: (invocation, arguments)
+        self._hooks = lambda: hooks
 
     @contextmanager
     def as_it_was_made(self) -> Iterator[None]:
@@ -102,7 +107,14 @@ class Adapter(torch.nn.Module):
         finally:
             self._restore()
 
+    def remove_new_hooks(self) -> None:
+        """A model that has forgotten installing its hooks would install them a second time."""
+        for table, original in self._hooks():
+            for key in table.keys() - original:
+                del table[key]
+
     def _restore(self) -> None:
+        self.remove_new_hooks()
         for part, attributes in self._states():
             vars(part).clear()
             vars(part).update(_attributes(attributes))

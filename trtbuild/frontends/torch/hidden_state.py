@@ -50,6 +50,7 @@ def refuse(adapter: Adapter, run: Callable[[Arrays], Arrays], samples: Sequence[
         is_repeatable = _agree(first, run(one))
         if written:  # what the first call stores for good is state if it comes from the data
             _put_back(model, start, written + moving)
+            adapter.remove_new_hooks()
             run(other)
             moving += _changed(after_one, _snapshot(model))
         found = [path for path in dict.fromkeys(moving) if _matters(model, path, lambda: run(one))]
