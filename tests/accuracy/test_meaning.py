@@ -97,6 +97,14 @@ def test_the_references_own_noise_is_allowed():
     assert "off by" in problems(case, "fp32", y=np.full(256, 1e-5, np.float32))
 
 
+def test_an_exact_result_passes_where_one_head_is_all_fill():
+    text = """(float[4, 16] x) => (float[4, 32] y) {
+        hidden = Min(x, fill) scores = Sigmoid(x) y = Concat<axis = 1>(hidden, scores)
+    }"""
+    (case,) = cases_of(graphs.graph(text, fill=np.float32(-1e9)), {"x": normal(4, 16)})
+    assert not problems(case, "fp32", **case.expected)
+
+
 def test_logits_beside_a_fill_drive_the_search(project):
     text = """(float[batch, 32] x, bool[batch, 16] allowed) => (float[batch, 16] y) {
         centred = Sub(x, mean) logits = MatMul(centred, w) y = Where(allowed, logits, fill)

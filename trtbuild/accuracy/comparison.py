@@ -77,10 +77,11 @@ class Comparison:
             for others in [self._others(axis)]
         }
 
-    def describe(self, label: int) -> str:
-        """Which part of the output a quantity is. Empty if it is all of it."""
-        if np.count_nonzero(self._counts) < 2:
+    def worst_quantity(self) -> str:
+        """Which part of the output is furthest off. Empty if the output is one quantity."""
+        if len(present := np.flatnonzero(self._counts)) < 2:
             return ""
+        label = int(present[self.errors[present].argmax()])
         quantity, layout = self._layout.quantity(label), self._layout
         if quantity.is_fill:
             return "its fills"

@@ -157,7 +157,7 @@ def judge(
     else:
         comparison = _comparison(name, actual, expected, limits, reading)
         error = float(comparison.errors.max(initial=0))
-        quantity = comparison.describe(int(comparison.errors.argmax())) if expected.size else ""
+        quantity = comparison.worst_quantity()
         findings = list(_float_findings(comparison, quantity, limits.precision, tolerance))
         measures = list(_asked_for(name, actual, expected, limits))
         is_blank = error > 0.5
