@@ -1,6 +1,7 @@
 """The engine check, and `verify`."""
 
 import shutil
+from itertools import groupby
 
 import pytest
 
@@ -33,9 +34,13 @@ def test_runs_every_profile_growing_and_shrinking(project):
     project.run("build", recipe)
     engine = project.result("verify", recipe)["accuracy"][-1]
     assert engine["status"] == "passed"
-    runs = [(case["plan_profile"], case["sizes"]["batch"]) for case in engine["cases"]]
-    assert [size for profile, size in runs if profile == 0] == [1, 3, 4, 8, 4, 3, 1]
-    assert runs[-2:] == [(2, 4), (3, 16)]
+    runs = {"polygraphy": [], "Engine": []}
+    for case in engine["cases"]:
+        runs[case["runner"]].append((case["plan_profile"], case["sizes"]["batch"]))
+    sizes = [size for (profile, size), _ in groupby(runs["polygraphy"]) if profile == 0]
+    assert sizes == [1, 3, 4, 8, 4, 3, 1]
+    assert set(runs["Engine"]) == set(runs["polygraphy"]) - {(0, 4), (1, 16)}
+    assert {(2, 4), (3, 16)} <= set(runs["Engine"])
 
 
 @pytest.mark.gpu
