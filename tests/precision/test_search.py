@@ -1,8 +1,10 @@
 import textwrap
 
+import numpy as np
 import pytest
 import yaml
 
+from support import graphs
 from support.graphs import normal
 from support.precisions import BATCHES, Export, chain, save_samples
 from trtbuild.passes.framework import Pass
@@ -27,6 +29,18 @@ def test_only_the_harmful_layers_are_raised(project, precision):
 def test_fp16_raises_what_loses_digits_though_it_fits(project):
     export = Export.of(project, chain(fragile=(2,), offset=1000), precision="fp16")
     assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
+
+
+def test_a_fault_that_only_a_judging_sample_shows_raises_little(project):
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        [mean] m = ReduceMean(x, last) [centre] c = Sub(x, m) [layer] y = MatMul(c, w)
+    }"""
+    proto = graphs.model(text, last=np.array([1]), w=normal(32, 32))
+    samples = normal(16, 32)
+    samples[3::4] += 1000
+    np.save(project.folder / "d.npy", samples)
+    export = Export.of(project, proto, precision="fp16", data="d.npy")
+    assert export.report["trials"] and not raised(export, "fp16")
 
 
 def test_int8_rises_to_fp32_where_fp16_is_not_enough(project):

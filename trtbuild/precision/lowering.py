@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -121,12 +121,24 @@ class Lowering:
             meters = Meters(graph, calibrator, settings, failure.case.point)
             search = FallbackSearch(variants, meters.harm, meters.load, settings.verify.max_trials)
             tried: list[Raised] = [{}]
-            for share in (*(_QUANTIZED_SHARES if settings.is_quantized else _FLOAT_SHARES), None):
-                if (raised := search.run(share) if share else search.everything()) not in tried:
+            for raised in self._proposals(search, meters, failure):
+                if raised not in tried:
                     tried.append(raised)
                     with suppress(Mismatch):
                         return attempt(raised)
         raise self._explained(failure, variants, search)
+
+    def _proposals(
+        self, search: FallbackSearch, meters: Meters, failure: Mismatch
+    ) -> Iterator[Raised]:
+        """What to raise, from the least to everything."""
+        shares = _QUANTIZED_SHARES if self.settings.is_quantized else _FLOAT_SHARES
+        yield from map(search.run, shares)
+        if failure.is_of_one_case:  # the search's own samples may not show the fault at all
+            meters.cases.insert(0, failure.case)
+            search.forget()
+            yield from map(search.run, shares)
+        yield search.everything()
 
     def _checked(
         self, graph: gs.Graph, where: Origins, passes: list[PassReport], report: PrecisionReport

@@ -51,6 +51,11 @@ class FallbackSearch:
         widened = self._fewest(ranking, "fp32", raised, share)
         return dequantized({name: each for name, each in widened.items() if each == "fp32"})
 
+    def forget(self) -> None:
+        """For when the meters have changed. The trials so far still count."""
+        self._rankings.clear()
+        self._loads.clear()
+
     def everything(self) -> Raised:
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), "fp32")
 
