@@ -33,7 +33,7 @@ from faults_oracle import MATTERS, Oracle
 from faults_subjects import SUBJECTS, Subject
 
 import trtbuild
-from trtbuild.accuracy.check import Checker, Mismatch
+from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits
@@ -59,7 +59,7 @@ class Check:
     def catches(self, graph: gs.Graph) -> bool:
         try:
             self.checker.check(self.stage, graph, self.limits)
-        except Mismatch:
+        except trtbuild.AccuracyError:
             return True
         return False
 
