@@ -34,6 +34,26 @@ def test_adaptive_pools(axes, is_batched):
         assert_translated(pool, x, new, return_indices=indices)
 
 
+@given(sizes, sizes, st.sampled_from([1, 2, 4]), st.sampled_from([None, 0.3]))
+def test_masked_attention(queries, keys, groups, scale):
+    operands = normal(2, 4, queries, 8), normal(2, groups, keys, 8), normal(2, groups, keys, 6)
+    mask = normal(2, 1, queries, keys) > 0.5
+    attend = F.scaled_dot_product_attention
+    assert_translated(attend, *operands, mask, scale=scale, enable_gqa=True)
+
+
+def test_a_masked_row_needs_no_second_exporter(project):
+    source = """
+        class Net(nn.Module):
+            def forward(self, x, mask):
+                return nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None, None] > 0)
+    """
+    inputs = {"x": {"shape": [2, 2, 8, 16]}, "mask": {"shape": [2, 8], "dtype": "int64"}}
+    manifest = project.result("export", modules.recipe(project, source, inputs, []))
+    assert manifest["exporter"] == "dynamo"
+    assert "all masked" in [case["kind"] for case in manifest["accuracy"][1]["cases"]]
+
+
 def test_area_interpolation():
     assert_translated(F.interpolate, normal(2, 3, 7, 5), (3, 2), mode="area")
 

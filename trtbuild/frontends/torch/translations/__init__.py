@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trtbuild.frontends.torch.translations import geometry, pooling, reductions
+from trtbuild.frontends.torch.translations import attention, geometry, pooling, reductions
 
-TRANSLATIONS = pooling.TRANSLATIONS | reductions.TRANSLATIONS | geometry.TRANSLATIONS
+TRANSLATIONS = (
+    attention.TRANSLATIONS | pooling.TRANSLATIONS | reductions.TRANSLATIONS | geometry.TRANSLATIONS
+)
 """By the function that each stands for. One returns None where the original exports well."""
 
 
