@@ -17,8 +17,10 @@ MASKINGS = {
 GUARDED = "raw = Softmax(masked) bad = IsNaN(raw) weights = Where(bad, zero, raw)"
 
 
-def attention(masking="none", size=16, dtype="float16", softmax=None, low=-3e4, opset=20):
-    head = f"{dtype}[n, 2, s, {size}]"
+def attention(
+    masking="none", size=16, dtype="float16", softmax=None, low=-3e4, opset=20, rows="n, 2"
+):
+    head = f"{dtype}[{rows}, s, {size}]"
     numbers = {"root": size**0.5, "zero": 0, "one": 1, "low": low}
     kind = np.float16 if dtype == "float16" else np.float32
     return graph(
@@ -43,6 +45,11 @@ def test_fuses_however_it_is_masked(rewriting, masking):
     rewriting("fuse_attention", net, removes=["Softmax", "MatMul"], tolerance=3e-3)
     (fused,) = [node for node in net.nodes if node.op == "Attention"]
     assert len(fused.inputs) == (3 if masking in ("none", "all visible") else 4)
+
+
+@pytest.mark.parametrize(("masking", "rows"), [("added", "n, 1"), ("none", "1, 1")])
+def test_leaves_one_head_alone_where_it_has_no_kernel(masking, rows):
+    assert_untouched("fuse_attention", attention(masking, rows=rows))
 
 
 def test_fuses_in_a_file_of_an_old_opset(rewriting):

@@ -79,6 +79,8 @@ def _match(node: gs.Node) -> _Match | None:
             if len(softmax.outputs[0].outputs) > (2 if guard else 1) or len(weights.outputs) > 1:
                 raise Decline("its attention weights have other users")
             _require_kernel(query, key, value, weights)
+            if query.shape[1] == 1 and (masking or query.shape[0] == 1):
+                raise Decline("one head has no fused kernel with a mask, or at a fixed batch of 1")
             scale *= query_scale * key_scale
             return _Match(query, key, value, scale, masking, scores, guard is not None)
     return None
