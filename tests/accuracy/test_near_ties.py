@@ -9,8 +9,10 @@ from support import graphs
 from support.graphs import ints, normal
 from support.judging import cases_of, problems
 from support.precisions import Export
+from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import Session
+from trtbuild.profiles.points import Point
 
 SCORES = np.float32([[5, 4.999, 1, 0], [0, 1, 4, 5]])
 BEST_ROWS = """(float[2, 200] scores, float[2, 200, 4] boxes) => (float[2, 20, 5] y) {
@@ -109,6 +111,28 @@ def test_any_rows_are_right_where_all_scores_tie():
     y = Session(graph)(feed | {"boxes": feed["boxes"][:, ::-1]})["y"]
     assert not problems(case, y=y)
     assert problems(case, y=y + np.float32([0, 0, 0, 0, 0.1]))
+
+
+def test_small_scores_that_keep_their_last_axis_may_tie():
+    text = """(float[1, 30, 1] scores, float[1, 30, 4] boxes) => (float[1, 3, 4] y) {
+        best, order = TopK<axis = 1>(scores, k)
+        y = GatherND<batch_dims = 1>(boxes, order)
+    }"""
+    scores = np.linspace(0.0060, 0.0050, 30, dtype=np.float32).reshape(1, 30, 1)
+    feed = {"scores": scores, "boxes": normal(1, 30, 4)}
+    (case,) = cases_of(graphs.graph(text, k=ints(3)), feed)
+    assert not problems(case, y=feed["boxes"][:, [1, 0, 2]])
+    assert problems(case, y=feed["boxes"][:, [0, 1, 29]])
+
+
+def test_on_a_blank_input_the_picked_rows_need_only_be_finite():
+    graph, feed = best_rows(), {name: 0 * each for name, each in detections().items()}
+    blank = Case(Point("blank", 0, {}), feed, Session(graph)(feed))
+    _, case = interpreted(
+        graph, [*(replace(c, reading=None) for c in cases_of(graph, detections())), blank]
+    )
+    assert not problems(case, y=case.expected["y"] + 1)
+    assert "NaN" in problems(case, y=case.expected["y"] + np.nan)
 
 
 def test_a_wrong_graph_does_not_excuse_itself():

@@ -60,7 +60,9 @@ class Decision:
         spread = np.sqrt(np.square(centred).sum(axis, keepdims=True) / count)
         # A row of two tied classes has no spread of its own, so the median row sets the least.
         scale = np.maximum(np.maximum(spread, np.median(spread)), np.abs(centred) / 2)
-        if least := least_probability(self.head, scores, precision):
+        # Class scores that are sliced out of one tensor with the boxes show only by their range.
+        least = least_probability(self.head, scores, precision)
+        if least or (self.picks and 0 <= scores.min() <= scores.max() <= 1):
             scale = np.maximum(scale, np.maximum(2 * scores * (1 - scores), least))
         return tolerance * scale
 

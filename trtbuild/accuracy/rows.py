@@ -42,6 +42,8 @@ class Table:
         behind = len(picks) - decision.axis % len(picks)
         while len(picks) > behind and picks[0] == 1:
             picks = picks[1:]
+        while behind > 1 and picks[-1] == 1:  # scores that were reduced with `keepdim`
+            picks, behind = picks[:-1], behind - 1
         ends, whole = {}, []
         for name in names:
             shape = run[name].shape

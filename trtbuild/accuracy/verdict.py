@@ -98,6 +98,8 @@ def judge_case(case: Case, actual: Arrays, limits: Limits) -> list[OutputCheck]:
     # Quantized ranges and a user's metric are made for real data, which a hard case is not.
     is_quantized = limits.precision in QUANTIZED
     compared = {n: v for n, v in case.expected.items() if not (is_quantized or limits.of(n).metric)}
+    if reading := case.reading:
+        compared = {n: v for n, v in compared.items() if not reading.is_a_toss_up(n)}
     checks = _judge_outputs(compared, actual, limits.for_hard_case(compared), case.reading)
     by_name = {check.name: check for check in checks}
     return [
