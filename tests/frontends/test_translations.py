@@ -39,14 +39,25 @@ def test_masked_attention(queries, keys, groups, scale):
     operands = normal(2, 4, queries, 8), normal(2, groups, keys, 8), normal(2, groups, keys, 6)
     mask = normal(2, 1, queries, keys) > 0.5
     attend = F.scaled_dot_product_attention
-    assert_translated(attend, *operands, mask, scale=scale, enable_gqa=True)
+    for each in (mask, torch.where(mask, normal(keys), -torch.inf)):
+        assert_translated(attend, *operands, each, scale=scale, enable_gqa=True)
 
 
-def test_a_masked_row_needs_no_second_exporter(project):
-    source = """
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None, None] > 0)",
+        "self.layer(x[:, 0], src_key_padding_mask=mask == 0)",
+    ],
+)
+def test_a_masked_row_needs_no_second_exporter(project, call):
+    source = f"""
         class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
             def forward(self, x, mask):
-                return nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None, None] > 0)
+                return {call}
     """
     inputs = {"x": {"shape": [2, 2, 8, 16]}, "mask": {"shape": [2, 8], "dtype": "int64"}}
     manifest = project.result("export", modules.recipe(project, source, inputs, []))

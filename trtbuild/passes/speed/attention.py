@@ -14,6 +14,8 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 
 _OPSET = 23
 _HEAD_SIZES = range(16, 257, 8)
+_KEEP_FINITE = """Add Cast Concat Expand Gather Identity Mul Neg Reshape Resize Slice Squeeze Sub
+    Tile Transpose Unsqueeze Where""".split()
 
 
 @dataclass(frozen=True)
@@ -200,10 +202,18 @@ def _uniform(tensor: gs.Tensor) -> Any:
 
 
 def _may_hide_all(bias: gs.Tensor) -> bool:
-    """A finite bias leaves no row without a key."""
-    where = walk.producer(bias, "Where")
-    fills = [walk.constant(tensor) for tensor in (where.inputs[1:] if where else [bias])]
-    return not all(fill is not None and np.isfinite(fill).all() for fill in fills)
+    """A bias that is computed from finite constants and integers leaves no row without a key."""
+    pending, seen = [bias], set()
+    while pending:
+        if id(tensor := pending.pop()) in seen or not walk.is_float(tensor):
+            continue
+        seen.add(id(tensor))
+        node = walk.producer(tensor, *_KEEP_FINITE)
+        if node:
+            pending += node.inputs
+        elif (values := walk.constant(tensor)) is None or not np.isfinite(values).all():
+            return True
+    return False
 
 
 def _for_each_query(op: Ops, mask: gs.Tensor, query: gs.Tensor, key: gs.Tensor) -> gs.Tensor:

@@ -1,8 +1,9 @@
-"""Attention under a boolean mask."""
+"""Attention under a mask."""
 
 from __future__ import annotations
 
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -20,14 +21,14 @@ def masked_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """A query that may see no key gives zeros. The dynamo exporter gives the mean of the values."""
-    if attn_mask is None or attn_mask.dtype != torch.bool or dropout_p or is_causal:
+    """A query that may see no key gives zeros. The exporters give a mean, or NaN."""
+    if attn_mask is None or dropout_p or is_causal:
         return None
     if enable_gqa:
         key, value = (_for_each_head(each, query.shape[-3]) for each in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    bias = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
-    weights = ((query * scale) @ key.transpose(-2, -1) + bias).softmax(-1)
+    bias = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask
+    weights = ((query * scale) @ key.transpose(-2, -1) + bias.to(query.dtype)).softmax(-1)
     return torch.where(weights.isnan(), 0.0, weights) @ value
 
 
@@ -38,7 +39,20 @@ def _for_each_head(grouped: Tensor, heads: int) -> Tensor:
     )
 
 
-TRANSLATIONS: dict[Any, Any] = dict.fromkeys(
-    [F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default],
-    masked_attention,
-)
+def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Translations are off inside one of torch's own functions, and this one calls attention."""
+    original = F.scaled_dot_product_attention
+
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
+        result = masked_attention(*args, **kwargs)
+        return original(*args, **kwargs) if result is None else result
+
+    with mock.patch.object(F, "scaled_dot_product_attention", attention):
+        return F.multi_head_attention_forward(*args, **kwargs)
+
+
+TRANSLATIONS: dict[Any, Any] = {
+    F.scaled_dot_product_attention: masked_attention,
+    torch.ops.aten.scaled_dot_product_attention.default: masked_attention,
+    F.multi_head_attention_forward: multi_head_attention,
+}
