@@ -28,6 +28,22 @@ def test_assigns_values_from_a_list(rewriting):
     rewriting("masking", net, removes=["NonZero"])
 
 
+COUNT = """flat = Constant<value_ints=[-1]>() line = Reshape(mask, flat) ones = Cast<to=7>(line)
+    count = ReduceSum(ones) four = Constant<value_ints=[4]>() size = Concat<axis=0>(count, four)"""
+
+
+def test_copies_rows_that_are_spread_to_the_masks_sum(rewriting):
+    net = masked(f"""{COUNT} other = Neg(x) rows = GatherND(other, places)
+        new = Expand(rows, size) r = ScatterND(x, places, new)""")
+    rewriting("masking", net, removes=["NonZero", "ScatterND"])
+
+
+def test_one_row_that_is_spread_stays_so():
+    net = masked(f"""{COUNT} rows = GatherND(x, places) mean = ReduceMean(rows)
+        new = Expand(mean, size) r = ScatterND(x, places, new)""")
+    assert_untouched("masking", net, because="mixes the rows")
+
+
 def test_works_inside_a_branch(rewriting):
     nodes = f"{SELECT} rows = GatherND(x, places) new = Neg(rows) r = ScatterND(x, places, new)"
     net = graph(in_a_branch("float[n, m, 4] x", "float[n, m, 4]", nodes), **CONSTANTS)

@@ -63,6 +63,23 @@ def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Rep
     return op.Where(op.along(mask, depth - 1, rank), values, data)
 
 
+@rule("Expand")
+def rows_keep_their_count(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """The dynamo exporter spreads the selected rows to the mask's sum, which they have already."""
+    rows, shape = node.inputs
+    joined = walk.producer(shape, "Concat")
+    count, *others = joined.inputs if joined else [shape]
+    if not walk.producer(count, "ReduceSum") or not _depends_on_a_selection(rows):
+        return None
+    if (
+        not rows.shape
+        or isinstance(rows.shape[0], int)
+        or list(shape.shape or ()) != [len(rows.shape)]
+    ):
+        return None
+    return op.Expand(rows, op.Concat(np.ones(1, np.int64), *others, axis=0))
+
+
 @rule("NonZero")
 def selection_of_every_position(node: gs.Node, op: Formula, context: Context) -> Replacement:
     mask, selection = node.inputs[0], _follow(node, context)
@@ -227,4 +244,6 @@ def _depends_on_a_selection(tensor: gs.Tensor) -> bool:
     return False
 
 
-patch = rewriting(masked_fill_from_a_list, selection_of_every_position)
+def patch(graph: gs.Graph, context: Context) -> None:
+    rewriting(rows_keep_their_count)(graph, context)
+    rewriting(masked_fill_from_a_list, selection_of_every_position)(graph, context)
