@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 
+from support import graphs
 from support.project import statuses
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.session import Session
@@ -92,7 +92,7 @@ def test_text_gives_the_same_samples_however_it_is_saved(project, bert):
 
 
 def test_sound_is_resampled_and_a_broken_file_is_named(project):
-    from support import graphs
+    soundfile = pytest.importorskip("soundfile")
 
     (project.folder / "clips/more").mkdir(parents=True)
     tone = 0.5 * np.sin(2 * np.pi * 1000 * np.arange(4410) / 44100)

@@ -1,5 +1,7 @@
 """Each translation equals what it stands for, eagerly and through both exporters."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,40 @@ def test_a_masked_row_needs_no_second_exporter(project, call):
     manifest = project.result("export", modules.recipe(project, source, inputs, []))
     assert manifest["exporter"] == "dynamo"
     assert "all masked" in [case["kind"] for case in manifest["accuracy"][1]["cases"]]
+
+
+@given(
+    st.lists(st.integers(0, 4), min_size=1, max_size=4).filter(any),
+    st.sampled_from(["sum", "mean", "max"]),
+    st.sampled_from([None, 1, -1]),
+    st.booleans(),
+)
+def test_embedding_bags(lengths, mode, padding_idx, has_end):
+    ids, ends = torch.arange(sum(lengths)) * 2 % 5, torch.tensor([0, *lengths]).cumsum(0)
+    bag = partial(F.embedding_bag, weight=normal(5, 3), mode=mode, padding_idx=padding_idx)
+    weights = normal(len(ids)) if mode == "sum" else None
+    offsets = ends if has_end else ends[:-1]
+    assert_translated(
+        bag, ids, offsets=offsets, include_last_offset=has_end, per_sample_weights=weights
+    )
+    assert_translated(bag, torch.stack([ids, 4 - ids]))
+
+
+def test_embedding_bags_build(project, last_stage):
+    source = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.bag = nn.EmbeddingBag(50, 8)
+            def forward(self, ids, offsets):
+                return self.bag(ids, offsets), self.bag(ids[None])
+    """
+    inputs = {
+        "ids": {"shape": ["n"], "dtype": "int64", "range": [0, 50]},
+        "offsets": {"shape": ["bags"], "dtype": "int64", "kind": "offsets", "of": "n"},
+    }
+    recipe = modules.recipe(project, source, inputs, [{"n": [4, 12, 32], "bags": [1, 3, 4]}])
+    assert statuses(project.result("build", recipe))[last_stage] == "passed"
 
 
 def test_area_interpolation():

@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trtbuild.frontends.torch.translations import attention, geometry, pooling, reductions
+from trtbuild.frontends.torch.translations import attention, bags, geometry, pooling, reductions
 
 TRANSLATIONS = (
-    attention.TRANSLATIONS | pooling.TRANSLATIONS | reductions.TRANSLATIONS | geometry.TRANSLATIONS
+    attention.TRANSLATIONS
+    | bags.TRANSLATIONS
+    | pooling.TRANSLATIONS
+    | reductions.TRANSLATIONS
+    | geometry.TRANSLATIONS
 )
 """By the function that each stands for. One returns None where the original exports well."""
 
