@@ -97,6 +97,14 @@ def test_the_references_own_noise_is_allowed():
     assert "off by" in problems(case, "fp32", y=np.full(256, 1e-5, np.float32))
 
 
+def test_a_few_scores_do_not_drown_in_their_coordinates():
+    text = """(float[1, 10] places, float[1, 2] x) => (float[1, 12] y) {
+        scores = Sigmoid(x) y = Concat<axis = 1>(places, scores)
+    }"""
+    (case,) = cases_of(graphs.graph(text), {"places": 500 + normal(1, 10), "x": normal(1, 2)})
+    assert "probabilities" in problems(case, y=case.expected["y"] * np.float32([1] * 11 + [0.8]))
+
+
 def test_an_exact_result_passes_where_one_head_is_all_fill():
     text = """(float[4, 16] x) => (float[4, 32] y) {
         hidden = Min(x, fill) scores = Sigmoid(x) y = Concat<axis = 1>(hidden, scores)

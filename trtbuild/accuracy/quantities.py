@@ -70,7 +70,8 @@ class Layout:
 
     def quantity(self, label: int) -> Quantity:
         head = self.heads[min(label // 2, len(self.heads) - 1)]
-        return Quantity(head, self.typical.get(label) or self.overall, bool(label % 2))
+        usual = 0.0 if head.is_probability else self.overall  # boxes say nothing of a score's size
+        return Quantity(head, self.typical.get(label) or usual, bool(label % 2))
 
 
 def finite(array: Array) -> Array:
