@@ -1,5 +1,6 @@
 """A stale hit is a wrong plan, so each thing that a stage depends on is changed here in turn."""
 
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from support import graphs
 from trtbuild.cache import digests
 from trtbuild.cache.store import Cache
 from trtbuild.pipeline import stages
+from trtbuild.records import Record
 from trtbuild.records.manifest import Gpu
 from trtbuild.targets.target import Target
 
@@ -38,6 +40,26 @@ def test_the_model_file_counts_by_its_content(project, redone):
     assert redone() == []
     onnx.save(graphs.dense(seed=5), "net.onnx")
     assert redone() == EVERYTHING
+
+
+@pytest.mark.parametrize(("file", "is_kept"), [("models--a--b/refs/main", True), ("a.bin", False)])
+def test_a_file_that_changes_while_it_is_used(project, file, is_kept):
+    project.write(file, "old")
+
+    def make(folder):
+        path = project.folder / file
+        path.write_text(path.read_text() + " and new")
+        return Record()
+
+    with Cache() as cache:
+        cache.stage("export", [], Record, make)
+        assert bool(cache.find("export", [], Record)) == is_kept
+
+
+def test_the_sources_are_the_models_own_files(project):
+    build = [sys.executable, "-m", "trtbuild", "export", project.onnx_recipe(), "--json"]
+    (report,) = json.loads(subprocess.run(build, check=True, capture_output=True).stdout)
+    assert list(report["result"]["sources"]) == [str(project.folder / "net.onnx")]
 
 
 def test_external_data(project, redone):

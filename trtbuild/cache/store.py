@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable
@@ -34,7 +35,8 @@ Witness = Callable[[Path], str]
 DEFAULT_LIMIT = "20GiB"
 _INDEX = "index.json"
 _OWN_FOLDERS = "*-" + "[0-9a-f]" * 12  # `--cache-dir` may name a folder that holds other things
-_VOLATILE = ("/proc/", "/sys/", "/dev/")
+_VOLATILE = ("/proc/", "/sys/", "/dev/", "/etc/os-release")
+_HUB_REF = re.compile(r"models--[^/\\]+[/\\]refs[/\\]")  # which loading a hub model may rewrite
 logger = logging.getLogger(__name__)
 
 
@@ -69,6 +71,7 @@ class Cache(ExitStack):
         super().__init__()
         self.folder = Path(folder or default_folder()).absolute()
         self.digests = digests.Digests(self.folder / "digests")
+        digests.of_software()  # now, or the folders that it lists would count as a model's sources
         self.force = force
         self.limit = _size_limit()
         self._entries = self.folder / "entries"
@@ -149,7 +152,8 @@ class Cache(ExitStack):
             if file.is_file() and file.suffix != ".lock" and (digest := self.digests.of(file))
         }
         # A source that changed while it was being used leaves a result that matches no content.
-        if witness and all(stamps[path] in (None, reads.stamp(path)) for path in sources):
+        steady = (path for path in sources if not _HUB_REF.search(path))
+        if witness and all(stamps[path] in (None, reads.stamp(path)) for path in steady):
             stored = record.model_dump(mode="json")
             index = _Index(record=stored, files=files, sources=sources, witness=witness(folder))
             (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
