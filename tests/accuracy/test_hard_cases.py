@@ -46,6 +46,19 @@ def test_a_normalization_may_scale_up_the_rounding_of_a_constant(precision):
     assert problem(case, np.full((1, 64), np.nan, np.float32), precision) == "holds NaN"
 
 
+def test_the_mean_of_a_long_constant_row_may_drift():
+    text = """(float[1, 1, 4000] x) => (float[1, 1, 4000] y) {
+        y = InstanceNormalization(x, scale, bias)
+    }"""
+    graph = graphs.graph(text, scale=np.float32([1]), bias=np.float32([0.5]))
+    row = np.full((1, 1, 4000), 0.7, np.float32)
+    exact = Case(Point("constant", 0, {}), {"x": row}, {"y": np.full_like(row, 0.5)})
+    (case,) = interpreted(graph, [exact])
+    summed_in_turn = 0.5 + (row - row.cumsum()[-1] / 4000) / np.float32(1e-5) ** 0.5
+    assert not problem(case, summed_in_turn, "fp32")
+    assert problem(case, np.full_like(row, 0.6), "fp32")
+
+
 def test_a_changed_epsilon_fails_on_silence():
     case = hard_case(LOG_POWER, "blank", 0)
     assert "off by" in problem(case, np.full((1, 64), np.log(6e-8), np.float32))

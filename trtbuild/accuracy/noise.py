@@ -19,6 +19,7 @@ from trtbuild.graph.ops import Ops
 _RUNS = 3
 _JITTER = {"fp32": 2.0**-22, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _SUMS = (*cost.PRODUCTS, "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize")
+_DRIFT = 2.0**-27  # for each term, since a sum of equal ones rounds the same way again and again
 _STRENGTH = "jitter/strength"
 
 
@@ -71,9 +72,19 @@ class Noise:
                 node.outputs[0] = exact = gs.Variable(f"{result.name}/exact", np.float32)
                 op.replace(result, _shake(op, exact, strength, seed))
             elif node.op.endswith("Normalization") and walk.is_dtype(node.inputs[0], np.float32):
-                node.inputs[0] = _shake(op, node.inputs[0], strength, seed)
+                drift = op.Mul(op.Sign(strength), op.Mul(_terms(op, node), np.float32(_DRIFT)))
+                node.inputs[0] = _shake(op, node.inputs[0], op.Add(strength, drift), seed)
         walk.tidy(graph)
         return Session(graph)
+
+
+def _terms(op: Ops, norm: gs.Node) -> gs.Tensor:
+    """How many values each mean of a normalization sums. A batch norm takes none."""
+    if norm.op == "BatchNormalization":
+        return op.constant(0, np.float32)
+    is_spatial = norm.op in ("InstanceNormalization", "GroupNormalization")
+    rows = op.Flatten(norm.inputs[0], axis=2 if is_spatial else norm.attrs.get("axis", -1))
+    return op.cast(op.Gather(op.Shape(rows), np.int64(1)), np.float32)
 
 
 def _shake(op: Ops, tensor: gs.Tensor, strength: gs.Tensor, seed: int) -> gs.Tensor:
