@@ -46,6 +46,10 @@ class Decision:
     def picks(self) -> bool:
         return self.op in _PICKS
 
+    @property
+    def picks_rows(self) -> bool:
+        return self.op in ("TopK", NMS)
+
     def widths(self, run: Arrays, precision: str, tolerance: float) -> Array:
         """For each score, how close another must be for a near tie."""
         scores = run[self.scores].astype(float)

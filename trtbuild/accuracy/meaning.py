@@ -11,7 +11,6 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy import heads
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.decisions import NMS
 from trtbuild.accuracy.near_ties import Nudged, Ties
 from trtbuild.accuracy.noise import Noise
 from trtbuild.accuracy.quantities import Layout
@@ -102,7 +101,7 @@ class Reading:
 
     def is_a_toss_up(self, name: str) -> bool:
         """On a flat input most scores tie, so which rows TopK or NMS picks is arbitrary."""
-        picking = (each for each in self.meaning.nudged.decisions if each.op in ("TopK", NMS))
+        picking = (each for each in self.meaning.nudged.decisions if each.picks_rows)
         return self._is_flat and any(name in each.outputs for each in picking)
 
     def across_ties(

@@ -71,7 +71,7 @@ class Ties:
         """The reference of each output that depends on a decision."""
         result: Arrays = {}
         for decision in self.nudged.decisions:
-            if decision.op in ("TopK", NMS):
+            if decision.picks_rows:
                 names = sorted((decision.outputs & expected.keys()) - result.keys())
                 result |= self._rows(decision, names, actual, expected)
         for decision in self.nudged.decisions:

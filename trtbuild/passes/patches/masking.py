@@ -69,13 +69,12 @@ def rows_keep_their_count(node: gs.Node, op: Formula, context: Context) -> Repla
     rows, shape = node.inputs
     joined = walk.producer(shape, "Concat")
     count, *others = joined.inputs if joined else [shape]
-    if not walk.producer(count, "ReduceSum") or not _depends_on_a_selection(rows):
+    if not walk.producer(count, "ReduceSum") or not rows.shape:
         return None
-    if (
-        not rows.shape
-        or isinstance(rows.shape[0], int)
-        or list(shape.shape or ()) != [len(rows.shape)]
-    ):
+    is_spread_further = isinstance(rows.shape[0], int) or list(shape.shape or ()) != [
+        len(rows.shape)
+    ]
+    if is_spread_further or not _depends_on_a_selection(rows):
         return None
     return op.Expand(rows, op.Concat(np.ones(1, np.int64), *others, axis=0))
 

@@ -80,15 +80,15 @@ def _match(node: gs.Node) -> _Match | None:
             (query, query_scale), (key, key_scale) = map(_unscaled, product.inputs)
             if len(softmax.outputs[0].outputs) > (2 if guard else 1) or len(weights.outputs) > 1:
                 raise Decline("its attention weights have other users")
-            _require_kernel(query, key, value, weights)
-            if query.shape[1] == 1 and (masking or query.shape[0] == 1):
-                raise Decline("one head has no fused kernel with a mask, or at a fixed batch of 1")
+            _require_kernel(query, key, value, weights, is_masked=masking is not None)
             scale *= query_scale * key_scale
             return _Match(query, key, value, scale, masking, scores, guard is not None)
     return None
 
 
-def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor) -> None:
+def _require_kernel(
+    query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor, *, is_masked: bool
+) -> None:
     if not walk.is_dtype(query, "float16", "bfloat16"):
         raise Decline("fused attention needs fp16 or bf16")
     if any(len(tensor.shape or ()) != 4 for tensor in (query, key, value, weights)):
@@ -99,6 +99,8 @@ def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights:
         sizes = [tensor.shape[axis] for tensor in (query, key, value, weights)]
         if 1 in sizes and len(set(sizes)) > 1:
             raise Decline("its operands broadcast over batch or heads")
+    if query.shape[1] == 1 and (is_masked or query.shape[0] == 1):
+        raise Decline("one head has no fused kernel with a mask, or at a fixed batch of 1")
 
 
 def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
