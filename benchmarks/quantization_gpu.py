@@ -1,6 +1,6 @@
 """Which int8 and fp8 graphs a GPU and its TensorRT compute rightly, and whether the checks tell.
 
-    python benchmarks/quantization_gpu.py [--jobs N] [--precisions P...] [GRAPH...]
+    python -m benchmarks.quantization_gpu [--jobs N] [--precisions P...] [GRAPH...]
 
 For each graph: the emulation's and the engine's worst error against fp32, the engine's against
 the emulation, and what `build` and `verify` say of the plan. With no GPU it only builds.
@@ -99,7 +99,7 @@ def source(name: str, folder: Path) -> dict[str, Any]:
 
 
 def _network(name: str) -> dict[str, Any]:
-    import networks
+    from benchmarks import networks
 
     recipe = networks.recipe(name)
     recipe["model"]["args"] |= NETWORKS[name]

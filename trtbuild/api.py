@@ -68,6 +68,7 @@ def build(
     with started(recipe, cache_dir, force=force) as pipeline:
         publishing.require_free(pipeline.recipe, Path(out), plan=True)
         _check_machine(pipeline, tune=tune)
+        pipeline.will_build = True
         pipeline = recovered(pipeline, "engine_check")
         pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
         manifest = manifests.of_plan(pipeline).with_engine_check(pipeline.engine_check)

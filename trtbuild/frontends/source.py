@@ -55,6 +55,12 @@ class Source(Protocol):
 class Traced(Protocol):
     """A source that is code, and so can tell why its export went wrong."""
 
+    note: str
+    """Where the reference was computed, if there was a choice."""
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        """What `run` gives, from a GPU where there is one."""
+
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         """A hash of its code, its weights, and what it does with these inputs."""
 

@@ -6,26 +6,28 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtbuild.pipeline.timing import time_plan
+import numpy as np
+
+from trtbuild.pipeline.timing import race
 from trtbuild.records.buckets import Bucket
 from trtbuild.records.latency import WORTH_KEEPING
 from trtbuild.records.stages import Runnable
-
-_SECONDS = 0.1
 
 
 def faster_ones(
     buckets: Sequence[Bucket], laddered: Runnable, plain: Runnable, scratch: Path
 ) -> list[Bucket]:
-    """The buckets that beat the plan without them, each for the sizes at which it does."""
-    tops = [each.sizes for each in buckets]
-    bottoms = [each.sizes | each.pads_from for each in buckets]
-    shapes = [dict(each) for each in dict.fromkeys(tuple(s.items()) for s in (*tops, *bottoms))]
-    exact = time_plan(laddered, tops, scratch, seconds=_SECONDS)
-    dynamic = [each.median_ms for each in time_plan(plain, shapes, scratch, seconds=_SECONDS)]
+    """The buckets that beat the plan without them, each for the sizes at which it does.
+
+    Each new shape costs seconds of compiling, so the times between buckets are interpolated.
+    """
+    times = race(laddered, plain, [each.sizes for each in buckets], scratch)
+    volumes = [math.prod(each.sizes.values()) for each in buckets]
+    curve = np.transpose(sorted(zip(volumes, (dynamic for _, dynamic in times), strict=True)))
+    lowest = np.interp([math.prod((b.sizes | b.pads_from).values()) for b in buckets], *curve)
     kept = (
-        narrowed(bucket, own.median_ms, dynamic[shapes.index(low)], dynamic[shapes.index(top)])
-        for bucket, own, low, top in zip(buckets, exact, bottoms, tops, strict=True)
+        narrowed(bucket, own, min(low, dynamic), dynamic)
+        for bucket, (own, dynamic), low in zip(buckets, times, lowest, strict=True)
     )
     return [each for each in kept if each]
 

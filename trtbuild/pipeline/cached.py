@@ -21,6 +21,7 @@ from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.profiles.optimization import require_room
 from trtbuild.recipe import reads
 from trtbuild.recipe.accuracy import SAMPLES_SEEN_BY_CHECKS, Verify, is_generator
+from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.settings import (
     CalibrationSettings,
     ExportSettings,
@@ -54,6 +55,10 @@ _WORTH_COLLECTING = 1 << 26  # bytes
 
 class _Kept(Record):
     buckets: tuple[Bucket, ...]
+
+
+class _WarmUp(Record):
+    seconds: tuple[float, ...]
 
 
 def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
@@ -140,11 +145,17 @@ def lower(
     settings: PrecisionSettings,
     patched: Patching,
     calibrated: Entry[Calibrated] | None,
+    builder: Builder | None,
 ) -> Entry[Lowered]:
+    """With `builder`, TensorRT is asked about the graph before any long search."""
+
     def make(folder: Path) -> Lowered:
         from trtbuild.pipeline.lower import lower_graph
+        from trtbuild.pipeline.plan import require_parsed
 
-        return lower_graph(patched.result, settings, calibrated, folder)
+        target = patched.target
+        parse = functools.partial(require_parsed, builder, target, cache) if builder else None
+        return lower_graph(patched.result, settings, calibrated, folder, parse)
 
     metrics = _metrics(settings.verify, patched.exported.folder)
     # The search reads the samples too, so equal ranges are not enough: it takes the same entry.
@@ -191,12 +202,25 @@ def faster_buckets(
     return cache.stage("buckets", (buckets, key), _Kept, make).record.buckets
 
 
+def warm_up(cache: Cache, planned: Entry[Planned], plan: Runnable, gpu: Gpu) -> Sequence[float]:
+    """The seconds that each profile takes when none of its kernels is compiled yet."""
+
+    def make(_: Path) -> _WarmUp:
+        from trtbuild.pipeline.timing import serve
+
+        if plan.kernels:
+            plan.kernels.unlink(missing_ok=True)
+        return _WarmUp(seconds=serve(plan, [], 0, cache.scratch()).warm_up_s)
+
+    return cache.stage("warm-up", (planned.digest, gpu), _WarmUp, make).record.seconds
+
+
 def footprint(cache: Cache, planned: Entry[Planned], plan: Runnable, gpu: Gpu | None) -> Footprint:
     def make(_: Path) -> Footprint:
         from trtbuild.pipeline.timing import serve
 
-        served = serve(plan, [], 0, cache.scratch())
-        return Footprint(plan_bytes=size, **served.model_dump(exclude={"traffic"}))
+        memory = serve(plan, [], 0, cache.scratch()).device_memory
+        return Footprint(plan_bytes=size, device_memory=memory)
 
     size = planned.files[PLAN].bytes
     if gpu is None:
@@ -241,7 +265,7 @@ def check_engine(
         cases = engine_check.cases_of_export(exported, runnable.profiles, verify)
         return engine_check.check_engine(runnable, verify, cases, cache.scratch())
 
-    plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files"})
+    plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files", "kernels"})
     key = exported.digest, plan, verify, _metrics(verify, exported.folder), gpu
     return cache.stage("engine", key, StageCheck, make).record
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -11,14 +12,16 @@ from trtbuild.accuracy.cases import Case, save_cases
 from trtbuild.cache.store import Entry
 from trtbuild.errors import ModelError, first_line
 from trtbuild.graph import files, shapes, walk
+from trtbuild.graph.origins import Origins
 from trtbuild.graph.skeleton import Skeleton
 from trtbuild.pipeline.patch import FIND_THE_PASS, Patched
 from trtbuild.pipeline.target_check import check_for_target
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.precision.calibrate.ranges import Ranges
-from trtbuild.precision.lowering import Lowering
+from trtbuild.precision.lowering import Lowering, Vet
 from trtbuild.recipe.accuracy import RANDOM
 from trtbuild.recipe.settings import CalibrationSettings, PrecisionSettings
+from trtbuild.records.graph import PassReport
 from trtbuild.records.manifest import Bindings
 from trtbuild.records.precision import Calibrated
 from trtbuild.records.stages import RANGES, Lowered
@@ -35,13 +38,20 @@ def lower_graph(
     settings: PrecisionSettings,
     calibrated: Entry[Calibrated] | None,
     folder: Path,
+    parse: Vet | None = None,
 ) -> Lowered:
+    def vet(graph: gs.Graph, origins: Origins, late: Sequence[PassReport]) -> None:
+        reports = [*patched.reports, *late]
+        check_for_target(graph, patched.target, origins, reports, has_plugins=settings.has_plugins)
+        if parse:
+            parse(graph, origins, reports)
+
     graph, checker, origins = patched.graph, patched.checker, patched.checker.origins
     passes, accuracy, precision = patched.reports, [patched.check], None
     if calibrated:
         ranges = Ranges.load(calibrated.folder / RANGES)
         inexact = [each.name for each in patched.late if each.approximates]
-        lowering = Lowering(settings, patched.target, checker, patched.finish, inexact)
+        lowering = Lowering(settings, patched.target, checker, patched.finish, vet, inexact)
         result = lowering.run(graph, ranges, calibrated.record)
         graph, origins, precision = result.graph, result.origins, result.report
         passes, accuracy = passes + result.passes, [*accuracy, result.check]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trtbuild.cache.store import Entry
+from trtbuild.cache.store import Cache, Entry
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Built
@@ -16,22 +17,36 @@ from trtbuild.recipe import reads
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.settings import PlanSettings
 from trtbuild.records.buckets import Bucket
+from trtbuild.records.graph import PassReport
 from trtbuild.records.stages import PLAN, Lowered, Planned, files_by_role
 from trtbuild.targets.target import Target
+
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
+
+    from trtbuild.graph.origins import Origins
 
 
 class Refused(ModelError):
     """TensorRT made no plan. Finding the cause takes more builds, so that waits for `explained`."""
 
-    def __init__(self, job: BuildJob, built: Built, target: Target, lowered: Lowered) -> None:
+    def __init__(
+        self,
+        job: BuildJob,
+        built: Built,
+        target: Target,
+        origins: Origins,
+        passes: Sequence[PassReport],
+    ) -> None:
         super().__init__(f"{target} cannot build this model", key=("model",))
-        self.job, self.complaints, self.target, self.lowered = job, built.blockers, target, lowered
+        self.job, self.complaints, self.target = job, built.blockers, target
+        self.origins, self.passes = origins, passes
 
     def explained(self, failures: Path) -> ModelError:
         """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
         from trtbuild.diagnosis.building import diagnose
 
-        found = diagnose(self.job, self.complaints, self.target, self.lowered.origins, failures)
+        found = diagnose(self.job, self.complaints, self.target, self.origins, failures)
         notes = ["not all of the rest could be built, so others may show"] * (not found.is_complete)
         if found.noise:
             notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
@@ -40,7 +55,7 @@ class Refused(ModelError):
 
     def _with_declined(self, blocker: Blocker) -> Blocker:
         """A pass that left the node alone knows best what is special about it."""
-        for each in self.lowered.passes:
+        for each in self.passes:
             if reason := each.declined_nodes.get(blocker.node):
                 cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
                 return replace(blocker, cause=cause)
@@ -69,8 +84,34 @@ def build_plan(
         reads.note(library)
     built = attempt(job, options.timeout)
     if built.blockers:
-        raise Refused(job, built, target, lowered.record)
+        raise Refused(job, built, target, lowered.record.origins, lowered.record.passes)
     return Planned(version=built.version, profiles=job.profiles)
+
+
+def require_parsed(
+    options: Builder,
+    target: Target,
+    cache: Cache,
+    graph: gs.Graph,
+    origins: Origins,
+    passes: Sequence[PassReport],
+) -> None:
+    """Raises Refused if TensorRT's parser rejects the graph, which no precision would mend."""
+    from trtbuild.graph import files, shapes
+
+    folder = cache.scratch()
+    files.save(graph, onnx := folder / "unsearched.onnx")
+    job = BuildJob(
+        module=target.module,
+        options=options,
+        onnx=onnx,
+        plan=folder / PLAN,
+        inputs=tuple(map(shapes.spec_of, graph.inputs)),
+        profiles=(),
+        parse_only=True,
+    )
+    if (built := attempt(job, options.timeout)).blockers:
+        raise Refused(job, built, target, origins, passes)
 
 
 def specializes(options: Builder, target: Target) -> bool:

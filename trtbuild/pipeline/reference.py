@@ -135,7 +135,8 @@ class Reference:
             CaseCheck(**asdict(case.point), method="values" if case.expected else "shapes")
             for case in self.cases
         )
-        return StageCheck(stage="source", status="passed", cases=tuple(cases))
+        note = self.source.note if isinstance(self.source, Traced) else ""
+        return StageCheck(stage="source", status="passed", note=note, cases=tuple(cases))
 
     def warnings(self) -> list[str]:
         answered = [case.expected for case in self.cases if case.expected]
@@ -195,7 +196,8 @@ class Reference:
                 raise
 
     def _answer(self, point: Point, inputs: Arrays) -> Arrays:
-        expected = self.source.run(inputs)
+        source = self.source
+        expected = source.reference(inputs) if isinstance(source, Traced) else source.run(inputs)
         for name, values in expected.items():
             if values.dtype.kind not in "biu" and np.isnan(values).any():
                 raise AccuracyError(

@@ -7,14 +7,16 @@ source -export-> fp32 ONNX -passes, calibration, lowering-> NAME.onnx -plan-> NA
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.engine.gpu import find_gpu
+from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.pipeline import cached
 from trtbuild.profiles.buckets import ladder
 from trtbuild.recipe import Recipe
+from trtbuild.recipe.model import Profile
 from trtbuild.recipe.settings import (
     CalibrationSettings,
     ExportSettings,
@@ -23,7 +25,7 @@ from trtbuild.recipe.settings import (
     PrecisionSettings,
 )
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.records.buckets import Bucket, BucketCost, Padding
+from trtbuild.records.buckets import Bucket, BucketCost, Footprint, Padding
 from trtbuild.records.manifest import Gpu, LeftOut
 from trtbuild.records.precision import Calibrated
 from trtbuild.records.stages import PLAN, Exported, Lowered, Planned, Runnable, files_by_role
@@ -35,9 +37,10 @@ class Pipeline:
     recipe: Recipe
     cache: Cache
     left_out: tuple[LeftOut, ...] = ()
+    will_build: bool = False
 
     def leaving_out(self, more: Sequence[LeftOut]) -> Pipeline:
-        other = Pipeline(self.recipe, self.cache, (*self.left_out, *more))
+        other = replace(self, left_out=(*self.left_out, *more))
         other.exported = self.exported  # this saves loading the model again
         return other
 
@@ -67,7 +70,8 @@ class Pipeline:
     @cached_property
     def lowered(self) -> Entry[Lowered]:
         settings = PrecisionSettings.of(self.recipe)
-        return cached.lower(self.cache, settings, self.patched, self.calibrated)
+        builder = self.recipe.builder if self.will_build else None
+        return cached.lower(self.cache, settings, self.patched, self.calibrated, builder)
 
     @cached_property
     def padding(self) -> Padding | None:
@@ -78,13 +82,11 @@ class Pipeline:
 
     @cached_property
     def buckets(self) -> Sequence[Bucket]:
-        settings, padded = self._plan_settings, self.padding.dimensions if self.padding else ()
-        buckets = ladder(settings.builder.buckets, settings.profiles, padded)
-        if settings.builder.buckets != "auto" or not buckets or self.gpu is None:
-            return buckets
-        key = self.lowered.files, settings.key, self.target, self.gpu
+        if not self._warm_up or self._plan_settings.builder.buckets != "auto":
+            return self._ladder
+        key = self.lowered.files, self._plan_settings.key, self.target, self.gpu
         return cached.faster_buckets(
-            self.cache, buckets, lambda b: self._runnable(self._plan(b)), key
+            self.cache, self._ladder, lambda b: self._runnable(self._plan(b)), key
         )
 
     @cached_property
@@ -107,8 +109,28 @@ class Pipeline:
         if not self.buckets:
             return None
         plans = self.planned, self._plan(())
-        own, plain = (cached.footprint(self.cache, p, self._runnable(p), self.gpu) for p in plans)
+        own, plain = map(self._footprint, plans)
         return BucketCost(with_buckets=own, without_buckets=plain)
+
+    @cached_property
+    def _ladder(self) -> Sequence[Bucket]:
+        settings, padded = self._plan_settings, self.padding.dimensions if self.padding else ()
+        return ladder(settings.builder.buckets, settings.profiles, padded)
+
+    @cached_property
+    def _warm_up(self) -> list[tuple[Profile, float]]:
+        """The seconds of each profile that the plan may have. Later runs reuse these kernels."""
+        if not self._ladder or self.gpu is None:
+            return []
+        whole = self._plan(self._ladder)
+        seconds = cached.warm_up(self.cache, whole, self._runnable(whole), self.gpu)
+        return list(zip((each.dimensions for each in whole.record.profiles), seconds, strict=True))
+
+    def _footprint(self, planned: Entry[Planned]) -> Footprint:
+        own = [each.dimensions for each in planned.record.profiles]
+        seconds = sum(each for profile, each in self._warm_up if profile in own)
+        footprint = cached.footprint(self.cache, planned, self._runnable(planned), self.gpu)
+        return footprint.model_copy(update={"warm_up_s": seconds if self.gpu else None})
 
     @property
     def _plan_settings(self) -> PlanSettings:
@@ -120,6 +142,7 @@ class Pipeline:
 
     def _runnable(self, planned: Entry[Planned]) -> Runnable:
         graph = self.lowered
+        onnx = graph.files[f"{self.recipe.name}.onnx"]
         return Runnable(
             module=self.target.module,
             options=self.recipe.builder,
@@ -128,4 +151,5 @@ class Pipeline:
             padding=self.padding,
             arithmetic=graph.record.arithmetic,
             files=files_by_role(graph.folder, graph.files) | {"plan": planned.folder / PLAN},
+            kernels=kernels_of(onnx.sha256, self.gpu, self.cache.folder),
         )

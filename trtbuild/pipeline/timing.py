@@ -11,8 +11,10 @@ from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.data import archive
 from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
+from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.process import run_job
-from trtbuild.engine.worker.timing import MEASURED_S, Timed, TimingJob
+from trtbuild.engine.worker.race import Raced, RaceJob
+from trtbuild.engine.worker.timing import Timed, TimingJob
 from trtbuild.engine.worker.traffic import Served, TrafficJob
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.model import Span
@@ -28,17 +30,24 @@ def time_plan(
     shapes: Sequence[Sizes],
     scratch: Path,
     origins: Mapping[str, Origin] | None = None,
-    seconds: float = MEASURED_S,
 ) -> tuple[Timing, ...]:
     """Given `origins`, each layer is timed too."""
     inputs = _saved_inputs(runnable, shapes, scratch)
-    job = TimingJob.on(runnable, inputs=inputs, layers=origins is not None, seconds=seconds)
+    job = TimingJob.on(runnable, inputs=inputs, layers=origins is not None)
     return tuple(
         timing.model_copy(
             update={"layers": tuple(_located(x, origins or {}) for x in timing.layers)}
         )
         for timing in run_job(job, Timed).timings
     )
+
+
+def race(
+    one: Runnable, other: Runnable, shapes: Sequence[Sizes], scratch: Path
+) -> Sequence[tuple[float, float]]:
+    """At each shape, the milliseconds of both plans."""
+    job = RaceJob.on(one, rival=CallJob.on(other), inputs=_saved_inputs(one, shapes, scratch))
+    return run_job(job, Raced).milliseconds
 
 
 def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path) -> Served:

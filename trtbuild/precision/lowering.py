@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ from trtbuild.targets.target import Target
 
 Finish = Callable[[gs.Graph, Origins, bool], list[PassReport]]
 """Runs the passes that come after the precision: if told so, only the exact ones."""
+Vet = Callable[[gs.Graph, Origins, Sequence[PassReport]], None]
+"""Raises if the target cannot build a graph, which it gets with what those passes reported."""
 
 # The search's samples are not those that judge, so it aims below the limit: further each time.
 # A GPU may also sum in 16 bits, which doubles their error and adds nothing to that of 8 bits.
@@ -86,6 +89,7 @@ class Lowering:
     target: Target
     checker: Checker
     finish: Finish
+    vet: Vet
     inexact_passes: Collection[str]
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
@@ -118,8 +122,11 @@ class Lowering:
             failure = error.with_traceback(None)  # which holds the graph that failed
         self._blame_later_passes(variants, failure)
         if settings.verify.max_trials:
+            self._vet_before_searching(variants)
             meters = Meters(graph, calibrator, settings, failure.case.point)
-            search = FallbackSearch(variants, meters.harm, meters.load, settings.verify.max_trials)
+            verify = settings.verify
+            deadline = time.monotonic() + verify.max_seconds
+            search = FallbackSearch(variants, meters.harm, meters.load, verify.max_trials, deadline)
             tried: list[Raised] = [{}]
             for raised in self._proposals(search, meters, failure):
                 if raised not in tried:
@@ -127,6 +134,10 @@ class Lowering:
                     with suppress(Mismatch):
                         return attempt(raised)
         raise self._explained(failure, variants, search)
+
+    def _vet_before_searching(self, variants: Variants) -> None:
+        graph = variants.lowered({}, traced := dict(variants.origins))
+        self.vet(graph, traced, self.finish(graph, traced, True))
 
     def _proposals(
         self, search: FallbackSearch, meters: Meters, failure: Mismatch

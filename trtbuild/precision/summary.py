@@ -87,8 +87,9 @@ def explained(
     )
     clamped = (mask.node.name for mask in variants.clamped(raised) if mask.is_too_large)
     warnings = list(_warnings(variants, calibrator, calibrated))
-    if search and search.trials >= search.budget:
-        warnings.append("the search used all `verify.max_trials`, and may have raised too much")
+    if search and (search.trials >= search.budget or search.is_late):
+        limit = "max_seconds" if search.is_late else "max_trials"
+        warnings.append(f"the search used all `verify.{limit}`, and may have raised too much")
     return report.model_copy(
         update={
             "layers": tuple(layers),

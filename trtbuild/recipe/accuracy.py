@@ -91,6 +91,8 @@ class Verify(OutputLimits):
     """A max shape that costs more than this is checked on the CPU by shape inference."""
     max_trials: int = Field(150, ge=0)
     """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
+    max_seconds: float = Field(600, gt=0)
+    """How long the accuracy search may take. It then settles for what it has found."""
 
     @property
     def metrics(self) -> dict[Key, str]:

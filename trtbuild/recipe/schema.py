@@ -141,6 +141,10 @@ class Recipe(Section):
         return {key: dtype for key, dtype in self.bindings.items() if "int" in dtype}
 
     @property
+    def device(self) -> int:
+        return self.builder.device
+
+    @property
     def has_plugins(self) -> bool:
         return bool(self.builder.plugins)
 

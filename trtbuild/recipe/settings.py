@@ -44,6 +44,7 @@ class ExportSettings(Settings):
     integer_bindings: dict[str, str]
     target: str = field(compare=False)
     """Only the error of a failed export depends on it."""
+    device: int = field(compare=False)
 
 
 @dataclass(frozen=True)

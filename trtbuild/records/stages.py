@@ -67,3 +67,5 @@ class Runnable(Record):
     arithmetic: str
     files: dict[str, Path]
     """By their role in the manifest."""
+    kernels: Path | None = None
+    """Where the kernels that TensorRT-RTX compiles for it are kept."""

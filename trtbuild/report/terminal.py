@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +30,7 @@ from trtbuild.report.wording import (
     printable,
 )
 
+SECONDS_BETWEEN_LINES = 30.0
 _STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 Row = tuple[str, str | Text]
 
@@ -111,7 +113,10 @@ def _as_text(content: str | Text) -> Text:
 
 
 class Bars:
-    """On a terminal, a bar for each recipe at work; elsewhere one line for each new activity."""
+    """On a terminal, a bar for each recipe at work.
+
+    Elsewhere there is a line for each new activity, and one now and then while it lasts.
+    """
 
     def __init__(self, screen: Console, *, hidden: bool = False) -> None:
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
@@ -119,14 +124,27 @@ class Bars:
         self._is_live = screen.is_interactive and not hidden
         self._log = None if self._is_live or hidden else screen
         self._latest: dict[str, tuple[str, TaskID]] = {}
+        self._stopped = threading.Event()
 
     def __enter__(self) -> None:
         if self._is_live:
             self._bars.start()
+        elif self._log:
+            self._stopped = threading.Event()
+            arguments = self._log, self._stopped
+            threading.Thread(target=self._remind, args=arguments, daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
+        self._stopped.set()
         if self._is_live:
             self._bars.stop()
+
+    def _remind(self, log: Console, stopped: threading.Event) -> None:
+        while not stopped.wait(SECONDS_BETWEEN_LINES):
+            for task in self._bars.tasks:
+                if (seconds := task.elapsed or 0) >= SECONDS_BETWEEN_LINES:
+                    steps = f", {task.completed:.0f} of {task.total:.0f}" if task.total else ""
+                    log.print(f"{task.description}{steps}, after {seconds:.0f} s")
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -69,11 +70,16 @@ class Caller:
         assert self._latest is not None
         return int(self._latest.context.handle.active_optimization_profile)
 
-    def warm_up(self) -> None:
-        """Runs zeros at the max shapes first, so that the buffers have no need to grow later."""
+    def warm_up(self) -> list[float]:
+        """Gives the seconds that each profile took.
+
+        It runs zeros at the max shapes first, so that the buffers have no need to grow later.
+        """
         profiles = self.interface.profiles
+        seconds = [0.0] * len(profiles)
         largest = sorted((p.high for p in profiles), key=_elements, reverse=True)
         for extents in (*largest, *(each.opt for each in profiles)):
+            started = time.perf_counter()
             with self.lock, suppress(RecipeError):  # not every plan's max shapes fit each other
                 self._take_turn(self.stream)
                 shaped = self.plan.at(extents, self.stream)
@@ -83,6 +89,9 @@ class Caller:
                 for _ in range(2):
                     shaped.launch(addresses, self.stream)
                 self.device.wait(self.stream)
+                index = shaped.context.handle.active_optimization_profile
+                seconds[index] += time.perf_counter() - started
+        return seconds
 
     def replay(self, inputs: Mapping[str, Any]) -> tuple[Shaped, Callable[[], None]]:
         """Makes the call, and returns what launches the plan on those inputs again, to be timed."""

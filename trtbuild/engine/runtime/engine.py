@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trtbuild.cache.digests import of_value
 from trtbuild.cache.store import default_folder
 from trtbuild.engine.library import (
     is_stripped,
@@ -22,6 +21,7 @@ from trtbuild.engine.library import (
 )
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
+from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.padding import Ladder
 from trtbuild.engine.runtime.state import State
@@ -75,8 +75,11 @@ class Engine:
             elif is_stripped(trt, engine):
                 raise _without_weights(path)
             stream_weights(engine)
-            key = of_value([path.resolve(), reads.stamp(path), gpu.gpu, trt.__version__])
-            kernels = default_folder() / "kernels" / key[:32], path.with_suffix(".kernels")
+            known = self._manifest and self._manifest.files["onnx"].sha256
+            kept = kernels_of(
+                known or [path.resolve(), reads.stamp(path)], gpu.gpu, default_folder()
+            )
+            kernels = kept, path.with_suffix(".kernels")
             loaded = LoadedPlan(
                 trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
             )

@@ -9,8 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trtbuild.cache.digests import of_value
+
 logger = logging.getLogger(__name__)
 _MOST_FILES = 256
+
+
+def kernels_of(graph: object, gpu: object, cache: Path) -> Path:
+    """The plans of one graph share a file, so `Engine` finds what a build's checks compiled."""
+    return cache / "kernels" / of_value([graph, gpu])[:32]
 
 
 class KernelCache:
@@ -25,6 +32,12 @@ class KernelCache:
             self._cache.deserialize(self._saved)
         config.set_runtime_cache(self._cache)
 
+    def context_of(self, engine: Any) -> Any:
+        """An execution context with TensorRT's default settings, and these kernels."""
+        self._lent = engine.create_runtime_config()  # it must outlive the context
+        self._lent.set_runtime_cache(self._cache)
+        return engine.create_execution_context(self._lent)
+
     def write(self, path: Path) -> None:
         self._saved = bytes(self._cache.serialize())
         draft = path.with_name(uuid.uuid4().hex)
@@ -32,6 +45,8 @@ class KernelCache:
         draft.replace(path)
 
     def keep(self) -> None:
+        if not self._paths:
+            return
         path = self._paths[0]
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -52,6 +52,7 @@ class CallJob(Job):
     specs: tuple[TensorSpec, ...] = ()
     profiles: tuple[PlanProfile, ...] = ()
     padding: Padding | None = None
+    kernels: Path | None = None
 
     @classmethod
     def on(cls: type[C], plan: Runnable, **fields: Any) -> C:
@@ -63,6 +64,7 @@ class CallJob(Job):
             specs=plan.bindings.inputs,
             profiles=plan.profiles,
             padding=plan.padding,
+            kernels=plan.kernels,
             **fields,
         )
 

@@ -30,15 +30,14 @@ _CALLS = 3  # the first is enqueued, the second recorded, and the third replayed
 
 
 def handle(trt: Any, job: RunJob) -> Ran:
-    engine = engine_of(trt, job)
-    interface = Interface(trt, engine)
-    cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
-    runs = _schedule(cases, interface)
-    results = _by_polygraphy(trt, engine, cases, runs)
-    chosen = [interface.narrowest(interface.extents(arrays)) for arrays in cases]
-    own = [run.case for run in runs if run.profile == chosen[run.case]]
     with Device(0) as device:
-        caller = Caller(LoadedPlan(trt, engine, device, graphs=True), ladder_of(job))
+        caller = caller_of(trt, job, device)
+        interface = caller.interface
+        cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
+        runs = _schedule(cases, interface)
+        results = _by_polygraphy(caller.plan, cases, runs)
+        chosen = [interface.narrowest(interface.extents(arrays)) for arrays in cases]
+        own = [run.case for run in runs if run.profile == chosen[run.case]]
         for case in progress.track("running the plan as `Engine` does", own):
             results.append(_replayed(caller, cases[case]))
             runs.append(Run(case=case, profile=caller.latest_profile, runner="Engine"))
@@ -47,22 +46,21 @@ def handle(trt: Any, job: RunJob) -> Ran:
             given = {name: each for name, each in cases[case].items() if name not in state.names}
             results.append(caller(given, state))
             runs.append(Run(case=case, profile=caller.latest_profile, runner="Engine with state"))
+        caller.plan.keep_kernels()
     archive.save(job.outputs, results)
     return Ran(runs=tuple(runs))
 
 
-def _by_polygraphy(
-    trt: Any, engine: Any, cases: Sequence[Arrays], runs: Sequence[Run]
-) -> list[Arrays]:
+def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run]) -> list[Arrays]:
     require("runtime", "polygraphy")
     _expose_cuda_runtime()
     from polygraphy.backend.trt import TrtRunner
     from polygraphy.exception import PolygraphyException
 
-    interface = Interface(trt, engine)
+    trt, engine, interface = plan.trt, plan.engine, plan.interface
     results: list[Arrays] = []
     try:
-        with TrtRunner(engine) as runner:
+        with TrtRunner(plan.kernels.context_of(engine) if plan.kernels else engine) as runner:
             for run in progress.track("running the plan", runs):
                 if runner.context.active_optimization_profile != run.profile:
                     runner.set_profile(run.profile)
@@ -93,6 +91,12 @@ def engine_of(trt: Any, job: Job) -> Any:
         refit(trt, engine, job.onnx)
     stream_weights(engine)
     return engine
+
+
+def caller_of(trt: Any, job: CallJob, device: Device, *, eager: bool = False) -> Caller:
+    kernels = [job.kernels] if job.kernels else []
+    plan = LoadedPlan(trt, engine_of(trt, job), device, graphs=True, eager=eager, kernels=kernels)
+    return Caller(plan, ladder_of(job))
 
 
 def ladder_of(job: CallJob) -> Ladder:

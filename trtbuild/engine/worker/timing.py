@@ -32,7 +32,6 @@ class TimingJob(CallJob):
     inputs: Path
     """An archive of input sets, described by their sizes."""
     layers: bool = False
-    seconds: float = MEASURED_S
 
 
 class Timed(Record):
@@ -70,7 +69,7 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
     caller(inputs)
     first_run = time.perf_counter() - started
     shaped, launch = caller.replay(inputs)
-    times = measure(device, launch, caller.stream, job.seconds)
+    times = measure(device, launch, caller.stream)
     return Timing(
         sizes=sizes,
         plan_profile=shaped.context.handle.active_optimization_profile,

@@ -13,9 +13,8 @@ from trtbuild import progress
 from trtbuild.data import Arrays, archive
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
-from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.worker.jobs import CallJob
-from trtbuild.engine.worker.runner import engine_of, ladder_of, typed
+from trtbuild.engine.worker.runner import caller_of, typed
 from trtbuild.records import Record
 from trtbuild.records.latency import Traffic
 
@@ -28,21 +27,22 @@ class TrafficJob(CallJob):
 
 
 class Served(Record):
-    warm_up_s: float
+    warm_up_s: tuple[float, ...]
+    """By profile."""
     device_memory: int
     traffic: Traffic | None = None
 
 
 def handle(trt: Any, job: TrafficJob) -> Served:
     with Device(0) as device:
-        free, started = device.free_memory(), time.perf_counter()
+        free = device.free_memory()
         progress.step("warming up")
-        caller = Caller(LoadedPlan(trt, engine_of(trt, job), device, graphs=True), ladder_of(job))
-        caller.warm_up()
-        warm_up_s = time.perf_counter() - started
+        caller = caller_of(trt, job, device)
+        warm_up_s = tuple(caller.warm_up())
         groups = [typed(each, caller.interface) for each in archive.load(job.inputs)[0]]
         traffic = _replay(caller, groups, job.calls) if job.calls else None
         memory = max(free - device.free_memory(), 0)
+        caller.plan.keep_kernels()
     return Served(warm_up_s=warm_up_s, device_memory=memory, traffic=traffic)
 
 

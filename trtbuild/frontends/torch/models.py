@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -31,12 +32,23 @@ def loaded(settings: ExportSettings) -> Iterator[Loaded]:
         torch.manual_seed(0)  # a model with no weights is at least the same one every time
         if model.torch and is_reference(model.torch):
             with usercode.imported(model.torch, ("model", "torch")) as named:
-                yield _from_user(named, model)
+                yield _traceable(_from_user(named, model))
         elif model.torch:
-            yield _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
+            yield _traceable(
+                _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
+            )
         else:
             library = next(name for name in _LIBRARIES if getattr(model, name))
-            yield import_module(f"{libraries.__name__}.{library}").load(settings)
+            yield _traceable(import_module(f"{libraries.__name__}.{library}").load(settings))
+
+
+def _traceable(model: Loaded) -> Loaded:
+    """The user's own module, or another library's, may hold a transformers model too."""
+    if "transformers.integrations.moe" in sys.modules:
+        from trtbuild.frontends.torch.libraries import experts
+
+        model.warnings += experts.make_traceable(model.module)
+    return model
 
 
 def _from_user(named: Any, model: Model) -> Loaded:

@@ -14,9 +14,17 @@ from trtbuild import logs
 from trtbuild.accuracy.session import RunFailed
 from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.errors import RecipeError, TrtbuildError
+from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch import checkpoint, decisions, export, hidden_state, models, signature
+from trtbuild.frontends.torch import (
+    checkpoint,
+    decisions,
+    export,
+    gpu,
+    hidden_state,
+    models,
+    signature,
+)
 from trtbuild.frontends.torch.adapter import Adapter, Loaded, inference
 from trtbuild.frontends.torch.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.explain import devices, escapes, unsupported
@@ -47,7 +55,11 @@ class TorchSource:
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
         self.inputs, invocation = signature.of(module, model, settings)
-        self.adapter = Adapter(module, invocation)
+        self.adapter, self._invocation = Adapter(module, invocation), invocation
+        self._device = settings.device
+        self._gpu_copy: gpu.GpuCopy | None = None
+        self._may_use_gpu = gpu.is_worth_it(module)
+        self.note = ""
         self.hard: Mapping[str, Callable[[Arrays], Arrays]] = model.hard
         self._draws_noise = False
         self.target, self.profiles = resolve(settings.target), settings.profiles
@@ -69,6 +81,30 @@ class TorchSource:
             )
         self.output_names = self.output_names or list(outputs)
         return {name: to_numpy(tensor) for name, tensor in outputs.items()}
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        """The first call runs on the CPU too, and shows whether the GPU gives the same."""
+        if self._gpu_copy:
+            with suppress(Exception):  # the CPU then gives the answer, or the model's own error
+                return self._gpu_copy.run(self._tensors(inputs))
+        outputs = self.run(inputs)
+        if self._may_use_gpu:
+            self._may_use_gpu, self.note = False, self._move_to_gpu(inputs, outputs)
+        return outputs
+
+    def _move_to_gpu(self, inputs: Arrays, expected: Arrays) -> str:
+        if self._draws_noise:
+            return "run on the CPU, since the model draws noise"
+        try:
+            with self.adapter.as_it_was_made():
+                copy = gpu.GpuCopy(self.adapter.wrapped_model, self._invocation, self._device)
+            actual = copy.run(self._tensors(inputs))
+        except Exception as error:  # such as too little memory, or a tensor that stays on the host
+            return f"run on the CPU, since on the GPU it fails: {first_line(error)}"
+        if not gpu.agrees(actual, expected):
+            return "run on the CPU, since the GPU gives other results"
+        self._gpu_copy = copy
+        return "run on the GPU, in fp32"
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path

@@ -19,7 +19,7 @@ _RADIUS = {"linear": 1.0, "cubic": 2.0}
 
 
 @dataclass(frozen=True)
-class _ResizedAxis:
+class ResizedAxis:
     index: int
     before: gs.Tensor
     after: gs.Tensor
@@ -34,8 +34,8 @@ def resize_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replace
         return _without_axes(node, op, context)
     source = node.inputs[0]
     tensor, outside = op.cast(source, np.float32), []
-    for axis in _axes(node, op, context):
-        places, rank = _source_places(node, op, axis), len(source.shape)
+    for axis in resized_axes(node, op, context):
+        places, rank = source_places(node, op, axis), len(source.shape)
         last = op.Sub(axis.before, 1)
         if node.attrs.get("mode", "nearest") == "nearest":
             nearest = op.cast(_rounded(node, op, places), np.int64)
@@ -80,7 +80,7 @@ def _without_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
     return op.again(node, source, *skipped, op.shape(*every), axes=None)
 
 
-def _axes(node: gs.Node, op: Formula, context: Context) -> Iterator[_ResizedAxis]:
+def resized_axes(node: gs.Node, op: Formula, context: Context) -> Iterator[ResizedAxis]:
     """The axes that may change."""
     source, sizes = node.inputs[0], walk.optional(node, 3)
     shape = context.shape(source)
@@ -97,14 +97,14 @@ def _axes(node: gs.Node, op: Formula, context: Context) -> Iterator[_ResizedAxis
             region = _item(op, roi, place), _item(op, roi, len(indices) + place)
         elif walk.scalar(scale) == 1 or (
             sizes is not None
-            and _keeps(source, node.outputs[0], index, context)
+            and keeps_size(source, node.outputs[0], index, context)
             and "keep_aspect_ratio_policy" not in node.attrs
         ):
             continue
-        yield _ResizedAxis(index, op.size(source, index), op.shape(size), scale, region)
+        yield ResizedAxis(index, op.size(source, index), op.shape(size), scale, region)
 
 
-def _keeps(source: gs.Tensor, result: gs.Tensor, axis: int, context: Context) -> bool:
+def keeps_size(source: gs.Tensor, result: gs.Tensor, axis: int, context: Context) -> bool:
     pairs = ((sweep.sizes(source), sweep.sizes(result)) for sweep in context.extents.sweeps)
     return all(old and new and old[axis] == new[axis] is not None for old, new in pairs)
 
@@ -125,7 +125,7 @@ def _scales_and_sizes(node: gs.Node, op: Formula, before: gs.Tensor) -> tuple[gs
     return scales, op.cast(op.Floor(op.Add(op.Mul(old, scales), 0.5)), np.int64)
 
 
-def _source_places(node: gs.Node, op: Formula, axis: _ResizedAxis) -> gs.Tensor:
+def source_places(node: gs.Node, op: Formula, axis: ResizedAxis) -> gs.Tensor:
     """Where in the input each output element lies."""
     mode = node.attrs.get("coordinate_transformation_mode", "half_pixel")
     old, new, places = (
@@ -163,7 +163,7 @@ def _rounded(node: gs.Node, op: Formula, places: gs.Tensor) -> gs.Tensor:
 
 
 def _filter(
-    node: gs.Node, op: Formula, axis: _ResizedAxis, places: gs.Tensor
+    node: gs.Node, op: Formula, axis: ResizedAxis, places: gs.Tensor
 ) -> tuple[gs.Tensor, gs.Tensor]:
     """The input rows that each output row is made of, and their weights."""
     mode, radius = node.attrs["mode"], int(_RADIUS[node.attrs["mode"]])

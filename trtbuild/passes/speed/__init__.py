@@ -1,9 +1,15 @@
 """Rewrites that only make a plan faster. Each runs for the targets on which it measured so."""
 
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.speed import attention, gelu, selection, stem
+from trtbuild.passes.speed import attention, gelu, indexing, layout, selection, stem, upsampling
 
 PASSES = (
+    Pass(
+        "slice_masks",
+        "Turns a GatherND that only picks a leading block, as of a padding mask, into a Slice",
+        indexing.simplify,
+        after_precision=True,
+    ),
     Pass(
         "fuse_attention",
         "Makes one `Attention` node of each 16-bit attention that has a fused kernel",
@@ -30,6 +36,22 @@ PASSES = (
         "deepen_stem",
         "Turns a 16-bit strided convolution of an image into space-to-depth and an unstrided one",
         stem.deepen,
+        needed_by=lambda target: target.flavor == "rtx",
+        after_precision=True,
+    ),
+    Pass(
+        "fast_upsampling",
+        "Moves a 1x1 convolution in front of an fp16 upsampling, and computes a bilinear one as "
+        "two matrix products",
+        upsampling.speed_up,
+        needed_by=lambda target: target.flavor == "rtx",
+        approximates=True,
+        after_precision=True,
+    ),
+    Pass(
+        "channels_last",
+        "Keeps 16-bit channels last between convolutions and layers that work on tokens",
+        layout.keep_channels_last,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),

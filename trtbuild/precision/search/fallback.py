@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import onnx_graphsurgeon as gs
@@ -18,6 +20,7 @@ Meter = Callable[[gs.Graph], float]
 """The share of the allowed error that a graph uses."""
 
 _MOST_PRUNED = 12
+_COST_OF_THE_REST = 1.5  # the trials after the ranking run more samples each
 
 
 @dataclass
@@ -28,7 +31,10 @@ class FallbackSearch:
     load: Meter
     """Thorough, to accept by."""
     budget: int
+    deadline: float = math.inf
+    """On the monotonic clock."""
     trials: int = 0
+    is_late: bool = False
     sensitivity: dict[str, float] = field(default_factory=dict)
     """The harm of each node alone or, in a large graph, of the run of nodes that it is in."""
     _rankings: dict[Group, list[Group]] = field(default_factory=dict)
@@ -62,7 +68,7 @@ class FallbackSearch:
     def _ranking(self, names: Group, only: Callable[[Group], gs.Graph]) -> list[Group]:
         """Most harmful first. Too many nodes are tried in runs, and the worst runs are halved."""
         if names not in self._rankings:
-            allowed = max(1, (self.budget - self.trials) * 2 // 3)
+            allowed = max(1, self._trials_left(partial(only, names)) * 2 // 3)
             count, end = min(len(names), max(1, allowed * 2 // 3)), self.trials + allowed
             groups = [
                 names[i * len(names) // count : (i + 1) * len(names) // count] for i in range(count)
@@ -71,13 +77,21 @@ class FallbackSearch:
             while groups:
                 harms |= {group: self._trial(self.harm, only, group) for group in groups}
                 runs, groups = [group for group in harms if len(group) > 1], []
-                if runs and self.trials + 2 <= end:
+                if runs and self.trials + 2 <= end and not self.is_late:
                     del harms[worst := max(runs, key=harms.__getitem__)]
                     groups = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
             found = {name: harm for group, harm in harms.items() for name in group}
             self.sensitivity = found | self.sensitivity
             self._rankings[names] = sorted(harms, key=harms.__getitem__, reverse=True)
         return self._rankings[names]
+
+    def _trials_left(self, make: Callable[[], gs.Graph]) -> int:
+        """One timed trial tells how many more fit, so that a slow graph is ranked more coarsely."""
+        started = time.monotonic()
+        self.harm(make())
+        now = time.monotonic()
+        affordable = (self.deadline - now) / (_COST_OF_THE_REST * (now - started))
+        return int(min(self.budget - self.trials, max(affordable, 0)))
 
     def _fewest(
         self, ranking: Sequence[Group], precision: str, base: Raised, share: float
@@ -106,7 +120,8 @@ class FallbackSearch:
         return self._loads[key] <= share
 
     def _trial(self, meter: Meter, make: Callable[[T], gs.Graph], choice: T) -> float:
-        if self.trials >= self.budget:
+        self.is_late = time.monotonic() > self.deadline
+        if self.trials >= self.budget or self.is_late:
             return math.inf
         progress.step("searching for the layers to raise", self.trials, self.budget)
         self.trials += 1

@@ -1,0 +1,149 @@
+"""What is timed: launches at three shapes, and calls of mixed shapes that are each waited for."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import networks
+from trtbuild.accuracy.metrics import relative_error
+from trtbuild.cache.store import default_folder
+from trtbuild.data.generated import generate
+from trtbuild.engine.library import load_plan, load_tensorrt
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Device
+from trtbuild.engine.runtime.kernel_cache import kernels_of
+from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.worker.timing import measure
+from trtbuild.profiles.kinds import with_kinds
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Manifest
+from trtbuild.targets.target import resolve
+
+SHAPES = {
+    "opt": {"batch": 16, "length": 128},
+    "middle": {"batch": 7, "length": 100},  # on no ladder of buckets
+    "batch 1": {"batch": 1, "length": 40},
+}
+_SECONDS = 0.15
+_MIXED_SHAPES, _MIXED_CALLS = 24, 150
+_THREADS, _STRESS_CALLS, _TOLERANCE = 4, 10_000, 0.01
+Timer = Callable[[], dict[str, Any]]
+Ready = Iterator[Timer]
+
+
+def inputs_at(model: str, sizes: dict[str, int]) -> dict[str, Any]:
+    described = networks.recipe(model)["inputs"].items()
+    specs = [TensorSpec(name=name, **{"dtype": "float32", **spec}) for name, spec in described]
+    return generate(with_kinds(specs, {}), sizes, seed=1)
+
+
+def on_gpu(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(values).cuda() for name, values in inputs.items()}
+
+
+def of_plan(
+    route: str,
+    model: str,
+    plan: Path,
+    manifest: Manifest | None = None,
+    shapes: Iterable[str] = SHAPES,
+) -> Ready:
+    """Every plan runs as a CUDA graph, on kernels that are compiled for the very shape."""
+    trt, device = load_tensorrt(resolve("auto").module), Device(0)
+    graphs = [manifest.files["onnx"].sha256] if manifest else []
+    kernels = [kernels_of(each, device.gpu, default_folder()) for each in graphs]
+    engine = load_plan(trt, plan)
+    for shape in shapes:
+        loaded = LoadedPlan(trt, engine, device, graphs=True, eager=True, kernels=kernels)
+        caller = Caller(loaded, Ladder.of(manifest) if manifest else None)
+        (result,) = caller(inputs := inputs_at(model, SHAPES[shape])).values()
+        yield of_launch(route, model, shape, result, caller.replay(inputs)[1], caller.stream)
+
+
+def of_launch(
+    route: str, model: str, shape: str, result: Any, launch: Callable[[], object], stream: int
+) -> Timer:
+    expected = _in_fp32(model)(*on_gpu(inputs_at(model, SHAPES[shape])).values())
+    row = {"route": route, "shape": shape, "error": relative_error(result, expected.cpu().numpy())}
+    return lambda: row | {"ms": statistics.median(measure(Device(0), launch, stream, _SECONDS))}
+
+
+def of_engine(model: str, engine: Any) -> Timer:
+    """The first pass meets each shape for the first time, and so gives the slowest call."""
+    calls = _mixed(model)
+
+    def timed() -> dict[str, Any]:
+        first, _, steady = (_waited([partial(engine, each) for each in calls]) for _ in range(3))
+        replays = {}
+        for each in {id(each): each for each in calls}.values():
+            _, launch = engine._caller.replay({n: v.cpu().numpy() for n, v in each.items()})
+            replays[id(each)] = statistics.median(_waited([launch] * 7))
+        return {
+            "route": "Engine",
+            "mean": statistics.fmean(steady),
+            "first mean": statistics.fmean(first),
+            "slowest": max(first + steady),
+            "replays": statistics.fmean(replays[id(each)] for each in calls),
+        }
+
+    return timed
+
+
+def of_function(model: str, function: Callable[..., object]) -> Timer:
+    calls = [partial(function, *each.values()) for each in _mixed(model)]
+    _waited(calls)
+    return lambda: {"route": "dynamic", "mean": statistics.fmean(_waited(calls))}
+
+
+def of_threads(model: str, engine: Any) -> Timer:
+    cases = [(each, _in_fp32(model)(*each.values())) for each in _mixed(model)]
+
+    def wrong_results(seed: int) -> int:
+        wrong = 0
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for inputs, expected in random.Random(seed).choices(cases, k=_STRESS_CALLS // _THREADS):
+                (result,) = engine(inputs).values()
+                wrong += not (result - expected).norm() < _TOLERANCE * expected.norm()
+        return wrong
+
+    def timed() -> dict[str, Any]:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            wrong = sum(pool.map(wrong_results, range(_THREADS)))
+        return {"route": "threads", "calls": _STRESS_CALLS, "wrong": wrong}
+
+    return timed
+
+
+@cache
+def _in_fp32(model: str) -> torch.nn.Module:
+    return networks.network(model).cuda()
+
+
+@cache
+def _mixed(model: str) -> list[dict[str, torch.Tensor]]:
+    rng = random.Random(0)
+    sizes = (
+        {"batch": rng.randint(1, 16), "length": rng.randint(12, 200)} for _ in range(_MIXED_SHAPES)
+    )
+    return rng.choices([on_gpu(inputs_at(model, each)) for each in list(sizes)], k=_MIXED_CALLS)
+
+
+def _waited(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Milliseconds on the host's clock."""
+    times = []
+    for call in calls:
+        started = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - started))
+    return times

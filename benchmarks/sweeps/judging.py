@@ -1,0 +1,82 @@
+"""Builds a subject, and compares its graph with torch by a measure that the build does not use."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import trtbuild
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.session import Session
+from trtbuild.errors import first_line
+from trtbuild.graph import files
+from trtbuild.records.manifest import Manifest
+
+_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+
+
+class Skipped(Exception):
+    """The subject is outside the sweep, for a reason that has nothing to do with trtbuild."""
+
+
+class Wrong(Exception):
+    """The build passed, and its graph disagrees with torch."""
+
+
+@contextmanager
+def skipping_if_it_fails(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Skipped:
+        raise
+    except Exception as error:
+        raise Skipped(f"{what}: {first_line(error)[:200]}") from error
+
+
+def build(recipe: dict[str, Any], folder: Path) -> Manifest:
+    (folder / "subject.yaml").write_text(json.dumps(recipe))
+    return trtbuild.build(folder / "subject.yaml", folder / "build")
+
+
+def judge(
+    manifest: Manifest, folder: Path, inputs: Mapping[str, Any], expected: Mapping[str, Any]
+) -> str:
+    """Raises Wrong, or else gives the largest relative error."""
+    graph = files.load(folder / "build" / manifest.files["onnx"].name)
+    errors = [0.0]
+    for name, actual in Session(emulated(graph))(dict(inputs)).items():
+        wanted = expected[name].detach().double().numpy()
+        if actual.shape != wanted.shape:
+            raise Wrong(f"`{name}` is {list(actual.shape)}, not {list(wanted.shape)}")
+        actual, ordinary = actual.astype(float), np.abs(wanted) < 1e30
+        if not np.array_equal(np.abs(actual) >= 6e4, np.abs(wanted) >= 6e4):
+            raise Wrong(f"`{name}` has its huge values in other places")
+        difference = np.linalg.norm(actual[ordinary] - wanted[ordinary])
+        errors.append(difference / (np.linalg.norm(wanted[ordinary]) or 1))
+        if not errors[-1] <= _TOLERANCES[manifest.recipe["precision"]]:
+            raise Wrong(f"`{name}` has a relative error of {errors[-1]:.2g}")
+    left_out = "".join(f"; without {each.name}: {each.reason}" for each in manifest.left_out)
+    return f"error {max(errors):.1e}{left_out}"
+
+
+def warm_up() -> None:
+    """One export loads all that each subject would otherwise import after its fork."""
+    with tempfile.TemporaryDirectory() as name:
+        recipe = {
+            "model": {"torch": "torch.nn:Linear", "args": {"in_features": 4, "out_features": 4}},
+            "inputs": {"input": {"shape": ["batch", 4]}},
+            "profiles": [{"batch": [1, 2, 4]}],
+            "precision": "fp16",
+        }
+        Path(name, "first.yaml").write_text(json.dumps(recipe))
+        trtbuild.export(Path(name, "first.yaml"), name, cache_dir=Path(name, "cache"))
+    gc.freeze()
+    atexit.register(gc.unfreeze)

@@ -1,0 +1,52 @@
+"""Times two plans in turns, so that a busy GPU or a falling clock slows both alike."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from trtbuild import progress
+from trtbuild.data import Arrays, archive
+from trtbuild.engine.gpu import timing_lock
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Device, time_each
+from trtbuild.engine.worker.jobs import CallJob
+from trtbuild.engine.worker.runner import caller_of, typed
+from trtbuild.records import Record
+
+_TURNS, _LAUNCHES = 3, 7
+
+
+class RaceJob(CallJob):
+    handler = "race"
+    rival: CallJob
+    inputs: Path
+    """An archive of input sets."""
+
+
+class Raced(Record):
+    milliseconds: tuple[tuple[float, float], ...]
+    """For each input set, the median of the plan and that of its rival."""
+
+
+def handle(trt: Any, job: RaceJob) -> Raced:
+    with Device(0) as device:
+        callers = [caller_of(trt, each, device, eager=True) for each in (job, job.rival)]
+        groups = [typed(each, callers[0].interface) for each in archive.load(job.inputs)[0]]
+        for inputs in progress.track("compiling kernels", groups):
+            for caller in callers:
+                caller(inputs)
+        with timing_lock(0):
+            times = [_in_turns(callers, inputs) for inputs in progress.track("timing", groups)]
+        callers[0].plan.keep_kernels()
+    return Raced(milliseconds=tuple(times))
+
+
+def _in_turns(callers: list[Caller], inputs: Arrays) -> tuple[float, float]:
+    launches = [caller.replay(inputs)[1] for caller in callers]
+    times: tuple[list[float], list[float]] = [], []
+    for _ in range(_TURNS):
+        for caller, launch, own in zip(callers, launches, times, strict=True):
+            own += time_each(caller.device, launch, caller.stream, _LAUNCHES)
+    return statistics.median(times[0]), statistics.median(times[1])

@@ -1,0 +1,48 @@
+"""transformers' mixtures of experts, in a form whose shapes do not depend on the routing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.utils import is_tracing
+
+_NAME = "trtbuild_dense"
+
+
+def make_traceable(model: Any) -> list[str]:
+    """Gives a warning of the cost, if the model has experts."""
+    found = [part for part in model.modules() if hasattr(part, "_apply_gate")]
+    ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
+    for experts in found:
+        experts.config._experts_implementation = _NAME
+    return [
+        f"the plan runs all {each.down_proj.shape[0]} experts on every token, and weights the "
+        "chosen ones, so it is as slow as a dense model of that size"
+        for each in found[:1]
+    ]
+
+
+def _forward(experts: Any, tokens: Any, chosen: Any, weights: Any) -> Any:
+    """The reference stays the library's own, so the export is checked against that."""
+    if not is_tracing(tokens):
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, tokens, chosen, weights)
+    if experts.has_gate:
+        hidden = experts._apply_gate(_project(experts, "gate_up_proj", tokens))
+    else:
+        hidden = experts.act_fn(_project(experts, "up_proj", tokens))
+    results = _project(experts, "down_proj", hidden)
+    numbers = torch.arange(results.shape[0])
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = numbers[:, None].expand(results.shape[:2]).flatten()
+        results = experts._apply_post_expert_norm(results.flatten(0, 1), rows).view_as(results)
+    shares = torch.where(chosen == numbers[:, None, None], weights, 0).sum(-1, keepdim=True)
+    return (results * shares).sum(0).to(tokens.dtype)
+
+
+def _project(experts: Any, name: str, rows: Any) -> Any:
+    """Gives [experts, tokens, width]."""
+    weight = getattr(experts, name)
+    product = rows @ (weight if experts.is_transposed else weight.transpose(1, 2))
+    return product + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else product
