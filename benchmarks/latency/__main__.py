@@ -32,7 +32,8 @@ def main() -> None:
     work = [(route, model) for route in routes.ROUTES for model in args.models]
     context, deadline = multiprocessing.get_context("spawn"), time.time() + 60 * args.minutes
     barrier = context.Barrier(len(work))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the routes fill the cores as it is
+    for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+        os.environ[name] = "1"  # the routes fill the cores as it is
     processes = [
         context.Process(target=routes.run, args=(*each, args.results, barrier, deadline))
         for each in work

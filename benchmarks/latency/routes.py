@@ -89,25 +89,24 @@ def nvidia_plans(model: str, folder: Path) -> list[Path]:
 
 
 def compiled(model: str, folder: Path) -> Ready:
-    half = networks.network(model).cuda().half()
-
-    def call(*inputs: torch.Tensor) -> torch.Tensor:
-        return half(*(each.half() if each.is_floating_point() else each for each in inputs)).float()
-
-    def call_again(*inputs: torch.Tensor) -> torch.Tensor:
-        """torch keeps what it compiles by function, and these two are compiled differently."""
-        return call(*inputs)
-
-    for_each_shape = torch.compile(call, mode="reduce-overhead", dynamic=False)
+    function = torch.compile(_in_fp16(model), mode="reduce-overhead", dynamic=False)
     for shape, sizes in SHAPES.items():
-        run = partial(for_each_shape, *on_gpu(inputs_at(model, sizes)).values())
+        run = partial(function, *on_gpu(inputs_at(model, sizes)).values())
         result = [run().cpu().numpy() for _ in range(3)][-1]
         stream = torch.cuda.current_stream().cuda_stream
         yield timers.of_launch("torch.compile", model, shape, result, run, stream)
-    yield timers.of_function(model, torch.compile(call_again, dynamic=True))
 
 
-ROUTES = (ours, nvidias, compiled)
+def compiled_once(model: str, folder: Path) -> Ready:
+    yield timers.of_function(model, torch.compile(_in_fp16(model), dynamic=True))
+
+
+def _in_fp16(model: str) -> Callable[..., torch.Tensor]:
+    half = networks.network(model).cuda().half()
+    return lambda *inputs: half(*(x.half() if x.is_floating_point() else x for x in inputs)).float()
+
+
+ROUTES = (ours, nvidias, compiled, compiled_once)
 
 
 def run(

@@ -61,6 +61,8 @@ class Session:
     def _onnxruntime(self, skeleton: Skeleton) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = 4
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)  # one setting then limits torch and this
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both only ever grow
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # keeps the graph's own order
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # int8 kernels saturate

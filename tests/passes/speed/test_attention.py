@@ -18,13 +18,21 @@ GUARDED = "raw = Softmax(masked) bad = IsNaN(raw) weights = Where(bad, zero, raw
 
 
 def attention(
-    masking="none", size=16, dtype="float16", softmax=None, low=-3e4, opset=20, rows="n, 2"
+    masking="none",
+    size=16,
+    dtype="float16",
+    softmax=None,
+    low=-3e4,
+    opset=20,
+    rows="n, 2",
+    length="s",
 ):
-    head = f"{dtype}[{rows}, s, {size}]"
+    head = f"{dtype}[{rows}, {length}, {size}]"
     numbers = {"root": size**0.5, "zero": 0, "one": 1, "low": low}
     kind = np.float16 if dtype == "float16" else np.float32
     return graph(
-        f"""({head} q, {head} k, {head} v, bool[n, 1, 1, s] attention_mask) => ({head} y) {{
+        f"""({head} q, {head} k, {head} v, bool[n, 1, 1, {length}] attention_mask)
+        => ({head} y) {{
             keep = Identity(attention_mask)
             turned = Transpose<perm=[0, 1, 3, 2]>(k)
             product = MatMul(q, turned)
@@ -47,9 +55,13 @@ def test_fuses_however_it_is_masked(rewriting, masking):
     assert len(fused.inputs) == (3 if masking in ("none", "all visible") else 4)
 
 
-@pytest.mark.parametrize(("masking", "rows"), [("added", "n, 1"), ("none", "1, 1")])
+@pytest.mark.parametrize(("masking", "rows"), [("added", "n, 1"), ("none", "n, 1")])
 def test_leaves_one_head_alone_where_it_has_no_kernel(masking, rows):
     assert_untouched("fuse_attention", attention(masking, rows=rows))
+
+
+def test_leaves_a_small_window_written_out():
+    assert_untouched("fuse_attention", attention("added", length=49), because="small window")
 
 
 def test_fuses_in_a_file_of_an_old_opset(rewriting):

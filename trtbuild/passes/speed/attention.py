@@ -14,6 +14,7 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 
 _OPSET = 23
 _HEAD_SIZES = range(16, 257, 8)
+_WINDOWS = range(16, 65)  # keys
 _KEEP_FINITE = """Add Cast Concat Expand Gather Identity Mul Neg Reshape Resize Slice Squeeze Sub
     Tile Transpose Unsqueeze Where""".split()
 
@@ -80,15 +81,15 @@ def _match(node: gs.Node) -> _Match | None:
             (query, query_scale), (key, key_scale) = map(_unscaled, product.inputs)
             if len(softmax.outputs[0].outputs) > (2 if guard else 1) or len(weights.outputs) > 1:
                 raise Decline("its attention weights have other users")
-            _require_kernel(query, key, value, weights, is_masked=masking is not None)
+            _require_kernel(query, key, value, weights)
+            if masking and not guard and key.shape[3] in _WINDOWS:
+                raise Decline("attention in a small window measures faster written out")
             scale *= query_scale * key_scale
             return _Match(query, key, value, scale, masking, scores, guard is not None)
     return None
 
 
-def _require_kernel(
-    query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor, *, is_masked: bool
-) -> None:
+def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor) -> None:
     if not walk.is_dtype(query, "float16", "bfloat16"):
         raise Decline("fused attention needs fp16 or bf16")
     if any(len(tensor.shape or ()) != 4 for tensor in (query, key, value, weights)):
@@ -99,8 +100,8 @@ def _require_kernel(
         sizes = [tensor.shape[axis] for tensor in (query, key, value, weights)]
         if 1 in sizes and len(set(sizes)) > 1:
             raise Decline("its operands broadcast over batch or heads")
-    if query.shape[1] == 1 and (is_masked or query.shape[0] == 1):
-        raise Decline("one head has no fused kernel with a mask, or at a fixed batch of 1")
+    if query.shape[1] == 1:
+        raise Decline("one head has no fused kernel with a mask, or in a profile of batch 1")
 
 
 def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
