@@ -33,9 +33,13 @@ import torch
 
 import trtbuild
 from benchmarks.sweeps.judging import Skipped, Wrong, warm_up
+from trtbuild.engine.library import load_tensorrt
+from trtbuild.engine.worker import attempt, builder
 from trtbuild.errors import InternalError
+from trtbuild.targets.target import resolve
 
 _SECONDS_A_SUBJECT = 600
+_DIED = "the process died"
 _FAILURES = ("wrong", "traceback", "hang")
 
 
@@ -46,7 +50,13 @@ class Row(NamedTuple):
     detail: str
 
 
-def _score(sweep: Any, name: str, folder: Path, pipe: Any) -> None:
+def _run_here(job: Any, answer: type, timeout: float | None = None) -> Any:
+    return builder.handle(load_tensorrt(job.module), job)
+
+
+def _score(sweep: Any, name: str, isolated: bool, folder: Path, pipe: Any) -> None:
+    if not isolated:  # starting TensorRT's own process would take longer than most subjects
+        attempt.run_job = _run_here
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     os.environ["TRTBUILD_CACHE_DIR"] = str(folder / "cache")
@@ -63,12 +73,12 @@ def _score(sweep: Any, name: str, folder: Path, pipe: Any) -> None:
 
 def scored(sweep: Any, names: list[str], jobs: int) -> Iterator[Row]:
     """Each has a process of its own, since it may crash, hang, or patch its library."""
-    waiting, running = names[::-1], {}
+    waiting, running, crashed = names[::-1], {}, set()
     while waiting or running:
         while waiting and len(running) < jobs:
             name, folder = waiting.pop(), tempfile.TemporaryDirectory()
             ours, theirs = multiprocessing.Pipe(duplex=False)
-            arguments = sweep, name, Path(folder.name), theirs
+            arguments = sweep, name, name in crashed, Path(folder.name), theirs
             child = multiprocessing.get_context("fork").Process(target=_score, args=arguments)
             child.start()
             theirs.close()
@@ -81,12 +91,16 @@ def scored(sweep: Any, names: list[str], jobs: int) -> Iterator[Row]:
             try:
                 status, detail = pipe.recv() if pipe in ready else ("hang", "")
             except EOFError:
-                status, detail = "traceback", "the process died"
+                status, detail = "traceback", _DIED
             child.kill()
             child.join()
             folder.cleanup()
             del running[pipe]
-            yield Row(name, status, f"{seconds:.0f}", " ".join(detail.split()))
+            if detail == _DIED and name not in crashed:
+                crashed.add(name)
+                waiting.append(name)
+            else:
+                yield Row(name, status, f"{seconds:.0f}", " ".join(detail.split()))
 
 
 def main() -> None:
@@ -111,6 +125,7 @@ def main() -> None:
         names = [n for n in sweep.subjects() if re.search(args.match, n) and n not in done]
         if names:
             warm_up()
+            load_tensorrt(resolve("auto").module)
         for row in scored(sweep, names, args.jobs):
             rows[row.name] = row
             csv.writer(file, "excel-tab").writerow(row)

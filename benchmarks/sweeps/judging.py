@@ -6,12 +6,13 @@ import atexit
 import gc
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import trtbuild
 from trtbuild.accuracy.emulation import emulated
@@ -57,8 +58,8 @@ def judge(
         if actual.shape != wanted.shape:
             raise Wrong(f"`{name}` is {list(actual.shape)}, not {list(wanted.shape)}")
         actual, ordinary = actual.astype(float), np.abs(wanted) < 1e30
-        if not np.array_equal(np.abs(actual) >= 6e4, np.abs(wanted) >= 6e4):
-            raise Wrong(f"`{name}` has its huge values in other places")
+        if (np.abs(actual[~ordinary]) < 1e4).any():
+            raise Wrong(f"`{name}` lacks some of the fills and infinities")
         difference = np.linalg.norm(actual[ordinary] - wanted[ordinary])
         errors.append(difference / (np.linalg.norm(wanted[ordinary]) or 1))
         if not errors[-1] <= _TOLERANCES[manifest.recipe["precision"]]:
@@ -80,3 +81,16 @@ def warm_up() -> None:
         trtbuild.export(Path(name, "first.yaml"), name, cache_dir=Path(name, "cache"))
     gc.freeze()
     atexit.register(gc.unfreeze)
+
+
+def settle(model: Any, run: Callable[[], object]) -> None:
+    """Make random weights behave more like trained ones, with the statistics of `run`'s inputs."""
+    for vector in (each for each in model.parameters() if each.ndim == 1):
+        vector += 0.02 * torch.randn_like(vector)
+    norms = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
+    for norm in norms:
+        norm.train().momentum = None
+        if norm.bias is not None:
+            norm.bias += 1  # a random network that cuts off half of each channel amplifies rounding
+    run()
+    model.eval()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from benchmarks.sweeps.judging import Skipped, build, judge, skipping_if_it_fails
+from benchmarks.sweeps.judging import Skipped, build, judge, settle, skipping_if_it_fails
 from trtbuild.data.generated import generate
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.results import leaves
@@ -89,7 +90,7 @@ def _small(name: str) -> Any:
                     continue
             torch.manual_seed(0)
             model = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
-            _settle(model)
+            settle(model, partial(_run, model))
             return model
         except Exception as error:
             failure = error
@@ -116,15 +117,8 @@ def _shrink(config: Any, sizes: dict[str, int]) -> None:
     config.use_cache = False
 
 
-def _settle(model: Any) -> None:
-    """Runs it on its main input, and gives its batch norms that input's statistics."""
+def _run(model: Any) -> None:
     part = _built_part(model)
-    for vector in (each for each in model.parameters() if each.ndim == 1):
-        vector += 0.02 * torch.randn_like(vector)
-    norms = [each for each in model.modules() if "BatchNorm" in type(each).__name__]
-    for norm in (each for each in norms if getattr(each, "bias", None) is not None):
-        norm.bias += 1  # a random network that cuts off half of each channel amplifies rounding
-        norm.train().momentum = None
     name = part.main_input_name if hasattr(part, "main_input_name") else model.main_input_name
     calls = [{name: value} for value in _candidates(name, part.config)]
     if name == "input_ids" and (vision := getattr(part.config, "vision_config", None)):
@@ -134,7 +128,6 @@ def _settle(model: Any) -> None:
             result = part(**call)
             tensors = [each for _, each in leaves(result) if torch.is_tensor(each)]
             if tensors and not any(each.isnan().any() for each in tensors):
-                model.eval()
                 return
     raise Skipped(f"it does not run on `{name}` alone")
 

@@ -7,6 +7,8 @@ import signal
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from support import graphs
 from support.project import statuses
@@ -94,6 +96,14 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
     assert [node.op_type for node in onnx.load(saved).graph.node] == ["Mod"]
     with pytest.raises(process.Died, match=signal.SIGFPE.name):
         process.run_job(job.model_copy(update={"onnx": saved, "inputs": ()}), attempt.Built)
+
+
+@given(st.integers(1, 500), st.data())
+def test_halving_keeps_a_few_neighbours_that_fail_together(count, data):
+    first = data.draw(st.integers(0, count - 1))
+    culprits = set(range(first, min(first + 3, count)))
+    window = search._failing_window(list(range(count)), culprits.issubset)
+    assert culprits <= set(window) and len(window) <= 16
 
 
 NINE_AXES = """(float[batch, 2] x) => (float[batch, 2] y) {

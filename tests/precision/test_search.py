@@ -1,12 +1,15 @@
 import textwrap
 
 import numpy as np
+import onnx
 import pytest
 import yaml
 
+import trtbuild
 from support import graphs
 from support.graphs import normal
 from support.precisions import BATCHES, Export, chain, save_samples
+from trtbuild import progress
 from trtbuild.passes.framework import Pass
 from trtbuild.pipeline import patch
 
@@ -86,6 +89,28 @@ def test_the_cost_is_bounded(project, budget):
     assert export.report["trials"] <= budget
     assert "layer3" in raised(export, "int8")
     assert raised(export, "int8") == {"layer3"} if budget == 40 else "max_trials" in export.warnings
+
+
+def test_a_search_that_runs_out_of_time_still_meets_the_limits(project):
+    keys = {"precision": "int8", "data": "random", "verify": {"max_seconds": 1e-6}}
+    export = Export.of(project, chain(fragile=(3,), offset=30), **keys)
+    assert export.report["trials"] == 0 and "layer3" in raised(export, "int8")
+    assert "`verify.max_seconds`" in export.warnings
+
+
+def test_what_cannot_be_built_is_refused_before_any_search(project):
+    proto = chain(fragile=(2,), offset=1000)
+    proto.graph.node.add(op_type="Det", input=["square"], output=["determinant"], name="det")
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("square", 1, [9, 9]))
+    proto.graph.output.append(onnx.helper.make_tensor_value_info("determinant", 1, []))
+    recipe = project.onnx_recipe(proto, precision="fp16", profiles=BATCHES)
+    steps = []
+    with (
+        progress.listening(lambda activity, *_: steps.append(activity)),
+        pytest.raises(trtbuild.ModelError, match="Det `det`"),
+    ):
+        trtbuild.build(project.folder / recipe, project.folder)
+    assert "checking the precision stage" in steps and not any("search" in each for each in steps)
 
 
 def test_with_no_trials_a_miss_fails_and_names_the_layer(project):

@@ -22,7 +22,8 @@ from trtbuild.errors import TrtbuildError
 from trtbuild.graph import files, walk
 from trtbuild.records.manifest import PlanProfile
 
-MOST_SECONDS = 300
+MOST_SECONDS = 100
+_FEW_NODES = 16
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Bisection:
 
         nodes = list(self._piece(self.cutter.graph.nodes).graph.nodes)
         try:
+            nodes = _failing_window(nodes, fails)
             nodes = nodes[: _fewest(len(nodes), lambda count: fails(nodes[:count]))]
             if len(needed := _ancestors(nodes)) < len(nodes) and fails(needed):
                 nodes = needed
@@ -143,6 +145,19 @@ def _name(complaint: Complaint, names: Container[str]) -> str | None:
 def _gist(complaint: Complaint) -> str:
     """What stays the same from one piece to another."""
     return re.sub(r"\{.*\}|\[.*?\]|\d+", "", complaint.message)[:100]
+
+
+def _failing_window(
+    nodes: list[gs.Node], fails: Callable[[Sequence[gs.Node]], bool]
+) -> list[gs.Node]:
+    """Halving first makes every later build a small one. The middle half spans the cut."""
+    while len(nodes) > _FEW_NODES:
+        half, quarter = len(nodes) // 2, len(nodes) // 4
+        halves = nodes[:half], nodes[half:], nodes[quarter : quarter + half]
+        if (failing := next(filter(fails, halves), None)) is None:
+            break
+        nodes = failing
+    return nodes
 
 
 def _fewest(most: int, suffices: Callable[[int], bool]) -> int:

@@ -26,6 +26,7 @@ def _library_folders() -> tuple[Path, ...]:
     return (Path(trtbuild.__file__).parent, *map(Path, folders))
 
 
+@cache
 def is_library(file: str | Path) -> bool:
     """Whether a file belongs to Python, an installed package or trtbuild."""
     path = Path(file)
