@@ -109,7 +109,7 @@ def test_what_cannot_be_built_is_refused_before_any_search(project):
         progress.listening(lambda activity, *_: steps.append(activity)),
         pytest.raises(trtbuild.ModelError, match="Det `det`"),
     ):
-        trtbuild.build(project.folder / recipe, project.folder)
+        trtbuild.build(project.folder / recipe, project.folder / "build")
     assert "checking the precision stage" in steps and not any("search" in each for each in steps)
 
 
