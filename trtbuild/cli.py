@@ -141,7 +141,7 @@ def bench(shapes: tuple[dict[str, int], ...], layers: bool, calls: int, **shared
 
 
 @main.command()
-@click.argument("model", required=False, type=FILE)
+@click.argument("model", required=False)
 @click.option(
     "--trtexec", "line", metavar="LINE", help="A trtexec command, or - for standard input."
 )
@@ -153,19 +153,21 @@ def bench(shapes: tuple[dict[str, int], ...], layers: bool, calls: int, **shared
 )
 @target_option
 @click.option("--force", is_flag=True, help="Overwrite the recipe if it exists.")
-def init(model: Path | None, line: str | None, **options: Any) -> None:
-    """Write a recipe for an ONNX file, or for a trtexec command.
+def init(model: str | None, line: str | None, **options: Any) -> None:
+    """Write a recipe for a model, or for a trtexec command.
 
-    With both, MODEL stands for the command's --onnx. Nothing in the command is run.
+    MODEL is an ONNX file, FILE.py:NAME, a file that torch saved, a hub name, or a checkpoint's
+    folder. With both, MODEL stands for the command's --onnx. Nothing in the command is run.
 
     \b
     Example:
       trtbuild init model.onnx
+      trtbuild init sentence-transformers/all-MiniLM-L6-v2
       trtbuild init --trtexec 'trtexec --onnx=model.onnx --fp16 --shapes=x:8x3x224x224'
       trtbuild init --trtexec - < build.sh
     """
     if model is None and line is None:
-        raise click.UsageError("give an ONNX file, or --trtexec LINE")
+        raise click.UsageError("give an ONNX file or another model, or --trtexec LINE")
 
     from trtbuild.commands.init import write_recipe
 

@@ -47,9 +47,9 @@ _RANGES = {
     "sequence": [8, 16, 32],
     "samples": [4000, 8000, 16000],
     "frames": [64, 96, 128],
-    **{side: {"min": 96, "opt": 128, "max": 192, "step": 32} for side in ("height", "width")},
+    **{side: {"min": 160, "opt": 192, "max": 256, "step": 32} for side in ("height", "width")},
 }
-_UNSEEN = {"batch": 3, "sequence": 27, "samples": 6161, "frames": 75, "height": 160, "width": 96}
+_UNSEEN = {"batch": 3, "sequence": 27, "samples": 6161, "frames": 75, "height": 224, "width": 160}
 
 
 def subjects() -> list[str]:

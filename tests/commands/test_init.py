@@ -70,3 +70,54 @@ def test_bad_input_writes_nothing(project, arguments, words):
     project.write("text.onnx", "this is no model")
     assert words in project.run("init", *arguments, exits=2).stderr
     assert [path.name for path in project.folder.iterdir()] == ["text.onnx"]
+
+
+def test_a_recurrent_state_shares_the_batch(project):
+    text = "(float[?,?] input, float[2,?,8] state) => (float[?,?] y) { y = Abs(input) }"
+    onnx.save(graphs.model(text), "vad.onnx")
+    inputs = yaml.safe_load(project.run("init", "vad.onnx", "-o", "-").stdout)["inputs"]
+    assert inputs == {
+        "input": {"shape": ["batch", "sequence"]},
+        "state": {"shape": [2, "batch", 8]},
+    }
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "profile"),
+    [
+        (
+            "nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 3)",
+            ["batch", 1, "height", "width"],
+            {"height": 28, "width": 28},
+        ),
+        (
+            "nn.Embedding(9, 4), nn.Linear(4, 2)",
+            ["batch", "sequence"],
+            {"sequence": [16, 128, 512]},
+        ),
+    ],
+)
+def test_a_torch_models_inputs_are_found_by_calling_it(project, layers, shape, profile):
+    project.write("net.py", f"from torch import nn\nNet = lambda: nn.Sequential({layers})\n")
+    project.run("init", "net.py:Net", "-o", "recipes/net.yaml")
+    written = yaml.safe_load(Path("recipes/net.yaml").read_text(encoding="utf-8"))
+    assert written["inputs"]["input"]["shape"] == shape
+    assert written["profiles"] == [{"batch": [1, 4, 8]} | profile]
+    project.run("export", "recipes/net.yaml")
+
+
+def test_a_checkpoints_longest_input_is_found(project):
+    import transformers
+
+    sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    config = transformers.BertConfig(max_position_embeddings=300, **sizes)
+    transformers.BertModel(config).save_pretrained("tiny")
+    written = yaml.safe_load(project.run("init", "tiny", "-o", "-").stdout)
+    assert written["model"] == {"huggingface": "tiny"}
+    assert written["profiles"][0]["sequence"] == [16, 128, 256]
+
+
+def test_a_model_that_no_guess_fits_is_told_what_to_write(project):
+    project.write("net.py", "from torch import nn\nNet = nn.PairwiseDistance\n")
+    error = project.run("init", "net.py:Net", exits=2).stderr
+    assert "takes x1, x2" in error and "shape:" in error

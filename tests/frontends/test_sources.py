@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -205,13 +206,23 @@ def test_a_timm_model_and_its_weights_file(project):
     assert str(project.folder / "timm.safetensors") in manifest["sources"]
 
 
-@pytest.mark.no_gpu
-@pytest.mark.parametrize("code", ['torch.ones(4, device="cuda")', "x.cuda()", 'x.to("cuda:0")'])
-def test_a_device_that_forward_names(project, code):
-    recipe = modules.recipe(project, modules.forward(f"return x + {code}"))
-    error = project.error("export", recipe, exits=3)
-    assert modules.place(project, code) in error
-    assert "device=x.device" in error
+def test_a_model_that_names_a_gpu_is_traced_on_the_cpu(project):
+    source = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(4, 4).cuda()
+            def forward(self, x):
+                return self.layer(x.to("cuda:0")) + torch.ones(4, device="cuda") + x.cuda()
+    """
+    assert statuses(project.result("export", modules.recipe(project, source)))["export"] == "passed"
+
+
+def test_a_file_keeps_its_metadata(project):
+    onnx.helper.set_model_props(proto := graphs.dense(), names := {"names": "{0: 'Bär'}"})
+    recipe = project.onnx_recipe(proto, profiles=[{"batch": [1, 2, 4]}], precision="fp16")
+    assert project.result("export", recipe)["metadata"] == names
+    assert onnx.load(project.folder / "build/net.onnx").metadata_props == proto.metadata_props
 
 
 def test_an_onnx_file_with_mixed_dtypes_is_blamed_itself(project):

@@ -12,29 +12,29 @@ from pathlib import Path
 
 import click
 
+from trtbuild.commands.starters import starter
 from trtbuild.errors import RecipeError
-from trtbuild.graph.guesses import guess_profile
-from trtbuild.graph.outline import read_outline
 from trtbuild.pipeline.overwriting import Read, refuse_overwriting, weights_beside
 from trtbuild.recipe.document import Document
 from trtbuild.recipe.draft import Draft
+from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.json_schema import SCHEMA_FILE, schema_text
 from trtbuild.recipe.validation import validate
 from trtbuild.report import terminal
-from trtbuild.trtexec.arguments import written
 from trtbuild.trtexec.reader import read_command
 
 MAX_INPUT_BYTES = 1 << 26  # a verbose log is long, and has its command on the first line
 
 
 def write_recipe(
-    model: Path | None, line: str | None, *, output: Path | None, target: str, force: bool
+    model: str | None, line: str | None, *, output: Path | None, target: str, force: bool
 ) -> None:
     folder = output.parent if output else Path()
     if output and output.suffix.lower() == ".onnx":
         raise RecipeError(f"{output} is a name for the model itself", fix="end it in .yaml")
     if line is not None:
-        draft = read_command(_standard_input() if line == "-" else line, folder, model, target)
+        command = _standard_input() if line == "-" else line
+        draft = read_command(command, folder, Path(model) if model else None, target)
     else:
         assert model
         draft = starter(model, folder, target)
@@ -54,32 +54,15 @@ def write_recipe(
         terminal.print_warning(terminal.console(stderr=True), warning)
 
 
-def starter(model: Path, folder: Path, target: str) -> Draft:
-    outline = read_outline(model)
-    inputs, profile = guess_profile(outline)
-    values = {
-        "name": model.stem,
-        "model": {"onnx": written(model, folder)},
-        "inputs": inputs,
-        "profiles": [profile] if profile else [],
-        "precision": "fp32",
-        "target": None if target == "auto" else target,
-    }
-    comments = {
-        "model": f"It takes {', '.join(map(str, outline.declared())) or 'no inputs'}.",
-        "inputs": "Names for the axes that the file leaves unnamed. One name means one size.",
-        "profiles": "[min, opt, max]. These are guesses: put in the sizes that you will run.",
-        "precision": "fp16 is usually much faster. Check it on real samples: `data: FILE.npz`.",
-    }
-    return Draft(values, comments)
-
-
 def _reads(draft: Draft, folder: Path, line: str | None) -> Iterator[Read]:
     if line == "-":
         yield Read(Path("/dev/stdin"), "the command to translate")
-    model = folder / draft.values["model"]["onnx"]
-    yield Read(model, "the model")
-    yield from weights_beside(model)
+    kind, name = next(iter(draft.values["model"].items()))
+    yield Read(
+        model := folder / (name.rpartition(":")[0] if is_reference(name) else name), "the model"
+    )
+    if kind == "onnx":
+        yield from weights_beside(model)
 
 
 def _standard_input() -> str:

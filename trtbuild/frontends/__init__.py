@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from trtbuild.errors import require
 from trtbuild.frontends.source import Source
+from trtbuild.recipe.model import Model
 from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import TensorSpec
 
 
 def open_source(settings: ExportSettings) -> AbstractContextManager[Source]:
@@ -14,15 +17,29 @@ def open_source(settings: ExportSettings) -> AbstractContextManager[Source]:
         from trtbuild.frontends.onnx import OnnxSource
 
         return nullcontext(OnnxSource(settings.model.onnx, settings))
-    if settings.model.huggingface:
-        require("huggingface", "transformers")
-    if settings.model.sentence_transformers:
-        require("sentence-transformers", "sentence_transformers")
-    if settings.model.diffusers:
-        require("diffusers", "diffusers")
-    if settings.model.timm:
-        require("timm", "timm")
-    require("torch", "torch", "onnxscript", "safetensors")
+    _require_libraries(settings.model)
     from trtbuild.frontends.torch.source import open_torch_source
 
     return open_torch_source(settings)
+
+
+def guess_inputs(
+    settings: ExportSettings,
+) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
+    """For a torch model: a recipe's `inputs`, one of its `profiles`, and all that it takes."""
+    _require_libraries(settings.model)
+    from trtbuild.frontends.torch.guesses import guess
+
+    return guess(settings)
+
+
+def _require_libraries(model: Model) -> None:
+    if model.huggingface:
+        require("huggingface", "transformers")
+    if model.sentence_transformers:
+        require("sentence-transformers", "sentence_transformers")
+    if model.diffusers:
+        require("diffusers", "diffusers")
+    if model.timm:
+        require("timm", "timm")
+    require("torch", "torch", "onnxscript", "safetensors")

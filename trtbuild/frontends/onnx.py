@@ -33,6 +33,7 @@ class OnnxSource:
             error.key = _KEY
             raise
         self.origins = read_origins(skeleton.model.graph)
+        self.metadata = {each.key: each.value for each in skeleton.model.metadata_props}
         self.graph = skeleton.to_graph()
         _require_valid(self.graph, path)
         freeze_inputs(self.graph, settings.inputs)
@@ -58,8 +59,8 @@ def _require_valid(graph: gs.Graph, path: Path) -> None:
     for tensor in (*graph.inputs, *graph.outputs):
         if getattr(tensor, "type", "tensor_type") != "tensor_type":
             raise ModelError(f"`{tensor.name}` is no tensor, and a plan's bindings are", key=_KEY)
-    # The checker knows nothing of TensorRT's plugins, and wants a shape on every output.
-    if all(node.domain or onnx.defs.has(node.op) for node in walk.nodes(graph)):
+    # The checker knows no plugin, nor onnxruntime's own ops, and wants a shape on every output.
+    if all(node.domain or onnx.defs.has(node.op, graph.opset) for node in walk.nodes(graph)):
         model = Skeleton.of(graph).model
         for info in (*model.graph.input, *model.graph.output):
             info.type.tensor_type.shape.SetInParent()

@@ -39,6 +39,7 @@ class Blocked(ModelError):
 class Source(Protocol):
     inputs: list[TensorSpec]
     warnings: list[str]
+    metadata: dict[str, str]
     hard: Mapping[str, Callable[[Arrays], Arrays]]
     """By kind of hard sample, its own way to make one of an ordinary sample."""
 

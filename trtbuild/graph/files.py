@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -48,9 +49,10 @@ def load(path: Path) -> gs.Graph:
     return read(path).to_graph()
 
 
-def save(graph: gs.Graph, path: Path) -> None:
+def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """Write one file or, past 2 GB, one with its weights beside it in `PATH.data`."""
     skeleton = Skeleton.of(graph)
+    onnx.helper.set_model_props(skeleton.model, dict(metadata or {}))
     if sum(values.nbytes for values in skeleton.weights.values()) > LARGEST_SINGLE_FILE:
         path.write_bytes(_with_weights_beside(skeleton, path).SerializeToString())
         return

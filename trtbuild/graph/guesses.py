@@ -44,10 +44,13 @@ def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
         )
     inputs: dict[str, Any] = {}
     profile: dict[str, Any] = {}
+    is_batched = any(spec.shape and type(spec.shape[0]) is not int for spec in outline.declared())
     for spec in outline.declared():
         shape = list(spec.shape)
+        # Where other inputs have a batch, this is a recurrent state: [layers, batch, width].
+        is_state = is_batched and [type(size) is int for size in shape] == [True, False, True]
         for axis, size in enumerate(spec.shape):
-            role = axis_name(spec.name, spec.shape, axis)
+            role = "batch" if is_state else axis_name(spec.name, spec.shape, axis)
             if size is None:
                 shape[axis] = size = own_name(spec.name, axis) if role in shape else role
             for name in names_in(size, ()):

@@ -10,6 +10,7 @@ from trtbuild.errors import first_line
 from trtbuild.graph import skeleton, walk
 
 _PLUGINS = "trtbuild.plugins"  # the converter passes over other domains, but not over unknown ops
+_HALF_A_PIXEL_ON = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
 
 
 class OpsetError(Exception):
@@ -21,8 +22,10 @@ def convert(graph: gs.Graph, opset: int) -> None:
         return
     draft = skeleton.copy(graph)
     for node in walk.nodes(draft):
-        if not node.domain and not onnx.defs.has(node.op):
+        if not node.domain and not onnx.defs.has(node.op, graph.opset):
             node.domain = _PLUGINS
+        if node.attrs.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+            _without_tensorflows_centres(node)
     old = skeleton.Skeleton.of(draft)
     try:
         model = onnx.version_converter.convert_version(old.model, opset)
@@ -36,3 +39,10 @@ def convert(graph: gs.Graph, opset: int) -> None:
     for node in walk.nodes(graph):
         if node.domain == _PLUGINS:
             node.domain = None
+
+
+def _without_tensorflows_centres(resize: gs.Node) -> None:
+    """Opset 13 dropped that mode, whose places are half a pixel after those of `half_pixel`."""
+    rounding = _HALF_A_PIXEL_ON.get(resize.attrs.get("nearest_mode", "round_prefer_floor"))
+    if rounding and resize.attrs.get("mode", "nearest") == "nearest":
+        resize.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)

@@ -46,6 +46,7 @@ def export_model(source: Source, settings: ExportSettings, folder: Path) -> Expo
         inputs=tuple(reference.samples.inputs),
         origins=export.origins,
         exporter=export.exporter,
+        metadata=source.metadata,
         accuracy=(reference.check(), check),
         warnings=tuple(warnings),
     )

@@ -61,7 +61,7 @@ def lower_graph(
     _require_standard(graph)
     samples, plugins = (case.inputs for case in checker.cases), settings.has_plugins
     check_for_target(graph, patched.target, origins, passes, samples, has_plugins=plugins)
-    files.save(graph, folder / f"{settings.name}.onnx")
+    files.save(graph, folder / f"{settings.name}.onnx", patched.metadata)
     if settings.data not in (None, RANDOM):  # `verify` may run where the data is not
         cases = [Case(case.point, case.inputs) for case in checker.cases]
         save_cases(folder / f"{settings.name}.npz", cases)

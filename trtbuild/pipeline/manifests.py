@@ -31,6 +31,7 @@ def of_graph(pipeline: Pipeline) -> Manifest:
         sources=pipeline.exported.sources | pipeline.lowered.sources,
         versions=_versions(recipe.model),
         exporter=exported.exporter,
+        metadata=exported.metadata,
         bindings=lowered.bindings,
         profiles=tuple(plan_profiles(recipe.profiles, specialize=False)),
         passes=lowered.passes,

@@ -63,6 +63,7 @@ class Patched:
     def __init__(self, rewriting: Rewriting, customized: Entry[Rewritten] | None) -> None:
         settings, exported, self.target = rewriting.settings, rewriting.exported, rewriting.target
         self.settings, self.source = settings, exported.folder / SOURCE_GRAPH
+        self.metadata = exported.record.metadata
         require_known(settings.passes.skip)
         self.graph, origins = files.load(self.source), dict((customized or exported).record.origins)
         cases = interpreted(self.graph, load_cases(exported.folder / CASES))

@@ -73,6 +73,8 @@ class Manifest(Record):
     versions: dict[str, str]
     gpu: Gpu | None = None
     exporter: str | None = None
+    metadata: dict[str, str] = Field(default_factory=dict)
+    """What the source says of itself, such as its class names. NAME.onnx has it too."""
     bindings: Bindings
     profiles: tuple[PlanProfile, ...]
     padding: Padding | None = None

@@ -27,6 +27,7 @@ class Exported(Record):
     inputs: tuple[TensorSpec, ...]
     origins: dict[str, Origin]
     exporter: str | None
+    metadata: dict[str, str]
     accuracy: tuple[StageCheck, ...]
     warnings: tuple[str, ...]
 

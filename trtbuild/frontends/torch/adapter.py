@@ -6,16 +6,17 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch import results
+from trtbuild.frontends.torch import results, sizes
 from trtbuild.frontends.torch.arguments import Arguments, find_method
 from trtbuild.frontends.torch.buffers import StateBuffer
+from trtbuild.frontends.torch.devices import OnTheCpu
 from trtbuild.frontends.torch.translations import Translating
 from trtbuild.recipe.model import Outputs
 from trtbuild.records.graph import TensorSpec
@@ -44,6 +45,7 @@ class Loaded:
     """Arguments that the library would pass, and that the graph computes in its place."""
     hard: dict[str, Callable[[Arrays], Arrays]] = dataclasses.field(default_factory=dict)
     """By name, ways to turn an ordinary sample into one that tests those computations."""
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Adapter(torch.nn.Module):
     def __init__(self, module: Any, invocation: Invocation) -> None:
         super().__init__()
         self.wrapped_model = module
+        self.names_a_gpu = False
+        """Redirecting slows every op, so it is on only for a model that was seen to need it."""
         self.eval()
         self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
         held = {buffer.name for buffer in invocation.buffers}
@@ -120,7 +124,7 @@ class Adapter(torch.nn.Module):
             vars(part).update(_attributes(attributes))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with Translating():
+        with Translating(), sizes.kept_dynamic(self.wrapped_model):
             return tuple(self.named_outputs(*tensors).values())
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
@@ -147,7 +151,8 @@ class Adapter(torch.nn.Module):
             for buffer in invocation.buffers:
                 buffer.put(model, values.pop(buffer.name).clone())
             positional, keywords = arguments.bind(values)
-            result = find_method(model, invocation.method)(*positional, **keywords)
+            with OnTheCpu() if self.names_a_gpu else nullcontext():
+                result = find_method(model, invocation.method)(*positional, **keywords)
             result = invocation.convert(result) if invocation.convert else result
             return result, {buffer.output: buffer.take(model) for buffer in invocation.buffers}
         finally:

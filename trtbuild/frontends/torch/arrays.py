@@ -19,7 +19,7 @@ def to_torch(array: Array) -> Any:
 
 
 def to_numpy(tensor: Any) -> Array:
-    tensor = tensor.detach()
+    tensor = tensor.detach().cpu()
     if tensor.is_complex():
         raise ModelError(
             "the model returns a complex tensor, and a plan has no such type",

@@ -52,7 +52,7 @@ class GpuCopy:
     def run(self, tensors: Sequence[Any]) -> Arrays:
         with inference(), self.device, _in_true_fp32():
             outputs = self.adapter.named_outputs(*(each.to(self.device) for each in tensors))
-        return {name: to_numpy(tensor.cpu()) for name, tensor in outputs.items()}
+        return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 
 
 @contextmanager

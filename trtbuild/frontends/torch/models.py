@@ -15,8 +15,9 @@ import safetensors.torch
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch import libraries, private, saved
+from trtbuild.frontends.torch import fake_quantizers, libraries, private, saved
 from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.frontends.torch.devices import OnTheCpu
 from trtbuild.recipe import reads, usercode
 from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Model
@@ -32,23 +33,22 @@ def loaded(settings: ExportSettings) -> Iterator[Loaded]:
         torch.manual_seed(0)  # a model with no weights is at least the same one every time
         if model.torch and is_reference(model.torch):
             with usercode.imported(model.torch, ("model", "torch")) as named:
-                yield _traceable(_from_user(named, model))
+                yield _from_user(named, model)
         elif model.torch:
-            yield _traceable(
-                _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
-            )
+            yield _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
         else:
             library = next(name for name in _LIBRARIES if getattr(model, name))
-            yield _traceable(import_module(f"{libraries.__name__}.{library}").load(settings))
+            yield import_module(f"{libraries.__name__}.{library}").load(settings)
 
 
-def _traceable(model: Loaded) -> Loaded:
-    """The user's own module, or another library's, may hold a transformers model too."""
-    if "transformers.integrations.moe" in sys.modules:
+def make_traceable(module: Any) -> list[str]:
+    """Gives the layers that no exporter follows a form that one does. Returns the warnings."""
+    warnings = fake_quantizers.make_traceable(module)
+    if "transformers.integrations.moe" in sys.modules:  # any source may hold such a model
         from trtbuild.frontends.torch.libraries import experts
 
-        model.warnings += experts.make_traceable(model.module)
-    return model
+        warnings += experts.make_traceable(module)
+    return warnings
 
 
 def _from_user(named: Any, model: Model) -> Loaded:
@@ -57,7 +57,7 @@ def _from_user(named: Any, model: Model) -> Loaded:
         if model.args:
             raise RecipeError("an instance takes no `args`", key=("model", "args"))
     elif callable(named):
-        with usercode.blaming_user("making the model", key):
+        with usercode.blaming_user("making the model", key), OnTheCpu():
             module = named(**model.args)
     if not isinstance(module, torch.nn.Module):
         raise RecipeError(f"this gives a {type(module).__name__}, not a torch.nn.Module", key=key)

@@ -27,7 +27,8 @@ from trtbuild.frontends.torch import (
 )
 from trtbuild.frontends.torch.adapter import Adapter, Loaded, inference
 from trtbuild.frontends.torch.arrays import to_numpy, to_torch
-from trtbuild.frontends.torch.explain import devices, escapes, unsupported
+from trtbuild.frontends.torch.devices import OnTheCpu
+from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.fingerprint import fingerprint
 from trtbuild.frontends.torch.noise import FixedNoise
 from trtbuild.profiles.optimization import with_constants_fixed
@@ -54,6 +55,8 @@ class TorchSource:
         module = module if model.part is None else model.part
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
+        self.warnings += models.make_traceable(module)
+        self.metadata = model.metadata
         self.inputs, invocation = signature.of(module, model, settings)
         self.adapter, self._invocation = Adapter(module, invocation), invocation
         self._device = settings.device
@@ -71,7 +74,9 @@ class TorchSource:
         except TrtbuildError:
             raise
         except Exception as error:
-            devices.refuse_named_device(self.adapter, self._tensors(inputs))
+            if not self.adapter.names_a_gpu and self._asks_for_a_gpu(inputs):
+                self.adapter.names_a_gpu = True
+                return self.run(inputs)
             raise RunFailed(usercode.describe(error)) from error
         for name in outputs.keys() & inputs.keys():
             raise RecipeError(
@@ -152,6 +157,12 @@ class TorchSource:
         from trtbuild.frontends.torch.explain.mismatch import first_mismatch
 
         return first_mismatch(self.adapter, self._tensors(inputs), export, inputs)
+
+    def _asks_for_a_gpu(self, inputs: Arrays) -> bool:
+        redirecting = OnTheCpu()
+        with suppress(Exception), self.adapter.as_it_was_made(), redirecting:
+            self.adapter.named_outputs(*self._tensors(inputs))
+        return redirecting.was_needed
 
     def _outputs(self, inputs: Arrays) -> dict[str, Any]:
         """Watching every op is slow, so only a model that was seen to draw noise is watched."""

@@ -1,6 +1,6 @@
 """Rewrites without which a target rejects a graph, or builds it wrongly. One family a file."""
 
-from trtbuild.passes.framework import Pass
+from trtbuild.passes.framework import Pass, rewriting
 from trtbuild.passes.patches import (
     arithmetic,
     attention,
@@ -10,6 +10,8 @@ from trtbuild.passes.patches import (
     convolution,
     fourier,
     functions,
+    fused,
+    fused_attention,
     grids,
     masking,
     parser_forms,
@@ -22,6 +24,11 @@ from trtbuild.passes.patches import (
 )
 
 PASSES = (
+    Pass(
+        "unfuse",
+        "Writes the `com.microsoft` ops that onnxruntime's optimizers fuse as standard ones",
+        rewriting(*fused.RULES, *fused_attention.RULES),
+    ),
     Pass(
         "branches",
         "Takes the branch of each If, and names the axes of each Squeeze, that the profiles decide",

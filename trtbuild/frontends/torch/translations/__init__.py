@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trtbuild.frontends.torch.translations import attention, bags, geometry, pooling, reductions
+from trtbuild.frontends.torch.translations import (
+    attention,
+    bags,
+    geometry,
+    pooling,
+    reductions,
+    spectra,
+)
 
 TRANSLATIONS = (
     attention.TRANSLATIONS
@@ -18,6 +25,7 @@ TRANSLATIONS = (
     | pooling.TRANSLATIONS
     | reductions.TRANSLATIONS
     | geometry.TRANSLATIONS
+    | spectra.TRANSLATIONS
 )
 """By the function that each stands for. One returns None where the original exports well."""
 

@@ -1,0 +1,86 @@
+"""The first recipe for a model: an ONNX file, torch code or a saved program, or a checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from trtbuild import frontends
+from trtbuild.errors import RecipeError, first_line, require
+from trtbuild.graph.guesses import guess_profile
+from trtbuild.graph.outline import read_outline
+from trtbuild.recipe.document import Document
+from trtbuild.recipe.draft import Draft
+from trtbuild.recipe.fields import is_reference
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.recipe.validation import validate
+from trtbuild.trtexec.arguments import written
+
+_SAVED_BY_TORCH = (".pt", ".pt2", ".pth", ".ts", ".py")
+
+
+def starter(model: str, folder: Path, target: str) -> Draft:
+    """`folder` is where the recipe will be, and so what its paths start from."""
+    if source := _source(model):
+        recipe = validate(Document({"name": "model", "model": source}, {(): model}))
+        with recipe.locating_errors():
+            inputs, profile, specs = frontends.guess_inputs(ExportSettings.of(recipe))
+        file, colon, attribute = model.rpartition(":") if is_reference(model) else (model, "", "")
+        name = attribute.lower() or (Path(file).stem if "torch" in source else Path(file).name)
+        if Path(file).exists():
+            source[next(iter(source))] = written(Path(file), folder) + colon + attribute
+        about_inputs = "These were found by calling the model. One name means one size."
+    else:
+        outline = read_outline(Path(model))
+        (inputs, profile), specs = guess_profile(outline), outline.declared()
+        name, source = Path(model).stem, {"onnx": written(Path(model), folder)}
+        about_inputs = "Names for the axes that the file leaves unnamed. One name means one size."
+    values = {
+        "name": name,
+        "model": source,
+        "inputs": inputs,
+        "profiles": [profile] if profile else [],
+        "precision": "fp32",
+        "target": None if target == "auto" else target,
+    }
+    weights = " Name its checkpoint with `weights: FILE`." * is_reference(model)
+    comments = {
+        "model": f"It takes {', '.join(map(str, specs)) or 'no inputs'}.{weights}",
+        "inputs": about_inputs,
+        "profiles": "[min, opt, max]. These are guesses: put in the sizes that you will run.",
+        "precision": "fp16 is usually much faster. Check it on real samples: `data: FILE.npz`.",
+    }
+    return Draft(values, comments)
+
+
+def _source(model: str) -> dict[str, Any] | None:
+    """The recipe's `model`, or None for an ONNX file."""
+    path = Path(model)
+    if is_reference(model) or path.suffix.lower() in _SAVED_BY_TORCH:
+        return {"torch": model}
+    if path.is_dir():
+        files = {each.name for each in path.iterdir()}
+    elif len(path.parts) != 2 or path.parent.exists() or path.suffix.lower() == ".onnx":
+        return None
+    elif path.parts[0] == "timm":
+        return {"timm": path.name}
+    else:
+        files = {each.partition("/")[0] for each in _on_the_hub(model)}
+    if "model_index.json" in files:  # a pipeline, whose denoiser is the part that takes the time
+        part = "unet" if "unet" in files else "transformer"
+        return {"diffusers": model, "args": {"subfolder": part}}
+    if any(each.startswith("diffusion_") for each in files):
+        return {"diffusers": model}
+    return {"sentence_transformers" if "modules.json" in files else "huggingface": model}
+
+
+def _on_the_hub(name: str) -> list[str]:
+    require("huggingface", "huggingface_hub")
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(name)
+    except (OSError, ValueError) as error:
+        raise RecipeError(
+            f"there is no file or folder {name}, and the hub gives none: {first_line(error)}"
+        ) from error

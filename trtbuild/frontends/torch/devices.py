@@ -1,0 +1,29 @@
+"""Runs code that names a GPU, as in `.cuda()`, on the CPU, where a model is traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class OnTheCpu(TorchFunctionMode):
+    was_needed = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.cuda:
+            self.was_needed = True
+            return args[0]
+        if function is torch.Tensor.to:
+            args = [self._moved(each) for each in args]
+        kwargs = {k: self._moved(v) if k == "device" else v for k, v in (kwargs or {}).items()}
+        return function(*args, **kwargs)
+
+    def _moved(self, device: Any) -> Any:
+        if isinstance(device, str | torch.device) and str(device).startswith(("cuda", "mps")):
+            self.was_needed = True
+            return "cpu"
+        return device

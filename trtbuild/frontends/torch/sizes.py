@@ -1,0 +1,71 @@
+"""Lets `len()`, `int()` and `float()` pass a dynamic size on, where Python would freeze it.
+
+Python wants a plain number back from those, so during a trace the model's files get stand-ins.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
+def _standing_in_for(kind: type, symbolic: Any) -> type:
+    class Converter(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            is_size = len(args) == 1 and isinstance(args[0], _SYMBOLIC)
+            return symbolic(*args) if is_size else kind(*args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind)
+
+    return Converter(kind.__name__, (), {})
+
+
+_STAND_INS = {
+    "len": _length,
+    "int": _standing_in_for(int, torch.sym_int),
+    "float": _standing_in_for(float, torch.sym_float),
+}
+
+
+@contextmanager
+def kept_dynamic(model: Any) -> Iterator[None]:
+    names = {each.__module__ for part in model.modules() for each in type(part).__mro__}
+    with ExitStack() as patches:
+        for name in names & sys.modules.keys() if torch.compiler.is_exporting() else ():
+            if name.partition(".")[0] not in ("torch", "builtins"):
+                for builtin in _only_called(file := sys.modules[name]) - vars(file).keys():
+                    stand_in = _STAND_INS[builtin]
+                    patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
+        yield
+
+
+@cache
+def _only_called(file: ModuleType) -> set[str]:
+    """A stand-in would not do as a dtype, or in `type(x) is int`, so such a file gets none."""
+    try:
+        nodes = list(ast.walk(ast.parse(inspect.getsource(file))))
+    except (OSError, TypeError):  # it has no source
+        return set()
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    harmless = [call.args[-1] for call in calls if ast.unparse(call.func) == "isinstance"]
+    harmless += [getattr(node, key, None) for node in nodes for key in ("annotation", "returns")]
+    safe = {id(call.func) for call in calls}
+    safe |= {id(node) for each in harmless if each for node in ast.walk(each)}
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in safe}
+    return _STAND_INS.keys() - used

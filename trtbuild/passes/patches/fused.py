@@ -1,0 +1,180 @@
+"""The ops that onnxruntime's optimizers fuse, written back as standard ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce, wraps
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx.shape_inference import InferenceError
+
+from trtbuild.graph import shapes, walk
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import Context, Decline, Replacement, Rewrite, Rule, rule
+
+_ACTIVATIONS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
+
+
+def contributed(*ops: str) -> Callable[[Rewrite], Rule]:
+    """A rule for ops of `com.microsoft`, which first infers the shapes that those ops hid."""
+
+    def decorate(rewrite: Rewrite) -> Rule:
+        @wraps(rewrite)
+        def inferring(node: gs.Node, op: Formula, context: Context) -> Replacement:
+            _infer_operands(node, op.graph.opset)
+            return rewrite(node, op, context)
+
+        return rule(*(f"com.microsoft.{name}" for name in ops))(inferring)
+
+    return decorate
+
+
+def _infer_operands(node: gs.Node, opset: int) -> None:
+    pending, seen = [node], {id(node)}
+    while pending:
+        unknown = (t for t in pending[-1].inputs if t.shape is None or walk.dtype_of(t) is None)
+        if makers := [n for n in map(walk.producer, unknown) if n and id(n) not in seen]:
+            pending.append(makers[0])
+            seen.add(id(makers[0]))
+        else:
+            with suppress(InferenceError):
+                shapes.infer_node(pending.pop(), opset)
+
+
+def summed(op: Formula, *terms: gs.Tensor | None) -> gs.Tensor:
+    return reduce(op.Add, [each for each in terms if each is not None])
+
+
+@contributed("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSplitGelu")
+def fused_gelu(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    x = summed(op, node.inputs[0], walk.optional(node, 1))
+    if node.op == "QuickGelu":
+        return op.Mul(x, op.Sigmoid(op.Mul(x, node.attrs.get("alpha", 1.702))))
+    if node.op == "FastGelu":
+        inner = op.Mul(x, op.polynomial(op.Mul(x, x), [0.044715, 1]))
+        gate = op.Tanh(op.Mul(inner, math.sqrt(2 / math.pi)))
+        return op.Mul(op.Mul(x, 0.5), op.Add(gate, 1.0))
+    if node.op == "BiasSplitGelu":
+        half = node.inputs[1].shape[0] // 2
+        return op.Mul(op.slice(x, -1, 0, half), _gelu(op, op.slice(x, -1, half)))
+    return _gelu(op, x)
+
+
+def _gelu(op: Formula, x: gs.Tensor) -> gs.Tensor:
+    return op.Mul(op.Mul(x, 0.5), op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0))
+
+
+@contributed("BiasAdd")
+def fused_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return summed(op, *node.inputs)
+
+
+@contributed("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def normalized_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Its fourth output is the sum, which the next residual connection reads."""
+    x, skip, gain = node.inputs[:3]
+    is_rms, epsilon = "Simplified" in node.op, node.attrs.get("epsilon", 1e-12)
+    if any(each.outputs for each in node.outputs[1:3]):
+        raise Decline("its statistics are used")
+    total = summed(op, x, walk.optional(node, 3 if is_rms else 4), skip)
+    if is_rms:
+        result = _rms_norm(op, total, gain, [-1], epsilon)
+    else:
+        result = op.LayerNormalization(total, gain, *node.inputs[3:4], epsilon=epsilon)
+    return [result, None, None, total][: len(node.outputs)]
+
+
+@rule("SimplifiedLayerNormalization")
+def simplified_layer_norm(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """onnxruntime puts this op of its own into the standard domain."""
+    _infer_operands(node, op.graph.opset)
+    (x, gain), axis = node.inputs, node.attrs.get("axis", -1)
+    axes = list(range(axis, 0 if axis < 0 else context.rank(x)))
+    result = _rms_norm(op, x, gain, axes, node.attrs.get("epsilon", 1e-5))
+    return [result, None][: len(node.outputs)]
+
+
+def _rms_norm(op: Formula, x: gs.Tensor, gain: gs.Tensor, axes: list[int], epsilon: float) -> Any:
+    wide = op.cast(x, np.float32)
+    size = op.Sqrt(op.Add(op.ReduceMean(op.Mul(wide, wide), axes=axes), epsilon))
+    return op.Mul(op.cast(op.Div(wide, size), walk.dtype_of(gain)), gain)
+
+
+@contributed("EmbedLayerNormalization")
+def fused_embeddings(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    ids, types, words, places, segments, gain, offset, mask, positions = (
+        walk.optional(node, index) for index in range(9)
+    )
+    positions = op.arange(op.size(ids, 1)) if positions is None else positions
+    segment = None if segments is None else op.Gather(segments, types)
+    total = summed(op, op.Gather(words, ids), op.Gather(places, positions), segment)
+    result = op.LayerNormalization(total, gain, offset, epsilon=node.attrs.get("epsilon", 1e-12))
+    ones = op.Equal(op.Mul(ids, 0) if mask is None else mask, 1)
+    lengths = op.ReduceSum(op.cast(ones, np.int32), axes=[1], keepdims=0)
+    return [result, lengths, total][: len(node.outputs)]
+
+
+@contributed("FusedMatMul")
+def fused_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    operands = []
+    for letter, operand in zip("AB", node.inputs, strict=True):
+        if node.attrs.get(f"transBatch{letter}"):
+            operand = op.moveaxis(operand, 0, context.rank(operand) - 2)
+        if node.attrs.get(f"trans{letter}") and context.rank(operand) > 1:
+            operand = op.moveaxis(operand, -1, -2)
+        operands.append(operand)
+    product, alpha = op.MatMul(*operands), node.attrs.get("alpha", 1)
+    return product if alpha == 1 else op.Mul(product, alpha)
+
+
+@contributed("FusedConv", "FusedGemm")
+def fused_activation(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    own = {name: value for name, value in node.attrs.items() if "activation" not in name}
+    layer = op.node(node.op.removeprefix("Fused"), *node.inputs[:3], **own)
+    result, kind = summed(op, layer, walk.optional(node, 3)), node.attrs.get("activation")
+    listed = node.attrs.get("activation_params", [])
+    if kind == "Clip":
+        return op.Clip(result, *listed)
+    given = dict(zip(_ACTIVATIONS.get(kind, []), listed, strict=False))
+    given |= {
+        name: node.attrs.get(f"activation_{name}") for name in ("alpha", "beta") if not listed
+    }
+    return op.node(kind, result, **given) if kind else result
+
+
+@contributed("MatMulNBits")
+def product_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """The weights are unpacked, so the plan is as large and as fast as a float one."""
+    packed, scales, zeros, groups = (walk.constant(walk.optional(node, i)) for i in range(1, 5))
+    bits, rows, block = node.attrs.get("bits", 4), node.attrs["N"], node.attrs["block_size"]
+    if packed is None or scales is None or groups is not None or 8 % bits:
+        raise Decline("its weights are computed, reordered, or do not fill whole bytes")
+
+    def unpacked(values: Any) -> Any:
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        return (values.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
+
+    scales = scales.reshape(rows, -1, 1)
+    middle: Any = 1 << (bits - 1)
+    if zeros is not None:
+        middle = unpacked(zeros) if zeros.dtype == np.uint8 else zeros.reshape(rows, -1)
+        middle = middle[:, : scales.shape[1], None]
+    weights = (unpacked(packed).reshape(rows, -1, block).astype(scales.dtype) - middle) * scales
+    weights = np.ascontiguousarray(weights.reshape(rows, -1)[:, : node.attrs["K"]].T)
+    return summed(op, op.MatMul(node.inputs[0], weights), walk.optional(node, 5))
+
+
+RULES = (
+    fused_gelu,
+    fused_sum,
+    normalized_sum,
+    simplified_layer_norm,
+    fused_embeddings,
+    fused_product,
+    fused_activation,
+    product_with_packed_weights,
+)
