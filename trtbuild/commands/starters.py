@@ -66,11 +66,11 @@ def _source(model: str) -> dict[str, Any] | None:
         return {"timm": path.name}
     else:
         files = {each.partition("/")[0] for each in _on_the_hub(model)}
+    if any(each.startswith("diffusion_") for each in files):
+        return {"diffusers": model}
     if "model_index.json" in files:  # a pipeline, whose denoiser is the part that takes the time
         part = "unet" if "unet" in files else "transformer"
         return {"diffusers": model, "args": {"subfolder": part}}
-    if any(each.startswith("diffusion_") for each in files):
-        return {"diffusers": model}
     return {"sentence_transformers" if "modules.json" in files else "huggingface": model}
 
 

@@ -19,12 +19,13 @@ from trtbuild.passes.framework import Context
 
 # The rules of onnxsim that are identities in real arithmetic. A rule that a later release adds does
 # not run until it is listed here. Left out are those that suit only onnxruntime, and these:
+# - eliminate_if_with_const_cond kills the process on nested Ifs, which `branches` resolves;
 # - fuse_consecutive_reduce gives the wrong rank where only one of the two keeps its axes;
 # - fuse_pad_into_pool changes the last window under `ceil_mode`;
 # - fuse_preceding_mul_into_conv forgets that the product may broadcast one channel to several.
 _IDENTITIES = frozenset(
     """eliminate_common_subexpression eliminate_consecutive_idempotent_ops eliminate_deadend
-    eliminate_duplicate_initializer eliminate_identity eliminate_if_with_const_cond
+    eliminate_duplicate_initializer eliminate_identity
     eliminate_loop_with_const_trip_count eliminate_nop_cast eliminate_nop_concat
     eliminate_nop_dropout eliminate_nop_expand eliminate_nop_flatten eliminate_nop_monotone_argmax
     eliminate_nop_pad eliminate_nop_reduce eliminate_nop_reshape eliminate_nop_softmax
