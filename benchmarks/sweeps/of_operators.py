@@ -66,6 +66,8 @@ def subjects() -> list[str]:
 @torch.no_grad()
 def examine(name: str, folder: Path) -> str:
     warnings.simplefilter("ignore")
+    # Without their fixed seed, the random operators show themselves by not repeating.
+    common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     with skipping_if_it_fails("torch has no sample of it here"):
         arguments = next(filter(_can_grow, _candidates(name)), None)
     if arguments is None:

@@ -39,13 +39,11 @@ def test_every_blocker_is_in_one_report(project):
                 x = x * x.max().item()
                 x = x * math.log(x.shape[1])
                 x = x[x > 0]
-                return torch.special.bessel_j0(x).digamma()
+                return torch.special.bessel_j0(x).nextafter(x)
     """
     error = refusal(project, source)
     for code, words in {
         "x.mean() > 0": "module: blocks.0, blocks.1",
-        "int(x.shape[1])": "follows `length`",
-        "len(x)": "follows `batch`",
         "range(": "runs over `length`",
         "frame in x": "runs over `batch`",
         ".item()": "the data in `x`",
@@ -54,8 +52,8 @@ def test_every_blocker_is_in_one_report(project):
     }.items():
         assert words in entry(project, error, code)
     assert "bessel_j0\n" in error
-    assert "digamma\n" in error
-    assert "10 blockers" in error  # the square root of a static size is none
+    assert "nextafter\n" in error
+    assert "8 blockers" in error  # len(), int() and the square root of a size are none
 
 
 def test_a_node_is_blamed_on_the_helper_that_made_it(project):

@@ -169,6 +169,67 @@ def test_affine_grid(area, align_corners):
     assert_translated(F.affine_grid, theta, [2, 1, *area], align_corners)
 
 
+EQUAL = """
+    x.cummax(1); x.round().cummin(0); x.long().cummax(-1); (30 * x).logcumsumexp(1)
+    torch.searchsorted(x.sort().values, y); torch.searchsorted(x[0].sort().values, x, right=True)
+    torch.isin(x.round(), y[0].round()); x.kthvalue(1, 0, True); x.median(); x.median(1)
+    x.log().nanmedian(1).values.nan_to_num(9); torch.atan2(x.round() + 0, y.round() + 0)
+    x.copysign(y.round()); x.hypot(y); x.fmax(y.log()); x.log().fmin(y); (0.99 * x.tanh()).erfinv()
+    torch.special.ndtri(x.sigmoid()); (9 * x).lgamma(); (9 * x.abs()).digamma(); x.digamma() / 1e3
+    x.take_along_dim(y[:1].argsort(), 1); x.put(y[0].argsort(), y[0], True); x.kron(y)
+    x.diagonal_scatter(y.diagonal(1), 1); x.clone().fill_diagonal_(3); torch.cdist(x, y)
+    torch.cdist(x, y, 1); x.cov(); x.corrcoef(); F.avg_pool2d(x[None], 2, 1, 1, divisor_override=3)
+    torch.linalg.matrix_power(x @ x.T + 9 * torch.eye(len(x)), -2)
+    torch.linalg.solve_triangular(x @ y.T / 9, y, upper=True, unitriangular=True)
+    torch.view_as_real((x + 1j * y).exp().conj().resolve_conj() / (2 - torch.complex(y, x) * 1j))
+"""
+
+
+@given(st.integers(2, 6), st.integers(2, 7))
+def test_short_formulas(rows, columns):
+    x, y = normal(2, rows, columns)
+    for formula in EQUAL.strip().replace("\n", ";").split(";"):
+        assert_translated(eval, formula.strip(), {"torch": torch, "F": F, "x": x, "y": y})
+
+
+@given(st.sampled_from([8, 16]), st.booleans(), st.booleans(), st.sampled_from([None, 9, 20]))
+def test_istft(n_fft, center, normalized, length):
+    spectrum, window = torch.complex(*normal(2, 3, n_fft // 2 + 1, 12)), torch.hamming_window(n_fft)
+    options = {"window": window, "center": center, "normalized": normalized, "length": length}
+    for each in (spectrum, spectrum[0]):
+        assert_translated(torch.istft, each, n_fft, 2, **options)
+
+
+def test_formulas_build_at_dynamic_sizes(project, last_stage):
+    body = """
+        n = len(x)
+        spectrum = x.T[:5].exp() * torch.exp(1j * x.T[1:])
+        return (
+            x, x.cummax(0).values, x.logcumsumexp(0), torch.fft.fftshift(x), x.median(0).values,
+            torch.searchsorted(x.sort().values, x + 0.01), x.flatten().argmax(), torch.cdist(x, -x),
+            x[: int(n * 0.75)] / float(n), torch.arange(20) % n,
+            torch.istft(spectrum, 8, 2, window=torch.hann_window(8)),
+        )
+    """
+    inputs, profiles = {"x": {"shape": ["n", 6]}}, [{"n": [4, 6, 9]}]
+    recipe = modules.recipe(project, modules.forward(body), inputs, profiles)
+    assert statuses(project.result("build", recipe))[last_stage] == "passed"
+
+
+def test_a_model_from_quantization_aware_training_keeps_its_scales(project):
+    source = """
+        import torch.ao.quantization as q
+        def Net():
+            net = nn.Sequential(q.QuantStub(), nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+            net.qconfig = q.get_default_qat_qconfig("fbgemm")
+            q.prepare_qat(net, inplace=True)(torch.randn(64, 4))
+            return net.eval()
+    """
+    recipe = modules.recipe(project, source, {"input": {"shape": ["batch", 4]}})
+    manifest = project.result("export", recipe)
+    assert manifest["arithmetic"] == "int8" and "observers" in str(manifest["warnings"])
+
+
 EVERY_TRANSLATION = """
     rows = x[:, 0].transpose(0, 1)
     slots = (torch.arange(x.shape[2]) % 3).long()

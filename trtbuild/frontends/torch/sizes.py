@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -43,15 +43,19 @@ _STAND_INS = {
 }
 
 
+def has_stand_in(frame: FrameType, builtin: str) -> bool:
+    return frame.f_globals.get(builtin) is _STAND_INS[builtin]
+
+
 @contextmanager
 def kept_dynamic(model: Any) -> Iterator[None]:
     names = {each.__module__ for part in model.modules() for each in type(part).__mro__}
+    files = (sys.modules[name] for name in names & sys.modules.keys())
     with ExitStack() as patches:
-        for name in names & sys.modules.keys() if torch.compiler.is_exporting() else ():
-            if name.partition(".")[0] not in ("torch", "builtins"):
-                for builtin in _only_called(file := sys.modules[name]) - vars(file).keys():
-                    stand_in = _STAND_INS[builtin]
-                    patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
+        for file in (each for each in files if each.__name__.partition(".")[0] != "torch"):
+            for builtin in _only_called(file) - vars(file).keys():
+                stand_in = _STAND_INS[builtin]
+                patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
         yield
 
 

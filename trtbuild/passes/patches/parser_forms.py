@@ -218,7 +218,13 @@ def identity_matrix_from_ranges(node: gs.Node, op: Formula, context: Context) ->
     return op.cast(diagonal, walk.dtype_of(node.outputs[0]))
 
 
+@mends("extremes_of_a_vector")
+def vector_as_one_row(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return op.Squeeze(op.again(node, op.Unsqueeze(node.inputs[0], [0]), axis=1)[0], [0])
+
+
 patch = rewriting(
+    vector_as_one_row,
     empty_input_dropped,
     initial_state_spelt_out,
     factors_outside_gemm,

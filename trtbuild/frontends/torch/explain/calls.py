@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch import private, sizes
 from trtbuild.frontends.torch.adapter import Adapter, module_path
 from trtbuild.frontends.torch.translations import Translating
 from trtbuild.graph.origins import innermost_line
@@ -30,7 +30,7 @@ CONVERSIONS = frozenset(
     equal is_nonzero item numpy tolist""".split()
 )
 """The calls that give Python a value from a tensor's contents."""
-_DISPATCH = {torch.overrides.__file__, private.tensor_methods.__file__, __file__}
+_DISPATCH = {torch.overrides.__file__, private.tensor_methods.__file__, sizes.__file__, __file__}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Around(torch.nn.Module):
         self.run, self.context = adapter.named_outputs, context
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with Translating(), self.context(*tensors):
+        with Translating(), sizes.kept_dynamic(self.wrapped_model), self.context(*tensors):
             return tuple(self.run(*tensors).values())
 
 

@@ -21,7 +21,7 @@ import torch
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.tracing import DATA, SIZE
 from trtbuild.errors import listed
-from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch import private, sizes
 from trtbuild.frontends.torch.adapter import Adapter
 from trtbuild.frontends.torch.explain.calls import CONVERSIONS, Around, Call, Observing
 from trtbuild.records.graph import Origin, TensorSpec
@@ -60,6 +60,8 @@ class Escape:
     """Whether it depends on the shape of an input, or on a shape tensor."""
     bounds: set[int] = field(default_factory=set)
     """The numbers that a size is compared with."""
+    has_stand_in: bool = False
+    """Whether it is an `int()` or `float()` through which torch.export can follow a size."""
 
 
 Escapes = dict[Site, Escape]
@@ -75,6 +77,9 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         kind, op, value = found
         escape = escapes[Site(kind, op, call.origin())]
         escape.values.append(value)
+        if call.name in ("__int__", "__float__") and (builtin := call.name.strip("_")):
+            is_written = f"{builtin}(" in call.origin().line  # `math.log` calls `__float__` too
+            escape.has_stand_in = is_written and sizes.has_stand_in(call.caller, builtin)
         if kind == "padding":
             escape.data.add("lengths")
         elif kind != "rank":
@@ -108,7 +113,9 @@ def on_sizes(escapes: Escapes, moved: Iterable[tuple[str, Escapes]]) -> list[Blo
     for dimension, others in moved:
         for site, escape in escapes.items():
             pairs = zip(escape.values, others.get(site, Escape()).values, strict=False)
-            if not escape.data and any(one != other for one, other in pairs):
+            if not (escape.data or escape.has_stand_in) and any(
+                one != other for one, other in pairs
+            ):
                 dimensions[site].add(dimension)
     return [size_blocker(s, dimensions[s]) for s in escapes if s in dimensions]
 

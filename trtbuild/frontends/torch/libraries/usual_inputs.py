@@ -23,6 +23,7 @@ _TRIAL_SIZES = {
     "samples": 16000,
     "frames": 128,
 }
+_CHARACTERS = 128  # a model with no vocabulary reads code points
 _WIDTHS_OF_FEATURES = (
     "feature_projection_input_dim",
     "input_feat_per_channel",
@@ -46,8 +47,9 @@ def usual_inputs(
         for name in takes
         if (shapes := list(_shapes(name, config, ranged)))
     }
-    tokens = _token_inputs(config)
-    if "input_ids" in takes and "input_ids" in tokens:
+    has_words = "input_ids" in takes or _setting(config, "vocab_size", "text")
+    tokens = _token_inputs(config) if has_words else {}
+    if "input_ids" in takes:
         forms["input_ids"] = [tokens["input_ids"]]
     mask = [tokens["attention_mask"]] if "attention_mask" in takes and tokens else []
     names = sorted(forms, key=takes.index)
@@ -74,10 +76,8 @@ def _setting(config: Any, name: str, part: str) -> Any:
 
 
 def _token_inputs(config: Any) -> dict[str, TensorSpec]:
-    if not (vocabulary := _setting(config, "vocab_size", "text")):
-        return {}
     limits = {
-        "input_ids": vocabulary,
+        "input_ids": _setting(config, "vocab_size", "text") or _CHARACTERS,
         "attention_mask": 2,
         "token_type_ids": _setting(config, "type_vocab_size", "text") or 2,
         "position_ids": _setting(config, "max_position_embeddings", "text"),
@@ -109,6 +109,7 @@ def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
             if frames:
                 yield "batch", frames, *picture
             yield "batch", *picture
+            yield "batch", 2, *picture  # a pair of pictures to match
         case "input_values":
             if audio("num_mel_bins") and audio("max_length"):
                 yield "batch", audio("max_length"), audio("num_mel_bins")

@@ -13,20 +13,29 @@ from torch.overrides import TorchFunctionMode
 from trtbuild.frontends.torch.translations import (
     attention,
     bags,
+    elementwise,
     geometry,
+    indexing,
+    ordering,
     pooling,
     reductions,
     spectra,
+    statistics,
 )
 
-TRANSLATIONS = (
-    attention.TRANSLATIONS
-    | bags.TRANSLATIONS
-    | pooling.TRANSLATIONS
-    | reductions.TRANSLATIONS
-    | geometry.TRANSLATIONS
-    | spectra.TRANSLATIONS
+_FAMILIES = (
+    attention,
+    bags,
+    elementwise,
+    geometry,
+    indexing,
+    ordering,
+    pooling,
+    reductions,
+    spectra,
+    statistics,
 )
+TRANSLATIONS = {key: form for family in _FAMILIES for key, form in family.TRANSLATIONS.items()}
 """By the function that each stands for. One returns None where the original exports well."""
 
 

@@ -36,6 +36,20 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor | None:
     return inverted @ B if left else B @ inverted
 
 
+def matrix_power(input: Tensor, n: int) -> Tensor | None:
+    inverted = inverse(input) if n < 0 else None
+    return None if inverted is None else torch.linalg.matrix_power(inverted, -n)
+
+
+def solve_triangular(
+    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor | None:
+    skipped = int(unitriangular)
+    triangle = A.triu(skipped) if upper else A.tril(-skipped)
+    inverted = inverse(triangle + torch.eye(A.shape[-1]) * skipped)
+    return None if inverted is None else inverted @ B if left else B @ inverted
+
+
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     """Sums, not a product, since TF32 would move the sampling points."""
     rank = len(size) - 2
@@ -71,5 +85,7 @@ TRANSLATIONS: dict[Any, Any] = {
     ),
     **dict.fromkeys([torch.linalg.solve, aten.linalg_solve.default], solve),
     **dict.fromkeys([F.affine_grid, torch.affine_grid_generator], affine_grid),
+    **dict.fromkeys([torch.linalg.matrix_power, torch.matrix_power], matrix_power),
+    torch.linalg.solve_triangular: solve_triangular,
     aten.affine_grid_generator.default: affine_grid,
 }

@@ -118,10 +118,28 @@ def _divides(new: Any, old: Any) -> bool:
     return isinstance(new, int) and (new == 1 or (isinstance(old, int) and old % new == 0))
 
 
+def average(rank: int, input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """The exporters ignore `divisor_override`."""
+    names = (
+        "kernel_size",
+        "stride",
+        "padding",
+        "ceil_mode",
+        "count_include_pad",
+        "divisor_override",
+    )
+    given = dict(zip(names, args, strict=False)) | options
+    if not (divisor := given.pop("divisor_override", None)) or given.get("ceil_mode"):
+        return None
+    means = getattr(F, f"avg_pool{rank}d")(input, **given | {"count_include_pad": True})
+    return means * (math.prod(_each(given["kernel_size"], rank)) / divisor)
+
+
 TRANSLATIONS: dict[Any, Any] = {F.interpolate: interpolate, F.fold: fold, aten.col2im.default: fold}
 for _rank in (1, 2, 3):
     _average, _max = f"adaptive_avg_pool{_rank}d", f"adaptive_max_pool{_rank}d"
     TRANSLATIONS |= {
+        getattr(F, f"avg_pool{_rank}d"): partial(average, _rank),
         getattr(F, _average): partial(adaptive_average, _rank),
         getattr(aten, _average).default: partial(adaptive_average, _rank),
         getattr(F, _max): partial(adaptive_max, _rank),
