@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from types import FrameType, ModuleType
+from traceback import walk_stack
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -43,8 +44,9 @@ _STAND_INS = {
 }
 
 
-def has_stand_in(frame: FrameType, builtin: str) -> bool:
-    return frame.f_globals.get(builtin) is _STAND_INS[builtin]
+def is_converting() -> bool:
+    """Whether the running call comes from a stand-in, as one does for a size held in a tensor."""
+    return any(frame.f_code.co_filename == __file__ for frame, _ in walk_stack(sys._getframe(1)))
 
 
 @contextmanager

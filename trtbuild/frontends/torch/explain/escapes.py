@@ -77,9 +77,7 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         kind, op, value = found
         escape = escapes[Site(kind, op, call.origin())]
         escape.values.append(value)
-        if call.name in ("__int__", "__float__") and (builtin := call.name.strip("_")):
-            is_written = f"{builtin}(" in call.origin().line  # `math.log` calls `__float__` too
-            escape.has_stand_in = is_written and sizes.has_stand_in(call.caller, builtin)
+        escape.has_stand_in = sizes.is_converting()
         if kind == "padding":
             escape.data.add("lengths")
         elif kind != "rank":
