@@ -95,7 +95,7 @@ EXAMPLES = {
     ),
     "sampling_off_images": sampling("nearest", "[n, 2, 4, 4, 4]", "[n, 3, 3, 3, 3]"),
     "large_topk": example("[n, 4000]", "y, i = TopK(x, k)", k=ints(3900)),
-    "extremes_of_a_vector": example("[n]", "y = ArgMax<keepdims=0>(x)"),
+    "extremes_of_a_vector": example("[n]", "y = ArgMax(x)", to="int64"),
     "zero_point": example(
         ROWS, "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)",
         s=np.float32(0.1), z=np.int8(3),

@@ -1,13 +1,29 @@
 """Rewrites that only make a plan faster. Each runs for the targets on which it measured so."""
 
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.speed import attention, gelu, indexing, layout, selection, stem, upsampling
+from trtbuild.passes.speed import (
+    attention,
+    gelu,
+    indexing,
+    layout,
+    positions,
+    selection,
+    stem,
+    upsampling,
+)
 
 PASSES = (
     Pass(
         "slice_masks",
         "Turns a GatherND that only picks a leading block, as of a padding mask, into a Slice",
         indexing.simplify,
+        after_precision=True,
+    ),
+    Pass(
+        "tabulate_positions",
+        "Stores the sines and cosines of a rotary embedding for the longest input, and slices them",
+        positions.tabulate,
+        needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
     Pass(
