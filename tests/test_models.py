@@ -53,7 +53,8 @@ def test_is_refused_at_its_line(project, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["distilgpt2", "t5-encoder", "whisper-encoder", "dinov2", "wav2vec2", "detr"]
+    "name",
+    "distilgpt2 t5-encoder whisper-encoder dinov2 wav2vec2 detr embeddings reranker unet".split(),
 )
 def test_a_hugging_face_recipe_builds(project, name):
     if name == "detr" and not find_spec("timm"):

@@ -106,13 +106,15 @@ def _in_fp16(model: str) -> Callable[..., torch.Tensor]:
     return lambda *inputs: half(*(x.half() if x.is_floating_point() else x for x in inputs)).float()
 
 
-ROUTES = (ours, nvidias, compiled, compiled_once)
+ROUTES = (ours, compiled, nvidias, compiled_once)
+"""Those with the longest way come first, and get more of the cores."""
 
 
 def run(
     route: Callable[[str, Path], Ready], model: str, results: Path, barrier: Any, deadline: float
 ) -> None:
     """A route that fails leaves a gap in the table, and the others still count."""
+    os.nice(3 * ROUTES.index(route))
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     started, ready, name = time.time(), [], f"{route.__name__} on {model}"

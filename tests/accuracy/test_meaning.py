@@ -5,6 +5,7 @@ from support import graphs
 from support.graphs import ints, normal
 from support.judging import cases_of, problems
 from support.precisions import Export
+from trtbuild.accuracy.heads import heads_of
 
 PIXELS = np.float32(640)
 HEAD = """(float[1, 4, n] box, float[1, 80, n] logit) => (float[?, ?, ?] y) {
@@ -75,6 +76,16 @@ def test_a_tiny_probability_is_no_failure_and_a_tiny_value_is_judged(precision):
     assert not problems(case, precision, p=0 * p)
     assert "p is off" in problems(case, precision, p=p + 0.1)
     assert "v is off" in problems(case, precision, v=2 * v)
+
+
+def test_a_probability_is_seen_inside_branches():
+    text = """(float[64] x, bool c) => (float[64] p) {
+        p = If(c) <then_branch = a () => (float[64] q) { q = Sigmoid(x) },
+                   else_branch = b () => (float[64] r) { r = %s(x) }>
+    }"""
+    for other in ("Sigmoid", "Exp"):
+        (head,) = heads_of(graphs.graph(text % other).outputs[0])
+        assert head.is_probability == (other == "Sigmoid")
 
 
 def test_the_tail_of_a_softmax_is_no_failure_and_a_flat_one_is_judged():

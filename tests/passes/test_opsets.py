@@ -91,3 +91,28 @@ def test_an_old_jetson_is_refused_what_opset_17_lacks(project):
     error = project.error("export", recipe, exits=3)
     assert "reads opset 17 at most" in error
     assert "Pad" in error
+
+
+@pytest.mark.parametrize("rounding", ["floor", "round_prefer_floor"])
+def test_tensorflows_nearest_resize_is_raised(rewriting, rounding):
+    text = f"""(float[1, 1, h, w] x) => (float[1, 1, 7, 16] y) {{
+        y = Resize<mode="nearest", nearest_mode="{rounding}",
+                   coordinate_transformation_mode="tf_half_pixel_for_nn">(x, none, none, sizes)
+    }}"""
+    rewriting("raise_opset", graph(text, 11, none=np.zeros(0, "f4"), sizes=[1, 1, 7, 16]))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "ImageScaler<scale=2.0, bias=[1.0, 2.0]>",
+        "Affine<alpha=2.0, beta=1.0>",
+        "ScaledTanh<alpha=2.0, beta=0.5>",
+        "ParametricSoftplus<alpha=2.0, beta=0.5>",
+        "Crop<border=[1, 0, 0, 2]>",
+        "MeanVarianceNormalization<across_channels=1>",
+    ],
+)
+def test_a_retired_op_equals_onnxruntimes(rewriting, node):
+    net = graph(f"(float[n, 2, 4, 4] x) => (float[n, 2, ?, ?] y) {{ y = {node}(x) }}", 8)
+    rewriting("raise_opset", net)

@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from support.graphs import graph, ints, model, normal, ops
 from support.rewriting import apply
 from trtbuild.accuracy.session import Session
+from trtbuild.graph import files
 
 CONSTANTS = {
     "tiny": np.float32(1e-10),
@@ -70,3 +71,23 @@ def test_onnxsim_comes_without_torch():
         load_onnxsim()
         sys.exit("torch" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_branch_that_the_recipes_constant_rules_out_is_dropped(project):
+    """As in a voice detector for two sampling rates."""
+    inner = """{name} () => (float[n, 2] {name}_y) {{
+        {name}_k = Constant<value_float = 2.0>()  {name}_j = Constant<value_float = 2.0>()
+        {name}_w = Mul(x, {name}_j)  {name}_x = Div({name}_w, {name}_k)
+        {name}_y = If(is_long) <
+            then_branch = t () => (float[n, 2] a) {{ a = Add({name}_x, {name}_k) }},
+            else_branch = e () => (float[n, 2] b) {{ b = Sub({name}_x, {name}_k) }}>
+    }}"""
+    text = f"""(float[n, 2] x, int64 rate) => (float[n, 2] y) {{
+        size = Size(x)  is_long = Greater(size, one)  is_wide = Equal(rate, one)
+        y = If(is_wide) <then_branch = {inner.format(name="wide")},
+                         else_branch = {inner.format(name="narrow")}>
+    }}"""
+    keys = {"inputs": {"rate": {"value": 1}}, "profiles": [{"n": [1, 2, 4]}]}
+    recipe = project.onnx_recipe(model(text, one=np.int64(1)), **keys)
+    project.run("export", recipe)
+    assert "If" not in ops(files.load(project.folder / "build/net.onnx"))

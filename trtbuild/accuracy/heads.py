@@ -105,6 +105,9 @@ def _is_probability(tensor: gs.Tensor, depth: int = 6) -> bool:
         return tensor is node.outputs[0] and holds_probabilities(node.inputs[0])
     if node.op in ("Mul", "Max", "Min", "Mean"):  # such as objectness times a class's score
         return all(map(holds_probabilities, node.inputs))
+    if node.op == "If":
+        index = [each is tensor for each in node.outputs].index(True)
+        return all(holds_probabilities(body.outputs[index]) for body in walk.bodies(node))
     if node.op == "Sub":
         return walk.scalar(node.inputs[0]) == 1 and holds_probabilities(node.inputs[1])
     if node.op == "Exp":

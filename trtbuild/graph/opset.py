@@ -46,3 +46,5 @@ def _without_tensorflows_centres(resize: gs.Node) -> None:
     rounding = _HALF_A_PIXEL_ON.get(resize.attrs.get("nearest_mode", "round_prefer_floor"))
     if rounding and resize.attrs.get("mode", "nearest") == "nearest":
         resize.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
+    else:  # the pass `resize` writes it out, once the converter has passed over it
+        resize.domain = _PLUGINS

@@ -15,6 +15,7 @@ from trtbuild.errors import ModelError, listed
 from trtbuild.graph import opset, schemas, shapes, skeleton, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.origins import describe
+from trtbuild.passes import retired
 from trtbuild.passes.framework import OLDEST_OPSET, Context, Replacement, fixed, rewriting, rule
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare".split()
@@ -30,6 +31,7 @@ def raise_opset(graph: gs.Graph, context: Context) -> None:
         return
     shapes.infer(graph)
     context.changes[f"opset {old} to {OLDEST_OPSET}"] += 1
+    retired.replace(graph, context)
 
 
 def lower_opset(graph: gs.Graph, context: Context) -> None:

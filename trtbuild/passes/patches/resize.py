@@ -145,6 +145,8 @@ def source_places(node: gs.Node, op: Formula, axis: ResizedAxis) -> gs.Tensor:
         return op.Div(op.Mul(places, last), steps)
     if mode == "asymmetric":
         return op.Div(places, axis.scale)
+    if mode == "tf_half_pixel_for_nn":
+        return op.Div(op.Add(places, 0.5), axis.scale)
     centres = op.Sub(op.Div(op.Add(places, 0.5), axis.scale), 0.5)
     if mode == "half_pixel_symmetric":
         return op.Add(centres, op.Div(op.Sub(old, op.Div(new, axis.scale)), 2.0))
