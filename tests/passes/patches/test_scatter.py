@@ -47,3 +47,13 @@ def test_cache_update(rewriting, mode):
         {{ y = TensorScatter<mode="{mode}">(x, u, i) }}"""
     ranges = {"i": (0, 5 if mode == "linear" else 9)}
     rewriting("scatter", graph(text, 24), removes=["TensorScatter"], ranges=ranges)
+
+
+def test_more_indices_than_slots(rewriting):
+    net = graph(
+        """(float[2, n] x, int64[2, 4] i) => (float[2, n] y) {
+            y = ScatterElements<axis=-1>(x, i, ones)
+        }""",
+        ones=np.ones((2, 4), np.float32),
+    )
+    rewriting("scatter", net, ranges={"i": (-2, 2)})

@@ -58,7 +58,11 @@ PASSES = (
         "Turns masked assignment into Where: RTX lacks NonZero, and a CUDA graph cannot hold it",
         masking.patch,
     ),
-    Pass("scatter", "Rewrites scatters with a reduction, and TensorScatter", scatter.patch),
+    Pass(
+        "scatter",
+        "Rewrites scatters with a reduction or with more indices than slots, and TensorScatter",
+        scatter.patch,
+    ),
     Pass("bitwise", "Computes bitwise ops and shifts by integer arithmetic", bitwise.patch),
     Pass(
         "arithmetic",

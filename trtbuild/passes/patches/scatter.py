@@ -47,6 +47,25 @@ def scatter_elements_as_a_reduction(node: gs.Node, op: Formula, context: Context
     return op.moveaxis(_by_rows(op, data, row, updates, reduction, pairs, cost), 0, axis)
 
 
+@rule("ScatterElements")
+def room_for_every_index(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """TensorRT takes no more indices than slots along the axis, though they may repeat."""
+    (data, indices, updates), axis = node.inputs, node.attrs.get("axis", 0)
+    if node.attrs.get("reduction", "none") != "none":
+        return None
+    pairs = ((trace.shape(indices), trace.shape(data)) for trace in context.extents.ends())
+    if not any(given and slots and given[axis] > slots[axis] for given, slots in pairs):
+        return None
+    axis %= context.rank(data)
+    size, places = (
+        op.size(data, axis),
+        op.arange(op.Max(op.size(data, axis), op.size(indices, axis))),
+    )
+    longer = op.Gather(data, op.Min(places, op.Sub(size, 1)), axis=axis)
+    (written,) = op.again(node, longer, op.from_start(indices, size), updates)
+    return op.slice(written, axis, 0, size)
+
+
 @rule("ScatterND")
 def scatter_nd_as_a_reduction(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if (reduction := node.attrs.get("reduction", "none")) == "none":
@@ -147,6 +166,7 @@ def index_tuples_as_int64(node: gs.Node, op: Formula, context: Context) -> Repla
 
 patch = rewriting(
     scatter_elements_as_a_reduction,
+    room_for_every_index,
     scatter_nd_as_a_reduction,
     cache_update_as_a_gather,
     index_tuples_as_int64,

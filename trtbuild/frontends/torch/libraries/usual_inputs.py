@@ -121,6 +121,7 @@ def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
                 yield "batch", audio("num_mel_bins"), 2 * audio("max_source_positions")
             for width in filter(None, map(audio, _WIDTHS_OF_FEATURES)):
                 yield "batch", "frames", width
+                yield "batch", width, "frames"
         case "past_values" if length := getattr(config, "context_length", None):
             yield "batch", length, getattr(config, "num_input_channels", 1)
             yield "batch", length
