@@ -181,6 +181,7 @@ EQUAL = """
     torch.cdist(x, y, 1); x.cov(); x.corrcoef(); F.avg_pool2d(x[None], 2, 1, 1, divisor_override=3)
     torch.linalg.matrix_power(x @ x.T + 9 * torch.eye(len(x)), -2)
     torch.linalg.solve_triangular(x @ y.T / 9, y, upper=True, unitriangular=True)
+    torch.complex(x, y)[:, None].transpose(0, 2).reshape(-1, len(x)).sum(0)
     torch.view_as_real((x + 1j * y).exp().conj().resolve_conj() / (2 - torch.complex(y, x) * 1j))
 """
 
@@ -208,6 +209,8 @@ def test_formulas_build_at_dynamic_sizes(project, last_stage):
             x, x.cummax(0).values, x.logcumsumexp(0), torch.fft.fftshift(x), x.median(0).values,
             torch.searchsorted(x.sort().values, x + 0.01), x.flatten().argmax(), torch.cdist(x, -x),
             x[: int(n * 0.75)] / float(n), torch.arange(20) % n,
+            torch.view_as_real(torch.polar(x.abs(), x)[:, None] * spectrum[0, :, None, None]),
+           
             torch.istft(spectrum, 8, 2, window=torch.hann_window(8)),
         )
     """

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from support.graphs import graph, in_a_branch, ops

@@ -35,6 +35,16 @@ def _on_parts(formula: Callable[..., Parts]) -> Callable[..., Tensor | None]:
     return translated
 
 
+def _on_each_part(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    def translated(input: Any, *args: Any, **options: Any) -> Tensor | None:
+        if not _is_complex(input) or "dtype" in options or torch.dtype in map(type, args):
+            return None
+        parts = [function(part.contiguous(), *args, **options) for part in _parts(input)]
+        return torch.view_as_complex(torch.stack(parts, -1))
+
+    return translated
+
+
 def _quotient(a: Any, b: Any, c: Any, d: Any) -> Parts:
     square = c * c + d * d
     return (a * c + b * d) / square, (b * c - a * d) / square
@@ -49,6 +59,11 @@ _FORMULAS: dict[str, Callable[..., Parts]] = {
     "exp": lambda a, b: (a.exp() * b.cos(), a.exp() * b.sin()),
     "conj": lambda a, b: (a, -b),
 }
+
+
+_LINEAR = (
+    "__getitem__ expand flatten mean permute repeat reshape sum transpose unsqueeze view".split()
+)
 
 
 def istft(
@@ -93,3 +108,9 @@ TRANSLATIONS: dict[Any, Any] = {
     for owner in (torch, Tensor)
     if hasattr(owner, name)
 } | dict.fromkeys([torch.istft, Tensor.istft], istft)
+TRANSLATIONS |= {
+    function: _on_each_part(function)
+    for name in _LINEAR
+    for owner in (torch, Tensor)
+    if (function := getattr(owner, name, None))
+}
