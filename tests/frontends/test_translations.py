@@ -210,7 +210,7 @@ def test_formulas_build_at_dynamic_sizes(project, last_stage):
             torch.searchsorted(x.sort().values, x + 0.01), x.flatten().argmax(), torch.cdist(x, -x),
             x[: int(n * 0.75)] / float(n), torch.arange(20) % n,
             torch.view_as_real(torch.polar(x.abs(), x)[:, None] * spectrum[0, :, None, None]),
-           
+
             torch.istft(spectrum, 8, 2, window=torch.hann_window(8)),
         )
     """
