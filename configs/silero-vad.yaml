@@ -11,3 +11,5 @@ state: {state: stateN}
 
 profiles:
   - batch: [1, 1, 16]
+
+builder: {tf32: false}  # its state is sensitive to that rounding

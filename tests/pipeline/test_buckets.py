@@ -15,6 +15,8 @@ POOLINGS = {
     "none": "y = Tanh(x)",
     "masked": """m = Cast<to=1>(attention_mask) w = Unsqueeze(m, two) kept = Mul(x, w)
                  total = ReduceSum(kept, one) y = Add(x, total)""",
+    "finite fill": """m = Cast<to=9>(attention_mask) w = Unsqueeze(m, two) s = Where(w, x, low)
+                      p = Softmax<axis=1>(s) px = Mul(p, x) t = ReduceSum(px, one) y = Add(x, t)""",
     "mean": "mean = ReduceMean(x, one) y = Sub(x, mean)",
     "sum": "total = ReduceSum(x, one) y = Sub(x, total)",
     "maximum": "size = Abs(x) top = ReduceMax(size, one) y = Sub(x, top)",
@@ -29,7 +31,7 @@ def recipe(project, pooling, buckets=BUCKETS):
     text = f"""(float[batch, length, 4] x, int32[batch, length] attention_mask)
                => (float[batch, ?, 4] y) {{ {POOLINGS[pooling]} }}"""
     axes = {name: graphs.ints(axis) for axis, name in enumerate(["zero", "one", "two"])}
-    proto = graphs.model(text, axis=np.array(1), **axes)
+    proto = graphs.model(text, axis=np.array(1), low=np.float32(-1e9), **axes)
     return project.onnx_recipe(proto, profiles=PROFILES, builder={"buckets": buckets})
 
 
@@ -38,6 +40,7 @@ def recipe(project, pooling, buckets=BUCKETS):
     [
         *((pooling, []) for pooling in ("none", "masked", "causal")),
         *((pooling, ["length"]) for pooling in ("mean", "sum", "maximum", "reversed", "doubled")),
+        ("finite fill", ["length"]),
         ("over the batch", ["batch"]),
     ],
 )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtbuild.engine.runtime.padding import Ladder
-from trtbuild.pipeline.buckets import narrowed
+from trtbuild.pipeline.buckets import narrowed, winners
 from trtbuild.profiles.buckets import MOST_CHOSEN, ladder
 from trtbuild.profiles.optimization import corner, holds, plan_profiles
 from trtbuild.recipe.model import Span
@@ -76,3 +76,19 @@ def test_a_dimension_with_no_rungs_must_be_at_opt():
 def test_a_bucket_keeps_only_the_calls_that_it_speeds_up(own_ms, lowest):
     kept = narrowed(Bucket(sizes={"batch": 16}, pads_from={"batch": 9}), own_ms, 1.0, 2.0)
     assert (kept and kept.pads_from["batch"]) == lowest
+
+
+def test_calls_just_below_opt_are_padded_up_to_its_exact_profile():
+    buckets = [Bucket(sizes={"batch": n}, pads_from={"batch": n - 3}) for n in (12, 16, 20)]
+    times = [(0.8, 1.2), (1.0, 1.0), (1.4, 2.0)]  # both plans have the exact profile of 16
+    assert winners(buckets, times, [{"batch": 16}])[1] == buckets[1]
+
+
+@pytest.mark.parametrize(("longest", "batches"), [(64, [1, 2, 3, 4, 8]), (99, [])])
+def test_the_warm_up_takes_each_shape_of_a_small_range_that_is_not_padded(longest, batches):
+    dimensions = {"batch": Span.model_validate([1, 2, 8])}
+    dimensions[IDS.shape[1]] = Span.model_validate([64, 64, longest])
+    bucket = Bucket(sizes=corner(dimensions, "opt") | {"batch": 8}, pads_from={"batch": 5})
+    planned = plan_profiles([dimensions], [bucket], specialize=False)
+    shapes = Ladder([IDS], planned, Padding(dimensions=("batch",))).unpadded_shapes()
+    assert [each["ids"][0] for each in shapes] == batches

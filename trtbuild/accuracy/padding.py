@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -18,6 +18,7 @@ from trtbuild.accuracy.verdict import Limits, judge_case
 from trtbuild.data import Arrays
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import MASKS, as_mask, bounds_of, generate
+from trtbuild.data.hard import hardened
 from trtbuild.graph import cost, noise
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, describe
@@ -103,6 +104,12 @@ class _Trial:
         ]
         if any(each != found[0] for each in found):
             raise _Changes("the shapes of the outputs do not follow it")
+        # Under a finite fill, a row with no visible place attends to all, and so to the padding.
+        if blind := hardened("all masked", given, self.inputs, sizes):
+            answer = self._run(blind, sizes)
+            if not any(np.isnan(each).any() for each in answer.values()):
+                hard = replace(case, inputs=blind, expected=answer)
+                self._compare(hard, name, sizes | {name: max(larger)}, is_noise=False)
         return found[0]
 
     def _require_paddable(self, name: str, profile: Profile) -> None:

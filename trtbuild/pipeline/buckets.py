@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trtbuild.pipeline.timing import race
+from trtbuild.profiles.optimization import Sizes, corner
 from trtbuild.records.buckets import Bucket
 from trtbuild.records.latency import WORTH_KEEPING
 from trtbuild.records.stages import Runnable
@@ -17,18 +18,36 @@ from trtbuild.records.stages import Runnable
 def faster_ones(
     buckets: Sequence[Bucket], laddered: Runnable, plain: Runnable, scratch: Path
 ) -> list[Bucket]:
-    """The buckets that beat the plan without them, each for the sizes at which it does.
+    """The buckets that beat the plan without them, each for the sizes at which it does."""
+    times = race(laddered, plain, [each.sizes for each in buckets], scratch)
+    exact = [corner(p.dimensions, "opt") for p in plain.profiles if p.specializes is not None]
+    return winners(buckets, times, exact)
+
+
+def winners(
+    buckets: Sequence[Bucket], times: Sequence[tuple[float, float]], exact: Sequence[Sizes]
+) -> list[Bucket]:
+    """`times` are with and without the buckets. At an `exact` size, neither is a dynamic profile's.
 
     Each new shape costs seconds of compiling, so the times between buckets are interpolated.
     """
-    times = race(laddered, plain, [each.sizes for each in buckets], scratch)
-    volumes = [math.prod(each.sizes.values()) for each in buckets]
-    curve = np.transpose(sorted(zip(volumes, (dynamic for _, dynamic in times), strict=True)))
-    lowest = np.interp([math.prod((b.sizes | b.pads_from).values()) for b in buckets], *curve)
-    kept = (
-        narrowed(bucket, own, min(low, dynamic), dynamic)
-        for bucket, (own, dynamic), low in zip(buckets, times, lowest, strict=True)
+    measured = sorted(
+        (math.prod(bucket.sizes.values()), without)
+        for bucket, (_, without) in zip(buckets, times, strict=True)
+        if bucket.sizes not in exact
     )
+    if not measured:
+        return list(buckets)
+
+    volumes, milliseconds = np.transpose(measured)
+
+    def dynamic(sizes: Sizes) -> float:
+        return float(np.interp(math.prod(sizes.values()), volumes, milliseconds))
+
+    kept = []
+    for bucket, (own, without) in zip(buckets, times, strict=True):
+        top = dynamic(bucket.sizes) if bucket.sizes in exact else without
+        kept.append(narrowed(bucket, own, min(dynamic(bucket.sizes | bucket.pads_from), top), top))
     return [each for each in kept if each]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -70,7 +70,7 @@ class Caller:
         assert self._latest is not None
         return int(self._latest.context.handle.active_optimization_profile)
 
-    def warm_up(self) -> list[float]:
+    def warm_up(self, more: Iterable[InputShapes] = ()) -> list[float]:
         """Gives the seconds that each profile took.
 
         It runs zeros at the max shapes first, so that the buffers have no need to grow later.
@@ -78,7 +78,8 @@ class Caller:
         profiles = self.interface.profiles
         seconds = [0.0] * len(profiles)
         largest = sorted((p.high for p in profiles), key=_elements, reverse=True)
-        for extents in (*largest, *(each.opt for each in profiles)):
+        in_order = ({name: each[name] for name in self._inputs} for each in more)
+        for extents in (*largest, *(each.opt for each in profiles), *in_order):
             started = time.perf_counter()
             with self.lock, suppress(RecipeError):  # not every plan's max shapes fit each other
                 self._take_turn(self.stream)

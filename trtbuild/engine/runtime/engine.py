@@ -83,7 +83,8 @@ class Engine:
             loaded = LoadedPlan(
                 trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
             )
-            self._caller = Caller(loaded, Ladder.of(self._manifest) if self._manifest else None)
+            self._ladder = Ladder.of(self._manifest) if self._manifest else Ladder()
+            self._caller = Caller(loaded, self._ladder)
         self._default_stream = self.new_stream()
         weakref.finalize(self, loaded.keep_kernels)
         if warm_up:
@@ -115,7 +116,7 @@ class Engine:
     def warm_up(self) -> None:
         """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
         with self._caller.device:
-            self._caller.warm_up()
+            self._caller.warm_up(self._ladder.unpadded_shapes())
 
     def save_kernels(self) -> Path | None:
         """Write the kernels that TensorRT-RTX has compiled so far to NAME.kernels, beside the plan.

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from trtbuild.engine.runtime.bindings import Shape
 from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
+
+_FEW_SHAPES = 64
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,16 @@ class Ladder:
             ):
                 return self._fit(bucket, sizes)
         return Fit()
+
+    def unpadded_shapes(self) -> Iterator[dict[str, Shape]]:
+        """Those that run on a dynamic profile, if that holds few enough to prepare them all."""
+        for spans in (each.dimensions for each in self.profiles if each.is_the_recipes):
+            ranges = [range(span.min, span.max + 1, span.step) for span in spans.values()]
+            for each in product(*ranges) if math.prod(map(len, ranges)) <= _FEW_SHAPES else ():
+                sizes = dict(zip(spans, each, strict=True))
+                shapes = {spec.name: spec.shape_at(sizes) for spec in self.inputs}
+                if not self.fit(shapes).shapes:
+                    yield shapes | {s.name: s.values_at(sizes) for s in self.inputs if s.values}
 
     def _fit(self, bucket: dict[str, int], sizes: dict[str, int]) -> Fit:
         grown = {name: size for name, size in sizes.items() if size < bucket[name]}

@@ -69,7 +69,9 @@ def _only_called(file: ModuleType) -> set[str]:
     except (OSError, TypeError):  # it has no source
         return set()
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    harmless = [call.args[-1] for call in calls if ast.unparse(call.func) == "isinstance"]
+    harmless: list[Any] = [
+        call.args[-1] for call in calls if ast.unparse(call.func) == "isinstance"
+    ]
     harmless += [getattr(node, key, None) for node in nodes for key in ("annotation", "returns")]
     safe = {id(call.func) for call in calls}
     safe |= {id(node) for each in harmless if each for node in ast.walk(each)}

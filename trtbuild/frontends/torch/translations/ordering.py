@@ -74,8 +74,8 @@ def isin(
 
 
 def kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    picked = (each.index_select(dim, torch.arange(k - 1, k)) for each in input.sort(dim))
-    return return_types.kthvalue([each if keepdim else each.select(dim, 0) for each in picked])
+    places = input.argsort(dim).index_select(dim, torch.arange(k - 1, k))
+    return return_types.kthvalue(_picked(input, dim, places, keepdim))
 
 
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -90,8 +90,12 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
         return nanmedian(input.flatten(), 0).values
     middle = ((~input.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
     places = torch.where(input.isnan(), torch.inf, input).argsort(dim).gather(dim, middle)
-    picked = input.gather(dim, places), places
-    return return_types.nanmedian([each if keepdim else each.select(dim, 0) for each in picked])
+    return return_types.nanmedian(_picked(input, dim, places, keepdim))
+
+
+def _picked(input: Tensor, dim: int, places: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values = input.gather(dim, places)
+    return (values, places) if keepdim else (values.select(dim, 0), places.select(dim, 0))
 
 
 TRANSLATIONS = under_their_names(
