@@ -11,7 +11,7 @@ from support.project import REPOSITORY
 from trtbuild.frontends.torch import private
 
 PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_replace"}
-SUFFIXES_OF_PUBLIC_NAMES = {"_config", "_like", "_reverse", "_rule", "_with_indices"}
+SUFFIXES_OF_PUBLIC_NAMES = {"_bias", "_config", "_like", "_reverse", "_rule", "_with_indices"}
 
 
 @pytest.mark.parametrize(

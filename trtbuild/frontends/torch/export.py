@@ -164,8 +164,7 @@ EXPORTERS = {"dynamo": _dynamo, "torchscript": _torchscript}
 
 
 def _name_interface(graph: gs.Graph, request: Request) -> None:
-    # The dynamo exporter renames an input that is returned as it is.
-    exported = {tensor.name.removesuffix("_orig"): tensor for tensor in graph.inputs}
+    exported = {tensor.name.removesuffix(private.RETURNED_INPUT): tensor for tensor in graph.inputs}
     graph.inputs = []
     for stand_in, spec in zip(request.axes, request.inputs, strict=True):
         tensor = exported.get(stand_in)  # the TorchScript exporter drops an unused input

@@ -1,4 +1,4 @@
-"""Every private name of torch that we rely on. Any release of torch may move one."""
+"""Every private name of torch and its libraries that we rely on. Any release may move one."""
 
 import pkgutil
 from typing import Any
@@ -31,6 +31,11 @@ COMPILED_MODULE = "_orig_mod"  # the module that torch.compile wrapped
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # a module's tables
 SCHEMA = "_schema"  # of an operator
 ORIGINAL_SYMBOL = "_expr"  # of a SymNode, before torch substitutes the equalities that it found
+RETURNED_INPUT = "_orig"  # the dynamo exporter's suffix for an input that is an output too
+
+# Of transformers' modules of experts, and of their configuration.
+GATE, EXPERT_NORM = "_apply_gate", "_apply_post_expert_norm"
+EXPERTS_FUNCTION = "_experts_implementation"
 
 
 def __getattr__(name: str) -> Any:

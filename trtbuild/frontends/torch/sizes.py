@@ -51,6 +51,9 @@ def is_converting() -> bool:
 
 @contextmanager
 def kept_dynamic(model: Any) -> Iterator[None]:
+    if torch.compiler.is_dynamo_compiling():  # which reads the bytecode, and needs no stand-in
+        yield
+        return
     names = {each.__module__ for part in model.modules() for each in type(part).__mro__}
     files = (sys.modules[name] for name in names & sys.modules.keys())
     with ExitStack() as patches:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -136,22 +136,21 @@ class TorchSource:
         with logs.python_silenced():
             escaped = watch(example)
             others = ((name, watch(inputs)) for name, inputs in moved if escaped)
-            found = [*escapes.on_data(escaped), *escapes.on_sizes(escaped, others)]
+            trace = cache(partial(self._trace, example))
+            has_stand_ins = any(each.has_stand_in for each in escaped.values())
+            deciding = [each.origin for each in trace().decisions()] if has_stand_ins else []
+            found = [*escapes.on_data(escaped), *escapes.on_sizes(escaped, others, deciding)]
             with suppress(Exception):
                 found += unsupported.blockers(self.adapter, self._tensors(example), self.target)
-            return found or self._freezing_calls(example)
+            return found or [  # the calls into torch that need a number, and get a dynamic size
+                escapes.size_blocker(escapes.Site("argument", op, origin), [name])
+                for name, (op, origin) in trace().froze.items()
+            ]
 
-    def _freezing_calls(self, example: Arrays) -> list[Blocker]:
-        """The calls into torch that need a number where they get a dynamic size."""
-        inputs, sizes = (
-            with_constants_fixed(self.inputs, self.profiles),
-            export_sizes(self.profiles),
-        )
-        trace = decisions.trace(self.adapter, inputs, self._tensors(example), sizes)
-        return [
-            escapes.size_blocker(escapes.Site("argument", op, origin), [name])
-            for name, (op, origin) in trace.froze.items()
-        ]
+    def _trace(self, example: Arrays) -> decisions.Trace:
+        inputs = with_constants_fixed(self.inputs, self.profiles)
+        sizes = export_sizes(self.profiles)
+        return decisions.trace(self.adapter, inputs, self._tensors(example), sizes)
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         from trtbuild.frontends.torch.explain.mismatch import first_mismatch

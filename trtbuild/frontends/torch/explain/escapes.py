@@ -10,7 +10,7 @@ import ast
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import FrameType
@@ -105,15 +105,19 @@ def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
     ]
 
 
-def on_sizes(escapes: Escapes, moved: Iterable[tuple[str, Escapes]]) -> list[Blocker]:
-    """The escapes whose values change when a dimension does."""
+def on_sizes(
+    escapes: Escapes, moved: Iterable[tuple[str, Escapes]], deciding: Container[Origin]
+) -> list[Blocker]:
+    """The escapes whose values change when a dimension does.
+
+    A stand-in keeps a size dynamic, unless its line is one of those `deciding` by that size.
+    """
     dimensions = defaultdict(set)
     for dimension, others in moved:
         for site, escape in escapes.items():
             pairs = zip(escape.values, others.get(site, Escape()).values, strict=False)
-            if not (escape.data or escape.has_stand_in) and any(
-                one != other for one, other in pairs
-            ):
+            is_followed = escape.has_stand_in and site.origin not in deciding
+            if not (escape.data or is_followed) and any(one != other for one, other in pairs):
                 dimensions[site].add(dimension)
     return [size_blocker(s, dimensions[s]) for s in escapes if s in dimensions]
 

@@ -8,15 +8,17 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import is_tracing
 
+from trtbuild.frontends.torch import private
+
 _NAME = "trtbuild_dense"
 
 
 def make_traceable(model: Any) -> list[str]:
     """Gives a warning of the cost, if the model has experts."""
-    found = [part for part in model.modules() if hasattr(part, "_apply_gate")]
+    found = [part for part in model.modules() if hasattr(part, private.GATE)]
     ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
     for experts in found:
-        experts.config._experts_implementation = _NAME
+        setattr(experts.config, private.EXPERTS_FUNCTION, _NAME)
     return [
         f"the plan runs all {each.down_proj.shape[0]} experts on every token, and weights the "
         "chosen ones, so it is as slow as a dense model of that size"
@@ -29,14 +31,16 @@ def _forward(experts: Any, tokens: Any, chosen: Any, weights: Any) -> Any:
     if not is_tracing(tokens):
         return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, tokens, chosen, weights)
     if experts.has_gate:
-        hidden = experts._apply_gate(_project(experts, "gate_up_proj", tokens))
+        hidden = getattr(experts, private.GATE)(_project(experts, "gate_up_proj", tokens))
     else:
         hidden = experts.act_fn(_project(experts, "up_proj", tokens))
     results = _project(experts, "down_proj", hidden)
     numbers = torch.arange(results.shape[0])
     if getattr(experts, "has_post_expert_norm", False):
         rows = numbers[:, None].expand(results.shape[:2]).flatten()
-        results = experts._apply_post_expert_norm(results.flatten(0, 1), rows).view_as(results)
+        results = getattr(experts, private.EXPERT_NORM)(results.flatten(0, 1), rows).view_as(
+            results
+        )
     shares = torch.where(chosen == numbers[:, None, None], weights, 0).sum(-1, keepdim=True)
     return (results * shares).sum(0).to(tokens.dtype)
 
