@@ -64,9 +64,12 @@ def examine(name: str, folder: Path) -> str:
     part = _built_part(model)
     hints, _ = usual_inputs(part.forward, part.config, ())
     ranges = {each: _RANGES[each] for spec in hints for each in spec.dimensions}
+    unseen, text = _UNSEEN, getattr(part.config, "text_config", part.config)
+    if "sequence" in ranges and 0 < (getattr(text, "max_position_embeddings", 0) or 0) < 32:
+        ranges["sequence"], unseen = [8, 12, 16], unseen | {"sequence": 13}
     recipe = {"model": {"huggingface": str(folder / "checkpoint")}, "precision": "fp16"}
     manifest = build(recipe | {"profiles": [ranges] if ranges else []}, folder)
-    inputs = generate(with_kinds(manifest.bindings.inputs, {}), _UNSEEN, seed=987)
+    inputs = generate(with_kinds(manifest.bindings.inputs, {}), unseen, seed=987)
     result = part(**{name: torch.tensor(values) for name, values in inputs.items()})
     return judge(manifest, folder, inputs, dict(leaves(result)))
 

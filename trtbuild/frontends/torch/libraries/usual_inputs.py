@@ -21,7 +21,7 @@ _TRIAL_SIZES = {
     "height": 128,
     "width": 128,
     "samples": 16000,
-    "frames": 128,
+    "frames": 200,  # no usual count of features, so that the two axes cannot be mistaken
 }
 _CHARACTERS = 128  # a model with no vocabulary reads code points
 _WIDTHS_OF_FEATURES = (
@@ -68,9 +68,8 @@ def usual_inputs(
 
 def _setting(config: Any, name: str, part: str) -> Any:
     """A model of several parts keeps each part's settings in a configuration of its own."""
-    parts = (
-        getattr(config, each, None) for each in (f"{part}_config", "encoder", "backbone_config")
-    )
+    holders = (f"{part}_config", "encoder", "encoder_config", "backbone_config")
+    parts = (getattr(config, each, None) for each in holders)
     found = (getattr(each, name, None) for each in (config, *parts))
     return next((each for each in found if each is not None), None)
 
@@ -114,8 +113,7 @@ def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
             if audio("num_mel_bins") and audio("max_length"):
                 yield "batch", audio("max_length"), audio("num_mel_bins")
             yield "batch", "samples"
-            if audio("codebook_size"):
-                yield "batch", audio("audio_channels") or 1, "samples"
+            yield "batch", audio("audio_channels") or 1, "samples"
         case "input_features":
             if audio("num_mel_bins") and audio("max_source_positions"):
                 yield "batch", audio("num_mel_bins"), 2 * audio("max_source_positions")
