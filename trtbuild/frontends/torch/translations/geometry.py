@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -37,8 +38,10 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor | None:
 
 
 def matrix_power(input: Tensor, n: int) -> Tensor | None:
-    inverted = inverse(input) if n < 0 else None
-    return None if inverted is None else torch.linalg.matrix_power(inverted, -n)
+    if (factor := inverse(input) if n < 0 else input) is None:
+        return None
+    identity = torch.eye(input.shape[-1], dtype=input.dtype).expand_as(input)
+    return reduce(torch.matmul, [factor] * abs(n)) if n else identity
 
 
 def solve_triangular(

@@ -24,15 +24,17 @@ def cdist(
 
 
 def cov(input: Tensor, *, correction: int = 1, **weights: Any) -> Tensor | None:
-    if input.dim() != 2 or any(each is not None for each in weights.values()):
+    if input.dim() > 2 or any(each is not None for each in weights.values()):
         return None
+    if input.dim() < 2 or input.shape[0] == 1:
+        return input.var(correction=correction)
     centred = input - input.mean(1, keepdim=True)
     return centred @ centred.T / (input.shape[1] - correction)
 
 
 def corrcoef(input: Tensor) -> Tensor | None:
-    if (products := cov(input)) is None:
-        return None
+    if (products := cov(input)) is None or not products.dim():
+        return None if products is None else products / products
     spread = input.std(1)
     return (products / spread / spread[:, None]).clamp(-1, 1)
 
