@@ -1,4 +1,4 @@
-"""Top-k agreement. It is a share of rows, so it is judged over all the cases together."""
+"""The limits that are shares of rows or of detections, and so are judged over all cases."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.verdict import Limits, share_of
 from trtbuild.recipe.accuracy import TopK
-from trtbuild.records.accuracy import OutputCheck
+from trtbuild.records.accuracy import OutputCheck, Tally
+
+MATCHING = {"fp32": 0.999, "tf32": 0.99, "fp16": 0.99, "bf16": 0.95, "int8": 0.95, "fp8": 0.95}
+"""The share of detections that must be neither lost nor gained."""
+_MOVED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,25 @@ class Agreement:
         )
 
 
+@dataclass(frozen=True)
+class Matching:
+    found: Tally
+    least: float
+
+    @property
+    def used_share(self) -> float:
+        """Where neighbouring boxes nearly tie, either may stay, so more may move than be lost."""
+        found, count = self.found, max(self.found.expected, 1)
+        changed = share_of(max(found.lost, found.gained) / count, 1 - self.least)
+        return max(changed, share_of(found.moved / count, max(_MOVED_SHARE, 1 - self.least)))
+
+    def __str__(self) -> str:
+        return f"it differs in its {self.found}, and {self.least:.1%} must match"
+
+
 def agreements(
     cases: Sequence[Case], checks: Sequence[Sequence[OutputCheck]], limits: Limits
-) -> list[Agreement]:
+) -> list[Agreement | Matching]:
     """`checks` has an entry for each case. Only samples count, as the other cases reuse them."""
     has_samples = any(case.point.kind == "sample" for case in cases)
     agreeing, rows = Counter[str](), Counter[str]()
@@ -43,8 +63,12 @@ def agreements(
                 count = expected.size // expected.shape[limits.axis(check.name, expected.ndim)]
                 agreeing[check.name] += round(check.metrics["top_k"] * count)
                 rows[check.name] += count
-    return [
+    found: list[Agreement | Matching] = [
         Agreement(name, limit, agreeing[name], count)
         for name, count in rows.items()
         if (limit := limits.of(name).top_k)
     ]
+    if tallies := [check.detections for each in checks for check in each if check.detections]:
+        least = limits.verify.detections or MATCHING[limits.precision]
+        found.append(Matching(sum(tallies, Tally()), least))
+    return found

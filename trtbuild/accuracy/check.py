@@ -13,6 +13,7 @@ from trtbuild import progress
 from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.gallery import Gallery
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.mismatch import first_mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
@@ -63,12 +64,13 @@ class Checker:
             if any(case.expected for case in self.cases) and _is_standard(graph):
                 raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
             return StageCheck(stage=stage, status="not run", note=f"no CPU runs it: {error}")
-        checks, cases = [], interpreted(graph, self.cases)
+        checks, cases, gallery = [], interpreted(graph, self.cases), Gallery(limits)
         try:
             tracked = progress.track(f"checking the {stage} stage", cases)
             for case, actual in zip(tracked, in_turn(session, cases, self.inputs), strict=True):
                 if case.expected:
                     checks.append(compare(stage, case, actual, limits))
+                    gallery.add(case, actual)
                 else:
                     checks.append(self.check_shapes(graph, case.point))
         except RunFailed as error:
@@ -77,7 +79,10 @@ class Checker:
             return StageCheck(stage=stage, status="not run", note="the source gave no reference")
         compare_together(stage, cases, checks, limits)
         note = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
-        return StageCheck(stage=stage, status="passed", note=note, cases=tuple(checks))
+        pictures = () if stage == "export" else gallery.worst()
+        return StageCheck(
+            stage=stage, status="passed", note=note, cases=tuple(checks), pictures=pictures
+        )
 
     def used_share(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
         """How much of its tightest limit a graph uses on one case."""

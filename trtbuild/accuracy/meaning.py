@@ -9,15 +9,17 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy import heads
+from trtbuild.accuracy import detectors, heads
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.decisions import NMS
+from trtbuild.accuracy.detectors import Detector
 from trtbuild.accuracy.near_ties import Nudged, Ties
 from trtbuild.accuracy.noise import Noise
 from trtbuild.accuracy.quantities import Layout
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Array, Arrays
 from trtbuild.data.hard import FLAT
-from trtbuild.graph import skeleton
+from trtbuild.graph import skeleton, walk
 
 ONE_HEAD = np.zeros((), np.uint8)
 
@@ -36,6 +38,7 @@ class Meaning:
         self.nudged = Nudged(self.graph)
         self.noise = Noise(self.graph)
         self.layouts: dict[str, Layout] = {}
+        self.detector: Detector | None = None
 
     def read(self, cases: Sequence[Case]) -> list[Case]:
         """The first cases that are read set the layouts, so that later ones are judged alike."""
@@ -54,8 +57,19 @@ class Meaning:
                 found_heads, answers = [heads.Head()], [(values, ONE_HEAD) for values, _ in answers]
             usual = [a for a, case in zip(answers, answered, strict=True) if not case.is_hard]
             self.layouts[name] = Layout.of(found_heads, usual or answers, [v for v, _ in answers])
+        self.detector = self.detector or self._own_detector([case.expected for case in answered])
         readings = (Reading(self, c, found) for c, found in zip(answered, sources, strict=True))
         return [replace(case, reading=next(readings)) if case.expected else case for case in cases]
+
+    def _own_detector(self, answers: Sequence[Arrays]) -> Detector | None:
+        """Exporters put the op in a branch of an If, which is why bodies count."""
+        for outer in reversed(self.graph.nodes):
+            inside = [node for body in walk.bodies(outer) for node in walk.nodes(body)]
+            for node in (each for each in (outer, *inside) if each.op == NMS):
+                reached = walk.downstream(self.graph, outer.outputs)
+                outputs = [tensor.name for tensor in self.graph.outputs if id(tensor) in reached]
+                return detectors.of_model(node, outputs, answers)
+        return None
 
     def _sources(self, names: list[str], cases: Sequence[Case]) -> list[Arrays]:
         """For each case, the head of each element of these outputs.

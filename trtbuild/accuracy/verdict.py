@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from trtbuild.accuracy import metrics
+from trtbuild.accuracy import detections, detectors, metrics
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparison import Comparison
+from trtbuild.accuracy.detectors import Detector
 from trtbuild.accuracy.heads import Head
 from trtbuild.accuracy.meaning import ONE_HEAD, Reading
 from trtbuild.accuracy.quantities import Layout, finite
@@ -20,7 +21,8 @@ from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import OutputLimits, Verify
 from trtbuild.recipe.fields import QUANTIZED
-from trtbuild.records.accuracy import OutputCheck
+from trtbuild.records.accuracy import OutputCheck, Tally
+from trtbuild.records.graph import count_of
 
 DEFAULT_TOLERANCE = {
     "fp32": 1e-3,
@@ -64,6 +66,17 @@ class Limits:
         own = {name: OutputLimits(tolerance=max(default, self.tolerance(name))) for name in outputs}
         return Limits(self.precision, Verify(outputs=own))
 
+    def detector(self, case: Case) -> Detector | None:
+        """A model's own NMS is held to its exact rows in fp32, and is matched below that."""
+        if nms := self.verify.task.nms:
+            found = detectors.of_recipe(nms, case.expected)
+        elif case.reading and case.reading.meaning.detector and self.precision != "fp32":
+            found = case.reading.meaning.detector
+        else:
+            return None
+        is_whole = case.expected.keys() >= set(found.outputs)
+        return found if is_whole and not self.of(found.outputs[0]).metric else None
+
     def key(self, output: str, limit: str) -> Key:
         is_own = getattr(self.verify.outputs.get(output), limit, None) is not None
         return ("verify", "outputs", output, limit) if is_own else ("verify", limit)
@@ -93,6 +106,47 @@ class _Finding(NamedTuple):
 
 
 def judge_case(case: Case, actual: Arrays, limits: Limits) -> list[OutputCheck]:
+    actual = as_long_as_counted(actual, case.expected)
+    if (detector := limits.detector(case)) is None:
+        return _judge_arrays(case, actual, limits)
+    others = {name: each for name, each in case.expected.items() if name not in detector.outputs}
+    found = _judge_detections(case, actual, detector, limits)
+    return [found, *_judge_arrays(replace(case, expected=others), actual, limits)]
+
+
+def as_long_as_counted(actual: Arrays, expected: Arrays) -> Arrays:
+    """Without the padding of the outputs whose length varies in the source."""
+    cut = dict(actual)
+    for name in expected:
+        if (key := count_of(name)) in actual and key not in expected:
+            cut[name] = actual[name][tuple(map(slice, actual[key].tolist()))]
+    return cut
+
+
+def _judge_detections(
+    case: Case, actual: Arrays, detector: Detector, limits: Limits
+) -> OutputCheck:
+    """A share of detections is judged over all cases. One case fails only if it is far off."""
+    name = detector.outputs[0]
+    check = OutputCheck(name=name, error=None, tolerance=limits.tolerance(name))
+    try:
+        if not all(np.isfinite(actual[each]).all() for each in detector.outputs):
+            raise ValueError("holds NaN or infinity")
+        pairs = list(zip(*map(detector.pictures, (actual, case.expected)), strict=True))
+    except ValueError as error:
+        return check.model_copy(update={"problem": str(error), "used_share": _WORST})
+    if case.is_hard:  # on a flat picture most scores tie
+        return check
+    found = sum(
+        (detections.tally(*pair, detector.thresholds, check.tolerance) for pair in pairs), Tally()
+    )
+    update: dict[str, object] = {"detections": found, "error": found.error / max(found.matched, 1)}
+    if found.lost + found.gained > max(_STRAY_ELEMENTS, found.expected / 2):
+        update |= {"problem": f"differs in its {found}", "used_share": _FAILED}
+    return check.model_copy(update=update)
+
+
+def _judge_arrays(case: Case, actual: Arrays, limits: Limits) -> list[OutputCheck]:
     if not case.is_hard:
         return _judge_outputs(case.expected, actual, limits, case.reading)
     # Quantized ranges and a user's metric are made for real data, which a hard case is not.

@@ -9,9 +9,10 @@ from PIL import Image, ImageOps
 
 from trtbuild.data import Arrays, files, processors
 from trtbuild.data.feed import Feed, Labelled
-from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
 from trtbuild.recipe.media import Images
+from trtbuild.recipe.pixels import FRAME, GREY, layout_of
 from trtbuild.records.graph import TensorSpec
 
 _WHITE_16 = 65535
@@ -21,17 +22,16 @@ _MODES = {1: "L", 3: "RGB"}
 def read(source: Images, feed: Feed) -> Labelled:
     spec, key = feed.main("images", ranks=(3, 4)), feed.key
     found = files.of("images", source.images, (*key, "images"))
-    prepare = _Preparation(source, spec, key)
+    prepare = _Preparation(source, spec, feed)
     for file in found:
         yield str(file), feed.completed(spec, prepare(file))
 
 
 class _Preparation:
-    def __init__(self, source: Images, spec: TensorSpec, key: Key) -> None:
-        self.source, self.dtype, self.key = source, spec.dtype, key
+    def __init__(self, source: Images, spec: TensorSpec, feed: Feed) -> None:
+        self.source, self.dtype, self.key = source, spec.dtype, (key := feed.key)
         first, middle, last = spec.shape[-3:]
-        guess = "nhwc" if last in _MODES and first not in _MODES else "nchw"
-        self.layout = source.layout or guess
+        self.layout = source.layout or layout_of(spec.shape)
         channels, *size = (first, middle, last) if self.layout == "nchw" else (last, first, middle)
         if not isinstance(channels, int) or channels not in _MODES:
             raise RecipeError(
@@ -47,6 +47,7 @@ class _Preparation:
                 )
         fixed = tuple(side for side in size if isinstance(side, int))
         self.resize = source.resize or (fixed if len(fixed) == 2 and not source.crop else ())
+        self.frames = feed if tuple(size) == FRAME else None
         self.name, self.processor = spec.name, processors.for_images(source, key)
         if self.processor and "float" not in spec.dtype:
             raise RecipeError(
@@ -69,7 +70,7 @@ class _Preparation:
         with usercode.blaming_user(f"processing {file}", self.key):
             made = self.processor(images=picture, return_tensors="np")
             is_amiss = self.resize and made["pixel_values"].shape[-2:] != self.resize
-            if source.resize or source.crop or is_amiss:
+            if source.resize or source.crop or source.letterbox or is_amiss:
                 sized = self._cropped(self._resized(picture), file)
                 made = self.processor(
                     images=sized, do_resize=False, do_center_crop=False, return_tensors="np"
@@ -117,8 +118,10 @@ class _Preparation:
             ) from error
 
     def _resized(self, picture: Image.Image) -> Image.Image:
+        if sides := self.source.letterbox:
+            return _letterboxed(picture, (sides[-1], sides[0]))
         if not self.resize:
-            return picture
+            return _as_a_frame(picture, self.frames) if self.frames else picture
         if len(self.resize) == 2:
             height, width = self.resize
         else:
@@ -137,3 +140,19 @@ class _Preparation:
                 key=(*self.key, "crop"),
             )
         return picture.crop((left, top, left + width, top + height))
+
+
+def _letterboxed(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+    fitted = ImageOps.contain(picture, size, Image.Resampling.BILINEAR)
+    grey = GREY * _WHITE_16 / 255 if picture.mode == "F" else (GREY,) * len(picture.getbands())
+    box = Image.new(picture.mode, size, grey)
+    box.paste(fitted, ((box.width - fitted.width) // 2, (box.height - fitted.height) // 2))
+    return box
+
+
+def _as_a_frame(picture: Image.Image, feed: Feed) -> Image.Image:
+    """A picture that no profile holds is scaled until one does."""
+    sides = dict(zip(FRAME, (picture.height, picture.width), strict=True))
+    factor = min(1, *((feed.longest(name) or side) / side for name, side in sides.items()))
+    height, width = (feed.room_for(name, round(side * factor)) for name, side in sides.items())
+    return picture.resize((width, height), Image.Resampling.BILINEAR)

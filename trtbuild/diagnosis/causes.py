@@ -22,7 +22,7 @@ _SHAPED_BY_DATA = {
     "NonZero": f"for x[mask], nonzero() or masked_select(): {_MASK}",
     "Compress": _MASK,
     "Unique": "run this step after the plan",
-    "NonMaxSuppression": "return the best boxes by topk, and suppress them after the plan has run",
+    "NonMaxSuppression": "export the model without its NMS, and add `postprocess: {nms: ...}`",
 }
 _SIZE_OPERANDS = {
     **dict.fromkeys(["Range", "ConstantOfShape"], slice(0, None)),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from trtbuild.errors import require
@@ -12,7 +13,15 @@ from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
 
-def open_source(settings: ExportSettings) -> AbstractContextManager[Source]:
+@contextmanager
+def open_source(settings: ExportSettings) -> Iterator[Source]:
+    from trtbuild.frontends.wrapping.source import of_the_model, wrapped
+
+    with _open_model(of_the_model(settings)) as model:
+        yield wrapped(model, settings)
+
+
+def _open_model(settings: ExportSettings) -> AbstractContextManager[Source]:
     if settings.model.onnx:
         from trtbuild.frontends.onnx import OnnxSource
 
@@ -42,4 +51,6 @@ def _require_libraries(model: Model) -> None:
         require("diffusers", "diffusers")
     if model.timm:
         require("timm", "timm")
+    if model.ultralytics:
+        require("ultralytics", "ultralytics")
     require("torch", "torch", "onnxscript", "safetensors")

@@ -26,6 +26,8 @@ class Export:
     branches: Sequence[Point] = ()
     """Shapes at which the model does not do just what it did while it was traced."""
     warnings: Sequence[str] = ()
+    unwrapped: Export | None = None
+    """The model's own, where the recipe adds steps before or after it."""
 
 
 class Blocked(ModelError):
@@ -38,10 +40,12 @@ class Blocked(ModelError):
 
 class Source(Protocol):
     inputs: list[TensorSpec]
-    warnings: list[str]
     metadata: dict[str, str]
     hard: Mapping[str, Callable[[Arrays], Arrays]]
     """By kind of hard sample, its own way to make one of an ordinary sample."""
+
+    @property
+    def warnings(self) -> list[str]: ...
 
     def run(self, inputs: Arrays) -> Arrays:
         """The reference outputs. Raises RunFailed or CannotLoad."""

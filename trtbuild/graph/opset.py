@@ -6,8 +6,8 @@ import onnx
 import onnx.version_converter
 import onnx_graphsurgeon as gs
 
-from trtbuild.errors import first_line
-from trtbuild.graph import skeleton, walk
+from trtbuild.errors import Key, ModelError, first_line
+from trtbuild.graph import shapes, skeleton, walk
 
 _PLUGINS = "trtbuild.plugins"  # the converter passes over other domains, but not over unknown ops
 _HALF_A_PIXEL_ON = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
@@ -39,6 +39,20 @@ def convert(graph: gs.Graph, opset: int) -> None:
     for node in walk.nodes(graph):
         if node.domain == _PLUGINS:
             node.domain = None
+
+
+def raise_to(graph: gs.Graph, opset: int, purpose: str, key: Key) -> None:
+    if graph.opset >= opset:
+        return
+    try:
+        convert(graph, opset)
+    except OpsetError as error:
+        raise ModelError(
+            f"{purpose} needs opset {opset}, which this graph cannot reach: {error}",
+            fix=f"export the model at opset {opset} or later",
+            key=key,
+        ) from error
+    shapes.infer(graph)
 
 
 def _without_tensorflows_centres(resize: gs.Node) -> None:

@@ -77,6 +77,14 @@ def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
                 origins[node.name] = origin
 
 
+@contextmanager
+def given(graph: gs.Graph, origins: Origins, origin: Origin) -> Iterator[None]:
+    """Give this origin to each node that is appended meanwhile."""
+    start = len(graph.nodes)
+    yield
+    origins |= {node.name: origin for node in graph.nodes[start:]}
+
+
 def _module_path(node_name: str, scopes: str | None) -> str:
     if scopes:
         try:

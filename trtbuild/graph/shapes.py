@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from onnx.shape_inference import InferenceError
 
 from trtbuild.data import Array, Arrays
-from trtbuild.errors import first_line
+from trtbuild.errors import ModelError, first_line
 from trtbuild.graph import noise, walk
 from trtbuild.graph.skeleton import LARGEST_INLINE, Skeleton, node_proto, value_info
 from trtbuild.records.graph import TensorSpec
@@ -57,6 +57,24 @@ def infer_node(node: gs.Node, opset: int) -> None:
         for tensor in node.outputs:
             if tensor.name in found:
                 _assign(tensor, found[tensor.name])
+
+
+def name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
+    """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
+    renamed: dict[str, set[int | str | None]] = {}
+    for tensor, spec in zip(graph.inputs, inputs, strict=True):
+        for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
+            if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
+                raise ModelError(f"it froze `{wanted}` of input `{spec.name}` at {found}")
+            if isinstance(found, str) and found not in ("", "?"):
+                renamed.setdefault(found, set()).add(wanted)
+        tensor.shape = list(spec.shape)
+    # Only a name that still means one thing says anything about the inner tensors.
+    known = {old: new for old, (new, *others) in renamed.items() if not others}
+    inner = [t for t in walk.tensors(graph) if t.inputs and isinstance(t, gs.Variable)]
+    for tensor in (each for each in inner if each.shape is not None):
+        tensor.shape = [s if isinstance(s, int) and s >= 0 else known.get(s) for s in tensor.shape]
+    infer(graph)
 
 
 def spec_of(tensor: gs.Tensor) -> TensorSpec:

@@ -145,6 +145,15 @@ def in_order(graph: gs.Graph) -> list[gs.Node]:
     return _after_their_needs([n for n in graph.nodes if id(n) in live], needed_by)
 
 
+def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
+    """The ids of these tensors and of all that is computed from them. The graph is in order."""
+    reached = set(map(id, starts))
+    for node in graph.nodes:
+        if not reached.isdisjoint(map(id, operands(node))):
+            reached.update(map(id, node.outputs))
+    return reached
+
+
 def detach(node: gs.Node) -> None:
     """Disconnect a node. graphsurgeon would look for it by a deep comparison with each user."""
     for tensor in node.inputs:

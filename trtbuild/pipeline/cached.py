@@ -151,11 +151,13 @@ def lower(
 
     def make(folder: Path) -> Lowered:
         from trtbuild.pipeline.lower import lower_graph
-        from trtbuild.pipeline.plan import require_parsed
+        from trtbuild.pipeline.plan import require_fixed_lengths, require_parsed
 
-        target = patched.target
+        target, result = patched.target, patched.result
+        if builder:
+            require_fixed_lengths(result.graph, target, result.checker.origins, result.reports)
         parse = functools.partial(require_parsed, builder, target, cache) if builder else None
-        return lower_graph(patched.result, settings, calibrated, folder, parse)
+        return lower_graph(result, settings, calibrated, folder, parse)
 
     metrics = _metrics(settings.verify, patched.exported.folder)
     # The search reads the samples too, so equal ranges are not enough: it takes the same entry.

@@ -13,6 +13,7 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.check import Mismatch, compare, compare_together
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.gallery import Gallery
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, Session
 from trtbuild.accuracy.verdict import Limits
@@ -31,7 +32,7 @@ from trtbuild.profiles.optimization import corner, holds
 from trtbuild.profiles.points import Point, check_points
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import CaseCheck, StageCheck
-from trtbuild.records.graph import TensorSpec
+from trtbuild.records.graph import TensorSpec, count_of
 from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
 
@@ -56,7 +57,7 @@ def check_engine(
     runs = run_job(job, Ran).runs
     uses_tf32 = runnable.arithmetic == "fp32" and runnable.options.tf32
     limits = Limits("tf32" if uses_tf32 else runnable.arithmetic, verify)
-    checks, passed = [], set()
+    checks, passed, gallery = [], set(), Gallery(limits)
     for run, outputs in zip(runs, archive.load(job.outputs)[0], strict=True):
         case = cases[run.case]
         if run.runner == "Engine with state":  # which keeps the outputs that feed it to itself
@@ -74,13 +75,17 @@ def check_engine(
             raise
         checks.append(check.model_copy(update={"plan_profile": run.profile, "runner": run.runner}))
         passed.add((run.case, run.profile))
+        gallery.add(case, outputs)
     compare_together("engine", [cases[run.case] for run in runs], checks, limits)
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note="it ran, but has no reference")
     compared = {name for case in cases for name in case.expected}
+    compared |= set(map(count_of, compared))
     noisy = [each.name for each in runnable.bindings.outputs if each.name not in compared]
     note = f"not compared, since the plan draws its own noise: {listed(noisy)}" if noisy else ""
-    return StageCheck(stage="engine", status="passed", note=note, cases=tuple(checks))
+    return StageCheck(
+        stage="engine", status="passed", note=note, cases=tuple(checks), pictures=gallery.worst()
+    )
 
 
 def cases_of_export(

@@ -16,7 +16,8 @@ from trtbuild.errors import ModelError, first_line
 from trtbuild.frontends.failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
 from trtbuild.frontends.source import Export, Source, Traced
-from trtbuild.graph import files, shapes, walk
+from trtbuild.frontends.wrapping.source import Wrapped
+from trtbuild.graph import files, shapes
 from trtbuild.graph.uses import with_kinds_by_use
 from trtbuild.pipeline.reference import Reference
 from trtbuild.profiles.kinds import with_kinds
@@ -29,12 +30,13 @@ from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
 
 
 def export_model(source: Source, settings: ExportSettings, folder: Path) -> Exported:
-    if isinstance(source, OnnxSource):
-        refuse_defects(source.graph, source.origins)
+    model = source.model if isinstance(source, Wrapped) else source
+    if isinstance(model, OnnxSource):
+        refuse_defects(model.graph, model.origins)
     check_profiles(source.inputs, settings.profiles)
     inputs = with_constants_fixed(source.inputs, settings.profiles)
     known = with_kinds(source.inputs, settings.integer_bindings)
-    known = with_kinds_by_use(source.graph, known) if isinstance(source, OnnxSource) else known
+    known = with_kinds_by_use(model.graph, known) if isinstance(model, OnnxSource) else known
     reference = Reference(source, known, settings)
     export, check, rejected = _first_faithful(source, inputs, reference, settings, folder)
     files.save(export.graph, folder / SOURCE_GRAPH)
@@ -67,7 +69,7 @@ def _first_faithful(
         export = None
         try:
             export = attempt()
-            _name_dimensions(export.graph, inputs)
+            shapes.name_dimensions(export.graph, inputs)
             if export.exporter:
                 reference.learn_kinds(export.graph)
             reference.add_maxima(export.graph, export.origins)
@@ -89,28 +91,10 @@ def _first_faithful(
 def _check(
     export: Export, inputs: Sequence[TensorSpec], reference: Reference, settings: ExportSettings
 ) -> StageCheck:
-    if export.exporter is None:
+    if export.exporter is None and export.unwrapped is None:
         return StageCheck(stage="export", status="not run", note="the source is ONNX already")
     limits = Limits(coarsest_precision(export.graph), settings.verify_before_lowering)
     return Checker(inputs, reference.cases, export.origins).check("export", export.graph, limits)
-
-
-def _name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
-    """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
-    renamed: dict[str, set[int | str | None]] = {}
-    for tensor, spec in zip(graph.inputs, inputs, strict=True):
-        for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
-            if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
-                raise ModelError(f"it froze `{wanted}` of input `{spec.name}` at {found}")
-            if isinstance(found, str) and found not in ("", "?"):
-                renamed.setdefault(found, set()).add(wanted)
-        tensor.shape = list(spec.shape)
-    # Only a name that still means one thing says anything about the inner tensors.
-    known = {old: new for old, (new, *others) in renamed.items() if not others}
-    inner = [t for t in walk.tensors(graph) if t.inputs and isinstance(t, gs.Variable)]
-    for tensor in (each for each in inner if each.shape is not None):
-        tensor.shape = [s if isinstance(s, int) and s >= 0 else known.get(s) for s in tensor.shape]
-    shapes.infer(graph)
 
 
 def _unused(graph: gs.Graph) -> list[str]:

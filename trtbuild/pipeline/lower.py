@@ -54,7 +54,8 @@ def lower_graph(
         lowering = Lowering(settings, patched.target, checker, patched.finish, vet, inexact)
         result = lowering.run(graph, ranges, calibrated.record)
         graph, origins, precision = result.graph, result.origins, result.report
-        passes, accuracy = passes + result.passes, [*accuracy, result.check]
+        earlier = patched.check.model_copy(update={"pictures": ()})
+        passes, accuracy = passes + result.passes, [earlier, result.check]
         if ranges.clip:
             ranges.save(folder / f"{settings.name}.ranges")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -43,8 +44,17 @@ def of_graph(pipeline: Pipeline) -> Manifest:
             *exported.warnings,
             *(lowered.precision.warnings if lowered.precision else ()),
             *map(str, pipeline.left_out),
+            *_without_detections(lowered.accuracy[-1]),
         ),
     )
+
+
+def _without_detections(check: StageCheck) -> Iterator[str]:
+    if check.detections and not check.detections.expected:
+        yield (
+            "NO SAMPLE HAS A CLEAR DETECTION, so the checks prove nothing about this detector; "
+            "give it `data` in which it finds something"
+        )
 
 
 def of_plan(pipeline: Pipeline) -> Manifest:
@@ -66,7 +76,7 @@ def _versions(model: Model) -> dict[str, str]:
     packages = ["onnx", "onnxsim", "onnx-graphsurgeon", "onnxruntime"]
     packages += [] if model.onnx else ["torch", "onnxscript"]
     packages += ["transformers"] * bool(model.huggingface or model.sentence_transformers)
-    libraries = ("timm", "diffusers", "sentence_transformers")
+    libraries = ("timm", "diffusers", "sentence_transformers", "ultralytics")
     packages += [name for name in libraries if getattr(model, name)]
     found = {d.name: d.version for name in packages for d in metadata.distributions(name=name)}
     return {"trtbuild": trtbuild.__version__, "python": platform.python_version()} | found

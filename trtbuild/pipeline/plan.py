@@ -17,7 +17,7 @@ from trtbuild.recipe import reads
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.settings import PlanSettings
 from trtbuild.records.buckets import Bucket
-from trtbuild.records.graph import PassReport
+from trtbuild.records.graph import Origin, PassReport
 from trtbuild.records.stages import PLAN, Lowered, Planned, files_by_role
 from trtbuild.targets.target import Target
 
@@ -50,16 +50,8 @@ class Refused(ModelError):
         notes = ["not all of the rest could be built, so others may show"] * (not found.is_complete)
         if found.noise:
             notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
-        blockers = map(self._with_declined, found.blockers)
+        blockers = (_with_declined(each, self.passes) for each in found.blockers)
         return ModelError(report(self.what, blockers, notes), key=self.key)
-
-    def _with_declined(self, blocker: Blocker) -> Blocker:
-        """A pass that left the node alone knows best what is special about it."""
-        for each in self.passes:
-            if reason := each.declined_nodes.get(blocker.node):
-                cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
-                return replace(blocker, cause=cause)
-        return blocker
 
 
 def build_plan(
@@ -112,6 +104,30 @@ def require_parsed(
     )
     if (built := attempt(job, options.timeout)).blockers:
         raise Refused(job, built, target, origins, passes)
+
+
+def require_fixed_lengths(
+    graph: gs.Graph, target: Target, origins: Origins, passes: Sequence[PassReport]
+) -> None:
+    """Such a parser takes an NMS that is left, and would blame only the selections around it."""
+    from trtbuild.diagnosis.causes import shaped_by_data
+    from trtbuild.graph import walk
+
+    found = [node for node in walk.nodes(graph) if node.op == "NonMaxSuppression"]
+    if found and not target.has("data_dependent_shapes"):
+        advice = shaped_by_data(found[0].op, target)
+        blockers = (Blocker(n.op, *advice, origins.get(n.name, Origin()), n.name) for n in found)
+        explained = (_with_declined(each, passes) for each in blockers)
+        raise ModelError(report(f"{target} cannot build this model", explained), key=("model",))
+
+
+def _with_declined(blocker: Blocker, passes: Sequence[PassReport]) -> Blocker:
+    """A pass that left the node alone knows best what is special about it."""
+    for each in passes:
+        if reason := each.declined_nodes.get(blocker.node):
+            cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
+            return replace(blocker, cause=cause)
+    return blocker
 
 
 def specializes(options: Builder, target: Target) -> bool:

@@ -11,8 +11,8 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.check import Checker, Mismatch
 from trtbuild.accuracy.verdict import Limits
-from trtbuild.errors import ModelError, RecipeError, listed
-from trtbuild.graph import opset, origins, shapes, skeleton
+from trtbuild.errors import RecipeError, listed
+from trtbuild.graph import opset, origins, skeleton
 from trtbuild.graph.origins import Origins
 from trtbuild.precision import summary
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -70,17 +70,8 @@ def _raise_opset(graph: gs.Graph, precision: str, target: Target, where: Origins
         needed = 0 if precision in QUANTIZED else max(OPSETS["int8"], OPSETS.get(precision, 0))
     else:
         needed = OPSETS.get(precision, 0)
-    if graph.opset < needed:
-        try:
-            with origins.carried(graph, where):
-                opset.convert(graph, needed)
-        except opset.OpsetError as error:
-            raise ModelError(
-                f"{precision} needs opset {needed}, which this graph cannot reach: {error}",
-                fix=f"export the model at opset {needed} or later",
-                key=("precision",),
-            ) from error
-        shapes.infer(graph)
+    with origins.carried(graph, where):
+        opset.raise_to(graph, needed, precision, ("precision",))
 
 
 @dataclass(frozen=True)

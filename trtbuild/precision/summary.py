@@ -77,7 +77,7 @@ def explained(
     kept = (
         KeptNode(**_named(node, variants.origins), **held[node.name]._asdict())
         for node in variants.graph.nodes
-        if node.name in held
+        if node.name in held and not variants.origins.get(node.name, Origin()).needs_fp32
     )
     layers = (
         layer.model_copy(update={"sensitivity": harms[layer.node]})

@@ -11,6 +11,7 @@ from typing import Any
 from trtbuild.errors import RecipeError, TrtbuildError, listed, suggest
 from trtbuild.profiles.arithmetic import check_formula
 from trtbuild.recipe.model import Profile, Span
+from trtbuild.recipe.pixels import FRAME
 from trtbuild.recipe.sizes import names_in, size_at
 from trtbuild.records.buckets import Bucket
 from trtbuild.records.graph import TensorSpec
@@ -149,5 +150,6 @@ def _same_bounds(one: Profile, other: Profile) -> bool:
 
 
 def _example(name: str) -> str:
-    sizes = [1, 8, 32] if "batch" in name.lower() else [32, 128, 512]
+    frames = dict(zip(FRAME, ([240, 720, 1080], [320, 1280, 1920]), strict=True))
+    sizes = [1, 8, 32] if "batch" in name.lower() else frames.get(name, [32, 128, 512])
     return f"{name if name.isidentifier() else json.dumps(name)}: {sizes}"

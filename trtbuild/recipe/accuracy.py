@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from trtbuild.errors import Key
 from trtbuild.recipe.fields import (
@@ -17,6 +17,7 @@ from trtbuild.recipe.fields import (
     reference,
 )
 from trtbuild.recipe.media import Audio, Images, Media, Text, media
+from trtbuild.recipe.processing import Nms
 
 RANDOM = "random"
 HELD_OUT_EVERY, MOST_HELD_OUT = 4, 64
@@ -80,6 +81,13 @@ class OutputLimits(Section):
     """The axis of channels or classes: by default 1 from four dimensions up, else the last."""
 
 
+class Task(NamedTuple):
+    """What the rest of a recipe tells a check about the model."""
+
+    nms: Nms | None = None
+    is_bgr: bool = False
+
+
 class Verify(OutputLimits):
     export_tolerance: float | None = Field(None, ge=0)
     """The tolerance of the fp32 stages that come before a lower precision."""
@@ -93,6 +101,19 @@ class Verify(OutputLimits):
     """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
     max_seconds: float = Field(600, gt=0)
     """How long the accuracy search may take. It then settles for what it has found."""
+    detections: float | None = Field(None, gt=0, le=1)
+    """The least share of detections that must be neither lost nor gained."""
+
+    _task: Task = PrivateAttr(Task())
+
+    @property
+    def task(self) -> Task:
+        return self._task
+
+    def judging(self, task: Task) -> Verify:
+        copy = self.model_copy()
+        copy._task = task
+        return copy
 
     @property
     def metrics(self) -> dict[Key, str]:
@@ -106,4 +127,6 @@ class Verify(OutputLimits):
     @property
     def samples_checked(self) -> int:
         """How many held-out samples are checked as they are. A share of rows needs many."""
-        return 64 if any(each.top_k for each in (self, *self.outputs.values())) else 8
+        if any(each.top_k for each in (self, *self.outputs.values())):
+            return 64
+        return 32 if self.task.nms else 8

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from trtbuild.errors import suggest
-from trtbuild.recipe.fields import FilePath, Many, Repository, Section, folded
-
-Pixels = Annotated[int, Field(gt=0, le=1 << 14)]
-ImageSize = Annotated[tuple[Pixels, ...], Many, Field(min_length=1, max_length=2)]
-PerChannel = Annotated[tuple[float, ...], Many, Field(min_length=1)]
-Folded = BeforeValidator(folded)
+from trtbuild.recipe.fields import FilePath, Repository, Section
+from trtbuild.recipe.pixels import ChannelOrder, Deviations, ImageSize, Layout, Means, Scale
+from trtbuild.recipe.processing import Preprocess
 
 
 class Media(Section):
@@ -44,37 +40,37 @@ class Images(Media):
     """The shorter side, or [height, width]. By default the input's size, where that is fixed."""
     crop: ImageSize | None = None
     """The side, or [height, width], of a crop from the centre."""
-    scale: float | None = Field(None, gt=0)
+    letterbox: ImageSize | None = None
+    """The side, or [height, width], of a grey box that the picture is fitted into."""
+    scale: Scale | None = None
     """Multiplies the pixels, which run from 0 to 255. By default 1/255, or 1 for an integer input
     or a picture of floats."""
-    mean: PerChannel = (0.0,)
+    mean: Means = (0.0,)
     """Subtracted after `scale`: one number, or one for each channel in `channel_order`."""
-    std: PerChannel = (1.0,)
+    std: Deviations = (1.0,)
     """Divides what is left."""
-    channel_order: Annotated[Literal["rgb", "bgr"], Folded] = "rgb"
+    channel_order: ChannelOrder = "rgb"
     """An input with one channel gets grey."""
-    layout: Annotated[Literal["nchw", "nhwc"] | None, Folded] = None
+    layout: Layout | None = None
     """By default read from the input's shape."""
-
-    @field_validator("scale", mode="before")
-    @classmethod
-    def _may_be_a_fraction(cls, value: Any) -> Any:
-        parts = re.fullmatch(r"\s*(\d+\.?\d*)\s*/\s*([1-9]\d*\.?\d*)\s*", str(value))
-        return float(parts[1]) / float(parts[2]) if parts else value
-
-    @field_validator("std")
-    @classmethod
-    def _is_positive(cls, values: tuple[float, ...]) -> tuple[float, ...]:
-        if min(values) <= 0:
-            raise ValueError("must be above zero")
-        return values
 
     @model_validator(mode="after")
     def _leaves_the_values_to_a_processor(self) -> Images:
         for name in ("scale", "mean", "std", "channel_order") if self.processor else ():
             if getattr(self, name) != Images.model_fields[name].default:
                 raise ValueError(f"`processor` sets the values itself; remove it or `{name}`")
+        if self.letterbox and (self.resize or self.crop):
+            raise ValueError("`letterbox` sets the size alone; remove `resize` and `crop`")
         return self
+
+    def as_sent_to(self, preprocess: Preprocess) -> Images:
+        """The bare pixels, for a plan that prepares them itself."""
+        if self.processor or self.scale not in (None, 1) or (self.mean, self.std) != ((0,), (1,)):
+            raise ValueError(
+                "`preprocess` prepares the pixels in the plan, so remove `processor`, `scale`, "
+                "`mean` and `std` here"
+            )
+        return self.model_copy(update={"scale": 1.0, "channel_order": preprocess.channel_order})
 
     @property
     def path(self) -> Path:

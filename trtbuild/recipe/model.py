@@ -23,9 +23,10 @@ from trtbuild.recipe.fields import (
 
 _HUB_SOURCES = ("huggingface", "sentence_transformers", "diffusers")
 _MODULES = ("torch", "timm", *_HUB_SOURCES)
-_SOURCES = ("torch", "onnx", *_HUB_SOURCES, "timm")
+_SOURCES = ("torch", "onnx", *_HUB_SOURCES, "timm", "ultralytics")
 _USED_BY = {
-    **dict.fromkeys(["args", "weights", "unpickle", "method"], _MODULES),
+    **dict.fromkeys(["args", "weights", "method"], _MODULES),
+    "unpickle": (*_MODULES, "ultralytics"),
     "class_": ("huggingface", "diffusers"),
 }
 _WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
@@ -64,6 +65,8 @@ class Model(Section):
     """One diffusers model. `args: {subfolder: unet}` picks it from a pipeline's checkpoint."""
     timm: str | None = None
     """A timm model name."""
+    ultralytics: FilePath | None = None
+    """An Ultralytics checkpoint, such as best.pt. It is a pickle, so it needs `unpickle`."""
     class_: str | None = Field(None, alias="class")
     """The transformers or diffusers class; by default the checkpoint's own architecture."""
     method: str | None = None

@@ -11,7 +11,15 @@ from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.schema import Recipe
 
 # A build makes the first of these, and the others hold the user's own names and values.
-_NOT_READ = (("builder", "timing_cache"), ("model", "args"), ("inputs",), ("outputs",), ("state",))
+_NOT_READ = (
+    ("builder", "timing_cache"),
+    ("model", "args"),
+    ("inputs",),
+    ("outputs",),
+    ("state",),
+    ("postprocess",),
+    ("split",),
+)
 
 
 def named_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from trtbuild.errors import Key, TrtbuildError
-from trtbuild.recipe.accuracy import Calibration, Data, Verify, is_generator
+from trtbuild.recipe.accuracy import Calibration, Data, Task, Verify, is_generator
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.document import locate
 from trtbuild.recipe.fields import (
@@ -31,8 +31,9 @@ from trtbuild.recipe.fields import (
     Section,
     folded,
 )
-from trtbuild.recipe.media import Media
+from trtbuild.recipe.media import Images, Media
 from trtbuild.recipe.model import Input, Model, Outputs, Profile
+from trtbuild.recipe.processing import Postprocess, Preprocess
 
 _AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
 _NAMES: TypeAdapter[Outputs] = TypeAdapter(Annotated[tuple[str, ...], Many], config=_AS_TEXT)
@@ -58,6 +59,10 @@ class Recipe(Section):
     mapping picks and renames."""
     state: dict[str, str] = Field(default_factory=dict)
     """By input or buffer, the output that feeds it on the next call."""
+    preprocess: dict[str, Preprocess] = Field(default_factory=dict)
+    """By input: what the caller sends, and how the plan makes the model's input of it."""
+    postprocess: Postprocess = Postprocess()
+    """What the plan does with the model's outputs."""
     profiles: Annotated[tuple[Profile, ...], Many] = ()
     """The range of each named dimension. TensorRT's profile i is entry i."""
     data: Data | None = None
@@ -76,7 +81,7 @@ class Recipe(Section):
     """Graph passes to skip or add."""
     builder: Builder = Builder()
     """Options for TensorRT."""
-    verify: Verify = Verify()
+    verify: Verify = Field(Verify(), validate_default=True)
     """How close the result must be."""
 
     _places: dict[Key, str] = PrivateAttr(default_factory=dict)
@@ -112,9 +117,16 @@ class Recipe(Section):
     @classmethod
     def _uses_the_models_processor(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, Calibration) and isinstance(value.data, Media):
-            data = _with_processor(value.data, info.data.get("model"))
+            data = _prepared(value.data, info.data)
             return value.model_copy(update={"data": data})
-        return _with_processor(value, info.data.get("model")) if isinstance(value, Media) else value
+        return _prepared(value, info.data) if isinstance(value, Media) else value
+
+    @field_validator("verify")
+    @classmethod
+    def _knows_the_outputs(cls, verify: Verify, info: ValidationInfo) -> Verify:
+        nms = info.data.get("postprocess", Postprocess()).nms
+        orders = [each.channel_order for each in info.data.get("preprocess", {}).values()]
+        return verify.judging(Task(nms, is_bgr="bgr" in orders))
 
     @field_validator("target", mode="before")
     @classmethod
@@ -161,7 +173,8 @@ class Recipe(Section):
         """The limits of the fp32 stages. A tolerance meant for int8 must not excuse an export."""
         if self.precision == "fp32" and self.verify.export_tolerance is None:
             return self.verify
-        return Verify(tolerance=self.verify.export_tolerance, max_gflops=self.verify.max_gflops)
+        strict = Verify(tolerance=self.verify.export_tolerance, max_gflops=self.verify.max_gflops)
+        return strict.judging(self.verify.task)
 
     def as_json(self, *, without: Collection[str] = ()) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=set(without))
@@ -177,7 +190,10 @@ class Recipe(Section):
             raise
 
 
-def _with_processor(data: Media, model: Model | None) -> Media:
+def _prepared(data: Media, keys: dict[str, Any]) -> Media:
+    model: Model | None = keys.get("model")
+    if isinstance(data, Images) and keys.get("preprocess"):
+        return data.as_sent_to(next(iter(keys["preprocess"].values())))
     if model is None or not (checkpoint := model.huggingface or model.sentence_transformers):
         return data
     return data.with_processor_of(checkpoint, model.checkpoint_args)

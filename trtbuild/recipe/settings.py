@@ -11,6 +11,7 @@ from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.fields import QUANTIZED
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Input, Model, Outputs, Profile
+from trtbuild.recipe.processing import Postprocess, Preprocess
 from trtbuild.recipe.schema import Passes, Recipe
 
 S = TypeVar("S", bound="Settings")
@@ -37,6 +38,8 @@ class ExportSettings(Settings):
     inputs: dict[str, Input]
     outputs: Outputs
     state: dict[str, str]
+    preprocess: dict[str, Preprocess]
+    postprocess: Postprocess
     data: str | Media | None
     verify_before_lowering: Verify
     outputs_with_limits: tuple[str, ...]

@@ -12,6 +12,46 @@ Stage = Literal["source", "export", "passes", "precision", "engine"]
 Status = Literal["passed", "failed", "not run"]
 
 
+class Tally(Record):
+    """How detections compare. Those within the allowance of the score threshold do not count."""
+
+    pictures: int = 0
+    expected: int = 0
+    lost: int = 0
+    gained: int = 0
+    moved: int = 0
+    matched: int = 0
+    """Pairs of boxes, at any score."""
+    error: float = 0.0
+    """The sum of those pairs' relative errors."""
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(**{name: value + getattr(other, name) for name, value in self})
+
+    def __str__(self) -> str:
+        changes = f"{self.lost} lost, {self.gained} gained, {self.moved} moved"
+        return f"{self.expected} detection(s) in {self.pictures} picture(s): {changes}"
+
+
+class Box(Record):
+    corners: tuple[float, float, float, float]
+    score: float
+    label: int
+
+
+class Picture(Record):
+    """An input with the source's detections and a stage's."""
+
+    case: str
+    size: tuple[int, int]
+    """Its width and height, in the boxes' pixels."""
+    jpeg: str
+    """A small copy, in Base64."""
+    tally: Tally
+    expected: tuple[Box, ...]
+    actual: tuple[Box, ...]
+
+
 class OutputCheck(Record):
     name: str
     error: float | None
@@ -24,6 +64,7 @@ class OutputCheck(Record):
     metrics: dict[str, float] = Field(default_factory=dict)
     """The values of `cosine`, `worst_channel` and `top_k`, where the recipe asks for them."""
     problem: str | None = None
+    detections: Tally | None = None
 
 
 class CaseCheck(Record):
@@ -45,6 +86,13 @@ class StageCheck(Record):
     status: Status
     note: str = ""
     cases: tuple[CaseCheck, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    """Those on which the detections differ most."""
+
+    @property
+    def detections(self) -> Tally | None:
+        tallies = [o.detections for case in self.cases for o in case.outputs if o.detections]
+        return sum(tallies, Tally()) if tallies else None
 
     @property
     def worst_error(self) -> float | None:

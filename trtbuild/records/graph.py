@@ -11,6 +11,11 @@ from trtbuild.recipe.sizes import size_at
 from trtbuild.records import Record
 
 
+def count_of(output: str) -> str:
+    """The output that holds the true shape of one that is padded to a fixed length."""
+    return f"{output}_shape"
+
+
 class TensorSpec(Record):
     """An input or output. A size is a number, a name, arithmetic on names, or None if unknown."""
 
@@ -49,6 +54,8 @@ class Origin(Record):
 
     module: str = ""
     line: str = ""
+    needs_fp32: bool = False
+    """It is arithmetic on coordinates that trtbuild wrote, and that 16 bits would spoil."""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.module and f"module {self.module}", self.line]))

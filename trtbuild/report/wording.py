@@ -86,6 +86,8 @@ def check_details(check: StageCheck) -> str:
     details = [f"{len(valued)} run(s)"] if valued else []
     if check.worst_error is not None:
         details.append(f"worst error {check.worst_error:.2g}")
+    if found := check.detections:
+        details.append(str(found) if found.expected else "no clear detection, which proves nothing")
     for sizes in dict.fromkeys(describe(c.sizes) for c in check.cases if c.method == "shapes"):
         how = "ran, but has no reference" if check.stage == "engine" else "by shape inference only"
         details.append(f"{sizes} {how}")

@@ -46,6 +46,8 @@ FEATURES = {
         RTX, "reported to fail on 10.16: NVIDIA/TensorRT#4739"),
     "data_dependent_shapes": Feature("NonZero and NonMaxSuppression",
         MAINLINE, "importNonZero, importNonMaxSuppression; RTX 1.7 builds neither"),
+    "region_plugins": Feature("the plugins behind RoiAlign and DeformConv",
+        MAINLINE, "importRoiAlign, importDeformConv; RTX's wheel has no plugin library"),
     "volume_sampling": Feature("GridSample on volumes", RTX, "`docs/operators.md`; RTX builds it"),
     "shared_contexts": Feature("several CUDA graphs of one execution context",
         RTX, "the guides advise a context for each graph; RTX 1.6 has run right with one"),

@@ -45,6 +45,7 @@ class Loaded:
     """Arguments that the library would pass, and that the graph computes in its place."""
     hard: dict[str, Callable[[Arrays], Arrays]] = dataclasses.field(default_factory=dict)
     """By name, ways to turn an ordinary sample into one that tests those computations."""
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

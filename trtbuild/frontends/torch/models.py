@@ -23,7 +23,7 @@ from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Model
 from trtbuild.recipe.settings import ExportSettings
 
-_LIBRARIES = ("huggingface", "sentence_transformers", "diffusers", "timm")
+_LIBRARIES = ("huggingface", "sentence_transformers", "diffusers", "timm", "ultralytics")
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class TorchSource:
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
         self.warnings += models.make_traceable(module)
-        self.metadata: dict[str, str] = {}
+        self.metadata = model.metadata
         self.inputs, invocation = signature.of(module, model, settings)
         self.adapter, self._invocation = Adapter(module, invocation), invocation
         self._device = settings.device

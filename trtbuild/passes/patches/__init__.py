@@ -8,6 +8,7 @@ from trtbuild.passes.patches import (
     bitwise,
     branches,
     convolution,
+    fixed_lengths,
     fourier,
     functions,
     fused,
@@ -17,6 +18,7 @@ from trtbuild.passes.patches import (
     parser_forms,
     pooling,
     quantized,
+    regions,
     resize,
     scatter,
     sequences,
@@ -46,6 +48,17 @@ PASSES = (
         "inline_functions",
         "Replaces ops that the target rejects or misreads by their ONNX function bodies",
         functions.inline,
+    ),
+    Pass(
+        "fixed_lengths",
+        "Gives fixed shapes to NonMaxSuppression and the selections around it",
+        fixed_lengths.patch,
+        needed_by=lambda target: not target.has("data_dependent_shapes"),
+    ),
+    Pass(
+        "regions",
+        "Writes RoiAlign and DeformConv as gathers and products, where their plugins are missing",
+        regions.patch,
     ),
     Pass(
         "quantized",

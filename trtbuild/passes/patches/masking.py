@@ -16,7 +16,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual
     Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal
     Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tan Tanh Where Xor""".split()
@@ -151,7 +151,7 @@ def _keeps_rows_apart(node: gs.Node, selection: _Selection, reached: set[int]) -
             return True
         return not walk.is_float(node.outputs[0]) or _is_another_size(node.outputs[0])
     selection.rows |= set(map(id, node.outputs))
-    if node.op in _ELEMENTWISE:
+    if node.op in ELEMENTWISE:
         counts = (t for t in node.inputs if id(t) in reached and id(t) not in selection.rows)
         return all(map(_is_another_size, counts))
     if node.op in _LAYOUT:
@@ -192,7 +192,7 @@ def _is_another_size(tensor: gs.Tensor) -> bool:
     maker = walk.producer(tensor)
     if maker and maker.op == "Gather" and walk.producer(maker.inputs[0], "Shape"):
         return (walk.scalar(maker.inputs[1]) or 0) > 0
-    if maker and maker.op in _ELEMENTWISE:
+    if maker and maker.op in ELEMENTWISE:
         return all(map(_is_another_size, maker.inputs))
     return isinstance(tensor, gs.Constant)
 

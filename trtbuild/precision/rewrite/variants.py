@@ -15,6 +15,7 @@ from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
 from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq
 from trtbuild.recipe.settings import PrecisionSettings
+from trtbuild.records.graph import Origin
 from trtbuild.targets.target import Target
 
 Raised = Mapping[str, str]
@@ -138,7 +139,8 @@ class Variants:
                 for name, reason in unfit.items()
                 if asked.get(name, self.rest) == precision
             }
-        return held
+        exact = (n for n in graph.nodes if self.origins.get(n.name, Origin()).needs_fp32)
+        return held | {n.name: Hold("fp32", "it computes with coordinates") for n in exact}
 
     @staticmethod
     def _is_exact(mask: masks.Mask, chosen: Mapping[str, Hold]) -> bool:

@@ -46,7 +46,7 @@ class Meters:
     def harm(self, graph: gs.Graph) -> float:
         limits = Limits(self.settings.precision, self.settings.verify)
         return statistics.fmean(
-            max((check.used_share for check in checks), default=0)
+            max(map(_harm, checks), default=0)
             for checks in self._judged(graph, self.cases[:_RANKING_CASES], limits)
         )
 
@@ -69,6 +69,11 @@ class Meters:
             # The final check has the same hard cases, so they need no margin.
             checks = judge_case(case, actual, limits)
             yield [check for check in checks if check.problem or not case.is_hard]
+
+
+def _harm(check: OutputCheck) -> float:
+    """Lost detections are too few to rank by, so the error of the matched ones counts."""
+    return max(check.used_share, (check.error or 0) / check.tolerance if check.detections else 0)
 
 
 def _cases(calibrator: Calibrator, settings: PrecisionSettings, failed: Point) -> list[Case]:

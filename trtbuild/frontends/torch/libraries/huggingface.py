@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.signature import names_given
 from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.labels import NAMES
 
 
 def load(settings: ExportSettings) -> Loaded:
@@ -32,6 +34,8 @@ def load(settings: ExportSettings) -> Loaded:
         )
         folder = hub.note_files(name, "config.json", model)
     loaded = Loaded(module.eval())
+    if re.search("Classification|Detection|Segmentation", type(module).__name__):
+        loaded.metadata[NAMES] = str(module.config.id2label)
     if info["missing_keys"] and not model.weights:
         missing = listed(sorted(info["missing_keys"]))
         loaded.warnings.append(f"{name} has no weights for {missing}, so those are random")

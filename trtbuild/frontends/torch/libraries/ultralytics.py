@@ -1,0 +1,76 @@
+"""An Ultralytics checkpoint, set up to give what that library's own ONNX export does."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from trtbuild.errors import RecipeError, fix_for_unreadable
+from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.recipe import reads, usercode
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import TensorSpec
+
+_KEY = ("model", "ultralytics")
+_IMAGES = "images"
+
+
+class Predictor(torch.nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.yolo = network
+
+    def forward(self, images: Any) -> Any:
+        result = self.yolo(images)
+        results = result if isinstance(result, tuple | list) else [result]
+        return {f"output{index}": each for index, each in enumerate(results)}
+
+
+def load(settings: ExportSettings) -> Loaded:
+    path = settings.model.ultralytics
+    assert path
+    if not path.is_file():
+        raise RecipeError(f"there is no file {path}", key=_KEY)
+    if fix := fix_for_unreadable(path):
+        raise RecipeError(f"{path} is no checkpoint", fix=fix, key=_KEY)
+    if not settings.model.unpickle:
+        raise RecipeError(
+            f"{path} holds pickled objects, and loading those would run their code",
+            fix="if you trust it, add `unpickle: true` under `model`",
+            key=_KEY,
+        )
+    reads.note(path)
+    for name, value in (("OFFLINE", "true"), ("AUTOINSTALL", "false"), ("VERBOSE", "false")):
+        os.environ.setdefault(f"YOLO_{name}", value)  # a build sends nothing, and installs nothing
+    with usercode.blaming_user(f"loading {path}", _KEY):
+        from ultralytics.nn.tasks import load_checkpoint
+
+        network, checkpoint = load_checkpoint(str(path))
+        head = network.model[-1]
+        if settings.postprocess.nms and getattr(head, "end2end", False):
+            head.end2end = False  # its other head gives the boxes that NMS is for
+        network = network.fuse(verbose=False)
+    head.export, head.dynamic, head.format = True, True, "onnx"
+    side = network.args["imgsz"]
+    trained = (side[0], side[-1]) if isinstance(side, list | tuple) else (side, side)
+    given = settings.preprocess.get(_IMAGES)
+    size = (given and given.size) or trained
+    ranged = {name for profile in settings.profiles for name in profile}
+    sides = [
+        name if name in ranged else own for name, own in zip(("height", "width"), size, strict=True)
+    ]
+    shape = ("batch" if "batch" in ranged else 1, network.yaml.get("channels", 3), *sides)
+    loaded = Loaded(Predictor(network).eval())
+    loaded.hints = [TensorSpec(name=_IMAGES, dtype="float32", shape=shape, range=(0, 1))]
+    facts = {key: checkpoint.get(key) for key in ("date", "version", "license", "docs")} | {
+        "task": network.task,
+        "names": network.names,
+        "stride": int(max(network.stride)),
+        "imgsz": list(size),
+        "end2end": getattr(head, "end2end", False),
+        "kpt_shape": getattr(head, "kpt_shape", None),
+    }
+    loaded.metadata = {key: str(value) for key, value in facts.items() if value is not None}
+    return loaded

@@ -1,0 +1,104 @@
+"""Appends `postprocess.nms` to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.frontends.wrapping.frames import Placement
+from trtbuild.frontends.wrapping.head import Columns, Head
+from trtbuild.graph import suppression
+from trtbuild.graph.formula import Formula
+from trtbuild.graph.suppression import OUT, Candidates
+from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
+
+
+def append(
+    op: Formula, nms: Nms, head: Head, size: Sequence[gs.Tensor], places: Sequence[Placement]
+) -> None:
+    """`size` is the model's height and width, and `places` say where the frame lies in that."""
+    outputs = {tensor.name: tensor for tensor in op.graph.outputs}
+    boxes = _candidates(op, nms, head, outputs, size)
+    picks, is_filled = _suppressed(op, nms, boxes)
+
+    def picked(values: gs.Tensor) -> gs.Tensor:
+        return op.GatherElements(values, picks, axis=1)
+
+    corners = op.stack([picked(each) for each in boxes.corners], 2)
+    columns = {
+        BOXES: _in_the_frame(op, corners, places, 2, 4),
+        SCORES: picked(boxes.scores),
+        CLASSES: op.cast(picked(boxes.labels), np.int32),
+    }
+    if extras := head.extras:
+        count, rows = extras.end - extras.start, _read(op, outputs, extras)
+        spread = op.Expand(op.Unsqueeze(picks, [2]), [1, 1, count])
+        rows = op.GatherElements(op.moveaxis(rows, extras.axis, 2), spread, axis=1)
+        columns[EXTRAS] = _in_the_frame(op, rows, places, head.keypoints, count)
+    results = {COUNT: op.ReduceSum(op.cast(is_filled, np.int32), axes=[1])}
+    for name, values in columns.items():
+        is_kept = op.Unsqueeze(is_filled, [2]) if name in (BOXES, EXTRAS) else is_filled
+        results[name] = op.Where(is_kept, values, 0)
+    batch = (outputs[head.boxes.output].shape or [None])[0]
+    named = [
+        gs.Variable(name, each.dtype, [batch, *each.shape[1:]]) for name, each in results.items()
+    ]
+    op.graph.outputs = [*named, *(t for name, t in outputs.items() if name not in head.outputs)]
+    for output, result in zip(named, results.values(), strict=True):
+        op.replace(output, result)
+
+
+def _candidates(
+    op: Formula, nms: Nms, head: Head, outputs: Mapping[str, gs.Tensor], size: Sequence[gs.Tensor]
+) -> Candidates:
+    boxes, axis = _read(op, outputs, head.boxes), head.boxes.axis
+    order = (1, 0, 3, 2) if nms.boxes_are == "yxyx" else range(4)
+    corners = [op.Gather(boxes, np.int64(column), axis=axis) for column in order]
+    if nms.boxes_are == "cxcywh":
+        pairs = [(corners[i], op.Mul(corners[i + 2], 0.5)) for i in (0, 1)]
+        corners = [op.node(kind, *pair) for kind in ("Sub", "Add") for pair in pairs]
+    if nms.normalized:
+        sides = [op.cast(each, np.float32) for each in reversed(size)] * 2
+        corners = [op.Mul(*pair) for pair in zip(corners, sides, strict=True)]
+    scores, axis = _read(op, outputs, head.scores), head.scores.axis
+    scores = op.Mul(scores, _read(op, outputs, head.objectness)) if head.objectness else scores
+    best = op.ReduceMax(scores, axes=[axis], keepdims=0)
+    labels = op.cast(op.ArgMax(scores, axis=axis, keepdims=0), np.float32)
+    return Candidates(corners, op.Where(op.Greater(best, nms.score), best, OUT), labels)
+
+
+def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
+    boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
+    if not nms.cap:
+        return suppression.greedy(op, boxes, nms.iou, nms.limit)
+    best, order = boxes.best(op, nms.cap)
+    picks, is_filled = (
+        suppression.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
+        if nms.rounds
+        else suppression.greedy(op, best, nms.iou, nms.limit)
+    )
+    return op.GatherElements(order, picks, axis=1), is_filled
+
+
+def _read(op: Formula, outputs: Mapping[str, gs.Tensor], columns: Columns) -> gs.Tensor:
+    values = outputs[columns.output]
+    values = op.Unsqueeze(values, [2]) if len(values.shape) == 2 else values
+    return op.cast(op.slice(values, columns.axis, columns.start, columns.end), np.float32)
+
+
+def _in_the_frame(
+    op: Formula, points: gs.Tensor, places: Sequence[Placement], stride: int | None, count: int
+) -> gs.Tensor:
+    """Every `stride` of the `count` columns start with an x and a y."""
+    if not places or not stride:
+        return points
+    roles = np.arange(count) % stride
+
+    def by_column(y: gs.Tensor, x: gs.Tensor) -> gs.Tensor:
+        return op.Gather(op.cast(op.shape(x, y), np.float32), roles.clip(0, 1))
+
+    frame, resized, offset = (by_column(*pair) for pair in zip(*places, strict=True))
+    moved = op.clamp(op.Mul(op.Sub(points, offset), op.Div(frame, resized)), 0.0, frame)
+    return op.Where(roles < 2, moved, points) if stride > 2 else moved

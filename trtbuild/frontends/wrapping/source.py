@@ -1,0 +1,196 @@
+"""A source with the recipe's `preprocess` before it and its `postprocess` after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.data import Arrays
+from trtbuild.data.generated import generate
+from trtbuild.diagnosis.report import Blocker
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.source import Export, Source, Traced
+from trtbuild.frontends.wrapping import head, nms
+from trtbuild.frontends.wrapping.frames import Placement
+from trtbuild.frontends.wrapping.pixels import Preparation
+from trtbuild.frontends.wrapping.plain_nms import PlainNms
+from trtbuild.graph import opset, origins, shapes, skeleton, walk
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import OLDEST_OPSET
+from trtbuild.profiles.optimization import corner
+from trtbuild.recipe.pixels import FRAME, layout_of
+from trtbuild.recipe.processing import DETECTIONS
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import Origin, TensorSpec
+
+
+def of_the_model(settings: ExportSettings) -> ExportSettings:
+    """The settings without the dimensions that only the frames have."""
+    if not any(each.size for each in settings.preprocess.values()):
+        return settings
+    profiles = ({n: s for n, s in each.items() if n not in FRAME} for each in settings.profiles)
+    return replace(settings, profiles=tuple(profiles))
+
+
+def wrapped(model: Source, settings: ExportSettings) -> Source:
+    if not settings.preprocess and not settings.postprocess.nms:
+        return model
+    return (WrappedCode if isinstance(model, Traced) else Wrapped)(model, settings)
+
+
+class Wrapped:
+    def __init__(self, model: Source, settings: ExportSettings) -> None:
+        self.model, self.metadata, self.hard = model, model.metadata, model.hard
+        self._nms = settings.postprocess.nms
+        self._plain: PlainNms | None = None
+        self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
+        specs = {spec.name: spec for spec in model.inputs}
+        for name in settings.preprocess.keys() - specs.keys():
+            raise RecipeError(
+                f"the model has no input `{name}`",
+                fix=suggest(name, specs),
+                key=("preprocess", name),
+            )
+        self._steps = {n: Preparation(specs[n], given) for n, given in settings.preprocess.items()}
+        self._fixed = {n: s for p in self._steps.values() for n, s in p.fixed_dimensions.items()}
+        for name in self._fixed.keys() & self._opt.keys() - set(FRAME):
+            raise RecipeError(
+                f"`preprocess` fixes `{name}` at {self._fixed[name]}",
+                fix=f"remove it, and give ranges to {' and '.join(FRAME)}",
+                key=("profiles", 0, str(name)),
+            )
+        model.inputs = [
+            spec.model_copy(update={"shape": tuple(self._fixed.get(s, s) for s in spec.shape)})
+            for spec in model.inputs
+        ]
+        self.inputs = [
+            self._steps[s.name].sent if s.name in self._steps else s for s in model.inputs
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.model.warnings, *(self._plain.warnings() if self._plain else ())]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._through(self.model.run, inputs)
+
+    def exporters(
+        self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
+    ) -> Iterator[tuple[str, Callable[[], Export]]]:
+        own = [self._as_the_model_takes(spec) for spec in inputs]
+        for name, attempt in self.model.exporters(own, self._prepared(example), scratch):
+            yield name, partial(self._extended, attempt, inputs, own)
+
+    def _through(self, run: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
+        outputs = run(prepared := self._prepared(inputs))
+        if self._nms is None:
+            return outputs
+        plain, step = self._plain_nms(), self._framed()
+        places = step.placements(inputs[step.model.name]) if step else ()
+        size = [prepared[name].shape[axis] for name, axis in self._sides()]
+        others = {name: each for name, each in outputs.items() if name not in plain.head.outputs}
+        return plain(outputs, size, places) | others
+
+    def _prepared(self, inputs: Arrays) -> Arrays:
+        return inputs | {name: step(inputs[name]) for name, step in self._steps.items()}
+
+    def _plain_nms(self) -> PlainNms:
+        assert self._nms
+        if self._plain is None:
+            outputs = self.model.run(self._prepared(generate(self.inputs, self._opt, 0)))
+            found = head.find(self._nms, {n: v.shape for n, v in outputs.items()}, self.metadata)
+            if taken := (outputs.keys() - found.outputs) & set(DETECTIONS):
+                raise RecipeError(
+                    f"the model has outputs named {listed(sorted(taken))} already",
+                    fix="rename them, or leave them out, with `outputs`",
+                    key=head.KEY,
+                )
+            self._plain = PlainNms(self._nms, found)
+        return self._plain
+
+    def _framed(self) -> Preparation | None:
+        """The input whose frame the boxes are given in."""
+        return next((step for step in self._steps.values() if step.given.size), None)
+
+    def _sides(self) -> list[tuple[str, int]]:
+        """The input and axis of the model's height and width, if boxes are shares of them."""
+        if not (self._nms and self._nms.normalized):
+            return []
+        for spec in self.model.inputs:
+            if len(spec.shape) == 4:
+                return [(spec.name, layout_of(spec.shape).index(axis)) for axis in "hw"]
+        raise RecipeError(
+            "the model takes no picture to scale them by", key=(*head.KEY, "normalized")
+        )
+
+    def _as_the_model_takes(self, spec: TensorSpec) -> TensorSpec:
+        """`spec` may have numbers for the dimensions that the profiles fix."""
+        if (step := self._steps.get(spec.name)) is None:
+            return spec
+        sizes = dict(zip(step.sent.shape, spec.shape, strict=True)) | self._fixed
+        return step.model.model_copy(
+            update={"shape": tuple(sizes.get(s, s) for s in step.model.shape)}
+        )
+
+    def _extended(
+        self, attempt: Callable[[], Export], sent: Sequence[TensorSpec], own: Sequence[TensorSpec]
+    ) -> Export:
+        export = attempt()
+        graph, where = skeleton.copy(export.graph), dict(export.origins)
+        shapes.name_dimensions(graph, own)
+        with origins.carried(graph, where):
+            opset.raise_to(graph, OLDEST_OPSET, "`preprocess` or `postprocess`", ("model",))
+        inner = {tensor.name: tensor for tensor in graph.inputs}
+        places: list[Placement] = []
+        with origins.given(graph, where, Origin(module="preprocess")):
+            for index, spec in enumerate(sent):
+                if step := self._steps.get(spec.name):
+                    inner[spec.name].name += "/prepared"
+                    graph.inputs[index] = gs.Variable(
+                        spec.name, np.dtype(spec.dtype), list(spec.shape)
+                    )
+                    op = Formula(graph, f"preprocess/{spec.name}")
+                    found = step.prepend(op, graph.inputs[index], inner[spec.name])
+                    places = places or found
+        if self._nms:
+            with origins.given(graph, where, Origin(module="postprocess", needs_fp32=True)):
+                op = Formula(graph, "postprocess")
+                size = [op.size(inner[name], axis) for name, axis in self._sides()]
+                nms.append(op, self._nms, self._plain_nms().head, size, places)
+        walk.tidy(graph)
+        branches = [replace(point, sizes=self._opt | point.sizes) for point in export.branches]
+        return replace(export, graph=graph, origins=where, branches=branches, unwrapped=export)
+
+
+class WrappedCode(Wrapped):
+    """What explains a failed export concerns the model alone."""
+
+    @property
+    def _code(self) -> Traced:
+        assert isinstance(self.model, Traced)
+        return self.model
+
+    @property
+    def note(self) -> str:
+        return self._code.note
+
+    def reference(self, inputs: Arrays) -> Arrays:
+        return self._through(self._code.reference, inputs)
+
+    def fingerprint(self, examples: Sequence[Arrays]) -> str:
+        return self._code.fingerprint(list(map(self._prepared, examples)))
+
+    def refuse_hidden_state(self, samples: Sequence[Arrays]) -> None:
+        self._code.refuse_hidden_state(list(map(self._prepared, samples)))
+
+    def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+        own = [(name, self._prepared(inputs)) for name, inputs in moved if name not in FRAME]
+        return self._code.blockers(self._prepared(example), own)
+
+    def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
+        return self._code.first_mismatch(export.unwrapped or export, self._prepared(inputs))

@@ -1,0 +1,125 @@
+"""Non-maximum suppression in standard ops with fixed shapes, for a batch of lists at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph.formula import Formula
+from trtbuild.graph.ops import Ops
+
+OUT = float(np.finfo(np.float32).min)
+"""The score of a box that is no candidate, or no longer one."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Each tensor is float32 [lists, boxes]."""
+
+    corners: Sequence[gs.Tensor]
+    """The two lower coordinates, then the two upper ones."""
+    scores: gs.Tensor
+    labels: gs.Tensor | None = None
+    """Given these, only boxes with the same label suppress each other."""
+
+    def best(self, op: Formula, count: int) -> tuple[Candidates, gs.Tensor]:
+        """Exactly `count` of them, the best first, and where each came from."""
+        boxes = op.size(self.scores, 1)
+        padded = op.pad(self.scores, {1: (0, op.Max(op.Sub(count, boxes), 0))}, OUT)
+        scores, order = op.TopK(padded, [count], outputs=2, axis=1)
+        order = op.Min(order, op.Sub(boxes, 1))
+        corners = [op.GatherElements(each, order, axis=1) for each in self.corners]
+        labels = self.labels and op.GatherElements(self.labels, order, axis=1)
+        return Candidates(corners, scores, labels), order
+
+
+def greedy(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
+    """The indices [lists, limit] of the boxes that stay, and which of those places are filled.
+
+    Each step takes the best box that is left, and strikes out those that it overlaps. A loop
+    cannot be part of a CUDA graph, so the steps are written out.
+    """
+    columns, scores, picks = _columns(op, boxes, iou), boxes.scores, []
+    places = op.cast(op.positions(scores, 1), np.int32)
+    for _ in range(limit):
+        pick, scores = _step(op, columns, places, scores, iou)
+        picks.append(pick)
+    return _with_filled(op, op.Concat(*picks, axis=1))
+
+
+def greedy_in_a_loop(
+    op: Formula, boxes: Candidates, iou: float, limit: int
+) -> tuple[gs.Tensor, gs.Tensor]:
+    """The same for a `limit` of any size. It ends once no box is left."""
+    columns, places = _columns(op, boxes, iou), op.cast(op.positions(boxes.scores, 1), np.int32)
+    unpicked = op.Expand(np.int32(-1), op.shape(op.size(boxes.scores, 0), limit))
+    carried: list[tuple[str, Any, Any]] = [("step", np.int64, []), ("goes_on", bool, [])]
+    carried += [("scores", np.float32, boxes.scores.shape), ("picks", np.int32, unpicked.shape)]
+    step, _, scores, picks = inputs = [
+        gs.Variable(f"{op.stem}/loop/{name}", dtype, shape) for name, dtype, shape in carried
+    ]
+    body = Formula(gs.Graph([], inputs, name="step", opset=op.graph.opset), f"{op.stem}/body")
+    pick, scores = _step(body, columns, places, scores, iou)
+    picks = body.Where(body.Equal(np.arange(limit), step), pick, picks)
+    goes_on = body.Greater(body.ReduceMax(scores, keepdims=0), OUT)
+    body.graph.outputs = [goes_on, scores, picks]
+    _, picks = op.Loop(np.int64(limit), True, boxes.scores, unpicked, outputs=2, body=body.graph)
+    picks.dtype, picks.shape = unpicked.dtype, unpicked.shape
+    return _with_filled(op, picks)
+
+
+def in_rounds(
+    op: Formula, boxes: Candidates, iou: float, limit: int, rounds: int
+) -> tuple[gs.Tensor, gs.Tensor]:
+    """Like `greedy`, for boxes that are sorted and of a fixed number.
+
+    In each round a box stays unless a better one that stayed in the last round overlaps it, so
+    a chain of overlaps is settled to as many links as there are rounds.
+    """
+    count, columns = boxes.scores.shape[1], _columns(op, boxes, iou)
+    rows, across = ([op.Unsqueeze(each, [axis]) for each in columns] for axis in (2, 1))
+    rank = np.arange(count, dtype=np.float32)
+    is_better = Ops(op.graph, f"{op.stem}/ranks").Less(rank[:, None], rank)  # too large to store
+    suppresses = op.cast(op.And(_overlap(op, rows, across, iou), is_better), np.float32)
+    stays = valid = op.Unsqueeze(op.cast(op.Greater(boxes.scores, OUT), np.float32), [1])
+    for _ in range(rounds):
+        stays = op.Relu(op.Sub(valid, op.MatMul(stays, suppresses)))
+    priority = op.Mul(op.Squeeze(stays, [1]), count - rank)
+    priority, picks = op.TopK(priority, [limit], outputs=2, axis=1)
+    return picks, op.Greater(priority, 0.0)
+
+
+def _step(
+    op: Formula, columns: Sequence[gs.Tensor], places: gs.Tensor, scores: gs.Tensor, iou: float
+) -> tuple[gs.Tensor, gs.Tensor]:
+    """The index of the best box, or -1 with none left, and the scores after it."""
+    best = op.cast(op.ArgMax(scores, axis=1), np.int32)
+    picked = [op.GatherElements(each, best, axis=1) for each in columns]
+    is_struck = op.Or(_overlap(op, picked, columns, iou), op.Equal(places, best))
+    is_real = op.Greater(op.GatherElements(scores, best, axis=1), OUT)
+    return op.Where(is_real, best, -1), op.Where(is_struck, OUT, scores)
+
+
+def _with_filled(op: Formula, picks: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
+    return op.cast(op.Max(picks, 0), np.int64), op.GreaterOrEqual(picks, 0)
+
+
+def _columns(op: Formula, boxes: Candidates, iou: float) -> list[gs.Tensor]:
+    """The corners, the area times the threshold and, where they count, the labels."""
+    width, height = (op.Relu(op.Sub(boxes.corners[i + 2], boxes.corners[i])) for i in (0, 1))
+    return [*boxes.corners, op.Mul(op.Mul(width, height), iou), *filter(None, [boxes.labels])]
+
+
+def _overlap(
+    op: Formula, one: Sequence[gs.Tensor], other: Sequence[gs.Tensor], iou: float
+) -> gs.Tensor:
+    """`shared / (a + b - shared) > iou`, rearranged so that nothing is divided by zero."""
+    width, height = (
+        op.Relu(op.Sub(op.Min(one[i + 2], other[i + 2]), op.Max(one[i], other[i]))) for i in (0, 1)
+    )
+    is_over = op.Greater(op.Mul(op.Mul(width, height), 1 + iou), op.Add(one[4], other[4]))
+    return op.And(is_over, op.Equal(one[5], other[5])) if len(one) > 5 else is_over

@@ -1,0 +1,114 @@
+"""Gives fixed shapes to a detector's own NMS and to the selections around it.
+
+A tensor whose length depends on data is padded to the most that it can hold, with a count beside
+it. Each op on such a tensor is then written again so that the padding changes nothing.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import origins, shapes, skeleton, walk
+from trtbuild.graph.cost import PRODUCTS
+from trtbuild.graph.formula import Formula
+from trtbuild.passes.extents import Extents
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.patches.fixed_lengths import moves, selections, sizes
+from trtbuild.passes.patches.fixed_lengths.values import Padded, Step, Value
+from trtbuild.records.graph import Origin, count_of
+
+NMS = "NonMaxSuppression"
+_RULES = moves.RULES | selections.RULES | sizes.RULES
+
+
+def patch(graph: gs.Graph, context: Context) -> None:
+    found = [node for node in walk.nodes(graph) if node.op == NMS]
+    if not found:
+        return
+    draft = skeleton.copy(graph)
+    rewriting(shortcut_for_no_boxes)(draft, context)
+    try:
+        _pad(draft, context)
+    except Decline as reason:
+        context.changes.clear()
+        for node in found:
+            context.decline(node, str(reason))
+        return
+    walk.tidy(draft)
+    skeleton.overwrite(graph, draft)
+    shapes.infer(graph)
+
+
+@rule("If")
+def shortcut_for_no_boxes(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """torchvision's `batched_nms` returns an empty list at once, which its NMS would give too."""
+    empty, other = (walk.branch(node, taken) for taken in (True, False))
+    test = walk.producer(node.inputs[0], "Equal")
+    copied = (walk.producer(each, "Identity") for each in empty.outputs)
+    results = [
+        walk.constant(m.inputs[0] if m else t) for m, t in zip(copied, empty.outputs, strict=True)
+    ]
+    is_shortcut = (
+        test is not None
+        and walk.scalar(test.inputs[1]) == 0
+        and walk.producer(test.inputs[0], "ReduceProd", "Size")
+        and all(each is not None and not each.size for each in results)
+    )
+    return op.paste(other) if is_shortcut and any(n.op == NMS for n in other.nodes) else None
+
+
+def _pad(graph: gs.Graph, context: Context) -> None:
+    if any(node.op == NMS for body in list(walk.graphs(graph))[1:] for node in body.nodes):
+        raise Decline("it lies inside a branch or a loop")
+    context.extents = Extents(skeleton.copy(graph), context.inputs, context.profiles)
+    values: dict[int, Value] = {}
+    for node in list(graph.nodes):
+        if node.op not in (NMS, "NonZero") and values.keys().isdisjoint(
+            map(id, walk.operands(node))
+        ):
+            continue
+        operands = [values.get(id(each), each) if each.name else None for each in node.inputs]
+        step = Step(node, Formula(graph, f"{node.name}/padded"), context, operands)
+        is_a_layer = node.op in (*PRODUCTS, "BatchNormalization", "Relu", "RoiAlign", "Flatten")
+        origin = context.origins.get(node.name, Origin())
+        with origins.given(
+            graph, context.origins, origin.model_copy(update={"needs_fp32": not is_a_layer})
+        ):
+            results = _rewritten(step)
+        for old, new in zip(node.outputs, results, strict=True):
+            if isinstance(new, gs.Tensor):
+                step.op.replace(old, step.op.Identity(new))
+            else:
+                values[id(old)] = new
+    outputs = [_outputs(graph, each, values.get(id(each)), context) for each in graph.outputs]
+    graph.outputs = [each[0] for each in outputs] + [t for each in outputs for t in each[1:]]
+    context.changes["NMS with fixed shapes"] += 1
+
+
+def _rewritten(step: Step) -> list[Value]:
+    node = step.node
+    result = sizes.computed(step)
+    if result is None and node.op in _RULES and not node.domain:
+        result = _RULES[node.op](step)
+    if result is None:
+        raise step.unsupported()
+    return result if isinstance(result, list) else [result]
+
+
+def _outputs(
+    graph: gs.Graph, old: gs.Variable, value: Value | None, context: Context
+) -> list[gs.Variable]:
+    """An output of varying length is padded with zeros, and a second one holds its true shape."""
+    if value is None or isinstance(value, gs.Tensor):
+        return [old]
+    op, name = Formula(graph, f"{old.name}/output"), old.name
+    results = {name: value.masked(op, 0) if isinstance(value, Padded) else value.tensor}
+    if isinstance(value, Padded):
+        results[count_of(name)] = op.cast(op.shape(*value.sizes(op)), np.int32)
+        context.changes[f"`{name}` is padded, and `{count_of(name)}` holds its shape"] += 1
+    old.name += "/varying"
+    outputs = [gs.Variable(name, each.dtype, each.shape) for name, each in results.items()]
+    for output, result in zip(outputs, results.values(), strict=True):
+        op.replace(output, op.Identity(result))
+    return outputs

@@ -1,0 +1,112 @@
+"""The ops that pick some of a list: NonZero, TopK and NonMaxSuppression."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import suppression, walk
+from trtbuild.graph.suppression import OUT, Candidates
+from trtbuild.passes.framework import Decline, require_affordable
+from trtbuild.passes.patches.fixed_lengths.moves import along_another_axis
+from trtbuild.passes.patches.fixed_lengths.values import Padded, Rule, Step, Value, compacted
+
+_MOST_WRITTEN_OUT = 300  # steps; more take minutes to compile, so they become a Loop
+
+
+def _nonzero(step: Step) -> Value | None:
+    op, mask = step.op, step.operands[0]
+    chosen = op.cast(step.tensor(0), bool)
+    if isinstance(mask, Padded):
+        chosen = mask.holding(chosen).masked(op, False)
+    order = _true_places(step, chosen, math.prod(step.room_of(0)))
+    coordinates, rest = [], order.tensor
+    for size in op.sizes(chosen)[:0:-1]:
+        coordinates.append(op.Mod(rest, size))
+        rest = op.Div(rest, size)
+    return order.holding(op.stack([rest, *coordinates[::-1]], 0), 1)
+
+
+def _true_places(step: Step, chosen: gs.Tensor, room: int) -> Padded:
+    op = step.op
+    require_affordable(room)
+    flat = op.resized(op.reshape(op.cast(chosen, np.int32), -1), 0, room)
+    return compacted(op, op.Greater(op.reshape(flat, room), 0))
+
+
+def _topk(step: Step) -> list[Value] | None:
+    op, data, attrs = step.op, step.operands[0], step.node.attrs
+    axis, scores = attrs.get("axis", -1) % len(step.tensor(0).shape), step.tensor(0)
+    if isinstance(data, Padded) and data.axis != axis:
+        return along_another_axis(step) if isinstance(step.tensor(1), gs.Constant) else None
+    if isinstance(data, Padded):
+        scores = data.masked(op, walk.limits(scores)[not attrs.get("largest", 1)])
+    results = step.again(at0=scores, at1=np.array(step.most(1), np.int64))
+    return [Padded(each, axis, step.tensor(1)) for each in results]
+
+
+def _nms(step: Step) -> Value | None:
+    op, given = step.op, step.operands[1]
+    most, iou, least = (walk.scalar(step.tensor(index)) for index in (2, 3, 4))
+    if any(isinstance(step.tensor(index), gs.Variable) for index in (2, 3, 4)):
+        raise Decline("its thresholds are not constants; give those inputs a `value`")
+    if not most or getattr(given, "axis", 2) != 2:
+        return None
+    images, classes, count = step.room_of(1)
+    steps = min(most, count, _rows_read(step.node.outputs[0], op.graph) or count)
+    require_affordable(images * classes * count)
+    scores = op.cast(
+        given.masked(op, OUT) if isinstance(given, Padded) else step.tensor(1), np.float32
+    )
+    scores = scores if least is None else op.Where(op.Greater(scores, least), scores, OUT)
+    lists, boxes = op.product(op.sizes(scores)[:2]), op.size(scores, 2)
+    corners = [
+        op.reshape(op.Expand(each, [1, classes, 1]), lists, boxes) for each in _corners(step)
+    ]
+    suppress = suppression.greedy if steps <= _MOST_WRITTEN_OUT else suppression.greedy_in_a_loop
+    picks, is_filled = suppress(
+        op, Candidates(corners, op.reshape(scores, lists, boxes)), iou or 0, steps
+    )
+    order = _true_places(step, is_filled, images * classes * steps)
+    index = op.Div(order.tensor, steps)
+    box = op.Gather(op.resized(op.reshape(picks, -1), 0, order.room), order.tensor)
+    return order.holding(op.stack([op.Div(index, classes), op.Mod(index, classes), box], 1))
+
+
+def _corners(step: Step) -> list[gs.Tensor]:
+    """Each as [images, 1, boxes]. ONNX lets a box name its two corners in either order."""
+    op = step.op
+    boxes = op.Transpose(op.cast(step.tensor(0), np.float32), perm=[0, 2, 1])
+    columns = [op.slice(boxes, 1, index, index + 1) for index in range(4)]
+    if step.node.attrs.get("center_point_box"):
+        pairs, kinds = [(columns[i], op.Mul(columns[i + 2], 0.5)) for i in (0, 1)], ("Sub", "Add")
+    else:
+        pairs, kinds = [(columns[i], columns[i + 2]) for i in (0, 1)], ("Min", "Max")
+    return [op.node(kind, *pair) for kind in kinds for pair in pairs]
+
+
+def _rows_read(tensor: gs.Tensor, graph: gs.Graph) -> int | None:
+    """How many of the first rows anything reads. None if that may be all of them."""
+    if any(tensor is each for each in graph.outputs):
+        return None
+    found = []
+    for user in tensor.outputs:
+        constants = [walk.integers(each) for each in user.inputs[1:]]
+        if user.op == "Slice" and constants[::2] == [[0], [0]] and constants[3:] in ([], [[1]]):
+            found.append(max((constants[1] or [0])[0], 0))
+            continue
+        picks_columns = user.op == "Gather" and user.attrs.get("axis") == 1
+        if (
+            user.op in ("Cast", "Identity")
+            or picks_columns
+            or (user.op, constants) == ("Squeeze", [[1]])
+        ):
+            found.append(_rows_read(user.outputs[0], graph) or 0)
+        elif user.outputs:
+            return None
+    return max(found) if found and all(found) else None
+
+
+RULES: dict[str, Rule] = {"NonZero": _nonzero, "TopK": _topk, "NonMaxSuppression": _nms}

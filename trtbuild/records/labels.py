@@ -1,0 +1,20 @@
+"""The class names in a source's metadata."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from contextlib import suppress
+
+NAMES = "names"
+
+
+def class_names(metadata: Mapping[str, str]) -> list[str]:
+    """Ultralytics writes them as a Python dict by index, and other tools as a list."""
+    with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+        names = ast.literal_eval(metadata[NAMES])
+        if isinstance(names, dict):
+            names = [names[key] for key in sorted(names, key=int)]
+        if isinstance(names, list):
+            return list(map(str, names))
+    return []
