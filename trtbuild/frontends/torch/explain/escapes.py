@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import linecache
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -80,10 +81,12 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         escape.has_stand_in = sizes.is_converting()
         if kind == "padding":
             escape.data.add("lengths")
-        elif kind != "rank":
+        elif kind != "rank" and not _knows_the_tracer(call.caller):
             by_content = call.name in CONVERSIONS
             for tensor in filter(torch.is_tensor, call.arguments[: None if by_content else 1]):
                 _trace_back(private.traced_value(tensor), by_content, contents, escape)
+            if _unbinds_columns(call):
+                escape.data.clear()
 
     def watching(*tensors: Any) -> Observing:
         for spec, tensor in zip(inputs, tensors, strict=True):
@@ -154,6 +157,16 @@ def _escape(call: Call) -> tuple[str, str, Any] | None:
     if call.name in ("squeeze", "squeeze_"):
         return "rank", "squeeze", call.result.dim()
     return None
+
+
+def _knows_the_tracer(frame: FrameType) -> bool:
+    """A line that asks whether it is traced has chosen the side that holds for every input."""
+    return "is_tracing()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _unbinds_columns(call: Call) -> bool:
+    """Data decides how many rows a selection has, and never how many columns."""
+    return call.name == "unbind" and call.arguments[1:] in ([1], [-1]) and call.arguments[0].dim() > 1
 
 
 def _trace_back(
