@@ -6,27 +6,24 @@ import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError
-from trtbuild.pipeline import manifests, publishing, tuning
+from trtbuild.pipeline import publishing, results, stored
 from trtbuild.pipeline.plan import Refused
-from trtbuild.pipeline.recovery import recovered
 from trtbuild.pipeline.stages import Pipeline
-from trtbuild.pipeline.variants import variant
 from trtbuild.profiles.buckets import check_buckets
 from trtbuild.recipe import Recipe, load_recipe
-from trtbuild.recipe.moving import Move, files_of
+from trtbuild.recipe.moving import files_of
 from trtbuild.records.manifest import Manifest
-from trtbuild.records.stages import Runnable
-from trtbuild.targets.target import require_installed, resolve
+from trtbuild.targets.target import require_installed
 
 Location = str | os.PathLike[str]
 MIXED_CALLS = 2000
-_NOT_IN_THE_GRAPH = ("builder", "target", "verify")
 
 
 def export(
@@ -40,20 +37,20 @@ def export(
     with started(recipe, cache_dir, force=force) as pipeline:
         out = Path(out)
         publishing.require_free(pipeline.recipe, out, plan=False)
-        pipeline = recovered(pipeline, "lowered")
-        manifest = manifests.of_graph(pipeline)
+        manifest, files = results.made(pipeline, results.graph_of)
         previous = publishing.previous_manifest(out, manifest.name)
         if (
             previous
-            and "plan" in previous.files
+            and previous.plans
             and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
             and previous.sources == manifest.sources
             and manifest.files.items() <= previous.files.items()
         ):
             manifest = previous  # a plan beside it is still this graph's
-        if "plan" not in manifest.files and (plan := out / f"{manifest.name}.plan").exists():
-            manifest = manifest.with_warning(f"{plan} is left from another build")
-        return _published(pipeline, manifest, manifests.graph_files(pipeline), out)
+        for part in manifest.each_part:
+            if not part.plans and (plan := out / f"{part.name}.plan").exists():
+                manifest = manifest.with_warning(f"{plan} is left from another build")
+        return _published(pipeline, manifest, files, out)
 
 
 def build(
@@ -69,18 +66,13 @@ def build(
         publishing.require_free(pipeline.recipe, Path(out), plan=True)
         _check_machine(pipeline, tune=tune)
         pipeline.will_build = True
-        pipeline = recovered(pipeline, "engine_check")
-        pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
-        manifest = manifests.of_plan(pipeline).with_engine_check(pipeline.engine_check)
-        if pipeline.recipe.verify.require_engine and pipeline.engine_check.status != "passed":
+        manifest, files = results.made(pipeline, partial(results.plan_of, tune=tune))
+        if pipeline.recipe.verify.require_engine and manifest.accuracy[-1].status != "passed":
             raise ModelError(
-                f"the plan could not be checked: {pipeline.engine_check.note}",
+                f"the plan could not be checked: {manifest.accuracy[-1].note}",
                 key=("verify", "require_engine"),
             )
-        manifest = tuning.compared_with_fp16(
-            pipeline, manifest.model_copy(update={"tuning": trials})
-        )
-        return _published(pipeline, manifest, pipeline.runnable.files, Path(out))
+        return _published(pipeline, manifest, files, Path(out))
 
 
 def verify(
@@ -96,14 +88,7 @@ def verify(
     """
     recipe, out = _recipe_and_folder(recipe, out)
     with started(recipe, cache_dir) as pipeline:
-        manifest, runnable = _built(pipeline, out, plan)
-
-        from trtbuild.pipeline.engine_check import cases_by_onnxruntime, check_engine
-
-        files, limits = runnable.files, pipeline.recipe.verify
-        cases = cases_by_onnxruntime(manifest, files["onnx"], files.get("samples"), limits)
-        check = check_engine(runnable, limits, cases, pipeline.cache.scratch())
-        return manifest.with_engine_check(check)
+        return stored.verified(pipeline, out, Path(plan) if plan else None)
 
 
 def bench(
@@ -122,23 +107,7 @@ def bench(
     """
     recipe, out = _recipe_and_folder(recipe, out)
     with started(recipe, cache_dir) as pipeline:
-        sizes = tuning.shapes_to_time(pipeline.recipe, shapes)
-        manifest, runnable = _built(pipeline, out)
-
-        from trtbuild.pipeline.timing import mixed_shapes, serve, time_plan
-
-        mixed = [] if shapes or calls < 1 else mixed_shapes(runnable)
-        if len(mixed) > 1:
-            traffic = serve(runnable, mixed, calls, pipeline.cache.scratch()).traffic
-            manifest = manifest.model_copy(update={"traffic": traffic})
-        if layers:
-            detailed = variant(
-                pipeline.leaving_out(manifest.left_out), {"builder.layer_details": True}
-            )
-            timings = tuning.timings(detailed, sizes, layers=True)
-        else:
-            timings = time_plan(runnable, sizes, pipeline.cache.scratch())
-        return manifest.model_copy(update={"latency": timings})
+        return stored.timed(pipeline, out, shapes, layers=layers, calls=calls)
 
 
 @contextmanager
@@ -185,51 +154,3 @@ def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe
     if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
         return recipe, Path(out)
     return Recipe.model_validate(Manifest.read(Path(recipe)).recipe), Path(recipe).parent
-
-
-def _built(
-    pipeline: Pipeline, out: Path, plan: Location | None = None
-) -> tuple[Manifest, Runnable]:
-    """A plan that this machine is to run, with the manifest of the recipe's graph."""
-    gpu = require_gpu(pipeline.recipe.builder.device, "running a plan", "run this on one that has")
-    plan = Path(plan or out / f"{pipeline.recipe.name}.plan").absolute()
-    if not plan.is_file():
-        raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
-    manifest, files = _current_graph(pipeline, out)
-    require_installed(resolve(manifest.target.partition("-")[0]))
-    if (
-        "plan" not in manifest.files
-        or pipeline.cache.digests.of(plan) != manifest.files["plan"].sha256
-    ):
-        manifest = manifest.with_warning(f"{plan} does not come from this build of the model")
-        own = tuple(each for each in manifest.profiles if each.bucket is None)
-        manifest = manifest.model_copy(update={"profiles": own, "padding": None})
-    return manifest.model_copy(update={"gpu": gpu}), Runnable(
-        module=manifest.tensorrt_module,
-        options=pipeline.recipe.builder,
-        bindings=manifest.bindings,
-        profiles=manifest.profiles,
-        padding=manifest.padding,
-        arithmetic=manifest.arithmetic,
-        files=files | {"plan": plan},
-    )
-
-
-def _current_graph(pipeline: Pipeline, out: Path) -> tuple[Manifest, dict[str, Path]]:
-    """The graph in `out` while it is the recipe's, so that no torch is needed; else a new one."""
-    manifest, digests = (
-        publishing.previous_manifest(out, pipeline.recipe.name),
-        pipeline.cache.digests,
-    )
-    if manifest is not None:
-        files = {role: out / file.name for role, file in manifest.files.items() if role != "plan"}
-        built_from = Recipe.model_validate(manifest.recipe).as_json(without=_NOT_IN_THE_GRAPH)
-        move = Move.between(manifest.recipe_files, pipeline.recipe)
-        if (
-            move.same(built_from, pipeline.recipe.as_json(without=_NOT_IN_THE_GRAPH))
-            and all(digests.of(path) == manifest.files[role].sha256 for role, path in files.items())
-            and all(digests.of(move.find(p)) in (None, sha) for p, sha in manifest.sources.items())
-        ):
-            return manifest, files
-    pipeline = recovered(pipeline, "lowered")
-    return manifests.of_graph(pipeline), manifests.graph_files(pipeline)

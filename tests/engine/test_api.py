@@ -52,7 +52,7 @@ class TestOnAGpu:
             np.testing.assert_allclose(one.tolist(), reference(x), atol=TF32_NOISE)
             np.testing.assert_allclose(other, reference(x), atol=TF32_NOISE)
         assert type(kept[0]).__module__ == kind
-        assert bool(engine._caller._latest.graphs) == cuda_graphs
+        assert bool(engine._caller.latest.graphs) == cuda_graphs
 
     @pytest.mark.parametrize("max_shapes", [2, 256])
     def test_threads_with_mixed_shapes_and_kinds_of_array(self, dense, max_shapes):

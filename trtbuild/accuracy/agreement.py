@@ -11,8 +11,9 @@ from trtbuild.accuracy.verdict import Limits, share_of
 from trtbuild.recipe.accuracy import TopK
 from trtbuild.records.accuracy import OutputCheck, Tally
 
-MATCHING = {"fp32": 0.999, "tf32": 0.99, "fp16": 0.99, "bf16": 0.95, "int8": 0.95, "fp8": 0.95}
+MATCHING = {"fp32": 0.999, "tf32": 0.99, "fp16": 0.99}
 """The share of detections that must be neither lost nor gained."""
+_MATCHING_IF_COARSER = 0.95
 _MOVED_SHARE = 0.1
 
 
@@ -69,6 +70,6 @@ def agreements(
         if (limit := limits.of(name).top_k)
     ]
     if tallies := [check.detections for each in checks for check in each if check.detections]:
-        least = limits.verify.detections or MATCHING[limits.precision]
+        least = limits.verify.detections or MATCHING.get(limits.precision, _MATCHING_IF_COARSER)
         found.append(Matching(sum(tallies, Tally()), least))
     return found

@@ -68,13 +68,16 @@ def _fold_weight(node: gs.Node) -> None:
     values, scale = map(walk.constant, node.inputs[:2])
     zero = walk.optional(node, 2)
     is_symmetric = zero is None or (isinstance(zero, gs.Constant) and not zero.values.any())
-    if values is None or scale is None or node.attrs.get("block_size") or not is_symmetric:
+    if values is None or scale is None or not is_symmetric:
         return
     shape = [1] * values.ndim
     if scale.size > 1:
         shape[node.attrs.get("axis", 1)] = -1
-    weight = values.astype(np.float32)
-    weight *= scale.reshape(shape)
+    weight, axis = values.astype(np.float32), node.attrs.get("axis", 1)
+    if block := node.attrs.get("block_size"):
+        weight *= scale.take(np.arange(weight.shape[axis]) // block, axis)
+    else:
+        weight *= scale.reshape(shape)
     node.outputs.pop().to_constant(weight)
 
 

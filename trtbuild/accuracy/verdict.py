@@ -22,6 +22,7 @@ from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import OutputLimits, Verify
 from trtbuild.recipe.fields import QUANTIZED
 from trtbuild.records.accuracy import OutputCheck, Tally
+from trtbuild.records.generation import LOGITS
 from trtbuild.records.graph import count_of
 
 DEFAULT_TOLERANCE = {
@@ -31,10 +32,12 @@ DEFAULT_TOLERANCE = {
     "bf16": 5e-2,
     "int8": 0.2,
     "fp8": 0.2,
+    "int4": 0.4,
 }
 _WORST = 1e9
 _FAILED = 2.0  # the share of a limit that has no scale, once it is missed
 _WORTH_SETTLING = 0.1  # of a limit; the precision search aims no lower
+_NEAR_TIE = 4  # tolerances, of the spread of a row's logits
 _NOISE_ALLOWED = 4  # times the reference's own
 _STRAY_ELEMENTS = 2  # of one class, which may be ties that the graph does not show
 _SMALLEST_CLASS = 16  # elements; a rarer class is judged as if it had this many
@@ -132,7 +135,7 @@ def _judge_detections(
     try:
         if not all(np.isfinite(actual[each]).all() for each in detector.outputs):
             raise ValueError("holds NaN or infinity")
-        pairs = list(zip(*map(detector.pictures, (actual, case.expected)), strict=True))
+        pairs = list(zip(detector.pictures(actual), detector.pictures(case.expected), strict=True))
     except ValueError as error:
         return check.model_copy(update={"problem": str(error), "used_share": _WORST})
     if case.is_hard:  # on a flat picture most scores tie
@@ -217,6 +220,8 @@ def judge(
         findings = list(_float_findings(comparison, quantity, limits.precision, tolerance))
         measures = list(_asked_for(name, actual, expected, limits))
         is_blank = error > 0.5
+        if limits.verify.task.chooses_tokens and name == LOGITS:
+            findings.append(_token_finding(actual, expected, tolerance))
     if metric:
         error, quantity = limits.users_error(name, metric, actual, expected), ""
         excess = f"scores {error:.3g} by your metric, and the tolerance is {tolerance:.3g}"
@@ -281,6 +286,19 @@ def _float_findings(
             f"is off by {each.error:.3g} at index {each.index} of axis {each.axis}, "
             f"and one slice may be by {allowed:.3g}",
         )
+
+
+def _token_finding(actual: Array, expected: Array, tolerance: float) -> _Finding:
+    """The best token may change only for one whose logit nearly ties with it."""
+    chosen, best = actual.argmax(-1), expected.argmax(-1)
+    gaps = expected.max(-1) - np.take_along_axis(expected, chosen[..., None], -1)[..., 0]
+    shares = gaps / (finite(expected).std(-1) + 1e-30)
+    row = int(shares.argmax())
+    return _Finding(
+        share_of(float(shares.flat[row]), _NEAR_TIE * tolerance),
+        f"chooses token {chosen.flat[row]} in row {row}, where the source puts {best.flat[row]} "
+        f"ahead of it by {gaps.flat[row]:.3g}",
+    )
 
 
 def _integer_findings(

@@ -147,9 +147,10 @@ class Cache(ExitStack):
                 reads.note(module)
         sources = self.sources_among(stamps)
         files = {
-            file.name: File(name=file.name, sha256=digest, bytes=file.stat().st_size)
-            for file in sorted(folder.iterdir())
+            name: File(name=name, sha256=digest, bytes=file.stat().st_size)
+            for file in sorted(folder.rglob("*"))
             if file.is_file() and file.suffix != ".lock" and (digest := self.digests.of(file))
+            for name in [file.relative_to(folder).as_posix()]
         }
         # A source that changed while it was being used leaves a result that matches no content.
         steady = (path for path in sources if not _HUB_REF.search(path))
@@ -182,7 +183,7 @@ class Cache(ExitStack):
             total, removed = 0, False
             for folder in sorted(self._entries.glob(_OWN_FOLDERS), key=_last_use, reverse=True):
                 finished = (folder / _INDEX).exists()
-                total += sum(file.stat().st_size for file in folder.iterdir()) if finished else 0
+                total += sum(file.stat().st_size for file in folder.rglob("*")) if finished else 0
                 if (total > self.limit or not finished) and not _is_held(folder):
                     shutil.rmtree(folder, ignore_errors=True)
                     removed = True

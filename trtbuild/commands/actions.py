@@ -21,6 +21,8 @@ def perform(command: str, recipe: Recipe, out: Path, **options: Any) -> dict[str
     manifest = getattr(trtbuild, command)(recipe, out, **options)
     if command != "export":
         return {"result": manifest}
+    if recipe.has_parts:
+        return {"result": manifest}
     try:
         return {"result": manifest, "trtexec": command_line(recipe, manifest, out)}
     except Inexpressible as reason:

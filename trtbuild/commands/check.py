@@ -30,7 +30,7 @@ def check_recipe(recipe: Recipe) -> None:
 
         require_known(recipe.passes.skip)
     constants = {name for name, given in recipe.inputs.items() if given.is_constant}
-    if recipe.preprocess:  # only the model tells what the plan's inputs then are
+    if recipe.preprocess or recipe.has_parts:  # only the model then tells the plan's inputs
         return
     if recipe.model.onnx:
         outline = read_outline(recipe.model.onnx)

@@ -14,7 +14,7 @@ from trtbuild.report import terminal
 if TYPE_CHECKING:
     from trtbuild.commands.inspection.machine import MachineFacts
     from trtbuild.commands.inspection.model import ModelFacts
-    from trtbuild.commands.inspection.plan import PlanFacts
+    from trtbuild.commands.inspection.plan import PartsFacts, PlanFacts
 
 
 def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) -> None:
@@ -28,7 +28,7 @@ def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) ->
         terminal.print_rows(terminal.console(), str(file or "this machine"), list(facts.rows()))
 
 
-def _facts(file: Path | None, target: str) -> MachineFacts | ModelFacts | PlanFacts:
+def _facts(file: Path | None, target: str) -> MachineFacts | ModelFacts | PlanFacts | PartsFacts:
     if file is None:
         from trtbuild.commands.inspection.machine import inspect_machine
 
@@ -38,6 +38,6 @@ def _facts(file: Path | None, target: str) -> MachineFacts | ModelFacts | PlanFa
 
         return inspect_model(file, target)
 
-    from trtbuild.commands.inspection.plan import inspect_plan
+    from trtbuild.commands.inspection.plan import inspect_build, inspect_plan
 
-    return inspect_plan(file.with_suffix(".plan") if file.suffix == ".json" else file)
+    return inspect_build(file) if file.suffix == ".json" else inspect_plan(file)

@@ -12,6 +12,7 @@ from trtbuild.data import Array, Arrays
 from trtbuild.data.generated import MASKS, generate, visible_in
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.sizes import size_at
+from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
 
 _SHORTEST_SIGNAL = 16  # a shorter fixed axis may hold one kind of feature in each place
@@ -41,6 +42,9 @@ def fit(
     samples: Sequence[Sample], inputs: Sequence[TensorSpec], sizes: Sizes, start: int = 0
 ) -> Arrays:
     """Stack samples along the leading dimension, and crop or repeat them along the others."""
+    if caches := [spec for spec in inputs if spec.kind == CACHE]:
+        others = [spec for spec in inputs if spec.kind != CACHE]
+        return fit(samples, others, sizes, start) | generate(caches, sizes, start)
     start, stacked = start % len(samples), _stacked(inputs)
     samples = [*samples[start:], *samples[:start]]
     count = next((spec.shape_at(sizes)[0] for spec in inputs if spec.name in stacked), 1)

@@ -105,7 +105,9 @@ def in_memory(samples: Iterable[Sample]) -> list[Sample]:
     held, size = [], 0
     for sample in samples:
         held.append(sample)
-        if (size := size + sum(a.nbytes for a in sample.arrays.values())) > MOST_BYTES_HELD:
+        if (
+            size := size + sum(a.nbytes for a in sample.arrays.values() if any(a.strides))
+        ) > MOST_BYTES_HELD:
             break
     return held
 

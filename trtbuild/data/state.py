@@ -9,17 +9,16 @@ import numpy as np
 
 from trtbuild.data import Array, Arrays
 from trtbuild.profiles.optimization import Sizes
+from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
 
 
 def initial(inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
-    return {
-        spec.name: np.broadcast_to(
-            np.array(spec.initial or 0, spec.dtype), spec.shape_at(sizes)
-        ).copy()
-        for spec in inputs
-        if spec.fed_by
-    }
+    def values(spec: TensorSpec) -> Array:
+        spread = np.broadcast_to(np.array(spec.initial or 0, spec.dtype), spec.shape_at(sizes))
+        return spread if spec.kind == CACHE else spread.copy()
+
+    return {spec.name: values(spec) for spec in inputs if spec.fed_by}
 
 
 def as_initial(values: Array) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Collection, Sequence
 
@@ -10,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.engine.worker.jobs import Complaint
 from trtbuild.errors import listed
-from trtbuild.graph import forms, walk
+from trtbuild.graph import cuts, forms, walk
 from trtbuild.records.graph import PassReport
 from trtbuild.targets.rows import Form
 from trtbuild.targets.table import REWRITE
@@ -154,9 +155,7 @@ def _from_the_node(
         return (
             f"the shape of its result is computed from the data in {listed(sources)}, and "
             f"{target} needs every shape before the plan runs",
-            f"split the model at {listed(f'`{t.name}`' for t in _sizes(node))}, and give the "
-            "second part that size as a dimension of an input; or compute a fixed maximum length, "
-            "and mask the rest",
+            _how_to_split(cuts.size_sources(_sizes(node))),
         )
     readers = [node, *map(walk.producer, node.inputs)]
     if "Myelin" in message and (
@@ -178,6 +177,20 @@ def _from_the_node(
     if message.strip() == "false" or "Plugin not found" in message:
         return unimplemented(node.op, target)
     return None
+
+
+def _how_to_split(sizes: Sequence[gs.Tensor]) -> str:
+    if not sizes:
+        return "compute a fixed maximum length, and mask the rest"
+    names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
+    return "\n".join(
+        [
+            "split the model where that size is known. Add this line to the recipe:",
+            f"split: {json.dumps([tensor.name for tensor in sizes], ensure_ascii=False)}",
+            "and this to each profile, with your own [min, opt, max] for the size:",
+            *(f"{name}: [1, 256, 2048]" for name in names),
+        ]
+    )
 
 
 def _sizes(node: gs.Node) -> list[gs.Tensor]:

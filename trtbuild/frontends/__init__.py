@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trtbuild.errors import require
 from trtbuild.frontends.source import Source
 from trtbuild.recipe.model import Model
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
+
+if TYPE_CHECKING:
+    from trtbuild.frontends.torch.libraries.generating import Generator
 
 
 @contextmanager
@@ -30,6 +33,17 @@ def _open_model(settings: ExportSettings) -> AbstractContextManager[Source]:
     from trtbuild.frontends.torch.source import open_torch_source
 
     return open_torch_source(settings)
+
+
+@contextmanager
+def open_generator(settings: ExportSettings, capacity: int) -> Iterator[Generator]:
+    _require_libraries(settings.model)
+    require("huggingface", "transformers")
+    from trtbuild.frontends.torch import models
+    from trtbuild.frontends.torch.libraries.generating import Generator
+
+    with models.loaded(settings) as loaded:
+        yield Generator(loaded, settings, capacity)
 
 
 def guess_inputs(

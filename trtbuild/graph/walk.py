@@ -154,6 +154,12 @@ def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
     return reached
 
 
+def exposed(graph: gs.Graph) -> set[str]:
+    """The names of the tensors that are read from outside: by the caller, or by a body."""
+    inside = (tensor for node in graph.nodes if bodies(node) for tensor in operands(node))
+    return {tensor.name for tensor in (*graph.outputs, *inside)}
+
+
 def detach(node: gs.Node) -> None:
     """Disconnect a node. graphsurgeon would look for it by a deep comparison with each user."""
     for tensor in node.inputs:

@@ -32,6 +32,7 @@ from trtbuild.profiles.optimization import corner, holds
 from trtbuild.profiles.points import Point, check_points
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import CaseCheck, StageCheck
+from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec, count_of
 from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
@@ -46,7 +47,7 @@ def check_engine(
     runnable: Runnable, verify: Verify, cases: Sequence[Case], scratch: Path
 ) -> StageCheck:
     inputs = runnable.bindings.inputs
-    fed = {spec.fed_by for spec in inputs if spec.fed_by}
+    fed = {spec.fed_by for spec in inputs if spec.fed_by and spec.kind != CACHE}
     steps = [
         i for i, case in enumerate(cases) if case.point.is_step and fed <= case.expected.keys()
     ]
@@ -66,7 +67,7 @@ def check_engine(
             check = _check_run(case, outputs, limits)
         except Mismatch as error:
             error.what += f" (in the plan's profile {run.profile})"
-            if run.runner != "polygraphy":
+            if run.runner in ("Engine", "Engine with state"):
                 how = run.runner.replace("Engine", "`Engine`")
                 error.what += f"; it was right through Polygraphy, and is wrong through {how}"
             elif (run.case, run.profile) in passed:
@@ -80,7 +81,10 @@ def check_engine(
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note="it ran, but has no reference")
     compared = {name for case in cases for name in case.expected}
-    compared |= set(map(count_of, compared))
+    compared |= {
+        *map(count_of, compared),
+        *(spec.fed_by or "" for spec in inputs if spec.kind == CACHE),
+    }
     noisy = [each.name for each in runnable.bindings.outputs if each.name not in compared]
     note = f"not compared, since the plan draws its own noise: {listed(noisy)}" if noisy else ""
     return StageCheck(

@@ -28,22 +28,29 @@ from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
 
+RANDOM_WARNING = "checked on random inputs, which is weak evidence; real `data` is better"
+
 
 def export_model(source: Source, settings: ExportSettings, folder: Path) -> Exported:
     model = source.model if isinstance(source, Wrapped) else source
     if isinstance(model, OnnxSource):
         refuse_defects(model.graph, model.origins)
     check_profiles(source.inputs, settings.profiles)
-    inputs = with_constants_fixed(source.inputs, settings.profiles)
     known = with_kinds(source.inputs, settings.integer_bindings)
     known = with_kinds_by_use(model.graph, known) if isinstance(model, OnnxSource) else known
-    reference = Reference(source, known, settings)
+    return export_checked(source, Reference(source, known, settings), settings, folder)
+
+
+def export_checked(
+    source: Source, reference: Reference, settings: ExportSettings, folder: Path
+) -> Exported:
+    inputs = with_constants_fixed(source.inputs, settings.profiles)
     export, check, rejected = _first_faithful(source, inputs, reference, settings, folder)
     files.save(export.graph, folder / SOURCE_GRAPH)
     save_cases(folder / CASES, reference.cases)
     warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
     if reference.samples.is_random:
-        warnings.append("checked on random inputs, which is weak evidence; real `data` is better")
+        warnings.append(RANDOM_WARNING)
     return Exported(
         inputs=tuple(reference.samples.inputs),
         origins=export.origins,

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case, save_cases
 from trtbuild.cache.store import Entry
+from trtbuild.data import archive
 from trtbuild.errors import ModelError, first_line
 from trtbuild.graph import files, shapes, walk
 from trtbuild.graph.origins import Origins
@@ -24,12 +25,13 @@ from trtbuild.recipe.settings import CalibrationSettings, PrecisionSettings
 from trtbuild.records.graph import PassReport
 from trtbuild.records.manifest import Bindings
 from trtbuild.records.precision import Calibrated
-from trtbuild.records.stages import RANGES, Lowered
+from trtbuild.records.stages import CODES, RANGES, Lowered
 
 
 def calibrate_graph(patched: Patched, settings: CalibrationSettings, folder: Path) -> Calibrated:
     ranges, calibrated = Calibrator(settings, patched.checker).calibrate(patched.graph)
     ranges.save(folder / RANGES)
+    archive.save(folder / CODES, [ranges.codes])
     return calibrated
 
 
@@ -50,6 +52,7 @@ def lower_graph(
     passes, accuracy, precision = patched.reports, [patched.check], None
     if calibrated:
         ranges = Ranges.load(calibrated.folder / RANGES)
+        (ranges.codes,), _ = archive.load(calibrated.folder / CODES)
         inexact = [each.name for each in patched.late if each.approximates]
         lowering = Lowering(settings, patched.target, checker, patched.finish, vet, inexact)
         result = lowering.run(graph, ranges, calibrated.record)

@@ -49,7 +49,7 @@ def files_written(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
     """What an export or a build writes, but for NAME.onnx.data, which depends on the model."""
     suffixes = ["json", "onnx"]
     suffixes += ["npz"] if recipe.data not in (None, RANDOM) else []
-    suffixes += ["ranges"] if recipe.is_quantized else []
+    suffixes += ["ranges"] if recipe.precision in ("int8", "fp8") else []
     suffixes += ["plan"] if plan else []
     return [out / f"{recipe.name}.{suffix}" for suffix in suffixes]
 

@@ -12,7 +12,7 @@ from trtbuild.errors import AccuracyError, ModelError, RecipeError, first_line, 
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.pipeline.variants import variant
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.latency import WORTH_KEEPING, Timing, Trial
 from trtbuild.records.manifest import Manifest
@@ -22,9 +22,11 @@ class _Latency(Record):
     timings: tuple[Timing, ...]
 
 
-def shapes_to_time(recipe: Recipe, asked: Sequence[Mapping[str, int]] = ()) -> list[Sizes]:
+def shapes_to_time(
+    profiles: Sequence[Profile], asked: Sequence[Mapping[str, int]] = ()
+) -> list[Sizes]:
     """Each profile's opt shape or, for each shape asked for, that with these sizes put in."""
-    profiles = recipe.profiles or ({},)
+    profiles = profiles or ({},)
     shapes = [] if asked else [corner(profile, "opt") for profile in profiles]
     for sizes in asked:
         for name in sizes.keys() - profiles[0].keys():
@@ -114,7 +116,7 @@ def _verified_time(pipeline: Pipeline) -> float:
 
 
 def _remembered(pipeline: Pipeline) -> tuple[Timing, ...]:
-    shapes = shapes_to_time(pipeline.recipe)
+    shapes = shapes_to_time(pipeline.recipe.profiles)
 
     def make(_: Path) -> _Latency:
         return _Latency(timings=timings(pipeline, shapes))

@@ -18,6 +18,6 @@ def variant(pipeline: Pipeline, changes: Mapping[str, Any]) -> Pipeline:
             value = getattr(recipe, section).model_copy(update={name: value})
         recipe = recipe.model_copy(update={section: value})
     changed = Pipeline(recipe, pipeline.cache, pipeline.left_out)
-    if ExportSettings.of(recipe) == ExportSettings.of(pipeline.recipe):
+    if recipe.has_parts or ExportSettings.of(recipe) == ExportSettings.of(pipeline.recipe):
         changed.exported = pipeline.exported  # this saves loading the model again
     return changed

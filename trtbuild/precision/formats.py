@@ -12,11 +12,12 @@ DTYPES = {
     "bf16": "bfloat16",
     "int8": "int8",
     "fp8": "float8_e4m3fn",
+    "int4": "int4",
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
-LARGEST_CODE = {"int8": 127, "fp8": 448}
-OPSETS = {"bf16": 22, "int8": 19, "fp8": 19}
-"""The first in which Conv takes bf16, and Q/DQ takes fp8 and fp16 scales."""
+LARGEST_CODE = {"int8": 127, "fp8": 448, "int4": 7}
+OPSETS = {"bf16": 22, "int8": 19, "fp8": 19, "int4": 21}
+"""The first in which Conv takes bf16, and Q/DQ takes fp16 scales, fp8 or blocks of int4."""
 
 
 def scale_for(largest: Array | float, precision: str) -> Array:
@@ -29,6 +30,10 @@ def scale_for(largest: Array | float, precision: str) -> Array:
 
 
 def quantized(values: Array, scale: Array, precision: str) -> Array:
-    limit = LARGEST_CODE[precision]
-    codes = np.clip(values / scale, -limit, limit)
-    return (np.rint(codes) if precision == "int8" else codes).astype(DTYPES[precision])
+    codes = np.clip(values / scale, *code_range(precision))
+    return (codes if precision == "fp8" else np.rint(codes)).astype(DTYPES[precision])
+
+
+def code_range(precision: str) -> tuple[int, int]:
+    """With only 16 codes, none is left unused for the sake of symmetry."""
+    return -LARGEST_CODE[precision] - (precision == "int4"), LARGEST_CODE[precision]

@@ -10,10 +10,14 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data import Array
 from trtbuild.graph import walk
+from trtbuild.precision import formats
 
 _FEWEST_CHANNELS = 8
 _FP8_CHANNEL_STEP = 16
 _FP8_MOST_TAPS = 32
+_INT4_BLOCKS = (128, 64)
+_INT4_CLIPS = (1, 0.9, 0.8, 0.7)  # of a block's largest weight
+_VOCABULARY = 16  # outputs for each input
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,44 @@ class Layer:
         """One number for each input channel, shaped to multiply `grouped`."""
         return values.reshape(self.node.attrs.get("group", 1), 1, -1, 1)
 
+    @property
+    def pads(self) -> bool:
+        attrs = self.node.attrs
+        return any(attrs.get("pads", ())) or attrs.get("auto_pad", "").startswith("SAME")
+
+    @property
+    def block(self) -> int | None:
+        """How many inputs share a scale in int4."""
+        return next((size for size in _INT4_BLOCKS if self.channels % size == 0), None)
+
+    def by_input_and_output(self, weight: Array) -> Array:
+        """A weight like this layer's as a matrix, with a column for each output channel."""
+        return np.moveaxis(weight, self.output_axis, -1).reshape(-1, weight.shape[self.output_axis])
+
+    def like_the_weight(self, matrix: Array) -> Array:
+        shape = np.moveaxis(self.weight, self.output_axis, -1).shape
+        return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), -1, self.output_axis))
+
+    def scales(self, precision: str) -> Array:
+        """As [block of inputs, output channel]. In 8 bits all the inputs are one block."""
+        matrix = self.by_input_and_output(self.weight)
+        if precision != "int4":
+            return formats.scale_for(np.abs(matrix).max(0, keepdims=True), precision)
+        blocks = matrix.reshape(-1, self.block or 1, matrix.shape[1])
+        return np.concatenate([_least_squares_scales(each) for each in blocks])
+
     def obstacle(self, precision: str) -> str | None:
-        """Why TensorRT has no faster kernel for this layer."""
+        """Why this layer is better left as it is: mostly, TensorRT has no faster kernel for it."""
         groups, outputs, inputs, taps = self.grouped(self.weight).shape
+        if precision == "int4":
+            if self.is_convolution:
+                return "TensorRT has int4 weights only in matrix products"
+            if self.block is None:
+                return f"its {inputs} inputs do not divide into blocks of 128 or 64"
+            if outputs % 2:
+                return "it has an odd number of outputs, and int4 packs them in pairs"
+            if outputs >= _VOCABULARY * inputs:
+                return "it scores a vocabulary, where 4 bits change the chosen token most"
         if self.channels < _FEWEST_CHANNELS:
             return f"it reads fewer than {_FEWEST_CHANNELS} channels"
         if groups > 1 and (self.node.op == "ConvTranspose" or precision == "fp8"):
@@ -79,6 +118,16 @@ class Layer:
             if taps > _FP8_MOST_TAPS:
                 return f"fp8 convolutions take at most {_FP8_MOST_TAPS} taps"
         return None
+
+
+def _least_squares_scales(block: Array) -> Array:
+    lowest, highest = formats.code_range("int4")
+    largest = np.maximum(block.max(0), block.min(0) * (highest / lowest))
+    options = np.array([formats.scale_for(largest * clip, "int4") for clip in _INT4_CLIPS])
+    errors = [
+        np.square(np.rint(block / s).clip(lowest, highest) * s - block).sum(0) for s in options
+    ]
+    return np.take_along_axis(options, np.argmin(errors, 0)[None], 0)
 
 
 def layers_of(graph: gs.Graph) -> list[Layer]:

@@ -59,7 +59,7 @@ def prepare(graph: gs.Graph, precision: str, target: Target, checker: Checker) -
 
 def _raise_opset(graph: gs.Graph, precision: str, target: Target, where: Origins) -> None:
     if not target.has("strong_typing"):
-        if precision in ("bf16", "fp8"):
+        if precision in ("bf16", "fp8", "int4"):
             raise RecipeError(
                 f"{target} has no {precision} kernels",
                 fix="write `precision: fp16` or `precision: int8`",
@@ -117,7 +117,11 @@ class Lowering:
             meters = Meters(graph, calibrator, settings, failure.case.point)
             verify = settings.verify
             deadline = time.monotonic() + verify.max_seconds
-            search = FallbackSearch(variants, meters.harm, meters.load, verify.max_trials, deadline)
+            layers = summary.of_graph(graph, settings, self.checker.inputs, where).layers
+            costs = {layer.node: layer.compute_share for layer in layers}
+            search = FallbackSearch(
+                variants, meters.harm, meters.load, verify.max_trials, deadline, costs
+            )
             tried: list[Raised] = [{}]
             for raised in self._proposals(search, meters, failure):
                 if raised not in tried:

@@ -17,6 +17,7 @@ from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.accuracy import HELD_OUT_EVERY
+from trtbuild.recipe.fields import QUANTIZED
 from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.records.precision import Calibrated, KeptNode, LayerPrecision, PrecisionReport
@@ -108,6 +109,8 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
         return
     if variants.rest == "fp32":
         yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
+    if variants.precision == "int4" and calibrator.source.is_random:
+        yield "with no `data` each weight is rounded to its nearest code, which loses far more"
     if calibrated.method and calibrator.source.is_random:
         yield "calibrated on random inputs: this plan can be timed, but is not fit for real ones"
     elif calibrated.method and calibrator.judges_what_it_saw:
@@ -135,11 +138,13 @@ def _keep_block(variants: Variants, raised: Raised) -> dict[str, str]:
 
 
 def _precision_of(node: gs.Node) -> str | None:
-    sources = [walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2]]
+    sources = [walk.producer(t, "DequantizeLinear") for t in node.inputs[:2]] or [None]
+    if sources[-1] and node.op in cost.PRODUCTS and walk.is_dtype(sources[-1].inputs[0], "int4"):
+        return "int4"
     is_quantized = node.op in cost.PRODUCTS and all(sources)
     tensor = sources[0].inputs[0] if is_quantized and sources[0] else node.outputs[0]
     name = NAMES.get(str(walk.dtype_of(tensor)))
-    return name if is_quantized or name not in ("int8", "fp8") else None
+    return name if is_quantized or name not in QUANTIZED else None
 
 
 def _named(node: gs.Node, origins: Origins) -> dict[str, str]:

@@ -53,6 +53,8 @@ class Calibration(Section):
     """How the range of an int8 or fp8 tensor is chosen."""
     percentile: float = Field(99.99, gt=50, le=100)
     """For `method: percentile`."""
+    rounding: Annotated[Literal["compensated", "nearest"], Folded] = "compensated"
+    """How int4 weights, and those of int8 convolutions, are rounded."""
     data: Data | None = None
     """Samples to calibrate on, in place of `data`."""
     cache: FilePath | None = None
@@ -86,6 +88,7 @@ class Task(NamedTuple):
 
     nms: Nms | None = None
     is_bgr: bool = False
+    chooses_tokens: bool = False
 
 
 class Verify(OutputLimits):

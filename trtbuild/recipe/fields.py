@@ -19,7 +19,7 @@ _DTYPE_ALIASES = {
     "double": "float64",
     "long": "int64",
 }
-QUANTIZED = ("int8", "fp8")
+QUANTIZED = ("int8", "fp8", "int4")
 _PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
@@ -121,7 +121,7 @@ DTypeName = Literal[
 DTYPE_NAMES = get_args(DTypeName)
 DType = Annotated[DTypeName, BeforeValidator(dtype_name)]
 Precision = Annotated[
-    Literal["fp32", "fp16", "bf16", "int8", "fp8"], BeforeValidator(_precision_name)
+    Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"], BeforeValidator(_precision_name)
 ]
 FloatPrecision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_precision_name)]
 FilePath = Annotated[Path, BeforeValidator(absolute)]

@@ -33,6 +33,7 @@ from trtbuild.recipe.fields import (
 )
 from trtbuild.recipe.media import Images, Media
 from trtbuild.recipe.model import Input, Model, Outputs, Profile
+from trtbuild.recipe.parts import KvCache
 from trtbuild.recipe.processing import Postprocess, Preprocess
 
 _AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
@@ -63,6 +64,10 @@ class Recipe(Section):
     """By input: what the caller sends, and how the plan makes the model's input of it."""
     postprocess: Postprocess = Postprocess()
     """What the plan does with the model's outputs."""
+    kv_cache: KvCache | None = None
+    """Builds a transformers model that generates with a cache of keys and values."""
+    split: Annotated[tuple[str, ...], Many, Field(max_length=7)] = ()
+    """Tensors that hold a size which is computed from data. The graph is cut after each."""
     profiles: Annotated[tuple[Profile, ...], Many] = ()
     """The range of each named dimension. TensorRT's profile i is entry i."""
     data: Data | None = None
@@ -121,12 +126,40 @@ class Recipe(Section):
             return value.model_copy(update={"data": data})
         return _prepared(value, info.data) if isinstance(value, Media) else value
 
+    @field_validator("kv_cache", "split")
+    @classmethod
+    def _stands_alone(cls, value: Any, info: ValidationInfo) -> Any:
+        keys = info.data
+        is_cache = info.field_name == "kv_cache"
+        others = ("outputs", "state", "preprocess") if is_cache else ("state", "kv_cache")
+        if value and (clash := next(filter(keys.get, others), None)):
+            raise ValueError(f"cannot go together with `{clash}`")
+        if is_cache and value and "model" in keys:
+            if not (keys["model"].huggingface or keys["model"].torch) or keys["model"].method:
+                raise ValueError("needs a whole transformers model, as `model.huggingface` gives")
+            if keys.get("postprocess", Postprocess()).nms:
+                raise ValueError("cannot go together with `postprocess`")
+        if not is_cache and len(set(value)) < len(value):
+            raise ValueError("names a tensor twice")
+        return value
+
+    @field_validator("builder")
+    @classmethod
+    def _suits_parts(cls, builder: Builder, info: ValidationInfo) -> Builder:
+        if info.data.get("kv_cache") or info.data.get("split"):
+            for name in ("strip_weights", "buckets"):
+                if getattr(builder, name) != Builder.model_fields[name].default:
+                    raise ValueError(f"`{name}` cannot go together with `kv_cache` or `split`")
+        return builder
+
     @field_validator("verify")
     @classmethod
     def _knows_the_outputs(cls, verify: Verify, info: ValidationInfo) -> Verify:
         nms = info.data.get("postprocess", Postprocess()).nms
         orders = [each.channel_order for each in info.data.get("preprocess", {}).values()]
-        return verify.judging(Task(nms, is_bgr="bgr" in orders))
+        return verify.judging(
+            Task(nms, "bgr" in orders, chooses_tokens=bool(info.data.get("kv_cache")))
+        )
 
     @field_validator("target", mode="before")
     @classmethod
@@ -142,6 +175,14 @@ class Recipe(Section):
     @property
     def is_quantized(self) -> bool:
         return self.precision in QUANTIZED
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.kv_cache or self.split)
+
+    @property
+    def calibration_data(self) -> str | Media | None:
+        return self.calibration.data
 
     @property
     def runs_python(self) -> bool:

@@ -11,6 +11,7 @@ from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.fields import QUANTIZED
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Input, Model, Outputs, Profile
+from trtbuild.recipe.parts import KvCache
 from trtbuild.recipe.processing import Postprocess, Preprocess
 from trtbuild.recipe.schema import Passes, Recipe
 
@@ -40,6 +41,7 @@ class ExportSettings(Settings):
     state: dict[str, str]
     preprocess: dict[str, Preprocess]
     postprocess: Postprocess
+    kv_cache: KvCache | None
     data: str | Media | None
     verify_before_lowering: Verify
     outputs_with_limits: tuple[str, ...]
@@ -48,6 +50,12 @@ class ExportSettings(Settings):
     target: str = field(compare=False)
     """Only the error of a failed export depends on it."""
     device: int = field(compare=False)
+
+
+@dataclass(frozen=True)
+class DividingSettings(ExportSettings):
+    split: tuple[str, ...]
+    calibration_data: str | Media | None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from trtbuild.recipe.model import Span
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding
+from trtbuild.records.generation import Generation
 from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.latency import Timing, Traffic, Trial
 from trtbuild.records.precision import PrecisionReport
@@ -89,6 +90,21 @@ class Manifest(Record):
     traffic: Traffic | None = None
     tuning: tuple[Trial, ...] = ()
     warnings: tuple[str, ...] = ()
+    interface: Bindings | None = None
+    """With `kv_cache` or `split`: what `Engine` takes and gives."""
+    generation: Generation | None = None
+    """With `kv_cache`: how the decoder is called."""
+    parts: dict[str, Manifest] = Field(default_factory=dict)
+    """In the order in which they run, if there are several. `files` then has `PART.ROLE` keys."""
+
+    @property
+    def plans(self) -> list[File]:
+        return [file for role, file in self.files.items() if role.endswith("plan")]
+
+    @property
+    def each_part(self) -> list[Manifest]:
+        """Those that describe one graph each."""
+        return list(self.parts.values()) or [self]
 
     @property
     def tensorrt_module(self) -> str:
@@ -100,6 +116,14 @@ class Manifest(Record):
 
     def with_warning(self, warning: str) -> Manifest:
         return self.model_copy(update={"warnings": (*self.warnings, warning)})
+
+    @classmethod
+    def beside(cls, plan: Path) -> Manifest:
+        """That of a plan, which for NAME.PART.plan lies within NAME.json."""
+        own, whole = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
+        if own.exists() or not whole.exists():
+            return cls.read(own)
+        return cls.read(whole).parts.get(plan.suffixes[-2][1:]) or cls.read(own)
 
     @classmethod
     def read(cls, path: Path) -> Manifest:

@@ -37,6 +37,8 @@ class Calibrated(Record):
     imported: int | None = None
     """How many of those had one in `calibration.cache`."""
     smoothed: int = 0
+    compensated: int = 0
+    """How many weights were rounded by the error of their layer's result."""
 
 
 class PrecisionReport(Record):

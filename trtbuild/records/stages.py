@@ -6,14 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Padding
+from trtbuild.records.generation import Generation
 from trtbuild.records.graph import Origin, PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings, PlanProfile
 from trtbuild.records.precision import PrecisionReport
 
 SOURCE_GRAPH, CASES, RANGES, PLAN = "source.onnx", "cases.npz", "model.ranges", "model.plan"
+CODES, SAMPLES = "codes.npz", "samples"
 _ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples", ".ranges": "ranges"}
 
 
@@ -30,6 +33,23 @@ class Exported(Record):
     metadata: dict[str, str]
     accuracy: tuple[StageCheck, ...]
     warnings: tuple[str, ...]
+
+
+class Part(Record):
+    exported: Exported
+    profiles: tuple[Profile, ...]
+    has_samples: bool = True
+    """Whether it has a folder SAMPLES, which stands for the recipe's `data`."""
+
+
+class Divided(Record):
+    """Beside CASES, which call the whole, and a folder for each part with what an export has."""
+
+    parts: dict[str, Part]
+    bindings: Bindings
+    generation: Generation | None = None
+    accuracy: tuple[StageCheck, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class Rewritten(Record):

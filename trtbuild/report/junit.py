@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from trtbuild.errors import AccuracyError
 from trtbuild.report.outcome import Outcome
-from trtbuild.report.wording import check_details, printable
+from trtbuild.report.wording import check_details, printable, warnings_of
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -36,12 +36,15 @@ def _suite(outcome: Outcome) -> Element:
         message, kind = error.what.partition("\n")[0], f"exit {outcome.exit_code}"
         SubElement(whole, tag, message=message, type=kind).text = str(error)
     if manifest := outcome.result:
-        if manifest.warnings:
-            SubElement(whole, "system-err").text = "\n".join(manifest.warnings)
-        for check in manifest.accuracy:
+        if warnings := warnings_of(manifest):
+            SubElement(whole, "system-err").text = "\n".join(warnings)
+        named = [
+            (f"{name}.{c.stage}", c) for name, part in manifest.parts.items() for c in part.accuracy
+        ]
+        for name, check in (*named, *((each.stage, each) for each in manifest.accuracy)):
             if check.status == "passed":
-                SubElement(case(check.stage), "system-out").text = check_details(check)
+                SubElement(case(name), "system-out").text = check_details(check)
             else:
                 tag = "skipped" if check.status == "not run" else "failure"
-                SubElement(case(check.stage), tag, message=check_details(check))
+                SubElement(case(name), tag, message=check_details(check))
     return suite

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rich import filesize
 
+from trtbuild.report import wording
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.wording import headline, printable
 
@@ -31,14 +32,20 @@ def _row(outcome: Outcome) -> list[str]:
             (c.worst_error, c.stage) for c in manifest.accuracy if c.worst_error is not None
         ]
         error = "{:.2g} ({})".format(*max(measured)) if measured else ""
-        size = filesize.decimal(manifest.files["plan"].bytes) if "plan" in manifest.files else ""
-        latency = ", ".join(f"{timing.median_ms:.3f} ms" for timing in manifest.latency)
+        size = " + ".join(filesize.decimal(plan.bytes) for plan in manifest.plans)
+        latency = ", ".join(
+            f"{timing.median_ms:.3f} ms" for each in manifest.each_part for timing in each.latency
+        )
     cells = [_code(outcome.name), verdict, build, error, size, latency, f"{outcome.seconds:.1f} s"]
     return [cell.replace("|", "\\|") for cell in cells]
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
-    warnings = [f"warning: {each}" for each in outcome.result.warnings] if outcome.result else []
+    warnings = (
+        [f"warning: {each}" for each in wording.warnings_of(outcome.result)]
+        if outcome.result
+        else []
+    )
     if text := str(outcome.error) if outcome.error else "\n".join(warnings):
         fence = _fence(text, 3)
         yield from ("", f"{fence}text", text, fence)

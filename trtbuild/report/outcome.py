@@ -35,7 +35,7 @@ class Outcome(Record):
             return "valid"
         if any(c.stage == "engine" and c.status == "passed" for c in self.result.accuracy):
             return "passed"
-        return "built, not run" if "plan" in self.result.files else "exported"
+        return "built, not run" if self.result.plans else "exported"
 
     def failed_by(self, error: TrtbuildError) -> Outcome:
         failure = ReportedError(what=error.what, where=error.where or self.recipe, fix=error.fix)

@@ -16,6 +16,8 @@ def precision_rows(report: PrecisionReport) -> Iterator[tuple[str, str]]:
     yield "compute", shares or "no floats"
     if report.calibration.tensors:
         yield "ranges", "; ".join(_calibration(report.calibration))
+    if count := report.calibration.compensated:
+        yield "rounding", f"{count} weight(s) rounded by the error of their layer's result"
     if report.clamped_masks:
         yield "masks", f"{len(report.clamped_masks)} constant(s) clamped into range"
     groups = Counter((kept.precision, kept.reason) for kept in report.kept)

@@ -19,6 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.manifest import Manifest
 from trtbuild.report.latency import latency_rows, traffic_rows, tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
@@ -66,6 +67,17 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
     if (manifest := outcome.result) is None:
         screen.print(f"{outcome.name}: {outcome.verdict}")
         return
+    for part in manifest.parts.values():
+        _print_manifest(screen, part, None, verbose=verbose)
+    _print_manifest(screen, manifest, out, verbose=verbose)
+    if outcome.trtexec:  # outside the table, whose wrapping would break it when it is copied
+        line = printable(outcome.trtexec)
+        screen.print(f"  To build it without trtbuild:\n    {line}", soft_wrap=True)
+
+
+def _print_manifest(
+    screen: Console, manifest: Manifest, out: Path | None, *, verbose: bool
+) -> None:
     rows: list[Row] = list(interface_rows(manifest))
     if manifest.exporter:
         rows.append(("exporter", manifest.exporter))
@@ -81,9 +93,6 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
     for file in manifest.files.values() if out else ():
         rows.append(("wrote", f"{Path(out or '', file.name)} ({filesize.decimal(file.bytes)})"))
     print_rows(screen, f"{manifest.name}: {headline(manifest)}", rows)
-    if outcome.trtexec:  # outside the table, whose wrapping would break it when it is copied
-        line = printable(outcome.trtexec)
-        screen.print(f"  To build it without trtbuild:\n    {line}", soft_wrap=True)
 
 
 def check_line(check: StageCheck) -> Text:

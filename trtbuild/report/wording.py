@@ -28,10 +28,30 @@ def headline(manifest: Manifest) -> str:
 
 
 def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    yield from (("input", f"{spec}{_meaning(spec)}") for spec in manifest.bindings.inputs)
-    yield from (("output", str(spec)) for spec in manifest.bindings.outputs)
+    for label, specs in (
+        ("input", manifest.bindings.inputs),
+        ("output", manifest.bindings.outputs),
+    ):
+        groups: dict[object, list[TensorSpec]] = {}
+        for spec in specs:
+            is_a_layers = re.fullmatch(r"(past|present|cross)_(key|value)_\d+", spec.name)
+            groups.setdefault(
+                (is_a_layers[1], spec.shape) if is_a_layers else spec.name, []
+            ).append(spec)
+        for first, *others in groups.values():
+            yield label, f"{first}{_meaning(first)}" + f", and {len(others)} like it" * bool(others)
+    if facts := manifest.generation:
+        yield (
+            "cache",
+            f"{facts.capacity} tokens a row, fed in pieces of at most {facts.longest_piece}",
+        )
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
     yield from (("buckets", line) for line in _bucket_lines(manifest))
+
+
+def warnings_of(manifest: Manifest) -> list[str]:
+    own = (f"{name}: {each}" for name, part in manifest.parts.items() for each in part.warnings)
+    return [*manifest.warnings, *own]
 
 
 def _meaning(spec: TensorSpec) -> str:
@@ -91,6 +111,10 @@ def check_details(check: StageCheck) -> str:
     for sizes in dict.fromkeys(describe(c.sizes) for c in check.cases if c.method == "shapes"):
         how = "ran, but has no reference" if check.stage == "engine" else "by shape inference only"
         details.append(f"{sizes} {how}")
-    if check.stage == "engine" and check.status == "not run":
+    if (
+        check.stage == "engine"
+        and check.status == "not run"
+        and not check.note.startswith("it ran")
+    ):
         details.append("the plan was not run")
     return "; ".join([*details, check.note] if check.note else details)

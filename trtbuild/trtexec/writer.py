@@ -44,7 +44,7 @@ def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str
         return
     if for_dla and not target.has("weakly_typed_dla"):
         raise Inexpressible(f"{target} has no DLA")
-    if for_dla and manifest.arithmetic in ("bf16", "fp8"):
+    if for_dla and manifest.arithmetic in ("bf16", "fp8", "int4"):
         raise Inexpressible(f"a DLA has no {manifest.arithmetic}")
     # A weakly typed build must be allowed the graph's types, and told what stays in fp32.
     yield from {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}.get(manifest.arithmetic, [])

@@ -17,6 +17,7 @@ from trtbuild.engine.plan_file import PlanFile, open_plan
 from trtbuild.engine.worker.description import Described, DescribeJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, TrtbuildError, listed
+from trtbuild.pipeline.publishing import previous_manifest
 from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.manifest import Bindings, Gpu, Manifest
@@ -60,6 +61,25 @@ class PlanFacts(Record):
         yield "loads here", _answer(self.loads, self.obstacles)
 
 
+class PartsFacts(Record):
+    kind: Literal["parts"] = "parts"
+    parts: dict[str, PlanFacts]
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        for name, facts in self.parts.items():
+            yield "part", name
+            yield from facts.rows()
+
+
+def inspect_build(path: Path) -> PlanFacts | PartsFacts:
+    """`path` is a manifest."""
+    manifest = previous_manifest(path.parent, path.stem)
+    if not (manifest and manifest.parts):
+        return inspect_plan(path.with_suffix(".plan"))
+    plans = {name: path.with_name(f"{each.name}.plan") for name, each in manifest.parts.items()}
+    return PartsFacts(parts={name: inspect_plan(plan) for name, plan in plans.items()})
+
+
 def _answer(value: bool | None, reasons: tuple[str, ...]) -> str:
     word = {True: "yes", False: "no", None: "unknown"}[value]
     return f"{word}: {'; '.join(reasons)}" if reasons else word
@@ -92,7 +112,7 @@ def inspect_plan(path: Path) -> PlanFacts:
 def _provenance(path: Path, digests: Digests) -> tuple[Manifest | None, bool | None, list[str]]:
     beside = path.with_suffix(".json")
     try:
-        manifest = Manifest.read(beside)
+        manifest = Manifest.beside(path)
     except RecipeError as error:
         return None, None, [error.what if beside.exists() else f"there is no manifest {beside}"]
     if "plan" not in manifest.files or digests.of(path) != manifest.files["plan"].sha256:

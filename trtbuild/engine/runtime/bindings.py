@@ -74,7 +74,13 @@ class Interface:
             binding = Binding(name, np.dtype(_NUMPY_NAMES.get(dtype, dtype.lower())), on_host)
             (self.inputs if is_input else self.outputs).append(binding)
         self.on_gpu = [each for each in (*self.inputs, *self.outputs) if not each.on_host]
+        aliased = getattr(engine, "get_aliased_input_tensor", lambda _: None)  # from 10.15 on
+        self.aliases = {o.name: home for o in self.outputs if (home := aliased(o.name))}
+        """By output, the input whose memory it must have."""
         self.profiles = [self._bounds(engine, i) for i in range(engine.num_optimization_profiles)]
+
+    def home_of(self, name: str) -> str:
+        return self.aliases.get(name, name)
 
     def extents(self, arrays: Mapping[str, Any]) -> InputShapes:
         return {

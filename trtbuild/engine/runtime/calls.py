@@ -30,7 +30,7 @@ class Caller:
         self.buffers = Buffers(self.device, Buffer)
         """Every shape's graph runs on these, so a call needs no graph of its own."""
         self.lock = threading.Lock()
-        self._ladder = ladder = ladder or Ladder()
+        self.ladder = ladder = ladder or Ladder()
         self._inputs = {each.name: each for each in self.interface.inputs}
         names = list(self._inputs)
         self._fit = lru_cache(4096)(
@@ -38,13 +38,13 @@ class Caller:
         )
         self._idle: list[NumpyCarrier] = []
         self._handover = Event(self.device)
-        self._latest: Shaped | None = None
+        self.latest: Shaped | None = None
         self._streak = 0
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
         """With `state`, the inputs that it holds come from there, and are updated there."""
         self._require_names(inputs, state)
-        carrier = self._carrier_for(inputs)
+        carrier = self.carrier_for(inputs)
         values = {
             name: (arrays.on_host if each.on_host else carrier.checked)(inputs[name], each)
             for name, each in self._inputs.items()
@@ -52,7 +52,7 @@ class Caller:
         }
         fit: Fit = Fit() if state else self._fit(*(each.shape for each in values.values()))
         for name, shape in fit.shapes.items():
-            values[name] = carrier.padded(values[name], shape, self._ladder.rule.fills[name])
+            values[name] = carrier.padded(values[name], shape, self.ladder.rule.fills[name])
         extents = self.interface.extents({**values, **state.held_for(values)} if state else values)
         sent = {n: carrier.send(n, v) for n, v in values.items() if not self._inputs[n].on_host}
         with self.lock:
@@ -61,14 +61,17 @@ class Caller:
         for name, cut in fit.cuts.items():
             results[name] = results[name][cut]
         results = {name: carrier.deliver(result) for name, result in results.items()}
+        self.release(carrier)
+        return results
+
+    def release(self, carrier: Carrier) -> None:
         if isinstance(carrier, NumpyCarrier):
             self._idle.append(carrier)
-        return results
 
     @property
     def latest_profile(self) -> int:
-        assert self._latest is not None
-        return int(self._latest.context.handle.active_optimization_profile)
+        assert self.latest is not None
+        return int(self.latest.context.handle.active_optimization_profile)
 
     def warm_up(self, more: Iterable[InputShapes] = ()) -> list[float]:
         """Gives the seconds that each profile took.
@@ -82,7 +85,7 @@ class Caller:
         for extents in (*largest, *(each.opt for each in profiles), *in_order):
             started = time.perf_counter()
             with self.lock, suppress(RecipeError):  # not every plan's max shapes fit each other
-                self._take_turn(self.stream)
+                self.take_turn(self.stream)
                 shaped = self.plan.at(extents, self.stream)
                 addresses = self.staged(shaped)
                 for buffer in self.buffers.values():
@@ -97,7 +100,7 @@ class Caller:
     def replay(self, inputs: Mapping[str, Any]) -> tuple[Shaped, Callable[[], None]]:
         """Makes the call, and returns what launches the plan on those inputs again, to be timed."""
         self(inputs)
-        shaped = self._latest
+        shaped = self.latest
         assert shaped is not None
         addresses = self.staged(shaped)
         return shaped, lambda: shaped.launch(addresses, self.stream)
@@ -105,16 +108,18 @@ class Caller:
     def staged(self, shaped: Shaped) -> Addresses:
         shapes = {**shaped.extents, **shaped.output_shapes}
         return tuple(
-            self.buffers.of(each.name, each.bytes_of(shapes.get(each.name, ()))).address
+            self.buffers.of(
+                self.interface.home_of(each.name), each.bytes_of(shapes.get(each.name, ()))
+            ).address
             for each in self.interface.on_gpu
         )
 
     def _queue(
         self, extents: InputShapes, sent: dict[str, int], carrier: Carrier, state: State | None
     ) -> tuple[dict[str, Any], Callable[[], None]]:
-        self._take_turn(stream := carrier.stream)
+        self.take_turn(stream := carrier.stream)
         shaped = self.plan.at(extents, stream)
-        self._latest, self._streak = shaped, self._streak + 1 if shaped is self._latest else 0
+        self.latest, self._streak = shaped, self._streak + 1 if shaped is self.latest else 0
         received = {
             each.name: carrier.receive(each, shaped.output_shapes[each.name])
             for each in self.interface.outputs
@@ -148,7 +153,8 @@ class Caller:
                 continue
             is_known = each.name in shaped.output_shapes
             shape = (shaped.output_shapes if is_known else allocated.shapes)[each.name]
-            source = (self.buffers if is_known else allocated.buffers).of(each.name, 0).address
+            home = self.interface.home_of(each.name)
+            source = (self.buffers if is_known else allocated.buffers).of(home, 0).address
             if state and state.keeps(each, shape, source, stream):
                 continue
             if each.name not in received:
@@ -156,14 +162,14 @@ class Caller:
             self.device.copy(received[each.name][1], source, each.bytes_of(shape), stream)
         return received
 
-    def _take_turn(self, stream: int) -> None:
+    def take_turn(self, stream: int) -> None:
         """Calls share the buffers and the scratch memory, so one stream waits for the other."""
         if stream != self._last_stream:
             self._handover.record(self._last_stream)
             self._handover.hold_back(stream)
             self._last_stream = stream
 
-    def _carrier_for(self, inputs: Mapping[str, Any]) -> Carrier:
+    def carrier_for(self, inputs: Mapping[str, Any]) -> Carrier:
         for value in inputs.values():
             if getattr(value, "is_cuda", False):
                 return TorchCarrier(self.device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,12 +23,10 @@ from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.padding import Ladder
-from trtbuild.engine.runtime.state import State
+from trtbuild.engine.runtime.series import Series, series_of
 from trtbuild.errors import RecipeError, require
 from trtbuild.recipe import reads
-from trtbuild.recipe.model import Profile
-from trtbuild.records.graph import TensorSpec
-from trtbuild.records.manifest import Manifest
+from trtbuild.records.manifest import File, Manifest
 from trtbuild.targets.target import Target, resolve
 
 Location = str | os.PathLike[str]
@@ -38,6 +35,7 @@ Location = str | os.PathLike[str]
 class Engine:
     """A plan, ready to call: `Engine("net.plan")(image=x)["logits"]`.
 
+    A build with several parts is opened by its manifest, NAME.json.
     The results are arrays of the inputs' kind: numpy's, torch's, or another library's on the GPU.
     They are the caller's own: a later call does not overwrite them.
 
@@ -58,7 +56,7 @@ class Engine:
         warm_up: bool = False,
         max_shapes: int = MOST_SHAPES,
     ) -> None:
-        self._path = path = Path(plan)
+        path = Path(plan)
         target, self._manifest = _described(path)
         require(target.flavor, target.module)
         builder = self._manifest.recipe.get("builder", {}) if self._manifest else {}
@@ -66,101 +64,127 @@ class Engine:
             raise _without_weights(path)
         if max_shapes < 1:
             raise RecipeError(f"`max_shapes` is {max_shapes}, and must be at least 1")
+        self._callers: dict[Path, Caller] = {}
         with Device(device) as gpu:
             trt = load_tensorrt(target.module)
             load_plugins(trt, [Path(each) for each in plugins])
-            engine = load_plan(trt, path, host_code=trusted)
-            if weights:
-                refit(trt, engine, Path(weights))
-            elif is_stripped(trt, engine):
-                raise _without_weights(path)
-            stream_weights(engine)
-            known = self._manifest and self._manifest.files["onnx"].sha256
-            kept = kernels_of(
-                known or [path.resolve(), reads.stamp(path)], gpu.gpu, default_folder()
-            )
-            kernels = kept, path.with_suffix(".kernels")
-            loaded = LoadedPlan(
-                trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
-            )
-            self._ladder = Ladder.of(self._manifest) if self._manifest else Ladder()
-            self._caller = Caller(loaded, self._ladder)
+            for file, manifest in _plans(path, self._manifest):
+                engine = load_plan(trt, file, host_code=trusted)
+                if weights:
+                    refit(trt, engine, Path(weights))
+                elif is_stripped(trt, engine):
+                    raise _without_weights(file)
+                stream_weights(engine)
+                known = (
+                    manifest.files["onnx"].sha256
+                    if manifest
+                    else [file.resolve(), reads.stamp(file)]
+                )
+                kernels = kernels_of(known, gpu.gpu, default_folder()), file.with_suffix(".kernels")
+                loaded = LoadedPlan(
+                    trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
+                )
+                self._callers[file] = self._caller = Caller(
+                    loaded, Ladder.of(manifest) if manifest else None
+                )
+                weakref.finalize(self, loaded.keep_kernels)
         self._default_stream = self.new_stream()
-        weakref.finalize(self, loaded.keep_kernels)
         if warm_up:
             self.warm_up()
 
     @property
     def input_names(self) -> list[str]:
-        return [each.name for each in self._caller.interface.inputs]
+        return self._names("inputs")
 
     @property
     def output_names(self) -> list[str]:
-        return [each.name for each in self._caller.interface.outputs]
+        return self._names("outputs")
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """Takes the inputs by name, as keywords or as one mapping."""
         return self._default_stream(inputs, **named)
 
     def reset(self) -> None:
-        """Forget the state that the calls of this object have left."""
+        """Forget the state, or the cached tokens, that the calls of this object have left."""
         self._default_stream.reset()
 
     def new_stream(self) -> Stream:
         """A series of calls with a state of its own, on the same plan."""
-        if self._manifest is None:
-            return Stream(self._caller, (), {})
-        inputs, profiles = self._manifest.bindings.inputs, self._manifest.profiles
-        return Stream(self._caller, inputs, profiles[0].dimensions if profiles else {})
+        series = series_of(self._manifest, list(self._callers.values()))
+        return Stream(series, self._caller.device, self.input_names)
 
     def warm_up(self) -> None:
         """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
         with self._caller.device:
-            self._caller.warm_up(self._ladder.unpadded_shapes())
+            for caller in self._callers.values():
+                caller.warm_up(caller.ladder.unpadded_shapes())
 
     def save_kernels(self) -> Path | None:
         """Write the kernels that TensorRT-RTX has compiled so far to NAME.kernels, beside the plan.
 
         Mainline TensorRT compiles none at run time, so there this writes nothing and gives None.
         """
-        if (kernels := self._caller.plan.kernels) is None:
-            return None
-        with self._caller.device, self._caller.lock:
-            kernels.write(path := self._path.with_suffix(".kernels"))
+        path = None
+        for plan, caller in self._callers.items():
+            if caller.plan.kernels:
+                with caller.device, caller.lock:
+                    caller.plan.kernels.write(path := plan.with_suffix(".kernels"))
         return path
+
+    def _names(self, side: str) -> list[str]:
+        manifest = self._manifest
+        holder = manifest.interface if manifest and manifest.interface else self._caller.interface
+        return [each.name for each in getattr(holder, side)]
 
 
 class Stream:
     """It is called as its `Engine` is. Inputs that are state may be left out of a call."""
 
-    def __init__(self, caller: Caller, inputs: Sequence[TensorSpec], profile: Profile) -> None:
-        self._caller, self._lock = caller, threading.Lock()
-        self._state = State(inputs, profile, caller.device)
+    def __init__(self, series: Series, device: Device, names: Sequence[str]) -> None:
+        self._series, self._device, self._names = series, device, names
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping | None):
-            names = (each.name for each in self._caller.interface.inputs)
-            raise RecipeError(f"give the inputs by name: {', '.join(names)}")
-        given = {**inputs, **named} if inputs else named
-        with self._caller.device:
-            if not self._state.names or self._state.names & given.keys():
-                return self._caller(given)
-            with self._lock:
-                return self._caller(given, self._state)
+            raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
+        with self._device:
+            return self._series({**inputs, **named} if inputs else named)
 
     def reset(self) -> None:
-        with self._lock:
-            self._state.reset()
+        self._series.reset()
 
 
 def _described(plan: Path) -> tuple[Target, Manifest | None]:
     """The manifest beside a plan names its TensorRT, and says more only if it is that plan's."""
+    if plan.suffix == ".json":
+        manifest = Manifest.read(plan)
+        if not manifest.plans:
+            raise RecipeError(f"{plan} describes no plan", fix="run `trtbuild build`")
+        for file in (
+            each for each in manifest.plans if not _is_there(each, plan.with_name(each.name))
+        ):
+            raise RecipeError(
+                f"{plan.with_name(file.name)} is missing, or is not the plan that {plan} describes",
+                fix="copy all files of one build together",
+            )
+        return resolve(manifest.target), manifest
     with suppress(RecipeError, OSError):
-        manifest = Manifest.read(plan.with_suffix(".json"))
-        file = manifest.files.get("plan")
-        is_its_own = file and plan.is_file() and file.bytes == plan.stat().st_size
-        return resolve(manifest.target), manifest if is_its_own else None
+        manifest = Manifest.beside(plan)
+        if manifest.parts and not plan.exists():
+            return _described(plan.with_suffix(".json"))
+        return resolve(manifest.target), manifest if _is_there(
+            manifest.files.get("plan"), plan
+        ) else None
     return resolve("auto"), None
+
+
+def _is_there(file: File | None, path: Path) -> bool:
+    return file is not None and path.is_file() and file.bytes == path.stat().st_size
+
+
+def _plans(path: Path, manifest: Manifest | None) -> list[tuple[Path, Manifest | None]]:
+    if manifest and (manifest.parts or path.suffix == ".json"):
+        return [(path.with_name(each.files["plan"].name), each) for each in manifest.each_part]
+    return [(path, manifest)]
 
 
 def _without_weights(plan: Path) -> RecipeError:

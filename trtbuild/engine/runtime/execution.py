@@ -16,8 +16,9 @@ from trtbuild.errors import MachineError, ModelError, RecipeError
 Addresses = tuple[int, ...]
 """Those of the inputs and then of the outputs, without the tensors that are in host memory."""
 
-_ALIGNMENT = 256  # what TensorRT asks of every address
-_GRAPHS_OF_A_SHAPE = 4
+ALIGNMENT = 256  # what TensorRT asks of every address
+_MOST_GRAPHS = 32  # of one shape; each stream with a cache has its own
+_REMEMBERED = 4  # sets of the caller's arrays
 _RENEWALS = (64, 16, 4)  # seconds
 
 
@@ -61,7 +62,7 @@ class Shaped:
             context.can_record = False
         self.is_plain = not self.on_host and len(found) == len(self.output_shapes)
         self.graphs: dict[Addresses, Graph] = {}
-        self._offered: deque[Addresses] = deque(maxlen=_GRAPHS_OF_A_SHAPE)
+        self._offered: deque[Addresses] = deque(maxlen=_REMEMBERED)
         self._renewals: list[float] | None = None
 
     @property
@@ -75,7 +76,9 @@ class Shaped:
         """
         if addresses in self.graphs:
             return True
-        if not self.is_plain or not all(each and not each % _ALIGNMENT for each in addresses):
+        if self.context.interface.aliases:
+            return False
+        if not self.is_plain or not all(each and not each % ALIGNMENT for each in addresses):
             return False
         has_come_before = addresses in self._offered
         self._offered.append(addresses)
@@ -106,7 +109,7 @@ class Shaped:
             )
         except MachineError:  # loops and branches need the host while they run
             self.context.can_record = False
-        if len(self.graphs) > _GRAPHS_OF_A_SHAPE:
+        if len(self.graphs) > _MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
 
     def _reshape(self) -> None:

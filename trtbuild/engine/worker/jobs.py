@@ -81,7 +81,9 @@ class RunJob(CallJob):
 class Run(Record):
     case: int
     profile: int
-    runner: Literal["polygraphy", "Engine", "Engine with state"] = "polygraphy"
+    runner: Literal["polygraphy", "Engine", "Engine with state", "Engine with a cache"] = (
+        "polygraphy"
+    )
 
 
 class Ran(Record):

@@ -19,12 +19,14 @@ from trtbuild.engine.library import load_plan, load_plugins, log_of, refit, stre
 from trtbuild.engine.runtime.bindings import Binding, Interface
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
+from trtbuild.engine.runtime.kv_cache import KvCache
 from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.runtime.padding import Ladder
 from trtbuild.engine.runtime.state import State
 from trtbuild.engine.worker.jobs import CallJob, Job, Ran, Run, RunJob
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
 from trtbuild.records.buckets import Padding
+from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
 
 _CALLS = 3  # the first is enqueued, the second recorded, and the third replayed
 
@@ -33,6 +35,8 @@ def handle(trt: Any, job: RunJob) -> Ran:
     with Device(0) as device:
         caller = caller_of(trt, job, device)
         interface = caller.interface
+        if any(spec.kind == CACHE for spec in job.specs):
+            return _with_a_cache(caller, job)
         cases = [typed(arrays, interface) for arrays in archive.load(job.inputs)[0]]
         runs = _schedule(cases, interface)
         results = _by_polygraphy(caller.plan, cases, runs)
@@ -47,6 +51,24 @@ def handle(trt: Any, job: RunJob) -> Ran:
             results.append(caller(given, state))
             runs.append(Run(case=case, profile=caller.latest_profile, runner="Engine with state"))
         caller.plan.keep_kernels()
+    archive.save(job.outputs, results)
+    return Ran(runs=tuple(runs))
+
+
+def _with_a_cache(caller: Caller, job: RunJob) -> Ran:
+    """The cache never leaves the GPU, so only the logits come back."""
+    cache, results, runs = KvCache(caller, job.specs), [], []
+    dtypes = {each.name: each.dtype for each in caller.interface.inputs}
+    encoded = [s.name for s in job.specs if s.kind != CACHE and s.name not in (TOKENS, PAST, NEW)]
+    for case, arrays in enumerate(progress.track("running the plan", archive.load(job.inputs)[0])):
+        if case not in job.steps[1:]:
+            held = cache.hold(
+                {name: np.asarray(arrays[name], dtypes[name], "C") for name in encoded}
+            )
+            cache.prepare(len(arrays[TOKENS]), held)
+        results.append({LOGITS: cache.step(arrays, arrays[TOKENS])})
+        runs.append(Run(case=case, profile=caller.latest_profile, runner="Engine with a cache"))
+    caller.plan.keep_kernels()
     archive.save(job.outputs, results)
     return Ran(runs=tuple(runs))
 

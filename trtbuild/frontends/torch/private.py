@@ -1,6 +1,8 @@
 """Every private name of torch and its libraries that we rely on. Any release may move one."""
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 OBJECTS = {
@@ -42,3 +44,13 @@ def __getattr__(name: str) -> Any:
     if name not in OBJECTS:
         raise AttributeError(name)
     return pkgutil.resolve_name(OBJECTS[name])
+
+
+@contextmanager
+def using_attention(config: Any, name: str) -> Iterator[None]:
+    """The public setter changes a whole model, and the encoder must keep its own attention."""
+    before, config._attn_implementation_internal = config._attn_implementation_internal, name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before

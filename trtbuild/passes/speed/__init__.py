@@ -3,6 +3,7 @@
 from trtbuild.passes.framework import Pass
 from trtbuild.passes.speed import (
     attention,
+    cache,
     gelu,
     indexing,
     layout,
@@ -69,6 +70,13 @@ PASSES = (
         "Keeps 16-bit channels last between convolutions and layers that work on tokens",
         layout.keep_channels_last,
         needed_by=lambda target: target.flavor == "rtx",
+        after_precision=True,
+    ),
+    Pass(
+        "cache_in_place",
+        "Writes into a `kv_cache` with TensorScatter, which copies nothing",
+        cache.write_in_place,
+        needed_by=lambda target: target.imports("TensorScatter"),
         after_precision=True,
     ),
 )

@@ -17,8 +17,8 @@ from trtbuild.data.generated import generate
 from trtbuild.data.hard import HARD
 from trtbuild.data.samples import Samples
 from trtbuild.errors import ModelError, RecipeError, listed
-from trtbuild.graph import skeleton
-from trtbuild.precision.calibrate import probes, smoothing
+from trtbuild.graph import skeleton, walk
+from trtbuild.precision.calibrate import probes, rounding, smoothing
 from trtbuild.precision.calibrate.ranges import KEY, Ranges
 from trtbuild.precision.layers import Layer, has_qdq, quantizable
 from trtbuild.precision.rewrite import masks, qdq
@@ -106,7 +106,9 @@ class Calibrator:
             return Ranges(), Calibrated()
         masked = masks.clamp(masks.find(graph))
         layers = quantizable(graph, settings.precision) if settings.is_quantized else []
-        has_samples = settings.data is not None
+        has_samples, weighted = settings.data is not None, layers
+        if settings.precision == "int4":  # it quantizes no activation
+            layers = []
         if layers and not has_samples and not options.cache:
             raise RecipeError(
                 f"{settings.precision} needs samples to calibrate on",
@@ -137,6 +139,11 @@ class Calibrator:
             imported=len(wanted) - len(missing) if cache else None,
             smoothed=len(ranges.smoothing),
         )
+        suited = [layer for layer in weighted if rounding.suits(layer, settings.precision)]
+        if suited and options.rounding == "compensated" and not self.source.is_random:
+            first = itertools.islice(batches(), _MOST_SMOOTHING_RUNS)
+            ranges.codes = rounding.compensated(graph, suited, first, settings.precision)
+            report = report.model_copy(update={"compensated": len(suited)})
         if ranges.largest and not (missing and has_samples):
             return ranges, report
         counted = missing if has_samples else []
@@ -146,8 +153,16 @@ class Calibrator:
         for name, histogram in measured.histograms.items():
             ranges.clip[name] = histogram.clip(ranges.largest[name], settings.precision, options)
         ranges.largest |= {n: max(v, ranges.largest[n]) for n, v in measured.elsewhere.items()}
+        rectified = (node.outputs[0].name for node in graph.nodes if _is_rectified(node))
+        ranges.lowest |= {name: 0.0 for name in rectified if name in measured.histograms}
         method = options.method if counted else None
         return ranges, report.model_copy(update={"runs": measured.runs, "method": method})
+
+
+def _is_rectified(node: gs.Node) -> bool:
+    return node.op == "Relu" or (
+        node.op == "MaxPool" and bool(walk.producer(node.inputs[0], "Relu"))
+    )
 
 
 def _require_channels(layers: list[Layer], table: Arrays) -> None:

@@ -19,6 +19,7 @@ from trtbuild.precision.formats import LARGEST_CODE
 
 KEY = ("calibration", "cache")
 _MOST_BYTES = 1 << 28
+_TABLES = ("clip", "largest", "smoothing", "means", "lowest")
 
 
 @dataclass
@@ -33,11 +34,16 @@ class Ranges:
     """What each channel is divided by."""
     means: Arrays = field(default_factory=dict)
     """The mean of each channel, with which biases are corrected."""
+    lowest: dict[str, float] = field(default_factory=dict)
+    """The least value of a tensor that has one, such as a Relu's result."""
+    codes: Arrays = field(default_factory=dict)
+    """By node, a weight that was rounded with the samples' help. These are not in the file."""
 
     def save(self, path: Path) -> None:
         """JSON, one tensor to a line."""
         tables = ['"format": 1']
-        for title, table in vars(self).items():
+        for title in _TABLES:
+            table = getattr(self, title)
             lines = (f"  {json.dumps(name)}: {_text(values)}" for name, values in table.items())
             tables.append(f'"{title}": {{\n' + ",\n".join(lines) + "\n}")
         path.write_text("{\n" + ",\n".join(tables) + "\n}\n", encoding="utf-8")
@@ -67,7 +73,7 @@ class Ranges:
             {name: np.array(values, np.float32) for name, values in table.items()}
             for table in (stored.smoothing, stored.means)
         )
-        return cls(stored.clip, stored.largest, smoothing, means)
+        return cls(stored.clip, stored.largest, smoothing, means, stored.lowest)
 
 
 _Magnitude = Annotated[float, Field(ge=0)]
@@ -79,6 +85,7 @@ class _Stored(BaseModel, allow_inf_nan=False):
     largest: dict[str, _Magnitude] = {}
     smoothing: dict[str, list[Annotated[float, Field(gt=1e-9, lt=1e9)]]] = {}
     means: dict[str, list[float]] = {}
+    lowest: dict[str, float] = {}
 
 
 def _text(values: object) -> str:

@@ -49,8 +49,7 @@ class Region:
 
 def regions_of(graph: gs.Graph, layers: list[Layer]) -> dict[str, Region]:
     """Those that these layers read, by the name of the first tensor that one of them reads."""
-    fixed = {tensor.name for tensor in graph.outputs}
-    fixed |= {t.name for node in graph.nodes if walk.bodies(node) for t in walk.operands(node)}
+    fixed = walk.exposed(graph)
     found: dict[str, Region] = {}
     seen: set[str] = set()
     for layer in layers:

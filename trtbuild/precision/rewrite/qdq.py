@@ -1,7 +1,7 @@
-"""Places Q/DQ pairs where TensorRT fuses them into int8 and fp8 kernels.
+"""Places Q/DQ pairs where TensorRT fuses them into its kernels.
 
 A layer's data and weight are quantized. Its bias and its result are not, so that the activation
-and the next layer's Q fuse into it.
+and the next layer's Q fuse into it. In int4 only the weight is.
 """
 
 from __future__ import annotations
@@ -17,6 +17,9 @@ from trtbuild.graph.ops import Ops
 from trtbuild.precision import formats
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.layers import Layer
+from trtbuild.precision.rewrite import unsigned
+
+_COARSEST_SKIP = 2  # times the range of the sum
 
 
 def quantize(
@@ -29,26 +32,90 @@ def quantize(
     float_weights: bool,
 ) -> None:
     """`float_weights` leaves the rounding of weights to TensorRT, as 8.6 wants."""
-    skips = residual_inputs(layers)
-    rounded: dict[str, gs.Tensor] = {}
-
-    def round_input(node: gs.Node, index: int) -> None:
-        tensor = node.inputs[index]
-        if tensor.name not in rounded:
-            op = Ops(graph, f"{tensor.name}/{precision}")
-            scale = formats.scale_for(ranges.clip[tensor.name], precision)
-            zero = np.zeros((), formats.DTYPES[precision])
-            codes = op.QuantizeLinear(tensor, scale, zero)
-            rounded[tensor.name] = op.DequantizeLinear(codes, scale, zero)
-        node.inputs[index] = rounded[tensor.name]
-
+    if precision == "int4":
+        for layer in layers:
+            _round_in_blocks(graph, layer, ranges.codes.get(layer.node.name))
+        return walk.tidy(graph)
+    places = [(layer.node, 0) for layer in layers]
+    places += [
+        (add, index)
+        for add, index in residual_inputs(layers)
+        if add.name not in held and _is_fine_enough(add, index, ranges)
+    ]
+    scales = {
+        n.inputs[i].name: formats.scale_for(ranges.clip[n.inputs[i].name], precision)
+        for n, i in places
+    }
+    means = {layer.node.name: ranges.means.get(layer.data.name) for layer in layers}
+    for tensor, found in _unsigned(graph, places, ranges) if precision == "int8" else ():
+        clip = ranges.clip[tensor.name] * unsigned.HEADROOM / 2
+        scales[f"{tensor.name}/shifted"] = scale = formats.scale_for(clip, precision)
+        _shift(graph, tensor, found, shift := float(scale) * unsigned.HALF)
+        means |= {
+            r.name: mean - shift for r in found.readers if (mean := means[r.name]) is not None
+        }
     for layer in layers:
-        _round_weight(graph, layer, ranges.means.get(layer.data.name), precision, float_weights)
-        round_input(layer.node, 0)
-    for add, index in skips:
-        if add.name not in held and add.inputs[index].name in ranges.clip:
-            round_input(add, index)
-    walk.tidy(graph)
+        codes = ranges.codes.get(layer.node.name)
+        _round_weight(graph, layer, codes, means[layer.node.name], precision, float_weights)
+    rounded: dict[str, gs.Tensor] = {}
+    for node, index in places:
+        if (tensor := node.inputs[index]).name not in rounded:
+            op = Ops(graph, f"{tensor.name}/{precision}")
+            parameters = scales[tensor.name], np.zeros((), formats.DTYPES[precision])
+            rounded[tensor.name] = op.DequantizeLinear(
+                op.QuantizeLinear(tensor, *parameters), *parameters
+            )
+        node.inputs[index] = rounded[tensor.name]
+    return walk.tidy(graph)
+
+
+def _is_fine_enough(add: gs.Node, index: int, ranges: Ranges) -> bool:
+    """A skip that is far larger than the sum, as a projection may be, would drown it in noise."""
+    total = add.outputs[0]
+    results = [total, *(user.outputs[0] for user in total.outputs if user.op == "Relu")]
+    clips = [ranges.clip[each.name] for each in results if each.name in ranges.clip]
+    own = ranges.clip.get(add.inputs[index].name)
+    is_read_anyway = any(user.op == "Conv" for user in add.inputs[index].outputs)
+    return own is not None and (is_read_anyway or own <= _COARSEST_SKIP * max(clips, default=own))
+
+
+def _unsigned(
+    graph: gs.Graph, places: Sequence[tuple[gs.Node, int]], ranges: Ranges
+) -> list[tuple[gs.Tensor, unsigned.Rectified]]:
+    reads = {(node.name, node.inputs[index].name) for node, index in places}
+    tensors = {
+        n.inputs[i].name: n.inputs[i] for n, i in places if n.inputs[i].name in ranges.lowest
+    }
+    fixed = walk.exposed(graph)
+    return [
+        (tensor, found)
+        for tensor in tensors.values()
+        if (found := unsigned.find(tensor, lambda n, t: (n.name, t.name) in reads, fixed))
+    ]
+
+
+def _shift(graph: gs.Graph, tensor: gs.Tensor, found: unsigned.Rectified, shift: float) -> None:
+    op = Ops(graph, f"{tensor.name}/shift")
+    for node, amount in [(found.writer, -shift), *((each, shift) for each in found.beside)]:
+        _add_to_bias(op, node, np.full(len(node.inputs[1].values), amount, np.float32))
+    for node in found.readers:
+        _add_to_bias(
+            op, node, shift * Layer(node).by_input_and_output(node.inputs[1].values).sum(0)
+        )
+    found.relu.op = "Identity"
+    changed = (*found.writer.outputs, *found.relu.inputs, *found.relu.outputs, tensor)
+    for each in {id(each): each for each in changed}.values():
+        each.name += "/shifted"
+
+
+def _round_in_blocks(graph: gs.Graph, layer: Layer, codes: Array | None) -> None:
+    scales, axis = layer.scales("int4"), 1 - layer.output_axis
+    scales = np.ascontiguousarray(scales.T if axis else scales)
+    if codes is None:
+        codes = formats.quantized(layer.weight, scales.repeat(layer.block or 1, axis), "int4")
+    layer.node.inputs[1] = Ops(graph, f"{layer.node.name}/weight").DequantizeLinear(
+        codes.astype("int4", copy=False), scales, axis=axis, block_size=layer.block
+    )
 
 
 def residual_inputs(layers: Sequence[Layer]) -> list[tuple[gs.Node, int]]:
@@ -85,12 +152,17 @@ def _is_like(skip: gs.Tensor, branch: gs.Tensor) -> bool:
 
 
 def _round_weight(
-    graph: gs.Graph, layer: Layer, mean: Array | None, precision: str, as_floats: bool
+    graph: gs.Graph,
+    layer: Layer,
+    codes: Array | None,
+    mean: Array | None,
+    precision: str,
+    as_floats: bool,
 ) -> None:
     weight, axis = layer.weight, layer.output_axis
-    others = tuple(each for each in range(weight.ndim) if each != axis)
-    scale = formats.scale_for(np.abs(weight).max(others, keepdims=True), precision)
-    codes = formats.quantized(weight, scale, precision)
+    scale = layer.scales(precision).reshape([-1 if a == axis else 1 for a in range(weight.ndim)])
+    floats = weight if codes is None else codes * scale
+    codes = formats.quantized(weight, scale, precision) if codes is None else codes
     op = Ops(graph, f"{layer.node.name}/weight")
     if mean is not None and layer.node.op != "ConvTranspose":
         error = layer.grouped(weight - codes.astype(np.float32) * scale).sum(3, keepdims=True)
@@ -98,7 +170,7 @@ def _round_weight(
             op, layer.node, (error * layer.by_input(mean.astype(np.float32))).sum(2).ravel()
         )
     parameters = scale.ravel(), np.zeros(scale.size, codes.dtype)
-    source = op.QuantizeLinear(weight, *parameters, axis=axis) if as_floats else codes
+    source = op.QuantizeLinear(floats, *parameters, axis=axis) if as_floats else codes
     layer.node.inputs[1] = op.DequantizeLinear(source, *parameters, axis=axis)
 
 

@@ -127,7 +127,7 @@ class Variants:
         masked = masks.clamp(masks.find(graph))
         for layer in layers_of(graph) if is_quantized else ():
             reason = layer.obstacle(self.precision)
-            if layer.data.name not in self.ranges.clip:
+            if self.precision != "int4" and layer.data.name not in self.ranges.clip:
                 reason = reason or "`calibration.cache` has no range for its input"
             held |= {layer.node.name: Hold(self.rest, reason)} if reason else {}
         asked = {name: hold.precision for name, hold in self._asked.items()}

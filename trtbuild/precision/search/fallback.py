@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -20,6 +20,7 @@ Meter = Callable[[gs.Graph], float]
 """The share of the allowed error that a graph uses."""
 
 _MOST_PRUNED = 12
+_LEAST_COST = 0.002  # of the compute; even a tiny layer costs its conversions
 _COST_OF_THE_REST = 1.5  # the trials after the ranking run more samples each
 
 
@@ -33,6 +34,8 @@ class FallbackSearch:
     budget: int
     deadline: float = math.inf
     """On the monotonic clock."""
+    costs: Mapping[str, float] = field(default_factory=dict)
+    """By layer, its share of the compute, which raising it gives up."""
     trials: int = 0
     is_late: bool = False
     sensitivity: dict[str, float] = field(default_factory=dict)
@@ -82,8 +85,14 @@ class FallbackSearch:
                     groups = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
             found = {name: harm for group, harm in harms.items() for name in group}
             self.sensitivity = found | self.sensitivity
-            self._rankings[names] = sorted(harms, key=harms.__getitem__, reverse=True)
+            is_priced = names == tuple(self.variants.layers)
+            # Errors add up as their squares do.
+            worth = {g: harm**2 / (self._cost(g) if is_priced else 1) for g, harm in harms.items()}
+            self._rankings[names] = sorted(harms, key=worth.__getitem__, reverse=True)
         return self._rankings[names]
+
+    def _cost(self, group: Group) -> float:
+        return sum(max(self.costs.get(name, 0), _LEAST_COST) for name in group)
 
     def _trials_left(self, make: Callable[[], gs.Graph]) -> int:
         """One timed trial tells how many more fit, so that a slow graph is ranked more coarsely."""

@@ -33,8 +33,10 @@ class Meters:
         """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
         self.settings, session = settings, Session(emulated(graph))
         self.checker = calibrator.checker
+        judged = {name for case in self.checker.cases for name in case.expected}
         cases = [
-            Case(c.point, c.inputs, session(c.inputs)) for c in _cases(calibrator, settings, failed)
+            Case(c.point, c.inputs, {n: v for n, v in session(c.inputs).items() if n in judged})
+            for c in _cases(calibrator, settings, failed)
         ]
         cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
         hard = [case for case in self.checker.cases if case.is_hard]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import linecache
-import linecache
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -166,7 +165,9 @@ def _knows_the_tracer(frame: FrameType) -> bool:
 
 def _unbinds_columns(call: Call) -> bool:
     """Data decides how many rows a selection has, and never how many columns."""
-    return call.name == "unbind" and call.arguments[1:] in ([1], [-1]) and call.arguments[0].dim() > 1
+    return (
+        call.name == "unbind" and call.arguments[1:] in ([1], [-1]) and call.arguments[0].dim() > 1
+    )
 
 
 def _trace_back(

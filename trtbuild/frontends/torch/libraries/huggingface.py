@@ -44,16 +44,15 @@ def load(settings: ExportSettings) -> Loaded:
             "this gives a state for each token; for the sentence embedding, write "
             f"`model: {{sentence_transformers: {name}}}`"
         )
-    if model.args.get("use_cache"):
-        loaded.warnings.append("`use_cache` is ignored: the plan computes every token on each call")
+    if model.args.get("use_cache") and not settings.kv_cache:
+        loaded.warnings.append("`use_cache` is ignored; for a plan with a cache, add `kv_cache`")
     for part in module.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.config.use_cache = False
     decodes = any(each.startswith("decoder_") for each in settings.inputs)
     if _needs_decoder_inputs(module) and not decodes and not model.method:
-        loaded.warnings.append(
-            "the recipe has no `decoder_input_ids`, so only the encoder is built"
-        )
+        alone = "the recipe has no `kv_cache` or `decoder_input_ids`, so only the encoder is built"
+        loaded.warnings += [] if settings.kv_cache else [alone]
         loaded.part = module.get_encoder()
     method = find_method(loaded.part or module, model.method)
     ranged = {dimension for profile in settings.profiles for dimension in profile}

@@ -88,7 +88,7 @@ def _pad(graph: gs.Graph, context: Context) -> None:
 
 def _rewritten(step: Step) -> list[Value]:
     node = step.node
-    result = sizes.computed(step)
+    result: Value | list[Value] | None = sizes.computed(step)
     if result is None and node.op in _RULES and not node.domain:
         result = _RULES[node.op](step)
     if result is None:

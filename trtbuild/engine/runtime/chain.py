@@ -1,0 +1,57 @@
+"""Runs the parts of a split model in order. It holds no GPU code, so the checks on a CPU use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.recipe.model import Profile
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Bindings, Manifest
+
+
+@dataclass(frozen=True)
+class Link:
+    run: Callable[[dict[str, Any]], Mapping[str, Any]]
+    inputs: Sequence[TensorSpec]
+    profiles: Sequence[Profile]
+
+    @classmethod
+    def of(cls, run: Callable[[dict[str, Any]], Mapping[str, Any]], part: Manifest) -> Link:
+        return cls(
+            run, part.bindings.inputs, [p.dimensions for p in part.profiles if p.is_the_recipes]
+        )
+
+
+@dataclass(frozen=True)
+class Chain:
+    links: Sequence[Link]
+    whole: Bindings
+
+    def reset(self) -> None:
+        """A split model has no state."""
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        names, known = [spec.name for spec in self.whole.inputs], dict(inputs)
+        for name in inputs.keys() - names:
+            raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, names))
+        if missing := [name for name in names if name not in inputs]:
+            raise RecipeError(f"the plan also takes {listed(missing)}")
+        for link in self.links:
+            for spec in link.inputs:
+                if spec.name not in names and spec.values == (spec.name,):
+                    _require_in_range(spec.name, int(known[spec.name]), link.profiles)
+            known |= link.run({spec.name: known[spec.name] for spec in link.inputs})
+        return {spec.name: known[spec.name] for spec in self.whole.outputs}
+
+
+def _require_in_range(name: str, size: int, profiles: Sequence[Profile]) -> None:
+    spans = [profile[name] for profile in profiles]
+    if not any(span.min <= size <= span.max for span in spans):
+        ranges = " and ".join(dict.fromkeys(f"{span.min} to {span.max}" for span in spans))
+        raise RecipeError(
+            f"on these inputs the model makes `{name}` {size}, and the plan takes {ranges}",
+            fix=f"give it a shorter input, or build with a wider range for `{name}`",
+        )

@@ -1,0 +1,120 @@
+"""A decoder whose keys and values stay where they are on the GPU, so a step is one graph launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trtbuild.data import Arrays
+from trtbuild.engine.runtime.bindings import Binding, Shape
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.cuda import Buffer, Buffers
+from trtbuild.engine.runtime.execution import ALIGNMENT, Addresses
+from trtbuild.engine.runtime.state import State
+from trtbuild.errors import RecipeError
+from trtbuild.records.generation import LOGITS, NEW, PAST, TOKENS
+from trtbuild.records.graph import TensorSpec
+
+_FED = (PAST, NEW, TOKENS)
+
+
+class _Encoded(State):
+    """Keeps every output of an encoder on the GPU."""
+
+    def __init__(self, caller: Caller, buffers: Buffers[Buffer]) -> None:
+        super().__init__((), {}, caller.device)
+        self._buffers = buffers
+        self.shapes: dict[str, Shape] = {}
+
+    def keeps(self, output: Binding, shape: Shape, source: int, stream: int) -> bool:
+        size, self.shapes[output.name] = output.bytes_of(shape), shape
+        self._device.copy(self._buffers.of(output.name, size).address, source, size, stream)
+        self.stream = stream
+        return True
+
+
+class KvCache:
+    """A plan that cannot write in place gets two caches, which swap roles at each step."""
+
+    def __init__(
+        self, decoder: Caller, inputs: Sequence[TensorSpec], encoder: Caller | None = None
+    ) -> None:
+        self._decoder, self._encoder, self._device = decoder, encoder, decoder.device
+        self._caches = [spec for spec in inputs if spec.fed_by]
+        self._bindings = {each.name: each for each in decoder.interface.on_gpu}
+        self._buffers = Buffers(self._device, Buffer)
+        self._extents: dict[str, Any] = {}
+        self._sides: list[Addresses] = []
+        self._offsets: dict[str, int] = {}
+
+    def start(self, rows: int, context: Mapping[str, Any]) -> None:
+        shapes: dict[str, Shape] = {}
+        if self._encoder:
+            if {len(each) for each in context.values()} != {rows}:
+                raise RecipeError(f"the decoder has {rows} row(s), and the encoder's inputs do not")
+            self._encoder(context, encoded := _Encoded(self._encoder, self._buffers))
+            self._device.wait(encoded.stream)
+            shapes = encoded.shapes
+        self.prepare(rows, shapes)
+
+    def hold(self, arrays: Arrays) -> dict[str, Shape]:
+        """Puts arrays on the GPU, as if an encoder had given them."""
+        for name, array in arrays.items():
+            address = self._buffers.of(name, array.nbytes).address
+            self._device.copy(address, array.ctypes.data, array.nbytes, self._decoder.stream)
+        return {name: array.shape for name, array in arrays.items()}
+
+    def prepare(self, rows: int, encoded: Mapping[str, Shape]) -> None:
+        interface, stream = self._decoder.interface, self._decoder.stream
+        caches = {s.name: (rows, *interface.profiles[0].low[s.name][1:]) for s in self._caches}
+        shapes = {TOKENS: (rows, 1), PAST: (rows,), NEW: (rows,), **caches, **encoded}
+        self._extents = {each.name: shapes[each.name] for each in interface.inputs}
+        longest = max(each.high[TOKENS][1] for each in interface.profiles)
+        stride = -(-8 * rows // ALIGNMENT) * ALIGNMENT
+        self._offsets = {name: place * stride for place, name in enumerate(_FED)}
+        fed = self._buffers.of(TOKENS, 2 * stride + 8 * rows * longest).address
+        logits = self._bindings[LOGITS].bytes_of(
+            (rows, self._decoder.plan.engine.get_tensor_shape(LOGITS)[1])
+        )
+        one = {name: fed + offset for name, offset in self._offsets.items()}
+        one |= {name: self._buffers[name].address for name in encoded}
+        one[LOGITS] = self._buffers.of(LOGITS, logits).address
+        other = dict(one)
+        with self._decoder.lock:
+            self._decoder.take_turn(stream)
+            for spec in self._caches:
+                names = spec.name, interface.home_of(spec.fed_by or "")
+                size = self._bindings[spec.name].bytes_of(caches[spec.name])
+                past, present = (self._buffers.of(name, size) for name in names)
+                past.fill(0, stream)  # a masked NaN would still spoil a product
+                one |= {spec.name: past.address, spec.fed_by or "": present.address}
+                other |= {spec.name: present.address, spec.fed_by or "": past.address}
+        self._sides = [tuple(side[name] for name in self._bindings) for side in (one, other)]
+
+    def step(self, piece: Arrays, like: Any) -> Any:
+        decoder, carrier = self._decoder, self._decoder.carrier_for({TOKENS: like})
+        packed = np.zeros(self._offsets[TOKENS] + 8 * piece[TOKENS].size, np.uint8)
+        for name, offset in self._offsets.items():
+            np.ndarray(piece[name].shape, self._bindings[name].dtype, packed, offset)[...] = piece[
+                name
+            ]
+        with decoder.lock:
+            decoder.take_turn(stream := carrier.stream)
+            shaped = decoder.plan.at(self._extents | {TOKENS: piece[TOKENS].shape}, stream)
+            self._device.copy(
+                self._buffers[TOKENS].address, packed.ctypes.data, packed.nbytes, stream
+            )
+            shaped.launch(self._sides[0], stream)
+            self._sides.reverse()
+            binding, shape = self._bindings[LOGITS], shaped.output_shapes[LOGITS]
+            logits, address = carrier.receive(binding, shape)
+            self._device.copy(
+                address, self._buffers[LOGITS].address, binding.bytes_of(shape), stream
+            )
+            decoder.latest, wait = shaped, carrier.mark()
+        wait()
+        logits = carrier.deliver(logits)
+        decoder.release(carrier)
+        return logits

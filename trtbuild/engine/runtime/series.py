@@ -1,0 +1,50 @@
+"""What one stream of calls runs: a plan with state, a decoder with a cache, or parts in turn."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.chain import Chain, Link
+from trtbuild.engine.runtime.generation import Generating
+from trtbuild.engine.runtime.kv_cache import KvCache
+from trtbuild.engine.runtime.state import State
+from trtbuild.records.manifest import Manifest
+
+
+class Series(Protocol):
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    def reset(self) -> None: ...
+
+
+def series_of(manifest: Manifest | None, callers: Sequence[Caller]) -> Series:
+    """`callers` has one for each part."""
+    if manifest and manifest.generation:
+        encoder = callers[0] if manifest.generation.has_encoder else None
+        context = [each.name for each in encoder.interface.inputs] if encoder else []
+        cache = KvCache(callers[-1], manifest.each_part[-1].bindings.inputs, encoder)
+        return Generating(manifest.generation, cache, context)
+    if manifest and manifest.parts:
+        pairs = zip(callers, manifest.each_part, strict=True)
+        return Chain([Link.of(*pair) for pair in pairs], manifest.bindings)
+    return _OnePlan(callers[0], manifest)
+
+
+class _OnePlan:
+    def __init__(self, caller: Caller, manifest: Manifest | None) -> None:
+        inputs, profiles = (manifest.bindings.inputs, manifest.profiles) if manifest else ((), ())
+        self._caller, self._lock = caller, threading.Lock()
+        self._state = State(inputs, profiles[0].dimensions if profiles else {}, caller.device)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if not self._state.names or self._state.names & inputs.keys():
+            return self._caller(inputs)
+        with self._lock:
+            return self._caller(inputs, self._state)
+
+    def reset(self) -> None:
+        with self._lock:
+            self._state.reset()

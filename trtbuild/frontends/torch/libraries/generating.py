@@ -1,0 +1,187 @@
+"""A transformers model that generates, as a decoder with a cache and, if it has one, an encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from trtbuild.data import Array, Arrays
+from trtbuild.errors import ModelError, RecipeError
+from trtbuild.frontends.torch import checkpoint
+from trtbuild.frontends.torch.adapter import Loaded, inference
+from trtbuild.frontends.torch.arguments import parameters
+from trtbuild.frontends.torch.arrays import to_numpy, to_torch
+from trtbuild.frontends.torch.libraries.attending import ENCODER_MASK, Attending, present_of
+from trtbuild.frontends.torch.source import TorchSource
+from trtbuild.recipe import usercode
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
+from trtbuild.records.graph import TensorSpec
+
+_KEY = ("kv_cache",)
+_TABLES_OF_POSITIONS = ("max_target_positions", "n_positions", "max_position_embeddings")
+
+
+class _Part(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.whole = model
+
+    def decode(self, tokens: Any, attending: Attending, encoded: Any = None) -> Any:
+        model, prefix = self.whole, "decoder_" * self.whole.config.is_encoder_decoder
+        arguments = {f"{prefix}input_ids": tokens, "use_cache": False}
+        if attending.positions is not None and f"{prefix}position_ids" in parameters(model.forward):
+            arguments[f"{prefix}position_ids"] = attending.positions
+        if prefix:
+            arguments["encoder_outputs"] = (encoded,)
+        with attending.active(model.get_decoder()):
+            return model(**arguments).logits
+
+
+class Encoder(_Part):
+    """It runs the decoder too, of which an export keeps only the projections of keys and values."""
+
+    def forward(self, **inputs: Any) -> Any:
+        encoded, collecting = self.whole.get_encoder()(**inputs)[0], Attending()
+        self.decode(torch.zeros_like(encoded[:, :1, 0], dtype=torch.int64), collecting, encoded)
+        outputs = {name: each for name, each in collecting.results.items() if "cross" in name}
+        if "attention_mask" in inputs:
+            outputs[ENCODER_MASK] = inputs["attention_mask"].to(torch.int32)
+        return outputs
+
+
+class Decoder(_Part):
+    """Gives the logits after each row's last new token."""
+
+    def __init__(self, model: Any, encoded_width: int) -> None:
+        super().__init__(model)
+        self.encoded_width = encoded_width
+
+    def forward(self, input_ids: Any, past_lengths: Any, new_lengths: Any, **held: Any) -> Any:
+        positions = past_lengths[:, None] + torch.arange(
+            input_ids.shape[1], device=input_ids.device
+        )
+        last = (new_lengths - 1).clamp(min=0)[:, None, None]
+
+        def only_the_last(_: Any, states: tuple[Any, ...]) -> Any:
+            return states[0].gather(1, last.expand(-1, 1, states[0].shape[2]))
+
+        # The keys that the layers compute from these zeros are never read, so an export drops them.
+        unread = torch.zeros(input_ids.shape[0], 1, self.encoded_width, device=input_ids.device)
+        attending = Attending(held, positions)
+        with self.whole.get_output_embeddings().register_forward_pre_hook(only_the_last):
+            logits = self.decode(input_ids, attending, unread)
+        return {LOGITS: logits[:, 0]} | attending.results
+
+
+class Generator:
+    def __init__(self, loaded: Loaded, settings: ExportSettings, capacity: int) -> None:
+        self._model = model = loaded.module.cpu()
+        self._loaded, self.capacity = loaded, capacity
+        if (
+            not isinstance(model, transformers.GenerationMixin)
+            or model.get_output_embeddings() is None
+        ):
+            raise RecipeError(
+                f"{type(model).__name__} generates no tokens, so it has no use for a cache",
+                fix="name a class that does, such as `class: AutoModelForCausalLM`",
+                key=_KEY,
+            )
+        if weights := settings.model.weights:
+            checkpoint.load_weights(model, weights, unpickle=settings.model.unpickle)
+        config = model.get_decoder().config
+        limits = (getattr(config, name, None) for name in _TABLES_OF_POSITIONS)
+        most = (
+            None
+            if hasattr(config, "relative_attention_num_buckets")
+            else next(filter(None, limits), None)
+        )
+        if most and capacity > most:
+            raise RecipeError(
+                f"the model knows {most} positions, and the cache would hold {capacity}",
+                fix=f"write `length: {most}` or less",
+                key=(*_KEY, "length"),
+            )
+        self.has_encoder: bool = model.config.is_encoder_decoder
+        self.vocabulary: int = model.get_decoder().get_input_embeddings().weight.shape[0]
+        start = getattr(model.config, "decoder_start_token_id", None) or 0
+        self.first_token: int | None = start if self.has_encoder else None
+        self.warnings = loaded.warnings
+
+    def encoder(self, settings: ExportSettings) -> TorchSource:
+        hints = self._loaded.hints
+        return _source(Loaded(Encoder(self._model).eval(), hints), settings)
+
+    def decoder(
+        self,
+        settings: ExportSettings,
+        tokens: TensorSpec,
+        crossing: Sequence[TensorSpec],
+        piece: int,
+    ) -> TorchSource:
+        """`crossing` are the encoder's outputs, and `piece` is the most tokens in one call."""
+        batch, length = tokens.shape
+        width = self._model.get_encoder().config.hidden_size if self.has_encoder else 1
+        module, collecting = Decoder(self._model, width).eval(), Attending()
+        with inference(), usercode.blaming_user("running the model", ("model",)):
+            module.decode(
+                torch.zeros(1, 1, dtype=torch.int64), collecting, torch.zeros(1, 1, width)
+            )
+        caches = [
+            TensorSpec(
+                name=name,
+                dtype="float32",
+                shape=(batch, each.shape[1], self.capacity, each.shape[3]),
+                kind=CACHE,
+            )
+            for name, each in collecting.results.items()
+            if "past" in name
+        ]
+        if not caches:
+            raise ModelError(
+                f"{type(self._model).__name__} does not use transformers' attention interface, "
+                "through which the cache is kept",
+                fix="remove `kv_cache`, for a plan that computes every token on each call",
+                key=_KEY,
+            )
+        starts = (0, self.capacity - piece + 1)
+        lengths = [
+            TensorSpec(name=PAST, dtype="int64", shape=(batch,), kind="positions", range=starts),
+            TensorSpec(name=NEW, dtype="int64", shape=(batch,), kind="lengths"),
+        ]
+        state = {spec.name: present_of(spec.name) for spec in caches}
+        source = _source(
+            Loaded(module, [tokens, *lengths, *caches, *crossing]), replace(settings, inputs={})
+        )
+        source.inputs = [
+            spec.model_copy(
+                update={"of": length} if spec.name == NEW else {"fed_by": state.get(spec.name)}
+            )
+            for spec in source.inputs
+        ]
+        return source
+
+    def uncached(self, tokens: Array, ends: Array, context: Arrays) -> Array:
+        """The logits after each of these counts of one row's tokens, with the model as it is."""
+        arguments = {name: to_torch(each) for name, each in context.items()}
+        arguments[f"{'decoder_' * self.has_encoder}{TOKENS}"] = to_torch(tokens[None])
+
+        def only_these(_: Any, states: tuple[Any, ...]) -> Any:
+            return states[0][:, to_torch(ends - 1)]
+
+        head = self._model.get_output_embeddings()
+        with (
+            inference(),
+            head.register_forward_pre_hook(only_these),
+            usercode.blaming_user("running the model", _KEY),
+        ):
+            return to_numpy(self._model(**arguments, use_cache=False).logits[0])
+
+
+def _source(loaded: Loaded, settings: ExportSettings) -> TorchSource:
+    without_weights = settings.model.model_copy(update={"weights": None})
+    return TorchSource(loaded, replace(settings, model=without_weights))

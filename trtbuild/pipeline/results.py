@@ -1,0 +1,27 @@
+"""Runs a pipeline to its graph or its plan, and gives the manifest with the files to publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from trtbuild.pipeline import manifests, tuning
+from trtbuild.pipeline.parts.assembly import Built, assembled
+from trtbuild.pipeline.recovery import recovered
+from trtbuild.pipeline.stages import Pipeline
+
+
+def made(pipeline: Pipeline, make: Callable[[Pipeline], Built]) -> Built:
+    return assembled(pipeline, make) if pipeline.recipe.has_parts else make(pipeline)
+
+
+def graph_of(pipeline: Pipeline) -> Built:
+    pipeline = recovered(pipeline, "lowered")
+    return manifests.of_graph(pipeline), manifests.graph_files(pipeline)
+
+
+def plan_of(pipeline: Pipeline, *, tune: bool) -> Built:
+    pipeline = recovered(pipeline, "engine_check")
+    pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
+    manifest = manifests.of_plan(pipeline).with_engine_check(pipeline.engine_check)
+    manifest = tuning.compared_with_fp16(pipeline, manifest.model_copy(update={"tuning": trials}))
+    return manifest, pipeline.runnable.files

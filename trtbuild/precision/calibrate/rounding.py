@@ -1,0 +1,141 @@
+"""Rounds each weight by the error of its layer's result, as GPTQ does, and not by its own.
+
+The weights of one input are rounded at a time. Inputs are correlated, so those that are not rounded
+yet can take back much of the error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from numpy.lib.stride_tricks import sliding_window_view
+
+from trtbuild import progress
+from trtbuild.accuracy.emulation import exposing
+from trtbuild.data import Array, Arrays
+from trtbuild.precision import formats
+from trtbuild.precision.layers import Layer
+
+_WIDEST = 1536  # inputs whose correlations are kept together, which bounds the memory
+_ROWS_OF_A_PICTURE = 256
+_ROWS_AT_ONCE = 512
+_DAMPING = 0.02
+_BLOCK = 64
+
+
+def compensated(
+    graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays], precision: str
+) -> Arrays:
+    """By node name, the codes of its weight. Their scales are those of `Layer.scales`."""
+    moments = {_reading(layer): _Moments(layer) for layer in layers}
+    session, rng = exposing(graph, (layer.data.name for layer in layers)), np.random.default_rng(0)
+    for number, sample in enumerate(samples):
+        progress.step("measuring how inputs correlate", number)
+        tensors = session(sample)
+        for each in moments.values():
+            each.add(_rows(each.layer, tensors[each.layer.data.name], rng))
+    del session
+    return {
+        layer.node.name: _rounded(layer, moments[_reading(layer)], precision)
+        for layer in progress.track("rounding the weights", layers)
+    }
+
+
+def suits(layer: Layer, precision: str) -> bool:
+    """At 8 bits a product's weights lose too little for this to pay."""
+    if precision == "int4":
+        return True
+    is_plain = layer.node.op == "Conv" and layer.node.attrs.get("group", 1) == 1
+    return precision == "int8" and is_plain
+
+
+@dataclass
+class _Moments:
+    """Of the rows that one layer multiplies by its weight."""
+
+    layer: Layer
+    count: int = 0
+    total: Array = field(default_factory=lambda: np.zeros(()))
+    products: list[Array] = field(default_factory=list)
+    waiting: list[Array] = field(default_factory=list)
+
+    def add(self, rows: Array) -> None:
+        self.waiting.append(np.nan_to_num(rows, posinf=0, neginf=0))
+        if sum(map(len, self.waiting)) >= _ROWS_AT_ONCE:
+            self._flush()
+
+    def covariances(self) -> list[Array]:
+        """One for each run of inputs. A convolution's bias takes up the error of the mean."""
+        self._flush()
+        means = np.array_split(self.total / max(self.count, 1), len(self.products))
+        return [
+            each / max(self.count, 1) - np.outer(mean, mean) * self.layer.is_convolution
+            for each, mean in zip(self.products, means, strict=True)
+        ]
+
+    def _flush(self) -> None:
+        if self.waiting:
+            rows, self.waiting = np.concatenate(self.waiting), []
+            runs = np.array_split(rows, math.ceil(rows.shape[1] / _WIDEST), axis=1)
+            self.products = self.products or [np.zeros((r.shape[1],) * 2, np.float32) for r in runs]
+            for product, run in zip(self.products, runs, strict=True):
+                product += run.T @ run
+            self.count, self.total = self.count + len(rows), self.total + rows.sum(0, float)
+
+
+def _reading(layer: Layer) -> tuple[str, tuple[int, ...]]:
+    return layer.data.name, layer.weight.shape[2:]
+
+
+def _rows(layer: Layer, data: Array, rng: np.random.Generator) -> Array:
+    """For a convolution, the windows at some random places."""
+    if not layer.is_convolution:
+        return data.reshape(-1, layer.channels)
+    kernel, count = layer.weight.shape[2:], min(math.prod(data.shape[2:]), _ROWS_OF_A_PICTURE)
+    steps = layer.node.attrs.get("dilations", [1] * len(kernel))
+    spans = [(size - 1) * step + 1 for size, step in zip(kernel, steps, strict=True)]
+    padded = np.pad(data, [(0, 0), (0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
+    windows: Any = sliding_window_view(padded, spans, tuple(range(2, data.ndim)))
+    windows = windows[(..., *(slice(None, None, step) for step in steps))]
+    windows = np.moveaxis(windows, 1, len(kernel) + 1)
+    places = rng.choice(math.prod(data.shape[2:]), count, replace=False)
+    chosen = windows[(slice(None), *np.unravel_index(places, data.shape[2:]))]
+    return chosen.reshape(-1, layer.weight[0].size)
+
+
+def _rounded(layer: Layer, moments: _Moments, precision: str) -> Array:
+    weight, scales = layer.by_input_and_output(layer.weight), layer.scales(precision)
+    scales = scales.repeat(len(weight) // len(scales), axis=0)
+    covariances = moments.covariances()
+    weights, steps = (np.array_split(each, len(covariances)) for each in (weight, scales))
+    codes = [_in_turn(*run, precision) for run in zip(weights, steps, covariances, strict=True)]
+    return layer.like_the_weight(np.concatenate(codes))
+
+
+def _in_turn(weight: Array, scales: Array, covariance: Array, precision: str) -> Array:
+    """The inputs that vary most go first, while most others are left to make up for them."""
+    order = np.argsort(-covariance.diagonal(), kind="stable")
+    damping = _DAMPING * max(float(covariance.diagonal().mean()), 0) or 1.0
+    damped = covariance[np.ix_(order, order)].astype(float) + damping * np.eye(len(order))
+    try:  # as `R R^T` with an upper R, which needs no inverse
+        factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    except np.linalg.LinAlgError:  # a constant input, whose covariance is all rounding noise
+        factor = np.eye(len(order))
+    shares = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
+    weight, scales = weight[order], scales[order]
+    errors, codes = np.zeros_like(weight), np.zeros(weight.shape, np.int8)
+    lowest, highest = formats.code_range(precision)
+    for start in range(0, len(order), _BLOCK):
+        targets = (
+            weight[start : start + _BLOCK] + shares[start : start + _BLOCK, :start] @ errors[:start]
+        )
+        for row, target in enumerate(targets, start):
+            target = target + shares[row, start:row] @ errors[start:row]
+            codes[row] = rounded = np.rint(target / scales[row]).clip(lowest, highest)
+            errors[row] = weight[row] - rounded * scales[row]
+    return codes[np.argsort(order)]
