@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from support import built
 from support.project import Project
 from support.rewriting import Rewriting
 from trtbuild.engine.gpu import find_gpu
@@ -30,3 +31,9 @@ def project(tmp_path, monkeypatch):
 def rewriting(request, tmp_path):
     """The checks that every pass gets. On a GPU they include running the plan."""
     return Rewriting(tmp_path, on_gpu=request.param == "run")
+
+
+@pytest.fixture
+def opened(request):
+    """Opens a build by its manifest. `built.EITHER_WAY` asks for both kinds."""
+    return built.engine if request.param == "run" else built.emulation

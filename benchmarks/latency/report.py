@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from benchmarks import networks
+from benchmarks.racing import print_table
 
 PEERS = ("autocast", "autocast + exact", "torch.compile")
 Cells = dict[tuple[str, str, str], dict[str, Any]]
 """By model, shape and route. A figure of the mixed stream has the shape ""."""
-
-
-def read(results: Path) -> Cells:
-    rows = map(json.loads, results.read_text().splitlines())
-    return {(row["model"], row.get("shape", ""), row["route"]): row for row in rows}
 
 
 def speed_ups(cells: Cells, peer: str, shape: str, models: Iterable[str]) -> dict[str, float]:
@@ -28,8 +22,8 @@ def speed_ups(cells: Cells, peer: str, shape: str, models: Iterable[str]) -> dic
     }
 
 
-def print_tables(results: Path) -> None:
-    cells = read(results)
+def print_tables(results: Sequence[dict[str, Any]]) -> None:
+    cells = {(row["model"], row.get("shape", ""), row["route"]): row for row in results}
     models = [name for name in networks.ARCHITECTURES if any(key[0] == name for key in cells)]
     shapes = list(dict.fromkeys(shape for _, shape, route in cells if route == "trtbuild"))
 
@@ -42,21 +36,17 @@ def print_tables(results: Path) -> None:
 
     routes = ("trtbuild", *PEERS)
     rows = ([m, s, *(cell(m, s, route) for route in routes)] for m in models for s in shapes)
-    _table(["ms (error in thousandths)", "Shape", *routes], rows)
+    print_table(["ms (error in thousandths)", "Shape", *routes], rows)
     groups = {"all": models, "set aside": networks.HELD_OUT}
     rows = ([g, s, *(mean(p, s, groups[g]) for p in PEERS)] for g in groups for s in shapes)
-    _table(["Speed-up: geometric mean (least)", "Shape", *PEERS], rows)
+    print_table(["Speed-up: geometric mean (least)", "Shape", *PEERS], rows)
     columns = [("Engine", key) for key in ("mean", "replays", "slowest")] + [("dynamic", "mean")]
     rows = (
         [m, *(f"{cells[m, '', r][key]:.2f}" if (m, "", r) in cells else "" for r, key in columns)]
         for m in models
     )
-    _table(["Mixed stream, ms", "`Engine`", "Bare replays", "Slowest call", "torch.compile"], rows)
+    print_table(
+        ["Mixed stream, ms", "`Engine`", "Bare replays", "Slowest call", "torch.compile"], rows
+    )
     for row in (each for each in cells.values() if each["route"] == "threads"):
         print(f"{row['model']}: {row['wrong']} wrong results in {row['calls']} calls from threads")
-
-
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (head, ["---"] * len(head), *rows):
-        print("|", " | ".join(row), "|")
-    print()

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import os
-import sys
-import tempfile
-import time
-import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from threading import BrokenBarrierError
-from typing import Any
 
-import numpy as np
 import torch
 import yaml
 
 import trtbuild
-from benchmarks import networks
+from benchmarks import autocast, networks
 from benchmarks.latency import timers
-from benchmarks.latency.timers import SHAPES, Ready, inputs_at, on_gpu
-from trtbuild.engine.gpu import timing_lock
-from trtbuild.engine.runtime.cuda import Device
-from trtbuild.targets.target import resolve
+from benchmarks.latency.timers import SHAPES, inputs_at, on_gpu
+from benchmarks.racing import Ready
 
 _STRESSED = ("bert", "mobilenet")
 
@@ -53,39 +41,26 @@ def nvidias(model: str, folder: Path) -> Ready:
 
 
 def nvidia_plans(model: str, folder: Path) -> list[Path]:
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(resolve("auto").flavor == "rtx"))
-    import onnx
-    from modelopt.onnx.autocast import convert_to_mixed_precision
-    from polygraphy.backend import trt
-
     recipe, example = networks.recipe(model), inputs_at(model, {"batch": 2, "length": 128})
     shapes = {name: spec["shape"] for name, spec in recipe["inputs"].items()}
     axes = ({i: s for i, s in enumerate(shape) if isinstance(s, str)} for shape in shapes.values())
-    fp32, fp16, samples = (str(folder / name) for name in ("fp32.onnx", "fp16.onnx", "data.npz"))
     torch.onnx.export(
         networks.network(model),
         tuple(map(torch.tensor, example.values())),
-        fp32,
+        fp32 := folder / "fp32.onnx",
         input_names=list(example),
         dynamic_shapes=(tuple(axes),),
         verbose=False,
     )
-    np.savez(samples, **example)
-    onnx.save(convert_to_mixed_precision(fp32, keep_io_types=True, calibration_data=samples), fp16)
+    (ranges,) = recipe["profiles"]
 
-    def profile(corners: tuple[int, ...]) -> Any:
-        made, (ranges,) = trt.Profile(), recipe["profiles"]
-        for name, shape in shapes.items():
-            made.add(name, *([ranges[s][c] if s in ranges else s for s in shape] for c in corners))
-        return made
+    def profile(*corners: int) -> autocast.Profile:
+        return {
+            name: [[ranges[s][c] if s in ranges else s for s in shape] for c in corners]
+            for name, shape in shapes.items()
+        }
 
-    plans = []
-    for corners in ((0, 1, 2), (1, 1, 1)):
-        network = trt.network_from_onnx_path(fp16, strongly_typed=True)
-        config = trt.CreateConfig(profiles=[profile(corners)])
-        plans.append(folder / f"{len(plans)}.plan")
-        plans[-1].write_bytes(trt.engine_bytes_from_network(network, config))
-    return plans
+    return autocast.plans(fp32, example, [profile(0, 1, 2), profile(1, 1, 1)], folder)
 
 
 def compiled(model: str, folder: Path) -> Ready:
@@ -108,28 +83,3 @@ def _in_fp16(model: str) -> Callable[..., torch.Tensor]:
 
 ROUTES = (ours, compiled, nvidias, compiled_once)
 """Those with the longest way come first, and get more of the cores."""
-
-
-def run(
-    route: Callable[[str, Path], Ready], model: str, results: Path, barrier: Any, deadline: float
-) -> None:
-    """A route that fails leaves a gap in the table, and the others still count."""
-    os.nice(3 * ROUTES.index(route))
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False
-    started, ready, name = time.time(), [], f"{route.__name__} on {model}"
-    with tempfile.TemporaryDirectory() as folder, Device(0):
-        os.environ["TRTBUILD_CACHE_DIR"] = f"{folder}/cache"
-        try:
-            for each in route(model, Path(folder)):
-                ready.append(each)
-        except Exception:
-            print(f"{name} failed:\n{traceback.format_exc(limit=-6)}", file=sys.stderr)
-        print(f"{name} is ready after {time.time() - started:.0f} s", file=sys.stderr, flush=True)
-        with suppress(BrokenBarrierError):
-            barrier.wait(max(deadline - time.time(), 0))
-        with timing_lock(0), results.open("a", buffering=1) as file:
-            for timed in ready:
-                print(json.dumps({"model": model} | timed()), file=file)
-        with suppress(BrokenBarrierError):
-            barrier.wait(300)  # a process that is shutting down disturbs those still timing

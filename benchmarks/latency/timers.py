@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import random
 import statistics
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import networks
+from benchmarks.racing import Ready, Timer, waited
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.cache.store import default_folder
 from trtbuild.data.generated import generate
@@ -37,8 +37,6 @@ SHAPES = {
 _SECONDS = 0.15
 _MIXED_SHAPES, _MIXED_CALLS = 24, 150
 _THREADS, _STRESS_CALLS, _TOLERANCE = 4, 10_000, 0.01
-Timer = Callable[[], dict[str, Any]]
-Ready = Iterator[Timer]
 
 
 def inputs_at(model: str, sizes: dict[str, int]) -> dict[str, Any]:
@@ -83,11 +81,11 @@ def of_engine(model: str, engine: Any) -> Timer:
     calls = _mixed(model)
 
     def timed() -> dict[str, Any]:
-        first, _, steady = (_waited([partial(engine, each) for each in calls]) for _ in range(3))
+        first, _, steady = (waited([partial(engine, each) for each in calls]) for _ in range(3))
         replays = {}
         for each in {id(each): each for each in calls}.values():
             _, launch = engine._caller.replay({n: v.cpu().numpy() for n, v in each.items()})
-            replays[id(each)] = statistics.median(_waited([launch] * 7))
+            replays[id(each)] = statistics.median(waited([launch] * 7))
         return {
             "route": "Engine",
             "mean": statistics.fmean(steady),
@@ -101,8 +99,8 @@ def of_engine(model: str, engine: Any) -> Timer:
 
 def of_function(model: str, function: Callable[..., object]) -> Timer:
     calls = [partial(function, *each.values()) for each in _mixed(model)]
-    _waited(calls)
-    return lambda: {"route": "dynamic", "mean": statistics.fmean(_waited(calls))}
+    waited(calls)
+    return lambda: {"route": "dynamic", "mean": statistics.fmean(waited(calls))}
 
 
 def of_threads(model: str, engine: Any) -> Timer:
@@ -136,14 +134,3 @@ def _mixed(model: str) -> list[dict[str, torch.Tensor]]:
         {"batch": rng.randint(1, 16), "length": rng.randint(12, 200)} for _ in range(_MIXED_SHAPES)
     )
     return rng.choices([on_gpu(inputs_at(model, each)) for each in list(sizes)], k=_MIXED_CALLS)
-
-
-def _waited(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Milliseconds on the host's clock."""
-    times = []
-    for call in calls:
-        started = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(1000 * (time.perf_counter() - started))
-    return times

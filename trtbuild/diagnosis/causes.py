@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild.engine.worker.jobs import Complaint
 from trtbuild.errors import listed
-from trtbuild.graph import cuts, forms, walk
+from trtbuild.graph import cost, cuts, forms, walk
 from trtbuild.records.graph import PassReport
 from trtbuild.targets.rows import Form
 from trtbuild.targets.table import REWRITE
@@ -131,6 +131,23 @@ def shaped_by_data(op: str, target: Target) -> Advice:
     return cause, _SHAPED_BY_DATA[op]
 
 
+def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node, Advice]]:
+    """Each NMS, and the first node that takes a size from what the model's layers compute."""
+    computed: set[str] = set()
+    sized = []
+    for node in graph.nodes:
+        sized += [node] * any(tensor.name in computed for tensor in _sizes(node))
+        is_fed = node.op not in ("Shape", "Size") and any(t.name in computed for t in node.inputs)
+        if is_fed or (node.op in cost.PRODUCTS and isinstance(node.inputs[1], gs.Constant)):
+            computed |= {tensor.name for tensor in node.outputs if tensor.name}
+    suppressing = [node for node in walk.nodes(graph) if node.op == "NonMaxSuppression"]
+    yield from ((node, shaped_by_data(node.op, target)) for node in suppressing)
+    if sized and not suppressing:
+        operands = (tensor for node in sized for tensor in _sizes(node) if tensor.name in computed)
+        data = [tensor.name for tensor in graph.inputs]
+        yield sized[0], _computed_size(_sized_by(sized[0], data), operands, target)
+
+
 def evidence(message: str) -> str:
     """TensorRT's words, without its own source locations and the errors of a missing GPU."""
     lines = (line for line in message.splitlines() if not re.search("cudaError|CUDA", line))
@@ -152,11 +169,7 @@ def _from_the_node(
     if refusals := [row for row in forms.faults(node, target) if not row.wrong]:
         return of_form(refusals[0], node.op, target)
     if sources := _sized_by(node, data):
-        return (
-            f"the shape of its result is computed from the data in {listed(sources)}, and "
-            f"{target} needs every shape before the plan runs",
-            _how_to_split(cuts.size_sources(_sizes(node))),
-        )
+        return _computed_size(sources, _sizes(node), target)
     readers = [node, *map(walk.producer, node.inputs)]
     if "Myelin" in message and (
         quantized := [each.inputs[0] for each in readers if each and each.op == "DequantizeLinear"]
@@ -179,18 +192,21 @@ def _from_the_node(
     return None
 
 
-def _how_to_split(sizes: Sequence[gs.Tensor]) -> str:
-    if not sizes:
-        return "compute a fixed maximum length, and mask the rest"
-    names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
-    return "\n".join(
-        [
-            "split the model where that size is known. Add this line to the recipe:",
-            f"split: {json.dumps([tensor.name for tensor in sizes], ensure_ascii=False)}",
-            "and this to each profile, with your own [min, opt, max] for the size:",
-            *(f"{name}: [1, 256, 2048]" for name in names),
-        ]
+def _computed_size(inputs: Sequence[str], operands: Iterable[gs.Tensor], target: Target) -> Advice:
+    cause = (
+        f"the shape of its result is computed from the data in {listed(inputs)}, and "
+        f"{target} needs every shape before the plan runs"
     )
+    if not (sizes := cuts.size_sources(operands)):
+        return cause, "compute a fixed maximum length, and mask the rest"
+    names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
+    lines = [
+        "split the model where that size is known. Add this line to the recipe:",
+        f"split: {json.dumps([tensor.name for tensor in sizes], ensure_ascii=False)}",
+        "and this to each profile, with your own [min, opt, max] for the size:",
+        *(f"{name}: [1, 256, 2048]" for name in names),
+    ]
+    return cause, "\n".join(lines)
 
 
 def _sizes(node: gs.Node) -> list[gs.Tensor]:

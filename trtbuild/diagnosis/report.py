@@ -49,6 +49,10 @@ def _entry(number: int, group: list[Blocker]) -> str:
         "piece": first.piece,
         "fix": first.fix,
     }
-    lines = [f"{name + ':':8}{text}" for name, text in fields.items() if text]
+    lines = [
+        f"{name + ':':8}{text}".replace("\n", "\n" + " " * 8)
+        for name, text in fields.items()
+        if text
+    ]
     heading = f"  {number}. {first.op} {listed(nodes, 3)}".rstrip()
     return "\n".join([heading, textwrap.indent("\n".join(lines), " " * 5)])

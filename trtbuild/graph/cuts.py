@@ -80,22 +80,28 @@ def part_of(graph: gs.Graph, cut: Cut) -> gs.Graph:
 
 
 def size_sources(operands: Iterable[gs.Tensor]) -> list[gs.Tensor]:
-    """Where the sizes in these operands become single numbers, such as the sum of durations."""
+    """Where the sizes in these operands become single integers, such as the sum of durations."""
     found, pending, seen = [], list(operands), set()
     while pending:
         maker = walk.producer(tensor := pending.pop())
         if maker and maker.op not in _READ_ONLY_SHAPES and tensor.name not in seen:
             seen.add(tensor.name)
             read = [each for each in maker.inputs if each.name and isinstance(each, gs.Variable)]
-            if _is_one_number(tensor) and not all(walk.is_static(each.shape) for each in read):
+            if _is_one_integer(tensor) and not all(map(_is_one_integer, read)) and _is_data(maker):
                 found.append(tensor)
             else:
                 pending += read
     return found
 
 
-def _is_one_number(tensor: gs.Tensor) -> bool:
-    return tensor.shape is not None and all(size == 1 for size in tensor.shape)
+def _is_one_integer(tensor: gs.Tensor) -> bool:
+    is_single = tensor.shape is not None and all(size == 1 for size in tensor.shape)
+    return is_single and not walk.is_float(tensor)
+
+
+def _is_data(node: gs.Node) -> bool:
+    """Picking from a shape gives one number too, but one that is known."""
+    return not any(walk.producer(tensor, *_READ_ONLY_SHAPES) for tensor in node.inputs)
 
 
 def _first_met(starts: Iterable[gs.Tensor], stops: set[str]) -> set[str]:

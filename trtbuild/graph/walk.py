@@ -194,3 +194,8 @@ def _make_unique(items: Iterable[Any], default: Any) -> None:
                 item.name += "_"
             taken.add(item.name)
         given.add(item.name)
+
+
+def pads(node: gs.Node) -> bool:
+    """Whether a convolution or a pool reads past the edges of its input."""
+    return any(node.attrs.get("pads", ())) or node.attrs.get("auto_pad", "").startswith("SAME")

@@ -218,11 +218,11 @@ def lower(
 
     def make(folder: Path) -> Lowered:
         from trtbuild.pipeline.lower import lower_graph
-        from trtbuild.pipeline.plan import require_fixed_lengths, require_parsed
+        from trtbuild.pipeline.plan import require_known_shapes, require_parsed
 
         target, result = patched.target, patched.result
         if builder:
-            require_fixed_lengths(result.graph, target, result.checker.origins, result.reports)
+            require_known_shapes(result.graph, target, result.checker.origins, result.reports)
         parse = functools.partial(require_parsed, builder, target, cache) if builder else None
         return lower_graph(result, settings, calibrated, folder, parse)
 

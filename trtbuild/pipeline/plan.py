@@ -106,19 +106,22 @@ def require_parsed(
         raise Refused(job, built, target, origins, passes)
 
 
-def require_fixed_lengths(
+def require_known_shapes(
     graph: gs.Graph, target: Target, origins: Origins, passes: Sequence[PassReport]
 ) -> None:
-    """Such a parser takes an NMS that is left, and would blame only the selections around it."""
-    from trtbuild.diagnosis.causes import shaped_by_data
-    from trtbuild.graph import walk
+    """The parser takes such graphs, and the builder then blames what lies around the cause."""
+    from trtbuild.diagnosis.causes import shaped_by_results
 
-    found = [node for node in walk.nodes(graph) if node.op == "NonMaxSuppression"]
-    if found and not target.has("data_dependent_shapes"):
-        advice = shaped_by_data(found[0].op, target)
-        blockers = (Blocker(n.op, *advice, origins.get(n.name, Origin()), n.name) for n in found)
-        explained = (_with_declined(each, passes) for each in blockers)
-        raise ModelError(report(f"{target} cannot build this model", explained), key=("model",))
+    if target.has("data_dependent_shapes"):
+        return
+    blockers = [
+        _with_declined(
+            Blocker(node.op, *advice, origins.get(node.name, Origin()), node.name), passes
+        )
+        for node, advice in shaped_by_results(graph, target)
+    ]
+    if blockers:
+        raise ModelError(report(f"{target} cannot build this model", blockers), key=("model",))
 
 
 def _with_declined(blocker: Blocker, passes: Sequence[PassReport]) -> Blocker:

@@ -71,11 +71,6 @@ class Layer:
         return values.reshape(self.node.attrs.get("group", 1), 1, -1, 1)
 
     @property
-    def pads(self) -> bool:
-        attrs = self.node.attrs
-        return any(attrs.get("pads", ())) or attrs.get("auto_pad", "").startswith("SAME")
-
-    @property
     def block(self) -> int | None:
         """How many inputs share a scale in int4."""
         return next((size for size in _INT4_BLOCKS if self.channels % size == 0), None)

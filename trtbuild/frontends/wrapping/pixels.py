@@ -128,7 +128,7 @@ class Preparation:
         is_output = any(inner is each for each in op.graph.outputs)
         if not is_output and all(_is_a_plain_convolution(each, inner) for each in readers):
             # Padding stands for the mean colour, which a folded mean would turn black.
-            centre_folds = not any(map(_pads, readers))
+            centre_folds = not any(map(walk.pads, readers))
             for each in readers:
                 _fold(op, each, gain, centre * centre_folds, order)
             is_centred = centre_folds or not centre.any()
@@ -145,10 +145,6 @@ def _is_a_plain_convolution(node: gs.Node, data: gs.Tensor) -> bool:
         and all(isinstance(each, gs.Constant) for each in node.inputs[1:] if each.name)
         and walk.is_dtype(data, np.float32)
     )
-
-
-def _pads(node: gs.Node) -> bool:
-    return any(node.attrs.get("pads", ())) or node.attrs.get("auto_pad", "").startswith("SAME")
 
 
 def _fold(op: Formula, node: gs.Node, gain: Array, centre: Array, order: Array) -> None:

@@ -109,7 +109,7 @@ def _bindings_of(recipe: Recipe, name: str, divided: Divided) -> dict[str, str]:
     public = {spec.name for spec in (*divided.bindings.inputs, *divided.bindings.outputs)}
     is_last = name == list(divided.parts)[-1]
     own = inputs | ({spec.name for spec in divided.bindings.outputs} if is_last else set())
-    bindings = {
+    bindings: dict[str, str] = {
         key: dtype for key, dtype in recipe.bindings.items() if key in own or key not in public
     }
     if divided.generation and recipe.precision != "fp32":

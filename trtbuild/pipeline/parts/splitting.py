@@ -111,12 +111,18 @@ def _new_dimensions(inputs: Sequence[TensorSpec], settings: DividingSettings) ->
 
 
 def _require_sizes(graph: gs.Graph, names: Sequence[str], dimensions: Sequence[str]) -> None:
-    made = [tensor.name for node in graph.nodes for tensor in node.outputs]
+    made = {tensor.name: tensor for node in graph.nodes for tensor in node.outputs}
     for index, name in enumerate(names):
         if name not in made:
             raise RecipeError(
                 f"no node of the model makes a tensor `{name}`",
                 fix=f"{suggest(name, made)} Without `split`, `build` prints the lines to paste",
+                key=(*_KEY, index),
+            )
+        if any(isinstance(size, int) and size != 1 for size in made[name].shape or ()):
+            raise RecipeError(
+                f"`{name}` holds more than one number, so it is no size",
+                fix="without `split`, `build` prints the lines to paste",
                 key=(*_KEY, index),
             )
     for name in {tensor.name for tensor in walk.tensors(graph)} & set(dimensions):

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-from trtbuild.precision.layers import Layer
 
 HALF = 128  # codes
 HEADROOM = 1.1
@@ -49,7 +48,7 @@ def find(
     if len(readers) + len(beside) < len(others) or not all(is_quantized(u, tensor) for u in others):
         return None
     # Padding is zeros, which would then stand for the middle of the range.
-    can_undo = all(_has_a_fixed_bias(each) and not Layer(each).pads for each in readers)
+    can_undo = all(_has_a_fixed_bias(each) and not walk.pads(each) for each in readers)
     return Rectified(relu, writer, readers, beside) if can_undo else None
 
 

@@ -1,0 +1,76 @@
+"""A model's own NMS, and the selections around it, on a target with only fixed shapes."""
+
+import numpy as np
+import pytest
+
+from support import graphs, scenes
+from support.built import EITHER_WAY
+from support.graphs import ints
+from trtbuild.accuracy.session import Session
+from trtbuild.graph import files
+
+CONSTANTS = {"iou": np.float32([0.45]), "least": np.float32([0.25]), "zero": ints(0)}
+BARE = """(float[2, 40, 4] boxes, float[2, 3, 40] scores) => (int64[kept, 3] y) {
+    y = NonMaxSuppression(boxes, scores, most, iou, least)
+}"""
+AS_TORCHVISION_EXPORTS = """(float[40, 4] boxes, float[40] scores)
+    => (float[kept, 4] best_boxes, float[kept] best_scores) {
+    is_likely = Greater(scores, least)
+    places = NonZero(is_likely)
+    likely = Squeeze(places, zero)
+    some_boxes = Gather(boxes, likely)
+    some_scores = Gather(scores, likely)
+    batched_boxes = Unsqueeze(some_boxes, zero)
+    batched_scores = Unsqueeze(some_scores, two_axes)
+    selected = NonMaxSuppression(batched_boxes, batched_scores, most, iou)
+    column = Gather<axis = 1>(selected, third)
+    first = Slice(column, zero, six, zero)
+    best_boxes = Gather(some_boxes, first)
+    best_scores = Gather(some_scores, first)
+}"""
+
+
+def samples(text, seed):
+    heads = scenes.crowd(2, 40, seed=seed)
+    heads[:, 4:] *= seed != 0
+    boxes, scores = np.stack(list(map(scenes.corners_of, heads))), heads[:, 4:]
+    return (
+        {"boxes": boxes, "scores": scores}
+        if text is BARE
+        else {"boxes": boxes[0], "scores": scores[0, 0]}
+    )
+
+
+def recipe(project, text, most):
+    weights = {"most": ints(most), "two_axes": ints(0, 1), "third": np.int64(2), "six": ints(6)}
+    (project.folder / "samples").mkdir()
+    for seed in range(1, 9):
+        np.savez(f"samples/{seed}.npz", **samples(text, seed))
+    return project.onnx_recipe(graphs.model(text, **CONSTANTS, **weights), data="samples")
+
+
+@EITHER_WAY
+@pytest.mark.parametrize(
+    ("text", "most"), [(BARE, 8), (AS_TORCHVISION_EXPORTS, 2**62)], ids=["bare", "torchvision"]
+)
+def test_an_output_of_varying_length_is_padded_and_counted(project, opened, text, most):
+    project.run("build", recipe(project, text, most))
+    source, built = Session(files.load(project.folder / "net.onnx")), opened()
+    for given in (samples(text, seed) for seed in (0, 20, 21)):
+        found = built(given)
+        for name, expected in source(given).items():
+            assert found[f"{name}_shape"].tolist() == list(expected.shape)
+            np.testing.assert_allclose(found[name][: len(expected)], expected, rtol=1e-6)
+            assert not found[name][len(expected) :].any()
+
+
+def test_mainline_keeps_its_own_nms(project):
+    project.run("export", recipe(project, BARE, 8), "--set", "target=tensorrt-10.3")
+    assert "NonMaxSuppression" in graphs.ops(files.load(project.folder / "build/net.onnx"))
+
+
+def test_what_cannot_be_padded_is_refused_as_nms_before_any_search(project):
+    text = BARE.replace("scores) =>", "scores, float[1] iou) =>")
+    model = graphs.model(text, least=CONSTANTS["least"], most=ints(8))
+    error = project.error("build", project.onnx_recipe(model, precision="fp16"), exits=3)
+    assert "NonMaxSuppression" in error and "give those inputs a `value`" in error
