@@ -7,6 +7,7 @@ round and saturate as written, and the products between them are summed in fp32.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -41,6 +42,8 @@ def emulated(graph: gs.Graph) -> gs.Graph:
             _widen_attributes(node)
             if node.op == "DequantizeLinear":
                 _fold_weight(node)
+            elif node.op == "Einsum":
+                _as_a_matmul(node)
             elif node.op == "QuantizeLinear" and walk.is_dtype(node.outputs[0], _FP8):
                 _divide_first(node, Ops(scope, f"{node.name}/divide"))
             for index, result in enumerate(node.outputs):
@@ -79,6 +82,14 @@ def _fold_weight(node: gs.Node) -> None:
     else:
         weight *= scale.reshape(shape)
     node.outputs.pop().to_constant(weight)
+
+
+def _as_a_matmul(node: gs.Node) -> None:
+    """onnxruntime would transpose an Einsum's weight again at every run."""
+    is_a_layer = re.fullmatch(r"([a-j]+)k,nk->\1n", node.attrs["equation"])
+    if is_a_layer and isinstance(weight := node.inputs[1], gs.Constant):
+        node.op, node.attrs = "MatMul", {}
+        node.inputs[1] = gs.Constant(f"{node.name}/weight", np.ascontiguousarray(weight.values.T))
 
 
 def _divide_first(node: gs.Node, op: Ops) -> None:

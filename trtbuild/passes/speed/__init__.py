@@ -11,6 +11,7 @@ from trtbuild.passes.speed import (
     selection,
     stem,
     upsampling,
+    weights,
 )
 
 PASSES = (
@@ -69,6 +70,13 @@ PASSES = (
         "channels_last",
         "Keeps 16-bit channels last between convolutions and layers that work on tokens",
         layout.keep_channels_last,
+        needed_by=lambda target: target.flavor == "rtx",
+        after_precision=True,
+    ),
+    Pass(
+        "share_weights",
+        "Stores the weights of a `kv_cache` decoder in the one form that all its profiles use",
+        weights.share,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
