@@ -56,7 +56,8 @@ NOT_TENSORRT = {
     ("dlpack.py", "tensor"),
     ("engine.py", "builder"),
     ("padding.py", "profile"),
-    *((file, "context") for file in ("calls.py", "execution.py", "timing.py")),
+    ("calls.py", "engine"),
+    *((file, "context") for file in ("calls.py", "execution.py", "kv_cache.py", "timing.py")),
 }
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))

@@ -103,7 +103,8 @@ def test_extra_columns_go_with_their_box(project):
 
 @EITHER_WAY
 def test_rounds_are_exact_on_a_crowd(project, opened):
-    path = recipe(project, samples={"x": scenes.crowd(8)}, rounds=12)
+    keys = {"profiles": [BATCH[0] | {"boxes": [50, 200, 1100]}]}
+    path = recipe(project, {"x": "batch, 7, boxes"}, {"x": scenes.crowd(8)}, keys, rounds=12)
     assert not project.result("build", path)["warnings"]
     assert_greedy(opened()({"x": scenes.crowd(3, seed=5)}), scenes.crowd(3, seed=5))
 

@@ -4,9 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-
 from trtbuild import api
+from trtbuild.pipeline import stored
 
 
 def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeypatch):
@@ -19,12 +18,11 @@ def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeyp
     shutil.move("first", "second")
     monkeypatch.setitem(sys.modules, "trtbuild.pipeline.export", None)  # importing it now fails
 
-    def graph():
-        with api.started("second/configs/example.yaml") as job:
-            return api._current_graph(job, Path("second/build"))[1]["onnx"]
+    def current():
+        with api.started("second/configs/example.yaml") as pipeline:
+            return stored._current(pipeline, Path("second/build"))
 
-    assert graph() == Path("second/build/example.onnx")
+    assert current().name == "example"
     with Path("second/net.py").open("a") as file:
         file.write("# edited\n")
-    with pytest.raises(ImportError):
-        graph()
+    assert current() is None

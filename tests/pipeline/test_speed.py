@@ -18,11 +18,14 @@ def recipe(project):
 
 
 def test_each_opt_shape_is_timed_by_default(recipe):
-    assert shapes_to_time(recipe) == [{"batch": 4, "length": 16}, {"batch": 16, "length": 64}]
+    assert shapes_to_time(recipe.profiles) == [
+        {"batch": 4, "length": 16},
+        {"batch": 16, "length": 64},
+    ]
 
 
 def test_a_partial_shape_is_filled_from_the_profile_that_holds_it(recipe):
-    assert shapes_to_time(recipe, [{"batch": 20}]) == [{"batch": 20, "length": 64}]
+    assert shapes_to_time(recipe.profiles, [{"batch": 20}]) == [{"batch": 20, "length": 64}]
 
 
 @pytest.mark.parametrize(

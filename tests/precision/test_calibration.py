@@ -137,11 +137,13 @@ def test_a_new_keep_reuses_the_ranges_and_new_samples_do_not(project, monkeypatc
 
 def test_saved_ranges_give_the_same_graph(project):
     proto = residual_block(np.geomspace(0.1, 10, 16))
-    first = Export.of(project, proto, precision="int8", data=save_samples(project, 3, 8, 8))
+    keys = {"data": save_samples(project, 3, 8, 8), "calibration": {"rounding": "nearest"}}
+    first = Export.of(project, proto, precision="int8", **keys)
     (project.folder / "build" / "net.ranges").rename(project.folder / "kept.ranges")
     again = Export.of(project, proto, precision="int8", calibration={"cache": "kept.ranges"})
     assert again.manifest["files"]["onnx"] == first.manifest["files"]["onnx"]
     assert (again.report["calibration"]["runs"], again.report["calibration"]["imported"]) == (0, 4)
+    assert "rounded to its nearest code" in again.warnings
 
 
 def tensorrt_cache(

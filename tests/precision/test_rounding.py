@@ -44,6 +44,15 @@ def test_int4_rounded_by_the_result_beats_the_nearest_on_unseen_inputs(project):
     assert errors["compensated"] < errors["nearest"] / 3
 
 
+def test_a_few_samples_do_not_make_the_rounding_worse(project):
+    keys = {"precision": "int4", "data": save_samples(project, 128, count=16)}
+    compensated, nearest = (
+        Export.of(project, products(128, 64), calibration={"rounding": each}, **keys)
+        for each in ("compensated", "nearest")
+    )
+    assert compensated.error(x0=normal(64, 128)) < 1.05 * nearest.error(x0=normal(64, 128))
+
+
 def test_int4_follows_keep_and_the_search(project):
     keys = {"precision": "int4", "data": save_samples(project, 128)}
     model = products(128, 128, 128)

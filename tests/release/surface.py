@@ -52,8 +52,9 @@ def flags():
 
 def keys_in_schema(schema, definitions, path):
     """Every key of a JSON Schema, with the values that it enumerates and its default."""
-    if "$ref" in schema:
-        yield from keys_in_schema(definitions[schema["$ref"].split("/")[-1]], definitions, path)
+    if (name := schema.get("$ref", "").split("/")[-1]) in definitions:
+        others = {key: each for key, each in definitions.items() if key != name}
+        yield from keys_in_schema(definitions[name], others, path)
     yield from (f"{path} may be {json.dumps(value)}" for value in schema.get("enum", ()))
     for name, inner in schema.get("properties", {}).items():
         yield f"{path}.{name}"

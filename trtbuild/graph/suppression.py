@@ -31,6 +31,7 @@ class Candidates:
         boxes = op.size(self.scores, 1)
         padded = op.pad(self.scores, {1: (0, op.Max(op.Sub(count, boxes), 0))}, OUT)
         scores, order = op.TopK(padded, [count], outputs=2, axis=1)
+        scores.shape = order.shape = [self.scores.shape[0], count]
         order = op.Min(order, op.Sub(boxes, 1))
         corners = [op.GatherElements(each, order, axis=1) for each in self.corners]
         labels = self.labels and op.GatherElements(self.labels, order, axis=1)

@@ -11,7 +11,7 @@ from trtbuild.pipeline.stages import Pipeline
 
 
 def made(pipeline: Pipeline, make: Callable[[Pipeline], Built]) -> Built:
-    return assembled(pipeline, make) if pipeline.recipe.has_parts else make(pipeline)
+    return assembled(pipeline, graph_of, make) if pipeline.recipe.has_parts else make(pipeline)
 
 
 def graph_of(pipeline: Pipeline) -> Built:

@@ -138,7 +138,8 @@ class Lowering:
         self, search: FallbackSearch, meters: Meters, failure: Mismatch
     ) -> Iterator[Raised]:
         """What to raise, from the least to everything."""
-        shares = _QUANTIZED_SHARES if self.settings.is_quantized else _FLOAT_SHARES
+        usual = _QUANTIZED_SHARES if self.settings.is_quantized else _FLOAT_SHARES
+        shares = [each * self.settings.error_share for each in usual]
         yield from map(search.run, shares)
         if failure.is_of_one_case:  # the search's own samples may not show the fault at all
             meters.cases.insert(0, failure.case)
@@ -150,6 +151,10 @@ class Lowering:
         self, graph: gs.Graph, where: Origins, passes: list[PassReport], report: PrecisionReport
     ) -> LoweredGraph:
         check = self.checker.check("precision", graph, self._limits(graph))
+        for case, found in zip(self.checker.cases, check.cases, strict=False):
+            used = max((each.used_share for each in found.outputs), default=0)
+            if used > self.settings.error_share and not case.is_hard:
+                raise Mismatch("precision", case, "it leaves the other parts too little error")
         return LoweredGraph(graph, where, passes, check, report)
 
     def _limits(self, graph: gs.Graph) -> Limits:

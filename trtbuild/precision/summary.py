@@ -11,7 +11,9 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import cost, shapes, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.calibrate.calibrator import Calibrator
+from trtbuild.precision.calibrate.rounding import suits
 from trtbuild.precision.formats import NAMES
+from trtbuild.precision.layers import quantizable
 from trtbuild.precision.rewrite import policy
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
@@ -111,6 +113,13 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
         yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
     if variants.precision == "int4" and calibrator.source.is_random:
         yield "with no `data` each weight is rounded to its nearest code, which loses far more"
+    wants_samples = calibrator.settings.calibration.rounding == "compensated"
+    layers = quantizable(variants.graph, "int8") if calibrated.imported and wants_samples else ()
+    if not calibrated.compensated and any(suits(each, variants.precision) for each in layers):
+        yield (
+            "`calibration.cache` holds no weights, so with no `data` each is rounded to its "
+            "nearest code, which loses more"
+        )
     if calibrated.method and calibrator.source.is_random:
         yield "calibrated on random inputs: this plan can be timed, but is not fit for real ones"
     elif calibrated.method and calibrator.judges_what_it_saw:

@@ -90,6 +90,7 @@ class Recipe(Section):
     """How close the result must be."""
 
     _places: dict[Key, str] = PrivateAttr(default_factory=dict)
+    _error_share: float = PrivateAttr(1)
 
     @model_validator(mode="before")
     @classmethod
@@ -179,6 +180,16 @@ class Recipe(Section):
     @property
     def has_parts(self) -> bool:
         return bool(self.kv_cache or self.split)
+
+    @property
+    def error_share(self) -> float:
+        """What a lowered graph may use of its limits: less, where the parts' errors add up."""
+        return self._error_share
+
+    def with_error_share(self, share: float) -> Recipe:
+        copy = self.model_copy()
+        copy._error_share = share
+        return copy
 
     @property
     def calibration_data(self) -> str | Media | None:

@@ -87,6 +87,7 @@ class PrecisionSettings(CalibrationSettings):
     keep: dict[str, str]
     verify: Verify
     has_plugins: bool
+    error_share: float
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,9 @@ class Wrapped:
         self, attempt: Callable[[], Export], sent: Sequence[TensorSpec], own: Sequence[TensorSpec]
     ) -> Export:
         export = attempt()
-        graph, where = skeleton.copy(export.graph), dict(export.origins)
+        graph = skeleton.copy(export.graph)
+        # A node with no origin would later take that of the `postprocess` that it feeds.
+        where = {node.name: Origin() for node in walk.nodes(graph)} | export.origins
         shapes.name_dimensions(graph, own)
         with origins.carried(graph, where):
             opset.raise_to(graph, OLDEST_OPSET, "`preprocess` or `postprocess`", ("model",))

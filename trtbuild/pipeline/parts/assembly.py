@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtbuild.cache.store import Entry
-from trtbuild.errors import RecipeError, TrtbuildError
+from trtbuild.errors import AccuracyError, RecipeError, TrtbuildError
 from trtbuild.pipeline import cached
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.recipe import Recipe
@@ -21,21 +21,36 @@ from trtbuild.records.stages import SAMPLES, SOURCE_GRAPH, Divided, Exported
 
 Built = tuple[Manifest, Mapping[str, Path]]
 """With its files, by their role."""
+_SHARES = (1, 0.5, 0.25, 0.1)
 
 
-def assembled(pipeline: Pipeline, make: Callable[[Pipeline], Built]) -> Built:
-    recipe, cache = pipeline.recipe, pipeline.cache
-    divided = _divided(pipeline)
-    built = {}
+def assembled(
+    pipeline: Pipeline, lower: Callable[[Pipeline], Built], make: Callable[[Pipeline], Built]
+) -> Built:
+    """No plan is made before the graphs pass together. Until then, each gets a tighter limit."""
+    recipe, divided = pipeline.recipe, _divided(pipeline)
+    may_search = recipe.precision != "fp32" and recipe.verify.max_trials
+    for share in _SHARES if may_search else ():
+        pipeline = replace(pipeline, recipe=recipe.with_error_share(share))
+        try:
+            _checked(pipeline, divided, lower)
+            break
+        except AccuracyError as error:
+            if getattr(error, "stage", None) != "whole" or share == _SHARES[-1]:
+                raise
+    return _checked(pipeline, divided, make)
+
+
+def _checked(
+    pipeline: Pipeline, divided: Entry[Divided], make: Callable[[Pipeline], Built]
+) -> Built:
+    recipe, cache, built = pipeline.recipe, pipeline.cache, {}
     for name, part in parts_of(pipeline, divided).items():
         try:
             built[name] = make(part)
         except TrtbuildError as error:
-            error.what = (
-                f"in the part `{name}`, {error.what}"
-                if part.recipe.name != recipe.name
-                else error.what
-            )
+            if part.recipe.name != recipe.name:
+                error.what = f"in the part `{name}`, {error.what}"
             raise
     calls = cached.calls(cache, divided, f"{recipe.name}.npz")
     manifest, files = _joined(recipe, divided, built)

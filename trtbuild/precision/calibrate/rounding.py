@@ -73,10 +73,11 @@ class _Moments:
         """One for each run of inputs. A convolution's bias takes up the error of the mean."""
         self._flush()
         means = np.array_split(self.total / max(self.count, 1), len(self.products))
-        return [
+        measured = (
             each / max(self.count, 1) - np.outer(mean, mean) * self.layer.is_convolution
             for each, mean in zip(self.products, means, strict=True)
-        ]
+        )
+        return [_shrunk(each, self.count) for each in measured]
 
     def _flush(self) -> None:
         if self.waiting:
@@ -86,6 +87,21 @@ class _Moments:
             for product, run in zip(self.products, runs, strict=True):
                 product += run.T @ run
             self.count, self.total = self.count + len(rows), self.total + rows.sum(0, float)
+
+
+def _shrunk(covariance: Array, rows: int) -> Array:
+    """Few rows show correlations that are only chance, and rounding by those does harm.
+
+    The share that is taken away is that of the oracle approximating shrinkage estimator.
+    """
+    variances = covariance.diagonal().copy()
+    inverse = np.divide(1, variances, out=np.zeros(len(variances)), where=variances > 1e-20)
+    squares, size = (
+        inverse @ np.square(covariance, dtype=float) @ inverse,
+        np.count_nonzero(inverse),
+    )
+    share = min(1, (squares + size**2) / ((rows + 1) * max(squares - size, 1e-9)))
+    return covariance * (1 - share) + np.diag(variances * share)
 
 
 def _reading(layer: Layer) -> tuple[str, tuple[int, ...]]:
