@@ -12,7 +12,7 @@ from support.project import REPOSITORY
 from trtbuild.engine.gpu import find_gpu
 
 DOCS = REPOSITORY / "docs"
-NEEDS_THE_HUB = {"hub"}
+NEEDS_THE_HUB = {"hub", "decoders"}
 PAGES = [
     pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in NEEDS_THE_HUB))
     for page in (DOCS / "tutorial.md", *sorted(DOCS.glob("guides/*.md")))
