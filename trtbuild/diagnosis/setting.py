@@ -17,7 +17,7 @@ from trtbuild.targets.target import Target
 
 _SIMPLEST = """<ir_version: 8, opset_import: ["": 17]>
 main (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }"""
-_NO_SUSPECTS = {"plugins", "device", "timeout", "specialize"}
+_NO_SUSPECTS = {"plugins", "device", "timeout", "specialize", "repeat_ranges"}
 
 
 def rule_out_the_setting(

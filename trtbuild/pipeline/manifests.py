@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import trtbuild
+from trtbuild.pipeline.output_sizes import with_largest_outputs
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.profiles.optimization import plan_profiles
 from trtbuild.recipe.model import Model
@@ -34,7 +35,9 @@ def of_graph(pipeline: Pipeline) -> Manifest:
         exporter=exported.exporter,
         metadata=exported.metadata,
         bindings=lowered.bindings,
-        profiles=tuple(plan_profiles(recipe.profiles, specialize=False)),
+        profiles=with_largest_outputs(
+            pipeline.cache, pipeline.lowered, plan_profiles(recipe.profiles, specialize=False)
+        ),
         passes=lowered.passes,
         left_out=pipeline.left_out,
         precision=lowered.precision,
@@ -65,7 +68,9 @@ def of_plan(pipeline: Pipeline) -> Manifest:
             "files": {"plan": plan} | manifest.files,
             "versions": manifest.versions | {pipeline.target.module: planned.record.version},
             "gpu": pipeline.gpu,
-            "profiles": planned.record.profiles,
+            "profiles": with_largest_outputs(
+                pipeline.cache, pipeline.lowered, planned.record.profiles
+            ),
             "padding": pipeline.padding,
             "bucket_cost": pipeline.bucket_cost,
         }

@@ -69,7 +69,12 @@ def build_plan(
         plan=folder / PLAN,
         inputs=lowered.record.bindings.inputs,
         profiles=tuple(
-            plan_profiles(settings.profiles, buckets, specialize=specializes(options, target))
+            plan_profiles(
+                settings.profiles,
+                buckets,
+                specialize=specializes(options, target),
+                repeat=options.repeat_ranges,
+            )
         ),
     )
     for library in options.plugins:

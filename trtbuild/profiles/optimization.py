@@ -116,9 +116,16 @@ def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
 
 
 def plan_profiles(
-    profiles: Sequence[Profile], buckets: Sequence[Bucket] = (), *, specialize: bool
+    profiles: Sequence[Profile],
+    buckets: Sequence[Bucket] = (),
+    *,
+    specialize: bool,
+    repeat: bool = False,
 ) -> list[PlanProfile]:
-    """The user's profiles at their own indices, an exact one for each opt shape, the buckets."""
+    """The user's profiles at their own indices, an exact one for each opt shape, the buckets.
+
+    With `repeat`, copies of the ranges follow those.
+    """
     planned = [PlanProfile(dimensions=profile) for profile in profiles]
 
     def appended(sizes: Sizes, **role: Any) -> int:
@@ -133,6 +140,9 @@ def plan_profiles(
     for each in buckets:
         index = appended(each.sizes, bucket="auto" if each.is_auto else "listed")
         planned[index] = planned[index].model_copy(update={"pads_from": each.pads_from})
+    if repeat and len(planned) > len(profiles):
+        ranges = [index for index in range(len(profiles)) if not planned[index].is_exact]
+        planned += [PlanProfile(dimensions=profiles[index], repeats=index) for index in ranges]
     return planned
 
 

@@ -43,6 +43,8 @@ class Builder(Section):
     """Append an exact profile for each opt shape. On by default for `rtx`."""
     buckets: Buckets = "off"
     """Exact profiles that calls are padded up to: sizes by dimension, `auto` or `off`."""
+    repeat_ranges: bool = False
+    """Append a copy of each range after the exact profiles, so that Triton picks those first."""
     tf32: bool = True
     """Let fp32 products round their inputs to a 10-bit mantissa."""
     sparsity: bool = False

@@ -44,10 +44,18 @@ class PlanProfile(Record):
     """For a profile that is there only as a bucket, who chose it."""
     pads_from: dict[str, int] | None = None
     """For any profile that serves as a bucket, the smallest sizes that are padded up to it."""
+    repeats: int | None = None
+    """For a copy that `builder.repeat_ranges` appends, the index of the profile that it copies."""
+    largest_outputs: dict[str, tuple[int, ...] | None] = Field(default_factory=dict)
+    """By output, the most that each axis holds in this profile. None if that depends on data."""
 
     @property
     def is_the_recipes(self) -> bool:
-        return self.specializes is None and self.bucket is None
+        return self.specializes is None and self.bucket is None and self.repeats is None
+
+    @property
+    def is_exact(self) -> bool:
+        return all(span.min == span.max for span in self.dimensions.values())
 
 
 class LeftOut(Record):

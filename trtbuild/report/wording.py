@@ -67,6 +67,7 @@ def profile_lines(manifest: Manifest) -> tuple[str, ...]:
 
 def _roles(profile: PlanProfile) -> str:
     roles = [f"exact, from {profile.specializes}"] * (profile.specializes is not None)
+    roles += [f"a copy of {profile.repeats}"] * (profile.repeats is not None)
     if profile.pads_from is not None:
         lowest = {n: s for n, s in profile.pads_from.items() if s < profile.dimensions[n].max}
         roles.append(f"bucket, padded from {describe(lowest)}" if lowest else "bucket")

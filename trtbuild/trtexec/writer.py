@@ -63,7 +63,12 @@ def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[st
     # trtexec cannot time the rungs that `auto` would choose from, so it gets only listed ones.
     listed = "off" if recipe.builder.buckets == "auto" else recipe.builder.buckets
     buckets = ladder(listed, recipe.profiles, ())
-    planned = plan_profiles(recipe.profiles, buckets, specialize=bool(recipe.builder.specialize))
+    planned = plan_profiles(
+        recipe.profiles,
+        buckets,
+        specialize=bool(recipe.builder.specialize),
+        repeat=recipe.builder.repeat_ranges,
+    )
     profiles = [each.dimensions for each in planned] or [{}]
     if bounded and len(profiles) > 1 and not target.since(10):
         raise Inexpressible("trtexec 8.6 takes one profile")
