@@ -44,7 +44,7 @@ def fit(
     """Stack samples along the leading dimension, and crop or repeat them along the others."""
     if caches := [spec for spec in inputs if spec.kind == CACHE]:
         others = [spec for spec in inputs if spec.kind != CACHE]
-        return fit(samples, others, sizes, start) | generate(caches, sizes, start)
+        return fit(samples, others, sizes, start) | generate(caches, sizes, 0)
     start, stacked = start % len(samples), _stacked(inputs)
     samples = [*samples[start:], *samples[:start]]
     count = next((spec.shape_at(sizes)[0] for spec in inputs if spec.name in stacked), 1)
