@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import yaml
 
+from support import graphs
 from support.project import REPOSITORY
 from trtbuild.engine.gpu import find_gpu
 
@@ -45,8 +47,14 @@ def test_github(checkout):
     commands = {name: [step.get("run", "") for step in job["steps"]] for name, job in jobs.items()}
     assert run(commands["list"], GITHUB_OUTPUT="output") == 0
     (entry,) = json.loads(Path("output").read_text().removeprefix("recipes="))
-    assert run(commands["build"], RECIPE=entry["recipe"], NAME=entry["name"]) == 0
+    names = {"RECIPE": entry["recipe"], "NAME": entry["name"]}
+    assert run(commands["build"], **names) == 0
     assert "`net-fp16`" in Path("summary").read_text(encoding="utf-8")
+    shutil.copytree(".", "base", ignore=shutil.ignore_patterns("base", "build"))
+    onnx.save(graphs.dense(seed=1), "base/net.onnx")
+    assert run(commands["build"][-2:], **names) == 1
+    assert run(commands["build"][-2:], **names, DRIFT="yes") == 0
+    assert "Results: accepted" in Path("summary").read_text(encoding="utf-8")
     verify_elsewhere(commands["verify"], NAME=entry["name"])
 
 

@@ -16,9 +16,12 @@ import click
 import trtbuild
 from trtbuild.commands.options import (
     FILE,
+    FOLDER,
     force_option,
     json_option,
     recipe_options,
+    report_options,
+    share,
     sizes,
     target_option,
     verbose_option,
@@ -138,6 +141,59 @@ def bench(shapes: tuple[dict[str, int], ...], layers: bool, calls: int, **shared
       trtbuild bench model.yaml --shape batch=4,sequence=256 --layers
     """
     _run("bench", shared, shapes=shapes, layers=layers, calls=calls)
+
+
+@main.command()
+@recipe_options
+@click.option("--triton", type=FOLDER, help="The Triton model repository to write into.")
+@click.option("--deepstream", type=FOLDER, help="The folder for DeepStream's nvinfer.")
+@click.option("--labels", type=FILE, help="Class names, one a line.  [default: the source's]")
+def package(
+    triton: Path | None, deepstream: Path | None, labels: Path | None, **shared: Any
+) -> None:
+    """Put a built plan, with its config, where a server loads it.
+
+    A manifest may stand for a recipe. A plan that has changed becomes the next version.
+
+    \b
+    Example:
+      trtbuild package model.yaml --triton models
+      trtbuild package build/detector.json --deepstream nvinfer
+    """
+    if not (triton or deepstream):
+        raise click.UsageError("give --triton DIR, --deepstream DIR or both")
+    if triton and deepstream and triton.resolve() == deepstream.resolve():
+        raise click.UsageError("give --triton and --deepstream a folder each")
+    _run("package", shared, triton=triton, deepstream=deepstream, labels=labels)
+
+
+@main.command()
+@click.argument("old", type=FILE)
+@click.argument("new", type=FILE)
+@click.option("--accept-drift", is_flag=True, help="Report other results, and do not fail on them.")
+@click.option(
+    "--max-slowdown",
+    type=share,
+    metavar="SHARE",
+    default="10%",
+    show_default=True,
+    help="How much slower the new plan may be.",
+)
+@report_options
+@json_option
+@verbose_option
+def compare(old: Path, new: Path, **options: Any) -> None:
+    """Fail if a new build would break an old one's callers, gives other results, or is slower.
+
+    OLD and NEW are manifests, each in its output folder. Only the timing needs a GPU.
+
+    \b
+    Example:
+      trtbuild compare released/model.json build/model.json --markdown changes.md
+    """
+    from trtbuild.commands.compare import gate
+
+    sys.exit(gate(old, new, **options))
 
 
 @main.command()

@@ -1,4 +1,5 @@
 # Builds each recipe on a runner with no GPU, then verifies its plan on a GPU, with no torch.
+# A pull request is compared with its base, and never reaches the GPU runner.
 # Copy this to .github/workflows/, keep your recipes in recipes/, and set the repository variable
 # TRTBUILD_SOURCE to where pip finds trtbuild: git+https://HOST/trtbuild@COMMIT, or a wheel's URL.
 name: plans
@@ -6,6 +7,8 @@ name: plans
 on:
   push:
     branches: [main]
+  pull_request:
+    types: [opened, synchronize, reopened, labeled]
   workflow_dispatch:
 
 permissions:
@@ -57,6 +60,18 @@ jobs:
       - run: >-
           trtbuild build "$RECIPE" --only "$NAME"
           --markdown "$GITHUB_STEP_SUMMARY" --report build/report.html
+      - if: github.event_name == 'pull_request'
+        uses: actions/checkout@v5
+        with: {lfs: true, ref: "${{ github.base_ref }}", path: base}
+      - if: github.event_name == 'pull_request'
+        env:
+          DRIFT: ${{ contains(github.event.pull_request.labels.*.name, 'accept-drift') && 'yes' || '' }}
+        run: |
+          # A recipe that is new has nothing to be compared with.
+          trtbuild build "base/$RECIPE" --list | grep -qxF "$NAME" || exit 0
+          trtbuild build "base/$RECIPE" --only "$NAME" --out base/build
+          trtbuild compare "base/build/$NAME.json" "build/$NAME.json" ${DRIFT:+--accept-drift} \
+            --markdown "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -66,7 +81,7 @@ jobs:
   verify:
     needs: [list, build]
     # One build that failed does not keep the others from being verified.
-    if: ${{ !cancelled() && needs.list.result == 'success' }}
+    if: ${{ !cancelled() && needs.list.result == 'success' && github.event_name != 'pull_request' }}
     runs-on: [self-hosted, linux]  # add your GPU runners' label
     strategy:
       fail-fast: false

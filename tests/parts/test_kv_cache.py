@@ -104,6 +104,16 @@ def test_an_encoder_runs_once_and_its_decoder_steps(project, opened, name):
             assert relative_error(series(given)["logits"], expected) < 0.01
 
 
+def test_the_accuracy_search_holds_a_decoder_to_its_limit(project):
+    manifest = project.result("export", recipe(project, "llama", verify={"tolerance": 0.002})[0])
+    assert manifest["precision"]["trials"] > 0
+    assert manifest["precision"]["compute_share"]["fp32"] > 0
+    assert statuses(manifest)["whole"] == "passed"
+    project.run("export", "net.yaml", "--set", "kv_cache.length=20", "--out", "shorter")
+    said = project.run("compare", "build/net.json", "shorter/net.json", exits=1).stdout
+    assert "the capacity fell from 24 to 20" in said and "holds 20 of 20 tokens" in said
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_such_a_build_is_verified_and_timed_from_its_folder(project, name):

@@ -52,6 +52,7 @@ def test_the_parts_run_in_order_and_a_longer_result_is_an_error(project, opened)
     assert {each.name for each in Path("build").iterdir()} == {"net.json", "net.npz"} | {
         f"net.{part}.{role}" for part in ("first", "second") for role in ("plan", "onnx", "npz")
     }
+    assert "`Engine`" in project.error("package", "build/net.json", "--triton", "models", exits=3)
     whole, source = opened(), Session(files.load(project.folder / "net.onnx"))
     for given in ({"x": graphs.normal(1, count, 8, seed=count)} for count in (7, 1, 3)):
         np.testing.assert_allclose(whole(given)["sound"], source(given)["sound"], atol=5e-3)

@@ -18,10 +18,12 @@ def perform(command: str, recipe: Recipe, out: Path, **options: Any) -> dict[str
         with recipe.locating_errors():
             check_recipe(recipe)
         return {}
+    if command == "package":
+        from trtbuild.commands.packaging import package
+
+        return package(recipe, out, **options)
     manifest = getattr(trtbuild, command)(recipe, out, **options)
-    if command != "export":
-        return {"result": manifest}
-    if recipe.has_parts:
+    if command != "export" or recipe.has_parts:
         return {"result": manifest}
     try:
         return {"result": manifest, "trtexec": command_line(recipe, manifest, out)}

@@ -6,7 +6,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -15,8 +15,8 @@ from pathlib import Path
 from rich.console import Console
 
 from trtbuild import progress
+from trtbuild.commands.reports import prepare, writing
 from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
-from trtbuild.errors import RecipeError
 from trtbuild.pipeline.overwriting import Read, files_read, files_written, refuse_overwriting
 from trtbuild.pipeline.publishing import sources_of
 from trtbuild.report import terminal
@@ -56,7 +56,7 @@ class Batch:
             self._list(list(tasks.values()))
             return max((outcome.exit_code for outcome in outcomes.values()), default=0)
         for path in self._reports().values():  # fail now, rather than after an hour's building
-            self._prepare(path)
+            prepare(path)
         self._spare(_files_used(self.paths, tasks.values(), plan))
         places = list(tasks)
         with closing(self._perform(list(tasks.values()), action)) as finishing:
@@ -113,7 +113,7 @@ class Batch:
         results = (outcome.result for outcome in outcomes if outcome.result)
         self._spare(sources_of(path for result in results for path in result.sources))
         for kind, path in self._reports().items():
-            with explaining(verbose=self.verbose), _writing(path):
+            with explaining(verbose=self.verbose), writing(path):
                 text = import_module(f"trtbuild.report.{kind}").render(outcomes)
                 path.write_text(text, encoding="utf-8", errors="replace")
 
@@ -125,13 +125,6 @@ class Batch:
     def _spare(self, reads: Iterable[Read]) -> None:
         refuse_overwriting(self._reports().values(), reads, "give the report a file of its own")
 
-    def _prepare(self, report: Path) -> None:
-        # `--junit *.yaml`, with its own value forgotten, would take the first recipe.
-        if report.suffix.lower() in (".yaml", ".yml", ".onnx", ".json", ".plan"):
-            raise RecipeError(f"{report} is no name for a report", fix="name its file first")
-        with _writing(report):
-            report.parent.mkdir(parents=True, exist_ok=True)
-
 
 def _files_used(paths: Sequence[Path], tasks: Iterable[Task], plan: Path | None) -> Iterator[Read]:
     yield from (Read(path, "named on the command line") for path in (*paths, plan) if path)
@@ -141,11 +134,3 @@ def _files_used(paths: Sequence[Path], tasks: Iterable[Task], plan: Path | None)
         weights, timing_cache = out / f"{recipe.name}.onnx.data", recipe.builder.timing_cache
         for path in filter(None, [*files_written(recipe, out, plan=True), weights, timing_cache]):
             yield Read(path, f"a file of the build `{recipe.name}`")
-
-
-@contextmanager
-def _writing(report: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RecipeError(f"cannot write the report {report}: {error.strerror}") from error

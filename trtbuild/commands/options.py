@@ -11,7 +11,7 @@ import click
 
 Decorator = Callable[[Any], Any]
 FILE = click.Path(dir_okay=False, path_type=Path)
-_FOLDER = click.Path(file_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def sizes(text: str) -> dict[str, int]:
@@ -19,6 +19,14 @@ def sizes(text: str) -> dict[str, int]:
     if not all(pairs):
         raise click.BadParameter(f"`{text}` is no shape; write it like batch=4,sequence=256")
     return {pair[1]: int(pair[2]) for pair in pairs if pair}
+
+
+def share(text: str) -> float:
+    if not (found := re.fullmatch(r"\s*(\d*\.?\d+(?:[eE]-?\d+)?)\s*(%?)\s*", text)):
+        raise click.BadParameter(f"`{text}` is no share; write it like 5% or 0.05")
+    if not found[2] and float(found[1]) > 1:
+        raise click.BadParameter(f"`{text}` could mean {found[1]}% or {found[1]} times; add the %")
+    return float(found[1]) / (100 if found[2] else 1)
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -44,6 +52,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 verbose_option = click.option(
     "-v", "--verbose", is_flag=True, help="Show the libraries' logs and tracebacks."
 )
+report_options = _together(
+    _report("--junit", "junit", "the checks as JUnit XML"),
+    _report("--markdown", "markdown", "a summary in Markdown"),
+)
 force_option = click.option("--force", is_flag=True, help="Redo every stage, cached or not.")
 target_option = click.option(
     "--target",
@@ -57,7 +69,7 @@ recipe_options = _together(
         "paths", metavar="RECIPE...", nargs=-1, required=True, type=click.Path(path_type=Path)
     ),
     click.option(
-        "--out", type=_FOLDER, default="build", show_default=True, help="The output folder."
+        "--out", type=FOLDER, default="build", show_default=True, help="The output folder."
     ),
     click.option(
         "--set",
@@ -81,11 +93,10 @@ recipe_options = _together(
     ),
     click.option(
         "--cache-dir",
-        type=_FOLDER,
+        type=FOLDER,
         help="Where finished stages are kept.  [default: the user's cache folder]",
     ),
-    _report("--junit", "junit", "the checks as JUnit XML"),
-    _report("--markdown", "markdown", "a summary in Markdown"),
+    report_options,
     _report("--report", "html", "a self-contained HTML page"),
     json_option,
     verbose_option,

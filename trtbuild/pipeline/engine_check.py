@@ -18,18 +18,17 @@ from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, Session
 from trtbuild.accuracy.verdict import Limits
 from trtbuild.cache.store import Entry
-from trtbuild.data import Arrays, archive, state
+from trtbuild.data import Arrays, archive
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
-from trtbuild.data.generated import generate
-from trtbuild.data.hard import HARD, hardened
 from trtbuild.engine.worker.jobs import Ran, RunJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import ModelError, listed
 from trtbuild.graph import cost, files, noise
 from trtbuild.graph.shapes import Trace
+from trtbuild.pipeline import replay
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.optimization import corner, holds
-from trtbuild.profiles.points import Point, check_points
+from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.generation import CACHE
@@ -102,26 +101,12 @@ def cases_of_export(
 def cases_by_onnxruntime(
     manifest: Manifest, onnx: Path, samples: Path | None, verify: Verify
 ) -> list[Case]:
-    """The build's own shapes, answered by its ONNX file. Needs neither the model nor its data."""
     graph = files.load(onnx)
     try:
-        session = Session(emulated(graph))
+        cases = replay.answered(manifest, graph, samples)
     except CannotLoad as error:
         raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
-    stored = load_cases(samples) if samples and manifest.accuracy[0].cases else []
-    shapes = manifest.accuracy[0].cases or _unanswered(manifest)
-    cases, specs = [], with_kinds(manifest.bindings.inputs, {})
-    for index, checked in enumerate(progress.track("running onnxruntime", shapes)):
-        point = Point(checked.kind, checked.profile, checked.sizes)
-        if checked.method == "shapes":
-            cases.append(Case(point, stored[index].inputs if stored else {}))
-            continue
-        inputs = stored[index].inputs if stored else generate(specs, point.sizes, index + 1)
-        if point.kind in HARD and not stored:
-            inputs = hardened(point.kind, inputs, specs, point.sizes) or inputs
-        if point.continues:
-            inputs = inputs | state.fed_back(specs, cases[-1].expected)
-        cases.append(Case(point, inputs, session(inputs)))
+    specs = with_kinds(manifest.bindings.inputs, {})
     return _for_a_plan(graph, specs, cases, manifest.profiles, verify)
 
 
@@ -160,12 +145,6 @@ def _in_buckets(
         arrays = with_distinct_rows(fit(samples, inputs, sizes), inputs, 1)
         is_cheap = cost.fits_a_cpu(graph, Trace.of(graph, inputs, sizes), verify.max_gflops)
         yield Case(Point("bucket", holder, sizes), arrays, session(arrays) if is_cheap else {})
-
-
-def _unanswered(manifest: Manifest) -> list[CaseCheck]:
-    """The usual shapes, for a build whose source gave no reference and so lists none."""
-    points = check_points([p.dimensions for p in manifest.profiles if p.is_the_recipes])
-    return [CaseCheck(**asdict(point)) for point in points]
 
 
 def _check_run(case: Case, outputs: Arrays, limits: Limits) -> CaseCheck:

@@ -1,4 +1,4 @@
-"""Checks and times the plans that an earlier build left in its output folder."""
+"""Opens, checks and times what an earlier build left in its output folder."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtbuild.cache.digests import Digests
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.errors import RecipeError
 from trtbuild.pipeline import publishing, results, tuning
@@ -14,7 +15,7 @@ from trtbuild.pipeline.stages import Pipeline
 from trtbuild.pipeline.variants import variant
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.builder import Builder
-from trtbuild.recipe.moving import Move
+from trtbuild.recipe.moving import Move, files_of
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.stages import Runnable
 from trtbuild.targets.target import require_installed, resolve
@@ -28,6 +29,21 @@ class Stored:
     manifest: Manifest
     paths: dict[str, Path]
     """By file name."""
+
+    @classmethod
+    def whole(cls, manifest: Manifest, out: Path, digests: Digests) -> Stored:
+        """Raises unless each file in `out` is the one that the manifest describes."""
+        paths = {file.name: out.absolute() / file.name for file in manifest.files.values()}
+        for file in manifest.files.values():
+            if (found := digests.of(paths[file.name])) != file.sha256:
+                problem = "is not the file that its manifest describes" if found else "is missing"
+                raise RecipeError(
+                    f"{out / file.name} {problem}", fix="copy all files of one build together"
+                )
+        return cls(manifest, paths)
+
+    def path(self, role: str) -> Path | None:
+        return self.paths[self.manifest.files[role].name] if role in self.manifest.files else None
 
     def runnable(self, part: Manifest, options: Builder) -> Runnable:
         files = {role: self.paths[file.name] for role, file in part.files.items()}
@@ -108,6 +124,21 @@ def timed(pipeline: Pipeline, out: Path, shapes: Shapes, *, layers: bool, calls:
     )
 
 
+def built(pipeline: Pipeline, out: Path) -> Stored:
+    """A recipe's file must still give this build. A manifest stands for the build as it was."""
+    recipe = pipeline.recipe
+    manifest = (
+        _current(pipeline, out)
+        if files_of(recipe)
+        else publishing.previous_manifest(out, recipe.name)
+    )
+    if not (manifest and manifest.plans and _is_built_from(manifest, recipe, without=("verify",))):
+        raise RecipeError(
+            f"{out} holds no plan of this recipe as it is now", fix="run `trtbuild build` first"
+        )
+    return Stored.whole(manifest, out, pipeline.cache.digests)
+
+
 def _stored(pipeline: Pipeline, out: Path, plan: Path | None = None) -> Stored:
     """Plans that this machine is to run, with the manifest of the recipe's graphs."""
     recipe, digests = pipeline.recipe, pipeline.cache.digests
@@ -156,13 +187,18 @@ def _current(pipeline: Pipeline, out: Path) -> Manifest | None:
     if (manifest := publishing.previous_manifest(out, recipe.name)) is None:
         return None
     graphs = [file for file in manifest.files.values() if file not in manifest.plans]
-    built_from = Recipe.model_validate(manifest.recipe).as_json(without=_NOT_IN_THE_GRAPH)
     move = Move.between(manifest.recipe_files, recipe)
     is_current = (
-        move.same(built_from, recipe.as_json(without=_NOT_IN_THE_GRAPH))
+        _is_built_from(manifest, recipe, without=_NOT_IN_THE_GRAPH)
         and all(digests.of(out / file.name) == file.sha256 for file in graphs)
         and all(
             digests.of(move.find(path)) in (None, sha) for path, sha in manifest.sources.items()
         )
     )
     return manifest if is_current else None
+
+
+def _is_built_from(manifest: Manifest, recipe: Recipe, *, without: Sequence[str]) -> bool:
+    built_from = Recipe.model_validate(manifest.recipe).as_json(without=without)
+    move = Move.between(manifest.recipe_files, recipe)
+    return move.same(built_from, recipe.as_json(without=without))

@@ -73,7 +73,7 @@ def require_room(
     """Refuses a profile whose inputs alone take more than `limit` bytes at that corner."""
     for index, profile in enumerate(profiles or [{}]):
         sizes = corner(profile, which)
-        needed = sum(math.prod(spec.shape_at(sizes)) * _item_size(spec.dtype) for spec in inputs)
+        needed = sum(math.prod(spec.shape_at(sizes)) * item_size(spec.dtype) for spec in inputs)
         if needed > limit:
             raise error(
                 f"at {describe(sizes)}, the inputs alone take {needed / 2**30:,.1f} GiB, "
@@ -150,7 +150,7 @@ def describe(sizes: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "its fixed shape"
 
 
-def _item_size(dtype: str) -> int:
+def item_size(dtype: str) -> int:
     bits = re.search(r"\d+", dtype)  # numpy would know, but is slow to import
     return math.ceil(int(bits[0]) / 8) if bits else 1
 

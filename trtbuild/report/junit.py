@@ -13,8 +13,12 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 
 def render(outcomes: Sequence[Outcome]) -> str:
+    return document([_suite(outcome) for outcome in outcomes])
+
+
+def document(suites: Sequence[Element]) -> str:
     root = Element("testsuites", name="trtbuild")
-    root.extend([_suite(outcome) for outcome in outcomes])
+    root.extend(suites)
     for element in (root, *root):
         for attribute, tag in _COUNTED.items():
             element.set(attribute, str(len(list(element.iter(tag)))))

@@ -19,7 +19,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
     lines = ["## trtbuild", "", *(f"| {' | '.join(row)} |" for row in rows)]
     for outcome in outcomes:
         if notes := list(_notes(outcome)):
-            lines += ["", f"### {_code(outcome.name)}", *notes]
+            lines += ["", f"### {code(outcome.name)}", *notes]
     return printable("\n".join(lines)) + "\n"
 
 
@@ -27,7 +27,7 @@ def _row(outcome: Outcome) -> list[str]:
     verdict = f"**failed** (exit {outcome.exit_code})" if outcome.error else outcome.verdict
     build = error = size = latency = ""
     if manifest := outcome.result:
-        build = _code(headline(manifest))
+        build = code(headline(manifest))
         measured = [
             (c.worst_error, c.stage) for c in manifest.accuracy if c.worst_error is not None
         ]
@@ -36,7 +36,7 @@ def _row(outcome: Outcome) -> list[str]:
         latency = ", ".join(
             f"{timing.median_ms:.3f} ms" for each in manifest.each_part for timing in each.latency
         )
-    cells = [_code(outcome.name), verdict, build, error, size, latency, f"{outcome.seconds:.1f} s"]
+    cells = [code(outcome.name), verdict, build, error, size, latency, f"{outcome.seconds:.1f} s"]
     return [cell.replace("|", "\\|") for cell in cells]
 
 
@@ -47,11 +47,15 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         else []
     )
     if text := str(outcome.error) if outcome.error else "\n".join(warnings):
-        fence = _fence(text, 3)
-        yield from ("", f"{fence}text", text, fence)
+        yield from ("", block(text))
 
 
-def _code(text: str) -> str:
+def block(text: str) -> str:
+    fence = _fence(text, 3)
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def code(text: str) -> str:
     """Inside a code span nothing is markup, a link or a mention."""
     fence = _fence(text, 1)
     padding = " " * (len(fence) > 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trtbuild.errors import TrtbuildError
 from trtbuild.records import Record
 from trtbuild.records.manifest import Manifest
+from trtbuild.records.package import Packaged
 
 
 class ReportedError(Record):
@@ -25,6 +26,7 @@ class Outcome(Record):
     result: Manifest | None = None
     trtexec: str | None = None
     """From `export`: the command that builds its ONNX file."""
+    packages: tuple[Packaged, ...] = ()
 
     @property
     def verdict(self) -> str:
@@ -33,6 +35,8 @@ class Outcome(Record):
             return "failed"
         if self.result is None:
             return "valid"
+        if self.packages:
+            return "packaged"
         if any(c.stage == "engine" and c.status == "passed" for c in self.result.accuracy):
             return "passed"
         return "built, not run" if self.result.plans else "exported"

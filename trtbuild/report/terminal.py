@@ -20,6 +20,7 @@ from rich.text import Text
 
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Manifest
+from trtbuild.records.package import Packaged
 from trtbuild.report.latency import latency_rows, traffic_rows, tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
@@ -32,7 +33,7 @@ from trtbuild.report.wording import (
 )
 
 SECONDS_BETWEEN_LINES = 30.0
-_STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
+STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow", "accepted": "yellow"}
 Row = tuple[str, str | Text]
 
 
@@ -67,12 +68,25 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
     if (manifest := outcome.result) is None:
         screen.print(f"{outcome.name}: {outcome.verdict}")
         return
+    if outcome.packages:
+        for package in outcome.packages:
+            print_rows(screen, f"{outcome.name} for {package.server}", _package_rows(package))
+        return
     for part in manifest.parts.values():
         _print_manifest(screen, part, None, verbose=verbose)
     _print_manifest(screen, manifest, out, verbose=verbose)
     if outcome.trtexec:  # outside the table, whose wrapping would break it when it is copied
         line = printable(outcome.trtexec)
         screen.print(f"  To build it without trtbuild:\n    {line}", soft_wrap=True)
+
+
+def _package_rows(package: Packaged) -> list[Row]:
+    return [
+        ("plan", f"{package.plan}{'' if package.is_new else ', which was this plan already'}"),
+        ("config", package.config),
+        *(("note", note) for note in package.notes),
+        *(("warning", Text(warning, "yellow")) for warning in package.warnings),
+    ]
 
 
 def _print_manifest(
@@ -96,7 +110,7 @@ def _print_manifest(
 
 
 def check_line(check: StageCheck) -> Text:
-    status, details = (check.status, _STATUS_STYLES[check.status]), check_details(check)
+    status, details = (check.status, STATUS_STYLES[check.status]), check_details(check)
     return Text.assemble(f"{check.stage:<10}", status, f": {details}" if details else "")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from trtbuild.engine.worker.description import Described, DescribeJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, TrtbuildError, listed
 from trtbuild.pipeline.publishing import previous_manifest
+from trtbuild.profiles.optimization import item_size
 from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.manifest import Bindings, Gpu, Manifest
@@ -56,7 +58,10 @@ class PlanFacts(Record):
         else:
             yield from (("input", str(spec)) for spec in self.bindings.inputs)
             yield from (("output", str(spec)) for spec in self.bindings.outputs)
-        yield from ((f"profile {index}", line) for index, line in enumerate(self.profiles))
+        for index, line in enumerate(self.profiles):
+            yield f"profile {index}", line
+            yield from _largest_outputs(manifest, index) if manifest else ()
+        yield from _calling_rules(manifest) if manifest else ()
         yield "stale", _answer(self.stale, self.staleness)
         yield "loads here", _answer(self.loads, self.obstacles)
 
@@ -78,6 +83,28 @@ def inspect_build(path: Path) -> PlanFacts | PartsFacts:
         return inspect_plan(path.with_suffix(".plan"))
     plans = {name: path.with_name(f"{each.name}.plan") for name, each in manifest.parts.items()}
     return PartsFacts(parts={name: inspect_plan(plan) for name, plan in plans.items()})
+
+
+def _largest_outputs(manifest: Manifest, profile: int) -> Iterator[tuple[str, str]]:
+    largest = manifest.profiles[profile].largest_outputs
+    for spec in (each for each in manifest.bindings.outputs if each.name in largest):
+        if (shape := largest[spec.name]) is None:
+            yield "", f"{spec.name} has a size that depends on the data"
+        else:
+            size = math.prod(shape) * item_size(spec.dtype)
+            yield "", f"{spec.name} is at most {list(shape)}, {size} bytes"
+
+
+def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for spec in (each for each in manifest.bindings.inputs if each.fed_by):
+        first = "zeros" if spec.initial is None else "its `initial` in the manifest"
+        yield "state", f"{spec.name} starts as {first}, and then takes {spec.fed_by}"
+    if (padding := manifest.padding) and padding.dimensions:
+        fills = listed((f"{name} with {fill:g}" for name, fill in padding.fills.items()), 20)
+        yield "padding", f"to reach a bucket, fill the end of {listed(padding.dimensions)}: {fills}"
+        for name, axes in padding.output_axes.items():
+            cuts = [f"axis {axis} back to {size}" for axis, size in enumerate(axes) if size]
+            yield from [("", f"of {name}, cut {listed(cuts)}")] * bool(cuts)
 
 
 def _answer(value: bool | None, reasons: tuple[str, ...]) -> str:

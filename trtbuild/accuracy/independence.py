@@ -1,0 +1,61 @@
+"""Checks that a row's result is the same whatever else is in its batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.check import coarsest_precision
+from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.meaning import interpreted
+from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
+from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.data import Arrays, state
+from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.data.generated import generate
+from trtbuild.graph import noise
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.accuracy import Task, Verify
+from trtbuild.records.graph import TensorSpec
+
+
+def dependence_of_rows(
+    graph: gs.Graph,
+    inputs: Sequence[TensorSpec],
+    samples: Sequence[Sample],
+    sizes: Sizes,
+    task: Task,
+) -> str | None:
+    """Why rows may depend on each other, or None. Each input has its rows on the first axis."""
+    if noise.nodes(graph):
+        return "the model draws noise, so its rows cannot be compared"
+    # The default tolerance of a quantized graph would hide a mixing, and both runs round alike.
+    precision = "fp32" if coarsest_precision(graph) == "fp32" else "fp16"
+    limits = Limits(precision, Verify().judging(task))
+    batches = [generate(inputs, sizes, 1), *([fit(samples, inputs, sizes)] if samples else [])]
+    try:
+        session = Session(emulated(graph))
+        for batch in (with_distinct_rows(each, inputs, 1) for each in batches):
+            if carried := state.fed_back(inputs, together := session(batch)):
+                together = session(batch := batch | carried)
+            alone = _row_by_row(session, batch)
+            if any(together[name].shape != values.shape for name, values in alone.items()):
+                return "the shape of an output does not follow the rows"
+            (case,) = interpreted(graph, [Case(Point("rows", 0, sizes), batch, alone)])
+            for check in (each for each in judge_case(case, together, limits) if each.problem):
+                return f"against each row run alone, a batch's `{check.name}` {check.problem}"
+    except (CannotLoad, RunFailed) as error:
+        return f"its rows cannot be compared: {error}"
+    return None
+
+
+def _row_by_row(session: Session, batch: Arrays) -> Arrays:
+    count = len(next(iter(batch.values())))
+    rows = [session({name: each[[row]] for name, each in batch.items()}) for row in range(count)]
+    if any(row[name].shape != first.shape for row in rows for name, first in rows[0].items()):
+        raise RunFailed("the shape of an output depends on the data")
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}

@@ -1,0 +1,92 @@
+"""`trtbuild compare`: the gate between an old build and a new one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from trtbuild.api import started
+from trtbuild.cache.digests import Digests
+from trtbuild.commands.comparing import changes, interface, results, speed
+from trtbuild.commands.reports import prepare, writing
+from trtbuild.commands.tasks import explaining
+from trtbuild.errors import AccuracyError, RecipeError
+from trtbuild.pipeline.overwriting import Read, refuse_overwriting
+from trtbuild.pipeline.stored import Stored
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.document import Document
+from trtbuild.recipe.loading import recipes_of
+from trtbuild.records.comparison import Compared, Gate
+from trtbuild.records.manifest import Manifest
+from trtbuild.report import comparison, terminal
+
+
+def gate(
+    old: Path,
+    new: Path,
+    *,
+    accept_drift: bool,
+    max_slowdown: float,
+    junit: Path | None,
+    markdown: Path | None,
+    as_json: bool,
+    verbose: bool,
+) -> int:
+    """Gives the exit code."""
+    if verbose:
+        terminal.show_logs()
+    asked = ((junit, comparison.as_junit), (markdown, comparison.as_markdown))
+    reports = [(path, render) for path, render in asked if path]
+    with explaining(verbose=verbose), started(_recipe_of(new)) as pipeline:
+        builds = [_opened(path, pipeline.cache.digests) for path in (old, new)]
+        used = (Read(p, "a file of the build") for each in builds for p in each.paths.values())
+        refuse_overwriting([path for path, _ in reports], used, "give the report a file of its own")
+        for path, _ in reports:
+            prepare(path)
+        before, after = builds
+        callers = interface.gate(before.manifest, after.manifest)
+        drift = results.gate(before, after, pipeline.recipe.verify)
+        if accept_drift and drift.status == "failed":
+            drift = drift.model_copy(update={"status": "accepted"})
+        if callers.status == "passed":
+            timing = speed.gate(before, after, max_slowdown, pipeline.cache.scratch())
+        else:
+            timing = Gate(name="speed", status="not run", details=("the interfaces differ",))
+        gates = (callers, drift, timing)
+        found = Compared(
+            name=after.manifest.name,
+            old=str(old),
+            new=str(new),
+            exit_code=AccuracyError.exit_code * any(each.status == "failed" for each in gates),
+            gates=gates,
+            changes=tuple(changes.between(before, after)),
+        )
+    if as_json:
+        click.echo(found.model_dump_json(indent=2))
+    else:
+        terminal.print_rows(terminal.console(), f"{old} to {new}", list(comparison.rows(found)))
+    for path, render in reports:
+        with writing(path):
+            path.write_text(render(found), encoding="utf-8")
+    return found.exit_code
+
+
+def _manifest_at(path: Path) -> Manifest:
+    if path.suffix.lower() != ".json":
+        raise RecipeError(f"{path} is no manifest", fix="give a build's NAME.json")
+    return Manifest.read(path)
+
+
+def _recipe_of(path: Path) -> Recipe:
+    (recipe,) = recipes_of(Document(_manifest_at(path).recipe, {(): str(path)}), path.stem, {})
+    return recipe
+
+
+def _opened(path: Path, digests: Digests) -> Stored:
+    """Plans are needed only for timing, so a folder without them is taken too."""
+    manifest = _manifest_at(path)
+    absent = [file for file in manifest.plans if not path.with_name(file.name).exists()]
+    files = {role: file for role, file in manifest.files.items() if file not in absent}
+    present = Stored.whole(manifest.model_copy(update={"files": files}), path.parent, digests)
+    return Stored(manifest, present.paths)

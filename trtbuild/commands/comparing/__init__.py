@@ -1,0 +1,1 @@
+"""The three gates of `trtbuild compare`, and its list of what has changed."""

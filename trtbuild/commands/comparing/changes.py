@@ -1,0 +1,107 @@
+"""What differs between two builds, for the reader of a pull request. None of it fails the gate."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.errors import listed
+from trtbuild.graph import files, walk
+from trtbuild.pipeline.stored import Stored
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.moving import Move
+from trtbuild.records.comparison import Change
+from trtbuild.records.manifest import Manifest
+
+_FEWEST_ELEMENTS = 2  # a lone number is a constant of the arithmetic, and no weight
+
+
+def between(old: Stored, new: Stored) -> Iterator[Change]:
+    before, after = old.manifest, new.manifest
+    recipes = [next(iter(each.recipe_files), "/") for each in (before, after)]
+    move = Move(recipes[0], Path(recipes[1]))
+    found: dict[Any, Iterator[str]] = {
+        "recipe": _differing(_keys(before), _keys(after), move),
+        "weights": _of_weights(old, new),
+        "versions": _differing(_versions(before), _versions(after)),
+        "precision": _differing(_shares(before), _shares(after)),
+    }
+    return (Change(of=kind, what=each) for kind, texts in found.items() for each in texts)
+
+
+def _differing(
+    old: Mapping[str, Any], new: Mapping[str, Any], move: Move | None = None
+) -> Iterator[str]:
+    def shown(value: Any) -> str:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return "none" if value is None else textwrap.shorten(text, 300, placeholder=" ...")
+
+    for key in {**old, **new}:
+        one, other = old.get(key), new.get(key)
+        if not (move.same(one, other) if move else one == other):
+            yield f"{key}: {shown(one)} to {shown(other)}"
+
+
+def _keys(manifest: Manifest) -> dict[str, Any]:
+    """Validating fills in the keys that are newer than the manifest."""
+
+    def flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+            value = dict(enumerate(value))
+        if not isinstance(value, dict):
+            yield key, value
+            return
+        for name, inner in value.items():
+            yield from flattened(inner, f"{key}.{name}" if key else name)
+
+    return dict(flattened(Recipe.model_validate(manifest.recipe).as_json(), ""))
+
+
+def _versions(manifest: Manifest) -> dict[str, Any]:
+    gpu = manifest.gpu and manifest.gpu.name
+    return {"target": manifest.target, **manifest.versions, "GPU": gpu}
+
+
+def _shares(manifest: Manifest) -> dict[str, str]:
+    def of(part: Manifest) -> str:
+        shares = part.precision.compute_share if part.precision else {}
+        used = [f"{share:.0%} {name}" for name, share in shares.items() if share]
+        return ", ".join(used) or f"100% {part.arithmetic}"
+
+    parts = manifest.parts or {"compute": manifest}
+    return {name: of(part) for name, part in parts.items()}
+
+
+def _of_weights(old: Stored, new: Stored) -> Iterator[str]:
+    known = set(old.manifest.sources.values())
+    others = (path for path, sha in new.manifest.sources.items() if sha not in known)
+    if names := list(dict.fromkeys(PureWindowsPath(path).name for path in others)):
+        yield f"made from other contents of {listed(names)}"
+    before, after = _weights(old), _weights(new)
+    if before.keys() != after.keys():
+        fresh = [name for digest, name in after.items() if digest not in before]
+        gone = len(before.keys() - after.keys())
+        yield (
+            f"{len(fresh)} of {len(after)} weights are not in the old graph: {listed(fresh)}"
+            if fresh
+            else f"{gone} of the old graph's {len(before)} weights are gone"
+        )
+
+
+def _weights(build: Stored) -> dict[str, str]:
+    """Their names, by a hash of their contents."""
+    graphs = (files.load(build.paths[p.files["onnx"].name]) for p in build.manifest.each_part)
+    constants = (t for graph in graphs for t in walk.tensors(graph) if isinstance(t, gs.Constant))
+    return {
+        hashlib.sha256(each.values.tobytes()).hexdigest(): each.name
+        for each in constants
+        if each.values.size >= _FEWEST_ELEMENTS
+        and each.values.dtype not in (np.int32, np.int64, object)
+    }

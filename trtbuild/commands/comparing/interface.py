@@ -1,0 +1,113 @@
+"""Whether every call that the old build took still works on the new one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from trtbuild.errors import listed
+from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.recipe.model import Profile
+from trtbuild.records.comparison import Gate
+from trtbuild.records.generation import ENCODER, Generation
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Bindings, Manifest, PlanProfile
+
+
+def gate(old: Manifest, new: Manifest) -> Gate:
+    breaks = tuple(_of_builds(old, new))
+    return Gate(name="interface", status="failed" if breaks else "passed", details=breaks)
+
+
+def _of_builds(old: Manifest, new: Manifest) -> Iterator[str]:
+    if list(old.parts) != list(new.parts) or bool(old.generation) != bool(new.generation):
+        yield f"it was {_form(old)}, and is {_form(new)}"
+    elif old.generation and new.generation and old.interface and new.interface:
+        yield from _of_bindings(old.interface, new.interface)
+        yield from _of_caches(old.generation, new.generation)
+        if ENCODER in old.parts:
+            yield from _of_profiles(old.parts[ENCODER], new.parts[ENCODER])
+    else:
+        yield from _of_bindings(old.bindings, new.bindings)
+        for name in old.parts:
+            yield from (
+                f"{name}: {each}" for each in _of_profiles(old.parts[name], new.parts[name])
+            )
+        yield from () if old.parts else _of_profiles(old, new)
+
+
+def _form(manifest: Manifest) -> str:
+    parts = f"the parts {listed(manifest.parts, 8)}" if manifest.parts else "one plan"
+    return parts + " with a cache" * bool(manifest.generation)
+
+
+def _of_caches(old: Generation, new: Generation) -> Iterator[str]:
+    for name in ("capacity", "vocabulary"):
+        if getattr(new, name) < getattr(old, name):
+            yield f"the {name} fell from {getattr(old, name)} to {getattr(new, name)} tokens"
+    if new.batches[0] > old.batches[0] or new.batches[1] < old.batches[1]:
+        yield "`batch` was {} to {}, and is {} to {}".format(*old.batches, *new.batches)
+
+
+def _of_bindings(old: Bindings, new: Bindings) -> Iterator[str]:
+    for side in ("input", "output"):
+        before, after = ({s.name: s for s in getattr(each, f"{side}s")} for each in (old, new))
+        yield from (f"the {side} `{name}` is gone" for name in before if name not in after)
+        # TensorRT runs nothing until every output, too, has an address.
+        yield from (f"the {side} `{name}` is new" for name in after if name not in before)
+        if before.keys() == after.keys() and list(before) != list(after):
+            yield f"the {side}s were in the order {listed(before, 8)}, and are {listed(after, 8)}"
+        for one, other in ((spec, after[name]) for name, spec in before.items() if name in after):
+            if one.dtype != other.dtype or _differs_in_shape(one, other):
+                yield f"the {side} {one} is now {other}"
+            if one.fed_by != other.fed_by:
+                yield f"`{one.name}` was fed by {_feeder(one)}, and is by {_feeder(other)}"
+
+
+def _feeder(spec: TensorSpec) -> str:
+    return f"`{spec.fed_by}`" if spec.fed_by else "the caller"
+
+
+def _differs_in_shape(one: TensorSpec, other: TensorSpec) -> bool:
+    """A dimension's name is nothing to a caller. Its range is compared by profile."""
+    return len(one.shape) != len(other.shape) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(one.shape, other.shape, strict=True)
+    )
+
+
+def _of_profiles(old: Manifest, new: Manifest) -> Iterator[str]:
+    before, after = old.bindings.inputs, {spec.name: spec for spec in new.bindings.inputs}
+    if any(s.name not in after or _differs_in_shape(s, after[s.name]) for s in before):
+        return
+    pairs, fixed = [(spec, after[spec.name]) for spec in before], [PlanProfile(dimensions={})]
+    successors = new.profiles or fixed
+    for index, profile in enumerate(old.profiles or fixed):
+        # A mere export has none of the profiles that a build appends.
+        if profile.bucket == "auto" or not (profile.is_the_recipes or new.plans):
+            continue
+        if index >= len(successors):
+            yield f"profile {index} ({describe(profile.dimensions)}) is gone"
+            continue
+        successor = successors[index].dimensions
+        refused = (
+            sizes for sizes in _edges(profile.dimensions) if not _takes(pairs, sizes, successor)
+        )
+        if (sizes := next(refused, None)) is not None:
+            yield f"profile {index} no longer takes {describe(sizes)}; it is {describe(successor)}"
+
+
+def _edges(profile: Profile) -> Iterator[Sizes]:
+    """Moving one dimension at a time shows a narrower range, a coarser step and a new tie."""
+    yield from (low := corner(profile, "min"), corner(profile, "max"))
+    for name, span in profile.items():
+        yield from (low | {name: size} for size in (span.max, min(span.min + span.step, span.max)))
+
+
+def _takes(pairs: Sequence[tuple[TensorSpec, TensorSpec]], sizes: Sizes, profile: Profile) -> bool:
+    sent = [(*old.shape_at(sizes), *old.values_at(sizes)) for old, _ in pairs]
+    own = corner(profile, "opt") | {name: size for name, size in sizes.items() if name in profile}
+    for (_, new), given in zip(pairs, sent, strict=True):
+        named = zip((*new.shape, *(new.values or ())), given, strict=False)
+        own |= {name: size for name, size in named if isinstance(name, str) and name in profile}
+    taken = [(*new.shape_at(own), *new.values_at(own)) for _, new in pairs]
+    return holds(profile, own) and taken == sent

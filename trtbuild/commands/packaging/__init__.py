@@ -1,0 +1,82 @@
+"""`trtbuild package`: a built plan, and the files by which a server loads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trtbuild.api import started
+from trtbuild.commands.packaging import deepstream as for_deepstream
+from trtbuild.commands.packaging import triton as for_triton
+from trtbuild.commands.packaging.repository import Subject, Unservable, deliver
+from trtbuild.errors import RecipeError
+from trtbuild.pipeline import stored
+from trtbuild.recipe import Recipe
+from trtbuild.records.labels import class_names
+from trtbuild.records.manifest import Manifest
+
+_LONGEST_LABELS = 1 << 24  # bytes
+
+
+def package(
+    recipe: Recipe,
+    out: Path,
+    *,
+    triton: Path | None,
+    deepstream: Path | None,
+    labels: Path | None,
+    cache_dir: Path | None,
+) -> dict[str, Any]:
+    """Gives fields of the recipe's Outcome. Nothing is written if either server is refused."""
+    with started(recipe, cache_dir) as pipeline:
+        _require_one_whole_plan(recipe)
+        build = stored.built(pipeline, out)
+        names = _read_labels(labels) if labels else class_names(build.manifest.metadata)
+        subject = Subject(recipe, build, [" ".join(name.split()) or "?" for name in names], labels)
+        asked = ((triton, for_triton.bundle), (deepstream, for_deepstream.bundle))
+        bundles = [(folder, make(subject)) for folder, make in asked if folder]
+        for _, bundle in bundles:
+            bundle.warnings[:0] = _warnings(build.manifest)
+        packages = [deliver(b, subject, folder, pipeline.cache.digests) for folder, b in bundles]
+    warnings = tuple(dict.fromkeys(text for each in packages for text in each.warnings))
+    result = build.manifest.model_copy(update={"warnings": warnings})
+    return {"result": result, "packages": tuple(packages)}
+
+
+def _require_one_whole_plan(recipe: Recipe) -> None:
+    if recipe.has_parts:
+        key = "kv_cache" if recipe.kv_cache else "split"
+        raise Unservable(
+            f"a build with `{key}` needs the loop that `Engine` runs, and no config expresses that",
+            fix="call `trtbuild.Engine` from your own server, or from Triton's Python backend",
+            key=(key,),
+        )
+    if recipe.builder.strip_weights:
+        raise Unservable(
+            "this plan holds no weights, and these servers do not refit one",
+            fix="remove `builder.strip_weights`",
+            key=("builder", "strip_weights"),
+        )
+
+
+def _read_labels(path: Path) -> list[str]:
+    if path.stat().st_size > _LONGEST_LABELS:
+        raise RecipeError(f"{path} is over 16 MiB, which is too long for a list of class names")
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeError as error:
+        raise RecipeError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from error
+    if not (names := [line for line in lines if line.strip()]) or "\0" in names[0]:
+        raise RecipeError(f"{path} holds no class names", fix="write one a line, as UTF-8")
+    return names
+
+
+def _warnings(manifest: Manifest) -> Iterator[str]:
+    if manifest.target.startswith("rtx"):
+        yield (
+            "this is a TensorRT-RTX plan, and the server loads only mainline plans. Build with "
+            "`target: tensorrt` in the server's own container, on its GPU, and package that"
+        )
+    if manifest.accuracy[-1].status != "passed":
+        yield "its build did not check the plan itself; run `trtbuild verify` on the server's GPU"

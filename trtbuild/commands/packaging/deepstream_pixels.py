@@ -1,0 +1,101 @@
+"""How nvinfer turns a frame into the plan's input: `factor * (pixel - offset)`, as float32."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from trtbuild.commands.packaging.repository import Subject, Unservable
+from trtbuild.errors import Key, listed
+from trtbuild.profiles.optimization import corner
+from trtbuild.recipe.media import Images
+from trtbuild.recipe.pixels import GREY, layout_of
+from trtbuild.recipe.processing import Preprocess
+from trtbuild.records.graph import TensorSpec
+
+_COLORS = {"rgb": 0, "bgr": 1, "grey": 2}
+_BILINEAR = 1
+
+
+def picture_keys(subject: Subject) -> tuple[dict[str, Any], list[str]]:
+    """With warnings, where nvinfer's pixels differ from those that the build checked."""
+    spec, profiles = _picture(subject), subject.manifest.profiles
+    profile = profiles[0].dimensions if profiles else {}  # nvinfer uses only the first
+    inside, data = subject.recipe.preprocess.get(spec.name), subject.recipe.data
+    steps = inside or _outside(spec, data if isinstance(data, Images) else None)
+    is_nhwc = (steps.layout or layout_of(spec.shape)) == "nhwc"
+    _, *sizes = spec.shape_at(corner(profile, "opt"))
+    channels, height, width = (sizes[2], *sizes[:2]) if is_nhwc else sizes
+    if channels not in (1, 3):
+        raise Unservable(
+            f"nvinfer gives 1 or 3 channels, and the plan takes {spec}", key=("inputs",)
+        )
+    factor, offsets = (1.0, [0.0]) if isinstance(steps, Preprocess) else _affine(spec, steps)
+    keys = {
+        "batch-size": spec.shape_at(corner(profile, "max"))[0],
+        "infer-dims": [channels, height, width],
+        "network-input-order": int(is_nhwc),
+        "model-color-format": _COLORS["grey" if channels == 1 else steps.channel_order],
+        "net-scale-factor": factor,
+        "offsets": offsets * (channels // len(offsets)) if any(offsets) else None,
+        "maintain-aspect-ratio": int(bool(steps.letterbox)),
+        "symmetric-padding": int(bool(steps.letterbox)),
+        "scaling-filter": _BILINEAR,
+    }
+    warnings = []
+    if inside and inside.size:
+        warnings.append(
+            f"nvinfer brings every frame to {width}x{height} first, the opt of profile 0, so make "
+            "that your camera's size"
+        )
+    elif steps.letterbox:
+        warnings.append(f"nvinfer's letterbox is black, and the samples had a grey one ({GREY})")
+    return keys, warnings
+
+
+def _picture(subject: Subject) -> TensorSpec:
+    inputs = subject.manifest.bindings.inputs
+    if len(inputs) != 1 or len((spec := inputs[0]).shape) != 4:
+        raise Unservable(
+            f"nvinfer feeds one batch of pictures, and the plan takes {listed(inputs)}",
+            fix="give each other input a constant `value`" if len(inputs) > 1 else None,
+            key=("inputs",),
+        )
+    if spec.dtype != "float32":
+        key: Key = (
+            ("preprocess", spec.name) if spec.name in subject.recipe.preprocess else ("bindings",)
+        )
+        setting = ".".join(map(str, key)) + (".dtype" if len(key) > 1 else f".{spec.name}")
+        raise Unservable(
+            f"nvinfer feeds float32, and `{spec.name}` is {spec.dtype}",
+            fix=f"build and package with `--set {setting}=float32`",
+            key=key,
+        )
+    return spec
+
+
+def _outside(spec: TensorSpec, images: Images | None) -> Images:
+    """The steps that `data` states, which nvinfer must then take."""
+    if images is None:
+        _refuse(spec, "the recipe does not state how pixels become the model's input")
+    if images.processor:
+        _refuse(spec, "a processor's steps are unknown to nvinfer")
+    if images.crop or len(images.resize or ()) == 1:
+        _refuse(spec, "nvinfer cannot crop, or resize by the shorter side")
+    return images
+
+
+def _affine(spec: TensorSpec, images: Images) -> tuple[float, list[float]]:
+    if len(set(images.std)) > 1:
+        _refuse(spec, "nvinfer has one scale for all channels, and `std` differs by channel")
+    scale = images.scale or 1 / 255
+    return scale / images.std[0], [mean / scale for mean in images.mean]
+
+
+def _refuse(spec: TensorSpec, reason: str) -> NoReturn:
+    raise Unservable(
+        reason,
+        fix="let the plan take those steps, with your own numbers:\n"
+        f"preprocess:\n  {spec.name}: {{scale: 1/255, mean: [0.485, 0.456, 0.406], "
+        "std: [0.229, 0.224, 0.225]}",
+        key=("data",),
+    )

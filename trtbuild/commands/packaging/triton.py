@@ -1,0 +1,223 @@
+"""A model's `config.pbtxt` for Triton's TensorRT backend, with the files that it names."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from trtbuild.commands.packaging.pbtxt import Constant, dumps
+from trtbuild.commands.packaging.repository import LABELS, Bundle, Subject, Unservable
+from trtbuild.commands.packaging.triton_batching import Batching, CannotBatch, batching_of
+from trtbuild.commands.packaging.triton_profiles import Chooser
+from trtbuild.data import Array, state
+from trtbuild.data.generated import generate
+from trtbuild.errors import listed
+from trtbuild.profiles.kinds import with_kinds
+from trtbuild.profiles.optimization import Sizes, corner, overall_bounds, with_constants_fixed
+from trtbuild.recipe.processing import CLASSES
+from trtbuild.recipe.sizes import names_in
+from trtbuild.records.graph import TensorSpec
+
+Message = dict[str, Any]
+_TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"} | {
+    name: name.upper() for name in ("int8", "uint8", "int32", "int64", "bool")
+}
+_LIVE_SEQUENCES = 64
+_IDLE_MICROSECONDS = 60_000_000  # Triton's own second would drop a stream that pauses
+
+
+def bundle(subject: Subject) -> Bundle:
+    config = _Config(subject)
+    text = f"# Written by `trtbuild package`.\n{dumps(config.message())}"
+    return Bundle(
+        "triton", "config.pbtxt", lambda _: text, config.files, config.notes, config.warnings
+    )
+
+
+class _Config:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.profiles = subject, subject.manifest.profiles
+        self.ranges = [each.dimensions for each in self.profiles if each.is_the_recipes]
+        self.inputs = with_kinds(subject.manifest.bindings.inputs, {})
+        self.files: dict[str, bytes] = {}
+        self.notes: list[str] = []
+        self.warnings = list(_server_options(subject))
+        self.batching = self._batching()
+        self.chooser = Chooser(
+            self.inputs, self.profiles, self.batching.dimension if self.batching else None
+        )
+
+    def message(self) -> Message:
+        states = [spec for spec in self.inputs if spec.fed_by]
+        fed = {spec.fed_by for spec in states}
+        outputs = [spec for spec in self.subject.manifest.bindings.outputs if spec.name not in fed]
+        offered, labelled = self._profiles(), self._labelled(outputs)
+        return {
+            "name": self.subject.manifest.name,
+            "platform": "tensorrt_plan",
+            "max_batch_size": self.batching.most if self.batching else 0,
+            "input": [self._tensor(spec) for spec in self.inputs if not spec.fed_by],
+            "output": [
+                self._tensor(spec) | {"label_filename": LABELS if spec in labelled else None}
+                for spec in outputs
+            ],
+            "instance_group": {
+                "kind": Constant("KIND_GPU"),
+                "profile": list(map(str, offered)) or None,
+            },
+            "dynamic_batching": {} if self.batching and not states else None,
+            "sequence_batching": self._sequences(states) if states else None,
+            # A warm-up request belongs to no sequence, so it has nowhere to keep a state.
+            "model_warmup": None if states else [self._warm_up(i, offered) for i in offered or [0]],
+        }
+
+    def _batching(self) -> Batching | None:
+        try:
+            batching = batching_of(self.subject)
+        except CannotBatch as reason:
+            self.notes.append(f"requests are not batched, since {reason}")
+            return None
+        name, most = batching.dimension, batching.most
+        self.notes.append(f"requests are batched along `{name}`, up to {most} independent row(s)")
+        if most < (widest := overall_bounds(self.ranges)[name][1]):
+            self.warnings.append(
+                f"Triton will refuse more than {most} rows, though the plan takes {widest} at some "
+                f"sizes. Give every profile the same range of `{name}`"
+            )
+        return batching
+
+    def _profiles(self) -> list[int]:
+        if idle := self.chooser.never_picked():
+            fix = "; build with `builder.repeat_ranges: true` to let it pick the one at opt"
+            self.warnings.append(
+                f"Triton would never pick the exact profile(s) {listed(idle, 16)}, so they are "
+                f"left out{'' if self.subject.recipe.builder.repeat_ranges else fix}"
+            )
+        return [index for index in self.chooser.offered() if index not in idle]
+
+    def _tensor(self, spec: TensorSpec) -> Message:
+        dims = self._dims(spec)
+        return {
+            "name": spec.name,
+            "data_type": _type_of(spec),
+            "dims": dims or [1],
+            "reshape": None if dims else {"shape": []},
+            "is_shape_tensor": True if spec.values is not None else None,
+        }
+
+    def _dims(self, spec: TensorSpec) -> list[int]:
+        if not spec.shape:
+            raise Unservable(
+                f"`{spec.name}` is a scalar, and Triton has none",
+                fix="give it the shape [1] in the model or, for a constant input, a `value`",
+                key=("inputs", spec.name) if spec in self.inputs else ("outputs",),
+            )
+        (fixed,) = with_constants_fixed([spec], self.ranges) if spec in self.inputs else [spec]
+        return [s if isinstance(s, int) else -1 for s in fixed.shape[bool(self.batching) :]]
+
+    def _labelled(self, outputs: list[TensorSpec]) -> list[TensorSpec]:
+        labels = self.subject.labels
+        scores = [spec for spec in outputs if len(spec.shape) == 2 and "float" in spec.dtype]
+        is_detector = any(spec.name == CLASSES for spec in outputs)
+        if not is_detector:
+            self.subject.require_labels_for([spec.shape[1] for spec in scores])
+        if labels:
+            self.files[LABELS] = "".join(f"{name}\n" for name in labels).encode()
+        return [spec for spec in scores if spec.shape[1] == len(labels) and not is_detector]
+
+    def _sequences(self, states: list[TensorSpec]) -> Message:
+        self.notes.append(f"each sequence keeps its own {listed(spec.name for spec in states)}")
+        most = self.batching.most if self.batching else 0
+        return {
+            "max_sequence_idle_microseconds": _IDLE_MICROSECONDS,
+            "oldest": {"max_candidate_sequences": max(_LIVE_SEQUENCES, most)},
+            "state": [self._state(spec) for spec in states],
+        }
+
+    def _state(self, spec: TensorSpec) -> Message:
+        sizes = self._first_sizes(spec)
+        values = state.initial([spec], sizes)[spec.name]
+        values = values[0] if self.batching else values
+        first: Message = {
+            "name": "initial",
+            "data_type": _type_of(spec),
+            "dims": list(values.shape) or [1],
+        }
+        if spec.initial is None:
+            first["zero_data"] = True
+        else:
+            first["data_file"] = self._saved("initial_state", values)
+        if not (dims := self._dims(spec)):
+            raise Unservable(
+                f"the state `{spec.name}` has only its batch axis, and Triton needs one more",
+                fix="give it a last axis of 1 in the model",
+                key=("state", spec.name),
+            )
+        return {
+            "input_name": spec.name,
+            "output_name": spec.fed_by,
+            "data_type": _type_of(spec),
+            "dims": dims,
+            "initial_state": first,
+        }
+
+    def _first_sizes(self, spec: TensorSpec) -> Sizes:
+        """Triton starts a state at one shape, whatever the request's sizes are."""
+        bounds = overall_bounds(self.ranges)
+        texts = (text for each in self.inputs if not each.fed_by for text in each.dimensions)
+        requested = {name for text in texts for name in names_in(text, bounds)}
+        for name in (
+            n for size in spec.shape[bool(self.batching) :] for n in names_in(size, bounds)
+        ):
+            least, most = bounds[name]
+            if name in requested and least < most:
+                raise Unservable(
+                    f"the state {spec} follows each request's `{name}`, and Triton needs one shape",
+                    fix=f"give `{name}` one size in the profile, as in `{name}: {least}`",
+                    key=("profiles", 0, name),
+                )
+        return corner(self.ranges[0], "min") if self.ranges else {}
+
+    def _warm_up(self, index: int, offered: list[int]) -> Message:
+        sizes = self.chooser.a_shape_for(index, offered) if self.profiles else {}
+        rows = min(sizes[self.batching.dimension], self.batching.most) if self.batching else 1
+        one_row = sizes | ({self.batching.dimension: 1} if self.batching else {})
+
+        def entry(spec: TensorSpec) -> Message:
+            dims = spec.shape_at(one_row)[bool(self.batching) :]
+            value: Message = {"data_type": _type_of(spec), "dims": list(dims) or [1]}
+            if spec.kind in (None, "data") and spec.values is None and "float" in spec.dtype:
+                value["zero_data"] = True
+            else:  # zeros may be no valid mask, length or shape
+                values = generate([spec], one_row, 1)[spec.name]
+                value["input_data_file"] = self._saved("warmup", values)
+            return {"key": spec.name, "value": value}
+
+        inputs = list(map(entry, self.inputs))
+        return {"name": f"profile {index}", "batch_size": max(rows, 1), "inputs": inputs}
+
+    def _saved(self, folder: str, values: Array) -> str:
+        """It is named by its content, so an earlier config's files stay as they are."""
+        name = hashlib.sha256(content := values.tobytes()).hexdigest()[:16]
+        self.files[f"{folder}/{name}"] = content
+        return name
+
+
+def _type_of(spec: TensorSpec) -> Constant:
+    if spec.dtype not in _TYPES:
+        raise Unservable(
+            f"`{spec.name}` is {spec.dtype}, and Triton's backend takes {listed(_TYPES, 9)}",
+            fix=f"write `bindings: {{{spec.name}: float32}}`",
+            key=("bindings",),
+        )
+    return Constant(f"TYPE_{_TYPES[spec.dtype]}")
+
+
+def _server_options(subject: Subject) -> Iterator[str]:
+    builder, start = subject.recipe.builder, "start Triton with --backend-config=tensorrt"
+    if builder.plugins:
+        libraries = ";".join(each.name for each in builder.plugins)
+        yield f'{start},plugins="{libraries}", with the paths that the server has them at'
+    if builder.version_compatible:
+        yield f"{start},version-compatible=true, or it will not load this plan"

@@ -1,0 +1,29 @@
+"""What `trtbuild compare` found."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from trtbuild.records import Record
+
+GateStatus = Literal["passed", "failed", "accepted", "not run"]
+
+
+class Gate(Record):
+    name: Literal["interface", "results", "speed"]
+    status: GateStatus
+    details: tuple[str, ...] = ()
+
+
+class Change(Record):
+    of: Literal["recipe", "weights", "versions", "precision"]
+    what: str
+
+
+class Compared(Record):
+    name: str
+    old: str
+    new: str
+    exit_code: int
+    gates: tuple[Gate, ...]
+    changes: tuple[Change, ...]
