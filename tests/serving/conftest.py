@@ -10,8 +10,9 @@ from support import triton
 
 @pytest.fixture(scope="module")
 def server(request, tmp_path_factory):
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not find_spec("tritonclient"):
-        pytest.skip("needs Linux and tritonclient")
+    is_supported = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    if not (is_supported and sys.version_info < (3, 13) and find_spec("tritonclient")):
+        pytest.skip("needs Linux, tritonclient, and a Python that has numpy 1")
     folder = request.config.cache.mkdir(f"triton-{sys.implementation.cache_tag}")
     with FileLock(folder / "lock"):
         root = triton.installed_in(folder)

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-WHEEL = "nvidia-pytriton==0.7.0"
+WHEELS = ["nvidia-pytriton==0.7.0", "numpy<2"]
 STAND_IN = """
 import json, os
 import onnxruntime
@@ -34,10 +34,10 @@ class TritonPythonModel:
 
 
 def installed_in(folder):
-    """The wheel asks for numpy 1, so it is kept out of the environment."""
+    """Its Python backend misreads numpy 2's arrays, so both are kept out of the environment."""
     root = folder / "pytriton" / "tritonserver"
     if not (stub := root / "backends/python/triton_python_backend_stub").exists():
-        install = ["pip", "install", "-q", "--no-deps", "--upgrade", "--target", folder, WHEEL]
+        install = ["pip", "install", "-q", "--no-deps", "--upgrade", "--target", folder, *WHEELS]
         subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
         shutil.copy(
             root / "python_backend_stubs" / sysconfig.get_python_version() / stub.name, stub
@@ -56,7 +56,7 @@ class Server:
             port = probe.getsockname()[1]
         libraries = [sysconfig.get_config_var("LIBDIR"), root.parents[1] / "nvidia_pytriton.libs"]
         environment = {
-            "PYTHONPATH": sysconfig.get_path("purelib"),
+            "PYTHONPATH": os.pathsep.join([str(root.parents[1]), sysconfig.get_path("purelib")]),
             "PYTHONHOME": sys.base_prefix,
             "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
         }
