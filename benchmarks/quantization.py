@@ -67,10 +67,11 @@ class Comparison:
     def calibration(self) -> None:
         """From one fp32 ONNX file to an int8 one. `max` is the peer's cheapest method.
 
-        The peer has no accuracy search, so ours gets limits that start none.
+        The peer has no accuracy search, so ours gets limits that start none. Both round plainly.
         """
         limits = {"metric": "trtbuild.accuracy.metrics:relative_error", "tolerance": 1}
-        ours = {count: self.ours("int8", count, verify=limits) for count in (16, 160)}
+        keys: dict[str, Any] = {"verify": limits, "calibration": {"rounding": "nearest"}}
+        ours = {count: self.ours("int8", count, **keys) for count in (16, 160)}
         for count, own in ours.items():
             self.against(
                 f"int8, {count} samples", own, self.python and self.peers("int8", "max", count)

@@ -1,8 +1,8 @@
 """How the cost of a build grows, and what it costs when there is nothing to do. Linux, no GPU.
 
-    python benchmarks/scale.py [weights] [nodes] [samples] [recipes] [waiting]
+    python benchmarks/scale.py [weights] [decoder] [nodes] [samples] [recipes] [waiting]
 
-`weights` needs 8 GB of memory and 12 GB of disk.
+`weights` needs 8 GB of memory and 12 GB of disk, and `decoder` twice that.
 """
 
 from __future__ import annotations
@@ -23,6 +23,13 @@ import yaml
 from measuring import TRTBUILD, Cost, cost_of
 
 WIDE, DEEP = 4096, 36  # 2.4 GB of fp32
+LARGE_DECODER = """
+import transformers as hf
+
+sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4)
+hf.LlamaForCausalLM(config).save_pretrained("model")
+"""
 LARGE_MODEL = f"""
 from torch import nn
 def make():
@@ -78,6 +85,18 @@ def weights(folder: Path) -> None:
     print(f"{megabytes:.0f} MB of weights: {cost}, {cost.megabytes / megabytes:.2f} times theirs")
 
 
+def decoder(folder: Path) -> None:
+    """TinyLlama's sizes, with random weights."""
+    subprocess.run([sys.executable, "-c", LARGE_DECODER], cwd=folder, check=True)
+    profiles = [{"batch": 1, "sequence": [1, 16, 32]}]
+    write_recipe(
+        folder, model={"huggingface": "model"}, kv_cache={"length": 128}, profiles=profiles
+    )
+    megabytes = sum(each.stat().st_size for each in folder.glob("model/*.safetensors")) / 1e6
+    cost = run(folder, "build", "net.yaml")
+    print(f"a decoder of {megabytes:.0f} MB: {cost}, {cost.megabytes / megabytes:.2f} times that")
+
+
 def nodes(root: Path) -> None:
     def measure(folder: Path, count: int) -> Cost:
         write_chain(folder / "net.onnx", count // 5, 8)
@@ -127,7 +146,7 @@ def waiting(folder: Path) -> None:
         print(f"{name}: {median:.3f} s, {median / medians['python -c pass']:.1f} times Python's")
 
 
-PARTS = {part.__name__: part for part in (weights, nodes, samples, recipes, waiting)}
+PARTS = {part.__name__: part for part in (weights, decoder, nodes, samples, recipes, waiting)}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

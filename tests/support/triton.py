@@ -13,7 +13,8 @@ from pathlib import Path
 
 WHEELS = ["nvidia-pytriton==0.7.0", "numpy<2"]
 STAND_IN = """
-import json, os
+import json, os, sys
+sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)  # which the backend ignores
 import onnxruntime
 import triton_python_backend_utils as backend
 
