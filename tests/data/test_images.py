@@ -6,6 +6,7 @@ from support.precisions import Export, residual_block
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError
 from trtbuild.recipe.media import Images
+from trtbuild.recipe.model import Span
 from trtbuild.records.graph import TensorSpec
 
 
@@ -122,3 +123,11 @@ def test_a_misspelt_option_is_located(project):
     error = project.error("export", recipe, exits=2)
     assert "unknown key `data.resise`" in error
     assert "did you mean `resize`" in error
+
+
+def test_pictures_are_joined_to_fill_a_fixed_batch(orange):
+    Image.new("RGB", (40, 20), (51, 0, 0)).save(orange / "red.png")
+    spec = TensorSpec(name="x", dtype="float32", shape=("batch", 3, 4, 6))
+    (batch,) = Samples(Images(images=str(orange)), [spec], [{"batch": Span.model_validate(3)}])
+    assert batch.sizes == {"batch": 3}
+    np.testing.assert_allclose(batch.arrays["x"][:, 0, 0, 0], [1, 0.2, 1])

@@ -11,10 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtbuild
+from support import graphs
 from support.built import EITHER_WAY
 from support.project import statuses
 from trtbuild.accuracy.metrics import relative_error
+from trtbuild.accuracy.verdict import Limits, judge
 from trtbuild.engine.runtime.generation import Generating
+from trtbuild.recipe.accuracy import Task, Verify
 from trtbuild.records.generation import Generation
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -68,6 +71,7 @@ def test_rows_of_unequal_length_go_in_pieces_and_then_step_to_the_capacity(proje
     manifest = project.result("build", path)
     assert statuses(manifest)["whole"] == "passed"
     assert sorted(each.name for each in Path("build").glob("*.plan")) == ["net.plan"]
+    assert next(each["changes"] for each in manifest["passes"] if each["name"] == "wide_sums")
     decoder, text = opened(), tokens(2, CAPACITY)
     mask = np.arange(11) >= np.array([[0], [8]])
     found = decoder({"input_ids": text[:, :11], "attention_mask": mask})["logits"]
@@ -149,6 +153,15 @@ def test_streams_keep_their_own_caches_and_take_torch_tensors(project, skip):
 def test_a_mistake_is_named_with_its_line(project, name, keys, words):
     error = project.error("export", recipe(project, name, **keys)[0], exits=2)
     assert "net.yaml:" in error and words in error, error
+
+
+def test_an_offset_of_the_logits_neither_counts_nor_hides_an_error():
+    limits = Limits("fp16", Verify().judging(Task(chooses_tokens=True)))
+    logits, noise = (graphs.normal(2, 500, seed=seed) for seed in (0, 1))
+    assert judge("logits", logits + 0.1, logits, limits).problem is None
+    assert (
+        "is off by 0.02" in judge("logits", logits + 50 + noise / 40, logits + 50, limits).problem
+    )
 
 
 class Remembering:

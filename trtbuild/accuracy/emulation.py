@@ -87,7 +87,8 @@ def _fold_weight(node: gs.Node) -> None:
 def _as_a_matmul(node: gs.Node) -> None:
     """onnxruntime would transpose an Einsum's weight again at every run."""
     is_a_layer = re.fullmatch(r"([a-j]+)k,nk->\1n", node.attrs["equation"])
-    if is_a_layer and isinstance(weight := node.inputs[1], gs.Constant):
+    widening = walk.producer(node.inputs[-1], "Cast")
+    if is_a_layer and isinstance(weight := (widening or node).inputs[-1], gs.Constant):
         node.op, node.attrs = "MatMul", {}
         node.inputs[1] = gs.Constant(f"{node.name}/weight", np.ascontiguousarray(weight.values.T))
 

@@ -214,13 +214,15 @@ def judge(
         findings = list(_integer_findings(actual, expected, error, tolerance))
         is_blank = bool(expected.any())
     else:
+        if chooses_tokens := limits.verify.task.chooses_tokens and name == LOGITS:
+            actual, expected = _centred(actual), _centred(expected)
         comparison = _comparison(name, actual, expected, limits, reading)
         error = float(comparison.errors.max(initial=0))
         quantity = comparison.worst_quantity()
         findings = list(_float_findings(comparison, quantity, limits.precision, tolerance))
         measures = list(_asked_for(name, actual, expected, limits))
         is_blank = error > 0.5
-        if limits.verify.task.chooses_tokens and name == LOGITS:
+        if chooses_tokens:
             findings.append(_token_finding(actual, expected, tolerance))
     if metric:
         error, quantity = limits.users_error(name, metric, actual, expected), ""
@@ -286,6 +288,11 @@ def _float_findings(
             f"is off by {each.error:.3g} at index {each.index} of axis {each.axis}, "
             f"and one slice may be by {allowed:.3g}",
         )
+
+
+def _centred(logits: Array) -> Array:
+    """No softmax sees a row's offset, and a large one would hide the errors that it does see."""
+    return logits.astype(np.float32) - finite(logits).mean(-1, keepdims=True, dtype=np.float32)
 
 
 def _token_finding(actual: Array, expected: Array, tolerance: float) -> _Finding:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from trtbuild.data import Arrays, state
-from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.data.batches import batched
+from trtbuild.data.fitting import Sample, batch_dimension, fit, with_distinct_rows
 from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
 from trtbuild.profiles.arithmetic import solved
-from trtbuild.profiles.optimization import Sizes, corner
+from trtbuild.profiles.optimization import Sizes, corner, overall_bounds
 from trtbuild.recipe.accuracy import HELD_OUT_EVERY, RANDOM, SAMPLES_SEEN_BY_CHECKS
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Profile
@@ -48,6 +49,16 @@ class Samples:
         return self.source == RANDOM
 
     def __iter__(self) -> Iterator[Sample]:
+        """Pictures, texts and sounds come one by one, so they are joined to fill a fixed batch."""
+        leading = batch_dimension(self.inputs)
+        least, most = overall_bounds(self.profiles).get(str(leading), (1, 1))
+        if not isinstance(self.source, Media) or least != most or least < 2:
+            return self._read()
+        batches = batched(self._read(), self.inputs, {str(leading): least})
+        label = f"a batch from {self.source}"
+        return (_checked(label, each, self.inputs, self._ranged, self.key) for each in batches)
+
+    def _read(self) -> Iterator[Sample]:
         label, reader = None, Reader(self._free, self.profiles, self.key)
         for label, arrays in reader.read(self.source):
             given = [spec for spec in self.inputs if not spec.fed_by or spec.name in arrays]

@@ -166,7 +166,11 @@ class Lowering:
         """No search may hide a faulty pass by raising the nodes that it works on."""
         before = variants.lowered({})
         limits = self._limits(before)
-        if failure.is_of_one_case and self.checker.used_share(before, failure.case, limits) < 0.5:
+        little = 0.5 * self.settings.error_share
+        if (
+            failure.is_of_one_case
+            and self.checker.used_share(before, failure.case, limits) < little
+        ):
             self.finish(after := skeleton.copy(before), dict(variants.origins), True)
             self.checker.locate(failure, before, after, limits)
             failure.fix = (

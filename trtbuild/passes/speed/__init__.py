@@ -10,6 +10,7 @@ from trtbuild.passes.speed import (
     positions,
     selection,
     stem,
+    sums,
     upsampling,
     weights,
 )
@@ -77,6 +78,13 @@ PASSES = (
         "share_weights",
         "Stores the weights of a `kv_cache` decoder in the one form that all its profiles use",
         weights.share,
+        needed_by=lambda target: target.flavor == "rtx",
+        after_precision=True,
+    ),
+    Pass(
+        "wide_sums",
+        "Has the fp16 products of a `kv_cache` decoder sum in fp32",
+        sums.widen,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
