@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -231,6 +232,10 @@ def _output_types(
         return {}
     proto = node_proto(node, {}, [tensor.name for tensor in node.inputs])
     data = {name: numpy_helper.from_array(value, name) for name, value in values.items()}
+    if node.op == "STFT" and len(types[signal := node.inputs[0].name].tensor_type.shape.dim) == 2:
+        # torch writes a real signal without its last axis, which ONNX's own inference insists on.
+        types = types | {signal: deepcopy(types[signal])}
+        types[signal].tensor_type.shape.dim.add(dim_value=1)
     try:
         return onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(node.op, opset),
