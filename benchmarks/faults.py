@@ -35,8 +35,8 @@ from faults_subjects import SUBJECTS, Subject
 import trtbuild
 from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits
 from trtbuild.graph import files, skeleton
 
 PRECISIONS = ("fp32", "fp16")

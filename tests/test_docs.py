@@ -9,7 +9,7 @@ import pytest
 
 import trtbuild
 from support.project import REPOSITORY
-from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.recipe.json_schema import schema_text
 

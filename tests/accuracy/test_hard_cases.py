@@ -7,9 +7,10 @@ from support import graphs
 from support.graphs import ints, normal
 from support.precisions import BATCHES, Export
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from support.graphs import normal
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import Mismatch, compare, compare_together
-from trtbuild.accuracy.verdict import Limits, judge
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import judge
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify

@@ -1,4 +1,5 @@
 import json
+import zipfile
 from pathlib import Path
 
 import onnx
@@ -6,6 +7,7 @@ import pytest
 import yaml
 from jsonschema import validate
 
+import trtbuild
 from support import graphs
 from trtbuild import load_recipe
 
@@ -121,3 +123,12 @@ def test_a_model_that_no_guess_fits_is_told_what_to_write(project):
     project.write("net.py", "from torch import nn\nNet = nn.PairwiseDistance\n")
     error = project.run("init", "net.py:Net", exits=2).stderr
     assert "takes x1, x2" in error and "shape:" in error
+
+
+def test_an_ultralytics_checkpoint_gets_a_recipe_and_is_not_unpickled(project):
+    with zipfile.ZipFile("best.pt", "w") as archive:
+        archive.writestr("best/data.pkl", b"cultralytics.nn.tasks\nPoseModel\n")
+    assert "`unpickle: true`" in project.run("init", "best.pt").stderr
+    recipe = trtbuild.load_recipe("best.yaml")
+    assert (recipe.model.ultralytics.name, recipe.model.unpickle) == ("best.pt", False)
+    assert recipe.postprocess.nms.format == "yolov8"

@@ -14,8 +14,9 @@ import trtbuild
 from support import graphs
 from support.built import EITHER_WAY
 from support.project import statuses
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.accuracy.verdict import Limits, judge
+from trtbuild.accuracy.verdict import judge
 from trtbuild.engine.runtime.generation import Generating
 from trtbuild.recipe.accuracy import Task, Verify
 from trtbuild.records.generation import Generation

@@ -1,9 +1,10 @@
 """A graph's cases, and the verdict on results that a test makes up for them."""
 
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
 

@@ -8,8 +8,9 @@ import onnx
 from support.graphs import ops
 from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge
+from trtbuild.accuracy.verdict import judge
 from trtbuild.data import archive
 from trtbuild.data.generated import generate
 from trtbuild.engine.library import load_tensorrt

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.verdict import Limits, share_of
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import share_of
 from trtbuild.recipe.accuracy import TopK
 from trtbuild.records.accuracy import OutputCheck, Tally
 

@@ -14,10 +14,11 @@ from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.gallery import Gallery
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.mismatch import first_mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import DEFAULT_TOLERANCE, Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.data import Arrays
 from trtbuild.errors import AccuracyError, RecipeError
 from trtbuild.graph import walk

@@ -11,7 +11,8 @@ from PIL import Image
 
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.detections import Detections, tally
-from trtbuild.accuracy.verdict import Limits, as_long_as_counted
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import as_long_as_counted
 from trtbuild.data import Array, Arrays
 from trtbuild.recipe.pixels import layout_of
 from trtbuild.records.accuracy import Box, Picture, Tally

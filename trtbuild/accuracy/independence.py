@@ -10,9 +10,10 @@ import onnx_graphsurgeon as gs
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.data import Arrays, state
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import generate

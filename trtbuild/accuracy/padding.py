@@ -12,9 +12,10 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.data import Arrays
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import MASKS, as_mask, bounds_of, generate

@@ -3,37 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from trtbuild.accuracy import detections, detectors, metrics
+from trtbuild.accuracy import detections, metrics
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparison import Comparison
 from trtbuild.accuracy.detectors import Detector
 from trtbuild.accuracy.heads import Head
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.meaning import ONE_HEAD, Reading
 from trtbuild.accuracy.quantities import Layout, finite
 from trtbuild.data import Array, Arrays
-from trtbuild.errors import Key, RecipeError
-from trtbuild.recipe import usercode
-from trtbuild.recipe.accuracy import OutputLimits, Verify
 from trtbuild.recipe.fields import QUANTIZED
 from trtbuild.records.accuracy import OutputCheck, Tally
 from trtbuild.records.generation import LOGITS, PAST
 from trtbuild.records.graph import count_of
 
-DEFAULT_TOLERANCE = {
-    "fp32": 1e-3,
-    "tf32": 5e-3,
-    "fp16": 1e-2,
-    "bf16": 5e-2,
-    "int8": 0.2,
-    "fp8": 0.2,
-    "int4": 0.4,
-}
 _WORST = 1e9
 _FAILED = 2.0  # the share of a limit that has no scale, once it is missed
 _WORTH_SETTLING = 0.1  # of a limit; the precision search aims no lower
@@ -41,65 +30,6 @@ _NEAR_TIE = 4  # tolerances, of the spread of a row's logits
 _NOISE_ALLOWED = 4  # times the reference's own
 _STRAY_ELEMENTS = 2  # of one class, which may be ties that the graph does not show
 _SMALLEST_CLASS = 16  # elements; a rarer class is judged as if it had this many
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The tolerances and other limits that one stage must meet."""
-
-    precision: str
-    """The coarsest arithmetic in that stage: a key of DEFAULT_TOLERANCE."""
-    verify: Verify
-    _functions: dict[str, Callable[[Array, Array], float]] = field(default_factory=dict)
-
-    def of(self, output: str) -> OutputLimits:
-        """The limits of one output, where its own override the general ones."""
-        own = self.verify.outputs.get(output, OutputLimits())
-        pairs = (*self.verify, *own)
-        given = {k: v for k, v in pairs if v is not None and k in OutputLimits.model_fields}
-        return OutputLimits.model_construct(**given)
-
-    def tolerance(self, output: str) -> float:
-        given = self.of(output).tolerance
-        return DEFAULT_TOLERANCE[self.precision] if given is None else given
-
-    def for_hard_case(self, outputs: Iterable[str]) -> Limits:
-        """A recipe's limits describe its real data, so here they can only loosen the default."""
-        default = DEFAULT_TOLERANCE[self.precision]
-        own = {name: OutputLimits(tolerance=max(default, self.tolerance(name))) for name in outputs}
-        return Limits(self.precision, Verify(outputs=own))
-
-    def detector(self, case: Case) -> Detector | None:
-        """A model's own NMS is held to its exact rows in fp32, and is matched below that."""
-        if nms := self.verify.task.nms:
-            found = detectors.of_recipe(nms, case.expected)
-        elif case.reading and case.reading.meaning.detector and self.precision != "fp32":
-            found = case.reading.meaning.detector
-        else:
-            return None
-        is_whole = case.expected.keys() >= set(found.outputs)
-        return found if is_whole and not self.of(found.outputs[0]).metric else None
-
-    def key(self, output: str, limit: str) -> Key:
-        is_own = getattr(self.verify.outputs.get(output), limit, None) is not None
-        return ("verify", "outputs", output, limit) if is_own else ("verify", limit)
-
-    def axis(self, output: str, rank: int) -> int:
-        axis = self.of(output).axis
-        if axis is not None and not -rank <= axis < rank:
-            raise RecipeError(
-                f"output `{output}` has {rank} dimension(s), so no axis {axis}",
-                key=self.key(output, "axis"),
-            )
-        return (1 if rank >= 4 else -1) if axis is None else axis
-
-    def users_error(self, output: str, metric: str, actual: Array, expected: Array) -> float:
-        key = self.key(output, "metric")
-        if metric not in self._functions:
-            with usercode.imported(metric, key) as function:
-                self._functions[metric] = function
-        with usercode.blaming_user(f"the metric of `{output}`", key):
-            return float(self._functions[metric](actual.copy(), expected.copy()))
 
 
 class _Finding(NamedTuple):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +19,14 @@ from trtbuild.recipe.settings import ExportSettings
 from trtbuild.recipe.validation import validate
 from trtbuild.trtexec.arguments import written
 
+_GUESSED = "[min, opt, max]. These are guesses: put in the sizes that you will run."
 _SAVED_BY_TORCH = (".pt", ".pt2", ".pth", ".ts", ".py")
 
 
 def starter(model: str, folder: Path, target: str) -> Draft:
     """`folder` is where the recipe will be, and so what its paths start from."""
+    if task := _task_of_ultralytics(Path(model)):
+        return _for_ultralytics(Path(model), task, folder, target)
     if source := _source(model):
         recipe = validate(Document({"name": "model", "model": source}, {(): model}))
         with recipe.locating_errors():
@@ -47,10 +53,44 @@ def starter(model: str, folder: Path, target: str) -> Draft:
     comments = {
         "model": f"It takes {', '.join(map(str, specs)) or 'no inputs'}.{weights}",
         "inputs": about_inputs,
-        "profiles": "[min, opt, max]. These are guesses: put in the sizes that you will run.",
+        "profiles": _GUESSED,
         "precision": "fp16 is usually much faster. Check it on real samples: `data: FILE.npz`.",
     }
     return Draft(values, comments)
+
+
+def _task_of_ultralytics(path: Path) -> str | None:
+    """It is read from the names in the pickle, which is not loaded."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        for name in (each for each in archive.namelist() if each.endswith("/data.pkl")):
+            with archive.open(name) as pickled:
+                found = re.search(rb"ultralytics\.nn\.tasks\n(\w+)Model", pickled.read(1 << 20))
+            return found[1].decode() if found else None
+    return None
+
+
+def _for_ultralytics(path: Path, task: str, folder: Path, target: str) -> Draft:
+    size = {"resize": 224, "crop": 224} if task == "Classification" else {"letterbox": 640}
+    has_boxes = task in ("Detection", "Segmentation", "Pose")
+    frames = {"frame_height": [240, 720, 1080], "frame_width": [320, 1280, 1920]}
+    values = {
+        "name": path.stem,
+        "model": {"ultralytics": written(path, folder)},
+        "preprocess": {
+            "images": {"dtype": "uint8", "layout": "nhwc", "channel_order": "bgr"} | size
+        },
+        "postprocess": {"nms": {"format": "yolov8"}} if has_boxes else None,
+        "profiles": [{"batch": [1, 1, 4]} | frames],
+        "precision": "fp32",
+        "target": None if target == "auto" else target,
+    }
+    comments = {
+        "preprocess": "Frames as OpenCV reads them. Put in the size that it was trained at.",
+        "profiles": _GUESSED,
+        "precision": "fp16 is usually much faster. Check it on pictures: `data: {images: DIR}`.",
+    }
+    trust = "loading this file runs its code; if you trust it, add `unpickle: true` under `model`"
+    return Draft({key: each for key, each in values.items() if each}, comments, warnings=[trust])
 
 
 def _source(model: str) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,12 +19,11 @@ from trtbuild.errors import Key, MachineError
 from trtbuild.profiles.buckets import dimensions_of
 from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.profiles.optimization import require_room
-from trtbuild.recipe import Recipe, reads
+from trtbuild.recipe import reads
 from trtbuild.recipe.accuracy import SAMPLES_SEEN_BY_CHECKS, Verify, is_generator
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.settings import (
     CalibrationSettings,
-    DividingSettings,
     ExportSettings,
     PassSettings,
     PlanSettings,
@@ -33,13 +32,12 @@ from trtbuild.recipe.settings import (
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Bucket, Footprint, Padding
-from trtbuild.records.manifest import Gpu, Manifest
+from trtbuild.records.manifest import Gpu
 from trtbuild.records.precision import Calibrated
 from trtbuild.records.stages import (
     CASES,
     PLAN,
     SOURCE_GRAPH,
-    Divided,
     Exported,
     Lowered,
     Planned,
@@ -76,82 +74,17 @@ def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
 
         return export_model(source(), settings, folder)
 
-    with _collecting_rarely(), reads.recording() as seen, ExitStack() as stack:
+    with collecting_rarely(), reads.recording() as seen, ExitStack() as stack:
         key = settings.key
         if settings.model.runs_python:
             from trtbuild.pipeline.fingerprints import of_model
 
             key.append(of_model(source(), settings))
         key.append(_samples(settings.data, ("data",), SAMPLES_SEEN_BY_CHECKS))
-        witness = functools.partial(_metrics, settings.verify_before_lowering)
+        witness = functools.partial(metrics_key, settings.verify_before_lowering)
         entry = cache.stage("export", key, Exported, make, witness)
     source.cache_clear()
     return replace(entry, sources=entry.sources | cache.sources_among(seen))
-
-
-def divide(cache: Cache, settings: DividingSettings) -> Entry[Divided]:
-    def make(folder: Path) -> Divided:
-        from trtbuild.pipeline.parts import decoding, splitting
-
-        progress.step("loading the model")
-        with _collecting_rarely():
-            return (decoding if settings.kv_cache else splitting).divide(settings, folder)
-
-    sources = (settings.data, settings.calibration_data)
-    if (
-        settings.model.runs_python
-        or any(map(is_generator, sources))
-        or settings.verify_before_lowering.metrics
-    ):
-        entry = cache.once(make)  # nothing tells what such code reads
-    else:
-        entry = cache.stage("parts", settings.key, Divided, make)
-    gc.collect()
-    return entry
-
-
-def calls(cache: Cache, divided: Entry[Divided], name: str) -> Entry[Record]:
-    """The inputs of the calls that check a whole, for `verify` to make again."""
-
-    def make(folder: Path) -> Record:
-        from trtbuild.accuracy.cases import Case, load_cases, save_cases
-
-        cases = load_cases(divided.folder / CASES)
-        save_cases(folder / name, [Case(case.point, case.inputs) for case in cases])
-        return Record()
-
-    return cache.stage("calls", (divided.files[CASES], name), Record, make)
-
-
-def check_together(
-    cache: Cache,
-    recipe: Recipe,
-    divided: Entry[Divided],
-    manifest: Manifest,
-    paths: Mapping[str, Path],
-    gpu: Gpu | None,
-) -> tuple[StageCheck, StageCheck | None]:
-    """On the CPU, and through `Engine` where there is a GPU."""
-
-    def make(on_the_gpu: bool, _: Path) -> StageCheck:
-        from trtbuild.accuracy.cases import load_cases
-        from trtbuild.pipeline.parts import together
-
-        gc.collect()
-        asked = manifest, paths, recipe, load_cases(divided.folder / CASES)
-        if on_the_gpu:
-            return together.check_on_the_gpu(*asked, cache.scratch())
-        return together.check_on_the_cpu(*asked)
-
-    graphs = [file for file in manifest.files.values() if file not in manifest.plans]
-    key = divided.digest, graphs, recipe.verify, _metrics(recipe.verify, divided.folder)
-    whole = cache.stage("whole", key, StageCheck, functools.partial(make, False)).record
-    if gpu is None:
-        return whole, None
-    on_it = key, manifest.plans, recipe.builder, gpu
-    return whole, cache.stage(
-        "calls-engine", on_it, StageCheck, functools.partial(make, True)
-    ).record
 
 
 @dataclass
@@ -226,7 +159,7 @@ def lower(
         parse = functools.partial(require_parsed, builder, target, cache) if builder else None
         return lower_graph(result, settings, calibrated, folder, parse)
 
-    metrics = _metrics(settings.verify, patched.exported.folder)
+    metrics = metrics_key(settings.verify, patched.exported.folder)
     # The search reads the samples too, so equal ranges are not enough: it takes the same entry.
     key = patched.key, settings.key, calibrated and calibrated.folder.name, metrics
     entry = cache.stage("graph", key, Lowered, make)
@@ -335,7 +268,7 @@ def check_engine(
         return engine_check.check_engine(runnable, verify, cases, cache.scratch())
 
     plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files", "kernels"})
-    key = exported.digest, plan, verify, _metrics(verify, exported.folder), gpu
+    key = exported.digest, plan, verify, metrics_key(verify, exported.folder), gpu
     return cache.stage("engine", key, StageCheck, make).record
 
 
@@ -348,7 +281,7 @@ def _samples(data: object, key: Key, most: int | None = None) -> str:
     return of_generator(str(data), key, most)
 
 
-def _metrics(verify: Verify, exported: Path) -> str:
+def metrics_key(verify: Verify, exported: Path) -> str:
     if not verify.metrics:
         return ""
     from trtbuild.pipeline.fingerprints import of_metrics
@@ -357,7 +290,7 @@ def _metrics(verify: Verify, exported: Path) -> str:
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """Importing torch and tracing make millions of lasting objects, which each sweep visits."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)

@@ -14,9 +14,9 @@ from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.check import Mismatch, compare, compare_together
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.gallery import Gallery
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, Session
-from trtbuild.accuracy.verdict import Limits
 from trtbuild.cache.store import Entry
 from trtbuild.data import Arrays, archive
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows

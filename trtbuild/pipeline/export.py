@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy.cases import save_cases
 from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
-from trtbuild.accuracy.verdict import Limits
+from trtbuild.accuracy.limits import Limits
 from trtbuild.diagnosis.defects import refuse_defects
 from trtbuild.errors import ModelError, first_line
 from trtbuild.frontends.failure import FailedExport, explain

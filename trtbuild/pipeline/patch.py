@@ -10,8 +10,8 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
-from trtbuild.accuracy.verdict import Limits
 from trtbuild.cache.store import Entry
 from trtbuild.graph import files
 from trtbuild.graph.origins import Origins

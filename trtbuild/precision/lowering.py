@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.check import Checker, Mismatch
-from trtbuild.accuracy.verdict import Limits
+from trtbuild.accuracy.limits import Limits
 from trtbuild.errors import RecipeError, listed
 from trtbuild.graph import opset, origins, skeleton
 from trtbuild.graph.origins import Origins

@@ -9,9 +9,10 @@ from typing import Any
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import Mismatch, compare_together
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.data import Arrays, state
 from trtbuild.errors import RecipeError
 from trtbuild.graph import files

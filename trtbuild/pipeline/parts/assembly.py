@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtbuild.cache.store import Entry
 from trtbuild.errors import AccuracyError, RecipeError, TrtbuildError
-from trtbuild.pipeline import cached
+from trtbuild.pipeline.parts import cached
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.accuracy import RANDOM

@@ -14,8 +14,8 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case, in_turn, load_cases, save_cases
 from trtbuild.accuracy.check import Mismatch, compare
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.session import RunFailed
-from trtbuild.accuracy.verdict import Limits
 from trtbuild.data import Array, Arrays, state
 from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader

@@ -12,8 +12,8 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.check import Mismatch, compare
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.session import RunFailed, Session
-from trtbuild.accuracy.verdict import Limits
 from trtbuild.data import Arrays, archive, state
 from trtbuild.engine.runtime.chain import Chain, Link
 from trtbuild.engine.runtime.generation import Generating

@@ -12,8 +12,9 @@ import onnx_graphsurgeon as gs
 from trtbuild.accuracy.agreement import agreements
 from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import Limits, judge_case
+from trtbuild.accuracy.verdict import judge_case
 from trtbuild.data.fitting import batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import in_memory

@@ -1,0 +1,89 @@
+"""The stages that only a recipe of several parts has, each behind the cache."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Mapping
+from pathlib import Path
+
+from trtbuild import progress
+from trtbuild.cache.store import Cache, Entry
+from trtbuild.pipeline.cached import collecting_rarely, metrics_key
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.accuracy import is_generator
+from trtbuild.recipe.settings import (
+    DividingSettings,
+)
+from trtbuild.records import Record
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.manifest import Gpu, Manifest
+from trtbuild.records.stages import (
+    CASES,
+    Divided,
+)
+
+
+def divide(cache: Cache, settings: DividingSettings) -> Entry[Divided]:
+    def make(folder: Path) -> Divided:
+        from trtbuild.pipeline.parts import decoding, splitting
+
+        progress.step("loading the model")
+        with collecting_rarely():
+            return (decoding if settings.kv_cache else splitting).divide(settings, folder)
+
+    sources = (settings.data, settings.calibration_data)
+    if (
+        settings.model.runs_python
+        or any(map(is_generator, sources))
+        or settings.verify_before_lowering.metrics
+    ):
+        entry = cache.once(make)  # nothing tells what such code reads
+    else:
+        entry = cache.stage("parts", settings.key, Divided, make)
+    gc.collect()
+    return entry
+
+
+def calls(cache: Cache, divided: Entry[Divided], name: str) -> Entry[Record]:
+    """The inputs of the calls that check a whole, for `verify` to make again."""
+
+    def make(folder: Path) -> Record:
+        from trtbuild.accuracy.cases import Case, load_cases, save_cases
+
+        cases = load_cases(divided.folder / CASES)
+        save_cases(folder / name, [Case(case.point, case.inputs) for case in cases])
+        return Record()
+
+    return cache.stage("calls", (divided.files[CASES], name), Record, make)
+
+
+def check_together(
+    cache: Cache,
+    recipe: Recipe,
+    divided: Entry[Divided],
+    manifest: Manifest,
+    paths: Mapping[str, Path],
+    gpu: Gpu | None,
+) -> tuple[StageCheck, StageCheck | None]:
+    """On the CPU, and through `Engine` where there is a GPU."""
+
+    def make(on_the_gpu: bool, _: Path) -> StageCheck:
+        from trtbuild.accuracy.cases import load_cases
+        from trtbuild.pipeline.parts import together
+
+        gc.collect()
+        asked = manifest, paths, recipe, load_cases(divided.folder / CASES)
+        if on_the_gpu:
+            return together.check_on_the_gpu(*asked, cache.scratch())
+        return together.check_on_the_cpu(*asked)
+
+    graphs = [file for file in manifest.files.values() if file not in manifest.plans]
+    key = divided.digest, graphs, recipe.verify, metrics_key(recipe.verify, divided.folder)
+    whole = cache.stage("whole", key, StageCheck, functools.partial(make, False)).record
+    if gpu is None:
+        return whole, None
+    on_it = key, manifest.plans, recipe.builder, gpu
+    return whole, cache.stage(
+        "calls-engine", on_it, StageCheck, functools.partial(make, True)
+    ).record
