@@ -108,5 +108,5 @@ def require(extra: str, *modules: str) -> None:
         if find_spec(module) is None:
             raise MachineError(
                 f"this needs the Python package `{module}`, which is not installed",
-                fix=f"run: pip install 'trtbuild[{extra}]'",
+                fix=f"install it with: pip install 'trtbuild[{extra}]'",
             )

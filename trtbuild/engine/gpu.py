@@ -67,7 +67,7 @@ def milliseconds_between(start: Any, end: Any) -> float:
     except RuntimeError as error:  # cuda-bindings 13 calls a function that came with CUDA 12.8
         raise MachineError(
             f"cuda-bindings is too new to time anything on this driver: {first_line(error)}",
-            fix="run: pip install 'trtbuild[runtime-cu12]'",
+            fix="take CUDA 12's: pip install 'trtbuild[runtime-cu12]'",
         ) from error
 
 

@@ -84,6 +84,8 @@ def _of_weights(old: Stored, new: Stored) -> Iterator[str]:
     others = (path for path, sha in new.manifest.sources.items() if sha not in known)
     if names := list(dict.fromkeys(PureWindowsPath(path).name for path in others)):
         yield f"made from other contents of {listed(names)}"
+    if old.manifest.arithmetic != new.manifest.arithmetic:  # every weight is rounded anew
+        return
     before, after = _weights(old), _weights(new)
     if before.keys() != after.keys():
         fresh = [name for digest, name in after.items() if digest not in before]
