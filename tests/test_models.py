@@ -64,6 +64,13 @@ def test_a_hugging_face_recipe_builds(project, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["smollm2", "t5", "whisper"])
+def test_a_pretrained_decoder_chooses_the_tokens_of_torch(project, name):
+    checks = statuses(project.result("build", REPOSITORY / "configs" / f"{name}.yaml"))
+    assert checks["whole"] == "passed"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "minilm"])
 def test_a_pretrained_plan_is_half_the_size_in_fp16(project, name):
     recipe = REPOSITORY / "configs" / f"{name}.yaml"

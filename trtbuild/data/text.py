@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from trtbuild.data import files, processors
 from trtbuild.data.feed import Feed, Labelled
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
-from trtbuild.recipe.accuracy import SAMPLES_SEEN_BY_CHECKS
 from trtbuild.recipe.media import Text
 
 _LONGEST_LINE = 1 << 20  # characters
@@ -43,11 +41,6 @@ def read(source: Text, feed: Feed) -> Labelled:
         arrays["attention_mask"] = visible = np.pad(np.ones(len(ids), bool), padding)
         arrays[spec.name] = np.pad(ids, padding, constant_values=filler)
         yield label, feed.completed(spec, arrays, visible)
-
-
-def has_pairs(source: Text, key: Key) -> bool:
-    first = itertools.islice(lines(source, key), SAMPLES_SEEN_BY_CHECKS)
-    return any(len(texts) == 2 for _, texts in first)
 
 
 def lines(source: Text, key: Key) -> Iterator[tuple[str, list[str]]]:
