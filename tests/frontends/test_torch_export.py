@@ -42,6 +42,19 @@ def test_a_check_on_data_is_no_branch(project):
     assert any("the dynamo exporter was passed over" in each for each in manifest["warnings"])
 
 
+def test_the_columns_of_chosen_rows_are_no_loop_over_data(project):
+    body = """
+        chosen = x[x[:, 0] > 0]
+        if x.abs().max() > 1e6:
+            raise ValueError("too large")
+        left, top, right, bottom = chosen.unbind(1)
+        return ((right - left) * (bottom - top)).sum()
+    """
+    recipe = modules.recipe(project, modules.forward(body), {"x": {"shape": ["batch", 4]}})
+    manifest = project.result("export", recipe, "--set", "target=tensorrt")
+    assert (manifest["exporter"], statuses(manifest)["export"]) == ("torchscript", "passed")
+
+
 def test_a_harmless_branch_on_a_size_is_checked_on_both_sides(project):
     body = "return x + x if x.shape[0] == 23 else 2 * x"
     recipe = modules.recipe(project, modules.forward(body), profiles=[{"batch": [1, 8, 32]}])

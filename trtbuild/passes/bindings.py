@@ -62,5 +62,5 @@ def _retyped(
         op.replace(inner, op.cast(outer, own))
     else:
         op.replace(outer, op.cast(inner, dtype))
-    context.changes[f"{outer.name} from {own} to {dtype}"] += 1
+    context.changes[f"{own} to {dtype}"] += 1
     return outer

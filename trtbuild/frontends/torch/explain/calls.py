@@ -81,7 +81,7 @@ class Observing(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        arguments = private.tree_leaves([args, kwargs])
+        arguments = private.tree_leaves([args, kwargs or {}])
         self.observe(Call(name, arguments, result, caller(), self.modules))
         return result
 
