@@ -33,6 +33,9 @@ def emulated(graph: gs.Graph) -> gs.Graph:
         return graph
     graph = skeleton.copy(graph)
     shapes.infer(graph)
+    for node in [each for each in walk.nodes(graph) if each.op == "Einsum"]:
+        _as_a_matmul(node)
+    walk.tidy(graph)  # the weights that were transposed need no wide copy
     narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *_NARROW)}
     for tensor in walk.tensors(graph):
         if tensor.name in narrow:
@@ -42,8 +45,6 @@ def emulated(graph: gs.Graph) -> gs.Graph:
             _widen_attributes(node)
             if node.op == "DequantizeLinear":
                 _fold_weight(node)
-            elif node.op == "Einsum":
-                _as_a_matmul(node)
             elif node.op == "QuantizeLinear" and walk.is_dtype(node.outputs[0], _FP8):
                 _divide_first(node, Ops(scope, f"{node.name}/divide"))
             for index, result in enumerate(node.outputs):
@@ -90,7 +91,8 @@ def _as_a_matmul(node: gs.Node) -> None:
     widening = walk.producer(node.inputs[-1], "Cast")
     if is_a_layer and isinstance(weight := (widening or node).inputs[-1], gs.Constant):
         node.op, node.attrs = "MatMul", {}
-        node.inputs[1] = gs.Constant(f"{node.name}/weight", np.ascontiguousarray(weight.values.T))
+        dtype = np.float32 if walk.is_dtype(weight, *_NARROW) else weight.dtype
+        node.inputs[1] = gs.Constant(f"{node.name}/weight", weight.values.T.astype(dtype, "C"))
 
 
 def _divide_first(node: gs.Node, op: Ops) -> None:
