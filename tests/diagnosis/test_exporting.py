@@ -96,3 +96,17 @@ def test_the_first_mismatch_is_named(project):
     """
     error = refusal(project, modules.forward(body), exits=1)
     assert "first mismatch" in entry(project, error, "x.cos()")
+
+
+def test_attention_that_differs_when_traced_gets_a_fix_in_the_recipe(project):
+    source = """
+        import types
+
+        class Net(nn.Module):
+            config = types.SimpleNamespace(_attn_implementation="sdpa")
+
+            def forward(self, x):
+                is_causal = not (torch.jit.is_tracing() or torch.compiler.is_exporting())
+                return F.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=is_causal)
+    """
+    assert "attn_implementation: eager" in refusal(project, source, exits=1)

@@ -246,6 +246,7 @@ EVERY_TRANSLATION = """
         "folded": F.fold(x.flatten(2).repeat(1, 2, 1), twice, 2, stride=2),
         "mean": rows.new_zeros(4, *rows.shape[1:]).index_reduce_(0, slots, rows, "mean"),
         "products": x.cumprod(2),
+        "rises": (torch.diff(x, prepend=x[..., :1] - 1) > 0).cumsum(-1),
         "inverse": torch.inverse(x[:, 0, :2, :2] + 9 * torch.eye(2).flip(0)),
         "grid": F.affine_grid(x[:, 0, :2, :3], x.shape, align_corners=False),
     }

@@ -54,3 +54,8 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = before
+
+
+def uses_fused_attention(model: Any) -> bool:
+    """Whether this is a transformers model that calls scaled_dot_product_attention."""
+    return getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trtbuild import logs
 from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.metrics import relative_error
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
@@ -57,6 +59,14 @@ def first_mismatch(
         first = step
     if first is None:
         return None
+    if _attends_otherwise_when_traced(adapter, tensors, outputs):
+        return Blocker(
+            "attention",
+            "transformers drops a mask that has no padding unless it is traced, and this model's "
+            "attention differs without it",
+            "add `args: {attn_implementation: eager}` under `model`, which always uses the mask",
+            first.origin,
+        )
     return Blocker(
         first.op,
         f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
@@ -64,6 +74,17 @@ def first_mismatch(
         "write this step with other functions",
         first.origin,
     )
+
+
+def _attends_otherwise_when_traced(
+    adapter: Adapter, tensors: tuple[Any, ...], outputs: list[_Step]
+) -> bool:
+    if not private.uses_fused_attention(adapter.wrapped_model):
+        return False
+    with adapter.as_it_was_made(), logs.python_silenced():
+        results = torch.jit.trace(adapter, tensors, check_trace=False)(*tensors)
+    pairs = zip(private.tree_leaves(results), outputs, strict=False)
+    return any(relative_error(each.numpy(force=True), step.values) > _CLOSE for each, step in pairs)
 
 
 def _steps(adapter: Adapter, tensors: tuple[Any, ...]) -> list[_Step]:

@@ -1,4 +1,4 @@
-"""Scatters that reduce, and cumulative products."""
+"""Scatters that reduce, running sums and products, and differences."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from trtbuild.frontends.torch.translations.naming import under_their_names
 
 aten = torch.ops.aten
 
@@ -61,6 +63,23 @@ def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     return products if input.is_floating_point() else products.round().to(input.dtype)
 
 
+def cumsum(input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """The TorchScript exporter leaves a mask as bool, which ONNX does not sum."""
+    return input.long().cumsum(*args, **options) if input.dtype == torch.bool else None
+
+
+def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    """Only the TorchScript exporter lacks it."""
+    if not torch.jit.is_tracing() or n == 0:
+        return None
+    values = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
+    leading = [slice(None)] * (dim % input.dim())
+    for _ in range(n):
+        later, earlier = (values[(*leading, each)] for each in (slice(1, None), slice(-1)))
+        values = later != earlier if values.dtype == torch.bool else later - earlier
+    return values
+
+
 def _scattered(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str) -> Tensor:
     if reduce == "sum":
         return input.scatter_add(dim, index, src)
@@ -78,7 +97,7 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
 
 
-TRANSLATIONS: dict[Any, Any] = {}
+TRANSLATIONS = under_their_names(cumsum, diff)
 for _function in (scatter_reduce, scatter_add, index_reduce, index_add, cumprod):
     _name, _overload = _function.__name__, "two" if _function is scatter_reduce else "default"
     for _suffix, _form in (("", _function), ("_", _in_place(_function))):
