@@ -179,3 +179,40 @@ def test_a_model_that_ends_in_top_k_stays_in_fp16(project):
     proto = graphs.model(text, w=normal(32) / 6, v=normal(32, 4), k=ints(100), last=ints(-1))
     export = Export.of(project, proto, precision="fp16")
     assert (export.report["trials"], set(export.layers.values())) == (0, {"fp16"})
+
+
+QUERIES = """(float[2, 200] scores, float[2, 200, 4] boxes)
+    => (float[2, 20, 4] y, float[2, 2, 20, 4] layers) {
+    best, order = TopK(scores, k)
+    column = Unsqueeze(order, last)
+    picked = GatherND<batch_dims = 1>(boxes, column)
+    mean = ReduceMean(picked, one)
+    context = Mul(mean, little)
+    mixed = Add(picked, context)
+    y = MatMul(mixed, w)
+    first = Unsqueeze(picked, one)
+    second = Unsqueeze(y, one)
+    layers = Concat<axis = 1>(first, second)
+}"""
+
+
+def queries(scale=1):
+    constants = {"w": scale * normal(4, 4), "little": np.float32(0.01)}
+    return graphs.graph(QUERIES, k=ints(20), last=ints(-1), one=ints(1), **constants)
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.integers(0, 999))
+def test_queries_may_change_places_at_near_ties(seed):
+    graph, feed = queries(), detections(seed)
+    (case,) = cases_of(graph, feed)
+    outputs = rounded_otherwise(graph, feed)
+    assert not problems(case, **outputs)
+    assert problems(case, y=outputs["y"][:, ::-1], layers=outputs["layers"][:, :, ::-1])
+    assert problems(case, y=outputs["y"], layers=outputs["layers"][:, ::-1])
+
+
+def test_a_wrong_decoder_is_not_judged_by_its_own_queries():
+    feed, wrong = detections(), queries(scale=1.05)
+    (case,) = interpreted(wrong, [Case(Point("opt", 0, {}), feed, Session(queries())(feed))])
+    assert problems(case, **rounded_otherwise(wrong, feed))

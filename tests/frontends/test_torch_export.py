@@ -55,6 +55,15 @@ def test_the_columns_of_chosen_rows_are_no_loop_over_data(project):
     assert (manifest["exporter"], statuses(manifest)["export"]) == ("torchscript", "passed")
 
 
+def test_a_size_stays_dynamic_through_an_imported_helper(project):
+    project.write("helpers.py", "def whole(size):\n    return int(size)\n")
+    source = "from helpers import whole\n" + modules.forward(
+        "return x + torch.arange(whole(x.shape[0]))[:, None]"
+    )
+    manifest = project.result("export", modules.recipe(project, source))
+    assert (manifest["exporter"], statuses(manifest)["export"]) == ("dynamo", "passed")
+
+
 def test_a_harmless_branch_on_a_size_is_checked_on_both_sides(project):
     body = "return x + x if x.shape[0] == 23 else 2 * x"
     recipe = modules.recipe(project, modules.forward(body), profiles=[{"batch": [1, 8, 32]}])

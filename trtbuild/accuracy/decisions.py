@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -41,6 +42,8 @@ class Decision:
     """The graph's outputs that depend on it."""
     indices: frozenset[str]
     """Those of them that are its indices, at most reshaped."""
+    queries: tuple[tuple[str, int], ...] = ()
+    """For a TopK whose rows go on through layers, the axis of each output along which they lie."""
 
     @property
     def picks(self) -> bool:
@@ -98,8 +101,40 @@ class Decision:
         return np.take_along_axis(values, run[self.choice], self.axis)
 
 
-def find(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
-    """The last come first. A choice that feeds a layer with weights is part of the network."""
+def find(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
+    """The last come first."""
+    found = list(_near_the_outputs(graph))
+    if any(decision.picks_rows for decision, _ in found):
+        return found
+    return [*found, *islice(_of_queries(graph), 1)]
+
+
+def _of_queries(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
+    """A detection transformer decodes its encoder's best rows, and gives them in that order."""
+    for node in (each for each in reversed(graph.nodes) if each.op == "TopK"):
+        scores, count = node.inputs[0], walk.scalar(walk.optional(node, 1))
+        if count is None or len(scores.shape or ()) != 2 or node.attrs.get("axis", -1) % 2 != 1:
+            continue
+        reached = walk.downstream(graph, node.outputs)
+        axes = {
+            tensor.name: list(tensor.shape).index(count, 1)
+            for tensor in graph.outputs
+            if id(tensor) in reached and count in (tensor.shape or [])[1:-1]
+        }
+        if axes:
+            choice, sign = node.outputs[1].name, 1 if node.attrs.get("largest", 1) else -1
+            outputs, queries = frozenset(axes), tuple(axes.items())
+            head, indices = Head(), frozenset[str]()
+            yield (
+                Decision(
+                    "TopK", scores.name, None, choice, 1, sign, head, outputs, indices, queries
+                ),
+                node,
+            )
+
+
+def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
+    """A choice that feeds a layer with weights is part of the network."""
     reached = {id(tensor): {tensor.name} for tensor in graph.outputs}
     inner: set[int] = set()
     for node in reversed(walk.in_order(graph)):

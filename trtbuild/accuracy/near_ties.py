@@ -149,15 +149,15 @@ class Ties:
             return {}
         try:
             found, wanted = table.lists(actual), table.lists(expected)
-            runs = [
-                (table.lists(run), table.ranked(run[decision.scores], run)) for run in self._runs
-            ]
+            runs = [table.picks(run) for run in self._runs]
         except ValueError:  # a wrong shape, which the verdict names
             return {}
-        if {lists.shape[::2] for lists in (found, wanted)} != {runs[0][0].shape[::2]}:
+        if {lists.shape[::2] for lists in (found, wanted)} != {table.lists(self._base).shape[::2]}:
             return {}
         widths = table.ranked(self._widths_of(decision), self._base)
-        crowded = self._crowded(decision, runs[0][1], widths)
+        crowded = self._crowded(
+            decision, table.ranked(self._base[decision.scores], self._base), widths
+        )
         weights = table.weights(wanted)
         result = []
         for index, (one, other) in enumerate(zip(found, wanted, strict=True)):
@@ -167,7 +167,7 @@ class Ties:
             ):
                 result.append(other)
                 continue
-            picks = [rows.Picked(lists[index], scores[index]) for lists, scores in runs]
+            picks = [run[index] for run in runs]
             pairs = rows.paired(one, other, picks, widths[index], weights, crowded[index])
             if pairs is None:
                 return {}

@@ -22,6 +22,8 @@ class Picked:
 
     rows: Array
     scores: Array
+    identities: Array
+    """What tells a row from the others, and is the same for it in every run."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Table:
 
     @classmethod
     def of(cls, decision: Decision, run: Arrays, names: list[str]) -> Table:
+        if decision.queries:
+            axes = {name: axis for name, axis in decision.queries if name in names}
+            widths = [run[name][0].size // run[name].shape[axis] for name, axis in axes.items()]
+            are_whole = [run[name].dtype.kind in "biu" for name in axes]
+            return _QueryTable(decision, axes, {}, np.repeat(are_whole, widths))
         picks = decision.picked(run[decision.scores], run).shape
         behind = len(picks) - decision.axis % len(picks)
         while len(picks) > behind and picks[0] == 1:
@@ -71,6 +78,11 @@ class Table:
         picked = np.moveaxis(self.decision.picked(values, run), self.decision.axis, -1)
         return picked.reshape(math.prod(picked.shape[:-1]), picked.shape[-1]).astype(float)
 
+    def picks(self, run: Arrays) -> list[Picked]:
+        lists, scores = self.lists(run), self.ranked(run[self.decision.scores], run)
+        identities = run[self.decision.choice] if self.decision.queries else lists
+        return list(map(Picked, lists, scores, identities))
+
     def weights(self, lists: Array) -> Array:
         """These make columns comparable. Integers that differ at all are far apart."""
         sizes = np.abs(lists).max((0, 1), initial=0)
@@ -82,7 +94,7 @@ class Table:
         for name in self.names:
             shape = self._ranks_last(actual[name], name).shape
             columns = lists[..., start : (start := start + shape[-1])].reshape(shape)
-            values = np.moveaxis(columns, -2, self.axes[name]).reshape(actual[name].shape)
+            values = self._put_back(columns, name, actual[name].shape)
             is_infinite = np.isin(actual[name], expected[name][np.isinf(expected[name])])
             result[name] = np.where(is_infinite & (values == 0), actual[name], values).astype(
                 expected[name].dtype
@@ -93,6 +105,22 @@ class Table:
         end = self.ends[name]
         flat = array.reshape(*array.shape[:end], math.prod(array.shape[end:]))
         return np.moveaxis(flat, self.axes[name], -2)
+
+    def _put_back(self, columns: Array, name: str, shape: tuple[int, ...]) -> Array:
+        return np.moveaxis(columns, -2, self.axes[name]).reshape(shape)
+
+
+class _QueryTable(Table):
+    """A list for each row of the batch. Axes before the ranks, such as layers, are columns too."""
+
+    def _ranks_last(self, array: Array, name: str) -> Array:
+        moved = np.moveaxis(array, self.axes[name], 1)
+        return moved.reshape(*moved.shape[:2], -1)
+
+    def _put_back(self, columns: Array, name: str, shape: tuple[int, ...]) -> Array:
+        axis = self.axes[name]
+        moved = columns.reshape(shape[0], shape[axis], *shape[1:axis], *shape[axis + 1 :])
+        return np.moveaxis(moved, 1, axis)
 
 
 def paired(
@@ -151,13 +179,13 @@ def _candidates(
     The graph that ran may be the one on trial, so its own rows never stand in for the reference's.
     """
     base = runs[0]
-    own = [row.tobytes() for row in base.rows]
+    own = [row.tobytes() for row in base.identities]
     rows, scores, firm = [*expected], [*base.scores], np.ones(len(own), bool)
     known = Counter(own)
     for run in runs[1:]:
         seen = Counter[bytes]()
-        for row, score in zip(run.rows, run.scores, strict=True):
-            seen[key := row.tobytes()] += 1
+        for row, score, identity in zip(run.rows, run.scores, run.identities, strict=True):
+            seen[key := identity.tobytes()] += 1
             if seen[key] > known[key]:
                 known[key] += 1
                 rows.append(row)

@@ -1,6 +1,7 @@
 """Lets `len()`, `int()` and `float()` pass a dynamic size on, where Python would freeze it.
 
-Python wants a plain number back from those, so during a trace the model's files get stand-ins.
+Python wants a plain number back from those, so during a trace the model's files get stand-ins, as
+do the files of the functions that they import.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from traceback import walk_stack
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -54,14 +55,24 @@ def kept_dynamic(model: Any) -> Iterator[None]:
     if torch.compiler.is_dynamo_compiling():  # which reads the bytecode, and needs no stand-in
         yield
         return
-    names = {each.__module__ for part in model.modules() for each in type(part).__mro__}
-    files = (sys.modules[name] for name in names & sys.modules.keys())
     with ExitStack() as patches:
-        for file in (each for each in files if each.__name__.partition(".")[0] != "torch"):
+        for file in _files_of(model):
             for builtin in _only_called(file) - vars(file).keys():
                 stand_in = _STAND_INS[builtin]
                 patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
         yield
+
+
+def _files_of(model: Any) -> set[ModuleType]:
+    classes = {each for part in model.modules() for each in type(part).__mro__}
+    own = _files(classes, but={"torch"})
+    helpers = {each for file in own for each in vars(file).values() if type(each) is FunctionType}
+    return own | _files(helpers, but={"torch", "numpy", *sys.stdlib_module_names})
+
+
+def _files(definitions: set[Any], but: set[str]) -> set[ModuleType]:
+    names = {each.__module__ for each in definitions} & sys.modules.keys()
+    return {sys.modules[name] for name in names if name.partition(".")[0] not in but}
 
 
 @cache
