@@ -63,7 +63,8 @@ class Decision:
         ordinary = np.abs(margins) < fill_threshold([margins])
         count = np.maximum(ordinary.sum(axis, keepdims=True), 1)
         mean = np.where(ordinary, margins, 0).sum(axis, keepdims=True) / count
-        centred = np.where(ordinary, margins - mean, 0)
+        # The order of queries means nothing, so their scores may be off by as much as an output.
+        centred = np.where(ordinary, margins - (0 if self.queries else mean), 0)
         spread = np.sqrt(np.square(centred).sum(axis, keepdims=True) / count)
         # A row of two tied classes has no spread of its own, so the median row sets the least.
         scale = np.maximum(np.maximum(spread, np.median(spread)), np.abs(centred) / 2)
