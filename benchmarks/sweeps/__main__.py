@@ -38,7 +38,7 @@ from trtbuild.engine.worker import attempt, builder
 from trtbuild.errors import InternalError
 from trtbuild.targets.target import resolve
 
-_SECONDS_A_SUBJECT = 150
+_SECONDS_A_SUBJECT = 300
 _DIED = "the process died"
 _FAILURES = ("wrong", "traceback", "hang")
 

@@ -70,8 +70,11 @@ def examine(name: str, folder: Path) -> str:
     recipe = {"model": {"huggingface": str(folder / "checkpoint")}, "precision": "fp16"}
     manifest = build(recipe | {"profiles": [ranges] if ranges else []}, folder)
     inputs = generate(with_kinds(manifest.bindings.inputs, {}), unseen, seed=987)
-    result = part(**{name: torch.tensor(values) for name, values in inputs.items()})
-    return judge(manifest, folder, inputs, dict(leaves(result)))
+    tensors = {name: torch.tensor(values) for name, values in inputs.items()}
+    result, again = (dict(leaves(part(**tensors))) for _ in range(2))
+    if any(torch.is_tensor(each) and not each.equal(again[name]) for name, each in result.items()):
+        raise Skipped("it builds, but draws noise, so one call of torch cannot judge it")
+    return judge(manifest, folder, inputs, result)
 
 
 def _built_part(model: Any) -> Any:

@@ -28,6 +28,15 @@ def test_assigns_values_from_a_list(rewriting):
     rewriting("masking", net, removes=["NonZero"])
 
 
+@pytest.mark.parametrize("threshold", [0, 99])
+def test_assigns_one_row_to_all_or_none(rewriting, threshold):
+    nodes = """shape = Shape<end=1>(places) size = Concat<axis=0>(shape, width)
+        rows = Expand(row, size) r = ScatterND(x, places, rows)"""
+    constants = {"zero": np.float32(threshold), "row": normal(4), "width": np.int64([4])}
+    text = f"(float[n, m, 4] x) => (float[n, m, 4] r) {{ {SELECT} {nodes} }}"
+    rewriting("masking", graph(text, **CONSTANTS | constants), removes=["NonZero"])
+
+
 COUNT = """flat = Constant<value_ints=[-1]>() line = Reshape(mask, flat) ones = Cast<to=7>(line)
     count = ReduceSum(ones) four = Constant<value_ints=[4]>() size = Concat<axis=0>(count, four)"""
 

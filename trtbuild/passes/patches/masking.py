@@ -48,16 +48,15 @@ def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Rep
     data, indices, updates = node.inputs
     if (nonzero := _nonzero_of(indices)) is None or node.attrs.get("reduction", "none") != "none":
         return None
-    values = _without_head_slice(updates)
-    if (expand := walk.producer(values, "Expand")) and _is_one_value(expand.inputs[0]):
+    mask, values = op.cast(nonzero.inputs[0], bool), _without_head_slice(updates)
+    depth, rank = context.rank(mask), context.rank(data)
+    if (expand := walk.producer(values, "Expand")) and _is_one_row(expand.inputs[0], rank - depth):
         values = expand.inputs[0]
     if _depends_on_a_selection(values):
         return None
-    mask = op.cast(nonzero.inputs[0], bool)
-    depth, rank = context.rank(mask), context.rank(data)
-    if _is_one_value(values):
+    if _is_one_row(values, 0):
         values = op.reshape(values)
-    else:
+    elif not _is_one_row(values, rank - depth):
         order = op.Sub(op.CumSum(op.reshape(op.cast(mask, np.int32), -1), np.int32(0)), 1)
         values = op.Gather(values, op.Reshape(op.Max(order, 0), op.Shape(mask)))
     return op.Where(op.along(mask, depth - 1, rank), values, data)
@@ -227,8 +226,10 @@ def _without_head_slice(values: gs.Tensor) -> gs.Tensor:
     return cut.inputs[0] if _nonzero_of(end) else values
 
 
-def _is_one_value(tensor: gs.Tensor) -> bool:
-    return tensor.shape is not None and all(size == 1 for size in tensor.shape)
+def _is_one_row(tensor: gs.Tensor, rank: int) -> bool:
+    """Whether every axis before its last `rank` has the size 1."""
+    shape = tensor.shape
+    return shape is not None and all(size == 1 for size in shape[: max(len(shape) - rank, 0)])
 
 
 def _depends_on_a_selection(tensor: gs.Tensor) -> bool:
