@@ -13,15 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 import trtbuild
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.emulation import emulated, exposing
 from trtbuild.accuracy.session import Session
 from trtbuild.errors import first_line
 from trtbuild.graph import files
 from trtbuild.records.manifest import Manifest
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+_NEAR_TIE = 0.01
 
 
 class Skipped(Exception):
@@ -66,6 +68,30 @@ def judge(
             raise Wrong(f"`{name}` has a relative error of {errors[-1]:.2g}")
     left_out = "".join(f"; without {each.name}: {each.reason}" for each in manifest.left_out)
     return f"error {max(errors):.1e}{left_out}"
+
+
+class ChoosingAsTheGraph(TorchFunctionMode):
+    """Has each `topk` pick what the graph's did, once their scores are seen to tie with its own."""
+
+    def __init__(self, manifest: Manifest, folder: Path, inputs: Mapping[str, Any]) -> None:
+        super().__init__()
+        graph = files.load(folder / "build" / manifest.files["onnx"].name)
+        names = [node.outputs[1].name for node in graph.nodes if node.op == "TopK"]
+        self.choices = iter(exposing(graph, names)(dict(inputs)).values() if names else ())
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        choice = next(self.choices, None) if function in (torch.topk, torch.Tensor.topk) else None
+        if choice is None or choice.size != result.indices.numel():
+            return result
+        indices = torch.tensor(choice).long().reshape(result.indices.shape)
+        values = args[0].gather(-1, indices)
+        gaps = (values.sort().values - result.values.sort().values).abs()
+        if gaps.max() > _NEAR_TIE * result.values.abs().max():
+            raise Wrong(f"a TopK picks a score that is off by {gaps.max():.2g}")
+        return torch.return_types.topk((values, indices))
 
 
 def warm_up() -> None:

@@ -18,7 +18,15 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from benchmarks.sweeps.judging import Skipped, build, judge, settle, skipping_if_it_fails
+from benchmarks.sweeps.judging import (
+    ChoosingAsTheGraph,
+    Skipped,
+    Wrong,
+    build,
+    judge,
+    settle,
+    skipping_if_it_fails,
+)
 from trtbuild.data.generated import generate
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.results import leaves
@@ -74,7 +82,12 @@ def examine(name: str, folder: Path) -> str:
     result, again = (dict(leaves(part(**tensors))) for _ in range(2))
     if any(torch.is_tensor(each) and not each.equal(again[name]) for name, each in result.items()):
         raise Skipped("it builds, but draws noise, so one call of torch cannot judge it")
-    return judge(manifest, folder, inputs, result)
+    try:
+        return judge(manifest, folder, inputs, result)
+    except Wrong:
+        with ChoosingAsTheGraph(manifest, folder, inputs):
+            result = dict(leaves(part(**tensors)))
+        return judge(manifest, folder, inputs, result) + ", with the graph's side of near ties"
 
 
 def _built_part(model: Any) -> Any:

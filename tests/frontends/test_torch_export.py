@@ -64,6 +64,18 @@ def test_a_size_stays_dynamic_through_an_imported_helper(project):
     assert (manifest["exporter"], statuses(manifest)["export"]) == ("dynamo", "passed")
 
 
+def test_a_librarys_check_and_a_row_assigned_by_a_mask(project):
+    body = """
+        torch._check_tensor_all(x.isfinite())
+        y = 2 * x
+        y[x[:, 0] > 99] = torch.arange(4.0)
+        y[x[:, 1] > 0] = -torch.arange(4.0)
+        return y
+    """
+    manifest = project.result("build", modules.recipe(project, modules.forward(body)))
+    assert (manifest["exporter"], statuses(manifest)["passes"]) == ("dynamo", "passed")
+
+
 def test_a_harmless_branch_on_a_size_is_checked_on_both_sides(project):
     body = "return x + x if x.shape[0] == 23 else 2 * x"
     recipe = modules.recipe(project, modules.forward(body), profiles=[{"batch": [1, 8, 32]}])

@@ -15,6 +15,7 @@ OBJECTS = {
     "OpOverload": "torch._ops:OpOverload",
     "traced_value": "torch._C:_get_value_trace",
     "pad_packed_sequence": "torch:_pad_packed_sequence",
+    "is_all_true": "torch:Tensor._is_all_true",
     "tensor_methods": "torch._tensor",
     "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
     "decompose": "torch.onnx._internal.exporter._fx_passes:decompose_with_registry",

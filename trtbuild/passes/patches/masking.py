@@ -50,13 +50,20 @@ def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Rep
         return None
     mask, values = op.cast(nonzero.inputs[0], bool), _without_head_slice(updates)
     depth, rank = context.rank(mask), context.rank(data)
-    if (expand := walk.producer(values, "Expand")) and _is_one_row(expand.inputs[0], rank - depth):
+    row_rank = rank - depth
+    if (flat := walk.producer(values, "Reshape")) and walk.producer(nonzero.inputs[0], "Expand"):
+        # The dynamo exporter spreads the mask over whole rows, and flattens the values.
+        spread = walk.producer(flat.inputs[0], "Expand")
+        axes = len(flat.inputs[0].shape or ()) - 1
+        if spread and axes > 0 and not row_rank and _is_one_row(spread.inputs[0], axes):
+            values, row_rank = flat.inputs[0], axes
+    if (expand := walk.producer(values, "Expand")) and _is_one_row(expand.inputs[0], row_rank):
         values = expand.inputs[0]
     if _depends_on_a_selection(values):
         return None
     if _is_one_row(values, 0):
         values = op.reshape(values)
-    elif not _is_one_row(values, rank - depth):
+    elif not _is_one_row(values, row_rank):
         order = op.Sub(op.CumSum(op.reshape(op.cast(mask, np.int32), -1), np.int32(0)), 1)
         values = op.Gather(values, op.Reshape(op.Max(order, 0), op.Shape(mask)))
     return op.Where(op.along(mask, depth - 1, rank), values, data)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.translations.naming import under_their_names
 
 aten = torch.ops.aten
@@ -98,6 +99,7 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 TRANSLATIONS = under_their_names(cumsum, diff)
+TRANSLATIONS[private.is_all_true] = torch.all  # torch's own checks on values call this
 for _function in (scatter_reduce, scatter_add, index_reduce, index_add, cumprod):
     _name, _overload = _function.__name__, "two" if _function is scatter_reduce else "default"
     for _suffix, _form in (("", _function), ("_", _in_place(_function))):
