@@ -23,6 +23,11 @@ def test_keyword_inputs_and_nested_outputs(project):
     assert [each["name"] for each in manifest["bindings"]["inputs"]] == ["y", "x"]
 
 
+def test_a_field_with_an_inputs_name_gets_another(project):
+    recipe = modules.recipe(project, modules.forward('return {"x": 2 * x, "y": -x}'))
+    assert modules.output_names(project.result("export", recipe)) == ["out_x", "y"]
+
+
 def test_cond_keeps_both_sides(project):
     body = "return torch.cond(x.sum() > 0, lambda x: x.cumprod(1), lambda x: x.cos(), (x,))"
     manifest = project.result("build", modules.recipe(project, modules.forward(body)))

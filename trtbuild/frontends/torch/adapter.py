@@ -35,8 +35,6 @@ class Loaded:
     warnings: list[str] = dataclasses.field(default_factory=list)
     part: Any = None
     """The submodule to build, if not the whole."""
-    outputs: Outputs = ()
-    """Other names for the outputs, where the recipe gives none."""
     convert: Callable[[Any], Any] | None = None
     """Turns a result that is the library's own object into tensors."""
     optional: list[TensorSpec] = dataclasses.field(default_factory=list)
@@ -129,8 +127,9 @@ class Adapter(torch.nn.Module):
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
         result, states = self.call(tensors)
-        outputs = results.named(result, self._call()[0].outputs)
-        for buffer in self._call()[0].buffers:
+        invocation = self._call()[0]
+        outputs = results.named(result, invocation.outputs, invocation.inputs)
+        for buffer in invocation.buffers:
             if buffer.output in outputs:
                 raise RecipeError(
                     f"the model has an output `{buffer.output}` already",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.recipe.model import Outputs
 
 
-def named(result: Any, wanted: Outputs) -> dict[str, Any]:
+def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any]:
+    """A field with an input's name becomes `out_NAME`, since a plan cannot have two of a name."""
     tensors = {path: item for path, item in leaves(result) if torch.is_tensor(item)}
     if not tensors:
         raise RecipeError("the model returns no tensor", key=("model",))
@@ -21,7 +22,8 @@ def named(result: Any, wanted: Outputs) -> dict[str, Any]:
         return _renamed(tensors, wanted, has_fields=has_fields)
     if has_fields:
         picked = {path for n, name in enumerate(wanted) for path in _under(name, tensors, n)}
-        return {path: each for path, each in tensors.items() if path in picked or not wanted}
+        kept = (path for path in tensors if path in picked or not wanted)
+        return {f"out_{path}" if path in inputs else path: tensors[path] for path in kept}
     if wanted and len(wanted) != len(tensors):
         first = f"{{{next(iter(tensors)) or 'output'}: {wanted[0]}}}"
         raise RecipeError(

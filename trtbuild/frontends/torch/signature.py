@@ -43,7 +43,7 @@ def of(module: Any, model: Loaded, settings: ExportSettings) -> tuple[list[Tenso
     inputs += [_as_input(each.name, each.release(module), described[each.name]) for each in held]
     invocation = Invocation(
         inputs=[spec.name for spec in inputs],
-        outputs=settings.outputs or model.outputs,
+        outputs=settings.outputs,
         method=method,
         constants=constants,
         derived=model.derived,

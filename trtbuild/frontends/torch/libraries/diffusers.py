@@ -40,10 +40,7 @@ def load(settings: ExportSettings) -> Loaded:
     ranged = {dimension for profile in settings.profiles for dimension in profile}
     takes = parameters(find_method(module, model.method))
     hints = list(_inputs(module.config, takes, ranged))
-    loaded = Loaded(module, hints, convert=_with_moments)
-    if any(spec.name == "sample" for spec in hints):
-        loaded.outputs = {"sample": "out_sample"}
-    return loaded
+    return Loaded(module, hints, convert=_with_moments)
 
 
 def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:
