@@ -84,7 +84,10 @@ def close(actual: Array, expected: Array, *, tf32: bool) -> bool:
 
 def difference(actual: Arrays, expected: Arrays, *, tf32: bool = False) -> str | None:
     for name, values in expected.items():
-        if not close(found := actual[name], values, tf32=tf32):
+        found = actual[name]
+        if f"{name}_shape" in actual.keys() - expected.keys():  # it is padded
+            found = found[tuple(map(slice, actual[f"{name}_shape"]))]
+        if not close(found, values, tf32=tf32):
             return f"`{name}` is {_sketch(found)}, not {_sketch(values)}"
     return None
 

@@ -56,7 +56,8 @@ def judge(
     graph = files.load(folder / "build" / manifest.files["onnx"].name)
     errors = [0.0]
     for name, actual in Session(emulated(graph))(dict(inputs)).items():
-        wanted = expected[name].detach().double().numpy()
+        field = name if name in expected else name.removeprefix("out_")
+        wanted = expected[field].detach().double().numpy()
         if actual.shape != wanted.shape:
             raise Wrong(f"`{name}` is {list(actual.shape)}, not {list(wanted.shape)}")
         actual, ordinary = actual.astype(float), np.abs(wanted) < 1e30
