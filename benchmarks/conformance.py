@@ -37,6 +37,7 @@ import trtbuild
 from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import RunFailed, Session
+from trtbuild.accuracy.verdict import as_long_as_counted
 from trtbuild.data import Array, Arrays, archive
 from trtbuild.engine.gpu import driver
 from trtbuild.engine.library import load_tensorrt
@@ -83,11 +84,9 @@ def close(actual: Array, expected: Array, *, tf32: bool) -> bool:
 
 
 def difference(actual: Arrays, expected: Arrays, *, tf32: bool = False) -> str | None:
+    actual = as_long_as_counted(actual, expected)
     for name, values in expected.items():
-        found = actual[name]
-        if f"{name}_shape" in actual.keys() - expected.keys():  # it is padded
-            found = found[tuple(map(slice, actual[f"{name}_shape"]))]
-        if not close(found, values, tf32=tf32):
+        if not close(found := actual[name], values, tf32=tf32):
             return f"`{name}` is {_sketch(found)}, not {_sketch(values)}"
     return None
 
