@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -107,10 +106,10 @@ def find(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
     found = list(_near_the_outputs(graph))
     if any(decision.picks_rows for decision, _ in found):
         return found
-    return [*found, *islice(_of_queries(graph), 1)]
+    return found + _of_queries(graph)
 
 
-def _of_queries(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
+def _of_queries(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
     """A detection transformer decodes its encoder's best rows, and gives them in that order."""
     for node in (each for each in reversed(graph.nodes) if each.op == "TopK"):
         scores, count = node.inputs[0], walk.scalar(walk.optional(node, 1))
@@ -123,15 +122,20 @@ def _of_queries(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
             if id(tensor) in reached and count in (tensor.shape or [])[1:-1]
         }
         if axes:
-            choice, sign = node.outputs[1].name, 1 if node.attrs.get("largest", 1) else -1
-            outputs, queries = frozenset(axes), tuple(axes.items())
-            head, indices = Head(), frozenset[str]()
-            yield (
-                Decision(
-                    "TopK", scores.name, None, choice, 1, sign, head, outputs, indices, queries
-                ),
-                node,
+            decision = Decision(
+                op="TopK",
+                scores=scores.name,
+                other=None,
+                choice=node.outputs[1].name,
+                axis=1,
+                sign=1 if node.attrs.get("largest", 1) else -1,
+                head=Head(),
+                outputs=frozenset(axes),
+                indices=frozenset(),
+                queries=tuple(axes.items()),
             )
+            return [(decision, node)]
+    return []
 
 
 def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:

@@ -152,12 +152,10 @@ class Ties:
             runs = [table.picks(run) for run in self._runs]
         except ValueError:  # a wrong shape, which the verdict names
             return {}
-        if {lists.shape[::2] for lists in (found, wanted)} != {table.lists(self._base).shape[::2]}:
+        if {lists.shape[::2] for lists in (found, wanted)} != {runs[0].rows.shape[::2]}:
             return {}
         widths = table.ranked(self._widths_of(decision), self._base)
-        crowded = self._crowded(
-            decision, table.ranked(self._base[decision.scores], self._base), widths
-        )
+        crowded = self._crowded(decision, runs[0].scores, widths)
         weights = table.weights(wanted)
         result = []
         for index, (one, other) in enumerate(zip(found, wanted, strict=True)):
@@ -167,7 +165,7 @@ class Ties:
             ):
                 result.append(other)
                 continue
-            picks = [run[index] for run in runs]
+            picks = [run.of_list(index) for run in runs]
             pairs = rows.paired(one, other, picks, widths[index], weights, crowded[index])
             if pairs is None:
                 return {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,12 +18,15 @@ _MOST_CANDIDATES = 512  # for one row, which keeps a long sort linear
 
 @dataclass(frozen=True)
 class Picked:
-    """The rows of one list, with the score that put each there."""
+    """The rows of a run's lists, or of one list, with the score that put each there."""
 
     rows: Array
     scores: Array
     identities: Array
     """What tells a row from the others, and is the same for it in every run."""
+
+    def of_list(self, index: int) -> Picked:
+        return Picked(self.rows[index], self.scores[index], self.identities[index])
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,7 @@ class Table:
     @classmethod
     def of(cls, decision: Decision, run: Arrays, names: list[str]) -> Table:
         if decision.queries:
-            axes = {name: axis for name, axis in decision.queries if name in names}
-            widths = [run[name][0].size // run[name].shape[axis] for name, axis in axes.items()]
-            are_whole = [run[name].dtype.kind in "biu" for name in axes]
-            return _QueryTable(decision, axes, {}, np.repeat(are_whole, widths))
+            return _QueryTable.of(decision, run, names)
         picks = decision.picked(run[decision.scores], run).shape
         behind = len(picks) - decision.axis % len(picks)
         while len(picks) > behind and picks[0] == 1:
@@ -78,10 +78,9 @@ class Table:
         picked = np.moveaxis(self.decision.picked(values, run), self.decision.axis, -1)
         return picked.reshape(math.prod(picked.shape[:-1]), picked.shape[-1]).astype(float)
 
-    def picks(self, run: Arrays) -> list[Picked]:
-        lists, scores = self.lists(run), self.ranked(run[self.decision.scores], run)
-        identities = run[self.decision.choice] if self.decision.queries else lists
-        return list(map(Picked, lists, scores, identities))
+    def picks(self, run: Arrays) -> Picked:
+        lists = self.lists(run)
+        return Picked(lists, self.ranked(run[self.decision.scores], run), identities=lists)
 
     def weights(self, lists: Array) -> Array:
         """These make columns comparable. Integers that differ at all are far apart."""
@@ -112,6 +111,17 @@ class Table:
 
 class _QueryTable(Table):
     """A list for each row of the batch. Axes before the ranks, such as layers, are columns too."""
+
+    @classmethod
+    def of(cls, decision: Decision, run: Arrays, names: list[str]) -> Table:
+        axes = {name: axis for name, axis in decision.queries if name in names}
+        widths = [run[name][0].size // run[name].shape[axis] for name, axis in axes.items()]
+        are_whole = [run[name].dtype.kind in "biu" for name in axes]
+        return cls(decision, axes, {}, np.repeat(are_whole, widths))
+
+    def picks(self, run: Arrays) -> Picked:
+        """A query's values depend on the other queries, so only its index identifies it."""
+        return replace(super().picks(run), identities=run[self.decision.choice])
 
     def _ranks_last(self, array: Array, name: str) -> Array:
         moved = np.moveaxis(array, self.axes[name], 1)
