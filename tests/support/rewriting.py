@@ -79,7 +79,8 @@ class Rewriting:
         blockers = self.blockers(built, context_for(graph, **options))
         assert not blockers, blockers
         if self.on_gpu:
-            results, tolerance = self._run(samples), max(tolerance, _on_a_gpu(graph))
+            results = self._run(samples)
+            tolerance = max(tolerance, _on_a_gpu(graph)) if options.get("tf32", True) else tolerance
             assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
         return report
 

@@ -35,6 +35,8 @@ class Context:
     profiles: Sequence[Profile] = ()
     bindings: Mapping[str, str] = field(default_factory=dict)
     origins: Origins = field(default_factory=dict)
+    tf32: bool = True
+    """Whether the recipe lets fp32 products round their operands."""
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     """The reason, by the name of the node that was left alone, or by WHOLE_GRAPH."""

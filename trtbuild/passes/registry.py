@@ -14,7 +14,13 @@ from trtbuild.passes import (
     weights,
 )
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.workarounds import control_flow, outer_products, single_pixel, widened_steps
+from trtbuild.passes.workarounds import (
+    control_flow,
+    outer_products,
+    single_pixel,
+    split_products,
+    widened_steps,
+)
 
 FIRST = (
     Pass("raise_opset", "Moves a graph of an older opset to opset 17", opsets.raise_opset),
@@ -61,6 +67,14 @@ PASSES = (
         "Keeps a cast from 16 bits away from an fp32 recurrent op, on which the builder fails",
         widened_steps.avoid,
         needed_by=lambda target: target.has("strong_typing"),
+        after_precision=True,
+    ),
+    Pass(
+        "split_products",
+        "With `builder.tf32` off, makes three products of each fp32 one, since RTX rounds its "
+        "operands all the same",
+        split_products.avoid,
+        needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
     Pass(

@@ -46,7 +46,9 @@ class Rewriting:
 
     def context(self, origins: Origins) -> Context:
         settings, inputs = self.settings, self.exported.record.inputs
-        return Context(self.target, inputs, settings.profiles, settings.bindings, origins)
+        return Context(
+            self.target, inputs, settings.profiles, settings.bindings, origins, settings.tf32
+        )
 
     def _saved(
         self, passes: Sequence[Pass], source: Path, before: Rewritten, folder: Path

@@ -209,6 +209,10 @@ class Recipe(Section):
         return self.builder.device
 
     @property
+    def tf32(self) -> bool:
+        return self.builder.tf32
+
+    @property
     def has_plugins(self) -> bool:
         return bool(self.builder.plugins)
 

@@ -63,6 +63,7 @@ class PassSettings(Settings):
     passes: Passes
     bindings: dict[str, str]
     precision: str
+    tf32: bool
     verify_before_lowering: Verify
 
     def without(self, steps: Collection[str]) -> PassSettings:
