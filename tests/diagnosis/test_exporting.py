@@ -96,6 +96,28 @@ def test_the_first_mismatch_is_named(project):
     """
     error = refusal(project, modules.forward(body), exits=1)
     assert "first mismatch" in entry(project, error, "x.cos()")
+    assert "amplifies" not in error
+
+
+def test_a_model_that_amplifies_rounding_is_told_so(project):
+    body = """
+        for _ in range(40):
+            x = (3 * x).sin()
+        return x
+    """
+    cause = entry(project, refusal(project, modules.forward(body), exits=1), "(3 * x).sin()")
+    assert "amplifies rounding" in cause
+
+
+def test_amplified_rounding_elsewhere_does_not_hide_a_wrong_export(project):
+    body = """
+        x = x.sin() if torch.onnx.is_in_onnx_export() else x.cos()
+        for _ in range(40):
+            x = (3 * x).sin()
+        return x
+    """
+    error = refusal(project, modules.forward(body), exits=1)
+    assert "nothing like the result" in entry(project, error, "x.cos()")
 
 
 def test_attention_that_differs_when_traced_gets_a_fix_in_the_recipe(project):

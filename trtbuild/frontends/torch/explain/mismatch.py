@@ -28,9 +28,10 @@ from trtbuild.records.graph import Origin
 
 _MOST_ELEMENTS = 1 << 27  # of all tensors together, each of which is held twice
 _CLOSE = 1e-3
+_JITTER = 1e-6  # about what two runtimes differ by after a few fp32 layers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Step:
     op: str
     origin: Origin
@@ -38,11 +39,18 @@ class _Step:
     operands: list[_Step]
 
 
+@dataclass(frozen=True)
+class _Run:
+    steps: list[_Step]
+    outputs: list[_Step]
+    """The step that makes each output."""
+
+
 def first_mismatch(
     adapter: Adapter, tensors: tuple[Any, ...], export: Export, inputs: Arrays
 ) -> Blocker | None:
     try:
-        outputs = _steps(adapter, tensors)
+        run = _run(adapter, tensors)
         by_size = _graph_tensors(export, inputs)
     except (MemoryError, CannotLoad, RunFailed):
         return None
@@ -55,11 +63,11 @@ def first_mismatch(
         return not any(np.linalg.norm(twin - expected) <= limit for twin in twins)
 
     first = None
-    while step := next(filter(mismatches, first.operands if first else outputs), None):
+    while step := next(filter(mismatches, first.operands if first else run.outputs), None):
         first = step
     if first is None:
         return None
-    if _attends_otherwise_when_traced(adapter, tensors, outputs):
+    if _attends_otherwise_when_traced(adapter, tensors, run.outputs):
         return Blocker(
             "attention",
             "transformers drops a mask that has no padding unless it is traced, and this model's "
@@ -67,13 +75,38 @@ def first_mismatch(
             "add `args: {attn_implementation: eager}` under `model`, which always uses the mask",
             first.origin,
         )
+    found = f"its result, of shape {list(first.values.shape)}, is the first mismatch"
+    if (moved := _moved_by_jitter(adapter, tensors, run, first)) > _CLOSE:
+        return Blocker(
+            first.op,
+            f"{found}, and the model amplifies rounding: torch's own result moves by {moved:.2g} "
+            "when the inputs change by a millionth",
+            "load trained weights, and give `data` or each input's true `range`; or keep only the "
+            "`outputs` that do not depend on this step",
+            first.origin,
+        )
     return Blocker(
         first.op,
-        f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
-        f"{export.exporter} exporter's graph holds its operands, and nothing like the result",
+        f"{found}: the {export.exporter} exporter's graph holds its operands, and nothing like "
+        "the result",
         "write this step with other functions",
         first.origin,
     )
+
+
+def _moved_by_jitter(adapter: Adapter, tensors: tuple[Any, ...], run: _Run, step: _Step) -> float:
+    """The step's relative change when only the last digits of the float inputs differ."""
+    generator = torch.Generator().manual_seed(0)
+
+    def jittered(tensor: Any) -> Any:
+        noise = _JITTER * torch.randn(tensor.shape, generator=generator)
+        return (tensor * (1 + noise)).to(tensor.dtype) if tensor.is_floating_point() else tensor
+
+    again = _run(adapter, tuple(map(jittered, tensors)))
+    twin = dict(zip(run.steps, again.steps, strict=False)).get(step)
+    if twin is None or (twin.op, twin.values.shape) != (step.op, step.values.shape):
+        return 0.0
+    return relative_error(twin.values, step.values)
 
 
 def _attends_otherwise_when_traced(
@@ -87,8 +120,9 @@ def _attends_otherwise_when_traced(
     return any(relative_error(each.numpy(force=True), step.values) > _CLOSE for each, step in pairs)
 
 
-def _steps(adapter: Adapter, tensors: tuple[Any, ...]) -> list[_Step]:
-    """The step that makes each output."""
+def _run(adapter: Adapter, tensors: tuple[Any, ...]) -> _Run:
+    """Every run draws the same noise."""
+    steps: list[_Step] = []
     made: dict[int, tuple[Any, _Step]] = {}  # holding each tensor keeps its id its own
     elements = 0
 
@@ -101,11 +135,12 @@ def _steps(adapter: Adapter, tensors: tuple[Any, ...]) -> list[_Step]:
                 raise MemoryError
             real = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
             values = real.to(torch.float64, copy=True).numpy()
-            made[id(result)] = result, _Step(call.name, call.origin(), values, operands)
+            steps.append(_Step(call.name, call.origin(), values, operands))
+            made[id(result)] = result, steps[-1]
 
-    with adapter.as_it_was_made(), Observing(adapter, observe):
+    with adapter.as_it_was_made(), torch.random.fork_rng([]), Observing(adapter, observe):
         outputs = adapter.named_outputs(*tensors).values()
-    return [made[id(tensor)][1] for tensor in outputs if id(tensor) in made]
+    return _Run(steps, [made[id(tensor)][1] for tensor in outputs if id(tensor) in made])
 
 
 def _graph_tensors(export: Export, inputs: Arrays) -> dict[int, list[Array]]:
