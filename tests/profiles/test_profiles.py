@@ -103,6 +103,15 @@ def test_a_max_too_costly_to_run_is_still_refused(project):
     assert "`positions`" in error
 
 
+def test_a_frozen_export_is_not_blamed_on_a_costly_max(project):
+    body = "return torch.stack([row * 2 for row in x])"
+    profiles = [{"batch": [1, 2, 4], "height": [2, 8, 1 << 18]}]
+    recipe = modules.recipe(project, modules.forward(body), IMAGE, profiles)
+    error = project.error("export", recipe, exits=3)
+    assert "a Python loop runs over `batch`" in error
+    assert modules.place(project, body) in error
+
+
 def test_steps_and_several_profiles(project):
     profiles = [
         {"batch": 1, "height": {"min": 3, "opt": 9, "max": 30, "step": 3}},

@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays, state
 from trtbuild.data.fitting import batch_dimension
@@ -90,6 +91,7 @@ class Reference:
                 if self._is_affordable(graph, edge.sizes):
                     self._add(edge)
             if mismatch := self._mismatch(graph, point.sizes):
+                self._refuse_frozen_export(graph)
                 reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
                 raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
             self.cases.append(Case(point))
@@ -169,6 +171,12 @@ class Reference:
             ) from error
         self.samples.reached = state.fed_back(self.samples.inputs, steps[-1].expected)
         return steps
+
+    def _refuse_frozen_export(self, graph: gs.Graph) -> None:
+        """An export that fails at sizes where the model ran says nothing about the profile."""
+        for case in self.cases if isinstance(self.source, Traced) else ():
+            if case.expected and (mismatch := self._mismatch(graph, case.point.sizes)):
+                raise Mismatch("export", case, f"it fails to run: {mismatch}")
 
     def _refuse_hidden_state(self) -> None:
         answered = [case for case in self.cases if case.expected]
