@@ -109,6 +109,21 @@ def test_a_model_that_amplifies_rounding_is_told_so(project):
     assert "amplifies rounding" in cause
 
 
+def test_the_same_where_a_fused_norm_amplifies_it(project):
+    source = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.conv, self.norm = nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)
+                self.norm.running_mean.copy_(self.conv.bias.detach().fill_(1000))
+                self.conv.weight.detach().mul_(1e-3)
+
+            def forward(self, x):
+                return self.norm(self.conv(x.transpose(1, 2)))
+    """
+    assert "amplifies rounding" in refusal(project, source, exits=1)
+
+
 def test_amplified_rounding_elsewhere_does_not_hide_a_wrong_export(project):
     body = """
         x = x.sin() if torch.onnx.is_in_onnx_export() else x.cos()

@@ -30,6 +30,11 @@ CONVERSIONS = frozenset(
     equal is_nonzero item numpy tolist""".split()
 )
 """The calls that give Python a value from a tensor's contents."""
+_PRODUCTS = frozenset(
+    """__matmul__ addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    einsum linear matmul mm""".split()
+)
+_JITTER = 1e-6  # about what the order of a long fp32 sum changes
 _DISPATCH = {torch.overrides.__file__, private.tensor_methods.__file__, sizes.__file__, __file__}
 
 
@@ -103,6 +108,26 @@ class Replaying(TorchFunctionMode):
         if self.is_first_run or not answers:
             answers.append(function(*args, **kwargs or {}))
         return answers[-1] if self.is_first_run else answers.popleft()
+
+
+class Jittering(TorchFunctionMode):
+    """Changes the last digits of each product, as a runtime that sums in another order does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        return self.jittered(result) if getattr(function, "__name__", "") in _PRODUCTS else result
+
+    def jittered(self, tensor: Any) -> Any:
+        if not tensor.is_floating_point():
+            return tensor
+        noise = _JITTER * torch.randn(tensor.shape, generator=self.generator)
+        return (tensor * (1 + noise)).to(tensor.dtype)
 
 
 def module_paths(adapter: Adapter) -> dict[int, str]:

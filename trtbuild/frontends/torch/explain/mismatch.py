@@ -22,13 +22,12 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.adapter import Adapter
-from trtbuild.frontends.torch.explain.calls import Call, Observing
+from trtbuild.frontends.torch.explain.calls import Call, Jittering, Observing
 from trtbuild.graph import skeleton, walk
 from trtbuild.records.graph import Origin
 
 _MOST_ELEMENTS = 1 << 27  # of all tensors together, each of which is held twice
 _CLOSE = 1e-3
-_JITTER = 1e-6  # about what two runtimes differ by after a few fp32 layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +61,12 @@ def first_mismatch(
         limit = _CLOSE * np.linalg.norm(expected)
         return not any(np.linalg.norm(twin - expected) <= limit for twin in twins)
 
-    first = None
-    while step := next(filter(mismatches, first.operands if first else run.outputs), None):
-        first = step
-    if first is None:
+    trail: list[_Step] = []
+    while step := next(filter(mismatches, trail[-1].operands if trail else run.outputs), None):
+        trail.append(step)
+    if not trail:
         return None
+    first = trail[-1]
     if _attends_otherwise_when_traced(adapter, tensors, run.outputs):
         return Blocker(
             "attention",
@@ -75,38 +75,35 @@ def first_mismatch(
             "add `args: {attn_implementation: eager}` under `model`, which always uses the mask",
             first.origin,
         )
-    found = f"its result, of shape {list(first.values.shape)}, is the first mismatch"
-    if (moved := _moved_by_jitter(adapter, tensors, run, first)) > _CLOSE:
-        return Blocker(
-            first.op,
-            f"{found}, and the model amplifies rounding: torch's own result moves by {moved:.2g} "
-            "when the inputs change by a millionth",
-            "load trained weights, and give `data` or each input's true `range`; or keep only the "
-            "`outputs` that do not depend on this step",
-            first.origin,
-        )
-    return Blocker(
+    # A step that the exporter fused into its reader has no twin, so the reader may be at fault.
+    return _amplifying(adapter, tensors, run, trail[-2:]) or Blocker(
         first.op,
-        f"{found}: the {export.exporter} exporter's graph holds its operands, and nothing like "
-        "the result",
+        f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
+        f"{export.exporter} exporter's graph holds its operands, and nothing like the result",
         "write this step with other functions",
         first.origin,
     )
 
 
-def _moved_by_jitter(adapter: Adapter, tensors: tuple[Any, ...], run: _Run, step: _Step) -> float:
-    """The step's relative change when only the last digits of the float inputs differ."""
-    generator = torch.Generator().manual_seed(0)
-
-    def jittered(tensor: Any) -> Any:
-        noise = _JITTER * torch.randn(tensor.shape, generator=generator)
-        return (tensor * (1 + noise)).to(tensor.dtype) if tensor.is_floating_point() else tensor
-
-    again = _run(adapter, tuple(map(jittered, tensors)))
-    twin = dict(zip(run.steps, again.steps, strict=False)).get(step)
-    if twin is None or (twin.op, twin.values.shape) != (step.op, step.values.shape):
-        return 0.0
-    return relative_error(twin.values, step.values)
+def _amplifying(
+    adapter: Adapter, tensors: tuple[Any, ...], run: _Run, suspects: list[_Step]
+) -> Blocker | None:
+    """The earliest suspect that torch itself gets otherwise, given other rounding errors."""
+    with Jittering() as jittering:
+        again = _run(adapter, tuple(map(jittering.jittered, tensors)))
+    for step, twin in zip(run.steps, again.steps, strict=False):
+        if (step.op, step.values.shape) != (twin.op, twin.values.shape):
+            break
+        if step in suspects and (moved := relative_error(twin.values, step.values)) > _CLOSE:
+            return Blocker(
+                step.op,
+                f"the model amplifies rounding: torch's own result moves by {moved:.2g} here "
+                "when its inputs and products change by a millionth",
+                "load trained weights, and give `data` or each input's true `range`; or keep only "
+                "the `outputs` that do not depend on this step",
+                step.origin,
+            )
+    return None
 
 
 def _attends_otherwise_when_traced(
