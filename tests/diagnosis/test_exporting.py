@@ -99,6 +99,15 @@ def test_the_first_mismatch_is_named(project):
     assert "amplifies" not in error
 
 
+def test_the_search_starts_from_the_worst_output(project):
+    body = """
+        exporting = torch.onnx.is_in_onnx_export()
+        slightly = x * (1.02 if exporting else 1.01)
+        return slightly, x.sin() if exporting else x.cos()
+    """
+    assert entry(project, refusal(project, modules.forward(body), exits=1), "x.cos()")
+
+
 def test_a_model_that_amplifies_rounding_is_told_so(project):
     body = """
         for _ in range(40):

@@ -1,6 +1,6 @@
 """Finds the first tensor of a torch model that its export gets wrong.
 
-The exporters rename and fuse, so tensors are matched by value. The search walks back from a wrong
+The exporters rename and fuse, so tensors are matched by value. The search walks back from the worst
 output for as long as some operand has no twin in the graph either.
 """
 
@@ -54,16 +54,18 @@ def first_mismatch(
     except (MemoryError, CannotLoad, RunFailed):
         return None
 
-    def mismatches(step: _Step) -> bool:
+    def error(step: _Step) -> float:
+        """Against the closest tensor of the graph."""
         arrays = (step.values, *by_size[step.values.size])
         twins = (np.nan_to_num(each.ravel(), posinf=1e30, neginf=-1e30) for each in arrays)
         expected = next(twins)
-        limit = _CLOSE * np.linalg.norm(expected)
-        return not any(np.linalg.norm(twin - expected) <= limit for twin in twins)
+        return min((relative_error(twin, expected) for twin in twins), default=np.inf)
 
     trail: list[_Step] = []
-    while step := next(filter(mismatches, trail[-1].operands if trail else run.outputs), None):
+    candidates = sorted(run.outputs, key=error, reverse=True)
+    while step := next((each for each in candidates if error(each) > _CLOSE), None):
         trail.append(step)
+        candidates = step.operands
     if not trail:
         return None
     first = trail[-1]
