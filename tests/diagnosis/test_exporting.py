@@ -99,6 +99,16 @@ def test_the_first_mismatch_is_named(project):
     assert "amplifies" not in error
 
 
+def test_the_same_where_the_model_rejects_jittered_values(project):
+    body = """
+        if not torch.onnx.is_in_onnx_export():
+            torch.testing.assert_close(torch.eye(2) @ torch.eye(2), torch.eye(2), rtol=0, atol=0)
+        return x.sin() if torch.onnx.is_in_onnx_export() else x.cos()
+    """
+    error = refusal(project, modules.forward(body), exits=1)
+    assert "first mismatch" in entry(project, error, "x.cos()")
+
+
 def test_the_search_starts_from_the_worst_output(project):
     body = """
         exporting = torch.onnx.is_in_onnx_export()

@@ -91,8 +91,11 @@ def _amplifying(
     adapter: Adapter, tensors: tuple[Any, ...], run: _Run, suspects: list[_Step]
 ) -> Blocker | None:
     """The earliest suspect that torch itself gets otherwise, given other rounding errors."""
-    with Jittering() as jittering:
-        again = _run(adapter, tuple(map(jittering.jittered, tensors)))
+    try:
+        with Jittering() as jittering:
+            again = _run(adapter, tuple(map(jittering.jittered, tensors)))
+    except Exception:  # a model may check that its inputs are whole numbers, or within a range
+        return None
     for step, twin in zip(run.steps, again.steps, strict=False):
         if (step.op, step.values.shape) != (twin.op, twin.values.shape):
             break
