@@ -53,7 +53,10 @@ def race(work: Sequence[tuple[Route, Any]], results: Path, minutes: float) -> li
     for process in processes:
         process.join()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    return list(map(json.loads, results.read_text().splitlines()))
+    rows = list(map(json.loads, results.read_text().splitlines()))
+    if count := sum(row.get("contended", False) for row in rows):
+        print(f"{count} figures are unreliable: time ran out while routes were being prepared.\n")
+    return rows
 
 
 def waited(calls: Iterable[Callable[[], object]]) -> list[float]:
@@ -91,8 +94,9 @@ def _run(
         print(f"{name} is ready after {time.time() - started:.0f} s", file=sys.stderr, flush=True)
         with suppress(BrokenBarrierError):
             barrier.wait(max(deadline - time.time(), 0))
+        about = {"model": str(subject), "contended": barrier.broken}
         with timing_lock(0), results.open("a", buffering=1) as file:
             for timed in ready:
-                print(json.dumps({"model": str(subject)} | timed()), file=file)
+                print(json.dumps(about | timed()), file=file)
         with suppress(BrokenBarrierError):
             barrier.wait(300)  # a process that is shutting down disturbs those still timing
