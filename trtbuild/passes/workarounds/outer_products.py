@@ -8,18 +8,16 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
+from trtbuild.passes.workarounds.operands import may_round_to_tf32
 
 
 @rule("MatMul")
 def outer_product(node: gs.Node, op: Ops, context: Context) -> Replacement:
     column, row = (list(tensor.shape or ()) for tensor in node.inputs)
     is_outer = min(len(column), len(row)) > 1 and 1 in (column[-1], row[-2])
-    is_quantized = any(walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs)
-    is_rounded = walk.is_dtype(node.inputs[0], "float32") and not is_quantized
-    return op.Mul(*node.inputs) if is_outer and is_rounded else None
+    return op.Mul(*node.inputs) if is_outer and may_round_to_tf32(node) else None
 
 
 avoid = rewriting(outer_product)

@@ -16,7 +16,7 @@ from trtbuild.data import Array
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.targets.table import HALF
+from trtbuild.passes.workarounds.operands import is_cast_from_16_bits, may_round_to_tf32
 
 _DROPPED_BITS = 13  # fp32 has a mantissa of 23 bits, and TF32 one of 10
 _SHIFT = 2.0**_DROPPED_BITS
@@ -45,8 +45,7 @@ def inner_products(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 
 def _must_keep_fp32(node: gs.Node, context: Context) -> bool:
-    is_quantized = any(walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2])
-    return not context.tf32 and walk.is_dtype(node.inputs[0], np.float32) and not is_quantized
+    return not context.tf32 and may_round_to_tf32(node)
 
 
 def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:
@@ -54,7 +53,7 @@ def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:
     if (values := walk.constant(tensor)) is not None:
         rest = _truncated(values - (leading := _truncated(values)))
         return [op.constant(leading), op.constant(rest)] if rest.any() else [tensor]
-    if _is_widened(tensor) or _is_a_high_part(tensor) or _is_a_low_part(tensor):
+    if is_cast_from_16_bits(tensor) or _is_a_high_part(tensor) or _is_a_low_part(tensor):
         return [tensor]
     # The sum rounds the low bits away. A power of two keeps that true in a fused multiply-add.
     shifted = op.Mul(tensor, _SHIFT)
@@ -66,12 +65,8 @@ def _truncated(values: Array) -> Array:
     return (values.view(np.uint32) >> _DROPPED_BITS << _DROPPED_BITS).view(np.float32)
 
 
-def _is_widened(tensor: gs.Tensor) -> bool:
-    cast = walk.producer(tensor, "Cast")
-    return cast is not None and walk.is_dtype(cast.inputs[0], *HALF)
-
-
 def _is_a_high_part(tensor: gs.Tensor) -> bool:
+    """The rule runs until nothing matches, so it must know the parts that it made."""
     difference = walk.producer(tensor, "Sub")
     if difference is None or not walk.producer(difference.inputs[0], "Add"):
         return False

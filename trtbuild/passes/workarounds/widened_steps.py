@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
-from trtbuild.targets.table import HALF
+from trtbuild.passes.workarounds.operands import is_cast_from_16_bits
 
 _SEEN_THROUGH = "Div Flatten Identity Mul Reshape Slice Squeeze Transpose Unsqueeze".split()
 
@@ -29,8 +29,7 @@ def steps_negated_twice(node: gs.Node, op: Formula, context: Context) -> Replace
 def _is_widened(tensor: gs.Tensor) -> bool:
     if maker := walk.producer(tensor, *_SEEN_THROUGH):
         return any(map(_is_widened, maker.inputs))
-    cast = walk.producer(tensor, "Cast")
-    return cast is not None and walk.is_dtype(cast.inputs[0], *HALF)
+    return is_cast_from_16_bits(tensor)
 
 
 avoid = rewriting(steps_negated_twice)
