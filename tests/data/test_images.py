@@ -5,7 +5,7 @@ from PIL import Image
 from support.precisions import Export, residual_block
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.media import Images
+from trtbuild.recipe.images import Images
 from trtbuild.recipe.model import Span
 from trtbuild.records.graph import TensorSpec
 

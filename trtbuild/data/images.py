@@ -11,7 +11,7 @@ from trtbuild.data import Arrays, files, processors
 from trtbuild.data.feed import Feed, Labelled
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
-from trtbuild.recipe.media import Images
+from trtbuild.recipe.images import Images
 from trtbuild.recipe.pixels import FRAME, GREY, layout_of
 from trtbuild.records.graph import TensorSpec
 

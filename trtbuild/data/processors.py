@@ -12,7 +12,8 @@ from trtbuild import logs
 from trtbuild.data import Arrays
 from trtbuild.errors import Key, RecipeError, first_line, require
 from trtbuild.recipe import reads, usercode
-from trtbuild.recipe.media import Audio, Images, Text
+from trtbuild.recipe.images import Images
+from trtbuild.recipe.media import Audio, Text
 
 _loaded: dict[str, tuple[Any, dict[str, reads.Stamp]]] = {}
 """Every stage reads the samples anew. Each processor is kept with the stamps of its files."""

@@ -15,7 +15,8 @@ from trtbuild.data.feed import Feed, Labelled
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
 from trtbuild.recipe.fields import is_reference
-from trtbuild.recipe.media import Audio, Images, Media, Text
+from trtbuild.recipe.images import Images
+from trtbuild.recipe.media import Audio, Media, Text
 from trtbuild.recipe.model import Profile
 from trtbuild.records.graph import TensorSpec
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from trtbuild.errors import Key
+from trtbuild.errors import Key, suggest
 from trtbuild.recipe.fields import (
     FilePath,
     PythonObject,
@@ -16,7 +16,8 @@ from trtbuild.recipe.fields import (
     is_reference,
     reference,
 )
-from trtbuild.recipe.media import Audio, Images, Media, Text, media
+from trtbuild.recipe.images import Images
+from trtbuild.recipe.media import Audio, Media, Text
 from trtbuild.recipe.processing import Nms
 
 RANDOM = "random"
@@ -25,9 +26,21 @@ SAMPLES_SEEN_BY_CHECKS = HELD_OUT_EVERY * MOST_HELD_OUT
 Folded = BeforeValidator(folded)
 
 
+def _media(value: dict[str, Any]) -> Media:
+    forms: dict[str, type[Media]] = {"images": Images, "text": Text, "audio": Audio}
+    given = [name for name in forms if name in value]
+    if len(given) > 1:
+        raise ValueError(f"takes one kind of file, and has {' and '.join(given)}")
+    if not given:
+        known = {name for form in forms.values() for name in form.model_fields}
+        hints = (f"; {suggest(str(key), forms)}" for key in value if key not in known)
+        raise ValueError(f"needs one of `images`, `text` and `audio`{next(hints, '')}")
+    return forms[given[0]].model_validate(value)
+
+
 def _data_source(value: Any) -> Any:
     if isinstance(value, dict | Media):
-        return media(value) if isinstance(value, dict) else value
+        return _media(value) if isinstance(value, dict) else value
     if not isinstance(value, str):
         raise ValueError(
             "write a path, `file.py:generator`, `random`, or "

@@ -31,7 +31,8 @@ from trtbuild.recipe.fields import (
     Section,
     folded,
 )
-from trtbuild.recipe.media import Images, Media
+from trtbuild.recipe.images import Images
+from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Input, Model, Outputs, Profile
 from trtbuild.recipe.parts import KvCache
 from trtbuild.recipe.processing import Postprocess, Preprocess

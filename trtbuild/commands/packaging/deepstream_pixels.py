@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from trtbuild.commands.packaging.repository import Subject, Unservable
 from trtbuild.errors import Key, listed
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.media import Images
+from trtbuild.recipe.images import Images
 from trtbuild.recipe.pixels import GREY, layout_of
 from trtbuild.recipe.processing import Preprocess
 from trtbuild.records.graph import TensorSpec
