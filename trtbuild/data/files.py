@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from pathlib import Path
 
 from trtbuild.errors import Key, RecipeError
@@ -16,15 +17,43 @@ SUFFIXES = {
 
 
 def of(kind: str, path: Path, key: Key) -> list[Path]:
-    """The file itself, or those in the folder and its subfolders that are not hidden, by name."""
+    """Return the file itself, or the files of that kind in the folder and its subfolders."""
     if path.is_file():
         return [path]
-    if not path.is_dir():
-        raise RecipeError(f"there is no file or folder {path}", key=key)
-    return sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in SUFFIXES[kind]
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not file.is_dir()
-    )
+    return [file for file in walk(path, key) if file.suffix.lower() in SUFFIXES[kind]]
+
+
+def walk(folder: Path, key: Key) -> list[Path]:
+    """Return every file below a folder, sorted by path. Hidden files and folders are skipped.
+
+    Linked folders are followed. A folder that several links reach is listed once, and a link back
+    to a folder above is skipped, so a loop of links ends.
+    """
+    if not folder.is_dir():
+        raise RecipeError(f"there is no file or folder {folder}", key=key)
+    found: list[Path] = []
+    seen, waiting = set(folder.resolve().parents), deque([folder])
+    while waiting:
+        current = waiting.popleft()
+        if (real := current.resolve()) in seen:
+            continue
+        seen.add(real)
+        for entry in _entries(current, key):
+            if entry.is_dir():
+                waiting.append(entry)
+            elif entry.suffix or entry.exists():
+                found.append(entry)
+            else:  # such as a link to a folder on a drive that is not mounted
+                raise RecipeError(
+                    f"{entry} is a link to {entry.readlink()}, which does not exist",
+                    fix="restore what it points to, or remove the link",
+                    key=key,
+                )
+    return sorted(found)
+
+
+def _entries(folder: Path, key: Key) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError as error:
+        raise RecipeError(f"{folder} cannot be listed: {error.strerror}", key=key) from error
