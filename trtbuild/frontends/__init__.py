@@ -11,6 +11,7 @@ from trtbuild.frontends.source import Source
 from trtbuild.recipe.model import Model
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
+from trtbuild.records.hub import HubLocation
 
 if TYPE_CHECKING:
     from trtbuild.frontends.torch.libraries.generating import Generator
@@ -54,6 +55,14 @@ def guess_inputs(
     from trtbuild.frontends.torch.guesses import guess
 
     return guess(settings)
+
+
+def hub_location(model: Model) -> HubLocation | None:
+    """Return what the model's library would ask the hub for, if anything."""
+    _require_libraries(model)
+    from trtbuild.frontends.torch.libraries import hub
+
+    return hub.location(model)
 
 
 def _require_libraries(model: Model) -> None:

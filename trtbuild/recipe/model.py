@@ -98,6 +98,11 @@ class Model(Section):
         return self
 
     @property
+    def source(self) -> str:
+        """The key that says where the model comes from, such as `torch` or `huggingface`."""
+        return next(name for name in _SOURCES if getattr(self, name))
+
+    @property
     def checkpoint(self) -> str | None:
         """The hub name or folder that it is loaded from."""
         return self.huggingface or self.sentence_transformers or self.diffusers
@@ -105,7 +110,10 @@ class Model(Section):
     @property
     def checkpoint_args(self) -> dict[str, Any]:
         """Those of `args` that say where to find the checkpoint's other files too."""
-        return {key: value for key, value in self.args.items() if key in _WHERE}
+        args = {key: value for key, value in self.args.items() if key in _WHERE}
+        if "cache_folder" in self.args:  # the name that sentence-transformers gives it
+            args["cache_dir"] = self.args["cache_folder"]
+        return args
 
     @property
     def runs_python(self) -> bool:

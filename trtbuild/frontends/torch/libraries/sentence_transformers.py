@@ -33,7 +33,7 @@ class Embedder(torch.nn.Module):
 
 
 def load(settings: ExportSettings) -> Loaded:
-    model, name = settings.model, settings.model.sentence_transformers or ""
+    model, name = settings.model, hub.repository(settings.model)
     huggingface.quieten()
     with usercode.blaming_user(f"loading {name}", _KEY):
         weights = {"dtype": torch.float32, "weights_only": not model.unpickle}
