@@ -48,7 +48,7 @@ def commit_of(cache: Cache, model: Model) -> HubCommit | None:
 
 
 def pinned(cache: Cache, recipe: Recipe) -> Recipe:
-    """Return the recipe with its hub model, and that model's tokenizer or processor, at a commit."""
+    """Return the recipe with its hub model and that model's tokenizer or processor at a commit."""
     if (hub := commit_of(cache, recipe.model)) is None:
         return recipe
 
