@@ -41,6 +41,11 @@ def for_images(source: Images, key: Key) -> Any:
     return name and _load("AutoImageProcessor", name, source.args, (*key, "processor"))
 
 
+def image_processor(name: str, args: dict[str, Any], key: Key) -> Any:
+    """Load the image processor of a hub name or a folder."""
+    return _load("AutoImageProcessor", name, args, key)
+
+
 def for_audio(source: Audio, key: Key) -> Any:
     name = source.processor
     return name and _load("AutoFeatureExtractor", name, source.args, (*key, "processor"))
