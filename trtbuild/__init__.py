@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trtbuild.engine.runtime.engine import Engine
     from trtbuild.recipe import load_recipe
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AccuracyError",
     "Engine",

@@ -1,13 +1,15 @@
 """Lists the public surface of the trtbuild that is imported, as one line for each fact.
 
-`python surface.py`, run with a release on the path, prints the lines that are stored for it. So
-this file uses nothing but the public API and the command line.
+`python surface.py CHECKOUT`, run with that checkout of a release on the path, prints the lines
+whose names its user docs show. So this file uses nothing but the public API and the command line.
 """
 
 import inspect
 import json
 import os
+import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -28,16 +30,20 @@ def run(*arguments):
 def python_api():
     for name in trtbuild.__all__:
         yield f"python {name}"
-    for name in ["load_recipe", "export", "build", "verify", "bench", "Engine", "TrtbuildError"]:
+    for name in ["load_recipe", "export", "build", "verify", "bench", "Engine"]:
         parameters = inspect.signature(getattr(trtbuild, name)).parameters
         for index, each in enumerate(parameters.values()):
             place = "keyword" if each.kind == each.KEYWORD_ONLY else index
             default = "" if each.default is each.empty else f" = {each.default!r}"
             yield f"python {name}({place}: {each.name}{default})"
+    for name in dir(trtbuild.Engine):
+        if not name.startswith("_"):
+            yield f"python Engine.{name}"
     for name in ERRORS:
         error = getattr(trtbuild, name)
         yield f"python {name} exits {error.exit_code}"
-        yield from (f"python {name} is a {base.__name__}" for base in error.__mro__[1:])
+        if issubclass(error, trtbuild.TrtbuildError):
+            yield f"python {name} is a TrtbuildError"
 
 
 def flags():
@@ -82,10 +88,11 @@ def json_results():
     yield from keys_in_schema(schema, schema["$defs"], "recipe")
     manifest = trtbuild.build("net.yaml", "again")
     schema = manifest.model_json_schema()
-    yield from keys_in_schema(schema, schema["$defs"], "manifest")
+    keys = keys_in_schema(schema, schema["$defs"], "manifest")
+    yield from (key for key in keys if " defaults to " not in key)
     yield from (f"pass {each.name}" for each in manifest.passes)
     yield from (f"file {role} is {file.name}" for role, file in manifest.files.items())
-    yield "stages " + " ".join(check.stage for check in manifest.accuracy)
+    yield from (f"stage {check.stage}" for check in manifest.accuracy)
     yield from (f"case {case.kind}" for case in manifest.accuracy[0].cases)
     for index, profile in enumerate(manifest.profiles):
         yield f"profile {index} {profile.model_dump_json(include={'dimensions', 'specializes'})}"
@@ -104,7 +111,20 @@ def surface():
     return {*python_api(), *flags(), *json_results()}
 
 
+def documented(lines, checkout):
+    """Keep the lines whose keys, fields and options all appear as code in the user docs."""
+    pages = [checkout / "README.md", *checkout.glob("docs/**/*.md")]
+    text = "".join(page.read_text("utf-8") for page in pages if page.name != "architecture.md")
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]*`", text))
+    shown = set(re.findall(r"\w+", code))
+    for line in lines:
+        fact = re.sub(r"^json of `.*`| (may be|defaults to) .*", "", line)
+        if set(re.findall(r"(?:\.|--|: |^pass |^case )([a-z]\w*)", fact)) <= shown:
+            yield line
+
+
 if __name__ == "__main__":
+    release = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(shutil.copytree(STORED, folder, dirs_exist_ok=True))
-        print(*sorted(surface()), sep="\n")
+        print(*sorted(documented(surface(), release)), sep="\n")

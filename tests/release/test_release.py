@@ -1,6 +1,7 @@
-"""What release 720f477 promised: its public surface, and the files that it wrote.
+"""What the releases promised: the names that their user docs show, and a plain int8 build.
 
-`stored/` and `surface.txt` come from that release, and are never written again.
+`surface.txt` comes from release c915b55. A line leaves it only with an upgrade step in the
+changelog. `stored/` comes from release 720f477, and is never written again.
 """
 
 import json
@@ -15,6 +16,7 @@ import pytest
 import trtbuild
 from support import graphs
 from support.project import statuses
+from support.releases import is_within, read
 from trtbuild.recipe.accuracy import Verify
 
 HERE = Path(__file__).parent
@@ -24,19 +26,6 @@ HERE = Path(__file__).parent
 def stored(project):
     shutil.copytree(HERE / "stored", project.folder, dirs_exist_ok=True)
     return project
-
-
-def read(path):
-    return json.loads(Path(path).read_bytes())
-
-
-def is_within(old, new):
-    """Whether `new` has all of `old`. Only a mapping may have gained something."""
-    if isinstance(old, dict):
-        return all(key in new and is_within(value, new[key]) for key, value in old.items())
-    if isinstance(old, list):
-        return len(old) == len(new) and all(map(is_within, old, new))
-    return old == new
 
 
 def test_every_released_name_flag_and_field_is_still_there(stored):
@@ -123,6 +112,9 @@ def test_exit_codes(stored, code, arguments):
     stored.run(*(each.replace(":", ": ") for each in arguments.split()), exits=code)
 
 
-def test_the_error_classes_carry_their_parts():
-    error = trtbuild.RecipeError("what", where="where", fix="fix")
-    assert (error.what, error.where, error.fix) == ("what", "where", "fix")
+def test_an_error_carries_its_parts(stored):
+    stored.write("typo.yaml", "model: {onnx: source.onnx}\nprecison: fp16\n")
+    with pytest.raises(trtbuild.RecipeError) as caught:
+        trtbuild.load_recipe("typo.yaml")
+    error = caught.value
+    assert "precison" in error.what and "typo.yaml:2" in error.where and "precision" in error.fix
