@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import trtbuild
+from trtbuild.pipeline import revisions
 from trtbuild.pipeline.output_sizes import with_largest_outputs
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.profiles.optimization import plan_profiles
@@ -31,6 +32,7 @@ def of_graph(pipeline: Pipeline) -> Manifest:
         recipe=recipe.as_json(),
         files={role: pipeline.lowered.files[path.name] for role, path in files.items()},
         sources=pipeline.exported.sources | pipeline.lowered.sources,
+        hub=revisions.commit_of(pipeline.cache, recipe.model),
         versions=_versions(recipe.model),
         exporter=exported.exporter,
         metadata=exported.metadata,

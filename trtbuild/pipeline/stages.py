@@ -13,7 +13,7 @@ from functools import cached_property
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.engine.runtime.kernel_cache import kernels_of
-from trtbuild.pipeline import cached
+from trtbuild.pipeline import cached, revisions
 from trtbuild.profiles.buckets import ladder
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.model import Profile
@@ -52,9 +52,14 @@ class Pipeline:
     def gpu(self) -> Gpu | None:
         return find_gpu(self.recipe.builder.device)
 
+    @property
+    def pinned(self) -> Recipe:
+        """The recipe with its hub model at a commit, for the stages that read it or samples."""
+        return revisions.pinned(self.cache, self.recipe)
+
     @cached_property
     def exported(self) -> Entry[Exported]:
-        return cached.export(self.cache, ExportSettings.of(self.recipe))
+        return cached.export(self.cache, ExportSettings.of(self.pinned))
 
     @cached_property
     def patched(self) -> cached.Patching:
@@ -65,11 +70,11 @@ class Pipeline:
     def calibrated(self) -> Entry[Calibrated] | None:
         if self.recipe.precision == "fp32":
             return None
-        return cached.calibrate(self.cache, CalibrationSettings.of(self.recipe), self.patched)
+        return cached.calibrate(self.cache, CalibrationSettings.of(self.pinned), self.patched)
 
     @cached_property
     def lowered(self) -> Entry[Lowered]:
-        settings = PrecisionSettings.of(self.recipe)
+        settings = PrecisionSettings.of(self.pinned)
         builder = self.recipe.builder if self.will_build else None
         return cached.lower(self.cache, settings, self.patched, self.calibrated, builder)
 

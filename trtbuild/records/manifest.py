@@ -14,6 +14,7 @@ from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding
 from trtbuild.records.generation import Generation
 from trtbuild.records.graph import PassReport, TensorSpec
+from trtbuild.records.hub import HubCommit
 from trtbuild.records.latency import Timing, Traffic, Trial
 from trtbuild.records.precision import PrecisionReport
 
@@ -79,6 +80,8 @@ class Manifest(Record):
     """By role: `onnx` and, where they exist, `plan`, `weights`, `samples` and `ranges`."""
     sources: dict[str, str]
     """The SHA-256 of each file that the graph was made from."""
+    hub: HubCommit | None = None
+    """For a model from the Hugging Face hub, the commit that was built."""
     versions: dict[str, str]
     gpu: Gpu | None = None
     exporter: str | None = None

@@ -28,6 +28,8 @@ def headline(manifest: Manifest) -> str:
 
 
 def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if manifest.hub:
+        yield "model", str(manifest.hub)
     for label, specs in (
         ("input", manifest.bindings.inputs),
         ("output", manifest.bindings.outputs),

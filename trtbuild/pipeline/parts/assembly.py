@@ -93,7 +93,7 @@ def _divided(pipeline: Pipeline) -> Entry[Divided]:
             fix="name some with `data`; write `data: random` for a plan that is only timed",
             key=("precision",),
         )
-    return cached.divide(pipeline.cache, DividingSettings.of(recipe))
+    return cached.divide(pipeline.cache, DividingSettings.of(pipeline.pinned))
 
 
 def _recipe_of(recipe: Recipe, name: str, divided: Entry[Divided], keep: dict[str, str]) -> Recipe:
