@@ -1,57 +1,103 @@
-"""Sound files as samples."""
+"""Decodes and resamples audio files into samples."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trtbuild.data import Array, Arrays, files, processors
-from trtbuild.data.feed import Feed, Labelled
+from trtbuild.data.feed import Feed, Labelled, is_batch
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, require
 from trtbuild.recipe import usercode
 from trtbuild.recipe.media import Audio
 from trtbuild.records.graph import TensorSpec
 
 _LONGEST_PIECE = 30  # seconds, where the input's size does not tell
+_MOST_CHANNELS = 16  # a longer axis holds features, such as mel bands
+_INT16_SCALE = 1 << 15
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a waveform input has its time and its channels."""
+
+    time: int
+    """The axis, counted from the end."""
+    channels: int
+    rank: int
+    """Of one sample, which lacks the batch axis."""
+
+    @classmethod
+    def of(cls, spec: TensorSpec, feed: Feed) -> _Layout:
+        shape = spec.shape
+        if len(shape) == 1:
+            return cls(-1, 1, 1)
+        before, last = (feed.longest(size) or np.inf for size in shape[-2:])
+        if len(shape) == 2:
+            is_unbatched = last <= 2 < before and not is_batch(shape[0])
+            return cls(-2, int(last), 2) if is_unbatched else cls(-1, 1, 1)
+        if min(before, last) > _MOST_CHANNELS:
+            raise RecipeError(
+                f"{spec} has no axis of at most {_MOST_CHANNELS} channels, so it takes features "
+                "and not a waveform",
+                fix="name the `processor` that computes them, or write a generator",
+                key=feed.key,
+            )
+        time, channels = (-2, shape[-1]) if last < before else (-1, shape[-2])
+        return cls(time, feed.room_for(channels, 1), 2)
+
+    def arranged(self, waveform: Array) -> Array:
+        """Turn [channels, time] into one sample of the input."""
+        return waveform[0] if self.rank == 1 else np.moveaxis(waveform, -1, self.time)
 
 
 def read(source: Audio, feed: Feed) -> Labelled:
-    """A recording that is longer than the plan takes gives several samples, one after another."""
+    """Yield each recording, in several pieces if it is longer than the plan takes."""
     require("audio", "soundfile", "soxr")
     spec, key = feed.main("audio", ranks=(1, 2, 3)), feed.key
     if "float" not in spec.dtype and spec.dtype != "int16":
-        raise RecipeError(f"sound is floats or int16, and the model takes {spec}", key=key)
+        raise RecipeError(f"audio is floats or int16, and the model takes {spec}", key=key)
     found = files.of("audio", source.audio, (*key, "audio"))
     processor = processors.for_audio(source, key)
     rate = _sampling_rate(source, processor, key)
-    is_waveform = not processor or (
-        processor.model_input_names[0] == "input_values"
-        and (getattr(processor, "feature_size", 1) == 1 and not hasattr(processor, "num_mel_bins"))
-    )
-    longest = feed.longest(spec.shape[-1]) if is_waveform else getattr(processor, "n_samples", None)
-    channels = 2 if is_waveform and spec.shape[1:-1] == (2,) else 1
+    layout = _Layout.of(spec, feed) if _takes_a_waveform(processor) else None
+    if layout:
+        longest, channels = feed.longest(spec.shape[layout.time]), layout.channels
+    else:
+        longest, channels = getattr(processor, "n_samples", None), 1
     for file in found:
-        for start, sound in _pieces(file, rate, longest or _LONGEST_PIECE * rate, channels, key):
-            label = f"{file} from {start:g} s" if start else str(file)
+        blocks = _decoded(file, rate, channels, key)
+        for start, values in _pieces(blocks, longest or _LONGEST_PIECE * rate):
+            label = f"{file} from {start / rate:g} s" if start else str(file)
             if processor:
                 with usercode.blaming_user(f"processing {label}", key):
-                    batch = processor(sound.squeeze(), sampling_rate=rate, return_tensors="np")
-                made = processors.one_sample(batch)
-                sound = made[processor.model_input_names[0]]
+                    audio = values[0] if channels == 1 else values
+                    batch = processor(audio, sampling_rate=rate, return_tensors="np")
+                values = processors.one_sample(batch)[processor.model_input_names[0]]
             elif spec.dtype == "int16":
-                sound = (sound * (1 << 15)).round().clip(-(1 << 15), (1 << 15) - 1)
-            yield label, _sized(sound, spec, feed, is_waveform=is_waveform)
+                values = (values * _INT16_SCALE).round().clip(-_INT16_SCALE, _INT16_SCALE - 1)
+            if layout:
+                values, axis = layout.arranged(values.reshape(channels, -1)), layout.time
+            else:
+                axis = _named_axis(spec)
+            yield label, _sized(values, axis, spec, feed)
+
+
+def _takes_a_waveform(processor: Any) -> bool:
+    return not processor or (
+        processor.model_input_names[0] == "input_values" and not hasattr(processor, "num_mel_bins")
+    )
 
 
 def _sampling_rate(source: Audio, processor: Any, key: Key) -> int:
     rate = getattr(processor, "sampling_rate", None) or source.sampling_rate
     if not rate:
         raise RecipeError(
-            "nothing says at which rate the model takes its sound",
+            "nothing says at which rate the model takes its audio",
             fix="add `sampling_rate: 16000` for the bare waveform, or name a `processor`",
             key=key,
         )
@@ -64,46 +110,72 @@ def _sampling_rate(source: Audio, processor: Any, key: Key) -> int:
     return int(rate)
 
 
-def _pieces(
-    file: Path, rate: int, length: int, channels: int, key: Key
-) -> Iterator[tuple[float, Array]]:
-    """Each as [channels, samples], with its start in seconds. A short remainder is dropped."""
+def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
+    """Yield the recording at `rate`, in blocks of [time, channels] of about a second."""
     import soundfile
     import soxr
 
+    class Stream(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            """soundfile would seek after each read, which resets the MP3 decoder."""
+            return False
+
     try:
-        with file.open("rb") as raw, soundfile.SoundFile(raw) as stream:
-            own, start = stream.samplerate, 0
-            frames = math.ceil(length * own / rate)
-            while len(block := stream.read(frames, "float32", always_2d=True)):
+        with file.open("rb") as raw, Stream(raw) as stream:
+            resampler = soxr.ResampleStream(stream.samplerate, rate, channels)
+            second, is_empty = min(stream.samplerate, 1 << 18), True
+            while len(block := stream.read(second, "float32", always_2d=True)):
                 if block.shape[1] != channels:
                     block = block.mean(1, keepdims=True).repeat(channels, 1)
-                if not start or 2 * len(block) >= frames:
-                    yield start / own, soxr.resample(block, own, rate)[:length].T
-                start += frames
-        if not start:
-            raise ValueError("it holds no sound")
-    except (OSError, ValueError, soundfile.SoundFileError) as error:
+                is_empty = False
+                yield resampler.resample_chunk(block)
+            yield resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
+        if is_empty:
+            raise ValueError("it holds no audio")
+    except (OSError, ValueError, TypeError, soundfile.SoundFileError) as error:
         reason = getattr(error, "error_string", None) or first_line(error)
         raise RecipeError(
-            f"{file} cannot be read as sound: {reason}",
+            f"{file} cannot be read as audio: {reason}",
             fix=fix_for_unreadable(file) or "convert it to WAV or FLAC",
             key=key,
         ) from error
 
 
-def _sized(values: Array, spec: TensorSpec, feed: Feed, *, is_waveform: bool) -> Arrays:
-    """Cut or padded along time to a size that the plan takes."""
-    rank = max(len(spec.shape) - 1, 1)
-    values = values.reshape([-1, values.shape[-1]][-rank:]) if is_waveform else values
-    named = (axis for axis in range(-rank, 0) if isinstance(spec.shape[axis], str))
-    axis = -1 if is_waveform else next(named, -1)
+def _pieces(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]:
+    """Yield consecutive pieces of [channels, length], each with its start.
+
+    The last piece ends where the recording does and overlaps the one before, so that no audio is
+    dropped or padded. A recording shorter than `length` is one piece.
+    """
+    waiting: list[Array] = []
+    previous: list[Array] = []
+    start = count = 0
+    for block in blocks:
+        waiting.append(block)
+        count += len(block)
+        if count >= length:
+            joined, whole = np.concatenate(waiting), count - count % length
+            for offset in range(0, whole, length):
+                previous = [joined[offset : offset + length]]
+                yield start + offset, previous[0].T
+            waiting, start, count = [joined[whole:]], start + whole, count - whole
+    if count:
+        yield max(start + count - length, 0), np.concatenate(previous + waiting)[-length:].T
+
+
+def _named_axis(spec: TensorSpec) -> int | None:
+    """Return the axis of a sample's features whose size may vary, which is taken to be time."""
+    axes = range(-max(len(spec.shape) - 1, 1), 0)
+    return next((axis for axis in axes if isinstance(spec.shape[axis], str)), None)
+
+
+def _sized(values: Array, axis: int | None, spec: TensorSpec, feed: Feed) -> Arrays:
+    """Cut or pad along the axis of time, to a size that the plan takes."""
+    if axis is None:
+        return feed.completed(spec, {spec.name: values}, np.ones(values.shape[-1], bool))
     length = values.shape[axis]
-    size = (
-        feed.room_for(spec.shape[axis], length)
-        if is_waveform or isinstance(spec.shape[axis], str)
-        else length
-    )
-    visible = np.arange(size) < length
-    along_time = np.moveaxis(values, axis, -1).take(np.arange(size), -1, mode="clip") * visible
-    return feed.completed(spec, {spec.name: np.moveaxis(along_time, -1, axis)}, visible)
+    size = feed.room_for(spec.shape[axis], length)
+    padding = [(0, 0)] * values.ndim
+    padding[axis] = (0, max(size - length, 0))
+    values = np.pad(values, padding).take(np.arange(size), axis)
+    return feed.completed(spec, {spec.name: values}, np.arange(size) < length, axis)

@@ -1,4 +1,4 @@
-"""Hands what was made of a picture, a sentence or a sound to the inputs of a model."""
+"""Hands what was made of an image, a text or a recording to the inputs of a model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from trtbuild.records.graph import TensorSpec
 
 Labelled = Iterator[tuple[str, Arrays]]
 """Samples, each with a label that says where it is from."""
-_USUAL_NAMES = ("input_ids", "pixel_values", "input_values", "input_features")
+_USUAL_NAMES = ("pixel_values", "input_values", "input_features")
+_FREE_KINDS = (None, "data", "integers")
 _OTHERWISE = "give it a `kind` or a `value`, or write a generator and name it as `file.py:function`"
 
 
@@ -26,25 +27,28 @@ class Feed:
     key: Key
 
     def main(self, kind: str, ranks: Collection[int]) -> TensorSpec:
-        """The input that takes the content: one with a usual name, or else the first that can."""
-        able = [
-            spec
-            for spec in self.inputs
-            if len(spec.shape) in ranks
-            and spec.kind in (None, "data", "integers")
-            and (kind != "text" or "int" in spec.dtype)
-        ]
+        """Return the input for the content: one with a usual name, or else the first that fits."""
+        return min(self.candidates(kind, ranks), key=lambda spec: spec.name not in _USUAL_NAMES)
+
+    def candidates(self, kind: str, ranks: Collection[int]) -> list[TensorSpec]:
+        """Return the inputs that could take this kind of file. There is at least one."""
+        able = [spec for spec in self.inputs if len(spec.shape) in ranks]
+        if kind == "text":
+            able = [s for s in able if "int" in s.dtype and s.kind in (*_FREE_KINDS, "indices")]
+        else:
+            able = [spec for spec in able if spec.kind in _FREE_KINDS]
         if not able:
             raise RecipeError(
-                f"`{kind}` feeds an {'integer ' * (kind == 'text')}input of "
+                f"`{kind}` feeds an {'integer input' if kind == 'text' else 'input'} of "
                 f"{' or '.join(map(str, ranks))} dimensions, and the model has "
                 f"{listed(self.inputs)}",
                 fix="write a generator, and name it as `file.py:function`",
                 key=self.key,
             )
-        return min(able, key=lambda spec: spec.name not in _USUAL_NAMES)
+        return able
 
     def longest(self, dimension: int | str | None) -> int | None:
+        """Return the largest size that the plan takes, or None if no profile has this name."""
         if isinstance(dimension, int):
             return dimension
         return max(
@@ -52,7 +56,7 @@ class Feed:
         )
 
     def room_for(self, dimension: int | str | None, length: int) -> int:
-        """The smallest size that the plan takes and that holds `length`, or else the largest."""
+        """Return the smallest size of the plan that holds `length`, or else its largest."""
         spans = (each[dimension] for each in self.profiles if dimension in each)
         sizes = (
             max(span.min, length + (span.min - length) % span.step)
@@ -61,31 +65,54 @@ class Feed:
         )
         return min(sizes, default=self.longest(dimension) or length)
 
-    def completed(self, main: TensorSpec, made: Arrays, visible: Array | None = None) -> Arrays:
-        """Every input, from `made` by its name or else from its kind.
+    def completed(
+        self, main: TensorSpec, made: Arrays, visible: Array | None = None, axis: int = -1
+    ) -> Arrays:
+        """Return every input, from `made` by its name or else derived from its kind.
 
-        `visible` marks the places of a sequence that are no padding.
+        For a sequence, `visible` marks the positions that are not padding, and `axis` is the axis
+        of `main` that they run along. A vector in `made` is then laid along that dimension.
         """
         arrays = {}
         for spec in self.inputs:
-            values = made[spec.name] if spec.name in made else self._derived(spec, visible)
+            values = made.get(spec.name)
+            if visible is not None:
+                values = _derived(spec, visible) if values is None else values
+                if values is not None and values.ndim == 1:
+                    values = _along(main.shape[axis], values, spec)
             if values is None:
                 raise RecipeError(
                     f"these samples feed `{main.name}`, and hold nothing for {spec}",
                     fix=_OTHERWISE,
                     key=self.key,
                 )
-            arrays[spec.name] = np.ascontiguousarray(values, spec.dtype)
+            arrays[spec.name] = np.asarray(values, spec.dtype, order="C")
         return arrays
 
-    @staticmethod
-    def _derived(spec: TensorSpec, visible: Array | None) -> Array | None:
-        if visible is None:
-            return None
-        if spec.kind == "lengths":
-            return visible.sum().reshape([1] * len(spec.shape))
-        if spec.kind in MASKS and len(spec.shape) <= 2:
-            return as_mask(spec, visible)
-        if spec.kind == "positions" and len(spec.shape) <= 2:
-            return counting(spec, visible.shape, 0)
+
+def is_batch(size: int | str | None) -> bool:
+    """Say whether a dimension's name is one that people give to a batch."""
+    return "batch" in str(size).lower() or size in ("N", "n", "B", "b")
+
+
+def _derived(spec: TensorSpec, visible: Array) -> Array | None:
+    if spec.kind == "lengths":
+        return np.full([1] * max(len(spec.shape) - 1, 0), visible.sum())
+    if spec.kind in MASKS:
+        return as_mask(spec, visible)
+    if spec.kind == "positions":
+        return counting(spec, visible.shape, 0)
+    return visible if spec.name == "attention_mask" else None
+
+
+def _along(dimension: int | str | None, values: Array, spec: TensorSpec) -> Array | None:
+    """Give a vector the input's axes, less a leading batch axis. Return None if it cannot fit."""
+    if len(spec.shape) < 2 or spec.kind == "lengths":
+        return values
+    if spec.shape[0] == dimension != spec.shape[1] and len(spec.shape) == 2:
+        return values[:, np.newaxis].repeat(
+            spec.shape[1] if isinstance(spec.shape[1], int) else 1, 1
+        )
+    if any(size != 1 for size in spec.shape[1:-1]):
         return None
+    return np.expand_dims(values, tuple(range(len(spec.shape) - 2)))
