@@ -10,9 +10,11 @@ from trtbuild.errors import Key, RecipeError
 SUFFIXES = {
     "arrays": ".npy .npz".split(),
     "images": ".bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split(),
-    # libsndfile reads none of the last three. They are listed so as to be refused, not passed over.
-    "audio": ".aif .aiff .au .caf .flac .mp3 .oga .ogg .opus .wav .aac .m4a .wma".split(),
-    "text": ".tsv .txt".split(),
+    # The last line of each kind cannot be read. Such a file is refused by name, and not skipped.
+    "audio": """.aif .aifc .aiff .au .caf .flac .mp2 .mp3 .oga .ogg .opus .rf64 .snd .sph .w64 .wav
+        .3ga .aac .ac3 .amr .ape .m4a .m4b .mka .weba .webm .wma .wv""".split(),
+    "text": """.csv .jsonl .ndjson .tsv .txt
+        .arrow .ods .parquet .xls .xlsx""".split(),
 }
 
 

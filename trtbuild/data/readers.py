@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.data import Array, Arrays, files, stored
-from trtbuild.data.feed import Feed, Labelled
+from trtbuild.data.feed import Feed, Labelled, is_batch
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 from trtbuild.recipe import usercode
 from trtbuild.recipe.fields import is_reference
@@ -100,8 +100,7 @@ class Reader:
         spans = [profile[size] for profile in self.profiles if size and size in profile]
         fewest = max(1, min((span.min for span in spans), default=1))
         most = max((span.max for span in spans), default=count)
-        is_batch = "batch" in str(size).lower() or size in ("N", "n", "B", "b")
-        if is_batch and count > fewest and (is_alone or count > most):
+        if is_batch(size) and count > fewest and (is_alone or count > most):
             return fewest
         return most if count > most else None
 

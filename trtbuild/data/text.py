@@ -1,33 +1,29 @@
-"""Lines of text as samples."""
+"""Tokenizes texts into samples."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from trtbuild.data import files, processors
-from trtbuild.data.feed import Feed, Labelled
-from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
+from trtbuild.data import processors, text_files
+from trtbuild.data.feed import Feed, Labelled, is_batch
+from trtbuild.errors import RecipeError
 from trtbuild.recipe import usercode
 from trtbuild.recipe.media import Text
-
-_LONGEST_LINE = 1 << 20  # characters
-_TABLES = (".csv", ".json", ".jsonl", ".parquet", ".xlsx")
-_FORM = "write one sample a line, with a tab between the two texts of a pair"
+from trtbuild.records.graph import TensorSpec
 
 
 def read(source: Text, feed: Feed) -> Labelled:
-    """Each line is cut to the longest size that the plan takes, and padded to the nearest."""
-    spec, found = feed.main("text", ranks=(1, 2)), lines(source, feed.key)
-    tokenizer = processors.for_text(source, feed.key)
-    longest = min(feed.longest(spec.shape[-1]) or _LONGEST_LINE, tokenizer.model_max_length)
+    """Yield each text, truncated to the longest size that the plan takes or padded to the next."""
+    spec, tokenizer = _token_input(feed), processors.for_text(source, feed.key)
+    is_sequence_first = len(spec.shape) == 2 and is_batch(spec.shape[1])
+    axis = 0 if is_sequence_first else len(spec.shape) - 1
+    longest = feed.longest(spec.shape[axis]) or text_files.LONGEST_LINE
+    longest = min(longest, tokenizer.model_max_length)
     filler = tokenizer.pad_token_id or (0 if tokenizer.pad_token else tokenizer.eos_token_id or 0)
-    segments = [s.name for s in feed.inputs if re.search("(?i)type|segment", s.name) and s != spec]
-    for label, texts in found:
+    segments = [each for each in feed.inputs if _holds_segments(each) and each != spec]
+    for label, texts in text_files.samples(source, feed.key):
         with usercode.blaming_user(f"tokenizing {label}", feed.key):
             made = tokenizer(
                 *texts, truncation=True, max_length=longest, return_token_type_ids=True
@@ -35,41 +31,38 @@ def read(source: Text, feed: Feed) -> Labelled:
         ids, types = made["input_ids"][:longest], made["token_type_ids"][:longest]
         if not ids:
             continue
-        room = feed.room_for(spec.shape[-1], len(ids)) - len(ids)
+        room = feed.room_for(spec.shape[axis], len(ids)) - len(ids)
         padding = (room, 0) if tokenizer.padding_side == "left" else (0, room)
-        arrays = dict.fromkeys(segments, np.pad(types, padding))
-        arrays["attention_mask"] = visible = np.pad(np.ones(len(ids), bool), padding)
-        arrays[spec.name] = np.pad(ids, padding, constant_values=filler)
-        yield label, feed.completed(spec, arrays, visible)
+        sequences = {each.name: np.pad(types, padding) for each in segments}
+        sequences[spec.name] = np.pad(ids, padding, constant_values=filler)
+        _require_known_ids(int(sequences[spec.name].max()), spec, label, feed)
+        visible = np.pad(np.ones(len(ids), bool), padding)
+        yield label, feed.completed(spec, sequences, visible, axis)
 
 
-def lines(source: Text, key: Key) -> Iterator[tuple[str, list[str]]]:
-    """The text or the pair on each line that is not empty, with a label."""
-    for file in files.of("text", source.text, (*key, "text")):
-        if file.suffix.lower() in _TABLES:
-            raise RecipeError(f"{file} is no plain text", fix=_FORM, key=key)
-        for number, line in enumerate(_decoded(file, key), 1):
-            label = f"line {number} of {file}"
-            texts = [part.strip() for part in line.split("\t") if part.strip()]
-            if re.search("[\0\udc80-\udcff]", line):
-                raise RecipeError(f"{label} is not UTF-8", fix="save the file as UTF-8", key=key)
-            if len(line) > _LONGEST_LINE:
-                raise RecipeError(
-                    f"{label} has more than {_LONGEST_LINE:,} characters", fix=_FORM, key=key
-                )
-            if len(texts) > 2:
-                raise RecipeError(f"{label} has {len(texts)} columns", fix=_FORM, key=key)
-            if texts:
-                yield label, texts
+def _token_input(feed: Feed) -> TensorSpec:
+    """Return the input for the token ids. Of several lookups, that has the largest table."""
+    able = feed.candidates("text", ranks=(1, 2))
+    return min(
+        able,
+        key=lambda spec: (spec.name != "input_ids", _holds_segments(spec), -(_table(spec) or 0)),
+    )
 
 
-def _decoded(file: Path, key: Key) -> Iterator[str]:
-    try:
-        with file.open("rb") as raw:
-            head = raw.read(64)
-        if head and (fix := fix_for_unreadable(file)):
-            raise RecipeError(f"{file} holds no samples", fix=fix, key=key)
-        with file.open(encoding=json.detect_encoding(head), errors="surrogateescape") as stream:
-            yield from iter(lambda: stream.readline(_LONGEST_LINE + 1), "")
-    except (OSError, UnicodeError) as error:
-        raise RecipeError(f"{file} cannot be read as text: {first_line(error)}", key=key) from error
+def _holds_segments(spec: TensorSpec) -> bool:
+    return re.search("(?i)type|segment", spec.name) is not None
+
+
+def _table(spec: TensorSpec) -> int | None:
+    """Return the number of rows of the table that the input indexes, if that is known."""
+    return spec.of if spec.kind == "indices" and isinstance(spec.of, int) else None
+
+
+def _require_known_ids(highest: int, spec: TensorSpec, label: str, feed: Feed) -> None:
+    count = _table(spec) or int(np.iinfo(spec.dtype).max) + 1
+    if highest >= count:
+        raise RecipeError(
+            f"{label} gives the token id {highest}, and `{spec.name}` takes ids below {count}",
+            fix="name the tokenizer that this model was trained with",
+            key=(*feed.key, "tokenizer"),
+        )

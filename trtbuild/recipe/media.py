@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, StrictInt, field_validator
 
-from trtbuild.recipe.fields import FilePath, Repository, Section
+from trtbuild.recipe.fields import FilePath, Many, Repository, Section
 
 
 class Media(Section):
@@ -29,9 +29,23 @@ class Media(Section):
 
 class Text(Media):
     text: FilePath
-    """A file with a sample on each line, or a folder of such files. A tab parts a pair."""
+    """A text file with one sample a line, a CSV, TSV or JSON Lines file, or a folder of them."""
+    column: Annotated[tuple[StrictInt | str, ...], Many] = ()
+    """The name of the column that holds the text, or two for a pair. With no header, its number."""
     tokenizer: Repository | None = None
     """A hub name, a folder or a tokenizer.json file. By default a hub model's own."""
+
+    @field_validator("column")
+    @classmethod
+    def _is_a_text_or_a_pair(cls, columns: tuple[int | str, ...]) -> tuple[int | str, ...]:
+        numbers = [each for each in columns if isinstance(each, int)]
+        if len(columns) > 2:
+            raise ValueError(f"takes one column, or two for a pair, and has {len(columns)}")
+        if numbers and (len(numbers) < len(columns) or min(numbers) < 1):
+            raise ValueError("takes names, or else numbers that count from 1")
+        if not all(str(each).strip() for each in columns):
+            raise ValueError("has an empty name")
+        return columns
 
     @property
     def path(self) -> Path:
@@ -44,7 +58,7 @@ class Text(Media):
 
 class Audio(Media):
     audio: FilePath
-    """A sound file, or a folder of them with its subfolders."""
+    """An audio file, or a folder of them with its subfolders."""
     processor: Repository | None = None
     """The hub name or folder of a feature extractor. By default a hub model's own."""
     sampling_rate: int | None = Field(None, ge=1000, le=384_000)

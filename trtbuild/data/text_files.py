@@ -1,0 +1,295 @@
+"""Reads the texts of plain text files, tables and JSON Lines, one sample at a time."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from trtbuild.data import files
+from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, listed
+from trtbuild.recipe.media import Text
+
+Rows = Iterator[tuple[int, list[str]]]
+"""The texts or cells of each row, with the number of its line."""
+LONGEST_LINE = 1 << 20  # characters
+_HEAD = 100  # lines that are searched for a header, and that suggest a column
+_SEPARATORS = "\t,;|"
+_JSON = (".json", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
+_BINARY = (".arrow", ".gz", ".ods", ".parquet", ".xls", ".xlsx", ".zst")
+
+
+def samples(source: Text, key: Key) -> Iterator[tuple[str, list[str]]]:
+    """Yield each text or pair of texts, with a label that names its file and line."""
+    for file in files.of("text", source.text, (*key, "text")):
+        for number, texts in _TextFile(file, source.column, key).rows():
+            if any(texts := [unicodedata.normalize("NFC", text).strip() for text in texts]):
+                yield f"line {number} of {file}", texts
+
+
+def lines_of(file: Path, key: Key = ()) -> Iterator[str]:
+    """Yield the lines of a file in UTF-8, 16 or 32, with or without a byte order mark."""
+    try:
+        with file.open("rb") as raw:
+            head = raw.read(4)
+        if head and (fix := fix_for_unreadable(file)):
+            raise RecipeError(f"{file} does not hold its content", fix=fix, key=key)
+        with file.open(encoding=json.detect_encoding(head), errors="surrogateescape") as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), ""), 1):
+                if re.search("[\0\udc80-\udcff]", line):
+                    raise RecipeError(
+                        f"line {number} of {file} is not UTF-8 text",
+                        fix="save the file as UTF-8",
+                        key=key,
+                    )
+                if len(line) > LONGEST_LINE:
+                    raise RecipeError(
+                        f"line {number} of {file} has more than {LONGEST_LINE:,} characters",
+                        fix="write one item a line",
+                        key=key,
+                    )
+                yield line
+    except (OSError, UnicodeError) as error:
+        raise RecipeError(f"{file} cannot be read as text: {first_line(error)}", key=key) from error
+
+
+class _TextFile:
+    def __init__(self, path: Path, columns: Sequence[int | str], key: Key) -> None:
+        self.path, self.columns, self.key = path, columns, key
+
+    def rows(self) -> Rows:
+        suffix = self.path.suffix.lower()
+        if suffix in _BINARY:
+            raise RecipeError(
+                f"{self.path} is not a text file",
+                fix="save it as uncompressed CSV or JSON Lines, and name its text with `column`",
+                key=self.key,
+            )
+        rest = lines_of(self.path, self.key)
+        head = list(islice(rest, _HEAD))
+        if suffix in _JSON:
+            return self._json_rows(chain(head, rest))
+        if self.columns:
+            return self._table_rows(head, rest)
+        if suffix in _TABLES and "".join(head).strip():
+            raise self._needs_column("is a table", _best_guess(head))
+        return self._plain_rows(head, rest)
+
+    def _plain_rows(self, head: list[str], rest: Iterable[str]) -> Rows:
+        """Each line is a sample, and a tab separates the two texts of a pair."""
+        if _has_label_column(head):
+            raise self._needs_column("has a column of labels or numbers", _best_guess(head))
+        for number, line in enumerate(chain(head, rest), 1):
+            texts = [part for part in line.split("\t") if part.strip()]
+            if len(texts) > 2:
+                problem = f"has {len(texts)} columns in line {number}"
+                raise self._needs_column(problem, _best_guess([*head, line]))
+            yield number, texts
+
+    def _table_rows(self, head: list[str], rest: Iterable[str]) -> Rows:
+        if not "".join(head).strip():
+            return
+        start, separator = self._first_row(head)
+        rows = self._cells(chain(head[start:], rest), separator, start)
+        _, first = next(rows)
+        names = _folded(first)
+        while not names[-1]:
+            names.pop()
+        places = [self._place(column, names) for column in self.columns]
+        if isinstance(self.columns[0], int):  # the table has no header
+            rows = chain([(start + 1, first)], rows)
+        for number, cells in rows:
+            if len(cells) < len(names) or "".join(cells[len(first) :]).strip():
+                raise RecipeError(
+                    f"line {number} of {self.path} has {len(cells)} cell(s), and line {start + 1} "
+                    f"has {len(first)}",
+                    fix="remove it if it is no sample. Text that holds a separator or a line break "
+                    "needs a CSV file with quotes, or JSON Lines",
+                    key=self.key,
+                )
+            yield number, [cells[place] for place in places]
+
+    def _first_row(self, head: list[str]) -> tuple[int, str]:
+        """Return the index and the separator of the header, which may stand below a title."""
+        if isinstance(self.columns[0], int):
+            start = next(index for index, line in enumerate(head) if any(_split(line)))
+            return start, _separator(head[start])
+        wanted = set(_folded(map(str, self.columns)))
+        headers = [n for n, line in enumerate(head) if wanted <= set(_folded(_split(line)))]
+        if not headers:
+            raise self._no_such_column(_best_guess(head))
+        # A title may be the name of a column too, but it has only one cell.
+        start = next((n for n in headers if sum(map(bool, _split(head[n]))) > 1), headers[0])
+        return start, _separator(head[start])
+
+    def _place(self, column: int | str, names: list[str]) -> int:
+        if isinstance(column, int):
+            if column > len(names):
+                problem = f"has {len(names)} column(s), so there is no column {column}"
+                raise RecipeError(f"{self.path} {problem}", key=(*self.key, "column"))
+            return column - 1
+        (name,) = _folded([column])
+        if names.count(name) > 1:
+            raise RecipeError(
+                f"{self.path} has {names.count(name)} columns named `{column}`",
+                fix="rename all but one",
+                key=(*self.key, "column"),
+            )
+        return names.index(name)
+
+    def _cells(self, lines: Iterable[str], separator: str, skipped: int) -> Rows:
+        """Yield the rows that are not blank."""
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        # Tab-separated data sets, such as GLUE's, leave a quote that starts a sentence unescaped.
+        has_tabs = separator == "\t"
+        reader = csv.reader(
+            lines,
+            delimiter=separator,
+            skipinitialspace=True,
+            quoting=csv.QUOTE_NONE if has_tabs else csv.QUOTE_MINIMAL,
+            strict=True,
+        )
+        number = skipped + 1
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield number, list(map(_unquoted, cells)) if has_tabs else cells
+                number = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise RecipeError(
+                f"line {number} of {self.path} is not valid CSV: {error}",
+                fix='put a text with a quote in quotes, and write the quote twice: "a ""b"" c"',
+                key=self.key,
+            ) from error
+
+    def _json_rows(self, lines: Iterable[str]) -> Rows:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            label = f"line {number} of {self.path}"
+            try:
+                record = json.loads(line)
+                fields = dict(_flattened(record)) if isinstance(record, dict) else None
+            except (ValueError, RecursionError):
+                record = fields = None
+            if isinstance(record, str) and not self.columns:
+                yield number, [record]
+            elif fields is None:
+                raise RecipeError(
+                    f"{label} is not a whole JSON object",
+                    fix="write one object a line; `jq -c '.[]'` turns a JSON array into that",
+                    key=self.key,
+                )
+            else:
+                yield number, self._json_texts(fields, label)
+
+    def _json_texts(self, fields: Mapping[str, Any], label: str) -> list[str]:
+        texts = {name: [value] for name, value in fields.items() if isinstance(value, str)}
+        if not self.columns:
+            raise self._needs_column("holds JSON objects", texts)
+        found = []
+        for column in map(str, self.columns):
+            if column not in fields:
+                raise self._no_such_column(texts, label)
+            value = "" if fields[column] is None else fields[column]
+            if not isinstance(value, str):
+                raise RecipeError(
+                    f"`{column}` in {label} holds {json.dumps(value)[:40]}, which is not text",
+                    fix=_advice(texts),
+                    key=(*self.key, "column"),
+                )
+            found.append(value)
+        return found
+
+    def _needs_column(self, problem: str, columns: Mapping[Any, list[str]]) -> RecipeError:
+        return RecipeError(
+            f"{self.path} {problem}, and the recipe does not say which column holds the text",
+            fix=_advice(columns),
+            key=self.key,
+        )
+
+    def _no_such_column(self, columns: Mapping[Any, list[str]], label: str = "") -> RecipeError:
+        missing = [each for each in self.columns if each not in columns] or self.columns
+        return RecipeError(
+            f"{label or self.path} has no column {listed(f'`{each}`' for each in missing)}",
+            fix=_advice(columns),
+            key=(*self.key, "column"),
+        )
+
+
+def _separator(line: str) -> str:
+    """Return a tab if the row has one, and otherwise the separator that gives the most cells."""
+    if "\t" in line.strip():
+        return "\t"
+    return max(_SEPARATORS, key=lambda each: len(_split(line, each)))
+
+
+def _split(line: str, separator: str = "") -> list[str]:
+    start = line[:4096]  # enough for any header, and below the csv module's limit on a cell
+    cells = next(
+        csv.reader([start], delimiter=separator or _separator(line), skipinitialspace=True)
+    )
+    return [cell.strip() for cell in cells]
+
+
+def _folded(names: Iterable[str]) -> list[str]:
+    return [unicodedata.normalize("NFC", " ".join(name.split())).casefold() for name in names]
+
+
+def _unquoted(cell: str) -> str:
+    match = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return match[1].replace('""', '"') if match else cell
+
+
+def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value by its dotted path, such as `translation.en`."""
+    for name, value in record.items():
+        yield prefix + name, value
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+
+
+def _has_label_column(head: list[str]) -> bool:
+    """Say whether one side of the pairs holds only numbers, or a few words that repeat."""
+    rows = [line.strip().split("\t") for line in head if line.strip()]
+    if not rows or any(len(row) != 2 for row in rows):
+        return False
+    for cells in zip(*(rows[1:] or rows), strict=True):  # the first row may be a header
+        are_numbers = all(re.fullmatch(r"[-+]?[\d.]+", cell.strip()) for cell in cells)
+        are_classes = 4 * len(set(cells)) <= len(cells) and " " not in "".join(set(cells))
+        if are_numbers or are_classes:
+            return True
+    return False
+
+
+def _best_guess(head: list[str]) -> dict[Any, list[str]]:
+    """Return a table's first cells by column name, or by number if it seems to have no header."""
+    lines = [line for line in head if any(_split(line))]
+    widths = [sum(map(bool, _split(line))) for line in lines]
+    if not lines:
+        return {}
+    start = widths.index(max(widths, key=widths.count))
+    first, *rows = (_split(line, _separator(lines[start])) for line in lines[start:])
+    if all(re.fullmatch(r"(#?[^\W\d]\S*( \S+)?)?", cell) for cell in first) and rows:
+        return {name: [r[n] for r in rows if n < len(r)] for n, name in enumerate(first) if name}
+    return {n + 1: [r[n] for r in (first, *rows) if n < len(r)] for n in range(len(first))}
+
+
+def _advice(columns: Mapping[Any, list[str]]) -> str:
+    """Return the line to add, for the column with the most words."""
+    if not columns:
+        return "give a file in which a column holds text"
+    words = {name: len(" ".join(cells).split()) for name, cells in columns.items()}
+    names = [json.dumps(n, ensure_ascii=False) for n in sorted(words, key=lambda n: -words[n])]
+    pair = f"; a pair is written `column: [{', '.join(names[:2])}]`" if len(names) > 1 else ""
+    return (
+        f"beside `text`, write:\n  column: {names[0]}\n"
+        f"The columns are {listed(columns, 12)}{pair}. "
+        "A table with no header takes numbers, from 1"
+    )
