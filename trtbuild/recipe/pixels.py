@@ -1,4 +1,4 @@
-"""The keys that say how a picture becomes a model's numbers, wherever that is done."""
+"""The keys that say how an image becomes a model's numbers, wherever that is done."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ FRAME = ("frame_height", "frame_width")
 """The dimensions of an input that the plan itself brings to the model's size."""
 GREY = 114
 """The border of a letterbox, as YOLO models are trained with."""
+LONGEST_SIDE = 1 << 14
+MOST_PIXELS = 1 << 27
+"""The limit for a frame, and for an image after resizing. A frame of 8K video has a quarter."""
 
 
 def _may_be_a_fraction(value: Any) -> Any:
@@ -20,11 +23,12 @@ def _may_be_a_fraction(value: Any) -> Any:
     return float(parts[1]) / float(parts[2]) if parts else value
 
 
-Side = Annotated[int, Field(gt=0, le=1 << 14)]
+Side = Annotated[int, Field(gt=0, le=LONGEST_SIDE)]
 ImageSize = Annotated[tuple[Side, ...], Many, Field(min_length=1, max_length=2)]
 Scale = Annotated[float, Field(gt=0), BeforeValidator(_may_be_a_fraction)]
 Means = Annotated[tuple[float, ...], Many, Field(min_length=1)]
 Deviations = Annotated[tuple[Annotated[float, Field(gt=0)], ...], Many, Field(min_length=1)]
+Filter = Annotated[Literal["bilinear", "bicubic"], BeforeValidator(folded)]
 ChannelOrder = Annotated[Literal["rgb", "bgr"], BeforeValidator(folded)]
 Layout = Annotated[Literal["nchw", "nhwc"], BeforeValidator(folded)]
 

@@ -42,7 +42,7 @@ def picture_keys(subject: Subject) -> tuple[dict[str, Any], list[str]]:
         "scaling-filter": _BILINEAR,
     }
     warnings = []
-    if inside and inside.size:
+    if inside and inside.takes_frames:
         warnings.append(
             f"nvinfer brings every frame to {width}x{height} first, the opt of profile 0, so make "
             "that your camera's size"

@@ -1,96 +1,146 @@
-"""Where a frame of any size lands in a model's input.
+"""Resizes frames of any size inside a graph.
 
-It is all in integers, so that a GPU's rounding cannot move a frame by a pixel.
+Positions are computed in integers, so that a GPU's rounding cannot move a frame by a pixel. The
+resize is made of gathers: TensorRT's Resize cannot antialias, and gathers give a fixed shape.
 """
 
 from __future__ import annotations
 
-from fractions import Fraction
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.data import Array
+from trtbuild.data.sizing import Placement, Sizing
 from trtbuild.graph.formula import Formula
-from trtbuild.recipe.processing import Preprocess
+from trtbuild.passes.patches.resize import cubic_weight
+
+RADIUS = {"bilinear": 1, "bicubic": 2}
+"""The filters that a plan can apply, and how many pixels each reaches when it enlarges."""
+_PILLOWS_CUBIC = -0.5
+_HALF = 0.5 + 2**-12
+"""Exact halves are common. This rounds them up whatever the order of a device's sums."""
 
 
-class Placement(NamedTuple):
-    """Along one axis. Each is a number or, in a graph, a tensor."""
+def sized(
+    op: Formula, sent: gs.Tensor, axes: Sequence[int], sizing: Sizing, *, rounds: bool
+) -> tuple[gs.Tensor, list[Placement]]:
+    """Return the frames at the model's size as float32, and where they lie in that.
 
-    frame: Any
-    resized: Any
-    offset: Any
-    """Where the resized frame starts in the model's input. Negative for a crop."""
-
-
-def placements(given: Preprocess, frame: tuple[int, int]) -> list[Placement]:
-    assert given.size
-    found = []
-    for axis, (own, other) in enumerate((frame, frame[::-1])):
-        wanted, across = given.size[axis], given.size[1 - axis]
-        if given.letterbox:
-            resized = max(1, min(wanted, round(Fraction(own * across, other))))
-        elif given.resize and len(given.resize) == 1:
-            resized = own * given.resize[0] // min(frame)
+    `axes` are those of the height and the width. With `rounds`, each pass ends in whole levels
+    from 0 to 255, as in Pillow and torchvision for 8-bit images.
+    """
+    frame = [op.size(sent, axis) for axis in axes]
+    places, pixels = _placements(op, sizing, frame), op.cast(sent, np.float32)
+    if rounds and sent.dtype != np.uint8:
+        pixels = _as_levels(op, pixels)
+    # Pillow resizes the width first, which matters once a pass is rounded. Otherwise the height
+    # goes first, since whole rows are cheaper to gather.
+    for index in (1, 0) if rounds else (0, 1):
+        place, axis = places[index], axes[index]
+        inside = op.Sub(np.arange(sizing.size[index]), place.offset)
+        if sizing.antialias:
+            reach = _reach(op, sizing, frame, place)
+            pixels = _filtered(op, pixels, axis, place, inside, sizing.filter, reach)
         else:
-            resized = given.resize[axis] if given.resize else own
-        found.append(Placement(own, resized, int((wanted - resized) / 2)))
-    return found
+            pixels = _bilinear(op, pixels, axis, place, inside)
+        if rounds:
+            pixels = _as_levels(op, pixels)
+        if _may_leave_a_border(sizing, index):
+            is_covered = op.And(op.GreaterOrEqual(inside, 0), op.Less(inside, place.resized))
+            pixels = op.Where(op.along(is_covered, axis, 4), pixels, float(sizing.fill))
+    return pixels, places
 
 
-def placements_in(op: Formula, given: Preprocess, frame: list[gs.Tensor]) -> list[Placement]:
-    assert given.size
+def _placements(op: Formula, sizing: Sizing, frame: list[gs.Tensor]) -> list[Placement]:
+    """Compute `Sizing.placements` in the graph."""
     found = []
-    for axis, (own, other) in enumerate((frame, frame[::-1])):
-        wanted, across = given.size[axis], given.size[1 - axis]
-        if given.letterbox:
+    for index, (own, other) in enumerate((frame, frame[::-1])):
+        wanted, across = sizing.size[index], sizing.size[1 - index]
+        if sizing.letterbox:
             resized = op.clamp(_rounded(op, op.Mul(own, across), other), 1, wanted)
-        elif given.resize and len(given.resize) == 1:
-            resized = op.Div(op.Mul(own, given.resize[0]), op.Min(*frame))
+        elif len(sizing.resize) == 1:
+            resized = op.Div(op.Mul(own, sizing.resize[0]), op.Min(*frame))
         else:
-            resized = op.shape(given.resize[axis]) if given.resize else own
-        border, cut = (op.Div(op.Max(op.Sub(*ends), 0), 2) for ends in _both_ways(wanted, resized))
-        found.append(Placement(own, resized, op.Sub(border, cut)))
+            resized = op.shape(sizing.resize[index]) if sizing.resize else own
+        room, excess = op.Max(op.Sub(wanted, resized), 0), op.Max(op.Sub(resized, wanted), 0)
+        cut = _rounded(op, excess, op.shape(2)) if sizing.crops_to_even else op.Div(excess, 2)
+        found.append(Placement(own, resized, op.Sub(op.Div(room, 2), cut)))
     return found
 
 
-def resampled(pixels: Array, axis: int, place: Placement, size: int, fill: float) -> Array:
-    """Bilinear, between pixel centres and with no antialiasing, as OpenCV resizes."""
-    inside = np.arange(size) - place.offset
-    source = ((inside + 0.5) * place.frame / place.resized - 0.5).clip(0, place.frame - 1)
-    below, shape = source.astype(int), [-1] + [1] * (pixels.ndim - 1 - axis)
-    low, high = (pixels.take(np.minimum(below + step, place.frame - 1), axis) for step in (0, 1))
-    blended = low + (high - low) * (source - below).astype(np.float32).reshape(shape)
-    return np.where(((inside >= 0) & (inside < place.resized)).reshape(shape), blended, fill)
+def _may_leave_a_border(sizing: Sizing, index: int) -> bool:
+    if not sizing.resize:
+        return True
+    return sizing.resize[index % len(sizing.resize)] < sizing.size[index]
 
 
-def resampled_in(
-    op: Formula, pixels: gs.Tensor, axis: int, place: Placement, size: int, fill: float | None
+def _reach(op: Formula, sizing: Sizing, frame: list[gs.Tensor], place: Placement) -> gs.Tensor:
+    """Return how many pixels the filter covers on each side, at most.
+
+    TensorRT sizes its buffers at a profile's max shape, so the bound must grow with the frame.
+    `frame / resized` does not, since `resized` is rounded.
+    """
+    radius = RADIUS[sizing.filter]
+    if len(sizing.resize) == 1:
+        side = sizing.resize[0]
+        covered, per = op.Mul(op.Min(*frame), radius * (side + 1)), op.shape(side * side)
+    else:
+        covered, per = op.Mul(place.frame, radius), place.resized
+    return op.Max(op.Div(op.Add(covered, op.Sub(per, 1)), per), radius)
+
+
+def _filtered(
+    op: Formula,
+    pixels: gs.Tensor,
+    axis: int,
+    place: Placement,
+    inside: gs.Tensor,
+    name: str,
+    reach: gs.Tensor,
 ) -> gs.Tensor:
-    """By gathers and not by Resize, so that every shape from here on is fixed."""
-    inside, last = op.Sub(np.arange(size), place.offset), op.Sub(place.frame, 1)
-    unit = op.Mul(place.resized, 2)
-    source = op.Sub(op.Mul(op.Add(op.Mul(inside, 2), 1), place.frame), place.resized)
-    source = op.clamp(source, 0, op.Mul(last, unit))
-    below = op.Div(source, unit)
-    remainder = op.Sub(source, op.Mul(below, unit))
+    """Resize one axis as Pillow does: the filter widens by the factor that the image shrinks."""
+    unit, last = op.Mul(place.resized, 2), op.Sub(place.frame, 1)
+    centres = _centres(op, place, op.clamp(inside, 0, op.Sub(place.resized, 1)))
+    first = op.Sub(op.Div(op.Add(centres, unit), unit), reach)  # Div truncates, so keep it above 0
+    taps = op.Add(op.Unsqueeze(op.arange(op.Mul(reach, 2)), [1]), first)  # [taps, size]
+    width = op.cast(op.Mul(op.Max(place.frame, place.resized), 2), np.float32)
+    distance = op.Abs(op.Div(op.cast(op.Sub(op.Mul(taps, unit), centres), np.float32), width))
+    if name == "bicubic":
+        weights = cubic_weight(op, distance, _PILLOWS_CUBIC)
+    else:
+        weights = op.Relu(op.Sub(1.0, distance))
+    within = op.clamp(taps, 0, last)
+    weights = op.Mul(weights, op.cast(op.Equal(within, taps), np.float32))
+    weights = op.Div(weights, op.ReduceSum(weights, axes=[0]))
+    weighted = op.Mul(op.Gather(pixels, within, axis=axis), op.along(weights, axis, 4))
+    return op.ReduceSum(weighted, axes=[axis], keepdims=0)
+
+
+def _bilinear(
+    op: Formula, pixels: gs.Tensor, axis: int, place: Placement, inside: gs.Tensor
+) -> gs.Tensor:
+    """Resize one axis as OpenCV does, between the two nearest pixels."""
+    unit, last = op.Mul(place.resized, 2), op.Sub(place.frame, 1)
+    centres = op.clamp(_centres(op, place, inside), 0, op.Mul(last, unit))
+    below = op.Div(centres, unit)
+    remainder = op.Sub(centres, op.Mul(below, unit))
     share = op.Div(op.cast(remainder, np.float32), op.cast(unit, np.float32))
     low, high = (op.Gather(pixels, at, axis=axis) for at in (below, op.Min(op.Add(below, 1), last)))
-    blended = op.Add(low, op.Mul(op.Sub(high, low), op.along(share, axis, 4)))
-    if fill is None:
-        return blended
-    is_covered = op.And(op.GreaterOrEqual(inside, 0), op.Less(inside, place.resized))
-    return op.Where(op.along(is_covered, axis, 4), blended, fill)
+    return op.Add(low, op.Mul(op.Sub(high, low), op.along(share, axis, 4)))
 
 
-def _both_ways(one: Any, other: Any) -> list[tuple[Any, Any]]:
-    return [(one, other), (other, one)]
+def _centres(op: Formula, place: Placement, inside: gs.Tensor) -> gs.Tensor:
+    """Return where each resized pixel lies in the frame, in units of `1 / (2 * resized)` pixels."""
+    return op.Sub(op.Mul(op.Add(op.Mul(inside, 2), 1), place.frame), place.resized)
+
+
+def _as_levels(op: Formula, pixels: gs.Tensor) -> gs.Tensor:
+    return op.clamp(op.Floor(op.Add(pixels, _HALF)), 0.0, 255.0)
 
 
 def _rounded(op: Formula, dividend: gs.Tensor, divisor: gs.Tensor) -> gs.Tensor:
-    """A half goes to the even side, as in Python."""
+    """Divide to the nearest integer. A half goes to the even side, as in Python."""
     floor = op.Div(dividend, divisor)
     is_odd = op.Sub(floor, op.Mul(op.Div(floor, 2), 2))
     doubled = op.Add(op.Add(op.Mul(dividend, 2), divisor), op.Sub(is_odd, 1))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.frontends.wrapping.frames import Placement
+from trtbuild.data.sizing import Placement
 from trtbuild.frontends.wrapping.head import Columns, Head
 from trtbuild.graph import suppression
 from trtbuild.graph.formula import Formula

@@ -2,54 +2,76 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.data import Array
+from trtbuild.accuracy.session import Session
+from trtbuild.data import Array, image_transforms
+from trtbuild.data.sizing import Placement
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.wrapping import frames
-from trtbuild.graph import walk
+from trtbuild.frontends.wrapping.steps import check_frames, resolve
+from trtbuild.graph import origins, walk
 from trtbuild.graph.formula import Formula
+from trtbuild.passes.framework import OLDEST_OPSET
+from trtbuild.recipe.images import processor_of
+from trtbuild.recipe.media import lacks_a_processor
 from trtbuild.recipe.pixels import FRAME, layout_of
-from trtbuild.recipe.processing import Preprocess
-from trtbuild.records.graph import TensorSpec
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import Origin, TensorSpec
 
 
-@dataclass(frozen=True)
 class Preparation:
-    model: TensorSpec
-    given: Preprocess
+    """One entry of `preprocess`: the reference for it on the CPU, and the nodes that compute it."""
 
-    def __post_init__(self) -> None:
-        spec, key = self.model, ("preprocess", self.model.name)
-        if len(spec.shape) != 4 or not isinstance(self.channels, int):
+    def __init__(self, spec: TensorSpec, settings: ExportSettings) -> None:
+        self.model, self.given = spec, settings.preprocess[spec.name]
+        self._model_layout = layout_of(spec.shape) if len(spec.shape) == 4 else ""
+        self._layout, key = self.given.layout or self._model_layout, ("preprocess", spec.name)
+        channels = spec.shape[self._model_layout.index("c")] if self._model_layout else None
+        if not isinstance(channels, int):
             raise RecipeError(
-                f"`preprocess` takes a batch of pictures with fixed channels, and has {spec}",
-                key=key,
+                f"`preprocess` takes a batch of images with fixed channels, and has {spec}", key=key
             )
         if "float" not in spec.dtype:
             raise RecipeError(f"`preprocess` makes floats, and the model takes {spec}", key=key)
+        self.channels = channels
+        own = _processor_for(spec, settings)
+        load = partial(image_transforms.load, *own, channels, key) if own else None
+        self.steps = resolve(self.given, load, key)
+        self.size = self.steps.sizing.size if self.steps.sizing else ()
+        written = settings.inputs.get(spec.name)
+        if self.given.resize == "auto" and not (written and written.shape):
+            # The size in a model's config is only a guess: DINOv2 has 518 there, and takes 224.
+            sizes = dict(zip("nchw", (spec.shape[0], channels, *self.size), strict=True))
+            named = dict(zip("hw", self.sides, strict=True))
+            sizes |= {axis: side for axis, side in named.items() if isinstance(side, str)}
+            shape = tuple(sizes[axis] for axis in self._model_layout)
+            self.model = spec.model_copy(update={"shape": shape})
+        self._check_against_the_model()
+        if self.steps.sizing:
+            check_frames(self.steps.sizing, settings.profiles)
+
+    def _check_against_the_model(self) -> None:
+        spec, key = self.model, ("preprocess", self.model.name)
         for name in ("mean", "std"):
-            if (count := len(getattr(self.given, name))) not in (1, self.channels):
+            if (count := len(getattr(self.steps.normalization, name))) not in (1, self.channels):
                 raise RecipeError(
                     f"`{name}` has {count} numbers for {self.channels} channel(s)", key=(*key, name)
                 )
         if self._swaps_channels and self.channels not in (1, 3):
             raise RecipeError(f"{spec} is neither RGB nor BGR", key=(*key, "channel_order"))
-        for own, wanted in zip(self.sides, self.given.size or (), strict=False):
-            if isinstance(own, int) and own != wanted:
-                raise RecipeError(
-                    f"this gives {list(self.given.size or ())}, and the model takes {spec}",
-                    fix=f"write {list(self.sides)}",
-                    key=key,
-                )
-
-    @property
-    def channels(self) -> int:
-        return self.model.shape[self._model_layout.index("c")]  # type: ignore[return-value]
+        pairs = zip(self.sides, self.size, strict=False)
+        if any(isinstance(own, int) and own != wanted for own, wanted in pairs):
+            raise RecipeError(
+                f"this gives {list(self.size)}, and the model takes {spec}",
+                fix=f"write {list(self.sides)}",
+                key=key,
+            )
 
     @property
     def sides(self) -> tuple[int | str | None, ...]:
@@ -58,66 +80,84 @@ class Preparation:
     @property
     def fixed_dimensions(self) -> dict[Any, int]:
         """The model's own height and width, where the plan's resizing decides them."""
-        pairs = zip(self.sides, self.given.size or (), strict=False)
+        pairs = zip(self.sides, self.size, strict=False)
         return {name: size for name, size in pairs if isinstance(name, str)}
 
     @property
     def sent(self) -> TensorSpec:
-        sides = FRAME if self.given.size else self.sides
+        sides = FRAME if self.size else self.sides
         sizes = dict(zip("nchw", (self.model.shape[0], self.channels, *sides), strict=True))
         dtype = self.given.dtype or self.model.dtype
         return TensorSpec(
             name=self.model.name,
             dtype=dtype,
             shape=tuple(sizes[axis] for axis in self._layout),
-            range=None if dtype == "uint8" else (0, 255 if self.given.scale < 1 else 1),
+            range=None if dtype == "uint8" else (0, 255 if self.given.takes_levels else 1),
         )
 
-    def placements(self, sent: Array) -> list[frames.Placement]:
+    def placements(self, sent: Array) -> list[Placement]:
         height, width = (sent.shape[self._layout.index(axis)] for axis in "hw")
-        return frames.placements(self.given, (height, width))
+        return self.steps.sizing.placements(height, width) if self.steps.sizing else []
 
     def __call__(self, sent: Array) -> Array:
-        given, pixels = self.given, sent.astype(np.float32)
-        for axis, place, size in (
-            zip("hw", self.placements(sent), given.size, strict=True) if given.size else ()
-        ):
-            pixels = frames.resampled(pixels, self._layout.index(axis), place, size, given.fill)
-        pixels = np.einsum(f"{self._layout}->nhwc", pixels)[
-            ..., :: -1 if self._swaps_channels else 1
-        ]
-        values = (pixels * given.scale - np.array(given.mean)) / np.array(given.std)
+        """Return the model's input for what the caller sends."""
+        pixels = np.einsum(f"{self._layout}->nhwc", sent)
+        pixels = pixels[..., ::-1] if self.given.channel_order == "bgr" else pixels
+        if self.size:
+            sized = [self._sized(frame) for frame in pixels]
+            pixels = np.reshape(sized, (len(pixels), *self.size, self.channels))
+        values = self.steps.normalization(pixels.astype(np.float32))
         return np.einsum(f"nhwc->{self._model_layout}", values).astype(self.model.dtype, order="C")
 
-    def prepend(self, op: Formula, sent: gs.Variable, inner: gs.Variable) -> list[frames.Placement]:
-        """Computes the model's input `inner` from `sent`."""
-        pixels, places = op.cast(sent, np.float32), []
-        if size := self.given.size:
-            axes = [self._layout.index(axis) for axis in "hw"]
-            places = frames.placements_in(op, self.given, [op.size(sent, axis) for axis in axes])
-            fill = None if self.given.resize and not self.given.crop else self.given.fill
-            for axis, place, side in zip(axes, places, size, strict=True):
-                pixels = frames.resampled_in(op, pixels, axis, place, side, fill)
-        if self._layout != self._model_layout:
-            pixels = op.Transpose(pixels, perm=[self._layout.index(a) for a in self._model_layout])
-        op.replace(inner, op.cast(self._normalized(op, pixels, inner), self.model.dtype))
+    def _sized(self, frame: Array) -> Array:
+        """Resize one RGB frame with the model's own library, or else with Pillow or numpy."""
+        steps = self.steps
+        assert steps.sizing
+        if not (steps.rounds or steps.library):
+            return steps.sizing(frame.astype(np.float32))
+        levels = np.floor(frame.clip(0, 255) + 0.5) if frame.dtype != np.uint8 else frame
+        levels = np.ascontiguousarray(levels, np.uint8)
+        expected = steps.library.sized(levels) if steps.library else steps.sizing(levels)
+        # Where a sum is nearly half a level, the library's two backends round it differently
+        # themselves. There the graph's level is taken. Any larger difference stays, and is judged.
+        actual = self._graph_alone({"frame": frame[np.newaxis]})["sized"][0]
+        return np.where(np.abs(actual - expected) <= image_transforms.ROUNDING, actual, expected)
+
+    @cached_property
+    def _graph_alone(self) -> Session:
+        assert self.steps.sizing
+        frame = gs.Variable("frame", np.float32, [1, *FRAME, self.channels])
+        op = Formula(gs.Graph([], [frame], opset=OLDEST_OPSET), "resize")
+        sized, _ = frames.sized(op, frame, (1, 2), self.steps.sizing, rounds=self.steps.rounds)
+        sized.name, op.graph.outputs = "sized", [sized]
+        return Session(op.graph)
+
+    def prepend(
+        self, op: Formula, sent: gs.Variable, inner: gs.Variable, where: origins.Origins
+    ) -> list[Placement]:
+        """Compute the model's input `inner` from `sent`. Return where the frame lies in it."""
+        steps, places = self.steps, list[Placement]()
+        with origins.given(op.graph, where, Origin(module="preprocess", needs_fp32=steps.rounds)):
+            if steps.sizing:
+                axes = [self._layout.index(axis) for axis in "hw"]
+                pixels, places = frames.sized(op, sent, axes, steps.sizing, rounds=steps.rounds)
+            else:
+                pixels = op.cast(sent, np.float32)
+        with origins.given(op.graph, where, Origin(module="preprocess")):
+            if self._layout != self._model_layout:
+                order = [self._layout.index(axis) for axis in self._model_layout]
+                pixels = op.Transpose(pixels, perm=order)
+            op.replace(inner, op.cast(self._normalized(op, pixels, inner), self.model.dtype))
         return places
 
     @property
-    def _model_layout(self) -> str:
-        return layout_of(self.model.shape)
-
-    @property
-    def _layout(self) -> str:
-        return self.given.layout or self._model_layout
-
-    @property
     def _swaps_channels(self) -> bool:
-        return self.given.channel_order != self.given.model_channel_order
+        return self.given.channel_order != self.steps.normalization.channel_order
 
     def _normalized(self, op: Formula, pixels: gs.Tensor, inner: gs.Variable) -> gs.Tensor:
-        """As `(pixels - centre) * gain`, of which a first convolution takes what it can."""
-        given, ones, axis = self.given, np.ones(self.channels), self._model_layout.index("c")
+        """Compute `(pixels - centre) * gain`, folded into a first convolution where it can be."""
+        given, ones = self.steps.normalization, np.ones(self.channels)
+        axis = self._model_layout.index("c")
         gain, centre = ones * given.scale / given.std, ones * given.mean / given.scale
         order = np.arange(self.channels)[:: -1 if self._swaps_channels else 1]
 
@@ -136,6 +176,14 @@ class Preparation:
         pixels = op.Gather(pixels, order, axis=axis) if self._swaps_channels else pixels
         pixels = op.Sub(pixels, by_channel(centre)) if centre.any() else pixels
         return op.Mul(pixels, by_channel(gain))
+
+
+def _processor_for(spec: TensorSpec, settings: ExportSettings) -> tuple[str, dict[str, Any]] | None:
+    """Return the model's own processor, if it has one and that makes this input."""
+    own = processor_of(settings.model)
+    if own is None or lacks_a_processor(Path(own[0], own[1].get("subfolder", ""))):
+        return None
+    return own if settings.model.timm or image_transforms.PIXELS in spec.name else None
 
 
 def _is_a_plain_convolution(node: gs.Node, data: gs.Tensor) -> bool:

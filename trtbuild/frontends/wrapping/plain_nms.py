@@ -9,7 +9,7 @@ import numpy as np
 
 from trtbuild.accuracy.detections import overlaps
 from trtbuild.data import Array, Arrays
-from trtbuild.frontends.wrapping.frames import Placement
+from trtbuild.data.sizing import Placement
 from trtbuild.frontends.wrapping.head import Columns, Head
 from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 

@@ -12,11 +12,11 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data import Arrays
 from trtbuild.data.generated import generate
+from trtbuild.data.sizing import Placement
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.source import Export, Source, Traced
 from trtbuild.frontends.wrapping import head, nms
-from trtbuild.frontends.wrapping.frames import Placement
 from trtbuild.frontends.wrapping.pixels import Preparation
 from trtbuild.frontends.wrapping.plain_nms import PlainNms
 from trtbuild.graph import opset, origins, shapes, skeleton, walk
@@ -31,7 +31,7 @@ from trtbuild.records.graph import Origin, TensorSpec
 
 def of_the_model(settings: ExportSettings) -> ExportSettings:
     """The settings without the dimensions that only the frames have."""
-    if not any(each.size for each in settings.preprocess.values()):
+    if not any(each.takes_frames for each in settings.preprocess.values()):
         return settings
     profiles = ({n: s for n, s in each.items() if n not in FRAME} for each in settings.profiles)
     return replace(settings, profiles=tuple(profiles))
@@ -50,15 +50,16 @@ class Wrapped:
         self._plain: PlainNms | None = None
         self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
         specs = {spec.name: spec for spec in model.inputs}
-        for name in settings.preprocess.keys() - specs.keys():
+        if name := next((each for each in settings.preprocess if each not in specs), None):
             raise RecipeError(
                 f"the model has no input `{name}`",
                 fix=suggest(name, specs),
                 key=("preprocess", name),
             )
-        self._steps = {n: Preparation(specs[n], given) for n, given in settings.preprocess.items()}
+        self._steps = {name: Preparation(specs[name], settings) for name in settings.preprocess}
+        specs |= {name: step.model for name, step in self._steps.items()}
         self._fixed = {n: s for p in self._steps.values() for n, s in p.fixed_dimensions.items()}
-        for name in self._fixed.keys() & self._opt.keys() - set(FRAME):
+        if name := min(self._fixed.keys() & self._opt.keys() - set(FRAME), default=None):
             raise RecipeError(
                 f"`preprocess` fixes `{name}` at {self._fixed[name]}",
                 fix=f"remove it, and give ranges to {' and '.join(FRAME)}",
@@ -66,7 +67,7 @@ class Wrapped:
             )
         model.inputs = [
             spec.model_copy(update={"shape": tuple(self._fixed.get(s, s) for s in spec.shape)})
-            for spec in model.inputs
+            for spec in specs.values()
         ]
         self.inputs = [
             self._steps[s.name].sent if s.name in self._steps else s for s in model.inputs
@@ -115,7 +116,7 @@ class Wrapped:
 
     def _framed(self) -> Preparation | None:
         """The input whose frame the boxes are given in."""
-        return next((step for step in self._steps.values() if step.given.size), None)
+        return next((step for step in self._steps.values() if step.size), None)
 
     def _sides(self) -> list[tuple[str, int]]:
         """The input and axis of the model's height and width, if boxes are shares of them."""
@@ -125,7 +126,7 @@ class Wrapped:
             if len(spec.shape) == 4:
                 return [(spec.name, layout_of(spec.shape).index(axis)) for axis in "hw"]
         raise RecipeError(
-            "the model takes no picture to scale them by", key=(*head.KEY, "normalized")
+            "the model takes no image to scale them by", key=(*head.KEY, "normalized")
         )
 
     def _as_the_model_takes(self, spec: TensorSpec) -> TensorSpec:
@@ -149,16 +150,13 @@ class Wrapped:
             opset.raise_to(graph, OLDEST_OPSET, "`preprocess` or `postprocess`", ("model",))
         inner = {tensor.name: tensor for tensor in graph.inputs}
         places: list[Placement] = []
-        with origins.given(graph, where, Origin(module="preprocess")):
-            for index, spec in enumerate(sent):
-                if step := self._steps.get(spec.name):
-                    inner[spec.name].name += "/prepared"
-                    graph.inputs[index] = gs.Variable(
-                        spec.name, np.dtype(spec.dtype), list(spec.shape)
-                    )
-                    op = Formula(graph, f"preprocess/{spec.name}")
-                    found = step.prepend(op, graph.inputs[index], inner[spec.name])
-                    places = places or found
+        for index, spec in enumerate(sent):
+            if step := self._steps.get(spec.name):
+                inner[spec.name].name += "/prepared"
+                graph.inputs[index] = gs.Variable(spec.name, np.dtype(spec.dtype), list(spec.shape))
+                op = Formula(graph, f"preprocess/{spec.name}")
+                found = step.prepend(op, graph.inputs[index], inner[spec.name], where)
+                places = places or found
         if self._nms:
             with origins.given(graph, where, Origin(module="postprocess", needs_fp32=True)):
                 op = Formula(graph, "postprocess")

@@ -1,0 +1,84 @@
+"""Finds and decodes image files."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
+
+from trtbuild.data import Array, files
+from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
+
+_NEEDS_A_PLUGIN = frozenset(
+    ".heic .heif .hif .jxl .exr .hdr .dcm .arw .cr2 .cr3 .dng .nef .orf .raf .rw2".split()
+)
+"""Images that Pillow cannot decode. They are listed so that they are refused, and not skipped."""
+_WHITE_IS_ZERO = 0
+
+
+@cache
+def suffixes() -> frozenset[str]:
+    """Return the suffixes of the image formats that Pillow decodes."""
+    extensions = Image.registered_extensions()
+    return frozenset(suffix for suffix, name in extensions.items() if _is_decoded(name))
+
+
+def find(path: Path, key: Key) -> list[Path]:
+    """Return the file itself, or the images in the folder and its subfolders."""
+    if path.is_file():
+        return [path]
+    return [file for file in files.walk(path, key) if _is_an_image(file)]
+
+
+def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
+    """Return the upright pixels as [height, width, channels], and the value that is white.
+
+    An image of 8 bits is uint8, and any other float32. An image of floats has no value for white.
+    """
+    try:
+        with Image.open(file) as stored:
+            tags = getattr(stored, "tag_v2", {})
+            image = ImageOps.exif_transpose(stored)
+        if not image.mode.startswith(("I", "F")):
+            return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB"))), 255
+        values, white = np.asarray(image).astype(np.float32), None  # `convert` would clip
+        if image.mode != "F":
+            white = (1 << min(16, tags.get(TiffImagePlugin.BITSPERSAMPLE, [16])[0])) - 1
+        if not np.isfinite(values).all() or (white and (values.min() < 0 or values.max() > white)):
+            raise ValueError("its values are neither finite floats nor of 16 bits; save it as .npy")
+        if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+            if white is None:
+                raise ValueError("it has floats in which zero is white; save it as .npy")
+            values = white - values  # Pillow inverts only images of 8 bits or fewer
+        return np.dstack([values] * channels), white
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        fix = "convert it to PNG or JPEG, or take it out of the samples"
+        raise RecipeError(
+            f"{file} cannot be read as an image: {first_line(error)}",
+            fix=fix_for_unreadable(file) or fix,
+            key=key,
+        ) from error
+
+
+def _is_decoded(name: str) -> bool:
+    """Pillow also registers formats that it only writes or recognises, such as PDF and HDF5."""
+    if name not in Image.OPEN:
+        return Image.MIME.get(name, "").startswith("image/")  # MPO opens as JPEG
+    opener = Image.OPEN[name][0]
+    is_stub = isinstance(opener, type) and issubclass(opener, ImageFile.StubImageFile)
+    return not is_stub and not Image.MIME.get(name, "").startswith("video/")
+
+
+def _is_an_image(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    if suffix and not suffix[1:].isdecimal():
+        return suffix in suffixes() | _NEEDS_A_PLUGIN
+    try:  # a download or a numbered frame may have no suffix, and then its content decides
+        with Image.open(file):
+            return True
+    except UnidentifiedImageError:
+        return False
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return True  # so that `decode` names it

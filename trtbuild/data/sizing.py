@@ -1,0 +1,101 @@
+"""Resizes, crops or letterboxes an image on the CPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from trtbuild.data import Array
+from trtbuild.recipe.pixels import GREY
+
+
+class Placement(NamedTuple):
+    """Where an image lands along one axis. Each field is a number or, in a graph, a tensor."""
+
+    frame: Any
+    resized: Any
+    offset: Any
+    """Where the resized image starts in the result. It is negative for a crop."""
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The steps that bring an image of any size to the size that a model takes."""
+
+    resize: tuple[int, ...] = ()
+    """The shorter side, or the height and width."""
+    crop: tuple[int, ...] = ()
+    letterbox: tuple[int, ...] = ()
+    filter: str = "bilinear"
+    """The name of one of Pillow's filters. Without antialiasing it is always bilinear."""
+    antialias: bool = True
+    fill: float = GREY
+    crops_to_even: bool = False
+    """A crop that would start on half a pixel starts on the even one, as in torchvision.
+    Otherwise it starts on the earlier one, as in transformers."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the result. A bare shorter side has none."""
+        sides = self.letterbox or self.crop or self.resize
+        return sides[0], sides[-1]
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        """Return an image's size after resizing, and before any crop or border."""
+        if self.letterbox:
+            ratio = min(Fraction(self.size[0], height), Fraction(self.size[1], width))
+            return max(1, round(height * ratio)), max(1, round(width * ratio))
+        if len(self.resize) == 1:
+            shorter = min(height, width)
+            return height * self.resize[0] // shorter, width * self.resize[0] // shorter
+        return (self.resize[0], self.resize[1]) if self.resize else (height, width)
+
+    def placements(self, height: int, width: int) -> list[Placement]:
+        resized = self.resized(height, width)
+        wanted = self.size if self.crop or self.letterbox else resized
+        return [
+            Placement(own, new, self._offset(side - new))
+            for own, new, side in zip((height, width), resized, wanted, strict=True)
+        ]
+
+    def __call__(self, pixels: Array) -> Array:
+        """Size an image of [height, width, channels].
+
+        With antialiasing, uint8 stays uint8 and is rounded as Pillow rounds it. Otherwise the
+        result is float32.
+        """
+        places = self.placements(*pixels.shape[:2])
+        size = self.size if self.crop or self.letterbox else [each.resized for each in places]
+        if self.antialias:
+            pixels = _resized_by_pillow(pixels, *(each.resized for each in places), self.filter)
+        for axis, place in enumerate(places):
+            inside = np.arange(size[axis]) - place.offset
+            if self.antialias:
+                pixels = pixels.take(inside, axis, mode="clip")
+            else:
+                pixels = _bilinear(pixels, axis, place, inside)
+            pixels.swapaxes(0, axis)[(inside < 0) | (inside >= place.resized)] = self.fill
+        return pixels
+
+    def _offset(self, room: int) -> int:
+        return round(room / 2) if room < 0 and self.crops_to_even else int(room / 2)
+
+
+def _resized_by_pillow(pixels: Array, height: int, width: int, name: str) -> Array:
+    pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0))
+    resample = Image.Resampling[name.upper()]
+    return np.dstack([np.asarray(plane.resize((width, height), resample)) for plane in planes])
+
+
+def _bilinear(pixels: Array, axis: int, place: Placement, inside: Array) -> Array:
+    """Interpolate between pixel centres with no antialiasing, as OpenCV does."""
+    source = ((inside + 0.5) * place.frame / place.resized - 0.5).clip(0, place.frame - 1)
+    below = source.astype(int)
+    low, high = (pixels.take(at, axis, mode="clip").astype(np.float32) for at in (below, below + 1))
+    share = (source - below).astype(np.float32).reshape([-1] + [1] * (2 - axis))
+    return np.asarray(low + (high - low) * share)
