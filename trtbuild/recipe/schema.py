@@ -31,7 +31,7 @@ from trtbuild.recipe.fields import (
     Section,
     folded,
 )
-from trtbuild.recipe.images import Images
+from trtbuild.recipe.images import Images, processor_of
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Input, Model, Outputs, Profile
 from trtbuild.recipe.parts import KvCache
@@ -119,6 +119,12 @@ class Recipe(Section):
         if len(set(names)) < len(names):
             raise ValueError("names an output twice")
         return outputs
+
+    @field_validator("preprocess")
+    @classmethod
+    def _has_its_defaults(cls, steps: dict[str, Preprocess], info: ValidationInfo) -> Any:
+        is_hub = "model" in info.data and processor_of(info.data["model"]) is not None
+        return {name: each.with_defaults(has_processor=is_hub) for name, each in steps.items()}
 
     @field_validator("data", "calibration")
     @classmethod
@@ -251,6 +257,8 @@ def _prepared(data: Media, keys: dict[str, Any]) -> Media:
     model: Model | None = keys.get("model")
     if isinstance(data, Images) and keys.get("preprocess"):
         return data.as_sent_to(next(iter(keys["preprocess"].values())))
+    if isinstance(data, Images) and model and (own := processor_of(model)):
+        return data.with_processor_of(*own)
     if model is None or not (checkpoint := model.huggingface or model.sentence_transformers):
         return data
     return data.with_processor_of(checkpoint, model.checkpoint_args)
