@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from trtbuild.engine.gpu import timing_lock
+from trtbuild.engine.locks import timing_lock
 from trtbuild.engine.runtime.cuda import Device
 
 Timer = Callable[[], dict[str, Any]]

@@ -57,7 +57,7 @@ NOT_TENSORRT = {
     ("engine.py", "builder"),
     ("padding.py", "profile"),
     ("calls.py", "engine"),
-    *((file, "context") for file in ("calls.py", "execution.py", "kv_cache.py", "timing.py")),
+    *((f"{name}.py", "context") for name in "calls execution kv_cache loaded timing".split()),
 }
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
+import ctypes
+from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from trtbuild.errors import MachineError, first_line, require
+from trtbuild.errors import MachineError, require
 from trtbuild.records.manifest import Gpu
 
 
@@ -45,7 +43,7 @@ def find_gpu(index: int = 0) -> Gpu | None:
         checked(cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, name), device))
         for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{p}" for p in ("MAJOR", "MINOR"))
     )
-    version = checked(cuda.cuDriverGetVersion())
+    version = driver_version()
     return Gpu(
         name=checked(cuda.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
         compute_capability=f"{major}.{minor}",
@@ -60,19 +58,29 @@ def require_gpu(index: int, purpose: str, fix: str | None = None) -> Gpu:
     raise MachineError(f"{purpose} needs an NVIDIA GPU, and this machine has none", fix=fix)
 
 
-def milliseconds_between(start: Any, end: Any) -> float:
-    """The time between two CUDA events."""
-    try:
-        return checked(driver().cuEventElapsedTime(start, end))
-    except RuntimeError as error:  # cuda-bindings 13 calls a function that came with CUDA 12.8
-        raise MachineError(
-            f"cuda-bindings is too new to time anything on this driver: {first_line(error)}",
-            fix="take CUDA 12's: pip install 'trtbuild[runtime-cu12]'",
-        ) from error
+def driver_version() -> int:
+    """Return the newest CUDA that the driver runs, such as 12080 for 12.8."""
+    return int(checked(driver().cuDriverGetVersion()))
 
 
-def timing_lock(index: int) -> FileLock:
-    """Held by whichever process is timing something on that GPU."""
+def uuid_of(index: int) -> str:
     cuda = driver()
-    uuid = bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(index)))).bytes).hex()
-    return FileLock(Path(tempfile.gettempdir(), f"trtbuild-gpu-{uuid}.lock"), mode=0o666)
+    return bytes(checked(cuda.cuDeviceGetUuid(checked(cuda.cuDeviceGet(index)))).bytes).hex()
+
+
+def milliseconds_between(start: Any, end: Any) -> float:
+    """Return the time between two CUDA events."""
+    elapsed = ctypes.c_float()
+    checked((driver().CUresult(_elapsed_time()(ctypes.byref(elapsed), int(start), int(end))),))
+    return elapsed.value
+
+
+@cache
+def _elapsed_time() -> Callable[..., int]:
+    """Ask the driver for the `cuEventElapsedTime` of CUDA 12.0, which every later one keeps.
+
+    cuda-bindings 13 calls a second version of it, which drivers before CUDA 12.8 lack.
+    """
+    address = checked(driver().cuGetProcAddress(b"cuEventElapsedTime", 12000, 0))
+    pointer = ctypes.c_void_p
+    return ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, pointer)(int(address))

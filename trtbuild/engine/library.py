@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import logging
 import re
+from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from trtbuild.errors import MachineError, RecipeError, first_line
 from trtbuild.targets.target import Target, of_module
 
 logger = logging.getLogger(__name__)
+_MOST_MESSAGES = 4096  # a server that runs for months must not keep them all
 # With no GPU, TensorRT-RTX logs these on its way to a good plan. On mainline they are the cause.
 _SPURIOUS = re.compile(
     r"cudaError 35|cudaError 100|CUDA driver version is insuff|CUDA initializ", re.I
@@ -36,15 +38,15 @@ def target_of(trt: Any) -> Target:
 
 @cache
 def log_of(trt: Any) -> Any:
-    """The process's one TensorRT logger, with the `errors` and `warnings` seen so far."""
+    """The process's one TensorRT logger, with its latest `errors` and `warnings`."""
 
     needs_no_gpu = target_of(trt).has("cpu_builds")
 
     class Log(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
-            self.errors: list[str] = []
-            self.warnings: list[str] = []
+            self.errors: deque[str] = deque(maxlen=_MOST_MESSAGES)
+            self.warnings: deque[str] = deque(maxlen=_MOST_MESSAGES)
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.INFO):

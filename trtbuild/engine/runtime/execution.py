@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from trtbuild.engine.library import log_of
 from trtbuild.engine.runtime.bindings import InputShapes, Interface, Shape
-from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device, Graph
+from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device, Event, Graph
 from trtbuild.errors import MachineError, ModelError, RecipeError
 
 Addresses = tuple[int, ...]
@@ -19,19 +20,38 @@ Addresses = tuple[int, ...]
 ALIGNMENT = 256  # what TensorRT asks of every address
 _MOST_GRAPHS = 32  # of one shape; each stream with a cache has its own
 _REMEMBERED = 4  # sets of the caller's arrays
+_DEFAULT_STREAM = 0
 _RENEWALS = (64, 16, 4)  # seconds
 
 
 class Context:
     """TensorRT's execution context, on one profile."""
 
-    def __init__(self, trt: Any, handle: Any, interface: Interface, device: Device) -> None:
-        self.handle, self.interface, self.device = handle, interface, device
+    def __init__(
+        self, trt: Any, handle: Any, profile: int, interface: Interface, device: Device
+    ) -> None:
+        self.handle, self.profile, self.interface, self.device = handle, profile, interface, device
         self.allocated = _allocator(trt, Buffers(device, Buffer))
         """Holds the outputs whose shapes depend on the data."""
         self.log = log_of(trt)
         self.can_record = not any(each.on_host for each in interface.outputs)
         self.shaped_for: object = None
+
+    def enqueue(self, stream: int) -> bool:
+        """On CUDA's default stream, which torch uses, TensorRT would wait for the whole GPU."""
+        if stream != _DEFAULT_STREAM:
+            return bool(self.handle.execute_async_v3(stream))
+        side, event = self._side_stream
+        event.record(stream)
+        event.hold_back(side)
+        succeeded = self.handle.execute_async_v3(side)
+        event.record(side)
+        event.hold_back(stream)
+        return bool(succeeded)
+
+    @cached_property
+    def _side_stream(self) -> tuple[int, Event]:
+        return self.device.new_stream(self), Event(self.device)
 
 
 class Shaped:
@@ -44,6 +64,7 @@ class Shaped:
 
     def __init__(self, context: Context, extents: InputShapes, *, records: bool) -> None:
         self.context, self.extents, self._records = context, extents, records
+        self.calls = 0
         interface, handle = context.interface, context.handle
         self.on_host = {  # TensorRT keeps the address of a shape tensor
             each.name: np.zeros(tuple(handle.engine.get_tensor_shape(each.name)), each.dtype)
@@ -94,7 +115,7 @@ class Shaped:
         handle = self.context.handle
         for each, address in zip(self.context.interface.on_gpu, addresses, strict=True):
             handle.set_tensor_address(each.name, address)
-        if not handle.execute_async_v3(stream):
+        if not self.context.enqueue(stream):
             raise ModelError(f"the plan fails to run: {self.context.log.last_error()}")
         if self._renewals is None:
             self._renewals = [time.monotonic() + seconds for seconds in _RENEWALS]

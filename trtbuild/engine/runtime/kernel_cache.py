@@ -24,12 +24,14 @@ class KernelCache:
     """A file that TensorRT rejects, or that cannot be written, only costs the compile time."""
 
     def __init__(self, config: Any, paths: Sequence[Path]) -> None:
-        """The first of `paths` that exists is read, and the very first is kept up to date."""
+        """The first of `paths` that can be read is used, and the very first is kept up to date."""
         self._paths, self._saved = paths, b""
         self._cache = config.create_runtime_cache()
-        with suppress(OSError, StopIteration):
-            self._saved = next(filter(Path.is_file, paths)).read_bytes()
-            self._cache.deserialize(self._saved)
+        for path in paths:
+            with suppress(OSError):  # it is absent, or private to another user
+                self._saved = path.read_bytes()
+                self._cache.deserialize(self._saved)
+                break
         config.set_runtime_cache(self._cache)
 
     def context_of(self, engine: Any) -> Any:
@@ -41,8 +43,11 @@ class KernelCache:
     def write(self, path: Path) -> None:
         self._saved = bytes(self._cache.serialize())
         draft = path.with_name(uuid.uuid4().hex)
-        draft.write_bytes(self._saved)
-        draft.replace(path)
+        try:
+            draft.write_bytes(self._saved)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def keep(self) -> None:
         if not self._paths:
@@ -52,9 +57,10 @@ class KernelCache:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists() or bytes(self._cache.serialize()) != self._saved:
                 self.write(path)
+        except OSError as error:
+            logger.warning("the compiled kernels were not kept: %s", error)
+        with suppress(OSError):  # in a shared cache, these files may be another user's
             path.touch()
             newest_first = sorted(path.parent.iterdir(), key=lambda f: -f.stat().st_mtime)
             for old in newest_first[_MOST_FILES:]:
                 old.unlink()
-        except OSError as error:
-            logger.warning("the compiled kernels were not kept: %s", error)

@@ -14,10 +14,17 @@ from trtbuild.engine.runtime.kernel_cache import KernelCache
 from trtbuild.errors import MachineError, RecipeError
 
 MOST_SHAPES = 256
+MOST_OWN_CONTEXTS = 32
+_CALLS_BEFORE_OWN_CONTEXT = 3
+_Key = tuple[Sequence[int], ...]
 
 
 class LoadedPlan:
     """Its launches take turns on the GPU, so all its contexts share one block of scratch memory.
+
+    Each profile has one context for all its shapes. On mainline TensorRT a CUDA graph is valid only
+    while its context keeps that shape, so there a shape is recorded only on a context of its own.
+    Those cost memory, and go to the few shapes that are called most.
 
     TensorRT-RTX runs a new shape on generic kernels while it compiles faster ones, unless it is
     `eager`. Its own CUDA graphs go unused: they are recorded anew whenever an address changes.
@@ -37,10 +44,11 @@ class LoadedPlan:
         self.trt, self.engine, self.device = trt, engine, device
         self.interface = Interface(trt, engine)
         self.kernels: KernelCache | None = None
-        self.shapes: dict[tuple[Sequence[int], ...], Shaped] = {}
+        self.shapes: dict[_Key, Shaped] = {}
         """The most recently used come last."""
         self._records, self._most_shapes = graphs, most_shapes
-        self._shares_contexts = not graphs or target_of(trt).has("shared_contexts")
+        self._graphs_need_own_context = graphs and not target_of(trt).has("shared_contexts")
+        self._with_own_context: dict[_Key, Shaped] = {}
         self._contexts: dict[int, Context] = {}
         self._scratch: Buffer | None = None
         self._setting = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -52,18 +60,23 @@ class LoadedPlan:
                 strategies = trt.DynamicShapesKernelSpecializationStrategy
                 self._setting.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
 
+    @property
+    def calls_before_recording(self) -> int:
+        """The number of calls of a shape after which the next one is recorded as a CUDA graph."""
+        return _CALLS_BEFORE_OWN_CONTEXT if self._graphs_need_own_context else 1
+
     def at(self, extents: InputShapes, stream: int) -> Shaped:
-        """In the narrowest profile that holds these shapes."""
+        """Prepare one call at these shapes, in the narrowest profile that holds them."""
         key = tuple(extents.values())
         if (shaped := self.shapes.pop(key, None)) is None:
-            if (profile := self.interface.narrowest(extents)) is None:
-                raise RecipeError(self.interface.misfit(extents))
-            if profile not in self._contexts or not self._shares_contexts:
-                self._contexts[profile] = self._context(profile, stream)
-            shaped = Shaped(self._contexts[profile], extents, records=self._records)
+            shaped = self._on_shared_context(extents, stream)
             if len(self.shapes) >= self._most_shapes:
-                self.device.wait(stream)  # the oldest may still be running
-                del self.shapes[next(iter(self.shapes))]
+                self._forget(next(iter(self.shapes)), stream)
+        shaped.calls += 1
+        if self._deserves_own_context(shaped) and self._make_room(shaped.calls, stream):
+            own = Shaped(self._context(shaped.context.profile, stream), extents, records=True)
+            own.calls = shaped.calls
+            shaped = self._with_own_context[key] = own
         self.shapes[key] = shaped
         return shaped
 
@@ -72,6 +85,41 @@ class LoadedPlan:
             with self.device:
                 self.kernels.keep()
 
+    def _on_shared_context(self, extents: InputShapes, stream: int) -> Shaped:
+        if (profile := self.interface.narrowest(extents)) is None:
+            raise RecipeError(self.interface.misfit(extents))
+        if profile not in self._contexts:
+            self._contexts[profile] = self._context(profile, stream)
+        has_one_shape = self.interface.profiles[profile].width == 1
+        records = self._records and (has_one_shape or not self._graphs_need_own_context)
+        return Shaped(self._contexts[profile], extents, records=records)
+
+    def _deserves_own_context(self, shaped: Shaped) -> bool:
+        """A plan with loops or data-dependent shapes cannot be recorded on any context."""
+        return (
+            self._graphs_need_own_context
+            and not shaped.records
+            and shaped.calls >= _CALLS_BEFORE_OWN_CONTEXT
+            and shaped.context.can_record
+            and all(each.records for each in self._with_own_context.values())
+        )
+
+    def _make_room(self, calls: int, stream: int) -> bool:
+        """Take a context only from a shape with under half the calls, so that none flaps."""
+        owners = self._with_own_context
+        if len(owners) < MOST_OWN_CONTEXTS:
+            return True
+        rarest = min(owners, key=lambda key: owners[key].calls)
+        if 2 * owners[rarest].calls >= calls:
+            return False
+        self._forget(rarest, stream)
+        return True
+
+    def _forget(self, key: _Key, stream: int) -> None:
+        self.device.wait(stream)  # its graph may still be running
+        del self.shapes[key]
+        self._with_own_context.pop(key, None)
+
     def _context(self, profile: int, stream: int) -> Context:
         handle = self.engine.create_execution_context(self._setting)
         if handle is None or not handle.set_optimization_profile_async(profile, stream):
@@ -79,4 +127,4 @@ class LoadedPlan:
             raise MachineError(f"TensorRT cannot prepare profile {profile}: {reason}")
         self._scratch = self._scratch or Buffer(self.device, self.engine.device_memory_size_v2)
         handle.set_device_memory(self._scratch.address, self._scratch.size)
-        return Context(self.trt, handle, self.interface, self.device)
+        return Context(self.trt, handle, profile, self.interface, self.device)

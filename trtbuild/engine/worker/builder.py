@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from trtbuild import progress
 from trtbuild.engine.library import load_plugins, log_of
+from trtbuild.engine.locks import taking_turns
 from trtbuild.engine.options import configure
 from trtbuild.engine.worker.jobs import BuildJob, Built, Complaint
 from trtbuild.errors import RecipeError
@@ -125,8 +125,9 @@ def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
             key=("builder", "timing_cache"),
         )
     yield
-    with FileLock(f"{path}.lock"):  # another build may have added to it meanwhile
-        merged, draft = stored(), Path(f"{path}.partial")
+    with taking_turns(Path(f"{path}.lock"), "adding to the timing cache"):
+        merged = stored()  # another build may have added to it meanwhile
+        draft = path.with_name(uuid.uuid4().hex)
         merged.combine(config.get_timing_cache(), False)
         draft.write_bytes(merged.serialize())
         draft.replace(path)

@@ -14,7 +14,8 @@ from contextlib import nullcontext
 from typing import IO, Any, TypeVar
 
 from trtbuild import errors, progress
-from trtbuild.engine.gpu import find_gpu, timing_lock
+from trtbuild.engine.gpu import find_gpu
+from trtbuild.engine.locks import timing_lock
 from trtbuild.engine.worker.jobs import Job
 from trtbuild.errors import ModelError
 from trtbuild.records import Record
@@ -78,8 +79,9 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
 
 
 def _times_kernels(job: Job) -> bool:
-    """Mainline's builder picks its kernels by timing them."""
-    is_timing = job.handler == "timing" or (job.handler, job.module) == ("builder", "tensorrt")
+    """Whether a job measures time on the GPU, as mainline's builder does to pick its kernels."""
+    builds_by_timing = (job.handler, job.module) == ("builder", "tensorrt")
+    is_timing = builds_by_timing or job.handler in ("timing", "traffic")
     return is_timing and find_gpu(job.options.device) is not None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.gpu import timing_lock
+from trtbuild.engine.locks import timing_lock
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.worker.jobs import CallJob

@@ -6,15 +6,14 @@ Each keeps its contexts and buffers, while the shapes grow and then shrink.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trtbuild import progress
 from trtbuild.data import Array, Arrays, archive
+from trtbuild.engine.gpu import driver_version
 from trtbuild.engine.library import load_plan, load_plugins, log_of, refit, stream_weights
 from trtbuild.engine.runtime.bindings import Binding, Interface
 from trtbuild.engine.runtime.calls import Caller
@@ -23,12 +22,11 @@ from trtbuild.engine.runtime.kv_cache import KvCache
 from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.runtime.padding import Ladder
 from trtbuild.engine.runtime.state import State
+from trtbuild.engine.worker import cuda_runtime
 from trtbuild.engine.worker.jobs import CallJob, Job, Ran, Run, RunJob
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
 from trtbuild.records.buckets import Padding
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
-
-_CALLS = 3  # the first is enqueued, the second recorded, and the third replayed
 
 
 def handle(trt: Any, job: RunJob) -> Ran:
@@ -75,7 +73,7 @@ def _with_a_cache(caller: Caller, job: RunJob) -> Ran:
 
 def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run]) -> list[Arrays]:
     require("runtime", "polygraphy")
-    _expose_cuda_runtime()
+    cuda_runtime.expose_for_driver(driver_version() // 1000)
     from polygraphy.backend.trt import TrtRunner
     from polygraphy.exception import PolygraphyException
 
@@ -97,7 +95,7 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
 
 def _replayed(caller: Caller, inputs: Arrays) -> Arrays:
     """The buffers are spoilt before each call, so that one that writes nothing cannot pass."""
-    for _ in range(_CALLS):
+    for _ in range(caller.plan.calls_before_recording + 2):  # one is recorded, and one replayed
         for buffer in caller.buffers.values():
             buffer.fill(0xFF, caller.stream)
         results = caller(inputs)
@@ -150,15 +148,3 @@ def _schedule(cases: Sequence[Arrays], interface: Interface) -> list[Run]:
         held = [index for index in growing if bounds.holds(extents[index])]
         runs += [Run(case=index, profile=profile) for index in (*held, *held[-2::-1])]
     return runs
-
-
-def _expose_cuda_runtime() -> None:
-    """Polygraphy looks for the CUDA runtime on the search path, where pip does not put it."""
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
-    try:
-        found = load_nvidia_dynamic_lib("cudart").abs_path
-    except DynamicLibNotFoundError:
-        return  # Polygraphy has places of its own to try
-    variable = "PATH" if os.name == "nt" else "LD_LIBRARY_PATH"
-    os.environ[variable] = os.pathsep.join([str(Path(found).parent), os.environ.get(variable, "")])

@@ -72,7 +72,7 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
     times = measure(device, launch, caller.stream)
     return Timing(
         sizes=sizes,
-        plan_profile=shaped.context.handle.active_optimization_profile,
+        plan_profile=shaped.context.profile,
         runs=len(times),
         median_ms=statistics.median(times),
         p99_ms=statistics.quantiles(times, n=100, method="inclusive")[-1],
