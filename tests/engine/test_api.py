@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import pytest
 import trtbuild
 from support import graphs
 from trtbuild.accuracy.session import Session
+from trtbuild.engine.runtime import loaded
 from trtbuild.graph import files
+from trtbuild.targets import table
 from trtbuild.targets.target import resolve
 
 TF32_NOISE = 5e-3
@@ -74,6 +77,31 @@ class TestOnAGpu:
             assert max(pool.map(worst_error, range(4))) < TF32_NOISE
         assert len(engine._caller.plan.shapes) == min(max_shapes, 8)
 
+    def test_only_shapes_that_repeat_get_a_context_where_graphs_need_one(self, dense, monkeypatch):
+        """This is how `Engine` runs on mainline TensorRT."""
+        shared = replace(table.FEATURES["shared_contexts"], releases=table.Releases(None))
+        monkeypatch.setitem(table.FEATURES, "shared_contexts", shared)
+        monkeypatch.setattr(loaded, "MOST_OWN_CONTEXTS", 2)
+        plan, reference = dense
+        engine = trtbuild.Engine(plan)
+        for seed, size in enumerate([1, 2, 3, 4, 5] * 5 + [6] * 20 + [1, 2, 3, 4, 7, 8]):
+            x = graphs.normal(size, 32, seed=seed)
+            np.testing.assert_allclose(engine(x=x)["y"], reference(x), atol=TF32_NOISE)
+        shapes = {key[0][0]: shaped for key, shaped in engine._caller.plan.shapes.items()}
+        assert shapes[6].graphs and not shapes[7].graphs
+        assert shapes[7].context is shapes[8].context is not shapes[6].context
+
+    def test_torchs_default_stream_stays_in_order_without_graphs(self, dense):
+        import torch
+
+        plan, reference = dense
+        engine, x = trtbuild.Engine(plan, cuda_graphs=False), graphs.normal(5, 32)
+        on_gpu, slow = torch.tensor(x).cuda(), torch.ones(4096, 4096, device="cuda")
+        for factor in range(1, 9):
+            late = on_gpu * factor + (slow @ slow)[0, 0] * 0
+            actual = (engine(x=late)["y"] / factor).cpu()
+            np.testing.assert_allclose(actual, reference(x), atol=TF32_NOISE)
+
     def test_takes_and_gives_the_arrays_of_another_library(self, dense):
         cupy = pytest.importorskip("cupy")
         plan, reference = dense
@@ -116,7 +144,7 @@ class TestOnAGpu:
             ({"x": graphs.normal(32)}, r"no profile"),
             ({"x": np.ones((1, 32))}, "as float32, not float64"),
             ({"xx": graphs.normal(1, 32)}, "did you mean `x`"),
-            ({}, "also takes x"),
+            ({}, "missing the input x"),
         ],
     )
     def test_refuses_what_the_plan_cannot_take(self, dense, inputs, message):

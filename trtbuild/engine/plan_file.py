@@ -6,6 +6,7 @@ length, then that many bytes of JSON.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -44,6 +45,14 @@ class PlanFile:
         with self.path.open("rb") as file:
             file.seek(self.start)
             return file.read()
+
+    def sha256(self) -> str:
+        """Hash the whole file, as a manifest records it."""
+        digest = hashlib.sha256()
+        with self.path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
 
 
 def open_plan(path: Path) -> PlanFile:

@@ -11,6 +11,7 @@ from trtbuild.passes import (
     patches,
     simplify,
     speed,
+    steps,
     weights,
 )
 from trtbuild.passes.framework import Pass
@@ -75,6 +76,12 @@ PASSES = (
         "operands all the same",
         split_products.avoid,
         needed_by=lambda target: target.flavor == "rtx",
+        after_precision=True,
+    ),
+    Pass(
+        "enforce_steps",
+        "Makes the graph reject a size that is off a profile's `step`, which TensorRT would take",
+        steps.enforce,
         after_precision=True,
     ),
     Pass(

@@ -10,6 +10,7 @@ from typing import Any
 
 from trtbuild.errors import RecipeError, TrtbuildError, listed, suggest
 from trtbuild.profiles.arithmetic import check_formula
+from trtbuild.profiles.steps import require_readable
 from trtbuild.recipe.model import Profile, Span
 from trtbuild.recipe.pixels import FRAME
 from trtbuild.recipe.sizes import names_in, size_at
@@ -58,6 +59,7 @@ def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) ->
                 fix=suggest(name, names),
                 key=("inputs", spec.name, "of"),
             )
+    require_readable(inputs, profiles)
     for which, limit in LARGEST_INPUTS.items():
         require_room(inputs, profiles, which, limit, "the limit is", RecipeError)
 

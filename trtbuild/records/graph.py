@@ -16,6 +16,19 @@ def count_of(output: str) -> str:
     return f"{output}_shape"
 
 
+class Table(Record):
+    """An axis that the graph indexes with an input's values, such as an embedding's rows."""
+
+    rows: int | str
+    """Its size: a number, or the size of another input's axis as that is written."""
+    offset: int = 0
+    """What the graph adds to each id before the lookup."""
+    columns: tuple[int, int, int] | None = None
+    """If only a part of the input indexes it: that axis, and the start and the end along it."""
+    wraps: bool = True
+    """Whether the source counts a negative index from the end, and does not refuse it."""
+
+
 class TensorSpec(Record):
     """An input or output. A size is a number, a name, arithmetic on names, or None if unknown."""
 
@@ -32,6 +45,10 @@ class TensorSpec(Record):
     """For an input that is state: the output that is its value on the next call."""
     initial: Any = None
     """The state's value on the first call, to be broadcast. None means zeros."""
+    is_aliased: bool = False
+    """Whether the plan writes `fed_by` in place, so that both must be bound to one address."""
+    tables: tuple[Table, ...] = ()
+    """For an input that holds ids: what they index. TensorRT gives zeros for an id past one."""
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)

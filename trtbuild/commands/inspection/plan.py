@@ -22,6 +22,7 @@ from trtbuild.pipeline.publishing import previous_manifest
 from trtbuild.profiles.optimization import item_size
 from trtbuild.recipe.builder import Builder
 from trtbuild.records import Record
+from trtbuild.records.generation import CACHE
 from trtbuild.records.manifest import Bindings, Gpu, Manifest
 from trtbuild.report.wording import check_details, headline, profile_lines
 from trtbuild.targets.target import Target, installed_release, resolve
@@ -96,15 +97,28 @@ def _largest_outputs(manifest: Manifest, profile: int) -> Iterator[tuple[str, st
 
 
 def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    for spec in (each for each in manifest.bindings.inputs if each.fed_by):
-        first = "zeros" if spec.initial is None else "its `initial` in the manifest"
-        yield "state", f"{spec.name} starts as {first}, and then takes {spec.fed_by}"
+    yield from _state_rules(manifest)
+    for spec in manifest.bindings.inputs:
+        if rows := [str(table.rows) for table in spec.tables]:
+            yield "ids", f"{spec.name} indexes {listed(rows)} rows; TensorRT gives zeros past them"
     if (padding := manifest.padding) and padding.dimensions:
         fills = listed((f"{name} with {fill:g}" for name, fill in padding.fills.items()), 20)
         yield "padding", f"to reach a bucket, fill the end of {listed(padding.dimensions)}: {fills}"
         for name, axes in padding.output_axes.items():
-            cuts = [f"axis {axis} back to {size}" for axis, size in enumerate(axes) if size]
-            yield from [("", f"of {name}, cut {listed(cuts)}")] * bool(cuts)
+            if cuts := [f"axis {axis} back to {size}" for axis, size in enumerate(axes) if size]:
+                yield "", f"of {name}, cut {listed(cuts)}"
+
+
+def _state_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    # A manifest of release 0.1 has no `is_aliased`, but it reports the pass that aliases a cache.
+    in_place = any(each.name == "cache_in_place" and each.changes for each in manifest.passes)
+    for spec in manifest.bindings.inputs:
+        if not spec.fed_by:
+            continue
+        first = "zeros" if spec.initial is None else "its `initial` in the manifest"
+        is_aliased = spec.is_aliased or (in_place and spec.kind == CACHE)
+        buffers = "aliased: bind both to one address" if is_aliased else "swap their two buffers"
+        yield "state", f"{spec.name} starts as {first}, and then takes {spec.fed_by}; {buffers}"
 
 
 def _answer(value: bool | None, reasons: tuple[str, ...]) -> str:

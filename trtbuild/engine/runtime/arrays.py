@@ -15,6 +15,8 @@ from trtbuild.engine.runtime.bindings import Binding, Shape
 from trtbuild.engine.runtime.cuda import Buffers, Device, Event, PinnedBuffer
 from trtbuild.errors import RecipeError
 
+_INDICES = (np.dtype(np.int32), np.dtype(np.int64))
+
 
 class Carrier(ABC):
     """Brings one call's inputs to where the GPU reads them, and makes results of the same kind."""
@@ -147,13 +149,24 @@ class DLPackCarrier(Carrier):
 
 
 def on_host(value: Any, binding: Binding) -> Array:
-    """Plain numbers take the plan's dtype, and an array must have it."""
+    """Plain numbers take the plan's dtype, and an array must have it.
+
+    Tokenizers give int32 or int64 as they please, so those two stand in for each other.
+    """
     if binding.on_host and dlpack.gpu_of(value) is not None:
         value = value.tolist()
-    array = np.asarray(value, None if hasattr(value, "dtype") else binding.dtype)
-    if array.dtype != binding.dtype:
+    array = np.asarray(value)
+    if array.dtype == binding.dtype:
+        return array
+    if hasattr(value, "dtype") and not (array.dtype in _INDICES and binding.dtype in _INDICES):
         raise _wrong_dtype(binding, array.dtype)
-    return array
+    converted = array.astype(binding.dtype)
+    if binding.dtype.kind in "iub" and not np.array_equal(converted, array):
+        lost = array[converted != array].flat[0]
+        raise RecipeError(
+            f"the plan takes `{binding.name}` as {binding.dtype}, and it holds {lost}"
+        )
+    return converted
 
 
 def _into_corner(whole: Array, part: Array) -> Array:

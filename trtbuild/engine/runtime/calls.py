@@ -18,7 +18,8 @@ from trtbuild.engine.runtime.execution import Addresses, Shaped
 from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.runtime.padding import Fit, Ladder
 from trtbuild.engine.runtime.state import State
-from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.engine.runtime.validation import InputValidator, require_names
+from trtbuild.errors import RecipeError
 
 _STEADY = 4  # calls in a row at one shape
 
@@ -31,6 +32,7 @@ class Caller:
         """Every shape's graph runs on these, so a call needs no graph of its own."""
         self.lock = threading.Lock()
         self.ladder = ladder = ladder or Ladder()
+        self.validator = InputValidator(ladder.inputs, ladder.profiles)
         self._inputs = {each.name: each for each in self.interface.inputs}
         names = list(self._inputs)
         self._fit = lru_cache(4096)(
@@ -50,10 +52,12 @@ class Caller:
             for name, each in self._inputs.items()
             if name in inputs
         }
+        held = state.held_for(values) if state else {}
+        self.validator({**values, **held} if held else values)
         fit: Fit = Fit() if state else self._fit(*(each.shape for each in values.values()))
         for name, shape in fit.shapes.items():
             values[name] = carrier.padded(values[name], shape, self.ladder.rule.fills[name])
-        extents = self.interface.extents({**values, **state.held_for(values)} if state else values)
+        extents = self.interface.extents({**values, **held} if held else values)
         sent = {n: carrier.send(n, v) for n, v in values.items() if not self._inputs[n].on_host}
         with self.lock:
             results, wait = self._queue(extents, sent, carrier, state)
@@ -71,7 +75,7 @@ class Caller:
     @property
     def latest_profile(self) -> int:
         assert self.latest is not None
-        return int(self.latest.context.handle.active_optimization_profile)
+        return self.latest.context.profile
 
     def warm_up(self, more: Iterable[InputShapes] = ()) -> list[float]:
         """Gives the seconds that each profile took.
@@ -93,13 +97,13 @@ class Caller:
                 for _ in range(2):
                     shaped.launch(addresses, self.stream)
                 self.device.wait(self.stream)
-                index = shaped.context.handle.active_optimization_profile
-                seconds[index] += time.perf_counter() - started
+                seconds[shaped.context.profile] += time.perf_counter() - started
         return seconds
 
     def replay(self, inputs: Mapping[str, Any]) -> tuple[Shaped, Callable[[], None]]:
         """Makes the call, and returns what launches the plan on those inputs again, to be timed."""
-        self(inputs)
+        for _ in range(self.plan.calls_before_recording):
+            self(inputs)
         shaped = self.latest
         assert shaped is not None
         addresses = self.staged(shaped)
@@ -182,9 +186,7 @@ class Caller:
     def _require_names(self, inputs: Mapping[str, Any], state: State | None) -> None:
         wanted = self._inputs.keys() - state.names if state else self._inputs.keys()
         if inputs.keys() != wanted:
-            for name in inputs.keys() - wanted:
-                raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, wanted))
-            raise RecipeError(f"the plan also takes {listed(wanted - inputs.keys())}")
+            require_names(inputs, known=wanted, needed=wanted)
 
 
 def _elements(extents: InputShapes) -> int:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trtbuild.errors import RecipeError, listed, suggest
-from trtbuild.recipe.model import Profile
+from trtbuild.engine.runtime.validation import require_names
+from trtbuild.errors import RecipeError
+from trtbuild.recipe.model import Profile, Span
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Bindings, Manifest
 
@@ -35,10 +36,7 @@ class Chain:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         names, known = [spec.name for spec in self.whole.inputs], dict(inputs)
-        for name in inputs.keys() - names:
-            raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, names))
-        if missing := [name for name in names if name not in inputs]:
-            raise RecipeError(f"the plan also takes {listed(missing)}")
+        require_names(inputs, known=names, needed=names)
         for link in self.links:
             for spec in link.inputs:
                 if spec.name not in names and spec.values == (spec.name,):
@@ -49,9 +47,14 @@ class Chain:
 
 def _require_in_range(name: str, size: int, profiles: Sequence[Profile]) -> None:
     spans = [profile[name] for profile in profiles]
-    if not any(span.min <= size <= span.max for span in spans):
-        ranges = " and ".join(dict.fromkeys(f"{span.min} to {span.max}" for span in spans))
+    if not any(span.holds(size) for span in spans):
+        ranges = " and ".join(dict.fromkeys(map(_described, spans)))
         raise RecipeError(
             f"on these inputs the model makes `{name}` {size}, and the plan takes {ranges}",
             fix=f"give it a shorter input, or build with a wider range for `{name}`",
         )
+
+
+def _described(span: Span) -> str:
+    steps = f" in steps of {span.step}" if span.step > 1 else ""
+    return f"{span.min} to {span.max}{steps}"

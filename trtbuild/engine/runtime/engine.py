@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +22,11 @@ from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.pairing import pair
 from trtbuild.engine.runtime.series import Series, series_of
 from trtbuild.errors import RecipeError, require
 from trtbuild.recipe import reads
-from trtbuild.records.manifest import File, Manifest
-from trtbuild.targets.target import Target, resolve
+from trtbuild.records.ignored_inputs import ignored_inputs
 
 Location = str | os.PathLike[str]
 
@@ -57,7 +56,8 @@ class Engine:
         max_shapes: int = MOST_SHAPES,
     ) -> None:
         path = Path(plan)
-        target, self._manifest = _described(path)
+        paired = pair(path)
+        target, self._manifest = paired.target, paired.manifest
         require(target.flavor, target.module)
         builder = self._manifest.recipe.get("builder", {}) if self._manifest else {}
         if not weights and builder.get("strip_weights"):
@@ -68,7 +68,7 @@ class Engine:
         with Device(device) as gpu:
             trt = load_tensorrt(target.module)
             load_plugins(trt, [Path(each) for each in plugins])
-            for file, manifest in _plans(path, self._manifest):
+            for file, manifest in paired.plans.items():
                 engine = load_plan(trt, file, host_code=trusted)
                 if weights:
                     refit(trt, engine, Path(weights))
@@ -111,7 +111,8 @@ class Engine:
     def new_stream(self) -> Stream:
         """A series of calls with a state of its own, on the same plan."""
         series = series_of(self._manifest, list(self._callers.values()))
-        return Stream(series, self._caller.device, self.input_names)
+        ignored = ignored_inputs(self._manifest.metadata) if self._manifest else frozenset()
+        return Stream(series, self._caller.device, self.input_names, ignored)
 
     def warm_up(self) -> None:
         """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
@@ -140,51 +141,21 @@ class Engine:
 class Stream:
     """It is called as its `Engine` is. Inputs that are state may be left out of a call."""
 
-    def __init__(self, series: Series, device: Device, names: Sequence[str]) -> None:
-        self._series, self._device, self._names = series, device, names
+    def __init__(
+        self, series: Series, device: Device, names: Sequence[str], ignored: Collection[str]
+    ) -> None:
+        """`ignored` are the keys that the model's tokenizer makes and that change no result."""
+        self._series, self._device, self._names, self._ignored = series, device, names, ignored
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping | None):
             raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
+        given = {**inputs, **named} if inputs else named
         with self._device:
-            return self._series({**inputs, **named} if inputs else named)
+            return self._series({n: value for n, value in given.items() if n not in self._ignored})
 
     def reset(self) -> None:
         self._series.reset()
-
-
-def _described(plan: Path) -> tuple[Target, Manifest | None]:
-    """The manifest beside a plan names its TensorRT, and says more only if it is that plan's."""
-    if plan.suffix == ".json":
-        manifest = Manifest.read(plan)
-        if not manifest.plans:
-            raise RecipeError(f"{plan} describes no plan", fix="run `trtbuild build`")
-        for file in (
-            each for each in manifest.plans if not _is_there(each, plan.with_name(each.name))
-        ):
-            raise RecipeError(
-                f"{plan.with_name(file.name)} is missing, or is not the plan that {plan} describes",
-                fix="copy all files of one build together",
-            )
-        return resolve(manifest.target), manifest
-    with suppress(RecipeError, OSError):
-        manifest = Manifest.beside(plan)
-        if manifest.parts and not plan.exists():
-            return _described(plan.with_suffix(".json"))
-        return resolve(manifest.target), manifest if _is_there(
-            manifest.files.get("plan"), plan
-        ) else None
-    return resolve("auto"), None
-
-
-def _is_there(file: File | None, path: Path) -> bool:
-    return file is not None and path.is_file() and file.bytes == path.stat().st_size
-
-
-def _plans(path: Path, manifest: Manifest | None) -> list[tuple[Path, Manifest | None]]:
-    if manifest and (manifest.parts or path.suffix == ".json"):
-        return [(path.with_name(each.files["plan"].name), each) for each in manifest.each_part]
-    return [(path, manifest)]
 
 
 def _without_weights(plan: Path) -> RecipeError:

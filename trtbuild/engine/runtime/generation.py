@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from trtbuild.data import Array, Arrays
-from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.engine.runtime.validation import require_names
+from trtbuild.errors import RecipeError
 from trtbuild.records.generation import LOGITS, NEW, PAST, TOKENS, Generation
 
 
@@ -72,12 +73,9 @@ class Generating:
 
     def _context_in(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         known = [*self._context, self._facts.tokens, self._facts.mask]
-        for name in inputs.keys() - known:
-            raise RecipeError(f"the plan has no input `{name}`", fix=suggest(name, known))
         context = {name: inputs[name] for name in self._context if name in inputs}
         needed = [*(self._context if context or self._lengths is None else ()), self._facts.tokens]
-        if missing := [name for name in needed if name not in inputs]:
-            raise RecipeError(f"the plan also takes {listed(missing)}")
+        require_names(inputs, known, needed)
         return context
 
     def _rows_in(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
@@ -99,8 +97,11 @@ class Generating:
         if not tokens.size:
             raise RecipeError("this call has no token")
         if tokens.min() < 0 or tokens.max() >= facts.vocabulary:
+            wrong = tokens.min() if tokens.min() < 0 else tokens.max()
             raise RecipeError(
-                f"a token lies outside the vocabulary, which is 0 to {facts.vocabulary - 1}"
+                f"`{facts.tokens}` holds the id {wrong}, which lies outside the vocabulary of "
+                f"0 to {facts.vocabulary - 1}",
+                fix="check that the tokenizer is this model's",
             )
         return tokens, counts
 

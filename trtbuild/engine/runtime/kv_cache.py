@@ -70,6 +70,7 @@ class KvCache:
         interface, stream = self._decoder.interface, self._decoder.stream
         caches = {s.name: (rows, *interface.profiles[0].low[s.name][1:]) for s in self._caches}
         shapes = {TOKENS: (rows, 1), PAST: (rows,), NEW: (rows,), **caches, **encoded}
+        self._decoder.validator.require_on_step(shapes)
         self._extents = {each.name: shapes[each.name] for each in interface.inputs}
         longest = max(each.high[TOKENS][1] for each in interface.profiles)
         stride = -(-8 * rows // ALIGNMENT) * ALIGNMENT

@@ -39,19 +39,20 @@ class State:
             sizes = corner(self._profile, "min") | solved(self._sizes_in(given), self._profile)
             self._initial = state.initial(self._inputs, sizes)
             return self._initial
-        seen: dict[str, int] = {}
-        for name, size in self._sizes_in(self._held | dict(given)):
-            if isinstance(name, str) and seen.setdefault(name, size) != size:
+        stored = dict(self._sizes_in(self._held))
+        for name, size in self._sizes_in(given):
+            if isinstance(name, str) and stored.get(name, size) != size:
                 raise RecipeError(
-                    f"`{name}` is {seen[name]} and {size} in this call and the state before it",
+                    f"`{name}` is {size} in this call, but {stored[name]} in the stored state",
                     fix="call `reset()`, or take a `new_stream()`",
                 )
         return self._held
 
     def addresses(self, stream: int) -> dict[str, int]:
-        for name, array in self._initial.items() if not self._held else ():
-            address = self._buffers.of(name, array.nbytes).address
-            self._device.copy(address, array.ctypes.data, array.nbytes, stream)
+        if not self._held:
+            for name, array in self._initial.items():
+                address = self._buffers.of(name, array.nbytes).address
+                self._device.copy(address, array.ctypes.data, array.nbytes, stream)
         return {name: self._buffers[name].address for name in self.names}
 
     def keeps(self, output: Binding, shape: Shape, source: int, stream: int) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import opset, shapes
@@ -9,6 +11,7 @@ from trtbuild.graph.ops import Ops
 from trtbuild.passes import cleanup
 from trtbuild.passes.framework import WHOLE_GRAPH, Context, Replacement, rewriting, rule
 from trtbuild.records.generation import CACHE, PAST
+from trtbuild.records.graph import TensorSpec
 
 _OPSET = 24
 
@@ -24,6 +27,12 @@ def write_in_place(graph: gs.Graph, context: Context) -> None:
         return
     shapes.infer(graph)
     rewriting(cache_written_in_place)(graph, context)
+
+
+def with_aliases(graph: gs.Graph, inputs: Iterable[TensorSpec]) -> list[TensorSpec]:
+    """Mark each input that TensorRT overwrites with the output that feeds it."""
+    written = {node.inputs[0].name for node in graph.nodes if node.op == "TensorScatter"}
+    return [spec.model_copy(update={"is_aliased": spec.name in written}) for spec in inputs]
 
 
 @rule("ScatterElements")

@@ -1,0 +1,101 @@
+"""Makes the graph itself reject a size that is off the profiles' steps.
+
+TensorRT takes every size from min to max, but the trace, the passes and the checks cover only the
+sizes on the steps. So one output is reshaped to gain an axis, which is then squeezed. That axis is
+1 for a valid call and 2 for any other, which no runtime can do. The test is on shapes alone, so
+TensorRT makes it on the host before it launches anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.passes.extents import Extents
+from trtbuild.passes.framework import Context
+from trtbuild.profiles import steps
+from trtbuild.recipe.model import Profile
+from trtbuild.records.generation import CACHE
+
+_NAME = "size_must_be_on_the_profile_step"  # TensorRT's error quotes the layer's name
+_RESHAPABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
+
+
+def enforce(graph: gs.Graph, context: Context) -> None:
+    profiles = context.profiles
+    readings = [steps.readings(context.inputs, profile) for profile in profiles]
+    if not any(map(steps.has_gaps, profiles, readings)):
+        return
+    op = Ops(graph, _NAME)
+    # TensorRT checks the range of one profile, and a call must fit another in its range too.
+    differing = {name for each in profiles for name in each if each[name] != profiles[0][name]}
+    distances = [
+        reduce(op.Max, _distances(op, profile, found, differing), op.constant([0], np.int64))
+        for profile, found in zip(profiles, readings, strict=True)
+    ]
+    extra_axis = op.Add(reduce(op.Min, distances, op.constant([1], np.int64)), 1)
+    _reshape_through(op, _cheapest_output(graph, context), extra_axis)
+    walk.tidy(graph)
+    context.changes["rejects sizes off the step"] += 1
+
+
+def _distances(
+    op: Ops, profile: Profile, readings: Sequence[steps.Reading], ranged: Collection[str]
+) -> Iterator[gs.Tensor]:
+    """Yield numbers of which one is positive unless the profile holds the call."""
+    counts: dict[str, gs.Tensor] = {}
+    for each in readings:
+        rest = op.Sub(_size(op, each), each.base)
+        for name, stride in each.others.items():
+            rest = op.Sub(rest, op.Mul(counts[name], stride))
+        count = counts[each.dimension] = op.Div(rest, each.stride) if each.stride > 1 else rest
+        if each.stride > 1:
+            on_step = op.Mul(count, each.stride)
+            yield from (op.Sub(rest, on_step), op.Sub(on_step, rest))
+        if each.dimension in ranged:
+            span = profile[each.dimension]
+            yield from (op.Sub(0, count), op.Sub(count, (span.max - span.min) // span.step))
+
+
+def _size(op: Ops, reading: steps.Reading) -> gs.Tensor:
+    tensor = next(each for each in op.graph.inputs if each.name == reading.spec.name)
+    if reading.spec.values is None:
+        return op.size(tensor, reading.index)
+    return op.Gather(op.Reshape(op.cast(tensor, np.int64), [-1]), [reading.index])
+
+
+def _cheapest_output(graph: gs.Graph, context: Context) -> gs.Variable:
+    """Pick a small float output. An empty one takes any shape, and a cache is written in place."""
+    extents = Extents(graph, context.inputs, context.profiles)
+    caches = {spec.fed_by for spec in context.inputs if spec.kind == CACHE}
+
+    def cost(output: gs.Variable) -> tuple[bool, bool, bool, int]:
+        sizes = [trace.elements(output) for trace in extents.ends()] or [0]
+        is_fixed = output.name in caches or not output.inputs
+        return is_fixed, min(sizes) == 0, not walk.is_float(output), max(sizes)
+
+    return min(graph.outputs, key=cost)
+
+
+def _reshape_through(op: Ops, output: gs.Variable, extra_axis: gs.Tensor) -> None:
+    def guarded(tensor: gs.Tensor) -> gs.Variable:
+        result = op.Squeeze(
+            op.Reshape(tensor, op.Concat(op.Shape(tensor), extra_axis, axis=0)), [-1]
+        )
+        result.dtype, result.shape = tensor.dtype, tensor.shape
+        return result
+
+    maker = walk.producer(output)
+    if maker and not walk.is_dtype(output, *_RESHAPABLE):
+        # TensorRT reshapes no 8-bit tensor, so the test goes before the node that makes one.
+        maker.inputs[0] = guarded(maker.inputs[0])
+        return
+    result = guarded(output)
+    if maker:
+        result.name, output.name = output.name, f"{output.name}/unchecked"
+    op.graph.outputs = [result if each is output else each for each in op.graph.outputs]

@@ -1,0 +1,112 @@
+"""Works out, from the sizes of a call, whether they lie on a profile's steps.
+
+The graph and `Engine` both do this arithmetic, so that they refuse the same calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from trtbuild.errors import RecipeError
+from trtbuild.recipe.model import Profile
+from trtbuild.recipe.sizes import names_in, size_at
+from trtbuild.records.graph import TensorSpec
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A size of one input, which tells by how many steps a dimension exceeds its min.
+
+    The size is `base`, plus `stride` for each step of `dimension`, plus `others[name]` for each
+    step of a dimension that an earlier reading has told.
+    """
+
+    dimension: str
+    spec: TensorSpec
+    index: int
+    """The axis or, for a shape tensor, the element."""
+    base: int
+    stride: int
+    others: Mapping[str, int]
+
+    @property
+    def text(self) -> str:
+        """The size as the recipe writes it."""
+        return str(_sizes_of(self.spec)[self.index])
+
+
+def readings(inputs: Sequence[TensorSpec], profile: Profile) -> list[Reading]:
+    """Return one reading for each dimension that the inputs tell, in the order to apply them."""
+    linear = [
+        (spec, index, strides)
+        for spec in inputs
+        for index, size in enumerate(_sizes_of(spec))
+        if isinstance(size, str) and (strides := _strides(size, profile))
+    ]
+    # A bare name is the most direct evidence, so it goes before any arithmetic.
+    linear.sort(key=lambda each: _sizes_of(each[0])[each[1]] not in profile)
+    lowest = {name: span.min for name, span in profile.items()}
+    found: dict[str, Reading] = {}
+    for _ in profile:
+        for spec, index, strides in linear:
+            unknown = [name for name in strides if name not in found]
+            if len(unknown) > 1:  # a dimension with one size adds no steps
+                unknown = [name for name in unknown if profile[name].min < profile[name].max]
+            if len(unknown) == 1:
+                (name,) = unknown
+                base = size_at(_sizes_of(spec)[index] or 0, lowest)
+                others = {other: each for other, each in strides.items() if other in found}
+                found[name] = Reading(name, spec, index, base, strides[name], others)
+    return list(found.values())
+
+
+def has_gaps(profile: Profile, found: Sequence[Reading]) -> bool:
+    """Whether TensorRT, which knows only min and max, takes sizes that the profile lacks."""
+    return any(r.stride > 1 and profile[r.dimension].min < profile[r.dimension].max for r in found)
+
+
+def require_readable(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
+    """Refuse a `step` that no plan could enforce, since no input shows that dimension."""
+    texts = {text for spec in inputs for text in spec.dimensions}
+    for index, profile in enumerate(profiles):
+        told = {each.dimension for each in readings(inputs, profile)}
+        for name, span in profile.items():
+            formulas = sorted(text for text in texts if name in names_in(text, profile))
+            if span.step > 1 and span.min < span.max and formulas and name not in told:
+                raise RecipeError(
+                    f"`{name}` has a step, but the plan sees only `{formulas[0]}`, so it could "
+                    "not refuse a size off that step",
+                    fix=f"write one name in place of `{formulas[0]}`, and give that name the range",
+                    key=("profiles", index, name),
+                )
+
+
+def _sizes_of(spec: TensorSpec) -> Sequence[int | str | None]:
+    return spec.shape if spec.values is None else spec.values
+
+
+def _strides(size: str, profile: Profile) -> dict[str, int] | None:
+    """Return what one step of each dimension adds to a size, or None if that is not constant."""
+    names = names_in(size, profile)
+    if not profile.keys() >= set(names):
+        return None
+
+    def at(steps: Mapping[str, int]) -> int:
+        sizes = {n: profile[n].min + steps.get(n, 0) * profile[n].step for n in names}
+        return size_at(size, sizes)
+
+    strides = {name: at({name: 1}) - at({}) for name in names}
+    is_linear = all(
+        at(steps) == at({}) + sum(strides[name] * count for name, count in steps.items())
+        for steps in _probes(names, profile)
+    )
+    return strides if is_linear and min(strides.values()) > 0 else None
+
+
+def _probes(names: Sequence[str], profile: Profile) -> Iterator[dict[str, int]]:
+    most = {name: (profile[name].max - profile[name].min) // profile[name].step for name in names}
+    for count in (1, 2, 3, max(most.values())):
+        steps = {name: min(count, most[name]) for name in names}
+        yield steps
+        yield from ({name: steps[name]} for name in names)
