@@ -46,7 +46,7 @@ def test_every_option_and_json_field_is_documented():
     options = [p for c in main.commands.values() for p in c.params if isinstance(p, click.Option)]
     names = {name for option in options for name in option.opts}
     for record in (Outcome, Manifest, MachineFacts, ModelFacts, PlanFacts):
-        names |= record.model_fields.keys()
+        names |= {name for name, field in record.model_fields.items() if not field.exclude}
     assert names - set(re.findall(r"`([\w-]+)[` ]", page)) == set()
 
 

@@ -19,7 +19,7 @@ LAYERS = """
     graph engine report
     cache data
     profiles
-    records
+    records writing
     recipe targets
     errors logs progress example
 """

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from trtbuild import writing
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError
-from trtbuild.pipeline import publishing, results, stored
+from trtbuild.pipeline import publishing, results, sample_files, stored
 from trtbuild.pipeline.plan import Refused
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.profiles.buckets import check_buckets
@@ -47,9 +47,6 @@ def export(
             and manifest.files.items() <= previous.files.items()
         ):
             manifest = previous  # a plan beside it is still this graph's
-        for part in manifest.each_part:
-            if not part.plans and (plan := out / f"{part.name}.plan").exists():
-                manifest = manifest.with_warning(f"{plan} is left from another build")
         return _published(pipeline, manifest, files, out)
 
 
@@ -117,7 +114,7 @@ def started(
     """A pipeline whose errors name the recipe's line, and never are a bare OSError."""
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     try:
-        with recipe.locating_errors(), Cache(cache_dir, force=force) as cache:
+        with recipe.locating_errors(), writing.guarded(), Cache(cache_dir, force=force) as cache:
             try:
                 yield Pipeline(recipe, cache)
             except Refused as refusal:
@@ -125,7 +122,7 @@ def started(
     except MemoryError as error:
         raise MachineError("this machine ran out of memory") from error
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        is_full = error.errno in writing.DISK_FULL
         what = f"{error.filename or 'a file'}: {error.strerror or error}"
         raise (MachineError if is_full else RecipeError)(what) from error
 
@@ -146,8 +143,8 @@ def _published(
     digests = pipeline.cache.digests
     read = {str(file): digest for file in files_of(pipeline.recipe) if (digest := digests.of(file))}
     manifest = manifest.model_copy(update={"recipe_files": read})
-    publishing.publish(manifest, files, out, digests)
-    return manifest
+    permissions = partial(sample_files.permissions_of_copy, pipeline.recipe)
+    return publishing.publish(manifest, files, out, digests, permissions)
 
 
 def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe | Location, Path]:

@@ -283,4 +283,5 @@ def _run(command: str, shared: dict[str, Any], **options: Any) -> None:
     from trtbuild.commands.batch import Batch
 
     action = partial(perform, command, cache_dir=shared.pop("cache_dir"), **options)
-    sys.exit(Batch(**shared).run(command, action, options.get("plan")))
+    named = [value for value in options.values() if isinstance(value, Path)]
+    sys.exit(Batch(**shared).run(command, action, named))

@@ -42,18 +42,16 @@ def test_the_model_file_counts_by_its_content(project, redone):
     assert redone() == EVERYTHING
 
 
-@pytest.mark.parametrize(("file", "is_kept"), [("models--a--b/refs/main", True), ("a.bin", False)])
-def test_a_file_that_changes_while_it_is_used(project, file, is_kept):
-    project.write(file, "old")
+def test_a_file_that_changes_while_it_is_used(project):
+    path = project.write("a.bin", "old")
 
     def make(folder):
-        path = project.folder / file
         path.write_text(path.read_text() + " and new")
         return Record()
 
     with Cache() as cache:
         cache.stage("export", [], Record, make)
-        assert bool(cache.find("export", [], Record)) == is_kept
+        assert cache.find("export", [], Record) is None
 
 
 def test_the_sources_are_the_models_own_files(project):

@@ -39,9 +39,15 @@ class Digests:
         self.folder = folder
 
     def of(self, path: Path) -> str | None:
-        """A file's SHA-256, a hash of the names in a folder, or None if there is neither."""
+        """Return a file's SHA-256, a hash of a folder's visible file names, or None for neither."""
+        reads.note(path, declared=False)
+        with reads.unrecorded():
+            return self._of(path)
+
+    def _of(self, path: Path) -> str | None:
         if path.is_dir():
-            return of_value(sorted(entry.name for entry in path.iterdir()))
+            visible = (entry for entry in path.iterdir() if not entry.name.startswith("."))
+            return of_value(sorted(entry.name for entry in visible if not entry.is_dir()))
         stamp = reads.stamp(path)
         if stamp is None or not path.is_file():
             return None
@@ -56,7 +62,7 @@ class Digests:
         return digest
 
     def remember(self, path: Path, digest: str, stamp: reads.Stamp) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self.folder / uuid.uuid4().hex
         draft.write_text(json.dumps([str(path.absolute()), stamp, digest]), encoding="utf-8")
         draft.replace(self._memo(path))

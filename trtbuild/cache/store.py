@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable
@@ -23,8 +22,9 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from trtbuild.cache import digests
+from trtbuild.cache.folders import private_folder
 from trtbuild.errors import RecipeError
-from trtbuild.recipe import reads, usercode
+from trtbuild.recipe import reads
 from trtbuild.recipe.fields import Bytes
 from trtbuild.records import Record
 from trtbuild.records.manifest import File
@@ -35,8 +35,6 @@ Witness = Callable[[Path], str]
 DEFAULT_LIMIT = "20GiB"
 _INDEX = "index.json"
 _OWN_FOLDERS = "*-" + "[0-9a-f]" * 12  # `--cache-dir` may name a folder that holds other things
-_VOLATILE = ("/proc/", "/sys/", "/dev/", "/etc/os-release")
-_HUB_REF = re.compile(r"models--[^/\\]+[/\\]refs[/\\]")  # which loading a hub model may rewrite
 logger = logging.getLogger(__name__)
 
 
@@ -69,17 +67,21 @@ class Cache(ExitStack):
         self, folder: str | os.PathLike[str] | None = None, *, force: bool = False
     ) -> None:
         super().__init__()
-        self.folder = Path(folder or default_folder()).absolute()
+        self.folder = private_folder(Path(folder or default_folder()).absolute())
         self.digests = digests.Digests(self.folder / "digests")
-        digests.of_software()  # now, or the folders that it lists would count as a model's sources
         self.force = force
         self.limit = _size_limit()
         self._entries = self.folder / "entries"
-        self._entries.mkdir(parents=True, exist_ok=True)
         self._housekeeping = FileLock(self.folder / "housekeeping.lock")
         self._has_grown = False
         self._made: set[Path] = set()
+        self._held: set[Path] = set()
+        self._named: set[Path] = set()
         self.callback(self._trim)
+
+    def declare(self, paths: Iterable[Path]) -> None:
+        """Make a source of each file that is read at or below these paths, which a recipe names."""
+        self._named.update(paths)
 
     def stage(
         self,
@@ -91,8 +93,9 @@ class Cache(ExitStack):
     ) -> Entry[R]:
         """The result for `key`, made now by `make(folder)` unless its sources are unchanged."""
         label = _label(name, key)
-        # A second build of the same thing waits for the first. Keys share 4096 lock files.
-        with FileLock(self.folder / "locks" / f"{label[-3:]}.lock"):
+        # A second build of the same thing waits for the first. The keys of one stage share 256 lock
+        # files, and no two stages share any, since one stage may run inside another.
+        with FileLock(self.folder / "locks" / f"{name}-{label[-2:]}.lock"):
             if entry := self.find(name, key, kind, witness):
                 logger.info("the %s stage is unchanged, and comes from the cache", name)
                 return entry
@@ -102,17 +105,21 @@ class Cache(ExitStack):
         self, name: str, key: Any, kind: type[R], witness: Witness = lambda folder: ""
     ) -> Entry[R] | None:
         """With `force`, only what was made since this cache was opened."""
-        folders = self._entries.glob(f"{_label(name, key)}-*")
-        usable = (folder for folder in folders if not self.force or folder in self._made)
-        return next(filter(None, (self._reuse(each, kind, witness) for each in usable)), None)
+        for folder in self._entries.glob(f"{_label(name, key)}-*"):
+            is_usable = not self.force or folder in self._made
+            if is_usable and (entry := self._reuse(folder, kind, witness)):
+                for path in entry.sources:
+                    reads.note(path)
+                return entry
+        return None
 
     def once(self, make: Callable[[Path], R]) -> Entry[R]:
         """A result that no later command reuses."""
         return self._make("once", make, None)
 
-    def sources_among(self, paths: Iterable[str]) -> dict[str, str]:
-        """The hash of each of these files that is neither installed software nor our own."""
-        own = filter(self._is_source, paths)
+    def sources_among(self, read: reads.Recording) -> dict[str, str]:
+        """Hash the files that the recipe, a loader or the user's own code declared."""
+        own = [path for path in read if self._is_source(Path(path), path in read.declared)]
         return {path: digest for path in own if (digest := self.digests.of(Path(path)))}
 
     def scratch(self, label: str = "scratch") -> Path:
@@ -126,12 +133,13 @@ class Cache(ExitStack):
 
     def _reuse(self, folder: Path, kind: type[R], witness: Witness) -> Entry[R] | None:
         try:
-            with self._housekeeping:
+            with reads.unrecorded(), self._housekeeping:
                 index = _Index.model_validate_json((folder / _INDEX).read_bytes())
                 self._hold(folder)
             expected = index.sources | {str(folder / n): f.sha256 for n, f in index.files.items()}
-            if any(self.digests.of(Path(path)) != digest for path, digest in expected.items()):
-                return None
+            with reads.unrecorded():
+                if any(self.digests.of(Path(path)) != sha for path, sha in expected.items()):
+                    return None
             (folder / _INDEX).touch()
             entry = Entry(folder, kind.model_validate(index.record), index.files, index.sources)
         except (OSError, ValidationError):  # a damaged entry is only a miss
@@ -143,8 +151,6 @@ class Cache(ExitStack):
         self._made.add(folder := self.scratch(label))
         with reads.recording() as stamps:
             record = make(folder)
-            for module in usercode.local_modules().values():
-                reads.note(module)
         sources = self.sources_among(stamps)
         files = {
             name: File(name=name, sha256=digest, bytes=file.stat().st_size)
@@ -153,8 +159,7 @@ class Cache(ExitStack):
             for name in [file.relative_to(folder).as_posix()]
         }
         # A source that changed while it was being used leaves a result that matches no content.
-        steady = (path for path in sources if not _HUB_REF.search(path))
-        if witness and all(stamps[path] in (None, reads.stamp(path)) for path in steady):
+        if witness and all(stamps[path] in (None, reads.stamp(path)) for path in sources):
             stored = record.model_dump(mode="json")
             index = _Index(record=stored, files=files, sources=sources, witness=witness(folder))
             (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
@@ -162,15 +167,14 @@ class Cache(ExitStack):
             old.unlink(missing_ok=True)
         return Entry(folder, record, files, sources)
 
-    def _is_source(self, path: str) -> bool:
-        return not (
-            path.startswith(_VOLATILE)
-            or path.endswith(".pyc")
-            or usercode.is_library(path)
-            or Path(path).is_relative_to(self.folder)
-        )
+    def _is_source(self, path: Path, is_declared: bool) -> bool:
+        places = {path, *path.parents}
+        if places & self._held:  # an earlier stage's result, which the key stands for
+            return False
+        return is_declared or (bool(places & self._named) and path.is_file())
 
     def _hold(self, folder: Path) -> None:
+        self._held.add(folder)
         lock = folder / f"{uuid.uuid4().hex}.lock"
         self.callback(lock.unlink, missing_ok=True)
         self.enter_context(FileLock(lock))
@@ -179,7 +183,7 @@ class Cache(ExitStack):
         """Remove what was never finished, then the least recently used entries over the limit."""
         if not self._has_grown:  # a batch of unchanged recipes must not read every entry for each
             return
-        with suppress(OSError), self._housekeeping:
+        with suppress(OSError), reads.unrecorded(), self._housekeeping:
             total, removed = 0, False
             for folder in sorted(self._entries.glob(_OWN_FOLDERS), key=_last_use, reverse=True):
                 finished = (folder / _INDEX).exists()
@@ -196,7 +200,9 @@ def default_folder() -> Path:
 
 
 def _label(name: str, key: Any) -> str:
-    return f"{name}-{digests.of_value([key, digests.of_software()])[:32]}"
+    with reads.unrecorded():
+        software = digests.of_software()
+    return f"{name}-{digests.of_value([key, software])[:32]}"
 
 
 def _size_limit() -> int:

@@ -14,13 +14,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from trtbuild import progress
-from trtbuild.commands.reports import prepare, writing
+from trtbuild import progress, writing
+from trtbuild.commands import reports
 from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
-from trtbuild.pipeline.overwriting import Read, files_read, files_written, refuse_overwriting
-from trtbuild.pipeline.publishing import sources_of
+from trtbuild.pipeline.overwriting import files_read
+from trtbuild.pipeline.publishing import files_of_build
 from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
+from trtbuild.writing import Protected
 
 
 @dataclass
@@ -42,8 +43,9 @@ class Batch:
     stdout: Console = field(default_factory=terminal.console)
     stderr: Console = field(default_factory=lambda: terminal.console(stderr=True))
 
-    def run(self, command: str, action: Action, plan: Path | None) -> int:
-        """Gives the exit code. `plan` is the one that `--plan` names."""
+    @writing.guarded()
+    def run(self, command: str, action: Action, named: Sequence[Path]) -> int:
+        """Return the exit code. `named` are the paths that the command's own options give."""
         writes = command in ("export", "build")
         found = gather(self.paths, self.out, self.settings, self.only)
         if writes and not self.list_only:
@@ -55,9 +57,12 @@ class Batch:
         if self.list_only:
             self._list(list(tasks.values()))
             return max((outcome.exit_code for outcome in outcomes.values()), default=0)
-        for path in self._reports().values():  # fail now, rather than after an hour's building
-            prepare(path)
-        self._spare(_files_used(self.paths, tasks.values(), plan))
+        used = partial(_files_used, [*self.paths, *named], list(tasks.values()))
+        writing.protect(used)
+        outputs = (
+            file for task in tasks.values() for file in files_of_build(task.recipe, task.out)
+        )
+        reports.prepare(list(self._reports().values()), outputs)
         places = list(tasks)
         with closing(self._perform(list(tasks.values()), action)) as finishing:
             for index, outcome in finishing:
@@ -110,27 +115,19 @@ class Batch:
             counts = Counter(outcome.verdict for outcome in outcomes)
             tally = "; ".join(f"{count} {verdict}" for verdict, count in counts.items())
             self.stdout.print(f"{len(outcomes)} recipes: {tally}")
-        results = (outcome.result for outcome in outcomes if outcome.result)
-        self._spare(sources_of(path for result in results for path in result.sources))
+        writing.protect(lambda: (file for outcome in outcomes for file in outcome.used))
         for kind, path in self._reports().items():
-            with explaining(verbose=self.verbose), writing(path):
-                text = import_module(f"trtbuild.report.{kind}").render(outcomes)
-                path.write_text(text, encoding="utf-8", errors="replace")
+            with explaining(verbose=self.verbose):
+                reports.write(path, import_module(f"trtbuild.report.{kind}").render(outcomes))
 
     def _reports(self) -> dict[str, Path]:
         """By the module of `trtbuild.report` that renders each."""
         asked = {"junit": self.junit, "markdown": self.markdown, "html": self.html}
         return {kind: path for kind, path in asked.items() if path}
 
-    def _spare(self, reads: Iterable[Read]) -> None:
-        refuse_overwriting(self._reports().values(), reads, "give the report a file of its own")
 
-
-def _files_used(paths: Sequence[Path], tasks: Iterable[Task], plan: Path | None) -> Iterator[Read]:
-    yield from (Read(path, "named on the command line") for path in (*paths, plan) if path)
+def _files_used(paths: Sequence[Path], tasks: Iterable[Task]) -> Iterator[Protected]:
+    yield from (Protected(path, "named on the command line") for path in paths)
     for task in tasks:
         yield from files_read(task.recipe)
-        recipe, out = task.recipe, task.out
-        weights, timing_cache = out / f"{recipe.name}.onnx.data", recipe.builder.timing_cache
-        for path in filter(None, [*files_written(recipe, out, plan=True), weights, timing_cache]):
-            yield Read(path, f"a file of the build `{recipe.name}`")
+        yield from files_of_build(task.recipe, task.out)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
+from trtbuild import writing
 from trtbuild.api import started
 from trtbuild.cache.digests import Digests
+from trtbuild.commands import reports
 from trtbuild.commands.comparing import changes, interface, results, speed
-from trtbuild.commands.reports import prepare, writing
 from trtbuild.commands.tasks import explaining
 from trtbuild.errors import AccuracyError, RecipeError
-from trtbuild.pipeline.overwriting import Read, refuse_overwriting
 from trtbuild.pipeline.stored import Stored
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.document import Document
@@ -22,6 +22,7 @@ from trtbuild.records.manifest import Manifest
 from trtbuild.report import comparison, terminal
 
 
+@writing.guarded()
 def gate(
     old: Path,
     new: Path,
@@ -37,13 +38,10 @@ def gate(
     if verbose:
         terminal.show_logs()
     asked = ((junit, comparison.as_junit), (markdown, comparison.as_markdown))
-    reports = [(path, render) for path, render in asked if path]
+    wanted = [(path, render) for path, render in asked if path]
     with explaining(verbose=verbose), started(_recipe_of(new)) as pipeline:
         builds = [_opened(path, pipeline.cache.digests) for path in (old, new)]
-        used = (Read(p, "a file of the build") for each in builds for p in each.paths.values())
-        refuse_overwriting([path for path, _ in reports], used, "give the report a file of its own")
-        for path, _ in reports:
-            prepare(path)
+        reports.prepare([path for path, _ in wanted], ())
         before, after = builds
         callers = interface.gate(before.manifest, after.manifest)
         drift = results.gate(before, after, pipeline.recipe.verify)
@@ -66,9 +64,8 @@ def gate(
         click.echo(found.model_dump_json(indent=2))
     else:
         terminal.print_rows(terminal.console(), f"{old} to {new}", list(comparison.rows(found)))
-    for path, render in reports:
-        with writing(path):
-            path.write_text(render(found), encoding="utf-8")
+    for path, render in wanted:
+        reports.write(path, render(found))
     return found.exit_code
 
 

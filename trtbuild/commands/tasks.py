@@ -13,8 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from trtbuild import writing
 from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
-from trtbuild.pipeline.overwriting import ANOTHER_PLACE, Read, files_read, refuse_overwriting
+from trtbuild.pipeline.overwriting import ANOTHER_PLACE, files_read
 from trtbuild.pipeline.publishing import files_to_replace
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.document import Document, parse_value
@@ -38,12 +39,14 @@ class Task:
 
     def perform(self, action: Action, *, verbose: bool) -> Outcome:
         outcome, started = self.pending, time.perf_counter()
-        try:
-            with explaining(verbose=verbose), redirect_stdout(sys.stderr):
-                outcome = outcome.model_copy(update=action(self.recipe, self.out))
-        except TrtbuildError as error:
-            outcome = outcome.failed_by(error)
-        return outcome.model_copy(update={"seconds": round(time.perf_counter() - started, 3)})
+        with writing.guarded() as guard:
+            try:
+                with explaining(verbose=verbose), redirect_stdout(sys.stderr):
+                    outcome = outcome.model_copy(update=action(self.recipe, self.out))
+            except TrtbuildError as error:
+                outcome = outcome.failed_by(error)
+        seconds = round(time.perf_counter() - started, 3)
+        return outcome.model_copy(update={"seconds": seconds, "used": tuple(guard.used())})
 
 
 @contextmanager
@@ -79,13 +82,13 @@ def sparing_each_other(found: list[Task | Outcome], *, plan: bool) -> list[Task 
     tasks = [each for each in found if isinstance(each, Task)]
 
     @cache
-    def reads() -> list[Read]:
+    def reads() -> list[writing.Protected]:
         return [read._replace(key=()) for task in tasks for read in files_read(task.recipe)]
 
     def checked(task: Task) -> Task | Outcome:
         try:
             if len(tasks) > 1 and (replaced := files_to_replace(task.recipe, task.out, plan=plan)):
-                refuse_overwriting(replaced, reads(), ANOTHER_PLACE)
+                writing.refuse_overwriting(replaced, reads(), ANOTHER_PLACE)
         except RecipeError as error:
             return task.pending.failed_by(error)
         return task

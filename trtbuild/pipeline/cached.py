@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtbuild import progress
+from trtbuild.cache.digests import of_value
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.errors import Key, MachineError
+from trtbuild.pipeline import sample_files
 from trtbuild.profiles.buckets import dimensions_of
 from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.profiles.optimization import require_room
-from trtbuild.recipe import reads
+from trtbuild.recipe import reads, usercode
 from trtbuild.recipe.accuracy import SAMPLES_SEEN_BY_CHECKS, Verify, is_generator
 from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.media import Media
 from trtbuild.recipe.settings import (
     CalibrationSettings,
     ExportSettings,
@@ -72,7 +75,10 @@ def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
     def make(folder: Path) -> Exported:
         from trtbuild.pipeline.export import export_model
 
-        return export_model(source(), settings, folder)
+        exported = export_model(source(), settings, folder)
+        if not settings.model.onnx:  # its library may be an editable checkout
+            usercode.note_modules()
+        return exported
 
     with collecting_rarely(), reads.recording() as seen, ExitStack() as stack:
         key = settings.key
@@ -80,7 +86,7 @@ def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
             from trtbuild.pipeline.fingerprints import of_model
 
             key.append(of_model(source(), settings))
-        key.append(_samples(settings.data, ("data",), SAMPLES_SEEN_BY_CHECKS))
+        key.append(samples_key(settings.data, ("data",), SAMPLES_SEEN_BY_CHECKS))
         witness = functools.partial(metrics_key, settings.verify_before_lowering)
         entry = cache.stage("export", key, Exported, make, witness)
     source.cache_clear()
@@ -135,7 +141,7 @@ def calibrate(cache: Cache, settings: CalibrationSettings, patched: Patching) ->
     with reads.recording() as seen:
         own = settings.calibration.data not in (None, settings.data)
         where = ("calibration", "data") if own else ("data",)
-        samples = _samples(settings.calibration.data or settings.data, where)
+        samples = samples_key(settings.calibration.data or settings.data, where)
     entry = cache.stage("ranges", [patched.key, settings.key, samples], Calibrated, make)
     return replace(entry, sources=entry.sources | cache.sources_among(seen))
 
@@ -272,10 +278,10 @@ def check_engine(
     return cache.stage("engine", key, StageCheck, make).record
 
 
-def _samples(data: object, key: Key, most: int | None = None) -> str:
-    """Sample files need no fingerprint, since a stage's entry lists those that it read."""
+def samples_key(data: str | Media | None, key: Key, most: int | None = None) -> str:
+    """Hash a generator's samples, or the names of sample files, whose contents are sources."""
     if not is_generator(data):
-        return ""
+        return of_value(sample_files.listing(data))
     from trtbuild.pipeline.fingerprints import of_generator
 
     return of_generator(str(data), key, most)

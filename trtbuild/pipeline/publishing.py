@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-
-from trtbuild.cache.digests import Digests, of_value
+from trtbuild import writing
+from trtbuild.cache.digests import Digests
 from trtbuild.errors import RecipeError
-from trtbuild.pipeline.overwriting import (
-    ANOTHER_PLACE,
-    Read,
-    files_read,
-    files_written,
-    refuse_overwriting,
-)
+from trtbuild.pipeline import sample_files
+from trtbuild.pipeline.overwriting import ANOTHER_PLACE, files_read, files_written
 from trtbuild.recipe import Recipe, reads
-from trtbuild.records.manifest import Manifest
+from trtbuild.records.manifest import File, Manifest
+from trtbuild.writing import Copy, Protected
 
 
 def manifest_path(out: Path, name: str) -> Path:
@@ -28,75 +22,104 @@ def manifest_path(out: Path, name: str) -> Path:
 
 
 def previous_manifest(out: Path, name: str) -> Manifest | None:
-    with suppress(RecipeError):
+    with reads.unrecorded(), suppress(RecipeError):
         return Manifest.read(manifest_path(out, name))
     return None
 
 
 def files_to_replace(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
-    """The existing files that a build would replace, but for those of its own earlier run."""
+    """Return the existing files that a build would replace, but for those of its earlier run."""
     previous = previous_manifest(out, recipe.name)
     own = {f"{recipe.name}.json", *(f.name for f in previous.files.values())} if previous else ()
     return [f for f in files_written(recipe, out, plan=plan) if f.name not in own and f.exists()]
 
 
 def require_free(recipe: Recipe, out: Path, *, plan: bool) -> None:
-    """Refuse, before any work, to write over a file that the recipe reads."""
+    """Refuse, before any work, an output that cannot be written or that the recipe reads."""
+    writing.require_writable(out, "the output folder", "choose another `--out`")
     written = files_written(recipe, out, plan=plan)
     is_foreign = bool(files_to_replace(recipe, out, plan=plan))
-    refuse_overwriting(written, files_read(recipe, external_data=is_foreign), ANOTHER_PLACE)
+    writing.protect(partial(files_read, recipe, external_data=is_foreign))
+    writing.require_replaceable(written, ANOTHER_PLACE)
+    for key, data in sample_files.of_recipe(recipe).items():
+        if sample_files.would_list(data, out / f"{recipe.name}.npz"):
+            raise RecipeError(
+                f"the next build would take {out / recipe.name}.npz for one of the samples",
+                fix="choose an `--out` outside the folder of samples",
+                key=key,
+            )
     if plan and (timing_cache := recipe.builder.timing_cache):
-        outputs = (Read(file, "an output of the build") for file in written)
-        others = [*files_read(recipe, external_data=False), *outputs]
-        refuse_overwriting([timing_cache], others, "give `builder.timing_cache` a file of its own")
+        fix = "give `builder.timing_cache` a file of its own"
+        if timing_cache.resolve() in map(Path.resolve, written):
+            raise RecipeError(f"{timing_cache} is an output of the build", fix=fix)
+        writing.require_replaceable([timing_cache], fix)
+        writing.require_writable(timing_cache.parent, "the timing cache's folder", fix)
 
 
-def sources_of(paths: Iterable[str]) -> list[Read]:
-    """What only loading the model shows to be read, such as a file that its code opens."""
-    return [Read(Path(path), "one of the model's own files") for path in paths]
+def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
+    """Yield what a build of this recipe has written, or may write."""
+    previous = previous_manifest(out, recipe.name)
+    paths = [*files_written(recipe, out, plan=True), out / f"{recipe.name}.onnx.data"]
+    if previous:
+        paths += [out / file.name for file in previous.files.values()]
+    if recipe.builder.timing_cache:
+        paths.append(recipe.builder.timing_cache)
+    return (Protected(path, f"a file of the build `{recipe.name}`") for path in paths)
 
 
-def publish(manifest: Manifest, files: Mapping[str, Path], out: Path, digests: Digests) -> None:
-    """Copy everything under other names first, then rename, the manifest last.
+def publish(
+    manifest: Manifest,
+    files: Mapping[str, Path],
+    out: Path,
+    digests: Digests,
+    sample_permissions: Callable[[Path], int],
+) -> Manifest:
+    """Write a build's files, the manifest last, and remove those that only the earlier build had.
 
     The manifest holds each file's hash, so a kill between two renames does not go unnoticed.
     """
-    out.mkdir(parents=True, exist_ok=True)
     final = manifest_path(out, manifest.name)
-    written = [final, *(out / file.name for file in manifest.files.values())]
-    refuse_overwriting(written, sources_of(manifest.sources), ANOTHER_PLACE)
-    drafts = out / f".{manifest.name}.partial"
-    with FileLock(Path(tempfile.gettempdir(), f"trtbuild-{of_value(final.resolve())[:16]}.lock")):
-        shutil.rmtree(drafts, ignore_errors=True)  # left by a killed build
-        drafts.mkdir()
-        try:
-            changed = {
-                role: file
-                for role, file in manifest.files.items()
-                if role in files and digests.of(out / file.name) != file.sha256
-            }
-            for role, file in changed.items():
-                shutil.copyfile(files[role], drafts / file.name)
-            (drafts / final.name).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-            _swap_in([*(file.name for file in changed.values()), final.name], drafts, out)
-        finally:
-            shutil.rmtree(drafts, ignore_errors=True)
-        for file in changed.values():
-            digests.remember(out / file.name, file.sha256, reads.stamp(out / file.name))
+    writing.require_replaceable((out / f.name for f in manifest.files.values()), ANOTHER_PLACE)
+    with writing.lock(final):
+        obsolete = list(_obsolete(manifest, out, digests))
+        for part in manifest.each_part:
+            plan = f"{part.name}.plan"
+            if not part.plans and plan not in obsolete and (out / plan).exists():
+                manifest = manifest.with_warning(
+                    f"{plan} in the output folder was not built by trtbuild from this graph"
+                )
+        contents: dict[str, writing.Content] = {}
+        for role, source in files.items():
+            if role.endswith("samples"):  # always anew, since the originals' permissions may change
+                contents[manifest.files[role].name] = Copy(source, sample_permissions)
+            elif not _is_there(manifest.files[role], out, digests):
+                contents[manifest.files[role].name] = Copy(source)
+        text = manifest.model_dump_json(indent=2)
+        writing.publish(out, {**contents, final.name: text}, ANOTHER_PLACE, remove=obsolete)
+        for file in manifest.files.values():
+            if file.name in contents:
+                digests.remember(out / file.name, file.sha256, reads.stamp(out / file.name))
+    return manifest
 
 
-def _swap_in(names: Sequence[str], drafts: Path, out: Path) -> None:
-    """An interrupt, or a file that Windows has locked, puts the earlier files back."""
-    earlier = drafts / ".earlier"
-    earlier.mkdir()
-    for name in names:
-        with suppress(OSError):  # there is none, or the file system has no links
-            (earlier / name).hardlink_to(out / name)
-    try:
-        for name in names:
-            (drafts / name).replace(out / name)
-    except BaseException:
-        for kept in earlier.iterdir():
-            if not (drafts / kept.name).exists():
-                kept.replace(out / kept.name)
-        raise
+def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[str]:
+    """Yield the earlier build's files that this one lacks, unless they were edited or are read."""
+    previous = previous_manifest(out, manifest.name)
+    if previous is None or previous.name != manifest.name:
+        return
+    kept = {file.name for file in manifest.files.values()}
+    for file in previous.files.values():
+        is_its_own = file.name == Path(file.name).name and file.name.startswith(f"{manifest.name}.")
+        if (
+            is_its_own
+            and file.name not in kept
+            and _is_there(file, out, digests)
+            and not writing.is_protected(out / file.name)
+        ):
+            yield file.name
+
+
+def _is_there(file: File, out: Path, digests: Digests) -> bool:
+    with reads.unrecorded(), suppress(PermissionError):  # another user's file may be private
+        return digests.of(out / file.name) == file.sha256
+    return False

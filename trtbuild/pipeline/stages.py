@@ -6,6 +6,7 @@ source -export-> fp32 ONNX -passes, calibration, lowering-> NAME.onnx -plan-> NA
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from trtbuild.pipeline import cached, revisions
 from trtbuild.profiles.buckets import ladder
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.model import Profile
+from trtbuild.recipe.paths import argument_paths, named_paths
 from trtbuild.recipe.settings import (
     CalibrationSettings,
     ExportSettings,
@@ -38,6 +40,11 @@ class Pipeline:
     cache: Cache
     left_out: tuple[LeftOut, ...] = ()
     will_build: bool = False
+
+    def __post_init__(self) -> None:
+        self.cache.declare(path for _, path in named_paths(self.recipe))
+        arguments = (path for _, path in argument_paths(self.recipe))
+        self.cache.declare(path.absolute() for path in arguments if os.path.isfile(path))  # noqa: PTH113 (it never raises)
 
     def leaving_out(self, more: Sequence[LeftOut]) -> Pipeline:
         other = replace(self, left_out=(*self.left_out, *more))

@@ -4,33 +4,17 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import site
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import trtbuild
 from trtbuild.errors import Key, RecipeError, TrtbuildError, first_line, suggest
 from trtbuild.recipe import reads
-
-
-@cache
-def _library_folders() -> tuple[Path, ...]:
-    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    return (Path(trtbuild.__file__).parent, *map(Path, folders))
-
-
-@cache
-def is_library(file: str | Path) -> bool:
-    """Whether a file belongs to Python, an installed package or trtbuild."""
-    path = Path(file)
-    return not path.is_absolute() or any(map(path.is_relative_to, _library_folders()))
+from trtbuild.recipe.installed import is_library as is_library
 
 
 def local_modules() -> dict[str, Path]:
@@ -41,6 +25,13 @@ def local_modules() -> dict[str, Path]:
         if isinstance(module, ModuleType)
     }
     return {name: Path(file) for name, file in files.items() if file and not is_library(file)}
+
+
+def note_modules() -> None:
+    """Declare the user's modules as sources, but not the script that started trtbuild."""
+    for name, file in local_modules().items():
+        if name not in ("__main__", "__mp_main__"):
+            reads.note(file)
 
 
 @contextmanager
@@ -61,7 +52,10 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
             # Bytecode is checked to the second, which would miss an edit made just after a build.
             sys.dont_write_bytecode = source.endswith(".py")
             module = _import_file(Path(source), folder, key) if source.endswith(".py") else None
-            found = _attribute(module or importlib.import_module(source), attribute, key)
+            module = module or importlib.import_module(source)
+            found = _attribute(module, attribute, key)
+        if file := getattr(module, "__file__", None):
+            reads.note(file)
         yield found
     finally:
         sys.dont_write_bytecode = wrote_no_bytecode
@@ -69,9 +63,9 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
         new = sys.modules.keys() - before
         namespaces = [name for name in new if any(_is_namespace_in(name, f) for f in folders)]
         sys.path[:] = search_path
+        note_modules()
         for name, file in local_modules().items():
             if name in new and any(_is_within(file, each) for each in folders):
-                reads.note(file)
                 del sys.modules[name]
         for name in namespaces:
             del sys.modules[name]

@@ -17,6 +17,7 @@ from trtbuild.records.precision import PrecisionReport
 
 SOURCE_GRAPH, CASES, RANGES, PLAN = "source.onnx", "cases.npz", "model.ranges", "model.plan"
 CODES, SAMPLES = "codes.npz", "samples"
+SPLIT_PARTS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
 _ROLES = {".onnx": "onnx", ".data": "weights", ".npz": "samples", ".ranges": "ranges"}
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from pydantic import Field
+
 from trtbuild.errors import TrtbuildError
 from trtbuild.records import Record
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged
+from trtbuild.writing import Protected
 
 
 class ReportedError(Record):
@@ -27,6 +30,8 @@ class Outcome(Record):
     trtexec: str | None = None
     """From `export`: the command that builds its ONNX file."""
     packages: tuple[Packaged, ...] = ()
+    used: tuple[Protected, ...] = Field(default=(), exclude=True)
+    """The files read or written, perhaps in another process. No report may replace one."""
 
     @property
     def verdict(self) -> str:

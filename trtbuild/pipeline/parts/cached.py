@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtbuild import progress
 from trtbuild.cache.store import Cache, Entry
-from trtbuild.pipeline.cached import collecting_rarely, metrics_key
+from trtbuild.pipeline.cached import collecting_rarely, metrics_key, samples_key
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.accuracy import is_generator
 from trtbuild.recipe.settings import (
@@ -40,7 +40,8 @@ def divide(cache: Cache, settings: DividingSettings) -> Entry[Divided]:
     ):
         entry = cache.once(make)  # nothing tells what such code reads
     else:
-        entry = cache.stage("parts", settings.key, Divided, make)
+        key = settings.key, [samples_key(data, ("data",)) for data in sources]
+        entry = cache.stage("parts", key, Divided, make)
     gc.collect()
     return entry
 

@@ -1,0 +1,47 @@
+"""Chooses a cache folder that belongs to this user alone.
+
+Entries hold copies of samples and plans that get run, so users never share them.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from trtbuild import writing
+
+logger = logging.getLogger(__name__)
+_FIX = "choose another with `--cache-dir` or TRTBUILD_CACHE_DIR"
+
+
+def private_folder(asked: Path) -> Path:
+    """Return `asked` or, if another user has it, this user's own cache below it or at home."""
+    folder = asked
+    if hasattr(os, "geteuid") and _is_another_users(asked):
+        folder = asked / f"user-{os.geteuid()}"
+        if not os.access(asked, os.W_OK | os.X_OK) or _is_another_users(folder):
+            folder = Path(platformdirs.user_cache_dir("trtbuild"))
+            logger.warning("the cache %s is another user's, so %s is used", asked, folder)
+    writing.require_writable(folder, "the cache folder", _FIX)
+    entries = folder / "entries"
+    entries.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if entries.stat().st_mode & 0o077:  # an earlier release made it
+        with suppress(PermissionError):  # some file systems have no permissions
+            entries.chmod(0o700)
+    return folder
+
+
+def _is_another_users(folder: Path) -> bool:
+    """Compare with the owner of a new file there, since network file systems map user ids."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            return (folder / "entries").stat().st_uid != os.fstat(probe.fileno()).st_uid
+    except PermissionError:
+        return os.path.exists(folder) and folder.stat().st_uid != os.geteuid()  # noqa: PTH110
+    except OSError:  # it is new, or `require_writable` says what is wrong with it
+        return False
