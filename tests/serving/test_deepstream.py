@@ -29,14 +29,16 @@ struct NvDsInferNetworkInfo { unsigned width, height; };
 struct NvDsInferObjectDetectionInfo {
   unsigned classId; float left, top, width, height, detectionConfidence;
 };
-struct NvDsInferAttribute { unsigned attributeValue; float attributeConfidence; };
+struct NvDsInferAttribute {
+  unsigned attributeValue; float attributeConfidence; char* attributeLabel;
+};
 """
 CALLER = """
 #include <cstdio>
 #include "parser.cpp"
 int main() {
   int count = 1, classes[] = {1, 0};
-  float boxes[] = {-1, 2, 5, 9, 0, 0, 0, 0}, scores[] = {0.5, 0}, logits[] = {0, 1.0986123};
+  float boxes[] = {-1, 2, 5, 9, 0, 0, 0, 0}, scores[] = {0.5, 0};
   Layers layers = {{"detection_scores", scores}, {"num_detections", &count},
                    {"detection_boxes", boxes}, {"detection_classes", classes}};
   std::vector<NvDsInferObjectDetectionInfo> objects;
@@ -44,10 +46,22 @@ int main() {
   TrtbuildParseDetections(layers, {8, 8}, {2}, objects);
   for (auto [label, left, top, width, height, score] : objects)
     printf("%u %g %g %g %g %g ", label, left, top, width, height, score);
+}
+"""
+LOGITS_CALLER = """
+#include <cstdio>
+#include <string>
+#include <vector>
+#include "nvdsinfer.h"
+extern "C" bool TrtbuildParseLogits(const std::vector<NvDsInferLayerInfo>&,
+    const NvDsInferNetworkInfo&, float, std::vector<NvDsInferAttribute>&, std::string&);
+int main() {
+  float logits[] = {0, 0, 1.7917595};
   std::vector<NvDsInferAttribute> best;
   std::string text;
-  TrtbuildParseLogits({{"scores", logits, {2}}}, {8, 8}, 0, best, text);
-  printf("%u %g", best[0].attributeValue, best[0].attributeConfidence);
+  if (!TrtbuildParseLogits({{"scores", logits, {3}}}, {8, 8}, 0, best, text)) return 1;
+  auto [number, confidence, label] = best[0];
+  printf("%u %g %s|%s", number, confidence, label, text.c_str());
 }
 """
 
@@ -106,8 +120,22 @@ def test_a_detector_is_letterboxed_and_its_boxes_are_parsed(project):
     assert wanted.items() <= dict(config["property"]).items()
     assert config["class-attrs-all"]["topk"] == "2"
     project.write("nvdsinfer.h", HEADER)
-    subprocess.run(["g++", "-I.", f"-I{FOLDER}", project.write("main.cpp", CALLER)], check=True)
-    assert subprocess.check_output("./a.out", text=True) == "1 0 2 5 6 0.5 1 0.75"
+    subprocess.run(
+        ["g++", "-I.", f"-I{FOLDER}", project.write("main.cpp", CALLER), "-ldl"], check=True
+    )
+    assert subprocess.check_output("./a.out", text=True) == "1 0 2 5 6 0.5 "
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_the_parser_of_logits_sets_the_label_itself(project):
+    config_of(project, classifier(project, preprocess={"image": {}}), 'a\nb\n"c" %s\n')
+    project.write("nvdsinfer.h", HEADER)
+    library, caller = FOLDER.absolute() / "parser.so", project.write("main.cpp", LOGITS_CALLER)
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-I.", FOLDER / "parser.cpp", "-ldl", "-o", library], check=True
+    )
+    subprocess.run(["g++", caller, library], check=True)
+    assert subprocess.check_output("./a.out", text=True) == '2 0.75 "c" %s|"c" %s '
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
@@ -10,11 +11,12 @@ from trtbuild.recipe.model import Profile
 from trtbuild.records.comparison import Gate
 from trtbuild.records.generation import ENCODER, Generation
 from trtbuild.records.graph import TensorSpec
+from trtbuild.records.labels import class_names
 from trtbuild.records.manifest import Bindings, Manifest, PlanProfile
 
 
 def gate(old: Manifest, new: Manifest) -> Gate:
-    breaks = tuple(_of_builds(old, new))
+    breaks = (*_of_builds(old, new), *_of_classes(old, new))
     return Gate(name="interface", status="failed" if breaks else "passed", details=breaks)
 
 
@@ -32,12 +34,30 @@ def _of_builds(old: Manifest, new: Manifest) -> Iterator[str]:
             yield from (
                 f"{name}: {each}" for each in _of_profiles(old.parts[name], new.parts[name])
             )
-        yield from () if old.parts else _of_profiles(old, new)
+        if not old.parts:
+            yield from _of_profiles(old, new)
+
+
+def _of_classes(old: Manifest, new: Manifest) -> Iterator[str]:
+    """A caller turns a class number into a name, so each number must keep its name."""
+    before, after = class_names(old.metadata), class_names(new.metadata)
+    if before and not after:
+        yield f"the class names ({listed(before)}) are gone from the source's metadata"
+    elif before and before != after:
+        pairs = enumerate(zip_longest(before, after))
+        changed = [f"{n} {_renamed(one, other)}" for n, (one, other) in pairs if one != other]
+        yield f"the class names changed: {listed(changed)}"
+
+
+def _renamed(old: str | None, new: str | None) -> str:
+    if old is None:
+        return f"`{new}` is new"
+    return f"`{old}` is gone" if new is None else f"was `{old}` and is `{new}`"
 
 
 def _form(manifest: Manifest) -> str:
     parts = f"the parts {listed(manifest.parts, 8)}" if manifest.parts else "one plan"
-    return parts + " with a cache" * bool(manifest.generation)
+    return f"{parts} with a cache" if manifest.generation else parts
 
 
 def _of_caches(old: Generation, new: Generation) -> Iterator[str]:

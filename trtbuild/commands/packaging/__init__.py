@@ -9,14 +9,11 @@ from typing import Any
 from trtbuild.api import started
 from trtbuild.commands.packaging import deepstream as for_deepstream
 from trtbuild.commands.packaging import triton as for_triton
+from trtbuild.commands.packaging.labels import Labels
 from trtbuild.commands.packaging.repository import Subject, Unservable, deliver
-from trtbuild.errors import RecipeError
 from trtbuild.pipeline import stored
 from trtbuild.recipe import Recipe
-from trtbuild.records.labels import class_names
 from trtbuild.records.manifest import Manifest
-
-_LONGEST_LABELS = 1 << 24  # bytes
 
 
 def package(
@@ -32,8 +29,7 @@ def package(
     with started(recipe, cache_dir) as pipeline:
         _require_one_whole_plan(recipe)
         build = stored.built(pipeline, out)
-        names = _read_labels(labels) if labels else class_names(build.manifest.metadata)
-        subject = Subject(recipe, build, [" ".join(name.split()) or "?" for name in names], labels)
+        subject = Subject(recipe, build, Labels.of(labels, build.manifest.metadata))
         asked = ((triton, for_triton.bundle), (deepstream, for_deepstream.bundle))
         bundles = [(folder, make(subject)) for folder, make in asked if folder]
         for _, bundle in bundles:
@@ -58,18 +54,6 @@ def _require_one_whole_plan(recipe: Recipe) -> None:
             fix="remove `builder.strip_weights`",
             key=("builder", "strip_weights"),
         )
-
-
-def _read_labels(path: Path) -> list[str]:
-    if path.stat().st_size > _LONGEST_LABELS:
-        raise RecipeError(f"{path} is over 16 MiB, which is too long for a list of class names")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeError as error:
-        raise RecipeError(f"{path} is not UTF-8 text", fix="save it as UTF-8") from error
-    if not (names := [line for line in lines if line.strip()]) or "\0" in names[0]:
-        raise RecipeError(f"{path} holds no class names", fix="write one a line, as UTF-8")
-    return names
 
 
 def _warnings(manifest: Manifest) -> Iterator[str]:

@@ -7,16 +7,18 @@ from importlib import resources
 from typing import Any
 
 from trtbuild.commands.packaging.deepstream_pixels import picture_keys
-from trtbuild.commands.packaging.repository import LABELS, PLAN, Bundle, Subject, Unservable
+from trtbuild.commands.packaging.repository import PLAN, Bundle, Subject, Unservable
 from trtbuild.errors import listed
-from trtbuild.graph import files, walk
+from trtbuild.graph import walk
 from trtbuild.recipe.processing import BOXES, EXTRAS, SCORES, Nms
 from trtbuild.records.graph import TensorSpec
 
 Keys = dict[str, Any]
 _PARSER, _LIBRARY = "parser.cpp", "libtrtbuild_parser.so"
+# Triton's labels.txt has another format, and both servers may share a folder.
+_LABELS = "nvinfer_labels.txt"
 _HEADERS = "/opt/nvidia/deepstream/deepstream/sources/includes"
-_COMPILE = f"g++ -shared -fPIC -I {_HEADERS} {_PARSER} -o {_LIBRARY}"
+_COMPILE = f"g++ -shared -fPIC -I {_HEADERS} {_PARSER} -ldl -o {_LIBRARY}"
 _DETECTOR, _CLASSIFIER, _NO_CLUSTERING = 0, 1, 4
 
 
@@ -24,7 +26,10 @@ def bundle(subject: Subject) -> Bundle:
     picture, warnings = picture_keys(subject)
     outputs, nms = subject.manifest.bindings.outputs, subject.recipe.postprocess.nms
     task = _detector(subject, outputs) if nms else _classifier(subject, outputs)
-    contents, notes = _labels(subject, "\n" if nms else ";"), []
+    classes = task.get("num-detected-classes") or outputs[0].shape[1]
+    contents, notes = {_LABELS: _label_file(subject, classes, "\n" if nms else ";")}, []
+    if not subject.labels.names:
+        notes.append("the labels are the class numbers; give names with `--labels FILE`")
     if needs_parser := any(key.startswith("parse-") and name for key, name in task.items()):
         contents[_PARSER] = resources.files(__package__).joinpath(_PARSER).read_bytes()
         notes.append(f"compile its parser in that folder: {_COMPILE}")
@@ -37,7 +42,7 @@ def bundle(subject: Subject) -> Bundle:
         own = {
             "gie-unique-id": 1,
             "model-engine-file": f"{version}/{PLAN}",
-            "labelfile-path": LABELS if LABELS in contents else None,
+            "labelfile-path": _LABELS,
             "custom-lib-path": _LIBRARY if needs_parser else None,
         }
         groups = _group("property", own | picture | task) + (_thresholds(nms) if nms else "")
@@ -48,12 +53,9 @@ def bundle(subject: Subject) -> Bundle:
 
 def _detector(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
     _require_float32([spec for spec in outputs if spec.name in (BOXES, SCORES)])
-    nms = subject.recipe.postprocess.nms
-    if nms and nms.classes:
-        subject.require_labels_for([nms.classes])
-    if not (classes := (nms and nms.classes) or len(subject.labels)):
+    if not (classes := subject.detector_classes or len(subject.labels.names)):
         raise Unservable(
-            "nvinfer needs the number of classes, and the source names none",
+            "nvinfer needs the number of classes, and this model does not fix it",
             fix="give their names with `--labels FILE`",
             key=("postprocess", "nms"),
         )
@@ -67,7 +69,7 @@ def _detector(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
 
 
 def _classifier(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
-    if len(outputs) != 1 or len(outputs[0].shape) != 2:
+    if len(outputs) != 1 or len(outputs[0].shape) != 2 or not isinstance(outputs[0].shape[1], int):
         raise Unservable(
             "nvinfer is configured for a classifier, with one output of [batch, classes], or for a "
             f"detector with `postprocess.nms`; this model gives {listed(outputs)}",
@@ -75,7 +77,6 @@ def _classifier(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
             key=("outputs",),
         )
     _require_float32(list(outputs))
-    subject.require_labels_for([outputs[0].shape[1]])
     return {
         "network-type": _CLASSIFIER,
         "classifier-threshold": 0,
@@ -86,17 +87,15 @@ def _classifier(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
 
 
 def _gives_probabilities(subject: Subject) -> bool:
-    """nvinfer's own parser takes its scores to be those."""
-    onnx = subject.build.path("onnx")
-    assert onnx
-    (tensor,) = files.load(onnx).outputs
+    """Say whether the output is a softmax or a sigmoid, which nvinfer's own parser expects."""
+    (tensor,) = subject.graph.outputs
     while node := walk.producer(tensor, "Cast", "Identity", "Reshape", "Flatten", "Squeeze"):
         tensor = node.inputs[0]
     return walk.producer(tensor, "Softmax", "Sigmoid") is not None
 
 
 def _require_float32(outputs: list[TensorSpec]) -> None:
-    for spec in (each for each in outputs if each.dtype != "float32"):
+    if spec := next((each for each in outputs if each.dtype != "float32"), None):
         raise Unservable(
             f"nvinfer's parser reads float32, and `{spec.name}` is {spec.dtype}",
             fix=f"write `bindings: {{{spec.name}: float32}}`",
@@ -104,14 +103,15 @@ def _require_float32(outputs: list[TensorSpec]) -> None:
         )
 
 
-def _labels(subject: Subject, separator: str) -> dict[str, bytes]:
-    """nvinfer splits each line at its semicolons."""
-    text = separator.join(name.replace(";", ",") for name in subject.labels)
-    return {LABELS: f"{text}\n".encode()} if text else {}
+def _label_file(subject: Subject, classes: Any, separator: str) -> bytes:
+    """nvinfer drops a result that has no label, and splits each line at its semicolons."""
+    subject.labels.require_count([classes])
+    names = subject.labels.names or map(str, range(classes))
+    return (separator.join(name.replace(";", ",") for name in names) + "\n").encode()
 
 
 def _thresholds(nms: Nms) -> str:
-    """nvinfer's own would drop more boxes than the plan does."""
+    """Turn off nvinfer's default thresholds, which would drop boxes that the plan keeps."""
     return "\n" + _group("class-attrs-all", {"pre-cluster-threshold": 0, "topk": nms.limit})
 
 

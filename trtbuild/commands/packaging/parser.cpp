@@ -1,9 +1,13 @@
 // Reads a trtbuild plan's outputs for DeepStream's nvinfer. Written by `trtbuild package`.
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -19,6 +23,19 @@ const Element* find(const Layers& layers, const char* name) {
     if (std::strcmp(layer.layerName, name) == 0) return static_cast<const Element*>(layer.buffer);
   }
   return nullptr;
+}
+
+// Reads the class names from the label file in this library's folder.
+std::vector<std::string> read_labels() {
+  Dl_info library{};
+  if (!dladdr(reinterpret_cast<void*>(&read_labels), &library)) return {};
+  const std::string path = library.dli_fname;
+  std::ifstream file(path.substr(0, path.rfind('/') + 1) + "nvinfer_labels.txt");
+  std::vector<std::string> labels;
+  for (std::string label; std::getline(file, label, ';');) {
+    labels.push_back(label.substr(0, label.find_first_of("\r\n")));
+  }
+  return labels;
 }
 
 }  // namespace
@@ -54,11 +71,16 @@ extern "C" bool TrtbuildParseDetections(const Layers& layers, const NvDsInferNet
   return true;
 }
 
-// nvinfer adds the label of the class that this picks.
+// nvinfer drops a result that has no label, and before DeepStream 9 it may not add one itself.
 extern "C" bool TrtbuildParseLogits(const Layers& layers, const NvDsInferNetworkInfo&,
                                     float threshold, std::vector<NvDsInferAttribute>& attributes,
-                                    std::string&) {
+                                    std::string& text) {
+  static const auto labels = read_labels();
   if (layers.size() != 1) return false;
+  if (labels.size() != layers[0].inferDims.numElements) {
+    std::fputs("nvinfer_labels.txt must lie beside the parser, and name each class\n", stderr);
+    return false;
+  }
   const auto* first = static_cast<const float*>(layers[0].buffer);
   const float* end = first + layers[0].inferDims.numElements;
   const float* best = std::max_element(first, end);
@@ -68,6 +90,10 @@ extern "C" bool TrtbuildParseLogits(const Layers& layers, const NvDsInferNetwork
   NvDsInferAttribute attribute{};
   attribute.attributeValue = best - first;
   attribute.attributeConfidence = 1 / sum;
-  if (attribute.attributeConfidence > threshold) attributes.push_back(attribute);
+  if (attribute.attributeConfidence <= threshold) return true;
+  const std::string& label = labels[attribute.attributeValue];
+  attribute.attributeLabel = strdup(label.c_str());  // nvinfer frees it
+  attributes.push_back(attribute);
+  text.append(label).append(" ");
   return true;
 }

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
+import onnx_graphsurgeon as gs
 from filelock import FileLock
 
 from trtbuild.cache.digests import Digests, of_value
-from trtbuild.errors import ModelError, RecipeError
+from trtbuild.commands.packaging.labels import Labels, classes_of_detector
+from trtbuild.errors import ModelError
+from trtbuild.graph import files
 from trtbuild.pipeline.stored import Stored
 from trtbuild.recipe import Recipe
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged, Server
 
-PLAN, LABELS = "model.plan", "labels.txt"
+PLAN = "model.plan"
 
 
 class Unservable(ModelError):
@@ -29,20 +33,23 @@ class Unservable(ModelError):
 class Subject:
     recipe: Recipe
     build: Stored
-    labels: Sequence[str]
-    labels_file: Path | None
+    labels: Labels
 
     @property
     def manifest(self) -> Manifest:
         return self.build.manifest
 
-    def require_labels_for(self, classes: Sequence[object]) -> None:
-        """`classes` are the sizes that could be the number of classes."""
-        if self.labels_file and len(self.labels) not in classes:
-            counts = " or ".join(map(str, classes)) or "no output of"
-            raise RecipeError(
-                f"{self.labels_file} has {len(self.labels)} name(s), and the model {counts} classes"
-            )
+    @cached_property
+    def graph(self) -> gs.Graph:
+        onnx = self.build.path("onnx")
+        assert onnx
+        return files.load(onnx)
+
+    @cached_property
+    def detector_classes(self) -> int | None:
+        """The number of classes of a model with `postprocess.nms`, if that is fixed."""
+        nms = self.recipe.postprocess.nms
+        return (nms.classes or classes_of_detector(self.graph)) if nms else None
 
 
 @dataclass
@@ -70,8 +77,8 @@ def deliver(bundle: Bundle, subject: Subject, root: Path, digests: Digests) -> P
         try:
             if is_new:
                 shutil.copyfile(subject.build.paths[plan.name], draft / PLAN)
-            files = {**bundle.files, bundle.config_name: bundle.config(version).encode()}
-            kept = [_replace(folder / name, content, draft) for name, content in files.items()]
+            contents = {**bundle.files, bundle.config_name: bundle.config(version).encode()}
+            kept = [_replace(folder / name, content, draft) for name, content in contents.items()]
             if is_new:  # a server that polls finds the version only once its config is there
                 draft.rename(folder / str(version))
         finally:

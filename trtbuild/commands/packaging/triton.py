@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtbuild.commands.packaging.pbtxt import Constant, dumps
-from trtbuild.commands.packaging.repository import LABELS, Bundle, Subject, Unservable
+from trtbuild.commands.packaging.repository import Bundle, Subject, Unservable
+from trtbuild.commands.packaging.shape_tensors import shape_inputs
 from trtbuild.commands.packaging.triton_batching import Batching, CannotBatch, batching_of
 from trtbuild.commands.packaging.triton_profiles import Chooser
 from trtbuild.data import Array, state
@@ -23,6 +24,7 @@ Message = dict[str, Any]
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"} | {
     name: name.upper() for name in ("int8", "uint8", "int32", "int64", "bool")
 }
+_LABELS = "labels.txt"
 _LIVE_SEQUENCES = 64
 _IDLE_MICROSECONDS = 60_000_000  # Triton's own second would drop a stream that pauses
 
@@ -43,6 +45,8 @@ class _Config:
         self.files: dict[str, bytes] = {}
         self.notes: list[str] = []
         self.warnings = list(_server_options(subject))
+        has_values = any(spec.values is not None for spec in self.inputs)
+        self.shape_inputs = shape_inputs(subject.graph) if has_values else set()
         self.batching = self._batching()
         self.chooser = Chooser(
             self.inputs, self.profiles, self.batching.dimension if self.batching else None
@@ -59,7 +63,7 @@ class _Config:
             "max_batch_size": self.batching.most if self.batching else 0,
             "input": [self._tensor(spec) for spec in self.inputs if not spec.fed_by],
             "output": [
-                self._tensor(spec) | {"label_filename": LABELS if spec in labelled else None}
+                self._tensor(spec) | {"label_filename": _LABELS if spec in labelled else None}
                 for spec in outputs
             ],
             "instance_group": {
@@ -103,7 +107,7 @@ class _Config:
             "data_type": _type_of(spec),
             "dims": dims or [1],
             "reshape": None if dims else {"shape": []},
-            "is_shape_tensor": True if spec.values is not None else None,
+            "is_shape_tensor": True if spec.name in self.shape_inputs else None,
         }
 
     def _dims(self, spec: TensorSpec) -> list[int]:
@@ -117,14 +121,25 @@ class _Config:
         return [s if isinstance(s, int) else -1 for s in fixed.shape[bool(self.batching) :]]
 
     def _labelled(self, outputs: list[TensorSpec]) -> list[TensorSpec]:
+        """Write the label file, and return the outputs that hold one score for each label."""
         labels = self.subject.labels
         scores = [spec for spec in outputs if len(spec.shape) == 2 and "float" in spec.dtype]
-        is_detector = any(spec.name == CLASSES for spec in outputs)
-        if not is_detector:
-            self.subject.require_labels_for([spec.shape[1] for spec in scores])
-        if labels:
-            self.files[LABELS] = "".join(f"{name}\n" for name in labels).encode()
-        return [spec for spec in scores if spec.shape[1] == len(labels) and not is_detector]
+        if any(spec.name == CLASSES for spec in outputs):
+            scores = []
+            if classes := self.subject.detector_classes:
+                labels.require_count([classes])
+        elif labels.file:
+            labels.require_count([spec.shape[1] for spec in scores])
+        elif all(spec.shape[1] != len(labels.names) for spec in scores):
+            if labels.names:  # as when `outputs` picks a classifier's embedding
+                self.notes.append(
+                    f"no output has one score for each of the source's {len(labels.names)} class "
+                    "names, so there are no labels"
+                )
+            return []
+        if labels.names:
+            self.files[_LABELS] = "".join(f"{name}\n" for name in labels.names).encode()
+        return [spec for spec in scores if spec.shape[1] == len(labels.names)]
 
     def _sequences(self, states: list[TensorSpec]) -> Message:
         self.notes.append(f"each sequence keeps its own {listed(spec.name for spec in states)}")

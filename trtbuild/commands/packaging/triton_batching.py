@@ -9,7 +9,6 @@ from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.independence import dependence_of_rows
 from trtbuild.commands.packaging.repository import Subject
 from trtbuild.data.fitting import Sample
-from trtbuild.graph import files
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import small_sizes
 from trtbuild.recipe.model import Profile
@@ -49,7 +48,9 @@ def _leading_dimension(manifest: Manifest, profiles: Sequence[Profile]) -> str:
         raise CannotBatch("the first input does not start with a named dimension")
     for spec in inputs:
         if spec.values is not None:
-            raise CannotBatch(f"`{spec.name}` is a shape tensor, which Triton would lengthen")
+            raise CannotBatch(
+                f"`{spec.name}` lists sizes in its `values`, which a batch would change"
+            )
         others = (
             each for size in (*spec.shape[1:], spec.of) for each in names_in(size, profiles[0])
         )
@@ -75,9 +76,8 @@ def _reach(name: str, own: Profile, profiles: Sequence[Profile]) -> int:
 
 
 def _dependence(subject: Subject, sizes: dict[str, int]) -> str | None:
-    onnx, stored = subject.build.path("onnx"), subject.build.path("samples")
-    assert onnx
+    stored = subject.build.path("samples")
     cases = [c for c in load_cases(stored) if c.inputs and not c.is_hard] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]
     inputs = with_kinds(subject.manifest.bindings.inputs, {})
-    return dependence_of_rows(files.load(onnx), inputs, samples, sizes, subject.recipe.verify.task)
+    return dependence_of_rows(subject.graph, inputs, samples, sizes, subject.recipe.verify.task)
