@@ -60,7 +60,8 @@ def test_every_blocker_is_in_one_report(project):
         "NonZero `find`",
         "from the data in `lengths`",
         "com.acme.Mystery",
-        "builder.plugins",
+        "does not support plugins",
+        "`target: tensorrt`",
     ):
         assert words in error
     assert not re.search(r"cudaError|\bfalse\b|\.cpp", error)

@@ -136,7 +136,8 @@ def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node
     computed: set[str] = set()
     sized = []
     for node in graph.nodes:
-        sized += [node] * any(tensor.name in computed for tensor in _sizes(node))
+        if any(tensor.name in computed for tensor in _sizes(node)):
+            sized.append(node)
         is_fed = node.op not in ("Shape", "Size") and any(t.name in computed for t in node.inputs)
         if is_fed or (node.op in cost.PRODUCTS and isinstance(node.inputs[1], gs.Constant)):
             computed |= {tensor.name for tensor in node.outputs if tensor.name}
@@ -176,20 +177,29 @@ def _from_the_node(
     ):
         return (
             f"{target} has no kernel for this {node.op} on {walk.dtype_of(quantized[0])} values",
-            "raise the layer to fp16 with `keep`, or try another release: TensorRT-RTX builds "
+            "hold the layer in fp16 with `keep`, or try another release: TensorRT-RTX builds "
             "int8 convolutions from 1.7 on",
         )
     if node.op in ("Div", "Mod") and complaint.crash == "SIGFPE":
-        return "it divides an integer by zero, which kills TensorRT", "mend the divisor"
+        return "it divides an integer by zero, which kills TensorRT", "fix the divisor"
     if node.domain or not onnx.defs.has(node.op):
-        return (
-            f"{'.'.join(filter(None, [node.domain, node.op]))} is not a standard ONNX op, and "
-            "no loaded plugin implements it",
-            "name its library under `builder.plugins`, or export the model without it",
-        )
+        return _custom_op(".".join(filter(None, [node.domain, node.op])), target)
     if message.strip() == "false" or "Plugin not found" in message:
         return unimplemented(node.op, target)
     return None
+
+
+def _custom_op(name: str, target: Target) -> Advice:
+    if target.flavor == "rtx":
+        return (
+            f"{name} is not a standard ONNX op, and TensorRT-RTX does not support plugins",
+            "export the model without it, or write `target: tensorrt` and name its library under "
+            "`builder.plugins`",
+        )
+    return (
+        f"{name} is not a standard ONNX op, and no loaded plugin implements it",
+        "name its library under `builder.plugins`, or export the model without it",
+    )
 
 
 def _computed_size(inputs: Sequence[str], operands: Iterable[gs.Tensor], target: Target) -> Advice:

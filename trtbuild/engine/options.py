@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from trtbuild.engine.library import target_of
 from trtbuild.errors import Key, MachineError, ModelError, RecipeError
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.builder import Builder
@@ -19,6 +20,7 @@ _FLAGS = {
     "weight_streaming": "WEIGHT_STREAMING",
 }
 _NOT_ON_RTX = {
+    "plugins": "TensorRT-RTX does not support plugins, and its parser takes none",
     "timing_cache": "it times no kernels while it builds",
     "version_compatible": "it has no lean runtime to put in a plan",
     "dla": "it runs on GPUs only",
@@ -26,19 +28,31 @@ _NOT_ON_RTX = {
 }
 
 
-def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
-    """What can be refused before any work is done."""
+def check_supported(options: Builder, target: Target) -> None:
+    """Refuse an option that this kind of TensorRT lacks on every machine."""
     given = options.model_dump(exclude_defaults=True)
     absent = _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
-    for name in filter(given.__contains__, absent):
+    if name := next((name for name in absent if name in given), None):
+        other = "tensorrt" if target.flavor == "rtx" else "rtx"
         raise RecipeError(
             f"{target} has no `builder.{name}`: {absent[name]}",
-            fix="remove the key, or change `target`",
+            fix=f"remove the key, or write `target: {other}`",
             key=("builder", name),
         )
+    if options.refit and target.has("refit_drops_bias"):
+        raise RecipeError(
+            f"with `builder.refit`, {target} can drop a layer's bias and give wrong results",
+            fix="use another TensorRT release, or remove the key; `strip_weights` alone is safe",
+            key=("builder", "refit"),
+        )
+
+
+def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
+    """Refuse, before any work is done, what trtbuild cannot build on this machine."""
+    check_supported(options, target)
     if options.dla and not target.has("strongly_typed_dla"):
         raise ModelError(
-            f"{target} cannot build a strongly typed network for a DLA, and trtbuild's all are",
+            f"{target} cannot build a strongly typed network, which trtbuild needs, for a DLA",
             fix="run `trtbuild export`, which prints the trtexec line if this release has a DLA",
             key=("builder", "dla"),
         )
@@ -50,9 +64,13 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
             fix="run `trtbuild export` here, or write `target: rtx`, which builds on a CPU",
             key=("target",),
         )
-    needs_gpu: list[str] = [name for name in ("refit", "strip_weights", "device") if name in given]
-    needs_gpu += ["compute_capabilities"] * ("current" in options.compute_capabilities)
-    for name in needs_gpu:
+    needs_gpu = {
+        "refit": options.refit,
+        "strip_weights": options.strip_weights,
+        "device": options.device > 0,
+        "compute_capabilities": "current" in options.compute_capabilities,
+    }
+    if name := next((name for name, needs in needs_gpu.items() if needs), None):
         raise MachineError(
             f"this `builder.{name}` needs a GPU, and this machine has none", key=("builder", name)
         )
@@ -99,6 +117,8 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
     for option, flag in _FLAGS.items():
         if getattr(options, option):
             config.set_flag(member(trt.BuilderFlag, flag, option))
+    if options.strip_weights and target_of(trt).flavor == "rtx":
+        config.set_flag(trt.BuilderFlag.REFIT)  # RTX's guide strips only a refittable plan
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.layer_details:
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED

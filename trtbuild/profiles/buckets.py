@@ -1,4 +1,4 @@
-"""The ladder of exact profiles that `builder.buckets` asks for."""
+"""The exact profiles that `builder.buckets` asks for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trtbuild.recipe.builder import Buckets
 from trtbuild.recipe.model import Profile, Span
 from trtbuild.records.buckets import Bucket
 
-MOST_LISTED, MOST_CHOSEN = 64, 16
+MOST_LISTED, MOST_IN_ALL_PROFILES, MOST_CHOSEN = 64, 256, 16
 Rungs = Mapping[str, Sequence[int]]
 """By dimension, its sizes in rising order."""
 
@@ -22,7 +22,7 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
     if isinstance(buckets, str):
         return
     key, names = ("builder", "buckets"), profiles[0] if profiles else {}
-    for name in buckets.keys() - names.keys():
+    if name := next((name for name in buckets if name not in names), None):
         fix = suggest(name, names)
         raise RecipeError(f"no profile has a dimension `{name}`", fix=fix, key=(*key, name))
     if (count := math.prod(map(len, buckets.values()))) > MOST_LISTED:
@@ -38,10 +38,18 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
                 fix="take it out, or widen `profiles`",
                 key=key,
             )
+    total = sum(holds(profile, sizes) for sizes in _combinations(buckets) for profile in profiles)
+    if total > MOST_IN_ALL_PROFILES:
+        raise RecipeError(
+            f"each profile gets the buckets that it holds, which makes {total} in all, and the "
+            f"limit is {MOST_IN_ALL_PROFILES}",
+            fix="list fewer sizes, or fewer profiles",
+            key=key,
+        )
 
 
 def ladder(buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str]) -> list[Bucket]:
-    """Calls are padded only along `padded`. A dimension with no rungs is at its opt size."""
+    """Return the buckets, which pad only along `padded`. An unlisted dimension is at its opt."""
     if buckets == "off" or not profiles:
         return []
     found: list[Bucket] = []

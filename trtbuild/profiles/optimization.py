@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trtbuild.errors import RecipeError, TrtbuildError, listed, suggest
+from trtbuild.errors import Key, RecipeError, TrtbuildError, listed, suggest
 from trtbuild.profiles.arithmetic import check_formula
 from trtbuild.profiles.steps import require_readable
 from trtbuild.recipe.model import Profile, Span
@@ -20,8 +20,19 @@ from trtbuild.records.manifest import PlanProfile
 
 Sizes = dict[str, int]
 """One size for each named dimension."""
+MOST_PROFILES = 64
 LARGEST_INPUTS = {"opt": 8 << 30, "max": 128 << 30}
 """Bytes, of all inputs together. The opt shape always runs on the CPU, the max only on a GPU."""
+
+
+def check_profile_limits(profiles: Sequence[Profile]) -> None:
+    """Each profile is checked and built on its own, so their number bounds a build's time."""
+    if len(profiles) > MOST_PROFILES:
+        raise RecipeError(
+            f"the recipe has {len(profiles)} profiles, and the limit is {MOST_PROFILES}",
+            fix="join them into ranges; `builder.buckets` adds exact profiles within a range",
+            key=("profiles",),
+        )
 
 
 def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
@@ -38,12 +49,8 @@ def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) ->
             key=("inputs",),
         )
     for index, profile in enumerate(profiles):
-        for name in profile.keys() - names:
-            raise RecipeError(
-                f"no input has a dimension named `{name}`",
-                fix=suggest(name, names),
-                key=("profiles", index, name),
-            )
+        if unknown := [name for name in profile if name not in names]:
+            raise _no_such_dimension(unknown[0], names, ("profiles", index, unknown[0]))
         if missing := [name for name in names if name not in profile]:
             raise RecipeError(
                 f"profile {index} gives no range for {listed(missing)}",
@@ -53,12 +60,8 @@ def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) ->
         for formula in (text for text in texts if text not in profile):
             check_formula(formula, profile, ("profiles", index))
     for spec in inputs:
-        for name in set(names_in(spec.of, ranged)) - set(names):
-            raise RecipeError(
-                f"no input has a dimension named `{name}`",
-                fix=suggest(name, names),
-                key=("inputs", spec.name, "of"),
-            )
+        if unknown := [name for name in names_in(spec.of, ranged) if name not in names]:
+            raise _no_such_dimension(unknown[0], names, ("inputs", spec.name, "of"))
     require_readable(inputs, profiles)
     for which, limit in LARGEST_INPUTS.items():
         require_room(inputs, profiles, which, limit, "the limit is", RecipeError)
@@ -155,6 +158,12 @@ def describe(sizes: Mapping[str, object]) -> str:
 def item_size(dtype: str) -> int:
     bits = re.search(r"\d+", dtype)  # numpy would know, but is slow to import
     return math.ceil(int(bits[0]) / 8) if bits else 1
+
+
+def _no_such_dimension(name: str, names: Sequence[str], key: Key) -> RecipeError:
+    return RecipeError(
+        f"no input has a dimension named `{name}`", fix=suggest(name, names), key=key
+    )
 
 
 def _same_bounds(one: Profile, other: Profile) -> bool:

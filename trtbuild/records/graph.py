@@ -49,6 +49,9 @@ class TensorSpec(Record):
     """Whether the plan writes `fed_by` in place, so that both must be bound to one address."""
     tables: tuple[Table, ...] = ()
     """For an input that holds ids: what they index. TensorRT gives zeros for an id past one."""
+    arithmetic: str | None = None
+    """For an output: the lowest precision that the source and the recipe compute it in, which sets
+    its default tolerance, or `exact` for integer arithmetic."""
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)

@@ -47,8 +47,11 @@ FEATURES = {
     "data_dependent_shapes": Feature("NonZero and NonMaxSuppression",
         MAINLINE, "importNonZero, importNonMaxSuppression; RTX 1.7 builds neither"),
     "region_plugins": Feature("the plugins behind RoiAlign and DeformConv",
-        MAINLINE, "importRoiAlign, importDeformConv; RTX's wheel has no plugin library"),
+        MAINLINE, "importRoiAlign, importDeformConv; RTX holds RoiAlign's, but can create it "
+        "only with a GPU, so a build on a CPU could not use it"),
     "volume_sampling": Feature("GridSample on volumes", RTX, "`docs/operators.md`; RTX builds it"),
+    "refit_drops_bias": Feature("a fault that drops a Gemm's bias from a refittable plan",
+        Releases((11, 3), (11, 4)), "TensorRT 11.3.0 guide, refitting-engines"),
     "shared_contexts": Feature("several CUDA graphs of one execution context",
         RTX, "the guides advise a context for each graph; RTX 1.6 has run right with one"),
 }

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from support.graphs import graph
-from support.rewriting import assert_untouched
+from support.rewriting import apply, assert_untouched
 
 
 def rotary(scaled, axis=1):
@@ -32,3 +32,12 @@ def test_angles_become_a_table(rewriting):
 )
 def test_leaves_angles_that_change_with_the_length(change):
     assert_untouched("tabulate_positions", rotary(**change))
+
+
+@pytest.mark.parametrize(("most", "reason"), [(10**9, "1,048,576"), (2**20, None)])
+def test_a_table_has_a_limit(most, reason):
+    net, dims = rotary("Add(places, speeds)"), {"s": [1, 8, most]}
+    if reason:
+        assert_untouched("tabulate_positions", net, dims=dims, because=reason)
+    else:
+        assert apply("tabulate_positions", net, dims=dims).changes

@@ -14,6 +14,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
+_MOST_POSITIONS = 1 << 20
 _STEPS = "Add Cast Concat Cos Div Einsum MatMul Mul Reshape Sin Transpose Unsqueeze".split()
 
 
@@ -25,6 +26,10 @@ def angles_as_a_table(node: gs.Node, op: Formula, context: Context) -> Replaceme
     (most,) = context.largest(positions)
     if most < 2:
         return None
+    if most > _MOST_POSITIONS:
+        raise Decline(
+            f"its table would have {most:,} positions, and the limit is {_MOST_POSITIONS:,}"
+        )
     table, shorter = (_evaluated(op, positions, steps, count) for count in (most, most - 1))
     if table is None or shorter is None:
         raise Decline("its table would be too large")

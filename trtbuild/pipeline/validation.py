@@ -1,0 +1,19 @@
+"""The mistakes in a recipe that show before any work, whichever machine will build it."""
+
+from __future__ import annotations
+
+from trtbuild.engine.options import check_supported
+from trtbuild.profiles.buckets import check_buckets
+from trtbuild.profiles.optimization import check_profile_limits
+from trtbuild.recipe import Recipe
+from trtbuild.targets.target import installed_release, resolve
+
+
+def validate_recipe(recipe: Recipe) -> None:
+    """Refuse limits that are exceeded, and builder options that the target lacks."""
+    check_profile_limits(recipe.profiles)
+    check_buckets(recipe.builder.buckets, recipe.profiles)
+    target = resolve(recipe.target)
+    # With no TensorRT installed, `auto` does not say which one will get the graph.
+    if recipe.target != "auto" or installed_release(target.flavor):
+        check_supported(recipe.builder, target)
