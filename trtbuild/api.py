@@ -16,7 +16,7 @@ from trtbuild.errors import MachineError, ModelError, RecipeError
 from trtbuild.pipeline import publishing, results, sample_files, stored
 from trtbuild.pipeline.plan import Refused
 from trtbuild.pipeline.stages import Pipeline
-from trtbuild.profiles.buckets import check_buckets
+from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.recipe import Recipe, load_recipe
 from trtbuild.recipe.moving import files_of
 from trtbuild.records.manifest import Manifest
@@ -36,6 +36,7 @@ def export(
     """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
     with started(recipe, cache_dir, force=force) as pipeline:
         out = Path(out)
+        validate_recipe(pipeline.recipe)
         publishing.require_free(pipeline.recipe, out, plan=False)
         manifest, files = results.made(pipeline, results.graph_of)
         previous = publishing.previous_manifest(out, manifest.name)
@@ -129,9 +130,9 @@ def started(
 
 def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
     """Whatever would stop the build at its end stops it before the export."""
+    validate_recipe(pipeline.recipe)
     require_installed(pipeline.target)
     check_options(pipeline.recipe.builder, pipeline.target, pipeline.gpu)
-    check_buckets(pipeline.recipe.builder.buckets, pipeline.recipe.profiles)
     check_precisions(pipeline.recipe, pipeline.gpu)
     if tune or pipeline.recipe.verify.require_engine:
         require_gpu(pipeline.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, RecipeError
 from trtbuild.graph.outline import read_outline
-from trtbuild.profiles.buckets import check_buckets
+from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.profiles.optimization import check_profiles
 from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe import Recipe
@@ -20,11 +20,11 @@ def check_recipe(recipe: Recipe) -> None:
     for key, path in named_paths(recipe):
         if not path.exists():
             raise RecipeError(f"`{dotted(key)}` names {path}, which does not exist", key=key)
+    validate_recipe(recipe)
     target = resolve(recipe.target)
     if recipe.target != "auto" or installed_release(target.flavor):
         with suppress(MachineError):  # the machine that checks need not be the one that builds
             check_options(recipe.builder, target, None)
-    check_buckets(recipe.builder.buckets, recipe.profiles)
     if recipe.passes.skip:
         from trtbuild.passes.runner import require_known
 
