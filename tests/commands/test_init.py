@@ -1,4 +1,5 @@
 import json
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -132,3 +133,32 @@ def test_an_ultralytics_checkpoint_gets_a_recipe_and_is_not_unpickled(project):
     recipe = trtbuild.load_recipe("best.yaml")
     assert (recipe.model.ultralytics.name, recipe.model.unpickle) == ("best.pt", False)
     assert recipe.postprocess.nms.format == "yolov8"
+
+
+def ultralytics_checkpoint(task, **train_args):
+    """Its pickle would also create the file `ran`, if anything loaded it."""
+    model = f"cultralytics.nn.tasks\n{task}Model\n)R".encode()
+    trap = b"cio\nopen\n(Vran\nVw\ntR"
+    settings = pickle.dumps(train_args, protocol=0).removesuffix(b".")
+    with zipfile.ZipFile("best.pt", "w") as archive:
+        pickled = b"(Vmodel\n" + model + b"Vtrap\n" + trap + b"Vtrain_args\n" + settings + b"d."
+        archive.writestr("best/data.pkl", pickled)
+
+
+@pytest.mark.parametrize(
+    ("task", "size", "expected"),
+    [
+        ("Detection", 320, {"letterbox": 320}),
+        ("OBB", [512, 1024], {"letterbox": [512, 1024]}),
+        ("Classification", 96, {"resize": 96, "crop": 96}),
+        ("RTDETRDetection", 480, {"resize": [480, 480], "antialias": False}),
+    ],
+)
+def test_an_ultralytics_recipe_has_the_checkpoints_own_settings(project, task, size, expected):
+    ultralytics_checkpoint(task, imgsz=size, iou=0.6, max_det=40)
+    written = yaml.safe_load(project.run("init", "best.pt", "-o", "-").stdout)
+    sent = {"dtype": "uint8", "layout": "nhwc", "channel_order": "bgr"}
+    assert written["preprocess"]["images"] == sent | expected
+    nms = {"nms": {"format": "yolov8", "iou": 0.6, "limit": 40}}
+    assert written.get("postprocess") == (nms if task == "Detection" else None)
+    assert not Path("ran").exists()

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from support.precisions import Export, residual_block
@@ -52,7 +53,7 @@ def test_the_crop_is_from_the_centre(tmp_path):
     assert read(tmp_path, (1, 2, 2), "uint8", crop=2)[0].tolist() == [[[8, 9], [14, 15]]]
 
 
-def test_pictures_as_cameras_and_scanners_save_them(tmp_path):
+def test_images_as_cameras_and_scanners_save_them(tmp_path):
     (tmp_path / "class").mkdir()
     turned = Image.Exif()
     turned[0x0112] = 6
@@ -65,7 +66,7 @@ def test_pictures_as_cameras_and_scanners_save_them(tmp_path):
     np.testing.assert_allclose([x.mean() for x in found], [1, 1, 0.5], atol=0.01)
 
 
-def test_pictures_of_floats_and_of_16_bits_keep_their_values(tmp_path):
+def test_images_of_floats_and_of_16_bits_keep_their_values(tmp_path):
     depths = np.float32([[0.25, 0.5], [-3, 700]])
     Image.fromarray(depths).save(tmp_path / "a.tiff")
     Image.fromarray(np.uint16([[1, 2], [300, 65535]])).save(tmp_path / "b.png")
@@ -94,7 +95,7 @@ def test_refusals(orange, shape, options, words):
         read(orange, shape, **options)
 
 
-def test_a_damaged_picture_is_named(orange):
+def test_a_damaged_image_is_named(orange):
     (orange / "torn.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(RecipeError, match=r"torn\.jpg cannot be read"):
         read(orange, (1, 3, 8, 8))
@@ -125,9 +126,40 @@ def test_a_misspelt_option_is_located(project):
     assert "did you mean `resize`" in error
 
 
-def test_pictures_are_joined_to_fill_a_fixed_batch(orange):
+def test_images_are_joined_to_fill_a_fixed_batch(orange):
     Image.new("RGB", (40, 20), (51, 0, 0)).save(orange / "red.png")
     spec = TensorSpec(name="x", dtype="float32", shape=("batch", 3, 4, 6))
     (batch,) = Samples(Images(images=str(orange)), [spec], [{"batch": Span.model_validate(3)}])
     assert batch.sizes == {"batch": 3}
     np.testing.assert_allclose(batch.arrays["x"][:, 0, 0, 0], [1, 0.2, 1])
+
+
+def test_every_image_that_pillow_reads_counts(tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "store").mkdir()
+    (tmp_path / "photos" / "night").symlink_to("../store")
+    saved = {"a.jfif": "JPEG", "b.tga": "TGA", "c.jp2": "JPEG2000", "d.ico": "ICO", "0001": "PNG"}
+    for name, form in (saved | {"night/e.mpo": "JPEG"}).items():
+        Image.new("RGB", (16, 16), "white").save(tmp_path / "photos" / name, form)
+    for name in ("labels.txt", "labels.h5", "paper.pdf", "clip.mpg", "LICENSE"):
+        (tmp_path / "photos" / name).write_text("0 0.5 0.5 0.1 0.1")
+    assert len(read(tmp_path / "photos", (1, 3, 8, 8))) == 6
+
+
+def test_an_image_that_needs_a_plugin_is_named(orange):
+    (orange / "c.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
+    with pytest.raises(RecipeError, match=r"(?s)c\.HEIC cannot be read.*convert it"):
+        read(orange, (1, 3, 8, 8))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_a_tiff_in_which_zero_is_white(tmp_path, dtype):
+    values = np.array([[0, np.iinfo(dtype).max]], dtype)
+    tifffile.imwrite(tmp_path / "xray.tif", values, photometric="miniswhite")
+    assert read(tmp_path, (1, 1, 2))[0].tolist() == [[[1, 0]]]
+
+
+def test_an_image_that_resizing_makes_huge_is_refused(tmp_path):
+    Image.new("RGB", (30000, 2)).save(tmp_path / "strip.png")
+    with pytest.raises(RecipeError, match=r"strip\.png is 2 x 30000, so .* 256 x 3840000"):
+        read(tmp_path, (1, 3, 8, 8), resize=256, crop=8)

@@ -10,6 +10,7 @@ from PIL import Image
 from support.built import EITHER_WAY, emulation
 from trtbuild.data import image_transforms
 from trtbuild.data.samples import Samples
+from trtbuild.data.sizing import Sizing
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.wrapping.steps import resolve
 from trtbuild.recipe.loading import load_recipe
@@ -114,9 +115,18 @@ def test_each_kind_of_processor_is_followed(tmp_path, kind, settings, expected):
     steps = steps_for(tmp_path, resize="auto")
     sizing, normalization = steps.sizing, steps.normalization
     assert (sizing.resize, sizing.size, sizing.filter, normalization.channel_order) == expected
-    image = photograph(333, 250)
+    image = photograph(250, 333)
     theirs = processor(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
     assert error_of(normalization(sizing(image)), theirs) < 0.002
+
+
+def test_either_order_of_the_two_passes_matches_and_a_shift_does_not():
+    image = np.random.default_rng(0).integers(0, 256, (333, 250, 1), np.uint8)
+    sizing, bicubic = Sizing((256, 256), filter="bicubic"), Image.Resampling.BICUBIC
+    lowered = Image.fromarray(image[..., 0]).resize((250, 256), bicubic)
+    height_first = np.atleast_3d(lowered.resize((256, 256), bicubic))
+    assert sizing.matches(image, sizing(image), height_first).all()
+    assert sizing.matches(image, np.roll(sizing(image), 1, 0), height_first).mean() < 0.1
 
 
 def test_a_stated_key_replaces_only_itself(tmp_path):
@@ -134,7 +144,7 @@ def test_a_stated_key_replaces_only_itself(tmp_path):
     [
         ("Detr", {"size": {"shortest_edge": 64, "longest_edge": 128}}, "images of different sizes"),
         ("Sam", {"size": {"longest_edge": 32}, "pad_size": SQUARE}, "more than a resize"),
-        ("ViT", {"size": SQUARE, "resample": 4}, "box filter|more than a resize"),
+        ("ViT", {"size": SQUARE, "resample": 0}, "the nearest filter"),
         ("Pix2Struct", {"max_patches": 4}, "no `pixel_values`"),
     ],
 )

@@ -92,7 +92,8 @@ def test_antialiasing_holds_in_fp16_at_every_frame_size(project, opened, keys):
         sent = pixels(2, height, width, 3)
         high, wide = (side * 72 // min(height, width) for side in (height, width))
         top, left = round((high - 64) / 2), round((wide - 64) / 2)
-        whole = Image.fromarray(sent[1, ..., ::-1]).resize((wide, high), resample)
+        narrowed = Image.fromarray(sent[1, ..., ::-1]).resize((wide, height), resample)
+        whole = narrowed.resize((wide, high), resample)
         expected = np.asarray(whole)[top : top + 64, left : left + 64].transpose(2, 0, 1)
         np.testing.assert_allclose(run({"image": sent})["image_out"][1] * 255, expected, atol=2)
 

@@ -85,7 +85,7 @@ def test_a_workspace_has_the_size_that_was_meant(read, arguments, size, warning)
     [
         ("--fp16=false", {"precision": "fp16"}, "ignores a switch's value"),
         ("--bf16", {"precision": "bf16"}, "11 removed --bf16"),
-        ("--int8", {"precision": "int8", "data": "random"}, "not calibrated"),
+        ("--int8", {"precision": "int8"}, "not calibrated"),
         ("--fp16 --stronglyTyped", {}, "Left out --fp16"),
         ("--fp16 --layerPrecisions=only:fp32", {"precision": "fp16"}, "without obey or prefer"),
         (

@@ -190,9 +190,13 @@ def test_a_benchmark_line_whose_scales_mean_nothing(project, migrate):
         "--warmUp=500 --duration=10 --dumpProfile --separateProfileRun 2>&1 | tee bench.log"
     )
     recipe = migrate(line, graphs.dense())
-    assert (recipe.precision, recipe.data) == ("int8", "random")
+    assert (recipe.precision, recipe.data) == ("int8", None)
     assert "--best has no --calib" in migrate.warnings
     assert not Path("bench.log").exists()
+    (path,) = Path().glob("*.yaml")
+    assert "samples" in project.error("build", path, exits=2)
+    np.save("samples.npy", graphs.normal(32, 32))
+    project.write(path, path.read_text("utf-8") + "data: samples.npy\n")
     assert build(project, "model")["precision"]["compute_share"]["int8"] > 0
 
 

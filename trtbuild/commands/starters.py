@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
-import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trtbuild import frontends
+from trtbuild.commands.ultralytics_starter import for_ultralytics
 from trtbuild.errors import RecipeError, first_line, require
 from trtbuild.graph.guesses import guess_profile
 from trtbuild.graph.outline import read_outline
@@ -24,9 +22,14 @@ _SAVED_BY_TORCH = (".pt", ".pt2", ".pth", ".ts", ".py")
 
 
 def starter(model: str, folder: Path, target: str) -> Draft:
-    """`folder` is where the recipe will be, and so what its paths start from."""
-    if task := _task_of_ultralytics(Path(model)):
-        return _for_ultralytics(Path(model), task, folder, target)
+    """Draft a recipe for `model`. Its paths start from `folder`, where it will be saved."""
+    draft = for_ultralytics(Path(model), folder) or _for_any_model(model, folder)
+    draft.values["target"] = None if target == "auto" else target
+    draft.comments["profiles"] = _GUESSED
+    return draft
+
+
+def _for_any_model(model: str, folder: Path) -> Draft:
     if source := _source(model):
         recipe = validate(Document({"name": "model", "model": source}, {(): model}))
         with recipe.locating_errors():
@@ -47,50 +50,14 @@ def starter(model: str, folder: Path, target: str) -> Draft:
         "inputs": inputs,
         "profiles": [profile] if profile else [],
         "precision": "fp32",
-        "target": None if target == "auto" else target,
     }
-    weights = " Name its checkpoint with `weights: FILE`." * is_reference(model)
+    weights = " Name its checkpoint with `weights: FILE`." if is_reference(model) else ""
     comments = {
         "model": f"It takes {', '.join(map(str, specs)) or 'no inputs'}.{weights}",
         "inputs": about_inputs,
-        "profiles": _GUESSED,
         "precision": "fp16 is usually much faster. Check it on real samples: `data: FILE.npz`.",
     }
     return Draft(values, comments)
-
-
-def _task_of_ultralytics(path: Path) -> str | None:
-    """It is read from the names in the pickle, which is not loaded."""
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        for name in (each for each in archive.namelist() if each.endswith("/data.pkl")):
-            with archive.open(name) as pickled:
-                found = re.search(rb"ultralytics\.nn\.tasks\n(\w+)Model", pickled.read(1 << 20))
-            return found[1].decode() if found else None
-    return None
-
-
-def _for_ultralytics(path: Path, task: str, folder: Path, target: str) -> Draft:
-    size = {"resize": 224, "crop": 224} if task == "Classification" else {"letterbox": 640}
-    has_boxes = task in ("Detection", "Segmentation", "Pose")
-    frames = {"frame_height": [240, 720, 1080], "frame_width": [320, 1280, 1920]}
-    values = {
-        "name": path.stem,
-        "model": {"ultralytics": written(path, folder)},
-        "preprocess": {
-            "images": {"dtype": "uint8", "layout": "nhwc", "channel_order": "bgr"} | size
-        },
-        "postprocess": {"nms": {"format": "yolov8"}} if has_boxes else None,
-        "profiles": [{"batch": [1, 1, 4]} | frames],
-        "precision": "fp32",
-        "target": None if target == "auto" else target,
-    }
-    comments = {
-        "preprocess": "Frames as OpenCV reads them. Put in the size that it was trained at.",
-        "profiles": _GUESSED,
-        "precision": "fp16 is usually much faster. Check it on pictures: `data: {images: DIR}`.",
-    }
-    trust = "loading this file runs its code; if you trust it, add `unpickle: true` under `model`"
-    return Draft({key: each for key, each in values.items() if each}, comments, warnings=[trust])
 
 
 def _source(model: str) -> dict[str, Any] | None:

@@ -24,8 +24,6 @@ from trtbuild.recipe import usercode
 from trtbuild.recipe.images import TIMM
 
 PIXELS = "pixel_values"
-ROUNDING = 2.01
-"""Levels of 255 by which two correct 8-bit resizes may differ: each of their two passes rounds."""
 _USUAL_CROP_PCT = 0.875
 _COLORS = np.uint8([[0, 0, 0], [255, 255, 255], [200, 90, 20], [60, 170, 130]])
 
@@ -78,7 +76,7 @@ class Transform(ABC):
             std = 255 * self.scale / (white - black)
             for order in ("rgb", "bgr"):
                 found = Normalization(self.scale, _tidy(-black * std), _tidy(std), order)
-                if _agree(found.undo(np.array(others)), colors[2:], 0.05) and self._only(found):
+                if _agree(found.undo(np.array(others)), colors[2:]) and self._only(found):
                     return found
         raise self._refusal("changes pixels in a way that no `scale`, `mean` and `std` express")
 
@@ -88,6 +86,7 @@ class Transform(ABC):
         size = self._size_of(self._noise(200, 200))
         # Consecutive widths reach each way in which a crop can fall between two pixels.
         shapes = [(size[0] + 37, size[0] + 90 + more) for more in range(6)] + [(151, 97)]
+        shapes.append((3 * size[0] + 1, size[1] + 5))
         probes = [(image, self.sized(image)) for image in itertools.starmap(self._noise, shapes)]
         for resize, antialias, to_even in itertools.product(
             self._resizes(size), (True, False), (False, True)
@@ -95,7 +94,7 @@ class Transform(ABC):
             crop = () if resize == size else size
             name = self.filter if antialias else "bilinear"
             found = Sizing(resize, crop, (), name, antialias, fill=0, crops_to_even=to_even)
-            if all(_agree(found(image), expected, ROUNDING) for image, expected in probes):
+            if all(_reproduces(found, image, expected) for image, expected in probes):
                 return found
         return None
 
@@ -105,6 +104,8 @@ class Transform(ABC):
         if square != wide:
             sizes = " and ".join(f"{height} x {width}" for height, width in (square, wide))
             return f"{self.name} gives images of different sizes, such as {sizes}"
+        if self.filter == "nearest":
+            return f"{self.name} resizes with the nearest filter, which a plan cannot apply"
         return f"{self.name} does more than a resize and a centre crop, such as padding"
 
     @abstractmethod
@@ -121,7 +122,7 @@ class Transform(ABC):
             values = np.moveaxis(self(image, resizes=False)[PIXELS], 0, -1)
         except RecipeError:  # some processors take only the sizes that they make themselves
             return True
-        return values.shape != image.shape or _agree(found.undo(values), image, 0.05)
+        return values.shape != image.shape or _agree(found.undo(values), image)
 
     def _centre(self, values: Array) -> Array:
         if values.ndim != 3 or len(values) != self.channels:
@@ -217,10 +218,14 @@ def _timm_config(name: str, args: dict[str, Any], key: Key) -> dict[str, Any]:
     return config
 
 
-def _agree(actual: Array, expected: Array, levels: float) -> bool:
-    return actual.shape == expected.shape and bool(
-        np.abs(actual.astype(float) - expected).max() <= levels
-    )
+def _reproduces(sizing: Sizing, image: Array, expected: Array) -> bool:
+    actual = sizing(image)
+    return actual.shape == expected.shape and bool(sizing.matches(image, actual, expected).all())
+
+
+def _agree(actual: Array, expected: Array) -> bool:
+    """Compare pixels to a twentieth of a level."""
+    return bool(np.abs(actual - expected).max() <= 0.05)
 
 
 def _tidy(values: Array) -> tuple[float, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -11,6 +11,9 @@ from PIL import Image
 
 from trtbuild.data import Array
 from trtbuild.recipe.pixels import GREY
+
+_ROUNDING = 2.01
+"""Levels of 255 by which two correct 8-bit resizes may differ, since each of two passes rounds."""
 
 
 class Placement(NamedTuple):
@@ -81,15 +84,34 @@ class Sizing:
             pixels.swapaxes(0, axis)[(inside < 0) | (inside >= place.resized)] = self.fill
         return pixels
 
+    def matches(self, pixels: Array, actual: Array, expected: Array) -> Array:
+        """Mark where two results for an 8-bit image differ by no more than libraries do.
+
+        Pillow and torchvision round a sum that is nearly half a level differently. And Pillow 13
+        resizes the height of a tall image first, which changes where an overshoot is clipped.
+        """
+        apart = np.abs(actual.astype(np.float32) - expected)
+        if apart.max() > _ROUNDING:
+            sizes = self.resize[::-1], self.crop[::-1], self.letterbox[::-1]
+            turned = replace(self, resize=sizes[0], crop=sizes[1], letterbox=sizes[2])
+            height_first = turned(pixels.swapaxes(0, 1)).swapaxes(0, 1)
+            apart = np.minimum(apart, np.abs(height_first.astype(np.float32) - expected))
+            # The other order excuses `actual` only where that is itself a right result.
+            apart[np.abs(actual.astype(np.float32) - self(pixels)) > _ROUNDING] = np.inf
+        return np.asarray(apart <= _ROUNDING)
+
     def _offset(self, room: int) -> int:
         return round(room / 2) if room < 0 and self.crops_to_even else int(room / 2)
 
 
 def _resized_by_pillow(pixels: Array, height: int, width: int, name: str) -> Array:
     pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-    planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0))
-    resample = Image.Resampling[name.upper()]
-    return np.dstack([np.asarray(plane.resize((width, height), resample)) for plane in planes])
+    resample, planes = Image.Resampling[name.upper()], []
+    for plane in map(Image.fromarray, np.moveaxis(pixels, 2, 0)):
+        # The width goes first, as in torchvision. Pillow's own order depends on its release.
+        narrowed = plane.resize((width, plane.height), resample)
+        planes.append(np.asarray(narrowed.resize((width, height), resample)))
+    return np.dstack(planes)
 
 
 def _bilinear(pixels: Array, axis: int, place: Placement, inside: Array) -> Array:

@@ -22,6 +22,7 @@ COUNT, BOXES, SCORES = "num_detections", "detection_boxes", "detection_scores"
 CLASSES, EXTRAS = "detection_classes", "detection_extras"
 DETECTIONS = (COUNT, BOXES, SCORES, CLASSES, EXTRAS)
 """The outputs of `postprocess.nms`."""
+MOST_DETECTIONS = 1000
 MOST_CANDIDATES = 3840  # TensorRT's TopK takes no more
 _USUAL_CANDIDATES = 1024
 
@@ -133,7 +134,7 @@ class Nms(Section):
     """A box must score above this."""
     iou: Share = 0.45
     """A box is dropped if it overlaps a better one by more than this."""
-    limit: int = Field(100, ge=1, le=1000)
+    limit: int = Field(100, ge=1, le=MOST_DETECTIONS)
     """The most detections in one image."""
     agnostic: bool = False
     """Let boxes of different classes suppress each other."""

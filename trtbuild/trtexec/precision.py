@@ -59,14 +59,12 @@ def _calibration(arguments: Arguments, outline: Outline | None) -> None:
     if cache and (os.path.isfile(cache) or outline is None):  # noqa: PTH113 (which never raises)
         calibration["cache"] = arguments.written(cache)
         return
-    draft.values["data"] = "random"
-    draft.comments["data"] = "Put real samples here before you use this plan for more than timing."
     cause = (
         f"there is no {cache}" if cache else f"{arguments.given('best', 'int8')[0]} has no --calib"
     )
     draft.warnings.append(
-        f"{cause}, so the int8 scales are not calibrated, and trtexec's plan was good for timing "
-        "only; give `data` real samples"
+        f"{cause}, so trtexec's int8 scales were not calibrated, and its plan was good for timing "
+        "only; add `data` with real samples, which this recipe needs before it builds"
     )
 
 

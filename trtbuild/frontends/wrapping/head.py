@@ -72,7 +72,7 @@ def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> Head:
     extras = head.extras.end - head.extras.start if head.extras else 0
     if head.keypoints and (not extras or extras % head.keypoints):
         raise RecipeError(
-            f"{extras} extra column(s) are no points of {head.keypoints} numbers",
+            f"{extras} extra column(s) cannot be split into keypoints of {head.keypoints} values",
             fix="say with `classes` how many columns are scores",
             key=(*KEY, "keypoints"),
         )

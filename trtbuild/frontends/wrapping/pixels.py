@@ -118,10 +118,17 @@ class Preparation:
         levels = np.floor(frame.clip(0, 255) + 0.5) if frame.dtype != np.uint8 else frame
         levels = np.ascontiguousarray(levels, np.uint8)
         expected = steps.library.sized(levels) if steps.library else steps.sizing(levels)
-        # Where a sum is nearly half a level, the library's two backends round it differently
-        # themselves. There the graph's level is taken. Any larger difference stays, and is judged.
+        if expected.shape[:2] != self.size:
+            raise RecipeError(
+                f"the model's processor makes {list(expected.shape[:2])} pixels of a frame of "
+                f"{list(frame.shape[:2])}, and {list(self.size)} of others",
+                fix="narrow the profile, or resize before the call and remove `resize`",
+                key=("preprocess", self.model.name, "resize"),
+            )
+        # A level of rounding moves a model's output by more than fp32's tolerance. So the graph's
+        # level is taken where only rounding differs. Any other difference stays, and is judged.
         actual = self._graph_alone({"frame": frame[np.newaxis]})["sized"][0]
-        return np.where(np.abs(actual - expected) <= image_transforms.ROUNDING, actual, expected)
+        return np.where(steps.sizing.matches(levels, actual, expected), actual, expected)
 
     @cached_property
     def _graph_alone(self) -> Session:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from trtbuild.data.sizing import Placement
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.source import Export, Source, Traced
-from trtbuild.frontends.wrapping import head, nms
+from trtbuild.frontends.wrapping import boxes, head, nms
 from trtbuild.frontends.wrapping.pixels import Preparation
 from trtbuild.frontends.wrapping.plain_nms import PlainNms
 from trtbuild.graph import opset, origins, shapes, skeleton, walk
@@ -89,10 +89,11 @@ class Wrapped:
 
     def _through(self, run: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
         outputs = run(prepared := self._prepared(inputs))
-        if self._nms is None:
-            return outputs
-        plain, step = self._plain_nms(), self._framed()
+        step = self._framed()
         places = step.placements(inputs[step.model.name]) if step else ()
+        if self._nms is None:
+            return self._boxes.moved(outputs, places) if self._boxes else outputs
+        plain = self._plain_nms()
         size = [prepared[name].shape[axis] for name, axis in self._sides()]
         others = {name: each for name, each in outputs.items() if name not in plain.head.outputs}
         return plain(outputs, size, places) | others
@@ -100,11 +101,24 @@ class Wrapped:
     def _prepared(self, inputs: Arrays) -> Arrays:
         return inputs | {name: step(inputs[name]) for name, step in self._steps.items()}
 
+    def _output_shapes(self) -> head.Shapes:
+        outputs = self.model.run(self._prepared(generate(self.inputs, self._opt, 0)))
+        return {name: values.shape for name, values in outputs.items()}
+
+    @cached_property
+    def _boxes(self) -> boxes.Boxes | None:
+        """The boxes to move into the frame's pixels, where there is no `postprocess` to do so."""
+        step = self._framed()
+        if not (step and step.steps.sizing and boxes.are_described(self.metadata)):
+            return None
+        key = ("preprocess", step.model.name)
+        return boxes.find(self.metadata, self._output_shapes(), step.steps.sizing, key)
+
     def _plain_nms(self) -> PlainNms:
         assert self._nms
         if self._plain is None:
-            outputs = self.model.run(self._prepared(generate(self.inputs, self._opt, 0)))
-            found = head.find(self._nms, {n: v.shape for n, v in outputs.items()}, self.metadata)
+            outputs = self._output_shapes()
+            found = head.find(self._nms, outputs, self.metadata)
             if taken := (outputs.keys() - found.outputs) & set(DETECTIONS):
                 raise RecipeError(
                     f"the model has outputs named {listed(sorted(taken))} already",
@@ -157,11 +171,13 @@ class Wrapped:
                 op = Formula(graph, f"preprocess/{spec.name}")
                 found = step.prepend(op, graph.inputs[index], inner[spec.name], where)
                 places = places or found
-        if self._nms:
-            with origins.given(graph, where, Origin(module="postprocess", needs_fp32=True)):
-                op = Formula(graph, "postprocess")
+        with origins.given(graph, where, Origin(module="postprocess", needs_fp32=True)):
+            op = Formula(graph, "postprocess")
+            if self._nms:
                 size = [op.size(inner[name], axis) for name, axis in self._sides()]
                 nms.append(op, self._nms, self._plain_nms().head, size, places)
+            elif self._boxes:
+                self._boxes.append(op, places)
         walk.tidy(graph)
         branches = [replace(point, sizes=self._opt | point.sizes) for point in export.branches]
         return replace(export, graph=graph, origins=where, branches=branches, unwrapped=export)

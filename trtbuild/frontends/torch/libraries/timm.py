@@ -17,6 +17,8 @@ def load(settings: ExportSettings) -> Loaded:
 
         module = timm.create_model(model.timm, **{"pretrained": not model.weights, **model.args})
     channels, height, width = module.pretrained_cfg["input_size"]
+    if size := model.args.get("img_size"):  # timm leaves the pretrained size in `pretrained_cfg`
+        height, width = (size, size) if isinstance(size, int) else size
     shape = ("batch", model.args.get("in_chans", channels), height, width)
     name = next(iter(inspect.signature(module.forward).parameters))
     return Loaded(module, [TensorSpec(name=name, dtype="float32", shape=shape)])

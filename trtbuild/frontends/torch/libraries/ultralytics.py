@@ -66,6 +66,7 @@ def load(settings: ExportSettings) -> Loaded:
     loaded.hints = [TensorSpec(name=_IMAGES, dtype="float32", shape=shape, range=(0, 1))]
     facts = {key: checkpoint.get(key) for key in ("date", "version", "license", "docs")} | {
         "task": network.task,
+        "head": type(head).__name__,
         "names": network.names,
         "stride": int(max(network.stride)),
         "imgsz": list(size),
