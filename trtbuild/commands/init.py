@@ -7,14 +7,14 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from trtbuild import writing
 from trtbuild.commands.starters import starter
 from trtbuild.errors import RecipeError
-from trtbuild.pipeline.overwriting import Read, refuse_overwriting, weights_beside
+from trtbuild.pipeline.overwriting import weights_beside
 from trtbuild.recipe.document import Document
 from trtbuild.recipe.draft import Draft
 from trtbuild.recipe.fields import is_reference
@@ -24,8 +24,10 @@ from trtbuild.report import terminal
 from trtbuild.trtexec.reader import read_command
 
 MAX_INPUT_BYTES = 1 << 26  # a verbose log is long, and has its command on the first line
+_FIX = "choose another with -o"
 
 
+@writing.guarded()
 def write_recipe(
     model: str | None, line: str | None, *, output: Path | None, target: str, force: bool
 ) -> None:
@@ -47,18 +49,18 @@ def write_recipe(
     if str(output) == "-":
         click.echo(draft.text(), nl=False)
     else:
-        refuse_overwriting([output], _reads(draft, folder, line), "choose another with -o")
+        writing.protect(lambda: _reads(draft, folder, line))
         _save(output, f"# yaml-language-server: $schema={SCHEMA_FILE}\n{draft.text()}", force=force)
         click.echo(f"wrote {output}; next: trtbuild build {shlex.quote(output.as_posix())}")
     for warning in draft.warnings:
         terminal.print_warning(terminal.console(stderr=True), warning)
 
 
-def _reads(draft: Draft, folder: Path, line: str | None) -> Iterator[Read]:
+def _reads(draft: Draft, folder: Path, line: str | None) -> Iterator[writing.Protected]:
     if line == "-":
-        yield Read(Path("/dev/stdin"), "the command to translate")
+        yield writing.Protected(Path("/dev/stdin"), "the command to translate")
     kind, name = next(iter(draft.values["model"].items()))
-    yield Read(
+    yield writing.Protected(
         model := folder / (name.rpartition(":")[0] if is_reference(name) else name), "the model"
     )
     if kind == "onnx":
@@ -71,13 +73,6 @@ def _standard_input() -> str:
 
 
 def _save(path: Path, text: str, *, force: bool) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w" if force else "x", encoding="utf-8") as file:
-            file.write(text)
-        schema = path.with_name(SCHEMA_FILE)
-        with suppress(FileExistsError), schema.open("x", encoding="utf-8") as file:
-            file.write(schema_text())
-    except OSError as error:
-        fix = "choose another with -o, or pass --force" if path.exists() and not force else None
-        raise RecipeError(f"cannot write {path}: {error.strerror}", fix=fix) from error
+    writing.write(path, text, _FIX if force else f"{_FIX}, or pass --force", replace=force)
+    if not (schema := path.with_name(SCHEMA_FILE)).exists():
+        writing.write(schema, schema_text(), _FIX)
