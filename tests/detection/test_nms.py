@@ -50,6 +50,16 @@ def test_it_equals_greedy_nms_on_a_crowd_a_chain_and_an_empty_scene(project, ope
     assert_greedy(opened()({"x": heads}), heads, 30, agnostic=agnostic)
 
 
+@EITHER_WAY
+def test_a_large_limit_is_a_loop_and_not_thousands_of_nodes(project, opened):
+    more = {"precision": "fp16"}
+    project.run("build", recipe(project, samples={"x": scenes.crowd(8)}, limit=1000, more=more))
+    assert len(files.load(project.folder / "build/net.onnx").nodes) < 100
+    heads = np.concatenate([scenes.crowd(1, seed=5), scenes.chain()]).astype(np.float16)
+    heads = heads.astype(np.float32)
+    assert_greedy(opened()({"x": heads}), heads, 1000)
+
+
 @given(st.integers(0, 10_000), st.integers(1, 30), st.sampled_from([0.0, 0.3, 0.6]), st.booleans())
 def test_every_exact_form_keeps_the_boxes_that_greedy_nms_keeps(seed, boxes, threshold, ties):
     (head,) = scenes.crowd(1, boxes, 2, seed)

@@ -18,16 +18,16 @@ def checkpoint(kind, head, *arguments):
     layers = {"backbone": [[-1, 1, "Conv", [16, 3, 2]]] * 3}
     layers |= {"nc": 2, "head": [[[2], 1, head, ["nc", *arguments]]]}
     model = getattr(tasks, kind)(layers, verbose=False)
-    for name, parameter in model.named_parameters():  # so that the scores differ between boxes
+    for name, parameter in model.named_parameters():  # so that the boxes depend on the image
         if name.endswith("weight"):
-            parameter.data *= 3
+            parameter.data *= 1.5
     args = DEFAULT_CFG_DICT | {"imgsz": 64, "iou": 0.6, "max_det": 5}
     model.args, model.task = args, head.lower()
     torch.save({"model": model, "train_args": args}, "best.pt")
 
 
 @EITHER_WAY
-def test_the_best_oriented_box_is_the_predictors(project, opened, monkeypatch):
+def test_oriented_boxes_are_the_predictors(project, opened, monkeypatch):
     monkeypatch.setenv("YOLO_OFFLINE", "true")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(project.folder.parent))
     ultralytics = pytest.importorskip("ultralytics")
@@ -37,8 +37,10 @@ def test_the_best_oriented_box_is_the_predictors(project, opened, monkeypatch):
     project.run("build", "net.yaml", *(word for each in overrides for word in ("--set", each)))
     frame = skimage.data.astronaut()[:256, :, ::-1].copy()
     options = {"conf": 1e-9, "rect": False, "device": "cpu", "verbose": False}
-    expected = ultralytics.YOLO("best.pt").predict(frame, **options)[0].obb.data[0].numpy()
+    expected = ultralytics.YOLO("best.pt").predict(frame, **options)[0].obb.data.numpy()
     head = opened()({"images": frame[None]})["output0"][0]
-    best = head[:, head[4:6].max(0).argmax()]
-    np.testing.assert_allclose(best[:4], expected[:4], atol=1)
-    np.testing.assert_allclose(best[-1], expected[4], atol=0.01)
+    assert len(expected) > 3
+    for box in expected:
+        nearest = head[:, np.abs(head[:4].T - box[:4]).sum(1).argmin()]
+        np.testing.assert_allclose(nearest[:4], box[:4], atol=1)
+        np.testing.assert_allclose(nearest[-1], box[4], atol=0.01)

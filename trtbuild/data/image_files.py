@@ -29,7 +29,7 @@ def find(path: Path, key: Key) -> list[Path]:
     """Return the file itself, or the images in the folder and its subfolders."""
     if path.is_file():
         return [path]
-    return [file for file in files.walk(path, key) if _is_an_image(file)]
+    return [file for file in files.walk(path, key) if is_an_image(file)]
 
 
 def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
@@ -71,7 +71,8 @@ def _is_decoded(name: str) -> bool:
     return not is_stub and not Image.MIME.get(name, "").startswith("video/")
 
 
-def _is_an_image(file: Path) -> bool:
+def is_an_image(file: Path) -> bool:
+    """Whether the file counts as an image sample, even if it then cannot be decoded."""
     suffix = file.suffix.lower()
     if suffix and not suffix[1:].isdecimal():
         return suffix in suffixes() | _NEEDS_A_PLUGIN

@@ -25,7 +25,7 @@ from trtbuild.recipe.images import TIMM
 
 PIXELS = "pixel_values"
 _USUAL_CROP_PCT = 0.875
-_COLORS = np.uint8([[0, 0, 0], [255, 255, 255], [200, 90, 20], [60, 170, 130]])
+_COLORS = np.array([[0, 0, 0], [255, 255, 255], [200, 90, 20], [60, 170, 130]], np.uint8)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Sizing:
         places = self.placements(*pixels.shape[:2])
         size = self.size if self.crop or self.letterbox else [each.resized for each in places]
         if self.antialias:
-            pixels = _resized_by_pillow(pixels, *(each.resized for each in places), self.filter)
+            pixels = _resized_by_pillow(pixels, places[0].resized, places[1].resized, self.filter)
         for axis, place in enumerate(places):
             inside = np.arange(size[axis]) - place.offset
             if self.antialias:

@@ -14,6 +14,7 @@ from trtbuild.graph.ops import Ops
 
 OUT = float(np.finfo(np.float32).min)
 """The score of a box that is no candidate, or no longer one."""
+_MOST_WRITTEN_OUT = 300  # steps; more take minutes to compile
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Candidates:
         corners = [op.GatherElements(each, order, axis=1) for each in self.corners]
         labels = self.labels and op.GatherElements(self.labels, order, axis=1)
         return Candidates(corners, scores, labels), order
+
+
+def exact(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
+    """Run greedy NMS with its steps written out or, for a large `limit`, in a loop."""
+    form = greedy if limit <= _MOST_WRITTEN_OUT else greedy_in_a_loop
+    return form(op, boxes, iou, limit)
 
 
 def greedy(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:

@@ -72,12 +72,12 @@ def _candidates(
 def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
     boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
     if not nms.cap:
-        return suppression.greedy(op, boxes, nms.iou, nms.limit)
+        return suppression.exact(op, boxes, nms.iou, nms.limit)
     best, order = boxes.best(op, nms.cap)
     picks, is_filled = (
         suppression.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
         if nms.rounds
-        else suppression.greedy(op, best, nms.iou, nms.limit)
+        else suppression.exact(op, best, nms.iou, nms.limit)
     )
     return op.GatherElements(order, picks, axis=1), is_filled
 

@@ -1,4 +1,4 @@
-"""The reference for `postprocess.nms`: the textbook algorithm, a picture at a time."""
+"""The reference for `postprocess.nms`: the textbook algorithm, an image at a time."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nm
 class PlainNms:
     nms: Nms
     head: Head
-    pictures: int = 0
+    images: int = 0
     inexact: dict[str, int] = field(default_factory=lambda: {"candidates": 0, "rounds": 0})
-    """By key of the recipe, the pictures on which that shortcut changed the result."""
+    """By key of the recipe, the images on which that shortcut changed the result."""
 
     def __call__(self, outputs: Arrays, size: Sequence[int], places: Sequence[Placement]) -> Arrays:
         """`size` is the model's height and width, and `places` say where the frame lies in that."""
@@ -42,8 +42,8 @@ class PlainNms:
         result |= {
             n: np.zeros((len(v), nms.limit, *v.shape[2:]), v.dtype) for n, v in columns.items()
         }
-        for row, picture in enumerate(zip(corners, columns[SCORES], columns[CLASSES], strict=True)):
-            kept = self._kept(*picture)
+        for row, image in enumerate(zip(corners, columns[SCORES], columns[CLASSES], strict=True)):
+            kept = self._kept(*image)
             result[COUNT][row] = len(kept)
             for name, values in columns.items():
                 result[name][row, : len(kept)] = values[row, kept]
@@ -52,7 +52,7 @@ class PlainNms:
     def warnings(self) -> list[str]:
         limits = {"candidates": self.nms.cap, "rounds": self.nms.rounds}
         return [
-            f"`{key}: {limits[key]}` is too few for {count} of {self.pictures} pictures, whose "
+            f"`{key}: {limits[key]}` is too few for {count} of {self.images} images, whose "
             "detections differ from those of exact NMS; raise it"
             for key, count in self.inexact.items()
             if count
@@ -73,7 +73,7 @@ class PlainNms:
         while len(left) and len(kept) < nms.limit:
             kept.append(int(left[0]))
             left = left[1:][~suppresses(left[:1], left[1:])[0]]
-        order, self.pictures = order[: nms.cap], self.pictures + 1
+        order, self.images = order[: nms.cap], self.images + 1
         capped = np.array(kept, int)[np.isin(kept, order)].tolist()
         self.inexact["candidates"] += capped != kept
         if not nms.rounds:
