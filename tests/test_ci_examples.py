@@ -60,7 +60,8 @@ def test_github(checkout):
 
 def test_gitlab(checkout):
     jobs = yaml.safe_load((EXAMPLES / "gitlab.yml").read_bytes())
-    assert run(jobs["build"]["script"]) == 0
+    (pattern,) = jobs["build"]["parallel"]["matrix"][0]["RECIPES"]
+    assert run(jobs["build"]["script"], RECIPES=pattern, CI_NODE_INDEX="1") == 0
     assert Path(jobs["build"]["artifacts"]["reports"]["junit"]).is_file()
     verify_elsewhere(jobs["verify"]["script"])
 

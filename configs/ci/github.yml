@@ -1,7 +1,6 @@
 # Builds each recipe on a runner with no GPU, then verifies its plan on a GPU, with no torch.
 # A pull request is compared with its base, and never reaches the GPU runner.
-# Copy this to .github/workflows/, keep your recipes in recipes/, and set the repository variable
-# TRTBUILD_SOURCE to where pip finds trtbuild: git+https://HOST/trtbuild@COMMIT, or a wheel's URL.
+# Copy this to .github/workflows/, keep your recipes in recipes/, and fill in TRTBUILD_SOURCE.
 name: plans
 
 on:
@@ -15,7 +14,9 @@ permissions:
   contents: read
 
 env:
-  TRTBUILD_SOURCE: ${{ vars.TRTBUILD_SOURCE }}
+  # Where pip finds trtbuild: a git URL or a wheel's. It is written here, since a pull request
+  # from a fork gets no repository variables.
+  TRTBUILD_SOURCE: git+https://HOST/trtbuild@COMMIT
   TRTBUILD_CACHE_DIR: .trtbuild-cache
   TRTBUILD_CACHE_SIZE: 2GiB
 
