@@ -11,7 +11,7 @@ import numpy as np
 from trtbuild import logs
 from trtbuild.data import Arrays
 from trtbuild.errors import Key, RecipeError, first_line, require
-from trtbuild.recipe import reads, usercode
+from trtbuild.recipe import reads
 from trtbuild.recipe.images import Images
 from trtbuild.recipe.media import Audio, Text
 
@@ -92,8 +92,16 @@ def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> An
 
 
 def _files_of(processor: Any, place: Path, seen: Mapping[str, object]) -> list[str]:
-    """Those that Python opened and, in a folder, the vocabularies that native code may have."""
-    files = [path for path in seen if not usercode.is_library(path) and Path(path).is_file()]
+    """Return the checkpoint's files that Python opened, and those that native code may have.
+
+    The hub's client also opens files that are no part of a checkpoint, such as the user's token.
+    """
+    opened = (Path(path) for path in seen if Path(path).is_file())
+    files = [
+        str(file)
+        for file in opened
+        if file.is_relative_to(place) or any(part.startswith("models--") for part in file.parts)
+    ]
     if place.is_absolute():
         names = ["", "tokenizer.json", *getattr(processor, "vocab_files_names", {}).values()]
         files += [str(place / name) for name in names]

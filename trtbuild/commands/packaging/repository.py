@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,18 +9,19 @@ from itertools import count
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
-from filelock import FileLock
 
-from trtbuild.cache.digests import Digests, of_value
+from trtbuild import writing
+from trtbuild.cache.digests import Digests
 from trtbuild.commands.packaging.labels import Labels, classes_of_detector
 from trtbuild.errors import ModelError
 from trtbuild.graph import files
 from trtbuild.pipeline.stored import Stored
-from trtbuild.recipe import Recipe
+from trtbuild.recipe import Recipe, reads
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged, Server
 
 PLAN = "model.plan"
+_FIX = "choose another folder for the server"
 
 
 class Unservable(ModelError):
@@ -66,43 +65,42 @@ class Bundle:
 
 def deliver(bundle: Bundle, subject: Subject, root: Path, digests: Digests) -> Packaged:
     folder, plan = root / subject.manifest.name, subject.manifest.files["plan"]
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(Path(tempfile.gettempdir(), f"trtbuild-{of_value(folder.resolve())[:16]}.lock")):
-        numbered = (each.name for each in folder.iterdir() if each.name.isdecimal())
+    writing.require_writable(folder, "the server's folder", _FIX)
+    with writing.lock(folder):
+        numbered = (each.name for each in folder.glob("*") if each.name.isdecimal())
         latest = max(map(int, numbered), default=0)
         is_new = digests.of(folder / str(latest) / PLAN) != plan.sha256
-        version, draft = latest + is_new, folder / ".partial"
-        shutil.rmtree(draft, ignore_errors=True)  # left by a killed run
-        draft.mkdir()
-        try:
-            if is_new:
-                shutil.copyfile(subject.build.paths[plan.name], draft / PLAN)
-            contents = {**bundle.files, bundle.config_name: bundle.config(version).encode()}
-            kept = [_replace(folder / name, content, draft) for name, content in contents.items()]
-            if is_new:  # a server that polls finds the version only once its config is there
-                draft.rename(folder / str(version))
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        version = latest + is_new
+        wanted = {**bundle.files, bundle.config_name: bundle.config(version).encode()}
+        changed = {name: new for name, new in wanted.items() if not _holds(folder / name, new)}
+        backups = {_backup_of(folder, name): name for name in changed if (folder / name).exists()}
+        contents: dict[str, writing.Content] = {
+            **{backup: writing.Copy(folder / name) for backup, name in backups.items()},
+            **changed,
+        }
+        if is_new:  # last, so that a server that polls finds the version only with its config
+            contents[f"{version}/{PLAN}"] = writing.Copy(subject.build.paths[plan.name])
+        if contents:
+            writing.publish(folder, contents, _FIX)
+    for name in wanted:  # so that no report replaces one that needed no change
+        reads.note(folder / name)
+    kept = (f"the earlier file is kept as {folder / each}" for each in backups)
     return Packaged(
         server=bundle.server,
         config=str(folder / bundle.config_name),
         plan=str(folder / str(version) / PLAN),
         version=version,
         is_new=is_new,
-        notes=(*bundle.notes, *(f"the earlier file is kept as {each}" for each in kept if each)),
+        notes=(*bundle.notes, *kept),
         warnings=tuple(bundle.warnings),
     )
 
 
-def _replace(path: Path, content: bytes, drafts: Path) -> Path | None:
-    """Gives the numbered backup of a file that held something else."""
-    backup = None
-    if path.exists():
-        if path.read_bytes() == content:
-            return None
-        backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
-        shutil.copyfile(path, backup := next(each for each in backups if not each.exists()))
-    path.parent.mkdir(exist_ok=True)
-    (draft := drafts / path.name).write_bytes(content)
-    draft.replace(path)
-    return backup
+def _holds(path: Path, content: bytes) -> bool:
+    with reads.unrecorded():
+        return path.exists() and path.read_bytes() == content
+
+
+def _backup_of(folder: Path, name: str) -> str:
+    backups = (f"{name}.~{number}~" for number in count(1))
+    return next(each for each in backups if not (folder / each).exists())
