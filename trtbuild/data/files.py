@@ -7,22 +7,32 @@ from pathlib import Path
 
 from trtbuild.errors import Key, RecipeError
 
+KINDS = ("arrays", "images", "audio", "text")
 SUFFIXES = {
     "arrays": ".npy .npz".split(),
-    "images": ".bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split(),
-    # The last line of each kind cannot be read. Such a file is refused by name, and not skipped.
-    "audio": """.aif .aifc .aiff .au .caf .flac .mp2 .mp3 .oga .ogg .opus .rf64 .snd .sph .w64 .wav
-        .3ga .aac .ac3 .amr .ape .m4a .m4b .mka .weba .webm .wma .wv""".split(),
-    "text": """.csv .jsonl .ndjson .tsv .txt
-        .arrow .ods .parquet .xls .xlsx""".split(),
+    "audio": """.wav .flac .mp3 .ogg .opus
+        .aif .aifc .aiff .au .caf .mp2 .oga .rf64 .snd .sph .w64""".split(),
+    "text": ".txt .csv .tsv .jsonl .ndjson".split(),
 }
+"""By kind, the usual ones first. Those of images are Pillow's own."""
+UNREADABLE = {
+    "arrays": [],
+    "audio": ".3ga .aac .ac3 .amr .ape .m4a .m4b .mka .weba .webm .wma .wv".split(),
+    "text": ".arrow .gz .ods .parquet .xls .xlsx .zst".split(),
+}
+"""Files that look like samples. They are listed, so that the reader refuses them by name."""
 
 
 def of(kind: str, path: Path, key: Key) -> list[Path]:
     """Return the file itself, or the files of that kind in the folder and its subfolders."""
+    if kind == "images":
+        from trtbuild.data import image_files
+
+        return image_files.find(path, key)
     if path.is_file():
         return [path]
-    return [file for file in walk(path, key) if file.suffix.lower() in SUFFIXES[kind]]
+    suffixes = {*SUFFIXES[kind], *UNREADABLE[kind]}
+    return [file for file in walk(path, key) if file.suffix.lower() in suffixes]
 
 
 def walk(folder: Path, key: Key) -> list[Path]:

@@ -12,7 +12,6 @@ from trtbuild import logs
 from trtbuild.data import Arrays
 from trtbuild.errors import Key, RecipeError, first_line, require
 from trtbuild.recipe import reads
-from trtbuild.recipe.images import Images
 from trtbuild.recipe.media import Audio, Text
 
 _loaded: dict[str, tuple[Any, dict[str, reads.Stamp]]] = {}
@@ -34,11 +33,6 @@ def for_text(source: Text, key: Key) -> Any:
             key=(*key, "tokenizer"),
         )
     return tokenizer
-
-
-def for_images(source: Images, key: Key) -> Any:
-    name = source.processor
-    return name and _load("AutoImageProcessor", name, source.args, (*key, "processor"))
 
 
 def image_processor(name: str, args: dict[str, Any], key: Key) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from trtbuild.data import Array, Arrays, files, stored
 from trtbuild.data.feed import Feed, Labelled, is_batch
-from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
+from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, listed
 from trtbuild.recipe import usercode
 from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.images import Images
@@ -56,12 +56,14 @@ class Reader:
         own = "arrays" if isinstance(source, str) else type(source).__name__.lower()
         if Path(str(source)).is_file():
             return "it is empty; write or copy it again"
-        for kind in (each for each in files.SUFFIXES if each != own):
+        for kind in (each for each in files.KINDS if each != own):
             if files.of(kind, Path(str(source)), ()):
                 path = json.dumps(str(source))
                 written = path if kind == "arrays" else f"{{{kind}: {path}}}"
                 return f"for {kind}, write `{written}`"
-        return f"put files there that end in one of: {', '.join(files.SUFFIXES[own])}"
+        if own == "images":
+            return "put images there, such as .jpg or .png files"
+        return f"put files there that end in one of: {listed(files.SUFFIXES[own])}"
 
     def _from_file(self, file: Path, *, is_alone: bool) -> Labelled:
         try:

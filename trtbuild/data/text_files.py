@@ -22,7 +22,6 @@ _HEAD = 100  # lines that are searched for a header, and that suggest a column
 _SEPARATORS = "\t,;|"
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
-_BINARY = (".arrow", ".gz", ".ods", ".parquet", ".xls", ".xlsx", ".zst")
 
 
 def samples(source: Text, key: Key) -> Iterator[tuple[str, list[str]]]:
@@ -65,7 +64,7 @@ class _TextFile:
 
     def rows(self) -> Rows:
         suffix = self.path.suffix.lower()
-        if suffix in _BINARY:
+        if suffix in files.UNREADABLE["text"]:
             raise RecipeError(
                 f"{self.path} is not a text file",
                 fix="save it as uncompressed CSV or JSON Lines, and name its text with `column`",
