@@ -9,16 +9,17 @@ from functools import partial
 from pathlib import Path
 
 from trtbuild import writing
+from trtbuild.cache.folders import default_folder
+from trtbuild.cache.places import Places
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options, check_precisions
-from trtbuild.errors import MachineError, ModelError, RecipeError
-from trtbuild.pipeline import publishing, results, sample_files, stored
+from trtbuild.errors import MachineError, ModelError, RecipeError, TrtbuildError
+from trtbuild.pipeline import locations, publishing, results, stored
 from trtbuild.pipeline.plan import Refused
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.pipeline.validation import validate_recipe
-from trtbuild.recipe import Recipe, load_recipe
-from trtbuild.recipe.moving import files_of
+from trtbuild.recipe import Recipe, load_recipe, secrets
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed
 
@@ -39,16 +40,9 @@ def export(
         validate_recipe(pipeline.recipe)
         publishing.require_free(pipeline.recipe, out, plan=False)
         manifest, files = results.made(pipeline, results.graph_of)
-        previous = publishing.previous_manifest(out, manifest.name)
-        if (
-            previous
-            and previous.plans
-            and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
-            and previous.sources == manifest.sources
-            and manifest.files.items() <= previous.files.items()
-        ):
-            manifest = previous  # a plan beside it is still this graph's
-        return _published(pipeline, manifest, files, out)
+        manifest = publishing.as_stored(pipeline, manifest, out)
+        manifest = publishing.with_earlier_plan(manifest, out, pipeline.cache.digests)
+        return publishing.publish(pipeline, manifest, files, out)
 
 
 def build(
@@ -70,7 +64,8 @@ def build(
                 f"the plan could not be checked: {manifest.accuracy[-1].note}",
                 key=("verify", "require_engine"),
             )
-        return _published(pipeline, manifest, files, Path(out))
+        manifest = publishing.as_stored(pipeline, manifest, Path(out))
+        return publishing.publish(pipeline, manifest, files, Path(out))
 
 
 def verify(
@@ -84,7 +79,7 @@ def verify(
 
     Nothing is written: the result is the build's manifest with this engine check in it.
     """
-    recipe, out = _recipe_and_folder(recipe, out)
+    recipe, out = _recipe_and_folder(recipe, out, cache_dir)
     with started(recipe, cache_dir) as pipeline:
         return stored.verified(pipeline, out, Path(plan) if plan else None)
 
@@ -103,7 +98,7 @@ def bench(
     Without `shapes`, it also makes `calls` calls of mixed shapes, as a server would.
     `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
     """
-    recipe, out = _recipe_and_folder(recipe, out)
+    recipe, out = _recipe_and_folder(recipe, out, cache_dir)
     with started(recipe, cache_dir) as pipeline:
         return stored.timed(pipeline, out, shapes, layers=layers, calls=calls)
 
@@ -114,18 +109,27 @@ def started(
 ) -> Iterator[Pipeline]:
     """A pipeline whose errors name the recipe's line, and never are a bare OSError."""
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    secrets.hidden_in(recipe.as_json())  # from here on they are known in any message
     try:
         with recipe.locating_errors(), writing.guarded(), Cache(cache_dir, force=force) as cache:
             try:
                 yield Pipeline(recipe, cache)
             except Refused as refusal:
                 raise refusal.explained(cache.folder / "failures") from None
+    except TrtbuildError as error:
+        error.what, error.fix = secrets.hidden(error.what), error.fix and secrets.hidden(error.fix)
+        error.args = (error.what,)
+        raise
     except MemoryError as error:
         raise MachineError("this machine ran out of memory") from error
     except OSError as error:
-        is_full = error.errno in writing.DISK_FULL
-        what = f"{error.filename or 'a file'}: {error.strerror or error}"
-        raise (MachineError if is_full else RecipeError)(what) from error
+        reason = error.strerror or error
+        if error.errno in writing.DISK_FULL:  # `writing` explains a full output folder itself
+            raise MachineError(
+                f"the disk of the cache folder {cache_dir or default_folder()} is full: {reason}",
+                fix="free some space there, or choose another with `--cache-dir`",
+            ) from error
+        raise RecipeError(f"{error.filename or 'a file'}: {reason}") from error
 
 
 def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
@@ -138,17 +142,11 @@ def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
         require_gpu(pipeline.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
 
 
-def _published(
-    pipeline: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path
-) -> Manifest:
-    digests = pipeline.cache.digests
-    read = {str(file): digest for file in files_of(pipeline.recipe) if (digest := digests.of(file))}
-    manifest = manifest.model_copy(update={"recipe_files": read})
-    permissions = partial(sample_files.permissions_of_copy, pipeline.recipe)
-    return publishing.publish(manifest, files, out, digests, permissions)
-
-
-def _recipe_and_folder(recipe: Recipe | Location, out: Location) -> tuple[Recipe | Location, Path]:
+def _recipe_and_folder(
+    recipe: Recipe | Location, out: Location, cache_dir: Location | None
+) -> tuple[Recipe | Location, Path]:
     if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
         return recipe, Path(out)
-    return Recipe.model_validate(Manifest.read(Path(recipe)).recipe), Path(recipe).parent
+    folder = Path(recipe).parent
+    values = locations.recipe_in(Manifest.read(Path(recipe)), folder, Places(cache_dir))
+    return Recipe.model_validate(values), folder

@@ -282,6 +282,6 @@ def _run(command: str, shared: dict[str, Any], **options: Any) -> None:
     from trtbuild.commands.actions import perform
     from trtbuild.commands.batch import Batch
 
-    action = partial(perform, command, cache_dir=shared.pop("cache_dir"), **options)
+    action = partial(perform, command, cache_dir=shared["cache_dir"], **options)
     named = [value for value in options.values() if isinstance(value, Path)]
     sys.exit(Batch(**shared).run(command, action, named))

@@ -57,7 +57,7 @@ def test_a_file_that_changes_while_it_is_used(project):
 def test_the_sources_are_the_models_own_files(project):
     build = [sys.executable, "-m", "trtbuild", "export", project.onnx_recipe(), "--json"]
     (report,) = json.loads(subprocess.run(build, check=True, capture_output=True).stdout)
-    assert list(report["result"]["sources"]) == [str(project.folder / "net.onnx")]
+    assert list(report["result"]["sources"]) == ["../net.onnx"]
 
 
 def test_external_data(project, redone):

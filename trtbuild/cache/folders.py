@@ -19,9 +19,13 @@ logger = logging.getLogger(__name__)
 _FIX = "choose another with `--cache-dir` or TRTBUILD_CACHE_DIR"
 
 
-def private_folder(asked: Path) -> Path:
-    """Return `asked` or, if another user has it, this user's own cache below it or at home."""
-    folder = asked
+def default_folder() -> Path:
+    return Path(os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild"))
+
+
+def private_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """Return the cache folder or, if another user has it, this user's own below it or at home."""
+    folder = asked = Path(cache_dir or default_folder()).absolute()
     if hasattr(os, "geteuid") and _is_another_users(asked):
         folder = asked / f"user-{os.geteuid()}"
         if not os.access(asked, os.W_OK | os.X_OK) or _is_another_users(folder):

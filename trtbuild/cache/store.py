@@ -17,14 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import platformdirs
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from trtbuild.cache import digests
+from trtbuild.cache.folders import default_folder as default_folder
 from trtbuild.cache.folders import private_folder
+from trtbuild.cache.places import Places
 from trtbuild.errors import RecipeError
-from trtbuild.recipe import reads
+from trtbuild.recipe import reads, secrets
 from trtbuild.recipe.fields import Bytes
 from trtbuild.records import Record
 from trtbuild.records.manifest import File
@@ -67,7 +68,8 @@ class Cache(ExitStack):
         self, folder: str | os.PathLike[str] | None = None, *, force: bool = False
     ) -> None:
         super().__init__()
-        self.folder = private_folder(Path(folder or default_folder()).absolute())
+        self.folder = private_folder(folder)
+        self.places = Places(self.folder)
         self.digests = digests.Digests(self.folder / "digests")
         self.force = force
         self.limit = _size_limit()
@@ -162,7 +164,7 @@ class Cache(ExitStack):
         if witness and all(stamps[path] in (None, reads.stamp(path)) for path in sources):
             stored = record.model_dump(mode="json")
             index = _Index(record=stored, files=files, sources=sources, witness=witness(folder))
-            (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+            (folder / _INDEX).write_text(secrets.hidden(index.model_dump_json()), encoding="utf-8")
         for old in superseded:
             old.unlink(missing_ok=True)
         return Entry(folder, record, files, sources)
@@ -193,10 +195,6 @@ class Cache(ExitStack):
                     removed = True
             if removed:
                 self.digests.forget_missing()
-
-
-def default_folder() -> Path:
-    return Path(os.environ.get("TRTBUILD_CACHE_DIR") or platformdirs.user_cache_dir("trtbuild"))
 
 
 def _label(name: str, key: Any) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from trtbuild import progress, writing
+from trtbuild.cache.places import Places
 from trtbuild.commands import reports
 from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
 from trtbuild.pipeline.overwriting import files_read
@@ -34,6 +35,7 @@ class Batch:
     only: Sequence[str]
     jobs: int
     list_only: bool
+    cache_dir: Path | None
     junit: Path | None
     markdown: Path | None
     html: Path | None
@@ -47,7 +49,7 @@ class Batch:
     def run(self, command: str, action: Action, named: Sequence[Path]) -> int:
         """Return the exit code. `named` are the paths that the command's own options give."""
         writes = command in ("export", "build")
-        found = gather(self.paths, self.out, self.settings, self.only)
+        found = gather(self.paths, self.out, self.settings, self.only, Places(self.cache_dir))
         if writes and not self.list_only:
             found = sparing_each_other(found, plan=command == "build")
         outcomes = {i: each for i, each in enumerate(found) if isinstance(each, Outcome)}

@@ -8,11 +8,13 @@ import click
 
 from trtbuild import writing
 from trtbuild.api import started
-from trtbuild.cache.digests import Digests
+from trtbuild.cache.places import Places
+from trtbuild.cache.store import Cache
 from trtbuild.commands import reports
 from trtbuild.commands.comparing import changes, interface, results, speed
 from trtbuild.commands.tasks import explaining
 from trtbuild.errors import AccuracyError, RecipeError
+from trtbuild.pipeline import locations
 from trtbuild.pipeline.stored import Stored
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.document import Document
@@ -40,7 +42,7 @@ def gate(
     asked = ((junit, comparison.as_junit), (markdown, comparison.as_markdown))
     wanted = [(path, render) for path, render in asked if path]
     with explaining(verbose=verbose), started(_recipe_of(new)) as pipeline:
-        builds = [_opened(path, pipeline.cache.digests) for path in (old, new)]
+        builds = [_opened(path, pipeline.cache) for path in (old, new)]
         reports.prepare([path for path, _ in wanted], ())
         before, after = builds
         callers = interface.gate(before.manifest, after.manifest)
@@ -76,14 +78,15 @@ def _manifest_at(path: Path) -> Manifest:
 
 
 def _recipe_of(path: Path) -> Recipe:
-    (recipe,) = recipes_of(Document(_manifest_at(path).recipe, {(): str(path)}), path.stem, {})
+    values = locations.recipe_in(_manifest_at(path), path.parent, Places(None))
+    (recipe,) = recipes_of(Document(values, {(): str(path)}), path.stem, {})
     return recipe
 
 
-def _opened(path: Path, digests: Digests) -> Stored:
+def _opened(path: Path, cache: Cache) -> Stored:
     """Plans are needed only for timing, so a folder without them is taken too."""
-    manifest = _manifest_at(path)
+    manifest = locations.located(_manifest_at(path), path.parent, cache.places)
     absent = [file for file in manifest.plans if not path.with_name(file.name).exists()]
     files = {role: file for role, file in manifest.files.items() if file not in absent}
-    present = Stored.whole(manifest.model_copy(update={"files": files}), path.parent, digests)
+    present = Stored.whole(manifest.model_copy(update={"files": files}), path.parent, cache.digests)
     return Stored(manifest, present.paths)

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild import writing
+from trtbuild.cache.places import Places
 from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
+from trtbuild.pipeline.locations import recipe_in
 from trtbuild.pipeline.overwriting import ANOTHER_PLACE, files_read
 from trtbuild.pipeline.publishing import files_to_replace
-from trtbuild.recipe import Recipe
+from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.document import Document, parse_value
 from trtbuild.recipe.loading import load_recipes, recipes_of
 from trtbuild.records.manifest import Manifest
@@ -56,14 +58,14 @@ def explaining(*, verbose: bool) -> Iterator[None]:
         yield
     except Exception as error:
         if verbose:
-            traceback.print_exc()
+            sys.stderr.write(secrets.hidden(traceback.format_exc()))
         if isinstance(error, TrtbuildError):
             raise
         raise InternalError.of(error) from error
 
 
 def gather(
-    paths: Sequence[Path], out: Path, settings: Sequence[str], only: Sequence[str]
+    paths: Sequence[Path], out: Path, settings: Sequence[str], only: Sequence[str], places: Places
 ) -> list[Task | Outcome]:
     """In the order given. A file that cannot be read is an outcome already."""
     overrides = dict(map(_override, settings))
@@ -71,7 +73,7 @@ def gather(
     for path in {path.resolve(): path for path in paths}.values():
         try:
             with explaining(verbose=False):
-                found += _tasks_in(path, out, overrides)
+                found += _tasks_in(path, out, overrides, places)
         except TrtbuildError as error:
             found.append(Outcome(recipe=str(path), name=path.stem).failed_by(error))
     return list(_kept_apart(_chosen(found, only)))
@@ -104,10 +106,10 @@ def _override(setting: str) -> tuple[str, Any]:
     return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
 
 
-def _tasks_in(path: Path, out: Path, overrides: dict[str, Any]) -> list[Task]:
+def _tasks_in(path: Path, out: Path, overrides: dict[str, Any], places: Places) -> list[Task]:
     if not _is_manifest(path):
         return [Task(path, recipe, out) for recipe in load_recipes(path, overrides)]
-    document = Document(Manifest.read(path).recipe, {(): str(path)})
+    document = Document(recipe_in(Manifest.read(path), path.parent, places), {(): str(path)})
     return [Task(path, each, path.parent) for each in recipes_of(document, path.stem, overrides)]
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,12 +23,14 @@ from trtbuild.profiles.optimization import check_profiles
 from trtbuild.profiles.points import check_points
 from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import Verify
-from trtbuild.recipe.settings import ExportSettings
+from trtbuild.recipe.model import Span
+from trtbuild.recipe.settings import DividingSettings, ExportSettings
 
 if TYPE_CHECKING:
     from trtbuild.frontends.source import Source
 
 _RELATIVE_ERRORS = (0, 1e-4, 1e-2, 0.3)
+_TOKENS_RUN = 4
 
 
 def of_model(source: Source, settings: ExportSettings) -> str:
@@ -41,6 +44,28 @@ def of_model(source: Source, settings: ExportSettings) -> str:
     points = check_points(settings.profiles)
     smallest = sorted((point.sizes for point in points), key=lambda s: np.prod([*s.values()]))
     return source.fingerprint([samples.example_at(sizes) for sizes in smallest[:2]])
+
+
+def of_model_with_parts(settings: DividingSettings) -> str:
+    """Load and run a model before it is divided. Each part takes only some of the dimensions."""
+    from trtbuild.frontends import open_generator, open_source
+    from trtbuild.pipeline.parts.interfaces import restricted
+
+    if not settings.kv_cache:
+        with open_source(settings) as source:
+            own = restricted(settings.profiles, source.inputs)
+            return of_model(source, replace(settings, profiles=own))
+    with open_generator(settings, settings.kv_cache.length) as model:
+        found = Fingerprint(model)
+        if model.has_encoder:  # it runs the decoder too
+            profiles = [{"batch": Span.model_validate(1)} | p for p in settings.profiles or [{}]]
+            encoder = model.encoder(replace(settings, profiles=tuple(profiles)))
+            own = restricted(profiles, encoder.inputs)
+            found.add(of_model(encoder, replace(settings, profiles=own)))
+        else:
+            tokens = np.arange(min(_TOKENS_RUN, model.capacity)) % model.vocabulary
+            found.add(model.uncached(tokens, np.array([len(tokens)]), {}))
+        return str(found)
 
 
 def of_generator(reference: str, key: Key, most: int | None = None) -> str:

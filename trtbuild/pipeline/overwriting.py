@@ -18,10 +18,8 @@ from trtbuild.recipe.paths import argument_paths, named_paths
 from trtbuild.recipe.validation import dotted
 from trtbuild.records.generation import DECODER, ENCODER
 from trtbuild.records.stages import SPLIT_PARTS
-from trtbuild.writing import Protected, refuse_overwriting
+from trtbuild.writing import Protected
 
-Read = Protected
-__all__ = ["Read", "refuse_overwriting"]
 ANOTHER_PLACE = "choose another `--out` or `name`"
 
 

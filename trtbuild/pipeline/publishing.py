@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,9 @@ from pathlib import Path
 from trtbuild import writing
 from trtbuild.cache.digests import Digests
 from trtbuild.errors import RecipeError
-from trtbuild.pipeline import sample_files
+from trtbuild.pipeline import locations, provenance, sample_files
 from trtbuild.pipeline.overwriting import ANOTHER_PLACE, files_read, files_written
+from trtbuild.pipeline.stages import Pipeline
 from trtbuild.recipe import Recipe, reads
 from trtbuild.records.manifest import File, Manifest
 from trtbuild.writing import Copy, Protected
@@ -67,18 +68,37 @@ def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
     return (Protected(path, f"a file of the build `{recipe.name}`") for path in paths)
 
 
+def as_stored(pipeline: Pipeline, manifest: Manifest, out: Path) -> Manifest:
+    """Return the manifest with what it was made from, in the form that can be shipped."""
+    recipe, cache = pipeline.recipe, pipeline.cache
+    manifest = provenance.recorded(manifest, recipe, out, cache.digests)
+    return locations.portable(manifest, recipe, out, cache.places)
+
+
+def with_earlier_plan(manifest: Manifest, out: Path, digests: Digests) -> Manifest:
+    """Return the earlier build's manifest in place of an export's, if that plan is this graph's."""
+    previous = previous_manifest(out, manifest.name)
+    if (
+        previous
+        and previous.plans
+        and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
+        and manifest.files.items() <= previous.files.items()
+        and all(_is_there(plan, out, digests) for plan in previous.plans)
+    ):
+        fields = ("recipe_files", "sources", "samples", "hub")
+        return previous.model_copy(update={name: getattr(manifest, name) for name in fields})
+    return manifest
+
+
 def publish(
-    manifest: Manifest,
-    files: Mapping[str, Path],
-    out: Path,
-    digests: Digests,
-    sample_permissions: Callable[[Path], int],
+    pipeline: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path
 ) -> Manifest:
     """Write a build's files, the manifest last, and remove those that only the earlier build had.
 
     The manifest holds each file's hash, so a kill between two renames does not go unnoticed.
     """
-    final = manifest_path(out, manifest.name)
+    final, digests = manifest_path(out, manifest.name), pipeline.cache.digests
+    permissions = partial(sample_files.permissions_of_copy, pipeline.recipe)
     writing.require_replaceable((out / f.name for f in manifest.files.values()), ANOTHER_PLACE)
     with writing.lock(final):
         obsolete = list(_obsolete(manifest, out, digests))
@@ -91,7 +111,7 @@ def publish(
         contents: dict[str, writing.Content] = {}
         for role, source in files.items():
             if role.endswith("samples"):  # always anew, since the originals' permissions may change
-                contents[manifest.files[role].name] = Copy(source, sample_permissions)
+                contents[manifest.files[role].name] = Copy(source, permissions)
             elif not _is_there(manifest.files[role], out, digests):
                 contents[manifest.files[role].name] = Copy(source)
         text = manifest.model_dump_json(indent=2)
@@ -99,7 +119,7 @@ def publish(
         for file in manifest.files.values():
             if file.name in contents:
                 digests.remember(out / file.name, file.sha256, reads.stamp(out / file.name))
-    return manifest
+    return manifest.model_copy(update={"removed": tuple(obsolete)})
 
 
 def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[str]:

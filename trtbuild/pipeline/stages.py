@@ -14,9 +14,10 @@ from functools import cached_property
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.engine.runtime.kernel_cache import kernels_of
+from trtbuild.errors import RecipeError
 from trtbuild.pipeline import cached, revisions
 from trtbuild.profiles.buckets import ladder
-from trtbuild.recipe import Recipe
+from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.model import Profile
 from trtbuild.recipe.paths import argument_paths, named_paths
 from trtbuild.recipe.settings import (
@@ -26,6 +27,7 @@ from trtbuild.recipe.settings import (
     PlanSettings,
     PrecisionSettings,
 )
+from trtbuild.recipe.validation import dotted
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Bucket, BucketCost, Footprint, Padding
 from trtbuild.records.manifest import Gpu, LeftOut
@@ -62,6 +64,12 @@ class Pipeline:
     @property
     def pinned(self) -> Recipe:
         """The recipe with its hub model at a commit, for the stages that read it or samples."""
+        if missing := secrets.missing_from(self.recipe.as_json()):
+            raise RecipeError(
+                f"`{dotted(missing[0])}` is a secret, which a manifest does not store",
+                fix=f"build from the recipe's own file, or add `--set {dotted(missing[0])}=...`",
+                key=missing[0],
+            )
         return revisions.pinned(self.cache, self.recipe)
 
     @cached_property

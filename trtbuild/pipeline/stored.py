@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.cache.digests import Digests
 from trtbuild.engine.gpu import require_gpu
-from trtbuild.errors import RecipeError
-from trtbuild.pipeline import publishing, results, tuning
+from trtbuild.errors import RecipeError, TrtbuildError
+from trtbuild.pipeline import locations, provenance, publishing, results, revisions, tuning
 from trtbuild.pipeline.parts.assembly import parts_of
 from trtbuild.pipeline.stages import Pipeline
 from trtbuild.pipeline.variants import variant
-from trtbuild.recipe import Recipe
 from trtbuild.recipe.builder import Builder
-from trtbuild.recipe.moving import Move, files_of
+from trtbuild.recipe.moving import files_of
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.stages import Runnable
 from trtbuild.targets.target import require_installed, resolve
 
-_NOT_IN_THE_GRAPH = ("builder", "target", "verify")
+logger = logging.getLogger(__name__)
 Shapes = Sequence[Mapping[str, int]]
 
 
@@ -35,7 +37,7 @@ class Stored:
         """Raises unless each file in `out` is the one that the manifest describes."""
         paths = {file.name: out.absolute() / file.name for file in manifest.files.values()}
         for file in manifest.files.values():
-            if (found := digests.of(paths[file.name])) != file.sha256:
+            if (found := _digest_of(out / file.name, digests)) != file.sha256:
                 problem = "is not the file that its manifest describes" if found else "is missing"
                 raise RecipeError(
                     f"{out / file.name} {problem}", fix="copy all files of one build together"
@@ -58,6 +60,16 @@ class Stored:
             arithmetic=part.arithmetic,
             files=files | {"plan": self.paths[f"{part.name}.plan"]},
         )
+
+
+def _digest_of(path: Path, digests: Digests) -> str | None:
+    try:
+        return digests.of(path)
+    except PermissionError as error:
+        raise RecipeError(
+            f"this user may not read {path}",
+            fix="samples keep the permissions of their originals; ask the owner to share the file",
+        ) from error
 
 
 def verified(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
@@ -132,10 +144,20 @@ def built(pipeline: Pipeline, out: Path) -> Stored:
         if files_of(recipe)
         else publishing.previous_manifest(out, recipe.name)
     )
-    if not (manifest and manifest.plans and _is_built_from(manifest, recipe, without=("verify",))):
+    if not (
+        manifest
+        and manifest.plans
+        and provenance.has_the_plan_of(
+            locations.located(manifest, out, pipeline.cache.places), recipe
+        )
+    ):
         raise RecipeError(
             f"{out} holds no plan of this recipe as it is now", fix="run `trtbuild build` first"
         )
+    samples = (out / file.name for file in manifest.sample_copies)
+    if private := [path for path in samples if path.exists() and not os.access(path, os.R_OK)]:
+        logger.warning("this user may not read %s, so generated inputs are used", private[0])
+        manifest = _without_samples(manifest)
     return Stored.whole(manifest, out, pipeline.cache.digests)
 
 
@@ -149,13 +171,14 @@ def _stored(pipeline: Pipeline, out: Path, plan: Path | None = None) -> Stored:
     else:
         if not (plan := (plan or out / f"{recipe.name}.plan").absolute()).is_file():
             raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
-        if current := _current(pipeline, out):
+        if (current := _current(pipeline, out)) and _has_its_samples(current, out, digests):
             manifest, paths = (
                 current,
                 {file.name: out / file.name for file in current.files.values()},
             )
         else:
             manifest, files = results.graph_of(pipeline)
+            manifest = publishing.as_stored(pipeline, manifest, out)
             paths = {manifest.files[role].name: path for role, path in files.items()}
         paths[f"{manifest.name}.plan"] = plan
         if not manifest.plans or digests.of(plan) != manifest.plans[0].sha256:
@@ -172,7 +195,7 @@ def _whole_build(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
             "`--plan` takes a plan that stands alone, and not one with `kv_cache` or `split`"
         )
     manifest, digests = _current(pipeline, out), pipeline.cache.digests
-    if not (manifest and manifest.plans) or any(
+    if not (manifest and manifest.plans and _has_its_samples(manifest, out, digests)) or any(
         digests.of(out / f.name) != f.sha256 for f in manifest.plans
     ):
         raise RecipeError(
@@ -182,23 +205,40 @@ def _whole_build(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
 
 
 def _current(pipeline: Pipeline, out: Path) -> Manifest | None:
-    """The manifest in `out` while its graphs are the recipe's, so that no torch is needed."""
+    """Return the manifest in `out` while its graphs are the recipe's. This needs no torch."""
     recipe, digests = pipeline.recipe, pipeline.cache.digests
     if (manifest := publishing.previous_manifest(out, recipe.name)) is None:
         return None
-    graphs = [file for file in manifest.files.values() if file not in manifest.plans]
-    move = Move.between(manifest.recipe_files, recipe)
+    located = locations.located(manifest, out, pipeline.cache.places)
+    graphs = [
+        file for file in _without_samples(manifest).files.values() if file not in manifest.plans
+    ]
     is_current = (
-        _is_built_from(manifest, recipe, without=_NOT_IN_THE_GRAPH)
+        provenance.has_the_graph_of(located, recipe)
         and all(digests.of(out / file.name) == file.sha256 for file in graphs)
-        and all(
-            digests.of(move.find(path)) in (None, sha) for path, sha in manifest.sources.items()
-        )
+        and not provenance.changes_since(located, digests, recipe).changed
+        and not _has_hub_moved(pipeline, manifest)
     )
     return manifest if is_current else None
 
 
-def _is_built_from(manifest: Manifest, recipe: Recipe, *, without: Sequence[str]) -> bool:
-    built_from = Recipe.model_validate(manifest.recipe).as_json(without=without)
-    move = Move.between(manifest.recipe_files, recipe)
-    return move.same(built_from, recipe.as_json(without=without))
+def _has_hub_moved(pipeline: Pipeline, manifest: Manifest) -> bool:
+    """A recipe's file follows its revision, while a manifest stands for its own commit."""
+    if manifest.hub and files_of(pipeline.recipe):
+        with suppress(TrtbuildError):  # this machine lacks the model's library, or the hub
+            return revisions.commit_of(pipeline.cache, pipeline.recipe.model) != manifest.hub
+    return False
+
+
+def _has_its_samples(manifest: Manifest, out: Path, digests: Digests) -> bool:
+    return all(
+        _digest_of(out / file.name, digests) == file.sha256 for file in manifest.sample_copies
+    )
+
+
+def _without_samples(manifest: Manifest) -> Manifest:
+    """Samples may be private to the user who built, which must not stop another user."""
+    files = {
+        role: file for role, file in manifest.files.items() if file not in manifest.sample_copies
+    }
+    return manifest.model_copy(update={"files": files})

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from trtbuild.errors import Key
 from trtbuild.recipe.fields import is_reference
+from trtbuild.recipe.reads import stamp
 from trtbuild.recipe.schema import Recipe
+from trtbuild.recipe.values import strings_in
 
 # A build makes the first of these, and the others hold the user's own names and values.
 _NOT_READ = (
@@ -24,20 +25,29 @@ _NOT_READ = (
 
 def named_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
     """Each path that a build must read, with the key that names it."""
-    for key, text in _strings(recipe.as_json(), ()):
-        path = Path(text.rpartition(":")[0] if is_reference(text) else text)
+    for key, text in strings_in(recipe.as_json()):
+        path = path_in(text)
         if path.is_absolute() and not any(key[: len(each)] == each for each in _NOT_READ):
             yield key, path
 
 
 def argument_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
     """Each text in `model.args` as a path, since the model may open it."""
-    return ((key, Path(text)) for key, text in _strings(recipe.model.args, ("model", "args")))
+    return ((key, Path(text)) for key, text in strings_in(recipe.model.args, ("model", "args")))
 
 
-def _strings(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
-    if isinstance(value, dict | list):
-        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _strings(item, (*key, part))
-    elif isinstance(value, str):
-        yield key, value
+def keys_of_paths(recipe: Recipe) -> tuple[Key, ...]:
+    """Return each key whose value is an absolute path on this machine."""
+    keys = [key for key, _ in named_paths(recipe) if "args" not in key]
+    if recipe.builder.timing_cache:
+        keys.append(("builder", "timing_cache"))
+    for key, text in strings_in(recipe.as_json()):
+        path = path_in(text)
+        if "args" in key and path.is_absolute() and path.name and stamp(Path(*path.parts[:2])):
+            keys.append(key)
+    return tuple(keys)
+
+
+def path_in(text: str) -> Path:
+    """Return the path in a value, which may be `file.py:name`."""
+    return Path(text.rpartition(":")[0] if is_reference(text) else text)

@@ -1,9 +1,30 @@
 """What the stages hand on and the manifest stores: plain data that imports nothing heavy."""
 
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
 from pydantic import BaseModel, ConfigDict
+
+T = TypeVar("T")
 
 
 class Record(BaseModel):
     """Unknown fields are ignored, so that an older release reads a newer one's additions."""
 
     model_config = ConfigDict(frozen=True)
+
+
+def with_texts_changed(value: T, change: Callable[[str], str], skip: Collection[str] = ()) -> T:
+    """Apply `change` to every string value in a record, outside the fields named in `skip`."""
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, str):
+            return change(item)
+        if isinstance(item, Record):
+            return item.model_copy(update={n: changed(each) for n, each in item if n not in skip})
+        if isinstance(item, dict):
+            return {name: changed(each) for name, each in item.items()}
+        return tuple(map(changed, item)) if type(item) is tuple else item
+
+    result: T = changed(value)
+    return result

@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_serializer
 
-from trtbuild.errors import RecipeError
+from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe import secrets
 from trtbuild.recipe.model import Span
-from trtbuild.records import Record
+from trtbuild.records import Record, with_texts_changed
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding
 from trtbuild.records.generation import Generation
@@ -23,6 +24,22 @@ class File(Record):
     name: str
     sha256: str
     bytes: int
+
+
+class SampleFiles(Record):
+    """The sample files at one key of the recipe. Their names may be private, so none is stored."""
+
+    key: str
+    path: str
+    files: int
+    suffixes: dict[str, int]
+    """How many of those that were read have each suffix."""
+    read: str
+    """Which were read, by their places in sorted order, as in `0-255 300`."""
+    sha256: str
+    """Of the names of all, and the contents of those that were read."""
+    subfolders: tuple[str, ...] = Field(default=(), exclude=True)
+    """For the summary only."""
 
 
 class Gpu(Record):
@@ -74,12 +91,15 @@ class Manifest(Record):
     name: str
     target: str
     recipe: dict[str, Any]
+    recipe_paths: tuple[Key, ...] = ()
+    """The keys of `recipe` that hold a path. All paths are relative to the manifest's folder."""
     recipe_files: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of the recipe's file, then of those that it extends."""
     files: dict[str, File]
     """By role: `onnx` and, where they exist, `plan`, `weights`, `samples` and `ranges`."""
     sources: dict[str, str]
-    """The SHA-256 of each file that the graph was made from."""
+    """The SHA-256 of each file that the graph was made from, but for samples and the hub's."""
+    samples: tuple[SampleFiles, ...] = ()
     hub: HubCommit | None = None
     """For a model from the Hugging Face hub, the commit that was built."""
     versions: dict[str, str]
@@ -107,10 +127,21 @@ class Manifest(Record):
     """With `kv_cache`: how the decoder is called."""
     parts: dict[str, Manifest] = Field(default_factory=dict)
     """In the order in which they run, if there are several. `files` then has `PART.ROLE` keys."""
+    removed: tuple[str, ...] = Field(default=(), exclude=True)
+    """For the summary only: the files of an earlier build that this one has removed."""
+
+    @field_serializer("accuracy")
+    def _without_images(self, checks: tuple[StageCheck, ...]) -> tuple[StageCheck, ...]:
+        """The user's images are for the HTML report alone."""
+        return tuple(check.model_copy(update={"pictures": ()}) for check in checks)
 
     @property
     def plans(self) -> list[File]:
         return [file for role, file in self.files.items() if role.endswith("plan")]
+
+    @property
+    def sample_copies(self) -> list[File]:
+        return [file for role, file in self.files.items() if role.endswith("samples")]
 
     @property
     def each_part(self) -> list[Manifest]:
@@ -128,6 +159,15 @@ class Manifest(Record):
     def with_warning(self, warning: str) -> Manifest:
         return self.model_copy(update={"warnings": (*self.warnings, warning)})
 
+    def _without_secrets(self) -> Manifest:
+        """Release 0.1 stored the tokens in a recipe's `args`."""
+        recipe = secrets.hidden_in(self.recipe)
+        if recipe == self.recipe:
+            return self
+        parts = {name: part._without_secrets() for name, part in self.parts.items()}
+        hidden = self.model_copy(update={"recipe": recipe, "parts": parts})
+        return with_texts_changed(hidden, secrets.hidden, skip=("recipe",))
+
     @classmethod
     def beside(cls, plan: Path) -> Manifest:
         """That of a plan, which for NAME.PART.plan lies within NAME.json."""
@@ -139,12 +179,14 @@ class Manifest(Record):
     @classmethod
     def read(cls, path: Path) -> Manifest:
         try:
-            return cls.model_validate_json(path.read_bytes())
+            return cls.model_validate_json(path.read_bytes())._without_secrets()
         except OSError as error:
             raise RecipeError(f"cannot read the manifest {path}: {error.strerror}") from error
         except ValidationError as error:
             newer = any(problem["loc"] == ("format",) for problem in error.errors())
             raise RecipeError(
-                f"{path} comes from a newer trtbuild" if newer else f"{path} is no whole manifest",
+                f"{path} comes from a newer trtbuild"
+                if newer
+                else f"{path} is damaged, or is not a manifest",
                 fix="upgrade trtbuild" if newer else "run `trtbuild build` to write it again",
             ) from error

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pydantic import Field
 
 from trtbuild.errors import TrtbuildError
-from trtbuild.records import Record
+from trtbuild.recipe import secrets
+from trtbuild.records import Record, with_texts_changed
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged
 from trtbuild.writing import Protected
@@ -48,4 +49,5 @@ class Outcome(Record):
 
     def failed_by(self, error: TrtbuildError) -> Outcome:
         failure = ReportedError(what=error.what, where=error.where or self.recipe, fix=error.fix)
+        failure = with_texts_changed(failure, secrets.hidden)
         return self.model_copy(update={"error": failure, "exit_code": error.exit_code})

@@ -18,6 +18,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from trtbuild.errors import listed
+from trtbuild.recipe.accuracy import RANDOM
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged
@@ -30,6 +32,7 @@ from trtbuild.report.wording import (
     interface_rows,
     pass_notes,
     printable,
+    sample_rows,
 )
 
 SECONDS_BETWEEN_LINES = 30.0
@@ -93,6 +96,8 @@ def _print_manifest(
     screen: Console, manifest: Manifest, out: Path | None, *, verbose: bool
 ) -> None:
     rows: list[Row] = list(interface_rows(manifest))
+    if out:
+        rows += sample_rows(manifest)
     if manifest.exporter:
         rows.append(("exporter", manifest.exporter))
     for report in manifest.passes:
@@ -104,9 +109,20 @@ def _print_manifest(
     rows += [*tuning_rows(manifest.tuning), *latency_rows(manifest.latency)]
     rows += traffic_rows(manifest.traffic)
     rows += [("warning", Text(warning, "yellow")) for warning in manifest.warnings]
-    for file in manifest.files.values() if out else ():
-        rows.append(("wrote", f"{Path(out or '', file.name)} ({filesize.decimal(file.bytes)})"))
+    if out:
+        rows += _file_rows(manifest, out)
     print_rows(screen, f"{manifest.name}: {headline(manifest)}", rows)
+
+
+def _file_rows(manifest: Manifest, out: Path) -> Iterator[Row]:
+    for file in manifest.files.values():
+        yield "wrote", f"{out / file.name} ({filesize.decimal(file.bytes)})"
+    for name in manifest.removed:
+        yield "removed", f"{out / name}, which only an earlier build had"
+    copies = [file.name for file in manifest.sample_copies]
+    if copies and manifest.recipe.get("data") not in (None, RANDOM):
+        where = f"{out} holds copies of your samples in {listed(copies)}"
+        yield "note", f"{where}; `verify` and `compare` need them, and running the plan does not"
 
 
 def check_line(check: StageCheck) -> Text:
@@ -123,9 +139,16 @@ def print_warning(screen: Console, warning: str) -> None:
     screen.print(Text.assemble(("warning: ", "yellow"), printable(warning)), soft_wrap=True)
 
 
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 @cache
 def show_logs() -> None:
-    logging.getLogger("trtbuild").addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter())
+    logging.getLogger("trtbuild").addHandler(handler)
     logging.getLogger("trtbuild").setLevel(logging.INFO)
 
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 from rich import filesize
 
+from trtbuild.errors import listed
 from trtbuild.profiles.optimization import describe
+from trtbuild.recipe import secrets
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Footprint
 from trtbuild.records.graph import PassReport, TensorSpec
@@ -18,8 +20,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """Without the characters that steer a terminal, or that XML cannot hold."""
-    return _UNPRINTABLE.sub("\ufffd", text)
+    """Remove secrets, and the characters that steer a terminal or that XML cannot hold."""
+    return _UNPRINTABLE.sub("\ufffd", secrets.hidden(text))
 
 
 def headline(manifest: Manifest) -> str:
@@ -49,6 +51,16 @@ def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         )
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
     yield from (("buckets", line) for line in _bucket_lines(manifest))
+
+
+def sample_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for each in manifest.samples:
+        kinds = ", ".join(f"{count} {suffix}".strip() for suffix, count in each.suffixes.items())
+        read = f"read {sum(each.suffixes.values())} of {each.files} file(s)"
+        text = f"{read}: {kinds}" if kinds else read
+        if each.subfolders:
+            text += f", with those in {listed(each.subfolders, 3)}"
+        yield "samples", text if each.key == "data" else f"for calibration, {text}"
 
 
 def warnings_of(manifest: Manifest) -> list[str]:

@@ -14,8 +14,9 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
 from trtbuild.graph import files, walk
+from trtbuild.pipeline.locations import shortened
 from trtbuild.pipeline.stored import Stored
-from trtbuild.recipe import Recipe
+from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.moving import Move
 from trtbuild.records.comparison import Change
 from trtbuild.records.manifest import Manifest
@@ -41,6 +42,7 @@ def _differing(
 ) -> Iterator[str]:
     def shown(value: Any) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = shortened(text, Path.cwd())
         return "none" if value is None else textwrap.shorten(text, 300, placeholder=" ...")
 
     for key in {**old, **new}:
@@ -61,7 +63,9 @@ def _keys(manifest: Manifest) -> dict[str, Any]:
         for name, inner in value.items():
             yield from flattened(inner, f"{key}.{name}" if key else name)
 
-    return dict(flattened(Recipe.model_validate(manifest.recipe).as_json(), ""))
+    return dict(
+        flattened(secrets.left_out_of(Recipe.model_validate(manifest.recipe).as_json()), "")
+    )
 
 
 def _versions(manifest: Manifest) -> dict[str, Any]:
@@ -84,9 +88,18 @@ def _of_weights(old: Stored, new: Stored) -> Iterator[str]:
     others = (path for path, sha in new.manifest.sources.items() if sha not in known)
     if names := list(dict.fromkeys(PureWindowsPath(path).name for path in others)):
         yield f"made from other contents of {listed(names)}"
+    before, after = old.manifest, new.manifest
+    if before.hub and after.hub and before.hub != after.hub:
+        yield f"made from {after.hub}, and not from {before.hub}"
+    hashes = [[each.sha256 for each in build.samples] for build in (before, after)]
+    if all(hashes) and hashes[0] != hashes[1]:
+        yield "made with other samples"
     if old.manifest.arithmetic != new.manifest.arithmetic:  # every weight is rounded anew
         return
-    before, after = _weights(old), _weights(new)
+    yield from _of_values(_weights(old), _weights(new))
+
+
+def _of_values(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[str]:
     if before.keys() != after.keys():
         fresh = [name for digest, name in after.items() if digest not in before]
         gone = len(before.keys() - after.keys())

@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Literal
 
 import trtbuild
-from trtbuild.cache.store import default_folder
+from trtbuild.cache.folders import default_folder
 from trtbuild.engine.gpu import find_gpu, require_gpu
 from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, require

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from trtbuild import progress
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.pipeline.cached import collecting_rarely, metrics_key, samples_key
-from trtbuild.recipe import Recipe
-from trtbuild.recipe.accuracy import is_generator
+from trtbuild.recipe import Recipe, reads, usercode
 from trtbuild.recipe.settings import (
     DividingSettings,
 )
@@ -29,21 +29,26 @@ def divide(cache: Cache, settings: DividingSettings) -> Entry[Divided]:
         from trtbuild.pipeline.parts import decoding, splitting
 
         progress.step("loading the model")
-        with collecting_rarely():
-            return (decoding if settings.kv_cache else splitting).divide(settings, folder)
+        divided = (decoding if settings.kv_cache else splitting).divide(settings, folder)
+        if not settings.model.onnx:  # its library may be an editable checkout
+            usercode.note_modules()
+        return divided
 
-    sources = (settings.data, settings.calibration_data)
-    if (
-        settings.model.runs_python
-        or any(map(is_generator, sources))
-        or settings.verify_before_lowering.metrics
-    ):
-        entry = cache.once(make)  # nothing tells what such code reads
-    else:
-        key = settings.key, [samples_key(data, ("data",)) for data in sources]
-        entry = cache.stage("parts", key, Divided, make)
+    with collecting_rarely(), reads.recording() as seen:
+        key = settings.key
+        if settings.model.runs_python:
+            from trtbuild.pipeline.fingerprints import of_model_with_parts
+
+            progress.step("loading the model")
+            key.append(of_model_with_parts(settings))
+            gc.collect()  # a miss loads the model again
+        key.append(samples_key(settings.data, ("data",)))
+        if settings.calibration_data != settings.data:
+            key.append(samples_key(settings.calibration_data, ("calibration", "data")))
+        witness = functools.partial(metrics_key, settings.verify_before_lowering)
+        entry = cache.stage("parts", key, Divided, make, witness)
     gc.collect()
-    return entry
+    return replace(entry, sources=entry.sources | cache.sources_among(seen))
 
 
 def calls(cache: Cache, divided: Entry[Divided], name: str) -> Entry[Record]:

@@ -1,0 +1,35 @@
+"""Remembers the folders that manifests name only by a label."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from trtbuild.cache.digests import of_value
+from trtbuild.cache.folders import private_folder
+
+
+class Places:
+    def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
+        self._cache_dir = cache_dir
+
+    def label(self, folder: Path) -> str:
+        """Return a name for a folder that tells a reader on another machine nothing about it."""
+        digest = of_value(folder)[:12]
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        if self.find(label := f"elsewhere-{digest}") != folder:
+            (self._folder / label).write_bytes(os.fsencode(folder))
+        return label
+
+    def find(self, label: str) -> Path | None:
+        if re.fullmatch(r"elsewhere-[0-9a-f]{12}", label):
+            with suppress(FileNotFoundError):
+                return Path(os.fsdecode((self._folder / label).read_bytes()))
+        return None
+
+    @cached_property
+    def _folder(self) -> Path:
+        return private_folder(self._cache_dir) / "places"

@@ -1,0 +1,79 @@
+"""Keeps tokens, keys and passwords out of everything that is stored or printed.
+
+A secret is recognized by its name in a recipe's `args`, or by its form. Once recognized, its value
+is hidden in any text, such as the message of an exception that repeats it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from trtbuild.errors import Key
+from trtbuild.recipe.values import strings_in
+
+HIDDEN = "<hidden>"
+_SECRET_NAME = re.compile(
+    r"(.*_)?(secret|password|passwd|pwd|passphrase|credentials?|auth|authorization|cookie"
+    r"|(api|access|secret|private|license|account)_?key(_id)?)"
+)
+_TOKEN_NAME = re.compile(r"(.*_)?token")
+_VOCABULARY_NAME = re.compile(r"(.*_)?(bos|eos|pad|unk|sep|cls|class|mask|start|end)_token")
+_CREDENTIAL = re.compile(r"(Bearer )?[^\s<\[]\S{5,}")  # unlike `cls`, `[PAD]` or `<|image|>`
+_FORMS = re.compile(
+    r"\b(hf|ghp|gho|ghs|api_org)_[A-Za-z0-9]{16,}"
+    r"|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"
+    r"|(?:(?<=token=)|(?<=[sS]ignature=)|(?<=[?&]sig=)|(?<=api_key=))[\w%.+/=-]{8,}"
+)
+_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_SHORTEST = 6  # a shorter value would also match ordinary words
+_known: set[str] = set()
+
+
+def hidden(text: str) -> str:
+    """Return the text with each secret replaced."""
+    values = _known | {os.environ.get(name, "") for name in _VARIABLES}
+    for value in sorted(values, key=len, reverse=True):
+        if len(value) >= _SHORTEST:
+            text = text.replace(value, HIDDEN)
+    return _FORMS.sub(HIDDEN, text)
+
+
+def hidden_in(value: Any, key: Key = ()) -> Any:
+    """Return a recipe's JSON with its secrets replaced, and remember them for `hidden`."""
+    if _is_secret(key, value):
+        _known.update(text for _, text in strings_in(value) if text != HIDDEN)
+        return HIDDEN
+    if isinstance(value, dict):
+        return {name: hidden_in(item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [hidden_in(item, (*key, index)) for index, item in enumerate(value)]
+    if isinstance(value, str) and "args" in key:
+        return _FORMS.sub(HIDDEN, value)
+    return value
+
+
+def left_out_of(value: Any) -> Any:
+    """Return a recipe's JSON without its secrets, which do not make it another recipe."""
+
+    def pruned(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: pruned(each) for name, each in item.items() if each != HIDDEN}
+        return [pruned(each) for each in item] if isinstance(item, list) else item
+
+    return pruned(hidden_in(value))
+
+
+def missing_from(recipe: dict[str, Any]) -> list[Key]:
+    """Return the keys at which a stored recipe holds a placeholder for a secret."""
+    return [key for key, text in strings_in(recipe) if "args" in key and HIDDEN in text]
+
+
+def _is_secret(key: Key, value: Any) -> bool:
+    if "args" not in key[:-1] or value is None or isinstance(value, bool):
+        return False
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(key[-1])).lower()
+    if _TOKEN_NAME.fullmatch(name) and not _VOCABULARY_NAME.fullmatch(name):
+        return isinstance(value, str) and _CREDENTIAL.fullmatch(value.strip()) is not None
+    return _SECRET_NAME.fullmatch(name) is not None
