@@ -50,6 +50,8 @@ def nvinfer_labels(folder):
         ("a.txt", b"0: cat\n1: wild dog\n2: no\n"),
         ("a.csv", b'Animals,\n,\nid,name\n2,"wild dog"\n1,cat\n3,no\n'),
         ("a.csv", b"id;name\n0;cat\n1;wild dog\n2;no\n"),
+        ("a.csv", b'"name","id"\n"cat","0"\n"wild dog","1"\n"no","2"\n'),
+        ("a.csv", b"index,mid,display_name\n0,/m/a,cat\n1,/m/b,wild dog\n2,/m/c,no\n"),
         ("a.json", b'[\n\t"cat",\n\t"wild dog",\n\t"no"\n]'),
         ("config.json", b'{"id2label": {"1": "wild dog", "0": "cat", "2": "no"}}'),
         ("data.yaml", b"path: here\nnames:\n  0: cat\n  1: wild dog\n  2: no\n"),
@@ -69,6 +71,7 @@ def test_a_name_may_start_with_a_number(project, names):
     ("name", "content"),
     [
         ("a.txt", b"\n"),
+        ("a.csv", b"id,en,fr\n0,cat,chat\n1,dog,chien"),
         ("a.txt", b"caf\xe9"),
         ("a.json", b'{"0": "a", "2": "b"}'),
         ("a.json", b"["),

@@ -69,6 +69,7 @@ def read(source: Audio, feed: Feed) -> Labelled:
         longest, channels = feed.longest(spec.shape[layout.time]), layout.channels
     else:
         longest, channels = getattr(processor, "n_samples", None), 1
+    axis = layout.time if layout else _named_axis(spec)
     for file in found:
         blocks = _decoded(file, rate, channels, key)
         for start, values in _pieces(blocks, longest or _LONGEST_PIECE * rate):
@@ -81,9 +82,7 @@ def read(source: Audio, feed: Feed) -> Labelled:
             elif spec.dtype == "int16":
                 values = (values * _INT16_SCALE).round().clip(-_INT16_SCALE, _INT16_SCALE - 1)
             if layout:
-                values, axis = layout.arranged(values.reshape(channels, -1)), layout.time
-            else:
-                axis = _named_axis(spec)
+                values = layout.arranged(values.reshape(channels, -1))
             yield label, _sized(values, axis, spec, feed)
 
 

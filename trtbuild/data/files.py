@@ -25,12 +25,12 @@ UNREADABLE = {
 
 def of(kind: str, path: Path, key: Key) -> list[Path]:
     """Return the file itself, or the files of that kind in the folder and its subfolders."""
-    if kind == "images":
-        from trtbuild.data import image_files
-
-        return image_files.find(path, key)
     if path.is_file():
         return [path]
+    if kind == "images":
+        from trtbuild.data.image_files import is_an_image  # it loads all of Pillow's formats
+
+        return list(filter(is_an_image, walk(path, key)))
     suffixes = {*SUFFIXES[kind], *UNREADABLE[kind]}
     return [file for file in walk(path, key) if file.suffix.lower() in suffixes]
 

@@ -285,10 +285,11 @@ def _advice(columns: Mapping[Any, list[str]]) -> str:
     if not columns:
         return "give a file in which a column holds text"
     words = {name: len(" ".join(cells).split()) for name, cells in columns.items()}
-    names = [json.dumps(n, ensure_ascii=False) for n in sorted(words, key=lambda n: -words[n])]
-    pair = f"; a pair is written `column: [{', '.join(names[:2])}]`" if len(names) > 1 else ""
+    longest = sorted(words, key=lambda name: -words[name])[:2]
+    both = json.dumps([name for name in columns if name in longest], ensure_ascii=False)
+    pair = f"; a pair is written `column: {both}`" if len(longest) > 1 else ""
     return (
-        f"beside `text`, write:\n  column: {names[0]}\n"
+        f"beside `text`, write:\n  column: {json.dumps(longest[0], ensure_ascii=False)}\n"
         f"The columns are {listed(columns, 12)}{pair}. "
         "A table with no header takes numbers, from 1"
     )

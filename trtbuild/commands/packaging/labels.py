@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ import onnx_graphsurgeon as gs
 import yaml
 
 from trtbuild.data.text_files import lines_of
-from trtbuild.errors import RecipeError, first_line
+from trtbuild.errors import RecipeError, first_line, listed
 from trtbuild.graph import shapes, walk
 from trtbuild.recipe.processing import CLASSES
 from trtbuild.records.labels import class_names
 
 _LARGEST_FILE = 1 << 24  # bytes
 _ONE_A_LINE = "write one name a line, in the order of the classes, with no title"
-_NUMBERED = re.compile(r"(\d{1,7}) *[\t,;:|]\s*(\S.*)")
+_SEPARATORS = "\t,;|:"
 
 
 @dataclass(frozen=True)
@@ -70,17 +71,42 @@ def _read(path: Path) -> list[str]:
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
-    """Read one name a line, lines such as `0,cat` below any title, or DeepStream's `cat;dog`."""
-    rows = [line.strip() for line in lines if line.strip(" \t\n,;")]
+    """Read one name a line, a table that numbers its rows, or DeepStream's `cat;dog`."""
+    rows = [line.strip().rstrip(",;") for line in lines if line.strip(" \t\n,;")]
     if len(rows) == 1:
-        rows = [name for name in re.split("[;\t]", rows[0]) if name.strip()]
-    matches = [_NUMBERED.fullmatch(row) for row in rows]
-    numbered = [(match[1], match[2].rstrip(",;")) for match in matches if match]
-    if len(numbered) > 1 and all(matches[-len(numbered) :]):
-        rows = _by_number(numbered) or rows
-    if path.suffix.lower() != ".csv":
-        return rows
-    return [",".join(next(csv.reader([row.rstrip(",;")]))) for row in rows]
+        return [name for name in re.split("[;\t]", rows[0]) if name.strip()]
+    try:
+        for separator, place in product(_SEPARATORS, (0, -1)):
+            if names := _from_table(rows, separator, place, path):
+                return names
+        is_csv = path.suffix.lower() == ".csv"
+        return [", ".join(_cells(row, ",")) for row in rows] if is_csv else rows
+    except csv.Error as error:
+        raise RecipeError(f"{path} cannot be parsed: {error}", fix=_ONE_A_LINE) from error
+
+
+def _from_table(rows: list[str], separator: str, place: int, path: Path) -> list[str]:
+    """Return the names if the column at `place` numbers the rows. A title may stand above them."""
+    table = (_cells(row, separator) for row in reversed(rows))
+    body = list(takewhile(lambda cells: len(cells) > 1 and cells[place].strip().isdecimal(), table))
+    numbers = [cells.pop(place).strip() for cells in body]
+    if len(body) < 2 or not _by_number([(number, number) for number in numbers]):
+        return []
+    header = _cells(rows[-len(body) - 1], separator) if len(body) < len(rows) else []
+    if len(header) > 2:
+        del header[place]
+        named = [n for n, cell in enumerate(header) if re.search("(?i)name|label|class", cell)]
+        if len(named) != 1:
+            raise RecipeError(
+                f"{path} has the columns {listed(header)}, and any of them could hold the names",
+                fix="call one of them `name`, and remove the others",
+            )
+        body = [cells[named[0] : named[0] + 1] for cells in body]
+    return _by_number(list(zip(numbers, map(", ".join, body), strict=True)))
+
+
+def _cells(row: str, separator: str) -> list[str]:
+    return next(csv.reader([row], delimiter=separator, skipinitialspace=True))
 
 
 def _from_document(text: str, path: Path) -> list[str]:
@@ -101,7 +127,7 @@ def _from_document(text: str, path: Path) -> list[str]:
 
 def _by_number(pairs: list[tuple[str, str]]) -> list[str]:
     """Return the names in order, or none unless their numbers count up from 0 or 1."""
-    names = {int(number): name for number, name in pairs if number.isdecimal()}
+    names = {int(number): name for number, name in pairs if re.fullmatch(r"\d{1,9}", number)}
     first = min(names, default=0)
     if first > 1 or sorted(names) != list(range(first, first + len(pairs))):
         return []
