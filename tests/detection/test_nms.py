@@ -138,7 +138,7 @@ def test_samples_with_no_detection_prove_nothing(project):
         ({"x": "batch, 7"}, {}, ["no format fits", "[batch, 4 + classes, boxes]"]),
         (YOLOV8, {"output": "x_ou"}, ["no output `x_ou`", "x_out"]),
         (YOLOV8 | {"y": "batch, 7, 200"}, {}, ["several outputs", "name it with `output`"]),
-        (YOLOV8, {"keypoints": 3}, ["no points of 3 numbers"]),
+        (YOLOV8, {"keypoints": 3}, ["keypoints of 3 values"]),
         (YOLOV8, {"candidates": 5}, ["cannot fill"]),
     ],
 )

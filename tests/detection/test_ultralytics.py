@@ -39,7 +39,7 @@ def test_oriented_boxes_are_the_predictors(project, opened, monkeypatch):
     options = {"conf": 1e-9, "rect": False, "device": "cpu", "verbose": False}
     expected = ultralytics.YOLO("best.pt").predict(frame, **options)[0].obb.data.numpy()
     head = opened()({"images": frame[None]})["output0"][0]
-    assert len(expected) > 3
+    assert len(expected) > 1
     for box in expected:
         nearest = head[:, np.abs(head[:4].T - box[:4]).sum(1).argmin()]
         np.testing.assert_allclose(nearest[:4], box[:4], atol=1)

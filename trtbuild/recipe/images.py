@@ -73,7 +73,9 @@ class Images(Media):
 
     def as_sent_to(self, preprocess: Preprocess) -> Images:
         """Return these images as bare pixels, for a plan that prepares them itself."""
-        scale = 1.0 if preprocess.takes_levels else 1 / 255
+        # With `scale: 1` and a small `std`, as 0.229 is, the caller sends floats from 0 to 1.
+        is_unit = not preprocess.takes_levels and max(preprocess.std or [0]) < 1
+        scale = 1 / 255 if is_unit else 1.0
         is_normalized = self.stated_values.keys() & {"mean", "std"}
         if self.processor or self.scale not in (None, 1, scale) or is_normalized:
             raise ValueError(

@@ -102,7 +102,7 @@ class Preprocess(Section):
 
     @property
     def takes_levels(self) -> bool:
-        """Whether the caller's pixels run from 0 to 255, and not from 0 to 1."""
+        """Whether the caller's pixels surely run from 0 to 255. With `scale: 1`, floats may not."""
         return self.dtype == "uint8" or self.scale is None or self.scale < 1
 
     @property

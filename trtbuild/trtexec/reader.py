@@ -29,7 +29,7 @@ def read_command(
     outline = read_outline(path) if model or os.path.isfile(path) else None  # noqa: PTH113
     if outline is None:
         draft.warnings.append(
-            f"there is no {path} here, so the shapes are unchecked; mend `model.onnx`, or name the "
+            f"there is no {path} here, so the shapes are unchecked; fix `model.onnx`, or name the "
             "file after `init`"
         )
     plan = PureWindowsPath(values.get("saveEngine", "")).stem

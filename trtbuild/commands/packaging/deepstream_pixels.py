@@ -17,8 +17,8 @@ _BILINEAR = 1
 
 
 def picture_keys(subject: Subject) -> tuple[dict[str, Any], list[str]]:
-    """With warnings, where nvinfer's pixels differ from those that the build checked."""
-    spec, profiles = _picture(subject), subject.manifest.profiles
+    """Return nvinfer's keys for the input, and warnings where its pixels differ from ours."""
+    spec, profiles = _image_input(subject), subject.manifest.profiles
     profile = profiles[0].dimensions if profiles else {}  # nvinfer uses only the first
     inside, data = subject.recipe.preprocess.get(spec.name), subject.recipe.data
     steps = inside or _outside(spec, data if isinstance(data, Images) else None)
@@ -52,11 +52,11 @@ def picture_keys(subject: Subject) -> tuple[dict[str, Any], list[str]]:
     return keys, warnings
 
 
-def _picture(subject: Subject) -> TensorSpec:
+def _image_input(subject: Subject) -> TensorSpec:
     inputs = subject.manifest.bindings.inputs
     if len(inputs) != 1 or len((spec := inputs[0]).shape) != 4:
         raise Unservable(
-            f"nvinfer feeds one batch of pictures, and the plan takes {listed(inputs)}",
+            f"nvinfer feeds one batch of images, and the plan takes {listed(inputs)}",
             fix="give each other input a constant `value`" if len(inputs) > 1 else None,
             key=("inputs",),
         )

@@ -42,6 +42,12 @@ class Preparation:
         self.channels = channels
         own = _processor_for(spec, settings)
         load = partial(image_transforms.load, *own, channels, key) if own else None
+        self.warnings = []
+        if settings.model.huggingface and not (own or self.given.mean or self.given.std):
+            self.warnings.append(
+                f"the checkpoint has no image processor for `{spec.name}`, so `mean` is 0 and "
+                "`std` is 1; state those that it was trained with"
+            )
         self.steps = resolve(self.given, load, key)
         self.size = self.steps.sizing.size if self.steps.sizing else ()
         written = settings.inputs.get(spec.name)
@@ -92,7 +98,7 @@ class Preparation:
             name=self.model.name,
             dtype=dtype,
             shape=tuple(sizes[axis] for axis in self._layout),
-            range=None if dtype == "uint8" else (0, 255 if self.given.takes_levels else 1),
+            range=(0, 255) if dtype != "uint8" and self.given.takes_levels else None,
         )
 
     def placements(self, sent: Array) -> list[Placement]:

@@ -75,7 +75,8 @@ class Wrapped:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.model.warnings, *(self._plain.warnings() if self._plain else ())]
+        before = [warning for step in self._steps.values() for warning in step.warnings]
+        return [*self.model.warnings, *before, *(self._plain.warnings() if self._plain else ())]
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._through(self.model.run, inputs)
