@@ -5,12 +5,12 @@ import pytest
 
 from support import graphs
 from support.graphs import ints, normal
+from support.judging import judge_case
 from support.precisions import BATCHES, Export
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import judge_case
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
 

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.graphs import normal
+from support.judging import judge
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.check import Mismatch, compare, compare_together
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.verdict import judge
+from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
@@ -134,12 +134,12 @@ def test_top_k_is_judged_over_all_samples(k, agreement, passes):
     limits = Limits("int8", Verify(top_k={"k": k, "agreement": agreement}))
     cases = [Case(Point("sample", 0, {}), {}, {"y": np.float32([[9, 8.9, 1]])})] * 10
     results = [np.float32([[8.9, 9, 1]])] + [np.float32([[9, 8.8, 1]])] * 9
-    checks = [compare("engine", cases[0], {"y": result}, limits) for result in results]
+    verdict = check_cases(cases, [{"y": result} for result in results], limits)
     if passes:
-        compare_together("engine", cases, checks, limits)
+        verdict.require_passed("engine")
     else:
         with pytest.raises(Mismatch, match="top 1 for 9 of 10 rows"):
-            compare_together("engine", cases, checks, limits)
+            verdict.require_passed("engine")
 
 
 def test_a_users_metric_replaces_the_relative_error(project):

@@ -6,10 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import scenes
-from trtbuild.accuracy.detections import Detections, Thresholds, tally
+from trtbuild.accuracy.detections import Detections, Thresholds, match
 
 RULE = Thresholds(score=0.25, iou=0.45, limit=100, agnostic=False)
 CAT, DOG = (10, 10, 110, 110, 0.9, 0), (200, 10, 300, 110, 0.8, 1)
+
+
+def tally(*arguments):
+    return match(*arguments).tally
 
 
 def listed(*rows):
@@ -25,7 +29,7 @@ def listed(*rows):
         ([CAT, DOG], [CAT], (0, 1, 0)),
         ([(*CAT[:5], 1)], [CAT], (1, 1, 0)),
         ([(20, 10, 120, 110, 0.9, 0)], [CAT], (0, 0, 1)),
-        ([(*CAT[:4], 0.8, 0)], [CAT], (0, 0, 1)),
+        ([(*CAT[:4], 0.8, 0)], [CAT], (1, 1, 0)),
         ([CAT], [CAT, (*DOG[:4], 0.255, 1)], (0, 0, 0)),
         ([CAT, CAT], [CAT], (0, 1, 0)),
     ],

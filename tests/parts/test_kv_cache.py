@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import trtbuild
 from support import graphs
 from support.built import EITHER_WAY
+from support.judging import judge
 from support.project import statuses
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.accuracy.verdict import judge
 from trtbuild.engine.runtime.generation import Generating
 from trtbuild.recipe.accuracy import Task, Verify
 from trtbuild.records.generation import Generation

@@ -16,7 +16,9 @@ BOTH = pytest.mark.parametrize("precision", ["fp16", "bf16"])
 
 @pytest.mark.parametrize("name", HARD)
 def test_hard_cases_are_right_by_their_ranges_alone(project, name):
-    manifest = project.result("build", project.case_recipe(name, verify={"max_trials": 0}))
+    recipe = project.case_recipe(name, verify={"max_trials": 0})
+    unit_scale = ["--set", "inputs.x.kind=data"] if "mask" in name else []
+    manifest = project.result("build", recipe, *unit_scale)
     report = manifest["precision"]
     assert statuses(manifest)["precision"] == "passed"
     if "mask" in name:

@@ -22,7 +22,10 @@ FORMS = {
     "chosen and added": "h = Less(mask, one) b = Where(h, fill, zero) t = Add(b, s)",
     "subtracted": "h = Sub(mask, one) b = Mul(h, fill) t = Sub(s, b)",
     "beside a bias": "h = Sub(one, mask) b = Mul(h, fill) c = Add(near, b) t = Add(s, c)",
+    "filled into a learned bias": "c = MatMul(x, k) d = Sigmoid(c) h = Less(mask, one) "
+    "b = Where(h, fill, d) t = Add(s, b)",
 }
+UNIT = {"x": {"kind": "data"}}  # With no kind, `x` may hold 0 to 255, and the scores overflow.
 LOWEST = float(np.finfo(np.float32).min)
 VISIBLE = np.broadcast_to((np.arange(8) >= 3) & (np.arange(8)[:, None] >= 3), (1, 1, 8, 8))
 
@@ -41,7 +44,7 @@ def is_wholly_fp16(export):
 @pytest.mark.parametrize("fill", [-1e4, LOWEST])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_row_that_is_all_masked_is_right_in_fp16(project, form, fill):
-    export = Export.of(project, attention(FORMS[form], fill), precision="fp16")
+    export = Export.of(project, attention(FORMS[form], fill), precision="fp16", inputs=UNIT)
     assert is_wholly_fp16(export)
     assert ops(export.graph)["Attention"] == (form != "subtracted")
     assert export.error(x=normal(1, 2, 8, 16), mask=np.float32(VISIBLE)) < 0.01
@@ -49,7 +52,7 @@ def test_a_row_that_is_all_masked_is_right_in_fp16(project, form, fill):
 
 def test_an_additive_mask_that_is_an_input_may_have_any_fill(project):
     proto = attention("t = Add(s, extra)", input="extra")
-    export = Export.of(project, proto, precision="fp16", inputs={"extra": {"kind": "bias"}})
+    export = Export.of(project, proto, precision="fp16", inputs=UNIT | {"extra": {"kind": "bias"}})
     assert is_wholly_fp16(export)
     for fill in (-1e4, -5e4, -1e9, LOWEST):
         bias = np.where(VISIBLE, 0, fill).astype(np.float32)

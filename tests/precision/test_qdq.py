@@ -181,6 +181,9 @@ def test_rescaling_a_region_keeps_the_function(between, rest, folds):
     )
 
 
+UNJUDGED = {"metric": "trtbuild.accuracy.metrics:relative_error", "tolerance": 1}
+
+
 @pytest.mark.parametrize("call", ["y = Gemm(x, w)", "p = MatMul(x, w)\n y = Add(p, b)"])
 def test_the_bias_takes_back_what_rounding_the_weight_shifts(project, call):
     w = np.full((256, 8), 0.003, np.float32)
@@ -191,7 +194,7 @@ def test_the_bias_takes_back_what_rounding_the_weight_shifts(project, call):
     x = 1 + normal(40, 256, scale=0.01)
     np.save(project.folder / "x.npy", x)
     project.write("old.ranges", '{"format": 1, "clip": {"x": 1.1}}')
-    keys = {"precision": "int8", "data": "x.npy", "verify": {"tolerance": 1}}
+    keys = {"precision": "int8", "data": "x.npy", "verify": UNJUDGED}
     plain = Export.of(project, proto, calibration={"cache": "old.ranges"}, **keys)
     assert Export.of(project, proto, **keys).error(x=x) < 0.02 < 0.3 < plain.error(x=x)
 

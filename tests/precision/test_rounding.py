@@ -13,9 +13,11 @@ from trtbuild.engine.gpu import find_gpu
 
 
 def products(*widths):
+    """Matmuls in a row. The output's name keeps it from being judged as a classifier's."""
     pairs = list(enumerate(pairwise(widths)))
     nodes = " ".join(f"[layer{n}] x{n + 1} = MatMul(x{n}, w{n})" for n, _ in pairs)
-    head = f"(float[batch, {widths[0]}] x0) => (float[batch, {widths[-1]}] x{len(pairs)})"
+    head = f"(float[batch, {widths[0]}] x0) => (float[batch, {widths[-1]}] features)"
+    nodes = nodes.replace(f"x{len(pairs)} =", "features =")
     return graphs.model(f"{head} {{ {nodes} }}", **{f"w{n}": weight(*s, seed=n) for n, s in pairs})
 
 

@@ -1,17 +1,31 @@
 """A graph's cases, and the verdict on results that a test makes up for them."""
 
+import numpy as np
+
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import judge_case
+from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
+
+SAMPLE = Point("sample", 0, {})
 
 
 def cases_of(graph, *feeds):
     run = Session(graph)
-    return interpreted(graph, [Case(Point("sample", 0, {}), feed, run(feed)) for feed in feeds])
+    return interpreted(graph, [Case(SAMPLE, feed, run(feed)) for feed in feeds])
+
+
+def judge_case(case, actual, limits):
+    return check_cases([case], [actual], limits).checks[0].outputs
+
+
+def judge(name, actual, expected, limits):
+    """Judge one array against another, knowing nothing of the graph that made them."""
+    case = Case(SAMPLE, {}, {name: np.asarray(expected)})
+    return judge_case(case, {name: np.asarray(actual)}, limits)[0]
 
 
 def problems(case, precision="fp16", **actual):

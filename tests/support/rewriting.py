@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx
 
 from support.graphs import ops
-from trtbuild.accuracy.check import coarsest_precision
+from support.judging import judge
+from trtbuild.accuracy import arithmetic
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.session import Session
-from trtbuild.accuracy.verdict import judge
 from trtbuild.data import archive
 from trtbuild.data.generated import generate
 from trtbuild.engine.library import load_tensorrt
@@ -103,7 +103,7 @@ class Rewriting:
 
 def _on_a_gpu(graph):
     """Products round as TF32 does there, even with that flag cleared."""
-    if (precision := coarsest_precision(graph)) != "fp32":
+    if (precision := arithmetic.lowest("fp32", *arithmetic.of_source(graph).values())) != "fp32":
         return DEFAULT_TOLERANCE[precision]
     products = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
     return DEFAULT_TOLERANCE["tf32"] if products & ops(graph).keys() else 0

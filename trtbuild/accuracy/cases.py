@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,13 +21,17 @@ class Case:
     point: Point
     inputs: Arrays = field(default_factory=dict)
     expected: Arrays = field(default_factory=dict)
-    """Empty where the shape is too costly for a CPU, or the source cannot run on one."""
+    """Empty where the shape is too costly for a CPU."""
     reading: Reading | None = None
     """What the outputs mean. It is not stored: `meaning.interpreted` adds it after loading."""
 
     @property
     def is_hard(self) -> bool:
         return self.point.kind in HARD
+
+    def without(self, outputs: Collection[str]) -> Case:
+        """Return the case with no reference for these outputs."""
+        return replace(self, expected={n: v for n, v in self.expected.items() if n not in outputs})
 
 
 def save_cases(path: Path, cases: Sequence[Case]) -> None:
@@ -46,5 +50,10 @@ def in_turn(
     """The outputs for each case. A step gets the state that `run` itself gave, so drift shows."""
     outputs: Arrays = {}
     for case in cases:
-        carried = state.fed_back(inputs, outputs) if case.point.continues else {}
-        yield (outputs := run(case.inputs | carried) if case.expected else {})
+        if not case.expected:
+            yield {}
+            continue
+        for _ in range(case.point.calls):
+            carried = state.fed_back(inputs, outputs) if case.point.continues else {}
+            outputs = run(case.inputs | carried)
+        yield outputs

@@ -1,49 +1,30 @@
-"""Checks one stage against the reference at every shape, and reports the first mismatch."""
+"""Checks the graph of one stage against the reference, on the CPU."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy.agreement import agreements
+from trtbuild.accuracy import plugins
 from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.gallery import Gallery
-from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
+from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.mismatch import first_mismatch
-from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import judge_case
-from trtbuild.data import Arrays
-from trtbuild.errors import AccuracyError, RecipeError
-from trtbuild.graph import walk
+from trtbuild.accuracy.session import CannotLoad, Session
+from trtbuild.accuracy.verdict import Mismatch, check_cases
+from trtbuild.errors import RecipeError
 from trtbuild.graph.origins import Origins, describe
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.points import Point
-from trtbuild.records.accuracy import CaseCheck, Stage, StageCheck
+from trtbuild.records.accuracy import Stage, StageCheck
 from trtbuild.records.graph import TensorSpec
 
-_COARSE_FIRST = {
-    "float8_e4m3fn": "fp8",
-    "bfloat16": "bf16",
-    "float16": "fp16",
-}
-
-
-class Mismatch(AccuracyError):
-    """A stage does not compute what the source model does."""
-
-    def __init__(
-        self, stage: Stage, case: Case, problem: str, *, is_of_one_case: bool = True
-    ) -> None:
-        where = f"at {case.point}" if is_of_one_case else "over all samples"
-        super().__init__(f"the {stage} stage is wrong {where}: {problem}")
-        self.stage, self.case, self.is_of_one_case = stage, case, is_of_one_case
+__all__ = ["Checker", "Mismatch", "answered_by"]
 
 
 @dataclass(frozen=True)
@@ -51,58 +32,51 @@ class Checker:
     inputs: Sequence[TensorSpec]
     cases: Sequence[Case]
     origins: Origins
-    arithmetic: str = "fp32"
-    """The lowest precision in the source, which still applies once a pass spells it in fp32."""
-
-    def arithmetic_of(self, graph: gs.Graph, requested: str = "fp32") -> str:
-        return coarsest_precision(graph, requested, self.arithmetic)
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
-        """Raises Mismatch at the first shape where the graph is wrong."""
+        """Raise Mismatch at the first case on which the graph is wrong."""
         try:
             session = Session(emulated(graph))
         except CannotLoad as error:
-            if any(case.expected for case in self.cases) and _is_standard(graph):
-                raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
-            return StageCheck(stage=stage, status="not run", note=f"no CPU runs it: {error}")
-        checks, cases, gallery = [], interpreted(graph, self.cases), Gallery(limits)
-        try:
-            tracked = progress.track(f"checking the {stage} stage", cases)
-            for case, actual in zip(tracked, in_turn(session, cases, self.inputs), strict=True):
-                if case.expected:
-                    checks.append(compare(stage, case, actual, limits))
-                    gallery.add(case, actual)
-                else:
-                    checks.append(self.check_shapes(graph, case.point))
-        except RunFailed as error:
-            raise Mismatch(stage, cases[len(checks)], f"it fails to run: {error}") from error
-        if not any(check.method == "values" for check in checks):
-            return StageCheck(stage=stage, status="not run", note="the source gave no reference")
-        compare_together(stage, cases, checks, limits)
-        note = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
-        pictures = () if stage == "export" else gallery.worst()
-        return StageCheck(
-            stage=stage, status="passed", note=note, cases=tuple(checks), pictures=pictures
+            raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
+        cases = interpreted(graph, self.cases)
+        results = in_turn(
+            session, progress.track(f"checking the {stage} stage", cases), self.inputs
         )
+        runtime = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
+        note = "; ".join(filter(None, [runtime, plugins.note(graph)]))
+        check = check_cases(cases, results, limits).require_passed(stage, note)
+        for case in cases:
+            if not case.expected:
+                self._check_shapes(graph, case.point)
+        return check
 
     def used_share(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
-        """How much of its tightest limit a graph uses on one case."""
+        """Return the fraction of its tightest limit that a graph uses on one case."""
+        cases = [case]
+        if case.point.is_step:  # Drift shows only after the steps before it.
+            steps = [each for each in self.cases if each.point.is_step]
+            cases = steps[: [each.point for each in steps].index(case.point) + 1]
         try:
-            check = compare("precision", case, Session(emulated(graph))(case.inputs), limits)
-        except (CannotLoad, RunFailed, Mismatch):
+            results = in_turn(Session(emulated(graph)), cases, self.inputs)
+        except CannotLoad:
             return math.inf
-        return max((output.used_share for output in check.outputs), default=0)
+        verdict = check_cases(cases, results, limits)
+        if verdict.failures:
+            return math.inf
+        return max((output.used_share for output in verdict.checks[-1].outputs), default=0)
 
     def locate(self, error: Mismatch, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
         """Add to an error the first tensor whose values differ between the two graphs."""
-        tolerance = min(limits.tolerance(tensor.name) for tensor in after.outputs)
+        names = [tensor.name for tensor in after.outputs]
+        tolerance = min(limits.tolerance(name) or limits.default_tolerance(name) for name in names)
         trace = Trace.of(before, self.inputs, error.case.point.sizes)
         if found := first_mismatch(
             before, after, error.case.inputs, trace, tolerance, self.origins
         ):
             error.what += f"\n  {found}"
 
-    def check_shapes(self, graph: gs.Graph, point: Point) -> CaseCheck:
+    def _check_shapes(self, graph: gs.Graph, point: Point) -> None:
         try:
             Trace.of(graph, self.inputs, point.sizes)
         except ShapeMismatch as error:
@@ -110,35 +84,18 @@ class Checker:
                 f"the model cannot take {point}: at {describe(error.node, self.origins)}, {error}",
                 key=("profiles", point.profile),
             ) from error
-        return CaseCheck(**asdict(point), method="shapes")
 
 
-def compare(stage: Stage, case: Case, actual: Arrays, limits: Limits) -> CaseCheck:
-    for name in case.expected.keys() - actual.keys():
-        raise Mismatch(stage, case, f"it has no output `{name}`")
-    checks = judge_case(case, actual, limits)
-    for check in (each for each in checks if each.problem):
-        raise Mismatch(stage, case, f"output `{check.name}` {check.problem}")
-    return CaseCheck(**asdict(case.point), outputs=tuple(checks))
-
-
-def compare_together(
-    stage: Stage, cases: Sequence[Case], checks: Sequence[CaseCheck], limits: Limits
-) -> None:
-    """Check the limits that span all cases. `checks` has one entry for each case."""
-    for found in agreements(cases, [check.outputs for check in checks], limits):
-        if found.used_share > 1 + 1e-9:
-            raise Mismatch(stage, cases[0], str(found), is_of_one_case=False)
-
-
-def coarsest_precision(graph: gs.Graph, *others: str) -> str:
-    """The precision whose default tolerance applies. Fallback layers do not tighten it."""
-    dtypes = {str(walk.dtype_of(tensor)) for tensor in walk.tensors(graph)}
-    if "float8_e4m3fn" not in dtypes and any("QuantizeLinear" in n.op for n in walk.nodes(graph)):
-        return "int8"
-    own = next((name for dtype, name in _COARSE_FIRST.items() if dtype in dtypes), "fp32")
-    return max([own, *others], key=DEFAULT_TOLERANCE.__getitem__)
-
-
-def _is_standard(graph: gs.Graph) -> bool:
-    return all(onnx.defs.has(node.op, node.domain or "") for node in walk.nodes(graph))
+def answered_by(
+    graph: gs.Graph, cases: Sequence[Case], inputs: Sequence[TensorSpec], outputs: Collection[str]
+) -> list[Case]:
+    """Return the cases with the graph's own answers as the reference of these outputs."""
+    if not outputs:
+        return list(cases)
+    answers = in_turn(Session(emulated(graph)), cases, inputs)
+    return [
+        replace(
+            case, expected={n: found[n] if n in outputs else v for n, v in case.expected.items()}
+        )
+        for case, found in zip(cases, answers, strict=True)
+    ]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtbuild.accuracy.allowances import QUIET_OUTPUT, SMALL_PROBABILITY, Allowance
 from trtbuild.accuracy.heads import Head
-from trtbuild.accuracy.quantities import Layout, finite, tally, totals
+from trtbuild.accuracy.quantities import Layout, Quantity, class_axis, finite, tally, totals
 from trtbuild.data import Array
 
-_QUIETEST = 1 / 16  # of the typical size; a case that is quieter is judged as if it were not
+_LEAST_SPREAD = 1 / 128  # A spread counts as at least this fraction of the values' size.
+_MOST_SPREAD = 1 / 2  # Above this fraction, the size tells as much as the spread.
 _NEGLIGIBLE = 1e-4  # of a quantity's own scale; smaller values may underflow in fp16
 _SHORT_SLICE = 8  # elements; a shorter one may be near zero by chance
 
@@ -32,7 +34,7 @@ def least_probability(head: Head, expected: Array, precision: str) -> float:
     if not head.is_probability:
         return 0.0
     unit = float(expected.max(initial=0)) if head.is_distribution else 1.0
-    return unit * (1e-3 if precision == "fp32" else 0.05)
+    return unit * SMALL_PROBABILITY.size / (50 if precision == "fp32" else 1)
 
 
 class Comparison:
@@ -51,16 +53,29 @@ class Comparison:
         self._actual, expected = finite(actual), finite(expected)
         self._shape, labels = expected.shape, self._labels
         self._energy = np.asarray(np.square(expected))
-        self._error = np.asarray(np.square(self._actual - expected))
+        difference = np.asarray(self._actual - expected)
+        self._error = np.asarray(np.square(difference))
         self._counts = tally(labels, self._shape)
         quantities = [layout.quantity(label) for label in range(len(self._counts))]
         least = np.array([least_probability(q.head, expected, precision) for q in quantities])
+        counts, energy = np.maximum(self._counts, 1), totals(self._energy, labels)
+        error = totals(self._error, labels)
+        self._bare_errors = np.sqrt(error / np.where(energy, energy, 1))
+        self._is_probability = least > 0
+        self.spread_error = max(
+            _spread_error(
+                quantities, error / counts, energy / counts, totals(expected, labels) / counts
+            ),
+            _row_spread_error(difference, expected, layout) if not labels.ndim else 0,
+        )
+        """The worst error relative to how much the values vary, where an offset dominates them."""
         if least.any():
             floor = least[labels]
             self._error[(expected < floor) & (self._error <= np.square(tolerance * floor))] = 0
-        counts, energy = np.maximum(self._counts, 1), totals(self._energy, labels)
         typical = np.square([quantity.typical for quantity in quantities])
-        floors = np.maximum(typical * np.maximum(1, counts * _QUIETEST**2), np.square(10 * least))
+        floors = np.maximum(
+            typical * np.maximum(1, counts * QUIET_OUTPUT.size**2), np.square(10 * least)
+        )
         norms = np.maximum(energy, floors)
         norms[norms == 0] = 1  # against a reference of zeros, the error is absolute
         self.errors = np.sqrt(totals(self._error, labels) / norms)
@@ -76,6 +91,11 @@ class Comparison:
             if size > 1 and expected.size
             for others in [self._others(axis)]
         }
+
+    def floors(self, tolerance: float) -> set[Allowance]:
+        """Return the allowances without which some quantity would miss the tolerance."""
+        saved = (self._bare_errors > tolerance) & (self.errors <= tolerance)
+        return {SMALL_PROBABILITY if each else QUIET_OUTPUT for each in self._is_probability[saved]}
 
     def worst_quantity(self) -> str:
         """Which part of the output is furthest off. Empty if the output is one quantity."""
@@ -125,6 +145,25 @@ class Comparison:
 
     def _others(self, axis: int) -> tuple[int, ...]:
         return tuple(other for other in range(len(self._shape)) if other != axis)
+
+
+def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: Array) -> float:
+    """The arrays hold each quantity's mean squared error, mean square and mean."""
+    typical = np.square([quantity.spread for quantity in quantities])
+    variance = np.maximum.reduce([power - mean**2, typical, power * _LEAST_SPREAD**2])
+    has_offset = (typical > 0) & (variance < power * _MOST_SPREAD**2)
+    return float(np.sqrt(error[has_offset] / variance[has_offset]).max(initial=0))
+
+
+def _row_spread_error(difference: Array, expected: Array, layout: Layout) -> float:
+    """Compare the rows less their means, since each row of logits may have its own offset."""
+    if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
+        return 0
+    axis = class_axis(expected.ndim)
+    power = np.square(expected).mean()
+    variance = max(expected.var(axis).mean(), layout.row_spread**2, power * _LEAST_SPREAD**2)
+    has_offset = variance < power * _MOST_SPREAD**2
+    return float(np.sqrt(difference.var(axis).mean() / variance)) if has_offset else 0
 
 
 def _span(inside: Array | np.bool_) -> str:

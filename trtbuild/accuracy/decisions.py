@@ -22,6 +22,7 @@ NMS = "NonMaxSuppression"
 _PICKS = ("ArgMax", "ArgMin", "TopK", NMS)
 _THRESHOLDS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ROUNDINGS = ("Ceil", "Floor", "Round")
+_SIGN = "Sign"
 NUDGES = ("up", "down", "picked", "runners-up", "even", "odd")
 """Scores are raised or lowered, or those of some ranks are demoted."""
 
@@ -41,6 +42,8 @@ class Decision:
     """The graph's outputs that depend on it."""
     indices: frozenset[str]
     """Those of them that are its indices, at most reshaped."""
+    results: frozenset[str] = frozenset()
+    """Those of them that are its result, with nothing computed from it since."""
     queries: tuple[tuple[str, int], ...] = ()
     """For a TopK whose rows go on through layers, the axis of each output along which they lie."""
 
@@ -51,6 +54,10 @@ class Decision:
     @property
     def picks_rows(self) -> bool:
         return self.op in ("TopK", NMS)
+
+    @property
+    def rounds(self) -> bool:
+        return self.op in (*_ROUNDINGS, "Cast")
 
     def widths(self, run: Arrays, precision: str, tolerance: float) -> Array:
         """For each score, how close another must be for a near tie."""
@@ -82,6 +89,8 @@ class Decision:
                 return np.where(scores == run[self.other], 0, step)
             if self.picks:
                 return step if self.op == NMS else None
+            if self.op == _SIGN:
+                return np.where(scores == 0, 0, step)
             return np.where(scores == np.round(scores), 0, step.clip(-0.5, 0.5))
         if not self.picks:
             return None
@@ -167,6 +176,7 @@ def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
                 heads[0] if all(head.is_probability for head in heads) else Head(),
                 outputs,
                 direct if node.op in _PICKS and node.op != NMS else frozenset(),
+                direct,
             )
             yield decision, node
 
@@ -179,13 +189,13 @@ def _operands(node: gs.Node) -> list[gs.Tensor]:
 
 
 def _decides(node: gs.Node, *, is_last: bool) -> bool:
-    if node.op not in (*_PICKS, *_THRESHOLDS, *_ROUNDINGS, "Cast"):
+    if node.op not in (*_PICKS, *_THRESHOLDS, *_ROUNDINGS, _SIGN, "Cast"):
         return False
     scores = _operands(node)[0]
     if isinstance(scores, gs.Constant) or node.op in _PICKS:
         return isinstance(scores, gs.Variable)
     rounds = node.op in _ROUNDINGS or "int" in str(walk.dtype_of(node.outputs[0]))
-    return walk.is_float(scores) and (node.op in _THRESHOLDS or (rounds and is_last))
+    return walk.is_float(scores) and (node.op in (*_THRESHOLDS, _SIGN) or (rounds and is_last))
 
 
 def _is_result(output: gs.Tensor, node: gs.Node) -> bool:

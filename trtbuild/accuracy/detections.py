@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtbuild.accuracy.allowances import BOX_CORNER, MOVED_BOXES, SCORE_THRESHOLD, Allowance
 from trtbuild.data import Array
 from trtbuild.records.accuracy import Tally
 
 _SAME_OBJECT = 0.5  # the usual IoU of a match
-_WIDEST_ALLOWANCE = 0.05  # at a threshold
-_MOVED = 5  # tolerances, of a box's longer side or of the size of its extra columns
-_FARTHEST = 0.25
+_FARTHEST_CORNER = 0.25  # This is a fraction of the box's longer side, whatever the tolerance.
+_FARTHEST_SCORE = 3  # A score that is off by more tolerances than this is no near tie.
+_FARTHEST_EXTRAS = 2  # Two neighbours' keypoints or mask weights differ by no more, relatively.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,22 @@ class Thresholds:
     agnostic: bool
 
 
+@dataclass(frozen=True)
+class MatchedImage:
+    """How the detections of one image compare."""
+
+    actual: Detections
+    expected: Detections
+    tally: Tally
+    raw_error: float
+    """The worst relative error of any pair's corner, extra columns or score."""
+    allowances: frozenset[Allowance]
+    classes: list[int]
+    """The class of each expected box that is clear of the score threshold."""
+    changed_classes: list[int]
+    """The class of each such box that was lost or has moved."""
+
+
 def overlaps(one: Array, other: Array) -> Array:
     """The IoU of each pair of boxes, which are given by their corners."""
     one, other = one.astype(float)[:, None], other.astype(float)[None]
@@ -44,25 +61,59 @@ def overlaps(one: Array, other: Array) -> Array:
     return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
 
 
-def tally(actual: Detections, expected: Detections, rule: Thresholds, tolerance: float) -> Tally:
-    """A box near the score threshold may come and go. So may one that near ties suppress."""
-    allowance, partners = min(tolerance, _WIDEST_ALLOWANCE), _partners(actual, expected, tolerance)
+def match(
+    actual: Detections, expected: Detections, rule: Thresholds, tolerance: float
+) -> MatchedImage:
+    """Pair the boxes, and count those that are lost, gained or moved.
+
+    A box near the score threshold may come and go, and so may one that a near tie suppresses. A
+    pair that is further apart than a near tie can explain counts as one lost and one gained.
+    """
+    band, partners = min(tolerance, SCORE_THRESHOLD.size), _partners(actual, expected, tolerance)
     back = np.full(len(actual.scores), -1)
     back[partners[partners >= 0]] = np.flatnonzero(partners >= 0)
-    is_firm = _is_firm(expected, actual, rule, allowance)
-    lost = is_firm & _is_unexplained(expected, actual, partners, back, rule, allowance)
-    gained = _is_firm(actual, expected, rule, allowance)
-    gained &= _is_unexplained(actual, expected, back, partners, rule, allowance)
-    shift, drift = _errors(actual, expected, partners)
-    moved = (shift > min(_MOVED * tolerance, _FARTHEST)) | (drift > tolerance)
-    return Tally(
+    is_firm = _is_firm(expected, actual, rule, band)
+    lost = is_firm & _is_unexplained(expected, actual, partners, back, rule, band)
+    gained = _is_firm(actual, expected, rule, band)
+    gained &= _is_unexplained(actual, expected, back, partners, rule, band)
+    allowances = set()
+    if ((partners < 0) & ~lost).any() or ((back < 0) & ~gained).any():
+        allowances.add(SCORE_THRESHOLD)
+
+    rows = np.flatnonzero(partners >= 0)
+    corners, extras, scores = _errors(actual, expected, partners)
+    shifts = np.maximum(corners, extras)
+    is_shifted = shifts > min(BOX_CORNER.size * tolerance, _FARTHEST_CORNER)
+    overlap = overlaps(expected.boxes[rows], actual.boxes[partners[rows]]).diagonal()
+    may_be_a_neighbour = (overlap > rule.iou - band) | (corners <= BOX_CORNER.size * tolerance)
+    is_wrong = (scores > _FARTHEST_SCORE * tolerance) | (extras > _FARTHEST_EXTRAS)
+    is_wrong |= is_shifted & ~may_be_a_neighbour
+    is_wrong &= is_firm[rows]
+    lost[rows[is_wrong]] = gained[partners[rows[is_wrong]]] = True
+    moved = np.zeros_like(lost)
+    moved[rows] = (is_shifted | (scores > tolerance)) & is_firm[rows] & ~is_wrong
+    if moved.any():
+        allowances.add(MOVED_BOXES)
+    if ((shifts > tolerance) & ~is_shifted).any():
+        allowances.add(BOX_CORNER)
+
+    tally = Tally(
         pictures=1,
         expected=int(is_firm.sum()),
         lost=int(lost.sum()),
         gained=int(gained.sum()),
-        moved=int(moved[is_firm[partners >= 0]].sum()),
-        matched=len(shift),
-        error=float(np.maximum(shift / _MOVED, drift).sum()),
+        moved=int(moved.sum()),
+        matched=len(rows),
+        error=float(np.maximum(shifts / BOX_CORNER.size, scores).sum()),
+    )
+    return MatchedImage(
+        actual,
+        expected,
+        tally,
+        raw_error=float(np.maximum(shifts, scores).max(initial=0)),
+        allowances=frozenset(allowances),
+        classes=expected.classes[is_firm].astype(int).tolist(),
+        changed_classes=expected.classes[lost | moved].astype(int).tolist(),
     )
 
 
@@ -106,14 +157,14 @@ def _is_unexplained(
     return (partners < 0) & ~may_suppress.any(1)
 
 
-def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[Array, Array]:
-    """For each pair, the relative error of its corners and extra columns, and that of its score."""
+def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[Array, ...]:
+    """Return for each pair the relative error of its corners, its extra columns and its score."""
     rows, found = partners >= 0, partners[partners >= 0]
     boxes, extras, scores = expected.boxes[rows], expected.extras[rows], expected.scores[rows]
     shift = np.abs(actual.boxes[found] - boxes).max(1, initial=0) / _longer_side(boxes)
     sizes = np.linalg.norm(extras, axis=1)
     others = np.linalg.norm(actual.extras[found] - extras, axis=1) / np.where(sizes, sizes, 1)
-    return np.maximum(shift, others), np.abs(actual.scores[found] - scores) / np.abs(scores).clip(1)
+    return shift, others, np.abs(actual.scores[found] - scores) / np.abs(scores).clip(1)
 
 
 def _longer_side(boxes: Array) -> Array:

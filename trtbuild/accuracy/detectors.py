@@ -22,6 +22,8 @@ class Detector:
     pictures: Callable[[Arrays], list[Detections]]
     """Raises ValueError for outputs that are no lists of detections."""
     thresholds: Thresholds
+    is_unpadded: bool = False
+    """Whether the outputs hold one image's boxes and no more, so that their length varies."""
 
 
 def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
@@ -55,7 +57,8 @@ def of_model(node: gs.Node, outputs: Collection[str], answers: Sequence[Arrays])
     iou = walk.scalar(walk.optional(node, 3))
     if iou is None or any((each.boxes[:, 2:] < each.boxes[:, :2]).any() for each in pictures):
         return None
-    return Detector(names, read, Thresholds(_least_score(node), iou, limit or None, agnostic=False))
+    thresholds = Thresholds(_least_score(node), iou, limit or None, agnostic=False)
+    return Detector(names, read, thresholds, is_unpadded=read is apart)
 
 
 def _least_score(node: gs.Node) -> float:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.fixed_noise import with_fixed_noise
+from trtbuild.accuracy.plugins import with_stand_ins
 from trtbuild.accuracy.session import Session
 from trtbuild.graph import shapes, skeleton, walk
 from trtbuild.graph.ops import Ops
@@ -28,7 +29,7 @@ _EXACT_OPS = frozenset(
 
 def emulated(graph: gs.Graph) -> gs.Graph:
     """An fp32 graph that rounds as this one does, and whose noise is the same on every run."""
-    graph = with_fixed_noise(graph)
+    graph = with_fixed_noise(with_stand_ins(graph))
     if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
     graph = skeleton.copy(graph)

@@ -1,71 +1,59 @@
-"""Keeps the pictures on which a stage's detections differ most, for the report to draw."""
+"""Picks the images on which a stage's detections differ most, for the report to draw."""
 
 from __future__ import annotations
 
 import base64
 import io
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.detections import Detections, tally
-from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.verdict import as_long_as_counted
-from trtbuild.data import Array, Arrays
+from trtbuild.accuracy.detections import Detections, MatchedImage
+from trtbuild.data import Array
 from trtbuild.recipe.pixels import layout_of
-from trtbuild.records.accuracy import Box, Picture, Tally
+from trtbuild.records.accuracy import Box, Picture
 
-_MOST_PICTURES, _MOST_BOXES, _LONGEST_SIDE = 3, 100, 384
+_MOST_IMAGES, _MOST_BOXES, _LONGEST_SIDE = 3, 100, 384
 
 
-@dataclass
-class Gallery:
-    limits: Limits
-    _seen: dict[tuple[int, int], tuple[Tally, Case, Detections, Detections]] = field(
-        default_factory=dict
+def worst_images(
+    images: Sequence[tuple[Case, int, MatchedImage]], *, is_bgr: bool
+) -> tuple[Picture, ...]:
+    """Each of `images` has its case and its row in the batch."""
+
+    def badness(entry: tuple[Case, int, MatchedImage]) -> tuple[int, bool, float]:
+        case, found = entry[0], entry[2].tally
+        return found.lost + found.gained + found.moved, case.point.kind == "sample", found.error
+
+    # The engine check runs a case several times, and one image of it is enough.
+    distinct = {
+        (id(case.inputs), row): (case, row, matched)
+        for case, row, matched in images
+        if len(matched.actual.scores) or len(matched.expected.scores)
+    }
+    return tuple(
+        Picture(
+            case=str(case.point),
+            size=image.size,
+            jpeg=_thumbnail(image),
+            tally=matched.tally,
+            expected=_boxes(matched.expected),
+            actual=_boxes(matched.actual),
+        )
+        for case, row, matched in sorted(distinct.values(), key=badness)[::-1][:_MOST_IMAGES]
+        if (image := _input_image(case, row, is_bgr=is_bgr)) is not None
     )
 
-    def add(self, case: Case, actual: Arrays) -> None:
-        """For a case that has passed its own checks."""
-        if case.is_hard or not (detector := self.limits.detector(case)):
-            return
-        tolerance = self.limits.tolerance(detector.outputs[0])
-        sides = map(detector.pictures, (as_long_as_counted(actual, case.expected), case.expected))
-        for row, (ours, source) in enumerate(zip(*sides, strict=True)):
-            if len(ours.scores) or len(source.scores):
-                found = tally(ours, source, detector.thresholds, tolerance)
-                self._seen[id(case), row] = found, case, ours, source
 
-    def worst(self) -> tuple[Picture, ...]:
-        def badness(key: tuple[int, int]) -> tuple[int, bool, float]:
-            found, case, *_ = self._seen[key]
-            return found.lost + found.gained + found.moved, case.point.kind == "sample", found.error
-
-        pictures = []
-        for key in sorted(self._seen, key=badness, reverse=True)[:_MOST_PICTURES]:
-            found, case, ours, source = self._seen[key]
-            if (image := self._image(case, key[1])) is not None:
-                pictures += [
-                    Picture(
-                        case=str(case.point),
-                        size=image.size,
-                        jpeg=_thumbnail(image),
-                        tally=found,
-                        expected=_boxes(source),
-                        actual=_boxes(ours),
-                    )
-                ]
-        return tuple(pictures)
-
-    def _image(self, case: Case, row: int) -> Image.Image | None:
-        for batch in (each[None] if each.ndim == 3 else each for each in case.inputs.values()):
-            if batch.ndim == 4 and row < len(batch):
-                pixels = np.einsum(f"{layout_of(batch.shape)[1:]}->hwc", batch[row])
-                if pixels.shape[2] in (1, 3):
-                    return _visible(pixels[..., :: -1 if self.limits.verify.task.is_bgr else 1])
-        return None
+def _input_image(case: Case, row: int, *, is_bgr: bool) -> Image.Image | None:
+    for batch in (each[None] if each.ndim == 3 else each for each in case.inputs.values()):
+        if batch.ndim == 4 and row < len(batch):
+            pixels = np.einsum(f"{layout_of(batch.shape)[1:]}->hwc", batch[row])
+            if pixels.shape[2] in (1, 3):
+                return _visible(pixels[..., ::-1] if is_bgr else pixels)
+    return None
 
 
 def _visible(pixels: Array) -> Image.Image:

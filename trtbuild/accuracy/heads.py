@@ -38,6 +38,8 @@ class Head:
     is_probability: bool = False
     is_distribution: bool = False
     """It is a whole Softmax, so its largest values are in the output too."""
+    is_linear: bool = False
+    """It comes straight from a matmul or a convolution, at most with a bias or a mean after it."""
 
 
 def heads_of(output: gs.Tensor) -> list[Head]:
@@ -46,7 +48,12 @@ def heads_of(output: gs.Tensor) -> list[Head]:
         return [Head()]
     keeps_all = all(node.op in _KEEP_EVERY_VALUE for node in moves)
     return [
-        Head(_name(t), _is_probability(t), keeps_all and bool(walk.producer(t, "Softmax")))
+        Head(
+            name=_name(t),
+            is_probability=_is_probability(t),
+            is_distribution=keeps_all and bool(walk.producer(t, "Softmax")),
+            is_linear=_is_linear(t),
+        )
         for t in tensors
     ]
 
@@ -113,6 +120,16 @@ def _is_probability(tensor: gs.Tensor, depth: int = 6) -> bool:
     if node.op == "Exp":
         return walk.producer(node.inputs[0], "LogSoftmax") is not None
     return node.op in ("Sigmoid", "Softmax")
+
+
+def _is_linear(tensor: gs.Tensor) -> bool:
+    steps = (*RESHAPES, "Add", "GlobalAveragePool", "LogSoftmax", "ReduceMean")
+    while node := walk.producer(tensor, *steps):
+        variables = [each for each in node.inputs if isinstance(each, gs.Variable)]
+        if not variables or (node.op == "Add" and len(variables) > 1):
+            return False
+        tensor = variables[0]
+    return walk.producer(tensor, "Conv", "Gemm", "MatMul") is not None
 
 
 def _name(tensor: gs.Tensor) -> str:

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy import arithmetic, plugins
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import judge_case
+from trtbuild.accuracy.verdict import check_cases
 from trtbuild.data import Arrays, state
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import generate
+from trtbuild.errors import listed
 from trtbuild.graph import noise
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.profiles.points import Point
@@ -34,9 +35,14 @@ def dependence_of_rows(
     """Why rows may depend on each other, or None. Each input has its rows on the first axis."""
     if noise.nodes(graph):
         return "the model draws noise, so its rows cannot be compared"
+    if ops := plugins.ops(graph):
+        return f"no CPU runs {listed(ops)}, so its rows cannot be compared"
     # The default tolerance of a quantized graph would hide a mixing, and both runs round alike.
-    precision = "fp32" if coarsest_precision(graph) == "fp32" else "fp16"
-    limits = Limits(precision, Verify().judging(task))
+    own = arithmetic.of_source(graph)
+    precisions = {
+        n: each if each in (arithmetic.EXACT, "fp32") else "fp16" for n, each in own.items()
+    }
+    limits = Limits(precisions, Verify().judging(task))
     batches = [generate(inputs, sizes, 1), *([fit(samples, inputs, sizes)] if samples else [])]
     try:
         session = Session(emulated(graph))
@@ -47,8 +53,9 @@ def dependence_of_rows(
             if any(together[name].shape != values.shape for name, values in alone.items()):
                 return "the shape of an output does not follow the rows"
             (case,) = interpreted(graph, [Case(Point("rows", 0, sizes), batch, alone)])
-            for check in (each for each in judge_case(case, together, limits) if each.problem):
-                return f"against each row run alone, a batch's `{check.name}` {check.problem}"
+            if failures := check_cases([case], [together], limits).failures:
+                first = failures[0]
+                return f"against each row run alone, a batch's `{first.output}` {first.problem}"
     except (CannotLoad, RunFailed) as error:
         return f"its rows cannot be compared: {error}"
     return None

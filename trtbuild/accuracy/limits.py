@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
-from trtbuild.accuracy import detectors
-from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.detectors import Detector
+from trtbuild.accuracy.arithmetic import EXACT, Arithmetic, lowered, lowest
+from trtbuild.accuracy.quantities import class_axis
 from trtbuild.data import Array
 from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe import usercode
 from trtbuild.recipe.accuracy import OutputLimits, Verify
+from trtbuild.records.manifest import Bindings
 
 DEFAULT_TOLERANCE = {
     "fp32": 1e-3,
@@ -28,38 +28,49 @@ DEFAULT_TOLERANCE = {
 class Limits:
     """The tolerances and other limits that one stage must meet."""
 
-    precision: str
-    """The coarsest arithmetic in that stage: a key of DEFAULT_TOLERANCE."""
+    arithmetic: Arithmetic | str
+    """The lowest precision of each output, or one precision for all of them."""
     verify: Verify
     _functions: dict[str, Callable[[Array, Array], float]] = field(default_factory=dict)
 
+    @classmethod
+    def of_build(cls, bindings: Bindings, arithmetic: str, verify: Verify) -> Limits:
+        """`arithmetic` is that of the whole build, for an output that does not state its own."""
+        return cls({each.name: each.arithmetic or arithmetic for each in bindings.outputs}, verify)
+
+    def with_tf32(self) -> Limits:
+        """Return the limits of a plan that may round the operands of fp32 matmuls to TF32."""
+        if isinstance(self.arithmetic, str):
+            return replace(self, arithmetic=lowest(self.arithmetic, "tf32"))
+        return replace(self, arithmetic=lowered(self.arithmetic, ["tf32"]))
+
+    def for_edge_case(self) -> Limits:
+        """A recipe's limits describe its real data, so on an edge case they can only loosen."""
+        return _EdgeCaseLimits(self.arithmetic, self.verify)
+
     def of(self, output: str) -> OutputLimits:
-        """The limits of one output, where its own override the general ones."""
+        """Return the limits of one output, where its own override the general ones."""
         own = self.verify.outputs.get(output, OutputLimits())
         pairs = (*self.verify, *own)
         given = {k: v for k, v in pairs if v is not None and k in OutputLimits.model_fields}
         return OutputLimits.model_construct(**given)
 
+    def precision(self, output: str) -> str:
+        """Return the key of DEFAULT_TOLERANCE that applies to an output."""
+        return lowest(self._arithmetic_of(output), "fp32")
+
+    def is_exact(self, output: str) -> bool:
+        """Whether no rounding can excuse a difference, and the recipe does not name the output."""
+        return self._arithmetic_of(output) == EXACT and output not in self.verify.outputs
+
+    def default_tolerance(self, output: str) -> float:
+        return DEFAULT_TOLERANCE[self.precision(output)]
+
     def tolerance(self, output: str) -> float:
+        if self.is_exact(output) and not self.verify.metric:
+            return 0
         given = self.of(output).tolerance
-        return DEFAULT_TOLERANCE[self.precision] if given is None else given
-
-    def for_hard_case(self, outputs: Iterable[str]) -> Limits:
-        """A recipe's limits describe its real data, so here they can only loosen the default."""
-        default = DEFAULT_TOLERANCE[self.precision]
-        own = {name: OutputLimits(tolerance=max(default, self.tolerance(name))) for name in outputs}
-        return Limits(self.precision, Verify(outputs=own))
-
-    def detector(self, case: Case) -> Detector | None:
-        """A model's own NMS is held to its exact rows in fp32, and is matched below that."""
-        if nms := self.verify.task.nms:
-            found = detectors.of_recipe(nms, case.expected)
-        elif case.reading and case.reading.meaning.detector and self.precision != "fp32":
-            found = case.reading.meaning.detector
-        else:
-            return None
-        is_whole = case.expected.keys() >= set(found.outputs)
-        return found if is_whole and not self.of(found.outputs[0]).metric else None
+        return self.default_tolerance(output) if given is None else given
 
     def key(self, output: str, limit: str) -> Key:
         is_own = getattr(self.verify.outputs.get(output), limit, None) is not None
@@ -72,12 +83,24 @@ class Limits:
                 f"output `{output}` has {rank} dimension(s), so no axis {axis}",
                 key=self.key(output, "axis"),
             )
-        return (1 if rank >= 4 else -1) if axis is None else axis
+        return class_axis(rank) if axis is None else axis
 
-    def users_error(self, output: str, metric: str, actual: Array, expected: Array) -> float:
-        key = self.key(output, "metric")
+    def users_error(self, output: str, actual: Array, expected: Array) -> float:
+        key, metric = self.key(output, "metric"), str(self.of(output).metric)
         if metric not in self._functions:
             with usercode.imported(metric, key) as function:
                 self._functions[metric] = function
         with usercode.blaming_user(f"the metric of `{output}`", key):
             return float(self._functions[metric](actual.copy(), expected.copy()))
+
+    def _arithmetic_of(self, output: str) -> str:
+        if isinstance(self.arithmetic, str):
+            return self.arithmetic
+        return self.arithmetic.get(output, "fp32")
+
+
+class _EdgeCaseLimits(Limits):
+    def of(self, output: str) -> OutputLimits:
+        asked = super().of(output)
+        tolerance = max(asked.tolerance or 0, self.default_tolerance(output))
+        return OutputLimits.model_construct(tolerance=tolerance, metric=asked.metric)

@@ -18,7 +18,7 @@ from trtbuild.accuracy.noise import Noise
 from trtbuild.accuracy.quantities import Layout
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Array, Arrays
-from trtbuild.data.hard import FLAT
+from trtbuild.data.hard import FLAT, GUESSES
 from trtbuild.graph import skeleton, walk
 
 ONE_HEAD = np.zeros((), np.uint8)
@@ -43,7 +43,11 @@ class Meaning:
     def read(self, cases: Sequence[Case]) -> list[Case]:
         """The first cases that are read set the layouts, so that later ones are judged alike."""
         answered = [case for case in cases if case.expected]
-        floats = [n for n, values in answered[0].expected.items() if values.dtype.kind not in "biu"]
+        floats = [
+            name
+            for name, values in answered[0].expected.items()
+            if values.dtype.kind not in "biu" or self.is_rounded(name)
+        ]
         sources = self._sources(
             [name for name in floats if len(self.heads.get(name, ())) > 1], answered
         )
@@ -56,10 +60,17 @@ class Meaning:
             if len(found_heads) != 1 and not all(name in found for found in sources):
                 found_heads, answers = [heads.Head()], [(values, ONE_HEAD) for values, _ in answers]
             usual = [a for a, case in zip(answers, answered, strict=True) if not case.is_hard]
-            self.layouts[name] = Layout.of(found_heads, usual or answers, [v for v, _ in answers])
+            # On an input of a guessed scale, ordinary values may grow as large as mask values.
+            pairs = zip(answers, answered, strict=True)
+            unscaled = [values for (values, _), case in pairs if case.point.kind not in GUESSES]
+            self.layouts[name] = Layout.of(found_heads, usual or answers, unscaled)
         self.detector = self.detector or self._own_detector([case.expected for case in answered])
         readings = (Reading(self, c, found) for c, found in zip(answered, sources, strict=True))
         return [replace(case, reading=next(readings)) if case.expected else case for case in cases]
+
+    def is_rounded(self, name: str) -> bool:
+        """Whether an output is a float that was rounded or cast to an integer."""
+        return any(each.rounds and name in each.results for each in self.nudged.decisions)
 
     def _own_detector(self, answers: Sequence[Arrays]) -> Detector | None:
         """Exporters put the op in a branch of an If, which is why bodies count."""
@@ -95,7 +106,7 @@ class Reading:
 
     def __init__(self, meaning: Meaning, case: Case, sources: Arrays) -> None:
         self.meaning, self._inputs, self._sources = meaning, case.inputs, sources
-        self._is_flat = case.point.kind in FLAT
+        self._is_flat, self._is_guess = case.point.kind in FLAT, case.point.kind in GUESSES
         self._noise: dict[str, Arrays] = {}
         self._ties: dict[tuple[str, float], Ties] = {}
 
@@ -114,9 +125,9 @@ class Reading:
         return any(name in decision.outputs for decision in self.meaning.nudged.decisions)
 
     def is_a_toss_up(self, name: str) -> bool:
-        """On a flat input most scores tie, so which rows TopK or NMS picks is arbitrary."""
+        """On a flat or extreme input most scores tie, so TopK or NMS may pick any rows."""
         picking = (each for each in self.meaning.nudged.decisions if each.picks_rows)
-        return self._is_flat and any(name in each.outputs for each in picking)
+        return (self._is_flat or self._is_guess) and any(name in each.outputs for each in picking)
 
     def across_ties(
         self, actual: Arrays, expected: Arrays, precision: str, tolerance: float
@@ -132,13 +143,15 @@ class Reading:
     def noise(self, precision: str) -> Arrays:
         """How far rounding moves each element of the reference itself."""
         source, names = self.meaning.noise, self.meaning.layouts.keys()
-        key = precision if self._is_flat else "fp32"
-        if key not in self._noise:
-            self._noise[key] = (
-                source.of_sums(self._inputs, names, key)
-                if self._is_flat
-                else source.of_inputs(self._inputs, names)
-            )
+        key = precision if self._is_flat or self._is_guess else "fp32"
+        if key in self._noise:
+            return self._noise[key]
+        if self._is_flat:
+            self._noise[key] = source.of_sums(self._inputs, names, key)
+        elif self._is_guess:
+            self._noise[key] = source.of_arithmetic(self._inputs, names, key)
+        else:
+            self._noise[key] = source.of_inputs(self._inputs, names)
         return self._noise[key]
 
 

@@ -38,14 +38,21 @@ def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
     return np.sqrt(error / np.maximum(energy, floor * energy.mean() or 1.0))
 
 
-def top_k_agreement(actual: Array, expected: Array, k: int, axis: int) -> float:
-    """The share of rows in which the reference's best class is among the k best.
+def keeps_best_class(actual: Array, expected: Array, k: int, axis: int) -> Array:
+    """Mark the rows in which the reference's best class is among the k best.
 
     A class that ties with the best one counts as ahead of it, unless the reference ties too.
     """
-    is_best = expected == expected.max(axis, keepdims=True)
+    actual, is_best = actual.astype(float), expected == expected.max(axis, keepdims=True)
     best = np.where(is_best, actual, -np.inf).max(axis, keepdims=True)
-    return float((((actual >= best) & ~is_best).sum(axis) < k).mean())
+    return np.asarray(((actual >= best) & ~is_best).sum(axis) < k)
+
+
+def top_1_gaps(actual: Array, expected: Array, axis: int) -> Array:
+    """Return for each row how far the reference puts its best class ahead of the chosen one."""
+    chosen = np.take_along_axis(expected, actual.argmax(axis, keepdims=True), axis).squeeze(axis)
+    best = expected.max(axis)
+    return np.subtract(best, chosen, where=best != chosen, out=np.zeros(best.shape), dtype=float)
 
 
 def class_errors(actual: Array, expected: Array) -> tuple[Array, Array, Array]:

@@ -13,7 +13,7 @@ from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.quantities import finite
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.data import Array, Arrays
-from trtbuild.graph import cost, skeleton, walk
+from trtbuild.graph import cost, skeleton, uses, walk
 from trtbuild.graph.ops import Ops
 
 _RUNS = 3
@@ -58,17 +58,39 @@ class Noise:
 
         return _movement(run, _JITTER[precision], names)
 
+    def of_arithmetic(self, inputs: Arrays, names: Collection[str], precision: str) -> Arrays:
+        """The same when elementwise arithmetic is rounded too.
+
+        Far from the scale that it was trained on, a model may amplify any rounding. An overflow
+        or an underflow is no such rounding, so it is still caught.
+        """
+
+        def run(strength: float) -> Arrays:
+            return self._all_shaken(inputs | {_STRENGTH: np.array(strength)})
+
+        return _movement(run, _JITTER.get(precision, _JITTER["fp16"]), names)
+
     @cached_property
     def _plain(self) -> Session:
         return Session(emulated(self._graph))
 
     @cached_property
     def _shaken(self) -> Session:
+        return self._shaking(_SUMS)
+
+    @cached_property
+    def _all_shaken(self) -> Session:
+        return self._shaking((*_SUMS, "Add", "Div", "Mul", "Sub"))
+
+    def _shaking(self, ops: Collection[str]) -> Session:
+        """Return a session that jitters the results of these ops, and each normalization."""
         graph = skeleton.copy(emulated(self._graph))
         graph.inputs.append(strength := gs.Variable(_STRENGTH, np.float32, []))
-        for seed, node in enumerate(list(graph.nodes)):
+        # Sizes and grids that are computed in floats do not depend on the inputs' values.
+        varying = uses.dependents(graph, graph.inputs)
+        for seed, node in enumerate([n for n in graph.nodes if id(n.outputs[0]) in varying]):
             op = Ops(graph, f"{node.name}/jitter")
-            if node.op in _SUMS and walk.is_dtype(result := node.outputs[0], np.float32):
+            if node.op in ops and walk.is_dtype(result := node.outputs[0], np.float32):
                 node.outputs[0] = exact = gs.Variable(f"{result.name}/exact", np.float32)
                 op.replace(result, _shake(op, exact, strength, seed))
             elif node.op.endswith("Normalization") and walk.is_dtype(node.inputs[0], np.float32):
@@ -93,7 +115,8 @@ def _shake(op: Ops, tensor: gs.Tensor, strength: gs.Tensor, seed: int) -> gs.Ten
 
 
 def _jittered(values: Array, strength: float, rng: np.random.Generator) -> Array:
-    if values.dtype.kind != "f":
+    # A float64 input is exact for the source, so narrowing it is an error of ours, and no noise.
+    if values.dtype.kind != "f" or values.dtype == np.float64:
         return values
     return np.asarray(values * (1 + rng.uniform(-strength, strength, values.shape)))
 

@@ -9,17 +9,18 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
+from trtbuild.accuracy import arithmetic, plugins
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.check import coarsest_precision
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.accuracy.verdict import judge_case
+from trtbuild.accuracy.verdict import check_cases
 from trtbuild.data import Arrays
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import MASKS, as_mask, bounds_of, generate
 from trtbuild.data.hard import hardened
+from trtbuild.errors import listed
 from trtbuild.graph import cost, noise
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, describe
@@ -105,15 +106,19 @@ class _Trial:
         ]
         if any(each != found[0] for each in found):
             raise _Changes("the shapes of the outputs do not follow it")
-        # Under a finite fill, a row with no visible place attends to all, and so to the padding.
-        if blind := hardened("all masked", given, self.inputs, sizes):
-            answer = self._run(blind, sizes)
-            if not any(np.isnan(each).any() for each in answer.values()):
-                hard = replace(case, inputs=blind, expected=answer)
-                self._compare(hard, name, sizes | {name: max(larger)}, is_noise=False)
+        # With a finite mask value, a row that is all masked attends to the padding too. A model
+        # that looks at the mask's last column takes a left-padded call for a right-padded one.
+        for kind in ("all masked", "left padded", "unpadded"):
+            if masked := hardened(kind, given, self.inputs, sizes):
+                answer = self._run(masked, sizes)
+                if not any(np.isnan(each).any() for each in answer.values()):
+                    edge = replace(case, inputs=masked, expected=answer)
+                    self._compare(edge, name, sizes | {name: max(larger)}, is_noise=False)
         return found[0]
 
     def _require_paddable(self, name: str, profile: Profile) -> None:
+        if ops := plugins.ops(self.graph):
+            raise _Changes(f"no CPU runs {listed(ops)}, so it cannot be checked")
         if noise.nodes(self.graph):
             raise _Changes("the model draws noise")
         for spec in self.inputs:
@@ -148,10 +153,10 @@ class _Trial:
                 raise _Changes(f"from {own} to {grown}, `{output}` goes from {shapes}")
             axes[output] = tuple(one != other for one, other in pairs)
             cut[output] = outputs[output][tuple(map(slice, expected.shape))]
-        limits = Limits(coarsest_precision(self.graph), Verify())
-        for check in judge_case(case, cut, limits):
-            if check.problem:
-                raise _Changes(f"padded from {own} to {grown}, `{check.name}` {check.problem}")
+        limits = Limits(arithmetic.of_source(self.graph), Verify())
+        if failures := check_cases([case], [cut], limits).failures:
+            first = failures[0]
+            raise _Changes(f"padded from {own} to {grown}, `{first.output}` {first.problem}")
         return axes
 
     def _padded(self, given: Arrays, bucket: Sizes, *, is_noise: bool) -> Arrays:

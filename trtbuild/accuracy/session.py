@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ _MOST_COPIED = 1 << 30  # bytes of weights; onnxruntime copies initializers, and
 
 
 class CannotLoad(Exception):
-    """Nothing on the CPU implements this graph, such as one with a TensorRT plugin in it."""
+    """Nothing on the CPU implements some op of this graph."""
 
 
 class RunFailed(Exception):
@@ -93,6 +94,13 @@ class Session:
             ["CPUExecutionProvider"],
             disabled_optimizers=_FAULTY_OPTIMIZERS,
         )
+
+
+@cache
+def onnxruntime_ops() -> frozenset[tuple[str, str]]:
+    """Return the name and the domain of every op that onnxruntime has a schema for."""
+    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return frozenset((each.name, each.domain) for each in schemas)
 
 
 def _misleads_onnxruntime(node: gs.Node) -> bool:

@@ -24,6 +24,11 @@ class Sample:
     arrays: Arrays
     sizes: Sizes
 
+    @property
+    def bytes(self) -> int:
+        """Return the memory that it takes. One value that is broadcast takes none."""
+        return sum(array.nbytes for array in self.arrays.values() if any(array.strides))
+
 
 def batch_dimension(inputs: Sequence[TensorSpec]) -> int | str | None:
     """What samples are stacked along: the leading dimension of the first input."""

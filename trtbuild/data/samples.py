@@ -17,17 +17,18 @@ from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
 from trtbuild.profiles.arithmetic import solved
 from trtbuild.profiles.optimization import Sizes, corner, overall_bounds
-from trtbuild.recipe.accuracy import HELD_OUT_EVERY, RANDOM, SAMPLES_SEEN_BY_CHECKS
+from trtbuild.recipe.accuracy import HELD_OUT_EVERY, MOST_GENERATED, RANDOM, is_generator
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.model import Profile
 from trtbuild.recipe.sizes import exact_size, names_in
 from trtbuild.records.graph import TensorSpec
 
 MOST_BYTES_HELD = 1 << 28
+_LAST_HELD_OUT = 64 * HELD_OUT_EVERY
 
 
 class Samples:
-    """Every fourth sample, up to 64 of them, judges the result and is kept from calibration."""
+    """Every fourth sample, up to 64, is kept from calibration and fills the checked shapes."""
 
     def __init__(
         self,
@@ -60,7 +61,8 @@ class Samples:
 
     def _read(self) -> Iterator[Sample]:
         label, reader = None, Reader(self._free, self.profiles, self.key)
-        for label, arrays in reader.read(self.source):
+        most = MOST_GENERATED if is_generator(self.source) else None
+        for label, arrays in itertools.islice(reader.read(self.source), most):
             given = [spec for spec in self.inputs if not spec.fed_by or spec.name in arrays]
             yield self._with_state(_checked(label, arrays, given, self._ranged, self.key))
         if label is None:
@@ -71,11 +73,11 @@ class Samples:
             )
 
     def calibrating(self) -> Iterator[Sample]:
-        last = SAMPLES_SEEN_BY_CHECKS
+        last = _LAST_HELD_OUT
         return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > last)
 
     def judging(self) -> Iterator[Sample]:
-        return itertools.islice(self, HELD_OUT_EVERY - 1, SAMPLES_SEEN_BY_CHECKS, HELD_OUT_EVERY)
+        return itertools.islice(self, HELD_OUT_EVERY - 1, _LAST_HELD_OUT, HELD_OUT_EVERY)
 
     def held_out(self) -> list[Sample]:
         """With fewer than four samples, these are the ones that calibrate."""
@@ -116,9 +118,7 @@ def in_memory(samples: Iterable[Sample]) -> list[Sample]:
     held, size = [], 0
     for sample in samples:
         held.append(sample)
-        if (
-            size := size + sum(a.nbytes for a in sample.arrays.values() if any(a.strides))
-        ) > MOST_BYTES_HELD:
+        if (size := size + sample.bytes) > MOST_BYTES_HELD:
             break
     return held
 

@@ -30,7 +30,14 @@ def flops(node: gs.Node, trace: Trace) -> int:
     return 2 * results * (left[0] if node.attrs.get("transA") else left[-1])
 
 
-def fits_a_cpu(graph: gs.Graph, trace: Trace, max_gflops: float) -> bool:
-    every = list(walk.nodes(graph))
-    largest = max((trace.elements(t) for node in every for t in node.outputs), default=0)
-    return largest <= _LARGEST_TENSOR and sum(flops(n, trace) for n in every) <= max_gflops * 1e9
+def total_flops(graph: gs.Graph, trace: Trace) -> int:
+    return sum(flops(node, trace) for node in walk.nodes(graph))
+
+
+def fits_a_cpu(graph: gs.Graph, trace: Trace, max_gflops: float, fraction: float = 1) -> bool:
+    """A `fraction` below 1 allows that much of the arithmetic, and its square of the memory."""
+    largest = max(
+        (trace.elements(t) for node in walk.nodes(graph) for t in node.outputs), default=0
+    )
+    is_small = largest <= _LARGEST_TENSOR * fraction**2
+    return is_small and total_flops(graph, trace) <= max_gflops * 1e9 * fraction

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -14,12 +14,53 @@ _MOVING = frozenset("Cast Expand Flatten Identity Reshape Squeeze Tile Transpose
 _SCALING = _MOVING | {"Concat", "Div", "Einsum", "MatMul", "Mul", "Slice"}
 _MASKING = _MOVING | {"Add", "And", "Equal", "Mul", "Not", "Or", "Slice", "Sub", "Where"}
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_SIZES = {
+    **dict.fromkeys(("ConstantOfShape", "Range"), slice(None)),
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Tile", "TopK"), slice(1, 2)),
+    "Loop": slice(2),
+    "Resize": slice(2, 4),
+}
+"""By op, the inputs whose values set the size of its result or the length of its work."""
 _SEQUENCE_LENGTHS = 4  # the place of that input in GRU, LSTM and RNN
 
 
 def with_kinds_by_use(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     return [_by_use(spec, tensors[spec.name], inputs) for spec in inputs]
+
+
+def dependents(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
+    """Return the ids of these tensors, and of all that is computed from their values."""
+    reached = set(map(id, starts))
+    for node in walk.in_order(graph):
+        if node.op not in ("Shape", "Size") and not reached.isdisjoint(
+            map(id, walk.operands(node))
+        ):
+            reached.update(map(id, node.outputs))
+    return reached
+
+
+def of_any_scale(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """Return the inputs that may hold any usual number: nothing says or shows what they are."""
+    tensors = {tensor.name: tensor for tensor in graph.inputs}
+    unknown = (s for s in inputs if not (s.kind or s.range or s.fed_by) and s.values is None)
+    return [s for s in unknown if not _is_an_index_or_a_size(graph, tensors[s.name])]
+
+
+def _is_an_index_or_a_size(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    """A large value there would fail, or would take all the memory that there is."""
+    for node, read in _uses(tensor, _MOVING):
+        if node.op.startswith(("Gather", "Scatter")) and read is node.inputs[1]:
+            return True
+    reached = dependents(graph, [tensor])
+    for node in graph.nodes:
+        if any(id(each) in reached for each in node.inputs[_SIZES.get(node.op, slice(0))]):
+            return True
+        # What a body does with the values is not followed, so one that may use a size counts.
+        inner = (each.op for body in walk.bodies(node) for each in walk.nodes(body))
+        if any(op in ("Loop", "Range") for op in inner) and id(node.outputs[0]) in reached:
+            return True
+    return False
 
 
 def _by_use(spec: TensorSpec, tensor: gs.Tensor, inputs: Sequence[TensorSpec]) -> TensorSpec:

@@ -8,11 +8,12 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
+from trtbuild.accuracy import arithmetic, plugins
 from trtbuild.accuracy.cases import save_cases
-from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
+from trtbuild.accuracy.check import Checker, Mismatch
 from trtbuild.accuracy.limits import Limits
 from trtbuild.diagnosis.defects import refuse_defects
-from trtbuild.errors import ModelError, first_line
+from trtbuild.errors import ModelError, first_line, listed
 from trtbuild.frontends.failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
 from trtbuild.frontends.source import Export, Source, Traced
@@ -79,7 +80,7 @@ def _first_faithful(
             shapes.name_dimensions(export.graph, inputs)
             if export.exporter:
                 reference.learn_kinds(export.graph)
-            reference.add_maxima(export.graph, export.origins)
+            reference.complete(export.graph, export.origins)
             reference.add_branches(export.graph, export.branches)
             reference.require_fixed_ranks()
             check = _check(export, inputs, reference, settings)
@@ -100,8 +101,14 @@ def _check(
 ) -> StageCheck:
     if export.exporter is None and export.unwrapped is None:
         return StageCheck(stage="export", status="not run", note="the source is ONNX already")
-    limits = Limits(coarsest_precision(export.graph), settings.verify_before_lowering)
-    return Checker(inputs, reference.cases, export.origins).check("export", export.graph, limits)
+    # Torch computes what a plugin should, and the graph's stand-in for it does not.
+    unknown = plugins.reached(export.graph) if export.exporter else set()
+    cases = [case.without(unknown) for case in reference.cases]
+    if not any(case.expected for case in cases):
+        note = f"every output depends on {listed(plugins.ops(export.graph))}, which no CPU runs"
+        return StageCheck(stage="export", status="not run", note=note)
+    limits = Limits(arithmetic.of_source(export.graph), settings.verify_before_lowering)
+    return Checker(inputs, cases, export.origins).check("export", export.graph, limits)
 
 
 def _unused(graph: gs.Graph) -> list[str]:

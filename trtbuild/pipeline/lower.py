@@ -8,13 +8,17 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.cases import Case, save_cases
+from trtbuild.accuracy import arithmetic
+from trtbuild.accuracy.limits import Limits
 from trtbuild.cache.store import Entry
 from trtbuild.data import archive
 from trtbuild.errors import ModelError, first_line
 from trtbuild.graph import files, shapes, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.graph.skeleton import Skeleton
+from trtbuild.graph.tables import with_tables
+from trtbuild.passes.speed.cache import with_aliases
+from trtbuild.pipeline import replay
 from trtbuild.pipeline.patch import FIND_THE_PASS, Patched
 from trtbuild.pipeline.target_check import check_for_target
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -50,11 +54,14 @@ def lower_graph(
 
     graph, checker, origins = patched.graph, patched.checker, patched.checker.origins
     passes, accuracy, precision = patched.reports, [patched.check], None
+    asked = [settings.precision, *settings.keep.values()] if calibrated else []
+    precisions = arithmetic.lowered(patched.arithmetic, asked)
     if calibrated:
         ranges = Ranges.load(calibrated.folder / RANGES)
         (ranges.codes,), _ = archive.load(calibrated.folder / CODES)
         inexact = [each.name for each in patched.late if each.approximates]
-        lowering = Lowering(settings, patched.target, checker, patched.finish, vet, inexact)
+        limits = Limits(precisions, settings.verify)
+        lowering = Lowering(settings, patched.target, checker, limits, patched.finish, vet, inexact)
         result = lowering.run(graph, ranges, calibrated.record)
         graph, origins, precision = result.graph, result.origins, result.report
         earlier = patched.check.model_copy(update={"pictures": ()})
@@ -66,19 +73,23 @@ def lower_graph(
     samples, plugins = (case.inputs for case in checker.cases), settings.has_plugins
     check_for_target(graph, patched.target, origins, passes, samples, has_plugins=plugins)
     files.save(graph, folder / f"{settings.name}.onnx", patched.metadata)
-    if settings.data not in (None, RANDOM):  # `verify` may run where the data is not
-        cases = [Case(case.point, case.inputs) for case in checker.cases]
-        save_cases(folder / f"{settings.name}.npz", cases)
+    if settings.data not in (None, RANDOM):
+        replay.save_inputs(folder / f"{settings.name}.npz", checker.cases)
+    described = with_aliases(graph, with_tables(patched.graph, checker.inputs))
     inputs = (
         spec.model_copy(update={"dtype": str(walk.dtype_of(tensor))})
-        for spec, tensor in zip(checker.inputs, graph.inputs, strict=True)
+        for spec, tensor in zip(described, graph.inputs, strict=True)
+    )
+    outputs = (
+        shapes.spec_of(tensor).model_copy(update={"arithmetic": precisions.get(tensor.name)})
+        for tensor in graph.outputs
     )
     return Lowered(
-        bindings=Bindings(inputs=tuple(inputs), outputs=tuple(map(shapes.spec_of, graph.outputs))),
+        bindings=Bindings(inputs=tuple(inputs), outputs=tuple(outputs)),
         origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
         passes=tuple(passes),
         precision=precision,
-        arithmetic=checker.arithmetic_of(graph, settings.precision),
+        arithmetic=arithmetic.lowest(settings.precision, *precisions.values()),
         accuracy=tuple(accuracy),
     )
 

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.cases import load_cases
-from trtbuild.accuracy.check import Checker, Mismatch, coarsest_precision
+from trtbuild.accuracy import arithmetic, plugins
+from trtbuild.accuracy.cases import Case, load_cases
+from trtbuild.accuracy.check import Checker, Mismatch, answered_by
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.meaning import interpreted
 from trtbuild.cache.store import Entry
-from trtbuild.graph import files
+from trtbuild.graph import files, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.passes.framework import Context, Pass
 from trtbuild.passes.registry import FIRST, PASSES
@@ -21,11 +23,16 @@ from trtbuild.passes.runner import own_passes, require_known, run_passes
 from trtbuild.precision import lowering
 from trtbuild.recipe.settings import PassSettings
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.records.graph import PassReport
+from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Rewritten
 from trtbuild.targets.target import Target
 
 FIND_THE_PASS = "find the pass at fault with `passes.skip`"
+_FLOAT64_FIX = (
+    "the model computes in float64, which TensorRT lacks, and float32 may be too coarse for these "
+    "values. Subtract large offsets before the plan or in integers, or give the inputs a `range` "
+    f"or `data` that float32 can hold. If that is not the cause, {FIND_THE_PASS}"
+)
 
 
 @dataclass
@@ -68,14 +75,19 @@ class Patched:
         self.metadata = exported.record.metadata
         require_known(settings.passes.skip)
         self.graph, origins = files.load(self.source), dict((customized or exported).record.origins)
-        cases = interpreted(self.graph, load_cases(exported.folder / CASES))
-        arithmetic = coarsest_precision(self.graph)
-        self.checker = Checker(exported.record.inputs, cases, origins, arithmetic)
+        self.arithmetic = arithmetic.with_bindings(
+            arithmetic.of_source(self.graph), settings.bindings
+        )
+        self._has_float64 = any(walk.is_dtype(t, np.float64) for t in walk.tensors(self.graph))
+        inputs, source = exported.record.inputs, self.graph
         self.context, passes = rewriting.context(origins), PASSES[len(FIRST) if customized else 0 :]
         self.reports: list[PassReport] = []
         if customized:
             self.graph = files.load(customized.folder / SOURCE_GRAPH)
             self.reports += customized.record.passes
+        cases = _cases(load_cases(exported.folder / CASES), inputs, source, self.graph)
+        self.checker = Checker(inputs, cases, origins)
+        del source
         is_lowered = settings.precision != "fp32"
         self.late = [each for each in passes if is_lowered and each.after_precision]
         early = [each for each in passes if each not in self.late]
@@ -91,11 +103,24 @@ class Patched:
         return run_passes(graph, passes, context, self.settings.passes.skip)
 
     def _check(self) -> StageCheck:
-        verify = self.settings.verify_before_lowering
-        limits = Limits(self.checker.arithmetic_of(self.graph), verify)
+        limits = Limits(self.arithmetic, self.settings.verify_before_lowering)
         try:
             return self.checker.check("passes", self.graph, limits)
         except Mismatch as error:
             self.checker.locate(error, files.load(self.source), self.graph, limits)
-            error.fix, error.key = error.fix or FIND_THE_PASS, ("passes",)
+            usual = _FLOAT64_FIX if self._has_float64 else FIND_THE_PASS
+            error.fix, error.key = error.fix or usual, ("passes",)
             raise
+
+
+def _cases(
+    cases: Sequence[Case], inputs: Sequence[TensorSpec], source: gs.Graph, customized: gs.Graph
+) -> list[Case]:
+    """Return the cases, with a reference that a CPU can match for the outputs of a plugin.
+
+    The source with stand-ins gives it. If the recipe's own passes add or remove a plugin, the graph
+    that they leave gives it, and only the engine check can compare that graph with the source.
+    """
+    base = source if plugins.ops(source) == plugins.ops(customized) else customized
+    unknown = plugins.reached(source) | plugins.reached(customized)
+    return interpreted(base, answered_by(base, cases, inputs, unknown))

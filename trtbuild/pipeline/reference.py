@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -15,27 +16,42 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays, state
-from trtbuild.data.fitting import batch_dimension
+from trtbuild.data.fitting import Sample, batch_dimension, fit
 from trtbuild.data.generated import generate
-from trtbuild.data.hard import HARD, hardened
+from trtbuild.data.hard import GUESSES, HARD, hardened
 from trtbuild.data.samples import Samples
+from trtbuild.data.selection import select
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
 from trtbuild.frontends.source import Source, Traced
-from trtbuild.graph import cost, origins
+from trtbuild.graph import cost, origins, uses
 from trtbuild.graph.shapes import ShapeMismatch, Trace
 from trtbuild.graph.uses import with_kinds_by_use
 from trtbuild.pipeline.kinds import confirmed
-from trtbuild.pipeline.steps import run_steps
+from trtbuild.pipeline.steps import long_run, run_steps
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.profiles.points import Point, check_points, edges, hard_point
+from trtbuild.profiles.points import (
+    Point,
+    check_points,
+    edges,
+    equal_points,
+    hard_point,
+    largest_affordable,
+)
 from trtbuild.recipe.model import Span
+from trtbuild.recipe.processing import BOXES, COUNT
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.graph import TensorSpec
 
 _SMALL_INPUT = 1 << 22  # elements
 _MOST_BRANCHES = 32
+_MOST_EQUAL_SHAPES = 4
+_MOST_SAMPLE_BYTES = 1 << 29  # This bounds the judged samples together with their outputs.
+_EXTRA_SHAPE_COST = (
+    1 / 8
+)  # A shape that repeats rows which have run gets this fraction of the limit.
 _LARGEST_STEP = 4096
+_WIDE_BINDINGS = (None, "int32", "int64")
 
 
 class Reference:
@@ -44,7 +60,6 @@ class Reference:
     ) -> None:
         self.source, self.settings = source, settings
         self.profiles = settings.profiles or ({},)
-        self.unrunnable = ""
         self._unchecked: list[str] = []
         self._start(inputs)
 
@@ -65,13 +80,11 @@ class Reference:
         self._maxima = [point for point in points if point.kind == "max"]
         for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
             self._add(point)
-        for sample in samples.held_out()[: settings.samples_checked]:
-            fits = (index for index, each in enumerate(self.profiles) if holds(each, sample.sizes))
-            if (index := next(fits, None)) is not None:
-                sizes = corner(self.profiles[index], "opt") | sample.sizes
-                self._add(Point("sample", index, sizes), sample.arrays)
-        self._add_hard_samples()
+        self.samples_read = None if samples.is_random else self._add_samples()
+        self._refuse_full_detection_lists()
+        self._add_edge_cases([kind for kind in HARD if kind not in GUESSES], samples.inputs)
         self.cases += steps
+        self._is_complete = False
         self._refuse_hidden_state()
         outputs = next((case.expected for case in self.cases if case.expected), {})
         for name in set(settings.outputs_with_limits) - outputs.keys() if outputs else ():
@@ -81,21 +94,66 @@ class Reference:
                 key=("verify", "outputs", name),
             )
 
-    def add_maxima(self, graph: gs.Graph, where: origins.Origins) -> None:
-        """Run each max shape that a CPU can afford. Infer the others, and run their edges."""
+    def complete(self, graph: gs.Graph, where: origins.Origins) -> None:
+        """Add the cases whose cost or whose safety only the exported graph can tell."""
+        if self._is_complete:
+            return
         for point in progress.track("running the model", self._maxima):
-            if self._is_affordable(graph, point.sizes):
-                self._add(point)
-                continue
-            for edge in edges(point, self.profiles[point.profile]):
-                if self._is_affordable(graph, edge.sizes):
-                    self._add(edge)
-            if mismatch := self._mismatch(graph, point.sizes):
-                self._refuse_frozen_export(graph)
-                reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
-                raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
-            self.cases.append(Case(point))
-        self._maxima = []
+            self._add_max(point, graph, where)
+        for index, profile in enumerate(self.profiles):
+            seen = [c.point.sizes for c in self.cases if c.expected and c.point.profile == index]
+            for point in equal_points(profile, index, seen)[:_MOST_EQUAL_SHAPES]:
+                self._add_if_affordable(point, graph, _EXTRA_SHAPE_COST)
+        if self.samples.is_random:
+            bound = self.settings.integer_bindings
+            unknown = uses.of_any_scale(graph, self.samples.inputs)
+            wide = [s for s in unknown if bound.get(s.name, bound.get(s.dtype)) in _WIDE_BINDINGS]
+            self._add_edge_cases(GUESSES, wide)
+        steps = [case for case in self.cases if case.point.is_step]
+        if self.settings.state and (
+            run := long_run(self._answer, steps, self.samples.inputs, graph)
+        ):
+            self.cases.insert(list(map(id, self.cases)).index(id(steps[-1])) + 1, run)
+        self._is_complete = True
+
+    def _add_max(self, point: Point, graph: gs.Graph, where: origins.Origins) -> None:
+        """Run a max shape if a CPU can afford it. Otherwise infer it, and run smaller ones."""
+        profile, batch = self.profiles[point.profile], batch_dimension(self.samples.inputs)
+        fewest_rows = {name: span.min for name, span in profile.items() if name == batch}
+        one_row = Point("min batch", point.profile, point.sizes | fewest_rows)
+        if self._add_if_affordable(point, graph):
+            self._add_if_affordable(one_row, graph)
+            return
+        if self._add_if_affordable(one_row, graph):
+            is_cheap = partial(self._is_affordable, graph, fraction=_EXTRA_SHAPE_COST)
+            sizes = largest_affordable(one_row.sizes, profile, is_cheap)
+        else:
+            others = {name: span for name, span in profile.items() if name != batch}
+            sizes = fewest_rows | largest_affordable(
+                corner(others, "min"), others, lambda s: self._is_affordable(graph, s | fewest_rows)
+            )
+        is_new = not any(
+            all(case.point.sizes.get(name, 0) >= size for name, size in sizes.items())
+            for case in self.cases
+            if case.expected
+        )
+        largest = [Point("largest", point.profile, point.sizes | sizes)] if is_new else []
+        for smaller in (*largest, *edges(point, profile)):
+            self._add_if_affordable(smaller, graph)
+        if mismatch := self._mismatch(graph, point.sizes):
+            self._refuse_frozen_export(graph)
+            reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
+            raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
+        self.cases.append(Case(point))
+
+    def _add_if_affordable(self, point: Point, graph: gs.Graph, fraction: float = 1) -> bool:
+        """Return whether the model has run at this shape, now or before."""
+        usual = (c for c in self.cases if c.expected and not c.is_hard and c.point.kind != "sample")
+        if point.kind != "max" and any(case.point.sizes == point.sizes for case in usual):
+            return True
+        if is_affordable := self._is_affordable(graph, point.sizes, fraction):
+            self._add(point)
+        return is_affordable
 
     def add_branches(self, graph: gs.Graph, points: Sequence[Point]) -> None:
         """Run the shapes at which the model leaves the path that was traced."""
@@ -131,14 +189,18 @@ class Reference:
         return None
 
     def check(self) -> StageCheck:
-        if self.unrunnable:
-            return StageCheck(stage="source", status="not run", note=self.unrunnable)
         cases = (
             CaseCheck(**asdict(case.point), method="values" if case.expected else "shapes")
             for case in self.cases
         )
         note = self.source.note if isinstance(self.source, Traced) else ""
-        return StageCheck(stage="source", status="passed", note=note, cases=tuple(cases))
+        return StageCheck(
+            stage="source",
+            status="passed",
+            note=note,
+            cases=tuple(cases),
+            samples_read=self.samples_read,
+        )
 
     def warnings(self) -> list[str]:
         answered = [case.expected for case in self.cases if case.expected]
@@ -147,8 +209,6 @@ class Reference:
             for name in (answered[0] if answered else ())
             if not any(outputs[name].any() for outputs in answered if name in outputs)
         ]
-        if self.unrunnable:
-            warnings.append(f"no value could be checked: {self.unrunnable}")
         if self._unfitted:
             warnings.append(
                 f"no sample stays valid when cut or repeated to {listed(self._unfitted, 3)}, so "
@@ -165,7 +225,9 @@ class Reference:
             return []
         try:
             steps = run_steps(self._answer, self.samples, self.profiles[0])
-        except (CannotLoad, RunFailed) as error:
+        except CannotLoad as error:
+            raise _nothing_to_compare(error) from error
+        except RunFailed as error:
             raise RecipeError(
                 f"the model fails when its state is fed back: {error}", key=("state",)
             ) from error
@@ -192,8 +254,7 @@ class Reference:
         try:
             self.cases.append(Case(point, inputs, self._answer(point, inputs)))
         except CannotLoad as error:
-            self.cases.append(Case(point, inputs))
-            self.unrunnable = f"no CPU runs it: {error}"
+            raise _nothing_to_compare(error) from error
         except (RunFailed, AccuracyError) as error:
             if not sample and (stand_in := self._stand_in(point)):
                 self.cases.append(Case(point, stand_in))
@@ -229,19 +290,61 @@ class Reference:
                 return inputs
         return None
 
-    def _add_hard_samples(self) -> None:
+    def _add_samples(self) -> int:
+        """Add the user's samples, or as many of them as the limits allow. Return how many exist."""
+        chosen, count = select(self.samples, self.settings.max_samples)
+        first, positions, size = len(self.cases), [], 0
+        for position, sample in progress.track("running the model", list(chosen.items())):
+            if size <= _MOST_SAMPLE_BYTES and self._add_sample(sample):
+                positions.append(position)
+                size += sample.bytes + sum(v.nbytes for v in self.cases[-1].expected.values())
+        self.cases[first:] = [self.cases[first + index] for index in np.argsort(positions)]
+        return count
+
+    def _add_sample(self, sample: Sample) -> bool:
+        """A sample that no profile holds is cut or repeated to the nearest shape that one does."""
+        nearest = [
+            {name: _nearest(span, sample.sizes.get(name, span.opt)) for name, span in each.items()}
+            for each in self.profiles
+        ]
+        distances = [sum(abs(n.get(k, v) - v) for k, v in sample.sizes.items()) for n in nearest]
+        index = int(np.argmin(distances))
+        point = Point("sample", index, sample.sizes | nearest[index])
+        if not distances[index]:
+            self._add(point, sample.arrays)
+            return True
+        inputs = fit([sample], self.samples.inputs, point.sizes)
+        try:
+            self.cases.append(Case(point, inputs, self._answer(point, inputs)))
+        except (RunFailed, AccuracyError):  # Cutting it broke a rule of the model.
+            return False
+        return True
+
+    def _refuse_full_detection_lists(self) -> None:
+        nms = self.settings.postprocess.nms
+        if nms is None or "limit" in nms.model_fields_set:
+            return
+        lists = [case.expected for case in self.cases if case.point.kind == "sample"]
+        if counts := [n for each in lists for n in each[COUNT].flat if n == each[BOXES].shape[1]]:
+            raise RecipeError(
+                f"{len(counts)} of your samples have at least {counts[0]} detections, which is "
+                "the default `limit`, so the plan would drop the rest",
+                fix=f"state the `limit` that you need, such as `limit: {3 * counts[0]}`; "
+                f"`limit: {counts[0]}` accepts the cut",
+                key=("postprocess", "nms"),
+            )
+
+    def _add_edge_cases(self, kinds: Iterable[str], changed: Sequence[TensorSpec]) -> None:
         """Those on which the model itself fails, or gives no finite result, are left out."""
-        inputs, usual = self.samples.inputs, [c.expected for c in self.cases if c.expected]
-        point = hard_point(self.settings.profiles, batch_dimension(inputs))
-        finite = (
-            [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
-            if usual
-            else []
-        )
-        for kind in HARD if usual else ():
+        usual = [case.expected for case in self.cases if case.expected and not case.is_hard]
+        if not usual:
+            return
+        finite = [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
+        batch = batch_dimension(self.samples.inputs)
+        for kind in kinds:
+            point = hard_point(self.settings.profiles, batch, rows=3 if kind == "unsorted" else 1)
             ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
-            own = self.source.hard.get(kind)
-            if sample := own(ordinary) if own else hardened(kind, ordinary, inputs, point.sizes):
+            if sample := hardened(kind, ordinary, changed, point.sizes):
                 with suppress(RunFailed, AccuracyError):
                     expected = self._answer(point, sample)
                     if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):
@@ -261,13 +364,14 @@ class Reference:
             return error
         return None
 
-    def _is_affordable(self, graph: gs.Graph, sizes: Sizes) -> bool:
+    def _is_affordable(self, graph: gs.Graph, sizes: Sizes, fraction: float = 1) -> bool:
         elements = sum(math.prod(spec.shape_at(sizes)) for spec in self.samples.inputs)
         try:
             trace = Trace.of(graph, self.samples.inputs, sizes)
         except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
-            return elements <= _SMALL_INPUT
-        return cost.fits_a_cpu(graph, trace, self.settings.verify_before_lowering.max_gflops)
+            return elements <= _SMALL_INPUT * fraction
+        most = self.settings.verify_before_lowering.max_gflops
+        return cost.fits_a_cpu(graph, trace, most, fraction)
 
     def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
         """Find the dimension at fault, by moving one at a time away from a shape that works."""
@@ -303,6 +407,19 @@ class Reference:
             fix=fix,
             key=("profiles", point.profile, guilty[0]),
         )
+
+
+def _nearest(span: Span, size: int) -> int:
+    """Return the largest size of the span that is not above `size`, or else its min."""
+    return span.min + (min(max(size, span.min), span.max) - span.min) // span.step * span.step
+
+
+def _nothing_to_compare(error: CannotLoad) -> ModelError:
+    return ModelError(
+        f"no CPU runs this model, so no result could be checked: {error}",
+        fix="export it again with standard ONNX ops in a recent opset, or name its torch module",
+        key=("model",),
+    )
 
 
 def _step(span: Span, bad: int, name: str, good: Sizes, takes: Callable[[Sizes], bool]) -> int:

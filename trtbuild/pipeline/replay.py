@@ -2,45 +2,74 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy.cases import Case, load_cases
+from trtbuild.accuracy.cases import Case, load_cases, save_cases
 from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.session import RunFailed, Session
 from trtbuild.data import state
 from trtbuild.data.generated import generate
-from trtbuild.data.hard import HARD, hardened
+from trtbuild.data.hard import GUESSES, HARD, hardened
+from trtbuild.graph import uses
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import Point, check_points
-from trtbuild.records.accuracy import CaseCheck
+from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
+
+_MOST_SAMPLES_STORED = 64
+
+
+def save_inputs(path: Path, cases: Sequence[Case]) -> None:
+    """Write the cases' inputs for `verify`, which may run where the data is not."""
+    samples = [case for case in cases if case.point.kind == "sample"]
+    count = min(len(samples), _MOST_SAMPLES_STORED)
+    kept = {id(samples[index * len(samples) // count]) for index in range(count)}
+    stored = (case for case in cases if case.point.kind != "sample" or id(case) in kept)
+    save_cases(path, [Case(case.point, case.inputs) for case in stored])
 
 
 def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[Case]:
-    """With the answers of the build's own graph. Raises CannotLoad if no CPU runs that."""
-    session = Session(emulated(graph))
-    stored = load_cases(samples) if samples and manifest.accuracy[0].cases else []
-    shapes = manifest.accuracy[0].cases or _unanswered(manifest)
-    cases, specs = [], with_kinds(manifest.bindings.inputs, {})
-    for index, checked in enumerate(progress.track("running onnxruntime", shapes)):
-        point = Point(checked.kind, checked.profile, checked.sizes)
-        if checked.method == "shapes":
-            cases.append(Case(point, stored[index].inputs if stored else {}))
+    """Return the cases with the answers of the build's own graph. Raises CannotLoad."""
+    session, specs = Session(emulated(graph)), with_kinds(manifest.bindings.inputs, {})
+    checked = manifest.accuracy[0].cases
+    too_costly = [Point(c.kind, c.profile, c.sizes) for c in checked if c.method == "shapes"]
+    if samples and checked:
+        asked = load_cases(samples)
+    else:
+        asked = list(_generated(manifest, specs, graph, too_costly))
+    cases: list[Case] = []
+    for case in progress.track("running onnxruntime", asked):
+        if case.point in too_costly:
+            cases.append(case)
             continue
-        inputs = stored[index].inputs if stored else generate(specs, point.sizes, index + 1)
-        if point.kind in HARD and not stored:
-            inputs = hardened(point.kind, inputs, specs, point.sizes) or inputs
-        if point.continues:
-            inputs = inputs | state.fed_back(specs, cases[-1].expected)
-        cases.append(Case(point, inputs, session(inputs)))
+        inputs, outputs = case.inputs, cases[-1].expected if cases else {}
+        try:
+            for _ in range(case.point.calls):
+                if case.point.continues:
+                    inputs = inputs | state.fed_back(specs, outputs)
+                outputs = session(inputs)
+        except RunFailed:
+            if not case.is_hard:  # A model may refuse an edge case that is made of other values.
+                raise
+        else:
+            cases.append(replace(case, inputs=inputs, expected=outputs))
     return cases
 
 
-def _unanswered(manifest: Manifest) -> list[CaseCheck]:
-    """The usual shapes, for a build whose source gave no reference and so lists none."""
-    points = check_points([p.dimensions for p in manifest.profiles if p.is_the_recipes])
-    return [CaseCheck(**asdict(point)) for point in points]
+def _generated(
+    manifest: Manifest, specs: Sequence[TensorSpec], graph: gs.Graph, too_costly: Sequence[Point]
+) -> Iterator[Case]:
+    """Generate inputs at the shapes that the build checked or, if it lists none, the usual ones."""
+    points = [Point(each.kind, each.profile, each.sizes) for each in manifest.accuracy[0].cases]
+    profiles = [each.dimensions for each in manifest.profiles if each.is_the_recipes]
+    for seed, point in enumerate(points or check_points(profiles), 1):
+        inputs = {} if point in too_costly else generate(specs, point.sizes, seed)
+        if point.kind in HARD:
+            changed = uses.of_any_scale(graph, specs) if point.kind in GUESSES else specs
+            inputs = hardened(point.kind, inputs, changed, point.sizes) or inputs
+        yield Case(point, inputs)

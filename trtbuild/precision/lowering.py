@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.check import Checker, Mismatch
 from trtbuild.accuracy.limits import Limits
+from trtbuild.data.hard import GUESSES
 from trtbuild.errors import RecipeError, listed
 from trtbuild.graph import opset, origins, skeleton
 from trtbuild.graph.origins import Origins
@@ -39,6 +39,7 @@ Vet = Callable[[gs.Graph, Origins, Sequence[PassReport]], None]
 # A GPU may also sum in 16 bits, which doubles their error and adds nothing to that of 8 bits.
 _QUANTIZED_SHARES = (0.9, 0.7, 0.5, 0.25, 0.1)
 _FLOAT_SHARES = (0.4, 0.2, 0.1)
+_MOST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Lowering:
     settings: PrecisionSettings
     target: Target
     checker: Checker
+    limits: Limits
     finish: Finish
     vet: Vet
     inexact_passes: Collection[str]
@@ -89,15 +91,17 @@ class Lowering:
             report = summary.of_graph(graph, settings, self.checker.inputs, where)
             passes = self.finish(graph, where, False)
             return self._checked(graph, where, passes, summary.passed_through(report))
-        variants = Variants(graph, settings, ranges, where, self.target)
+        variants = Variants(graph, settings, ranges, where, self.target, self.checker.inputs)
         calibrator = Calibrator(settings, self.checker)
         search: FallbackSearch | None = None
+        is_for_a_guess = False
 
         def attempt(raised: Raised, *, exact: bool = False) -> LoweredGraph:
             traced = dict(where)
             lowered = variants.lowered(raised, traced)
             report = summary.of_graph(lowered, settings, self.checker.inputs, traced)
             report = summary.explained(report, variants, raised, search, calibrator, calibrated)
+            report = summary.with_guesses(report, variants, raised if is_for_a_guess else {})
             passes = self.finish(lowered, traced, exact)
             try:
                 return self._checked(lowered, traced, passes, report)
@@ -112,9 +116,10 @@ class Lowering:
         except Mismatch as error:
             failure = error.with_traceback(None)  # which holds the graph that failed
         self._blame_later_passes(variants, failure)
+        is_for_a_guess = failure.case.point.kind in GUESSES
         if settings.verify.max_trials:
             self._vet_before_searching(variants)
-            meters = Meters(graph, calibrator, settings, failure.case.point)
+            meters = Meters(graph, calibrator, self.limits, failure.case.point)
             verify = settings.verify
             deadline = time.monotonic() + verify.max_seconds
             layers = summary.of_graph(graph, settings, self.checker.inputs, where).layers
@@ -123,11 +128,14 @@ class Lowering:
                 variants, meters.harm, meters.load, verify.max_trials, deadline, costs
             )
             tried: list[Raised] = [{}]
-            for raised in self._proposals(search, meters, failure):
+            failures = [failure]
+            for raised in self._proposals(search, meters, failures):
                 if raised not in tried:
                     tried.append(raised)
-                    with suppress(Mismatch):
+                    try:
                         return attempt(raised)
+                    except Mismatch as error:
+                        failures.append(error.with_traceback(None))
         raise self._explained(failure, variants, search)
 
     def _vet_before_searching(self, variants: Variants) -> None:
@@ -135,44 +143,43 @@ class Lowering:
         self.vet(graph, traced, self.finish(graph, traced, True))
 
     def _proposals(
-        self, search: FallbackSearch, meters: Meters, failure: Mismatch
+        self, search: FallbackSearch, meters: Meters, failures: list[Mismatch]
     ) -> Iterator[Raised]:
-        """What to raise, from the least to everything."""
+        """Yield sets of layers to keep in higher precision, the smallest first.
+
+        The caller adds to `failures` why each was rejected. The search's own samples may not show
+        that fault at all, so it then goes round again with the case that did.
+        """
         usual = _QUANTIZED_SHARES if self.settings.is_quantized else _FLOAT_SHARES
         shares = [each * self.settings.error_share for each in usual]
-        yield from map(search.run, shares)
-        if failure.is_of_one_case:  # the search's own samples may not show the fault at all
-            meters.cases.insert(0, failure.case)
-            search.forget()
+        for _ in range(_MOST_ROUNDS):
             yield from map(search.run, shares)
+            if not meters.learn(failures[-1]):
+                break
+            search.forget()
         yield search.everything()
 
     def _checked(
         self, graph: gs.Graph, where: Origins, passes: list[PassReport], report: PrecisionReport
     ) -> LoweredGraph:
-        check = self.checker.check("precision", graph, self._limits(graph))
+        check = self.checker.check("precision", graph, self.limits)
         for case, found in zip(self.checker.cases, check.cases, strict=False):
             used = max((each.used_share for each in found.outputs), default=0)
             if used > self.settings.error_share and not case.is_hard:
-                raise Mismatch("precision", case, "it leaves the other parts too little error")
+                problem = "this part uses more than its share of the end-to-end tolerance"
+                raise Mismatch("precision", case, problem)
         return LoweredGraph(graph, where, passes, check, report)
-
-    def _limits(self, graph: gs.Graph) -> Limits:
-        return Limits(
-            self.checker.arithmetic_of(graph, self.settings.precision), self.settings.verify
-        )
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""
         before = variants.lowered({})
-        limits = self._limits(before)
         little = 0.5 * self.settings.error_share
         if (
             failure.is_of_one_case
-            and self.checker.used_share(before, failure.case, limits) < little
+            and self.checker.used_share(before, failure.case, self.limits) < little
         ):
             self.finish(after := skeleton.copy(before), dict(variants.origins), True)
-            self.checker.locate(failure, before, after, limits)
+            self.checker.locate(failure, before, after, self.limits)
             failure.fix = (
                 "a pass that runs after the precision did this: find it with `passes.skip`"
             )
@@ -183,9 +190,7 @@ class Lowering:
         self, failure: Mismatch, variants: Variants, search: FallbackSearch | None
     ) -> Mismatch:
         lowered = variants.lowered({})
-        self.checker.locate(
-            failure, variants.with_masks(variants.masks), lowered, self._limits(lowered)
-        )
+        self.checker.locate(failure, variants.with_masks(variants.masks), lowered, self.limits)
         failure.key = ("precision",)
         if search is None:
             failure.fix = (

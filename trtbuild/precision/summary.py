@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
+from trtbuild.errors import listed
 from trtbuild.graph import cost, shapes, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -106,13 +107,31 @@ def explained(
     )
 
 
+def with_guesses(report: PrecisionReport, variants: Variants, searched: Raised) -> PrecisionReport:
+    """Say which layers a `range` would free. The search kept `searched` for a guessed input."""
+    held = {*variants.held_for_guesses, *searched}
+    kept = [each for each in report.kept if each.node in held]
+    if not kept:
+        return report
+    names = listed(dict.fromkeys(each.module or each.node for each in kept), 5)
+    share = sum(layer.compute_share for layer in report.layers if layer.node in held)
+    warning = (
+        f"{len(kept)} node(s) with {share:.1%} of the compute stay in fp32 in case an input is "
+        f"very large or very quiet: {names}. A `range` for each input, or `data`, may free them"
+    )
+    return report.model_copy(update={"warnings": (*report.warnings, warning)})
+
+
 def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated) -> Iterator[str]:
     if not calibrator.settings.is_quantized:
         return
     if variants.rest == "fp32":
         yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
     if variants.precision == "int4" and calibrator.source.is_random:
-        yield "with no `data` each weight is rounded to its nearest code, which loses far more"
+        yield (
+            "with `data: random` each weight is rounded to its nearest code: this plan can be "
+            "timed, but loses far more than one made with real samples"
+        )
     wants_samples = calibrator.settings.calibration.rounding == "compensated"
     layers = quantizable(variants.graph, "int8") if calibrated.imported and wants_samples else ()
     if not calibrated.compensated and any(suits(each, variants.precision) for each in layers):

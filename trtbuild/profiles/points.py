@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trtbuild.profiles.optimization import Sizes, corner, describe
 from trtbuild.recipe.model import Profile, Span
 
+_MOST_TRIED = 4096
+_BISECTIONS = 5
+
 
 @dataclass(frozen=True)
 class Point:
     kind: str
-    """`min`, `opt`, `max`, `odd`, `max DIMENSION`, `branch`, `sample`, `step N` or a hard kind."""
+    """The shape's or the edge case's name in docs/verification.md, such as `opt` or `step 3`."""
     profile: int
     sizes: Sizes
 
@@ -30,8 +34,16 @@ class Point:
         """Whether its state is what the case before gave."""
         return self.is_step and self.kind != "step 1"
 
+    @property
+    def calls(self) -> int:
+        """How many calls in a row get its inputs: more than one for `step 17 to 2576`."""
+        first, _, last = self.kind.removeprefix("step ").partition(" to ")
+        return int(last) - int(first) + 1 if self.is_step and last else 1
+
     def __str__(self) -> str:
-        return f"{self.label} ({describe(self.sizes)})" if self.sizes else "its fixed shape"
+        if self.sizes:
+            return f"{self.label} ({describe(self.sizes)})"
+        return "its fixed shape" if self.kind == "opt" else f"its fixed shape ({self.kind})"
 
 
 def check_points(profiles: Sequence[Profile]) -> list[Point]:
@@ -46,18 +58,55 @@ def check_points(profiles: Sequence[Profile]) -> list[Point]:
     return points
 
 
-def hard_point(profiles: Sequence[Profile], batch: object) -> Point:
+def hard_point(profiles: Sequence[Profile], batch: object, rows: int = 1) -> Point:
     """A cheap shape for the hard samples: the fewest rows, each long enough to be padded."""
 
     def size(span: Span, wanted: int) -> int:
         return next((each for each in _first_sizes(span) if each >= wanted), _first_sizes(span)[-1])
 
     profile = profiles[0] if profiles else {}
-    return Point("hard", 0, {n: size(span, 1 if n == batch else 8) for n, span in profile.items()})
+    return Point(
+        "hard", 0, {n: size(span, rows if n == batch else 8) for n, span in profile.items()}
+    )
 
 
 def step_point(number: int, sizes: Sizes) -> Point:
     return Point(f"step {number}", 0, sizes)
+
+
+def equal_points(profile: Profile, index: int, seen: Sequence[Sizes]) -> list[Point]:
+    """Return a small shape for each pair of dimensions that can be equal, and are not in `seen`.
+
+    A broadcast or a reshape that picks the wrong axis may fail at no other shape.
+    """
+    points: list[Point] = []
+    for one, other in itertools.combinations(profile, 2):
+        if any(sizes[one] == sizes[other] > 1 for sizes in (*seen, *(p.sizes for p in points))):
+            continue
+        low, span = max(profile[one].min, profile[other].min, 2), profile[one]
+        candidates = range(low + (span.min - low) % span.step, span.max + 1, span.step)
+        if size := next(filter(profile[other].holds, candidates[:_MOST_TRIED]), None):
+            points.append(Point("equal", index, small_sizes(profile) | {one: size, other: size}))
+    return points
+
+
+def largest_affordable(
+    start: Sizes, profile: Profile, is_affordable: Callable[[Sizes], bool]
+) -> Sizes:
+    """Grow the sizes of `start` toward their max, all at one rate, as far as the cost allows."""
+
+    def at(progress: float) -> Sizes:
+        sizes = {}
+        for name, span in profile.items():
+            wanted = max(start[name], 1) ** (1 - progress) * span.max**progress
+            sizes[name] = start[name] + int((wanted - start[name] + 1e-6) // span.step) * span.step
+        return sizes
+
+    low, high = 0.0, 1.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_affordable(at(middle)) else (low, middle)
+    return at(low) if low else start
 
 
 def edges(point: Point, profile: Profile) -> list[Point]:

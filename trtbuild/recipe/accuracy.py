@@ -21,8 +21,10 @@ from trtbuild.recipe.media import Audio, Media, Text
 from trtbuild.recipe.processing import Nms
 
 RANDOM = "random"
-HELD_OUT_EVERY, MOST_HELD_OUT = 4, 64
-SAMPLES_SEEN_BY_CHECKS = HELD_OUT_EVERY * MOST_HELD_OUT
+HELD_OUT_EVERY = 4
+MOST_GENERATED = 10_000
+"""No more samples are taken from a generator, since it may never end."""
+SAMPLES_SEEN_BY_CHECKS = MOST_GENERATED
 Folded = BeforeValidator(folded)
 
 
@@ -113,6 +115,8 @@ class Verify(OutputLimits):
     """Fail a build that could not run its plan."""
     max_gflops: float = Field(200, gt=0)
     """A max shape that costs more than this is checked on the CPU by shape inference."""
+    max_samples: int = Field(256, ge=1)
+    """Of more samples than this, the most extreme and an even spread of the others are judged."""
     max_trials: int = Field(150, ge=0)
     """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
     max_seconds: float = Field(600, gt=0)
@@ -139,10 +143,3 @@ class Verify(OutputLimits):
             ("verify", "outputs", name, "metric"): o.metric for name, o in self.outputs.items()
         }
         return {key: metric for key, metric in found.items() if metric}
-
-    @property
-    def samples_checked(self) -> int:
-        """How many held-out samples are checked as they are. A share of rows needs many."""
-        if any(each.top_k for each in (self, *self.outputs.values())):
-            return 64
-        return 32 if self.task.nms else 8

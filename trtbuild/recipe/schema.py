@@ -228,8 +228,8 @@ class Recipe(Section):
         return tuple(self.verify.outputs)
 
     @property
-    def samples_checked(self) -> int:
-        return self.verify.samples_checked
+    def max_samples(self) -> int:
+        return self.verify.max_samples
 
     @property
     def verify_before_lowering(self) -> Verify:

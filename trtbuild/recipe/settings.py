@@ -45,7 +45,7 @@ class ExportSettings(Settings):
     data: str | Media | None
     verify_before_lowering: Verify
     outputs_with_limits: tuple[str, ...]
-    samples_checked: int
+    max_samples: int
     integer_bindings: dict[str, str]
     target: str = field(compare=False)
     """Only the error of a failed export depends on it."""

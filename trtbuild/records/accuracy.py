@@ -57,7 +57,11 @@ class OutputCheck(Record):
     name: str
     error: float | None
     """Relative L2 error, or the share of integers that differ. None where neither exists."""
+    raw_error: float | None = None
+    """The same for the whole output, before any allowance. For detections, the worst box's."""
     tolerance: float
+    allowances: tuple[str, ...] = ()
+    """The names of the allowances that were used."""
     quantity: str | None = None
     """Where an output mixes several quantities, the worst one, whose error `error` is."""
     used_share: float = 0.0
@@ -89,6 +93,16 @@ class StageCheck(Record):
     cases: tuple[CaseCheck, ...] = ()
     pictures: tuple[Picture, ...] = ()
     """Those on which the detections differ most."""
+    samples_read: int | None = None
+    """For the source stage, how many samples the recipe's `data` holds."""
+
+    @property
+    def samples_judged(self) -> int:
+        return sum(case.kind == "sample" for case in self.cases)
+
+    @property
+    def allowances(self) -> list[str]:
+        return sorted({name for case in self.cases for o in case.outputs for name in o.allowances})
 
     @property
     def detections(self) -> Tally | None:

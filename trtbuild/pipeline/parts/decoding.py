@@ -13,13 +13,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case, in_turn, load_cases, save_cases
-from trtbuild.accuracy.check import Mismatch, compare
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.session import RunFailed
+from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.data import Array, Arrays, state
 from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader
 from trtbuild.data.samples import Samples
+from trtbuild.data.selection import select
 from trtbuild.engine.runtime.generation import on_the_left, pieces
 from trtbuild.errors import ModelError, RecipeError, suggest
 from trtbuild.frontends import open_generator
@@ -56,6 +56,7 @@ _ONE = Span.model_validate(1)
 _STEPS_OF_EACH_STAGE = 4
 _LARGEST_CACHE_CHECKED = 1 << 27  # elements
 _RANDOM_SAMPLES = 16
+_RANDOM_PROMPTS_JUDGED = 4
 
 
 def divide(settings: DividingSettings, folder: Path) -> Divided:
@@ -161,8 +162,12 @@ class _Dividing:
         )
         write_samples(self.folder, {DECODER: free}, prompts)
         folder = self.folder / DECODER
+        has_text = self.settings.data not in (None, RANDOM) and not self.encoder
         settings = replace(
-            self.settings, profiles=profiles, data=str(folder / SAMPLES), samples_checked=4
+            self.settings,
+            profiles=profiles,
+            data=str(folder / SAMPLES),
+            max_samples=self.settings.max_samples if has_text else _RANDOM_PROMPTS_JUDGED,
         )
         steps = list(self._steps(talk, source.inputs, profiles[0]))
         _require_the_same_with_a_cache(
@@ -171,6 +176,11 @@ class _Dividing:
         exported = export_checked(
             source, _DecoderReference(source, settings, steps), settings, folder
         )
+        if not has_text:  # These prompts were generated, and are not the user's samples.
+            source_check = exported.accuracy[0].model_copy(update={"samples_read": None})
+            exported = exported.model_copy(
+                update={"accuracy": (source_check, *exported.accuracy[1:])}
+            )
         single = (each | {self.length: _ONE} for each in profiles if each[self.length].max > 1)
         self.parts[DECODER] = Part(exported=_as_a_part(exported), profiles=(*profiles, *single))
 
@@ -193,7 +203,10 @@ class _Dividing:
             )
         else:
             batches = (
-                each.arrays for each in (samples.held_out() if judging else samples.calibrating())
+                each.arrays
+                for each in (
+                    samples.held_out() if judging else select(samples, MOST_SAMPLES).chosen.values()
+                )
             )
         for seed, batch in enumerate(batches):
             for row in range(len(batch[inputs[0].name])):
@@ -241,9 +254,11 @@ class _DecoderReference(Reference):
     def _answer(self, point: Point, inputs: Arrays) -> Arrays:
         return {LOGITS: super()._answer(point, inputs)[LOGITS]}
 
-    def _is_affordable(self, graph: gs.Graph, sizes: Sizes) -> bool:
+    def _is_affordable(self, graph: gs.Graph, sizes: Sizes, fraction: float = 1) -> bool:
         held = sum(math.prod(spec.shape_at(sizes)) for spec in self.source.inputs)
-        return held <= _LARGEST_CACHE_CHECKED and super()._is_affordable(graph, sizes)
+        return held <= _LARGEST_CACHE_CHECKED * fraction and super()._is_affordable(
+            graph, sizes, fraction
+        )
 
 
 def _profiles(given: Sequence[Profile], length: str, model: Generator) -> tuple[Profile, ...]:
@@ -265,9 +280,9 @@ def _profiles(given: Sequence[Profile], length: str, model: Generator) -> tuple[
 
 def _require_the_same_with_a_cache(source: Source, steps: Sequence[Case], limits: Limits) -> None:
     try:
-        for case, actual in zip(steps, in_turn(source.run, steps, source.inputs), strict=True):
-            compare("source", case, actual, limits)
-    except (Mismatch, RunFailed) as error:
+        results = in_turn(source.run, steps, source.inputs)
+        check_cases(steps, results, limits).require_passed("source")
+    except Mismatch as error:
         raise ModelError(
             "this model does not compute the same with a cache of keys and values, as when it has "
             f"recurrent layers or takes no `position_ids`: {error}",

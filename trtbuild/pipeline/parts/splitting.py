@@ -13,9 +13,9 @@ from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases, save_cases
 from trtbuild.accuracy.emulation import exposing
 from trtbuild.data import Arrays
-from trtbuild.data.hard import FLAT
+from trtbuild.data.hard import FLAT, GUESSES
 from trtbuild.data.samples import Samples
-from trtbuild.errors import ModelError, RecipeError, listed, suggest
+from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends import open_source
 from trtbuild.graph import cuts, files, shapes, walk
 from trtbuild.pipeline.export import export_model
@@ -26,10 +26,9 @@ from trtbuild.recipe.model import Profile
 from trtbuild.recipe.settings import DividingSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Bindings
-from trtbuild.records.stages import CASES, SOURCE_GRAPH, Divided, Part
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, SPLIT_PARTS, Divided, Part
 
 _KEY = ("split",)
-_NAMES = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
 
 
 def divide(settings: DividingSettings, folder: Path) -> Divided:
@@ -42,7 +41,7 @@ def divide(settings: DividingSettings, folder: Path) -> Divided:
         path.unlink()
     _require_sizes(graph, settings.split, dimensions)
     cuts.name_sizes(graph, dict(zip(settings.split, dimensions, strict=True)))
-    found = dict(zip(_NAMES, cuts.cuts_at(graph, dimensions), strict=False))
+    found = dict(zip(SPLIT_PARTS, cuts.cuts_at(graph, dimensions), strict=False))
     run = exposing(graph, (name for cut in found.values() for name in cut.outputs))
 
     def inside(case: Case) -> Case:
@@ -52,13 +51,11 @@ def divide(settings: DividingSettings, folder: Path) -> Divided:
         return Case(replace(case.point, sizes=sizes), tensors)
 
     answered = [case for case in load_cases(folder / CASES) if case.expected]
-    if not answered:
-        raise ModelError("no CPU runs this model, so nothing tells its parts' shapes", key=_KEY)
     seen = [inside(case) for case in progress.track("running the model", answered)]
     fits = [holds(settings.profiles[case.point.profile], case.point.sizes) for case in seen]
     warnings = (*whole.warnings, *_out_of_range(seen, fits, dimensions))
-    # On a flat input only rounding noise is left to compare, which the parts' own checks allow for.
-    calls = [case for case in compress(answered, fits) if case.point.kind not in FLAT]
+    # On a flat or extreme input rounding noise dominates, which the parts' own checks allow for.
+    calls = [case for case in compress(answered, fits) if case.point.kind not in (*FLAT, *GUESSES)]
     save_cases(folder / CASES, calls)
     samples = Samples(settings.calibration_data or settings.data, whole.inputs, own)
     real = (inside(Case(Point("sample", 0, s.sizes), s.arrays)) for s in samples.calibrating())

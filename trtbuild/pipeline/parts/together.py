@@ -8,19 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx_graphsurgeon as gs
+
 from trtbuild import progress
+from trtbuild.accuracy import plugins
 from trtbuild.accuracy.cases import Case, load_cases
-from trtbuild.accuracy.check import Mismatch, compare
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.meaning import interpreted
 from trtbuild.accuracy.session import RunFailed, Session
+from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.data import Arrays, archive, state
 from trtbuild.engine.runtime.chain import Chain, Link
 from trtbuild.engine.runtime.generation import Generating
 from trtbuild.engine.worker.calls import Called, CallsJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, listed
-from trtbuild.graph import files, noise
+from trtbuild.graph import files, noise, walk
+from trtbuild.graph.ops import Ops
 from trtbuild.recipe import Recipe
 from trtbuild.records.accuracy import Stage, StageCheck
 from trtbuild.records.generation import LOGITS
@@ -68,14 +73,15 @@ def emulation_of(manifest: Manifest, paths: Paths) -> Chain | Generating:
 
 
 def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator[Arrays]:
+    """Yield the outputs of each call. Raises RunFailed for one that the parts refuse."""
     series = emulation_of(manifest, paths)
     for case in progress.track("calling the parts together", cases):
         if not case.point.continues:
             series.reset()
         try:
             yield series(case.inputs)
-        except (RunFailed, RecipeError) as error:
-            raise Mismatch("whole", case, f"it fails to run: {error}") from error
+        except RecipeError as error:
+            raise RunFailed(str(error)) from error
 
 
 def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
@@ -88,8 +94,30 @@ def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
 def check_on_the_cpu(
     manifest: Manifest, paths: Paths, recipe: Recipe, cases: Sequence[Case]
 ) -> StageCheck:
-    limits = Limits(manifest.arithmetic, recipe.verify)
+    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, recipe.verify)
+    cases = with_readings(manifest, paths, cases)
     return _judged("whole", cases, emulate(manifest, paths, cases), limits)
+
+
+def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
+    """Read what the outputs mean from the parts of a `split` build, joined into one graph again."""
+    if manifest.generation:
+        return list(cases)
+    graphs = [files.load(paths[each.files["onnx"].name]) for each in manifest.each_part]
+    made: dict[str, gs.Tensor] = {}
+    for graph in graphs:
+        for tensor in graph.inputs:
+            if (earlier := made.setdefault(tensor.name, tensor)) is not tensor:
+                op = Ops(graph, f"{tensor.name}/joined")
+                tensor.name += "/passed"
+                op.replace(tensor, op.cast(earlier, walk.dtype_of(tensor)))
+        made |= {tensor.name: tensor for tensor in graph.outputs}
+    whole = graphs[-1]
+    whole.nodes = [node for graph in graphs for node in graph.nodes]
+    whole.inputs = [made[spec.name] for spec in manifest.bindings.inputs if spec.name in made]
+    whole.outputs = [made[spec.name] for spec in manifest.bindings.outputs]
+    walk.tidy(whole)
+    return interpreted(whole, cases)
 
 
 def check_on_the_gpu(
@@ -113,15 +141,13 @@ def check_on_the_gpu(
     archive.save(job.inputs, sent, [case.point.continues for case in cases])
     run_job(job, Called)
     noisy = _noisy(manifest, paths)
-    cases = [
-        replace(c, expected={n: v for n, v in c.expected.items() if n not in noisy}) for c in cases
-    ]
+    cases = [case.without(noisy) for case in with_readings(manifest, paths, cases)]
     if not any(case.expected for case in cases):
         names = listed(sorted(noisy & _outputs(manifest)))
-        note = f"it ran, but draws its own noise, so nothing compares with {names}"
+        note = f"it ran, but was not compared, as random numbers or a plugin decide {names}"
         return StageCheck(stage="engine", status="not run", note=note)
-    uses_tf32 = manifest.arithmetic == "fp32" and recipe.builder.tf32
-    limits = Limits("tf32" if uses_tf32 else manifest.arithmetic, recipe.verify)
+    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, recipe.verify)
+    limits = limits.with_tf32() if recipe.builder.tf32 else limits
     return _judged("engine", cases, archive.load(job.outputs)[0], limits)
 
 
@@ -129,11 +155,10 @@ def _judged(
     stage: Stage, cases: Sequence[Case], results: Iterable[Arrays], limits: Limits
 ) -> StageCheck:
     try:
-        checks = [compare(stage, *pair, limits) for pair in zip(cases, results, strict=True)]
+        return check_cases(cases, results, limits).require_passed(stage)
     except Mismatch as error:
         error.fix, error.key = _FIXES[stage], ("precision",)
         raise
-    return StageCheck(stage=stage, status="passed", cases=tuple(checks))
 
 
 def _outputs(manifest: Manifest) -> set[str]:
@@ -141,11 +166,12 @@ def _outputs(manifest: Manifest) -> set[str]:
 
 
 def _noisy(manifest: Manifest, paths: Paths) -> set[str]:
-    """The outputs that a part's own noise reaches, and all outputs of a part that reads one."""
+    """Return the outputs that random numbers or a plugin reach, also through an earlier part."""
     found: set[str] = set()
     for part in () if manifest.generation else manifest.each_part:
         if found & {spec.name for spec in part.bindings.inputs}:
             found |= _outputs(part)
         else:
-            found |= noise.reached(files.load(paths[part.files["onnx"].name]))
+            graph = files.load(paths[part.files["onnx"].name])
+            found |= noise.reached(graph) | plugins.reached(graph)
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,12 +13,12 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
-from trtbuild.data.fitting import Sample
+from trtbuild.data.fitting import Sample, batch_dimension
 from trtbuild.data.generated import generate
-from trtbuild.data.hard import HARD
+from trtbuild.data.hard import GUESSES, HARD, hardened
 from trtbuild.data.samples import Samples
 from trtbuild.errors import ModelError, RecipeError, listed
-from trtbuild.graph import skeleton, walk
+from trtbuild.graph import skeleton, uses, walk
 from trtbuild.precision.calibrate import probes, rounding, smoothing
 from trtbuild.precision.calibrate.ranges import KEY, Ranges
 from trtbuild.precision.layers import Layer, has_qdq, quantizable
@@ -92,11 +93,33 @@ class Calibrator:
 
     def _other_inputs(self) -> Iterator[Arrays]:
         """They set no scale, and yet 16 bits must hold what they lead to."""
-        yield from (case.inputs for case in self.checker.cases if case.point.kind in HARD)
+        for case in self.checker.cases:
+            if (case.is_hard or case.point.is_step) and case.point.kind not in GUESSES:
+                yield case.inputs
         judging = Samples(self.settings.data, self.checker.inputs, self.settings.profiles)
         if not judging.is_random:
             is_whole = self._shares_data and not self.settings.calibration.profile
             yield from (each.arrays for each in (judging.judging() if is_whole else judging))
+
+    def _guessed_inputs(self, graph: gs.Graph) -> Iterator[Arrays]:
+        """Yield each large guess, also at the longest checked row, whose sums are the largest."""
+        cases, inputs = self.checker.cases, self.checker.inputs
+        usual = [case for case in cases if case.expected and not case.is_hard]
+        batch, unknown = str(batch_dimension(inputs)), uses.of_any_scale(graph, inputs)
+        longest = max(
+            usual,
+            key=lambda c: (
+                math.prod(size for name, size in c.point.sizes.items() if name != batch),
+                -c.point.sizes.get(batch, 0),
+            ),
+        )
+        for case in cases:
+            if (kind := case.point.kind) in GUESSES and kind != "quiet":
+                yield case.inputs
+                if longest.point.sizes != case.point.sizes:
+                    yield (
+                        hardened(kind, longest.inputs, unknown, longest.point.sizes) or case.inputs
+                    )
 
     def _calibrate(
         self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
@@ -107,9 +130,9 @@ class Calibrator:
         masked = masks.clamp(masks.find(graph))
         layers = quantizable(graph, settings.precision) if settings.is_quantized else []
         has_samples, weighted = settings.data is not None, layers
-        if settings.precision == "int4":  # it quantizes no activation
+        if settings.precision == "int4":  # It quantizes no activation, so a cache is of no use.
             layers = []
-        if layers and not has_samples and not options.cache:
+        if weighted and not has_samples and not (layers and options.cache):
             raise RecipeError(
                 f"{settings.precision} needs samples to calibrate on",
                 fix="name some with `data`; write `data: random` for a plan that is only timed",
@@ -147,7 +170,9 @@ class Calibrator:
         if ranges.largest and not (missing and has_samples):
             return ranges, report
         counted = missing if has_samples else []
-        measured = probes.measure(graph, layers, counted, batches(), masked, self._other_inputs())
+        others = self._other_inputs(), self._guessed_inputs(graph)
+        measured = probes.measure(graph, layers, counted, batches(), masked, *others)
+        ranges.guessed = measured.guessed
         ranges.largest = measured.largest | ranges.largest
         ranges.means |= measured.means
         for name, histogram in measured.histograms.items():

@@ -46,6 +46,8 @@ class Measured:
     largest: dict[str, float] = field(default_factory=dict)
     elsewhere: dict[str, float] = field(default_factory=dict)
     """The largest finite magnitude on the other inputs."""
+    guessed: dict[str, float] = field(default_factory=dict)
+    """The same on the inputs whose scale is a guess."""
     means: Arrays = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
 
@@ -85,6 +87,7 @@ def measure(
     samples: Iterable[Arrays],
     masked: Collection[str],
     others: Iterable[Arrays] = (),
+    guesses: Iterable[Arrays] = (),
 ) -> Measured:
     """The largest magnitude of every fp32 tensor, and a histogram of each `counted` one.
 
@@ -115,11 +118,12 @@ def measure(
             else:
                 measured.histograms[name].add(values)
     measured.runs = probes.runs
-    for found in probes.run("measuring ranges", others):
-        for (name, kind), values in found.items():
-            if kind == "largest" and np.isfinite(values):
-                measured.elsewhere[name] = max(measured.elsewhere.get(name, 0.0), float(values))
-    for table in (measured.largest, measured.elsewhere):
+    for table, inputs in ((measured.elsewhere, others), (measured.guessed, guesses)):
+        for found in probes.run("measuring ranges", inputs):
+            for (name, kind), values in found.items():
+                if kind == "largest" and np.isfinite(values):
+                    table[name] = max(table.get(name, 0.0), float(values))
+    for table in (measured.largest, measured.elsewhere, measured.guessed):
         for name, source in aliases.items():
             if source in table:
                 table[name] = table[source]

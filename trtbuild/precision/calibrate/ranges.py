@@ -19,7 +19,7 @@ from trtbuild.precision.formats import LARGEST_CODE
 
 KEY = ("calibration", "cache")
 _MOST_BYTES = 1 << 28
-_TABLES = ("clip", "largest", "smoothing", "means", "lowest")
+_TABLES = ("clip", "largest", "smoothing", "means", "lowest", "guessed")
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Ranges:
     """The mean of each channel, with which biases are corrected."""
     lowest: dict[str, float] = field(default_factory=dict)
     """The least value of a tensor that has one, such as a Relu's result."""
+    guessed: dict[str, float] = field(default_factory=dict)
+    """The largest magnitude when an input of unknown scale is large. It gets no headroom."""
     codes: Arrays = field(default_factory=dict)
     """By node, a weight that was rounded with the samples' help. These are not in the file."""
 
@@ -73,7 +75,7 @@ class Ranges:
             {name: np.array(values, np.float32) for name, values in table.items()}
             for table in (stored.smoothing, stored.means)
         )
-        return cls(stored.clip, stored.largest, smoothing, means, stored.lowest)
+        return cls(stored.clip, stored.largest, smoothing, means, stored.lowest, stored.guessed)
 
 
 _Magnitude = Annotated[float, Field(ge=0)]
@@ -86,6 +88,7 @@ class _Stored(BaseModel, allow_inf_nan=False):
     smoothing: dict[str, list[Annotated[float, Field(gt=1e-9, lt=1e9)]]] = {}
     means: dict[str, list[float]] = {}
     lowest: dict[str, float] = {}
+    guessed: dict[str, _Magnitude] = {}
 
 
 def _text(values: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,11 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 
 _MOVING = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+_SUMMING = ("Add", "CumSum", "Mul", "Sub", "Sum")
+_ELEMENTWISE = frozenset(
+    """Abs Clip Concat Div Gather Log Max Min Neg Pow Reciprocal ReduceMean ReduceSum Relu Slice
+    Split Sqrt Where""".split()
+).union(_MOVING, _SUMMING)
 _LARGEST_PHASE_ERROR = 2**-6  # radians
 
 
@@ -46,6 +51,39 @@ def angles(graph: gs.Graph, dtype: str, ranges: Mapping[str, float]) -> set[str]
             names.add(node.name)
             pending += filter(None, (walk.producer(t, *steps) for t in large_inputs(node)))
     return names
+
+
+def accumulators(graph: gs.Graph, state: Mapping[str, str]) -> set[str]:
+    """Return the nodes that add to a state from call to call, and the arithmetic on their sums.
+
+    Each call's rounding would stay in such a state for good, and its values may grow without bound.
+    `state` has, by input name, the output that feeds it.
+    """
+    inputs, outputs = ({t.name: t for t in side} for side in (graph.inputs, graph.outputs))
+    names: set[str] = set()
+    for name, fed_by in state.items():
+        after = _elementwise_walk(
+            inputs[name].outputs, lambda n: (u for t in n.outputs for u in t.outputs)
+        )
+        before = _elementwise_walk(
+            outputs[fed_by].inputs, lambda n: (m for t in n.inputs for m in t.inputs)
+        )
+        if any(after[each].op in _SUMMING for each in after.keys() & before.keys()):
+            names |= after.keys()
+    return names
+
+
+def _elementwise_walk(
+    starts: Iterable[gs.Node], neighbours: Callable[[gs.Node], Iterable[gs.Node]]
+) -> dict[str, gs.Node]:
+    found: dict[str, gs.Node] = {}
+    pending = list(starts)
+    while pending:
+        node = pending.pop()
+        if node.op in _ELEMENTWISE and node.name not in found:
+            found[node.name] = node
+            pending += neighbours(node)
+    return found
 
 
 def _epsilon(node: gs.Node) -> float | None:

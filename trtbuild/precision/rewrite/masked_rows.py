@@ -43,8 +43,10 @@ def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[Addition]:
         names = [tensor.name for tensor in node.inputs]
         places = [i for i, name in enumerate(names) if name in absorbing or name in mild]
         if (node.op, places) in (("Add", [0]), ("Add", [1]), ("Sub", [1])):
-            bias = node.inputs[places[0]]
-            if bias.name in varying and bias.shape != [] and not masks.follows_a_product([bias]):
+            bias, other = node.inputs[places[0]], node.inputs[1 - places[0]]
+            # A bias may be learned too, but masked scores that get a constant are no bias.
+            is_scores = masks.follows_a_product([bias]) and not masks.follows_a_product([other])
+            if bias.name in varying and bias.shape != [] and not is_scores:
                 is_mild = bias.name in mild and _ends_in_softmax(node.outputs[0])
                 additions.append(Addition(node, places[0], bias.name in absorbing, is_mild))
     return additions

@@ -81,6 +81,22 @@ def held_in_fp32(
     return held
 
 
+def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) -> dict[str, str]:
+    """Return the nodes that `dtype` would spoil if an input of unknown scale were large.
+
+    The scale is only a guess, so it gets no headroom.
+    """
+    angles, held = delicate.angles(graph, dtype, guessed), {}
+    for node in graph.nodes if guessed else ():
+        tensors = lowerable(node, graph.opset, dtype)
+        largest, name = max(((guessed.get(t.name, 0), t.name) for t in tensors), default=(0, ""))
+        if dtype == "float16" and largest > LARGEST:
+            held[node.name] = f"`{name}` reaches {largest:.3g} if an input with no `range` is large"
+        elif node.name in angles:
+            held[node.name] = "its angles are large if an input with no `range` is"
+    return held
+
+
 def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, str]:
     """The further nodes that stay in fp32 because these do."""
     names = set(held)

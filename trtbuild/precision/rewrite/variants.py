@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy import plugins
 from trtbuild.graph import origins, skeleton
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
-from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq
+from trtbuild.precision.rewrite import casts, delicate, masked_rows, masks, policy, qdq
 from trtbuild.recipe.settings import PrecisionSettings
-from trtbuild.records.graph import Origin
+from trtbuild.records.generation import CACHE
+from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target
 
 Raised = Mapping[str, str]
@@ -35,10 +37,14 @@ class Variants:
         ranges: Ranges,
         where: Origins,
         target: Target,
+        inputs: Sequence[TensorSpec],
     ) -> None:
         """Smooths `graph` in place."""
         self.graph, self.ranges, self.origins, self.target = graph, ranges, where, target
         self.precision, self.keep = settings.precision, settings.keep
+        self._state = {s.name: s.fed_by for s in inputs if s.fed_by and s.kind != CACHE}
+        self.held_for_guesses: list[str] = []
+        """The nodes that stay in fp32 only in case an input with no range is large."""
         self.rest: str = self.precision
         """The precision of all that is not quantized."""
         if settings.is_quantized:
@@ -134,11 +140,19 @@ class Variants:
         for precision in {self.rest, *asked.values()} - {"fp32"}:
             unfit = policy.held_in_fp32(graph, DTYPES[precision], self.ranges.largest, masked)
             unfit |= casts.unfit_for(self.target, graph, DTYPES[precision])
+            guessed = policy.held_for_guesses(graph, DTYPES[precision], self.ranges.guessed)
+            self.held_for_guesses += [name for name in guessed if name not in unfit]
             held |= {
                 name: Hold("fp32", reason)
-                for name, reason in unfit.items()
+                for name, reason in (guessed | unfit).items()
                 if asked.get(name, self.rest) == precision
             }
+        summing, unknown = delicate.accumulators(graph, self._state), plugins.dependents(graph)
+        for node in (n for n in graph.nodes if casts.lowerable(n, graph.opset)):
+            if node.name in summing:
+                held[node.name] = Hold("fp32", "it computes with state that accumulates")
+            elif id(node.outputs[0]) in unknown:
+                held[node.name] = Hold("fp32", "it follows a plugin, so its range is unknown")
         exact = (n for n in graph.nodes if self.origins.get(n.name, Origin()).needs_fp32)
         return held | {n.name: Hold("fp32", "it computes with coordinates") for n in exact}
 

@@ -1,0 +1,88 @@
+"""Checks over all samples how often a classifier keeps its best class."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.accuracy import metrics
+from trtbuild.accuracy.allowances import TOP_1_TIE
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.comparators.base import Counts, Finding, Judgement, TensorComparator
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
+from trtbuild.accuracy.quantities import fill_threshold, finite
+from trtbuild.data import Array
+from trtbuild.recipe.accuracy import TopK
+from trtbuild.recipe.fields import QUANTIZED
+
+QUANTIZED_TOP_1 = TopK(k=1, agreement=0.95)
+"""What a classifier keeps at 8 or 4 bits, unless the recipe has `top_k`, `cosine` or `metric`."""
+
+_SCORE_NAMES = re.compile(r"logit|prob|class|cls|pred", re.IGNORECASE)
+_OTHER_NAMES = re.compile(r"embed|feat|hidden|pool|box|point|latent", re.IGNORECASE)
+_MOST_CLASSES_OF_A_POSITION = 4096  # More than this is a language model's vocabulary.
+
+
+def needs_top_k(name: str, case: Case, limits: Limits) -> bool:
+    values, asked = case.expected[name], limits.of(name)
+    if values.dtype.kind in "biu" or not values.ndim or not values.size or case.is_hard:
+        return False
+    if asked.top_k:
+        return True
+    is_something_else = asked.metric or asked.cosine or limits.verify.task.chooses_tokens
+    if limits.precision(name) not in QUANTIZED or is_something_else:
+        return False
+    return _holds_class_scores(name, values, case, limits.axis(name, values.ndim))
+
+
+def _holds_class_scores(name: str, values: Array, case: Case, axis: int) -> bool:
+    """A classifier ends in a softmax, or has a telling name, or gives a linear layer's rows."""
+    classes = values.shape[axis]
+    is_one_row_each = values.size == classes * (len(values) if values.ndim > 1 else 1)
+    if classes < 2 or (classes > _MOST_CLASSES_OF_A_POSITION and not is_one_row_each):
+        return False
+    heads = case.reading.meaning.heads.get(name, []) if case.reading else []
+    if len(heads) > 1 or _OTHER_NAMES.search(name):
+        return False
+    if _SCORE_NAMES.search(name) or any(head.is_distribution for head in heads):
+        return True
+    return is_one_row_each and any(head.is_linear or head.is_probability for head in heads)
+
+
+@dataclass(frozen=True)
+class ClassScores(TensorComparator):
+    values: TensorComparator
+    """This judges the scores as numbers."""
+
+    def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
+        judgement = self.values.compare(actual, expected, case, limits)
+        axis, asked = limits.axis(self.name, expected.ndim), limits.of(self.name).top_k
+        keeps = metrics.keeps_best_class(actual, expected, (asked or QUANTIZED_TOP_1).k, axis)
+        judgement.metrics["top_k"] = float(keeps.mean())
+        if not asked and (ties := ~keeps & _is_near_tie(actual, expected, axis)).any():
+            keeps = keeps | ties
+            judgement.allowances.add(TOP_1_TIE)
+        kind = "samples" if case.point.kind == "sample" else "others"
+        judgement.counts.update({(kind, "rows"): keeps.size, (kind, "kept"): int(keeps.sum())})
+        return judgement
+
+    def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
+        """Only samples count where there are any, since the other cases reuse them."""
+        asked = limits.of(output).top_k
+        kind = "samples" if counts["samples", "rows"] or not asked else "others"
+        limit, rows, kept = asked or QUANTIZED_TOP_1, counts[kind, "rows"], counts[kind, "kept"]
+        problem = (
+            f"keeps the best class in its top {limit.k} for {kept} of {rows} rows, "
+            f"and {limit.agreement:.1%} must"
+        )
+        return [Finding.of(1 - kept / rows, 1 - limit.agreement + 1e-9, problem)] if rows else []
+
+
+def _is_near_tie(actual: Array, expected: Array, axis: int) -> Array:
+    """Mark the rows whose best class changed for one so close that fp16 might choose it too."""
+    scores = finite(expected)
+    spread = np.std(scores, axis, where=np.abs(scores) < fill_threshold([scores]))
+    width = TOP_1_TIE.size * DEFAULT_TOLERANCE["fp16"] * spread
+    return metrics.top_1_gaps(actual, expected, axis) <= width

@@ -1,0 +1,107 @@
+"""Compares lists of detections box by box."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.accuracy import detectors
+from trtbuild.accuracy.allowances import FINITE_ONLY, MOVED_BOXES, STRAY_INTEGERS
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.comparators.base import (
+    FAILED,
+    WORST,
+    Comparator,
+    Counts,
+    Finding,
+    Judgement,
+)
+from trtbuild.accuracy.detections import match
+from trtbuild.accuracy.detectors import Detector
+from trtbuild.accuracy.limits import Limits
+from trtbuild.data import Arrays
+from trtbuild.records.accuracy import Tally
+
+MATCHING = {"fp32": 0.999, "tf32": 0.99, "fp16": 0.99}
+"""By precision, the fraction of detections that must be neither lost nor gained."""
+_MATCHING_BELOW_FP16 = 0.95
+
+
+def detector_of(case: Case, limits: Limits) -> Detector | None:
+    """A model's own NMS is compared element by element in fp32, and by IoU at lower precisions."""
+    own = case.reading.meaning.detector if case.reading else None
+    if nms := limits.verify.task.nms:
+        found = detectors.of_recipe(nms, case.expected)
+    elif own and limits.precision(own.outputs[0]) != "fp32":
+        found = own
+    else:
+        return None
+    has_outputs = case.expected.keys() >= set(found.outputs)
+    return found if has_outputs and not limits.of(found.outputs[0]).metric else None
+
+
+@dataclass(frozen=True)
+class DetectionLists(Comparator):
+    """The fraction that match is judged over all cases. One case fails only if it is far off."""
+
+    detector: Detector
+
+    def judge(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
+        name, rule = self.detector.outputs[0], self.detector.thresholds
+        try:
+            self._require_well_formed(actual, case.expected)
+            lists = self.detector.pictures(actual), self.detector.pictures(case.expected)
+        except ValueError as error:
+            return {name: Judgement([Finding(WORST, str(error))])}
+        if case.is_hard:  # On a blank or extreme image most scores tie.
+            return {name: Judgement(allowances={FINITE_ONLY})}
+        images = [match(*pair, rule, limits.tolerance(name)) for pair in zip(*lists, strict=True)]
+        found = sum((image.tally for image in images), Tally())
+        judgement = Judgement(
+            error=found.error / max(found.matched, 1),
+            raw_error=max((image.raw_error for image in images), default=0),
+            allowances=set().union(*(image.allowances for image in images)),
+            counts=Counter(found.model_dump(exclude={"error"})),
+            images=images,
+        )
+        for image in images:
+            judgement.counts.update(("class", label) for label in image.classes)
+            judgement.counts.update(("changed", label) for label in image.changed_classes)
+        if found.lost + found.gained > max(STRAY_INTEGERS.size, found.expected / 2):
+            judgement.findings.append(Finding(FAILED, f"differs in its {found}"))
+        return {name: judgement}
+
+    def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
+        found = Tally(**{key: count for key, count in counts.items() if isinstance(key, str)})
+        precision, total = limits.precision(output), max(found.expected, 1)
+        least = limits.verify.detections or MATCHING.get(precision, _MATCHING_BELOW_FP16)
+        may_move = 1 - least if precision == "fp32" else max(MOVED_BOXES.size, 1 - least)
+        differs = f"differs in its {found}"
+        findings = [
+            Finding.of(
+                max(found.lost, found.gained) / total,
+                1 - least + 1e-9,
+                f"{differs}, and {least:.1%} must match",
+            ),
+            Finding.of(
+                found.moved / total, may_move + 1e-9, f"{differs}, and {may_move:.1%} may move"
+            ),
+        ]
+        for label in [key[1] for key in counts if isinstance(key, tuple) and key[0] == "changed"]:
+            changed, count = counts["changed", label], counts["class", label]
+            if changed > max(STRAY_INTEGERS.size, count * max(0.75, 1 - least)):
+                problem = f"loses or moves {changed} of the {count} detections of class {label}"
+                findings.append(Finding(FAILED, problem))
+        return findings
+
+    def _require_well_formed(self, actual: Arrays, expected: Arrays) -> None:
+        for name in self.detector.outputs:
+            shape, wanted = list(actual[name].shape), list(expected[name].shape)
+            # A list that is not padded may have another length, and is the only one of its batch.
+            free = int(self.detector.is_unpadded)
+            if len(shape) != len(wanted) or shape[free:] != wanted[free:]:
+                raise ValueError(f"has shape {shape}, not {wanted}, in `{name}`")
+            if not np.isfinite(actual[name]).all():
+                raise ValueError("holds NaN or infinity")

@@ -1,0 +1,97 @@
+"""Compares float outputs by their relative L2 error."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trtbuild.accuracy import metrics
+from trtbuild.accuracy.allowances import ONE_SLICE, ROUNDING_NOISE
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.comparators.base import FAILED, Finding, Judgement, TensorComparator
+from trtbuild.accuracy.comparison import Comparison
+from trtbuild.accuracy.heads import Head
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
+from trtbuild.accuracy.meaning import ONE_HEAD
+from trtbuild.accuracy.quantities import Layout, finite
+from trtbuild.data import Array
+
+
+class Floats(TensorComparator):
+    def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
+        judgement = self._measure(actual, expected, case, limits)
+        # Measuring the noise costs further runs of the model, so it waits for a failure.
+        if judgement.problem and case.reading and self.name in case.reading.meaning.layouts:
+            noise = case.reading.noise(limits.precision(self.name)).get(self.name)
+            if noise is not None and noise.shape == expected.shape:
+                reach = ROUNDING_NOISE.size * noise
+                step = np.clip(finite(actual) - finite(expected), -reach, reach)
+                judgement = self._measure(actual, expected + step, case, limits)
+                judgement.allowances.add(ROUNDING_NOISE)
+        return judgement
+
+    def _measure(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
+        tolerance, rounding = limits.tolerance(self.name), limits.default_tolerance(self.name)
+        layout, sources = self._layout(expected, case)
+        precision = limits.precision(self.name)
+        found = Comparison(actual, expected, layout, sources, precision, min(tolerance, rounding))
+        error, quantity = float(found.errors.max(initial=0)), found.worst_quantity()
+        judgement = Judgement(error=error, quantity=quantity, allowances=found.floors(tolerance))
+        findings, where = judgement.findings, quantity and f" in {quantity}"
+        if error > 0.5 and not actual.any():
+            findings.append(Finding(FAILED, "is all zeros"))
+        problem = (
+            f"is off by {error:.3g} (relative L2){where}, and the tolerance is {tolerance:.3g}"
+        )
+        findings.append(Finding.of(error, tolerance, problem))
+        if lost := found.lost_channel(rounding):
+            findings.append(Finding(FAILED, f"has lost channel {lost[1]} of axis {lost[0]}"))
+        for each in found.worst_slices():
+            allowed = tolerance * (ONE_SLICE.size + 4 / math.sqrt(each.size))
+            problem = (
+                f"is off by {each.error:.3g} at index {each.index} of axis {each.axis}, "
+                f"and one slice may be off by {allowed:.3g}"
+            )
+            findings.append(Finding.of(each.error, allowed, problem))
+            if tolerance < each.error <= allowed:
+                judgement.allowances.add(ONE_SLICE)
+        if not case.is_hard:
+            # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
+            allowed = (
+                max(tolerance, DEFAULT_TOLERANCE["fp16"]) if precision == "tf32" else tolerance
+            )
+            judgement.error = max(error, found.spread_error)
+            problem = (
+                f"is off by {found.spread_error:.3g} of its spread, which is small beside its "
+                f"mean, and the tolerance is {allowed:.3g}"
+            )
+            findings.append(Finding.of(found.spread_error, allowed, problem))
+        add_requested_measures(judgement, self.name, actual, expected, limits)
+        return judgement
+
+    def _layout(self, expected: Array, case: Case) -> tuple[Layout, Array]:
+        """Return the output's quantities, and the index of each element's head."""
+        reading = case.reading
+        if reading and self.name in reading.meaning.layouts:
+            return reading.meaning.layouts[self.name], reading.sources(self.name, expected.shape)
+        return Layout.of([Head()], [(expected, ONE_HEAD)], [expected]), ONE_HEAD
+
+
+def add_requested_measures(
+    judgement: Judgement, name: str, actual: Array, expected: Array, limits: Limits
+) -> None:
+    """Measure `cosine` and `worst_channel`, where the recipe sets a limit for them."""
+    asked = limits.of(name)
+    if not expected.size or not expected.ndim:
+        return
+    axis = limits.axis(name, expected.ndim)
+    if (least := asked.cosine) is not None:
+        value = judgement.metrics["cosine"] = metrics.cosine(finite(actual), finite(expected), axis)
+        problem = f"has a cosine of {value:.6g}, and needs {least:.6g}"
+        judgement.findings.append(Finding.of(1 - value, 1 - least + 1e-12, problem))
+    if (most := asked.worst_channel) is not None:
+        errors = metrics.channel_errors(finite(actual), finite(expected), axis)
+        value = judgement.metrics["worst_channel"] = float(errors.max())
+        problem = f"is off by {value:.3g} in channel {errors.argmax()}, and the limit is {most:g}"
+        judgement.findings.append(Finding.of(value, most, problem))

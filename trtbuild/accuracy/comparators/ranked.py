@@ -1,0 +1,53 @@
+"""Compares the outputs that follow an ArgMax, a TopK, an NMS or a threshold, across near ties."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trtbuild.accuracy.allowances import NEAR_TIE
+from trtbuild.accuracy.arithmetic import lowest
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.comparators.base import (
+    Comparator,
+    Counts,
+    Finding,
+    Judgement,
+    TensorComparator,
+)
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
+from trtbuild.data import Arrays
+
+_WORTH_RESOLVING = 0.1  # The accuracy search aims at no smaller a fraction of a limit.
+
+
+@dataclass(frozen=True)
+class RankedOutputs(Comparator):
+    """These outputs are judged together, since their rows change places together."""
+
+    tensors: tuple[TensorComparator, ...]
+
+    def judge(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
+        plain = self._judge_each(case, actual, limits)
+        rounded = [name for name in plain if not limits.is_exact(name)]
+        # Finding the ties costs further runs of the model, so it waits until they matter.
+        if not case.reading or all(plain[name].share <= _WORTH_RESOLVING for name in rounded):
+            return plain
+        precision = lowest(*map(limits.precision, rounded))
+        tolerance = min(DEFAULT_TOLERANCE[precision], *map(limits.tolerance, rounded))
+        expected = {name: case.expected[name] for name in rounded}
+        expected = case.expected | case.reading.across_ties(actual, expected, precision, tolerance)
+        resolved = self._judge_each(replace(case, expected=expected), actual, limits)
+        for name, judgement in resolved.items():
+            judgement.raw_error = plain[name].raw_error
+            if not np.array_equal(expected[name], case.expected[name]):
+                judgement.allowances.add(NEAR_TIE)
+        return resolved
+
+    def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
+        own = next(each for each in self.tensors if each.name == output)
+        return own.judge_totals(output, counts, limits)
+
+    def _judge_each(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
+        return {each.name: each.judge(case, actual, limits)[each.name] for each in self.tensors}
