@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild import progress
-from trtbuild.engine.library import load_plugins, log_of
+from trtbuild.engine.library import load_plugins, log_of, target_of
 from trtbuild.engine.locks import taking_turns
 from trtbuild.engine.options import configure
 from trtbuild.engine.worker.jobs import BuildJob, Built, Complaint
@@ -38,6 +38,8 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
         return blockers or [Complaint(message=log.last_error())]
     if job.parse_only:
         return []
+    if target_of(trt).has("attention"):
+        _allow_unfused_attention(trt, network)
     if job.options.version_compatible:
         _embed_plugins(builder, config, parser)
     for profile in [planned.dimensions for planned in job.profiles] or [{}]:
@@ -54,6 +56,14 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
         )
     job.plan.write_bytes(plan)
     return []
+
+
+def _allow_unfused_attention(trt: Any, network: Any) -> None:
+    """By default TensorRT fails the build where this GPU has no fused kernel for an Attention."""
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            layer.__class__ = trt.IAttentionInputLayer  # the bindings' way to cast a layer
+            layer.attention.decomposable = True
 
 
 def _embed_plugins(builder: Any, config: Any, parser: Any) -> None:

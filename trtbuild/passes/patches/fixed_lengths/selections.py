@@ -13,8 +13,6 @@ from trtbuild.passes.framework import Decline, require_affordable
 from trtbuild.passes.patches.fixed_lengths.moves import along_another_axis
 from trtbuild.passes.patches.fixed_lengths.values import Padded, Rule, Step, Value, compacted
 
-_MOST_WRITTEN_OUT = 300  # steps; more take minutes to compile, so they become a Loop
-
 
 def _nonzero(step: Step) -> Value | None:
     op, mask = step.op, step.operands[0]
@@ -65,8 +63,7 @@ def _nms(step: Step) -> Value | None:
     corners = [
         op.reshape(op.Expand(each, [1, classes, 1]), lists, boxes) for each in _corners(step)
     ]
-    suppress = suppression.greedy if steps <= _MOST_WRITTEN_OUT else suppression.greedy_in_a_loop
-    picks, is_filled = suppress(
+    picks, is_filled = suppression.exact(
         op, Candidates(corners, op.reshape(scores, lists, boxes)), iou or 0, steps
     )
     order = _true_places(step, is_filled, images * classes * steps)
