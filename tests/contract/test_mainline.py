@@ -31,6 +31,9 @@ CLASSES = {
     "parser": "OnnxParser",
     "e": "ParserError",
     "tensor": "ITensor",
+    "layer": "ILayer",
+    "boundary": "IAttentionInputLayer",
+    "attention": "IAttention",
     "profile": "IOptimizationProfile",
     "merged": "ITimingCache",
     "runtime": "Runtime",
@@ -51,7 +54,9 @@ RTX_ONLY = {
     "create_runtime_config",
     "set_execution_context_allocation_strategy",
 }
-SINCE_10_14 = {"EngineStat", "get_engine_stat"}  # reached only once `hasattr` has seen them
+# Reached only once `hasattr` or the table of targets has seen such a release.
+SINCE_10_14 = {"EngineStat", "get_engine_stat", "ATTENTION_INPUT", "IAttentionInputLayer"}
+SINCE_10_14 |= {"IAttention"}
 NOT_TENSORRT = {
     ("dlpack.py", "tensor"),
     ("engine.py", "builder"),
@@ -138,7 +143,9 @@ def test_a_mistake_would_be_found(api, mistake):
 
 
 def test_no_tensorrt_object_escapes_under_another_name(api):
-    distinctive = {name for owner in CLASSES.values() for name in api[owner] if "_" in name[1:]}
+    distinctive = {
+        name for each in CLASSES.values() for name in api.get(each, ()) if "_" in name[1:]
+    }
     escaped = [
         f"{file}:{node.lineno}: {node.attr}"
         for file, tree in SOURCES.items()

@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 from rich import filesize
 
-from trtbuild.cache.digests import Digests
 from trtbuild.cache.store import Cache
 from trtbuild.commands.inspection.machine import present_gpus
 from trtbuild.engine.plan_file import PlanFile, open_plan
 from trtbuild.engine.worker.description import Described, DescribeJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, TrtbuildError, listed
+from trtbuild.pipeline.locations import located
+from trtbuild.pipeline.provenance import changes_since
 from trtbuild.pipeline.publishing import previous_manifest
 from trtbuild.profiles.optimization import item_size
 from trtbuild.recipe.builder import Builder
@@ -129,7 +130,7 @@ def _answer(value: bool | None, reasons: tuple[str, ...]) -> str:
 def inspect_plan(path: Path) -> PlanFacts:
     plan = open_plan(path)
     with Cache() as cache:
-        manifest, stale, staleness = _provenance(path, cache.digests)
+        manifest, stale, staleness = _provenance(path, cache)
     target = resolve(manifest.target) if manifest else None
     if target is None and plan.flavor and plan.release:
         target = Target(plan.flavor, plan.release[:2])
@@ -150,20 +151,19 @@ def inspect_plan(path: Path) -> PlanFacts:
     )
 
 
-def _provenance(path: Path, digests: Digests) -> tuple[Manifest | None, bool | None, list[str]]:
+def _provenance(path: Path, cache: Cache) -> tuple[Manifest | None, bool | None, list[str]]:
     beside = path.with_suffix(".json")
     try:
         manifest = Manifest.beside(path)
     except RecipeError as error:
         return None, None, [error.what if beside.exists() else f"there is no manifest {beside}"]
-    if "plan" not in manifest.files or digests.of(path) != manifest.files["plan"].sha256:
+    if "plan" not in manifest.files or cache.digests.of(path) != manifest.files["plan"].sha256:
         return None, True, [f"{beside} describes another build"]
-    made_from = manifest.sources | manifest.recipe_files
-    found = {file: digests.of(Path(file)) for file in made_from}
-    if changed := [file for file, digest in found.items() if digest not in (None, made_from[file])]:
-        return manifest, True, [f"{listed(changed)} changed since it was built"]
-    if absent := [file for file, digest in found.items() if digest is None]:
-        return manifest, None, [f"this machine lacks {listed(absent, 3)}"]
+    found = changes_since(located(manifest, path.parent, cache.places), cache.digests)
+    if found.changed:
+        return manifest, True, [f"{listed(found.changed)} changed since it was built"]
+    if found.absent:
+        return manifest, None, [f"this machine lacks {listed(found.absent, 3)}"]
     return manifest, False, []
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtbuild.cache.store import default_folder
+from trtbuild.cache.folders import default_folder
 from trtbuild.engine.library import (
     is_stripped,
     load_plan,

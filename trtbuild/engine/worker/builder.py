@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtbuild import progress
+from trtbuild import progress, writing
 from trtbuild.engine.library import load_plugins, log_of, target_of
 from trtbuild.engine.locks import taking_turns
 from trtbuild.engine.options import configure
@@ -62,8 +61,9 @@ def _allow_unfused_attention(trt: Any, network: Any) -> None:
     """By default TensorRT fails the build where this GPU has no fused kernel for an Attention."""
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_INPUT:
-            layer.__class__ = trt.IAttentionInputLayer  # the bindings' way to cast a layer
-            layer.attention.decomposable = True
+            boundary = layer
+            boundary.__class__ = trt.IAttentionInputLayer  # the bindings' way to cast a layer
+            boundary.attention.decomposable = True
 
 
 def _embed_plugins(builder: Any, config: Any, parser: Any) -> None:
@@ -137,7 +137,7 @@ def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
     yield
     with taking_turns(Path(f"{path}.lock"), "adding to the timing cache"):
         merged = stored()  # another build may have added to it meanwhile
-        draft = path.with_name(uuid.uuid4().hex)
         merged.combine(config.get_timing_cache(), False)
-        draft.write_bytes(merged.serialize())
-        draft.replace(path)
+        with writing.guarded():
+            fix = "give `builder.timing_cache` another file"
+            writing.publish(path.parent, {path.name: bytes(merged.serialize())}, fix)
