@@ -62,6 +62,7 @@ NOT_TENSORRT = {
     ("engine.py", "builder"),
     ("padding.py", "profile"),
     ("calls.py", "engine"),
+    ("timing.py", "layer"),
     *((f"{name}.py", "context") for name in "calls execution kv_cache loaded timing".split()),
 }
 SOURCES = {
@@ -143,9 +144,8 @@ def test_a_mistake_would_be_found(api, mistake):
 
 
 def test_no_tensorrt_object_escapes_under_another_name(api):
-    distinctive = {
-        name for each in CLASSES.values() for name in api.get(each, ()) if "_" in name[1:]
-    }
+    members = {name for owner in CLASSES.values() for name in api.get(owner, ())}
+    distinctive = {name for name in members if "_" in name[1:]}
     escaped = [
         f"{file}:{node.lineno}: {node.attr}"
         for file, tree in SOURCES.items()
