@@ -10,7 +10,7 @@ from trtbuild.recipe.fields import Section
 
 
 class KvCache(Section):
-    length: int = Field(ge=2, le=1 << 20)
+    length: int = Field(ge=2, le=1 << 17)
     """The most tokens that a row can hold, its prompt included."""
 
     @model_validator(mode="before")

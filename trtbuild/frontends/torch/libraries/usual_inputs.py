@@ -133,11 +133,16 @@ def _picture_size(config: Any, ranged: Collection[str]) -> Shape:
     return sizes
 
 
+def trial_arguments(inputs: Sequence[TensorSpec]) -> dict[str, Any]:
+    """Return small random tensors for these usual inputs."""
+    return {name: to_torch(each) for name, each in generate(inputs, _TRIAL_SIZES, seed=0).items()}
+
+
 def _runs(method: Any, inputs: Sequence[TensorSpec]) -> bool:
-    arrays = generate(inputs, _TRIAL_SIZES, seed=0)
+    arguments = trial_arguments(inputs)
     try:
         with torch.no_grad(), logs.python_silenced():
-            method(**{name: to_torch(array) for name, array in arrays.items()})
+            method(**arguments)
     except Exception:  # a model refuses its inputs with any kind of error
         return False
     return True
