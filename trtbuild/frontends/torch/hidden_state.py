@@ -122,7 +122,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def _put_back(model: Any, values: dict[str, Any], paths: Sequence[str]) -> None:
     attributes = dict(_attributes(model))
-    for path in paths:
+    for path in dict.fromkeys(paths):
         if (each := attributes.get(path)) and path in values:
             each.holder[each.name] = _mapped(values[path], _copy)
         elif each:
