@@ -65,7 +65,10 @@ def ours(folder: Path, rounding: str) -> str:
     np.savez(folder / "text.npz", input_ids=passages()[0])
     recipe = {
         "model": {"huggingface": HUB},
-        "inputs": {"input_ids": {"shape": [1, LENGTH], "dtype": "int64"}},
+        "inputs": {
+            "input_ids": {"shape": [1, LENGTH], "dtype": "int64"},
+            "attention_mask": {"value": None},
+        },
         "data": "text.npz",
         "precision": "int4",
         "calibration": {"rounding": rounding},

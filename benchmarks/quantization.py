@@ -84,6 +84,7 @@ class Comparison:
         if self.model == "resnet50":
             source["inputs"] = {"pixel_values": {"shape": ["batch", 3, 224, 224]}}
         else:
+            source["inputs"] = {"token_type_ids": {"value": 0}}  # the peer's graph has none either
             source["outputs"] = ["last_hidden_state"]
         own, place = self.ours("fp16", 48, command="build", **source), self.place("peer-fp16")
         command = [self.python, PEER, "build", self.model, self.samples(48), place]

@@ -1,4 +1,4 @@
-# The inputs, input_ids and attention_mask of shape [batch, sequence], come from the checkpoint.
+# The plan takes the tokenizer's input_ids, attention_mask and token_type_ids, each [batch, sequence].
 model:
   huggingface: sentence-transformers/all-MiniLM-L6-v2
 

@@ -1,4 +1,4 @@
-# The plan works out `token_type_ids` from the separator between the query and the passage.
+# The plan takes what the tokenizer makes of a pair: input_ids, attention_mask and token_type_ids.
 model:
   huggingface: cross-encoder/ms-marco-MiniLM-L6-v2
 

@@ -2,40 +2,16 @@
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
-from support import graphs
+from support import graphs, hub_models
 from support.project import statuses
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.session import Session
 from trtbuild.graph import files
 
-WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] the a red cat dog sat ran on mat".split()
 LINES = ["the cat sat", "a red dog ran on the mat", "the dog", "a cat ran", "the red mat"]
-SMALL = {
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 16,
-}
 PROFILES = [{"batch": [1, 2, 4], "sequence": [2, 8, 16]}]
-
-
-@pytest.fixture
-def bert(project):
-    """Saves a small BERT of the given class with its tokenizer, and returns both."""
-
-    def saved(kind):
-        torch.manual_seed(0)
-        config = transformers.BertConfig(vocab_size=len(WORDS), initializer_range=0.5, **SMALL)
-        model = kind(config).eval()
-        tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)})
-        model.save_pretrained("bert")
-        tokenizer.save_pretrained("bert")
-        return model, tokenizer
-
-    return saved
 
 
 def result(project, manifest, encoded):
@@ -50,22 +26,10 @@ def samples(project):
     return [case.inputs for case in load_cases(project.folder / "build/net.npz") if case.inputs]
 
 
-@pytest.mark.parametrize("is_listed", [False, True])
-def test_a_pair_gets_its_token_types(project, bert, is_listed):
-    model, tokenizer = bert(transformers.BertForSequenceClassification)
-    inputs = {"token_type_ids": {"shape": ["batch", "sequence"]}} if is_listed else {}
-    path = project.recipe(model={"huggingface": "bert"}, profiles=PROFILES, inputs=inputs)
-    manifest = project.result("export", path)
-    assert len(manifest["bindings"]["inputs"]) == 2 + is_listed
-    encoded = tokenizer(LINES[:2], LINES[2:4], padding=True, return_tensors="pt")
-    expected = model(**encoded).logits.detach()
-    np.testing.assert_allclose(result(project, manifest, encoded), expected, atol=1e-4)
-
-
-def test_a_sentence_embedding_equals_encode(project, bert):
+def test_a_sentence_embedding_equals_encode(project):
     from sentence_transformers import SentenceTransformer
 
-    _, tokenizer = bert(transformers.BertModel)
+    _, tokenizer = hub_models.bert(transformers.BertModel)
     model = SentenceTransformer("bert", device="cpu")
     model.save("sentences")
     path = project.recipe(model={"sentence_transformers": "sentences"}, profiles=PROFILES)
@@ -76,8 +40,8 @@ def test_a_sentence_embedding_equals_encode(project, bert):
     assert "sentence_transformers" in " ".join(project.result("export", bare)["warnings"])
 
 
-def test_text_gives_the_same_samples_however_it_is_saved(project, bert):
-    _, tokenizer = bert(transformers.BertModel)
+def test_text_gives_the_same_samples_however_it_is_saved(project):
+    _, tokenizer = hub_models.bert(transformers.BertModel)
     path = project.recipe(
         model={"huggingface": "bert"}, profiles=PROFILES, data={"text": "lines.txt"}
     )

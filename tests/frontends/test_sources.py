@@ -10,11 +10,12 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
+import yaml
 
 from support import graphs, modules
 from support.project import statuses
 from trtbuild import load_recipe
-from trtbuild.errors import RecipeError
+from trtbuild.errors import MachineError, RecipeError
 from trtbuild.frontends import open_source
 from trtbuild.recipe import reads
 from trtbuild.recipe.settings import ExportSettings
@@ -35,6 +36,7 @@ SOURCE = """
     number = 7
 """
 STATE = {"head.weight": torch.full((3, 4), 2.0), "head.bias": torch.arange(3.0)}
+OTHER = {name: value + 1 for name, value in STATE.items()}
 
 
 def answer(project, **model):
@@ -44,8 +46,8 @@ def answer(project, **model):
         return source.run({"x": np.ones((1, 4), np.float32)})["output"][0].tolist()
 
 
-def prefixed(prefix):
-    return {prefix + name: value for name, value in STATE.items()}
+def prefixed(prefix, state=STATE):
+    return {prefix + name: value for name, value in state.items()}
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,9 @@ def test_a_wrong_source(project, model, words):
         {"state_dict": prefixed("module.")},
         {"state_dict": prefixed("model."), "pytorch-lightning_version": "2.5"},
         {"model": {"state_dict": prefixed("_orig_mod.module.")}},
+        {"model": STATE, "best": dict(STATE), "ema": None},
+        {"model": STATE, "teacher": {name: each[:2] for name, each in OTHER.items()}},
+        prefixed("network."),
         {"generator": STATE, "optimizer": {"state": {}}},
         {"model": STATE, "args": argparse.Namespace(lr=0.1), "best": np.float64(0.9)},
         {name: value.half() for name, value in STATE.items()},
@@ -110,13 +115,87 @@ def test_safetensors(project):
         (STATE | {"tail.bias": torch.ones(1)}, "unexpected: tail.bias"),
         (STATE | {"head.bias": torch.ones(9)}, r"head.bias is \[9\], not \[3\]"),
         ({"epoch": 3}, "holds no weights"),
-        ({"generator": STATE, "average": STATE}, "generator, average"),
+        ({"generator": STATE, "average": OTHER}, "generator, average"),
+        ({"model": STATE, "ema": {"module": OTHER, "updates": 9}}, r"model, ema\.module"),
+        (
+            {"state_dict": STATE, "state_dict_ema": prefixed("module.", OTHER)},
+            "key: state_dict_ema",
+        ),
+        (STATE | prefixed("ema.", OTHER), "its top level, ema"),
+        (prefixed("student.") | prefixed("teacher.", OTHER), "student, teacher"),
+        (prefixed("net.") | {"loss.weight": torch.ones(3)}, "only the part.*under `net`"),
     ],
 )
 def test_a_checkpoint_loads_strictly(project, content, words):
     torch.save(content, "best.pt")
     with pytest.raises(RecipeError, match=words):
         answer(project, weights="best.pt")
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        ({"model": OTHER, "ema": {"module": STATE}}, {"key": "ema.module"}),
+        ({"model": OTHER, "ema": {"module": STATE}}, {"key": "ema"}),
+        ({"model": STATE, "model_ema": OTHER}, {"key": "model"}),
+        ({"state": prefixed("model.", OTHER) | prefixed("ema.module.")}, {"key": "state.ema"}),
+        ([OTHER, STATE], {"key": 1}),
+        (STATE | prefixed("ema.", OTHER), {"ignore": "ema"}),
+        ({"model": prefixed("module.", STATE | prefixed("aux."))}, {"ignore": ["aux.*"]}),
+    ],
+)
+def test_the_recipe_picks_the_weights(project, content, keys):
+    torch.save(content, "best.pt")
+    assert answer(project, weights={"file": "best.pt"} | keys) == [8, 9, 10]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"key": "modle"}, "did you mean `model`"),
+        ({"ignore": "head.bias"}, "no weights for head, so output would be random"),
+        ({"kye": "model"}, "did you mean `key`"),
+    ],
+)
+def test_a_wrong_pick(project, keys, words):
+    torch.save({"model": STATE}, "best.pt")
+    with pytest.raises(RecipeError, match=words):
+        answer(project, weights={"file": "best.pt"} | keys)
+
+
+def test_a_plain_path_is_stored_as_one(project):
+    recipe = load_recipe(modules.recipe(project, SOURCE, model={"weights": "best.pt"}))
+    assert recipe.as_json()["model"]["weights"] == str(project.folder / "best.pt")
+
+
+def test_arguments_and_constants_are_plain_values(project):
+    text = "{act: relu, names: {0: cat, '1': dog}, stages: [[wide, 2]], rate: 1e-3, none: null}"
+    path = project.write(
+        "net.yaml",
+        f"model: {{torch: 'net.py:Net', args: {text}}}\ninputs: {{x: {{value: {text}}}}}",
+    )
+    recipe = load_recipe(path)
+    expected = {"act": "relu", "names": {0: "cat", "1": "dog"}, "stages": [["wide", 2]]}
+    expected |= {"rate": 0.001, "none": None}
+    for found in (recipe.model.args, recipe.inputs["x"].value):
+        assert yaml.safe_load(yaml.safe_dump(found)) == expected  # it dumps no subclass of str
+
+
+def test_a_recipe_is_read_without_libyaml(project, monkeypatch):
+    monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    assert load_recipe(modules.recipe(project, SOURCE)).name == "net"
+
+
+@pytest.mark.parametrize("version", ["2.5.0a0+872d972e41.nv24.08", "2.10.0a0", "1.13.1"])
+def test_an_old_torch_is_refused(project, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(MachineError, match=r"(?s)torch 2\.11 or newer.*another machine"):
+        answer(project)
+
+
+def test_a_pre_release_of_torch_counts(project, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.11.0a0+nv26.02")
+    assert len(answer(project)) == 3
 
 
 @pytest.mark.parametrize("name", ["best.pt", "best.safetensors"])
@@ -189,7 +268,7 @@ def test_a_hugging_face_encoder_decoder_gives_its_encoder(project, transformers)
     )
     assert modules.output_names(manifest) == ["last_hidden_state"]
     assert any("only the encoder" in warning for warning in manifest["warnings"])
-    assert str(project.folder / "t5" / "model.safetensors") in manifest["sources"]
+    assert "../t5/model.safetensors" in manifest["sources"]
     misspelt = project.recipe(model={"huggingface": "t5", "class": "T5Encodermodel"})
     assert "`T5EncoderModel`" in project.error("export", misspelt, exits=2)
 
@@ -203,7 +282,7 @@ def test_a_timm_model_and_its_weights_file(project):
     manifest = project.result("build", project.recipe(model=model, profiles=[{"batch": [1, 2, 4]}]))
     assert statuses(manifest)["export"] == "passed"
     assert manifest["bindings"]["inputs"][0]["shape"] == ["batch", 3, 160, 160]
-    assert str(project.folder / "timm.safetensors") in manifest["sources"]
+    assert "../timm.safetensors" in manifest["sources"]
 
 
 def test_a_model_that_names_a_gpu_is_traced_on_the_cpu(project):

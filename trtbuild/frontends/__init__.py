@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from trtbuild.errors import require
@@ -66,6 +67,10 @@ def hub_location(model: Model) -> HubLocation | None:
 
 
 def _require_libraries(model: Model) -> None:
+    if find_spec("torch"):  # first, since the advice to install an extra would replace that torch
+        from trtbuild.frontends.torch.version import require_supported_torch
+
+        require_supported_torch()
     if model.huggingface:
         require("huggingface", "transformers")
     if model.sentence_transformers:

@@ -36,6 +36,10 @@ class Text(str):
     folder: Path
 
 
+class IntegerKey(str):
+    """A key such as the 0 in `{0: cat}`: a name to the recipe, and a number to the user's code."""
+
+
 class Place(str):
     """`file:line`, for a message, that knows its file's absolute path."""
 
@@ -122,9 +126,10 @@ class _Parser:
 
     def _refuse_if_too_large(self, text: str) -> None:
         """libyaml counts in a moment what the parser with the better messages reads for long."""
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may lack libyaml
         values, weights = 0.0, [1.0]
         with suppress(yaml.YAMLError):
-            for event in yaml.parse(text, yaml.CSafeLoader):
+            for event in yaml.parse(text, loader):
                 values += weights[-1] * isinstance(event, yaml.NodeEvent)
                 if isinstance(event, yaml.CollectionStartEvent):  # a key and its value count as one
                     weights.append(0.5 if isinstance(event, yaml.MappingStartEvent) else 1)
@@ -171,6 +176,8 @@ class _Parser:
             name, place = name_node.value, self.place(name_node.start_mark)
             if not isinstance(name, str):
                 raise RecipeError("a key must be a plain name", where=place)
+            if name_node.style is None and re.fullmatch(r"-?[1-9]\d{0,17}|0", name):
+                name = IntegerKey(name)
             if value_node.value == "" and re.fullmatch(r"\w+:(?!0$)\S+", name):
                 raise RecipeError(f"`{name}` reads as one word", where=place, fix=_NO_SPACE)
             if name_node.tag.endswith(":merge"):

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from trtbuild.recipe.document import IntegerKey, Text
+
 _DTYPE_ALIASES = {
     "fp32": "float32",
     "float": "float32",
@@ -115,6 +117,17 @@ def one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | dict) else value
 
 
+def _plain(value: Any) -> Any:
+    """Turn the recipe reader's own kinds of string into what Python code expects."""
+    if type(value) is dict:
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, IntegerKey):
+        return int(value)
+    return str(value) if isinstance(value, Text) else value
+
+
 DTypeName = Literal[
     "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
@@ -129,4 +142,5 @@ Repository = Annotated[str, BeforeValidator(_folder_or_hub_name)]
 PythonObject = Annotated[str, BeforeValidator(reference)]
 Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, lt=1 << 62)]
 Size = Annotated[int | str, BeforeValidator(_size)]
+Plain = Annotated[Any, BeforeValidator(_plain)]
 Many = BeforeValidator(one_or_many)

@@ -19,6 +19,7 @@ _SHORTHANDS: dict[str, Callable[[Schema], list[Schema]]] = {
     "one_or_many": lambda schema: [schema["items"]],
     "_from_shorthand": lambda _: [_EXTENT, _THREE],
     "_byte_count": lambda _: [{"type": "string", "pattern": r"^[\d.]+\s*[kKmMgGtT]?(i?[bB])?$"}],
+    "_from_a_path": lambda _: [{"type": "string"}],
     "_capability": lambda _: [{"type": "number"}],
 }
 _READ_BEFORE_VALIDATION = {

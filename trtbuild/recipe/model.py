@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from os import PathLike
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
@@ -12,6 +13,8 @@ from pydantic_core import to_jsonable_python
 from trtbuild.recipe.fields import (
     DType,
     FilePath,
+    Many,
+    Plain,
     Repository,
     Section,
     Size,
@@ -51,6 +54,26 @@ COUNTING_KINDS = ("lengths", "offsets", "boundaries", "indices")
 Extent = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
+class Weights(Section):
+    file: FilePath
+    """A checkpoint: .pt, .pth, .ckpt or .safetensors."""
+    key: str | None = None
+    """The dotted path to one set of weights in the file, such as `ema.module`."""
+    ignore: Annotated[tuple[str, ...], Many] = ()
+    """Patterns of tensor names that are not loaded, such as `aux_head.*`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str | PathLike) else value
+
+    @model_serializer(mode="wrap")
+    def _as_a_path(self, dump: Callable[[Weights], dict[str, Any]]) -> Any:
+        """With no other key, a manifest holds the plain path, as the recipe does."""
+        fields = dump(self)
+        return fields if self.key or self.ignore else fields["file"]
+
+
 class Model(Section):
     torch: str | None = None
     """A class, factory or instance (`file.py:attr` or `package.module:attr`), or a saved
@@ -71,10 +94,10 @@ class Model(Section):
     """The transformers or diffusers class; by default the checkpoint's own architecture."""
     method: str | None = None
     """The method or submodule to call, by its dotted path. By default `forward`."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: dict[str, Plain] = Field(default_factory=dict)
     """Arguments to the class, the factory, `from_pretrained` or `create_model`."""
-    weights: FilePath | None = None
-    """A checkpoint: .pt, .pth, .ckpt or .safetensors."""
+    weights: Weights | None = None
+    """A checkpoint's path, or a mapping with its `file` and the `key` of the weights in it."""
     unpickle: bool = False
     """Let the model's files hold arbitrary pickled objects. Loading those runs their code."""
 
@@ -135,7 +158,7 @@ class Input(Section):
     """What the values mean. By default it is guessed from the name and from the graph."""
     of: Size | None = None
     """For `lengths`, `offsets`, `boundaries` and `indices`: the dimension that they count along."""
-    value: Any = None
+    value: Plain = None
     """Makes the input a constant, which is no binding of the plan."""
 
     @model_validator(mode="before")

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.torch import results, sizes
-from trtbuild.frontends.torch.arguments import Arguments, find_method
+from trtbuild.frontends.torch.arguments import Arguments, Filled, find_method
 from trtbuild.frontends.torch.buffers import StateBuffer
 from trtbuild.frontends.torch.devices import OnTheCpu
 from trtbuild.frontends.torch.translations import Translating
@@ -23,8 +22,24 @@ from trtbuild.records.graph import TensorSpec
 
 _HOOK_TABLES = [name for name in vars(torch.nn.Module()) if "hooks" in name]
 
-Derivation = Callable[[Mapping[str, Any]], Any]
-"""Computes an argument from the inputs, which it gets by name."""
+
+@dataclasses.dataclass(frozen=True)
+class Companion:
+    """An input that a tokenizer or processor makes beside the main one, such as its mask."""
+
+    example: TensorSpec
+    """It has the sizes of one example batch."""
+    main: str
+    axes: Mapping[int, int]
+    """By its own axis, the axis of the main input that has the same size."""
+
+    def beside(self, main: TensorSpec) -> TensorSpec:
+        """Return the input with the main input's names for the dimensions that the two share."""
+        shared = {
+            own: main.shape[axis] for own, axis in self.axes.items() if axis < len(main.shape)
+        }
+        shape = tuple(shared.get(axis, size) for axis, size in enumerate(self.example.shape))
+        return self.example.model_copy(update={"shape": shape})
 
 
 @dataclasses.dataclass
@@ -34,15 +49,17 @@ class Loaded:
     """The inputs, where the library can tell them."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     part: Any = None
-    """The submodule to build, if not the whole."""
+    """The module to build, if that is not the one that holds the checkpoint's weights."""
     convert: Callable[[Any], Any] | None = None
     """Turns a result that is the library's own object into tensors."""
     optional: list[TensorSpec] = dataclasses.field(default_factory=list)
     """Further inputs, which the plan takes only if the recipe lists them."""
-    derived: dict[str, Derivation] = dataclasses.field(default_factory=dict)
-    """Arguments that the library would pass, and that the graph computes in its place."""
-    hard: dict[str, Callable[[Arrays], Arrays]] = dataclasses.field(default_factory=dict)
-    """By name, ways to turn an ordinary sample into one that tests those computations."""
+    companions: list[Companion] = dataclasses.field(default_factory=list)
+    """Inputs that the plan takes with their main input, unless the recipe gives them a `value`."""
+    missing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """By name, the parameters that no checkpoint has filled."""
+    longest_sequence: int | None = None
+    """The most tokens that the library itself ever passes to the model."""
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -54,7 +71,6 @@ class Invocation:
     outputs: Outputs = ()
     method: str | None = None
     constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    derived: Mapping[str, Derivation] = dataclasses.field(default_factory=dict)
     buffers: Sequence[StateBuffer] = ()
     convert: Callable[[Any], Any] | None = None
 
@@ -85,7 +101,7 @@ class Adapter(torch.nn.Module):
         self.eval()
         self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
         held = {buffer.name for buffer in invocation.buffers}
-        names = [*invocation.inputs, *invocation.constants, *invocation.derived]
+        names = [*invocation.inputs, *invocation.constants]
         arguments = Arguments(
             find_method(module, invocation.method),
             f"{invocation.method or 'forward'}()",
@@ -142,10 +158,11 @@ class Adapter(torch.nn.Module):
         """What the method returns, and the next value of each buffer that is state."""
         (invocation, arguments), model = self._call(), self.wrapped_model
         values = dict(zip(invocation.inputs, tensors, strict=True))
-        for name, value in invocation.constants.items():  # a model may write to its arguments
-            values[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
-        for name, derive in invocation.derived.items():
-            values[name] = derive(values)
+        for name, value in invocation.constants.items():
+            if isinstance(value, Filled):
+                values[name] = value.beside(values)
+            else:  # a model may write to its arguments
+                values[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
         try:
             for buffer in invocation.buffers:
                 buffer.put(model, values.pop(buffer.name).clone())

@@ -122,7 +122,28 @@ class Arguments:
         ]
 
 
-def constant(name: str, given: Input, parameter: Parameter | None, hint: TensorSpec | None) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Filled:
+    """A constant tensor whose shape follows the inputs, such as a mask of ones."""
+
+    value: bool | int | float
+    dtype: Any
+    sizes: Sequence[int | tuple[str, int]]
+    """Each is a number, or an input and one of its axes."""
+
+    def beside(self, inputs: Mapping[str, Any]) -> Any:
+        shape = [s if isinstance(s, int) else inputs[s[0]].shape[s[1]] for s in self.sizes]
+        device = next(inputs[s[0]].device for s in self.sizes if not isinstance(s, int))
+        return torch.full(shape, self.value, dtype=self.dtype, device=device)
+
+
+def constant(
+    name: str,
+    given: Input,
+    parameter: Parameter | None,
+    hint: TensorSpec | None,
+    inputs: Sequence[TensorSpec],
+) -> Any:
     """A `value` as it is, or as a tensor where the recipe, the library or the method wants one."""
     annotation = str(getattr(parameter, "annotation", ""))
     words = set(re.findall(r"\w+", annotation)) - {"class", "torch", "typing", "Optional", "None"}
@@ -133,11 +154,25 @@ def constant(name: str, given: Input, parameter: Parameter | None, hint: TensorS
     dtype = given.dtype or (hint.dtype if hint else None)
     try:
         tensor = torch.tensor(given.value, dtype=getattr(torch, dtype) if dtype else None)
+        shape = hint.shape if hint and given.shape is None else given.shape
+        if tensor.ndim == 0 and (sizes := _sizes_among(inputs, shape or ())):
+            return Filled(tensor.item(), tensor.dtype, sizes)
         return tensor if given.shape is None else tensor.expand(given.shape).clone()
     except (TypeError, ValueError, RuntimeError) as error:
         raise RecipeError(
             f"the `value` of `{name}` makes no such tensor: {error}", key=("inputs", name, "value")
         ) from error
+
+
+def _sizes_among(
+    inputs: Sequence[TensorSpec], shape: Sequence[int | str | None]
+) -> list[int | tuple[str, int]] | None:
+    """Find each named size of `shape` on an input. Returns None if there is none to find."""
+    places = {size: (spec.name, axis) for spec in inputs for axis, size in enumerate(spec.shape)}
+    names = {size for size in shape if not isinstance(size, int)}
+    if not names or not names <= places.keys():
+        return None
+    return [size if isinstance(size, int) else places[size] for size in shape]
 
 
 class _Branch(dict[str, Any]):

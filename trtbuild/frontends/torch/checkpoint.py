@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,17 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from trtbuild.errors import RecipeError, first_line, fix_for_unreadable, listed
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable, listed, suggest
 from trtbuild.frontends.torch import private
 from trtbuild.recipe import reads
+from trtbuild.recipe.model import Weights
 
 _KEY = ("model", "weights")
-_USUAL = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "weights", "params")
 _WRAPPER_PREFIX = re.compile(
     rf"^(module\.|{private.COMPILED_MODULE}\.)+|(?<=\.){private.COMPILED_MODULE}\."
 )
-_DEEPEST = 2
+_DEEPEST = 5  # mappings within mappings
+_ANCHORS = 8  # the first few names of a model are enough to find the prefixes in front of it
 _PLAIN_DATA = [  # what training scripts save beside the weights; making these runs no code
     argparse.Namespace,
     np.dtype,
@@ -35,46 +38,108 @@ _PLAIN_DATA = [  # what training scripts save beside the weights; making these r
 State = dict[str, Any]
 
 
-def load_weights(model: torch.nn.Module, path: Path, *, unpickle: bool) -> None:
+@dataclass(frozen=True, eq=False)
+class _WeightSet:
+    key: str
+    """The dotted keys that lead to it, which is what `weights.key` names."""
+    state: State
+    is_whole: bool = True
+    """False for the tensors under one prefix of a state dict that holds others too."""
+
+
+def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) -> set[str]:
+    """Return the names of the model's tensors that `weights.ignore` left unfilled."""
     own = model.state_dict()
-    readings = [
-        (place, reading)
-        for place, state in _states(_read(path, unpickle), "")
-        for reading in _renamed(state)
-    ]
-    if not readings:
-        raise RecipeError(f"{path} holds no weights", key=_KEY)
-
-    def merit(reading: tuple[str, State]) -> tuple[int, bool]:
-        return len(reading[1].keys() & own.keys()), reading[0].rpartition(".")[2] in _USUAL
-
-    chosen, state = best = max(readings, key=merit)
-    rivals = dict.fromkeys(each[0] for each in readings if merit(each) == merit(best))
-    if len(rivals) > 1 and merit(best)[0] and chosen.rpartition(".")[2] not in _USUAL:
-        raise RecipeError(
-            f"{path} holds several sets of weights that fit: {listed(rivals)}",
-            fix="save the one that you want to a file of its own",
-            key=_KEY,
-        )
+    states = list(_states(_read(weights.file, unpickle), ()))
+    if not states:
+        raise RecipeError(f"{weights.file} holds no weights", key=_KEY)
+    sets = [each for key, state in states for each in _readings(key, state, own, weights)]
+    state = _choose(_under_the_key(sets, weights), model, weights).state
     resized = [
         f"{name} is {list(state[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in own.items()
-        if isinstance(state.get(name), torch.Tensor) and state[name].shape != tensor.shape
+        if torch.is_tensor(state.get(name)) and state[name].shape != tensor.shape
     ]
-    problems = {"other shapes": resized}
+    problems, unfilled = {"other shapes": resized}, []
     if not resized:
         result = model.load_state_dict(state, strict=False)
         # safetensors keeps one name of a tied pair, and loading it fills both.
         filled = {own[name].data_ptr() for name in own.keys() & state.keys()}
-        problems["missing"] = [n for n in result.missing_keys if own[n].data_ptr() not in filled]
+        unfilled = [name for name in result.missing_keys if own[name].data_ptr() not in filled]
+        problems["missing"] = [name for name in unfilled if not _is_ignored(name, weights)]
         problems["unexpected"] = result.unexpected_keys
     if any(problems.values()):
         lines = [f"  {kind}: {listed(names)}" for kind, names in problems.items() if names]
         raise RecipeError(
-            "\n".join([f"{path} does not fit {type(model).__name__}", *lines]),
-            fix="check that `model.args` are those that the checkpoint was trained with",
+            "\n".join([f"{weights.file} does not fit {type(model).__name__}", *lines]),
+            fix="check that `model.args` are those that the checkpoint was trained with; to leave "
+            'out what only training needs, write `weights: {file: FILE, ignore: ["aux.*"]}`',
             key=_KEY,
         )
+    return set(unfilled)
+
+
+def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]:
+    """`key: ema` finds `ema.module` too."""
+    if weights.key is None:
+        return sets
+    found = [each for each in sets if f"{each.key}.".startswith(f"{weights.key}.")]
+    if not found:
+        raise RecipeError(
+            f"{weights.file} has no weights under `{weights.key}`",
+            fix=suggest(weights.key, dict.fromkeys(each.key for each in sets if each.key)),
+            key=(*_KEY, "key"),
+        )
+    return found
+
+
+def _choose(sets: Sequence[_WeightSet], model: Any, weights: Weights) -> _WeightSet:
+    """Return the one set that fits or, if none does, the nearest, whose faults are then listed."""
+    own = model.state_dict(keep_vars=True)
+    fitting = [each for each in sets if _fits(each.state, own, weights)]
+    if not fitting:
+        return max(sets, key=lambda each: (len(each.state.keys() & own.keys()), each.is_whole))
+    best = max(fitting, key=lambda each: (len(each.state.keys() & own.keys()), each.is_whole))
+    if rivals := [each for each in fitting if not _is_same(each.state, best.state, own)]:
+        keys = dict.fromkeys(each.key for each in fitting if each is best or each in rivals)
+        raise RecipeError(
+            f"{weights.file} holds several sets of weights that fit: "
+            f"{listed(key or 'its top level' for key in keys)}",
+            fix=f"pick one, as in {_with_key(weights, [key for key in keys if key][-1])}",
+            key=_KEY,
+        )
+    if not best.is_whole and weights.key is None:
+        raise RecipeError(
+            f"only the part of {weights.file} under `{best.key}` fits {type(model).__name__}",
+            fix=f"to load only that part, write {_with_key(weights, best.key)}",
+            key=_KEY,
+        )
+    return best
+
+
+def _with_key(weights: Weights, key: str) -> str:
+    return f"`weights: {{file: {weights.file.name}, key: {key}}}`"
+
+
+def _fits(state: State, own: State, weights: Weights) -> bool:
+    """Only parameters count, since an average of the weights often leaves the buffers out."""
+    parameters = {n: each for n, each in own.items() if isinstance(each, torch.nn.Parameter)}
+    needed = {n: each for n, each in (parameters or own).items() if not _is_ignored(n, weights)}
+    filled = {
+        id(each)
+        for name, each in needed.items()
+        if torch.is_tensor(state.get(name)) and state[name].shape == each.shape
+    }
+    return bool(filled) and filled == set(map(id, needed.values()))
+
+
+def _is_same(one: State, other: State, own: State) -> bool:
+    pairs = ((one[name], other[name]) for name in one.keys() & other.keys() & own.keys())
+    return all(a is b or not torch.is_tensor(a) or a.equal(b) for a, b in pairs)
+
+
+def _is_ignored(name: str, weights: Weights) -> bool:
+    return any(fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in weights.ignore)
 
 
 def _read(path: Path, unpickle: bool) -> Any:
@@ -101,19 +166,29 @@ def _read(path: Path, unpickle: bool) -> Any:
         ) from error
 
 
-def _states(content: Any, place: str) -> Iterator[tuple[str, State]]:
-    """Each mapping of tensors, with the dotted keys that lead to it."""
+def _states(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, State]]:
+    """Yield each mapping of tensors, with the dotted keys that lead to it."""
     if isinstance(content, torch.nn.Module):
-        yield place, content.state_dict()
-    elif isinstance(content, Mapping) and place.count(".") < _DEEPEST:
-        for name, inner in content.items():
-            yield from _states(inner, f"{place}.{name}".lstrip("."))
-        if any(isinstance(value, torch.Tensor) for value in content.values()):
-            yield place, {str(name): value for name, value in content.items()}
+        yield ".".join(path), content.state_dict()
+    elif isinstance(content, Mapping | list | tuple) and len(path) < _DEEPEST:
+        items = content.items() if isinstance(content, Mapping) else enumerate(content)
+        for name, inner in items:
+            yield from _states(inner, (*path, str(name)))
+        if isinstance(content, Mapping) and any(map(torch.is_tensor, content.values())):
+            yield ".".join(path), {str(name): value for name, value in content.items()}
 
 
-def _renamed(state: State) -> Iterator[State]:
-    """As saved, without the prefixes of DataParallel and torch.compile, and without Lightning's."""
-    yield state
-    yield (bare := {_WRAPPER_PREFIX.sub("", name): value for name, value in state.items()})
-    yield {_WRAPPER_PREFIX.sub("", n.removeprefix("model.")): value for n, value in bare.items()}
+def _readings(key: str, state: State, own: State, weights: Weights) -> Iterator[_WeightSet]:
+    """Yield the state as saved, without the prefixes of wrappers, and under each other prefix."""
+
+    def kept(names: State) -> State:
+        return {name: value for name, value in names.items() if not _is_ignored(name, weights)}
+
+    yield _WeightSet(key, kept(state))
+    bare = kept({_WRAPPER_PREFIX.sub("", name): value for name, value in state.items()})
+    yield _WeightSet(key, bare)
+    anchors = [name for name in own if not _is_ignored(name, weights)][:_ANCHORS]
+    prefixes = (n.removesuffix(a) for a in anchors for n in bare if n.endswith(f".{a}"))
+    for prefix in dict.fromkeys(prefixes):
+        inner = {n.removeprefix(prefix): v for n, v in bare.items() if n.startswith(prefix)}
+        yield _WeightSet(f"{key}.{prefix}".strip("."), kept(inner), len(inner) == len(bare))

@@ -39,7 +39,14 @@ def guess(settings: ExportSettings) -> tuple[dict[str, Any], dict[str, Any], lis
         for inputs, sizes in itertools.islice(calls, _MOST_CALLS):
             if (runs := _trial(model, inputs))(sizes):
                 profile = {name: _span(name, sizes, runs) for name in sizes}
-                return {} if known else dict(map(_described, inputs)), profile, list(inputs)
+                specs = {spec.name: spec for spec in inputs}
+                more = {
+                    each.example.name: each.beside(specs[each.main])
+                    for each in model.companions
+                    if each.main in specs
+                }
+                described = {} if known else dict(map(_described, inputs))
+                return described, profile, list((specs | more).values())
     raise RecipeError(
         f"no usual input fits the model, which takes {listed(parameters(module.forward))}",
         fix="write the recipe by hand, with each input's shape:\n"
@@ -82,11 +89,13 @@ def _usual_sizes(inputs: Sequence[TensorSpec]) -> Iterator[Sizes]:
 
 
 def _trial(model: Loaded, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
-    call = Invocation([spec.name for spec in inputs], derived=model.derived, convert=model.convert)
+    call = Invocation([spec.name for spec in inputs], convert=model.convert)
     adapter = Adapter(model.part or model.module, call)
     adapter.names_a_gpu = True
 
     def runs(sizes: Sizes) -> bool:
+        if model.longest_sequence and sizes.get("sequence", 0) > model.longest_sequence:
+            return False
         arrays = generate(with_kinds(inputs, {}), sizes | {"batch": 2}, seed=0)
         try:
             with adapter.as_it_was_made(), logs.python_silenced(), torch.random.fork_rng([]):

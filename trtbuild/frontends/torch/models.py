@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,14 @@ import safetensors.torch
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch import fake_quantizers, libraries, private, saved
+from trtbuild.frontends.torch import (
+    checkpoint,
+    fake_quantizers,
+    libraries,
+    missing_weights,
+    private,
+    saved,
+)
 from trtbuild.frontends.torch.adapter import Loaded
 from trtbuild.frontends.torch.devices import OnTheCpu
 from trtbuild.recipe import reads, usercode
@@ -23,22 +30,38 @@ from trtbuild.recipe.fields import is_reference
 from trtbuild.recipe.model import Model
 from trtbuild.recipe.settings import ExportSettings
 
-_LIBRARIES = ("huggingface", "sentence_transformers", "diffusers", "timm", "ultralytics")
-
 
 @contextmanager
 def loaded(settings: ExportSettings) -> Iterator[Loaded]:
     model = settings.model
-    with torch.random.fork_rng(devices=[]), _noting_safetensors():
+    with torch.random.fork_rng(devices=[]), _noting_safetensors(), ExitStack() as stack:
         torch.manual_seed(0)  # a model with no weights is at least the same one every time
         if model.torch and is_reference(model.torch):
-            with usercode.imported(model.torch, ("model", "torch")) as named:
-                yield _from_user(named, model)
+            named = stack.enter_context(usercode.imported(model.torch, ("model", "torch")))
+            result = _from_user(named, model)
         elif model.torch:
-            yield _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
+            result = _from_user(saved.load(Path(model.torch), unpickle=model.unpickle), model)
         else:
-            library = next(name for name in _LIBRARIES if getattr(model, name))
-            yield import_module(f"{libraries.__name__}.{library}").load(settings)
+            result = _from_library(settings)
+        result.module.cpu()
+        if model.weights:
+            unfilled = checkpoint.load_weights(
+                result.module, model.weights, unpickle=model.unpickle
+            )
+            is_pretrained = model.checkpoint or (model.timm and model.args.get("pretrained"))
+            random = unfilled & result.missing.keys() if is_pretrained else unfilled
+            result.missing = missing_weights.named(result.module, random)
+        yield result
+
+
+def _from_library(settings: ExportSettings) -> Loaded:
+    library = import_module(f"{libraries.__name__}.{settings.model.source}")
+    if not settings.model.timm:
+        return library.load(settings)
+    with missing_weights.left_out_by_state_dicts() as unfilled:  # timm only logs them
+        result = library.load(settings)
+    result.missing = missing_weights.among(result.module, unfilled)
+    return result
 
 
 def make_traceable(module: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from trtbuild.frontends.torch import arguments, buffers, saved
 from trtbuild.frontends.torch.adapter import Invocation, Loaded
 from trtbuild.frontends.torch.arrays import to_numpy
 from trtbuild.profiles.signature import complete, refine, with_state
-from trtbuild.recipe.model import Input
+from trtbuild.recipe.model import Input, Profile
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
@@ -22,11 +22,7 @@ def of(module: Any, model: Loaded, settings: ExportSettings) -> tuple[list[Tenso
     method = settings.model.method
     takes = arguments.parameters(arguments.find_method(module, method))
     hints = {spec.name: spec for spec in (*model.hints, *model.optional)}
-    constants = {
-        name: arguments.constant(name, given, takes.get(name), hints.get(name))
-        for name, given in settings.inputs.items()
-        if given.is_constant
-    }
+    constants = {name: each for name, each in settings.inputs.items() if each.is_constant}
     listed = {name: each for name, each in settings.inputs.items() if name not in constants}
     held = [
         buffers.find(module, name, output, [*listed])
@@ -38,32 +34,56 @@ def of(module: Any, model: Loaded, settings: ExportSettings) -> tuple[list[Tenso
     if isinstance(module, saved.Program):
         inputs = refine([spec for spec in module.inputs if spec.name not in constants], listed)
     else:
-        inputs = [complete(n, each, hints.get(n)) for n, each in _given(listed, model).items()]
-        inputs = [spec for spec in inputs if spec.name not in constants]
+        given = _given(listed, model)
+        for each in model.companions:
+            if each.main in given and each.main not in constants:
+                main = complete(each.main, given[each.main], hints.get(each.main))
+                hints[each.example.name] = each.beside(main)
+                given.setdefault(each.example.name, Input())
+        inputs = [
+            complete(n, each, hints.get(n)) for n, each in given.items() if n not in constants
+        ]
+    _refuse_longer_sequences(inputs, model.longest_sequence, settings.profiles)
     inputs += [_as_input(each.name, each.release(module), described[each.name]) for each in held]
     invocation = Invocation(
         inputs=[spec.name for spec in inputs],
         outputs=settings.outputs,
         method=method,
-        constants=constants,
-        derived=model.derived,
+        constants={
+            name: arguments.constant(name, each, takes.get(name), hints.get(name), inputs)
+            for name, each in constants.items()
+        },
         buffers=held,
         convert=model.convert,
     )
     return with_state(inputs, settings.state), invocation
 
 
-def names_given(inputs: Mapping[str, Input], model: Loaded) -> Sequence[str]:
-    """Every argument that the call will have: the plan's inputs, and the constants."""
-    listed = {name: each for name, each in inputs.items() if not each.is_constant}
-    return list(dict.fromkeys([*_given(listed, model), *inputs]))
-
-
 def _given(listed: dict[str, Input], model: Loaded) -> dict[str, Input]:
-    """A recipe that lists only optional inputs adds them to the usual ones."""
-    if listed.keys() <= {spec.name for spec in model.optional}:
+    """A recipe that lists only optional inputs and companions adds them to the usual ones."""
+    additions = {spec.name for spec in (*model.optional, *(c.example for c in model.companions))}
+    if listed.keys() <= additions:
         return {spec.name: Input() for spec in model.hints} | listed
-    return listed
+    return dict(listed)
+
+
+def _refuse_longer_sequences(
+    inputs: Sequence[TensorSpec], limit: int | None, profiles: Sequence[Profile]
+) -> None:
+    tokens = next((spec for spec in inputs if spec.name == "input_ids"), None)
+    if not limit or tokens is None or not tokens.shape:
+        return
+    size = tokens.shape[-1]
+    for index, profile in enumerate(profiles or [{}]):
+        longest = profile[size].max if isinstance(size, str) and size in profile else size
+        if isinstance(longest, int) and longest > limit:
+            raise RecipeError(
+                f"the plan would take {longest} tokens, and `encode` cuts each text at the model's "
+                f"max_seq_length of {limit}",
+                fix=f"write {limit} or less, and truncate to that when you tokenize; or raise the "
+                f"limit with `args: {{processor_kwargs: {{model_max_length: {longest}}}}}`",
+                key=("profiles", index, size) if isinstance(size, str) else ("inputs", tokens.name),
+            )
 
 
 def _as_input(name: str, value: Any, given: Input) -> TensorSpec:

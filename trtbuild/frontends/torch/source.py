@@ -17,11 +17,11 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch import (
-    checkpoint,
     decisions,
     export,
     gpu,
     hidden_state,
+    missing_weights,
     models,
     signature,
 )
@@ -47,12 +47,7 @@ def open_torch_source(settings: ExportSettings) -> Iterator[TorchSource]:
 
 class TorchSource:
     def __init__(self, model: Loaded, settings: ExportSettings) -> None:
-        module, self.warnings = model.module.cpu(), model.warnings
-        if settings.model.weights:
-            checkpoint.load_weights(
-                module, settings.model.weights, unpickle=settings.model.unpickle
-            )
-        module = module if model.part is None else model.part
+        module, self.warnings = model.module if model.part is None else model.part, model.warnings
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
         self.warnings += models.make_traceable(module)
@@ -63,7 +58,8 @@ class TorchSource:
         self._gpu_copy: gpu.GpuCopy | None = None
         self._may_use_gpu = gpu.is_worth_it(module)
         self.note = ""
-        self.hard: Mapping[str, Callable[[Arrays], Arrays]] = model.hard
+        self.hard: Mapping[str, Callable[[Arrays], Arrays]] = {}
+        self._missing, self._settings = model.missing, settings
         self._draws_noise = False
         self.target, self.profiles = resolve(settings.target), settings.profiles
         self.output_names: list[str] = []
@@ -78,12 +74,17 @@ class TorchSource:
                 self.adapter.names_a_gpu = True
                 return self.run(inputs)
             raise RunFailed(usercode.describe(error)) from error
-        for name in outputs.keys() & inputs.keys():
+        if name := next((each for each in outputs if each in inputs), None):
             raise RecipeError(
                 f"`{name}` names both an input and an output",
                 fix=f"rename the output: `outputs: {{{name}: out_{name}}}`",
                 key=("outputs",),
             )
+        if self._missing:
+            missing_weights.refuse_if_used(
+                self._missing, partial(self._outputs, inputs), self._settings
+            )
+            self._missing = {}
         self.output_names = self.output_names or list(outputs)
         return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 

@@ -10,6 +10,7 @@ import torch
 
 from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends.torch import missing_weights
 from trtbuild.frontends.torch.adapter import Loaded
 from trtbuild.frontends.torch.arguments import find_method, parameters
 from trtbuild.frontends.torch.libraries import hub
@@ -33,14 +34,19 @@ def load(settings: ExportSettings) -> Loaded:
             fix=suggest(class_name, dir(diffusers)),
             key=("model", "class"),
         )
-    with usercode.blaming_user(f"loading {name}", _KEY):
+    with (
+        usercode.blaming_user(f"loading {name}", _KEY),
+        missing_weights.left_out_by_from_pretrained(diffusers.ModelMixin) as unfilled,
+    ):
         hub.note_files(name, "config.json", model)
-        options = {"torch_dtype": torch.float32} | model.args
+        # With `low_cpu_mem_usage`, a weight that the checkpoint lacks has no memory at all.
+        options = {"torch_dtype": torch.float32, "low_cpu_mem_usage": False} | model.args
         module = getattr(diffusers, class_name).from_pretrained(name, **options)
     ranged = {dimension for profile in settings.profiles for dimension in profile}
     takes = parameters(find_method(module, model.method))
     hints = list(_inputs(module.config, takes, ranged))
-    return Loaded(module, hints, convert=_with_moments)
+    missing = missing_weights.among(module, unfilled)
+    return Loaded(module, hints, convert=_with_moments, missing=missing)
 
 
 def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:

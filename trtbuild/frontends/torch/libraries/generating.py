@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,18 +12,20 @@ import transformers
 
 from trtbuild.data import Array, Arrays
 from trtbuild.errors import ModelError, RecipeError
-from trtbuild.frontends.torch import checkpoint
 from trtbuild.frontends.torch.adapter import Loaded, inference
 from trtbuild.frontends.torch.arguments import parameters
 from trtbuild.frontends.torch.arrays import to_numpy, to_torch
+from trtbuild.frontends.torch.libraries import generation_settings
 from trtbuild.frontends.torch.libraries.attending import ENCODER_MASK, Attending, present_of
 from trtbuild.frontends.torch.source import TorchSource
+from trtbuild.profiles.optimization import LARGEST_INPUTS
 from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
 from trtbuild.records.graph import TensorSpec
 
 _KEY = ("kv_cache",)
+_LONGEST_WITH_A_BIAS = 4096
 _TABLES_OF_POSITIONS = ("max_target_positions", "n_positions", "max_position_embeddings")
 
 
@@ -80,7 +83,7 @@ class Decoder(_Part):
 
 class Generator:
     def __init__(self, loaded: Loaded, settings: ExportSettings, capacity: int) -> None:
-        self._model = model = loaded.module.cpu()
+        self._model = model = loaded.module
         self._loaded, self.capacity = loaded, capacity
         if (
             not isinstance(model, transformers.GenerationMixin)
@@ -91,30 +94,27 @@ class Generator:
                 fix="name a class that does, such as `class: AutoModelForCausalLM`",
                 key=_KEY,
             )
-        if weights := settings.model.weights:
-            checkpoint.load_weights(model, weights, unpickle=settings.model.unpickle)
-        config = model.get_decoder().config
-        limits = (getattr(config, name, None) for name in _TABLES_OF_POSITIONS)
-        most = (
-            None
-            if hasattr(config, "relative_attention_num_buckets")
-            else next(filter(None, limits), None)
-        )
-        if most and capacity > most:
-            raise RecipeError(
-                f"the model knows {most} positions, and the cache would hold {capacity}",
-                fix=f"write `length: {most}` or less",
-                key=(*_KEY, "length"),
-            )
+        _require_positions_for(capacity, model)
         self.has_encoder: bool = model.config.is_encoder_decoder
         self.vocabulary: int = model.get_decoder().get_input_embeddings().weight.shape[0]
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         self.first_token: int | None = start if self.has_encoder else None
+        width = model.get_encoder().config.hidden_size if self.has_encoder else 1
+        self._decoder = Decoder(model, width).eval()
+        self._one_token = _cached_for_one_token(self._decoder)
+        rows = max((each["batch"].max for each in settings.profiles if "batch" in each), default=1)
+        _require_memory_for(self._caches(rows))
+        self.settings = generation_settings.read(model, loaded.hints)
         self.warnings = loaded.warnings
+        if overrides := self.settings.greedy_overrides:
+            self.warnings.append(
+                f"the checkpoint generates with {self.settings.not_greedy}, and `Engine.generate` "
+                f"decodes only greedily, so it must be called with {overrides}"
+            )
 
     def encoder(self, settings: ExportSettings) -> TorchSource:
-        hints = self._loaded.hints
-        return _source(Loaded(Encoder(self._model).eval(), hints), settings)
+        encoder = replace(self._loaded, module=Encoder(self._model).eval(), part=None, warnings=[])
+        return TorchSource(encoder, settings)
 
     def decoder(
         self,
@@ -125,38 +125,18 @@ class Generator:
     ) -> TorchSource:
         """`crossing` are the encoder's outputs, and `piece` is the most tokens in one call."""
         batch, length = tokens.shape
-        width = self._model.get_encoder().config.hidden_size if self.has_encoder else 1
-        module, collecting = Decoder(self._model, width).eval(), Attending()
-        with inference(), usercode.blaming_user("running the model", ("model",)):
-            module.decode(
-                torch.zeros(1, 1, dtype=torch.int64), collecting, torch.zeros(1, 1, width)
-            )
-        caches = [
-            TensorSpec(
-                name=name,
-                dtype="float32",
-                shape=(batch, each.shape[1], self.capacity, each.shape[3]),
-                kind=CACHE,
-            )
-            for name, each in collecting.results.items()
-            if "past" in name
-        ]
-        if not caches:
-            raise ModelError(
-                f"{type(self._model).__name__} does not use transformers' attention interface, "
-                "through which the cache is kept",
-                fix="remove `kv_cache`, for a plan that computes every token on each call",
-                key=_KEY,
-            )
+        caches = self._caches(batch)
         starts = (0, self.capacity - piece + 1)
         lengths = [
             TensorSpec(name=PAST, dtype="int64", shape=(batch,), kind="positions", range=starts),
             TensorSpec(name=NEW, dtype="int64", shape=(batch,), kind="lengths"),
         ]
         state = {spec.name: present_of(spec.name) for spec in caches}
-        source = _source(
-            Loaded(module, [tokens, *lengths, *caches, *crossing]), replace(settings, inputs={})
+        inputs = [tokens, *lengths, *caches, *crossing]
+        decoder = Loaded(
+            self._decoder, inputs, missing=self._loaded.missing, metadata=self._loaded.metadata
         )
+        source = TorchSource(decoder, replace(settings, inputs={}))
         source.inputs = [
             spec.model_copy(
                 update={"of": length} if spec.name == NEW else {"fed_by": state.get(spec.name)}
@@ -164,6 +144,17 @@ class Generator:
             for spec in source.inputs
         ]
         return source
+
+    def _caches(self, batch: int | str | None) -> list[TensorSpec]:
+        return [
+            TensorSpec(
+                name=name,
+                dtype="float32",
+                shape=(batch, each.shape[1], self.capacity, each.shape[3]),
+                kind=CACHE,
+            )
+            for name, each in self._one_token.items()
+        ]
 
     def uncached(self, tokens: Array, ends: Array, context: Arrays) -> Array:
         """The logits after each of these counts of one row's tokens, with the model as it is."""
@@ -182,6 +173,43 @@ class Generator:
             return to_numpy(self._model(**arguments, use_cache=False).logits[0])
 
 
-def _source(loaded: Loaded, settings: ExportSettings) -> TorchSource:
-    without_weights = settings.model.model_copy(update={"weights": None})
-    return TorchSource(loaded, replace(settings, model=without_weights))
+def _cached_for_one_token(decoder: Decoder) -> dict[str, Any]:
+    collecting, encoded = Attending(), torch.zeros(1, 1, decoder.encoded_width)
+    with inference(), usercode.blaming_user("running the model", ("model",)):
+        decoder.decode(torch.zeros(1, 1, dtype=torch.int64), collecting, encoded)
+    cached = {name: each for name, each in collecting.results.items() if "past" in name}
+    if not cached:
+        raise ModelError(
+            f"{type(decoder.whole).__name__} does not use transformers' attention interface, "
+            "through which the cache is kept",
+            fix="remove `kv_cache`, for a plan that computes every token on each call",
+            key=_KEY,
+        )
+    return cached
+
+
+def _require_memory_for(caches: Sequence[TensorSpec]) -> None:
+    size, limit = sum(2 * math.prod(each.shape_at({})) for each in caches), LARGEST_INPUTS["max"]
+    if size > limit:
+        raise RecipeError(
+            f"at the largest batch, the cache takes {size / 2**30:,.0f} GiB even in 16 bits, and "
+            f"the limit is {limit >> 30} GiB",
+            fix="lower `length`, or the max of `batch`",
+            key=(*_KEY, "length"),
+        )
+
+
+def _require_positions_for(capacity: int, model: Any) -> None:
+    config = model.get_decoder().config
+    if hasattr(config, "relative_attention_num_buckets"):
+        # Such a model knows any position, but its check needs a bias for each pair of them.
+        most, reason = _LONGEST_WITH_A_BIAS, "a model with a relative position bias can have"
+    else:
+        limits = (getattr(config, name, None) for name in _TABLES_OF_POSITIONS)
+        most, reason = next(filter(None, limits), capacity), "the model knows"
+    if capacity > most:
+        raise RecipeError(
+            f"{reason} {most} positions, and the cache would hold {capacity}",
+            fix=f"write `length: {most}` or less",
+            key=(*_KEY, "length"),
+        )

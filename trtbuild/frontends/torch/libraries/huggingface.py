@@ -10,13 +10,13 @@ import torch
 import transformers
 
 from trtbuild import logs
-from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends.torch import missing_weights
 from trtbuild.frontends.torch.adapter import Loaded
-from trtbuild.frontends.torch.arguments import find_method, parameters
+from trtbuild.frontends.torch.arguments import find_method
 from trtbuild.frontends.torch.libraries import hub
-from trtbuild.frontends.torch.libraries.processors import Checkpoint, supply_missing
+from trtbuild.frontends.torch.libraries.processors import Checkpoint, add_companions
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
-from trtbuild.frontends.torch.signature import names_given
 from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.labels import NAMES
@@ -33,12 +33,9 @@ def load(settings: ExportSettings) -> Loaded:
             name, **defaults | model.args, output_loading_info=True
         )
         folder = hub.note_files(name, "config.json", model)
-    loaded = Loaded(module.eval())
+    loaded = Loaded(module.eval(), missing=missing_weights.of_loading_info(module, info))
     if re.search("Classification|Detection|Segmentation", type(module).__name__):
         loaded.metadata[NAMES] = str(module.config.id2label)
-    if info["missing_keys"] and not model.weights:
-        missing = listed(sorted(info["missing_keys"]))
-        loaded.warnings.append(f"{name} has no weights for {missing}, so those are random")
     if (folder / "modules.json").exists() and module.base_model is module:
         loaded.warnings.append(
             "this gives a state for each token; for the sentence embedding, write "
@@ -52,13 +49,15 @@ def load(settings: ExportSettings) -> Loaded:
     decodes = any(each.startswith("decoder_") for each in settings.inputs)
     if _needs_decoder_inputs(module) and not decodes and not model.method:
         alone = "the recipe has no `kv_cache` or `decoder_input_ids`, so only the encoder is built"
-        loaded.warnings += [] if settings.kv_cache else [alone]
+        if not settings.kv_cache:
+            loaded.warnings.append(alone)
         loaded.part = module.get_encoder()
     method = find_method(loaded.part or module, model.method)
     ranged = {dimension for profile in settings.profiles for dimension in profile}
     loaded.hints, loaded.optional = usual_inputs(method, (loaded.part or module).config, ranged)
-    given = names_given(settings.inputs, loaded)
-    supply_missing(loaded, Checkpoint(name, where), method, parameters(method), given)
+    # With `preprocess`, the plan does the image processor's work, and a batch needs no padding.
+    given = {*settings.inputs, *(spec.name for spec in loaded.hints)} - settings.preprocess.keys()
+    add_companions(loaded, Checkpoint(name, folder, where), method, given)
     return loaded
 
 

@@ -1,186 +1,176 @@
-"""The inputs that a checkpoint's tokenizer or processor makes, and that a recipe leaves out.
+"""Finds the inputs that a checkpoint's tokenizer or processor makes beside the main one.
 
-Those that follow from the token ids are computed in the graph, so that the bindings stay as they
-are. The others get a warning.
+The model is called on a padded batch with and without each of them. One that changes the result
+becomes an input of the plan, and the others are recorded as ignored.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import copy
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from trtbuild.data import Arrays
-from trtbuild.frontends.torch.adapter import Derivation, Loaded
+from trtbuild import logs
+from trtbuild.errors import RecipeError, first_line
+from trtbuild.frontends.torch import results
+from trtbuild.frontends.torch.adapter import Companion, Loaded
+from trtbuild.frontends.torch.arguments import parameters
+from trtbuild.records import ignored_inputs
+from trtbuild.records.graph import TensorSpec
 
-_FIRST = ["a cat sat on the mat under a big tree", "it ran", "the dog"]
-_SECOND = ["it was red", "the big dog sat on the red mat and it was a cat", "a"]
-_AXES = {
-    "input_ids": ("batch", "sequence"),
-    "pixel_values": ("batch", "height", "width"),
-    "input_values": ("batch", "samples"),
-    "input_features": ("batch", "frames"),
+Batch = dict[str, Any]
+_FIRST = ["it ran", "a cat sat on the mat under a big tree"]
+_SECOND = ["a dog", "the big dog sat on the red mat and it was a cat"]
+_PROCESSORS = {
+    "pixel_values": "AutoImageProcessor",
+    "input_values": "AutoFeatureExtractor",
+    "input_features": "AutoFeatureExtractor",
 }
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
+    folder: Path
     options: Mapping[str, Any]
     """Arguments to `from_pretrained`."""
 
-    def load(self, kind: str) -> Any:
-        """None if the checkpoint has no such part, or nothing installed can run it."""
-        with suppress(Exception):  # each loader has its own kinds
+    def load(self, kind: str, file: str, warnings: list[str]) -> Any:
+        """Return None if there is no such part. That gets a warning if its `file` is there."""
+        try:
             return getattr(transformers, kind).from_pretrained(self.name, **self.options)
-        return None
-
-
-def supply_missing(
-    loaded: Loaded,
-    checkpoint: Checkpoint,
-    method: Any,
-    takes: Collection[str],
-    given: Collection[str],
-) -> None:
-    """`takes` are the method's arguments, and `given` those that the recipe passes."""
-    missing = [name for name in takes if name not in given]
-    if "input_ids" in given and missing:
-        _for_text(loaded, checkpoint, method, missing, given)
-    for main, made in _other_inputs(checkpoint, given):
-        for name in (each for each in missing if each in made):
-            if np.ptp(values := np.asarray(made[name]).astype(float)) or "mask" not in name:
-                axes = _AXES[main][: values.ndim]
-                loaded.warnings.append(_advice(loaded, name, "processor", axes, made[name]))
-
-
-def _for_text(
-    loaded: Loaded, checkpoint: Checkpoint, method: Any, missing: list[str], given: Collection[str]
-) -> None:
-    tokenizer = checkpoint.load("AutoTokenizer")
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        types = getattr(loaded.module.config, "type_vocab_size", 0) or 0
-        if "token_type_ids" in missing and types > 1:
-            loaded.warnings.append(
-                f"{checkpoint.name} has no tokenizer, so every token has type 0, which is wrong "
-                "for pairs; to pass the types, add `token_type_ids: {}` under `inputs`"
-            )
-        return
-    batches = list(_encoded(tokenizer))
-    pairs = batches[-1] if batches else {}
-    for name in sorted(pairs.keys() & set(missing)):  # the mask first, as the types may need it
-        if not _changes_the_result(method, pairs, name):
-            continue
-        known = [*given, *loaded.derived]
-        derive = _derivation(name, tokenizer, pairs)
-        if derive and all(_gives(derive, batch, name, known) for batch in batches):
-            loaded.derived[name] = derive
-        else:
-            axes = _AXES["input_ids"]
-            loaded.warnings.append(_advice(loaded, name, "tokenizer", axes, pairs[name].numpy()))
-    if loaded.derived:
-        loaded.hard["pair"] = partial(_as_pair, tokenizer.sep_token_id, tokenizer.pad_token_id)
-
-
-def _encoded(tokenizer: Any) -> Iterator[dict[str, Any]]:
-    """Single texts and then pairs, padded on either side if the tokenizer can pad."""
-    rows = None if tokenizer.pad_token_id is not None else 1
-    for texts in ((_FIRST[:rows],), (_FIRST[:rows], _SECOND[:rows])):
-        for side in ("left", "right"):
-            with suppress(Exception):  # some take no pairs, or need more than text
-                yield dict(
-                    tokenizer(*texts, padding=not rows, padding_side=side, return_tensors="pt")
+        except Exception as error:  # each loader has its own kinds
+            if any(self.folder.glob(file)):
+                warnings.append(
+                    f"{kind} cannot load {self.name}, so the plan takes only the usual inputs and "
+                    f"those under `inputs`: {first_line(error)}"
                 )
-
-
-def _changes_the_result(method: Any, batch: dict[str, Any], name: str) -> bool:
-    def first_output(arguments: dict[str, Any]) -> Any:
-        with suppress(Exception), torch.no_grad():
-            result = method(**arguments)
-            return result if torch.is_tensor(result) else result[0]
         return None
 
-    with_it, without = first_output(batch), first_output({k: batch[k] for k in batch if k != name})
-    if without is None:  # the model needs other inputs too
-        return len(batch[name].unique()) > 1
-    return with_it is not None and not torch.allclose(with_it, without, rtol=1e-4, atol=1e-6)
+
+def add_companions(
+    loaded: Loaded, checkpoint: Checkpoint, method: Any, given: Collection[str]
+) -> None:
+    """`given` names the inputs that the caller sends as the checkpoint's processors make them."""
+    batches = {}
+    if "input_ids" in given:
+        tokenizer = checkpoint.load("AutoTokenizer", "tokenizer_config.json", loaded.warnings)
+        if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids):
+            batches["input_ids"] = tokenized(tokenizer, _token_types(loaded) != 1)
+        elif _token_types(loaded) > 1 and "token_type_ids" not in given:
+            loaded.warnings.append(
+                f"{checkpoint.name} has no tokenizer, so the plan takes single texts; for pairs, "
+                "add `token_type_ids: {}` under `inputs`"
+            )
+    for main, kind in _PROCESSORS.items():
+        if main not in given:
+            continue
+        if processor := checkpoint.load(kind, "*processor_config.json", loaded.warnings):
+            batches[main] = _processed(processor, main)
+    classify(loaded, method, batches, given)
 
 
-def _derivation(name: str, tokenizer: Any, pairs: dict[str, Any]) -> Derivation | None:
-    pad, separator = tokenizer.pad_token_id, tokenizer.sep_token_id
-    if name == "attention_mask" and pad is not None and pad != tokenizer.eos_token_id:
-        return lambda inputs: (inputs["input_ids"] != pad).long()
-    if name != "token_type_ids" or separator is None:
-        return None
-    ids, types = pairs["input_ids"], pairs[name]
-    of_class = types[ids == tokenizer.cls_token_id].tolist() if tokenizer.cls_token_id else []
-    special = {tokenizer.cls_token_id: of_class[0]} if any(of_class[:1]) else {}
-    return partial(_token_types, separator, special, pad, tokenizer.pad_token_type_id)
+def classify(
+    loaded: Loaded, method: Any, batches: Mapping[str, Batch], given: Collection[str]
+) -> None:
+    """Sort the keys of these batches, each under its main input, into companions and ignored."""
+    takes = parameters(method)
+    made = {name: value for batch in batches.values() for name, value in batch.items()}
+    probe = _Probe(method, {name: value for name, value in made.items() if name in takes})
+    ignored = []
+    for main, batch in batches.items():
+        for name in sorted(batch.keys() - {main}):
+            if name in given or probe.depends_on(name, batch[name]):
+                loaded.companions.append(_companion(name, main, batch))
+            else:
+                ignored.append(name)
+    loaded.metadata |= ignored_inputs.as_metadata(ignored)
 
 
-def _token_types(
-    separator: int,
-    special: dict[int, int],
-    pad: int | None,
-    padding: int,
-    inputs: Mapping[str, Any],
-) -> Any:
-    """The second text starts after the first separator."""
-    ids = inputs["input_ids"]
-    # ArgMax finds that separator. It gives 0 where there is none, and then `any` is false.
-    is_separator = (ids == separator).float()
-    first = is_separator.argmax(-1, keepdim=True)
-    is_second = (torch.arange(ids.shape[-1]) > first) & (is_separator.amax(-1, keepdim=True) > 0)
-    types = is_second.long()
-    for token, kind in special.items():
-        types = types.masked_fill(ids == token, kind)
-    if (mask := inputs.get("attention_mask")) is not None and mask.ndim == ids.ndim:
-        return types.masked_fill(mask == 0, padding)
-    return types if pad is None else types.masked_fill(ids == pad, padding)
+def tokenized(tokenizer: Any, has_pairs: bool = True) -> Batch:
+    """Return a short and a long pair of texts, padded on the left, where a mask always matters."""
+    if tokenizer.pad_token_id is None:  # callers who pad with such a tokenizer pick a token too
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
+    for texts in [(_FIRST, _SECOND), (_FIRST,)] if has_pairs else [(_FIRST,)]:
+        with suppress(Exception):  # some tokenizers take no pairs, or need more than text
+            return dict(tokenizer(*texts, **options))
+    return {}
 
 
-def _gives(derive: Derivation, batch: dict[str, Any], name: str, known: Collection[str]) -> bool:
-    return name not in batch or derive({k: batch[k] for k in batch if k in known}).equal(
-        batch[name]
-    )
+def _token_types(loaded: Loaded) -> int:
+    return getattr((loaded.part or loaded.module).config, "type_vocab_size", 0) or 0
 
 
-def _as_pair(separator: int | None, pad: int | None, arrays: Arrays) -> Arrays:
-    """Random ids hardly ever hold a separator or padding."""
-    ids = arrays["input_ids"].copy()
-    if separator is not None and ids.size:
-        ids[..., ids.shape[-1] // 3] = separator
-    if pad is not None and ids.shape[-1] > 2:
-        ids[..., -1] = pad
-    mask = {name: np.ones_like(each) for name, each in arrays.items() if name == "attention_mask"}
-    return arrays | mask | {"input_ids": ids}
+def _processed(processor: Any, main: str) -> Batch:
+    """Return what a processor makes of two images or two audio clips that differ in size."""
+    random = np.random.default_rng(0)
+    with suppress(Exception):  # some need more than that, or make no batch of unequal sizes
+        if main == "pixel_values":
+            images = [random.integers(0, 256, (48, width, 3), np.uint8) for width in (48, 54)]
+            made = processor(images, return_tensors="pt")
+        else:
+            rate = processor.sampling_rate
+            clips = [random.uniform(-1, 1, n).astype(np.float32) for n in (rate // 2, rate)]
+            padding = "max_length" if hasattr(processor, "n_samples") else True  # as Whisper needs
+            made = processor(clips, sampling_rate=rate, padding=padding, return_tensors="pt")
+        return dict(made) if main in made else {}
+    return {}
 
 
-def _other_inputs(checkpoint: Checkpoint, given: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """What a processor makes of two pictures or two sounds that differ in size."""
-    if "pixel_values" in given and (processor := checkpoint.load("AutoImageProcessor")):
-        with suppress(Exception):
-            pictures = [np.zeros((48, width, 3), np.uint8) for width in (48, 64)]
-            yield "pixel_values", processor(pictures, return_tensors="np")
-    for main in {"input_values", "input_features"}.intersection(given):
-        if processor := checkpoint.load("AutoFeatureExtractor"):
-            with suppress(Exception):
-                rate = processor.sampling_rate
-                sounds = [np.sin(np.arange(n, dtype=np.float32)) for n in (rate // 2, rate)]
-                yield main, processor(sounds, sampling_rate=rate, padding=True, return_tensors="np")
+class _Probe:
+    def __init__(self, method: Any, arguments: Batch) -> None:
+        self._method, self._arguments = method, arguments
+        self._results: dict[frozenset[str], list[Any] | None] = {}
+
+    def depends_on(self, name: str, value: Any) -> bool:
+        """If the model cannot be run to find out, an argument that it names is taken to count."""
+        others = {key: each for key, each in self._arguments.items() if key != name}
+        with_it = self._result(others | {name: value})
+        if with_it is None:
+            return name in self._arguments
+        without = self._result(others)
+        if without is None or len(without) != len(with_it):
+            return True
+        return not all(
+            a.nan_to_num().equal(b.nan_to_num()) for a, b in zip(with_it, without, strict=True)
+        )
+
+    def _result(self, arguments: Batch) -> list[Any] | None:
+        if (key := frozenset(arguments)) not in self._results:
+            self._results[key] = None
+            with suppress(Exception), torch.no_grad(), logs.python_silenced():
+                with torch.random.fork_rng(devices=[]):
+                    result = self._method(**copy.deepcopy(arguments))
+                self._results[key] = [v for _, v in results.leaves(result) if torch.is_tensor(v)]
+        return self._results[key]
 
 
-def _advice(loaded: Loaded, name: str, maker: str, axes: tuple[str, ...], values: Any) -> str:
-    sizes = ", ".join(map(str, [*axes, *values.shape[len(axes) :]]))
-    is_known = any(spec.name == name for spec in (*loaded.hints, *loaded.optional))
-    entry = "" if is_known else f"shape: [{sizes}], dtype: {values.dtype}"
-    return (
-        f"the model's {maker} also makes `{name}`, which changes the result and which the plan "
-        f"does not take; to pass it, add `{name}: {{{entry}}}` under `inputs`"
-    )
+def _companion(name: str, main: str, batch: Batch) -> Companion:
+    """An axis that has the size of one of the main input's axes is taken to be that dimension."""
+    values, free = batch[name], dict(enumerate(batch[main].shape))
+    if not torch.is_tensor(values):
+        raise RecipeError(
+            f"the model's processor makes `{name}`, which changes the result and is no tensor",
+            fix="wrap the model in a module that takes only tensors, and name that with `torch`",
+            key=("model",),
+        )
+    axes = {}
+    for axis, size in enumerate(values.shape):
+        if (match := next((other for other in free if free[other] == size), None)) is not None:
+            axes[axis] = match
+            del free[match]
+    dtype, bounds = str(values.dtype).removeprefix("torch."), None
+    if "int" in dtype:
+        dtype = "int64"
+        bounds = (0, 2) if "mask" in name else (int(values.min()), int(values.max()) + 1)
+    example = TensorSpec(name=name, dtype=dtype, shape=tuple(values.shape), range=bounds)
+    return Companion(example, main, axes)

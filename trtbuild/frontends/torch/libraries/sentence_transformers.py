@@ -5,39 +5,64 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import transformers
 from sentence_transformers import SentenceTransformer
 
-from trtbuild.errors import RecipeError
+from trtbuild.errors import ModelError, RecipeError, listed
+from trtbuild.frontends.torch import missing_weights
 from trtbuild.frontends.torch.adapter import Loaded
-from trtbuild.frontends.torch.libraries import hub, huggingface
+from trtbuild.frontends.torch.libraries import hub, huggingface, processors
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.recipe import reads, usercode
 from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.graph import TensorSpec
 
 _KEY = ("model", "sentence_transformers")
+_PROMPT_LENGTH = "prompt_length"
+_TEXTS = ["The ferry leaves at nine, and the cat sat on a red mat.", "A dog ran."]  # longest first
+_TRIAL_PROMPT = "Represent the sentence: "
 
 
 class Embedder(torch.nn.Module):
-    """What `encode` does after its tokenizer."""
+    """Does what `encode` does after its tokenizer."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.config = model, model[0].auto_model.config
+        self.default_prompt_length = 0
+        self.fixed_features: dict[str, Any] = {}
 
-    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
-        features = {"input_ids": input_ids, "attention_mask": attention_mask}
+    def forward(
+        self,
+        input_ids: Any,
+        attention_mask: Any,
+        token_type_ids: Any = None,
+        prompt_length: Any = None,
+    ) -> Any:
+        features = self.fixed_features | {"input_ids": input_ids, "attention_mask": attention_mask}
         if token_type_ids is not None:
             features["token_type_ids"] = token_type_ids
-        embedding = self.model(features)["sentence_embedding"]
+        for layer in self.model:
+            if _skips_the_prompt(layer):  # its own way to do so branches on the data
+                skipped = self.default_prompt_length if prompt_length is None else prompt_length
+                features["attention_mask"] = _without_prompt(attention_mask, skipped)
+            features = layer(features)
+        embedding = features["sentence_embedding"]
         return {"sentence_embedding": embedding[:, : self.model.truncate_dim]}
 
 
 def load(settings: ExportSettings) -> Loaded:
     model, name = settings.model, hub.repository(settings.model)
     huggingface.quieten()
-    with usercode.blaming_user(f"loading {name}", _KEY):
+    with (
+        usercode.blaming_user(f"loading {name}", _KEY),
+        missing_weights.left_out_by_from_pretrained(transformers.PreTrainedModel) as missing,
+    ):
         weights = {"dtype": torch.float32, "weights_only": not model.unpickle}
-        whole = SentenceTransformer(name, **{"device": "cpu", "model_kwargs": weights} | model.args)
+        weights |= model.args.get("model_kwargs") or {}
+        whole = SentenceTransformer(
+            name, **{"device": "cpu"} | model.args | {"model_kwargs": weights}
+        )
         for path in hub.note_files(name, "config.json", model).glob("*/*"):
             reads.note(path)
     if not hasattr(whole[0], "auto_model"):
@@ -46,9 +71,92 @@ def load(settings: ExportSettings) -> Loaded:
             fix="wrap it in a module of your own, and name that with `torch`",
             key=_KEY,
         )
-    loaded = Loaded(Embedder(whole).eval())
-    loaded.module.config.use_cache = False
-    if prompt := whole.prompts.get(whole.default_prompt_name):
-        loaded.warnings.append(f"`encode` puts {prompt!r} before each text, so do the same")
-    loaded.hints, loaded.optional = usual_inputs(loaded.module, loaded.module.config, ())
+    embedder = Embedder(whole).eval()
+    embedder.config.use_cache = False
+    loaded = Loaded(whole, part=embedder, longest_sequence=whole.max_seq_length)
+    loaded.missing = missing_weights.among(whole, missing)
+    loaded.hints, loaded.optional = usual_inputs(embedder, embedder.config, ())
+    with usercode.blaming_user(f"encoding with {name}", _KEY):
+        features = _require_the_result_of_encode(embedder)
+        if any(map(_skips_the_prompt, whole)):
+            loaded.optional.append(_prompt_length_input())
+            if _PROMPT_LENGTH not in settings.inputs:
+                embedder.default_prompt_length = _one_prompt_length(whole, settings)
+    prompt = whole.prompts.get(whole.default_prompt_name) or ""
+    if prompt:
+        loaded.metadata["prompt"] = prompt
+    plain = whole.tokenizer(
+        [_TRIAL_PROMPT + text for text in _TEXTS], padding=True, truncation=True
+    )
+    if prompt or plain["input_ids"] != features["input_ids"].tolist():
+        added = f"the prompt {prompt!r}" if prompt else "a template"
+        loaded.warnings.append(
+            f"`encode` adds {added} to each text before it tokenizes, and the plan takes those "
+            f"tokens: make them with `model.preprocess(texts, prompt={prompt or None!r})`"
+        )
+    has_pairs = getattr(embedder.config, "type_vocab_size", 0) != 1
+    batch = processors.tokenized(whole.tokenizer, has_pairs)
+    processors.classify(
+        loaded, embedder, {"input_ids": batch}, ["attention_mask", *settings.inputs]
+    )
     return loaded
+
+
+def _skips_the_prompt(layer: Any) -> bool:
+    return not getattr(layer, "include_prompt", True)
+
+
+def _without_prompt(mask: Any, length: Any) -> Any:
+    """Hide each row's first tokens. The last one stays, so that pooling never divides by zero."""
+    seen = mask.cumsum(1)
+    skipped = length.reshape(-1, 1) if torch.is_tensor(length) else length
+    return mask * ((seen > skipped) | (seen == seen[:, -1:]))
+
+
+def _prompt_length_input() -> TensorSpec:
+    return TensorSpec(
+        name=_PROMPT_LENGTH, dtype="int64", shape=("batch",), range=(0, 8), kind="integers"
+    )
+
+
+def _one_prompt_length(whole: Any, settings: ExportSettings) -> int:
+    """Return the tokens that pooling skips, if the checkpoint or the recipe leaves no choice."""
+    prompts = {name: text for name, text in whole.prompts.items() if text}
+    lengths = {
+        name: int(_encode(whole, text)[0].get(_PROMPT_LENGTH, 0)) for name, text in prompts.items()
+    }
+    is_plain = whole.default_prompt_name in lengths and len(set(lengths.values())) == 1
+    if is_plain or settings.model.args.get("default_prompt_name"):
+        return lengths.get(whole.default_prompt_name, 0)
+    pick = f"pick one of {listed(prompts)} with `args: {{default_prompt_name: NAME}}`, or "
+    raise RecipeError(
+        "this model's pooling leaves out the prompt, so the plan must know the prompt's length",
+        fix=f"{pick if prompts else ''}add `{_PROMPT_LENGTH}: {{}}` under `inputs` to pass it with "
+        f"each call; for no prompt, add `{_PROMPT_LENGTH}: {{value: 0}}`",
+        key=_KEY,
+    )
+
+
+def _encode(whole: Any, prompt: str) -> tuple[dict[str, Any], Any]:
+    """Return what `encode` passes to its first layer for the trial texts, and what it gives."""
+    features: dict[str, Any] = {}
+    with whole[0].register_forward_pre_hook(lambda _, arguments: features.update(arguments[0])):
+        result = whole.encode(_TEXTS, prompt=prompt, show_progress_bar=False)
+    return features, torch.from_numpy(result)
+
+
+def _require_the_result_of_encode(embedder: Embedder) -> dict[str, Any]:
+    """The embedder is the reference of all later checks, so it is first compared with `encode`."""
+    features, expected = _encode(embedder.model, _TRIAL_PROMPT)
+    if "modality" in features:  # this picks the method that the first layer calls
+        embedder.fixed_features["modality"] = features["modality"]
+    names = ("input_ids", "attention_mask", "token_type_ids", _PROMPT_LENGTH)
+    with torch.no_grad():
+        actual = embedder(*map(features.get, names))["sentence_embedding"]
+    if actual.shape != expected.shape or (actual - expected).norm() > 1e-4 * expected.norm():
+        raise ModelError(
+            "this model's layers, called in turn on its tokens, do not give what `encode` gives",
+            fix="wrap it in a module of your own, and name that with `torch`",
+            key=_KEY,
+        )
+    return features

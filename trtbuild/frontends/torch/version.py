@@ -1,0 +1,23 @@
+"""Checks the version of torch, which often comes with the system and not with trtbuild."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from trtbuild.errors import MachineError
+
+_OLDEST = (2, 11)
+
+
+def require_supported_torch() -> None:
+    """A pre-release counts as its release, since NVIDIA's builds are named like 2.11.0a0+nv."""
+    found = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+    if found < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        raise MachineError(
+            f"a torch model needs torch {oldest} or newer, and this is {torch.__version__}",
+            fix="upgrade torch. Where it comes with the system, as in JetPack or an NGC container, "
+            "run `trtbuild export` on another machine, and build from its ONNX file here",
+        )
