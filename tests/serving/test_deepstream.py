@@ -152,3 +152,11 @@ def test_what_nvinfer_cannot_express_is_refused_and_nothing_is_written(project, 
     asked = ["--triton", "models", "--deepstream", "nvinfer"]
     assert words in project.error("package", recipe, *asked, exits=3)
     assert not Path("models").exists() and not Path("nvinfer").exists()
+
+
+def test_a_single_logit_is_refused_since_its_softmax_is_constant(project):
+    text = "(float[1, 3, 8, 8] image) => (float[1, 1] y) { m = ReduceMean(image) y = Flatten(m) }"
+    project.run(
+        "build", recipe := project.onnx_recipe(graphs.model(text), preprocess={"image": {}})
+    )
+    assert "sigmoid" in project.error("package", recipe, "--deepstream", "nvinfer", exits=3)

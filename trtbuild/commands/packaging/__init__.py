@@ -25,7 +25,7 @@ def package(
     labels: Path | None,
     cache_dir: Path | None,
 ) -> dict[str, Any]:
-    """Gives fields of the recipe's Outcome. Nothing is written if either server is refused."""
+    """Return fields of the recipe's Outcome. Nothing is written if either server is refused."""
     with started(recipe, cache_dir) as pipeline:
         _require_one_whole_plan(recipe)
         build = stored.built(pipeline, out)

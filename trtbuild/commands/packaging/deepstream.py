@@ -23,7 +23,7 @@ _DETECTOR, _CLASSIFIER, _NO_CLUSTERING = 0, 1, 4
 
 
 def bundle(subject: Subject) -> Bundle:
-    picture, warnings = picture_keys(subject)
+    image, warnings = picture_keys(subject)
     outputs, nms = subject.manifest.bindings.outputs, subject.recipe.postprocess.nms
     task = _detector(subject, outputs) if nms else _classifier(subject, outputs)
     classes = task.get("num-detected-classes") or outputs[0].shape[1]
@@ -45,7 +45,7 @@ def bundle(subject: Subject) -> Bundle:
             "labelfile-path": _LABELS,
             "custom-lib-path": _LIBRARY if needs_parser else None,
         }
-        groups = _group("property", own | picture | task) + (_thresholds(nms) if nms else "")
+        groups = _group("property", own | image | task) + (_thresholds(nms) if nms else "")
         return f"# Written by `trtbuild package`.\n{groups}"
 
     return Bundle("deepstream", "config_infer.txt", config, contents, notes, warnings)
@@ -77,12 +77,17 @@ def _classifier(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
             key=("outputs",),
         )
     _require_float32(list(outputs))
+    needs_softmax = not _gives_probabilities(subject)
+    if needs_softmax and outputs[0].shape[1] == 1:
+        raise Unservable(
+            f"`{outputs[0].name}` is a single score, whose softmax would always be 1",
+            fix="end the model with a sigmoid, so that it gives a probability",
+            key=("outputs",),
+        )
     return {
         "network-type": _CLASSIFIER,
         "classifier-threshold": 0,
-        "parse-classifier-func-name": None
-        if _gives_probabilities(subject)
-        else "TrtbuildParseLogits",
+        "parse-classifier-func-name": "TrtbuildParseLogits" if needs_softmax else None,
     }
 
 
