@@ -16,6 +16,7 @@ from trtbuild.frontends.torch.translations import (
     elementwise,
     geometry,
     indexing,
+    integers,
     ordering,
     pooling,
     reductions,
@@ -29,14 +30,18 @@ _FAMILIES = (
     elementwise,
     geometry,
     indexing,
+    integers,
     ordering,
     pooling,
     reductions,
     spectra,
     statistics,
 )
-TRANSLATIONS = {key: form for family in _FAMILIES for key, form in family.TRANSLATIONS.items()}
-"""By the function that each stands for. One returns None where the original exports well."""
+TRANSLATIONS: dict[Any, list[Any]] = {}
+"""By the function that each stands for. One returns None for a call that it has no form for."""
+for _family in _FAMILIES:
+    for _function, _form in _family.TRANSLATIONS.items():
+        TRANSLATIONS.setdefault(_function, []).append(_form)
 
 
 class Translating(TorchFunctionMode):
@@ -47,9 +52,9 @@ class Translating(TorchFunctionMode):
         if function is torch.ops.higher_order.cond and not torch.compiler.is_dynamo_compiling():
             args = [_translating(each) if callable(each) else each for each in args]
         elif function in TRANSLATIONS and kwargs.get("out") is None:
-            result = TRANSLATIONS[function](*args, **kwargs)
-            if result is not None:
-                return result
+            for form in TRANSLATIONS[function]:
+                if (result := form(*args, **kwargs)) is not None:
+                    return result
         return function(*args, **kwargs)
 
 

@@ -35,11 +35,16 @@ def hypot(input: Tensor, other: Tensor) -> Tensor:
 
 
 def fmax(input: Tensor, other: Tensor) -> Tensor:
-    return torch.where((input > other) | other.isnan(), input, other)
+    return torch.where((input > other) | _is_nan(other), input, other)
 
 
 def fmin(input: Tensor, other: Tensor) -> Tensor:
-    return torch.where((input < other) | other.isnan(), input, other)
+    return torch.where((input < other) | _is_nan(other), input, other)
+
+
+def _is_nan(input: Tensor) -> Tensor:
+    """ONNX tests only floats."""
+    return input.isnan() if input.is_floating_point() else input.float().isnan()
 
 
 def remainder(input: Tensor, other: Any) -> Tensor | None:

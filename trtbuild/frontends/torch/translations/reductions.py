@@ -48,7 +48,8 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    """Exact products by doubling strides; for a dynamic length, a running sum of logarithms."""
+    """Exact products by doubling strides; for a dynamic length of floats, a sum of logarithms."""
+    is_mask = input.dtype == torch.bool
     input = input.to(dtype or (input.dtype if input.is_floating_point() else torch.int64))
     length = input.shape[dim]
     if isinstance(length, int):
@@ -56,12 +57,21 @@ def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
             done, rest = input.split([stride, length - stride], dim)
             input = torch.cat([done, rest * input.narrow(dim, 0, length - stride)], dim)
         return input
-    values = input if input.is_floating_point() else input.float()
-    zeros, negatives = (mask.to(values.dtype).cumsum(dim) for mask in (values == 0, values < 0))
-    size = torch.where(values == 0, torch.ones_like(values), values.abs()).log().cumsum(dim).exp()
+    if is_mask:
+        return ((input == 0).long().cumsum(dim) == 0).to(input.dtype)
+    if not input.is_floating_point():
+        last = input.ndim - 1
+        return _integer_cumprod(input.transpose(dim, last)).transpose(dim, last)
+    zeros, negatives = (mask.to(input.dtype).cumsum(dim) for mask in (input == 0, input < 0))
+    size = torch.where(input == 0, torch.ones_like(input), input.abs()).log().cumsum(dim).exp()
     sign = 1 - 2 * (negatives - 2 * (negatives / 2).floor())
-    products = torch.where(zeros > 0, torch.zeros_like(size), sign * size)
-    return products if input.is_floating_point() else products.round().to(input.dtype)
+    return torch.where(zeros > 0, torch.zeros_like(size), sign * size)
+
+
+def _integer_cumprod(input: Tensor) -> Tensor:
+    """Logarithms would round, so each place along the last axis gets a product of its own."""
+    places = torch.arange(input.shape[-1])
+    return torch.where(places <= places[:, None], input.unsqueeze(-2), 1).prod(input.ndim)
 
 
 def cumsum(input: Tensor, *args: Any, **options: Any) -> Tensor | None:
