@@ -157,14 +157,18 @@ def score(case: Path, out: Path, *, gpu: bool) -> tuple[str, str, str]:
     try:
         manifest = build(case, inputs, out)
         passes = " ".join(each.name for each in manifest.passes if each.changes)
+        if manifest.left_out:
+            return "recovered", passes, "; ".join(map(str, manifest.left_out))
         if found := graph_difference(out / "case.onnx", inputs, expected):
             return "wrong", passes, f"in the graph, {found}"
         if gpu and (found := plan_difference(manifest, out, inputs, expected)):
             return "wrong", passes, f"in the plan, {found}"
+    except trtbuild.InternalError as error:
+        return "traceback", passes, error.what
     except trtbuild.TrtbuildError as error:
-        # The engine check saves only those who build on a GPU.
-        is_wrong = isinstance(error, Mismatch) and error.stage == "engine"
-        return "wrong" if is_wrong else "refused", passes, error.what
+        # The source is ONNX, so a mismatch at any stage is a fault of our passes or of the plan.
+        is_ours = isinstance(error, trtbuild.AccuracyError) or error.key == ("passes",)
+        return "wrong" if is_ours else "refused", passes, error.what
     except Exception:
         return "traceback", passes, traceback.format_exc(limit=-4)
     return "ok", passes, ""

@@ -5,8 +5,9 @@
     python -m benchmarks.sweeps operators operators.tsv
 
 A subject is `ok` if it builds and its graph agrees with torch on a call that the build did not
-see. Otherwise it is `refused` (with one of trtbuild's own errors), `wrong`, `traceback` or `hang`;
-the last three fail the run. One that torch itself cannot run here is `skipped`, and not counted.
+see. It is `refused` if trtbuild names a cause. These fail the run: `wrong`, `recovered` (it built
+only without one of our optional steps), `traceback` (an internal error) and `hang`. One that torch
+itself cannot run here is `skipped`, and not counted.
 
 A run resumes from its table. Subjects run in forked processes, so this needs POSIX.
 """
@@ -32,7 +33,7 @@ from typing import Any, NamedTuple
 import torch
 
 import trtbuild
-from benchmarks.sweeps.judging import Skipped, Wrong, warm_up
+from benchmarks.sweeps.judging import Recovered, Skipped, Wrong, warm_up
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.engine.worker import attempt, builder
 from trtbuild.errors import InternalError
@@ -40,7 +41,7 @@ from trtbuild.targets.target import resolve
 
 _SECONDS_A_SUBJECT = 300
 _DIED = "the process died"
-_FAILURES = ("wrong", "traceback", "hang")
+_FAILURES = ("wrong", "recovered", "traceback", "hang")
 
 
 class Row(NamedTuple):
@@ -62,7 +63,7 @@ def _score(sweep: Any, name: str, isolated: bool, folder: Path, pipe: Any) -> No
     os.environ["TRTBUILD_CACHE_DIR"] = str(folder / "cache")
     try:
         pipe.send(("ok", sweep.examine(name, folder)))
-    except (Skipped, Wrong) as verdict:
+    except (Recovered, Skipped, Wrong) as verdict:
         pipe.send((type(verdict).__name__.lower(), str(verdict)))
     except Exception as error:
         if isinstance(error, trtbuild.TrtbuildError) and not isinstance(error, InternalError):

@@ -34,6 +34,10 @@ class Wrong(Exception):
     """The build passed, and its graph disagrees with torch."""
 
 
+class Recovered(Exception):
+    """The build passed only after it dropped one of trtbuild's own optional steps."""
+
+
 @contextmanager
 def skipping_if_it_fails(what: str) -> Iterator[None]:
     try:
@@ -46,7 +50,10 @@ def skipping_if_it_fails(what: str) -> Iterator[None]:
 
 def build(recipe: dict[str, Any], folder: Path) -> Manifest:
     (folder / "subject.yaml").write_text(json.dumps(recipe))
-    return trtbuild.build(folder / "subject.yaml", folder / "build")
+    manifest = trtbuild.build(folder / "subject.yaml", folder / "build")
+    if dropped := [each for part in manifest.each_part for each in part.left_out]:
+        raise Recovered("; ".join(f"without {each.name}: {each.reason}" for each in dropped))
+    return manifest
 
 
 def judge(
@@ -67,8 +74,7 @@ def judge(
         errors.append(difference / (np.linalg.norm(wanted[ordinary]) or 1))
         if not errors[-1] <= _TOLERANCES[manifest.recipe["precision"]]:
             raise Wrong(f"`{name}` has a relative error of {errors[-1]:.2g}")
-    left_out = "".join(f"; without {each.name}: {each.reason}" for each in manifest.left_out)
-    return f"error {max(errors):.1e}{left_out}"
+    return f"error {max(errors):.1e}"
 
 
 class ChoosingAsTheGraph(TorchFunctionMode):

@@ -33,3 +33,10 @@ def test_stores_neither_a_repeated_value_nor_a_quantized_one():
     op, _ = start()
     assert walk.constant(op.Expand(np.float32(0), [100, 100])) is None
     assert walk.constant(op.QuantizeLinear(np.ones(4, np.float32), 0.5)) is None
+
+
+def test_a_reshape_by_a_part_with_several_sizes_does_not_get_the_wrong_rank():
+    net = graph("(float[n, p, 8] x, int64[4] sizes) => (float[n, p, 8] y) { y = Neg(x) }")
+    op, (x, sizes) = Formula(net, "new"), net.inputs
+    shape = op.reshape(x, 0, op.slice(sizes, 0, 2, 4), 8).shape
+    assert shape is None or len(shape) == 4

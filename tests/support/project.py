@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from click.testing import CliRunner
 
 from support import graphs
 from trtbuild.cli import main
+from trtbuild.errors import RecipeError
+from trtbuild.records.manifest import Manifest
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -18,6 +21,7 @@ REPOSITORY = Path(__file__).parents[2]
 @dataclass
 class Project:
     folder: Path
+    expects_recovery: bool = False
 
     def write(self, name, text):
         path = self.folder / name
@@ -49,11 +53,22 @@ class Project:
         return self.recipe(name, **defaults | keys)
 
     def run(self, *arguments, exits=0, stdin=None):
+        """A build that passes only because recovery dropped one of our passes is our failure."""
         result = CliRunner().invoke(main, list(map(str, arguments)), stdin, catch_exceptions=False)
         assert result.exit_code == exits, result.output
         assert "Traceback" not in result.output
         assert "failed unexpectedly" not in result.output, result.output
+        if not self.expects_recovery:
+            assert not self._dropped_steps()
         return result
+
+    def _dropped_steps(self):
+        """Read them from the manifests, since `-q` prints no warning."""
+        dropped = []
+        for path in self.folder.rglob("*.json"):
+            with suppress(RecipeError):
+                dropped += [step for part in Manifest.read(path).each_part for step in part.left_out]
+        return dropped
 
     def error(self, *arguments, exits):
         """What a failing command says."""

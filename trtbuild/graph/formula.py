@@ -71,8 +71,10 @@ class Formula(Ops):
     def reshape(self, tensor: gs.Tensor, *sizes: Size) -> gs.Tensor:
         result = self.Reshape(tensor, self.shape(*sizes) if sizes else np.zeros(0, np.int64))
         if result.shape is None or not any(result.shape):  # ONNX sees no part of a computed shape
-            known = (size if isinstance(size, int) else walk.scalar(size) for size in sizes)
-            if isinstance(result, gs.Variable):
+            known = [size if isinstance(size, int) else walk.scalar(size) for size in sizes]
+            # A part that holds several sizes leaves the rank to shape inference.
+            is_one_each = all(isinstance(s, int) or list(s.shape or [1]) == [1] for s in sizes)
+            if isinstance(result, gs.Variable) and is_one_each:
                 result.shape = [None if size in (-1, 0) else size for size in known]
         return result
 

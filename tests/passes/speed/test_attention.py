@@ -5,6 +5,7 @@ from support.graphs import graph, normal, ops
 from support.rewriting import apply, assert_untouched
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import Session
+from trtbuild.graph import walk
 
 MASKINGS = {
     "none": "masked = Mul(scores, one)",
@@ -99,3 +100,44 @@ def test_a_query_whose_scores_are_all_filled_still_averages_the_values(masking):
 )
 def test_leaves_what_has_no_kernel(net, because):
     assert_untouched("fuse_attention", net, because=because)
+
+
+def two_in_a_row(second_query):
+    head = "float16[n, 2, 96, 16]"
+    return graph(
+        f"""({head} q, {head} other, {head} k, {head} v) => ({head} y) {{
+            k1 = Transpose<perm=[0, 1, 3, 2]>(k)  s1 = MatMul(q, k1)
+            p1 = Softmax<axis=-1>(s1)  a = MatMul(p1, v)
+            k2 = Transpose<perm=[0, 1, 3, 2]>(a)  q2 = Mul({second_query}, half)
+            s2 = MatMul(q2, k2)  p2 = Softmax<axis=-1>(s2)  y = MatMul(p2, v)
+        }}""",
+        half=np.float16(0.5),
+    )
+
+
+def test_leaves_two_that_share_a_query_but_not_two_that_share_values():
+    assert_untouched("fuse_attention", two_in_a_row("q"), because="shares its query or key")
+    apply("fuse_attention", net := two_in_a_row("other"))
+    assert ops(net)["Attention"] == 2
+
+
+def test_heads_that_a_reshape_leaves_open_after_a_computed_length(rewriting):
+    """As in SegFormer, whose keys come from a pooled image."""
+    net = graph(
+        """(float16[n, 2, 96, 16] q, float16[n, 32, h, w] image) => (float16[n, 2, 96, 16] y) {
+            pooled = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(image)
+            flat = Reshape(pooled, flat_sizes)  tokens = Transpose<perm=[0, 2, 1]>(flat)
+            rows = Shape<end=1>(q)  height = Shape<start=2, end=3>(pooled)
+            width = Shape<start=3>(pooled)  length = Mul(height, width)
+            sizes = Concat<axis=0>(rows, length, open, size)
+            split = Reshape<allowzero=1>(tokens, sizes)
+            k = Transpose<perm=[0, 2, 3, 1]>(split)  v = Transpose<perm=[0, 2, 1, 3]>(split)
+            s = MatMul(q, k)  p = Softmax<axis=-1>(s)  y = MatMul(p, v)
+        }""",
+        flat_sizes=np.array([0, 32, -1]),
+        open=np.array([-1]),
+        size=np.array([16]),
+    )
+    net.tensors()["split"].shape = ["n", None, 2, 16]  # as torch's exporter records it
+    rewriting("fuse_attention", net, tolerance=5e-3, dims={"h": [8, 12, 16], "w": [8, 12, 16]})
+    assert walk.scalar(walk.producer(net.tensors()["split"]).inputs[1].inputs[0].inputs[2]) == 2

@@ -15,6 +15,7 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 _OPSET = 23
 _HEAD_SIZES = range(16, 257, 8)
 _WINDOWS = range(16, 65)  # keys
+_VIEWS = ("Cast", "Div", "Expand", "Identity", "Mul", "Reshape", "Transpose", "Unsqueeze")
 _KEEP_FINITE = """Add Cast Concat Expand Gather Identity Mul Neg Reshape Resize Slice Squeeze Sub
     Tile Transpose Unsqueeze Where""".split()
 
@@ -53,6 +54,8 @@ def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
         return None
     mask = _mask(op, match)
     key = _untransposed(op, match.key_transposed)
+    for operand in (match.query, key, match.value):
+        _spell_out_heads(op, operand, context)
     masks = [] if mask is None else [_for_each_query(op, mask, match.query, key)]
     result = op.Attention(_query(op, match, mask), key, match.value, *masks, scale=match.scale)
     if mask is None or not match.zeroes_dead_rows or not _may_hide_all(mask):
@@ -82,6 +85,10 @@ def _match(node: gs.Node) -> _Match | None:
             if len(softmax.outputs[0].outputs) > (2 if guard else 1) or len(weights.outputs) > 1:
                 raise Decline("its attention weights have other users")
             _require_kernel(query, key, value, weights)
+            if any(len(_score_matmuls(operand)) > 1 for operand in (query, key)):
+                raise Decline(
+                    "it shares its query or key with another, on which the builder crashes"
+                )
             if masking and not guard and key.shape[3] in _WINDOWS:
                 raise Decline("attention in a small window measures faster written out")
             scale *= query_scale * key_scale
@@ -102,6 +109,55 @@ def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights:
             raise Decline("its operands broadcast over batch or heads")
     if query.shape[1] == 1:
         raise Decline("one head has no fused kernel with a mask, or in a profile of batch 1")
+
+
+def _score_matmuls(operand: gs.Tensor) -> set[int]:
+    """Return the ids of the matmuls before a Softmax that read this tensor, in any layout."""
+    while (maker := walk.producer(operand, *_VIEWS)) and _is_a_view(maker, maker.inputs[0]):
+        operand = maker.inputs[0]
+    found, pending = set(), [operand]
+    while pending:
+        for user in (tensor := pending.pop()).outputs:
+            if user.op == "MatMul" and _reaches_softmax(user.outputs[0]):
+                found.add(id(user))
+            elif user.op in _VIEWS and _is_a_view(user, tensor):
+                pending += user.outputs
+    return found
+
+
+def _is_a_view(node: gs.Node, tensor: gs.Tensor) -> bool:
+    is_scaling = node.op in ("Mul", "Div")
+    return node.inputs[0] is tensor and (not is_scaling or walk.scalar(node.inputs[1]) is not None)
+
+
+def _reaches_softmax(scores: gs.Tensor, steps: int = 3) -> bool:
+    return steps > 0 and any(
+        user.op == "Softmax"
+        or (
+            user.op in ("Add", "Div", "Mul", "Where")
+            and _reaches_softmax(user.outputs[0], steps - 1)
+        )
+        for user in scores.outputs
+    )
+
+
+def _spell_out_heads(op: Ops, operand: gs.Tensor, context: Context) -> None:
+    """Replace a Reshape's -1 for the heads, which the builder cannot solve by a computed length."""
+    length = operand.shape[2] if operand.shape else None
+    if isinstance(length, int) or any(length in spec.shape for spec in context.inputs):
+        return
+    while turn := walk.producer(operand, "Transpose"):
+        operand = turn.inputs[0]
+    reshape = walk.producer(operand, "Reshape")
+    sizes = reshape and walk.producer(reshape.inputs[1], "Concat")
+    if not reshape or not sizes or len(sizes.inputs) != len(operand.shape or ()):
+        return
+    parts = [
+        size if isinstance(size, int) and walk.scalar(part) == -1 else part
+        for part, size in zip(sizes.inputs, operand.shape, strict=True)
+    ]
+    if any(isinstance(part, int) for part in parts):
+        reshape.inputs[1] = op.shape(*parts)
 
 
 def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
