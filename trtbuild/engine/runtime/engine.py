@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.cache.folders import default_folder
+from trtbuild.data import Array
 from trtbuild.engine.library import (
     is_stripped,
     load_plan,
@@ -17,6 +18,7 @@ from trtbuild.engine.library import (
     refit,
     stream_weights,
 )
+from trtbuild.engine.runtime import greedy
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
@@ -26,6 +28,7 @@ from trtbuild.engine.runtime.pairing import pair
 from trtbuild.engine.runtime.series import Series, series_of
 from trtbuild.errors import RecipeError, require
 from trtbuild.recipe import reads
+from trtbuild.records.generation import Generation
 from trtbuild.records.ignored_inputs import ignored_inputs
 
 Location = str | os.PathLike[str]
@@ -104,6 +107,13 @@ class Engine:
         """Takes the inputs by name, as keywords or as one mapping."""
         return self._default_stream(inputs, **named)
 
+    def generate(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Array:
+        """Decode greedily with the checkpoint's generation settings, which keywords may change.
+
+        It needs a build with `kv_cache`, and returns each row's prompt and its new tokens.
+        """
+        return self._default_stream.generate(inputs, **named)
+
     def reset(self) -> None:
         """Forget the state, or the cached tokens, that the calls of this object have left."""
         self._default_stream.reset()
@@ -112,7 +122,8 @@ class Engine:
         """A series of calls with a state of its own, on the same plan."""
         series = series_of(self._manifest, list(self._callers.values()))
         ignored = ignored_inputs(self._manifest.metadata) if self._manifest else frozenset()
-        return Stream(series, self._caller.device, self.input_names, ignored)
+        generation = self._manifest.generation if self._manifest else None
+        return Stream(series, self._caller.device, self.input_names, ignored, generation)
 
     def warm_up(self) -> None:
         """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
@@ -142,10 +153,16 @@ class Stream:
     """It is called as its `Engine` is. Inputs that are state may be left out of a call."""
 
     def __init__(
-        self, series: Series, device: Device, names: Sequence[str], ignored: Collection[str]
+        self,
+        series: Series,
+        device: Device,
+        names: Sequence[str],
+        ignored: Collection[str],
+        generation: Generation | None,
     ) -> None:
         """`ignored` are the keys that the model's tokenizer makes and that change no result."""
         self._series, self._device, self._names, self._ignored = series, device, names, ignored
+        self._generation = generation
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping | None):
@@ -153,6 +170,11 @@ class Stream:
         given = {**inputs, **named} if inputs else named
         with self._device:
             return self._series({n: value for n, value in given.items() if n not in self._ignored})
+
+    def generate(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Array:
+        if not isinstance(inputs, Mapping | None):
+            raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
+        return greedy.generate(self, self._generation, {**(inputs or {}), **named})
 
     def reset(self) -> None:
         self._series.reset()
