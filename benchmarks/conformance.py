@@ -4,8 +4,9 @@
     python benchmarks/conformance.py --table conformance.tsv --gpu --jobs 16 --minutes 3
 
 A case is `ok` if it builds, and its patched graph gives the expected output in onnxruntime or in
-ONNX's reference code. With --gpu its plan must give that output too. Otherwise it is `refused`
-(with one of trtbuild's own errors), `wrong`, `traceback` or `hang`; the last three fail the run.
+ONNX's reference code. With --gpu its plan must give that output too. It is `refused` if
+trtbuild names a cause in the model. These fail the run: `wrong`, `recovered` (it built only without
+one of our optional steps), `traceback` (an internal error) and `hang`.
 
 The cases run in forked processes, so this needs POSIX.
 """
@@ -34,7 +35,6 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator, ops
 
 import trtbuild
-from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.session import RunFailed, Session
 from trtbuild.accuracy.verdict import as_long_as_counted
@@ -53,7 +53,7 @@ from trtbuild.targets.target import resolve
 _SECONDS_A_CASE = 120
 _GROUP = 16  # cases that share a process, and so the start of CUDA
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")  # in TF32
-_FAILURES = ("wrong", "traceback", "hang")
+_FAILURES = ("wrong", "recovered", "traceback", "hang")
 _GENERATOR = """
 import numpy as np
 def samples():

@@ -24,7 +24,8 @@ def project(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("TRTBUILD_CACHE_DIR", str(tmp_path / "cache"))
-    return Project(folder)
+    yield (project := Project(folder))
+    project.assert_nothing_was_dropped()  # also by a build through the Python API
 
 
 @pytest.fixture(params=["built", pytest.param("run", marks=pytest.mark.gpu)])

@@ -66,10 +66,11 @@ def _score(sweep: Any, name: str, isolated: bool, folder: Path, pipe: Any) -> No
     except (Recovered, Skipped, Wrong) as verdict:
         pipe.send((type(verdict).__name__.lower(), str(verdict)))
     except Exception as error:
-        if isinstance(error, trtbuild.TrtbuildError) and not isinstance(error, InternalError):
-            pipe.send(("refused", f"{error.what} FIX: {error.fix}"))
-        else:
+        if isinstance(error, InternalError) or not isinstance(error, trtbuild.TrtbuildError):
             pipe.send(("traceback", traceback.format_exc(limit=-4)))
+        else:
+            status = "wrong" if error.key == ("passes",) else "refused"  # our rewrite is at fault
+            pipe.send((status, f"{error.what} FIX: {error.fix}"))
 
 
 def scored(sweep: Any, names: list[str], jobs: int) -> Iterator[Row]:

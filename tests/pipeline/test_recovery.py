@@ -37,6 +37,11 @@ def unbuildable(graph, context):
     graph.toposort()
 
 
+@pytest.fixture(autouse=True)
+def expecting_recovery(project):
+    project.expects_recovery = True
+
+
 @pytest.fixture
 def spoil(monkeypatch):
     def spoil(name, run):
@@ -96,3 +101,10 @@ def test_a_needed_pass_is_never_left_out(project, spoil):
 @given(st.permutations("abcdefghi"), st.sets(st.sampled_from("abcdefghi"), min_size=1))
 def test_bisection_finds_just_the_culprits(suspects, culprits):
     assert set(_bisect((), tuple(suspects), culprits.issubset)) == culprits
+
+
+def test_any_other_test_fails_if_a_pass_is_dropped(project, spoil):
+    spoil("select_early", crashing)
+    trtbuild.export(project.onnx_recipe())
+    with pytest.raises(AssertionError, match="select_early"):
+        replace(project, expects_recovery=False).assert_nothing_was_dropped()

@@ -53,22 +53,22 @@ class Project:
         return self.recipe(name, **defaults | keys)
 
     def run(self, *arguments, exits=0, stdin=None):
-        """A build that passes only because recovery dropped one of our passes is our failure."""
         result = CliRunner().invoke(main, list(map(str, arguments)), stdin, catch_exceptions=False)
         assert result.exit_code == exits, result.output
         assert "Traceback" not in result.output
         assert "failed unexpectedly" not in result.output, result.output
-        if not self.expects_recovery:
-            assert not self._dropped_steps()
+        if arguments[:1] in (("build",), ("export",)):
+            self.assert_nothing_was_dropped()
         return result
 
-    def _dropped_steps(self):
-        """Read them from the manifests, since `-q` prints no warning."""
-        dropped = []
-        for path in self.folder.rglob("*.json"):
+    def assert_nothing_was_dropped(self):
+        """A build that passes only because recovery dropped one of our passes is our failure."""
+        if self.expects_recovery:
+            return
+        for path in filter(Path.is_file, self.folder.rglob("*.json")):
             with suppress(RecipeError):
-                dropped += [step for part in Manifest.read(path).each_part for step in part.left_out]
-        return dropped
+                dropped = [step for part in Manifest.read(path).each_part for step in part.left_out]
+                assert not dropped, dropped
 
     def error(self, *arguments, exits):
         """What a failing command says."""
