@@ -97,12 +97,12 @@ def json_results():
     for index, profile in enumerate(manifest.profiles):
         yield f"profile {index} {profile.model_dump_json(include={'dimensions', 'specializes'})}"
     for command in (
+        "inspect again/net.plan",
         "export net.yaml --out again --set precision=fp32",
         "export missing.yaml",
         "build net.yaml --list",
         "inspect",
         "inspect source.onnx",
-        "inspect again/net.plan",
     ):
         yield from fields(json.loads(run(*command.split(), "--json")), f"json of `{command}`: ", 2)
 

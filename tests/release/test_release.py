@@ -35,7 +35,8 @@ def test_every_released_name_flag_and_field_is_still_there(stored):
 
 
 def test_the_recipe_means_what_it_did(stored):
-    old = Path("build/net.json").read_text().replace("/srv/project", stored.folder.as_posix())
+    # Paths were absolute then, and now start from the manifest's folder.
+    old = Path("build/net.json").read_text().replace("/srv/project", "..")
     old, new = json.loads(old), stored.result("export", "net.yaml", "--out", "again")
     for field in ("format", "name", "recipe", "bindings", "profiles", "arithmetic"):
         assert is_within(old[field], new[field]), field
