@@ -148,3 +148,39 @@ def test_the_cache_sweeps_only_its_own_folders(project):
     kept = project.write("entries/diary/monday.txt", "kept")
     project.run("export", "net.yaml", "--cache-dir", ".")
     assert kept.exists()
+
+
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_a_report_over_a_file_that_only_a_failed_recipes_code_opened(project, refused, jobs):
+    project.write("notes.txt", "kept")
+    project.write("mine.py", "def f(graph): raise ValueError(open('notes.txt').read())")
+    for stem in "ab":
+        project.onnx_recipe(stem=stem, passes={"extra": "mine.py:f"})
+    refused("export", "a.yaml", "b.yaml", "-j", jobs, "--junit", "notes.txt", after_work=True)
+
+
+@pytest.mark.parametrize("file", ["net.npz", "net.second.npz"])
+def test_a_report_over_a_file_of_a_part(project, refused, file):
+    project.onnx_recipe(split=["total"])
+    refused("export", "net.yaml", "--junit", f"build/{file}")
+
+
+def test_two_reports_in_one_file(project, refused):
+    refused("export", project.onnx_recipe(), "--junit", "a.txt", "--markdown", "./a.txt")
+
+
+@pytest.mark.parametrize("file", ["names.txt", "models/net/config.pbtxt", "models/net/labels.txt"])
+def test_a_report_of_package(project, refused, file):
+    model = graphs.model("(float[1, 2] x) => (float[1, 2] y) { y = Relu(x) }")
+    project.write("names.txt", "cat\ndog\n")
+    project.run("build", project.onnx_recipe(model))
+    command = "package net.yaml --triton models --labels names.txt".split()
+    project.run(*command)
+    refused(*command, "--markdown", file, after_work=True)
+
+
+def test_outputs_that_would_become_samples(project):
+    Path("samples").mkdir()
+    np.save("samples/a.npy", graphs.normal(2, 32))
+    said = project.error("export", project.onnx_recipe(data="samples"), "--out", "samples", exits=2)
+    assert "for one of the samples" in said

@@ -22,7 +22,7 @@ from trtbuild.profiles.buckets import dimensions_of
 from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.profiles.optimization import require_room
 from trtbuild.recipe import reads, usercode
-from trtbuild.recipe.accuracy import SAMPLES_SEEN_BY_CHECKS, Verify, is_generator
+from trtbuild.recipe.accuracy import MOST_GENERATED, Verify, is_generator
 from trtbuild.recipe.builder import Builder
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.settings import (
@@ -76,8 +76,7 @@ def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
         from trtbuild.pipeline.export import export_model
 
         exported = export_model(source(), settings, folder)
-        if not settings.model.onnx:  # its library may be an editable checkout
-            usercode.note_modules()
+        usercode.note_editable(settings.model.source)
         return exported
 
     with collecting_rarely(), reads.recording() as seen, ExitStack() as stack:
@@ -86,7 +85,7 @@ def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
             from trtbuild.pipeline.fingerprints import of_model
 
             key.append(of_model(source(), settings))
-        key.append(samples_key(settings.data, ("data",), SAMPLES_SEEN_BY_CHECKS))
+        key.append(samples_key(settings.data, ("data",)))
         witness = functools.partial(metrics_key, settings.verify_before_lowering)
         entry = cache.stage("export", key, Exported, make, witness)
     source.cache_clear()
@@ -278,13 +277,13 @@ def check_engine(
     return cache.stage("engine", key, StageCheck, make).record
 
 
-def samples_key(data: str | Media | None, key: Key, most: int | None = None) -> str:
+def samples_key(data: str | Media | None, key: Key) -> str:
     """Hash a generator's samples, or the names of sample files, whose contents are sources."""
     if not is_generator(data):
         return of_value(sample_files.listing(data))
     from trtbuild.pipeline.fingerprints import of_generator
 
-    return of_generator(str(data), key, most)
+    return of_generator(str(data), key, MOST_GENERATED)
 
 
 def metrics_key(verify: Verify, exported: Path) -> str:

@@ -68,7 +68,7 @@ def of_model_with_parts(settings: DividingSettings) -> str:
         return str(found)
 
 
-def of_generator(reference: str, key: Key, most: int | None = None) -> str:
+def of_generator(reference: str, key: Key, most: int) -> str:
     samples = itertools.islice(readers.generated_by(reference, key), most)
     return of_value([str(Fingerprint(sample)) for sample in samples])
 

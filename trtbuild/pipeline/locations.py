@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -25,6 +25,7 @@ from trtbuild.records.manifest import Manifest
 
 _START_OF_A_PATH = re.compile(r"(?<![\w.:/\\>~-])(/|[A-Za-z]:[\\/])(?=[^\s/\\])")
 _END_OF_A_NAME = re.compile(r"[/\\\s:;,'\"`)\]]|\.(?!\w)|$")
+_CHECKOUT_LEVELS = 2  # as for configs/detectors/net.yaml
 _LONGEST_PATH = 1024
 _NAMES_ONLY = ("recipe", "bindings", "interface")
 
@@ -47,10 +48,10 @@ def portable(manifest: Manifest, recipe: Recipe, out: Path, places: Places) -> M
         return path
 
     _with_paths_changed(manifest, collect)
-    with reads.unrecorded():
-        stored = _stored_forms(paths, _absolute(out), places)
-    manifest = _with_paths_changed(manifest, stored.__getitem__)
     base = next((file.parent for file in files_of(recipe)), Path.cwd())
+    with reads.unrecorded():
+        stored = _stored_forms(paths, _absolute(out), base, places)
+    manifest = _with_paths_changed(manifest, stored.__getitem__)
     return with_texts_changed(
         manifest, lambda text: secrets.hidden(shortened(text, base)), skip=_NAMES_ONLY
     )
@@ -112,24 +113,28 @@ def _short_form(path: Path, base: Path) -> str:
     return "~" if path == _home() else path.name
 
 
-def _stored_forms(paths: Iterable[str], out: Path, places: Places) -> dict[str, str]:
+def _stored_forms(texts: Collection[str], out: Path, base: Path, places: Places) -> dict[str, str]:
+    """`base` is the recipe's folder."""
+    paths = {text: Path(text) for text in texts}
     too_high = {*_home().parents, Path(out.anchor)}
-    stored: dict[str, str] = {}
-    far: dict[Path, list[str]] = {}
-    for text in paths:
-        path = Path(text)
-        shared = next((each for each in (path, *path.parents) if out.is_relative_to(each)), None)
-        if shared is not None and (shared == out or shared not in too_high):
-            stored[text] = Path(os.path.relpath(path, out)).as_posix()
+    near = {out, *out.parents} - too_high
+    stored = {
+        text: Path(os.path.relpath(path, out)).as_posix()
+        for text, path in paths.items()
+        if near & {path, *path.parents}
+    }
+    far = {path for text, path in paths.items() if text not in stored}
+    # The files of the recipe's checkout keep their layout, by which another checkout is recognized.
+    checkout = {base, *base.parents[:_CHECKOUT_LEVELS]} - too_high
+    together = [path.parent for path in far if checkout & set(path.parents)]
+    root = Path(os.path.commonpath(together)) if together else None
+    for text in paths.keys() - stored.keys():
+        path = paths[text]
+        if root and root in path.parents:
+            folder = root
         else:
-            top = next((each for each in reversed(path.parents) if each not in too_high), path)
-            far.setdefault(top, []).append(text)
-    # Paths that lie together keep their layout, by which a moved checkout is recognized.
-    for group in far.values():
-        folder = Path(os.path.commonpath([Path(text).parent for text in group]))
-        label = places.label(folder)
-        for text in group:
-            stored[text] = str(PurePosixPath(label, *Path(text).relative_to(folder).parts))
+            folder = next((each for each in reversed(path.parents) if each in far), path).parent
+        stored[text] = str(PurePosixPath(places.label(folder), *path.relative_to(folder).parts))
     return stored
 
 

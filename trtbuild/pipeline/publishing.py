@@ -101,13 +101,17 @@ def publish(
     permissions = partial(sample_files.permissions_of_copy, pipeline.recipe)
     writing.require_replaceable((out / f.name for f in manifest.files.values()), ANOTHER_PLACE)
     with writing.lock(final):
-        obsolete = list(_obsolete(manifest, out, digests))
-        for part in manifest.each_part:
-            plan = f"{part.name}.plan"
-            if not part.plans and plan not in obsolete and (out / plan).exists():
-                manifest = manifest.with_warning(
-                    f"{plan} in the output folder was not built by trtbuild from this graph"
-                )
+        earlier = list(_obsolete(manifest, out, digests))
+        if not manifest.plans:  # an export is quick, and must not cost a plan that took an hour
+            plans = tuple(file for file in earlier if file.name.endswith(".plan"))
+            manifest = manifest.model_copy(update={"earlier_plans": plans})
+            names = {
+                *(f"{part.name}.plan" for part in manifest.each_part),
+                *(f.name for f in plans),
+            }
+            for name in sorted(name for name in names if (out / name).exists()):
+                manifest = manifest.with_warning(f"{name} is left from another build")
+        obsolete = [file.name for file in earlier if file not in manifest.earlier_plans]
         contents: dict[str, writing.Content] = {}
         for role, source in files.items():
             if role.endswith("samples"):  # always anew, since the originals' permissions may change
@@ -122,13 +126,13 @@ def publish(
     return manifest.model_copy(update={"removed": tuple(obsolete)})
 
 
-def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[str]:
+def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[File]:
     """Yield the earlier build's files that this one lacks, unless they were edited or are read."""
     previous = previous_manifest(out, manifest.name)
     if previous is None or previous.name != manifest.name:
         return
     kept = {file.name for file in manifest.files.values()}
-    for file in previous.files.values():
+    for file in (*previous.files.values(), *previous.earlier_plans):
         is_its_own = file.name == Path(file.name).name and file.name.startswith(f"{manifest.name}.")
         if (
             is_its_own
@@ -136,7 +140,7 @@ def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[str]:
             and _is_there(file, out, digests)
             and not writing.is_protected(out / file.name)
         ):
-            yield file.name
+            yield file
 
 
 def _is_there(file: File, out: Path, digests: Digests) -> bool:

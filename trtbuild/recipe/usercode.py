@@ -16,6 +16,8 @@ from trtbuild.errors import Key, RecipeError, TrtbuildError, first_line, suggest
 from trtbuild.recipe import reads
 from trtbuild.recipe.installed import is_library as is_library
 
+_LAUNCHERS = ("__main__", "__mp_main__")  # the script that started trtbuild
+
 
 def local_modules() -> dict[str, Path]:
     """The imported modules that are no library's, by name."""
@@ -27,10 +29,11 @@ def local_modules() -> dict[str, Path]:
     return {name: Path(file) for name, file in files.items() if file and not is_library(file)}
 
 
-def note_modules() -> None:
-    """Declare the user's modules as sources, but not the script that started trtbuild."""
+def note_editable(library: str) -> None:
+    """Declare a model library's modules as sources where it is installed from a checkout."""
+    packages = ("transformers", library) if library != "onnx" else ()
     for name, file in local_modules().items():
-        if name not in ("__main__", "__mp_main__"):
+        if name.partition(".")[0] in packages:
             reads.note(file)
 
 
@@ -63,9 +66,11 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
         new = sys.modules.keys() - before
         namespaces = [name for name in new if any(_is_namespace_in(name, f) for f in folders)]
         sys.path[:] = search_path
-        note_modules()
         for name, file in local_modules().items():
-            if name in new and any(_is_within(file, each) for each in folders):
+            is_beside = any(_is_within(file, each) for each in folders)
+            if name in new or (is_beside and name not in _LAUNCHERS):
+                reads.note(file)
+            if name in new and is_beside:
                 del sys.modules[name]
         for name in namespaces:
             del sys.modules[name]

@@ -97,6 +97,8 @@ class Manifest(Record):
     """The SHA-256 of the recipe's file, then of those that it extends."""
     files: dict[str, File]
     """By role: `onnx` and, where they exist, `plan`, `weights`, `samples` and `ranges`."""
+    earlier_plans: tuple[File, ...] = ()
+    """After an export: the plans of an earlier build, which the next build removes or replaces."""
     sources: dict[str, str]
     """The SHA-256 of each file that the graph was made from, but for samples and the hub's."""
     samples: tuple[SampleFiles, ...] = ()

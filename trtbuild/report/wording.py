@@ -119,8 +119,12 @@ def pass_notes(report: PassReport, *, declined: bool) -> list[str]:
 def check_details(check: StageCheck) -> str:
     valued = [case for case in check.cases if case.method == "values"]
     details = [f"{len(valued)} run(s)"] if valued else []
+    if check.samples_read is not None:
+        details.append(f"{check.samples_read} sample(s) read, {check.samples_judged} judged")
     if check.worst_error is not None:
         details.append(f"worst error {check.worst_error:.2g}")
+    if check.allowances:
+        details.append(f"allowed for {', '.join(check.allowances)}")
     if found := check.detections:
         details.append(str(found) if found.expected else "no clear detection, which proves nothing")
     for sizes in dict.fromkeys(describe(c.sizes) for c in check.cases if c.method == "shapes"):

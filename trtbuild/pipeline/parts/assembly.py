@@ -87,7 +87,7 @@ def parts_of(pipeline: Pipeline, divided: Entry[Divided] | None = None) -> dict[
 
 def _divided(pipeline: Pipeline) -> Entry[Divided]:
     recipe = pipeline.recipe
-    if recipe.precision in ("int8", "fp8") and recipe.data is None:
+    if recipe.is_quantized and recipe.data is None:
         raise RecipeError(
             f"{recipe.precision} needs samples to calibrate on",
             fix="name some with `data`; write `data: random` for a plan that is only timed",

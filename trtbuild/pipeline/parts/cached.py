@@ -30,8 +30,7 @@ def divide(cache: Cache, settings: DividingSettings) -> Entry[Divided]:
 
         progress.step("loading the model")
         divided = (decoding if settings.kv_cache else splitting).divide(settings, folder)
-        if not settings.model.onnx:  # its library may be an editable checkout
-            usercode.note_modules()
+        usercode.note_editable(settings.model.source)
         return divided
 
     with collecting_rarely(), reads.recording() as seen:
