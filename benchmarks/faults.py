@@ -29,7 +29,7 @@ from unittest import mock
 import numpy as np
 import onnx_graphsurgeon as gs
 from faults_damage import KINDS, Victim
-from faults_oracle import MATTERS, Oracle
+from faults_oracle import MATTERS, Oracle, through
 from faults_subjects import SUBJECTS, Subject
 
 import trtbuild
@@ -39,7 +39,6 @@ from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.graph import files, skeleton
 
-PRECISIONS = ("fp32", "fp16")
 EACH_KIND = 5
 SEEDS = 10
 
@@ -65,7 +64,7 @@ class Check:
 
 
 def export(recipe: Path, precision: str) -> tuple[Any, list[Check]]:
-    """The manifest, and the checks that were made. The last one is that of the final graph."""
+    """The manifest, and the checks that were made."""
     checks, check = [], Checker.check
 
     def recorded(checker: Checker, stage: Any, graph: gs.Graph, limits: Limits) -> Any:
@@ -81,11 +80,19 @@ def export(recipe: Path, precision: str) -> tuple[Any, list[Check]]:
         return trtbuild.export(loaded, f"{folder}/build"), checks
 
 
-def mutants(subject: Subject, graph: gs.Graph, seed: int) -> Iterator[tuple[str, str, gs.Graph]]:
-    """Only those that run at the opt shape and keep its shapes, as any check sees the others."""
-    rng = np.random.default_rng(seed)
-    example = subject.draw(rng, subject.opt)
-    victim = Victim(graph, example, rng)
+def final_checks(checks: Sequence[Check]) -> list[Check]:
+    """Return the check of each part's final graph, in the order in which the parts run."""
+    lowered = (each for each in checks if each.stage != "export")
+    return list({tuple(t.name for t in each.graph.outputs): each for each in lowered}.values())
+
+
+def mutants(
+    subject: Subject, parts: Sequence[gs.Graph], seed: int
+) -> Iterator[tuple[str, str, gs.Graph]]:
+    """Damage the last of `parts`, in ways that run at the opt shape and keep its shapes."""
+    rng, graph = np.random.default_rng(seed), parts[-1]
+    example = through([Session(emulated(g)) for g in parts[:-1]], subject.draw(rng, subject.opt))
+    victim = Victim(graph, example, subject.state, rng)
     for kind in KINDS:
         places, found = list(kind(victim)), 0
         for index in rng.permutation(len(places)):
@@ -101,46 +108,58 @@ def mutants(subject: Subject, graph: gs.Graph, seed: int) -> Iterator[tuple[str,
 def damage(folder: Path, subject: Subject, seed: int) -> Iterator[Row]:
     recipe, names = subject.write(folder, seed), (f"{n}.onnx" for n in itertools.count())
     oracle = Oracle(subject, recipe.with_suffix(".onnx"))
-    for number, precision in enumerate(PRECISIONS, 2 * seed):
-        graph, tolerance = export(recipe, precision)[1][-1].graph, DEFAULT_TOLERANCE[precision]
-        if oracle.severity(graph, tolerance) > MATTERS:
+    for number, precision in enumerate(subject.precisions, 3 * seed):
+        parts = [check.graph for check in final_checks(export(recipe, precision)[1])]
+        tolerance = DEFAULT_TOLERANCE[precision]
+        if oracle.severity(parts, tolerance) > MATTERS:
             yield {"precision": precision, "problem": "it is wrong with no damage"}
             continue
-        for kind, what, mutant in mutants(subject, graph, number):
-            files.save(mutant, folder / (name := next(names)))
-            row = {"file": name, "precision": precision, "kind": kind, "what": what}
-            yield row | {"severity": oracle.severity(mutant, tolerance)}
+        for part in range(len(parts)):
+            for kind, what, mutant in mutants(subject, parts[: part + 1], number):
+                files.save(mutant, folder / (name := next(names)))
+                row = {
+                    "file": name,
+                    "precision": precision,
+                    "part": part,
+                    "kind": kind,
+                    "what": what,
+                }
+                damaged = [*parts[:part], mutant, *parts[part + 1 :]]
+                yield row | {"severity": oracle.severity(damaged, tolerance)}
 
 
 def judge(folder: Path, subject: Subject, seed: int) -> Iterator[Row]:
     rows = saved(damage, folder, subject, seed)
-    for precision in PRECISIONS:
+    for precision in subject.precisions:
         try:
-            check = export(folder / "net.yaml", precision)[1][-1]
+            checks = final_checks(export(folder / "net.yaml", precision)[1])
         except trtbuild.TrtbuildError as error:
             yield {"precision": precision, "problem": f"it fails undamaged: {error}"}
             continue
         for row in rows:
             if row["precision"] == precision and row.get("severity", 0) > 1:
-                yield row | {"caught": check.catches(files.load(folder / row["file"]))}
+                caught = checks[row["part"]].catches(files.load(folder / row["file"]))
+                yield row | {"caught": caught}
 
 
 def alarms(folder: Path, subject: Subject, first: int) -> Iterator[Row]:
     for seed in range(first, first + SEEDS):
         recipe = subject.write(folder / "undamaged", seed)
-        for precision in PRECISIONS:
+        for precision in subject.precisions:
             row: Row = {"seed": seed, "precision": precision}
             try:
                 manifest, checks = export(recipe, precision)
             except trtbuild.TrtbuildError as error:
                 yield row | {"problem": str(error)}
                 continue
-            if report := manifest.precision:
+            if left_out := [each for part in manifest.each_part for each in part.left_out]:
+                row["problem"] = str(left_out[0])
+            if (report := manifest.precision) and precision == "fp16":
                 row["share"] = report.compute_share.get("fp16", 0)
-            if report and report.trials:
+            if report and report.trials and precision == "fp16":
                 unsearched = next(each.graph for each in checks if each.stage == "precision")
                 oracle = Oracle(subject, recipe.with_suffix(".onnx"))
-                row["unsearched"] = oracle.severity(unsearched, DEFAULT_TOLERANCE["fp16"])
+                row["unsearched"] = oracle.severity([unsearched], DEFAULT_TOLERANCE["fp16"])
             yield row
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,9 +22,11 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Victim:
-    def __init__(self, graph: gs.Graph, inputs: Arrays, rng: np.random.Generator) -> None:
+    def __init__(
+        self, graph: gs.Graph, inputs: Arrays, state: Sequence[str], rng: np.random.Generator
+    ) -> None:
         """`inputs` are of the opt shape, as a converter's example would be."""
-        self.graph, self.rng = graph, rng
+        self.graph, self.state, self.rng = graph, state, rng
         made = [t for node in graph.nodes for t in node.outputs if t.name and walk.dtype_of(t)]
         self.values = inputs | exposing(graph, [tensor.name for tensor in made])(inputs)
         self.reads = {tensor.name: {tensor.name} for tensor in graph.inputs}
@@ -202,6 +205,76 @@ def layer_coarse(victim: Victim) -> Iterator[Damage]:
             yield victim.on_constant(node, index, "4-bit weight", np.round(weight / step) * step)
 
 
+def range_end_lost(victim: Victim) -> Iterator[Damage]:
+    for node in victim.graph.nodes:
+        if node.op == "Clip" and len(node.inputs) == 3 and isinstance(node.inputs[2], gs.Constant):
+            yield victim.on_constant(node, 2, "no upper bound", np.array(6e4))
+        table = walk.constant(node.inputs[0]) if node.op == "Gather" else None
+        if table is not None and table.ndim == 2 and victim.reads.get(node.inputs[1].name):
+            last = len(table) - 2
+            yield victim.on_operand(node, 1, "last row lost", lambda op, x, n=last: op.Min(x, n))
+    for tensor in victim.activations:
+        if tensor.inputs[0].op in _LAYERS:
+            top = float(np.quantile(victim.values[tensor.name], 0.98))
+            yield victim.on_result(tensor, f"at most {top:.3g}", lambda op, x, t=top: op.Min(x, t))
+
+
+def inputs_exchanged(victim: Victim) -> Iterator[Damage]:
+    def exchanged(first: int, second: int) -> gs.Graph:
+        graph = skeleton.copy(victim.graph)
+        one, other = graph.inputs[first], graph.inputs[second]
+        one.name, other.name = other.name, one.name
+        return graph
+
+    for (i, one), (j, other) in itertools.combinations(enumerate(victim.graph.inputs), 2):
+        if (one.shape, one.dtype) == (other.shape, other.dtype):
+            yield f"`{one.name}` and `{other.name}` exchanged", partial(exchanged, i, j)
+
+
+def wrong_at_some_sizes(victim: Victim) -> Iterator[Damage]:
+    first = victim.graph.inputs[0]
+    axes = [axis for axis, size in enumerate(first.shape) if isinstance(size, str)]
+    opt = victim.values[first.name].size
+    tests: dict[str, Change] = {}
+    if axes:
+        tests["above opt"] = lambda op, x: op.Greater(op.Size(x), 2 * opt)
+        tests["at a size of 1"] = lambda op, x: op.Equal(op.size(x, axes[0]), 1)
+    if len(axes) > 1:
+        tests["at equal sizes"] = lambda op, x: op.Equal(op.size(x, axes[0]), op.size(x, axes[1]))
+
+    def halved_if(op: Ops, x: gs.Tensor, test: Change) -> gs.Tensor:
+        return op.Where(test(op, op.graph.inputs[0]), op.Mul(x, 0.5), x)
+
+    for tensor in victim.activations:
+        for what, test in tests.items() if tensor.inputs[0].op in _LAYERS else ():
+            yield victim.on_result(tensor, f"halved {what}", partial(halved_if, test=test))
+
+
+def state_leaks(victim: Victim) -> Iterator[Damage]:
+    for tensor in (each for each in victim.graph.inputs if each.name in victim.state):
+        for node, factor in itertools.product(list(tensor.outputs), (0.9999, 0.999, 0.9)):
+            index = [each is tensor for each in node.inputs].index(True)
+            what = f"`{tensor.name}` times {factor}"
+            yield victim.on_operand(node, index, what, lambda op, x, f=factor: op.Mul(x, f))
+
+
+def one_integer_wrong(victim: Victim) -> Iterator[Damage]:
+    for tensor in victim.made:
+        values, width = victim.values[tensor.name], (tensor.shape or [None])[-1]
+        if values.dtype.kind == "i" and victim.reads[tensor.name] and isinstance(width, int):
+            last = (np.arange(width) == width - 1).astype(values.dtype)
+            yield victim.on_result(tensor, "last one off", lambda op, x, n=last: op.Add(x, n))
+
+
+def quantization_scale_wrong(victim: Victim) -> Iterator[Damage]:
+    for node, index, scale in victim.constants("QuantizeLinear", "DequantizeLinear"):
+        if index == 1:
+            factor = float(victim.rng.choice([0.125, 0.5, 2, 16]))
+            yield victim.on_constant(node, 1, f"scale times {factor}", factor * scale)
+            if scale.size > 1:
+                yield victim.on_constant(node, 1, "scales reversed", scale[::-1])
+
+
 KINDS = (
     axis_swapped,
     bias_dropped,
@@ -212,4 +285,10 @@ KINDS = (
     input_ignored,
     slice_off_by_one,
     layer_coarse,
+    range_end_lost,
+    inputs_exchanged,
+    wrong_at_some_sizes,
+    state_leaks,
+    one_integer_wrong,
+    quantization_scale_wrong,
 )

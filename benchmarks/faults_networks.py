@@ -344,3 +344,70 @@ class Forecaster(nn.Module):
     def forward(self, history: Tensor) -> Tensor:
         x = self.mix(F.pad(history.transpose(1, 2), (2, 0))).tanh()
         return self.head(x[..., -1] + x.mean(2)) * torch.tensor([2000.0, 30, 0.1])
+
+
+class OffsetLogits(nn.Module):
+    """Its logits lie near -100, as GPT-2's do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = mlp(24, 200)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return 8 * self.body(features) - 100
+
+
+class Prices(nn.Module):
+    """It gives 31 prices and one rate, which is 2,000 times smaller."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(24, WIDTH), nn.ReLU6(), nn.Linear(WIDTH, 32))
+        self.register_buffer("units", torch.tensor([100.0] * 31 + [0.05]))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.body(4 * features) * self.units
+
+
+class TwoMasks(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.attention = nn.Embedding(WORDS, WIDTH), Attention()
+
+    def forward(self, input_ids: Tensor, query_mask: Tensor, key_mask: Tensor) -> Tensor:
+        x = self.words(input_ids)
+        return self.attention(x, x, key_mask[:, None, None] > 0) * query_mask[..., None]
+
+
+class Hasher(nn.Module):
+    def forward(self, ids: Tensor) -> Tensor:
+        return (31 * ids + 7 * ids.cumsum(1) + 3) % 1009
+
+
+class Tracker(nn.Module):
+    """It keeps a recurrent state and a running mean from call to call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read, self.mix, self.head = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(32, 8)
+
+    def forward(
+        self, x: Tensor, hidden: Tensor, total: Tensor, count: Tensor
+    ) -> tuple[Tensor, ...]:
+        hidden = (self.read(x) + self.mix(hidden)).tanh()
+        total, count = total + hidden.abs(), count + 1
+        return self.head(torch.cat([hidden, 4 * total / count], 1)), hidden, total, count
+
+
+class Speaker(nn.Module):
+    """The length of its result is the sum of the durations, so it is built in two parts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encode, self.decode = mlp(16, WIDTH), mlp(WIDTH, 8)
+
+    def forward(self, phonemes: Tensor, durations: Tensor) -> Tensor:
+        ends = durations.cumsum(1)
+        frames = torch.arange(durations.sum())[None, :, None]
+        alignment = (frames < ends[:, None]) & (frames >= (ends - durations)[:, None])
+        return self.decode(alignment.float() @ self.encode(phonemes))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import faults_networks as networks
 import numpy as np
+import onnx
 import torch
 import yaml
 
@@ -20,6 +21,10 @@ SAMPLES = 32
 
 def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return rng.standard_normal(shape)
+
+
+def _zeros(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    return np.zeros(shape)
 
 
 def _pictures(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -67,10 +72,18 @@ class Subject:
     """From the outputs, the quantities that a user looks at."""
     has_data: bool = False
     """Whether the recipe gives samples. If not, trtbuild makes up its own."""
+    state: Sequence[str] = ()
+    """The inputs that the outputs after the first one feed, in their order."""
+    longest_result: int = 0
+    """For a model that is split where its length is computed, the max of that length."""
 
     @property
     def name(self) -> str:
         return self.network.__name__
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        return ("fp32", "fp16", "int8") if self.has_data else ("fp32", "fp16")
 
     @property
     def spans(self) -> dict[str, tuple[int, int, int, int]]:
@@ -83,10 +96,7 @@ class Subject:
 
     def draw(self, rng: np.random.Generator, sizes: Mapping[str, int] | None = None) -> Any:
         """Valid inputs, at these sizes or at any in the profile."""
-        sizes = sizes or {
-            name: int(rng.choice(range(low, high + 1, step)))
-            for name, (low, _, high, step) in self.spans.items()
-        }
+        sizes = sizes or self._sizes(rng)
         arrays = {}
         for name, each in self.inputs.items():
             shape = tuple(sizes.get(size, size) for size in each.shape)
@@ -94,6 +104,14 @@ class Subject:
             values = rng.integers(1, longest + 1, shape) if longest else each.draw(rng, shape)
             arrays[name] = values.astype(each.dtype)
         return arrays
+
+    def _sizes(self, rng: np.random.Generator) -> dict[str, int]:
+        """One shape in eight has all of its sizes equal, where the profile allows that."""
+        ranges = {n: range(low, high + 1, step) for n, (low, _, high, step) in self.spans.items()}
+        shared = [size for size in range(2, 65) if all(size in each for each in ranges.values())]
+        if len(ranges) > 1 and shared and rng.random() < 1 / 8:
+            return dict.fromkeys(ranges, int(rng.choice(shared)))
+        return {name: int(rng.choice(each)) for name, each in ranges.items()}
 
     def write(self, folder: Path, seed: int) -> Path:
         """Write the model with this seed's weights, its samples, and a recipe for them."""
@@ -120,12 +138,22 @@ class Subject:
             "inputs": {n: {"range": list(i.range)} for n, i in self.inputs.items() if i.range},
             "profiles": [spans] if spans else [],
         }
+        graph = onnx.load(folder / "net.onnx").graph
+        if self.state:
+            recipe["state"] = dict(zip(self.state, (o.name for o in graph.output[1:]), strict=True))
+        if self.longest_result:
+            recipe["split"] = [next(n.input[1] for n in graph.node if n.op_type == "Range")]
+            spans["length"] = {
+                "min": 1,
+                "opt": self.longest_result // 2,
+                "max": self.longest_result,
+            }
         if self.has_data:
             drawn = [self.draw(rng, self.opt | {"batch": 1}) for _ in range(SAMPLES)]
             stacked = {name: np.concatenate([each[name] for each in drawn]) for name in axes}
             np.savez(folder / "samples.npz", **stacked)
             recipe["data"] = "samples.npz"
-        (folder / "net.yaml").write_text(yaml.safe_dump(recipe))
+        (folder / "net.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
         return folder / "net.yaml"
 
 
@@ -215,5 +243,40 @@ SUBJECTS = (
         {"steps": (4, 16, 48, 1)},
         lambda y: list(y.T),
         has_data=True,
+    ),
+    Subject(
+        networks.OffsetLogits,
+        {"features": Input(("batch", 24))},
+        read=lambda y: [y - y.mean(-1, keepdims=True)],
+        has_data=True,
+    ),
+    Subject(
+        networks.Prices, {"features": Input(("batch", 24))}, read=lambda y: [y[:, :31], y[:, 31:]]
+    ),
+    Subject(
+        networks.TwoMasks,
+        IDS | dict.fromkeys(("query_mask", "key_mask"), Input(_TEXT, _prefix, "int64")),
+        SEQUENCE,
+    ),
+    Subject(networks.Hasher, {"ids": _integers(("batch", 256), 30_000)}),
+    Subject(
+        networks.Tracker,
+        {
+            "x": Input((1, 16)),
+            "hidden": Input((1, 16), _zeros),
+            "total": Input((1, 16), _zeros),
+            "count": Input((1, 1), _zeros),
+        },
+        read=lambda y, *state: [y],
+        state=("hidden", "total", "count"),
+    ),
+    Subject(
+        networks.Speaker,
+        {
+            "phonemes": Input((1, "count", 16)),
+            "durations": Input((1, "count"), lambda rng, s: rng.integers(1, 5, s), "int64", (1, 5)),
+        },
+        {"count": (2, 8, 16, 1)},
+        longest_result=64,
     ),
 )
