@@ -1,0 +1,158 @@
+"""Each allowance lets a right result pass, and the check says that it did."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from support import graphs
+from support.graphs import normal
+from support.judging import SAMPLE, cases_of, judge, judge_case
+from support.project import REPOSITORY
+from trtbuild.accuracy import allowances
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import check_cases
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.accuracy import Task, Verify
+from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, SCORES, Nms
+
+NAMES = [each.name for each in vars(allowances).values() if isinstance(each, allowances.Allowance)]
+FP16 = Limits("fp16", Verify())
+DETECTING = Verify().judging(Task(Nms(format="yolov8", score=0.25, iou=0.45, limit=100)))
+DECODING = Limits("fp16", Verify().judging(Task(chooses_tokens=True)))
+
+
+def judged(nodes, dtype, change, *feeds, **constants):
+    graph = graphs.graph(f"(float[n, 64] x) => ({dtype}[n, 64] y) {{ {nodes} }}", **constants)
+    case = cases_of(graph, *({"x": each} for each in feeds))[0]
+    return judge_case(case, {"y": change(case.expected["y"].copy())}, FP16)[0]
+
+
+def changed(array, place, value):
+    array = array.copy()
+    array[place] = value
+    return array
+
+
+def detections(count=100):
+    """Separate boxes of 40 pixels, of which the last four have a rare class."""
+    corners = np.arange(count)[:, None] * np.float32([100, 0, 100, 0]) % 1000
+    rows = np.arange(count)[:, None] // 10 * np.float32([0, 100, 0, 100])
+    return {
+        COUNT: np.int32([[count]]),
+        BOXES: (corners + rows + np.float32([0, 0, 40, 40]))[None],
+        SCORES: np.linspace(0.9, 0.5, count, dtype=np.float32)[None],
+        CLASSES: np.int32(np.arange(count) >= count - 4)[None],
+    }
+
+
+def matched(precision="fp16", expected=None, **changes):
+    expected = expected or detections()
+    case = Case(SAMPLE, {}, expected)
+    return check_cases([case], [expected | changes], Limits(precision, DETECTING))
+
+
+def shifted(rows, pixels):
+    boxes = detections()[BOXES]
+    return {BOXES: changed(boxes, (0, rows), boxes[0, rows] + np.float32([pixels, 0, pixels, 0]))}
+
+
+def at_the_threshold():
+    expected = detections()
+    expected[SCORES][0, -1] = 0.252
+    fewer = {name: changed(expected[name], (0, -1), 0) for name in (BOXES, SCORES, CLASSES)}
+    return matched(expected=expected, **fewer, **{COUNT: np.int32([[99]])})
+
+
+X, LABELS = normal(64, 64), changed(np.zeros((100, 100), np.int64), np.s_[0, :40], 1)
+TIED = changed(X, np.s_[:, :2], [9, 8.999])
+EXAMPLES = {
+    "rounding noise": lambda: judged(
+        "a = Mul(x, k) b = Div(a, k) y = Sub(b, x)", "float", np.zeros_like, X, k=np.float32(3.3)
+    ),
+    "quiet output": lambda: judged("y = Neg(x)", "float", lambda y: y + 2e-4, X / 1000, X),
+    "small probability": lambda: judged("y = Sigmoid(x)", "float", lambda y: 2 * y, X - 16),
+    "one slice": lambda: judge("y", changed(X, 0, X[0] * 1.02), X, FP16),
+    "row offset": lambda: judge("logits", X + 0.1, X, DECODING),
+    "near tie": lambda: judged(
+        "y = Sign(x)", "float", lambda y: changed(y, 0, -y[0]), changed(X, 0, X[0] / 1e4)
+    ),
+    "top-1 tie": lambda: judge("logits", changed(TIED, np.s_[:, 1], 9.001), TIED, DECODING),
+    "stray integers": lambda: judge("y", changed(LABELS, np.s_[0, :2], 0), LABELS, FP16),
+    "rounded numbers": lambda: judged(
+        "m = Mul(x, k) y = Cast<to = 6>(m)", "int32", lambda y: y + 9, X, k=np.float32(8000)
+    ),
+    "finite only": lambda: judge_case(
+        Case(Point("blank", 0, {}), {}, {"y": X}), {"y": -X}, Limits("int8", Verify())
+    )[0],
+    "score threshold": lambda: passing(at_the_threshold()),
+    "box corner": lambda: passing(matched(**shifted(slice(None), 1))),
+    "moved boxes": lambda: passing(matched(**shifted(slice(5), 8))),
+}
+
+
+def passing(verdict):
+    assert not verdict.failures
+    return verdict.checks[0].outputs[0]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_allowance_is_needed_and_recorded(name):
+    check = EXAMPLES[name]()
+    assert check.problem is None and name in check.allowances
+    assert check.raw_error is not None
+
+
+@pytest.mark.parametrize("name", ["rounding noise", "small probability", "near tie", "row offset"])
+def test_the_raw_error_is_kept_beside_the_allowed_one(name):
+    check = EXAMPLES[name]()
+    assert check.error <= check.tolerance < check.raw_error
+
+
+def test_a_plain_result_uses_none():
+    assert judge("y", X.astype(np.float16), X, FP16).allowances == ()
+
+
+def test_the_docs_list_the_same_allowances():
+    page = (REPOSITORY / "docs" / "verification.md").read_text(encoding="utf-8")
+    table = page.partition("## Allowances")[2].partition("\n## ")[0]
+    assert re.findall(r"(?m)^\| `([^`]+)`", table) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("precision", "changes", "words"),
+    [
+        ("fp32", shifted(slice(5), 8), "5 moved, and 0.1% may move"),
+        ("fp16", shifted(slice(11), 8), "11 moved, and 10.0% may move"),
+        ("fp16", shifted(slice(96, None), 8), "4 of the 4 detections of class 1"),
+        ("fp16", {SCORES: changed(detections()[SCORES], np.s_[0, 90:], 0.3)}, "10 lost"),
+        ("fp16", {BOXES: detections()[BOXES][:, :99]}, "has shape [1, 99, 4]"),
+    ],
+)
+def test_a_few_boxes_cannot_be_wrong_by_any_amount(precision, changes, words):
+    assert words in str(matched(precision, **changes).failures[0])
+
+
+def test_a_wrong_shape_fails_where_values_need_only_be_finite():
+    case = Case(Point("blank", 0, {}), {}, {"y": np.ones((2, 10), np.float32)})
+    (check,) = judge_case(case, {"y": np.zeros(7, np.float32)}, Limits("int8", Verify()))
+    assert check.problem == "has shape [7], not [2, 10]"
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "gap", "passes"),
+    [
+        ("logits", "int8", 0.3, False),
+        ("logits", "int4", 0.3, False),
+        ("logits", "int8", 0.001, True),
+        ("embedding", "int8", 0.3, True),
+    ],
+)
+def test_a_quantized_classifier_keeps_its_top_1(name, precision, gap, passes):
+    scores = changed(X, np.s_[:, :2], [5, 5 - gap])
+    case = replace(Case(SAMPLE), expected={name: scores})
+    actual = changed(scores, np.s_[:6, 1], 5.001)
+    verdict = check_cases([case], [{name: actual}], Limits(precision, Verify()))
+    assert (not verdict.failures) == passes
