@@ -20,7 +20,7 @@ from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, SCORES, Nms
 
 NAMES = [each.name for each in vars(allowances).values() if isinstance(each, allowances.Allowance)]
 FP16 = Limits("fp16", Verify())
-DETECTING = Verify().judging(Task(Nms(format="yolov8", score=0.25, iou=0.45, limit=100)))
+DETECTING = Verify().judging(Task(Nms(format="yolov8", score=0.25, iou=0.45, limit=300)))
 DECODING = Limits("fp16", Verify().judging(Task(chooses_tokens=True)))
 
 
@@ -67,7 +67,7 @@ def at_the_threshold():
 
 
 X, LABELS = normal(64, 64), changed(np.zeros((100, 100), np.int64), np.s_[0, :40], 1)
-TIED = changed(X, np.s_[:, :2], [9, 8.999])
+TIED = changed(X, np.s_[0, :2], [4, 3.999])
 EXAMPLES = {
     "rounding noise": lambda: judged(
         "a = Mul(x, k) b = Div(a, k) y = Sub(b, x)", "float", np.zeros_like, X, k=np.float32(3.3)
@@ -79,7 +79,7 @@ EXAMPLES = {
     "near tie": lambda: judged(
         "y = Sign(x)", "float", lambda y: changed(y, 0, -y[0]), changed(X, 0, X[0] / 1e4)
     ),
-    "top-1 tie": lambda: judge("logits", changed(TIED, np.s_[:, 1], 9.001), TIED, DECODING),
+    "top-1 tie": lambda: judge("logits", changed(TIED, (0, 1), 4.001), TIED, DECODING),
     "stray integers": lambda: judge("y", changed(LABELS, np.s_[0, :2], 0), LABELS, FP16),
     "rounded numbers": lambda: judged(
         "m = Mul(x, k) y = Cast<to = 6>(m)", "int32", lambda y: y + 9, X, k=np.float32(8000)

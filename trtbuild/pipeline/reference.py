@@ -321,8 +321,7 @@ class Reference:
         return True
 
     def _refuse_full_detection_lists(self) -> None:
-        nms = self.settings.postprocess.nms
-        if nms is None or "limit" in nms.model_fields_set:
+        if not self.settings.has_default_nms_limit:
             return
         lists = [case.expected for case in self.cases if case.point.kind == "sample"]
         if counts := [n for each in lists for n in each[COUNT].flat if n == each[BOXES].shape[1]]:

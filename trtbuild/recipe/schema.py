@@ -228,6 +228,11 @@ class Recipe(Section):
         return tuple(self.verify.outputs)
 
     @property
+    def has_default_nms_limit(self) -> bool:
+        nms = self.postprocess.nms
+        return nms is not None and "limit" not in nms.model_fields_set
+
+    @property
     def max_samples(self) -> int:
         return self.verify.max_samples
 

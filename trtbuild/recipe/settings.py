@@ -46,6 +46,7 @@ class ExportSettings(Settings):
     verify_before_lowering: Verify
     outputs_with_limits: tuple[str, ...]
     max_samples: int
+    has_default_nms_limit: bool
     integer_bindings: dict[str, str]
     target: str = field(compare=False)
     """Only the error of a failed export depends on it."""

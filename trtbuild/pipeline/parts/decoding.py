@@ -77,6 +77,7 @@ class _Dividing:
             batches=bounds[_BATCH],
             longest_piece=bounds[self.length][1],
             has_encoder=model.has_encoder,
+            settings=model.settings,
         )
         shape, ids = (_BATCH, self.length), (0, model.vocabulary)
         self.tokens = TensorSpec(name=TOKENS, dtype="int64", shape=shape, range=ids)
