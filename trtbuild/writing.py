@@ -8,6 +8,7 @@ if any other module writes a user's file.
 from __future__ import annotations
 
 import errno
+import functools
 import glob
 import hashlib
 import os
@@ -88,9 +89,9 @@ def guarded() -> Iterator[Guard]:
 def protect(find: Callable[[], Iterable[Protected]]) -> None:
     """Announce files that will be read later, or by native code or another process.
 
-    `find` is called only when a file that exists is about to be replaced, so it may be slow.
+    `find` may be slow: it is called once, and only if a file that exists is to be replaced.
     """
-    _guard.get().announced.append(find)
+    _guard.get().announced.append(functools.cache(lambda: list(find())))
 
 
 def is_protected(path: Path) -> bool:

@@ -141,3 +141,23 @@ def test_nested_stages_never_share_a_lock(project):
 
     with Cache() as cache:
         assert cache.stage("buckets", "one key", Record, outer).record == Record()
+
+
+def test_bench_refuses_a_plan_of_an_earlier_recipe(project):
+    project.run("build", project.onnx_recipe())
+    project.onnx_recipe(builder={"workspace": "1GiB"})
+    assert "built before" in project.error("bench", "net.yaml", exits=2)
+    project.run("export", "net.yaml")
+    assert "built before" in project.error("bench", "net.yaml", exits=2)
+
+
+def test_a_tuned_build_is_its_recipes(project):
+    project.run("export", project.onnx_recipe(precision="fp16", passes={"skip": ["cleanup"]}))
+    manifest = json.loads(Path("build/net.json").read_bytes())
+    chosen = {"precision": "fp16", "passes.skip": ["cleanup"]}
+    manifest["tuning"] = [{"settings": chosen, "chosen": True}]
+    Path("build/net.json").write_text(json.dumps(manifest))
+    project.onnx_recipe(precision="bf16")
+    assert is_current()
+    project.onnx_recipe(precision="fp32")
+    assert not is_current()

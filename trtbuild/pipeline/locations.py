@@ -33,7 +33,7 @@ _NAMES_ONLY = ("recipe", "bindings", "interface")
 def portable(manifest: Manifest, recipe: Recipe, out: Path, places: Places) -> Manifest:
     """Return the manifest as it is stored in `out`, with no secret and no absolute path."""
     keys = keys_of_paths(recipe)
-    hidden = secrets.hidden_in(recipe.as_json())
+    hidden = secrets.hidden_in(manifest.recipe)  # which tuning may have changed
     whole = {"recipe_files": manifest.recipe_files, "samples": manifest.samples}
 
     def with_the_recipe(each: Manifest) -> Manifest:

@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from trtbuild.cache.digests import Digests, of_value
 from trtbuild.errors import Key, TrtbuildError
 from trtbuild.pipeline import sample_files
+from trtbuild.pipeline.variants import with_settings
 from trtbuild.recipe import Recipe, load_recipes, reads, secrets
 from trtbuild.recipe.media import Media
 from trtbuild.recipe.moving import Move, files_of
@@ -25,6 +26,7 @@ from trtbuild.recipe.values import value_at, with_value_at
 from trtbuild.records.manifest import Manifest, SampleFiles
 
 _STAGES_OF_THE_GRAPH = (DividingSettings, PassSettings, PrecisionSettings)
+_ANY_DEVICE = {"builder.device": 0}
 
 
 def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) -> Manifest:
@@ -103,16 +105,26 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
         return secrets.left_out_of(to_jsonable_python(keys))
 
     built = _built_recipe(manifest, recipe).model_copy(update={"verify": recipe.verify})
-    return settings(built) == settings(recipe)
+    return settings(built) == settings(_as_tuned(recipe, manifest))
 
 
 def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
     """Whether the recipe is the one that was built, the checks aside."""
     built, asked = (
-        secrets.left_out_of(each.as_json(without=("verify",)))
-        for each in (_built_recipe(manifest, recipe), recipe)
+        secrets.left_out_of(with_settings(each, _ANY_DEVICE).as_json(without=("verify",)))
+        for each in (_built_recipe(manifest, recipe), _as_tuned(recipe, manifest))
     )
     return bool(built == asked)
+
+
+def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
+    """Return the recipe with those of `--tune`'s choices that tuning it now could also make."""
+    chosen = dict(next((trial.settings for trial in manifest.tuning if trial.chosen), {}))
+    if recipe.precision == "fp32":
+        chosen.pop("precision", None)
+    if (skip := chosen.pop("passes.skip", None)) and set(recipe.passes.skip) <= set(skip):
+        chosen["passes.skip"] = tuple(skip)
+    return with_settings(recipe, chosen)
 
 
 def _built_recipe(manifest: Manifest, recipe: Recipe) -> Recipe:

@@ -62,10 +62,12 @@ def permissions_of_copy(recipe: Recipe, copy: Path) -> int:
     for data in of_recipe(recipe).values():
         if is_generator(data):  # nothing tells where its samples come from
             return _OWNER
-        originals = {file.resolve() for file in listing(data)}
-        for file in originals:
+        homes = set()
+        for file in listing(data):
             allowed &= _open_to(file, stat.S_IRGRP, stat.S_IROTH, group)
-        for folder in {parent for file in originals for parent in file.parents} - shared:
+            homes.add(file.resolve().parent if file.is_symlink() else file.parent)
+        real = {home.resolve() for home in homes}
+        for folder in {each for home in real for each in (home, *home.parents)} - shared:
             allowed &= _open_to(folder, stat.S_IXGRP, stat.S_IXOTH, group)
     return allowed
 

@@ -103,6 +103,7 @@ def verified(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
 def timed(pipeline: Pipeline, out: Path, shapes: Shapes, *, layers: bool, calls: int) -> Manifest:
     if not pipeline.recipe.has_parts:
         tuning.shapes_to_time(pipeline.recipe.profiles, shapes)  # which needs no GPU to refuse them
+    _refuse_an_outdated_plan(pipeline, out)
     stored = _stored(pipeline, out)
     from trtbuild.pipeline.timing import mixed_shapes, serve, time_plan
 
@@ -159,6 +160,22 @@ def built(pipeline: Pipeline, out: Path) -> Stored:
         logger.warning("this user may not read %s, so generated inputs are used", private[0])
         manifest = _without_samples(manifest)
     return Stored.whole(manifest, out, pipeline.cache.digests)
+
+
+def _refuse_an_outdated_plan(pipeline: Pipeline, out: Path) -> None:
+    """Its timings would pass for the recipe's. A plan that trtexec built is the user's choice."""
+    recipe, cache = pipeline.recipe, pipeline.cache
+    manifest = publishing.previous_manifest(out, recipe.name)
+    if manifest is None or not files_of(recipe):
+        return
+    located = locations.located(manifest, out, cache.places)
+    is_current = _current(pipeline, out) and provenance.has_the_plan_of(located, recipe)
+    for plan in (*manifest.earlier_plans, *(() if is_current else manifest.plans)):
+        if cache.digests.of(out / plan.name) == plan.sha256:
+            raise RecipeError(
+                f"{out / plan.name} was built before the recipe or its files changed",
+                fix="run `trtbuild build` first, or name the build's NAME.json to time it as it is",
+            )
 
 
 def _stored(pipeline: Pipeline, out: Path, plan: Path | None = None) -> Stored:
