@@ -3,7 +3,8 @@ import pytest
 
 from support.graphs import graph, model, normal, ops
 from support.project import statuses
-from support.rewriting import assert_untouched
+from support.rewriting import apply, assert_untouched
+from trtbuild.accuracy.session import Session
 
 LEVELS = np.random.default_rng(0).integers(0, 256, (8, 8)).astype(np.uint8)
 PAIR = """(float[n, 8] x) => (float[n, 8] y) {
@@ -89,3 +90,14 @@ def test_a_source_that_rounds_keeps_its_tolerance_once_that_is_written_in_floats
         sums = MatMulInteger(levels, w, zero) wide = Cast<to=1>(sums) y = Mul(wide, scale) }"""
     source = model(text, w=normal(32, 32, scale=20, dtype=np.int8))
     assert project.result("export", project.onnx_recipe(source))["arithmetic"] == "int8"
+
+
+@pytest.mark.parametrize("depth", [8, 300, 4096, 20_000])
+@pytest.mark.parametrize("zero", [0, 255])
+def test_an_integer_result_past_what_float32_holds_is_exact(depth, zero):
+    x, w = (np.random.default_rng(n).integers(200, 256, (depth, 3), np.uint8) for n in (0, 1))
+    x = x.T ^ np.uint8(zero)
+    text = f"(uint8[3, {depth}] x) => (int32[3, 3] y) {{ y = MatMulInteger(x, w, zero) }}"
+    apply("quantized", net := graph(text, w=w, zero=np.uint8(zero)))
+    assert "MatMulInteger" not in ops(net)
+    assert np.array_equal(Session(net)({"x": x})["y"], (x.astype(np.int64) - zero) @ w)

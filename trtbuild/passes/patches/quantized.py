@@ -5,6 +5,8 @@ What has no such form is computed in floats, rounding included, so the results s
 
 from __future__ import annotations
 
+import math
+from functools import reduce
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +17,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
+_EXACT_IN_FLOAT32, _LARGEST_LEVEL = 1 << 24, 255
 _CONTRIB = {
     "QLinearAdd": 2,
     "QLinearMul": 2,
@@ -40,13 +43,41 @@ def dynamic_quantization_in_floats(node: gs.Node, op: Formula, context: Context)
 
 
 @rule("ConvInteger", "MatMulInteger")
-def integer_product_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def integer_matmul_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
     left, right = (
         _levels(op, node.inputs[i], walk.optional(node, 2 + i), axis)
         for i, axis in enumerate(_channel_axes(node))
     )
-    product = op.node(node.op.removesuffix("Integer"), left, right, **node.attrs)
-    return op.cast(op.Round(product), np.int32)
+
+    def times_right(operand: gs.Tensor) -> gs.Tensor:
+        result = op.node(node.op.removesuffix("Integer"), operand, right, **node.attrs)
+        return op.cast(op.Round(result), np.int32)
+
+    if _ends_as_a_float(node.outputs[0]):
+        return times_right(left)
+    # float32 sums exactly only up to 2^24, so a deep sum takes a few bits of `left` at a time.
+    if node.op == "ConvInteger":
+        depth = math.prod(context.largest(node.inputs[1])[1:])
+    else:
+        depth = context.largest(node.inputs[0])[-1]
+    bits = (_EXACT_IN_FLOAT32 // (_LARGEST_LEVEL * max(depth, 1))).bit_length() - 1
+    if bits < 1:
+        raise Decline(f"float32 cannot sum its {depth:,} terms exactly")
+    parts = []
+    for shift in range(0, 8 - bits, bits):
+        rest = op.Floor(op.Mul(left, 0.5**bits))
+        parts.append(op.Mul(times_right(op.Sub(left, op.Mul(rest, 1 << bits))), 1 << shift))
+        left = rest
+    top = times_right(left)
+    return reduce(op.Add, parts, op.Mul(top, 1 << (bits * len(parts)))) if parts else top
+
+
+def _ends_as_a_float(tensor: gs.Tensor) -> bool:
+    """Whether the source itself rounds this integer to a float, as dynamic quantization does."""
+    return bool(tensor.outputs) and all(
+        walk.is_float(user.outputs[0]) or (user.op == "Add" and _ends_as_a_float(user.outputs[0]))
+        for user in tensor.outputs
+    )
 
 
 @rule("QLinearConv", "QLinearMatMul")
@@ -218,7 +249,7 @@ def _is_whole(tensor: gs.Tensor) -> bool:
 def patch(graph: gs.Graph, context: Context) -> None:
     rewriting(
         dynamic_quantization_in_floats,
-        integer_product_in_floats,
+        integer_matmul_in_floats,
         quantized_product_as_qdq,
         quantized_op_as_qdq,
         centred_uint8_as_int8,
