@@ -103,7 +103,10 @@ class Cutter:
             return spec.model_copy(update={"shape": tuple(static)})
         shape: list[int | str] = []
         for axis, sizes in enumerate(zip(*shapes, strict=True)):
-            shape.append(sizes[0] if len(set(sizes)) == 1 else f"{tensor.name}[{axis}]")
-            for index, profile in enumerate(profiles if len(set(sizes)) > 1 else ()):
-                profile[str(shape[-1])] = Span.model_validate(sorted(sizes[3 * index :][:3]))
+            if len(set(sizes)) == 1:
+                shape.append(sizes[0])
+                continue
+            shape.append(name := f"{tensor.name}[{axis}]")
+            for index, profile in enumerate(profiles):
+                profile[name] = Span.model_validate(sorted(sizes[3 * index :][:3]))
         return spec.model_copy(update={"shape": tuple(shape)})

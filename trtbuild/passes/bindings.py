@@ -26,7 +26,7 @@ _NEAREST_BINDING = {
 def retype(graph: gs.Graph, context: Context) -> None:
     names = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
     wanted = {key if key in names else dtype_name(key): to for key, to in context.bindings.items()}
-    for key in wanted.keys() - {*names, *DTYPE_NAMES}:
+    if key := next((key for key in wanted if key not in (*names, *DTYPE_NAMES)), None):
         raise RecipeError(
             f"`{key}` is neither a dtype nor an input or output",
             fix=suggest(key, [*names, *DTYPE_NAMES]),

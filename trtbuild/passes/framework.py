@@ -150,7 +150,9 @@ def _kind(node: gs.Node) -> str:
 
 
 def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) -> bool:
-    for each in rules if node.outputs else ():
+    if not node.outputs:  # an earlier rewrite has replaced it
+        return False
+    for each in rules:
         op, name = Formula(scope, node.name), each.rewrite.__name__
         try:
             result: Any = each.rewrite(node, op, context)

@@ -47,7 +47,9 @@ class Refused(ModelError):
         from trtbuild.diagnosis.building import diagnose
 
         found = diagnose(self.job, self.complaints, self.target, self.origins, failures)
-        notes = ["not all of the rest could be built, so others may show"] * (not found.is_complete)
+        notes = []
+        if not found.is_complete:
+            notes.append("not all of the rest could be built, so others may show")
         if found.noise:
             notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
         blockers = (_with_declined(each, self.passes) for each in found.blockers)
@@ -93,7 +95,7 @@ def require_parsed(
     origins: Origins,
     passes: Sequence[PassReport],
 ) -> None:
-    """Raises Refused if TensorRT's parser rejects the graph, which no precision would mend."""
+    """Raises Refused if TensorRT's parser rejects the graph, which no precision would fix."""
     from trtbuild.graph import files, shapes
 
     folder = cache.scratch()

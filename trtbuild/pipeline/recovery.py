@@ -27,7 +27,7 @@ def recovered(pipeline: Pipeline, goal: Goal) -> Pipeline:
     """The pipeline with its goal reached, and with as little left out as that took."""
     recipe, gpu = pipeline.recipe, pipeline.gpu if goal == "engine_check" else None
     key = goal, pipeline.exported.digest, recipe.as_json(), pipeline.target, gpu
-    # A rebuild need not fail its way to the same finding, unless code that no key covers has run.
+    # Reuse an earlier finding, unless the user's passes ran: no cache key covers their code.
     if not recipe.passes.extra and (known := pipeline.cache.find("left-out", key, _Remembered)):
         pipeline = pipeline.leaving_out(known.record.left_out)
     attempts = _Attempts(pipeline, goal)
@@ -95,7 +95,8 @@ def _optional_steps(pipeline: Pipeline) -> tuple[tuple[str, ...], tuple[str, ...
         idle |= {each.name for each in pipeline.lowered.record.passes if not each.changes}
         builder, is_dynamic = pipeline.recipe.builder, bool(pipeline.recipe.profiles)
         has_exact = specializes(builder, pipeline.target) or builder.buckets != "off"
-        faster += [EXACT_PROFILES] * (is_dynamic and has_exact)
+        if is_dynamic and has_exact:
+            faster.append(EXACT_PROFILES)
     return (
         tuple(name for name in faster if name not in idle),
         tuple(name for name in _TIDYING if name not in idle),

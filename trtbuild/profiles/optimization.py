@@ -140,8 +140,9 @@ def plan_profiles(
             planned.append(PlanProfile(dimensions=exact, **role))
         return next(i for i, other in enumerate(planned) if _same_bounds(exact, other.dimensions))
 
-    for index, profile in enumerate(profiles if specialize else ()):
-        appended(corner(profile, "opt"), specializes=index)
+    if specialize:
+        for index, profile in enumerate(profiles):
+            appended(corner(profile, "opt"), specializes=index)
     for each in buckets:
         index = appended(each.sizes, bucket="auto" if each.is_auto else "listed")
         planned[index] = planned[index].model_copy(update={"pads_from": each.pads_from})

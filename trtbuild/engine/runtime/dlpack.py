@@ -35,9 +35,10 @@ def address_of(array: Any, stream: int | None) -> int | None:
     """None unless the array is dense and in row order. `stream` waits for what fills it."""
     capsule = array.__dlpack__(stream=stream)
     tensor = _Tensor.from_address(_open(capsule, b"dltensor"))
-    dense = 1
-    for axis in reversed(range(tensor.ndim)) if tensor.strides and 0 not in array.shape else ():
-        if tensor.shape[axis] > 1 and tensor.strides[axis] != dense:
-            return None
-        dense *= tensor.shape[axis]
+    if tensor.strides and 0 not in array.shape:
+        dense = 1
+        for axis in reversed(range(tensor.ndim)):
+            if tensor.shape[axis] > 1 and tensor.strides[axis] != dense:
+                return None
+            dense *= tensor.shape[axis]
     return (tensor.data or 0) + tensor.byte_offset

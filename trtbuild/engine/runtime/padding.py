@@ -53,10 +53,12 @@ class Ladder:
         return Fit()
 
     def unpadded_shapes(self) -> Iterator[dict[str, Shape]]:
-        """Those that run on a dynamic profile, if that holds few enough to prepare them all."""
+        """Yield the shapes that no bucket takes, of each profile small enough to warm up."""
         for spans in (each.dimensions for each in self.profiles if each.is_the_recipes):
             ranges = [range(span.min, span.max + 1, span.step) for span in spans.values()]
-            for each in product(*ranges) if math.prod(map(len, ranges)) <= _FEW_SHAPES else ():
+            if math.prod(map(len, ranges)) > _FEW_SHAPES:
+                continue
+            for each in product(*ranges):
                 sizes = dict(zip(spans, each, strict=True))
                 shapes = {spec.name: spec.shape_at(sizes) for spec in self.inputs}
                 if not self.fit(shapes).shapes:
