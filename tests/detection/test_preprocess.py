@@ -11,6 +11,7 @@ from PIL import Image
 
 from support import graphs, modules, scenes
 from support.built import EITHER_WAY, emulation
+from support.project import statuses
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.session import Session
 from trtbuild.data.sizing import Sizing
@@ -98,6 +99,25 @@ def test_antialiasing_holds_in_fp16_at_every_frame_size(project, opened, keys):
         np.testing.assert_allclose(run({"image": sent})["image_out"][1] * 255, expected, atol=2)
 
 
+@pytest.mark.parametrize(
+    ("keys", "sent"),
+    [
+        ({"target": "tensorrt-10.3"}, {"dtype": "float16"}),
+        ({"target": "tensorrt-8.6"}, CAMERA),
+        ({"precision": "bf16"}, {}),
+        ({"profiles": [{"batch": 1, "frame_height": 50, "frame_width": 70}]}, CAMERA),
+    ],
+    ids=["10.3", "8.6", "bf16", "one frame size"],
+)
+def test_an_antialiased_resize_suits_each_target_and_input(project, keys, sent):
+    preprocess = {"image": sent | {"resize": 18, "crop": 16, "filter": "bicubic"}}
+    keys = {"profiles": FRAMES, "preprocess": preprocess} | keys
+    path = project.onnx_recipe(scenes.passing_on(**IMAGE), **keys)
+    manifest = project.result("export" if "target" in keys else "build", path)
+    assert "failed" not in statuses(manifest).values() and not manifest["left_out"]
+    assert "Resize" not in graphs.ops(files.load(project.folder / "build/net.onnx"))
+
+
 SIDES = st.integers(1, 90)
 
 
@@ -169,7 +189,7 @@ def test_images_are_fed_as_the_caller_would_send_them(project):
     model = scenes.passing_on(**IMAGE)
     project.run("export", project.onnx_recipe(model, preprocess=preprocess, **keys))
     cases = load_cases(project.folder / "build/net.npz")
-    (sent,) = (case.inputs["image"] for case in cases if case.point.kind == "sample")
+    sent = next(case.inputs["image"] for case in cases if case.point.kind == "sample")
     assert (sent.dtype, sent.shape[:2], sent[0, 0, 0].tolist()) == ("uint8", (1, 20), [0, 100, 200])
 
 

@@ -12,6 +12,7 @@ from trtbuild import load_recipe
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.signature import complete
 from trtbuild.recipe import Recipe
+from trtbuild.records.graph import PassReport
 from trtbuild.records.manifest import Bindings, File, Manifest
 from trtbuild.trtexec.writer import command_line
 
@@ -73,6 +74,7 @@ def exported(recipe, out):
         files={"onnx": File(name="net.onnx", sha256="", bytes=0)},
         bindings=Bindings(inputs=specs, outputs=()),
         arithmetic="fp32",
+        passes=(),
     )
 
 
@@ -107,6 +109,14 @@ def test_export_prints_the_line_for_its_target(project, target, start):
     line += "=x:1x32 --optShapes=x:4x32 --maxShapes=x:8x32 --skipInference"
     assert project.run("export", recipe).stdout.endswith(f"    {line}\n")
     assert json.loads(project.run("export", recipe, "--json").stdout)[0]["trtexec"] == line
+
+
+@pytest.mark.parametrize(("target", "has_it"), [("tensorrt-11", True), ("tensorrt-10.15", False)])
+def test_fused_attention_may_decompose_where_trtexec_has_the_flag(project, target, has_it):
+    recipe = Recipe(name="net", model={"onnx": "net.onnx"}, target=target)
+    passes = (PassReport(name="fuse_attention", changes=("1 Attention",)),)
+    manifest = exported(recipe, Path("build")).model_copy(update={"passes": passes})
+    assert ("'--decomposableAttentions=*'" in command_line(recipe, manifest, Path())) == has_it
 
 
 def test_what_trtexec_cannot_say_gets_a_warning_and_no_line(project):

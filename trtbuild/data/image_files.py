@@ -1,4 +1,4 @@
-"""Finds and decodes image files."""
+"""Recognises and decodes image files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from trtbuild.data import Array, files
+from trtbuild.data import Array
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 
 _NEEDS_A_PLUGIN = frozenset(
@@ -23,13 +23,6 @@ def suffixes() -> frozenset[str]:
     """Return the suffixes of the image formats that Pillow decodes."""
     extensions = Image.registered_extensions()
     return frozenset(suffix for suffix, name in extensions.items() if _is_decoded(name))
-
-
-def find(path: Path, key: Key) -> list[Path]:
-    """Return the file itself, or the images in the folder and its subfolders."""
-    if path.is_file():
-        return [path]
-    return [file for file in files.walk(path, key) if is_an_image(file)]
 
 
 def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays, image_files, image_transforms
+from trtbuild.data import Array, Arrays, files, image_files, image_transforms
 from trtbuild.data.feed import Feed, Labelled
 from trtbuild.data.image_transforms import PIXELS
 from trtbuild.data.sizing import Sizing
@@ -22,7 +22,7 @@ _MOST_ASPECT_RATIO = 200
 
 def read(source: Images, feed: Feed) -> Labelled:
     spec, key = feed.main("images", ranks=(3, 4)), feed.key
-    found = image_files.find(source.images, (*key, "images"))
+    found = files.of("images", source.images, (*key, "images"))
     prepare = _Preparation(source, spec, feed)
     for file in found:
         yield str(file), feed.completed(spec, prepare(file))

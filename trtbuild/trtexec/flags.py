@@ -75,7 +75,7 @@ DROPPED = _by_flag(
             saveAllEngines dryRun continue helpBuildRoute""",
         "recipes have no such key, so TensorRT's default holds": """preview directIO pi
             pluginInstanceNorm ignoreParsedPluginLibs excludeLeanRuntime""",
-        "attention is fused only where the target can build it": "decomposableAttentions",
+        "every build lets attention run unfused where it must": "decomposableAttentions",
     }
 )
 REFUSED = _by_flag(

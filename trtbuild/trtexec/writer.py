@@ -33,6 +33,7 @@ def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
         *_types(manifest, target, for_dla=recipe.builder.dla is not None),
         *_profiles(recipe, manifest, target),
         *_options(recipe.builder),
+        *_attention(manifest, target),
         "--skipInference",
     ]
     return shlex.join(words)
@@ -40,7 +41,8 @@ def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
 
 def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str]:
     if target.has("strongly_typed_dla" if for_dla else "strong_typing"):
-        yield from ["--stronglyTyped"] * target.has("weak_typing")
+        if target.has("weak_typing"):
+            yield "--stronglyTyped"
         return
     if for_dla and not target.has("weakly_typed_dla"):
         raise Inexpressible(f"{target} has no DLA")
@@ -57,10 +59,17 @@ def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str
             yield f"--{side}IOFormats={','.join(f'{_FORMATS[each]}:chw' for each in dtypes)}"
 
 
+def _attention(manifest: Manifest, target: Target) -> Iterator[str]:
+    """Without this flag, an Attention node fails to build on a GPU that has no kernel for it."""
+    is_fused = any(each.name == "fuse_attention" and each.changes for each in manifest.passes)
+    if is_fused and target.flavor != "rtx" and target.since(10, 16):
+        yield "--decomposableAttentions=*"
+
+
 def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[str]:
     inputs = with_constants_fixed(manifest.bindings.inputs, recipe.profiles)
     bounded = [spec for spec in inputs if spec.dimensions or spec.values]
-    # trtexec cannot time the rungs that `auto` would choose from, so it gets only listed ones.
+    # trtexec cannot time the bucket sizes that `auto` chooses from, so it gets listed ones only.
     listed = "off" if recipe.builder.buckets == "auto" else recipe.builder.buckets
     buckets = ladder(listed, recipe.profiles, ())
     planned = plan_profiles(
@@ -97,9 +106,12 @@ def _options(options: Builder) -> Iterator[str]:
         yield f"--memPoolSize=workspace:{options.workspace / (1 << 20):.7f}".rstrip("0").rstrip(".")
     yield from (f"--{flag}" for flag, key in flags.BUILDER_SWITCHES.items() if key in given)
     yield from (f"--{f}={given[key]}" for f, key in flags.BUILDER_NUMBERS.items() if key in given)
-    yield from ["--noTF32"] * (not options.tf32)
-    yield from ["--sparsity=enable"] * options.sparsity
-    yield from ["--profilingVerbosity=detailed"] * options.layer_details
+    if not options.tf32:
+        yield "--noTF32"
+    if options.sparsity:
+        yield "--sparsity=enable"
+    if options.layer_details:
+        yield "--profilingVerbosity=detailed"
     for level, name in flags.HARDWARE_LEVELS.items():
         if given.get("hardware_compatibility") == name:
             yield f"--hardwareCompatibilityLevel={level}"
@@ -112,7 +124,8 @@ def _options(options: Builder) -> Iterator[str]:
     yield from (f"--staticPlugins={_portable(library)}" for library in options.plugins)
     if options.dla:
         yield f"--useDLACore={options.dla.core}"
-        yield from ["--allowGPUFallback"] * options.dla.gpu_fallback
+        if options.dla.gpu_fallback:
+            yield "--allowGPUFallback"
 
 
 def _portable(path: Path) -> str:

@@ -45,7 +45,7 @@ def wrapped(model: Source, settings: ExportSettings) -> Source:
 
 class Wrapped:
     def __init__(self, model: Source, settings: ExportSettings) -> None:
-        self.model, self.metadata, self.hard = model, model.metadata, model.hard
+        self.model, self.metadata = model, model.metadata
         self._nms = settings.postprocess.nms
         self._plain: PlainNms | None = None
         self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
