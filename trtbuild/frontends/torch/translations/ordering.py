@@ -64,6 +64,11 @@ def searchsorted(
     return is_before.sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
 
+def bucketize(input: Any, boundaries: Tensor, **options: Any) -> Tensor:
+    """torch exports a binary search, which TensorRT-RTX fails to build at fixed sizes."""
+    return searchsorted(boundaries, input, **options)
+
+
 def isin(
     elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
 ) -> Any:
@@ -99,5 +104,5 @@ def _picked(input: Tensor, dim: int, places: Tensor, keepdim: bool) -> tuple[Ten
 
 
 TRANSLATIONS = under_their_names(
-    cummax, cummin, logcumsumexp, searchsorted, isin, kthvalue, median, nanmedian
+    cummax, cummin, logcumsumexp, searchsorted, bucketize, isin, kthvalue, median, nanmedian
 )
