@@ -6,7 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-import torch
+import safetensors.torch
 import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
@@ -109,7 +109,8 @@ def test_an_unknown_revision_is_named(project, hub):
 
 def test_a_timm_model_is_loaded_at_the_commit(project, hub):
     timm = pytest.importorskip("timm")
-    torch.save(timm.create_model("test_resnet").state_dict(), f"hub/{FIRST}/pytorch_model.bin")
+    state = timm.create_model("test_resnet").state_dict()
+    safetensors.torch.save_file(state, f"hub/{FIRST}/model.safetensors")
     model = pinned(project, model={"timm": "test_resnet"}).model
     hub.branches["main"] = SECOND
     loaded = timm.create_model(model.timm, pretrained=True, **model.args)

@@ -83,7 +83,7 @@ class Decoder(_Part):
 
 class Generator:
     def __init__(self, loaded: Loaded, settings: ExportSettings, capacity: int) -> None:
-        self._model = model = loaded.module
+        self._model = model = loaded.module.eval()
         self._loaded, self.capacity = loaded, capacity
         if (
             not isinstance(model, transformers.GenerationMixin)
