@@ -20,7 +20,7 @@ LAYERS = """
     cache data
     profiles
     records writing
-    recipe targets
+    recipe targets locks
     errors logs progress example
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}

@@ -20,7 +20,7 @@ IN_THE_CACHE = """
     engine/worker/builder.py pipeline/cached.py pipeline/parts/* commands/selftest_models.py
 """
 # A lock file, the null device, `Engine.save_kernels`, and a script that maintains the docs.
-NO_OUTPUTS = "engine/locks.py logs.py engine/runtime/kernel_cache.py targets/page.py"
+NO_OUTPUTS = "locks.py engine/locks.py logs.py engine/runtime/kernel_cache.py targets/page.py"
 METHODS = {"write_text", "write_bytes", "touch", "unlink", "rename", "hardlink_to", "symlink_to"}
 METHODS |= {"mkdir", "rmdir", "tofile", "save_pretrained"}
 FUNCTIONS = {
@@ -120,6 +120,8 @@ def test_an_output_folder_that_takes_no_file_is_named_before_the_work(
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
-def test_every_user_can_open_a_lock(project):
-    with writing.lock(Path("build/net.json")) as lock:
-        assert Path(lock.lock_file).stat().st_mode & 0o666 == 0o666
+def test_every_user_can_open_a_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with writing.lock(Path("build/net.json")):
+        (lock,) = tmp_path.iterdir()
+    assert lock.stat().st_mode & 0o666 == 0o666

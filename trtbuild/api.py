@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trtbuild import writing
 from trtbuild.cache.folders import default_folder
-from trtbuild.cache.places import Places
+from trtbuild.cache.places import LABEL, Places
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options, check_precisions
@@ -119,6 +119,10 @@ def started(
     except TrtbuildError as error:
         error.what, error.fix = secrets.hidden(error.what), error.fix and secrets.hidden(error.fix)
         error.args = (error.what,)
+        if LABEL.search(error.what):
+            error.fix = (
+                "the manifest does not say where that file is; give it with `--set KEY=PATH`"
+            )
         raise
     except MemoryError as error:
         raise MachineError("this machine ran out of memory") from error

@@ -15,15 +15,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from trtbuild.errors import Key, MachineError, RecipeError
+from trtbuild.locks import LONGEST_WAIT_S, locked
 from trtbuild.recipe import reads
 from trtbuild.recipe.installed import is_library
 
@@ -156,10 +155,11 @@ def publish(
     _guard.get().written += [(folder / name).absolute() for name in files]
 
 
-def lock(path: Path) -> FileLock:
+def lock(path: Path) -> AbstractContextManager[None]:
     """Return the lock by which the commands of all users take turns at one output."""
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
-    return FileLock(Path(tempfile.gettempdir(), f"trtbuild-output-{name}.lock"), mode=0o666)
+    file = Path(tempfile.gettempdir(), f"trtbuild-output-{name}.lock")
+    return locked(file, f"writing {path}", LONGEST_WAIT_S)
 
 
 def _first_clash(

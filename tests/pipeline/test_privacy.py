@@ -177,12 +177,17 @@ def test_a_second_user_shares_the_cache_the_output_folder_and_the_locks(project,
         for each in (shared, shared / "cache", shared / "build"):
             each.mkdir(exist_ok=True)
             each.chmod(0o777)
+        (shared / "tmp").mkdir()
+        (shared / "tmp").chmod(0o1777)
+        monkeypatch.setattr(tempfile, "tempdir", str(shared / "tmp"))
         monkeypatch.chdir(shared)
         monkeypatch.setenv("TRTBUILD_CACHE_DIR", str(shared / "cache"))
         project.run("build", "net.yaml")
         project.run("package", "net.yaml", "--triton", "first")
         Path("build/net.npz").chmod(0o600)
         Path("build/.net.json.partial-killed/new").mkdir(parents=True)
+        for lock in Path("tmp").glob("*.lock"):
+            os.chown(lock, NOBODY - 1, -1)  # as an ordinary user leaves it
         os.setresuid(NOBODY, NOBODY, 0)
         try:
             project.run("package", "net.yaml", "--triton", "second")
@@ -191,3 +196,8 @@ def test_a_second_user_shares_the_cache_the_output_folder_and_the_locks(project,
             os.setresuid(0, 0, 0)
         assert Path("build/net.json").stat().st_uid == NOBODY
         assert any(Path(f"cache/user-{NOBODY}/entries").iterdir())
+
+
+def test_a_folder_that_only_another_machine_knows(project, far):
+    project.run("export", project.onnx_recipe(), "--out", far)
+    assert "--set" in project.error("export", far / "net.json", "--cache-dir", "other", exits=2)

@@ -11,6 +11,8 @@ from pathlib import Path
 from trtbuild.cache.digests import of_value
 from trtbuild.cache.folders import private_folder
 
+LABEL = re.compile(r"elsewhere-[0-9a-f]{12}")
+
 
 class Places:
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
@@ -25,7 +27,7 @@ class Places:
         return label
 
     def find(self, label: str) -> Path | None:
-        if re.fullmatch(r"elsewhere-[0-9a-f]{12}", label):
+        if LABEL.fullmatch(label):
             with suppress(FileNotFoundError):
                 return Path(os.fsdecode((self._folder / label).read_bytes()))
         return None
