@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -41,8 +41,6 @@ class Blocked(ModelError):
 class Source(Protocol):
     inputs: list[TensorSpec]
     metadata: dict[str, str]
-    hard: Mapping[str, Callable[[Arrays], Arrays]]
-    """By kind of hard sample, its own way to make one of an ordinary sample."""
 
     @property
     def warnings(self) -> list[str]: ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -58,7 +58,6 @@ class TorchSource:
         self._gpu_copy: gpu.GpuCopy | None = None
         self._may_use_gpu = gpu.is_worth_it(module)
         self.note = ""
-        self.hard: Mapping[str, Callable[[Arrays], Arrays]] = {}
         self._missing, self._settings = model.missing, settings
         self._draws_noise = False
         self.target, self.profiles = resolve(settings.target), settings.profiles

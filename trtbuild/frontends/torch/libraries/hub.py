@@ -29,11 +29,10 @@ def repository(model: Model) -> str:
     name = model.checkpoint or ""
     if not model.sentence_transformers or "/" in name or Path(name).is_dir():
         return name
-    from sentence_transformers import util
+    from sentence_transformers.util.misc import ORIGINAL_TRANSFORMER_MODELS
 
-    # That library's older releases keep this list inside a function.
-    ownerless = getattr(util, "ORIGINAL_TRANSFORMER_MODELS", ())
-    return name if name.lower() in ownerless else f"sentence-transformers/{name}"
+    is_whole = name.lower() in ORIGINAL_TRANSFORMER_MODELS
+    return name if is_whole else f"sentence-transformers/{name}"
 
 
 def _location_in_timm(name: str, model: Model) -> HubLocation | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -140,7 +141,11 @@ def _one_prompt_length(whole: Any, settings: ExportSettings) -> int:
 def _encode(whole: Any, prompt: str) -> tuple[dict[str, Any], Any]:
     """Return what `encode` passes to its first layer for the trial texts, and what it gives."""
     features: dict[str, Any] = {}
-    with whole[0].register_forward_pre_hook(lambda _, arguments: features.update(arguments[0])):
+
+    def keep(_: Any, arguments: Any) -> None:
+        features.update(copy.deepcopy(dict(arguments[0])))  # pooling may write to the mask
+
+    with whole[0].register_forward_pre_hook(keep):
         result = whole.encode(_TEXTS, prompt=prompt, show_progress_bar=False)
     return features, torch.from_numpy(result)
 
