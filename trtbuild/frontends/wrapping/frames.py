@@ -30,8 +30,9 @@ def sized(
     `axes` are those of the height and the width. With `rounds`, each pass ends in whole levels
     from 0 to 255, as in Pillow and torchvision for 8-bit images.
     """
-    frame = [op.size(sent, axis) for axis in axes]
-    places, pixels = _placements(op, sizing, frame), op.cast(sent, np.float32)
+    pixels = op.cast(sent, np.float32)
+    frame = [op.size(pixels, axis) for axis in axes]  # TensorRT can only cast uint8, not measure it
+    places = _placements(op, sizing, frame)
     if rounds and sent.dtype != np.uint8:
         pixels = _as_levels(op, pixels)
     # Pillow resizes the width first, which matters once a pass is rounded. Otherwise the height

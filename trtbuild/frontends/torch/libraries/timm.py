@@ -21,4 +21,4 @@ def load(settings: ExportSettings) -> Loaded:
         height, width = (size, size) if isinstance(size, int) else size
     shape = ("batch", model.args.get("in_chans", channels), height, width)
     name = next(iter(inspect.signature(module.forward).parameters))
-    return Loaded(module, [TensorSpec(name=name, dtype="float32", shape=shape)])
+    return Loaded(module.eval(), [TensorSpec(name=name, dtype="float32", shape=shape)])
