@@ -85,7 +85,7 @@ def test_the_manifest_lists_what_this_load_read(project, redone):
         notes = project.write("notes.txt", text)
         assert redone(command="export") == stages
         sources = json.loads((project.folder / "build" / "net.json").read_bytes())["sources"]
-        hashes.append(sources[str(notes)])
+        hashes.append(sources["../notes.txt"])
     assert hashes[0] != hashes[1]
 
 
@@ -93,7 +93,7 @@ def test_the_manifest_lists_what_this_load_read(project, redone):
     ("keys", "stage"),
     [
         ({"data": "own.py:samples"}, "export"),
-        ({"precision": "fp16", "data": "own.py:late_samples"}, "graph"),
+        ({"precision": "fp16", "data": "own.py:late_samples"}, "export"),
         ({"passes": {"extra": ["own.py:rename"]}}, "graph"),
         ({"verify": {"metric": "own.py:metric"}}, "export"),
         ({"precision": "fp16", "verify": {"metric": "own.py:metric"}}, "graph"),

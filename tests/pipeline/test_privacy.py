@@ -180,6 +180,7 @@ def test_a_second_user_shares_the_cache_the_output_folder_and_the_locks(project,
         (shared / "tmp").mkdir()
         (shared / "tmp").chmod(0o1777)
         monkeypatch.setattr(tempfile, "tempdir", str(shared / "tmp"))
+        project.folder = shared
         monkeypatch.chdir(shared)
         monkeypatch.setenv("TRTBUILD_CACHE_DIR", str(shared / "cache"))
         project.run("build", "net.yaml")
