@@ -12,8 +12,9 @@ from PIL import Image
 from support import graphs
 from trtbuild import api
 from trtbuild.cache.store import Cache
-from trtbuild.pipeline import stored
+from trtbuild.pipeline import revisions, stored
 from trtbuild.records import Record
+from trtbuild.records.hub import HubCommit
 
 CLASSIFIER = "(float[1, 3, 8, 8] image) => (float[1, 3, 1, 1] y) { y = GlobalAveragePool(image) }"
 COUNTER = """(float[n] x) => (float[frames] y) {
@@ -160,4 +161,17 @@ def test_a_tuned_build_is_its_recipes(project):
     project.onnx_recipe(precision="bf16")
     assert is_current()
     project.onnx_recipe(precision="fp32")
+    assert not is_current()
+
+
+def test_a_build_follows_the_commit_of_its_hub_model(project, monkeypatch):
+    def move_to(commit):
+        found = HubCommit(repository="owner/model", commit=commit)
+        monkeypatch.setattr(revisions, "commit_of", lambda cache, model: found)
+
+    monkeypatch.setattr(revisions, "pinned", lambda cache, recipe: recipe)
+    move_to("first")
+    project.run("export", project.onnx_recipe())
+    assert is_current()
+    move_to("second")
     assert not is_current()

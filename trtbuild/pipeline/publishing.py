@@ -85,9 +85,14 @@ def with_earlier_plan(manifest: Manifest, out: Path, digests: Digests) -> Manife
         and manifest.files.items() <= previous.files.items()
         and all(_is_there(plan, out, digests) for plan in previous.plans)
     ):
-        fields = ("recipe_files", "sources", "samples", "hub")
-        return previous.model_copy(update={name: getattr(manifest, name) for name in fields})
+        return _with_sources_of(manifest, previous)
     return manifest
+
+
+def _with_sources_of(new: Manifest, previous: Manifest) -> Manifest:
+    fields = {name: getattr(new, name) for name in ("recipe_files", "sources", "samples", "hub")}
+    parts = {name: _with_sources_of(new.parts[name], part) for name, part in previous.parts.items()}
+    return previous.model_copy(update={**fields, "parts": parts})
 
 
 def publish(
