@@ -82,7 +82,7 @@ def test_the_manifest_lists_what_this_load_read(project, redone):
     project.recipe(model={"torch": "model.py:net"}, inputs={"input": {"shape": [1]}})
     hashes = []
     for text, stages in (("one", ["export", "graph"]), ("two", [])):
-        notes = project.write("notes.txt", text)
+        project.write("notes.txt", text)
         assert redone(command="export") == stages
         sources = json.loads((project.folder / "build" / "net.json").read_bytes())["sources"]
         hashes.append(sources["../notes.txt"])
