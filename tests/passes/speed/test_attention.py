@@ -141,3 +141,20 @@ def test_heads_that_a_reshape_leaves_open_after_a_computed_length(rewriting):
     net.tensors()["split"].shape = ["n", None, 2, 16]  # as torch's exporter records it
     rewriting("fuse_attention", net, tolerance=5e-3, dims={"h": [8, 12, 16], "w": [8, 12, 16]})
     assert walk.scalar(walk.producer(net.tensors()["split"]).inputs[1].inputs[0].inputs[2]) == 2
+
+
+def test_leaves_the_attention_of_a_class_token():
+    net = graph(
+        """(float16[n, 97, 32] x) => (float16[n, 2, 1, 16] y) {
+            token = Slice(x, zero, one, one)  projected = MatMul(token, w)
+            heads = Reshape(projected, sizes)  q = Transpose<perm=[0, 2, 1, 3]>(heads)
+            split = Reshape(x, sizes)
+            k = Transpose<perm=[0, 2, 3, 1]>(split)  v = Transpose<perm=[0, 2, 1, 3]>(split)
+            s = MatMul(q, k)  p = Softmax<axis=-1>(s)  y = MatMul(p, v)
+        }""",
+        zero=np.array([0]),
+        one=np.array([1]),
+        sizes=np.array([0, 0, 2, 16]),
+        w=normal(32, 32, dtype=np.float16),
+    )
+    assert_untouched("fuse_attention", net, because="class token")

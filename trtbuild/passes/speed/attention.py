@@ -89,6 +89,8 @@ def _match(node: gs.Node) -> _Match | None:
                 raise Decline(
                     "it shares its query or key with another, on which the builder crashes"
                 )
+            if query.shape[2] == 1 and _is_one_picked_token(query):
+                raise Decline("the builder has no kernel for the attention of a class token")
             if masking and not guard and key.shape[3] in _WINDOWS:
                 raise Decline("attention in a small window measures faster written out")
             scale *= query_scale * key_scale
@@ -109,6 +111,16 @@ def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights:
             raise Decline("its operands broadcast over batch or heads")
     if query.shape[1] == 1:
         raise Decline("one head has no fused kernel with a mask, or in a profile of batch 1")
+
+
+def _is_one_picked_token(query: gs.Tensor) -> bool:
+    """Whether the query is a linear layer's result on a slice of the tokens."""
+    while maker := walk.producer(query, *_VIEWS, "Add"):
+        query = next(
+            (each for each in maker.inputs if walk.constant(each) is None), maker.inputs[0]
+        )
+    projection = walk.producer(query, "MatMul")
+    return bool(projection and walk.producer(projection.inputs[0], "Slice"))
 
 
 def _score_matmuls(operand: gs.Tensor) -> set[int]:
