@@ -16,7 +16,8 @@ from trtbuild.graph.skeleton import Skeleton
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
-from trtbuild.profiles.optimization import check_profiles, holds
+from trtbuild.profiles.buckets import ladder, smallest_call
+from trtbuild.profiles.optimization import check_profiles, holds, plan_profiles
 from trtbuild.recipe.model import Span
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
@@ -185,3 +186,12 @@ def test_engine_and_the_bare_plan_refuse_it(project, buckets):
         engine(x=graphs.normal(1, 12))
     assert np.array_equal(engine(x=x)["y"], np.maximum(x, 0))
     assert runs_alone({"x": x}) and not runs_alone({"x": graphs.normal(1, 12)})
+
+
+def test_a_bucket_is_padded_from_sizes_on_the_step():
+    profiles = [{"length": Span(**EIGHTS)}]
+    buckets = ladder({"length": (16, 64)}, profiles, ["length"])
+    assert [each.pads_from for each in buckets] == [{"length": 8}, {"length": 24}]
+    planned = plan_profiles(profiles, buckets, specialize=False)
+    measured = planned[-1].model_copy(update={"pads_from": {"length": 33}})
+    assert smallest_call(measured, planned) == (0, {"length": 40})

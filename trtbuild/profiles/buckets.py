@@ -12,6 +12,7 @@ from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.recipe.builder import Buckets
 from trtbuild.recipe.model import Profile, Span
 from trtbuild.records.buckets import Bucket
+from trtbuild.records.manifest import PlanProfile
 
 MOST_LISTED, MOST_IN_ALL_PROFILES, MOST_CHOSEN = 64, 256, 16
 Rungs = Mapping[str, Sequence[int]]
@@ -68,6 +69,17 @@ def ladder(buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str
     return found
 
 
+def smallest_call(bucket: PlanProfile, profiles: Sequence[PlanProfile]) -> tuple[int, Sizes]:
+    """Return a profile's index, and its smallest sizes that are padded up to this bucket."""
+    sizes = corner(bucket.dimensions, "max")
+    candidates = []
+    for index, each in enumerate(profiles):
+        if holds(spans := each.dimensions, sizes):
+            lowest = {n: _on_step(size, spans[n]) for n, size in (bucket.pads_from or {}).items()}
+            candidates.append((index, sizes | lowest))
+    return min(candidates, key=lambda candidate: math.prod(candidate[1].values()))
+
+
 def dimensions_of(buckets: Buckets, profiles: Sequence[Profile]) -> list[str]:
     """Those along which the ladder would pad a call."""
     varying = dict.fromkeys(n for each in profiles for n, s in each.items() if s.min < s.max)
@@ -80,7 +92,12 @@ def _combinations(rungs: Rungs) -> Iterator[Sizes]:
 
 
 def _above_rung_below(size: int, rungs: Sequence[int], span: Span) -> int:
-    return max([span.min, *(each + 1 for each in rungs if each < size)])
+    return _on_step(max([span.min, *(each + 1 for each in rungs if each < size)]), span)
+
+
+def _on_step(size: int, span: Span) -> int:
+    """Round a size up to the next one that the span holds."""
+    return max(size + (span.min - size) % span.step, span.min)
 
 
 def _chosen(profile: Profile, padded: Collection[str], most: int) -> Rungs:
