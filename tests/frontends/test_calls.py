@@ -141,7 +141,9 @@ class TestState:
         import torch
 
         cases = project.result("build", summing(project))["accuracy"][-1]["cases"]
-        assert sum(case["runner"] == "Engine with state" for case in cases) == 16
+        assert (
+            sum(case["runner"] == "Engine with state" for case in cases) == 17
+        )  # with one long run
         assert statuses(project.result("verify", "build/net.json"))["engine"] == "passed"
         engine, x = trtbuild.Engine("build/net.plan"), np.ones((2, 4), np.float32)
         other = engine.new_stream()

@@ -20,6 +20,7 @@ EXPRESSIONS = [
     "(10**12 + 1) // b",
     "a.fmod(b)",
     "a >> 3",
+    "a >> 63",
     "a >> b.abs()",
     "a.floor() + a.trunc()",
     "torch.addcmul(a, b, b, value=3)",

@@ -33,7 +33,7 @@ def floor_divide(input: Any, other: Any) -> Tensor | None:
     dividend, divisor = _as_tensors(input, other)
     if not dividend.ndim and not divisor.ndim:  # sizes, which must stay readable as sizes
         return None
-    return torch.div(dividend, divisor, rounding_mode="floor")
+    return _floored(dividend, divisor)
 
 
 def fmod(input: Any, other: Any) -> Tensor | None:
@@ -43,15 +43,26 @@ def fmod(input: Any, other: Any) -> Tensor | None:
 
 
 def bitwise_right_shift(input: Any, other: Any) -> Tensor | None:
+    """Divide by a power of two, in two steps if the power itself could overflow."""
     if not _are_integers(input, other):
         return None
     value, places = _as_tensors(input, other)
-    if not torch.jit.is_tracing():
-        return torch.bitwise_right_shift(value, places)
-    half = torch.div(places, 2, rounding_mode="floor")
-    for step in (half, places - half):  # 2^63 itself would overflow
-        value = torch.div(value, torch.ones_like(step) << step, rounding_mode="floor")
+    bits = torch.iinfo(value.dtype).bits
+    if isinstance(other, int) and 0 <= other < bits - 1:
+        return _floored(value, 1 << other)
+    places = torch.where(places < 0, bits, places.long().clamp(max=bits))
+    powers = torch.tensor([1 << n for n in range(bits // 2 + 1)], dtype=value.dtype)
+    half = _floored(places, 2)
+    for step in (half, places - half):
+        value = _floored(value, powers.index_select(0, step.reshape(-1)).reshape(step.shape))
     return value
+
+
+def _floored(dividend: Tensor, divisor: Any) -> Tensor:
+    """Each exporter gets the other spelling wrong."""
+    if torch.jit.is_tracing():
+        return torch.div(dividend, divisor, rounding_mode="floor")
+    return dividend // divisor
 
 
 def bitwise_left_shift(input: Any, other: Any) -> Tensor | None:
