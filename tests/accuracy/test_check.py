@@ -63,3 +63,10 @@ def test_the_manifest_has_the_metrics_that_were_asked_for(project):
     usual = [case for case in check["cases"] if case["kind"] not in HARD]
     assert all(0.999 <= case["outputs"][0]["metrics"]["cosine"] < 1 for case in usual)
     onnx.checker.check_model(project.folder / "build" / "net.onnx", full_check=True)
+
+
+def test_a_model_that_no_cpu_runs_is_refused(project):
+    node = "y = com.microsoft.BiasSoftmax<is_inner_broadcast = 0>(x, x)"
+    text = f"(float[1, 8] x) => (float[1, 8] y) {{ {node} }}"
+    error = project.error("export", project.onnx_recipe(graphs.model(text)), exits=3)
+    assert "no result could be checked" in " ".join(error.split())

@@ -126,9 +126,14 @@ def test_the_check_says_when_the_data_reaches_a_shortcuts_limit(project, shortcu
     assert f"`{key}: {value}` is too few" in " ".join(project.result("export", path)["warnings"])
 
 
-def test_samples_with_no_detection_prove_nothing(project):
+def test_with_no_detection_the_raw_head_is_compared(project):
     path = recipe(project, samples={"x": scenes.crowd(4)}, score=5000)
-    assert "NO SAMPLE HAS A CLEAR DETECTION" in project.run("export", path).stdout
+    manifest = project.result("build", path)
+    assert "NO SAMPLE HAS A CLEAR DETECTION" in str(manifest["warnings"])
+    assert len(manifest["bindings"]["outputs"]) == 4
+    project.write("faulty.py", "def damage(graph):\n    graph.outputs[-1].inputs[0].op = 'Neg'")
+    error = project.error("export", path, "--set", "passes.extra=faulty.py:damage", exits=1)
+    assert "before NMS` is off" in " ".join(error.split())
 
 
 @pytest.mark.parametrize(

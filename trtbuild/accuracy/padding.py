@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy import arithmetic, plugins
+from trtbuild.accuracy import arithmetic, plugins, raw_head
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.limits import Limits
@@ -74,6 +74,7 @@ def check_padding(
                 for axis in range(len(grows))
             )
             for output, grows in next(iter(axes.values()), {}).items()
+            if not raw_head.among([output])
         },
         refused=refused,
     )

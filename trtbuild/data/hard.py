@@ -147,6 +147,7 @@ HARD: dict[str, Change] = {
     "range ends": _range_ends,
     "unsorted": _unsorted,
     "unlike masks": _left_padded,
+    "generated": lambda *_: None,  # It stands in for a sample that cannot be fitted to a shape.
     **GUESSES,
 }
 FLAT = ("blank", "constant")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -41,7 +41,6 @@ class OnnxSource:
         declared = [_declared(tensor, settings) for tensor in self.graph.inputs]
         self.inputs = with_state(refine(declared, settings.inputs), settings.state)
         self.warnings: list[str] = []
-        self.hard: Mapping[str, Callable[[Arrays], Arrays]] = {}
         self._session: Session | None = None
 
     def run(self, inputs: Arrays) -> Arrays:

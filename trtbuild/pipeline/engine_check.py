@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy import plugins
+from trtbuild.accuracy import plugins, raw_head
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.emulation import emulated
 from trtbuild.accuracy.limits import Limits
@@ -118,6 +118,7 @@ def cases_of_export(
     graph, cases = files.load(exported.folder / SOURCE_GRAPH), load_cases(exported.folder / CASES)
     # Torch computes what a plugin should. An ONNX source was answered with a stand-in for it.
     unknown = set() if exported.record.exporter else plugins.reached(graph)
+    unknown |= raw_head.among(tensor.name for tensor in graph.outputs)
     return _for_a_plan(graph, exported.record.inputs, cases, profiles, verify, unknown)
 
 

@@ -32,14 +32,20 @@ from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
 RANDOM_WARNING = "checked on random inputs, which is weak evidence; real `data` is better"
 
 
-def export_model(source: Source, settings: ExportSettings, folder: Path) -> Exported:
+def export_model(
+    source: Source, settings: ExportSettings, folder: Path, *, is_split: bool = False
+) -> Exported:
     model = source.model if isinstance(source, Wrapped) else source
     if isinstance(model, OnnxSource):
         refuse_defects(model.graph, model.origins)
     check_profiles(source.inputs, settings.profiles)
     known = with_kinds(source.inputs, settings.integer_bindings)
     known = with_kinds_by_use(model.graph, known) if isinstance(model, OnnxSource) else known
-    return export_checked(source, Reference(source, known, settings), settings, folder)
+    reference = Reference(source, known, settings)
+    if isinstance(source, Wrapped) and not is_split and reference.lacks_detections:
+        source.shows_head = True
+        reference = Reference(source, known, settings)
+    return export_checked(source, reference, settings, folder)
 
 
 def export_checked(

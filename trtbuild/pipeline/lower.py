@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy import arithmetic
+from trtbuild.accuracy import arithmetic, raw_head
 from trtbuild.accuracy.limits import Limits
 from trtbuild.cache.store import Entry
 from trtbuild.data import archive
@@ -69,6 +69,7 @@ def lower_graph(
         if ranges.clip:
             ranges.save(folder / f"{settings.name}.ranges")
 
+    raw_head.remove(graph)
     _require_standard(graph)
     samples, plugins = (case.inputs for case in checker.cases), settings.has_plugins
     check_for_target(graph, patched.target, origins, passes, samples, has_plugins=plugins)

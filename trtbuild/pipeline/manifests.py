@@ -57,8 +57,8 @@ def of_graph(pipeline: Pipeline) -> Manifest:
 def _without_detections(check: StageCheck) -> Iterator[str]:
     if check.detections and not check.detections.expected:
         yield (
-            "NO SAMPLE HAS A CLEAR DETECTION, so the checks prove nothing about this detector; "
-            "give it `data` in which it finds something"
+            "NO SAMPLE HAS A CLEAR DETECTION, so no box was compared; "
+            "give the detector `data` in which it finds something"
         )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
+from trtbuild.accuracy.allowances import SCORE_THRESHOLD
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.session import CannotLoad, RunFailed
@@ -21,7 +22,7 @@ from trtbuild.data.generated import generate
 from trtbuild.data.hard import GUESSES, HARD, hardened
 from trtbuild.data.samples import Samples
 from trtbuild.data.selection import select
-from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
+from trtbuild.errors import AccuracyError, ModelError, RecipeError, suggest
 from trtbuild.frontends.source import Source, Traced
 from trtbuild.graph import cost, origins, uses
 from trtbuild.graph.shapes import ShapeMismatch, Trace
@@ -38,13 +39,12 @@ from trtbuild.profiles.points import (
     largest_affordable,
 )
 from trtbuild.recipe.model import Span
-from trtbuild.recipe.processing import BOXES, COUNT
+from trtbuild.recipe.processing import BOXES, COUNT, SCORES
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.graph import TensorSpec
 
 _SMALL_INPUT = 1 << 22  # elements
-_MOST_BRANCHES = 32
 _MOST_EQUAL_SHAPES = 4
 _MOST_SAMPLE_BYTES = 1 << 29  # This bounds the judged samples together with their outputs.
 _EXTRA_SHAPE_COST = (
@@ -60,8 +60,15 @@ class Reference:
     ) -> None:
         self.source, self.settings = source, settings
         self.profiles = settings.profiles or ({},)
-        self._unchecked: list[str] = []
         self._start(inputs)
+
+    @property
+    def lacks_detections(self) -> bool:
+        """Whether `postprocess.nms` finds no box clear of its threshold in any usual case."""
+        nms, usual = self.settings.postprocess.nms, (c for c in self.cases if not c.is_hard)
+        if nms is None:
+            return False
+        return all(c.expected[SCORES].max() <= nms.score + SCORE_THRESHOLD.size for c in usual)
 
     def learn_kinds(self, graph: gs.Graph) -> None:
         """Start again if the exported graph shows what an input means."""
@@ -74,7 +81,6 @@ class Reference:
         self.samples = samples = Samples(settings.data, inputs, settings.profiles)
         samples.inputs = confirmed(inputs, self.source, samples, settings.profiles)
         self.cases: list[Case] = []
-        self._unfitted: list[str] = []
         steps = self._steps()
         points = check_points(settings.profiles)
         self._maxima = [point for point in points if point.kind == "max"]
@@ -157,15 +163,15 @@ class Reference:
 
     def add_branches(self, graph: gs.Graph, points: Sequence[Point]) -> None:
         """Run the shapes at which the model leaves the path that was traced."""
-        added = 0
-        for point in points:
-            if any(case.expected and case.point.sizes == point.sizes for case in self.cases):
-                continue
-            if added < _MOST_BRANCHES and self._is_affordable(graph, point.sizes):
-                self._add(point)
-                added += 1
-            else:
-                self._unchecked.append(describe(point.sizes))
+        for point in progress.track("running the model", points):
+            # The largest shape of a path is like a max: a smaller one on that path has run.
+            if not self._add_if_affordable(point, graph) and point.kind == "branch":
+                raise RecipeError(
+                    f"the model may take another path at {describe(point.sizes)}, which costs too "
+                    "much to check, and the plan might be wrong there",
+                    fix="raise `verify.max_gflops`, or keep the profile below that size",
+                    key=("profiles", point.profile),
+                )
 
     def require_fixed_ranks(self) -> None:
         first, *others = self.cases
@@ -204,20 +210,11 @@ class Reference:
 
     def warnings(self) -> list[str]:
         answered = [case.expected for case in self.cases if case.expected]
-        warnings = [
+        return [
             f"output `{name}` is all zeros on every sample, so checking it shows little"
-            for name in (answered[0] if answered else ())
+            for name in answered[0]
             if not any(outputs[name].any() for outputs in answered if name in outputs)
         ]
-        if self._unfitted:
-            warnings.append(
-                f"no sample stays valid when cut or repeated to {listed(self._unfitted, 3)}, so "
-                "values were not checked there; give samples of such shapes, or the inputs a `kind`"
-            )
-        if self._unchecked:
-            shapes = listed((f"({sizes})" for sizes in dict.fromkeys(self._unchecked)), 3)
-            warnings.append(f"the model may take another path at {shapes}, which was not checked")
-        return warnings
 
     def _steps(self) -> list[Case]:
         """The other cases then start from the state that these reach, and not from zeros."""
@@ -257,8 +254,7 @@ class Reference:
             raise _nothing_to_compare(error) from error
         except (RunFailed, AccuracyError) as error:
             if not sample and (stand_in := self._stand_in(point)):
-                self.cases.append(Case(point, stand_in))
-                self._unfitted.append(str(point))
+                self.cases.append(stand_in)
             elif isinstance(error, RunFailed):
                 raise self._refusal(point, str(error), self._runs) from error
             else:
@@ -277,8 +273,8 @@ class Reference:
                 )
         return expected
 
-    def _stand_in(self, point: Point) -> Arrays | None:
-        """Inputs that the model takes, if it was only fitting a sample that broke a rule."""
+    def _stand_in(self, point: Point) -> Case | None:
+        """Return a case of generated inputs, if it was only fitting a sample that broke a rule."""
         samples = self.samples
         if samples.is_random or any(point.sizes == each.sizes for each in samples.held_out()):
             return None
@@ -286,8 +282,7 @@ class Reference:
         free = (s.name for s in samples.inputs if "int" in s.dtype and not (s.kind or s.values))
         for inputs in (drawn, drawn | {name: np.zeros_like(drawn[name]) for name in free}):
             with suppress(RunFailed, AccuracyError):
-                self._answer(point, inputs)
-                return inputs
+                return Case(replace(point, kind="generated"), inputs, self._answer(point, inputs))
         return None
 
     def _add_samples(self) -> int:

@@ -24,7 +24,6 @@ RANDOM = "random"
 HELD_OUT_EVERY = 4
 MOST_GENERATED = 10_000
 """No more samples are taken from a generator, since it may never end."""
-SAMPLES_SEEN_BY_CHECKS = MOST_GENERATED
 Folded = BeforeValidator(folded)
 
 

@@ -126,7 +126,7 @@ def check_details(check: StageCheck) -> str:
     if check.allowances:
         details.append(f"allowed for {', '.join(check.allowances)}")
     if found := check.detections:
-        details.append(str(found) if found.expected else "no clear detection, which proves nothing")
+        details.append(str(found) if found.expected else "no clear detection")
     for sizes in dict.fromkeys(describe(c.sizes) for c in check.cases if c.method == "shapes"):
         how = "ran, but has no reference" if check.stage == "engine" else "by shape inference only"
         details.append(f"{sizes} {how}")

@@ -53,15 +53,15 @@ class Coverage:
                     elif not witness(path & here, profile):
                         path = here
                     paths.append(path)
-                    self.add(index, witness(path, profile, largest=True))
+                    self.add(index, witness(path, profile, largest=True), "branch max")
         except TooLarge:
             self.doubts.append("the profile has too many shapes to try")
         decided = [each.condition for trace in traces for each in trace.decisions()]
         for condition in dict.fromkeys([*decided, *first.guards()]):
             self._break(condition)
 
-    def add(self, profile: int, sizes: Sizes | None) -> None:
-        if sizes and (point := Point("branch", profile, sizes)) not in self.points:
+    def add(self, profile: int, sizes: Sizes | None, kind: str = "branch") -> None:
+        if sizes and (point := Point(kind, profile, sizes)) not in self.points:
             self.points.append(point)
 
     def add_sizes(self, sizes: set[int]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy import raw_head
 from trtbuild.data import Arrays
 from trtbuild.data.generated import generate
 from trtbuild.data.sizing import Placement
@@ -47,6 +48,8 @@ class Wrapped:
     def __init__(self, model: Source, settings: ExportSettings) -> None:
         self.model, self.metadata = model, model.metadata
         self._nms = settings.postprocess.nms
+        self.shows_head = False
+        """Whether the outputs that NMS reads are outputs too, so that the checks compare them."""
         self._plain: PlainNms | None = None
         self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
         specs = {spec.name: spec for spec in model.inputs}
@@ -97,6 +100,8 @@ class Wrapped:
         plain = self._plain_nms()
         size = [prepared[name].shape[axis] for name, axis in self._sides()]
         others = {name: each for name, each in outputs.items() if name not in plain.head.outputs}
+        if self.shows_head:
+            others |= {raw_head.name_for(name): outputs[name] for name in plain.head.outputs}
         return plain(outputs, size, places) | others
 
     def _prepared(self, inputs: Arrays) -> Arrays:
@@ -172,6 +177,9 @@ class Wrapped:
                 op = Formula(graph, f"preprocess/{spec.name}")
                 found = step.prepend(op, graph.inputs[index], inner[spec.name], where)
                 places = places or found
+        heads = [
+            t for t in graph.outputs if self.shows_head and t.name in self._plain_nms().head.outputs
+        ]
         with origins.given(graph, where, Origin(module="postprocess", needs_fp32=True)):
             op = Formula(graph, "postprocess")
             if self._nms:
@@ -179,6 +187,9 @@ class Wrapped:
                 nms.append(op, self._nms, self._plain_nms().head, size, places)
             elif self._boxes:
                 self._boxes.append(op, places)
+        for tensor in heads:
+            tensor.name = raw_head.name_for(tensor.name)
+        graph.outputs += heads
         walk.tidy(graph)
         branches = [replace(point, sizes=self._opt | point.sizes) for point in export.branches]
         return replace(export, graph=graph, origins=where, branches=branches, unwrapped=export)

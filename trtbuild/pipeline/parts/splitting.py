@@ -35,7 +35,7 @@ def divide(settings: DividingSettings, folder: Path) -> Divided:
     with open_source(settings) as source:
         dimensions = _new_dimensions(source.inputs, settings)
         own = restricted(settings.profiles, source.inputs)
-        whole = export_model(source, replace(settings, profiles=own), folder)
+        whole = export_model(source, replace(settings, profiles=own), folder, is_split=True)
     graph = files.load(folder / SOURCE_GRAPH)
     for path in folder.glob(f"{SOURCE_GRAPH}*"):
         path.unlink()
