@@ -24,8 +24,8 @@ from trtbuild.errors import ModelError, listed
 from trtbuild.graph import cost, files, noise
 from trtbuild.graph.shapes import Trace
 from trtbuild.pipeline import replay
+from trtbuild.profiles.buckets import smallest_call
 from trtbuild.profiles.kinds import with_kinds
-from trtbuild.profiles.optimization import corner, holds
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.accuracy import Verify
 from trtbuild.records.accuracy import StageCheck
@@ -162,14 +162,11 @@ def _in_buckets(
     verify: Verify,
 ) -> Iterator[Case]:
     """For each bucket the smallest call that it takes, which is the one that is padded most."""
-    buckets = [
-        corner(p.dimensions, "max") | p.pads_from for p in profiles if p.pads_from is not None
-    ]
+    buckets = [smallest_call(each, profiles) for each in profiles if each.pads_from is not None]
     if not buckets or not cases[0].expected:
         return
     session, samples = Session(emulated(graph)), [Sample("", cases[0].inputs, cases[0].point.sizes)]
-    for sizes in progress.track("computing the buckets' references", buckets):
-        holder = next(index for index, each in enumerate(profiles) if holds(each.dimensions, sizes))
+    for holder, sizes in progress.track("computing the buckets' references", buckets):
         arrays = with_distinct_rows(fit(samples, inputs, sizes), inputs, 1)
         is_cheap = cost.fits_a_cpu(graph, Trace.of(graph, inputs, sizes), verify.max_gflops)
         yield Case(Point("bucket", holder, sizes), arrays, session(arrays) if is_cheap else {})
