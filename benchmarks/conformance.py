@@ -35,18 +35,19 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator, ops
 
 import trtbuild
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import RunFailed, Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.verdict import as_long_as_counted
 from trtbuild.data import Array, Arrays, archive
 from trtbuild.engine.gpu import driver
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.engine.worker import process
 from trtbuild.engine.worker.jobs import Ran, RunJob
-from trtbuild.graph import files, walk
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
+from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.passes.simplify import load_onnxsim
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import resolve
 

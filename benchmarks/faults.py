@@ -34,10 +34,10 @@ from faults_subjects import SUBJECTS, Subject
 
 import trtbuild
 from trtbuild.accuracy.check import Checker
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
-from trtbuild.graph import files, skeleton
+from trtbuild.graph.io import files, skeleton
 
 EACH_KIND = 5
 SEEDS = 10

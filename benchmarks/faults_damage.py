@@ -9,9 +9,10 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import exposing
 from trtbuild.data import Arrays
-from trtbuild.graph import skeleton, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
 
 Change = Callable[[Ops, gs.Tensor], gs.Tensor]

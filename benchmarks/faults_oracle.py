@@ -11,8 +11,8 @@ import onnx_graphsurgeon as gs
 import onnxruntime
 from faults_subjects import Array, Subject
 
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import RunFailed, Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.data import Arrays
 
 INPUTS = 256

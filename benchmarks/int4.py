@@ -58,9 +58,9 @@ def ours(folder: Path, rounding: str) -> str:
     import yaml
 
     import trtbuild
-    from trtbuild.accuracy.emulation import emulated
-    from trtbuild.accuracy.session import Session
-    from trtbuild.graph import files
+    from trtbuild.accuracy.cpu.emulation import emulated
+    from trtbuild.accuracy.cpu.session import Session
+    from trtbuild.graph.io import files
 
     np.savez(folder / "text.npz", input_ids=passages()[0])
     recipe = {

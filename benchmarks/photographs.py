@@ -24,9 +24,9 @@ import torch
 from PIL import Image
 
 import trtbuild
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 PHOTOGRAPHS = """astronaut.png brick.png camera.png chelsea.png clock_motion.png coffee.png
 coins.png grass.png gravel.png hubble_deep_field.jpg ihc.png moon.png motorcycle_left.png

@@ -23,9 +23,10 @@ import yaml
 from measuring import TRTBUILD, Cost, cost_of
 
 from trtbuild.accuracy import metrics
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files, walk
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
 
 PEER = str(Path(__file__).with_name("quantization_peer.py"))
 SCORED = 240

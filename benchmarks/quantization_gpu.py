@@ -25,15 +25,15 @@ import yaml
 import trtbuild
 from trtbuild import api
 from trtbuild.accuracy.cases import load_cases
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.accuracy.session import Session
 from trtbuild.data import Arrays, archive
 from trtbuild.engine.worker.jobs import Ran, RunJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import TrtbuildError
-from trtbuild.graph import files
-from trtbuild.pipeline.stages import Pipeline
+from trtbuild.graph.io import files
+from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.records.stages import CASES
 
 MAPS, ROWS, TOKENS = "batch, 32, 16, 16", "batch, 64", "batch, 16, 64"

@@ -11,7 +11,7 @@ import trtbuild
 from support.project import REPOSITORY
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE
 from trtbuild.engine.gpu import find_gpu
-from trtbuild.recipe.json_schema import schema_text
+from trtbuild.recipe.yaml.json_schema import schema_text
 
 README = REPOSITORY / "README.md"
 DOCS = REPOSITORY / "docs"

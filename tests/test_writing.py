@@ -16,7 +16,7 @@ from trtbuild.cli import main
 PACKAGE = REPOSITORY / "trtbuild"
 # These write only where a stage or the cache tells them to: in a folder of the cache.
 IN_THE_CACHE = """
-    cache/* data/archive.py graph/files.py precision/calibrate/ranges.py diagnosis/*
+    cache/* data/archive.py graph/io/files.py precision/calibrate/ranges.py diagnosis/*
     engine/worker/builder.py pipeline/cached.py pipeline/parts/* commands/selftest_models.py
 """
 # A lock file, the null device, `Engine.save_kernels`, and a script that maintains the docs.

@@ -15,9 +15,10 @@ from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError, TrtbuildError
-from trtbuild.pipeline import locations, publishing, results, stored
-from trtbuild.pipeline.plan import Refused
-from trtbuild.pipeline.stages import Pipeline
+from trtbuild.pipeline import build
+from trtbuild.pipeline.artifacts import locations, publishing, stored
+from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.stages.plan import Refused
 from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.recipe import Recipe, load_recipe, secrets
 from trtbuild.records.manifest import Manifest
@@ -39,7 +40,7 @@ def export(
         out = Path(out)
         validate_recipe(pipeline.recipe)
         publishing.require_free(pipeline.recipe, out, plan=False)
-        manifest, files = results.made(pipeline, results.graph_of)
+        manifest, files = build.made(pipeline, build.graph_of)
         manifest = publishing.as_stored(pipeline, manifest, out)
         manifest = publishing.with_earlier_plan(manifest, out, pipeline.cache.digests)
         return publishing.publish(pipeline, manifest, files, out)
@@ -58,7 +59,7 @@ def build(
         publishing.require_free(pipeline.recipe, Path(out), plan=True)
         _check_machine(pipeline, tune=tune)
         pipeline.will_build = True
-        manifest, files = results.made(pipeline, partial(results.plan_of, tune=tune))
+        manifest, files = build.made(pipeline, partial(build.plan_of, tune=tune))
         if pipeline.recipe.verify.require_engine and manifest.accuracy[-1].status != "passed":
             raise ModelError(
                 f"the plan could not be checked: {manifest.accuracy[-1].note}",

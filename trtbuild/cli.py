@@ -273,7 +273,7 @@ def schema() -> None:
     Example:
       trtbuild schema > recipe.schema.json
     """
-    from trtbuild.recipe.json_schema import schema_text
+    from trtbuild.recipe.yaml.json_schema import schema_text
 
     click.echo(schema_text(), nl=False)
 

@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 from trtbuild.errors import Key, MachineError, RecipeError
 from trtbuild.locks import LONGEST_WAIT_S, locked
-from trtbuild.recipe import reads
-from trtbuild.recipe.installed import is_library
+from trtbuild.tracking import file_reads
+from trtbuild.tracking.installed import is_library
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PROBE_BYTES = 1 << 16
@@ -50,7 +50,7 @@ Content = str | bytes | Copy
 
 @dataclass
 class Guard:
-    read: reads.Recording
+    read: file_reads.Recording
     written: list[Path] = field(default_factory=list)
     announced: list[Callable[[], Iterable[Protected]]] = field(default_factory=list)
 
@@ -75,7 +75,7 @@ _guard: ContextVar[Guard] = ContextVar("guard")
 def guarded() -> Iterator[Guard]:
     """Run a command, or one recipe of a command. An outer guard learns what an inner one used."""
     outer = _guard.get(None)
-    with reads.recording() as read:
+    with file_reads.recording() as read:
         token = _guard.set(guard := Guard(read))
         try:
             yield guard
@@ -120,7 +120,7 @@ def require_writable(folder: Path, role: str, fix: str) -> None:
     """Refuse a folder that is full or read-only, or that cannot be created. Nothing is left."""
     with _explaining(f"{role} {folder}", fix):
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-        with reads.unrecorded(), tempfile.TemporaryFile(dir=nearest) as probe:
+        with file_reads.unrecorded(), tempfile.TemporaryFile(dir=nearest) as probe:
             probe.write(bytes(_PROBE_BYTES))
             probe.flush()
 
@@ -168,7 +168,7 @@ def _first_clash(
     existing = {found: path for path in paths if (found := _identity(path))}
     if not existing:
         return None
-    with reads.unrecorded():
+    with file_reads.unrecorded():
         for other in protected:
             if (found := _identity(other.path)) in existing:
                 return existing[found], other
@@ -204,7 +204,7 @@ def _drafts_in(folder: Path, files: Iterable[str]) -> Iterator[Path]:
     """Yield a private folder, named after the last file, since the lock covers only that output."""
     prefix = f".{Path([*files][-1]).name}.partial-"
     folder.mkdir(parents=True, exist_ok=True)
-    with reads.unrecorded():
+    with file_reads.unrecorded():
         for left in folder.glob(f"{glob.escape(prefix)}*"):  # by a killed command
             shutil.rmtree(left, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as drafts:

@@ -16,10 +16,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import trtbuild
-from trtbuild.accuracy.emulation import emulated, exposing
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated, exposing
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.errors import first_line
-from trtbuild.graph import files
+from trtbuild.graph.io import files
 from trtbuild.records.manifest import Manifest
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}

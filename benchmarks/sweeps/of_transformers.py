@@ -28,8 +28,8 @@ from benchmarks.sweeps.judging import (
     skipping_if_it_fails,
 )
 from trtbuild.data.generated import generate
+from trtbuild.frontends.torch.calling.outputs import leaves
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
-from trtbuild.frontends.torch.results import leaves
 from trtbuild.profiles.kinds import with_kinds
 
 _MOST_PARAMETERS = 30_000_000

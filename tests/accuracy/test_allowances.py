@@ -15,8 +15,8 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.accuracy import Task, Verify
-from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, SCORES, Nms
+from trtbuild.recipe.schema.accuracy import Task, Verify
+from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, SCORES, Nms
 
 NAMES = [each.name for each in vars(allowances).values() if isinstance(each, allowances.Allowance)]
 FP16 = Limits("fp16", Verify())

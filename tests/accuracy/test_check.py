@@ -4,7 +4,7 @@ import onnx
 from support import graphs
 from support.precisions import BATCHES, Export
 from support.project import statuses
-from trtbuild.data.hard import HARD
+from trtbuild.data.edge_cases import HARD
 from trtbuild.precision.rewrite import policy
 
 

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from support import graphs
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io.skeleton import Skeleton
 
 NARROW = [("float16", 10, np.float16), ("bfloat16", 16, ml_dtypes.bfloat16)]
 
@@ -105,7 +105,7 @@ def test_int8_products_are_summed_without_saturating():
 def test_weights_too_large_to_copy_are_fed_with_the_same_result(monkeypatch):
     graph, inputs = Skeleton(graphs.dense(64), {}).to_graph(), {"x": graphs.normal(2, 64)}
     copied = Session(graph)
-    monkeypatch.setattr("trtbuild.accuracy.session._MOST_COPIED", 0)
+    monkeypatch.setattr("trtbuild.accuracy.cpu.session._MOST_COPIED", 0)
     fed = Session(graph)
     assert (fed.runtime, list(fed._fed_weights)) == ("onnxruntime", ["w1", "w2"])
     np.testing.assert_allclose(fed(inputs)["y"], copied(inputs)["y"], atol=1e-4)

@@ -8,11 +8,11 @@ from support.graphs import ints, normal
 from support.judging import judge_case
 from support.precisions import BATCHES, Export
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.meaning import interpreted
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Verify
 
 STANDARDIZED = """(float[1, 64] x) => (float[1, 64] y) {
     m = ReduceMean(x, last) c = Sub(x, m) q = Mul(c, c) v = ReduceMean(q, last)

@@ -5,7 +5,7 @@ from support import graphs
 from support.graphs import ints, normal
 from support.judging import cases_of, problems
 from support.precisions import Export
-from trtbuild.accuracy.heads import heads_of
+from trtbuild.accuracy.tensors.segments import heads_of
 
 PIXELS = np.float32(640)
 HEAD = """(float[1, 4, n] box, float[1, 80, n] logit) => (float[?, ?, ?] y) {

@@ -10,8 +10,8 @@ from support.graphs import ints, normal
 from support.judging import cases_of, problems
 from support.precisions import Export
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.meaning import interpreted
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.profiles.points import Point
 
 SCORES = np.float32([[5, 4.999, 1, 0], [0, 1, 4, 5]])

@@ -10,7 +10,7 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Verify
 
 BOXES = np.abs(normal(2, 6, 8, 8)) * np.float32([640] * 4 + [1] * 2).reshape(6, 1, 1)
 

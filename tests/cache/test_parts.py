@@ -3,7 +3,7 @@
 import pytest
 
 from trtbuild import api
-from trtbuild.pipeline.fingerprints import of_model_with_parts
+from trtbuild.pipeline.exporting.fingerprints import of_model_with_parts
 from trtbuild.recipe.settings import DividingSettings
 
 SPLIT = """

@@ -13,7 +13,7 @@ import trtbuild
 from support import graphs
 from trtbuild.cache import digests
 from trtbuild.cache.store import Cache
-from trtbuild.pipeline import stages
+from trtbuild.pipeline import part_pipeline
 from trtbuild.records import Record
 from trtbuild.records.manifest import Gpu
 from trtbuild.targets.target import Target
@@ -83,9 +83,9 @@ def test_a_link_that_moves_to_other_external_data(project, redone):
 def test_force_redoes_each_stage_once_in_a_command(project):
     recipe = trtbuild.load_recipe(project.onnx_recipe())
     with Cache(force=True) as cache:
-        first, second = (stages.Pipeline(recipe, cache).lowered.folder for _ in "12")
+        first, second = (part_pipeline.Pipeline(recipe, cache).lowered.folder for _ in "12")
     with Cache(force=True) as cache:
-        assert first == second != stages.Pipeline(recipe, cache).lowered.folder
+        assert first == second != part_pipeline.Pipeline(recipe, cache).lowered.folder
 
 
 def test_samples_that_change_or_appear(project, redone):
@@ -170,7 +170,7 @@ def test_the_tensorrt_release_and_the_gpu(project):
 
     def plan_folder(**machine):
         with Cache() as cache:
-            work = stages.Pipeline(recipe, cache)
+            work = part_pipeline.Pipeline(recipe, cache)
             vars(work).update(machine)
             return work.planned.folder
 

@@ -5,8 +5,8 @@ import pytest
 
 from trtbuild.data.readers import Reader
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.media import Audio
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.media import Audio
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
 
 soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")

@@ -6,8 +6,8 @@ from PIL import Image
 from support.precisions import Export, residual_block
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.images import Images
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.images import Images
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
 
 

@@ -10,7 +10,7 @@ from trtbuild.data.batches import batched
 from trtbuild.data.fitting import Sample
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
 
 X = TensorSpec(name="x", dtype="float32", shape=("batch", "length", 4))

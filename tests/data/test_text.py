@@ -15,8 +15,8 @@ from support.project import statuses
 from trtbuild.data import text_files
 from trtbuild.data.readers import Reader
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.media import Text
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.media import Text
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
 
 TEXTS = [["the cat, fed"], ["un café"]]

@@ -13,8 +13,8 @@ from trtbuild.data.samples import Samples
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.wrapping.steps import resolve
-from trtbuild.recipe.loading import load_recipe
-from trtbuild.recipe.processing import Preprocess
+from trtbuild.recipe.schema.processing import Preprocess
+from trtbuild.recipe.yaml.loading import load_recipe
 from trtbuild.records.graph import TensorSpec
 
 BYTES = {"dtype": "uint8", "layout": "nhwc"}

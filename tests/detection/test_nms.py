@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from support import graphs, scenes
 from support.built import EITHER_WAY, emulation
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files, suppression, walk
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph import nms, walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.io import files
 
 BATCH = [{"batch": [1, 2, 3]}]
 YOLOV8 = {"x": "batch, 7, 200"}
@@ -64,16 +65,16 @@ def test_a_large_limit_is_a_loop_and_not_thousands_of_nodes(project, opened):
 def test_every_exact_form_keeps_the_boxes_that_greedy_nms_keeps(seed, boxes, threshold, ties):
     (head,) = scenes.crowd(1, boxes, 2, seed)
     head[4:] = head[4:].round(1) if ties else head[4:]
-    scores = np.where(head[4:].max(0) > 0.25, head[4:].max(0), suppression.OUT)
+    scores = np.where(head[4:].max(0) > 0.25, head[4:].max(0), nms.OUT)
     columns = np.float32([*scenes.corners_of(head).T, scores, head[4:].argmax(0)])[:, None]
     inputs = [gs.Variable(f"column{n}", np.float32, [1, boxes]) for n in range(6)]
     op = Formula(gs.Graph([], inputs, opset=20), "nms")
-    candidates = suppression.Candidates(inputs[:4], *inputs[4:])
+    candidates = nms.Candidates(inputs[:4], *inputs[4:])
     best, order = candidates.best(op, 32)
-    picks, is_filled = suppression.in_rounds(op, best, threshold, 5, 32)
+    picks, is_filled = nms.in_rounds(op, best, threshold, 5, 32)
     op.graph.outputs = [
-        *suppression.greedy(op, candidates, threshold, 5),
-        *suppression.greedy_in_a_loop(Formula(op.graph, "loop"), candidates, threshold, 5),
+        *nms.greedy(op, candidates, threshold, 5),
+        *nms.greedy_in_a_loop(Formula(op.graph, "loop"), candidates, threshold, 5),
         op.GatherElements(order, picks, axis=1),
         is_filled,
     ]

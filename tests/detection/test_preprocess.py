@@ -13,11 +13,11 @@ from support import graphs, modules, scenes
 from support.built import EITHER_WAY, emulation
 from support.project import statuses
 from trtbuild.accuracy.cases import load_cases
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data.sizing import Sizing
 from trtbuild.frontends.wrapping import frames
-from trtbuild.graph import files
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.io import files
 
 CAMERA = {"dtype": "uint8", "layout": "nhwc", "channel_order": "bgr"}
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.4]

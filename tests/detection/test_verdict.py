@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import scenes
-from trtbuild.accuracy.detections import Detections, Thresholds, match
+from trtbuild.accuracy.detection.box_matching import Detections, Thresholds, match
 
 RULE = Thresholds(score=0.25, iou=0.45, limit=100, agnostic=False)
 CAT, DOG = (10, 10, 110, 110, 0.9, 0), (200, 10, 300, 110, 0.8, 1)

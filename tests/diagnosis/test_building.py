@@ -17,8 +17,8 @@ from trtbuild.diagnosis.building import diagnose, parser_blockers
 from trtbuild.engine.worker import attempt, process
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import MachineError
-from trtbuild.graph import shapes
-from trtbuild.recipe.builder import Builder
+from trtbuild.graph.sizes import shapes
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.targets.target import resolve
 
 TARGET = resolve("auto")

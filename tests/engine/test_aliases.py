@@ -6,8 +6,8 @@ import pytest
 
 from support import graphs
 from trtbuild.commands.inspection.plan import _state_rules
-from trtbuild.graph import shapes
-from trtbuild.passes.speed.cache import with_aliases
+from trtbuild.graph.sizes import shapes
+from trtbuild.passes.speed.kv_cache import with_aliases
 from trtbuild.records.manifest import Manifest
 
 STORED = Path(__file__).parents[1] / "release/c915b55/build"

@@ -9,9 +9,9 @@ import pytest
 
 import trtbuild
 from support import graphs
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.engine.runtime import loaded
-from trtbuild.graph import files
+from trtbuild.graph.io import files
 from trtbuild.targets import table
 from trtbuild.targets.target import resolve
 

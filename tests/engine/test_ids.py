@@ -8,7 +8,7 @@ from support import graphs
 from trtbuild.engine.runtime.arrays import on_host
 from trtbuild.engine.runtime.bindings import Binding
 from trtbuild.engine.runtime.validation import InputValidator
-from trtbuild.graph import shapes
+from trtbuild.graph.sizes import shapes
 from trtbuild.graph.tables import with_tables
 from trtbuild.records.manifest import Manifest
 

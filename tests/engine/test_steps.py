@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import trtbuild
 from support import graphs, rewriting
 from trtbuild.engine.runtime.validation import InputValidator
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
 from trtbuild.profiles.buckets import ladder, smallest_call
 from trtbuild.profiles.optimization import check_profiles, holds, plan_profiles
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.targets.target import resolve

@@ -6,8 +6,8 @@ import pytest
 import trtbuild
 from support import graphs, modules
 from support.project import statuses
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 DELAY = """
     class Net(nn.Module):

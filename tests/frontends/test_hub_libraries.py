@@ -7,8 +7,8 @@ import transformers
 from support import graphs, hub_models
 from support.project import statuses
 from trtbuild.accuracy.cases import load_cases
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 LINES = ["the cat sat", "a red dog ran on the mat", "the dog", "a cat ran", "the red mat"]
 PROFILES = [{"batch": [1, 2, 4], "sequence": [2, 8, 16]}]

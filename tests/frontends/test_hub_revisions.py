@@ -15,7 +15,7 @@ from support import hub_models
 from trtbuild import load_recipe
 from trtbuild.cache.store import Cache
 from trtbuild.errors import RecipeError
-from trtbuild.pipeline import revisions
+from trtbuild.pipeline.exporting import revisions
 
 FIRST, SECOND = "1" * 40, "2" * 40
 PROFILES = [{"batch": 1, "sequence": 4}]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import built, modules
-from trtbuild.frontends.torch import export
-from trtbuild.frontends.torch.translations import Translating
+from trtbuild.frontends.torch.exporting import export
+from trtbuild.frontends.torch.exporting.translations import Translating
 
 EXPRESSIONS = [
     "torch.div(a, 3, rounding_mode='trunc') % 1000",

@@ -7,9 +7,9 @@ from onnx.reference import ReferenceEvaluator
 
 from support import graphs, modules
 from support.graphs import ints, normal
-from trtbuild.accuracy.session import Session
-from trtbuild.frontends.torch.optimizer import optimize
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.frontends.torch.exporting.optimizer import optimize
+from trtbuild.graph.io import files
 
 CONSTANTS = {
     "tiny": np.float32(1e-10),

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import modules
-from trtbuild.frontends.torch.conditions import TooLarge, symbol, witness
-from trtbuild.recipe.model import Span
+from trtbuild.frontends.torch.guards.conditions import TooLarge, symbol, witness
+from trtbuild.recipe.schema.model import Span
 
 INPUTS = {"x": {"shape": ["batch", "n"]}}
 PROFILES = [{"batch": [1, 2, 16], "n": [1, 8, 64]}]

@@ -17,8 +17,8 @@ from support.project import statuses
 from trtbuild import load_recipe
 from trtbuild.errors import MachineError, RecipeError
 from trtbuild.frontends import open_source
-from trtbuild.recipe import reads
 from trtbuild.recipe.settings import ExportSettings
+from trtbuild.tracking import file_reads
 
 SOURCE = """
     class Net(nn.Module):
@@ -103,7 +103,7 @@ def test_checkpoints_as_people_save_them(project, content):
 
 def test_safetensors(project):
     safetensors.torch.save_file(prefixed("module."), "best.safetensors")
-    with reads.recording() as seen:
+    with file_reads.recording() as seen:
         assert answer(project, weights="best.safetensors") == [8, 9, 10]
     assert str(project.folder / "best.safetensors") in seen
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from support import modules
 from support.project import statuses
-from trtbuild.frontends.torch import export
-from trtbuild.frontends.torch.translations import Translating
+from trtbuild.frontends.torch.exporting import export
+from trtbuild.frontends.torch.exporting.translations import Translating
 
 sizes = st.integers(1, 9)
 

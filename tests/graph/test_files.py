@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 from support.graphs import dense, model, normal
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.errors import RecipeError
-from trtbuild.graph import files
+from trtbuild.graph.io import files
 
 
 @pytest.mark.parametrize("limit", [1 << 30, 100], ids=["one file", "weights beside it"])

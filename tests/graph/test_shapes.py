@@ -1,7 +1,7 @@
 import pytest
 
 from support.graphs import graph, in_a_branch, ints
-from trtbuild.graph.shapes import ShapeMismatch, Trace, spec_of
+from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace, spec_of
 
 HALVES = """(float[n, 6] x) => (y) {
     shape = Shape(x) half = Div(shape, two) target = Concat<axis=0>(half, two)

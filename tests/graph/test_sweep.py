@@ -7,10 +7,10 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from support.graphs import graph, ints, normal
-from trtbuild.accuracy.session import RunFailed, Session
-from trtbuild.graph.shapes import spec_of
-from trtbuild.graph.sweep import Sweep
-from trtbuild.recipe.model import Span
+from trtbuild.accuracy.cpu.session import RunFailed, Session
+from trtbuild.graph.sizes.shapes import spec_of
+from trtbuild.graph.sizes.sweep import Sweep
+from trtbuild.recipe.schema.model import Span
 
 HEIGHTS, WIDTHS = range(9, 14), range(12, 19, 3)
 PROFILE = {"h": Span(min=9, opt=9, max=13), "w": Span(min=12, opt=12, max=18, step=3)}

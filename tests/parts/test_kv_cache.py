@@ -18,7 +18,7 @@ from support.project import statuses
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.engine.runtime.generation import Generating
-from trtbuild.recipe.accuracy import Task, Verify
+from trtbuild.recipe.schema.accuracy import Task, Verify
 from trtbuild.records.generation import Generation
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}

@@ -11,8 +11,8 @@ import trtbuild
 from support import graphs
 from support.built import EITHER_WAY
 from support.project import statuses
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 SPEAKER = """(float[1, phonemes, 8] x) => (float[1, frames, 8] sound) {
     hidden = MatMul(x, w)

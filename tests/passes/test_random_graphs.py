@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from support.graphs import graph, in_a_branch, ints, normal, ops
 from support.rewriting import assert_close, context_for, samples_for
-from trtbuild.accuracy.session import Session
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
 

@@ -7,8 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from support.graphs import graph, ints, model, normal, ops
 from support.rewriting import apply
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 CONSTANTS = {
     "tiny": np.float32(1e-10),

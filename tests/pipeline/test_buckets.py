@@ -6,8 +6,8 @@ import pytest
 import trtbuild
 from support import graphs
 from support.project import statuses
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 PROFILES = [{"batch": [1, 4, 8], "length": [2, 8, 32]}]
 BUCKETS = {"batch": [2, 8], "length": [8, 32]}

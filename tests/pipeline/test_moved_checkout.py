@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from trtbuild import api
-from trtbuild.pipeline import stored
+from trtbuild.pipeline.artifacts import stored
 
 
 def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeypatch):
@@ -16,7 +16,9 @@ def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeyp
     )
     project.run("export", recipe, "--out", "first/build")
     shutil.move("first", "second")
-    monkeypatch.setitem(sys.modules, "trtbuild.pipeline.export", None)  # importing it now fails
+    monkeypatch.setitem(
+        sys.modules, "trtbuild.pipeline.exporting.model", None
+    )  # importing it now fails
 
     def current():
         with api.started("second/configs/example.yaml") as pipeline:

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import trtbuild
 from support import graphs
 from trtbuild.cli import main
-from trtbuild.pipeline.locations import shortened
+from trtbuild.pipeline.artifacts.locations import shortened
 from trtbuild.recipe import secrets
 from trtbuild.records.accuracy import Picture, Tally
 from trtbuild.report.outcome import Outcome

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import trtbuild
 from trtbuild.passes.registry import PASSES
-from trtbuild.pipeline import patch, plan
-from trtbuild.pipeline.recovery import _bisect
+from trtbuild.pipeline.optimize.recovery import _bisect
+from trtbuild.pipeline.stages import passes, plan
 
 
 def append(graph, op, *inputs, **fields):
@@ -46,7 +46,7 @@ def expecting_recovery(project):
 def spoil(monkeypatch):
     def spoil(name, run):
         passes = [replace(each, run=run) if each.name == name else each for each in PASSES]
-        monkeypatch.setattr(patch, "PASSES", passes)
+        monkeypatch.setattr(passes, "PASSES", passes)
 
     return spoil
 

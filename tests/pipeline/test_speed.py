@@ -5,7 +5,7 @@ import yaml
 
 import trtbuild
 from support.project import REPOSITORY, statuses
-from trtbuild.pipeline.tuning import shapes_to_time
+from trtbuild.pipeline.optimize.tuning import shapes_to_time
 from trtbuild.records.latency import Trial
 from trtbuild.report.latency import recipe_lines, tuning_rows
 

@@ -12,7 +12,8 @@ from PIL import Image
 from support import graphs
 from trtbuild import api
 from trtbuild.cache.store import Cache
-from trtbuild.pipeline import revisions, stored
+from trtbuild.pipeline.artifacts import stored
+from trtbuild.pipeline.exporting import revisions
 from trtbuild.records import Record
 from trtbuild.records.hub import HubCommit
 

@@ -9,7 +9,7 @@ from support.graphs import normal
 from support.precisions import BATCHES, Export, residual_block, save_samples
 from trtbuild.precision.calibrate import probes
 from trtbuild.precision.calibrate.clipping import Histogram
-from trtbuild.recipe.accuracy import Calibration
+from trtbuild.recipe.schema.accuracy import Calibration
 
 HEAVY = np.random.default_rng(0).laplace(size=400_000).astype(np.float32)
 

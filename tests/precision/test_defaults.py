@@ -7,9 +7,9 @@ from support import graphs
 from support.graphs import ints, normal
 from support.precisions import BATCHES, Export
 from support.project import statuses
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.accuracy.session import Session
 
 EITHER = pytest.mark.parametrize(
     "command", ["export", pytest.param("build", marks=pytest.mark.gpu)]

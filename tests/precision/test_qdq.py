@@ -10,8 +10,9 @@ from support import graphs
 from support.graphs import normal, ops
 from support.precisions import Export, residual_block, save_samples, weight
 from support.project import statuses
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import skeleton, walk
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
 from trtbuild.precision import formats
 from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.regions import regions_of

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtbuild.engine.runtime.padding import Ladder
-from trtbuild.pipeline.buckets import narrowed, winners
+from trtbuild.pipeline.optimize.bucket_timing import narrowed, winners
 from trtbuild.profiles.buckets import MOST_CHOSEN, ladder
 from trtbuild.profiles.optimization import corner, holds, plan_profiles
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.buckets import Bucket, Padding
 from trtbuild.records.graph import TensorSpec
 

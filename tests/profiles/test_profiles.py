@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import graphs, modules
 from trtbuild.profiles.optimization import holds, plan_profiles
 from trtbuild.profiles.points import check_points, export_sizes
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.model import Span
 
 
 @st.composite

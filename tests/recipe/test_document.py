@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtbuild import RecipeError, load_recipe
-from trtbuild.recipe.document import parse_value
+from trtbuild.recipe.yaml.document import parse_value
 
 CLEAN = """model: {onnx: nets/net.onnx}
 precision: fp16  # café

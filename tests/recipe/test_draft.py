@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtbuild.recipe.document import parse_value
-from trtbuild.recipe.draft import Draft
+from trtbuild.recipe.yaml.document import parse_value
+from trtbuild.recipe.yaml.draft import Draft
 
 TRICKY = ["no", "Null", "1e3", "089", "a: b", "#", "<<", "a\nb: 1", "a\xa0b", "\u201cq\u201d", "\t"]
 NAMES = st.sampled_from(TRICKY) | st.text(min_size=1)

@@ -5,8 +5,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from support.project import REPOSITORY
-from trtbuild.recipe.json_schema import SCHEMA_FILE, schema_text
-from trtbuild.recipe.validation import known_keys
+from trtbuild.recipe.yaml.json_schema import SCHEMA_FILE, schema_text
+from trtbuild.recipe.yaml.validation import known_keys
 
 VALIDATOR = Draft202012Validator(json.loads(schema_text()))
 

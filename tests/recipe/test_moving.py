@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from trtbuild import load_recipe
-from trtbuild.recipe.moving import Move, files_of
+from trtbuild.recipe.checkouts import Move, files_of
 
 
 def test_a_recipe_knows_its_own_file_then_its_bases(project):

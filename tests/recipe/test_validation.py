@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtbuild import RecipeError, load_recipe
-from trtbuild.recipe.document import Document
-from trtbuild.recipe.loading import recipes_of
-from trtbuild.recipe.validation import known_keys
+from trtbuild.recipe.yaml.document import Document
+from trtbuild.recipe.yaml.loading import recipes_of
+from trtbuild.recipe.yaml.validation import known_keys
 
 
 @pytest.mark.parametrize(

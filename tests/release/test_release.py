@@ -17,7 +17,7 @@ import trtbuild
 from support import graphs
 from support.project import statuses
 from support.releases import is_within, read
-from trtbuild.recipe.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Verify
 
 HERE = Path(__file__).parent
 
@@ -59,7 +59,7 @@ def test_the_manifest_stands_for_its_recipe(stored):
 
 
 def test_the_samples_beside_the_manifest_still_give_the_cases_of_verify(stored):
-    from trtbuild.pipeline.engine_check import cases_by_onnxruntime
+    from trtbuild.pipeline.checks.plan_check import cases_by_onnxruntime
     from trtbuild.records.manifest import Manifest
 
     manifest = Manifest.read(Path("build/net.json"))

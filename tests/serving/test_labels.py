@@ -10,7 +10,7 @@ import pytest
 from support import graphs
 from trtbuild.commands.packaging.labels import Labels, classes_of_detector
 from trtbuild.errors import RecipeError
-from trtbuild.graph import files
+from trtbuild.graph.io import files
 
 NAMES = ["cat", "wild dog", "no"]
 CLASSIFIER = """(float[1, 3, 8, 8] image) => (float[1, 3] scores) {

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import graphs
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.commands.packaging.triton_profiles import Chooser
-from trtbuild.graph import files
+from trtbuild.graph.io import files
 from trtbuild.profiles.optimization import corner, plan_profiles
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
 
 MODEL = Path("models/net")

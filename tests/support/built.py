@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import trtbuild
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
-from trtbuild.pipeline.parts.together import emulation_of
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
+from trtbuild.pipeline.checks.parts_check import emulation_of
 from trtbuild.records.manifest import Manifest
 
 EITHER_WAY = pytest.mark.parametrize(

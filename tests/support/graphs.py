@@ -6,8 +6,9 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from trtbuild.graph import shapes, walk
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.graph import walk
+from trtbuild.graph.io.skeleton import Skeleton
+from trtbuild.graph.sizes import shapes
 
 
 def model(text, opset=20, **weights):

@@ -3,12 +3,12 @@
 import numpy as np
 
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.meaning import interpreted
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Verify
 
 SAMPLE = Point("sample", 0, {})
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from support import graphs
 from support.graphs import normal
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
 
 BATCHES = [{"batch": [1, 2, 4]}]
 

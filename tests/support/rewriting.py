@@ -8,25 +8,27 @@ import onnx
 from support.graphs import ops
 from support.judging import judge
 from trtbuild.accuracy import arithmetic
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.session import Session
 from trtbuild.data import archive
 from trtbuild.data.generated import generate
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.engine.worker import builder
 from trtbuild.engine.worker.jobs import BuildJob, Ran, RunJob
 from trtbuild.engine.worker.process import run_job
-from trtbuild.graph import files, shapes, walk
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
+from trtbuild.graph.io.skeleton import Skeleton
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
 from trtbuild.profiles.kinds import guessed
 from trtbuild.profiles.optimization import corner, plan_profiles
-from trtbuild.recipe.accuracy import Verify
-from trtbuild.recipe.builder import Builder
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.recipe.schema.model import Span
 from trtbuild.targets.target import resolve
 
 

@@ -9,12 +9,12 @@ from support.forms import EXAMPLES, IMAGE, ROWS, example
 from support.graphs import ints, normal
 from support.precisions import Export
 from support.rewriting import Rewriting, apply, assert_untouched, context_for, samples_for
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.errors import ModelError
-from trtbuild.graph import forms, walk
-from trtbuild.graph.skeleton import Skeleton
-from trtbuild.pipeline.target_check import check_for_target
+from trtbuild.graph import target_limits, walk
+from trtbuild.graph.io.skeleton import Skeleton
+from trtbuild.pipeline.checks.target_check import check_for_target
 from trtbuild.targets.table import FORMS, IMPORTERS
 from trtbuild.targets.target import resolve
 
@@ -24,7 +24,9 @@ MENDED.remove("unnamed_sampling_ratio")  # TensorRT-RTX cannot build RoiAlign
 
 
 def faults(graph, target):
-    found = [row for node in walk.nodes(graph) for row in forms.faults(node, resolve(target))]
+    found = [
+        row for node in walk.nodes(graph) for row in target_limits.faults(node, resolve(target))
+    ]
     return [name for name, row in FORMS.items() if row in found]
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from support import models
 from support.project import statuses
-from trtbuild.graph import files, forms, walk
+from trtbuild.graph import target_limits, walk
+from trtbuild.graph.io import files
 from trtbuild.targets.target import resolve
 
 TARGETS = ("tensorrt-10.3", "tensorrt-10.16", "tensorrt-11")
@@ -28,7 +29,7 @@ def test_no_refused_form_remains(project, name):
             project.run("export", project.case_recipe(name, target=target, precision=precision))
             nodes = list(walk.nodes(files.load(project.folder / "build" / f"{name}.onnx")))
             assert [n.op for n in nodes if not resolve(target).imports(n.op)] == []
-            assert [row for n in nodes for row in forms.faults(n, resolve(target))] == []
+            assert [row for n in nodes for row in target_limits.faults(n, resolve(target))] == []
 
 
 MIXTURE = """
@@ -71,7 +72,7 @@ def test_no_refused_form_remains_in_a_mixture_of_them(project, mixture):
     ):
         project.run("export", mixture(target=target, precision=precision))
         nodes = list(walk.nodes(files.load(project.folder / "build" / "net.onnx")))
-        assert [row for n in nodes for row in forms.faults(n, resolve(target))] == []
+        assert [row for n in nodes for row in target_limits.faults(n, resolve(target))] == []
         if target == "tensorrt-10.3":
             assert [n.attrs for n in nodes if n.op == "ScatterND"] == [{}]
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import graphs
 from support.project import REPOSITORY
 from trtbuild import RecipeError
-from trtbuild.recipe.document import parse_value
+from trtbuild.recipe.yaml.document import parse_value
 from trtbuild.trtexec import flags
 from trtbuild.trtexec.reader import read_command
 

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtbuild.data import Arrays, archive, state
-from trtbuild.data.hard import HARD
+from trtbuild.data import Arrays, archive, state_values
+from trtbuild.data.edge_cases import HARD
 from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
 
 if TYPE_CHECKING:
-    from trtbuild.accuracy.meaning import Reading
+    from trtbuild.accuracy.output_analysis import Reading
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,6 @@ def in_turn(
             yield {}
             continue
         for _ in range(case.point.calls):
-            carried = state.fed_back(inputs, outputs) if case.point.continues else {}
+            carried = state_values.fed_back(inputs, outputs) if case.point.continues else {}
             outputs = run(case.inputs | carried)
         yield outputs

@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy import plugins
 from trtbuild.accuracy.cases import Case, in_turn
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu import plugins
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.meaning import interpreted
-from trtbuild.accuracy.mismatch import first_mismatch
-from trtbuild.accuracy.session import CannotLoad, Session
+from trtbuild.accuracy.locate import first_mismatch
+from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.errors import RecipeError
 from trtbuild.graph.origins import Origins, describe
-from trtbuild.graph.shapes import ShapeMismatch, Trace
+from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.points import Point
 from trtbuild.records.accuracy import Stage, StageCheck
 from trtbuild.records.graph import TensorSpec

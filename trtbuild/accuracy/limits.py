@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from trtbuild.accuracy.arithmetic import EXACT, Arithmetic, lowered, lowest
-from trtbuild.accuracy.quantities import class_axis
+from trtbuild.accuracy.tensors.quantities import class_axis
 from trtbuild.data import Array
 from trtbuild.errors import Key, RecipeError
-from trtbuild.recipe import usercode
-from trtbuild.recipe.accuracy import OutputLimits, Verify
+from trtbuild.recipe.schema.accuracy import OutputLimits, Verify
 from trtbuild.records.manifest import Bindings
+from trtbuild.tracking import usercode
 
 DEFAULT_TOLERANCE = {
     "fp32": 1e-3,

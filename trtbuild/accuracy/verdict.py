@@ -12,10 +12,10 @@ import numpy as np
 from trtbuild.accuracy import comparators
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import WORST, Comparator, Counts, Finding, Judgement
-from trtbuild.accuracy.detections import MatchedImage
-from trtbuild.accuracy.gallery import worst_images
+from trtbuild.accuracy.cpu.session import RunFailed
+from trtbuild.accuracy.detection.box_matching import MatchedImage
+from trtbuild.accuracy.detection.gallery import worst_images
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.session import RunFailed
 from trtbuild.data import Arrays
 from trtbuild.errors import AccuracyError
 from trtbuild.records.accuracy import CaseCheck, OutputCheck, Stage, StageCheck, Tally

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import to_json
 
 import trtbuild
-from trtbuild.recipe import reads
+from trtbuild.tracking import file_reads
 
 _WORTH_REMEMBERING = 1 << 20  # bytes
 
@@ -40,15 +40,15 @@ class Digests:
 
     def of(self, path: Path) -> str | None:
         """Return a file's SHA-256, a hash of a folder's visible file names, or None for neither."""
-        reads.note(path, declared=False)
-        with reads.unrecorded():
+        file_reads.note(path, declared=False)
+        with file_reads.unrecorded():
             return self._of(path)
 
     def _of(self, path: Path) -> str | None:
         if path.is_dir():
             visible = (entry for entry in path.iterdir() if not entry.name.startswith("."))
             return of_value(sorted(entry.name for entry in visible if not entry.is_dir()))
-        stamp = reads.stamp(path)
+        stamp = file_reads.stamp(path)
         if stamp is None or not path.is_file():
             return None
         if stamp[0] < _WORTH_REMEMBERING:
@@ -61,7 +61,7 @@ class Digests:
         self.remember(path, digest, stamp)
         return digest
 
-    def remember(self, path: Path, digest: str, stamp: reads.Stamp) -> None:
+    def remember(self, path: Path, digest: str, stamp: file_reads.Stamp) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self.folder / uuid.uuid4().hex
         draft.write_text(json.dumps([str(path.absolute()), stamp, digest]), encoding="utf-8")

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.recipe import reads, usercode
+from trtbuild.tracking import file_reads, usercode
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
@@ -134,10 +134,10 @@ def _library(name: str) -> str | None:
         return name if name in sys.builtin_module_names else None
     if name == "__main__" or not usercode.is_library(file):
         return None
-    return _hash_of(file, reads.stamp(file)) if file.endswith(".py") else name
+    return _hash_of(file, file_reads.stamp(file)) if file.endswith(".py") else name
 
 
 @cache
-def _hash_of(file: str, stamp: reads.Stamp) -> str:
+def _hash_of(file: str, stamp: file_reads.Stamp) -> str:
     """People do edit an installed package."""
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if stamp else file

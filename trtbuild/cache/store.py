@@ -25,10 +25,11 @@ from trtbuild.cache.folders import default_folder as default_folder
 from trtbuild.cache.folders import private_folder
 from trtbuild.cache.places import Places
 from trtbuild.errors import RecipeError
-from trtbuild.recipe import reads, secrets
-from trtbuild.recipe.fields import Bytes
+from trtbuild.recipe import secrets
+from trtbuild.recipe.schema.fields import Bytes
 from trtbuild.records import Record
 from trtbuild.records.manifest import File
+from trtbuild.tracking import file_reads
 
 R = TypeVar("R", bound=Record)
 Witness = Callable[[Path], str]
@@ -111,7 +112,7 @@ class Cache(ExitStack):
             is_usable = not self.force or folder in self._made
             if is_usable and (entry := self._reuse(folder, kind, witness)):
                 for path in entry.sources:
-                    reads.note(path)
+                    file_reads.note(path)
                 return entry
         return None
 
@@ -119,7 +120,7 @@ class Cache(ExitStack):
         """A result that no later command reuses."""
         return self._make("once", make, None)
 
-    def sources_among(self, read: reads.Recording) -> dict[str, str]:
+    def sources_among(self, read: file_reads.Recording) -> dict[str, str]:
         """Hash the files that the recipe, a loader or the user's own code declared."""
         own = [path for path in read if self._is_source(Path(path), path in read.declared)]
         return {path: digest for path in own if (digest := self.digests.of(Path(path)))}
@@ -135,11 +136,11 @@ class Cache(ExitStack):
 
     def _reuse(self, folder: Path, kind: type[R], witness: Witness) -> Entry[R] | None:
         try:
-            with reads.unrecorded(), self._housekeeping:
+            with file_reads.unrecorded(), self._housekeeping:
                 index = _Index.model_validate_json((folder / _INDEX).read_bytes())
                 self._hold(folder)
             expected = index.sources | {str(folder / n): f.sha256 for n, f in index.files.items()}
-            with reads.unrecorded():
+            with file_reads.unrecorded():
                 if any(self.digests.of(Path(path)) != sha for path, sha in expected.items()):
                     return None
             (folder / _INDEX).touch()
@@ -151,7 +152,7 @@ class Cache(ExitStack):
     def _make(self, label: str, make: Callable[[Path], R], witness: Witness | None) -> Entry[R]:
         superseded = list(self._entries.glob(f"{label}-*/{_INDEX}")) if self.force else []
         self._made.add(folder := self.scratch(label))
-        with reads.recording() as stamps:
+        with file_reads.recording() as stamps:
             record = make(folder)
         sources = self.sources_among(stamps)
         files = {
@@ -161,7 +162,7 @@ class Cache(ExitStack):
             for name in [file.relative_to(folder).as_posix()]
         }
         # A source that changed while it was being used leaves a result that matches no content.
-        if witness and all(stamps[path] in (None, reads.stamp(path)) for path in sources):
+        if witness and all(stamps[path] in (None, file_reads.stamp(path)) for path in sources):
             stored = record.model_dump(mode="json")
             index = _Index(record=stored, files=files, sources=sources, witness=witness(folder))
             (folder / _INDEX).write_text(secrets.hidden(index.model_dump_json()), encoding="utf-8")
@@ -185,7 +186,7 @@ class Cache(ExitStack):
         """Remove what was never finished, then the least recently used entries over the limit."""
         if not self._has_grown:  # a batch of unchanged recipes must not read every entry for each
             return
-        with suppress(OSError), reads.unrecorded(), self._housekeeping:
+        with suppress(OSError), file_reads.unrecorded(), self._housekeeping:
             total, removed = 0, False
             for folder in sorted(self._entries.glob(_OWN_FOLDERS), key=_last_use, reverse=True):
                 finished = (folder / _INDEX).exists()
@@ -198,7 +199,7 @@ class Cache(ExitStack):
 
 
 def _label(name: str, key: Any) -> str:
-    with reads.unrecorded():
+    with file_reads.unrecorded():
         software = digests.of_software()
     return f"{name}-{digests.of_value([key, software])[:32]}"
 
@@ -214,7 +215,7 @@ def _size_limit() -> int:
 
 
 def _last_use(folder: Path) -> int:
-    return (reads.stamp(folder / _INDEX) or (0, 0))[1]
+    return (file_reads.stamp(folder / _INDEX) or (0, 0))[1]
 
 
 def _is_held(folder: Path) -> bool:

@@ -18,8 +18,8 @@ from trtbuild import progress, writing
 from trtbuild.cache.places import Places
 from trtbuild.commands import reports
 from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
-from trtbuild.pipeline.overwriting import files_read
-from trtbuild.pipeline.publishing import files_of_build
+from trtbuild.pipeline.artifacts.overwriting import files_read
+from trtbuild.pipeline.artifacts.publishing import files_of_build
 from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
 from trtbuild.writing import Protected

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, RecipeError
-from trtbuild.graph.outline import read_outline
+from trtbuild.graph.io.outline import read_outline
 from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.profiles.optimization import check_profiles
 from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.paths import named_paths
-from trtbuild.recipe.validation import dotted
+from trtbuild.recipe.yaml.validation import dotted
 from trtbuild.targets.target import installed_release, resolve
 
 

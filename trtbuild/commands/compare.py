@@ -11,14 +11,14 @@ from trtbuild.api import started
 from trtbuild.cache.places import Places
 from trtbuild.cache.store import Cache
 from trtbuild.commands import reports
-from trtbuild.commands.comparing import changes, interface, results, speed
+from trtbuild.commands.comparing import changes, drift, interface, speed
 from trtbuild.commands.tasks import explaining
 from trtbuild.errors import AccuracyError, RecipeError
-from trtbuild.pipeline import locations
-from trtbuild.pipeline.stored import Stored
+from trtbuild.pipeline.artifacts import locations
+from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.recipe import Recipe
-from trtbuild.recipe.document import Document
-from trtbuild.recipe.loading import recipes_of
+from trtbuild.recipe.yaml.document import Document
+from trtbuild.recipe.yaml.loading import recipes_of
 from trtbuild.records.comparison import Compared, Gate
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import comparison, terminal
@@ -46,7 +46,7 @@ def gate(
         reports.prepare([path for path, _ in wanted], ())
         before, after = builds
         callers = interface.gate(before.manifest, after.manifest)
-        drift = results.gate(before, after, pipeline.recipe.verify)
+        drift = drift.gate(before, after, pipeline.recipe.verify)
         if accept_drift and drift.status == "failed":
             drift = drift.model_copy(update={"status": "accepted"})
         if callers.status == "passed":

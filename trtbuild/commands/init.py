@@ -14,12 +14,12 @@ import click
 from trtbuild import writing
 from trtbuild.commands.starters import starter
 from trtbuild.errors import RecipeError
-from trtbuild.pipeline.overwriting import weights_beside
-from trtbuild.recipe.document import Document
-from trtbuild.recipe.draft import Draft
-from trtbuild.recipe.fields import is_reference
-from trtbuild.recipe.json_schema import SCHEMA_FILE, schema_text
-from trtbuild.recipe.validation import validate
+from trtbuild.pipeline.artifacts.overwriting import weights_beside
+from trtbuild.recipe.schema.fields import is_reference
+from trtbuild.recipe.yaml.document import Document
+from trtbuild.recipe.yaml.draft import Draft
+from trtbuild.recipe.yaml.json_schema import SCHEMA_FILE, schema_text
+from trtbuild.recipe.yaml.validation import validate
 from trtbuild.report import terminal
 from trtbuild.trtexec.reader import read_command
 

@@ -39,7 +39,7 @@ def _together(*decorators: Decorator) -> Decorator:
 
 
 def _complete_key(_context: Any, _option: Any, typed: str) -> list[str]:
-    from trtbuild.recipe.validation import known_keys
+    from trtbuild.recipe.yaml.validation import known_keys
 
     return [f"{key}=" for key in known_keys() if key.startswith(typed)]
 

@@ -8,13 +8,13 @@ from typing import Any
 from trtbuild import frontends
 from trtbuild.commands.ultralytics_starter import for_ultralytics
 from trtbuild.errors import RecipeError, first_line, require
-from trtbuild.graph.guesses import guess_profile
-from trtbuild.graph.outline import read_outline
-from trtbuild.recipe.document import Document
-from trtbuild.recipe.draft import Draft
-from trtbuild.recipe.fields import is_reference
+from trtbuild.graph.io.outline import read_outline
+from trtbuild.graph.sizes.dimension_guesses import guess_profile
+from trtbuild.recipe.schema.fields import is_reference
 from trtbuild.recipe.settings import ExportSettings
-from trtbuild.recipe.validation import validate
+from trtbuild.recipe.yaml.document import Document
+from trtbuild.recipe.yaml.draft import Draft
+from trtbuild.recipe.yaml.validation import validate
 from trtbuild.trtexec.arguments import written
 
 _GUESSED = "[min, opt, max]. These are guesses: put in the sizes that you will run."

@@ -16,12 +16,12 @@ from typing import Any
 from trtbuild import writing
 from trtbuild.cache.places import Places
 from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
-from trtbuild.pipeline.locations import recipe_in
-from trtbuild.pipeline.overwriting import ANOTHER_PLACE, files_read
-from trtbuild.pipeline.publishing import files_to_replace
+from trtbuild.pipeline.artifacts.locations import recipe_in
+from trtbuild.pipeline.artifacts.overwriting import ANOTHER_PLACE, files_read
+from trtbuild.pipeline.artifacts.publishing import files_to_replace
 from trtbuild.recipe import Recipe, secrets
-from trtbuild.recipe.document import Document, parse_value
-from trtbuild.recipe.loading import load_recipes, recipes_of
+from trtbuild.recipe.yaml.document import Document, parse_value
+from trtbuild.recipe.yaml.loading import load_recipes, recipes_of
 from trtbuild.records.manifest import Manifest
 from trtbuild.report.outcome import Outcome
 

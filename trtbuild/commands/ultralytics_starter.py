@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trtbuild.recipe.draft import Draft
-from trtbuild.recipe.processing import MOST_DETECTIONS
+from trtbuild.recipe.schema.processing import MOST_DETECTIONS
+from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.trtexec.arguments import written
 
 _LARGEST_PICKLE = 1 << 24  # bytes; the weights are in other files of the archive

@@ -12,9 +12,9 @@ import numpy as np
 from trtbuild.data import Array, Arrays, files, processors
 from trtbuild.data.feed import Feed, Labelled, is_batch
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, require
-from trtbuild.recipe import usercode
-from trtbuild.recipe.media import Audio
+from trtbuild.recipe.schema.media import Audio
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
 
 _LONGEST_PIECE = 30  # seconds, where the input's size does not tell
 _MOST_CHANNELS = 16  # a longer axis holds features, such as mel bands

@@ -10,7 +10,7 @@ import numpy as np
 from trtbuild.data import Array, Arrays
 from trtbuild.data.generated import MASKS, as_mask, counting
 from trtbuild.errors import Key, RecipeError, listed
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 Labelled = Iterator[tuple[str, Arrays]]

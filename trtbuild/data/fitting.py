@@ -11,7 +11,7 @@ import numpy as np
 from trtbuild.data import Array, Arrays
 from trtbuild.data.generated import MASKS, generate, visible_in
 from trtbuild.profiles.optimization import Sizes
-from trtbuild.recipe.sizes import size_at
+from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
 

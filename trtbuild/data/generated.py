@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays, state
-from trtbuild.recipe.sizes import size_at
+from trtbuild.data import Array, Arrays, state_values
+from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.graph import TensorSpec
 
 MASKS = ("mask", "padding", "bias")
@@ -54,7 +54,7 @@ def _values(
     spec: TensorSpec, sizes: Mapping[str, int], rng: np.random.Generator, seed: int
 ) -> Array:
     if spec.fed_by:
-        return state.initial([spec], dict(sizes))[spec.name]
+        return state_values.initial([spec], dict(sizes))[spec.name]
     if spec.values is not None:
         return shape_tensor(spec, sizes)
     shape, (low, high) = spec.shape_at(sizes), bounds_of(spec)

@@ -20,8 +20,8 @@ from PIL import Image
 from trtbuild.data import Array, Arrays, processors
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import Key, RecipeError, require
-from trtbuild.recipe import usercode
-from trtbuild.recipe.images import TIMM
+from trtbuild.recipe.schema.images import TIMM
+from trtbuild.tracking import usercode
 
 PIXELS = "pixel_values"
 _USUAL_CROP_PCT = 0.875

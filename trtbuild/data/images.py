@@ -12,8 +12,8 @@ from trtbuild.data.feed import Feed, Labelled
 from trtbuild.data.image_transforms import PIXELS
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.images import Images
-from trtbuild.recipe.pixels import FRAME, GREY, MOST_PIXELS, layout_of
+from trtbuild.recipe.schema.images import Images
+from trtbuild.recipe.schema.pixels import FRAME, GREY, MOST_PIXELS, layout_of
 from trtbuild.records.graph import TensorSpec
 
 _MOST_ASPECT_RATIO = 200

@@ -11,10 +11,10 @@ import numpy as np
 from trtbuild import logs
 from trtbuild.data import Arrays
 from trtbuild.errors import Key, RecipeError, first_line, require
-from trtbuild.recipe import reads
-from trtbuild.recipe.media import Audio, Text
+from trtbuild.recipe.schema.media import Audio, Text
+from trtbuild.tracking import file_reads
 
-_loaded: dict[str, tuple[Any, dict[str, reads.Stamp]]] = {}
+_loaded: dict[str, tuple[Any, dict[str, file_reads.Stamp]]] = {}
 """Every stage reads the samples anew. Each processor is kept with the stamps of its files."""
 
 
@@ -52,13 +52,13 @@ def one_sample(batch: Mapping[str, Any]) -> Arrays:
 def _load(kind: str, name: str, args: dict[str, Any], key: Key) -> Any:
     label = repr((kind, name, args))
     processor, stamps = _loaded.get(label, (None, {}))
-    if processor is None or any(reads.stamp(path) != stamp for path, stamp in stamps.items()):
-        with reads.recording() as seen:
+    if processor is None or any(file_reads.stamp(path) != stamp for path, stamp in stamps.items()):
+        with file_reads.recording() as seen:
             processor = _from_pretrained(kind, name, args, key)
         files = _files_of(processor, Path(name, args.get("subfolder", "")), seen)
-        _loaded[label] = processor, (stamps := {path: reads.stamp(path) for path in files})
+        _loaded[label] = processor, (stamps := {path: file_reads.stamp(path) for path in files})
     for path in stamps:
-        reads.note(path)
+        file_reads.note(path)
     return processor
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.data import Array, Arrays, files, stored
+from trtbuild.data import Array, Arrays, files, npy_files
 from trtbuild.data.feed import Feed, Labelled, is_batch
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, listed
-from trtbuild.recipe import usercode
-from trtbuild.recipe.fields import is_reference
-from trtbuild.recipe.images import Images
-from trtbuild.recipe.media import Audio, Media, Text
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.fields import is_reference
+from trtbuild.recipe.schema.images import Images
+from trtbuild.recipe.schema.media import Audio, Media, Text
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Reader:
 
     def _from_file(self, file: Path, *, is_alone: bool) -> Labelled:
         try:
-            with stored.opened(file) as found:
+            with npy_files.opened(file) as found:
                 arrays = self._named(found, str(file))
                 rows = self._rows_per_sample({n: a.shape for n, a in arrays.items()}, is_alone)
                 if rows is None:
@@ -80,7 +80,7 @@ class Reader:
                         if named[spec.name].ndim > len(spec.shape):
                             named[spec.name] = named[spec.name][0, ...]
                     yield f"row {index * rows} of {file}", named
-        except stored.UNREADABLE as error:
+        except npy_files.UNREADABLE as error:
             raise RecipeError(
                 f"{file} is not a .npy or .npz file of plain arrays: {first_line(error)}",
                 fix=fix_for_unreadable(file),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.data import Arrays, state
+from trtbuild.data import Arrays, state_values
 from trtbuild.data.batches import batched
 from trtbuild.data.fitting import Sample, batch_dimension, fit, with_distinct_rows
 from trtbuild.data.generated import generate
@@ -17,10 +17,10 @@ from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
 from trtbuild.profiles.arithmetic import solved
 from trtbuild.profiles.optimization import Sizes, corner, overall_bounds
-from trtbuild.recipe.accuracy import HELD_OUT_EVERY, MOST_GENERATED, RANDOM, is_generator
-from trtbuild.recipe.media import Media
-from trtbuild.recipe.model import Profile
-from trtbuild.recipe.sizes import exact_size, names_in
+from trtbuild.recipe.dim_expressions import exact_size, names_in
+from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY, MOST_GENERATED, RANDOM, is_generator
+from trtbuild.recipe.schema.media import Media
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 MOST_BYTES_HELD = 1 << 28
@@ -94,7 +94,11 @@ class Samples:
         else:
             fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
             arrays = with_distinct_rows(fitted, self._free, seed)
-        return arrays | state.resized(self.reached, self.inputs, sizes) if self.reached else arrays
+        return (
+            arrays | state_values.resized(self.reached, self.inputs, sizes)
+            if self.reached
+            else arrays
+        )
 
     def example_at(self, sizes: Sizes) -> Arrays:
         """Inputs to trace the model with."""
@@ -110,7 +114,7 @@ class Samples:
         if len(sample.arrays) == len(self.inputs):
             return sample
         sizes = corner(self.profiles[0] if self.profiles else {}, "min") | sample.sizes
-        return Sample(sample.label, state.initial(self.inputs, sizes) | sample.arrays, sizes)
+        return Sample(sample.label, state_values.initial(self.inputs, sizes) | sample.arrays, sizes)
 
 
 def in_memory(samples: Iterable[Sample]) -> list[Sample]:

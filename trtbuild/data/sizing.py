@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from trtbuild.data import Array
-from trtbuild.recipe.pixels import GREY
+from trtbuild.recipe.schema.pixels import GREY
 
 _ROUNDING = 2.01
 """Levels of 255 by which two correct 8-bit resizes may differ, since each of two passes rounds."""

@@ -9,9 +9,9 @@ import numpy as np
 from trtbuild.data import processors, text_files
 from trtbuild.data.feed import Feed, Labelled, is_batch
 from trtbuild.errors import RecipeError
-from trtbuild.recipe import usercode
-from trtbuild.recipe.media import Text
+from trtbuild.recipe.schema.media import Text
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
 
 
 def read(source: Text, feed: Feed) -> Labelled:

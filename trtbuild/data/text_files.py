@@ -13,7 +13,7 @@ from typing import Any
 
 from trtbuild.data import files
 from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, listed
-from trtbuild.recipe.media import Text
+from trtbuild.recipe.schema.media import Text
 
 Rows = Iterator[tuple[int, list[str]]]
 """The texts or cells of each row, with the number of its line."""

@@ -15,9 +15,11 @@ from trtbuild.diagnosis.setting import rule_out_the_setting
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import listed
-from trtbuild.graph import files, noise, shapes
+from trtbuild.graph import random_ops
+from trtbuild.graph.io import files
 from trtbuild.graph.origins import Origins, describe, read_origins
-from trtbuild.recipe.builder import Builder
+from trtbuild.graph.sizes import shapes
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.graph import Origin
 from trtbuild.targets.target import Target
 
@@ -48,7 +50,7 @@ def diagnose(
         search = Bisection(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
         findings = search.run(complaints)
     blockers = [_blocker(finding, target, origins, data) for finding in findings]
-    draws = [describe(node, origins) for node in noise.nodes(graph)]
+    draws = [describe(node, origins) for node in random_ops.nodes(graph)]
     return Diagnosis(blockers, search.is_complete, draws)
 
 

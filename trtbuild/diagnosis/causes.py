@@ -11,9 +11,10 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.engine.worker.jobs import Complaint
 from trtbuild.errors import listed
-from trtbuild.graph import cost, cuts, forms, walk
+from trtbuild.graph import cost, target_limits, walk
+from trtbuild.pipeline.exporting import graph_cuts
 from trtbuild.records.graph import PassReport
-from trtbuild.targets.rows import Form
+from trtbuild.targets.row_types import Form
 from trtbuild.targets.table import REWRITE
 from trtbuild.targets.target import Target
 
@@ -101,7 +102,10 @@ def advice(
 
 def of_form(row: Form, op: str, target: Target, passes: Sequence[PassReport] = ()) -> Advice:
     """`passes` tell why the form was not rewritten."""
-    cause, name = forms.explain(row, op, target), "parser_forms" if row.in_fp32 else row.mended_by
+    cause, name = (
+        target_limits.explain(row, op, target),
+        "parser_forms" if row.in_fp32 else row.mended_by,
+    )
     for each in (each for each in passes if each.name == name):
         if each.skipped:
             return cause, f"remove `{name}` from `passes.skip`"
@@ -167,7 +171,7 @@ def _from_the_node(
         target.has("data_dependent_shapes") and target.imports(node.op)
     ):
         return shaped_by_data(node.op, target)
-    if refusals := [row for row in forms.faults(node, target) if not row.wrong]:
+    if refusals := [row for row in target_limits.faults(node, target) if not row.wrong]:
         return of_form(refusals[0], node.op, target)
     if sources := _sized_by(node, data):
         return _computed_size(sources, _sizes(node), target)
@@ -207,7 +211,7 @@ def _computed_size(inputs: Sequence[str], operands: Iterable[gs.Tensor], target:
         f"the shape of its result is computed from the data in {listed(inputs)}, and "
         f"{target} needs every shape before the plan runs"
     )
-    if not (sizes := cuts.size_sources(operands)):
+    if not (sizes := graph_cuts.size_sources(operands)):
         return cause, "compute a fixed maximum length, and mask the rest"
     names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
     lines = [

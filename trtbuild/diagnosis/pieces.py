@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-from trtbuild.graph.shapes import ShapeMismatch, Trace
+from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.model import Profile, Span
+from trtbuild.recipe.schema.model import Profile, Span
 from trtbuild.records.graph import TensorSpec
 
 _MOST_AXES = 8

@@ -19,7 +19,8 @@ from trtbuild.diagnosis.pieces import Cutter, Piece
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import TrtbuildError
-from trtbuild.graph import files, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
 from trtbuild.records.manifest import PlanProfile
 
 MOST_SECONDS = 100

@@ -11,7 +11,7 @@ from trtbuild.diagnosis.causes import evidence
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import MachineError, ModelError
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import Target
 

@@ -7,7 +7,7 @@ from typing import Any
 from trtbuild.engine.library import target_of
 from trtbuild.errors import Key, MachineError, ModelError, RecipeError
 from trtbuild.recipe import Recipe
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.manifest import Gpu
 from trtbuild.targets.table import GPU_PRECISIONS
 from trtbuild.targets.target import Target

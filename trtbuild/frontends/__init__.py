@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trtbuild.errors import require
 from trtbuild.frontends.source import Source
-from trtbuild.recipe.model import Model
+from trtbuild.recipe.schema.model import Model
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.hub import HubLocation
@@ -41,8 +41,8 @@ def _open_model(settings: ExportSettings) -> AbstractContextManager[Source]:
 def open_generator(settings: ExportSettings, capacity: int) -> Iterator[Generator]:
     _require_libraries(settings.model)
     require("huggingface", "transformers")
-    from trtbuild.frontends.torch import models
     from trtbuild.frontends.torch.libraries.generating import Generator
+    from trtbuild.frontends.torch.loading import models
 
     with models.loaded(settings) as loaded:
         yield Generator(loaded, settings, capacity)
@@ -53,7 +53,7 @@ def guess_inputs(
 ) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
     """For a torch model: a recipe's `inputs`, one of its `profiles`, and all that it takes."""
     _require_libraries(settings.model)
-    from trtbuild.frontends.torch.guesses import guess
+    from trtbuild.frontends.torch.calling.input_probing import guess
 
     return guess(settings)
 
@@ -68,7 +68,7 @@ def hub_location(model: Model) -> HubLocation | None:
 
 def _require_libraries(model: Model) -> None:
     if find_spec("torch"):  # first, since the advice to install an extra would replace that torch
-        from trtbuild.frontends.torch.version import require_supported_torch
+        from trtbuild.frontends.torch.loading.version import require_supported_torch
 
         require_supported_torch()
     if model.huggingface:

@@ -13,7 +13,7 @@ from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
 from trtbuild.frontends.source import Blocked, Export, Traced
 from trtbuild.profiles.optimization import overall_bounds
 from trtbuild.profiles.points import export_sizes
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 
 
 @dataclass(frozen=True)

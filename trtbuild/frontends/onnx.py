@@ -8,16 +8,17 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data import Arrays
 from trtbuild.errors import ModelError, RecipeError, first_line
 from trtbuild.frontends.onnx_call import freeze_inputs, pick_outputs
 from trtbuild.frontends.source import Export
-from trtbuild.graph import files, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
+from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.graph.origins import read_origins
-from trtbuild.graph.shapes import spec_of
-from trtbuild.graph.skeleton import Skeleton
+from trtbuild.graph.sizes.shapes import spec_of
 from trtbuild.profiles.signature import refine, with_state
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec

@@ -11,8 +11,8 @@ from trtbuild.data import Array
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
-from trtbuild.graph.shapes import spec_of
-from trtbuild.recipe.model import Input, Outputs
+from trtbuild.graph.sizes.shapes import spec_of
+from trtbuild.recipe.schema.model import Input, Outputs
 
 
 def freeze_inputs(graph: gs.Graph, inputs: Mapping[str, Input]) -> None:

@@ -7,7 +7,7 @@ import math
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-from trtbuild.graph.shapes import Trace
+from trtbuild.graph.sizes.shapes import Trace
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention")
 _LARGEST_TENSOR = 1 << 28  # elements: a GiB of float32

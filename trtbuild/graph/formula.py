@@ -14,9 +14,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io.skeleton import LARGEST_INLINE
 from trtbuild.graph.ops import Ops
-from trtbuild.graph.skeleton import LARGEST_INLINE
+from trtbuild.graph.sizes import shapes
 
 Size: TypeAlias = gs.Tensor | int
 

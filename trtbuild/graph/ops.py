@@ -13,7 +13,8 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx.shape_inference import InferenceError
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
+from trtbuild.graph.sizes import shapes
 
 
 class Ops:

@@ -7,7 +7,9 @@ import onnx.version_converter
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import Key, ModelError, first_line
-from trtbuild.graph import shapes, skeleton, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.sizes import shapes
 
 _PLUGINS = "trtbuild.plugins"  # the converter passes over other domains, but not over unknown ops
 _HALF_A_PIXEL_ON = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}

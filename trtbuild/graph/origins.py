@@ -15,8 +15,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-from trtbuild.recipe import usercode
 from trtbuild.records.graph import Origin
+from trtbuild.tracking import usercode
 
 Origins = dict[str, Origin]
 _ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "adapter.py"

@@ -12,7 +12,7 @@ from trtbuild.errors import RecipeError, suggest
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context
-from trtbuild.recipe.fields import DTYPE_NAMES, dtype_name
+from trtbuild.recipe.schema.fields import DTYPE_NAMES, dtype_name
 
 _NEAREST_BINDING = {
     "float64": "float32",

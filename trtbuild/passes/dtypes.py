@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import schemas, shapes, walk
+from trtbuild.graph import schemas, walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context
 
 _CARRIERS = {

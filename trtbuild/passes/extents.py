@@ -11,10 +11,10 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data import Array
 from trtbuild.graph import walk
-from trtbuild.graph.shapes import Shape, ShapeMismatch, Trace
-from trtbuild.graph.sweep import Sweep
+from trtbuild.graph.sizes.shapes import Shape, ShapeMismatch, Trace
+from trtbuild.graph.sizes.sweep import Sweep
 from trtbuild.profiles.optimization import Sizes, corner
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 

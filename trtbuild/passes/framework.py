@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.origins import Origins
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.extents import Extents
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import Target
 

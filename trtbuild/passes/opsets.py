@@ -12,9 +12,11 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import ModelError, listed
-from trtbuild.graph import opset, schemas, shapes, skeleton, walk
+from trtbuild.graph import opset, schemas, walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import describe
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes import retired
 from trtbuild.passes.framework import OLDEST_OPSET, Context, Replacement, fixed, rewriting, rule
 

@@ -11,11 +11,13 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.errors import RecipeError, first_line, listed, suggest
-from trtbuild.graph import origins, shapes, skeleton, walk
+from trtbuild.graph import origins, walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context, Pass
 from trtbuild.passes.registry import PASSES
-from trtbuild.recipe import usercode
 from trtbuild.records.graph import PassReport
+from trtbuild.tracking import usercode
 
 
 def require_known(skip: Sequence[str]) -> None:

@@ -13,8 +13,9 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import logs
 from trtbuild.errors import first_line
-from trtbuild.graph import noise, shapes, walk
-from trtbuild.graph.skeleton import Skeleton, overwrite
+from trtbuild.graph import random_ops, walk
+from trtbuild.graph.io.skeleton import Skeleton, overwrite
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context
 
 # The rules of onnxsim that are identities in real arithmetic. A rule that a later release adds does
@@ -58,7 +59,7 @@ def simplify(graph: gs.Graph, context: Context) -> None:
 
 def _exact_rules(graph: gs.Graph) -> set[str]:
     rules = set(_IDENTITIES)
-    if noise.nodes(graph):  # two draws would become one
+    if random_ops.nodes(graph):  # two draws would become one
         rules.remove("eliminate_common_subexpression")
     if any(node.op == "Pad" and walk.optional(node, 3) for node in walk.nodes(graph)):
         rules.remove("fuse_pad_into_conv")  # it ignores `axes`

@@ -19,7 +19,7 @@ from trtbuild.graph.ops import Ops
 from trtbuild.passes.extents import Extents
 from trtbuild.passes.framework import Context
 from trtbuild.profiles import steps
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.generation import CACHE
 
 _NAME = "size_must_be_on_the_profile_step"  # TensorRT's error quotes the layer's name

@@ -7,9 +7,10 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io.skeleton import LARGEST_INLINE
 from trtbuild.graph.ops import Ops
-from trtbuild.graph.skeleton import LARGEST_INLINE
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 # None of these gives more elements than it takes.

@@ -17,14 +17,13 @@ from trtbuild import progress
 from trtbuild.cache.digests import of_value
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.errors import Key, MachineError
-from trtbuild.pipeline import sample_files
+from trtbuild.pipeline.artifacts import sample_files
 from trtbuild.profiles.buckets import dimensions_of
 from trtbuild.profiles.calibration import check_calibration_profile
 from trtbuild.profiles.optimization import require_room
-from trtbuild.recipe import reads, usercode
-from trtbuild.recipe.accuracy import MOST_GENERATED, Verify, is_generator
-from trtbuild.recipe.builder import Builder
-from trtbuild.recipe.media import Media
+from trtbuild.recipe.schema.accuracy import MOST_GENERATED, Verify, is_generator
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.recipe.schema.media import Media
 from trtbuild.recipe.settings import (
     CalibrationSettings,
     ExportSettings,
@@ -48,10 +47,11 @@ from trtbuild.records.stages import (
     Runnable,
 )
 from trtbuild.targets.target import Target
+from trtbuild.tracking import file_reads, usercode
 
 if TYPE_CHECKING:
     from trtbuild.frontends.source import Source
-    from trtbuild.pipeline.patch import Patched
+    from trtbuild.pipeline.stages.passes import Patched
 
 _WORTH_COLLECTING = 1 << 26  # bytes
 
@@ -73,16 +73,16 @@ def export(cache: Cache, settings: ExportSettings) -> Entry[Exported]:
         return stack.enter_context(open_source(settings))
 
     def make(folder: Path) -> Exported:
-        from trtbuild.pipeline.export import export_model
+        from trtbuild.pipeline.exporting.model import export_model
 
         exported = export_model(source(), settings, folder)
         usercode.note_editable(settings.model.source)
         return exported
 
-    with collecting_rarely(), reads.recording() as seen, ExitStack() as stack:
+    with collecting_rarely(), file_reads.recording() as seen, ExitStack() as stack:
         key = settings.key
         if settings.model.runs_python:
-            from trtbuild.pipeline.fingerprints import of_model
+            from trtbuild.pipeline.exporting.fingerprints import of_model
 
             key.append(of_model(source(), settings))
         key.append(samples_key(settings.data, ("data",)))
@@ -109,7 +109,7 @@ class Patching:
 
     @functools.cached_property
     def result(self) -> Patched:
-        from trtbuild.pipeline.patch import Patched, Rewriting
+        from trtbuild.pipeline.stages.passes import Patched, Rewriting
 
         _free_memory_of(self.exported)
         return Patched(Rewriting(self.settings, self.target, self.exported), self.customized)
@@ -121,7 +121,7 @@ def patch(
     if not settings.passes.extra:
         return Patching(settings, exported, target, None)
 
-    from trtbuild.pipeline.patch import Rewriting
+    from trtbuild.pipeline.stages.passes import Rewriting
 
     rewriting = Rewriting(settings, target, exported)
     key = exported.digest, target, settings.profiles, settings.passes.skip
@@ -132,12 +132,12 @@ def patch(
 
 def calibrate(cache: Cache, settings: CalibrationSettings, patched: Patching) -> Entry[Calibrated]:
     def make(folder: Path) -> Calibrated:
-        from trtbuild.pipeline.lower import calibrate_graph
+        from trtbuild.pipeline.stages.precision import calibrate_graph
 
         return calibrate_graph(patched.result, settings, folder)
 
     check_calibration_profile(settings.calibration.profile, settings.profiles)
-    with reads.recording() as seen:
+    with file_reads.recording() as seen:
         own = settings.calibration.data not in (None, settings.data)
         where = ("calibration", "data") if own else ("data",)
         samples = samples_key(settings.calibration.data or settings.data, where)
@@ -155,8 +155,8 @@ def lower(
     """With `builder`, TensorRT is asked about the graph before any long search."""
 
     def make(folder: Path) -> Lowered:
-        from trtbuild.pipeline.lower import lower_graph
-        from trtbuild.pipeline.plan import require_known_shapes, require_parsed
+        from trtbuild.pipeline.stages.plan import require_known_shapes, require_parsed
+        from trtbuild.pipeline.stages.precision import lower_graph
 
         target, result = patched.target, patched.result
         if builder:
@@ -178,13 +178,13 @@ def check_padding(
     cache: Cache, settings: PlanSettings, verify: Verify, exported: Entry[Exported]
 ) -> Padding:
     def make(_: Path) -> Padding:
-        from trtbuild.accuracy import padding
         from trtbuild.accuracy.cases import load_cases
-        from trtbuild.graph import files
+        from trtbuild.accuracy.invariance import padding_check
+        from trtbuild.graph.io import files
 
         graph = files.load(exported.folder / SOURCE_GRAPH)
         cases = load_cases(exported.folder / CASES)
-        return padding.check_padding(graph, exported.record.inputs, cases, *asked)
+        return padding_check.check_padding(graph, exported.record.inputs, cases, *asked)
 
     dimensions = dimensions_of(settings.builder.buckets, settings.profiles)
     asked = settings.profiles, dimensions, verify.max_gflops
@@ -200,7 +200,7 @@ def faster_buckets(
     """`built` gives the plan with some buckets, and `key` holds all else that this depends on."""
 
     def make(_: Path) -> _Kept:
-        from trtbuild.pipeline.buckets import faster_ones
+        from trtbuild.pipeline.optimize.bucket_timing import faster_ones
 
         return _Kept(
             buckets=tuple(faster_ones(buckets, built(buckets), built(()), cache.scratch()))
@@ -213,7 +213,7 @@ def warm_up(cache: Cache, planned: Entry[Planned], plan: Runnable, gpu: Gpu) -> 
     """The seconds that each profile takes when none of its kernels is compiled yet."""
 
     def make(_: Path) -> _WarmUp:
-        from trtbuild.pipeline.timing import serve
+        from trtbuild.pipeline.optimize.timing import serve
 
         if plan.kernels:
             plan.kernels.unlink(missing_ok=True)
@@ -224,7 +224,7 @@ def warm_up(cache: Cache, planned: Entry[Planned], plan: Runnable, gpu: Gpu) -> 
 
 def footprint(cache: Cache, planned: Entry[Planned], plan: Runnable, gpu: Gpu | None) -> Footprint:
     def make(_: Path) -> Footprint:
-        from trtbuild.pipeline.timing import serve
+        from trtbuild.pipeline.optimize.timing import serve
 
         memory = serve(plan, [], 0, cache.scratch()).device_memory
         return Footprint(plan_bytes=size, device_memory=memory)
@@ -244,7 +244,7 @@ def plan(
     gpu: Gpu | None,
 ) -> Entry[Planned]:
     def make(folder: Path) -> Planned:
-        from trtbuild.pipeline.plan import build_plan
+        from trtbuild.pipeline.stages.plan import build_plan
 
         _free_memory_of(lowered)
         if gpu:
@@ -267,10 +267,10 @@ def check_engine(
     gpu: Gpu,
 ) -> StageCheck:
     def make(_: Path) -> StageCheck:
-        from trtbuild.pipeline import engine_check
+        from trtbuild.pipeline.checks import plan_check
 
-        cases = engine_check.cases_of_export(exported, runnable.profiles, verify)
-        return engine_check.check_engine(runnable, verify, cases, cache.scratch())
+        cases = plan_check.cases_of_export(exported, runnable.profiles, verify)
+        return plan_check.check_engine(runnable, verify, cases, cache.scratch())
 
     plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files", "kernels"})
     key = exported.digest, plan, verify, metrics_key(verify, exported.folder), gpu
@@ -281,7 +281,7 @@ def samples_key(data: str | Media | None, key: Key) -> str:
     """Hash a generator's samples, or the names of sample files, whose contents are sources."""
     if not is_generator(data):
         return of_value(sample_files.listing(data))
-    from trtbuild.pipeline.fingerprints import of_generator
+    from trtbuild.pipeline.exporting.fingerprints import of_generator
 
     return of_generator(str(data), key, MOST_GENERATED)
 
@@ -289,7 +289,7 @@ def samples_key(data: str | Media | None, key: Key) -> str:
 def metrics_key(verify: Verify, exported: Path) -> str:
     if not verify.metrics:
         return ""
-    from trtbuild.pipeline.fingerprints import of_metrics
+    from trtbuild.pipeline.exporting.fingerprints import of_metrics
 
     return of_metrics(verify, exported / CASES)
 

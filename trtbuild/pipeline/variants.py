@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from trtbuild.pipeline.stages import Pipeline
+from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.settings import ExportSettings
 

@@ -10,9 +10,10 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.check import Checker, Mismatch
 from trtbuild.accuracy.limits import Limits
-from trtbuild.data.hard import GUESSES
+from trtbuild.data.edge_cases import GUESSES
 from trtbuild.errors import RecipeError, listed
-from trtbuild.graph import opset, origins, skeleton
+from trtbuild.graph import opset, origins
+from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
 from trtbuild.precision import summary
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -22,8 +23,8 @@ from trtbuild.precision.layers import has_qdq
 from trtbuild.precision.rewrite import masks
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
-from trtbuild.precision.search.meters import Meters
-from trtbuild.recipe.fields import QUANTIZED
+from trtbuild.precision.search.scoring import Meters
+from trtbuild.recipe.schema.fields import QUANTIZED
 from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import PassReport

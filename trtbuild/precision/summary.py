@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
-from trtbuild.graph import cost, shapes, walk
+from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
+from trtbuild.graph.sizes import shapes
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.precision.calibrate.rounding import suits
 from trtbuild.precision.formats import NAMES
@@ -19,8 +20,8 @@ from trtbuild.precision.rewrite import policy
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.accuracy import HELD_OUT_EVERY
-from trtbuild.recipe.fields import QUANTIZED
+from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY
+from trtbuild.recipe.schema.fields import QUANTIZED
 from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.records.precision import Calibrated, KeptNode, LayerPrecision, PrecisionReport

@@ -7,8 +7,8 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 
 from trtbuild.errors import Key, RecipeError
-from trtbuild.recipe.model import Profile
-from trtbuild.recipe.sizes import exact_size, names_in
+from trtbuild.recipe.dim_expressions import exact_size, names_in
+from trtbuild.recipe.schema.model import Profile
 
 _MOST_NAMES = 6
 _LARGEST_STEP = 4096

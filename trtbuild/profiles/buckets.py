@@ -9,8 +9,8 @@ from functools import partial
 
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.recipe.builder import Buckets
-from trtbuild.recipe.model import Profile, Span
+from trtbuild.recipe.schema.builder import Buckets
+from trtbuild.recipe.schema.model import Profile, Span
 from trtbuild.records.buckets import Bucket
 from trtbuild.records.manifest import PlanProfile
 

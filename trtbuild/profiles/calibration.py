@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.profiles.optimization import describe, holds
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 
 _KEY = ("calibration", "profile")
 

@@ -1,4 +1,4 @@
-"""Guesses what an input means from its name. `graph/uses.py` guesses from what reads it."""
+"""Guesses what an input means from its name. `graph/input_usage.py` guesses from what reads it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.model import COUNTING_KINDS
+from trtbuild.recipe.schema.model import COUNTING_KINDS
 from trtbuild.records.graph import TensorSpec
 
 _NAMES = {

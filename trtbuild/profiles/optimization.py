@@ -11,9 +11,9 @@ from typing import Any
 from trtbuild.errors import Key, RecipeError, TrtbuildError, listed, suggest
 from trtbuild.profiles.arithmetic import check_formula
 from trtbuild.profiles.steps import require_readable
-from trtbuild.recipe.model import Profile, Span
-from trtbuild.recipe.pixels import FRAME
-from trtbuild.recipe.sizes import names_in, size_at
+from trtbuild.recipe.dim_expressions import names_in, size_at
+from trtbuild.recipe.schema.model import Profile, Span
+from trtbuild.recipe.schema.pixels import FRAME
 from trtbuild.records.buckets import Bucket
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import PlanProfile

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trtbuild.profiles.optimization import Sizes, corner, describe
-from trtbuild.recipe.model import Profile, Span
+from trtbuild.recipe.schema.model import Profile, Span
 
 _MOST_TRIED = 4096
 _BISECTIONS = 5

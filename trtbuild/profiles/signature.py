@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from trtbuild.errors import RecipeError, suggest
-from trtbuild.recipe.model import Input
+from trtbuild.recipe.schema.model import Input
 from trtbuild.records.graph import TensorSpec
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.model import Profile
-from trtbuild.recipe.sizes import names_in, size_at
+from trtbuild.recipe.dim_expressions import names_in, size_at
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trtbuild.errors import Key
-from trtbuild.recipe.fields import is_reference
-from trtbuild.recipe.reads import stamp
-from trtbuild.recipe.schema import Recipe
-from trtbuild.recipe.values import strings_in
+from trtbuild.recipe.key_paths import strings_in
+from trtbuild.recipe.schema.fields import is_reference
+from trtbuild.recipe.schema.root import Recipe
+from trtbuild.tracking.file_reads import stamp
 
 # A build makes the first of these, and the others hold the user's own names and values.
 _NOT_READ = (

@@ -11,7 +11,7 @@ import re
 from typing import Any
 
 from trtbuild.errors import Key
-from trtbuild.recipe.values import strings_in
+from trtbuild.recipe.key_paths import strings_in
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(

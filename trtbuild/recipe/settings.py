@@ -6,14 +6,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from trtbuild.recipe.accuracy import Calibration, Verify
-from trtbuild.recipe.builder import Builder
-from trtbuild.recipe.fields import QUANTIZED
-from trtbuild.recipe.media import Media
-from trtbuild.recipe.model import Input, Model, Outputs, Profile
-from trtbuild.recipe.parts import KvCache
-from trtbuild.recipe.processing import Postprocess, Preprocess
-from trtbuild.recipe.schema import Passes, Recipe
+from trtbuild.recipe.schema.accuracy import Calibration, Verify
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.recipe.schema.fields import QUANTIZED
+from trtbuild.recipe.schema.kv_cache import KvCache
+from trtbuild.recipe.schema.media import Media
+from trtbuild.recipe.schema.model import Input, Model, Outputs, Profile
+from trtbuild.recipe.schema.processing import Postprocess, Preprocess
+from trtbuild.recipe.schema.root import Passes, Recipe
 
 S = TypeVar("S", bound="Settings")
 EXACT_PROFILES = "exact profiles"

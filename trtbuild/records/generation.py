@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from trtbuild.recipe.fields import Many
+from trtbuild.recipe.schema.fields import Many
 from trtbuild.records import Record
 
 TOKENS, PAST, NEW, LOGITS = "input_ids", "past_lengths", "new_lengths", "logits"

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from trtbuild.recipe.sizes import size_at
+from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records import Record
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError, field_serializer
 
 from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe import secrets
-from trtbuild.recipe.model import Span
+from trtbuild.recipe.schema.model import Span
 from trtbuild.records import Record, with_texts_changed
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding

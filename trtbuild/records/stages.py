@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtbuild.recipe.builder import Builder
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Padding

@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trtbuild.errors import listed
-from trtbuild.recipe.accuracy import RANDOM
+from trtbuild.recipe.schema.accuracy import RANDOM
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trtbuild.targets import table
-from trtbuild.targets.rows import Form, Releases, Version
+from trtbuild.targets.row_types import Form, Releases, Version
 
 MARK = "<!-- The rest of this page is written by `python -m trtbuild.targets.page`. -->\n"
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 
-from trtbuild.targets.rows import Feature, Form, GpuPrecision, Releases, Version
+from trtbuild.targets.row_types import Feature, Form, GpuPrecision, Releases, Version
 
 NEWEST_READ: Version = (11, 1)
 """Later releases get the same rewrites, and their own parser decides what is refused."""

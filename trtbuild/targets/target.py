@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 from trtbuild.errors import MachineError, require
 from trtbuild.targets import table
-from trtbuild.targets.rows import Flavor as Flavor
-from trtbuild.targets.rows import Version
+from trtbuild.targets.row_types import Flavor as Flavor
+from trtbuild.targets.row_types import Version
 
 _MODULES = {"rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
 _OLDEST_BUILDER: dict[str, Version] = {"rtx": (1, 6), "tensorrt": (10, 3)}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.draft import Draft
+from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.trtexec import flags
 from trtbuild.trtexec.shell import Command
 

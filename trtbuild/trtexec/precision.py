@@ -5,8 +5,8 @@ from __future__ import annotations
 import glob
 import os
 
-from trtbuild.graph.outline import Outline
-from trtbuild.recipe.fields import dtype_name
+from trtbuild.graph.io.outline import Outline
+from trtbuild.recipe.schema.fields import dtype_name
 from trtbuild.trtexec import flags
 from trtbuild.trtexec.arguments import Arguments
 from trtbuild.trtexec.shapes import matches, sizes_by_dimension

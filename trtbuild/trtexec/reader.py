@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path, PureWindowsPath
 
-from trtbuild.graph.outline import read_outline
-from trtbuild.recipe.draft import Draft
+from trtbuild.graph.io.outline import read_outline
+from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.targets.target import installed_release, resolve
 from trtbuild.trtexec.arguments import Arguments
 from trtbuild.trtexec.options import translate_options

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtbuild.errors import suggest
-from trtbuild.graph.guesses import axis_name, own_name
-from trtbuild.graph.outline import Outline
+from trtbuild.graph.io.outline import Outline
+from trtbuild.graph.sizes.dimension_guesses import axis_name, own_name
 from trtbuild.records.graph import TensorSpec
 from trtbuild.trtexec.arguments import Arguments, not_a
 from trtbuild.trtexec.flags import BOUNDS

@@ -11,13 +11,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from trtbuild.errors import TrtbuildError
-from trtbuild.graph import files
-from trtbuild.graph.outline import Outline
-from trtbuild.graph.shapes import ShapeMismatch, Trace
+from trtbuild.graph.io import files
+from trtbuild.graph.io.outline import Outline
+from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, corner
 from trtbuild.profiles.signature import refine
-from trtbuild.recipe.draft import Draft
-from trtbuild.recipe.model import Input, Span
+from trtbuild.recipe.schema.model import Input, Span
+from trtbuild.recipe.yaml.draft import Draft
 
 _LARGEST_STEP = 256
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from trtbuild.profiles.buckets import ladder
 from trtbuild.profiles.optimization import corner, plan_profiles, with_constants_fixed
 from trtbuild.recipe import Recipe
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import Target, resolve

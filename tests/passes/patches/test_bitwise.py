@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import arrays
 
 from support.graphs import graph, ops
 from support.rewriting import apply
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 
 DTYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FUNCTIONS = {

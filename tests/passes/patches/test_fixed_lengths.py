@@ -6,8 +6,8 @@ import pytest
 from support import graphs, scenes
 from support.built import EITHER_WAY
 from support.graphs import ints
-from trtbuild.accuracy.session import Session
-from trtbuild.graph import files
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph.io import files
 
 CONSTANTS = {"iou": np.float32([0.45]), "least": np.float32([0.25]), "zero": ints(0)}
 BARE = """(float[2, 40, 4] boxes, float[2, 3, 40] scores) => (int64[kept, 3] y) {

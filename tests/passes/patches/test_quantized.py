@@ -4,7 +4,7 @@ import pytest
 from support.graphs import graph, model, normal, ops
 from support.project import statuses
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 
 LEVELS = np.random.default_rng(0).integers(0, 256, (8, 8)).astype(np.uint8)
 PAIR = """(float[n, 8] x) => (float[n, 8] y) {

@@ -3,8 +3,8 @@ import pytest
 
 from support.graphs import graph, normal, ops
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.graph import walk
 
 MASKINGS = {

@@ -6,8 +6,8 @@ import pytest
 
 from support.graphs import graph, model
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 
 NODE = "y = Gelu(x)"
 WRITTEN_OUT = """z = Div(x, root) e = Erf(z) sum = Add(e, one) twice = Mul(x, sum)

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from support.graphs import graph, normal, ops
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 
 
 def stem(kernel, stride, pads, size="32, 48", channels=3, dtype=np.float16):

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from support.graphs import graph, normal, ops
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 
 COORDINATES = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from support.graphs import graph, in_a_branch, normal, ops
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import exposing
 
 PICTURE, ROWS = "float[batch, 8, 6, 6] x", "float[batch, 8] x"
 PRODUCTS = {

@@ -13,11 +13,11 @@ import numpy as np
 from trtbuild.accuracy import metrics
 from trtbuild.accuracy.allowances import FINITE_ONLY, Allowance
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.detections import MatchedImage
+from trtbuild.accuracy.detection.box_matching import MatchedImage
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.quantities import finite
+from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.data import Array, Arrays
-from trtbuild.recipe.fields import QUANTIZED
+from trtbuild.recipe.schema.fields import QUANTIZED
 from trtbuild.records.generation import PAST
 
 WORST = 1e9

@@ -12,10 +12,10 @@ from trtbuild.accuracy.allowances import TOP_1_TIE
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import Counts, Finding, Judgement, TensorComparator
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.quantities import fill_threshold, finite
+from trtbuild.accuracy.tensors.quantities import fill_threshold, finite
 from trtbuild.data import Array
-from trtbuild.recipe.accuracy import TopK
-from trtbuild.recipe.fields import QUANTIZED
+from trtbuild.recipe.schema.accuracy import TopK
+from trtbuild.recipe.schema.fields import QUANTIZED
 
 QUANTIZED_TOP_1 = TopK(k=1, agreement=0.95)
 """What a classifier keeps at 8 or 4 bits, unless the recipe has `top_k`, `cosine` or `metric`."""

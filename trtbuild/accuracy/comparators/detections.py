@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtbuild.accuracy import detectors
 from trtbuild.accuracy.allowances import FINITE_ONLY, MOVED_BOXES, STRAY_INTEGERS
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import (
@@ -18,8 +17,9 @@ from trtbuild.accuracy.comparators.base import (
     Finding,
     Judgement,
 )
-from trtbuild.accuracy.detections import match
-from trtbuild.accuracy.detectors import Detector
+from trtbuild.accuracy.detection import detectors
+from trtbuild.accuracy.detection.box_matching import match
+from trtbuild.accuracy.detection.detectors import Detector
 from trtbuild.accuracy.limits import Limits
 from trtbuild.data import Arrays
 from trtbuild.records.accuracy import Tally

@@ -10,11 +10,11 @@ from trtbuild.accuracy import metrics
 from trtbuild.accuracy.allowances import ONE_SLICE, ROUNDING_NOISE
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import FAILED, Finding, Judgement, TensorComparator
-from trtbuild.accuracy.comparison import Comparison
-from trtbuild.accuracy.heads import Head
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.meaning import ONE_HEAD
-from trtbuild.accuracy.quantities import Layout, finite
+from trtbuild.accuracy.output_analysis import ONE_HEAD
+from trtbuild.accuracy.tensors.float_errors import Comparison
+from trtbuild.accuracy.tensors.quantities import Layout, finite
+from trtbuild.accuracy.tensors.segments import Head
 from trtbuild.data import Array
 
 

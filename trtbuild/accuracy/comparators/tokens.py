@@ -10,7 +10,7 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import Finding, Judgement, raw_error
 from trtbuild.accuracy.comparators.floats import Floats
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.quantities import finite
+from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.data import Array
 
 

@@ -13,11 +13,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
-from trtbuild.graph import files, walk
-from trtbuild.pipeline.locations import shortened
-from trtbuild.pipeline.stored import Stored
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
+from trtbuild.pipeline.artifacts.locations import shortened
+from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.recipe import Recipe, secrets
-from trtbuild.recipe.moving import Move
+from trtbuild.recipe.checkouts import Move
 from trtbuild.records.comparison import Change
 from trtbuild.records.manifest import Manifest
 

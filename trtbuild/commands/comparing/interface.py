@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.comparison import Gate
 from trtbuild.records.generation import ENCODER, Generation
 from trtbuild.records.graph import TensorSpec

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.errors import TrtbuildError
-from trtbuild.pipeline.stored import Stored
-from trtbuild.pipeline.timing import race
+from trtbuild.pipeline.artifacts.stored import Stored
+from trtbuild.pipeline.optimize.timing import race
 from trtbuild.profiles.optimization import corner, describe, holds
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.comparison import Gate, GateStatus
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed, resolve

@@ -13,7 +13,7 @@ from trtbuild.cache.folders import default_folder
 from trtbuild.engine.gpu import find_gpu, require_gpu
 from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, require
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.manifest import Gpu
 from trtbuild.targets.target import installed_release, require_installed, resolve

@@ -13,9 +13,9 @@ from rich import filesize
 from trtbuild.cache.store import Cache
 from trtbuild.diagnosis.building import parser_blockers
 from trtbuild.errors import TrtbuildError, listed
-from trtbuild.graph import files
-from trtbuild.graph.guesses import guess_profile
-from trtbuild.graph.outline import Outline, read_outline
+from trtbuild.graph.io import files
+from trtbuild.graph.io.outline import Outline, read_outline
+from trtbuild.graph.sizes.dimension_guesses import guess_profile
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes

@@ -17,11 +17,11 @@ from trtbuild.engine.plan_file import PlanFile, open_plan
 from trtbuild.engine.worker.description import Described, DescribeJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, TrtbuildError, listed
-from trtbuild.pipeline.locations import located
-from trtbuild.pipeline.provenance import changes_since
-from trtbuild.pipeline.publishing import previous_manifest
+from trtbuild.pipeline.artifacts.locations import located
+from trtbuild.pipeline.artifacts.provenance import changes_since
+from trtbuild.pipeline.artifacts.publishing import previous_manifest
 from trtbuild.profiles.optimization import item_size
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.generation import CACHE
 from trtbuild.records.manifest import Bindings, Gpu, Manifest

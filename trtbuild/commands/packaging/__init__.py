@@ -11,7 +11,7 @@ from trtbuild.commands.packaging import deepstream as for_deepstream
 from trtbuild.commands.packaging import triton as for_triton
 from trtbuild.commands.packaging.labels import Labels
 from trtbuild.commands.packaging.repository import Subject, Unservable, deliver
-from trtbuild.pipeline import stored
+from trtbuild.pipeline.artifacts import stored
 from trtbuild.recipe import Recipe
 from trtbuild.records.manifest import Manifest
 

@@ -10,7 +10,7 @@ from trtbuild.commands.packaging.deepstream_pixels import picture_keys
 from trtbuild.commands.packaging.repository import PLAN, Bundle, Subject, Unservable
 from trtbuild.errors import listed
 from trtbuild.graph import walk
-from trtbuild.recipe.processing import BOXES, EXTRAS, SCORES, Nms
+from trtbuild.recipe.schema.processing import BOXES, EXTRAS, SCORES, Nms
 from trtbuild.records.graph import TensorSpec
 
 Keys = dict[str, Any]

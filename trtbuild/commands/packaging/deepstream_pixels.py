@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 from trtbuild.commands.packaging.repository import Subject, Unservable
 from trtbuild.errors import Key, listed
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.images import Images
-from trtbuild.recipe.pixels import GREY, layout_of
-from trtbuild.recipe.processing import Preprocess
+from trtbuild.recipe.schema.images import Images
+from trtbuild.recipe.schema.pixels import GREY, layout_of
+from trtbuild.recipe.schema.processing import Preprocess
 from trtbuild.records.graph import TensorSpec
 
 _COLORS = {"rgb": 0, "bgr": 1, "grey": 2}

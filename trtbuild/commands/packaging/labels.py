@@ -16,8 +16,9 @@ import yaml
 
 from trtbuild.data.text_files import lines_of
 from trtbuild.errors import RecipeError, first_line, listed
-from trtbuild.graph import shapes, walk
-from trtbuild.recipe.processing import CLASSES
+from trtbuild.graph import walk
+from trtbuild.graph.sizes import shapes
+from trtbuild.recipe.schema.processing import CLASSES
 from trtbuild.records.labels import class_names
 
 _LARGEST_FILE = 1 << 24  # bytes

@@ -14,11 +14,12 @@ from trtbuild import writing
 from trtbuild.cache.digests import Digests
 from trtbuild.commands.packaging.labels import Labels, classes_of_detector
 from trtbuild.errors import ModelError
-from trtbuild.graph import files
-from trtbuild.pipeline.stored import Stored
-from trtbuild.recipe import Recipe, reads
+from trtbuild.graph.io import files
+from trtbuild.pipeline.artifacts.stored import Stored
+from trtbuild.recipe import Recipe
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged, Server
+from trtbuild.tracking import file_reads
 
 PLAN = "model.plan"
 _FIX = "choose another folder for the server"
@@ -83,7 +84,7 @@ def deliver(bundle: Bundle, subject: Subject, root: Path, digests: Digests) -> P
         if contents:
             writing.publish(folder, contents, _FIX)
     for name in wanted:  # so that no report replaces one that needed no change
-        reads.note(folder / name)
+        file_reads.note(folder / name)
     kept = (f"the earlier file is kept as {folder / each}" for each in backups)
     return Packaged(
         server=bundle.server,
@@ -97,7 +98,7 @@ def deliver(bundle: Bundle, subject: Subject, root: Path, digests: Digests) -> P
 
 
 def _holds(path: Path, content: bytes) -> bool:
-    with reads.unrecorded():
+    with file_reads.unrecorded():
         return path.exists() and path.read_bytes() == content
 
 

@@ -11,13 +11,13 @@ from trtbuild.commands.packaging.repository import Bundle, Subject, Unservable
 from trtbuild.commands.packaging.shape_tensors import shape_inputs
 from trtbuild.commands.packaging.triton_batching import Batching, CannotBatch, batching_of
 from trtbuild.commands.packaging.triton_profiles import Chooser
-from trtbuild.data import Array, state
+from trtbuild.data import Array, state_values
 from trtbuild.data.generated import generate
 from trtbuild.errors import listed
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.optimization import Sizes, corner, overall_bounds, with_constants_fixed
-from trtbuild.recipe.processing import CLASSES
-from trtbuild.recipe.sizes import names_in
+from trtbuild.recipe.dim_expressions import names_in
+from trtbuild.recipe.schema.processing import CLASSES
 from trtbuild.records.graph import TensorSpec
 
 Message = dict[str, Any]
@@ -152,7 +152,7 @@ class _Config:
 
     def _state(self, spec: TensorSpec) -> Message:
         sizes = self._first_sizes(spec)
-        values = state.initial([spec], sizes)[spec.name]
+        values = state_values.initial([spec], sizes)[spec.name]
         values = values[0] if self.batching else values
         first: Message = {
             "name": "initial",

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtbuild.accuracy.cases import load_cases
-from trtbuild.accuracy.independence import dependence_of_rows
+from trtbuild.accuracy.invariance.batching_check import dependence_of_rows
 from trtbuild.commands.packaging.repository import Subject
 from trtbuild.data.fitting import Sample
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import small_sizes
-from trtbuild.recipe.model import Profile
-from trtbuild.recipe.sizes import names_in
+from trtbuild.recipe.dim_expressions import names_in
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.manifest import Manifest
 
 _ROWS_COMPARED = 3

@@ -8,7 +8,7 @@ from typing import Any
 
 from trtbuild.engine.runtime.validation import require_names
 from trtbuild.errors import RecipeError
-from trtbuild.recipe.model import Profile, Span
+from trtbuild.recipe.schema.model import Profile, Span
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Bindings, Manifest
 

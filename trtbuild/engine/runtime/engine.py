@@ -25,11 +25,11 @@ from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.padding import Ladder
 from trtbuild.engine.runtime.pairing import pair
-from trtbuild.engine.runtime.series import Series, series_of
+from trtbuild.engine.runtime.streams import Series, series_of
 from trtbuild.errors import RecipeError, require
-from trtbuild.recipe import reads
 from trtbuild.records.generation import Generation
 from trtbuild.records.ignored_inputs import ignored_inputs
+from trtbuild.tracking import file_reads
 
 Location = str | os.PathLike[str]
 
@@ -81,7 +81,7 @@ class Engine:
                 known = (
                     manifest.files["onnx"].sha256
                     if manifest
-                    else [file.resolve(), reads.stamp(file)]
+                    else [file.resolve(), file_reads.stamp(file)]
                 )
                 kernels = kernels_of(known, gpu.gpu, default_folder()), file.with_suffix(".kernels")
                 loaded = LoadedPlan(

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trtbuild.data import Arrays, state
+from trtbuild.data import Arrays, state_values
 from trtbuild.engine.runtime.bindings import Binding, Shape
 from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.arithmetic import solved
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 
@@ -37,7 +37,7 @@ class State:
         """What stands in for each input that is state, in a call that has these others."""
         if not self._held:
             sizes = corner(self._profile, "min") | solved(self._sizes_in(given), self._profile)
-            self._initial = state.initial(self._inputs, sizes)
+            self._initial = state_values.initial(self._inputs, sizes)
             return self._initial
         stored = dict(self._sizes_in(self._held))
         for name, size in self._sizes_in(given):

@@ -11,7 +11,7 @@ import numpy as np
 from trtbuild.data import Array
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.profiles import steps
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import Table, TensorSpec
 from trtbuild.records.manifest import PlanProfile
 

@@ -15,7 +15,7 @@ from trtbuild.engine.options import configure
 from trtbuild.engine.worker.jobs import BuildJob, Built, Complaint
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.model import Profile
+from trtbuild.recipe.schema.model import Profile
 
 
 def handle(trt: Any, job: BuildJob) -> Built:

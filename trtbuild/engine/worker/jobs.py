@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from trtbuild.recipe.builder import Builder
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records import Record
 from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trtbuild.accuracy.session import RunFailed
+from trtbuild.accuracy.cpu.session import RunFailed
 from trtbuild.cache.fingerprint import Fingerprint, parts
 from trtbuild.data import Arrays
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.adapter import Adapter
+from trtbuild.frontends.torch.calling.adapter import Adapter
 
 
 def fingerprint(

@@ -11,32 +11,27 @@ from typing import Any
 import torch
 
 from trtbuild import logs
-from trtbuild.accuracy.session import RunFailed
+from trtbuild.accuracy.cpu.session import RunFailed
 from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.source import Export
-from trtbuild.frontends.torch import (
-    decisions,
-    export,
-    gpu,
-    hidden_state,
-    missing_weights,
-    models,
-    signature,
-)
-from trtbuild.frontends.torch.adapter import Adapter, Loaded, inference
-from trtbuild.frontends.torch.arrays import to_numpy, to_torch
-from trtbuild.frontends.torch.devices import OnTheCpu
+from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
+from trtbuild.frontends.torch.calling.adapter import Adapter, Loaded, inference
+from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
+from trtbuild.frontends.torch.calling.devices import OnTheCpu
+from trtbuild.frontends.torch.calling.fixed_random import FixedNoise
 from trtbuild.frontends.torch.explain import escapes, unsupported
+from trtbuild.frontends.torch.exporting import export
 from trtbuild.frontends.torch.fingerprint import fingerprint
-from trtbuild.frontends.torch.noise import FixedNoise
+from trtbuild.frontends.torch.guards import size_decisions
+from trtbuild.frontends.torch.loading import missing_weights, models
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.points import export_sizes
-from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import resolve
+from trtbuild.tracking import usercode
 
 
 @contextmanager
@@ -147,10 +142,10 @@ class TorchSource:
                 for name, (op, origin) in trace().froze.items()
             ]
 
-    def _trace(self, example: Arrays) -> decisions.Trace:
+    def _trace(self, example: Arrays) -> size_decisions.Trace:
         inputs = with_constants_fixed(self.inputs, self.profiles)
         sizes = export_sizes(self.profiles)
-        return decisions.trace(self.adapter, inputs, self._tensors(example), sizes)
+        return size_decisions.trace(self.adapter, inputs, self._tensors(example), sizes)
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         from trtbuild.frontends.torch.explain.mismatch import first_mismatch

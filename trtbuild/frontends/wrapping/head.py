@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trtbuild.errors import RecipeError, listed, suggest
-from trtbuild.recipe.processing import Nms
+from trtbuild.recipe.schema.processing import Nms
 from trtbuild.records.labels import class_names
 
 KEY = ("postprocess", "nms")

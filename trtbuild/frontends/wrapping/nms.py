@@ -9,10 +9,10 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data.sizing import Placement
 from trtbuild.frontends.wrapping.head import Columns, Head
-from trtbuild.graph import suppression
+from trtbuild.graph import nms
 from trtbuild.graph.formula import Formula
-from trtbuild.graph.suppression import OUT, Candidates
-from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
+from trtbuild.graph.nms import OUT, Candidates
+from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
 
 def append(
@@ -72,12 +72,12 @@ def _candidates(
 def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
     boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
     if not nms.cap:
-        return suppression.exact(op, boxes, nms.iou, nms.limit)
+        return nms.exact(op, boxes, nms.iou, nms.limit)
     best, order = boxes.best(op, nms.cap)
     picks, is_filled = (
-        suppression.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
+        nms.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
         if nms.rounds
-        else suppression.exact(op, best, nms.iou, nms.limit)
+        else nms.exact(op, best, nms.iou, nms.limit)
     )
     return op.GatherElements(order, picks, axis=1), is_filled
 

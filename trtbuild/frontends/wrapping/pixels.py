@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data import Array, image_transforms
 from trtbuild.data.sizing import Placement
 from trtbuild.errors import RecipeError
@@ -18,9 +18,9 @@ from trtbuild.frontends.wrapping.steps import check_frames, resolve
 from trtbuild.graph import origins, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import OLDEST_OPSET
-from trtbuild.recipe.images import processor_of
-from trtbuild.recipe.media import lacks_a_processor
-from trtbuild.recipe.pixels import FRAME, layout_of
+from trtbuild.recipe.schema.images import processor_of
+from trtbuild.recipe.schema.media import lacks_a_processor
+from trtbuild.recipe.schema.pixels import FRAME, layout_of
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import Origin, TensorSpec
 

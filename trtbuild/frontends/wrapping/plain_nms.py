@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trtbuild.accuracy.detections import overlaps
+from trtbuild.accuracy.detection.box_matching import overlaps
 from trtbuild.data import Array, Arrays
 from trtbuild.data.sizing import Placement
 from trtbuild.frontends.wrapping.head import Columns, Head
-from trtbuild.recipe.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
+from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy import raw_head
+from trtbuild.accuracy.detection import raw_head
 from trtbuild.data import Arrays
 from trtbuild.data.generated import generate
 from trtbuild.data.sizing import Placement
@@ -20,12 +20,14 @@ from trtbuild.frontends.source import Export, Source, Traced
 from trtbuild.frontends.wrapping import boxes, head, nms
 from trtbuild.frontends.wrapping.pixels import Preparation
 from trtbuild.frontends.wrapping.plain_nms import PlainNms
-from trtbuild.graph import opset, origins, shapes, skeleton, walk
+from trtbuild.graph import opset, origins, walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import OLDEST_OPSET
 from trtbuild.profiles.optimization import corner
-from trtbuild.recipe.pixels import FRAME, layout_of
-from trtbuild.recipe.processing import DETECTIONS
+from trtbuild.recipe.schema.pixels import FRAME, layout_of
+from trtbuild.recipe.schema.processing import DETECTIONS
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import Origin, TensorSpec
 

@@ -9,9 +9,9 @@ from trtbuild.data.image_transforms import Normalization, Transform
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import Key, RecipeError
 from trtbuild.frontends.wrapping.frames import RADIUS
-from trtbuild.recipe.model import Profile
-from trtbuild.recipe.pixels import FRAME, LONGEST_SIDE, MOST_PIXELS
-from trtbuild.recipe.processing import Preprocess
+from trtbuild.recipe.schema.model import Profile
+from trtbuild.recipe.schema.pixels import FRAME, LONGEST_SIDE, MOST_PIXELS
+from trtbuild.recipe.schema.processing import Preprocess
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from onnx import helper
 from trtbuild.errors import first_line
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.graph.skeleton import Skeleton, node_proto, value_info
+from trtbuild.graph.io.skeleton import Skeleton, node_proto, value_info
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.targets.target import Target
 

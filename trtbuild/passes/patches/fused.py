@@ -12,8 +12,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx.shape_inference import InferenceError
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context, Decline, Replacement, Rewrite, Rule, rule
 
 _ACTIVATIONS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}

@@ -13,7 +13,7 @@ from functools import reduce, wraps
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import forms, walk
+from trtbuild.graph import target_limits, walk
 from trtbuild.graph.formula import END, Formula
 from trtbuild.passes.framework import (
     Context,
@@ -36,7 +36,11 @@ def mends(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
         @wraps(rewrite)
         def where_needed(node: gs.Node, op: Formula, context: Context) -> Replacement:
             name, target = ops[node.op], context.target
-            needed = target.has_fault(name) if ahead else FORMS[name] in forms.faults(node, target)
+            needed = (
+                target.has_fault(name)
+                if ahead
+                else FORMS[name] in target_limits.faults(node, target)
+            )
             return rewrite(node, op, context) if needed else None
 
         return Rule(tuple(ops), where_needed)
@@ -47,7 +51,7 @@ def mends(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
 @rule(*{op for row in FORMS.values() if row.in_fp32 for op in row.ops.split()})
 def computed_in_fp32(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """This is for a source that is in 16 bits already. Lowering leaves such nodes in fp32."""
-    if not any(row.in_fp32 for row in forms.faults(node, context.target)):
+    if not any(row.in_fp32 for row in target_limits.faults(node, context.target)):
         return None
     wide = (op.cast(t, np.float32) if walk.is_dtype(t, *HALF) else t for t in node.inputs)
     return [

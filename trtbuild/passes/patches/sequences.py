@@ -7,8 +7,9 @@ import itertools
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context, Decline, Replacement, fixed, rewriting, rule
 
 _MOST_ITEMS = 1024

@@ -3,9 +3,9 @@
 from trtbuild.passes.framework import Pass
 from trtbuild.passes.speed import (
     attention,
-    cache,
     gelu,
     indexing,
+    kv_cache,
     layout,
     positions,
     selection,
@@ -91,7 +91,7 @@ PASSES = (
     Pass(
         "cache_in_place",
         "Writes into a `kv_cache` with TensorScatter, which copies nothing",
-        cache.write_in_place,
+        kv_cache.write_in_place,
         needed_by=lambda target: target.imports("TensorScatter"),
         after_precision=True,
     ),

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import opset, shapes, walk
+from trtbuild.graph import opset, walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _OPSET = 23

@@ -11,8 +11,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context
 from trtbuild.records.generation import CACHE
 

@@ -10,8 +10,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes import cleanup
 from trtbuild.passes.framework import Context
 from trtbuild.records.generation import CACHE

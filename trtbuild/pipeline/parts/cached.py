@@ -11,7 +11,7 @@ from pathlib import Path
 from trtbuild import progress
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.pipeline.cached import collecting_rarely, metrics_key, samples_key
-from trtbuild.recipe import Recipe, reads, usercode
+from trtbuild.recipe import Recipe
 from trtbuild.recipe.settings import (
     DividingSettings,
 )
@@ -22,21 +22,22 @@ from trtbuild.records.stages import (
     CASES,
     Divided,
 )
+from trtbuild.tracking import file_reads, usercode
 
 
 def divide(cache: Cache, settings: DividingSettings) -> Entry[Divided]:
     def make(folder: Path) -> Divided:
-        from trtbuild.pipeline.parts import decoding, splitting
+        from trtbuild.pipeline.exporting import kv_cache, split
 
         progress.step("loading the model")
         divided = (decoding if settings.kv_cache else splitting).divide(settings, folder)
         usercode.note_editable(settings.model.source)
         return divided
 
-    with collecting_rarely(), reads.recording() as seen:
+    with collecting_rarely(), file_reads.recording() as seen:
         key = settings.key
         if settings.model.runs_python:
-            from trtbuild.pipeline.fingerprints import of_model_with_parts
+            from trtbuild.pipeline.exporting.fingerprints import of_model_with_parts
 
             progress.step("loading the model")
             key.append(of_model_with_parts(settings))
@@ -75,13 +76,13 @@ def check_together(
 
     def make(on_the_gpu: bool, _: Path) -> StageCheck:
         from trtbuild.accuracy.cases import load_cases
-        from trtbuild.pipeline.parts import together
+        from trtbuild.pipeline.checks import parts_check
 
         gc.collect()
         asked = manifest, paths, recipe, load_cases(divided.folder / CASES)
         if on_the_gpu:
-            return together.check_on_the_gpu(*asked, cache.scratch())
-        return together.check_on_the_cpu(*asked)
+            return parts_check.check_on_the_gpu(*asked, cache.scratch())
+        return parts_check.check_on_the_cpu(*asked)
 
     graphs = [file for file in manifest.files.values() if file not in manifest.plans]
     key = divided.digest, graphs, recipe.verify, metrics_key(recipe.verify, divided.folder)

@@ -10,20 +10,21 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.check import Checker
-from trtbuild.accuracy.session import CannotLoad, RunFailed
+from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
+from trtbuild.data.edge_cases import GUESSES, HARD, hardened
 from trtbuild.data.fitting import Sample, batch_dimension
 from trtbuild.data.generated import generate
-from trtbuild.data.hard import GUESSES, HARD, hardened
 from trtbuild.data.samples import Samples
 from trtbuild.errors import ModelError, RecipeError, listed
-from trtbuild.graph import skeleton, uses, walk
+from trtbuild.graph import input_usage, walk
+from trtbuild.graph.io import skeleton
 from trtbuild.precision.calibrate import probes, rounding, smoothing
 from trtbuild.precision.calibrate.ranges import KEY, Ranges
 from trtbuild.precision.layers import Layer, has_qdq, quantizable
 from trtbuild.precision.rewrite import masks, qdq
-from trtbuild.recipe.accuracy import HELD_OUT_EVERY
+from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY
 from trtbuild.recipe.settings import CalibrationSettings
 from trtbuild.records.precision import Calibrated
 
@@ -105,7 +106,7 @@ class Calibrator:
         """Yield each large guess, also at the longest checked row, whose sums are the largest."""
         cases, inputs = self.checker.cases, self.checker.inputs
         usual = [case for case in cases if case.expected and not case.is_hard]
-        batch, unknown = str(batch_dimension(inputs)), uses.of_any_scale(graph, inputs)
+        batch, unknown = str(batch_dimension(inputs)), input_usage.of_any_scale(graph, inputs)
         longest = max(
             usual,
             key=lambda c: (

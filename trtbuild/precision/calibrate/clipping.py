@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trtbuild.data import Array
-from trtbuild.recipe.accuracy import Calibration
+from trtbuild.recipe.schema.accuracy import Calibration
 
 _FINITE_BINS = 0x7F80
 _EDGES = (np.arange(_FINITE_BINS + 1, dtype=np.uint32) << 16).view(np.float32).astype(float)

@@ -14,10 +14,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy.emulation import emulated
-from trtbuild.accuracy.session import Session
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data import Array, Arrays
-from trtbuild.graph import skeleton, walk
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
 from trtbuild.precision.calibrate.clipping import Histogram
 from trtbuild.precision.layers import Layer

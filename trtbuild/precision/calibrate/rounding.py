@@ -16,7 +16,7 @@ import onnx_graphsurgeon as gs
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trtbuild import progress
-from trtbuild.accuracy.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import exposing
 from trtbuild.data import Array, Arrays
 from trtbuild.precision import formats
 from trtbuild.precision.layers import Layer

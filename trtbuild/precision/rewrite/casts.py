@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import forms, schemas, walk
+from trtbuild.graph import schemas, target_limits, walk
 from trtbuild.graph.ops import Ops
 from trtbuild.targets.target import Target
 
@@ -28,9 +28,9 @@ def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tens
 def unfit_for(target: Target, graph: gs.Graph, dtype: str) -> dict[str, str]:
     """The nodes that the target gets right only in fp32, with the reason, by node name."""
     return {
-        node.name: forms.explain(row, node.op, target)
+        node.name: target_limits.explain(row, node.op, target)
         for node in graph.nodes
-        for row in forms.faults(node, target, lowerable(node, graph.opset, dtype), dtype)
+        for row in target_limits.faults(node, target, lowerable(node, graph.opset, dtype), dtype)
         if row.in_fp32
     }
 

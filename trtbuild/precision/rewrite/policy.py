@@ -13,7 +13,7 @@ from trtbuild.data import Array
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
-from trtbuild.precision.rewrite import delicate
+from trtbuild.precision.rewrite import sensitive_ops
 from trtbuild.precision.rewrite.casts import lowerable
 from trtbuild.records.graph import Origin
 
@@ -54,7 +54,10 @@ def held_in_fp32(
 ) -> dict[str, str]:
     """The nodes that `dtype` would spoil, with the reason, by node name."""
     from_shapes, to_integers = _computed_from_shapes(graph), _feeding_integers(graph)
-    guarded, angles = delicate.guarded(graph, dtype), delicate.angles(graph, dtype, ranges)
+    guarded, angles = (
+        sensitive_ops.guarded(graph, dtype),
+        sensitive_ops.angles(graph, dtype, ranges),
+    )
     held = {}
     for node in graph.nodes:
         tensors = lowerable(node, graph.opset, dtype)
@@ -86,7 +89,7 @@ def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) 
 
     The scale is only a guess, so it gets no headroom.
     """
-    angles, held = delicate.angles(graph, dtype, guessed), {}
+    angles, held = sensitive_ops.angles(graph, dtype, guessed), {}
     for node in graph.nodes if guessed else ():
         tensors = lowerable(node, graph.opset, dtype)
         largest, name = max(((guessed.get(t.name, 0), t.name) for t in tensors), default=(0, ""))

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy import plugins
-from trtbuild.graph import origins, skeleton
+from trtbuild.accuracy.cpu import plugins
+from trtbuild.graph import origins
+from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
-from trtbuild.precision.rewrite import casts, delicate, masked_rows, masks, policy, qdq
+from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq, sensitive_ops
 from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import Origin, TensorSpec
@@ -147,7 +148,7 @@ class Variants:
                 for name, reason in (guessed | unfit).items()
                 if asked.get(name, self.rest) == precision
             }
-        summing, unknown = delicate.accumulators(graph, self._state), plugins.dependents(graph)
+        summing, unknown = sensitive_ops.accumulators(graph, self._state), plugins.dependents(graph)
         for node in (n for n in graph.nodes if casts.lowerable(n, graph.opset)):
             if node.name in summing:
                 held[node.name] = Hold("fp32", "it computes with state that accumulates")

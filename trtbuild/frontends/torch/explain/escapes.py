@@ -21,9 +21,10 @@ import torch
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.tracing import DATA, SIZE
 from trtbuild.errors import listed
-from trtbuild.frontends.torch import private, sizes
-from trtbuild.frontends.torch.adapter import Adapter
-from trtbuild.frontends.torch.explain.calls import CONVERSIONS, Around, Call, Observing
+from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.calling.adapter import Adapter
+from trtbuild.frontends.torch.explain.call_watcher import CONVERSIONS, Around, Call, Observing
+from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.records.graph import Origin, TensorSpec
 
 _INDEX = "range() or a list index"
@@ -77,7 +78,7 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         kind, op, value = found
         escape = escapes[Site(kind, op, call.origin())]
         escape.values.append(value)
-        escape.has_stand_in = sizes.is_converting()
+        escape.has_stand_in = symbolic_builtins.is_converting()
         if kind == "padding":
             escape.data.add("lengths")
         elif kind != "rank" and not _knows_the_tracer(call.caller):

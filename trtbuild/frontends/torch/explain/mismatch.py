@@ -14,16 +14,17 @@ import numpy as np
 import torch
 
 from trtbuild import logs
-from trtbuild.accuracy.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.accuracy.session import CannotLoad, RunFailed, Session
 from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.adapter import Adapter
-from trtbuild.frontends.torch.explain.calls import Call, Jittering, Observing
-from trtbuild.graph import skeleton, walk
+from trtbuild.frontends.torch.calling.adapter import Adapter
+from trtbuild.frontends.torch.explain.call_watcher import Call, Jittering, Observing
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
 from trtbuild.records.graph import Origin
 
 _MOST_ELEMENTS = 1 << 27  # of all tensors together, each of which is held twice

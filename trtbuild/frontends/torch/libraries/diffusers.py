@@ -10,13 +10,13 @@ import torch
 
 from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
-from trtbuild.frontends.torch import missing_weights
-from trtbuild.frontends.torch.adapter import Loaded
-from trtbuild.frontends.torch.arguments import find_method, parameters
+from trtbuild.frontends.torch.calling.adapter import Loaded
+from trtbuild.frontends.torch.calling.arguments import find_method, parameters
 from trtbuild.frontends.torch.libraries import hub
-from trtbuild.recipe import usercode
+from trtbuild.frontends.torch.loading import missing_weights
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
 
 _KEY = ("model", "diffusers")
 _TEXT_WIDTHS = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim")

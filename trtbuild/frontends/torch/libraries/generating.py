@@ -12,17 +12,17 @@ import transformers
 
 from trtbuild.data import Array, Arrays
 from trtbuild.errors import ModelError, RecipeError
-from trtbuild.frontends.torch.adapter import Loaded, inference
-from trtbuild.frontends.torch.arguments import parameters
-from trtbuild.frontends.torch.arrays import to_numpy, to_torch
+from trtbuild.frontends.torch.calling.adapter import Loaded, inference
+from trtbuild.frontends.torch.calling.arguments import parameters
+from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.libraries import generation_settings
-from trtbuild.frontends.torch.libraries.attending import ENCODER_MASK, Attending, present_of
+from trtbuild.frontends.torch.libraries.cached_attention import ENCODER_MASK, Attending, present_of
 from trtbuild.frontends.torch.source import TorchSource
 from trtbuild.profiles.optimization import LARGEST_INPUTS
-from trtbuild.recipe import usercode
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
 
 _KEY = ("kv_cache",)
 _LONGEST_WITH_A_BIAS = 4096

@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import hf_hub_download
 
-from trtbuild.recipe import reads, usercode
-from trtbuild.recipe.model import Model
+from trtbuild.recipe.schema.model import Model
 from trtbuild.records.hub import HubLocation
+from trtbuild.tracking import file_reads, usercode
 
 
 def location(model: Model) -> HubLocation | None:
@@ -65,5 +65,5 @@ def note_files(name: str, file: str, model: Model) -> Path:
     else:
         folder = Path(hf_hub_download(name, file, **where)).parent
     for path in (folder, *folder.iterdir()):
-        reads.note(path)
+        file_reads.note(path)
     return folder

@@ -19,9 +19,9 @@ import transformers
 
 from trtbuild import logs
 from trtbuild.errors import RecipeError, first_line
-from trtbuild.frontends.torch import results
-from trtbuild.frontends.torch.adapter import Companion, Loaded
-from trtbuild.frontends.torch.arguments import parameters
+from trtbuild.frontends.torch.calling import outputs
+from trtbuild.frontends.torch.calling.adapter import Companion, Loaded
+from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.records import ignored_inputs
 from trtbuild.records.graph import TensorSpec
 
@@ -150,7 +150,7 @@ class _Probe:
             with suppress(Exception), torch.no_grad(), logs.python_silenced():
                 with torch.random.fork_rng(devices=[]):
                     result = self._method(**copy.deepcopy(arguments))
-                self._results[key] = [v for _, v in results.leaves(result) if torch.is_tensor(v)]
+                self._results[key] = [v for _, v in outputs.leaves(result) if torch.is_tensor(v)]
         return self._results[key]
 
 

@@ -10,13 +10,13 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from trtbuild.errors import ModelError, RecipeError, listed
-from trtbuild.frontends.torch import missing_weights
-from trtbuild.frontends.torch.adapter import Loaded
+from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.libraries import hub, huggingface, processors
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
-from trtbuild.recipe import reads, usercode
+from trtbuild.frontends.torch.loading import missing_weights
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import file_reads, usercode
 
 _KEY = ("model", "sentence_transformers")
 _PROMPT_LENGTH = "prompt_length"
@@ -65,7 +65,7 @@ def load(settings: ExportSettings) -> Loaded:
             name, **{"device": "cpu"} | model.args | {"model_kwargs": weights}
         )
         for path in hub.note_files(name, "config.json", model).glob("*/*"):
-            reads.note(path)
+            file_reads.note(path)
     if not hasattr(whole[0], "auto_model"):
         raise RecipeError(
             f"{name} starts with a {type(whole[0]).__name__}, and only a Transformer is supported",

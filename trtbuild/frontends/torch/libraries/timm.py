@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 
-from trtbuild.frontends.torch.adapter import Loaded
-from trtbuild.recipe import usercode
+from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
 
 
 def load(settings: ExportSettings) -> Loaded:

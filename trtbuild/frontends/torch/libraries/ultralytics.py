@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from trtbuild.errors import RecipeError, fix_for_unreadable
-from trtbuild.frontends.torch.adapter import Loaded
-from trtbuild.recipe import reads, usercode
+from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import file_reads, usercode
 
 _KEY = ("model", "ultralytics")
 _IMAGES = "images"
@@ -41,7 +41,7 @@ def load(settings: ExportSettings) -> Loaded:
             fix="if you trust it, add `unpickle: true` under `model`",
             key=_KEY,
         )
-    reads.note(path)
+    file_reads.note(path)
     for name, value in (("OFFLINE", "true"), ("AUTOINSTALL", "false"), ("VERBOSE", "false")):
         os.environ.setdefault(f"YOLO_{name}", value)  # a build sends nothing, and installs nothing
     with usercode.blaming_user(f"loading {path}", _KEY):

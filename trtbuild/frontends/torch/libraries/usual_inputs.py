@@ -10,8 +10,8 @@ import torch
 
 from trtbuild import logs
 from trtbuild.data.generated import generate
-from trtbuild.frontends.torch.arguments import parameters
-from trtbuild.frontends.torch.arrays import to_torch
+from trtbuild.frontends.torch.calling.arguments import parameters
+from trtbuild.frontends.torch.calling.arrays import to_torch
 from trtbuild.records.graph import TensorSpec
 
 Shape = tuple[int | str, ...]

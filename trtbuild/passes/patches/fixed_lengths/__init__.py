@@ -9,9 +9,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import origins, shapes, skeleton, walk
+from trtbuild.graph import origins, walk
 from trtbuild.graph.cost import PRODUCTS
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.extents import Extents
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.passes.patches.fixed_lengths import moves, selections, sizes

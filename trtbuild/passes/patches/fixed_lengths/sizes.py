@@ -7,7 +7,8 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import shapes, walk
+from trtbuild.graph import walk
+from trtbuild.graph.sizes import shapes
 from trtbuild.passes.patches.fixed_lengths.values import Counted, Padded, Rule, Step, Value
 
 # These keep their extremes where the count has its own.

@@ -1,0 +1,128 @@
+"""Low precision as a GPU computes it, on a CPU.
+
+onnxruntime runs fp16 ops in fp32 and keeps the wide results, which hides overflow. Here every op
+runs in fp32 and each result is rounded to the dtype that the graph declares for it. Q/DQ pairs
+round and saturate as written, and the products between them are summed in fp32.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cpu.fixed_random import with_fixed_noise
+from trtbuild.accuracy.cpu.plugins import with_stand_ins
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
+
+_NARROW = ("float16", "bfloat16")
+_FP8 = "float8_e4m3fn"
+_EXACT_OPS = frozenset(
+    """Abs Concat DequantizeLinear Expand Flatten Gather GatherElements GatherND Identity Max
+    MaxPool Min Neg Pad Relu Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()
+)
+
+
+def emulated(graph: gs.Graph) -> gs.Graph:
+    """An fp32 graph that rounds as this one does, and whose noise is the same on every run."""
+    graph = with_fixed_noise(with_stand_ins(graph))
+    if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
+        return graph
+    graph = skeleton.copy(graph)
+    shapes.infer(graph)
+    for node in [each for each in walk.nodes(graph) if each.op == "Einsum"]:
+        _as_a_matmul(node)
+    walk.tidy(graph)  # the weights that were transposed need no wide copy
+    narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *_NARROW)}
+    for tensor in walk.tensors(graph):
+        if tensor.name in narrow:
+            _widen(tensor)
+    for scope in list(walk.graphs(graph)):
+        for node in list(scope.nodes):
+            _widen_attributes(node)
+            if node.op == "DequantizeLinear":
+                _fold_weight(node)
+            elif node.op == "QuantizeLinear" and walk.is_dtype(node.outputs[0], _FP8):
+                _divide_first(node, Ops(scope, f"{node.name}/divide"))
+            for index, result in enumerate(node.outputs):
+                if result.name in narrow and node.op not in _EXACT_OPS:
+                    op = Ops(scope, f"{result.name}/round")
+                    node.outputs[index] = wide = gs.Variable(f"{result.name}/wide", np.float32)
+                    op.replace(result, op.cast(op.cast(wide, narrow[result.name]), np.float32))
+    for tensor in [tensor for tensor in graph.inputs if tensor.name in narrow]:
+        _round_input(graph, tensor, narrow[tensor.name])
+    walk.tidy(graph)
+    return graph
+
+
+def exposing(graph: gs.Graph, names: Iterable[str]) -> Session:
+    """A session of the emulated graph that returns these tensors, and computes no more."""
+    graph = skeleton.copy(graph)
+    tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
+    graph.outputs = [tensors[name] for name in dict.fromkeys(names)]
+    walk.tidy(graph)
+    return Session(emulated(graph))
+
+
+def _fold_weight(node: gs.Node) -> None:
+    """Dequantize a constant weight once, as onnxruntime would do it again at every run."""
+    values, scale = map(walk.constant, node.inputs[:2])
+    zero = walk.optional(node, 2)
+    is_symmetric = zero is None or (isinstance(zero, gs.Constant) and not zero.values.any())
+    if values is None or scale is None or not is_symmetric:
+        return
+    shape = [1] * values.ndim
+    if scale.size > 1:
+        shape[node.attrs.get("axis", 1)] = -1
+    weight, axis = values.astype(np.float32), node.attrs.get("axis", 1)
+    if block := node.attrs.get("block_size"):
+        weight *= scale.take(np.arange(weight.shape[axis]) // block, axis)
+    else:
+        weight *= scale.reshape(shape)
+    node.outputs.pop().to_constant(weight)
+
+
+def _as_a_matmul(node: gs.Node) -> None:
+    """onnxruntime would transpose an Einsum's weight again at every run."""
+    is_a_layer = re.fullmatch(r"([a-j]+)k,nk->\1n", node.attrs["equation"])
+    widening = walk.producer(node.inputs[-1], "Cast")
+    if is_a_layer and isinstance(weight := (widening or node).inputs[-1], gs.Constant):
+        node.op, node.attrs = "MatMul", {}
+        dtype = np.float32 if walk.is_dtype(weight, *_NARROW) else weight.dtype
+        node.inputs[1] = gs.Constant(f"{node.name}/weight", weight.values.T.astype(dtype, "C"))
+
+
+def _divide_first(node: gs.Node, op: Ops) -> None:
+    """onnxruntime drops a Relu that is just ahead of an fp8 Q, as if fp8 had no sign."""
+    if walk.scalar(node.inputs[1]) is not None:
+        node.inputs = [op.Div(*node.inputs[:2]), op.constant(1, np.float32), *node.inputs[2:]]
+
+
+def _round_input(graph: gs.Graph, tensor: gs.Variable, dtype: object) -> None:
+    fed = gs.Variable(tensor.name, np.float32, tensor.shape)
+    graph.inputs = [fed if each is tensor else each for each in graph.inputs]
+    tensor.name += "/rounded"
+    op = Ops(graph, tensor.name)
+    op.replace(tensor, op.cast(op.cast(fed, dtype), np.float32))
+
+
+def _widen(tensor: gs.Tensor) -> None:
+    if isinstance(tensor, gs.Constant):
+        tensor.values = tensor.values.astype(np.float32)
+    else:
+        tensor.dtype = np.dtype(np.float32)
+
+
+def _widen_attributes(node: gs.Node) -> None:
+    narrow_codes = [walk.onnx_dtype(dtype) for dtype in _NARROW]
+    for name, value in node.attrs.items():
+        if isinstance(value, gs.Constant) and walk.is_dtype(value, *_NARROW):
+            _widen(value)
+        elif name in ("to", "dtype", "output_dtype", "softmax_precision") and value in narrow_codes:
+            node.attrs[name] = walk.onnx_dtype(np.float32)

@@ -1,0 +1,133 @@
+"""Gives each TensorRT plugin node a stand-in on the CPU, so that the rest of the graph is checked.
+
+The stand-in mixes all of the node's input values into its outputs. Both sides of a check use it,
+so a fault before or after the plugin shows. What the plugin itself computes is not checked.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cpu.session import onnxruntime_ops
+from trtbuild.errors import listed
+from trtbuild.graph import input_usage, walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
+
+
+def nodes(graph: gs.Graph) -> list[gs.Node]:
+    """Return the nodes whose op neither ONNX nor onnxruntime knows."""
+    local = {(each.name, each.domain or "") for each in graph.functions}
+    named = ((node, (node.op, node.domain or "")) for node in walk.nodes(graph))
+    return [node for node, key in named if key not in local and not _is_known(*key)]
+
+
+def ops(graph: gs.Graph) -> Counter[str]:
+    return Counter(node.op for node in nodes(graph))
+
+
+def dependents(graph: gs.Graph) -> set[int]:
+    """Return the ids of the tensors whose values come from a plugin."""
+    found = set(map(id, nodes(graph)))
+    if not found:
+        return found
+    starts = [
+        tensor
+        for node in graph.nodes
+        if id(node) in found
+        or any(id(n) in found for b in walk.bodies(node) for n in walk.nodes(b))
+        for tensor in node.outputs
+    ]
+    return input_usage.dependents(graph, starts)
+
+
+def reached(graph: gs.Graph) -> set[str]:
+    """Return the names of the outputs whose values come from a plugin."""
+    found = dependents(graph)
+    return {tensor.name for tensor in graph.outputs if id(tensor) in found}
+
+
+def note(graph: gs.Graph) -> str:
+    names = listed(ops(graph))
+    return names and f"no CPU runs {names}, so the rest of the graph was checked around a stand-in"
+
+
+def with_stand_ins(graph: gs.Graph) -> gs.Graph:
+    """A graph with no plugin is returned as it is."""
+    if not nodes(graph):
+        return graph
+    graph = skeleton.copy(graph)
+    shapes.infer(graph)
+    plugins = set(map(id, nodes(graph)))
+    for scope in list(walk.graphs(graph)):
+        for node in [each for each in scope.nodes if id(each) in plugins]:
+            _replace(node, Ops(scope, f"{node.name}/stand-in"), graph.inputs)
+    walk.tidy(graph)
+    return graph
+
+
+@cache
+def _is_known(op: str, domain: str) -> bool:
+    return onnx.defs.has(op, domain) or (op, domain) in onnxruntime_ops()
+
+
+def _replace(node: gs.Node, op: Ops, graph_inputs: Sequence[gs.Tensor]) -> None:
+    operands = [tensor for tensor in node.inputs if tensor.name] or [op.constant([1], np.float32)]
+    for result in [tensor for tensor in node.outputs if tensor.name]:
+        shape = _shape(result, operands, graph_inputs, op)
+        count = op.ReduceProd(op.Concat(shape, op.constant([1], np.int64), axis=0), keepdims=1)
+        # Each operand has its own weight, so that exchanging two of them shows.
+        terms = (op.Mul(_folded(t, count, op), 1 / (1 + i)) for i, t in enumerate(operands))
+        values = op.Reshape(op.Sum(*terms), shape)
+        dtype = walk.dtype_of(result) or walk.dtype_of(operands[0]) or np.dtype(np.float32)
+        if "float" not in str(dtype):  # Zero and one are safe as counts and as indices.
+            values = op.Greater(values, 0.0)
+        op.replace(result, op.cast(values, dtype))
+
+
+def _shape(
+    result: gs.Tensor, operands: Sequence[gs.Tensor], graph_inputs: Sequence[gs.Tensor], op: Ops
+) -> gs.Tensor:
+    """Return the shape that the file declares. What it leaves open follows the first operand."""
+    first = operands[0]
+    if result.shape is None:
+        return op.Shape(first)
+    named = {
+        size: (tensor, axis)
+        for tensor in (*graph_inputs, *operands)
+        for axis, size in enumerate(tensor.shape or ())
+        if isinstance(size, str) and size
+    }
+    sizes: list[gs.Tensor | int] = []
+    for axis, size in enumerate(result.shape):
+        if isinstance(size, int) and size >= 0:
+            sizes.append(size)
+        elif size in named:
+            sizes.append(op.size(*named[size]))
+        else:
+            sizes.append(op.size(first, axis) if axis < len(first.shape or ()) else 1)
+    return op.shape(*sizes) if sizes else op.constant([], np.int64)
+
+
+def _folded(tensor: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
+    """Return `count` floats, to which every element of the tensor adds."""
+    # One more element on each side keeps an empty tensor from causing a division by zero.
+    flat = op.Reshape(op.cast(tensor, np.float32), [-1])
+    flat, width = op.Concat(flat, op.constant([0], np.float32), axis=0), op.Add(count, [1])
+    rows = op.Add(op.Div(op.Sub(op.Shape(flat), [1]), width), [1])
+    total = op.Mul(rows, width)
+    tiled = _first(op.Tile(flat, op.Add(op.Div(total, op.Shape(flat)), [1])), total, op)
+    sums = op.ReduceSum(op.Reshape(tiled, op.Concat(rows, width, axis=0)), axes=[0], keepdims=0)
+    return op.Div(_first(sums, count, op), op.Sqrt(op.cast(rows, np.float32)))
+
+
+def _first(vector: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
+    """Compress does what Slice would, and also in the opsets whose Slice takes only constants."""
+    return op.Compress(vector, op.ConstantOfShape(count, value=gs.Constant("", np.array([True]))))

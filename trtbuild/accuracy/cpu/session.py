@@ -1,0 +1,147 @@
+"""Runs a graph on the CPU with onnxruntime."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import numpy_helper
+
+from trtbuild.data import Arrays
+from trtbuild.errors import first_line
+from trtbuild.graph import walk
+from trtbuild.graph.io.skeleton import Skeleton, external
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build tool sends nothing anywhere
+
+import onnxruntime as ort
+
+# These optimizers of onnxruntime break a Pad that has `axes`.
+_FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+_RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 has none past 1.23
+_MOST_OPTIMIZED = 10_000  # nodes; onnxruntime's optimizers take quadratic time
+_MOST_COPIED = 1 << 30  # bytes of weights; onnxruntime copies initializers, and not inputs
+
+
+class CannotLoad(Exception):
+    """Nothing on the CPU implements some op of this graph."""
+
+
+class RunFailed(Exception):
+    """The model rejects these inputs."""
+
+
+class Session:
+    """ONNX's own reference code, which is slow, stands in for ops that onnxruntime lacks."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self.dtypes = {tensor.name: walk.dtype_of(tensor) for tensor in graph.inputs}
+        self.outputs = [tensor.name for tensor in graph.outputs]
+        self.runtime = "onnxruntime"
+        self._fed_weights: Arrays = {}
+        skeleton = Skeleton.of(graph)
+        try:
+            if faulty := next(filter(_misleads_onnxruntime, walk.nodes(graph)), None):
+                raise CannotLoad(f"onnxruntime does not follow ONNX for this {faulty.op}")
+            self._session = self._onnxruntime(skeleton)
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            self._session, self.runtime = _reference(skeleton, error), "onnx.reference"
+            self._fed_weights = {}
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        feeds = {name: np.asarray(inputs[name], dtype) for name, dtype in self.dtypes.items()}
+        try:
+            results = self._session.run(self.outputs, feeds | self._fed_weights)
+        except Exception as error:
+            raise RunFailed(_gist(error)) from error
+        return {name: np.asarray(v) for name, v in zip(self.outputs, results, strict=True)}
+
+    def _onnxruntime(self, skeleton: Skeleton) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)  # one setting then limits torch and this
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both only ever grow
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # keeps the graph's own order
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # int8 kernels saturate
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if len(skeleton.model.graph.node) > _MOST_OPTIMIZED:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        lent = {name: v for name, v in skeleton.weights.items() if v.dtype.isbuiltin == 1}
+        if sum(values.nbytes for values in lent.values()) > _MOST_COPIED:
+            self._fed_weights, lent = lent, {}
+        self._lent = [
+            ort.OrtValue.ortvalue_from_numpy(np.require(v, None, "C")) for v in lent.values()
+        ]
+        if lent:
+            options.add_external_initializers(list(lent), self._lent)
+        model = skeleton.with_initializers(
+            [
+                external(name, v, location="lent")
+                if name in lent
+                else numpy_helper.from_array(v, name)
+                for name, v in skeleton.weights.items()
+                if name not in self._fed_weights
+            ],
+            self._fed_weights,
+        )
+        return ort.InferenceSession(
+            model.SerializeToString(),
+            options,
+            ["CPUExecutionProvider"],
+            disabled_optimizers=_FAULTY_OPTIMIZERS,
+        )
+
+
+@cache
+def onnxruntime_ops() -> frozenset[tuple[str, str]]:
+    """Return the name and the domain of every op that onnxruntime has a schema for."""
+    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return frozenset((each.name, each.domain) for each in schemas)
+
+
+def _misleads_onnxruntime(node: gs.Node) -> bool:
+    """Whether onnxruntime loads this node, and then fails or contradicts ONNX's test cases."""
+    match node.op:
+        case "Col2Im":
+            return _RELEASE < (1, 28)
+        case op if op.startswith("Reduce") and _RELEASE < (1, 24):
+            return bool(node.attrs.get("noop_with_empty_axes")) and walk.optional(node, 1) is None
+        case "AveragePool":
+            return max(node.attrs.get("dilations", [1])) > 1
+        case "Attention":
+            is_always_wrong = len(node.outputs) > 3 or walk.optional(node, 6) is not None
+            return is_always_wrong or (_RELEASE < (1, 28) and _is_unusual(node))
+        case "MaxUnpool":
+            return len(node.attrs["kernel_shape"]) > 3
+        case "ConvInteger":
+            return (zero := walk.constant(walk.optional(node, 3))) is not None and zero.size > 1
+    return False
+
+
+def _is_unusual(attention: gs.Node) -> bool:
+    """Whether an Attention caps its scores, has a cache, or shares keys between heads."""
+    query, key = (tensor.shape for tensor in attention.inputs[:2])
+    if "q_num_heads" in attention.attrs:
+        shares = attention.attrs["q_num_heads"] != attention.attrs["kv_num_heads"]
+    else:
+        shares = bool(query and key) and query[1] != key[1]
+    return shares or bool(attention.attrs.get("softcap")) or len(attention.inputs) > 4
+
+
+def _reference(skeleton: Skeleton, refusal: Exception) -> Any:
+    from onnx.reference import ReferenceEvaluator
+
+    from trtbuild.accuracy.cpu.reference_ops import AveragePool
+
+    try:
+        return ReferenceEvaluator(skeleton.whole(), new_ops=[AveragePool])
+    except Exception:
+        raise CannotLoad(_gist(refusal)) from refusal
+
+
+def _gist(error: Exception) -> str:
+    return first_line(error).split(" : ")[-1].replace("Non-zero status code returned while ", "")

@@ -1,0 +1,1 @@
+"""Recognises a detector's outputs, and matches their boxes."""

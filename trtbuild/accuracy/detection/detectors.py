@@ -1,0 +1,101 @@
+"""Recognises the outputs that are detections: those of `postprocess.nms`, or of a model's own."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.detection.box_matching import Detections, Thresholds
+from trtbuild.data import Array, Arrays
+from trtbuild.graph import walk
+from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, DETECTIONS, EXTRAS, SCORES, Nms
+
+
+@dataclass(frozen=True)
+class Detector:
+    outputs: Sequence[str]
+    """The one with the boxes comes first."""
+    pictures: Callable[[Arrays], list[Detections]]
+    """Raises ValueError for outputs that are no lists of detections."""
+    thresholds: Thresholds
+    is_unpadded: bool = False
+    """Whether the outputs hold one image's boxes and no more, so that their length varies."""
+
+
+def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
+    names = [BOXES, *(name for name in DETECTIONS if name in outputs and name != BOXES)]
+    return Detector(names, _counted, Thresholds(nms.score, nms.iou, nms.limit, nms.agnostic))
+
+
+def of_model(node: gs.Node, outputs: Collection[str], answers: Sequence[Arrays]) -> Detector | None:
+    """For a NonMaxSuppression whose `outputs` are laid out as Ultralytics' or torchvision's are."""
+    arrays = {name: values for name, values in answers[0].items() if name in outputs}
+    roles = {(v.shape[1:], v.dtype.kind): name for name, v in arrays.items()}
+    names = [roles.get(role, "") for role in (((4,), "f"), ((), "f"), ((), "i"))]
+    first = next(iter(arrays.values()), np.zeros(()))
+
+    def side_by_side(found: Arrays) -> list[Detections]:
+        return _in_a_table(found[next(iter(arrays))])
+
+    def apart(found: Arrays) -> list[Detections]:
+        return [_detections(*(found[name] for name in names))]
+
+    if len(arrays) == 1 and first.ndim == 3 and first.shape[2] >= 6:
+        read, names, limit = side_by_side, list(arrays), first.shape[1]
+    elif len(arrays) == 3 and all(names):
+        read, limit = apart, max(len(each[names[0]]) for each in answers)
+    else:
+        return None
+    try:
+        pictures = [picture for each in answers for picture in read(each)]
+    except ValueError:
+        return None
+    iou = walk.scalar(walk.optional(node, 3))
+    if iou is None or any((each.boxes[:, 2:] < each.boxes[:, :2]).any() for each in pictures):
+        return None
+    thresholds = Thresholds(_least_score(node), iou, limit or None, agnostic=False)
+    return Detector(names, read, thresholds, is_unpadded=read is apart)
+
+
+def _least_score(node: gs.Node) -> float:
+    """Its own threshold, or else that of the nearest comparison that selected its boxes."""
+    if (own := walk.scalar(walk.optional(node, 4))) is not None:
+        return own
+    pending, seen = deque([node.inputs[1]]), set()
+    while pending:
+        if (maker := walk.producer(pending.popleft())) and maker.name not in seen:
+            seen.add(maker.name)
+            if maker.op == "Greater" and type(least := walk.scalar(maker.inputs[1])) is float:
+                return least
+            pending += maker.inputs
+    return 0.0
+
+
+def _counted(outputs: Arrays) -> list[Detections]:
+    columns = [outputs[name] for name in (BOXES, SCORES, CLASSES, EXTRAS) if name in outputs]
+    pictures = []
+    for count, *rows in zip(outputs[COUNT][:, 0], *columns, strict=True):
+        if not 0 <= count <= len(rows[0]) or any(each[count:].any() for each in rows):
+            raise ValueError(f"is not padded with zeros after its {count} detection(s)")
+        pictures.append(_detections(*(each[:count] for each in rows)))
+    return pictures
+
+
+def _in_a_table(table: Array) -> list[Detections]:
+    filled = (rows[rows.any(1)] for rows in table)
+    return [_detections(rows[:, :4], rows[:, 4], rows[:, 5], rows[:, 6:]) for rows in filled]
+
+
+def _detections(
+    boxes: Array, scores: Array, classes: Array, extras: Array | None = None
+) -> Detections:
+    if not len(boxes) == len(scores) == len(classes):
+        raise ValueError("has another length than its scores or its classes")
+    if (np.diff(scores.astype(float)) > 0).any() or (classes.astype(float) % 1).any():
+        raise ValueError("is not a list of classes in the order of their scores")
+    extras = boxes[:, :0] if extras is None else extras
+    return Detections(*(each.astype(float) for each in (boxes, scores, classes, extras)))

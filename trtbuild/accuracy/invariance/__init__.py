@@ -1,0 +1,1 @@
+"""Checks that padding a call, or batching it with others, does not change its result."""

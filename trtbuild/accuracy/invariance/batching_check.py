@@ -1,0 +1,70 @@
+"""Checks that a row's result is the same whatever else is in its batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy import arithmetic
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.cpu import plugins
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.verdict import check_cases
+from trtbuild.data import Arrays, state_values
+from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.data.generated import generate
+from trtbuild.errors import listed
+from trtbuild.graph import random_ops
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.schema.accuracy import Task, Verify
+from trtbuild.records.graph import TensorSpec
+
+
+def dependence_of_rows(
+    graph: gs.Graph,
+    inputs: Sequence[TensorSpec],
+    samples: Sequence[Sample],
+    sizes: Sizes,
+    task: Task,
+) -> str | None:
+    """Why rows may depend on each other, or None. Each input has its rows on the first axis."""
+    if random_ops.nodes(graph):
+        return "the model draws noise, so its rows cannot be compared"
+    if ops := plugins.ops(graph):
+        return f"no CPU runs {listed(ops)}, so its rows cannot be compared"
+    # The default tolerance of a quantized graph would hide a mixing, and both runs round alike.
+    own = arithmetic.of_source(graph)
+    precisions = {
+        n: each if each in (arithmetic.EXACT, "fp32") else "fp16" for n, each in own.items()
+    }
+    limits = Limits(precisions, Verify().judging(task))
+    batches = [generate(inputs, sizes, 1), *([fit(samples, inputs, sizes)] if samples else [])]
+    try:
+        session = Session(emulated(graph))
+        for batch in (with_distinct_rows(each, inputs, 1) for each in batches):
+            if carried := state_values.fed_back(inputs, together := session(batch)):
+                together = session(batch := batch | carried)
+            alone = _row_by_row(session, batch)
+            if any(together[name].shape != values.shape for name, values in alone.items()):
+                return "the shape of an output does not follow the rows"
+            (case,) = interpreted(graph, [Case(Point("rows", 0, sizes), batch, alone)])
+            if failures := check_cases([case], [together], limits).failures:
+                first = failures[0]
+                return f"against each row run alone, a batch's `{first.output}` {first.problem}"
+    except (CannotLoad, RunFailed) as error:
+        return f"its rows cannot be compared: {error}"
+    return None
+
+
+def _row_by_row(session: Session, batch: Arrays) -> Arrays:
+    count = len(next(iter(batch.values())))
+    rows = [session({name: each[[row]] for name, each in batch.items()}) for row in range(count)]
+    if any(row[name].shape != first.shape for row in rows for name, first in rows[0].items()):
+        raise RunFailed("the shape of an output depends on the data")
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}

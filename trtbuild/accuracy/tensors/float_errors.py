@@ -1,0 +1,173 @@
+"""Measures a float output against its reference: by quantity, and by slice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.accuracy.allowances import QUIET_OUTPUT, SMALL_PROBABILITY, Allowance
+from trtbuild.accuracy.tensors.quantities import Layout, Quantity, class_axis, finite, tally, totals
+from trtbuild.accuracy.tensors.segments import Head
+from trtbuild.data import Array
+
+_LEAST_SPREAD = 1 / 128  # A spread counts as at least this fraction of the values' size.
+_MOST_SPREAD = 1 / 2  # Above this fraction, the size tells as much as the spread.
+_NEGLIGIBLE = 1e-4  # of a quantity's own scale; smaller values may underflow in fp16
+_SHORT_SLICE = 8  # elements; a shorter one may be near zero by chance
+
+
+@dataclass(frozen=True)
+class Slice:
+    axis: int
+    index: int
+    error: float
+    """Its root mean square error, relative to the larger of its own size and its quantity's."""
+    size: int
+
+
+def least_probability(head: Head, expected: Array, precision: str) -> float:
+    """The probability under which only the absolute error counts.
+
+    Rounding a logit of -18 changes its probability by percents, and no reader minds.
+    """
+    if not head.is_probability:
+        return 0.0
+    unit = float(expected.max(initial=0)) if head.is_distribution else 1.0
+    return unit * SMALL_PROBABILITY.size / (50 if precision == "fp32" else 1)
+
+
+class Comparison:
+    """The errors of one output on one case. Infinities are taken to agree."""
+
+    def __init__(
+        self,
+        actual: Array,
+        expected: Array,
+        layout: Layout,
+        sources: Array,
+        precision: str,
+        tolerance: float,
+    ) -> None:
+        self._layout, self._labels = layout, layout.labels(expected, sources)
+        self._actual, expected = finite(actual), finite(expected)
+        self._shape, labels = expected.shape, self._labels
+        self._energy = np.asarray(np.square(expected))
+        difference = np.asarray(self._actual - expected)
+        self._error = np.asarray(np.square(difference))
+        self._counts = tally(labels, self._shape)
+        quantities = [layout.quantity(label) for label in range(len(self._counts))]
+        least = np.array([least_probability(q.head, expected, precision) for q in quantities])
+        counts, energy = np.maximum(self._counts, 1), totals(self._energy, labels)
+        error = totals(self._error, labels)
+        self._bare_errors = np.sqrt(error / np.where(energy, energy, 1))
+        self._is_probability = least > 0
+        self.spread_error = max(
+            _spread_error(
+                quantities, error / counts, energy / counts, totals(expected, labels) / counts
+            ),
+            _row_spread_error(difference, expected, layout) if not labels.ndim else 0,
+        )
+        """The worst error relative to how much the values vary, where an offset dominates them."""
+        if least.any():
+            floor = least[labels]
+            self._error[(expected < floor) & (self._error <= np.square(tolerance * floor))] = 0
+        typical = np.square([quantity.typical for quantity in quantities])
+        floors = np.maximum(
+            typical * np.maximum(1, counts * QUIET_OUTPUT.size**2), np.square(10 * least)
+        )
+        norms = np.maximum(energy, floors)
+        norms[norms == 0] = 1  # against a reference of zeros, the error is absolute
+        self.errors = np.sqrt(totals(self._error, labels) / norms)
+        """The relative L2 error of each quantity."""
+        # Weighing by energy gives the size of the values that count, however many zeros there are.
+        peaks = totals(np.square(self._energy / norms[labels]), labels) * norms
+        peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
+        self._energy /= peaks[labels]
+        self._error /= peaks[labels]
+        self._sums = {
+            axis: (self._energy.mean(others), self._error.mean(others))
+            for axis, size in enumerate(self._shape)
+            if size > 1 and expected.size
+            for others in [self._others(axis)]
+        }
+
+    def floors(self, tolerance: float) -> set[Allowance]:
+        """Return the allowances without which some quantity would miss the tolerance."""
+        saved = (self._bare_errors > tolerance) & (self.errors <= tolerance)
+        return {SMALL_PROBABILITY if each else QUIET_OUTPUT for each in self._is_probability[saved]}
+
+    def worst_quantity(self) -> str:
+        """Which part of the output is furthest off. Empty if the output is one quantity."""
+        if len(present := np.flatnonzero(self._counts)) < 2:
+            return ""
+        label = int(present[self.errors[present].argmax()])
+        quantity, layout = self._layout.quantity(label), self._layout
+        if quantity.is_fill:
+            return "its fills"
+        name = "its probabilities" if quantity.head.is_probability else "its values"
+        name += f" from {quantity.head.name}" if len(layout.heads) > 1 else ""
+        inside = np.broadcast_to(self._labels == label, self._shape)
+        spans = [_span(np.any(inside, self._others(axis))) for axis in range(inside.ndim)]
+        if set(spans) != {":"}:
+            return f"{name} at [{', '.join(spans)}]"
+        return f"{name} beside the fills" if self._counts[1::2].any() else name
+
+    def worst_slices(self) -> list[Slice]:
+        """The worst slice along each axis."""
+        found = []
+        for axis, (energy, error) in self._sums.items():
+            errors = np.sqrt(error / np.maximum(energy, 1))
+            size = self._error.size // len(errors)
+            found.append(Slice(axis, int(errors.argmax()), float(errors.max()), size))
+        return found
+
+    def lost_channel(self, rounding: float) -> tuple[int, int] | None:
+        """The axis and index of a slice that is gone, however little of the norm it holds.
+
+        A slice is lost if half of it is error, and rounding cannot explain that: either its error
+        is far above that of every sound slice, or it is all zeros where the reference is dense.
+        """
+        for axis, (energy, error) in self._sums.items():
+            size, others = self._error.size // len(energy), self._others(axis)
+            sound = error <= energy / 4
+            suspect = ~sound & (energy > _NEGLIGIBLE**2)
+            if size < _SHORT_SLICE:
+                suspect &= error > rounding**2
+            if not suspect.any():
+                continue
+            outlying = error > 16 * error[sound].max(initial=0)
+            dense = np.count_nonzero(self._energy, others) >= max(_SHORT_SLICE, size / 2)
+            erased = dense & ~self._actual.any(others)
+            if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
+                return axis, int(lost[0])
+        return None
+
+    def _others(self, axis: int) -> tuple[int, ...]:
+        return tuple(other for other in range(len(self._shape)) if other != axis)
+
+
+def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: Array) -> float:
+    """The arrays hold each quantity's mean squared error, mean square and mean."""
+    typical = np.square([quantity.spread for quantity in quantities])
+    variance = np.maximum.reduce([power - mean**2, typical, power * _LEAST_SPREAD**2])
+    has_offset = (typical > 0) & (variance < power * _MOST_SPREAD**2)
+    return float(np.sqrt(error[has_offset] / variance[has_offset]).max(initial=0))
+
+
+def _row_spread_error(difference: Array, expected: Array, layout: Layout) -> float:
+    """Compare the rows less their means, since each row of logits may have its own offset."""
+    if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
+        return 0
+    axis = class_axis(expected.ndim)
+    power = np.square(expected).mean()
+    variance = max(expected.var(axis).mean(), layout.row_spread**2, power * _LEAST_SPREAD**2)
+    has_offset = variance < power * _MOST_SPREAD**2
+    return float(np.sqrt(difference.var(axis).mean() / variance)) if has_offset else 0
+
+
+def _span(inside: Array | np.bool_) -> str:
+    first, last = np.flatnonzero(inside)[[0, -1]]
+    if last - first + 1 == inside.size:
+        return ":"
+    return f"{first}" if first == last else f"{first}:{last + 1}"

@@ -1,0 +1,185 @@
+"""Splits an output into the quantities that it mixes, so that none drowns in another's norm."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from trtbuild.accuracy.tensors.segments import Head
+from trtbuild.data import Array
+
+_FILL_EXPONENT = 10  # a fill is at least 2**9 in size
+_FILL_GAP = 5  # powers of two that no value has, between a fill and the rest
+_SCALE_GAP = 4  # the ratio at which two channels are taken for different quantities
+_SMALLEST_GROUP = 1 / 16  # of the channels; fewer are more likely dead than a quantity
+_UNIT_GAP = 16
+_NEGLIGIBLE = 1e-4
+_FEWEST_VALUES = 8  # any fewer may all be near zero by chance
+
+
+@dataclass(frozen=True)
+class Quantity:
+    head: Head
+    typical: float
+    """Its root mean square in a typical case."""
+    is_fill: bool
+    spread: float = 0.0
+    """Its standard deviation over all cases, or 0 where only its size means something."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the quantities of one output lie, as the reference shows over all cases."""
+
+    heads: Sequence[Head]
+    fill_from: float = np.inf
+    """Values of this size or more are fills, such as the -1e9 of a masked logit."""
+    groups: Array = field(default_factory=lambda: np.zeros((), np.intp))
+    """For each channel of one axis, the group of like scale that it is in."""
+    typical: Mapping[int, float] = field(default_factory=dict)
+    overall: float = 0.0
+    """The typical size of all that is no fill, for a quantity that is too short to have its own."""
+    spreads: Mapping[int, float] = field(default_factory=dict)
+    row_spread: float = 0.0
+    """The typical standard deviation within one row of classes or channels, or 0 if none counts."""
+
+    @classmethod
+    def of(
+        cls, heads: Sequence[Head], answers: Sequence[tuple[Array, Array]], every: Sequence[Array]
+    ) -> Layout:
+        """`answers` has each ordinary case's output, and the index of each element's head.
+
+        `every` adds the outputs of the hard cases, which may hold fills and set no scale.
+        """
+        layout = cls(heads, fill_threshold(every))
+        if len(heads) == 1 and not heads[0].is_probability:
+            layout = replace(layout, groups=_scale_groups(answers, layout.fill_from))
+        sizes, counts, overall = defaultdict(list), defaultdict[int, int](int), []
+        moments = defaultdict[int, Array](lambda: np.zeros(2))
+        for values, sources in answers:
+            labels, wide = layout.labels(values, sources), finite(values)
+            energy, count = totals(np.square(wide), labels), tally(labels, values.shape)
+            sums = totals(wide, labels)
+            for label in np.flatnonzero(count).tolist():
+                sizes[label].append(np.sqrt(energy[label] / count[label]))
+                counts[label] += count[label]
+                moments[label] += sums[label], energy[label]
+            overall.append(np.sqrt(energy[::2].sum() / max(count[::2].sum(), 1)))
+        typical = {k: _typical(each) for k, each in sizes.items() if counts[k] >= _FEWEST_VALUES}
+        spreads = {label: _spread(*moments[label] / counts[label]) for label in typical}
+        is_plain = len(heads) == 1 and not heads[0].is_probability and spreads.get(0)
+        row_spread = _row_spread([values for values, _ in answers]) if is_plain else 0.0
+        return replace(
+            layout,
+            typical=typical,
+            overall=_typical(overall),
+            spreads=spreads,
+            row_spread=row_spread,
+        )
+
+    def labels(self, expected: Array, sources: Array) -> Array:
+        """A number for each element's quantity, odd for a fill. It broadcasts to the output."""
+        labels = 2 * (sources.astype(np.intp) + self.groups)
+        fills = np.abs(expected) >= np.float64(self.fill_from)
+        return np.asarray(labels + fills if fills.any() else labels)
+
+    def quantity(self, label: int) -> Quantity:
+        head = self.heads[min(label // 2, len(self.heads) - 1)]
+        usual = 0.0 if head.is_probability else self.overall  # boxes say nothing of a score's size
+        is_fill = bool(label % 2)
+        spread = 0.0 if is_fill or head.is_probability else self.spreads.get(label, 0.0)
+        return Quantity(head, self.typical.get(label) or usual, is_fill, spread)
+
+
+def class_axis(rank: int) -> int:
+    """Return the usual axis of classes or channels."""
+    return 1 if rank >= 4 else -1
+
+
+def finite(array: Array) -> Array:
+    """A copy in float64, with zeros for the infinities."""
+    wide = np.array(array, float)
+    wide[np.isinf(wide)] = 0
+    return wide
+
+
+def totals(values: Array, labels: Array) -> Array:
+    """The sum of the values of each label."""
+    if labels.ndim:
+        shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
+        values = values.sum(shared, keepdims=True) if shared else values
+    return np.bincount(labels.ravel(), values.ravel() if labels.ndim else [values.sum()])
+
+
+def tally(labels: Array, shape: tuple[int, ...]) -> Array:
+    """How many elements of an output of this shape have each label."""
+    return np.bincount(labels.ravel()) * (int(np.prod(shape)) // max(labels.size, 1))
+
+
+def fill_threshold(arrays: Sequence[Array]) -> float:
+    """The size from which values lie far beyond all the others. Infinity if none do."""
+    if not any((np.abs(each) >= 2 ** (_FILL_EXPONENT - 1)).any() for each in arrays):
+        return np.inf
+    nonzero = (each[np.isfinite(each) & (each != 0)].astype(float) for each in arrays)
+    exponents = np.unique(np.concatenate([np.unique(np.frexp(each)[1]) for each in nonzero]))
+    beyond = exponents[1:][(np.diff(exponents) > _FILL_GAP) & (exponents[1:] >= _FILL_EXPONENT)]
+    return 2.0 ** (int(beyond[0]) - 2) if beyond.size else np.inf
+
+
+def _typical(sizes: Sequence[float]) -> float:
+    """The upper quartile, which neither a blank case nor one extreme case moves."""
+    return float(np.quantile(sizes, 0.75, method="lower" if len(sizes) > 4 else "higher"))
+
+
+def _spread(mean: float, power: float) -> float:
+    """Return the standard deviation, or 0 for a constant that only rounding moves."""
+    spread = float(np.sqrt(max(power - mean**2, 0)))
+    return spread if spread > _NEGLIGIBLE * abs(mean) else 0.0
+
+
+def _row_spread(outputs: Sequence[Array]) -> float:
+    axis = class_axis(outputs[0].ndim)
+    rows = [finite(v) for v in outputs if v.ndim > 1 and v.size and v.shape[axis] >= _FEWEST_VALUES]
+    if not rows:
+        return 0.0
+    spread = _typical([np.sqrt(each.var(axis).mean()) for each in rows])
+    return spread if spread > _NEGLIGIBLE * np.abs(rows[0]).mean() else 0.0
+
+
+def _scale_groups(answers: Sequence[tuple[Array, Array]], fill_from: float) -> Array:
+    """Group the channels of the fixed axis whose scales lie furthest apart."""
+    shapes = np.array([values.shape for values, _ in answers])
+    axes = [a for a, sizes in enumerate(shapes.T) if 1 < sizes.min() == sizes.max()]
+    axes = [a for a in axes if shapes.prod(1).sum() >= _FEWEST_VALUES * shapes[0, a]]
+    moments = dict.fromkeys(axes, np.zeros((3, 1)))
+    for values, _ in answers if axes else ():
+        plain = np.where(np.abs(values) < np.float64(fill_from), values, 0).astype(float)
+        for axis in axes:
+            others = tuple(np.delete(np.arange(values.ndim), axis))
+            sums = [
+                np.count_nonzero(plain, others),
+                plain.sum(others),
+                np.square(plain).sum(others),
+            ]
+            moments[axis] = moments[axis] + np.array(sums)
+    widest, groups = 0.0, np.zeros((), np.intp)
+    for axis, totalled in moments.items():
+        density, means, powers = totalled * shapes[0, axis] / shapes.prod(1).sum()
+        scales, deviations = np.sqrt(powers), np.sqrt(np.abs(powers - means**2))
+        order = np.argsort(scales)
+        order = order[scales[order] > _NEGLIGIBLE * min(scales.max(), 1)]
+        ordered = scales[order]
+        ratios = ordered[1:] / ordered[:-1]
+        # A few small channels are a quantity only if they are in other units: never zero, and with
+        # small variations too. Otherwise they are nearly dead, and share the others' rounding.
+        has_own_units = (density > 0.75) & (deviations * _UNIT_GAP < np.median(deviations))
+        few = max(0, int(np.ceil(_SMALLEST_GROUP * len(scales))) - 1)
+        ratios[:few][~np.logical_and.accumulate(has_own_units[order])[:-1][:few]] = 1
+        if (ratio := ratios.max(initial=0)) >= max(_SCALE_GAP, widest):
+            shape = np.where(np.arange(shapes.shape[1]) == axis, -1, 1)
+            found = np.searchsorted(ordered[1:][ratios >= _SCALE_GAP], scales, "right")
+            widest, groups = ratio, found.reshape(shape)
+    return groups

@@ -1,0 +1,144 @@
+"""Measures how far the reference itself moves under rounding, which no graph is blamed for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property, reduce
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
+from trtbuild.accuracy.tensors.quantities import finite
+from trtbuild.data import Array, Arrays
+from trtbuild.graph import cost, input_usage, walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.ops import Ops
+
+_RUNS = 3
+_JITTER = {"fp32": 2.0**-22, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
+_SUMS = (*cost.PRODUCTS, "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize")
+_DRIFT = 2.0**-27  # for each term, since a sum of equal ones rounds the same way again and again
+_STRENGTH = "jitter/strength"
+
+
+class Noise:
+    def __init__(self, graph: gs.Graph) -> None:
+        self._graph = graph
+
+    def of_inputs(self, inputs: Arrays, names: Collection[str]) -> Arrays:
+        """How far each element of these outputs moves when the inputs move by fp32's rounding."""
+        rng = np.random.default_rng(0)
+
+        def run(strength: float) -> Arrays:
+            # Whole numbers stay as they are, since a mask must stay a mask.
+            moved = {
+                name: np.where(v == np.round(v), v, _jittered(v, strength, rng))
+                for name, v in inputs.items()
+            }
+            return self._plain(moved)
+
+        return _movement(run, _JITTER["fp32"], names)
+
+    def of_sums(self, inputs: Arrays, names: Collection[str], precision: str) -> Arrays:
+        """The same when every sum in the model is rounded to a precision as well.
+
+        On a blank or constant input a normalization has nothing but that rounding to scale up.
+        An exact zero stays one, so an epsilon that guards it is still missed if it is lost.
+        """
+        rng = np.random.default_rng(0)
+
+        def run(strength: float) -> Arrays:
+            moved = {
+                name: _jittered(v, strength, rng) if v.size and v.min() == v.max() != 1 else v
+                for name, v in inputs.items()
+            }
+            return self._shaken(moved | {_STRENGTH: np.array(strength)})
+
+        return _movement(run, _JITTER[precision], names)
+
+    def of_arithmetic(self, inputs: Arrays, names: Collection[str], precision: str) -> Arrays:
+        """The same when elementwise arithmetic is rounded too.
+
+        Far from the scale that it was trained on, a model may amplify any rounding. An overflow
+        or an underflow is no such rounding, so it is still caught.
+        """
+
+        def run(strength: float) -> Arrays:
+            return self._all_shaken(inputs | {_STRENGTH: np.array(strength)})
+
+        return _movement(run, _JITTER.get(precision, _JITTER["fp16"]), names)
+
+    @cached_property
+    def _plain(self) -> Session:
+        return Session(emulated(self._graph))
+
+    @cached_property
+    def _shaken(self) -> Session:
+        return self._shaking(_SUMS)
+
+    @cached_property
+    def _all_shaken(self) -> Session:
+        return self._shaking((*_SUMS, "Add", "Div", "Mul", "Sub"))
+
+    def _shaking(self, ops: Collection[str]) -> Session:
+        """Return a session that jitters the results of these ops, and each normalization."""
+        graph = skeleton.copy(emulated(self._graph))
+        graph.inputs.append(strength := gs.Variable(_STRENGTH, np.float32, []))
+        # Sizes and grids that are computed in floats do not depend on the inputs' values.
+        varying = input_usage.dependents(graph, graph.inputs)
+        for seed, node in enumerate([n for n in graph.nodes if id(n.outputs[0]) in varying]):
+            op = Ops(graph, f"{node.name}/jitter")
+            if node.op in ops and walk.is_dtype(result := node.outputs[0], np.float32):
+                node.outputs[0] = exact = gs.Variable(f"{result.name}/exact", np.float32)
+                op.replace(result, _shake(op, exact, strength, seed))
+            elif node.op.endswith("Normalization") and walk.is_dtype(node.inputs[0], np.float32):
+                drift = op.Mul(op.Sign(strength), op.Mul(_terms(op, node), np.float32(_DRIFT)))
+                node.inputs[0] = _shake(op, node.inputs[0], op.Add(strength, drift), seed)
+        walk.tidy(graph)
+        return Session(graph)
+
+
+def _terms(op: Ops, norm: gs.Node) -> gs.Tensor:
+    """How many values each mean of a normalization sums. A batch norm takes none."""
+    if norm.op == "BatchNormalization":
+        return op.constant(0, np.float32)
+    is_spatial = norm.op in ("InstanceNormalization", "GroupNormalization")
+    rows = op.Flatten(norm.inputs[0], axis=2 if is_spatial else norm.attrs.get("axis", -1))
+    return op.cast(op.Gather(op.Shape(rows), np.int64(1)), np.float32)
+
+
+def _shake(op: Ops, tensor: gs.Tensor, strength: gs.Tensor, seed: int) -> gs.Tensor:
+    draws = op.RandomUniformLike(tensor, low=-1.0, high=1.0, seed=float(seed))
+    return op.Mul(tensor, op.Add(op.Mul(draws, strength), np.float32(1)))
+
+
+def _jittered(values: Array, strength: float, rng: np.random.Generator) -> Array:
+    # A float64 input is exact for the source, so narrowing it is an error of ours, and no noise.
+    if values.dtype.kind != "f" or values.dtype == np.float64:
+        return values
+    return np.asarray(values * (1 + rng.uniform(-strength, strength, values.shape)))
+
+
+def _movement(run: Callable[[float], Arrays], strength: float, names: Collection[str]) -> Arrays:
+    noise: Arrays = {}
+    with suppress(CannotLoad, RunFailed):
+        still = run(0)
+        for _ in range(_RUNS):
+            moved = run(strength)
+            for name in moved.keys() & names:
+                if moved[name].shape == still[name].shape:
+                    step = np.nan_to_num(np.abs(finite(moved[name]) - finite(still[name])))
+                    noise[name] = np.maximum(step, noise.get(name, 0))
+    return {name: _evened(steps) for name, steps in noise.items()}
+
+
+def _evened(noise: Array) -> Array:
+    """An element may stay still by chance, so each gets the noise of its quietest slice too."""
+    if not noise.size or not noise.ndim:
+        return noise
+    axes = [axis for axis, size in enumerate(noise.shape) if size > 1]
+    slices = [noise.mean(tuple(set(axes) - {a}), keepdims=True) for a in axes if len(axes) > 1]
+    return np.maximum(noise, reduce(np.minimum, slices, noise.mean()))

@@ -1,0 +1,138 @@
+"""Reads off a graph which tensors an output is put together from, and which are probabilities."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.ops import Ops
+
+RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_KEEP_EVERY_VALUE = (*RESHAPES, "Concat", "Transpose")
+# The ops that only move values about, each with the inputs that the values come from.
+_MOVES = {
+    **dict.fromkeys((*RESHAPES, "Compress", "Expand", "Gather", "GatherElements"), slice(1)),
+    **dict.fromkeys(("GatherND", "Slice", "Split", "Tile", "Transpose"), slice(1)),
+    **dict.fromkeys(("ScatterElements", "ScatterND"), slice(0, 3, 2)),
+    "Concat": slice(None),
+    "Where": slice(1, 3),
+}
+_KEEP_PROBABILITIES = frozenset(
+    """AveragePool Clip GlobalAveragePool GlobalMaxPool MaxPool Pad ReduceMax ReduceMean ReduceMin
+    Resize Sqrt TopK""".split()
+)
+_MOST_HEADS = 255
+
+
+@dataclass(frozen=True)
+class Head:
+    """A tensor whose values reach an output unchanged."""
+
+    name: str = ""
+    is_probability: bool = False
+    is_distribution: bool = False
+    """It is a whole Softmax, so its largest values are in the output too."""
+    is_linear: bool = False
+    """It comes straight from a matmul or a convolution, at most with a bias or a mean after it."""
+
+
+def heads_of(output: gs.Tensor) -> list[Head]:
+    tensors, moves = _traced(output)
+    if len(tensors) > _MOST_HEADS:
+        return [Head()]
+    keeps_all = all(node.op in _KEEP_EVERY_VALUE for node in moves)
+    return [
+        Head(
+            name=_name(t),
+            is_probability=_is_probability(t),
+            is_distribution=keeps_all and bool(walk.producer(t, "Softmax")),
+            is_linear=_is_linear(t),
+        )
+        for t in tensors
+    ]
+
+
+def labelling(graph: gs.Graph, names: Sequence[str]) -> Session:
+    """A session that gives, for each element of these outputs, the index of its head."""
+    graph = skeleton.copy(graph)
+    outputs = {tensor.name: tensor for tensor in graph.outputs}
+    graph.outputs = [_labels(graph, outputs[name]) for name in names]
+    for name, labels in zip(names, graph.outputs, strict=True):
+        outputs[name].name, labels.name = f"{name}/values", name
+    walk.tidy(graph)
+    return Session(emulated(graph))
+
+
+def _labels(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
+    """Repeat the moves that make an output, on tensors that are filled with their own index."""
+    op = Ops(graph, f"{output.name}/labels")
+    tensors, moves = _traced(output)
+    twins = {
+        id(tensor): op.Expand(np.float32(index), op.Shape(tensor))
+        for index, tensor in enumerate(tensors)
+    }
+    for node in moves:
+        twins |= {id(t): gs.Variable(f"{op.stem}/{t.name}", np.float32) for t in node.outputs}
+    for node in moves:
+        inputs, results = list(node.inputs), [twins[id(tensor)] for tensor in node.outputs]
+        inputs[_MOVES[node.op]] = [twins[id(tensor)] for tensor in inputs[_MOVES[node.op]]]
+        kind, attributes = ("Identity", {}) if node.op == "Cast" else (node.op, dict(node.attrs))
+        graph.nodes.append(gs.Node(kind, f"{op.stem}/{node.name}", attributes, inputs, results))
+    return op.cast(twins[id(output)], np.uint8)
+
+
+def _traced(output: gs.Tensor) -> tuple[list[gs.Tensor], list[gs.Node]]:
+    """The tensors that an output's values are computed in, and the nodes that then move them."""
+    tensors, moves, pending = {}, {}, [output]
+    while pending:
+        node = walk.producer(tensor := pending.pop(), *_MOVES)
+        if node is None or node.attrs.get("reduction", "none") != "none":
+            tensors[id(tensor)] = tensor
+        elif id(node) not in moves:
+            moves[id(node)] = node
+            pending += reversed(node.inputs[_MOVES[node.op]])
+    return list(tensors.values()), list(moves.values())
+
+
+def _is_probability(tensor: gs.Tensor, depth: int = 6) -> bool:
+    node = walk.producer(tensor)
+    if node is None or not depth:
+        return False
+
+    def holds_probabilities(operand: gs.Tensor) -> bool:
+        return all(_is_probability(each, depth - 1) for each in _traced(operand)[0])
+
+    if node.op in _KEEP_PROBABILITIES:
+        return tensor is node.outputs[0] and holds_probabilities(node.inputs[0])
+    if node.op in ("Mul", "Max", "Min", "Mean"):  # such as objectness times a class's score
+        return all(map(holds_probabilities, node.inputs))
+    if node.op == "If":
+        index = [each is tensor for each in node.outputs].index(True)
+        return all(holds_probabilities(body.outputs[index]) for body in walk.bodies(node))
+    if node.op == "Sub":
+        return walk.scalar(node.inputs[0]) == 1 and holds_probabilities(node.inputs[1])
+    if node.op == "Exp":
+        return walk.producer(node.inputs[0], "LogSoftmax") is not None
+    return node.op in ("Sigmoid", "Softmax")
+
+
+def _is_linear(tensor: gs.Tensor) -> bool:
+    steps = (*RESHAPES, "Add", "GlobalAveragePool", "LogSoftmax", "ReduceMean")
+    while node := walk.producer(tensor, *steps):
+        variables = [each for each in node.inputs if isinstance(each, gs.Variable)]
+        if not variables or (node.op == "Add" and len(variables) > 1):
+            return False
+        tensor = variables[0]
+    return walk.producer(tensor, "Conv", "Gemm", "MatMul") is not None
+
+
+def _name(tensor: gs.Tensor) -> str:
+    node = walk.producer(tensor)
+    return f"{node.op} `{node.name}`" if node else f"`{tensor.name}`"

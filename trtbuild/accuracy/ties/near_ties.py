@@ -1,0 +1,183 @@
+"""Moves the reference to the side of each near tie that a result took."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import RunFailed, Session
+from trtbuild.accuracy.tensors.quantities import finite
+from trtbuild.accuracy.ties import ranked_lists, selection_ops
+from trtbuild.accuracy.ties.selection_ops import NMS, NUDGES, Decision
+from trtbuild.data import Array, Arrays
+from trtbuild.graph import walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.ops import Ops
+
+
+class Nudged:
+    """A graph that takes an offset for the scores of each decision, and shows those scores."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self._graph = graph
+        self.decisions = [decision for decision, _ in selection_ops.find(graph)]
+        self._at_rest: Arrays = {}
+
+    def __call__(self, inputs: Arrays, offsets: Arrays | None = None) -> Arrays:
+        return self._session(inputs | self._at_rest | (offsets or {}))
+
+    @cached_property
+    def _session(self) -> Session:
+        graph = skeleton.copy(self._graph)
+        tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
+        for decision in self.decisions:
+            node, scores = tensors[decision.choice].inputs[0], tensors[decision.scores]
+            op = Ops(graph, f"{decision.choice}/nudged")
+            places = {"scores": [t is scores for t in node.inputs].index(True)}
+            places |= {"overlap": 3} if node.op == NMS and walk.optional(node, 3) else {}
+            for role, place in places.items() if walk.is_float(scores) else ():
+                offset = gs.Variable(f"{decision.choice}/{role}", node.inputs[place].dtype)
+                graph.inputs.append(offset)
+                self._at_rest[offset.name] = np.zeros(())
+                node.inputs[place] = op.Add(node.inputs[place], offset)
+                node.inputs[place].shape = None
+            if node.op == "TopK" and graph.opset >= 11:  # its values are to stay as they were
+                values, node.outputs[0] = node.outputs[0], gs.Variable(f"{op.stem}/values")
+                op.replace(values, op.GatherElements(scores, node.outputs[1], axis=decision.axis))
+            shown = (decision.scores, decision.other, decision.choice)
+            names = {tensor.name for tensor in graph.outputs}
+            graph.outputs += [
+                tensors[name] for name in dict.fromkeys(shown) if name and name not in names
+            ]
+        walk.tidy(graph)
+        return Session(emulated(graph))
+
+
+@dataclass
+class Ties:
+    """The near ties of one case, at one tolerance."""
+
+    nudged: Nudged
+    inputs: Arrays
+    precision: str
+    tolerance: float
+    _widths: dict[Decision, Array] = field(default_factory=dict)
+
+    def settled(self, actual: Arrays, expected: Arrays) -> Arrays:
+        """The reference of each output that depends on a decision."""
+        result: Arrays = {}
+        for decision in self.nudged.decisions:
+            if decision.picks_rows:
+                names = sorted((decision.outputs & expected.keys()) - result.keys())
+                result |= self._rows(decision, names, actual, expected)
+        for decision in self.nudged.decisions:
+            for name in decision.indices & expected.keys():
+                if actual[name].shape == expected[name].shape:
+                    result[name] = self._indices(decision, actual[name], expected[name])
+        others = {name for each in self.nudged.decisions for name in each.outputs} - result.keys()
+        for name in others & expected.keys():
+            result[name] = self._within_reach(name, actual[name], expected[name])
+        return result
+
+    @cached_property
+    def _base(self) -> Arrays:
+        return self.nudged(self.inputs)
+
+    @cached_property
+    def _runs(self) -> list[Arrays]:
+        runs = [self._base]
+        for kind in NUDGES:
+            offsets: Arrays = {}
+            for each in self.nudged.decisions:
+                offset = each.nudge(kind, self._base, self._widths_of(each))
+                if offset is not None and offset.any():
+                    offsets[f"{each.choice}/scores"] = offset
+                if each.op == NMS and kind in ("up", "down"):
+                    step = self.tolerance if kind == "up" else -self.tolerance
+                    offsets[f"{each.choice}/overlap"] = np.array(step)
+            with suppress(RunFailed):  # one choice may change the shape of the next one's scores
+                runs += [self.nudged(self.inputs, offsets)] if offsets else []
+        return runs
+
+    def _widths_of(self, decision: Decision) -> Array:
+        if decision not in self._widths:
+            with np.errstate(invalid="ignore"):
+                self._widths[decision] = decision.widths(self._base, self.precision, self.tolerance)
+        return self._widths[decision]
+
+    def _indices(self, decision: Decision, actual: Array, expected: Array) -> Array:
+        """The actual index stands wherever its score nearly ties with that of the expected one."""
+        scores, axis = self._base[decision.scores].astype(float), decision.axis
+        both = np.stack([actual, expected])
+        if not actual.size or not 0 <= both.min() <= both.max() < scores.shape[axis]:
+            return expected
+        if actual.size != self._base[decision.choice].size:
+            return expected
+        shape = list(scores.shape)
+        shape[axis] = -1
+        chosen, wanted = (array.reshape(shape).astype(np.intp) for array in both)
+        one, other = (np.take_along_axis(scores, each, axis) for each in (chosen, wanted))
+        with np.errstate(invalid="ignore"):
+            is_near = np.abs(one - other) <= np.take_along_axis(
+                self._widths_of(decision), wanted, axis
+            )
+        repeats = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis, keepdims=True)
+        is_tie = (is_near | (one == other)) & ~repeats
+        return np.where(is_tie, chosen, wanted).reshape(expected.shape).astype(expected.dtype)
+
+    def _within_reach(self, name: str, actual: Array, expected: Array) -> Array:
+        """Each element may go as far as any nudge takes it."""
+        if not actual.shape == expected.shape == self._base[name].shape:
+            return expected
+        moved = [finite(run[name]) for run in self._runs if run[name].shape == expected.shape]
+        low, high = np.min(moved, 0) - moved[0], np.max(moved, 0) - moved[0]
+        reach = np.clip(finite(actual) - finite(expected), low, high)
+        return np.asarray(expected + reach).astype(expected.dtype)
+
+    def _rows(
+        self, decision: Decision, names: list[str], actual: Arrays, expected: Arrays
+    ) -> Arrays:
+        """Those of the outputs that have a row for each pick, which change places together."""
+        table = ranked_lists.Table.of(
+            decision, self._base, [n for n in names if actual[n].ndim == expected[n].ndim]
+        )
+        if not table.names:
+            return {}
+        try:
+            found, wanted = table.lists(actual), table.lists(expected)
+            runs = [table.picks(run) for run in self._runs]
+        except ValueError:  # a wrong shape, which the verdict names
+            return {}
+        if {lists.shape[::2] for lists in (found, wanted)} != {runs[0].rows.shape[::2]}:
+            return {}
+        widths = table.ranked(self._widths_of(decision), self._base)
+        crowded = self._crowded(decision, runs[0].scores, widths)
+        weights = table.weights(wanted)
+        result = []
+        for index, (one, other) in enumerate(zip(found, wanted, strict=True)):
+            if (
+                one.shape == other.shape
+                and np.abs((one - other) * weights).max(initial=0) <= self.tolerance
+            ):
+                result.append(other)
+                continue
+            picks = [run.of_list(index) for run in runs]
+            pairs = ranked_lists.paired(one, other, picks, widths[index], weights, crowded[index])
+            if pairs is None:
+                return {}
+            result.append(pairs)
+        return table.arrays(np.array(result), actual, expected) if result else {}
+
+    def _crowded(self, decision: Decision, picked: Array, widths: Array) -> Array:
+        """The ranks that tie with as many rows again as TopK keeps, as on a blank picture."""
+        scores = np.moveaxis(self._base[decision.scores], decision.axis, -1).astype(float)
+        count = picked.shape[1]
+        if decision.op == NMS or scores.shape[-1] <= 2 * count:
+            return np.zeros(picked.shape, bool)
+        beyond = np.sort(-decision.sign * scores.reshape(len(picked), -1))[:, [2 * count]]
+        return -decision.sign * picked >= beyond - widths / 2

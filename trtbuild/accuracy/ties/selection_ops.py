@@ -1,0 +1,208 @@
+"""The nodes near a graph's outputs that turn scores into a choice: an order, or a side.
+
+Where scores nearly tie, rounding may choose either way and both are right. Nudging the scores by
+as much as rounding may move them shows what the other choice would have given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.tensors.float_errors import least_probability
+from trtbuild.accuracy.tensors.quantities import fill_threshold
+from trtbuild.accuracy.tensors.segments import RESHAPES, Head, heads_of
+from trtbuild.data import Array, Arrays
+from trtbuild.graph import cost, walk
+
+NMS = "NonMaxSuppression"
+_PICKS = ("ArgMax", "ArgMin", "TopK", NMS)
+_THRESHOLDS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_ROUNDINGS = ("Ceil", "Floor", "Round")
+_SIGN = "Sign"
+NUDGES = ("up", "down", "picked", "runners-up", "even", "odd")
+"""Scores are raised or lowered, or those of some ranks are demoted."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    op: str
+    scores: str
+    other: str | None
+    """The threshold of a comparison, where there is one."""
+    choice: str
+    axis: int
+    sign: int
+    """1 where the highest score wins, and -1 where the lowest does."""
+    head: Head
+    outputs: frozenset[str]
+    """The graph's outputs that depend on it."""
+    indices: frozenset[str]
+    """Those of them that are its indices, at most reshaped."""
+    results: frozenset[str] = frozenset()
+    """Those of them that are its result, with nothing computed from it since."""
+    queries: tuple[tuple[str, int], ...] = ()
+    """For a TopK whose rows go on through layers, the axis of each output along which they lie."""
+
+    @property
+    def picks(self) -> bool:
+        return self.op in _PICKS
+
+    @property
+    def picks_rows(self) -> bool:
+        return self.op in ("TopK", NMS)
+
+    @property
+    def rounds(self) -> bool:
+        return self.op in (*_ROUNDINGS, "Cast")
+
+    def widths(self, run: Arrays, precision: str, tolerance: float) -> Array:
+        """For each score, how close another must be for a near tie."""
+        scores = run[self.scores].astype(float)
+        if np.array_equal(scores, np.round(scores)):  # masks and counts, which rounding leaves be
+            return np.full_like(scores, 1e-6 * (self.op == "TopK"))
+        margins = scores - run[self.other] if self.other else scores
+        axis = self.axis if self.picks else None
+        ordinary = np.abs(margins) < fill_threshold([margins])
+        count = np.maximum(ordinary.sum(axis, keepdims=True), 1)
+        mean = np.where(ordinary, margins, 0).sum(axis, keepdims=True) / count
+        # The order of queries means nothing, so their scores may be off by as much as an output.
+        centred = np.where(ordinary, margins - (0 if self.queries else mean), 0)
+        spread = np.sqrt(np.square(centred).sum(axis, keepdims=True) / count)
+        # A row of two tied classes has no spread of its own, so the median row sets the least.
+        scale = np.maximum(np.maximum(spread, np.median(spread)), np.abs(centred) / 2)
+        # Class scores that are sliced out of one tensor with the boxes show only by their range.
+        least = least_probability(self.head, scores, precision)
+        if least or (self.picks and 0 <= scores.min() <= scores.max() <= 1):
+            scale = np.maximum(scale, np.maximum(2 * scores * (1 - scores), least))
+        return tolerance * scale
+
+    def nudge(self, kind: str, run: Arrays, widths: Array) -> Array | None:
+        """What to add to the scores, or None if this kind of nudge cannot change the choice."""
+        scores = run[self.scores]
+        if kind in ("up", "down"):
+            step = widths if kind == "up" else -widths
+            if self.other:  # a score that equals its threshold is exact, such as a Relu's zero
+                return np.where(scores == run[self.other], 0, step)
+            if self.picks:
+                return step if self.op == NMS else None
+            if self.op == _SIGN:
+                return np.where(scores == 0, 0, step)
+            return np.where(scores == np.round(scores), 0, step.clip(-0.5, 0.5))
+        if not self.picks:
+            return None
+        order = np.argsort(-self.sign * scores.astype(float), self.axis, kind="stable")
+        ranks = np.argsort(order, self.axis)
+        count = run[self.choice].shape[self.axis] if self.op == "TopK" else 1
+        demoted = {"picked": ranks < count, "runners-up": ranks < 2 * count}.get(kind)
+        if self.op == NMS and kind == "picked":
+            demoted = np.zeros(scores.shape, bool)
+            demoted[tuple(run[self.choice].T)] = True
+        return -self.sign * widths * (ranks % 2 == (kind == "odd") if demoted is None else demoted)
+
+    def picked(self, values: Array, run: Arrays) -> Array:
+        """Of an array that is shaped like the scores, the elements that TopK or NMS picked."""
+        if self.op == NMS:
+            return values[tuple(run[self.choice].T)]
+        return np.take_along_axis(values, run[self.choice], self.axis)
+
+
+def find(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
+    """The last come first."""
+    found = list(_near_the_outputs(graph))
+    if any(decision.picks_rows for decision, _ in found):
+        return found
+    return found + _of_queries(graph)
+
+
+def _of_queries(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
+    """A detection transformer decodes its encoder's best rows, and gives them in that order."""
+    for node in (each for each in reversed(graph.nodes) if each.op == "TopK"):
+        scores, count = node.inputs[0], walk.scalar(walk.optional(node, 1))
+        if count is None or len(scores.shape or ()) != 2 or node.attrs.get("axis", -1) % 2 != 1:
+            continue
+        reached = walk.downstream(graph, node.outputs)
+        axes = {
+            tensor.name: list(tensor.shape).index(count, 1)
+            for tensor in graph.outputs
+            if id(tensor) in reached and count in (tensor.shape or [])[1:-1]
+        }
+        if axes:
+            decision = Decision(
+                op="TopK",
+                scores=scores.name,
+                other=None,
+                choice=node.outputs[1].name,
+                axis=1,
+                sign=1 if node.attrs.get("largest", 1) else -1,
+                head=Head(),
+                outputs=frozenset(axes),
+                indices=frozenset(),
+                queries=tuple(axes.items()),
+            )
+            return [(decision, node)]
+    return []
+
+
+def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
+    """A choice that feeds a layer with weights is part of the network."""
+    reached = {id(tensor): {tensor.name} for tensor in graph.outputs}
+    inner: set[int] = set()
+    for node in reversed(walk.in_order(graph)):
+        outputs = frozenset().union(*(reached.get(id(tensor), ()) for tensor in node.outputs))
+        has_weights = node.op in (*cost.PRODUCTS, "GRU", "LSTM", "RNN") and any(
+            isinstance(tensor, gs.Constant) for tensor in node.inputs
+        )
+        if has_weights or any(id(tensor) in inner for tensor in node.outputs):
+            inner |= set(map(id, node.inputs))
+            continue
+        for tensor in walk.operands(node):
+            reached.setdefault(id(tensor), set()).update(outputs)
+        direct = frozenset(t.name for t in graph.outputs if _is_result(t, node))
+        if _decides(node, is_last=bool(direct)):
+            scores, *others = _operands(node)
+            heads = heads_of(scores)
+            default_axis = 0 if node.op.startswith("Arg") else -1
+            decision = Decision(
+                node.op,
+                scores.name,
+                others[0].name if others else None,
+                node.outputs[-1].name,
+                node.attrs.get("axis", default_axis),
+                -1 if node.op == "ArgMin" or node.attrs.get("largest") == 0 else 1,
+                heads[0] if all(head.is_probability for head in heads) else Head(),
+                outputs,
+                direct if node.op in _PICKS and node.op != NMS else frozenset(),
+                direct,
+            )
+            yield decision, node
+
+
+def _operands(node: gs.Node) -> list[gs.Tensor]:
+    """The scores, and then the threshold of a comparison."""
+    if node.op in _THRESHOLDS:
+        return sorted(node.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))
+    return [node.inputs[node.op == NMS]]
+
+
+def _decides(node: gs.Node, *, is_last: bool) -> bool:
+    if node.op not in (*_PICKS, *_THRESHOLDS, *_ROUNDINGS, _SIGN, "Cast"):
+        return False
+    scores = _operands(node)[0]
+    if isinstance(scores, gs.Constant) or node.op in _PICKS:
+        return isinstance(scores, gs.Variable)
+    rounds = node.op in _ROUNDINGS or "int" in str(walk.dtype_of(node.outputs[0]))
+    return walk.is_float(scores) and (node.op in (*_THRESHOLDS, _SIGN) or (rounds and is_last))
+
+
+def _is_result(output: gs.Tensor, node: gs.Node) -> bool:
+    """Whether an output is a node's last result, with nothing computed from it since."""
+    if node.op not in (*_PICKS, *_ROUNDINGS, "Cast"):
+        return False
+    passed = RESHAPES if node.op in _PICKS else (*RESHAPES, "Clip", "Transpose")
+    while output is not node.outputs[-1] and (maker := walk.producer(output, *passed)):
+        output = maker.inputs[0]
+    return output is node.outputs[-1]

@@ -1,0 +1,85 @@
+"""Whether the new graphs answer the old build's own checks as the old graphs do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from trtbuild.accuracy.arithmetic import lowest
+from trtbuild.accuracy.cases import Case, in_turn
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, Session
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.verdict import check_cases
+from trtbuild.data import Arrays
+from trtbuild.graph.io import files
+from trtbuild.pipeline.artifacts.stored import Stored
+from trtbuild.pipeline.checks import parts_check, replay
+from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.comparison import Gate, GateStatus
+from trtbuild.records.manifest import Manifest
+from trtbuild.report.wording import check_details
+
+
+def gate(old: Stored, new: Stored, verify: Verify) -> Gate:
+    if _graphs(old.manifest) == _graphs(new.manifest):
+        return _gate("passed", "the graphs are the same, byte for byte")
+    if _inputs(old.manifest) != _inputs(new.manifest):
+        return _gate("not run", "the builds take different inputs")
+    before, after = _arithmetic(old.manifest), _arithmetic(new.manifest)
+    shared = {name: lowest(before[name], after[name]) for name in before.keys() & after.keys()}
+    try:
+        cases = [case.without(before.keys() - after.keys()) for case in _asked(old)]
+        if not any(case.expected for case in cases):
+            return _gate("not run", "no output of the old build could be compared")
+        return _judged(cases, _answers(new, cases), Limits(shared, verify))
+    except CannotLoad as error:
+        return _gate("not run", f"no CPU runs these graphs: {error}")
+
+
+def _judged(cases: Sequence[Case], answers: Iterable[Arrays], limits: Limits) -> Gate:
+    verdict = check_cases(cases, answers, limits, stop_early=False)
+    problems: dict[str | None, str] = {}
+    for each in verdict.failures:
+        where = "over all samples" if each.index is None else f"at {cases[each.index].point}"
+        problems.setdefault(each.output, f"{where}, {each if each.output else each.problem}")
+    if not verdict.checks:
+        return _gate("not run", *problems.values())
+    summary = check_details(StageCheck(stage="whole", status="passed", cases=tuple(verdict.checks)))
+    return _gate("failed" if problems else "passed", summary, *problems.values())
+
+
+def _asked(build: Stored) -> list[Case]:
+    if build.manifest.interface:
+        cases = parts_check.answered_again(build.manifest, build.paths)
+        return parts_check.with_readings(build.manifest, build.paths, cases)
+    graph = files.load(build.paths[build.manifest.files["onnx"].name])
+    cases = replay.answered(build.manifest, graph, build.path("samples"))
+    return interpreted(graph, [case for case in cases if case.expected])
+
+
+def _answers(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
+    """The build carries its own state from call to call, so that drift shows."""
+    manifest = build.manifest
+    if manifest.interface:
+        return parts_check.emulate(manifest, build.paths, cases)
+    session = Session(emulated(files.load(build.paths[manifest.files["onnx"].name])))
+    return in_turn(session, cases, manifest.bindings.inputs)
+
+
+def _arithmetic(manifest: Manifest) -> dict[str, str]:
+    outputs = (manifest.interface or manifest.bindings).outputs
+    return {each.name: each.arithmetic or manifest.arithmetic for each in outputs}
+
+
+def _graphs(manifest: Manifest) -> list[str]:
+    return [f.sha256 for role, f in manifest.files.items() if role.endswith(("onnx", "weights"))]
+
+
+def _inputs(manifest: Manifest) -> set[str]:
+    return {spec.name for spec in (manifest.interface or manifest.bindings).inputs}
+
+
+def _gate(status: GateStatus, *details: str) -> Gate:
+    return Gate(name="results", status=status, details=details)

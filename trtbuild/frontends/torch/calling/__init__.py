@@ -1,0 +1,1 @@
+"""Calls a torch model with flat named tensors, whatever its signature is."""

@@ -1,0 +1,219 @@
+"""Turns the recipe's flat inputs into the arguments of the method that it names."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import re
+import typing
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from inspect import Parameter
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.recipe.schema.model import Input
+from trtbuild.records.graph import TensorSpec
+
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def find_method(module: Any, path: str | None) -> Any:
+    """A method or a submodule, by its dotted path. With none, the module itself."""
+    found = module
+    for name in path.split(".") if path and path != "forward" else ():
+        if not hasattr(found, name):
+            raise RecipeError(
+                f"the model has no method `{path}`",
+                fix=suggest(name, _callable_names(found)),
+                key=("model", "method"),
+            )
+        found = getattr(found, name)
+    if not callable(found):
+        raise RecipeError(
+            f"`{path}` is a {type(found).__name__}, which cannot be called",
+            fix=f"use one of: {listed(_callable_names(module), 20)}",
+            key=("model", "method"),
+        )
+    return found
+
+
+def parameters(method: Any) -> dict[str, Parameter]:
+    function = method.forward if isinstance(method, torch.nn.Module) else method
+    if hasattr(function, "schema"):  # TorchScript's
+        return {
+            (name := each.name.partition(".")[0]): Parameter(
+                name,
+                Parameter.POSITIONAL_OR_KEYWORD,
+                default=each.default_value if each.has_default_value() else Parameter.empty,
+                annotation=str(each.type),
+            )
+            for each in function.schema.arguments[1:]
+        }
+    with suppress(Exception):  # an annotation may name what only a type checker imports
+        return dict(inspect.signature(function, eval_str=True).parameters)
+    return dict(inspect.signature(function).parameters)
+
+
+class Arguments:
+    """The input `cond.text` is `cond["text"]`, and `past.0.1` is `past[0][1]`."""
+
+    def __init__(self, method: Any, label: str, names: Sequence[str]) -> None:
+        self.parameters = parameters(method)
+        self.named = {n: p for n, p in self.parameters.items() if p.kind not in _VARIADIC}
+        self.paths = {name: self._path(name) for name in names}
+        for name, path in self.paths.items():
+            if outer := next((n for n, p in self.paths.items() if p == path[:-1]), None):
+                raise RecipeError(
+                    f"`{name}` is a part of `{outer}`, which is an input too", key=("inputs", name)
+                )
+        self.by_position = self._positional(label)
+
+    def bind(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        tree: dict[str, Any] = _Branch()
+        for name, value in values.items():
+            *outer, last = self.paths[name]
+            branch = tree
+            for step in outer:
+                branch = branch.setdefault(step, _Branch())
+            branch[last] = value
+        keywords = {
+            name: _assembled(item, name, getattr(self.named.get(name), "annotation", None))
+            for name, item in tree.items()
+        }
+        return [keywords.pop(name) for name in self.by_position], keywords
+
+    def _path(self, name: str) -> tuple[str, ...]:
+        """A method that takes any keyword may really have one with a dot in its name."""
+        path = tuple(name.split("."))
+        is_open = any(each.kind in _VARIADIC for each in self.parameters.values())
+        return path if path[0] in self.named or not is_open else (name,)
+
+    def _positional(self, label: str) -> list[str]:
+        """Check the recipe's names against the method, and return those to pass by position."""
+        inputs = {path[0]: name for name, path in self.paths.items()}
+        known, kinds = list(self.named), {p.kind for p in self.parameters.values()}
+        unknown = [name for name in inputs if name not in known]
+        missing = [n for n, p in self.named.items() if p.default is p.empty and n not in inputs]
+        if unknown and not missing and Parameter.VAR_POSITIONAL in kinds:
+            return [*(name for name in known if name in inputs), *unknown]
+        if unknown and (missing or Parameter.VAR_KEYWORD not in kinds):
+            raise RecipeError(
+                f"the model's {label} has no argument `{unknown[0]}`",
+                fix=suggest(unknown[0], known),
+                key=("inputs", inputs[unknown[0]]),
+            )
+        if missing or not inputs:
+            needed = missing or known[:1] or ["x"]
+            example = "".join(f"\n  {name}: {{shape: [batch, ...]}}" for name in needed)
+            raise RecipeError(
+                f"the recipe must describe the model's input {listed(needed)}",
+                fix=f"add, with your own shapes, or a `value` for a constant:\ninputs:{example}",
+                key=("inputs",),
+            )
+        # Hooks, and wrappers that take *args, expect the leading arguments by position.
+        named = self.named.values()
+        return [
+            p.name for p in takewhile(lambda p: p.name in inputs and p.kind < p.KEYWORD_ONLY, named)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Filled:
+    """A constant tensor whose shape follows the inputs, such as a mask of ones."""
+
+    value: bool | int | float
+    dtype: Any
+    sizes: Sequence[int | tuple[str, int]]
+    """Each is a number, or an input and one of its axes."""
+
+    def beside(self, inputs: Mapping[str, Any]) -> Any:
+        shape = [s if isinstance(s, int) else inputs[s[0]].shape[s[1]] for s in self.sizes]
+        device = next(inputs[s[0]].device for s in self.sizes if not isinstance(s, int))
+        return torch.full(shape, self.value, dtype=self.dtype, device=device)
+
+
+def constant(
+    name: str,
+    given: Input,
+    parameter: Parameter | None,
+    hint: TensorSpec | None,
+    inputs: Sequence[TensorSpec],
+) -> Any:
+    """A `value` as it is, or as a tensor where the recipe, the library or the method wants one."""
+    annotation = str(getattr(parameter, "annotation", ""))
+    words = set(re.findall(r"\w+", annotation)) - {"class", "torch", "typing", "Optional", "None"}
+    wants_tensor = bool(words) and all(word.endswith("Tensor") for word in words)
+    is_tensor = given.dtype or given.shape is not None or hint or wants_tensor
+    if given.value is None or not is_tensor:
+        return copy.deepcopy(given.value)
+    dtype = given.dtype or (hint.dtype if hint else None)
+    try:
+        tensor = torch.tensor(given.value, dtype=getattr(torch, dtype) if dtype else None)
+        shape = hint.shape if hint and given.shape is None else given.shape
+        if tensor.ndim == 0 and (sizes := _sizes_among(inputs, shape or ())):
+            return Filled(tensor.item(), tensor.dtype, sizes)
+        return tensor if given.shape is None else tensor.expand(given.shape).clone()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RecipeError(
+            f"the `value` of `{name}` makes no such tensor: {error}", key=("inputs", name, "value")
+        ) from error
+
+
+def _sizes_among(
+    inputs: Sequence[TensorSpec], shape: Sequence[int | str | None]
+) -> list[int | tuple[str, int]] | None:
+    """Find each named size of `shape` on an input. Returns None if there is none to find."""
+    places = {size: (spec.name, axis) for spec in inputs for axis, size in enumerate(spec.shape)}
+    names = {size for size in shape if not isinstance(size, int)}
+    if not names or not names <= places.keys():
+        return None
+    return [size if isinstance(size, int) else places[size] for size in shape]
+
+
+class _Branch(dict[str, Any]):
+    """A container that the names spell out, unlike a dict that is the `value` of one input."""
+
+
+def _assembled(item: Any, name: str, annotation: Any) -> Any:
+    """Numbered parts make a list and named ones a dict, unless the annotation says otherwise."""
+    if not isinstance(item, _Branch):
+        return item
+    options = typing.get_args(annotation) if "None" in str(annotation) else ()
+    kind = next((each for each in (annotation, *options) if _is_record(each)), None)
+    parts = {
+        key: _assembled(each, f"{name}.{key}", None if kind else annotation)
+        for key, each in item.items()
+    }
+    if not all(key.isdecimal() for key in parts):
+        return kind(**parts) if kind else parts
+    for index in range(len(parts)):
+        if str(index) not in parts:
+            raise RecipeError(
+                f"`{name}` has items after {index}, and no input `{name}.{index}`",
+                fix=f"describe it, or leave it empty with `{name}.{index}: {{value: null}}`",
+                key=("inputs",),
+            )
+    items = [parts[str(index)] for index in range(len(parts))]
+    if kind:
+        return kind(*items)
+    containers = re.findall(r"\b(tuple|list)\b", str(annotation).lower())
+    return tuple(items) if containers[name.count(".") :][:1] == ["tuple"] else items
+
+
+def _is_record(annotation: Any) -> bool:
+    is_class = inspect.isclass(annotation)
+    return is_class and (dataclasses.is_dataclass(annotation) or hasattr(annotation, "_fields"))
+
+
+def _callable_names(module: Any) -> list[str]:
+    """Its own methods and submodules, without those that every module has."""
+    kinds = takewhile(lambda kind: kind is not torch.nn.Module, type(module).__mro__)
+    own = [n for kind in kinds for n, each in vars(kind).items() if inspect.isfunction(each)]
+    children = dict(module.named_children()) if isinstance(module, torch.nn.Module) else {}
+    public = (name for name in own if not name.startswith("_"))
+    return list(dict.fromkeys(["forward", *children, *public]))

@@ -1,0 +1,83 @@
+"""Turns what a model returns into a flat set of named outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.recipe.schema.model import Outputs
+
+
+def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any]:
+    """A field with an input's name becomes `out_NAME`, since a plan cannot have two of a name."""
+    tensors = {path: item for path, item in leaves(result) if torch.is_tensor(item)}
+    if not tensors:
+        raise RecipeError("the model returns no tensor", key=("model",))
+    has_fields = _fields(result) is not None
+    if isinstance(wanted, dict):
+        return _renamed(tensors, wanted, has_fields=has_fields)
+    if has_fields:
+        picked = {path for n, name in enumerate(wanted) for path in _under(name, tensors, n)}
+        kept = (path for path in tensors if path in picked or not wanted)
+        return {f"out_{path}" if path in inputs else path: tensors[path] for path in kept}
+    if wanted and len(wanted) != len(tensors):
+        first = f"{{{next(iter(tensors)) or 'output'}: {wanted[0]}}}"
+        raise RecipeError(
+            f"the model returns {len(tensors)} tensor(s); `outputs` names {len(wanted)}",
+            fix=f"give each of them a name, or pick some by their place: `outputs: {first}`",
+            key=("outputs",),
+        )
+    return dict(zip(wanted or map(_default_name, tensors), tensors.values(), strict=True))
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """All that a result holds, by dotted path."""
+    fields = _fields(value)
+    if fields is None and isinstance(value, tuple | list):
+        fields = dict(enumerate(value))
+    if fields is None:
+        yield path, value
+        return
+    for name, item in fields.items():
+        yield from leaves(item, f"{path}.{name}" if path else str(name))
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if hasattr(value, "_asdict") else None
+
+
+def _default_name(path: str) -> str:
+    return f"output_{path}" if path else "output"
+
+
+def _renamed(
+    tensors: dict[str, Any], wanted: dict[str, str], *, has_fields: bool
+) -> dict[str, Any]:
+    """An item of a tuple goes by its place or by its default name: `1` or `output_1`."""
+    if not has_fields:
+        tensors = {_default_name(path): each for path, each in tensors.items()}
+    outputs = {}
+    for key, new in wanted.items():
+        old = _default_name(key) if not has_fields and key[:1].isdecimal() else key
+        for path in _under(old, tensors, key):
+            outputs[new + path.removeprefix(old)] = tensors[path]
+    return outputs
+
+
+def _under(name: str, tensors: dict[str, Any], key: int | str) -> list[str]:
+    """The paths of a field's tensors: one, or all that are nested in it."""
+    if found := [path for path in tensors if f"{path}.".startswith(f"{name}.")]:
+        return found
+    raise RecipeError(
+        f"the model returns no field `{name}`, only {listed(tensors, 20)}",
+        fix=suggest(name, tensors),
+        key=("outputs", key),
+    )

@@ -1,0 +1,1 @@
+"""Exports a torch model to ONNX."""

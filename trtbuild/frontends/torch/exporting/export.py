@@ -1,0 +1,189 @@
+"""torch's two ONNX exporters, each giving a graph with the recipe's names."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+from onnx import TensorProto
+from onnxscript import opset18
+
+from trtbuild import logs
+from trtbuild.errors import ModelError, TrtbuildError
+from trtbuild.frontends.source import Blocked, Export
+from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
+from trtbuild.frontends.torch.explain import escapes, unsupported
+from trtbuild.frontends.torch.explain.call_watcher import keeping_every_frame
+from trtbuild.frontends.torch.exporting.optimizer import optimize
+from trtbuild.frontends.torch.guards import size_decisions
+from trtbuild.frontends.torch.guards.coverage import Coverage
+from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
+from trtbuild.frontends.torch.exporting.translations.scripted import translating_scripts
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
+from trtbuild.graph.ops import Ops
+from trtbuild.graph.origins import read_origins
+from trtbuild.profiles.points import export_sizes
+from trtbuild.recipe.schema.model import Profile
+from trtbuild.records.graph import TensorSpec
+from trtbuild.tracking import usercode
+
+OPSET = 20  # the newest that TensorRT 10.3 documents
+
+
+@dataclass(frozen=True)
+class Request:
+    adapter: Adapter
+    inputs: Sequence[TensorSpec]
+    example: tuple[Any, ...]
+    outputs: Sequence[str]
+    profiles: Sequence[Profile]
+
+    @property
+    def axes(self) -> dict[str, dict[int, str]]:
+        """By a stand-in for each input's name, which the exporters' own tensors may have too."""
+        return {
+            f"trtbuild_input_{index}": {i: s for i, s in enumerate(spec.shape) if type(s) is str}
+            for index, spec in enumerate(self.inputs)
+        }
+
+
+def export(exporter: str, request: Request, scratch: Path) -> Export:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder, "model.onnx")
+        try:
+            with logs.python_silenced(), request.adapter.as_it_was_made():
+                coverage = EXPORTERS[exporter](request, path)
+        except TrtbuildError:
+            raise
+        except Exception as error:  # an exporter raises whatever the traced code did
+            if blocker := unsupported.untranslated(error, request.inputs):
+                raise Blocked(_gist(error), [blocker]) from error
+            raise ModelError(_gist(error)) from error
+        skeleton = files.read(path)
+    origins = {
+        name: origin.model_copy(update={"module": module_path(origin.module)})
+        for name, origin in read_origins(skeleton.model.graph).items()
+    }
+    graph = skeleton.to_graph()
+    _name_interface(graph, request)
+    warnings = [
+        "the model branches on its sizes, and not every path is proved to be checked: " + doubt
+        for doubt in coverage.doubts[:1]
+    ]
+    return Export(graph, origins, exporter, coverage.points, warnings)
+
+
+def _dynamo(request: Request, path: Path) -> Coverage:
+    axes, trace = request.axes, size_decisions.Trace(request.inputs, is_whole=True)
+    with (
+        translating_layers(request.adapter),
+        keeping_every_frame(),
+        trace.recording(request.adapter),
+    ):
+        program = torch.onnx.export(
+            request.adapter,
+            request.example,
+            dynamo=True,
+            opset_version=OPSET,
+            input_names=list(axes),
+            dynamic_shapes=(tuple(axes.values()),) if any(axes.values()) else None,
+            custom_translation_table={torch.sym_sqrt: _square_root},
+            optimize=False,
+            verbose=False,
+        )
+    weights = list(program.model.graph.initializers.values())
+    optimize(program.model)
+    program.save(path, external_data=True)
+    for weight in (*weights, *program.model.graph.initializers.values()):
+        weight.const_value = None  # onnxscript's global rules keep the last graph that they saw
+    trace.start_from(program.exported_program.graph)
+    coverage = Coverage(request.profiles)
+    if not trace.constants():  # a frozen dimension is refused later, by name
+        coverage.cover(trace, partial(size_decisions.trace, request.adapter, request.inputs, ()))
+    return coverage
+
+
+def _square_root(size: Any) -> Any:
+    """torch.export follows `math.sqrt` of a dynamic size, which the exporter cannot translate."""
+    return opset18.Sqrt(opset18.Cast(size, to=TensorProto.FLOAT))
+
+
+def _torchscript(request: Request, path: Path) -> Coverage:
+    model, example = request.adapter, request.example
+    escaped = escapes.watch(model, request.inputs, example)
+    if escapes.on_data(escaped, padding=False):  # even if all samples go the same way
+        raise ModelError("it would keep only what the sample's data led to")
+    with (
+        model.as_it_was_made(),
+        translating_scripts(OPSET),
+        logs.native_code_silenced(),
+        mock.patch(private.ONNX_LOG),  # it prints whole graphs to standard output
+    ):
+        if model.has_scripts:
+            model = torch.jit.trace(model, example, check_trace=False)  # the exporter's own cannot
+        torch.onnx.export(
+            model,
+            example,
+            str(path),
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=list(request.axes),
+            dynamic_axes=request.axes,
+            verbose=True,  # keeps the source lines
+        )
+    return _script_coverage(request, escaped)
+
+
+def _script_coverage(request: Request, escaped: escapes.Escapes) -> Coverage:
+    """TorchScript's tracer keeps no conditions, so those come from torch.export where it can."""
+    coverage = Coverage(request.profiles)
+    sites = {site for site, each in escaped.items() if each.follows_sizes}
+    if not sites or not any(spec.dimensions for spec in request.inputs):
+        return coverage
+    trace_at = partial(size_decisions.trace, request.adapter, request.inputs, request.example)
+    first = trace_at(export_sizes(request.profiles))
+    if first.is_whole:
+        coverage.cover(first, trace_at)
+    unseen = [site for site in sites if not first.is_whole or site.origin in first.conversions]
+    coverage.doubts += [f"torch.export cannot follow {site.origin.line}" for site in unseen]
+    if coverage.doubts:
+        coverage.add_sizes(escapes.turning_points(escaped))
+    return coverage
+
+
+EXPORTERS = {"dynamo": _dynamo, "torchscript": _torchscript}
+
+
+def _name_interface(graph: gs.Graph, request: Request) -> None:
+    exported = {tensor.name.removesuffix(private.RETURNED_INPUT): tensor for tensor in graph.inputs}
+    graph.inputs = []
+    for stand_in, spec in zip(request.axes, request.inputs, strict=True):
+        tensor = exported.get(stand_in)  # the TorchScript exporter drops an unused input
+        graph.inputs.append(tensor or gs.Variable("", np.dtype(spec.dtype), list(spec.shape)))
+        graph.inputs[-1].name = spec.name
+    if len(graph.outputs) != len(request.outputs):
+        raise ModelError(f"its graph has {len(graph.outputs)} outputs for {request.outputs}")
+    results, graph.outputs = list(graph.outputs), []
+    for name, result in zip(request.outputs, results, strict=True):
+        graph.outputs.append(gs.Variable(name, walk.dtype_of(result), result.shape))
+        Ops(graph, f"{name}/output").replace(graph.outputs[-1], result)
+    walk.tidy(graph)
+
+
+def _gist(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if re.search("conflicts between user-specified ranges|Constraints violated", str(error)):
+        return "it froze a dynamic dimension"
+    return re.sub(r"\s*Please feel free to request.*", "", usercode.describe(error))

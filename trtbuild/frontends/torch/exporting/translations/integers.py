@@ -1,0 +1,129 @@
+"""Exact forms of the integer arithmetic that an exporter does in floats, or rounds otherwise.
+
+The dynamo exporter divides in float32, which is wrong from 2^24 on. The TorchScript exporter
+rounds `//` and `>>` towards zero, which is wrong for negative numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+
+
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor | None:
+    if rounding_mode is None or torch.jit.is_tracing() or not _are_integers(input, other):
+        return None
+    dividend, divisor = _as_tensors(input, other)
+    if rounding_mode == "floor":
+        return dividend // divisor
+    quotient = dividend.abs() // divisor.abs()
+    return torch.where((dividend < 0) ^ (divisor < 0), -quotient, quotient)
+
+
+def floor_divide(input: Any, other: Any) -> Tensor | None:
+    if not _are_integers(input, other):
+        return None
+    if not torch.jit.is_tracing():  # the dynamo exporter takes no number for the dividend
+        return None if torch.is_tensor(input) else torch.floor_divide(*_as_tensors(input, other))
+    dividend, divisor = _as_tensors(input, other)
+    if not dividend.ndim and not divisor.ndim:  # sizes, which must stay readable as sizes
+        return None
+    return _floored(dividend, divisor)
+
+
+def fmod(input: Any, other: Any) -> Tensor | None:
+    """ONNX Runtime computes this one in float64."""
+    quotient = div(input, other, rounding_mode="trunc")
+    return None if quotient is None else input - quotient * other
+
+
+def bitwise_right_shift(input: Any, other: Any) -> Tensor | None:
+    """Divide by a power of two, in two steps if the power itself could overflow."""
+    if not _are_integers(input, other):
+        return None
+    value, places = _as_tensors(input, other)
+    bits = torch.iinfo(value.dtype).bits
+    if isinstance(other, int) and 0 <= other < bits - 1:
+        return _floored(value, 1 << other)
+    places = torch.where(places < 0, bits, places.long().clamp(max=bits))
+    powers = torch.tensor([1 << n for n in range(bits // 2 + 1)], dtype=value.dtype)
+    half = _floored(places, 2)
+    for step in (half, places - half):
+        value = _floored(value, powers.index_select(0, step.reshape(-1)).reshape(step.shape))
+    return value
+
+
+def _floored(dividend: Tensor, divisor: Any) -> Tensor:
+    """Each exporter gets the other spelling wrong."""
+    if torch.jit.is_tracing():
+        return torch.div(dividend, divisor, rounding_mode="floor")
+    return dividend // divisor
+
+
+def bitwise_left_shift(input: Any, other: Any) -> Tensor | None:
+    """The dynamo exporter lacks `<<` by a tensor."""
+    if torch.jit.is_tracing() or not _are_integers(input, other):
+        return None
+    return torch.bitwise_left_shift(*_as_tensors(input, other))
+
+
+def addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
+    is_exact = _are_integers(input, tensor1, tensor2, value)
+    return input + value * tensor1 * tensor2 if is_exact else None
+
+
+def _rounded(input: Any, **_: Any) -> Tensor | None:
+    """ONNX rounds only floats."""
+    return input.clone() if _are_integers(input) else None
+
+
+def _are_integers(*values: Any) -> bool:
+    def is_integer(value: Any) -> bool:
+        if not torch.is_tensor(value):
+            return isinstance(value, int | torch.SymInt)
+        return not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
+
+    return any(map(torch.is_tensor, values)) and all(map(is_integer, values))
+
+
+def _as_tensors(*pair: Any) -> list[Tensor]:
+    """Return both operands in the dtype that torch would give the result."""
+    tensors = list(filter(torch.is_tensor, pair))
+    widest = [each for each in tensors if each.ndim] or tensors
+    dtype = torch.promote_types(widest[0].dtype, widest[-1].dtype)
+    return [
+        each.to(dtype) if torch.is_tensor(each) else torch.full((), each, dtype=dtype)
+        for each in pair
+    ]
+
+
+def _in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
+    def assign(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        result = translation(input, *args, **kwargs)
+        return None if result is None else input.copy_(result)
+
+    return assign
+
+
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+TRANSLATIONS = (
+    under_their_names(div, floor_divide, fmod, bitwise_right_shift, bitwise_left_shift, addcmul)
+    | {getattr(owner, name): _rounded for owner in (torch, Tensor) for name in _ROUNDINGS}
+    | dict.fromkeys([torch.divide, Tensor.divide], div)
+    | dict.fromkeys([Tensor.div_, Tensor.divide_], _in_place(div))
+    | dict.fromkeys([Tensor.floor_divide_, Tensor.__ifloordiv__], _in_place(floor_divide))
+    | {
+        Tensor.fmod_: _in_place(fmod),
+        Tensor.__floordiv__: floor_divide,
+        Tensor.__rfloordiv__: lambda divisor, dividend: floor_divide(dividend, divisor),
+        Tensor.__rshift__: bitwise_right_shift,
+        Tensor.__irshift__: _in_place(bitwise_right_shift),
+        Tensor.__lshift__: bitwise_left_shift,
+        Tensor.__ilshift__: _in_place(bitwise_left_shift),
+    }
+)

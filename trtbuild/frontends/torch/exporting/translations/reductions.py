@@ -1,0 +1,118 @@
+"""Scatters that reduce, running sums and products, and differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+
+aten = torch.ops.aten
+
+
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """ONNX has no mean, always counts the old value in, and wants `src` shaped like `index`."""
+    src = src[tuple(slice(size) for size in index.shape)]
+    if reduce != "mean" and include_self:
+        return _scattered(input, dim, index, src, reduce)
+    hits = _scattered(torch.zeros_like(input), dim, index, torch.ones_like(src), "sum")
+    if not include_self:
+        input = torch.where(hits > 0, _neutral(reduce, src), input)
+    if reduce != "mean":
+        return _scattered(input, dim, index, src, reduce)
+    total = _scattered(input, dim, index, src, "sum")
+    count = hits + 1 if include_self else hits.clamp(min=1)
+    return total / count if input.is_floating_point() else total // count
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_reduce(input, dim, index, src, "sum")
+
+
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool
+) -> Tensor:
+    along_dim = [-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())]
+    index = index.long().reshape(along_dim).expand_as(source)
+    return scatter_reduce(input, dim, index, source, reduce, **options)
+
+
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return index_reduce(input, dim, index, source if alpha == 1 else source * alpha, "sum")
+
+
+def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """Exact products by doubling strides; for a dynamic length of floats, a sum of logarithms."""
+    is_mask = input.dtype == torch.bool
+    input = input.to(dtype or (input.dtype if input.is_floating_point() else torch.int64))
+    length = input.shape[dim]
+    if isinstance(length, int):
+        for stride in (1 << n for n in range(max(length - 1, 0).bit_length())):
+            done, rest = input.split([stride, length - stride], dim)
+            input = torch.cat([done, rest * input.narrow(dim, 0, length - stride)], dim)
+        return input
+    if is_mask:
+        return ((input == 0).long().cumsum(dim) == 0).to(input.dtype)
+    if not input.is_floating_point():
+        last = input.ndim - 1
+        return _integer_cumprod(input.transpose(dim, last)).transpose(dim, last)
+    zeros, negatives = (mask.to(input.dtype).cumsum(dim) for mask in (input == 0, input < 0))
+    size = torch.where(input == 0, torch.ones_like(input), input.abs()).log().cumsum(dim).exp()
+    sign = 1 - 2 * (negatives - 2 * (negatives / 2).floor())
+    return torch.where(zeros > 0, torch.zeros_like(size), sign * size)
+
+
+def _integer_cumprod(input: Tensor) -> Tensor:
+    """Logarithms would round, so each place along the last axis gets a product of its own."""
+    places = torch.arange(input.shape[-1])
+    return torch.where(places <= places[:, None], input.unsqueeze(-2), 1).prod(input.ndim)
+
+
+def cumsum(input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """The TorchScript exporter leaves a mask as bool, which ONNX does not sum."""
+    return input.long().cumsum(*args, **options) if input.dtype == torch.bool else None
+
+
+def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    """Only the TorchScript exporter lacks it."""
+    if not torch.jit.is_tracing() or n == 0:
+        return None
+    values = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
+    leading = [slice(None)] * (dim % input.dim())
+    for _ in range(n):
+        later, earlier = (values[(*leading, each)] for each in (slice(1, None), slice(-1)))
+        values = later != earlier if values.dtype == torch.bool else later - earlier
+    return values
+
+
+def _scattered(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str) -> Tensor:
+    if reduce == "sum":
+        return input.scatter_add(dim, index, src)
+    return input.scatter_reduce(dim, index, src, reduce)
+
+
+def _neutral(reduce: str, src: Tensor) -> Tensor:
+    """A value that changes no result. The extremes of `src` stay finite at any precision."""
+    if reduce in ("amax", "amin"):
+        return src.min() if reduce == "amax" else src.max()
+    return src.new_full((), int(reduce == "prod"))
+
+
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
+
+
+TRANSLATIONS = under_their_names(cumsum, diff)
+TRANSLATIONS[private.is_all_true] = torch.all  # torch's own checks on values call this
+for _function in (scatter_reduce, scatter_add, index_reduce, index_add, cumprod):
+    _name, _overload = _function.__name__, "two" if _function is scatter_reduce else "default"
+    for _suffix, _form in (("", _function), ("_", _in_place(_function))):
+        TRANSLATIONS[getattr(Tensor, _name + _suffix)] = _form
+        TRANSLATIONS[getattr(getattr(aten, _name + _suffix), _overload)] = _form
+    TRANSLATIONS[getattr(torch, _name)] = _function

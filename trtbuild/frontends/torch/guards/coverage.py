@@ -1,0 +1,117 @@
+"""Shows that a trace stands for the whole profile, or finds the shapes that would tell.
+
+A trace follows one path through the model's Python, and its conditions say which shapes take that
+path. The model is traced again at a shape that no path covers yet, until none is left. The graph
+is then checked on each of those paths, and wherever a guard of torch's own kernels fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import sympy
+
+from trtbuild.diagnosis.report import Blocker
+from trtbuild.frontends.source import Blocked
+from trtbuild.frontends.torch.explain import escapes
+from trtbuild.frontends.torch.guards.conditions import (
+    Condition,
+    TooLarge,
+    dimensions,
+    symbol,
+    witness,
+)
+from trtbuild.frontends.torch.guards.size_decisions import Decision, Trace
+from trtbuild.profiles.optimization import Sizes, corner, describe
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.schema.model import Profile
+
+_MOST_PATHS = 8
+
+
+@dataclass
+class Coverage:
+    profiles: Sequence[Profile]
+    points: list[Point] = field(default_factory=list)
+    """Where the graph must be checked too."""
+    doubts: list[str] = field(default_factory=list)
+    """Why the proof has a gap."""
+
+    def cover(self, first: Trace, trace_at: Callable[[Sizes], Trace]) -> None:
+        """Raises Blocked where a size becomes a Python number that a graph cannot follow."""
+        traces = [first]
+        try:
+            paths = [self._path(first)]
+            for index, profile in enumerate(self.profiles):
+                while sizes := _ordinary(sympy.Not(sympy.Or(*paths)), profile):
+                    self.add(index, sizes)
+                    if len(paths) == _MOST_PATHS:
+                        self._refuse_numbers(traces)
+                        self.doubts.append(f"it takes more than {_MOST_PATHS} paths")
+                        break
+                    traces.append(trace_at(sizes))
+                    here = sympy.And(*(sympy.Eq(symbol(n), size) for n, size in sizes.items()))
+                    path = self._path(traces[-1])
+                    if not traces[-1].is_whole:
+                        self.doubts.append(f"it cannot be traced at {describe(sizes)}")
+                    elif not witness(path & here, profile):
+                        path = here
+                    paths.append(path)
+                    self.add(index, witness(path, profile, largest=True), "branch max")
+        except TooLarge:
+            self.doubts.append("the profile has too many shapes to try")
+        decided = [each.condition for trace in traces for each in trace.decisions()]
+        for condition in dict.fromkeys([*decided, *first.guards()]):
+            self._break(condition)
+
+    def add(self, profile: int, sizes: Sizes | None, kind: str = "branch") -> None:
+        if sizes and (point := Point(kind, profile, sizes)) not in self.points:
+            self.points.append(point)
+
+    def add_sizes(self, sizes: set[int]) -> None:
+        """Each dimension in turn at each of these sizes."""
+        for index, profile in enumerate(self.profiles):
+            for name, span in profile.items():
+                for size in filter(span.holds, sorted(sizes)):
+                    self.add(index, corner(profile, "min") | {name: size})
+
+    def _break(self, condition: Condition) -> None:
+        try:
+            for index, profile in enumerate(self.profiles):
+                if sizes := witness(sympy.Not(condition), profile):
+                    return self.add(index, sizes)
+        except TooLarge:
+            self.doubts.append(f"the profile has too many shapes to try `{condition}` on")
+        return None
+
+    def _path(self, trace: Trace) -> Condition:
+        decided = [each.condition for each in trace.decisions() if each.kind != "check"]
+        constants = {n: sympy.Eq(symbol(n), size) for n, size in trace.constants().items()}
+        special = [each for each in constants.values() if each.rhs < 2]
+        path = sympy.And(*decided, *special, *(symbol(name) > 0 for name in trace.positive()))
+        for name, constant in constants.items():  # decisions after that went unseen
+            if any(witness(path & ~constant, profile) for profile in self.profiles):
+                self.doubts.append(f"torch.export freezes `{name}`")
+        return path
+
+    def _refuse_numbers(self, traces: Sequence[Trace]) -> None:
+        first, *others = ([d for d in each.decisions() if d.kind == "number"] for each in traces)
+        seen = {each.condition for decisions in others for each in decisions}
+        if varying := [each for each in first if each.condition not in seen]:
+            raise Blocked("it would freeze a size", [self._blocker(each) for each in varying])
+
+    def _blocker(self, decision: Decision) -> Blocker:
+        site = escapes.Site("number", "int()", decision.origin)
+        return escapes.size_blocker(site, dimensions(decision.condition, self.profiles[0]))
+
+
+def _ordinary(condition: Condition, profile: Profile) -> Sizes | None:
+    """A small shape where the condition holds, without the sizes 0 and 1 if it can do without."""
+    sizes = witness(condition, profile)
+    for name in profile if sizes else ():
+        with suppress(TooLarge):
+            if found := witness(condition & (symbol(name) > 1), profile):
+                condition, sizes = condition & (symbol(name) > 1), found
+    return sizes

@@ -1,0 +1,189 @@
+"""Records what a model's Python decides from its sizes while torch.export traces it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+
+from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.calling.adapter import Adapter
+from trtbuild.frontends.torch.explain import escapes
+from trtbuild.frontends.torch.explain.call_watcher import (
+    CONVERSIONS,
+    Around,
+    Call,
+    Observing,
+    Replaying,
+    module_paths,
+)
+from trtbuild.frontends.torch.guards import conditions
+from trtbuild.frontends.torch.guards.conditions import Condition
+from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.records.graph import Origin, TensorSpec
+
+_CONVERSIONS = {
+    torch.SymBool: ("__bool__", "__int__"),
+    torch.SymInt: ("__int__", "__index__"),
+    torch.SymFloat: ("__bool__", "__float__"),
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    condition: Condition
+    origin: Origin
+    kind: str
+    """`branch`, `number` where a size became a Python number, or `check` if it only raises."""
+
+
+@dataclass
+class Trace:
+    inputs: Sequence[TensorSpec]
+    is_whole: bool = False
+    """Whether it got to the end of forward()."""
+    froze: dict[str, tuple[str, Origin]] = field(default_factory=dict)
+    """By size, the call after which torch took it for a constant."""
+    conversions: set[Origin] = field(default_factory=set)
+    """Where Python took a value from a tensor's contents, which no condition describes."""
+    _sizes: list[tuple[str, Any]] = field(default_factory=list)
+    _decisions: list[Decision] = field(default_factory=list)
+
+    def start(self, tensors: Sequence[Any]) -> None:
+        for spec, tensor in zip(self.inputs, tensors, strict=True):
+            pairs = zip(spec.shape, tensor.shape, strict=True)
+            self._sizes += [(name, size) for name, size in pairs if isinstance(name, str)]
+
+    def start_from(self, graph: Any) -> None:
+        """The same for a finished fx graph, whose last placeholders are the model's inputs."""
+        placeholders = graph.find_nodes(op="placeholder")[-len(self.inputs) :]
+        self.start([node.meta["val"] for node in placeholders])
+
+    def dimensions(self, value: Any) -> list[str]:
+        """Those that a traced size follows."""
+        named = self._named(value.node.expr) if isinstance(value, torch.SymInt) else None
+        return [] if named is None else conditions.dimensions(named, ())
+
+    def decisions(self) -> list[Decision]:
+        first = {each.condition: each for each in reversed(self._decisions)}
+        return [
+            Decision(condition, each.origin, each.kind)
+            for each in reversed(first.values())
+            if (condition := self._named(each.condition)) is not None
+        ]
+
+    def guards(self) -> list[Condition]:
+        """All that torch took for granted, in its own kernels too. The ONNX graph keeps none."""
+        for _, size in self._sizes:
+            if isinstance(size, torch.SymInt):
+                environment = size.node.shape_env
+                asserted = chain(*environment.deferred_runtime_asserts.values())
+                found = dict.fromkeys(each.expr for each in (*environment.guards, *asserted))
+                return [named for each in found if (named := self._named(each)) is not None]
+        return []
+
+    def constants(self) -> dict[str, int]:
+        """The sizes that torch has come to treat as numbers."""
+        values = ((n, s.node.expr if isinstance(s, torch.SymInt) else s) for n, s in self._sizes)
+        return {name: int(value) for name, value in values if sympy.sympify(value).is_number}
+
+    def positive(self) -> set[str]:
+        """The sizes for which sympy answered `n > 0` without telling anyone."""
+        return {name for each, name in self._symbols().items() if each.is_positive}
+
+    @contextmanager
+    def recording(self, adapter: Adapter) -> Iterator[None]:
+        modules = module_paths(adapter)
+
+        def recorded(convert: Any) -> Any:
+            def conversion(value: Any) -> Any:
+                expression, frame = value.node.expr, sys._getframe(1)
+                result = convert(value)
+                while frame.f_back and frame.f_code.co_filename == torch.__file__:
+                    frame = frame.f_back
+                call = Call("", [], result, frame, modules)
+                if expression.free_symbols and not call.is_torchs_own:
+                    self._decisions.append(_decision(value, expression, call))
+                return result
+
+            return conversion
+
+        with ExitStack() as patches:
+            for kind, names in _CONVERSIONS.items():
+                for name in names:
+                    patches.enter_context(mock.patch.object(kind, name, recorded(vars(kind)[name])))
+            yield
+
+    def _symbols(self) -> dict[Any, str]:
+        return {
+            getattr(size.node, private.ORIGINAL_SYMBOL): name
+            for name, size in self._sizes
+            if isinstance(size, torch.SymInt)
+        }
+
+    def _named(self, condition: Condition) -> Condition | None:
+        """In the recipe's names. None for a condition on data."""
+        symbols = {each: conditions.symbol(name) for each, name in self._symbols().items()}
+        return condition.xreplace(symbols) if condition.free_symbols <= symbols.keys() else None
+
+
+class _Done(BaseException):
+    """Skips the work that torch.export does after it has run the model."""
+
+
+def trace(
+    adapter: Adapter, inputs: Sequence[TensorSpec], example: Sequence[Any], sizes: Sizes
+) -> Trace:
+    """Trace the model at these sizes. What it reads from data is answered as for `example`."""
+    result, replaying = Trace(inputs), Replaying()
+
+    def observe(call: Call) -> None:
+        if call.name in CONVERSIONS:
+            result.conversions.add(call.origin())
+        for name in result.constants().keys() - result.froze.keys():
+            result.froze[name] = call.name, call.origin()
+
+    @contextmanager
+    def watching(*tensors: Any) -> Iterator[None]:
+        result.start(tensors)
+        with replaying, Observing(adapter, observe):
+            yield
+        result.is_whole = True
+        raise _Done
+
+    if example:
+        with adapter.as_it_was_made():
+            Around(adapter, lambda *_: replaying)(*(tensor.clone() for tensor in example))
+    replaying.is_first_run = False
+    tensors = tuple(torch.empty(s.shape_at(sizes), dtype=getattr(torch, s.dtype)) for s in inputs)
+    auto = torch.export.Dim.AUTO
+    axes = tuple({i: auto for i, size in enumerate(s.shape) if type(size) is str} for s in inputs)
+    with (
+        suppress(_Done, Exception),  # the decisions up to a failure still tell something
+        adapter.as_it_was_made(),
+        translating_layers(adapter),
+        private.export_config.patch(backed_size_oblivious=True),  # 0 and 1 stay symbols
+        result.recording(adapter),
+    ):
+        torch.export.export(
+            Around(adapter, watching), tensors, dynamic_shapes=(axes,), strict=False
+        )
+    return result
+
+
+def _decision(value: Any, expression: Any, call: Call) -> Decision:
+    if isinstance(value, torch.SymBool):
+        kind, condition = "branch", expression if call.result else sympy.Not(expression)
+    elif isinstance(call.result, bool):
+        kind, condition = "branch", (sympy.Ne if call.result else sympy.Eq)(expression, 0)
+    else:
+        kind, condition = "number", sympy.Eq(expression, call.result, evaluate=False)
+    return Decision(condition, call.origin(), "check" if escapes.only_checks(call.caller) else kind)

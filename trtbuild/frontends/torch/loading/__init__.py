@@ -1,0 +1,1 @@
+"""Constructs a torch model, and loads its weights."""

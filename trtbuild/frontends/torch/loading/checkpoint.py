@@ -1,0 +1,194 @@
+"""Loads a checkpoint, as people save them, strictly."""
+
+from __future__ import annotations
+
+import argparse
+import pickle
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable, listed, suggest
+from trtbuild.frontends.torch import private
+from trtbuild.recipe.schema.model import Weights
+from trtbuild.tracking import file_reads
+
+_KEY = ("model", "weights")
+_WRAPPER_PREFIX = re.compile(
+    rf"^(module\.|{private.COMPILED_MODULE}\.)+|(?<=\.){private.COMPILED_MODULE}\."
+)
+_DEEPEST = 5  # mappings within mappings
+_ANCHORS = 8  # the first few names of a model are enough to find the prefixes in front of it
+_PLAIN_DATA = [  # what training scripts save beside the weights; making these runs no code
+    argparse.Namespace,
+    np.dtype,
+    np.ndarray,
+    np.float64(0).__reduce__()[0],
+    np.zeros(0).__reduce__()[0],
+    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),  # as numpy 1 saved it
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "uint32", "bool")),
+]
+State = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class _WeightSet:
+    key: str
+    """The dotted keys that lead to it, which is what `weights.key` names."""
+    state: State
+    is_whole: bool = True
+    """False for the tensors under one prefix of a state dict that holds others too."""
+
+
+def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) -> set[str]:
+    """Return the names of the model's tensors that `weights.ignore` left unfilled."""
+    own = model.state_dict()
+    states = list(_states(_read(weights.file, unpickle), ()))
+    if not states:
+        raise RecipeError(f"{weights.file} holds no weights", key=_KEY)
+    sets = [each for key, state in states for each in _readings(key, state, own, weights)]
+    state = _choose(_under_the_key(sets, weights), model, weights).state
+    resized = [
+        f"{name} is {list(state[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in own.items()
+        if torch.is_tensor(state.get(name)) and state[name].shape != tensor.shape
+    ]
+    problems, unfilled = {"other shapes": resized}, []
+    if not resized:
+        result = model.load_state_dict(state, strict=False)
+        # safetensors keeps one name of a tied pair, and loading it fills both.
+        filled = {own[name].data_ptr() for name in own.keys() & state.keys()}
+        unfilled = [name for name in result.missing_keys if own[name].data_ptr() not in filled]
+        problems["missing"] = [name for name in unfilled if not _is_ignored(name, weights)]
+        problems["unexpected"] = result.unexpected_keys
+    if any(problems.values()):
+        lines = [f"  {kind}: {listed(names)}" for kind, names in problems.items() if names]
+        raise RecipeError(
+            "\n".join([f"{weights.file} does not fit {type(model).__name__}", *lines]),
+            fix="check that `model.args` are those that the checkpoint was trained with; to leave "
+            'out what only training needs, write `weights: {file: FILE, ignore: ["aux.*"]}`',
+            key=_KEY,
+        )
+    return set(unfilled)
+
+
+def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]:
+    """`key: ema` finds `ema.module` too."""
+    if weights.key is None:
+        return sets
+    found = [each for each in sets if f"{each.key}.".startswith(f"{weights.key}.")]
+    if not found:
+        raise RecipeError(
+            f"{weights.file} has no weights under `{weights.key}`",
+            fix=suggest(weights.key, dict.fromkeys(each.key for each in sets if each.key)),
+            key=(*_KEY, "key"),
+        )
+    return found
+
+
+def _choose(sets: Sequence[_WeightSet], model: Any, weights: Weights) -> _WeightSet:
+    """Return the one set that fits or, if none does, the nearest, whose faults are then listed."""
+    own = model.state_dict(keep_vars=True)
+    fitting = [each for each in sets if _fits(each.state, own, weights)]
+    if not fitting:
+        return max(sets, key=lambda each: (len(each.state.keys() & own.keys()), each.is_whole))
+    best = max(fitting, key=lambda each: (len(each.state.keys() & own.keys()), each.is_whole))
+    if rivals := [each for each in fitting if not _is_same(each.state, best.state, own)]:
+        keys = dict.fromkeys(each.key for each in fitting if each is best or each in rivals)
+        raise RecipeError(
+            f"{weights.file} holds several sets of weights that fit: "
+            f"{listed(key or 'its top level' for key in keys)}",
+            fix=f"pick one, as in {_with_key(weights, [key for key in keys if key][-1])}",
+            key=_KEY,
+        )
+    if not best.is_whole and weights.key is None:
+        raise RecipeError(
+            f"only the part of {weights.file} under `{best.key}` fits {type(model).__name__}",
+            fix=f"to load only that part, write {_with_key(weights, best.key)}",
+            key=_KEY,
+        )
+    return best
+
+
+def _with_key(weights: Weights, key: str) -> str:
+    return f"`weights: {{file: {weights.file.name}, key: {key}}}`"
+
+
+def _fits(state: State, own: State, weights: Weights) -> bool:
+    """Only parameters count, since an average of the weights often leaves the buffers out."""
+    parameters = {n: each for n, each in own.items() if isinstance(each, torch.nn.Parameter)}
+    needed = {n: each for n, each in (parameters or own).items() if not _is_ignored(n, weights)}
+    filled = {
+        id(each)
+        for name, each in needed.items()
+        if torch.is_tensor(state.get(name)) and state[name].shape == each.shape
+    }
+    return bool(filled) and filled == set(map(id, needed.values()))
+
+
+def _is_same(one: State, other: State, own: State) -> bool:
+    pairs = ((one[name], other[name]) for name in one.keys() & other.keys() & own.keys())
+    return all(a is b or not torch.is_tensor(a) or a.equal(b) for a, b in pairs)
+
+
+def _is_ignored(name: str, weights: Weights) -> bool:
+    return any(fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in weights.ignore)
+
+
+def _read(path: Path, unpickle: bool) -> Any:
+    if not path.is_file():
+        raise RecipeError(f"there is no file {path}", key=_KEY)
+    file_reads.note(path)
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_PLAIN_DATA):
+            return torch.load(path, map_location="cpu", weights_only=not unpickle)
+    except Exception as error:  # each format has its own kinds
+        if isinstance(error, pickle.UnpicklingError) and (
+            found := re.search(r"GLOBAL (\S+)", str(error))
+        ):
+            raise RecipeError(
+                f"{path} holds a pickled {found[1]}, and loading that would run code from the file",
+                fix="if you trust it, add `unpickle: true` under `model`",
+                key=_KEY,
+            ) from error
+        reason = "its format is unknown" if "weights_only" in str(error) else first_line(error)
+        raise RecipeError(
+            f"{path} is not a checkpoint: {reason}", fix=fix_for_unreadable(path), key=_KEY
+        ) from error
+
+
+def _states(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, State]]:
+    """Yield each mapping of tensors, with the dotted keys that lead to it."""
+    if isinstance(content, torch.nn.Module):
+        yield ".".join(path), content.state_dict()
+    elif isinstance(content, Mapping | list | tuple) and len(path) < _DEEPEST:
+        items = content.items() if isinstance(content, Mapping) else enumerate(content)
+        for name, inner in items:
+            yield from _states(inner, (*path, str(name)))
+        if isinstance(content, Mapping) and any(map(torch.is_tensor, content.values())):
+            yield ".".join(path), {str(name): value for name, value in content.items()}
+
+
+def _readings(key: str, state: State, own: State, weights: Weights) -> Iterator[_WeightSet]:
+    """Yield the state as saved, without the prefixes of wrappers, and under each other prefix."""
+
+    def kept(names: State) -> State:
+        return {name: value for name, value in names.items() if not _is_ignored(name, weights)}
+
+    yield _WeightSet(key, kept(state))
+    bare = kept({_WRAPPER_PREFIX.sub("", name): value for name, value in state.items()})
+    yield _WeightSet(key, bare)
+    anchors = [name for name in own if not _is_ignored(name, weights)][:_ANCHORS]
+    prefixes = (n.removesuffix(a) for a in anchors for n in bare if n.endswith(f".{a}"))
+    for prefix in dict.fromkeys(prefixes):
+        inner = {n.removeprefix(prefix): v for n, v in bare.items() if n.startswith(prefix)}
+        yield _WeightSet(f"{key}.{prefix}".strip("."), kept(inner), len(inner) == len(bare))

@@ -1,0 +1,1 @@
+"""Reads, writes and copies graphs without copying their weights."""

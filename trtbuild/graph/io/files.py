@@ -1,0 +1,113 @@
+"""ONNX files to graphs and back, at any size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from trtbuild.data import Arrays
+from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
+from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
+from trtbuild.tracking import file_reads
+
+LARGEST_SINGLE_FILE = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the nodes
+_ALIGNMENT = 1 << 12
+
+
+def read(path: Path) -> Skeleton:
+    """A checked ONNX file, with its external data loaded and its own functions inlined."""
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        if not model.graph.output:
+            raise DecodeError("it has no graph")
+        for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
+            file_reads.note(_file_of(tensor, path))
+        weights = _take_weights(model, path.parent)
+        external_data_helper.load_external_data_for_model(model, str(path.parent))
+        model = onnx.load_model_from_string(model.SerializeToString())  # frees the weights' bytes
+        if model.functions:
+            onnx.checker.check_model(model)  # the inliner dies on a recursive function
+            model = onnx.inliner.inline_local_functions(model)
+    except OSError as error:
+        raise RecipeError(f"cannot read {error.filename or path}: {error.strerror}") from error
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise RecipeError(
+            f"{path} is not a usable ONNX file: {first_line(error)}",
+            fix=fix_for_unreadable(path),
+        ) from error
+    return Skeleton(model, weights)
+
+
+def load(path: Path) -> gs.Graph:
+    return read(path).to_graph()
+
+
+def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+    """Write one file or, past 2 GB, one with its weights beside it in `PATH.data`."""
+    skeleton = Skeleton.of(graph)
+    onnx.helper.set_model_props(skeleton.model, dict(metadata or {}))
+    if sum(values.nbytes for values in skeleton.weights.values()) > LARGEST_SINGLE_FILE:
+        path.write_bytes(_with_weights_beside(skeleton, path).SerializeToString())
+        return
+    # Protobuf merges concatenated messages, so only one weight is ever held twice.
+    with path.open("wb") as file:
+        file.write(skeleton.with_initializers([]).SerializeToString())
+        for name, values in skeleton.weights.items():
+            part = onnx.ModelProto()
+            part.graph.initializer.append(numpy_helper.from_array(values, name))
+            file.write(part.SerializeToString())
+
+
+def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
+    """Where a tensor's external data is, once that is seen to be whole and beside the model."""
+    info, folder = external_data_helper.ExternalDataInfo(tensor), model.parent.resolve()
+    file, subject = (folder / info.location).resolve(), f"{model} keeps weights in {info.location}"
+    if not file.is_relative_to(folder):
+        raise RecipeError(
+            f"{subject}, which leads outside its folder",
+            fix="if you trust the model, put a copy of that file beside it, and no link",
+        )
+    if not file.is_file():
+        raise RecipeError(f"{subject}, which is missing", fix="copy that file along with the model")
+    if file.stat().st_size < (info.offset or 0) + (info.length or 1):
+        fix = fix_for_unreadable(file) or "copy it again"
+        raise RecipeError(f"{subject}, which is cut short", fix=fix)
+    return model.parent / info.location  # as it is spelt, since a link on the way may move
+
+
+def _with_weights_beside(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
+    location, tensors = f"{path.name}.data", []
+    with path.with_name(location).open("wb") as file:
+        for name, values in skeleton.weights.items():
+            offset = file.seek(math.ceil(file.tell() / _ALIGNMENT) * _ALIGNMENT)
+            length = file.write(numpy_helper.from_array(values).raw_data)
+            tensors.append(external(name, values, location=location, offset=offset, length=length))
+    return skeleton.with_initializers(tensors)
+
+
+def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
+    """Turn the large initializers into inputs, and leave no input with a default value."""
+    graph, weights = model.graph, {}
+    defaults = {tensor.name for tensor in graph.initializer}
+    inputs = [info for info in graph.input if info.name not in defaults]
+    small = []
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) <= LARGEST_INLINE:
+            small.append(tensor)
+            continue
+        scratch = onnx.TensorProto()  # external data is read into the tensor, and stays with it
+        scratch.CopyFrom(tensor)
+        weights[tensor.name] = numpy_helper.to_array(scratch, str(folder))
+        inputs.append(weight_info(tensor.name, weights[tensor.name]))
+    del graph.input[:], graph.initializer[:]
+    graph.input.extend(inputs)
+    graph.initializer.extend(small)
+    model.ir_version = max(model.ir_version, 4)  # before 4, initializers had to be inputs too
+    return weights

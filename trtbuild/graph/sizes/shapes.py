@@ -1,0 +1,270 @@
+"""Dtypes and shapes: symbolic ones for the whole graph, and exact ones for given inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper, numpy_helper
+from onnx.shape_inference import InferenceError
+
+from trtbuild.data import Array, Arrays
+from trtbuild.errors import ModelError, first_line
+from trtbuild.graph import random_ops, walk
+from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, node_proto, value_info
+from trtbuild.records.graph import TensorSpec
+
+Shape = tuple[int, ...]
+
+
+class ShapeMismatch(Exception):
+    """A node cannot take the shapes that reach it."""
+
+    def __init__(self, node: gs.Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
+def infer(graph: gs.Graph) -> None:
+    """Fill in each tensor's dtype and symbolic shape, as far as ONNX can tell them."""
+    model = onnx.shape_inference.infer_shapes(Skeleton.of(graph).model, data_prop=True)
+    types = dict(_types_in(model.graph))
+    for tensor in walk.tensors(graph):
+        if isinstance(tensor, gs.Variable) and tensor.name in types:
+            _assign(tensor, types[tensor.name])
+
+
+def infer_anew(graph: gs.Graph, trusted: Sequence[gs.Tensor] = ()) -> None:
+    """The same, once what was known of the shapes may no longer hold."""
+    for tensor in walk.tensors(graph):
+        if tensor.inputs and not any(tensor is each for each in trusted):
+            tensor.shape = None
+    infer(graph)
+
+
+def infer_node(node: gs.Node, opset: int) -> None:
+    """The same for the outputs of one new node."""
+    types = {t.name: value_info(t).type for t in node.inputs if t.name}
+    values = {t.name: t.values for t in node.inputs if _is_small_constant(t)}
+    if all(kind.HasField("tensor_type") for kind in types.values()):
+        found = _output_types(node, opset, types, values)
+        for tensor in node.outputs:
+            if tensor.name in found:
+                _assign(tensor, found[tensor.name])
+
+
+def name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
+    """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
+    renamed: dict[str, set[int | str | None]] = {}
+    for tensor, spec in zip(graph.inputs, inputs, strict=True):
+        for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
+            if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
+                raise ModelError(f"it froze `{wanted}` of input `{spec.name}` at {found}")
+            if isinstance(found, str) and found not in ("", "?"):
+                renamed.setdefault(found, set()).add(wanted)
+        tensor.shape = list(spec.shape)
+    # Only a name that still means one thing says anything about the inner tensors.
+    known = {old: new for old, (new, *others) in renamed.items() if not others}
+    inner = [t for t in walk.tensors(graph) if t.inputs and isinstance(t, gs.Variable)]
+    for tensor in (each for each in inner if each.shape is not None):
+        tensor.shape = [s if isinstance(s, int) and s >= 0 else known.get(s) for s in tensor.shape]
+    infer(graph)
+
+
+def spec_of(tensor: gs.Tensor) -> TensorSpec:
+    """An input or output as plain data. Names that shape inference made up are left out."""
+    shape = [
+        None
+        if (isinstance(size, str) and size.startswith("unk__")) or size in (-1, "", "?")
+        else size
+        for size in tensor.shape or ()
+    ]
+    return TensorSpec(name=tensor.name, dtype=str(walk.dtype_of(tensor)), shape=tuple(shape))
+
+
+@dataclass
+class Trace:
+    """The graph walked through for one set of input shapes, computing only the small tensors."""
+
+    opset: int
+    types: dict[str, onnx.TypeProto] = field(default_factory=dict)
+    values: Arrays = field(default_factory=dict)
+    failing: set[int] = field(default_factory=set)
+    """The ids of the branches that cannot take these sizes."""
+
+    @classmethod
+    def of(cls, graph: gs.Graph, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> Trace:
+        """Raises ShapeMismatch if the graph cannot take these sizes."""
+        trace, specs = cls(graph.opset), {spec.name: spec for spec in inputs}
+        for tensor in graph.inputs:
+            spec, dtype = specs[tensor.name], walk.dtype_of(tensor)
+            shape = spec.shape_at(sizes)
+            trace.types[spec.name] = helper.make_tensor_type_proto(walk.onnx_dtype(dtype), shape)
+            if spec.values is not None:
+                trace.values[spec.name] = np.array(spec.values_at(sizes), dtype).reshape(shape)
+        trace._walk(graph)
+        return trace
+
+    def shape(self, tensor: gs.Tensor) -> Shape | None:
+        """None where the shape depends on data, or on an op that ONNX does not know."""
+        if isinstance(tensor, gs.Constant):
+            return tuple(tensor.shape)
+        kind = self._type(tensor).tensor_type
+        if not kind.HasField("shape") or not all(d.HasField("dim_value") for d in kind.shape.dim):
+            return None
+        return tuple(dim.dim_value for dim in kind.shape.dim)
+
+    def sizes(self, tensor: gs.Tensor) -> list[Any] | None:
+        """Like `shape`, where a subclass may know only some of the sizes."""
+        return None if (shape := self.shape(tensor)) is None else list(shape)
+
+    def same_shape(self, one: gs.Tensor, other: gs.Tensor) -> bool:
+        sizes = self.sizes(one)
+        return sizes is not None and None not in sizes and sizes == self.sizes(other)
+
+    def elements(self, tensor: gs.Tensor) -> int:
+        shape = self.shape(tensor)
+        return 0 if shape is None else math.prod(shape)
+
+    def value(self, tensor: gs.Tensor) -> Array | None:
+        return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
+
+    def walk_branches(self, node: gs.Node) -> list[tuple[gs.Tensor, gs.Tensor]]:
+        """Go through both sides of an If, whichever is taken, and pair their results."""
+        for branch in walk.bodies(node):
+            try:
+                self._walk(branch)
+            except ShapeMismatch:  # it may never be taken at these sizes
+                self.failing.add(id(branch))
+        return list(zip(*(branch.outputs for branch in walk.bodies(node)), strict=True))
+
+    def _walk(self, graph: gs.Graph) -> None:
+        for node in walk.in_order(graph):
+            if node.op == "If" and (condition := self.value(node.inputs[0])) is not None:
+                branch = walk.branch(node, condition.item())
+                self._walk(branch)
+                for inner, outer in zip(branch.outputs, node.outputs, strict=True):
+                    self._hand_on(inner, outer)
+            elif node.op == "If":
+                self._either_branch(node)
+            elif node.op in ("Loop", "Scan"):
+                self._one_iteration(node)
+            else:
+                self._step(node)
+
+    def _hand_on(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
+        self.types[outer.name] = self._type(inner)
+        if (value := self.value(inner)) is not None:
+            self.values[outer.name] = value
+
+    def _either_branch(self, node: gs.Node) -> None:
+        for outer, (one, other) in zip(node.outputs, self.walk_branches(node), strict=True):
+            if self.same_shape(one, other):
+                self.types[outer.name] = self._type(one)
+
+    def _one_iteration(self, node: gs.Node) -> None:
+        """What is carried keeps its shape: TensorRT allows nothing else."""
+        body, first = node.attrs["body"], 2 * (node.op == "Loop")
+        carried = slice(first, len(node.inputs) - node.attrs.get("num_scan_inputs", 0))
+        for inner, outer in zip(body.inputs[carried], node.inputs[carried], strict=False):
+            self.types[inner.name] = self._type(outer)
+        with suppress(ShapeMismatch):
+            self._walk(body)
+        ends = zip(node.inputs[carried], body.outputs[first // 2 :], node.outputs, strict=False)
+        for start, end, result in ends:
+            if self.same_shape(start, end):
+                self.types[result.name] = self._type(end)
+
+    def _type(self, tensor: gs.Tensor) -> onnx.TypeProto:
+        return self.types.get(tensor.name) or value_info(tensor).type
+
+    def _step(self, node: gs.Node) -> None:
+        given = [tensor for tensor in node.inputs if tensor.name]
+        types = {tensor.name: self._type(tensor) for tensor in given}
+        values = {t.name: value for t in given if (value := self.value(t)) is not None}
+        if not all(kind.WhichOneof("value") for kind in types.values()):
+            return
+        try:
+            self.types |= _output_types(node, self.opset, types, values)
+        except InferenceError as error:
+            raise ShapeMismatch(node, first_line(error).split("] ")[-1]) from error
+        shapes = [self.shape(tensor) for tensor in node.outputs if tensor.name]
+        source = self.shape(given[0]) if given else None
+        if any(size < 0 for shape in shapes for size in shape or ()):
+            raise ShapeMismatch(node, f"its input of shape {list(source or ())} is too small")
+        reshaped = shapes[0] if node.op == "Reshape" else None
+        if source is not None and reshaped is not None and math.prod(source) != math.prod(reshaped):
+            raise ShapeMismatch(node, f"{list(source)} does not reshape to {list(reshaped)}")
+        is_small = all(s is not None and math.prod(s) <= LARGEST_INLINE for s in shapes)
+        if node.op in ("Shape", "Size") and source is not None:
+            part = source[node.attrs.get("start", 0) : node.attrs.get("end")]
+            result = part if node.op == "Shape" else math.prod(source)
+            self.values[node.outputs[0].name] = np.array(result, np.int64)
+        elif is_small and len(values) == len(types) and not random_ops.draws(node):
+            self.values |= evaluate(node, self.opset, values)
+
+
+def evaluate(node: gs.Node, opset: int, values: Arrays) -> Arrays:
+    """A node's outputs by ONNX's reference code; none where that code cannot give them."""
+    from onnx.reference import ReferenceEvaluator
+
+    proto = node_proto(node, {}, [tensor.name for tensor in node.inputs])
+    try:
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(proto, opsets={"": opset}).run(None, values)
+    except Exception:  # it raises every kind of exception; the values just stay unknown
+        return {}
+    pairs = zip(node.outputs, results, strict=False)
+    return {t.name: np.asarray(v) for t, v in pairs if isinstance(v, np.ndarray | np.generic)}
+
+
+def _output_types(
+    node: gs.Node, opset: int, types: dict[str, onnx.TypeProto], values: Arrays
+) -> dict[str, onnx.TypeProto]:
+    if node.domain or walk.bodies(node) or not onnx.defs.has(node.op, opset):
+        return {}
+    proto = node_proto(node, {}, [tensor.name for tensor in node.inputs])
+    data = {name: numpy_helper.from_array(value, name) for name, value in values.items()}
+    if node.op == "STFT" and len(types[signal := node.inputs[0].name].tensor_type.shape.dim) == 2:
+        # torch writes a real signal without its last axis, which ONNX's own inference insists on.
+        types = types | {signal: deepcopy(types[signal])}
+        types[signal].tensor_type.shape.dim.add(dim_value=1)
+    try:
+        return onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op, opset),
+            proto,
+            types | {"": onnx.TypeProto()},
+            data,
+            opset_imports=[helper.make_opsetid("", opset)],
+        )
+    except onnx.checker.ValidationError:
+        return {}
+
+
+def _is_small_constant(tensor: gs.Tensor) -> bool:
+    return isinstance(tensor, gs.Constant) and tensor.values.size <= LARGEST_INLINE
+
+
+def _types_in(graph: onnx.GraphProto) -> list[tuple[str, onnx.TypeProto]]:
+    found = [(info.name, info.type) for info in (*graph.value_info, *graph.input, *graph.output)]
+    nested = (a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+    return found + [pair for body in nested for pair in _types_in(body)]
+
+
+def _assign(tensor: gs.Variable, kind: onnx.TypeProto) -> None:
+    if kind.HasField("sequence_type") or kind.HasField("optional_type"):
+        tensor.type = kind.WhichOneof("value")
+    if kind.tensor_type.elem_type:
+        tensor.dtype = helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
+    if kind.tensor_type.HasField("shape"):
+        dims = kind.tensor_type.shape.dim
+        tensor.shape = [
+            d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in dims
+        ]

@@ -1,0 +1,231 @@
+"""The sizes that each op computes, where ONNX's shape inference needs numbers to tell them."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+
+if TYPE_CHECKING:
+    from trtbuild.graph.sizes.sweep import Sweep
+
+Size: TypeAlias = Any
+"""A number, the symbol of a table in a Sweep, or None where it is unknown."""
+
+ELEMENTWISE = frozenset(
+    """Abs Add And Cast Ceil Clip Div Equal Floor Greater GreaterOrEqual Less LessOrEqual Log Max
+    Min Mod Mul Neg Not Or Pow Reciprocal Relu Round Sign Sqrt Sub Sum Where Xor""".split()
+)
+
+
+class _Unknown(Exception):
+    """A rule lacks a rank or a value that it needs."""
+
+
+class _Operands:
+    def __init__(self, node: gs.Node, sweep: Sweep) -> None:
+        self.node, self.attrs, self.sweep = node, node.attrs, sweep
+        self.compute, self.product = sweep.compute, sweep.product
+
+    def sizes(self, index: int = 0) -> list[Size]:
+        if (sizes := self.sweep.sizes(self.node.inputs[index])) is None:
+            raise _Unknown
+        return sizes
+
+    def items(self, index: int, default: list[Size] | None = None) -> list[Size]:
+        tensor = walk.optional(self.node, index)
+        if (items := default if tensor is None else self.sweep.items(tensor)) is None:
+            raise _Unknown
+        return items
+
+    def axes(self, index: int, count: int) -> list[int]:
+        axes = self.items(index, list(range(count)))
+        if not all(isinstance(axis, int) for axis in axes):
+            raise _Unknown
+        return axes
+
+
+def apply(node: gs.Node, sweep: Sweep) -> list[list[Size]]:
+    """The sizes of the node's first outputs, or nothing where no rule tells them."""
+    try:
+        if node.op == "Split":
+            return _split(_Operands(node, sweep))
+        if node.op not in _RULES:
+            return []
+        return [_RULES[node.op](_Operands(node, sweep))] * (2 if node.op == "TopK" else 1)
+    except _Unknown:
+        return []
+
+
+def _broadcast(of: _Operands, *shapes: list[Size]) -> list[Size]:
+    def wider(one: Size, other: Size) -> Size:
+        return one if one == other else of.compute(lambda a, b: np.where(a == 1, b, a), one, other)
+
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [reduce(wider, column) for column in columns][::-1]
+
+
+def _elementwise(of: _Operands) -> list[Size]:
+    return _broadcast(of, *(of.sizes(i) for i, tensor in enumerate(of.node.inputs) if tensor.name))
+
+
+def _matmul(of: _Operands) -> list[Size]:
+    left, right = of.sizes(0), of.sizes(1)
+    columns = right[-1:] if len(right) > 1 else []
+    return [*_broadcast(of, left[:-2], right[:-2]), *left[-2:-1], *columns]
+
+
+def _reshape(of: _Operands) -> list[Size]:
+    old, new = of.sizes(), of.items(1)
+    for axis, (before, size) in enumerate(zip(old, new, strict=False)):
+        if not of.attrs.get("allowzero") and of.compute(np.equal, size, 0) is not False:
+            copied = of.compute(lambda a, b: np.where(b == 0, a, b), before, size)
+            new[axis] = before if size in (0, before) else copied
+    if -1 not in new:
+        return [size if of.compute(np.less, size, 0) is False else None for size in new]
+    rest, whole = Counter(new) - Counter([-1]), Counter(old)
+    if None in old or None in new:
+        inferred = None
+    else:  # cancelling first keeps the tables small
+        above, below = (of.product(list(c.elements())) for c in (whole - rest, rest - whole))
+        inferred = of.compute(np.floor_divide, above, below)
+    return [inferred if size == -1 else size for size in new]
+
+
+def _flatten(of: _Operands) -> list[Size]:
+    sizes, axis = of.sizes(), of.attrs.get("axis", 1)
+    return [of.product(sizes[:axis]), of.product(sizes[axis:])]
+
+
+def _concat(of: _Operands) -> list[Size]:
+    sizes, axis = of.sizes(), of.attrs["axis"]
+    parts = (of.sizes(index)[axis] for index in range(len(of.node.inputs)))
+    sizes[axis] = reduce(partial(of.compute, operator.add), parts)
+    return sizes
+
+
+def _split(of: _Operands) -> list[list[Size]]:
+    def part(whole: Any, count: int, index: int) -> Any:
+        full = -(-whole // count)
+        return np.minimum(full, whole - index * full)
+
+    sizes, count = of.sizes(), len(of.node.outputs)
+    axis = of.attrs.get("axis", 0) % len(sizes)
+    parts = of.items(1, [of.compute(part, sizes[axis], count, index) for index in range(count)])
+    return [[*sizes[:axis], each, *sizes[axis + 1 :]] for each in parts]
+
+
+def _pad(of: _Operands) -> list[Size]:
+    sizes, pads = of.sizes(), of.items(1)
+    axes = of.axes(3, len(sizes))
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        sizes[axis] = of.compute(lambda n, a, b: n + a + b, sizes[axis], before, after)
+    return sizes
+
+
+def _steps(start: Any, end: Any, step: Any) -> Any:
+    return np.maximum(-((start - end) // step), 0).astype(np.int64)
+
+
+def _sliced(size: Any, start: Any, end: Any, step: Any) -> Any:
+    start, end = (np.where(at < 0, np.minimum(at, 0) + size, at) for at in (start, end))
+    back = np.less(step, 0).astype(np.int64)
+    return _steps(np.clip(start, 0, size - back), np.clip(end, -back, size - back), step)
+
+
+def _slice(of: _Operands) -> list[Size]:
+    sizes, starts = of.sizes(), of.items(1)
+    bounds = zip(starts, of.items(2), of.items(4, [1] * len(starts)), strict=True)
+    for axis, each in zip(of.axes(3, len(starts)), bounds, strict=True):
+        sizes[axis] = of.compute(_sliced, sizes[axis], *each)
+    return sizes
+
+
+def _windows(size: Any, before: int, after: int, extent: int, stride: int, ceils: int) -> Any:
+    count = (size + before + after - extent + ceils * (stride - 1)) // stride + 1
+    return count - (ceils & ((count - 1) * stride >= size + before))  # none starts in the padding
+
+
+def _sliding(of: _Operands) -> list[Size]:
+    (batch, channels, *sizes), attrs = of.sizes(), of.attrs
+    kernel, rank = attrs.get("kernel_shape") or of.sizes(1)[2:], len(sizes)
+    pads, is_same = attrs.get("pads", [0] * 2 * rank), "SAME" in attrs.get("auto_pad", "")
+    if "output_shape" in attrs or not walk.is_static(kernel):
+        raise _Unknown
+    for axis, size in enumerate(sizes):
+        stride, dilation = (attrs.get(name, [1] * rank)[axis] for name in ("strides", "dilations"))
+        extent, (before, after) = (kernel[axis] - 1) * dilation + 1, pads[axis::rank]
+        if of.node.op == "ConvTranspose":
+            extra = extent - stride + attrs.get("output_padding", [0] * rank)[axis] - before - after
+            sizes[axis] = of.compute(
+                lambda n, s, k: n * s + k, size, stride, 0 if is_same else extra
+            )
+        elif is_same:
+            sizes[axis] = of.compute(_steps, 0, size, stride)
+        else:
+            ceils = attrs.get("ceil_mode", 0)
+            sizes[axis] = of.compute(_windows, size, before, after, extent, stride, ceils)
+    return [batch, None if "Conv" in of.node.op else channels, *sizes]
+
+
+def _scaled(size: Any, scale: Any) -> Any:
+    return (np.asarray(size, np.float32) * np.asarray(scale, np.float32)).astype(np.int64)
+
+
+def _resize(of: _Operands) -> list[Size]:
+    if of.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise _Unknown
+    sizes, given = of.sizes(), of.items(3, [])
+    for place, axis in enumerate(of.attrs.get("axes", range(len(sizes)))):
+        sizes[axis] = (
+            given[place] if given else of.compute(_scaled, sizes[axis], of.items(2)[place])
+        )
+    return sizes
+
+
+def _blocks(of: _Operands) -> list[Size]:
+    (batch, channels, *sizes), block = of.sizes(), of.attrs["blocksize"]
+    spatial, deep = (np.multiply, np.floor_divide)[:: 1 if of.node.op == "DepthToSpace" else -1]
+    sizes = [of.compute(spatial, size, block) for size in sizes]
+    return [batch, of.compute(deep, channels, block**2), *sizes]
+
+
+def _top_k(of: _Operands) -> list[Size]:
+    sizes = of.sizes()
+    (sizes[of.attrs.get("axis", -1)],) = of.items(1)
+    return sizes
+
+
+def _stft(of: _Operands) -> list[Size]:
+    (length,) = of.sizes(2) if walk.optional(of.node, 2) else of.items(3)
+    frames = of.compute(_windows, of.sizes()[1], 0, 0, length, *of.items(1), 0)
+    bins = of.compute(lambda n: n // 2 + 1, length) if of.attrs.get("onesided", 1) else length
+    return [of.sizes()[0], frames, bins, 2]
+
+
+_RULES: dict[str, Callable[[_Operands], list[Size]]] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"), _sliding),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
+    "Concat": _concat,
+    "ConstantOfShape": lambda of: of.items(0),
+    "Expand": lambda of: _broadcast(of, of.sizes(), of.items(1)),
+    "Flatten": _flatten,
+    "MatMul": _matmul,
+    "Pad": _pad,
+    "Range": lambda of: [of.compute(_steps, *of.items(0), *of.items(1), *of.items(2))],
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "STFT": _stft,
+    "Tile": lambda of: list(map(partial(of.compute, operator.mul), of.sizes(), of.items(1))),
+    "TopK": _top_k,
+}

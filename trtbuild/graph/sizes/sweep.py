@@ -1,0 +1,212 @@
+"""A graph's sizes at every point of a profile at once, so that a claim about them is a proof.
+
+Each dimension is an array along an axis of its own, and a size that follows from some of them is
+an array over just those axes. ONNX's shape inference carries such a size through a node as a
+symbol. `size_rules` has the ops that compute new ones.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import helper
+
+from trtbuild.data import Array
+from trtbuild.graph.sizes import size_rules
+from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace, evaluate
+from trtbuild.graph.sizes.size_rules import Size
+from trtbuild.recipe.dim_expressions import names_in, size_at
+from trtbuild.recipe.schema.model import Profile
+from trtbuild.records.graph import TensorSpec
+
+_MOST_POINTS = 1 << 22  # a size that takes more to tabulate stays unknown
+_LONGEST_VALUE = 64  # elements
+_MOVING = frozenset("Concat Expand Gather Identity Reshape Slice Split Squeeze Unsqueeze".split())
+_REDUCING = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
+
+
+@dataclass
+class Sweep(Trace):
+    """`shape` and `value` give only what is the same throughout the profile."""
+
+    tables: dict[str, Array | None] = field(default_factory=dict)
+    """What each symbol stands for. None where the table would be too large."""
+    formulas: dict[str, Array] = field(default_factory=dict)
+    """The small tensors that are computed from sizes, as arrays of Size."""
+    _computed: dict[Hashable, Size] = field(default_factory=dict)
+
+    @classmethod
+    def over(cls, graph: gs.Graph, inputs: Sequence[TensorSpec], profile: Profile) -> Sweep:
+        sweep, specs = cls(graph.opset), {spec.name: spec for spec in inputs}
+        dimensions = {}
+        for axis, (name, span) in enumerate(profile.items()):
+            sizes = range(span.min, span.max + 1, span.step)
+            table = (
+                np.arange(span.min, sizes.stop, span.step) if len(sizes) <= _MOST_POINTS else None
+            )
+            dimensions[name] = sweep._intern(
+                None if table is None else table.reshape(-1, *[1] * axis)
+            )
+        for tensor in graph.inputs:
+            spec = specs[tensor.name]
+            sweep._set_sizes(tensor, [sweep._declared(size, dimensions) for size in spec.shape])
+            if spec.values is not None:
+                values = [sweep._declared(value, dimensions) for value in spec.values]
+                sweep._set_formula(tensor, np.array(values, object).reshape(spec.shape))
+        with suppress(ShapeMismatch):  # what comes after stays unknown
+            sweep._walk(graph)
+        return sweep
+
+    def sizes(self, tensor: gs.Tensor) -> list[Size] | None:
+        kind = self._type(tensor).tensor_type
+        if not kind.HasField("shape"):
+            return None
+        return [
+            dim.dim_value
+            if dim.HasField("dim_value")
+            else (dim.dim_param if dim.dim_param in self.tables else None)
+            for dim in kind.shape.dim
+        ]
+
+    def items(self, tensor: gs.Tensor) -> list[Size] | None:
+        """The elements of a small tensor."""
+        formula = self._formula(tensor)
+        return None if formula is None else formula.ravel().tolist()
+
+    def compute(self, function: Callable[..., Any], *sizes: Size, key: Hashable = None) -> Size:
+        """Apply a function of arrays. It may use only its arguments, and what `key` names."""
+        if None in sizes:
+            return None
+        key = key or function, *sizes
+        if key not in self._computed:
+            tables: list[Any] = [self.tables[s] if isinstance(s, str) else s for s in sizes]
+            is_known = all(table is not None for table in tables)
+            fits = is_known and np.broadcast(*tables).size <= _MOST_POINTS
+            with np.errstate(all="ignore"):
+                self._computed[key] = self._intern(function(*tables) if fits else None)
+        return self._computed[key]
+
+    def product(self, sizes: Sequence[Size]) -> Size:
+        return reduce(partial(self.compute, operator.mul), sizes, 1)
+
+    def _declared(self, size: int | str | None, dimensions: Mapping[str, Size]) -> Size:
+        """A size as the recipe writes it, which may be arithmetic on the dimensions."""
+        if not isinstance(size, str):
+            return size
+        names = names_in(size, dimensions)
+
+        def function(*tables: Any) -> Any:
+            return size_at(size, dict(zip(names, tables, strict=True)))
+
+        operands = [dimensions.get(name) for name in names]
+        return operands[0] if names == [size] else self.compute(function, *operands, key=size)
+
+    def _intern(self, table: Any) -> Size:
+        """Equal tables get one symbol, and a constant one is its number."""
+        symbol = f"#{len(self.tables)}"
+        if table is not None:
+            table = np.asarray(table)
+            for axis in range(table.ndim):
+                if (table == (first := table.take([0], axis))).all():
+                    table = first
+            if table.size == 1:
+                return table.item()
+            digest = hashlib.sha256(table.tobytes()).hexdigest()
+            symbol = f"#{table.dtype}{np.trim_zeros([n - 1 for n in table.shape], 'f')}{digest}"
+        self.tables[symbol] = table
+        return symbol
+
+    def _set_sizes(self, tensor: gs.Tensor, sizes: Sequence[Size]) -> None:
+        kind = self._type(tensor).tensor_type.elem_type
+        self.types[tensor.name] = helper.make_tensor_type_proto(kind, sizes)
+
+    def _formula(self, tensor: gs.Tensor) -> Array | None:
+        value = self.value(tensor)
+        if value is not None and value.size <= _LONGEST_VALUE:
+            return value.astype(object)
+        return self.formulas.get(tensor.name)
+
+    def _set_formula(self, tensor: gs.Tensor, formula: Any) -> None:
+        formula = np.asarray(formula, object)
+        if any(each is None or isinstance(each, str) for each in formula.flat):
+            self.formulas[tensor.name] = formula
+        else:
+            self.values[tensor.name] = formula.astype(self._dtype(tensor))
+
+    def _dtype(self, tensor: gs.Tensor) -> Any:
+        return helper.tensor_dtype_to_np_dtype(self._type(tensor).tensor_type.elem_type)
+
+    def _hand_on(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
+        super()._hand_on(inner, outer)
+        if inner.name in self.formulas:
+            self.formulas[outer.name] = self.formulas[inner.name]
+
+    def _step(self, node: gs.Node) -> None:
+        super()._step(node)
+        if node.domain or not all(self._type(t).tensor_type.elem_type for t in node.outputs[:1]):
+            return
+        if self.shape(node.outputs[0]) is None:
+            for tensor, sizes in zip(node.outputs, size_rules.apply(node, self), strict=False):
+                inferred = self.sizes(tensor) or sizes
+                pairs = zip(inferred, sizes, strict=True)
+                self._set_sizes(tensor, [new if old is None else old for old, new in pairs])
+        shape = self.shape(node.outputs[0])
+        is_small = shape is not None and math.prod(shape) <= _LONGEST_VALUE
+        if is_small and self.value(node.outputs[0]) is None:
+            for tensor, formula in zip(node.outputs, self._results(node), strict=False):
+                self._set_formula(tensor, formula)
+
+    def _results(self, node: gs.Node) -> list[Any]:
+        if node.op in ("Shape", "Size"):
+            if (sizes := self.sizes(node.inputs[0])) is None:
+                return []
+            part = sizes[node.attrs.get("start", 0) : node.attrs.get("end")]
+            return [part if node.op == "Shape" else self.product(sizes)]
+        given = [tensor for tensor in node.inputs if tensor.name]
+        formulas: list[Any] = [self._formula(tensor) for tensor in given]
+        if not given or any(formula is None for formula in formulas):
+            return []
+        if node.op in size_rules.ELEMENTWISE:
+            return [np.frompyfunc(partial(self._element, node), len(given), 1)(*formulas)]
+        if node.op in _REDUCING and formulas[0].ndim == 1 and formulas[0].size:
+            pair = [gs.Variable(name, self._dtype(given[0])) for name in ("left", "right")]
+            step = gs.Node(_REDUCING[node.op], inputs=pair, outputs=[gs.Variable("result")])
+            total = reduce(partial(self._element, step), formulas[0])
+            return [np.full(self.shape(node.outputs[0]) or (), total, object)]
+        return self._moved(node, formulas) if node.op in _MOVING else []
+
+    def _element(self, node: gs.Node, *operands: Size) -> Size:
+        given = [tensor for tensor in node.inputs if tensor.name]
+        dtypes = [self._dtype(tensor) for tensor in given]
+
+        def function(*tables: Any) -> Any:
+            values = {
+                t.name: np.asarray(v, d) for t, v, d in zip(given, tables, dtypes, strict=True)
+            }
+            return evaluate(node, self.opset, values).get(node.outputs[0].name)
+
+        slots = tuple(bool(tensor.name) for tensor in node.inputs)
+        return self.compute(function, *operands, key=(node.op, repr(node.attrs), slots, *dtypes))
+
+    def _moved(self, node: gs.Node, formulas: list[Array]) -> list[Array]:
+        """An op that only moves elements runs on their positions."""
+        moved = formulas if node.op == "Concat" else formulas[:1]
+        given = [tensor for tensor in node.inputs if tensor.name]
+        values: dict[str, Any] = {t.name: self.value(t) for t in given[len(moved) :]}
+        if any(value is None for value in values.values()):
+            return []
+        elements: list[Size] = []
+        for tensor, formula in zip(given, moved, strict=False):
+            values[tensor.name] = len(elements) + np.arange(formula.size).reshape(formula.shape)
+            elements += formula.flat
+        positions = evaluate(node, self.opset, values).values()
+        return [np.array(elements, object)[each] for each in positions]

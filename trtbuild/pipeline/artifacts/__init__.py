@@ -1,0 +1,1 @@
+"""The output folder: writes a build there, and opens it again."""

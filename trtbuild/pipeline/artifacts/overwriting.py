@@ -1,0 +1,67 @@
+"""Predicts which files a build reads and writes, so that a clash is refused before any work.
+
+`trtbuild.writing` checks again at each write, against what was really read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from trtbuild.errors import TrtbuildError
+from trtbuild.pipeline.artifacts import sample_files
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.checkouts import files_of
+from trtbuild.recipe.paths import argument_paths, named_paths
+from trtbuild.recipe.schema.accuracy import RANDOM
+from trtbuild.recipe.yaml.validation import dotted
+from trtbuild.records.generation import DECODER, ENCODER
+from trtbuild.records.stages import SPLIT_PARTS
+from trtbuild.writing import Protected
+
+ANOTHER_PLACE = "choose another `--out` or `name`"
+
+
+def files_written(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
+    """Return what an export or a build may write, but for the external data of a large graph."""
+    suffixes = ["onnx"]
+    if recipe.data not in (None, RANDOM) or recipe.has_parts:
+        suffixes.append("npz")
+    if recipe.precision in ("int8", "fp8"):
+        suffixes.append("ranges")
+    if plan:
+        suffixes.append("plan")
+    if recipe.split:
+        stems = [f"{recipe.name}.{part}" for part in SPLIT_PARTS[: len(recipe.split) + 1]]
+    elif recipe.kv_cache:
+        stems = [recipe.name, f"{recipe.name}.{ENCODER}", f"{recipe.name}.{DECODER}"]
+    else:
+        stems = [recipe.name]
+    names = [f"{recipe.name}.json", *(f"{stem}.{each}" for stem in stems for each in suffixes)]
+    if recipe.split:
+        names.append(f"{recipe.name}.npz")
+    return [out / name for name in names]
+
+
+def files_read(recipe: Recipe, *, external_data: bool = True) -> Iterator[Protected]:
+    """Yield what is known to be read before the model loads. Finding external data is slow."""
+    yield from (Protected(file, "a recipe") for file in files_of(recipe))
+    for key, path in (*named_paths(recipe), *argument_paths(recipe)):
+        yield Protected(path, f"`{dotted(key)}` of `{recipe.name}`", key)
+    for key, data in sample_files.of_recipe(recipe).items():
+        role = f"part of `{dotted(key)}` of `{recipe.name}`"
+        yield from (Protected(file, role, key) for file in sample_files.listing(data))
+    if (checkpoint := recipe.model.checkpoint) and Path(checkpoint).is_absolute():
+        role = f"part of the model of `{recipe.name}`"
+        yield from (Protected(file, role, ("model",)) for file in Path(checkpoint).glob("*"))
+    if recipe.model.onnx and external_data:
+        yield from weights_beside(recipe.model.onnx)
+
+
+def weights_beside(model: Path) -> Iterator[Protected]:
+    from trtbuild.graph.io.outline import read_outline
+
+    with suppress(TrtbuildError):  # the export says what is wrong with the file
+        for name in read_outline(model).external_files:
+            yield Protected(model.parent / name, f"the external data of {model}", ("model", "onnx"))

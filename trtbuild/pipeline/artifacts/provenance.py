@@ -1,0 +1,226 @@
+"""Records what a build was made from, and tells later whether any of that has changed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from trtbuild.cache.digests import Digests, of_value
+from trtbuild.errors import Key, TrtbuildError
+from trtbuild.pipeline.artifacts import sample_files
+from trtbuild.pipeline.variants import with_settings
+from trtbuild.recipe import Recipe, load_recipes, secrets
+from trtbuild.recipe.checkouts import Move, files_of
+from trtbuild.recipe.key_paths import value_at, with_value_at
+from trtbuild.recipe.paths import keys_of_paths, named_paths, path_in
+from trtbuild.recipe.schema.media import Media
+from trtbuild.recipe.settings import DividingSettings, PassSettings, PrecisionSettings
+from trtbuild.recipe.yaml.validation import dotted
+from trtbuild.records.manifest import Manifest, SampleFiles
+from trtbuild.tracking import file_reads
+
+_STAGES_OF_THE_GRAPH = (DividingSettings, PassSettings, PrecisionSettings)
+_ANY_DEVICE = {"builder.device": 0}
+
+
+def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) -> Manifest:
+    """Sort the files that the stages read into the recipe's files, sources and sets of samples."""
+    sets, samples = [], set[Path]()
+    for key, data in sample_files.of_recipe(recipe).items():
+        if listing := sample_files.listing(data):
+            sets.append(_sample_set(key, data, listing, manifest.sources))
+            samples.update(listing)
+    named = {path for _, path in named_paths(recipe)}
+
+    def is_listed(path: Path) -> bool:
+        if path in samples or path == out.absolute():
+            return False
+        if named & {path, *path.parents}:  # a hidden file in a named folder is a desktop's or Git's
+            return path in named or not path.name.startswith(".")
+        return not any(part.startswith("models--") for part in path.parts)  # `hub` stands for those
+
+    def with_sources(each: Manifest) -> Manifest:
+        sources = {path: sha for path, sha in each.sources.items() if is_listed(Path(path))}
+        parts = {name: with_sources(part) for name, part in each.parts.items()}
+        return each.model_copy(update={"sources": sources, "parts": parts})
+
+    own = {str(file): digest for file in files_of(recipe) if (digest := digests.of(file))}
+    return with_sources(manifest).model_copy(update={"recipe_files": own, "samples": tuple(sets)})
+
+
+@dataclass
+class Changes:
+    changed: list[str] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
+    """What this machine lacks or this user may not read, so that nothing can be told of it."""
+
+    def compare(self, path: Path, found: str | None, expected: str) -> None:
+        if found is None:
+            self.absent.append(str(path))
+        elif found != expected:
+            self.changed.append(str(path))
+
+
+def changes_since(manifest: Manifest, digests: Digests, recipe: Recipe | None = None) -> Changes:
+    """Compare a located manifest's sources and samples with those that are there now.
+
+    With `recipe`, they are looked for where that recipe has them, which may be another checkout.
+    Without, the recipe's own files are compared too.
+    """
+    changes = Changes()
+    now = recipe or Recipe.model_validate(manifest.recipe)
+    moved, move = _moved_paths(manifest, now), Move.between(manifest.recipe_files, now)
+
+    def find(path: str) -> Path:
+        for old, new in moved.items():
+            if PureWindowsPath(path).is_relative_to(old):
+                return new.joinpath(*PureWindowsPath(path).relative_to(old).parts)
+        return move.find(path)
+
+    for source, expected in manifest.sources.items():
+        if not _is_the_launcher(source):
+            path = find(source)
+            changes.compare(path, _digest_of(path, expected, digests), expected)
+    sources = {dotted(key): data for key, data in sample_files.of_recipe(now).items()}
+    for each in manifest.samples:
+        path = find(each.path)
+        changes.compare(path, _digest_of_set(each, sources.get(each.key), digests), each.sha256)
+    if recipe is None and not _still_gives(manifest):
+        for file, expected in manifest.recipe_files.items():
+            changes.compare(Path(file), _digest_of(Path(file), expected, digests), expected)
+    return changes
+
+
+def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
+    """Whether the stages up to the graph get the same settings from both, the checks aside."""
+
+    def settings(each: Recipe) -> Any:
+        keys = [stage.of(each).key for stage in _STAGES_OF_THE_GRAPH]
+        return secrets.left_out_of(to_jsonable_python(keys))
+
+    built = _built_recipe(manifest, recipe).model_copy(update={"verify": recipe.verify})
+    return settings(built) == settings(_as_tuned(recipe, manifest))
+
+
+def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
+    """Whether the recipe is the one that was built, the checks aside."""
+    built, asked = (
+        secrets.left_out_of(with_settings(each, _ANY_DEVICE).as_json(without=("verify",)))
+        for each in (_built_recipe(manifest, recipe), _as_tuned(recipe, manifest))
+    )
+    return bool(built == asked)
+
+
+def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
+    """Return the recipe with those of `--tune`'s choices that tuning it now could also make."""
+    chosen = dict(next((trial.settings for trial in manifest.tuning if trial.chosen), {}))
+    if recipe.precision == "fp32":
+        chosen.pop("precision", None)
+    if (skip := chosen.pop("passes.skip", None)) and set(recipe.passes.skip) <= set(skip):
+        chosen["passes.skip"] = tuple(skip)
+    return with_settings(recipe, chosen)
+
+
+def _built_recipe(manifest: Manifest, recipe: Recipe) -> Recipe:
+    """Return the manifest's recipe, with each path that has only moved as `recipe` has it."""
+    built, asked = manifest.recipe, recipe.as_json()
+    for key, _, _ in _moves(manifest, recipe):
+        built = with_value_at(built, key, value_at(asked, key))
+    return Recipe.model_validate(built)
+
+
+def _moved_paths(manifest: Manifest, recipe: Recipe) -> dict[str, Path]:
+    """Return the new place of each moved path, the innermost first."""
+    moves = ((str(path_in(old)), path_in(new)) for _, old, new in _moves(manifest, recipe))
+    return dict(sorted(moves, key=lambda each: -len(each[0])))
+
+
+def _moves(manifest: Manifest, recipe: Recipe) -> Iterator[tuple[Key, str, str]]:
+    """Yield each path that moved with the recipe, or whose content will be compared anyway."""
+    move, asked = Move.between(manifest.recipe_files, recipe), recipe.as_json()
+    hashed = {*manifest.sources, *(each.path for each in manifest.samples)}
+    for key in keys_of_paths(recipe):
+        old, new = value_at(manifest.recipe, key), value_at(asked, key)
+        if not isinstance(old, str):
+            continue
+        is_same_name = PureWindowsPath(old).name == PureWindowsPath(new).name
+        if move.same(old, new) or (
+            is_same_name and str(path_in(old)) in hashed and path_in(new).exists()
+        ):
+            yield key, old, new
+
+
+def _still_gives(manifest: Manifest) -> bool:
+    """Whether the recipe's file means what was built, whatever became of its comments."""
+    if file := next(iter(manifest.recipe_files), None):
+        with suppress(TrtbuildError):
+            return any(has_the_plan_of(manifest, each) for each in load_recipes(file))
+    return False
+
+
+def _sample_set(
+    key: Key, data: str | Media, listing: Sequence[Path], hashes: Mapping[str, str]
+) -> SampleFiles:
+    root = Path(str(data))
+    read = {index: file for index, file in enumerate(listing) if str(file) in hashes}
+    folders = {file.parent for file in read.values()} - {root, root.parent}
+    return SampleFiles(
+        key=dotted(key),
+        path=str(root),
+        files=len(listing),
+        suffixes=Counter(file.suffix for file in read.values()),
+        read=_as_runs(read),
+        sha256=_set_digest(root, listing, [hashes[str(file)] for file in read.values()]),
+        subfolders=tuple(sorted(each.relative_to(root).as_posix() for each in folders)),
+    )
+
+
+def _digest_of_set(stored: SampleFiles, data: str | Media | None, digests: Digests) -> str | None:
+    if data is None or not (listing := sample_files.listing(data)):
+        return None
+    runs = (run.partition("-") for run in stored.read.split())
+    read = (
+        file for first, _, last in runs for file in listing[int(first) : int(last or first) + 1]
+    )
+    with suppress(PermissionError):
+        return _set_digest(Path(str(data)), listing, [digests.of(file) for file in read])
+    return None
+
+
+def _set_digest(root: Path, listing: Sequence[Path], hashes: Sequence[str | None]) -> str:
+    return of_value([[file.relative_to(root).as_posix() for file in listing], hashes])
+
+
+def _as_runs(numbers: Collection[int]) -> str:
+    """Write ascending numbers as in `0-255 300`."""
+    runs = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    ends = ((run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs))
+    return " ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)
+
+
+def _digest_of(path: Path, expected: str, digests: Digests) -> str | None:
+    with suppress(PermissionError):
+        if path.is_dir() and expected in _listings_of_release_0_1(path):
+            return expected
+        return digests.of(path)
+    return None
+
+
+def _listings_of_release_0_1(folder: Path) -> list[str]:
+    """That release hashed all names in a folder, so hidden files and the build's own counted."""
+    with file_reads.unrecorded():
+        names = sorted(entry.name for entry in folder.iterdir())
+    visible = [name for name in names if not name.startswith(".")]
+    return [of_value(each) for each in (names, visible, [n for n in visible if n != "build"])]
+
+
+def _is_the_launcher(path: str) -> bool:
+    """Release 0.1 listed the script that pip writes as a source."""
+    return PureWindowsPath(path).parts[-2:] == ("bin", "trtbuild")

@@ -1,0 +1,155 @@
+"""The output folder: a build's files appear together, and only on success."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from trtbuild import writing
+from trtbuild.cache.digests import Digests
+from trtbuild.errors import RecipeError
+from trtbuild.pipeline.artifacts import locations, provenance, sample_files
+from trtbuild.pipeline.artifacts.overwriting import ANOTHER_PLACE, files_read, files_written
+from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.recipe import Recipe
+from trtbuild.records.manifest import File, Manifest
+from trtbuild.tracking import file_reads
+from trtbuild.writing import Copy, Protected
+
+
+def manifest_path(out: Path, name: str) -> Path:
+    return out / f"{name}.json"
+
+
+def previous_manifest(out: Path, name: str) -> Manifest | None:
+    with file_reads.unrecorded(), suppress(RecipeError):
+        return Manifest.read(manifest_path(out, name))
+    return None
+
+
+def files_to_replace(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
+    """Return the existing files that a build would replace, but for those of its earlier run."""
+    previous = previous_manifest(out, recipe.name)
+    own = {f"{recipe.name}.json", *(f.name for f in previous.files.values())} if previous else ()
+    return [f for f in files_written(recipe, out, plan=plan) if f.name not in own and f.exists()]
+
+
+def require_free(recipe: Recipe, out: Path, *, plan: bool) -> None:
+    """Refuse, before any work, an output that cannot be written or that the recipe reads."""
+    writing.require_writable(out, "the output folder", "choose another `--out`")
+    written = files_written(recipe, out, plan=plan)
+    is_foreign = bool(files_to_replace(recipe, out, plan=plan))
+    writing.protect(partial(files_read, recipe, external_data=is_foreign))
+    writing.require_replaceable(written, ANOTHER_PLACE)
+    for key, data in sample_files.of_recipe(recipe).items():
+        if sample_files.would_list(data, out / f"{recipe.name}.npz"):
+            raise RecipeError(
+                f"the next build would take {out / recipe.name}.npz for one of the samples",
+                fix="choose an `--out` outside the folder of samples",
+                key=key,
+            )
+    if plan and (timing_cache := recipe.builder.timing_cache):
+        fix = "give `builder.timing_cache` a file of its own"
+        if timing_cache.resolve() in map(Path.resolve, written):
+            raise RecipeError(f"{timing_cache} is an output of the build", fix=fix)
+        writing.require_replaceable([timing_cache], fix)
+        writing.require_writable(timing_cache.parent, "the timing cache's folder", fix)
+
+
+def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
+    """Yield what a build of this recipe has written, or may write."""
+    previous = previous_manifest(out, recipe.name)
+    paths = [*files_written(recipe, out, plan=True), out / f"{recipe.name}.onnx.data"]
+    if previous:
+        paths += [out / file.name for file in previous.files.values()]
+    if recipe.builder.timing_cache:
+        paths.append(recipe.builder.timing_cache)
+    return (Protected(path, f"a file of the build `{recipe.name}`") for path in paths)
+
+
+def as_stored(pipeline: Pipeline, manifest: Manifest, out: Path) -> Manifest:
+    """Return the manifest with what it was made from, in the form that can be shipped."""
+    recipe, cache = pipeline.recipe, pipeline.cache
+    manifest = provenance.recorded(manifest, recipe, out, cache.digests)
+    return locations.portable(manifest, recipe, out, cache.places)
+
+
+def with_earlier_plan(manifest: Manifest, out: Path, digests: Digests) -> Manifest:
+    """Return the earlier build's manifest in place of an export's, if that plan is this graph's."""
+    previous = previous_manifest(out, manifest.name)
+    if (
+        previous
+        and previous.plans
+        and (previous.recipe, previous.target) == (manifest.recipe, manifest.target)
+        and manifest.files.items() <= previous.files.items()
+        and all(_is_there(plan, out, digests) for plan in previous.plans)
+    ):
+        return _with_sources_of(manifest, previous)
+    return manifest
+
+
+def _with_sources_of(new: Manifest, previous: Manifest) -> Manifest:
+    fields = {name: getattr(new, name) for name in ("recipe_files", "sources", "samples", "hub")}
+    parts = {name: _with_sources_of(new.parts[name], part) for name, part in previous.parts.items()}
+    return previous.model_copy(update={**fields, "parts": parts})
+
+
+def publish(
+    pipeline: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path
+) -> Manifest:
+    """Write a build's files, the manifest last, and remove those that only the earlier build had.
+
+    The manifest holds each file's hash, so a kill between two renames does not go unnoticed.
+    """
+    final, digests = manifest_path(out, manifest.name), pipeline.cache.digests
+    permissions = partial(sample_files.permissions_of_copy, pipeline.recipe)
+    writing.require_replaceable((out / f.name for f in manifest.files.values()), ANOTHER_PLACE)
+    with writing.lock(final):
+        earlier = list(_obsolete(manifest, out, digests))
+        if not manifest.plans:  # an export is quick, and must not cost a plan that took an hour
+            plans = tuple(file for file in earlier if file.name.endswith(".plan"))
+            manifest = manifest.model_copy(update={"earlier_plans": plans})
+            names = {
+                *(f"{part.name}.plan" for part in manifest.each_part),
+                *(f.name for f in plans),
+            }
+            for name in sorted(name for name in names if (out / name).exists()):
+                manifest = manifest.with_warning(f"{name} is left from another build")
+        obsolete = [file.name for file in earlier if file not in manifest.earlier_plans]
+        contents: dict[str, writing.Content] = {}
+        for role, source in files.items():
+            if role.endswith("samples"):  # always anew, since the originals' permissions may change
+                contents[manifest.files[role].name] = Copy(source, permissions)
+            elif not _is_there(manifest.files[role], out, digests):
+                contents[manifest.files[role].name] = Copy(source)
+        text = manifest.model_dump_json(indent=2)
+        writing.publish(out, {**contents, final.name: text}, ANOTHER_PLACE, remove=obsolete)
+        for file in manifest.files.values():
+            if file.name in contents:
+                digests.remember(out / file.name, file.sha256, file_reads.stamp(out / file.name))
+    return manifest.model_copy(update={"removed": tuple(obsolete)})
+
+
+def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[File]:
+    """Yield the earlier build's files that this one lacks, unless they were edited or are read."""
+    previous = previous_manifest(out, manifest.name)
+    if previous is None or previous.name != manifest.name:
+        return
+    kept = {file.name for file in manifest.files.values()}
+    for file in (*previous.files.values(), *previous.earlier_plans):
+        is_its_own = file.name == Path(file.name).name and file.name.startswith(f"{manifest.name}.")
+        if (
+            is_its_own
+            and file.name not in kept
+            and _is_there(file, out, digests)
+            and not writing.is_protected(out / file.name)
+        ):
+            yield file
+
+
+def _is_there(file: File, out: Path, digests: Digests) -> bool:
+    with file_reads.unrecorded(), suppress(PermissionError):  # another user's file may be private
+        return digests.of(out / file.name) == file.sha256
+    return False

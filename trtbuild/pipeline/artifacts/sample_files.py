@@ -1,0 +1,96 @@
+"""The files that a recipe's `data` names: which they are, and who may read them."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.schema.accuracy import RANDOM, is_generator
+from trtbuild.recipe.schema.media import Media
+from trtbuild.tracking import file_reads
+
+_OWNER = 0o600
+
+
+def of_recipe(recipe: Recipe) -> dict[Key, str | Media]:
+    """Return the recipe's sources of real samples, by key."""
+    found = {("data",): recipe.data, ("calibration", "data"): recipe.calibration.data}
+    if recipe.calibration.data == recipe.data:
+        del found["calibration", "data"]
+    return {key: data for key, data in found.items() if data is not None and data != RANDOM}
+
+
+def path_of(data: str | Media | None) -> Path | None:
+    """Return the file or folder of samples, or None if they are generated."""
+    return None if data in (None, RANDOM) or is_generator(data) else Path(str(data))
+
+
+def listing(data: str | Media | None) -> list[Path]:
+    """Return the files that the readers would consider, so other files in a folder do not count."""
+    if (path := path_of(data)) is None:
+        return []
+    from trtbuild.data import files
+
+    kind = type(data).__name__.lower() if isinstance(data, Media) else "arrays"
+    with (
+        file_reads.unrecorded(),
+        suppress(RecipeError),
+    ):  # the reader says what is wrong, with its key
+        found = files.of(kind, path, ())
+        if kind == "arrays":
+            return [file for file in found if file.parent == path] or found
+        return found
+    return []
+
+
+def would_list(data: str | Media | None, arrays: Path) -> bool:
+    """Whether a new .npz file at this path would count as one of the samples."""
+    folder = path_of(data)
+    if folder is None or isinstance(data, Media) or not folder.is_dir():
+        return False
+    if arrays.parent.resolve() == folder.resolve():
+        return True
+    is_below = arrays.resolve().is_relative_to(folder.resolve())
+    return is_below and all(file.parent != folder for file in listing(data))
+
+
+def permissions_of_copy(recipe: Recipe, copy: Path) -> int:
+    """Return the mode bits with which a copy is readable by no more people than the originals."""
+    allowed = 0o666
+    shared = set(copy.resolve().parents)  # a folder above both shuts the same people out of both
+    group = copy.stat().st_gid
+    for data in of_recipe(recipe).values():
+        if is_generator(data):  # nothing tells where its samples come from
+            return _OWNER
+        homes = set()
+        for file in listing(data):
+            allowed &= _open_to(file, stat.S_IRGRP, stat.S_IROTH, group)
+            homes.add(file.resolve().parent if file.is_symlink() else file.parent)
+        real = {home.resolve() for home in homes}
+        for folder in {each for home in real for each in (home, *home.parents)} - shared:
+            allowed &= _open_to(folder, stat.S_IXGRP, stat.S_IXOTH, group)
+    return allowed
+
+
+def _open_to(path: Path, group_bit: int, others_bit: int, group: int) -> int:
+    """Return the mode bits for those who have one permission on a path, given a copy's group."""
+    try:
+        status = path.stat()
+    except OSError:
+        return _OWNER
+    if status.st_mode & group_bit and status.st_mode & others_bit:
+        return 0o666
+    if status.st_mode & group_bit and status.st_gid == group and not _has_acl(path):
+        return 0o660
+    return _OWNER
+
+
+def _has_acl(path: Path) -> bool:
+    """With an access control list, the group's bits are a mask and say nothing of the group."""
+    with suppress(OSError, AttributeError):  # only Linux has this call
+        return "system.posix_acl_access" in os.listxattr(path)
+    return False

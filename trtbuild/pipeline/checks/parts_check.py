@@ -1,0 +1,178 @@
+"""Checks the parts of a build together, called as their user calls them."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import Case, load_cases
+from trtbuild.accuracy.cpu import plugins
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import RunFailed, Session
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.verdict import Mismatch, check_cases
+from trtbuild.data import Arrays, archive, state_values
+from trtbuild.engine.runtime.chain import Chain, Link
+from trtbuild.engine.runtime.generation import Generating
+from trtbuild.engine.worker.engine_calls import Called, CallsJob
+from trtbuild.engine.worker.process import run_job
+from trtbuild.errors import RecipeError, listed
+from trtbuild.graph import random_ops, walk
+from trtbuild.graph.io import files
+from trtbuild.graph.ops import Ops
+from trtbuild.recipe import Recipe
+from trtbuild.records.accuracy import Stage, StageCheck
+from trtbuild.records.generation import LOGITS
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Manifest
+
+Paths = Mapping[str, Path]
+"""By file name."""
+_FIXES = {
+    "whole": "each part is within its limits, and their errors add up: hold more layers with "
+    "`keep`, or choose a higher `precision`",
+    "engine": "the graphs are right on the CPU, so a plan is at fault. Try a higher `precision` or "
+    "another TensorRT release, and run `trtbuild selftest`",
+}
+
+
+class _EmulatedCache:
+    def __init__(
+        self, decoder: Session, inputs: Sequence[TensorSpec], encoder: Session | None
+    ) -> None:
+        self._decoder, self._inputs, self._encoder = decoder, inputs, encoder
+        self._held: Arrays = {}
+
+    def start(self, rows: int, context: Mapping[str, Any]) -> None:
+        encoded = self._encoder(dict(context)) if self._encoder else {}
+        self._held = encoded | state_values.initial(self._inputs, {"batch": rows})
+
+    def step(self, piece: Arrays, like: Any) -> Any:
+        outputs = self._decoder(piece | self._held)
+        self._held |= state_values.fed_back(self._inputs, outputs)
+        return outputs[LOGITS]
+
+
+def emulation_of(manifest: Manifest, paths: Paths) -> Chain | Generating:
+    """What `Engine` would be for this build, with its ONNX files in place of its plans."""
+    parts = manifest.each_part
+    sessions = [Session(emulated(files.load(paths[each.files["onnx"].name]))) for each in parts]
+    if manifest.generation is None:
+        return Chain(
+            [Link.of(*pair) for pair in zip(sessions, parts, strict=True)], manifest.bindings
+        )
+    encoder = sessions[0] if manifest.generation.has_encoder else None
+    cache = _EmulatedCache(sessions[-1], parts[-1].bindings.inputs, encoder)
+    return Generating(manifest.generation, cache, list(encoder.dtypes) if encoder else [])
+
+
+def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator[Arrays]:
+    """Yield the outputs of each call. Raises RunFailed for one that the parts refuse."""
+    series = emulation_of(manifest, paths)
+    for case in progress.track("calling the parts together", cases):
+        if not case.point.continues:
+            series.reset()
+        try:
+            yield series(case.inputs)
+        except RecipeError as error:
+            raise RunFailed(str(error)) from error
+
+
+def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
+    """The build's own calls, answered by its ONNX files. Needs neither the model nor its data."""
+    cases = load_cases(paths[manifest.files["samples"].name])
+    answers = emulate(manifest, paths, cases)
+    return [replace(case, expected=found) for case, found in zip(cases, answers, strict=True)]
+
+
+def check_on_the_cpu(
+    manifest: Manifest, paths: Paths, recipe: Recipe, cases: Sequence[Case]
+) -> StageCheck:
+    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, recipe.verify)
+    cases = with_readings(manifest, paths, cases)
+    return _judged("whole", cases, emulate(manifest, paths, cases), limits)
+
+
+def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
+    """Read what the outputs mean from the parts of a `split` build, joined into one graph again."""
+    if manifest.generation:
+        return list(cases)
+    graphs = [files.load(paths[each.files["onnx"].name]) for each in manifest.each_part]
+    made: dict[str, gs.Tensor] = {}
+    for graph in graphs:
+        for tensor in graph.inputs:
+            if (earlier := made.setdefault(tensor.name, tensor)) is not tensor:
+                op = Ops(graph, f"{tensor.name}/joined")
+                tensor.name += "/passed"
+                op.replace(tensor, op.cast(earlier, walk.dtype_of(tensor)))
+        made |= {tensor.name: tensor for tensor in graph.outputs}
+    whole = graphs[-1]
+    whole.nodes = [node for graph in graphs for node in graph.nodes]
+    whole.inputs = [made[spec.name] for spec in manifest.bindings.inputs if spec.name in made]
+    whole.outputs = [made[spec.name] for spec in manifest.bindings.outputs]
+    walk.tidy(whole)
+    return interpreted(whole, cases)
+
+
+def check_on_the_gpu(
+    manifest: Manifest, paths: Paths, recipe: Recipe, cases: Sequence[Case], scratch: Path
+) -> StageCheck:
+    for file in manifest.plans:
+        shutil.copyfile(paths[file.name], scratch / file.name)
+    (described := scratch / f"{manifest.name}.json").write_text(
+        manifest.model_dump_json(), encoding="utf-8"
+    )
+    archives = {name: scratch / f"{name}.npz" for name in ("inputs", "outputs")}
+    job = CallsJob(
+        module=manifest.tensorrt_module,
+        options=recipe.builder,
+        onnx=Path(),
+        plan=described,
+        **archives,
+    )
+    dtypes = {s.name: s.dtype for each in manifest.each_part[::-1] for s in each.bindings.inputs}
+    sent = [{n: v.astype(dtypes.get(n, v.dtype)) for n, v in case.inputs.items()} for case in cases]
+    archive.save(job.inputs, sent, [case.point.continues for case in cases])
+    run_job(job, Called)
+    noisy = _noisy(manifest, paths)
+    cases = [case.without(noisy) for case in with_readings(manifest, paths, cases)]
+    if not any(case.expected for case in cases):
+        names = listed(sorted(noisy & _outputs(manifest)))
+        note = f"it ran, but was not compared, as random numbers or a plugin decide {names}"
+        return StageCheck(stage="engine", status="not run", note=note)
+    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, recipe.verify)
+    limits = limits.with_tf32() if recipe.builder.tf32 else limits
+    return _judged("engine", cases, archive.load(job.outputs)[0], limits)
+
+
+def _judged(
+    stage: Stage, cases: Sequence[Case], results: Iterable[Arrays], limits: Limits
+) -> StageCheck:
+    try:
+        return check_cases(cases, results, limits).require_passed(stage)
+    except Mismatch as error:
+        error.fix, error.key = _FIXES[stage], ("precision",)
+        raise
+
+
+def _outputs(manifest: Manifest) -> set[str]:
+    return {spec.name for spec in manifest.bindings.outputs}
+
+
+def _noisy(manifest: Manifest, paths: Paths) -> set[str]:
+    """Return the outputs that random numbers or a plugin reach, also through an earlier part."""
+    found: set[str] = set()
+    for part in () if manifest.generation else manifest.each_part:
+        if found & {spec.name for spec in part.bindings.inputs}:
+            found |= _outputs(part)
+        else:
+            graph = files.load(paths[part.files["onnx"].name])
+            found |= random_ops.reached(graph) | plugins.reached(graph)
+    return found

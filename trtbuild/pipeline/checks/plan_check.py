@@ -1,0 +1,174 @@
+"""Runs a plan on the GPU, and compares it with the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import Case, load_cases
+from trtbuild.accuracy.cpu import plugins
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import CannotLoad, Session
+from trtbuild.accuracy.detection import raw_head
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.verdict import Mismatch, check_cases
+from trtbuild.cache.store import Entry
+from trtbuild.data import Arrays, archive
+from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.engine.worker.jobs import Ran, Run, RunJob
+from trtbuild.engine.worker.process import run_job
+from trtbuild.errors import ModelError, listed
+from trtbuild.graph import cost, random_ops
+from trtbuild.graph.io import files
+from trtbuild.graph.sizes.shapes import Trace
+from trtbuild.pipeline.checks import replay
+from trtbuild.profiles.buckets import smallest_call
+from trtbuild.profiles.kinds import with_kinds
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.generation import CACHE
+from trtbuild.records.graph import TensorSpec, count_of
+from trtbuild.records.manifest import Manifest, PlanProfile
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
+
+_FIX = (
+    "the graph is right on the CPU, so the plan is at fault. If it comes from this build, try a "
+    "higher `precision` or another TensorRT release, and run `trtbuild selftest`"
+)
+_TF32_FIX = (
+    "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so try "
+    "`builder: {tf32: false}`; or else try another TensorRT release, and run `trtbuild selftest`"
+)
+_WITH_STATE = "Engine with state"
+
+
+def check_engine(
+    runnable: Runnable, verify: Verify, cases: Sequence[Case], scratch: Path
+) -> StageCheck:
+    inputs = runnable.bindings.inputs
+    fed = {spec.fed_by for spec in inputs if spec.fed_by and spec.kind != CACHE}
+    runs, results = _run_plan(runnable, cases, fed, scratch)
+    # `Engine` keeps the state on the GPU, so the outputs that feed it show in the later steps.
+    judged = [
+        cases[run.case].without(fed) if run.runner == _WITH_STATE else cases[run.case]
+        for run in runs
+    ]
+    limits = Limits.of_build(runnable.bindings, runnable.arithmetic, verify)
+    verdict = check_cases(judged, results, limits.with_tf32() if runnable.options.tf32 else limits)
+    compared = {name for case in cases for name in case.expected}
+    compared |= {*map(count_of, compared), *(s.fed_by or "" for s in inputs if s.kind == CACHE)}
+    others = listed(each.name for each in runnable.bindings.outputs if each.name not in compared)
+    note = others and f"not compared, as random numbers or a plugin decide them: {others}"
+    try:
+        check = verdict.require_passed("engine", note)
+    except Mismatch as error:
+        if (index := verdict.failures[0].index) is not None:
+            error.what += _circumstances(runs[index], runs[:index])
+        error.fix = _TF32_FIX if runnable.arithmetic == "fp32" and runnable.options.tf32 else _FIX
+        raise
+    if not any(case.expected for case in cases):
+        return StageCheck(stage="engine", status="not run", note=f"it ran, but was {note}")
+    checks = (
+        each.model_copy(update={"plan_profile": run.profile, "runner": run.runner})
+        for each, run in zip(check.cases, runs, strict=True)
+    )
+    return check.model_copy(update={"cases": tuple(checks)})
+
+
+def _run_plan(
+    runnable: Runnable, cases: Sequence[Case], fed: set[str], scratch: Path
+) -> tuple[list[Run], list[Arrays]]:
+    """Run the cases in a child process. Of a long run of steps, return only the last result."""
+    steps = [
+        index
+        for index, case in enumerate(cases)
+        if case.point.is_step and fed <= case.expected.keys()
+        for _ in range(case.point.calls)
+    ]
+    archives = {name: scratch / f"{name}.npz" for name in ("inputs", "outputs")}
+    job = RunJob.on(runnable, steps=steps, **archives)
+    model, inputs = [Sample("", cases[0].inputs, cases[0].point.sizes)], runnable.bindings.inputs
+    archive.save(job.inputs, [c.inputs or fit(model, inputs, c.point.sizes) for c in cases])
+    runs, results = run_job(job, Ran).runs, archive.load(job.outputs)[0]
+    kept = [
+        index
+        for index, run in enumerate(runs)
+        if run.runner != _WITH_STATE or runs[index + 1 : index + 2] != (run,)
+    ]
+    return [runs[index] for index in kept], [results[index] for index in kept]
+
+
+def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
+    """Say how the failing run differs from those that passed."""
+    text = f" (in the plan's profile {run.profile})"
+    if run.runner in ("Engine", _WITH_STATE):
+        how = run.runner.replace("Engine", "`Engine`")
+        return f"{text}; it was right through Polygraphy, and is wrong through {how}"
+    if any((each.case, each.profile) == (run.case, run.profile) for each in earlier):
+        return f"{text}; it was right on these inputs before larger ones were run"
+    return text
+
+
+def cases_of_export(
+    exported: Entry[Exported], profiles: Sequence[PlanProfile], verify: Verify
+) -> list[Case]:
+    graph, cases = files.load(exported.folder / SOURCE_GRAPH), load_cases(exported.folder / CASES)
+    # Torch computes what a plugin should. An ONNX source was answered with a stand-in for it.
+    unknown = set() if exported.record.exporter else plugins.reached(graph)
+    unknown |= raw_head.among(tensor.name for tensor in graph.outputs)
+    return _for_a_plan(graph, exported.record.inputs, cases, profiles, verify, unknown)
+
+
+def cases_by_onnxruntime(
+    manifest: Manifest, onnx: Path, samples: Path | None, verify: Verify
+) -> list[Case]:
+    graph = files.load(onnx)
+    try:
+        cases = replay.answered(manifest, graph, samples)
+    except CannotLoad as error:
+        raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
+    if len(unknown := plugins.reached(graph)) == len(graph.outputs):
+        raise ModelError(
+            f"no CPU runs {listed(plugins.ops(graph))} in {onnx}, and every output depends on it, "
+            "so the plan has no reference",
+            fix="check this plan against your own implementation of the plugin",
+        )
+    specs = with_kinds(manifest.bindings.inputs, {})
+    return _for_a_plan(graph, specs, cases, manifest.profiles, verify, unknown)
+
+
+def _for_a_plan(
+    graph: gs.Graph,
+    inputs: Sequence[TensorSpec],
+    cases: Sequence[Case],
+    profiles: Sequence[PlanProfile],
+    verify: Verify,
+    unknown: set[str],
+) -> list[Case]:
+    """Add a case for each bucket, and drop the outputs that are `unknown` or that are random."""
+    in_buckets = _in_buckets(graph, inputs, cases, profiles, verify)
+    cases = interpreted(graph, [*cases, *(c.without(plugins.reached(graph)) for c in in_buckets)])
+    return [case.without(unknown | random_ops.reached(graph)) for case in cases]
+
+
+def _in_buckets(
+    graph: gs.Graph,
+    inputs: Sequence[TensorSpec],
+    cases: Sequence[Case],
+    profiles: Sequence[PlanProfile],
+    verify: Verify,
+) -> Iterator[Case]:
+    """For each bucket the smallest call that it takes, which is the one that is padded most."""
+    buckets = [smallest_call(each, profiles) for each in profiles if each.pads_from is not None]
+    if not buckets or not cases[0].expected:
+        return
+    session, samples = Session(emulated(graph)), [Sample("", cases[0].inputs, cases[0].point.sizes)]
+    for holder, sizes in progress.track("computing the buckets' references", buckets):
+        arrays = with_distinct_rows(fit(samples, inputs, sizes), inputs, 1)
+        is_cheap = cost.fits_a_cpu(graph, Trace.of(graph, inputs, sizes), verify.max_gflops)
+        yield Case(Point("bucket", holder, sizes), arrays, session(arrays) if is_cheap else {})

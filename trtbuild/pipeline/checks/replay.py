@@ -1,0 +1,75 @@
+"""The inputs that a stored build was checked on. Neither the model nor its data is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import Case, load_cases, save_cases
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import RunFailed, Session
+from trtbuild.data import state_values
+from trtbuild.data.edge_cases import GUESSES, HARD, hardened
+from trtbuild.data.generated import generate
+from trtbuild.graph import input_usage
+from trtbuild.profiles.kinds import with_kinds
+from trtbuild.profiles.points import Point, check_points
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Manifest
+
+_MOST_SAMPLES_STORED = 64
+
+
+def save_inputs(path: Path, cases: Sequence[Case]) -> None:
+    """Write the cases' inputs for `verify`, which may run where the data is not."""
+    samples = [case for case in cases if case.point.kind == "sample"]
+    count = min(len(samples), _MOST_SAMPLES_STORED)
+    kept = {id(samples[index * len(samples) // count]) for index in range(count)}
+    stored = (case for case in cases if case.point.kind != "sample" or id(case) in kept)
+    save_cases(path, [Case(case.point, case.inputs) for case in stored])
+
+
+def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[Case]:
+    """Return the cases with the answers of the build's own graph. Raises CannotLoad."""
+    session, specs = Session(emulated(graph)), with_kinds(manifest.bindings.inputs, {})
+    checked = manifest.accuracy[0].cases
+    too_costly = [Point(c.kind, c.profile, c.sizes) for c in checked if c.method == "shapes"]
+    if samples and checked:
+        asked = load_cases(samples)
+    else:
+        asked = list(_generated(manifest, specs, graph, too_costly))
+    cases: list[Case] = []
+    for case in progress.track("running onnxruntime", asked):
+        if case.point in too_costly:
+            cases.append(case)
+            continue
+        inputs, outputs = case.inputs, cases[-1].expected if cases else {}
+        try:
+            for _ in range(case.point.calls):
+                if case.point.continues:
+                    inputs = inputs | state_values.fed_back(specs, outputs)
+                outputs = session(inputs)
+        except RunFailed:
+            if not case.is_hard:  # A model may refuse an edge case that is made of other values.
+                raise
+        else:
+            cases.append(replace(case, inputs=inputs, expected=outputs))
+    return cases
+
+
+def _generated(
+    manifest: Manifest, specs: Sequence[TensorSpec], graph: gs.Graph, too_costly: Sequence[Point]
+) -> Iterator[Case]:
+    """Generate inputs at the shapes that the build checked or, if it lists none, the usual ones."""
+    points = [Point(each.kind, each.profile, each.sizes) for each in manifest.accuracy[0].cases]
+    profiles = [each.dimensions for each in manifest.profiles if each.is_the_recipes]
+    for seed, point in enumerate(points or check_points(profiles), 1):
+        inputs = {} if point in too_costly else generate(specs, point.sizes, seed)
+        if point.kind in HARD:
+            changed = input_usage.of_any_scale(graph, specs) if point.kind in GUESSES else specs
+            inputs = hardened(point.kind, inputs, changed, point.sizes) or inputs
+        yield Case(point, inputs)

@@ -1,0 +1,96 @@
+"""Runs a recipe's own Python, and hashes what comes of it.
+
+Nothing can list all that Python code reads, so the cache keys on its results instead.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trtbuild.cache.digests import of_value
+from trtbuild.cache.fingerprint import Fingerprint
+from trtbuild.data import Array, readers
+from trtbuild.data.samples import Samples
+from trtbuild.errors import Key
+from trtbuild.profiles.kinds import with_kinds
+from trtbuild.profiles.optimization import check_profiles
+from trtbuild.profiles.points import check_points
+from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.schema.model import Span
+from trtbuild.recipe.settings import DividingSettings, ExportSettings
+from trtbuild.tracking import usercode
+
+if TYPE_CHECKING:
+    from trtbuild.frontends.source import Source
+
+_RELATIVE_ERRORS = (0, 1e-4, 1e-2, 0.3)
+_TOKENS_RUN = 4
+
+
+def of_model(source: Source, settings: ExportSettings) -> str:
+    """It runs at the two smallest shapes that are checked, which costs little."""
+    from trtbuild.frontends.source import Traced
+
+    assert isinstance(source, Traced)
+    check_profiles(source.inputs, settings.profiles)
+    inputs = with_kinds(source.inputs, settings.integer_bindings)
+    samples = Samples(settings.data, inputs, settings.profiles)
+    points = check_points(settings.profiles)
+    smallest = sorted((point.sizes for point in points), key=lambda s: np.prod([*s.values()]))
+    return source.fingerprint([samples.example_at(sizes) for sizes in smallest[:2]])
+
+
+def of_model_with_parts(settings: DividingSettings) -> str:
+    """Load and run a model before it is divided. Each part takes only some of the dimensions."""
+    from trtbuild.frontends import open_generator, open_source
+    from trtbuild.pipeline.exporting.part_inputs import restricted
+
+    if not settings.kv_cache:
+        with open_source(settings) as source:
+            own = restricted(settings.profiles, source.inputs)
+            return of_model(source, replace(settings, profiles=own))
+    with open_generator(settings, settings.kv_cache.length) as model:
+        found = Fingerprint(model)
+        if model.has_encoder:  # it runs the decoder too
+            profiles = [{"batch": Span.model_validate(1)} | p for p in settings.profiles or [{}]]
+            encoder = model.encoder(replace(settings, profiles=tuple(profiles)))
+            own = restricted(profiles, encoder.inputs)
+            found.add(of_model(encoder, replace(settings, profiles=own)))
+        else:
+            tokens = np.arange(min(_TOKENS_RUN, model.capacity)) % model.vocabulary
+            found.add(model.uncached(tokens, np.array([len(tokens)]), {}))
+        return str(found)
+
+
+def of_generator(reference: str, key: Key, most: int) -> str:
+    samples = itertools.islice(readers.generated_by(reference, key), most)
+    return of_value([str(Fingerprint(sample)) for sample in samples])
+
+
+def of_metrics(verify: Verify, cases: Path) -> str:
+    """Their code, and their scores for the reference outputs with errors of several sizes."""
+    from trtbuild.accuracy.cases import load_cases
+
+    found, outputs = Fingerprint(), load_cases(cases)[0].expected
+    for key, metric in verify.metrics.items():
+        with usercode.imported(metric, key) as function:
+            found.add(function)
+            for expected in outputs.values():
+                for actual in _with_errors(expected):
+                    try:
+                        found.add(float(function(actual, expected.copy())))
+                    except Exception as error:  # the check reports one on a real result
+                        found.add(type(error).__name__)
+    return str(found)
+
+
+def _with_errors(expected: Array) -> Iterator[Array]:
+    noise = np.random.default_rng(0).standard_normal(expected.shape)
+    for size in _RELATIVE_ERRORS:
+        yield np.asarray(expected * (1 + size * noise)).astype(expected.dtype)

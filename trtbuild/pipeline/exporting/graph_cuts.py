@@ -1,0 +1,115 @@
+"""Cuts a graph into parts, at tensors whose values decide the shapes after them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import random_ops, walk
+from trtbuild.graph.io import skeleton
+from trtbuild.graph.ops import Ops
+
+_READ_ONLY_SHAPES = ("Shape", "Size")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """By name. A part's inputs are the whole's, or earlier parts' outputs."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+
+def name_sizes(graph: gs.Graph, dimensions: Mapping[str, str]) -> None:
+    """Pass each of these tensors through an int64 scalar that has its dimension's name."""
+    tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
+    for name, dimension in dimensions.items():
+        old, op = tensors[name], Ops(graph, f"{dimension}/size")
+        maker, size = old.inputs[0], gs.Variable(dimension, np.int64, [])
+        computed = gs.Variable(f"{name}/computed", old.dtype, old.shape)
+        maker.outputs[[each is old for each in maker.outputs].index(True)] = computed
+        op.replace(size, op.cast(op.Reshape(computed, np.zeros(0, np.int64)), np.int64))
+        op.replace(
+            old, op.cast(op.Reshape(size, np.ones(len(old.shape or ()), np.int64)), old.dtype)
+        )
+    walk.tidy(graph)
+
+
+def cuts_at(graph: gs.Graph, sizes: Sequence[str]) -> list[Cut]:
+    """A node runs as early as it can. What needs no data is computed again where it is read."""
+    made_in: dict[str, int] = dict.fromkeys((tensor.name for tensor in graph.inputs), -1)
+    ready_in = dict.fromkeys(made_in, 0)
+    for node in graph.nodes:
+        operands = [tensor.name for tensor in walk.operands(node)]
+        part = max((ready_in.get(name, 0) for name in operands), default=0)
+        reads_data = node.op not in _READ_ONLY_SHAPES and any(
+            n in made_in and n not in sizes for n in operands
+        )
+        for name in (tensor.name for tensor in node.outputs):
+            ready_in[name] = part + (name in sizes)
+            if reads_data or random_ops.draws(node):
+                made_in[name] = part
+    count = max(ready_in.values()) + 1
+    tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
+    cuts = [Cut([], []) for _ in range(count)]
+    for tensor in graph.outputs:
+        cuts[max(made_in.get(tensor.name, ready_in.get(tensor.name, 0)), 0)].outputs.append(
+            tensor.name
+        )
+    for part in reversed(range(count)):
+        earlier = {name for name, made in made_in.items() if made < part}
+        read = _first_met((tensors[name] for name in cuts[part].outputs), earlier)
+        cuts[part].inputs.extend(name for name in made_in if name in read)
+        for name in (each for each in cuts[part].inputs if made_in[each] >= 0):
+            cuts[made_in[name]].outputs.extend({name} - set(cuts[made_in[name]].outputs))
+    return cuts
+
+
+def part_of(graph: gs.Graph, cut: Cut) -> gs.Graph:
+    part = skeleton.copy(graph)
+    tensors = {tensor.name: tensor for tensor in walk.tensors(part)}
+    for tensor in (tensors[name] for name in cut.inputs):
+        if maker := walk.producer(tensor):
+            place = [each is tensor for each in maker.outputs].index(True)
+            maker.outputs[place] = gs.Variable(f"{tensor.name}/earlier", tensor.dtype)
+    part.inputs, part.outputs = ([tensors[n] for n in names] for names in (cut.inputs, cut.outputs))
+    walk.tidy(part)
+    return part
+
+
+def size_sources(operands: Iterable[gs.Tensor]) -> list[gs.Tensor]:
+    """Where the sizes in these operands become single integers, such as the sum of durations."""
+    found, pending, seen = [], list(operands), set()
+    while pending:
+        maker = walk.producer(tensor := pending.pop())
+        if maker and maker.op not in _READ_ONLY_SHAPES and tensor.name not in seen:
+            seen.add(tensor.name)
+            read = [each for each in maker.inputs if each.name and isinstance(each, gs.Variable)]
+            if _is_one_integer(tensor) and not all(map(_is_one_integer, read)) and _is_data(maker):
+                found.append(tensor)
+            else:
+                pending += read
+    return found
+
+
+def _is_one_integer(tensor: gs.Tensor) -> bool:
+    is_single = tensor.shape is not None and all(size == 1 for size in tensor.shape)
+    return is_single and not walk.is_float(tensor)
+
+
+def _is_data(node: gs.Node) -> bool:
+    """Picking from a shape gives one number too, but one that is known."""
+    return not any(walk.producer(tensor, *_READ_ONLY_SHAPES) for tensor in node.inputs)
+
+
+def _first_met(starts: Iterable[gs.Tensor], stops: set[str]) -> set[str]:
+    seen, pending = set(), list(starts)
+    while pending:
+        if (tensor := pending.pop()).name not in seen:
+            seen.add(tensor.name)
+            if tensor.name not in stops and (maker := walk.producer(tensor)):
+                pending += walk.operands(maker)
+    return seen & stops

@@ -1,0 +1,128 @@
+"""Source model to fp32 ONNX, accepted only if it computes what the source does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy import arithmetic
+from trtbuild.accuracy.cases import save_cases
+from trtbuild.accuracy.check import Checker, Mismatch
+from trtbuild.accuracy.cpu import plugins
+from trtbuild.accuracy.limits import Limits
+from trtbuild.diagnosis.defects import refuse_defects
+from trtbuild.errors import ModelError, first_line, listed
+from trtbuild.frontends.failure import FailedExport, explain
+from trtbuild.frontends.onnx import OnnxSource
+from trtbuild.frontends.source import Export, Source, Traced
+from trtbuild.frontends.wrapping.source import Wrapped
+from trtbuild.graph.input_usage import with_kinds_by_use
+from trtbuild.graph.io import files
+from trtbuild.graph.sizes import shapes
+from trtbuild.pipeline.reference.source_runs import Reference
+from trtbuild.profiles.kinds import with_kinds
+from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
+from trtbuild.profiles.points import export_sizes
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
+
+RANDOM_WARNING = "checked on random inputs, which is weak evidence; real `data` is better"
+
+
+def export_model(
+    source: Source, settings: ExportSettings, folder: Path, *, is_split: bool = False
+) -> Exported:
+    model = source.model if isinstance(source, Wrapped) else source
+    if isinstance(model, OnnxSource):
+        refuse_defects(model.graph, model.origins)
+    check_profiles(source.inputs, settings.profiles)
+    known = with_kinds(source.inputs, settings.integer_bindings)
+    known = with_kinds_by_use(model.graph, known) if isinstance(model, OnnxSource) else known
+    reference = Reference(source, known, settings)
+    if isinstance(source, Wrapped) and not is_split and reference.lacks_detections:
+        source.shows_head = True
+        reference = Reference(source, known, settings)
+    return export_checked(source, reference, settings, folder)
+
+
+def export_checked(
+    source: Source, reference: Reference, settings: ExportSettings, folder: Path
+) -> Exported:
+    inputs = with_constants_fixed(source.inputs, settings.profiles)
+    export, check, rejected = _first_faithful(source, inputs, reference, settings, folder)
+    files.save(export.graph, folder / SOURCE_GRAPH)
+    save_cases(folder / CASES, reference.cases)
+    warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
+    if reference.samples.is_random:
+        warnings.append(RANDOM_WARNING)
+    return Exported(
+        inputs=tuple(reference.samples.inputs),
+        origins=export.origins,
+        exporter=export.exporter,
+        metadata=source.metadata,
+        accuracy=(reference.check(), check),
+        warnings=tuple(warnings),
+    )
+
+
+def _first_faithful(
+    source: Source,
+    inputs: Sequence[TensorSpec],
+    reference: Reference,
+    settings: ExportSettings,
+    scratch: Path,
+) -> tuple[Export, StageCheck, list[str]]:
+    """The first export that passes, its check, and a line for each one that did not."""
+    failures: list[FailedExport] = []
+    example = reference.samples.example_at(export_sizes(settings.profiles))
+    for name, attempt in source.exporters(inputs, example, scratch):
+        progress.step(f"exporting with {name}" if isinstance(source, Traced) else "reading shapes")
+        export = None
+        try:
+            export = attempt()
+            shapes.name_dimensions(export.graph, inputs)
+            if export.exporter:
+                reference.learn_kinds(export.graph)
+            reference.complete(export.graph, export.origins)
+            reference.add_branches(export.graph, export.branches)
+            reference.require_fixed_ranks()
+            check = _check(export, inputs, reference, settings)
+        except (ModelError, Mismatch) as error:
+            failures.append(FailedExport(name, error, export))
+            continue
+        passed_over = (f"{f.name} was passed over: {first_line(f.error)}" for f in failures)
+        return export, check, [*passed_over, *export.warnings]
+    if not isinstance(source, Traced):
+        raise failures[0].error
+    progress.step("finding out why")
+    reference.require_running(export_sizes(settings.profiles))
+    raise explain(source, failures, reference.samples, settings.profiles) from failures[0].error
+
+
+def _check(
+    export: Export, inputs: Sequence[TensorSpec], reference: Reference, settings: ExportSettings
+) -> StageCheck:
+    if export.exporter is None and export.unwrapped is None:
+        return StageCheck(stage="export", status="not run", note="the source is ONNX already")
+    # Torch computes what a plugin should, and the graph's stand-in for it does not.
+    unknown = plugins.reached(export.graph) if export.exporter else set()
+    cases = [case.without(unknown) for case in reference.cases]
+    if not any(case.expected for case in cases):
+        note = f"every output depends on {listed(plugins.ops(export.graph))}, which no CPU runs"
+        return StageCheck(stage="export", status="not run", note=note)
+    limits = Limits(arithmetic.of_source(export.graph), settings.verify_before_lowering)
+    return Checker(inputs, cases, export.origins).check("export", export.graph, limits)
+
+
+def _unused(graph: gs.Graph) -> list[str]:
+    results = {tensor.name for tensor in graph.outputs}
+    return [
+        f"no output depends on the input `{tensor.name}`; it stays a binding of the plan"
+        for tensor in graph.inputs
+        if not tensor.outputs and tensor.name not in results
+    ]

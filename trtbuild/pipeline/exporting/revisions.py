@@ -1,0 +1,121 @@
+"""Resolves a hub model's revision to a commit, and pins the recipe to that commit.
+
+The hub is asked on every build, as `from_pretrained` asks it. Nothing here imports torch, so an
+unchanged build stays quick.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from trtbuild.cache.store import Cache
+from trtbuild.errors import RecipeError, first_line
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.schema.media import Media
+from trtbuild.recipe.schema.model import Model
+from trtbuild.records import Record
+from trtbuild.records.hub import HubCommit, HubLocation
+
+_REQUEST_OPTIONS = ("token", "cache_dir", "local_files_only")
+_commits: WeakKeyDictionary[Cache, dict[HubLocation, HubCommit]] = WeakKeyDictionary()
+"""A cache is open for one command, which must see one commit even if the branch moves meanwhile."""
+
+
+class _Located(Record):
+    location: HubLocation | None
+
+
+def commit_of(cache: Cache, model: Model) -> HubCommit | None:
+    """Return the commit that the model's library would load now, or None if it uses no hub."""
+    if not model.timm and (not model.checkpoint or Path(model.checkpoint).is_absolute()):
+        return None
+
+    def locate(_: Path) -> _Located:
+        from trtbuild.frontends import hub_location
+
+        return _Located(location=hub_location(model))
+
+    # Only the library knows which repository a short name stands for, and it is slow to import.
+    location = cache.stage("repository", model, _Located, locate).record.location
+    if location is None:
+        return None
+    known = _commits.setdefault(cache, {})
+    if location not in known:
+        known[location] = _resolve(location, model)
+    return known[location]
+
+
+def pinned(cache: Cache, recipe: Recipe) -> Recipe:
+    """Return the recipe with its hub model and that model's tokenizer or processor at a commit."""
+    if (hub := commit_of(cache, recipe.model)) is None:
+        return recipe
+
+    def pin(data: Any) -> Any:
+        return _pinned_processor(data, recipe.model, hub) if isinstance(data, Media) else data
+
+    calibration = recipe.calibration.model_copy(update={"data": pin(recipe.calibration.data)})
+    model = _pinned_model(recipe.model, hub)
+    return recipe.model_copy(
+        update={"model": model, "data": pin(recipe.data), "calibration": calibration}
+    )
+
+
+def _resolve(location: HubLocation, model: Model) -> HubCommit:
+    """Download one file as the library does, so offline mode and an outage act as they do there."""
+    from huggingface_hub import hf_hub_download
+
+    options = {k: v for k, v in model.checkpoint_args.items() if k in _REQUEST_OPTIONS}
+    failures = []
+    for file in location.files:
+        try:
+            path = hf_hub_download(location.repository, file, revision=location.revision, **options)
+        except Exception as error:  # the hub client and its HTTP library each have their own kinds
+            failures.append(error)
+            continue
+        snapshot = Path(str(path)).parents[file.count("/")]
+        return HubCommit(repository=location.repository, commit=snapshot.name)
+    revision = f" at revision `{location.revision}`" if location.revision else ""
+    raise RecipeError(
+        f"{location.repository}{revision} cannot be fetched from the Hugging Face hub: "
+        f"{_reason(failures[0], location)}",
+        fix="check the name and the revision; a private or gated model needs `HF_TOKEN`, and a "
+        "local folder is written as `./NAME`",
+        key=("model", model.source),
+    ) from failures[0]
+
+
+def _reason(error: Exception, location: HubLocation) -> str:
+    from huggingface_hub import errors
+
+    reasons = {
+        errors.GatedRepoError: "it is gated",
+        errors.RepositoryNotFoundError: "there is no such repository, or it is private",
+        errors.RevisionNotFoundError: "there is no such revision",
+        errors.LocalEntryNotFoundError: "the hub cannot be reached, and there is no local copy",
+        errors.EntryNotFoundError: f"it has no {location.files[0]}",
+    }
+    return next(
+        (why for kind, why in reasons.items() if isinstance(error, kind)), first_line(error)
+    )
+
+
+def _pinned_model(model: Model, hub: HubCommit) -> Model:
+    if not model.timm:
+        args = model.args | {"revision": hub.commit}
+        return model.model_copy(update={model.source: hub.repository, "args": args})
+    name = f"{hub.repository}@{hub.commit}"
+    if ":" in model.timm:
+        return model.model_copy(update={"timm": f"hf-hub:{name}"})
+    overlay = (model.args.get("pretrained_cfg_overlay") or {}) | {"hf_hub_id": name}
+    return model.model_copy(update={"args": model.args | {"pretrained_cfg_overlay": overlay}})
+
+
+def _pinned_processor(data: Media, model: Model, hub: HubCommit) -> Media:
+    """A tokenizer or processor from another repository or revision is left as it is."""
+    own = [name for name, value in data if value is not None and value == model.checkpoint]
+    if not own or data.args.get("revision") != model.args.get("revision"):
+        return data
+    args = data.args | {"revision": hub.commit}
+    return data.model_copy(update={**dict.fromkeys(own, hub.repository), "args": args})

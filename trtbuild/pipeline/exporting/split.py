@@ -1,0 +1,177 @@
+"""Exports a model whole, and cuts it where `split` says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import compress, islice
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.cases import Case, load_cases, save_cases
+from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.data import Arrays
+from trtbuild.data.edge_cases import FLAT, GUESSES
+from trtbuild.data.samples import Samples
+from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends import open_source
+from trtbuild.graph import walk
+from trtbuild.graph.io import files
+from trtbuild.graph.sizes import shapes
+from trtbuild.pipeline.exporting import graph_cuts
+from trtbuild.pipeline.exporting.model import export_model
+from trtbuild.pipeline.exporting.part_inputs import (
+    MOST_SAMPLES,
+    observed,
+    restricted,
+    write_samples,
+)
+from trtbuild.profiles.optimization import corner, holds, with_constants_fixed
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.schema.model import Profile
+from trtbuild.recipe.settings import DividingSettings
+from trtbuild.records.graph import TensorSpec
+from trtbuild.records.manifest import Bindings
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, SPLIT_PARTS, Divided, Part
+
+_KEY = ("split",)
+
+
+def divide(settings: DividingSettings, folder: Path) -> Divided:
+    with open_source(settings) as source:
+        dimensions = _new_dimensions(source.inputs, settings)
+        own = restricted(settings.profiles, source.inputs)
+        whole = export_model(source, replace(settings, profiles=own), folder, is_split=True)
+    graph = files.load(folder / SOURCE_GRAPH)
+    for path in folder.glob(f"{SOURCE_GRAPH}*"):
+        path.unlink()
+    _require_sizes(graph, settings.split, dimensions)
+    graph_cuts.name_sizes(graph, dict(zip(settings.split, dimensions, strict=True)))
+    found = dict(zip(SPLIT_PARTS, graph_cuts.cuts_at(graph, dimensions), strict=False))
+    run = exposing(graph, (name for cut in found.values() for name in cut.outputs))
+
+    def inside(case: Case) -> Case:
+        """With every tensor that passes between the parts, and the new dimensions' sizes."""
+        tensors = case.inputs | run(case.inputs)
+        sizes = case.point.sizes | {name: _size(name, tensors) for name in dimensions}
+        return Case(replace(case.point, sizes=sizes), tensors)
+
+    answered = [case for case in load_cases(folder / CASES) if case.expected]
+    seen = [inside(case) for case in progress.track("running the model", answered)]
+    fits = [holds(settings.profiles[case.point.profile], case.point.sizes) for case in seen]
+    warnings = (*whole.warnings, *_out_of_range(seen, fits, dimensions))
+    # On a flat or extreme input rounding noise dominates, which the parts' own checks allow for.
+    calls = [case for case in compress(answered, fits) if case.point.kind not in (*FLAT, *GUESSES)]
+    save_cases(folder / CASES, calls)
+    samples = Samples(settings.calibration_data or settings.data, whole.inputs, own)
+    real = (inside(Case(Point("sample", 0, s.sizes), s.arrays)) for s in samples.calibrating())
+    calibrating = (
+        (c for c in seen if not c.is_hard) if samples.is_random else islice(real, MOST_SAMPLES)
+    )
+    write_samples(
+        folder,
+        {name: cut.inputs for name, cut in found.items()},
+        (case.inputs for case in calibrating),
+    )
+    specs = {spec.name: spec for spec in whole.inputs}
+    specs |= {n: TensorSpec(name=n, dtype="int64", shape=(), values=(n,)) for n in dimensions}
+    shown, parts = [(case.point.sizes, case.inputs) for case in seen], {}
+    for name, cut in found.items():
+        inputs = tuple(specs.get(each) or observed(each, shown) for each in cut.inputs)
+        profiles = restricted(settings.profiles, inputs)
+        part = _typed(
+            graph_cuts.part_of(graph, cut), with_constants_fixed(inputs, profiles), seen[0].inputs
+        )
+        files.save(part, folder / name / SOURCE_GRAPH)
+        save_cases(folder / name / CASES, list(_cases_of(cut, compress(seen, fits), profiles)))
+        exported = whole.model_copy(update={"inputs": inputs, "accuracy": (), "warnings": ()})
+        parts[name] = Part(exported=exported, profiles=profiles)
+    bindings = Bindings(inputs=whole.inputs, outputs=tuple(map(shapes.spec_of, graph.outputs)))
+    return Divided(parts=parts, bindings=bindings, accuracy=whole.accuracy, warnings=warnings)
+
+
+def _typed(part: gs.Graph, inputs: Sequence[TensorSpec], example: Arrays) -> gs.Graph:
+    for tensor, spec in zip(part.inputs, inputs, strict=True):
+        tensor.dtype, tensor.shape = example[spec.name].dtype, list(spec.shape)
+    shapes.infer_anew(part)
+    for tensor in (each for each in part.outputs if each.shape is None):
+        tensor.dtype, tensor.shape = example[tensor.name].dtype, [None] * example[tensor.name].ndim
+    return part
+
+
+def _new_dimensions(inputs: Sequence[TensorSpec], settings: DividingSettings) -> list[str]:
+    """Those that the profiles range and no input has, in the order of the tensors in `split`."""
+    old, count = restricted(settings.profiles or ({},), inputs)[0], len(settings.split)
+    new = [name for name in (settings.profiles or ({},))[0] if name not in old]
+    if len(new) != count or not all(each.keys() >= set(new) for each in settings.profiles):
+        raise RecipeError(
+            f"each tensor in `split` needs a dimension of its own in every profile: it names "
+            f"{count}, and the dimensions that no input has are {listed(new) or 'none'}",
+            fix="give the size that it holds a range, such as `length: [1, 256, 2048]`",
+            key=_KEY,
+        )
+    return new
+
+
+def _require_sizes(graph: gs.Graph, names: Sequence[str], dimensions: Sequence[str]) -> None:
+    made = {tensor.name: tensor for node in graph.nodes for tensor in node.outputs}
+    for index, name in enumerate(names):
+        if name not in made:
+            raise RecipeError(
+                f"no node of the model makes a tensor `{name}`",
+                fix=f"{suggest(name, made)} Without `split`, `build` prints the lines to paste",
+                key=(*_KEY, index),
+            )
+        if any(isinstance(size, int) and size != 1 for size in made[name].shape or ()):
+            raise RecipeError(
+                f"`{name}` holds more than one number, so it is no size",
+                fix="without `split`, `build` prints the lines to paste",
+                key=(*_KEY, index),
+            )
+    for name in {tensor.name for tensor in walk.tensors(graph)} & set(dimensions):
+        raise RecipeError(
+            f"the model has a tensor named `{name}` already",
+            fix="give that dimension another name",
+            key=("profiles", 0, name),
+        )
+
+
+def _size(dimension: str, tensors: Arrays) -> int:
+    if dimension not in tensors:
+        raise RecipeError(
+            f"no output depends on the tensor that stands for `{dimension}`", key=_KEY
+        )
+    return int(tensors[dimension])
+
+
+def _out_of_range(
+    seen: Sequence[Case], fits: Sequence[bool], names: Sequence[str]
+) -> Iterator[str]:
+    sizes = {name: [case.point.sizes[name] for case in seen] for name in names}
+    reached = listed(f"`{name}` is {min(each)} to {max(each)}" for name, each in sizes.items())
+    if not any(fits):
+        raise RecipeError(
+            f"no sample fits the profiles: on them {reached}",
+            fix="widen that range",
+            key=("profiles", 0, names[0]),
+        )
+    if not all(fits):
+        count = f"{fits.count(False)} of {len(fits)} samples"
+        yield f"{count} leave the profiles, and such calls will be refused: {reached}"
+
+
+def _cases_of(
+    cut: graph_cuts.Cut, seen: Iterable[Case], profiles: Sequence[Profile]
+) -> Iterator[Case]:
+    """No sample reaches a new dimension's max by design, so that is checked by its shapes."""
+    for case in seen:
+        sizes = {name: case.point.sizes[name] for name in profiles[0] if name in case.point.sizes}
+        inputs, expected = (
+            {n: case.inputs[n] for n in names} for names in (cut.inputs, cut.outputs)
+        )
+        yield Case(replace(case.point, sizes=corner(profiles[0], "opt") | sizes), inputs, expected)
+    yield from (
+        Case(Point("max", index, corner(each, "max"))) for index, each in enumerate(profiles)
+    )

@@ -1,0 +1,92 @@
+"""Times a plan on the GPU, with real samples where the build kept some."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+
+from trtbuild.accuracy.cases import Case, load_cases
+from trtbuild.data import archive
+from trtbuild.data.fitting import Sample, fit
+from trtbuild.data.generated import generate
+from trtbuild.engine.worker.jobs import CallJob
+from trtbuild.engine.worker.process import run_job
+from trtbuild.engine.worker.race import Raced, RaceJob
+from trtbuild.engine.worker.timing import Timed, TimingJob
+from trtbuild.engine.worker.traffic import Served, TrafficJob
+from trtbuild.profiles.optimization import Sizes
+from trtbuild.recipe.schema.model import Span
+from trtbuild.records.graph import Origin
+from trtbuild.records.latency import LayerTime, Timing
+from trtbuild.records.stages import Runnable
+
+_MIXED_SHAPES = 32
+
+
+def time_plan(
+    runnable: Runnable,
+    shapes: Sequence[Sizes],
+    scratch: Path,
+    origins: Mapping[str, Origin] | None = None,
+) -> tuple[Timing, ...]:
+    """Given `origins`, each layer is timed too."""
+    inputs = _saved_inputs(runnable, shapes, scratch)
+    job = TimingJob.on(runnable, inputs=inputs, layers=origins is not None)
+    return tuple(
+        timing.model_copy(
+            update={"layers": tuple(_located(x, origins or {}) for x in timing.layers)}
+        )
+        for timing in run_job(job, Timed).timings
+    )
+
+
+def race(
+    one: Runnable, other: Runnable, shapes: Sequence[Sizes], scratch: Path
+) -> Sequence[tuple[float, float]]:
+    """At each shape, the milliseconds of both plans."""
+    job = RaceJob.on(one, rival=CallJob.on(other), inputs=_saved_inputs(one, shapes, scratch))
+    return run_job(job, Raced).milliseconds
+
+
+def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path) -> Served:
+    """Warms the plan up, and then makes `calls` calls, each at one of `shapes`."""
+    inputs = _saved_inputs(runnable, shapes, scratch)
+    return run_job(TrafficJob.on(runnable, inputs=inputs, calls=calls), Served)
+
+
+def mixed_shapes(runnable: Runnable) -> list[Sizes]:
+    """Drawn from the profiles, small sizes more often. Where `data` varies, it gives the size."""
+    rng, seen = random.Random(0), [c.point for c in _stored(runnable) if c.point.kind == "sample"]
+    profiles = [each.dimensions for each in runnable.profiles if each.is_the_recipes]
+    shapes: list[Sizes] = []
+    for index, profile in islice(cycle(enumerate(profiles)), _MIXED_SHAPES):
+        own = [point.sizes for point in seen if point.profile == index]
+        varying = [name for name in profile if len({sizes[name] for sizes in own}) > 1]
+        sizes = {name: _drawn(span, rng) for name, span in profile.items()}
+        sizes |= {name: size for name, size in rng.choice(own or [{}]).items() if name in varying}
+        shapes += [sizes] * (sizes not in shapes)
+    return shapes
+
+
+def _drawn(span: Span, rng: random.Random) -> int:
+    sizes = range(span.min or span.step, span.max + 1, span.step) or [0]
+    return sizes[min(int((len(sizes) + 1) ** rng.random()), len(sizes)) - 1]
+
+
+def _stored(runnable: Runnable) -> list[Case]:
+    return load_cases(runnable.files["samples"]) if "samples" in runnable.files else []
+
+
+def _saved_inputs(runnable: Runnable, shapes: Sequence[Sizes], scratch: Path) -> Path:
+    specs, path = runnable.bindings.inputs, scratch / "inputs.npz"
+    real = [Sample("", case.inputs, case.point.sizes) for case in _stored(runnable) if case.inputs]
+    inputs = [fit(real, specs, sizes) if real else generate(specs, sizes, 1) for sizes in shapes]
+    archive.save(path, inputs, shapes)
+    return path
+
+
+def _located(layer: LayerTime, origins: Mapping[str, Origin]) -> LayerTime:
+    modules = dict.fromkeys(origins[node].module for node in layer.modules if node in origins)
+    return layer.model_copy(update={"modules": tuple(filter(None, modules)) or layer.modules})

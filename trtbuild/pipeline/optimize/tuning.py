@@ -1,0 +1,129 @@
+"""What a GPU can tell about a plan's speed, and the search for a faster variant of it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtbuild import progress
+from trtbuild.errors import AccuracyError, ModelError, RecipeError, first_line, suggest
+from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.variants import variant
+from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.recipe.schema.model import Profile
+from trtbuild.records import Record
+from trtbuild.records.latency import WORTH_KEEPING, Timing, Trial
+from trtbuild.records.manifest import Manifest
+
+
+class _Latency(Record):
+    timings: tuple[Timing, ...]
+
+
+def shapes_to_time(
+    profiles: Sequence[Profile], asked: Sequence[Mapping[str, int]] = ()
+) -> list[Sizes]:
+    """Each profile's opt shape or, for each shape asked for, that with these sizes put in."""
+    profiles = profiles or ({},)
+    shapes = [] if asked else [corner(profile, "opt") for profile in profiles]
+    for sizes in asked:
+        for name in sizes.keys() - profiles[0].keys():
+            raise RecipeError(f"there is no dimension `{name}`", fix=suggest(name, profiles[0]))
+        holder = next((profile for profile in profiles if holds(profile, sizes)), None)
+        if holder is None:
+            ranges = (f"  profile {i}: {describe(each)}" for i, each in enumerate(profiles))
+            raise RecipeError(
+                "\n".join([f"no profile holds {describe(sizes)}", *ranges]), key=("profiles",)
+            )
+        shapes.append(corner(holder, "opt") | dict(sizes))
+    return shapes
+
+
+def timings(
+    pipeline: Pipeline, shapes: Sequence[Sizes], *, layers: bool = False
+) -> tuple[Timing, ...]:
+    from trtbuild.pipeline.optimize.timing import time_plan
+
+    origins = pipeline.lowered.record.origins if layers else None
+    return time_plan(pipeline.runnable, shapes, pipeline.cache.scratch(), origins)
+
+
+def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
+    """On a GPU, add a quantized plan's latency, and a warning unless it beats fp16's."""
+    precision = pipeline.recipe.precision
+    if not pipeline.recipe.is_quantized or pipeline.gpu is None:
+        return manifest
+    manifest = manifest.model_copy(update={"latency": _remembered(pipeline)})
+    try:
+        fp16 = _typical(_remembered(variant(pipeline, {"precision": "fp16"})))
+    except (AccuracyError, ModelError) as error:
+        return manifest.with_warning(f"no fp16 plan to compare its speed with: {first_line(error)}")
+    if fp16 / (own := _typical(manifest.latency)) >= WORTH_KEEPING:
+        return manifest
+    return manifest.with_warning(
+        f"{precision} is not faster than fp16 on this GPU: {own:.3f} ms against {fp16:.3f} ms"
+    )
+
+
+def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
+    """Try one change at a time, and keep each that is faster and passes every check."""
+    best, kept, fastest = pipeline, 0, _verified_time(pipeline)
+    trials = [Trial(settings={}, median_ms=fastest)]
+    for key, value in _changes(pipeline):
+        so_far = trials[kept].settings
+        if key == "passes.skip":
+            value = (*best.recipe.passes.skip, value)
+        settings = so_far | {key: value}
+        progress.step(f"trying {key}: {value}")
+        candidate = variant(pipeline, settings)
+        try:
+            if candidate.planned.files == best.planned.files:
+                continue
+            median = _verified_time(candidate)
+        except (AccuracyError, ModelError) as error:
+            trials.append(Trial(settings=settings, failure=first_line(error)))
+            continue
+        trials.append(Trial(settings=settings, median_ms=median))
+        if fastest / median >= WORTH_KEEPING:
+            best, kept, fastest = candidate, len(trials) - 1, median
+    trials[kept] = trials[kept].model_copy(update={"chosen": True})
+    return best, tuple(trials)
+
+
+def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
+    from trtbuild.passes.speed import PASSES
+
+    recipe, options = pipeline.recipe, pipeline.recipe.builder
+    if recipe.precision not in ("fp32", "fp16"):  # a recipe allows what is more exact than it asks
+        yield "precision", "fp16"
+    fired = {report.name for report in pipeline.lowered.record.passes if report.changes}
+    yield from (("passes.skip", each.name) for each in PASSES if each.name in fired)
+    is_specialized = any(p.specializes is not None for p in pipeline.planned.record.profiles)
+    if options.specialize is None:
+        yield "builder.specialize", not is_specialized
+    if options.optimization_level is None:
+        yield "builder.optimization_level", 5
+    if options.aux_streams is None:
+        yield from (("builder.aux_streams", count) for count in (0, 4))
+
+
+def _verified_time(pipeline: Pipeline) -> float:
+    if pipeline.engine_check.status != "passed":
+        raise ModelError(f"the plan could not be checked: {pipeline.engine_check.note}")
+    return _typical(_remembered(pipeline))
+
+
+def _remembered(pipeline: Pipeline) -> tuple[Timing, ...]:
+    shapes = shapes_to_time(pipeline.recipe.profiles)
+
+    def make(_: Path) -> _Latency:
+        return _Latency(timings=timings(pipeline, shapes))
+
+    key = pipeline.planned.digest, pipeline.lowered.files, shapes, pipeline.gpu
+    return pipeline.cache.stage("timing", key, _Latency, make).record.timings
+
+
+def _typical(each: Sequence[Timing]) -> float:
+    return statistics.geometric_mean(timing.median_ms for timing in each)

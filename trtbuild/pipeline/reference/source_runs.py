@@ -1,0 +1,427 @@
+"""Runs the source model at every shape to be checked. Its answers are the reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild import progress
+from trtbuild.accuracy.allowances import SCORE_THRESHOLD
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.check import Mismatch
+from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
+from trtbuild.data import Arrays, state_values
+from trtbuild.data.edge_cases import GUESSES, HARD, hardened
+from trtbuild.data.fitting import Sample, batch_dimension, fit
+from trtbuild.data.generated import generate
+from trtbuild.data.samples import Samples
+from trtbuild.data.selection import select
+from trtbuild.errors import AccuracyError, ModelError, RecipeError, suggest
+from trtbuild.frontends.source import Source, Traced
+from trtbuild.graph import cost, input_usage, origins
+from trtbuild.graph.input_usage import with_kinds_by_use
+from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
+from trtbuild.pipeline.reference.input_kinds import confirmed
+from trtbuild.pipeline.reference.state_steps import long_run, run_steps
+from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.profiles.points import (
+    Point,
+    check_points,
+    edges,
+    equal_points,
+    hard_point,
+    largest_affordable,
+)
+from trtbuild.recipe.schema.model import Span
+from trtbuild.recipe.schema.processing import BOXES, COUNT, SCORES
+from trtbuild.recipe.settings import ExportSettings
+from trtbuild.records.accuracy import CaseCheck, StageCheck
+from trtbuild.records.graph import TensorSpec
+
+_SMALL_INPUT = 1 << 22  # elements
+_MOST_EQUAL_SHAPES = 4
+_MOST_SAMPLE_BYTES = 1 << 29  # This bounds the judged samples together with their outputs.
+_EXTRA_SHAPE_COST = (
+    1 / 8
+)  # A shape that repeats rows which have run gets this fraction of the limit.
+_LARGEST_STEP = 4096
+_WIDE_BINDINGS = (None, "int32", "int64")
+
+
+class Reference:
+    def __init__(
+        self, source: Source, inputs: Sequence[TensorSpec], settings: ExportSettings
+    ) -> None:
+        self.source, self.settings = source, settings
+        self.profiles = settings.profiles or ({},)
+        self._start(inputs)
+
+    @property
+    def lacks_detections(self) -> bool:
+        """Whether `postprocess.nms` finds no box clear of its threshold in any usual case."""
+        nms, usual = self.settings.postprocess.nms, (c for c in self.cases if not c.is_hard)
+        if nms is None:
+            return False
+        return all(c.expected[SCORES].max() <= nms.score + SCORE_THRESHOLD.size for c in usual)
+
+    def learn_kinds(self, graph: gs.Graph) -> None:
+        """Start again if the exported graph shows what an input means."""
+        if (inputs := with_kinds_by_use(graph, self._guesses)) != self._guesses:
+            self._start(inputs)
+
+    def _start(self, inputs: Sequence[TensorSpec]) -> None:
+        """Runs every shape but the max ones, whose cost only the graph can tell."""
+        settings, self._guesses = self.settings, list(inputs)
+        self.samples = samples = Samples(settings.data, inputs, settings.profiles)
+        samples.inputs = confirmed(inputs, self.source, samples, settings.profiles)
+        self.cases: list[Case] = []
+        steps = self._steps()
+        points = check_points(settings.profiles)
+        self._maxima = [point for point in points if point.kind == "max"]
+        for point in progress.track("running the model", [p for p in points if p.kind != "max"]):
+            self._add(point)
+        self.samples_read = None if samples.is_random else self._add_samples()
+        self._refuse_full_detection_lists()
+        self._add_edge_cases([kind for kind in HARD if kind not in GUESSES], samples.inputs)
+        self.cases += steps
+        self._is_complete = False
+        self._refuse_hidden_state()
+        outputs = next((case.expected for case in self.cases if case.expected), {})
+        for name in set(settings.outputs_with_limits) - outputs.keys() if outputs else ():
+            raise RecipeError(
+                f"the model has no output `{name}`",
+                fix=suggest(name, outputs),
+                key=("verify", "outputs", name),
+            )
+
+    def complete(self, graph: gs.Graph, where: origins.Origins) -> None:
+        """Add the cases whose cost or whose safety only the exported graph can tell."""
+        if self._is_complete:
+            return
+        for point in progress.track("running the model", self._maxima):
+            self._add_max(point, graph, where)
+        for index, profile in enumerate(self.profiles):
+            seen = [c.point.sizes for c in self.cases if c.expected and c.point.profile == index]
+            for point in equal_points(profile, index, seen)[:_MOST_EQUAL_SHAPES]:
+                self._add_if_affordable(point, graph, _EXTRA_SHAPE_COST)
+        if self.samples.is_random:
+            bound = self.settings.integer_bindings
+            unknown = input_usage.of_any_scale(graph, self.samples.inputs)
+            wide = [s for s in unknown if bound.get(s.name, bound.get(s.dtype)) in _WIDE_BINDINGS]
+            self._add_edge_cases(GUESSES, wide)
+        steps = [case for case in self.cases if case.point.is_step]
+        if self.settings.state and (
+            run := long_run(self._answer, steps, self.samples.inputs, graph)
+        ):
+            self.cases.insert(list(map(id, self.cases)).index(id(steps[-1])) + 1, run)
+        self._is_complete = True
+
+    def _add_max(self, point: Point, graph: gs.Graph, where: origins.Origins) -> None:
+        """Run a max shape if a CPU can afford it. Otherwise infer it, and run smaller ones."""
+        profile, batch = self.profiles[point.profile], batch_dimension(self.samples.inputs)
+        fewest_rows = {name: span.min for name, span in profile.items() if name == batch}
+        one_row = Point("min batch", point.profile, point.sizes | fewest_rows)
+        if self._add_if_affordable(point, graph):
+            self._add_if_affordable(one_row, graph)
+            return
+        if self._add_if_affordable(one_row, graph):
+            is_cheap = partial(self._is_affordable, graph, fraction=_EXTRA_SHAPE_COST)
+            sizes = largest_affordable(one_row.sizes, profile, is_cheap)
+        else:
+            others = {name: span for name, span in profile.items() if name != batch}
+            sizes = fewest_rows | largest_affordable(
+                corner(others, "min"), others, lambda s: self._is_affordable(graph, s | fewest_rows)
+            )
+        is_new = not any(
+            all(case.point.sizes.get(name, 0) >= size for name, size in sizes.items())
+            for case in self.cases
+            if case.expected
+        )
+        largest = [Point("largest", point.profile, point.sizes | sizes)] if is_new else []
+        for smaller in (*largest, *edges(point, profile)):
+            self._add_if_affordable(smaller, graph)
+        if mismatch := self._mismatch(graph, point.sizes):
+            self._refuse_frozen_export(graph)
+            reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
+            raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
+        self.cases.append(Case(point))
+
+    def _add_if_affordable(self, point: Point, graph: gs.Graph, fraction: float = 1) -> bool:
+        """Return whether the model has run at this shape, now or before."""
+        usual = (c for c in self.cases if c.expected and not c.is_hard and c.point.kind != "sample")
+        if point.kind != "max" and any(case.point.sizes == point.sizes for case in usual):
+            return True
+        if is_affordable := self._is_affordable(graph, point.sizes, fraction):
+            self._add(point)
+        return is_affordable
+
+    def add_branches(self, graph: gs.Graph, points: Sequence[Point]) -> None:
+        """Run the shapes at which the model leaves the path that was traced."""
+        for point in progress.track("running the model", points):
+            # The largest shape of a path is like a max: a smaller one on that path has run.
+            if not self._add_if_affordable(point, graph) and point.kind == "branch":
+                raise RecipeError(
+                    f"the model may take another path at {describe(point.sizes)}, which costs too "
+                    "much to check, and the plan might be wrong there",
+                    fix="raise `verify.max_gflops`, or keep the profile below that size",
+                    key=("profiles", point.profile),
+                )
+
+    def require_fixed_ranks(self) -> None:
+        first, *others = self.cases
+        for case in others:
+            for name in case.expected.keys() & first.expected.keys():
+                if case.expected[name].ndim != first.expected[name].ndim:
+                    one, other = (
+                        f"{list(c.expected[name].shape)} at {c.point}" for c in (first, case)
+                    )
+                    raise ModelError(
+                        f"output `{name}` is {one} and {other}, and a plan's ranks are fixed",
+                        fix="squeeze only axes that are always 1, or keep the profile above 1",
+                        key=("profiles", case.point.profile),
+                    )
+
+    def require_running(self, sizes: Sizes) -> None:
+        """Raises the error that names the dimension, if the model cannot take these sizes."""
+        for index, profile in enumerate(self.profiles):
+            if holds(profile, sizes):
+                return self._add(Point("odd", index, sizes))
+        return None
+
+    def check(self) -> StageCheck:
+        cases = (
+            CaseCheck(**asdict(case.point), method="values" if case.expected else "shapes")
+            for case in self.cases
+        )
+        note = self.source.note if isinstance(self.source, Traced) else ""
+        return StageCheck(
+            stage="source",
+            status="passed",
+            note=note,
+            cases=tuple(cases),
+            samples_read=self.samples_read,
+        )
+
+    def warnings(self) -> list[str]:
+        answered = [case.expected for case in self.cases if case.expected]
+        return [
+            f"output `{name}` is all zeros on every sample, so checking it shows little"
+            for name in answered[0]
+            if not any(outputs[name].any() for outputs in answered if name in outputs)
+        ]
+
+    def _steps(self) -> list[Case]:
+        """The other cases then start from the state that these reach, and not from zeros."""
+        if not self.settings.state:
+            return []
+        try:
+            steps = run_steps(self._answer, self.samples, self.profiles[0])
+        except CannotLoad as error:
+            raise _nothing_to_compare(error) from error
+        except RunFailed as error:
+            raise RecipeError(
+                f"the model fails when its state is fed back: {error}", key=("state",)
+            ) from error
+        self.samples.reached = state_values.fed_back(self.samples.inputs, steps[-1].expected)
+        return steps
+
+    def _refuse_frozen_export(self, graph: gs.Graph) -> None:
+        """An export that fails at sizes where the model ran says nothing about the profile."""
+        for case in self.cases if isinstance(self.source, Traced) else ():
+            if case.expected and (mismatch := self._mismatch(graph, case.point.sizes)):
+                raise Mismatch("export", case, f"it fails to run: {mismatch}")
+
+    def _refuse_hidden_state(self) -> None:
+        answered = [case for case in self.cases if case.expected]
+        if isinstance(self.source, Traced) and answered:
+            case = min(answered, key=lambda each: sum(a.size for a in each.inputs.values()))
+            other = self.samples.judging_at(case.point.sizes, seed=len(self.cases) + 1)
+            with suppress(RunFailed):
+                self.source.refuse_hidden_state([case.inputs, other])
+
+    def _add(self, point: Point, sample: Arrays | None = None) -> None:
+        seed = len(self.cases) + 1
+        inputs = sample or self.samples.judging_at(point.sizes, seed)
+        try:
+            self.cases.append(Case(point, inputs, self._answer(point, inputs)))
+        except CannotLoad as error:
+            raise _nothing_to_compare(error) from error
+        except (RunFailed, AccuracyError) as error:
+            if not sample and (stand_in := self._stand_in(point)):
+                self.cases.append(stand_in)
+            elif isinstance(error, RunFailed):
+                raise self._refusal(point, str(error), self._runs) from error
+            else:
+                raise
+
+    def _answer(self, point: Point, inputs: Arrays) -> Arrays:
+        source = self.source
+        expected = source.reference(inputs) if isinstance(source, Traced) else source.run(inputs)
+        for name, values in expected.items():
+            if values.dtype.kind not in "biu" and np.isnan(values).any():
+                raise AccuracyError(
+                    f"the source stage is wrong at {point}: the model's own `{name}` holds NaN",
+                    fix="if the inputs are at fault, give them a `kind` or a `range`, or give "
+                    "real `data`",
+                    key=("inputs",),
+                )
+        return expected
+
+    def _stand_in(self, point: Point) -> Case | None:
+        """Return a case of generated inputs, if it was only fitting a sample that broke a rule."""
+        samples = self.samples
+        if samples.is_random or any(point.sizes == each.sizes for each in samples.held_out()):
+            return None
+        drawn = generate(samples.inputs, point.sizes, 0)
+        free = (s.name for s in samples.inputs if "int" in s.dtype and not (s.kind or s.values))
+        for inputs in (drawn, drawn | {name: np.zeros_like(drawn[name]) for name in free}):
+            with suppress(RunFailed, AccuracyError):
+                return Case(replace(point, kind="generated"), inputs, self._answer(point, inputs))
+        return None
+
+    def _add_samples(self) -> int:
+        """Add the user's samples, or as many of them as the limits allow. Return how many exist."""
+        chosen, count = select(self.samples, self.settings.max_samples)
+        first, positions, size = len(self.cases), [], 0
+        for position, sample in progress.track("running the model", list(chosen.items())):
+            if size <= _MOST_SAMPLE_BYTES and self._add_sample(sample):
+                positions.append(position)
+                size += sample.bytes + sum(v.nbytes for v in self.cases[-1].expected.values())
+        self.cases[first:] = [self.cases[first + index] for index in np.argsort(positions)]
+        return count
+
+    def _add_sample(self, sample: Sample) -> bool:
+        """A sample that no profile holds is cut or repeated to the nearest shape that one does."""
+        nearest = [
+            {name: _nearest(span, sample.sizes.get(name, span.opt)) for name, span in each.items()}
+            for each in self.profiles
+        ]
+        distances = [sum(abs(n.get(k, v) - v) for k, v in sample.sizes.items()) for n in nearest]
+        index = int(np.argmin(distances))
+        point = Point("sample", index, sample.sizes | nearest[index])
+        if not distances[index]:
+            self._add(point, sample.arrays)
+            return True
+        inputs = fit([sample], self.samples.inputs, point.sizes)
+        try:
+            self.cases.append(Case(point, inputs, self._answer(point, inputs)))
+        except (RunFailed, AccuracyError):  # Cutting it broke a rule of the model.
+            return False
+        return True
+
+    def _refuse_full_detection_lists(self) -> None:
+        if not self.settings.has_default_nms_limit:
+            return
+        lists = [case.expected for case in self.cases if case.point.kind == "sample"]
+        if counts := [n for each in lists for n in each[COUNT].flat if n == each[BOXES].shape[1]]:
+            raise RecipeError(
+                f"{len(counts)} of your samples have at least {counts[0]} detections, which is "
+                "the default `limit`, so the plan would drop the rest",
+                fix=f"state the `limit` that you need, such as `limit: {3 * counts[0]}`; "
+                f"`limit: {counts[0]}` accepts the cut",
+                key=("postprocess", "nms"),
+            )
+
+    def _add_edge_cases(self, kinds: Iterable[str], changed: Sequence[TensorSpec]) -> None:
+        """Those on which the model itself fails, or gives no finite result, are left out."""
+        usual = [case.expected for case in self.cases if case.expected and not case.is_hard]
+        if not usual:
+            return
+        finite = [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
+        batch = batch_dimension(self.samples.inputs)
+        for kind in kinds:
+            point = hard_point(self.settings.profiles, batch, rows=3 if kind == "unsorted" else 1)
+            ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
+            if sample := hardened(kind, ordinary, changed, point.sizes):
+                with suppress(RunFailed, AccuracyError):
+                    expected = self._answer(point, sample)
+                    if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):
+                        self.cases.append(Case(replace(point, kind=kind), sample, expected))
+
+    def _runs(self, sizes: Sizes) -> bool:
+        try:
+            self.source.run(self.samples.judging_at(sizes, seed=0))
+        except RunFailed:
+            return False
+        return True
+
+    def _mismatch(self, graph: gs.Graph, sizes: Sizes) -> ShapeMismatch | None:
+        try:
+            Trace.of(graph, self.samples.inputs, sizes)
+        except ShapeMismatch as error:
+            return error
+        return None
+
+    def _is_affordable(self, graph: gs.Graph, sizes: Sizes, fraction: float = 1) -> bool:
+        elements = sum(math.prod(spec.shape_at(sizes)) for spec in self.samples.inputs)
+        try:
+            trace = Trace.of(graph, self.samples.inputs, sizes)
+        except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
+            return elements <= _SMALL_INPUT * fraction
+        most = self.settings.verify_before_lowering.max_gflops
+        return cost.fits_a_cpu(graph, trace, most, fraction)
+
+    def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
+        """Find the dimension at fault, by moving one at a time away from a shape that works."""
+        profile = self.profiles[point.profile]
+        working = [c.point.sizes for c in self.cases] or list(
+            filter(takes, [corner(profile, "min")])
+        )
+        if not working:
+            return RecipeError(
+                f"the model fails at {point}: {reason}",
+                fix="check the shape, dtype, range and kind of each input",
+                key=("inputs",),
+            )
+        good = min(working, key=lambda sizes: math.prod(sizes.values()))
+        moved = [name for name, size in point.sizes.items() if size != good[name]]
+        guilty = [name for name in moved if not takes(good | {name: point.sizes[name]})] or moved
+        if not guilty:
+            return RecipeError(
+                f"the model fails on other inputs at {point}: {reason}", key=("inputs",)
+            )
+        steps = [
+            f"give `{name}` a `step: {step}`"
+            for name in guilty
+            if point.kind in ("odd", "branch")
+            and (step := _step(profile[name], point.sizes[name], name, good, takes))
+        ]
+        fix = f"narrow the range of {' and '.join(guilty)} to what the model takes"
+        if steps:
+            fix = f"it takes only evenly spaced sizes, so {' and '.join(steps)}"
+        return RecipeError(
+            f"the model cannot take {describe({each: point.sizes[each] for each in guilty})} "
+            f"({point.label}): {reason}",
+            fix=fix,
+            key=("profiles", point.profile, guilty[0]),
+        )
+
+
+def _nearest(span: Span, size: int) -> int:
+    """Return the largest size of the span that is not above `size`, or else its min."""
+    return span.min + (min(max(size, span.min), span.max) - span.min) // span.step * span.step
+
+
+def _nothing_to_compare(error: CannotLoad) -> ModelError:
+    return ModelError(
+        f"no CPU runs this model, so no result could be checked: {error}",
+        fix="export it again with standard ONNX ops in a recent opset, or name its torch module",
+        key=("model",),
+    )
+
+
+def _step(span: Span, bad: int, name: str, good: Sizes, takes: Callable[[Sizes], bool]) -> int:
+    """The smallest step that keeps opt and max, skips the bad size, and works. Or else 0."""
+    common = math.gcd(span.opt - span.min, span.max - span.min)
+    for step in range(2 * span.step, min(common, _LARGEST_STEP) + 1, span.step):
+        trial = range(span.min, span.max + 1, step)[1:4]
+        fits = common % step == 0 and (bad - span.min) % step
+        if fits and all(takes(good | {name: size}) for size in trial):
+            return step
+    return 0

@@ -1,0 +1,120 @@
+"""Scores a graph for the accuracy search, on samples that the final check never uses."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+
+import onnx_graphsurgeon as gs
+
+from trtbuild.accuracy.cases import Case, in_turn
+from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import Mismatch, Verdict, check_cases
+from trtbuild.data.fitting import batch_dimension, fit
+from trtbuild.data.generated import generate
+from trtbuild.data.samples import in_memory
+from trtbuild.precision.calibrate.calibrator import Calibrator
+from trtbuild.profiles.optimization import corner
+from trtbuild.profiles.points import Point
+from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.records.accuracy import OutputCheck
+
+_RANKING_CASES = 6
+
+
+class Meters:
+    def __init__(
+        self, graph: gs.Graph, calibrator: Calibrator, limits: Limits, failed: Point
+    ) -> None:
+        """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
+        self.limits, self.checker, session = limits, calibrator.checker, Session(emulated(graph))
+        judged = {name for case in self.checker.cases for name in case.expected}
+        cases = [
+            Case(c.point, c.inputs, {n: v for n, v in session(c.inputs).items() if n in judged})
+            for c in _cases(calibrator, limits.verify, failed)
+        ]
+        cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
+        hard = [case for case in self.checker.cases if case.is_hard]
+        self.cases = [*(c for c in hard if c.point == failed), *cases]
+        self.cases += [c for c in hard if c.point != failed]
+        self._ranking = self.cases[:_RANKING_CASES]
+        steps = [case for case in self.checker.cases if case.point.is_step]
+        self.cases = [*steps, *self.cases] if failed.is_step else [*self.cases, *steps]
+        if failed.is_step:
+            self._ranking = steps
+
+    def learn(self, failure: Mismatch) -> bool:
+        """Score graphs on what failed the final check too. Return whether any of it is new."""
+        samples = [case for case in self.checker.cases if case.point.kind == "sample"]
+        known = {id(case) for case in self.cases}
+        new = [
+            c for c in ([failure.case] if failure.is_of_one_case else samples) if id(c) not in known
+        ]
+        if failure.is_of_one_case:
+            self.cases[:0] = new
+            self._ranking = (
+                [*new, *self._ranking[: _RANKING_CASES - len(new)]] if new else self._ranking
+            )
+        elif new:
+            self.cases = [*new, *(case for case in self.cases if case.point.kind != "sample")]
+        return bool(new)
+
+    def harm(self, graph: gs.Graph) -> float:
+        """Return the mean fraction of the limits that a graph uses, on a few cases."""
+        verdict = self._verdict(graph, self._ranking, stop_early=False)
+        if len(verdict.checks) < len(self._ranking):
+            return math.inf
+        # The final check has the same edge cases, so they count only where they fail.
+        return statistics.fmean(
+            max((_harm(o) for o in check.outputs if o.problem or not case.is_hard), default=0)
+            for case, check in zip(self._ranking, verdict.checks, strict=True)
+        )
+
+    def load(self, graph: gs.Graph) -> float:
+        """Return the fraction of its tightest limit that a graph uses, on all cases."""
+        return self._verdict(graph, self.cases, stop_early=True).used_share
+
+    def _verdict(self, graph: gs.Graph, cases: Sequence[Case], *, stop_early: bool) -> Verdict:
+        results = in_turn(Session(emulated(graph)), cases, self.checker.inputs)
+        return check_cases(cases, results, self.limits, stop_early=stop_early)
+
+
+def _harm(check: OutputCheck) -> float:
+    """Lost detections are too few to rank by, so the error of the matched ones counts."""
+    return max(check.used_share, (check.error or 0) / check.tolerance if check.detections else 0)
+
+
+def _cases(calibrator: Calibrator, verify: Verify, failed: Point) -> list[Case]:
+    """The shape that failed, samples as they are, and the other checked shapes.
+
+    Each shape gets its smallest batch, which is the cheapest and does not average errors away.
+    """
+    inputs, settings = calibrator.checker.inputs, calibrator.settings
+    # A limit on a fraction of all rows or boxes needs more samples than one on each sample does.
+    counts_rows = settings.is_quantized or any(o.top_k for o in (verify, *verify.outputs.values()))
+    wanted = (
+        64 if counts_rows and not calibrator.source.is_random else 32 if verify.task.nms else 16
+    )
+    samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
+    checked = (
+        case.point for case in calibrator.checker.cases if case.expected and not case.is_hard
+    )
+    shapes: dict[str, Point] = {}
+    for point in (
+        failed,
+        *(each for each in checked if each.kind not in ("sample", "largest", "equal")),
+    ):
+        least = corner(settings.profiles[point.profile], "min") if settings.profiles else {}
+        batch = {name: size for name, size in least.items() if name == batch_dimension(inputs)}
+        shapes.setdefault(str(point.sizes | batch), Point("shape", 0, point.sizes | batch))
+    first, *others = (
+        Case(point, generate(inputs, point.sizes, 2000 + index))
+        if calibrator.source.is_random
+        else Case(point, fit(samples, inputs, point.sizes, start=-1 - index))
+        for index, point in enumerate(shapes.values())
+    )
+    return [first, *(Case(Point("sample", 0, s.sizes), s.arrays) for s in samples), *others]

@@ -1,0 +1,103 @@
+"""The form of `data` that is a folder of images."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pydantic import model_validator
+
+from trtbuild.recipe.schema.fields import FilePath, Repository
+from trtbuild.recipe.schema.media import Media, lacks_a_processor
+from trtbuild.recipe.schema.model import Model
+from trtbuild.recipe.schema.pixels import ChannelOrder, Deviations, ImageSize, Layout, Means, Scale
+from trtbuild.recipe.schema.processing import Preprocess
+
+TIMM = "timm:"
+"""A `processor` that starts with this is the name of a timm model."""
+_TIMM_ARGS = ("pretrained_cfg", "pretrained_cfg_overlay", "img_size", "cache_dir")
+
+
+class Images(Media):
+    images: FilePath
+    """A folder of images, with its subfolders."""
+    processor: Repository | None = None
+    """The hub name or folder of an image processor, or `timm:NAME`. By default a hub model's own,
+    unless both `mean` and `std`, or another `scale`, are stated."""
+    resize: ImageSize | None = None
+    """The shorter side, or [height, width]. By default the input's size, where that is fixed."""
+    crop: ImageSize | None = None
+    """The side, or [height, width], of a crop from the centre."""
+    letterbox: ImageSize | None = None
+    """The side, or [height, width], of a grey box that the image is fitted into."""
+    scale: Scale | None = None
+    """Multiplies the pixels, which run from 0 to 255. By default 1/255, or 1 for an integer input
+    or an image of floats."""
+    mean: Means = (0.0,)
+    """Subtracted after `scale`: one number, or one for each channel in `channel_order`."""
+    std: Deviations = (1.0,)
+    """Divides what is left."""
+    channel_order: ChannelOrder = "rgb"
+    """An input with one channel gets grey."""
+    layout: Layout | None = None
+    """By default read from the input's shape."""
+
+    antialias: bool | None = None
+    """`false` resizes as OpenCV does. By default as Pillow does, or as the processor does."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Images:
+        if self.processor and self._has_its_own_values:
+            raise ValueError(
+                "`processor` sets the values itself; remove it, or `scale`, `mean` and `std`"
+            )
+        if self.letterbox and (self.resize or self.crop):
+            raise ValueError("`letterbox` sets the size alone; remove `resize` and `crop`")
+        return self
+
+    @property
+    def path(self) -> Path:
+        return self.images
+
+    @property
+    def stated_values(self) -> dict[str, Any]:
+        """Those of `mean`, `std` and `channel_order` that replace a processor's own."""
+        values = {name: getattr(self, name) for name in ("mean", "std", "channel_order")}
+        return {name: v for name, v in values.items() if v != Images.model_fields[name].default}
+
+    @property
+    def _has_its_own_values(self) -> bool:
+        is_usual_scale = self.scale is None or math.isclose(self.scale, 1 / 255, rel_tol=1e-3)
+        return not is_usual_scale or {"mean", "std"} <= self.stated_values.keys()
+
+    def as_sent_to(self, preprocess: Preprocess) -> Images:
+        """Return these images as bare pixels, for a plan that prepares them itself."""
+        # With `scale: 1` and a small `std`, as 0.229 is, the caller sends floats from 0 to 1.
+        is_unit = not preprocess.takes_levels and max(preprocess.std or [0]) < 1
+        scale = 1 / 255 if is_unit else 1.0
+        is_normalized = self.stated_values.keys() & {"mean", "std"}
+        if self.processor or self.scale not in (None, 1, scale) or is_normalized:
+            raise ValueError(
+                "`preprocess` prepares the pixels in the plan, so remove `processor`, `scale`, "
+                "`mean` and `std` here"
+            )
+        return self.model_copy(update={"scale": scale, "channel_order": preprocess.channel_order})
+
+    def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Images:
+        written = self.model_fields_set & {"mean", "std"}
+        if self.processor or self._has_its_own_values or len(written) == 2:
+            return self
+        if lacks_a_processor(Path(checkpoint, args.get("subfolder", ""))):
+            return self
+        if written - self.stated_values.keys():
+            raise ValueError("to replace the processor's values, state both `mean` and `std`")
+        return self.model_copy(update={"processor": checkpoint, "args": args | self.args})
+
+
+def processor_of(model: Model) -> tuple[str, dict[str, Any]] | None:
+    """Return the `processor` and `args` that load a hub model's own image transform."""
+    if model.timm:
+        return TIMM + model.timm, {k: v for k, v in model.args.items() if k in _TIMM_ARGS}
+    checkpoint = model.huggingface or model.sentence_transformers
+    return (checkpoint, model.checkpoint_args) if checkpoint else None

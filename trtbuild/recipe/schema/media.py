@@ -1,0 +1,80 @@
+"""The forms of `data` that are not arrays yet: their base class, text and audio."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt, field_validator
+
+from trtbuild.recipe.schema.fields import FilePath, Many, Repository, Section
+
+
+class Media(Section):
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments to the tokenizer's or the processor's `from_pretrained`."""
+
+    @property
+    @abstractmethod
+    def path(self) -> Path: ...
+
+    @abstractmethod
+    def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Media:
+        """With the model's own tokenizer or processor, unless the recipe has chosen otherwise."""
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class Text(Media):
+    text: FilePath
+    """A text file with one sample a line, a CSV, TSV or JSON Lines file, or a folder of them."""
+    column: Annotated[tuple[StrictInt | str, ...], Many] = ()
+    """The name of the column that holds the text, or two for a pair. With no header, its number."""
+    tokenizer: Repository | None = None
+    """A hub name, a folder or a tokenizer.json file. By default a hub model's own."""
+
+    @field_validator("column")
+    @classmethod
+    def _is_a_text_or_a_pair(cls, columns: tuple[int | str, ...]) -> tuple[int | str, ...]:
+        numbers = [each for each in columns if isinstance(each, int)]
+        if len(columns) > 2:
+            raise ValueError(f"takes one column, or two for a pair, and has {len(columns)}")
+        if numbers and (len(numbers) < len(columns) or min(numbers) < 1):
+            raise ValueError("takes names, or else numbers that count from 1")
+        if not all(str(each).strip() for each in columns):
+            raise ValueError("has an empty name")
+        return columns
+
+    @property
+    def path(self) -> Path:
+        return self.text
+
+    def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Text:
+        own = {"tokenizer": checkpoint, "args": args | self.args}
+        return self if self.tokenizer else self.model_copy(update=own)
+
+
+class Audio(Media):
+    audio: FilePath
+    """An audio file, or a folder of them with its subfolders."""
+    processor: Repository | None = None
+    """The hub name or folder of a feature extractor. By default a hub model's own."""
+    sampling_rate: int | None = Field(None, ge=1000, le=384_000)
+    """In Hz, for a model that takes the bare waveform and has no processor."""
+
+    @property
+    def path(self) -> Path:
+        return self.audio
+
+    def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Audio:
+        folder = Path(checkpoint, args.get("subfolder", ""))
+        if self.processor or (self.sampling_rate and lacks_a_processor(folder)):
+            return self
+        return self.model_copy(update={"processor": checkpoint, "args": args | self.args})
+
+
+def lacks_a_processor(checkpoint: Path) -> bool:
+    """Only a folder can tell without a download."""
+    return checkpoint.is_absolute() and not any(checkpoint.glob("*processor_config.json"))

@@ -1,0 +1,231 @@
+"""The `model`, `inputs` and `profiles` sections: what is built, and for which shapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from os import PathLike
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
+from pydantic_core import to_jsonable_python
+
+from trtbuild.recipe.schema.fields import (
+    DType,
+    FilePath,
+    Many,
+    Plain,
+    Repository,
+    Section,
+    Size,
+    absolute,
+    folded,
+    is_reference,
+    reference,
+)
+
+_HUB_SOURCES = ("huggingface", "sentence_transformers", "diffusers")
+_MODULES = ("torch", "timm", *_HUB_SOURCES)
+_SOURCES = ("torch", "onnx", *_HUB_SOURCES, "timm", "ultralytics")
+_USED_BY = {
+    **dict.fromkeys(["args", "weights", "method"], _MODULES),
+    "unpickle": (*_MODULES, "ultralytics"),
+    "class_": ("huggingface", "diffusers"),
+}
+_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
+Outputs = tuple[str, ...] | dict[str, str]
+Kind = Annotated[
+    Literal[
+        "data",
+        "integers",
+        "mask",
+        "padding",
+        "bias",
+        "positions",
+        "timesteps",
+        "lengths",
+        "offsets",
+        "boundaries",
+        "indices",
+    ],
+    BeforeValidator(folded),
+]
+COUNTING_KINDS = ("lengths", "offsets", "boundaries", "indices")
+Extent = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
+class Weights(Section):
+    file: FilePath
+    """A checkpoint: .pt, .pth, .ckpt or .safetensors."""
+    key: str | None = None
+    """The dotted path to one set of weights in the file, such as `ema.module`."""
+    ignore: Annotated[tuple[str, ...], Many] = ()
+    """Patterns of tensor names that are not loaded, such as `aux_head.*`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str | PathLike) else value
+
+    @model_serializer(mode="wrap")
+    def _as_a_path(self, dump: Callable[[Weights], dict[str, Any]]) -> Any:
+        """With no other key, a manifest holds the plain path, as the recipe does."""
+        fields = dump(self)
+        return fields if self.key or self.ignore else fields["file"]
+
+
+class Model(Section):
+    torch: str | None = None
+    """A class, factory or instance (`file.py:attr` or `package.module:attr`), or a saved
+    TorchScript or torch.export file."""
+    onnx: FilePath | None = None
+    """An ONNX file."""
+    huggingface: Repository | None = None
+    """A transformers checkpoint: a hub name or a folder."""
+    sentence_transformers: Repository | None = None
+    """A sentence-transformers checkpoint. The plan gives its sentence embedding."""
+    diffusers: Repository | None = None
+    """One diffusers model. `args: {subfolder: unet}` picks it from a pipeline's checkpoint."""
+    timm: str | None = None
+    """A timm model name."""
+    ultralytics: FilePath | None = None
+    """An Ultralytics checkpoint, such as best.pt. It is a pickle, so it needs `unpickle`."""
+    class_: str | None = Field(None, alias="class")
+    """The transformers or diffusers class; by default the checkpoint's own architecture."""
+    method: str | None = None
+    """The method or submodule to call, by its dotted path. By default `forward`."""
+    args: dict[str, Plain] = Field(default_factory=dict)
+    """Arguments to the class, the factory, `from_pretrained` or `create_model`."""
+    weights: Weights | None = None
+    """A checkpoint's path, or a mapping with its `file` and the `key` of the weights in it."""
+    unpickle: bool = False
+    """Let the model's files hold arbitrary pickled objects. Loading those runs their code."""
+
+    @field_validator("torch", mode="before")
+    @classmethod
+    def _object_or_saved_file(cls, value: Any) -> Any:
+        is_file = isinstance(value, str) and re.search(r"[./\\][^:]*$", value.strip())
+        if is_file and not is_reference(value) and not value.strip().endswith(".py"):
+            return absolute(value)
+        return reference(value)
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Model:
+        given = [name for name in _SOURCES if getattr(self, name)]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise ValueError(f"needs exactly one of {', '.join(_SOURCES)}; it has {found}")
+        for name, sources in _USED_BY.items():
+            if getattr(self, name) and given[0] not in sources:
+                raise ValueError(f"`{name.rstrip('_')}` has no meaning beside `{given[0]}`")
+        return self
+
+    @property
+    def source(self) -> str:
+        """The key that says where the model comes from, such as `torch` or `huggingface`."""
+        return next(name for name in _SOURCES if getattr(self, name))
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The hub name or folder that it is loaded from."""
+        return self.huggingface or self.sentence_transformers or self.diffusers
+
+    @property
+    def checkpoint_args(self) -> dict[str, Any]:
+        """Those of `args` that say where to find the checkpoint's other files too."""
+        args = {key: value for key, value in self.args.items() if key in _WHERE}
+        if "cache_folder" in self.args:  # the name that sentence-transformers gives it
+            args["cache_dir"] = self.args["cache_folder"]
+        return args
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether loading it runs code that is neither ours nor an installed library's."""
+        is_code = bool(self.torch and is_reference(self.torch))
+        return is_code or self.unpickle or bool(self.args.get("trust_remote_code"))
+
+
+class Input(Section):
+    shape: tuple[Size, ...] | None = None
+    """Sizes, each a number, the name of a dimension, or arithmetic such as `past + new`."""
+    dtype: DType | None = None
+    """float32 unless the model says otherwise."""
+    range: tuple[float, float] | None = None
+    """Bounds of generated samples. For integers the upper end is exclusive."""
+    values: tuple[Size, ...] | None = None
+    """The contents of a shape-tensor input, each a number or the name of a dimension."""
+    kind: Kind | None = None
+    """What the values mean. By default it is guessed from the name and from the graph."""
+    of: Size | None = None
+    """For `lengths`, `offsets`, `boundaries` and `indices`: the dimension that they count along."""
+    value: Plain = None
+    """Makes the input a constant, which is no binding of the plan."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, value: Any) -> Any:
+        """`value: null` passes None, so it is not an empty key."""
+        if not isinstance(value, dict):
+            return value
+        known = cls.model_fields.keys() - {"value"}
+        return {key: item for key, item in value.items() if item is not None or key not in known}
+
+    @model_serializer(mode="wrap")
+    def _tells_null_from_no_value(self, dump: Callable[[Input], dict[str, Any]]) -> dict[str, Any]:
+        fields = {key: item for key, item in dump(self).items() if key != "value"}
+        return fields | {"value": to_jsonable_python(self.value)} if self.is_constant else fields
+
+    @property
+    def is_constant(self) -> bool:
+        return "value" in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _of_has_a_kind(self) -> Input:
+        if self.of is not None and self.kind not in COUNTING_KINDS:
+            raise ValueError(f"`of` needs one of these as its `kind`: {', '.join(COUNTING_KINDS)}")
+        return self
+
+    @field_validator("range")
+    @classmethod
+    def _ascends(cls, bounds: tuple[float, float]) -> tuple[float, float]:
+        if bounds[0] >= bounds[1]:
+            raise ValueError("the lower end must be below the upper end")
+        return bounds
+
+
+class Span(Section):
+    """The sizes that one dimension takes in one profile."""
+
+    min: Extent
+    opt: Extent
+    max: Extent
+    step: int = Field(1, ge=1)
+    """Valid sizes are min, min + step, min + 2 step, and so on."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, dict | Span):
+            return value
+        sizes = value if isinstance(value, list | tuple) else [value] * 3
+        if len(sizes) != 3:
+            raise ValueError("write one size, or three: [min, opt, max]")
+        return dict(zip(("min", "opt", "max"), sizes, strict=True))
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Span:
+        if not self.min <= self.opt <= self.max:
+            raise ValueError(f"needs min <= opt <= max, and has {self.min}, {self.opt}, {self.max}")
+        for name, size in (("opt", self.opt), ("max", self.max)):
+            if (size - self.min) % self.step:
+                raise ValueError(f"{name} {size} is not min {self.min} plus steps of {self.step}")
+        return self
+
+    def __str__(self) -> str:
+        return str(self.min) if self.min == self.max else f"{self.min}/{self.opt}/{self.max}"
+
+    def holds(self, size: int) -> bool:
+        return self.min <= size <= self.max and (size - self.min) % self.step == 0
+
+
+Profile = dict[str, Span]

@@ -1,0 +1,269 @@
+"""The recipe as a whole."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from trtbuild.errors import Key, TrtbuildError
+from trtbuild.recipe.schema.accuracy import Calibration, Data, Task, Verify, is_generator
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.recipe.schema.fields import (
+    QUANTIZED,
+    DType,
+    FloatPrecision,
+    Many,
+    Precision,
+    PythonObject,
+    Section,
+    folded,
+)
+from trtbuild.recipe.schema.images import Images, processor_of
+from trtbuild.recipe.schema.kv_cache import KvCache
+from trtbuild.recipe.schema.media import Media
+from trtbuild.recipe.schema.model import Input, Model, Outputs, Profile
+from trtbuild.recipe.schema.processing import Postprocess, Preprocess
+from trtbuild.recipe.yaml.document import locate
+
+_AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
+_NAMES: TypeAdapter[Outputs] = TypeAdapter(Annotated[tuple[str, ...], Many], config=_AS_TEXT)
+_RENAMES: TypeAdapter[Outputs] = TypeAdapter(dict[str, str], config=_AS_TEXT)
+
+
+class Passes(Section):
+    skip: Annotated[tuple[str, ...], Many] = ()
+    """Names of built-in passes to leave out."""
+    extra: Annotated[tuple[PythonObject, ...], Many] = ()
+    """Your own passes, each `file.py:function`."""
+
+
+class Recipe(Section):
+    name: str
+    """The stem of the output files; by default that of the recipe file."""
+    model: Model
+    """Where the model comes from."""
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    """By argument name of forward(), or by ONNX input name."""
+    outputs: Outputs = ()
+    """A list names a tuple's items, or picks fields of a dict or outputs of an ONNX model. A
+    mapping picks and renames."""
+    state: dict[str, str] = Field(default_factory=dict)
+    """By input or buffer, the output that feeds it on the next call."""
+    preprocess: dict[str, Preprocess] = Field(default_factory=dict)
+    """By input: what the caller sends, and how the plan makes the model's input of it."""
+    postprocess: Postprocess = Postprocess()
+    """What the plan does with the model's outputs."""
+    kv_cache: KvCache | None = None
+    """Builds a transformers model that generates with a cache of keys and values."""
+    split: Annotated[tuple[str, ...], Many, Field(max_length=7)] = ()
+    """Tensors that hold a size which is computed from data. The graph is cut after each."""
+    profiles: Annotated[tuple[Profile, ...], Many] = ()
+    """The range of each named dimension. TensorRT's profile i is entry i."""
+    data: Data | None = None
+    """.npz or .npy files, `file.py:generator`, images, text, audio or `random`."""
+    precision: Precision = "fp32"
+    """The precision to compute in."""
+    keep: dict[str, FloatPrecision] = Field(default_factory=dict)
+    """Module paths, node names or op types to hold at a higher precision."""
+    calibration: Calibration = Calibration()
+    """How ranges are measured."""
+    bindings: dict[str, DType] = Field(default_factory=dict)
+    """The plan's input and output dtypes, by model dtype or by tensor name."""
+    target: str = "auto"
+    """`auto`, `rtx`, `tensorrt`, or a release such as `tensorrt-10.3`."""
+    passes: Passes = Passes()
+    """Graph passes to skip or add."""
+    builder: Builder = Builder()
+    """Options for TensorRT."""
+    verify: Verify = Field(Verify(), validate_default=True)
+    """How close the result must be."""
+
+    _places: dict[Key, str] = PrivateAttr(default_factory=dict)
+    _error_share: float = PrivateAttr(1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _judges_on_real_samples(cls, value: Any) -> Any:
+        """With only `calibration.data`, some of those are held out to judge the result."""
+        calibration = value.get("calibration") if isinstance(value, dict) else None
+        if isinstance(calibration, dict) and value.get("data") is None:
+            return value | {"data": calibration.get("data")}
+        return value
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_file_stem(cls, name: str) -> str:
+        if not re.fullmatch(r'[^./\\:*?"<>|\x00-\x1f][^/\\:*?"<>|\x00-\x1f]{0,149}', name):
+            raise ValueError(
+                f"`{name}` cannot name a file in the output folder; use letters, digits, - and _"
+            )
+        return name
+
+    @field_validator("outputs", mode="before", json_schema_input_type=Outputs | str)
+    @classmethod
+    def _are_distinct(cls, value: Any) -> Outputs:
+        outputs = (_RENAMES if isinstance(value, dict) else _NAMES).validate_python(value)
+        names = list(outputs.values() if isinstance(outputs, dict) else outputs)
+        if len(set(names)) < len(names):
+            raise ValueError("names an output twice")
+        return outputs
+
+    @field_validator("preprocess")
+    @classmethod
+    def _has_its_defaults(cls, steps: dict[str, Preprocess], info: ValidationInfo) -> Any:
+        is_hub = "model" in info.data and processor_of(info.data["model"]) is not None
+        return {name: each.with_defaults(has_processor=is_hub) for name, each in steps.items()}
+
+    @field_validator("data", "calibration")
+    @classmethod
+    def _uses_the_models_processor(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, Calibration) and isinstance(value.data, Media):
+            data = _prepared(value.data, info.data)
+            return value.model_copy(update={"data": data})
+        return _prepared(value, info.data) if isinstance(value, Media) else value
+
+    @field_validator("kv_cache", "split")
+    @classmethod
+    def _stands_alone(cls, value: Any, info: ValidationInfo) -> Any:
+        keys = info.data
+        is_cache = info.field_name == "kv_cache"
+        others = ("outputs", "state", "preprocess") if is_cache else ("state", "kv_cache")
+        if value and (clash := next(filter(keys.get, others), None)):
+            raise ValueError(f"cannot go together with `{clash}`")
+        if is_cache and value and "model" in keys:
+            if not (keys["model"].huggingface or keys["model"].torch) or keys["model"].method:
+                raise ValueError("needs a whole transformers model, as `model.huggingface` gives")
+            if keys.get("postprocess", Postprocess()).nms:
+                raise ValueError("cannot go together with `postprocess`")
+        if not is_cache and len(set(value)) < len(value):
+            raise ValueError("names a tensor twice")
+        return value
+
+    @field_validator("builder")
+    @classmethod
+    def _suits_parts(cls, builder: Builder, info: ValidationInfo) -> Builder:
+        if info.data.get("kv_cache") or info.data.get("split"):
+            for name in ("strip_weights", "buckets"):
+                if getattr(builder, name) != Builder.model_fields[name].default:
+                    raise ValueError(f"`{name}` cannot go together with `kv_cache` or `split`")
+        return builder
+
+    @field_validator("verify")
+    @classmethod
+    def _knows_the_outputs(cls, verify: Verify, info: ValidationInfo) -> Verify:
+        nms = info.data.get("postprocess", Postprocess()).nms
+        orders = [each.channel_order for each in info.data.get("preprocess", {}).values()]
+        return verify.judging(
+            Task(nms, "bgr" in orders, chooses_tokens=bool(info.data.get("kv_cache")))
+        )
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _is_a_target(cls, value: Any) -> str:
+        name = re.sub(r"^tensorrt[-_ ]rtx", "rtx", folded(str(value)))
+        if not re.fullmatch(r"auto|rtx(-\d+\.\d+)?|tensorrt(-8\.6|-[1-9]\d(\.\d+)?)?", name):
+            raise ValueError(
+                f"`{value}` is not a target; write auto, rtx, tensorrt, or a release such as "
+                "tensorrt-10.3 or tensorrt-8.6"
+            )
+        return name
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision in QUANTIZED
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.kv_cache or self.split)
+
+    @property
+    def error_share(self) -> float:
+        """What a lowered graph may use of its limits: less, where the parts' errors add up."""
+        return self._error_share
+
+    def with_error_share(self, share: float) -> Recipe:
+        copy = self.model_copy()
+        copy._error_share = share
+        return copy
+
+    @property
+    def calibration_data(self) -> str | Media | None:
+        return self.calibration.data
+
+    @property
+    def runs_python(self) -> bool:
+        generates = is_generator(self.data) or is_generator(self.calibration.data)
+        return self.model.runs_python or generates or bool(self.passes.extra or self.verify.metrics)
+
+    @property
+    def integer_bindings(self) -> dict[str, str]:
+        return {key: dtype for key, dtype in self.bindings.items() if "int" in dtype}
+
+    @property
+    def device(self) -> int:
+        return self.builder.device
+
+    @property
+    def tf32(self) -> bool:
+        return self.builder.tf32
+
+    @property
+    def has_plugins(self) -> bool:
+        return bool(self.builder.plugins)
+
+    @property
+    def outputs_with_limits(self) -> tuple[str, ...]:
+        return tuple(self.verify.outputs)
+
+    @property
+    def has_default_nms_limit(self) -> bool:
+        nms = self.postprocess.nms
+        return nms is not None and "limit" not in nms.model_fields_set
+
+    @property
+    def max_samples(self) -> int:
+        return self.verify.max_samples
+
+    @property
+    def verify_before_lowering(self) -> Verify:
+        """The limits of the fp32 stages. A tolerance meant for int8 must not excuse an export."""
+        if self.precision == "fp32" and self.verify.export_tolerance is None:
+            return self.verify
+        strict = Verify(tolerance=self.verify.export_tolerance, max_gflops=self.verify.max_gflops)
+        return strict.judging(self.verify.task)
+
+    def as_json(self, *, without: Collection[str] = ()) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=set(without))
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Give errors that name a key of this recipe that key's file and line."""
+        try:
+            yield
+        except TrtbuildError as error:
+            if error.key and not error.where:
+                error.where = locate(self._places, error.key)
+            raise
+
+
+def _prepared(data: Media, keys: dict[str, Any]) -> Media:
+    model: Model | None = keys.get("model")
+    if isinstance(data, Images) and keys.get("preprocess"):
+        return data.as_sent_to(next(iter(keys["preprocess"].values())))
+    if isinstance(data, Images) and model and (own := processor_of(model)):
+        return data.with_processor_of(*own)
+    if model is None or not (checkpoint := model.huggingface or model.sentence_transformers):
+        return data
+    return data.with_processor_of(checkpoint, model.checkpoint_args)

@@ -1,0 +1,1 @@
+"""Reads and writes recipe files, and keeps the line of every key."""

@@ -1,0 +1,76 @@
+"""A recipe on its way to a file, with comments."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from trtbuild.recipe.schema.root import Recipe
+
+_WORDS_OF_YAML = "true false yes no on off null".split()
+
+
+@dataclass
+class Draft:
+    values: dict[str, Any] = field(default_factory=dict)
+    comments: dict[str, str] = field(default_factory=dict)
+    """By the top-level key that each stands above."""
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    """What has no key, by the reason."""
+    warnings: list[str] = field(default_factory=list)
+
+    def section(self, key: str) -> dict[str, Any]:
+        return self.values.setdefault(key, {})
+
+    def drop(self, what: str, reason: str) -> None:
+        self.left_out.setdefault(reason, []).append(what)
+
+    def text(self) -> str:
+        blocks = [
+            [*_comment(self.comments.get(key, "")), *_entry(key, self.values[key])]
+            for key in Recipe.model_fields
+            if self.values.get(key)
+        ]
+        notes = [f"Warning: {warning}." for warning in self.warnings]
+        notes += [f"Left out {', '.join(what)}: {why}." for why, what in self.left_out.items()]
+        blocks.append([line for note in notes for line in _comment(note, hanging="  ")])
+        return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
+
+
+def _comment(text: str, hanging: str = "") -> list[str]:
+    text = "".join(char if char.isprintable() else " " for char in text)
+    lines = textwrap.wrap(
+        text, 98, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
+    )
+    return [f"# {line}" for line in lines]
+
+
+def _entry(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [f"{key}:", *(f"  {pair}" for pair in _pairs(value))]
+    if key == "profiles":
+        pairs = (pair for profile in value for pair in enumerate(_pairs(profile)))
+        return [f"{key}:", *(f"  {' ' if index else '-'} {pair}" for index, pair in pairs)]
+    return _pairs({key: value})
+
+
+def _pairs(mapping: dict[str, Any]) -> list[str]:
+    return [f"{_inline(key)}: {_inline(value)}" for key, value in mapping.items()]
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(_pairs(value))}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if not isinstance(value, str):
+        return str(value).lower()
+    is_plain = re.fullmatch(r"([a-zA-Z_/]|\.\.?/)[\w./+-]*|\d+[MG]iB", value, re.ASCII)
+    if is_plain and value.lower() not in _WORDS_OF_YAML:
+        return value
+    quoted = yaml.safe_dump(value, default_style='"', allow_unicode=value.isprintable(), width=9999)
+    return quoted.strip()

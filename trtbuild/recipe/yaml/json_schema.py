@@ -1,0 +1,66 @@
+"""The JSON Schema of a recipe file, generated from the models that read one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from trtbuild.recipe.schema.root import Recipe
+
+SCHEMA_FILE = "recipe.schema.json"
+Schema = dict[str, Any]
+_EXTENT = {"type": "integer", "minimum": 0}
+_THREE = {"type": "array", "items": _EXTENT, "minItems": 3, "maxItems": 3}
+# What a validator takes besides its field's own type, by the validator's name.
+_SHORTHANDS: dict[str, Callable[[Schema], list[Schema]]] = {
+    "one_or_many": lambda schema: [schema["items"]],
+    "_from_shorthand": lambda _: [_EXTENT, _THREE],
+    "_byte_count": lambda _: [{"type": "string", "pattern": r"^[\d.]+\s*[kKmMgGtT]?(i?[bB])?$"}],
+    "_from_a_path": lambda _: [{"type": "string"}],
+    "_capability": lambda _: [{"type": "number"}],
+}
+_READ_BEFORE_VALIDATION = {
+    "extends": {
+        "type": "string",
+        "description": "A recipe to start from. Mappings merge; lists and scalars replace.",
+    },
+    "matrix": {
+        "type": "object",
+        "additionalProperties": {"type": "array", "minItems": 1},
+        "description": "One build for each combination of these dotted keys' values.",
+    },
+}
+
+
+class _Generator(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> Schema:
+        plain = super().function_before_schema(schema)
+        shorthands = _SHORTHANDS.get(schema["function"]["function"].__name__)
+        return {"anyOf": [plain, *shorthands(plain)]} if shorthands else plain
+
+    def model_schema(self, schema: Any) -> Schema:
+        whole = super().model_schema(schema)
+        if "anyOf" in whole:  # beside it, this would forbid the keys inside it
+            whole["anyOf"][0]["additionalProperties"] = whole.pop("additionalProperties")
+        return whole
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> Schema:
+        """An editor fills a default in, which helps only where it is one word."""
+        is_scalar = isinstance(schema.get("default"), str | int | float)
+        return (
+            super().default_schema(schema) if is_scalar else self.generate_inner(schema["schema"])
+        )
+
+
+def schema_text() -> str:
+    schema = Recipe.model_json_schema(schema_generator=_Generator)
+    schema["properties"] |= _READ_BEFORE_VALIDATION
+    del schema["required"]  # a file may be the base of another, or extend one
+    heading = {"$schema": _Generator.schema_dialect, "title": "trtbuild recipe"}
+    return json.dumps(heading | schema | heading, indent=1) + "\n"

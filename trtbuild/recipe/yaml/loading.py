@@ -1,0 +1,149 @@
+"""Reads a recipe file, with what it extends, its matrix and the command line's overrides."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe.schema.fields import absolute
+from trtbuild.recipe.schema.root import Recipe
+from trtbuild.recipe.yaml.document import MAX_DEPTH, MAX_VALUES, Document, locate, read
+from trtbuild.recipe.yaml.validation import validate
+
+MAX_COMBINATIONS = 1024
+MAX_BASES = 32
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a recipe, or make one for an `.onnx` path.
+
+    `overrides` maps dotted keys to values, as `--set` does: `{"builder.workspace": "1GiB"}`.
+    """
+    recipes = load_recipes(path, overrides)
+    if len(recipes) > 1:
+        raise RecipeError(
+            f"its matrix makes {len(recipes)} recipes",
+            where=str(path),
+            fix="choose one by overriding each key of the matrix",
+        )
+    return recipes[0]
+
+
+def load_recipes(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> list[Recipe]:
+    """One recipe for each combination in the file's matrix."""
+    path = Path(path)
+    return recipes_of(_read_with_bases(path, ()), path.stem, overrides or {})
+
+
+def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> list[Recipe]:
+    """`name` serves unless the document has one."""
+    for key, value in overrides.items():
+        document = _assigned(document, key, value, f"--set {key}")
+    if document.values.get("precision", "") is None:  # as a template leaves it
+        raise RecipeError(
+            "`precision` has no value",
+            where=locate(document.places, ("precision",)),
+            fix="name one, such as `precision: fp32`",
+        )
+    if document.values.get("name") is None:
+        document = document.overlaid(Document({"name": name}, {}))
+    axes = {k: v for k, v in _matrix(document).items() if k not in overrides}
+    recipes = [
+        validate(_combination(document, dict(zip(axes, choice, strict=True))))
+        for choice in itertools.product(*(enumerate(values) for values in axes.values()))
+    ]
+    if len({recipe.name for recipe in recipes}) < len(recipes):
+        raise RecipeError(
+            "the matrix lists a value twice", where=locate(document.places, ("matrix",))
+        )
+    return recipes
+
+
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
+    if path.suffix.lower() == ".onnx":
+        return Document({"model": {"onnx": str(path)}}, {(): str(path)})
+    document = read(path)
+    if (base := document.values.get("extends")) is None:
+        return document.without("extends")
+    where, chain = document.places[("extends",)], (*children, path.resolve())
+    if not isinstance(base, str):
+        raise RecipeError("`extends` should be the path of one recipe", where=where)
+    base_path = Path(absolute(base))
+    if base_path.resolve() in chain:
+        circle = " -> ".join(each.name for each in (*chain, base_path))
+        raise RecipeError(f"`extends` goes round in a circle: {circle}", where=where)
+    if len(chain) > MAX_BASES:
+        raise RecipeError(f"`extends` goes through more than {MAX_BASES} files", where=where)
+    if not base_path.is_file():
+        raise RecipeError(f"`extends` names {base_path}, which does not exist", where=where)
+    # The name is not inherited: two recipes would overwrite each other's files.
+    inherited = _read_with_bases(base_path, chain).without("name")
+    merged = inherited.overlaid(document.without("extends"))
+    # A base stays among the recipe's files even if all of its keys are overridden.
+    bases = {key: place for key, place in inherited.places.items() if key[:1] == ("extends",)}
+    bases = {("extends", len(chain)): inherited.places[()]} | bases
+    return Document(merged.values, bases | merged.places)
+
+
+def _matrix(document: Document) -> dict[str, list[Any]]:
+    matrix, where = document.values.get("matrix") or {}, locate(document.places, ("matrix",))
+    if not isinstance(matrix, dict) or not all(v and isinstance(v, list) for v in matrix.values()):
+        raise RecipeError(
+            "`matrix` maps keys to lists of values",
+            where=where,
+            fix="for example: matrix: {precision: [fp32, fp16], builder.tf32: [true, false]}",
+        )
+    limit = min(MAX_COMBINATIONS, max(10 * MAX_VALUES // len(document.places), 1))
+    if (count := math.prod(map(len, matrix.values()))) > limit:
+        raise RecipeError(f"the matrix makes {count} builds; the limit is {limit}", where=where)
+    return matrix
+
+
+def _combination(document: Document, choice: dict[str, tuple[int, Any]]) -> Document:
+    labels = []
+    for key, (index, value) in choice.items():
+        document = _assigned(document, key, value, locate(document.places, ("matrix", key, index)))
+        label = str(index if isinstance(value, dict | list) else value).lower()
+        labels.append(re.sub(r"[^\w.+-]+", "_", label))
+    if labels:
+        name = "-".join([str(document.values["name"]), *labels])
+        document = Document(document.values | {"name": name}, document.places)
+    return document.without("matrix")
+
+
+def _assigned(document: Document, dotted_key: str, value: Any, place: str) -> Document:
+    """A part of the key that has dots of its own goes in quotes: `inputs."input.1".range`."""
+    parts = re.findall(r"""(["'])(.*?)\1|([^.\[\]]+)""", dotted_key)
+    key: Key = tuple(int(bare) if bare.isdecimal() else bare or quoted for _, quoted, bare in parts)
+    if not 0 < len(key) <= MAX_DEPTH:
+        raise RecipeError(f"`{dotted_key}` is no key", where=place)
+    if key[0] == "extends":
+        raise RecipeError("`extends` can be written only in the file itself", where=place)
+    kept = {k: where for k, where in document.places.items() if k[: len(key)] != key}
+    return Document(_with_value(document.values, key, value, place), kept | {key: place})
+
+
+def _with_value(holder: Any, key: Key, value: Any, place: str) -> Any:
+    if not key:
+        return value
+    head, rest = key[0], key[1:]
+    if isinstance(holder, dict) and head == 0 and "0" not in holder:
+        holder = [holder]  # one profile, written without its list
+    if isinstance(head, int) and not isinstance(holder, dict):
+        items = holder if isinstance(holder, list) else []
+        if head > len(items):
+            raise RecipeError(f"the list has no entry {head}", where=place)
+        old = items[head] if head < len(items) else None
+        return [*items[:head], _with_value(old, rest, value, place), *items[head + 1 :]]
+    if isinstance(holder, list):
+        raise RecipeError(f"`{head}` is inside a list; put an index before it", where=place)
+    mapping = holder if isinstance(holder, dict) else {}
+    return mapping | {str(head): _with_value(mapping.get(str(head)), rest, value, place)}
