@@ -38,6 +38,7 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.graph.io import files, skeleton
+from trtbuild.records.build_view import BuildView
 
 EACH_KIND = 5
 SEEDS = 10
@@ -152,7 +153,7 @@ def alarms(folder: Path, subject: Subject, first: int) -> Iterator[Row]:
             except trtbuild.TrtbuildError as error:
                 yield row | {"problem": str(error)}
                 continue
-            if left_out := [each for part in manifest.each_part for each in part.left_out]:
+            if left_out := [each for part in BuildView(manifest).parts for each in part.left_out]:
                 row["problem"] = str(left_out[0])
             if (report := manifest.precision) and precision == "fp16":
                 row["share"] = report.compute_share.get("fp16", 0)

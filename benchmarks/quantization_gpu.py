@@ -34,6 +34,7 @@ from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph.io import files
 from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.stages.export import export_parts
 from trtbuild.records.stages import CASES
 
 MAPS, ROWS, TOKENS = "batch, 32, 16, 16", "batch, 64", "batch, 16, 64"
@@ -116,7 +117,8 @@ def examine(name: str, precisions: list[str]) -> list[str]:
             (folder / "net.yaml").write_text(yaml.safe_dump(source(name, folder) | keys))
             cells = [name, precision]
             try:
-                with api.started(folder / "net.yaml", folder / "cache") as pipeline:
+                with api.started(folder / "net.yaml", folder / "cache") as context:
+                    pipeline = Pipeline(context, export_parts(context).parts[0], context.recipe)
                     cells.extend(_errors(pipeline, folder))
             except TrtbuildError as error:
                 cells.append(f"exit {error.exit_code}: {' '.join(error.what.split())[:400]}")
@@ -129,10 +131,10 @@ def _errors(pipeline: Pipeline, folder: Path) -> Iterator[str]:
     yield f"{lowered.precision.compute_share.get(pipeline.recipe.precision, 0):.0%} of compute"
     yield f"emulation {lowered.accuracy[-1].worst_error:.2g}"
     plan = pipeline.runnable.files["plan"]
-    if pipeline.gpu is None:
+    if pipeline.context.gpu is None:
         yield "built, not run"
         return
-    cases = [case for case in load_cases(pipeline.exported.folder / CASES) if case.expected]
+    cases = [case for case in load_cases(pipeline.part.exported.folder / CASES) if case.expected]
     emulation = Session(emulated(files.load(pipeline.runnable.files["onnx"])))
     answers = {
         "engine": [case.expected for case in cases],
@@ -146,7 +148,7 @@ def _errors(pipeline: Pipeline, folder: Path) -> Iterator[str]:
     yield _verdict(
         "verify",
         lambda: trtbuild.verify(
-            pipeline.recipe, folder, plan=plan, cache_dir=pipeline.cache.folder
+            pipeline.recipe, folder, plan=plan, cache_dir=pipeline.context.cache.folder
         ),
     )
 
@@ -156,7 +158,7 @@ def _run(pipeline: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[i
     paths = {name: folder / f"{name}.npz" for name in ("inputs", "outputs")}
     archive.save(paths["inputs"], inputs)
     built = pipeline.runnable.files
-    options = {"module": pipeline.target.module, "options": pipeline.recipe.builder}
+    options = {"module": pipeline.context.target.module, "options": pipeline.recipe.builder}
     runs = run_job(RunJob(onnx=built["onnx"], plan=built["plan"], **options, **paths), Ran).runs
     return list(zip((run.case for run in runs), archive.load(paths["outputs"])[0], strict=True))
 

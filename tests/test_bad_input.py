@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from support import graphs
-from trtbuild.pipeline import part_pipeline
+from trtbuild.pipeline import context
 from trtbuild.records.manifest import Gpu
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -100,7 +100,7 @@ def test_a_manifest_from_a_later_release(project, earlier):
 
 def test_a_max_that_this_gpu_cannot_hold(project, monkeypatch):
     small = Gpu(name="A small GPU", compute_capability="8.9", memory=4 << 30, driver="")
-    monkeypatch.setattr(part_pipeline, "find_gpu", lambda _: small)
+    monkeypatch.setattr(context, "find_gpu", lambda _: small)
     recipe = project.onnx_recipe(profiles=[{"batch": [1, 4, 1 << 26]}])
     assert "8.0 GiB, and A small GPU has 4 GiB" in project.error("build", recipe, exits=4)
 

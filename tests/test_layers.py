@@ -21,6 +21,7 @@ LAYERS = """
     profiles
     records writing
     recipe targets locks
+    tracking
     errors logs progress example
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}

@@ -17,7 +17,8 @@ PACKAGE = REPOSITORY / "trtbuild"
 # These write only where a stage or the cache tells them to: in a folder of the cache.
 IN_THE_CACHE = """
     cache/* data/archive.py graph/io/files.py precision/calibrate/ranges.py diagnosis/*
-    engine/worker/builder.py pipeline/cached.py pipeline/parts/* commands/selftest_models.py
+    engine/worker/builder.py pipeline/stages/* pipeline/exporting/*
+    pipeline/checks/parts_check.py commands/selftest_models.py
 """
 # A lock file, the null device, `Engine.save_kernels`, and a script that maintains the docs.
 NO_OUTPUTS = "locks.py engine/locks.py logs.py engine/runtime/kernel_cache.py targets/page.py"

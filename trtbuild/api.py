@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from trtbuild import writing
@@ -15,12 +14,13 @@ from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError, TrtbuildError
-from trtbuild.pipeline import build
-from trtbuild.pipeline.artifacts import locations, publishing, stored
-from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.artifacts import locations, publishing, running
+from trtbuild.pipeline.build import make_graphs, make_plans
+from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.stages.plan import Refused
 from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.recipe import Recipe, load_recipe, secrets
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed
 
@@ -36,14 +36,14 @@ def export(
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
-    with started(recipe, cache_dir, force=force) as pipeline:
+    with started(recipe, cache_dir, force=force) as context:
         out = Path(out)
-        validate_recipe(pipeline.recipe)
-        publishing.require_free(pipeline.recipe, out, plan=False)
-        manifest, files = build.made(pipeline, build.graph_of)
-        manifest = publishing.as_stored(pipeline, manifest, out)
-        manifest = publishing.with_earlier_plan(manifest, out, pipeline.cache.digests)
-        return publishing.publish(pipeline, manifest, files, out)
+        validate_recipe(context.recipe)
+        publishing.require_free(context.recipe, out, plan=False)
+        manifest, files = make_graphs(context)
+        manifest = publishing.as_stored(context, manifest, out)
+        manifest = publishing.with_earlier_plan(manifest, out, context.cache.digests)
+        return publishing.publish(context, manifest, files, out)
 
 
 def build(
@@ -55,18 +55,18 @@ def build(
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Export, write NAME.plan, and check the plan if this machine has a GPU."""
-    with started(recipe, cache_dir, force=force) as pipeline:
-        publishing.require_free(pipeline.recipe, Path(out), plan=True)
-        _check_machine(pipeline, tune=tune)
-        pipeline.will_build = True
-        manifest, files = build.made(pipeline, partial(build.plan_of, tune=tune))
-        if pipeline.recipe.verify.require_engine and manifest.accuracy[-1].status != "passed":
+    with started(recipe, cache_dir, force=force) as context:
+        publishing.require_free(context.recipe, Path(out), plan=True)
+        _check_machine(context, tune=tune)
+        manifest, files = make_plans(context, tune=tune)
+        engine = BuildView(manifest).check("engine")
+        if context.recipe.verify.require_engine and engine.status != "passed":
             raise ModelError(
-                f"the plan could not be checked: {manifest.accuracy[-1].note}",
+                f"the plan could not be checked: {engine.note}",
                 key=("verify", "require_engine"),
             )
-        manifest = publishing.as_stored(pipeline, manifest, Path(out))
-        return publishing.publish(pipeline, manifest, files, Path(out))
+        manifest = publishing.as_stored(context, manifest, Path(out))
+        return publishing.publish(context, manifest, files, Path(out))
 
 
 def verify(
@@ -81,8 +81,8 @@ def verify(
     Nothing is written: the result is the build's manifest with this engine check in it.
     """
     recipe, out = _recipe_and_folder(recipe, out, cache_dir)
-    with started(recipe, cache_dir) as pipeline:
-        return stored.verified(pipeline, out, Path(plan) if plan else None)
+    with started(recipe, cache_dir) as context:
+        return running.verify(context, out, Path(plan) if plan else None)
 
 
 def bench(
@@ -100,21 +100,21 @@ def bench(
     `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
     """
     recipe, out = _recipe_and_folder(recipe, out, cache_dir)
-    with started(recipe, cache_dir) as pipeline:
-        return stored.timed(pipeline, out, shapes, layers=layers, calls=calls)
+    with started(recipe, cache_dir) as context:
+        return running.bench(context, out, shapes, layers=layers, calls=calls)
 
 
 @contextmanager
 def started(
     recipe: Recipe | Location, cache_dir: Location | None = None, *, force: bool = False
-) -> Iterator[Pipeline]:
-    """A pipeline whose errors name the recipe's line, and never are a bare OSError."""
+) -> Iterator[BuildContext]:
+    """Open a context whose errors name the recipe's line, and never are a bare OSError."""
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     secrets.hidden_in(recipe.as_json())  # from here on they are known in any message
     try:
         with recipe.locating_errors(), writing.guarded(), Cache(cache_dir, force=force) as cache:
             try:
-                yield Pipeline(recipe, cache)
+                yield BuildContext(recipe, cache)
             except Refused as refusal:
                 raise refusal.explained(cache.folder / "failures") from None
     except TrtbuildError as error:
@@ -137,14 +137,14 @@ def started(
         raise RecipeError(f"{error.filename or 'a file'}: {reason}") from error
 
 
-def _check_machine(pipeline: Pipeline, *, tune: bool) -> None:
+def _check_machine(context: BuildContext, *, tune: bool) -> None:
     """Whatever would stop the build at its end stops it before the export."""
-    validate_recipe(pipeline.recipe)
-    require_installed(pipeline.target)
-    check_options(pipeline.recipe.builder, pipeline.target, pipeline.gpu)
-    check_precisions(pipeline.recipe, pipeline.gpu)
-    if tune or pipeline.recipe.verify.require_engine:
-        require_gpu(pipeline.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
+    validate_recipe(context.recipe)
+    require_installed(context.target)
+    check_options(context.recipe.builder, context.target, context.gpu)
+    check_precisions(context.recipe, context.gpu)
+    if tune or context.recipe.verify.require_engine:
+        require_gpu(context.recipe.builder.device, "tuning" if tune else "`verify.require_engine`")
 
 
 def _recipe_and_folder(

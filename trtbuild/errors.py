@@ -41,6 +41,10 @@ class AccuracyError(TrtbuildError):
     exit_code = 1
 
 
+class PrecisionFailure(AccuracyError):
+    """The recipe's precision misses its limits, and no graph pass is to blame."""
+
+
 class RecipeError(TrtbuildError):
     """The command line, the recipe or a file that it names is wrong."""
 

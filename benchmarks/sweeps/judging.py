@@ -20,6 +20,7 @@ from trtbuild.accuracy.cpu.emulation import emulated, exposing
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.errors import first_line
 from trtbuild.graph.io import files
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
@@ -51,7 +52,7 @@ def skipping_if_it_fails(what: str) -> Iterator[None]:
 def build(recipe: dict[str, Any], folder: Path) -> Manifest:
     (folder / "subject.yaml").write_text(json.dumps(recipe))
     manifest = trtbuild.build(folder / "subject.yaml", folder / "build")
-    if dropped := [each for part in manifest.each_part for each in part.left_out]:
+    if dropped := [each for part in BuildView(manifest).parts for each in part.left_out]:
         raise Recovered("; ".join(f"without {each.name}: {each.reason}" for each in dropped))
     return manifest
 

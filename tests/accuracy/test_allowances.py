@@ -15,13 +15,14 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Task, Verify
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria, Task
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, SCORES, Nms
 
 NAMES = [each.name for each in vars(allowances).values() if isinstance(each, allowances.Allowance)]
-FP16 = Limits("fp16", Verify())
-DETECTING = Verify().judging(Task(Nms(format="yolov8", score=0.25, iou=0.45, limit=300)))
-DECODING = Limits("fp16", Verify().judging(Task(chooses_tokens=True)))
+FP16 = Limits(Precision.FP16, Criteria())
+DETECTING = Criteria(task=Task(Nms(format="yolov8", score=0.25, iou=0.45, limit=300)))
+DECODING = Limits(Precision.FP16, Criteria(task=Task(chooses_tokens=True)))
 
 
 def judged(nodes, dtype, change, *feeds, **constants):
@@ -51,7 +52,7 @@ def detections(count=100):
 def matched(precision="fp16", expected=None, **changes):
     expected = expected or detections()
     case = Case(SAMPLE, {}, expected)
-    return check_cases([case], [expected | changes], Limits(precision, DETECTING))
+    return check_cases([case], [expected | changes], Limits(Precision(precision), DETECTING))
 
 
 def shifted(rows, pixels):
@@ -85,7 +86,7 @@ EXAMPLES = {
         "m = Mul(x, k) y = Cast<to = 6>(m)", "int32", lambda y: y + 9, X, k=np.float32(8000)
     ),
     "finite only": lambda: judge_case(
-        Case(Point("blank", 0, {}), {}, {"y": X}), {"y": -X}, Limits("int8", Verify())
+        Case(Point("blank", 0, {}), {}, {"y": X}), {"y": -X}, Limits(Precision.INT8, Criteria())
     )[0],
     "score threshold": lambda: passing(at_the_threshold()),
     "box corner": lambda: passing(matched(**shifted(slice(None), 1))),
@@ -137,7 +138,7 @@ def test_a_few_boxes_cannot_be_wrong_by_any_amount(precision, changes, words):
 
 def test_a_wrong_shape_fails_where_values_need_only_be_finite():
     case = Case(Point("blank", 0, {}), {}, {"y": np.ones((2, 10), np.float32)})
-    (check,) = judge_case(case, {"y": np.zeros(7, np.float32)}, Limits("int8", Verify()))
+    (check,) = judge_case(case, {"y": np.zeros(7, np.float32)}, Limits(Precision.INT8, Criteria()))
     assert check.problem == "has shape [7], not [2, 10]"
 
 
@@ -154,5 +155,5 @@ def test_a_quantized_classifier_keeps_its_top_1(name, precision, gap, passes):
     scores = changed(X, np.s_[:, :2], [5, 5 - gap])
     case = replace(Case(SAMPLE), expected={name: scores})
     actual = changed(scores, np.s_[:6, 1], 5.001)
-    verdict = check_cases([case], [{name: actual}], Limits(precision, Verify()))
+    verdict = check_cases([case], [{name: actual}], Limits(Precision(precision), Criteria()))
     assert (not verdict.failures) == passes

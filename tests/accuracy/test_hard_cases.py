@@ -12,7 +12,8 @@ from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
 
 STANDARDIZED = """(float[1, 64] x) => (float[1, 64] y) {
     m = ReduceMean(x, last) c = Sub(x, m) q = Mul(c, c) v = ReduceMean(q, last)
@@ -37,7 +38,7 @@ def hard_case(text, kind, level):
 
 
 def problem(case, y, precision="fp16", **verify):
-    return judge_case(case, {"y": y}, Limits(precision, Verify(**verify)))[0].problem
+    return judge_case(case, {"y": y}, Limits(Precision(precision), Criteria(**verify)))[0].problem
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -10,13 +10,14 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
 
 BOXES = np.abs(normal(2, 6, 8, 8)) * np.float32([640] * 4 + [1] * 2).reshape(6, 1, 1)
 
 
 def problem(actual, expected, precision="fp16", **verify):
-    limits = Limits(precision, Verify(**verify))
+    limits = Limits(Precision(precision), Criteria(**verify))
     return judge("y", np.asarray(actual), np.asarray(expected), limits).problem
 
 
@@ -131,7 +132,7 @@ def test_a_rare_class_is_judged_by_itself(dtype):
     ("k", "agreement", "passes"), [(1, 0.9, True), (1, 0.91, False), (2, 1, True)]
 )
 def test_top_k_is_judged_over_all_samples(k, agreement, passes):
-    limits = Limits("int8", Verify(top_k={"k": k, "agreement": agreement}))
+    limits = Limits(Precision.INT8, Criteria(top_k={"k": k, "agreement": agreement}))
     cases = [Case(Point("sample", 0, {}), {}, {"y": np.float32([[9, 8.9, 1]])})] * 10
     results = [np.float32([[8.9, 9, 1]])] + [np.float32([[9, 8.8, 1]])] * 9
     verdict = check_cases(cases, [{"y": result} for result in results], limits)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from trtbuild import api
-from trtbuild.pipeline.exporting.fingerprints import of_model_with_parts
-from trtbuild.recipe.settings import DividingSettings
+from trtbuild import api, frontends
+from trtbuild.pipeline.exporting import fingerprints
+from trtbuild.pipeline.reference.settings import ExportSettings
 
 SPLIT = """
     import os, torch
@@ -49,7 +49,11 @@ def test_its_fingerprint_follows_what_it_computes(project, monkeypatch, code, ke
     found = []
     for gain in "223":
         monkeypatch.setenv("GAIN", gain)
-        found.append(of_model_with_parts(DividingSettings.of(recipe)))
+        settings = ExportSettings.of(recipe)
+        opened = frontends.open_generator if recipe.kv_cache else frontends.open_source
+        of = fingerprints.of_generator_model if recipe.kv_cache else fingerprints.of_model
+        with opened(settings) as model:
+            found.append(of(model, settings))
     assert found[0] == found[1] != found[2]
 
 

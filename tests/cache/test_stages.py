@@ -13,12 +13,20 @@ import trtbuild
 from support import graphs
 from trtbuild.cache import digests
 from trtbuild.cache.store import Cache
-from trtbuild.pipeline import part_pipeline
+from trtbuild.pipeline.context import BuildContext
+from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.stages.export import export_parts
 from trtbuild.records import Record
 from trtbuild.records.manifest import Gpu
 from trtbuild.targets.target import Target
 
 EVERYTHING = ["export", "graph", "plan"]
+
+
+def pipeline_of(recipe, cache, **machine):
+    context = BuildContext(recipe, cache)
+    vars(context).update(machine)
+    return Pipeline(context, export_parts(context).parts[0], recipe)
 
 
 def test_each_part_of_the_recipe_redoes_only_what_depends_on_it(project, redone):
@@ -83,9 +91,9 @@ def test_a_link_that_moves_to_other_external_data(project, redone):
 def test_force_redoes_each_stage_once_in_a_command(project):
     recipe = trtbuild.load_recipe(project.onnx_recipe())
     with Cache(force=True) as cache:
-        first, second = (part_pipeline.Pipeline(recipe, cache).lowered.folder for _ in "12")
+        first, second = (pipeline_of(recipe, cache).lowered.folder for _ in "12")
     with Cache(force=True) as cache:
-        assert first == second != part_pipeline.Pipeline(recipe, cache).lowered.folder
+        assert first == second != pipeline_of(recipe, cache).lowered.folder
 
 
 def test_samples_that_change_or_appear(project, redone):
@@ -170,9 +178,7 @@ def test_the_tensorrt_release_and_the_gpu(project):
 
     def plan_folder(**machine):
         with Cache() as cache:
-            work = part_pipeline.Pipeline(recipe, cache)
-            vars(work).update(machine)
-            return work.planned.folder
+            return pipeline_of(recipe, cache, **machine).planned.folder
 
     gpus = [Gpu(name=name, compute_capability="8.9", memory=1 << 30, driver="") for name in "ab"]
     folders = [plan_folder(), plan_folder(target=Target("rtx", (9, 9)))]

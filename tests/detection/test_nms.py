@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import graphs, scenes
 from support.built import EITHER_WAY, emulation
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.graph import nms, walk
+from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import files
 

@@ -11,13 +11,13 @@ from trtbuild import load_recipe
 from trtbuild.data.generated import generate
 from trtbuild.errors import RecipeError
 from trtbuild.frontends import open_source
-from trtbuild.recipe.settings import ExportSettings
+from trtbuild.frontends.settings import SourceSettings
 
 CLASSIFIER = {"huggingface": "bert", "class": "AutoModelForSequenceClassification"}
 
 
 def run(project, model, **keys):
-    with open_source(ExportSettings.of(load_recipe(project.recipe(model=model, **keys)))) as source:
+    with open_source(SourceSettings.of(load_recipe(project.recipe(model=model, **keys)))) as source:
         return source.run(generate(source.inputs, {"batch": 2, "sequence": 4}, seed=0))
 
 

@@ -8,7 +8,7 @@ import transformers
 from support import built, hub_models
 from trtbuild import load_recipe
 from trtbuild.frontends import open_source
-from trtbuild.recipe.settings import ExportSettings
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.records.ignored_inputs import ignored_inputs
 
 PAIRS = ["the cat sat", "a red dog ran on the mat"], ["the dog", "a cat ran"]
@@ -19,7 +19,7 @@ IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 def interface(project, folder="bert", **keys):
     """Return the shape of each input, and the ignored keys."""
     recipe = load_recipe(project.recipe(model={"huggingface": folder}, **keys))
-    with open_source(ExportSettings.of(recipe)) as source:
+    with open_source(SourceSettings.of(recipe)) as source:
         return {spec.name: spec.shape for spec in source.inputs}, ignored_inputs(source.metadata)
 
 

@@ -9,7 +9,7 @@ from support import built, hub_models
 from trtbuild import load_recipe
 from trtbuild.errors import ModelError, RecipeError
 from trtbuild.frontends import open_source
-from trtbuild.recipe.settings import ExportSettings
+from trtbuild.frontends.settings import SourceSettings
 
 TEXTS = ["the cat sat", "a red dog ran on the mat", "a dog"]
 PROMPTS = {"query": "a red mat ", "document": "the "}
@@ -37,7 +37,7 @@ def tokens(model, prompt):
 
 
 def embedded(path, inputs):
-    with open_source(ExportSettings.of(load_recipe(path))) as source:
+    with open_source(SourceSettings.of(load_recipe(path))) as source:
         return source.run(inputs)["sentence_embedding"]
 
 

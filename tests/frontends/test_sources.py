@@ -17,7 +17,7 @@ from support.project import statuses
 from trtbuild import load_recipe
 from trtbuild.errors import MachineError, RecipeError
 from trtbuild.frontends import open_source
-from trtbuild.recipe.settings import ExportSettings
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.tracking import file_reads
 
 SOURCE = """
@@ -41,7 +41,7 @@ OTHER = {name: value + 1 for name, value in STATE.items()}
 
 def answer(project, **model):
     with open_source(
-        ExportSettings.of(load_recipe(modules.recipe(project, SOURCE, model=model)))
+        SourceSettings.of(load_recipe(modules.recipe(project, SOURCE, model=model)))
     ) as source:
         return source.run({"x": np.ones((1, 4), np.float32)})["output"][0].tolist()
 

@@ -17,7 +17,7 @@ def test_a_moved_build_needs_no_export_until_its_source_changes(project, monkeyp
     project.run("export", recipe, "--out", "first/build")
     shutil.move("first", "second")
     monkeypatch.setitem(
-        sys.modules, "trtbuild.pipeline.exporting.model", None
+        sys.modules, "trtbuild.pipeline.exporting.whole_model", None
     )  # importing it now fails
 
     def current():

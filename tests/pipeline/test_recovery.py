@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtbuild
+from trtbuild.passes import registry
 from trtbuild.passes.registry import PASSES
 from trtbuild.pipeline.optimize.recovery import _bisect
-from trtbuild.pipeline.stages import passes, plan
+from trtbuild.pipeline.stages import plan
 
 
 def append(graph, op, *inputs, **fields):
@@ -46,7 +47,7 @@ def expecting_recovery(project):
 def spoil(monkeypatch):
     def spoil(name, run):
         passes = [replace(each, run=run) if each.name == name else each for each in PASSES]
-        monkeypatch.setattr(passes, "PASSES", passes)
+        monkeypatch.setattr(registry, "PASSES", passes)
 
     return spoil
 

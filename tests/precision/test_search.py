@@ -10,8 +10,8 @@ from support import graphs
 from support.graphs import normal
 from support.precisions import BATCHES, Export, chain, save_samples
 from trtbuild import progress
+from trtbuild.passes import registry
 from trtbuild.passes.framework import Pass
-from trtbuild.pipeline.stages import passes
 
 
 def raised(export, precision):
@@ -137,7 +137,7 @@ def test_a_faulty_later_pass_is_not_hidden_by_raising_layers(project, monkeypatc
                 node.op = "Abs"
 
     faulty = Pass("faulty", "", break_half_precision, after_precision=True)
-    monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, faulty))
+    monkeypatch.setattr(registry, "PASSES", (*registry.PASSES, faulty))
     error = project.error("export", project.onnx_recipe(precision="fp16"), exits=1)
     assert "`hidden`" in error
     assert "passes.skip" in error

@@ -17,7 +17,7 @@ import trtbuild
 from support import graphs
 from support.project import statuses
 from support.releases import is_within, read
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Criteria
 
 HERE = Path(__file__).parent
 
@@ -63,7 +63,9 @@ def test_the_samples_beside_the_manifest_still_give_the_cases_of_verify(stored):
     from trtbuild.records.manifest import Manifest
 
     manifest = Manifest.read(Path("build/net.json"))
-    cases = cases_by_onnxruntime(manifest, Path("build/net.onnx"), Path("build/net.npz"), Verify())
+    cases = cases_by_onnxruntime(
+        manifest, Path("build/net.onnx"), Path("build/net.npz"), Criteria()
+    )
     assert [case.point.sizes for case in cases] == [c.sizes for c in manifest.accuracy[0].cases]
     samples = np.load("samples.npz")["x"]
     for case in cases:

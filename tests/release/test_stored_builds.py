@@ -18,6 +18,7 @@ import trtbuild
 from support import built, graphs
 from support.project import statuses
 from support.releases import is_within, read
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 RELEASE = Path(__file__).with_name("c915b55")
@@ -47,7 +48,7 @@ def with_plans_for_this_machine(name):
 
     path = Path(f"build/{name}.json")
     text, manifest = path.read_text("utf-8"), Manifest.read(path)
-    for part in manifest.each_part:
+    for part in BuildView(manifest).parts:
         old, plan = part.files["plan"], plan_of(trt, part)
         path.with_name(old.name).write_bytes(plan)
         text = text.replace(old.sha256, hashlib.sha256(plan).hexdigest())

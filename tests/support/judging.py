@@ -8,7 +8,8 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
 
 SAMPLE = Point("sample", 0, {})
 
@@ -30,5 +31,5 @@ def judge(name, actual, expected, limits):
 
 def problems(case, precision="fp16", **actual):
     """What is wrong with these outputs, as one text. An output that is left out is right."""
-    checks = judge_case(case, case.expected | actual, Limits(precision, Verify()))
+    checks = judge_case(case, case.expected | actual, Limits(Precision(precision), Criteria()))
     return "; ".join(f"{check.name} {check.problem}" for check in checks if check.problem)

@@ -26,15 +26,18 @@ from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
 from trtbuild.profiles.kinds import guessed
 from trtbuild.profiles.optimization import corner, plan_profiles
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.precision import Precision, lowest
+from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.model import Span
 from trtbuild.targets.target import resolve
 
 
-def context_for(graph, *, target="rtx", dims=None, ranges=None, **context):
+def context_for(graph, *, target="rtx", dims=None, ranges=None, tf32=True, **context):
     inputs = _inputs(graph, ranges)
-    return Context(resolve(target), inputs, [_profile(inputs, dims)], **context)
+    return Context(
+        resolve(target), inputs, [_profile(inputs, dims)], builder=Builder(tf32=tf32), **context
+    )
 
 
 def samples_for(context):
@@ -105,7 +108,7 @@ class Rewriting:
 
 def _on_a_gpu(graph):
     """Products round as TF32 does there, even with that flag cleared."""
-    if (precision := arithmetic.lowest("fp32", *arithmetic.of_source(graph).values())) != "fp32":
+    if (precision := lowest(Precision.FP32, *arithmetic.of_source(graph).values())) != "fp32":
         return DEFAULT_TOLERANCE[precision]
     products = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
     return DEFAULT_TOLERANCE["tf32"] if products & ops(graph).keys() else 0
@@ -124,7 +127,7 @@ def _profile(inputs, dims):
 
 
 def assert_close(results, references, tolerance):
-    limits = Limits("fp32", Verify(tolerance=tolerance))
+    limits = Limits(Precision.FP32, Criteria(tolerance=tolerance))
     for actual, expected in zip(results, references, strict=True):
         for name, values in expected.items():
             problem = judge(name, actual[name], values, limits).problem

@@ -13,7 +13,7 @@ from trtbuild.engine.library import load_tensorrt, log_of
 from trtbuild.engine.options import check_precisions
 from trtbuild.engine.worker.jobs import Complaint
 from trtbuild.errors import MachineError, RecipeError
-from trtbuild.pipeline import part_pipeline
+from trtbuild.pipeline import context
 from trtbuild.recipe import Recipe
 from trtbuild.records.manifest import Gpu
 from trtbuild.targets.target import resolve
@@ -48,7 +48,7 @@ def test_a_precision_needs_its_gpu(capability, keys, is_refused):
 
 
 def test_it_is_refused_before_the_model_loads_and_can_still_be_exported(project, monkeypatch):
-    monkeypatch.setattr(part_pipeline, "find_gpu", lambda index: gpu("7.5"))
+    monkeypatch.setattr(context, "find_gpu", lambda index: gpu("7.5"))
     project.write("net.py", "raise SystemError('the model was loaded')")
     recipe = project.recipe(model={"torch": "net.py:Net"}, precision="bf16")
     assert "bf16 needs compute capability 8.0" in project.error("build", recipe, exits=4)

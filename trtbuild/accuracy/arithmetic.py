@@ -10,51 +10,52 @@ from collections.abc import Iterable, Mapping
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-from trtbuild.records.accuracy import COARSEST_LAST
+from trtbuild.recipe.precision import Precision, lowest
 
-EXACT = "exact"
-"""The arithmetic of an output that is computed from integers alone."""
-Arithmetic = Mapping[str, str]
-"""By output, the lowest precision that it is computed in, or EXACT."""
+Arithmetic = Mapping[str, Precision]
+"""By output, the lowest precision that it is computed in."""
 
-_NARROW_FLOATS = {"float8_e4m3fn": "fp8", "bfloat16": "bf16", "float16": "fp16"}
-
-
-def lowest(*precisions: str) -> str:
-    return max(precisions, key=(EXACT, *COARSEST_LAST).index, default=EXACT)
+_NARROW_FLOATS = {
+    "float8_e4m3fn": Precision.FP8,
+    "bfloat16": Precision.BF16,
+    "float16": Precision.FP16,
+}
 
 
-def of_source(graph: gs.Graph) -> dict[str, str]:
+def of_source(graph: gs.Graph) -> dict[str, Precision]:
     """Return the lowest precision among the tensors whose values reach each output."""
-    found: dict[int, str] = {}
+    found: dict[int, Precision] = {}
     for node in walk.in_order(graph):
         operands = [] if node.op in ("Shape", "Size") else walk.operands(node)
         own = [found.get(id(tensor)) or _of_tensor(tensor) for tensor in operands]
         inner = [each for body in walk.bodies(node) for each in walk.nodes(body)]
         if any(map(_quantizes_to_integers, (node, *inner))):
-            own.append("int8")
+            own.append(Precision.INT8)
         found |= {id(tensor): lowest(*own, _of_tensor(tensor)) for tensor in node.outputs}
     return {tensor.name: found.get(id(tensor)) or _of_tensor(tensor) for tensor in graph.outputs}
 
 
-def with_bindings(arithmetic: Arithmetic, bindings: Mapping[str, str]) -> dict[str, str]:
+def with_bindings(arithmetic: Arithmetic, bindings: Mapping[str, str]) -> dict[str, Precision]:
     """Add the rounding of the recipe's 16-bit bindings. An output's binding rounds only itself."""
     narrow = {key: _NARROW_FLOATS[to] for key, to in bindings.items() if to in _NARROW_FLOATS}
     shared = lowered(arithmetic, (each for key, each in narrow.items() if key not in arithmetic))
-    return {name: lowest(each, narrow.get(name, EXACT)) for name, each in shared.items()}
+    return {name: lowest(each, narrow.get(name, Precision.EXACT)) for name, each in shared.items()}
 
 
-def lowered(arithmetic: Arithmetic, precisions: Iterable[str]) -> dict[str, str]:
+def lowered(arithmetic: Arithmetic, precisions: Iterable[Precision]) -> dict[str, Precision]:
     """Return the arithmetic once floats may be computed in these precisions."""
     asked = lowest(*precisions)
-    return {name: own if own == EXACT else lowest(own, asked) for name, own in arithmetic.items()}
+    return {
+        name: own if own == Precision.EXACT else lowest(own, asked)
+        for name, own in arithmetic.items()
+    }
 
 
-def _of_tensor(tensor: gs.Tensor) -> str:
+def _of_tensor(tensor: gs.Tensor) -> Precision:
     dtype = walk.dtype_of(tensor)
     if not tensor.name or (dtype is not None and not walk.is_float(tensor)):
-        return EXACT
-    return _NARROW_FLOATS.get(str(dtype), "fp32")
+        return Precision.EXACT
+    return _NARROW_FLOATS.get(str(dtype), Precision.FP32)
 
 
 def _quantizes_to_integers(node: gs.Node) -> bool:

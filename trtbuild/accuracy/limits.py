@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from trtbuild.accuracy.arithmetic import EXACT, Arithmetic, lowered, lowest
+from trtbuild.accuracy.arithmetic import Arithmetic, lowered
 from trtbuild.accuracy.tensors.quantities import class_axis
 from trtbuild.data import Array
 from trtbuild.errors import Key, RecipeError
-from trtbuild.recipe.schema.accuracy import OutputLimits, Verify
+from trtbuild.recipe.precision import Precision, lowest
+from trtbuild.recipe.schema.accuracy import Criteria, OutputLimits
 from trtbuild.records.manifest import Bindings
 from trtbuild.tracking import usercode
 
 DEFAULT_TOLERANCE = {
-    "fp32": 1e-3,
-    "tf32": 5e-3,
-    "fp16": 1e-2,
-    "bf16": 5e-2,
-    "int8": 0.2,
-    "fp8": 0.2,
-    "int4": 0.4,
+    Precision.FP32: 1e-3,
+    Precision.TF32: 5e-3,
+    Precision.FP16: 1e-2,
+    Precision.BF16: 5e-2,
+    Precision.INT8: 0.2,
+    Precision.FP8: 0.2,
+    Precision.INT4: 0.4,
 }
 
 
@@ -28,52 +29,56 @@ DEFAULT_TOLERANCE = {
 class Limits:
     """The tolerances and other limits that one stage must meet."""
 
-    arithmetic: Arithmetic | str
+    arithmetic: Arithmetic | Precision
     """The lowest precision of each output, or one precision for all of them."""
-    verify: Verify
+    criteria: Criteria
     _functions: dict[str, Callable[[Array, Array], float]] = field(default_factory=dict)
 
     @classmethod
-    def of_build(cls, bindings: Bindings, arithmetic: str, verify: Verify) -> Limits:
+    def of_build(cls, bindings: Bindings, arithmetic: Precision, criteria: Criteria) -> Limits:
         """`arithmetic` is that of the whole build, for an output that does not state its own."""
-        return cls({each.name: each.arithmetic or arithmetic for each in bindings.outputs}, verify)
+        return cls(
+            {each.name: each.arithmetic or arithmetic for each in bindings.outputs}, criteria
+        )
 
     def with_tf32(self) -> Limits:
         """Return the limits of a plan that may round the operands of fp32 matmuls to TF32."""
-        if isinstance(self.arithmetic, str):
-            return replace(self, arithmetic=lowest(self.arithmetic, "tf32"))
-        return replace(self, arithmetic=lowered(self.arithmetic, ["tf32"]))
+        if isinstance(self.arithmetic, Precision):
+            return replace(self, arithmetic=lowest(self.arithmetic, Precision.TF32))
+        return replace(self, arithmetic=lowered(self.arithmetic, [Precision.TF32]))
 
     def for_edge_case(self) -> Limits:
         """A recipe's limits describe its real data, so on an edge case they can only loosen."""
-        return _EdgeCaseLimits(self.arithmetic, self.verify)
+        return _EdgeCaseLimits(self.arithmetic, self.criteria)
 
     def of(self, output: str) -> OutputLimits:
         """Return the limits of one output, where its own override the general ones."""
-        own = self.verify.outputs.get(output, OutputLimits())
-        pairs = (*self.verify, *own)
+        own = self.criteria.outputs.get(output, OutputLimits())
+        pairs = (*self.criteria, *own)
         given = {k: v for k, v in pairs if v is not None and k in OutputLimits.model_fields}
         return OutputLimits.model_construct(**given)
 
-    def precision(self, output: str) -> str:
+    def precision(self, output: str) -> Precision:
         """Return the key of DEFAULT_TOLERANCE that applies to an output."""
-        return lowest(self._arithmetic_of(output), "fp32")
+        return lowest(self._arithmetic_of(output), Precision.FP32)
 
     def is_exact(self, output: str) -> bool:
         """Whether no rounding can excuse a difference, and the recipe does not name the output."""
-        return self._arithmetic_of(output) == EXACT and output not in self.verify.outputs
+        return (
+            self._arithmetic_of(output) == Precision.EXACT and output not in self.criteria.outputs
+        )
 
     def default_tolerance(self, output: str) -> float:
         return DEFAULT_TOLERANCE[self.precision(output)]
 
     def tolerance(self, output: str) -> float:
-        if self.is_exact(output) and not self.verify.metric:
+        if self.is_exact(output) and not self.criteria.metric:
             return 0
         given = self.of(output).tolerance
         return self.default_tolerance(output) if given is None else given
 
     def key(self, output: str, limit: str) -> Key:
-        is_own = getattr(self.verify.outputs.get(output), limit, None) is not None
+        is_own = getattr(self.criteria.outputs.get(output), limit, None) is not None
         return ("verify", "outputs", output, limit) if is_own else ("verify", limit)
 
     def axis(self, output: str, rank: int) -> int:
@@ -93,10 +98,10 @@ class Limits:
         with usercode.blaming_user(f"the metric of `{output}`", key):
             return float(self._functions[metric](actual.copy(), expected.copy()))
 
-    def _arithmetic_of(self, output: str) -> str:
-        if isinstance(self.arithmetic, str):
+    def _arithmetic_of(self, output: str) -> Precision:
+        if isinstance(self.arithmetic, Precision):
             return self.arithmetic
-        return self.arithmetic.get(output, "fp32")
+        return self.arithmetic.get(output, Precision.FP32)
 
 
 class _EdgeCaseLimits(Limits):

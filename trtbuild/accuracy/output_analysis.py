@@ -22,6 +22,7 @@ from trtbuild.data import Array, Arrays
 from trtbuild.data.edge_cases import FLAT, GUESSES
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
+from trtbuild.recipe.precision import Precision
 
 ONE_HEAD = np.zeros((), np.uint8)
 
@@ -135,7 +136,7 @@ class Reading:
         return (self._is_flat or self._is_guess) and any(name in each.outputs for each in picking)
 
     def across_ties(
-        self, actual: Arrays, expected: Arrays, precision: str, tolerance: float
+        self, actual: Arrays, expected: Arrays, precision: Precision, tolerance: float
     ) -> Arrays:
         """The reference, on the side of each near tie that `actual` took."""
         ties = Ties(self.meaning.nudged, self._inputs, precision, tolerance)
@@ -145,10 +146,10 @@ class Reading:
             )
         return expected
 
-    def noise(self, precision: str) -> Arrays:
+    def noise(self, precision: Precision) -> Arrays:
         """How far rounding moves each element of the reference itself."""
         source, names = self.meaning.noise, self.meaning.layouts.keys()
-        key = precision if self._is_flat or self._is_guess else "fp32"
+        key = precision if self._is_flat or self._is_guess else Precision.FP32
         if key in self._noise:
             return self._noise[key]
         if self._is_flat:

@@ -76,7 +76,7 @@ class Verdict:
             raise Mismatch(stage, case, str(first), is_of_one_case=first.index is not None)
         is_shown = stage != "export"
         images = (
-            worst_images(self.images, is_bgr=self.limits.verify.task.is_bgr) if is_shown else ()
+            worst_images(self.images, is_bgr=self.limits.criteria.task.is_bgr) if is_shown else ()
         )
         cases = tuple(self.checks)
         return StageCheck(stage=stage, status="passed", note=note, cases=cases, pictures=images)

@@ -41,19 +41,19 @@ def gate(
         terminal.show_logs()
     asked = ((junit, comparison.as_junit), (markdown, comparison.as_markdown))
     wanted = [(path, render) for path, render in asked if path]
-    with explaining(verbose=verbose), started(_recipe_of(new)) as pipeline:
-        builds = [_opened(path, pipeline.cache) for path in (old, new)]
+    with explaining(verbose=verbose), started(_recipe_of(new)) as context:
+        builds = [_opened(path, context.cache) for path in (old, new)]
         reports.prepare([path for path, _ in wanted], ())
         before, after = builds
         callers = interface.gate(before.manifest, after.manifest)
-        drift = drift.gate(before, after, pipeline.recipe.verify)
-        if accept_drift and drift.status == "failed":
-            drift = drift.model_copy(update={"status": "accepted"})
+        results = drift.gate(before, after, context.recipe.criteria)
+        if accept_drift and results.status == "failed":
+            results = results.model_copy(update={"status": "accepted"})
         if callers.status == "passed":
-            timing = speed.gate(before, after, max_slowdown, pipeline.cache.scratch())
+            timing = speed.gate(before, after, max_slowdown, context.cache.scratch())
         else:
             timing = Gate(name="speed", status="not run", details=("the interfaces differ",))
-        gates = (callers, drift, timing)
+        gates = (callers, results, timing)
         found = Compared(
             name=after.manifest.name,
             old=str(old),

@@ -18,6 +18,7 @@ from trtbuild.engine.gpu import find_gpu
 from trtbuild.engine.options import lacking
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.records import Record
+from trtbuild.records.build_view import BuildView
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def selftest(target: str = "auto", device: int = 0) -> Iterator[SelftestResult]:
                 failure: dict[str, Any] = {"note": note, "exit_code": error.exit_code}
                 yield SelftestResult(model=name, precision=precision, status="failed", **failure)
                 continue
-            engine = manifest.accuracy[-1]
+            engine = BuildView(manifest).check("engine")
             yield SelftestResult(
                 model=name,
                 precision=precision,

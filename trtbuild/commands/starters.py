@@ -8,10 +8,10 @@ from typing import Any
 from trtbuild import frontends
 from trtbuild.commands.ultralytics_starter import for_ultralytics
 from trtbuild.errors import RecipeError, first_line, require
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.graph.io.outline import read_outline
 from trtbuild.graph.sizes.dimension_guesses import guess_profile
 from trtbuild.recipe.schema.fields import is_reference
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.recipe.yaml.document import Document
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.recipe.yaml.validation import validate
@@ -33,7 +33,7 @@ def _for_any_model(model: str, folder: Path) -> Draft:
     if source := _source(model):
         recipe = validate(Document({"name": "model", "model": source}, {(): model}))
         with recipe.locating_errors():
-            inputs, profile, specs = frontends.guess_inputs(ExportSettings.of(recipe))
+            inputs, profile, specs = frontends.guess_inputs(SourceSettings.of(recipe))
         file, colon, attribute = model.rpartition(":") if is_reference(model) else (model, "", "")
         name = attribute.lower() or (Path(file).stem if "torch" in source else Path(file).name)
         if Path(file).exists():

@@ -8,25 +8,25 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from trtbuild.errors import require
-from trtbuild.frontends.source import Source
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.recipe.schema.model import Model
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.hub import HubLocation
 
 if TYPE_CHECKING:
+    from trtbuild.frontends.source import Source
     from trtbuild.frontends.torch.libraries.generating import Generator
 
 
 @contextmanager
-def open_source(settings: ExportSettings) -> Iterator[Source]:
+def open_source(settings: SourceSettings) -> Iterator[Source]:
     from trtbuild.frontends.wrapping.source import of_the_model, wrapped
 
     with _open_model(of_the_model(settings)) as model:
         yield wrapped(model, settings)
 
 
-def _open_model(settings: ExportSettings) -> AbstractContextManager[Source]:
+def _open_model(settings: SourceSettings) -> AbstractContextManager[Source]:
     if settings.model.onnx:
         from trtbuild.frontends.onnx import OnnxSource
 
@@ -38,18 +38,19 @@ def _open_model(settings: ExportSettings) -> AbstractContextManager[Source]:
 
 
 @contextmanager
-def open_generator(settings: ExportSettings, capacity: int) -> Iterator[Generator]:
+def open_generator(settings: SourceSettings) -> Iterator[Generator]:
+    assert settings.kv_cache
     _require_libraries(settings.model)
     require("huggingface", "transformers")
     from trtbuild.frontends.torch.libraries.generating import Generator
     from trtbuild.frontends.torch.loading import models
 
     with models.loaded(settings) as loaded:
-        yield Generator(loaded, settings, capacity)
+        yield Generator(loaded, settings, settings.kv_cache.length)
 
 
 def guess_inputs(
-    settings: ExportSettings,
+    settings: SourceSettings,
 ) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
     """For a torch model: a recipe's `inputs`, one of its `profiles`, and all that it takes."""
     _require_libraries(settings.model)

@@ -13,6 +13,7 @@ from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data import Arrays
 from trtbuild.errors import ModelError, RecipeError, first_line
 from trtbuild.frontends.onnx_call import freeze_inputs, pick_outputs
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
@@ -20,14 +21,13 @@ from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.graph.origins import read_origins
 from trtbuild.graph.sizes.shapes import spec_of
 from trtbuild.profiles.signature import refine, with_state
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
 _KEY = ("model", "onnx")
 
 
 class OnnxSource:
-    def __init__(self, path: Path, settings: ExportSettings) -> None:
+    def __init__(self, path: Path, settings: SourceSettings) -> None:
         try:
             skeleton = files.read(path)
         except RecipeError as error:
@@ -83,7 +83,7 @@ def _check_dtypes(model: onnx.ModelProto) -> None:
     onnx.shape_inference.infer_shapes(model, check_type=True)
 
 
-def _declared(tensor: gs.Tensor, settings: ExportSettings) -> TensorSpec:
+def _declared(tensor: gs.Tensor, settings: SourceSettings) -> TensorSpec:
     spec, given = spec_of(tensor), settings.inputs.get(tensor.name)
     if tensor.shape is None and given and given.shape:  # the file does not even give the rank
         return spec.model_copy(update={"shape": (None,) * len(given.shape)})

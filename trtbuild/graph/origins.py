@@ -19,7 +19,7 @@ from trtbuild.records.graph import Origin
 from trtbuild.tracking import usercode
 
 Origins = dict[str, Origin]
-_ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "adapter.py"
+_ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "calling" / "adapter.py"
 
 
 def read_origins(graph: onnx.GraphProto) -> Origins:

@@ -15,6 +15,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.graph.origins import Origins
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.extents import Extents
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import Target
@@ -36,8 +37,8 @@ class Context:
     profiles: Sequence[Profile] = ()
     bindings: Mapping[str, str] = field(default_factory=dict)
     origins: Origins = field(default_factory=dict)
-    tf32: bool = True
-    """Whether the recipe lets fp32 products round their operands."""
+    builder: Builder = field(default_factory=Builder)
+    """The recipe's builder options that are marked as changing the graph."""
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     """The reason, by the name of the node that was left alone, or by WHOLE_GRAPH."""

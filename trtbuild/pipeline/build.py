@@ -1,28 +1,100 @@
-"""Runs a pipeline to its graph or its plan, and gives the manifest with the files to publish."""
+"""The control flow of `export` and `build`, with every retry. Start reading here.
+
+    export the source, as one part or several     (tries each exporter in turn)
+    for each share of the tolerance:              (only if the parts' errors add up too far)
+        for each part:
+            for each set of optional passes:      (optimize/recovery.py; only after a failure)
+                run the passes
+                for each set of layers to keep:   (precision/lowering.py; only if a limit is missed)
+                    lower the graph, and check it
+                build the plan, and check it      (only for `build`)
+        check the parts end to end
+
+Every stage is cached, so a retry repeats only the work that it changes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
+from trtbuild.errors import TrtbuildError
 from trtbuild.pipeline.artifacts import manifests
+from trtbuild.pipeline.artifacts.manifests import Result
+from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.optimize import tuning
 from trtbuild.pipeline.optimize.recovery import recovered
-from trtbuild.pipeline.part import Built, assembled
 from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.stages.end_to_end import EndToEndFailure, check_end_to_end
+from trtbuild.pipeline.stages.export import ExportedParts, export_parts
+from trtbuild.recipe.precision import Precision
+
+_ERROR_SHARES = (1, 0.5, 0.25, 0.1)
 
 
-def made(pipeline: Pipeline, make: Callable[[Pipeline], Built]) -> Built:
-    return assembled(pipeline, graph_of, make) if pipeline.recipe.has_parts else make(pipeline)
+def make_graphs(context: BuildContext) -> Result:
+    """Return the manifest and the files of the final ONNX graphs."""
+    model = export_parts(context)
+    share = _error_share(context, model, makes_plan=False)
+    return _run_parts(context, model, _graph_of, share, makes_plan=False)
 
 
-def graph_of(pipeline: Pipeline) -> Built:
-    pipeline = recovered(pipeline, "lowered")
-    return manifests.of_graph(pipeline), manifests.graph_files(pipeline)
+def make_plans(context: BuildContext, *, tune: bool) -> Result:
+    """Return the manifest and the files of the plans, which are checked where there is a GPU."""
+    model = export_parts(context)
+    share = _error_share(context, model, makes_plan=True)
+    return _run_parts(context, model, partial(_plan_of, tune=tune), share, makes_plan=True)
 
 
-def plan_of(pipeline: Pipeline, *, tune: bool) -> Built:
-    pipeline = recovered(pipeline, "engine_check")
+def _error_share(context: BuildContext, model: ExportedParts, *, makes_plan: bool) -> float:
+    """Return the largest fraction of the tolerance for each part at which they pass end to end."""
+    recipe = context.recipe
+    if (
+        model.interface is None
+        or recipe.precision == Precision.FP32
+        or not recipe.verify.max_trials
+    ):
+        return 1
+    for share in _ERROR_SHARES:
+        try:
+            _run_parts(context, model, _graph_of, share, makes_plan=makes_plan)
+            break
+        except EndToEndFailure:
+            if share == _ERROR_SHARES[-1]:
+                raise
+    return share
+
+
+def _run_parts(
+    context: BuildContext,
+    model: ExportedParts,
+    finish: Callable[[Pipeline], Result],
+    error_share: float,
+    *,
+    makes_plan: bool,
+) -> Result:
+    results = {}
+    for part in model.parts:
+        try:
+            pipeline = Pipeline(context, part, context.recipe, (), error_share, makes_plan)
+            results[part.name] = finish(pipeline)
+        except TrtbuildError as error:
+            if len(model.parts) > 1:
+                error.what = f"in the part `{part.name}`, {error.what}"
+            raise
+    if model.interface is None:
+        return results[part.name]
+    return check_end_to_end(
+        context, model.entry, manifests.joined(context.recipe, model.entry.record, results)
+    )
+
+
+def _graph_of(pipeline: Pipeline) -> Result:
+    return manifests.of_graph(recovered(pipeline, with_plan=False))
+
+
+def _plan_of(pipeline: Pipeline, *, tune: bool) -> Result:
+    pipeline = recovered(pipeline, with_plan=True)
     pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
-    manifest = manifests.of_plan(pipeline).with_engine_check(pipeline.engine_check)
-    manifest = tuning.compared_with_fp16(pipeline, manifest.model_copy(update={"tuning": trials}))
-    return manifest, pipeline.runnable.files
+    manifest, files = manifests.of_plan(pipeline, trials)
+    return Result(tuning.compared_with_fp16(pipeline, manifest), files)

@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.data import Array
 from trtbuild.graph import walk
 from trtbuild.precision import formats
+from trtbuild.recipe.precision import Precision
 
 _FEWEST_CHANNELS = 8
 _FP8_CHANNEL_STEP = 16
@@ -83,18 +84,18 @@ class Layer:
         shape = np.moveaxis(self.weight, self.output_axis, -1).shape
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), -1, self.output_axis))
 
-    def scales(self, precision: str) -> Array:
+    def scales(self, precision: Precision) -> Array:
         """As [block of inputs, output channel]. In 8 bits all the inputs are one block."""
         matrix = self.by_input_and_output(self.weight)
-        if precision != "int4":
+        if precision != Precision.INT4:
             return formats.scale_for(np.abs(matrix).max(0, keepdims=True), precision)
         blocks = matrix.reshape(-1, self.block or 1, matrix.shape[1])
         return np.concatenate([_least_squares_scales(each) for each in blocks])
 
-    def obstacle(self, precision: str) -> str | None:
+    def obstacle(self, precision: Precision) -> str | None:
         """Why this layer is better left as it is: mostly, TensorRT has no faster kernel for it."""
         groups, outputs, inputs, taps = self.grouped(self.weight).shape
-        if precision == "int4":
+        if precision == Precision.INT4:
             if self.is_convolution:
                 return "TensorRT has int4 weights only in matrix products"
             if self.block is None:
@@ -105,9 +106,9 @@ class Layer:
                 return "it scores a vocabulary, where 4 bits change the chosen token most"
         if self.channels < _FEWEST_CHANNELS:
             return f"it reads fewer than {_FEWEST_CHANNELS} channels"
-        if groups > 1 and (self.node.op == "ConvTranspose" or precision == "fp8"):
+        if groups > 1 and (self.node.op == "ConvTranspose" or precision == Precision.FP8):
             return f"a grouped {self.node.op} has no {precision} kernel"
-        if precision == "fp8" and self.is_convolution:
+        if precision == Precision.FP8 and self.is_convolution:
             if inputs % _FP8_CHANNEL_STEP or outputs % _FP8_CHANNEL_STEP:
                 return f"fp8 convolutions need channels in steps of {_FP8_CHANNEL_STEP}"
             if taps > _FP8_MOST_TAPS:
@@ -116,9 +117,9 @@ class Layer:
 
 
 def _least_squares_scales(block: Array) -> Array:
-    lowest, highest = formats.code_range("int4")
+    lowest, highest = formats.code_range(Precision.INT4)
     largest = np.maximum(block.max(0), block.min(0) * (highest / lowest))
-    options = np.array([formats.scale_for(largest * clip, "int4") for clip in _INT4_CLIPS])
+    options = np.array([formats.scale_for(largest * clip, Precision.INT4) for clip in _INT4_CLIPS])
     errors = [
         np.square(np.rint(block / s).clip(lowest, highest) * s - block).sum(0) for s in options
     ]
@@ -129,7 +130,7 @@ def layers_of(graph: gs.Graph) -> list[Layer]:
     return [layer for node in graph.nodes if (layer := Layer.of(node))]
 
 
-def quantizable(graph: gs.Graph, precision: str) -> list[Layer]:
+def quantizable(graph: gs.Graph, precision: Precision) -> list[Layer]:
     return [layer for layer in layers_of(graph) if not layer.obstacle(precision)]
 
 

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.accuracy.check import Checker, Mismatch
 from trtbuild.accuracy.limits import Limits
 from trtbuild.data.edge_cases import GUESSES
-from trtbuild.errors import RecipeError, listed
+from trtbuild.errors import PrecisionFailure, RecipeError, listed
 from trtbuild.graph import opset, origins
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
@@ -24,8 +24,8 @@ from trtbuild.precision.rewrite import masks
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.precision.search.scoring import Meters
-from trtbuild.recipe.schema.fields import QUANTIZED
-from trtbuild.recipe.settings import PrecisionSettings
+from trtbuild.precision.settings import PrecisionSettings
+from trtbuild.recipe.precision import Precision
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import PassReport
 from trtbuild.records.precision import Calibrated, PrecisionReport
@@ -52,24 +52,26 @@ class LoweredGraph:
     report: PrecisionReport
 
 
-def prepare(graph: gs.Graph, precision: str, target: Target, checker: Checker) -> None:
+def prepare(graph: gs.Graph, precision: Precision, target: Target, checker: Checker) -> None:
     """Make the changes that lowering needs and that keep the fp32 graph's function."""
     _raise_opset(graph, precision, target, checker.origins)
     with origins.carried(graph, checker.origins):
         masks.bound_inputs(graph, [spec.name for spec in checker.inputs if spec.kind == "bias"])
 
 
-def _raise_opset(graph: gs.Graph, precision: str, target: Target, where: Origins) -> None:
+def _raise_opset(graph: gs.Graph, precision: Precision, target: Target, where: Origins) -> None:
     if not target.has("strong_typing"):
-        if precision in ("bf16", "fp8", "int4"):
+        if precision in (Precision.BF16, Precision.FP8, "int4"):
             raise RecipeError(
                 f"{target} has no {precision} kernels",
                 fix="write `precision: fp16` or `precision: int8`",
                 key=("precision",),
             )
-        needed = 13 if precision in QUANTIZED else 0  # for a scale in each channel
+        needed = 13 if precision.is_quantized else 0  # for a scale in each channel
     elif has_qdq(graph):
-        needed = 0 if precision in QUANTIZED else max(OPSETS["int8"], OPSETS.get(precision, 0))
+        needed = (
+            0 if precision.is_quantized else max(OPSETS[Precision.INT8], OPSETS.get(precision, 0))
+        )
     else:
         needed = OPSETS.get(precision, 0)
     with origins.carried(graph, where):
@@ -88,7 +90,7 @@ class Lowering:
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
         settings, where = self.settings, self.checker.origins
-        if settings.is_quantized and has_qdq(graph):
+        if settings.precision.is_quantized and has_qdq(graph):
             report = summary.of_graph(graph, settings, self.checker.inputs, where)
             passes = self.finish(graph, where, False)
             return self._checked(graph, where, passes, summary.passed_through(report))
@@ -118,10 +120,10 @@ class Lowering:
             failure = error.with_traceback(None)  # which holds the graph that failed
         self._blame_later_passes(variants, failure)
         is_for_a_guess = failure.case.point.kind in GUESSES
-        if settings.verify.max_trials:
+        if settings.criteria.max_trials:
             self._vet_before_searching(variants)
             meters = Meters(graph, calibrator, self.limits, failure.case.point)
-            verify = settings.verify
+            verify = settings.criteria
             deadline = time.monotonic() + verify.max_seconds
             layers = summary.of_graph(graph, settings, self.checker.inputs, where).layers
             costs = {layer.node: layer.compute_share for layer in layers}
@@ -137,7 +139,8 @@ class Lowering:
                         return attempt(raised)
                     except Mismatch as error:
                         failures.append(error.with_traceback(None))
-        raise self._explained(failure, variants, search)
+        failure = self._explained(failure, variants, search)
+        raise PrecisionFailure(failure.what, fix=failure.fix, key=("precision",)) from failure
 
     def _vet_before_searching(self, variants: Variants) -> None:
         graph = variants.lowered({}, traced := dict(variants.origins))
@@ -151,7 +154,7 @@ class Lowering:
         The caller adds to `failures` why each was rejected. The search's own samples may not show
         that fault at all, so it then goes round again with the case that did.
         """
-        usual = _QUANTIZED_SHARES if self.settings.is_quantized else _FLOAT_SHARES
+        usual = _QUANTIZED_SHARES if self.settings.precision.is_quantized else _FLOAT_SHARES
         shares = [each * self.settings.error_share for each in usual]
         for _ in range(_MOST_ROUNDS):
             yield from map(search.run, shares)
@@ -192,7 +195,6 @@ class Lowering:
     ) -> Mismatch:
         lowered = variants.lowered({})
         self.checker.locate(failure, variants.with_masks(variants.masks), lowered, self.limits)
-        failure.key = ("precision",)
         if search is None:
             failure.fix = (
                 "hold the sensitive layers with `keep: {MODULE: fp32}`, or let the search find "

@@ -19,10 +19,10 @@ from trtbuild.precision.layers import quantizable
 from trtbuild.precision.rewrite import policy
 from trtbuild.precision.rewrite.variants import Raised, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
+from trtbuild.precision.settings import PrecisionSettings
 from trtbuild.profiles.optimization import corner
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY
-from trtbuild.recipe.schema.fields import QUANTIZED
-from trtbuild.recipe.settings import PrecisionSettings
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.records.precision import Calibrated, KeptNode, LayerPrecision, PrecisionReport
 
@@ -124,17 +124,19 @@ def with_guesses(report: PrecisionReport, variants: Variants, searched: Raised) 
 
 
 def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated) -> Iterator[str]:
-    if not calibrator.settings.is_quantized:
+    if not calibrator.settings.precision.is_quantized:
         return
-    if variants.rest == "fp32":
+    if variants.rest == Precision.FP32:
         yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
-    if variants.precision == "int4" and calibrator.source.is_random:
+    if variants.precision == Precision.INT4 and calibrator.source.is_random:
         yield (
             "with `data: random` each weight is rounded to its nearest code: this plan can be "
             "timed, but loses far more than one made with real samples"
         )
     wants_samples = calibrator.settings.calibration.rounding == "compensated"
-    layers = quantizable(variants.graph, "int8") if calibrated.imported and wants_samples else ()
+    layers = (
+        quantizable(variants.graph, Precision.INT8) if calibrated.imported and wants_samples else ()
+    )
     if not calibrated.compensated and any(suits(each, variants.precision) for each in layers):
         yield (
             "`calibration.cache` holds no weights, so with no `data` each is rounded to its "
@@ -159,7 +161,7 @@ def _keep_block(variants: Variants, raised: Raised) -> dict[str, str]:
         if precision := raised.get(node.name):
             module = variants.origins.get(node.name, Origin()).module
             named = policy.matching(variants.graph, module, variants.origins) if module else []
-            lowered = variants.narrow if precision == "fp32" else variants.layers
+            lowered = variants.narrow if precision == Precision.FP32 else variants.layers
             others = (each.name for each in named if each.name in lowered)
             is_exact = module and all(raised.get(name) == precision for name in others)
             block[module if is_exact else node.name] = precision
@@ -173,7 +175,7 @@ def _precision_of(node: gs.Node) -> str | None:
     is_quantized = node.op in cost.PRODUCTS and all(sources)
     tensor = sources[0].inputs[0] if is_quantized and sources[0] else node.outputs[0]
     name = NAMES.get(str(walk.dtype_of(tensor)))
-    return name if is_quantized or name not in QUANTIZED else None
+    return name if is_quantized or (name and not name.is_quantized) else None
 
 
 def _named(node: gs.Node, origins: Origins) -> dict[str, str]:

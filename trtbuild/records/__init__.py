@@ -18,7 +18,7 @@ def with_texts_changed(value: T, change: Callable[[str], str], skip: Collection[
     """Apply `change` to every string value in a record, outside the fields named in `skip`."""
 
     def changed(item: Any) -> Any:
-        if isinstance(item, str):
+        if type(item) is str:
             return change(item)
         if isinstance(item, Record):
             return item.model_copy(update={n: changed(each) for n, each in item if n not in skip})

@@ -9,7 +9,6 @@ from pydantic import Field
 from trtbuild.records import Record
 
 Stage = Literal["source", "export", "passes", "precision", "whole", "engine"]
-COARSEST_LAST = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
 Status = Literal["passed", "failed", "not run"]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from trtbuild.recipe.dim_expressions import size_at
+from trtbuild.recipe.precision import Precision
 from trtbuild.records import Record
 
 
@@ -49,7 +50,7 @@ class TensorSpec(Record):
     """Whether the plan writes `fed_by` in place, so that both must be bound to one address."""
     tables: tuple[Table, ...] = ()
     """For an input that holds ids: what they index. TensorRT gives zeros for an id past one."""
-    arithmetic: str | None = None
+    arithmetic: Precision | None = None
     """For an output: the lowest precision that the source and the recipe compute it in, which sets
     its default tolerance, or `exact` for integer arithmetic."""
 

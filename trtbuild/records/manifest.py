@@ -5,19 +5,22 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError, field_serializer
+from pydantic import Field, TypeAdapter, ValidationError, field_serializer
 
 from trtbuild.errors import Key, RecipeError
-from trtbuild.recipe import secrets
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.model import Span
-from trtbuild.records import Record, with_texts_changed
+from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding
 from trtbuild.records.generation import Generation
 from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.hub import HubCommit
 from trtbuild.records.latency import Timing, Traffic, Trial
+from trtbuild.records.migrations import migrated
 from trtbuild.records.precision import PrecisionReport
+
+_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class File(Record):
@@ -116,7 +119,7 @@ class Manifest(Record):
     passes: tuple[PassReport, ...]
     left_out: tuple[LeftOut, ...] = ()
     precision: PrecisionReport | None = None
-    arithmetic: str
+    arithmetic: Precision
     """The coarsest precision in the graph, which sets the engine's default tolerance."""
     accuracy: tuple[StageCheck, ...]
     latency: tuple[Timing, ...] = ()
@@ -146,11 +149,6 @@ class Manifest(Record):
         return [file for role, file in self.files.items() if role.endswith("samples")]
 
     @property
-    def each_part(self) -> list[Manifest]:
-        """Those that describe one graph each."""
-        return list(self.parts.values()) or [self]
-
-    @property
     def tensorrt_module(self) -> str:
         return "tensorrt_rtx" if self.target.startswith("rtx") else "tensorrt"
 
@@ -160,15 +158,6 @@ class Manifest(Record):
 
     def with_warning(self, warning: str) -> Manifest:
         return self.model_copy(update={"warnings": (*self.warnings, warning)})
-
-    def _without_secrets(self) -> Manifest:
-        """Release 0.1 stored the tokens in a recipe's `args`."""
-        recipe = secrets.hidden_in(self.recipe)
-        if recipe == self.recipe:
-            return self
-        parts = {name: part._without_secrets() for name, part in self.parts.items()}
-        hidden = self.model_copy(update={"recipe": recipe, "parts": parts})
-        return with_texts_changed(hidden, secrets.hidden, skip=("recipe",))
 
     @classmethod
     def beside(cls, plan: Path) -> Manifest:
@@ -181,7 +170,7 @@ class Manifest(Record):
     @classmethod
     def read(cls, path: Path) -> Manifest:
         try:
-            return cls.model_validate_json(path.read_bytes())._without_secrets()
+            return cls.model_validate(migrated(_JSON.validate_json(path.read_bytes())))
         except OSError as error:
             raise RecipeError(f"cannot read the manifest {path}: {error.strerror}") from error
         except ValidationError as error:

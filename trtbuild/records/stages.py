@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
@@ -36,18 +37,22 @@ class Exported(Record):
     warnings: tuple[str, ...]
 
 
-class Part(Record):
+class ExportedPart(Record):
     exported: Exported
     profiles: tuple[Profile, ...]
     has_samples: bool = True
     """Whether it has a folder SAMPLES, which stands for the recipe's `data`."""
 
 
-class Divided(Record):
-    """Beside CASES, which call the whole, and a folder for each part with what an export has."""
+class ExportedModel(Record):
+    """Beside a folder for each part, and CASES, which call the model as its user does.
 
-    parts: dict[str, Part]
-    bindings: Bindings
+    A plain model is one part whose name is empty, so that its folder is this one.
+    """
+
+    parts: dict[str, ExportedPart]
+    interface: Bindings | None = None
+    """With `split` or `kv_cache`, what the loop around the parts takes and gives."""
     generation: Generation | None = None
     accuracy: tuple[StageCheck, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -67,7 +72,7 @@ class Lowered(Record):
     origins: dict[str, Origin]
     passes: tuple[PassReport, ...]
     precision: PrecisionReport | None
-    arithmetic: str
+    arithmetic: Precision
     accuracy: tuple[StageCheck, ...]
 
 
@@ -86,7 +91,7 @@ class Runnable(Record):
     bindings: Bindings
     profiles: tuple[PlanProfile, ...]
     padding: Padding | None
-    arithmetic: str
+    arithmetic: Precision
     files: dict[str, Path]
     """By their role in the manifest."""
     kernels: Path | None = None

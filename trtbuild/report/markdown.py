@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rich import filesize
 
+from trtbuild.records.build_view import BuildView
 from trtbuild.report import wording
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.wording import headline, printable
@@ -34,7 +35,9 @@ def _row(outcome: Outcome) -> list[str]:
         error = "{:.2g} ({})".format(*max(measured)) if measured else ""
         size = " + ".join(filesize.decimal(plan.bytes) for plan in manifest.plans)
         latency = ", ".join(
-            f"{timing.median_ms:.3f} ms" for each in manifest.each_part for timing in each.latency
+            f"{timing.median_ms:.3f} ms"
+            for each in BuildView(manifest).parts
+            for timing in each.latency
         )
     cells = [code(outcome.name), verdict, build, error, size, latency, f"{outcome.seconds:.1f} s"]
     return [cell.replace("|", "\\|") for cell in cells]

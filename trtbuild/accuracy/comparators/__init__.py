@@ -36,7 +36,7 @@ def _for_tensor(name: str, case: Case, limits: Limits) -> TensorComparator:
     comparator: TensorComparator
     if case.expected[name].dtype.kind in "biu":
         comparator = Integers(name)
-    elif limits.verify.task.chooses_tokens and name == LOGITS:
+    elif limits.criteria.task.chooses_tokens and name == LOGITS:
         comparator = TokenLogits(name)
     else:
         comparator = Floats(name)

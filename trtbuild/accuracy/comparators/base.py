@@ -17,7 +17,6 @@ from trtbuild.accuracy.detection.box_matching import MatchedImage
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.data import Array, Arrays
-from trtbuild.recipe.schema.fields import QUANTIZED
 from trtbuild.records.generation import PAST
 
 WORST = 1e9
@@ -104,10 +103,10 @@ class TensorComparator(Comparator):
         if not case.is_hard:
             return False
         # Quantized ranges and a user's metric are made for real data, which an edge case is not.
-        if limits.precision(self.name) in QUANTIZED or limits.of(self.name).metric:
+        if limits.precision(self.name).is_quantized or limits.of(self.name).metric:
             return True
         # No real call has an empty KV cache at a far position. The decode steps cover those.
-        if limits.verify.task.chooses_tokens and np.any(case.inputs.get(PAST, 0)):
+        if limits.criteria.task.chooses_tokens and np.any(case.inputs.get(PAST, 0)):
             return True
         return bool(case.reading and case.reading.is_a_toss_up(self.name))
 

@@ -14,8 +14,8 @@ from trtbuild.accuracy.comparators.base import Counts, Finding, Judgement, Tenso
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.tensors.quantities import fill_threshold, finite
 from trtbuild.data import Array
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import TopK
-from trtbuild.recipe.schema.fields import QUANTIZED
 
 QUANTIZED_TOP_1 = TopK(k=1, agreement=0.95)
 """What a classifier keeps at 8 or 4 bits, unless the recipe has `top_k`, `cosine` or `metric`."""
@@ -31,8 +31,8 @@ def needs_top_k(name: str, case: Case, limits: Limits) -> bool:
         return False
     if asked.top_k:
         return True
-    is_something_else = asked.metric or asked.cosine or limits.verify.task.chooses_tokens
-    if limits.precision(name) not in QUANTIZED or is_something_else:
+    is_something_else = asked.metric or asked.cosine or limits.criteria.task.chooses_tokens
+    if not limits.precision(name).is_quantized or is_something_else:
         return False
     return _holds_class_scores(name, values, case, limits.axis(name, values.ndim))
 
@@ -84,5 +84,5 @@ def _is_near_tie(actual: Array, expected: Array, axis: int) -> Array:
     """Mark the rows whose best class changed for one so close that fp16 might choose it too."""
     scores = finite(expected)
     spread = np.std(scores, axis, where=np.abs(scores) < fill_threshold([scores]))
-    width = TOP_1_TIE.size * DEFAULT_TOLERANCE["fp16"] * spread
+    width = TOP_1_TIE.size * DEFAULT_TOLERANCE[Precision.FP16] * spread
     return metrics.top_1_gaps(actual, expected, axis) <= width

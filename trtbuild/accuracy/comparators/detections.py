@@ -22,9 +22,10 @@ from trtbuild.accuracy.detection.box_matching import match
 from trtbuild.accuracy.detection.detectors import Detector
 from trtbuild.accuracy.limits import Limits
 from trtbuild.data import Arrays
+from trtbuild.recipe.precision import Precision
 from trtbuild.records.accuracy import Tally
 
-MATCHING = {"fp32": 0.999, "tf32": 0.99, "fp16": 0.99}
+MATCHING = {Precision.FP32: 0.999, Precision.TF32: 0.99, Precision.FP16: 0.99}
 """By precision, the fraction of detections that must be neither lost nor gained."""
 _MATCHING_BELOW_FP16 = 0.95
 
@@ -32,9 +33,9 @@ _MATCHING_BELOW_FP16 = 0.95
 def detector_of(case: Case, limits: Limits) -> Detector | None:
     """A model's own NMS is compared element by element in fp32, and by IoU at lower precisions."""
     own = case.reading.meaning.detector if case.reading else None
-    if nms := limits.verify.task.nms:
+    if nms := limits.criteria.task.nms:
         found = detectors.of_recipe(nms, case.expected)
-    elif own and limits.precision(own.outputs[0]) != "fp32":
+    elif own and limits.precision(own.outputs[0]) != Precision.FP32:
         found = own
     else:
         return None
@@ -76,8 +77,8 @@ class DetectionLists(Comparator):
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
         found = Tally(**{key: count for key, count in counts.items() if isinstance(key, str)})
         precision, total = limits.precision(output), max(found.expected, 1)
-        least = limits.verify.detections or MATCHING.get(precision, _MATCHING_BELOW_FP16)
-        may_move = 1 - least if precision == "fp32" else max(MOVED_BOXES.size, 1 - least)
+        least = limits.criteria.detections or MATCHING.get(precision, _MATCHING_BELOW_FP16)
+        may_move = 1 - least if precision == Precision.FP32 else max(MOVED_BOXES.size, 1 - least)
         differs = f"differs in its {found}"
         findings = [
             Finding.of(

@@ -16,6 +16,7 @@ from trtbuild.accuracy.tensors.float_errors import Comparison
 from trtbuild.accuracy.tensors.quantities import Layout, finite
 from trtbuild.accuracy.tensors.segments import Head
 from trtbuild.data import Array
+from trtbuild.recipe.precision import Precision
 
 
 class Floats(TensorComparator):
@@ -59,7 +60,9 @@ class Floats(TensorComparator):
         if not case.is_hard:
             # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
             allowed = (
-                max(tolerance, DEFAULT_TOLERANCE["fp16"]) if precision == "tf32" else tolerance
+                max(tolerance, DEFAULT_TOLERANCE[Precision.FP16])
+                if precision == Precision.TF32
+                else tolerance
             )
             judgement.error = max(error, found.spread_error)
             problem = (

@@ -11,6 +11,7 @@ from trtbuild.accuracy.comparators.base import FAILED, Finding, Judgement, Tenso
 from trtbuild.accuracy.comparators.floats import Floats
 from trtbuild.accuracy.limits import Limits
 from trtbuild.data import Array
+from trtbuild.recipe.precision import Precision
 
 _SMALLEST_CLASS = 16  # A class with fewer elements is judged as if it had this many.
 
@@ -19,7 +20,7 @@ class Integers(TensorComparator):
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._count_differences(actual, expected, limits)
         is_rounded = case.reading is not None and case.reading.meaning.is_rounded(self.name)
-        if is_rounded and judgement.share and limits.precision(self.name) != "fp32":
+        if is_rounded and judgement.share and limits.precision(self.name) != Precision.FP32:
             floats = Floats(self.name).compare(actual.astype(float), expected * 1.0, case, limits)
             if floats.share < judgement.share:
                 floats.allowances.add(ROUNDED_NUMBERS)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtbuild.accuracy.allowances import NEAR_TIE
-from trtbuild.accuracy.arithmetic import lowest
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import (
     Comparator,
@@ -18,6 +17,7 @@ from trtbuild.accuracy.comparators.base import (
 )
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.data import Arrays
+from trtbuild.recipe.precision import lowest
 
 _WORTH_RESOLVING = 0.1  # The accuracy search aims at no smaller a fraction of a limit.
 

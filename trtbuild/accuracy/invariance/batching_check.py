@@ -22,7 +22,8 @@ from trtbuild.errors import listed
 from trtbuild.graph import random_ops
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Task, Verify
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria, Task
 from trtbuild.records.graph import TensorSpec
 
 
@@ -41,9 +42,10 @@ def dependence_of_rows(
     # The default tolerance of a quantized graph would hide a mixing, and both runs round alike.
     own = arithmetic.of_source(graph)
     precisions = {
-        n: each if each in (arithmetic.EXACT, "fp32") else "fp16" for n, each in own.items()
+        n: each if each in (Precision.EXACT, Precision.FP32) else Precision.FP16
+        for n, each in own.items()
     }
-    limits = Limits(precisions, Verify().judging(task))
+    limits = Limits(precisions, Criteria(task=task))
     batches = [generate(inputs, sizes, 1), *([fit(samples, inputs, sizes)] if samples else [])]
     try:
         session = Session(emulated(graph))

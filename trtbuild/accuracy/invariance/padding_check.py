@@ -28,7 +28,7 @@ from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import Sizes, describe
 from trtbuild.profiles.points import Point, small_sizes
 from trtbuild.recipe.dim_expressions import names_in
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec
@@ -156,7 +156,7 @@ class _Trial:
                 raise _Changes(f"from {own} to {grown}, `{output}` goes from {shapes}")
             axes[output] = tuple(one != other for one, other in pairs)
             cut[output] = outputs[output][tuple(map(slice, expected.shape))]
-        limits = Limits(arithmetic.of_source(self.graph), Verify())
+        limits = Limits(arithmetic.of_source(self.graph), Criteria())
         if failures := check_cases([case], [cut], limits).failures:
             first = failures[0]
             raise _Changes(f"padded from {own} to {grown}, `{first.output}` {first.problem}")

@@ -10,6 +10,7 @@ from trtbuild.accuracy.allowances import QUIET_OUTPUT, SMALL_PROBABILITY, Allowa
 from trtbuild.accuracy.tensors.quantities import Layout, Quantity, class_axis, finite, tally, totals
 from trtbuild.accuracy.tensors.segments import Head
 from trtbuild.data import Array
+from trtbuild.recipe.precision import Precision
 
 _LEAST_SPREAD = 1 / 128  # A spread counts as at least this fraction of the values' size.
 _MOST_SPREAD = 1 / 2  # Above this fraction, the size tells as much as the spread.
@@ -26,7 +27,7 @@ class Slice:
     size: int
 
 
-def least_probability(head: Head, expected: Array, precision: str) -> float:
+def least_probability(head: Head, expected: Array, precision: Precision) -> float:
     """The probability under which only the absolute error counts.
 
     Rounding a logit of -18 changes its probability by percents, and no reader minds.
@@ -34,7 +35,7 @@ def least_probability(head: Head, expected: Array, precision: str) -> float:
     if not head.is_probability:
         return 0.0
     unit = float(expected.max(initial=0)) if head.is_distribution else 1.0
-    return unit * SMALL_PROBABILITY.size / (50 if precision == "fp32" else 1)
+    return unit * SMALL_PROBABILITY.size / (50 if precision == Precision.FP32 else 1)
 
 
 class Comparison:
@@ -46,7 +47,7 @@ class Comparison:
         expected: Array,
         layout: Layout,
         sources: Array,
-        precision: str,
+        precision: Precision,
         tolerance: float,
     ) -> None:
         self._layout, self._labels = layout, layout.labels(expected, sources)

@@ -16,9 +16,15 @@ from trtbuild.data import Array, Arrays
 from trtbuild.graph import cost, input_usage, walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
+from trtbuild.recipe.precision import Precision
 
 _RUNS = 3
-_JITTER = {"fp32": 2.0**-22, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
+_JITTER = {
+    Precision.FP32: 2.0**-22,
+    Precision.TF32: 2.0**-10,
+    Precision.FP16: 2.0**-10,
+    Precision.BF16: 2.0**-7,
+}
 _SUMS = (*cost.PRODUCTS, "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize")
 _DRIFT = 2.0**-27  # for each term, since a sum of equal ones rounds the same way again and again
 _STRENGTH = "jitter/strength"
@@ -40,9 +46,9 @@ class Noise:
             }
             return self._plain(moved)
 
-        return _movement(run, _JITTER["fp32"], names)
+        return _movement(run, _JITTER[Precision.FP32], names)
 
-    def of_sums(self, inputs: Arrays, names: Collection[str], precision: str) -> Arrays:
+    def of_sums(self, inputs: Arrays, names: Collection[str], precision: Precision) -> Arrays:
         """The same when every sum in the model is rounded to a precision as well.
 
         On a blank or constant input a normalization has nothing but that rounding to scale up.
@@ -59,7 +65,7 @@ class Noise:
 
         return _movement(run, _JITTER[precision], names)
 
-    def of_arithmetic(self, inputs: Arrays, names: Collection[str], precision: str) -> Arrays:
+    def of_arithmetic(self, inputs: Arrays, names: Collection[str], precision: Precision) -> Arrays:
         """The same when elementwise arithmetic is rounded too.
 
         Far from the scale that it was trained on, a model may amplify any rounding. An overflow
@@ -69,7 +75,7 @@ class Noise:
         def run(strength: float) -> Arrays:
             return self._all_shaken(inputs | {_STRENGTH: np.array(strength)})
 
-        return _movement(run, _JITTER.get(precision, _JITTER["fp16"]), names)
+        return _movement(run, _JITTER.get(precision, _JITTER[Precision.FP16]), names)
 
     @cached_property
     def _plain(self) -> Session:

@@ -18,6 +18,7 @@ from trtbuild.data import Array, Arrays
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
+from trtbuild.recipe.precision import Precision
 
 
 class Nudged:
@@ -64,7 +65,7 @@ class Ties:
 
     nudged: Nudged
     inputs: Arrays
-    precision: str
+    precision: Precision
     tolerance: float
     _widths: dict[Decision, Array] = field(default_factory=dict)
 

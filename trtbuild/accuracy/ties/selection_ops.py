@@ -17,6 +17,7 @@ from trtbuild.accuracy.tensors.quantities import fill_threshold
 from trtbuild.accuracy.tensors.segments import RESHAPES, Head, heads_of
 from trtbuild.data import Array, Arrays
 from trtbuild.graph import cost, walk
+from trtbuild.recipe.precision import Precision
 
 NMS = "NonMaxSuppression"
 _PICKS = ("ArgMax", "ArgMin", "TopK", NMS)
@@ -59,7 +60,7 @@ class Decision:
     def rounds(self) -> bool:
         return self.op in (*_ROUNDINGS, "Cast")
 
-    def widths(self, run: Arrays, precision: str, tolerance: float) -> Array:
+    def widths(self, run: Arrays, precision: Precision, tolerance: float) -> Array:
         """For each score, how close another must be for a near tie."""
         scores = run[self.scores].astype(float)
         if np.array_equal(scores, np.round(scores)):  # masks and counts, which rounding leaves be

@@ -19,6 +19,7 @@ from trtbuild.pipeline.artifacts.locations import shortened
 from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.checkouts import Move
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.comparison import Change
 from trtbuild.records.manifest import Manifest
 
@@ -113,7 +114,9 @@ def _of_values(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[
 
 def _weights(build: Stored) -> dict[str, str]:
     """Their names, by a hash of their contents."""
-    graphs = (files.load(build.paths[p.files["onnx"].name]) for p in build.manifest.each_part)
+    graphs = (
+        files.load(build.paths[p.files["onnx"].name]) for p in BuildView(build.manifest).parts
+    )
     constants = (t for graph in graphs for t in walk.tensors(graph) if isinstance(t, gs.Constant))
     return {
         hashlib.sha256(each.values.tobytes()).hexdigest(): each.name

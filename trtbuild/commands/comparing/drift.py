@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from trtbuild.accuracy.arithmetic import lowest
 from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, Session
@@ -15,14 +14,16 @@ from trtbuild.data import Arrays
 from trtbuild.graph.io import files
 from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.pipeline.checks import parts_check, replay
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.precision import Precision, lowest
+from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.comparison import Gate, GateStatus
 from trtbuild.records.manifest import Manifest
 from trtbuild.report.wording import check_details
 
 
-def gate(old: Stored, new: Stored, verify: Verify) -> Gate:
+def gate(old: Stored, new: Stored, criteria: Criteria) -> Gate:
     if _graphs(old.manifest) == _graphs(new.manifest):
         return _gate("passed", "the graphs are the same, byte for byte")
     if _inputs(old.manifest) != _inputs(new.manifest):
@@ -33,7 +34,7 @@ def gate(old: Stored, new: Stored, verify: Verify) -> Gate:
         cases = [case.without(before.keys() - after.keys()) for case in _asked(old)]
         if not any(case.expected for case in cases):
             return _gate("not run", "no output of the old build could be compared")
-        return _judged(cases, _answers(new, cases), Limits(shared, verify))
+        return _judged(cases, _answers(new, cases), Limits(shared, criteria))
     except CannotLoad as error:
         return _gate("not run", f"no CPU runs these graphs: {error}")
 
@@ -51,7 +52,7 @@ def _judged(cases: Sequence[Case], answers: Iterable[Arrays], limits: Limits) ->
 
 
 def _asked(build: Stored) -> list[Case]:
-    if build.manifest.interface:
+    if BuildView(build.manifest).has_driver:
         cases = parts_check.answered_again(build.manifest, build.paths)
         return parts_check.with_readings(build.manifest, build.paths, cases)
     graph = files.load(build.paths[build.manifest.files["onnx"].name])
@@ -62,14 +63,14 @@ def _asked(build: Stored) -> list[Case]:
 def _answers(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
     """The build carries its own state from call to call, so that drift shows."""
     manifest = build.manifest
-    if manifest.interface:
+    if BuildView(manifest).has_driver:
         return parts_check.emulate(manifest, build.paths, cases)
     session = Session(emulated(files.load(build.paths[manifest.files["onnx"].name])))
     return in_turn(session, cases, manifest.bindings.inputs)
 
 
-def _arithmetic(manifest: Manifest) -> dict[str, str]:
-    outputs = (manifest.interface or manifest.bindings).outputs
+def _arithmetic(manifest: Manifest) -> dict[str, Precision]:
+    outputs = BuildView(manifest).interface.outputs
     return {each.name: each.arithmetic or manifest.arithmetic for each in outputs}
 
 
@@ -78,7 +79,7 @@ def _graphs(manifest: Manifest) -> list[str]:
 
 
 def _inputs(manifest: Manifest) -> set[str]:
-    return {spec.name for spec in (manifest.interface or manifest.bindings).inputs}
+    return {spec.name for spec in BuildView(manifest).interface.inputs}
 
 
 def _gate(status: GateStatus, *details: str) -> Gate:

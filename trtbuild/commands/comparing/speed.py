@@ -11,6 +11,7 @@ from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.pipeline.optimize.timing import race
 from trtbuild.profiles.optimization import corner, describe, holds
 from trtbuild.recipe.schema.builder import Builder
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.comparison import Gate, GateStatus
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed, resolve
@@ -49,7 +50,9 @@ def _obstacle(old: Stored, new: Stored) -> str | None:
 
 def _timings(old: Stored, new: Stored, scratch: Path) -> Iterator[tuple[str, float, float]]:
     """At the old opt shapes, which are what its callers were tuned for."""
-    for before, after in zip(old.manifest.each_part, new.manifest.each_part, strict=True):
+    for before, after in zip(
+        BuildView(old.manifest).parts, BuildView(new.manifest).parts, strict=True
+    ):
         opts = [corner(p.dimensions, "opt") for p in before.profiles if p.is_the_recipes] or [{}]
         # A decoder's pieces are `Engine`'s own affair, so their range may have shrunk.
         shapes = [s for s in opts if not s or any(holds(p.dimensions, s) for p in after.profiles)]

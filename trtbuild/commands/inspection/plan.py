@@ -23,7 +23,7 @@ from trtbuild.pipeline.artifacts.publishing import previous_manifest
 from trtbuild.profiles.optimization import item_size
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records import Record
-from trtbuild.records.generation import CACHE
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Bindings, Gpu, Manifest
 from trtbuild.report.wording import check_details, headline, profile_lines
 from trtbuild.targets.target import Target, installed_release, resolve
@@ -53,7 +53,7 @@ class PlanFacts(Record):
         yield "built by", self.built_by or "unknown"
         if manifest := self.manifest:
             yield "recipe", f"{manifest.name}, {headline(manifest)}"
-            check = manifest.accuracy[-1]
+            check = BuildView(manifest).check("engine")
             yield "check", f"{check.stage} {check.status}: {check_details(check)}"
         if self.bindings is None:
             yield "bindings", "unknown: reading them takes the manifest, or a GPU that loads it"
@@ -111,14 +111,13 @@ def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _state_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    # A manifest of release 0.1 has no `is_aliased`, but it reports the pass that aliases a cache.
-    in_place = any(each.name == "cache_in_place" and each.changes for each in manifest.passes)
     for spec in manifest.bindings.inputs:
         if not spec.fed_by:
             continue
         first = "zeros" if spec.initial is None else "its `initial` in the manifest"
-        is_aliased = spec.is_aliased or (in_place and spec.kind == CACHE)
-        buffers = "aliased: bind both to one address" if is_aliased else "swap their two buffers"
+        buffers = (
+            "aliased: bind both to one address" if spec.is_aliased else "swap their two buffers"
+        )
         yield "state", f"{spec.name} starts as {first}, and then takes {spec.fed_by}; {buffers}"
 
 

@@ -13,6 +13,7 @@ from trtbuild.commands.packaging.labels import Labels
 from trtbuild.commands.packaging.repository import Subject, Unservable, deliver
 from trtbuild.pipeline.artifacts import stored
 from trtbuild.recipe import Recipe
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 
@@ -26,15 +27,15 @@ def package(
     cache_dir: Path | None,
 ) -> dict[str, Any]:
     """Return fields of the recipe's Outcome. Nothing is written if either server is refused."""
-    with started(recipe, cache_dir) as pipeline:
+    with started(recipe, cache_dir) as context:
         _require_one_whole_plan(recipe)
-        build = stored.built(pipeline, out)
+        build = stored.built(context, out)
         subject = Subject(recipe, build, Labels.of(labels, build.manifest.metadata))
         asked = ((triton, for_triton.bundle), (deepstream, for_deepstream.bundle))
         bundles = [(folder, make(subject)) for folder, make in asked if folder]
         for _, bundle in bundles:
             bundle.warnings[:0] = _warnings(build.manifest)
-        packages = [deliver(b, subject, folder, pipeline.cache.digests) for folder, b in bundles]
+        packages = [deliver(b, subject, folder, context.cache.digests) for folder, b in bundles]
     warnings = tuple(dict.fromkeys(text for each in packages for text in each.warnings))
     result = build.manifest.model_copy(update={"warnings": warnings})
     return {"result": result, "packages": tuple(packages)}
@@ -62,5 +63,5 @@ def _warnings(manifest: Manifest) -> Iterator[str]:
             "this is a TensorRT-RTX plan, and the server loads only mainline plans. Build with "
             "`target: tensorrt` in the server's own container, on its GPU, and package that"
         )
-    if manifest.accuracy[-1].status != "passed":
+    if BuildView(manifest).check("engine").status != "passed":
         yield "its build did not check the plan itself; run `trtbuild verify` on the server's GPU"

@@ -80,4 +80,4 @@ def _dependence(subject: Subject, sizes: dict[str, int]) -> str | None:
     cases = [c for c in load_cases(stored) if c.inputs and not c.is_hard] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]
     inputs = with_kinds(subject.manifest.bindings.inputs, {})
-    return dependence_of_rows(subject.graph, inputs, samples, sizes, subject.recipe.verify.task)
+    return dependence_of_rows(subject.graph, inputs, samples, sizes, subject.recipe.criteria.task)

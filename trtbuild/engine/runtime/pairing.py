@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trtbuild.engine.plan_file import open_plan
 from trtbuild.errors import RecipeError
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import Target, resolve
 
@@ -50,7 +51,7 @@ def _of_manifest(path: Path) -> Paired:
     if not manifest.plans:
         raise RecipeError(f"{path} describes no plan", fix="run `trtbuild build`")
     plans: dict[Path, Manifest | None] = {}
-    for part in manifest.each_part:
+    for part in BuildView(manifest).parts:
         plan = path.with_name(part.files["plan"].name)
         if not plan.is_file():
             raise RecipeError(

@@ -11,6 +11,7 @@ from trtbuild.engine.runtime.chain import Chain, Link
 from trtbuild.engine.runtime.generation import Generating
 from trtbuild.engine.runtime.kv_cache import KvCache
 from trtbuild.engine.runtime.state import State
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 
@@ -25,10 +26,10 @@ def series_of(manifest: Manifest | None, callers: Sequence[Caller]) -> Series:
     if manifest and manifest.generation:
         encoder = callers[0] if manifest.generation.has_encoder else None
         context = [each.name for each in encoder.interface.inputs] if encoder else []
-        cache = KvCache(callers[-1], manifest.each_part[-1].bindings.inputs, encoder)
+        cache = KvCache(callers[-1], BuildView(manifest).parts[-1].bindings.inputs, encoder)
         return Generating(manifest.generation, cache, context)
     if manifest and manifest.parts:
-        pairs = zip(callers, manifest.each_part, strict=True)
+        pairs = zip(callers, BuildView(manifest).parts, strict=True)
         return Chain([Link.of(*pair) for pair in pairs], manifest.bindings)
     return _OnePlan(callers[0], manifest)
 

@@ -15,6 +15,7 @@ from trtbuild.accuracy.cpu.session import RunFailed
 from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, TrtbuildError, first_line
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
 from trtbuild.frontends.torch.calling.adapter import Adapter, Loaded, inference
@@ -28,20 +29,19 @@ from trtbuild.frontends.torch.guards import size_decisions
 from trtbuild.frontends.torch.loading import missing_weights, models
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.points import export_sizes
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import resolve
 from trtbuild.tracking import usercode
 
 
 @contextmanager
-def open_torch_source(settings: ExportSettings) -> Iterator[TorchSource]:
+def open_torch_source(settings: SourceSettings) -> Iterator[TorchSource]:
     with models.loaded(settings) as model:
         yield TorchSource(model, settings)
 
 
 class TorchSource:
-    def __init__(self, model: Loaded, settings: ExportSettings) -> None:
+    def __init__(self, model: Loaded, settings: SourceSettings) -> None:
         module, self.warnings = model.module if model.part is None else model.part, model.warnings
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")

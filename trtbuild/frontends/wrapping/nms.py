@@ -9,9 +9,9 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data.sizing import Placement
 from trtbuild.frontends.wrapping.head import Columns, Head
-from trtbuild.graph import nms
+from trtbuild.graph import nms_ops
 from trtbuild.graph.formula import Formula
-from trtbuild.graph.nms import OUT, Candidates
+from trtbuild.graph.nms_ops import OUT, Candidates
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
 
@@ -72,12 +72,12 @@ def _candidates(
 def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
     boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
     if not nms.cap:
-        return nms.exact(op, boxes, nms.iou, nms.limit)
+        return nms_ops.exact(op, boxes, nms.iou, nms.limit)
     best, order = boxes.best(op, nms.cap)
     picks, is_filled = (
-        nms.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
+        nms_ops.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
         if nms.rounds
-        else nms.exact(op, best, nms.iou, nms.limit)
+        else nms_ops.exact(op, best, nms.iou, nms.limit)
     )
     return op.GatherElements(order, picks, axis=1), is_filled
 

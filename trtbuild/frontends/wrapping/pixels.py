@@ -13,6 +13,7 @@ from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data import Array, image_transforms
 from trtbuild.data.sizing import Placement
 from trtbuild.errors import RecipeError
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.wrapping import frames
 from trtbuild.frontends.wrapping.steps import check_frames, resolve
 from trtbuild.graph import origins, walk
@@ -21,14 +22,13 @@ from trtbuild.passes.framework import OLDEST_OPSET
 from trtbuild.recipe.schema.images import processor_of
 from trtbuild.recipe.schema.media import lacks_a_processor
 from trtbuild.recipe.schema.pixels import FRAME, layout_of
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import Origin, TensorSpec
 
 
 class Preparation:
     """One entry of `preprocess`: the reference for it on the CPU, and the nodes that compute it."""
 
-    def __init__(self, spec: TensorSpec, settings: ExportSettings) -> None:
+    def __init__(self, spec: TensorSpec, settings: SourceSettings) -> None:
         self.model, self.given = spec, settings.preprocess[spec.name]
         self._model_layout = layout_of(spec.shape) if len(spec.shape) == 4 else ""
         self._layout, key = self.given.layout or self._model_layout, ("preprocess", spec.name)
@@ -191,7 +191,7 @@ class Preparation:
         return op.Mul(pixels, by_channel(gain))
 
 
-def _processor_for(spec: TensorSpec, settings: ExportSettings) -> tuple[str, dict[str, Any]] | None:
+def _processor_for(spec: TensorSpec, settings: SourceSettings) -> tuple[str, dict[str, Any]] | None:
     """Return the model's own processor, if it has one and that makes this input."""
     own = processor_of(settings.model)
     if own is None or lacks_a_processor(Path(own[0], own[1].get("subfolder", ""))):

@@ -16,6 +16,7 @@ from trtbuild.data.generated import generate
 from trtbuild.data.sizing import Placement
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export, Source, Traced
 from trtbuild.frontends.wrapping import boxes, head, nms
 from trtbuild.frontends.wrapping.pixels import Preparation
@@ -28,11 +29,10 @@ from trtbuild.passes.framework import OLDEST_OPSET
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.pixels import FRAME, layout_of
 from trtbuild.recipe.schema.processing import DETECTIONS
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import Origin, TensorSpec
 
 
-def of_the_model(settings: ExportSettings) -> ExportSettings:
+def of_the_model(settings: SourceSettings) -> SourceSettings:
     """The settings without the dimensions that only the frames have."""
     if not any(each.takes_frames for each in settings.preprocess.values()):
         return settings
@@ -40,14 +40,14 @@ def of_the_model(settings: ExportSettings) -> ExportSettings:
     return replace(settings, profiles=tuple(profiles))
 
 
-def wrapped(model: Source, settings: ExportSettings) -> Source:
+def wrapped(model: Source, settings: SourceSettings) -> Source:
     if not settings.preprocess and not settings.postprocess.nms:
         return model
     return (WrappedCode if isinstance(model, Traced) else Wrapped)(model, settings)
 
 
 class Wrapped:
-    def __init__(self, model: Source, settings: ExportSettings) -> None:
+    def __init__(self, model: Source, settings: SourceSettings) -> None:
         self.model, self.metadata = model, model.metadata
         self._nms = settings.postprocess.nms
         self.shows_head = False

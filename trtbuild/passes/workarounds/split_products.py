@@ -45,7 +45,7 @@ def inner_products(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 
 def _must_keep_fp32(node: gs.Node, context: Context) -> bool:
-    return not context.tf32 and may_round_to_tf32(node)
+    return not context.builder.tf32 and may_round_to_tf32(node)
 
 
 def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:

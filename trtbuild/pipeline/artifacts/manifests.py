@@ -3,43 +3,51 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import trtbuild
 from trtbuild.pipeline.artifacts.output_sizes import with_largest_outputs
 from trtbuild.pipeline.exporting import revisions
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.profiles.optimization import plan_profiles
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.precision import lowest
 from trtbuild.recipe.schema.model import Model
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.build_view import BuildView
+from trtbuild.records.generation import DECODER
+from trtbuild.records.latency import Trial
 from trtbuild.records.manifest import Manifest
-from trtbuild.records.stages import PLAN, files_by_role
+from trtbuild.records.stages import PLAN, ExportedModel, files_by_role
 
 
-def graph_files(pipeline: Pipeline) -> dict[str, Path]:
-    return files_by_role(pipeline.lowered.folder, pipeline.lowered.files)
+class Result(NamedTuple):
+    manifest: Manifest
+    files: Mapping[str, Path]
+    """Where each of the manifest's files lies in the cache, by role."""
 
 
-def of_graph(pipeline: Pipeline) -> Manifest:
-    recipe, exported, lowered = pipeline.recipe, pipeline.exported.record, pipeline.lowered.record
+def of_graph(pipeline: Pipeline) -> Result:
+    recipe, cache, part = pipeline.recipe, pipeline.context.cache, pipeline.part
+    exported, lowered = part.exported.record, pipeline.lowered.record
     unbuilt = StageCheck(stage="engine", status="not run", note="no plan was built")
-    files = graph_files(pipeline)
-    return Manifest(
-        name=recipe.name,
-        target=str(pipeline.target),
+    files = files_by_role(pipeline.lowered.folder, pipeline.lowered.files)
+    profiles = plan_profiles(part.settings.profiles, specialize=False)
+    manifest = Manifest(
+        name=part.settings.stem,
+        target=str(pipeline.context.target),
         recipe=recipe.as_json(),
         files={role: pipeline.lowered.files[path.name] for role, path in files.items()},
-        sources=pipeline.exported.sources | pipeline.lowered.sources,
-        hub=revisions.commit_of(pipeline.cache, recipe.model),
+        sources=part.exported.sources | pipeline.lowered.sources,
+        hub=revisions.commit_of(cache, recipe.model),
         versions=_versions(recipe.model),
         exporter=exported.exporter,
         metadata=exported.metadata,
         bindings=lowered.bindings,
-        profiles=with_largest_outputs(
-            pipeline.cache, pipeline.lowered, plan_profiles(recipe.profiles, specialize=False)
-        ),
+        profiles=with_largest_outputs(cache, pipeline.lowered, profiles),
         passes=lowered.passes,
         left_out=pipeline.left_out,
         precision=lowered.precision,
@@ -52,6 +60,7 @@ def of_graph(pipeline: Pipeline) -> Manifest:
             *_without_detections(lowered.accuracy[-1]),
         ),
     )
+    return Result(manifest, files)
 
 
 def _without_detections(check: StageCheck) -> Iterator[str]:
@@ -62,21 +71,56 @@ def _without_detections(check: StageCheck) -> Iterator[str]:
         )
 
 
-def of_plan(pipeline: Pipeline) -> Manifest:
-    manifest, planned = of_graph(pipeline), pipeline.planned
+def of_plan(pipeline: Pipeline, trials: tuple[Trial, ...]) -> Result:
+    manifest, planned, context = of_graph(pipeline).manifest, pipeline.planned, pipeline.context
     plan = planned.files[PLAN].model_copy(update={"name": f"{manifest.name}.plan"})
-    return manifest.model_copy(
-        update={
-            "files": {"plan": plan} | manifest.files,
-            "versions": manifest.versions | {pipeline.target.module: planned.record.version},
-            "gpu": pipeline.gpu,
-            "profiles": with_largest_outputs(
-                pipeline.cache, pipeline.lowered, planned.record.profiles
-            ),
-            "padding": pipeline.padding,
-            "bucket_cost": pipeline.bucket_cost,
-        }
+    update = {
+        "files": {"plan": plan} | manifest.files,
+        "versions": manifest.versions | {context.target.module: planned.record.version},
+        "gpu": context.gpu,
+        "profiles": with_largest_outputs(context.cache, pipeline.lowered, planned.record.profiles),
+        "padding": pipeline.buckets.padding,
+        "bucket_cost": pipeline.buckets.cost(),
+        "tuning": trials,
+    }
+    manifest = manifest.model_copy(update=update).with_engine_check(pipeline.engine_check)
+    return Result(manifest, pipeline.runnable.files)
+
+
+def joined(recipe: Recipe, model: ExportedModel, results: Mapping[str, Result]) -> Result:
+    """Return the one manifest of a `split` or `kv_cache` build, from those of its parts."""
+    parts: dict[str, Manifest] = {}
+    files: dict[str, Path] = {}
+    for name, (manifest, own) in results.items():
+        # A decoder's own samples are of no use without the calls before them.
+        kept = {r: f for r, f in manifest.files.items() if (name, r) != (DECODER, "samples")}
+        parts[name] = manifest.model_copy(update={"recipe": recipe.as_json(), "files": kept})
+        files |= {role if len(results) == 1 else f"{name}.{role}": own[role] for role in kept}
+    last = parts[name]
+    driver = {"interface": model.interface, "generation": model.generation}
+    if len(parts) == 1:
+        return Result(
+            last.model_copy(update=driver | {"warnings": (*model.warnings, *last.warnings)}), files
+        )
+    shared = ("target", "recipe", "hub", "versions", "gpu", "exporter", "metadata")
+    manifest = Manifest(
+        **{field: getattr(last, field) for field in shared},
+        name=recipe.name,
+        files={
+            f"{n}.{role}": file for n, part in parts.items() for role, file in part.files.items()
+        },
+        sources={path: sha for part in parts.values() for path, sha in part.sources.items()},
+        bindings=model.interface,
+        interface=model.interface,
+        generation=model.generation,
+        profiles=(),
+        passes=(),
+        arithmetic=lowest(*(part.arithmetic for part in parts.values())),
+        accuracy=(*model.accuracy, BuildView(last).check("engine")),
+        warnings=model.warnings,
+        parts=parts,
     )
+    return Result(manifest, files)
 
 
 def _versions(model: Model) -> dict[str, str]:

@@ -14,6 +14,7 @@ from trtbuild.pipeline.artifacts import sample_files
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.checkouts import files_of
 from trtbuild.recipe.paths import argument_paths, named_paths
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import RANDOM
 from trtbuild.recipe.yaml.validation import dotted
 from trtbuild.records.generation import DECODER, ENCODER
@@ -28,7 +29,7 @@ def files_written(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
     suffixes = ["onnx"]
     if recipe.data not in (None, RANDOM) or recipe.has_parts:
         suffixes.append("npz")
-    if recipe.precision in ("int8", "fp8"):
+    if recipe.precision in (Precision.INT8, Precision.FP8):
         suffixes.append("ranges")
     if plan:
         suffixes.append("plan")

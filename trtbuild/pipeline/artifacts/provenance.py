@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -15,18 +15,21 @@ from pydantic_core import to_jsonable_python
 from trtbuild.cache.digests import Digests, of_value
 from trtbuild.errors import Key, TrtbuildError
 from trtbuild.pipeline.artifacts import sample_files
-from trtbuild.pipeline.variants import with_settings
+from trtbuild.pipeline.part import PartSettings
+from trtbuild.pipeline.reference.settings import ExportSettings
+from trtbuild.pipeline.stages.passes import PassSettings
+from trtbuild.pipeline.stages.precision import GraphSettings
 from trtbuild.recipe import Recipe, load_recipes, secrets
 from trtbuild.recipe.checkouts import Move, files_of
 from trtbuild.recipe.key_paths import value_at, with_value_at
 from trtbuild.recipe.paths import keys_of_paths, named_paths, path_in
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.media import Media
-from trtbuild.recipe.settings import DividingSettings, PassSettings, PrecisionSettings
 from trtbuild.recipe.yaml.validation import dotted
 from trtbuild.records.manifest import Manifest, SampleFiles
+from trtbuild.records.migrations import folder_listings
 from trtbuild.tracking import file_reads
 
-_STAGES_OF_THE_GRAPH = (DividingSettings, PassSettings, PrecisionSettings)
 _ANY_DEVICE = {"builder.device": 0}
 
 
@@ -85,9 +88,8 @@ def changes_since(manifest: Manifest, digests: Digests, recipe: Recipe | None = 
         return move.find(path)
 
     for source, expected in manifest.sources.items():
-        if not _is_the_launcher(source):
-            path = find(source)
-            changes.compare(path, _digest_of(path, expected, digests), expected)
+        path = find(source)
+        changes.compare(path, _digest_of(path, expected, digests), expected)
     sources = {dotted(key): data for key, data in sample_files.of_recipe(now).items()}
     for each in manifest.samples:
         path = find(each.path)
@@ -102,7 +104,9 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
     """Whether the stages up to the graph get the same settings from both, the checks aside."""
 
     def settings(each: Recipe) -> Any:
-        keys = [stage.of(each).key for stage in _STAGES_OF_THE_GRAPH]
+        part = PartSettings.of(each)
+        export = replace(ExportSettings.of(each), has_default_nms_limit=False)
+        keys = [export.key, PassSettings.of(each, part), GraphSettings.of(each, part)]
         return secrets.left_out_of(to_jsonable_python(keys))
 
     built = _built_recipe(manifest, recipe).model_copy(update={"verify": recipe.verify})
@@ -112,7 +116,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
 def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
     """Whether the recipe is the one that was built, the checks aside."""
     built, asked = (
-        secrets.left_out_of(with_settings(each, _ANY_DEVICE).as_json(without=("verify",)))
+        secrets.left_out_of(each.with_changes(_ANY_DEVICE).as_json(without=("verify",)))
         for each in (_built_recipe(manifest, recipe), _as_tuned(recipe, manifest))
     )
     return bool(built == asked)
@@ -121,11 +125,11 @@ def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
 def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
     """Return the recipe with those of `--tune`'s choices that tuning it now could also make."""
     chosen = dict(next((trial.settings for trial in manifest.tuning if trial.chosen), {}))
-    if recipe.precision == "fp32":
+    if recipe.precision == Precision.FP32:
         chosen.pop("precision", None)
     if (skip := chosen.pop("passes.skip", None)) and set(recipe.passes.skip) <= set(skip):
         chosen["passes.skip"] = tuple(skip)
-    return with_settings(recipe, chosen)
+    return recipe.with_changes(chosen)
 
 
 def _built_recipe(manifest: Manifest, recipe: Recipe) -> Recipe:
@@ -207,20 +211,9 @@ def _as_runs(numbers: Collection[int]) -> str:
 
 def _digest_of(path: Path, expected: str, digests: Digests) -> str | None:
     with suppress(PermissionError):
-        if path.is_dir() and expected in _listings_of_release_0_1(path):
+        with file_reads.unrecorded():
+            names = [entry.name for entry in path.iterdir()] if path.is_dir() else None
+        if names is not None and expected in map(of_value, folder_listings(names)):
             return expected
         return digests.of(path)
     return None
-
-
-def _listings_of_release_0_1(folder: Path) -> list[str]:
-    """That release hashed all names in a folder, so hidden files and the build's own counted."""
-    with file_reads.unrecorded():
-        names = sorted(entry.name for entry in folder.iterdir())
-    visible = [name for name in names if not name.startswith(".")]
-    return [of_value(each) for each in (names, visible, [n for n in visible if n != "build"])]
-
-
-def _is_the_launcher(path: str) -> bool:
-    """Release 0.1 listed the script that pip writes as a source."""
-    return PureWindowsPath(path).parts[-2:] == ("bin", "trtbuild")

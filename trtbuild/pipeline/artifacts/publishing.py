@@ -12,8 +12,9 @@ from trtbuild.cache.digests import Digests
 from trtbuild.errors import RecipeError
 from trtbuild.pipeline.artifacts import locations, provenance, sample_files
 from trtbuild.pipeline.artifacts.overwriting import ANOTHER_PLACE, files_read, files_written
-from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.context import BuildContext
 from trtbuild.recipe import Recipe
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import File, Manifest
 from trtbuild.tracking import file_reads
 from trtbuild.writing import Copy, Protected
@@ -69,9 +70,9 @@ def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
     return (Protected(path, f"a file of the build `{recipe.name}`") for path in paths)
 
 
-def as_stored(pipeline: Pipeline, manifest: Manifest, out: Path) -> Manifest:
+def as_stored(context: BuildContext, manifest: Manifest, out: Path) -> Manifest:
     """Return the manifest with what it was made from, in the form that can be shipped."""
-    recipe, cache = pipeline.recipe, pipeline.cache
+    recipe, cache = context.recipe, context.cache
     manifest = provenance.recorded(manifest, recipe, out, cache.digests)
     return locations.portable(manifest, recipe, out, cache.places)
 
@@ -97,14 +98,14 @@ def _with_sources_of(new: Manifest, previous: Manifest) -> Manifest:
 
 
 def publish(
-    pipeline: Pipeline, manifest: Manifest, files: Mapping[str, Path], out: Path
+    context: BuildContext, manifest: Manifest, files: Mapping[str, Path], out: Path
 ) -> Manifest:
     """Write a build's files, the manifest last, and remove those that only the earlier build had.
 
     The manifest holds each file's hash, so a kill between two renames does not go unnoticed.
     """
-    final, digests = manifest_path(out, manifest.name), pipeline.cache.digests
-    permissions = partial(sample_files.permissions_of_copy, pipeline.recipe)
+    final, digests = manifest_path(out, manifest.name), context.cache.digests
+    permissions = partial(sample_files.permissions_of_copy, context.recipe)
     writing.require_replaceable((out / f.name for f in manifest.files.values()), ANOTHER_PLACE)
     with writing.lock(final):
         earlier = list(_obsolete(manifest, out, digests))
@@ -112,7 +113,7 @@ def publish(
             plans = tuple(file for file in earlier if file.name.endswith(".plan"))
             manifest = manifest.model_copy(update={"earlier_plans": plans})
             names = {
-                *(f"{part.name}.plan" for part in manifest.each_part),
+                *(f"{part.name}.plan" for part in BuildView(manifest).parts),
                 *(f.name for f in plans),
             }
             for name in sorted(name for name in names if (out / name).exists()):

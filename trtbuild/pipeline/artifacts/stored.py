@@ -1,10 +1,9 @@
-"""Opens, checks and times what an earlier build left in its output folder."""
+"""Opens what an earlier build left in its output folder."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +11,10 @@ from pathlib import Path
 from trtbuild.cache.digests import Digests
 from trtbuild.engine.gpu import require_gpu
 from trtbuild.errors import RecipeError, TrtbuildError
-from trtbuild.pipeline import build
 from trtbuild.pipeline.artifacts import locations, provenance, publishing
+from trtbuild.pipeline.build import make_graphs
+from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.exporting import revisions
-from trtbuild.pipeline.optimize import tuning
-from trtbuild.pipeline.part import parts_of
-from trtbuild.pipeline.part_pipeline import Pipeline
-from trtbuild.pipeline.variants import variant
 from trtbuild.recipe.checkouts import files_of
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.manifest import Manifest
@@ -26,7 +22,6 @@ from trtbuild.records.stages import Runnable
 from trtbuild.targets.target import require_installed, resolve
 
 logger = logging.getLogger(__name__)
-Shapes = Sequence[Mapping[str, int]]
 
 
 @dataclass(frozen=True)
@@ -75,76 +70,11 @@ def _digest_of(path: Path, digests: Digests) -> str | None:
         ) from error
 
 
-def verified(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
-    stored, recipe = _stored(pipeline, out, plan), pipeline.recipe
-    from trtbuild.pipeline.checks.plan_check import cases_by_onnxruntime, check_engine
-
-    def checked(part: Manifest) -> Manifest:
-        runnable = stored.runnable(part, recipe.builder)
-        files, limits = runnable.files, recipe.verify
-        cases = cases_by_onnxruntime(part, files["onnx"], files.get("samples"), limits)
-        return part.with_engine_check(
-            check_engine(runnable, limits, cases, pipeline.cache.scratch())
-        )
-
-    manifest = stored.manifest
-    if not recipe.has_parts:
-        return checked(manifest)
-    from trtbuild.pipeline.checks import parts_check
-
-    if not manifest.generation:  # with noise in the first part, only these compare the others
-        manifest = manifest.model_copy(
-            update={"parts": {n: checked(p) for n, p in manifest.parts.items()}}
-        )
-    cases = parts_check.answered_again(manifest, stored.paths)
-    check = parts_check.check_on_the_gpu(
-        manifest, stored.paths, recipe, cases, pipeline.cache.scratch()
-    )
-    return manifest.with_engine_check(check)
-
-
-def timed(pipeline: Pipeline, out: Path, shapes: Shapes, *, layers: bool, calls: int) -> Manifest:
-    if not pipeline.recipe.has_parts:
-        tuning.shapes_to_time(pipeline.recipe.profiles, shapes)  # which needs no GPU to refuse them
-    _refuse_an_outdated_plan(pipeline, out)
-    stored = _stored(pipeline, out)
-    from trtbuild.pipeline.optimize.timing import mixed_shapes, serve, time_plan
-
-    def measured(part: Manifest, index: int) -> Manifest:
-        runnable, scratch = stored.runnable(part, pipeline.recipe.builder), pipeline.cache.scratch()
-        profiles = [each.dimensions for each in part.profiles if each.is_the_recipes]
-        elsewhere = {
-            n for p in stored.manifest.each_part for each in p.profiles for n in each.dimensions
-        }
-        elsewhere -= {name for each in profiles for name in each}
-        sizes = tuning.shapes_to_time(
-            profiles, [{n: s for n, s in each.items() if n not in elsewhere} for each in shapes]
-        )
-        mixed = [] if shapes or calls < 1 or pipeline.recipe.has_parts else mixed_shapes(runnable)
-        traffic = serve(runnable, mixed, calls, scratch).traffic if len(mixed) > 1 else None
-        if layers:
-            own = (
-                list(parts_of(pipeline).values())[index] if pipeline.recipe.has_parts else pipeline
-            )
-            detailed = variant(own.leaving_out(part.left_out), {"builder.layer_details": True})
-            timings = tuning.timings(detailed, sizes, layers=True)
-        else:
-            timings = time_plan(runnable, sizes, scratch)
-        return part.model_copy(update={"latency": timings, "traffic": traffic})
-
-    parts = [measured(part, index) for index, part in enumerate(stored.manifest.each_part)]
-    if not stored.manifest.parts:
-        return parts[0]
-    return stored.manifest.model_copy(
-        update={"parts": dict(zip(stored.manifest.parts, parts, strict=True))}
-    )
-
-
-def built(pipeline: Pipeline, out: Path) -> Stored:
+def built(context: BuildContext, out: Path) -> Stored:
     """A recipe's file must still give this build. A manifest stands for the build as it was."""
-    recipe = pipeline.recipe
+    recipe = context.recipe
     manifest = (
-        _current(pipeline, out)
+        _current(context, out)
         if files_of(recipe)
         else publishing.previous_manifest(out, recipe.name)
     )
@@ -152,7 +82,7 @@ def built(pipeline: Pipeline, out: Path) -> Stored:
         manifest
         and manifest.plans
         and provenance.has_the_plan_of(
-            locations.located(manifest, out, pipeline.cache.places), recipe
+            locations.located(manifest, out, context.cache.places), recipe
         )
     ):
         raise RecipeError(
@@ -162,17 +92,17 @@ def built(pipeline: Pipeline, out: Path) -> Stored:
     if private := [path for path in samples if path.exists() and not os.access(path, os.R_OK)]:
         logger.warning("this user may not read %s, so generated inputs are used", private[0])
         manifest = _without_samples(manifest)
-    return Stored.whole(manifest, out, pipeline.cache.digests)
+    return Stored.whole(manifest, out, context.cache.digests)
 
 
-def _refuse_an_outdated_plan(pipeline: Pipeline, out: Path) -> None:
+def refuse_an_outdated_plan(context: BuildContext, out: Path) -> None:
     """Its timings would pass for the recipe's. A plan that trtexec built is the user's choice."""
-    recipe, cache = pipeline.recipe, pipeline.cache
+    recipe, cache = context.recipe, context.cache
     manifest = publishing.previous_manifest(out, recipe.name)
     if manifest is None or not files_of(recipe):
         return
     located = locations.located(manifest, out, cache.places)
-    is_current = _current(pipeline, out) and provenance.has_the_plan_of(located, recipe)
+    is_current = _current(context, out) and provenance.has_the_plan_of(located, recipe)
     for plan in (*manifest.earlier_plans, *(() if is_current else manifest.plans)):
         if cache.digests.of(out / plan.name) == plan.sha256:
             raise RecipeError(
@@ -181,24 +111,24 @@ def _refuse_an_outdated_plan(pipeline: Pipeline, out: Path) -> None:
             )
 
 
-def _stored(pipeline: Pipeline, out: Path, plan: Path | None = None) -> Stored:
+def to_run(context: BuildContext, out: Path, plan: Path | None = None) -> Stored:
     """Plans that this machine is to run, with the manifest of the recipe's graphs."""
-    recipe, digests = pipeline.recipe, pipeline.cache.digests
+    recipe, digests = context.recipe, context.cache.digests
     gpu = require_gpu(recipe.builder.device, "running a plan", "run this on one that has")
     if recipe.has_parts:
-        manifest = _whole_build(pipeline, out, plan)
+        manifest = _whole_build(context, out, plan)
         paths = {file.name: out.absolute() / file.name for file in manifest.files.values()}
     else:
         if not (plan := (plan or out / f"{recipe.name}.plan").absolute()).is_file():
             raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
-        if (current := _current(pipeline, out)) and _has_its_samples(current, out, digests):
+        if (current := _current(context, out)) and _has_its_samples(current, out, digests):
             manifest, paths = (
                 current,
                 {file.name: out / file.name for file in current.files.values()},
             )
         else:
-            manifest, files = build.graph_of(pipeline)
-            manifest = publishing.as_stored(pipeline, manifest, out)
+            manifest, files = make_graphs(context)
+            manifest = publishing.as_stored(context, manifest, out)
             paths = {manifest.files[role].name: path for role, path in files.items()}
         paths[f"{manifest.name}.plan"] = plan
         if not manifest.plans or digests.of(plan) != manifest.plans[0].sha256:
@@ -209,12 +139,12 @@ def _stored(pipeline: Pipeline, out: Path, plan: Path | None = None) -> Stored:
     return Stored(manifest.model_copy(update={"gpu": gpu}), paths)
 
 
-def _whole_build(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
+def _whole_build(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
     if plan:
         raise RecipeError(
             "`--plan` takes a plan that stands alone, and not one with `kv_cache` or `split`"
         )
-    manifest, digests = _current(pipeline, out), pipeline.cache.digests
+    manifest, digests = _current(context, out), context.cache.digests
     if not (manifest and manifest.plans and _has_its_samples(manifest, out, digests)) or any(
         digests.of(out / f.name) != f.sha256 for f in manifest.plans
     ):
@@ -224,12 +154,12 @@ def _whole_build(pipeline: Pipeline, out: Path, plan: Path | None) -> Manifest:
     return manifest
 
 
-def _current(pipeline: Pipeline, out: Path) -> Manifest | None:
+def _current(context: BuildContext, out: Path) -> Manifest | None:
     """Return the manifest in `out` while its graphs are the recipe's. This needs no torch."""
-    recipe, digests = pipeline.recipe, pipeline.cache.digests
+    recipe, digests = context.recipe, context.cache.digests
     if (manifest := publishing.previous_manifest(out, recipe.name)) is None:
         return None
-    located = locations.located(manifest, out, pipeline.cache.places)
+    located = locations.located(manifest, out, context.cache.places)
     graphs = [
         file for file in _without_samples(manifest).files.values() if file not in manifest.plans
     ]
@@ -237,16 +167,16 @@ def _current(pipeline: Pipeline, out: Path) -> Manifest | None:
         provenance.has_the_graph_of(located, recipe)
         and all(digests.of(out / file.name) == file.sha256 for file in graphs)
         and not provenance.changes_since(located, digests, recipe).changed
-        and not _has_hub_moved(pipeline, manifest)
+        and not _has_hub_moved(context, manifest)
     )
     return manifest if is_current else None
 
 
-def _has_hub_moved(pipeline: Pipeline, manifest: Manifest) -> bool:
+def _has_hub_moved(context: BuildContext, manifest: Manifest) -> bool:
     """A recipe's file follows its revision, while a manifest stands for its own commit."""
-    if manifest.hub and files_of(pipeline.recipe):
+    if manifest.hub and files_of(context.recipe):
         with suppress(TrtbuildError):  # this machine lacks the model's library, or the hub
-            return revisions.commit_of(pipeline.cache, pipeline.recipe.model) != manifest.hub
+            return revisions.commit_of(context.cache, context.recipe.model) != manifest.hub
     return False
 
 

@@ -27,8 +27,10 @@ from trtbuild.errors import RecipeError, listed
 from trtbuild.graph import random_ops, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.ops import Ops
-from trtbuild.recipe import Recipe
+from trtbuild.recipe.schema.accuracy import Criteria
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.accuracy import Stage, StageCheck
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.generation import LOGITS
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
@@ -62,7 +64,7 @@ class _EmulatedCache:
 
 def emulation_of(manifest: Manifest, paths: Paths) -> Chain | Generating:
     """What `Engine` would be for this build, with its ONNX files in place of its plans."""
-    parts = manifest.each_part
+    parts = BuildView(manifest).parts
     sessions = [Session(emulated(files.load(paths[each.files["onnx"].name]))) for each in parts]
     if manifest.generation is None:
         return Chain(
@@ -93,9 +95,9 @@ def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
 
 
 def check_on_the_cpu(
-    manifest: Manifest, paths: Paths, recipe: Recipe, cases: Sequence[Case]
+    manifest: Manifest, paths: Paths, criteria: Criteria, cases: Sequence[Case]
 ) -> StageCheck:
-    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, recipe.verify)
+    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, criteria)
     cases = with_readings(manifest, paths, cases)
     return _judged("whole", cases, emulate(manifest, paths, cases), limits)
 
@@ -104,7 +106,7 @@ def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> li
     """Read what the outputs mean from the parts of a `split` build, joined into one graph again."""
     if manifest.generation:
         return list(cases)
-    graphs = [files.load(paths[each.files["onnx"].name]) for each in manifest.each_part]
+    graphs = [files.load(paths[each.files["onnx"].name]) for each in BuildView(manifest).parts]
     made: dict[str, gs.Tensor] = {}
     for graph in graphs:
         for tensor in graph.inputs:
@@ -122,7 +124,12 @@ def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> li
 
 
 def check_on_the_gpu(
-    manifest: Manifest, paths: Paths, recipe: Recipe, cases: Sequence[Case], scratch: Path
+    manifest: Manifest,
+    paths: Paths,
+    criteria: Criteria,
+    builder: Builder,
+    cases: Sequence[Case],
+    scratch: Path,
 ) -> StageCheck:
     for file in manifest.plans:
         shutil.copyfile(paths[file.name], scratch / file.name)
@@ -132,12 +139,14 @@ def check_on_the_gpu(
     archives = {name: scratch / f"{name}.npz" for name in ("inputs", "outputs")}
     job = CallsJob(
         module=manifest.tensorrt_module,
-        options=recipe.builder,
+        options=builder,
         onnx=Path(),
         plan=described,
         **archives,
     )
-    dtypes = {s.name: s.dtype for each in manifest.each_part[::-1] for s in each.bindings.inputs}
+    dtypes = {
+        s.name: s.dtype for each in BuildView(manifest).parts[::-1] for s in each.bindings.inputs
+    }
     sent = [{n: v.astype(dtypes.get(n, v.dtype)) for n, v in case.inputs.items()} for case in cases]
     archive.save(job.inputs, sent, [case.point.continues for case in cases])
     run_job(job, Called)
@@ -147,8 +156,8 @@ def check_on_the_gpu(
         names = listed(sorted(noisy & _outputs(manifest)))
         note = f"it ran, but was not compared, as random numbers or a plugin decide {names}"
         return StageCheck(stage="engine", status="not run", note=note)
-    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, recipe.verify)
-    limits = limits.with_tf32() if recipe.builder.tf32 else limits
+    limits = Limits.of_build(manifest.bindings, manifest.arithmetic, criteria)
+    limits = limits.with_tf32() if builder.tf32 else limits
     return _judged("engine", cases, archive.load(job.outputs)[0], limits)
 
 
@@ -169,7 +178,7 @@ def _outputs(manifest: Manifest) -> set[str]:
 def _noisy(manifest: Manifest, paths: Paths) -> set[str]:
     """Return the outputs that random numbers or a plugin reach, also through an earlier part."""
     found: set[str] = set()
-    for part in () if manifest.generation else manifest.each_part:
+    for part in () if manifest.generation else BuildView(manifest).parts:
         if found & {spec.name for spec in part.bindings.inputs}:
             found |= _outputs(part)
         else:

@@ -29,7 +29,8 @@ from trtbuild.pipeline.checks import replay
 from trtbuild.profiles.buckets import smallest_call
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec, count_of
@@ -48,7 +49,7 @@ _WITH_STATE = "Engine with state"
 
 
 def check_engine(
-    runnable: Runnable, verify: Verify, cases: Sequence[Case], scratch: Path
+    runnable: Runnable, criteria: Criteria, cases: Sequence[Case], scratch: Path
 ) -> StageCheck:
     inputs = runnable.bindings.inputs
     fed = {spec.fed_by for spec in inputs if spec.fed_by and spec.kind != CACHE}
@@ -58,7 +59,7 @@ def check_engine(
         cases[run.case].without(fed) if run.runner == _WITH_STATE else cases[run.case]
         for run in runs
     ]
-    limits = Limits.of_build(runnable.bindings, runnable.arithmetic, verify)
+    limits = Limits.of_build(runnable.bindings, runnable.arithmetic, criteria)
     verdict = check_cases(judged, results, limits.with_tf32() if runnable.options.tf32 else limits)
     compared = {name for case in cases for name in case.expected}
     compared |= {*map(count_of, compared), *(s.fed_by or "" for s in inputs if s.kind == CACHE)}
@@ -69,7 +70,9 @@ def check_engine(
     except Mismatch as error:
         if (index := verdict.failures[0].index) is not None:
             error.what += _circumstances(runs[index], runs[:index])
-        error.fix = _TF32_FIX if runnable.arithmetic == "fp32" and runnable.options.tf32 else _FIX
+        error.fix = (
+            _TF32_FIX if runnable.arithmetic == Precision.FP32 and runnable.options.tf32 else _FIX
+        )
         raise
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note=f"it ran, but was {note}")
@@ -115,17 +118,17 @@ def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
 
 
 def cases_of_export(
-    exported: Entry[Exported], profiles: Sequence[PlanProfile], verify: Verify
+    exported: Entry[Exported], profiles: Sequence[PlanProfile], criteria: Criteria
 ) -> list[Case]:
     graph, cases = files.load(exported.folder / SOURCE_GRAPH), load_cases(exported.folder / CASES)
     # Torch computes what a plugin should. An ONNX source was answered with a stand-in for it.
     unknown = set() if exported.record.exporter else plugins.reached(graph)
     unknown |= raw_head.among(tensor.name for tensor in graph.outputs)
-    return _for_a_plan(graph, exported.record.inputs, cases, profiles, verify, unknown)
+    return _for_a_plan(graph, exported.record.inputs, cases, profiles, criteria, unknown)
 
 
 def cases_by_onnxruntime(
-    manifest: Manifest, onnx: Path, samples: Path | None, verify: Verify
+    manifest: Manifest, onnx: Path, samples: Path | None, criteria: Criteria
 ) -> list[Case]:
     graph = files.load(onnx)
     try:
@@ -139,7 +142,7 @@ def cases_by_onnxruntime(
             fix="check this plan against your own implementation of the plugin",
         )
     specs = with_kinds(manifest.bindings.inputs, {})
-    return _for_a_plan(graph, specs, cases, manifest.profiles, verify, unknown)
+    return _for_a_plan(graph, specs, cases, manifest.profiles, criteria, unknown)
 
 
 def _for_a_plan(
@@ -147,11 +150,11 @@ def _for_a_plan(
     inputs: Sequence[TensorSpec],
     cases: Sequence[Case],
     profiles: Sequence[PlanProfile],
-    verify: Verify,
+    criteria: Criteria,
     unknown: set[str],
 ) -> list[Case]:
     """Add a case for each bucket, and drop the outputs that are `unknown` or that are random."""
-    in_buckets = _in_buckets(graph, inputs, cases, profiles, verify)
+    in_buckets = _in_buckets(graph, inputs, cases, profiles, criteria)
     cases = interpreted(graph, [*cases, *(c.without(plugins.reached(graph)) for c in in_buckets)])
     return [case.without(unknown | random_ops.reached(graph)) for case in cases]
 
@@ -161,7 +164,7 @@ def _in_buckets(
     inputs: Sequence[TensorSpec],
     cases: Sequence[Case],
     profiles: Sequence[PlanProfile],
-    verify: Verify,
+    criteria: Criteria,
 ) -> Iterator[Case]:
     """For each bucket the smallest call that it takes, which is the one that is padded most."""
     buckets = [smallest_call(each, profiles) for each in profiles if each.pads_from is not None]
@@ -170,5 +173,5 @@ def _in_buckets(
     session, samples = Session(emulated(graph)), [Sample("", cases[0].inputs, cases[0].point.sizes)]
     for holder, sizes in progress.track("computing the buckets' references", buckets):
         arrays = with_distinct_rows(fit(samples, inputs, sizes), inputs, 1)
-        is_cheap = cost.fits_a_cpu(graph, Trace.of(graph, inputs, sizes), verify.max_gflops)
+        is_cheap = cost.fits_a_cpu(graph, Trace.of(graph, inputs, sizes), criteria.max_gflops)
         yield Case(Point("bucket", holder, sizes), arrays, session(arrays) if is_cheap else {})

@@ -18,16 +18,18 @@ from trtbuild.cache.fingerprint import Fingerprint
 from trtbuild.data import Array, readers
 from trtbuild.data.samples import Samples
 from trtbuild.errors import Key
+from trtbuild.pipeline.exporting.part_inputs import restricted
+from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.optimization import check_profiles
 from trtbuild.profiles.points import check_points
 from trtbuild.recipe.schema.accuracy import Verify
 from trtbuild.recipe.schema.model import Span
-from trtbuild.recipe.settings import DividingSettings, ExportSettings
 from trtbuild.tracking import usercode
 
 if TYPE_CHECKING:
     from trtbuild.frontends.source import Source
+    from trtbuild.frontends.torch.libraries.generating import Generator
 
 _RELATIVE_ERRORS = (0, 1e-4, 1e-2, 0.3)
 _TOKENS_RUN = 4
@@ -38,6 +40,8 @@ def of_model(source: Source, settings: ExportSettings) -> str:
     from trtbuild.frontends.source import Traced
 
     assert isinstance(source, Traced)
+    if settings.split or settings.kv_cache:  # The other dimensions belong to later parts.
+        settings = replace(settings, profiles=restricted(settings.profiles, source.inputs))
     check_profiles(source.inputs, settings.profiles)
     inputs = with_kinds(source.inputs, settings.integer_bindings)
     samples = Samples(settings.data, inputs, settings.profiles)
@@ -46,26 +50,17 @@ def of_model(source: Source, settings: ExportSettings) -> str:
     return source.fingerprint([samples.example_at(sizes) for sizes in smallest[:2]])
 
 
-def of_model_with_parts(settings: DividingSettings) -> str:
-    """Load and run a model before it is divided. Each part takes only some of the dimensions."""
-    from trtbuild.frontends import open_generator, open_source
-    from trtbuild.pipeline.exporting.part_inputs import restricted
-
-    if not settings.kv_cache:
-        with open_source(settings) as source:
-            own = restricted(settings.profiles, source.inputs)
-            return of_model(source, replace(settings, profiles=own))
-    with open_generator(settings, settings.kv_cache.length) as model:
-        found = Fingerprint(model)
-        if model.has_encoder:  # it runs the decoder too
-            profiles = [{"batch": Span.model_validate(1)} | p for p in settings.profiles or [{}]]
-            encoder = model.encoder(replace(settings, profiles=tuple(profiles)))
-            own = restricted(profiles, encoder.inputs)
-            found.add(of_model(encoder, replace(settings, profiles=own)))
-        else:
-            tokens = np.arange(min(_TOKENS_RUN, model.capacity)) % model.vocabulary
-            found.add(model.uncached(tokens, np.array([len(tokens)]), {}))
-        return str(found)
+def of_generator_model(model: Generator, settings: ExportSettings) -> str:
+    """Hash a model with `kv_cache` by its code and by a short run with no cache."""
+    found = Fingerprint(model)
+    if model.has_encoder:  # Running the encoder runs the decoder too.
+        profiles = tuple({"batch": Span.model_validate(1)} | p for p in settings.profiles or [{}])
+        settings = replace(settings, profiles=profiles)
+        found.add(of_model(model.encoder(settings), settings))
+    else:
+        tokens = np.arange(min(_TOKENS_RUN, model.capacity)) % model.vocabulary
+        found.add(model.uncached(tokens, np.array([len(tokens)]), {}))
+    return str(found)
 
 
 def of_generator(reference: str, key: Key, most: int) -> str:

@@ -22,22 +22,22 @@ from trtbuild.data.samples import Samples
 from trtbuild.data.selection import select
 from trtbuild.engine.runtime.generation import on_the_left, pieces
 from trtbuild.errors import ModelError, RecipeError, suggest
-from trtbuild.frontends import open_generator
 from trtbuild.frontends.source import Source
 from trtbuild.pipeline.exporting.decode_calls import Conversation
-from trtbuild.pipeline.exporting.model import RANDOM_WARNING, export_checked, export_model
 from trtbuild.pipeline.exporting.part_inputs import (
     MOST_SAMPLES,
     observed,
     restricted,
     write_samples,
 )
+from trtbuild.pipeline.exporting.whole_model import RANDOM_WARNING, export_checked, export_model
+from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.reference.source_runs import Reference
 from trtbuild.profiles.optimization import Sizes, corner, overall_bounds
 from trtbuild.profiles.points import Point, small_sizes
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import RANDOM
 from trtbuild.recipe.schema.model import Profile, Span
-from trtbuild.recipe.settings import DividingSettings, ExportSettings
 from trtbuild.records.generation import (
     CACHE,
     DECODER,
@@ -50,7 +50,7 @@ from trtbuild.records.generation import (
 )
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Bindings
-from trtbuild.records.stages import CASES, SAMPLES, Divided, Exported, Part
+from trtbuild.records.stages import CASES, SAMPLES, Exported, ExportedModel, ExportedPart
 
 if TYPE_CHECKING:
     from trtbuild.frontends.torch.libraries.generating import Generator
@@ -64,14 +64,12 @@ _RANDOM_SAMPLES = 16
 _RANDOM_PROMPTS_JUDGED = 4
 
 
-def divide(settings: DividingSettings, folder: Path) -> Divided:
-    assert settings.kv_cache
-    with open_generator(settings, settings.kv_cache.length) as model:
-        return _Dividing(model, settings, folder).run()
+def export(model: Generator, settings: ExportSettings, folder: Path) -> ExportedModel:
+    return _DecoderExport(model, settings, folder).run()
 
 
-class _Dividing:
-    def __init__(self, model: Generator, settings: DividingSettings, folder: Path) -> None:
+class _DecoderExport:
+    def __init__(self, model: Generator, settings: ExportSettings, folder: Path) -> None:
         self.model, self.folder = model, folder
         self.length = _DECODER_PROMPT if model.has_encoder else _PROMPT
         self.settings = replace(settings, profiles=_profiles(settings.profiles, self.length, model))
@@ -91,10 +89,10 @@ class _Dividing:
         self.sizes = small_sizes(self.settings.profiles[0]) | {
             _BATCH: min(max(2, batch.min), batch.max)
         }
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, ExportedPart] = {}
         self.encoder: tuple[Source, Samples] | None = None
 
-    def run(self) -> Divided:
+    def run(self) -> ExportedModel:
         crossing = self._export_encoder() if self.model.has_encoder else []
         context = self.encoder[1].judging_at(self.sizes, 0) if self.encoder else {}
         if self.settings.data in (None, RANDOM) or self.encoder:
@@ -123,8 +121,8 @@ class _Dividing:
             *self.model.warnings,
             *[RANDOM_WARNING] * (self.settings.data in (None, RANDOM)),
         ]
-        return Divided(
-            parts=self.parts, bindings=bindings, generation=self.facts, warnings=tuple(warnings)
+        return ExportedModel(
+            parts=self.parts, interface=bindings, generation=self.facts, warnings=tuple(warnings)
         )
 
     def _export_encoder(self) -> list[TensorSpec]:
@@ -139,7 +137,7 @@ class _Dividing:
         folder.mkdir()
         source = self.model.encoder(settings)
         exported = export_model(source, settings, folder)
-        self.parts[ENCODER] = Part(
+        self.parts[ENCODER] = ExportedPart(
             exported=_as_a_part(exported), profiles=settings.profiles, has_samples=False
         )
         self.encoder = source, Samples(settings.data, exported.inputs, settings.profiles)
@@ -176,9 +174,7 @@ class _Dividing:
             max_samples=self.settings.max_samples if has_text else _RANDOM_PROMPTS_JUDGED,
         )
         steps = list(self._steps(talk, source.inputs, profiles[0]))
-        _require_the_same_with_a_cache(
-            source, steps, Limits("fp32", settings.verify_before_lowering)
-        )
+        _require_the_same_with_a_cache(source, steps, Limits(Precision.FP32, settings.criteria))
         exported = export_checked(
             source, _DecoderReference(source, settings, steps), settings, folder
         )
@@ -188,7 +184,9 @@ class _Dividing:
                 update={"accuracy": (source_check, *exported.accuracy[1:])}
             )
         single = (each | {self.length: _ONE} for each in profiles if each[self.length].max > 1)
-        self.parts[DECODER] = Part(exported=_as_a_part(exported), profiles=(*profiles, *single))
+        self.parts[DECODER] = ExportedPart(
+            exported=_as_a_part(exported), profiles=(*profiles, *single)
+        )
 
     def _rows(self, *, judging: bool) -> Iterator[tuple[Array, Arrays]]:
         """The tokens of each prompt, with what the encoder makes of its input."""

@@ -16,34 +16,33 @@ from trtbuild.data import Arrays
 from trtbuild.data.edge_cases import FLAT, GUESSES
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError, listed, suggest
-from trtbuild.frontends import open_source
+from trtbuild.frontends.source import Source
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.exporting import graph_cuts
-from trtbuild.pipeline.exporting.model import export_model
 from trtbuild.pipeline.exporting.part_inputs import (
     MOST_SAMPLES,
     observed,
     restricted,
     write_samples,
 )
+from trtbuild.pipeline.exporting.whole_model import export_model
+from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.profiles.optimization import corner, holds, with_constants_fixed
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.schema.model import Profile
-from trtbuild.recipe.settings import DividingSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Bindings
-from trtbuild.records.stages import CASES, SOURCE_GRAPH, SPLIT_PARTS, Divided, Part
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, SPLIT_PARTS, ExportedModel, ExportedPart
 
 _KEY = ("split",)
 
 
-def divide(settings: DividingSettings, folder: Path) -> Divided:
-    with open_source(settings) as source:
-        dimensions = _new_dimensions(source.inputs, settings)
-        own = restricted(settings.profiles, source.inputs)
-        whole = export_model(source, replace(settings, profiles=own), folder, is_split=True)
+def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedModel:
+    dimensions = _new_dimensions(source.inputs, settings)
+    own = restricted(settings.profiles, source.inputs)
+    whole = export_model(source, replace(settings, profiles=own), folder)
     graph = files.load(folder / SOURCE_GRAPH)
     for path in folder.glob(f"{SOURCE_GRAPH}*"):
         path.unlink()
@@ -87,9 +86,11 @@ def divide(settings: DividingSettings, folder: Path) -> Divided:
         files.save(part, folder / name / SOURCE_GRAPH)
         save_cases(folder / name / CASES, list(_cases_of(cut, compress(seen, fits), profiles)))
         exported = whole.model_copy(update={"inputs": inputs, "accuracy": (), "warnings": ()})
-        parts[name] = Part(exported=exported, profiles=profiles)
+        parts[name] = ExportedPart(exported=exported, profiles=profiles)
     bindings = Bindings(inputs=whole.inputs, outputs=tuple(map(shapes.spec_of, graph.outputs)))
-    return Divided(parts=parts, bindings=bindings, accuracy=whole.accuracy, warnings=warnings)
+    return ExportedModel(
+        parts=parts, interface=bindings, accuracy=whole.accuracy, warnings=warnings
+    )
 
 
 def _typed(part: gs.Graph, inputs: Sequence[TensorSpec], example: Arrays) -> gs.Graph:
@@ -101,7 +102,7 @@ def _typed(part: gs.Graph, inputs: Sequence[TensorSpec], example: Arrays) -> gs.
     return part
 
 
-def _new_dimensions(inputs: Sequence[TensorSpec], settings: DividingSettings) -> list[str]:
+def _new_dimensions(inputs: Sequence[TensorSpec], settings: ExportSettings) -> list[str]:
     """Those that the profiles range and no input has, in the order of the tensors in `split`."""
     old, count = restricted(settings.profiles or ({},), inputs)[0], len(settings.split)
     new = [name for name in (settings.profiles or ({},))[0] if name not in old]

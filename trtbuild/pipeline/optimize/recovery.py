@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from trtbuild import progress
-from trtbuild.errors import AccuracyError, InternalError, TrtbuildError, listed
+from trtbuild.errors import AccuracyError, InternalError, PrecisionFailure, TrtbuildError, listed
 from trtbuild.pipeline.part_pipeline import Pipeline
-from trtbuild.pipeline.stages.plan import Refused, specializes
-from trtbuild.recipe.settings import EXACT_PROFILES
+from trtbuild.pipeline.stages.plan import EXACT_PROFILES, Refused, specializes
+from trtbuild.pipeline.stages.precision import InvalidGraph
 from trtbuild.records import Record
 from trtbuild.records.manifest import LeftOut
 
-Goal = Literal["lowered", "engine_check"]
-"""The last stage that must succeed."""
 _TIDYING = ("fold_weights", "simplify", "int32", "cleanup")
 
 
@@ -23,32 +20,35 @@ class _Remembered(Record):
     left_out: tuple[LeftOut, ...]
 
 
-def recovered(pipeline: Pipeline, goal: Goal) -> Pipeline:
-    """The pipeline with its goal reached, and with as little left out as that took."""
-    recipe, gpu = pipeline.recipe, pipeline.gpu if goal == "engine_check" else None
-    key = goal, pipeline.exported.digest, recipe.as_json(), pipeline.target, gpu
-    # Reuse an earlier finding, unless the user's passes ran: no cache key covers their code.
-    if not recipe.passes.extra and (known := pipeline.cache.find("left-out", key, _Remembered)):
+def recovered(pipeline: Pipeline, *, with_plan: bool) -> Pipeline:
+    """Return a pipeline whose graph, or whose plan too, has passed, with little left out."""
+    context, recipe, part = pipeline.context, pipeline.recipe, pipeline.part
+    machine = context.target, context.gpu if with_plan else None
+    key = with_plan, part.exported.digest, part.settings, recipe.as_json(), machine
+    # Reuse the cached list of failing passes, unless the recipe has custom passes.
+    if not recipe.passes.extra and (known := context.cache.find("left-out", key, _Remembered)):
         pipeline = pipeline.leaving_out(known.record.left_out)
-    attempts = _Attempts(pipeline, goal)
+    attempts = _Attempts(pipeline, with_plan)
     if (failure := attempts.failure(())) is None:
         return pipeline
-    faster, tidier = _optional_steps(pipeline)
+    faster, tidier = _optional_steps(pipeline, has_graph=attempts.has_graph)
     suspects = next((each for each in (faster, faster + tidier) if attempts.works(each)), None)
     if suspects is None:
-        raise attempts.failure(faster) or failure  # a graph without our rewrites shows the cause
+        raise attempts.failure(faster) or failure  # A graph without our rewrites shows the cause.
     culprits = _bisect((), suspects, attempts.works)
     reason = _reason(failure)
     pipeline = pipeline.leaving_out([LeftOut(name=name, reason=reason) for name in culprits])
     record = _Remembered(left_out=pipeline.left_out)
-    pipeline.cache.stage("left-out", key, _Remembered, lambda _: record)
+    context.cache.stage("left-out", key, _Remembered, lambda _: record)
     return pipeline
 
 
 @dataclass
 class _Attempts:
     pipeline: Pipeline
-    goal: Goal
+    with_plan: bool
+    has_graph: bool = False
+    """Whether the final graph could be made with nothing more left out."""
     _failures: dict[frozenset[str], Exception | None] = field(default_factory=dict)
 
     def works(self, without: Sequence[str]) -> bool:
@@ -65,37 +65,40 @@ class _Attempts:
             progress.step(f"trying without {listed(without, 3)}")
             pipeline = pipeline.leaving_out([LeftOut(name=name, reason="") for name in without])
         try:
-            if self.goal == "engine_check":
-                _ = pipeline.planned
-            getattr(pipeline, self.goal)
+            _ = pipeline.lowered
+            self.has_graph |= not without
+            if self.with_plan:
+                _ = pipeline.engine_check
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            if not without and not _may_be_ours(error):
+            if not without and not _may_come_from_a_pass(error):
                 raise
             return error
         return None
 
 
-def _may_be_ours(error: Exception) -> bool:
+def _may_come_from_a_pass(error: Exception) -> bool:
     """A precision that misses its limits has had its own search, which rules out the passes."""
-    if isinstance(error, AccuracyError):
-        return error.key != ("precision",)
-    is_bug = isinstance(error, InternalError) or not isinstance(error, TrtbuildError)
-    return is_bug or isinstance(error, Refused) or getattr(error, "key", ()) == ("passes",)
+    if not isinstance(error, TrtbuildError):
+        return True
+    is_suspect = isinstance(error, AccuracyError | InternalError | InvalidGraph | Refused)
+    return is_suspect and not isinstance(error, PrecisionFailure)
 
 
-def _optional_steps(pipeline: Pipeline) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that are for speed, and those that only tidy the graph. Each may have had a part."""
+def _optional_steps(
+    pipeline: Pipeline, *, has_graph: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the steps that may be at fault: those for speed, and those that tidy the graph."""
     from trtbuild.passes.speed import PASSES
 
-    faster = [each.name for each in PASSES if each.needed_by(pipeline.target)]
+    target, builder = pipeline.context.target, pipeline.recipe.builder
+    faster = [each.name for each in PASSES if each.needed_by(target)]
     idle = {*pipeline.recipe.passes.skip, *(each.name for each in pipeline.left_out)}
-    if "lowered" in vars(pipeline):  # the graph was made, so its passes have reported
+    if has_graph:
         idle |= {each.name for each in pipeline.lowered.record.passes if not each.changes}
-        builder, is_dynamic = pipeline.recipe.builder, bool(pipeline.recipe.profiles)
-        has_exact = specializes(builder, pipeline.target) or builder.buckets != "off"
-        if is_dynamic and has_exact:
+        has_exact = specializes(builder, target) or builder.buckets != "off"
+        if has_exact and pipeline.part.settings.profiles:
             faster.append(EXACT_PROFILES)
     return (
         tuple(name for name in faster if name not in idle),

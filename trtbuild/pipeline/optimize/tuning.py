@@ -10,8 +10,8 @@ from typing import Any
 from trtbuild import progress
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, first_line, suggest
 from trtbuild.pipeline.part_pipeline import Pipeline
-from trtbuild.pipeline.variants import variant
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.latency import WORTH_KEEPING, Timing, Trial
@@ -47,17 +47,17 @@ def timings(
     from trtbuild.pipeline.optimize.timing import time_plan
 
     origins = pipeline.lowered.record.origins if layers else None
-    return time_plan(pipeline.runnable, shapes, pipeline.cache.scratch(), origins)
+    return time_plan(pipeline.runnable, shapes, pipeline.context.cache.scratch(), origins)
 
 
 def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
     """On a GPU, add a quantized plan's latency, and a warning unless it beats fp16's."""
     precision = pipeline.recipe.precision
-    if not pipeline.recipe.is_quantized or pipeline.gpu is None:
+    if not pipeline.recipe.precision.is_quantized or pipeline.context.gpu is None:
         return manifest
     manifest = manifest.model_copy(update={"latency": _remembered(pipeline)})
     try:
-        fp16 = _typical(_remembered(variant(pipeline, {"precision": "fp16"})))
+        fp16 = _typical(_remembered(pipeline.variant({"precision": Precision.FP16})))
     except (AccuracyError, ModelError) as error:
         return manifest.with_warning(f"no fp16 plan to compare its speed with: {first_line(error)}")
     if fp16 / (own := _typical(manifest.latency)) >= WORTH_KEEPING:
@@ -77,7 +77,7 @@ def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
             value = (*best.recipe.passes.skip, value)
         settings = so_far | {key: value}
         progress.step(f"trying {key}: {value}")
-        candidate = variant(pipeline, settings)
+        candidate = pipeline.variant(settings)
         try:
             if candidate.planned.files == best.planned.files:
                 continue
@@ -96,8 +96,11 @@ def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
     from trtbuild.passes.speed import PASSES
 
     recipe, options = pipeline.recipe, pipeline.recipe.builder
-    if recipe.precision not in ("fp32", "fp16"):  # a recipe allows what is more exact than it asks
-        yield "precision", "fp16"
+    if recipe.precision not in (
+        Precision.FP32,
+        Precision.FP16,
+    ):  # a recipe allows what is more exact than it asks
+        yield "precision", Precision.FP16
     fired = {report.name for report in pipeline.lowered.record.passes if report.changes}
     yield from (("passes.skip", each.name) for each in PASSES if each.name in fired)
     is_specialized = any(p.specializes is not None for p in pipeline.planned.record.profiles)
@@ -116,13 +119,13 @@ def _verified_time(pipeline: Pipeline) -> float:
 
 
 def _remembered(pipeline: Pipeline) -> tuple[Timing, ...]:
-    shapes = shapes_to_time(pipeline.recipe.profiles)
+    shapes = shapes_to_time(pipeline.part.settings.profiles)
 
     def make(_: Path) -> _Latency:
         return _Latency(timings=timings(pipeline, shapes))
 
-    key = pipeline.planned.digest, pipeline.lowered.files, shapes, pipeline.gpu
-    return pipeline.cache.stage("timing", key, _Latency, make).record.timings
+    key = pipeline.planned.digest, pipeline.lowered.files, shapes, pipeline.context.gpu
+    return pipeline.context.cache.stage("timing", key, _Latency, make).record.timings
 
 
 def _typical(each: Sequence[Timing]) -> float:

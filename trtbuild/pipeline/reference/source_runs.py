@@ -28,6 +28,7 @@ from trtbuild.graph import cost, input_usage, origins
 from trtbuild.graph.input_usage import with_kinds_by_use
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.pipeline.reference.input_kinds import confirmed
+from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.reference.state_steps import long_run, run_steps
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import (
@@ -40,7 +41,6 @@ from trtbuild.profiles.points import (
 )
 from trtbuild.recipe.schema.model import Span
 from trtbuild.recipe.schema.processing import BOXES, COUNT, SCORES
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.graph import TensorSpec
 
@@ -364,7 +364,7 @@ class Reference:
             trace = Trace.of(graph, self.samples.inputs, sizes)
         except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
             return elements <= _SMALL_INPUT * fraction
-        most = self.settings.verify_before_lowering.max_gflops
+        most = self.settings.criteria.max_gflops
         return cost.fits_a_cpu(graph, trace, most, fraction)
 
     def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:

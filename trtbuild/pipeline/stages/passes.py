@@ -1,33 +1,37 @@
-"""Runs the passes on the fp32 graph, and checks the result."""
+"""The passes stage: rewrites the fp32 graph for the target, and checks the result.
+
+It has no cache entry of its own. It runs at most once, and only if a later stage misses.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-import onnx_graphsurgeon as gs
-
-from trtbuild.accuracy import arithmetic
-from trtbuild.accuracy.cases import Case, load_cases
-from trtbuild.accuracy.check import Checker, Mismatch, answered_by
-from trtbuild.accuracy.cpu import plugins
-from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
-from trtbuild.cache.store import Entry
-from trtbuild.graph import walk
-from trtbuild.graph.io import files
-from trtbuild.graph.origins import Origins
-from trtbuild.passes.framework import Context, Pass
-from trtbuild.passes.registry import FIRST, PASSES
-from trtbuild.passes.runner import own_passes, require_known, run_passes
-from trtbuild.precision import lowering
-from trtbuild.recipe.settings import PassSettings
+from trtbuild.cache.store import Cache, Entry
+from trtbuild.pipeline.part import PartSettings
+from trtbuild.pipeline.stages.memory import free_weights_of
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Rewritten
 from trtbuild.targets.target import Target
+
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
+
+    from trtbuild.accuracy.arithmetic import Arithmetic
+    from trtbuild.accuracy.cases import Case
+    from trtbuild.accuracy.check import Checker
+    from trtbuild.graph.origins import Origins
+    from trtbuild.passes.framework import Pass
 
 FIND_THE_PASS = "find the pass at fault with `passes.skip`"
 _FLOAT64_FIX = (
@@ -37,92 +41,155 @@ _FLOAT64_FIX = (
 )
 
 
-@dataclass
-class Rewriting:
-    """The passes up to the recipe's own, whose graph is saved so that the cache can key on it."""
+@dataclass(frozen=True)
+class PassSettings:
+    skip: tuple[str, ...]
+    extra: tuple[str, ...]
+    profiles: tuple[Profile, ...]
+    bindings: Mapping[str, str]
+    precision: Precision
+    builder: Builder
+    criteria: Criteria
 
-    settings: PassSettings
-    target: Target
-    exported: Entry[Exported]
-
-    def simplify(self, folder: Path) -> Rewritten:
-        start = Rewritten(origins=self.exported.record.origins, passes=())
-        return self._saved(FIRST, self.exported.folder, start, folder)
-
-    def customize(self, simplified: Entry[Rewritten], folder: Path) -> Rewritten:
-        own = own_passes(self.settings.passes.extra)
-        return self._saved(own, simplified.folder, simplified.record, folder)
-
-    def context(self, origins: Origins) -> Context:
-        settings, inputs = self.settings, self.exported.record.inputs
-        return Context(
-            self.target, inputs, settings.profiles, settings.bindings, origins, settings.tf32
+    @staticmethod
+    def of(recipe: Recipe, part: PartSettings, left_out: Collection[str] = ()) -> PassSettings:
+        return PassSettings(
+            skip=(*recipe.passes.skip, *sorted(left_out)),
+            extra=recipe.passes.extra,
+            profiles=part.profiles,
+            bindings=part.bindings,
+            precision=recipe.precision,
+            builder=recipe.builder.for_the_graph(),
+            criteria=recipe.criteria_before_lowering,
         )
 
-    def _saved(
-        self, passes: Sequence[Pass], source: Path, before: Rewritten, folder: Path
-    ) -> Rewritten:
-        graph, origins = files.load(source / SOURCE_GRAPH), dict(before.origins)
-        reports = run_passes(graph, passes, self.context(origins), self.settings.passes.skip)
-        files.save(graph, folder / SOURCE_GRAPH)
-        return Rewritten(origins=origins, passes=(*before.passes, *reports))
 
-
+@dataclass(frozen=True)
 class Patched:
     """The checked fp32 graph after the passes, which calibration and lowering both start from."""
 
-    def __init__(self, rewriting: Rewriting, customized: Entry[Rewritten] | None) -> None:
-        settings, exported, self.target = rewriting.settings, rewriting.exported, rewriting.target
-        self.settings, self.source = settings, exported.folder / SOURCE_GRAPH
-        self.metadata = exported.record.metadata
-        require_known(settings.passes.skip)
-        self.graph, origins = files.load(self.source), dict((customized or exported).record.origins)
-        self.arithmetic = arithmetic.with_bindings(
-            arithmetic.of_source(self.graph), settings.bindings
+    graph: gs.Graph
+    checker: Checker
+    arithmetic: Arithmetic
+    reports: list[PassReport]
+    check: StageCheck
+    late: list[Pass]
+    """The passes that wait until the precision has been lowered."""
+
+
+@dataclass
+class PassStage:
+    cache: Cache
+    settings: PassSettings
+    exported: Entry[Exported]
+    target: Target
+
+    @cached_property
+    def key(self) -> list[object]:
+        """What stands for this stage in the keys of the later ones."""
+        customized = self.customized and self.customized.digest
+        return [self.settings, self.exported.digest, self.target, customized]
+
+    @cached_property
+    def customized(self) -> Entry[Rewritten] | None:
+        """The graph after the recipe's own passes. Those run on every build, as all user code does."""
+        if not self.settings.extra:
+            return None
+        from trtbuild.passes.registry import FIRST
+        from trtbuild.passes.runner import own_passes
+
+        start = Rewritten(origins=self.exported.record.origins, passes=())
+        key = self.exported.digest, self.target, self.settings.profiles, self.settings.skip
+        first = self.cache.stage(
+            "simplify",
+            key,
+            Rewritten,
+            lambda to: self._saved(FIRST, self.exported.folder, start, to),
         )
-        self._has_float64 = any(walk.is_dtype(t, np.float64) for t in walk.tensors(self.graph))
-        inputs, source = exported.record.inputs, self.graph
-        self.context, passes = rewriting.context(origins), PASSES[len(FIRST) if customized else 0 :]
-        self.reports: list[PassReport] = []
-        if customized:
-            self.graph = files.load(customized.folder / SOURCE_GRAPH)
-            self.reports += customized.record.passes
-        cases = _cases(load_cases(exported.folder / CASES), inputs, source, self.graph)
-        self.checker = Checker(inputs, cases, origins)
+        return self.cache.once(
+            lambda to: self._saved(own_passes(self.settings.extra), first.folder, first.record, to)
+        )
+
+    @cached_property
+    def result(self) -> Patched:
+        from trtbuild.accuracy import arithmetic
+        from trtbuild.accuracy.check import Checker
+        from trtbuild.graph.io import files
+        from trtbuild.passes import registry
+        from trtbuild.passes.runner import require_known
+        from trtbuild.precision import lowering
+
+        settings, exported, customized = self.settings, self.exported, self.customized
+        free_weights_of(exported.files)
+        require_known(settings.skip)
+        source = files.load(exported.folder / SOURCE_GRAPH)
+        graph = files.load(customized.folder / SOURCE_GRAPH) if customized else source
+        precisions = arithmetic.with_bindings(arithmetic.of_source(source), settings.bindings)
+        cases = _cases(exported.folder / CASES, exported.record.inputs, source, graph)
+        checker = Checker(
+            exported.record.inputs, cases, dict((customized or exported).record.origins)
+        )
         del source
-        is_lowered = settings.precision != "fp32"
-        self.late = [each for each in passes if is_lowered and each.after_precision]
-        early = [each for each in passes if each not in self.late]
-        self.reports += run_passes(self.graph, early, self.context, settings.passes.skip)
+        is_lowered = settings.precision != Precision.FP32
+        passes = registry.PASSES[len(registry.FIRST) if customized else 0 :]
+        late = [each for each in passes if is_lowered and each.after_precision]
+        reports = list(customized.record.passes) if customized else []
+        reports += self.run([each for each in passes if each not in late], graph, checker.origins)
         if is_lowered:
-            lowering.prepare(self.graph, settings.precision, self.target, self.checker)
-        self.check = self._check()
+            lowering.prepare(graph, settings.precision, self.target, checker)
+        check = self._check(graph, checker, precisions)
+        return Patched(graph, checker, precisions, reports, check, late)
 
-    def finish(self, graph: gs.Graph, origins: Origins, exact: bool) -> list[PassReport]:
-        """Run the passes that come after lowering: with `exact`, none that approximates."""
-        context = replace(self.context, origins=origins)
-        passes = [each.giving_way() if exact else each for each in self.late]
-        return run_passes(graph, passes, context, self.settings.passes.skip)
+    def run(self, passes: Sequence[Pass], graph: gs.Graph, origins: Origins) -> list[PassReport]:
+        from trtbuild.passes.framework import Context
+        from trtbuild.passes.runner import run_passes
 
-    def _check(self) -> StageCheck:
-        limits = Limits(self.arithmetic, self.settings.verify_before_lowering)
+        asked, inputs = self.settings, self.exported.record.inputs
+        context = Context(
+            self.target, inputs, asked.profiles, asked.bindings, origins, asked.builder
+        )
+        return run_passes(graph, passes, context, asked.skip)
+
+    def _saved(
+        self, passes: Sequence[Pass], source: Path, before: Rewritten, to: Path
+    ) -> Rewritten:
+        from trtbuild.graph.io import files
+
+        graph, origins = files.load(source / SOURCE_GRAPH), dict(before.origins)
+        reports = self.run(passes, graph, origins)
+        files.save(graph, to / SOURCE_GRAPH)
+        return Rewritten(origins=origins, passes=(*before.passes, *reports))
+
+    def _check(self, graph: gs.Graph, checker: Checker, arithmetic: Arithmetic) -> StageCheck:
+        from trtbuild.accuracy.limits import Limits
+        from trtbuild.accuracy.verdict import Mismatch
+        from trtbuild.graph import walk
+        from trtbuild.graph.io import files
+
+        limits = Limits(arithmetic, self.settings.criteria)
         try:
-            return self.checker.check("passes", self.graph, limits)
+            return checker.check("passes", graph, limits)
         except Mismatch as error:
-            self.checker.locate(error, files.load(self.source), self.graph, limits)
-            usual = _FLOAT64_FIX if self._has_float64 else FIND_THE_PASS
-            error.fix, error.key = error.fix or usual, ("passes",)
+            source = files.load(self.exported.folder / SOURCE_GRAPH)
+            checker.locate(error, source, graph, limits)
+            has_float64 = any(walk.is_dtype(each, "float64") for each in walk.tensors(source))
+            error.fix, error.key = _FLOAT64_FIX if has_float64 else FIND_THE_PASS, ("passes",)
             raise
 
 
 def _cases(
-    cases: Sequence[Case], inputs: Sequence[TensorSpec], source: gs.Graph, customized: gs.Graph
+    path: Path, inputs: Sequence[TensorSpec], source: gs.Graph, customized: gs.Graph
 ) -> list[Case]:
-    """Return the cases, with a reference that a CPU can match for the outputs of a plugin.
+    """Load the cases, with a reference that a CPU can match for the outputs of a plugin.
 
     The source with stand-ins gives it. If the recipe's own passes add or remove a plugin, the graph
     that they leave gives it, and only the engine check can compare that graph with the source.
     """
+    from trtbuild.accuracy.cases import load_cases
+    from trtbuild.accuracy.check import answered_by
+    from trtbuild.accuracy.cpu import plugins
+    from trtbuild.accuracy.output_analysis import interpreted
+
     base = source if plugins.ops(source) == plugins.ops(customized) else customized
     unknown = plugins.reached(source) | plugins.reached(customized)
-    return interpreted(base, answered_by(base, cases, inputs, unknown))
+    return interpreted(base, answered_by(base, load_cases(path), inputs, unknown))

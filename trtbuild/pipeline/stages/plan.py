@@ -1,23 +1,27 @@
-"""The final graph to a plan."""
+"""The plan stage: has TensorRT build NAME.onnx, in a child process."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.diagnosis.report import Blocker, report
+from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Built
-from trtbuild.errors import ModelError, listed
-from trtbuild.profiles.optimization import plan_profiles
+from trtbuild.errors import MachineError, ModelError, listed
+from trtbuild.pipeline.context import BuildContext
+from trtbuild.pipeline.stages.memory import free_weights_of
+from trtbuild.profiles.optimization import plan_profiles, require_room
 from trtbuild.recipe.schema.builder import Builder
-from trtbuild.recipe.settings import PlanSettings
-from trtbuild.records.buckets import Bucket
+from trtbuild.recipe.schema.model import Profile
+from trtbuild.records.buckets import Bucket, Padding
 from trtbuild.records.graph import Origin, PassReport
-from trtbuild.records.stages import PLAN, Lowered, Planned, files_by_role
+from trtbuild.records.stages import PLAN, Lowered, Planned, Runnable, files_by_role
 from trtbuild.targets.target import Target
 from trtbuild.tracking import file_reads
 
@@ -25,6 +29,9 @@ if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
 
     from trtbuild.graph.origins import Origins
+
+EXACT_PROFILES = "exact profiles"
+"""A build can go without these, as it can without an optional pass."""
 
 
 class Refused(ModelError):
@@ -56,35 +63,60 @@ class Refused(ModelError):
         return ModelError(report(self.what, blockers, notes), key=self.key)
 
 
-def build_plan(
-    settings: PlanSettings,
-    buckets: Sequence[Bucket],
-    target: Target,
-    lowered: Entry[Lowered],
-    folder: Path,
-) -> Planned:
-    options = settings.builder
-    job = BuildJob(
-        module=target.module,
-        options=options,
-        onnx=files_by_role(lowered.folder, lowered.files)["onnx"],
-        plan=folder / PLAN,
-        inputs=lowered.record.bindings.inputs,
-        profiles=tuple(
-            plan_profiles(
-                settings.profiles,
-                buckets,
-                specialize=specializes(options, target),
-                repeat=options.repeat_ranges,
+@dataclass(frozen=True)
+class PlanStage:
+    context: BuildContext
+    builder: Builder
+    profiles: tuple[Profile, ...]
+    lowered: Entry[Lowered]
+
+    def key(self, buckets: Sequence[Bucket]) -> tuple[object, ...]:
+        """Key on the buckets and not on the setting, so `auto` with none shares the plan of `off`."""
+        options, machine = self.builder.model_copy(update={"buckets": "off"}), self.context
+        graph = self.lowered.files, self.lowered.record.bindings
+        return graph, options, self.profiles, tuple(buckets), machine.target, machine.gpu
+
+    def build(self, buckets: Sequence[Bucket]) -> Entry[Planned]:
+        make = partial(self._build, buckets)
+        return self.context.cache.stage("plan", self.key(buckets), Planned, make)
+
+    def runnable(self, planned: Entry[Planned], padding: Padding | None) -> Runnable:
+        files = files_by_role(self.lowered.folder, self.lowered.files)
+        onnx = self.lowered.files[files["onnx"].name]
+        return Runnable(
+            module=self.context.target.module,
+            options=self.builder,
+            bindings=self.lowered.record.bindings,
+            profiles=planned.record.profiles,
+            padding=padding,
+            arithmetic=self.lowered.record.arithmetic,
+            files=files | {"plan": planned.folder / PLAN},
+            kernels=kernels_of(onnx.sha256, self.context.gpu, self.context.cache.folder),
+        )
+
+    def _build(self, buckets: Sequence[Bucket], folder: Path) -> Planned:
+        options, target, graph = self.builder, self.context.target, self.lowered.record
+        free_weights_of(self.lowered.files)
+        if gpu := self.context.gpu:
+            room = f"{gpu.name} has"
+            require_room(
+                graph.bindings.inputs, self.profiles, "max", gpu.memory, room, MachineError
             )
-        ),
-    )
-    for library in options.plugins:
-        file_reads.note(library)
-    built = attempt(job, options.timeout)
-    if built.blockers:
-        raise Refused(job, built, target, lowered.record.origins, lowered.record.passes)
-    return Planned(version=built.version, profiles=job.profiles)
+        specialize, repeat = specializes(options, target), options.repeat_ranges
+        job = BuildJob(
+            module=target.module,
+            options=options,
+            onnx=files_by_role(self.lowered.folder, self.lowered.files)["onnx"],
+            plan=folder / PLAN,
+            inputs=graph.bindings.inputs,
+            profiles=plan_profiles(self.profiles, buckets, specialize=specialize, repeat=repeat),
+        )
+        for library in options.plugins:
+            file_reads.note(library)
+        built = attempt(job, options.timeout)
+        if built.blockers:
+            raise Refused(job, built, target, graph.origins, graph.passes)
+        return Planned(version=built.version, profiles=job.profiles)
 
 
 def require_parsed(

@@ -1,111 +1,189 @@
-"""From the patched fp32 graph to the exact graph that TensorRT gets."""
+"""The precision stage: from the patched fp32 graph to NAME.onnx, which TensorRT gets as it is."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import onnx
-import onnx_graphsurgeon as gs
-
-from trtbuild.accuracy import arithmetic
-from trtbuild.accuracy.detection import raw_head
-from trtbuild.accuracy.limits import Limits
 from trtbuild.cache.store import Entry
-from trtbuild.data import archive
 from trtbuild.errors import ModelError, first_line
-from trtbuild.graph import walk
-from trtbuild.graph.io import files
-from trtbuild.graph.io.skeleton import Skeleton
-from trtbuild.graph.origins import Origins
-from trtbuild.graph.sizes import shapes
-from trtbuild.graph.tables import with_tables
-from trtbuild.passes.speed.kv_cache import with_aliases
-from trtbuild.pipeline.checks import replay
-from trtbuild.pipeline.checks.target_check import check_for_target
-from trtbuild.pipeline.stages.passes import FIND_THE_PASS, Patched
-from trtbuild.precision.calibrate.calibrator import Calibrator
-from trtbuild.precision.calibrate.ranges import Ranges
-from trtbuild.precision.lowering import Lowering, Vet
+from trtbuild.pipeline.part import PartSettings
+from trtbuild.pipeline.stages import plan
+from trtbuild.pipeline.stages.keys import metrics_key
+from trtbuild.pipeline.stages.passes import FIND_THE_PASS, PassStage
+from trtbuild.precision.settings import PrecisionSettings
+from trtbuild.recipe import Recipe
+from trtbuild.recipe.precision import lowest
 from trtbuild.recipe.schema.accuracy import RANDOM
-from trtbuild.recipe.settings import CalibrationSettings, PrecisionSettings
-from trtbuild.records.graph import PassReport
+from trtbuild.recipe.schema.builder import Builder
+from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings
 from trtbuild.records.precision import Calibrated
 from trtbuild.records.stages import CODES, RANGES, Lowered
 
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
 
-def calibrate_graph(patched: Patched, settings: CalibrationSettings, folder: Path) -> Calibrated:
-    ranges, calibrated = Calibrator(settings, patched.checker).calibrate(patched.graph)
-    ranges.save(folder / RANGES)
-    archive.save(folder / CODES, [ranges.codes])
-    return calibrated
+    from trtbuild.accuracy.arithmetic import Arithmetic
+    from trtbuild.graph.origins import Origins
+    from trtbuild.precision.lowering import LoweredGraph
 
 
-def lower_graph(
-    patched: Patched,
-    settings: PrecisionSettings,
+class InvalidGraph(ModelError):
+    """A pass has left a graph that ONNX's checker rejects."""
+
+
+@dataclass(frozen=True)
+class GraphSettings:
+    stem: str
+    lowering: PrecisionSettings
+    has_plugins: bool
+
+    @staticmethod
+    def of(recipe: Recipe, part: PartSettings, error_share: float = 1) -> GraphSettings:
+        calibration = recipe.precision, part.profiles, part.data, part.calibration
+        lowering = PrecisionSettings(*calibration, part.keep, recipe.criteria, error_share)
+        return GraphSettings(part.stem, lowering, bool(recipe.builder.plugins))
+
+
+def lower(
+    passes: PassStage,
+    settings: GraphSettings,
     calibrated: Entry[Calibrated] | None,
-    folder: Path,
-    parse: Vet | None = None,
-) -> Lowered:
-    def vet(graph: gs.Graph, origins: Origins, late: Sequence[PassReport]) -> None:
-        reports = [*patched.reports, *late]
-        check_for_target(graph, patched.target, origins, reports, has_plugins=settings.has_plugins)
-        if parse:
-            parse(graph, origins, reports)
+    builder: Builder | None,
+) -> Entry[Lowered]:
+    """With `builder`, TensorRT is asked about the graph before any long search.
 
-    graph, checker, origins = patched.graph, patched.checker, patched.checker.origins
-    passes, accuracy, precision = patched.reports, [patched.check], None
-    asked = [settings.precision, *settings.keep.values()] if calibrated else []
-    precisions = arithmetic.lowered(patched.arithmetic, asked)
-    if calibrated:
+    That can only make the stage fail sooner, so `builder` is not in the key.
+    """
+    metrics = metrics_key(settings.lowering.criteria, passes.exported.folder)
+    # The search reads the samples too, so equal ranges are not enough: it takes the same entry.
+    key = passes.key, settings, calibrated and calibrated.folder.name, metrics
+    entry = passes.cache.stage(
+        "graph", key, Lowered, _Work(passes, settings, calibrated, builder).run
+    )
+    for earlier in filter(None, [passes.customized, calibrated]):
+        entry = replace(entry, sources=entry.sources | earlier.sources)
+    return entry
+
+
+@dataclass(frozen=True)
+class _Work:
+    passes: PassStage
+    settings: GraphSettings
+    calibrated: Entry[Calibrated] | None
+    builder: Builder | None
+
+    def run(self, folder: Path) -> Lowered:
+        from trtbuild.accuracy import arithmetic
+        from trtbuild.accuracy.detection import raw_head
+        from trtbuild.graph import walk
+        from trtbuild.graph.io import files
+        from trtbuild.pipeline.checks import replay
+        from trtbuild.pipeline.checks.target_check import check_for_target
+
+        patched, target, asked = self.passes.result, self.passes.target, self.settings.lowering
+        graph, origins, reports = patched.graph, patched.checker.origins, patched.reports
+        if self.builder:
+            plan.require_known_shapes(graph, target, origins, reports)
+        precisions, checks, report = patched.arithmetic, [patched.check], None
+        if self.calibrated:
+            precisions = arithmetic.lowered(precisions, [asked.precision, *asked.keep.values()])
+            result = self._lowered(self.calibrated, precisions, folder)
+            graph, origins, report = result.graph, result.origins, result.report
+            reports = reports + result.passes
+            checks = [patched.check.model_copy(update={"pictures": ()}), result.check]
+        raw_head.remove(graph)
+        _require_valid(graph)
+        samples, plugins = (
+            (case.inputs for case in patched.checker.cases),
+            self.settings.has_plugins,
+        )
+        check_for_target(graph, target, origins, reports, samples, has_plugins=plugins)
+        files.save(
+            graph, folder / f"{self.settings.stem}.onnx", self.passes.exported.record.metadata
+        )
+        if asked.data not in (None, RANDOM):
+            replay.save_inputs(folder / f"{self.settings.stem}.npz", patched.checker.cases)
+        return Lowered(
+            bindings=_bindings(graph, patched.graph, patched.checker.inputs, precisions),
+            origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
+            passes=tuple(reports),
+            precision=report,
+            arithmetic=lowest(asked.precision, *precisions.values()),
+            accuracy=tuple(checks),
+        )
+
+    def _lowered(
+        self, calibrated: Entry[Calibrated], precisions: Arithmetic, folder: Path
+    ) -> LoweredGraph:
+        from trtbuild.accuracy.limits import Limits
+        from trtbuild.data import archive
+        from trtbuild.precision.calibrate.ranges import Ranges
+        from trtbuild.precision.lowering import Lowering
+
+        patched, asked = self.passes.result, self.settings.lowering
         ranges = Ranges.load(calibrated.folder / RANGES)
         (ranges.codes,), _ = archive.load(calibrated.folder / CODES)
         inexact = [each.name for each in patched.late if each.approximates]
-        limits = Limits(precisions, settings.verify)
-        lowering = Lowering(settings, patched.target, checker, limits, patched.finish, vet, inexact)
-        result = lowering.run(graph, ranges, calibrated.record)
-        graph, origins, precision = result.graph, result.origins, result.report
-        earlier = patched.check.model_copy(update={"pictures": ()})
-        passes, accuracy = passes + result.passes, [earlier, result.check]
+        limits = Limits(precisions, asked.criteria)
+        lowering = Lowering(
+            asked, self.passes.target, patched.checker, limits, self._finish, self._vet, inexact
+        )
+        result = lowering.run(patched.graph, ranges, calibrated.record)
         if ranges.clip:
-            ranges.save(folder / f"{settings.name}.ranges")
+            ranges.save(folder / f"{self.settings.stem}.ranges")
+        return result
 
-    raw_head.remove(graph)
-    _require_standard(graph)
-    samples, plugins = (case.inputs for case in checker.cases), settings.has_plugins
-    check_for_target(graph, patched.target, origins, passes, samples, has_plugins=plugins)
-    files.save(graph, folder / f"{settings.name}.onnx", patched.metadata)
-    if settings.data not in (None, RANDOM):
-        replay.save_inputs(folder / f"{settings.name}.npz", checker.cases)
-    described = with_aliases(graph, with_tables(patched.graph, checker.inputs))
-    inputs = (
-        spec.model_copy(update={"dtype": str(walk.dtype_of(tensor))})
-        for spec, tensor in zip(described, graph.inputs, strict=True)
-    )
-    outputs = (
-        shapes.spec_of(tensor).model_copy(update={"arithmetic": precisions.get(tensor.name)})
-        for tensor in graph.outputs
-    )
-    return Lowered(
-        bindings=Bindings(inputs=tuple(inputs), outputs=tuple(outputs)),
-        origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
-        passes=tuple(passes),
-        precision=precision,
-        arithmetic=arithmetic.lowest(settings.precision, *precisions.values()),
-        accuracy=tuple(accuracy),
-    )
+    def _finish(self, graph: gs.Graph, origins: Origins, exact: bool) -> list[PassReport]:
+        """Run the passes that come after lowering: with `exact`, none that approximates."""
+        late = [each.giving_way() if exact else each for each in self.passes.result.late]
+        return self.passes.run(late, graph, origins)
+
+    def _vet(self, graph: gs.Graph, origins: Origins, late: Sequence[PassReport]) -> None:
+        """Raise if the target cannot build the graph, which no precision would change."""
+        from trtbuild.pipeline.checks.target_check import check_for_target
+
+        target, reports = self.passes.target, [*self.passes.result.reports, *late]
+        check_for_target(graph, target, origins, reports, has_plugins=self.settings.has_plugins)
+        if self.builder:
+            plan.require_parsed(self.builder, target, self.passes.cache, graph, origins, reports)
 
 
-def _require_standard(graph: gs.Graph) -> None:
+def _bindings(
+    graph: gs.Graph, fp32: gs.Graph, inputs: Sequence[TensorSpec], precisions: Arithmetic
+) -> Bindings:
+    from trtbuild.graph import walk
+    from trtbuild.graph.sizes.shapes import spec_of
+    from trtbuild.graph.tables import with_tables
+    from trtbuild.passes.speed.kv_cache import with_aliases
+
+    described = zip(with_aliases(graph, with_tables(fp32, inputs)), graph.inputs, strict=True)
+    return Bindings(
+        inputs=tuple(s.model_copy(update={"dtype": str(walk.dtype_of(t))}) for s, t in described),
+        outputs=tuple(
+            spec_of(tensor).model_copy(update={"arithmetic": precisions.get(tensor.name)})
+            for tensor in graph.outputs
+        ),
+    )
+
+
+def _require_valid(graph: gs.Graph) -> None:
+    import onnx
+
+    from trtbuild.graph import walk
+    from trtbuild.graph.io.skeleton import Skeleton
+    from trtbuild.graph.sizes import shapes
+
     shapes.infer(graph)
     plugins = (n for n in walk.nodes(graph) if not n.domain and not onnx.defs.has(n.op))
     if not any(plugins) and all(tensor.shape is not None for tensor in graph.outputs):
         try:
             onnx.checker.check_model(Skeleton.of(graph).model, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise ModelError(
+            raise InvalidGraph(
                 f"the rewritten graph is not valid ONNX: {first_line(error)}",
                 fix=FIND_THE_PASS,
                 key=("passes",),

@@ -24,8 +24,9 @@ from trtbuild.precision.calibrate import probes, rounding, smoothing
 from trtbuild.precision.calibrate.ranges import KEY, Ranges
 from trtbuild.precision.layers import Layer, has_qdq, quantizable
 from trtbuild.precision.rewrite import masks, qdq
+from trtbuild.precision.settings import CalibrationSettings
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY
-from trtbuild.recipe.settings import CalibrationSettings
 from trtbuild.records.precision import Calibrated
 
 _MOST_SMOOTHING_RUNS = 128
@@ -61,7 +62,7 @@ class Calibrator:
 
         def labelled() -> Iterator[Sample]:
             nonlocal latest
-            for sample in self.samples(repeats=4 if self.settings.is_quantized else 1):
+            for sample in self.samples(repeats=4 if self.settings.precision.is_quantized else 1):
                 latest = sample.label
                 yield sample
 
@@ -126,12 +127,14 @@ class Calibrator:
         self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
     ) -> tuple[Ranges, Calibrated]:
         settings, options = self.settings, self.settings.calibration
-        if settings.is_quantized and has_qdq(graph):
+        if settings.precision.is_quantized and has_qdq(graph):
             return Ranges(), Calibrated()
         masked = masks.clamp(masks.find(graph))
-        layers = quantizable(graph, settings.precision) if settings.is_quantized else []
+        layers = quantizable(graph, settings.precision) if settings.precision.is_quantized else []
         has_samples, weighted = settings.data is not None, layers
-        if settings.precision == "int4":  # It quantizes no activation, so a cache is of no use.
+        if (
+            settings.precision == Precision.INT4
+        ):  # It quantizes no activation, so a cache is of no use.
             layers = []
         if weighted and not has_samples and not (layers and options.cache):
             raise RecipeError(
@@ -141,7 +144,7 @@ class Calibrator:
             )
         cache = options.cache if layers else None
         ranges = Ranges.load(cache) if cache else Ranges()
-        if layers and settings.precision == "int8" and not cache:
+        if layers and settings.precision == Precision.INT8 and not cache:
             first = itertools.islice(batches(), _MOST_SMOOTHING_RUNS)
             channels = probes.measure_channels(graph, layers, first)
             ranges.smoothing = smoothing.choose(graph, layers, channels)

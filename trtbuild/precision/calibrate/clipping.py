@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trtbuild.data import Array
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Calibration
 
 _FINITE_BINS = 0x7F80
@@ -27,13 +28,15 @@ class Histogram:
         bins = (values.ravel().view(np.uint32) >> 16) & 0x7FFF
         self.counts += np.bincount(bins, minlength=_FINITE_BINS)[:_FINITE_BINS]
 
-    def clip(self, largest: float, precision: str, calibration: Calibration) -> float:
+    def clip(self, largest: float, precision: Precision, calibration: Calibration) -> float:
         if not self.counts[1:].any() or calibration.method == "max":
             return largest
         if calibration.method == "percentile":
             last = np.searchsorted(self._below(), calibration.percentile / 100 * self.counts.sum())
             return min(largest, _EDGES[last]) if last > 1 else largest
-        if precision == "fp8":  # its error is relative, so clipping only harms and room is free
+        if (
+            precision == Precision.FP8
+        ):  # its error is relative, so clipping only harms and room is free
             return 2 * largest
         if calibration.method == "entropy":
             return self._least_divergence(largest)

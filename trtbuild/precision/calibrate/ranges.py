@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError
 from trtbuild.precision.formats import LARGEST_CODE
+from trtbuild.recipe.precision import Precision
 
 KEY = ("calibration", "cache")
 _MOST_BYTES = 1 << 28
@@ -108,5 +109,5 @@ def _tensorrt_cache(text: str, path: Path) -> dict[str, float]:
             )
         (scale,) = struct.unpack(">f", bytes.fromhex(match[2].zfill(8)))
         if 0 < scale < math.inf:  # TensorRT writes the others for tensors that it could not measure
-            clip[match[1].strip()] = scale * LARGEST_CODE["int8"]
+            clip[match[1].strip()] = scale * LARGEST_CODE[Precision.INT8]
     return clip

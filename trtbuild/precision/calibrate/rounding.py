@@ -20,6 +20,7 @@ from trtbuild.accuracy.cpu.emulation import exposing
 from trtbuild.data import Array, Arrays
 from trtbuild.precision import formats
 from trtbuild.precision.layers import Layer
+from trtbuild.recipe.precision import Precision
 
 _WIDEST = 1536  # inputs whose correlations are kept together, which bounds the memory
 _ROWS_OF_A_PICTURE = 256
@@ -29,7 +30,7 @@ _BLOCK = 64
 
 
 def compensated(
-    graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays], precision: str
+    graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays], precision: Precision
 ) -> Arrays:
     """By node name, the codes of its weight. Their scales are those of `Layer.scales`."""
     moments = {_reading(layer): _Moments(layer) for layer in layers}
@@ -46,12 +47,12 @@ def compensated(
     }
 
 
-def suits(layer: Layer, precision: str) -> bool:
+def suits(layer: Layer, precision: Precision) -> bool:
     """At 8 bits a product's weights lose too little for this to pay."""
-    if precision == "int4":
+    if precision == Precision.INT4:
         return True
     is_plain = layer.node.op == "Conv" and layer.node.attrs.get("group", 1) == 1
-    return precision == "int8" and is_plain
+    return precision == Precision.INT8 and is_plain
 
 
 @dataclass
@@ -124,7 +125,7 @@ def _rows(layer: Layer, data: Array, rng: np.random.Generator) -> Array:
     return chosen.reshape(-1, layer.weight[0].size)
 
 
-def _rounded(layer: Layer, moments: _Moments, precision: str) -> Array:
+def _rounded(layer: Layer, moments: _Moments, precision: Precision) -> Array:
     weight, scales = layer.by_input_and_output(layer.weight), layer.scales(precision)
     scales = scales.repeat(len(weight) // len(scales), axis=0)
     covariances = moments.covariances()
@@ -133,7 +134,7 @@ def _rounded(layer: Layer, moments: _Moments, precision: str) -> Array:
     return layer.like_the_weight(np.concatenate(codes))
 
 
-def _in_turn(weight: Array, scales: Array, covariance: Array, precision: str) -> Array:
+def _in_turn(weight: Array, scales: Array, covariance: Array, precision: Precision) -> Array:
     """The inputs that vary most go first, while most others are left to make up for them."""
     order = np.argsort(-covariance.diagonal(), kind="stable")
     damping = _DAMPING * max(float(covariance.diagonal().mean()), 0) or 1.0

@@ -18,6 +18,7 @@ from trtbuild.precision import formats
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.layers import Layer
 from trtbuild.precision.rewrite import unsigned
+from trtbuild.recipe.precision import Precision
 
 _COARSEST_SKIP = 2  # times the range of the sum
 
@@ -27,12 +28,12 @@ def quantize(
     layers: Sequence[Layer],
     held: Collection[str],
     ranges: Ranges,
-    precision: str,
+    precision: Precision,
     *,
     float_weights: bool,
 ) -> None:
     """`float_weights` leaves the rounding of weights to TensorRT, as 8.6 wants."""
-    if precision == "int4":
+    if precision == Precision.INT4:
         for layer in layers:
             _round_in_blocks(graph, layer, ranges.codes.get(layer.node.name))
         return walk.tidy(graph)
@@ -47,7 +48,7 @@ def quantize(
         for n, i in places
     }
     means = {layer.node.name: ranges.means.get(layer.data.name) for layer in layers}
-    for tensor, found in _unsigned(graph, places, ranges) if precision == "int8" else ():
+    for tensor, found in _unsigned(graph, places, ranges) if precision == Precision.INT8 else ():
         clip = ranges.clip[tensor.name] * unsigned.HEADROOM / 2
         scales[f"{tensor.name}/shifted"] = scale = formats.scale_for(clip, precision)
         _shift(graph, tensor, found, shift := float(scale) * unsigned.HALF)
@@ -109,10 +110,12 @@ def _shift(graph: gs.Graph, tensor: gs.Tensor, found: unsigned.Rectified, shift:
 
 
 def _round_in_blocks(graph: gs.Graph, layer: Layer, codes: Array | None) -> None:
-    scales, axis = layer.scales("int4"), 1 - layer.output_axis
+    scales, axis = layer.scales(Precision.INT4), 1 - layer.output_axis
     scales = np.ascontiguousarray(scales.T if axis else scales)
     if codes is None:
-        codes = formats.quantized(layer.weight, scales.repeat(layer.block or 1, axis), "int4")
+        codes = formats.quantized(
+            layer.weight, scales.repeat(layer.block or 1, axis), Precision.INT4
+        )
     layer.node.inputs[1] = Ops(graph, f"{layer.node.name}/weight").DequantizeLinear(
         codes.astype("int4", copy=False), scales, axis=axis, block_size=layer.block
     )
@@ -156,7 +159,7 @@ def _round_weight(
     layer: Layer,
     codes: Array | None,
     mean: Array | None,
-    precision: str,
+    precision: Precision,
     as_floats: bool,
 ) -> None:
     weight, axis = layer.weight, layer.output_axis

@@ -16,17 +16,18 @@ from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import layers_of, quantizable
 from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq, sensitive_ops
-from trtbuild.recipe.settings import PrecisionSettings
+from trtbuild.precision.settings import PrecisionSettings
+from trtbuild.recipe.precision import Precision
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target
 
-Raised = Mapping[str, str]
+Raised = Mapping[str, Precision]
 """A precision, by node name."""
 
 
 class Hold(NamedTuple):
-    precision: str
+    precision: Precision
     reason: str
 
 
@@ -46,31 +47,31 @@ class Variants:
         self._state = {s.name: s.fed_by for s in inputs if s.fed_by and s.kind != CACHE}
         self.held_for_guesses: list[str] = []
         """The nodes that stay in fp32 only in case an input with no range is large."""
-        self.rest: str = self.precision
+        self.rest: Precision = self.precision
         """The precision of all that is not quantized."""
-        if settings.is_quantized:
-            self.rest = "fp16" if target.has("strong_typing") else "fp32"
+        if settings.precision.is_quantized:
+            self.rest = Precision.FP16 if target.has("strong_typing") else Precision.FP32
             with origins.carried(graph, where):
                 smoothing.apply(graph, quantizable(graph, self.precision), ranges.smoothing)
-        self.masks = masks.find(graph) if self.rest != "fp32" else []
+        self.masks = masks.find(graph) if self.rest != Precision.FP32 else []
         self._asked = {
             node.name: Hold(precision, f"`keep` names it as `{pattern}`")
             for pattern, precision in settings.keep.items()
             for node in policy.matching(graph, pattern, where)
             if precision != self.precision
         }
-        self._ruled = self._held_by_rule(is_quantized=settings.is_quantized)
+        self._ruled = self._held_by_rule(is_quantized=settings.precision.is_quantized)
         held = self.holds({})
         self.layers = [
             layer.node.name
-            for layer in (layers_of(graph) if settings.is_quantized else [])
+            for layer in (layers_of(graph) if settings.precision.is_quantized else [])
             if layer.node.name not in held
         ]
         """Those that are quantized, unless they are raised."""
         self.narrow = [
             node.name
             for node in graph.nodes
-            if held.get(node.name, Hold(self.rest, "")).precision != "fp32"
+            if held.get(node.name, Hold(self.rest, "")).precision != Precision.FP32
             and casts.lowerable(node, graph.opset, DTYPES[self.rest])
         ]
         """Those that are in 16 bits or fewer, unless they are raised."""
@@ -82,13 +83,15 @@ class Variants:
             for name, precision in raised.items()
         }
         held = self._ruled | chosen
-        held |= {n: hold for n, hold in self._ruled.items() if hold.precision == "fp32"}
+        held |= {n: hold for n, hold in self._ruled.items() if hold.precision == Precision.FP32}
         for mask in self.masks:
             if self._is_exact(mask, chosen):
-                held |= dict.fromkeys(mask.users, Hold("fp32", "it reads a mask that is in fp32"))
-        wide = [name for name, hold in held.items() if hold.precision == "fp32"]
+                held |= dict.fromkeys(
+                    mask.users, Hold(Precision.FP32, "it reads a mask that is in fp32")
+                )
+        wide = [name for name, hold in held.items() if hold.precision == Precision.FP32]
         following = policy.held_with(self.graph, wide, DTYPES[self.rest])
-        return held | {name: Hold("fp32", reason) for name, reason in following.items()}
+        return held | {name: Hold(Precision.FP32, reason) for name, reason in following.items()}
 
     def clamped(self, raised: Raised) -> list[masks.Mask]:
         chosen = self._asked | {name: Hold(precision, "") for name, precision in raised.items()}
@@ -125,7 +128,7 @@ class Variants:
 
     def _quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str]) -> None:
         if layers := [layer for layer in layers_of(graph) if layer.node.name in names]:
-            as_floats = self.rest == "fp32"
+            as_floats = self.rest == Precision.FP32
             qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)
 
     def _held_by_rule(self, *, is_quantized: bool) -> dict[str, Hold]:
@@ -134,34 +137,36 @@ class Variants:
         masked = masks.clamp(masks.find(graph))
         for layer in layers_of(graph) if is_quantized else ():
             reason = layer.obstacle(self.precision)
-            if self.precision != "int4" and layer.data.name not in self.ranges.clip:
+            if self.precision != Precision.INT4 and layer.data.name not in self.ranges.clip:
                 reason = reason or "`calibration.cache` has no range for its input"
             held |= {layer.node.name: Hold(self.rest, reason)} if reason else {}
         asked = {name: hold.precision for name, hold in self._asked.items()}
-        for precision in {self.rest, *asked.values()} - {"fp32"}:
+        for precision in {self.rest, *asked.values()} - {Precision.FP32}:
             unfit = policy.held_in_fp32(graph, DTYPES[precision], self.ranges.largest, masked)
             unfit |= casts.unfit_for(self.target, graph, DTYPES[precision])
             guessed = policy.held_for_guesses(graph, DTYPES[precision], self.ranges.guessed)
             self.held_for_guesses += [name for name in guessed if name not in unfit]
             held |= {
-                name: Hold("fp32", reason)
+                name: Hold(Precision.FP32, reason)
                 for name, reason in (guessed | unfit).items()
                 if asked.get(name, self.rest) == precision
             }
         summing, unknown = sensitive_ops.accumulators(graph, self._state), plugins.dependents(graph)
         for node in (n for n in graph.nodes if casts.lowerable(n, graph.opset)):
             if node.name in summing:
-                held[node.name] = Hold("fp32", "it computes with state that accumulates")
+                held[node.name] = Hold(Precision.FP32, "it computes with state that accumulates")
             elif id(node.outputs[0]) in unknown:
-                held[node.name] = Hold("fp32", "it follows a plugin, so its range is unknown")
+                held[node.name] = Hold(
+                    Precision.FP32, "it follows a plugin, so its range is unknown"
+                )
         exact = (n for n in graph.nodes if self.origins.get(n.name, Origin()).needs_fp32)
-        return held | {n.name: Hold("fp32", "it computes with coordinates") for n in exact}
+        return held | {n.name: Hold(Precision.FP32, "it computes with coordinates") for n in exact}
 
     @staticmethod
     def _is_exact(mask: masks.Mask, chosen: Mapping[str, Hold]) -> bool:
         """Keeping a mask's own node in fp32 keeps its value, for a row that is all masked."""
         hold = chosen.get(mask.node.name)
-        return hold is not None and hold.precision == "fp32" and mask.is_too_large
+        return hold is not None and hold.precision == Precision.FP32 and mask.is_too_large
 
 
 def _clamp(graph: gs.Graph, clamped: Collection[masks.Mask]) -> dict[str, str]:

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.precision.rewrite.variants import Raised, Variants
+from trtbuild.recipe.precision import Precision
 
 T = TypeVar("T")
 Group = tuple[str, ...]
@@ -57,8 +58,8 @@ class FallbackSearch:
         if len(raised) < len(variants.layers) or self._fits(raised, share):
             return raised
         ranking = self._ranking(tuple(variants.narrow), variants.narrowing_only)
-        widened = self._fewest(ranking, "fp32", raised, share)
-        return dequantized({name: each for name, each in widened.items() if each == "fp32"})
+        widened = self._fewest(ranking, Precision.FP32, raised, share)
+        return dequantized({name: each for name, each in widened.items() if each == Precision.FP32})
 
     def forget(self) -> None:
         """For when the meters have changed. The trials so far still count."""
@@ -66,7 +67,7 @@ class FallbackSearch:
         self._loads.clear()
 
     def everything(self) -> Raised:
-        return dict.fromkeys((*self.variants.layers, *self.variants.narrow), "fp32")
+        return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
     def _ranking(self, names: Group, only: Callable[[Group], gs.Graph]) -> list[Group]:
         """Most harmful first. Too many nodes are tried in runs, and the worst runs are halved."""
@@ -103,7 +104,7 @@ class FallbackSearch:
         return int(min(self.budget - self.trials, max(affordable, 0)))
 
     def _fewest(
-        self, ranking: Sequence[Group], precision: str, base: Raised, share: float
+        self, ranking: Sequence[Group], precision: Precision, base: Raised, share: float
     ) -> Raised:
         """The shortest head of the ranking that is enough, less what then proves needless."""
 

@@ -20,7 +20,7 @@ from trtbuild.data.samples import in_memory
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.profiles.optimization import corner
 from trtbuild.profiles.points import Point
-from trtbuild.recipe.schema.accuracy import Verify
+from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import OutputCheck
 
 _RANKING_CASES = 6
@@ -35,7 +35,7 @@ class Meters:
         judged = {name for case in self.checker.cases for name in case.expected}
         cases = [
             Case(c.point, c.inputs, {n: v for n, v in session(c.inputs).items() if n in judged})
-            for c in _cases(calibrator, limits.verify, failed)
+            for c in _cases(calibrator, limits.criteria, failed)
         ]
         cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
         hard = [case for case in self.checker.cases if case.is_hard]
@@ -88,14 +88,16 @@ def _harm(check: OutputCheck) -> float:
     return max(check.used_share, (check.error or 0) / check.tolerance if check.detections else 0)
 
 
-def _cases(calibrator: Calibrator, verify: Verify, failed: Point) -> list[Case]:
+def _cases(calibrator: Calibrator, verify: Criteria, failed: Point) -> list[Case]:
     """The shape that failed, samples as they are, and the other checked shapes.
 
     Each shape gets its smallest batch, which is the cheapest and does not average errors away.
     """
     inputs, settings = calibrator.checker.inputs, calibrator.settings
     # A limit on a fraction of all rows or boxes needs more samples than one on each sample does.
-    counts_rows = settings.is_quantized or any(o.top_k for o in (verify, *verify.outputs.values()))
+    counts_rows = settings.precision.is_quantized or any(
+        o.top_k for o in (verify, *verify.outputs.values())
+    )
     wanted = (
         64 if counts_rows and not calibrator.source.is_random else 32 if verify.task.nms else 16
     )

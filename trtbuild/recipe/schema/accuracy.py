@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PrivateAttr
+from pydantic import BeforeValidator, Field
 
 from trtbuild.errors import Key, suggest
 from trtbuild.recipe.schema.fields import (
@@ -123,17 +123,6 @@ class Verify(OutputLimits):
     detections: float | None = Field(None, gt=0, le=1)
     """The least share of detections that must be neither lost nor gained."""
 
-    _task: Task = PrivateAttr(Task())
-
-    @property
-    def task(self) -> Task:
-        return self._task
-
-    def judging(self, task: Task) -> Verify:
-        copy = self.model_copy()
-        copy._task = task
-        return copy
-
     @property
     def metrics(self) -> dict[Key, str]:
         """Each of the user's metrics, by the key that names it."""
@@ -142,3 +131,9 @@ class Verify(OutputLimits):
             ("verify", "outputs", name, "metric"): o.metric for name, o in self.outputs.items()
         }
         return {key: metric for key, metric in found.items() if metric}
+
+
+class Criteria(Verify):
+    """All that a check judges by: the `verify` section, and what the model's outputs are for."""
+
+    task: Task = Task()

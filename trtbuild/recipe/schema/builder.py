@@ -25,6 +25,8 @@ _Rungs = Annotated[
 ]
 Buckets = Literal["off", "auto"] | dict[str, _Rungs]
 _LADDER = TypeAdapter(dict[str, _Rungs])
+_CHANGES_THE_GRAPH = object()
+"""Marks an option that a pass reads, so that the graph is made again when it changes."""
 
 
 class Dla(Section):
@@ -45,7 +47,7 @@ class Builder(Section):
     """Exact profiles that calls are padded up to: sizes by dimension, `auto` or `off`."""
     repeat_ranges: bool = False
     """Append a copy of each range after the exact profiles, so that Triton picks those first."""
-    tf32: bool = True
+    tf32: Annotated[bool, _CHANGES_THE_GRAPH] = True
     """Let fp32 products round their inputs to a 10-bit mantissa."""
     sparsity: bool = False
     """Use sparse kernels for weights that have a 2:4 pattern."""
@@ -95,3 +97,8 @@ class Builder(Section):
         if size < 1 << 20:
             raise ValueError(f"{size} bytes is too little; give a unit, such as `{size}MiB`")
         return size
+
+    def for_the_graph(self) -> Builder:
+        """Return the options that change the graph, with all others at their defaults."""
+        fields = Builder.model_fields
+        return Builder(**{n: v for n, v in self if _CHANGES_THE_GRAPH in fields[n].metadata})

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.yaml.document import IntegerKey, Text
 
 _DTYPE_ALIASES = {
@@ -21,7 +22,6 @@ _DTYPE_ALIASES = {
     "double": "float64",
     "long": "int64",
 }
-QUANTIZED = ("int8", "fp8", "int4")
 _PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
@@ -133,10 +133,10 @@ DTypeName = Literal[
 ]
 DTYPE_NAMES = get_args(DTypeName)
 DType = Annotated[DTypeName, BeforeValidator(dtype_name)]
-Precision = Annotated[
-    Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"], BeforeValidator(_precision_name)
-]
-FloatPrecision = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_precision_name)]
+_Floats = Literal[Precision.FP32, Precision.FP16, Precision.BF16]
+_Quantized = Literal[Precision.INT8, Precision.FP8, Precision.INT4]
+RecipePrecision = Annotated[Literal[_Floats, _Quantized], BeforeValidator(_precision_name)]
+FloatPrecision = Annotated[_Floats, BeforeValidator(_precision_name)]
 FilePath = Annotated[Path, BeforeValidator(absolute)]
 Repository = Annotated[str, BeforeValidator(_folder_or_hub_name)]
 PythonObject = Annotated[str, BeforeValidator(reference)]

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from trtbuild.recipe.schema.fields import Section
 
 
-class KvCache(Section):
+class KvCacheOptions(Section):
     length: int = Field(ge=2, le=1 << 17)
     """The most tokens that a row can hold, its prompt included."""
 

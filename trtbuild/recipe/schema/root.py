@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -18,20 +18,20 @@ from pydantic import (
 )
 
 from trtbuild.errors import Key, TrtbuildError
-from trtbuild.recipe.schema.accuracy import Calibration, Data, Task, Verify, is_generator
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Calibration, Criteria, Data, Task, Verify, is_generator
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.fields import (
-    QUANTIZED,
     DType,
     FloatPrecision,
     Many,
-    Precision,
     PythonObject,
+    RecipePrecision,
     Section,
     folded,
 )
 from trtbuild.recipe.schema.images import Images, processor_of
-from trtbuild.recipe.schema.kv_cache import KvCache
+from trtbuild.recipe.schema.kv_cache import KvCacheOptions
 from trtbuild.recipe.schema.media import Media
 from trtbuild.recipe.schema.model import Input, Model, Outputs, Profile
 from trtbuild.recipe.schema.processing import Postprocess, Preprocess
@@ -65,7 +65,7 @@ class Recipe(Section):
     """By input: what the caller sends, and how the plan makes the model's input of it."""
     postprocess: Postprocess = Postprocess()
     """What the plan does with the model's outputs."""
-    kv_cache: KvCache | None = None
+    kv_cache: KvCacheOptions | None = None
     """Builds a transformers model that generates with a cache of keys and values."""
     split: Annotated[tuple[str, ...], Many, Field(max_length=7)] = ()
     """Tensors that hold a size which is computed from data. The graph is cut after each."""
@@ -73,7 +73,7 @@ class Recipe(Section):
     """The range of each named dimension. TensorRT's profile i is entry i."""
     data: Data | None = None
     """.npz or .npy files, `file.py:generator`, images, text, audio or `random`."""
-    precision: Precision = "fp32"
+    precision: RecipePrecision = Precision.FP32
     """The precision to compute in."""
     keep: dict[str, FloatPrecision] = Field(default_factory=dict)
     """Module paths, node names or op types to hold at a higher precision."""
@@ -87,11 +87,10 @@ class Recipe(Section):
     """Graph passes to skip or add."""
     builder: Builder = Builder()
     """Options for TensorRT."""
-    verify: Verify = Field(Verify(), validate_default=True)
+    verify: Verify = Verify()
     """How close the result must be."""
 
     _places: dict[Key, str] = PrivateAttr(default_factory=dict)
-    _error_share: float = PrivateAttr(1)
 
     @model_validator(mode="before")
     @classmethod
@@ -160,15 +159,6 @@ class Recipe(Section):
                     raise ValueError(f"`{name}` cannot go together with `kv_cache` or `split`")
         return builder
 
-    @field_validator("verify")
-    @classmethod
-    def _knows_the_outputs(cls, verify: Verify, info: ValidationInfo) -> Verify:
-        nms = info.data.get("postprocess", Postprocess()).nms
-        orders = [each.channel_order for each in info.data.get("preprocess", {}).values()]
-        return verify.judging(
-            Task(nms, "bgr" in orders, chooses_tokens=bool(info.data.get("kv_cache")))
-        )
-
     @field_validator("target", mode="before")
     @classmethod
     def _is_a_target(cls, value: Any) -> str:
@@ -181,26 +171,8 @@ class Recipe(Section):
         return name
 
     @property
-    def is_quantized(self) -> bool:
-        return self.precision in QUANTIZED
-
-    @property
     def has_parts(self) -> bool:
         return bool(self.kv_cache or self.split)
-
-    @property
-    def error_share(self) -> float:
-        """What a lowered graph may use of its limits: less, where the parts' errors add up."""
-        return self._error_share
-
-    def with_error_share(self, share: float) -> Recipe:
-        copy = self.model_copy()
-        copy._error_share = share
-        return copy
-
-    @property
-    def calibration_data(self) -> str | Media | None:
-        return self.calibration.data
 
     @property
     def runs_python(self) -> bool:
@@ -208,41 +180,32 @@ class Recipe(Section):
         return self.model.runs_python or generates or bool(self.passes.extra or self.verify.metrics)
 
     @property
-    def integer_bindings(self) -> dict[str, str]:
-        return {key: dtype for key, dtype in self.bindings.items() if "int" in dtype}
+    def criteria(self) -> Criteria:
+        """The limits of the final graph and of the plan."""
+        is_bgr = any(each.channel_order == "bgr" for each in self.preprocess.values())
+        task = Task(self.postprocess.nms, is_bgr, chooses_tokens=self.kv_cache is not None)
+        return Criteria.model_construct(**dict(self.verify), task=task)
 
     @property
-    def device(self) -> int:
-        return self.builder.device
-
-    @property
-    def tf32(self) -> bool:
-        return self.builder.tf32
-
-    @property
-    def has_plugins(self) -> bool:
-        return bool(self.builder.plugins)
-
-    @property
-    def outputs_with_limits(self) -> tuple[str, ...]:
-        return tuple(self.verify.outputs)
-
-    @property
-    def has_default_nms_limit(self) -> bool:
-        nms = self.postprocess.nms
-        return nms is not None and "limit" not in nms.model_fields_set
-
-    @property
-    def max_samples(self) -> int:
-        return self.verify.max_samples
-
-    @property
-    def verify_before_lowering(self) -> Verify:
+    def criteria_before_lowering(self) -> Criteria:
         """The limits of the fp32 stages. A tolerance meant for int8 must not excuse an export."""
-        if self.precision == "fp32" and self.verify.export_tolerance is None:
-            return self.verify
-        strict = Verify(tolerance=self.verify.export_tolerance, max_gflops=self.verify.max_gflops)
-        return strict.judging(self.verify.task)
+        verify = self.verify
+        if self.precision == Precision.FP32 and verify.export_tolerance is None:
+            return self.criteria
+        task = self.criteria.task
+        return Criteria(tolerance=verify.export_tolerance, max_gflops=verify.max_gflops, task=task)
+
+    def with_changes(self, changes: Mapping[str, Any]) -> Recipe:
+        """Return a copy with new values at some dotted keys, such as `builder.aux_streams`."""
+        recipe = self
+        for key, value in changes.items():
+            section, _, name = key.partition(".")
+            if name:
+                value = getattr(recipe, section).model_copy(update={name: value})
+            recipe = recipe.model_copy(
+                update={section: Precision(value) if key == "precision" else value}
+            )
+        return recipe
 
     def as_json(self, *, without: Collection[str] = ()) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=set(without))

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch.calling import outputs
 from trtbuild.frontends.torch.calling.arguments import Arguments, Filled, find_method
 from trtbuild.frontends.torch.calling.buffers import StateBuffer
 from trtbuild.frontends.torch.calling.devices import OnTheCpu
-from trtbuild.frontends.torch.guards import symbolic_builtins
+from trtbuild.frontends.torch.calling.outputs import named
 from trtbuild.frontends.torch.exporting.translations import Translating
+from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.recipe.schema.model import Outputs
 from trtbuild.records.graph import TensorSpec
 
@@ -145,7 +145,7 @@ class Adapter(torch.nn.Module):
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
         result, states = self.call(tensors)
         invocation = self._call()[0]
-        outputs = outputs.named(result, invocation.outputs, invocation.inputs)
+        outputs = named(result, invocation.outputs, invocation.inputs)
         for buffer in invocation.buffers:
             if buffer.output in outputs:
                 raise RecipeError(

@@ -12,12 +12,12 @@ from torch import nn
 from trtbuild import logs
 from trtbuild.data.generated import generate
 from trtbuild.errors import RecipeError, listed
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation, Loaded
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_torch
 from trtbuild.frontends.torch.loading import models, saved
 from trtbuild.profiles.kinds import with_kinds
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
 _SIDES = (224, 256, 32, 28, 64, 96, 128, 299, 384, 512, 640)
@@ -29,7 +29,7 @@ _SPATIAL_STEP = 32  # most convolutional networks halve an image five times
 Sizes = dict[str, int]
 
 
-def guess(settings: ExportSettings) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
+def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
     """A recipe's `inputs`, where the model's library does not know them; a profile; all inputs."""
     with models.loaded(settings) as model:
         module = model.part or model.module

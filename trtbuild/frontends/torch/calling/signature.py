@@ -9,17 +9,17 @@ import torch
 
 from trtbuild.data import state_values
 from trtbuild.errors import RecipeError
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling import arguments, buffers
 from trtbuild.frontends.torch.calling.adapter import Invocation, Loaded
 from trtbuild.frontends.torch.calling.arrays import to_numpy
 from trtbuild.frontends.torch.loading import saved
 from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe.schema.model import Input, Profile
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 
 
-def of(module: Any, model: Loaded, settings: ExportSettings) -> tuple[list[TensorSpec], Invocation]:
+def of(module: Any, model: Loaded, settings: SourceSettings) -> tuple[list[TensorSpec], Invocation]:
     method = settings.model.method
     takes = arguments.parameters(arguments.find_method(module, method))
     hints = {spec.name: spec for spec in (*model.hints, *model.optional)}

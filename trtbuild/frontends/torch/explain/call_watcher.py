@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
-from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.frontends.torch.exporting.translations import Translating
+from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.graph.origins import innermost_line
 from trtbuild.records.graph import Origin
 

@@ -15,8 +15,8 @@ from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.explain.call_watcher import Around, Replaying, keeping_every_frame
-from trtbuild.frontends.torch.guards.size_decisions import Trace
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
+from trtbuild.frontends.torch.guards.size_decisions import Trace
 from trtbuild.graph.origins import source_line
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target

@@ -25,10 +25,10 @@ from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.explain.call_watcher import keeping_every_frame
 from trtbuild.frontends.torch.exporting.optimizer import optimize
-from trtbuild.frontends.torch.guards import size_decisions
-from trtbuild.frontends.torch.guards.coverage import Coverage
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.exporting.translations.scripted import translating_scripts
+from trtbuild.frontends.torch.guards import size_decisions
+from trtbuild.frontends.torch.guards.coverage import Coverage
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.graph.ops import Ops

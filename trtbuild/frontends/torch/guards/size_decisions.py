@@ -24,9 +24,9 @@ from trtbuild.frontends.torch.explain.call_watcher import (
     Replaying,
     module_paths,
 )
+from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.guards import conditions
 from trtbuild.frontends.torch.guards.conditions import Condition
-from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.records.graph import Origin, TensorSpec
 

@@ -10,11 +10,11 @@ import torch
 
 from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.calling.arguments import find_method, parameters
 from trtbuild.frontends.torch.libraries import hub
 from trtbuild.frontends.torch.loading import missing_weights
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
@@ -23,7 +23,7 @@ _TEXT_WIDTHS = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "c
 _CLIP_TOKENS, _TIME_IDS = 77, 6
 
 
-def load(settings: ExportSettings) -> Loaded:
+def load(settings: SourceSettings) -> Loaded:
     model, name = settings.model, settings.model.diffusers or ""
     if not logs.is_wanted():
         diffusers.logging.set_verbosity_error()

@@ -12,6 +12,7 @@ import transformers
 
 from trtbuild.data import Array, Arrays
 from trtbuild.errors import ModelError, RecipeError
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Loaded, inference
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
@@ -19,7 +20,6 @@ from trtbuild.frontends.torch.libraries import generation_settings
 from trtbuild.frontends.torch.libraries.cached_attention import ENCODER_MASK, Attending, present_of
 from trtbuild.frontends.torch.source import TorchSource
 from trtbuild.profiles.optimization import LARGEST_INPUTS
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
@@ -82,7 +82,7 @@ class Decoder(_Part):
 
 
 class Generator:
-    def __init__(self, loaded: Loaded, settings: ExportSettings, capacity: int) -> None:
+    def __init__(self, loaded: Loaded, settings: SourceSettings, capacity: int) -> None:
         self._model = model = loaded.module.eval()
         self._loaded, self.capacity = loaded, capacity
         if (
@@ -112,13 +112,13 @@ class Generator:
                 f"decodes only greedily, so it must be called with {overrides}"
             )
 
-    def encoder(self, settings: ExportSettings) -> TorchSource:
+    def encoder(self, settings: SourceSettings) -> TorchSource:
         encoder = replace(self._loaded, module=Encoder(self._model).eval(), part=None, warnings=[])
         return TorchSource(encoder, settings)
 
     def decoder(
         self,
-        settings: ExportSettings,
+        settings: SourceSettings,
         tokens: TensorSpec,
         crossing: Sequence[TensorSpec],
         piece: int,

@@ -11,18 +11,18 @@ import transformers
 
 from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.calling.arguments import find_method
 from trtbuild.frontends.torch.libraries import hub
 from trtbuild.frontends.torch.libraries.processors import Checkpoint, add_companions
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.labels import NAMES
 from trtbuild.tracking import usercode
 
 
-def load(settings: ExportSettings) -> Loaded:
+def load(settings: SourceSettings) -> Loaded:
     model, name = settings.model, settings.model.huggingface or ""
     quieten()
     with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):

@@ -10,11 +10,11 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from trtbuild.errors import ModelError, RecipeError, listed
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.libraries import hub, huggingface, processors
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import file_reads, usercode
 
@@ -52,7 +52,7 @@ class Embedder(torch.nn.Module):
         return {"sentence_embedding": embedding[:, : self.model.truncate_dim]}
 
 
-def load(settings: ExportSettings) -> Loaded:
+def load(settings: SourceSettings) -> Loaded:
     model, name = settings.model, hub.repository(settings.model)
     huggingface.quieten()
     with (
@@ -120,7 +120,7 @@ def _prompt_length_input() -> TensorSpec:
     )
 
 
-def _one_prompt_length(whole: Any, settings: ExportSettings) -> int:
+def _one_prompt_length(whole: Any, settings: SourceSettings) -> int:
     """Return the tokens that pooling skips, if the checkpoint or the recipe leaves no choice."""
     prompts = {name: text for name, text in whole.prompts.items() if text}
     lengths = {

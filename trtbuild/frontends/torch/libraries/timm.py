@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Loaded
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
 
-def load(settings: ExportSettings) -> Loaded:
+def load(settings: SourceSettings) -> Loaded:
     model = settings.model
     with usercode.blaming_user(f"loading {model.timm}", ("model", "timm")):
         import timm

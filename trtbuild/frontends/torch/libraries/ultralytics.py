@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from trtbuild.errors import RecipeError, fix_for_unreadable
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Loaded
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import file_reads, usercode
 
@@ -28,7 +28,7 @@ class Predictor(torch.nn.Module):
         return {f"output{index}": each for index, each in enumerate(results)}
 
 
-def load(settings: ExportSettings) -> Loaded:
+def load(settings: SourceSettings) -> Loaded:
     path = settings.model.ultralytics
     assert path
     if not path.is_file():

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from trtbuild.errors import RecipeError, listed
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.recipe.schema.model import Model
-from trtbuild.recipe.settings import ExportSettings
 
 Outputs = dict[str, Any]
 _MOST_LAYERS_TRIED = 8
@@ -75,7 +75,7 @@ def among(module: Any, parameters: Collection[Any]) -> dict[str, Any]:
 
 
 def refuse_if_used(
-    missing: Mapping[str, Any], run: Callable[[], Outputs], settings: ExportSettings
+    missing: Mapping[str, Any], run: Callable[[], Outputs], settings: SourceSettings
 ) -> None:
     expected = run()
     if not (spoilt := _outputs_that_use(missing.values(), run, expected)):

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 from trtbuild.errors import RecipeError
+from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch import libraries, private
 from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.calling.devices import OnTheCpu
@@ -22,12 +23,11 @@ from trtbuild.frontends.torch.exporting import fake_quantizers
 from trtbuild.frontends.torch.loading import checkpoint, missing_weights, saved
 from trtbuild.recipe.schema.fields import is_reference
 from trtbuild.recipe.schema.model import Model
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.tracking import file_reads, usercode
 
 
 @contextmanager
-def loaded(settings: ExportSettings) -> Iterator[Loaded]:
+def loaded(settings: SourceSettings) -> Iterator[Loaded]:
     model = settings.model
     with torch.random.fork_rng(devices=[]), _noting_safetensors(), ExitStack() as stack:
         torch.manual_seed(0)  # a model with no weights is at least the same one every time
@@ -49,7 +49,7 @@ def loaded(settings: ExportSettings) -> Iterator[Loaded]:
         yield result
 
 
-def _from_library(settings: ExportSettings) -> Loaded:
+def _from_library(settings: SourceSettings) -> Loaded:
     library = import_module(f"{libraries.__name__}.{settings.model.source}")
     if not settings.model.timm:
         return library.load(settings)

@@ -7,8 +7,8 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import nms, walk
-from trtbuild.graph.nms import OUT, Candidates
+from trtbuild.graph import nms_ops, walk
+from trtbuild.graph.nms_ops import OUT, Candidates
 from trtbuild.passes.framework import Decline, require_affordable
 from trtbuild.passes.patches.fixed_lengths.moves import along_another_axis
 from trtbuild.passes.patches.fixed_lengths.values import Padded, Rule, Step, Value, compacted
@@ -63,7 +63,7 @@ def _nms(step: Step) -> Value | None:
     corners = [
         op.reshape(op.Expand(each, [1, classes, 1]), lists, boxes) for each in _corners(step)
     ]
-    picks, is_filled = nms.exact(
+    picks, is_filled = nms_ops.exact(
         op, Candidates(corners, op.reshape(scores, lists, boxes)), iou or 0, steps
     )
     order = _true_places(step, is_filled, images * classes * steps)

@@ -22,21 +22,27 @@ from trtbuild.frontends.wrapping.source import Wrapped
 from trtbuild.graph.input_usage import with_kinds_by_use
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
+from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.reference.source_runs import Reference
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.optimization import check_profiles, with_constants_fixed
 from trtbuild.profiles.points import export_sizes
-from trtbuild.recipe.settings import ExportSettings
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.graph import TensorSpec
-from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported
+from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, ExportedModel, ExportedPart
 
 RANDOM_WARNING = "checked on random inputs, which is weak evidence; real `data` is better"
 
 
-def export_model(
-    source: Source, settings: ExportSettings, folder: Path, *, is_split: bool = False
-) -> Exported:
+def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedModel:
+    """Export a model that is built as one part."""
+    exported = export_model(source, settings, folder)
+    return ExportedModel(
+        parts={"": ExportedPart(exported=exported, profiles=settings.profiles, has_samples=False)}
+    )
+
+
+def export_model(source: Source, settings: ExportSettings, folder: Path) -> Exported:
     model = source.model if isinstance(source, Wrapped) else source
     if isinstance(model, OnnxSource):
         refuse_defects(model.graph, model.origins)
@@ -44,7 +50,7 @@ def export_model(
     known = with_kinds(source.inputs, settings.integer_bindings)
     known = with_kinds_by_use(model.graph, known) if isinstance(model, OnnxSource) else known
     reference = Reference(source, known, settings)
-    if isinstance(source, Wrapped) and not is_split and reference.lacks_detections:
+    if isinstance(source, Wrapped) and not settings.split and reference.lacks_detections:
         source.shows_head = True
         reference = Reference(source, known, settings)
     return export_checked(source, reference, settings, folder)
@@ -115,7 +121,7 @@ def _check(
     if not any(case.expected for case in cases):
         note = f"every output depends on {listed(plugins.ops(export.graph))}, which no CPU runs"
         return StageCheck(stage="export", status="not run", note=note)
-    limits = Limits(arithmetic.of_source(export.graph), settings.verify_before_lowering)
+    limits = Limits(arithmetic.of_source(export.graph), settings.criteria)
     return Checker(inputs, cases, export.origins).check("export", export.graph, limits)
 
 

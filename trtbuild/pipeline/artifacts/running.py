@@ -1,0 +1,81 @@
+"""`verify` and `bench`: runs the plans that an earlier build left in its output folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from trtbuild.pipeline.artifacts import stored
+from trtbuild.pipeline.context import BuildContext
+from trtbuild.pipeline.optimize import tuning
+from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.stages.export import export_parts
+from trtbuild.records.build_view import BuildView
+from trtbuild.records.manifest import Manifest
+
+Shapes = Sequence[Mapping[str, int]]
+
+
+def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
+    """Return the build's manifest, with a new engine check against its own ONNX files."""
+    build = stored.to_run(context, out, plan)
+    from trtbuild.pipeline.checks import parts_check, plan_check
+
+    view, criteria, builder = (
+        BuildView(build.manifest),
+        context.recipe.criteria,
+        context.recipe.builder,
+    )
+
+    def checked(part: Manifest) -> Manifest:
+        runnable = build.runnable(part, builder)
+        onnx, samples = runnable.files["onnx"], runnable.files.get("samples")
+        cases = plan_check.cases_by_onnxruntime(part, onnx, samples, criteria)
+        check = plan_check.check_engine(runnable, criteria, cases, context.cache.scratch())
+        return part.with_engine_check(check)
+
+    # Each part is checked too, since random ops in an early one prevent an end-to-end comparison.
+    # A decoder is not: its inputs mean nothing without the calls before them.
+    manifest = view.with_parts(
+        view.parts if build.manifest.generation else [*map(checked, view.parts)]
+    )
+    if not view.has_driver:
+        return manifest
+    cases, scratch = parts_check.answered_again(manifest, build.paths), context.cache.scratch()
+    check = parts_check.check_on_the_gpu(manifest, build.paths, criteria, builder, cases, scratch)
+    return manifest.with_engine_check(check)
+
+
+def bench(
+    context: BuildContext, out: Path, shapes: Shapes, *, layers: bool, calls: int
+) -> Manifest:
+    """Return the build's manifest, with the latency of each part."""
+    recipe = context.recipe
+    if not recipe.has_parts:  # A shape outside the profiles is refused even with no GPU.
+        tuning.shapes_to_time(recipe.profiles, shapes)
+    stored.refuse_an_outdated_plan(context, out)
+    build = stored.to_run(context, out)
+    from trtbuild.pipeline.optimize.timing import mixed_shapes, serve, time_plan
+
+    view, exported = BuildView(build.manifest), export_parts(context).parts if layers else []
+    dimensions = {name for part in view.parts for each in part.profiles for name in each.dimensions}
+
+    def measured(index: int, part: Manifest) -> Manifest:
+        runnable, scratch = build.runnable(part, recipe.builder), context.cache.scratch()
+        profiles = [each.dimensions for each in part.profiles if each.is_the_recipes]
+        of_other_parts = dimensions - {name for each in profiles for name in each}
+        asked = [
+            {n: size for n, size in each.items() if n not in of_other_parts} for each in shapes
+        ]
+        sizes = tuning.shapes_to_time(profiles, asked)
+        mixed = [] if shapes or calls < 1 or view.has_driver else mixed_shapes(runnable)
+        traffic = serve(runnable, mixed, calls, scratch).traffic if len(mixed) > 1 else None
+        if layers:
+            pipeline = Pipeline(context, exported[index], recipe, part.left_out)
+            detailed = pipeline.variant({"builder.layer_details": True})
+            timings = tuning.timings(detailed, sizes, layers=True)
+        else:
+            timings = time_plan(runnable, sizes, scratch)
+        return part.model_copy(update={"latency": timings, "traffic": traffic})
+
+    return view.with_parts([measured(index, part) for index, part in enumerate(view.parts)])

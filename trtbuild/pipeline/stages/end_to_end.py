@@ -1,0 +1,70 @@
+"""The end-to-end stage: calls the parts of a `split` or `kv_cache` build together, as a user does."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+
+from trtbuild.cache.store import Entry
+from trtbuild.errors import AccuracyError
+from trtbuild.pipeline.artifacts.manifests import Result
+from trtbuild.pipeline.context import BuildContext
+from trtbuild.pipeline.stages.keys import metrics_key
+from trtbuild.records import Record
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.stages import CASES, ExportedModel
+
+
+class EndToEndFailure(AccuracyError):
+    """Each part is within its limits on the CPU, and together they are not."""
+
+
+def check_end_to_end(context: BuildContext, model: Entry[ExportedModel], result: Result) -> Result:
+    """Add the check on the CPU and, where there are plans and a GPU, the one through `Engine`."""
+    cache, criteria, builder = context.cache, context.recipe.criteria, context.recipe.builder
+    manifest, files = _with_calls(context, model, result)
+    paths = {manifest.files[role].name: path for role, path in files.items()}
+
+    def on_the_cpu(_: Path) -> StageCheck:
+        from trtbuild.accuracy.cases import load_cases
+        from trtbuild.pipeline.checks.parts_check import check_on_the_cpu
+
+        gc.collect()
+        try:
+            return check_on_the_cpu(manifest, paths, criteria, load_cases(model.folder / CASES))
+        except AccuracyError as error:
+            raise EndToEndFailure(error.what, fix=error.fix, key=error.key) from error
+
+    def on_the_gpu(_: Path) -> StageCheck:
+        from trtbuild.accuracy.cases import load_cases
+        from trtbuild.pipeline.checks.parts_check import check_on_the_gpu
+
+        cases = load_cases(model.folder / CASES)
+        return check_on_the_gpu(manifest, paths, criteria, builder, cases, cache.scratch())
+
+    graphs = [file for file in manifest.files.values() if file not in manifest.plans]
+    key = model.digest, graphs, criteria, metrics_key(criteria, model.folder)
+    *earlier, engine = manifest.accuracy
+    whole = cache.stage("whole", key, StageCheck, on_the_cpu).record
+    if manifest.plans and context.gpu:
+        gpu_key = key, manifest.plans, builder, context.gpu
+        engine = cache.stage("calls-engine", gpu_key, StageCheck, on_the_gpu).record
+    return Result(manifest.model_copy(update={"accuracy": (*earlier, whole, engine)}), files)
+
+
+def _with_calls(context: BuildContext, model: Entry[ExportedModel], result: Result) -> Result:
+    """Add NAME.npz, which holds the inputs of the checked calls for `verify` to make again."""
+    name, (manifest, files) = f"{context.recipe.name}.npz", result
+
+    def make(folder: Path) -> Record:
+        from trtbuild.accuracy.cases import load_cases
+        from trtbuild.pipeline.checks.replay import save_inputs
+
+        save_inputs(folder / name, load_cases(model.folder / CASES))
+        return Record()
+
+    calls = context.cache.stage("calls", (model.files[CASES], name), Record, make)
+    manifest = manifest.model_copy(
+        update={"files": manifest.files | {"samples": calls.files[name]}}
+    )
+    return Result(manifest, {**files, "samples": calls.folder / name})

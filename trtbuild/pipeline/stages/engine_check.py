@@ -1,0 +1,33 @@
+"""The engine check stage: runs a part's plan on the GPU, against the source's reference."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trtbuild.cache.store import Entry
+from trtbuild.pipeline.context import BuildContext
+from trtbuild.pipeline.stages.keys import metrics_key
+from trtbuild.recipe.schema.accuracy import Criteria
+from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.stages import Exported, Planned, Runnable
+
+
+def check_engine(
+    context: BuildContext,
+    criteria: Criteria,
+    exported: Entry[Exported],
+    planned: Entry[Planned],
+    runnable: Runnable,
+) -> StageCheck:
+    if context.gpu is None:
+        return StageCheck(stage="engine", status="not run", note="this machine has no GPU")
+
+    def make(_: Path) -> StageCheck:
+        from trtbuild.pipeline.checks import plan_check
+
+        cases = plan_check.cases_of_export(exported, runnable.profiles, criteria)
+        return plan_check.check_engine(runnable, criteria, cases, context.cache.scratch())
+
+    plan = planned.digest, planned.sources, runnable.model_dump(exclude={"files", "kernels"})
+    key = exported.digest, plan, criteria, metrics_key(criteria, exported.folder), context.gpu
+    return context.cache.stage("engine", key, StageCheck, make).record

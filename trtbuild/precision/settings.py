@@ -1,0 +1,27 @@
+"""The parts of a recipe that calibration and lowering depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Calibration, Criteria
+from trtbuild.recipe.schema.media import Media
+from trtbuild.recipe.schema.model import Profile
+
+
+@dataclass(frozen=True)
+class CalibrationSettings:
+    precision: Precision
+    profiles: tuple[Profile, ...]
+    data: str | Media | None
+    calibration: Calibration
+
+
+@dataclass(frozen=True)
+class PrecisionSettings(CalibrationSettings):
+    keep: Mapping[str, Precision]
+    criteria: Criteria
+    error_share: float
+    """The fraction of its limits that the graph may use: less, where the parts' errors add up."""
