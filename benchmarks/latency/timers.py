@@ -22,7 +22,7 @@ from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.worker.timing import measure
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.records.graph import TensorSpec
@@ -63,7 +63,7 @@ def of_plan(
     engine = load_plan(trt, plan)
     for shape in shapes:
         loaded = LoadedPlan(trt, engine, device, graphs=True, eager=True, kernels=kernels)
-        caller = Caller(loaded, Ladder.of(manifest) if manifest else None)
+        caller = Caller(loaded, BucketPicker.of(manifest) if manifest else None)
         (result,) = caller(inputs := inputs_at(model, SHAPES[shape])).values()
         yield of_launch(route, model, shape, result, caller.replay(inputs)[1], caller.stream)
 

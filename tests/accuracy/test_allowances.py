@@ -16,13 +16,13 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.precision import Precision
-from trtbuild.recipe.schema.accuracy import Criteria, Task
+from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, SCORES, Nms
 
 NAMES = [each.name for each in vars(allowances).values() if isinstance(each, allowances.Allowance)]
 FP16 = Limits(Precision.FP16, Criteria())
-DETECTING = Criteria(task=Task(Nms(format="yolov8", score=0.25, iou=0.45, limit=300)))
-DECODING = Limits(Precision.FP16, Criteria(task=Task(chooses_tokens=True)))
+DETECTING = Criteria(task=OutputUse(Nms(format="yolov8", score=0.25, iou=0.45, limit=300)))
+DECODING = Limits(Precision.FP16, Criteria(task=OutputUse(chooses_tokens=True)))
 
 
 def judged(nodes, dtype, change, *feeds, **constants):

@@ -4,7 +4,7 @@ import onnx
 from support import graphs
 from support.precisions import BATCHES, Export
 from support.project import statuses
-from trtbuild.data.edge_cases import HARD
+from trtbuild.data.edge_cases import EDGE_CASES
 from trtbuild.precision.rewrite import policy
 
 
@@ -60,7 +60,7 @@ def test_a_wrong_index_fails(project):
 def test_the_manifest_has_the_metrics_that_were_asked_for(project):
     export = Export.of(project, graphs.dense(), precision="bf16", verify={"cosine": 0.999})
     check = next(c for c in export.manifest["accuracy"] if c["stage"] == "precision")
-    usual = [case for case in check["cases"] if case["kind"] not in HARD]
+    usual = [case for case in check["cases"] if case["kind"] not in EDGE_CASES]
     assert all(0.999 <= case["outputs"][0]["metrics"]["cosine"] < 1 for case in usual)
     onnx.checker.check_model(project.folder / "build" / "net.onnx", full_check=True)
 

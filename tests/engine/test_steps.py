@@ -16,7 +16,7 @@ from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
-from trtbuild.profiles.buckets import ladder, smallest_call
+from trtbuild.profiles.buckets import list_buckets, smallest_call
 from trtbuild.profiles.optimization import check_profiles, holds, plan_profiles
 from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import TensorSpec
@@ -190,7 +190,7 @@ def test_engine_and_the_bare_plan_refuse_it(project, buckets):
 
 def test_a_bucket_is_padded_from_sizes_on_the_step():
     profiles = [{"length": Span(**EIGHTS)}]
-    buckets = ladder({"length": (16, 64)}, profiles, ["length"])
+    buckets = list_buckets({"length": (16, 64)}, profiles, ["length"])
     assert [each.pads_from for each in buckets] == [{"length": 8}, {"length": 24}]
     planned = plan_profiles(profiles, buckets, specialize=False)
     measured = planned[-1].model_copy(update={"pads_from": {"length": 33}})

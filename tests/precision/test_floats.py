@@ -10,7 +10,12 @@ from support.project import statuses
 from trtbuild.graph import walk
 from trtbuild.precision.rewrite import masks
 
-HARD = ["fp16_large_activation", "fp16_additive_mask", "fp16_finfo_mask", "fp16_manual_layer_norm"]
+HARD = [
+    "fp16_large_activation",
+    "fp16_additive_mask",
+    "fp16_finfo_mask",
+    "fp16_manual_layer_norm",
+]
 BOTH = pytest.mark.parametrize("precision", ["fp16", "bf16"])
 
 

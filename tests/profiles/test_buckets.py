@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.pipeline.optimize.bucket_timing import narrowed, winners
-from trtbuild.profiles.buckets import MOST_CHOSEN, ladder
+from trtbuild.profiles.buckets import MOST_CHOSEN, list_buckets
 from trtbuild.profiles.optimization import corner, holds, plan_profiles
 from trtbuild.recipe.schema.model import Span
 from trtbuild.records.buckets import Bucket, Padding
@@ -31,7 +31,7 @@ def profile(**ranges):
 
 @given(profiles, st.sets(st.sampled_from(["batch", "length"])))
 def test_chosen_rungs_are_few_valid_and_come_after_the_released_profiles(dimensions, padded):
-    buckets = ladder("auto", [dimensions], padded)
+    buckets = list_buckets("auto", [dimensions], padded)
     assert len(buckets) <= MOST_CHOSEN
     assert all(holds(dimensions, each.sizes) for each in buckets)
     assert all(each.pads_from.keys() <= padded for each in buckets)
@@ -42,11 +42,11 @@ def test_chosen_rungs_are_few_valid_and_come_after_the_released_profiles(dimensi
 
 @given(profiles, st.data())
 def test_a_call_grows_to_the_smallest_bucket_that_holds_it(dimensions, data):
-    buckets = ladder("auto", [dimensions], dimensions)
+    buckets = list_buckets("auto", [dimensions], dimensions)
     rule = Padding(dimensions=tuple(dimensions), output_axes={"y": ("batch", None, "length")})
     planned = plan_profiles([dimensions], buckets, specialize=True)
     call = tuple(data.draw(st.integers(dimensions[n].min, dimensions[n].max)) for n in IDS.shape)
-    fit = Ladder([IDS], planned, rule).fit({"ids": call})
+    fit = BucketPicker([IDS], planned, rule).fit({"ids": call})
     rungs = [IDS.shape_at(each.sizes) for each in buckets]
     holding = [rung for rung in rungs if rung[0] >= call[0] and rung[1] >= call[1]]
     grown = fit.shapes.get("ids", call)
@@ -56,18 +56,18 @@ def test_a_call_grows_to_the_smallest_bucket_that_holds_it(dimensions, data):
 
 
 def test_a_batch_gets_rungs_half_an_octave_apart():
-    buckets = ladder("auto", [profile(batch=[1, 8, 32])], ["batch"])
+    buckets = list_buckets("auto", [profile(batch=[1, 8, 32])], ["batch"])
     assert [each.sizes["batch"] for each in buckets] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
 
 
 def test_a_dimension_with_no_rungs_must_be_at_opt():
     dimensions = profile(batch=[1, 4, 8], length=[8, 64, 128])
-    buckets = ladder({"batch": (2, 8)}, [dimensions], ["batch"])
+    buckets = list_buckets({"batch": (2, 8)}, [dimensions], ["batch"])
     assert [each.sizes for each in buckets] == [
         corner(dimensions, "opt") | {"batch": n} for n in (2, 8)
     ]
     planned = plan_profiles([dimensions], buckets, specialize=False)
-    rungs = Ladder([IDS], planned, Padding(dimensions=("batch",)))
+    rungs = BucketPicker([IDS], planned, Padding(dimensions=("batch",)))
     assert rungs.fit({"ids": (3, 64)}).shapes == {"ids": (8, 64)}
     assert rungs.fit({"ids": (3, 63)}).shapes == {}
 
@@ -90,5 +90,5 @@ def test_the_warm_up_takes_each_shape_of_a_small_range_that_is_not_padded(longes
     dimensions[IDS.shape[1]] = Span.model_validate([64, 64, longest])
     bucket = Bucket(sizes=corner(dimensions, "opt") | {"batch": 8}, pads_from={"batch": 5})
     planned = plan_profiles([dimensions], [bucket], specialize=False)
-    shapes = Ladder([IDS], planned, Padding(dimensions=("batch",))).unpadded_shapes()
+    shapes = BucketPicker([IDS], planned, Padding(dimensions=("batch",))).unpadded_shapes()
     assert [each["ids"][0] for each in shapes] == batches

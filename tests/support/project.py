@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from support import graphs
 from trtbuild.cli import main
 from trtbuild.errors import RecipeError
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 REPOSITORY = Path(__file__).parents[2]
@@ -67,7 +68,8 @@ class Project:
             return
         for path in filter(Path.is_file, self.folder.rglob("*.json")):
             with suppress(RecipeError):
-                dropped = [step for part in Manifest.read(path).each_part for step in part.left_out]
+                parts = BuildView(Manifest.read(path)).parts
+                dropped = [step for part in parts for step in part.left_out]
                 assert not dropped, dropped
 
     def error(self, *arguments, exits):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtbuild.data import Arrays, archive, state_values
-from trtbuild.data.edge_cases import HARD
+from trtbuild.data.edge_cases import EDGE_CASES
 from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
 
@@ -26,8 +26,8 @@ class Case:
     """What the outputs mean. It is not stored: `meaning.interpreted` adds it after loading."""
 
     @property
-    def is_hard(self) -> bool:
-        return self.point.kind in HARD
+    def is_edge_case(self) -> bool:
+        return self.point.kind in EDGE_CASES
 
     def without(self, outputs: Collection[str]) -> Case:
         """Return the case with no reference for these outputs."""

@@ -65,7 +65,7 @@ class Meaning:
                     [segments.Head()],
                     [(values, ONE_HEAD) for values, _ in answers],
                 )
-            usual = [a for a, case in zip(answers, answered, strict=True) if not case.is_hard]
+            usual = [a for a, case in zip(answers, answered, strict=True) if not case.is_edge_case]
             # On an input of a guessed scale, ordinary values may grow as large as mask values.
             pairs = zip(answers, answered, strict=True)
             unscaled = [values for (values, _), case in pairs if case.point.kind not in GUESSES]

@@ -63,7 +63,9 @@ class Verdict:
         Edge cases do not count while they pass: they are the same on every run, and need no margin.
         """
         usual = (
-            check for case, check in zip(self.cases, self.checks, strict=False) if not case.is_hard
+            check
+            for case, check in zip(self.cases, self.checks, strict=False)
+            if not case.is_edge_case
         )
         shares = [output.used_share for check in usual for output in check.outputs]
         return math.inf if self.failures else max([0, *shares, *(t.share for t in self.totals)])
@@ -99,7 +101,7 @@ def check_cases(
         except RunFailed as error:
             verdict.failures.append(Failure(index, f"it fails to run: {error}"))
             return verdict
-        own = limits.for_edge_case() if case.is_hard else limits
+        own = limits.for_edge_case() if case.is_edge_case else limits
         judgements = _unjudgeable(case, actual)
         if not judgements:
             for comparator in comparators.choose(case, own):

@@ -18,7 +18,7 @@ _QUIET = 2.0**-12
 _LARGE = 1_700_000_000
 
 
-def hardened(
+def make_edge_case(
     kind: str, arrays: Arrays, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]
 ) -> Arrays | None:
     """An ordinary sample made into a hard one. None if the model has no input of that sort."""
@@ -28,7 +28,7 @@ def hardened(
         spec.name: np.asarray(values, spec.dtype)
         for spec in inputs
         if arrays[spec.name].size and spec.values is None
-        if (values := HARD[kind](spec, arrays[spec.name], sizes)) is not None
+        if (values := EDGE_CASES[kind](spec, arrays[spec.name], sizes)) is not None
     }
     is_new = any(not np.array_equal(values, arrays[name]) for name, values in changed.items())
     return arrays | changed if is_new else None
@@ -136,7 +136,7 @@ def _large(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
 
 GUESSES: dict[str, Change] = {"quiet": _quiet, "0 to 255": _bytes, "large integers": _large}
 """The other scales that an input may have when it has no data, range or kind."""
-HARD: dict[str, Change] = {
+EDGE_CASES: dict[str, Change] = {
     "blank": _blank,
     "constant": _constant,
     "left padded": _left_padded,

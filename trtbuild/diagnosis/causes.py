@@ -11,8 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.engine.worker.jobs import Complaint
 from trtbuild.errors import listed
-from trtbuild.graph import cost, target_limits, walk
-from trtbuild.pipeline.exporting import graph_cuts
+from trtbuild.graph import cost, cuts, target_limits, walk
 from trtbuild.records.graph import PassReport
 from trtbuild.targets.row_types import Form
 from trtbuild.targets.table import REWRITE
@@ -143,7 +142,9 @@ def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node
         if any(tensor.name in computed for tensor in _sizes(node)):
             sized.append(node)
         is_fed = node.op not in ("Shape", "Size") and any(t.name in computed for t in node.inputs)
-        if is_fed or (node.op in cost.PRODUCTS and isinstance(node.inputs[1], gs.Constant)):
+        if is_fed or (
+            node.op in cost.MATMULS_AND_CONVS and isinstance(node.inputs[1], gs.Constant)
+        ):
             computed |= {tensor.name for tensor in node.outputs if tensor.name}
     suppressing = [node for node in walk.nodes(graph) if node.op == "NonMaxSuppression"]
     yield from ((node, shaped_by_data(node.op, target)) for node in suppressing)
@@ -211,7 +212,7 @@ def _computed_size(inputs: Sequence[str], operands: Iterable[gs.Tensor], target:
         f"the shape of its result is computed from the data in {listed(inputs)}, and "
         f"{target} needs every shape before the plan runs"
     )
-    if not (sizes := graph_cuts.size_sources(operands)):
+    if not (sizes := cuts.size_sources(operands)):
         return cause, "compute a fixed maximum length, and mask the rest"
     names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
     lines = [

@@ -9,14 +9,14 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.sizes.shapes import Trace
 
-PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention")
+MATMULS_AND_CONVS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention")
 _LARGEST_TENSOR = 1 << 28  # elements: a GiB of float32
 
 
 def flops(node: gs.Node, trace: Trace) -> int:
     """Two for each multiply-add of a product or convolution; otherwise one for each result."""
     results = sum(map(trace.elements, node.outputs))
-    if node.op not in PRODUCTS:
+    if node.op not in MATMULS_AND_CONVS:
         return results
     left, right = (trace.shape(tensor) for tensor in node.inputs[:2])
     if not left or not right:

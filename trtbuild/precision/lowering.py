@@ -169,7 +169,7 @@ class Lowering:
         check = self.checker.check("precision", graph, self.limits)
         for case, found in zip(self.checker.cases, check.cases, strict=False):
             used = max((each.used_share for each in found.outputs), default=0)
-            if used > self.settings.error_share and not case.is_hard:
+            if used > self.settings.error_share and not case.is_edge_case:
                 problem = "this part uses more than its share of the end-to-end tolerance"
                 raise Mismatch("precision", case, problem)
         return LoweredGraph(graph, where, passes, check, report)

@@ -46,7 +46,7 @@ def of_graph(
     layers = (
         LayerPrecision(**_named(node, origins), precision=precision, compute_share=flops / total)
         for node, precision, flops in work
-        if node.op in cost.PRODUCTS
+        if node.op in cost.MATMULS_AND_CONVS
     )
     share, warnings = amounts[settings.precision] / total, []
     if share < _ALMOST_NOTHING:
@@ -170,9 +170,13 @@ def _keep_block(variants: Variants, raised: Raised) -> dict[str, str]:
 
 def _precision_of(node: gs.Node) -> str | None:
     sources = [walk.producer(t, "DequantizeLinear") for t in node.inputs[:2]] or [None]
-    if sources[-1] and node.op in cost.PRODUCTS and walk.is_dtype(sources[-1].inputs[0], "int4"):
+    if (
+        sources[-1]
+        and node.op in cost.MATMULS_AND_CONVS
+        and walk.is_dtype(sources[-1].inputs[0], "int4")
+    ):
         return "int4"
-    is_quantized = node.op in cost.PRODUCTS and all(sources)
+    is_quantized = node.op in cost.MATMULS_AND_CONVS and all(sources)
     tensor = sources[0].inputs[0] if is_quantized and sources[0] else node.outputs[0]
     name = NAMES.get(str(walk.dtype_of(tensor)))
     return name if is_quantized or (name and not name.is_quantized) else None

@@ -49,7 +49,9 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
         )
 
 
-def ladder(buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str]) -> list[Bucket]:
+def list_buckets(
+    buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str]
+) -> list[Bucket]:
     """Return the buckets, which pad only along `padded`. An unlisted dimension is at its opt."""
     if buckets == "off" or not profiles:
         return []

@@ -58,7 +58,7 @@ def check_points(profiles: Sequence[Profile]) -> list[Point]:
     return points
 
 
-def hard_point(profiles: Sequence[Profile], batch: object, rows: int = 1) -> Point:
+def edge_case_point(profiles: Sequence[Profile], batch: object, rows: int = 1) -> Point:
     """A cheap shape for the hard samples: the fewest rows, each long enough to be padded."""
 
     def size(span: Span, wanted: int) -> int:

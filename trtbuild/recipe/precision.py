@@ -12,7 +12,7 @@ class Precision(str, Enum):
     """Integer arithmetic, which rounds nothing. A recipe cannot ask for it."""
     FP32 = "fp32"
     TF32 = "tf32"
-    """fp32 whose matmuls round their operands, as on a GPU. A recipe allows it by `builder.tf32`."""
+    """fp32 whose matmuls round their operands, as on a GPU. `builder.tf32` allows it."""
     FP16 = "fp16"
     BF16 = "bf16"
     INT8 = "int8"

@@ -11,7 +11,8 @@ T = TypeVar("T")
 class Record(BaseModel):
     """Unknown fields are ignored, so that an older release reads a newer one's additions."""
 
-    model_config = ConfigDict(frozen=True)
+    # Defaults are validated, so that a record hashes the same before and after it is stored.
+    model_config = ConfigDict(frozen=True, validate_default=True)
 
 
 def with_texts_changed(value: T, change: Callable[[str], str], skip: Collection[str] = ()) -> T:

@@ -39,7 +39,7 @@ class Box(Record):
     label: int
 
 
-class Picture(Record):
+class DetectionImage(Record):
     """An input with the source's detections and a stage's."""
 
     case: str
@@ -90,7 +90,7 @@ class StageCheck(Record):
     status: Status
     note: str = ""
     cases: tuple[CaseCheck, ...] = ()
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[DetectionImage, ...] = ()
     """Those on which the detections differ most."""
     samples_read: int | None = None
     """For the source stage, how many samples the recipe's `data` holds."""

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from trtbuild.profiles.buckets import ladder
+from trtbuild.profiles.buckets import list_buckets
 from trtbuild.profiles.optimization import corner, plan_profiles, with_constants_fixed
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.schema.builder import Builder
@@ -71,7 +71,7 @@ def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[st
     bounded = [spec for spec in inputs if spec.dimensions or spec.values]
     # trtexec cannot time the bucket sizes that `auto` chooses from, so it gets listed ones only.
     listed = "off" if recipe.builder.buckets == "auto" else recipe.builder.buckets
-    buckets = ladder(listed, recipe.profiles, ())
+    buckets = list_buckets(listed, recipe.profiles, ())
     planned = plan_profiles(
         recipe.profiles,
         buckets,

@@ -9,7 +9,7 @@ from support.rewriting import apply, assert_untouched
 from trtbuild.accuracy.cpu.emulation import exposing
 
 PICTURE, ROWS = "float[batch, 8, 6, 6] x", "float[batch, 8] x"
-PRODUCTS = {
+MATMULS_AND_CONVS = {
     "Conv": (PICTURE, "[batch, 8, 4, 4]", "Conv(x, w, b)", (8, 8, 3, 3)),
     "depthwise": (PICTURE, "[batch, 8, 4, 4]", "Conv<group=8>(x, w)", (8, 1, 3, 3)),
     "ConvTranspose": (PICTURE, "[batch, 8, 8, 8]", "ConvTranspose(x, w, b)", (8, 8, 3, 3)),
@@ -38,9 +38,9 @@ def error_with_rounded_operands(model, x, w):
     return np.linalg.norm(total - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("kind", PRODUCTS)
+@pytest.mark.parametrize("kind", MATMULS_AND_CONVS)
 def test_each_product_becomes_three(rewriting, kind):
-    inputs, shape, call, weight = PRODUCTS[kind]
+    inputs, shape, call, weight = MATMULS_AND_CONVS[kind]
     text = f"({inputs}) => (float{shape} y) {{ y = {call} }}"
     model = graph(text, w=normal(*weight), b=normal(8))
     op = model.nodes[0].op

@@ -100,7 +100,7 @@ class TensorComparator(Comparator):
         return {self.name: judgement}
 
     def _needs_only_be_finite(self, case: Case, limits: Limits) -> bool:
-        if not case.is_hard:
+        if not case.is_edge_case:
             return False
         # Quantized ranges and a user's metric are made for real data, which an edge case is not.
         if limits.precision(self.name).is_quantized or limits.of(self.name).metric:

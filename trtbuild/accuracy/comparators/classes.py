@@ -27,7 +27,7 @@ _MOST_CLASSES_OF_A_POSITION = 4096  # More than this is a language model's vocab
 
 def needs_top_k(name: str, case: Case, limits: Limits) -> bool:
     values, asked = case.expected[name], limits.of(name)
-    if values.dtype.kind in "biu" or not values.ndim or not values.size or case.is_hard:
+    if values.dtype.kind in "biu" or not values.ndim or not values.size or case.is_edge_case:
         return False
     if asked.top_k:
         return True

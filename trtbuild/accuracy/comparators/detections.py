@@ -56,7 +56,7 @@ class DetectionLists(Comparator):
             lists = self.detector.pictures(actual), self.detector.pictures(case.expected)
         except ValueError as error:
             return {name: Judgement([Finding(WORST, str(error))])}
-        if case.is_hard:  # On a blank or extreme image most scores tie.
+        if case.is_edge_case:  # On a blank or extreme image most scores tie.
             return {name: Judgement(allowances={FINITE_ONLY})}
         images = [match(*pair, rule, limits.tolerance(name)) for pair in zip(*lists, strict=True)]
         found = sum((image.tally for image in images), Tally())

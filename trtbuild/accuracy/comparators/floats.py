@@ -57,7 +57,7 @@ class Floats(TensorComparator):
             findings.append(Finding.of(each.error, allowed, problem))
             if tolerance < each.error <= allowed:
                 judgement.allowances.add(ONE_SLICE)
-        if not case.is_hard:
+        if not case.is_edge_case:
             # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
             allowed = (
                 max(tolerance, DEFAULT_TOLERANCE[Precision.FP16])

@@ -16,7 +16,7 @@ from trtbuild.data import Array
 
 class TokenLogits(Floats):
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
-        if case.is_hard:
+        if case.is_edge_case:
             return super().compare(actual, expected, case, limits)
         tolerance = limits.tolerance(self.name)
         judgement = super().compare(_centred(actual), _centred(expected), case, limits)

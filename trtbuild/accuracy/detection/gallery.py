@@ -13,14 +13,14 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.detection.box_matching import Detections, MatchedImage
 from trtbuild.data import Array
 from trtbuild.recipe.schema.pixels import layout_of
-from trtbuild.records.accuracy import Box, Picture
+from trtbuild.records.accuracy import Box, DetectionImage
 
 _MOST_IMAGES, _MOST_BOXES, _LONGEST_SIDE = 3, 100, 384
 
 
 def worst_images(
     images: Sequence[tuple[Case, int, MatchedImage]], *, is_bgr: bool
-) -> tuple[Picture, ...]:
+) -> tuple[DetectionImage, ...]:
     """Each of `images` has its case and its row in the batch."""
 
     def badness(entry: tuple[Case, int, MatchedImage]) -> tuple[int, bool, float]:
@@ -34,7 +34,7 @@ def worst_images(
         if len(matched.actual.scores) or len(matched.expected.scores)
     }
     return tuple(
-        Picture(
+        DetectionImage(
             case=str(case.point),
             size=image.size,
             jpeg=_thumbnail(image),

@@ -23,7 +23,7 @@ from trtbuild.graph import random_ops
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.precision import Precision
-from trtbuild.recipe.schema.accuracy import Criteria, Task
+from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.records.graph import TensorSpec
 
 
@@ -32,7 +32,7 @@ def dependence_of_rows(
     inputs: Sequence[TensorSpec],
     samples: Sequence[Sample],
     sizes: Sizes,
-    task: Task,
+    task: OutputUse,
 ) -> str | None:
     """Why rows may depend on each other, or None. Each input has its rows on the first axis."""
     if random_ops.nodes(graph):

@@ -19,7 +19,7 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import interpreted
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.data import Arrays
-from trtbuild.data.edge_cases import hardened
+from trtbuild.data.edge_cases import make_edge_case
 from trtbuild.data.fitting import Sample, fit, with_distinct_rows
 from trtbuild.data.generated import MASKS, as_mask, bounds_of, generate
 from trtbuild.errors import listed
@@ -51,7 +51,9 @@ def check_padding(
     max_gflops: float,
 ) -> Padding:
     """`graph` is the model before any lowering, so that rounding hides no change."""
-    usual = [Sample("", c.inputs, c.point.sizes) for c in cases if c.expected and not c.is_hard]
+    usual = [
+        Sample("", c.inputs, c.point.sizes) for c in cases if c.expected and not c.is_edge_case
+    ]
     try:
         if not usual:
             raise CannotLoad("the source gave no reference")
@@ -112,7 +114,7 @@ class _Trial:
         # With a finite mask value, a row that is all masked attends to the padding too. A model
         # that looks at the mask's last column takes a left-padded call for a right-padded one.
         for kind in ("all masked", "left padded", "unpadded"):
-            if masked := hardened(kind, given, self.inputs, sizes):
+            if masked := make_edge_case(kind, given, self.inputs, sizes):
                 answer = self._run(masked, sizes)
                 if not any(np.isnan(each).any() for each in answer.values()):
                     edge = replace(case, inputs=masked, expected=answer)

@@ -25,7 +25,14 @@ _JITTER = {
     Precision.FP16: 2.0**-10,
     Precision.BF16: 2.0**-7,
 }
-_SUMS = (*cost.PRODUCTS, "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize")
+_SUMS = (
+    *cost.MATMULS_AND_CONVS,
+    "AveragePool",
+    "GlobalAveragePool",
+    "ReduceMean",
+    "ReduceSum",
+    "Resize",
+)
 _DRIFT = 2.0**-27  # for each term, since a sum of equal ones rounds the same way again and again
 _STRENGTH = "jitter/strength"
 

@@ -154,7 +154,7 @@ def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
     inner: set[int] = set()
     for node in reversed(walk.in_order(graph)):
         outputs = frozenset().union(*(reached.get(id(tensor), ()) for tensor in node.outputs))
-        has_weights = node.op in (*cost.PRODUCTS, "GRU", "LSTM", "RNN") and any(
+        has_weights = node.op in (*cost.MATMULS_AND_CONVS, "GRU", "LSTM", "RNN") and any(
             isinstance(tensor, gs.Constant) for tensor in node.inputs
         )
         if has_weights or any(id(tensor) in inner for tensor in node.outputs):

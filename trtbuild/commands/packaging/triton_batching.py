@@ -77,7 +77,7 @@ def _reach(name: str, own: Profile, profiles: Sequence[Profile]) -> int:
 
 def _dependence(subject: Subject, sizes: dict[str, int]) -> str | None:
     stored = subject.build.path("samples")
-    cases = [c for c in load_cases(stored) if c.inputs and not c.is_hard] if stored else []
+    cases = [c for c in load_cases(stored) if c.inputs and not c.is_edge_case] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]
     inputs = with_kinds(subject.manifest.bindings.inputs, {})
     return dependence_of_rows(subject.graph, inputs, samples, sizes, subject.recipe.criteria.task)

@@ -16,7 +16,7 @@ from trtbuild.engine.runtime.bindings import InputShapes
 from trtbuild.engine.runtime.cuda import Buffer, Buffers, Event
 from trtbuild.engine.runtime.execution import Addresses, Shaped
 from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import Fit, Ladder
+from trtbuild.engine.runtime.padding import BucketPicker, Fit
 from trtbuild.engine.runtime.state import State
 from trtbuild.engine.runtime.validation import InputValidator, require_names
 from trtbuild.errors import RecipeError
@@ -25,13 +25,13 @@ _STEADY = 4  # calls in a row at one shape
 
 
 class Caller:
-    def __init__(self, plan: LoadedPlan, ladder: Ladder | None = None) -> None:
+    def __init__(self, plan: LoadedPlan, ladder: BucketPicker | None = None) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
         self.stream = self._last_stream = self.device.new_stream(self)
         self.buffers = Buffers(self.device, Buffer)
         """Every shape's graph runs on these, so a call needs no graph of its own."""
         self.lock = threading.Lock()
-        self.ladder = ladder = ladder or Ladder()
+        self.ladder = ladder = ladder or BucketPicker()
         self.validator = InputValidator(ladder.inputs, ladder.profiles)
         self._inputs = {each.name: each for each in self.interface.inputs}
         names = list(self._inputs)

@@ -23,7 +23,7 @@ from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
-from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.runtime.pairing import pair
 from trtbuild.engine.runtime.streams import Series, series_of
 from trtbuild.errors import RecipeError, require
@@ -88,7 +88,7 @@ class Engine:
                     trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
                 )
                 self._callers[file] = self._caller = Caller(
-                    loaded, Ladder.of(manifest) if manifest else None
+                    loaded, BucketPicker.of(manifest) if manifest else None
                 )
                 weakref.finalize(self, loaded.keep_kernels)
         self._default_stream = self.new_stream()

@@ -24,13 +24,13 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Ladder:
+class BucketPicker:
     inputs: Sequence[TensorSpec] = ()
     profiles: Sequence[PlanProfile] = ()
     rule: Padding = field(default_factory=Padding)
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Ladder:
+    def of(cls, manifest: Manifest) -> BucketPicker:
         return cls(manifest.bindings.inputs, manifest.profiles, manifest.padding or Padding())
 
     def fit(self, shapes: Mapping[str, Sequence[int]]) -> Fit:

@@ -20,7 +20,7 @@ from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kv_cache import KvCache
 from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.runtime.state import State
 from trtbuild.engine.worker import cuda_runtime
 from trtbuild.engine.worker.jobs import CallJob, Job, Ran, Run, RunJob
@@ -119,8 +119,8 @@ def caller_of(trt: Any, job: CallJob, device: Device, *, eager: bool = False) ->
     return Caller(plan, ladder_of(job))
 
 
-def ladder_of(job: CallJob) -> Ladder:
-    return Ladder(job.specs, job.profiles, job.padding or Padding())
+def ladder_of(job: CallJob) -> BucketPicker:
+    return BucketPicker(job.specs, job.profiles, job.padding or Padding())
 
 
 def typed(arrays: Arrays, interface: Interface) -> Arrays:

@@ -16,7 +16,7 @@ from trtbuild.data import Arrays, archive
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import Ladder
+from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.runner import engine_of, ladder_of, typed
 from trtbuild.records import Record
@@ -84,7 +84,7 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
 
 
 def _layers(
-    trt: Any, engine: Any, device: Device, inputs: Arrays, ladder: Ladder
+    trt: Any, engine: Any, device: Device, inputs: Arrays, ladder: BucketPicker
 ) -> tuple[LayerTime, ...]:
     """Each layer with the ONNX nodes in it. A profiler sees nothing inside a CUDA graph."""
     totals: Counter[str] = Counter()

@@ -13,7 +13,7 @@ from trtbuild.accuracy.cases import Case, load_cases, save_cases
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.data import state_values
-from trtbuild.data.edge_cases import GUESSES, HARD, hardened
+from trtbuild.data.edge_cases import EDGE_CASES, GUESSES, make_edge_case
 from trtbuild.data.generated import generate
 from trtbuild.graph import input_usage
 from trtbuild.profiles.kinds import with_kinds
@@ -54,7 +54,7 @@ def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[
                     inputs = inputs | state_values.fed_back(specs, outputs)
                 outputs = session(inputs)
         except RunFailed:
-            if not case.is_hard:  # A model may refuse an edge case that is made of other values.
+            if not case.is_edge_case:  # The model may refuse it with other values.
                 raise
         else:
             cases.append(replace(case, inputs=inputs, expected=outputs))
@@ -69,7 +69,7 @@ def _generated(
     profiles = [each.dimensions for each in manifest.profiles if each.is_the_recipes]
     for seed, point in enumerate(points or check_points(profiles), 1):
         inputs = {} if point in too_costly else generate(specs, point.sizes, seed)
-        if point.kind in HARD:
+        if point.kind in EDGE_CASES:
             changed = input_usage.of_any_scale(graph, specs) if point.kind in GUESSES else specs
-            inputs = hardened(point.kind, inputs, changed, point.sizes) or inputs
+            inputs = make_edge_case(point.kind, inputs, changed, point.sizes) or inputs
         yield Case(point, inputs)

@@ -17,10 +17,9 @@ from trtbuild.data.edge_cases import FLAT, GUESSES
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
-from trtbuild.graph import walk
+from trtbuild.graph import cuts, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
-from trtbuild.pipeline.exporting import graph_cuts
 from trtbuild.pipeline.exporting.part_inputs import (
     MOST_SAMPLES,
     observed,
@@ -47,8 +46,8 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     for path in folder.glob(f"{SOURCE_GRAPH}*"):
         path.unlink()
     _require_sizes(graph, settings.split, dimensions)
-    graph_cuts.name_sizes(graph, dict(zip(settings.split, dimensions, strict=True)))
-    found = dict(zip(SPLIT_PARTS, graph_cuts.cuts_at(graph, dimensions), strict=False))
+    cuts.name_sizes(graph, dict(zip(settings.split, dimensions, strict=True)))
+    found = dict(zip(SPLIT_PARTS, cuts.cuts_at(graph, dimensions), strict=False))
     run = exposing(graph, (name for cut in found.values() for name in cut.outputs))
 
     def inside(case: Case) -> Case:
@@ -67,7 +66,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     samples = Samples(settings.calibration_data or settings.data, whole.inputs, own)
     real = (inside(Case(Point("sample", 0, s.sizes), s.arrays)) for s in samples.calibrating())
     calibrating = (
-        (c for c in seen if not c.is_hard) if samples.is_random else islice(real, MOST_SAMPLES)
+        (c for c in seen if not c.is_edge_case) if samples.is_random else islice(real, MOST_SAMPLES)
     )
     write_samples(
         folder,
@@ -81,7 +80,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
         inputs = tuple(specs.get(each) or observed(each, shown) for each in cut.inputs)
         profiles = restricted(settings.profiles, inputs)
         part = _typed(
-            graph_cuts.part_of(graph, cut), with_constants_fixed(inputs, profiles), seen[0].inputs
+            cuts.part_of(graph, cut), with_constants_fixed(inputs, profiles), seen[0].inputs
         )
         files.save(part, folder / name / SOURCE_GRAPH)
         save_cases(folder / name / CASES, list(_cases_of(cut, compress(seen, fits), profiles)))
@@ -163,9 +162,7 @@ def _out_of_range(
         yield f"{count} leave the profiles, and such calls will be refused: {reached}"
 
 
-def _cases_of(
-    cut: graph_cuts.Cut, seen: Iterable[Case], profiles: Sequence[Profile]
-) -> Iterator[Case]:
+def _cases_of(cut: cuts.Cut, seen: Iterable[Case], profiles: Sequence[Profile]) -> Iterator[Case]:
     """No sample reaches a new dimension's max by design, so that is checked by its shapes."""
     for case in seen:
         sizes = {name: case.point.sizes[name] for name in profiles[0] if name in case.point.sizes}

@@ -9,12 +9,12 @@ import numpy as np
 
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Array, Arrays
-from trtbuild.data.edge_cases import hardened
+from trtbuild.data.edge_cases import make_edge_case
 from trtbuild.data.fitting import batch_dimension
 from trtbuild.data.generated import DEFAULT_LIMITS, as_mask, generate
 from trtbuild.data.samples import Samples
 from trtbuild.frontends.source import Source
-from trtbuild.profiles.points import hard_point
+from trtbuild.profiles.points import edge_case_point
 from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
@@ -29,13 +29,13 @@ def confirmed(
     inputs = [
         spec.model_copy(update=_NO_KIND) if _is_refuted(spec, samples) else spec for spec in inputs
     ]
-    sizes = hard_point(profiles, batch_dimension(inputs)).sizes
+    sizes = edge_case_point(profiles, batch_dimension(inputs)).sizes
     if any(spec.kind in ("mask", "padding", *DEFAULT_LIMITS) for spec in inputs):
         # Positions start at zero here, so that no trial fails for the sake of another.
         nearest = [_limited(spec, 1) if _lacks_limit(spec) else spec for spec in inputs]
         sample = generate(nearest, sizes, 0) if samples.is_random else samples.judging_at(sizes, 0)
         inputs = [_with_polarity(spec, sample, source) for spec in inputs]
-        sample = hardened("unpadded", sample, inputs, sizes) or sample
+        sample = make_edge_case("unpadded", sample, inputs, sizes) or sample
         inputs = [_with_limit(spec, sample, source, sizes) for spec in inputs]
     return list(inputs)
 

@@ -17,7 +17,7 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays, state_values
-from trtbuild.data.edge_cases import GUESSES, HARD, hardened
+from trtbuild.data.edge_cases import EDGE_CASES, GUESSES, make_edge_case
 from trtbuild.data.fitting import Sample, batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
@@ -34,9 +34,9 @@ from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import (
     Point,
     check_points,
+    edge_case_point,
     edges,
     equal_points,
-    hard_point,
     largest_affordable,
 )
 from trtbuild.recipe.schema.model import Span
@@ -65,7 +65,7 @@ class Reference:
     @property
     def lacks_detections(self) -> bool:
         """Whether `postprocess.nms` finds no box clear of its threshold in any usual case."""
-        nms, usual = self.settings.postprocess.nms, (c for c in self.cases if not c.is_hard)
+        nms, usual = self.settings.postprocess.nms, (c for c in self.cases if not c.is_edge_case)
         if nms is None:
             return False
         return all(c.expected[SCORES].max() <= nms.score + SCORE_THRESHOLD.size for c in usual)
@@ -88,7 +88,7 @@ class Reference:
             self._add(point)
         self.samples_read = None if samples.is_random else self._add_samples()
         self._refuse_full_detection_lists()
-        self._add_edge_cases([kind for kind in HARD if kind not in GUESSES], samples.inputs)
+        self._add_edge_cases([kind for kind in EDGE_CASES if kind not in GUESSES], samples.inputs)
         self.cases += steps
         self._is_complete = False
         self._refuse_hidden_state()
@@ -154,7 +154,9 @@ class Reference:
 
     def _add_if_affordable(self, point: Point, graph: gs.Graph, fraction: float = 1) -> bool:
         """Return whether the model has run at this shape, now or before."""
-        usual = (c for c in self.cases if c.expected and not c.is_hard and c.point.kind != "sample")
+        usual = (
+            c for c in self.cases if c.expected and not c.is_edge_case and c.point.kind != "sample"
+        )
         if point.kind != "max" and any(case.point.sizes == point.sizes for case in usual):
             return True
         if is_affordable := self._is_affordable(graph, point.sizes, fraction):
@@ -330,15 +332,17 @@ class Reference:
 
     def _add_edge_cases(self, kinds: Iterable[str], changed: Sequence[TensorSpec]) -> None:
         """Those on which the model itself fails, or gives no finite result, are left out."""
-        usual = [case.expected for case in self.cases if case.expected and not case.is_hard]
+        usual = [case.expected for case in self.cases if case.expected and not case.is_edge_case]
         if not usual:
             return
         finite = [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
         batch = batch_dimension(self.samples.inputs)
         for kind in kinds:
-            point = hard_point(self.settings.profiles, batch, rows=3 if kind == "unsorted" else 1)
+            point = edge_case_point(
+                self.settings.profiles, batch, rows=3 if kind == "unsorted" else 1
+            )
             ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
-            if sample := hardened(kind, ordinary, changed, point.sizes):
+            if sample := make_edge_case(kind, ordinary, changed, point.sizes):
                 with suppress(RunFailed, AccuracyError):
                     expected = self._answer(point, sample)
                     if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtbuild.cache.store import Entry
 from trtbuild.pipeline.stages.plan import PlanStage
-from trtbuild.profiles.buckets import dimensions_of, ladder
+from trtbuild.profiles.buckets import dimensions_of, list_buckets
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.buckets import Bucket, BucketCost, Footprint, Padding
@@ -83,11 +83,11 @@ class Buckets:
     @cached_property
     def _candidates(self) -> Sequence[Bucket]:
         padded = self.padding.dimensions if self.padding else ()
-        return ladder(self.plans.builder.buckets, self.plans.profiles, padded)
+        return list_buckets(self.plans.builder.buckets, self.plans.profiles, padded)
 
     @cached_property
     def _warm_up(self) -> list[tuple[Profile, float]]:
-        """The seconds that each candidate profile takes to compile. Later runs reuse the kernels."""
+        """The seconds that each candidate profile takes to compile. Later runs reuse that."""
         cache, gpu = self.plans.context.cache, self.plans.context.gpu
         if not self._candidates or gpu is None:
             return []

@@ -1,4 +1,4 @@
-"""The end-to-end stage: calls the parts of a `split` or `kv_cache` build together, as a user does."""
+"""The end-to-end stage: calls the parts of a `split` or `kv_cache` build together."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The export stage: from the source to a checked fp32 graph and a reference for each part.
 
-Like every stage, it imports its work only on a cache miss, so an unchanged build loads nothing heavy.
+Like every stage, it imports its work only on a cache miss, so an unchanged build is quick.
 """
 
 from __future__ import annotations

@@ -92,7 +92,7 @@ class PassStage:
 
     @cached_property
     def customized(self) -> Entry[Rewritten] | None:
-        """The graph after the recipe's own passes. Those run on every build, as all user code does."""
+        """The graph after the recipe's own passes. Like all user code, they always run."""
         if not self.settings.extra:
             return None
         from trtbuild.passes.registry import FIRST

@@ -71,7 +71,7 @@ class PlanStage:
     lowered: Entry[Lowered]
 
     def key(self, buckets: Sequence[Bucket]) -> tuple[object, ...]:
-        """Key on the buckets and not on the setting, so `auto` with none shares the plan of `off`."""
+        """Key on the buckets, not the setting, so `auto` with none shares the plan of `off`."""
         options, machine = self.builder.model_copy(update={"buckets": "off"}), self.context
         graph = self.lowered.files, self.lowered.record.bindings
         return graph, options, self.profiles, tuple(buckets), machine.target, machine.gpu

@@ -13,7 +13,7 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
-from trtbuild.data.edge_cases import GUESSES, HARD, hardened
+from trtbuild.data.edge_cases import EDGE_CASES, GUESSES, make_edge_case
 from trtbuild.data.fitting import Sample, batch_dimension
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
@@ -49,7 +49,7 @@ class Calibrator:
         """Those that never judge. Random ones are drawn `repeats` times at each checked shape."""
         source = self.source
         if source.is_random:
-            usual = (c for c in self.checker.cases if c.expected and c.point.kind not in HARD)
+            usual = (c for c in self.checker.cases if c.expected and c.point.kind not in EDGE_CASES)
             shapes = [case.point.sizes for case in usual] * repeats
             for seed, own in enumerate(shapes, _FIRST_SEED):
                 sizes = own | self.settings.calibration.profile
@@ -96,7 +96,7 @@ class Calibrator:
     def _other_inputs(self) -> Iterator[Arrays]:
         """They set no scale, and yet 16 bits must hold what they lead to."""
         for case in self.checker.cases:
-            if (case.is_hard or case.point.is_step) and case.point.kind not in GUESSES:
+            if (case.is_edge_case or case.point.is_step) and case.point.kind not in GUESSES:
                 yield case.inputs
         judging = Samples(self.settings.data, self.checker.inputs, self.settings.profiles)
         if not judging.is_random:
@@ -106,7 +106,7 @@ class Calibrator:
     def _guessed_inputs(self, graph: gs.Graph) -> Iterator[Arrays]:
         """Yield each large guess, also at the longest checked row, whose sums are the largest."""
         cases, inputs = self.checker.cases, self.checker.inputs
-        usual = [case for case in cases if case.expected and not case.is_hard]
+        usual = [case for case in cases if case.expected and not case.is_edge_case]
         batch, unknown = str(batch_dimension(inputs)), input_usage.of_any_scale(graph, inputs)
         longest = max(
             usual,
@@ -120,7 +120,8 @@ class Calibrator:
                 yield case.inputs
                 if longest.point.sizes != case.point.sizes:
                     yield (
-                        hardened(kind, longest.inputs, unknown, longest.point.sizes) or case.inputs
+                        make_edge_case(kind, longest.inputs, unknown, longest.point.sizes)
+                        or case.inputs
                     )
 
     def _calibrate(

@@ -121,7 +121,7 @@ def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, s
         makers = [walk.producer(t) for t in node.inputs if walk.is_dtype(t, np.float32)]
         neighbours = [*filter(None, makers), *_users(node)]
         is_between = any(makers) and _users(node) and all(n.name in names for n in neighbours)
-        if is_between and node.name not in names and node.op not in cost.PRODUCTS:
+        if is_between and node.name not in names and node.op not in cost.MATMULS_AND_CONVS:
             names.add(node.name)
             found[node.name] = "it lies between nodes in fp32, where casts would only cost time"
     return found

@@ -38,7 +38,7 @@ class Meters:
             for c in _cases(calibrator, limits.criteria, failed)
         ]
         cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
-        hard = [case for case in self.checker.cases if case.is_hard]
+        hard = [case for case in self.checker.cases if case.is_edge_case]
         self.cases = [*(c for c in hard if c.point == failed), *cases]
         self.cases += [c for c in hard if c.point != failed]
         self._ranking = self.cases[:_RANKING_CASES]
@@ -70,7 +70,7 @@ class Meters:
             return math.inf
         # The final check has the same edge cases, so they count only where they fail.
         return statistics.fmean(
-            max((_harm(o) for o in check.outputs if o.problem or not case.is_hard), default=0)
+            max((_harm(o) for o in check.outputs if o.problem or not case.is_edge_case), default=0)
             for case, check in zip(self._ranking, verdict.checks, strict=True)
         )
 
@@ -103,7 +103,7 @@ def _cases(calibrator: Calibrator, verify: Criteria, failed: Point) -> list[Case
     )
     samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
     checked = (
-        case.point for case in calibrator.checker.cases if case.expected and not case.is_hard
+        case.point for case in calibrator.checker.cases if case.expected and not case.is_edge_case
     )
     shapes: dict[str, Point] = {}
     for point in (

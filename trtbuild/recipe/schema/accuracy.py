@@ -97,7 +97,7 @@ class OutputLimits(Section):
     """The axis of channels or classes: by default 1 from four dimensions up, else the last."""
 
 
-class Task(NamedTuple):
+class OutputUse(NamedTuple):
     """What the rest of a recipe tells a check about the model."""
 
     nms: Nms | None = None
@@ -136,4 +136,4 @@ class Verify(OutputLimits):
 class Criteria(Verify):
     """All that a check judges by: the `verify` section, and what the model's outputs are for."""
 
-    task: Task = Task()
+    task: OutputUse = OutputUse()

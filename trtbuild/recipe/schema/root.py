@@ -19,7 +19,14 @@ from pydantic import (
 
 from trtbuild.errors import Key, TrtbuildError
 from trtbuild.recipe.precision import Precision
-from trtbuild.recipe.schema.accuracy import Calibration, Criteria, Data, Task, Verify, is_generator
+from trtbuild.recipe.schema.accuracy import (
+    Calibration,
+    Criteria,
+    Data,
+    OutputUse,
+    Verify,
+    is_generator,
+)
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.fields import (
     DType,
@@ -183,7 +190,7 @@ class Recipe(Section):
     def criteria(self) -> Criteria:
         """The limits of the final graph and of the plan."""
         is_bgr = any(each.channel_order == "bgr" for each in self.preprocess.values())
-        task = Task(self.postprocess.nms, is_bgr, chooses_tokens=self.kv_cache is not None)
+        task = OutputUse(self.postprocess.nms, is_bgr, chooses_tokens=self.kv_cache is not None)
         return Criteria.model_construct(**dict(self.verify), task=task)
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import origins, walk
-from trtbuild.graph.cost import PRODUCTS
+from trtbuild.graph.cost import MATMULS_AND_CONVS
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.sizes import shapes
@@ -72,7 +72,13 @@ def _pad(graph: gs.Graph, context: Context) -> None:
             continue
         operands = [values.get(id(each), each) if each.name else None for each in node.inputs]
         step = Step(node, Formula(graph, f"{node.name}/padded"), context, operands)
-        is_a_layer = node.op in (*PRODUCTS, "BatchNormalization", "Relu", "RoiAlign", "Flatten")
+        is_a_layer = node.op in (
+            *MATMULS_AND_CONVS,
+            "BatchNormalization",
+            "Relu",
+            "RoiAlign",
+            "Flatten",
+        )
         origin = context.origins.get(node.name, Origin())
         with origins.given(
             graph, context.origins, origin.model_copy(update={"needs_fp32": not is_a_layer})

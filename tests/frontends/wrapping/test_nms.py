@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import graphs, scenes
 from support.built import EITHER_WAY, emulation
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.graph import walk
+from trtbuild.graph import nms_ops, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import files
 
@@ -65,16 +65,16 @@ def test_a_large_limit_is_a_loop_and_not_thousands_of_nodes(project, opened):
 def test_every_exact_form_keeps_the_boxes_that_greedy_nms_keeps(seed, boxes, threshold, ties):
     (head,) = scenes.crowd(1, boxes, 2, seed)
     head[4:] = head[4:].round(1) if ties else head[4:]
-    scores = np.where(head[4:].max(0) > 0.25, head[4:].max(0), nms.OUT)
+    scores = np.where(head[4:].max(0) > 0.25, head[4:].max(0), nms_ops.OUT)
     columns = np.float32([*scenes.corners_of(head).T, scores, head[4:].argmax(0)])[:, None]
     inputs = [gs.Variable(f"column{n}", np.float32, [1, boxes]) for n in range(6)]
     op = Formula(gs.Graph([], inputs, opset=20), "nms")
-    candidates = nms.Candidates(inputs[:4], *inputs[4:])
+    candidates = nms_ops.Candidates(inputs[:4], *inputs[4:])
     best, order = candidates.best(op, 32)
-    picks, is_filled = nms.in_rounds(op, best, threshold, 5, 32)
+    picks, is_filled = nms_ops.in_rounds(op, best, threshold, 5, 32)
     op.graph.outputs = [
-        *nms.greedy(op, candidates, threshold, 5),
-        *nms.greedy_in_a_loop(Formula(op.graph, "loop"), candidates, threshold, 5),
+        *nms_ops.greedy(op, candidates, threshold, 5),
+        *nms_ops.greedy_in_a_loop(Formula(op.graph, "loop"), candidates, threshold, 5),
         op.GatherElements(order, picks, axis=1),
         is_filled,
     ]

@@ -19,7 +19,7 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.engine.runtime.generation import Generating
 from trtbuild.recipe.precision import Precision
-from trtbuild.recipe.schema.accuracy import Criteria, Task
+from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.records.generation import Generation
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -158,7 +158,7 @@ def test_a_mistake_is_named_with_its_line(project, name, keys, words):
 
 
 def test_an_offset_of_the_logits_neither_counts_nor_hides_an_error():
-    limits = Limits(Precision.FP16, Criteria(task=Task(chooses_tokens=True)))
+    limits = Limits(Precision.FP16, Criteria(task=OutputUse(chooses_tokens=True)))
     logits, noise = (graphs.normal(2, 500, seed=seed) for seed in (0, 1))
     assert judge("logits", logits + 0.1, logits, limits).problem is None
     assert (
