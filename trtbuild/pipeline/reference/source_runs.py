@@ -29,6 +29,7 @@ from trtbuild.graph.input_usage import with_kinds_by_use
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.pipeline.reference.input_kinds import confirmed
 from trtbuild.pipeline.reference.settings import ExportSettings
+from trtbuild.pipeline.reference.shape_errors import shape_error
 from trtbuild.pipeline.reference.state_steps import long_run, run_steps
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.profiles.points import (
@@ -44,13 +45,11 @@ from trtbuild.recipe.schema.processing import BOXES, COUNT, SCORES
 from trtbuild.records.accuracy import CaseCheck, StageCheck
 from trtbuild.records.graph import TensorSpec
 
-_SMALL_INPUT = 1 << 22  # elements
+_SMALL_INPUT_ELEMENTS = 1 << 22
 _MOST_EQUAL_SHAPES = 4
 _MOST_SAMPLE_BYTES = 1 << 29  # This bounds the judged samples together with their outputs.
-_EXTRA_SHAPE_COST = (
-    1 / 8
-)  # A shape that repeats rows which have run gets this fraction of the limit.
-_LARGEST_STEP = 4096
+_EXTRA_SHAPE_COST = 1 / 8
+"""A shape that only repeats rows which have already run gets this fraction of `max_gflops`."""
 _WIDE_BINDINGS = (None, "int32", "int64")
 
 
@@ -344,6 +343,9 @@ class Reference:
             ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
             if sample := make_edge_case(kind, ordinary, changed, point.sizes):
                 with suppress(RunFailed, AccuracyError):
+                    if kind in GUESSES and any("int" in spec.dtype for spec in changed):
+                        # On a GPU, an index past a table would end all CUDA work in this process.
+                        self.source.run(sample)
                     expected = self._answer(point, sample)
                     if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):
                         self.cases.append(Case(replace(point, kind=kind), sample, expected))
@@ -367,44 +369,13 @@ class Reference:
         try:
             trace = Trace.of(graph, self.samples.inputs, sizes)
         except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
-            return elements <= _SMALL_INPUT * fraction
+            return elements <= _SMALL_INPUT_ELEMENTS * fraction
         most = self.settings.criteria.max_gflops
         return cost.fits_a_cpu(graph, trace, most, fraction)
 
     def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
-        """Find the dimension at fault, by moving one at a time away from a shape that works."""
-        profile = self.profiles[point.profile]
-        working = [c.point.sizes for c in self.cases] or list(
-            filter(takes, [corner(profile, "min")])
-        )
-        if not working:
-            return RecipeError(
-                f"the model fails at {point}: {reason}",
-                fix="check the shape, dtype, range and kind of each input",
-                key=("inputs",),
-            )
-        good = min(working, key=lambda sizes: math.prod(sizes.values()))
-        moved = [name for name, size in point.sizes.items() if size != good[name]]
-        guilty = [name for name in moved if not takes(good | {name: point.sizes[name]})] or moved
-        if not guilty:
-            return RecipeError(
-                f"the model fails on other inputs at {point}: {reason}", key=("inputs",)
-            )
-        steps = [
-            f"give `{name}` a `step: {step}`"
-            for name in guilty
-            if point.kind in ("odd", "branch")
-            and (step := _step(profile[name], point.sizes[name], name, good, takes))
-        ]
-        fix = f"narrow the range of {' and '.join(guilty)} to what the model takes"
-        if steps:
-            fix = f"it takes only evenly spaced sizes, so {' and '.join(steps)}"
-        return RecipeError(
-            f"the model cannot take {describe({each: point.sizes[each] for each in guilty})} "
-            f"({point.label}): {reason}",
-            fix=fix,
-            key=("profiles", point.profile, guilty[0]),
-        )
+        working = [case.point.sizes for case in self.cases]
+        return shape_error(point, self.profiles[point.profile], reason, working, takes)
 
 
 def _nearest(span: Span, size: int) -> int:
@@ -418,14 +389,3 @@ def _nothing_to_compare(error: CannotLoad) -> ModelError:
         fix="export it again with standard ONNX ops in a recent opset, or name its torch module",
         key=("model",),
     )
-
-
-def _step(span: Span, bad: int, name: str, good: Sizes, takes: Callable[[Sizes], bool]) -> int:
-    """The smallest step that keeps opt and max, skips the bad size, and works. Or else 0."""
-    common = math.gcd(span.opt - span.min, span.max - span.min)
-    for step in range(2 * span.step, min(common, _LARGEST_STEP) + 1, span.step):
-        trial = range(span.min, span.max + 1, step)[1:4]
-        fits = common % step == 0 and (bad - span.min) % step
-        if fits and all(takes(good | {name: size}) for size in trial):
-            return step
-    return 0
