@@ -1,1 +1,1 @@
-"""The stages in order, the work of each, and what happens to the result. Start at `stages.py`."""
+"""Takes a recipe through the stages to its output folder. Start reading at `build.py`."""

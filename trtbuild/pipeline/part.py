@@ -77,7 +77,7 @@ def parts_of(recipe: Recipe, model: Entry[ExportedModel]) -> list[Part]:
 
 
 def _with_own_samples(settings: PartSettings, folder: Path) -> PartSettings:
-    """The export wrote what reaches the part when the whole model runs on the recipe's samples."""
+    """Use as `data` the part's own inputs, which the export saved from runs of the whole model."""
     asked, has_data = settings.calibration, settings.data not in (None, RANDOM)
     sizes = {name: size for name, size in asked.profile.items() if name in settings.profiles[0]}
     update = {"data": None, "profile": sizes, "rounding": asked.rounding if has_data else "nearest"}
@@ -85,7 +85,7 @@ def _with_own_samples(settings: PartSettings, folder: Path) -> PartSettings:
 
 
 def _bindings(recipe: Recipe, name: str, model: ExportedModel, *, is_last: bool) -> dict[str, str]:
-    """Keys and values are kept in 16 bits. What passes between parts keeps its dtype."""
+    """Return a part's binding dtypes. A KV cache gets 16 bits, and inner tensors keep theirs."""
     if model.interface is None:
         return dict(recipe.bindings)
     own = {spec.name for spec in model.parts[name].exported.inputs}

@@ -30,7 +30,7 @@ class Pipeline:
     context: BuildContext
     part: Part
     recipe: Recipe
-    """That of the context, or a variant of it that is being timed."""
+    """The context's recipe, or a variant of it that `--tune` or `bench` is timing."""
     left_out: tuple[LeftOut, ...] = ()
     error_share: float = 1
     makes_plan: bool = False

@@ -1,4 +1,4 @@
-"""The mistakes in a recipe that show before any work, whichever machine will build it."""
+"""Finds the mistakes in a recipe that need neither the model nor a GPU to detect."""
 
 from __future__ import annotations
 

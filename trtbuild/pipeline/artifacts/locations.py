@@ -26,7 +26,7 @@ from trtbuild.tracking.installed import library_folders
 
 _START_OF_A_PATH = re.compile(r"(?<![\w.:/\\>~-])(/|[A-Za-z]:[\\/])(?=[^\s/\\])")
 _END_OF_A_NAME = re.compile(r"[/\\\s:;,'\"`)\]]|\.(?!\w)|$")
-_CHECKOUT_LEVELS = 2  # as for configs/detectors/net.yaml
+_CHECKOUT_LEVELS = 2  # A recipe may lie this deep in its checkout, as configs/a/net.yaml does.
 _LONGEST_PATH = 1024
 _NAMES_ONLY = ("recipe", "bindings", "interface")
 
@@ -34,7 +34,7 @@ _NAMES_ONLY = ("recipe", "bindings", "interface")
 def portable(manifest: Manifest, recipe: Recipe, out: Path, places: Places) -> Manifest:
     """Return the manifest as it is stored in `out`, with no secret and no absolute path."""
     keys = keys_of_paths(recipe)
-    hidden = secrets.hidden_in(manifest.recipe)  # which tuning may have changed
+    hidden = secrets.hidden_in(manifest.recipe)  # Tuning may have changed the recipe.
     whole = {"recipe_files": manifest.recipe_files, "samples": manifest.samples}
 
     def with_the_recipe(each: Manifest) -> Manifest:
@@ -62,7 +62,7 @@ def located(manifest: Manifest, folder: Path, places: Places) -> Manifest:
     """Return a manifest that lies in `folder` with its paths absolute on this machine."""
 
     def find(path: str) -> str:
-        if PureWindowsPath(path).root:  # releases up to 0.1 stored absolute paths
+        if PureWindowsPath(path).root:  # An absolute path needs no resolving.
             return path
         label, _, rest = path.partition("/")
         with file_reads.unrecorded():
@@ -73,7 +73,7 @@ def located(manifest: Manifest, folder: Path, places: Places) -> Manifest:
 
 
 def recipe_in(manifest: Manifest, folder: Path, places: Places) -> dict[str, Any]:
-    """Return the recipe that a manifest stands for. The hub's client finds its own token."""
+    """Return the recipe in a manifest, without its hidden hub token, so that HF_TOKEN applies."""
     recipe = copy.deepcopy(located(manifest, folder, places).recipe)
     is_from_the_hub = "torch" not in recipe.get("model", {})
     for *section, name in secrets.missing_from(recipe):
@@ -115,7 +115,7 @@ def _short_form(path: Path, base: Path) -> str:
 
 
 def _stored_forms(texts: Collection[str], out: Path, base: Path, places: Places) -> dict[str, str]:
-    """`base` is the recipe's folder."""
+    """Map each absolute path to the form that is stored. `base` is the recipe's folder."""
     paths = {text: Path(text) for text in texts}
     too_high = {*_home().parents, Path(out.anchor)}
     near = {out, *out.parents} - too_high
@@ -158,7 +158,7 @@ def _with_paths_changed(manifest: Manifest, change: Callable[[str], str]) -> Man
 
 
 def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (links stay, as in a recipe's own paths)
+    return Path(os.path.abspath(path))  # noqa: PTH100 (Path.resolve would follow links.)
 
 
 def _home() -> Path:

@@ -1,4 +1,4 @@
-"""Gathers the stages' records into a manifest."""
+"""Assembles the manifest, NAME.json, from what the stages recorded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The largest shape of each output in each profile, by which a caller allocates its buffers."""
+"""Computes the largest shape of each output in each profile, so that a caller can allocate."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _Traced(Record):
 def with_largest_outputs(
     cache: Cache, lowered: Entry[Lowered], planned: Sequence[PlanProfile]
 ) -> tuple[PlanProfile, ...]:
-    """The graph is loaded only if an output's shape is not spelled in the profiles' own names."""
+    """Add the largest output shapes to each profile, loading the graph only if it is needed."""
     bindings, profiles = lowered.record.bindings, [each.dimensions for each in planned]
 
     def trace(_: Path) -> _Traced:

@@ -25,7 +25,7 @@ ANOTHER_PLACE = "choose another `--out` or `name`"
 
 
 def files_written(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
-    """Return what an export or a build may write, but for the external data of a large graph."""
+    """Return the files that an export or a build may write, except for ONNX external data."""
     suffixes = ["onnx"]
     if recipe.data not in (None, RANDOM) or recipe.has_parts:
         suffixes.append("npz")
@@ -46,7 +46,10 @@ def files_written(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
 
 
 def files_read(recipe: Recipe, *, external_data: bool = True) -> Iterator[Protected]:
-    """Yield what is known to be read before the model loads. Finding external data is slow."""
+    """Yield the input files that are known before the model loads.
+
+    Finding an ONNX file's external data is slow, so `external_data` can turn that off.
+    """
     yield from (Protected(file, "a recipe") for file in files_of(recipe))
     for key, path in (*named_paths(recipe), *argument_paths(recipe)):
         yield Protected(path, f"`{dotted(key)}` of `{recipe.name}`", key)
@@ -63,6 +66,6 @@ def files_read(recipe: Recipe, *, external_data: bool = True) -> Iterator[Protec
 def weights_beside(model: Path) -> Iterator[Protected]:
     from trtbuild.graph.io.outline import read_outline
 
-    with suppress(TrtbuildError):  # the export says what is wrong with the file
+    with suppress(TrtbuildError):  # The export reports a damaged file later.
         for name in read_outline(model).external_files:
             yield Protected(model.parent / name, f"the external data of {model}", ("model", "onnx"))

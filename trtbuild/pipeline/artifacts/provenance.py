@@ -34,7 +34,7 @@ _ANY_DEVICE = {"builder.device": 0}
 
 
 def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) -> Manifest:
-    """Sort the files that the stages read into the recipe's files, sources and sets of samples."""
+    """Record the files that the stages read, as recipe files, model sources and sample sets."""
     sets, samples = [], set[Path]()
     for key, data in sample_files.of_recipe(recipe).items():
         if listing := sample_files.listing(data):
@@ -45,9 +45,11 @@ def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) ->
     def is_listed(path: Path) -> bool:
         if path in samples or path == out.absolute():
             return False
-        if named & {path, *path.parents}:  # a hidden file in a named folder is a desktop's or Git's
+        if named & {path, *path.parents}:  # A hidden file there, such as .DS_Store, is no source.
             return path in named or not path.name.startswith(".")
-        return not any(part.startswith("models--") for part in path.parts)  # `hub` stands for those
+        return not any(
+            part.startswith("models--") for part in path.parts
+        )  # The hub commit covers those.
 
     def with_sources(each: Manifest) -> Manifest:
         sources = {path: sha for path, sha in each.sources.items() if is_listed(Path(path))}
@@ -62,7 +64,7 @@ def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) ->
 class Changes:
     changed: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
-    """What this machine lacks or this user may not read, so that nothing can be told of it."""
+    """The files that are missing or unreadable here, so that a change cannot be detected."""
 
     def compare(self, path: Path, found: str | None, expected: str) -> None:
         if found is None:
@@ -101,10 +103,11 @@ def changes_since(manifest: Manifest, digests: Digests, recipe: Recipe | None = 
 
 
 def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
-    """Whether the stages up to the graph get the same settings from both, the checks aside."""
+    """Whether the recipe would give the manifest's ONNX graph. The `verify` section is ignored."""
 
     def settings(each: Recipe) -> Any:
         part = PartSettings.of(each)
+        # A manifest's recipe states every default, so it cannot tell a default `limit` apart.
         export = replace(ExportSettings.of(each), has_default_nms_limit=False)
         keys = [export.key, PassSettings.of(each, part), GraphSettings.of(each, part)]
         return secrets.left_out_of(to_jsonable_python(keys))
@@ -114,7 +117,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
 
 
 def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
-    """Whether the recipe is the one that was built, the checks aside."""
+    """Whether the recipe equals the one that was built. The `verify` section is ignored."""
     built, asked = (
         secrets.left_out_of(each.with_changes(_ANY_DEVICE).as_json(without=("verify",)))
         for each in (_built_recipe(manifest, recipe), _as_tuned(recipe, manifest))
@@ -123,7 +126,7 @@ def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
 
 
 def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
-    """Return the recipe with those of `--tune`'s choices that tuning it now could also make."""
+    """Apply to the recipe the settings that `--tune` chose, where the recipe still allows them."""
     chosen = dict(next((trial.settings for trial in manifest.tuning if trial.chosen), {}))
     if recipe.precision == Precision.FP32:
         chosen.pop("precision", None)
@@ -133,7 +136,7 @@ def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
 
 
 def _built_recipe(manifest: Manifest, recipe: Recipe) -> Recipe:
-    """Return the manifest's recipe, with each path that has only moved as `recipe` has it."""
+    """Return the manifest's recipe, with the paths of moved files updated from `recipe`."""
     built, asked = manifest.recipe, recipe.as_json()
     for key, _, _ in _moves(manifest, recipe):
         built = with_value_at(built, key, value_at(asked, key))
@@ -147,7 +150,7 @@ def _moved_paths(manifest: Manifest, recipe: Recipe) -> dict[str, Path]:
 
 
 def _moves(manifest: Manifest, recipe: Recipe) -> Iterator[tuple[Key, str, str]]:
-    """Yield each path that moved with the recipe, or whose content will be compared anyway."""
+    """Yield the key, old path and new path of each file that has only been moved."""
     move, asked = Move.between(manifest.recipe_files, recipe), recipe.as_json()
     hashed = {*manifest.sources, *(each.path for each in manifest.samples)}
     for key in keys_of_paths(recipe):
@@ -162,7 +165,7 @@ def _moves(manifest: Manifest, recipe: Recipe) -> Iterator[tuple[Key, str, str]]
 
 
 def _still_gives(manifest: Manifest) -> bool:
-    """Whether the recipe's file means what was built, whatever became of its comments."""
+    """Whether the recipe file still describes this build, even if its comments were edited."""
     if file := next(iter(manifest.recipe_files), None):
         with suppress(TrtbuildError):
             return any(has_the_plan_of(manifest, each) for each in load_recipes(file))

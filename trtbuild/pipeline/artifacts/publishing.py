@@ -1,4 +1,4 @@
-"""The output folder: a build's files appear together, and only on success."""
+"""Writes a build to its output folder, so that its files appear together and only on success."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def previous_manifest(out: Path, name: str) -> Manifest | None:
 
 
 def files_to_replace(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
-    """Return the existing files that a build would replace, but for those of its earlier run."""
+    """Return the existing files that a build would overwrite and that it did not write itself."""
     previous = previous_manifest(out, recipe.name)
     own = {f"{recipe.name}.json", *(f.name for f in previous.files.values())} if previous else ()
     return [f for f in files_written(recipe, out, plan=plan) if f.name not in own and f.exists()]
@@ -71,14 +71,14 @@ def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
 
 
 def as_stored(context: BuildContext, manifest: Manifest, out: Path) -> Manifest:
-    """Return the manifest with what it was made from, in the form that can be shipped."""
+    """Add the build's sources to the manifest, and remove its secrets and absolute paths."""
     recipe, cache = context.recipe, context.cache
     manifest = provenance.recorded(manifest, recipe, out, cache.digests)
     return locations.portable(manifest, recipe, out, cache.places)
 
 
 def with_earlier_plan(manifest: Manifest, out: Path, digests: Digests) -> Manifest:
-    """Return the earlier build's manifest in place of an export's, if that plan is this graph's."""
+    """After an export, keep the earlier manifest if its plan was built from this same graph."""
     previous = previous_manifest(out, manifest.name)
     if (
         previous
@@ -109,7 +109,7 @@ def publish(
     writing.require_replaceable((out / f.name for f in manifest.files.values()), ANOTHER_PLACE)
     with writing.lock(final):
         earlier = list(_obsolete(manifest, out, digests))
-        if not manifest.plans:  # an export is quick, and must not cost a plan that took an hour
+        if not manifest.plans:  # An export must not delete a plan that took an hour to build.
             plans = tuple(file for file in earlier if file.name.endswith(".plan"))
             manifest = manifest.model_copy(update={"earlier_plans": plans})
             names = {
@@ -121,7 +121,7 @@ def publish(
         obsolete = [file.name for file in earlier if file not in manifest.earlier_plans]
         contents: dict[str, writing.Content] = {}
         for role, source in files.items():
-            if role.endswith("samples"):  # always anew, since the originals' permissions may change
+            if role.endswith("samples"):  # Copy again, since the originals' permissions may change.
                 contents[manifest.files[role].name] = Copy(source, permissions)
             elif not _is_there(manifest.files[role], out, digests):
                 contents[manifest.files[role].name] = Copy(source)
@@ -151,6 +151,6 @@ def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[File]
 
 
 def _is_there(file: File, out: Path, digests: Digests) -> bool:
-    with file_reads.unrecorded(), suppress(PermissionError):  # another user's file may be private
+    with file_reads.unrecorded(), suppress(PermissionError):  # Another user's file may be private.
         return digests.of(out / file.name) == file.sha256
     return False

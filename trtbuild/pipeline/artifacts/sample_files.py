@@ -30,7 +30,7 @@ def path_of(data: str | Media | None) -> Path | None:
 
 
 def listing(data: str | Media | None) -> list[Path]:
-    """Return the files that the readers would consider, so other files in a folder do not count."""
+    """Return the sample files at this path, without the other files that a folder may hold."""
     if (path := path_of(data)) is None:
         return []
     from trtbuild.data import files
@@ -39,7 +39,7 @@ def listing(data: str | Media | None) -> list[Path]:
     with (
         file_reads.unrecorded(),
         suppress(RecipeError),
-    ):  # the reader says what is wrong, with its key
+    ):  # The reader reports any error later, with its recipe key.
         found = files.of(kind, path, ())
         if kind == "arrays":
             return [file for file in found if file.parent == path] or found
@@ -61,10 +61,10 @@ def would_list(data: str | Media | None, arrays: Path) -> bool:
 def permissions_of_copy(recipe: Recipe, copy: Path) -> int:
     """Return the mode bits with which a copy is readable by no more people than the originals."""
     allowed = 0o666
-    shared = set(copy.resolve().parents)  # a folder above both shuts the same people out of both
+    shared = set(copy.resolve().parents)  # A folder above both files protects them equally.
     group = copy.stat().st_gid
     for data in of_recipe(recipe).values():
-        if is_generator(data):  # nothing tells where its samples come from
+        if is_generator(data):  # The origin of a generator's samples is unknown.
             return _OWNER
         homes = set()
         for file in listing(data):
@@ -91,6 +91,6 @@ def _open_to(path: Path, group_bit: int, others_bit: int, group: int) -> int:
 
 def _has_acl(path: Path) -> bool:
     """With an access control list, the group's bits are a mask and say nothing of the group."""
-    with suppress(OSError, AttributeError):  # only Linux has this call
+    with suppress(OSError, AttributeError):  # Only Linux has this call.
         return "system.posix_acl_access" in os.listxattr(path)
     return False

@@ -26,13 +26,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stored:
+    """A build in an output folder."""
+
     manifest: Manifest
     paths: dict[str, Path]
-    """By file name."""
+    """Where each of the build's files is, by file name."""
 
     @classmethod
     def whole(cls, manifest: Manifest, out: Path, digests: Digests) -> Stored:
-        """Raises unless each file in `out` is the one that the manifest describes."""
+        """Open a build, and raise unless each of its files has the hash in the manifest."""
         paths = {file.name: out.absolute() / file.name for file in manifest.files.values()}
         for file in manifest.files.values():
             if (found := _digest_of(out / file.name, digests)) != file.sha256:
@@ -47,7 +49,7 @@ class Stored:
 
     def runnable(self, part: Manifest, options: Builder) -> Runnable:
         files = {role: self.paths[file.name] for role, file in part.files.items()}
-        if self.manifest.generation:  # those are the calls of the whole, and not this plan's inputs
+        if self.manifest.generation:  # NAME.npz then holds a user's calls, not the plan's inputs.
             files.pop("samples", None)
         return Runnable(
             module=part.tensorrt_module,
@@ -71,7 +73,7 @@ def _digest_of(path: Path, digests: Digests) -> str | None:
 
 
 def built(context: BuildContext, out: Path) -> Stored:
-    """A recipe's file must still give this build. A manifest stands for the build as it was."""
+    """Open the build in `out`. If the user named a recipe file, the build must be up to date."""
     recipe = context.recipe
     manifest = (
         _current(context, out)
@@ -96,7 +98,7 @@ def built(context: BuildContext, out: Path) -> Stored:
 
 
 def refuse_an_outdated_plan(context: BuildContext, out: Path) -> None:
-    """Its timings would pass for the recipe's. A plan that trtexec built is the user's choice."""
+    """Refuse to time a plan that trtbuild made from an older recipe. Other plans are allowed."""
     recipe, cache = context.recipe, context.cache
     manifest = publishing.previous_manifest(out, recipe.name)
     if manifest is None or not files_of(recipe):
@@ -112,7 +114,7 @@ def refuse_an_outdated_plan(context: BuildContext, out: Path) -> None:
 
 
 def to_run(context: BuildContext, out: Path, plan: Path | None = None) -> Stored:
-    """Plans that this machine is to run, with the manifest of the recipe's graphs."""
+    """Open the plans for `verify` or `bench`. Export the graph again if the stored one is stale."""
     recipe, digests = context.recipe, context.cache.digests
     gpu = require_gpu(recipe.builder.device, "running a plan", "run this on one that has")
     if recipe.has_parts:
@@ -149,13 +151,13 @@ def _whole_build(context: BuildContext, out: Path, plan: Path | None) -> Manifes
         digests.of(out / f.name) != f.sha256 for f in manifest.plans
     ):
         raise RecipeError(
-            f"{out} holds no whole build of this recipe", fix="run `trtbuild build` first"
+            f"{out} holds no complete build of this recipe", fix="run `trtbuild build` first"
         )
     return manifest
 
 
 def _current(context: BuildContext, out: Path) -> Manifest | None:
-    """Return the manifest in `out` while its graphs are the recipe's. This needs no torch."""
+    """Return the manifest in `out` if its graphs are up to date, without loading the model."""
     recipe, digests = context.recipe, context.cache.digests
     if (manifest := publishing.previous_manifest(out, recipe.name)) is None:
         return None
@@ -173,9 +175,9 @@ def _current(context: BuildContext, out: Path) -> Manifest | None:
 
 
 def _has_hub_moved(context: BuildContext, manifest: Manifest) -> bool:
-    """A recipe's file follows its revision, while a manifest stands for its own commit."""
+    """Whether the recipe file's revision now points at another commit than the one built."""
     if manifest.hub and files_of(context.recipe):
-        with suppress(TrtbuildError):  # this machine lacks the model's library, or the hub
+        with suppress(TrtbuildError):  # This machine may lack the model's library or a network.
             return revisions.commit_of(context.cache, context.recipe.model) != manifest.hub
     return False
 
@@ -187,7 +189,7 @@ def _has_its_samples(manifest: Manifest, out: Path, digests: Digests) -> bool:
 
 
 def _without_samples(manifest: Manifest) -> Manifest:
-    """Samples may be private to the user who built, which must not stop another user."""
+    """Drop the sample files from a manifest, since only the user who built may read them."""
     files = {
         role: file for role, file in manifest.files.items() if file not in manifest.sample_copies
     }

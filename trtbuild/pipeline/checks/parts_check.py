@@ -36,7 +36,7 @@ from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
 
 Paths = Mapping[str, Path]
-"""By file name."""
+"""Where each of a build's files is, by file name."""
 _FIXES = {
     "whole": "each part is within its limits, and their errors add up: hold more layers with "
     "`keep`, or choose a higher `precision`",
@@ -63,7 +63,7 @@ class _EmulatedCache:
 
 
 def emulation_of(manifest: Manifest, paths: Paths) -> Chain | Generating:
-    """What `Engine` would be for this build, with its ONNX files in place of its plans."""
+    """Return a CPU stand-in for this build's `Engine`, which runs its ONNX files."""
     parts = BuildView(manifest).parts
     sessions = [Session(emulated(files.load(paths[each.files["onnx"].name]))) for each in parts]
     if manifest.generation is None:
@@ -88,7 +88,7 @@ def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator
 
 
 def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
-    """The build's own calls, answered by its ONNX files. Needs neither the model nor its data."""
+    """Load the calls that the build was checked on, with its ONNX files' outputs as reference."""
     cases = load_cases(paths[manifest.files["samples"].name])
     answers = emulate(manifest, paths, cases)
     return [replace(case, expected=found) for case, found in zip(cases, answers, strict=True)]
@@ -103,7 +103,7 @@ def check_on_the_cpu(
 
 
 def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
-    """Read what the outputs mean from the parts of a `split` build, joined into one graph again."""
+    """Analyse the outputs of a `split` build, for which its parts are joined into one graph."""
     if manifest.generation:
         return list(cases)
     graphs = [files.load(paths[each.files["onnx"].name]) for each in BuildView(manifest).parts]

@@ -166,7 +166,7 @@ def _in_buckets(
     profiles: Sequence[PlanProfile],
     criteria: Criteria,
 ) -> Iterator[Case]:
-    """For each bucket the smallest call that it takes, which is the one that is padded most."""
+    """Yield for each bucket the smallest call that it takes, since that call is padded most."""
     buckets = [smallest_call(each, profiles) for each in profiles if each.pads_from is not None]
     if not buckets or not cases[0].expected:
         return

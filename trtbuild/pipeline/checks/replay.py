@@ -1,4 +1,4 @@
-"""The inputs that a stored build was checked on. Neither the model nor its data is needed."""
+"""Saves and restores the inputs that a build was checked on, so `verify` needs no model or data."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def save_inputs(path: Path, cases: Sequence[Case]) -> None:
 
 
 def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[Case]:
-    """Return the cases with the answers of the build's own graph. Raises CannotLoad."""
+    """Return the build's cases, with NAME.onnx as the reference. May raise CannotLoad."""
     session, specs = Session(emulated(graph)), with_kinds(manifest.bindings.inputs, {})
     checked = manifest.accuracy[0].cases
     too_costly = [Point(c.kind, c.profile, c.sizes) for c in checked if c.method == "shapes"]

@@ -1,4 +1,4 @@
-"""Checks a final graph against its target's rows in the table. This needs no TensorRT."""
+"""Checks a final graph against the known limits of its target release, without TensorRT."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def check_for_target(
     *,
     has_plugins: bool = False,
 ) -> None:
-    """Raises one ModelError with every node that the target would refuse or get wrong."""
-    # A parser that runs here on a CPU gives a fuller report, and a newer one may take more.
+    """Raise one ModelError that lists every node that the target would refuse or get wrong."""
+    # An installed parser reports more, and a release newer than our table may accept more.
     parser_decides = target.is_newer_than_the_table or bool(
         target.has("cpu_builds") and installed_release(target.flavor)
     )
@@ -56,12 +56,12 @@ def check_for_target(
 
 
 def _lacks_importer(node: gs.Node, target: Target) -> bool:
-    """An op that ONNX does not know may be one of NVIDIA's own plugins."""
+    """Whether the target lacks this standard op. An unknown op may be one of NVIDIA's plugins."""
     return not node.domain and onnx.defs.has(node.op) and not target.imports(node.op)
 
 
 def _overflows(graph: gs.Graph, samples: Iterable[Arrays]) -> Iterator[tuple[gs.Node, int]]:
-    """The first node whose int64 arithmetic leaves int32 on a sample. Later ones follow from it."""
+    """Yield the first node whose int64 values do not fit int32 on a sample, and such a value."""
     watched = [
         (node, tensor.name)
         for node in graph.nodes
@@ -73,7 +73,7 @@ def _overflows(graph: gs.Graph, samples: Iterable[Arrays]) -> Iterator[tuple[gs.
     watched = [(node, name) for node, name in watched if name not in inputs]
     if not watched:
         return
-    with suppress(CannotLoad):  # the accuracy checks of such a graph already read "not run"
+    with suppress(CannotLoad):  # The accuracy check reports a graph that cannot be loaded.
         for values in map(exposing(graph, (name for _, name in watched)), samples):
             for node, name in watched:
                 if (lost := values[name][values[name] != values[name].astype(np.int32)]).size:

@@ -1,4 +1,4 @@
-"""The calls that check a model with a cache, each answered by the model with none."""
+"""Makes the calls that check a decoder's KV cache. The model with no cache gives the reference."""
 
 from __future__ import annotations
 
@@ -14,32 +14,32 @@ from trtbuild.profiles.points import Point
 from trtbuild.records.generation import LOGITS, Generation
 
 Uncached = Callable[[Array, Array, Arrays], Array]
-_SINGLE_STEPS = 24  # after the prompt, and again before the cache is full
+_SINGLE_STEPS = 24  # This many follow the prompt, and as many again end the sequence.
 _MOST_FILLS = 4
 
 
 @dataclass(frozen=True)
-class Conversation:
-    facts: Generation
+class DecodeSequence:
+    generation: Generation
     uncached: Uncached
     text: Array
-    """Tokens to draw on."""
+    """The token ids that the calls are filled with."""
     context: Arrays
     """The encoder's inputs, with as many rows as the calls have."""
     rows: int
     first_token: int | None = None
 
     def to_the_capacity(self) -> list[Case]:
-        """A prompt of two pieces, single steps, long runs of tokens, and steps to the end."""
-        capacity = self.facts.capacity
-        prompt = min(self.facts.longest_piece + 3, capacity // 2)
+        """Return calls that fill the cache: a prompt, steps, long chunks, and more steps."""
+        capacity = self.generation.capacity
+        prompt = min(self.generation.longest_piece + 3, capacity // 2)
         steps = min(_SINGLE_STEPS, (capacity - prompt) // 2)
         between = capacity - prompt - 2 * steps
         fills = np.array_split(np.ones(between, int), min(_MOST_FILLS, math.ceil(between / 8)) or 1)
         return self.of([prompt, *[1] * steps, *filter(None, map(len, fills)), *[1] * steps])
 
     def of(self, widths: Sequence[int]) -> list[Case]:
-        """Calls of these widths. The later rows have shorter prompts, padded on the left."""
+        """Return one call for each number of tokens. Later rows have left-padded prompts."""
         counts = np.array([widths] * self.rows)
         counts[:, 0] = np.maximum(widths[0] // np.arange(1, self.rows + 1), 1)
         ends = counts.cumsum(1)
@@ -61,7 +61,7 @@ class Conversation:
             back = np.arange(-new.max(), 0)
             is_real = back >= -new[:, None]
             given = np.take_along_axis(tokens, ends[:, None] + back, 1) * is_real
-            inputs = {self.facts.tokens: given, self.facts.mask: is_real.astype(np.int64)}
+            inputs = {self.generation.tokens: given, self.generation.mask: is_real.astype(np.int64)}
             sizes = {"batch": self.rows, "past": int(ends[0] - new[0]), "new": int(new[0])}
             point = Point(f"step {call + 1}", 0, sizes)
             yield Case(point, inputs if call else self.context | inputs, {LOGITS: logits[call]})

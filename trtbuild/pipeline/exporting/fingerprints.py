@@ -36,7 +36,7 @@ _TOKENS_RUN = 4
 
 
 def of_model(source: Source, settings: ExportSettings) -> str:
-    """It runs at the two smallest shapes that are checked, which costs little."""
+    """Hash a torch model by its code, its weights and its outputs at two small shapes."""
     from trtbuild.frontends.source import Traced
 
     assert isinstance(source, Traced)
@@ -69,7 +69,7 @@ def of_generator(reference: str, key: Key, most: int) -> str:
 
 
 def of_metrics(verify: Verify, cases: Path) -> str:
-    """Their code, and their scores for the reference outputs with errors of several sizes."""
+    """Hash the user's metrics by their code, and by their scores for errors of several sizes."""
     from trtbuild.accuracy.cases import load_cases
 
     found, outputs = Fingerprint(), load_cases(cases)[0].expected
@@ -80,7 +80,9 @@ def of_metrics(verify: Verify, cases: Path) -> str:
                 for actual in _with_errors(expected):
                     try:
                         found.add(float(function(actual, expected.copy())))
-                    except Exception as error:  # the check reports one on a real result
+                    except (
+                        Exception
+                    ) as error:  # The check itself reports an exception on a real result.
                         found.add(type(error).__name__)
     return str(found)
 

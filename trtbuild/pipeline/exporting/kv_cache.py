@@ -23,7 +23,7 @@ from trtbuild.data.selection import select
 from trtbuild.engine.runtime.generation import on_the_left, pieces
 from trtbuild.errors import ModelError, RecipeError, suggest
 from trtbuild.frontends.source import Source
-from trtbuild.pipeline.exporting.decode_calls import Conversation
+from trtbuild.pipeline.exporting.decode_calls import DecodeSequence
 from trtbuild.pipeline.exporting.part_inputs import (
     MOST_SAMPLES,
     observed,
@@ -59,7 +59,7 @@ _USUAL_PROMPT = [1, 64, 256]
 _BATCH, _PROMPT, _DECODER_PROMPT = "batch", "sequence", "decoder_sequence"
 _ONE = Span.model_validate(1)
 _STEPS_OF_EACH_STAGE = 4
-_LARGEST_CACHE_CHECKED = 1 << 27  # elements
+_LARGEST_CACHE_CHECKED = 1 << 27  # This counts elements, not bytes.
 _RANDOM_SAMPLES = 16
 _RANDOM_PROMPTS_JUDGED = 4
 
@@ -74,7 +74,7 @@ class _DecoderExport:
         self.length = _DECODER_PROMPT if model.has_encoder else _PROMPT
         self.settings = replace(settings, profiles=_profiles(settings.profiles, self.length, model))
         bounds = overall_bounds(self.settings.profiles)
-        self.facts = Generation(
+        self.generation = Generation(
             capacity=model.capacity,
             vocabulary=model.vocabulary,
             batches=bounds[_BATCH],
@@ -84,7 +84,7 @@ class _DecoderExport:
         )
         shape, ids = (_BATCH, self.length), (0, model.vocabulary)
         self.tokens = TensorSpec(name=TOKENS, dtype="int64", shape=shape, range=ids)
-        self.mask = TensorSpec(name=self.facts.mask, dtype="int64", shape=shape, kind="mask")
+        self.mask = TensorSpec(name=self.generation.mask, dtype="int64", shape=shape, kind="mask")
         batch = self.settings.profiles[0][_BATCH]
         self.sizes = small_sizes(self.settings.profiles[0]) | {
             _BATCH: min(max(2, batch.min), batch.max)
@@ -93,7 +93,7 @@ class _DecoderExport:
         self.encoder: tuple[Source, Samples] | None = None
 
     def run(self) -> ExportedModel:
-        crossing = self._export_encoder() if self.model.has_encoder else []
+        encoded_inputs = self._export_encoder() if self.model.has_encoder else []
         context = self.encoder[1].judging_at(self.sizes, 0) if self.encoder else {}
         if self.settings.data in (None, RANDOM) or self.encoder:
             text = np.random.default_rng(0).integers(
@@ -101,32 +101,34 @@ class _DecoderExport:
             )
         else:
             text = np.concatenate([row for row, _ in self._rows(judging=True)])
-        talk = Conversation(
-            self.facts,
+        sequence = DecodeSequence(
+            self.generation,
             self.model.uncached,
             text,
             context,
             self.sizes[_BATCH],
             self.model.first_token,
         )
-        save_cases(self.folder / CASES, calls := talk.to_the_capacity())
-        self._export_decoder(talk, crossing)
-        tokens = self.tokens.model_copy(update={"name": self.facts.tokens})
+        save_cases(self.folder / CASES, calls := sequence.to_the_capacity())
+        self._export_decoder(sequence, encoded_inputs)
+        tokens = self.tokens.model_copy(update={"name": self.generation.tokens})
         shape = (_BATCH, calls[0].expected[LOGITS].shape[1])
         bindings = Bindings(
             inputs=(*(self.encoder[1].inputs if self.encoder else ()), tokens, self.mask),
             outputs=(TensorSpec(name=LOGITS, dtype="float32", shape=shape),),
         )
-        warnings = [
-            *self.model.warnings,
-            *[RANDOM_WARNING] * (self.settings.data in (None, RANDOM)),
-        ]
+        warnings = list(self.model.warnings)
+        if self.settings.data in (None, RANDOM):
+            warnings.append(RANDOM_WARNING)
         return ExportedModel(
-            parts=self.parts, interface=bindings, generation=self.facts, warnings=tuple(warnings)
+            parts=self.parts,
+            interface=bindings,
+            generation=self.generation,
+            warnings=tuple(warnings),
         )
 
     def _export_encoder(self) -> list[TensorSpec]:
-        """Returns its outputs, as the decoder takes them."""
+        """Export the encoder, and return the specs of its outputs as inputs of the decoder."""
         profiles = (
             {n: s for n, s in each.items() if n != self.length} for each in self.settings.profiles
         )
@@ -156,8 +158,12 @@ class _DecoderExport:
             for spec in (observed(name, seen) for name in seen[0][1])
         ]
 
-    def _export_decoder(self, talk: Conversation, crossing: Sequence[TensorSpec]) -> None:
-        source = self.model.decoder(self.settings, self.tokens, crossing, self.facts.longest_piece)
+    def _export_decoder(
+        self, sequence: DecodeSequence, encoded_inputs: Sequence[TensorSpec]
+    ) -> None:
+        source = self.model.decoder(
+            self.settings, self.tokens, encoded_inputs, self.generation.longest_piece
+        )
         profiles = restricted(self.settings.profiles, source.inputs)
         free = [spec.name for spec in source.inputs if spec.kind != CACHE]
         prompts = (
@@ -173,7 +179,7 @@ class _DecoderExport:
             data=str(folder / SAMPLES),
             max_samples=self.settings.max_samples if has_text else _RANDOM_PROMPTS_JUDGED,
         )
-        steps = list(self._steps(talk, source.inputs, profiles[0]))
+        steps = list(self._steps(sequence, source.inputs, profiles[0]))
         _require_the_same_with_a_cache(source, steps, Limits(Precision.FP32, settings.criteria))
         exported = export_checked(
             source, _DecoderReference(source, settings, steps), settings, folder
@@ -189,7 +195,7 @@ class _DecoderExport:
         )
 
     def _rows(self, *, judging: bool) -> Iterator[tuple[Array, Arrays]]:
-        """The tokens of each prompt, with what the encoder makes of its input."""
+        """Yield the tokens of each prompt, with the encoder's outputs if there is an encoder."""
         data = (not judging and self.settings.calibration_data) or self.settings.data
         inputs, profiles = [self.tokens, self.mask], self.settings.profiles
         if self.encoder:
@@ -219,24 +225,24 @@ class _DecoderExport:
     def _row(self, arrays: Arrays, seed: int) -> tuple[Array, Arrays]:
         if self.encoder is None:
             tokens = arrays[TOKENS][arrays.get(self.mask.name, np.ones_like(arrays[TOKENS])) != 0]
-            return tokens[: self.facts.longest_piece], {}
+            return tokens[: self.generation.longest_piece], {}
         tokens = np.random.default_rng(seed).integers(
-            self.model.vocabulary, size=self.facts.longest_piece
+            self.model.vocabulary, size=self.generation.longest_piece
         )
         tokens[: seed % 2] = self.model.first_token or 0
         return tokens, self.encoder[0].run(arrays)
 
     def _steps(
-        self, talk: Conversation, inputs: Sequence[TensorSpec], profile: Profile
+        self, sequence: DecodeSequence, inputs: Sequence[TensorSpec], profile: Profile
     ) -> Iterator[Case]:
-        """A prompt and a few steps, as the decoder's own graph takes them."""
-        prompt = min(self.sizes[self.length], self.facts.capacity // 2)
-        steps = min(_STEPS_OF_EACH_STAGE, self.facts.capacity - prompt)
-        encoded = self.encoder[0].run(talk.context) if self.encoder else {}
-        lengths = np.zeros(talk.rows, np.int64)
-        for call in talk.of([prompt, *[1] * steps]):
+        """Yield a prompt and a few decode steps, in the bindings of the decoder's graph."""
+        prompt = min(self.sizes[self.length], self.generation.capacity // 2)
+        steps = min(_STEPS_OF_EACH_STAGE, self.generation.capacity - prompt)
+        encoded = self.encoder[0].run(sequence.context) if self.encoder else {}
+        lengths = np.zeros(sequence.rows, np.int64)
+        for call in sequence.of([prompt, *[1] * steps]):
             tokens, counts = on_the_left(
-                call.inputs[self.facts.tokens], call.inputs[self.facts.mask]
+                call.inputs[self.generation.tokens], call.inputs[self.generation.mask]
             )
             (piece,) = pieces(tokens, counts, lengths, prompt)
             sizes = {name: self.sizes[name] for name in profile} | {self.length: tokens.shape[1]}
@@ -246,7 +252,7 @@ class _DecoderExport:
 
 
 class _DecoderReference(Reference):
-    """It keeps only the logits: a cache is large, and the later steps show whether it is right."""
+    """Keeps only the logits, since a KV cache is large and the later steps show if it is right."""
 
     def __init__(self, source: Source, settings: ExportSettings, steps: list[Case]) -> None:
         self._answered_with_no_cache = steps
@@ -266,11 +272,12 @@ class _DecoderReference(Reference):
 
 
 def _profiles(given: Sequence[Profile], length: str, model: Generator) -> tuple[Profile, ...]:
-    """A prompt's last piece may have any length, so that range always starts at 1."""
+    """Complete the profiles. The last prefill chunk may have any length, so its min is 1."""
     usual = Span.model_validate(1 if model.has_encoder else _USUAL_PROMPT)
     profiles = []
     for index, profile in enumerate(given or [{}]):
-        for name in () if model.has_encoder else profile.keys() - {_BATCH, length}:
+        name = next((each for each in profile if each not in (_BATCH, length)), None)
+        if name and not model.has_encoder:
             raise RecipeError(
                 f"no input has a dimension named `{name}`",
                 fix=suggest(name, [_BATCH, length]),
@@ -296,7 +303,7 @@ def _require_the_same_with_a_cache(source: Source, steps: Sequence[Case], limits
 
 
 def _as_a_part(exported: Exported) -> Exported:
-    """With the module paths of the model itself, and without the warnings that the whole gives."""
+    """Drop the wrapper's prefix from module paths, and the warning that the build gives once."""
     origins = {
         name: origin.model_copy(update={"module": origin.module.partition(".")[2]})
         for name, origin in exported.origins.items()

@@ -1,4 +1,4 @@
-"""What reaches a part when the whole model runs: its shapes, its profiles and its `data`."""
+"""Derives a part's input shapes, profiles and samples from runs of the whole model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MOST_SAMPLES = 256
 def write_samples(
     folder: Path, inputs: Mapping[str, Sequence[str]], samples: Iterable[Arrays]
 ) -> None:
-    """`inputs` are by part."""
+    """Write each part's samples to its folder. `inputs` lists the input names of each part."""
     for part in inputs:
         (folder / part / SAMPLES).mkdir(parents=True)
     size = 0
@@ -38,18 +38,19 @@ def write_samples(
 
 
 def restricted(profiles: Sequence[Profile], inputs: Sequence[TensorSpec]) -> tuple[Profile, ...]:
+    """Return the profiles with only the dimensions that these inputs use."""
     ranged = {name for profile in profiles for name in profile}
     used = {name for spec in inputs for text in spec.dimensions for name in names_in(text, ranged)}
     return tuple({name: span for name, span in each.items() if name in used} for each in profiles)
 
 
 def observed(name: str, seen: Sequence[tuple[Sizes, Arrays]]) -> TensorSpec:
-    """A tensor that passes between parts, with the dimensions that it was seen to follow."""
+    """Describe a tensor that passes between parts, from its shapes in the runs that were seen."""
     points, shape = [sizes for sizes, _ in seen], []
     for axis, sizes in enumerate(zip(*(arrays[name].shape for _, arrays in seen), strict=True)):
         if (size := _formula(sizes, points)) is None:
             raise ModelError(
-                f"`{name}` passes between the parts, and its axis {axis} follows no one dimension",
+                f"axis {axis} of `{name}`, an input of a part, follows no single dimension",
                 fix="give the dimension that it depends on a single size, or a `step`",
                 key=("profiles",),
             )
@@ -58,7 +59,7 @@ def observed(name: str, seen: Sequence[tuple[Sizes, Arrays]]) -> TensorSpec:
 
 
 def _formula(sizes: Sequence[int], points: Sequence[Sizes]) -> int | str | None:
-    """A number, or `factor * name + offset` in the plainest way that fits every sample."""
+    """Return a constant, or the simplest `factor * name + offset`, that fits all the sizes."""
     if len(set(sizes)) == 1:
         return sizes[0]
     found = []

@@ -1,4 +1,4 @@
-"""Exports a model whole, and cuts it where `split` says."""
+"""Exports a model as one graph, and cuts it into parts at the tensors that `split` names."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     run = exposing(graph, (name for cut in found.values() for name in cut.outputs))
 
     def inside(case: Case) -> Case:
-        """With every tensor that passes between the parts, and the new dimensions' sizes."""
+        """Return the case with the tensors that pass between parts, and the sizes that they hold."""
         tensors = case.inputs | run(case.inputs)
         sizes = case.point.sizes | {name: _size(name, tensors) for name in dimensions}
         return Case(replace(case.point, sizes=sizes), tensors)
@@ -60,7 +60,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     seen = [inside(case) for case in progress.track("running the model", answered)]
     fits = [holds(settings.profiles[case.point.profile], case.point.sizes) for case in seen]
     warnings = (*whole.warnings, *_out_of_range(seen, fits, dimensions))
-    # On a flat or extreme input rounding noise dominates, which the parts' own checks allow for.
+    # Rounding noise dominates on a constant or extreme input, so only the parts are checked.
     calls = [case for case in compress(answered, fits) if case.point.kind not in (*FLAT, *GUESSES)]
     save_cases(folder / CASES, calls)
     samples = Samples(settings.calibration_data or settings.data, whole.inputs, own)
@@ -102,7 +102,7 @@ def _typed(part: gs.Graph, inputs: Sequence[TensorSpec], example: Arrays) -> gs.
 
 
 def _new_dimensions(inputs: Sequence[TensorSpec], settings: ExportSettings) -> list[str]:
-    """Those that the profiles range and no input has, in the order of the tensors in `split`."""
+    """Return the profile dimensions that no input has. Each belongs to one tensor in `split`."""
     old, count = restricted(settings.profiles or ({},), inputs)[0], len(settings.split)
     new = [name for name in (settings.profiles or ({},))[0] if name not in old]
     if len(new) != count or not all(each.keys() >= set(new) for each in settings.profiles):
@@ -126,11 +126,12 @@ def _require_sizes(graph: gs.Graph, names: Sequence[str], dimensions: Sequence[s
             )
         if any(isinstance(size, int) and size != 1 for size in made[name].shape or ()):
             raise RecipeError(
-                f"`{name}` holds more than one number, so it is no size",
+                f"`{name}` holds more than one number, so it cannot be a size",
                 fix="without `split`, `build` prints the lines to paste",
                 key=(*_KEY, index),
             )
-    for name in {tensor.name for tensor in walk.tensors(graph)} & set(dimensions):
+    taken = {tensor.name for tensor in walk.tensors(graph)}
+    if name := next((each for each in dimensions if each in taken), ""):
         raise RecipeError(
             f"the model has a tensor named `{name}` already",
             fix="give that dimension another name",
@@ -163,7 +164,7 @@ def _out_of_range(
 
 
 def _cases_of(cut: cuts.Cut, seen: Iterable[Case], profiles: Sequence[Profile]) -> Iterator[Case]:
-    """No sample reaches a new dimension's max by design, so that is checked by its shapes."""
+    """Yield one part's cases. No sample may reach the max size, so only its shape is checked."""
     for case in seen:
         sizes = {name: case.point.sizes[name] for name in profiles[0] if name in case.point.sizes}
         inputs, expected = (

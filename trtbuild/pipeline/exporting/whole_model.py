@@ -1,4 +1,4 @@
-"""Source model to fp32 ONNX, accepted only if it computes what the source does."""
+"""Exports a source to fp32 ONNX, and accepts the graph only if it matches the source."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _first_faithful(
     settings: ExportSettings,
     scratch: Path,
 ) -> tuple[Export, StageCheck, list[str]]:
-    """The first export that passes, its check, and a line for each one that did not."""
+    """Try each exporter in turn. Return the first graph that passes, its check and the warnings."""
     failures: list[FailedExport] = []
     example = reference.samples.example_at(export_sizes(settings.profiles))
     for name, attempt in source.exporters(inputs, example, scratch):

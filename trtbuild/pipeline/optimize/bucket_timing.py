@@ -1,4 +1,4 @@
-"""What a GPU can tell about buckets: which of them pay, and what they cost."""
+"""Times buckets on the GPU, and keeps those that are faster than the dynamic profile."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from trtbuild.records.stages import Runnable
 
 
 def faster_ones(
-    buckets: Sequence[Bucket], laddered: Runnable, plain: Runnable, scratch: Path
+    buckets: Sequence[Bucket], bucketed: Runnable, plain: Runnable, scratch: Path
 ) -> list[Bucket]:
-    """The buckets that beat the plan without them, each for the sizes at which it does."""
-    times = race(laddered, plain, [each.sizes for each in buckets], scratch)
+    """Time the plans with and without the buckets, and return the buckets that win."""
+    times = race(bucketed, plain, [each.sizes for each in buckets], scratch)
     exact = [corner(p.dimensions, "opt") for p in plain.profiles if p.specializes is not None]
     return winners(buckets, times, exact)
 
@@ -27,7 +27,10 @@ def faster_ones(
 def winners(
     buckets: Sequence[Bucket], times: Sequence[tuple[float, float]], exact: Sequence[Sizes]
 ) -> list[Bucket]:
-    """`times` are with and without the buckets. At an `exact` size, neither is a dynamic profile's.
+    """Return the buckets that beat the dynamic profile, each limited to the sizes where it does.
+
+    `times` holds the milliseconds with and without buckets. At a size in `exact`, both plans use
+    an exact profile, so the dynamic profile's time is estimated.
 
     Each new shape costs seconds of compiling, so the times between buckets are interpolated.
     """
@@ -52,9 +55,9 @@ def winners(
 
 
 def narrowed(bucket: Bucket, own_ms: float, lowest_ms: float, top_ms: float) -> Bucket | None:
-    """The bucket, padding only calls that would otherwise be slower. None if there are none.
+    """Limit a bucket to the calls that it speeds up. Return None if there are none.
 
-    Without it, a call takes from `lowest_ms` to `top_ms`, taken to rise evenly with its sizes.
+    Without the bucket, a call is assumed to take from `lowest_ms` to `top_ms`, linear in size.
     """
     to_beat = own_ms * WORTH_KEEPING
     if max(lowest_ms, top_ms) < to_beat:

@@ -1,4 +1,4 @@
-"""When an optional step of ours breaks a build, finds it by bisection and goes on without it."""
+"""Finds by bisection the optional pass that breaks a build, and builds without it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Remembered(Record):
 
 
 def recovered(pipeline: Pipeline, *, with_plan: bool) -> Pipeline:
-    """Return a pipeline whose graph, or whose plan too, has passed, with little left out."""
+    """Return a pipeline whose graph or plan has passed, without the passes that broke it."""
     context, recipe, part = pipeline.context, pipeline.recipe, pipeline.part
     machine = context.target, context.gpu if with_plan else None
     key = with_plan, part.exported.digest, part.settings, recipe.as_json(), machine
@@ -79,7 +79,7 @@ class _Attempts:
 
 
 def _may_come_from_a_pass(error: Exception) -> bool:
-    """A precision that misses its limits has had its own search, which rules out the passes."""
+    """Whether a pass might have caused this error. For a PrecisionFailure that is ruled out."""
     if not isinstance(error, TrtbuildError):
         return True
     is_suspect = isinstance(error, AccuracyError | InternalError | InvalidGraph | Refused)
@@ -109,7 +109,7 @@ def _optional_steps(
 def _bisect(
     gone: tuple[str, ...], suspects: tuple[str, ...], works: Callable[[Sequence[str]], bool]
 ) -> tuple[str, ...]:
-    """The suspects that must go as well. Without `gone` it fails, and without both it works."""
+    """Return the suspects to disable, besides `gone`, for the build to pass."""
     if len(suspects) == 1:
         return suspects
     first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]

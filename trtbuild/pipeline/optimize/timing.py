@@ -31,7 +31,7 @@ def time_plan(
     scratch: Path,
     origins: Mapping[str, Origin] | None = None,
 ) -> tuple[Timing, ...]:
-    """Given `origins`, each layer is timed too."""
+    """Time a plan at each shape. Given `origins`, also time each layer and name its modules."""
     inputs = _saved_inputs(runnable, shapes, scratch)
     job = TimingJob.on(runnable, inputs=inputs, layers=origins is not None)
     return tuple(
@@ -45,19 +45,19 @@ def time_plan(
 def race(
     one: Runnable, other: Runnable, shapes: Sequence[Sizes], scratch: Path
 ) -> Sequence[tuple[float, float]]:
-    """At each shape, the milliseconds of both plans."""
+    """Time two plans in turns, and return the milliseconds of both at each shape."""
     job = RaceJob.on(one, rival=CallJob.on(other), inputs=_saved_inputs(one, shapes, scratch))
     return run_job(job, Raced).milliseconds
 
 
 def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path) -> Served:
-    """Warms the plan up, and then makes `calls` calls, each at one of `shapes`."""
+    """Warm the plan up, and then make `calls` calls, each at one of `shapes`."""
     inputs = _saved_inputs(runnable, shapes, scratch)
     return run_job(TrafficJob.on(runnable, inputs=inputs, calls=calls), Served)
 
 
 def mixed_shapes(runnable: Runnable) -> list[Sizes]:
-    """Drawn from the profiles, small sizes more often. Where `data` varies, it gives the size."""
+    """Draw shapes for a traffic test: from the samples where they vary, else mostly small ones."""
     rng, seen = random.Random(0), [c.point for c in _stored(runnable) if c.point.kind == "sample"]
     profiles = [each.dimensions for each in runnable.profiles if each.is_the_recipes]
     shapes: list[Sizes] = []
@@ -66,7 +66,8 @@ def mixed_shapes(runnable: Runnable) -> list[Sizes]:
         varying = [name for name in profile if len({sizes[name] for sizes in own}) > 1]
         sizes = {name: _drawn(span, rng) for name, span in profile.items()}
         sizes |= {name: size for name, size in rng.choice(own or [{}]).items() if name in varying}
-        shapes += [sizes] * (sizes not in shapes)
+        if sizes not in shapes:
+            shapes.append(sizes)
     return shapes
 
 

@@ -1,4 +1,4 @@
-"""What a GPU can tell about a plan's speed, and the search for a faster variant of it."""
+"""Times a plan on the GPU and, for `--tune`, searches for faster settings."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class _Latency(Record):
 def shapes_to_time(
     profiles: Sequence[Profile], asked: Sequence[Mapping[str, int]] = ()
 ) -> list[Sizes]:
-    """Each profile's opt shape or, for each shape asked for, that with these sizes put in."""
+    """Return each profile's opt shape or, given `asked`, those shapes completed with opt sizes."""
     profiles = profiles or ({},)
     shapes = [] if asked else [corner(profile, "opt") for profile in profiles]
     for sizes in asked:
-        for name in sizes.keys() - profiles[0].keys():
+        if name := next((each for each in sizes if each not in profiles[0]), None):
             raise RecipeError(f"there is no dimension `{name}`", fix=suggest(name, profiles[0]))
         holder = next((profile for profile in profiles if holds(profile, sizes)), None)
         if holder is None:
@@ -55,12 +55,12 @@ def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
     precision = pipeline.recipe.precision
     if not pipeline.recipe.precision.is_quantized or pipeline.context.gpu is None:
         return manifest
-    manifest = manifest.model_copy(update={"latency": _remembered(pipeline)})
+    manifest = manifest.model_copy(update={"latency": _cached_timings(pipeline)})
     try:
-        fp16 = _typical(_remembered(pipeline.variant({"precision": Precision.FP16})))
+        fp16 = _mean_ms(_cached_timings(pipeline.variant({"precision": Precision.FP16})))
     except (AccuracyError, ModelError) as error:
         return manifest.with_warning(f"no fp16 plan to compare its speed with: {first_line(error)}")
-    if fp16 / (own := _typical(manifest.latency)) >= WORTH_KEEPING:
+    if fp16 / (own := _mean_ms(manifest.latency)) >= WORTH_KEEPING:
         return manifest
     return manifest.with_warning(
         f"{precision} is not faster than fp16 on this GPU: {own:.3f} ms against {fp16:.3f} ms"
@@ -99,7 +99,7 @@ def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
     if recipe.precision not in (
         Precision.FP32,
         Precision.FP16,
-    ):  # a recipe allows what is more exact than it asks
+    ):  # A higher precision than the recipe asks for is always allowed.
         yield "precision", Precision.FP16
     fired = {report.name for report in pipeline.lowered.record.passes if report.changes}
     yield from (("passes.skip", each.name) for each in PASSES if each.name in fired)
@@ -115,10 +115,10 @@ def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
 def _verified_time(pipeline: Pipeline) -> float:
     if pipeline.engine_check.status != "passed":
         raise ModelError(f"the plan could not be checked: {pipeline.engine_check.note}")
-    return _typical(_remembered(pipeline))
+    return _mean_ms(_cached_timings(pipeline))
 
 
-def _remembered(pipeline: Pipeline) -> tuple[Timing, ...]:
+def _cached_timings(pipeline: Pipeline) -> tuple[Timing, ...]:
     shapes = shapes_to_time(pipeline.part.settings.profiles)
 
     def make(_: Path) -> _Latency:
@@ -128,5 +128,5 @@ def _remembered(pipeline: Pipeline) -> tuple[Timing, ...]:
     return pipeline.context.cache.stage("timing", key, _Latency, make).record.timings
 
 
-def _typical(each: Sequence[Timing]) -> float:
+def _mean_ms(each: Sequence[Timing]) -> float:
     return statistics.geometric_mean(timing.median_ms for timing in each)

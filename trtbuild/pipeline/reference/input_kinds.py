@@ -1,4 +1,4 @@
-"""Tries the guessed kinds of the inputs on the user's samples and on the model itself."""
+"""Tests each input's guessed kind, such as a mask, against the samples and the model."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _NO_KIND = {"kind": None, "of": None, "is_guessed": False}
 def confirmed(
     inputs: Sequence[TensorSpec], source: Source, samples: Samples, profiles: Sequence[Profile]
 ) -> list[TensorSpec]:
-    """Without the guesses that the samples refute, and with what a few small runs show."""
+    """Drop the kinds that the samples refute, and find mask polarities and position limits."""
     inputs = [
         spec.model_copy(update=_NO_KIND) if _is_refuted(spec, samples) else spec for spec in inputs
     ]
     sizes = edge_case_point(profiles, batch_dimension(inputs)).sizes
     if any(spec.kind in ("mask", "padding", *DEFAULT_LIMITS) for spec in inputs):
-        # Positions start at zero here, so that no trial fails for the sake of another.
+        # All positions are zero here, so that one input's limit cannot fail another's test.
         nearest = [_limited(spec, 1) if _lacks_limit(spec) else spec for spec in inputs]
         sample = generate(nearest, sizes, 0) if samples.is_random else samples.judging_at(sizes, 0)
         inputs = [_with_polarity(spec, sample, source) for spec in inputs]
@@ -54,7 +54,7 @@ def _is_refuted(spec: TensorSpec, samples: Samples) -> bool:
 
 
 def _with_polarity(spec: TensorSpec, sample: Arrays, source: Source) -> TensorSpec:
-    """Some models call it a mask where true means hidden. Hiding all then gives NaN."""
+    """Find out whether true means visible or hidden, since hiding everything gives NaN."""
     if not spec.is_guessed or spec.kind not in ("mask", "padding"):
         return spec
     other = spec.model_copy(update={"kind": "padding" if spec.kind == "mask" else "mask"})
@@ -68,7 +68,7 @@ def _with_polarity(spec: TensorSpec, sample: Arrays, source: Source) -> TensorSp
 def _with_limit(
     spec: TensorSpec, sample: Arrays, source: Source, sizes: dict[str, int]
 ) -> TensorSpec:
-    """A model that looks positions up in a table fails past its end."""
+    """Find the size of a position table, by bisecting for the first position that fails."""
 
     def fails(limit: int) -> bool:
         return not _works(source, sample | {spec.name: np.full_like(sample[spec.name], limit - 1)})

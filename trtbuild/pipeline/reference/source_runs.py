@@ -54,6 +54,8 @@ _WIDE_BINDINGS = (None, "int32", "int64")
 
 
 class Reference:
+    """Collects the cases of one source: the inputs to check on, each with the source's outputs."""
+
     def __init__(
         self, source: Source, inputs: Sequence[TensorSpec], settings: ExportSettings
     ) -> None:
@@ -70,12 +72,12 @@ class Reference:
         return all(c.expected[SCORES].max() <= nms.score + SCORE_THRESHOLD.size for c in usual)
 
     def learn_kinds(self, graph: gs.Graph) -> None:
-        """Start again if the exported graph shows what an input means."""
+        """Collect the cases again if the graph shows that an input is a mask or an index."""
         if (inputs := with_kinds_by_use(graph, self._guesses)) != self._guesses:
             self._start(inputs)
 
     def _start(self, inputs: Sequence[TensorSpec]) -> None:
-        """Runs every shape but the max ones, whose cost only the graph can tell."""
+        """Run every shape but the max ones, whose cost is unknown until there is a graph."""
         settings, self._guesses = self.settings, list(inputs)
         self.samples = samples = Samples(settings.data, inputs, settings.profiles)
         samples.inputs = confirmed(inputs, self.source, samples, settings.profiles)
@@ -92,7 +94,9 @@ class Reference:
         self._is_complete = False
         self._refuse_hidden_state()
         outputs = next((case.expected for case in self.cases if case.expected), {})
-        for name in set(settings.outputs_with_limits) - outputs.keys() if outputs else ():
+        if name := next(
+            (each for each in settings.outputs_with_limits if each not in outputs), None
+        ):
             raise RecipeError(
                 f"the model has no output `{name}`",
                 fix=suggest(name, outputs),
@@ -100,7 +104,7 @@ class Reference:
             )
 
     def complete(self, graph: gs.Graph, where: origins.Origins) -> None:
-        """Add the cases whose cost or whose safety only the exported graph can tell."""
+        """Add the cases that need the graph, to know their cost or what an input is for."""
         if self._is_complete:
             return
         for point in progress.track("running the model", self._maxima):
@@ -189,7 +193,7 @@ class Reference:
                     )
 
     def require_running(self, sizes: Sizes) -> None:
-        """Raises the error that names the dimension, if the model cannot take these sizes."""
+        """Run the model at these sizes, and raise an error that names the dimension if it fails."""
         for index, profile in enumerate(self.profiles):
             if holds(profile, sizes):
                 return self._add(Point("odd", index, sizes))
@@ -218,7 +222,7 @@ class Reference:
         ]
 
     def _steps(self) -> list[Case]:
-        """The other cases then start from the state that these reach, and not from zeros."""
+        """Run a model with state several times. The other cases start from the state reached."""
         if not self.settings.state:
             return []
         try:
@@ -233,8 +237,10 @@ class Reference:
         return steps
 
     def _refuse_frozen_export(self, graph: gs.Graph) -> None:
-        """An export that fails at sizes where the model ran says nothing about the profile."""
-        for case in self.cases if isinstance(self.source, Traced) else ():
+        """Blame the export, and not the profile, if the graph fails at a shape that torch ran."""
+        if not isinstance(self.source, Traced):
+            return
+        for case in self.cases:
             if case.expected and (mismatch := self._mismatch(graph, case.point.sizes)):
                 raise Mismatch("export", case, f"it fails to run: {mismatch}")
 
@@ -275,7 +281,7 @@ class Reference:
         return expected
 
     def _stand_in(self, point: Point) -> Case | None:
-        """Return a case of generated inputs, if it was only fitting a sample that broke a rule."""
+        """Return a case of generated inputs, for a shape at which a cropped sample is invalid."""
         samples = self.samples
         if samples.is_random or any(point.sizes == each.sizes for each in samples.held_out()):
             return None
@@ -298,7 +304,7 @@ class Reference:
         return count
 
     def _add_sample(self, sample: Sample) -> bool:
-        """A sample that no profile holds is cut or repeated to the nearest shape that one does."""
+        """Add a sample, first cropping or repeating it to the nearest shape inside a profile."""
         nearest = [
             {name: _nearest(span, sample.sizes.get(name, span.opt)) for name, span in each.items()}
             for each in self.profiles
@@ -330,7 +336,7 @@ class Reference:
             )
 
     def _add_edge_cases(self, kinds: Iterable[str], changed: Sequence[TensorSpec]) -> None:
-        """Those on which the model itself fails, or gives no finite result, are left out."""
+        """Add these kinds of edge case, except where the model itself fails or is not finite."""
         usual = [case.expected for case in self.cases if case.expected and not case.is_edge_case]
         if not usual:
             return
@@ -368,7 +374,7 @@ class Reference:
         elements = sum(math.prod(spec.shape_at(sizes)) for spec in self.samples.inputs)
         try:
             trace = Trace.of(graph, self.samples.inputs, sizes)
-        except ShapeMismatch:  # whether the model or its export is at fault, only a run shows
+        except ShapeMismatch:  # Only a run shows whether the model or its export is at fault.
             return elements <= _SMALL_INPUT_ELEMENTS * fraction
         most = self.settings.criteria.max_gflops
         return cost.fits_a_cpu(graph, trace, most, fraction)

@@ -31,7 +31,7 @@ _PERTURBATION, _STABLE = 1e-6, 1e-4
 def run_steps(
     answer: Callable[[Point, Arrays], Arrays], samples: Samples, profile: Profile
 ) -> list[Case]:
-    """From the initial state on. A state that grows ends the run where it leaves the profile."""
+    """Call the model in a row from its initial state, until a growing state leaves the profile."""
     inputs, cases = samples.inputs, []
     sizes = _first_sizes(inputs, profile)
     carried = state_values.initial(inputs, sizes)
@@ -53,7 +53,7 @@ def long_run(
 ) -> Case | None:
     """Continue the steps with one input, for as many calls as are cheap, so that drift shows.
 
-    A second run starts from a slightly different state. Where the two part, the model itself is
+    A second run starts from a slightly different state. Where the two diverge, the model itself is
     chaotic, and no later call could be compared.
     """
     last = steps[-1]
@@ -97,7 +97,7 @@ def _agree(one: Array, other: Array) -> bool:
 
 
 def _first_sizes(inputs: Sequence[TensorSpec], profile: Profile) -> Sizes:
-    """A small shape, at which a dimension that only the state has is as short as it may be."""
+    """Return a small shape to start at. A dimension that only the state has is at its min."""
     sizes = min(check_points([profile]), key=lambda p: p.kind != "odd").sizes
     given = {size for spec in inputs if not spec.fed_by for size in spec.shape}
     held = {n for s in inputs if s.fed_by for size in s.shape for n in names_in(size, profile)}

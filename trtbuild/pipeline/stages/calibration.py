@@ -17,7 +17,7 @@ from trtbuild.tracking import file_reads
 
 
 def calibrate(passes: PassStage, asked: CalibrationSettings) -> Entry[Calibrated] | None:
-    """Return None for fp32, which needs no ranges."""
+    """Return the measured ranges, or None for fp32, which needs none."""
     if asked.precision == Precision.FP32:
         return None
     # `asked` may hold the settings of lowering too, and those must not be in this key.

@@ -86,7 +86,7 @@ class PassStage:
 
     @cached_property
     def key(self) -> list[object]:
-        """What stands for this stage in the keys of the later ones."""
+        """All that the patched graph depends on. The later stages put it in their cache keys."""
         customized = self.customized and self.customized.digest
         return [self.settings, self.exported.digest, self.target, customized]
 

@@ -35,7 +35,7 @@ EXACT_PROFILES = "exact profiles"
 
 
 class Refused(ModelError):
-    """TensorRT made no plan. Finding the cause takes more builds, so that waits for `explained`."""
+    """TensorRT could not build the graph. Finding the cause takes more builds: see `explained`."""
 
     def __init__(
         self,
@@ -50,13 +50,13 @@ class Refused(ModelError):
         self.origins, self.passes = origins, passes
 
     def explained(self, failures: Path) -> ModelError:
-        """The smallest piece of a graph that fails for no stated reason is saved in `failures`."""
+        """Find the nodes at fault. A minimal failing subgraph is saved in the folder `failures`."""
         from trtbuild.diagnosis.building import diagnose
 
         found = diagnose(self.job, self.complaints, self.target, self.origins, failures)
         notes = []
         if not found.is_complete:
-            notes.append("not all of the rest could be built, so others may show")
+            notes.append("some other nodes could not be tried, so there may be more causes")
         if found.noise:
             notes.append(f"no plan could be checked while noise comes from {listed(found.noise)}")
         blockers = (_with_declined(each, self.passes) for each in found.blockers)
@@ -127,7 +127,7 @@ def require_parsed(
     origins: Origins,
     passes: Sequence[PassReport],
 ) -> None:
-    """Raises Refused if TensorRT's parser rejects the graph, which no precision would fix."""
+    """Raise Refused if TensorRT's parser rejects the graph, which no precision would fix."""
     from trtbuild.graph.io import files
     from trtbuild.graph.sizes import shapes
 
@@ -149,7 +149,7 @@ def require_parsed(
 def require_known_shapes(
     graph: gs.Graph, target: Target, origins: Origins, passes: Sequence[PassReport]
 ) -> None:
-    """The parser takes such graphs, and the builder then blames what lies around the cause."""
+    """Refuse data-dependent shapes early, since TensorRT's own error would name the wrong node."""
     from trtbuild.diagnosis.causes import shaped_by_results
 
     if target.has("data_dependent_shapes"):
@@ -165,7 +165,7 @@ def require_known_shapes(
 
 
 def _with_declined(blocker: Blocker, passes: Sequence[PassReport]) -> Blocker:
-    """A pass that left the node alone knows best what is special about it."""
+    """Add to a blocker the reason why a pass declined to rewrite its node, if one did."""
     for each in passes:
         if reason := each.declined_nodes.get(blocker.node):
             cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"

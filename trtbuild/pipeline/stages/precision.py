@@ -54,7 +54,7 @@ def lower(
     calibrated: Entry[Calibrated] | None,
     builder: Builder | None,
 ) -> Entry[Lowered]:
-    """With `builder`, TensorRT is asked about the graph before any long search.
+    """Return the final graph. With `builder`, TensorRT parses it before any long accuracy search.
 
     That can only make the stage fail sooner, so `builder` is not in the key.
     """
