@@ -15,6 +15,7 @@ from trtbuild.recipe.yaml.json_schema import schema_text
 
 README = REPOSITORY / "README.md"
 DOCS = REPOSITORY / "docs"
+PAGES = sorted([*REPOSITORY.glob("*.md"), *DOCS.rglob("*.md")])
 
 
 def text_of(*pages):
@@ -59,6 +60,11 @@ def test_the_python_examples_run(checkout):
     assert names["manifest"].accuracy[-1].status == "passed"
 
 
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"(?m)^## (.*)", text_of(REPOSITORY / "CHANGELOG.md"))
+    assert versions[0] == trtbuild.__version__
+
+
 def test_the_public_api_is_documented():
     named = re.findall(r"(?:`|trtbuild\.)(\w+)", text_of(DOCS / "python.md"))
     assert set(trtbuild.__all__) <= set(named)
@@ -78,7 +84,7 @@ def test_the_default_tolerances_are_documented():
     assert list(map(float, stated)) == list(dict.fromkeys(DEFAULT_TOLERANCE.values()))
 
 
-@pytest.mark.parametrize("page", [README, *sorted(DOCS.rglob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = page.parent / path if path else page
