@@ -91,19 +91,19 @@ def _longest(settings: GenerationSettings, prompt: int) -> int:
 
 
 def _start_tokens(
-    decoder: Decoder, facts: Generation, settings: GenerationSettings, context: Mapping[str, Any]
+    decoder: Decoder, facts: Generation, settings: GenerationSettings, inputs: Mapping[str, Any]
 ) -> Array:
     start = settings.start_tokens
-    if not start or not context:
+    if not start or not inputs:
         needed = (
             "the encoder's inputs" if start else f"`{facts.tokens}`: the model has no start token"
         )
         raise RecipeError(f"`generate` needs {needed}")
-    rows = len(next(iter(context.values())))
+    rows = len(next(iter(inputs.values())))
     tokens = np.array([[token or 0 for token in start]] * rows)
     if None in start:
         place, languages = start.index(None), np.array(settings.language_tokens)
-        logits = _on_host(decoder({**context, facts.tokens: tokens[:, :place]})[LOGITS])
+        logits = _on_host(decoder({**inputs, facts.tokens: tokens[:, :place]})[LOGITS])
         tokens[:, place] = languages[logits[:, languages].argmax(1)]
     return tokens
 
