@@ -27,11 +27,11 @@ class Called(Record):
 
 def handle(trt: Any, job: CallsJob) -> Called:
     options = job.options
-    engine = Engine(job.plan, plugins=options.plugins, trusted=options.version_compatible)
+    model = Engine(job.plan, plugins=options.plugins, trusted=options.version_compatible)
     calls, results = list(zip(*archive.load(job.inputs), strict=True)), []
     for inputs, continues in progress.track("calling the plans as `Engine` does", calls):
         if not continues:
-            engine.reset()
-        results.append(engine(inputs))
+            model.reset()
+        results.append(model(inputs))
     archive.save(job.outputs, results)
     return Called()
