@@ -15,7 +15,7 @@ from trtbuild.records import Record
 class CallsJob(Job):
     """Its `plan` is the build's manifest."""
 
-    handler = "calls"
+    handler = "engine_calls"
     inputs: Path
     """An archive of input sets, described by whether each goes on from the one before."""
     outputs: Path
