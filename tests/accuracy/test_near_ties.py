@@ -161,6 +161,14 @@ def test_a_score_at_a_threshold_may_fall_on_either_side(dtype, nodes):
     assert problems(case, **rounded_otherwise(graph, feed, by=0.2))
 
 
+def test_values_that_a_threshold_selects_must_still_meet_the_tolerance():
+    text = "(float[200, 200] x) => (float[200, 200] y) { m = Greater(x, k) y = Where(m, x, zero) }"
+    graph = graphs.graph(text, k=np.float32(1.5), zero=np.float32(0))
+    (case,) = cases_of(graph, {"x": normal(200, 200)})
+    assert not problems(case, y=case.expected["y"] * 1.005)
+    assert "relative L2" in problems(case, y=case.expected["y"] * 1.02)
+
+
 def test_a_mask_that_equals_its_threshold_is_no_tie():
     text = "(float[64] x) => (bool[64] y) { r = Relu(x) y = Greater(r, zero) }"
     (case,) = cases_of(graphs.graph(text, zero=np.float32(0)), {"x": normal(64)})

@@ -57,7 +57,9 @@ class Floats(TensorComparator):
             findings.append(Finding.of(each.error, allowed, problem))
             if tolerance < each.error <= allowed:
                 judgement.allowances.add(ONE_SLICE)
-        if not case.is_edge_case:
+        # Values that a threshold or a TopK selects have a small spread by construction.
+        is_selected = case.reading is not None and case.reading.is_decided(self.name)
+        if not case.is_edge_case and not is_selected:
             # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
             allowed = (
                 max(tolerance, DEFAULT_TOLERANCE[Precision.FP16])
