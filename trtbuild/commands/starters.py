@@ -12,6 +12,7 @@ from trtbuild.frontends.settings import SourceSettings
 from trtbuild.graph.io.outline import read_outline
 from trtbuild.graph.sizes.dimension_guesses import guess_profile
 from trtbuild.recipe.schema.fields import is_reference
+from trtbuild.recipe.schema.libraries import LIBRARIES
 from trtbuild.recipe.yaml.document import Document
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.recipe.yaml.validation import validate
@@ -69,16 +70,13 @@ def _source(model: str) -> dict[str, Any] | None:
         files = {each.name for each in path.iterdir()}
     elif len(path.parts) != 2 or path.parent.exists() or path.suffix.lower() == ".onnx":
         return None
-    elif path.parts[0] == "timm":
-        return {"timm": path.name}
+    elif owner := next((each for each in LIBRARIES if each.hub_owner == path.parts[0]), None):
+        return {owner.key: path.name}
     else:
         files = {each.partition("/")[0] for each in _on_the_hub(model)}
-    if any(each.startswith("diffusion_") for each in files):
-        return {"diffusers": model}
-    if "model_index.json" in files:  # a pipeline, whose denoiser is the part that takes the time
-        part = "unet" if "unet" in files else "transformer"
-        return {"diffusers": model, "args": {"subfolder": part}}
-    return {"sentence_transformers" if "modules.json" in files else "huggingface": model}
+    matches = {each.key: each.recognize(files) for each in LIBRARIES}
+    key = [key for key, args in matches.items() if args is not None][-1]
+    return {key: model, "args": matches[key]} if matches[key] else {key: model}
 
 
 def _on_the_hub(name: str) -> list[str]:

@@ -20,7 +20,7 @@ from PIL import Image
 from trtbuild.data import Array, Arrays, processors
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import Key, RecipeError, require
-from trtbuild.recipe.schema.images import TIMM
+from trtbuild.recipe.schema.libraries import TIMM
 from trtbuild.tracking import usercode
 
 PIXELS = "pixel_values"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -22,19 +22,18 @@ if TYPE_CHECKING:
 def open_source(settings: SourceSettings) -> Iterator[Source]:
     from trtbuild.frontends.wrapping.source import of_the_model, wrapped
 
-    with _open_model(of_the_model(settings)) as model:
-        yield wrapped(model, settings)
-
-
-def _open_model(settings: SourceSettings) -> AbstractContextManager[Source]:
+    inner = of_the_model(settings)
     if settings.model.onnx:
         from trtbuild.frontends.onnx import OnnxSource
 
-        return nullcontext(OnnxSource(settings.model.onnx, settings))
-    _require_libraries(settings.model)
-    from trtbuild.frontends.torch.source import open_torch_source
+        yield wrapped(OnnxSource(settings.model.onnx, inner), settings)
+    else:
+        _require_libraries(settings.model)
+        from trtbuild.frontends.torch.loading import models
+        from trtbuild.frontends.torch.source import TorchSource
 
-    return open_torch_source(settings)
+        with models.loaded(inner) as loaded:
+            yield wrapped(TorchSource(loaded, inner), settings)
 
 
 @contextmanager
@@ -62,9 +61,9 @@ def guess_inputs(
 def hub_location(model: Model) -> HubLocation | None:
     """Return what the model's library would ask the hub for, if anything."""
     _require_libraries(model)
-    from trtbuild.frontends.torch.libraries import hub
+    from trtbuild.frontends.torch.libraries import hub, loader_of
 
-    return hub.location(model)
+    return getattr(loader_of(model), "hub_location", hub.location)(model)
 
 
 def _require_libraries(model: Model) -> None:
@@ -72,14 +71,5 @@ def _require_libraries(model: Model) -> None:
         from trtbuild.frontends.torch.loading.version import require_supported_torch
 
         require_supported_torch()
-    if model.huggingface:
-        require("huggingface", "transformers")
-    if model.sentence_transformers:
-        require("sentence-transformers", "sentence_transformers")
-    if model.diffusers:
-        require("diffusers", "diffusers")
-    if model.timm:
-        require("timm", "timm")
-    if model.ultralytics:
-        require("ultralytics", "ultralytics")
+    require(model.library.extra, *model.library.packages)
     require("torch", "torch", "onnxscript", "safetensors")

@@ -88,6 +88,6 @@ def _declared(tensor: gs.Tensor, settings: SourceSettings) -> TensorSpec:
     if tensor.shape is None and given and given.shape:  # the file does not even give the rank
         return spec.model_copy(update={"shape": (None,) * len(given.shape)})
     # A name that shape inference made up still serves, if the profiles use it.
-    used = {name for profile in settings.profiles for name in profile}
+    used = settings.dimensions
     pairs = zip(tensor.shape or (), spec.shape, strict=True)
     return spec.model_copy(update={"shape": tuple(a if a in used else b for a, b in pairs)})

@@ -24,6 +24,11 @@ class SourceSettings:
     """Only the error of a failed export depends on it, so it is in no cache key."""
     device: int = field(compare=False)
 
+    @property
+    def dimensions(self) -> set[str]:
+        """The names of the dimensions that the profiles give sizes to."""
+        return {name for profile in self.profiles for name in profile}
+
     @staticmethod
     def of(recipe: Recipe) -> SourceSettings:
         return SourceSettings(

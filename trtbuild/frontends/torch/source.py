@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
-from trtbuild.frontends.torch.calling.adapter import Adapter, Loaded, inference
+from trtbuild.frontends.torch.calling.adapter import Adapter, inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.calling.devices import OnTheCpu
 from trtbuild.frontends.torch.calling.fixed_random import FixedNoise
@@ -27,6 +27,7 @@ from trtbuild.frontends.torch.exporting import export
 from trtbuild.frontends.torch.fingerprint import fingerprint
 from trtbuild.frontends.torch.guards import size_decisions
 from trtbuild.frontends.torch.loading import missing_weights, models
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.points import export_sizes
 from trtbuild.records.graph import TensorSpec
@@ -34,22 +35,15 @@ from trtbuild.targets.target import resolve
 from trtbuild.tracking import usercode
 
 
-@contextmanager
-def open_torch_source(settings: SourceSettings) -> Iterator[TorchSource]:
-    with models.loaded(settings) as model:
-        yield TorchSource(model, settings)
-
-
 class TorchSource:
-    def __init__(self, model: Loaded, settings: SourceSettings) -> None:
-        module, self.warnings = model.module if model.part is None else model.part, model.warnings
+    def __init__(self, model: LoadedModel, settings: SourceSettings) -> None:
+        module, self.warnings = model.module_to_build, model.warnings
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
         self.warnings += models.make_traceable(module)
         self.metadata = model.metadata
         self.inputs, invocation = signature.of(module, model, settings)
         self.adapter, self._invocation = Adapter(module, invocation), invocation
-        self._device = settings.device
         self._gpu_copy: gpu.GpuCopy | None = None
         self._may_use_gpu = gpu.is_worth_it(module)
         self.note = ""
@@ -97,7 +91,9 @@ class TorchSource:
             return "run on the CPU, since the model draws noise"
         try:
             with self.adapter.as_it_was_made():
-                copy = gpu.GpuCopy(self.adapter.wrapped_model, self._invocation, self._device)
+                copy = gpu.GpuCopy(
+                    self.adapter.wrapped_model, self._invocation, self._settings.device
+                )
             actual = copy.run(self._tensors(inputs))
         except Exception as error:  # such as too little memory, or a tensor that stays on the host
             return f"run on the CPU, since on the GPU it fails: {first_line(error)}"
@@ -142,7 +138,7 @@ class TorchSource:
                 for name, (op, origin) in trace().froze.items()
             ]
 
-    def _trace(self, example: Arrays) -> size_decisions.Trace:
+    def _trace(self, example: Arrays) -> size_decisions.SizeTrace:
         inputs = with_constants_fixed(self.inputs, self.profiles)
         sizes = export_sizes(self.profiles)
         return size_decisions.trace(self.adapter, inputs, self._tensors(example), sizes)

@@ -31,7 +31,7 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Head:
+class DetectionHead:
     boxes: Columns
     scores: Columns
     objectness: Columns | None = None
@@ -43,7 +43,7 @@ class Head:
         return {self.boxes.output, self.scores.output}
 
 
-def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> Head:
+def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead:
     """`shapes` are those of the model's outputs at a usual input, where boxes outnumber columns."""
     for key in ("output", "scores"):
         if (name := getattr(nms, key)) and name not in shapes:
@@ -79,11 +79,11 @@ def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> Head:
     return head
 
 
-def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> list[Head]:
+def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> list[DetectionHead]:
     cubes = {n: s for n, s in shapes.items() if len(s) == 3 and nms.output in (None, n)}
     if form == "separate":
         return [
-            Head(Columns(name, 2, 0, 4), scores)
+            DetectionHead(Columns(name, 2, 0, 4), scores)
             for name, shape in cubes.items()
             for other in shapes
             if shape[2] == 4 and other != name and nms.scores in (None, other)
@@ -103,7 +103,7 @@ def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> 
         columns, end = shape[axis], first + (stated or shape[axis] - first)
         if first < end <= columns and (columns <= shape[3 - axis] or (stated and end == columns)):
             heads += [
-                Head(
+                DetectionHead(
                     boxes=Columns(name, axis, 0, 4),
                     scores=Columns(name, axis, first, end),
                     objectness=Columns(name, axis, 4, 5) if form == "yolov5" else None,

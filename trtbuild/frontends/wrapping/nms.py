@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.data.sizing import Placement
-from trtbuild.frontends.wrapping.head import Columns, Head
+from trtbuild.frontends.wrapping.head import Columns, DetectionHead
 from trtbuild.graph import nms_ops
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.nms_ops import OUT, Candidates
@@ -16,7 +16,11 @@ from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCO
 
 
 def append(
-    op: Formula, nms: Nms, head: Head, size: Sequence[gs.Tensor], places: Sequence[Placement]
+    op: Formula,
+    nms: Nms,
+    head: DetectionHead,
+    size: Sequence[gs.Tensor],
+    places: Sequence[Placement],
 ) -> None:
     """`size` is the model's height and width, and `places` say where the frame lies in that."""
     outputs = {tensor.name: tensor for tensor in op.graph.outputs}
@@ -51,7 +55,11 @@ def append(
 
 
 def _candidates(
-    op: Formula, nms: Nms, head: Head, outputs: Mapping[str, gs.Tensor], size: Sequence[gs.Tensor]
+    op: Formula,
+    nms: Nms,
+    head: DetectionHead,
+    outputs: Mapping[str, gs.Tensor],
+    size: Sequence[gs.Tensor],
 ) -> Candidates:
     boxes, axis = _read(op, outputs, head.boxes), head.boxes.axis
     order = (1, 0, 3, 2) if nms.boxes_are == "yxyx" else range(4)

@@ -19,7 +19,7 @@ from trtbuild.frontends.wrapping.steps import check_frames, resolve
 from trtbuild.graph import origins, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import OLDEST_OPSET
-from trtbuild.recipe.schema.images import processor_of
+from trtbuild.recipe.schema.libraries import TIMM
 from trtbuild.recipe.schema.media import lacks_a_processor
 from trtbuild.recipe.schema.pixels import FRAME, layout_of
 from trtbuild.records.graph import Origin, TensorSpec
@@ -193,10 +193,10 @@ class Preparation:
 
 def _processor_for(spec: TensorSpec, settings: SourceSettings) -> tuple[str, dict[str, Any]] | None:
     """Return the model's own processor, if it has one and that makes this input."""
-    own = processor_of(settings.model)
+    own = settings.model.processor
     if own is None or lacks_a_processor(Path(own[0], own[1].get("subfolder", ""))):
         return None
-    return own if settings.model.timm or image_transforms.PIXELS in spec.name else None
+    return own if own[0].startswith(TIMM) or image_transforms.PIXELS in spec.name else None
 
 
 def _is_a_plain_convolution(node: gs.Node, data: gs.Tensor) -> bool:

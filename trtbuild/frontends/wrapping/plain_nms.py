@@ -10,14 +10,14 @@ import numpy as np
 from trtbuild.accuracy.detection.box_matching import overlaps
 from trtbuild.data import Array, Arrays
 from trtbuild.data.sizing import Placement
-from trtbuild.frontends.wrapping.head import Columns, Head
+from trtbuild.frontends.wrapping.head import Columns, DetectionHead
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
 
 @dataclass
 class PlainNms:
     nms: Nms
-    head: Head
+    head: DetectionHead
     images: int = 0
     inexact: dict[str, int] = field(default_factory=lambda: {"candidates": 0, "rounds": 0})
     """By key of the recipe, the images on which that shortcut changed the result."""

@@ -29,7 +29,8 @@ class _Located(Record):
 
 def commit_of(cache: Cache, model: Model) -> HubCommit | None:
     """Return the commit that the model's library would load now, or None if it uses no hub."""
-    if not model.timm and (not model.checkpoint or Path(model.checkpoint).is_absolute()):
+    is_local = model.checkpoint and Path(model.checkpoint).is_absolute()
+    if is_local or not model.library.pin:
         return None
 
     def locate(_: Path) -> _Located:
@@ -49,14 +50,17 @@ def commit_of(cache: Cache, model: Model) -> HubCommit | None:
 
 def pinned(cache: Cache, recipe: Recipe) -> Recipe:
     """Return the recipe with its hub model and that model's tokenizer or processor at a commit."""
-    if (hub := commit_of(cache, recipe.model)) is None:
+    model = recipe.model
+    if (hub := commit_of(cache, model)) is None:
         return recipe
 
     def pin(data: Any) -> Any:
         return _pinned_processor(data, recipe.model, hub) if isinstance(data, Media) else data
 
     calibration = recipe.calibration.model_copy(update={"data": pin(recipe.calibration.data)})
-    model = _pinned_model(recipe.model, hub)
+    assert model.library.pin
+    name, args = model.library.pin(model.name, model.args, hub.repository, hub.commit)
+    model = model.model_copy(update={model.source: name, "args": args})
     return recipe.model_copy(
         update={"model": model, "data": pin(recipe.data), "calibration": calibration}
     )
@@ -99,17 +103,6 @@ def _reason(error: Exception, location: HubLocation) -> str:
     return next(
         (why for kind, why in reasons.items() if isinstance(error, kind)), first_line(error)
     )
-
-
-def _pinned_model(model: Model, hub: HubCommit) -> Model:
-    if not model.timm:
-        args = model.args | {"revision": hub.commit}
-        return model.model_copy(update={model.source: hub.repository, "args": args})
-    name = f"{hub.repository}@{hub.commit}"
-    if ":" in model.timm:
-        return model.model_copy(update={"timm": f"hf-hub:{name}"})
-    overlay = (model.args.get("pretrained_cfg_overlay") or {}) | {"hf_hub_id": name}
-    return model.model_copy(update={"args": model.args | {"pretrained_cfg_overlay": overlay}})
 
 
 def _pinned_processor(data: Media, model: Model, hub: HubCommit) -> Media:

@@ -10,13 +10,8 @@ from pydantic import model_validator
 
 from trtbuild.recipe.schema.fields import FilePath, Repository
 from trtbuild.recipe.schema.media import Media, lacks_a_processor
-from trtbuild.recipe.schema.model import Model
 from trtbuild.recipe.schema.pixels import ChannelOrder, Deviations, ImageSize, Layout, Means, Scale
 from trtbuild.recipe.schema.processing import Preprocess
-
-TIMM = "timm:"
-"""A `processor` that starts with this is the name of a timm model."""
-_TIMM_ARGS = ("pretrained_cfg", "pretrained_cfg_overlay", "img_size", "cache_dir")
 
 
 class Images(Media):
@@ -93,11 +88,3 @@ class Images(Media):
         if written - self.stated_values.keys():
             raise ValueError("to replace the processor's values, state both `mean` and `std`")
         return self.model_copy(update={"processor": checkpoint, "args": args | self.args})
-
-
-def processor_of(model: Model) -> tuple[str, dict[str, Any]] | None:
-    """Return the `processor` and `args` that load a hub model's own image transform."""
-    if model.timm:
-        return TIMM + model.timm, {k: v for k, v in model.args.items() if k in _TIMM_ARGS}
-    checkpoint = model.huggingface or model.sentence_transformers
-    return (checkpoint, model.checkpoint_args) if checkpoint else None

@@ -23,16 +23,8 @@ from trtbuild.recipe.schema.fields import (
     is_reference,
     reference,
 )
+from trtbuild.recipe.schema.libraries import LIBRARIES, Library, NameAndArgs, download_args
 
-_HUB_SOURCES = ("huggingface", "sentence_transformers", "diffusers")
-_MODULES = ("torch", "timm", *_HUB_SOURCES)
-_SOURCES = ("torch", "onnx", *_HUB_SOURCES, "timm", "ultralytics")
-_USED_BY = {
-    **dict.fromkeys(["args", "weights", "method"], _MODULES),
-    "unpickle": (*_MODULES, "ultralytics"),
-    "class_": ("huggingface", "diffusers"),
-}
-_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
 Outputs = tuple[str, ...] | dict[str, str]
 Kind = Annotated[
     Literal[
@@ -111,32 +103,45 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Model:
-        given = [name for name in _SOURCES if getattr(self, name)]
+        keys = [field.alias or n for n, field in Model.model_fields.items() if getattr(self, n)]
+        sources = [library.key for library in LIBRARIES]
+        given = [key for key in sources if key in keys]
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise ValueError(f"needs exactly one of {', '.join(_SOURCES)}; it has {found}")
-        for name, sources in _USED_BY.items():
-            if getattr(self, name) and given[0] not in sources:
-                raise ValueError(f"`{name.rstrip('_')}` has no meaning beside `{given[0]}`")
+            raise ValueError(f"needs exactly one of {', '.join(sources)}; it has {found}")
+        for key in keys:
+            if key not in (self.source, *self.library.allowed_keys):
+                raise ValueError(f"`{key}` has no meaning beside `{self.source}`")
         return self
+
+    @property
+    def library(self) -> Library:
+        return next(library for library in LIBRARIES if getattr(self, library.key))
 
     @property
     def source(self) -> str:
         """The key that says where the model comes from, such as `torch` or `huggingface`."""
-        return next(name for name in _SOURCES if getattr(self, name))
+        return self.library.key
+
+    @property
+    def name(self) -> str:
+        """The value of the `source` key: a hub name, a path, or a reference to Python code."""
+        return str(getattr(self, self.source))
 
     @property
     def checkpoint(self) -> str | None:
-        """The hub name or folder that it is loaded from."""
-        return self.huggingface or self.sentence_transformers or self.diffusers
+        """The hub name or folder that `from_pretrained` is given, if the library uses that."""
+        return self.name if self.library.takes_checkpoint else None
 
     @property
     def checkpoint_args(self) -> dict[str, Any]:
-        """Those of `args` that say where to find the checkpoint's other files too."""
-        args = {key: value for key, value in self.args.items() if key in _WHERE}
-        if "cache_folder" in self.args:  # the name that sentence-transformers gives it
-            args["cache_dir"] = self.args["cache_folder"]
-        return args
+        """The `args` that are also needed to fetch the checkpoint's other files."""
+        return download_args(self.args)
+
+    @property
+    def processor(self) -> NameAndArgs | None:
+        """The name and `args` that load the model's tokenizer or image processor, if it has one."""
+        return self.library.processor(self.name, self.args) if self.library.processor else None
 
     @property
     def runs_python(self) -> bool:

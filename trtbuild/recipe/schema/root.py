@@ -37,7 +37,7 @@ from trtbuild.recipe.schema.fields import (
     Section,
     folded,
 )
-from trtbuild.recipe.schema.images import Images, processor_of
+from trtbuild.recipe.schema.images import Images
 from trtbuild.recipe.schema.kv_cache import KvCacheOptions
 from trtbuild.recipe.schema.media import Media
 from trtbuild.recipe.schema.model import Input, Model, Outputs, Profile
@@ -129,7 +129,7 @@ class Recipe(Section):
     @field_validator("preprocess")
     @classmethod
     def _has_its_defaults(cls, steps: dict[str, Preprocess], info: ValidationInfo) -> Any:
-        is_hub = "model" in info.data and processor_of(info.data["model"]) is not None
+        is_hub = "model" in info.data and info.data["model"].processor is not None
         return {name: each.with_defaults(has_processor=is_hub) for name, each in steps.items()}
 
     @field_validator("data", "calibration")
@@ -149,7 +149,7 @@ class Recipe(Section):
         if value and (clash := next(filter(keys.get, others), None)):
             raise ValueError(f"cannot go together with `{clash}`")
         if is_cache and value and "model" in keys:
-            if not (keys["model"].huggingface or keys["model"].torch) or keys["model"].method:
+            if not keys["model"].library.supports_kv_cache or keys["model"].method:
                 raise ValueError("needs a whole transformers model, as `model.huggingface` gives")
             if keys.get("postprocess", Postprocess()).nms:
                 raise ValueError("cannot go together with `postprocess`")
@@ -232,8 +232,7 @@ def _prepared(data: Media, keys: dict[str, Any]) -> Media:
     model: Model | None = keys.get("model")
     if isinstance(data, Images) and keys.get("preprocess"):
         return data.as_sent_to(next(iter(keys["preprocess"].values())))
-    if isinstance(data, Images) and model and (own := processor_of(model)):
-        return data.with_processor_of(*own)
-    if model is None or not (checkpoint := model.huggingface or model.sentence_transformers):
-        return data
-    return data.with_processor_of(checkpoint, model.checkpoint_args)
+    # A library that takes no checkpoint, such as timm, has no tokenizer or audio processor.
+    if model and model.processor and (model.checkpoint or isinstance(data, Images)):
+        return data.with_processor_of(*model.processor)
+    return data

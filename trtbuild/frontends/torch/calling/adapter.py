@@ -19,49 +19,8 @@ from trtbuild.frontends.torch.calling.outputs import named
 from trtbuild.frontends.torch.exporting.translations import Translating
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.recipe.schema.model import Outputs
-from trtbuild.records.graph import TensorSpec
 
 _HOOK_TABLES = [name for name in vars(torch.nn.Module()) if "hooks" in name]
-
-
-@dataclasses.dataclass(frozen=True)
-class Companion:
-    """An input that a tokenizer or processor makes beside the main one, such as its mask."""
-
-    example: TensorSpec
-    """It has the sizes of one example batch."""
-    main: str
-    axes: Mapping[int, int]
-    """By its own axis, the axis of the main input that has the same size."""
-
-    def beside(self, main: TensorSpec) -> TensorSpec:
-        """Return the input with the main input's names for the dimensions that the two share."""
-        shared = {
-            own: main.shape[axis] for own, axis in self.axes.items() if axis < len(main.shape)
-        }
-        shape = tuple(shared.get(axis, size) for axis, size in enumerate(self.example.shape))
-        return self.example.model_copy(update={"shape": shape})
-
-
-@dataclasses.dataclass
-class Loaded:
-    module: Any
-    hints: list[TensorSpec] = dataclasses.field(default_factory=list)
-    """The inputs, where the library can tell them."""
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    part: Any = None
-    """The module to build, if that is not the one that holds the checkpoint's weights."""
-    convert: Callable[[Any], Any] | None = None
-    """Turns a result that is the library's own object into tensors."""
-    optional: list[TensorSpec] = dataclasses.field(default_factory=list)
-    """Further inputs, which the plan takes only if the recipe lists them."""
-    companions: list[Companion] = dataclasses.field(default_factory=list)
-    """Inputs that the plan takes with their main input, unless the recipe gives them a `value`."""
-    missing: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """By name, the parameters that no checkpoint has filled."""
-    longest_sequence: int | None = None
-    """The most tokens that the library itself ever passes to the model."""
-    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

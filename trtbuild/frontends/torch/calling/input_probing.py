@@ -13,10 +13,11 @@ from trtbuild import logs
 from trtbuild.data.generated import generate
 from trtbuild.errors import RecipeError, listed
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation, Loaded
+from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_torch
 from trtbuild.frontends.torch.loading import models, saved
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.records.graph import TensorSpec
 
@@ -32,7 +33,7 @@ Sizes = dict[str, int]
 def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
     """A recipe's `inputs`, where the model's library does not know them; a profile; all inputs."""
     with models.loaded(settings) as model:
-        module = model.part or model.module
+        module = model.module_to_build
         known = module.inputs if isinstance(module, saved.Program) else model.hints
         choices = [known] if known else itertools.product(*_forms(module))
         calls = ((inputs, sizes) for inputs in choices for sizes in _usual_sizes(inputs))
@@ -88,9 +89,9 @@ def _usual_sizes(inputs: Sequence[TensorSpec]) -> Iterator[Sizes]:
         yield {name: ladder[rung % len(ladder)] for name, ladder in ladders.items()}
 
 
-def _trial(model: Loaded, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
+def _trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
     call = Invocation([spec.name for spec in inputs], convert=model.convert)
-    adapter = Adapter(model.part or model.module, call)
+    adapter = Adapter(model.module_to_build, call)
     adapter.names_a_gpu = True
 
     def runs(sizes: Sizes) -> bool:

@@ -11,15 +11,18 @@ from trtbuild.data import state_values
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling import arguments, buffers
-from trtbuild.frontends.torch.calling.adapter import Invocation, Loaded
+from trtbuild.frontends.torch.calling.adapter import Invocation
 from trtbuild.frontends.torch.calling.arrays import to_numpy
 from trtbuild.frontends.torch.loading import saved
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe.schema.model import Input, Profile
 from trtbuild.records.graph import TensorSpec
 
 
-def of(module: Any, model: Loaded, settings: SourceSettings) -> tuple[list[TensorSpec], Invocation]:
+def of(
+    module: Any, model: LoadedModel, settings: SourceSettings
+) -> tuple[list[TensorSpec], Invocation]:
     method = settings.model.method
     takes = arguments.parameters(arguments.find_method(module, method))
     hints = {spec.name: spec for spec in (*model.hints, *model.optional)}
@@ -60,7 +63,7 @@ def of(module: Any, model: Loaded, settings: SourceSettings) -> tuple[list[Tenso
     return with_state(inputs, settings.state), invocation
 
 
-def _given(listed: dict[str, Input], model: Loaded) -> dict[str, Input]:
+def _given(listed: dict[str, Input], model: LoadedModel) -> dict[str, Input]:
     """A recipe that lists only optional inputs and companions adds them to the usual ones."""
     additions = {spec.name for spec in (*model.optional, *(c.example for c in model.companions))}
     if listed.keys() <= additions:

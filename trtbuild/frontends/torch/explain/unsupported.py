@@ -16,7 +16,7 @@ from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.explain.call_watcher import Around, Replaying, keeping_every_frame
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
-from trtbuild.frontends.torch.guards.size_decisions import Trace
+from trtbuild.frontends.torch.guards.size_decisions import SizeTrace
 from trtbuild.graph.origins import source_line
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target
@@ -50,7 +50,7 @@ def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker 
     node = next((n for n in nodes if isinstance(n, torch.fx.Node) and "val" in n.meta), None)
     if node is None or not isinstance(node.target, private.OpOverload):
         return untranslated(error.__cause__, inputs) if error.__cause__ else None
-    op, trace = node.target.overloadpacket.__name__, Trace(inputs)
+    op, trace = node.target.overloadpacket.__name__, SizeTrace(inputs)
     with suppress(ValueError, AttributeError):  # the graph of a branch has other inputs
         trace.start_from(node.graph)
     names = {

@@ -85,7 +85,7 @@ def export(exporter: str, request: Request, scratch: Path) -> Export:
 
 
 def _dynamo(request: Request, path: Path) -> Coverage:
-    axes, trace = request.axes, size_decisions.Trace(request.inputs, is_whole=True)
+    axes, trace = request.axes, size_decisions.SizeTrace(request.inputs, is_whole=True)
     with (
         translating_layers(request.adapter),
         keeping_every_frame(),

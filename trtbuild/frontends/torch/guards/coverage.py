@@ -23,7 +23,7 @@ from trtbuild.frontends.torch.guards.conditions import (
     symbol,
     witness,
 )
-from trtbuild.frontends.torch.guards.size_decisions import Decision, Trace
+from trtbuild.frontends.torch.guards.size_decisions import SizeDecision, SizeTrace
 from trtbuild.profiles.optimization import Sizes, corner, describe
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.schema.model import Profile
@@ -39,7 +39,7 @@ class Coverage:
     doubts: list[str] = field(default_factory=list)
     """Why the proof has a gap."""
 
-    def cover(self, first: Trace, trace_at: Callable[[Sizes], Trace]) -> None:
+    def cover(self, first: SizeTrace, trace_at: Callable[[Sizes], SizeTrace]) -> None:
         """Raises Blocked where a size becomes a Python number that a graph cannot follow."""
         traces = [first]
         try:
@@ -86,7 +86,7 @@ class Coverage:
             self.doubts.append(f"the profile has too many shapes to try `{condition}` on")
         return None
 
-    def _path(self, trace: Trace) -> Condition:
+    def _path(self, trace: SizeTrace) -> Condition:
         decided = [each.condition for each in trace.decisions() if each.kind != "check"]
         constants = {n: sympy.Eq(symbol(n), size) for n, size in trace.constants().items()}
         special = [each for each in constants.values() if each.rhs < 2]
@@ -96,13 +96,13 @@ class Coverage:
                 self.doubts.append(f"torch.export freezes `{name}`")
         return path
 
-    def _refuse_numbers(self, traces: Sequence[Trace]) -> None:
+    def _refuse_numbers(self, traces: Sequence[SizeTrace]) -> None:
         first, *others = ([d for d in each.decisions() if d.kind == "number"] for each in traces)
         seen = {each.condition for decisions in others for each in decisions}
         if varying := [each for each in first if each.condition not in seen]:
             raise Blocked("it would freeze a size", [self._blocker(each) for each in varying])
 
-    def _blocker(self, decision: Decision) -> Blocker:
+    def _blocker(self, decision: SizeDecision) -> Blocker:
         site = escapes.Site("number", "int()", decision.origin)
         return escapes.size_blocker(site, dimensions(decision.condition, self.profiles[0]))
 

@@ -38,7 +38,7 @@ _CONVERSIONS = {
 
 
 @dataclass(frozen=True)
-class Decision:
+class SizeDecision:
     condition: Condition
     origin: Origin
     kind: str
@@ -46,7 +46,7 @@ class Decision:
 
 
 @dataclass
-class Trace:
+class SizeTrace:
     inputs: Sequence[TensorSpec]
     is_whole: bool = False
     """Whether it got to the end of forward()."""
@@ -55,7 +55,7 @@ class Trace:
     conversions: set[Origin] = field(default_factory=set)
     """Where Python took a value from a tensor's contents, which no condition describes."""
     _sizes: list[tuple[str, Any]] = field(default_factory=list)
-    _decisions: list[Decision] = field(default_factory=list)
+    _decisions: list[SizeDecision] = field(default_factory=list)
 
     def start(self, tensors: Sequence[Any]) -> None:
         for spec, tensor in zip(self.inputs, tensors, strict=True):
@@ -72,10 +72,10 @@ class Trace:
         named = self._named(value.node.expr) if isinstance(value, torch.SymInt) else None
         return [] if named is None else conditions.dimensions(named, ())
 
-    def decisions(self) -> list[Decision]:
+    def decisions(self) -> list[SizeDecision]:
         first = {each.condition: each for each in reversed(self._decisions)}
         return [
-            Decision(condition, each.origin, each.kind)
+            SizeDecision(condition, each.origin, each.kind)
             for each in reversed(first.values())
             if (condition := self._named(each.condition)) is not None
         ]
@@ -141,9 +141,9 @@ class _Done(BaseException):
 
 def trace(
     adapter: Adapter, inputs: Sequence[TensorSpec], example: Sequence[Any], sizes: Sizes
-) -> Trace:
+) -> SizeTrace:
     """Trace the model at these sizes. What it reads from data is answered as for `example`."""
-    result, replaying = Trace(inputs), Replaying()
+    result, replaying = SizeTrace(inputs), Replaying()
 
     def observe(call: Call) -> None:
         if call.name in CONVERSIONS:
@@ -179,11 +179,13 @@ def trace(
     return result
 
 
-def _decision(value: Any, expression: Any, call: Call) -> Decision:
+def _decision(value: Any, expression: Any, call: Call) -> SizeDecision:
     if isinstance(value, torch.SymBool):
         kind, condition = "branch", expression if call.result else sympy.Not(expression)
     elif isinstance(call.result, bool):
         kind, condition = "branch", (sympy.Ne if call.result else sympy.Eq)(expression, 0)
     else:
         kind, condition = "number", sympy.Eq(expression, call.result, evaluate=False)
-    return Decision(condition, call.origin(), "check" if escapes.only_checks(call.caller) else kind)
+    return SizeDecision(
+        condition, call.origin(), "check" if escapes.only_checks(call.caller) else kind
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import diffusers
@@ -11,10 +12,10 @@ import torch
 from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.calling.arguments import find_method, parameters
 from trtbuild.frontends.torch.libraries import hub
 from trtbuild.frontends.torch.loading import missing_weights
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
@@ -23,8 +24,9 @@ _TEXT_WIDTHS = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "c
 _CLIP_TOKENS, _TIME_IDS = 77, 6
 
 
-def load(settings: SourceSettings) -> Loaded:
-    model, name = settings.model, settings.model.diffusers or ""
+@contextmanager
+def load(settings: SourceSettings) -> Iterator[LoadedModel]:
+    model, name = settings.model, settings.model.name
     if not logs.is_wanted():
         diffusers.logging.set_verbosity_error()
     diffusers.logging.disable_progress_bar()
@@ -38,15 +40,14 @@ def load(settings: SourceSettings) -> Loaded:
         usercode.blaming_user(f"loading {name}", _KEY),
         missing_weights.left_out_by_from_pretrained(diffusers.ModelMixin) as unfilled,
     ):
-        hub.note_files(name, "config.json", model)
+        hub.note_files(name, model)
         # With `low_cpu_mem_usage`, a weight that the checkpoint lacks has no memory at all.
         options = {"torch_dtype": torch.float32, "low_cpu_mem_usage": False} | model.args
         module = getattr(diffusers, class_name).from_pretrained(name, **options)
-    ranged = {dimension for profile in settings.profiles for dimension in profile}
     takes = parameters(find_method(module, model.method))
-    hints = list(_inputs(module.config, takes, ranged))
+    hints = list(_inputs(module.config, takes, settings.dimensions))
     missing = missing_weights.among(module, unfilled)
-    return Loaded(module, hints, convert=_with_moments, missing=missing)
+    yield LoadedModel(module, hints, convert=_with_moments, missing=missing)
 
 
 def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:

@@ -13,11 +13,12 @@ import transformers
 from trtbuild.data import Array, Arrays
 from trtbuild.errors import ModelError, RecipeError
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.calling.adapter import Loaded, inference
+from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.libraries import generation_settings
 from trtbuild.frontends.torch.libraries.cached_attention import ENCODER_MASK, Attending, present_of
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.frontends.torch.source import TorchSource
 from trtbuild.profiles.optimization import LARGEST_INPUTS
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
@@ -45,7 +46,7 @@ class _Part(torch.nn.Module):
             return model(**arguments).logits
 
 
-class Encoder(_Part):
+class CachingEncoder(_Part):
     """It runs the decoder too, of which an export keeps only the projections of keys and values."""
 
     def forward(self, **inputs: Any) -> Any:
@@ -57,7 +58,7 @@ class Encoder(_Part):
         return outputs
 
 
-class Decoder(_Part):
+class CachedDecoder(_Part):
     """Gives the logits after each row's last new token."""
 
     def __init__(self, model: Any, encoded_width: int) -> None:
@@ -82,7 +83,7 @@ class Decoder(_Part):
 
 
 class Generator:
-    def __init__(self, loaded: Loaded, settings: SourceSettings, capacity: int) -> None:
+    def __init__(self, loaded: LoadedModel, settings: SourceSettings, capacity: int) -> None:
         self._model = model = loaded.module.eval()
         self._loaded, self.capacity = loaded, capacity
         if (
@@ -100,7 +101,7 @@ class Generator:
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         self.first_token: int | None = start if self.has_encoder else None
         width = model.get_encoder().config.hidden_size if self.has_encoder else 1
-        self._decoder = Decoder(model, width).eval()
+        self._decoder = CachedDecoder(model, width).eval()
         self._one_token = _cached_for_one_token(self._decoder)
         rows = max((each["batch"].max for each in settings.profiles if "batch" in each), default=1)
         _require_memory_for(self._caches(rows))
@@ -113,7 +114,9 @@ class Generator:
             )
 
     def encoder(self, settings: SourceSettings) -> TorchSource:
-        encoder = replace(self._loaded, module=Encoder(self._model).eval(), part=None, warnings=[])
+        encoder = replace(
+            self._loaded, module=CachingEncoder(self._model).eval(), part=None, warnings=[]
+        )
         return TorchSource(encoder, settings)
 
     def decoder(
@@ -133,7 +136,7 @@ class Generator:
         ]
         state = {spec.name: present_of(spec.name) for spec in caches}
         inputs = [tokens, *lengths, *caches, *crossing]
-        decoder = Loaded(
+        decoder = LoadedModel(
             self._decoder, inputs, missing=self._loaded.missing, metadata=self._loaded.metadata
         )
         source = TorchSource(decoder, replace(settings, inputs={}))
@@ -173,7 +176,7 @@ class Generator:
             return to_numpy(self._model(**arguments, use_cache=False).logits[0])
 
 
-def _cached_for_one_token(decoder: Decoder) -> dict[str, Any]:
+def _cached_for_one_token(decoder: CachedDecoder) -> dict[str, Any]:
     collecting, encoded = Attending(), torch.zeros(1, 1, decoder.encoded_width)
     with inference(), usercode.blaming_user("running the model", ("model",)):
         decoder.decode(torch.zeros(1, 1, dtype=torch.int64), collecting, encoded)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,18 +14,19 @@ import transformers
 from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.calling.arguments import find_method
 from trtbuild.frontends.torch.libraries import hub
 from trtbuild.frontends.torch.libraries.processors import Checkpoint, add_companions
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.records.labels import NAMES
 from trtbuild.tracking import usercode
 
 
-def load(settings: SourceSettings) -> Loaded:
-    model, name = settings.model, settings.model.huggingface or ""
+@contextmanager
+def load(settings: SourceSettings) -> Iterator[LoadedModel]:
+    model, name = settings.model, settings.model.name
     quieten()
     with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):
         where = {"trust_remote_code": False} | model.checkpoint_args
@@ -32,8 +35,8 @@ def load(settings: SourceSettings) -> Loaded:
         module, info = _class(model.class_, config).from_pretrained(
             name, **defaults | model.args, output_loading_info=True
         )
-        folder = hub.note_files(name, "config.json", model)
-    loaded = Loaded(module.eval(), missing=missing_weights.of_loading_info(module, info))
+        folder = hub.note_files(name, model)
+    loaded = LoadedModel(module.eval(), missing=missing_weights.of_loading_info(module, info))
     if re.search("Classification|Detection|Segmentation", type(module).__name__):
         loaded.metadata[NAMES] = str(module.config.id2label)
     if (folder / "modules.json").exists() and module.base_model is module:
@@ -53,12 +56,12 @@ def load(settings: SourceSettings) -> Loaded:
             loaded.warnings.append(alone)
         loaded.part = module.get_encoder()
     method = find_method(loaded.part or module, model.method)
-    ranged = {dimension for profile in settings.profiles for dimension in profile}
-    loaded.hints, loaded.optional = usual_inputs(method, (loaded.part or module).config, ranged)
+    config = (loaded.part or module).config
+    loaded.hints, loaded.optional = usual_inputs(method, config, settings.dimensions)
     # With `preprocess`, the plan does the image processor's work, and a batch needs no padding.
     given = {*settings.inputs, *(spec.name for spec in loaded.hints)} - settings.preprocess.keys()
     add_companions(loaded, Checkpoint(name, folder, where), method, given)
-    return loaded
+    yield loaded
 
 
 def quieten() -> None:

@@ -20,8 +20,8 @@ import transformers
 from trtbuild import logs
 from trtbuild.errors import RecipeError, first_line
 from trtbuild.frontends.torch.calling import outputs
-from trtbuild.frontends.torch.calling.adapter import Companion, Loaded
 from trtbuild.frontends.torch.calling.arguments import parameters
+from trtbuild.frontends.torch.loading.loaded_model import Companion, LoadedModel
 from trtbuild.records import ignored_inputs
 from trtbuild.records.graph import TensorSpec
 
@@ -56,7 +56,7 @@ class Checkpoint:
 
 
 def add_companions(
-    loaded: Loaded, checkpoint: Checkpoint, method: Any, given: Collection[str]
+    loaded: LoadedModel, checkpoint: Checkpoint, method: Any, given: Collection[str]
 ) -> None:
     """`given` names the inputs that the caller sends as the checkpoint's processors make them."""
     batches = {}
@@ -78,7 +78,7 @@ def add_companions(
 
 
 def classify(
-    loaded: Loaded, method: Any, batches: Mapping[str, Batch], given: Collection[str]
+    loaded: LoadedModel, method: Any, batches: Mapping[str, Batch], given: Collection[str]
 ) -> None:
     """Sort the keys of these batches, each under its main input, into companions and ignored."""
     takes = parameters(method)
@@ -106,8 +106,8 @@ def tokenized(tokenizer: Any, has_pairs: bool = True) -> Batch:
     return {}
 
 
-def _token_types(loaded: Loaded) -> int:
-    return getattr((loaded.part or loaded.module).config, "type_vocab_size", 0) or 0
+def _token_types(loaded: LoadedModel) -> int:
+    return getattr(loaded.module_to_build.config, "type_vocab_size", 0) or 0
 
 
 def _processed(processor: Any, main: str) -> Batch:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.util.misc import ORIGINAL_TRANSFORMER_MODELS
 
 from trtbuild.errors import ModelError, RecipeError, listed
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.calling.adapter import Loaded
 from trtbuild.frontends.torch.libraries import hub, huggingface, processors
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
+from trtbuild.recipe.schema.model import Model
 from trtbuild.records.graph import TensorSpec
+from trtbuild.records.hub import HubLocation
 from trtbuild.tracking import file_reads, usercode
 
 _KEY = ("model", "sentence_transformers")
@@ -52,8 +58,19 @@ class Embedder(torch.nn.Module):
         return {"sentence_embedding": embedding[:, : self.model.truncate_dim]}
 
 
-def load(settings: SourceSettings) -> Loaded:
-    model, name = settings.model, hub.repository(settings.model)
+def hub_location(model: Model) -> HubLocation:
+    return hub.location(model, _full_name(model.name))
+
+
+def _full_name(name: str) -> str:
+    """Add the hub owner, which sentence-transformers lets the names of its own models omit."""
+    is_full = "/" in name or Path(name).is_dir() or name.lower() in ORIGINAL_TRANSFORMER_MODELS
+    return name if is_full else f"sentence-transformers/{name}"
+
+
+@contextmanager
+def load(settings: SourceSettings) -> Iterator[LoadedModel]:
+    model, name = settings.model, _full_name(settings.model.name)
     huggingface.quieten()
     with (
         usercode.blaming_user(f"loading {name}", _KEY),
@@ -64,7 +81,7 @@ def load(settings: SourceSettings) -> Loaded:
         whole = SentenceTransformer(
             name, **{"device": "cpu"} | model.args | {"model_kwargs": weights}
         )
-        for path in hub.note_files(name, "config.json", model).glob("*/*"):
+        for path in hub.note_files(name, model).glob("*/*"):
             file_reads.note(path)
     if not hasattr(whole[0], "auto_model"):
         raise RecipeError(
@@ -74,7 +91,7 @@ def load(settings: SourceSettings) -> Loaded:
         )
     embedder = Embedder(whole).eval()
     embedder.config.use_cache = False
-    loaded = Loaded(whole, part=embedder, longest_sequence=whole.max_seq_length)
+    loaded = LoadedModel(whole, part=embedder, longest_sequence=whole.max_seq_length)
     loaded.missing = missing_weights.among(whole, missing)
     loaded.hints, loaded.optional = usual_inputs(embedder, embedder.config, ())
     with usercode.blaming_user(f"encoding with {name}", _KEY):
@@ -100,7 +117,7 @@ def load(settings: SourceSettings) -> Loaded:
     processors.classify(
         loaded, embedder, {"input_ids": batch}, ["attention_mask", *settings.inputs]
     )
-    return loaded
+    yield loaded
 
 
 def _skips_the_prompt(layer: Any) -> bool:

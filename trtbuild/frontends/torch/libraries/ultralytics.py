@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from trtbuild.errors import RecipeError, fix_for_unreadable
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.calling.adapter import Loaded
+from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
+from trtbuild.frontends.torch.loading.model_files import needs_unpickle, require_file
 from trtbuild.records.graph import TensorSpec
-from trtbuild.tracking import file_reads, usercode
+from trtbuild.tracking import usercode
 
 _KEY = ("model", "ultralytics")
 _IMAGES = "images"
@@ -28,20 +32,16 @@ class Predictor(torch.nn.Module):
         return {f"output{index}": each for index, each in enumerate(results)}
 
 
-def load(settings: SourceSettings) -> Loaded:
-    path = settings.model.ultralytics
-    assert path
-    if not path.is_file():
-        raise RecipeError(f"there is no file {path}", key=_KEY)
+@contextmanager
+def load(settings: SourceSettings) -> Iterator[LoadedModel]:
+    path = Path(settings.model.name)
+    require_file(path, _KEY)
     if fix := fix_for_unreadable(path):
         raise RecipeError(f"{path} is no checkpoint", fix=fix, key=_KEY)
     if not settings.model.unpickle:
-        raise RecipeError(
-            f"{path} holds pickled objects, and loading those would run their code",
-            fix="if you trust it, add `unpickle: true` under `model`",
-            key=_KEY,
+        raise needs_unpickle(
+            f"{path} holds pickled objects, and loading those would run their code", _KEY
         )
-    file_reads.note(path)
     for name, value in (("OFFLINE", "true"), ("AUTOINSTALL", "false"), ("VERBOSE", "false")):
         os.environ.setdefault(f"YOLO_{name}", value)  # a build sends nothing, and installs nothing
     with usercode.blaming_user(f"loading {path}", _KEY):
@@ -57,12 +57,10 @@ def load(settings: SourceSettings) -> Loaded:
     trained = (side[0], side[-1]) if isinstance(side, list | tuple) else (side, side)
     given = settings.preprocess.get(_IMAGES)
     size = (given and given.size) or trained
-    ranged = {name for profile in settings.profiles for name in profile}
-    sides = [
-        name if name in ranged else own for name, own in zip(("height", "width"), size, strict=True)
-    ]
+    ranged, trained_sides = settings.dimensions, {"height": size[0], "width": size[1]}
+    sides = [name if name in ranged else side for name, side in trained_sides.items()]
     shape = ("batch" if "batch" in ranged else 1, network.yaml.get("channels", 3), *sides)
-    loaded = Loaded(Predictor(network).eval())
+    loaded = LoadedModel(Predictor(network).eval())
     loaded.hints = [TensorSpec(name=_IMAGES, dtype="float32", shape=shape, range=(0, 1))]
     facts = {key: checkpoint.get(key) for key in ("date", "version", "license", "docs")} | {
         "task": network.task,
@@ -74,4 +72,4 @@ def load(settings: SourceSettings) -> Loaded:
         "kpt_shape": getattr(head, "kpt_shape", None),
     }
     loaded.metadata = {key: str(value) for key, value in facts.items() if value is not None}
-    return loaded
+    yield loaded

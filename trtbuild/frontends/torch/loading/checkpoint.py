@@ -17,8 +17,8 @@ import torch
 
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable, listed, suggest
 from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.loading.model_files import needs_unpickle, require_file
 from trtbuild.recipe.schema.model import Weights
-from trtbuild.tracking import file_reads
 
 _KEY = ("model", "weights")
 _WRAPPER_PREFIX = re.compile(
@@ -97,9 +97,9 @@ def _choose(sets: Sequence[_WeightSet], model: Any, weights: Weights) -> _Weight
     """Return the one set that fits or, if none does, the nearest, whose faults are then listed."""
     own = model.state_dict(keep_vars=True)
     fitting = [each for each in sets if _fits(each.state, own, weights)]
+    best = max(fitting or sets, key=lambda s: (len(s.state.keys() & own.keys()), s.is_whole))
     if not fitting:
-        return max(sets, key=lambda each: (len(each.state.keys() & own.keys()), each.is_whole))
-    best = max(fitting, key=lambda each: (len(each.state.keys() & own.keys()), each.is_whole))
+        return best
     if rivals := [each for each in fitting if not _is_same(each.state, best.state, own)]:
         keys = dict.fromkeys(each.key for each in fitting if each is best or each in rivals)
         raise RecipeError(
@@ -143,23 +143,19 @@ def _is_ignored(name: str, weights: Weights) -> bool:
 
 
 def _read(path: Path, unpickle: bool) -> Any:
-    if not path.is_file():
-        raise RecipeError(f"there is no file {path}", key=_KEY)
-    file_reads.note(path)
+    require_file(path, _KEY)
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_PLAIN_DATA):
             return torch.load(path, map_location="cpu", weights_only=not unpickle)
     except Exception as error:  # each format has its own kinds
-        if isinstance(error, pickle.UnpicklingError) and (
-            found := re.search(r"GLOBAL (\S+)", str(error))
-        ):
-            raise RecipeError(
-                f"{path} holds a pickled {found[1]}, and loading that would run code from the file",
-                fix="if you trust it, add `unpickle: true` under `model`",
-                key=_KEY,
-            ) from error
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        if found and isinstance(error, pickle.UnpicklingError):
+            what = (
+                f"{path} holds a pickled {found[1]}, and loading that would run code from the file"
+            )
+            raise needs_unpickle(what, _KEY) from error
         reason = "its format is unknown" if "weights_only" in str(error) else first_line(error)
         raise RecipeError(
             f"{path} is not a checkpoint: {reason}", fix=fix_for_unreadable(path), key=_KEY

@@ -19,10 +19,6 @@ from trtbuild.recipe.schema.model import Model
 
 Outputs = dict[str, Any]
 _MOST_LAYERS_TRIED = 8
-_FIXES = {
-    "huggingface": "name a checkpoint that was trained with this `class` and these `args`",
-    "timm": "leave `num_classes` as it was trained, or name your trained file with `weights`",
-}
 
 
 def named(module: Any, names: Collection[str]) -> dict[str, Any]:
@@ -99,7 +95,7 @@ def refuse_if_used(
 def _fix_for(model: Model) -> str:
     if model.weights:
         return "remove them from `weights.ignore`, and name a checkpoint that has them"
-    return _FIXES.get(model.source, "name a checkpoint that was trained with these `args`")
+    return model.library.missing_weights_fix
 
 
 def _outputs_that_use(parameters: Any, run: Callable[[], Outputs], expected: Outputs) -> list[str]:

@@ -15,8 +15,8 @@ from torch.export.passes import move_to_device_pass
 
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.loading.model_files import needs_unpickle, require_file
 from trtbuild.records.graph import TensorSpec
-from trtbuild.tracking import file_reads
 
 _KEY = ("model", "torch")
 _PICKLED_OBJECT = re.compile(r"data/constants/(custom|opaque)_obj_|data/aotinductor/")
@@ -56,9 +56,7 @@ class Program(torch.nn.Module):
 
 
 def load(path: Path, *, unpickle: bool) -> Any:
-    if not path.is_file():
-        raise RecipeError(f"there is no file {path}", key=_KEY)
-    file_reads.note(path)
+    require_file(path, _KEY)
     try:
         names = _members(path)
         if any(name.endswith("/constants.pkl") for name in names):
@@ -66,11 +64,8 @@ def load(path: Path, *, unpickle: bool) -> Any:
         if any(re.search(r"/archive_format$|^serialized_exported_program", n) for n in names):
             return Program(_exported_program(path, names, unpickle))
     except pickle.UnpicklingError as error:
-        raise RecipeError(
-            f"{path} holds pickled objects or compiled code, and loading those would run them",
-            fix="if you trust it, add `unpickle: true` under `model`",
-            key=_KEY,
-        ) from error
+        what = f"{path} holds pickled objects or compiled code, and loading those would run them"
+        raise needs_unpickle(what, _KEY) from error
     except Exception as error:  # each loader has its own kinds
         raise RecipeError(f"{path} does not load: {first_line(error)}", key=_KEY) from error
     raise RecipeError(

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 _GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}  # torch's, in ONNX's order
 
 
-class Padded(NamedTuple):
+class PaddedSequence(NamedTuple):
     """Stands for a PackedSequence. It needs no sorting, since ONNX takes lengths in any order."""
 
     steps: Tensor
@@ -43,11 +43,14 @@ def translating_layers(model: nn.Module) -> Iterator[None]:
 
 
 def _pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: Any = 0) -> Any:
-    return Padded(input.transpose(0, 1) if batch_first else input, torch.as_tensor(lengths))
+    return PaddedSequence(input.transpose(0, 1) if batch_first else input, torch.as_tensor(lengths))
 
 
 def _pad(
-    sequence: Padded, batch_first: bool = False, padding_value: float = 0, total_length: Any = None
+    sequence: PaddedSequence,
+    batch_first: bool = False,
+    padding_value: float = 0,
+    total_length: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """With no `total_length`, as long as what was packed: a plan's shapes cannot follow data."""
     steps, lengths = sequence
@@ -59,7 +62,7 @@ def _pad(
 
 
 def _forward(layer: Any, original: Any, weights: Any, input: Any, hx: Any = None) -> Any:
-    is_packed = isinstance(input, Padded)
+    is_packed = isinstance(input, PaddedSequence)
     if layer not in weights or not (is_packed or input.dim() == 3):
         return original(layer, input, hx)
     swaps = layer.batch_first and not is_packed
@@ -74,7 +77,9 @@ def _forward(layer: Any, original: Any, weights: Any, input: Any, hx: Any = None
         steps = steps.transpose(1, 2).flatten(2)
         last_states.append(states)
     last = tuple(torch.cat(states) for states in zip(*last_states, strict=True))
-    output = Padded(steps, lengths) if is_packed else steps.transpose(0, 1) if swaps else steps
+    output = (
+        PaddedSequence(steps, lengths) if is_packed else steps.transpose(0, 1) if swaps else steps
+    )
     return output, last if kind == "LSTM" else last[0]
 
 
