@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement
 
-from rich.text import Text
-
 from trtbuild.records.comparison import Compared
 from trtbuild.report import junit, markdown
-from trtbuild.report.terminal import STATUS_STYLES, Row
+from trtbuild.report.terminal import Row, status_text
 from trtbuild.report.wording import printable
-
-_IF_MEANT = "if this is meant, run it with --accept-drift"
 
 
 def rows(found: Compared) -> Iterator[Row]:
     yield from ((change.of, change.what) for change in found.changes)
     for gate in found.gates:
-        hint = [_IF_MEANT] * ((gate.name, gate.status) == ("results", "failed"))
-        details = "\n".join([*gate.details, *hint])
-        status = gate.status, STATUS_STYLES[gate.status]
-        yield gate.name, Text.assemble(status, f": {details}" if details else "")
+        details = list(gate.details)
+        if gate.name == "results" and gate.status == "failed":
+            details.append("if this change is intended, run again with --accept-drift")
+        yield gate.name, status_text(gate.status, "\n".join(details))
 
 
 def as_markdown(found: Compared) -> str:

@@ -12,6 +12,7 @@ from rich import filesize
 from trtbuild.profiles.optimization import describe
 from trtbuild.profiles.points import Point
 from trtbuild.records.accuracy import OutputCheck
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.labels import class_names
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import wording
@@ -41,6 +42,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
     page = templates.get_template("page.html").render(
         outcomes=outcomes,
         wording=wording,
+        BuildView=BuildView,
         class_names=class_names,
         error_grid=error_grid,
         precision_rows=precision_rows,

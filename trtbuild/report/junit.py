@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from trtbuild.errors import AccuracyError
+from trtbuild.records.build_view import BuildView
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.wording import check_details, printable, warnings_of
 
@@ -42,10 +43,13 @@ def _suite(outcome: Outcome) -> Element:
     if manifest := outcome.result:
         if warnings := warnings_of(manifest):
             SubElement(whole, "system-err").text = "\n".join(warnings)
-        named = [
-            (f"{name}.{c.stage}", c) for name, part in manifest.parts.items() for c in part.accuracy
-        ]
-        for name, check in (*named, *((each.stage, each) for each in manifest.accuracy)):
+        checks = {
+            f"{name}.{check.stage}": check
+            for name, part in BuildView(manifest).named_parts.items()
+            for check in part.accuracy
+        }
+        checks |= {check.stage: check for check in manifest.accuracy}
+        for name, check in checks.items():
             if check.status == "passed":
                 SubElement(case(name), "system-out").text = check_details(check)
             else:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from rich import filesize
 
 from trtbuild.records.build_view import BuildView
-from trtbuild.report import wording
 from trtbuild.report.outcome import Outcome
-from trtbuild.report.wording import headline, printable
+from trtbuild.report.wording import headline, printable, warnings_of
 
 _COLUMNS = ("Recipe", "Result", "Build", "Worst error", "Plan", "Latency", "Time")
 
@@ -19,8 +18,8 @@ def render(outcomes: Sequence[Outcome]) -> str:
     rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(_row, outcomes)]
     lines = ["## trtbuild", "", *(f"| {' | '.join(row)} |" for row in rows)]
     for outcome in outcomes:
-        if notes := list(_notes(outcome)):
-            lines += ["", f"### {code(outcome.name)}", *notes]
+        if notes := _notes(outcome):
+            lines += ["", f"### {code(outcome.name)}", "", block(notes)]
     return printable("\n".join(lines)) + "\n"
 
 
@@ -43,14 +42,11 @@ def _row(outcome: Outcome) -> list[str]:
     return [cell.replace("|", "\\|") for cell in cells]
 
 
-def _notes(outcome: Outcome) -> Iterator[str]:
-    warnings = (
-        [f"warning: {each}" for each in wording.warnings_of(outcome.result)]
-        if outcome.result
-        else []
-    )
-    if text := str(outcome.error) if outcome.error else "\n".join(warnings):
-        yield from ("", block(text))
+def _notes(outcome: Outcome) -> str:
+    if outcome.error:
+        return str(outcome.error)
+    warnings = warnings_of(outcome.result) if outcome.result else []
+    return "\n".join(f"warning: {each}" for each in warnings)
 
 
 def block(text: str) -> str:

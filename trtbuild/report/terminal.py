@@ -20,7 +20,7 @@ from rich.text import Text
 
 from trtbuild.errors import listed
 from trtbuild.recipe.schema.accuracy import RANDOM
-from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged
 from trtbuild.report.latency import latency_rows, traffic_rows, tuning_rows
@@ -36,7 +36,7 @@ from trtbuild.report.wording import (
 )
 
 SECONDS_BETWEEN_LINES = 30.0
-STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow", "accepted": "yellow"}
+_STATUS_STYLES = {"passed": "green", "failed": "red", "not run": "yellow", "accepted": "yellow"}
 Row = tuple[str, str | Text]
 
 
@@ -75,7 +75,7 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
         for package in outcome.packages:
             print_rows(screen, f"{outcome.name} for {package.server}", _package_rows(package))
         return
-    for part in manifest.parts.values():
+    for part in BuildView(manifest).named_parts.values():
         _print_manifest(screen, part, None, verbose=verbose)
     _print_manifest(screen, manifest, out, verbose=verbose)
     if outcome.trtexec:  # outside the table, whose wrapping would break it when it is copied
@@ -105,7 +105,9 @@ def _print_manifest(
             rows.append(("pass", f"{report.name}: {'; '.join(notes)}"))
     if manifest.precision:
         rows += precision_rows(manifest.precision)
-    rows += [("check", check_line(check)) for check in manifest.accuracy]
+    for check in manifest.accuracy:
+        status = status_text(check.status, check_details(check))
+        rows.append(("check", Text(f"{check.stage:<10}") + status))
     rows += [*tuning_rows(manifest.tuning), *latency_rows(manifest.latency)]
     rows += traffic_rows(manifest.traffic)
     rows += [("warning", Text(warning, "yellow")) for warning in manifest.warnings]
@@ -125,9 +127,8 @@ def _file_rows(manifest: Manifest, out: Path) -> Iterator[Row]:
         yield "note", f"{where}; `verify` and `compare` need them, and running the plan does not"
 
 
-def check_line(check: StageCheck) -> Text:
-    status, details = (check.status, STATUS_STYLES[check.status]), check_details(check)
-    return Text.assemble(f"{check.stage:<10}", status, f": {details}" if details else "")
+def status_text(status: str, details: str) -> Text:
+    return Text.assemble((status, _STATUS_STYLES[status]), f": {details}" if details else "")
 
 
 def print_error(screen: Console, error: object, name: str | None = None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich import filesize
 
@@ -13,6 +13,7 @@ from trtbuild.profiles.optimization import describe
 from trtbuild.recipe import secrets
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Footprint
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
 
@@ -32,18 +33,8 @@ def headline(manifest: Manifest) -> str:
 def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if manifest.hub:
         yield "model", str(manifest.hub)
-    for label, specs in (
-        ("input", manifest.bindings.inputs),
-        ("output", manifest.bindings.outputs),
-    ):
-        groups: dict[object, list[TensorSpec]] = {}
-        for spec in specs:
-            is_a_layers = re.fullmatch(r"(past|present|cross)_(key|value)_\d+", spec.name)
-            groups.setdefault(
-                (is_a_layers[1], spec.shape) if is_a_layers else spec.name, []
-            ).append(spec)
-        for first, *others in groups.values():
-            yield label, f"{first}{_meaning(first)}" + f", and {len(others)} like it" * bool(others)
+    yield from (("input", line) for line in _tensor_lines(manifest.bindings.inputs))
+    yield from (("output", line) for line in _tensor_lines(manifest.bindings.outputs))
     if facts := manifest.generation:
         yield (
             "cache",
@@ -64,15 +55,24 @@ def sample_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def warnings_of(manifest: Manifest) -> list[str]:
-    own = (f"{name}: {each}" for name, part in manifest.parts.items() for each in part.warnings)
-    return [*manifest.warnings, *own]
+    parts = BuildView(manifest).named_parts
+    of_parts = (f"{name}: {each}" for name, part in parts.items() for each in part.warnings)
+    return [*manifest.warnings, *of_parts]
 
 
-def _meaning(spec: TensorSpec) -> str:
-    of = "" if spec.of is None else f" of {spec.of}"
-    if spec.fed_by:
-        return f", state fed by {spec.fed_by}"
-    return f", {spec.kind}{of}{' (guessed)' * spec.is_guessed}" if spec.kind else ""
+def _tensor_lines(specs: Sequence[TensorSpec]) -> Iterator[str]:
+    groups: dict[object, list[TensorSpec]] = {}
+    for spec in specs:
+        cache = re.fullmatch(r"(past|present|cross)_(key|value)_\d+", spec.name)
+        groups.setdefault((cache[1], spec.shape) if cache else spec.name, []).append(spec)
+    for first, *others in groups.values():
+        text = str(first)
+        if first.fed_by:
+            text += f", state fed by {first.fed_by}"
+        elif first.kind:
+            text += f", {first.kind}" if first.of is None else f", {first.kind} of {first.of}"
+            text += " (guessed)" if first.is_guessed else ""
+        yield f"{text}, and {len(others)} like it" if others else text
 
 
 def profile_lines(manifest: Manifest) -> tuple[str, ...]:
