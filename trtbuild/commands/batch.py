@@ -82,7 +82,7 @@ class Batch:
         print(json.dumps(rows))  # on one line, as a CI system's variable must be
 
     def _perform(self, tasks: list[Task], action: Action) -> Generator[tuple[int, Outcome]]:
-        bars = terminal.Bars(self.stderr, hidden=self.quiet)
+        bars = terminal.ProgressBars(self.stderr, hidden=self.quiet)
         if self.verbose:
             terminal.show_logs()
         must_isolate = len(tasks) > 1 and any(task.recipe.runs_python for task in tasks)

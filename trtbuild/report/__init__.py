@@ -1,1 +1,1 @@
-"""Shows results to people."""
+"""Formats results for the terminal, and as JUnit XML, Markdown and HTML."""

@@ -1,4 +1,4 @@
-"""What `trtbuild compare` found: for a terminal, a pull request and a CI system."""
+"""Formats the result of `trtbuild compare` for the terminal, as Markdown and as JUnit XML."""
 
 from __future__ import annotations
 
@@ -11,38 +11,38 @@ from trtbuild.report.terminal import Row, status_text
 from trtbuild.report.wording import printable
 
 
-def rows(found: Compared) -> Iterator[Row]:
-    yield from ((change.of, change.what) for change in found.changes)
-    for gate in found.gates:
+def rows(result: Compared) -> Iterator[Row]:
+    yield from ((change.of, change.what) for change in result.changes)
+    for gate in result.gates:
         details = list(gate.details)
         if gate.name == "results" and gate.status == "failed":
             details.append("if this change is intended, run again with --accept-drift")
         yield gate.name, status_text(gate.status, "\n".join(details))
 
 
-def as_markdown(found: Compared) -> str:
-    lines = [f"## trtbuild compare: {markdown.code(found.name)}"]
-    for gate in found.gates:
+def as_markdown(result: Compared) -> str:
+    lines = [f"## trtbuild compare: {markdown.code(result.name)}"]
+    for gate in result.gates:
         status = f"**{gate.status}**" if gate.status == "failed" else gate.status
         lines.append(f"### {gate.name.capitalize()}: {status}")
         lines += [markdown.block("\n".join(gate.details))] if gate.details else []
-    lines += ["### Changes", markdown.block(_changes(found)) if found.changes else "None."]
+    lines += ["### Changes", markdown.block(_changes(result)) if result.changes else "None."]
     return printable("\n\n".join(lines)) + "\n"
 
 
-def as_junit(found: Compared) -> str:
-    suite = Element("testsuite", name=f"compare {found.name}")
-    for gate in found.gates:
-        case = SubElement(suite, "testcase", name=gate.name, classname=found.name, file=found.new)
+def as_junit(result: Compared) -> str:
+    suite = Element("testsuite", name=f"compare {result.name}")
+    for gate in result.gates:
+        case = SubElement(suite, "testcase", name=gate.name, classname=result.name, file=result.new)
         details = "\n".join(gate.details)
         if gate.status == "passed":
             SubElement(case, "system-out").text = details
         else:
             tag = "failure" if gate.status == "failed" else "skipped"
             SubElement(case, tag, message=f"{gate.status}: {gate.details[-1]}").text = details
-    SubElement(suite, "system-out").text = _changes(found)
+    SubElement(suite, "system-out").text = _changes(result)
     return junit.document([suite])
 
 
-def _changes(found: Compared) -> str:
-    return "\n".join(f"{change.of}: {change.what}" for change in found.changes)
+def _changes(result: Compared) -> str:
+    return "\n".join(f"{change.of}: {change.what}" for change in result.changes)

@@ -1,4 +1,4 @@
-"""`--report`: one page that needs no other file, no network and no script."""
+"""Renders `--report`: one HTML page that needs no other file, no network and no JavaScript."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ _DECADES = 8  # an error bar runs from 1e-8 to 1
 
 @dataclass(frozen=True)
 class ErrorGrid:
+    """The table of errors in the report, with a row for each shape and a column for each stage."""
+
     stages: list[str]
     rows: dict[tuple[str, str], dict[str, OutputCheck | None]]
-    """By a shape's label and sizes, then by stage. None where no values were compared."""
+    """Maps (shape label, sizes) to the worst output at each stage, or None if none was compared."""
 
 
 def render(outcomes: Sequence[Outcome]) -> str:
@@ -52,7 +54,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
 
 
 def error_grid(manifest: Manifest) -> ErrorGrid:
-    """Each cell is the output, of all the runs at that shape, that came nearest to its limit."""
+    """Return, for each shape and stage, the output whose error is closest to its tolerance."""
     stages = [check for check in manifest.accuracy if check.worst_error is not None]
     grid = ErrorGrid([check.stage for check in stages], {})
     for check in stages:
@@ -61,14 +63,14 @@ def error_grid(manifest: Manifest) -> ErrorGrid:
             row = grid.rows.setdefault((label, describe(case.sizes)), {})
             outputs = filter(None, [row.get(check.stage), *case.outputs])
             measured = [output for output in outputs if output.error is not None]
-            row[check.stage] = max(measured, key=_nearness, default=None)
+            row[check.stage] = max(measured, key=_fraction_of_tolerance, default=None)
     return grid
 
 
 def on_log_scale(error: float) -> float:
-    """From 0 to 1."""
+    """Map an error between 1e-8 and 1 to a position between 0 and 1 on a logarithmic scale."""
     return min(max(1 + math.log10(error) / _DECADES, 0), 1) if error > 0 else 0
 
 
-def _nearness(output: OutputCheck) -> float:
+def _fraction_of_tolerance(output: OutputCheck) -> float:
     return (output.error or 0) / (output.tolerance or 1)

@@ -1,4 +1,4 @@
-"""`--junit`: a test suite for each recipe, and a test case for each stage."""
+"""Renders `--junit`: XML with a test suite for each recipe and a test case for each stage."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
 
 
 def document(suites: Sequence[Element]) -> str:
+    """Return the XML document for these test suites, with the counts of results filled in."""
     root = Element("testsuites", name="trtbuild")
     root.extend(suites)
     for element in (root, *root):
@@ -33,16 +34,16 @@ def _suite(outcome: Outcome) -> Element:
     def case(name: str) -> Element:
         return SubElement(suite, "testcase", name=name, classname=outcome.name, file=outcome.recipe)
 
-    # This case is in every run, so that a CI system can follow a recipe from failing to passing.
-    whole = case("recipe")
-    whole.set("time", str(outcome.seconds))
+    # Every run has this test case, so that CI can track a recipe even when it fails early.
+    overall = case("recipe")
+    overall.set("time", str(outcome.seconds))
     if error := outcome.error:
         tag = "failure" if outcome.exit_code == AccuracyError.exit_code else "error"
         message, kind = error.what.partition("\n")[0], f"exit {outcome.exit_code}"
-        SubElement(whole, tag, message=message, type=kind).text = str(error)
+        SubElement(overall, tag, message=message, type=kind).text = str(error)
     if manifest := outcome.result:
         if warnings := warnings_of(manifest):
-            SubElement(whole, "system-err").text = "\n".join(warnings)
+            SubElement(overall, "system-err").text = "\n".join(warnings)
         checks = {
             f"{name}.{check.stage}": check
             for name, part in BuildView(manifest).named_parts.items()

@@ -1,4 +1,4 @@
-"""The lines of a summary that say how fast a plan is."""
+"""Formats latency measurements and tuning trials as rows of the summary."""
 
 from __future__ import annotations
 
@@ -31,34 +31,35 @@ def latency_rows(timings: Sequence[Timing]) -> Iterator[tuple[str, str]]:
             source = listed(layer.modules, 3) or layer.name
             yield "layer", f"{layer.ms:7.3f} ms {layer.ms / total:5.1%}  {source}"
         if len(each.layers) > _SLOWEST_LAYERS:
-            yield "layer", f"{len(each.layers)} layers in all, listed by --json"
+            yield "layer", f"{len(each.layers)} layers in total; --json lists them all"
 
 
 def traffic_rows(traffic: Traffic | None) -> Iterator[tuple[str, str]]:
+    """Yield the latency of calls with mixed shapes, if it was measured."""
     if traffic:
         figures = [
             f"{traffic.median_ms:.3f} ms median",
             f"{traffic.p99_ms:.3f} ms p99",
-            f"{traffic.slowest_ms:.1f} ms at most",
+            f"{traffic.slowest_ms:.1f} ms max",
             f"{traffic.per_second:,.0f} calls/s",
         ]
-        calls = f"{traffic.calls:,} calls of {traffic.shapes} shapes, with their copies"
+        calls = f"{traffic.calls:,} calls of {traffic.shapes} shapes, including host copies"
         yield "mixed", f"{calls}: {', '.join(figures)}"
 
 
 def tuning_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
     for trial in trials:
-        outcome = trial.failure or f"{trial.median_ms:.3f} ms" + " (kept)" * trial.chosen
+        outcome = trial.failure or f"{trial.median_ms:.3f} ms{' (kept)' if trial.chosen else ''}"
         yield "tried", f"{'; '.join(recipe_lines(trial.settings)) or 'as written'}: {outcome}"
     for trial in trials:
         if trial.chosen:
             lines = recipe_lines(trial.settings)
-            yield "tuned", "merge into the recipe:" if lines else "nothing beat the recipe"
+            yield "tuned", "add this to the recipe:" if lines else "nothing beat the recipe"
             yield from (("", line) for line in lines)
 
 
 def recipe_lines(settings: dict[str, Any]) -> list[str]:
-    """Dotted keys as lines of YAML."""
+    """Convert settings with dotted keys, such as `builder.tf32`, to lines of recipe YAML."""
     sections: dict[str, list[str]] = {}
     lines = []
     for key, value in settings.items():

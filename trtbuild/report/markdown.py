@@ -1,4 +1,4 @@
-"""`--markdown`: one table, then the errors and warnings, for a job summary or a pull request."""
+"""Renders `--markdown`: a table of results, then errors and warnings, for a CI job or a PR."""
 
 from __future__ import annotations
 
@@ -50,16 +50,18 @@ def _notes(outcome: Outcome) -> str:
 
 
 def block(text: str) -> str:
+    """Wrap text in a fenced code block."""
     fence = _fence(text, 3)
     return f"{fence}text\n{text}\n{fence}"
 
 
 def code(text: str) -> str:
-    """Inside a code span nothing is markup, a link or a mention."""
+    """Wrap text in an inline code span, so that it cannot act as markup, a link or a mention."""
     fence = _fence(text, 1)
-    padding = " " * (len(fence) > 1)
+    padding = " " if len(fence) > 1 else ""
     return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
 
 
 def _fence(text: str, shortest: int) -> str:
+    """Return a run of backticks that is longer than any run in `text`."""
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

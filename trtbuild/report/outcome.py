@@ -1,4 +1,4 @@
-"""How one command went for one recipe: an item of `--json`, and what every report is made of."""
+"""Defines the result of one command on one recipe, from which every report is rendered."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ class ReportedError(Record):
 
 
 class Outcome(Record):
+    """The result of one command on one recipe. `--json` prints a list of these."""
+
     recipe: str
     name: str
     exit_code: int = 0
@@ -29,14 +31,14 @@ class Outcome(Record):
     error: ReportedError | None = None
     result: Manifest | None = None
     trtexec: str | None = None
-    """From `export`: the command that builds its ONNX file."""
+    """The trtexec command that builds the exported ONNX file. Only `export` sets this field."""
     packages: tuple[Packaged, ...] = ()
     used: tuple[Protected, ...] = Field(default=(), exclude=True)
-    """The files read or written, perhaps in another process. No report may replace one."""
+    """The files that the command read or wrote, which a report must not overwrite."""
 
     @property
     def verdict(self) -> str:
-        """Never "passed" unless the plan itself was run."""
+        """Summarize the result in a word or two. It is "passed" only if the plan was run."""
         if self.error:
             return "failed"
         if self.result is None:
@@ -48,6 +50,7 @@ class Outcome(Record):
         return "built, not run" if self.result.plans else "exported"
 
     def failed_by(self, error: TrtbuildError) -> Outcome:
+        """Return a copy of this outcome that records `error`, with any secrets removed."""
         failure = ReportedError(what=error.what, where=error.where or self.recipe, fix=error.fix)
         failure = with_texts_changed(failure, secrets.hidden)
         return self.model_copy(update={"error": failure, "exit_code": error.exit_code})

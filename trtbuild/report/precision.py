@@ -1,4 +1,4 @@
-"""The lines of a summary that say what lowering the precision did."""
+"""Formats the result of precision lowering and calibration as rows of the summary."""
 
 from __future__ import annotations
 
@@ -7,37 +7,38 @@ from collections import Counter
 from collections.abc import Iterator
 
 from trtbuild.records.precision import Calibrated, PrecisionReport
+from trtbuild.report.wording import counted
 
-_MOST_REASONS = 5
+_MAX_REASONS = 5
 
 
 def precision_rows(report: PrecisionReport) -> Iterator[tuple[str, str]]:
     shares = ", ".join(f"{share:.1%} {name}" for name, share in report.compute_share.items())
-    yield "compute", shares or "no floats"
+    yield "compute", shares or "no floating-point arithmetic"
     if report.calibration.tensors:
         yield "ranges", "; ".join(_calibration(report.calibration))
     if count := report.calibration.compensated:
-        yield "rounding", f"{count} weight(s) rounded by the error of their layer's result"
-    if report.clamped_masks:
-        yield "masks", f"{len(report.clamped_masks)} constant(s) clamped into range"
+        yield "rounding", f"{counted(count, 'weight')} rounded to minimize the layer's output error"
+    if count := len(report.clamped_masks):
+        yield "masks", f"{counted(count, 'mask value')} clamped to avoid overflow"
     groups = Counter((kept.precision, kept.reason) for kept in report.kept)
-    for (precision, reason), count in groups.most_common(_MOST_REASONS):
-        yield "kept", f"{count} node(s) in {precision}: {reason}"
-    if len(groups) > _MOST_REASONS:
-        yield "kept", f"{len(report.kept)} nodes in all, listed in the manifest"
+    for (precision, reason), count in groups.most_common(_MAX_REASONS):
+        yield "kept", f"{counted(count, 'node')} in {precision}: {reason}"
+    if len(groups) > _MAX_REASONS:
+        yield "kept", f"{len(report.kept)} nodes in total; the manifest lists them all"
     if report.keep:
-        yield "search", f"{report.trials} trials; with this block the recipe needs none:"
+        yield "search", f"{counted(report.trials, 'trial')}; to skip them, add this to the recipe:"
         yield "", "keep:"
         for pattern, precision in report.keep.items():
             yield "", f"  {json.dumps(pattern, ensure_ascii=False)}: {precision}"
 
 
-def _calibration(found: Calibrated) -> Iterator[str]:
-    measured = found.tensors - (found.imported or 0)
-    if found.imported is not None:
-        share = found.imported / found.tensors
-        yield f"{found.imported} of {found.tensors} tensors ({share:.0%}) from `calibration.cache`"
-    if found.method:
-        yield f"{measured} tensor(s) by {found.method} over {found.runs} run(s)"
-    if found.smoothed:
-        yield f"{found.smoothed} smoothed"
+def _calibration(record: Calibrated) -> Iterator[str]:
+    if record.imported is not None:
+        imported = f"{record.imported} of {record.tensors} tensors"
+        yield f"{imported} ({record.imported / record.tensors:.0%}) from `calibration.cache`"
+    if record.method:
+        measured = counted(record.tensors - (record.imported or 0), "tensor")
+        yield f"{measured} calibrated ({record.method}) over {counted(record.runs, 'run')}"
+    if record.smoothed:
+        yield f"{record.smoothed} with outlier channels smoothed"

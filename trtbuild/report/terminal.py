@@ -1,4 +1,4 @@
-"""The summary of a build, errors and the progress bar. Names are printed as text, never markup."""
+"""Prints summaries, errors and progress bars. Model names are printed as text, never as markup."""
 
 from __future__ import annotations
 
@@ -41,17 +41,19 @@ Row = tuple[str, str | Text]
 
 
 def console(*, stderr: bool = False) -> Console:
+    """Return a console for standard output or standard error, with rich's markup turned off."""
     stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows cannot encode every name
+    if isinstance(stream, io.TextIOWrapper):  # A pipe on Windows cannot encode every name.
         stream.reconfigure(errors="backslashreplace")
-    # Given its stream, it stays on it while the model's prints are redirected.
-    made = Console(file=stream, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = 10_000  # a log wraps its own lines
-    return made
+    # Passing the stream keeps the console on it, even while the model's prints are redirected.
+    screen = Console(file=stream, markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = 10_000  # Log viewers wrap long lines themselves.
+    return screen
 
 
 def print_rows(screen: Console, title: str, rows: Sequence[Row]) -> None:
+    """Print a title and, below it, rows that each have a label and a text."""
     screen.print(Text(printable(title), style="bold"))
     rows = [(label, _as_text(content)) for label, content in rows]
     if not screen.is_terminal:
@@ -67,7 +69,7 @@ def print_rows(screen: Console, title: str, rows: Sequence[Row]) -> None:
 
 
 def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbose: bool) -> None:
-    """`out` is where the files were written, if any were."""
+    """Print one recipe's summary. `out` is the output folder, or None if nothing was written."""
     if (manifest := outcome.result) is None:
         screen.print(f"{outcome.name}: {outcome.verdict}")
         return
@@ -78,14 +80,14 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
     for part in BuildView(manifest).named_parts.values():
         _print_manifest(screen, part, None, verbose=verbose)
     _print_manifest(screen, manifest, out, verbose=verbose)
-    if outcome.trtexec:  # outside the table, whose wrapping would break it when it is copied
+    if outcome.trtexec:  # This is outside the table, so that wrapping does not break copying it.
         line = printable(outcome.trtexec)
         screen.print(f"  To build it without trtbuild:\n    {line}", soft_wrap=True)
 
 
 def _package_rows(package: Packaged) -> list[Row]:
     return [
-        ("plan", f"{package.plan}{'' if package.is_new else ', which was this plan already'}"),
+        ("plan", f"{package.plan}{'' if package.is_new else ' (unchanged)'}"),
         ("config", package.config),
         *(("note", note) for note in package.notes),
         *(("warning", Text(warning, "yellow")) for warning in package.warnings),
@@ -120,11 +122,11 @@ def _file_rows(manifest: Manifest, out: Path) -> Iterator[Row]:
     for file in manifest.files.values():
         yield "wrote", f"{out / file.name} ({filesize.decimal(file.bytes)})"
     for name in manifest.removed:
-        yield "removed", f"{out / name}, which only an earlier build had"
+        yield "removed", f"{out / name} (left over from an earlier build)"
     copies = [file.name for file in manifest.sample_copies]
     if copies and manifest.recipe.get("data") not in (None, RANDOM):
         where = f"{out} holds copies of your samples in {listed(copies)}"
-        yield "note", f"{where}; `verify` and `compare` need them, and running the plan does not"
+        yield "note", f"{where}; only `verify` and `compare` need them"
 
 
 def status_text(status: str, details: str) -> Text:
@@ -147,6 +149,7 @@ class _PrintableFormatter(logging.Formatter):
 
 @cache
 def show_logs() -> None:
+    """Print trtbuild's log messages to standard error, as `-v` asks."""
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter())
     logging.getLogger("trtbuild").addHandler(handler)
@@ -159,10 +162,11 @@ def _as_text(content: str | Text) -> Text:
     return text
 
 
-class Bars:
-    """On a terminal, a bar for each recipe at work.
+class ProgressBars:
+    """Shows the progress of each running recipe.
 
-    Elsewhere there is a line for each new activity, and one now and then while it lasts.
+    A terminal gets a live bar for each recipe. A log file gets a line when a step starts, and
+    another at intervals while the step lasts.
     """
 
     def __init__(self, screen: Console, *, hidden: bool = False) -> None:
@@ -179,14 +183,14 @@ class Bars:
         elif self._log:
             self._stopped = threading.Event()
             arguments = self._log, self._stopped
-            threading.Thread(target=self._remind, args=arguments, daemon=True).start()
+            threading.Thread(target=self._log_periodically, args=arguments, daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
         if self._is_live:
             self._bars.stop()
 
-    def _remind(self, log: Console, stopped: threading.Event) -> None:
+    def _log_periodically(self, log: Console, stopped: threading.Event) -> None:
         while not stopped.wait(SECONDS_BETWEEN_LINES):
             for task in self._bars.tasks:
                 if (seconds := task.elapsed or 0) >= SECONDS_BETWEEN_LINES:
@@ -195,8 +199,8 @@ class Bars:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For printing on another stream of the same terminal."""
-        for task in self._bars.tasks:  # on a restart, rich erases as many lines as it last drew
+        """Hide the bars for the duration of the block, so that other output can be printed."""
+        for task in self._bars.tasks:  # On restart, rich would erase the lines that it last drew.
             task.visible = False
         self.__exit__()
         yield

@@ -1,4 +1,4 @@
-"""The phrases that the terminal and the report files share."""
+"""Builds the phrases that the terminal summary and the report files share."""
 
 from __future__ import annotations
 
@@ -21,8 +21,13 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """Remove secrets, and the characters that steer a terminal or that XML cannot hold."""
+    """Remove secrets from `text`, and replace terminal escapes and characters that XML forbids."""
     return _UNPRINTABLE.sub("\ufffd", secrets.hidden(text))
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 run" or "3 runs"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def headline(manifest: Manifest) -> str:
@@ -31,36 +36,38 @@ def headline(manifest: Manifest) -> str:
 
 
 def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Yield the rows that describe a build's inputs, outputs, profiles and buckets."""
     if manifest.hub:
         yield "model", str(manifest.hub)
     yield from (("input", line) for line in _tensor_lines(manifest.bindings.inputs))
     yield from (("output", line) for line in _tensor_lines(manifest.bindings.outputs))
-    if facts := manifest.generation:
-        yield (
-            "cache",
-            f"{facts.capacity} tokens a row, fed in pieces of at most {facts.longest_piece}",
-        )
+    if generation := manifest.generation:
+        chunks = f"prefilled in chunks of up to {generation.longest_piece}"
+        yield "KV cache", f"{generation.capacity} tokens per sequence, {chunks}"
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
     yield from (("buckets", line) for line in _bucket_lines(manifest))
 
 
 def sample_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Yield the rows that say how many sample files were read, and of which types."""
     for each in manifest.samples:
         kinds = ", ".join(f"{count} {suffix}".strip() for suffix, count in each.suffixes.items())
-        read = f"read {sum(each.suffixes.values())} of {each.files} file(s)"
+        read = f"read {sum(each.suffixes.values())} of {counted(each.files, 'file')}"
         text = f"{read}: {kinds}" if kinds else read
         if each.subfolders:
-            text += f", with those in {listed(each.subfolders, 3)}"
+            text += f", including the subfolders {listed(each.subfolders, 3)}"
         yield "samples", text if each.key == "data" else f"for calibration, {text}"
 
 
 def warnings_of(manifest: Manifest) -> list[str]:
+    """Return the warnings of a build, including the warnings of its parts."""
     parts = BuildView(manifest).named_parts
     of_parts = (f"{name}: {each}" for name, part in parts.items() for each in part.warnings)
     return [*manifest.warnings, *of_parts]
 
 
 def _tensor_lines(specs: Sequence[TensorSpec]) -> Iterator[str]:
+    """Yield a line for each tensor. KV cache tensors of the same shape share one line."""
     groups: dict[object, list[TensorSpec]] = {}
     for spec in specs:
         cache = re.fullmatch(r"(past|present|cross)_(key|value)_\d+", spec.name)
@@ -72,7 +79,7 @@ def _tensor_lines(specs: Sequence[TensorSpec]) -> Iterator[str]:
         elif first.kind:
             text += f", {first.kind}" if first.of is None else f", {first.kind} of {first.of}"
             text += " (guessed)" if first.is_guessed else ""
-        yield f"{text}, and {len(others)} like it" if others else text
+        yield f"{text}, and {len(others)} more like it" if others else text
 
 
 def profile_lines(manifest: Manifest) -> tuple[str, ...]:
@@ -80,8 +87,12 @@ def profile_lines(manifest: Manifest) -> tuple[str, ...]:
 
 
 def _roles(profile: PlanProfile) -> str:
-    roles = [f"exact, from {profile.specializes}"] * (profile.specializes is not None)
-    roles += [f"a copy of {profile.repeats}"] * (profile.repeats is not None)
+    """Say in parentheses why trtbuild added a profile, and whether it serves as a bucket."""
+    roles = []
+    if profile.specializes is not None:
+        roles.append(f"exact, from {profile.specializes}")
+    if profile.repeats is not None:
+        roles.append(f"a copy of {profile.repeats}")
     if profile.pads_from is not None:
         lowest = {n: s for n, s in profile.pads_from.items() if s < profile.dimensions[n].max}
         roles.append(f"bucket, padded from {describe(lowest)}" if lowest else "bucket")
@@ -89,17 +100,17 @@ def _roles(profile: PlanProfile) -> str:
 
 
 def _bucket_lines(manifest: Manifest) -> Iterator[str]:
-    for name, reason in manifest.padding.refused.items() if manifest.padding else ():
-        yield f"`{name}` is never padded, since {reason}"
-    if manifest.bucket_cost:
-        own, plain = manifest.bucket_cost.with_buckets, manifest.bucket_cost.without_buckets
-        yield f"{_footprint(own)}; without them, {_footprint(plain)}"
+    if manifest.padding:
+        for name, reason in manifest.padding.refused.items():
+            yield f"`{name}` is never padded, since {reason}"
+    if cost := manifest.bucket_cost:
+        yield f"{_footprint(cost.with_buckets)}; without them, {_footprint(cost.without_buckets)}"
     if manifest.padding and manifest.recipe["builder"]["buckets"] == "auto":
         chosen = [each.dimensions for each in manifest.profiles if each.pads_from is not None]
-        rungs = {n: sorted({c[n].max for c in chosen}) for n in manifest.padding.dimensions}
-        line = json.dumps(rungs if chosen else "off")
-        how = "by timing" if manifest.gpu else "with no GPU to time them"
-        yield f"{len(chosen)} chosen {how}. To list the sizes under `builder`:\nbuckets: {line}"
+        sizes = {n: sorted({c[n].max for c in chosen}) for n in manifest.padding.dimensions}
+        line = json.dumps(sizes if chosen else "off")
+        how = "by timing" if manifest.gpu else "without timing, as there is no GPU"
+        yield f"{len(chosen)} chosen {how}. To pin them, add this under `builder`:\nbuckets: {line}"
 
 
 def _footprint(each: Footprint) -> str:
@@ -112,23 +123,31 @@ def _footprint(each: Footprint) -> str:
 
 
 def pass_notes(report: PassReport, *, declined: bool) -> list[str]:
+    """Return what a pass changed and, if `declined` is set, why it left other nodes unchanged."""
     notes = ["skipped"] if report.skipped else list(report.changes)
-    return notes + [f"left alone, since {each}" for each in report.declined if declined]
+    return notes + [f"not applied, since {each}" for each in report.declined if declined]
 
 
 def check_details(check: StageCheck) -> str:
-    valued = [case for case in check.cases if case.method == "values"]
-    details = [f"{len(valued)} run(s)"] if valued else []
+    """Summarize one stage's accuracy check in a line: what was run, and the worst error."""
+    compared = [case for case in check.cases if case.method == "values"]
+    details = [counted(len(compared), "run")] if compared else []
     if check.samples_read is not None:
-        details.append(f"{check.samples_read} sample(s) read, {check.samples_judged} judged")
+        details.append(f"{check.samples_judged} of {counted(check.samples_read, 'sample')} checked")
     if check.worst_error is not None:
         details.append(f"worst error {check.worst_error:.2g}")
     if check.allowances:
-        details.append(f"allowed for {', '.join(check.allowances)}")
-    if found := check.detections:
-        details.append(str(found) if found.expected else "no clear detection")
+        details.append(f"allowances used: {', '.join(check.allowances)}")
+    if detections := check.detections:
+        details.append(
+            str(detections) if detections.expected else "no confident detections to compare"
+        )
     for sizes in dict.fromkeys(describe(c.sizes) for c in check.cases if c.method == "shapes"):
-        how = "ran, but has no reference" if check.stage == "engine" else "by shape inference only"
+        how = (
+            "ran, but was not compared"
+            if check.stage == "engine"
+            else "checked by shape inference only"
+        )
         details.append(f"{sizes} {how}")
     if (
         check.stage == "engine"
