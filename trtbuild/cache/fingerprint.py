@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.tracking import file_reads, usercode
+from trtbuild.tracking import file_reads
+from trtbuild.tracking.installed import is_library
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
@@ -132,7 +133,7 @@ def _library(name: str) -> str | None:
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if not file:
         return name if name in sys.builtin_module_names else None
-    if name == "__main__" or not usercode.is_library(file):
+    if name == "__main__" or not is_library(file):
         return None
     return _hash_of(file, file_reads.stamp(file)) if file.endswith(".py") else name
 

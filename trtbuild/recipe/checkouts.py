@@ -10,13 +10,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from trtbuild.recipe.schema.root import Recipe
-from trtbuild.recipe.yaml.document import Place
+from trtbuild.recipe.yaml.document import SourceLine
 
 
 def files_of(recipe: Recipe) -> list[Path]:
     """The file that a recipe was read from, then those that it extends."""
     places = [recipe._places.get(()), *recipe._places.values()]
-    files = (os.path.normpath(place.file) for place in places if isinstance(place, Place))
+    files = (os.path.normpath(place.file) for place in places if isinstance(place, SourceLine))
     return list(map(Path, dict.fromkeys(files)))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,14 +18,17 @@ def strings_in(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
         yield key, value
 
 
-def value_at(holder: Any, key: Key) -> Any:
-    """Return the value at a key, or None if there is none."""
+def value_at(holder: Any, key: Key, default: Any = None) -> Any:
+    """Return the value at a key path, or `default` if there is none."""
     try:
-        for part in key:
-            holder = holder[part]
+        return functools.reduce(operator.getitem, key, holder)
     except (LookupError, TypeError):
-        return None
-    return holder
+        return default
+
+
+def has_key(holder: Any, key: Key) -> bool:
+    missing = object()
+    return value_at(holder, key, missing) is not missing
 
 
 def with_value_at(holder: Any, key: Key, value: Any) -> Any:

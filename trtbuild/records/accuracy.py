@@ -9,7 +9,6 @@ from pydantic import Field
 from trtbuild.records import Record
 
 Stage = Literal["source", "export", "passes", "precision", "whole", "engine"]
-Status = Literal["passed", "failed", "not run"]
 
 
 class Tally(Record):
@@ -87,7 +86,7 @@ class CaseCheck(Record):
 
 class StageCheck(Record):
     stage: Stage
-    status: Status
+    status: Literal["passed", "failed", "not run"]
     note: str = ""
     cases: tuple[CaseCheck, ...] = ()
     pictures: tuple[DetectionImage, ...] = ()

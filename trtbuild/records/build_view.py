@@ -23,11 +23,6 @@ class BuildView:
         return list(self.manifest.parts.values()) or [self.manifest]
 
     @property
-    def named_parts(self) -> dict[str, Manifest]:
-        """The parts by name, in the order in which they run. Empty if there is only one graph."""
-        return self.manifest.parts
-
-    @property
     def has_driver(self) -> bool:
         """Whether a loop calls the plans, as for `split` and `kv_cache`, and not the user."""
         return self.manifest.interface is not None

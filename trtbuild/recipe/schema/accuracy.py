@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from trtbuild.errors import Key, suggest
 from trtbuild.recipe.schema.fields import (
+    AnyCase,
     FilePath,
     PythonObject,
     Section,
@@ -24,7 +25,6 @@ RANDOM = "random"
 HELD_OUT_EVERY = 4
 MOST_GENERATED = 10_000
 """No more samples are taken from a generator, since it may never end."""
-Folded = BeforeValidator(folded)
 
 
 def _media(value: dict[str, Any]) -> Media:
@@ -40,8 +40,10 @@ def _media(value: dict[str, Any]) -> Media:
 
 
 def _data_source(value: Any) -> Any:
-    if isinstance(value, dict | Media):
-        return _media(value) if isinstance(value, dict) else value
+    if isinstance(value, Media):
+        return value
+    if isinstance(value, dict):
+        return _media(value)
     if not isinstance(value, str):
         raise ValueError(
             "write a path, `file.py:generator`, `random`, or "
@@ -57,17 +59,16 @@ def is_generator(data: object) -> bool:
 
 
 Data = Annotated[str | Images | Text | Audio, BeforeValidator(_data_source)]
-Method = Literal["max", "percentile", "entropy", "mse"]
 
 
 class Calibration(Section):
     profile: dict[str, Annotated[int, Field(gt=0)]] = Field(default_factory=dict)
     """The sizes at which ranges are measured. A dimension left out keeps each sample's own."""
-    method: Annotated[Method, Folded] = "mse"
+    method: Annotated[Literal["max", "percentile", "entropy", "mse"], AnyCase] = "mse"
     """How the range of an int8 or fp8 tensor is chosen."""
     percentile: float = Field(99.99, gt=50, le=100)
     """For `method: percentile`."""
-    rounding: Annotated[Literal["compensated", "nearest"], Folded] = "compensated"
+    rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
     """How int4 weights, and those of int8 convolutions, are rounded."""
     data: Data | None = None
     """Samples to calibrate on, in place of `data`."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator
 
-from trtbuild.recipe.schema.fields import Bytes, FilePath, Many, Section, folded
+from trtbuild.recipe.schema.fields import AnyCase, Bytes, FilePath, Many, Section, folded
 
 
 def _capability(value: Any) -> str:
@@ -58,7 +58,7 @@ class Builder(Section):
     version_compatible: bool = False
     """Make a plan that later TensorRT releases load."""
     hardware_compatibility: Annotated[
-        Literal["none", "ampere_plus", "same_compute_capability"], BeforeValidator(folded)
+        Literal["none", "ampere_plus", "same_compute_capability"], AnyCase
     ] = "none"
     """Make a plan that other GPUs load."""
     compute_capabilities: Annotated[

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from trtbuild.recipe.precision import Precision
-from trtbuild.recipe.yaml.document import IntegerKey, Text
+from trtbuild.recipe.yaml.document import IntegerKey, RecipeString
 
 _DTYPE_ALIASES = {
     "fp32": "float32",
@@ -62,9 +62,7 @@ def _precision_name(value: Any) -> Any:
 
 def absolute(value: Any) -> Any:
     """A path, taken from the folder of the file that holds it."""
-    if not isinstance(value, str):
-        return value
-    return _beside(value, value)
+    return _beside(value, value) if isinstance(value, str) else value
 
 
 def _folder_or_hub_name(value: Any) -> Any:
@@ -125,7 +123,7 @@ def _plain(value: Any) -> Any:
         return type(value)(map(_plain, value))
     if isinstance(value, IntegerKey):
         return int(value)
-    return str(value) if isinstance(value, Text) else value
+    return str(value) if isinstance(value, RecipeString) else value
 
 
 DTypeName = Literal[
@@ -144,3 +142,4 @@ Bytes = Annotated[int, BeforeValidator(_byte_count), Field(gt=0, lt=1 << 62)]
 Size = Annotated[int | str, BeforeValidator(_size)]
 Plain = Annotated[Any, BeforeValidator(_plain)]
 Many = BeforeValidator(one_or_many)
+AnyCase = BeforeValidator(folded)

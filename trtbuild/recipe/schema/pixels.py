@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from trtbuild.recipe.schema.fields import Many, folded
+from trtbuild.recipe.schema.fields import AnyCase, Many
 
 FRAME = ("frame_height", "frame_width")
 """The dimensions of an input that the plan itself brings to the model's size."""
@@ -28,9 +28,9 @@ ImageSize = Annotated[tuple[Side, ...], Many, Field(min_length=1, max_length=2)]
 Scale = Annotated[float, Field(gt=0), BeforeValidator(_may_be_a_fraction)]
 Means = Annotated[tuple[float, ...], Many, Field(min_length=1)]
 Deviations = Annotated[tuple[Annotated[float, Field(gt=0)], ...], Many, Field(min_length=1)]
-Filter = Annotated[Literal["bilinear", "bicubic"], BeforeValidator(folded)]
-ChannelOrder = Annotated[Literal["rgb", "bgr"], BeforeValidator(folded)]
-Layout = Annotated[Literal["nchw", "nhwc"], BeforeValidator(folded)]
+Filter = Annotated[Literal["bilinear", "bicubic"], AnyCase]
+ChannelOrder = Annotated[Literal["rgb", "bgr"], AnyCase]
+Layout = Annotated[Literal["nchw", "nhwc"], AnyCase]
 
 
 def layout_of(shape: tuple[Any, ...]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from trtbuild.recipe.schema.fields import Section, dtype_name, folded
+from trtbuild.recipe.schema.fields import AnyCase, Section, dtype_name, folded
 from trtbuild.recipe.schema.pixels import (
     GREY,
     ChannelOrder,
@@ -26,8 +26,6 @@ MOST_DETECTIONS = 1000
 MOST_CANDIDATES = 3840  # TensorRT's TopK takes no more
 _USUAL_CANDIDATES = 1024
 
-Folded = BeforeValidator(folded)
-Share = Annotated[float, Field(ge=0, le=1)]
 _SIZE: TypeAdapter[tuple[int, ...]] = TypeAdapter(ImageSize)
 
 
@@ -120,19 +118,19 @@ class Preprocess(Section):
 
 
 class Nms(Section):
-    format: Annotated[Literal["yolov5", "yolov8", "separate"], Folded]
+    format: Annotated[Literal["yolov5", "yolov8", "separate"], AnyCase]
     """How the head holds its boxes and scores."""
     output: str | None = None
     """The head or, for `separate`, the boxes. Needed where several outputs could be meant."""
     scores: str | None = None
     """For `separate`: the output that holds the scores."""
-    box_format: Annotated[Literal["cxcywh", "xyxy", "yxyx"] | None, Folded] = None
+    box_format: Annotated[Literal["cxcywh", "xyxy", "yxyx"] | None, AnyCase] = None
     """By default `xyxy` for `separate`, and `cxcywh` for the others."""
     normalized: bool = False
     """The boxes run from 0 to 1, and not in the pixels of the model's input."""
     score: float = 0.25
     """A box must score above this."""
-    iou: Share = 0.45
+    iou: float = Field(0.45, ge=0, le=1)
     """A box is dropped if it overlaps a better one by more than this."""
     limit: int = Field(100, ge=1, le=MOST_DETECTIONS)
     """The most detections in one image."""

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe.key_paths import has_key
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # counted with aliases expanded
@@ -30,7 +31,7 @@ _YAML_FIXES = {
 }
 
 
-class Text(str):
+class RecipeString(str):
     """A string that knows the folder of its file, which is what a relative path starts from."""
 
     folder: Path
@@ -40,7 +41,7 @@ class IntegerKey(str):
     """A key such as the 0 in `{0: cat}`: a name to the recipe, and a number to the user's code."""
 
 
-class Place(str):
+class SourceLine(str):
     """`file:line`, for a message, that knows its file's absolute path."""
 
     file: Path
@@ -54,7 +55,7 @@ class Document:
     def overlaid(self, other: Document) -> Document:
         """Mappings merge; lists and scalars replace."""
         values = _merge(self.values, other.values)
-        kept = {key: place for key, place in self.places.items() if _holds(values, key)}
+        kept = {key: place for key, place in self.places.items() if has_key(values, key)}
         return Document(values, kept | other.places)
 
     def without(self, key: str) -> Document:
@@ -165,7 +166,7 @@ class _Parser:
             if kind == "float" and ":" not in node.value:  # .inf
                 return self.loader.construct_object(node)
         is_typeset = node.style is None and _TYPESET.fullmatch(node.value)
-        text = Text(node.value[1:-1] if is_typeset else node.value)
+        text = RecipeString(node.value[1:-1] if is_typeset else node.value)
         text.folder = self.folder
         return text
 
@@ -200,7 +201,7 @@ class _Parser:
     def place(self, mark: Any) -> str:
         if self.file is None:
             return self.label
-        place = Place(f"{self.label}:{mark.line + 1}" if mark else self.label)
+        place = SourceLine(f"{self.label}:{mark.line + 1}" if mark else self.label)
         place.file = self.file
         return place
 
@@ -218,15 +219,6 @@ def _too_large(place: str) -> RecipeError:
         where=place,
         fix="look for aliases that expand into one another",
     )
-
-
-def _holds(values: Any, key: Key) -> bool:
-    try:
-        for part in key:
-            values = values[part]
-    except (LookupError, TypeError):
-        return False
-    return True
 
 
 def _merge(base: Any, change: Any) -> Any:
