@@ -1,4 +1,4 @@
-"""Every failure that a user can meet: what happened, where, what to try, and the exit code."""
+"""Defines the errors that users see. Each has a message, a location, a fix and an exit code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ Key = tuple[str | int, ...]
 
 
 class TrtbuildError(Exception):
-    """Base of all errors. The pipeline turns `key` into `where`, the recipe's file and line."""
+    """The base of all errors.
+
+    `key` names the recipe key at fault. The pipeline turns it into `where`, a file and line.
+    """
 
     exit_code: ClassVar[int]
 
@@ -36,13 +39,13 @@ class TrtbuildError(Exception):
 
 
 class AccuracyError(TrtbuildError):
-    """The result is wrong."""
+    """An accuracy check failed: the outputs differ too much from the reference."""
 
     exit_code = 1
 
 
 class PrecisionFailure(AccuracyError):
-    """The recipe's precision misses its limits, and no graph pass is to blame."""
+    """The recipe's precision misses its accuracy limits, and no graph pass is the cause."""
 
 
 class RecipeError(TrtbuildError):
@@ -64,7 +67,7 @@ class MachineError(TrtbuildError):
 
 
 class InternalError(TrtbuildError):
-    """A bug in trtbuild, and no fault of the model or the recipe."""
+    """trtbuild itself has a bug. Neither the model nor the recipe is at fault."""
 
     exit_code = 5
 
@@ -77,7 +80,7 @@ class InternalError(TrtbuildError):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """The fix for a misspelt name: the nearest valid one, or else all of them."""
+    """Return the fix for a misspelt name: the closest valid name, or else a list of them all."""
     names = list(valid)
     if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
         return f"did you mean `{nearest[0]}`?"
@@ -85,19 +88,20 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[object], limit: int = 5) -> str:
+    """Join names with commas for a message, and only count those after the first `limit`."""
     items = [str(name) for name in names]
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
+    """Return the first line of an exception's message, or its type if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
 
 
 def fix_for_unreadable(path: Path) -> str | None:
-    """The two usual reasons why a file is not what its name says."""
+    """Return a fix if a file is empty or is a Git LFS pointer, and otherwise None."""
     with suppress(OSError), path.open("rb") as file:
         if not (head := file.read(64)):
             return "it is empty; copy or write it again"
@@ -107,7 +111,7 @@ def fix_for_unreadable(path: Path) -> str | None:
 
 
 def require(extra: str, *modules: str) -> None:
-    """Fail with the install command unless the modules of an optional extra are present."""
+    """Raise an error with the install command if a module of an optional extra is missing."""
     for module in modules:
         if find_spec(module) is None:
             raise MachineError(

@@ -1,4 +1,4 @@
-"""A file lock that every user of a machine can take."""
+"""Provides a file lock that every user of a machine can take."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ _POLL_S = 0.05
 
 @contextmanager
 def locked(path: Path, activity: str, patience_s: float) -> Iterator[None]:
-    """Lock a descriptor that is only open for reading, which needs no ownership of the file.
+    """Hold an exclusive lock on `path`, and raise TimeoutError after waiting `patience_s` seconds.
 
-    filelock refuses a file of another user in a folder such as /tmp. Windows has no flock, and
-    gives each user a temporary folder.
+    filelock refuses another user's file in a folder such as /tmp. So this locks a read-only
+    descriptor, which needs no ownership. Windows has no flock, but gives each user a temporary
+    folder, so filelock works there.
     """
     if sys.platform == "win32":
         with FileLock(path, timeout=patience_s):
@@ -31,7 +32,7 @@ def locked(path: Path, activity: str, patience_s: float) -> Iterator[None]:
     import fcntl
 
     with suppress(FileExistsError), path.open("xb") as created:
-        os.fchmod(created.fileno(), 0o666)  # the umask must not hide it from the next user
+        os.fchmod(created.fileno(), 0o666)  # Other users must be able to open it too.
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         deadline = time.monotonic() + patience_s

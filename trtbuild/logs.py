@@ -1,4 +1,4 @@
-"""Keeps other libraries' chatter off the terminal, unless `-v` asks for it."""
+"""Hides the log output of other libraries, unless the user passes `-v`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def is_wanted() -> bool:
 
 @contextmanager
 def python_silenced() -> Iterator[None]:
+    """Hide Python's warnings, logging and printed output inside the block."""
     with ExitStack() as stack:
         if not is_wanted():
             stack.enter_context(warnings.catch_warnings())
@@ -30,6 +31,7 @@ def python_silenced() -> Iterator[None]:
 
 @contextmanager
 def native_code_silenced() -> Iterator[None]:
+    """Hide what C and C++ libraries write to the standard error descriptor inside the block."""
     with ExitStack() as stack:
         if not is_wanted():
             stack.callback(os.close, original := os.dup(2))

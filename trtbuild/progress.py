@@ -1,4 +1,4 @@
-"""How long work tells whoever is watching what it is doing, without knowing who that is."""
+"""Lets long-running code report its progress to a listener, such as the terminal's status line."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Listener = Callable[[str, int, int], None]
-"""Takes the activity, the steps done and the steps in all (0 when that is unknown)."""
+"""A callback that takes the activity, the steps done and the total steps (0 if unknown)."""
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
@@ -20,6 +20,7 @@ def step(activity: str, done: int = 0, total: int = 0) -> None:
 
 
 def track(activity: str, items: Sequence[T]) -> Iterator[T]:
+    """Yield the items, and report each one as a step of `activity`."""
     for done, item in enumerate(items):
         step(activity, done, len(items))
         yield item
@@ -27,6 +28,7 @@ def track(activity: str, items: Sequence[T]) -> Iterator[T]:
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Send all progress reports to `listener` inside the block."""
     token = _listener.set(listener)
     try:
         yield

@@ -31,18 +31,20 @@ _PROBE_BYTES = 1 << 16
 
 
 class Protected(NamedTuple):
+    """A file that the running command must not overwrite."""
+
     path: Path
     role: str
-    """Completes the sentence "The file is ..."."""
+    """Why the file is protected. It completes the sentence "The file is ..."."""
     key: Key = ()
 
 
 class Copy(NamedTuple):
-    """The content of another file."""
+    """Tells `publish` to copy an existing file."""
 
     source: Path
     permissions: Callable[[Path], int] | None = None
-    """Gives the mode bits that the new file may keep, for one that not everyone may read."""
+    """Returns the mode bits that the copy may keep, for a file that not everyone may read."""
 
 
 Content = str | bytes | Copy
@@ -50,6 +52,8 @@ Content = str | bytes | Copy
 
 @dataclass
 class Guard:
+    """Tracks the files that one command reads and writes, so that it overwrites none of them."""
+
     read: file_reads.Recording
     written: list[Path] = field(default_factory=list)
     announced: list[Callable[[], Iterable[Protected]]] = field(default_factory=list)
@@ -63,6 +67,7 @@ class Guard:
                 yield Protected(Path(name), "a file that this command reads")
 
     def protected(self) -> Iterator[Protected]:
+        """Yield the files that were announced with `protect`, and then the files used so far."""
         for find in self.announced:
             yield from find()
         yield from self.used()
@@ -73,7 +78,10 @@ _guard: ContextVar[Guard] = ContextVar("guard")
 
 @contextmanager
 def guarded() -> Iterator[Guard]:
-    """Run a command, or one recipe of a command. An outer guard learns what an inner one used."""
+    """Track the files of a command, or of one of its recipes.
+
+    Guards nest: the outer guard also protects the files that the inner guard saw.
+    """
     outer = _guard.get(None)
     with file_reads.recording() as read:
         token = _guard.set(guard := Guard(read))
@@ -86,9 +94,9 @@ def guarded() -> Iterator[Guard]:
 
 
 def protect(find: Callable[[], Iterable[Protected]]) -> None:
-    """Announce files that will be read later, or by native code or another process.
+    """Protect files that the guard cannot see, as they are read later or outside Python.
 
-    `find` may be slow: it is called once, and only if a file that exists is to be replaced.
+    `find` may be slow. It is called at most once, and only before an existing file is replaced.
     """
     _guard.get().announced.append(functools.cache(lambda: list(find())))
 
@@ -98,7 +106,7 @@ def is_protected(path: Path) -> bool:
 
 
 def require_replaceable(paths: Iterable[Path], fix: str) -> None:
-    """Refuse now, before the work, what `write` or `publish` would refuse after it."""
+    """Raise an error if a path is a folder or a protected file. Call this early to fail fast."""
     paths = list(paths)
     for path in paths:
         if path.is_dir():
@@ -107,6 +115,7 @@ def require_replaceable(paths: Iterable[Path], fix: str) -> None:
 
 
 def refuse_overwriting(paths: Iterable[Path], protected: Iterable[Protected], fix: str) -> None:
+    """Raise an error if any of `paths` is the same file as one of `protected`."""
     if clash := _first_clash(paths, protected):
         path, other = clash
         raise RecipeError(
@@ -117,8 +126,8 @@ def refuse_overwriting(paths: Iterable[Path], protected: Iterable[Protected], fi
 
 
 def require_writable(folder: Path, role: str, fix: str) -> None:
-    """Refuse a folder that is full or read-only, or that cannot be created. Nothing is left."""
-    with _explaining(f"{role} {folder}", fix):
+    """Raise an error if a folder is full, read-only or cannot be created. This leaves no files."""
+    with _explain_os_errors(f"{role} {folder}", fix):
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         with file_reads.unrecorded(), tempfile.TemporaryFile(dir=nearest) as probe:
             probe.write(bytes(_PROBE_BYTES))
@@ -126,9 +135,9 @@ def require_writable(folder: Path, role: str, fix: str) -> None:
 
 
 def write(path: Path, text: str, fix: str, *, replace: bool = True) -> None:
-    """Write one file in place, since it may be a link, a pipe or a mounted file."""
+    """Write a text file in place. A rename would break a link, a pipe or a mounted file."""
     require_replaceable([path], fix)
-    with _explaining(str(path), fix):
+    with _explain_os_errors(str(path), fix):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w" if replace else "x", encoding="utf-8", errors="replace") as file:
             file.write(text)
@@ -138,17 +147,20 @@ def write(path: Path, text: str, fix: str, *, replace: bool = True) -> None:
 def publish(
     folder: Path, files: Mapping[str, Content], fix: str, *, remove: Sequence[str] = ()
 ) -> None:
-    """Put files into a folder in the order given, all or none. The caller holds its `lock`.
+    """Write files into a folder in the given order, all or none. The caller must hold `lock`.
 
-    Each is drafted under another name and then renamed, so no reader sees half a file, and a new
-    subfolder appears with its files in it. The files named in `remove` go last.
+    Each file is written to a staging folder and then renamed, so no reader sees half a file, and a
+    new subfolder appears complete. The files named in `remove` are deleted last.
     """
     require_replaceable((folder / name for name in (*files, *remove)), fix)
-    with _explaining(f"the output folder {folder}", fix), _drafts_in(folder, files) as drafts:
+    with (
+        _explain_os_errors(f"the output folder {folder}", fix),
+        _staging_folder(folder, files) as staging,
+    ):
         for name, content in files.items():
-            _draft(drafts / "new" / name, content)
+            _write_content(staging / "new" / name, content)
         _swap_in(
-            list(dict.fromkeys(_outermost_new(folder, name) for name in files)), drafts, folder
+            list(dict.fromkeys(_outermost_new(folder, name) for name in files)), staging, folder
         )
         for name in remove:
             (folder / name).unlink(missing_ok=True)
@@ -156,7 +168,7 @@ def publish(
 
 
 def lock(path: Path) -> AbstractContextManager[None]:
-    """Return the lock by which the commands of all users take turns at one output."""
+    """Return a lock on one output path, which is shared by all users and processes."""
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
     file = Path(tempfile.gettempdir(), f"trtbuild-output-{name}.lock")
     return locked(file, f"writing {path}", LONGEST_WAIT_S)
@@ -165,6 +177,7 @@ def lock(path: Path) -> AbstractContextManager[None]:
 def _first_clash(
     paths: Iterable[Path], protected: Iterable[Protected]
 ) -> tuple[Path, Protected] | None:
+    """Return the first path that would overwrite a protected file, together with that file."""
     existing = {found: path for path in paths if (found := _identity(path))}
     if not existing:
         return None
@@ -176,7 +189,7 @@ def _first_clash(
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """Return what all spellings of a file and all links to it share, or None if it is no file."""
+    """Return a file's device and inode, which all links to it share, or None if it is no file."""
     with suppress(OSError, ValueError):
         if path.is_file():
             return (status := path.stat()).st_dev, status.st_ino
@@ -184,7 +197,8 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def _explaining(subject: str, fix: str) -> Iterator[None]:
+def _explain_os_errors(subject: str, fix: str) -> Iterator[None]:
+    """Turn an OSError from writing `subject` into an error with a cause and a fix."""
     try:
         yield
     except OSError as error:
@@ -200,18 +214,21 @@ def _explaining(subject: str, fix: str) -> Iterator[None]:
 
 
 @contextmanager
-def _drafts_in(folder: Path, files: Iterable[str]) -> Iterator[Path]:
-    """Yield a private folder, named after the last file, since the lock covers only that output."""
+def _staging_folder(folder: Path, files: Iterable[str]) -> Iterator[Path]:
+    """Yield a temporary staging folder inside `folder`, after removing any that a crash left.
+
+    The name comes from the last file, since the caller's lock covers only that output.
+    """
     prefix = f".{Path([*files][-1]).name}.partial-"
     folder.mkdir(parents=True, exist_ok=True)
     with file_reads.unrecorded():
-        for left in folder.glob(f"{glob.escape(prefix)}*"):  # by a killed command
-            shutil.rmtree(left, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as drafts:
-            yield Path(drafts)
+        for leftover in folder.glob(f"{glob.escape(prefix)}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as staging:
+            yield Path(staging)
 
 
-def _draft(path: Path, content: Content) -> None:
+def _write_content(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, str):
         path.write_text(content, encoding="utf-8")
@@ -224,21 +241,25 @@ def _draft(path: Path, content: Content) -> None:
 
 
 def _outermost_new(folder: Path, name: str) -> Path:
+    """Return the top folder of `name` that does not exist yet, or else `name` itself."""
     missing = (each for each in reversed(Path(name).parents) if not (folder / each).exists())
     return next(missing, Path(name))
 
 
-def _swap_in(names: Sequence[Path], drafts: Path, folder: Path) -> None:
-    """An interrupt, or a file that Windows has locked, puts the earlier files back."""
-    earlier = {name: drafts / str(index) for index, name in enumerate(names)}
-    for name, kept in earlier.items():
-        with suppress(OSError):  # there is none, or the file system has no links
-            kept.hardlink_to(folder / name)
+def _swap_in(names: Sequence[Path], staging: Path, folder: Path) -> None:
+    """Move the staged files into `folder`, and restore the old files if that fails midway.
+
+    It can fail on an interrupt, or on a file that Windows has locked.
+    """
+    backups = {name: staging / str(index) for index, name in enumerate(names)}
+    for name, backup in backups.items():
+        with suppress(OSError):  # The file is new, or the file system has no hard links.
+            backup.hardlink_to(folder / name)
     try:
         for name in names:
-            (drafts / "new" / name).replace(folder / name)
+            (staging / "new" / name).replace(folder / name)
     except BaseException:
-        for name, kept in earlier.items():
-            if kept.exists() and not (drafts / "new" / name).exists():
-                kept.replace(folder / name)
+        for name, backup in backups.items():
+            if backup.exists() and not (staging / "new" / name).exists():
+                backup.replace(folder / name)
         raise

@@ -42,7 +42,7 @@ def test_an_inherited_mistake_is_shown_in_its_own_file(project):
 @pytest.mark.parametrize(
     ("bases", "words"),
     [
-        (["r0"], "circle: r0.yaml -> r0.yaml"),
+        (["r0"], "cycle: r0.yaml -> r0.yaml"),
         (["r1", "r2", "r1"], "r1.yaml -> r2.yaml -> r1.yaml"),
         (["absent"], "does not exist"),
         ([f"r{n + 1}" for n in range(40)], "more than 32 files"),
@@ -102,7 +102,7 @@ def test_overrides_reach_into_lists_and_names_with_dots(project, profiles):
         ("profiles.batch", "put an index before it"),
         ("profiles.3.batch", "no entry 3"),
         ("extends", "only in the file"),
-        ("", "is no key"),
+        ("", "is not a valid key"),
     ],
 )
 def test_a_bad_override_is_refused(project, key, words):

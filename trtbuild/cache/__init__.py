@@ -1,1 +1,1 @@
-"""Keeps each stage's result, by the content of all that it depends on."""
+"""Caches each stage's result under a hash of everything that the result depends on."""

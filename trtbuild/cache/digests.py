@@ -1,4 +1,4 @@
-"""Hashes of files, values and the installed software."""
+"""Hashes files, values and the installed software."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pydantic_core import to_json
 import trtbuild
 from trtbuild.tracking import file_reads
 
-_WORTH_REMEMBERING = 1 << 20  # bytes
+_MEMOIZE_FROM_BYTES = 1 << 20
 
 
 def of_value(value: Any) -> str:
@@ -26,20 +26,20 @@ def of_value(value: Any) -> str:
 
 @cache
 def of_software() -> str:
-    """Python, the name and version of every installed package, and trtbuild's own code."""
+    """Hash the Python version, every installed package's version, and trtbuild's source code."""
     packages = {info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")}
-    own = sorted(Path(trtbuild.__file__).parent.rglob("*.py"))
-    return of_value([sys.version, sorted(packages), [_hash_file(file) for file in own]])
+    sources = sorted(Path(trtbuild.__file__).parent.rglob("*.py"))
+    return of_value([sys.version, sorted(packages), [_hash_file(file) for file in sources]])
 
 
 class Digests:
-    """A large file is hashed again only once its size, times or inode have changed."""
+    """Hashes files, and reuses a large file's hash until its size, times or inode change."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def of(self, path: Path) -> str | None:
-        """Return a file's SHA-256, a hash of a folder's visible file names, or None for neither."""
+        """Return a file's SHA-256, a hash of a folder's visible file names, or None if missing."""
         file_reads.note(path, declared=False)
         with file_reads.unrecorded():
             return self._of(path)
@@ -51,7 +51,7 @@ class Digests:
         stamp = file_reads.stamp(path)
         if stamp is None or not path.is_file():
             return None
-        if stamp[0] < _WORTH_REMEMBERING:
+        if stamp[0] < _MEMOIZE_FROM_BYTES:
             return _hash_file(path)
         with suppress(OSError, ValueError, TypeError):
             _, known, digest = json.loads(self._memo(path).read_bytes())
@@ -62,12 +62,14 @@ class Digests:
         return digest
 
     def remember(self, path: Path, digest: str, stamp: file_reads.Stamp) -> None:
+        """Store a file's hash, to be reused while the file has this `stamp`."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self.folder / uuid.uuid4().hex
         draft.write_text(json.dumps([str(path.absolute()), stamp, digest]), encoding="utf-8")
         draft.replace(self._memo(path))
 
     def forget_missing(self) -> None:
+        """Delete the stored hashes of files that no longer exist."""
         for memo in self.folder.glob("*.json"):
             with suppress(OSError, ValueError, TypeError):
                 if not Path(json.loads(memo.read_bytes())[0]).exists():

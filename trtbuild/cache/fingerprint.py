@@ -1,6 +1,6 @@
-"""A hash of live Python objects: their code, their attributes and all that those refer to.
+"""Hashes live Python objects: their code, their attributes and every object that they refer to.
 
-It may change when nothing that matters has, which only costs a cache miss.
+The hash may change when nothing relevant has changed, which only costs a cache miss.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 class Fingerprint:
     def __init__(self, *objects: Any) -> None:
         self._hash = hashlib.sha256()
-        self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that no id is reused
+        # This keeps each object alive, so that Python cannot reuse its id.
+        self._seen: dict[int, tuple[int, Any]] = {}
         self.add(*objects)
 
     def __str__(self) -> str:
@@ -47,11 +48,11 @@ class Fingerprint:
 
 @singledispatch
 def parts(item: Any) -> Iterable[Any]:
-    """What an object consists of. By default that is what pickle would save of it."""
+    """Return the values to hash for an object. By default these are what pickle would save."""
     try:
         saved = item.__reduce_ex__(4)
         return (tuple(each) if isinstance(each, Iterator) else each for each in saved)
-    except Exception:  # each class refuses in its own way
+    except Exception:  # An object that cannot be pickled may raise any exception.
         return type(item), getattr(item, "__dict__", None)
 
 
@@ -93,7 +94,8 @@ def _content(cell: CellType) -> Iterable[Any]:
 @parts.register(FunctionType)
 def _function(function: FunctionType) -> Iterable[Any]:
     scope = function.__globals__
-    if library := _library(scope.get("__name__", "")):  # its closure may hold the user's objects
+    if library := _library_id(scope.get("__name__", "")):
+        # A library function's closure may hold the user's objects, so hash the closure too.
         return library, function.__qualname__, function.__closure__
     used = ((name, scope[name]) for name in _names_in(function.__code__) if name in scope)
     defaults = function.__defaults__, function.__kwdefaults__
@@ -109,27 +111,29 @@ def _wrapped(method: Any) -> Iterable[Any]:
 
 @parts.register(type)
 def _class(kind: type) -> Iterable[Any]:
-    if library := _library(kind.__module__):
+    if library := _library_id(kind.__module__):
         return library, kind.__qualname__
-    members = (item for item in vars(kind).items() if item[0] != "__slotnames__")  # pickle's note
+    # pickle adds `__slotnames__` to a class as a side effect, which must not change the hash.
+    members = (item for item in vars(kind).items() if item[0] != "__slotnames__")
     return kind.__bases__, *members
 
 
 @parts.register(ModuleType)
 def _module(module: ModuleType) -> Iterable[Any]:
-    if library := _library(module.__name__):
+    if library := _library_id(module.__name__):
         return [library]
     return (item for item in vars(module).items() if not item[0].startswith("__"))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that a function and its nested functions use."""
     yield from code.co_names
     for inner in code.co_consts:
         yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
-def _library(name: str) -> str | None:
-    """What stands for a module of Python or of an installed package. None for the user's own."""
+def _library_id(name: str) -> str | None:
+    """Return a string that identifies a library module's code, or None for a user's module."""
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if not file:
         return name if name in sys.builtin_module_names else None
@@ -140,5 +144,5 @@ def _library(name: str) -> str | None:
 
 @cache
 def _hash_of(file: str, stamp: file_reads.Stamp) -> str:
-    """People do edit an installed package."""
+    """Hash a library's source file, since users sometimes edit an installed package."""
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if stamp else file

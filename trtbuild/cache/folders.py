@@ -1,6 +1,6 @@
-"""Chooses a cache folder that belongs to this user alone.
+"""Chooses a cache folder that belongs to the current user alone.
 
-Entries hold copies of samples and plans that get run, so users never share them.
+Cache entries hold copies of samples and executable plans, so users must never share them.
 """
 
 from __future__ import annotations
@@ -24,28 +24,34 @@ def default_folder() -> Path:
 
 
 def private_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
-    """Return the cache folder or, if another user has it, this user's own below it or at home."""
+    """Create and return the cache folder.
+
+    If another user owns the requested folder, use a subfolder of it, or else the default folder.
+    """
     folder = asked = Path(cache_dir or default_folder()).absolute()
     if hasattr(os, "geteuid") and _is_another_users(asked):
         folder = asked / f"user-{os.geteuid()}"
         if not os.access(asked, os.W_OK | os.X_OK) or _is_another_users(folder):
             folder = Path(platformdirs.user_cache_dir("trtbuild"))
-            logger.warning("the cache %s is another user's, so %s is used", asked, folder)
+            logger.warning("the cache %s belongs to another user, so %s is used", asked, folder)
     writing.require_writable(folder, "the cache folder", _FIX)
     entries = folder / "entries"
     entries.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if entries.stat().st_mode & 0o077:  # an earlier release made it
-        with suppress(PermissionError):  # some file systems have no permissions
+    if entries.stat().st_mode & 0o077:  # Release 0.1 left the folder open to other users.
+        with suppress(PermissionError):  # Some file systems have no permissions.
             entries.chmod(0o700)
     return folder
 
 
 def _is_another_users(folder: Path) -> bool:
-    """Compare with the owner of a new file there, since network file systems map user ids."""
+    """Return whether another user owns the cache in `folder`.
+
+    This compares owners with a new file in the folder, since network file systems map user ids.
+    """
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             return (folder / "entries").stat().st_uid != os.fstat(probe.fileno()).st_uid
     except PermissionError:
         return os.path.exists(folder) and folder.stat().st_uid != os.geteuid()  # noqa: PTH110
-    except OSError:  # it is new, or `require_writable` says what is wrong with it
+    except OSError:  # The folder is new, or `require_writable` will report the problem.
         return False

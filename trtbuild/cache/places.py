@@ -1,4 +1,4 @@
-"""Remembers the folders that manifests name only by a label."""
+"""Maps folders to opaque labels, so that a manifest does not reveal absolute paths."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ LABEL = re.compile(r"elsewhere-[0-9a-f]{12}")
 
 
 class Places:
+    """Stores the folder behind each label in the cache, where only this user can look it up."""
+
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
         self._cache_dir = cache_dir
 
     def label(self, folder: Path) -> str:
-        """Return a name for a folder that tells a reader on another machine nothing about it."""
+        """Return an opaque label for a folder, and remember which folder the label stands for."""
         digest = of_value(folder)[:12]
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if self.find(label := f"elsewhere-{digest}") != folder:
@@ -27,6 +29,7 @@ class Places:
         return label
 
     def find(self, label: str) -> Path | None:
+        """Return the folder behind a label, or None if this cache did not create the label."""
         if LABEL.fullmatch(label):
             with suppress(FileNotFoundError):
                 return Path(os.fsdecode((self._folder / label).read_bytes()))

@@ -1,8 +1,8 @@
-"""The cache folder.
+"""Stores the results of stages in the cache folder.
 
 An entry is a folder that never changes once its index is written. A process holds a lock file
-inside each entry that it uses, and nothing with a held lock is removed. So builds can share the
-cache, and whatever a killed one left behind is swept by the next.
+inside each entry that it uses, and a locked entry is never removed. So builds can share the cache,
+and the next build cleans up whatever a killed build left behind.
 """
 
 from __future__ import annotations
@@ -32,11 +32,12 @@ from trtbuild.records.manifest import File
 from trtbuild.tracking import file_reads
 
 R = TypeVar("R", bound=Record)
-Witness = Callable[[Path], str]
-"""The part of a key that needs the entry's own files. It must answer as when they were made."""
+Validator = Callable[[Path], str]
+"""Computes a value from an entry's folder. The entry is reused only if the value is unchanged."""
 DEFAULT_LIMIT = "20GiB"
 _INDEX = "index.json"
-_OWN_FOLDERS = "*-" + "[0-9a-f]" * 12  # `--cache-dir` may name a folder that holds other things
+# Only folders that match are ever removed, since `--cache-dir` may hold other files too.
+_ENTRY_PATTERN = "*-" + "[0-9a-f]" * 12
 logger = logging.getLogger(__name__)
 
 
@@ -50,20 +51,22 @@ class _Index(Record):
 
 @dataclass(frozen=True)
 class Entry(Generic[R]):
+    """A stage's cached result: a record, and a folder of files."""
+
     folder: Path
     record: R
     files: dict[str, File]
     sources: dict[str, str]
-    """The hash of each file that was read to make it."""
+    """The hash of each source file that was read to make the entry."""
 
     @property
     def digest(self) -> str:
-        """Stands for the entry's content in the keys of later stages."""
+        """Return a hash of the entry's content, for use in the cache keys of later stages."""
         return digests.of_value([self.record.model_dump(), self.files])
 
 
 class Cache(ExitStack):
-    """Entries stay in place until the cache is closed."""
+    """An open cache. Every entry that it returns stays on disk until the cache is closed."""
 
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, *, force: bool = False
@@ -83,7 +86,7 @@ class Cache(ExitStack):
         self.callback(self._trim)
 
     def declare(self, paths: Iterable[Path]) -> None:
-        """Make a source of each file that is read at or below these paths, which a recipe names."""
+        """Treat every file that is read at or below these paths as a source of the stage."""
         self._named.update(paths)
 
     def stage(
@@ -92,41 +95,41 @@ class Cache(ExitStack):
         key: Any,
         kind: type[R],
         make: Callable[[Path], R],
-        witness: Witness = lambda folder: "",
+        validator: Validator = lambda folder: "",
     ) -> Entry[R]:
-        """The result for `key`, made now by `make(folder)` unless its sources are unchanged."""
+        """Return the cached entry for `key`, or call `make(folder)` if none is up to date."""
         label = _label(name, key)
         # A second build of the same thing waits for the first. The keys of one stage share 256 lock
         # files, and no two stages share any, since one stage may run inside another.
         with FileLock(self.folder / "locks" / f"{name}-{label[-2:]}.lock"):
-            if entry := self.find(name, key, kind, witness):
+            if entry := self.find(name, key, kind, validator):
                 logger.info("the %s stage is unchanged, and comes from the cache", name)
                 return entry
-            return self._make(label, make, witness)
+            return self._make(label, make, validator)
 
     def find(
-        self, name: str, key: Any, kind: type[R], witness: Witness = lambda folder: ""
+        self, name: str, key: Any, kind: type[R], validator: Validator = lambda folder: ""
     ) -> Entry[R] | None:
-        """With `force`, only what was made since this cache was opened."""
+        """Return an up-to-date entry for `key`, or None. With `force`, ignore earlier runs."""
         for folder in self._entries.glob(f"{_label(name, key)}-*"):
             is_usable = not self.force or folder in self._made
-            if is_usable and (entry := self._reuse(folder, kind, witness)):
+            if is_usable and (entry := self._reuse(folder, kind, validator)):
                 for path in entry.sources:
                     file_reads.note(path)
                 return entry
         return None
 
     def once(self, make: Callable[[Path], R]) -> Entry[R]:
-        """A result that no later command reuses."""
+        """Call `make(folder)`, and return the result as an entry that no later command reuses."""
         return self._make("once", make, None)
 
     def sources_among(self, read: file_reads.Recording) -> dict[str, str]:
         """Hash the files that the recipe, a loader or the user's own code declared."""
-        own = [path for path in read if self._is_source(Path(path), path in read.declared)]
-        return {path: digest for path in own if (digest := self.digests.of(Path(path)))}
+        paths = [path for path in read if self._is_source(Path(path), path in read.declared)]
+        return {path: digest for path in paths if (digest := self.digests.of(Path(path)))}
 
     def scratch(self, label: str = "scratch") -> Path:
-        """An empty folder that is swept once the cache is closed, unless it becomes an entry."""
+        """Return an empty folder, which is removed on closing unless it becomes an entry."""
         folder = self._entries / f"{label}-{uuid.uuid4().hex[:12]}"
         self._has_grown = True
         with self._housekeeping:
@@ -134,7 +137,8 @@ class Cache(ExitStack):
             self._hold(folder)
         return folder
 
-    def _reuse(self, folder: Path, kind: type[R], witness: Witness) -> Entry[R] | None:
+    def _reuse(self, folder: Path, kind: type[R], validator: Validator) -> Entry[R] | None:
+        """Return the entry in `folder` if its files and sources are unchanged, or else None."""
         try:
             with file_reads.unrecorded(), self._housekeeping:
                 index = _Index.model_validate_json((folder / _INDEX).read_bytes())
@@ -145,11 +149,11 @@ class Cache(ExitStack):
                     return None
             (folder / _INDEX).touch()
             entry = Entry(folder, kind.model_validate(index.record), index.files, index.sources)
-        except (OSError, ValidationError):  # a damaged entry is only a miss
+        except (OSError, ValidationError):  # A damaged entry counts as a cache miss.
             return None
-        return entry if witness(folder) == index.witness else None
+        return entry if validator(folder) == index.witness else None
 
-    def _make(self, label: str, make: Callable[[Path], R], witness: Witness | None) -> Entry[R]:
+    def _make(self, label: str, make: Callable[[Path], R], validator: Validator | None) -> Entry[R]:
         superseded = list(self._entries.glob(f"{label}-*/{_INDEX}")) if self.force else []
         self._made.add(folder := self.scratch(label))
         with file_reads.recording() as stamps:
@@ -161,10 +165,10 @@ class Cache(ExitStack):
             if file.is_file() and file.suffix != ".lock" and (digest := self.digests.of(file))
             for name in [file.relative_to(folder).as_posix()]
         }
-        # A source that changed while it was being used leaves a result that matches no content.
-        if witness and all(stamps[path] in (None, file_reads.stamp(path)) for path in sources):
+        # Do not index the result if a source changed meanwhile, since it may mix two versions.
+        if validator and all(stamps[path] in (None, file_reads.stamp(path)) for path in sources):
             stored = record.model_dump(mode="json")
-            index = _Index(record=stored, files=files, sources=sources, witness=witness(folder))
+            index = _Index(record=stored, files=files, sources=sources, witness=validator(folder))
             (folder / _INDEX).write_text(secrets.hidden(index.model_dump_json()), encoding="utf-8")
         for old in superseded:
             old.unlink(missing_ok=True)
@@ -172,7 +176,7 @@ class Cache(ExitStack):
 
     def _is_source(self, path: Path, is_declared: bool) -> bool:
         places = {path, *path.parents}
-        if places & self._held:  # an earlier stage's result, which the key stands for
+        if places & self._held:  # The key already covers an earlier stage's files.
             return False
         return is_declared or (bool(places & self._named) and path.is_file())
 
@@ -183,12 +187,12 @@ class Cache(ExitStack):
         self.enter_context(FileLock(lock))
 
     def _trim(self) -> None:
-        """Remove what was never finished, then the least recently used entries over the limit."""
-        if not self._has_grown:  # a batch of unchanged recipes must not read every entry for each
+        """Remove unfinished entries, and the least recently used entries over the size limit."""
+        if not self._has_grown:  # Nothing was added, so skip the slow scan of every entry.
             return
         with suppress(OSError), file_reads.unrecorded(), self._housekeeping:
             total, removed = 0, False
-            for folder in sorted(self._entries.glob(_OWN_FOLDERS), key=_last_use, reverse=True):
+            for folder in sorted(self._entries.glob(_ENTRY_PATTERN), key=_last_use, reverse=True):
                 finished = (folder / _INDEX).exists()
                 total += sum(file.stat().st_size for file in folder.rglob("*")) if finished else 0
                 if (total > self.limit or not finished) and not _is_held(folder):
@@ -210,7 +214,8 @@ def _size_limit() -> int:
         return TypeAdapter(Bytes).validate_python(text)
     except ValidationError:
         raise RecipeError(
-            f"TRTBUILD_CACHE_SIZE is `{text}`, which is no size", fix="write it like `20GiB`"
+            f"TRTBUILD_CACHE_SIZE is `{text}`, which is not a valid size",
+            fix="write it like `20GiB`",
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Recipes: YAML in, frozen models out, with the file and line of every key."""
+"""Loads YAML recipes into frozen pydantic models, and remembers each key's file and line."""
 
 from trtbuild.recipe.schema.root import Recipe
 from trtbuild.recipe.yaml.loading import load_recipe, load_recipes

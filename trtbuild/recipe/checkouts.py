@@ -1,4 +1,4 @@
-"""Recognises a recipe in another checkout, where all its absolute paths differ."""
+"""Recognises a recipe after its checkout has moved, which changes all of its absolute paths."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbuild.recipe.yaml.document import SourceLine
 
 
 def files_of(recipe: Recipe) -> list[Path]:
-    """The file that a recipe was read from, then those that it extends."""
+    """Return the file that a recipe was read from, followed by the files that it extends."""
     places = [recipe._places.get(()), *recipe._places.values()]
     files = (os.path.normpath(place.file) for place in places if isinstance(place, SourceLine))
     return list(map(Path, dict.fromkeys(files)))
@@ -22,31 +22,37 @@ def files_of(recipe: Recipe) -> list[Path]:
 
 @dataclass(frozen=True)
 class Move:
-    """A recipe file's path when it was built, on any system, and its path now."""
+    """Maps paths from where a recipe was built to where the recipe is now.
+
+    `old` is the recipe file's path at build time, on any operating system. `new` is its path now.
+    """
 
     old: str
     new: Path
 
     @classmethod
     def between(cls, old_files: Iterable[str], recipe: Recipe) -> Move:
-        """No move at all unless both came from files."""
+        """Return the move from a stored build to `recipe`. It changes nothing if either has no
+        file.
+        """
         pairs = zip(old_files, files_of(recipe), strict=False)
         return cls(*next(pairs, ("/", Path("/"))))
 
     def find(self, old: str) -> Path:
+        """Return the moved path if that exists, and otherwise the old path."""
         moved = Path(self.path(old))
         return moved if moved.exists() else Path(old)
 
     def path(self, old: str) -> str:
-        """Where a path is now, if it moved along with the recipe."""
+        """Return where a path would be now if it had moved along with the recipe."""
         path, folder = PureWindowsPath(old), PureWindowsPath(self.old).parent
         if not path.root:
             return old
-        way = posixpath.relpath(f"/{path.as_posix()}", f"/{folder.as_posix()}")
-        return os.path.normpath(self.new.parent / way)
+        relative = posixpath.relpath(f"/{path.as_posix()}", f"/{folder.as_posix()}")
+        return os.path.normpath(self.new.parent / relative)
 
     def same(self, old: Any, new: Any) -> bool:
-        """Whether two recipes, as JSON, differ in nothing but this move."""
+        """Return whether two recipes, as JSON, are equal apart from the moved paths."""
         if isinstance(old, dict) and isinstance(new, dict):
             return old.keys() == new.keys() and all(self.same(old[key], new[key]) for key in old)
         if isinstance(old, list) and isinstance(new, list):

@@ -1,6 +1,6 @@
-"""A size in a shape: a number, a dimension's name, or arithmetic on names such as `past + new`.
+"""Parses and evaluates the sizes in a shape: numbers, names, or arithmetic such as `past + new`.
 
-A text that a profile ranges is a name, whatever it looks like.
+A string that a profile gives a range to is always a name, even if it looks like arithmetic.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
 }
 _SYNTAX = (ast.BinOp, ast.Name, ast.Load, *_OPERATORS)
-_LONGEST = 200  # characters
+_MAX_LENGTH = 200  # characters
 
 
 def names_in(size: int | str | None, ranged: Collection[str]) -> list[str]:
-    """The dimensions that a size depends on. `ranged` are those that the profiles name."""
+    """Return the dimension names that a size depends on. `ranged` has the profiles' names."""
     if not isinstance(size, str):
         return []
     formula = None if size in ranged else _parsed(size)
@@ -35,32 +35,34 @@ def names_in(size: int | str | None, ranged: Collection[str]) -> list[str]:
 
 
 def exact_size(size: int | str, sizes: Mapping[str, Any]) -> Any:
-    """A division may leave a fraction. `sizes` may hold arrays, which broadcast."""
+    """Evaluate a size without rounding. The values in `sizes` may be arrays, which broadcast."""
     if not isinstance(size, str):
         return size
     formula = None if size in sizes else _parsed(size)
-    return _value(formula, sizes) if formula else sizes[size]
+    return _evaluate(formula, sizes) if formula else sizes[size]
 
 
 def size_at(size: int | str, sizes: Mapping[str, Any]) -> Any:
+    """Evaluate a size for the given dimension sizes, and round it to an integer."""
     exact = exact_size(size, sizes)
     return exact.round().astype(int) if hasattr(exact, "round") else round(exact)
 
 
 @lru_cache(maxsize=4096)
 def _parsed(text: str) -> ast.expr | None:
+    """Return the syntax tree of an integer arithmetic expression, or None for any other text."""
     try:
-        formula = ast.parse(text[:_LONGEST].strip(), mode="eval").body
+        formula = ast.parse(text[:_MAX_LENGTH].strip(), mode="eval").body
     except (SyntaxError, ValueError):
         return None
     is_arithmetic = all(
         type(node.value) is int if isinstance(node, ast.Constant) else isinstance(node, _SYNTAX)
         for node in ast.walk(formula)
     )
-    return formula if is_arithmetic and len(text) <= _LONGEST else None
+    return formula if is_arithmetic and len(text) <= _MAX_LENGTH else None
 
 
-def _value(node: Any, sizes: Mapping[str, Any]) -> Any:
+def _evaluate(node: Any, sizes: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.BinOp):
-        return _OPERATORS[type(node.op)](_value(node.left, sizes), _value(node.right, sizes))
+        return _OPERATORS[type(node.op)](_evaluate(node.left, sizes), _evaluate(node.right, sizes))
     return sizes[node.id] if isinstance(node, ast.Name) else node.value

@@ -1,4 +1,4 @@
-"""Reads and changes a recipe's JSON by key."""
+"""Reads and changes nested JSON by key path, such as `("profiles", 0, "batch")`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from trtbuild.errors import Key
 
 
 def strings_in(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
+    """Yield every string in nested dicts and lists, with its key path."""
     if isinstance(value, dict | list):
         for part, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from strings_in(item, (*key, part))
@@ -32,7 +33,7 @@ def has_key(holder: Any, key: Key) -> bool:
 
 
 def with_value_at(holder: Any, key: Key, value: Any) -> Any:
-    """Return a copy with another value at a key that exists."""
+    """Return a copy of `holder` with `value` at `key`, which must exist already."""
     if not key:
         return value
     changed = holder.copy()

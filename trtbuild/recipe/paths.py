@@ -1,4 +1,4 @@
-"""The files and folders that a recipe names."""
+"""Finds the files and folders that a recipe names."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trtbuild.recipe.schema.fields import is_reference
 from trtbuild.recipe.schema.root import Recipe
 from trtbuild.tracking.file_reads import stamp
 
-# A build makes the first of these, and the others hold the user's own names and values.
+# These keys name no input file: a build creates the timing cache, and the rest hold free text.
 _NOT_READ = (
     ("builder", "timing_cache"),
     ("model", "args"),
@@ -24,7 +24,7 @@ _NOT_READ = (
 
 
 def named_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
-    """Each path that a build must read, with the key that names it."""
+    """Yield each path that a build must read, with the key that names it."""
     for key, text in strings_in(recipe.as_json()):
         path = path_in(text)
         if path.is_absolute() and not any(key[: len(each)] == each for each in _NOT_READ):
@@ -32,7 +32,7 @@ def named_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
 
 
 def argument_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
-    """Each text in `model.args` as a path, since the model may open it."""
+    """Yield each string in `model.args` as a path, since the model may open it as a file."""
     return ((key, Path(text)) for key, text in strings_in(recipe.model.args, ("model", "args")))
 
 
@@ -49,5 +49,5 @@ def keys_of_paths(recipe: Recipe) -> tuple[Key, ...]:
 
 
 def path_in(text: str) -> Path:
-    """Return the path in a value, which may be `file.py:name`."""
+    """Return the path in a recipe value. For `file.py:name`, that is `file.py`."""
     return Path(text.rpartition(":")[0] if is_reference(text) else text)

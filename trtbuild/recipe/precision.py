@@ -1,4 +1,4 @@
-"""The precisions that a graph can compute in, and their one order."""
+"""Defines the precisions that a graph can compute in, and their order."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from enum import Enum
 
 
 class Precision(str, Enum):
-    """The members run from the highest precision to the lowest, and each equals its name."""
+    """A number format. Members are ordered from highest to lowest, and compare equal to strings."""
 
     EXACT = "exact"
     """Integer arithmetic, which rounds nothing. A recipe cannot ask for it."""

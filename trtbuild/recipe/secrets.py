@@ -20,42 +20,42 @@ _SECRET_NAME = re.compile(
 )
 _TOKEN_NAME = re.compile(r"(.*_)?token")
 _VOCABULARY_NAME = re.compile(r"(.*_)?(bos|eos|pad|unk|sep|cls|class|mask|start|end)_token")
-_CREDENTIAL = re.compile(r"(Bearer )?[^\s<\[]\S{5,}")  # unlike `cls`, `[PAD]` or `<|image|>`
-_FORMS = re.compile(
+_CREDENTIAL = re.compile(r"(Bearer )?[^\s<\[]\S{5,}")  # This skips `cls`, `[PAD]` and `<|image|>`.
+_SECRET_PATTERN = re.compile(
     r"\b(hf|ghp|gho|ghs|api_org)_[A-Za-z0-9]{16,}"
     r"|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"
     r"|(?:(?<=token=)|(?<=[sS]ignature=)|(?<=[?&]sig=)|(?<=api_key=))[\w%.+/=-]{8,}"
 )
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_SHORTEST = 6  # a shorter value would also match ordinary words
-_known: set[str] = set()
+_MIN_LENGTH = 6  # A shorter secret would also match ordinary words.
+_known_secrets: set[str] = set()
 
 
 def hidden(text: str) -> str:
     """Return the text with each secret replaced."""
-    values = _known | {os.environ.get(name, "") for name in _VARIABLES}
+    values = _known_secrets | {os.environ.get(name, "") for name in _VARIABLES}
     for value in sorted(values, key=len, reverse=True):
-        if len(value) >= _SHORTEST:
+        if len(value) >= _MIN_LENGTH:
             text = text.replace(value, HIDDEN)
-    return _FORMS.sub(HIDDEN, text)
+    return _SECRET_PATTERN.sub(HIDDEN, text)
 
 
 def hidden_in(value: Any, key: Key = ()) -> Any:
     """Return a recipe's JSON with its secrets replaced, and remember them for `hidden`."""
     if _is_secret(key, value):
-        _known.update(text for _, text in strings_in(value) if text != HIDDEN)
+        _known_secrets.update(text for _, text in strings_in(value) if text != HIDDEN)
         return HIDDEN
     if isinstance(value, dict):
         return {name: hidden_in(item, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [hidden_in(item, (*key, index)) for index, item in enumerate(value)]
     if isinstance(value, str) and "args" in key:
-        return _FORMS.sub(HIDDEN, value)
+        return _SECRET_PATTERN.sub(HIDDEN, value)
     return value
 
 
 def left_out_of(value: Any) -> Any:
-    """Return a recipe's JSON without its secrets, which do not make it another recipe."""
+    """Return a recipe's JSON without its secrets, so that a new token is not a recipe change."""
 
     def pruned(item: Any) -> Any:
         if isinstance(item, dict):
@@ -71,6 +71,7 @@ def missing_from(recipe: dict[str, Any]) -> list[Key]:
 
 
 def _is_secret(key: Key, value: Any) -> bool:
+    """Return whether a value under `args` is a credential, judging by its key and its form."""
     if "args" not in key[:-1] or value is None or isinstance(value, bool):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(key[-1])).lower()

@@ -1,4 +1,4 @@
-"""What the stages hand on and the manifest stores: plain data that imports nothing heavy."""
+"""Defines the plain data that stages pass on and manifests store. It imports no heavy library."""
 
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Record(BaseModel):
-    """Unknown fields are ignored, so that an older release reads a newer one's additions."""
+    """The base of all records. It ignores unknown fields, so old releases can read newer files."""
 
     # Defaults are validated, so that a record hashes the same before and after it is stored.
     model_config = ConfigDict(frozen=True, validate_default=True)

@@ -1,4 +1,4 @@
-"""The outcome of comparing a stage with the reference."""
+"""Defines the results of comparing a stage's outputs with the reference outputs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Stage = Literal["source", "export", "passes", "precision", "whole", "engine"]
 
 
 class Tally(Record):
-    """How detections compare. Those within the allowance of the score threshold do not count."""
+    """Counts how detections differ from the reference, ignoring boxes near the score threshold."""
 
     pictures: int = 0
     expected: int = 0
@@ -20,16 +20,16 @@ class Tally(Record):
     gained: int = 0
     moved: int = 0
     matched: int = 0
-    """Pairs of boxes, at any score."""
+    """The number of boxes that were paired with a reference box, at any score."""
     error: float = 0.0
-    """The sum of those pairs' relative errors."""
+    """The sum of the relative errors of all matched pairs."""
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(**{name: value + getattr(other, name) for name, value in self})
 
     def __str__(self) -> str:
         changes = f"{self.lost} lost, {self.gained} gained, {self.moved} moved"
-        return f"{self.expected} detection(s) in {self.pictures} picture(s): {changes}"
+        return f"{self.expected} detection(s) in {self.pictures} image(s): {changes}"
 
 
 class Box(Record):
@@ -39,31 +39,33 @@ class Box(Record):
 
 
 class DetectionImage(Record):
-    """An input with the source's detections and a stage's."""
+    """An input image with the expected and the actual detections, for the HTML report."""
 
     case: str
     size: tuple[int, int]
-    """Its width and height, in the boxes' pixels."""
+    """The image's width and height, in the same pixels as the boxes."""
     jpeg: str
-    """A small copy, in Base64."""
+    """A thumbnail of the image, in Base64."""
     tally: Tally
     expected: tuple[Box, ...]
     actual: tuple[Box, ...]
 
 
 class OutputCheck(Record):
+    """The result of comparing one output in one test case."""
+
     name: str
     error: float | None
-    """Relative L2 error, or the share of integers that differ. None where neither exists."""
+    """The relative L2 error, or the fraction of integers that differ. None if undefined."""
     raw_error: float | None = None
-    """The same for the whole output, before any allowance. For detections, the worst box's."""
+    """The whole output's error before any allowance. For detections, the worst box's error."""
     tolerance: float
     allowances: tuple[str, ...] = ()
     """The names of the allowances that were used."""
     quantity: str | None = None
-    """Where an output mixes several quantities, the worst one, whose error `error` is."""
+    """The part of a mixed output, such as its boxes or its scores, that has the worst error."""
     used_share: float = 0.0
-    """How much of its tightest limit the output uses: above 1 if it is wrong."""
+    """The error as a fraction of the output's tightest limit. Above 1, the check fails."""
     metrics: dict[str, float] = Field(default_factory=dict)
     """The values of `cosine`, `worst_channel` and `top_k`, where the recipe asks for them."""
     problem: str | None = None
@@ -71,28 +73,30 @@ class OutputCheck(Record):
 
 
 class CaseCheck(Record):
-    """One stage at one shape."""
+    """The result of running one stage on one test case."""
 
     kind: str
     profile: int
     sizes: dict[str, int]
     method: Literal["values", "shapes"] = "values"
     plan_profile: int | None = None
-    """For the engine, the profile of the plan that it ran in."""
+    """The index of the optimization profile that the plan ran in. Only the engine stage has it."""
     runner: str | None = None
-    """For the engine, what ran the plan: `polygraphy`, or `Engine` with its CUDA graphs."""
+    """What ran the plan in the engine stage: `polygraphy`, or `Engine` with CUDA graphs."""
     outputs: tuple[OutputCheck, ...] = ()
 
 
 class StageCheck(Record):
+    """The result of checking one stage on all test cases."""
+
     stage: Stage
     status: Literal["passed", "failed", "not run"]
     note: str = ""
     cases: tuple[CaseCheck, ...] = ()
     pictures: tuple[DetectionImage, ...] = ()
-    """Those on which the detections differ most."""
+    """The images on which the detections differ most from the reference."""
     samples_read: int | None = None
-    """For the source stage, how many samples the recipe's `data` holds."""
+    """The number of samples in the recipe's `data`. Only the source stage has it."""
 
     @property
     def samples_judged(self) -> int:

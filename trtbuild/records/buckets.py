@@ -1,4 +1,4 @@
-"""Exact profiles for the sizes that calls are padded up to."""
+"""Describes buckets, which are fixed-shape profiles that `Engine` pads calls up to."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from trtbuild.records import Record
 
 
 class Padding(Record):
-    """How a call grows to a bucket with no change to its result, as the build has checked."""
+    """Describes how to pad a call up to a bucket without changing its result."""
 
     dimensions: tuple[str, ...] = ()
-    """Those along which a call may be padded, at their end."""
+    """The dimensions that may be padded. Padding goes at the end of each."""
     fills: dict[str, float] = Field(default_factory=dict)
-    """By input, the value of its padding."""
+    """The value to pad with, by input name."""
     output_axes: dict[str, tuple[str | None, ...]] = Field(default_factory=dict)
-    """By output, the dimension that each axis is cut back to, or None."""
+    """For each axis of each output, the dimension whose original size it is cut to, or None."""
     refused: dict[str, str] = Field(default_factory=dict)
-    """By dimension, why padding it would change the result."""
+    """The dimensions that cannot be padded, each with the reason."""
 
 
 class Bucket(Record):
     sizes: dict[str, int]
     pads_from: dict[str, int]
-    """The smallest sizes that are padded up to it."""
+    """The smallest sizes that are padded up to this bucket."""
     is_auto: bool = False
 
 
 class Footprint(Record):
-    """What a plan takes. Only a GPU can tell the last two."""
+    """A plan's file size, GPU memory and warm-up time. The last two need a GPU to measure."""
 
     plan_bytes: int
     device_memory: int | None = None

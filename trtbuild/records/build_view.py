@@ -19,23 +19,24 @@ class BuildView:
 
     @property
     def parts(self) -> list[Manifest]:
-        """One manifest for each graph, in the order in which they run."""
+        """Return one manifest for each graph, in the order in which the graphs run."""
         return list(self.manifest.parts.values()) or [self.manifest]
 
     @property
     def has_driver(self) -> bool:
-        """Whether a loop calls the plans, as for `split` and `kv_cache`, and not the user."""
+        """Return whether `Engine` calls the plans in a loop or chain, for `kv_cache` or `split`."""
         return self.manifest.interface is not None
 
     @property
     def interface(self) -> Bindings:
-        """What `Engine` takes and gives."""
+        """Return the inputs and outputs that a caller of `Engine` sees."""
         return self.manifest.interface or self.manifest.bindings
 
     def check(self, stage: Stage) -> StageCheck:
         return next(each for each in self.manifest.accuracy if each.stage == stage)
 
     def with_parts(self, parts: Sequence[Manifest]) -> Manifest:
+        """Return the whole build's manifest, with the manifests of its parts replaced."""
         if not self.manifest.parts:
             return parts[0]
         named = dict(zip(self.manifest.parts, parts, strict=True))

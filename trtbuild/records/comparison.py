@@ -1,4 +1,4 @@
-"""What `trtbuild compare` found."""
+"""Defines the result of `trtbuild compare`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ GateStatus = Literal["passed", "failed", "accepted", "not run"]
 
 
 class Gate(Record):
+    """One of the three checks that a new build must pass against an old build."""
+
     name: Literal["interface", "results", "speed"]
     status: GateStatus
     details: tuple[str, ...] = ()
 
 
 class Change(Record):
+    """A difference between two builds, which is reported but fails nothing."""
+
     of: Literal["recipe", "weights", "versions", "precision"]
     what: str
 

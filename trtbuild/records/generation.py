@@ -1,4 +1,4 @@
-"""The interface of a plan with a key-value cache."""
+"""Describes the interface and the generation settings of a decoder with a KV cache."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from trtbuild.recipe.schema.fields import Many
 from trtbuild.records import Record
 
 TOKENS, PAST, NEW, LOGITS = "input_ids", "past_lengths", "new_lengths", "logits"
-"""The decoder's own bindings. Its other inputs are its cache and the encoder's outputs."""
+"""The decoder's fixed binding names. Its other inputs are the KV cache and encoder outputs."""
 CACHE = "cache"
-"""The kind of an input that holds keys or values. Checks keep it as zeros that take no memory."""
+"""The `kind` of a KV cache input. Test cases store it as broadcast zeros, to save memory."""
 ENCODER, DECODER = "encoder", "decoder"
 NOT_GREEDY: dict[str, Any] = {
     "do_sample": False,
@@ -30,7 +30,7 @@ NOT_GREEDY: dict[str, Any] = {
     "max_time": None,
     "no_speech_threshold": None,
 }
-"""The settings of `generate` that a greedy loop cannot follow, each with its value when off."""
+"""The settings that greedy decoding cannot apply, each with the value that turns it off."""
 _SEARCH_OPTIONS = {
     "do_sample": "temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff".split(),
     "num_beams": "length_penalty early_stopping num_beam_groups diversity_penalty".split(),
@@ -39,10 +39,10 @@ Tokens = Annotated[tuple[int, ...], Many]
 
 
 class GenerationSettings(Record):
-    """The checkpoint's settings that change what `generate` gives, by transformers' names."""
+    """The checkpoint's settings that affect `generate`, named as in transformers."""
 
     start_tokens: tuple[int | None, ...] = ()
-    """What an encoder-decoder's text begins with. None is the likeliest of `language_tokens`."""
+    """An encoder-decoder's first tokens. None stands for the likeliest of `language_tokens`."""
     language_tokens: Tokens = ()
     eos_token_id: Tokens = ()
     pad_token_id: int | None = None
@@ -62,11 +62,11 @@ class GenerationSettings(Record):
     suppress_tokens: Tokens = ()
     begin_suppress_tokens: Tokens = ()
     not_greedy: dict[str, Any] = Field(default_factory=dict)
-    """Those that ask for more than a greedy loop does, such as sampling or beam search."""
+    """The checkpoint's settings that need more than greedy decoding, such as beam search."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> GenerationSettings:
-        """Pick them from a generation config. A setting that is None has its default."""
+        """Read the settings from a generation config. A value of None means the default."""
         given = {name: value for name, value in settings.items() if value is not None}
         searches = [name for name, off in NOT_GREEDY.items() if given.get(name, off) != off]
         options = [option for name in searches for option in _SEARCH_OPTIONS.get(name, ())]
@@ -78,25 +78,28 @@ class GenerationSettings(Record):
 
     @property
     def greedy_overrides(self) -> str:
-        """The arguments that turn off what a greedy loop cannot do; empty if there is nothing."""
+        """Return the keyword arguments that turn off all non-greedy settings, for a message."""
         return ", ".join(f"{n}={off}" for n, off in NOT_GREEDY.items() if n in self.not_greedy)
 
 
 class Generation(Record):
+    """Describes how to call a decoder's plan."""
+
     capacity: int
     vocabulary: int
     batches: tuple[int, int]
-    """The fewest and the most rows."""
+    """The minimum and maximum batch size."""
     longest_piece: int
+    """The most tokens in one prefill chunk."""
     has_encoder: bool = False
     settings: GenerationSettings | None = None
-    """None in a manifest of release 0.1."""
+    """The checkpoint's generation settings. Manifests of release 0.1 have none."""
 
     @property
     def tokens(self) -> str:
-        """The name under which a caller gives the decoder's tokens."""
-        return f"{'decoder_' * self.has_encoder}input_ids"
+        """Return the input name under which a caller passes the decoder's tokens."""
+        return "decoder_input_ids" if self.has_encoder else "input_ids"
 
     @property
     def mask(self) -> str:
-        return f"{'decoder_' * self.has_encoder}attention_mask"
+        return "decoder_attention_mask" if self.has_encoder else "attention_mask"

@@ -1,4 +1,4 @@
-"""Facts about a model and what was done to its graph."""
+"""Describes a graph's inputs and outputs, where its nodes come from, and what passes changed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trtbuild.records import Record
 
 
 def count_of(output: str) -> str:
-    """The output that holds the true shape of one that is padded to a fixed length."""
+    """Return the name of the extra output that holds the true shape of a padded output."""
     return f"{output}_shape"
 
 
@@ -21,13 +21,13 @@ class Table(Record):
     """An axis that the graph indexes with an input's values, such as an embedding's rows."""
 
     rows: int | str
-    """Its size: a number, or the size of another input's axis as that is written."""
+    """The axis's size: a number, or the name or expression of another input's dimension."""
     offset: int = 0
     """What the graph adds to each id before the lookup."""
     columns: tuple[int, int, int] | None = None
-    """If only a part of the input indexes it: that axis, and the start and the end along it."""
+    """The axis, start and end of the slice of the input that holds the ids. None means all."""
     wraps: bool = True
-    """Whether the source counts a negative index from the end, and does not refuse it."""
+    """Whether the source model accepts a negative index, counting from the end."""
 
 
 class TensorSpec(Record):
@@ -41,18 +41,19 @@ class TensorSpec(Record):
     kind: str | None = None
     of: int | str | None = None
     is_guessed: bool = False
-    """Whether `kind` is a guess, and not the recipe's word."""
+    """Whether trtbuild guessed `kind`, because the recipe does not state it."""
     fed_by: str | None = None
-    """For an input that is state: the output that is its value on the next call."""
+    """For a state input, the output that becomes its value in the next call."""
     initial: Any = None
     """The state's value on the first call, to be broadcast. None means zeros."""
     is_aliased: bool = False
     """Whether the plan writes `fed_by` in place, so that both must be bound to one address."""
     tables: tuple[Table, ...] = ()
-    """For an input that holds ids: what they index. TensorRT gives zeros for an id past one."""
+    """The tables that this input's ids index. TensorRT returns zeros for an id out of range."""
     arithmetic: Precision | None = None
-    """For an output: the lowest precision that the source and the recipe compute it in, which sets
-    its default tolerance, or `exact` for integer arithmetic."""
+    """The lowest precision in which an output is computed, or `exact` for integer arithmetic. This
+    sets the output's default tolerance.
+    """
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
@@ -60,7 +61,7 @@ class TensorSpec(Record):
 
     @property
     def dimensions(self) -> list[str]:
-        """Its sizes that are not numbers, as they are written."""
+        """Return the symbolic sizes in the shape and the values, as they are written."""
         return [size for size in (*self.shape, *(self.values or ())) if isinstance(size, str)]
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -71,12 +72,12 @@ class TensorSpec(Record):
 
 
 class Origin(Record):
-    """Where in the user's model a node comes from."""
+    """The module and the source line in the user's model that a node comes from."""
 
     module: str = ""
     line: str = ""
     needs_fp32: bool = False
-    """It is arithmetic on coordinates that trtbuild wrote, and that 16 bits would spoil."""
+    """Whether the node is coordinate arithmetic that trtbuild added, which needs fp32."""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.module and f"module {self.module}", self.line]))
@@ -87,6 +88,6 @@ class PassReport(Record):
     skipped: bool = False
     changes: tuple[str, ...] = ()
     declined: tuple[str, ...] = ()
-    """What the pass left alone, and why."""
+    """The rewrites that the pass decided against, each with the reason."""
     declined_nodes: dict[str, str] = Field(default_factory=dict)
-    """The same reasons, by node name."""
+    """The reasons in `declined`, by node name."""

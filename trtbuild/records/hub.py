@@ -1,4 +1,4 @@
-"""Where on the Hugging Face hub a model comes from."""
+"""Identifies a model on the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from trtbuild.records import Record
 
 
 class HubLocation(Record):
-    """What a model library asks the hub for."""
+    """The repository, revision and files that a model library requests from the hub."""
 
     repository: str
     revision: str | None
     files: tuple[str, ...]
-    """The library loads the first of these that the repository has."""
+    """Candidate file names. The library loads the first one that the repository has."""
 
 
 class HubCommit(Record):

@@ -1,7 +1,7 @@
-"""The keys that a model's tokenizer or processor makes and that do not change its result.
+"""Stores the names of tokenizer or processor outputs that do not affect the model's result.
 
-The plan has no binding for them. They are listed in the source's metadata, so that `Engine` can
-take all that the tokenizer gives.
+The plan has no binding for these. They are listed in the model's metadata, so that `Engine` can
+accept everything that the tokenizer returns, and drop them.
 """
 
 from __future__ import annotations

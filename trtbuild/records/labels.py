@@ -1,4 +1,4 @@
-"""The class names in a source's metadata."""
+"""Reads class names from a model's metadata."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ NAMES = "names"
 
 
 def class_names(metadata: Mapping[str, str]) -> list[str]:
-    """Ultralytics writes them as a Python dict by index, and other tools as a list."""
+    """Return the class names, which Ultralytics stores as a dict and other tools as a list."""
     with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
         names = ast.literal_eval(metadata[NAMES])
         if isinstance(names, dict):

@@ -1,4 +1,4 @@
-"""How fast a plan is."""
+"""Defines the results of timing a plan."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from typing import Any
 
 from trtbuild.records import Record
 
-WORTH_KEEPING = 1.02  # a smaller gain is noise
+WORTH_KEEPING = 1.02
+"""The smallest speed-up that counts as a gain. Anything less is measurement noise."""
 
 
 class LayerTime(Record):
@@ -17,7 +18,7 @@ class LayerTime(Record):
 
 
 class Timing(Record):
-    """One shape. Times are on the GPU, without the copies to and from it."""
+    """A plan's latency at one shape. Times are GPU times, and exclude host-device copies."""
 
     sizes: dict[str, int]
     plan_profile: int
@@ -25,16 +26,16 @@ class Timing(Record):
     median_ms: float
     p99_ms: float
     per_second: float
-    """Calls, queued back to back."""
+    """The throughput in calls per second, with calls queued back to back."""
     first_run_ms: float
-    """From a loaded plan to its first result, on the host's clock."""
+    """The wall time from a loaded plan to its first result."""
     device_memory: int
-    """Bytes that the plan, its scratch memory and its inputs and outputs took."""
+    """The GPU memory in bytes for the plan, its scratch memory, and its inputs and outputs."""
     layers: tuple[LayerTime, ...] = ()
 
 
 class Traffic(Record):
-    """Calls of mixed shapes through `Engine`, from numpy arrays to numpy arrays."""
+    """The latency of calls with mixed shapes through `Engine`, with numpy arrays in and out."""
 
     calls: int
     shapes: int
@@ -48,8 +49,8 @@ class Trial(Record):
     """One variant that `--tune` tried."""
 
     settings: dict[str, Any]
-    """By dotted recipe key. Empty for the recipe as it is written."""
+    """The changed settings, by dotted recipe key. It is empty for the unchanged recipe."""
     median_ms: float | None = None
-    """The geometric mean over the profiles' opt shapes."""
+    """The geometric mean of the median latencies at the profiles' opt shapes."""
     failure: str | None = None
     chosen: bool = False

@@ -1,4 +1,4 @@
-"""NAME.json: everything that is known about one build."""
+"""Defines the manifest, NAME.json, which records everything that is known about one build."""
 
 from __future__ import annotations
 
@@ -30,19 +30,19 @@ class File(Record):
 
 
 class SampleFiles(Record):
-    """The sample files at one key of the recipe. Their names may be private, so none is stored."""
+    """Summarizes the sample files of one recipe key. File names may be private, so it has none."""
 
     key: str
     path: str
     files: int
     suffixes: dict[str, int]
-    """How many of those that were read have each suffix."""
+    """The number of files that were read, by file extension."""
     read: str
-    """Which were read, by their places in sorted order, as in `0-255 300`."""
+    """The indices of the files that were read, in sorted order, as in `0-255 300`."""
     sha256: str
-    """Of the names of all, and the contents of those that were read."""
+    """A hash of the names of all files, and of the contents of the files that were read."""
     subfolders: tuple[str, ...] = Field(default=(), exclude=True)
-    """For the summary only."""
+    """The subfolders that held samples. The summary shows them, and NAME.json omits them."""
 
 
 class Gpu(Record):
@@ -58,17 +58,19 @@ class Bindings(Record):
 
 
 class PlanProfile(Record):
+    """One optimization profile of a plan: from the recipe, or appended by trtbuild."""
+
     dimensions: dict[str, Span]
     specializes: int | None = None
-    """For an appended exact profile, the index of the profile whose opt shape it is."""
+    """For a fixed-shape profile, the index of the profile whose opt shape it has."""
     bucket: Literal["listed", "auto"] | None = None
-    """For a profile that is there only as a bucket, who chose it."""
+    """For a profile that exists only as a bucket, whether it was listed or chosen by `auto`."""
     pads_from: dict[str, int] | None = None
     """For any profile that serves as a bucket, the smallest sizes that are padded up to it."""
     repeats: int | None = None
     """For a copy that `builder.repeat_ranges` appends, the index of the profile that it copies."""
     largest_outputs: dict[str, tuple[int, ...] | None] = Field(default_factory=dict)
-    """By output, the most that each axis holds in this profile. None if that depends on data."""
+    """Each output's largest shape in this profile, or None if the shape depends on data."""
 
     @property
     def is_the_recipes(self) -> bool:
@@ -80,13 +82,13 @@ class PlanProfile(Record):
 
 
 class LeftOut(Record):
-    """An optional pass, or the exact profiles, with which the build or its check failed."""
+    """An optional pass, or the fixed-shape profiles, that a build dropped after failing with it."""
 
     name: str
     reason: str
 
     def __str__(self) -> str:
-        return f"built without trtbuild's optional `{self.name}`. With that, {self.reason}"
+        return f"built without trtbuild's optional `{self.name}`. With it enabled, {self.reason}"
 
 
 class Manifest(Record):
@@ -97,13 +99,13 @@ class Manifest(Record):
     recipe_paths: tuple[Key, ...] = ()
     """The keys of `recipe` that hold a path. All paths are relative to the manifest's folder."""
     recipe_files: dict[str, str] = Field(default_factory=dict)
-    """The SHA-256 of the recipe's file, then of those that it extends."""
+    """The SHA-256 of the recipe file and of each file that it extends, in that order."""
     files: dict[str, File]
-    """By role: `onnx` and, where they exist, `plan`, `weights`, `samples` and `ranges`."""
+    """The build's files by role: `onnx`, and possibly `plan`, `weights`, `samples`, `ranges`."""
     earlier_plans: tuple[File, ...] = ()
-    """After an export: the plans of an earlier build, which the next build removes or replaces."""
+    """The plans of an earlier build that `export` left for the next `build` to remove."""
     sources: dict[str, str]
-    """The SHA-256 of each file that the graph was made from, but for samples and the hub's."""
+    """The SHA-256 of each file that the graph was made from, except samples and hub files."""
     samples: tuple[SampleFiles, ...] = ()
     hub: HubCommit | None = None
     """For a model from the Hugging Face hub, the commit that was built."""
@@ -111,7 +113,7 @@ class Manifest(Record):
     gpu: Gpu | None = None
     exporter: str | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
-    """What the source says of itself, such as its class names. NAME.onnx has it too."""
+    """The source model's metadata, such as its class names. NAME.onnx has a copy."""
     bindings: Bindings
     profiles: tuple[PlanProfile, ...]
     padding: Padding | None = None
@@ -120,24 +122,24 @@ class Manifest(Record):
     left_out: tuple[LeftOut, ...] = ()
     precision: PrecisionReport | None = None
     arithmetic: Precision
-    """The coarsest precision in the graph, which sets the engine's default tolerance."""
+    """The lowest precision in the graph, which sets the engine check's default tolerance."""
     accuracy: tuple[StageCheck, ...]
     latency: tuple[Timing, ...] = ()
     traffic: Traffic | None = None
     tuning: tuple[Trial, ...] = ()
     warnings: tuple[str, ...] = ()
     interface: Bindings | None = None
-    """With `kv_cache` or `split`: what `Engine` takes and gives."""
+    """The inputs and outputs of `Engine`, for a build with `kv_cache` or `split`."""
     generation: Generation | None = None
-    """With `kv_cache`: how the decoder is called."""
+    """How to call the decoder, for a build with `kv_cache`."""
     parts: dict[str, Manifest] = Field(default_factory=dict)
-    """In the order in which they run, if there are several. `files` then has `PART.ROLE` keys."""
+    """The manifests of a multi-part build, in run order. `files` then has `PART.ROLE` keys."""
     removed: tuple[str, ...] = Field(default=(), exclude=True)
-    """For the summary only: the files of an earlier build that this one has removed."""
+    """The files of an earlier build that this build removed. Only the summary shows them."""
 
     @field_serializer("accuracy")
     def _without_images(self, checks: tuple[StageCheck, ...]) -> tuple[StageCheck, ...]:
-        """The user's images are for the HTML report alone."""
+        """Leave the user's images out of the JSON. Only the HTML report may show them."""
         return tuple(check.model_copy(update={"pictures": ()}) for check in checks)
 
     @property
@@ -161,11 +163,11 @@ class Manifest(Record):
 
     @classmethod
     def beside(cls, plan: Path) -> Manifest:
-        """That of a plan, which for NAME.PART.plan lies within NAME.json."""
-        own, whole = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
-        if own.exists() or not whole.exists():
-            return cls.read(own)
-        return cls.read(whole).parts.get(plan.suffixes[-2][1:]) or cls.read(own)
+        """Read the manifest next to a plan. For NAME.PART.plan, that is a part of NAME.json."""
+        direct, parent = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
+        if direct.exists() or not parent.exists():
+            return cls.read(direct)
+        return cls.read(parent).parts.get(plan.suffixes[-2][1:]) or cls.read(direct)
 
     @classmethod
     def read(cls, path: Path) -> Manifest:

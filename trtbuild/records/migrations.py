@@ -1,6 +1,6 @@
-"""Brings what earlier releases stored up to date. Every such rule lives here.
+"""Upgrades the files that earlier releases stored. Every migration rule lives here.
 
-Release 0.1 wrote the same format number, so each rule goes by what a manifest holds.
+Release 0.1 wrote the same format number, so each rule looks at the manifest's content instead.
 """
 
 from __future__ import annotations
@@ -25,16 +25,16 @@ def migrated(manifest: Any) -> Any:
 
 
 def folder_listings(names: Sequence[str]) -> list[list[str]]:
-    """Return what 0.1 may have hashed for a folder with these names, as one of its `sources`.
+    """Return the listings that release 0.1 may have hashed for a source folder with these names.
 
-    It counted hidden files and the build's own folder, which may have appeared since.
+    That release included hidden files and the `build` folder, which may have appeared since.
     """
     visible = [name for name in sorted(names) if not name.startswith(".")]
     return [sorted(names), visible, [name for name in visible if name != "build"]]
 
 
 def _without_secrets(manifest: dict[str, Any]) -> dict[str, Any]:
-    """0.1 stored the tokens in a recipe's `args`, and a warning may quote them."""
+    """Hide the tokens that release 0.1 stored in a recipe's `args` and quoted in warnings."""
     recipe = secrets.hidden_in(manifest["recipe"])
     if recipe == manifest["recipe"]:
         return manifest
@@ -50,14 +50,14 @@ def _without_secrets(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_launcher(manifest: dict[str, Any]) -> dict[str, Any]:
-    """0.1 listed the script that pip writes among the sources."""
+    """Remove the `trtbuild` launcher script, which release 0.1 listed among the sources."""
     sources = manifest["sources"].items()
     kept = {p: sha for p, sha in sources if PureWindowsPath(p).parts[-2:] != ("bin", "trtbuild")}
     return manifest | {"sources": kept}
 
 
 def _with_aliases(manifest: dict[str, Any]) -> dict[str, Any]:
-    """0.1 had no `is_aliased`, but reported the pass that aliases a KV cache."""
+    """Add `is_aliased`, which release 0.1 lacked, if a pass made the KV cache update in place."""
     if not any(each["name"] == "cache_in_place" and each["changes"] for each in manifest["passes"]):
         return manifest
     inputs = [{"is_aliased": s.get("kind") == CACHE} | s for s in manifest["bindings"]["inputs"]]

@@ -1,4 +1,4 @@
-"""What `trtbuild package` wrote for one server."""
+"""Defines the result of `trtbuild package` for one server."""
 
 from __future__ import annotations
 
@@ -15,6 +15,6 @@ class Packaged(Record):
     plan: str
     version: int
     is_new: bool
-    """False if the latest version was this plan already."""
+    """Whether a new version was written. It is false if the latest version has this plan."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What lowering the precision did."""
+"""Defines the report on which precision each layer got, and why."""
 
 from __future__ import annotations
 
@@ -15,36 +15,38 @@ class NodePrecision(Record):
 
 
 class KeptNode(NodePrecision):
-    """A node that stays above the requested precision."""
+    """A node that is kept in a higher precision than the recipe requested."""
 
     reason: str
 
 
 class LayerPrecision(NodePrecision):
-    """A convolution, a product or an attention."""
+    """The precision of one convolution, matmul or attention layer."""
 
     compute_share: float
     sensitivity: float | None = None
-    """The share of the allowed error that lowering it alone uses. None with no search."""
+    """The fraction of the tolerance used if only this layer is lowered. None with no search."""
 
 
 class Calibrated(Record):
+    """Summarizes the calibration of a quantized graph."""
+
     runs: int = 0
     """How many samples or batches were measured."""
     method: str | None = None
     tensors: int = 0
-    """How many need a range, to be quantized."""
+    """The number of tensors that need a calibrated range."""
     imported: int | None = None
-    """How many of those had one in `calibration.cache`."""
+    """The number of tensors whose range came from `calibration.cache`."""
     smoothed: int = 0
     compensated: int = 0
-    """How many weights were rounded by the error of their layer's result."""
+    """The number of weight tensors that were rounded with error compensation, as in GPTQ."""
 
 
 class PrecisionReport(Record):
     requested: str
     compute_share: dict[str, float]
-    """The share of the arithmetic done at each precision, at the first profile's opt shape."""
+    """The fraction of the compute in each precision, at the first profile's opt shape."""
     layers: tuple[LayerPrecision, ...] = ()
     kept: tuple[KeptNode, ...] = ()
     clamped_masks: tuple[str, ...] = ()
@@ -52,5 +54,5 @@ class PrecisionReport(Record):
     trials: int = 0
     """How many graphs the accuracy search tried."""
     keep: dict[str, str] = Field(default_factory=dict)
-    """After a search, the `keep` block that gives the same graph without one."""
+    """The `keep` block that reproduces the accuracy search's result without searching."""
     warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What each stage leaves beside its files."""
+"""Defines the record that each stage stores in the cache, and the names of the stage's files."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def files_by_role(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 
 
 class Exported(Record):
-    """Beside SOURCE_GRAPH and CASES."""
+    """The result of exporting one graph. Its files are SOURCE_GRAPH and CASES."""
 
     inputs: tuple[TensorSpec, ...]
     origins: dict[str, Origin]
@@ -41,32 +41,35 @@ class ExportedPart(Record):
     exported: Exported
     profiles: tuple[Profile, ...]
     has_samples: bool = True
-    """Whether it has a folder SAMPLES, which stands for the recipe's `data`."""
+    """Whether the part has a SAMPLES folder, which replaces the recipe's `data` for this part."""
 
 
 class ExportedModel(Record):
-    """Beside a folder for each part, and CASES, which call the model as its user does.
+    """The result of the export stage. Its files are a folder per part, and the end-to-end CASES.
 
-    A plain model is one part whose name is empty, so that its folder is this one.
+    A plain model is one part with an empty name, so that part's folder is the entry's folder.
     """
 
     parts: dict[str, ExportedPart]
     interface: Bindings | None = None
-    """With `split` or `kv_cache`, what the loop around the parts takes and gives."""
+    """The inputs and outputs of the whole model, for `split` and `kv_cache`."""
     generation: Generation | None = None
     accuracy: tuple[StageCheck, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 class Rewritten(Record):
-    """Beside SOURCE_GRAPH, as the passes so far have left it."""
+    """The result of running graph passes. Its file is the rewritten SOURCE_GRAPH."""
 
     origins: dict[str, Origin]
     passes: tuple[PassReport, ...]
 
 
 class Lowered(Record):
-    """Beside NAME.onnx, NAME.npz for a recipe with `data`, and NAME.ranges for int8 and fp8."""
+    """The result of the precision stage.
+
+    Its files are NAME.onnx, NAME.npz if the recipe has `data`, and NAME.ranges for int8 and fp8.
+    """
 
     bindings: Bindings
     origins: dict[str, Origin]
@@ -77,14 +80,14 @@ class Lowered(Record):
 
 
 class Planned(Record):
-    """Beside PLAN."""
+    """The result of the TensorRT build. Its file is PLAN."""
 
     version: str
     profiles: tuple[PlanProfile, ...]
 
 
 class Runnable(Record):
-    """A plan, with all that it takes to check it or time it."""
+    """A plan, with everything that is needed to check it or to time it."""
 
     module: str
     options: Builder
@@ -93,6 +96,6 @@ class Runnable(Record):
     padding: Padding | None
     arithmetic: Precision
     files: dict[str, Path]
-    """By their role in the manifest."""
+    """The build's files, by their role in the manifest."""
     kernels: Path | None = None
-    """Where the kernels that TensorRT-RTX compiles for it are kept."""
+    """The file that caches the kernels which TensorRT-RTX compiles for this plan."""

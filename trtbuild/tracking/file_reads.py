@@ -1,6 +1,6 @@
-"""Records which files a piece of work reads, and who asked for each.
+"""Records which files are read while a block of code runs, and whose code read each file.
 
-The cache learns from this what a result rests on, and `trtbuild.writing` what must not be replaced.
+The cache uses this to find a result's source files, and `trtbuild.writing` to protect them.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ Stamp = tuple[int, ...] | None
 
 
 class Recording(dict[str, Stamp]):
-    """The files and folders that were read, each with its stamp at the first read."""
+    """Maps each file or folder that was read to its `stamp` at the time of the first read."""
 
     def __init__(self) -> None:
         super().__init__()
         self.declared: set[str] = set()
-        """Those that a loader declared with `note`, or that the user's own code opened."""
+        """The paths that a loader declared with `note`, or that the user's code opened."""
 
 
 _active: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
@@ -34,7 +34,7 @@ _active: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=()
 
 @contextmanager
 def recording() -> Iterator[Recording]:
-    """Record reads. Recordings nest, and the outer one sees all that the inner one does."""
+    """Record the reads inside the block. If recordings nest, each one sees the inner reads."""
     _install_hook()
     found = Recording()
     with _recording_to((*_active.get(), found)):
@@ -43,13 +43,13 @@ def recording() -> Iterator[Recording]:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """Hide bookkeeping, such as a look at the file that is about to be replaced."""
+    """Stop recording inside the block, for reads that are only trtbuild's bookkeeping."""
     with _recording_to(()):
         yield
 
 
 def note(path: str | os.PathLike[str], *, declared: bool = True) -> None:
-    """Declare a file as a source of the work in progress, wherever it lies and whoever opens it."""
+    """Record a read of `path`, and by default declare the file as a source of the running stage."""
     name = os.path.abspath(path)  # noqa: PTH100 (called for every open)
     for found in _active.get():
         if name not in found:
@@ -78,11 +78,12 @@ def _recording_to(recordings: tuple[Recording, ...]) -> Iterator[None]:
 
 @cache
 def _install_hook() -> None:
-    library_folders()  # finding them opens files, which the hook itself must not do
+    library_folders()  # Cache this now: it opens files, which the hook itself must not do.
     sys.addaudithook(_on_event)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    """Handle a Python audit event, and record it if it reads a file or lists a folder."""
     if event not in ("open", "os.listdir", "os.scandir") or not _active.get():
         return
     if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_CREAT):
@@ -90,15 +91,15 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not isinstance(arguments[0], str | os.PathLike):
         return
     path = os.path.abspath(arguments[0])  # noqa: PTH100
-    if (asker := _asker(sys._getframe(1))) != "python" and not _is_from_the_kernel(path):
-        note(path, declared=asker == "user" and not is_library(path))
+    if (reader := _reader_of(sys._getframe(1))) != "python" and not _is_from_the_kernel(path):
+        note(path, declared=reader == "user" and not is_library(path))
 
 
-def _asker(frame: FrameType | None) -> str:
-    """Name who asked for a read, from the innermost frame that is not a library's.
+def _reader_of(frame: FrameType | None) -> str:
+    """Return who caused a read: `user`, `trtbuild` or `python`.
 
-    `python` stands for imports, all that a library reads while it is imported, and the source
-    lines of tracebacks.
+    The innermost frame outside installed libraries decides. `python` covers imports, the files that
+    a library reads while it is imported, and the source lines of tracebacks.
     """
     while frame:
         file = frame.f_code.co_filename
@@ -113,7 +114,7 @@ def _asker(frame: FrameType | None) -> str:
 
 
 def _is_from_the_kernel(path: str) -> bool:
-    """Whether a file is on procfs or sysfs, whose files describe the machine and keep changing."""
+    """Return whether a file is on procfs or sysfs, where contents change all the time."""
     try:
         return Path(path).stat().st_dev in _kernel_devices()
     except (OSError, ValueError):

@@ -21,6 +21,6 @@ def library_folders() -> tuple[Path, ...]:
 
 @cache
 def is_library(file: str | Path) -> bool:
-    """Whether a file belongs to Python, an installed package or trtbuild."""
+    """Return whether a file belongs to Python, an installed package or trtbuild."""
     path = Path(file)
     return not path.is_absolute() or any(map(path.is_relative_to, library_folders()))

@@ -1,4 +1,4 @@
-"""Runs the Python that a recipe names, and reports its failures in the user's own frames."""
+"""Imports the Python code that a recipe names, and reports its errors with the user's frames."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from trtbuild.errors import Key, RecipeError, TrtbuildError, first_line, suggest
 from trtbuild.tracking import file_reads
 from trtbuild.tracking.installed import is_library as is_library
 
-_LAUNCHERS = ("__main__", "__mp_main__")  # the script that started trtbuild
+_LAUNCHERS = ("__main__", "__mp_main__")  # These are the script that started trtbuild.
 
 
 def local_modules() -> dict[str, Path]:
-    """The imported modules that are no library's, by name."""
+    """Return the file of each imported module that is not part of an installed library."""
     files = {
         name: vars(module).get("__file__")
         for name, module in list(sys.modules.items())
@@ -30,7 +30,7 @@ def local_modules() -> dict[str, Path]:
 
 
 def note_editable(library: str) -> None:
-    """Declare a model library's modules as sources where it is installed from a checkout."""
+    """Declare a model library's modules as sources, if the library is an editable install."""
     packages = ("transformers", library) if library != "onnx" else ()
     for name, file in local_modules().items():
         if name.partition(".")[0] in packages:
@@ -39,10 +39,10 @@ def note_editable(library: str) -> None:
 
 @contextmanager
 def imported(reference: str, key: Key) -> Iterator[Any]:
-    """Yield what `file.py:attr` or `package.module:attr` names.
+    """Import and yield the object that `file.py:attr` or `package.module:attr` names.
 
-    The file's folder is importable meanwhile. Afterwards it is not, nor is any folder that the
-    code added, and their modules are forgotten, so two recipes can each have their own `model.py`.
+    The file's folder is on `sys.path` inside the block. Afterwards `sys.path` is restored, and the
+    modules from the added folders are unloaded, so that two recipes can each have a `model.py`.
     """
     source, _, attribute = reference.rpartition(":")
     folder = _import_root(Path(source)) if source.endswith(".py") else Path.cwd()
@@ -52,7 +52,7 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
     importlib.invalidate_caches()
     try:
         with blaming_user(f"importing {source}", key):
-            # Bytecode is checked to the second, which would miss an edit made just after a build.
+            # A .pyc file's timestamp is in whole seconds, so it could hide a quick edit.
             sys.dont_write_bytecode = source.endswith(".py")
             module = _import_file(Path(source), folder, key) if source.endswith(".py") else None
             module = module or importlib.import_module(source)
@@ -78,7 +78,7 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
 
 @contextmanager
 def blaming_user(activity: str, key: Key) -> Iterator[None]:
-    """Turn an exception out of the user's code into an error that shows only their frames."""
+    """Turn an exception from the user's code into a RecipeError that shows only their frames."""
     try:
         yield
     except TrtbuildError:
@@ -88,13 +88,14 @@ def blaming_user(activity: str, key: Key) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
+    """Format an exception with its root cause, and with only the user's frames of the traceback."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [f"{type(error).__name__}: {first_line(error)}"]
     lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in frames if not is_library(f.filename)]
     origin = error
     while origin.__cause__:
         origin = origin.__cause__
-    if first_line(origin) not in lines[0]:  # a wrapper may hide it, as a lazy import does
+    if first_line(origin) not in lines[0]:  # A lazy import, for one, hides the root cause.
         lines.append(f"  caused by {type(origin).__name__}: {first_line(origin)}")
     return "\n".join(lines)
 
@@ -104,7 +105,10 @@ def _is_within(path: Path, folder: Path) -> bool:
 
 
 def _is_namespace_in(name: str, folder: Path) -> bool:
-    """A folder with no `__init__.py` has no file, and would hand out its old submodules."""
+    """Return whether a module is a namespace package in `folder`.
+
+    Such a package has no `__file__`. It must be unloaded too, or it would keep its old submodules.
+    """
     attributes = getattr(sys.modules[name], "__dict__", {})
     if attributes.get("__file__") or not attributes.get("__spec__"):
         return False
@@ -113,6 +117,7 @@ def _is_namespace_in(name: str, folder: Path) -> bool:
 
 
 def _import_root(file: Path) -> Path:
+    """Return the folder to put on `sys.path`: the nearest one above `file` that is no package."""
     folder = file.parent
     while (folder / "__init__.py").is_file() and folder != folder.parent:
         folder = folder.parent
@@ -123,7 +128,7 @@ def _import_file(file: Path, root: Path, key: Key) -> ModuleType:
     if not file.is_file():
         raise RecipeError(f"there is no file {file}", key=key)
     file_reads.note(file)
-    if root != file.parent:  # inside a package, where relative imports must work
+    if root != file.parent:  # The file is in a package, so its relative imports must work.
         return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))
     name = file.stem
     while name in sys.modules:

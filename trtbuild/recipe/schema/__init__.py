@@ -1,1 +1,1 @@
-"""The sections of a recipe, as frozen pydantic models. `root.py` holds the whole."""
+"""Defines the sections of a recipe as frozen pydantic models. `root.py` has the top level."""

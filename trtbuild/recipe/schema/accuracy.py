@@ -1,4 +1,4 @@
-"""The `data`, `calibration` and `verify` sections: the samples, and how close a result must be."""
+"""Defines the `data`, `calibration` and `verify` sections: the samples and accuracy limits."""
 
 from __future__ import annotations
 
@@ -23,15 +23,17 @@ from trtbuild.recipe.schema.processing import Nms
 
 RANDOM = "random"
 HELD_OUT_EVERY = 4
+"""One sample in this many is held out of calibration."""
 MOST_GENERATED = 10_000
-"""No more samples are taken from a generator, since it may never end."""
+"""The most samples that are read from a generator, since a generator may never end."""
 
 
 def _media(value: dict[str, Any]) -> Media:
+    """Validate a `data` mapping as images, text or audio, depending on which key it has."""
     forms: dict[str, type[Media]] = {"images": Images, "text": Text, "audio": Audio}
     given = [name for name in forms if name in value]
     if len(given) > 1:
-        raise ValueError(f"takes one kind of file, and has {' and '.join(given)}")
+        raise ValueError(f"takes one kind of file, but has {' and '.join(given)}; keep one")
     if not given:
         known = {name for form in forms.values() for name in form.model_fields}
         hints = (f"; {suggest(str(key), forms)}" for key in value if key not in known)
@@ -40,6 +42,7 @@ def _media(value: dict[str, Any]) -> Media:
 
 
 def _data_source(value: Any) -> Any:
+    """Validate `data`, which is a mapping, `random`, a Python generator or a path."""
     if isinstance(value, Media):
         return value
     if isinstance(value, dict):
@@ -63,13 +66,13 @@ Data = Annotated[str | Images | Text | Audio, BeforeValidator(_data_source)]
 
 class Calibration(Section):
     profile: dict[str, Annotated[int, Field(gt=0)]] = Field(default_factory=dict)
-    """The sizes at which ranges are measured. A dimension left out keeps each sample's own."""
+    """The sizes to calibrate at. A dimension that is not listed keeps each sample's size."""
     method: Annotated[Literal["max", "percentile", "entropy", "mse"], AnyCase] = "mse"
-    """How the range of an int8 or fp8 tensor is chosen."""
+    """How the clipping range of an int8 or fp8 tensor is chosen."""
     percentile: float = Field(99.99, gt=50, le=100)
-    """For `method: percentile`."""
+    """The percentile to clip at, for `method: percentile`."""
     rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
-    """How int4 weights, and those of int8 convolutions, are rounded."""
+    """How int4 weights and the weights of int8 convolutions are rounded."""
     data: Data | None = None
     """Samples to calibrate on, in place of `data`."""
     cache: FilePath | None = None
@@ -78,28 +81,30 @@ class Calibration(Section):
 
 class TopK(Section):
     k: int = Field(1, ge=1)
-    """The reference's best class must be among this many best."""
+    """The reference's top class must be among this many top classes of the result."""
     agreement: float = Field(gt=0, le=1)
-    """In at least this share of all the rows that are checked."""
+    """The minimum fraction of checked predictions that must meet that condition."""
 
 
 class OutputLimits(Section):
     tolerance: float | None = Field(None, ge=0)
-    """The largest relative L2 error or, for integers, share of elements that differ."""
+    """The maximum relative L2 error. For integers, the fraction of elements that may differ."""
     metric: PythonObject | None = None
-    """`file.py:function` of (actual, expected), whose result `tolerance` bounds instead."""
+    """Your error function, as `file.py:function`. It takes (actual, expected), and its result must
+    be within `tolerance`.
+    """
     cosine: float | None = Field(None, gt=0, le=1)
-    """The least mean cosine between vectors along `axis`."""
+    """The minimum mean cosine similarity between vectors along `axis`."""
     worst_channel: float | None = Field(None, ge=0)
-    """The largest relative L2 error of any one channel of `axis`."""
+    """The maximum relative L2 error of any one channel along `axis`."""
     top_k: TopK | None = None
-    """How often the best class along `axis` must stay the best."""
+    """How often the top class along `axis` must agree with the reference."""
     axis: int | None = None
-    """The axis of channels or classes: by default 1 from four dimensions up, else the last."""
+    """The channel or class axis. By default 1 for rank 4 and above, and otherwise the last."""
 
 
 class OutputUse(NamedTuple):
-    """What the rest of a recipe tells a check about the model."""
+    """Facts from outside the `verify` section that decide how outputs are compared."""
 
     nms: Nms | None = None
     is_bgr: bool = False
@@ -108,25 +113,25 @@ class OutputUse(NamedTuple):
 
 class Verify(OutputLimits):
     export_tolerance: float | None = Field(None, ge=0)
-    """The tolerance of the fp32 stages that come before a lower precision."""
+    """The tolerance of the fp32 stages, before the precision is lowered."""
     outputs: dict[str, OutputLimits] = Field(default_factory=dict)
-    """Limits for single outputs."""
+    """Limits for individual outputs, by name."""
     require_engine: bool = False
     """Fail a build that could not run its plan."""
     max_gflops: float = Field(200, gt=0)
-    """A max shape that costs more than this is checked on the CPU by shape inference."""
+    """On the CPU, a max shape that costs more than this is checked only by shape inference."""
     max_samples: int = Field(256, ge=1)
-    """Of more samples than this, the most extreme and an even spread of the others are judged."""
+    """The most samples to check. A larger set is cut to its extremes and an even spread."""
     max_trials: int = Field(150, ge=0)
     """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
     max_seconds: float = Field(600, gt=0)
-    """How long the accuracy search may take. It then settles for what it has found."""
+    """The time limit of the accuracy search, which then uses its best result so far."""
     detections: float | None = Field(None, gt=0, le=1)
-    """The least share of detections that must be neither lost nor gained."""
+    """The minimum fraction of detections that must be neither lost nor gained."""
 
     @property
     def metrics(self) -> dict[Key, str]:
-        """Each of the user's metrics, by the key that names it."""
+        """Return the user's metric functions, by the recipe key that names each."""
         found: dict[Key, str | None] = {("verify", "metric"): self.metric}
         found |= {
             ("verify", "outputs", name, "metric"): o.metric for name, o in self.outputs.items()
@@ -135,6 +140,6 @@ class Verify(OutputLimits):
 
 
 class Criteria(Verify):
-    """All that a check judges by: the `verify` section, and what the model's outputs are for."""
+    """The settings of an accuracy check: the `verify` section, and how the outputs are used."""
 
     task: OutputUse = OutputUse()

@@ -1,4 +1,4 @@
-"""The `builder` section: options for TensorRT itself."""
+"""Defines the `builder` section, which holds the options for TensorRT itself."""
 
 from __future__ import annotations
 
@@ -11,20 +11,21 @@ from trtbuild.recipe.schema.fields import AnyCase, Bytes, FilePath, Many, Sectio
 
 
 def _capability(value: Any) -> str:
+    """Normalize a compute capability such as `sm_89` or `89` to `8.9`."""
     text = re.sub(r"^sm_?|\.", "", str(value).strip().lower())
     if not re.fullmatch(r"current|\d{2,3}", text):
         raise ValueError(f"`{value}` is not a compute capability; write it like 8.9, or `current`")
     return text if text == "current" else f"{text[:-1]}.{text[-1]}"
 
 
-_Rungs = Annotated[
+_BucketSizes = Annotated[
     tuple[Annotated[int, Field(ge=1, strict=True)], ...],
     Many,
     Field(min_length=1),
     AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),
 ]
-Buckets = Literal["off", "auto"] | dict[str, _Rungs]
-_LADDER = TypeAdapter(dict[str, _Rungs])
+Buckets = Literal["off", "auto"] | dict[str, _BucketSizes]
+_BUCKETS_BY_DIMENSION = TypeAdapter(dict[str, _BucketSizes])
 _CHANGES_THE_GRAPH = object()
 """Marks an option that a pass reads, so that the graph is made again when it changes."""
 
@@ -40,15 +41,15 @@ class Builder(Section):
     workspace: Bytes | None = None
     """The most scratch memory that a layer may use, such as `4GiB`."""
     optimization_level: int | None = Field(None, ge=0, le=5)
-    """Higher levels search longer. TensorRT's default is 3."""
+    """Higher levels search longer for fast kernels. TensorRT's default is 3."""
     specialize: bool | None = None
-    """Append an exact profile for each opt shape. On by default for `rtx`."""
+    """Add a fixed-shape profile for each opt shape, which runs faster. On by default for `rtx`."""
     buckets: Buckets = "off"
-    """Exact profiles that calls are padded up to: sizes by dimension, `auto` or `off`."""
+    """Fixed shapes that `Engine` pads calls up to: sizes by dimension, `auto` or `off`."""
     repeat_ranges: bool = False
-    """Append a copy of each range after the exact profiles, so that Triton picks those first."""
+    """Repeat each dynamic profile at the end, so that Triton prefers the fixed-shape profiles."""
     tf32: Annotated[bool, _CHANGES_THE_GRAPH] = True
-    """Let fp32 products round their inputs to a 10-bit mantissa."""
+    """Let fp32 matmuls and convolutions round their inputs to TF32's 10-bit mantissa."""
     sparsity: bool = False
     """Use sparse kernels for weights that have a 2:4 pattern."""
     timing_cache: FilePath | None = None
@@ -56,11 +57,11 @@ class Builder(Section):
     aux_streams: int | None = Field(None, ge=0, lt=1 << 31)
     """The most extra CUDA streams that the plan may use."""
     version_compatible: bool = False
-    """Make a plan that later TensorRT releases load."""
+    """Make a plan that later TensorRT releases can load."""
     hardware_compatibility: Annotated[
         Literal["none", "ampere_plus", "same_compute_capability"], AnyCase
     ] = "none"
-    """Make a plan that other GPUs load."""
+    """Make a plan that other GPU models can load."""
     compute_capabilities: Annotated[
         tuple[Annotated[str, BeforeValidator(_capability)], ...], Many
     ] = ()
@@ -68,7 +69,7 @@ class Builder(Section):
     refit: bool = False
     """Allow the plan's weights to be replaced later."""
     strip_weights: bool = False
-    """Leave the weights out of the plan; they are refitted from the ONNX file."""
+    """Leave the weights out of the plan. They are refitted from the ONNX file on loading."""
     weight_streaming: bool = False
     """Allow weights to stay in host memory."""
     layer_details: bool = False
@@ -84,9 +85,9 @@ class Builder(Section):
 
     @field_validator("buckets", mode="before", json_schema_input_type=Buckets | Literal[False])
     @classmethod
-    def _is_a_ladder(cls, value: Any) -> Any:
+    def _parse_buckets(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            return _LADDER.validate_python(value) or "off"
+            return _BUCKETS_BY_DIMENSION.validate_python(value) or "off"
         if (word := "off" if value is False else folded(value)) not in ("off", "auto"):
             raise ValueError("write `auto`, `off`, or sizes by dimension, as in {batch: [1, 4, 8]}")
         return word
@@ -99,6 +100,6 @@ class Builder(Section):
         return size
 
     def for_the_graph(self) -> Builder:
-        """Return the options that change the graph, with all others at their defaults."""
+        """Return a copy that keeps only the options which change the ONNX graph."""
         fields = Builder.model_fields
         return Builder(**{n: v for n, v in self if _CHANGES_THE_GRAPH in fields[n].metadata})

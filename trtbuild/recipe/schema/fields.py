@@ -1,4 +1,4 @@
-"""The kinds of value in a recipe, each read as people type it."""
+"""Defines the field types of a recipe, which accept common spellings such as `FP16` or `4 GB`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfl
 
 
 class Section(BaseModel):
-    """A mapping in a recipe: frozen, with no unknown keys. An empty key keeps its default."""
+    """The base of every mapping in a recipe. It is frozen, and rejects unknown keys.
+
+    A key with no value keeps its default.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -46,10 +49,12 @@ class Section(BaseModel):
 
 
 def folded(value: Any) -> Any:
+    """Strip and lower-case a string. Return any other value unchanged."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def dtype_name(value: Any) -> Any:
+    """Normalize a dtype such as `half` or `torch.float16` to its numpy name."""
     if not isinstance(value, str):
         return value
     name = folded(value).removeprefix("torch.")
@@ -61,38 +66,42 @@ def _precision_name(value: Any) -> Any:
 
 
 def absolute(value: Any) -> Any:
-    """A path, taken from the folder of the file that holds it."""
-    return _beside(value, value) if isinstance(value, str) else value
+    """Make a path absolute, relative to the folder of the recipe file in which it is written."""
+    return _resolve(value, value) if isinstance(value, str) else value
 
 
 def _folder_or_hub_name(value: Any) -> Any:
+    """Make a local folder's path absolute, and leave a Hugging Face hub name unchanged."""
     is_local = isinstance(value, str) and (
         value.startswith((".", "~")) or Path(absolute(value)).exists()
     )
     return absolute(value) if is_local else value
 
 
-def _beside(origin: str, path: str) -> str:
+def _resolve(origin: str, path: str) -> str:
+    """Resolve `path` against the folder of the file that the string `origin` was read from."""
     folder = getattr(origin, "folder", Path.cwd())
     written = path.strip().replace("\\", "/")
-    return os.path.normpath(folder / os.path.expanduser(written))  # noqa: PTH111 (it never raises)
+    return os.path.normpath(folder / os.path.expanduser(written))  # noqa: PTH111 (Path's can raise)
 
 
 def is_reference(value: str) -> bool:
+    """Return whether a string has the form `file.py:attr` or `package.module:attr`."""
     return re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", value.strip()) is not None
 
 
 def reference(value: Any) -> Any:
-    """`file.py:attr` with its file made absolute, or `package.module:attr`."""
+    """Validate `file.py:attr` or `package.module:attr`, and make the file's path absolute."""
     if not isinstance(value, str | int | float):
         return value
     if not isinstance(value, str) or not is_reference(value):
-        raise ValueError(f"`{value}` names no Python object; write `file.py:name`")
+        raise ValueError(f"`{value}` does not name a Python object; write `file.py:name`")
     source, _, attribute = value.strip().rpartition(":")
-    return f"{_beside(value, source) if source.endswith('.py') else source}:{attribute}"
+    return f"{_resolve(value, source) if source.endswith('.py') else source}:{attribute}"
 
 
 def _byte_count(value: Any) -> Any:
+    """Convert a size such as `4GiB` to bytes. Every unit is a power of 1024."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", folded(value))
@@ -102,6 +111,7 @@ def _byte_count(value: Any) -> Any:
 
 
 def _size(value: Any) -> Any:
+    """Validate one entry of a shape, which is a number, a dimension name or arithmetic on names."""
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
     if isinstance(value, str) and not re.fullmatch(r"\s*(-1|\?|none|)\s*", value.lower()):
@@ -112,11 +122,12 @@ def _size(value: Any) -> Any:
 
 
 def one_or_many(value: Any) -> Any:
+    """Wrap a single value in a list, so that a recipe can omit the brackets."""
     return [value] if isinstance(value, str | int | float | dict) else value
 
 
 def _plain(value: Any) -> Any:
-    """Turn the recipe reader's own kinds of string into what Python code expects."""
+    """Convert the YAML reader's string subclasses to plain `str` and `int` for the user's code."""
     if type(value) is dict:
         return {_plain(key): _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):

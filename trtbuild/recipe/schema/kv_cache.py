@@ -1,4 +1,4 @@
-"""The keys that make a recipe more than one call of one graph: `kv_cache` and `split`."""
+"""Defines the `kv_cache` section."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from trtbuild.recipe.schema.fields import Section
 
 class KvCacheOptions(Section):
     length: int = Field(ge=2, le=1 << 17)
-    """The most tokens that a row can hold, its prompt included."""
+    """The capacity of the KV cache: the most tokens in one sequence, including its prompt."""
 
     @model_validator(mode="before")
     @classmethod
     def _has_a_length(cls, value: Any) -> Any:
         if isinstance(value, int):
-            raise ValueError("give its capacity, as in `kv_cache: {length: 2048}`")
+            raise ValueError(
+                "must be a mapping with the cache's capacity, as in `kv_cache: {length: 2048}`"
+            )
         return value

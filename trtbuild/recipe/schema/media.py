@@ -1,4 +1,4 @@
-"""The forms of `data` that are not arrays yet: their base class, text and audio."""
+"""Defines `data` for text and audio files, and the base class that they share with images."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from trtbuild.recipe.schema.fields import FilePath, Many, Repository, Section
 
 
 class Media(Section):
+    """The base of the forms of `data` whose files must be decoded and preprocessed into arrays."""
+
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments to the tokenizer's or the processor's `from_pretrained`."""
 
@@ -21,7 +23,7 @@ class Media(Section):
 
     @abstractmethod
     def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Media:
-        """With the model's own tokenizer or processor, unless the recipe has chosen otherwise."""
+        """Return a copy that uses the checkpoint's tokenizer or processor, unless one is named."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -29,22 +31,22 @@ class Media(Section):
 
 class Text(Media):
     text: FilePath
-    """A text file with one sample a line, a CSV, TSV or JSON Lines file, or a folder of them."""
+    """A text file with one sample per line, a CSV, TSV or JSON Lines file, or a folder of them."""
     column: Annotated[tuple[StrictInt | str, ...], Many] = ()
-    """The name of the column that holds the text, or two for a pair. With no header, its number."""
+    """The text column, or two columns for text pairs. Use numbers if there is no header."""
     tokenizer: Repository | None = None
-    """A hub name, a folder or a tokenizer.json file. By default a hub model's own."""
+    """A hub name, a folder or a tokenizer.json file. By default the hub model's tokenizer."""
 
     @field_validator("column")
     @classmethod
     def _is_a_text_or_a_pair(cls, columns: tuple[int | str, ...]) -> tuple[int | str, ...]:
         numbers = [each for each in columns if isinstance(each, int)]
         if len(columns) > 2:
-            raise ValueError(f"takes one column, or two for a pair, and has {len(columns)}")
+            raise ValueError(f"takes one column, or two for a pair, but has {len(columns)}")
         if numbers and (len(numbers) < len(columns) or min(numbers) < 1):
-            raise ValueError("takes names, or else numbers that count from 1")
+            raise ValueError("must be either all column names, or all numbers that count from 1")
         if not all(str(each).strip() for each in columns):
-            raise ValueError("has an empty name")
+            raise ValueError("has an empty name; write the column's name from the file's header")
         return columns
 
     @property
@@ -52,17 +54,17 @@ class Text(Media):
         return self.text
 
     def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Text:
-        own = {"tokenizer": checkpoint, "args": args | self.args}
-        return self if self.tokenizer else self.model_copy(update=own)
+        defaults = {"tokenizer": checkpoint, "args": args | self.args}
+        return self if self.tokenizer else self.model_copy(update=defaults)
 
 
 class Audio(Media):
     audio: FilePath
     """An audio file, or a folder of them with its subfolders."""
     processor: Repository | None = None
-    """The hub name or folder of a feature extractor. By default a hub model's own."""
+    """The hub name or folder of a feature extractor. By default the hub model's extractor."""
     sampling_rate: int | None = Field(None, ge=1000, le=384_000)
-    """In Hz, for a model that takes the bare waveform and has no processor."""
+    """The sampling rate in Hz, for a model that takes a raw waveform and has no processor."""
 
     @property
     def path(self) -> Path:
@@ -76,5 +78,5 @@ class Audio(Media):
 
 
 def lacks_a_processor(checkpoint: Path) -> bool:
-    """Only a folder can tell without a download."""
+    """Return whether a local checkpoint has no processor config. A hub name gives False."""
     return checkpoint.is_absolute() and not any(checkpoint.glob("*processor_config.json"))

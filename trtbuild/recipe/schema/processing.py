@@ -1,4 +1,4 @@
-"""The `preprocess` and `postprocess` sections: what the plan does before and after the model."""
+"""Defines `preprocess` and `postprocess`: the steps that a plan runs before and after the model."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from trtbuild.recipe.schema.pixels import (
 COUNT, BOXES, SCORES = "num_detections", "detection_boxes", "detection_scores"
 CLASSES, EXTRAS = "detection_classes", "detection_extras"
 DETECTIONS = (COUNT, BOXES, SCORES, CLASSES, EXTRAS)
-"""The outputs of `postprocess.nms`."""
+"""The output names of `postprocess.nms`."""
 MOST_DETECTIONS = 1000
-MOST_CANDIDATES = 3840  # TensorRT's TopK takes no more
-_USUAL_CANDIDATES = 1024
+MOST_CANDIDATES = 3840  # This is the largest K of TensorRT's TopK.
+_DEFAULT_CANDIDATES = 1024
 
 _SIZE: TypeAdapter[tuple[int, ...]] = TypeAdapter(ImageSize)
 
@@ -33,31 +33,33 @@ class Preprocess(Section):
     dtype: Annotated[Literal["uint8", "float16", "float32"] | None, BeforeValidator(dtype_name)] = (
         None
     )
-    """What the caller sends. By default the model's own."""
+    """The dtype that the caller sends. By default the model's dtype."""
     layout: Layout | None = None
-    """What the caller sends. By default the model's own."""
+    """The layout that the caller sends. By default the model's layout."""
     channel_order: ChannelOrder = "rgb"
-    """What the caller sends."""
+    """The channel order that the caller sends."""
     model_channel_order: ChannelOrder | None = None
-    """What the model takes. By default `rgb`, or what a hub model's processor gives."""
+    """The channel order that the model takes. By default `rgb`, or a hub processor's order."""
     scale: Scale | None = None
-    """Multiplies the pixels. By default 1/255, or that of a hub model's processor."""
+    """The factor that pixels are multiplied by. By default 1/255, or a hub processor's factor."""
     mean: Means | None = None
-    """Subtracted after `scale`: one number, or one for each channel in the model's order. By
-    default 0, or that of a hub model's processor."""
+    """The mean that is subtracted after `scale`: one number, or one per channel in the model's
+    order. By default 0, or a hub processor's mean.
+    """
     std: Deviations | None = None
-    """Divides what is left. By default 1, or that of a hub model's processor."""
+    """The standard deviation to divide by after `mean`. By default 1, or a hub processor's."""
     resize: Literal["auto"] | ImageSize | None = None
-    """[height, width] or, before a `crop`, the shorter side. `auto` takes the size and the crop of
-    a hub model's processor."""
+    """The size to resize to: [height, width], or the shorter side before a `crop`. `auto` takes the
+    size and the crop from a hub model's processor.
+    """
     crop: ImageSize | None = None
-    """The side, or [height, width], of a crop from the centre."""
+    """The size of a centre crop: one side, or [height, width]."""
     letterbox: ImageSize | None = None
-    """The side, or [height, width], of a box that the frame is fitted into and centred in."""
+    """The size to fit the image into, keeping its aspect ratio: a side, or [height, width]."""
     fill: float = GREY
-    """The pixel value around a frame that does not cover the model's input."""
+    """The pixel value that pads an image which does not cover the model's input."""
     filter: Filter | None = None
-    """By default `bilinear`, or that of a hub model's processor."""
+    """The interpolation of `resize`. By default `bilinear`, or a hub processor's filter."""
     antialias: bool | None = None
     """By default `resize` antialiases, as torchvision does, or follows a hub model's processor.
     `false` resizes as OpenCV does."""
@@ -65,7 +67,7 @@ class Preprocess(Section):
     @field_validator("resize", mode="wrap")
     @classmethod
     def _is_auto_or_a_size(cls, value: Any, _: Any) -> Any:
-        """Each is validated apart, since an error in a union names every member."""
+        """Validate `auto` and sizes separately, since pydantic's error for a union is unclear."""
         if value is None or folded(value) == "auto":
             return folded(value)
         if isinstance(value, str) and not value.strip().isdecimal():
@@ -75,7 +77,7 @@ class Preprocess(Section):
     @model_validator(mode="after")
     def _gives_one_size(self) -> Preprocess:
         if self.letterbox and (self.resize or self.crop):
-            raise ValueError("`letterbox` sets the size alone; remove `resize` and `crop`")
+            raise ValueError("`letterbox` already sets the size; remove `resize` and `crop`")
         if self.resize == "auto" and self.crop:
             raise ValueError("`resize: auto` sets the crop too; remove `crop`")
         if self.resize and len(self.resize) == 1 and not self.crop:
@@ -90,27 +92,32 @@ class Preprocess(Section):
                 "antialiasing, as in Ultralytics"
             )
         if self.filter == "bicubic" and self.antialias is False:
-            raise ValueError("only `filter: bilinear` can go without antialiasing")
+            raise ValueError(
+                "`filter: bicubic` always antialiases; remove `antialias`, or use `bilinear`"
+            )
         return self
 
     @property
     def takes_frames(self) -> bool:
-        """Whether the plan takes frames of any size, and brings them to the model's size."""
+        """Return whether the plan takes images of any size, and resizes them for the model."""
         return bool(self.letterbox or self.crop or self.resize)
 
     @property
     def takes_levels(self) -> bool:
-        """Whether the caller's pixels surely run from 0 to 255. With `scale: 1`, floats may not."""
+        """Return whether the caller's pixels are known to run from 0 to 255.
+
+        Floats with `scale: 1` may have any range.
+        """
         return self.dtype == "uint8" or self.scale is None or self.scale < 1
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The height and width that the model gets, where the recipe states them."""
+        """Return the height and width that the model gets, or None if the recipe omits them."""
         sides = self.letterbox or self.crop or self.resize
         return (sides[0], sides[-1]) if isinstance(sides, tuple) else None
 
     def with_defaults(self, *, has_processor: bool) -> Preprocess:
-        """Fill in the plain defaults, unless a processor is left to give the values."""
+        """Return a copy with default normalization, unless a hub processor will supply it."""
         if has_processor and not (self.mean and self.std):
             return self
         plain = {"model_channel_order": "rgb", "scale": 1 / 255, "mean": (0.0,), "std": (1.0,)}
@@ -119,45 +126,50 @@ class Preprocess(Section):
 
 class Nms(Section):
     format: Annotated[Literal["yolov5", "yolov8", "separate"], AnyCase]
-    """How the head holds its boxes and scores."""
+    """The layout of the boxes and scores in the detector's raw output."""
     output: str | None = None
-    """The head or, for `separate`, the boxes. Needed where several outputs could be meant."""
+    """The output that holds the boxes. It is needed only if several outputs could be meant."""
     scores: str | None = None
-    """For `separate`: the output that holds the scores."""
+    """The output that holds the scores, for `format: separate`."""
     box_format: Annotated[Literal["cxcywh", "xyxy", "yxyx"] | None, AnyCase] = None
-    """By default `xyxy` for `separate`, and `cxcywh` for the others."""
+    """The box coordinates. By default `xyxy` for `separate`, and `cxcywh` for other formats."""
     normalized: bool = False
-    """The boxes run from 0 to 1, and not in the pixels of the model's input."""
+    """Whether box coordinates run from 0 to 1, instead of being pixels of the model's input."""
     score: float = 0.25
-    """A box must score above this."""
+    """The confidence threshold. A box must score above it."""
     iou: float = Field(0.45, ge=0, le=1)
-    """A box is dropped if it overlaps a better one by more than this."""
+    """The IoU threshold. A box is dropped if it overlaps a better box by more than this."""
     limit: int = Field(100, ge=1, le=MOST_DETECTIONS)
     """The most detections in one image."""
     agnostic: bool = False
     """Let boxes of different classes suppress each other."""
     classes: int | None = Field(None, ge=1)
-    """How many columns are class scores. The rest go with their box, as `detection_extras`."""
+    """The number of class score columns. Any further columns become `detection_extras`."""
     keypoints: Literal[2, 3] | None = None
-    """The extra columns are points of this many numbers, whose x and y follow the boxes."""
+    """The values per keypoint, if the extra columns are keypoints to rescale with the boxes."""
     rounds: int | None = Field(None, ge=1, le=100)
-    """Suppress in this many parallel rounds: faster, and not exact on a long chain of overlaps."""
+    """Run NMS in this many parallel rounds. It is faster, but inexact on long overlap chains."""
     candidates: int | None = Field(None, ge=1, le=MOST_CANDIDATES)
-    """Look only at this many of the best boxes. By default all of them, or 1024 with `rounds`."""
+    """Consider only this many top-scoring boxes. By default all, or 1024 with `rounds`."""
 
     @model_validator(mode="before")
     @classmethod
     def _needs_a_format(cls, value: Any) -> Any:
         if value is True:
-            raise ValueError("name the head's format, as in `nms: {format: yolov8}`")
+            raise ValueError("needs the detector's output format, as in `nms: {format: yolov8}`")
         return value
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Nms:
         if self.scores and self.format != "separate":
-            raise ValueError(f"`scores` has no meaning beside `format: {self.format}`")
+            raise ValueError(
+                f"`scores` is only for `format: separate`, not `{self.format}`; remove it"
+            )
         if self.cap and self.cap < self.limit:
-            raise ValueError(f"{self.cap} `candidates` cannot fill a `limit` of {self.limit}")
+            raise ValueError(
+                f"{self.cap} `candidates` cannot fill a `limit` of {self.limit}; "
+                "raise `candidates`, or lower `limit`"
+            )
         return self
 
     @property
@@ -166,9 +178,10 @@ class Nms(Section):
 
     @property
     def cap(self) -> int | None:
-        return self.candidates or (_USUAL_CANDIDATES if self.rounds else None)
+        """Return how many top-scoring boxes NMS considers, or None if it considers all."""
+        return self.candidates or (_DEFAULT_CANDIDATES if self.rounds else None)
 
 
 class Postprocess(Section):
     nms: Nms | None = None
-    """Turns a detector's head into its final boxes."""
+    """Adds non-maximum suppression, which turns a detector's raw output into final boxes."""

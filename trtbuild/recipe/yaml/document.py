@@ -1,4 +1,4 @@
-"""YAML text to plain values that remember where they were written."""
+"""Parses YAML into plain values, and records the file and line of every key."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe.key_paths import has_key
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000  # counted with aliases expanded
+MAX_VALUES = 100_000  # Values are counted with YAML aliases expanded.
 MAX_DEPTH = 32
 _INTEGER = re.compile(r"[-+]?\d+(_\d{3})*")
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_TYPESET = re.compile("[\u201c\u2018].*[\u201d\u2019]")
+_CURLY_QUOTED = re.compile("[\u201c\u2018].*[\u201d\u2019]")
 _NO_SPACE = "put a space after each `:`, and indent the keys of one mapping alike"
 _YAML_FIXES = {
     "'\\t'": "use spaces, not tabs",
@@ -32,28 +32,30 @@ _YAML_FIXES = {
 
 
 class RecipeString(str):
-    """A string that knows the folder of its file, which is what a relative path starts from."""
+    """A string that remembers its recipe file's folder, so that relative paths can be resolved."""
 
     folder: Path
 
 
 class IntegerKey(str):
-    """A key such as the 0 in `{0: cat}`: a name to the recipe, and a number to the user's code."""
+    """An integer key, such as the 0 in `{0: cat}`. The user's code receives it as an `int`."""
 
 
 class SourceLine(str):
-    """`file:line`, for a message, that knows its file's absolute path."""
+    """A `file:line` string for messages, which also remembers the file's absolute path."""
 
     file: Path
 
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed recipe file: its values, and the location of each key in `places`."""
+
     values: dict[str, Any]
     places: dict[Key, str]
 
     def overlaid(self, other: Document) -> Document:
-        """Mappings merge; lists and scalars replace."""
+        """Return this document with `other` on top. Mappings merge; lists and scalars replace."""
         values = _merge(self.values, other.values)
         kept = {key: place for key, place in self.places.items() if has_key(values, key)}
         return Document(values, kept | other.places)
@@ -63,7 +65,7 @@ class Document:
 
 
 def locate(places: dict[Key, str], key: Key) -> str:
-    """Where a key was written or, if it was not, its nearest parent."""
+    """Return the file and line of a key, or of its nearest parent if the key is not written."""
     while key and key not in places:
         key = key[:-1]
     return places.get(key, "recipe")
@@ -76,12 +78,14 @@ def read(path: Path) -> Document:
     except OSError as error:
         raise RecipeError(f"cannot read the recipe {path}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
-        raise RecipeError("this is no recipe: it is larger than 1 MiB", where=str(path))
+        raise RecipeError(
+            "this file is larger than 1 MiB, so it cannot be a recipe", where=str(path)
+        )
     parser = _Parser(str(path), path.absolute())
     values = parser.parse(content)
     if not isinstance(values, dict):
         raise RecipeError(
-            "a recipe is a YAML mapping, and this file holds none",
+            "a recipe must be a YAML mapping of keys to values, but this file holds none",
             where=str(path),
             fix="the shortest recipe is `model: {onnx: model.onnx}`",
         )
@@ -89,7 +93,7 @@ def read(path: Path) -> Document:
 
 
 def parse_value(text: str, place: str) -> Any:
-    """A value typed on the command line."""
+    """Parse a YAML value that was typed on the command line."""
     return _Parser(place, None).parse(text)
 
 
@@ -102,7 +106,7 @@ class _Parser:
 
     def parse(self, content: bytes | str) -> Any:
         try:
-            text = _as_typed(content)
+            text = _clean_text(content)
             self._refuse_if_too_large(text)
             self.loader = yaml.SafeLoader(text)
             root = self.loader.get_single_node()
@@ -110,10 +114,10 @@ class _Parser:
         except yaml.MarkedYAMLError as error:
             problem = " ".join(filter(None, [error.context, error.problem]))
             # An unclosed quote or bracket, or a key with no colon, is noticed lines later.
-            began = re.search("simple key|quoted scalar|flow (seq|map)", error.context or "")
+            is_unclosed = re.search("simple key|quoted scalar|flow (seq|map)", error.context or "")
             raise RecipeError(
                 f"this is not valid YAML: {problem}",
-                where=self.place(error.context_mark if began else error.problem_mark),
+                where=self.place(error.context_mark if is_unclosed else error.problem_mark),
                 fix=next((fix for sign, fix in _YAML_FIXES.items() if sign in problem), None),
             ) from error
         except (yaml.YAMLError, UnicodeError) as error:
@@ -122,17 +126,22 @@ class _Parser:
             ) from error
         except RecursionError:
             raise _too_large(self.label) from None
-        except (LookupError, ValueError) as error:  # such as `!!bool maybe`, or endless digits
+        except (LookupError, ValueError) as error:  # Examples: `!!bool maybe`, or a huge integer.
             raise RecipeError(f"this is not valid YAML: {error}", where=self.label) from error
 
     def _refuse_if_too_large(self, text: str) -> None:
-        """libyaml counts in a moment what the parser with the better messages reads for long."""
+        """Reject a huge document early, using libyaml's fast parser.
+
+        The pure Python parser has better error messages, but would take long to reach the limit.
+        """
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may lack libyaml
         values, weights = 0.0, [1.0]
         with suppress(yaml.YAMLError):
             for event in yaml.parse(text, loader):
-                values += weights[-1] * isinstance(event, yaml.NodeEvent)
-                if isinstance(event, yaml.CollectionStartEvent):  # a key and its value count as one
+                if isinstance(event, yaml.NodeEvent):
+                    values += weights[-1]
+                if isinstance(event, yaml.CollectionStartEvent):
+                    # In a mapping, a key and its value together count as one value.
                     weights.append(0.5 if isinstance(event, yaml.MappingStartEvent) else 1)
                 elif isinstance(event, yaml.CollectionEndEvent):
                     weights.pop()
@@ -152,12 +161,16 @@ class _Parser:
         return self._scalar(node, is_name=key == ("name",))
 
     def _scalar(self, node: Any, *, is_name: bool) -> Any:
-        """Numbers are decimal, as people expect: YAML 1.1 has `010` for 8, and `1e-3` for text."""
+        """Convert a scalar. Unlike in YAML 1.1, `010` is ten, and `1e-3` is a number."""
         kind = node.tag.removeprefix("tag:yaml.org,2002:")
         if kind == "null" or (kind == "bool" and not is_name):
             return self.loader.construct_object(node)
         if kind.startswith(("!", "python/")):
-            raise RecipeError(f"a recipe takes no tag `{kind}`", where=self.place(node.start_mark))
+            raise RecipeError(
+                f"a recipe allows no tag such as `{kind}`",
+                where=self.place(node.start_mark),
+                fix="remove the YAML tag, and write a plain value",
+            )
         if node.style is None and not is_name:
             if _INTEGER.fullmatch(node.value):
                 return int(node.value)
@@ -165,29 +178,37 @@ class _Parser:
                 return float(node.value)
             if kind == "float" and ":" not in node.value:  # .inf
                 return self.loader.construct_object(node)
-        is_typeset = node.style is None and _TYPESET.fullmatch(node.value)
-        text = RecipeString(node.value[1:-1] if is_typeset else node.value)
+        has_curly_quotes = node.style is None and _CURLY_QUOTED.fullmatch(node.value)
+        text = RecipeString(node.value[1:-1] if has_curly_quotes else node.value)
         text.folder = self.folder
         return text
 
     def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         for name_node, value_node in node.value:
             name, place = name_node.value, self.place(name_node.start_mark)
             if not isinstance(name, str):
-                raise RecipeError("a key must be a plain name", where=place)
+                raise RecipeError(
+                    "a key must be a plain name, not a list or a mapping", where=place
+                )
             if name_node.style is None and re.fullmatch(r"-?[1-9]\d{0,17}|0", name):
                 name = IntegerKey(name)
             if value_node.value == "" and re.fullmatch(r"\w+:(?!0$)\S+", name):
-                raise RecipeError(f"`{name}` reads as one word", where=place, fix=_NO_SPACE)
+                raise RecipeError(
+                    f"YAML reads `{name}` as one word, not as a key and a value",
+                    where=place,
+                    fix=_NO_SPACE,
+                )
             if name_node.tag.endswith(":merge"):
                 many = isinstance(value_node, yaml.SequenceNode)
                 for base in value_node.value if many else [value_node]:
                     if not isinstance(base, yaml.MappingNode):
-                        raise RecipeError("`<<` takes a mapping", where=place)
+                        raise RecipeError(
+                            "the YAML merge key `<<` needs a mapping as its value", where=place
+                        )
                     inherited = self._value(base, (*key, "<<")) | inherited
-            elif name in own:
+            elif name in written:
                 raise RecipeError(
                     f"`{name}` is written twice; it is also at {self.places[(*key, name)]}",
                     where=place,
@@ -195,8 +216,8 @@ class _Parser:
                 )
             else:
                 self.places[(*key, name)] = place
-                own[name] = self._value(value_node, (*key, name))
-        return inherited | own
+                written[name] = self._value(value_node, (*key, name))
+        return inherited | written
 
     def place(self, mark: Any) -> str:
         if self.file is None:
@@ -206,8 +227,8 @@ class _Parser:
         return place
 
 
-def _as_typed(content: bytes | str) -> str:
-    """Without what a web page or an editor adds unseen, which YAML takes for text or refuses."""
+def _clean_text(content: bytes | str) -> str:
+    """Decode the text, and clean up the non-breaking and trailing spaces that pasting adds."""
     if isinstance(content, bytes):
         content = content.decode(json.detect_encoding(content))
     return re.sub(r"(?<![ \t])[ \t]+(?=\r?\n|\Z)", "", content.replace("\xa0", " "))

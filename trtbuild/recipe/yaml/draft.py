@@ -1,4 +1,4 @@
-"""A recipe on its way to a file, with comments."""
+"""Writes a new recipe as YAML text with comments, for `trtbuild init`."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ import yaml
 
 from trtbuild.recipe.schema.root import Recipe
 
-_WORDS_OF_YAML = "true false yes no on off null".split()
+_YAML_KEYWORDS = "true false yes no on off null".split()
 
 
 @dataclass
 class Draft:
+    """A recipe that is being put together, with the comments and warnings to write into it."""
+
     values: dict[str, Any] = field(default_factory=dict)
     comments: dict[str, str] = field(default_factory=dict)
-    """By the top-level key that each stands above."""
+    """The comment to write above each top-level key."""
     left_out: dict[str, list[str]] = field(default_factory=dict)
-    """What has no key, by the reason."""
+    """The options that no recipe key can express, grouped by the reason."""
     warnings: list[str] = field(default_factory=list)
 
     def section(self, key: str) -> dict[str, Any]:
         return self.values.setdefault(key, {})
 
     def drop(self, what: str, reason: str) -> None:
+        """Record that an option is left out of the recipe, and why."""
         self.left_out.setdefault(reason, []).append(what)
 
     def text(self) -> str:
@@ -50,6 +53,7 @@ def _comment(text: str, hanging: str = "") -> list[str]:
 
 
 def _entry(key: str, value: Any) -> list[str]:
+    """Return the YAML lines of one top-level key."""
     if isinstance(value, dict):
         return [f"{key}:", *(f"  {pair}" for pair in _pairs(value))]
     if key == "profiles":
@@ -63,6 +67,7 @@ def _pairs(mapping: dict[str, Any]) -> list[str]:
 
 
 def _inline(value: Any) -> str:
+    """Format a value as YAML on one line, with quotes only where they are needed."""
     if isinstance(value, dict):
         return f"{{{', '.join(_pairs(value))}}}"
     if isinstance(value, list):
@@ -70,7 +75,7 @@ def _inline(value: Any) -> str:
     if not isinstance(value, str):
         return str(value).lower()
     is_plain = re.fullmatch(r"([a-zA-Z_/]|\.\.?/)[\w./+-]*|\d+[MG]iB", value, re.ASCII)
-    if is_plain and value.lower() not in _WORDS_OF_YAML:
+    if is_plain and value.lower() not in _YAML_KEYWORDS:
         return value
     quoted = yaml.safe_dump(value, default_style='"', allow_unicode=value.isprintable(), width=9999)
     return quoted.strip()

@@ -1,4 +1,4 @@
-"""The JSON Schema of a recipe file, generated from the models that read one."""
+"""Generates the JSON Schema of a recipe file from the pydantic models."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SCHEMA_FILE = "recipe.schema.json"
 Schema = dict[str, Any]
 _EXTENT = {"type": "integer", "minimum": 0}
 _THREE = {"type": "array", "items": _EXTENT, "minItems": 3, "maxItems": 3}
-# What a validator takes besides its field's own type, by the validator's name.
+# Maps a validator's function name to the shorthand forms that it accepts besides the field's type.
 _SHORTHANDS: dict[str, Callable[[Schema], list[Schema]]] = {
     "one_or_many": lambda schema: [schema["items"]],
     "_from_shorthand": lambda _: [_EXTENT, _THREE],
@@ -42,16 +42,16 @@ class _Generator(GenerateJsonSchema):
         return {"anyOf": [plain, *shorthands(plain)]} if shorthands else plain
 
     def model_schema(self, schema: Any) -> Schema:
-        whole = super().model_schema(schema)
-        if "anyOf" in whole:  # beside it, this would forbid the keys inside it
-            whole["anyOf"][0]["additionalProperties"] = whole.pop("additionalProperties")
-        return whole
+        result = super().model_schema(schema)
+        if "anyOf" in result:  # Next to `anyOf`, `additionalProperties` would forbid every key.
+            result["anyOf"][0]["additionalProperties"] = result.pop("additionalProperties")
+        return result
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def default_schema(self, schema: Any) -> Schema:
-        """An editor fills a default in, which helps only where it is one word."""
+        """Keep only scalar defaults, since editors insert a default on completion."""
         is_scalar = isinstance(schema.get("default"), str | int | float)
         return (
             super().default_schema(schema) if is_scalar else self.generate_inner(schema["schema"])

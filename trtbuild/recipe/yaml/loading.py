@@ -1,4 +1,4 @@
-"""Reads a recipe file, with what it extends, its matrix and the command line's overrides."""
+"""Loads a recipe file, and applies its `extends`, its `matrix` and the `--set` overrides."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     recipes = load_recipes(path, overrides)
     if len(recipes) > 1:
         raise RecipeError(
-            f"its matrix makes {len(recipes)} recipes",
+            f"this file's `matrix` makes {len(recipes)} recipes, but one is needed here",
             where=str(path),
             fix="choose one by overriding each key of the matrix",
         )
@@ -38,16 +38,16 @@ def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 def load_recipes(
     path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> list[Recipe]:
-    """One recipe for each combination in the file's matrix."""
+    """Return one recipe for each combination in the file's `matrix`."""
     path = Path(path)
     return recipes_of(_read_with_bases(path, ()), path.stem, overrides or {})
 
 
 def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> list[Recipe]:
-    """`name` serves unless the document has one."""
+    """Apply the overrides, expand the matrix and validate. `name` is the default recipe name."""
     for key, value in overrides.items():
         document = _assigned(document, key, value, f"--set {key}")
-    if document.values.get("precision", "") is None:  # as a template leaves it
+    if document.values.get("precision", "") is None:  # A template's variable was probably unset.
         raise RecipeError(
             "`precision` has no value",
             where=locate(document.places, ("precision",)),
@@ -62,12 +62,15 @@ def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> l
     ]
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise RecipeError(
-            "the matrix lists a value twice", where=locate(document.places, ("matrix",))
+            "the matrix lists a value twice, so two builds get the same name",
+            fix="remove the duplicate",
+            where=locate(document.places, ("matrix",)),
         )
     return recipes
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
+    """Read a file, and merge it over the files that it extends. `children` detects cycles."""
     if path.suffix.lower() == ".onnx":
         return Document({"model": {"onnx": str(path)}}, {(): str(path)})
     document = read(path)
@@ -78,8 +81,8 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
         raise RecipeError("`extends` should be the path of one recipe", where=where)
     base_path = Path(absolute(base))
     if base_path.resolve() in chain:
-        circle = " -> ".join(each.name for each in (*chain, base_path))
-        raise RecipeError(f"`extends` goes round in a circle: {circle}", where=where)
+        cycle = " -> ".join(each.name for each in (*chain, base_path))
+        raise RecipeError(f"these recipes extend each other in a cycle: {cycle}", where=where)
     if len(chain) > MAX_BASES:
         raise RecipeError(f"`extends` goes through more than {MAX_BASES} files", where=where)
     if not base_path.is_file():
@@ -87,7 +90,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
     # The name is not inherited: two recipes would overwrite each other's files.
     inherited = _read_with_bases(base_path, chain).without("name")
     merged = inherited.overlaid(document.without("extends"))
-    # A base stays among the recipe's files even if all of its keys are overridden.
+    # Record each base file, so that it counts as a source even if all of its keys are overridden.
     bases = {key: place for key, place in inherited.places.items() if key[:1] == ("extends",)}
     bases = {("extends", len(chain)): inherited.places[()]} | bases
     return Document(merged.values, bases | merged.places)
@@ -108,6 +111,7 @@ def _matrix(document: Document) -> dict[str, list[Any]]:
 
 
 def _combination(document: Document, choice: dict[str, tuple[int, Any]]) -> Document:
+    """Return the document for one matrix combination, with the chosen values in its name."""
     labels = []
     for key, (index, value) in choice.items():
         document = _assigned(document, key, value, locate(document.places, ("matrix", key, index)))
@@ -120,30 +124,45 @@ def _combination(document: Document, choice: dict[str, tuple[int, Any]]) -> Docu
 
 
 def _assigned(document: Document, dotted_key: str, value: Any, place: str) -> Document:
-    """A part of the key that has dots of its own goes in quotes: `inputs."input.1".range`."""
+    """Return the document with `value` set at a dotted key.
+
+    A name that contains dots must be quoted, as in `inputs."input.1".range`.
+    """
     parts = re.findall(r"""(["'])(.*?)\1|([^.\[\]]+)""", dotted_key)
     key: Key = tuple(int(bare) if bare.isdecimal() else bare or quoted for _, quoted, bare in parts)
     if not 0 < len(key) <= MAX_DEPTH:
-        raise RecipeError(f"`{dotted_key}` is no key", where=place)
+        raise RecipeError(
+            f"`{dotted_key}` is not a valid key",
+            where=place,
+            fix="write it like `builder.workspace`",
+        )
     if key[0] == "extends":
-        raise RecipeError("`extends` can be written only in the file itself", where=place)
+        raise RecipeError(
+            "`extends` cannot be overridden, and works only in the file itself", where=place
+        )
     kept = {k: where for k, where in document.places.items() if k[: len(key)] != key}
     return Document(_with_value(document.values, key, value, place), kept | {key: place})
 
 
 def _with_value(holder: Any, key: Key, value: Any, place: str) -> Any:
+    """Return a copy of `holder` with `value` at `key`, creating mappings and lists as needed."""
     if not key:
         return value
     head, rest = key[0], key[1:]
     if isinstance(holder, dict) and head == 0 and "0" not in holder:
-        holder = [holder]  # one profile, written without its list
+        holder = [holder]  # A single profile may be written without its list.
     if isinstance(head, int) and not isinstance(holder, dict):
         items = holder if isinstance(holder, list) else []
         if head > len(items):
-            raise RecipeError(f"the list has no entry {head}", where=place)
+            raise RecipeError(
+                f"the list has no entry {head}", where=place, fix=f"use an index up to {len(items)}"
+            )
         old = items[head] if head < len(items) else None
         return [*items[:head], _with_value(old, rest, value, place), *items[head + 1 :]]
     if isinstance(holder, list):
-        raise RecipeError(f"`{head}` is inside a list; put an index before it", where=place)
+        raise RecipeError(
+            f"`{head}` is inside a list; put an index before it, as in `profiles.0.batch`",
+            where=place,
+        )
     mapping = holder if isinstance(holder, dict) else {}
     return mapping | {str(head): _with_value(mapping.get(str(head)), rest, value, place)}

@@ -1,4 +1,4 @@
-"""From a document to a recipe, with pydantic's complaints put in a user's words."""
+"""Validates a parsed document as a recipe, and rewords pydantic's errors for users."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def validate(document: Document) -> Recipe:
     try:
         recipe = Recipe.model_validate(document.values)
     except ValidationError as failure:
-        # A misspelt key also shows up as a missing one, and the misspelling is the better news.
+        # A misspelt key also causes a "missing" error. Report the misspelling, which is the cause.
         problems = sorted(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
         raise _explain(problems[0], document) from None
     recipe._places = document.places
@@ -36,6 +36,7 @@ def validate(document: Document) -> Recipe:
 
 
 def dotted(key: Key) -> str:
+    """Format a key path for a message, as in `profiles[0].batch`."""
     return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).removeprefix(".")
 
 
@@ -53,22 +54,22 @@ def _explain(problem: Any, document: Document) -> RecipeError:
         what = f"`{name}`: {problem['ctx']['error']}"
     elif kind in _EXPECTED:
         what = f"`{name}` should be {_EXPECTED[kind]}, not `{given}`"
-        fix = "YAML reads yes, no, on and off as true or false; put it in quotes"
-        fix = fix if kind == "string_type" and isinstance(problem["input"], bool) else None
+        if kind == "string_type" and isinstance(problem["input"], bool):
+            fix = "YAML reads yes, no, on and off as true or false; put it in quotes"
     else:
         what = f"`{name}` {problem['msg'].removeprefix('Input ')}, and is `{given}`"
     return RecipeError(what, where=locate(document.places, key), fix=fix, key=key)
 
 
 def _nearest_key(key: Key) -> str:
-    """A key that is spelt right but sits in the wrong section is shown its own."""
+    """Suggest a fix for an unknown key: the section it belongs in, or the closest spelling."""
     word, siblings = str(key[-1]), _keys_at(key[:-1])
-    homes = [each for each in known_keys() if each.rpartition(".")[2] == word]
-    return f"did you mean `{homes[0]}`?" if len(homes) == 1 else suggest(word, siblings)
+    matches = [each for each in known_keys() if each.rpartition(".")[2] == word]
+    return f"did you mean `{matches[0]}`?" if len(matches) == 1 else suggest(word, siblings)
 
 
 def known_keys(section: type[BaseModel] = Recipe) -> Iterator[str]:
-    """Every dotted key that has no name of the user's in it."""
+    """Yield every dotted recipe key, except those below a user-chosen name such as an input's."""
     for name, field in section.model_fields.items():
         yield (name := field.alias or name)
         inner = _section_in(field.annotation)
@@ -77,8 +78,9 @@ def known_keys(section: type[BaseModel] = Recipe) -> Iterator[str]:
 
 
 def _keys_at(key: Key) -> list[str]:
+    """Return the valid keys of the section at `key`."""
     section: type[BaseModel] = Recipe
-    for part in key:  # parts that are no field are list indices, or names that the user chose
+    for part in key:  # A part that is not a field is a list index or a user-chosen name.
         field = section.model_fields.get(str(part))
         section = (field and _section_in(field.annotation)) or section
     names = [field.alias or name for name, field in section.model_fields.items()]
@@ -86,6 +88,7 @@ def _keys_at(key: Key) -> list[str]:
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
+    """Return the first pydantic model inside a type annotation, or None."""
     if inner := typing.get_args(annotation):
         return next(filter(None, map(_section_in, inner)), None)
     is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
