@@ -23,6 +23,11 @@ class BuildView:
         return list(self.manifest.parts.values()) or [self.manifest]
 
     @property
+    def named_parts(self) -> dict[str, Manifest]:
+        """Return the parts by name, in run order. A build with only one graph has none."""
+        return self.manifest.parts
+
+    @property
     def has_driver(self) -> bool:
         """Return whether `Engine` calls the plans in a loop or chain, for `kv_cache` or `split`."""
         return self.manifest.interface is not None
