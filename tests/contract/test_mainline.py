@@ -61,9 +61,8 @@ NOT_TENSORRT = {
     ("dlpack.py", "tensor"),
     ("engine.py", "builder"),
     ("padding.py", "profile"),
-    ("calls.py", "engine"),
     ("timing.py", "layer"),
-    *((f"{name}.py", "context") for name in "calls execution kv_cache loaded timing".split()),
+    *((f"{name}.py", "context") for name in "calls execution gpu_decoder loaded timing".split()),
 }
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))

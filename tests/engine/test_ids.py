@@ -5,8 +5,8 @@ import pytest
 
 import trtbuild
 from support import graphs
-from trtbuild.engine.runtime.arrays import on_host
 from trtbuild.engine.runtime.bindings import Binding
+from trtbuild.engine.runtime.carriers import to_host_array
 from trtbuild.engine.runtime.validation import InputValidator
 from trtbuild.graph.sizes import shapes
 from trtbuild.graph.tables import with_tables
@@ -114,7 +114,10 @@ def test_a_torch_embedding_takes_no_negative_id(project):
 def test_ids_of_the_other_integer_width_are_converted_only_if_no_value_changes():
     narrow = Binding("ids", np.dtype(np.int32), on_host=False)
     for given in (np.int64([7]), [7]):
-        assert (on_host(given, narrow).dtype, on_host(given, narrow).tolist()) == (np.int32, [7])
+        assert (to_host_array(given, narrow).dtype, to_host_array(given, narrow).tolist()) == (
+            np.int32,
+            [7],
+        )
     for given in (np.int64([2**32 + 7]), [7.5], np.float32([7])):
         with pytest.raises(trtbuild.RecipeError, match="takes `ids` as int32"):
-            on_host(given, narrow)
+            to_host_array(given, narrow)

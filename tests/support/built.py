@@ -9,6 +9,7 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.graph.io import files
 from trtbuild.pipeline.checks.parts_check import emulation_of
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 EITHER_WAY = pytest.mark.parametrize(
@@ -18,7 +19,7 @@ EITHER_WAY = pytest.mark.parametrize(
 
 def emulation(path="build/net.json"):
     manifest, folder = Manifest.read(Path(path)), Path(path).parent
-    if manifest.interface is None:
+    if not BuildView(manifest).has_driver:
         return Session(emulated(files.load(folder / manifest.files["onnx"].name)))
     return emulation_of(manifest, {f.name: folder / f.name for f in manifest.files.values()})
 

@@ -16,8 +16,8 @@ from rich.console import Console
 
 from trtbuild import progress, writing
 from trtbuild.cache.places import Places
-from trtbuild.commands import reports
-from trtbuild.commands.tasks import Action, Task, explaining, gather, sparing_each_other
+from trtbuild.commands import report_files
+from trtbuild.commands.tasks import Action, RecipeTask, error_boundary, gather, sparing_each_other
 from trtbuild.pipeline.artifacts.overwriting import files_read
 from trtbuild.pipeline.artifacts.publishing import files_of_build
 from trtbuild.report import terminal
@@ -53,7 +53,7 @@ class Batch:
         if writes and not self.list_only:
             found = sparing_each_other(found, plan=command == "build")
         outcomes = {i: each for i, each in enumerate(found) if isinstance(each, Outcome)}
-        tasks = {i: each for i, each in enumerate(found) if isinstance(each, Task)}
+        tasks = {i: each for i, each in enumerate(found) if isinstance(each, RecipeTask)}
         for outcome in outcomes.values():
             terminal.print_error(self.stderr, outcome.error)
         if self.list_only:
@@ -64,7 +64,7 @@ class Batch:
         outputs = (
             file for task in tasks.values() for file in files_of_build(task.recipe, task.out)
         )
-        reports.prepare(list(self._reports().values()), outputs)
+        report_files.prepare(list(self._reports().values()), outputs)
         places = list(tasks)
         with closing(self._perform(list(tasks.values()), action)) as finishing:
             for index, outcome in finishing:
@@ -73,7 +73,7 @@ class Batch:
         self._conclude([outcomes[index] for index in sorted(outcomes)])
         return max(outcome.exit_code for outcome in outcomes.values())
 
-    def _list(self, tasks: Sequence[Task]) -> None:
+    def _list(self, tasks: Sequence[RecipeTask]) -> None:
         if not self.as_json:
             sys.stdout.writelines(f"{task.recipe.name}\n" for task in tasks)
             return
@@ -81,10 +81,8 @@ class Batch:
         rows = [{"recipe": str(t.path)} | {k: getattr(t.recipe, k) for k in keys} for t in tasks]
         print(json.dumps(rows))  # on one line, as a CI system's variable must be
 
-    def _perform(self, tasks: list[Task], action: Action) -> Generator[tuple[int, Outcome]]:
+    def _perform(self, tasks: list[RecipeTask], action: Action) -> Generator[tuple[int, Outcome]]:
         bars = terminal.ProgressBars(self.stderr, hidden=self.quiet)
-        if self.verbose:
-            terminal.show_logs()
         must_isolate = len(tasks) > 1 and any(task.recipe.runs_python for task in tasks)
         if min(self.jobs, len(tasks)) <= 1 and not must_isolate:
             for index, task in enumerate(tasks):
@@ -94,7 +92,7 @@ class Batch:
                 yield index, outcome
             return
 
-        from trtbuild.commands.workers import in_parallel
+        from trtbuild.commands.parallel import in_parallel
 
         finishing = in_parallel(tasks, action, self.jobs, bars.show, verbose=self.verbose)
         with bars, closing(finishing):
@@ -119,8 +117,9 @@ class Batch:
             self.stdout.print(f"{len(outcomes)} recipes: {tally}")
         writing.protect(lambda: (file for outcome in outcomes for file in outcome.used))
         for kind, path in self._reports().items():
-            with explaining(verbose=self.verbose):
-                reports.write(path, import_module(f"trtbuild.report.{kind}").render(outcomes))
+            with error_boundary(verbose=self.verbose):
+                renderer = import_module(f"trtbuild.report.{kind}")
+                report_files.write(path, renderer.render(outcomes))
 
     def _reports(self) -> dict[str, Path]:
         """By the module of `trtbuild.report` that renders each."""
@@ -128,7 +127,7 @@ class Batch:
         return {kind: path for kind, path in asked.items() if path}
 
 
-def _files_used(paths: Sequence[Path], tasks: Iterable[Task]) -> Iterator[Protected]:
+def _files_used(paths: Sequence[Path], tasks: Iterable[RecipeTask]) -> Iterator[Protected]:
     yield from (Protected(path, "named on the command line") for path in paths)
     for task in tasks:
         yield from files_read(task.recipe)

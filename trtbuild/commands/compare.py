@@ -10,9 +10,9 @@ from trtbuild import writing
 from trtbuild.api import started
 from trtbuild.cache.places import Places
 from trtbuild.cache.store import Cache
-from trtbuild.commands import reports
+from trtbuild.commands import report_files
 from trtbuild.commands.comparing import changes, drift, interface, speed
-from trtbuild.commands.tasks import explaining
+from trtbuild.commands.tasks import error_boundary
 from trtbuild.errors import AccuracyError, RecipeError
 from trtbuild.pipeline.artifacts import locations
 from trtbuild.pipeline.artifacts.stored import Stored
@@ -37,13 +37,11 @@ def gate(
     verbose: bool,
 ) -> int:
     """Gives the exit code."""
-    if verbose:
-        terminal.show_logs()
     asked = ((junit, comparison.as_junit), (markdown, comparison.as_markdown))
     wanted = [(path, render) for path, render in asked if path]
-    with explaining(verbose=verbose), started(_recipe_of(new)) as context:
+    with error_boundary(verbose=verbose), started(_recipe_of(new)) as context:
         builds = [_opened(path, context.cache) for path in (old, new)]
-        reports.prepare([path for path, _ in wanted], ())
+        report_files.prepare([path for path, _ in wanted], ())
         before, after = builds
         callers = interface.gate(before.manifest, after.manifest)
         results = drift.gate(before, after, context.recipe.criteria)
@@ -67,7 +65,7 @@ def gate(
     else:
         terminal.print_rows(terminal.console(), f"{old} to {new}", list(comparison.rows(found)))
     for path, render in wanted:
-        reports.write(path, render(found))
+        report_files.write(path, render(found))
     return found.exit_code
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trtbuild.commands.tasks import explaining
+from trtbuild.commands.tasks import error_boundary
 from trtbuild.report import terminal
 
 if TYPE_CHECKING:
@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 
 
 def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) -> None:
-    if verbose:
-        terminal.show_logs()
-    with explaining(verbose=verbose):
+    with error_boundary(verbose=verbose):
         facts = _facts(file, target)
     if as_json:
         click.echo(json.dumps(facts.model_dump(mode="json"), indent=2))

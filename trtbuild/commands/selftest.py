@@ -11,22 +11,18 @@ import click
 
 from trtbuild.commands.inspection.machine import inspect_machine
 from trtbuild.commands.selftest_models import SelftestResult, selftest
-from trtbuild.commands.tasks import explaining
-from trtbuild.report import terminal
+from trtbuild.commands.tasks import error_boundary
 
 
 def report(*, target: str, device: int, as_json: bool, verbose: bool) -> int:
     """Print Markdown that can be pasted into a bug report, and return the exit code."""
     echo = partial(click.echo, file=sys.stdout)
-    if verbose:
-        terminal.show_logs()
     results: list[SelftestResult] = []
-    with explaining(verbose=verbose), redirect_stdout(sys.stderr):
+    with error_boundary(verbose=verbose), redirect_stdout(sys.stderr):
         machine = inspect_machine()
         for result in selftest(target, device):
             if not as_json and not results:
-                facts = [row for row in machine.rows() if row[0].startswith(("plat", "ver", "GPU"))]
-                echo("".join(f"- {label}: {text}\n" for label, text in facts))
+                echo("".join(f"- {label}: {text}\n" for label, text in machine.system_rows()))
                 echo("| Model | Precision | Result | Error | Note |\n|---|---|---|---|---|")
             results.append(result)
             if not as_json:

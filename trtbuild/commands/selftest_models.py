@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,10 +74,13 @@ TESTS = {
 }
 
 
+Status = Literal["passed", "built, not run", "skipped", "failed"]
+
+
 class SelftestResult(Record):
     model: str
     precision: str
-    status: Literal["passed", "built, not run", "skipped", "failed"]
+    status: Status
     error: float | None = None
     note: str = ""
     exit_code: int = 0
@@ -88,8 +92,9 @@ def selftest(target: str = "auto", device: int = 0) -> Iterator[SelftestResult]:
     with Cache() as cache:
         folder = cache.scratch()
         for name, model, precision in progress.track("testing", tests):
+            result = partial(SelftestResult, model=name, precision=precision)
             if reason := lacking(find_gpu(device), precision):
-                yield SelftestResult(model=name, precision=precision, status="skipped", note=reason)
+                yield result(status="skipped", note=reason)
                 continue
             keys = {"precision": precision, "target": target, "builder": {"device": device}}
             recipe = _write(model, keys, folder)
@@ -99,17 +104,11 @@ def selftest(target: str = "auto", device: int = 0) -> Iterator[SelftestResult]:
                 raise
             except TrtbuildError as error:
                 note = " ".join(error.what.split())
-                failure: dict[str, Any] = {"note": note, "exit_code": error.exit_code}
-                yield SelftestResult(model=name, precision=precision, status="failed", **failure)
+                yield result(status="failed", note=note, exit_code=error.exit_code)
                 continue
             engine = BuildView(manifest).check("engine")
-            yield SelftestResult(
-                model=name,
-                precision=precision,
-                status="passed" if engine.status == "passed" else "built, not run",
-                error=engine.worst_error,
-                note=engine.note,
-            )
+            status: Status = "passed" if engine.status == "passed" else "built, not run"
+            yield result(status=status, error=engine.worst_error, note=engine.note)
 
 
 def _write(model: _TestModel, keys: dict[str, Any], folder: Path) -> Path:

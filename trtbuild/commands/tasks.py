@@ -23,6 +23,7 @@ from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.yaml.document import Document, parse_value
 from trtbuild.recipe.yaml.loading import load_recipes, recipes_of
 from trtbuild.records.manifest import Manifest
+from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
 
 Action = Callable[[Recipe, Path], dict[str, Any]]
@@ -30,7 +31,7 @@ Action = Callable[[Recipe, Path], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Task:
+class RecipeTask:
     path: Path
     recipe: Recipe
     out: Path
@@ -43,7 +44,7 @@ class Task:
         outcome, started = self.pending, time.perf_counter()
         with writing.guarded() as guard:
             try:
-                with explaining(verbose=verbose), redirect_stdout(sys.stderr):
+                with error_boundary(verbose=verbose), redirect_stdout(sys.stderr):
                     outcome = outcome.model_copy(update=action(self.recipe, self.out))
             except TrtbuildError as error:
                 outcome = outcome.failed_by(error)
@@ -52,8 +53,10 @@ class Task:
 
 
 @contextmanager
-def explaining(*, verbose: bool) -> Iterator[None]:
+def error_boundary(*, verbose: bool) -> Iterator[None]:
     """Lets nothing but a TrtbuildError out."""
+    if verbose:
+        terminal.show_logs()
     try:
         yield
     except Exception as error:
@@ -66,28 +69,30 @@ def explaining(*, verbose: bool) -> Iterator[None]:
 
 def gather(
     paths: Sequence[Path], out: Path, settings: Sequence[str], only: Sequence[str], places: Places
-) -> list[Task | Outcome]:
+) -> list[RecipeTask | Outcome]:
     """In the order given. A file that cannot be read is an outcome already."""
     overrides = dict(map(_override, settings))
-    found: list[Task | Outcome] = []
+    found: list[RecipeTask | Outcome] = []
     for path in {path.resolve(): path for path in paths}.values():
         try:
-            with explaining(verbose=False):
+            with error_boundary(verbose=False):
                 found += _tasks_in(path, out, overrides, places)
         except TrtbuildError as error:
             found.append(Outcome(recipe=str(path), name=path.stem).failed_by(error))
     return list(_kept_apart(_chosen(found, only)))
 
 
-def sparing_each_other(found: list[Task | Outcome], *, plan: bool) -> list[Task | Outcome]:
+def sparing_each_other(
+    found: list[RecipeTask | Outcome], *, plan: bool
+) -> list[RecipeTask | Outcome]:
     """A task fails at once if it would write over a file that any of the tasks reads."""
-    tasks = [each for each in found if isinstance(each, Task)]
+    tasks = [each for each in found if isinstance(each, RecipeTask)]
 
     @cache
     def reads() -> list[writing.Protected]:
         return [read._replace(key=()) for task in tasks for read in files_read(task.recipe)]
 
-    def checked(task: Task) -> Task | Outcome:
+    def checked(task: RecipeTask) -> RecipeTask | Outcome:
         try:
             if len(tasks) > 1 and (replaced := files_to_replace(task.recipe, task.out, plan=plan)):
                 writing.refuse_overwriting(replaced, reads(), ANOTHER_PLACE)
@@ -95,7 +100,7 @@ def sparing_each_other(found: list[Task | Outcome], *, plan: bool) -> list[Task 
             return task.pending.failed_by(error)
         return task
 
-    return [checked(each) if isinstance(each, Task) else each for each in found]
+    return [checked(each) if isinstance(each, RecipeTask) else each for each in found]
 
 
 def _override(setting: str) -> tuple[str, Any]:
@@ -106,11 +111,13 @@ def _override(setting: str) -> tuple[str, Any]:
     return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
 
 
-def _tasks_in(path: Path, out: Path, overrides: dict[str, Any], places: Places) -> list[Task]:
+def _tasks_in(path: Path, out: Path, overrides: dict[str, Any], places: Places) -> list[RecipeTask]:
     if not _is_manifest(path):
-        return [Task(path, recipe, out) for recipe in load_recipes(path, overrides)]
+        return [RecipeTask(path, recipe, out) for recipe in load_recipes(path, overrides)]
     document = Document(recipe_in(Manifest.read(path), path.parent, places), {(): str(path)})
-    return [Task(path, each, path.parent) for each in recipes_of(document, path.stem, overrides)]
+    return [
+        RecipeTask(path, each, path.parent) for each in recipes_of(document, path.stem, overrides)
+    ]
 
 
 def _is_manifest(path: Path) -> bool:
@@ -121,9 +128,9 @@ def _is_manifest(path: Path) -> bool:
         return b'"format"' in file.read(4096)
 
 
-def _chosen(found: list[Task | Outcome], only: Sequence[str]) -> list[Task | Outcome]:
+def _chosen(found: list[RecipeTask | Outcome], only: Sequence[str]) -> list[RecipeTask | Outcome]:
     """A file that cannot be read stays, since it may hold the recipe that was asked for."""
-    names = [each.recipe.name for each in found if isinstance(each, Task)]
+    names = [each.recipe.name for each in found if isinstance(each, RecipeTask)]
     wanted = set() if only else set(names)
     for pattern in only:
         matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
@@ -133,10 +140,10 @@ def _chosen(found: list[Task | Outcome], only: Sequence[str]) -> list[Task | Out
     return [each for each in found if isinstance(each, Outcome) or each.recipe.name in wanted]
 
 
-def _kept_apart(found: list[Task | Outcome]) -> Iterator[Task | Outcome]:
-    owners: dict[tuple[Path, str], Task] = {}
+def _kept_apart(found: list[RecipeTask | Outcome]) -> Iterator[RecipeTask | Outcome]:
+    owners: dict[tuple[Path, str], RecipeTask] = {}
     for each in found:
-        if isinstance(each, Task):
+        if isinstance(each, RecipeTask):
             # Case is folded, as the file systems of Windows and macOS fold it.
             owner = owners.setdefault((each.out, each.recipe.name.casefold()), each)
             if owner is not each:

@@ -18,7 +18,7 @@ _MOST_REFUSALS = 20
 
 
 @dataclass
-class Arguments:
+class TrtexecArguments:
     """The flags that have a translation, and the draft that they go into."""
 
     command: Command

@@ -8,19 +8,19 @@ from pathlib import Path, PureWindowsPath
 from trtbuild.graph.io.outline import read_outline
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.targets.target import installed_release, resolve
-from trtbuild.trtexec.arguments import Arguments
-from trtbuild.trtexec.options import translate_options
-from trtbuild.trtexec.precision import translate_precision
-from trtbuild.trtexec.shapes import translate_shapes
+from trtbuild.trtexec.arguments import TrtexecArguments
+from trtbuild.trtexec.builder_flags import translate_options
+from trtbuild.trtexec.dimension_steps import add_steps
+from trtbuild.trtexec.precision_flags import translate_precision
+from trtbuild.trtexec.shape_flags import translate_shapes
 from trtbuild.trtexec.shell import find_command
-from trtbuild.trtexec.steps import add_steps
 
 
 def read_command(
     text: str, folder: Path = Path(), model: Path | None = None, target: str = "auto"
 ) -> Draft:
     """`folder` is where the recipe will be, and `model` stands for the command's own."""
-    arguments = Arguments(find_command(text), folder)
+    arguments = TrtexecArguments(find_command(text), folder)
     values, draft = arguments.values, arguments.draft
     if model is None and "onnx" not in arguments:
         arguments.refuse("onnx", "it is missing; or name the model's file after `init`")
@@ -44,7 +44,7 @@ def read_command(
     return draft
 
 
-def _choose_target(arguments: Arguments, target: str) -> bool:
+def _choose_target(arguments: TrtexecArguments, target: str) -> bool:
     """Gives whether the recipe will build for TensorRT-RTX."""
     draft = arguments.draft
     if target == "auto":

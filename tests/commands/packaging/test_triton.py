@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support import graphs
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.commands.packaging.triton_profiles import Chooser
+from trtbuild.commands.packaging.triton_profiles import ProfileChooser
 from trtbuild.graph.io import files
 from trtbuild.profiles.optimization import corner, plan_profiles
 from trtbuild.recipe.schema.model import Span
@@ -187,7 +187,7 @@ def test_the_exact_profile_is_picked_only_ahead_of_a_copy_of_its_range(batch, le
     profile = {"batch": Span.model_validate(batch), "length": Span.model_validate(length)}
     inputs = [TensorSpec(name="x", dtype="float32", shape=("batch", 3, "length"))]
     plain, repeated = (
-        Chooser(inputs, plan_profiles([profile], specialize=True, repeat=repeat), "batch")
+        ProfileChooser(inputs, plan_profiles([profile], specialize=True, repeat=repeat), "batch")
         for repeat in (False, True)
     )
     assert (plain.never_picked(), repeated.never_picked()) == ([1], [])

@@ -81,22 +81,22 @@ def _shares(manifest: Manifest) -> dict[str, str]:
         used = [f"{share:.0%} {name}" for name, share in shares.items() if share]
         return ", ".join(used) or f"100% {part.arithmetic}"
 
-    parts = manifest.parts or {"compute": manifest}
+    parts = BuildView(manifest).named_parts or {"compute": manifest}
     return {name: of(part) for name, part in parts.items()}
 
 
 def _of_weights(old: Stored, new: Stored) -> Iterator[str]:
-    known = set(old.manifest.sources.values())
-    others = (path for path, sha in new.manifest.sources.items() if sha not in known)
+    before, after = old.manifest, new.manifest
+    known = set(before.sources.values())
+    others = (path for path, sha in after.sources.items() if sha not in known)
     if names := list(dict.fromkeys(PureWindowsPath(path).name for path in others)):
         yield f"made from other contents of {listed(names)}"
-    before, after = old.manifest, new.manifest
     if before.hub and after.hub and before.hub != after.hub:
         yield f"made from {after.hub}, and not from {before.hub}"
     hashes = [[each.sha256 for each in build.samples] for build in (before, after)]
     if all(hashes) and hashes[0] != hashes[1]:
         yield "made with other samples"
-    if old.manifest.arithmetic != new.manifest.arithmetic:  # every weight is rounded anew
+    if before.arithmetic != after.arithmetic:  # every weight is rounded anew
         return
     yield from _of_values(_weights(old), _weights(new))
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.recipe.schema.model import Profile
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.comparison import Gate
 from trtbuild.records.generation import ENCODER, Generation
 from trtbuild.records.graph import TensorSpec
@@ -21,21 +22,20 @@ def gate(old: Manifest, new: Manifest) -> Gate:
 
 
 def _of_builds(old: Manifest, new: Manifest) -> Iterator[str]:
-    if list(old.parts) != list(new.parts) or bool(old.generation) != bool(new.generation):
+    old_parts, new_parts = BuildView(old).named_parts, BuildView(new).named_parts
+    if list(old_parts) != list(new_parts) or bool(old.generation) != bool(new.generation):
         yield f"it was {_form(old)}, and is {_form(new)}"
-    elif old.generation and new.generation and old.interface and new.interface:
-        yield from _of_bindings(old.interface, new.interface)
+        return
+    yield from _of_bindings(BuildView(old).interface, BuildView(new).interface)
+    if old.generation and new.generation:
         yield from _of_caches(old.generation, new.generation)
-        if ENCODER in old.parts:
-            yield from _of_profiles(old.parts[ENCODER], new.parts[ENCODER])
+        if ENCODER in old_parts:
+            yield from _of_profiles(old_parts[ENCODER], new_parts[ENCODER])
+    elif old_parts:
+        for name, part in old_parts.items():
+            yield from (f"{name}: {each}" for each in _of_profiles(part, new_parts[name]))
     else:
-        yield from _of_bindings(old.bindings, new.bindings)
-        for name in old.parts:
-            yield from (
-                f"{name}: {each}" for each in _of_profiles(old.parts[name], new.parts[name])
-            )
-        if not old.parts:
-            yield from _of_profiles(old, new)
+        yield from _of_profiles(old, new)
 
 
 def _of_classes(old: Manifest, new: Manifest) -> Iterator[str]:
@@ -56,7 +56,8 @@ def _renamed(old: str | None, new: str | None) -> str:
 
 
 def _form(manifest: Manifest) -> str:
-    parts = f"the parts {listed(manifest.parts, 8)}" if manifest.parts else "one plan"
+    names = BuildView(manifest).named_parts
+    parts = f"the parts {listed(names, 8)}" if names else "one plan"
     return f"{parts} with a cache" if manifest.generation else parts
 
 

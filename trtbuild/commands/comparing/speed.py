@@ -50,14 +50,13 @@ def _obstacle(old: Stored, new: Stored) -> str | None:
 
 def _timings(old: Stored, new: Stored, scratch: Path) -> Iterator[tuple[str, float, float]]:
     """At the old opt shapes, which are what its callers were tuned for."""
-    for before, after in zip(
-        BuildView(old.manifest).parts, BuildView(new.manifest).parts, strict=True
-    ):
+    old_parts, new_parts = BuildView(old.manifest).parts, BuildView(new.manifest).parts
+    for before, after in zip(old_parts, new_parts, strict=True):
         opts = [corner(p.dimensions, "opt") for p in before.profiles if p.is_the_recipes] or [{}]
         # A decoder's pieces are `Engine`'s own affair, so their range may have shrunk.
         shapes = [s for s in opts if not s or any(holds(p.dimensions, s) for p in after.profiles)]
         plans = old.runnable(before, _options(before)), new.runnable(after, _options(after))
-        part = f"{after.name}, " * bool(new.manifest.parts)
+        part = f"{after.name}, " if len(new_parts) > 1 else ""
         for sizes, times in zip(shapes, race(*plans, shapes, scratch), strict=True):
             yield f"{part}at {describe(sizes)}", *times
 

@@ -33,7 +33,7 @@ class MachineFacts(Record):
     cannot: dict[str, str]
     """With the reason."""
 
-    def rows(self) -> Iterator[tuple[str, str]]:
+    def system_rows(self) -> Iterator[tuple[str, str]]:
         yield "platform", self.platform
         yield "versions", ", ".join(f"{name} {number}" for name, number in self.versions.items())
         for index, gpu in enumerate(self.gpus):
@@ -41,6 +41,9 @@ class MachineFacts(Record):
             yield f"GPU {index}", f"{gpu.name} ({gpu.compute_capability}), {memory}, {gpu.driver}"
         if not self.gpus:
             yield "GPU", "none"
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        yield from self.system_rows()
         yield "target", f"`auto` is {self.target}"
         yield "cache", self.cache
         yield "can", ", ".join(self.can)

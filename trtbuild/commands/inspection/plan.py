@@ -81,9 +81,9 @@ class PartsFacts(Record):
 def inspect_build(path: Path) -> PlanFacts | PartsFacts:
     """`path` is a manifest."""
     manifest = previous_manifest(path.parent, path.stem)
-    if not (manifest and manifest.parts):
+    if not (manifest and (parts := BuildView(manifest).named_parts)):
         return inspect_plan(path.with_suffix(".plan"))
-    plans = {name: path.with_name(f"{each.name}.plan") for name, each in manifest.parts.items()}
+    plans = {name: path.with_name(f"{each.name}.plan") for name, each in parts.items()}
     return PartsFacts(parts={name: inspect_plan(plan) for name, plan in plans.items()})
 
 

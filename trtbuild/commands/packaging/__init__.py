@@ -10,7 +10,7 @@ from trtbuild.api import started
 from trtbuild.commands.packaging import deepstream as for_deepstream
 from trtbuild.commands.packaging import triton as for_triton
 from trtbuild.commands.packaging.labels import Labels
-from trtbuild.commands.packaging.repository import Subject, Unservable, deliver
+from trtbuild.commands.packaging.server_folder import BuildToPackage, Unservable, deliver
 from trtbuild.pipeline.artifacts import stored
 from trtbuild.recipe import Recipe
 from trtbuild.records.build_view import BuildView
@@ -30,7 +30,7 @@ def package(
     with started(recipe, cache_dir) as context:
         _require_one_whole_plan(recipe)
         build = stored.built(context, out)
-        subject = Subject(recipe, build, Labels.of(labels, build.manifest.metadata))
+        subject = BuildToPackage(recipe, build, Labels.of(labels, build.manifest.metadata))
         asked = ((triton, for_triton.bundle), (deepstream, for_deepstream.bundle))
         bundles = [(folder, make(subject)) for folder, make in asked if folder]
         for _, bundle in bundles:

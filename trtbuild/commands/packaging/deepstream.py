@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any
 
 from trtbuild.commands.packaging.deepstream_pixels import picture_keys
-from trtbuild.commands.packaging.repository import PLAN, Bundle, Subject, Unservable
+from trtbuild.commands.packaging.server_folder import PLAN, BuildToPackage, Bundle, Unservable
 from trtbuild.errors import listed
 from trtbuild.graph import walk
 from trtbuild.recipe.schema.processing import BOXES, EXTRAS, SCORES, Nms
@@ -22,7 +22,7 @@ _COMPILE = f"g++ -shared -fPIC -I {_HEADERS} {_PARSER} -ldl -o {_LIBRARY}"
 _DETECTOR, _CLASSIFIER, _NO_CLUSTERING = 0, 1, 4
 
 
-def bundle(subject: Subject) -> Bundle:
+def bundle(subject: BuildToPackage) -> Bundle:
     image, warnings = picture_keys(subject)
     outputs, nms = subject.manifest.bindings.outputs, subject.recipe.postprocess.nms
     task = _detector(subject, outputs) if nms else _classifier(subject, outputs)
@@ -51,7 +51,7 @@ def bundle(subject: Subject) -> Bundle:
     return Bundle("deepstream", "config_infer.txt", config, contents, notes, warnings)
 
 
-def _detector(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
+def _detector(subject: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
     _require_float32([spec for spec in outputs if spec.name in (BOXES, SCORES)])
     if not (classes := subject.detector_classes or len(subject.labels.names)):
         raise Unservable(
@@ -68,7 +68,7 @@ def _detector(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
     }
 
 
-def _classifier(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
+def _classifier(subject: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
     if len(outputs) != 1 or len(outputs[0].shape) != 2 or not isinstance(outputs[0].shape[1], int):
         raise Unservable(
             "nvinfer is configured for a classifier, with one output of [batch, classes], or for a "
@@ -91,7 +91,7 @@ def _classifier(subject: Subject, outputs: tuple[TensorSpec, ...]) -> Keys:
     }
 
 
-def _gives_probabilities(subject: Subject) -> bool:
+def _gives_probabilities(subject: BuildToPackage) -> bool:
     """Say whether the output is a softmax or a sigmoid, which nvinfer's own parser expects."""
     (tensor,) = subject.graph.outputs
     while node := walk.producer(tensor, "Cast", "Identity", "Reshape", "Flatten", "Squeeze"):
@@ -108,7 +108,7 @@ def _require_float32(outputs: list[TensorSpec]) -> None:
         )
 
 
-def _label_file(subject: Subject, classes: Any, separator: str) -> bytes:
+def _label_file(subject: BuildToPackage, classes: Any, separator: str) -> bytes:
     """nvinfer drops a result that has no label, and splits each line at its semicolons."""
     subject.labels.require_count([classes])
     names = subject.labels.names or map(str, range(classes))

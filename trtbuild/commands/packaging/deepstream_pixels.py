@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from trtbuild.commands.packaging.repository import Subject, Unservable
+from trtbuild.commands.packaging.server_folder import BuildToPackage, Unservable
 from trtbuild.errors import Key, listed
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.images import Images
@@ -16,7 +16,7 @@ _COLORS = {"rgb": 0, "bgr": 1, "grey": 2}
 _BILINEAR = 1
 
 
-def picture_keys(subject: Subject) -> tuple[dict[str, Any], list[str]]:
+def picture_keys(subject: BuildToPackage) -> tuple[dict[str, Any], list[str]]:
     """Return nvinfer's keys for the input, and warnings where its pixels differ from ours."""
     spec, profiles = _image_input(subject), subject.manifest.profiles
     profile = profiles[0].dimensions if profiles else {}  # nvinfer uses only the first
@@ -52,7 +52,7 @@ def picture_keys(subject: Subject) -> tuple[dict[str, Any], list[str]]:
     return keys, warnings
 
 
-def _image_input(subject: Subject) -> TensorSpec:
+def _image_input(subject: BuildToPackage) -> TensorSpec:
     inputs = subject.manifest.bindings.inputs
     if len(inputs) != 1 or len((spec := inputs[0]).shape) != 4:
         raise Unservable(

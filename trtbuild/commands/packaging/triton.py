@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtbuild.commands.packaging.pbtxt import Constant, dumps
-from trtbuild.commands.packaging.repository import Bundle, Subject, Unservable
+from trtbuild.commands.packaging.server_folder import BuildToPackage, Bundle, Unservable
 from trtbuild.commands.packaging.shape_tensors import shape_inputs
 from trtbuild.commands.packaging.triton_batching import Batching, CannotBatch, batching_of
-from trtbuild.commands.packaging.triton_profiles import Chooser
+from trtbuild.commands.packaging.triton_profiles import ProfileChooser
 from trtbuild.data import Array, state_values
 from trtbuild.data.generated import generate
 from trtbuild.errors import listed
@@ -29,7 +29,7 @@ _LIVE_SEQUENCES = 64
 _IDLE_MICROSECONDS = 60_000_000  # Triton's own second would drop a stream that pauses
 
 
-def bundle(subject: Subject) -> Bundle:
+def bundle(subject: BuildToPackage) -> Bundle:
     config = _Config(subject)
     text = f"# Written by `trtbuild package`.\n{dumps(config.message())}"
     return Bundle(
@@ -38,7 +38,7 @@ def bundle(subject: Subject) -> Bundle:
 
 
 class _Config:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: BuildToPackage) -> None:
         self.subject, self.profiles = subject, subject.manifest.profiles
         self.ranges = [each.dimensions for each in self.profiles if each.is_the_recipes]
         self.inputs = with_kinds(subject.manifest.bindings.inputs, {})
@@ -48,7 +48,7 @@ class _Config:
         has_values = any(spec.values is not None for spec in self.inputs)
         self.shape_inputs = shape_inputs(subject.graph) if has_values else set()
         self.batching = self._batching()
-        self.chooser = Chooser(
+        self.chooser = ProfileChooser(
             self.inputs, self.profiles, self.batching.dimension if self.batching else None
         )
 
@@ -182,9 +182,8 @@ class _Config:
         bounds = overall_bounds(self.ranges)
         texts = (text for each in self.inputs if not each.fed_by for text in each.dimensions)
         requested = {name for text in texts for name in names_in(text, bounds)}
-        for name in (
-            n for size in spec.shape[bool(self.batching) :] for n in names_in(size, bounds)
-        ):
+        axes = spec.shape[bool(self.batching) :]
+        for name in (n for size in axes for n in names_in(size, bounds)):
             least, most = bounds[name]
             if name in requested and least < most:
                 raise Unservable(
@@ -229,7 +228,7 @@ def _type_of(spec: TensorSpec) -> Constant:
     return Constant(f"TYPE_{_TYPES[spec.dtype]}")
 
 
-def _server_options(subject: Subject) -> Iterator[str]:
+def _server_options(subject: BuildToPackage) -> Iterator[str]:
     builder, start = subject.recipe.builder, "start Triton with --backend-config=tensorrt"
     if builder.plugins:
         libraries = ";".join(each.name for each in builder.plugins)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.invariance.batching_check import dependence_of_rows
-from trtbuild.commands.packaging.repository import Subject
+from trtbuild.commands.packaging.server_folder import BuildToPackage
 from trtbuild.data.fitting import Sample
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import small_sizes
@@ -28,7 +28,7 @@ class Batching:
     most: int
 
 
-def batching_of(subject: Subject) -> Batching:
+def batching_of(subject: BuildToPackage) -> Batching:
     manifest = subject.manifest
     profiles = [each.dimensions for each in manifest.profiles if each.is_the_recipes]
     name = _leading_dimension(manifest, profiles)
@@ -48,12 +48,8 @@ def _leading_dimension(manifest: Manifest, profiles: Sequence[Profile]) -> str:
         raise CannotBatch("the first input does not start with a named dimension")
     for spec in inputs:
         if spec.values is not None:
-            raise CannotBatch(
-                f"`{spec.name}` lists sizes in its `values`, which a batch would change"
-            )
-        others = (
-            each for size in (*spec.shape[1:], spec.of) for each in names_in(size, profiles[0])
-        )
+            raise CannotBatch(f"the values of `{spec.name}` are sizes, which batching would change")
+        others = (n for size in (*spec.shape[1:], spec.of) for n in names_in(size, profiles[0]))
         if spec.shape[:1] != (name,) or name in others:
             raise CannotBatch(f"{spec} does not have `{name}` on its first axis alone")
     for spec in outputs:  # one whose first size has no name is settled by running it
@@ -75,7 +71,7 @@ def _reach(name: str, own: Profile, profiles: Sequence[Profile]) -> int:
     return reach
 
 
-def _dependence(subject: Subject, sizes: dict[str, int]) -> str | None:
+def _dependence(subject: BuildToPackage, sizes: dict[str, int]) -> str | None:
     stored = subject.build.path("samples")
     cases = [c for c in load_cases(stored) if c.inputs and not c.is_edge_case] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]

@@ -11,7 +11,7 @@ from trtbuild.records.manifest import PlanProfile
 
 
 @dataclass(frozen=True)
-class Chooser:
+class ProfileChooser:
     inputs: Sequence[TensorSpec]
     profiles: Sequence[PlanProfile]
     batch: str | None

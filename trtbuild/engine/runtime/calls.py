@@ -10,11 +10,17 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from trtbuild.engine.runtime import arrays, dlpack
-from trtbuild.engine.runtime.arrays import Carrier, DLPackCarrier, NumpyCarrier, TorchCarrier
+from trtbuild.engine.runtime import dlpack
 from trtbuild.engine.runtime.bindings import InputShapes
+from trtbuild.engine.runtime.carriers import (
+    Carrier,
+    DLPackCarrier,
+    NumpyCarrier,
+    TorchCarrier,
+    to_host_array,
+)
 from trtbuild.engine.runtime.cuda import Buffer, Buffers, Event
-from trtbuild.engine.runtime.execution import Addresses, Shaped
+from trtbuild.engine.runtime.execution import Addresses, PreparedShape
 from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.runtime.padding import BucketPicker, Fit
 from trtbuild.engine.runtime.state import State
@@ -25,22 +31,22 @@ _STEADY = 4  # calls in a row at one shape
 
 
 class Caller:
-    def __init__(self, plan: LoadedPlan, ladder: BucketPicker | None = None) -> None:
+    def __init__(self, plan: LoadedPlan, buckets: BucketPicker | None = None) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
         self.stream = self._last_stream = self.device.new_stream(self)
         self.buffers = Buffers(self.device, Buffer)
         """Every shape's graph runs on these, so a call needs no graph of its own."""
         self.lock = threading.Lock()
-        self.ladder = ladder = ladder or BucketPicker()
-        self.validator = InputValidator(ladder.inputs, ladder.profiles)
+        self.buckets = buckets = buckets or BucketPicker()
+        self.validator = InputValidator(buckets.inputs, buckets.profiles)
         self._inputs = {each.name: each for each in self.interface.inputs}
         names = list(self._inputs)
         self._fit = lru_cache(4096)(
-            lambda *shapes: ladder.fit(dict(zip(names, shapes, strict=True)))
+            lambda *shapes: buckets.fit(dict(zip(names, shapes, strict=True)))
         )
         self._idle: list[NumpyCarrier] = []
         self._handover = Event(self.device)
-        self.latest: Shaped | None = None
+        self.latest: PreparedShape | None = None
         self._streak = 0
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
@@ -48,7 +54,7 @@ class Caller:
         self._require_names(inputs, state)
         carrier = self.carrier_for(inputs)
         values = {
-            name: (arrays.on_host if each.on_host else carrier.checked)(inputs[name], each)
+            name: (to_host_array if each.on_host else carrier.checked)(inputs[name], each)
             for name, each in self._inputs.items()
             if name in inputs
         }
@@ -56,7 +62,7 @@ class Caller:
         self.validator({**values, **held} if held else values)
         fit: Fit = Fit() if state else self._fit(*(each.shape for each in values.values()))
         for name, shape in fit.shapes.items():
-            values[name] = carrier.padded(values[name], shape, self.ladder.rule.fills[name])
+            values[name] = carrier.padded(values[name], shape, self.buckets.rule.fills[name])
         extents = self.interface.extents({**values, **held} if held else values)
         sent = {n: carrier.send(n, v) for n, v in values.items() if not self._inputs[n].on_host}
         with self.lock:
@@ -100,7 +106,7 @@ class Caller:
                 seconds[shaped.context.profile] += time.perf_counter() - started
         return seconds
 
-    def replay(self, inputs: Mapping[str, Any]) -> tuple[Shaped, Callable[[], None]]:
+    def replay(self, inputs: Mapping[str, Any]) -> tuple[PreparedShape, Callable[[], None]]:
         """Makes the call, and returns what launches the plan on those inputs again, to be timed."""
         for _ in range(self.plan.calls_before_recording):
             self(inputs)
@@ -109,7 +115,7 @@ class Caller:
         addresses = self.staged(shaped)
         return shaped, lambda: shaped.launch(addresses, self.stream)
 
-    def staged(self, shaped: Shaped) -> Addresses:
+    def staged(self, shaped: PreparedShape) -> Addresses:
         shapes = {**shaped.extents, **shaped.output_shapes}
         return tuple(
             self.buffers.of(
@@ -144,7 +150,7 @@ class Caller:
 
     def _copy_out(
         self,
-        shaped: Shaped,
+        shaped: PreparedShape,
         received: dict[str, tuple[Any, int]],
         carrier: Carrier,
         state: State | None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,18 @@ from trtbuild.engine.library import (
     stream_weights,
 )
 from trtbuild.engine.runtime import greedy
+from trtbuild.engine.runtime.bindings import Interface
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
 from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.runtime.pairing import pair
-from trtbuild.engine.runtime.streams import Series, series_of
+from trtbuild.engine.runtime.streams import Driver, driver_for
 from trtbuild.errors import RecipeError, require
-from trtbuild.records.generation import Generation
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.ignored_inputs import ignored_inputs
+from trtbuild.records.manifest import Bindings, Manifest
 from trtbuild.tracking import file_reads
 
 Location = str | os.PathLike[str]
@@ -97,11 +99,11 @@ class Engine:
 
     @property
     def input_names(self) -> list[str]:
-        return self._names("inputs")
+        return [each.name for each in self._interface.inputs]
 
     @property
     def output_names(self) -> list[str]:
-        return self._names("outputs")
+        return [each.name for each in self._interface.outputs]
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """Takes the inputs by name, as keywords or as one mapping."""
@@ -120,16 +122,14 @@ class Engine:
 
     def new_stream(self) -> Stream:
         """A series of calls with a state of its own, on the same plan."""
-        series = series_of(self._manifest, list(self._callers.values()))
-        ignored = ignored_inputs(self._manifest.metadata) if self._manifest else frozenset()
-        generation = self._manifest.generation if self._manifest else None
-        return Stream(series, self._caller.device, self.input_names, ignored, generation)
+        driver = driver_for(self._manifest, list(self._callers.values()))
+        return Stream(driver, self._caller.device, self.input_names, self._manifest)
 
     def warm_up(self) -> None:
         """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
         with self._caller.device:
             for caller in self._callers.values():
-                caller.warm_up(caller.ladder.unpadded_shapes())
+                caller.warm_up(caller.buckets.unpadded_shapes())
 
     def save_kernels(self) -> Path | None:
         """Write the kernels that TensorRT-RTX has compiled so far to NAME.kernels, beside the plan.
@@ -143,41 +143,39 @@ class Engine:
                     caller.plan.kernels.write(path := plan.with_suffix(".kernels"))
         return path
 
-    def _names(self, side: str) -> list[str]:
-        manifest = self._manifest
-        holder = manifest.interface if manifest and manifest.interface else self._caller.interface
-        return [each.name for each in getattr(holder, side)]
+    @property
+    def _interface(self) -> Bindings | Interface:
+        if self._manifest and (build := BuildView(self._manifest)).has_driver:
+            return build.interface
+        return self._caller.interface
 
 
 class Stream:
     """It is called as its `Engine` is. Inputs that are state may be left out of a call."""
 
     def __init__(
-        self,
-        series: Series,
-        device: Device,
-        names: Sequence[str],
-        ignored: Collection[str],
-        generation: Generation | None,
+        self, driver: Driver, device: Device, names: Sequence[str], manifest: Manifest | None
     ) -> None:
-        """`ignored` are the keys that the model's tokenizer makes and that change no result."""
-        self._series, self._device, self._names, self._ignored = series, device, names, ignored
-        self._generation = generation
+        self._driver, self._device, self._names = driver, device, names
+        self._generation = manifest.generation if manifest else None
+        # A tokenizer may return keys that do not affect the model, and that the plan lacks.
+        self._ignored = ignored_inputs(manifest.metadata) if manifest else frozenset()
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
-        if not isinstance(inputs, Mapping | None):
-            raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
-        given = {**inputs, **named} if inputs else named
+        given = self._merged(inputs, named)
         with self._device:
-            return self._series({n: value for n, value in given.items() if n not in self._ignored})
+            return self._driver({n: value for n, value in given.items() if n not in self._ignored})
 
     def generate(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Array:
-        if not isinstance(inputs, Mapping | None):
-            raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
-        return greedy.generate(self, self._generation, {**(inputs or {}), **named})
+        return greedy.generate(self, self._generation, self._merged(inputs, named))
 
     def reset(self) -> None:
-        self._series.reset()
+        self._driver.reset()
+
+    def _merged(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping | None):
+            raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
+        return {**inputs, **named} if inputs else named
 
 
 def _without_weights(plan: Path) -> RecipeError:

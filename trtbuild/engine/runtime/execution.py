@@ -24,7 +24,7 @@ _DEFAULT_STREAM = 0
 _RENEWALS = (64, 16, 4)  # seconds
 
 
-class Context:
+class ExecutionContext:
     """TensorRT's execution context, on one profile."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Context:
         return self.device.new_stream(self), Event(self.device)
 
 
-class Shaped:
+class PreparedShape:
     """From its second launch on, it runs as a CUDA graph.
 
     A graph holds its addresses, so there is one for each set of them. It holds its kernels too,
@@ -62,7 +62,7 @@ class Shaped:
     the graphs are recorded again at times.
     """
 
-    def __init__(self, context: Context, extents: InputShapes, *, records: bool) -> None:
+    def __init__(self, context: ExecutionContext, extents: InputShapes, *, records: bool) -> None:
         self.context, self.extents, self._records = context, extents, records
         self.calls = 0
         interface, handle = context.interface, context.handle

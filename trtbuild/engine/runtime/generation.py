@@ -17,7 +17,7 @@ from trtbuild.errors import RecipeError
 from trtbuild.records.generation import LOGITS, NEW, PAST, TOKENS, Generation
 
 
-class Cached(Protocol):
+class CachedDecoder(Protocol):
     """A decoder with its keys and values."""
 
     def start(self, rows: int, context: Mapping[str, Any]) -> None:
@@ -28,7 +28,9 @@ class Cached(Protocol):
 
 
 class Generating:
-    def __init__(self, facts: Generation, decoder: Cached, context: Sequence[str] = ()) -> None:
+    def __init__(
+        self, facts: Generation, decoder: CachedDecoder, context: Sequence[str] = ()
+    ) -> None:
         """`context` names the encoder's inputs."""
         self._facts, self._decoder, self._context = facts, decoder, context
         self._lengths: Array | None = None
@@ -43,7 +45,6 @@ class Generating:
             return self._continued(inputs)
 
     def _continued(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Nothing changes until the whole call is known to fit."""
         facts, context = self._facts, self._context_in(inputs)
         tokens, counts = self._rows_in(inputs)
         lengths = np.zeros_like(counts) if context or self._lengths is None else self._lengths
@@ -80,7 +81,7 @@ class Generating:
 
     def _rows_in(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
         facts, (fewest, most) = self._facts, self._facts.batches
-        tokens = _on_host(inputs[facts.tokens])
+        tokens = to_numpy(inputs[facts.tokens])
         if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not fewest <= len(tokens) <= most:
             raise RecipeError(
                 f"`{facts.tokens}` must be integers of [batch, length], with a batch of "
@@ -88,7 +89,7 @@ class Generating:
             )
         counts = np.full(len(tokens), tokens.shape[1])
         if facts.mask in inputs:
-            if (mask := _on_host(inputs[facts.mask]) != 0).shape != tokens.shape:
+            if (mask := to_numpy(inputs[facts.mask]) != 0).shape != tokens.shape:
                 raise RecipeError(
                     f"`{facts.mask}` is {list(mask.shape)}, and its tokens {list(tokens.shape)}",
                     fix="give the mask of the new tokens only",
@@ -122,6 +123,6 @@ def pieces(tokens: Array, counts: Array, lengths: Array, longest: int) -> Iterat
         }
 
 
-def _on_host(value: Any) -> Array:
+def to_numpy(value: Any) -> Array:
     is_foreign = hasattr(value, "tolist") and not isinstance(value, np.ndarray)
     return np.asarray(value.tolist() if is_foreign else value)

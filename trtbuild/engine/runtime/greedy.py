@@ -6,26 +6,22 @@ It holds no GPU code, so that tests on a CPU run this very loop.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
 from trtbuild.data import Array
+from trtbuild.engine.runtime.generation import to_numpy
 from trtbuild.engine.runtime.logits_rules import Rules
+from trtbuild.engine.runtime.streams import Driver
 from trtbuild.errors import RecipeError
 from trtbuild.records.generation import LOGITS, NOT_GREEDY, TOKENS, Generation, GenerationSettings
 
 _USUAL_NEW_TOKENS = 20  # as in transformers
 
 
-class Decoder(Protocol):
-    def __call__(self, inputs: Mapping[str, Any], /) -> dict[str, Any]: ...
-
-    def reset(self) -> None: ...
-
-
-def generate(decoder: Decoder, facts: Generation | None, arguments: Mapping[str, Any]) -> Array:
+def generate(decoder: Driver, facts: Generation | None, arguments: Mapping[str, Any]) -> Array:
     """Return each row's prompt and its new tokens. `arguments` are inputs and changed settings."""
     if facts is None or facts.settings is None:
         raise RecipeError(
@@ -38,11 +34,11 @@ def generate(decoder: Decoder, facts: Generation | None, arguments: Mapping[str,
     if facts.has_encoder and facts.tokens not in inputs:
         inputs[facts.tokens] = _start_tokens(decoder, facts, settings, inputs)
     logits = decoder(inputs)[LOGITS]
-    prompt = _on_host(inputs[facts.tokens])
-    is_real = _on_host(inputs.get(facts.mask, np.ones_like(prompt))) != 0
+    prompt = to_numpy(inputs[facts.tokens])
+    is_real = to_numpy(inputs.get(facts.mask, np.ones_like(prompt))) != 0
     texts = [row[real].tolist() for row, real in zip(prompt, is_real, strict=True)]
     has_source = facts.has_encoder and TOKENS in inputs
-    sources = _on_host(inputs[TOKENS]).tolist() if has_source else [[] for _ in texts]
+    sources = to_numpy(inputs[TOKENS]).tolist() if has_source else [[] for _ in texts]
 
     rules = Rules(settings, prompt.shape[1], _longest(settings, prompt.shape[1]))
     padding = next(t for t in (settings.pad_token_id, *settings.eos_token_id, 0) if t is not None)
@@ -51,7 +47,7 @@ def generate(decoder: Decoder, facts: Generation | None, arguments: Mapping[str,
         if length > rules.prompt_length:
             last = np.array([text[-1:] for text in texts])
             logits = decoder({facts.tokens: last})[LOGITS]
-        scores = _on_host(logits).astype(np.float32)
+        scores = to_numpy(logits).astype(np.float32)
         for row in going_on:
             texts[row].append(rules.choose(scores[row], texts[row], sources[row], length))
         column = np.full((len(texts), 1), padding)
@@ -91,23 +87,17 @@ def _longest(settings: GenerationSettings, prompt: int) -> int:
 
 
 def _start_tokens(
-    decoder: Decoder, facts: Generation, settings: GenerationSettings, inputs: Mapping[str, Any]
+    decoder: Driver, facts: Generation, settings: GenerationSettings, inputs: Mapping[str, Any]
 ) -> Array:
     start = settings.start_tokens
-    if not start or not inputs:
-        needed = (
-            "the encoder's inputs" if start else f"`{facts.tokens}`: the model has no start token"
-        )
-        raise RecipeError(f"`generate` needs {needed}")
+    if not start:
+        raise RecipeError(f"`generate` needs `{facts.tokens}`: the model has no start token")
+    if not inputs:
+        raise RecipeError("`generate` needs the encoder's inputs")
     rows = len(next(iter(inputs.values())))
     tokens = np.array([[token or 0 for token in start]] * rows)
     if None in start:
         place, languages = start.index(None), np.array(settings.language_tokens)
-        logits = _on_host(decoder({**inputs, facts.tokens: tokens[:, :place]})[LOGITS])
+        logits = to_numpy(decoder({**inputs, facts.tokens: tokens[:, :place]})[LOGITS])
         tokens[:, place] = languages[logits[:, languages].argmax(1)]
     return tokens
-
-
-def _on_host(value: Any) -> Array:
-    is_foreign = hasattr(value, "tolist") and not isinstance(value, np.ndarray)
-    return np.asarray(value.tolist() if is_foreign else value)

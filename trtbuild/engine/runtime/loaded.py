@@ -9,7 +9,7 @@ from typing import Any
 from trtbuild.engine.library import log_of, target_of
 from trtbuild.engine.runtime.bindings import InputShapes, Interface
 from trtbuild.engine.runtime.cuda import Buffer, Device
-from trtbuild.engine.runtime.execution import Context, Shaped
+from trtbuild.engine.runtime.execution import ExecutionContext, PreparedShape
 from trtbuild.engine.runtime.kernel_cache import KernelCache
 from trtbuild.errors import MachineError, RecipeError
 
@@ -44,12 +44,12 @@ class LoadedPlan:
         self.trt, self.engine, self.device = trt, engine, device
         self.interface = Interface(trt, engine)
         self.kernels: KernelCache | None = None
-        self.shapes: dict[_Key, Shaped] = {}
+        self.shapes: dict[_Key, PreparedShape] = {}
         """The most recently used come last."""
         self._records, self._most_shapes = graphs, most_shapes
         self._graphs_need_own_context = graphs and not target_of(trt).has("shared_contexts")
-        self._with_own_context: dict[_Key, Shaped] = {}
-        self._contexts: dict[int, Context] = {}
+        self._with_own_context: dict[_Key, PreparedShape] = {}
+        self._contexts: dict[int, ExecutionContext] = {}
         self._scratch: Buffer | None = None
         self._setting = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if hasattr(trt, "IRuntimeCache"):
@@ -65,7 +65,7 @@ class LoadedPlan:
         """The number of calls of a shape after which the next one is recorded as a CUDA graph."""
         return _CALLS_BEFORE_OWN_CONTEXT if self._graphs_need_own_context else 1
 
-    def at(self, extents: InputShapes, stream: int) -> Shaped:
+    def at(self, extents: InputShapes, stream: int) -> PreparedShape:
         """Prepare one call at these shapes, in the narrowest profile that holds them."""
         key = tuple(extents.values())
         if (shaped := self.shapes.pop(key, None)) is None:
@@ -74,7 +74,9 @@ class LoadedPlan:
                 self._forget(next(iter(self.shapes)), stream)
         shaped.calls += 1
         if self._deserves_own_context(shaped) and self._make_room(shaped.calls, stream):
-            own = Shaped(self._context(shaped.context.profile, stream), extents, records=True)
+            own = PreparedShape(
+                self._context(shaped.context.profile, stream), extents, records=True
+            )
             own.calls = shaped.calls
             shaped = self._with_own_context[key] = own
         self.shapes[key] = shaped
@@ -85,16 +87,16 @@ class LoadedPlan:
             with self.device:
                 self.kernels.keep()
 
-    def _on_shared_context(self, extents: InputShapes, stream: int) -> Shaped:
+    def _on_shared_context(self, extents: InputShapes, stream: int) -> PreparedShape:
         if (profile := self.interface.narrowest(extents)) is None:
             raise RecipeError(self.interface.misfit(extents))
         if profile not in self._contexts:
             self._contexts[profile] = self._context(profile, stream)
         has_one_shape = self.interface.profiles[profile].width == 1
         records = self._records and (has_one_shape or not self._graphs_need_own_context)
-        return Shaped(self._contexts[profile], extents, records=records)
+        return PreparedShape(self._contexts[profile], extents, records=records)
 
-    def _deserves_own_context(self, shaped: Shaped) -> bool:
+    def _deserves_own_context(self, shaped: PreparedShape) -> bool:
         """A plan with loops or data-dependent shapes cannot be recorded on any context."""
         return (
             self._graphs_need_own_context
@@ -120,11 +122,11 @@ class LoadedPlan:
         del self.shapes[key]
         self._with_own_context.pop(key, None)
 
-    def _context(self, profile: int, stream: int) -> Context:
+    def _context(self, profile: int, stream: int) -> ExecutionContext:
         handle = self.engine.create_execution_context(self._setting)
         if handle is None or not handle.set_optimization_profile_async(profile, stream):
             reason = log_of(self.trt).last_error()
             raise MachineError(f"TensorRT cannot prepare profile {profile}: {reason}")
         self._scratch = self._scratch or Buffer(self.device, self.engine.device_memory_size_v2)
         handle.set_device_memory(self._scratch.address, self._scratch.size)
-        return Context(self.trt, handle, profile, self.interface, self.device)
+        return ExecutionContext(self.trt, handle, profile, self.interface, self.device)

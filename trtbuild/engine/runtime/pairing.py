@@ -28,22 +28,20 @@ def pair(path: Path) -> Paired:
     if path.suffix == ".json":
         return _of_manifest(path)
     own = path.with_suffix(".json")
-    if not path.exists() and _is_a_manifest(own) and Manifest.read(own).parts:
+    if not path.exists() and _is_a_manifest(own) and BuildView(Manifest.read(own)).named_parts:
         return _of_manifest(own)
     flavor = open_plan(path).flavor
-    found = _manifest_beside(path)
-    if found is None:
-        return Paired(resolve(flavor or "auto"), None, {path: None})
-    file, manifest = found
-    if "plan" not in manifest.files:
+    if found := _manifest_beside(path):
+        file, manifest = found
+        if "plan" in manifest.files:
+            _require_described(path, manifest, file)
+            return Paired(resolve(manifest.target), manifest, {path: manifest})
         warnings.warn(
             f"{file} comes from `trtbuild export` and describes no plan, so {path} runs without "
             "it: state is not kept between calls, and ids are not checked",
             stacklevel=3,
         )
-        return Paired(resolve(flavor or "auto"), None, {path: None})
-    _require_described(path, manifest, file)
-    return Paired(resolve(manifest.target), manifest, {path: manifest})
+    return Paired(resolve(flavor or "auto"), None, {path: None})
 
 
 def _of_manifest(path: Path) -> Paired:
@@ -67,7 +65,7 @@ def _manifest_beside(plan: Path) -> tuple[Path, Manifest] | None:
     """Find NAME.json for NAME.plan, or the part within it for NAME.PART.plan."""
     own, whole = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
     if _is_a_manifest(own):
-        if (manifest := Manifest.read(own)).parts:
+        if BuildView(manifest := Manifest.read(own)).named_parts:
             raise RecipeError(
                 f"{plan} is not one of the plans that {own} describes",
                 fix=f"open {own} itself; the plan is left from another build",
@@ -75,7 +73,7 @@ def _manifest_beside(plan: Path) -> tuple[Path, Manifest] | None:
         return own, manifest
     if whole == own or not _is_a_manifest(whole):
         return None
-    part = Manifest.read(whole).parts.get(plan.suffixes[-2][1:])
+    part = BuildView(Manifest.read(whole)).named_parts.get(plan.suffixes[-2][1:])
     return (whole, part) if part else None
 
 

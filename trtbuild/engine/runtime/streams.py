@@ -9,29 +9,29 @@ from typing import Any, Protocol
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.chain import Chain, Link
 from trtbuild.engine.runtime.generation import Generating
-from trtbuild.engine.runtime.kv_cache import KvCache
+from trtbuild.engine.runtime.gpu_decoder import GpuDecoder
 from trtbuild.engine.runtime.state import State
 from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
 
-class Series(Protocol):
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
+class Driver(Protocol):
+    def __call__(self, inputs: Mapping[str, Any], /) -> dict[str, Any]: ...
 
     def reset(self) -> None: ...
 
 
-def series_of(manifest: Manifest | None, callers: Sequence[Caller]) -> Series:
+def driver_for(manifest: Manifest | None, callers: Sequence[Caller]) -> Driver:
     """`callers` has one for each part."""
-    if manifest and manifest.generation:
-        encoder = callers[0] if manifest.generation.has_encoder else None
-        context = [each.name for each in encoder.interface.inputs] if encoder else []
-        cache = KvCache(callers[-1], BuildView(manifest).parts[-1].bindings.inputs, encoder)
-        return Generating(manifest.generation, cache, context)
-    if manifest and manifest.parts:
-        pairs = zip(callers, BuildView(manifest).parts, strict=True)
-        return Chain([Link.of(*pair) for pair in pairs], manifest.bindings)
-    return _OnePlan(callers[0], manifest)
+    if manifest is None or not (build := BuildView(manifest)).has_driver:
+        return _OnePlan(callers[0], manifest)
+    if manifest.generation is None:
+        pairs = zip(callers, build.parts, strict=True)
+        return Chain([Link.of(*pair) for pair in pairs], build.interface)
+    encoder = callers[0] if manifest.generation.has_encoder else None
+    encoder_inputs = [each.name for each in encoder.interface.inputs] if encoder else []
+    decoder = GpuDecoder(callers[-1], build.parts[-1].bindings.inputs, encoder)
+    return Generating(manifest.generation, decoder, encoder_inputs)
 
 
 class _OnePlan:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records import Record
@@ -24,12 +25,21 @@ class Job(Record):
     onnx: Path
     plan: Path
 
+    @property
+    def times_kernels(self) -> bool:
+        """Whether the job measures time on the GPU, and so must hold the timing lock throughout."""
+        return False
+
 
 class BuildJob(Job):
     handler = "builder"
     inputs: tuple[TensorSpec, ...]
     profiles: tuple[PlanProfile, ...]
     parse_only: bool = False
+
+    @property
+    def times_kernels(self) -> bool:
+        return self.module == "tensorrt"  # TensorRT-RTX picks its kernels without timing them.
 
 
 class Complaint(Record):
@@ -78,12 +88,19 @@ class RunJob(CallJob):
     outputs: Path
 
 
+class Runner(str, Enum):
+    """What ran a plan during the engine check. The manifest stores these values."""
+
+    POLYGRAPHY = "polygraphy"
+    ENGINE = "Engine"
+    ENGINE_WITH_STATE = "Engine with state"
+    ENGINE_WITH_CACHE = "Engine with a cache"
+
+
 class Run(Record):
     case: int
     profile: int
-    runner: Literal["polygraphy", "Engine", "Engine with state", "Engine with a cache"] = (
-        "polygraphy"
-    )
+    runner: Runner = Runner.POLYGRAPHY
 
 
 class Ran(Record):

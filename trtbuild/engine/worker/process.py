@@ -79,10 +79,7 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
 
 
 def _times_kernels(job: Job) -> bool:
-    """Whether a job measures time on the GPU, as mainline's builder does to pick its kernels."""
-    builds_by_timing = (job.handler, job.module) == ("builder", "tensorrt")
-    is_timing = builds_by_timing or job.handler in ("timing", "traffic")
-    return is_timing and find_gpu(job.options.device) is not None
+    return job.times_kernels and find_gpu(job.options.device) is not None
 
 
 def _follow(events: IO[bytes]) -> Any:

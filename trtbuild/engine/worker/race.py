@@ -12,7 +12,7 @@ from trtbuild.engine.locks import timing_lock
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.worker.jobs import CallJob
-from trtbuild.engine.worker.runner import caller_of, typed
+from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
 from trtbuild.records import Record
 
 _TURNS, _LAUNCHES = 3, 7
@@ -32,8 +32,10 @@ class Raced(Record):
 
 def handle(trt: Any, job: RaceJob) -> Raced:
     with Device(0) as device:
-        callers = [caller_of(trt, each, device, eager=True) for each in (job, job.rival)]
-        groups = [typed(each, callers[0].interface) for each in archive.load(job.inputs)[0]]
+        callers = [load_caller(trt, each, device, eager=True) for each in (job, job.rival)]
+        groups = [
+            with_plan_dtypes(each, callers[0].interface) for each in archive.load(job.inputs)[0]
+        ]
         for inputs in progress.track("compiling kernels", groups):
             for caller in callers:
                 caller(inputs)

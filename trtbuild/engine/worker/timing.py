@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
@@ -18,7 +18,7 @@ from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.runtime.loaded import LoadedPlan
 from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.worker.jobs import CallJob
-from trtbuild.engine.worker.runner import engine_of, ladder_of, typed
+from trtbuild.engine.worker.loading import bucket_picker_of, load_engine, with_plan_dtypes
 from trtbuild.records import Record
 from trtbuild.records.latency import LayerTime, Timing
 
@@ -32,6 +32,7 @@ class TimingJob(CallJob):
     inputs: Path
     """An archive of input sets, described by their sizes."""
     layers: bool = False
+    times_kernels: ClassVar[bool] = True
 
 
 class Timed(Record):
@@ -62,9 +63,9 @@ def measure(
 def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) -> Timing:
     """The plan is loaded anew, so that each shape shows its own memory and first run."""
     free = device.free_memory()
-    engine = engine_of(trt, job)
-    caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True), ladder_of(job))
-    inputs = typed(inputs, caller.interface)
+    engine = load_engine(trt, job)
+    caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True), bucket_picker_of(job))
+    inputs = with_plan_dtypes(inputs, caller.interface)
     started = time.perf_counter()
     caller(inputs)
     first_run = time.perf_counter() - started
@@ -79,12 +80,12 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
         per_second=1000 / statistics.fmean(times),
         first_run_ms=1000 * first_run,
         device_memory=max(free - device.free_memory(), 0),
-        layers=_layers(trt, engine, device, inputs, ladder_of(job)) if job.layers else (),
+        layers=_layers(trt, engine, device, inputs, bucket_picker_of(job)) if job.layers else (),
     )
 
 
 def _layers(
-    trt: Any, engine: Any, device: Device, inputs: Arrays, ladder: BucketPicker
+    trt: Any, engine: Any, device: Device, inputs: Arrays, buckets: BucketPicker
 ) -> tuple[LayerTime, ...]:
     """Each layer with the ONNX nodes in it. A profiler sees nothing inside a CUDA graph."""
     totals: Counter[str] = Counter()
@@ -93,7 +94,7 @@ def _layers(
         def report_layer_time(self, layer_name: str, ms: float) -> None:
             totals.update({layer_name: ms})
 
-    caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True), ladder)
+    caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True), buckets)
     shaped, launch = caller.replay(inputs)
     shaped.context.handle.profiler = Profiler()
     for _ in range(_PROFILED_RUNS):

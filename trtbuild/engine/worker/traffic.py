@@ -7,14 +7,14 @@ import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.worker.jobs import CallJob
-from trtbuild.engine.worker.runner import caller_of, typed
+from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
 from trtbuild.records import Record
 from trtbuild.records.latency import Traffic
 
@@ -24,6 +24,7 @@ class TrafficJob(CallJob):
     inputs: Path
     """An archive of input sets, from which each call draws one."""
     calls: int
+    times_kernels: ClassVar[bool] = True
 
 
 class Served(Record):
@@ -37,9 +38,9 @@ def handle(trt: Any, job: TrafficJob) -> Served:
     with Device(0) as device:
         free = device.free_memory()
         progress.step("warming up")
-        caller = caller_of(trt, job, device)
+        caller = load_caller(trt, job, device)
         warm_up_s = tuple(caller.warm_up())
-        groups = [typed(each, caller.interface) for each in archive.load(job.inputs)[0]]
+        groups = [with_plan_dtypes(each, caller.interface) for each in archive.load(job.inputs)[0]]
         traffic = _replay(caller, groups, job.calls) if job.calls else None
         memory = max(free - device.free_memory(), 0)
         caller.plan.keep_kernels()

@@ -30,7 +30,7 @@ class Unservable(ModelError):
 
 
 @dataclass(frozen=True)
-class Subject:
+class BuildToPackage:
     recipe: Recipe
     build: Stored
     labels: Labels
@@ -64,7 +64,7 @@ class Bundle:
     warnings: list[str] = field(default_factory=list)
 
 
-def deliver(bundle: Bundle, subject: Subject, root: Path, digests: Digests) -> Packaged:
+def deliver(bundle: Bundle, subject: BuildToPackage, root: Path, digests: Digests) -> Packaged:
     folder, plan = root / subject.manifest.name, subject.manifest.files["plan"]
     writing.require_writable(folder, "the server's folder", _FIX)
     with writing.lock(folder):

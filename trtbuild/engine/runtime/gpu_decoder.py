@@ -35,7 +35,7 @@ class _Encoded(State):
         return True
 
 
-class KvCache:
+class GpuDecoder:
     """A plan that cannot write in place gets two caches, which swap roles at each step."""
 
     def __init__(
@@ -76,9 +76,8 @@ class KvCache:
         stride = -(-8 * rows // ALIGNMENT) * ALIGNMENT
         self._offsets = {name: place * stride for place, name in enumerate(_FED)}
         fed = self._buffers.of(TOKENS, 2 * stride + 8 * rows * longest).address
-        logits = self._bindings[LOGITS].bytes_of(
-            (rows, self._decoder.plan.engine.get_tensor_shape(LOGITS)[1])
-        )
+        vocabulary = self._decoder.plan.engine.get_tensor_shape(LOGITS)[1]
+        logits = self._bindings[LOGITS].bytes_of((rows, vocabulary))
         one = {name: fed + offset for name, offset in self._offsets.items()}
         one |= {name: self._buffers[name].address for name in encoded}
         one[LOGITS] = self._buffers.of(LOGITS, logits).address
@@ -98,9 +97,8 @@ class KvCache:
         decoder, carrier = self._decoder, self._decoder.carrier_for({TOKENS: like})
         packed = np.zeros(self._offsets[TOKENS] + 8 * piece[TOKENS].size, np.uint8)
         for name, offset in self._offsets.items():
-            np.ndarray(piece[name].shape, self._bindings[name].dtype, packed, offset)[...] = piece[
-                name
-            ]
+            view = np.ndarray(piece[name].shape, self._bindings[name].dtype, packed, offset)
+            view[...] = piece[name]
         with decoder.lock:
             decoder.take_turn(stream := carrier.stream)
             shaped = decoder.plan.at(self._extents | {TOKENS: piece[TOKENS].shape}, stream)

@@ -8,14 +8,14 @@ import os
 from trtbuild.graph.io.outline import Outline
 from trtbuild.recipe.schema.fields import dtype_name
 from trtbuild.trtexec import flags
-from trtbuild.trtexec.arguments import Arguments
-from trtbuild.trtexec.shapes import matches, sizes_by_dimension
+from trtbuild.trtexec.arguments import TrtexecArguments
+from trtbuild.trtexec.shape_flags import matches, sizes_by_dimension
 
 _ABOVE = {"fp32": (), "fp16": ("fp32",), "bf16": ("fp32",), "int8": ("fp32", "fp16")}
 _BINDABLE = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 
 
-def translate_precision(arguments: Arguments, outline: Outline | None) -> None:
+def translate_precision(arguments: TrtexecArguments, outline: Outline | None) -> None:
     draft = arguments.draft
     if removed := arguments.given(*flags.REMOVED_IN_11):
         draft.warnings.append(
@@ -33,7 +33,7 @@ def translate_precision(arguments: Arguments, outline: Outline | None) -> None:
     _bindings(arguments, outline)
 
 
-def _precision(arguments: Arguments, outline: Outline | None) -> str:
+def _precision(arguments: TrtexecArguments, outline: Outline | None) -> str:
     is_quantized = outline is not None and outline.is_quantized
     has_own = "the model's own Q/DQ nodes say what is quantized"
     lacks_own = "it needs Q/DQ nodes in the model; `precision: fp8` and `data` would add them"
@@ -48,7 +48,7 @@ def _precision(arguments: Arguments, outline: Outline | None) -> str:
     return "bf16" if "bf16" in arguments else "fp32"
 
 
-def _calibration(arguments: Arguments, outline: Outline | None) -> None:
+def _calibration(arguments: TrtexecArguments, outline: Outline | None) -> None:
     draft, calibration = arguments.draft, arguments.draft.section("calibration")
     draft.comments["precision"] = "What is not quantized runs in fp16."
     arguments.drop(("bf16",), "a recipe has one `precision`")
@@ -68,7 +68,7 @@ def _calibration(arguments: Arguments, outline: Outline | None) -> None:
     )
 
 
-def _keep(arguments: Arguments, precision: str, outline: Outline | None) -> None:
+def _keep(arguments: TrtexecArguments, precision: str, outline: Outline | None) -> None:
     if arguments.choice("precisionConstraints", "none", "prefer", "obey") in (None, "none"):
         arguments.drop(flags.LAYER_TYPES, "trtexec ignored layer types without obey or prefer")
         return
@@ -86,7 +86,7 @@ def _keep(arguments: Arguments, precision: str, outline: Outline | None) -> None
                 keep[key] = "fp32" if keep.get(key) == "fp32" else higher[0]
 
 
-def _bindings(arguments: Arguments, outline: Outline | None) -> None:
+def _bindings(arguments: TrtexecArguments, outline: Outline | None) -> None:
     bindings = arguments.draft.section("bindings")
     sides = {flag: _dtypes(arguments, flag) for flag in ("inputIOFormats", "outputIOFormats")}
     for flag, dtypes in sides.items():
@@ -102,14 +102,13 @@ def _bindings(arguments: Arguments, outline: Outline | None) -> None:
                 arguments.refuse(flag, f"it has {len(dtypes)} entries for {len(specs)} tensors")
             for spec, dtype in zip(specs, dtypes * len(specs), strict=False):
                 # One entry for all tensors is not meant to make floats of indices.
-                is_meant = len(dtypes) == len(specs) or ("float" in dtype) == (
-                    "float" in spec.dtype
-                )
+                is_same_kind = ("float" in dtype) == ("float" in spec.dtype)
+                is_meant = len(dtypes) == len(specs) or is_same_kind
                 if dtype and dtype != spec.dtype and is_meant:
                     bindings[spec.name] = dtype
 
 
-def _dtypes(arguments: Arguments, flag: str) -> list[str]:
+def _dtypes(arguments: TrtexecArguments, flag: str) -> list[str]:
     """One for each entry; empty where the entry has none, as on TensorRT 11."""
     dtypes = []
     for entry in filter(None, arguments.values.get(flag, "").lower().split(",")):

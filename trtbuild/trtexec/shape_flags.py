@@ -11,7 +11,7 @@ from trtbuild.errors import suggest
 from trtbuild.graph.io.outline import Outline
 from trtbuild.graph.sizes.dimension_guesses import axis_name, own_name
 from trtbuild.records.graph import TensorSpec
-from trtbuild.trtexec.arguments import Arguments, not_a
+from trtbuild.trtexec.arguments import TrtexecArguments, not_a
 from trtbuild.trtexec.flags import BOUNDS
 
 Shapes = dict[str, tuple[int, ...]]
@@ -20,7 +20,7 @@ Range = tuple[int, ...]
 _STAND_INS = ((0, 1, 2), (1, 2, 0), (2, 1, 0))  # for min, opt and max, in trtexec's order
 
 
-def translate_shapes(arguments: Arguments, outline: Outline | None) -> None:
+def translate_shapes(arguments: TrtexecArguments, outline: Outline | None) -> None:
     specs = {spec.name: spec for spec in outline.declared()} if outline else {}
     ranges = _ranges(arguments, outline)
     names = _Names(specs)
@@ -52,7 +52,9 @@ def translate_shapes(arguments: Arguments, outline: Outline | None) -> None:
     draft.comments["profiles"] = "The min, opt and max size of each dimension."
 
 
-def sizes_by_dimension(arguments: Arguments, flag: str, outline: Outline | None) -> dict[str, int]:
+def sizes_by_dimension(
+    arguments: TrtexecArguments, flag: str, outline: Outline | None
+) -> dict[str, int]:
     """One flag's shapes, in the names that `translate_shapes` chose."""
     named = {spec.name: spec.shape for spec in outline.declared()} if outline else {}
     for name, given in arguments.draft.values["inputs"].items():
@@ -93,7 +95,7 @@ class _Names:
         return name
 
 
-def _ranges(arguments: Arguments, outline: Outline | None) -> dict[str, list[Range]]:
+def _ranges(arguments: TrtexecArguments, outline: Outline | None) -> dict[str, list[Range]]:
     groups = arguments.bounds or {0: {}}
     if sorted(groups) != list(range(len(groups))):
         arguments.refuse("profile", "the indices must count up from 0")
@@ -116,7 +118,7 @@ def _ranges(arguments: Arguments, outline: Outline | None) -> dict[str, list[Ran
     return ranges
 
 
-def _shapes(arguments: Arguments, flag: str, text: str, outline: Outline | None) -> Shapes:
+def _shapes(arguments: TrtexecArguments, flag: str, text: str, outline: Outline | None) -> Shapes:
     known = [spec.name for spec in outline.inputs] if outline else []
     exact: Shapes = {}
     matched: Shapes = {}
@@ -142,7 +144,7 @@ def matches(pattern: str, name: str) -> bool:
     return name.startswith(head) and name[len(head) :].endswith(tail) if star else name == pattern
 
 
-def _unmentioned(spec: TensorSpec, names: _Names, arguments: Arguments) -> list[Range]:
+def _unmentioned(spec: TensorSpec, names: _Names, arguments: TrtexecArguments) -> list[Range]:
     count = 3 * max(len(arguments.bounds), 1)
     if any(not isinstance(size, int) and size not in names.ranges for size in spec.shape):
         arguments.draft.warnings.append(

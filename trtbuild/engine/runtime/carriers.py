@@ -58,10 +58,12 @@ class NumpyCarrier(Carrier):
         self._pinned = Buffers(device, PinnedBuffer)
 
     def checked(self, value: Any, binding: Binding) -> Array:
-        return on_host(value, binding)
+        return to_host_array(value, binding)
 
     def padded(self, array: Array, shape: Shape, fill: float) -> Array:
-        return _into_corner(np.full(shape, fill, array.dtype), array)
+        padded = np.full(shape, fill, array.dtype)
+        padded[tuple(map(slice, array.shape))] = array
+        return padded
 
     def send(self, name: str, array: Array) -> int:
         buffer = self._pinned.of(name, array.nbytes)
@@ -148,7 +150,7 @@ class DLPackCarrier(Carrier):
         return done.wait
 
 
-def on_host(value: Any, binding: Binding) -> Array:
+def to_host_array(value: Any, binding: Binding) -> Array:
     """Plain numbers take the plan's dtype, and an array must have it.
 
     Tokenizers give int32 or int64 as they please, so those two stand in for each other.
@@ -167,11 +169,6 @@ def on_host(value: Any, binding: Binding) -> Array:
             f"the plan takes `{binding.name}` as {binding.dtype}, and it holds {lost}"
         )
     return converted
-
-
-def _into_corner(whole: Array, part: Array) -> Array:
-    whole[tuple(map(slice, part.shape))] = part
-    return whole
 
 
 def _elsewhere(binding: Binding, device: int) -> RecipeError:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from trtbuild.trtexec import flags
-from trtbuild.trtexec.arguments import Arguments, not_a
+from trtbuild.trtexec.arguments import TrtexecArguments, not_a
 
 MIB = 1 << 20
 _MAINLINE_ONLY = {
@@ -16,9 +16,9 @@ _MAINLINE_ONLY = {
 }
 
 
-def translate_options(arguments: Arguments, *, for_rtx: bool) -> None:
+def translate_options(arguments: TrtexecArguments, *, for_rtx: bool) -> None:
     values, draft = arguments.values, arguments.draft
-    level = arguments.choice("hardwareCompatibilityLevel", *flags.HARDWARE_LEVELS)
+    level = arguments.choice("hardwareCompatibilityLevel", *flags.HARDWARE_LEVELS) or "none"
     verbosities = "none", "layer_names_only", "default", "detailed", "verbose"
     capabilities = values.get("computeCapabilities", "current" * ("useGpu" in arguments))
     cache = values.get("timingCacheFile")
@@ -27,8 +27,7 @@ def translate_options(arguments: Arguments, *, for_rtx: bool) -> None:
         **{key: flag in arguments for flag, key in flags.BUILDER_SWITCHES.items()},
         "sparsity": _sparsity(arguments),
         "layer_details": arguments.choice("profilingVerbosity", *verbosities) in verbosities[3:],
-        "hardware_compatibility": level not in (None, "none")
-        and flags.HARDWARE_LEVELS[level or ""],
+        "hardware_compatibility": None if level == "none" else flags.HARDWARE_LEVELS[level],
         "compute_capabilities": list(filter(None, capabilities.split(","))),
         "timing_cache": cache and arguments.written(arguments.find(cache)),
         "plugins": [arguments.written(arguments.find(path)) for path in arguments.plugins],
@@ -52,7 +51,7 @@ def translate_options(arguments: Arguments, *, for_rtx: bool) -> None:
             draft.drop(flag, f"{reason}; `target: tensorrt` takes `builder.{key}`")
 
 
-def _workspace(arguments: Arguments) -> str | None:
+def _workspace(arguments: TrtexecArguments) -> str | None:
     sizes = [("workspace", arguments.values["workspace"])] if "workspace" in arguments else []
     for pool, size in arguments.pairs("memPoolSize"):
         if pool == "workspace":
@@ -81,7 +80,7 @@ def _workspace(arguments: Arguments) -> str | None:
     return next(f"{size // each}{name}" for each, name in units if size % each == 0)
 
 
-def _sparsity(arguments: Arguments) -> bool:
+def _sparsity(arguments: TrtexecArguments) -> bool:
     mode = arguments.choice("sparsity", "disable", "enable", "force")
     if mode == "force":
         arguments.draft.warnings.append(
@@ -90,7 +89,7 @@ def _sparsity(arguments: Arguments) -> bool:
     return mode in ("enable", "force")
 
 
-def _dla(arguments: Arguments) -> dict[str, Any] | None:
+def _dla(arguments: TrtexecArguments) -> dict[str, Any] | None:
     core = arguments.number("useDLACore")
     if core is None or core < 0:
         arguments.drop(("allowGPUFallback",), "it needs --useDLACore")

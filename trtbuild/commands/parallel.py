@@ -15,9 +15,8 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from trtbuild import progress
-from trtbuild.commands.tasks import Action, Task
+from trtbuild.commands.tasks import Action, RecipeTask
 from trtbuild.errors import ModelError
-from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
 
 Watcher = Callable[[str, str, int, int], None]
@@ -25,7 +24,7 @@ Watcher = Callable[[str, str, int, int], None]
 
 
 def in_parallel(
-    tasks: Sequence[Task], action: Action, count: int, watch: Watcher, *, verbose: bool
+    tasks: Sequence[RecipeTask], action: Action, count: int, watch: Watcher, *, verbose: bool
 ) -> Generator[tuple[int, Outcome]]:
     """Each outcome with its task's index, as they finish. Close the iterator to stop the rest."""
     waiting = list(enumerate(tasks))[::-1]
@@ -57,7 +56,7 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, action, verbose))
-        self.task: Task | None = None
+        self.task: RecipeTask | None = None
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, for while it starts
         try:
             self.process.start()
@@ -65,7 +64,7 @@ class _Worker:
             signal.signal(signal.SIGINT, handler)
         theirs.close()
 
-    def begin(self, index: int, task: Task) -> None:
+    def begin(self, index: int, task: RecipeTask) -> None:
         self.index, self.task = index, task
         with suppress(OSError):  # it has died, which `receive` reports
             self.pipe.send(task)
@@ -100,8 +99,6 @@ def _serve(pipe: Any, action: Action, verbose: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.dup2(2, 1)  # standard output is for the parent's results
-    if verbose:
-        terminal.show_logs()
     with progress.listening(lambda *step: pipe.send(step)):
         while True:
             try:
