@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support import built, modules
 from trtbuild.frontends.torch.exporting import export
-from trtbuild.frontends.torch.exporting.translations import Translating
+from trtbuild.frontends.torch.exporting.translations import TranslationMode
 
 EXPRESSIONS = [
     "torch.div(a, 3, rounding_mode='trunc') % 1000",
@@ -37,7 +37,7 @@ def test_the_translations_equal_torch(dividend, divisor, dtype):
     names = {"torch": torch, "a": torch.tensor([dividend, 5]).to(dtype)}
     names["b"] = torch.tensor([divisor, 2])
     for expression in EXPRESSIONS:
-        with Translating():
+        with TranslationMode():
             translated = eval(expression, names)
         torch.testing.assert_close(translated, eval(expression, names), rtol=0, atol=0)
 

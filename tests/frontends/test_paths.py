@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import modules
-from trtbuild.frontends.torch.guards.conditions import TooLarge, symbol, witness
+from trtbuild.frontends.torch.guards.conditions import TooManyShapes, find_shape, symbol
 from trtbuild.recipe.schema.model import Span
 
 INPUTS = {"x": {"shape": ["batch", "n"]}}
@@ -110,12 +110,12 @@ RELATIONS = st.builds(
 def test_a_witness_is_found_if_there_is_one(a, b, one, other, largest):
     shapes = itertools.product(*(range(span.min, span.max + 1, span.step) for span in (a, b)))
     holding = [{"a": i, "b": j} for i, j in shapes if (one & other).subs({A: i, B: j})]
-    found = witness(one & other, {"a": a, "b": b}, largest=largest)
+    found = find_shape(one & other, {"a": a, "b": b}, largest=largest)
     assert found in holding if holding else found is None
 
 
 def test_intervals_decide_a_huge_profile_or_nothing_does():
     profile = dict.fromkeys("ab", Span(min=1, opt=1, max=1 << 20))
-    assert witness(A * B < 1, profile) is None
-    with pytest.raises(TooLarge):
-        witness(sympy.Eq(A * A, 2 * B * B), profile)
+    assert find_shape(A * B < 1, profile) is None
+    with pytest.raises(TooManyShapes):
+        find_shape(sympy.Eq(A * A, 2 * B * B), profile)

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from support import modules
 from support.project import statuses
 from trtbuild.frontends.torch.exporting import export
-from trtbuild.frontends.torch.exporting.translations import Translating
+from trtbuild.frontends.torch.exporting.translations import TranslationMode
 
 sizes = st.integers(1, 9)
 
 
 def assert_translated(function, *args, **kwargs):
-    with Translating():
+    with TranslationMode():
         translated = function(*args, **kwargs)
     torch.testing.assert_close(translated, function(*args, **kwargs), rtol=1e-4, atol=1e-4)
 
@@ -147,7 +147,7 @@ def test_cumprod(values, scale):
     assert_translated(torch.cumprod, x, 1)
 
     def translated(x):
-        with Translating():
+        with TranslationMode():
             return x.cumprod(-1)
 
     with pytest.warns():  # under the tracer no length is static

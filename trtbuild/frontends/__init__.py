@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_source(settings: SourceSettings) -> Iterator[Source]:
-    from trtbuild.frontends.wrapping.source import of_the_model, wrapped
+    from trtbuild.frontends.wrapping.source import inner_settings, wrapped
 
-    inner = of_the_model(settings)
+    inner = inner_settings(settings)
     if settings.model.onnx:
         from trtbuild.frontends.onnx import OnnxSource
 
         yield wrapped(OnnxSource(settings.model.onnx, inner), settings)
     else:
         _require_libraries(settings.model)
-        from trtbuild.frontends.torch.loading import models
+        from trtbuild.frontends.torch.loading.load import load_model
         from trtbuild.frontends.torch.source import TorchSource
 
-        with models.loaded(inner) as loaded:
+        with load_model(inner) as loaded:
             yield wrapped(TorchSource(loaded, inner), settings)
 
 
@@ -42,9 +42,9 @@ def open_generator(settings: SourceSettings) -> Iterator[Generator]:
     _require_libraries(settings.model)
     require("huggingface", "transformers")
     from trtbuild.frontends.torch.libraries.generating import Generator
-    from trtbuild.frontends.torch.loading import models
+    from trtbuild.frontends.torch.loading.load import load_model
 
-    with models.loaded(settings) as loaded:
+    with load_model(settings) as loaded:
         yield Generator(loaded, settings, settings.kv_cache.length)
 
 

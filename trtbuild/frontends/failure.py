@@ -10,7 +10,7 @@ from trtbuild.accuracy.check import Mismatch
 from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.report import report
 from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
-from trtbuild.frontends.source import Blocked, Export, Traced
+from trtbuild.frontends.source import Export, ExportBlocked, Traced
 from trtbuild.profiles.optimization import overall_bounds
 from trtbuild.profiles.points import export_sizes
 from trtbuild.recipe.schema.model import Profile
@@ -36,7 +36,9 @@ def explain(
         if size != traced[name]
     ]
     notes = [textwrap.indent(f"{f.name}: {f.error.what}", "  ").lstrip() for f in failures]
-    known = [each for f in failures if isinstance(f.error, Blocked) for each in f.error.blockers]
+    known = [
+        each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers
+    ]
     if blockers := source.blockers(samples.example_at(traced), moved) or known:
         brief = [note.splitlines()[0] for note in notes]
         return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))

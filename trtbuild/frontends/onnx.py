@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.data import Arrays
-from trtbuild.errors import ModelError, RecipeError, first_line
-from trtbuild.frontends.onnx_call import freeze_inputs, pick_outputs
+from trtbuild.data import Array, Arrays
+from trtbuild.errors import ModelError, RecipeError, first_line, suggest
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.graph.io.skeleton import Skeleton
+from trtbuild.graph.ops import Ops
 from trtbuild.graph.origins import read_origins
 from trtbuild.graph.sizes.shapes import spec_of
 from trtbuild.profiles.signature import refine, with_state
+from trtbuild.recipe.schema.model import Input, Outputs
 from trtbuild.records.graph import TensorSpec
 
 _KEY = ("model", "onnx")
@@ -37,8 +39,8 @@ class OnnxSource:
         self.metadata = {each.key: each.value for each in skeleton.model.metadata_props}
         self.graph = skeleton.to_graph()
         _require_valid(self.graph, path)
-        freeze_inputs(self.graph, settings.inputs)
-        pick_outputs(self.graph, settings.outputs)
+        _freeze_inputs(self.graph, settings.inputs)
+        _pick_outputs(self.graph, settings.outputs)
         declared = [_declared(tensor, settings) for tensor in self.graph.inputs]
         self.inputs = with_state(refine(declared, settings.inputs), settings.state)
         self.warnings: list[str] = []
@@ -91,3 +93,77 @@ def _declared(tensor: gs.Tensor, settings: SourceSettings) -> TensorSpec:
     used = settings.dimensions
     pairs = zip(tensor.shape or (), spec.shape, strict=True)
     return spec.model_copy(update={"shape": tuple(a if a in used else b for a, b in pairs)})
+
+
+def _freeze_inputs(graph: gs.Graph, inputs: Mapping[str, Input]) -> None:
+    """Each input with a `value` becomes a constant."""
+    tensors = {tensor.name: tensor for tensor in graph.inputs}
+    for name, given in inputs.items():
+        if name not in tensors:
+            raise RecipeError(
+                f"the model has no input `{name}`", fix=suggest(name, tensors), key=("inputs", name)
+            )
+        if given.is_constant:
+            graph.inputs = [tensor for tensor in graph.inputs if tensor.name != name]
+            Ops(graph, name).replace(
+                tensors[name], gs.Constant(f"{name}/value", _array(tensors[name], given))
+            )
+
+
+def _pick_outputs(graph: gs.Graph, wanted: Outputs) -> None:
+    """A list keeps the file's order, and a mapping its own."""
+    tensors = {tensor.name: tensor for tensor in graph.outputs}
+    for index, name in enumerate(wanted):
+        if name not in tensors:
+            raise RecipeError(
+                f"the model has no output `{name}`",
+                fix=suggest(name, tensors),
+                key=("outputs", name if isinstance(wanted, dict) else index),
+            )
+    if isinstance(wanted, dict) and wanted:
+        graph.outputs = [_renamed(graph, tensors[old], new) for old, new in wanted.items()]
+    elif wanted:
+        graph.outputs = [tensor for tensor in graph.outputs if tensor.name in wanted]
+    if wanted:
+        walk.tidy(graph)
+
+
+def _renamed(graph: gs.Graph, tensor: gs.Tensor, name: str) -> gs.Tensor:
+    if any(name == each.name for each in graph.inputs):
+        raise RecipeError(
+            f"`{name}` names both an input and an output",
+            fix="give the output another name",
+            key=("outputs", tensor.name),
+        )
+    if tensor.inputs:
+        tensor.name = name
+        return tensor
+    result = gs.Variable(name, tensor.dtype, tensor.shape)  # it was an input or a constant
+    graph.nodes.append(gs.Node("Identity", f"{name}/Identity", {}, [tensor], [result]))
+    return result
+
+
+def _array(tensor: gs.Tensor, given: Input) -> Array:
+    """One number fills a tensor of any fixed shape."""
+    spec = spec_of(tensor)
+    refusal = RecipeError(
+        f"the model's input is {spec}, which cannot hold {given.value!r:.60}",
+        fix="write numbers of that type and shape, or one number and a `shape`",
+        key=("inputs", tensor.name, "value"),
+    )
+    try:
+        written = np.array(given.value)
+        values = written.astype(spec.dtype)
+        shape = given.shape or (spec.shape if walk.is_static(tensor.shape) else values.shape)
+        is_one = values.size == 1
+        values = np.broadcast_to(values.reshape(()) if is_one else values, shape).copy()  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError) as error:
+        raise refusal from error
+    is_kept = written.dtype.kind in "biuf" and ("float" in spec.dtype or (values == written).all())
+    sizes = zip(spec.shape, values.shape, strict=False)
+    fits = tensor.shape is None or (
+        values.ndim == len(spec.shape) and all(a == b for a, b in sizes if isinstance(a, int))
+    )
+    if not is_kept or not fits or given.dtype not in (None, spec.dtype):
+        raise refusal
+    return values

@@ -30,7 +30,7 @@ class Export:
     """The model's own, where the recipe adds steps before or after it."""
 
 
-class Blocked(ModelError):
+class ExportBlocked(ModelError):
     """An export that is refused for what particular lines of the model do."""
 
     def __init__(self, what: str, blockers: Sequence[Blocker]) -> None:

@@ -12,7 +12,7 @@ from trtbuild.data import image_transforms
 from trtbuild.data.samples import Samples
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.wrapping.steps import resolve
+from trtbuild.frontends.wrapping.preprocess_steps import resolve
 from trtbuild.recipe.schema.processing import Preprocess
 from trtbuild.recipe.yaml.loading import load_recipe
 from trtbuild.records.graph import TensorSpec

@@ -15,7 +15,7 @@ from support.project import statuses
 from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data.sizing import Sizing
-from trtbuild.frontends.wrapping import frames
+from trtbuild.frontends.wrapping import resize_nodes
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import files
 
@@ -123,12 +123,12 @@ SIDES = st.integers(1, 90)
 
 @given(SIDES, SIDES, st.lists(st.integers(1, 40), min_size=1, max_size=2), st.data())
 def test_the_graph_resizes_as_pillow_does(height, width, resize, data):
-    name, to_even = data.draw(st.sampled_from(list(frames.RADIUS))), data.draw(st.booleans())
+    name, to_even = data.draw(st.sampled_from(list(resize_nodes.RADIUS))), data.draw(st.booleans())
     crop = data.draw(st.tuples(st.integers(1, 40), st.integers(1, 40)))
     sizing = Sizing(tuple(resize), crop, filter=name, crops_to_even=to_even)
     frame = gs.Variable("frame", np.float32, [1, "height", "width", 1])
     op = Formula(gs.Graph([], [frame], opset=20), "resize")
-    op.graph.outputs = [frames.sized(op, frame, (1, 2), sizing, rounds=False)[0]]
+    op.graph.outputs = [resize_nodes.sized(op, frame, (1, 2), sizing, rounds=False)[0]]
     sent = pixels(1, height, width, 1).astype(np.float32)
     (actual,) = Session(op.graph)({"frame": sent}).values()
     np.testing.assert_allclose(actual[0], sizing(sent[0]), atol=2e-3)

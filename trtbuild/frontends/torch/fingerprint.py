@@ -22,7 +22,7 @@ def fingerprint(
     """The runs show what forward() fetches for itself, such as an environment variable."""
     found = Fingerprint(adapter, torch.get_default_dtype())
     for inputs in examples:
-        with adapter.as_it_was_made(), _Recording(found), suppress(RunFailed):
+        with adapter.in_initial_state(), _Recording(found), suppress(RunFailed):
             found.add(run(inputs))
     return str(found)
 

@@ -20,13 +20,14 @@ from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
 from trtbuild.frontends.torch.calling.adapter import Adapter, inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
-from trtbuild.frontends.torch.calling.devices import OnTheCpu
-from trtbuild.frontends.torch.calling.fixed_random import FixedNoise
+from trtbuild.frontends.torch.calling.devices import RedirectToCpu
+from trtbuild.frontends.torch.calling.fixed_random import FixedRandom
 from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.exporting import export
 from trtbuild.frontends.torch.fingerprint import fingerprint
 from trtbuild.frontends.torch.guards import size_decisions
-from trtbuild.frontends.torch.loading import missing_weights, models
+from trtbuild.frontends.torch.loading import missing_weights
+from trtbuild.frontends.torch.loading.load import make_traceable
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.points import export_sizes
@@ -40,7 +41,7 @@ class TorchSource:
         module, self.warnings = model.module_to_build, model.warnings
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
-        self.warnings += models.make_traceable(module)
+        self.warnings += make_traceable(module)
         self.metadata = model.metadata
         self.inputs, invocation = signature.of(module, model, settings)
         self.adapter, self._invocation = Adapter(module, invocation), invocation
@@ -58,8 +59,8 @@ class TorchSource:
         except TrtbuildError:
             raise
         except Exception as error:
-            if not self.adapter.names_a_gpu and self._asks_for_a_gpu(inputs):
-                self.adapter.names_a_gpu = True
+            if not self.adapter.redirects_to_cpu and self._asks_for_a_gpu(inputs):
+                self.adapter.redirects_to_cpu = True
                 return self.run(inputs)
             raise RunFailed(usercode.describe(error)) from error
         if name := next((each for each in outputs if each in inputs), None):
@@ -90,7 +91,7 @@ class TorchSource:
         if self._draws_noise:
             return "run on the CPU, since the model draws noise"
         try:
-            with self.adapter.as_it_was_made():
+            with self.adapter.in_initial_state():
                 copy = gpu.GpuCopy(
                     self.adapter.wrapped_model, self._invocation, self._settings.device
                 )
@@ -107,7 +108,7 @@ class TorchSource:
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         for name in ["torchscript"] if self.adapter.has_scripts else export.EXPORTERS:
             tensors = self._tensors(example)
-            request = export.Request(
+            request = export.ExportRequest(
                 self.adapter, inputs, tensors, self.output_names, self.profiles
             )
             yield f"the {name} exporter", partial(export.export, name, request, scratch)
@@ -134,7 +135,7 @@ class TorchSource:
             with suppress(Exception):
                 found += unsupported.blockers(self.adapter, self._tensors(example), self.target)
             return found or [  # the calls into torch that need a number, and get a dynamic size
-                escapes.size_blocker(escapes.Site("argument", op, origin), [name])
+                escapes.size_blocker(escapes.EscapeSite("argument", op, origin), [name])
                 for name, (op, origin) in trace().froze.items()
             ]
 
@@ -149,15 +150,15 @@ class TorchSource:
         return first_mismatch(self.adapter, self._tensors(inputs), export, inputs)
 
     def _asks_for_a_gpu(self, inputs: Arrays) -> bool:
-        redirecting = OnTheCpu()
-        with suppress(Exception), self.adapter.as_it_was_made(), redirecting:
+        redirecting = RedirectToCpu()
+        with suppress(Exception), self.adapter.in_initial_state(), redirecting:
             self.adapter.named_outputs(*self._tensors(inputs))
         return redirecting.was_needed
 
     def _outputs(self, inputs: Arrays) -> dict[str, Any]:
         """Watching every op is slow, so only a model that was seen to draw noise is watched."""
         before = torch.random.get_rng_state()
-        with inference(), FixedNoise() if self._draws_noise else nullcontext():
+        with inference(), FixedRandom() if self._draws_noise else nullcontext():
             outputs = self.adapter.named_outputs(*self._tensors(inputs))
         if self._draws_noise or before.equal(torch.random.get_rng_state()):
             return outputs

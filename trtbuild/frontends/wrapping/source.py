@@ -18,9 +18,9 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export, Source, Traced
-from trtbuild.frontends.wrapping import boxes, head, nms
-from trtbuild.frontends.wrapping.pixels import Preparation
-from trtbuild.frontends.wrapping.plain_nms import PlainNms
+from trtbuild.frontends.wrapping import box_mapping, detection_head, nms_nodes
+from trtbuild.frontends.wrapping.nms_reference import ReferenceNms
+from trtbuild.frontends.wrapping.preprocessor import Preprocessor
 from trtbuild.graph import opset, origins, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import skeleton
@@ -32,7 +32,7 @@ from trtbuild.recipe.schema.processing import DETECTIONS
 from trtbuild.records.graph import Origin, TensorSpec
 
 
-def of_the_model(settings: SourceSettings) -> SourceSettings:
+def inner_settings(settings: SourceSettings) -> SourceSettings:
     """The settings without the dimensions that only the frames have."""
     if not any(each.takes_frames for each in settings.preprocess.values()):
         return settings
@@ -43,7 +43,7 @@ def of_the_model(settings: SourceSettings) -> SourceSettings:
 def wrapped(model: Source, settings: SourceSettings) -> Source:
     if not settings.preprocess and not settings.postprocess.nms:
         return model
-    return (WrappedCode if isinstance(model, Traced) else Wrapped)(model, settings)
+    return (WrappedCodeSource if isinstance(model, Traced) else Wrapped)(model, settings)
 
 
 class Wrapped:
@@ -52,7 +52,7 @@ class Wrapped:
         self._nms = settings.postprocess.nms
         self.shows_head = False
         """Whether the outputs that NMS reads are outputs too, so that the checks compare them."""
-        self._plain: PlainNms | None = None
+        self._plain: ReferenceNms | None = None
         self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
         specs = {spec.name: spec for spec in model.inputs}
         if name := next((each for each in settings.preprocess if each not in specs), None):
@@ -61,7 +61,7 @@ class Wrapped:
                 fix=suggest(name, specs),
                 key=("preprocess", name),
             )
-        self._steps = {name: Preparation(specs[name], settings) for name in settings.preprocess}
+        self._steps = {name: Preprocessor(specs[name], settings) for name in settings.preprocess}
         specs |= {name: step.model for name, step in self._steps.items()}
         self._fixed = {n: s for p in self._steps.values() for n, s in p.fixed_dimensions.items()}
         if name := min(self._fixed.keys() & self._opt.keys() - set(FRAME), default=None):
@@ -109,34 +109,34 @@ class Wrapped:
     def _prepared(self, inputs: Arrays) -> Arrays:
         return inputs | {name: step(inputs[name]) for name, step in self._steps.items()}
 
-    def _output_shapes(self) -> head.Shapes:
+    def _output_shapes(self) -> detection_head.Shapes:
         outputs = self.model.run(self._prepared(generate(self.inputs, self._opt, 0)))
         return {name: values.shape for name, values in outputs.items()}
 
     @cached_property
-    def _boxes(self) -> boxes.Boxes | None:
+    def _boxes(self) -> box_mapping.BoxMapping | None:
         """The boxes to move into the frame's pixels, where there is no `postprocess` to do so."""
         step = self._framed()
-        if not (step and step.steps.sizing and boxes.are_described(self.metadata)):
+        if not (step and step.steps.sizing and box_mapping.are_described(self.metadata)):
             return None
         key = ("preprocess", step.model.name)
-        return boxes.find(self.metadata, self._output_shapes(), step.steps.sizing, key)
+        return box_mapping.find(self.metadata, self._output_shapes(), step.steps.sizing, key)
 
-    def _plain_nms(self) -> PlainNms:
+    def _plain_nms(self) -> ReferenceNms:
         assert self._nms
         if self._plain is None:
             outputs = self._output_shapes()
-            found = head.find(self._nms, outputs, self.metadata)
+            found = detection_head.find(self._nms, outputs, self.metadata)
             if taken := (outputs.keys() - found.outputs) & set(DETECTIONS):
                 raise RecipeError(
                     f"the model has outputs named {listed(sorted(taken))} already",
                     fix="rename them, or leave them out, with `outputs`",
-                    key=head.KEY,
+                    key=detection_head.KEY,
                 )
-            self._plain = PlainNms(self._nms, found)
+            self._plain = ReferenceNms(self._nms, found)
         return self._plain
 
-    def _framed(self) -> Preparation | None:
+    def _framed(self) -> Preprocessor | None:
         """The input whose frame the boxes are given in."""
         return next((step for step in self._steps.values() if step.size), None)
 
@@ -148,7 +148,7 @@ class Wrapped:
             if len(spec.shape) == 4:
                 return [(spec.name, layout_of(spec.shape).index(axis)) for axis in "hw"]
         raise RecipeError(
-            "the model takes no image to scale them by", key=(*head.KEY, "normalized")
+            "the model takes no image to scale them by", key=(*detection_head.KEY, "normalized")
         )
 
     def _as_the_model_takes(self, spec: TensorSpec) -> TensorSpec:
@@ -186,7 +186,7 @@ class Wrapped:
             op = Formula(graph, "postprocess")
             if self._nms:
                 size = [op.size(inner[name], axis) for name, axis in self._sides()]
-                nms.append(op, self._nms, self._plain_nms().head, size, places)
+                nms_nodes.append(op, self._nms, self._plain_nms().head, size, places)
             elif self._boxes:
                 self._boxes.append(op, places)
         for tensor in heads:
@@ -197,7 +197,7 @@ class Wrapped:
         return replace(export, graph=graph, origins=where, branches=branches, unwrapped=export)
 
 
-class WrappedCode(Wrapped):
+class WrappedCodeSource(Wrapped):
     """What explains a failed export concerns the model alone."""
 
     @property

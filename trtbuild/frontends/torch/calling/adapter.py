@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch.calling.arguments import Arguments, Filled, find_method
+from trtbuild.frontends.torch.calling.arguments import ArgumentBinder, FilledTensor, find_method
 from trtbuild.frontends.torch.calling.buffers import StateBuffer
-from trtbuild.frontends.torch.calling.devices import OnTheCpu
+from trtbuild.frontends.torch.calling.devices import RedirectToCpu
 from trtbuild.frontends.torch.calling.outputs import named
-from trtbuild.frontends.torch.exporting.translations import Translating
+from trtbuild.frontends.torch.exporting.translations import TranslationMode
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.recipe.schema.model import Outputs
 
@@ -56,13 +56,13 @@ class Adapter(torch.nn.Module):
     def __init__(self, module: Any, invocation: Invocation) -> None:
         super().__init__()
         self.wrapped_model = module
-        self.names_a_gpu = False
+        self.redirects_to_cpu = False
         """Redirecting slows every op, so it is on only for a model that was seen to need it."""
         self.eval()
         self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
         held = {buffer.name for buffer in invocation.buffers}
         names = [*invocation.inputs, *invocation.constants]
-        arguments = Arguments(
+        arguments = ArgumentBinder(
             find_method(module, invocation.method),
             f"{invocation.method or 'forward'}()",
             [name for name in names if name not in held],
@@ -76,7 +76,7 @@ class Adapter(torch.nn.Module):
         self._hooks = lambda: hooks
 
     @contextmanager
-    def as_it_was_made(self) -> Iterator[None]:
+    def in_initial_state(self) -> Iterator[None]:
         """What one run caches on a module must reach neither a trace nor, from it, a later run."""
         self._restore()
         try:
@@ -98,7 +98,7 @@ class Adapter(torch.nn.Module):
             vars(part).update(_attributes(attributes))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with Translating(), symbolic_builtins.kept_dynamic(self.wrapped_model):
+        with TranslationMode(), symbolic_builtins.kept_dynamic(self.wrapped_model):
             return tuple(self.named_outputs(*tensors).values())
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class Adapter(torch.nn.Module):
         (invocation, arguments), model = self._call(), self.wrapped_model
         values = dict(zip(invocation.inputs, tensors, strict=True))
         for name, value in invocation.constants.items():
-            if isinstance(value, Filled):
+            if isinstance(value, FilledTensor):
                 values[name] = value.beside(values)
             else:  # a model may write to its arguments
                 values[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
@@ -127,7 +127,7 @@ class Adapter(torch.nn.Module):
             for buffer in invocation.buffers:
                 buffer.put(model, values.pop(buffer.name).clone())
             positional, keywords = arguments.bind(values)
-            with OnTheCpu() if self.names_a_gpu else nullcontext():
+            with RedirectToCpu() if self.redirects_to_cpu else nullcontext():
                 result = find_method(model, invocation.method)(*positional, **keywords)
             result = invocation.convert(result) if invocation.convert else result
             return result, {buffer.output: buffer.take(model) for buffer in invocation.buffers}

@@ -59,7 +59,7 @@ def parameters(method: Any) -> dict[str, Parameter]:
     return dict(inspect.signature(function).parameters)
 
 
-class Arguments:
+class ArgumentBinder:
     """The input `cond.text` is `cond["text"]`, and `past.0.1` is `past[0][1]`."""
 
     def __init__(self, method: Any, label: str, names: Sequence[str]) -> None:
@@ -123,7 +123,7 @@ class Arguments:
 
 
 @dataclasses.dataclass(frozen=True)
-class Filled:
+class FilledTensor:
     """A constant tensor whose shape follows the inputs, such as a mask of ones."""
 
     value: bool | int | float
@@ -156,7 +156,7 @@ def constant(
         tensor = torch.tensor(given.value, dtype=getattr(torch, dtype) if dtype else None)
         shape = hint.shape if hint and given.shape is None else given.shape
         if tensor.ndim == 0 and (sizes := _sizes_among(inputs, shape or ())):
-            return Filled(tensor.item(), tensor.dtype, sizes)
+            return FilledTensor(tensor.item(), tensor.dtype, sizes)
         return tensor if given.shape is None else tensor.expand(given.shape).clone()
     except (TypeError, ValueError, RuntimeError) as error:
         raise RecipeError(

@@ -62,16 +62,13 @@ def candidates(model: Any) -> Iterator[tuple[str, Any]]:
     """Each tensor that a module holds, and each attribute that is None and may come to hold one."""
     yield from model.named_buffers(remove_duplicate=False)
     for path, module in model.named_modules():
-        own = vars(module) | vars(module).get(private.BUFFERS, {}) if _is_python(module) else {}
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        own = {} if is_script else vars(module) | vars(module).get(private.BUFFERS, {})
         frozen = {n: p for n, p in module.named_parameters(recurse=False) if not p.requires_grad}
         for name, attribute in (own | frozen).items():
             if name not in (private.PARAMETERS, private.BUFFERS, private.MODULES):
                 found = leaves(attribute, f"{path}.{name}".lstrip("."))
                 yield from ((n, v) for n, v in found if v is None or torch.is_tensor(v))
-
-
-def _is_python(module: Any) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
 
 
 def _at(holder: Any, path: list[str]) -> Any:
@@ -83,7 +80,8 @@ def _at(holder: Any, path: list[str]) -> Any:
 def _item(holder: Any, step: str) -> Any:
     if isinstance(holder, Mapping):
         return holder[_key(holder, step)]
-    return holder[int(step)] if step.isdecimal() and _is_sequence(holder) else getattr(holder, step)
+    is_index = step.isdecimal() and isinstance(holder, list | tuple)
+    return holder[int(step)] if is_index else getattr(holder, step)
 
 
 def _with_item(holder: Any, path: list[str], value: Any) -> Any:
@@ -97,7 +95,7 @@ def _with_item(holder: Any, path: list[str], value: Any) -> Any:
         return holder | {_key(holder, step): value}
     if hasattr(holder, "_replace"):
         return holder._replace(**{step: value})
-    if _is_sequence(holder):
+    if isinstance(holder, list | tuple):
         return type(holder)([*holder[: int(step)], value, *holder[int(step) + 1 :]])
     setattr(holder, step, value)
     return holder
@@ -105,7 +103,3 @@ def _with_item(holder: Any, path: list[str], value: Any) -> Any:
 
 def _key(holder: Mapping[Any, Any], step: str) -> Any:
     return next(key for key in holder if str(key) == step)
-
-
-def _is_sequence(holder: Any) -> bool:
-    return isinstance(holder, list | tuple)

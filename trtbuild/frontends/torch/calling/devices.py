@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class OnTheCpu(TorchFunctionMode):
+class RedirectToCpu(TorchFunctionMode):
     was_needed = False
 
     def __torch_function__(

@@ -10,7 +10,7 @@ from trtbuild.frontends.torch import private
 from trtbuild.graph import random_ops
 
 
-class FixedNoise(private.TorchDispatchMode):
+class FixedRandom(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded in op.tags and torch.is_tensor(result):

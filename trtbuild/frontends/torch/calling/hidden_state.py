@@ -11,7 +11,6 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,16 +29,10 @@ _LARGEST_PARAMETER = 1 << 16  # elements; a frozen one of this size may serve as
 _LATER = (1, 2, 100, 1_000_000)  # calls, by which a counter is moved on
 
 
-@dataclass(frozen=True)
-class _Attribute:
-    holder: dict[str, Any]
-    name: str
-
-
 def refuse(adapter: Adapter, run: Callable[[Arrays], Arrays], samples: Sequence[Arrays]) -> None:
     """`samples` are two that differ in their values, and not in their shapes."""
     model, (one, other) = adapter.wrapped_model, samples
-    with adapter.as_it_was_made():
+    with adapter.in_initial_state():
         start = _snapshot(model)
         first = run(one)
         after_one = _snapshot(model)
@@ -58,7 +51,7 @@ def refuse(adapter: Adapter, run: Callable[[Arrays], Arrays], samples: Sequence[
             raise _refusal(found or moving or _set_by_scripts(model), start | after_one)
 
 
-def _attributes(model: Any) -> Iterator[tuple[str, _Attribute]]:
+def _attributes(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Those of every module, and of the user's own objects that a module holds."""
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -71,9 +64,9 @@ def _attributes(model: Any) -> Iterator[tuple[str, _Attribute]]:
                 )
                 if name in _TORCHS_OWN or is_weight:
                     continue
-                yield prefix + name, _Attribute(holder, name)
+                yield prefix + name, holder, name
                 for inner in vars(value) if _is_users_object(value) else ():
-                    yield f"{prefix}{name}.{inner}", _Attribute(vars(value), inner)
+                    yield f"{prefix}{name}.{inner}", vars(value), inner
 
 
 def _is_users_object(value: Any) -> bool:
@@ -82,7 +75,7 @@ def _is_users_object(value: Any) -> bool:
 
 
 def _snapshot(model: Any) -> dict[str, Any]:
-    return {path: _mapped(each.holder[each.name], _copy) for path, each in _attributes(model)}
+    return {path: _mapped(holder[name], _copy) for path, holder, name in _attributes(model)}
 
 
 def _copy(value: Any) -> Any:
@@ -121,12 +114,11 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _put_back(model: Any, values: dict[str, Any], paths: Sequence[str]) -> None:
-    attributes = dict(_attributes(model))
-    for path in dict.fromkeys(paths):
-        if (each := attributes.get(path)) and path in values:
-            each.holder[each.name] = _mapped(values[path], _copy)
-        elif each:
-            del each.holder[each.name]
+    for path, holder, name in list(_attributes(model)):
+        if path in paths and path in values:
+            holder[name] = _mapped(values[path], _copy)
+        elif path in paths:
+            del holder[name]
 
 
 def _matters(model: Any, path: str, run: Callable[[], Arrays]) -> bool:

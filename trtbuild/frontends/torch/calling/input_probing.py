@@ -16,7 +16,8 @@ from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_torch
-from trtbuild.frontends.torch.loading import models, saved
+from trtbuild.frontends.torch.loading import saved_models
+from trtbuild.frontends.torch.loading.load import load_model
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.records.graph import TensorSpec
@@ -32,9 +33,9 @@ Sizes = dict[str, int]
 
 def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
     """A recipe's `inputs`, where the model's library does not know them; a profile; all inputs."""
-    with models.loaded(settings) as model:
+    with load_model(settings) as model:
         module = model.module_to_build
-        known = module.inputs if isinstance(module, saved.Program) else model.hints
+        known = module.inputs if isinstance(module, saved_models.SavedProgram) else model.hints
         choices = [known] if known else itertools.product(*_forms(module))
         calls = ((inputs, sizes) for inputs in choices for sizes in _usual_sizes(inputs))
         for inputs, sizes in itertools.islice(calls, _MOST_CALLS):
@@ -92,14 +93,14 @@ def _usual_sizes(inputs: Sequence[TensorSpec]) -> Iterator[Sizes]:
 def _trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
     call = Invocation([spec.name for spec in inputs], convert=model.convert)
     adapter = Adapter(model.module_to_build, call)
-    adapter.names_a_gpu = True
+    adapter.redirects_to_cpu = True
 
     def runs(sizes: Sizes) -> bool:
         if model.longest_sequence and sizes.get("sequence", 0) > model.longest_sequence:
             return False
         arrays = generate(with_kinds(inputs, {}), sizes | {"batch": 2}, seed=0)
         try:
-            with adapter.as_it_was_made(), logs.python_silenced(), torch.random.fork_rng([]):
+            with adapter.in_initial_state(), logs.python_silenced(), torch.random.fork_rng([]):
                 adapter.named_outputs(*map(to_torch, arrays.values()))
         except Exception:  # a model refuses its inputs with any kind of error
             return False

@@ -13,7 +13,7 @@ from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling import arguments, buffers
 from trtbuild.frontends.torch.calling.adapter import Invocation
 from trtbuild.frontends.torch.calling.arrays import to_numpy
-from trtbuild.frontends.torch.loading import saved
+from trtbuild.frontends.torch.loading import saved_models
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe.schema.model import Input, Profile
@@ -35,7 +35,7 @@ def of(
         and not (name in listed and name not in dict(buffers.candidates(module)))
     ]
     described = {each.name: listed.pop(each.name, Input()) for each in held}
-    if isinstance(module, saved.Program):
+    if isinstance(module, saved_models.SavedProgram):
         inputs = refine([spec for spec in module.inputs if spec.name not in constants], listed)
     else:
         given = _given(listed, model)

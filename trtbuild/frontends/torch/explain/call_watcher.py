@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
-from trtbuild.frontends.torch.exporting.translations import Translating
+from trtbuild.frontends.torch.exporting.translations import TranslationMode
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.graph.origins import innermost_line
 from trtbuild.records.graph import Origin
@@ -45,7 +45,7 @@ _DISPATCH = {
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchCall:
     name: str
     arguments: list[Any]
     """Positional and keyword arguments, with lists flattened."""
@@ -69,7 +69,7 @@ class Call:
         )
 
 
-class Around(torch.nn.Module):
+class WithContext(torch.nn.Module):
     """For a tracer: the model with `context` entered inside it, where its modes come first."""
 
     def __init__(self, adapter: Adapter, context: Callable[..., Any]) -> None:
@@ -79,15 +79,15 @@ class Around(torch.nn.Module):
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with (
-            Translating(),
+            TranslationMode(),
             symbolic_builtins.kept_dynamic(self.wrapped_model),
             self.context(*tensors),
         ):
             return tuple(self.run(*tensors).values())
 
 
-class Observing(TorchFunctionMode):
-    def __init__(self, adapter: Adapter, observe: Callable[[Call], None]) -> None:
+class CallObserver(TorchFunctionMode):
+    def __init__(self, adapter: Adapter, observe: Callable[[TorchCall], None]) -> None:
         super().__init__()
         self.modules = module_paths(adapter)
         self.observe = observe
@@ -97,11 +97,11 @@ class Observing(TorchFunctionMode):
     ) -> Any:
         result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
         arguments = private.tree_leaves([args, kwargs or {}])
-        self.observe(Call(name, arguments, result, caller(), self.modules))
+        self.observe(TorchCall(name, arguments, result, caller(), self.modules))
         return result
 
 
-class Replaying(TorchFunctionMode):
+class ValueReplayer(TorchFunctionMode):
     """Notes the Python values that a first run takes from tensors, and gives them to a second."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ class Replaying(TorchFunctionMode):
         return answers[-1] if self.is_first_run else answers.popleft()
 
 
-class Jittering(TorchFunctionMode):
+class RoundingPerturber(TorchFunctionMode):
     """Changes the last digits of each product, as a runtime that sums in another order does."""
 
     def __init__(self) -> None:

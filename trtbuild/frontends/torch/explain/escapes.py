@@ -23,7 +23,12 @@ from trtbuild.diagnosis.tracing import DATA, SIZE
 from trtbuild.errors import listed
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter
-from trtbuild.frontends.torch.explain.call_watcher import CONVERSIONS, Around, Call, Observing
+from trtbuild.frontends.torch.explain.call_watcher import (
+    CONVERSIONS,
+    CallObserver,
+    TorchCall,
+    WithContext,
+)
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.records.graph import Origin, TensorSpec
 
@@ -46,7 +51,7 @@ _ONLY_REPORTS = re.compile(r"print|(\w+\.)*(warn\w*|debug|info|error|log_\w+)")
 
 
 @dataclass(frozen=True)
-class Site:
+class EscapeSite:
     kind: str
     op: str
     origin: Origin
@@ -65,18 +70,18 @@ class Escape:
     """Whether it is an `int()` or `float()` through which torch.export can follow a size."""
 
 
-Escapes = dict[Site, Escape]
+Escapes = dict[EscapeSite, Escape]
 
 
 def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ...]) -> Escapes:
     escapes: Escapes = defaultdict(Escape)
     contents: dict[int, str | None] = {}  # of each input; None for a shape tensor
 
-    def observe(call: Call) -> None:
+    def observe(call: TorchCall) -> None:
         if not (found := _escape(call)) or only_checks(call.caller):
             return
         kind, op, value = found
-        escape = escapes[Site(kind, op, call.origin())]
+        escape = escapes[EscapeSite(kind, op, call.origin())]
         escape.values.append(value)
         escape.has_stand_in = symbolic_builtins.is_converting()
         if kind == "padding":
@@ -88,14 +93,14 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
             if _unbinds_columns(call):
                 escape.data.clear()
 
-    def watching(*tensors: Any) -> Observing:
+    def watching(*tensors: Any) -> CallObserver:
         for spec, tensor in zip(inputs, tensors, strict=True):
             contents[private.traced_value(tensor).unique()] = None if spec.values else spec.name
-        return Observing(adapter, observe)
+        return CallObserver(adapter, observe)
 
-    with adapter.as_it_was_made():
+    with adapter.in_initial_state():
         copies = tuple(tensor.clone() for tensor in example)
-        torch.jit.trace(Around(adapter, watching), copies, check_trace=False)
+        torch.jit.trace(WithContext(adapter, watching), copies, check_trace=False)
     lengths = {site.origin for site in escapes if site.op == "len()"}  # each calls __index__ too
     return {s: e for s, e in escapes.items() if s.op != _INDEX or s.origin not in lengths}
 
@@ -131,17 +136,17 @@ def turning_points(escapes: Escapes) -> set[int]:
     return {n + past for n in bounds for past in (0, 1)}
 
 
-def size_blocker(site: Site, dimensions: Iterable[str]) -> Blocker:
+def size_blocker(site: EscapeSite, dimensions: Iterable[str]) -> Blocker:
     return _blocker(site, SIZE[site.kind], dimensions)
 
 
-def _blocker(site: Site, advice: tuple[str, str], names: Iterable[str]) -> Blocker:
+def _blocker(site: EscapeSite, advice: tuple[str, str], names: Iterable[str]) -> Blocker:
     quoted = listed(f"`{name}`" for name in sorted(names))
     cause, fix = (text.format(names=quoted) for text in advice)
     return Blocker(site.op, cause, fix, site.origin)
 
 
-def _escape(call: Call) -> tuple[str, str, Any] | None:
+def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
     """Its kind, its name in a report, and the value that Python got."""
     pads = call.name == private.pad_packed_sequence.__name__
     if pads and call.caller.f_locals.get("total_length") is None:
@@ -164,7 +169,7 @@ def _knows_the_tracer(frame: FrameType) -> bool:
     return "is_tracing()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _unbinds_columns(call: Call) -> bool:
+def _unbinds_columns(call: TorchCall) -> bool:
     """Data decides how many rows a selection has, and never how many columns."""
     return (
         call.name == "unbind" and call.arguments[1:] in ([1], [-1]) and call.arguments[0].dim() > 1

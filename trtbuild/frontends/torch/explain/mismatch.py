@@ -22,7 +22,7 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter
-from trtbuild.frontends.torch.explain.call_watcher import Call, Jittering, Observing
+from trtbuild.frontends.torch.explain.call_watcher import CallObserver, RoundingPerturber, TorchCall
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.records.graph import Origin
@@ -93,7 +93,7 @@ def _amplifying(
 ) -> Blocker | None:
     """The earliest suspect that torch itself gets otherwise, given other rounding errors."""
     try:
-        with Jittering() as jittering:
+        with RoundingPerturber() as jittering:
             again = _run(adapter, tuple(map(jittering.jittered, tensors)))
     except Exception:  # a model may check that its inputs are whole numbers, or within a range
         return None
@@ -117,7 +117,7 @@ def _attends_otherwise_when_traced(
 ) -> bool:
     if not private.uses_fused_attention(adapter.wrapped_model):
         return False
-    with adapter.as_it_was_made(), logs.python_silenced():
+    with adapter.in_initial_state(), logs.python_silenced():
         results = torch.jit.trace(adapter, tensors, check_trace=False)(*tensors)
     pairs = zip(private.tree_leaves(results), outputs, strict=False)
     return any(relative_error(each.numpy(force=True), step.values) > _CLOSE for each, step in pairs)
@@ -129,7 +129,7 @@ def _run(adapter: Adapter, tensors: tuple[Any, ...]) -> _Run:
     made: dict[int, tuple[Any, _Step]] = {}  # holding each tensor keeps its id its own
     elements = 0
 
-    def observe(call: Call) -> None:
+    def observe(call: TorchCall) -> None:
         nonlocal elements
         operands = [made[id(each)][1] for each in call.arguments if id(each) in made]
         results = call.arguments[:1] if call.name == "__setitem__" else call.result
@@ -141,7 +141,7 @@ def _run(adapter: Adapter, tensors: tuple[Any, ...]) -> _Run:
             steps.append(_Step(call.name, call.origin(), values, operands))
             made[id(result)] = result, steps[-1]
 
-    with adapter.as_it_was_made(), torch.random.fork_rng([]), Observing(adapter, observe):
+    with adapter.in_initial_state(), torch.random.fork_rng([]), CallObserver(adapter, observe):
         outputs = adapter.named_outputs(*tensors).values()
     return _Run(steps, [made[id(tensor)][1] for tensor in outputs if id(tensor) in made])
 

@@ -14,7 +14,11 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes
-from trtbuild.frontends.torch.explain.call_watcher import Around, Replaying, keeping_every_frame
+from trtbuild.frontends.torch.explain.call_watcher import (
+    ValueReplayer,
+    WithContext,
+    keeping_every_frame,
+)
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.guards.size_decisions import SizeTrace
 from trtbuild.graph.origins import source_line
@@ -24,12 +28,12 @@ from trtbuild.targets.target import Target
 
 def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list[Blocker]:
     registry = private.onnx_registry()
-    replaying = Replaying()  # takes the export past each branch on data
-    model = Around(adapter, lambda *_: replaying)
-    with adapter.as_it_was_made():
+    replaying = ValueReplayer()  # takes the export past each branch on data
+    model = WithContext(adapter, lambda *_: replaying)
+    with adapter.in_initial_state():
         model(*(tensor.clone() for tensor in example))
     replaying.is_first_run = False
-    with adapter.as_it_was_made(), translating_layers(adapter), keeping_every_frame():
+    with adapter.in_initial_state(), translating_layers(adapter), keeping_every_frame():
         program = private.decompose(torch.export.export(model, example, strict=False), registry)
     root = private.remove_assertions(program.graph_module)
     graphs = (each.graph for each in root.modules() if isinstance(each, torch.fx.GraphModule))
@@ -57,7 +61,7 @@ def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker 
         name for each in node.all_input_nodes for name in trace.dimensions(each.meta.get("val"))
     }
     if names:
-        return escapes.size_blocker(escapes.Site("argument", op, _origin(node.meta)), names)
+        return escapes.size_blocker(escapes.EscapeSite("argument", op, _origin(node.meta)), names)
     cause = "torch cannot translate this op to ONNX with these arguments"
     return Blocker(op, cause, tracing.NO_TRANSLATION[1], _origin(node.meta))
 

@@ -19,7 +19,7 @@ from onnxscript import opset18
 
 from trtbuild import logs
 from trtbuild.errors import ModelError, TrtbuildError
-from trtbuild.frontends.source import Blocked, Export
+from trtbuild.frontends.source import Export, ExportBlocked
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes, unsupported
@@ -28,7 +28,7 @@ from trtbuild.frontends.torch.exporting.optimizer import optimize
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.exporting.translations.scripted import translating_scripts
 from trtbuild.frontends.torch.guards import size_decisions
-from trtbuild.frontends.torch.guards.coverage import Coverage
+from trtbuild.frontends.torch.guards.coverage import PathCoverage
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.graph.ops import Ops
@@ -42,7 +42,7 @@ OPSET = 20  # the newest that TensorRT 10.3 documents
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     adapter: Adapter
     inputs: Sequence[TensorSpec]
     example: tuple[Any, ...]
@@ -58,17 +58,17 @@ class Request:
         }
 
 
-def export(exporter: str, request: Request, scratch: Path) -> Export:
+def export(exporter: str, request: ExportRequest, scratch: Path) -> Export:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "model.onnx")
         try:
-            with logs.python_silenced(), request.adapter.as_it_was_made():
+            with logs.python_silenced(), request.adapter.in_initial_state():
                 coverage = EXPORTERS[exporter](request, path)
         except TrtbuildError:
             raise
         except Exception as error:  # an exporter raises whatever the traced code did
             if blocker := unsupported.untranslated(error, request.inputs):
-                raise Blocked(_gist(error), [blocker]) from error
+                raise ExportBlocked(_gist(error), [blocker]) from error
             raise ModelError(_gist(error)) from error
         skeleton = files.read(path)
     origins = {
@@ -84,7 +84,7 @@ def export(exporter: str, request: Request, scratch: Path) -> Export:
     return Export(graph, origins, exporter, coverage.points, warnings)
 
 
-def _dynamo(request: Request, path: Path) -> Coverage:
+def _dynamo(request: ExportRequest, path: Path) -> PathCoverage:
     axes, trace = request.axes, size_decisions.SizeTrace(request.inputs, is_whole=True)
     with (
         translating_layers(request.adapter),
@@ -108,7 +108,7 @@ def _dynamo(request: Request, path: Path) -> Coverage:
     for weight in (*weights, *program.model.graph.initializers.values()):
         weight.const_value = None  # onnxscript's global rules keep the last graph that they saw
     trace.start_from(program.exported_program.graph)
-    coverage = Coverage(request.profiles)
+    coverage = PathCoverage(request.profiles)
     if not trace.constants():  # a frozen dimension is refused later, by name
         coverage.cover(trace, partial(size_decisions.trace, request.adapter, request.inputs, ()))
     return coverage
@@ -119,13 +119,13 @@ def _square_root(size: Any) -> Any:
     return opset18.Sqrt(opset18.Cast(size, to=TensorProto.FLOAT))
 
 
-def _torchscript(request: Request, path: Path) -> Coverage:
+def _torchscript(request: ExportRequest, path: Path) -> PathCoverage:
     model, example = request.adapter, request.example
     escaped = escapes.watch(model, request.inputs, example)
     if escapes.on_data(escaped, padding=False):  # even if all samples go the same way
         raise ModelError("it would keep only what the sample's data led to")
     with (
-        model.as_it_was_made(),
+        model.in_initial_state(),
         translating_scripts(OPSET),
         logs.native_code_silenced(),
         mock.patch(private.ONNX_LOG),  # it prints whole graphs to standard output
@@ -145,9 +145,9 @@ def _torchscript(request: Request, path: Path) -> Coverage:
     return _script_coverage(request, escaped)
 
 
-def _script_coverage(request: Request, escaped: escapes.Escapes) -> Coverage:
+def _script_coverage(request: ExportRequest, escaped: escapes.Escapes) -> PathCoverage:
     """TorchScript's tracer keeps no conditions, so those come from torch.export where it can."""
-    coverage = Coverage(request.profiles)
+    coverage = PathCoverage(request.profiles)
     sites = {site for site, each in escaped.items() if each.follows_sizes}
     if not sites or not any(spec.dimensions for spec in request.inputs):
         return coverage
@@ -165,7 +165,7 @@ def _script_coverage(request: Request, escaped: escapes.Escapes) -> Coverage:
 EXPORTERS = {"dynamo": _dynamo, "torchscript": _torchscript}
 
 
-def _name_interface(graph: gs.Graph, request: Request) -> None:
+def _name_interface(graph: gs.Graph, request: ExportRequest) -> None:
     exported = {tensor.name.removesuffix(private.RETURNED_INPUT): tensor for tensor in graph.inputs}
     graph.inputs = []
     for stand_in, spec in zip(request.axes, request.inputs, strict=True):

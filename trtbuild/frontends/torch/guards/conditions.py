@@ -53,7 +53,7 @@ _UNARY: dict[str, Any] = {
 }
 
 
-class TooLarge(Exception):
+class TooManyShapes(Exception):
     """Intervals do not decide the condition, and the profile has too many shapes to try."""
 
 
@@ -65,7 +65,7 @@ def dimensions(condition: Condition, ranged: Collection[str]) -> list[str]:
     return sorted({name for each in condition.free_symbols for name in names_in(each.name, ranged)})
 
 
-def witness(condition: Condition, profile: Profile, *, largest: bool = False) -> Sizes | None:
+def find_shape(condition: Condition, profile: Profile, *, largest: bool = False) -> Sizes | None:
     """A small or a large shape where the condition holds. Other dimensions are at their min."""
     names = sorted(dimensions(condition, profile), key=lambda name: -len(_range(profile, name)))
     if not names:
@@ -77,7 +77,7 @@ def witness(condition: Condition, profile: Profile, *, largest: bool = False) ->
     count = max(_POINTS_AT_ONCE // each, 1)
     for start in range(0, len(first), count):
         if (start + count) * each > _MOST_POINTS:
-            raise TooLarge
+            raise TooManyShapes
         ranges = [first[start : start + count], *others]
         grid = np.ix_(*(np.arange(r.start, r.stop, r.step) for r in ranges))
         with np.errstate(all="ignore"):

@@ -14,14 +14,14 @@ from dataclasses import dataclass, field
 import sympy
 
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.frontends.source import Blocked
+from trtbuild.frontends.source import ExportBlocked
 from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.guards.conditions import (
     Condition,
-    TooLarge,
+    TooManyShapes,
     dimensions,
+    find_shape,
     symbol,
-    witness,
 )
 from trtbuild.frontends.torch.guards.size_decisions import SizeDecision, SizeTrace
 from trtbuild.profiles.optimization import Sizes, corner, describe
@@ -32,7 +32,7 @@ _MOST_PATHS = 8
 
 
 @dataclass
-class Coverage:
+class PathCoverage:
     profiles: Sequence[Profile]
     points: list[Point] = field(default_factory=list)
     """Where the graph must be checked too."""
@@ -56,11 +56,11 @@ class Coverage:
                     path = self._path(traces[-1])
                     if not traces[-1].is_whole:
                         self.doubts.append(f"it cannot be traced at {describe(sizes)}")
-                    elif not witness(path & here, profile):
+                    elif not find_shape(path & here, profile):
                         path = here
                     paths.append(path)
-                    self.add(index, witness(path, profile, largest=True), "branch max")
-        except TooLarge:
+                    self.add(index, find_shape(path, profile, largest=True), "branch max")
+        except TooManyShapes:
             self.doubts.append("the profile has too many shapes to try")
         decided = [each.condition for trace in traces for each in trace.decisions()]
         for condition in dict.fromkeys([*decided, *first.guards()]):
@@ -80,9 +80,9 @@ class Coverage:
     def _break(self, condition: Condition) -> None:
         try:
             for index, profile in enumerate(self.profiles):
-                if sizes := witness(sympy.Not(condition), profile):
+                if sizes := find_shape(sympy.Not(condition), profile):
                     return self.add(index, sizes)
-        except TooLarge:
+        except TooManyShapes:
             self.doubts.append(f"the profile has too many shapes to try `{condition}` on")
         return None
 
@@ -92,7 +92,7 @@ class Coverage:
         special = [each for each in constants.values() if each.rhs < 2]
         path = sympy.And(*decided, *special, *(symbol(name) > 0 for name in trace.positive()))
         for name, constant in constants.items():  # decisions after that went unseen
-            if any(witness(path & ~constant, profile) for profile in self.profiles):
+            if any(find_shape(path & ~constant, profile) for profile in self.profiles):
                 self.doubts.append(f"torch.export freezes `{name}`")
         return path
 
@@ -100,18 +100,18 @@ class Coverage:
         first, *others = ([d for d in each.decisions() if d.kind == "number"] for each in traces)
         seen = {each.condition for decisions in others for each in decisions}
         if varying := [each for each in first if each.condition not in seen]:
-            raise Blocked("it would freeze a size", [self._blocker(each) for each in varying])
+            raise ExportBlocked("it would freeze a size", [self._blocker(each) for each in varying])
 
     def _blocker(self, decision: SizeDecision) -> Blocker:
-        site = escapes.Site("number", "int()", decision.origin)
+        site = escapes.EscapeSite("number", "int()", decision.origin)
         return escapes.size_blocker(site, dimensions(decision.condition, self.profiles[0]))
 
 
 def _ordinary(condition: Condition, profile: Profile) -> Sizes | None:
     """A small shape where the condition holds, without the sizes 0 and 1 if it can do without."""
-    sizes = witness(condition, profile)
+    sizes = find_shape(condition, profile)
     for name in profile if sizes else ():
-        with suppress(TooLarge):
-            if found := witness(condition & (symbol(name) > 1), profile):
+        with suppress(TooManyShapes):
+            if found := find_shape(condition & (symbol(name) > 1), profile):
                 condition, sizes = condition & (symbol(name) > 1), found
     return sizes

@@ -18,10 +18,10 @@ from trtbuild.frontends.torch.calling.adapter import Adapter
 from trtbuild.frontends.torch.explain import escapes
 from trtbuild.frontends.torch.explain.call_watcher import (
     CONVERSIONS,
-    Around,
-    Call,
-    Observing,
-    Replaying,
+    CallObserver,
+    TorchCall,
+    ValueReplayer,
+    WithContext,
     module_paths,
 )
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
@@ -109,7 +109,7 @@ class SizeTrace:
                 result = convert(value)
                 while frame.f_back and frame.f_code.co_filename == torch.__file__:
                     frame = frame.f_back
-                call = Call("", [], result, frame, modules)
+                call = TorchCall("", [], result, frame, modules)
                 if expression.free_symbols and not call.is_torchs_own:
                     self._decisions.append(_decision(value, expression, call))
                 return result
@@ -143,9 +143,9 @@ def trace(
     adapter: Adapter, inputs: Sequence[TensorSpec], example: Sequence[Any], sizes: Sizes
 ) -> SizeTrace:
     """Trace the model at these sizes. What it reads from data is answered as for `example`."""
-    result, replaying = SizeTrace(inputs), Replaying()
+    result, replaying = SizeTrace(inputs), ValueReplayer()
 
-    def observe(call: Call) -> None:
+    def observe(call: TorchCall) -> None:
         if call.name in CONVERSIONS:
             result.conversions.add(call.origin())
         for name in result.constants().keys() - result.froze.keys():
@@ -154,32 +154,32 @@ def trace(
     @contextmanager
     def watching(*tensors: Any) -> Iterator[None]:
         result.start(tensors)
-        with replaying, Observing(adapter, observe):
+        with replaying, CallObserver(adapter, observe):
             yield
         result.is_whole = True
         raise _Done
 
     if example:
-        with adapter.as_it_was_made():
-            Around(adapter, lambda *_: replaying)(*(tensor.clone() for tensor in example))
+        with adapter.in_initial_state():
+            WithContext(adapter, lambda *_: replaying)(*(tensor.clone() for tensor in example))
     replaying.is_first_run = False
     tensors = tuple(torch.empty(s.shape_at(sizes), dtype=getattr(torch, s.dtype)) for s in inputs)
     auto = torch.export.Dim.AUTO
     axes = tuple({i: auto for i, size in enumerate(s.shape) if type(size) is str} for s in inputs)
     with (
         suppress(_Done, Exception),  # the decisions up to a failure still tell something
-        adapter.as_it_was_made(),
+        adapter.in_initial_state(),
         translating_layers(adapter),
         private.export_config.patch(backed_size_oblivious=True),  # 0 and 1 stay symbols
         result.recording(adapter),
     ):
         torch.export.export(
-            Around(adapter, watching), tensors, dynamic_shapes=(axes,), strict=False
+            WithContext(adapter, watching), tensors, dynamic_shapes=(axes,), strict=False
         )
     return result
 
 
-def _decision(value: Any, expression: Any, call: Call) -> SizeDecision:
+def _decision(value: Any, expression: Any, call: TorchCall) -> SizeDecision:
     if isinstance(value, torch.SymBool):
         kind, condition = "branch", expression if call.result else sympy.Not(expression)
     elif isinstance(call.result, bool):

@@ -19,7 +19,7 @@ from trtbuild.frontends.torch.private import using_attention
 
 NAME = "trtbuild"
 ENCODER_MASK = "encoder_mask"
-_current: ContextVar[Attending] = ContextVar("attending")
+_current: ContextVar[AttentionCall] = ContextVar("attending")
 
 
 def past_names(layer: int) -> tuple[str, str]:
@@ -35,7 +35,7 @@ def present_of(past: str) -> str:
 
 
 @dataclass
-class Attending:
+class AttentionCall:
     """One call of a decoder. With no `positions` it only collects what the layers compute."""
 
     held: Mapping[str, Any] = field(default_factory=dict)

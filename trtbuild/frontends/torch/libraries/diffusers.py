@@ -9,7 +9,6 @@ from typing import Any
 import diffusers
 import torch
 
-from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.arguments import find_method, parameters
@@ -27,9 +26,7 @@ _CLIP_TOKENS, _TIME_IDS = 77, 6
 @contextmanager
 def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     model, name = settings.model, settings.model.name
-    if not logs.is_wanted():
-        diffusers.logging.set_verbosity_error()
-    diffusers.logging.disable_progress_bar()
+    hub.silence(diffusers)
     if not hasattr(diffusers, class_name := model.class_ or "AutoModel"):
         raise RecipeError(
             f"diffusers has no class `{class_name}`",

@@ -17,7 +17,11 @@ from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.libraries import generation_settings
-from trtbuild.frontends.torch.libraries.cached_attention import ENCODER_MASK, Attending, present_of
+from trtbuild.frontends.torch.libraries.cached_attention import (
+    ENCODER_MASK,
+    AttentionCall,
+    present_of,
+)
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.frontends.torch.source import TorchSource
 from trtbuild.profiles.optimization import LARGEST_INPUTS
@@ -35,7 +39,7 @@ class _Part(torch.nn.Module):
         super().__init__()
         self.whole = model
 
-    def decode(self, tokens: Any, attending: Attending, encoded: Any = None) -> Any:
+    def decode(self, tokens: Any, attending: AttentionCall, encoded: Any = None) -> Any:
         model, prefix = self.whole, "decoder_" * self.whole.config.is_encoder_decoder
         arguments = {f"{prefix}input_ids": tokens, "use_cache": False}
         if attending.positions is not None and f"{prefix}position_ids" in parameters(model.forward):
@@ -50,7 +54,7 @@ class CachingEncoder(_Part):
     """It runs the decoder too, of which an export keeps only the projections of keys and values."""
 
     def forward(self, **inputs: Any) -> Any:
-        encoded, collecting = self.whole.get_encoder()(**inputs)[0], Attending()
+        encoded, collecting = self.whole.get_encoder()(**inputs)[0], AttentionCall()
         self.decode(torch.zeros_like(encoded[:, :1, 0], dtype=torch.int64), collecting, encoded)
         outputs = {name: each for name, each in collecting.results.items() if "cross" in name}
         if "attention_mask" in inputs:
@@ -76,7 +80,7 @@ class CachedDecoder(_Part):
 
         # The keys that the layers compute from these zeros are never read, so an export drops them.
         unread = torch.zeros(input_ids.shape[0], 1, self.encoded_width, device=input_ids.device)
-        attending = Attending(held, positions)
+        attending = AttentionCall(held, positions)
         with self.whole.get_output_embeddings().register_forward_pre_hook(only_the_last):
             logits = self.decode(input_ids, attending, unread)
         return {LOGITS: logits[:, 0]} | attending.results
@@ -177,7 +181,7 @@ class Generator:
 
 
 def _cached_for_one_token(decoder: CachedDecoder) -> dict[str, Any]:
-    collecting, encoded = Attending(), torch.zeros(1, 1, decoder.encoded_width)
+    collecting, encoded = AttentionCall(), torch.zeros(1, 1, decoder.encoded_width)
     with inference(), usercode.blaming_user("running the model", ("model",)):
         decoder.decode(torch.zeros(1, 1, dtype=torch.int64), collecting, encoded)
     cached = {name: each for name, each in collecting.results.items() if "past" in name}

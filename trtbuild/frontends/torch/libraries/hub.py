@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 
 from huggingface_hub import hf_hub_download
 
+from trtbuild import logs
 from trtbuild.recipe.schema.model import Model
 from trtbuild.records.hub import HubLocation
 from trtbuild.tracking import file_reads
@@ -35,3 +37,10 @@ def note_files(name: str, model: Model) -> Path:
     for path in (folder, *folder.iterdir()):
         file_reads.note(path)
     return folder
+
+
+def silence(library: ModuleType) -> None:
+    """Turn off the progress bars of transformers or diffusers, and the logs unless -v is given."""
+    if not logs.is_wanted():
+        library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()

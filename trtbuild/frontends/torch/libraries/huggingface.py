@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import transformers
 
-from trtbuild import logs
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.arguments import find_method
 from trtbuild.frontends.torch.libraries import hub
-from trtbuild.frontends.torch.libraries.processors import Checkpoint, add_companions
+from trtbuild.frontends.torch.libraries.companion_inputs import ProcessorLoader, add_companions
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
@@ -27,7 +26,7 @@ from trtbuild.tracking import usercode
 @contextmanager
 def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     model, name = settings.model, settings.model.name
-    quieten()
+    hub.silence(transformers)
     with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):
         where = {"trust_remote_code": False} | model.checkpoint_args
         config = transformers.AutoConfig.from_pretrained(name, **where)
@@ -60,14 +59,8 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     loaded.hints, loaded.optional = usual_inputs(method, config, settings.dimensions)
     # With `preprocess`, the plan does the image processor's work, and a batch needs no padding.
     given = {*settings.inputs, *(spec.name for spec in loaded.hints)} - settings.preprocess.keys()
-    add_companions(loaded, Checkpoint(name, folder, where), method, given)
+    add_companions(loaded, ProcessorLoader(name, folder, where), method, given)
     yield loaded
-
-
-def quieten() -> None:
-    if not logs.is_wanted():
-        transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
 
 def _class(name: str | None, config: Any) -> Any:

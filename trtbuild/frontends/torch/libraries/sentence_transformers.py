@@ -15,7 +15,7 @@ from sentence_transformers.util.misc import ORIGINAL_TRANSFORMER_MODELS
 
 from trtbuild.errors import ModelError, RecipeError, listed
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.torch.libraries import hub, huggingface, processors
+from trtbuild.frontends.torch.libraries import companion_inputs, hub
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
@@ -71,7 +71,7 @@ def _full_name(name: str) -> str:
 @contextmanager
 def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     model, name = settings.model, _full_name(settings.model.name)
-    huggingface.quieten()
+    hub.silence(transformers)
     with (
         usercode.blaming_user(f"loading {name}", _KEY),
         missing_weights.left_out_by_from_pretrained(transformers.PreTrainedModel) as missing,
@@ -113,8 +113,8 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
             f"tokens: make them with `model.preprocess(texts, prompt={prompt or None!r})`"
         )
     has_pairs = getattr(embedder.config, "type_vocab_size", 0) != 1
-    batch = processors.tokenized(whole.tokenizer, has_pairs)
-    processors.classify(
+    batch = companion_inputs.tokenized(whole.tokenizer, has_pairs)
+    companion_inputs.classify(
         loaded, embedder, {"input_ids": batch}, ["attention_mask", *settings.inputs]
     )
     yield loaded

@@ -13,8 +13,8 @@ import torch
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.calling.devices import OnTheCpu
-from trtbuild.frontends.torch.loading import saved
+from trtbuild.frontends.torch.calling.devices import RedirectToCpu
+from trtbuild.frontends.torch.loading import saved_models
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.recipe.schema.fields import is_reference
 from trtbuild.recipe.schema.model import Model
@@ -30,7 +30,7 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
         with usercode.imported(model.name, _KEY) as named:
             yield _instantiate(named, model)
     else:
-        yield _instantiate(saved.load(Path(model.name), unpickle=model.unpickle), model)
+        yield _instantiate(saved_models.load(Path(model.name), unpickle=model.unpickle), model)
 
 
 def _instantiate(named: Any, model: Model) -> LoadedModel:
@@ -39,7 +39,7 @@ def _instantiate(named: Any, model: Model) -> LoadedModel:
         if model.args:
             raise RecipeError("an instance takes no `args`", key=("model", "args"))
     elif callable(named):
-        with usercode.blaming_user("making the model", _KEY), OnTheCpu():
+        with usercode.blaming_user("making the model", _KEY), RedirectToCpu():
             module = named(**model.args)
     if not isinstance(module, torch.nn.Module):
         raise RecipeError(f"this gives a {type(module).__name__}, not a torch.nn.Module", key=_KEY)

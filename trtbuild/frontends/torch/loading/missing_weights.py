@@ -15,7 +15,6 @@ import torch
 
 from trtbuild.errors import RecipeError, listed
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.recipe.schema.model import Model
 
 Outputs = dict[str, Any]
 _MOST_LAYERS_TRIED = 8
@@ -82,7 +81,10 @@ def refuse_if_used(
     names = list(layers)
     if 1 < len(names) <= _MOST_LAYERS_TRIED:
         names = [name for name in names if _outputs_that_use(layers[name], run, expected)]
-    fix, sound = _fix_for(settings.model), [name for name in expected if name not in spoilt]
+    fix = settings.model.library.missing_weights_fix
+    if settings.model.weights:
+        fix = "remove them from `weights.ignore`, and name a checkpoint that has them"
+    sound = [name for name in expected if name not in spoilt]
     if sound and not settings.kv_cache:
         fix = f"build only what does not need them, with `outputs: [{listed(sound, 20)}]`; or {fix}"
     raise RecipeError(
@@ -90,12 +92,6 @@ def refuse_if_used(
         fix=fix,
         key=("model",),
     )
-
-
-def _fix_for(model: Model) -> str:
-    if model.weights:
-        return "remove them from `weights.ignore`, and name a checkpoint that has them"
-    return model.library.missing_weights_fix
 
 
 def _outputs_that_use(parameters: Any, run: Callable[[], Outputs], expected: Outputs) -> list[str]:

@@ -5,46 +5,22 @@ Each is written in simpler torch functions, so that it serves both exporters and
 
 from __future__ import annotations
 
+import pkgutil
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trtbuild.frontends.torch.exporting.translations import (
-    attention,
-    bags,
-    elementwise,
-    geometry,
-    indexing,
-    integers,
-    ordering,
-    pooling,
-    reductions,
-    spectra,
-    statistics,
-)
-
-_FAMILIES = (
-    attention,
-    bags,
-    elementwise,
-    geometry,
-    indexing,
-    integers,
-    ordering,
-    pooling,
-    reductions,
-    spectra,
-    statistics,
-)
 TRANSLATIONS: dict[Any, list[Any]] = {}
 """By the function that each stands for. One returns None for a call that it has no form for."""
-for _family in _FAMILIES:
-    for _function, _form in _family.TRANSLATIONS.items():
+for _file in pkgutil.iter_modules(__path__):
+    _module = import_module(f"{__name__}.{_file.name}")
+    for _function, _form in getattr(_module, "TRANSLATIONS", {}).items():
         TRANSLATIONS.setdefault(_function, []).append(_form)
 
 
-class Translating(TorchFunctionMode):
+class TranslationMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -62,7 +38,7 @@ def _translating(branch: Any) -> Any:
     """A mode is off inside the call that it handles, and so in the branches of a cond."""
 
     def translated(*operands: Any) -> Any:
-        with Translating():
+        with TranslationMode():
             return branch(*operands)
 
     return translated

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name
 
 _SHIFT = 6  # from there on, the asymptotic series are as exact as float32
 
@@ -89,6 +89,6 @@ def uniform_(input: Tensor, low: float = 0, high: float = 1, **options: Any) -> 
     return None if options else input.copy_(low + (high - low) * torch.rand_like(input))
 
 
-TRANSLATIONS = under_their_names(
+TRANSLATIONS = by_torch_name(
     atan2, signbit, copysign, hypot, fmax, fmin, remainder, erfinv, ndtri, lgamma, digamma, uniform_
 ) | {torch.arctan2: atan2, torch.special.gammaln: lgamma, Tensor.__mod__: remainder}

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name
+
+aten = torch.ops.aten
 
 
 def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor | None:
@@ -65,9 +67,22 @@ def kron(input: Tensor, other: Tensor) -> Tensor | None:
     return spaced.reshape([a * b for a, b in zip(input.shape, other.shape, strict=True)])
 
 
-TRANSLATIONS = under_their_names(
-    roll, take_along_dim, put, diagonal_scatter, fill_diagonal_, kron
-) | {
+def squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor | None:
+    """The dynamo exporter removes a dynamic axis that torch keeps. Comparing leaves a guard."""
+    if torch.jit.is_tracing() or input.dim() == 0:
+        return None
+    dim = axis if dim is None else dim
+    named = dim if isinstance(dim, tuple | list) else [dim, *more]
+    axes = range(input.dim()) if dim is None else [each % input.dim() for each in named]
+    for axis in sorted(axes, reverse=True):
+        if input.shape[axis] == 1:
+            input = input.squeeze(axis)
+    return input
+
+
+TRANSLATIONS = by_torch_name(roll, take_along_dim, put, diagonal_scatter, fill_diagonal_, kron) | {
     torch.fft.fftshift: partial(_shift_spectrum, 1),
     torch.fft.ifftshift: partial(_shift_spectrum, -1),
+    **dict.fromkeys([torch.squeeze, Tensor.squeeze, aten.squeeze.default], squeeze),
+    **dict.fromkeys([aten.squeeze.dim, aten.squeeze.dims], squeeze),
 }

@@ -6,13 +6,12 @@ rounds `//` and `>>` towards zero, which is wrong for negative numbers.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name, in_place
 
 
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor | None:
@@ -102,28 +101,20 @@ def _as_tensors(*pair: Any) -> list[Tensor]:
     ]
 
 
-def _in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
-    def assign(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        result = translation(input, *args, **kwargs)
-        return None if result is None else input.copy_(result)
-
-    return assign
-
-
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 TRANSLATIONS = (
-    under_their_names(div, floor_divide, fmod, bitwise_right_shift, bitwise_left_shift, addcmul)
+    by_torch_name(div, floor_divide, fmod, bitwise_right_shift, bitwise_left_shift, addcmul)
     | {getattr(owner, name): _rounded for owner in (torch, Tensor) for name in _ROUNDINGS}
     | dict.fromkeys([torch.divide, Tensor.divide], div)
-    | dict.fromkeys([Tensor.div_, Tensor.divide_], _in_place(div))
-    | dict.fromkeys([Tensor.floor_divide_, Tensor.__ifloordiv__], _in_place(floor_divide))
+    | dict.fromkeys([Tensor.div_, Tensor.divide_], in_place(div))
+    | dict.fromkeys([Tensor.floor_divide_, Tensor.__ifloordiv__], in_place(floor_divide))
     | {
-        Tensor.fmod_: _in_place(fmod),
+        Tensor.fmod_: in_place(fmod),
         Tensor.__floordiv__: floor_divide,
         Tensor.__rfloordiv__: lambda divisor, dividend: floor_divide(dividend, divisor),
         Tensor.__rshift__: bitwise_right_shift,
-        Tensor.__irshift__: _in_place(bitwise_right_shift),
+        Tensor.__irshift__: in_place(bitwise_right_shift),
         Tensor.__lshift__: bitwise_left_shift,
-        Tensor.__ilshift__: _in_place(bitwise_left_shift),
+        Tensor.__ilshift__: in_place(bitwise_left_shift),
     }
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, return_types
 
-from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name
 
 
 def cummax(input: Tensor, dim: int) -> Any:
@@ -103,6 +103,6 @@ def _picked(input: Tensor, dim: int, places: Tensor, keepdim: bool) -> tuple[Ten
     return (values, places) if keepdim else (values.select(dim, 0), places.select(dim, 0))
 
 
-TRANSLATIONS = under_their_names(
+TRANSLATIONS = by_torch_name(
     cummax, cummin, logcumsumexp, searchsorted, bucketize, isin, kthvalue, median, nanmedian
 )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.exporting.translations.naming import under_their_names
+from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name, in_place
 
 aten = torch.ops.aten
 
@@ -45,6 +45,39 @@ def index_reduce(
 
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     return index_reduce(input, dim, index, source if alpha == 1 else source * alpha, "sum")
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor | None:
+    """With `offsets`, every bag looks at every index, so the cost is their product."""
+    if max_norm is not None:  # which writes to the weights
+        return None
+    rows = F.embedding(input, weight)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[..., None]
+    is_member = input != (-1 if padding_idx is None else padding_idx % weight.shape[0])
+    if offsets is not None:
+        has_begun = torch.arange(input.shape[0]) >= offsets[:, None]
+        has_ended = torch.cat([has_begun, torch.zeros_like(has_begun[:1])])[1:]
+        is_member = (is_member & has_begun & ~has_ended)[: -1 if include_last_offset else None]
+    members = is_member.to(rows.dtype)
+    counts = members.sum(-1, keepdim=True)
+    if mode == "max":
+        peaks = torch.where(is_member[..., None], rows, -torch.inf).amax(-2)
+        return torch.where(counts > 0, peaks, 0.0)
+    sums = (members[..., None, :] @ rows)[..., 0, :]
+    return sums / counts.clamp(min=1) if mode == "mean" else sums
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
@@ -104,15 +137,11 @@ def _neutral(reduce: str, src: Tensor) -> Tensor:
     return src.new_full((), int(reduce == "prod"))
 
 
-def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
-
-
-TRANSLATIONS = under_their_names(cumsum, diff)
+TRANSLATIONS = by_torch_name(cumsum, diff) | {F.embedding_bag: embedding_bag}
 TRANSLATIONS[private.is_all_true] = torch.all  # torch's own checks on values call this
 for _function in (scatter_reduce, scatter_add, index_reduce, index_add, cumprod):
     _name, _overload = _function.__name__, "two" if _function is scatter_reduce else "default"
-    for _suffix, _form in (("", _function), ("_", _in_place(_function))):
+    for _suffix, _form in (("", _function), ("_", in_place(_function))):
         TRANSLATIONS[getattr(Tensor, _name + _suffix)] = _form
         TRANSLATIONS[getattr(getattr(aten, _name + _suffix), _overload)] = _form
     TRANSLATIONS[getattr(torch, _name)] = _function

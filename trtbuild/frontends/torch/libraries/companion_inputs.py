@@ -36,7 +36,7 @@ _PROCESSORS = {
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ProcessorLoader:
     name: str
     folder: Path
     options: Mapping[str, Any]
@@ -56,7 +56,7 @@ class Checkpoint:
 
 
 def add_companions(
-    loaded: LoadedModel, checkpoint: Checkpoint, method: Any, given: Collection[str]
+    loaded: LoadedModel, checkpoint: ProcessorLoader, method: Any, given: Collection[str]
 ) -> None:
     """`given` names the inputs that the caller sends as the checkpoint's processors make them."""
     batches = {}

@@ -22,7 +22,7 @@ _KEY = ("model", "torch")
 _PICKLED_OBJECT = re.compile(r"data/constants/(custom|opaque)_obj_|data/aotinductor/")
 
 
-class Program(torch.nn.Module):
+class SavedProgram(torch.nn.Module):
     """A torch.export program as a module that takes its tensors by name."""
 
     def __init__(self, program: Any) -> None:
@@ -43,7 +43,7 @@ class Program(torch.nn.Module):
         for part in self.modules():  # the mode was fixed when it was saved
             part.training = False
 
-    def train(self, mode: bool = True) -> Program:
+    def train(self, mode: bool = True) -> SavedProgram:
         return self
 
     def forward(self, **tensors: Any) -> Any:
@@ -62,7 +62,7 @@ def load(path: Path, *, unpickle: bool) -> Any:
         if any(name.endswith("/constants.pkl") for name in names):
             return torch.jit.load(path, map_location="cpu")
         if any(re.search(r"/archive_format$|^serialized_exported_program", n) for n in names):
-            return Program(_exported_program(path, names, unpickle))
+            return SavedProgram(_exported_program(path, names, unpickle))
     except pickle.UnpicklingError as error:
         what = f"{path} holds pickled objects or compiled code, and loading those would run them"
         raise needs_unpickle(what, _KEY) from error

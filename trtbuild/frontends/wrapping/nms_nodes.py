@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.data.sizing import Placement
-from trtbuild.frontends.wrapping.head import Columns, DetectionHead
+from trtbuild.frontends.wrapping.detection_head import Columns, DetectionHead
 from trtbuild.graph import nms_ops
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.nms_ops import OUT, Candidates

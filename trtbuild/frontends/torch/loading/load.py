@@ -20,7 +20,7 @@ from trtbuild.tracking import file_reads
 
 
 @contextmanager
-def loaded(settings: SourceSettings) -> Iterator[LoadedModel]:
+def load_model(settings: SourceSettings) -> Iterator[LoadedModel]:
     model = settings.model
     with torch.random.fork_rng(devices=[]), _noting_safetensors(), ExitStack() as stack:
         torch.manual_seed(0)  # a model with no weights is at least the same one every time

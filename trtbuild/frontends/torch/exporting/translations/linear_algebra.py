@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name
+
 aten = torch.ops.aten
 LARGEST_INVERSE = 16  # each row adds some twenty nodes
 
@@ -66,22 +68,36 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> 
     return grid
 
 
-def squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor | None:
-    """The dynamo exporter removes a dynamic axis that torch keeps. Comparing leaves a guard."""
-    if torch.jit.is_tracing() or input.dim() == 0:
+def cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+) -> Tensor:
+    """A product needs less memory, but loses the distance of close rows, so it is no default."""
+    if p == 2 and compute_mode == "use_mm_for_euclid_dist":
+        squares = x1.square().sum(-1)[..., None] + x2.square().sum(-1)[..., None, :]
+        return (squares - 2 * x1 @ x2.transpose(-1, -2)).relu().sqrt()
+    return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
+
+
+def cov(input: Tensor, *, correction: int = 1, **weights: Any) -> Tensor | None:
+    if input.dim() > 2 or any(each is not None for each in weights.values()):
         return None
-    dim = axis if dim is None else dim
-    named = dim if isinstance(dim, tuple | list) else [dim, *more]
-    axes = range(input.dim()) if dim is None else [each % input.dim() for each in named]
-    for axis in sorted(axes, reverse=True):
-        if input.shape[axis] == 1:
-            input = input.squeeze(axis)
-    return input
+    if input.dim() < 2 or input.shape[0] == 1:
+        return input.var(correction=correction)
+    centred = input - input.mean(1, keepdim=True)
+    return centred @ centred.T / (input.shape[1] - correction)
 
 
-TRANSLATIONS: dict[Any, Any] = {
-    **dict.fromkeys([torch.squeeze, Tensor.squeeze, aten.squeeze.default], squeeze),
-    **dict.fromkeys([aten.squeeze.dim, aten.squeeze.dims], squeeze),
+def corrcoef(input: Tensor) -> Tensor | None:
+    if (products := cov(input)) is None or not products.dim():
+        return None if products is None else products / products
+    spread = input.std(1)
+    return (products / spread / spread[:, None]).clamp(-1, 1)
+
+
+TRANSLATIONS = by_torch_name(cdist, cov, corrcoef) | {
     **dict.fromkeys([torch.linalg.inv, aten.linalg_inv.default], inverse),
     **dict.fromkeys(
         [torch.inverse, Tensor.inverse, aten.inverse.default], lambda input: inverse(input)

@@ -10,12 +10,12 @@ import numpy as np
 from trtbuild.accuracy.detection.box_matching import overlaps
 from trtbuild.data import Array, Arrays
 from trtbuild.data.sizing import Placement
-from trtbuild.frontends.wrapping.head import Columns, DetectionHead
+from trtbuild.frontends.wrapping.detection_head import Columns, DetectionHead
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
 
 @dataclass
-class PlainNms:
+class ReferenceNms:
     nms: Nms
     head: DetectionHead
     images: int = 0

@@ -14,8 +14,8 @@ from trtbuild.data import Array, image_transforms
 from trtbuild.data.sizing import Placement
 from trtbuild.errors import RecipeError
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.wrapping import frames
-from trtbuild.frontends.wrapping.steps import check_frames, resolve
+from trtbuild.frontends.wrapping import resize_nodes
+from trtbuild.frontends.wrapping.preprocess_steps import check_frames, resolve
 from trtbuild.graph import origins, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import OLDEST_OPSET
@@ -25,7 +25,7 @@ from trtbuild.recipe.schema.pixels import FRAME, layout_of
 from trtbuild.records.graph import Origin, TensorSpec
 
 
-class Preparation:
+class Preprocessor:
     """One entry of `preprocess`: the reference for it on the CPU, and the nodes that compute it."""
 
     def __init__(self, spec: TensorSpec, settings: SourceSettings) -> None:
@@ -141,7 +141,9 @@ class Preparation:
         assert self.steps.sizing
         frame = gs.Variable("frame", np.float32, [1, *FRAME, self.channels])
         op = Formula(gs.Graph([], [frame], opset=OLDEST_OPSET), "resize")
-        sized, _ = frames.sized(op, frame, (1, 2), self.steps.sizing, rounds=self.steps.rounds)
+        sized, _ = resize_nodes.sized(
+            op, frame, (1, 2), self.steps.sizing, rounds=self.steps.rounds
+        )
         sized.name, op.graph.outputs = "sized", [sized]
         return Session(op.graph)
 
@@ -153,7 +155,9 @@ class Preparation:
         with origins.given(op.graph, where, Origin(module="preprocess", needs_fp32=steps.rounds)):
             if steps.sizing:
                 axes = [self._layout.index(axis) for axis in "hw"]
-                pixels, places = frames.sized(op, sent, axes, steps.sizing, rounds=steps.rounds)
+                pixels, places = resize_nodes.sized(
+                    op, sent, axes, steps.sizing, rounds=steps.rounds
+                )
             else:
                 pixels = op.cast(sent, np.float32)
         with origins.given(op.graph, where, Origin(module="preprocess")):

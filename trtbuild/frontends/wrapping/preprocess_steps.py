@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from trtbuild.data.image_transforms import Normalization, Transform
 from trtbuild.data.sizing import Sizing
 from trtbuild.errors import Key, RecipeError
-from trtbuild.frontends.wrapping.frames import RADIUS
+from trtbuild.frontends.wrapping.resize_nodes import RADIUS
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.recipe.schema.pixels import FRAME, LONGEST_SIDE, MOST_PIXELS
 from trtbuild.recipe.schema.processing import Preprocess
 
 
 @dataclass(frozen=True)
-class Steps:
+class PreprocessSteps:
     normalization: Normalization
     sizing: Sizing | None = None
     """None if the caller sends images of the model's size."""
@@ -25,7 +25,7 @@ class Steps:
     """The library's transform, where `sizing` is its resize and crop. It is then the reference."""
 
 
-def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -> Steps:
+def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -> PreprocessSteps:
     """`load` gives the model's own transform. It is only called if the recipe leaves it a say."""
     has_values = bool(given.mean and given.std)
     has_filter = bool(given.filter) or given.antialias is False or not given.resize
@@ -39,7 +39,7 @@ def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -
         given.model_channel_order or usual.channel_order,
     )
     if not given.takes_frames:
-        return Steps(normalization)
+        return PreprocessSteps(normalization)
     own = _sizing_of(library, given) if library and given.resize else None
     sizing = _auto(library, own, key) if given.resize == "auto" else _stated(given, library, own)
     if given.antialias is False:
@@ -55,7 +55,7 @@ def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -
             key=(*key, "resize"),
         )
     is_8_bit = library is not None or sizing.filter == "bicubic"  # bicubic overshoots 0 and 255
-    return Steps(
+    return PreprocessSteps(
         normalization,
         sizing,
         rounds=is_8_bit and sizing.antialias and given.takes_levels,

@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.data import Array, Arrays
 from trtbuild.data.sizing import Placement, Sizing
 from trtbuild.errors import Key, RecipeError
-from trtbuild.frontends.wrapping.head import Shapes
+from trtbuild.frontends.wrapping.detection_head import Shapes
 from trtbuild.graph.formula import Formula
 from trtbuild.records.labels import class_names
 
@@ -23,7 +23,7 @@ _KINDS = "xywhs-"
 
 
 @dataclass(frozen=True)
-class Boxes:
+class BoxMapping:
     output: str
     axis: int
     """The axis of the columns."""
@@ -67,7 +67,9 @@ def are_described(metadata: Mapping[str, str]) -> bool:
     return metadata.get("task") in _TASKS
 
 
-def find(metadata: Mapping[str, str], shapes: Shapes, sizing: Sizing, key: Key) -> Boxes | None:
+def find(
+    metadata: Mapping[str, str], shapes: Shapes, sizing: Sizing, key: Key
+) -> BoxMapping | None:
     """Return the output that holds boxes in the model's pixels, as the metadata describes it."""
     task, is_stretched = metadata["task"], len(sizing.resize) == 2
     if re.search("rt-?detr", f"{metadata.get('head')} {metadata.get('description')}", re.I):
@@ -95,5 +97,5 @@ def find(metadata: Mapping[str, str], shapes: Shapes, sizing: Sizing, key: Key) 
     for name, shape in shapes.items():
         if len(shape) == 3 and known <= shape[axis] <= most:
             groups = box, "-" * (shape[axis] - len(box) - len(keypoints)), keypoints
-            return Boxes(name, axis, tuple(filter(None, groups)))
+            return BoxMapping(name, axis, tuple(filter(None, groups)))
     return None
