@@ -1,4 +1,4 @@
-"""The `trtbuild` command: parses, calls the library, renders, exits."""
+"""Defines the `trtbuild` command line. Each command calls the library and prints the result."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from trtbuild.errors import MachineError, TrtbuildError
 
 @contextmanager
 def _printing() -> Iterator[None]:
-    """Output to a full disk may fail only once it is flushed."""
+    """Flush standard output at the end, and report a full disk as a MachineError."""
     try:
         try:
             yield
@@ -40,11 +40,13 @@ def _printing() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        sys.stdout = io.StringIO()  # or Python would try again as it exits
+        sys.stdout = io.StringIO()  # Otherwise Python retries the flush when it exits.
         raise MachineError(f"cannot write the output: {error.strerror}") from error
 
 
 class _Commands(click.Group):
+    """Prints trtbuild's errors without a traceback, and exits with each error's code."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with _printing():
@@ -54,7 +56,7 @@ class _Commands(click.Group):
 
             terminal.print_error(terminal.console(stderr=True), error)
             sys.exit(error.exit_code)
-        except KeyboardInterrupt:  # click would exit with 1, which means a wrong result here
+        except KeyboardInterrupt:  # click would exit with 1, our code for a wrong result.
             click.echo("interrupted", err=True)
             sys.exit(130)
 
@@ -105,7 +107,7 @@ def build(force: bool, tune: bool, check: bool, **shared: Any) -> None:
 def verify(plan: Path | None, **shared: Any) -> None:
     """Run the plan on the GPU, and compare it with onnxruntime.
 
-    A manifest may stand for a recipe; then its output folder is all that is needed.
+    You can give a manifest in place of a recipe. Then only its output folder is needed.
 
     \b
     Example:
@@ -153,7 +155,7 @@ def package(
 ) -> None:
     """Put a built plan, with its config, where a server loads it.
 
-    A manifest may stand for a recipe. A plan that has changed becomes the next version.
+    You can give a manifest in place of a recipe. A changed plan becomes the next version.
 
     \b
     Example:
@@ -163,14 +165,14 @@ def package(
     if not (triton or deepstream):
         raise click.UsageError("give --triton DIR, --deepstream DIR or both")
     if triton and deepstream and triton.resolve() == deepstream.resolve():
-        raise click.UsageError("give --triton and --deepstream a folder each")
+        raise click.UsageError("give --triton and --deepstream a folder each, not the same one")
     _run("package", shared, triton=triton, deepstream=deepstream, labels=labels)
 
 
 @main.command()
 @click.argument("old", type=FILE)
 @click.argument("new", type=FILE)
-@click.option("--accept-drift", is_flag=True, help="Report other results, and do not fail on them.")
+@click.option("--accept-drift", is_flag=True, help="Report changed outputs without failing.")
 @click.option(
     "--max-slowdown",
     type=share,
@@ -183,7 +185,7 @@ def package(
 @json_option
 @verbose_option
 def compare(old: Path, new: Path, **options: Any) -> None:
-    """Fail if a new build would break an old one's callers, gives other results, or is slower.
+    """Fail if a new build breaks an old one's callers, changes its outputs, or is slower.
 
     OLD and NEW are manifests, each in its output folder. Only the timing needs a GPU.
 
@@ -213,7 +215,7 @@ def init(model: str | None, line: str | None, **options: Any) -> None:
     """Write a recipe for a model, or for a trtexec command.
 
     MODEL is an ONNX file, FILE.py:NAME, a file that torch saved, a hub name, or a checkpoint's
-    folder. With both, MODEL stands for the command's --onnx. Nothing in the command is run.
+    folder. With --trtexec, MODEL replaces the command's --onnx. The command is never run.
 
     \b
     Example:
@@ -279,6 +281,7 @@ def schema() -> None:
 
 
 def _run(command: str, shared: dict[str, Any], **options: Any) -> None:
+    """Run a command on every recipe that the command line names, and exit with its status."""
     from trtbuild.commands.actions import perform
     from trtbuild.commands.batch import Batch
 

@@ -151,7 +151,7 @@ def test_amplified_rounding_elsewhere_does_not_hide_a_wrong_export(project):
         return x
     """
     error = refusal(project, modules.forward(body), exits=1)
-    assert "nothing like the result" in entry(project, error, "x.cos()")
+    assert "but not the result" in entry(project, error, "x.cos()")
 
 
 def test_attention_that_differs_when_traced_gets_a_fix_in_the_recipe(project):

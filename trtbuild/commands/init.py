@@ -1,4 +1,4 @@
-"""`trtbuild init`."""
+"""Implements `trtbuild init`, which writes a first recipe for a model or a trtexec command."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trtbuild.recipe.yaml.validation import validate
 from trtbuild.report import terminal
 from trtbuild.trtexec.reader import read_command
 
-MAX_INPUT_BYTES = 1 << 26  # a verbose log is long, and has its command on the first line
+MAX_INPUT_BYTES = 1 << 26  # A whole verbose trtexec log may be piped in.
 _FIX = "choose another with -o"
 
 
@@ -31,9 +31,12 @@ _FIX = "choose another with -o"
 def write_recipe(
     model: str | None, line: str | None, *, output: Path | None, target: str, force: bool
 ) -> None:
+    """Draft a recipe for `model` or for the trtexec command `line`, and save or print it."""
     folder = output.parent if output else Path()
     if output and output.suffix.lower() == ".onnx":
-        raise RecipeError(f"{output} is a name for the model itself", fix="end it in .yaml")
+        raise RecipeError(
+            f"{output} is a name for the model itself, not for a recipe", fix="end it in .yaml"
+        )
     if line is not None:
         command = _standard_input() if line == "-" else line
         draft = read_command(command, folder, Path(model) if model else None, target)
@@ -49,14 +52,15 @@ def write_recipe(
     if str(output) == "-":
         click.echo(draft.text(), nl=False)
     else:
-        writing.protect(lambda: _reads(draft, folder, line))
+        writing.protect(lambda: _input_files(draft, folder, line))
         _save(output, f"# yaml-language-server: $schema={SCHEMA_FILE}\n{draft.text()}", force=force)
         click.echo(f"wrote {output}; next: trtbuild build {shlex.quote(output.as_posix())}")
     for warning in draft.warnings:
         terminal.print_warning(terminal.console(stderr=True), warning)
 
 
-def _reads(draft: Draft, folder: Path, line: str | None) -> Iterator[writing.Protected]:
+def _input_files(draft: Draft, folder: Path, line: str | None) -> Iterator[writing.Protected]:
+    """Yield the files that this command reads, which the new recipe must not overwrite."""
     if line == "-":
         yield writing.Protected(Path("/dev/stdin"), "the command to translate")
     kind, name = next(iter(draft.values["model"].items()))

@@ -1,4 +1,4 @@
-"""The first recipe for a model: an ONNX file, torch code or a saved program, or a checkpoint."""
+"""Drafts a first recipe for an ONNX file, torch code, a saved torch model, or a checkpoint."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SAVED_BY_TORCH = (".pt", ".pt2", ".pth", ".ts", ".py")
 
 
 def starter(model: str, folder: Path, target: str) -> Draft:
-    """Draft a recipe for `model`. Its paths start from `folder`, where it will be saved."""
+    """Draft a recipe for `model`, with paths relative to `folder`, where it will be saved."""
     draft = for_ultralytics(Path(model), folder) or _for_any_model(model, folder)
     draft.values["target"] = None if target == "auto" else target
     draft.comments["profiles"] = _GUESSED
@@ -62,7 +62,7 @@ def _for_any_model(model: str, folder: Path) -> Draft:
 
 
 def _source(model: str) -> dict[str, Any] | None:
-    """The recipe's `model`, or None for an ONNX file."""
+    """Return the recipe's `model` section for this command-line argument, or None for ONNX."""
     path = Path(model)
     if is_reference(model) or path.suffix.lower() in _SAVED_BY_TORCH:
         return {"torch": model}
@@ -73,13 +73,13 @@ def _source(model: str) -> dict[str, Any] | None:
     elif owner := next((each for each in LIBRARIES if each.hub_owner == path.parts[0]), None):
         return {owner.key: path.name}
     else:
-        files = {each.partition("/")[0] for each in _on_the_hub(model)}
+        files = {each.partition("/")[0] for each in _hub_files(model)}
     matches = {each.key: each.recognize(files) for each in LIBRARIES}
     key = [key for key, args in matches.items() if args is not None][-1]
     return {key: model, "args": matches[key]} if matches[key] else {key: model}
 
 
-def _on_the_hub(name: str) -> list[str]:
+def _hub_files(name: str) -> list[str]:
     require("huggingface", "huggingface_hub")
     from huggingface_hub import list_repo_files
 
@@ -87,5 +87,7 @@ def _on_the_hub(name: str) -> list[str]:
         return list_repo_files(name)
     except (OSError, ValueError) as error:
         raise RecipeError(
-            f"there is no file or folder {name}, and the hub gives none: {first_line(error)}"
+            f"there is no file or folder {name}, and the hub has no such model: "
+            f"{first_line(error)}",
+            fix="check the path or the hub name; a private or gated model needs `HF_TOKEN`",
         ) from error

@@ -1,4 +1,4 @@
-"""The first recipe for an Ultralytics checkpoint, with the settings that it was trained with."""
+"""Drafts a recipe for an Ultralytics checkpoint, from the settings that it was trained with."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from trtbuild.recipe.schema.processing import MOST_DETECTIONS
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.trtexec.arguments import written
 
-_LARGEST_PICKLE = 1 << 24  # bytes; the weights are in other files of the archive
+_LARGEST_PICKLE = 1 << 24  # In bytes. The weights are in other files of the archive.
 _DEFAULTS = {"imgsz": 640, "iou": 0.7, "max_det": 300, "agnostic_nms": False}
-"""What Ultralytics takes where a checkpoint has no such setting."""
+"""The defaults of Ultralytics, for the settings that a checkpoint does not store."""
 _UNTRUSTED = "loading this file runs its code; if you trust it, add `unpickle: true` under `model`"
 _WITH_NMS = ("Detection", "Segmentation", "Pose", "World")
 
 
 class _Inert:
-    """Stands for any class, function or object in a pickle, and does nothing."""
+    """Replaces every class, function and object in a pickle, and does nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
@@ -47,7 +47,7 @@ class _PlainValues(pickle.Unpickler):
 
 
 def for_ultralytics(path: Path, folder: Path) -> Draft | None:
-    """Return the recipe, or None if `path` is no Ultralytics checkpoint."""
+    """Return a draft recipe, or None if `path` is not an Ultralytics checkpoint."""
     pickled = _pickle_in(path)
     if not (found := re.search(rb"ultralytics\.nn\.tasks\n(\w+)Model", pickled)):
         return None
@@ -89,7 +89,7 @@ def _pickle_in(path: Path) -> bytes:
 
 
 def _train_args(pickled: bytes) -> dict[str, Any]:
-    with suppress(Exception):  # a damaged pickle raises any kind of error
+    with suppress(Exception):  # A damaged pickle can raise any kind of error.
         return dict(_PlainValues(io.BytesIO(pickled)).load()["train_args"])
     return {}
 

@@ -1,4 +1,4 @@
-"""A hub model's own image transform: a transformers processor, or timm's evaluation transform.
+"""Loads a hub model's image transform: a transformers processor, or timm's eval transform.
 
 Processors have many settings, and each class reads them in its own way. So the steps are measured
 by running the transform on test images, and a step that does not reproduce its output is not used.
@@ -30,7 +30,7 @@ _COLORS = np.array([[0, 0, 0], [255, 255, 255], [200, 90, 20], [60, 170, 130]], 
 
 @dataclass(frozen=True)
 class Normalization:
-    """The model's input is `(pixel * scale - mean) / std`, with channels in `channel_order`."""
+    """Computes `(pixel * scale - mean) / std`, with the channels in `channel_order`."""
 
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
@@ -49,6 +49,8 @@ class Normalization:
 
 
 class Transform(ABC):
+    """Wraps a library's image preprocessing, and measures how it normalizes and resizes."""
+
     filter: str
     """The name of the Pillow filter that the library's settings state."""
     scale: float = 1 / 255
@@ -63,31 +65,41 @@ class Transform(ABC):
             return self._run(image, resizes=resizes)
 
     def sized(self, pixels: Array) -> Array:
-        """Return the library's result for one image as pixels again, from 0 to 255."""
+        """Run the library on one image, and undo the normalization to get pixels from 0 to 255."""
         return self.normalization.undo(np.moveaxis(self(pixels)[PIXELS], 0, -1))
 
     @cached_property
     def normalization(self) -> Normalization:
-        """The library's scale, mean, std and channel order. Raises if it does more than those."""
+        """Measure the library's scale, mean, std and channel order.
+
+        Raises RecipeError if the library also changes pixel values in some other way.
+        """
         colors = _COLORS[:, : self.channels]
         images = (np.full((256, 256, self.channels), color) for color in colors)
         black, white, *others = (self._centre(self(image)[PIXELS]) for image in images)
         with np.errstate(all="ignore"):
             std = 255 * self.scale / (white - black)
             for order in ("rgb", "bgr"):
-                found = Normalization(self.scale, _tidy(-black * std), _tidy(std), order)
-                if _agree(found.undo(np.array(others)), colors[2:]) and self._only(found):
+                found = Normalization(self.scale, _rounded(-black * std), _rounded(std), order)
+                if _agree(found.undo(np.array(others)), colors[2:]) and self._explains_random_image(
+                    found
+                ):
                     return found
-        raise self._refusal("changes pixels in a way that no `scale`, `mean` and `std` express")
+        raise self._unsupported("changes pixels in a way that no `scale`, `mean` and `std` express")
 
     @cached_property
     def sizing(self) -> Sizing | None:
-        """The library's resize and crop, or None if those alone do not give its result."""
-        size = self._size_of(self._noise(200, 200))
-        # Consecutive widths reach each way in which a crop can fall between two pixels.
+        """Measure the library's resize and crop.
+
+        Returns None if no resize and center crop reproduces the library's output.
+        """
+        size = self._size_of(self._random_image(200, 200))
+        # Consecutive widths cover each way in which a crop's offset can be rounded.
         shapes = [(size[0] + 37, size[0] + 90 + more) for more in range(6)] + [(151, 97)]
         shapes.append((3 * size[0] + 1, size[1] + 5))
-        probes = [(image, self.sized(image)) for image in itertools.starmap(self._noise, shapes)]
+        probes = [
+            (image, self.sized(image)) for image in itertools.starmap(self._random_image, shapes)
+        ]
         for resize, antialias, to_even in itertools.product(
             self._resizes(size), (True, False), (False, True)
         ):
@@ -100,7 +112,8 @@ class Transform(ABC):
 
     @property
     def why_no_sizing(self) -> str:
-        square, wide = (self._size_of(self._noise(200, width)) for width in (200, 300))
+        """The reason why `sizing` is None, for an error message."""
+        square, wide = (self._size_of(self._random_image(200, width)) for width in (200, 300))
         if square != wide:
             sizes = " and ".join(f"{height} x {width}" for height, width in (square, wide))
             return f"{self.name} gives images of different sizes, such as {sizes}"
@@ -113,29 +126,32 @@ class Transform(ABC):
 
     @abstractmethod
     def _resizes(self, size: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-        """Yield each `resize` that the settings could mean, for a result of `size`."""
+        """Yield each `resize` that the library's settings could mean, for an output of `size`."""
 
-    def _only(self, found: Normalization) -> bool:
-        """Plain colors cannot show a blur, or statistics that are taken from the image."""
-        image = self._noise(64, 64)
+    def _explains_random_image(self, found: Normalization) -> bool:
+        """Return whether `found` also explains what the library does to a random image.
+
+        Solid colors alone would not reveal a blur, or per-image statistics.
+        """
+        image = self._random_image(64, 64)
         try:
             values = np.moveaxis(self(image, resizes=False)[PIXELS], 0, -1)
-        except RecipeError:  # some processors take only the sizes that they make themselves
+        except RecipeError:  # Some processors fail if their resize is turned off.
             return True
         return values.shape != image.shape or _agree(found.undo(values), image)
 
     def _centre(self, values: Array) -> Array:
         if values.ndim != 3 or len(values) != self.channels:
-            raise self._refusal(f"turns an image into an array of shape {list(values.shape)}")
+            raise self._unsupported(f"turns an image into an array of shape {list(values.shape)}")
         return values[:, values.shape[1] // 2, values.shape[2] // 2].astype(float)
 
     def _size_of(self, image: Array) -> tuple[int, ...]:
         return self.sized(image).shape[:2]
 
-    def _noise(self, height: int, width: int) -> Array:
+    def _random_image(self, height: int, width: int) -> Array:
         return np.random.default_rng(0).integers(0, 256, (height, width, self.channels), np.uint8)
 
-    def _refusal(self, what: str) -> RecipeError:
+    def _unsupported(self, what: str) -> RecipeError:
         return RecipeError(
             f"{self.name} {what}",
             fix="run the processor yourself and send its result, or state both `mean` and `std`",
@@ -148,7 +164,8 @@ class _Processor(Transform):
         super().__init__(f"the image processor of {name}", channels, key)
         self._processor = processor
         resample = getattr(processor, "resample", None)
-        resample = getattr(resample, "value", resample)  # Pillow's number, or torchvision's name
+        # This is Pillow's number, or torchvision's name.
+        resample = getattr(resample, "value", resample)
         stated = Image.Resampling(resample).name if isinstance(resample, int) else resample
         self.filter = (stated or "bilinear").lower().removesuffix("-exact")
         is_rescaled = getattr(processor, "do_rescale", True)
@@ -158,7 +175,7 @@ class _Processor(Transform):
         options = {} if resizes else {"do_resize": False, "do_center_crop": False}
         made = processors.one_sample(self._processor(images=image, return_tensors="np", **options))
         if PIXELS not in made:
-            raise self._refusal(f"makes {', '.join(made)}, and no `{PIXELS}`")
+            raise self._unsupported(f"makes {', '.join(made)}, and no `{PIXELS}`")
         return made
 
     def _resizes(self, size: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -183,7 +200,8 @@ class _Timm(Transform):
 
     def _run(self, image: Image.Image, *, resizes: bool) -> Arrays:
         values: Any = image
-        for step in self._steps if resizes else self._steps[-2:]:  # ToTensor and Normalize
+        # The last two steps are ToTensor and Normalize.
+        for step in self._steps if resizes else self._steps[-2:]:
             values = step(values)
         return {PIXELS: values.numpy()}
 
@@ -198,7 +216,7 @@ def load(name: str, args: dict[str, Any], channels: int, key: Key) -> Transform:
         name = name.removeprefix(TIMM)
         return _Timm(_timm_config(name, args, key), name, channels, key)
     processor = processors.image_processor(name, args, key)
-    if config := getattr(processor, "data_config", None):  # transformers wraps timm's models too
+    if config := getattr(processor, "data_config", None):  # transformers also wraps timm's models.
         return _Timm(config, name, channels, key)
     return _Processor(processor, name, channels, key)
 
@@ -209,7 +227,7 @@ def _timm_config(name: str, args: dict[str, Any], key: Key) -> dict[str, Any]:
         import timm
         import torch
 
-        # Only `create_model` resolves a name and its overlays. On this device it makes no weights.
+        # Only `create_model` resolves a name and its overlays. The meta device skips the weights.
         with torch.device("meta"):
             model = timm.create_model(name, **args | {"pretrained": False})
         config: dict[str, Any] = timm.data.resolve_model_data_config(model)
@@ -224,10 +242,10 @@ def _reproduces(sizing: Sizing, image: Array, expected: Array) -> bool:
 
 
 def _agree(actual: Array, expected: Array) -> bool:
-    """Compare pixels to a twentieth of a level."""
+    """Return whether the pixels match to within 0.05, on the scale from 0 to 255."""
     return bool(np.abs(actual - expected).max() <= 0.05)
 
 
-def _tidy(values: Array) -> tuple[float, ...]:
-    """Drop the noise of float32, so that a mean of 0 is exactly 0."""
+def _rounded(values: Array) -> tuple[float, ...]:
+    """Round away float32 error, so that a mean of 0 is exactly 0."""
     return tuple(values.round(7).tolist())

@@ -15,18 +15,20 @@ from trtbuild.recipe.schema.media import Audio, Text
 from trtbuild.tracking import file_reads
 
 _loaded: dict[str, tuple[Any, dict[str, file_reads.Stamp]]] = {}
-"""Every stage reads the samples anew. Each processor is kept with the stamps of its files."""
+"""The processors that are loaded already, each with the stamps of its files. Every stage reads the
+samples again, and reloads a processor only if one of its files has changed."""
 
 
 def for_text(source: Text, key: Key) -> Any:
     if not source.tokenizer:
         raise RecipeError(
-            "text needs a tokenizer, and this model brings none",
+            "text needs a tokenizer, and this model has none",
             fix="add `tokenizer:` with a hub name, a folder or a tokenizer.json file",
             key=key,
         )
     tokenizer = _load("AutoTokenizer", source.tokenizer, source.args, (*key, "tokenizer"))
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes it of a config alone
+    # transformers builds an empty tokenizer from a folder that has only a config.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise RecipeError(
             f"{source.tokenizer} holds no vocabulary",
             fix="save the tokenizer there too, or name another with `tokenizer`",
@@ -46,6 +48,7 @@ def for_audio(source: Audio, key: Key) -> Any:
 
 
 def one_sample(batch: Mapping[str, Any]) -> Arrays:
+    """Return the first sample of a processor's batch, as numpy arrays."""
     return {name: np.asarray(values[0]) for name, values in batch.items()}
 
 
@@ -65,7 +68,7 @@ def _load(kind: str, name: str, args: dict[str, Any], key: Key) -> Any:
 def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> Any:
     require("processors", "transformers")
     if Path(name).is_absolute() and not Path(name).exists():
-        raise RecipeError(f"there is no file or folder {name}", key=key)
+        raise RecipeError(f"there is no file or folder {name}", fix="check the path", key=key)
     with logs.python_silenced():
         import transformers
 
@@ -74,10 +77,11 @@ def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> An
         try:
             if kind == "AutoTokenizer" and Path(name).is_file():
                 return transformers.PreTrainedTokenizerFast(tokenizer_file=name, **args)
-            # Left open, transformers would ask on the terminal whether to run a checkpoint's code.
+            # If this is unset, transformers asks on the terminal whether to run a checkpoint's
+            # code.
             options = {"trust_remote_code": False} | args
             return getattr(transformers, kind).from_pretrained(name, **options)
-        except Exception as error:  # tokenizers raises the base class itself
+        except Exception as error:  # The tokenizers package raises plain Exception.
             raise RecipeError(
                 f"the {key[-1]} of {name} cannot be loaded: {first_line(error)}",
                 fix=f"name a checkpoint that has one with `{key[-1]}`",
@@ -86,9 +90,10 @@ def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> An
 
 
 def _files_of(processor: Any, place: Path, seen: Mapping[str, object]) -> list[str]:
-    """Return the checkpoint's files that Python opened, and those that native code may have.
+    """Return the files that a processor was loaded from.
 
-    The hub's client also opens files that are no part of a checkpoint, such as the user's token.
+    These include the tokenizer files, which native code opens without being tracked. They exclude
+    unrelated files that the hub client opens, such as the user's token.
     """
     opened = (Path(path) for path in seen if Path(path).is_file())
     files = [

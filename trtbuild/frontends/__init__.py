@@ -1,4 +1,4 @@
-"""The model as the user has it. Only this package imports torch and the model libraries."""
+"""Opens the user's model. Only this package imports torch and the model libraries."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_source(settings: SourceSettings) -> Iterator[Source]:
+    """Load the recipe's model, with its `preprocess` and `postprocess` around it."""
     from trtbuild.frontends.wrapping.source import inner_settings, wrapped
 
     inner = inner_settings(settings)
@@ -38,6 +39,7 @@ def open_source(settings: SourceSettings) -> Iterator[Source]:
 
 @contextmanager
 def open_generator(settings: SourceSettings) -> Iterator[Generator]:
+    """Load a generative transformers model, for a recipe that has `kv_cache`."""
     assert settings.kv_cache
     _require_libraries(settings.model)
     require("huggingface", "transformers")
@@ -51,7 +53,10 @@ def open_generator(settings: SourceSettings) -> Iterator[Generator]:
 def guess_inputs(
     settings: SourceSettings,
 ) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
-    """For a torch model: a recipe's `inputs`, one of its `profiles`, and all that it takes."""
+    """Guess a torch model's inputs by calling it.
+
+    Returns a recipe's `inputs` section, one profile, and the specs of all the inputs.
+    """
     _require_libraries(settings.model)
     from trtbuild.frontends.torch.calling.input_probing import guess
 
@@ -59,7 +64,7 @@ def guess_inputs(
 
 
 def hub_location(model: Model) -> HubLocation | None:
-    """Return what the model's library would ask the hub for, if anything."""
+    """Return the hub repository and files that the model's library would download, if any."""
     _require_libraries(model)
     from trtbuild.frontends.torch.libraries import hub, loader_of
 
@@ -67,7 +72,8 @@ def hub_location(model: Model) -> HubLocation | None:
 
 
 def _require_libraries(model: Model) -> None:
-    if find_spec("torch"):  # first, since the advice to install an extra would replace that torch
+    # Check the version first, since installing an extra would replace the system's torch.
+    if find_spec("torch"):
         from trtbuild.frontends.torch.loading.version import require_supported_torch
 
         require_supported_torch()

@@ -1,4 +1,4 @@
-"""The one error for a model that no exporter got right."""
+"""Builds the single error that is shown when every exporter has failed or given a wrong graph."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from trtbuild.recipe.schema.model import Profile
 
 @dataclass(frozen=True)
 class FailedExport:
+    """Holds one exporter's error, and its graph if it produced one."""
+
     name: str
     error: TrtbuildError
     export: Export | None
@@ -26,27 +28,28 @@ class FailedExport:
 def explain(
     source: Traced, failures: Sequence[FailedExport], samples: Samples, profiles: Sequence[Profile]
 ) -> TrtbuildError:
+    """Return the most specific error: a line that blocks export, or the first wrong tensor."""
     traced = export_sizes(profiles)
-    wrong = [(f.export, f.error.case) for f in failures if isinstance(f.error, Mismatch)]
-    moves = [(name, size) for name, ends in overall_bounds(profiles).items() for size in ends]
-    moves += [move for _, case in wrong for move in case.point.sizes.items()]
-    moved = [
+    mismatches = [(f.export, f.error.case) for f in failures if isinstance(f.error, Mismatch)]
+    changes = [(name, size) for name, ends in overall_bounds(profiles).items() for size in ends]
+    changes += [change for _, case in mismatches for change in case.point.sizes.items()]
+    resized = [
         (name, samples.example_at(traced | {name: size}))
-        for name, size in dict.fromkeys(moves)
+        for name, size in dict.fromkeys(changes)
         if size != traced[name]
     ]
     notes = [textwrap.indent(f"{f.name}: {f.error.what}", "  ").lstrip() for f in failures]
     known = [
         each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers
     ]
-    if blockers := source.blockers(samples.example_at(traced), moved) or known:
+    if blockers := source.blockers(samples.example_at(traced), resized) or known:
         brief = [note.splitlines()[0] for note in notes]
         return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))
     subject = "no export computes what the model does"
-    for export, case in wrong:
+    for export, case in mismatches:
         if export and (mismatch := source.first_mismatch(export, case.inputs)):
             return AccuracyError(report(subject, [mismatch], notes), key=("model",))
-    return (AccuracyError if wrong else ModelError)(
+    return (AccuracyError if mismatches else ModelError)(
         "\n  ".join([subject, *notes]),
         fix="-v shows the exporters' full messages",
         key=("model",),

@@ -1,4 +1,4 @@
-"""A ready ONNX file."""
+"""Opens an existing ONNX file as a source, and applies the recipe's inputs and outputs to it."""
 
 from __future__ import annotations
 
@@ -60,8 +60,13 @@ class OnnxSource:
 def _require_valid(graph: gs.Graph, path: Path) -> None:
     for tensor in (*graph.inputs, *graph.outputs):
         if getattr(tensor, "type", "tensor_type") != "tensor_type":
-            raise ModelError(f"`{tensor.name}` is no tensor, and a plan's bindings are", key=_KEY)
-    # The checker knows no plugin, nor onnxruntime's own ops, and wants a shape on every output.
+            raise ModelError(
+                f"`{tensor.name}` is not a tensor, and a plan's inputs and outputs must be",
+                fix="export the model with only tensors as inputs and outputs, not sequences, maps "
+                "or optionals",
+                key=_KEY,
+            )
+    # ONNX's checker rejects plugins and onnxruntime's extra ops, and needs a shape on every output.
     if all(node.domain or onnx.defs.has(node.op, graph.opset) for node in walk.nodes(graph)):
         model = Skeleton.of(graph).model
         for info in (*model.graph.input, *model.graph.output):
@@ -70,11 +75,18 @@ def _require_valid(graph: gs.Graph, path: Path) -> None:
             onnx.checker.check_model(model)
             _check_dtypes(model)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise RecipeError(f"{path} is not valid ONNX: {first_line(error)}", key=_KEY) from error
+            raise RecipeError(
+                f"{path} is not valid ONNX: {first_line(error)}",
+                fix="export the model again",
+                key=_KEY,
+            ) from error
 
 
 def _check_dtypes(model: onnx.ModelProto) -> None:
-    """Without the shapes, which may be stale, or wrong only in a branch that is never taken."""
+    """Run ONNX's type check, with all shapes removed from the model.
+
+    Stored shapes may be stale, or wrong only in a branch that is never taken.
+    """
     graphs = [model.graph]
     for graph in graphs:
         graphs += [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
@@ -86,17 +98,18 @@ def _check_dtypes(model: onnx.ModelProto) -> None:
 
 
 def _declared(tensor: gs.Tensor, settings: SourceSettings) -> TensorSpec:
+    """Return an input's spec as the file declares it."""
     spec, given = spec_of(tensor), settings.inputs.get(tensor.name)
-    if tensor.shape is None and given and given.shape:  # the file does not even give the rank
+    if tensor.shape is None and given and given.shape:  # The file does not state the rank.
         return spec.model_copy(update={"shape": (None,) * len(given.shape)})
-    # A name that shape inference made up still serves, if the profiles use it.
+    # Keep a dimension name that shape inference generated, if the profiles refer to it.
     used = settings.dimensions
     pairs = zip(tensor.shape or (), spec.shape, strict=True)
     return spec.model_copy(update={"shape": tuple(a if a in used else b for a, b in pairs)})
 
 
 def _freeze_inputs(graph: gs.Graph, inputs: Mapping[str, Input]) -> None:
-    """Each input with a `value` becomes a constant."""
+    """Replace each input that has a `value` in the recipe with a constant."""
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     for name, given in inputs.items():
         if name not in tensors:
@@ -111,7 +124,10 @@ def _freeze_inputs(graph: gs.Graph, inputs: Mapping[str, Input]) -> None:
 
 
 def _pick_outputs(graph: gs.Graph, wanted: Outputs) -> None:
-    """A list keeps the file's order, and a mapping its own."""
+    """Keep only the `wanted` outputs.
+
+    A list keeps the file's order. A mapping also renames the outputs, and sets their order.
+    """
     tensors = {tensor.name: tensor for tensor in graph.outputs}
     for index, name in enumerate(wanted):
         if name not in tensors:
@@ -138,15 +154,16 @@ def _renamed(graph: gs.Graph, tensor: gs.Tensor, name: str) -> gs.Tensor:
     if tensor.inputs:
         tensor.name = name
         return tensor
-    result = gs.Variable(name, tensor.dtype, tensor.shape)  # it was an input or a constant
+    # The output is an input or a constant, so it needs a node to carry the new name.
+    result = gs.Variable(name, tensor.dtype, tensor.shape)
     graph.nodes.append(gs.Node("Identity", f"{name}/Identity", {}, [tensor], [result]))
     return result
 
 
 def _array(tensor: gs.Tensor, given: Input) -> Array:
-    """One number fills a tensor of any fixed shape."""
+    """Convert an input's `value` to an array. A single number fills the whole shape."""
     spec = spec_of(tensor)
-    refusal = RecipeError(
+    mismatch = RecipeError(
         f"the model's input is {spec}, which cannot hold {given.value!r:.60}",
         fix="write numbers of that type and shape, or one number and a `shape`",
         key=("inputs", tensor.name, "value"),
@@ -155,15 +172,17 @@ def _array(tensor: gs.Tensor, given: Input) -> Array:
         written = np.array(given.value)
         values = written.astype(spec.dtype)
         shape = given.shape or (spec.shape if walk.is_static(tensor.shape) else values.shape)
-        is_one = values.size == 1
-        values = np.broadcast_to(values.reshape(()) if is_one else values, shape).copy()  # type: ignore[arg-type]
+        is_scalar = values.size == 1
+        values = np.broadcast_to(values.reshape(()) if is_scalar else values, shape).copy()  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError) as error:
-        raise refusal from error
-    is_kept = written.dtype.kind in "biuf" and ("float" in spec.dtype or (values == written).all())
+        raise mismatch from error
+    is_lossless = written.dtype.kind in "biuf" and (
+        "float" in spec.dtype or (values == written).all()
+    )
     sizes = zip(spec.shape, values.shape, strict=False)
     fits = tensor.shape is None or (
         values.ndim == len(spec.shape) and all(a == b for a, b in sizes if isinstance(a, int))
     )
-    if not is_kept or not fits or given.dtype not in (None, spec.dtype):
-        raise refusal
+    if not is_lossless or not fits or given.dtype not in (None, spec.dtype):
+        raise mismatch
     return values

@@ -1,4 +1,4 @@
-"""The part of a recipe that says which model to open, and how it is called."""
+"""Holds the recipe keys that say which model to open and how to call it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class SourceSettings:
     postprocess: Postprocess
     kv_cache: KvCacheOptions | None
     target: str = field(compare=False)
-    """Only the error of a failed export depends on it, so it is in no cache key."""
+    """This only affects the error message of a failed export, so it is left out of cache keys."""
     device: int = field(compare=False)
 
     @property

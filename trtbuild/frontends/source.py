@@ -1,4 +1,4 @@
-"""What the rest of trtbuild needs of a model, whichever kind it is."""
+"""Defines the interface through which the pipeline uses a model, whether ONNX or torch."""
 
 from __future__ import annotations
 
@@ -19,19 +19,21 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class Export:
+    """Holds an exported ONNX graph, with the module and source line of each node."""
+
     graph: gs.Graph
     origins: Origins
     exporter: str | None = None
-    """None for a model that was ONNX already."""
+    """The name of the torch exporter, or None if the source is an ONNX file."""
     branches: Sequence[Point] = ()
-    """Shapes at which the model does not do just what it did while it was traced."""
+    """Extra shapes to check, at which the model takes another path than it did when traced."""
     warnings: Sequence[str] = ()
     unwrapped: Export | None = None
-    """The model's own, where the recipe adds steps before or after it."""
+    """The export of the model alone, if the recipe adds `preprocess` or `postprocess`."""
 
 
 class ExportBlocked(ModelError):
-    """An export that is refused for what particular lines of the model do."""
+    """Raised when specific lines of the model's code cannot be exported."""
 
     def __init__(self, what: str, blockers: Sequence[Blocker]) -> None:
         super().__init__(what)
@@ -39,6 +41,8 @@ class ExportBlocked(ModelError):
 
 
 class Source(Protocol):
+    """Represents a model that can be run for reference outputs, and exported to ONNX."""
+
     inputs: list[TensorSpec]
     metadata: dict[str, str]
 
@@ -46,32 +50,41 @@ class Source(Protocol):
     def warnings(self) -> list[str]: ...
 
     def run(self, inputs: Arrays) -> Arrays:
-        """The reference outputs. Raises RunFailed or CannotLoad."""
+        """Return the model's reference outputs. Raises RunFailed or CannotLoad."""
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
-        """Named ways to get a graph, the best first. Each may raise ModelError."""
+        """Yield the name and function of each exporter, the best first.
+
+        Each may raise ModelError.
+        """
 
 
 @runtime_checkable
 class Traced(Protocol):
-    """A source that is code, and so can tell why its export went wrong."""
+    """Adds the methods of a source that is Python code, which can explain a failed export."""
 
     note: str
-    """Where the reference was computed, if there was a choice."""
+    """A remark for the report on whether the reference ran on the CPU or the GPU."""
 
     def reference(self, inputs: Arrays) -> Arrays:
-        """What `run` gives, from a GPU where there is one."""
+        """Return the same outputs as `run`, computed on a GPU if that is possible."""
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
-        """A hash of its code, its weights, and what it does with these inputs."""
+        """Return a hash of the model's code, its weights, and its behavior on these inputs."""
 
     def refuse_hidden_state(self, samples: Sequence[Arrays]) -> None:
-        """Raises ModelError if a result depends on earlier calls. Takes two samples of a shape."""
+        """Raise ModelError if the model's outputs depend on earlier calls.
 
-    def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
-        """What no trace can capture. Each of `moved` differs in the dimension that it names."""
+        `samples` are two inputs of the same shape.
+        """
+
+    def blockers(self, example: Arrays, resized: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+        """Return the lines of the model that a trace cannot capture.
+
+        Each item of `resized` is a dimension's name, and `example` with that dimension changed.
+        """
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
-        """The first tensor of the model that the graph does not hold."""
+        """Return the first intermediate tensor of the model that the exported graph gets wrong."""

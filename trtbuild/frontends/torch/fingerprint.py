@@ -1,4 +1,4 @@
-"""Identifies a loaded torch model for the cache, by what it holds and by what it does."""
+"""Hashes a loaded torch model for the cache, from its code, its weights and its behavior."""
 
 from __future__ import annotations
 
@@ -19,27 +19,30 @@ from trtbuild.frontends.torch.calling.adapter import Adapter
 def fingerprint(
     adapter: Adapter, run: Callable[[Arrays], Arrays], examples: Sequence[Arrays]
 ) -> str:
-    """The runs show what forward() fetches for itself, such as an environment variable."""
-    found = Fingerprint(adapter, torch.get_default_dtype())
+    """Return a hash of the model, and of its torch calls on these examples.
+
+    The calls reveal values that forward() reads from elsewhere, such as an environment variable.
+    """
+    digest = Fingerprint(adapter, torch.get_default_dtype())
     for inputs in examples:
-        with adapter.in_initial_state(), _Recording(found), suppress(RunFailed):
-            found.add(run(inputs))
-    return str(found)
+        with adapter.in_initial_state(), _Recording(digest), suppress(RunFailed):
+            digest.add(run(inputs))
+    return str(digest)
 
 
 class _Recording(torch.overrides.TorchFunctionMode):
-    """Adds each call of a torch function, with every argument that no earlier call computed."""
+    """Hashes each torch call, with those of its arguments that no earlier call produced."""
 
-    def __init__(self, found: Fingerprint) -> None:
+    def __init__(self, digest: Fingerprint) -> None:
         super().__init__()
-        self.found, self.computed = found, WeakIdKeyDictionary()
+        self.digest, self.computed = digest, WeakIdKeyDictionary()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given = private.tree_leaves([args, kwargs])
-        fetched = (each for each in given if not (torch.is_tensor(each) and each in self.computed))
-        self.found.add(getattr(function, "__name__", ""), *fetched)
+        external = (each for each in given if not (torch.is_tensor(each) and each in self.computed))
+        self.digest.add(getattr(function, "__name__", ""), *external)
         result = function(*args, **kwargs or {})
         self.computed.update(dict.fromkeys(filter(torch.is_tensor, private.tree_leaves(result))))
         return result

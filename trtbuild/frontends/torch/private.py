@@ -1,4 +1,4 @@
-"""Every private name of torch and its libraries that we rely on. Any release may move one."""
+"""Lists the private names of torch and its libraries that we use, since a release may move them."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -23,20 +23,23 @@ OBJECTS = {
     "constant_or_value": "torch.onnx.symbolic_helper:_maybe_get_const",
     "FoldConstantsPass": "onnxscript.optimizer._constant_folding:FoldConstantsPass",
 }
-"""Each is an attribute of this module, looked up on use so that a move breaks only its users."""
+"""Each key is an attribute of this module. It is resolved on use, so that a moved name breaks only
+the code that needs it."""
 
-# What we patch.
+# These are the targets of our patches.
 ONNX_LOG = "torch._C._jit_onnx_log"
 FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
 
-# Attributes of instances.
-COMPILED_MODULE = "_orig_mod"  # the module that torch.compile wrapped
-PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # a module's tables
-SCHEMA = "_schema"  # of an operator
-ORIGINAL_SYMBOL = "_expr"  # of a SymNode, before torch substitutes the equalities that it found
-RETURNED_INPUT = "_orig"  # the dynamo exporter's suffix for an input that is an output too
+# These are private attributes of instances.
+COMPILED_MODULE = "_orig_mod"  # This holds the module that torch.compile wrapped.
+# An nn.Module stores its members in these dicts.
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+SCHEMA = "_schema"  # This holds an operator's signature.
+# This is a SymNode's expression before torch substitutes known equalities.
+ORIGINAL_SYMBOL = "_expr"
+RETURNED_INPUT = "_orig"  # The dynamo exporter adds this to an input that is also an output.
 
-# Of transformers' modules of experts, and of their configuration.
+# These are attributes of the expert modules in transformers, and of their config.
 GATE, EXPERT_NORM = "_apply_gate", "_apply_post_expert_norm"
 EXPERTS_FUNCTION = "_experts_implementation"
 
@@ -49,7 +52,10 @@ def __getattr__(name: str) -> Any:
 
 @contextmanager
 def using_attention(config: Any, name: str) -> Iterator[None]:
-    """The public setter changes a whole model, and the encoder must keep its own attention."""
+    """Switch one config to the attention function called `name`.
+
+    The public setter would switch the whole model, including an encoder that must stay as it is.
+    """
     before, config._attn_implementation_internal = config._attn_implementation_internal, name
     try:
         yield
@@ -58,5 +64,5 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
 
 
 def uses_fused_attention(model: Any) -> bool:
-    """Whether this is a transformers model that calls scaled_dot_product_attention."""
+    """Return whether this is a transformers model that calls scaled_dot_product_attention."""
     return getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"

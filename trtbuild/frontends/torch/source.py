@@ -1,4 +1,4 @@
-"""A torch module as a source."""
+"""Implements `Source` and `Traced` for a torch module."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class TorchSource:
         self._may_use_gpu = gpu.is_worth_it(module)
         self.note = ""
         self._missing, self._settings = model.missing, settings
-        self._draws_noise = False
+        self._is_random = False
         self.target, self.profiles = resolve(settings.target), settings.profiles
         self.output_names: list[str] = []
 
@@ -78,9 +78,9 @@ class TorchSource:
         return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 
     def reference(self, inputs: Arrays) -> Arrays:
-        """The first call runs on the CPU too, and shows whether the GPU gives the same."""
+        """Return the reference outputs, from the GPU if it matches the CPU on the first call."""
         if self._gpu_copy:
-            with suppress(Exception):  # the CPU then gives the answer, or the model's own error
+            with suppress(Exception):  # On failure, fall back to the CPU.
                 return self._gpu_copy.run(self._tensors(inputs))
         outputs = self.run(inputs)
         if self._may_use_gpu:
@@ -88,7 +88,8 @@ class TorchSource:
         return outputs
 
     def _move_to_gpu(self, inputs: Arrays, expected: Arrays) -> str:
-        if self._draws_noise:
+        """Switch to a GPU copy of the model if it gives `expected`, and return the `note`."""
+        if self._is_random:
             return "run on the CPU, since the model draws noise"
         try:
             with self.adapter.in_initial_state():
@@ -96,7 +97,7 @@ class TorchSource:
                     self.adapter.wrapped_model, self._invocation, self._settings.device
                 )
             actual = copy.run(self._tensors(inputs))
-        except Exception as error:  # such as too little memory, or a tensor that stays on the host
+        except Exception as error:  # The GPU may lack memory, or a tensor may stay on the CPU.
             return f"run on the CPU, since on the GPU it fails: {first_line(error)}"
         if not gpu.agrees(actual, expected):
             return "run on the CPU, since the GPU gives other results"
@@ -119,24 +120,24 @@ class TorchSource:
     def refuse_hidden_state(self, samples: Sequence[Arrays]) -> None:
         hidden_state.refuse(self.adapter, self.run, samples)
 
-    def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+    def blockers(self, example: Arrays, resized: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         def watch(inputs: Arrays) -> escapes.Escapes:
-            with suppress(Exception):  # what defeats this tracer too leaves the exporters' words
+            with suppress(Exception):  # If this trace fails too, the exporters' errors are shown.
                 return escapes.watch(self.adapter, self.inputs, self._tensors(inputs))
             return {}
 
         with logs.python_silenced():
             escaped = watch(example)
-            others = ((name, watch(inputs)) for name, inputs in moved if escaped)
+            others = ((name, watch(inputs)) for name, inputs in resized if escaped)
             trace = cache(partial(self._trace, example))
             has_stand_ins = any(each.has_stand_in for each in escaped.values())
             deciding = [each.origin for each in trace().decisions()] if has_stand_ins else []
             found = [*escapes.on_data(escaped), *escapes.on_sizes(escaped, others, deciding)]
             with suppress(Exception):
                 found += unsupported.blockers(self.adapter, self._tensors(example), self.target)
-            return found or [  # the calls into torch that need a number, and get a dynamic size
+            return found or [  # Otherwise report the torch calls that froze a dynamic size.
                 escapes.size_blocker(escapes.EscapeSite("argument", op, origin), [name])
-                for name, (op, origin) in trace().froze.items()
+                for name, (op, origin) in trace().frozen_by.items()
             ]
 
     def _trace(self, example: Arrays) -> size_decisions.SizeTrace:
@@ -156,13 +157,16 @@ class TorchSource:
         return redirecting.was_needed
 
     def _outputs(self, inputs: Arrays) -> dict[str, Any]:
-        """Watching every op is slow, so only a model that was seen to draw noise is watched."""
+        """Run the model, with fixed random numbers if it draws any.
+
+        Intercepting every op is slow, so that starts only once a run has changed the RNG state.
+        """
         before = torch.random.get_rng_state()
-        with inference(), FixedRandom() if self._draws_noise else nullcontext():
+        with inference(), FixedRandom() if self._is_random else nullcontext():
             outputs = self.adapter.named_outputs(*self._tensors(inputs))
-        if self._draws_noise or before.equal(torch.random.get_rng_state()):
+        if self._is_random or before.equal(torch.random.get_rng_state()):
             return outputs
-        self._draws_noise = True
+        self._is_random = True
         return self._outputs(inputs)
 
     def _tensors(self, inputs: Arrays) -> tuple[Any, ...]:

@@ -1,1 +1,1 @@
-"""`preprocess` and `postprocess`. Each step exists in numpy for the reference, and in ONNX."""
+"""Adds `preprocess` and `postprocess` to a model: in numpy for the reference, and as ONNX nodes."""

@@ -1,4 +1,4 @@
-"""Moves the boxes of an Ultralytics head into the frame's pixels, where no NMS follows it."""
+"""Maps an Ultralytics model's boxes back to the original frame's pixels, when there is no NMS."""
 
 from __future__ import annotations
 
@@ -19,19 +19,24 @@ from trtbuild.records.labels import class_names
 
 _TASKS = ("detect", "segment", "pose", "obb")
 _KINDS = "xywhs-"
-"""What a column can hold: a position, a width, a height, a turned box's side, or no pixels."""
+"""The codes for what a column holds: x, y, width, height, a rotated box's side, or (`-`) a value
+that is not in pixels."""
 
 
 @dataclass(frozen=True)
 class BoxMapping:
+    """Describes which columns of an output hold pixel coordinates, and rescales them."""
+
     output: str
     axis: int
-    """The axis of the columns."""
+    """The axis along which each box's values lie."""
     groups: tuple[str, ...]
-    """The columns in groups, such as the box and the scores, with one of `_KINDS` for each."""
+    """One string for each group of columns, such as the box or the scores, with a code from
+    `_KINDS` for each column."""
 
-    def moved(self, outputs: Arrays, places: Sequence[Placement]) -> Arrays:
-        down, across = places
+    def apply(self, outputs: Arrays, placements: Sequence[Placement]) -> Arrays:
+        """Return the outputs with the boxes in the frame's pixels."""
+        down, across = placements
         x, y = across.frame / across.resized, down.frame / down.resized
         side = (across.frame + down.frame) / (across.resized + down.resized)
         kinds, values = self._indices("".join(self.groups)), outputs[self.output]
@@ -39,9 +44,12 @@ class BoxMapping:
         gains = np.array([x, y, x, y, side, 1])[kinds]
         return outputs | {self.output: ((values - offsets) * gains).astype(values.dtype)}
 
-    def append(self, op: Formula, places: Sequence[Placement]) -> None:
-        """Compute `moved` in the graph. The groups stay apart, so each is judged by its scale."""
-        down, across = (Placement(*(op.cast(n, np.float32) for n in place)) for place in places)
+    def append(self, op: Formula, placements: Sequence[Placement]) -> None:
+        """Add nodes that compute the same as `apply`.
+
+        Each group of columns gets separate nodes, so that the checks compare it at its own scale.
+        """
+        down, across = (Placement(*(op.cast(n, np.float32) for n in place)) for place in placements)
         x, y = op.Div(across.frame, across.resized), op.Div(down.frame, down.resized)
         side = op.Div(op.Add(across.frame, down.frame), op.Add(across.resized, down.resized))
         offsets = op.Concat(across.offset, down.offset, np.zeros(4, np.float32), axis=0)
@@ -64,6 +72,7 @@ class BoxMapping:
 
 
 def are_described(metadata: Mapping[str, str]) -> bool:
+    """Return whether the model's Ultralytics metadata names a task that outputs boxes."""
     return metadata.get("task") in _TASKS
 
 
@@ -74,7 +83,7 @@ def find(
     task, is_stretched = metadata["task"], len(sizing.resize) == 2
     if re.search("rt-?detr", f"{metadata.get('head')} {metadata.get('description')}", re.I):
         if is_stretched and not sizing.crop:
-            return None  # its boxes are fractions of the image, and so of the frame
+            return None  # Its boxes are fractions of the image, so they fit the frame too.
         raise RecipeError(
             "RT-DETR takes the whole frame, stretched, and gives boxes as fractions of it",
             fix=f"write `resize: {list(sizing.size)}, antialias: false`",
@@ -82,7 +91,7 @@ def find(
         )
     if task == "obb" and is_stretched:
         raise RecipeError(
-            "oriented boxes in a stretched image are no rectangles in the frame",
+            "oriented boxes in a stretched image are not rectangles in the original frame",
             fix=f"write `letterbox: {list(sizing.size)}` in place of `resize`",
             key=(*key, "resize"),
         )
@@ -90,7 +99,7 @@ def find(
     box = "xyss" if task == "obb" else "xyxy" if is_final else "xywh"
     points = [int(number) for number in re.findall(r"\d+", metadata.get("kpt_shape", ""))]
     keypoints = "xy-"[: points[1]] * points[0] if len(points) == 2 else ""
-    # A final row has a score and a class. A raw head has a score for each class.
+    # A final detection has a score and a class. A raw head has a score for each class.
     axis, scores = (2, 2) if is_final else (1, len(class_names(metadata)))
     known = len(box) + scores + len(keypoints) + (task == "obb")
     most = math.inf if task == "segment" or not scores else known

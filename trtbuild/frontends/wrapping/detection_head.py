@@ -21,17 +21,20 @@ _LAYOUTS = {
 
 
 class Columns(NamedTuple):
-    """A run of numbers that an output holds for each box."""
+    """Refers to a range of the values that an output holds for each box."""
 
     output: str
     axis: int
-    """That of the columns. It is past the end for the bare scores of a single class."""
+    """The axis of the columns. It is 2 for scores of shape [batch, boxes], which have no such
+    axis."""
     start: int
     end: int
 
 
 @dataclass(frozen=True)
 class DetectionHead:
+    """Says where a detector's outputs hold the boxes, the scores and any extra values."""
+
     boxes: Columns
     scores: Columns
     objectness: Columns | None = None
@@ -44,7 +47,10 @@ class DetectionHead:
 
 
 def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead:
-    """`shapes` are those of the model's outputs at a usual input, where boxes outnumber columns."""
+    """Return the one detection head that matches the NMS format, or raise RecipeError.
+
+    `shapes` are the model's output shapes for a typical input, which has more boxes than columns.
+    """
     for key in ("output", "scores"):
         if (name := getattr(nms, key)) and name not in shapes:
             raise RecipeError(
@@ -55,7 +61,9 @@ def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead
     if len(found) > 1:
         keys = "`output` and `scores`" if nms.format == "separate" else "`output`"
         raise RecipeError(
-            f"several outputs could be the head: {described}", fix=f"name it with {keys}", key=KEY
+            f"several outputs could be the detection head: {described}",
+            fix=f"name it with {keys}",
+            key=KEY,
         )
     if not found:
         others = [f"`format: {each}`" for each in _LAYOUTS if _heads(nms, each, shapes, metadata)]
@@ -80,18 +88,19 @@ def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead
 
 
 def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> list[DetectionHead]:
-    cubes = {n: s for n, s in shapes.items() if len(s) == 3 and nms.output in (None, n)}
+    rank_3 = {n: s for n, s in shapes.items() if len(s) == 3 and nms.output in (None, n)}
     if form == "separate":
         return [
             DetectionHead(Columns(name, 2, 0, 4), scores)
-            for name, shape in cubes.items()
+            for name, shape in rank_3.items()
             for other in shapes
             if shape[2] == 4 and other != name and nms.scores in (None, other)
             if (scores := _scores(other, shapes[other], shape[1], nms.classes))
         ]
     if metadata.get("end2end") == "True" or metadata.get("task") in ("obb", "classify"):
         raise RecipeError(
-            "by its metadata this model gives no upright boxes that are left to suppress",
+            "by its metadata, this model needs no NMS or has no upright boxes: it is an end-to-end "
+            "detector, an oriented-box detector or a classifier",
             fix="remove `postprocess`",
             key=KEY,
         )
@@ -99,7 +108,7 @@ def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> 
     stated = nms.classes or len(class_names(metadata))
     points = re.findall(r"\d+", metadata.get("kpt_shape", ""))[1:]
     heads = []
-    for name, shape in cubes.items():
+    for name, shape in rank_3.items():
         columns, end = shape[axis], first + (stated or shape[axis] - first)
         if first < end <= columns and (columns <= shape[3 - axis] or (stated and end == columns)):
             heads += [
@@ -117,7 +126,9 @@ def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> 
 def _scores(name: str, shape: tuple[int, ...], boxes: int, classes: int | None) -> Columns | None:
     if shape[1:] == (boxes,):
         return Columns(name, 2, 0, 1)
-    for axis in (2, 1) if len(shape) == 3 else ():
+    if len(shape) != 3:
+        return None
+    for axis in (2, 1):
         if shape[3 - axis] == boxes and (classes or 0) <= shape[axis]:
             return Columns(name, axis, 0, classes or shape[axis])
     return None

@@ -20,9 +20,13 @@ def append(
     nms: Nms,
     head: DetectionHead,
     size: Sequence[gs.Tensor],
-    places: Sequence[Placement],
+    placements: Sequence[Placement],
 ) -> None:
-    """`size` is the model's height and width, and `places` say where the frame lies in that."""
+    """Add the NMS nodes, and replace the head's outputs with the detections.
+
+    `size` is the model's input height and width. `placements` locate the original frame within that
+    input.
+    """
     outputs = {tensor.name: tensor for tensor in op.graph.outputs}
     boxes = _candidates(op, nms, head, outputs, size)
     picks, is_filled = _suppressed(op, nms, boxes)
@@ -32,7 +36,7 @@ def append(
 
     corners = op.stack([picked(each) for each in boxes.corners], 2)
     columns = {
-        BOXES: _in_the_frame(op, corners, places, 2, 4),
+        BOXES: _to_frame_pixels(op, corners, placements, 2, 4),
         SCORES: picked(boxes.scores),
         CLASSES: op.cast(picked(boxes.labels), np.int32),
     }
@@ -40,7 +44,7 @@ def append(
         count, rows = extras.end - extras.start, _read(op, outputs, extras)
         spread = op.Expand(op.Unsqueeze(picks, [2]), [1, 1, count])
         rows = op.GatherElements(op.moveaxis(rows, extras.axis, 2), spread, axis=1)
-        columns[EXTRAS] = _in_the_frame(op, rows, places, head.keypoints, count)
+        columns[EXTRAS] = _to_frame_pixels(op, rows, placements, head.keypoints, count)
     results = {COUNT: op.ReduceSum(op.cast(is_filled, np.int32), axes=[1])}
     for name, values in columns.items():
         is_kept = op.Unsqueeze(is_filled, [2]) if name in (BOXES, EXTRAS) else is_filled
@@ -78,6 +82,7 @@ def _candidates(
 
 
 def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
+    """Run NMS, and return the indices of the kept boxes and a mask of the slots that hold one."""
     boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
     if not nms.cap:
         return nms_ops.exact(op, boxes, nms.iou, nms.limit)
@@ -96,17 +101,20 @@ def _read(op: Formula, outputs: Mapping[str, gs.Tensor], columns: Columns) -> gs
     return op.cast(op.slice(values, columns.axis, columns.start, columns.end), np.float32)
 
 
-def _in_the_frame(
-    op: Formula, points: gs.Tensor, places: Sequence[Placement], stride: int | None, count: int
+def _to_frame_pixels(
+    op: Formula, points: gs.Tensor, placements: Sequence[Placement], stride: int | None, count: int
 ) -> gs.Tensor:
-    """Every `stride` of the `count` columns start with an x and a y."""
-    if not places or not stride:
+    """Map coordinates to the original frame's pixels.
+
+    The `count` columns form groups of `stride`, and each group starts with an x and a y.
+    """
+    if not placements or not stride:
         return points
     roles = np.arange(count) % stride
 
     def by_column(y: gs.Tensor, x: gs.Tensor) -> gs.Tensor:
         return op.Gather(op.cast(op.shape(x, y), np.float32), roles.clip(0, 1))
 
-    frame, resized, offset = (by_column(*pair) for pair in zip(*places, strict=True))
+    frame, resized, offset = (by_column(*pair) for pair in zip(*placements, strict=True))
     moved = op.clamp(op.Mul(op.Sub(points, offset), op.Div(frame, resized)), 0.0, frame)
     return op.Where(roles < 2, moved, points) if stride > 2 else moved

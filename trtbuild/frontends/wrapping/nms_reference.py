@@ -1,4 +1,4 @@
-"""The reference for `postprocess.nms`: the textbook algorithm, an image at a time."""
+"""Computes the reference for `postprocess.nms` in numpy, with greedy NMS on one image at a time."""
 
 from __future__ import annotations
 
@@ -20,23 +20,29 @@ class ReferenceNms:
     head: DetectionHead
     images: int = 0
     inexact: dict[str, int] = field(default_factory=lambda: {"candidates": 0, "rounds": 0})
-    """By key of the recipe, the images on which that shortcut changed the result."""
+    """For each recipe key that approximates NMS, the number of images whose result it changed."""
 
-    def __call__(self, outputs: Arrays, size: Sequence[int], places: Sequence[Placement]) -> Arrays:
-        """`size` is the model's height and width, and `places` say where the frame lies in that."""
+    def __call__(
+        self, outputs: Arrays, size: Sequence[int], placements: Sequence[Placement]
+    ) -> Arrays:
+        """Return the detections for a batch.
+
+        `size` is the model's input height and width. `placements` locate the original frame within
+        that input.
+        """
         nms, head = self.nms, self.head
         corners, scores = _corners(_read(outputs, head.boxes), nms), _read(outputs, head.scores)
         corners = corners * np.tile(size[::-1], 2) if nms.normalized else corners
         scores = scores * _read(outputs, head.objectness) if head.objectness else scores
         columns = {
-            BOXES: _in_the_frame(corners, places, 2),
+            BOXES: _to_frame_pixels(corners, placements, 2),
             SCORES: scores.max(2),
             CLASSES: scores.argmax(2).astype(np.int32),
         }
         if head.extras:
             extras = _read(outputs, head.extras)
-            columns[EXTRAS] = _in_the_frame(
-                extras, places if head.keypoints else (), head.keypoints
+            columns[EXTRAS] = _to_frame_pixels(
+                extras, placements if head.keypoints else (), head.keypoints
             )
         result = {COUNT: np.zeros((len(corners), 1), np.int32)}
         result |= {
@@ -59,13 +65,14 @@ class ReferenceNms:
         ]
 
     def _kept(self, corners: Array, scores: Array, classes: Array) -> list[int]:
+        """Return the indices of one image's kept boxes, after the recipe's approximations."""
         nms, order = self.nms, np.argsort(-scores, kind="stable")
         order = order[scores[order] > np.float32(nms.score)]
 
         def suppresses(better: Array, others: Array) -> Array:
-            is_alike = classes[better, None] == classes[others]
+            same_class = classes[better, None] == classes[others]
             return (overlaps(corners[better], corners[others]) > nms.iou) & (
-                is_alike | nms.agnostic
+                same_class | nms.agnostic
             )
 
         kept: list[int] = []
@@ -81,13 +88,13 @@ class ReferenceNms:
         pairs, stays = np.triu(suppresses(order, order), 1), np.ones(len(order), bool)
         for _ in range(nms.rounds):
             stays = pairs[stays].sum(0) == 0
-        rounded = order[stays][: nms.limit].tolist()
-        self.inexact["rounds"] += rounded != capped
-        return rounded
+        after_rounds = order[stays][: nms.limit].tolist()
+        self.inexact["rounds"] += after_rounds != capped
+        return after_rounds
 
 
 def _read(outputs: Arrays, columns: Columns) -> Array:
-    """As [batch, boxes, columns]."""
+    """Return these columns as float32, with shape [batch, boxes, columns]."""
     values = np.moveaxis(np.atleast_3d(outputs[columns.output]), columns.axis, 2)
     return values[..., columns.start : columns.end].astype(np.float32)
 
@@ -99,10 +106,10 @@ def _corners(boxes: Array, nms: Nms) -> Array:
     return boxes[..., [1, 0, 3, 2]] if nms.boxes_are == "yxyx" else boxes
 
 
-def _in_the_frame(points: Array, places: Sequence[Placement], stride: int | None) -> Array:
-    """Every `stride` columns start with an x and a y."""
+def _to_frame_pixels(points: Array, placements: Sequence[Placement], stride: int | None) -> Array:
+    """Map coordinates to the original frame's pixels. Each `stride` columns start with x and y."""
     points = points.copy()
-    for column, place in enumerate(reversed(places)):
+    for column, place in enumerate(reversed(placements)):
         moved = (points[..., column::stride] - place.offset) * (place.frame / place.resized)
         points[..., column::stride] = moved.clip(0, place.frame)
     return points

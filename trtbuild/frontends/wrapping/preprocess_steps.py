@@ -1,4 +1,4 @@
-"""Works out the steps of one `preprocess` entry, from the recipe and the model's own processor."""
+"""Works out the steps of one `preprocess` entry, from the recipe and the model's processor."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ from trtbuild.recipe.schema.processing import Preprocess
 class PreprocessSteps:
     normalization: Normalization
     sizing: Sizing | None = None
-    """None if the caller sends images of the model's size."""
+    """The resize, crop or letterbox, or None if the caller sends images of the model's size."""
     rounds: bool = False
-    """Whether the resize gives whole levels from 0 to 255, as a library does for 8-bit images."""
+    """Whether resized pixels are rounded to integers from 0 to 255, as in an 8-bit image."""
     library: Transform | None = None
-    """The library's transform, where `sizing` is its resize and crop. It is then the reference."""
+    """The library's transform, if `sizing` reproduces it. It then computes the reference."""
 
 
 def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -> PreprocessSteps:
-    """`load` gives the model's own transform. It is only called if the recipe leaves it a say."""
+    """Combine the recipe's settings with the defaults from the model's processor.
+
+    `load` loads that processor, and is called only if the recipe leaves a setting unspecified.
+    """
     has_values = bool(given.mean and given.std)
     has_filter = bool(given.filter) or given.antialias is False or not given.resize
     is_needed = not has_values or not has_filter or given.resize == "auto"
@@ -40,8 +43,12 @@ def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -
     )
     if not given.takes_frames:
         return PreprocessSteps(normalization)
-    own = _sizing_of(library, given) if library and given.resize else None
-    sizing = _auto(library, own, key) if given.resize == "auto" else _stated(given, library, own)
+    measured = _sizing_of(library, given) if library and given.resize else None
+    sizing = (
+        _auto(library, measured, key)
+        if given.resize == "auto"
+        else _stated(given, library, measured)
+    )
     if given.antialias is False:
         sizing = replace(sizing, filter="bilinear", antialias=False)
     elif given.antialias or given.filter:
@@ -54,20 +61,21 @@ def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -
             "filter with `filter: bilinear` or `filter: bicubic`",
             key=(*key, "resize"),
         )
-    is_8_bit = library is not None or sizing.filter == "bicubic"  # bicubic overshoots 0 and 255
+    # Bicubic results can exceed 0 to 255, so they need clamping.
+    is_8_bit = library is not None or sizing.filter == "bicubic"
     return PreprocessSteps(
         normalization,
         sizing,
         rounds=is_8_bit and sizing.antialias and given.takes_levels,
-        library=library if sizing == own and given.takes_levels else None,
+        library=library if sizing == measured and given.takes_levels else None,
     )
 
 
 def check_frames(sizing: Sizing, profiles: Sequence[Profile]) -> None:
-    """Refuse a profile whose frames are past the limits, before or after they are resized."""
+    """Raise RecipeError if a profile allows frames that are too large, before or after resizing."""
     for index, profile in enumerate(profiles):
         if not profile.keys() >= set(FRAME):
-            continue  # the check of the profiles names the missing dimension
+            continue  # The check of the profiles reports the missing dimension.
         height, width = (profile[name] for name in FRAME)
         for name in FRAME:
             if not 1 <= profile[name].min <= profile[name].max <= LONGEST_SIDE:
@@ -96,12 +104,20 @@ def _loaded(load: Callable[[], Transform], key: Key) -> Transform:
     try:
         return load()
     except RecipeError as error:
-        fix = "without it, state `mean` and `std`, and beside a `resize` its sizes and `filter`"
-        raise RecipeError(error.what, fix=fix, key=key) from error
+        raise RecipeError(
+            error.what,
+            fix="to do without the processor, state `mean` and `std`, and for a `resize` also its "
+            "sizes and `filter`",
+            key=key,
+        ) from error
 
 
 def _sizing_of(library: Transform, given: Preprocess) -> Sizing | None:
-    """A recipe that states its size and values may be replacing a processor that does more."""
+    """Return the library's resize and crop, or None if they cannot be measured.
+
+    That is an error only for `resize: auto`, since a recipe with explicit sizes may be replacing
+    the processor.
+    """
     try:
         return library.sizing
     except RecipeError:
@@ -110,9 +126,9 @@ def _sizing_of(library: Transform, given: Preprocess) -> Sizing | None:
         return None
 
 
-def _auto(library: Transform | None, own: Sizing | None, key: Key) -> Sizing:
-    if own:
-        return own
+def _auto(library: Transform | None, measured: Sizing | None, key: Key) -> Sizing:
+    if measured:
+        return measured
     if library:
         raise RecipeError(
             f"`resize: auto` cannot be followed: {library.why_no_sizing}",
@@ -128,14 +144,17 @@ def _auto(library: Transform | None, own: Sizing | None, key: Key) -> Sizing:
     )
 
 
-def _stated(given: Preprocess, library: Transform | None, own: Sizing | None) -> Sizing:
+def _stated(given: Preprocess, library: Transform | None, measured: Sizing | None) -> Sizing:
+    """Return the sizing that the recipe states, with the library's filter as the default."""
     resize = given.resize if isinstance(given.resize, tuple) else ()
     crop = (given.crop[0], given.crop[-1]) if given.crop else ()
-    if own and (own.resize, own.size) == (resize, crop or resize):
-        return own
+    if measured and (measured.resize, measured.size) == (resize, crop or resize):
+        return measured
     sizing = Sizing(resize, crop, given.letterbox or (), antialias=bool(resize), fill=given.fill)
-    if own:
-        follows = {name: getattr(own, name) for name in ("filter", "antialias", "crops_to_even")}
+    if measured:
+        follows = {
+            name: getattr(measured, name) for name in ("filter", "antialias", "crops_to_even")
+        }
         return replace(sizing, **follows)
     if library and resize:
         return replace(sizing, filter=library.filter)

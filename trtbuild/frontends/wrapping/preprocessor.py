@@ -1,4 +1,4 @@
-"""From the pixels that a caller sends to one input of the model."""
+"""Converts the raw pixels that a caller sends into one input of the model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from trtbuild.records.graph import Origin, TensorSpec
 
 
 class Preprocessor:
-    """One entry of `preprocess`: the reference for it on the CPU, and the nodes that compute it."""
+    """Implements one entry of `preprocess`, both in numpy for the reference and as ONNX nodes."""
 
     def __init__(self, spec: TensorSpec, settings: SourceSettings) -> None:
         self.model, self.given = spec, settings.preprocess[spec.name]
@@ -35,15 +35,22 @@ class Preprocessor:
         channels = spec.shape[self._model_layout.index("c")] if self._model_layout else None
         if not isinstance(channels, int):
             raise RecipeError(
-                f"`preprocess` takes a batch of images with fixed channels, and has {spec}", key=key
+                "`preprocess` takes a batch of images with fixed channels, but the model takes "
+                f"{spec}",
+                fix="give this input a shape such as [batch, 3, height, width] under `inputs`",
+                key=key,
             )
         if "float" not in spec.dtype:
-            raise RecipeError(f"`preprocess` makes floats, and the model takes {spec}", key=key)
+            raise RecipeError(
+                f"`preprocess` makes floats, and the model takes {spec}",
+                fix="remove `preprocess` for this input",
+                key=key,
+            )
         self.channels = channels
-        own = _processor_for(spec, settings)
-        load = partial(image_transforms.load, *own, channels, key) if own else None
+        processor = _processor_for(spec, settings)
+        load = partial(image_transforms.load, *processor, channels, key) if processor else None
         self.warnings = []
-        if settings.model.huggingface and not (own or self.given.mean or self.given.std):
+        if settings.model.huggingface and not (processor or self.given.mean or self.given.std):
             self.warnings.append(
                 f"the checkpoint has no image processor for `{spec.name}`, so `mean` is 0 and "
                 "`std` is 1; state those that it was trained with"
@@ -67,30 +74,38 @@ class Preprocessor:
         for name in ("mean", "std"):
             if (count := len(getattr(self.steps.normalization, name))) not in (1, self.channels):
                 raise RecipeError(
-                    f"`{name}` has {count} numbers for {self.channels} channel(s)", key=(*key, name)
+                    f"`{name}` has {count} numbers for {self.channels} channel(s)",
+                    fix="write one number, or one for each channel",
+                    key=(*key, name),
                 )
         if self._swaps_channels and self.channels not in (1, 3):
-            raise RecipeError(f"{spec} is neither RGB nor BGR", key=(*key, "channel_order"))
-        pairs = zip(self.sides, self.size, strict=False)
-        if any(isinstance(own, int) and own != wanted for own, wanted in pairs):
             raise RecipeError(
-                f"this gives {list(self.size)}, and the model takes {spec}",
+                f"{spec} is neither RGB nor BGR",
+                fix="remove `channel_order`, which needs 3 channels",
+                key=(*key, "channel_order"),
+            )
+        pairs = zip(self.sides, self.size, strict=False)
+        if any(isinstance(side, int) and side != wanted for side, wanted in pairs):
+            raise RecipeError(
+                f"`preprocess` gives {list(self.size)}, and the model takes {spec}",
                 fix=f"write {list(self.sides)}",
                 key=key,
             )
 
     @property
     def sides(self) -> tuple[int | str | None, ...]:
+        """The height and width of the model's input."""
         return tuple(self.model.shape[self._model_layout.index(axis)] for axis in "hw")
 
     @property
     def fixed_dimensions(self) -> dict[Any, int]:
-        """The model's own height and width, where the plan's resizing decides them."""
+        """The sizes that resizing gives to the model's dynamic height and width, by name."""
         pairs = zip(self.sides, self.size, strict=False)
         return {name: size for name, size in pairs if isinstance(name, str)}
 
     @property
     def sent(self) -> TensorSpec:
+        """The spec of the plan's input, which the caller sends."""
         sides = FRAME if self.size else self.sides
         sizes = dict(zip("nchw", (self.model.shape[0], self.channels, *sides), strict=True))
         dtype = self.given.dtype or self.model.dtype
@@ -116,7 +131,7 @@ class Preprocessor:
         return np.einsum(f"nhwc->{self._model_layout}", values).astype(self.model.dtype, order="C")
 
     def _sized(self, frame: Array) -> Array:
-        """Resize one RGB frame with the model's own library, or else with Pillow or numpy."""
+        """Resize one RGB frame with the model's library, or else with Pillow or numpy."""
         steps = self.steps
         assert steps.sizing
         if not (steps.rounds or steps.library):
@@ -131,13 +146,15 @@ class Preprocessor:
                 fix="narrow the profile, or resize before the call and remove `resize`",
                 key=("preprocess", self.model.name, "resize"),
             )
-        # A level of rounding moves a model's output by more than fp32's tolerance. So the graph's
-        # level is taken where only rounding differs. Any other difference stays, and is judged.
-        actual = self._graph_alone({"frame": frame[np.newaxis]})["sized"][0]
+        # A pixel that is off by 1 moves a model's output by more than the fp32 tolerance. So use
+        # the graph's pixel wherever only rounding differs. Any other difference still fails the
+        # check.
+        actual = self._resize_session({"frame": frame[np.newaxis]})["sized"][0]
         return np.where(steps.sizing.matches(levels, actual, expected), actual, expected)
 
     @cached_property
-    def _graph_alone(self) -> Session:
+    def _resize_session(self) -> Session:
+        """A CPU session that runs only the resize nodes."""
         assert self.steps.sizing
         frame = gs.Variable("frame", np.float32, [1, *FRAME, self.channels])
         op = Formula(gs.Graph([], [frame], opset=OLDEST_OPSET), "resize")
@@ -150,12 +167,15 @@ class Preprocessor:
     def prepend(
         self, op: Formula, sent: gs.Variable, inner: gs.Variable, where: origins.Origins
     ) -> list[Placement]:
-        """Compute the model's input `inner` from `sent`. Return where the frame lies in it."""
-        steps, places = self.steps, list[Placement]()
+        """Add nodes that compute the model's input `inner` from `sent`.
+
+        Returns the frame's placement within that input.
+        """
+        steps, placements = self.steps, list[Placement]()
         with origins.given(op.graph, where, Origin(module="preprocess", needs_fp32=steps.rounds)):
             if steps.sizing:
                 axes = [self._layout.index(axis) for axis in "hw"]
-                pixels, places = resize_nodes.sized(
+                pixels, placements = resize_nodes.sized(
                     op, sent, axes, steps.sizing, rounds=steps.rounds
                 )
             else:
@@ -165,7 +185,7 @@ class Preprocessor:
                 order = [self._layout.index(axis) for axis in self._model_layout]
                 pixels = op.Transpose(pixels, perm=order)
             op.replace(inner, op.cast(self._normalized(op, pixels, inner), self.model.dtype))
-        return places
+        return placements
 
     @property
     def _swaps_channels(self) -> bool:
@@ -184,10 +204,11 @@ class Preprocessor:
         readers = [user for user in inner.outputs if user.op != "Shape"]
         is_output = any(inner is each for each in op.graph.outputs)
         if not is_output and all(_is_a_plain_convolution(each, inner) for each in readers):
-            # Padding stands for the mean colour, which a folded mean would turn black.
+            # Zero padding represents the mean color, and would become black if the mean were
+            # folded.
             centre_folds = not any(map(walk.pads, readers))
             for each in readers:
-                _fold(op, each, gain, centre * centre_folds, order)
+                _fold(op, each, gain, centre if centre_folds else np.zeros_like(centre), order)
             is_centred = centre_folds or not centre.any()
             return pixels if is_centred else op.Sub(pixels, by_channel(centre[order]))
         pixels = op.Gather(pixels, order, axis=axis) if self._swaps_channels else pixels
@@ -196,11 +217,15 @@ class Preprocessor:
 
 
 def _processor_for(spec: TensorSpec, settings: SourceSettings) -> tuple[str, dict[str, Any]] | None:
-    """Return the model's own processor, if it has one and that makes this input."""
-    own = settings.model.processor
-    if own is None or lacks_a_processor(Path(own[0], own[1].get("subfolder", ""))):
+    """Return the name and args of the model's image processor, if it has one for this input."""
+    processor = settings.model.processor
+    if processor is None or lacks_a_processor(
+        Path(processor[0], processor[1].get("subfolder", ""))
+    ):
         return None
-    return own if own[0].startswith(TIMM) or image_transforms.PIXELS in spec.name else None
+    return (
+        processor if processor[0].startswith(TIMM) or image_transforms.PIXELS in spec.name else None
+    )
 
 
 def _is_a_plain_convolution(node: gs.Node, data: gs.Tensor) -> bool:
@@ -213,6 +238,7 @@ def _is_a_plain_convolution(node: gs.Node, data: gs.Tensor) -> bool:
 
 
 def _fold(op: Formula, node: gs.Node, gain: Array, centre: Array, order: Array) -> None:
+    """Fold the normalization and the channel order into a convolution's weight and bias."""
     weight = node.inputs[1].values * gain[:, None, None]
     given = walk.constant(walk.optional(node, 2))
     bias = (0 if given is None else given) - np.einsum("oihw,i->o", weight, centre)

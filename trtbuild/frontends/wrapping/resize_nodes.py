@@ -16,29 +16,32 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.patches.resize import cubic_weight
 
 RADIUS = {"bilinear": 1, "bicubic": 2}
-"""The filters that a plan can apply, and how many pixels each reaches when it enlarges."""
+"""The filters that a plan can apply, with the radius of each in pixels when upscaling."""
 _PILLOWS_CUBIC = -0.5
 _HALF = 0.5 + 2**-12
-"""Exact halves are common. This rounds them up whatever the order of a device's sums."""
+"""Added before Floor to round. Exact halves are common, and the small excess rounds them up on
+every device, whatever its order of summation."""
 
 
 def sized(
     op: Formula, sent: gs.Tensor, axes: Sequence[int], sizing: Sizing, *, rounds: bool
 ) -> tuple[gs.Tensor, list[Placement]]:
-    """Return the frames at the model's size as float32, and where they lie in that.
+    """Add nodes that resize, crop or letterbox the frames to the model's size.
 
-    `axes` are those of the height and the width. With `rounds`, each pass ends in whole levels
-    from 0 to 255, as in Pillow and torchvision for 8-bit images.
+    Returns the float32 images, and the frame's placement along each of `axes`, the height and the
+    width. With `rounds`, each pass rounds to integers from 0 to 255, as Pillow does for 8-bit
+    images.
     """
     pixels = op.cast(sent, np.float32)
-    frame = [op.size(pixels, axis) for axis in axes]  # TensorRT can only cast uint8, not measure it
-    places = _placements(op, sizing, frame)
+    # TensorRT cannot take the shape of a uint8 tensor, so measure it after the cast.
+    frame = [op.size(pixels, axis) for axis in axes]
+    placements = _placements(op, sizing, frame)
     if rounds and sent.dtype != np.uint8:
-        pixels = _as_levels(op, pixels)
+        pixels = _round_to_8_bits(op, pixels)
     # Pillow resizes the width first, which matters once a pass is rounded. Otherwise the height
     # goes first, since whole rows are cheaper to gather.
     for index in (1, 0) if rounds else (0, 1):
-        place, axis = places[index], axes[index]
+        place, axis = placements[index], axes[index]
         inside = op.Sub(np.arange(sizing.size[index]), place.offset)
         if sizing.antialias:
             reach = _reach(op, sizing, frame, place)
@@ -46,27 +49,27 @@ def sized(
         else:
             pixels = _bilinear(op, pixels, axis, place, inside)
         if rounds:
-            pixels = _as_levels(op, pixels)
+            pixels = _round_to_8_bits(op, pixels)
         if _may_leave_a_border(sizing, index):
             is_covered = op.And(op.GreaterOrEqual(inside, 0), op.Less(inside, place.resized))
             pixels = op.Where(op.along(is_covered, axis, 4), pixels, float(sizing.fill))
-    return pixels, places
+    return pixels, placements
 
 
 def _placements(op: Formula, sizing: Sizing, frame: list[gs.Tensor]) -> list[Placement]:
     """Compute `Sizing.placements` in the graph."""
     found = []
-    for index, (own, other) in enumerate((frame, frame[::-1])):
+    for index, (side, other) in enumerate((frame, frame[::-1])):
         wanted, across = sizing.size[index], sizing.size[1 - index]
         if sizing.letterbox:
-            resized = op.clamp(_rounded(op, op.Mul(own, across), other), 1, wanted)
+            resized = op.clamp(_rounded(op, op.Mul(side, across), other), 1, wanted)
         elif len(sizing.resize) == 1:
-            resized = op.Div(op.Mul(own, sizing.resize[0]), op.Min(*frame))
+            resized = op.Div(op.Mul(side, sizing.resize[0]), op.Min(*frame))
         else:
-            resized = op.shape(sizing.resize[index]) if sizing.resize else own
+            resized = op.shape(sizing.resize[index]) if sizing.resize else side
         room, excess = op.Max(op.Sub(wanted, resized), 0), op.Max(op.Sub(resized, wanted), 0)
         cut = _rounded(op, excess, op.shape(2)) if sizing.crops_to_even else op.Div(excess, 2)
-        found.append(Placement(own, resized, op.Sub(op.Div(room, 2), cut)))
+        found.append(Placement(side, resized, op.Sub(op.Div(room, 2), cut)))
     return found
 
 
@@ -103,8 +106,10 @@ def _filtered(
     """Resize one axis as Pillow does: the filter widens by the factor that the image shrinks."""
     unit, last = op.Mul(place.resized, 2), op.Sub(place.frame, 1)
     centres = _centres(op, place, op.clamp(inside, 0, op.Sub(place.resized, 1)))
-    first = op.Sub(op.Div(op.Add(centres, unit), unit), reach)  # Div truncates, so keep it above 0
-    taps = op.Add(op.Unsqueeze(op.arange(op.Mul(reach, 2)), [1]), first)  # [taps, size]
+    # Div rounds towards zero, so `unit` is added to keep the dividend positive.
+    first = op.Sub(op.Div(op.Add(centres, unit), unit), reach)
+    # The shape is [taps, size].
+    taps = op.Add(op.Unsqueeze(op.arange(op.Mul(reach, 2)), [1]), first)
     width = op.cast(op.Mul(op.Max(place.frame, place.resized), 2), np.float32)
     distance = op.Abs(op.Div(op.cast(op.Sub(op.Mul(taps, unit), centres), np.float32), width))
     if name == "bicubic":
@@ -126,9 +131,9 @@ def _bilinear(
     centres = op.clamp(_centres(op, place, inside), 0, op.Mul(last, unit))
     below = op.Div(centres, unit)
     remainder = op.Sub(centres, op.Mul(below, unit))
-    share = op.Div(op.cast(remainder, np.float32), op.cast(unit, np.float32))
+    fraction = op.Div(op.cast(remainder, np.float32), op.cast(unit, np.float32))
     low, high = (op.Gather(pixels, at, axis=axis) for at in (below, op.Min(op.Add(below, 1), last)))
-    return op.Add(low, op.Mul(op.Sub(high, low), op.along(share, axis, 4)))
+    return op.Add(low, op.Mul(op.Sub(high, low), op.along(fraction, axis, 4)))
 
 
 def _centres(op: Formula, place: Placement, inside: gs.Tensor) -> gs.Tensor:
@@ -136,7 +141,7 @@ def _centres(op: Formula, place: Placement, inside: gs.Tensor) -> gs.Tensor:
     return op.Sub(op.Mul(op.Add(op.Mul(inside, 2), 1), place.frame), place.resized)
 
 
-def _as_levels(op: Formula, pixels: gs.Tensor) -> gs.Tensor:
+def _round_to_8_bits(op: Formula, pixels: gs.Tensor) -> gs.Tensor:
     return op.clamp(op.Floor(op.Add(pixels, _HALF)), 0.0, 255.0)
 
 

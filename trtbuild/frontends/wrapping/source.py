@@ -1,4 +1,4 @@
-"""A source with the recipe's `preprocess` before it and its `postprocess` after it."""
+"""Wraps a source with the recipe's `preprocess` before it and `postprocess` after it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from trtbuild.records.graph import Origin, TensorSpec
 
 
 def inner_settings(settings: SourceSettings) -> SourceSettings:
-    """The settings without the dimensions that only the frames have."""
+    """Return the settings for the unwrapped model, whose profiles lack the frame's dimensions."""
     if not any(each.takes_frames for each in settings.preprocess.values()):
         return settings
     profiles = ({n: s for n, s in each.items() if n not in FRAME} for each in settings.profiles)
@@ -41,18 +41,21 @@ def inner_settings(settings: SourceSettings) -> SourceSettings:
 
 
 def wrapped(model: Source, settings: SourceSettings) -> Source:
+    """Return the model with its pre- and postprocessing, or unchanged if the recipe has neither."""
     if not settings.preprocess and not settings.postprocess.nms:
         return model
     return (WrappedCodeSource if isinstance(model, Traced) else Wrapped)(model, settings)
 
 
 class Wrapped:
+    """Implements `Source` for a model together with its pre- and postprocessing."""
+
     def __init__(self, model: Source, settings: SourceSettings) -> None:
         self.model, self.metadata = model, model.metadata
         self._nms = settings.postprocess.nms
         self.shows_head = False
-        """Whether the outputs that NMS reads are outputs too, so that the checks compare them."""
-        self._plain: ReferenceNms | None = None
+        """Whether to also output the raw tensors that NMS reads, so that checks compare them."""
+        self._reference: ReferenceNms | None = None
         self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
         specs = {spec.name: spec for spec in model.inputs}
         if name := next((each for each in settings.preprocess if each not in specs), None):
@@ -81,30 +84,38 @@ class Wrapped:
     @property
     def warnings(self) -> list[str]:
         before = [warning for step in self._steps.values() for warning in step.warnings]
-        return [*self.model.warnings, *before, *(self._plain.warnings() if self._plain else ())]
+        return [
+            *self.model.warnings,
+            *before,
+            *(self._reference.warnings() if self._reference else ()),
+        ]
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self._through(self.model.run, inputs)
+        return self._run_wrapped(self.model.run, inputs)
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
-        own = [self._as_the_model_takes(spec) for spec in inputs]
-        for name, attempt in self.model.exporters(own, self._prepared(example), scratch):
-            yield name, partial(self._extended, attempt, inputs, own)
+        model_inputs = [self._model_spec(spec) for spec in inputs]
+        for name, attempt in self.model.exporters(model_inputs, self._prepared(example), scratch):
+            yield name, partial(self._export_wrapped, attempt, inputs, model_inputs)
 
-    def _through(self, run: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
+    def _run_wrapped(self, run: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
         outputs = run(prepared := self._prepared(inputs))
-        step = self._framed()
-        places = step.placements(inputs[step.model.name]) if step else ()
+        step = self._resizing_step()
+        placements = step.placements(inputs[step.model.name]) if step else ()
         if self._nms is None:
-            return self._boxes.moved(outputs, places) if self._boxes else outputs
-        plain = self._plain_nms()
+            return self._boxes.apply(outputs, placements) if self._boxes else outputs
+        reference_nms = self._reference_nms()
         size = [prepared[name].shape[axis] for name, axis in self._sides()]
-        others = {name: each for name, each in outputs.items() if name not in plain.head.outputs}
+        others = {
+            name: each for name, each in outputs.items() if name not in reference_nms.head.outputs
+        }
         if self.shows_head:
-            others |= {raw_head.name_for(name): outputs[name] for name in plain.head.outputs}
-        return plain(outputs, size, places) | others
+            others |= {
+                raw_head.name_for(name): outputs[name] for name in reference_nms.head.outputs
+            }
+        return reference_nms(outputs, size, placements) | others
 
     def _prepared(self, inputs: Arrays) -> Arrays:
         return inputs | {name: step(inputs[name]) for name, step in self._steps.items()}
@@ -115,16 +126,16 @@ class Wrapped:
 
     @cached_property
     def _boxes(self) -> box_mapping.BoxMapping | None:
-        """The boxes to move into the frame's pixels, where there is no `postprocess` to do so."""
-        step = self._framed()
+        """The mapping of the model's boxes to the frame's pixels, for a recipe without NMS."""
+        step = self._resizing_step()
         if not (step and step.steps.sizing and box_mapping.are_described(self.metadata)):
             return None
         key = ("preprocess", step.model.name)
         return box_mapping.find(self.metadata, self._output_shapes(), step.steps.sizing, key)
 
-    def _plain_nms(self) -> ReferenceNms:
+    def _reference_nms(self) -> ReferenceNms:
         assert self._nms
-        if self._plain is None:
+        if self._reference is None:
             outputs = self._output_shapes()
             found = detection_head.find(self._nms, outputs, self.metadata)
             if taken := (outputs.keys() - found.outputs) & set(DETECTIONS):
@@ -133,26 +144,31 @@ class Wrapped:
                     fix="rename them, or leave them out, with `outputs`",
                     key=detection_head.KEY,
                 )
-            self._plain = ReferenceNms(self._nms, found)
-        return self._plain
+            self._reference = ReferenceNms(self._nms, found)
+        return self._reference
 
-    def _framed(self) -> Preprocessor | None:
-        """The input whose frame the boxes are given in."""
+    def _resizing_step(self) -> Preprocessor | None:
+        """Return the first preprocessor that resizes. Output boxes are mapped to its frame."""
         return next((step for step in self._steps.values() if step.size), None)
 
     def _sides(self) -> list[tuple[str, int]]:
-        """The input and axis of the model's height and width, if boxes are shares of them."""
+        """Return the input and axis of the model's height and width, for normalized boxes."""
         if not (self._nms and self._nms.normalized):
             return []
         for spec in self.model.inputs:
             if len(spec.shape) == 4:
                 return [(spec.name, layout_of(spec.shape).index(axis)) for axis in "hw"]
         raise RecipeError(
-            "the model takes no image to scale them by", key=(*detection_head.KEY, "normalized")
+            "the model takes no image whose size could scale the normalized boxes",
+            fix="remove `normalized`, and scale the boxes after the call",
+            key=(*detection_head.KEY, "normalized"),
         )
 
-    def _as_the_model_takes(self, spec: TensorSpec) -> TensorSpec:
-        """`spec` may have numbers for the dimensions that the profiles fix."""
+    def _model_spec(self, spec: TensorSpec) -> TensorSpec:
+        """Convert the spec of a plan input to that of the model input which is computed from it.
+
+        Dimensions that the profiles fix keep their numbers.
+        """
         if (step := self._steps.get(spec.name)) is None:
             return spec
         sizes = dict(zip(step.sent.shape, spec.shape, strict=True)) | self._fixed
@@ -160,35 +176,41 @@ class Wrapped:
             update={"shape": tuple(sizes.get(s, s) for s in step.model.shape)}
         )
 
-    def _extended(
-        self, attempt: Callable[[], Export], sent: Sequence[TensorSpec], own: Sequence[TensorSpec]
+    def _export_wrapped(
+        self,
+        attempt: Callable[[], Export],
+        sent: Sequence[TensorSpec],
+        model_inputs: Sequence[TensorSpec],
     ) -> Export:
+        """Export the model, and add the nodes of `preprocess` and `postprocess` to its graph."""
         export = attempt()
         graph = skeleton.copy(export.graph)
-        # A node with no origin would later take that of the `postprocess` that it feeds.
+        # Give every node an origin, or it would later inherit that of the `postprocess` nodes.
         where = {node.name: Origin() for node in walk.nodes(graph)} | export.origins
-        shapes.name_dimensions(graph, own)
+        shapes.name_dimensions(graph, model_inputs)
         with origins.carried(graph, where):
             opset.raise_to(graph, OLDEST_OPSET, "`preprocess` or `postprocess`", ("model",))
         inner = {tensor.name: tensor for tensor in graph.inputs}
-        places: list[Placement] = []
+        placements: list[Placement] = []
         for index, spec in enumerate(sent):
             if step := self._steps.get(spec.name):
                 inner[spec.name].name += "/prepared"
                 graph.inputs[index] = gs.Variable(spec.name, np.dtype(spec.dtype), list(spec.shape))
                 op = Formula(graph, f"preprocess/{spec.name}")
                 found = step.prepend(op, graph.inputs[index], inner[spec.name], where)
-                places = places or found
+                placements = placements or found
         heads = [
-            t for t in graph.outputs if self.shows_head and t.name in self._plain_nms().head.outputs
+            t
+            for t in graph.outputs
+            if self.shows_head and t.name in self._reference_nms().head.outputs
         ]
         with origins.given(graph, where, Origin(module="postprocess", needs_fp32=True)):
             op = Formula(graph, "postprocess")
             if self._nms:
                 size = [op.size(inner[name], axis) for name, axis in self._sides()]
-                nms_nodes.append(op, self._nms, self._plain_nms().head, size, places)
+                nms_nodes.append(op, self._nms, self._reference_nms().head, size, placements)
             elif self._boxes:
-                self._boxes.append(op, places)
+                self._boxes.append(op, placements)
         for tensor in heads:
             tensor.name = raw_head.name_for(tensor.name)
         graph.outputs += heads
@@ -198,7 +220,7 @@ class Wrapped:
 
 
 class WrappedCodeSource(Wrapped):
-    """What explains a failed export concerns the model alone."""
+    """Adds the methods of `Traced`, by preprocessing the inputs and asking the inner model."""
 
     @property
     def _code(self) -> Traced:
@@ -210,7 +232,7 @@ class WrappedCodeSource(Wrapped):
         return self._code.note
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return self._through(self._code.reference, inputs)
+        return self._run_wrapped(self._code.reference, inputs)
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         return self._code.fingerprint(list(map(self._prepared, examples)))
@@ -218,9 +240,9 @@ class WrappedCodeSource(Wrapped):
     def refuse_hidden_state(self, samples: Sequence[Arrays]) -> None:
         self._code.refuse_hidden_state(list(map(self._prepared, samples)))
 
-    def blockers(self, example: Arrays, moved: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
-        own = [(name, self._prepared(inputs)) for name, inputs in moved if name not in FRAME]
-        return self._code.blockers(self._prepared(example), own)
+    def blockers(self, example: Arrays, resized: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+        prepared = [(name, self._prepared(inputs)) for name, inputs in resized if name not in FRAME]
+        return self._code.blockers(self._prepared(example), prepared)
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         return self._code.first_mismatch(export.unwrapped or export, self._prepared(inputs))

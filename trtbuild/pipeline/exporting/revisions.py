@@ -20,10 +20,11 @@ from trtbuild.records.hub import HubCommit, HubLocation
 
 _REQUEST_OPTIONS = ("token", "cache_dir", "local_files_only")
 _commits: WeakKeyDictionary[Cache, dict[HubLocation, HubCommit]] = WeakKeyDictionary()
-"""A cache is open for one command, which must see one commit even if the branch moves meanwhile."""
+"""The commits that have been resolved for each open cache. A cache is open for one command, and
+that command must use one commit throughout, even if the branch moves meanwhile."""
 
 
-class _Located(Record):
+class _CachedLocation(Record):
     location: HubLocation | None
 
 
@@ -33,13 +34,13 @@ def commit_of(cache: Cache, model: Model) -> HubCommit | None:
     if is_local or not model.library.pin:
         return None
 
-    def locate(_: Path) -> _Located:
+    def locate(_: Path) -> _CachedLocation:
         from trtbuild.frontends import hub_location
 
-        return _Located(location=hub_location(model))
+        return _CachedLocation(location=hub_location(model))
 
     # Only the library knows which repository a short name stands for, and it is slow to import.
-    location = cache.stage("repository", model, _Located, locate).record.location
+    location = cache.stage("repository", model, _CachedLocation, locate).record.location
     if location is None:
         return None
     known = _commits.setdefault(cache, {})
@@ -49,7 +50,7 @@ def commit_of(cache: Cache, model: Model) -> HubCommit | None:
 
 
 def pinned(cache: Cache, recipe: Recipe) -> Recipe:
-    """Return the recipe with its hub model and that model's tokenizer or processor at a commit."""
+    """Return the recipe with its hub model, tokenizer and processor pinned to one commit."""
     model = recipe.model
     if (hub := commit_of(cache, model)) is None:
         return recipe
@@ -67,7 +68,10 @@ def pinned(cache: Cache, recipe: Recipe) -> Recipe:
 
 
 def _resolve(location: HubLocation, model: Model) -> HubCommit:
-    """Download one file as the library does, so offline mode and an outage act as they do there."""
+    """Find the commit by downloading one of the model's files.
+
+    The library downloads in the same way, so offline mode and outages behave as they do there.
+    """
     from huggingface_hub import hf_hub_download
 
     options = {k: v for k, v in model.checkpoint_args.items() if k in _REQUEST_OPTIONS}
@@ -75,7 +79,7 @@ def _resolve(location: HubLocation, model: Model) -> HubCommit:
     for file in location.files:
         try:
             path = hf_hub_download(location.repository, file, revision=location.revision, **options)
-        except Exception as error:  # the hub client and its HTTP library each have their own kinds
+        except Exception as error:  # The hub client and its HTTP library share no error type.
             failures.append(error)
             continue
         snapshot = Path(str(path)).parents[file.count("/")]
@@ -106,9 +110,9 @@ def _reason(error: Exception, location: HubLocation) -> str:
 
 
 def _pinned_processor(data: Media, model: Model, hub: HubCommit) -> Media:
-    """A tokenizer or processor from another repository or revision is left as it is."""
-    own = [name for name, value in data if value is not None and value == model.checkpoint]
-    if not own or data.args.get("revision") != model.args.get("revision"):
+    """Pin the data's tokenizer or processor, if it has the model's repository and revision."""
+    fields = [name for name, value in data if value is not None and value == model.checkpoint]
+    if not fields or data.args.get("revision") != model.args.get("revision"):
         return data
     args = data.args | {"revision": hub.commit}
-    return data.model_copy(update={**dict.fromkeys(own, hub.repository), "args": args})
+    return data.model_copy(update={**dict.fromkeys(fields, hub.repository), "args": args})

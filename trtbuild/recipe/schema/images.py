@@ -1,4 +1,4 @@
-"""The form of `data` that is a folder of images."""
+"""Defines the `data: {images: DIR}` section, which reads samples from a folder of images."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ class Images(Media):
     images: FilePath
     """A folder of images, with its subfolders."""
     processor: Repository | None = None
-    """The hub name or folder of an image processor, or `timm:NAME`. By default a hub model's own,
-    unless both `mean` and `std`, or another `scale`, are stated."""
+    """The hub name or folder of an image processor, or `timm:NAME`. A hub model's processor is the
+    default, unless the recipe sets both `mean` and `std`, or a `scale` other than 1/255."""
     resize: ImageSize | None = None
     """The shorter side, or [height, width]. By default the input's size, where that is fixed."""
     crop: ImageSize | None = None
@@ -32,23 +32,24 @@ class Images(Media):
     mean: Means = (0.0,)
     """Subtracted after `scale`: one number, or one for each channel in `channel_order`."""
     std: Deviations = (1.0,)
-    """Divides what is left."""
+    """The pixels are divided by this after `mean` is subtracted."""
     channel_order: ChannelOrder = "rgb"
-    """An input with one channel gets grey."""
+    """The order of the color channels. An input with one channel gets grayscale images."""
     layout: Layout | None = None
-    """By default read from the input's shape."""
+    """The order of the input's axes. By default it is inferred from the input's shape."""
 
     antialias: bool | None = None
-    """`false` resizes as OpenCV does. By default as Pillow does, or as the processor does."""
+    """`false` resizes as OpenCV does. By default resizing follows the processor, or else Pillow."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Images:
-        if self.processor and self._has_its_own_values:
+        if self.processor and self._replaces_normalization:
             raise ValueError(
-                "`processor` sets the values itself; remove it, or `scale`, `mean` and `std`"
+                "`processor` normalizes the pixels itself; remove either it, or `scale`, `mean` "
+                "and `std`"
             )
         if self.letterbox and (self.resize or self.crop):
-            raise ValueError("`letterbox` sets the size alone; remove `resize` and `crop`")
+            raise ValueError("`letterbox` sets the size by itself; remove `resize` and `crop`")
         return self
 
     @property
@@ -57,17 +58,17 @@ class Images(Media):
 
     @property
     def stated_values(self) -> dict[str, Any]:
-        """Those of `mean`, `std` and `channel_order` that replace a processor's own."""
+        """The `mean`, `std` and `channel_order` that the recipe sets, to override a processor."""
         values = {name: getattr(self, name) for name in ("mean", "std", "channel_order")}
         return {name: v for name, v in values.items() if v != Images.model_fields[name].default}
 
     @property
-    def _has_its_own_values(self) -> bool:
+    def _replaces_normalization(self) -> bool:
         is_usual_scale = self.scale is None or math.isclose(self.scale, 1 / 255, rel_tol=1e-3)
         return not is_usual_scale or {"mean", "std"} <= self.stated_values.keys()
 
     def as_sent_to(self, preprocess: Preprocess) -> Images:
-        """Return these images as bare pixels, for a plan that prepares them itself."""
+        """Return these settings changed to give raw pixels, for a plan that has `preprocess`."""
         # With `scale: 1` and a small `std`, as 0.229 is, the caller sends floats from 0 to 1.
         is_unit = not preprocess.takes_levels and max(preprocess.std or [0]) < 1
         scale = 1 / 255 if is_unit else 1.0
@@ -80,8 +81,9 @@ class Images(Media):
         return self.model_copy(update={"scale": scale, "channel_order": preprocess.channel_order})
 
     def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Images:
+        """Return these settings with the checkpoint's processor, unless the recipe replaces it."""
         written = self.model_fields_set & {"mean", "std"}
-        if self.processor or self._has_its_own_values or len(written) == 2:
+        if self.processor or self._replaces_normalization or len(written) == 2:
             return self
         if lacks_a_processor(Path(checkpoint, args.get("subfolder", ""))):
             return self

@@ -12,7 +12,7 @@ from typing import Any
 
 Args = dict[str, Any]
 NameAndArgs = tuple[str, Args]
-"""What loads a model or a processor: its name, and the keyword arguments of the call."""
+"""The name of a model or a processor, and the keyword arguments to load it with."""
 
 TIMM = "timm:"
 """A `processor` that starts with this prefix is the name of a timm model."""
@@ -29,23 +29,23 @@ class Library:
     extra: str = "torch"
     """The extra of trtbuild that installs the library."""
     packages: tuple[str, ...] = ()
-    """The packages that it needs besides torch. A manifest records their versions."""
+    """The Python packages that the loader needs besides torch."""
     allowed_keys: tuple[str, ...] = _MODULE_KEYS
-    """The other keys that `model` may have."""
+    """The keys that a recipe's `model` may have besides `key`."""
     takes_checkpoint: bool = False
     """Whether a model's name is a folder or a hub repository, as `from_pretrained` takes it."""
     supports_kv_cache: bool = False
     """Whether the library can return a transformers model, which `kv_cache` needs."""
     pin: Callable[[str, Args, str, str], NameAndArgs] | None = None
-    """Takes a name, its args, a hub repository and a commit, and returns what loads that commit.
-    It is None for a library that downloads nothing from the hub."""
+    """Maps (name, args, hub repository, commit) to the name and args that load that commit. It is
+    None for a library that downloads nothing from the hub."""
     processor: Callable[[str, Args], NameAndArgs] | None = None
-    """Takes a model's name and args, and returns what loads its tokenizer or image processor."""
+    """Maps a model's name and args to those that load its tokenizer or image processor."""
     hub_owner: str | None = None
-    """`trtbuild init OWNER/NAME` takes NAME for a model of this library."""
+    """The library's account on the hub. `trtbuild init OWNER/NAME` then uses this library."""
     recognize: Callable[[Set[str]], Args | None] = lambda files: None
-    """Takes the names at a checkpoint's top level. Returns the `args` that `trtbuild init` should
-    write, or None if the checkpoint is not this library's."""
+    """Maps the file names in a checkpoint to the `args` that `trtbuild init` should write, or to
+    None if this library cannot load the checkpoint."""
     missing_weights_fix: str = "name a checkpoint that was trained with these `args`"
     """The advice for a checkpoint that lacks weights which the model uses."""
 
@@ -63,6 +63,7 @@ def _pin_revision(name: str, args: Args, repository: str, commit: str) -> NameAn
 
 
 def _pin_timm(name: str, args: Args, repository: str, commit: str) -> NameAndArgs:
+    """Pin a timm model, which takes its commit as `repository@commit` and has no `revision`."""
     hub_id = f"{repository}@{commit}"
     if ":" in name:
         return f"hf-hub:{hub_id}", args

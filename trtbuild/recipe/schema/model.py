@@ -1,4 +1,4 @@
-"""The `model`, `inputs` and `profiles` sections: what is built, and for which shapes."""
+"""Defines the recipe's `model`, `inputs` and `profiles` sections."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Weights(Section):
     file: FilePath
     """A checkpoint: .pt, .pth, .ckpt or .safetensors."""
     key: str | None = None
-    """The dotted path to one set of weights in the file, such as `ema.module`."""
+    """The dotted path to one state dict inside the checkpoint, such as `ema.module`."""
     ignore: Annotated[tuple[str, ...], Many] = ()
     """Patterns of tensor names that are not loaded, such as `aux_head.*`."""
 
@@ -61,7 +61,7 @@ class Weights(Section):
 
     @model_serializer(mode="wrap")
     def _as_a_path(self, dump: Callable[[Weights], dict[str, Any]]) -> Any:
-        """With no other key, a manifest holds the plain path, as the recipe does."""
+        """Write just the file's path if `key` and `ignore` are unset, as a recipe would."""
         fields = dump(self)
         return fields if self.key or self.ignore else fields["file"]
 
@@ -75,7 +75,7 @@ class Model(Section):
     huggingface: Repository | None = None
     """A transformers checkpoint: a hub name or a folder."""
     sentence_transformers: Repository | None = None
-    """A sentence-transformers checkpoint. The plan gives its sentence embedding."""
+    """A sentence-transformers checkpoint. The plan returns its sentence embedding."""
     diffusers: Repository | None = None
     """One diffusers model. `args: {subfolder: unet}` picks it from a pipeline's checkpoint."""
     timm: str | None = None
@@ -91,7 +91,7 @@ class Model(Section):
     weights: Weights | None = None
     """A checkpoint's path, or a mapping with its `file` and the `key` of the weights in it."""
     unpickle: bool = False
-    """Let the model's files hold arbitrary pickled objects. Loading those runs their code."""
+    """Allow arbitrary pickled objects in the model's files. Loading such objects runs code."""
 
     @field_validator("torch", mode="before")
     @classmethod
@@ -116,6 +116,7 @@ class Model(Section):
 
     @property
     def library(self) -> Library:
+        """The row of `LIBRARIES` for the library that the model comes from."""
         return next(library for library in LIBRARIES if getattr(self, library.key))
 
     @property
@@ -145,38 +146,40 @@ class Model(Section):
 
     @property
     def runs_python(self) -> bool:
-        """Whether loading it runs code that is neither ours nor an installed library's."""
+        """Whether loading the model runs the user's code, or code that comes with a checkpoint."""
         is_code = bool(self.torch and is_reference(self.torch))
         return is_code or self.unpickle or bool(self.args.get("trust_remote_code"))
 
 
 class Input(Section):
     shape: tuple[Size, ...] | None = None
-    """Sizes, each a number, the name of a dimension, or arithmetic such as `past + new`."""
+    """The size of each axis: a number, a dimension's name, or arithmetic such as `past + new`."""
     dtype: DType | None = None
-    """float32 unless the model says otherwise."""
+    """The element type. By default the one that the model declares, or else float32."""
     range: tuple[float, float] | None = None
-    """Bounds of generated samples. For integers the upper end is exclusive."""
+    """The bounds of generated sample values. For integers the upper end is exclusive."""
     values: tuple[Size, ...] | None = None
     """The contents of a shape-tensor input, each a number or the name of a dimension."""
     kind: Kind | None = None
-    """What the values mean. By default it is guessed from the name and from the graph."""
+    """What the values mean, so that valid samples can be generated. By default it is guessed from
+    the input's name and from the graph."""
     of: Size | None = None
-    """For `lengths`, `offsets`, `boundaries` and `indices`: the dimension that they count along."""
+    """For the kinds `lengths`, `offsets`, `boundaries` and `indices`: the dimension that the values
+    count or index along."""
     value: Plain = None
-    """Makes the input a constant, which is no binding of the plan."""
+    """A fixed value for this input. It is built into the plan, so the caller does not send it."""
 
     @model_validator(mode="before")
     @classmethod
     def _drop_empty_keys(cls, value: Any) -> Any:
-        """`value: null` passes None, so it is not an empty key."""
+        """Treat null keys as unset, except `value: null`, which passes None to the model."""
         if not isinstance(value, dict):
             return value
         known = cls.model_fields.keys() - {"value"}
         return {key: item for key, item in value.items() if item is not None or key not in known}
 
     @model_serializer(mode="wrap")
-    def _tells_null_from_no_value(self, dump: Callable[[Input], dict[str, Any]]) -> dict[str, Any]:
+    def _omit_unset_value(self, dump: Callable[[Input], dict[str, Any]]) -> dict[str, Any]:
         fields = {key: item for key, item in dump(self).items() if key != "value"}
         return fields | {"value": to_jsonable_python(self.value)} if self.is_constant else fields
 
@@ -185,7 +188,7 @@ class Input(Section):
         return "value" in self.model_fields_set
 
     @model_validator(mode="after")
-    def _of_has_a_kind(self) -> Input:
+    def _of_needs_a_counting_kind(self) -> Input:
         if self.of is not None and self.kind not in COUNTING_KINDS:
             raise ValueError(f"`of` needs one of these as its `kind`: {', '.join(COUNTING_KINDS)}")
         return self

@@ -1,4 +1,4 @@
-"""The recipe as a whole."""
+"""Defines `Recipe`, the top level of a recipe file, and the checks that span its sections."""
 
 from __future__ import annotations
 
@@ -58,24 +58,25 @@ class Passes(Section):
 
 class Recipe(Section):
     name: str
-    """The stem of the output files; by default that of the recipe file."""
+    """The name of the output files, without their suffix. By default the recipe file's name."""
     model: Model
     """Where the model comes from."""
     inputs: dict[str, Input] = Field(default_factory=dict)
-    """By argument name of forward(), or by ONNX input name."""
+    """The model's inputs, keyed by the argument name of forward() or by the ONNX input name."""
     outputs: Outputs = ()
     """A list names a tuple's items, or picks fields of a dict or outputs of an ONNX model. A
     mapping picks and renames."""
     state: dict[str, str] = Field(default_factory=dict)
-    """By input or buffer, the output that feeds it on the next call."""
+    """Maps each input or buffer that carries state to the output that feeds it on the next call."""
     preprocess: dict[str, Preprocess] = Field(default_factory=dict)
-    """By input: what the caller sends, and how the plan makes the model's input of it."""
+    """Image preprocessing to build into the plan, keyed by the model input that it produces."""
     postprocess: Postprocess = Postprocess()
-    """What the plan does with the model's outputs."""
+    """Steps that the plan applies to the model's outputs, such as NMS."""
     kv_cache: KvCacheOptions | None = None
-    """Builds a transformers model that generates with a cache of keys and values."""
+    """Builds a generative transformers model with a KV cache."""
     split: Annotated[tuple[str, ...], Many, Field(max_length=7)] = ()
-    """Tensors that hold a size which is computed from data. The graph is cut after each."""
+    """Tensors that hold a data-dependent size. The graph is split into separate plans after
+    each."""
     profiles: Annotated[tuple[Profile, ...], Many] = ()
     """The range of each named dimension. TensorRT's profile i is entry i."""
     data: Data | None = None
@@ -85,7 +86,7 @@ class Recipe(Section):
     keep: dict[str, FloatPrecision] = Field(default_factory=dict)
     """Module paths, node names or op types to hold at a higher precision."""
     calibration: Calibration = Calibration()
-    """How ranges are measured."""
+    """How the value ranges for quantization are measured."""
     bindings: dict[str, DType] = Field(default_factory=dict)
     """The plan's input and output dtypes, by model dtype or by tensor name."""
     target: str = "auto"
@@ -95,14 +96,14 @@ class Recipe(Section):
     builder: Builder = Builder()
     """Options for TensorRT."""
     verify: Verify = Verify()
-    """How close the result must be."""
+    """How closely the plan's outputs must match the source model's."""
 
     _places: dict[Key, str] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
-    def _judges_on_real_samples(cls, value: Any) -> Any:
-        """With only `calibration.data`, some of those are held out to judge the result."""
+    def _default_data_to_calibration(cls, value: Any) -> Any:
+        """Default `data` to `calibration.data`, so that the checks use real samples too."""
         calibration = value.get("calibration") if isinstance(value, dict) else None
         if isinstance(calibration, dict) and value.get("data") is None:
             return value | {"data": calibration.get("data")}
@@ -123,7 +124,7 @@ class Recipe(Section):
         outputs = (_RENAMES if isinstance(value, dict) else _NAMES).validate_python(value)
         names = list(outputs.values() if isinstance(outputs, dict) else outputs)
         if len(set(names)) < len(names):
-            raise ValueError("names an output twice")
+            raise ValueError("names an output twice; give each output a different name")
         return outputs
 
     @field_validator("preprocess")
@@ -136,34 +137,36 @@ class Recipe(Section):
     @classmethod
     def _uses_the_models_processor(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, Calibration) and isinstance(value.data, Media):
-            data = _prepared(value.data, info.data)
+            data = _with_model_preprocessing(value.data, info.data)
             return value.model_copy(update={"data": data})
-        return _prepared(value, info.data) if isinstance(value, Media) else value
+        return _with_model_preprocessing(value, info.data) if isinstance(value, Media) else value
 
     @field_validator("kv_cache", "split")
     @classmethod
-    def _stands_alone(cls, value: Any, info: ValidationInfo) -> Any:
+    def _has_no_conflicting_keys(cls, value: Any, info: ValidationInfo) -> Any:
         keys = info.data
         is_cache = info.field_name == "kv_cache"
         others = ("outputs", "state", "preprocess") if is_cache else ("state", "kv_cache")
         if value and (clash := next(filter(keys.get, others), None)):
-            raise ValueError(f"cannot go together with `{clash}`")
+            raise ValueError(f"cannot go together with `{clash}`; remove one of the two")
         if is_cache and value and "model" in keys:
             if not keys["model"].library.supports_kv_cache or keys["model"].method:
                 raise ValueError("needs a whole transformers model, as `model.huggingface` gives")
             if keys.get("postprocess", Postprocess()).nms:
-                raise ValueError("cannot go together with `postprocess`")
+                raise ValueError("cannot go together with `postprocess`; remove one of the two")
         if not is_cache and len(set(value)) < len(value):
-            raise ValueError("names a tensor twice")
+            raise ValueError("names a tensor twice; remove one of the two entries")
         return value
 
     @field_validator("builder")
     @classmethod
-    def _suits_parts(cls, builder: Builder, info: ValidationInfo) -> Builder:
+    def _allows_several_plans(cls, builder: Builder, info: ValidationInfo) -> Builder:
         if info.data.get("kv_cache") or info.data.get("split"):
             for name in ("strip_weights", "buckets"):
                 if getattr(builder, name) != Builder.model_fields[name].default:
-                    raise ValueError(f"`{name}` cannot go together with `kv_cache` or `split`")
+                    raise ValueError(
+                        f"`{name}` cannot go together with `kv_cache` or `split`; remove it"
+                    )
         return builder
 
     @field_validator("target", mode="before")
@@ -188,14 +191,18 @@ class Recipe(Section):
 
     @property
     def criteria(self) -> Criteria:
-        """The limits of the final graph and of the plan."""
+        """The accuracy limits for the final graph and for the plan."""
         is_bgr = any(each.channel_order == "bgr" for each in self.preprocess.values())
         task = OutputUse(self.postprocess.nms, is_bgr, chooses_tokens=self.kv_cache is not None)
         return Criteria.model_construct(**dict(self.verify), task=task)
 
     @property
     def criteria_before_lowering(self) -> Criteria:
-        """The limits of the fp32 stages. A tolerance meant for int8 must not excuse an export."""
+        """The accuracy limits for the stages that are still in fp32.
+
+        They ignore `verify.tolerance` at lower precisions, since a tolerance that is meant for int8
+        would hide a wrong export.
+        """
         verify = self.verify
         if self.precision == Precision.FP32 and verify.export_tolerance is None:
             return self.criteria
@@ -219,7 +226,7 @@ class Recipe(Section):
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Give errors that name a key of this recipe that key's file and line."""
+        """Add the recipe's file and line to any error that names one of the recipe's keys."""
         try:
             yield
         except TrtbuildError as error:
@@ -228,7 +235,8 @@ class Recipe(Section):
             raise
 
 
-def _prepared(data: Media, keys: dict[str, Any]) -> Media:
+def _with_model_preprocessing(data: Media, keys: dict[str, Any]) -> Media:
+    """Return `data` set up to use the model's processor, or to suit the recipe's `preprocess`."""
     model: Model | None = keys.get("model")
     if isinstance(data, Images) and keys.get("preprocess"):
         return data.as_sent_to(next(iter(keys["preprocess"].values())))

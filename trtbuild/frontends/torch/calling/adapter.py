@@ -1,4 +1,4 @@
-"""Presents any call of a module as one that takes tensors in order and returns a flat tuple."""
+"""Wraps any call of a torch module so that it takes positional tensors and returns a flat tuple."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _HOOK_TABLES = [name for name in vars(torch.nn.Module()) if "hooks" in name]
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
-    """How the recipe calls the model."""
+    """Describes how to call the model: the method, its inputs and constants, and the outputs."""
 
     inputs: Sequence[str]
     outputs: Outputs = ()
@@ -36,13 +36,17 @@ class Invocation:
 
 
 def module_path(path: str) -> str:
-    """Without what the adapter adds in front."""
+    """Return a module's dotted path without the prefix that `Adapter` adds."""
     return path.removeprefix("wrapped_model").lstrip(".")
 
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """No trace takes the fast path of nn.TransformerEncoder, which puts zeros at the padding."""
+    """Turn off gradients, and the fast path of nn.TransformerEncoder.
+
+    That path writes zeros at padded positions. A trace never takes it, so the reference must not
+    either.
+    """
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -53,31 +57,37 @@ def inference() -> Iterator[None]:
 
 
 class Adapter(torch.nn.Module):
+    """Wraps the user's module in the flat signature that the exporters need."""
+
     def __init__(self, module: Any, invocation: Invocation) -> None:
         super().__init__()
         self.wrapped_model = module
         self.redirects_to_cpu = False
-        """Redirecting slows every op, so it is on only for a model that was seen to need it."""
+        """Whether to run `.cuda()` code on the CPU. This slows every op, so it starts off."""
         self.eval()
         self.has_scripts = any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
-        held = {buffer.name for buffer in invocation.buffers}
+        buffer_names = {buffer.name for buffer in invocation.buffers}
         names = [*invocation.inputs, *invocation.constants]
         arguments = ArgumentBinder(
             find_method(module, invocation.method),
             f"{invocation.method or 'forward'}()",
-            [name for name in names if name not in held],
+            [name for name in names if name not in buffer_names],
         )
         plain = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
-        states = [(part, _attributes(vars(part))) for part in plain]
+        states = [(part, _copy_attributes(vars(part))) for part in plain]
         tables = (vars(part).get(name, {}) for part, _ in states for name in _HOOK_TABLES)
         hooks = [(table, set(table)) for table in tables]
-        # These are hidden from the exporters, which walk every attribute.
+        # Lambdas hide these values from the exporters, which walk every attribute.
         self._states, self._call = lambda: states, lambda: (invocation, arguments)
         self._hooks = lambda: hooks
 
     @contextmanager
     def in_initial_state(self) -> Iterator[None]:
-        """What one run caches on a module must reach neither a trace nor, from it, a later run."""
+        """Reset the modules' attributes and hooks before and after the block.
+
+        Otherwise a value that one run caches on a module would leak into a trace, and fake tensors
+        from a trace would leak into later runs.
+        """
         self._restore()
         try:
             with inference():
@@ -86,7 +96,10 @@ class Adapter(torch.nn.Module):
             self._restore()
 
     def remove_new_hooks(self) -> None:
-        """A model that has forgotten installing its hooks would install them a second time."""
+        """Remove the hooks that the model has registered since it was loaded.
+
+        After its attributes are reset, the model would otherwise register them a second time.
+        """
         for table, original in self._hooks():
             for key in table.keys() - original:
                 del table[key]
@@ -95,7 +108,7 @@ class Adapter(torch.nn.Module):
         self.remove_new_hooks()
         for part, attributes in self._states():
             vars(part).clear()
-            vars(part).update(_attributes(attributes))
+            vars(part).update(_copy_attributes(attributes))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with TranslationMode(), symbolic_builtins.kept_dynamic(self.wrapped_model):
@@ -109,19 +122,19 @@ class Adapter(torch.nn.Module):
             if buffer.output in outputs:
                 raise RecipeError(
                     f"the model has an output `{buffer.output}` already",
-                    fix=f"give the next value of `{buffer.name}` a name of its own",
+                    fix=f"give the next value of `{buffer.name}` a different name",
                     key=("state", buffer.name),
                 )
         return outputs | states
 
     def call(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        """What the method returns, and the next value of each buffer that is state."""
+        """Call the model, and return its result and the next value of each state buffer."""
         (invocation, arguments), model = self._call(), self.wrapped_model
         values = dict(zip(invocation.inputs, tensors, strict=True))
         for name, value in invocation.constants.items():
             if isinstance(value, FilledTensor):
-                values[name] = value.beside(values)
-            else:  # a model may write to its arguments
+                values[name] = value.sized_for(values)
+            else:  # Copy the value, since a model may modify its arguments.
                 values[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
         try:
             for buffer in invocation.buffers:
@@ -136,5 +149,5 @@ class Adapter(torch.nn.Module):
                 buffer.put(model, None)
 
 
-def _attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     return {k: copy.copy(v) if type(v) in (dict, list, deque) else v for k, v in attributes.items()}

@@ -23,9 +23,10 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def find_method(module: Any, path: str | None) -> Any:
-    """A method or a submodule, by its dotted path. With none, the module itself."""
+    """Return the method or submodule at a dotted path, or the module itself for no path."""
     found = module
-    for name in path.split(".") if path and path != "forward" else ():
+    names = path.split(".") if path and path != "forward" else []
+    for name in names:
         if not hasattr(found, name):
             raise RecipeError(
                 f"the model has no method `{path}`",
@@ -43,8 +44,9 @@ def find_method(module: Any, path: str | None) -> Any:
 
 
 def parameters(method: Any) -> dict[str, Parameter]:
+    """Return the parameters of a function, of a module's forward(), or of a TorchScript method."""
     function = method.forward if isinstance(method, torch.nn.Module) else method
-    if hasattr(function, "schema"):  # TorchScript's
+    if hasattr(function, "schema"):  # Only TorchScript methods have a schema.
         return {
             (name := each.name.partition(".")[0]): Parameter(
                 name,
@@ -54,13 +56,16 @@ def parameters(method: Any) -> dict[str, Parameter]:
             )
             for each in function.schema.arguments[1:]
         }
-    with suppress(Exception):  # an annotation may name what only a type checker imports
+    with suppress(Exception):  # An annotation may use a name that only type checkers import.
         return dict(inspect.signature(function, eval_str=True).parameters)
     return dict(inspect.signature(function).parameters)
 
 
 class ArgumentBinder:
-    """The input `cond.text` is `cond["text"]`, and `past.0.1` is `past[0][1]`."""
+    """Builds a method's arguments from flat, dotted input names.
+
+    For example, the input `cond.text` becomes `cond["text"]`, and `past.0.1` becomes `past[0][1]`.
+    """
 
     def __init__(self, method: Any, label: str, names: Sequence[str]) -> None:
         self.parameters = parameters(method)
@@ -69,29 +74,31 @@ class ArgumentBinder:
         for name, path in self.paths.items():
             if outer := next((n for n, p in self.paths.items() if p == path[:-1]), None):
                 raise RecipeError(
-                    f"`{name}` is a part of `{outer}`, which is an input too", key=("inputs", name)
+                    f"`{name}` is a part of `{outer}`, which is an input too",
+                    fix="list only one of the two",
+                    key=("inputs", name),
                 )
         self.by_position = self._positional(label)
 
     def bind(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        tree: dict[str, Any] = _Branch()
+        tree: dict[str, Any] = _Container()
         for name, value in values.items():
             *outer, last = self.paths[name]
             branch = tree
             for step in outer:
-                branch = branch.setdefault(step, _Branch())
+                branch = branch.setdefault(step, _Container())
             branch[last] = value
         keywords = {
-            name: _assembled(item, name, getattr(self.named.get(name), "annotation", None))
+            name: _build_container(item, name, getattr(self.named.get(name), "annotation", None))
             for name, item in tree.items()
         }
         return [keywords.pop(name) for name in self.by_position], keywords
 
     def _path(self, name: str) -> tuple[str, ...]:
-        """A method that takes any keyword may really have one with a dot in its name."""
+        """Split an input's name at its dots, unless the whole name may be a `**kwargs` key."""
         path = tuple(name.split("."))
-        is_open = any(each.kind in _VARIADIC for each in self.parameters.values())
-        return path if path[0] in self.named or not is_open else (name,)
+        is_variadic = any(each.kind in _VARIADIC for each in self.parameters.values())
+        return path if path[0] in self.named or not is_variadic else (name,)
 
     def _positional(self, label: str) -> list[str]:
         """Check the recipe's names against the method, and return those to pass by position."""
@@ -124,14 +131,14 @@ class ArgumentBinder:
 
 @dataclasses.dataclass(frozen=True)
 class FilledTensor:
-    """A constant tensor whose shape follows the inputs, such as a mask of ones."""
+    """Describes a constant tensor whose shape follows the inputs, such as a mask of ones."""
 
     value: bool | int | float
     dtype: Any
     sizes: Sequence[int | tuple[str, int]]
-    """Each is a number, or an input and one of its axes."""
+    """For each axis, a fixed size, or the input name and axis to copy the size from."""
 
-    def beside(self, inputs: Mapping[str, Any]) -> Any:
+    def sized_for(self, inputs: Mapping[str, Any]) -> Any:
         shape = [s if isinstance(s, int) else inputs[s[0]].shape[s[1]] for s in self.sizes]
         device = next(inputs[s[0]].device for s in self.sizes if not isinstance(s, int))
         return torch.full(shape, self.value, dtype=self.dtype, device=device)
@@ -144,7 +151,11 @@ def constant(
     hint: TensorSpec | None,
     inputs: Sequence[TensorSpec],
 ) -> Any:
-    """A `value` as it is, or as a tensor where the recipe, the library or the method wants one."""
+    """Return the argument for an input that has a `value` in the recipe.
+
+    It becomes a tensor if the recipe gives a dtype or shape, or if the library or the method's
+    annotation expects a tensor.
+    """
     annotation = str(getattr(parameter, "annotation", ""))
     words = set(re.findall(r"\w+", annotation)) - {"class", "torch", "typing", "Optional", "None"}
     wants_tensor = bool(words) and all(word.endswith("Tensor") for word in words)
@@ -155,19 +166,24 @@ def constant(
     try:
         tensor = torch.tensor(given.value, dtype=getattr(torch, dtype) if dtype else None)
         shape = hint.shape if hint and given.shape is None else given.shape
-        if tensor.ndim == 0 and (sizes := _sizes_among(inputs, shape or ())):
+        if tensor.ndim == 0 and (sizes := _size_sources(inputs, shape or ())):
             return FilledTensor(tensor.item(), tensor.dtype, sizes)
         return tensor if given.shape is None else tensor.expand(given.shape).clone()
     except (TypeError, ValueError, RuntimeError) as error:
         raise RecipeError(
-            f"the `value` of `{name}` makes no such tensor: {error}", key=("inputs", name, "value")
+            f"the `value` of `{name}` cannot be converted to a tensor: {error}",
+            fix="write numbers that fit its `dtype` and `shape`",
+            key=("inputs", name, "value"),
         ) from error
 
 
-def _sizes_among(
+def _size_sources(
     inputs: Sequence[TensorSpec], shape: Sequence[int | str | None]
 ) -> list[int | tuple[str, int]] | None:
-    """Find each named size of `shape` on an input. Returns None if there is none to find."""
+    """Replace each named size in `shape` with the input and axis that have that dimension.
+
+    Returns None if `shape` has no named size, or has one that no input has.
+    """
     places = {size: (spec.name, axis) for spec in inputs for axis, size in enumerate(spec.shape)}
     names = {size for size in shape if not isinstance(size, int)}
     if not names or not names <= places.keys():
@@ -175,18 +191,21 @@ def _sizes_among(
     return [size if isinstance(size, int) else places[size] for size in shape]
 
 
-class _Branch(dict[str, Any]):
-    """A container that the names spell out, unlike a dict that is the `value` of one input."""
+class _Container(dict[str, Any]):
+    """Collects the inputs that share a dotted prefix, as distinct from a constant dict."""
 
 
-def _assembled(item: Any, name: str, annotation: Any) -> Any:
-    """Numbered parts make a list and named ones a dict, unless the annotation says otherwise."""
-    if not isinstance(item, _Branch):
+def _build_container(item: Any, name: str, annotation: Any) -> Any:
+    """Turn a `_Container` into the list, tuple, dict or dataclass that the method expects.
+
+    Numbered items make a list and named items a dict, unless the annotation names another type.
+    """
+    if not isinstance(item, _Container):
         return item
     options = typing.get_args(annotation) if "None" in str(annotation) else ()
     kind = next((each for each in (annotation, *options) if _is_record(each)), None)
     parts = {
-        key: _assembled(each, f"{name}.{key}", None if kind else annotation)
+        key: _build_container(each, f"{name}.{key}", None if kind else annotation)
         for key, each in item.items()
     }
     if not all(key.isdecimal() for key in parts):
@@ -211,9 +230,9 @@ def _is_record(annotation: Any) -> bool:
 
 
 def _callable_names(module: Any) -> list[str]:
-    """Its own methods and submodules, without those that every module has."""
+    """Return the module's public methods and submodules, except those inherited from nn.Module."""
     kinds = takewhile(lambda kind: kind is not torch.nn.Module, type(module).__mro__)
-    own = [n for kind in kinds for n, each in vars(kind).items() if inspect.isfunction(each)]
+    methods = [n for kind in kinds for n, each in vars(kind).items() if inspect.isfunction(each)]
     children = dict(module.named_children()) if isinstance(module, torch.nn.Module) else {}
-    public = (name for name in own if not name.startswith("_"))
+    public = (name for name in methods if not name.startswith("_"))
     return list(dict.fromkeys(["forward", *children, *public]))

@@ -1,4 +1,4 @@
-"""Between torch's tensors and numpy's arrays."""
+"""Converts between torch tensors and numpy arrays."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trtbuild.errors import ModelError
 
 
 def to_torch(array: Array) -> Any:
-    """Always a copy: a model may write to its input."""
+    """Copy an array into a tensor. The copy matters, since a model may modify its input."""
     if array.dtype == "bfloat16":
         return torch.tensor(array.astype(np.float32)).bfloat16()
     return torch.tensor(array)

@@ -1,4 +1,4 @@
-"""A buffer that is `state` becomes an input, and its next value an output."""
+"""Turns each buffer that the recipe lists under `state` into an input and an output."""
 
 from __future__ import annotations
 
@@ -15,17 +15,23 @@ from trtbuild.frontends.torch.calling.outputs import leaves
 
 @dataclass(frozen=True)
 class StateBuffer:
+    """Refers to a tensor on the model that carries state from one call to the next."""
+
     name: str
-    """A dotted path, which may end inside a list, a tuple or a dict: `lstm.hidden.0`."""
+    """The buffer's dotted path. It may end inside a list, tuple or dict, as `lstm.hidden.0`
+    does."""
     output: str
 
     def release(self, model: Any) -> Any:
-        """Return its value and leave a plain attribute, which the exporters let a model assign."""
+        """Replace the buffer with a plain attribute, and return its value.
+
+        The exporters let a model assign to a plain attribute, but not to a registered buffer.
+        """
         *outer, last = self.name.split(".")
         owner = _at(model, outer)
         if isinstance(owner, torch.jit.ScriptModule):
             raise RecipeError(
-                f"`{self.name}` is inside a TorchScript module, where nothing can feed it",
+                f"`{self.name}` is inside a TorchScript module, so it cannot be made an input",
                 fix="build from the model's Python class, or an ONNX file that takes the state",
                 key=("state", self.name),
             )
@@ -41,13 +47,15 @@ class StateBuffer:
     def take(self, model: Any) -> Any:
         if not torch.is_tensor(value := _at(model, self.name.split("."))):
             raise ModelError(
-                f"after a call, `{self.name}` is a {type(value).__name__} and no tensor",
+                f"after a call, `{self.name}` is a {type(value).__name__} and not a tensor",
+                fix="keep a tensor in it after every call, or remove it from `state`",
                 key=("state", self.name),
             )
         return value
 
 
 def find(model: Any, name: str, output: str, inputs: list[str]) -> StateBuffer:
+    """Return the state buffer called `name`, or raise RecipeError if the model has none."""
     if name not in (known := dict(candidates(model))):
         usual = [*inputs, *(path for path, value in known.items() if value is not None)]
         raise RecipeError(
@@ -59,13 +67,13 @@ def find(model: Any, name: str, output: str, inputs: list[str]) -> StateBuffer:
 
 
 def candidates(model: Any) -> Iterator[tuple[str, Any]]:
-    """Each tensor that a module holds, and each attribute that is None and may come to hold one."""
+    """Yield the path and value of each attribute that could hold state: a tensor, or None."""
     yield from model.named_buffers(remove_duplicate=False)
     for path, module in model.named_modules():
         is_script = isinstance(module, torch.jit.ScriptModule)
-        own = {} if is_script else vars(module) | vars(module).get(private.BUFFERS, {})
+        attributes = {} if is_script else vars(module) | vars(module).get(private.BUFFERS, {})
         frozen = {n: p for n, p in module.named_parameters(recurse=False) if not p.requires_grad}
-        for name, attribute in (own | frozen).items():
+        for name, attribute in (attributes | frozen).items():
             if name not in (private.PARAMETERS, private.BUFFERS, private.MODULES):
                 found = leaves(attribute, f"{path}.{name}".lstrip("."))
                 yield from ((n, v) for n, v in found if v is None or torch.is_tensor(v))
@@ -85,7 +93,11 @@ def _item(holder: Any, step: str) -> Any:
 
 
 def _with_item(holder: Any, path: list[str], value: Any) -> Any:
-    """Containers are copied, since the model may have returned the one that it holds."""
+    """Return `holder` with the item at `path` set to `value`.
+
+    Lists, tuples and dicts are copied, since the model may have returned the same container as an
+    output.
+    """
     step, *rest = path
     if rest:
         value = _with_item(inner := _item(holder, step), rest, value)

@@ -1,4 +1,4 @@
-"""Runs code that names a GPU, as in `.cuda()`, on the CPU, where a model is traced."""
+"""Redirects model code that asks for a GPU, as `.cuda()` does, to the CPU, where tracing runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Gives a torch model the same noise that `graph/random_ops.py` gives its graph in a check."""
+"""Replaces a torch model's random numbers with fixed ones, so that it can be compared with ONNX.
+
+The checks give the exported graph the same numbers, from `graph/random_ops.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A copy of a model on the GPU, which gives the reference sooner than the CPU does."""
+"""Runs a copy of a large model on the GPU, to compute the reference outputs faster."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from trtbuild.data import Arrays
 from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation, inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy
 
-_FEWEST_PARAMETERS = 5_000_000  # a smaller model is done on the CPU before CUDA has started
-_SAME = 1e-4  # a tenth of the export's tolerance
+_FEWEST_PARAMETERS = 5_000_000  # A smaller model finishes on the CPU before CUDA starts.
+_TOLERANCE = 1e-4  # This is a tenth of the export's tolerance.
 
 
 def is_worth_it(module: Any) -> bool:
@@ -29,7 +29,8 @@ def is_worth_it(module: Any) -> bool:
 def agrees(actual: Arrays, expected: Arrays) -> bool:
     return all(
         actual[name].shape == values.shape
-        and relative_error(*(np.nan_to_num(a.astype("f4")) for a in (actual[name], values))) < _SAME
+        and relative_error(*(np.nan_to_num(a.astype("f4")) for a in (actual[name], values)))
+        < _TOLERANCE
         for name, values in expected.items()
     )
 
@@ -37,7 +38,7 @@ def agrees(actual: Arrays, expected: Arrays) -> bool:
 class GpuCopy:
     def __init__(self, module: Any, invocation: Invocation, index: int) -> None:
         self.device = torch.device("cuda", index)
-        # With its weights already in the memo, deepcopy makes no second copy of them on the host.
+        # Passing the GPU weights as deepcopy's memo avoids a second copy of them in host memory.
         moved = {id(each): each.to(self.device) for each in module.buffers()}
         for each in module.parameters():
             moved[id(each)] = torch.nn.Parameter(each.to(self.device), each.requires_grad)
@@ -57,11 +58,11 @@ class GpuCopy:
 
 @contextmanager
 def _in_true_fp32() -> Iterator[None]:
-    """By default cuDNN and the fused attention kernels round their operands to TF32."""
-    products = torch.get_float32_matmul_precision()
+    """Turn off TF32, which cuDNN and the fused attention kernels use by default."""
+    previous = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
         with torch.backends.cudnn.flags(True, allow_tf32=False), sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        torch.set_float32_matmul_precision(products)
+        torch.set_float32_matmul_precision(previous)

@@ -1,7 +1,7 @@
-"""Refuses a model whose result depends on its earlier calls, unless the recipe says how.
+"""Rejects a model whose outputs depend on earlier calls, unless the recipe declares that `state`.
 
-An attribute is state if calls keep changing it and the result depends on it. So a table that is
-filled once is no state, nor is a count of calls that nothing reads.
+An attribute counts as state if calls keep changing it and the outputs depend on it. So a lookup
+table that is filled once is not state, and neither is a call counter that nothing reads.
 """
 
 from __future__ import annotations
@@ -24,13 +24,14 @@ from trtbuild.frontends.torch.calling.adapter import Adapter
 from trtbuild.frontends.torch.calling.outputs import leaves
 from trtbuild.tracking import usercode
 
-_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
-_LARGEST_PARAMETER = 1 << 16  # elements; a frozen one of this size may serve as a buffer
-_LATER = (1, 2, 100, 1_000_000)  # calls, by which a counter is moved on
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+# A frozen parameter with up to this many elements may be used as a buffer.
+_LARGEST_PARAMETER = 1 << 16
+_COUNTER_STEPS = (1, 2, 100, 1_000_000)  # A counter is advanced by each of these amounts.
 
 
 def refuse(adapter: Adapter, run: Callable[[Arrays], Arrays], samples: Sequence[Arrays]) -> None:
-    """`samples` are two that differ in their values, and not in their shapes."""
+    """Raise ModelError if the model keeps state. `samples` are two inputs of the same shape."""
     model, (one, other) = adapter.wrapped_model, samples
     with adapter.in_initial_state():
         start = _snapshot(model)
@@ -39,34 +40,44 @@ def refuse(adapter: Adapter, run: Callable[[Arrays], Arrays], samples: Sequence[
         if not (written := _changed(start, after_one)) and not adapter.has_scripts:
             return
         run(other)
-        moving = _changed(after_one, _snapshot(model))
+        changing = _changed(after_one, _snapshot(model))
         is_repeatable = _agree(first, run(one))
-        if written:  # what the first call stores for good is state if it comes from the data
-            _put_back(model, start, written + moving)
+        if written:  # A value that only the first call stores is state if it depends on the data.
+            _restore(model, start, written + changing)
             adapter.remove_new_hooks()
             run(other)
-            moving += _changed(after_one, _snapshot(model))
-        found = [path for path in dict.fromkeys(moving) if _matters(model, path, lambda: run(one))]
+            changing += _changed(after_one, _snapshot(model))
+        found = [
+            path
+            for path in dict.fromkeys(changing)
+            if _affects_outputs(model, path, lambda: run(one))
+        ]
         if found or not is_repeatable:
-            raise _refusal(found or moving or _set_by_scripts(model), start | after_one)
+            raise _hidden_state_error(
+                found or changing or _set_by_scripts(model), start | after_one
+            )
 
 
 def _attributes(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Those of every module, and of the user's own objects that a module holds."""
+    """Yield the path, containing dict and name of each attribute that could hold state.
+
+    This covers every module, and the objects of user-defined classes that a module holds.
+    """
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
-        own, prefix = vars(module), f"{path}." if path else ""
-        for holder in (own, own[private.BUFFERS], own[private.PARAMETERS]):
+        members, prefix = vars(module), f"{path}." if path else ""
+        for holder in (members, members[private.BUFFERS], members[private.PARAMETERS]):
             for name, value in list(holder.items()):
                 is_weight = isinstance(value, torch.nn.Parameter) and (
                     value.requires_grad or value.numel() > _LARGEST_PARAMETER
                 )
-                if name in _TORCHS_OWN or is_weight:
+                if name in _MODULE_INTERNALS or is_weight:
                     continue
                 yield prefix + name, holder, name
-                for inner in vars(value) if _is_users_object(value) else ():
-                    yield f"{prefix}{name}.{inner}", vars(value), inner
+                if _is_users_object(value):
+                    for inner in vars(value):
+                        yield f"{prefix}{name}.{inner}", vars(value), inner
 
 
 def _is_users_object(value: Any) -> bool:
@@ -113,7 +124,7 @@ def _is_same(one: Any, other: Any) -> bool:
     return one is other or one == other if isinstance(one, int | float | str) else True
 
 
-def _put_back(model: Any, values: dict[str, Any], paths: Sequence[str]) -> None:
+def _restore(model: Any, values: dict[str, Any], paths: Sequence[str]) -> None:
     for path, holder, name in list(_attributes(model)):
         if path in paths and path in values:
             holder[name] = _mapped(values[path], _copy)
@@ -121,24 +132,29 @@ def _put_back(model: Any, values: dict[str, Any], paths: Sequence[str]) -> None:
             del holder[name]
 
 
-def _matters(model: Any, path: str, run: Callable[[], Arrays]) -> bool:
-    """Other values are put in, since a delay line or a counter may take long to show itself."""
+def _affects_outputs(model: Any, path: str, run: Callable[[], Arrays]) -> bool:
+    """Return whether changing the attribute at `path` changes the outputs.
+
+    The value is changed directly, since a delay line or a counter may need many calls to have an
+    effect.
+    """
     before = _snapshot(model)
     expected = run()
     touched = [path, *_changed(before, _snapshot(model))]
+    steps = _COUNTER_STEPS if isinstance(before.get(path), int) else _COUNTER_STEPS[:1]
     try:
-        for calls in _LATER if isinstance(before.get(path), int) else _LATER[:1]:
-            other = _mapped(before.get(path), lambda value, n=calls: _shifted(value, n))  # type: ignore[misc]
-            _put_back(model, before | {path: other}, touched)
+        for calls in steps:
+            other = _mapped(before.get(path), lambda value, n=calls: _perturbed(value, n))  # type: ignore[misc]
+            _restore(model, before | {path: other}, touched)
             with suppress(RunFailed):
                 if not _agree(expected, run()):
                     return True
         return False
     finally:
-        _put_back(model, before, touched)
+        _restore(model, before, touched)
 
 
-def _shifted(value: Any, amount: int) -> Any:
+def _perturbed(value: Any, amount: int) -> Any:
     if torch.is_tensor(value) and value.is_floating_point():
         return value + torch.arange(1, value.numel() + 1).sin().reshape(value.shape).to(value)
     if isinstance(value, bool) or (torch.is_tensor(value) and value.dtype == torch.bool):
@@ -148,7 +164,7 @@ def _shifted(value: Any, amount: int) -> Any:
 
 
 def _agree(one: Arrays, other: Arrays) -> bool:
-    """TorchScript fuses ops after its first calls, which changes the last bits."""
+    """Compare outputs with a small tolerance, since TorchScript fuses ops after its first calls."""
 
     def is_close(a: Any, b: Any) -> bool:
         a, b = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (a, b))
@@ -158,12 +174,13 @@ def _agree(one: Arrays, other: Arrays) -> bool:
 
 
 def _set_by_scripts(model: Any) -> list[str]:
+    """Return the names of the attributes that the model's TorchScript code assigns to."""
     scripts = (each for each in model.modules() if isinstance(each, torch.jit.ScriptModule))
     code = "".join(str(getattr(each, "graph", "")) for each in scripts)
     return list(dict.fromkeys(re.findall(r'prim::SetAttr\[name="(\w+)"', code)))
 
 
-def _refusal(paths: Sequence[str], values: dict[str, Any]) -> ModelError:
+def _hidden_state_error(paths: Sequence[str], values: dict[str, Any]) -> ModelError:
     paths = list(dict.fromkeys(paths))
     parts = [part for path in paths for part in leaves(values.get(path), path)]
     tensors = [name for name, value in parts if torch.is_tensor(value)]

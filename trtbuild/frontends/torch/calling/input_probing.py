@@ -1,4 +1,4 @@
-"""The inputs and the sizes of a model that has no recipe yet, found by calling it."""
+"""Guesses a model's inputs and size ranges for `trtbuild init`, by calling it on trial inputs."""
 
 from __future__ import annotations
 
@@ -27,27 +27,30 @@ _USUAL = {"batch": [4], "height": _SIDES, "width": _SIDES, "samples": [16000], "
 _LENGTHS = (128, 64, 32, 16, 256, 1024)
 _SHRINKING, _GROWING = (8, 4, 2), (4, 2)
 _MOST_CALLS = 200
-_SPATIAL_STEP = 32  # most convolutional networks halve an image five times
+_SPATIAL_STEP = 32  # Most convolutional networks halve an image five times.
 Sizes = dict[str, int]
 
 
 def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
-    """A recipe's `inputs`, where the model's library does not know them; a profile; all inputs."""
+    """Return a recipe's `inputs` section, one profile, and the specs of all the model's inputs.
+
+    The `inputs` section is empty if the model's library already knows the inputs.
+    """
     with load_model(settings) as model:
         module = model.module_to_build
         known = module.inputs if isinstance(module, saved_models.SavedProgram) else model.hints
-        choices = [known] if known else itertools.product(*_forms(module))
+        choices = [known] if known else itertools.product(*_candidate_specs(module))
         calls = ((inputs, sizes) for inputs in choices for sizes in _usual_sizes(inputs))
         for inputs, sizes in itertools.islice(calls, _MOST_CALLS):
-            if (runs := _trial(model, inputs))(sizes):
+            if (runs := _make_trial(model, inputs))(sizes):
                 profile = {name: _span(name, sizes, runs) for name in sizes}
                 specs = {spec.name: spec for spec in inputs}
                 more = {
-                    each.example.name: each.beside(specs[each.main])
+                    each.example.name: each.spec_for(specs[each.main])
                     for each in model.companions
                     if each.main in specs
                 }
-                described = {} if known else dict(map(_described, inputs))
+                described = {} if known else dict(map(_recipe_entry, inputs))
                 return described, profile, list((specs | more).values())
     raise RecipeError(
         f"no usual input fits the model, which takes {listed(parameters(module.forward))}",
@@ -56,19 +59,20 @@ def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], lis
     )
 
 
-def _forms(module: Any) -> Iterator[list[TensorSpec]]:
-    """For each argument that it needs, what the model's layers could take, in their order."""
+def _candidate_specs(module: Any) -> Iterator[list[TensorSpec]]:
+    """For each required argument, yield up to four input specs that suit the model's layers."""
     for name, parameter in parameters(module.forward).items():
         if parameter.default is not parameter.empty:
             continue
-        forms = [form for layer in module.modules() for form in _taken_by(layer)]
+        forms = [form for layer in module.modules() for form in _layer_inputs(layer)]
         if "mask" in name:
             forms = [{"shape": ("batch", "sequence"), "dtype": each} for each in ("bool", "int64")]
         specs = (TensorSpec(name=name, **{"dtype": "float32", **form}) for form in forms)
         yield list({str(spec): spec for spec in specs}.values())[:4]
 
 
-def _taken_by(layer: Any) -> Iterator[dict[str, Any]]:
+def _layer_inputs(layer: Any) -> Iterator[dict[str, Any]]:
+    """Yield the input shapes and dtypes that a standard torch layer accepts."""
     if isinstance(layer, nn.Embedding):
         yield {"shape": ("batch", "sequence"), "dtype": "int64", "range": (0, layer.num_embeddings)}
     elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
@@ -77,7 +81,8 @@ def _taken_by(layer: Any) -> Iterator[dict[str, Any]]:
         yield {"shape": ("batch", layer.in_channels, *axes)}
     elif isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
         width = layer.input_size if isinstance(layer, nn.RNNBase) else layer.embed_dim
-        yield {"shape": (*("batch", "sequence")[:: 1 if layer.batch_first else -1], width)}
+        leading = ("batch", "sequence") if layer.batch_first else ("sequence", "batch")
+        yield {"shape": (*leading, width)}
     elif isinstance(layer, nn.Linear):
         yield {"shape": ("batch", layer.in_features)}
         yield {"shape": ("batch", "sequence", layer.in_features)}
@@ -85,12 +90,13 @@ def _taken_by(layer: Any) -> Iterator[dict[str, Any]]:
 
 def _usual_sizes(inputs: Sequence[TensorSpec]) -> Iterator[Sizes]:
     names = dict.fromkeys(name for spec in inputs for name in spec.dimensions)
-    ladders = {name: _USUAL.get(name, _LENGTHS) for name in names}
-    for rung in range(max(map(len, ladders.values()), default=1)):
-        yield {name: ladder[rung % len(ladder)] for name, ladder in ladders.items()}
+    candidates = {name: _USUAL.get(name, _LENGTHS) for name in names}
+    for attempt in range(max(map(len, candidates.values()), default=1)):
+        yield {name: sizes[attempt % len(sizes)] for name, sizes in candidates.items()}
 
 
-def _trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
+def _make_trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
+    """Return a function that tells whether the model runs on these inputs at given sizes."""
     call = Invocation([spec.name for spec in inputs], convert=model.convert)
     adapter = Adapter(model.module_to_build, call)
     adapter.redirects_to_cpu = True
@@ -102,7 +108,7 @@ def _trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes]
         try:
             with adapter.in_initial_state(), logs.python_silenced(), torch.random.fork_rng([]):
                 adapter.named_outputs(*map(to_torch, arrays.values()))
-        except Exception:  # a model refuses its inputs with any kind of error
+        except Exception:  # A model can reject its inputs with any kind of error.
             return False
         return True
 
@@ -110,7 +116,7 @@ def _trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes]
 
 
 def _span(name: str, sizes: Sizes, runs: Callable[[Sizes], bool]) -> Any:
-    """The widest range around the usual size, of those tried, that the model takes."""
+    """Return a profile entry for one dimension: the widest tried range that the model accepts."""
     if name == "batch":
         return [1, 4, 8]
     usual, is_side = sizes[name], name in ("height", "width")
@@ -121,13 +127,14 @@ def _span(name: str, sizes: Sizes, runs: Callable[[Sizes], bool]) -> Any:
         return next((each for each in on_steps if runs(sizes | {name: each})), usual)
 
     low = first_running(usual - (usual - usual // by) // step * step for by in _SHRINKING)
-    high = first_running(usual * by for by in _GROWING[is_side:])
+    growth = _GROWING[1:] if is_side else _GROWING
+    high = first_running(usual * by for by in growth)
     if low == high:
         return usual
     return {"min": low, "opt": usual, "max": high, "step": step} if is_side else [low, usual, high]
 
 
-def _described(spec: TensorSpec) -> tuple[str, dict[str, Any]]:
+def _recipe_entry(spec: TensorSpec) -> tuple[str, dict[str, Any]]:
     keys = spec.model_dump(mode="json", include={"shape", "dtype", "range"}, exclude_none=True)
     if spec.range:
         keys["range"] = list(map(int, spec.range))

@@ -13,29 +13,36 @@ from trtbuild.recipe.schema.model import Outputs
 
 
 def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any]:
-    """A field with an input's name becomes `out_NAME`, since a plan cannot have two of a name."""
+    """Flatten a model's result into tensors by output name, as the recipe's `outputs` asks.
+
+    A field with the same name as an input becomes `out_NAME`, since a plan's names must be unique.
+    """
     tensors = {path: item for path, item in leaves(result) if torch.is_tensor(item)}
     if not tensors:
-        raise RecipeError("the model returns no tensor", key=("model",))
+        raise RecipeError(
+            "the model returns no tensor",
+            fix="return tensors, or name another method with `model.method`",
+            key=("model",),
+        )
     has_fields = _fields(result) is not None
     if isinstance(wanted, dict):
         return _renamed(tensors, wanted, has_fields=has_fields)
     if has_fields:
-        picked = {path for n, name in enumerate(wanted) for path in _under(name, tensors, n)}
+        picked = {path for n, name in enumerate(wanted) for path in _paths_under(name, tensors, n)}
         kept = (path for path in tensors if path in picked or not wanted)
         return {f"out_{path}" if path in inputs else path: tensors[path] for path in kept}
     if wanted and len(wanted) != len(tensors):
         first = f"{{{next(iter(tensors)) or 'output'}: {wanted[0]}}}"
         raise RecipeError(
             f"the model returns {len(tensors)} tensor(s); `outputs` names {len(wanted)}",
-            fix=f"give each of them a name, or pick some by their place: `outputs: {first}`",
+            fix=f"give each of them a name, or pick some by their position: `outputs: {first}`",
             key=("outputs",),
         )
     return dict(zip(wanted or map(_default_name, tensors), tensors.values(), strict=True))
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """All that a result holds, by dotted path."""
+    """Yield the dotted path and value of each item inside nested containers and dataclasses."""
     fields = _fields(value)
     if fields is None and isinstance(value, tuple | list):
         fields = dict(enumerate(value))
@@ -61,19 +68,22 @@ def _default_name(path: str) -> str:
 def _renamed(
     tensors: dict[str, Any], wanted: dict[str, str], *, has_fields: bool
 ) -> dict[str, Any]:
-    """An item of a tuple goes by its place or by its default name: `1` or `output_1`."""
+    """Pick and rename outputs.
+
+    A tuple's item is named by its index or default name, such as `1` or `output_1`.
+    """
     if not has_fields:
         tensors = {_default_name(path): each for path, each in tensors.items()}
     outputs = {}
     for key, new in wanted.items():
         old = _default_name(key) if not has_fields and key[:1].isdecimal() else key
-        for path in _under(old, tensors, key):
+        for path in _paths_under(old, tensors, key):
             outputs[new + path.removeprefix(old)] = tensors[path]
     return outputs
 
 
-def _under(name: str, tensors: dict[str, Any], key: int | str) -> list[str]:
-    """The paths of a field's tensors: one, or all that are nested in it."""
+def _paths_under(name: str, tensors: dict[str, Any], key: int | str) -> list[str]:
+    """Return the path of the tensor called `name`, or the paths of all tensors nested in it."""
     if found := [path for path in tensors if f"{path}.".startswith(f"{name}.")]:
         return found
     raise RecipeError(

@@ -1,4 +1,4 @@
-"""Works out a torch model's inputs and its call, from the recipe and what its library knows."""
+"""Works out a torch model's inputs and how to call it, from the recipe and the model's library."""
 
 from __future__ import annotations
 
@@ -23,48 +23,52 @@ from trtbuild.records.graph import TensorSpec
 def of(
     module: Any, model: LoadedModel, settings: SourceSettings
 ) -> tuple[list[TensorSpec], Invocation]:
+    """Return the specs of the plan's inputs, and the description of how to call the model."""
     method = settings.model.method
-    takes = arguments.parameters(arguments.find_method(module, method))
+    parameters = arguments.parameters(arguments.find_method(module, method))
     hints = {spec.name: spec for spec in (*model.hints, *model.optional)}
     constants = {name: each for name, each in settings.inputs.items() if each.is_constant}
     listed = {name: each for name, each in settings.inputs.items() if name not in constants}
-    held = [
+    state_buffers = [
         buffers.find(module, name, output, [*listed])
         for name, output in settings.state.items()
-        if not (name.partition(".")[0] in takes and name in (*listed, *hints))
+        if not (name.partition(".")[0] in parameters and name in (*listed, *hints))
         and not (name in listed and name not in dict(buffers.candidates(module)))
     ]
-    described = {each.name: listed.pop(each.name, Input()) for each in held}
+    described = {each.name: listed.pop(each.name, Input()) for each in state_buffers}
     if isinstance(module, saved_models.SavedProgram):
         inputs = refine([spec for spec in module.inputs if spec.name not in constants], listed)
     else:
-        given = _given(listed, model)
+        given = _with_default_inputs(listed, model)
         for each in model.companions:
             if each.main in given and each.main not in constants:
                 main = complete(each.main, given[each.main], hints.get(each.main))
-                hints[each.example.name] = each.beside(main)
+                hints[each.example.name] = each.spec_for(main)
                 given.setdefault(each.example.name, Input())
         inputs = [
             complete(n, each, hints.get(n)) for n, each in given.items() if n not in constants
         ]
     _refuse_longer_sequences(inputs, model.longest_sequence, settings.profiles)
-    inputs += [_as_input(each.name, each.release(module), described[each.name]) for each in held]
+    inputs += [
+        _buffer_spec(each.name, each.release(module), described[each.name])
+        for each in state_buffers
+    ]
     invocation = Invocation(
         inputs=[spec.name for spec in inputs],
         outputs=settings.outputs,
         method=method,
         constants={
-            name: arguments.constant(name, each, takes.get(name), hints.get(name), inputs)
+            name: arguments.constant(name, each, parameters.get(name), hints.get(name), inputs)
             for name, each in constants.items()
         },
-        buffers=held,
+        buffers=state_buffers,
         convert=model.convert,
     )
     return with_state(inputs, settings.state), invocation
 
 
-def _given(listed: dict[str, Input], model: LoadedModel) -> dict[str, Input]:
-    """A recipe that lists only optional inputs and companions adds them to the usual ones."""
+def _with_default_inputs(listed: dict[str, Input], model: LoadedModel) -> dict[str, Input]:
+    """Add the model's default inputs, if the recipe lists only optional or companion inputs."""
     additions = {spec.name for spec in (*model.optional, *(c.example for c in model.companions))}
     if listed.keys() <= additions:
         return {spec.name: Input() for spec in model.hints} | listed
@@ -90,8 +94,11 @@ def _refuse_longer_sequences(
             )
 
 
-def _as_input(name: str, value: Any, given: Input) -> TensorSpec:
-    """A buffer has the shape and the first value that the model gave it, unless the recipe says."""
+def _buffer_spec(name: str, value: Any, given: Input) -> TensorSpec:
+    """Return the input spec of a state buffer.
+
+    The shape and initial value come from the model, unless the recipe overrides them.
+    """
     if not torch.is_tensor(value):
         if given.shape is None:
             raise RecipeError(

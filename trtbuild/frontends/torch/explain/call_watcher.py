@@ -1,4 +1,4 @@
-"""Follows a model's calls into torch, with the module and the line that each comes from."""
+"""Intercepts a model's calls to torch functions, and finds the module and line of each call."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ CONVERSIONS = frozenset(
     """__array__ __bool__ __complex__ __contains__ __dlpack__ __float__ __index__ __int__ allclose
     equal is_nonzero item numpy tolist""".split()
 )
-"""The calls that give Python a value from a tensor's contents."""
-_PRODUCTS = frozenset(
+"""The methods that turn a tensor's contents into a Python value."""
+_MATMULS_AND_CONVOLUTIONS = frozenset(
     """__matmul__ addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     einsum linear matmul mm""".split()
 )
-_JITTER = 1e-6  # about what the order of a long fp32 sum changes
+_PERTURBATION = 1e-6  # Reordering a long fp32 sum changes it by about this much.
 _DISPATCH = {
     torch.overrides.__file__,
     private.tensor_methods.__file__,
@@ -46,6 +46,8 @@ _DISPATCH = {
 
 @dataclass(frozen=True)
 class TorchCall:
+    """Describes one call of a torch function by the model."""
+
     name: str
     arguments: list[Any]
     """Positional and keyword arguments, with lists flattened."""
@@ -54,11 +56,14 @@ class TorchCall:
     modules: dict[int, str]
 
     @property
-    def is_torchs_own(self) -> bool:
+    def is_from_torch(self) -> bool:
         return self.caller.f_code.co_filename.startswith(_INSIDE_TORCH)
 
     def origin(self) -> Origin:
-        """Valid only while the call is being observed."""
+        """Return the module and source line that made the call.
+
+        This reads the live stack, so it works only while the call is being observed.
+        """
         frames = [self.caller]
         while frames[-1].f_back and not isinstance(frames[-1].f_locals.get("self"), Adapter):
             frames.append(frames[-1].f_back)
@@ -70,7 +75,10 @@ class TorchCall:
 
 
 class WithContext(torch.nn.Module):
-    """For a tracer: the model with `context` entered inside it, where its modes come first."""
+    """Wraps a model so that forward() runs inside `context`.
+
+    A torch function mode that is entered there sees each call before the tracer's modes do.
+    """
 
     def __init__(self, adapter: Adapter, context: Callable[..., Any]) -> None:
         super().__init__()
@@ -87,6 +95,8 @@ class WithContext(torch.nn.Module):
 
 
 class CallObserver(TorchFunctionMode):
+    """Passes each torch call to `observe`, after running it."""
+
     def __init__(self, adapter: Adapter, observe: Callable[[TorchCall], None]) -> None:
         super().__init__()
         self.modules = module_paths(adapter)
@@ -102,11 +112,14 @@ class CallObserver(TorchFunctionMode):
 
 
 class ValueReplayer(TorchFunctionMode):
-    """Notes the Python values that a first run takes from tensors, and gives them to a second."""
+    """Records the Python values that a first run reads from tensors, and replays them later.
+
+    This lets torch.export, whose tensors hold no data, get past a call such as `.item()`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.answers: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
+        self.values: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
         self.is_first_run = True
 
     def __torch_function__(
@@ -114,14 +127,14 @@ class ValueReplayer(TorchFunctionMode):
     ) -> Any:
         if getattr(function, "__name__", "") not in CONVERSIONS:
             return function(*args, **kwargs or {})
-        answers = self.answers[function, caller().f_code, caller().f_lineno]
-        if self.is_first_run or not answers:
-            answers.append(function(*args, **kwargs or {}))
-        return answers[-1] if self.is_first_run else answers.popleft()
+        values = self.values[function, caller().f_code, caller().f_lineno]
+        if self.is_first_run or not values:
+            values.append(function(*args, **kwargs or {}))
+        return values[-1] if self.is_first_run else values.popleft()
 
 
 class RoundingPerturber(TorchFunctionMode):
-    """Changes the last digits of each product, as a runtime that sums in another order does."""
+    """Perturbs the result of each matmul and convolution, to imitate another summation order."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -131,12 +144,16 @@ class RoundingPerturber(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        return self.jittered(result) if getattr(function, "__name__", "") in _PRODUCTS else result
+        return (
+            self.perturbed(result)
+            if getattr(function, "__name__", "") in _MATMULS_AND_CONVOLUTIONS
+            else result
+        )
 
-    def jittered(self, tensor: Any) -> Any:
+    def perturbed(self, tensor: Any) -> Any:
         if not tensor.is_floating_point():
             return tensor
-        noise = _JITTER * torch.randn(tensor.shape, generator=self.generator)
+        noise = _PERTURBATION * torch.randn(tensor.shape, generator=self.generator)
         return (tensor * (1 + noise)).to(tensor.dtype)
 
 
@@ -145,7 +162,10 @@ def module_paths(adapter: Adapter) -> dict[int, str]:
 
 
 def keeping_every_frame() -> AbstractContextManager[Any]:
-    """torch.export keeps only the frames named `forward`, so a helper's lines would be lost."""
+    """Make torch.export record all of the model's stack frames.
+
+    By default it keeps only the frames named `forward`, which loses the lines of helper functions.
+    """
 
     def model_frames(_: Any, stack: StackSummary) -> StackSummary:
         inside = dropwhile(lambda frame: frame.name != "forward", stack)
@@ -155,6 +175,7 @@ def keeping_every_frame() -> AbstractContextManager[Any]:
 
 
 def caller() -> FrameType:
+    """Return the stack frame that made the current torch call, skipping the dispatch code."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename in _DISPATCH:
         frame = frame.f_back

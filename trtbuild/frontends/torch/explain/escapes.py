@@ -1,7 +1,8 @@
-"""Finds where a model's data or sizes escape into Python, which a trace records as constants.
+"""Finds the places where a tensor's data or size escapes into a Python value.
 
-Under TorchScript's tracer a size is a tensor too, so each escape is a call that can be observed,
-and the traced graph tells what its value came from.
+A trace records such a value as a constant, so the graph is wrong for other inputs. Under
+TorchScript's tracer a size is a tensor too. Each escape is therefore a call that can be observed,
+and the traced graph shows which inputs its value came from.
 """
 
 from __future__ import annotations
@@ -52,6 +53,8 @@ _ONLY_REPORTS = re.compile(r"print|(\w+\.)*(warn\w*|debug|info|error|log_\w+)")
 
 @dataclass(frozen=True)
 class EscapeSite:
+    """Identifies a line of the model that turns a tensor or a size into a Python value."""
+
     kind: str
     op: str
     origin: Origin
@@ -59,23 +62,27 @@ class EscapeSite:
 
 @dataclass
 class Escape:
+    """Records the Python values that one site produced, and what they depend on."""
+
     values: list[Any] = field(default_factory=list)
     data: set[str] = field(default_factory=set)
-    """The inputs whose contents it depends on."""
+    """The names of the inputs whose contents the value depends on."""
     follows_sizes: bool = False
-    """Whether it depends on the shape of an input, or on a shape tensor."""
+    """Whether the value depends on the shape of an input, or on a shape tensor."""
     bounds: set[int] = field(default_factory=set)
     """The numbers that a size is compared with."""
     has_stand_in: bool = False
-    """Whether it is an `int()` or `float()` through which torch.export can follow a size."""
+    """Whether the call is an `int()` or `float()` that `symbolic_builtins` keeps dynamic."""
 
 
 Escapes = dict[EscapeSite, Escape]
 
 
 def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ...]) -> Escapes:
+    """Trace the model with TorchScript, and return every escape that occurs."""
     escapes: Escapes = defaultdict(Escape)
-    contents: dict[int, str | None] = {}  # of each input; None for a shape tensor
+    # This maps each traced input to its name, or to None if it is a shape tensor.
+    contents: dict[int, str | None] = {}
 
     def observe(call: TorchCall) -> None:
         if not (found := _escape(call)) or only_checks(call.caller):
@@ -86,7 +93,7 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         escape.has_stand_in = symbolic_builtins.is_converting()
         if kind == "padding":
             escape.data.add("lengths")
-        elif kind != "rank" and not _knows_the_tracer(call.caller):
+        elif kind != "rank" and not _tests_is_tracing(call.caller):
             by_content = call.name in CONVERSIONS
             for tensor in filter(torch.is_tensor, call.arguments[: None if by_content else 1]):
                 _trace_back(private.traced_value(tensor), by_content, contents, escape)
@@ -101,11 +108,13 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
     with adapter.in_initial_state():
         copies = tuple(tensor.clone() for tensor in example)
         torch.jit.trace(WithContext(adapter, watching), copies, check_trace=False)
-    lengths = {site.origin for site in escapes if site.op == "len()"}  # each calls __index__ too
+    # `len()` also calls `__index__`, which must not be reported a second time.
+    lengths = {site.origin for site in escapes if site.op == "len()"}
     return {s: e for s, e in escapes.items() if s.op != _INDEX or s.origin not in lengths}
 
 
 def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
+    """Return a blocker for each escape whose value depends on the contents of an input."""
     return [
         _blocker(site, DATA[site.kind], escape.data)
         for site, escape in escapes.items()
@@ -114,14 +123,16 @@ def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
 
 
 def on_sizes(
-    escapes: Escapes, moved: Iterable[tuple[str, Escapes]], deciding: Container[Origin]
+    escapes: Escapes, resized: Iterable[tuple[str, Escapes]], deciding: Container[Origin]
 ) -> list[Blocker]:
-    """The escapes whose values change when a dimension does.
+    """Return a blocker for each escape whose value changes when a dimension does.
 
-    A stand-in keeps a size dynamic, unless its line is one of those `deciding` by that size.
+    `resized` holds the escapes from runs with one dimension changed. A call that
+    `symbolic_builtins` keeps dynamic is reported only if its line is in `deciding`, the lines that
+    need a concrete size.
     """
     dimensions = defaultdict(set)
-    for dimension, others in moved:
+    for dimension, others in resized:
         for site, escape in escapes.items():
             pairs = zip(escape.values, others.get(site, Escape()).values, strict=False)
             is_followed = escape.has_stand_in and site.origin not in deciding
@@ -130,8 +141,8 @@ def on_sizes(
     return [size_blocker(s, dimensions[s]) for s in escapes if s in dimensions]
 
 
-def turning_points(escapes: Escapes) -> set[int]:
-    """A branch on a size may go the other way at, or just past, a number in its condition."""
+def branch_thresholds(escapes: Escapes) -> set[int]:
+    """Return the sizes at which a branch may flip: n and n + 1, for each n in its condition."""
     bounds = {n for site, each in escapes.items() if site.kind == "branch" for n in each.bounds}
     return {n + past for n in bounds for past in (0, 1)}
 
@@ -147,11 +158,11 @@ def _blocker(site: EscapeSite, advice: tuple[str, str], names: Iterable[str]) ->
 
 
 def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
-    """Its kind, its name in a report, and the value that Python got."""
+    """Return a call's kind of escape, its name for the report, and its value, or else None."""
     pads = call.name == private.pad_packed_sequence.__name__
     if pads and call.caller.f_locals.get("total_length") is None:
         return "padding", "pad_packed_sequence", None
-    if call.is_torchs_own or not call.arguments or not torch.is_tensor(call.arguments[0]):
+    if call.is_from_torch or not call.arguments or not torch.is_tensor(call.arguments[0]):
         return None
     if call.name in CONVERSIONS:
         return *_SPELLINGS.get(call.name, ("number", f".{call.name}()")), repr(call.result)
@@ -164,13 +175,16 @@ def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
     return None
 
 
-def _knows_the_tracer(frame: FrameType) -> bool:
-    """A line that asks whether it is traced has chosen the side that holds for every input."""
+def _tests_is_tracing(frame: FrameType) -> bool:
+    """Return whether the line calls `is_tracing()`, and so was written to be safe to trace."""
     return "is_tracing()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
 
 
 def _unbinds_columns(call: TorchCall) -> bool:
-    """Data decides how many rows a selection has, and never how many columns."""
+    """Return whether the call splits a tensor into columns.
+
+    Data can decide how many rows a selection has, but never how many columns.
+    """
     return (
         call.name == "unbind" and call.arguments[1:] in ([1], [-1]) and call.arguments[0].dim() > 1
     )
@@ -179,7 +193,10 @@ def _unbinds_columns(call: TorchCall) -> bool:
 def _trace_back(
     start: Any, by_content: bool, contents: dict[int, str | None], escape: Escape
 ) -> None:
-    """Walk from a value to the inputs, noting whether contents matter on the way or only shapes."""
+    """Walk the traced graph from a value back to the inputs, and record them in `escape`.
+
+    `by_content` says whether the value depends on a tensor's contents, or only on its shape.
+    """
     stack, seen = [(start, by_content)], set()
     while stack:
         value, by_content = stack.pop()
@@ -214,23 +231,24 @@ def _is_mask(value: Any) -> bool:
 
 
 def only_checks(frame: FrameType) -> bool:
-    """Whether the statement at a frame can do nothing but raise or print."""
+    """Return whether the statement at `frame` can only raise or log, as an assert does."""
     linecache.checkcache(file := frame.f_code.co_filename)
     statements = _statements("".join(linecache.getlines(file)))
     around = [s for s in statements if s.lineno <= frame.f_lineno <= (s.end_lineno or 0)]
-    return bool(around) and _is_inert(around[-1])
+    return bool(around) and _only_raises_or_logs(around[-1])
 
 
 @lru_cache(maxsize=16)
 def _statements(source: str) -> list[ast.stmt]:
-    """The outer ones first."""
+    """Return all the statements in Python source code, outer ones first."""
     return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
 
 
-def _is_inert(statement: ast.stmt) -> bool:
+def _only_raises_or_logs(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If):
         return all(
-            any(isinstance(each, ast.Raise) for each in side) or all(map(_is_inert, side))
+            any(isinstance(each, ast.Raise) for each in side)
+            or all(map(_only_raises_or_logs, side))
             for side in (statement.body, statement.orelse)
         )
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):

@@ -1,7 +1,7 @@
-"""Finds the first tensor of a torch model that its export gets wrong.
+"""Finds the first intermediate tensor of a torch model that its export gets wrong.
 
-The exporters rename and fuse, so tensors are matched by value. The search walks back from the worst
-output for as long as some operand has no twin in the graph either.
+The exporters rename and fuse ops, so tensors are matched by value. The search starts at the worst
+output, and moves back to an operand for as long as one has no match in the graph either.
 """
 
 from __future__ import annotations
@@ -27,12 +27,14 @@ from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.records.graph import Origin
 
-_MOST_ELEMENTS = 1 << 27  # of all tensors together, each of which is held twice
+_MOST_ELEMENTS = 1 << 27  # This limits the total over all tensors, each of which is stored twice.
 _CLOSE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class _Step:
+    """Records the result of one torch call, and the earlier steps that it read."""
+
     op: str
     origin: Origin
     values: Array
@@ -43,7 +45,7 @@ class _Step:
 class _Run:
     steps: list[_Step]
     outputs: list[_Step]
-    """The step that makes each output."""
+    """The step that produced each of the model's outputs."""
 
 
 def first_mismatch(
@@ -56,11 +58,11 @@ def first_mismatch(
         return None
 
     def error(step: _Step) -> float:
-        """Against the closest tensor of the graph."""
+        """Return the relative error between a step's result and the closest tensor of the graph."""
         arrays = (step.values, *by_size[step.values.size])
-        twins = (np.nan_to_num(each.ravel(), posinf=1e30, neginf=-1e30) for each in arrays)
-        expected = next(twins)
-        return min((relative_error(twin, expected) for twin in twins), default=np.inf)
+        flat = (np.nan_to_num(each.ravel(), posinf=1e30, neginf=-1e30) for each in arrays)
+        expected = next(flat)
+        return min((relative_error(other, expected) for other in flat), default=np.inf)
 
     trail: list[_Step] = []
     candidates = sorted(run.outputs, key=error, reverse=True)
@@ -70,7 +72,7 @@ def first_mismatch(
     if not trail:
         return None
     first = trail[-1]
-    if _attends_otherwise_when_traced(adapter, tensors, run.outputs):
+    if _attention_differs_when_traced(adapter, tensors, run.outputs):
         return Blocker(
             "attention",
             "transformers drops a mask that has no padding unless it is traced, and this model's "
@@ -78,33 +80,33 @@ def first_mismatch(
             "add `args: {attn_implementation: eager}` under `model`, which always uses the mask",
             first.origin,
         )
-    # A step that the exporter fused into its reader has no twin, so the reader may be at fault.
-    return _amplifying(adapter, tensors, run, trail[-2:]) or Blocker(
+    # A step that was fused into its consumer has no match, so the consumer is a suspect too.
+    return _unstable_step(adapter, tensors, run, trail[-2:]) or Blocker(
         first.op,
         f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
-        f"{export.exporter} exporter's graph holds its operands, and nothing like the result",
+        f"{export.exporter} exporter's graph computes its operands correctly, but not the result",
         "write this step with other functions",
         first.origin,
     )
 
 
-def _amplifying(
+def _unstable_step(
     adapter: Adapter, tensors: tuple[Any, ...], run: _Run, suspects: list[_Step]
 ) -> Blocker | None:
-    """The earliest suspect that torch itself gets otherwise, given other rounding errors."""
+    """Return a blocker for the first suspect that is very sensitive to rounding in torch itself."""
     try:
-        with RoundingPerturber() as jittering:
-            again = _run(adapter, tuple(map(jittering.jittered, tensors)))
-    except Exception:  # a model may check that its inputs are whole numbers, or within a range
+        with RoundingPerturber() as perturber:
+            again = _run(adapter, tuple(map(perturber.perturbed, tensors)))
+    except Exception:  # A model may require inputs that are whole numbers, or within a range.
         return None
-    for step, twin in zip(run.steps, again.steps, strict=False):
-        if (step.op, step.values.shape) != (twin.op, twin.values.shape):
+    for step, other in zip(run.steps, again.steps, strict=False):
+        if (step.op, step.values.shape) != (other.op, other.values.shape):
             break
-        if step in suspects and (moved := relative_error(twin.values, step.values)) > _CLOSE:
+        if step in suspects and (change := relative_error(other.values, step.values)) > _CLOSE:
             return Blocker(
                 step.op,
-                f"the model amplifies rounding: torch's own result moves by {moved:.2g} here "
-                "when its inputs and products change by a millionth",
+                f"the model amplifies rounding: torch's own result moves by {change:.2g} here "
+                "when its inputs and matmul results change by a millionth",
                 "load trained weights, and give `data` or each input's true `range`; or keep only "
                 "the `outputs` that do not depend on this step",
                 step.origin,
@@ -112,7 +114,7 @@ def _amplifying(
     return None
 
 
-def _attends_otherwise_when_traced(
+def _attention_differs_when_traced(
     adapter: Adapter, tensors: tuple[Any, ...], outputs: list[_Step]
 ) -> bool:
     if not private.uses_fused_attention(adapter.wrapped_model):
@@ -124,9 +126,9 @@ def _attends_otherwise_when_traced(
 
 
 def _run(adapter: Adapter, tensors: tuple[Any, ...]) -> _Run:
-    """Every run draws the same noise."""
+    """Run the model and record every intermediate tensor. Each run uses the same random numbers."""
     steps: list[_Step] = []
-    made: dict[int, tuple[Any, _Step]] = {}  # holding each tensor keeps its id its own
+    made: dict[int, tuple[Any, _Step]] = {}  # Keeping each tensor alive stops its id being reused.
     elements = 0
 
     def observe(call: TorchCall) -> None:
@@ -147,7 +149,7 @@ def _run(adapter: Adapter, tensors: tuple[Any, ...]) -> _Run:
 
 
 def _graph_tensors(export: Export, inputs: Arrays) -> dict[int, list[Array]]:
-    """Every tensor of the graph at these inputs, by its number of elements."""
+    """Run the exported graph, and return all of its tensors, grouped by number of elements."""
     graph = emulated(skeleton.copy(export.graph))
     graph.outputs = [
         t for node in graph.nodes for t in node.outputs if walk.dtype_of(t) is not None

@@ -1,4 +1,4 @@
-"""Names every op that cannot reach a plan, where an exporter stops at the first."""
+"""Lists every op of a model that cannot be exported or built. An exporter stops at the first."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ from trtbuild.targets.target import Target
 
 
 def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list[Blocker]:
+    """Return a blocker for each op that has no ONNX translation, or that the target cannot run."""
     registry = private.onnx_registry()
-    replaying = ValueReplayer()  # takes the export past each branch on data
+    replaying = ValueReplayer()  # This gets the export past branches on data.
     model = WithContext(adapter, lambda *_: replaying)
     with adapter.in_initial_state():
         model(*(tensor.clone() for tensor in example))
@@ -48,14 +49,14 @@ def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list
 
 
 def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker | None:
-    """The call that the dynamo exporter was translating when it raised."""
+    """Return a blocker for the op that the dynamo exporter was translating when it raised."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     nodes = (each for frame in frames for each in frame.f_locals.values())
     node = next((n for n in nodes if isinstance(n, torch.fx.Node) and "val" in n.meta), None)
     if node is None or not isinstance(node.target, private.OpOverload):
         return untranslated(error.__cause__, inputs) if error.__cause__ else None
     op, trace = node.target.overloadpacket.__name__, SizeTrace(inputs)
-    with suppress(ValueError, AttributeError):  # the graph of a branch has other inputs
+    with suppress(ValueError, AttributeError):  # A branch's subgraph has different inputs.
         trace.start_from(node.graph)
     names = {
         name for each in node.all_input_nodes for name in trace.dimensions(each.meta.get("val"))
@@ -74,7 +75,7 @@ def _advice(node: Any, registry: Any, target: Target) -> tuple[str, str] | None:
     return causes.shaped_by_data("NonZero", target) if is_refused else None
 
 
-def _origin(notes: dict[str, Any]) -> Origin:
-    paths = [path for path, _ in notes.get("nn_module_stack", {}).values()]
-    line = source_line(notes.get("stack_trace") or "")
+def _origin(meta: dict[str, Any]) -> Origin:
+    paths = [path for path, _ in meta.get("nn_module_stack", {}).values()]
+    line = source_line(meta.get("stack_trace") or "")
     return Origin(module=module_path(paths[-1] if paths else ""), line=line)

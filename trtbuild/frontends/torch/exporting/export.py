@@ -1,4 +1,4 @@
-"""torch's two ONNX exporters, each giving a graph with the recipe's names."""
+"""Runs torch's two ONNX exporters, dynamo and TorchScript, and names the inputs and outputs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
-OPSET = 20  # the newest that TensorRT 10.3 documents
+OPSET = 20  # This is the newest opset that TensorRT 10.3 documents.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,11 @@ class ExportRequest:
 
     @property
     def axes(self) -> dict[str, dict[int, str]]:
-        """By a stand-in for each input's name, which the exporters' own tensors may have too."""
+        """The dynamic axes of each input, keyed by a placeholder name.
+
+        The real names are set after the export, since they could clash with the exporter's internal
+        tensor names.
+        """
         return {
             f"trtbuild_input_{index}": {i: s for i, s in enumerate(spec.shape) if type(s) is str}
             for index, spec in enumerate(self.inputs)
@@ -59,6 +63,7 @@ class ExportRequest:
 
 
 def export(exporter: str, request: ExportRequest, scratch: Path) -> Export:
+    """Export the model with the named exporter. Raises ModelError if that exporter fails."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "model.onnx")
         try:
@@ -66,10 +71,10 @@ def export(exporter: str, request: ExportRequest, scratch: Path) -> Export:
                 coverage = EXPORTERS[exporter](request, path)
         except TrtbuildError:
             raise
-        except Exception as error:  # an exporter raises whatever the traced code did
+        except Exception as error:  # An exporter passes on any error from the traced code.
             if blocker := unsupported.untranslated(error, request.inputs):
-                raise ExportBlocked(_gist(error), [blocker]) from error
-            raise ModelError(_gist(error)) from error
+                raise ExportBlocked(_root_cause(error), [blocker]) from error
+            raise ModelError(_root_cause(error)) from error
         skeleton = files.read(path)
     origins = {
         name: origin.model_copy(update={"module": module_path(origin.module)})
@@ -77,15 +82,17 @@ def export(exporter: str, request: ExportRequest, scratch: Path) -> Export:
     }
     graph = skeleton.to_graph()
     _name_interface(graph, request)
-    warnings = [
-        "the model branches on its sizes, and not every path is proved to be checked: " + doubt
-        for doubt in coverage.doubts[:1]
-    ]
+    warnings = []
+    if coverage.gaps:
+        warnings.append(
+            "the model branches on its sizes, and not every path is proved to be checked: "
+            f"{coverage.gaps[0]}"
+        )
     return Export(graph, origins, exporter, coverage.points, warnings)
 
 
 def _dynamo(request: ExportRequest, path: Path) -> PathCoverage:
-    axes, trace = request.axes, size_decisions.SizeTrace(request.inputs, is_whole=True)
+    axes, trace = request.axes, size_decisions.SizeTrace(request.inputs, is_complete=True)
     with (
         translating_layers(request.adapter),
         keeping_every_frame(),
@@ -106,32 +113,38 @@ def _dynamo(request: ExportRequest, path: Path) -> PathCoverage:
     optimize(program.model)
     program.save(path, external_data=True)
     for weight in (*weights, *program.model.graph.initializers.values()):
-        weight.const_value = None  # onnxscript's global rules keep the last graph that they saw
+        # Free the weights, since onnxscript's global rewrite rules keep the last graph alive.
+        weight.const_value = None
     trace.start_from(program.exported_program.graph)
     coverage = PathCoverage(request.profiles)
-    if not trace.constants():  # a frozen dimension is refused later, by name
+    if not trace.constants():  # A frozen dimension is reported by name later.
         coverage.cover(trace, partial(size_decisions.trace, request.adapter, request.inputs, ()))
     return coverage
 
 
 def _square_root(size: Any) -> Any:
-    """torch.export follows `math.sqrt` of a dynamic size, which the exporter cannot translate."""
+    """Translate `math.sqrt` of a dynamic size, for which the exporter has no translation."""
     return opset18.Sqrt(opset18.Cast(size, to=TensorProto.FLOAT))
 
 
 def _torchscript(request: ExportRequest, path: Path) -> PathCoverage:
     model, example = request.adapter, request.example
     escaped = escapes.watch(model, request.inputs, example)
-    if escapes.on_data(escaped, padding=False):  # even if all samples go the same way
-        raise ModelError("it would keep only what the sample's data led to")
+    # This applies even if all the samples take one path.
+    if escapes.on_data(escaped, padding=False):
+        raise ModelError(
+            "the model's control flow depends on its data, and a trace would keep only the "
+            "sample's path"
+        )
     with (
         model.in_initial_state(),
         translating_scripts(OPSET),
         logs.native_code_silenced(),
-        mock.patch(private.ONNX_LOG),  # it prints whole graphs to standard output
+        mock.patch(private.ONNX_LOG),  # It would print whole graphs to standard output.
     ):
         if model.has_scripts:
-            model = torch.jit.trace(model, example, check_trace=False)  # the exporter's own cannot
+            # The exporter's built-in trace fails on a model that has scripted submodules.
+            model = torch.jit.trace(model, example, check_trace=False)
         torch.onnx.export(
             model,
             example,
@@ -140,25 +153,29 @@ def _torchscript(request: ExportRequest, path: Path) -> PathCoverage:
             opset_version=OPSET,
             input_names=list(request.axes),
             dynamic_axes=request.axes,
-            verbose=True,  # keeps the source lines
+            verbose=True,  # This keeps each node's source line.
         )
     return _script_coverage(request, escaped)
 
 
 def _script_coverage(request: ExportRequest, escaped: escapes.Escapes) -> PathCoverage:
-    """TorchScript's tracer keeps no conditions, so those come from torch.export where it can."""
+    """Find the shapes at which a TorchScript export must be checked.
+
+    TorchScript's tracer records no conditions on sizes, so torch.export is used to find them where
+    it can.
+    """
     coverage = PathCoverage(request.profiles)
     sites = {site for site, each in escaped.items() if each.follows_sizes}
     if not sites or not any(spec.dimensions for spec in request.inputs):
         return coverage
     trace_at = partial(size_decisions.trace, request.adapter, request.inputs, request.example)
     first = trace_at(export_sizes(request.profiles))
-    if first.is_whole:
+    if first.is_complete:
         coverage.cover(first, trace_at)
-    unseen = [site for site in sites if not first.is_whole or site.origin in first.conversions]
-    coverage.doubts += [f"torch.export cannot follow {site.origin.line}" for site in unseen]
-    if coverage.doubts:
-        coverage.add_sizes(escapes.turning_points(escaped))
+    unseen = [site for site in sites if not first.is_complete or site.origin in first.conversions]
+    coverage.gaps += [f"torch.export cannot follow {site.origin.line}" for site in unseen]
+    if coverage.gaps:
+        coverage.add_sizes(escapes.branch_thresholds(escaped))
     return coverage
 
 
@@ -166,14 +183,18 @@ EXPORTERS = {"dynamo": _dynamo, "torchscript": _torchscript}
 
 
 def _name_interface(graph: gs.Graph, request: ExportRequest) -> None:
+    """Give the graph's inputs and outputs the names from the recipe."""
     exported = {tensor.name.removesuffix(private.RETURNED_INPUT): tensor for tensor in graph.inputs}
     graph.inputs = []
-    for stand_in, spec in zip(request.axes, request.inputs, strict=True):
-        tensor = exported.get(stand_in)  # the TorchScript exporter drops an unused input
+    for placeholder, spec in zip(request.axes, request.inputs, strict=True):
+        tensor = exported.get(placeholder)  # The TorchScript exporter drops unused inputs.
         graph.inputs.append(tensor or gs.Variable("", np.dtype(spec.dtype), list(spec.shape)))
         graph.inputs[-1].name = spec.name
     if len(graph.outputs) != len(request.outputs):
-        raise ModelError(f"its graph has {len(graph.outputs)} outputs for {request.outputs}")
+        raise ModelError(
+            f"the exported graph has {len(graph.outputs)} outputs, but the model returns "
+            f"{request.outputs}"
+        )
     results, graph.outputs = list(graph.outputs), []
     for name, result in zip(request.outputs, results, strict=True):
         graph.outputs.append(gs.Variable(name, walk.dtype_of(result), result.shape))
@@ -181,7 +202,7 @@ def _name_interface(graph: gs.Graph, request: ExportRequest) -> None:
     walk.tidy(graph)
 
 
-def _gist(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     if re.search("conflicts between user-specified ranges|Constraints violated", str(error)):

@@ -1,4 +1,4 @@
-"""The modules that torch's quantization-aware training leaves in a model."""
+"""Makes the fake-quantize modules from quantization-aware training exportable as Q/DQ nodes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _QDQ_RANGES = ((-128, 127), (0, 255))
 
 
 def make_traceable(model: Any) -> list[str]:
-    """Gives a warning if their ranges were still following the inputs."""
+    """Freeze the model's fake quantizers, and return a warning if their observers were still on."""
     found = [part for part in model.modules() if hasattr(part, "fake_quant_enabled")]
     was_observing = any(getattr(part, "observer_enabled", False) for part in found)
     for part in (each for each in found if hasattr(each, "zero_point")):
@@ -25,29 +25,32 @@ def make_traceable(model: Any) -> list[str]:
         )
         frozen = _quantizing(*settings) if part.fake_quant_enabled else torch.clone
         part.forward = partial(_forward, part, frozen)
-    return ["the model's observers were still on, and were turned off"] * was_observing
+    return ["the model's observers were still on, and were turned off"] if was_observing else []
 
 
 def _forward(part: Any, frozen: Any, x: Any) -> Any:
-    """The reference stays torch's own, so the export is checked against that."""
+    """Use `frozen` only while tracing, so that the reference still runs torch's implementation."""
     is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return frozen(x) if is_traced else type(part).forward(part, x)
 
 
 def _quantizing(scale: Any, zero: Any, low: int, high: int, axis: int | None) -> Any:
-    """Q/DQ nodes have 256 levels, so a narrower range is clamped first."""
-    whole = next((each for each in _QDQ_RANGES if each[0] <= low and high <= each[1]), (low, high))
-    bounds, numbers = (
-        [(each - zero) * scale for each in (low, high)],
-        (scale.tolist(), zero.tolist()),
+    """Return a fake-quantize function with fixed parameters.
+
+    Q/DQ nodes always have 256 levels, so a narrower range is clamped first.
+    """
+    qdq_range = next(
+        (each for each in _QDQ_RANGES if each[0] <= low and high <= each[1]), (low, high)
     )
+    bounds = [(each - zero) * scale for each in (low, high)]
+    scales, zeros = scale.tolist(), zero.tolist()
 
     def quantize(x: Any) -> Any:
-        if (low, high) != whole:
+        if (low, high) != qdq_range:
             shape = [-1 if index == (axis or 0) % x.dim() else 1 for index in range(x.dim())]
             x = x.clamp(*(each.reshape(shape) for each in bounds))
         if axis is None:
-            return torch.fake_quantize_per_tensor_affine(x, numbers[0][0], numbers[1][0], *whole)
-        return torch.fake_quantize_per_channel_affine(x, scale, zero, axis % x.dim(), *whole)
+            return torch.fake_quantize_per_tensor_affine(x, scales[0], zeros[0], *qdq_range)
+        return torch.fake_quantize_per_channel_affine(x, scale, zero, axis % x.dim(), *qdq_range)
 
     return quantize

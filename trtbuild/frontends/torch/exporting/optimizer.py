@@ -1,6 +1,6 @@
-"""onnxscript's optimizer, with only the rules that are identities in real arithmetic.
+"""Runs onnxscript's optimizer with only the rules that cannot change a model's results.
 
-These of its default rules change results, and are left out:
+The following default rules can change results, so they are left out:
 
 - `x + 0`, `x - 0`, `x * 1` and `x / 1` take 1e-8 for 0 and 1.00001 for 1.
   The pass `simplify` has exact forms of these.
@@ -9,7 +9,7 @@ These of its default rules change results, and are left out:
 - Two Slices become a Split that puts the middle element of an odd length on the wrong side.
 - A ScatterND of every row becomes its updates even where it has a reduction.
 - Reshapes around a MatMul are dropped whenever the shapes fit, whichever elements they moved.
-- Repeated nodes are merged even where they draw noise. `simplify` merges the others.
+- Repeated nodes are merged even where they are random ops. `simplify` merges the others.
 """
 
 from __future__ import annotations
@@ -35,7 +35,11 @@ _IDENTITIES = """
 
 class _Folding(private.FoldConstantsPass):
     def process_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
-        """The folder takes any sum of sizes to be positive, so it would drop the Abs of `n - 3`."""
+        """Skip Abs nodes.
+
+        The constant folder assumes that any sum of sizes is positive, so it would drop the Abs of
+        `n - 3`.
+        """
         if node.op_type == "Abs" and node.inputs[0].const_value is None:
             return None
         return super().process_node(node, *args, **kwargs)

@@ -1,7 +1,7 @@
-"""Finds a shape inside a profile where a condition holds, or proves that there is none.
+"""Finds a shape inside a profile at which a condition holds, or proves that there is none.
 
-A condition is a sympy expression, as torch writes its guards, whose symbols are named as the
-recipe names its sizes.
+A condition is a sympy expression, like torch's guards. Its symbols are the recipe's dimension
+names.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ _UNARY: dict[str, Any] = {
 
 
 class TooManyShapes(Exception):
-    """Intervals do not decide the condition, and the profile has too many shapes to try."""
+    """Raised when interval arithmetic cannot decide a condition, and there are too many shapes."""
 
 
 def symbol(size: str) -> Any:
@@ -62,11 +62,16 @@ def symbol(size: str) -> Any:
 
 
 def dimensions(condition: Condition, ranged: Collection[str]) -> list[str]:
+    """Return the names of the dimensions that a condition refers to."""
     return sorted({name for each in condition.free_symbols for name in names_in(each.name, ranged)})
 
 
 def find_shape(condition: Condition, profile: Profile, *, largest: bool = False) -> Sizes | None:
-    """A small or a large shape where the condition holds. Other dimensions are at their min."""
+    """Return sizes at which the condition holds, or None if the profile has no such shape.
+
+    The search starts from the smallest sizes, or from the largest. Dimensions that the condition
+    does not mention are at their min.
+    """
     names = sorted(dimensions(condition, profile), key=lambda name: -len(_range(profile, name)))
     if not names:
         return corner(profile, "min") if condition else None
@@ -92,7 +97,7 @@ def find_shape(condition: Condition, profile: Profile, *, largest: bool = False)
 
 
 def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
-    """`sizes` holds a number or an array for each dimension."""
+    """Evaluate a sympy expression with numpy. `sizes` has a number or an array per dimension."""
     if expression.is_Symbol:
         return size_at(expression.name, sizes)
     if not expression.free_symbols:
@@ -100,7 +105,7 @@ def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
             return bool(expression)
         return int(expression) if expression.is_Integer else float(expression)
     name = type(expression).__name__
-    if name not in _BINARY and name not in _UNARY:  # sympy knows it, and is far slower
+    if name not in _BINARY and name not in _UNARY:  # Fall back to sympy, which is far slower.
         symbols = list(expression.free_symbols)
 
         def at(*values: Any) -> Any:
@@ -112,13 +117,14 @@ def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
 
 
 def _never_holds(condition: Condition, profile: Profile) -> bool:
+    """Return whether interval arithmetic proves the condition false for the whole profile."""
     if not all(each.name in profile for each in condition.free_symbols):
         return False
     spans = {each: profile[each.name] for each in condition.free_symbols}
     ranges = {each: private.ValueRanges(span.min, span.max) for each, span in spans.items()}
     try:
         return private.bound_sympy(condition, ranges).upper is sympy.false
-    except Exception:  # torch has no interval arithmetic for some functions
+    except Exception:  # torch has no interval arithmetic for some functions.
         return False
 
 

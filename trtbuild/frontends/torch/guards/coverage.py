@@ -1,8 +1,8 @@
-"""Shows that a trace stands for the whole profile, or finds the shapes that would tell.
+"""Proves that a trace is valid for the whole profile, or finds more shapes to check it at.
 
 A trace follows one path through the model's Python, and its conditions say which shapes take that
-path. The model is traced again at a shape that no path covers yet, until none is left. The graph
-is then checked on each of those paths, and wherever a guard of torch's own kernels fails.
+path. The model is traced again at a shape that no known path covers, until every shape is covered.
+The graph is then checked on each path, and at each shape that breaks a guard of torch's kernels.
 """
 
 from __future__ import annotations
@@ -33,70 +33,78 @@ _MOST_PATHS = 8
 
 @dataclass
 class PathCoverage:
+    """Collects the shapes that are needed to check every path through the model's Python."""
+
     profiles: Sequence[Profile]
     points: list[Point] = field(default_factory=list)
-    """Where the graph must be checked too."""
-    doubts: list[str] = field(default_factory=list)
-    """Why the proof has a gap."""
+    """The extra shapes at which the exported graph must be checked."""
+    gaps: list[str] = field(default_factory=list)
+    """The reasons why some paths may be unchecked."""
 
     def cover(self, first: SizeTrace, trace_at: Callable[[Sizes], SizeTrace]) -> None:
-        """Raises Blocked where a size becomes a Python number that a graph cannot follow."""
+        """Trace the model until every shape's path is known, and add shapes to check on each path.
+
+        Raises ExportBlocked if a dynamic size becomes a Python number, which a graph cannot follow.
+        """
         traces = [first]
         try:
-            paths = [self._path(first)]
+            paths = [self._path_condition(first)]
             for index, profile in enumerate(self.profiles):
-                while sizes := _ordinary(sympy.Not(sympy.Or(*paths)), profile):
+                while sizes := _small_shape(sympy.Not(sympy.Or(*paths)), profile):
                     self.add(index, sizes)
                     if len(paths) == _MOST_PATHS:
-                        self._refuse_numbers(traces)
-                        self.doubts.append(f"it takes more than {_MOST_PATHS} paths")
+                        self._refuse_frozen_sizes(traces)
+                        self.gaps.append(f"it takes more than {_MOST_PATHS} paths")
                         break
                     traces.append(trace_at(sizes))
                     here = sympy.And(*(sympy.Eq(symbol(n), size) for n, size in sizes.items()))
-                    path = self._path(traces[-1])
-                    if not traces[-1].is_whole:
-                        self.doubts.append(f"it cannot be traced at {describe(sizes)}")
+                    path = self._path_condition(traces[-1])
+                    if not traces[-1].is_complete:
+                        self.gaps.append(f"it cannot be traced at {describe(sizes)}")
                     elif not find_shape(path & here, profile):
                         path = here
                     paths.append(path)
                     self.add(index, find_shape(path, profile, largest=True), "branch max")
         except TooManyShapes:
-            self.doubts.append("the profile has too many shapes to try")
+            self.gaps.append("the profile has too many shapes to try")
         decided = [each.condition for trace in traces for each in trace.decisions()]
         for condition in dict.fromkeys([*decided, *first.guards()]):
-            self._break(condition)
+            self._add_counterexample(condition)
 
     def add(self, profile: int, sizes: Sizes | None, kind: str = "branch") -> None:
         if sizes and (point := Point(kind, profile, sizes)) not in self.points:
             self.points.append(point)
 
     def add_sizes(self, sizes: set[int]) -> None:
-        """Each dimension in turn at each of these sizes."""
+        """Add a shape for each dimension at each of these sizes, with the others at their min."""
         for index, profile in enumerate(self.profiles):
             for name, span in profile.items():
                 for size in filter(span.holds, sorted(sizes)):
                     self.add(index, corner(profile, "min") | {name: size})
 
-    def _break(self, condition: Condition) -> None:
+    def _add_counterexample(self, condition: Condition) -> None:
+        """Add a shape at which the condition is false, if a profile has one."""
         try:
             for index, profile in enumerate(self.profiles):
                 if sizes := find_shape(sympy.Not(condition), profile):
                     return self.add(index, sizes)
         except TooManyShapes:
-            self.doubts.append(f"the profile has too many shapes to try `{condition}` on")
+            self.gaps.append(f"the profile has too many shapes to try `{condition}` on")
         return None
 
-    def _path(self, trace: SizeTrace) -> Condition:
+    def _path_condition(self, trace: SizeTrace) -> Condition:
+        """Return the condition that a shape must meet to take the same path as this trace."""
         decided = [each.condition for each in trace.decisions() if each.kind != "check"]
         constants = {n: sympy.Eq(symbol(n), size) for n, size in trace.constants().items()}
         special = [each for each in constants.values() if each.rhs < 2]
         path = sympy.And(*decided, *special, *(symbol(name) > 0 for name in trace.positive()))
-        for name, constant in constants.items():  # decisions after that went unseen
+        # Branches on a size are not recorded once it is frozen.
+        for name, constant in constants.items():
             if any(find_shape(path & ~constant, profile) for profile in self.profiles):
-                self.doubts.append(f"torch.export freezes `{name}`")
+                self.gaps.append(f"torch.export freezes `{name}`")
         return path
 
-    def _refuse_numbers(self, traces: Sequence[SizeTrace]) -> None:
+    def _refuse_frozen_sizes(self, traces: Sequence[SizeTrace]) -> None:
         first, *others = ([d for d in each.decisions() if d.kind == "number"] for each in traces)
         seen = {each.condition for decisions in others for each in decisions}
         if varying := [each for each in first if each.condition not in seen]:
@@ -107,10 +115,12 @@ class PathCoverage:
         return escapes.size_blocker(site, dimensions(decision.condition, self.profiles[0]))
 
 
-def _ordinary(condition: Condition, profile: Profile) -> Sizes | None:
-    """A small shape where the condition holds, without the sizes 0 and 1 if it can do without."""
+def _small_shape(condition: Condition, profile: Profile) -> Sizes | None:
+    """Return a small shape at which the condition holds, avoiding the sizes 0 and 1 if possible."""
     sizes = find_shape(condition, profile)
-    for name in profile if sizes else ():
+    if not sizes:
+        return None
+    for name in profile:
         with suppress(TooManyShapes):
             if found := find_shape(condition & (symbol(name) > 1), profile):
                 condition, sizes = condition & (symbol(name) > 1), found

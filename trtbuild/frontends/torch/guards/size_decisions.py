@@ -1,4 +1,4 @@
-"""Records what a model's Python decides from its sizes while torch.export traces it."""
+"""Records the branches that a model's Python takes on its sizes while torch.export traces it."""
 
 from __future__ import annotations
 
@@ -39,68 +39,82 @@ _CONVERSIONS = {
 
 @dataclass(frozen=True)
 class SizeDecision:
+    """Describes one place where Python needed the concrete value of a dynamic size."""
+
     condition: Condition
     origin: Origin
     kind: str
-    """`branch`, `number` where a size became a Python number, or `check` if it only raises."""
+    """`branch` for an `if`, `number` for a conversion to a number, or `check` for an assertion."""
 
 
 @dataclass
 class SizeTrace:
+    """Holds what one trace by torch.export revealed about the model's use of its sizes."""
+
     inputs: Sequence[TensorSpec]
-    is_whole: bool = False
-    """Whether it got to the end of forward()."""
-    froze: dict[str, tuple[str, Origin]] = field(default_factory=dict)
-    """By size, the call after which torch took it for a constant."""
+    is_complete: bool = False
+    """Whether the trace reached the end of forward()."""
+    frozen_by: dict[str, tuple[str, Origin]] = field(default_factory=dict)
+    """For each frozen size, the call after which torch treated it as a constant."""
     conversions: set[Origin] = field(default_factory=set)
-    """Where Python took a value from a tensor's contents, which no condition describes."""
+    """The lines that read a tensor's contents into Python, which no size condition describes."""
     _sizes: list[tuple[str, Any]] = field(default_factory=list)
     _decisions: list[SizeDecision] = field(default_factory=list)
 
     def start(self, tensors: Sequence[Any]) -> None:
+        """Match the symbolic sizes of the traced input tensors to the recipe's dimension names."""
         for spec, tensor in zip(self.inputs, tensors, strict=True):
             pairs = zip(spec.shape, tensor.shape, strict=True)
             self._sizes += [(name, size) for name, size in pairs if isinstance(name, str)]
 
     def start_from(self, graph: Any) -> None:
-        """The same for a finished fx graph, whose last placeholders are the model's inputs."""
+        """Call `start` for a finished fx graph, whose last placeholders are the model's inputs."""
         placeholders = graph.find_nodes(op="placeholder")[-len(self.inputs) :]
         self.start([node.meta["val"] for node in placeholders])
 
     def dimensions(self, value: Any) -> list[str]:
-        """Those that a traced size follows."""
-        named = self._named(value.node.expr) if isinstance(value, torch.SymInt) else None
+        """Return the names of the dimensions that a symbolic size depends on."""
+        named = (
+            self._with_recipe_names(value.node.expr) if isinstance(value, torch.SymInt) else None
+        )
         return [] if named is None else conditions.dimensions(named, ())
 
     def decisions(self) -> list[SizeDecision]:
+        """Return the first decision for each condition, written in the recipe's dimension names."""
         first = {each.condition: each for each in reversed(self._decisions)}
         return [
             SizeDecision(condition, each.origin, each.kind)
             for each in reversed(first.values())
-            if (condition := self._named(each.condition)) is not None
+            if (condition := self._with_recipe_names(each.condition)) is not None
         ]
 
     def guards(self) -> list[Condition]:
-        """All that torch took for granted, in its own kernels too. The ONNX graph keeps none."""
+        """Return every assumption that torch made about the sizes, including those of its kernels.
+
+        The ONNX graph checks none of these.
+        """
         for _, size in self._sizes:
             if isinstance(size, torch.SymInt):
                 environment = size.node.shape_env
                 asserted = chain(*environment.deferred_runtime_asserts.values())
                 found = dict.fromkeys(each.expr for each in (*environment.guards, *asserted))
-                return [named for each in found if (named := self._named(each)) is not None]
+                return [
+                    named for each in found if (named := self._with_recipe_names(each)) is not None
+                ]
         return []
 
     def constants(self) -> dict[str, int]:
-        """The sizes that torch has come to treat as numbers."""
+        """Return the dynamic sizes that torch has frozen, with their values."""
         values = ((n, s.node.expr if isinstance(s, torch.SymInt) else s) for n, s in self._sizes)
         return {name: int(value) for name, value in values if sympy.sympify(value).is_number}
 
     def positive(self) -> set[str]:
-        """The sizes for which sympy answered `n > 0` without telling anyone."""
+        """Return the sizes that sympy assumes to be positive, so that `n > 0` records no guard."""
         return {name for each, name in self._symbols().items() if each.is_positive}
 
     @contextmanager
     def recording(self, adapter: Adapter) -> Iterator[None]:
+        """Record a decision whenever the model converts a symbolic size to a Python value."""
         modules = module_paths(adapter)
 
         def recorded(convert: Any) -> Any:
@@ -110,7 +124,7 @@ class SizeTrace:
                 while frame.f_back and frame.f_code.co_filename == torch.__file__:
                     frame = frame.f_back
                 call = TorchCall("", [], result, frame, modules)
-                if expression.free_symbols and not call.is_torchs_own:
+                if expression.free_symbols and not call.is_from_torch:
                     self._decisions.append(_decision(value, expression, call))
                 return result
 
@@ -129,34 +143,40 @@ class SizeTrace:
             if isinstance(size, torch.SymInt)
         }
 
-    def _named(self, condition: Condition) -> Condition | None:
-        """In the recipe's names. None for a condition on data."""
+    def _with_recipe_names(self, condition: Condition) -> Condition | None:
+        """Rewrite a condition in the recipe's dimension names.
+
+        Returns None if it depends on data.
+        """
         symbols = {each: conditions.symbol(name) for each, name in self._symbols().items()}
         return condition.xreplace(symbols) if condition.free_symbols <= symbols.keys() else None
 
 
 class _Done(BaseException):
-    """Skips the work that torch.export does after it has run the model."""
+    """Raised to skip the work that torch.export does after it has run the model."""
 
 
 def trace(
     adapter: Adapter, inputs: Sequence[TensorSpec], example: Sequence[Any], sizes: Sizes
 ) -> SizeTrace:
-    """Trace the model at these sizes. What it reads from data is answered as for `example`."""
+    """Trace the model at these sizes, and return its decisions.
+
+    Wherever the model reads a tensor's contents, it gets the values from a real run on `example`.
+    """
     result, replaying = SizeTrace(inputs), ValueReplayer()
 
     def observe(call: TorchCall) -> None:
         if call.name in CONVERSIONS:
             result.conversions.add(call.origin())
-        for name in result.constants().keys() - result.froze.keys():
-            result.froze[name] = call.name, call.origin()
+        for name in result.constants().keys() - result.frozen_by.keys():
+            result.frozen_by[name] = call.name, call.origin()
 
     @contextmanager
     def watching(*tensors: Any) -> Iterator[None]:
         result.start(tensors)
         with replaying, CallObserver(adapter, observe):
             yield
-        result.is_whole = True
+        result.is_complete = True
         raise _Done
 
     if example:
@@ -167,10 +187,10 @@ def trace(
     auto = torch.export.Dim.AUTO
     axes = tuple({i: auto for i, size in enumerate(s.shape) if type(size) is str} for s in inputs)
     with (
-        suppress(_Done, Exception),  # the decisions up to a failure still tell something
+        suppress(_Done, Exception),  # The decisions before a failure are still useful.
         adapter.in_initial_state(),
         translating_layers(adapter),
-        private.export_config.patch(backed_size_oblivious=True),  # 0 and 1 stay symbols
+        private.export_config.patch(backed_size_oblivious=True),  # Sizes of 0 and 1 stay symbolic.
         result.recording(adapter),
     ):
         torch.export.export(

@@ -1,7 +1,7 @@
-"""Lets `len()`, `int()` and `float()` pass a dynamic size on, where Python would freeze it.
+"""Keeps a size dynamic through `len()`, `int()` and `float()`, which would otherwise freeze it.
 
-Python wants a plain number back from those, so during a trace the model's files get stand-ins, as
-do the files of the functions that they import.
+Python requires those builtins to return a plain number. So during a trace they are replaced by
+stand-ins, in the model's files and in the files of the functions that the model imports.
 """
 
 from __future__ import annotations
@@ -46,18 +46,19 @@ _STAND_INS = {
 
 
 def is_converting() -> bool:
-    """Whether the running call comes from a stand-in, as one does for a size held in a tensor."""
+    """Return whether the current torch call was made by one of the stand-in builtins."""
     return any(frame.f_code.co_filename == __file__ for frame, _ in walk_stack(sys._getframe(1)))
 
 
 @contextmanager
 def kept_dynamic(model: Any) -> Iterator[None]:
-    if torch.compiler.is_dynamo_compiling():  # which reads the bytecode, and needs no stand-in
+    """Patch the stand-in builtins into the model's files for the duration of a trace."""
+    if torch.compiler.is_dynamo_compiling():  # Dynamo reads the bytecode, and needs no stand-ins.
         yield
         return
     with ExitStack() as patches:
         for file in _files_of(model):
-            for builtin in _only_called(file) - vars(file).keys():
+            for builtin in _replaceable_builtins(file) - vars(file).keys():
                 stand_in = _STAND_INS[builtin]
                 patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
         yield
@@ -65,22 +66,27 @@ def kept_dynamic(model: Any) -> Iterator[None]:
 
 def _files_of(model: Any) -> set[ModuleType]:
     classes = {each for part in model.modules() for each in type(part).__mro__}
-    own = _files(classes, but={"torch"})
-    helpers = {each for file in own for each in vars(file).values() if type(each) is FunctionType}
-    return own | _files(helpers, but={"torch", "numpy", *sys.stdlib_module_names})
+    model_files = _files(classes, excluding={"torch"})
+    helpers = {
+        each for file in model_files for each in vars(file).values() if type(each) is FunctionType
+    }
+    return model_files | _files(helpers, excluding={"torch", "numpy", *sys.stdlib_module_names})
 
 
-def _files(definitions: set[Any], but: set[str]) -> set[ModuleType]:
+def _files(definitions: set[Any], excluding: set[str]) -> set[ModuleType]:
     names = {each.__module__ for each in definitions} & sys.modules.keys()
-    return {sys.modules[name] for name in names if name.partition(".")[0] not in but}
+    return {sys.modules[name] for name in names if name.partition(".")[0] not in excluding}
 
 
 @cache
-def _only_called(file: ModuleType) -> set[str]:
-    """A stand-in would not do as a dtype, or in `type(x) is int`, so such a file gets none."""
+def _replaceable_builtins(file: ModuleType) -> set[str]:
+    """Return the builtins that are safe to replace in this file.
+
+    A builtin is unsafe if the file uses it as a value, as in `dtype=int` or `type(x) is int`.
+    """
     try:
         nodes = list(ast.walk(ast.parse(inspect.getsource(file))))
-    except (OSError, TypeError):  # it has no source
+    except (OSError, TypeError):  # The module has no source file.
         return set()
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     harmless: list[Any] = [

@@ -1,4 +1,4 @@
-"""The loaders of the libraries in `recipe/schema/libraries.py`, and the helpers that they share.
+"""Holds a loader for each library in `recipe/schema/libraries.py`, and their shared helpers.
 
 A loader is the file `KEY.py`. Its `load(settings)` is a context manager that yields a
 `LoadedModel`, and stays open while the model is in use. The file also defines `hub_location(model)`

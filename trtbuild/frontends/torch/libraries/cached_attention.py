@@ -1,7 +1,7 @@
-"""An attention function for transformers that keeps its keys and values in tensors of fixed size.
+"""Implements an attention function for transformers that uses a KV cache of fixed size.
 
-The library calls it for each layer with only the new tokens, as it would with no cache at all. So
-nothing here depends on the library's own cache classes, or on one architecture.
+transformers calls it for each layer with only the new tokens, as if there were no cache. So nothing
+here depends on the cache classes of transformers, or on a particular architecture.
 """
 
 from __future__ import annotations
@@ -36,11 +36,14 @@ def present_of(past: str) -> str:
 
 @dataclass
 class AttentionCall:
-    """One call of a decoder. With no `positions` it only collects what the layers compute."""
+    """Computes attention for every layer during one call of a decoder.
 
-    held: Mapping[str, Any] = field(default_factory=dict)
+    If `positions` is None, it only collects each layer's keys and values.
+    """
+
+    cache_inputs: Mapping[str, Any] = field(default_factory=dict)
     positions: Any = None
-    """Of the new tokens, as [batch, new]."""
+    """The positions of the new tokens, with shape [batch, new]."""
     results: dict[str, Any] = field(default_factory=dict)
     _layers: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})
     _bias: Any = None
@@ -55,31 +58,38 @@ class AttentionCall:
                 _current.reset(token)
 
     def __call__(self, module: Any, query: Any, key: Any, value: Any, **options: Any) -> Any:
-        is_own = getattr(module, "is_causal", True) and not getattr(module, "is_cross_attention", 0)
-        layer, self._layers[is_own] = self._layers[is_own], self._layers[is_own] + 1
-        names = past_names(layer) if is_own else cross_names(layer)
+        is_self_attention = getattr(module, "is_causal", True) and not getattr(
+            module, "is_cross_attention", 0
+        )
+        layer, self._layers[is_self_attention] = (
+            self._layers[is_self_attention],
+            self._layers[is_self_attention] + 1,
+        )
+        names = past_names(layer) if is_self_attention else cross_names(layer)
         if self.positions is None:
             self.results |= zip(names, (key, value), strict=True)
             return query.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3])
-        if not is_own:
-            mask = self.held.get(ENCODER_MASK)
+        if not is_self_attention:
+            mask = self.cache_inputs.get(ENCODER_MASK)
             visible = None if mask is None else mask.bool()[:, None, None, None]
-            key, value = (self.held[name] for name in names)
+            key, value = (self.cache_inputs[name] for name in names)
             return _attend(query, key, value, visible, None, options)
         for name, new in zip(names, (key, value), strict=True):
             slots = self.positions[:, None, :, None].expand_as(new)
-            self.results[present_of(name)] = self.held[name].scatter(2, slots, new)
+            self.results[present_of(name)] = self.cache_inputs[name].scatter(2, slots, new)
         key, value = (self.results[present_of(name)] for name in names)
         distances = self.positions[:, :, None] - torch.arange(key.shape[2], device=key.device)
         visible = distances >= 0
         if window := _window(module, layer):
             visible = visible & (distances < window)
-        if getattr(module, "has_relative_attention_bias", False):  # later layers share it
+        # The later layers reuse this bias.
+        if getattr(module, "has_relative_attention_bias", False):
             self._bias = _relative_bias(module, distances, key.shape[2])
         return _attend(query, key, value, visible[:, None, None], self._bias, options)
 
 
 def _window(module: Any, layer: int) -> int | None:
+    """Return the size of the layer's sliding window, or None if it attends to all tokens."""
     config = getattr(module, "config", None)
     kinds = getattr(config, "layer_types", None)
     slides = not kinds or kinds[layer] == "sliding_attention"
@@ -87,25 +97,31 @@ def _window(module: Any, layer: int) -> int | None:
 
 
 def _relative_bias(module: Any, distances: Any, capacity: int) -> Any:
-    """It depends only on the distance, so the first key's column holds all of it."""
+    """Look up the T5-style position bias for each pair of a query and a key.
+
+    The bias depends only on their distance, so the column of the first key holds every value.
+    """
     by_distance = module.compute_bias(capacity, 1)[0, :, :, 0].T
     return by_distance[distances.clamp(min=0)].permute(0, 3, 1, 2)
 
 
 def _attend(query: Any, key: Any, value: Any, visible: Any, bias: Any, options: Any) -> Any:
-    """The query heads of a group are rows of one product, so that no key is copied."""
+    """Compute grouped-query attention.
+
+    The query heads of a group share one matmul, so that keys and values are never copied.
+    """
     batch, heads, new, size = query.shape
-    shared = key.shape[1]
+    kv_heads = key.shape[1]
     scaled = query * (options.get("scaling") or size**-0.5)
-    scores = scaled.reshape(batch, shared, -1, size) @ key.transpose(2, 3)
-    scores = scores.reshape(batch, shared, heads // shared, new, -1)
+    scores = scaled.reshape(batch, kv_heads, -1, size) @ key.transpose(2, 3)
+    scores = scores.reshape(batch, kv_heads, heads // kv_heads, new, -1)
     if cap := options.get("softcap"):
         scores = torch.tanh(scores / cap) * cap
     if bias is not None:
         scores = scores + bias.reshape(scores.shape)
     if visible is not None:
         scores = torch.where(visible, scores, torch.finfo(scores.dtype).min)
-    weights = scores.softmax(-1).reshape(batch, shared, -1, key.shape[2])
+    weights = scores.softmax(-1).reshape(batch, kv_heads, -1, key.shape[2])
     return (weights @ value).reshape(batch, heads, new, -1).transpose(1, 2)
 
 

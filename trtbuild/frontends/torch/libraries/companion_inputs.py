@@ -1,7 +1,7 @@
-"""Finds the inputs that a checkpoint's tokenizer or processor makes beside the main one.
+"""Finds the companion inputs that a tokenizer or processor makes, such as an attention mask.
 
-The model is called on a padded batch with and without each of them. One that changes the result
-becomes an input of the plan, and the others are recorded as ignored.
+The model is called on a padded batch with and without each candidate. A candidate that changes the
+result becomes an input of the plan, and the others are recorded as ignored.
 """
 
 from __future__ import annotations
@@ -37,16 +37,21 @@ _PROCESSORS = {
 
 @dataclass(frozen=True)
 class ProcessorLoader:
+    """Loads the tokenizer or processors of one checkpoint."""
+
     name: str
     folder: Path
     options: Mapping[str, Any]
     """Arguments to `from_pretrained`."""
 
     def load(self, kind: str, file: str, warnings: list[str]) -> Any:
-        """Return None if there is no such part. That gets a warning if its `file` is there."""
+        """Load a tokenizer or processor with the transformers class `kind`, or return None.
+
+        A failure adds a warning if the checkpoint has a file that matches the pattern `file`.
+        """
         try:
             return getattr(transformers, kind).from_pretrained(self.name, **self.options)
-        except Exception as error:  # each loader has its own kinds
+        except Exception as error:  # The loaders share no error type.
             if any(self.folder.glob(file)):
                 warnings.append(
                     f"{kind} cannot load {self.name}, so the plan takes only the usual inputs and "
@@ -58,7 +63,10 @@ class ProcessorLoader:
 def add_companions(
     loaded: LoadedModel, checkpoint: ProcessorLoader, method: Any, given: Collection[str]
 ) -> None:
-    """`given` names the inputs that the caller sends as the checkpoint's processors make them."""
+    """Run the checkpoint's processors on trial data, and add their companion inputs to `loaded`.
+
+    `given` names the inputs that the caller will make with those processors.
+    """
     batches = {}
     if "input_ids" in given:
         tokenizer = checkpoint.load("AutoTokenizer", "tokenizer_config.json", loaded.warnings)
@@ -80,7 +88,10 @@ def add_companions(
 def classify(
     loaded: LoadedModel, method: Any, batches: Mapping[str, Batch], given: Collection[str]
 ) -> None:
-    """Sort the keys of these batches, each under its main input, into companions and ignored."""
+    """Record each extra key of the batches as a companion input, or else as ignored.
+
+    `batches` maps each main input to the batch that its processor made.
+    """
     takes = parameters(method)
     made = {name: value for batch in batches.values() for name, value in batch.items()}
     probe = _Probe(method, {name: value for name, value in made.items() if name in takes})
@@ -95,13 +106,13 @@ def classify(
 
 
 def tokenized(tokenizer: Any, has_pairs: bool = True) -> Batch:
-    """Return a short and a long pair of texts, padded on the left, where a mask always matters."""
-    if tokenizer.pad_token_id is None:  # callers who pad with such a tokenizer pick a token too
+    """Tokenize a short and a long pair of texts, padded on the left so that the mask matters."""
+    if tokenizer.pad_token_id is None:  # Users of such a tokenizer also have to pick a pad token.
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
     for texts in [(_FIRST, _SECOND), (_FIRST,)] if has_pairs else [(_FIRST,)]:
-        with suppress(Exception):  # some tokenizers take no pairs, or need more than text
+        with suppress(Exception):  # Some tokenizers take no pairs, or need more than text.
             return dict(tokenizer(*texts, **options))
     return {}
 
@@ -113,26 +124,32 @@ def _token_types(loaded: LoadedModel) -> int:
 def _processed(processor: Any, main: str) -> Batch:
     """Return what a processor makes of two images or two audio clips that differ in size."""
     random = np.random.default_rng(0)
-    with suppress(Exception):  # some need more than that, or make no batch of unequal sizes
+    with suppress(Exception):  # Some processors need more inputs, or cannot batch unequal sizes.
         if main == "pixel_values":
             images = [random.integers(0, 256, (48, width, 3), np.uint8) for width in (48, 54)]
             made = processor(images, return_tensors="pt")
         else:
             rate = processor.sampling_rate
             clips = [random.uniform(-1, 1, n).astype(np.float32) for n in (rate // 2, rate)]
-            padding = "max_length" if hasattr(processor, "n_samples") else True  # as Whisper needs
+            # Whisper needs clips that are padded to a fixed length.
+            padding = "max_length" if hasattr(processor, "n_samples") else True
             made = processor(clips, sampling_rate=rate, padding=padding, return_tensors="pt")
         return dict(made) if main in made else {}
     return {}
 
 
 class _Probe:
+    """Calls the model with and without an argument, to find out whether it changes the result."""
+
     def __init__(self, method: Any, arguments: Batch) -> None:
         self._method, self._arguments = method, arguments
         self._results: dict[frozenset[str], list[Any] | None] = {}
 
     def depends_on(self, name: str, value: Any) -> bool:
-        """If the model cannot be run to find out, an argument that it names is taken to count."""
+        """Return whether the argument changes the model's result.
+
+        If the model fails to run, any argument in its signature is assumed to matter.
+        """
         others = {key: each for key, each in self._arguments.items() if key != name}
         with_it = self._result(others | {name: value})
         if with_it is None:
@@ -155,11 +172,14 @@ class _Probe:
 
 
 def _companion(name: str, main: str, batch: Batch) -> Companion:
-    """An axis that has the size of one of the main input's axes is taken to be that dimension."""
+    """Describe a companion input.
+
+    An axis with the same size as an axis of the main input is assumed to be the same dimension.
+    """
     values, free = batch[name], dict(enumerate(batch[main].shape))
     if not torch.is_tensor(values):
         raise RecipeError(
-            f"the model's processor makes `{name}`, which changes the result and is no tensor",
+            f"the model's processor makes `{name}`, which changes the result but is not a tensor",
             fix="wrap the model in a module that takes only tensors, and name that with `torch`",
             key=("model",),
         )

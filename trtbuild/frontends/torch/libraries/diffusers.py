@@ -1,4 +1,4 @@
-"""A diffusers model, with the inputs that its call and its configuration imply."""
+"""Loads a diffusers model, and infers its inputs from its signature and its config."""
 
 from __future__ import annotations
 
@@ -48,6 +48,11 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
 
 
 def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:
+    """Yield the specs of the inputs.
+
+    `takes` names the method's arguments, and `ranged` the dimensions in the profiles.
+    """
+
     def floats(name: str, *shape: int | str, **more: Any) -> TensorSpec:
         return TensorSpec(name=name, dtype="float32", shape=("batch", *shape), **more)
 
@@ -80,6 +85,6 @@ def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Ite
 
 
 def _with_moments(result: Any) -> Any:
-    """A VAE encodes to a distribution. The caller draws from it, or takes its mean."""
+    """Replace a VAE's latent distribution with its mean and std, which the caller can sample."""
     latent = getattr(result, "latent_dist", None)
     return result if latent is None else {"mean": latent.mean, "std": latent.std}

@@ -1,4 +1,4 @@
-"""transformers' mixtures of experts, in a form whose shapes do not depend on the routing."""
+"""Rewrites the mixture-of-experts layers of transformers so that no shape depends on routing."""
 
 from __future__ import annotations
 
@@ -14,20 +14,24 @@ _NAME = "trtbuild_dense"
 
 
 def make_traceable(model: Any) -> list[str]:
-    """Gives a warning of the cost, if the model has experts."""
+    """Make each layer run all of its experts when traced, and return a warning about the cost."""
     found = [part for part in model.modules() if hasattr(part, private.GATE)]
     ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
     for experts in found:
         setattr(experts.config, private.EXPERTS_FUNCTION, _NAME)
+    if not found:
+        return []
     return [
-        f"the plan runs all {each.down_proj.shape[0]} experts on every token, and weights the "
+        f"the plan runs all {found[0].down_proj.shape[0]} experts on every token, and weights the "
         "chosen ones, so it is as slow as a dense model of that size"
-        for each in found[:1]
     ]
 
 
 def _forward(experts: Any, tokens: Any, chosen: Any, weights: Any) -> Any:
-    """The reference stays the library's own, so the export is checked against that."""
+    """Run every expert on every token while tracing.
+
+    Outside a trace, the library's implementation runs, so that the export is checked against it.
+    """
     if not is_tracing(tokens):
         return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, tokens, chosen, weights)
     if experts.has_gate:
@@ -41,12 +45,14 @@ def _forward(experts: Any, tokens: Any, chosen: Any, weights: Any) -> Any:
         results = getattr(experts, private.EXPERT_NORM)(results.flatten(0, 1), rows).view_as(
             results
         )
-    shares = torch.where(chosen == numbers[:, None, None], weights, 0).sum(-1, keepdim=True)
-    return (results * shares).sum(0).to(tokens.dtype)
+    routing_weights = torch.where(chosen == numbers[:, None, None], weights, 0).sum(
+        -1, keepdim=True
+    )
+    return (results * routing_weights).sum(0).to(tokens.dtype)
 
 
 def _project(experts: Any, name: str, rows: Any) -> Any:
-    """Gives [experts, tokens, width]."""
+    """Apply one linear layer of every expert. The result has shape [experts, tokens, width]."""
     weight = getattr(experts, name)
-    product = rows @ (weight if experts.is_transposed else weight.transpose(1, 2))
-    return product + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else product
+    projected = rows @ (weight if experts.is_transposed else weight.transpose(1, 2))
+    return projected + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else projected

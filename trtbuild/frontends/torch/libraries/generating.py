@@ -1,4 +1,4 @@
-"""A transformers model that generates, as a decoder with a cache and, if it has one, an encoder."""
+"""Splits a generative transformers model into a decoder with a KV cache, and any encoder."""
 
 from __future__ import annotations
 
@@ -39,19 +39,23 @@ class _Part(torch.nn.Module):
         super().__init__()
         self.whole = model
 
-    def decode(self, tokens: Any, attending: AttentionCall, encoded: Any = None) -> Any:
-        model, prefix = self.whole, "decoder_" * self.whole.config.is_encoder_decoder
+    def decode(self, tokens: Any, attention: AttentionCall, encoded: Any = None) -> Any:
+        model = self.whole
+        prefix = "decoder_" if model.config.is_encoder_decoder else ""
         arguments = {f"{prefix}input_ids": tokens, "use_cache": False}
-        if attending.positions is not None and f"{prefix}position_ids" in parameters(model.forward):
-            arguments[f"{prefix}position_ids"] = attending.positions
+        if attention.positions is not None and f"{prefix}position_ids" in parameters(model.forward):
+            arguments[f"{prefix}position_ids"] = attention.positions
         if prefix:
             arguments["encoder_outputs"] = (encoded,)
-        with attending.active(model.get_decoder()):
+        with attention.active(model.get_decoder()):
             return model(**arguments).logits
 
 
 class CachingEncoder(_Part):
-    """It runs the decoder too, of which an export keeps only the projections of keys and values."""
+    """Runs the encoder, and returns the keys and values for the decoder's cross-attention.
+
+    It gets them by running the decoder once, and the export drops the rest of that run.
+    """
 
     def forward(self, **inputs: Any) -> Any:
         encoded, collecting = self.whole.get_encoder()(**inputs)[0], AttentionCall()
@@ -63,13 +67,15 @@ class CachingEncoder(_Part):
 
 
 class CachedDecoder(_Part):
-    """Gives the logits after each row's last new token."""
+    """Returns the logits after the last new token of each sequence, and the updated KV cache."""
 
     def __init__(self, model: Any, encoded_width: int) -> None:
         super().__init__(model)
         self.encoded_width = encoded_width
 
-    def forward(self, input_ids: Any, past_lengths: Any, new_lengths: Any, **held: Any) -> Any:
+    def forward(
+        self, input_ids: Any, past_lengths: Any, new_lengths: Any, **cache_inputs: Any
+    ) -> Any:
         positions = past_lengths[:, None] + torch.arange(
             input_ids.shape[1], device=input_ids.device
         )
@@ -78,15 +84,18 @@ class CachedDecoder(_Part):
         def only_the_last(_: Any, states: tuple[Any, ...]) -> Any:
             return states[0].gather(1, last.expand(-1, 1, states[0].shape[2]))
 
-        # The keys that the layers compute from these zeros are never read, so an export drops them.
+        # The keys that the layers compute from these zeros are never read, so the export drops
+        # them.
         unread = torch.zeros(input_ids.shape[0], 1, self.encoded_width, device=input_ids.device)
-        attending = AttentionCall(held, positions)
+        attention = AttentionCall(cache_inputs, positions)
         with self.whole.get_output_embeddings().register_forward_pre_hook(only_the_last):
-            logits = self.decode(input_ids, attending, unread)
-        return {LOGITS: logits[:, 0]} | attending.results
+            logits = self.decode(input_ids, attention, unread)
+        return {LOGITS: logits[:, 0]} | attention.results
 
 
 class Generator:
+    """Wraps a generative model, and provides its encoder and its decoder as sources to export."""
+
     def __init__(self, loaded: LoadedModel, settings: SourceSettings, capacity: int) -> None:
         self._model = model = loaded.module.eval()
         self._loaded, self.capacity = loaded, capacity
@@ -127,19 +136,22 @@ class Generator:
         self,
         settings: SourceSettings,
         tokens: TensorSpec,
-        crossing: Sequence[TensorSpec],
-        piece: int,
+        encoder_outputs: Sequence[TensorSpec],
+        chunk_size: int,
     ) -> TorchSource:
-        """`crossing` are the encoder's outputs, and `piece` is the most tokens in one call."""
+        """Return the decoder as a source.
+
+        `chunk_size` is the most tokens that one call may take.
+        """
         batch, length = tokens.shape
         caches = self._caches(batch)
-        starts = (0, self.capacity - piece + 1)
+        starts = (0, self.capacity - chunk_size + 1)
         lengths = [
             TensorSpec(name=PAST, dtype="int64", shape=(batch,), kind="positions", range=starts),
             TensorSpec(name=NEW, dtype="int64", shape=(batch,), kind="lengths"),
         ]
         state = {spec.name: present_of(spec.name) for spec in caches}
-        inputs = [tokens, *lengths, *caches, *crossing]
+        inputs = [tokens, *lengths, *caches, *encoder_outputs]
         decoder = LoadedModel(
             self._decoder, inputs, missing=self._loaded.missing, metadata=self._loaded.metadata
         )
@@ -164,9 +176,12 @@ class Generator:
         ]
 
     def uncached(self, tokens: Array, ends: Array, context: Arrays) -> Array:
-        """The logits after each of these counts of one row's tokens, with the model as it is."""
+        """Run the unmodified model on one sequence, without a cache, to get reference logits.
+
+        Returns the logits after each prefix whose length is in `ends`.
+        """
         arguments = {name: to_torch(each) for name, each in context.items()}
-        arguments[f"{'decoder_' * self.has_encoder}{TOKENS}"] = to_torch(tokens[None])
+        arguments[f"decoder_{TOKENS}" if self.has_encoder else TOKENS] = to_torch(tokens[None])
 
         def only_these(_: Any, states: tuple[Any, ...]) -> Any:
             return states[0][:, to_torch(ends - 1)]
@@ -181,6 +196,7 @@ class Generator:
 
 
 def _cached_for_one_token(decoder: CachedDecoder) -> dict[str, Any]:
+    """Return each layer's keys and values for one token, which reveal the shapes of the cache."""
     collecting, encoded = AttentionCall(), torch.zeros(1, 1, decoder.encoded_width)
     with inference(), usercode.blaming_user("running the model", ("model",)):
         decoder.decode(torch.zeros(1, 1, dtype=torch.int64), collecting, encoded)
@@ -188,7 +204,7 @@ def _cached_for_one_token(decoder: CachedDecoder) -> dict[str, Any]:
     if not cached:
         raise ModelError(
             f"{type(decoder.whole).__name__} does not use transformers' attention interface, "
-            "through which the cache is kept",
+            "which trtbuild needs in order to add a KV cache",
             fix="remove `kv_cache`, for a plan that computes every token on each call",
             key=_KEY,
         )
@@ -209,7 +225,8 @@ def _require_memory_for(caches: Sequence[TensorSpec]) -> None:
 def _require_positions_for(capacity: int, model: Any) -> None:
     config = model.get_decoder().config
     if hasattr(config, "relative_attention_num_buckets"):
-        # Such a model knows any position, but its check needs a bias for each pair of them.
+        # Such a model accepts any position, but checking it needs a bias for each pair of
+        # positions.
         most, reason = _LONGEST_WITH_A_BIAS, "a model with a relative position bias can have"
     else:
         limits = (getattr(config, name, None) for name in _TABLES_OF_POSITIONS)

@@ -35,12 +35,16 @@ def read(model: Any, encoder_inputs: Sequence[TensorSpec]) -> GenerationSettings
 
 
 def _start_tokens(model: Any, encoder_inputs: Sequence[TensorSpec]) -> list[int]:
-    """Architectures differ in how they begin a text, so `generate` is watched for one step."""
+    """Return the tokens that the decoder starts from.
+
+    Architectures choose them in different ways, so this runs the first step of `generate` and
+    records its input.
+    """
     seen = []
 
     def watch(tokens: Any, scores: Any) -> Any:
         seen.append(tokens[0].tolist())
-        raise _Seen
+        raise _StopGeneration
 
     greedy = {name: NOT_GREEDY[name] for name in ("do_sample", "num_beams", "num_return_sequences")}
     # `generate` refuses a model with no start token, whose caller then has to give one.
@@ -50,11 +54,11 @@ def _start_tokens(model: Any, encoder_inputs: Sequence[TensorSpec]) -> list[int]
     return seen[0] if seen else []
 
 
-class _Seen(Exception):
+class _StopGeneration(Exception):
     """Ends `generate` early."""
 
 
 def _detects_the_language(config: dict[str, Any]) -> bool:
-    """Whisper does, unless its settings name one."""
+    """Return whether `generate` detects the language, as Whisper does if none is configured."""
     forced = {} if config.get("task") else dict(config.get("forced_decoder_ids") or ())
     return bool(config.get("lang_to_id")) and not config.get("language") and forced.get(1) is None

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint as a module, with the inputs that its configuration implies."""
+"""Loads a transformers checkpoint, and infers its inputs from its config and its processors."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     model, name = settings.model, settings.model.name
     hub.silence(transformers)
     with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):
-        where = {"trust_remote_code": False} | model.checkpoint_args
-        config = transformers.AutoConfig.from_pretrained(name, **where)
+        download_args = {"trust_remote_code": False} | model.checkpoint_args
+        config = transformers.AutoConfig.from_pretrained(name, **download_args)
         defaults = {"dtype": torch.float32, "weights_only": not model.unpickle}
         module, info = _class(model.class_, config).from_pretrained(
             name, **defaults | model.args, output_loading_info=True
@@ -40,7 +40,7 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
         loaded.metadata[NAMES] = str(module.config.id2label)
     if (folder / "modules.json").exists() and module.base_model is module:
         loaded.warnings.append(
-            "this gives a state for each token; for the sentence embedding, write "
+            "this gives a hidden state for each token; for the sentence embedding, write "
             f"`model: {{sentence_transformers: {name}}}`"
         )
     if model.args.get("use_cache") and not settings.kv_cache:
@@ -50,26 +50,29 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
             part.config.use_cache = False
     decodes = any(each.startswith("decoder_") for each in settings.inputs)
     if _needs_decoder_inputs(module) and not decodes and not model.method:
-        alone = "the recipe has no `kv_cache` or `decoder_input_ids`, so only the encoder is built"
+        warning = (
+            "the recipe has no `kv_cache` or `decoder_input_ids`, so only the encoder is built"
+        )
         if not settings.kv_cache:
-            loaded.warnings.append(alone)
+            loaded.warnings.append(warning)
         loaded.part = module.get_encoder()
     method = find_method(loaded.part or module, model.method)
     config = (loaded.part or module).config
     loaded.hints, loaded.optional = usual_inputs(method, config, settings.dimensions)
     # With `preprocess`, the plan does the image processor's work, and a batch needs no padding.
     given = {*settings.inputs, *(spec.name for spec in loaded.hints)} - settings.preprocess.keys()
-    add_companions(loaded, ProcessorLoader(name, folder, where), method, given)
+    add_companions(loaded, ProcessorLoader(name, folder, download_args), method, given)
     yield loaded
 
 
 def _class(name: str | None, config: Any) -> Any:
-    own = [each for each in config.architectures or () if hasattr(transformers, each)]
-    name = name or [*own, "AutoModel"][0]
+    """Return the transformers class called `name`, or by default the checkpoint's architecture."""
+    architectures = [each for each in config.architectures or () if hasattr(transformers, each)]
+    name = name or [*architectures, "AutoModel"][0]
     if hasattr(transformers, name):
         return getattr(transformers, name)
     if name.lower() == f"{config.model_type}encoder" and config.is_encoder_decoder:
-        return transformers.AutoModel  # such a class loads no whole checkpoint by itself
+        return transformers.AutoModel  # An encoder class cannot load the full checkpoint.
     raise RecipeError(
         f"transformers has no class `{name}`",
         fix=suggest(name, dir(transformers)),
@@ -78,6 +81,9 @@ def _class(name: str | None, config: Any) -> Any:
 
 
 def _needs_decoder_inputs(module: Any) -> bool:
-    """A classifier on such a model makes them itself."""
+    """Return whether the caller must pass `decoder_input_ids`.
+
+    A classifier on top of an encoder-decoder model creates them itself.
+    """
     takes_them = "decoder_input_ids" in inspect.signature(module.forward).parameters
     return takes_them and (module.can_generate() or module.base_model is module)

@@ -1,4 +1,4 @@
-"""A sentence-transformers checkpoint, with its pooling, dense layers and normalization."""
+"""Loads a sentence-transformers checkpoint, with its pooling, dense layers and normalization."""
 
 from __future__ import annotations
 
@@ -26,12 +26,13 @@ from trtbuild.tracking import file_reads, usercode
 
 _KEY = ("model", "sentence_transformers")
 _PROMPT_LENGTH = "prompt_length"
-_TEXTS = ["The ferry leaves at nine, and the cat sat on a red mat.", "A dog ran."]  # longest first
+# `encode` sorts texts by length, so the longest comes first to keep the order.
+_TEXTS = ["The ferry leaves at nine, and the cat sat on a red mat.", "A dog ran."]
 _TRIAL_PROMPT = "Represent the sentence: "
 
 
 class Embedder(torch.nn.Module):
-    """Does what `encode` does after its tokenizer."""
+    """Computes the sentence embedding from tokens, as `encode` does after tokenizing."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class Embedder(torch.nn.Module):
         if token_type_ids is not None:
             features["token_type_ids"] = token_type_ids
         for layer in self.model:
-            if _skips_the_prompt(layer):  # its own way to do so branches on the data
+            if _skips_the_prompt(layer):  # The layer's code for this branches on data.
                 skipped = self.default_prompt_length if prompt_length is None else prompt_length
                 features["attention_mask"] = _without_prompt(attention_mask, skipped)
             features = layer(features)
@@ -78,32 +79,33 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     ):
         weights = {"dtype": torch.float32, "weights_only": not model.unpickle}
         weights |= model.args.get("model_kwargs") or {}
-        whole = SentenceTransformer(
+        encoder = SentenceTransformer(
             name, **{"device": "cpu"} | model.args | {"model_kwargs": weights}
         )
         for path in hub.note_files(name, model).glob("*/*"):
             file_reads.note(path)
-    if not hasattr(whole[0], "auto_model"):
+    if not hasattr(encoder[0], "auto_model"):
         raise RecipeError(
-            f"{name} starts with a {type(whole[0]).__name__}, and only a Transformer is supported",
+            f"{name} starts with a {type(encoder[0]).__name__}, and only a Transformer is "
+            "supported",
             fix="wrap it in a module of your own, and name that with `torch`",
             key=_KEY,
         )
-    embedder = Embedder(whole).eval()
+    embedder = Embedder(encoder).eval()
     embedder.config.use_cache = False
-    loaded = LoadedModel(whole, part=embedder, longest_sequence=whole.max_seq_length)
-    loaded.missing = missing_weights.among(whole, missing)
+    loaded = LoadedModel(encoder, part=embedder, longest_sequence=encoder.max_seq_length)
+    loaded.missing = missing_weights.among(encoder, missing)
     loaded.hints, loaded.optional = usual_inputs(embedder, embedder.config, ())
     with usercode.blaming_user(f"encoding with {name}", _KEY):
-        features = _require_the_result_of_encode(embedder)
-        if any(map(_skips_the_prompt, whole)):
+        features = _check_against_encode(embedder)
+        if any(map(_skips_the_prompt, encoder)):
             loaded.optional.append(_prompt_length_input())
             if _PROMPT_LENGTH not in settings.inputs:
-                embedder.default_prompt_length = _one_prompt_length(whole, settings)
-    prompt = whole.prompts.get(whole.default_prompt_name) or ""
+                embedder.default_prompt_length = _fixed_prompt_length(encoder, settings)
+    prompt = encoder.prompts.get(encoder.default_prompt_name) or ""
     if prompt:
         loaded.metadata["prompt"] = prompt
-    plain = whole.tokenizer(
+    plain = encoder.tokenizer(
         [_TRIAL_PROMPT + text for text in _TEXTS], padding=True, truncation=True
     )
     if prompt or plain["input_ids"] != features["input_ids"].tolist():
@@ -113,7 +115,7 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
             f"tokens: make them with `model.preprocess(texts, prompt={prompt or None!r})`"
         )
     has_pairs = getattr(embedder.config, "type_vocab_size", 0) != 1
-    batch = companion_inputs.tokenized(whole.tokenizer, has_pairs)
+    batch = companion_inputs.tokenized(encoder.tokenizer, has_pairs)
     companion_inputs.classify(
         loaded, embedder, {"input_ids": batch}, ["attention_mask", *settings.inputs]
     )
@@ -125,7 +127,10 @@ def _skips_the_prompt(layer: Any) -> bool:
 
 
 def _without_prompt(mask: Any, length: Any) -> Any:
-    """Hide each row's first tokens. The last one stays, so that pooling never divides by zero."""
+    """Mask out the first `length` tokens of each sequence.
+
+    The last token always stays, so that pooling never divides by zero.
+    """
     seen = mask.cumsum(1)
     skipped = length.reshape(-1, 1) if torch.is_tensor(length) else length
     return mask * ((seen > skipped) | (seen == seen[:, -1:]))
@@ -137,15 +142,19 @@ def _prompt_length_input() -> TensorSpec:
     )
 
 
-def _one_prompt_length(whole: Any, settings: SourceSettings) -> int:
-    """Return the tokens that pooling skips, if the checkpoint or the recipe leaves no choice."""
-    prompts = {name: text for name, text in whole.prompts.items() if text}
+def _fixed_prompt_length(encoder: Any, settings: SourceSettings) -> int:
+    """Return the number of prompt tokens that pooling skips.
+
+    Raises RecipeError if the checkpoint and the recipe do not determine one length.
+    """
+    prompts = {name: text for name, text in encoder.prompts.items() if text}
     lengths = {
-        name: int(_encode(whole, text)[0].get(_PROMPT_LENGTH, 0)) for name, text in prompts.items()
+        name: int(_encode(encoder, text)[0].get(_PROMPT_LENGTH, 0))
+        for name, text in prompts.items()
     }
-    is_plain = whole.default_prompt_name in lengths and len(set(lengths.values())) == 1
+    is_plain = encoder.default_prompt_name in lengths and len(set(lengths.values())) == 1
     if is_plain or settings.model.args.get("default_prompt_name"):
-        return lengths.get(whole.default_prompt_name, 0)
+        return lengths.get(encoder.default_prompt_name, 0)
     pick = f"pick one of {listed(prompts)} with `args: {{default_prompt_name: NAME}}`, or "
     raise RecipeError(
         "this model's pooling leaves out the prompt, so the plan must know the prompt's length",
@@ -155,22 +164,25 @@ def _one_prompt_length(whole: Any, settings: SourceSettings) -> int:
     )
 
 
-def _encode(whole: Any, prompt: str) -> tuple[dict[str, Any], Any]:
-    """Return what `encode` passes to its first layer for the trial texts, and what it gives."""
+def _encode(encoder: Any, prompt: str) -> tuple[dict[str, Any], Any]:
+    """Run `encode` on the trial texts, and return its first layer's input and the embeddings."""
     features: dict[str, Any] = {}
 
     def keep(_: Any, arguments: Any) -> None:
-        features.update(copy.deepcopy(dict(arguments[0])))  # pooling may write to the mask
+        features.update(copy.deepcopy(dict(arguments[0])))  # Pooling may modify the mask.
 
-    with whole[0].register_forward_pre_hook(keep):
-        result = whole.encode(_TEXTS, prompt=prompt, show_progress_bar=False)
+    with encoder[0].register_forward_pre_hook(keep):
+        result = encoder.encode(_TEXTS, prompt=prompt, show_progress_bar=False)
     return features, torch.from_numpy(result)
 
 
-def _require_the_result_of_encode(embedder: Embedder) -> dict[str, Any]:
-    """The embedder is the reference of all later checks, so it is first compared with `encode`."""
+def _check_against_encode(embedder: Embedder) -> dict[str, Any]:
+    """Raise ModelError unless the embedder matches `encode`, and return the trial features.
+
+    This matters because the embedder is the reference for all later checks.
+    """
     features, expected = _encode(embedder.model, _TRIAL_PROMPT)
-    if "modality" in features:  # this picks the method that the first layer calls
+    if "modality" in features:  # This selects the method that the first layer calls.
         embedder.fixed_features["modality"] = features["modality"]
     names = ("input_ids", "attention_mask", "token_type_ids", _PROMPT_LENGTH)
     with torch.no_grad():

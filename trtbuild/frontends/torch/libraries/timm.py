@@ -1,4 +1,4 @@
-"""A timm model, with the input that its pretrained configuration states."""
+"""Loads a timm model, and takes its input shape from its pretrained config."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
 
         module = timm.create_model(model.name, **{"pretrained": not model.weights, **model.args})
     channels, height, width = module.pretrained_cfg["input_size"]
-    if size := model.args.get("img_size"):  # timm leaves the pretrained size in `pretrained_cfg`
+    if size := model.args.get("img_size"):  # `pretrained_cfg` does not reflect `img_size`.
         height, width = (size, size) if isinstance(size, int) else size
     shape = ("batch", model.args.get("in_chans", channels), height, width)
     name = next(iter(inspect.signature(module.forward).parameters))

@@ -34,17 +34,26 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
 
 
 def _instantiate(named: Any, model: Model) -> LoadedModel:
+    """Return the module for an instance, or call a class or a factory with the recipe's `args`."""
     module = named
     if isinstance(named, torch.nn.Module):
         if model.args:
-            raise RecipeError("an instance takes no `args`", key=("model", "args"))
+            raise RecipeError(
+                "an instance takes no `args`",
+                fix="remove `args`, or name the model's class or a factory function",
+                key=("model", "args"),
+            )
     elif callable(named):
         with usercode.blaming_user("making the model", _KEY), RedirectToCpu():
             module = named(**model.args)
     if not isinstance(module, torch.nn.Module):
-        raise RecipeError(f"this gives a {type(module).__name__}, not a torch.nn.Module", key=_KEY)
+        raise RecipeError(
+            f"this gives a {type(module).__name__}, not a torch.nn.Module",
+            fix="name a module, its class, or a function that returns one",
+            key=_KEY,
+        )
     while isinstance(module, torch.nn.DataParallel) or hasattr(module, private.COMPILED_MODULE):
-        module = next(module.children())  # each wrapper has one
+        module = next(module.children())  # Each wrapper has exactly one child.
     result = LoadedModel(module, is_pretrained=False)
     if inspect.isclass(named) and not model.weights and any(True for _ in module.parameters()):
         result.warnings.append("the recipe has no `weights`, so they are those that __init__ set")

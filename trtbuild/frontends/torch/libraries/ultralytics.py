@@ -1,4 +1,4 @@
-"""An Ultralytics checkpoint, set up to give what that library's own ONNX export does."""
+"""Loads an Ultralytics checkpoint, set up to give the outputs of that library's ONNX export."""
 
 from __future__ import annotations
 
@@ -37,20 +37,21 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     path = Path(settings.model.name)
     require_file(path, _KEY)
     if fix := fix_for_unreadable(path):
-        raise RecipeError(f"{path} is no checkpoint", fix=fix, key=_KEY)
+        raise RecipeError(f"{path} is not a checkpoint", fix=fix, key=_KEY)
     if not settings.model.unpickle:
         raise needs_unpickle(
             f"{path} holds pickled objects, and loading those would run their code", _KEY
         )
     for name, value in (("OFFLINE", "true"), ("AUTOINSTALL", "false"), ("VERBOSE", "false")):
-        os.environ.setdefault(f"YOLO_{name}", value)  # a build sends nothing, and installs nothing
+        # A build must not send telemetry or install packages.
+        os.environ.setdefault(f"YOLO_{name}", value)
     with usercode.blaming_user(f"loading {path}", _KEY):
         from ultralytics.nn.tasks import load_checkpoint
 
         network, checkpoint = load_checkpoint(str(path))
         head = network.model[-1]
         if settings.postprocess.nms and getattr(head, "end2end", False):
-            head.end2end = False  # its other head gives the boxes that NMS is for
+            head.end2end = False  # Use the one-to-many head, whose boxes need NMS.
         network = network.fuse(verbose=False)
     head.export, head.dynamic, head.format = True, True, "onnx"
     side = network.args["imgsz"]

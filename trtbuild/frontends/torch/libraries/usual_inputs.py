@@ -1,4 +1,4 @@
-"""The inputs that a transformers model is usually called with, read from its configuration."""
+"""Infers the inputs that a transformers model is usually called with, from its config."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _TRIAL_SIZES = {
     "height": 128,
     "width": 128,
     "samples": 16000,
-    "frames": 200,  # no usual count of features, so that the two axes cannot be mistaken
+    "frames": 200,  # No model has this many features, so the two axes cannot be confused.
 }
-_CHARACTERS = 128  # a model with no vocabulary reads code points
+_CHARACTERS = 128  # A model with no vocabulary reads code points.
 _WIDTHS_OF_FEATURES = (
     "feature_projection_input_dim",
     "input_feat_per_channel",
@@ -36,38 +36,38 @@ _WIDTHS_OF_FEATURES = (
 def usual_inputs(
     method: Any, config: Any, ranged: Collection[str]
 ) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    """Those that it needs, and those that a recipe may add by their name alone.
+    """Return the inputs that the method needs, and the optional ones that a recipe may add by name.
 
-    One argument name stands for several layouts, and some models need a picture beside the text.
-    So where there is a choice, the fewest inputs on which the model runs are taken.
+    One argument name can mean several layouts, and some models need an image as well as text. Where
+    there is a choice, this picks the fewest inputs on which the model runs.
     """
     takes = list(parameters(method))
-    forms = {
+    candidates = {
         name: [TensorSpec(name=name, dtype="float32", shape=s) for s in shapes]
         for name in takes
         if (shapes := list(_shapes(name, config, ranged)))
     }
-    has_words = "input_ids" in takes or _setting(config, "vocab_size", "text")
-    tokens = _token_inputs(config) if has_words else {}
+    has_tokens = "input_ids" in takes or _setting(config, "vocab_size", "text")
+    tokens = _token_inputs(config) if has_tokens else {}
     if "input_ids" in takes:
-        forms["input_ids"] = [tokens["input_ids"]]
+        candidates["input_ids"] = [tokens["input_ids"]]
     mask = [tokens["attention_mask"]] if "attention_mask" in takes and tokens else []
-    names = sorted(forms, key=takes.index)
+    names = sorted(candidates, key=takes.index)
     choices = [
         [*specs, *(mask if "input_ids" in subset else [])]
         for count in (1, 2)
         for subset in itertools.combinations(names, count)
-        for specs in itertools.product(*(forms[name] for name in subset))
+        for specs in itertools.product(*(candidates[name] for name in subset))
     ]
     working = (each for each in choices if len(choices) == 1 or _runs(method, each))
     needed = next(working, choices[0] if choices else [])
-    known = tokens | {name: specs[0] for name, specs in forms.items()}
+    known = tokens | {name: specs[0] for name, specs in candidates.items()}
     unused = set(takes) - {spec.name for spec in needed}
     return needed, [spec for name, spec in known.items() if name in unused]
 
 
 def _setting(config: Any, name: str, part: str) -> Any:
-    """A model of several parts keeps each part's settings in a configuration of its own."""
+    """Look up a setting in the config, or in the sub-config of a multimodal model's `part`."""
     holders = (f"{part}_config", "encoder", "encoder_config", "backbone_config")
     parts = (getattr(config, each, None) for each in holders)
     found = (getattr(each, name, None) for each in (config, *parts))
@@ -93,7 +93,7 @@ def _token_inputs(config: Any) -> dict[str, TensorSpec]:
 
 
 def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
-    """The layouts that this argument may have, the likeliest first."""
+    """Yield the shapes that the argument `name` may have, the most likely first."""
 
     def audio(setting: str) -> Any:
         return _setting(config, setting, "audio")
@@ -101,14 +101,14 @@ def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
     match name:
         case "pixel_values" | "pixel_values_videos":
             channels = _setting(config, "num_channels", "vision") or 3
-            picture = (channels, *_picture_size(config, ranged))
+            image = (channels, *_image_size(config, ranged))
             frames = _setting(config, "num_frames", "vision") or getattr(
                 config, "frames_per_clip", 0
             )
             if frames:
-                yield "batch", frames, *picture
-            yield "batch", *picture
-            yield "batch", 2, *picture  # a pair of pictures to match
+                yield "batch", frames, *image
+            yield "batch", *image
+            yield "batch", 2, *image  # Keypoint matchers take a pair of images.
         case "input_values":
             if audio("num_mel_bins") and audio("max_length"):
                 yield "batch", audio("max_length"), audio("num_mel_bins")
@@ -125,7 +125,7 @@ def _shapes(name: str, config: Any, ranged: Collection[str]) -> Iterator[Shape]:
             yield "batch", length
 
 
-def _picture_size(config: Any, ranged: Collection[str]) -> Shape:
+def _image_size(config: Any, ranged: Collection[str]) -> Shape:
     size = _setting(config, "image_size", "vision")
     sizes = (size, size) if isinstance(size, int) else tuple(size or ())
     if len(sizes) != 2 or {"height", "width"} <= set(ranged):
@@ -143,6 +143,6 @@ def _runs(method: Any, inputs: Sequence[TensorSpec]) -> bool:
     try:
         with torch.no_grad(), logs.python_silenced():
             method(**arguments)
-    except Exception:  # a model refuses its inputs with any kind of error
+    except Exception:  # A model can reject its inputs with any kind of error.
         return False
     return True

@@ -1,4 +1,4 @@
-"""Loads a checkpoint, as people save them, strictly."""
+"""Finds the state dict in a training checkpoint, and loads it strictly into a model."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _KEY = ("model", "weights")
 _WRAPPER_PREFIX = re.compile(
     rf"^(module\.|{private.COMPILED_MODULE}\.)+|(?<=\.){private.COMPILED_MODULE}\."
 )
-_DEEPEST = 5  # mappings within mappings
-_ANCHORS = 8  # the first few names of a model are enough to find the prefixes in front of it
-_PLAIN_DATA = [  # what training scripts save beside the weights; making these runs no code
+_DEEPEST = 5  # State dicts are searched for to this depth of nesting.
+_ANCHORS = 8  # This many of the model's tensor names are enough to detect a prefix.
+_PLAIN_DATA = [  # Training scripts save these types, and unpickling them runs no code.
     argparse.Namespace,
     np.dtype,
     np.ndarray,
@@ -40,32 +40,43 @@ State = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class _WeightSet:
+    """Holds one candidate state dict from a checkpoint."""
+
     key: str
-    """The dotted keys that lead to it, which is what `weights.key` names."""
+    """The dotted path to this state dict in the checkpoint, as `weights.key` would name it."""
     state: State
-    is_whole: bool = True
-    """False for the tensors under one prefix of a state dict that holds others too."""
+    is_complete: bool = True
+    """False if these are only the tensors under one prefix of a larger state dict."""
 
 
 def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) -> set[str]:
-    """Return the names of the model's tensors that `weights.ignore` left unfilled."""
-    own = model.state_dict()
+    """Load a checkpoint, and return the names of the tensors that `weights.ignore` skipped."""
+    model_state = model.state_dict()
     states = list(_states(_read(weights.file, unpickle), ()))
     if not states:
-        raise RecipeError(f"{weights.file} holds no weights", key=_KEY)
-    sets = [each for key, state in states for each in _readings(key, state, own, weights)]
+        raise RecipeError(
+            f"{weights.file} holds no weights",
+            fix="name a file that holds a state dict, as `torch.save(model.state_dict(), FILE)` "
+            "writes",
+            key=_KEY,
+        )
+    sets = [
+        each for key, state in states for each in _candidate_sets(key, state, model_state, weights)
+    ]
     state = _choose(_under_the_key(sets, weights), model, weights).state
     resized = [
         f"{name} is {list(state[name].shape)}, not {list(tensor.shape)}"
-        for name, tensor in own.items()
+        for name, tensor in model_state.items()
         if torch.is_tensor(state.get(name)) and state[name].shape != tensor.shape
     ]
     problems, unfilled = {"other shapes": resized}, []
     if not resized:
         result = model.load_state_dict(state, strict=False)
         # safetensors keeps one name of a tied pair, and loading it fills both.
-        filled = {own[name].data_ptr() for name in own.keys() & state.keys()}
-        unfilled = [name for name in result.missing_keys if own[name].data_ptr() not in filled]
+        filled = {model_state[name].data_ptr() for name in model_state.keys() & state.keys()}
+        unfilled = [
+            name for name in result.missing_keys if model_state[name].data_ptr() not in filled
+        ]
         problems["missing"] = [name for name in unfilled if not _is_ignored(name, weights)]
         problems["unexpected"] = result.unexpected_keys
     if any(problems.values()):
@@ -80,7 +91,7 @@ def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) ->
 
 
 def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]:
-    """`key: ema` finds `ema.module` too."""
+    """Return the sets at or below `weights.key`. For example, `ema` also selects `ema.module`."""
     if weights.key is None:
         return sets
     found = [each for each in sets if f"{each.key}.".startswith(f"{weights.key}.")]
@@ -94,21 +105,26 @@ def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]
 
 
 def _choose(sets: Sequence[_WeightSet], model: Any, weights: Weights) -> _WeightSet:
-    """Return the one set that fits or, if none does, the nearest, whose faults are then listed."""
-    own = model.state_dict(keep_vars=True)
-    fitting = [each for each in sets if _fits(each.state, own, weights)]
-    best = max(fitting or sets, key=lambda s: (len(s.state.keys() & own.keys()), s.is_whole))
+    """Return the one set that fits the model.
+
+    If none fits, this returns the closest one, so that the caller can list its mismatches.
+    """
+    model_state = model.state_dict(keep_vars=True)
+    fitting = [each for each in sets if _fits(each.state, model_state, weights)]
+    best = max(
+        fitting or sets, key=lambda s: (len(s.state.keys() & model_state.keys()), s.is_complete)
+    )
     if not fitting:
         return best
-    if rivals := [each for each in fitting if not _is_same(each.state, best.state, own)]:
-        keys = dict.fromkeys(each.key for each in fitting if each is best or each in rivals)
+    if others := [each for each in fitting if not _is_same(each.state, best.state, model_state)]:
+        keys = dict.fromkeys(each.key for each in fitting if each is best or each in others)
         raise RecipeError(
             f"{weights.file} holds several sets of weights that fit: "
             f"{listed(key or 'its top level' for key in keys)}",
             fix=f"pick one, as in {_with_key(weights, [key for key in keys if key][-1])}",
             key=_KEY,
         )
-    if not best.is_whole and weights.key is None:
+    if not best.is_complete and weights.key is None:
         raise RecipeError(
             f"only the part of {weights.file} under `{best.key}` fits {type(model).__name__}",
             fix=f"to load only that part, write {_with_key(weights, best.key)}",
@@ -121,10 +137,17 @@ def _with_key(weights: Weights, key: str) -> str:
     return f"`weights: {{file: {weights.file.name}, key: {key}}}`"
 
 
-def _fits(state: State, own: State, weights: Weights) -> bool:
-    """Only parameters count, since an average of the weights often leaves the buffers out."""
-    parameters = {n: each for n, each in own.items() if isinstance(each, torch.nn.Parameter)}
-    needed = {n: each for n, each in (parameters or own).items() if not _is_ignored(n, weights)}
+def _fits(state: State, model_state: State, weights: Weights) -> bool:
+    """Return whether `state` fills every parameter of the model.
+
+    Buffers do not count, since EMA weights often omit them.
+    """
+    parameters = {
+        n: each for n, each in model_state.items() if isinstance(each, torch.nn.Parameter)
+    }
+    needed = {
+        n: each for n, each in (parameters or model_state).items() if not _is_ignored(n, weights)
+    }
     filled = {
         id(each)
         for name, each in needed.items()
@@ -133,8 +156,8 @@ def _fits(state: State, own: State, weights: Weights) -> bool:
     return bool(filled) and filled == set(map(id, needed.values()))
 
 
-def _is_same(one: State, other: State, own: State) -> bool:
-    pairs = ((one[name], other[name]) for name in one.keys() & other.keys() & own.keys())
+def _is_same(one: State, other: State, model_state: State) -> bool:
+    pairs = ((one[name], other[name]) for name in one.keys() & other.keys() & model_state.keys())
     return all(a is b or not torch.is_tensor(a) or a.equal(b) for a, b in pairs)
 
 
@@ -149,13 +172,13 @@ def _read(path: Path, unpickle: bool) -> Any:
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_PLAIN_DATA):
             return torch.load(path, map_location="cpu", weights_only=not unpickle)
-    except Exception as error:  # each format has its own kinds
+    except Exception as error:  # The formats share no error type.
         found = re.search(r"GLOBAL (\S+)", str(error))
         if found and isinstance(error, pickle.UnpicklingError):
-            what = (
-                f"{path} holds a pickled {found[1]}, and loading that would run code from the file"
-            )
-            raise needs_unpickle(what, _KEY) from error
+            raise needs_unpickle(
+                f"{path} holds a pickled {found[1]}, and loading that would run code from the file",
+                _KEY,
+            ) from error
         reason = "its format is unknown" if "weights_only" in str(error) else first_line(error)
         raise RecipeError(
             f"{path} is not a checkpoint: {reason}", fix=fix_for_unreadable(path), key=_KEY
@@ -174,8 +197,10 @@ def _states(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, State]]:
             yield ".".join(path), {str(name): value for name, value in content.items()}
 
 
-def _readings(key: str, state: State, own: State, weights: Weights) -> Iterator[_WeightSet]:
-    """Yield the state as saved, without the prefixes of wrappers, and under each other prefix."""
+def _candidate_sets(
+    key: str, state: State, model_state: State, weights: Weights
+) -> Iterator[_WeightSet]:
+    """Yield the state dict as saved, without wrapper prefixes such as `module.`, and per prefix."""
 
     def kept(names: State) -> State:
         return {name: value for name, value in names.items() if not _is_ignored(name, weights)}
@@ -183,7 +208,7 @@ def _readings(key: str, state: State, own: State, weights: Weights) -> Iterator[
     yield _WeightSet(key, kept(state))
     bare = kept({_WRAPPER_PREFIX.sub("", name): value for name, value in state.items()})
     yield _WeightSet(key, bare)
-    anchors = [name for name in own if not _is_ignored(name, weights)][:_ANCHORS]
+    anchors = [name for name in model_state if not _is_ignored(name, weights)][:_ANCHORS]
     prefixes = (n.removesuffix(a) for a in anchors for n in bare if n.endswith(f".{a}"))
     for prefix in dict.fromkeys(prefixes):
         inner = {n.removeprefix(prefix): v for n, v in bare.items() if n.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""Makes the torch module that a recipe names: the user's own, or one from a model library."""
+"""Loads the torch model that a recipe names with its library's loader, and applies `weights`."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from trtbuild.tracking import file_reads
 
 @contextmanager
 def load_model(settings: SourceSettings) -> Iterator[LoadedModel]:
+    """Yield the model on the CPU, with the recipe's `weights` loaded."""
     model = settings.model
-    with torch.random.fork_rng(devices=[]), _noting_safetensors(), ExitStack() as stack:
-        torch.manual_seed(0)  # a model with no weights is at least the same one every time
+    with torch.random.fork_rng(devices=[]), _tracking_safetensors(), ExitStack() as stack:
+        torch.manual_seed(0)  # Randomly initialized weights are then the same on every build.
         result = stack.enter_context(libraries.loader_of(model).load(settings))
         result.module.cpu()
         if model.weights:
@@ -36,9 +37,10 @@ def load_model(settings: SourceSettings) -> Iterator[LoadedModel]:
 
 
 def make_traceable(module: Any) -> list[str]:
-    """Gives the layers that no exporter follows a form that one does. Returns the warnings."""
+    """Rewrite the layers that the exporters cannot trace, and return any warnings about that."""
     warnings = fake_quantizers.make_traceable(module)
-    if "transformers.integrations.moe" in sys.modules:  # any source may hold such a model
+    # A model from any library may contain these layers.
+    if "transformers.integrations.moe" in sys.modules:
         from trtbuild.frontends.torch.libraries import experts
 
         warnings += experts.make_traceable(module)
@@ -46,13 +48,16 @@ def make_traceable(module: Any) -> list[str]:
 
 
 @contextmanager
-def _noting_safetensors() -> Iterator[None]:
-    """safetensors opens files in native code, where the manifest's `sources` would miss them."""
+def _tracking_safetensors() -> Iterator[None]:
+    """Record the files that safetensors opens as sources of the build.
+
+    It opens them in native code, which the tracking of file reads cannot see.
+    """
     original = safetensors.torch.safe_open
 
-    def noting(filename: Any, *args: Any, **kwargs: Any) -> Any:
+    def tracked(filename: Any, *args: Any, **kwargs: Any) -> Any:
         file_reads.note(filename)
         return original(filename, *args, **kwargs)
 
-    with mock.patch.object(safetensors.torch, "safe_open", noting):
+    with mock.patch.object(safetensors.torch, "safe_open", tracked):
         yield

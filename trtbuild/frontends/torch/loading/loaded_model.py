@@ -1,4 +1,4 @@
-"""What a loader returns: a torch module, and all that its library knows about calling it."""
+"""Defines what a loader returns: a torch module, and what its library knows about calling it."""
 
 from __future__ import annotations
 
@@ -11,19 +11,17 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class Companion:
-    """An input that a tokenizer or processor makes beside the main one, such as its mask."""
+    """Describes an input that a tokenizer or processor makes with the main one, such as a mask."""
 
     example: TensorSpec
-    """It has the sizes of one example batch."""
+    """The input's spec, with the concrete sizes of one example batch."""
     main: str
     axes: Mapping[int, int]
-    """By its own axis, the axis of the main input that has the same size."""
+    """Maps an axis of this input to the axis of the main input that has the same size."""
 
-    def beside(self, main: TensorSpec) -> TensorSpec:
-        """Return the input with the main input's names for the dimensions that the two share."""
-        shared = {
-            own: main.shape[axis] for own, axis in self.axes.items() if axis < len(main.shape)
-        }
+    def spec_for(self, main: TensorSpec) -> TensorSpec:
+        """Return this input's spec, with the main input's dimensions on the shared axes."""
+        shared = {axis: main.shape[to] for axis, to in self.axes.items() if to < len(main.shape)}
         shape = tuple(shared.get(axis, size) for axis, size in enumerate(self.example.shape))
         return self.example.model_copy(update={"shape": shape})
 
@@ -32,18 +30,18 @@ class Companion:
 class LoadedModel:
     module: Any
     hints: list[TensorSpec] = field(default_factory=list)
-    """The inputs, where the library can tell them."""
+    """The model's default inputs, if the library knows them."""
     warnings: list[str] = field(default_factory=list)
     part: Any = None
-    """The module to build, if that is not the one that holds the checkpoint's weights."""
+    """The module to export, if it differs from `module`, into which the weights are loaded."""
     convert: Callable[[Any], Any] | None = None
-    """Turns a result that is the library's own object into tensors."""
+    """Converts a result of a library-specific type into tensors."""
     optional: list[TensorSpec] = field(default_factory=list)
     """Further inputs, which the plan takes only if the recipe lists them."""
     companions: list[Companion] = field(default_factory=list)
     """Inputs that the plan takes with their main input, unless the recipe gives them a `value`."""
     missing: dict[str, Any] = field(default_factory=dict)
-    """By name, the parameters that no checkpoint has filled."""
+    """The parameters that no checkpoint has filled, by name."""
     longest_sequence: int | None = None
     """The most tokens that the library itself ever passes to the model."""
     metadata: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The checks that every loader of a model's file makes."""
+"""Holds the checks and errors that all loaders of model files share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Models saved whole: TorchScript and torch.export files."""
+"""Loads models that were saved with their graph: TorchScript and torch.export files."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PICKLED_OBJECT = re.compile(r"data/constants/(custom|opaque)_obj_|data/aotinduc
 
 
 class SavedProgram(torch.nn.Module):
-    """A torch.export program as a module that takes its tensors by name."""
+    """Wraps a torch.export program as a module that takes its tensors by name."""
 
     def __init__(self, program: Any) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class SavedProgram(torch.nn.Module):
             for each in self.arguments
             if torch.is_tensor(example := examples[each.name])
         ]
-        for part in self.modules():  # the mode was fixed when it was saved
+        for part in self.modules():  # Train or eval mode was fixed when the program was saved.
             part.training = False
 
     def train(self, mode: bool = True) -> SavedProgram:
@@ -48,7 +48,7 @@ class SavedProgram(torch.nn.Module):
 
     def forward(self, **tensors: Any) -> Any:
         values = [tensors.get(a.name, getattr(a, "value", None)) for a in self.arguments]
-        with torch.fx.traceback.preserve_node_meta():  # keeps the source lines that were saved
+        with torch.fx.traceback.preserve_node_meta():  # This keeps the saved source lines.
             interpreter = torch.fx.Interpreter(self.module)
             interpreter.extra_traceback = False
             results = interpreter.run(*values, enable_io_processing=False)
@@ -66,8 +66,12 @@ def load(path: Path, *, unpickle: bool) -> Any:
     except pickle.UnpicklingError as error:
         what = f"{path} holds pickled objects or compiled code, and loading those would run them"
         raise needs_unpickle(what, _KEY) from error
-    except Exception as error:  # each loader has its own kinds
-        raise RecipeError(f"{path} does not load: {first_line(error)}", key=_KEY) from error
+    except Exception as error:  # The loaders share no error type.
+        raise RecipeError(
+            f"{path} does not load: {first_line(error)}",
+            fix="check that the file is complete, or save it again with the installed torch",
+            key=_KEY,
+        ) from error
     raise RecipeError(
         f"{path} is neither a TorchScript nor a torch.export file",
         fix=fix_for_unreadable(path)

@@ -12,7 +12,10 @@ _OLDEST = (2, 11)
 
 
 def require_supported_torch() -> None:
-    """A pre-release counts as its release, since NVIDIA's builds are named like 2.11.0a0+nv."""
+    """Raise MachineError if torch is too old.
+
+    A pre-release counts as its release, since NVIDIA's builds have versions such as 2.11.0a0+nv.
+    """
     found = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
     if found < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))

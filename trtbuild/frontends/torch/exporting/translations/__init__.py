@@ -1,6 +1,7 @@
-"""Our own forms of the torch functions that the exporters refuse or get wrong.
+"""Replaces the torch functions that the exporters reject or export wrongly.
 
-Each is written in simpler torch functions, so that it serves both exporters and runs eagerly.
+Each translation is written in simpler torch functions, so it works with both exporters and also
+runs eagerly. A file in this folder registers its translations in a dict called `TRANSLATIONS`.
 """
 
 from __future__ import annotations
@@ -13,14 +14,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 TRANSLATIONS: dict[Any, list[Any]] = {}
-"""By the function that each stands for. One returns None for a call that it has no form for."""
+"""Maps a torch function to its translations. Each returns None for a call that it cannot handle."""
 for _file in pkgutil.iter_modules(__path__):
     _module = import_module(f"{__name__}.{_file.name}")
-    for _function, _form in getattr(_module, "TRANSLATIONS", {}).items():
-        TRANSLATIONS.setdefault(_function, []).append(_form)
+    for _function, _translation in getattr(_module, "TRANSLATIONS", {}).items():
+        TRANSLATIONS.setdefault(_function, []).append(_translation)
 
 
 class TranslationMode(TorchFunctionMode):
+    """Runs the translation of each torch function that has one, in place of that function."""
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -28,14 +31,17 @@ class TranslationMode(TorchFunctionMode):
         if function is torch.ops.higher_order.cond and not torch.compiler.is_dynamo_compiling():
             args = [_translating(each) if callable(each) else each for each in args]
         elif function in TRANSLATIONS and kwargs.get("out") is None:
-            for form in TRANSLATIONS[function]:
-                if (result := form(*args, **kwargs)) is not None:
+            for translation in TRANSLATIONS[function]:
+                if (result := translation(*args, **kwargs)) is not None:
                     return result
         return function(*args, **kwargs)
 
 
 def _translating(branch: Any) -> Any:
-    """A mode is off inside the call that it handles, and so in the branches of a cond."""
+    """Wrap a branch of torch.cond so that translations apply inside it.
+
+    torch turns a mode off during the call that the mode is handling.
+    """
 
     def translated(*operands: Any) -> Any:
         with TranslationMode():

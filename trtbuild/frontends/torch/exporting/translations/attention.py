@@ -1,4 +1,4 @@
-"""Attention under a mask."""
+"""Translates attention that has a mask."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def masked_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """A query that may see no key gives zeros. The exporters give a mean, or NaN."""
+    """Compute attention so that a fully masked query gives zeros, as it does in torch.
+
+    The exporters give a mean of the values, or NaN.
+    """
     if attn_mask is None or dropout_p or is_causal:
         return None
     if enable_gqa:
@@ -33,6 +36,7 @@ def masked_attention(
 
 
 def _for_each_head(grouped: Tensor, heads: int) -> Tensor:
+    """Repeat grouped keys or values so that each query head has a copy."""
     *outer, groups, length, size = grouped.shape
     return (
         grouped.unsqueeze(-3).expand(*outer, groups, heads // groups, length, size).flatten(-4, -3)
@@ -40,7 +44,10 @@ def _for_each_head(grouped: Tensor, heads: int) -> Tensor:
 
 
 def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    """Translations are off inside one of torch's own functions, and this one calls attention."""
+    """Run torch's multi-head attention with `masked_attention` patched in.
+
+    `TranslationMode` does not see the calls that one torch function makes to another.
+    """
     original = F.scaled_dot_product_attention
 
     def attention(*args: Any, **kwargs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Functions of single numbers that the exporters lack, or get wrong at zero or in the tails."""
+"""Translates elementwise functions that the exporters lack, or get wrong at zero or extremes."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from torch import Tensor
 
 from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name
 
-_SHIFT = 6  # from there on, the asymptotic series are as exact as float32
+_SHIFT = 6  # From this argument on, the asymptotic series are accurate to float32 precision.
 
 
 def atan2(input: Tensor, other: Tensor) -> Tensor:
-    """The exporters give -pi where torch gives pi, on the negative axis."""
+    """Compute atan2. On the negative x axis the exporters give -pi, where torch gives pi."""
     angle = torch.where(input == 0, 0.0, (input / other).atan())
     return angle + torch.where(other < 0, torch.where(signbit(input), -math.pi, math.pi), 0.0)
 
 
 def signbit(input: Tensor) -> Tensor:
-    """The reciprocal of -0 is negative."""
+    """Return the sign bit. Negative zero is detected by its reciprocal, which is -inf."""
     return (input < 0) | (1 / input < 0)
 
 
@@ -43,23 +43,24 @@ def fmin(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _is_nan(input: Tensor) -> Tensor:
-    """ONNX tests only floats."""
+    """Test for NaN in any dtype. ONNX's IsNaN takes only floats."""
     return input.isnan() if input.is_floating_point() else input.float().isnan()
 
 
 def remainder(input: Tensor, other: Any) -> Tensor | None:
-    """The dynamo exporter takes no dynamic size for the divisor."""
+    """Compute a remainder by a dynamic size, which the dynamo exporter rejects as a divisor."""
     return input % torch.full((), other) if isinstance(other, torch.SymInt) else None
 
 
 def erfinv(input: Tensor) -> Tensor:
-    """Winitzki's approximation, and two steps of Newton's method."""
+    """Compute erfinv by Winitzki's approximation and two steps of Newton's method."""
     logarithm = ((1 - input) * (1 + input)).log()
     middle = 2 / (math.pi * 0.147) + logarithm / 2
     root = ((middle * middle - logarithm / 0.147).sqrt() - middle).relu().sqrt() * input.sign()
     for _ in range(2):
         step = (root.erf() - input) * (root * root).exp() * (math.sqrt(math.pi) / 2)
-        root = torch.where(input.abs() < 0.999, root - step, root)  # beyond that, erf rounds to 1
+        # Beyond this limit, erf is too close to 1 for Newton's method.
+        root = torch.where(input.abs() < 0.999, root - step, root)
     return root
 
 
@@ -68,7 +69,7 @@ def ndtri(input: Tensor) -> Tensor:
 
 
 def lgamma(input: Tensor) -> Tensor:
-    """Stirling's series, some steps further on. Negative numbers are reflected."""
+    """Compute lgamma by Stirling's series at `x + _SHIFT`, and by reflection for negative x."""
     x = torch.where(input < 0, 1 - input, input)
     z, skipped = x + _SHIFT, sum((x + step).log() for step in range(_SHIFT))
     series = (1 / 12 - 1 / (360 * z * z)) / z + math.log(2 * math.pi) / 2

@@ -1,4 +1,4 @@
-"""Functions that move elements, and that the exporters lack or let freeze a size."""
+"""Translates indexing functions that the exporters lack, or that would freeze a dynamic size."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ aten = torch.ops.aten
 
 
 def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor | None:
-    """For shifts that follow a size."""
+    """Roll by shifts that depend on a dynamic size."""
     shifts = shifts if isinstance(shifts, tuple | list) else [shifts]
     if dims is None or all(isinstance(each, int) for each in shifts):
         return None
     for shift, dim in zip(shifts, dims if isinstance(dims, tuple | list) else [dims], strict=True):
         length = input.shape[dim]
-        places = (torch.arange(length) - shift) % torch.full((), length)
-        input = input.index_select(dim, places)
+        positions = (torch.arange(length) - shift) % torch.full((), length)
+        input = input.index_select(dim, positions)
     return input
 
 
@@ -35,8 +35,8 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         return input.flatten()[indices.flatten()]
     input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
     rows = (input[..., 0] + indices[..., 0]).shape
-    places = torch.where(indices < 0, indices + input.shape[-1], indices)
-    return input.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).movedim(-1, dim)
+    positions = torch.where(indices < 0, indices + input.shape[-1], indices)
+    return input.expand(*rows, -1).gather(-1, positions.expand(*rows, -1)).movedim(-1, dim)
 
 
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
@@ -48,8 +48,8 @@ def diagonal_scatter(
 ) -> Tensor:
     matrices = input.movedim((dim1, dim2), (-2, -1))
     rows, columns = torch.arange(matrices.shape[-2])[:, None], torch.arange(matrices.shape[-1])
-    places = torch.minimum(rows, columns).clamp(max=src.shape[-1] - 1)
-    filled = torch.where(columns - rows == offset, src[..., places], matrices)
+    positions = torch.minimum(rows, columns).clamp(max=src.shape[-1] - 1)
+    filled = torch.where(columns - rows == offset, src[..., positions], matrices)
     return filled.movedim((-2, -1), (dim1, dim2))
 
 
@@ -68,7 +68,11 @@ def kron(input: Tensor, other: Tensor) -> Tensor | None:
 
 
 def squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor | None:
-    """The dynamo exporter removes a dynamic axis that torch keeps. Comparing leaves a guard."""
+    """Squeeze only the axes of size 1.
+
+    The dynamo exporter would also remove a dynamic axis that torch keeps. Comparing each size with
+    1 records a guard, so both outcomes get checked.
+    """
     if torch.jit.is_tracing() or input.dim() == 0:
         return None
     dim = axis if dim is None else dim

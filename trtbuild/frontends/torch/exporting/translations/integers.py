@@ -1,4 +1,4 @@
-"""Exact forms of the integer arithmetic that an exporter does in floats, or rounds otherwise.
+"""Translates integer arithmetic that an exporter would compute in floats, or round wrongly.
 
 The dynamo exporter divides in float32, which is wrong from 2^24 on. The TorchScript exporter
 rounds `//` and `>>` towards zero, which is wrong for negative numbers.
@@ -27,16 +27,17 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor |
 def floor_divide(input: Any, other: Any) -> Tensor | None:
     if not _are_integers(input, other):
         return None
-    if not torch.jit.is_tracing():  # the dynamo exporter takes no number for the dividend
+    if not torch.jit.is_tracing():  # The dynamo exporter rejects a Python number as the dividend.
         return None if torch.is_tensor(input) else torch.floor_divide(*_as_tensors(input, other))
     dividend, divisor = _as_tensors(input, other)
-    if not dividend.ndim and not divisor.ndim:  # sizes, which must stay readable as sizes
+    # These are sizes, which shape inference must be able to follow.
+    if not dividend.ndim and not divisor.ndim:
         return None
     return _floored(dividend, divisor)
 
 
 def fmod(input: Any, other: Any) -> Tensor | None:
-    """ONNX Runtime computes this one in float64."""
+    """Compute an exact integer fmod. ONNX Runtime would compute it in float64."""
     quotient = div(input, other, rounding_mode="trunc")
     return None if quotient is None else input - quotient * other
 
@@ -45,27 +46,27 @@ def bitwise_right_shift(input: Any, other: Any) -> Tensor | None:
     """Divide by a power of two, in two steps if the power itself could overflow."""
     if not _are_integers(input, other):
         return None
-    value, places = _as_tensors(input, other)
+    value, shift = _as_tensors(input, other)
     bits = torch.iinfo(value.dtype).bits
     if isinstance(other, int) and 0 <= other < bits - 1:
         return _floored(value, 1 << other)
-    places = torch.where(places < 0, bits, places.long().clamp(max=bits))
+    shift = torch.where(shift < 0, bits, shift.long().clamp(max=bits))
     powers = torch.tensor([1 << n for n in range(bits // 2 + 1)], dtype=value.dtype)
-    half = _floored(places, 2)
-    for step in (half, places - half):
+    half = _floored(shift, 2)
+    for step in (half, shift - half):
         value = _floored(value, powers.index_select(0, step.reshape(-1)).reshape(step.shape))
     return value
 
 
 def _floored(dividend: Tensor, divisor: Any) -> Tensor:
-    """Each exporter gets the other spelling wrong."""
+    """Divide and round down, using the spelling that the current exporter gets right."""
     if torch.jit.is_tracing():
         return torch.div(dividend, divisor, rounding_mode="floor")
     return dividend // divisor
 
 
 def bitwise_left_shift(input: Any, other: Any) -> Tensor | None:
-    """The dynamo exporter lacks `<<` by a tensor."""
+    """Call the shift as a function, since the dynamo exporter cannot translate `<<` by a tensor."""
     if torch.jit.is_tracing() or not _are_integers(input, other):
         return None
     return torch.bitwise_left_shift(*_as_tensors(input, other))
@@ -77,7 +78,7 @@ def addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor
 
 
 def _rounded(input: Any, **_: Any) -> Tensor | None:
-    """ONNX rounds only floats."""
+    """Return integers unchanged, since ONNX's rounding ops take only floats."""
     return input.clone() if _are_integers(input) else None
 
 

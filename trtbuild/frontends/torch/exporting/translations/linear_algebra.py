@@ -1,4 +1,4 @@
-"""Small matrix inverses, affine grids, and squeeze."""
+"""Translates small matrix inverses, affine grids, pairwise distances and covariances."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch import Tensor
 from trtbuild.frontends.torch.exporting.translations.registration import by_torch_name
 
 aten = torch.ops.aten
-LARGEST_INVERSE = 16  # each row adds some twenty nodes
+LARGEST_INVERSE = 16  # Each row adds about twenty nodes to the graph.
 
 
 def inverse(A: Tensor) -> Tensor | None:
-    """Gauss-Jordan elimination with partial pivoting, unrolled."""
+    """Invert a small matrix by unrolled Gauss-Jordan elimination with partial pivoting."""
     size = int(A.shape[-1])
     if size > LARGEST_INVERSE or A.is_complex():
         return None
@@ -34,7 +34,7 @@ def inverse(A: Tensor) -> Tensor | None:
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor | None:
     if (inverted := inverse(A)) is None:
         return None
-    if B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1]):  # vectors
+    if B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1]):  # B holds vectors.
         return (inverted @ B[..., None])[..., 0]
     return inverted @ B if left else B @ inverted
 
@@ -56,11 +56,11 @@ def solve_triangular(
 
 
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
-    """Sums, not a product, since TF32 would move the sampling points."""
+    """Compute the sampling grid without a matmul, whose TF32 rounding would shift the points."""
     rank = len(size) - 2
     columns = [theta[(slice(None), *[None] * rank, ..., k)] for k in range(rank + 1)]
     grid = columns[rank]
-    for axis in range(rank):  # x, the last axis, has the first column
+    for axis in range(rank):  # The first column belongs to x, which is the last axis.
         steps = torch.arange(size[-1 - axis]).to(theta.dtype)
         last = steps[-1:]
         centred = (2 * steps - last) / (last.clamp(min=1) if align_corners else last + 1)
@@ -74,7 +74,10 @@ def cdist(
     p: float = 2.0,
     compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
 ) -> Tensor:
-    """A product needs less memory, but loses the distance of close rows, so it is no default."""
+    """Compute pairwise distances from differences, unless the caller asks for a matmul.
+
+    A matmul needs less memory, but is inaccurate for rows that are close together.
+    """
     if p == 2 and compute_mode == "use_mm_for_euclid_dist":
         squares = x1.square().sum(-1)[..., None] + x2.square().sum(-1)[..., None, :]
         return (squares - 2 * x1 @ x2.transpose(-1, -2)).relu().sqrt()

@@ -1,4 +1,4 @@
-"""Running extremes, searches and order statistics, as comparisons and sorts."""
+"""Translates cumulative extremes, searches and medians into comparisons and sorts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def cummin(input: Tensor, dim: int) -> Any:
 
 
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    """The exporter subtracts the largest of all, under which the early sums underflow."""
+    """Compute logcumsumexp stably.
+
+    The exporter subtracts the global maximum, which makes the early sums underflow.
+    """
     return _running(input, dim, _log_of_sum, torch.logsumexp)
 
 
@@ -31,20 +34,25 @@ def _log_of_sum(one: Tensor, other: Tensor) -> Tensor:
 
 
 def _latest(is_new: Tensor, dim: int) -> Tensor:
-    places = torch.ones_like(is_new, dtype=torch.float32).cumsum(dim) - 1
-    return _running(places * is_new, dim, torch.maximum, torch.amax).long()
+    """Return, for each position, the index of the last True at or before it."""
+    positions = torch.ones_like(is_new, dtype=torch.float32).cumsum(dim) - 1
+    return _running(positions * is_new, dim, torch.maximum, torch.amax).long()
 
 
 def _running(input: Tensor, dim: int, pair: Callable[..., Any], many: Callable[..., Any]) -> Tensor:
-    """By doubling strides or, for a dynamic length, with a row for each place in it."""
+    """Compute a cumulative reduction along `dim`.
+
+    A static length uses a parallel scan with `pair`. A dynamic length reduces a masked square
+    matrix with `many`.
+    """
     x, length = input.movedim(dim, -1), input.shape[dim]
     if isinstance(length, int):
         for stride in (1 << n for n in range(max(length - 1, 0).bit_length())):
             x = torch.cat([x[..., :stride], pair(x[..., stride:], x[..., :-stride])], -1)
     else:
-        places = torch.arange(length)
+        positions = torch.arange(length)
         lowest = -torch.inf if x.is_floating_point() else x.min()
-        x = many(torch.where(places <= places[:, None], x[..., None, :], lowest), -1)
+        x = many(torch.where(positions <= positions[:, None], x[..., None, :], lowest), -1)
     return x.movedim(-1, dim)
 
 
@@ -57,7 +65,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """The place is the count of smaller entries, whatever their order, so it needs no `sorter`."""
+    """Find each index by counting the smaller entries, which makes `sorter` unnecessary."""
     entries = sorted_sequence if sorted_sequence.dim() == 1 else sorted_sequence[..., None, :]
     wanted = input[..., None] if torch.is_tensor(input) else input
     is_before = entries <= wanted if right or side == "right" else entries < wanted
@@ -65,7 +73,10 @@ def searchsorted(
 
 
 def bucketize(input: Any, boundaries: Tensor, **options: Any) -> Tensor:
-    """torch exports a binary search, which TensorRT-RTX fails to build at fixed sizes."""
+    """Bucketize by counting the smaller boundaries.
+
+    torch would export a binary search, which TensorRT-RTX fails to build at fixed sizes.
+    """
     return searchsorted(boundaries, input, **options)
 
 
@@ -79,12 +90,12 @@ def isin(
 
 
 def kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    places = input.argsort(dim).index_select(dim, torch.arange(k - 1, k))
-    return return_types.kthvalue(_picked(input, dim, places, keepdim))
+    positions = input.argsort(dim).index_select(dim, torch.arange(k - 1, k))
+    return return_types.kthvalue(_picked(input, dim, positions, keepdim))
 
 
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Of an even count, the lower of the two in the middle."""
+    """Return the median. For an even count it is the lower middle value, as in torch."""
     if dim is None:
         return median(input.flatten(), 0).values
     return return_types.median(kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim))
@@ -94,13 +105,13 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
     if dim is None:
         return nanmedian(input.flatten(), 0).values
     middle = ((~input.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
-    places = torch.where(input.isnan(), torch.inf, input).argsort(dim).gather(dim, middle)
-    return return_types.nanmedian(_picked(input, dim, places, keepdim))
+    positions = torch.where(input.isnan(), torch.inf, input).argsort(dim).gather(dim, middle)
+    return return_types.nanmedian(_picked(input, dim, positions, keepdim))
 
 
-def _picked(input: Tensor, dim: int, places: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
-    values = input.gather(dim, places)
-    return (values, places) if keepdim else (values.select(dim, 0), places.select(dim, 0))
+def _picked(input: Tensor, dim: int, positions: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values = input.gather(dim, positions)
+    return (values, positions) if keepdim else (values.select(dim, 0), positions.select(dim, 0))
 
 
 TRANSLATIONS = by_torch_name(

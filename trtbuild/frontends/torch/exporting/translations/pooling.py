@@ -1,4 +1,4 @@
-"""Adaptive pooling, unpooling and fold, at sizes that are known only when the plan runs."""
+"""Translates adaptive pooling, unpooling and fold so that they work with dynamic sizes."""
 
 from __future__ import annotations
 
@@ -14,32 +14,33 @@ aten = torch.ops.aten
 
 
 def adaptive_average(rank: int, input: Tensor, output_size: Any) -> Tensor | None:
-    """One product for each axis, with a matrix whose rows are the windows."""
+    """Average-pool with one matmul for each axis, by a matrix that holds the windows' weights."""
     axes = _pooled_axes(rank, input, output_size)
     if len(axes) == rank and all(_divides(new, old) for _, old, new in axes):
         return None
     for axis, old, new in axes:
-        window, place = torch.arange(new)[None], torch.arange(old)[:, None]
-        inside = ((place + 1) * new > window * old) & (place * new < (window + 1) * old)
+        window, position = torch.arange(new)[None], torch.arange(old)[:, None]
+        inside = ((position + 1) * new > window * old) & (position * new < (window + 1) * old)
         weights = inside.to(input.dtype)
         input = (input.transpose(axis, -1) @ (weights / weights.sum(0))).transpose(axis, -1)
     return input.contiguous()
 
 
 def adaptive_max(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    """One axis after another, the last first."""
+    """Max-pool one axis at a time, starting with the last."""
     area = input.shape[-rank:]
-    places = None
+    positions = None
     if return_indices:
-        places = torch.arange(math.prod(area)).reshape(area).expand_as(input)
+        positions = torch.arange(math.prod(area)).reshape(area).expand_as(input)
     for axis, old, new in reversed(_pooled_axes(rank, input, output_size)):
         windows = _windows(input.transpose(axis, -1), old, new)
         input = windows.amax(-1).transpose(axis, -1)
-        if places is not None:  # of equal values the first wins, which ArgMax leaves open
+        # torch returns the first of equal values, which ArgMax does not guarantee.
+        if positions is not None:
             losers = (windows < windows.amax(-1, keepdim=True)).long() * math.prod(area)
-            places = (_windows(places.transpose(axis, -1), old, new) + losers).amin(-1)
-            places = places.transpose(axis, -1)
-    return input.contiguous() if places is None else (input.contiguous(), places.contiguous())
+            positions = (_windows(positions.transpose(axis, -1), old, new) + losers).amin(-1)
+            positions = positions.transpose(axis, -1)
+    return input.contiguous() if positions is None else (input.contiguous(), positions.contiguous())
 
 
 def interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **_: Any) -> Tensor | None:
@@ -57,7 +58,9 @@ def max_unpool(
     output_size: Any = None,
 ) -> Tensor:
     if output_size is None:
-        windows = (_each(value, rank) for value in (kernel_size, stride or kernel_size, padding))
+        windows = (
+            _per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding)
+        )
         sizes = zip(input.shape[-rank:], *windows, strict=True)
         output_size = [(size - 1) * step + kernel - 2 * pad for size, kernel, step, pad in sizes]
     leading, area = input.shape[:-rank], list(output_size)[-rank:]
@@ -74,9 +77,9 @@ def fold(
     padding: Any = 0,
     stride: Any = 1,
 ) -> Tensor:
-    """A transposed convolution whose kernels each put one element of a patch in its place."""
+    """Compute fold as a transposed convolution with one-hot kernels."""
     size, kernel, dilation, padding, stride = (
-        _each(value, 2) for value in (output_size, kernel_size, dilation, padding, stride)
+        _per_axis(value, 2) for value in (output_size, kernel_size, dilation, padding, stride)
     )
     taps = kernel[0] * kernel[1]
     blocks = [
@@ -87,13 +90,14 @@ def fold(
     summed = F.conv_transpose2d(
         input.reshape(-1, taps, *blocks), kernels, stride=stride, dilation=dilation
     )
-    summed = F.pad(summed, (0, stride[1] - 1, 0, stride[0] - 1))  # what no patch reaches
+    # Add the border that no patch covers.
+    summed = F.pad(summed, (0, stride[1] - 1, 0, stride[0] - 1))
     summed = summed.narrow(2, padding[0], size[0]).narrow(3, padding[1], size[1])
     return summed.reshape(*input.shape[:-2], input.shape[-2] // taps, *size)
 
 
 def _windows(input: Tensor, old: Any, new: Any) -> Tensor:
-    """The last axis as `new` windows, the short ones padded with their own last element."""
+    """Split the last axis into `new` windows. Short windows repeat their last element."""
     if isinstance(new, int) and new == 1:
         return input.unsqueeze(-2)
     window, longest = torch.arange(new)[:, None], (old + new - 1) // new + 1
@@ -103,23 +107,23 @@ def _windows(input: Tensor, old: Any, new: Any) -> Tensor:
 
 
 def _pooled_axes(rank: int, input: Tensor, output_size: Any) -> list[tuple[int, Any, Any]]:
-    """Each axis with its old and new size."""
-    pairs = zip(range(input.dim() - rank, input.dim()), _each(output_size, rank), strict=True)
+    """Return each pooled axis, with its input size and its output size."""
+    pairs = zip(range(input.dim() - rank, input.dim()), _per_axis(output_size, rank), strict=True)
     return [(axis, input.shape[axis], new) for axis, new in pairs if new is not None]
 
 
-def _each(value: Any, rank: int) -> list[Any]:
+def _per_axis(value: Any, rank: int) -> list[Any]:
     values = list(value) if isinstance(value, tuple | list) else [value]
     return values * rank if len(values) == 1 else values
 
 
 def _divides(new: Any, old: Any) -> bool:
-    """Only a static size is an int while a model is traced."""
+    """Return whether `new` is known to divide `old`. During a trace, only static sizes are ints."""
     return isinstance(new, int) and (new == 1 or (isinstance(old, int) and old % new == 0))
 
 
 def average(rank: int, input: Tensor, *args: Any, **options: Any) -> Tensor | None:
-    """The exporters ignore `divisor_override`."""
+    """Average-pool with `divisor_override`, which the exporters ignore."""
     names = (
         "kernel_size",
         "stride",
@@ -132,7 +136,7 @@ def average(rank: int, input: Tensor, *args: Any, **options: Any) -> Tensor | No
     if not (divisor := given.pop("divisor_override", None)) or given.get("ceil_mode"):
         return None
     means = getattr(F, f"avg_pool{rank}d")(input, **given | {"count_include_pad": True})
-    return means * (math.prod(_each(given["kernel_size"], rank)) / divisor)
+    return means * (math.prod(_per_axis(given["kernel_size"], rank)) / divisor)
 
 
 TRANSLATIONS: dict[Any, Any] = {F.interpolate: interpolate, F.fold: fold, aten.col2im.default: fold}

@@ -1,6 +1,6 @@
-"""RNN, GRU and LSTM layers as ONNX's own ops, for the dynamo exporter.
+"""Translates RNN, GRU and LSTM layers directly to the ONNX ops, for the dynamo exporter.
 
-That exporter cannot trace a packed sequence, and takes seconds over each plain layer.
+That exporter cannot trace a packed sequence, and needs seconds for each ordinary layer.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}  # torch's, in ONNX's order
+# These are the indices of torch's gates, listed in ONNX's gate order.
+_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
 class PaddedSequence(NamedTuple):
-    """Stands for a PackedSequence. It needs no sorting, since ONNX takes lengths in any order."""
+    """Replaces PackedSequence during export. ONNX takes lengths in any order, so it is unsorted."""
 
     steps: Tensor
     lengths: Tensor
@@ -28,17 +29,18 @@ class PaddedSequence(NamedTuple):
 
 @contextmanager
 def translating_layers(model: nn.Module) -> Iterator[None]:
+    """Patch torch's recurrent layers and packing functions for the duration of an export."""
     layers = (part for part in model.modules() if isinstance(part, nn.RNN | nn.GRU | nn.LSTM))
     weights = {layer: _weights(layer) for layer in layers if not layer.proj_size}
     with ExitStack() as patches:
         for kind in (nn.RNN, nn.GRU, nn.LSTM):
             forward = partialmethod(_forward, kind.forward, weights)
             patches.enter_context(mock.patch.object(kind, "forward", forward))
-        for name, ours in (("pack_padded_sequence", _pack), ("pad_packed_sequence", _pad)):
+        for name, replacement in (("pack_padded_sequence", _pack), ("pad_packed_sequence", _pad)):
             original = getattr(nn.utils.rnn, name)
-            for module in list(sys.modules.values()):  # these are mostly imported by name
+            for module in list(sys.modules.values()):  # Models usually import these by name.
                 if isinstance(module, ModuleType) and vars(module).get(name) is original:
-                    patches.enter_context(mock.patch.object(module, name, ours))
+                    patches.enter_context(mock.patch.object(module, name, replacement))
         yield
 
 
@@ -52,7 +54,11 @@ def _pad(
     padding_value: float = 0,
     total_length: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """With no `total_length`, as long as what was packed: a plan's shapes cannot follow data."""
+    """Replace `pad_packed_sequence`.
+
+    Without `total_length`, the result keeps the length that the input had before packing, since a
+    plan's shapes cannot depend on data.
+    """
     steps, lengths = sequence
     step = torch.arange(steps.shape[0] if total_length is None else total_length)
     steps = steps[step.clamp(max=steps.shape[0] - 1)]
@@ -71,9 +77,9 @@ def _forward(layer: Any, original: Any, weights: Any, input: Any, hx: Any = None
     kind, directions = layer.mode.partition("_")[0], 1 + layer.bidirectional
     first_states = () if hx is None else hx if kind == "LSTM" else (hx,)
     last_states = []
-    for depth, own in enumerate(weights[layer]):
+    for depth, layer_weights in enumerate(weights[layer]):
         given = [state[depth * directions : (depth + 1) * directions] for state in first_states]
-        steps, *states = _onnx_layer(layer, kind, steps, [*own, lengths, *given])
+        steps, *states = _onnx_layer(layer, kind, steps, [*layer_weights, lengths, *given])
         steps = steps.transpose(1, 2).flatten(2)
         last_states.append(states)
     last = tuple(torch.cat(states) for states in zip(*last_states, strict=True))
@@ -101,7 +107,10 @@ def _onnx_layer(layer: Any, kind: str, steps: Tensor, operands: list[Any]) -> An
 
 
 def _weights(layer: Any) -> list[list[Tensor | None]]:
-    """ONNX's W, R and B for each depth. Made before the trace, they are constants in it."""
+    """Return ONNX's W, R and B tensors for each layer of the stack.
+
+    They are computed before the trace, so that they become constants in the graph.
+    """
     order = list(_GATES[layer.mode.partition("_")[0]])
 
     def stacked(name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Scatters that reduce, running sums and products, and differences."""
+"""Translates scatter reductions, embedding bags, cumulative sums and products, and diff."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ aten = torch.ops.aten
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """ONNX has no mean, always counts the old value in, and wants `src` shaped like `index`."""
+    """Scatter with any of torch's reductions.
+
+    ONNX's op has no mean, always includes the existing value, and needs `src` to have the shape of
+    `index`.
+    """
     src = src[tuple(slice(size) for size in index.shape)]
     if reduce != "mean" and include_self:
         return _scattered(input, dim, index, src, reduce)
@@ -60,8 +64,11 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor | None:
-    """With `offsets`, every bag looks at every index, so the cost is their product."""
-    if max_norm is not None:  # which writes to the weights
+    """Reduce the bags with a membership mask, where the exporters would write a loop.
+
+    With `offsets`, the cost grows with the number of bags times the number of indices.
+    """
+    if max_norm is not None:  # `max_norm` modifies the weights in place.
         return None
     rows = F.embedding(input, weight)
     if per_sample_weights is not None:
@@ -81,7 +88,11 @@ def embedding_bag(
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    """Exact products by doubling strides; for a dynamic length of floats, a sum of logarithms."""
+    """Compute a cumulative product.
+
+    A static length uses an exact parallel scan. A dynamic length of floats uses a cumulative sum of
+    logarithms.
+    """
     is_mask = input.dtype == torch.bool
     input = input.to(dtype or (input.dtype if input.is_floating_point() else torch.int64))
     length = input.shape[dim]
@@ -102,18 +113,21 @@ def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 
 
 def _integer_cumprod(input: Tensor) -> Tensor:
-    """Logarithms would round, so each place along the last axis gets a product of its own."""
-    places = torch.arange(input.shape[-1])
-    return torch.where(places <= places[:, None], input.unsqueeze(-2), 1).prod(input.ndim)
+    """Compute an exact cumulative product along the last axis, with one product per position."""
+    positions = torch.arange(input.shape[-1])
+    return torch.where(positions <= positions[:, None], input.unsqueeze(-2), 1).prod(input.ndim)
 
 
 def cumsum(input: Tensor, *args: Any, **options: Any) -> Tensor | None:
-    """The TorchScript exporter leaves a mask as bool, which ONNX does not sum."""
+    """Cast a bool mask to integers before summing.
+
+    The TorchScript exporter omits the cast, and ONNX cannot sum bools.
+    """
     return input.long().cumsum(*args, **options) if input.dtype == torch.bool else None
 
 
 def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    """Only the TorchScript exporter lacks it."""
+    """Compute differences by slicing, for the TorchScript exporter, which lacks `diff`."""
     if not torch.jit.is_tracing() or n == 0:
         return None
     values = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
@@ -131,17 +145,20 @@ def _scattered(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str)
 
 
 def _neutral(reduce: str, src: Tensor) -> Tensor:
-    """A value that changes no result. The extremes of `src` stay finite at any precision."""
+    """Return a start value that does not affect the reduction.
+
+    For min and max it is an extreme of `src`, which stays finite at any precision.
+    """
     if reduce in ("amax", "amin"):
         return src.min() if reduce == "amax" else src.max()
     return src.new_full((), int(reduce == "prod"))
 
 
 TRANSLATIONS = by_torch_name(cumsum, diff) | {F.embedding_bag: embedding_bag}
-TRANSLATIONS[private.is_all_true] = torch.all  # torch's own checks on values call this
+TRANSLATIONS[private.is_all_true] = torch.all  # torch's internal value checks call this.
 for _function in (scatter_reduce, scatter_add, index_reduce, index_add, cumprod):
     _name, _overload = _function.__name__, "two" if _function is scatter_reduce else "default"
-    for _suffix, _form in (("", _function), ("_", in_place(_function))):
-        TRANSLATIONS[getattr(Tensor, _name + _suffix)] = _form
-        TRANSLATIONS[getattr(getattr(aten, _name + _suffix), _overload)] = _form
+    for _suffix, _translation in (("", _function), ("_", in_place(_function))):
+        TRANSLATIONS[getattr(Tensor, _name + _suffix)] = _translation
+        TRANSLATIONS[getattr(getattr(aten, _name + _suffix), _overload)] = _translation
     TRANSLATIONS[getattr(torch, _name)] = _function

@@ -1,4 +1,4 @@
-"""The names under which torch offers one function."""
+"""Helps to register a translation for every torch function and method that it replaces."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _OWNERS = (torch, Tensor, torch.special, torch.nn.functional)
 
 
 def by_torch_name(*translations: Callable[..., Any]) -> dict[Any, Any]:
-    """Each for the function and the method of its own name."""
+    """Map each torch function or method to the translation that has the same name."""
     return {
         getattr(owner, each.__name__): each
         for each in translations
@@ -22,6 +22,8 @@ def by_torch_name(*translations: Callable[..., Any]) -> dict[Any, Any]:
 
 
 def in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the in-place variant of a translation, which overwrites its first input."""
+
     def assign(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         result = translation(input, *args, **kwargs)
         return None if result is None else input.copy_(result)

@@ -1,4 +1,4 @@
-"""Adaptive average pooling in code that is TorchScript already, which no torch mode can reach."""
+"""Translates adaptive average pooling inside TorchScript, which `TranslationMode` cannot see."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def translating_scripts(opset: int) -> Iterator[None]:
 
 
 def _adaptive_average(rank: int, g: Any, x: Any, output_size: Any) -> Any:
-    """The products of `pooling.adaptive_average`: from the right, then from the left."""
+    """Build the matmuls of `pooling.adaptive_average` as ONNX nodes: the width, then the height."""
 
     def constant(value: Any) -> Any:
         return g.op("Constant", value_t=torch.tensor(value))
@@ -42,8 +42,10 @@ def _adaptive_average(rank: int, g: Any, x: Any, output_size: Any) -> Any:
     zero, one = constant(0), constant(1)
     for axis, side in ((-1, 0), (-2, 1))[:rank]:
         old, new = (g.op("Gather", of, constant(axis)) for of in (g.op("Shape", x), output_size))
-        window, place = indices(new, side), indices(old, 1 - side)
-        inside = g.op("And", is_before(window, old, place, new), is_before(place, new, window, old))
+        window, position = indices(new, side), indices(old, 1 - side)
+        inside = g.op(
+            "And", is_before(window, old, position, new), is_before(position, new, window, old)
+        )
         weights = g.op("Cast", inside, to_i=TensorProto.FLOAT)
         weights = g.op("Div", weights, g.op("ReduceSum", weights, constant([side])))
         weights = g.op("CastLike", weights, x)

@@ -1,4 +1,4 @@
-"""Complex arithmetic on real and imaginary parts, and the inverse STFT."""
+"""Translates complex arithmetic into real and imaginary parts, and translates the inverse STFT."""
 
 from __future__ import annotations
 
@@ -24,11 +24,13 @@ def _parts(value: Any) -> Parts:
 
 
 def _on_parts(formula: Callable[..., Parts]) -> Callable[..., Tensor | None]:
+    """Make a translation from a formula on the operands' real and imaginary parts."""
+
     def translated(*operands: Any, **options: Any) -> Tensor | None:
         if options or not any(map(_is_complex, operands)):
             return None
         real, imaginary = formula(*(part for each in operands for part in _parts(each)))
-        if not torch.is_tensor(imaginary):  # a real tensor has met a complex number
+        if not torch.is_tensor(imaginary):  # A real tensor was combined with a complex scalar.
             imaginary = torch.full_like(real, imaginary)
         return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
@@ -36,6 +38,8 @@ def _on_parts(formula: Callable[..., Parts]) -> Callable[..., Tensor | None]:
 
 
 def _on_each_part(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    """Make a translation that applies a linear function to the real and imaginary parts."""
+
     def translated(input: Any, *args: Any, **options: Any) -> Tensor | None:
         if not _is_complex(input) or "dtype" in options or torch.dtype in map(type, args):
             return None
@@ -78,7 +82,7 @@ def istft(
     length: int | None = None,
     return_complex: bool = False,
 ) -> Tensor | None:
-    """Transforming each frame and adding the overlaps is one transposed convolution."""
+    """Compute the inverse STFT, with its overlap-add, as one transposed convolution."""
     if return_complex:
         return None
     hop, bins = hop_length or n_fft // 4, n_fft // 2 + 1
@@ -87,7 +91,8 @@ def istft(
     window = F.pad(window, (spare // 2, spare - spare // 2))
     spectrum = torch.view_as_real(input).transpose(-1, -2)[..., :bins, :, :].flatten(-3, -2)
     spectrum = spectrum if spectrum.dim() == 3 else spectrum[None]
-    units = np.kron(np.eye(bins), [[1], [1j]])  # each bin's real unit, and its imaginary one
+    # There is one row for each bin's real part, and one for its imaginary part.
+    units = np.kron(np.eye(bins), [[1], [1j]])
     basis = np.fft.irfft(units, n_fft, norm="ortho" if normalized else "backward")
     kernel = torch.tensor(basis.astype(np.float32)) * window
     signal = F.conv_transpose1d(spectrum, kernel[:, None], stride=hop)
