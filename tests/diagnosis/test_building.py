@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from support import graphs
 from support.project import statuses
-from trtbuild.diagnosis import causes, search
+from trtbuild.diagnosis import bisection, causes
 from trtbuild.diagnosis.building import diagnose, parser_blockers
 from trtbuild.engine.worker import attempt, process
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
@@ -103,7 +103,7 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
 def test_halving_keeps_a_few_neighbours_that_fail_together(count, data):
     first = data.draw(st.integers(0, count - 1))
     culprits = set(range(first, min(first + 3, count)))
-    window = search._failing_window(list(range(count)), culprits.issubset)
+    window = bisection._failing_window(list(range(count)), culprits.issubset)
     assert culprits <= set(window) and len(window) <= 16
 
 
@@ -124,7 +124,7 @@ def test_a_node_that_only_the_builders_message_names(project):
 
 
 def test_a_search_that_runs_out_of_time_says_so(project, monkeypatch):
-    monkeypatch.setattr(search, "MOST_SECONDS", 0)
+    monkeypatch.setattr(bisection, "MOST_SECONDS", 0)
     model = graphs.model(NINE_AXES, axes=list(range(1, 8)))
     error = project.error("build", project.onnx_recipe(model, profiles={"batch": 2}), exits=3)
     assert "more than 8 dimensions" in error

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.diagnosis import causes
-from trtbuild.diagnosis.pieces import Cutter
+from trtbuild.diagnosis.bisection import Bisection, RejectedNode
+from trtbuild.diagnosis.builder_options import check_options_and_machine
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.diagnosis.search import Bisection, Finding
-from trtbuild.diagnosis.setting import rule_out_the_setting
+from trtbuild.diagnosis.subgraphs import SubgraphExtractor
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import listed
@@ -45,9 +45,11 @@ def diagnose(
     data = [spec.name for spec in job.inputs if spec.values is None]
     with tempfile.TemporaryDirectory(dir=job.plan.parent) as scratch:
         if not job.parse_only and complaints[0].node is None:
-            rule_out_the_setting(job, complaints[0], target, Path(scratch))
+            check_options_and_machine(job, complaints[0], target, Path(scratch))
         shapes.infer(graph := files.load(job.onnx))
-        search = Bisection(job, Cutter(graph, job.inputs, profiles), Path(scratch), keep_in)
+        search = Bisection(
+            job, SubgraphExtractor(graph, job.inputs, profiles), Path(scratch), keep_in
+        )
         findings = search.run(complaints)
     blockers = [_blocker(finding, target, origins, data) for finding in findings]
     draws = [describe(node, origins) for node in random_ops.nodes(graph)]
@@ -72,7 +74,7 @@ def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
     return diagnose(job, complaints, target, read_origins(skeleton.model.graph))
 
 
-def _blocker(finding: Finding, target: Target, origins: Origins, data: list[str]) -> Blocker:
+def _blocker(finding: RejectedNode, target: Target, origins: Origins, data: list[str]) -> Blocker:
     node, message = finding.node, finding.complaint.message
     cause, fix = causes.advice(node, finding.complaint, target, data)
     piece = ""

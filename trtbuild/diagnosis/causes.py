@@ -101,10 +101,8 @@ def advice(
 
 def of_form(row: Form, op: str, target: Target, passes: Sequence[PassReport] = ()) -> Advice:
     """`passes` tell why the form was not rewritten."""
-    cause, name = (
-        target_limits.explain(row, op, target),
-        "parser_forms" if row.in_fp32 else row.mended_by,
-    )
+    cause = target_limits.explain(row, op, target)
+    name = "parser_forms" if row.in_fp32 else row.mended_by
     for each in (each for each in passes if each.name == name):
         if each.skipped:
             return cause, f"remove `{name}` from `passes.skip`"
@@ -231,11 +229,6 @@ def _sizes(node: gs.Node) -> list[gs.Tensor]:
 
 def _sized_by(node: gs.Node, data: Collection[str]) -> list[str]:
     """The inputs whose contents reach an operand that sets the node's shape."""
-    stack = _sizes(node)
-    seen: set[str] = set()
-    while stack:
-        if (tensor := stack.pop()).name not in seen:
-            seen.add(tensor.name)
-            if (maker := walk.producer(tensor)) and maker.op not in ("Shape", "Size"):
-                stack += walk.operands(maker)
+    sources = walk.upstream(_sizes(node), stop=lambda t: walk.producer(t, "Shape", "Size"))
+    seen = {tensor.name for tensor in sources}
     return [f"`{name}`" for name in data if name in seen]

@@ -28,9 +28,9 @@ def name_sizes(graph: gs.Graph, dimensions: Mapping[str, str]) -> None:
     tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
     for name, dimension in dimensions.items():
         old, op = tensors[name], Ops(graph, f"{dimension}/size")
-        maker, size = old.inputs[0], gs.Variable(dimension, np.int64, [])
+        size = gs.Variable(dimension, np.int64, [])
         computed = gs.Variable(f"{name}/computed", old.dtype, old.shape)
-        maker.outputs[[each is old for each in maker.outputs].index(True)] = computed
+        walk.replace_output(old, computed)
         op.replace(size, op.cast(op.Reshape(computed, np.zeros(0, np.int64)), np.int64))
         op.replace(
             old, op.cast(op.Reshape(size, np.ones(len(old.shape or ()), np.int64)), old.dtype)
@@ -61,7 +61,7 @@ def cuts_at(graph: gs.Graph, sizes: Sequence[str]) -> list[Cut]:
         )
     for part in reversed(range(count)):
         earlier = {name for name, made in made_in.items() if made < part}
-        read = _first_met((tensors[name] for name in cuts[part].outputs), earlier)
+        read = _boundary((tensors[name] for name in cuts[part].outputs), earlier)
         cuts[part].inputs.extend(name for name in made_in if name in read)
         for name in (each for each in cuts[part].inputs if made_in[each] >= 0):
             cuts[made_in[name]].outputs.extend({name} - set(cuts[made_in[name]].outputs))
@@ -72,9 +72,8 @@ def part_of(graph: gs.Graph, cut: Cut) -> gs.Graph:
     part = skeleton.copy(graph)
     tensors = {tensor.name: tensor for tensor in walk.tensors(part)}
     for tensor in (tensors[name] for name in cut.inputs):
-        if maker := walk.producer(tensor):
-            place = [each is tensor for each in maker.outputs].index(True)
-            maker.outputs[place] = gs.Variable(f"{tensor.name}/earlier", tensor.dtype)
+        if tensor.inputs:
+            walk.replace_output(tensor, gs.Variable(f"{tensor.name}/earlier", tensor.dtype))
     part.inputs, part.outputs = ([tensors[n] for n in names] for names in (cut.inputs, cut.outputs))
     walk.tidy(part)
     return part
@@ -105,11 +104,6 @@ def _is_data(node: gs.Node) -> bool:
     return not any(walk.producer(tensor, *_READ_ONLY_SHAPES) for tensor in node.inputs)
 
 
-def _first_met(starts: Iterable[gs.Tensor], stops: set[str]) -> set[str]:
-    seen, pending = set(), list(starts)
-    while pending:
-        if (tensor := pending.pop()).name not in seen:
-            seen.add(tensor.name)
-            if tensor.name not in stops and (maker := walk.producer(tensor)):
-                pending += walk.operands(maker)
-    return seen & stops
+def _boundary(starts: Iterable[gs.Tensor], stops: set[str]) -> set[str]:
+    """Walk back from `starts`, and return the first names in `stops` that each path reaches."""
+    return {t.name for t in walk.upstream(starts, stop=lambda t: t.name in stops)} & stops

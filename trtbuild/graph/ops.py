@@ -79,11 +79,10 @@ class Ops:
     def replace(self, old: gs.Variable, new: gs.Tensor) -> None:
         """Make `old` hold the value of `new`, so that its name and its users stay as they are."""
         old.inputs.clear()
-        maker = walk.producer(new)
         if isinstance(new, gs.Constant) and not any(old is t for t in self.graph.outputs):
             old.to_constant(new.values)
-        elif maker and not new.outputs and new.name.startswith(f"{self.stem}/"):
-            maker.outputs[[tensor is new for tensor in maker.outputs].index(True)] = old
+        elif new.inputs and not new.outputs and new.name.startswith(f"{self.stem}/"):
+            walk.replace_output(new, old)
         else:
             self.graph.nodes.append(gs.Node("Identity", self._name("Identity"), {}, [new], [old]))
 

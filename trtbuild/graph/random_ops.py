@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.data import Array
-from trtbuild.graph import walk
+from trtbuild.graph import input_usage, walk
 
 OPS = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
@@ -28,13 +28,9 @@ def nodes(graph: gs.Graph) -> list[gs.Node]:
 
 
 def reached(graph: gs.Graph) -> set[str]:
-    """The names of the outputs whose values depend on noise."""
-    noisy: set[int] = set()
-    for node in graph.nodes if nodes(graph) else ():
-        inner = (each for body in walk.bodies(node) for each in walk.nodes(body))
-        reads_noise = node.op not in ("Shape", "Size") and noisy & set(map(id, walk.operands(node)))
-        if reads_noise or draws(node) or any(map(draws, inner)):
-            noisy.update(map(id, node.outputs))
+    """Return the names of the graph outputs whose values depend on a random op."""
+    sources = [node for node in graph.nodes if draws(node) or any(map(nodes, walk.bodies(node)))]
+    noisy = input_usage.dependents(graph, (tensor for node in sources for tensor in node.outputs))
     return {tensor.name for tensor in graph.outputs if id(tensor) in noisy}
 
 

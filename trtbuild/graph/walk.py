@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -152,6 +152,25 @@ def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
         if not reached.isdisjoint(map(id, operands(node))):
             reached.update(map(id, node.outputs))
     return reached
+
+
+def upstream(
+    starts: Iterable[gs.Tensor], stop: Callable[[gs.Tensor], object] = lambda tensor: False
+) -> Iterator[gs.Tensor]:
+    """Yield these tensors and all that they are computed from, not looking behind a `stop`."""
+    seen, pending = set(), list(starts)
+    while pending:
+        if id(tensor := pending.pop()) not in seen:
+            seen.add(id(tensor))
+            yield tensor
+            if tensor.inputs and not stop(tensor):
+                pending += operands(tensor.inputs[0])
+
+
+def replace_output(old: gs.Tensor, new: gs.Tensor) -> None:
+    """Make the node that produces `old` produce `new` instead."""
+    outputs = old.inputs[0].outputs
+    outputs[[tensor is old for tensor in outputs].index(True)] = new
 
 
 def exposed(graph: gs.Graph) -> set[str]:

@@ -67,7 +67,7 @@ def _bypass(node: gs.Node, interface: set[int], local: set[int]) -> None:
     elif id(source) not in interface and (maker := walk.producer(source)) and id(maker) in local:
         # The output's name must stay, so the node before takes it over.
         walk.detach(node)
-        maker.outputs[[tensor is source for tensor in maker.outputs].index(True)] = result
+        walk.replace_output(source, result)
         redirect(source, result)
 
 

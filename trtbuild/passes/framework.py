@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import listed
-from trtbuild.graph import walk
+from trtbuild.graph import opset, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.origins import Origins
 from trtbuild.graph.sizes import shapes
-from trtbuild.passes.extents import Extents
+from trtbuild.passes.profile_sizes import ProfileSizes
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.model import Profile
+from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import Target
 
@@ -42,8 +43,12 @@ class Context:
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     """The reason, by the name of the node that was left alone, or by WHOLE_GRAPH."""
-    extents: Extents = field(init=False)
+    sizes: ProfileSizes = field(init=False)
     """Set for each round of rules."""
+
+    @property
+    def has_kv_cache(self) -> bool:
+        return any(spec.kind == CACHE for spec in self.inputs)
 
     def decline(self, node: gs.Node, reason: str) -> None:
         self.declined[node.name] = reason
@@ -51,7 +56,7 @@ class Context:
     def shape(self, tensor: gs.Tensor) -> list[Any]:
         """A tensor's shape, with a number for each size that is one throughout the profiles."""
         if not walk.is_static(tensor.shape):
-            self.extents.settle(tensor)
+            self.sizes.settle(tensor)
         if tensor.shape is None:
             raise Decline("the rank of its input is unknown, or varies inside the profiles")
         return list(tensor.shape)
@@ -61,7 +66,7 @@ class Context:
 
     def largest(self, tensor: gs.Tensor) -> tuple[int, ...]:
         """A tensor's shape at the profiles' max."""
-        shape = tensor.shape if walk.is_static(tensor.shape) else self.extents.largest(tensor)
+        shape = tensor.shape if walk.is_static(tensor.shape) else self.sizes.largest(tensor)
         if shape is None:
             raise Decline("a size depends on data, so the cost of its rewrite has no bound")
         return tuple(shape)
@@ -103,6 +108,17 @@ def fixed(tensor: gs.Tensor | None, what: str) -> list[Any]:
     return values
 
 
+def upgrade_opset(graph: gs.Graph, context: Context, version: int) -> bool:
+    """Convert the graph to at least this opset. If that fails, record why and return False."""
+    try:
+        opset.convert(graph, max(graph.opset, version))
+    except opset.OpsetError as error:
+        context.declined[WHOLE_GRAPH] = f"converting to opset {version} failed ({error})"
+        return False
+    shapes.infer(graph)
+    return True
+
+
 Replacement: TypeAlias = gs.Tensor | Sequence[gs.Tensor | None] | None
 Rewrite = Callable[[gs.Node, Formula, Context], Replacement]
 
@@ -133,7 +149,7 @@ def rewriting(*rules: Rule) -> Callable[[gs.Graph, Context], None]:
             found = [(s, n) for s in walk.graphs(graph) for n in s.nodes if _kind(n) in by_op]
             if not found:
                 return
-            context.extents = Extents(graph, context.inputs, context.profiles)
+            context.sizes = ProfileSizes(graph, context.inputs, context.profiles)
             before = sum(1 for _ in walk.nodes(graph))
             applied = [_apply(by_op[_kind(node)], scope, node, context) for scope, node in found]
             if any(applied) or sum(1 for _ in walk.nodes(graph)) > before:

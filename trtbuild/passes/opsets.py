@@ -12,28 +12,29 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtbuild.errors import ModelError, listed
-from trtbuild.graph import opset, schemas, walk
+from trtbuild.graph import schemas, walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import describe
 from trtbuild.graph.sizes import shapes
-from trtbuild.passes import retired
-from trtbuild.passes.framework import OLDEST_OPSET, Context, Replacement, fixed, rewriting, rule
+from trtbuild.passes import experimental_ops
+from trtbuild.passes.framework import (
+    OLDEST_OPSET,
+    Context,
+    Replacement,
+    fixed,
+    rewriting,
+    rule,
+    upgrade_opset,
+)
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare".split()
 
 
 def raise_opset(graph: gs.Graph, context: Context) -> None:
-    if (old := graph.opset) >= OLDEST_OPSET:
-        return
-    try:
-        opset.convert(graph, OLDEST_OPSET)
-    except opset.OpsetError as error:
-        context.declined["the whole graph"] = f"it cannot move to opset {OLDEST_OPSET} ({error})"
-        return
-    shapes.infer(graph)
-    context.changes[f"opset {old} to {OLDEST_OPSET}"] += 1
-    retired.replace(graph, context)
+    if (old := graph.opset) < OLDEST_OPSET and upgrade_opset(graph, context, OLDEST_OPSET):
+        context.changes[f"opset {old} to {OLDEST_OPSET}"] += 1
+        experimental_ops.replace(graph, context)
 
 
 def lower_opset(graph: gs.Graph, context: Context) -> None:
@@ -79,11 +80,8 @@ def _drop_new_attributes(node: gs.Node, old: int, new: int) -> None:
             default = [1] * len(value)
         if value == (default.decode() if isinstance(default, bytes) else default):
             del node.attrs[name]
-    if (
-        node.op == "GridSample"
-        and new < 20 <= old
-        and node.attrs.get("mode") in ("linear", "cubic")
-    ):
+    is_renamed = node.op == "GridSample" and new < 20 <= old
+    if is_renamed and node.attrs.get("mode") in ("linear", "cubic"):
         node.attrs["mode"] = "bi" + node.attrs["mode"]
 
 

@@ -6,29 +6,23 @@ from trtbuild.passes import (
     bindings,
     cleanup,
     dtypes,
+    enforce_steps,
+    fold_weights,
     int32,
     opsets,
     patches,
     simplify,
     speed,
-    steps,
-    weights,
 )
 from trtbuild.passes.framework import Pass
-from trtbuild.passes.workarounds import (
-    control_flow,
-    outer_products,
-    single_pixel,
-    split_products,
-    widened_steps,
-)
+from trtbuild.passes.workarounds import control_flow, recurrent_casts, single_pixel, tf32
 
 FIRST = (
     Pass("raise_opset", "Moves a graph of an older opset to opset 17", opsets.raise_opset),
     Pass(
         "fold_weights",
         "Folds transposes, casts and batch normalization into the weights",
-        weights.fold,
+        fold_weights.fold,
     ),
     Pass("simplify", "Folds constants and removes idle nodes, with onnxsim", simplify.simplify),
 )
@@ -47,7 +41,7 @@ PASSES = (
     Pass(
         "outer_products",
         "Turns a MatMul that sums nothing into a Mul, since TF32 would round its operands",
-        outer_products.avoid,
+        tf32.replace_outer_products,
     ),
     Pass("bindings", "Gives inputs and outputs the dtypes in `bindings`", bindings.retype),
     Pass(
@@ -66,7 +60,7 @@ PASSES = (
     Pass(
         "widened_steps",
         "Keeps a cast from 16 bits away from an fp32 recurrent op, on which the builder fails",
-        widened_steps.avoid,
+        recurrent_casts.avoid,
         needed_by=lambda target: target.has("strong_typing"),
         after_precision=True,
     ),
@@ -74,14 +68,14 @@ PASSES = (
         "split_products",
         "With `builder.tf32` off, makes three products of each fp32 one, since RTX rounds its "
         "operands all the same",
-        split_products.avoid,
+        tf32.split_matmuls,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
     Pass(
         "enforce_steps",
         "Makes the graph reject a size that is off a profile's `step`, which TensorRT would take",
-        steps.enforce,
+        enforce_steps.enforce,
         after_precision=True,
     ),
     Pass(

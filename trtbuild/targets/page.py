@@ -19,11 +19,7 @@ def with_tables(page: str) -> str:
     )
     features = ((row.what, _span(row.releases), row.source) for row in table.FEATURES.values())
     releases = (
-        (
-            _number(release),
-            str(table.OPSETS.get(release, "")),
-            ", ".join(ops.split()),
-        )
+        (_number(release), str(table.OPSETS.get(release, "")), ", ".join(ops.split()))
         for release, ops in table.IMPORTERS.items()
     )
     sections = (

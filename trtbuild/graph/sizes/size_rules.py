@@ -5,17 +5,15 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-
-if TYPE_CHECKING:
-    from trtbuild.graph.sizes.sweep import Sweep
 
 Size: TypeAlias = Any
 """A number, the symbol of a table in a Sweep, or None where it is unknown."""
@@ -30,19 +28,24 @@ class _Unknown(Exception):
     """A rule lacks a rank or a value that it needs."""
 
 
-class _Operands:
-    def __init__(self, node: gs.Node, sweep: Sweep) -> None:
-        self.node, self.attrs, self.sweep = node, node.attrs, sweep
-        self.compute, self.product = sweep.compute, sweep.product
+@dataclass(frozen=True)
+class NodeSizes:
+    """One node, with the methods of `Sweep` that a shape rule may call."""
+
+    node: gs.Node
+    sizes_of: Callable[[gs.Tensor], list[Size] | None]
+    items_of: Callable[[gs.Tensor], list[Size] | None]
+    compute: Callable[..., Size]
+    product: Callable[[list[Size]], Size]
 
     def sizes(self, index: int = 0) -> list[Size]:
-        if (sizes := self.sweep.sizes(self.node.inputs[index])) is None:
+        if (sizes := self.sizes_of(self.node.inputs[index])) is None:
             raise _Unknown
         return sizes
 
     def items(self, index: int, default: list[Size] | None = None) -> list[Size]:
         tensor = walk.optional(self.node, index)
-        if (items := default if tensor is None else self.sweep.items(tensor)) is None:
+        if (items := default if tensor is None else self.items_of(tensor)) is None:
             raise _Unknown
         return items
 
@@ -53,19 +56,20 @@ class _Operands:
         return axes
 
 
-def apply(node: gs.Node, sweep: Sweep) -> list[list[Size]]:
-    """The sizes of the node's first outputs, or nothing where no rule tells them."""
+def output_sizes(of: NodeSizes) -> list[list[Size]]:
+    """Return the shapes of the node's leading outputs, or [] if no rule can compute them."""
     try:
-        if node.op == "Split":
-            return _split(_Operands(node, sweep))
-        if node.op not in _RULES:
+        if (op := of.node.op) == "Split":
+            return _split(of)
+        if op not in _RULES:
             return []
-        return [_RULES[node.op](_Operands(node, sweep))] * (2 if node.op == "TopK" else 1)
+        shape = _RULES[op](of)
+        return [shape, shape] if op == "TopK" else [shape]
     except _Unknown:
         return []
 
 
-def _broadcast(of: _Operands, *shapes: list[Size]) -> list[Size]:
+def _broadcast(of: NodeSizes, *shapes: list[Size]) -> list[Size]:
     def wider(one: Size, other: Size) -> Size:
         return one if one == other else of.compute(lambda a, b: np.where(a == 1, b, a), one, other)
 
@@ -73,20 +77,20 @@ def _broadcast(of: _Operands, *shapes: list[Size]) -> list[Size]:
     return [reduce(wider, column) for column in columns][::-1]
 
 
-def _elementwise(of: _Operands) -> list[Size]:
+def _elementwise(of: NodeSizes) -> list[Size]:
     return _broadcast(of, *(of.sizes(i) for i, tensor in enumerate(of.node.inputs) if tensor.name))
 
 
-def _matmul(of: _Operands) -> list[Size]:
+def _matmul(of: NodeSizes) -> list[Size]:
     left, right = of.sizes(0), of.sizes(1)
     columns = right[-1:] if len(right) > 1 else []
     return [*_broadcast(of, left[:-2], right[:-2]), *left[-2:-1], *columns]
 
 
-def _reshape(of: _Operands) -> list[Size]:
+def _reshape(of: NodeSizes) -> list[Size]:
     old, new = of.sizes(), of.items(1)
     for axis, (before, size) in enumerate(zip(old, new, strict=False)):
-        if not of.attrs.get("allowzero") and of.compute(np.equal, size, 0) is not False:
+        if not of.node.attrs.get("allowzero") and of.compute(np.equal, size, 0) is not False:
             copied = of.compute(lambda a, b: np.where(b == 0, a, b), before, size)
             new[axis] = before if size in (0, before) else copied
     if -1 not in new:
@@ -100,30 +104,30 @@ def _reshape(of: _Operands) -> list[Size]:
     return [inferred if size == -1 else size for size in new]
 
 
-def _flatten(of: _Operands) -> list[Size]:
-    sizes, axis = of.sizes(), of.attrs.get("axis", 1)
+def _flatten(of: NodeSizes) -> list[Size]:
+    sizes, axis = of.sizes(), of.node.attrs.get("axis", 1)
     return [of.product(sizes[:axis]), of.product(sizes[axis:])]
 
 
-def _concat(of: _Operands) -> list[Size]:
-    sizes, axis = of.sizes(), of.attrs["axis"]
+def _concat(of: NodeSizes) -> list[Size]:
+    sizes, axis = of.sizes(), of.node.attrs["axis"]
     parts = (of.sizes(index)[axis] for index in range(len(of.node.inputs)))
     sizes[axis] = reduce(partial(of.compute, operator.add), parts)
     return sizes
 
 
-def _split(of: _Operands) -> list[list[Size]]:
+def _split(of: NodeSizes) -> list[list[Size]]:
     def part(whole: Any, count: int, index: int) -> Any:
         full = -(-whole // count)
         return np.minimum(full, whole - index * full)
 
     sizes, count = of.sizes(), len(of.node.outputs)
-    axis = of.attrs.get("axis", 0) % len(sizes)
+    axis = of.node.attrs.get("axis", 0) % len(sizes)
     parts = of.items(1, [of.compute(part, sizes[axis], count, index) for index in range(count)])
     return [[*sizes[:axis], each, *sizes[axis + 1 :]] for each in parts]
 
 
-def _pad(of: _Operands) -> list[Size]:
+def _pad(of: NodeSizes) -> list[Size]:
     sizes, pads = of.sizes(), of.items(1)
     axes = of.axes(3, len(sizes))
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
@@ -141,7 +145,7 @@ def _sliced(size: Any, start: Any, end: Any, step: Any) -> Any:
     return _steps(np.clip(start, 0, size - back), np.clip(end, -back, size - back), step)
 
 
-def _slice(of: _Operands) -> list[Size]:
+def _slice(of: NodeSizes) -> list[Size]:
     sizes, starts = of.sizes(), of.items(1)
     bounds = zip(starts, of.items(2), of.items(4, [1] * len(starts)), strict=True)
     for axis, each in zip(of.axes(3, len(starts)), bounds, strict=True):
@@ -154,8 +158,8 @@ def _windows(size: Any, before: int, after: int, extent: int, stride: int, ceils
     return count - (ceils & ((count - 1) * stride >= size + before))  # none starts in the padding
 
 
-def _sliding(of: _Operands) -> list[Size]:
-    (batch, channels, *sizes), attrs = of.sizes(), of.attrs
+def _sliding(of: NodeSizes) -> list[Size]:
+    (batch, channels, *sizes), attrs = of.sizes(), of.node.attrs
     kernel, rank = attrs.get("kernel_shape") or of.sizes(1)[2:], len(sizes)
     pads, is_same = attrs.get("pads", [0] * 2 * rank), "SAME" in attrs.get("auto_pad", "")
     if "output_shape" in attrs or not walk.is_static(kernel):
@@ -180,38 +184,38 @@ def _scaled(size: Any, scale: Any) -> Any:
     return (np.asarray(size, np.float32) * np.asarray(scale, np.float32)).astype(np.int64)
 
 
-def _resize(of: _Operands) -> list[Size]:
-    if of.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+def _resize(of: NodeSizes) -> list[Size]:
+    if of.node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise _Unknown
     sizes, given = of.sizes(), of.items(3, [])
-    for place, axis in enumerate(of.attrs.get("axes", range(len(sizes)))):
+    for place, axis in enumerate(of.node.attrs.get("axes", range(len(sizes)))):
         sizes[axis] = (
             given[place] if given else of.compute(_scaled, sizes[axis], of.items(2)[place])
         )
     return sizes
 
 
-def _blocks(of: _Operands) -> list[Size]:
-    (batch, channels, *sizes), block = of.sizes(), of.attrs["blocksize"]
+def _blocks(of: NodeSizes) -> list[Size]:
+    (batch, channels, *sizes), block = of.sizes(), of.node.attrs["blocksize"]
     spatial, deep = (np.multiply, np.floor_divide)[:: 1 if of.node.op == "DepthToSpace" else -1]
     sizes = [of.compute(spatial, size, block) for size in sizes]
     return [batch, of.compute(deep, channels, block**2), *sizes]
 
 
-def _top_k(of: _Operands) -> list[Size]:
+def _top_k(of: NodeSizes) -> list[Size]:
     sizes = of.sizes()
-    (sizes[of.attrs.get("axis", -1)],) = of.items(1)
+    (sizes[of.node.attrs.get("axis", -1)],) = of.items(1)
     return sizes
 
 
-def _stft(of: _Operands) -> list[Size]:
+def _stft(of: NodeSizes) -> list[Size]:
     (length,) = of.sizes(2) if walk.optional(of.node, 2) else of.items(3)
     frames = of.compute(_windows, of.sizes()[1], 0, 0, length, *of.items(1), 0)
-    bins = of.compute(lambda n: n // 2 + 1, length) if of.attrs.get("onesided", 1) else length
+    bins = of.compute(lambda n: n // 2 + 1, length) if of.node.attrs.get("onesided", 1) else length
     return [of.sizes()[0], frames, bins, 2]
 
 
-_RULES: dict[str, Callable[[_Operands], list[Size]]] = {
+_RULES: dict[str, Callable[[NodeSizes], list[Size]]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"), _sliding),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),

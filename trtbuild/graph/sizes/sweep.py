@@ -50,12 +50,10 @@ class Sweep(Trace):
         dimensions = {}
         for axis, (name, span) in enumerate(profile.items()):
             sizes = range(span.min, span.max + 1, span.step)
-            table = (
-                np.arange(span.min, sizes.stop, span.step) if len(sizes) <= _MOST_POINTS else None
-            )
-            dimensions[name] = sweep._intern(
-                None if table is None else table.reshape(-1, *[1] * axis)
-            )
+            table = None
+            if len(sizes) <= _MOST_POINTS:
+                table = np.arange(span.min, sizes.stop, span.step).reshape(-1, *[1] * axis)
+            dimensions[name] = sweep._intern(table)
         for tensor in graph.inputs:
             spec = specs[tensor.name]
             sweep._set_sizes(tensor, [sweep._declared(size, dimensions) for size in spec.shape])
@@ -155,7 +153,10 @@ class Sweep(Trace):
         if node.domain or not all(self._type(t).tensor_type.elem_type for t in node.outputs[:1]):
             return
         if self.shape(node.outputs[0]) is None:
-            for tensor, sizes in zip(node.outputs, size_rules.apply(node, self), strict=False):
+            operands = size_rules.NodeSizes(
+                node, self.sizes, self.items, self.compute, self.product
+            )
+            for tensor, sizes in zip(node.outputs, size_rules.output_sizes(operands), strict=False):
                 inferred = self.sizes(tensor) or sizes
                 pairs = zip(inferred, sizes, strict=True)
                 self._set_sizes(tensor, [new if old is None else old for old, new in pairs])

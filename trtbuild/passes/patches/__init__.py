@@ -3,16 +3,16 @@
 from trtbuild.passes.framework import Pass, rewriting
 from trtbuild.passes.patches import (
     arithmetic,
-    attention,
     attributes,
     bitwise,
     branches,
+    contrib_attention,
+    contrib_ops,
     convolution,
+    expand_attention,
     fixed_lengths,
     fourier,
     functions,
-    fused,
-    fused_attention,
     grids,
     masking,
     parser_forms,
@@ -29,7 +29,7 @@ PASSES = (
     Pass(
         "unfuse",
         "Writes the `com.microsoft` ops that onnxruntime's optimizers fuse as standard ones",
-        rewriting(*fused.RULES, *fused_attention.RULES),
+        rewriting(*contrib_ops.RULES, *contrib_attention.RULES),
     ),
     Pass(
         "branches",
@@ -42,7 +42,7 @@ PASSES = (
     Pass(
         "expand_attention",
         "Writes `Attention` nodes out as products, which every target builds at any precision",
-        attention.expand,
+        expand_attention.expand,
     ),
     Pass(
         "inline_functions",

@@ -122,13 +122,10 @@ def normalization_by_the_batch(node: gs.Node, op: Formula, context: Context) -> 
     centred = op.Sub(tensor, mean)
     variance = op.ReduceMean(op.Mul(centred, centred), axes=axes)
     spread = op.Sqrt(op.Add(variance, node.attrs.get("epsilon", 1e-5)))
-    running = (
-        op.Add(
-            op.Mul(old, momentum),
-            op.Mul(op.cast(op.reshape(new, -1), walk.dtype_of(old)), 1 - momentum),
-        )
-        for old, new in zip(node.inputs[3:], (mean, variance), strict=True)
-    )
+    running = []
+    for old, new in zip(node.inputs[3:], (mean, variance), strict=True):
+        kept, current = op.Mul(old, momentum), op.cast(op.reshape(new, -1), walk.dtype_of(old))
+        running.append(op.Add(kept, op.Mul(current, 1 - momentum)))
     return op.Add(op.Mul(op.Div(centred, spread), gain), shift), *running
 
 

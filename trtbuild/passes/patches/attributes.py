@@ -49,9 +49,8 @@ def batch_first_as_transposes(node: gs.Node, op: Formula, context: Context) -> R
         for index, tensor in enumerate(node.inputs)
     ]
     steps, *states = op.again(node, *inputs, layout=None)
-    return op.Transpose(steps, perm=[2, 0, 1, 3]), *(
-        op.Transpose(s, perm=[1, 0, 2]) for s in states
-    )
+    states = [op.Transpose(state, perm=[1, 0, 2]) for state in states]
+    return op.Transpose(steps, perm=[2, 0, 1, 3]), *states
 
 
 patch = rewriting(

@@ -18,14 +18,14 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 def branch_that_the_profiles_decide(node: gs.Node, op: Formula, context: Context) -> Replacement:
     condition = walk.constant(node.inputs[0])
     if condition is None:
-        condition = context.extents.constant(node.inputs[0])
+        condition = context.sizes.constant(node.inputs[0])
     return None if condition is None else op.paste(walk.branch(node, condition.item()))
 
 
 @rule("If")
 def only_branch_that_can_run(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """A model may pick by an input between two networks, of which the profiles fit only one."""
-    sweeps = context.extents.sweeps
+    sweeps = context.sizes.sweeps
     working = [b for b in walk.bodies(node) if not all(id(b) in s.failing for s in sweeps)]
     return op.paste(working[0]) if len(working) == 1 else None
 
@@ -36,7 +36,7 @@ def squeeze_with_its_axes_named(node: gs.Node, op: Formula, context: Context) ->
     if walk.optional(node, 1) is not None or walk.is_static(tensor.shape):
         return None
     choices = set()
-    for sweep in context.extents.sweeps:
+    for sweep in context.sizes.sweeps:
         if (sizes := sweep.sizes(tensor)) is None or None in sizes:
             raise Decline("the sizes that it may squeeze do not follow from the profiles")
         choices.add(tuple(sweep.compute(np.equal, size, 1) for size in sizes))

@@ -43,11 +43,8 @@ def stft_as_frames(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 @rule("DFT")
 def dft_as_a_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    signal, inverse, onesided = (
-        node.inputs[0],
-        node.attrs.get("inverse"),
-        node.attrs.get("onesided"),
-    )
+    signal = node.inputs[0]
+    inverse, onesided = node.attrs.get("inverse"), node.attrs.get("onesided")
     *shape, parts = context.shape(signal)
     if not isinstance(parts, int):
         raise Decline("whether its input is real or complex is decided at run time")
@@ -74,10 +71,9 @@ def dft_as_a_product(node: gs.Node, op: Formula, context: Context) -> Replacemen
     cos, sin = op.Cos(angle), op.Sin(angle)
     if inverse:
         weight = op.Reciprocal(count)
-        if gives_real:  # each bin but the first and the middle one stands for its mirror image too
-            weight = op.Where(
-                op.Equal(op.Mod(op.Mul(rows, 2), length), 0), weight, op.Mul(weight, 2.0)
-            )
+        if gives_real:  # Each bin but DC and Nyquist also counts for its mirror image.
+            is_single = op.Equal(op.Mod(op.Mul(rows, 2), length), 0)
+            weight = op.Where(is_single, weight, op.Mul(weight, 2.0))
         cos, sin = op.Mul(cos, weight), op.Mul(sin, weight)
     kept = 1 if gives_real else 2
     blocks = [op.stack(pair[:kept], 2) for pair in ([cos, sin], [op.Neg(sin), cos])[:parts]]

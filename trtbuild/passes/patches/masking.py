@@ -77,10 +77,8 @@ def rows_keep_their_count(node: gs.Node, op: Formula, context: Context) -> Repla
     count, *others = joined.inputs if joined else [shape]
     if not walk.producer(count, "ReduceSum") or not rows.shape:
         return None
-    is_spread_further = isinstance(rows.shape[0], int) or list(shape.shape or ()) != [
-        len(rows.shape)
-    ]
-    if is_spread_further or not _depends_on_a_selection(rows):
+    adds_axes = list(shape.shape or ()) != [len(rows.shape)]
+    if isinstance(rows.shape[0], int) or adds_axes or not _depends_on_a_selection(rows):
         return None
     return op.Expand(rows, op.Concat(np.ones(1, np.int64), *others, axis=0))
 
@@ -99,11 +97,8 @@ def selection_of_every_position(node: gs.Node, op: Formula, context: Context) ->
     first = op.ArgMax(op.cast(op.Unsqueeze(chosen, [0]), np.float32), axis=1, keepdims=0)
     indices = op.Where(chosen, indices, op.Gather(indices, first, axis=1))
     for tensor in selection.inner:
-        tensor.shape = (
-            None
-            if tensor.shape is None
-            else [s if isinstance(s, int) else None for s in tensor.shape]
-        )
+        if tensor.shape is not None:
+            tensor.shape = [size if isinstance(size, int) else None for size in tensor.shape]
     for scatter in selection.scatters:
         data, _, updates = scatter.inputs
         keep = op.along(op.cast(mask, bool), len(sizes) - 1, context.rank(data))
@@ -118,12 +113,12 @@ def _follow(nonzero: gs.Node, context: Context) -> _Selection:
     selection = _Selection([nonzero])
     mask = _source_of(nonzero.inputs[0])
     selection.index_makers += [n for n in _nonzeros_of(mask) if n is not nonzero and n.outputs]
-    shapes = {context.extents.largest(n.inputs[0]) for n in selection.index_makers}
+    shapes = {context.sizes.largest(n.inputs[0]) for n in selection.index_makers}
     if len(shapes) > 1:
         raise Decline("its mask selects from tensors of different shapes")
     reached = {id(n.outputs[0]) for n in selection.index_makers}
-    results = {id(t) for scope in walk.graphs(context.extents.graph) for t in scope.outputs}
-    for node in walk.nodes(context.extents.graph):
+    results = {id(t) for scope in walk.graphs(context.sizes.graph) for t in scope.outputs}
+    for node in walk.nodes(context.sizes.graph):
         if not any(id(tensor) in reached for tensor in node.inputs):
             continue
         if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.index_makers):
@@ -240,15 +235,7 @@ def _is_one_row(tensor: gs.Tensor, rank: int) -> bool:
 
 
 def _depends_on_a_selection(tensor: gs.Tensor) -> bool:
-    seen, pending = set(), [tensor]
-    while pending:
-        maker = walk.producer(pending.pop())
-        if maker and maker.op == "NonZero":
-            return True
-        if maker and id(maker) not in seen:
-            seen.add(id(maker))
-            pending += walk.operands(maker)
-    return False
+    return any(walk.producer(each, "NonZero") for each in walk.upstream([tensor]))
 
 
 def patch(graph: gs.Graph, context: Context) -> None:

@@ -36,11 +36,10 @@ def mends(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
         @wraps(rewrite)
         def where_needed(node: gs.Node, op: Formula, context: Context) -> Replacement:
             name, target = ops[node.op], context.target
-            needed = (
-                target.has_fault(name)
-                if ahead
-                else FORMS[name] in target_limits.faults(node, target)
-            )
+            if ahead:
+                needed = target.has_fault(name)
+            else:
+                needed = FORMS[name] in target_limits.faults(node, target)
             return rewrite(node, op, context) if needed else None
 
         return Rule(tuple(ops), where_needed)

@@ -101,13 +101,8 @@ def max_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Replac
     sizes = op.sizes(tensor)
     steps = {axis: op.product([sizes[a] for a in order[i + 1 :]]) for i, axis in enumerate(order)}
     places = list(itertools.product(*(range(0, axis.span, axis.dilation) for axis in axes)))
-    offsets = reduce(
-        op.Add,
-        (
-            op.Mul(np.array(p), steps[a.index])
-            for a, p in zip(axes, zip(*places, strict=True), strict=True)
-        ),
-    )
+    columns = zip(axes, zip(*places, strict=True), strict=True)
+    offsets = reduce(op.Add, (op.Mul(np.array(p), steps[a.index]) for a, p in columns))
     best, winner = first, op.constant(0, np.int32)
     for number, tap in enumerate(others, start=1):  # the first of equal values wins
         winner = op.Where(op.Greater(tap, best), np.int32(number), winner)

@@ -32,10 +32,8 @@ _CONTRIB = {
 @rule("DynamicQuantizeLinear")
 def dynamic_quantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
     (tensor,) = node.inputs
-    low, high = (
-        op.Min(op.ReduceMin(tensor, keepdims=0), 0.0),
-        op.Max(op.ReduceMax(tensor, keepdims=0), 0.0),
-    )
+    low = op.Min(op.ReduceMin(tensor, keepdims=0), 0.0)
+    high = op.Max(op.ReduceMax(tensor, keepdims=0), 0.0)
     scale = op.Where(op.Greater(high, low), op.Div(op.Sub(high, low), 255.0), 1.0)
     zero = op.Clip(op.Round(op.Div(op.Neg(low), scale)), 0.0, 255.0)
     levels = op.Clip(op.Add(op.Round(op.Div(tensor, scale)), zero), 0.0, 255.0)
@@ -98,10 +96,8 @@ def quantized_op_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replace
     operands = [op.DequantizeLinear(*inputs[3 * i : 3 * i + 3]) for i in range(count)]
     attrs = node.attrs | {"channels_last": None}
     result = op.node(node.op.removeprefix("QLinear"), *operands, **attrs)
-    zero = walk.optional(node, 3 * count + 1)
-    return op.QuantizeLinear(
-        result, inputs[3 * count], op.like(inputs[0], 0) if zero is None else zero
-    )
+    scale, zero = inputs[3 * count], walk.optional(node, 3 * count + 1)
+    return op.QuantizeLinear(result, scale, op.like(inputs[0], 0) if zero is None else zero)
 
 
 def _channel_axes(node: gs.Node) -> tuple[int, int]:
@@ -120,11 +116,9 @@ def _dequantized(op: Formula, operand: list[gs.Tensor], axis: int) -> gs.Tensor:
 def _levels(op: Formula, tensor: gs.Tensor, zero: gs.Tensor | None, axis: int) -> gs.Tensor:
     """The integers as floats, less their zero point."""
     levels = op.cast(tensor, np.float32)
-    return (
-        levels
-        if zero is None
-        else op.Sub(levels, _spread(op, op.cast(zero, np.float32), tensor, axis))
-    )
+    if zero is None:
+        return levels
+    return op.Sub(levels, _spread(op, op.cast(zero, np.float32), tensor, axis))
 
 
 def _spread(
@@ -155,9 +149,8 @@ def centred_uint8_as_int8(node: gs.Node, op: Formula, context: Context) -> Repla
     if maker is None or not _is_centred(maker):
         return None
     signed_zero = np.zeros(maker.inputs[2].shape, np.int8)
-    return op.again(
-        node, *op.again(maker, *maker.inputs[:2], signed_zero, output_dtype=None), scale, zero
-    )
+    (signed,) = op.again(maker, *maker.inputs[:2], signed_zero, output_dtype=None)
+    return op.again(node, signed, scale, zero)
 
 
 def _is_centred(node: gs.Node) -> bool:
@@ -167,11 +160,8 @@ def _is_centred(node: gs.Node) -> bool:
 
 @rule("QuantizeLinear")
 def quantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    (tensor, scale), zero, dtype = (
-        node.inputs[:2],
-        walk.optional(node, 2),
-        walk.dtype_of(node.outputs[0]),
-    )
+    tensor, scale = node.inputs[:2]
+    zero, dtype = walk.optional(node, 2), walk.dtype_of(node.outputs[0])
     if dtype is None or _is_native(node, dtype, context):
         return None
     layout = tensor, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
@@ -185,15 +175,11 @@ def quantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Repl
 
 @rule("DequantizeLinear")
 def dequantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    (tensor, scale), zero, dtype = (
-        node.inputs[:2],
-        walk.optional(node, 2),
-        walk.dtype_of(node.inputs[0]),
-    )
+    tensor, scale = node.inputs[:2]
+    zero, dtype = walk.optional(node, 2), walk.dtype_of(tensor)
     is_computed = walk.producer(tensor) and not walk.producer(tensor, "QuantizeLinear")
-    if dtype is None or (
-        _is_native(node, dtype, context) and not (is_computed and dtype == np.int8)
-    ):
+    is_computed_int8 = is_computed and dtype == np.int8
+    if dtype is None or (_is_native(node, dtype, context) and not is_computed_int8):
         return None
     layout = tensor, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
     levels = op.cast(tensor, np.float32)
@@ -227,11 +213,8 @@ def round_trip_through_integers(node: gs.Node, op: Formula, context: Context) ->
     """Whole numbers that were clipped to an integer dtype come back from it as they went in."""
     inner = walk.producer(node.inputs[0], "Cast")
     clip = inner and walk.producer(inner.inputs[0], "Clip")
-    if (
-        not clip
-        or not _is_whole(clip.inputs[0])
-        or "int" not in str(dtype := walk.dtype_of(node.inputs[0]))
-    ):
+    dtype = walk.dtype_of(node.inputs[0])
+    if not clip or not _is_whole(clip.inputs[0]) or "int" not in str(dtype):
         return None
     limits = ml_dtypes.iinfo(dtype)
     if [walk.scalar(bound) for bound in clip.inputs[1:]] != [limits.min, limits.max]:
@@ -254,6 +237,5 @@ def patch(graph: gs.Graph, context: Context) -> None:
         quantized_op_as_qdq,
         centred_uint8_as_int8,
     )(graph, context)
-    rewriting(quantization_in_floats, dequantization_in_floats, round_trip_through_integers)(
-        graph, context
-    )
+    in_floats = quantization_in_floats, dequantization_in_floats, round_trip_through_integers
+    rewriting(*in_floats)(graph, context)

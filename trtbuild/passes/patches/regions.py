@@ -49,9 +49,7 @@ def _pooled_samples(
         for axis, (start, length) in enumerate(_spans(node, op)):
             shares = (np.arange(bins[axis] * ratio, dtype=np.float32) + 0.5) / (bins[axis] * ratio)
             at, size = op.Add(start, op.Mul(length, shares)), _side(op, features, axis)
-            is_near = op.cast(
-                op.And(op.GreaterOrEqual(at, -1.0), op.LessOrEqual(at, size)), np.float32
-            )
+            is_near = op.cast(_is_near(op, at, size), np.float32)
             pairs = _taps(op, op.clamp(at, 0.0, op.Sub(size, 1.0)), size)
             taps.append(
                 [[op.Unsqueeze(t, [2 - axis]) for t in (i, op.Mul(w, is_near))] for i, w in pairs]
@@ -105,13 +103,16 @@ def _pixel_weights(
     )
     index = op.Add(op.Max(first, 0.0), np.arange(_NEARBY_SAMPLES, dtype=np.float32))
     at = op.Add(starts, op.Mul(op.Add(index, 0.5), spacing))
-    counts = op.And(
-        op.Less(index, samples), op.And(op.GreaterOrEqual(at, -1.0), op.LessOrEqual(at, size))
-    )
+    counts = op.And(op.Less(index, samples), _is_near(op, at, size))
     weights = op.Relu(op.Sub(1.0, op.Abs(op.Sub(op.clamp(at, 0.0, op.Sub(size, 1.0)), pixels))))
     return op.ReduceSum(
         op.Div(op.Where(counts, weights, 0.0), op.Max(samples, 1.0)), axes=[3], keepdims=0
     )
+
+
+def _is_near(op: Formula, at: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
+    """Test whether a sample lies within one pixel of the feature map. Others count as zero."""
+    return op.And(op.GreaterOrEqual(at, -1.0), op.LessOrEqual(at, size))
 
 
 def _spans(node: gs.Node, op: Formula) -> list[tuple[gs.Tensor, gs.Tensor]]:
@@ -140,10 +141,8 @@ def deformable_convolution_by_sampling(node: gs.Node, op: Formula, context: Cont
     context.shape(features), context.shape(offsets)
     batch, _, height, width = op.sizes(offsets)
     with _coordinates(node, op, context):
-        shifts, taps = (
-            op.reshape(op.cast(offsets, np.float32), batch, groups, count, 2, height, width),
-            [],
-        )
+        shifts = op.reshape(op.cast(offsets, np.float32), batch, groups, count, 2, height, width)
+        taps = []
         for axis, places in enumerate(np.indices(kernel, np.float32).reshape(2, -1, 1, 1)):
             stride, dilation = (
                 node.attrs.get(name, [1, 1])[axis] for name in ("strides", "dilations")

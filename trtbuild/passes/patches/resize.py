@@ -49,9 +49,8 @@ def resize_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replace
             beyond = op.Or(op.Less(places, 0.0), op.Greater(places, op.cast(last, np.float32)))
             outside.append(op.along(beyond, axis.index, rank))
     if outside:
-        tensor = op.Where(
-            reduce(op.Or, outside), node.attrs.get("extrapolation_value", 0.0), tensor
-        )
+        fill = node.attrs.get("extrapolation_value", 0.0)
+        tensor = op.Where(reduce(op.Or, outside), fill, tensor)
     return op.cast(tensor, walk.dtype_of(source))
 
 
@@ -105,7 +104,7 @@ def resized_axes(node: gs.Node, op: Formula, context: Context) -> Iterator[Resiz
 
 
 def keeps_size(source: gs.Tensor, result: gs.Tensor, axis: int, context: Context) -> bool:
-    pairs = ((sweep.sizes(source), sweep.sizes(result)) for sweep in context.extents.sweeps)
+    pairs = ((sweep.sizes(source), sweep.sizes(result)) for sweep in context.sizes.sweeps)
     return all(old and new and old[axis] == new[axis] is not None for old, new in pairs)
 
 
@@ -131,11 +130,8 @@ def source_places(node: gs.Node, op: Formula, axis: ResizedAxis) -> gs.Tensor:
     old, new, places = (
         op.cast(t, np.float32) for t in (axis.before, axis.after, op.arange(axis.after))
     )
-    last, steps, is_single = (
-        op.Sub(old, 1.0),
-        op.Max(op.Sub(new, 1.0), 1.0),
-        op.Equal(axis.after, 1),
-    )
+    last, steps = op.Sub(old, 1.0), op.Max(op.Sub(new, 1.0), 1.0)
+    is_single = op.Equal(axis.after, 1)
     if axis.region:
         start, end = axis.region
         extent = op.Mul(op.Sub(end, start), last)

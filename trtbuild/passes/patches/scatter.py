@@ -53,14 +53,12 @@ def room_for_every_index(node: gs.Node, op: Formula, context: Context) -> Replac
     (data, indices, updates), axis = node.inputs, node.attrs.get("axis", 0)
     if node.attrs.get("reduction", "none") != "none":
         return None
-    pairs = ((trace.shape(indices), trace.shape(data)) for trace in context.extents.ends())
+    pairs = ((trace.shape(indices), trace.shape(data)) for trace in context.sizes.ends())
     if not any(given and slots and given[axis] > slots[axis] for given, slots in pairs):
         return None
     axis %= context.rank(data)
-    size, places = (
-        op.size(data, axis),
-        op.arange(op.Max(op.size(data, axis), op.size(indices, axis))),
-    )
+    size = op.size(data, axis)
+    places = op.arange(op.Max(op.size(data, axis), op.size(indices, axis)))
     longer = op.Gather(data, op.Min(places, op.Sub(size, 1)), axis=axis)
     (written,) = op.again(node, longer, op.from_start(indices, size), updates)
     return op.slice(written, axis, 0, size)

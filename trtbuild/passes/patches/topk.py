@@ -64,7 +64,7 @@ def topk_in_rounds(node: gs.Node, op: Formula, context: Context) -> Replacement:
 def _largest_k(node: gs.Node, context: Context) -> int:
     if (k := walk.scalar(node.inputs[1])) is not None:
         return k
-    shape = context.extents.largest(node.outputs[0]) or context.largest(node.inputs[0])
+    shape = context.sizes.largest(node.outputs[0]) or context.largest(node.inputs[0])
     return shape[node.attrs.get("axis", -1)]
 
 

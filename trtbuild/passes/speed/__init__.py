@@ -2,44 +2,42 @@
 
 from trtbuild.passes.framework import Pass
 from trtbuild.passes.speed import (
-    attention,
+    channels_last,
+    fuse_attention,
     gelu,
-    indexing,
     kv_cache,
-    layout,
-    positions,
-    selection,
+    rotary_tables,
+    select_early,
+    slice_masks,
     stem,
-    sums,
     upsampling,
-    weights,
 )
 
 PASSES = (
     Pass(
         "slice_masks",
         "Turns a GatherND that only picks a leading block, as of a padding mask, into a Slice",
-        indexing.simplify,
+        slice_masks.simplify,
         after_precision=True,
     ),
     Pass(
         "tabulate_positions",
         "Stores the sines and cosines of a rotary embedding for the longest input, and slices them",
-        positions.tabulate,
+        rotary_tables.tabulate,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
     Pass(
         "fuse_attention",
         "Makes one `Attention` node of each 16-bit attention that has a fused kernel",
-        attention.fuse,
+        fuse_attention.fuse,
         needed_by=lambda target: target.has("attention"),
         after_precision=True,
     ),
     Pass(
         "select_early",
         "Picks the one token that a head reads before the last layers, not after them",
-        selection.hoist,
+        select_early.hoist,
         after_precision=True,
     ),
     Pass(
@@ -70,21 +68,21 @@ PASSES = (
     Pass(
         "channels_last",
         "Keeps 16-bit channels last between convolutions and layers that work on tokens",
-        layout.keep_channels_last,
+        channels_last.keep_channels_last,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
     Pass(
         "share_weights",
         "Stores the weights of a `kv_cache` decoder in the one form that all its profiles use",
-        weights.share,
+        kv_cache.share_weights,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),
     Pass(
         "wide_sums",
         "Has the fp16 products of a `kv_cache` decoder sum in fp32",
-        sums.widen,
+        kv_cache.accumulate_in_fp32,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,
     ),

@@ -1,33 +1,32 @@
-"""Writes new keys and values into a cache where it lies, and not into a copy of all of it."""
+"""Speeds up a decoder with a KV cache: in-place cache updates, shared weights and fp32 sums."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
-from trtbuild.graph import opset
+from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes import cleanup
-from trtbuild.passes.framework import WHOLE_GRAPH, Context, Replacement, rewriting, rule
+from trtbuild.passes.framework import Context, Replacement, rewriting, rule, upgrade_opset
 from trtbuild.records.generation import CACHE, PAST
 from trtbuild.records.graph import TensorSpec
 
 _OPSET = 24
+_AXES = "abcdefg"
 
 
 def write_in_place(graph: gs.Graph, context: Context) -> None:
-    if not any(spec.kind == CACHE for spec in context.inputs):
+    """Write new keys and values into the KV cache in place, instead of copying the whole cache."""
+    if not context.has_kv_cache:
         return
-    cleanup.clean(graph, context)  # TensorRT takes no Cast between the bindings and the write
-    try:
-        opset.convert(graph, max(graph.opset, _OPSET))
-    except opset.OpsetError as error:
-        context.declined[WHOLE_GRAPH] = f"it cannot move to opset {_OPSET} ({error})"
-        return
-    shapes.infer(graph)
-    rewriting(cache_written_in_place)(graph, context)
+    cleanup.clean(graph, context)  # TensorRT allows no Cast between a binding and the write.
+    if upgrade_opset(graph, context, _OPSET):
+        rewriting(cache_written_in_place)(graph, context)
 
 
 def with_aliases(graph: gs.Graph, inputs: Iterable[TensorSpec]) -> list[TensorSpec]:
@@ -44,3 +43,85 @@ def cache_written_in_place(node: gs.Node, op: Ops, context: Context) -> Replacem
         return None
     starts = next(tensor for tensor in op.graph.inputs if tensor.name == PAST)
     return op.TensorScatter(cache, new, op.cast(starts, "int64"), axis=-2, mode="linear")
+
+
+def share_weights(graph: gs.Graph, context: Context) -> None:
+    """Store a decoder's weights in the layout of the decode step, so all profiles share one copy.
+
+    For a single token, TensorRT-RTX concatenates and transposes the weights of the matmuls that
+    read the same tensor, and keeps that copy besides the one for prefill. It would fold a
+    Transpose of a constant, so the transposed matmul is written as an Einsum.
+    """
+    if not context.has_kv_cache:
+        return
+    cleanup.clean(graph, context)  # siblings may each have their own Cast
+    shapes.infer(graph)
+    siblings: dict[tuple[str, int], list[gs.Node]] = {}
+    for node in graph.nodes:
+        if (block := _block_of(node)) is not None:
+            siblings.setdefault((node.inputs[0].name, block), []).append(node)
+    for (_, block), nodes in siblings.items():
+        if not block or len(nodes) > 1:
+            _join(Ops(graph, f"{nodes[0].name}/joined"), nodes, block)
+            context.changes["weights stored once for all profiles"] += len(nodes)
+    walk.tidy(graph)
+    shapes.infer(graph)
+
+
+def _block_of(node: gs.Node) -> int | None:
+    """That of an int4 weight, 0 for a float one, and None for a node that is no plain product."""
+    if node.op not in ("MatMul", "Gemm") or node.inputs[0].shape is None:
+        return None
+    is_scaled = node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1
+    if is_scaled or node.attrs.get("transA"):
+        return None
+    weight = node.inputs[1]
+    if rounded := walk.producer(weight, "DequantizeLinear"):
+        is_plain = node.op == "MatMul" and walk.is_dtype(rounded.inputs[0], "int4")
+        return rounded.attrs.get("block_size") if is_plain else None
+    return 0 if isinstance(weight, gs.Constant) and len(weight.shape) == 2 else None
+
+
+def _join(op: Ops, nodes: list[gs.Node], block: int) -> None:
+    data = nodes[0].inputs[0]
+    if block:
+        sources = [node.inputs[1].inputs[0].inputs for node in nodes]
+        codes, scales = (np.concatenate([each[i].values for each in sources], 1) for i in (0, 1))
+        widths = [each[0].shape[1] for each in sources]
+        joined = op.MatMul(data, op.DequantizeLinear(codes, scales, axis=0, block_size=block))
+    else:
+        rows = [
+            n.inputs[1].values if n.attrs.get("transB") else n.inputs[1].values.T for n in nodes
+        ]
+        widths, leading = list(map(len, rows)), _AXES[: len(data.shape) - 1]
+        weight = np.ascontiguousarray(np.concatenate(rows))
+        joined = op.Einsum(data, weight, equation=f"{leading}k,nk->{leading}n")
+    count = len(nodes)
+    results = op.Split(joined, np.array(widths), outputs=count, axis=-1) if count > 1 else [joined]
+    for node, result in zip(nodes, results, strict=True):
+        bias = walk.optional(node, 2)
+        op.replace(node.outputs[0], result if bias is None else op.Add(result, bias))
+        node.inputs.clear()  # this frees its weight before the next one is copied
+
+
+def accumulate_in_fp32(graph: gs.Graph, context: Context) -> None:
+    """Make a decoder's fp16 matmuls accumulate in fp32, by putting casts around them.
+
+    TensorRT may accumulate in fp16, and over a deep decoder that error exceeds the tolerance.
+    Only the Einsums from `share_weights` get casts: a MatMul would then store its weight in fp32.
+    """
+    if not context.has_kv_cache:
+        return
+    for node in [each for each in graph.nodes if _has_an_fp16_weight(each)]:
+        op = Ops(graph, f"{node.name}/wide")
+        operands = [op.Cast(each, to=TensorProto.FLOAT) for each in node.inputs]
+        product = op.Einsum(*operands, **node.attrs)
+        op.replace(node.outputs[0], op.cast(product, np.float16))
+        context.changes["sums in fp32"] += 1
+    walk.tidy(graph)
+    shapes.infer(graph)
+
+
+def _has_an_fp16_weight(node: gs.Node) -> bool:
+    weight = walk.optional(node, 1) if node.op == "Einsum" else None
+    return isinstance(weight, gs.Constant) and walk.is_dtype(weight, np.float16)

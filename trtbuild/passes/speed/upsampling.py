@@ -12,7 +12,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.passes.patches.resize import ResizedAxis, keeps_size, resized_axes, source_places
-from trtbuild.passes.speed.layout import channels_first, channels_last, is_pointwise
+from trtbuild.passes.speed.channels_last import channels_first, channels_last, is_pointwise
 
 _LONGEST_SIDE = 256  # a product's cost grows with it, and that of the Resize does not
 _ALIGNMENT = 8

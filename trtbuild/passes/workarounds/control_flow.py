@@ -20,9 +20,9 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 def both_branches_and_a_choice(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """Branches that differ in shape are safe: the flag is then computed after them."""
     inside = [t for body in walk.bodies(node) for n in walk.nodes(body) for t in n.inputs if t.name]
-    if not context.extents.vary() or all(walk.is_static(t.shape) for t in [*inside, *node.outputs]):
+    if not context.sizes.vary() or all(walk.is_static(t.shape) for t in [*inside, *node.outputs]):
         return None
-    for sweep in context.extents.sweeps:
+    for sweep in context.sizes.sweeps:
         pairs = sweep.walk_branches(node)
         shapes = [sweep.sizes(result) for pair in pairs for result in pair]
         if any(sizes is None or None in sizes for sizes in shapes):
@@ -53,24 +53,23 @@ def _pasted_safely(
 def _may_fail(node: gs.Node, context: Context) -> bool:
     if not node.op.startswith(("Gather", "Scatter", "Div", "Mod")) or walk.is_float(node.inputs[1]):
         return False
-    sweep, (data, operand, *_) = context.extents.sweeps[0], node.inputs
+    sweep, (data, operand, *_) = context.sizes.sweeps[0], node.inputs
     if sweep.value(operand) is None and sweep.items(operand) is None:
         return True
     # Arithmetic on sizes must not come to depend on data.
     sizes = sweep.sizes(data) or [None]
-    return node.op == "Gather" and not isinstance(
-        sizes[node.attrs.get("axis", 0) % len(sizes)], int
-    )
+    size = sizes[node.attrs.get("axis", 0) % len(sizes)]
+    return node.op == "Gather" and not isinstance(size, int)
 
 
 @rule("Loop")
 def count_that_is_no_constant(node: gs.Node, op: Formula, context: Context) -> Replacement:
     count = walk.optional(node, 0)
-    if count is None or _is_hidden(count) or not context.extents.pins(count):
+    if count is None or _is_hidden(count) or not context.sizes.pins(count):
         return None
     sizes = [
         op.size(tensor, axis)
-        for tensor in context.extents.graph.inputs
+        for tensor in context.sizes.graph.inputs
         for axis, size in enumerate(tensor.shape)
         if not isinstance(size, int)
     ]

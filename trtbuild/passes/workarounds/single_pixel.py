@@ -20,7 +20,7 @@ def spare_column(node: gs.Node, op: Ops, context: Context) -> Replacement:
     result, kernel = node.outputs[0], (node.inputs[1].shape or [])[2:]
     if set(kernel) <= {1} or (result.shape and all(isinstance(s, int) for s in result.shape[2:])):
         return None
-    shapes = [shape for trace in context.extents.ends() if (shape := trace.shape(result))]
+    shapes = [shape for trace in context.sizes.ends() if (shape := trace.shape(result))]
     pixels = [(shape[0], math.prod(shape[2:])) for shape in shapes]
     if (1, 1) not in pixels or all(each == 1 for _, each in pixels):
         return None

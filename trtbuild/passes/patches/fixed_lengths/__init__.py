@@ -14,14 +14,15 @@ from trtbuild.graph.cost import MATMULS_AND_CONVS
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.sizes import shapes
-from trtbuild.passes.extents import Extents
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.passes.patches.fixed_lengths import moves, selections, sizes
-from trtbuild.passes.patches.fixed_lengths.values import Padded, Step, Value
+from trtbuild.passes.patches.fixed_lengths import counts, row_ops, selections
+from trtbuild.passes.patches.fixed_lengths.padded import Padded, PaddedCall, Value
+from trtbuild.passes.profile_sizes import ProfileSizes
 from trtbuild.records.graph import Origin, count_of
 
 NMS = "NonMaxSuppression"
-_RULES = moves.RULES | selections.RULES | sizes.RULES
+_RULES = row_ops.RULES | selections.RULES | counts.RULES
+_LAYERS = (*MATMULS_AND_CONVS, "BatchNormalization", "Relu", "RoiAlign", "Flatten")
 
 
 def patch(graph: gs.Graph, context: Context) -> None:
@@ -63,30 +64,21 @@ def shortcut_for_no_boxes(node: gs.Node, op: Formula, context: Context) -> Repla
 def _pad(graph: gs.Graph, context: Context) -> None:
     if any(node.op == NMS for body in list(walk.graphs(graph))[1:] for node in body.nodes):
         raise Decline("it lies inside a branch or a loop")
-    context.extents = Extents(skeleton.copy(graph), context.inputs, context.profiles)
+    context.sizes = ProfileSizes(skeleton.copy(graph), context.inputs, context.profiles)
     values: dict[int, Value] = {}
     for node in list(graph.nodes):
-        if node.op not in (NMS, "NonZero") and values.keys().isdisjoint(
-            map(id, walk.operands(node))
-        ):
+        reads_padded = any(id(tensor) in values for tensor in walk.operands(node))
+        if node.op not in (NMS, "NonZero") and not reads_padded:
             continue
         operands = [values.get(id(each), each) if each.name else None for each in node.inputs]
-        step = Step(node, Formula(graph, f"{node.name}/padded"), context, operands)
-        is_a_layer = node.op in (
-            *MATMULS_AND_CONVS,
-            "BatchNormalization",
-            "Relu",
-            "RoiAlign",
-            "Flatten",
-        )
+        call = PaddedCall(node, Formula(graph, f"{node.name}/padded"), context, operands)
         origin = context.origins.get(node.name, Origin())
-        with origins.given(
-            graph, context.origins, origin.model_copy(update={"needs_fp32": not is_a_layer})
-        ):
-            results = _rewritten(step)
+        origin = origin.model_copy(update={"needs_fp32": node.op not in _LAYERS})
+        with origins.given(graph, context.origins, origin):
+            results = _rewritten(call)
         for old, new in zip(node.outputs, results, strict=True):
             if isinstance(new, gs.Tensor):
-                step.op.replace(old, step.op.Identity(new))
+                call.op.replace(old, call.op.Identity(new))
             else:
                 values[id(old)] = new
     outputs = [_outputs(graph, each, values.get(id(each)), context) for each in graph.outputs]
@@ -94,13 +86,13 @@ def _pad(graph: gs.Graph, context: Context) -> None:
     context.changes["NMS with fixed shapes"] += 1
 
 
-def _rewritten(step: Step) -> list[Value]:
-    node = step.node
-    result: Value | list[Value] | None = sizes.computed(step)
+def _rewritten(call: PaddedCall) -> list[Value]:
+    node = call.node
+    result: Value | list[Value] | None = counts.computed(call)
     if result is None and node.op in _RULES and not node.domain:
-        result = _RULES[node.op](step)
+        result = _RULES[node.op](call)
     if result is None:
-        raise step.unsupported()
+        raise call.unsupported()
     return result if isinstance(result, list) else [result]
 
 

@@ -10,16 +10,22 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import nms_ops, walk
 from trtbuild.graph.nms_ops import OUT, Candidates
 from trtbuild.passes.framework import Decline, require_affordable
-from trtbuild.passes.patches.fixed_lengths.moves import along_another_axis
-from trtbuild.passes.patches.fixed_lengths.values import Padded, Rule, Step, Value, compacted
+from trtbuild.passes.patches.fixed_lengths.padded import (
+    Padded,
+    PaddedCall,
+    PaddedRule,
+    Value,
+    compacted,
+)
+from trtbuild.passes.patches.fixed_lengths.row_ops import along_another_axis
 
 
-def _nonzero(step: Step) -> Value | None:
-    op, mask = step.op, step.operands[0]
-    chosen = op.cast(step.tensor(0), bool)
+def _nonzero(call: PaddedCall) -> Value | None:
+    op, mask = call.op, call.operands[0]
+    chosen = op.cast(call.tensor(0), bool)
     if isinstance(mask, Padded):
         chosen = mask.holding(chosen).masked(op, False)
-    order = _true_places(step, chosen, math.prod(step.room_of(0)))
+    order = _true_places(call, chosen, math.prod(call.room_of(0)))
     coordinates, rest = [], order.tensor
     for size in op.sizes(chosen)[:0:-1]:
         coordinates.append(op.Mod(rest, size))
@@ -27,57 +33,57 @@ def _nonzero(step: Step) -> Value | None:
     return order.holding(op.stack([rest, *coordinates[::-1]], 0), 1)
 
 
-def _true_places(step: Step, chosen: gs.Tensor, room: int) -> Padded:
-    op = step.op
+def _true_places(call: PaddedCall, chosen: gs.Tensor, room: int) -> Padded:
+    op = call.op
     require_affordable(room)
     flat = op.resized(op.reshape(op.cast(chosen, np.int32), -1), 0, room)
     return compacted(op, op.Greater(op.reshape(flat, room), 0))
 
 
-def _topk(step: Step) -> list[Value] | None:
-    op, data, attrs = step.op, step.operands[0], step.node.attrs
-    axis, scores = attrs.get("axis", -1) % len(step.tensor(0).shape), step.tensor(0)
+def _topk(call: PaddedCall) -> list[Value] | None:
+    op, data, attrs = call.op, call.operands[0], call.node.attrs
+    axis, scores = attrs.get("axis", -1) % len(call.tensor(0).shape), call.tensor(0)
     if isinstance(data, Padded) and data.axis != axis:
-        return along_another_axis(step) if isinstance(step.tensor(1), gs.Constant) else None
+        return along_another_axis(call) if isinstance(call.tensor(1), gs.Constant) else None
     if isinstance(data, Padded):
         scores = data.masked(op, walk.limits(scores)[not attrs.get("largest", 1)])
-    results = step.again(at0=scores, at1=np.array(step.most(1), np.int64))
-    return [Padded(each, axis, step.tensor(1)) for each in results]
+    results = call.again(at0=scores, at1=np.array(call.most(1), np.int64))
+    return [Padded(each, axis, call.tensor(1)) for each in results]
 
 
-def _nms(step: Step) -> Value | None:
-    op, given = step.op, step.operands[1]
-    most, iou, least = (walk.scalar(step.tensor(index)) for index in (2, 3, 4))
-    if any(isinstance(step.tensor(index), gs.Variable) for index in (2, 3, 4)):
+def _nms(call: PaddedCall) -> Value | None:
+    op, given = call.op, call.operands[1]
+    most, iou, least = (walk.scalar(call.tensor(index)) for index in (2, 3, 4))
+    if any(isinstance(call.tensor(index), gs.Variable) for index in (2, 3, 4)):
         raise Decline("its thresholds are not constants; give those inputs a `value`")
     if not most or getattr(given, "axis", 2) != 2:
         return None
-    images, classes, count = step.room_of(1)
-    steps = min(most, count, _rows_read(step.node.outputs[0], op.graph) or count)
+    images, classes, count = call.room_of(1)
+    steps = min(most, count, _rows_read(call.node.outputs[0], op.graph) or count)
     require_affordable(images * classes * count)
     scores = op.cast(
-        given.masked(op, OUT) if isinstance(given, Padded) else step.tensor(1), np.float32
+        given.masked(op, OUT) if isinstance(given, Padded) else call.tensor(1), np.float32
     )
     scores = scores if least is None else op.Where(op.Greater(scores, least), scores, OUT)
     lists, boxes = op.product(op.sizes(scores)[:2]), op.size(scores, 2)
     corners = [
-        op.reshape(op.Expand(each, [1, classes, 1]), lists, boxes) for each in _corners(step)
+        op.reshape(op.Expand(each, [1, classes, 1]), lists, boxes) for each in _corners(call)
     ]
     picks, is_filled = nms_ops.exact(
         op, Candidates(corners, op.reshape(scores, lists, boxes)), iou or 0, steps
     )
-    order = _true_places(step, is_filled, images * classes * steps)
+    order = _true_places(call, is_filled, images * classes * steps)
     index = op.Div(order.tensor, steps)
     box = op.Gather(op.resized(op.reshape(picks, -1), 0, order.room), order.tensor)
     return order.holding(op.stack([op.Div(index, classes), op.Mod(index, classes), box], 1))
 
 
-def _corners(step: Step) -> list[gs.Tensor]:
+def _corners(call: PaddedCall) -> list[gs.Tensor]:
     """Each as [images, 1, boxes]. ONNX lets a box name its two corners in either order."""
-    op = step.op
-    boxes = op.Transpose(op.cast(step.tensor(0), np.float32), perm=[0, 2, 1])
+    op = call.op
+    boxes = op.Transpose(op.cast(call.tensor(0), np.float32), perm=[0, 2, 1])
     columns = [op.slice(boxes, 1, index, index + 1) for index in range(4)]
-    if step.node.attrs.get("center_point_box"):
+    if call.node.attrs.get("center_point_box"):
         pairs, kinds = [(columns[i], op.Mul(columns[i + 2], 0.5)) for i in (0, 1)], ("Sub", "Add")
     else:
         pairs, kinds = [(columns[i], columns[i + 2]) for i in (0, 1)], ("Min", "Max")
@@ -95,15 +101,12 @@ def _rows_read(tensor: gs.Tensor, graph: gs.Graph) -> int | None:
             found.append(max((constants[1] or [0])[0], 0))
             continue
         picks_columns = user.op == "Gather" and user.attrs.get("axis") == 1
-        if (
-            user.op in ("Cast", "Identity")
-            or picks_columns
-            or (user.op, constants) == ("Squeeze", [[1]])
-        ):
+        is_squeeze = (user.op, constants) == ("Squeeze", [[1]])
+        if user.op in ("Cast", "Identity") or picks_columns or is_squeeze:
             found.append(_rows_read(user.outputs[0], graph) or 0)
         elif user.outputs:
             return None
     return max(found) if found and all(found) else None
 
 
-RULES: dict[str, Rule] = {"NonZero": _nonzero, "TopK": _topk, "NonMaxSuppression": _nms}
+RULES: dict[str, PaddedRule] = {"NonZero": _nonzero, "TopK": _topk, "NonMaxSuppression": _nms}

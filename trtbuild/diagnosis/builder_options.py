@@ -20,7 +20,7 @@ main (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }"""
 _NO_SUSPECTS = {"plugins", "device", "timeout", "specialize", "repeat_ranges"}
 
 
-def rule_out_the_setting(
+def check_options_and_machine(
     job: BuildJob, complaint: Complaint, target: Target, scratch: Path
 ) -> None:
     """Raises if a graph of one node fails too, or if this one builds with default options."""

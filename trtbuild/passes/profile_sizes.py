@@ -18,7 +18,7 @@ from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 
-class Extents:
+class ProfileSizes:
     """`sweeps` prove what holds throughout the profiles. `ends` only estimate costs and bounds."""
 
     def __init__(

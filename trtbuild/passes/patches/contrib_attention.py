@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement
-from trtbuild.passes.patches.fused import contributed, summed
+from trtbuild.passes.patches.contrib_ops import contributed, summed
 
 
 @contributed("Attention")

@@ -14,6 +14,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 _LAST, _FIRST, _SWAP = [0, 2, 3, 1], [0, 3, 1, 2], [0, 2, 1]
+_INVERSES = [[_LAST, _FIRST], [_FIRST, _LAST]]
 
 
 def channels_last(op: Formula, image: gs.Tensor) -> gs.Tensor:
@@ -65,9 +66,8 @@ def projection_of_tokens(node: gs.Node, op: Formula, context: Context) -> Replac
     (image, weight, *bias), (result,) = node.inputs, node.outputs
     before = walk.producer(image, "Transpose")
     comes_from_tokens = before is not None and before.attrs.get("perm") == _FIRST
-    goes_to_tokens = {(n.op, *n.attrs.get("perm", ())) for n in result.outputs} == {
-        ("Transpose", *_LAST)
-    }
+    consumers = {(n.op, *n.attrs.get("perm", ())) for n in result.outputs}
+    goes_to_tokens = consumers == {("Transpose", *_LAST)}
     if not is_pointwise(node) or not (comes_from_tokens or goes_to_tokens):
         return None
     if walk.producer(image, "SpaceToDepth", "Pad"):  # a stem measures faster as a convolution
@@ -81,9 +81,6 @@ def there_and_back(node: gs.Node, op: Formula, context: Context) -> Replacement:
     first = walk.producer(node.inputs[0], "Transpose")
     orders = [each.attrs.get("perm") for each in (first, node) if each]
     return op.Identity(first.inputs[0]) if first and orders in _INVERSES else None
-
-
-_INVERSES = [[_LAST, _FIRST], [_FIRST, _LAST]]
 
 
 def _flattens(image: gs.Tensor, flat: gs.Tensor) -> bool:

@@ -17,9 +17,8 @@ def retired_function(node: gs.Node, op: Formula, context: Context) -> Replacemen
         return op.Add(op.Mul(x, node.attrs.get("scale", 1.0)), bias)
     if node.op == "Affine":
         return op.Add(op.Mul(x, alpha), beta)
-    return op.Mul(
-        op.node("Tanh" if node.op == "ScaledTanh" else "Softplus", op.Mul(x, beta)), alpha
-    )
+    activation = "Tanh" if node.op == "ScaledTanh" else "Softplus"
+    return op.Mul(op.node(activation, op.Mul(x, beta)), alpha)
 
 
 @rule("Crop", "DynamicSlice")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.cache.digests import of_value
-from trtbuild.diagnosis.pieces import Cutter, Piece
+from trtbuild.diagnosis.subgraphs import Subgraph, SubgraphExtractor
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuildJob, Complaint
 from trtbuild.errors import TrtbuildError
@@ -28,10 +29,10 @@ _FEW_NODES = 16
 
 
 @dataclass(frozen=True)
-class Finding:
+class RejectedNode:
     complaint: Complaint
     node: gs.Node | None
-    piece: Piece | None = None
+    piece: Subgraph | None = None
     """The smallest piece that fails in the same way, where TensorRT named no node."""
     saved: Path | None = None
 
@@ -43,16 +44,16 @@ class _Inconclusive(Exception):
 @dataclass
 class Bisection:
     job: BuildJob
-    cutter: Cutter
+    cutter: SubgraphExtractor
     scratch: Path
     keep_in: Path | None = None
     """Where to save a failing piece."""
     is_complete: bool = True
-    _found: list[Finding] = field(default_factory=list)
+    _found: list[RejectedNode] = field(default_factory=list)
     _removed: list[gs.Node] = field(default_factory=list)
     _deadline: float = field(default_factory=lambda: time.monotonic() + MOST_SECONDS)
 
-    def run(self, complaints: Sequence[Complaint]) -> list[Finding]:
+    def run(self, complaints: Sequence[Complaint]) -> list[RejectedNode]:
         """Starts from what TensorRT said of the whole graph."""
         try:
             while complaints:
@@ -62,7 +63,7 @@ class Bisection:
                 complaints = self._try(self.cutter.graph.nodes)
         except _Inconclusive:
             self.is_complete = False
-        return self._found or [Finding(each, None) for each in complaints]
+        return self._found or [RejectedNode(each, None) for each in complaints]
 
     def _take_named(self, complaints: Sequence[Complaint]) -> bool:
         tops = {
@@ -72,7 +73,7 @@ class Bisection:
         }
         named = {_name(each, tops): each for each in reversed(complaints)}
         for name in filter(named.__contains__, tops):
-            self._found.append(Finding(named[name], tops[name][0]))
+            self._found.append(RejectedNode(named[name], tops[name][0]))
             self._removed.append(tops[name][1])
         return bool(named.keys() - {None})
 
@@ -90,15 +91,15 @@ class Bisection:
                 nodes = needed
             nodes = nodes[-_fewest(len(nodes), lambda count: fails(nodes[-count:])) :]
         except _Inconclusive:
-            self._found.append(Finding(complaint, None))
+            self._found.append(RejectedNode(complaint, None))
             raise
         if nodes:
             piece = self._piece(nodes)
-            self._found.append(Finding(complaint, nodes[-1], piece, self._saved(piece)))
+            self._found.append(RejectedNode(complaint, nodes[-1], piece, self._saved(piece)))
             self._removed.append(nodes[-1])
         return bool(nodes)
 
-    def _piece(self, nodes: Sequence[gs.Node]) -> Piece:
+    def _piece(self, nodes: Sequence[gs.Node]) -> Subgraph:
         return self.cutter.piece(nodes, without=self._removed)
 
     def _try(self, nodes: Sequence[gs.Node]) -> Sequence[Complaint]:
@@ -125,7 +126,7 @@ class Bisection:
             self.is_complete = False
         return complaints
 
-    def _saved(self, piece: Piece) -> Path | None:
+    def _saved(self, piece: Subgraph) -> Path | None:
         if self.keep_in is None:
             return None
         self.keep_in.mkdir(parents=True, exist_ok=True)
@@ -162,11 +163,8 @@ def _failing_window(
 
 
 def _fewest(most: int, suffices: Callable[[int], bool]) -> int:
-    fewest = 1
-    while fewest < most:
-        middle = (fewest + most) // 2
-        fewest, most = (fewest, middle) if suffices(middle) else (middle + 1, most)
-    return most
+    """Return the smallest count from 1 to `most` that suffices, by binary search."""
+    return bisect_left(range(most), True, lo=1, key=suffices)
 
 
 def _ancestors(nodes: list[gs.Node]) -> list[gs.Node]:

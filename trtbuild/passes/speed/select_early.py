@@ -52,9 +52,8 @@ def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> 
     for node in reversed(scope.nodes):
         if len(node.outputs) != 1 or id(result := node.outputs[0]) in results or not result.outputs:
             continue
-        if all(id(user) in members for user in result.outputs) and _is_row_wise(
-            node, axis - rank, length
-        ):
+        is_private = all(id(user) in members for user in result.outputs)
+        if is_private and _is_row_wise(node, axis - rank, length):
             region.append(node)
             members.add(id(node))
     return region[::-1]

@@ -16,8 +16,8 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
-from trtbuild.passes.extents import Extents
 from trtbuild.passes.framework import Context
+from trtbuild.passes.profile_sizes import ProfileSizes
 from trtbuild.profiles import steps
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.generation import CACHE
@@ -71,11 +71,11 @@ def _size(op: Ops, reading: steps.Reading) -> gs.Tensor:
 
 def _cheapest_output(graph: gs.Graph, context: Context) -> gs.Variable:
     """Pick a small float output. An empty one takes any shape, and a cache is written in place."""
-    extents = Extents(graph, context.inputs, context.profiles)
+    profile_sizes = ProfileSizes(graph, context.inputs, context.profiles)
     caches = {spec.fed_by for spec in context.inputs if spec.kind == CACHE}
 
     def cost(output: gs.Variable) -> tuple[bool, bool, bool, int]:
-        sizes = [trace.elements(output) for trace in extents.ends()] or [0]
+        sizes = [trace.elements(output) for trace in profile_sizes.ends()] or [0]
         is_fixed = output.name in caches or not output.inputs
         return is_fixed, min(sizes) == 0, not walk.is_float(output), max(sizes)
 

@@ -1,9 +1,4 @@
-"""Keeps fp32's precision in a product where the recipe turns TF32 off.
-
-TensorRT-RTX 1.6 rounds the operands to TF32 even with that builder flag cleared. So each operand
-becomes a high part that TF32 holds exactly and a low part with the rest, and `x @ w` becomes
-`x_high @ w_high + x_high @ w_low + x_low @ w_high`.
-"""
+"""Protects fp32 matmuls and convolutions from TF32 rounding, where that rounding is unwanted."""
 
 from __future__ import annotations
 
@@ -16,7 +11,7 @@ from trtbuild.data import Array
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.passes.workarounds.operands import is_cast_from_16_bits, may_round_to_tf32
+from trtbuild.targets.table import HALF
 
 _DROPPED_BITS = 13  # fp32 has a mantissa of 23 bits, and TF32 one of 10
 _SHIFT = 2.0**_DROPPED_BITS
@@ -24,6 +19,11 @@ _SHIFT = 2.0**_DROPPED_BITS
 
 @rule("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 def product_split(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Keep fp32 accuracy with `builder.tf32` off, a flag that TensorRT-RTX 1.6 ignores.
+
+    Each operand is split into a high part that TF32 holds exactly and a low part with the rest.
+    Then `x @ w` becomes `x_high @ w_high + x_high @ w_low + x_low @ w_high`.
+    """
     if not _must_keep_fp32(node, context) or len(node.inputs) < 2:
         return None
     if node.op == "Einsum" and len(node.inputs) > 2:
@@ -79,4 +79,28 @@ def _is_a_low_part(tensor: gs.Tensor) -> bool:
     return difference is not None and _is_a_high_part(difference.inputs[1])
 
 
-avoid = rewriting(product_split, inner_products)
+split_matmuls = rewriting(product_split, inner_products)
+
+
+@rule("MatMul")
+def outer_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Turn a MatMul with an inner size of 1 into a Mul, which is not rounded to TF32.
+
+    TF32 holds integers only up to 2048, and rotary embeddings multiply positions in this way.
+    """
+    column, row = (list(tensor.shape or ()) for tensor in node.inputs)
+    is_outer = min(len(column), len(row)) > 1 and 1 in (column[-1], row[-2])
+    return op.Mul(*node.inputs) if is_outer and may_round_to_tf32(node) else None
+
+
+replace_outer_products = rewriting(outer_product)
+
+
+def may_round_to_tf32(node: gs.Node) -> bool:
+    is_quantized = any(walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2])
+    return walk.is_dtype(node.inputs[0], "float32") and not is_quantized
+
+
+def is_cast_from_16_bits(tensor: gs.Tensor) -> bool:
+    cast = walk.producer(tensor, "Cast")
+    return cast is not None and walk.is_dtype(cast.inputs[0], *HALF)

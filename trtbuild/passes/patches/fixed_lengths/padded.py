@@ -71,7 +71,7 @@ Value: TypeAlias = Padded | Counted | gs.Tensor
 
 
 @dataclass(frozen=True)
-class Step:
+class PaddedCall:
     """One node, with what stands for each of its inputs."""
 
     node: gs.Node
@@ -111,7 +111,7 @@ class Step:
         return Decline(f"this form of {described} cannot take a list whose length depends on data")
 
 
-Rule: TypeAlias = Callable[[Step], Value | list[Value] | None]
+PaddedRule: TypeAlias = Callable[[PaddedCall], Value | list[Value] | None]
 
 
 def compacted(op: Formula, chosen: gs.Tensor) -> Padded:

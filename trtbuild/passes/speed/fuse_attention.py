@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import opset, walk
+from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
-from trtbuild.graph.sizes import shapes
-from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule, upgrade_opset
 
 _OPSET = 23
 _HEAD_SIZES = range(16, 257, 8)
@@ -35,23 +34,17 @@ class _Match:
 
 
 def fuse(graph: gs.Graph, context: Context) -> None:
-    if not [node for node in walk.nodes(graph) if _is_fusable(node, context)]:
-        return
-    try:
-        opset.convert(graph, max(graph.opset, _OPSET))
-    except opset.OpsetError as error:
-        context.declined["the whole graph"] = f"it cannot move to opset {_OPSET} ({error})"
-        return
-    shapes.infer(graph)
-    rewriting(fused_attention)(graph, context)
+    fusable = [node for node in walk.nodes(graph) if _is_fusable(node, context)]
+    if fusable and upgrade_opset(graph, context, _OPSET):
+        rewriting(fused_attention)(graph, context)
 
 
 @rule("MatMul")
 def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    is_in_body = op.graph is not context.extents.graph
-    if (is_in_body and not context.target.has("attention_in_bodies")) or not (
-        match := _match(node)
-    ):
+    is_in_body = op.graph is not context.sizes.graph
+    if is_in_body and not context.target.has("attention_in_bodies"):
+        return None
+    if (match := _match(node)) is None:
         return None
     mask = _mask(op, match)
     key = _untransposed(op, match.key_transposed)
@@ -261,10 +254,9 @@ def _uniform(tensor: gs.Tensor) -> Any:
         return values.flat[0] if values.size and (values == values.flat[0]).all() else None
     if node := walk.producer(tensor, "Expand", "Reshape", "Unsqueeze"):
         return _uniform(node.inputs[0])
-    if (node := walk.producer(tensor, "Where")) and (
-        chosen := _uniform(node.inputs[0])
-    ) is not None:
-        return _uniform(node.inputs[1 if chosen else 2])
+    if node := walk.producer(tensor, "Where"):
+        chosen = _uniform(node.inputs[0])
+        return None if chosen is None else _uniform(node.inputs[1 if chosen else 2])
     if (node := walk.producer(tensor, "GreaterOrEqual")) and walk.scalar(node.inputs[1]) == 0:
         spread = walk.producer(node.inputs[0], "Unsqueeze")
         count = spread and walk.producer(spread.inputs[0], "Range")
@@ -275,17 +267,13 @@ def _uniform(tensor: gs.Tensor) -> Any:
 
 def _may_hide_all(bias: gs.Tensor) -> bool:
     """A bias that is computed from finite constants and integers leaves no row without a key."""
-    pending, seen = [bias], set()
-    while pending:
-        if id(tensor := pending.pop()) in seen or not walk.is_float(tensor):
-            continue
-        seen.add(id(tensor))
-        node = walk.producer(tensor, *_KEEP_FINITE)
-        if node:
-            pending += node.inputs
-        elif (values := walk.constant(tensor)) is None or not np.isfinite(values).all():
-            return True
-    return False
+
+    def is_source(tensor: gs.Tensor) -> bool:
+        return not walk.is_float(tensor) or not walk.producer(tensor, *_KEEP_FINITE)
+
+    sources = filter(is_source, walk.upstream([bias], stop=is_source))
+    constants = (walk.constant(tensor) for tensor in sources if walk.is_float(tensor))
+    return any(values is None or not np.isfinite(values).all() for values in constants)
 
 
 def _for_each_query(op: Ops, mask: gs.Tensor, query: gs.Tensor, key: gs.Tensor) -> gs.Tensor:

@@ -19,14 +19,14 @@ _BINDABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     graph: gs.Graph
     inputs: tuple[TensorSpec, ...]
     profiles: Sequence[Profile] | None
     """None where some size is unknown. Such a piece can be parsed, and not built."""
 
 
-class Cutter:
+class SubgraphExtractor:
     def __init__(
         self, graph: gs.Graph, inputs: Sequence[TensorSpec], profiles: Sequence[Profile] | None
     ) -> None:
@@ -42,7 +42,7 @@ class Cutter:
                 for which in ("min", "opt", "max")
             ]
 
-    def piece(self, chosen: Sequence[gs.Node], without: Sequence[gs.Node] = ()) -> Piece:
+    def piece(self, chosen: Sequence[gs.Node], without: Sequence[gs.Node] = ()) -> Subgraph:
         """A tensor that cannot be an input, such as a shape, brings along what computes it."""
         wanted, lost = {id(node) for node in chosen}, {id(node) for node in without}
         for node in self.graph.nodes:
@@ -72,7 +72,7 @@ class Cutter:
             import_domains=self.graph.import_domains,
         )
         is_sized = self.profiles is not None and not any(None in spec.shape for spec in inputs)
-        return Piece(graph, tuple(inputs), profiles if is_sized else None)
+        return Subgraph(graph, tuple(inputs), profiles if is_sized else None)
 
     def _inseparable(self, node: gs.Node) -> list[gs.Node]:
         inner = (tensor for tensor in walk.operands(node) if tensor.name in self.makers)
