@@ -93,7 +93,7 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
     (blocker,) = diagnose(job, complaints, TARGET, {}, tmp_path / "failures").blockers
     assert (blocker.node, blocker.evidence) == ("fatal", "TensorRT was killed by SIGFPE")
     (saved,) = (tmp_path / "failures").iterdir()
-    assert str(saved) in blocker.piece
+    assert str(saved) in blocker.subgraph
     assert [node.op_type for node in onnx.load(saved).graph.node] == ["Mod"]
     with pytest.raises(process.Died, match=signal.SIGFPE.name):
         process.run_job(job.model_copy(update={"onnx": saved, "inputs": ()}), attempt.Built)
@@ -124,7 +124,7 @@ def test_a_node_that_only_the_builders_message_names(project):
 
 
 def test_a_search_that_runs_out_of_time_says_so(project, monkeypatch):
-    monkeypatch.setattr(bisection, "MOST_SECONDS", 0)
+    monkeypatch.setattr(bisection, "MAX_SECONDS", 0)
     model = graphs.model(NINE_AXES, axes=list(range(1, 8)))
     error = project.error("build", project.onnx_recipe(model, profiles={"batch": 2}), exits=3)
     assert "more than 8 dimensions" in error

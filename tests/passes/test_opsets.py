@@ -113,6 +113,6 @@ def test_tensorflows_nearest_resize_is_raised(rewriting, rounding):
         "MeanVarianceNormalization<across_channels=1>",
     ],
 )
-def test_a_retired_op_equals_onnxruntimes(rewriting, node):
+def test_an_experimental_op_equals_onnxruntimes(rewriting, node):
     net = graph(f"(float[n, 2, 4, 4] x) => (float[n, 2, ?, ?] y) {{ y = {node}(x) }}", 8)
     rewriting("raise_opset", net)

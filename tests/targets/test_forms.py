@@ -19,8 +19,8 @@ from trtbuild.targets.table import FORMS, IMPORTERS
 from trtbuild.targets.target import resolve
 
 OLDEST = "tensorrt-10.3"
-MENDED = [name for name, row in FORMS.items() if row.mended_by == "parser_forms" or row.in_fp32]
-MENDED.remove("unnamed_sampling_ratio")  # TensorRT-RTX cannot build RoiAlign
+FIXED = [name for name, row in FORMS.items() if row.fixed_by == "parser_forms" or row.in_fp32]
+FIXED.remove("unnamed_sampling_ratio")  # TensorRT-RTX cannot build RoiAlign
 
 
 def faults(graph, target):
@@ -41,13 +41,13 @@ def test_a_form_that_remains_is_an_error(name):
         assert name not in faults(net, f"tensorrt-{'.'.join(map(str, fixed))}")
 
 
-@pytest.mark.parametrize("name", [name for name, row in FORMS.items() if row.mended_by])
+@pytest.mark.parametrize("name", [name for name, row in FORMS.items() if row.fixed_by])
 def test_the_pass_that_a_row_names_removes_it(name):
-    apply(FORMS[name].mended_by, net := EXAMPLES[name](), target=OLDEST)
+    apply(FORMS[name].fixed_by, net := EXAMPLES[name](), target=OLDEST)
     assert name not in faults(net, OLDEST)
 
 
-@pytest.mark.parametrize("name", MENDED)
+@pytest.mark.parametrize("name", FIXED)
 def test_a_rewrite_keeps_the_function(rewriting, name):
     net = EXAMPLES[name]()
     dtype = walk.dtype_of(net.inputs[0]).name
@@ -146,7 +146,7 @@ def test_the_error_names_the_node_the_line_and_the_fix(project):
     error = project.error("export", project.recipe(**keys, target=OLDEST), exits=3)
     for words in ("refuses Pow of integers", "net.py:5: return torch.pow", "cast the base"):
         assert words in error
-    assert "its exponent is not one constant" in error
+    assert "the exponent is not one constant" in error
     project.run("export", project.recipe(**keys, target="tensorrt-10.16"))
 
 

@@ -12,5 +12,5 @@ def test_the_page_shows_the_table():
 def test_every_form_has_a_way_out():
     names = {each.name for each in PASSES}
     assert [
-        row for row in FORMS.values() if not (row.in_fp32 or row.fix or row.mended_by in names)
+        row for row in FORMS.values() if not (row.in_fp32 or row.fix or row.fixed_by in names)
     ] == []

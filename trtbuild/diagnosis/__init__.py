@@ -1,1 +1,1 @@
-"""Why a model cannot be exported or built. Nothing here runs while all goes well."""
+"""Explains why a model failed to export or to build, and suggests a fix."""

@@ -1,6 +1,7 @@
-"""Finds every node that TensorRT rejects, though it stops at the first, or names none.
+"""Finds every node that TensorRT rejects, although TensorRT reports only the first, or none.
 
-Each node that is found is cut out, and the rest is tried again.
+If the error names no node, the graph is bisected. Each node that is found is removed, and the rest
+of the graph is built again.
 """
 
 from __future__ import annotations
@@ -24,66 +25,66 @@ from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.records.manifest import PlanProfile
 
-MOST_SECONDS = 100
+MAX_SECONDS = 100
 _FEW_NODES = 16
 
 
 @dataclass(frozen=True)
 class RejectedNode:
-    complaint: Complaint
+    failure: Complaint
     node: gs.Node | None
-    piece: Subgraph | None = None
-    """The smallest piece that fails in the same way, where TensorRT named no node."""
+    subgraph: Subgraph | None = None
+    """The smallest subgraph that fails in the same way, if TensorRT's error named no node."""
     saved: Path | None = None
 
 
 class _Inconclusive(Exception):
-    pass
+    """The search ran out of time, or could not narrow the failure down."""
 
 
 @dataclass
 class Bisection:
     job: BuildJob
-    cutter: SubgraphExtractor
+    extractor: SubgraphExtractor
     scratch: Path
     keep_in: Path | None = None
-    """Where to save a failing piece."""
+    """The folder in which to save a failing subgraph."""
     is_complete: bool = True
     _found: list[RejectedNode] = field(default_factory=list)
     _removed: list[gs.Node] = field(default_factory=list)
-    _deadline: float = field(default_factory=lambda: time.monotonic() + MOST_SECONDS)
+    _deadline: float = field(default_factory=lambda: time.monotonic() + MAX_SECONDS)
 
-    def run(self, complaints: Sequence[Complaint]) -> list[RejectedNode]:
-        """Starts from what TensorRT said of the whole graph."""
+    def run(self, failures: Sequence[Complaint]) -> list[RejectedNode]:
+        """Return every rejected node, starting from TensorRT's errors for the whole graph."""
         try:
-            while complaints:
+            while failures:
                 progress.step(f"looking for blockers ({len(self._found)} so far)")
-                if not (self._take_named(complaints) or self._bisect(complaints[0])):
+                if not (self._take_named(failures) or self._bisect(failures[0])):
                     raise _Inconclusive
-                complaints = self._try(self.cutter.graph.nodes)
+                failures = self._try(self.extractor.graph.nodes)
         except _Inconclusive:
             self.is_complete = False
-        return self._found or [RejectedNode(each, None) for each in complaints]
+        return self._found or [RejectedNode(each, None) for each in failures]
 
-    def _take_named(self, complaints: Sequence[Complaint]) -> bool:
+    def _take_named(self, failures: Sequence[Complaint]) -> bool:
         tops = {
             inner.name: (inner, top)
-            for top in self.cutter.graph.nodes
+            for top in self.extractor.graph.nodes
             for inner in (top, *(n for body in walk.bodies(top) for n in walk.nodes(body)))
         }
-        named = {_name(each, tops): each for each in reversed(complaints)}
+        named = {_name(each, tops): each for each in reversed(failures)}
         for name in filter(named.__contains__, tops):
             self._found.append(RejectedNode(named[name], tops[name][0]))
             self._removed.append(tops[name][1])
         return bool(named.keys() - {None})
 
-    def _bisect(self, complaint: Complaint) -> bool:
-        """Shorten the graph from its end, then from its start, while it fails in the same way."""
+    def _bisect(self, failure: Complaint) -> bool:
+        """Find the failing node by trimming both ends of the graph while the error persists."""
 
         def fails(nodes: Sequence[gs.Node]) -> bool:
-            return _gist(complaint) in map(_gist, self._try(nodes))
+            return _signature(failure) in map(_signature, self._try(nodes))
 
-        nodes = list(self._piece(self.cutter.graph.nodes).graph.nodes)
+        nodes = list(self._subgraph(self.extractor.graph.nodes).graph.nodes)
         try:
             nodes = _failing_window(nodes, fails)
             nodes = nodes[: _fewest(len(nodes), lambda count: fails(nodes[:count]))]
@@ -91,68 +92,71 @@ class Bisection:
                 nodes = needed
             nodes = nodes[-_fewest(len(nodes), lambda count: fails(nodes[-count:])) :]
         except _Inconclusive:
-            self._found.append(RejectedNode(complaint, None))
+            self._found.append(RejectedNode(failure, None))
             raise
         if nodes:
-            piece = self._piece(nodes)
-            self._found.append(RejectedNode(complaint, nodes[-1], piece, self._saved(piece)))
+            subgraph = self._subgraph(nodes)
+            self._found.append(RejectedNode(failure, nodes[-1], subgraph, self._saved(subgraph)))
             self._removed.append(nodes[-1])
         return bool(nodes)
 
-    def _piece(self, nodes: Sequence[gs.Node]) -> Subgraph:
-        return self.cutter.piece(nodes, without=self._removed)
+    def _subgraph(self, nodes: Sequence[gs.Node]) -> Subgraph:
+        return self.extractor.extract(nodes, without=self._removed)
 
     def _try(self, nodes: Sequence[gs.Node]) -> Sequence[Complaint]:
-        piece, seconds = self._piece(nodes), self._deadline - time.monotonic()
-        if not piece.graph.outputs:
+        subgraph, seconds = self._subgraph(nodes), self._deadline - time.monotonic()
+        if not subgraph.graph.outputs:
             return ()
         if seconds <= 0:
             raise _Inconclusive
-        files.save(piece.graph, onnx := self.scratch / "piece.onnx")
+        files.save(subgraph.graph, onnx := self.scratch / "subgraph.onnx")
         changes = {
             "onnx": onnx,
-            "plan": self.scratch / "piece.plan",
-            "inputs": piece.inputs,
+            "plan": self.scratch / "subgraph.plan",
+            "inputs": subgraph.inputs,
             "profiles": tuple(
-                PlanProfile(dimensions=each) for each in piece.profiles or () if each
+                PlanProfile(dimensions=each) for each in subgraph.profiles or () if each
             ),
-            "parse_only": piece.profiles is None,
+            "parse_only": subgraph.profiles is None,
         }
         try:
-            complaints = attempt(self.job.model_copy(update=changes), seconds).blockers
-        except TrtbuildError as error:  # out of time, or a piece that is no valid model
+            failures = attempt(self.job.model_copy(update=changes), seconds).blockers
+        except TrtbuildError as error:  # The build timed out, or the subgraph is invalid.
             raise _Inconclusive from error
-        if not complaints and piece.profiles is None and not self.job.parse_only:
+        if not failures and subgraph.profiles is None and not self.job.parse_only:
             self.is_complete = False
-        return complaints
+        return failures
 
-    def _saved(self, piece: Subgraph) -> Path | None:
+    def _saved(self, subgraph: Subgraph) -> Path | None:
         if self.keep_in is None:
             return None
         self.keep_in.mkdir(parents=True, exist_ok=True)
-        digest = of_value([str(node) for node in piece.graph.nodes])[:8]
-        files.save(piece.graph, path := self.keep_in / f"{self.job.onnx.stem}-{digest}.onnx")
+        digest = of_value([str(node) for node in subgraph.graph.nodes])[:8]
+        files.save(subgraph.graph, path := self.keep_in / f"{self.job.onnx.stem}-{digest}.onnx")
         return path
 
 
-def _name(complaint: Complaint, names: Container[str]) -> str | None:
-    """The node that a complaint is about. A fused layer's name, with several in it, tells none."""
-    if complaint.node in names:
-        return complaint.node
+def _name(failure: Complaint, names: Container[str]) -> str | None:
+    """Return the name of the node that a builder error is about, or None if that is unclear."""
+    if failure.node in names:
+        return failure.node
     patterns = r"I\w+Layer (\S+?):? |(\S+?)(?:_\d+)? has no runners|Error \((\S+): "
-    mentioned = (word for match in re.findall(patterns, complaint.message) for word in match)
+    mentioned = (word for match in re.findall(patterns, failure.message) for word in match)
     return next((word for word in mentioned if word in names), None)
 
 
-def _gist(complaint: Complaint) -> str:
-    """What stays the same from one piece to another."""
-    return re.sub(r"\{.*\}|\[.*?\]|\d+", "", complaint.message)[:100]
+def _signature(failure: Complaint) -> str:
+    """Return the error text without names and numbers, for comparing the errors of subgraphs."""
+    return re.sub(r"\{.*\}|\[.*?\]|\d+", "", failure.message)[:100]
 
 
 def _failing_window(
     nodes: list[gs.Node], fails: Callable[[Sequence[gs.Node]], bool]
 ) -> list[gs.Node]:
-    """Halving first makes every later build a small one. The middle half spans the cut."""
+    """Keep halving the node list while one half still fails, so that later builds are small.
+
+    The middle half is tried too, in case the failing nodes straddle the midpoint.
+    """
     while len(nodes) > _FEW_NODES:
         half, quarter = len(nodes) // 2, len(nodes) // 4
         halves = nodes[:half], nodes[half:], nodes[quarter : quarter + half]
@@ -168,7 +172,7 @@ def _fewest(most: int, suffices: Callable[[int], bool]) -> int:
 
 
 def _ancestors(nodes: list[gs.Node]) -> list[gs.Node]:
-    """The last node, and those that it needs."""
+    """Return the last node of the list, and the nodes in the list that it depends on."""
     needed: list[gs.Node] = []
     read: set[str] = set()
     for node in reversed(nodes):

@@ -1,4 +1,4 @@
-"""All that keeps TensorRT from building a graph."""
+"""Finds and explains every node that prevents TensorRT from building a graph."""
 
 from __future__ import annotations
 
@@ -28,36 +28,39 @@ from trtbuild.targets.target import Target
 class Diagnosis:
     blockers: list[Blocker]
     is_complete: bool
-    """False if TensorRT could not be asked about all of the rest."""
+    """False if the search stopped early, so that there may be more blockers."""
     noise: Sequence[str] = ()
-    """The nodes that draw random numbers."""
+    """Descriptions of the nodes that generate random numbers."""
 
 
 def diagnose(
     job: BuildJob,
-    complaints: Sequence[Complaint],
+    failures: Sequence[Complaint],
     target: Target,
     origins: Origins,
     keep_in: Path | None = None,
 ) -> Diagnosis:
-    """Go on from a job's first complaints. A failing piece is saved in `keep_in`."""
+    """Find all blockers, starting from a failed build's errors.
+
+    A minimal failing subgraph, if one is found, is saved in the folder `keep_in`.
+    """
     profiles = None if job.parse_only else [each.dimensions for each in job.profiles]
     data = [spec.name for spec in job.inputs if spec.values is None]
     with tempfile.TemporaryDirectory(dir=job.plan.parent) as scratch:
-        if not job.parse_only and complaints[0].node is None:
-            check_options_and_machine(job, complaints[0], target, Path(scratch))
+        if not job.parse_only and failures[0].node is None:
+            check_options_and_machine(job, failures[0], target, Path(scratch))
         shapes.infer(graph := files.load(job.onnx))
         search = Bisection(
             job, SubgraphExtractor(graph, job.inputs, profiles), Path(scratch), keep_in
         )
-        findings = search.run(complaints)
-    blockers = [_blocker(finding, target, origins, data) for finding in findings]
+        rejections = search.run(failures)
+    blockers = [_blocker(rejected, target, origins, data) for rejected in rejections]
     draws = [describe(node, origins) for node in random_ops.nodes(graph)]
     return Diagnosis(blockers, search.is_complete, draws)
 
 
 def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
-    """What the parser rejects in a file as it is. Needs no profile, and builds nothing."""
+    """Find the nodes that TensorRT's parser rejects in an ONNX file, without building a plan."""
     skeleton = files.read(onnx)
     inputs = tuple(map(shapes.spec_of, skeleton.to_graph().inputs))
     job = BuildJob(
@@ -69,18 +72,18 @@ def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
         profiles=(),
         parse_only=True,
     )
-    if not (complaints := attempt(job, None).blockers):
+    if not (failures := attempt(job, None).blockers):
         return Diagnosis([], is_complete=True)
-    return diagnose(job, complaints, target, read_origins(skeleton.model.graph))
+    return diagnose(job, failures, target, read_origins(skeleton.model.graph))
 
 
-def _blocker(finding: RejectedNode, target: Target, origins: Origins, data: list[str]) -> Blocker:
-    node, message = finding.node, finding.complaint.message
-    cause, fix = causes.advice(node, finding.complaint, target, data)
-    piece = ""
-    if finding.piece and finding.saved:
-        ops = listed((each.op for each in finding.piece.graph.nodes), 8)
-        piece = f"{finding.saved} ({ops}) fails in the same way"
+def _blocker(rejected: RejectedNode, target: Target, origins: Origins, data: list[str]) -> Blocker:
+    node, message = rejected.node, rejected.failure.message
+    cause, fix = causes.advice(node, rejected.failure, target, data)
+    subgraph = ""
+    if rejected.subgraph and rejected.saved:
+        ops = listed((each.op for each in rejected.subgraph.graph.nodes), 8)
+        subgraph = f"{rejected.saved} ({ops}) is a minimal graph that fails in the same way"
     return Blocker(
         node.op if node else "the graph",
         cause,
@@ -88,5 +91,5 @@ def _blocker(finding: RejectedNode, target: Target, origins: Origins, data: list
         origins.get(node.name, Origin()) if node else Origin(),
         node.name if node else "",
         causes.evidence(message),
-        piece,
+        subgraph,
     )

@@ -1,4 +1,4 @@
-"""From TensorRT's complaint about a node to the cause in plain words, and a fix."""
+"""Translates TensorRT's error about a node into a plain-language cause and a fix."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from trtbuild.targets.table import REWRITE
 from trtbuild.targets.target import Target
 
 Advice = tuple[str, str]
-_MASK = "keep the full size and a mask (torch.where), and select after the plan has run"
+_MASK = "keep the full-size tensor and mask it (torch.where), and select after the plan has run"
 _SHAPED_BY_DATA = {
     "NonZero": f"for x[mask], nonzero() or masked_select(): {_MASK}",
     "Compress": _MASK,
@@ -32,9 +32,9 @@ _SIZE_OPERANDS = {
 }
 _CRASH = (
     "TensorRT itself crashes on this part of the graph",
-    f"{REWRITE}; or try another TensorRT release, and send NVIDIA the saved piece",
+    f"{REWRITE}; or try another TensorRT release, and send NVIDIA the saved subgraph",
 )
-# TensorRT's error codes tell too little, so only its own words can show the cause.
+# TensorRT's error codes are too coarse to identify a cause, so match the message text.
 _BY_MESSAGE = {
     r"zero.?point|shiftIsAllZeros": (
         "TensorRT quantizes symmetrically, and this zero point is not 0",
@@ -42,7 +42,7 @@ _BY_MESSAGE = {
     ),
     r"unsupported (input|output|data)? ?type|Unsupported ONNX data type|import initializer"
     r"|(?-i:UINT8)|must have type|has type \w+ but|incompatible types": (
-        "{target} does not compute {op} on {dtypes}",
+        "{target} does not support {op} on {dtypes}",
         "cast to float32 or int32 before this step",
     ),
     r"convert ONNX dimensions|MAX_DIMS": (
@@ -55,36 +55,39 @@ _BY_MESSAGE = {
     ),
     r"must be an initializer|is_weights\(\)|must be a (build.time )?constant": (
         "{target} needs an operand of {op} to be a constant, and the graph computes it",
-        "make that operand a plain number or a buffer, or fix the dimension that it follows",
+        "make that operand a plain number or a buffer, or make the dimension it depends on static",
     ),
     r"ConditionalOutputLayer|then.*else": (
-        "the two sides of a branch give different shapes or ranks, and TensorRT needs them equal",
-        "pad both sides to one shape; for a squeeze, name only axes that are always 1",
+        "the two branches of an If give different shapes or ranks, which TensorRT does not allow",
+        "pad both branches to one shape; for a squeeze, name only axes that are always 1",
     ),
     r"workspace|out of memory|OutOfMemory": (
         "the builder has too little memory for the largest shapes",
         "raise `builder.workspace`, or lower the profile's max",
     ),
     r"volume|broadcast|dimensions not compatible|not conformable": (
-        "the shapes that reach {op} do not fit together at some size in the profile",
+        "the input shapes of {op} are incompatible at some size in the profile",
         "narrow the profile, or give its dimensions a `step`",
     ),
     r"no runners|Could not find any implementation|Myelin|Internal Error": (
         "the builder has no kernel for {op} with these shapes and dtypes ({dtypes})",
-        f"fix its dynamic dimensions, or hold it in fp32 with `keep`; or {REWRITE}",
+        f"make its dynamic dimensions static, or run it in fp32 with `keep`; or {REWRITE}",
     ),
 }
 
 
 def advice(
-    node: gs.Node | None, complaint: Complaint, target: Target, data: Collection[str]
+    node: gs.Node | None, failure: Complaint, target: Target, data: Collection[str]
 ) -> Advice:
-    """`data` names the inputs that are no shape tensors."""
-    if found := node and _from_the_node(node, complaint, target, data):
+    """Return the cause and the fix for a builder error.
+
+    `data` names the model inputs that hold data, as opposed to shape tensors.
+    """
+    if found := node and _from_the_node(node, failure, target, data):
         return found
-    if complaint.crash:
+    if failure.crash:
         return _CRASH
-    typed = (walk.dtype_of(tensor) for tensor in (node.inputs if node else ()))
+    typed = list(map(walk.dtype_of, node.inputs)) if node else []
     facts = {
         "target": target,
         "op": node.op if node else "some op",
@@ -92,23 +95,24 @@ def advice(
         or "its dtypes",
     }
     for pattern, (cause, fix) in _BY_MESSAGE.items():
-        if re.search(pattern, complaint.message, re.IGNORECASE):
+        if re.search(pattern, failure.message, re.IGNORECASE):
             return cause.format(**facts), fix
-    settings = (f"{k}={v}" for k, v in node.attrs.items() if not hasattr(v, "name")) if node else ()
-    form = f" ({text})" if (text := listed(settings)) else ""
-    return f"{target} does not take this form of {facts['op']}{form}", REWRITE
+    attrs = node.attrs if node else {}
+    settings = listed(f"{k}={v}" for k, v in attrs.items() if not hasattr(v, "name"))
+    form = f" ({settings})" if settings else ""
+    return f"{target} does not support this form of {facts['op']}{form}", REWRITE
 
 
 def of_form(row: Form, op: str, target: Target, passes: Sequence[PassReport] = ()) -> Advice:
-    """`passes` tell why the form was not rewritten."""
+    """Return the cause and the fix for an unsupported op variant, and why no pass rewrote it."""
     cause = target_limits.explain(row, op, target)
-    name = "parser_forms" if row.in_fp32 else row.mended_by
+    name = "parser_forms" if row.in_fp32 else row.fixed_by
     for each in (each for each in passes if each.name == name):
         if each.skipped:
             return cause, f"remove `{name}` from `passes.skip`"
         if each.declined:
             cause += f"; the pass `{name}` declined: {'; '.join(each.declined)}"
-    return cause, row.fix or ("hold it in fp32 with `keep`" if row.in_fp32 else REWRITE)
+    return cause, row.fix or ("run it in fp32 with `keep`" if row.in_fp32 else REWRITE)
 
 
 def unimplemented(op: str, target: Target) -> Advice:
@@ -116,24 +120,27 @@ def unimplemented(op: str, target: Target) -> Advice:
         return shaped_by_data(op, target)
     if "Sequence" in op:
         return (
-            "it is part of a list of tensors whose length is dynamic, and a plan has no lists",
-            "work on one stacked tensor, or give that dimension one size",
+            "the op works on a list of tensors of dynamic length, which TensorRT does not support",
+            "use one stacked tensor instead of a list, or make the list's length static",
         )
     return f"{target} does not implement {op}", REWRITE
 
 
 def past_int32(value: int, target: Target) -> Advice:
-    cause = f"it computes with {value}, and {target} has no 64-bit integers"
+    cause = f"the op computes with the value {value}, but {target} has no 64-bit integers"
     return cause, "keep that arithmetic within int32, or choose a newer target"
 
 
 def shaped_by_data(op: str, target: Target) -> Advice:
-    cause = f"the shape of its result depends on the data, and {target} lacks such an op"
+    cause = f"the op's output shape depends on the data, and {target} lacks such an op"
     return cause, _SHAPED_BY_DATA[op]
 
 
 def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node, Advice]]:
-    """Each NMS, and the first node that takes a size from what the model's layers compute."""
+    """Yield the nodes whose output shapes depend on the model's activations, each with advice.
+
+    These are all NMS nodes or, if there are none, the first node with such a shape.
+    """
     computed: set[str] = set()
     sized = []
     for node in graph.nodes:
@@ -153,7 +160,7 @@ def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node
 
 
 def evidence(message: str) -> str:
-    """TensorRT's words, without its own source locations and the errors of a missing GPU."""
+    """Return TensorRT's error message without its C++ source locations and missing-GPU errors."""
     lines = (line for line in message.splitlines() if not re.search("cudaError|CUDA", line))
     text = re.sub(
         r"\s*In \w+ at \S+:\d+|^Invalid Node - \S*|\[\w+\.cpp::.*?\]", "", " ".join(lines)
@@ -163,9 +170,9 @@ def evidence(message: str) -> str:
 
 
 def _from_the_node(
-    node: gs.Node, complaint: Complaint, target: Target, data: Collection[str]
+    node: gs.Node, failure: Complaint, target: Target, data: Collection[str]
 ) -> Advice | None:
-    message = complaint.message
+    message = failure.message
     if node.op in _SHAPED_BY_DATA and not (
         target.has("data_dependent_shapes") and target.imports(node.op)
     ):
@@ -180,11 +187,11 @@ def _from_the_node(
     ):
         return (
             f"{target} has no kernel for this {node.op} on {walk.dtype_of(quantized[0])} values",
-            "hold the layer in fp16 with `keep`, or try another release: TensorRT-RTX builds "
+            "keep the layer in fp16 with `keep`, or try another release: TensorRT-RTX builds "
             "int8 convolutions from 1.7 on",
         )
-    if node.op in ("Div", "Mod") and complaint.crash == "SIGFPE":
-        return "it divides an integer by zero, which kills TensorRT", "fix the divisor"
+    if node.op in ("Div", "Mod") and failure.crash == "SIGFPE":
+        return "an integer division by zero crashes TensorRT", "make the divisor nonzero"
     if node.domain or not onnx.defs.has(node.op):
         return _custom_op(".".join(filter(None, [node.domain, node.op])), target)
     if message.strip() == "false" or "Plugin not found" in message:
@@ -207,11 +214,11 @@ def _custom_op(name: str, target: Target) -> Advice:
 
 def _computed_size(inputs: Sequence[str], operands: Iterable[gs.Tensor], target: Target) -> Advice:
     cause = (
-        f"the shape of its result is computed from the data in {listed(inputs)}, and "
+        f"the op's output shape is computed from the data in {listed(inputs)}, and "
         f"{target} needs every shape before the plan runs"
     )
     if not (sizes := cuts.size_sources(operands)):
-        return cause, "compute a fixed maximum length, and mask the rest"
+        return cause, "pad to a fixed maximum length, and mask the padding"
     names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
     lines = [
         "split the model where that size is known. Add this line to the recipe:",
@@ -228,7 +235,7 @@ def _sizes(node: gs.Node) -> list[gs.Tensor]:
 
 
 def _sized_by(node: gs.Node, data: Collection[str]) -> list[str]:
-    """The inputs whose contents reach an operand that sets the node's shape."""
+    """Return the model inputs whose values, not just shapes, determine the node's output shape."""
     sources = walk.upstream(_sizes(node), stop=lambda t: walk.producer(t, "Shape", "Size"))
     seen = {tensor.name for tensor in sources}
     return [f"`{name}`" for name in data if name in seen]

@@ -1,4 +1,4 @@
-"""Nodes that pass ONNX's checker and have no one right answer."""
+"""Rejects nodes that pass ONNX's checker but have no defined result, such as a stride of 0."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from trtbuild.graph.origins import Origins
 from trtbuild.records.graph import Origin
 
 _POSITIVE = ("blocksize", "group", "strides", "dilations", "kernel_shape")
-_FIX = "mend the model, or the program that wrote this file"
+_FIX = "fix the model, or the exporter that wrote this ONNX file"
 
 
 def refuse_defects(graph: gs.Graph, origins: Origins) -> None:
-    """TensorRT dies on these, and constant folding guesses."""
+    """Raise if a node has no defined result. TensorRT would crash, or folding would hide it."""
     blockers = [
         Blocker(node.op, defect, _FIX, origins.get(node.name, Origin()), node.name)
         for node in walk.nodes(graph)
@@ -28,9 +28,9 @@ def refuse_defects(graph: gs.Graph, origins: Origins) -> None:
 def _defect(node: gs.Node) -> str | None:
     divisor = walk.constant(node.inputs[1]) if node.op in ("Div", "Mod") else None
     if divisor is not None and divisor.dtype.kind in "iu" and not divisor.all():
-        return "it divides an integer by a constant zero"
+        return "the node divides an integer by a constant zero"
     for name in filter(node.attrs.__contains__, _POSITIVE):
         value = node.attrs[name]
         if any(each < 1 for each in (value if isinstance(value, list | tuple) else [value])):
-            return f"its `{name}` is {value}, and must be at least 1"
+            return f"the attribute `{name}` is {value}, but must be at least 1"
     return None

@@ -1,4 +1,4 @@
-"""One report of everything that stands in a model's way."""
+"""Formats all the blockers of an export or a build as one error report."""
 
 from __future__ import annotations
 
@@ -13,23 +13,25 @@ from trtbuild.records.graph import Origin
 
 @dataclass(frozen=True)
 class Blocker:
+    """One reason why a model cannot be exported or built, with its location and a fix."""
+
     op: str
     cause: str
     fix: str
     origin: Origin = field(default_factory=Origin)
     node: str = ""
     evidence: str = ""
-    """Another program's own words, which are what people search for."""
-    piece: str = ""
-    """A small saved graph that shows the fault."""
+    """The original error text from TensorRT or torch, kept because people search for it."""
+    subgraph: str = ""
+    """Describes a small saved graph that reproduces the failure."""
 
 
 def report(subject: str, blockers: Iterable[Blocker], notes: Sequence[str] = ()) -> str:
-    """A line of the model that blocks in many layers is one entry."""
+    """Format the blockers as a numbered list, merging those with the same op, line and cause."""
     groups: dict[tuple[str, ...], list[Blocker]] = {}
     for blocker in blockers:
         groups.setdefault((blocker.op, blocker.origin.line, blocker.cause), []).append(blocker)
-    count = f"{len(groups)} blocker{'s' * (len(groups) > 1)}"
+    count = "1 blocker" if len(groups) == 1 else f"{len(groups)} blockers"
     entries = (_entry(number, group) for number, group in enumerate(groups.values(), 1))
     return "\n".join([f"{subject}: {count}", *entries, *(f"  {note}" for note in notes)])
 
@@ -46,7 +48,7 @@ def _entry(number: int, group: list[Blocker]) -> str:
         "line": ": ".join(filter(None, [first.origin.line, code])),
         "cause": first.cause,
         "detail": first.evidence,
-        "piece": first.piece,
+        "repro": first.subgraph,
         "fix": first.fix,
     }
     lines = [

@@ -1,4 +1,4 @@
-"""Cuts some nodes out of a graph, as a model of their own with the shapes that they had."""
+"""Extracts some nodes of a graph as a standalone model, with the input shapes they had before."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.model import Profile, Span
 from trtbuild.records.graph import TensorSpec
 
-_MOST_AXES = 8
+_MAX_AXES = 8
 _BINDABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
 
 
@@ -23,7 +23,7 @@ class Subgraph:
     graph: gs.Graph
     inputs: tuple[TensorSpec, ...]
     profiles: Sequence[Profile] | None
-    """None where some size is unknown. Such a piece can be parsed, and not built."""
+    """None if some input size is unknown. The subgraph can then be parsed, but not built."""
 
 
 class SubgraphExtractor:
@@ -32,21 +32,27 @@ class SubgraphExtractor:
     ) -> None:
         self.graph, self.profiles = graph, profiles
         self.inputs = {spec.name: spec for spec in inputs}
-        self.makers = {t.name: node for node in graph.nodes for t in node.outputs if t.name}
+        self.producers = {t.name: node for node in graph.nodes for t in node.outputs if t.name}
         self.traces: list[Trace] = []
-        """At min, opt and max of each profile in turn."""
+        """The graph's shapes at the min, opt and max of each profile, in that order."""
+        if profiles is None:
+            return
         with suppress(ShapeMismatch):
             self.traces = [
                 Trace.of(graph, inputs, corner(profile, which))
-                for profile in (() if profiles is None else profiles or [{}])
+                for profile in profiles or [{}]
                 for which in ("min", "opt", "max")
             ]
 
-    def piece(self, chosen: Sequence[gs.Node], without: Sequence[gs.Node] = ()) -> Subgraph:
-        """A tensor that cannot be an input, such as a shape, brings along what computes it."""
+    def extract(self, chosen: Sequence[gs.Node], without: Sequence[gs.Node] = ()) -> Subgraph:
+        """Return the `chosen` nodes, except those in `without`, as a standalone model.
+
+        If a node reads a tensor that cannot be a model input, such as a shape, the nodes that
+        compute that tensor are included too.
+        """
         wanted, lost = {id(node) for node in chosen}, {id(node) for node in without}
         for node in self.graph.nodes:
-            if any(id(maker) in lost for maker in self._inseparable(node)):
+            if any(id(producer) in lost for producer in self._inseparable(node)):
                 lost.add(id(node))
         for node in reversed(self.graph.nodes):
             if id(node) in wanted and id(node) not in lost:
@@ -60,7 +66,7 @@ class SubgraphExtractor:
             for name, tensor in made.items()
             if name in results or (name not in read and walk.is_dtype(tensor, *_BINDABLE))
         ]
-        cuts = [t for name, t in read.items() if name in self.makers and name not in made]
+        cuts = [t for name, t in read.items() if name in self.producers and name not in made]
         profiles = [dict(profile) for profile in self.profiles or [{}]]
         inputs = [spec for name, spec in self.inputs.items() if name in read]
         inputs += [self._input(tensor, profiles) for tensor in cuts]
@@ -75,13 +81,13 @@ class SubgraphExtractor:
         return Subgraph(graph, tuple(inputs), profiles if is_sized else None)
 
     def _inseparable(self, node: gs.Node) -> list[gs.Node]:
-        inner = (tensor for tensor in walk.operands(node) if tensor.name in self.makers)
-        return [self.makers[tensor.name] for tensor in inner if not self._can_cut(tensor)]
+        inner = (tensor for tensor in walk.operands(node) if tensor.name in self.producers)
+        return [self.producers[tensor.name] for tensor in inner if not self._can_cut(tensor)]
 
     def _can_cut(self, tensor: gs.Tensor) -> bool:
-        if len(tensor.shape or ()) > _MOST_AXES:
+        if len(tensor.shape or ()) > _MAX_AXES:
             return False
-        if not self.traces:  # small integers may be a shape
+        if not self.traces:  # With no trace, assume that an integer scalar or vector is a shape.
             return (
                 tensor.shape is not None
                 and walk.is_dtype(tensor, *_BINDABLE)
@@ -89,13 +95,13 @@ class SubgraphExtractor:
             )
         trace = self.traces[0]
         has_rank = tensor.shape is not None or trace.shape(tensor) is not None
-        is_sizes = self.makers[tensor.name].op == "Shape" or (
+        is_sizes = self.producers[tensor.name].op == "Shape" or (
             (value := trace.value(tensor)) is not None and value.ndim <= 1
         )
         return has_rank and not is_sizes and walk.is_dtype(tensor, *_BINDABLE)
 
     def _input(self, tensor: gs.Tensor, profiles: list[Profile]) -> TensorSpec:
-        """Adds a dimension to the profiles for each axis that varies."""
+        """Return the input spec for a cut tensor, adding each of its dynamic axes to `profiles`."""
         spec = TensorSpec(name=tensor.name, dtype=str(walk.dtype_of(tensor)), shape=())
         shapes = [each for trace in self.traces if (each := trace.shape(tensor)) is not None]
         if not shapes or len(shapes) < len(self.traces) or len(set(map(len, shapes))) > 1:

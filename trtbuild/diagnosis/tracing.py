@@ -1,4 +1,4 @@
-"""The cause and the fix for each way in which Python code defeats a trace."""
+"""Lists the cause and the fix for each kind of Python code that torch cannot trace correctly."""
 
 NO_TRANSLATION = (
     "torch has no translation of this op to ONNX",
@@ -14,20 +14,20 @@ DATA = {
         "torch.cond(condition, if_true, if_false, operands)",
     ),
     "number": (
-        "a value computed from the data in {names} leaves torch, and the graph keeps the one "
-        "that was traced",
+        "a value computed from the data in {names} is converted to a Python or numpy value, so "
+        "the graph keeps the traced value as a constant",
         "keep it a tensor, and compute with torch's functions",
     ),
     "loop": (
         "the data in {names} decides how often a Python loop runs, or which item it takes",
-        "run a fixed number of steps and mask the idle ones with torch.where, or index a tensor",
+        "run a fixed number of steps and mask the extra ones with torch.where, or index a tensor",
     ),
     "padding": (
         "the padded length is the longest of the {names}, so this shape depends on the data",
         "pass total_length=x.shape[TIME_AXIS], of the tensor that was packed",
     ),
 }
-"""By the kind of escape; `names` are inputs."""
+"""The (cause, fix) for each way that Python code can depend on tensor data. `names` are inputs."""
 
 SIZE = {
     "branch": (
@@ -57,4 +57,4 @@ SIZE = {
         "the min of {names}",
     ),
 }
-"""By the kind of escape; `names` are dimensions."""
+"""The (cause, fix) for each way that Python code can depend on a size. `names` are dimensions."""

@@ -1,1 +1,1 @@
-"""What every stage needs of an onnx-graphsurgeon graph: files, shapes, walking and building."""
+"""Reads, builds, traverses and infers the shapes of ONNX graphs, using onnx-graphsurgeon."""

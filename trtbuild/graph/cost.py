@@ -1,4 +1,4 @@
-"""How much arithmetic a graph does at one shape."""
+"""Estimates the FLOPs and the memory that a graph needs at one input shape."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from trtbuild.graph import walk
 from trtbuild.graph.sizes.shapes import Trace
 
 MATMULS_AND_CONVS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention")
-_LARGEST_TENSOR = 1 << 28  # elements: a GiB of float32
+_LARGEST_TENSOR = 1 << 28  # elements, which is 1 GiB of float32
 
 
 def flops(node: gs.Node, trace: Trace) -> int:
-    """Two for each multiply-add of a product or convolution; otherwise one for each result."""
+    """Estimate FLOPs: 2 per multiply-add for a matmul or convolution, else 1 per output element."""
     results = sum(map(trace.elements, node.outputs))
     if node.op not in MATMULS_AND_CONVS:
         return results
@@ -35,7 +35,10 @@ def total_flops(graph: gs.Graph, trace: Trace) -> int:
 
 
 def fits_a_cpu(graph: gs.Graph, trace: Trace, max_gflops: float, fraction: float = 1) -> bool:
-    """A `fraction` below 1 allows that much of the arithmetic, and its square of the memory."""
+    """Return whether the graph is cheap enough to run on a CPU at the traced shape.
+
+    A `fraction` below 1 scales the FLOP limit by `fraction`, and the memory limit by its square.
+    """
     largest = max(
         (trace.elements(t) for node in walk.nodes(graph) for t in node.outputs), default=0
     )

@@ -1,4 +1,4 @@
-"""Cuts a graph into parts, at tensors whose values decide the shapes after them."""
+"""Splits a graph into parts, at the tensors whose values set the shapes of later tensors."""
 
 from __future__ import annotations
 
@@ -17,14 +17,20 @@ _READ_ONLY_SHAPES = ("Shape", "Size")
 
 @dataclass(frozen=True)
 class Cut:
-    """By name. A part's inputs are the whole's, or earlier parts' outputs."""
+    """The input and output tensor names of one part of a split graph.
+
+    Each input is either an input of the full model or an output of an earlier part.
+    """
 
     inputs: list[str]
     outputs: list[str]
 
 
 def name_sizes(graph: gs.Graph, dimensions: Mapping[str, str]) -> None:
-    """Pass each of these tensors through an int64 scalar that has its dimension's name."""
+    """Route each size tensor through a new int64 scalar that is named after its dimension.
+
+    `dimensions` maps the name of a tensor to the name of the dimension that it sets.
+    """
     tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
     for name, dimension in dimensions.items():
         old, op = tensors[name], Ops(graph, f"{dimension}/size")
@@ -39,7 +45,11 @@ def name_sizes(graph: gs.Graph, dimensions: Mapping[str, str]) -> None:
 
 
 def cuts_at(graph: gs.Graph, sizes: Sequence[str]) -> list[Cut]:
-    """A node runs as early as it can. What needs no data is computed again where it is read."""
+    """Return the parts that result from splitting the graph after each of the `sizes` tensors.
+
+    Each node goes into the earliest part that can run it. A node that depends only on shapes and
+    constants is recomputed in every part that needs it.
+    """
     made_in: dict[str, int] = dict.fromkeys((tensor.name for tensor in graph.inputs), -1)
     ready_in = dict.fromkeys(made_in, 0)
     for node in graph.nodes:
@@ -49,16 +59,15 @@ def cuts_at(graph: gs.Graph, sizes: Sequence[str]) -> list[Cut]:
             n in made_in and n not in sizes for n in operands
         )
         for name in (tensor.name for tensor in node.outputs):
-            ready_in[name] = part + (name in sizes)
+            ready_in[name] = part + 1 if name in sizes else part
             if reads_data or random_ops.draws(node):
                 made_in[name] = part
     count = max(ready_in.values()) + 1
     tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
     cuts = [Cut([], []) for _ in range(count)]
     for tensor in graph.outputs:
-        cuts[max(made_in.get(tensor.name, ready_in.get(tensor.name, 0)), 0)].outputs.append(
-            tensor.name
-        )
+        part = made_in.get(tensor.name, ready_in.get(tensor.name, 0))
+        cuts[max(part, 0)].outputs.append(tensor.name)
     for part in reversed(range(count)):
         earlier = {name for name, made in made_in.items() if made < part}
         read = _boundary((tensors[name] for name in cuts[part].outputs), earlier)
@@ -80,14 +89,21 @@ def part_of(graph: gs.Graph, cut: Cut) -> gs.Graph:
 
 
 def size_sources(operands: Iterable[gs.Tensor]) -> list[gs.Tensor]:
-    """Where the sizes in these operands become single integers, such as the sum of durations."""
+    """Find the integer scalars, computed from data, that these shape operands are built from.
+
+    An example is the sum of the predicted durations in a text-to-speech model.
+    """
     found, pending, seen = [], list(operands), set()
     while pending:
-        maker = walk.producer(tensor := pending.pop())
-        if maker and maker.op not in _READ_ONLY_SHAPES and tensor.name not in seen:
+        producer = walk.producer(tensor := pending.pop())
+        if producer and producer.op not in _READ_ONLY_SHAPES and tensor.name not in seen:
             seen.add(tensor.name)
-            read = [each for each in maker.inputs if each.name and isinstance(each, gs.Variable)]
-            if _is_one_integer(tensor) and not all(map(_is_one_integer, read)) and _is_data(maker):
+            read = [each for each in producer.inputs if each.name and isinstance(each, gs.Variable)]
+            if (
+                _is_one_integer(tensor)
+                and not all(map(_is_one_integer, read))
+                and _is_data(producer)
+            ):
                 found.append(tensor)
             else:
                 pending += read
@@ -100,7 +116,7 @@ def _is_one_integer(tensor: gs.Tensor) -> bool:
 
 
 def _is_data(node: gs.Node) -> bool:
-    """Picking from a shape gives one number too, but one that is known."""
+    """Return whether the node reads tensor data, as opposed to picking a size out of a shape."""
     return not any(walk.producer(tensor, *_READ_ONLY_SHAPES) for tensor in node.inputs)
 
 

@@ -1,7 +1,7 @@
-"""The vocabulary of rewrite rules: `Ops` that computes at once whatever is constant.
+"""Defines `Formula`, the node builder of rewrite rules: `Ops` with constant folding and helpers.
 
-A rule is written once, for dynamic sizes. Where sizes are static, its index arithmetic comes out
-as constants. A size is an int, or an int64 vector of length 1.
+A rule is written once, for dynamic shapes. When the shapes are static, the rule's index arithmetic
+folds into constants. A size is an int, or an int64 vector of length 1.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from trtbuild.graph.sizes import shapes
 Size: TypeAlias = gs.Tensor | int
 
 END = np.iinfo(np.int32).max
-"""As the end of a slice: all the way."""
+"""The `end` value that makes a Slice run to the end of the axis."""
 
 _LARGEST_FOLDED = 1 << 22  # elements
-_REPEATING = ("ConstantOfShape", "Expand", "Tile")  # cheaper to compute than to store
+_REPEATING = ("ConstantOfShape", "Expand", "Tile")  # These are cheaper to compute than to store.
 _NEVER_FOLDED = ("Bernoulli", "DequantizeLinear", "Multinomial", "QuantizeLinear", "Random")
 
 
@@ -40,15 +40,20 @@ class Formula(Ops):
                 tensor.to_constant(np.asarray(values[tensor.name], walk.dtype_of(tensor), "C"))
         return results
 
-    def again(self, node: gs.Node, *operands: Any, **changes: Any) -> list[gs.Tensor]:
-        """The outputs of a copy of `node`, with other operands or attributes. None removes one."""
+    def clone(self, node: gs.Node, *operands: Any, **changes: Any) -> list[gs.Tensor]:
+        """Add a copy of `node` with other operands or attributes, and return the copy's outputs.
+
+        An attribute that is given as None is removed.
+        """
         count, attrs = len(node.outputs), node.attrs | changes
         results = self.node(node.op, *(operands or node.inputs), outputs=count, **attrs)
         for body in [name for name, value in attrs.items() if isinstance(value, gs.Graph)]:
-            del node.attrs[body]  # it is the copy's now, and must outlive `node`
+            # The copy owns the subgraph now, so removing `node` must not clear it.
+            del node.attrs[body]
         return [results] if count == 1 else results
 
     def like(self, tensor: gs.Tensor, values: Any) -> gs.Constant:
+        """Return `values` as a constant with the dtype of `tensor`."""
         return self.constant(values, walk.dtype_of(tensor))
 
     def sizes(self, tensor: gs.Tensor) -> list[gs.Tensor]:
@@ -61,19 +66,20 @@ class Formula(Ops):
         return self.Range(0, self.Squeeze(self.shape(count), [0]), 1)
 
     def along(self, vector: gs.Tensor, axis: int, rank: int) -> gs.Tensor:
-        """A vector that broadcasts along one axis of a tensor of that rank."""
+        """Unsqueeze a vector so that it broadcasts along `axis` of a tensor of rank `rank`."""
         trailing = list(range(-(rank - 1 - axis % rank), 0))
         return self.Unsqueeze(vector, trailing) if trailing else vector
 
     def positions(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
-        """Each element's index on one axis, ready to broadcast."""
+        """Return the indices 0, 1, 2... along one axis, shaped to broadcast against `tensor`."""
         return self.along(self.arange(self.size(tensor, axis)), axis, len(tensor.shape))
 
     def reshape(self, tensor: gs.Tensor, *sizes: Size) -> gs.Tensor:
         result = self.Reshape(tensor, self.shape(*sizes) if sizes else np.zeros(0, np.int64))
-        if result.shape is None or not any(result.shape):  # ONNX sees no part of a computed shape
+        # ONNX infers no size at all from a partly computed shape, so fill in the known ones.
+        if result.shape is None or not any(result.shape):
             known = [size if isinstance(size, int) else walk.scalar(size) for size in sizes]
-            # A part that holds several sizes leaves the rank to shape inference.
+            # If one argument holds several sizes, the rank is left to shape inference.
             is_one_each = all(isinstance(s, int) or list(s.shape or [1]) == [1] for s in sizes)
             if isinstance(result, gs.Variable) and is_one_each:
                 result.shape = [None if size in (-1, 0) else size for size in known]
@@ -85,7 +91,7 @@ class Formula(Ops):
     def pad(
         self, tensor: gs.Tensor, widths: Mapping[int, tuple[Size, Size]], value: Any = 0
     ) -> gs.Tensor:
-        """`widths` holds what goes before and after, by axis."""
+        """Pad a tensor with `value`. `widths` maps an axis to its (before, after) amounts."""
         pairs = [widths.get(axis, (0, 0)) for axis in range(len(tensor.shape))]
         pads = self.shape(*(pair[side] for side in (0, 1) for pair in pairs))
         if isinstance(pads, gs.Constant) and not pads.values.any():
@@ -93,7 +99,7 @@ class Formula(Ops):
         return self.Pad(tensor, pads, self.like(tensor, value))
 
     def resized(self, tensor: gs.Tensor, axis: int, size: Size, fill: Any = 0) -> gs.Tensor:
-        """Cropped or padded at the end of one axis."""
+        """Crop or pad the end of one axis so that its length is `size`."""
         missing = self.Sub(self.shape(size), self.size(tensor, axis))
         if walk.scalar(missing) == 0:
             return tensor
@@ -111,19 +117,19 @@ class Formula(Ops):
         return self.Min(self.Max(tensor, low), high)
 
     def polynomial(self, tensor: gs.Tensor, coefficients: Sequence[float]) -> gs.Tensor:
-        """The highest power's coefficient comes first."""
+        """Evaluate a polynomial, given its coefficients from the highest power down."""
         result = self.like(tensor, coefficients[0])
         for coefficient in coefficients[1:]:
             result = self.Add(self.Mul(result, tensor), coefficient)
         return result
 
     def from_start(self, index: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
-        """An int64 index that no longer counts from the end where it is negative."""
+        """Return `index` as int64, with `size` added to the negative entries."""
         index = self.cast(index, np.int64)
         return self.Where(self.Less(index, 0), self.Add(index, size), index)
 
     def paste(self, body: gs.Graph, arguments: Sequence[gs.Tensor] = ()) -> list[gs.Tensor]:
-        """The outputs of a copy of a graph's nodes."""
+        """Inline a copy of the subgraph `body` with these inputs, and return the copy's outputs."""
         return self._paste(body, dict(zip(map(id, body.inputs), arguments, strict=True)))
 
     def _paste(self, body: gs.Graph, copies: dict[int, gs.Tensor]) -> list[gs.Tensor]:
@@ -144,7 +150,8 @@ class Formula(Ops):
                 results = made if isinstance(made, list) else [made]
             for old, new in zip(node.outputs, results, strict=True):
                 copies[id(old)] = new
-                if isinstance(new, gs.Variable) and new.dtype is None:  # such as a plugin's
+                # ONNX cannot infer the dtype of a custom op's output, so keep the old one.
+                if isinstance(new, gs.Variable) and new.dtype is None:
                     new.dtype, new.type = old.dtype, old.type
         return [copies.get(id(tensor), tensor) for tensor in body.outputs]
 
@@ -157,7 +164,7 @@ class Formula(Ops):
 
 
 def _values_of(node: gs.Node, opset: int) -> dict[str, Any]:
-    """By name, the outputs that are known before the graph runs and are worth storing."""
+    """Constant-fold a node: return its outputs by name, or {} if they are unknown or too large."""
     given = [tensor for tensor in node.inputs if tensor.name]
     if node.op in ("Shape", "Size") and given[0].shape is not None:
         sizes = given[0].shape[node.attrs.get("start", 0) : node.attrs.get("end")]

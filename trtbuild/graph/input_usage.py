@@ -1,4 +1,4 @@
-"""Guesses what an input means from the nodes that read it."""
+"""Guesses what a model input means, such as a mask or token ids, from the nodes that read it."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _SIZES = {
     "Loop": slice(2),
     "Resize": slice(2, 4),
 }
-"""By op, the inputs whose values set the size of its result or the length of its work."""
-_SEQUENCE_LENGTHS = 4  # the place of that input in GRU, LSTM and RNN
+"""For each op, the inputs whose values set the output's shape or the number of iterations."""
+_SEQUENCE_LENGTHS = 4  # the index of the `sequence_lens` input of GRU, LSTM and RNN
 
 
 def with_kinds_by_use(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
@@ -30,25 +30,24 @@ def with_kinds_by_use(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[Ten
 
 
 def dependents(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
-    """Return the ids of these tensors, and of all that is computed from their values."""
+    """Return the ids of these tensors and of every tensor computed from their values."""
     reached = set(map(id, starts))
     for node in walk.in_order(graph):
-        if node.op not in ("Shape", "Size") and not reached.isdisjoint(
-            map(id, walk.operands(node))
-        ):
+        reads_values = node.op not in ("Shape", "Size")
+        if reads_values and not reached.isdisjoint(map(id, walk.operands(node))):
             reached.update(map(id, node.outputs))
     return reached
 
 
 def of_any_scale(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Return the inputs that may hold any usual number: nothing says or shows what they are."""
+    """Return the inputs with no known meaning or range, which are safe to test at any magnitude."""
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     unknown = (s for s in inputs if not (s.kind or s.range or s.fed_by) and s.values is None)
     return [s for s in unknown if not _is_an_index_or_a_size(graph, tensors[s.name])]
 
 
 def _is_an_index_or_a_size(graph: gs.Graph, tensor: gs.Tensor) -> bool:
-    """A large value there would fail, or would take all the memory that there is."""
+    """Return whether the tensor is used as an index or a size, where a large value would fail."""
     for node, read in _uses(tensor, _MOVING):
         if node.op.startswith(("Gather", "Scatter")) and read is node.inputs[1]:
             return True
@@ -56,7 +55,7 @@ def _is_an_index_or_a_size(graph: gs.Graph, tensor: gs.Tensor) -> bool:
     for node in graph.nodes:
         if any(id(each) in reached for each in node.inputs[_SIZES.get(node.op, slice(0))]):
             return True
-        # What a body does with the values is not followed, so one that may use a size counts.
+        # Values are not tracked inside subgraphs, so assume that any Loop or Range there uses them.
         inner = (each.op for body in walk.bodies(node) for each in walk.nodes(body))
         if any(op in ("Loop", "Range") for op in inner) and id(node.outputs[0]) in reached:
             return True
@@ -87,7 +86,7 @@ def _by_use(spec: TensorSpec, tensor: gs.Tensor, inputs: Sequence[TensorSpec]) -
 
 
 def _uses(tensor: gs.Tensor, through: Collection[str]) -> Iterator[tuple[gs.Node, gs.Tensor]]:
-    """Each node that reads the tensor or what such ops make of it, and the tensor that it reads."""
+    """Yield each (consumer, tensor it reads) of `tensor`, also looking past the `through` ops."""
     pending, seen = [tensor], set()
     while pending:
         for node in (read := pending.pop()).outputs:

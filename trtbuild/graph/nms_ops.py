@@ -1,4 +1,4 @@
-"""Non-maximum suppression in standard ops with fixed shapes, for a batch of lists at once."""
+"""Builds batched non-maximum suppression (NMS) out of standard ONNX ops, with fixed shapes."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from trtbuild.graph.formula import Formula
 from trtbuild.graph.ops import Ops
 
 OUT = float(np.finfo(np.float32).min)
-"""The score of a box that is no candidate, or no longer one."""
-_MOST_WRITTEN_OUT = 300  # steps; more take minutes to compile
+"""The score that marks a box as padding, below the threshold, or already suppressed."""
+_MAX_UNROLLED = 300  # NMS steps; unrolling more takes minutes to compile
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Each tensor is float32 [lists, boxes]."""
+    """The boxes that enter NMS. Each tensor is float32, with the shape [lists, boxes]."""
 
     corners: Sequence[gs.Tensor]
-    """The two lower coordinates, then the two upper ones."""
+    """The four box coordinates: the two minima, then the two maxima."""
     scores: gs.Tensor
     labels: gs.Tensor | None = None
-    """Given these, only boxes with the same label suppress each other."""
+    """Class labels. If given, only boxes of the same class suppress each other."""
 
     def best(self, op: Formula, count: int) -> tuple[Candidates, gs.Tensor]:
-        """Exactly `count` of them, the best first, and where each came from."""
+        """Return exactly `count` boxes, sorted by descending score, and their original indices."""
         boxes = op.size(self.scores, 1)
         padded = op.pad(self.scores, {1: (0, op.Max(op.Sub(count, boxes), 0))}, OUT)
         scores, order = op.TopK(padded, [count], outputs=2, axis=1)
@@ -40,16 +40,16 @@ class Candidates:
 
 
 def exact(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """Run greedy NMS with its steps written out or, for a large `limit`, in a loop."""
-    form = greedy if limit <= _MOST_WRITTEN_OUT else greedy_in_a_loop
+    """Build greedy NMS, unrolled for a small `limit` and as a Loop for a large one."""
+    form = greedy if limit <= _MAX_UNROLLED else greedy_in_a_loop
     return form(op, boxes, iou, limit)
 
 
 def greedy(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """The indices [lists, limit] of the boxes that stay, and which of those places are filled.
+    """Build unrolled greedy NMS. Return the kept indices [lists, limit] and a validity mask.
 
-    Each step takes the best box that is left, and strikes out those that it overlaps. A loop
-    cannot be part of a CUDA graph, so the steps are written out.
+    Each step takes the best remaining box and suppresses the boxes that overlap it. The steps are
+    unrolled because a CUDA graph cannot contain a Loop.
     """
     columns, scores, picks = _columns(op, boxes, iou), boxes.scores, []
     places = op.cast(op.positions(scores, 1), np.int32)
@@ -62,7 +62,7 @@ def greedy(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.T
 def greedy_in_a_loop(
     op: Formula, boxes: Candidates, iou: float, limit: int
 ) -> tuple[gs.Tensor, gs.Tensor]:
-    """The same for a `limit` of any size. It ends once no box is left."""
+    """Build greedy NMS as an ONNX Loop, which takes any `limit` and stops when no box is left."""
     columns, places = _columns(op, boxes, iou), op.cast(op.positions(boxes.scores, 1), np.int32)
     unpicked = op.Expand(np.int32(-1), op.shape(op.size(boxes.scores, 0), limit))
     carried: list[tuple[str, Any, Any]] = [("step", np.int64, []), ("goes_on", bool, [])]
@@ -73,8 +73,8 @@ def greedy_in_a_loop(
     body = Formula(gs.Graph([], inputs, name="step", opset=op.graph.opset), f"{op.stem}/body")
     pick, scores = _step(body, columns, places, scores, iou)
     picks = body.Where(body.Equal(np.arange(limit), step), pick, picks)
-    goes_on = body.Greater(body.ReduceMax(scores, keepdims=0), OUT)
-    body.graph.outputs = [goes_on, scores, picks]
+    keep_going = body.Greater(body.ReduceMax(scores, keepdims=0), OUT)
+    body.graph.outputs = [keep_going, scores, picks]
     _, picks = op.Loop(np.int64(limit), True, boxes.scores, unpicked, outputs=2, body=body.graph)
     picks.dtype, picks.shape = unpicked.dtype, unpicked.shape
     return _with_filled(op, picks)
@@ -83,15 +83,16 @@ def greedy_in_a_loop(
 def in_rounds(
     op: Formula, boxes: Candidates, iou: float, limit: int, rounds: int
 ) -> tuple[gs.Tensor, gs.Tensor]:
-    """Like `greedy`, for boxes that are sorted and of a fixed number.
+    """Build approximate NMS as a few matrix iterations, for a fixed number of sorted boxes.
 
-    In each round a box stays unless a better one that stayed in the last round overlaps it, so
-    a chain of overlaps is settled to as many links as there are rounds.
+    In each round, a box is kept unless it overlaps a better box that the previous round kept. The
+    result is exact if no chain of overlapping boxes is longer than `rounds`.
     """
     count, columns = boxes.scores.shape[1], _columns(op, boxes, iou)
     rows, across = ([op.Unsqueeze(each, [axis]) for each in columns] for axis in (2, 1))
     rank = np.arange(count, dtype=np.float32)
-    is_better = Ops(op.graph, f"{op.stem}/ranks").Less(rank[:, None], rank)  # too large to store
+    # `Ops` does not fold constants. This matrix would be too large to store.
+    is_better = Ops(op.graph, f"{op.stem}/ranks").Less(rank[:, None], rank)
     suppresses = op.cast(op.And(_overlap(op, rows, across, iou), is_better), np.float32)
     stays = valid = op.Unsqueeze(op.cast(op.Greater(boxes.scores, OUT), np.float32), [1])
     for _ in range(rounds):
@@ -104,12 +105,12 @@ def in_rounds(
 def _step(
     op: Formula, columns: Sequence[gs.Tensor], places: gs.Tensor, scores: gs.Tensor, iou: float
 ) -> tuple[gs.Tensor, gs.Tensor]:
-    """The index of the best box, or -1 with none left, and the scores after it."""
+    """Run one NMS step. Return the best box's index (-1 if none is left) and the updated scores."""
     best = op.cast(op.ArgMax(scores, axis=1), np.int32)
     picked = [op.GatherElements(each, best, axis=1) for each in columns]
-    is_struck = op.Or(_overlap(op, picked, columns, iou), op.Equal(places, best))
+    is_suppressed = op.Or(_overlap(op, picked, columns, iou), op.Equal(places, best))
     is_real = op.Greater(op.GatherElements(scores, best, axis=1), OUT)
-    return op.Where(is_real, best, -1), op.Where(is_struck, OUT, scores)
+    return op.Where(is_real, best, -1), op.Where(is_suppressed, OUT, scores)
 
 
 def _with_filled(op: Formula, picks: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
@@ -117,7 +118,7 @@ def _with_filled(op: Formula, picks: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
 
 
 def _columns(op: Formula, boxes: Candidates, iou: float) -> list[gs.Tensor]:
-    """The corners, the area times the threshold and, where they count, the labels."""
+    """Return the per-box values that `_overlap` needs: corners, area * `iou`, and any labels."""
     width, height = (op.Relu(op.Sub(boxes.corners[i + 2], boxes.corners[i])) for i in (0, 1))
     return [*boxes.corners, op.Mul(op.Mul(width, height), iou), *filter(None, [boxes.labels])]
 
@@ -125,7 +126,7 @@ def _columns(op: Formula, boxes: Candidates, iou: float) -> list[gs.Tensor]:
 def _overlap(
     op: Formula, one: Sequence[gs.Tensor], other: Sequence[gs.Tensor], iou: float
 ) -> gs.Tensor:
-    """`shared / (a + b - shared) > iou`, rearranged so that nothing is divided by zero."""
+    """Test `intersection / union > iou`, rearranged to avoid a division by zero."""
     width, height = (
         op.Relu(op.Sub(op.Min(one[i + 2], other[i + 2]), op.Max(one[i], other[i]))) for i in (0, 1)
     )

@@ -18,11 +18,11 @@ from trtbuild.graph.sizes import shapes
 
 
 class Ops:
-    """Adds nodes to `graph`, named after `stem`.
+    """Adds ONNX nodes to `graph`, with names that start with `stem`.
 
-    An operand is a tensor, an array, None for one left out, or plain Python numbers, which take
-    the dtype that the op's other operands call for. Results know their dtype and shape wherever
-    ONNX can infer them.
+    An operand is a tensor, an array, None for an omitted input, or plain Python numbers, which take
+    the dtype that the op's other operands call for. Each result gets its dtype and shape if ONNX
+    can infer them.
     """
 
     def __init__(self, graph: gs.Graph, stem: str) -> None:
@@ -37,17 +37,22 @@ class Ops:
     def node(
         self, op: str, *operands: Any, outputs: int = 1, domain: str | None = None, **attrs: Any
     ) -> Any:
-        """`axes` may be given by name, whether it is an attribute or an input in this opset."""
+        """Add a node, and return its output, or a list of them if `outputs` is more than 1.
+
+        `axes` may be passed as a keyword, whether this opset makes it an attribute or an input.
+        """
         name = self._name(op)
         if op.startswith(("Reduce", "Squeeze", "Unsqueeze")) and "axes" in attrs:
             schema = onnx.defs.get_schema(op, self.graph.opset)
-            operands += () if "axes" in schema.attributes else (attrs.pop("axes"),)
+            if "axes" not in schema.attributes:
+                operands += (attrs.pop("axes"),)
         inputs = [self._operand(op, operands, index) for index in range(len(operands))]
         results = [gs.Variable(f"{name}:{index}") for index in range(outputs)]
         given = {key: value for key, value in attrs.items() if value is not None}
         node = gs.Node(op, name, given, inputs, results, domain)
         self.graph.nodes.append(node)
-        with suppress(InferenceError):  # symbolic shapes may not suffice; the checker follows
+        # Inference may fail on symbolic shapes. The ONNX checker validates the graph later.
+        with suppress(InferenceError):
             shapes.infer_node(node, self.graph.opset)
         return results[0] if outputs == 1 else results
 
@@ -64,20 +69,20 @@ class Ops:
         return result
 
     def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
-        """One size, as an int64 vector of length 1: a constant where it is static."""
+        """Return the size of one axis as an int64 vector of length 1, constant if it is static."""
         if tensor.shape is not None and isinstance(tensor.shape[axis], int):
             return self.constant([tensor.shape[axis]], np.int64)
         return self.Gather(self.Shape(tensor), [axis % len(tensor.shape) if tensor.shape else axis])
 
     def shape(self, *sizes: gs.Tensor | int) -> gs.Tensor:
-        """A shape vector from numbers and the results of `size`."""
+        """Concatenate ints and results of `size` into a shape vector."""
         parts = [self.constant([s], np.int64) if isinstance(s, int) else s for s in sizes]
         if all(isinstance(part, gs.Constant) for part in parts):
             return self.constant(np.concatenate([part.values for part in parts]))
         return self.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
     def replace(self, old: gs.Variable, new: gs.Tensor) -> None:
-        """Make `old` hold the value of `new`, so that its name and its users stay as they are."""
+        """Make `old` hold the value of `new`, keeping the name and the consumers of `old`."""
         old.inputs.clear()
         if isinstance(new, gs.Constant) and not any(old is t for t in self.graph.outputs):
             old.to_constant(new.values)
@@ -103,7 +108,6 @@ class Ops:
             if kind == kinds[index] and isinstance(other, gs.Tensor | np.ndarray | np.generic):
                 return self.constant(operand, walk.dtype_of(other))
         plain = np.asarray(operand)
-        is_float = plain.dtype.kind == "f" and plain.size
-        return self.constant(
-            plain, np.float32 if is_float else bool if plain.dtype == bool else "int64"
-        )
+        if plain.dtype.kind == "f" and plain.size:
+            return self.constant(plain, np.float32)
+        return self.constant(plain, bool if plain.dtype == bool else np.int64)

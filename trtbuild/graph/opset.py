@@ -1,4 +1,4 @@
-"""Moves a graph to a newer opset."""
+"""Converts a graph to a newer ONNX opset."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.sizes import shapes
 
-_PLUGINS = "trtbuild.plugins"  # the converter passes over other domains, but not over unknown ops
+# ONNX's converter fails on an unknown op in the standard domain, but skips other domains.
+_PLUGINS = "trtbuild.plugins"
 _HALF_A_PIXEL_ON = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
 
 
 class OpsetError(Exception):
-    """Some op has no form in the other opset."""
+    """An op in the graph cannot be converted to the requested opset."""
 
 
 def convert(graph: gs.Graph, opset: int) -> None:
@@ -27,7 +28,7 @@ def convert(graph: gs.Graph, opset: int) -> None:
         if not node.domain and not onnx.defs.has(node.op, graph.opset):
             node.domain = _PLUGINS
         if node.attrs.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
-            _without_tensorflows_centres(node)
+            _replace_tf_half_pixel(node)
     old = skeleton.Skeleton.of(draft)
     try:
         model = onnx.version_converter.convert_version(old.model, opset)
@@ -50,17 +51,20 @@ def raise_to(graph: gs.Graph, opset: int, purpose: str, key: Key) -> None:
         convert(graph, opset)
     except OpsetError as error:
         raise ModelError(
-            f"{purpose} needs opset {opset}, which this graph cannot reach: {error}",
+            f"{purpose} needs opset {opset}, but converting the graph failed: {error}",
             fix=f"export the model at opset {opset} or later",
             key=key,
         ) from error
     shapes.infer(graph)
 
 
-def _without_tensorflows_centres(resize: gs.Node) -> None:
-    """Opset 13 dropped that mode, whose places are half a pixel after those of `half_pixel`."""
+def _replace_tf_half_pixel(resize: gs.Node) -> None:
+    """Replace the Resize mode `tf_half_pixel_for_nn`, which opset 13 removed.
+
+    That mode samples half a pixel later than `half_pixel` does.
+    """
     rounding = _HALF_A_PIXEL_ON.get(resize.attrs.get("nearest_mode", "round_prefer_floor"))
     if rounding and resize.attrs.get("mode", "nearest") == "nearest":
         resize.attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
-    else:  # the pass `resize` writes it out, once the converter has passed over it
+    else:  # Hide the node from the converter. The `resize` pass rewrites it later.
         resize.domain = _PLUGINS

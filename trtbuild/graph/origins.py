@@ -1,6 +1,7 @@
-"""The map from each node to the module and source line that it comes from.
+"""Maps each ONNX node to the torch module and the source line that it was exported from.
 
-graphsurgeon and onnxsim drop node metadata, so the map lives beside the graph, by node name.
+graphsurgeon and onnxsim drop node metadata, so this map is kept outside the graph, keyed by node
+name.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "calling" / "adap
 
 
 def read_origins(graph: onnx.GraphProto) -> Origins:
-    """From the metadata and node names that torch's two exporters write."""
+    """Read each node's origin from the metadata and the names that torch's exporters write."""
     origins: Origins = {}
     for node in graph.node:
         notes = {entry.key: entry.value for entry in node.metadata_props}
@@ -37,21 +38,21 @@ def read_origins(graph: onnx.GraphProto) -> Origins:
 
 
 def source_line(stack: str) -> str:
-    """From a stack as Python, or as TorchScript, prints it."""
+    """Return the `file:line` of the model code in a Python or TorchScript stack trace."""
     frames = re.findall(r'File "(.+?)", line (\d+)', stack)
     frames += reversed(re.findall(r"(?m)^(\S.*?\.py)\((\d+)\)", stack))
     return innermost_line([frame for frame in frames if not frame[0].startswith("code/__torch__")])
 
 
 def innermost_line(frames: list[tuple[str, str]]) -> str:
-    """The last file and line in the user's code or, failing that, in a model library."""
+    """Return the innermost `file:line` in the user's code or, failing that, in a model library."""
     for index, (file, _) in reversed(list(enumerate(frames))):
-        if Path(file) == _ADAPTER:  # the frames around it are those that called us
+        if Path(file) == _ADAPTER:  # Any frames outside the adapter belong to trtbuild's caller.
             frames = frames[index:]
             break
-    own = [frame for frame in frames if not usercode.is_library(frame[0])]
+    users = [frame for frame in frames if not usercode.is_library(frame[0])]
     others = [f for f in frames if not re.search(r"[/\\](torch|trtbuild)[/\\]|^<", f[0])]
-    return ":".join((own or others)[-1]) if own or others else ""
+    return ":".join((users or others)[-1]) if users or others else ""
 
 
 def describe(node: gs.Node, origins: Origins) -> str:
@@ -61,7 +62,7 @@ def describe(node: gs.Node, origins: Origins) -> str:
 
 @contextmanager
 def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
-    """Give each node that a rewrite adds the origin of what it replaces or feeds."""
+    """Give each node added in this block the origin of the node that it replaces or feeds."""
     by_tensor = {
         tensor.name: origins[node.name]
         for node in walk.nodes(graph)
@@ -79,7 +80,7 @@ def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
 
 @contextmanager
 def given(graph: gs.Graph, origins: Origins, origin: Origin) -> Iterator[None]:
-    """Give this origin to each node that is appended meanwhile."""
+    """Assign `origin` to every node that is added to the graph in this block."""
     start = len(graph.nodes)
     yield
     origins |= {node.name: origin for node in graph.nodes[start:]}
@@ -91,9 +92,11 @@ def _module_path(node_name: str, scopes: str | None) -> str:
             return str(["", *ast.literal_eval(scopes)[:-1]][-1])
         except (ValueError, SyntaxError, TypeError, KeyError):
             return ""
-    # TorchScript's exporter writes /encoder/layer.0/dense/MatMul, and /stem/stem.0/Conv.
+    # TorchScript's exporter names nodes like /encoder/layer.0/dense/MatMul or /stem/stem.0/Conv.
+    if not node_name.startswith("/"):
+        return ""
     path: list[str] = []
-    for part in node_name.split("/")[1:-1] if node_name.startswith("/") else ():
+    for part in node_name.split("/")[1:-1]:
         if path and part.startswith(f"{path[-1]}."):
             path.pop()
         path.append(part)

@@ -1,4 +1,4 @@
-"""The nodes that draw noise."""
+"""Finds the nodes that generate random numbers, and supplies fixed values for them in checks."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from trtbuild.graph import input_usage, walk
 OPS = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
-PERIOD = 65521  # a prime, so that no two rows of a usual tensor get the same noise
+# The length of the table of random values. It is prime, so that rows of a tensor rarely repeat.
+PERIOD = 65521
 
 
 def draws(node: gs.Node) -> bool:
+    """Return whether the node generates random numbers."""
     if node.op == "Dropout":
         training = walk.optional(node, 2)
         return training is not None and walk.scalar(training) is not False
@@ -35,9 +37,10 @@ def reached(graph: gs.Graph) -> set[str]:
 
 
 def fixed(distribution: str, shape: tuple[int, ...]) -> Array:
-    """The noise that every side of a check gets: a function of the shape alone.
+    """Return repeatable random values for a shape, so both sides of a comparison get the same ones.
 
-    A draw has no identity that survives an export and the passes, so all read the same table.
+    A torch call cannot be matched to its ONNX node after the export and the passes, so the values
+    depend only on the distribution and the shape.
     """
     return np.resize(table(distribution), shape)
 

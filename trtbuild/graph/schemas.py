@@ -1,4 +1,4 @@
-"""What ONNX's operator schemas allow in each input and output of a node."""
+"""Looks up which dtypes ONNX's operator schemas allow for each input and output of a node."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ from trtbuild.graph import walk
 
 @dataclass(frozen=True)
 class Slot:
+    """The type constraint on one input or output of an op."""
+
     variable: str
-    """Slots of one node with the same variable, such as `T`, hold the same dtype."""
+    """The schema's type variable, such as `T`. Slots that share one must have the same dtype."""
     dtypes: frozenset[str]
-    """In ONNX's spelling: `float`, `float16`, `int32`."""
+    """The allowed dtypes, as ONNX names them: `float`, `float16`, `int32`."""
 
     def takes(self, dtype: Any) -> bool:
         return onnx.TensorProto.DataType.Name(walk.onnx_dtype(dtype)).lower() in self.dtypes
 
 
 def slots(node: gs.Node, opset: int) -> tuple[list[Slot], list[Slot]] | None:
-    """One slot for each input and each output, or None for an op that ONNX does not know."""
+    """Return the type constraints of a node's inputs and outputs, or None for a non-standard op."""
     formal = None if node.domain else _formal_slots(node.op, opset)
     if formal is None:
         return None
-    inputs, outputs = formal  # the last one may be variadic
+    inputs, outputs = formal  # The last input or output may be variadic.
     return (
         [inputs[min(index, len(inputs) - 1)] for index in range(len(node.inputs))],
         [outputs[min(index, len(outputs) - 1)] for index in range(len(node.outputs))],

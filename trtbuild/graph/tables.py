@@ -1,8 +1,9 @@
-"""Finds the tables that an input's values are looked up in, such as a word embedding.
+"""Finds the lookup tables, such as a word embedding, that each model input indexes.
 
-torch and onnxruntime raise on an id past its table, and TensorRT gives zeros. A table counts only
-if every call looks the ids up in it unchanged, so that `Engine` refuses no call that the source
-takes. An id that is clamped, hashed, masked or read in one branch of an If has none.
+torch and onnxruntime raise an error for an out-of-range id, but TensorRT silently returns zeros, so
+`Engine` checks the ids itself. It must never reject a call that the source model accepts. A table
+is therefore ignored if the ids are clamped, hashed or masked first, or if the lookup is inside an
+If.
 """
 
 from __future__ import annotations
@@ -19,23 +20,23 @@ from trtbuild.records.graph import Table, TensorSpec
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _REORDERING = ("Concat", "Expand", "Tile", "Transpose")
 _LOOKUPS = ("Gather", "GatherElements")
-# torch's exporter names a node after its op, and `embedding` takes no id that counts from the end.
+# torch's exporter names a node after its torch op, and `embedding` rejects negative ids.
 _TORCH_EMBEDDING = re.compile(r"node_embedding(_\d+)?")
 
 
 @dataclass(frozen=True)
 class _Ids:
-    """A tensor that holds an input's values, or those of some of its columns."""
+    """A tensor that holds the ids of a model input, or of some columns of that input."""
 
     tensor: gs.Tensor
     offset: int = 0
-    """What has been added to each value."""
+    """The constant that has been added to every id."""
     columns: tuple[int, int, int] | None = None
     has_the_inputs_axes: bool = True
 
 
 def with_tables(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Return each input with the tables that it indexes."""
+    """Return the input specs, each annotated with the lookup tables that it indexes."""
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
     unconditional = set(map(id, graph.nodes))
@@ -65,7 +66,7 @@ def _tables(start: gs.Tensor, nodes: Collection[int], sizes: Collection[str]) ->
 
 
 def _rows(node: gs.Node, index: gs.Tensor) -> int | str | None:
-    """Return the size of the axis that a node indexes with this tensor, if it does."""
+    """Return the size of the axis that `node` indexes with `index`, or None if it is no lookup."""
     if node.op not in (*_LOOKUPS, "GatherND") or node.inputs[1] is not index:
         return None
     if not (shape := node.inputs[0].shape):
@@ -77,7 +78,7 @@ def _rows(node: gs.Node, index: gs.Tensor) -> int | str | None:
 
 
 def _passed_on(node: gs.Node, ids: _Ids) -> Iterator[_Ids]:
-    """Yield the node's outputs that still hold the ids."""
+    """Yield the outputs of `node` that still hold the ids, perhaps reshaped, sliced or offset."""
     result, is_data = replace(ids, tensor=node.outputs[0]), node.inputs[0] is ids.tensor
     if node.op == "Cast" and walk.is_dtype(result.tensor, "int32", "int64"):
         yield result
@@ -95,9 +96,9 @@ def _passed_on(node: gs.Node, ids: _Ids) -> Iterator[_Ids]:
 
 
 def _columns(node: gs.Node) -> Iterator[tuple[gs.Tensor, tuple[int, int, int]]]:
-    """Yield each output that is a fixed run along one axis, with that axis, its start and its end.
+    """Yield each output that is a constant slice of the input, with its (axis, start, end).
 
-    A recommender holds one feature in each column, and each has a table of its own.
+    A recommender model has one feature in each input column, and a separate table for each.
     """
     axis, operands = node.attrs.get("axis", 0), [walk.integers(t) for t in node.inputs[1:]]
     if node.op == "Gather" and (index := walk.scalar(node.inputs[1])) is not None:

@@ -1,4 +1,4 @@
-"""Finds the rows of the targets' table that a node falls under."""
+"""Checks a node against `targets/table.py`, the list of what each TensorRT parser gets wrong."""
 
 from __future__ import annotations
 
@@ -16,10 +16,14 @@ from trtbuild.targets.target import Target
 def faults(
     node: gs.Node, target: Target, lowered: Collection[gs.Tensor] = (), to: str = ""
 ) -> list[Form]:
-    """What the target would get wrong about a node, once the `lowered` tensors have dtype `to`."""
-    rows = () if node.domain else _rows(node.op, target)
-    facts = _facts(node, dict.fromkeys(map(id, lowered), to)) if rows else None
-    return [row for row in rows if facts and row.matches(facts)]
+    """Return the table rows that say that the target rejects or misreads this node.
+
+    The `lowered` tensors are treated as if they already had the dtype `to`.
+    """
+    if node.domain or not (rows := _rows(node.op, target)):
+        return []
+    facts = _facts(node, dict.fromkeys(map(id, lowered), to))
+    return [row for row in rows if row.matches(facts)]
 
 
 def explain(row: Form, op: str, target: Target) -> str:
@@ -34,10 +38,10 @@ def _rows(op: str, target: Target) -> tuple[Form, ...]:
 
 def _facts(node: gs.Node, dtypes: dict[int, str]) -> NodeFacts:
     def operand(tensor: gs.Tensor) -> Operand:
-        own = walk.dtype_of(tensor)
-        dtype = dtypes.get(id(tensor), "" if own is None else own.name)
-        maker = walk.producer(tensor, "Constant")
-        values = walk.constant(maker.attrs.get("value") if maker else tensor)
+        actual = walk.dtype_of(tensor)
+        dtype = dtypes.get(id(tensor), "" if actual is None else actual.name)
+        producer = walk.producer(tensor, "Constant")
+        values = walk.constant(producer.attrs.get("value") if producer else tensor)
         return Operand(dtype, tensor.shape, values)
 
     inputs = [operand(tensor) if tensor.name else None for tensor in node.inputs]

@@ -1,4 +1,4 @@
-"""Finding things in a graph and its If and Loop bodies, and keeping it in order."""
+"""Traverses, queries and sorts a graph, including the subgraphs (bodies) of If and Loop nodes."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ def bodies(node: gs.Node) -> list[gs.Graph]:
 
 
 def branch(node: gs.Node, condition: object) -> gs.Graph:
-    """The body that an If takes."""
+    """Return the subgraph that an If node runs for this condition."""
     return node.attrs["then_branch" if condition else "else_branch"]
 
 
 def graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
-    """The graph, then every body nested in it."""
+    """Yield the graph, then every subgraph nested in it."""
     yield graph
     for node in graph.nodes:
         for body in bodies(node):
@@ -34,7 +34,7 @@ def nodes(graph: gs.Graph) -> Iterator[gs.Node]:
 
 
 def tensors(graph: gs.Graph) -> Iterator[gs.Tensor]:
-    """Every tensor once, bodies included."""
+    """Yield each named tensor of the graph and its subgraphs once."""
     seen: set[int] = set()
     for scope in graphs(graph):
         used = (tensor for node in scope.nodes for tensor in (*node.inputs, *node.outputs))
@@ -45,18 +45,18 @@ def tensors(graph: gs.Graph) -> Iterator[gs.Tensor]:
 
 
 def operands(node: gs.Node) -> list[gs.Tensor]:
-    """What a node reads: its inputs, and whatever its bodies mention."""
+    """Return a node's inputs, and every tensor that its subgraphs use."""
     mentioned = [tensor for body in bodies(node) for tensor in tensors(body)]
     return [tensor for tensor in (*node.inputs, *mentioned) if tensor.name]
 
 
 def optional(node: gs.Node, index: int) -> gs.Tensor | None:
-    """An input that may be left out."""
+    """Return a node's optional input, or None if it is omitted."""
     return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
-    """The node that makes a tensor, if it is one of `ops` (or any, when none are given)."""
+    """Return the node that produces a tensor, or None. With `ops`, the node must be one of them."""
     node = tensor.inputs[0] if tensor.inputs else None
     return node if node is not None and (not ops or node.op in ops) else None
 
@@ -66,13 +66,13 @@ def constant(tensor: gs.Tensor | None) -> Array | None:
 
 
 def scalar(tensor: gs.Tensor | None) -> Any:
-    """The value of a constant with one element, or None."""
+    """Return the value of a constant that has one element, or None for any other tensor."""
     values = constant(tensor)
     return values.item() if values is not None and values.size == 1 else None
 
 
 def integers(tensor: gs.Tensor | None) -> list[int] | None:
-    """The values of a constant such as `axes`, or None."""
+    """Return a constant such as `axes` as a flat list, or None if the tensor is not a constant."""
     values = constant(tensor)
     return None if values is None else values.ravel().tolist()
 
@@ -82,7 +82,7 @@ def is_static(sizes: Iterable[object] | None) -> bool:
 
 
 def dtype_of(tensor: gs.Tensor) -> np.dtype[Any] | None:
-    """graphsurgeon holds a dtype as numpy's or, for the newer ones, as ONNX's number."""
+    """Return a tensor's numpy dtype. graphsurgeon stores newer dtypes as ONNX enum values."""
     if not tensor.dtype and not isinstance(tensor.dtype, np.dtype):
         return None
     if isinstance(tensor.dtype, int):
@@ -91,7 +91,7 @@ def dtype_of(tensor: gs.Tensor) -> np.dtype[Any] | None:
 
 
 def is_dtype(tensor: gs.Tensor, *dtypes: Any) -> bool:
-    found = dtype_of(tensor)  # numpy takes None for float64, so `==` alone would mislead
+    found = dtype_of(tensor)  # numpy treats None as float64, so `==` alone would be wrong.
     return found is not None and any(found == dtype for dtype in dtypes)
 
 
@@ -100,7 +100,7 @@ def is_float(tensor: gs.Tensor) -> bool:
 
 
 def limits(tensor: gs.Tensor) -> tuple[Any, Any]:
-    """The lowest and the highest value of a tensor's dtype, infinities included."""
+    """Return the lowest and highest values of a tensor's dtype, which are infinite for floats."""
     if is_float(tensor):
         return -np.inf, np.inf
     info = np.iinfo(tensor.dtype)
@@ -112,9 +112,9 @@ def onnx_dtype(dtype: Any) -> int:
 
 
 def tidy(graph: gs.Graph) -> None:
-    """Drop nodes that no output needs, order the rest, and make every name unique.
+    """Remove dead nodes, sort the rest topologically, and make every name unique.
 
-    graphsurgeon's own cleanup and toposort recurse, and grow faster than the graph does.
+    graphsurgeon's `cleanup` and `toposort` are recursive, and too slow on large graphs.
     """
     _sort_live_nodes(graph)
     _make_unique(nodes(graph), lambda node: node.op)
@@ -135,18 +135,18 @@ def _sort_live_nodes(graph: gs.Graph) -> None:
 
 
 def in_order(graph: gs.Graph) -> list[gs.Node]:
-    """The nodes that an output needs, each after those that it reads. The graph stays as it is."""
-    makers = {id(tensor): node for node in graph.nodes for tensor in node.outputs}
+    """Return the nodes that the outputs depend on, in topological order. The graph is unchanged."""
+    producers = {id(tensor): node for node in graph.nodes for tensor in node.outputs}
 
     def needed_by(reads: Iterable[gs.Tensor]) -> list[gs.Node]:
-        return [makers[id(tensor)] for tensor in reads if id(tensor) in makers]
+        return [producers[id(tensor)] for tensor in reads if id(tensor) in producers]
 
-    live = {id(node) for node in _after_their_needs(needed_by(graph.outputs), needed_by)}
-    return _after_their_needs([n for n in graph.nodes if id(n) in live], needed_by)
+    live = {id(node) for node in _topological_order(needed_by(graph.outputs), needed_by)}
+    return _topological_order([n for n in graph.nodes if id(n) in live], needed_by)
 
 
 def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
-    """The ids of these tensors and of all that is computed from them. The graph is in order."""
+    """Return the ids of these tensors and of all tensors computed from them, in a sorted graph."""
     reached = set(map(id, starts))
     for node in graph.nodes:
         if not reached.isdisjoint(map(id, operands(node))):
@@ -174,20 +174,20 @@ def replace_output(old: gs.Tensor, new: gs.Tensor) -> None:
 
 
 def exposed(graph: gs.Graph) -> set[str]:
-    """The names of the tensors that are read from outside: by the caller, or by a body."""
+    """Return the names of the graph's outputs and of the tensors that its subgraphs read."""
     inside = (tensor for node in graph.nodes if bodies(node) for tensor in operands(node))
     return {tensor.name for tensor in (*graph.outputs, *inside)}
 
 
 def detach(node: gs.Node) -> None:
-    """Disconnect a node. graphsurgeon would look for it by a deep comparison with each user."""
+    """Disconnect a node from its tensors, avoiding graphsurgeon's slow comparison of nodes."""
     for tensor in node.inputs:
         list.__setitem__(tensor.outputs, slice(None), [n for n in tensor.outputs if n is not node])
     list.clear(node.inputs)
     node.outputs.clear()
 
 
-def _after_their_needs(roots: list[gs.Node], needed_by: Any) -> list[gs.Node]:
+def _topological_order(roots: list[gs.Node], needed_by: Any) -> list[gs.Node]:
     ordered: list[gs.Node] = []
     seen: set[int] = set()
     stack = [(node, False) for node in reversed(roots)]
@@ -203,7 +203,7 @@ def _after_their_needs(roots: list[gs.Node], needed_by: Any) -> list[gs.Node]:
 
 
 def _make_unique(items: Iterable[Any], default: Any) -> None:
-    """The first holder of a name keeps it, and a graph's inputs and outputs come first."""
+    """Rename unnamed and duplicate items. The first item with a given name keeps it."""
     items = list(items)
     taken, given = {item.name for item in items}, set()
     for number, item in enumerate(items):
@@ -216,5 +216,5 @@ def _make_unique(items: Iterable[Any], default: Any) -> None:
 
 
 def pads(node: gs.Node) -> bool:
-    """Whether a convolution or a pool reads past the edges of its input."""
+    """Return whether a convolution or pooling node pads its input."""
     return any(node.attrs.get("pads", ())) or node.attrs.get("auto_pad", "").startswith("SAME")

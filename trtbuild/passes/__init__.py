@@ -1,1 +1,1 @@
-"""Graph rewrites. `registry.PASSES` is their one ordered list."""
+"""Rewrites ONNX graphs for TensorRT. `registry.PASSES` lists the passes in the order they run."""

@@ -1,6 +1,7 @@
-"""Gives the plan's inputs and outputs other dtypes than the model's.
+"""Casts the graph's inputs and outputs to the dtypes that the plan should expose.
 
-Those are the ones that the recipe asks for or, where the target lacks a dtype, the nearest it has.
+The dtypes come from the recipe's `bindings`. An input or output whose dtype the target does not
+support gets the nearest supported one.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def retype(graph: gs.Graph, context: Context) -> None:
         if dtype in nearest:
             raise RecipeError(
                 f"{context.target} has no {dtype} bindings",
-                fix=f"write {nearest[dtype]}",
+                fix=f"write {nearest[dtype]} instead",
                 key=("bindings", key),
             )
     wanted = nearest | wanted
@@ -51,16 +52,16 @@ def retype(graph: gs.Graph, context: Context) -> None:
 def _retyped(
     graph: gs.Graph, inner: gs.Variable, wanted: dict[str, str], context: Context, *, is_input: bool
 ) -> gs.Variable:
-    own = str(walk.dtype_of(inner))
-    dtype = wanted.get(inner.name, wanted.get(own, own))
-    if dtype == own:
+    original = str(walk.dtype_of(inner))
+    dtype = wanted.get(inner.name, wanted.get(original, original))
+    if dtype == original:
         return inner
     outer = gs.Variable(inner.name, np.dtype(dtype), inner.shape)
-    inner.name = f"{outer.name}/{own}"
+    inner.name = f"{outer.name}/{original}"
     op = Ops(graph, f"{outer.name}/binding")
     if is_input:
-        op.replace(inner, op.cast(outer, own))
+        op.replace(inner, op.cast(outer, original))
     else:
         op.replace(outer, op.cast(inner, dtype))
-    context.changes[f"{own} to {dtype}"] += 1
+    context.changes[f"{original} to {dtype}"] += 1
     return outer

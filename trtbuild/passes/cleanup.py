@@ -1,4 +1,4 @@
-"""Removes the identities, round-trip casts and repeats that other rewrites leave behind."""
+"""Removes the Identity nodes, redundant casts and duplicate nodes that other passes leave."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.passes.framework import Context
 
-# Random ops give new values each time, and TensorRT fuses a Q/DQ pair into its one user.
-_UNREPEATABLE = ("Bernoulli", "Dropout", "Multinomial", "Random", "Quantize", "Dequantize")
+# Never merge these: random ops differ on each run, and TensorRT fuses Q/DQ into a single consumer.
+_NEVER_MERGED = ("Bernoulli", "Dropout", "Multinomial", "Random", "Quantize", "Dequantize")
 
 
 def clean(graph: gs.Graph, context: Context) -> None:
@@ -19,23 +19,23 @@ def clean(graph: gs.Graph, context: Context) -> None:
         for node in scope.nodes:
             if node.op == "Cast":
                 _skip_lossless_cast(node)
-            if node.op == "Identity" or _casts_to_own_dtype(node):
+            if node.op == "Identity" or _is_noop_cast(node):
                 _bypass(node, interface, local)
-        _merge_repeats(scope, interface)
+        _merge_duplicates(scope, interface)
     walk.tidy(graph)
 
 
-def _merge_repeats(scope: gs.Graph, interface: set[int]) -> None:
-    """Rewrites each make their own copy of what they share, such as an attention mask."""
+def _merge_duplicates(scope: gs.Graph, interface: set[int]) -> None:
+    """Merge identical nodes, such as the copies of an attention mask that several rewrites made."""
     first: dict[object, gs.Node] = {}
     for node in scope.nodes:
         plain = all(isinstance(value, int | float | str | list) for value in node.attrs.values())
-        if len(node.outputs) != 1 or not plain or node.domain or node.op.startswith(_UNREPEATABLE):
+        if len(node.outputs) != 1 or not plain or node.domain or node.op.startswith(_NEVER_MERGED):
             continue
         operands = tuple(map(_identity, node.inputs))
-        twin = first.setdefault((node.op, repr(sorted(node.attrs.items())), operands), node)
-        if twin is not node and id(node.outputs[0]) not in interface:
-            redirect(node.outputs[0], twin.outputs[0])
+        duplicate = first.setdefault((node.op, repr(sorted(node.attrs.items())), operands), node)
+        if duplicate is not node and id(node.outputs[0]) not in interface:
+            redirect(node.outputs[0], duplicate.outputs[0])
 
 
 def _identity(tensor: gs.Tensor) -> object:
@@ -45,13 +45,13 @@ def _identity(tensor: gs.Tensor) -> object:
     return values.dtype, values.shape, values.tobytes()
 
 
-def _casts_to_own_dtype(node: gs.Node) -> bool:
+def _is_noop_cast(node: gs.Node) -> bool:
     dtype = walk.dtype_of(node.inputs[0]) if node.op == "Cast" else None
     return dtype is not None and walk.onnx_dtype(dtype) == node.attrs["to"]
 
 
 def _skip_lossless_cast(node: gs.Node) -> None:
-    """Cast(Cast(x)) is Cast(x) when the inner one only widens."""
+    """Replace Cast(Cast(x)) with Cast(x) if the inner cast loses no information."""
     if inner := walk.producer(node.inputs[0], "Cast"):
         narrow, wide = walk.dtype_of(inner.inputs[0]), walk.dtype_of(node.inputs[0])
         if narrow is None or wide is None or ("float" in narrow.name) != ("float" in wide.name):
@@ -64,8 +64,12 @@ def _bypass(node: gs.Node, interface: set[int], local: set[int]) -> None:
     source, result = node.inputs[0], node.outputs[0]
     if id(result) not in interface:
         redirect(result, source)
-    elif id(source) not in interface and (maker := walk.producer(source)) and id(maker) in local:
-        # The output's name must stay, so the node before takes it over.
+    elif (
+        id(source) not in interface
+        and (producer := walk.producer(source))
+        and id(producer) in local
+    ):
+        # A graph output must keep its name, so the preceding node produces it directly.
         walk.detach(node)
         walk.replace_output(source, result)
         redirect(source, result)

@@ -1,9 +1,9 @@
-"""Makes the graph itself reject a size that is off the profiles' steps.
+"""Makes the graph reject an input size that is not on the `step` of a profile.
 
-TensorRT takes every size from min to max, but the trace, the passes and the checks cover only the
-sizes on the steps. So one output is reshaped to gain an axis, which is then squeezed. That axis is
-1 for a valid call and 2 for any other, which no runtime can do. The test is on shapes alone, so
-TensorRT makes it on the host before it launches anything.
+TensorRT accepts every size from min to max, but the export, the passes and the checks cover only
+the sizes on the step. So one output is reshaped to gain an extra axis, which is then squeezed. That
+axis has size 1 for a valid call and 2 otherwise, which makes the Reshape fail. The test uses only
+shapes, so TensorRT evaluates it on the CPU before it launches any kernel.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from trtbuild.profiles import steps
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.generation import CACHE
 
-_NAME = "size_must_be_on_the_profile_step"  # TensorRT's error quotes the layer's name
+_NAME = "size_must_be_on_the_profile_step"  # TensorRT's error message quotes this layer name.
 _RESHAPABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
 
 
@@ -32,7 +32,7 @@ def enforce(graph: gs.Graph, context: Context) -> None:
     if not any(map(steps.has_gaps, profiles, readings)):
         return
     op = Ops(graph, _NAME)
-    # TensorRT checks the range of one profile, and a call must fit another in its range too.
+    # TensorRT checks only the active profile's range, so ranges that differ are tested here too.
     differing = {name for each in profiles for name in each if each[name] != profiles[0][name]}
     distances = [
         reduce(op.Max, _distances(op, profile, found, differing), op.constant([0], np.int64))
@@ -47,7 +47,7 @@ def enforce(graph: gs.Graph, context: Context) -> None:
 def _distances(
     op: Ops, profile: Profile, readings: Sequence[steps.Reading], ranged: Collection[str]
 ) -> Iterator[gs.Tensor]:
-    """Yield numbers of which one is positive unless the profile holds the call."""
+    """Yield tensors that are all at most 0 if, and only if, the call's sizes fit this profile."""
     counts: dict[str, gs.Tensor] = {}
     for each in readings:
         rest = op.Sub(_size(op, each), each.base)
@@ -70,12 +70,15 @@ def _size(op: Ops, reading: steps.Reading) -> gs.Tensor:
 
 
 def _cheapest_output(graph: gs.Graph, context: Context) -> gs.Variable:
-    """Pick a small float output. An empty one takes any shape, and a cache is written in place."""
+    """Pick the output to attach the test to, preferring a small float tensor.
+
+    An empty tensor would pass any Reshape, and a KV cache must stay written in place.
+    """
     profile_sizes = ProfileSizes(graph, context.inputs, context.profiles)
     caches = {spec.fed_by for spec in context.inputs if spec.kind == CACHE}
 
     def cost(output: gs.Variable) -> tuple[bool, bool, bool, int]:
-        sizes = [trace.elements(output) for trace in profile_sizes.ends()] or [0]
+        sizes = [trace.elements(output) for trace in profile_sizes.at_min_and_max()] or [0]
         is_fixed = output.name in caches or not output.inputs
         return is_fixed, min(sizes) == 0, not walk.is_float(output), max(sizes)
 
@@ -90,12 +93,12 @@ def _reshape_through(op: Ops, output: gs.Variable, extra_axis: gs.Tensor) -> Non
         result.dtype, result.shape = tensor.dtype, tensor.shape
         return result
 
-    maker = walk.producer(output)
-    if maker and not walk.is_dtype(output, *_RESHAPABLE):
-        # TensorRT reshapes no 8-bit tensor, so the test goes before the node that makes one.
-        maker.inputs[0] = guarded(maker.inputs[0])
+    producer = walk.producer(output)
+    if producer and not walk.is_dtype(output, *_RESHAPABLE):
+        # TensorRT cannot reshape 8-bit tensors, so attach the test to the producer's input instead.
+        producer.inputs[0] = guarded(producer.inputs[0])
         return
     result = guarded(output)
-    if maker:
+    if producer:
         result.name, output.name = output.name, f"{output.name}/unchecked"
     op.graph.outputs = [result if each is output else each for each in op.graph.outputs]

@@ -1,4 +1,4 @@
-"""The experimental ops of ONNX's first years, which its converter passes over."""
+"""Replaces the experimental ops of early ONNX opsets, which ONNX's version converter skips."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 
 @rule("Affine", "ImageScaler", "ParametricSoftplus", "ScaledTanh")
-def retired_function(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def experimental_activation(node: gs.Node, op: Formula, context: Context) -> Replacement:
     x, alpha, beta = node.inputs[0], node.attrs.get("alpha", 1.0), node.attrs.get("beta", 0.0)
     if node.op == "ImageScaler":
         bias = op.like(x, np.reshape(node.attrs.get("bias", 0), (-1, 1, 1)))
@@ -22,7 +22,7 @@ def retired_function(node: gs.Node, op: Formula, context: Context) -> Replacemen
 
 
 @rule("Crop", "DynamicSlice")
-def retired_slice(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def experimental_slice(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if node.op == "DynamicSlice":
         return op.Slice(*node.inputs)
     left, top, right, bottom = node.attrs["border"]
@@ -32,7 +32,7 @@ def retired_slice(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 
 @rule("MeanVarianceNormalization")
-def retired_normalization(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def experimental_normalization(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if not node.attrs.keys() & {"across_channels", "normalize_variance"}:
         return None
     x = node.inputs[0]
@@ -42,4 +42,4 @@ def retired_normalization(node: gs.Node, op: Formula, context: Context) -> Repla
     return op.Sub(x, op.ReduceMean(x, axes=axes))
 
 
-replace = rewriting(retired_function, retired_slice, retired_normalization)
+replace = rewriting(experimental_activation, experimental_slice, experimental_normalization)

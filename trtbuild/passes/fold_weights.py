@@ -1,4 +1,4 @@
-"""Folds what only weights feed. onnxsim never sees the large ones."""
+"""Constant-folds the nodes that read only weights, since onnxsim never sees the large ones."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trtbuild.graph.ops import Ops
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
-# None of these gives more elements than it takes.
+# Folding these ops does not make the weights larger.
 _FOLDED = frozenset(
     """Add Cast Concat Div Flatten Identity Mul Neg Pow ReduceL2 ReduceSum Reshape Slice Split Sqrt
     Squeeze Sub Transpose Unsqueeze""".split()

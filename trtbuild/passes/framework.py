@@ -1,4 +1,4 @@
-"""What a pass is, and how rules that rewrite single nodes become one."""
+"""Defines `Pass`, and the `@rule` decorator for building a pass out of single-node rewrites."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import Target
 
-_MOST_ROUNDS = 64
+_MAX_ROUNDS = 64
 WHOLE_GRAPH = "the whole graph"
 OLDEST_OPSET = 17
-"""Rules may write any op that this opset has."""
-MOST_ELEMENTS = 1 << 27
-"""The largest tensor that a rewrite may bring in, at the profiles' max: 512 MiB of float32."""
+"""Graphs are upgraded to at least this opset first, so a rule may emit any op that it has."""
+MAX_ELEMENTS = 1 << 27
+"""The most elements that a rewrite's new tensor may have at the max shape (512 MiB of float32)."""
 
 
 @dataclass
 class Context:
-    """What a pass may know besides the graph, and where it says what it did."""
+    """Gives a pass the target, inputs and profiles, and collects what it changed or declined."""
 
     target: Target
     inputs: Sequence[TensorSpec] = ()
@@ -39,12 +39,12 @@ class Context:
     bindings: Mapping[str, str] = field(default_factory=dict)
     origins: Origins = field(default_factory=dict)
     builder: Builder = field(default_factory=Builder)
-    """The recipe's builder options that are marked as changing the graph."""
+    """The builder options of the recipe that affect the graph, such as `tf32`."""
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
-    """The reason, by the name of the node that was left alone, or by WHOLE_GRAPH."""
+    """Why each node was not rewritten, keyed by node name or by WHOLE_GRAPH."""
     sizes: ProfileSizes = field(init=False)
-    """Set for each round of rules."""
+    """The graph's shapes across the profiles. `rewriting` refreshes them for each round."""
 
     @property
     def has_kv_cache(self) -> bool:
@@ -54,35 +54,39 @@ class Context:
         self.declined[node.name] = reason
 
     def shape(self, tensor: gs.Tensor) -> list[Any]:
-        """A tensor's shape, with a number for each size that is one throughout the profiles."""
+        """Return a tensor's shape, with an int for each size that the profiles keep constant."""
         if not walk.is_static(tensor.shape):
-            self.sizes.settle(tensor)
+            self.sizes.fill_in_static_sizes(tensor)
         if tensor.shape is None:
-            raise Decline("the rank of its input is unknown, or varies inside the profiles")
+            raise Decline("the rank of an input is unknown, or varies inside the profiles")
         return list(tensor.shape)
 
     def rank(self, tensor: gs.Tensor) -> int:
         return len(self.shape(tensor) if tensor.shape is None else tensor.shape)
 
     def largest(self, tensor: gs.Tensor) -> tuple[int, ...]:
-        """A tensor's shape at the profiles' max."""
+        """Return a tensor's largest shape in the profiles. Decline if the shape depends on data."""
         shape = tensor.shape if walk.is_static(tensor.shape) else self.sizes.largest(tensor)
         if shape is None:
-            raise Decline("a size depends on data, so the cost of its rewrite has no bound")
+            raise Decline("a size depends on data, so the rewrite's memory use cannot be bounded")
         return tuple(shape)
 
 
 @dataclass(frozen=True)
 class Pass:
+    """A named graph rewrite, with the targets that need it and the stage in which it runs."""
+
     name: str
     summary: str
     run: Callable[[gs.Graph, Context], object]
     needed_by: Callable[[Target], bool] = lambda target: True
     after_precision: bool = False
     approximates: bool = False
-    """It trades a little accuracy for speed, so it gives way where that misses a limit."""
+    """True if the pass trades accuracy for speed. It is dropped if an accuracy check fails."""
 
     def giving_way(self) -> Pass:
+        """Return a no-op version of an approximating pass that reports why it was dropped."""
+
         def decline(graph: gs.Graph, context: Context) -> None:
             context.declined[WHOLE_GRAPH] = "the result misses its limits with this pass"
 
@@ -90,21 +94,24 @@ class Pass:
 
 
 class Decline(Exception):
-    """A rule matched, but cannot keep the function or would cost too much. Says why."""
+    """Raised by a rule that matches a node but cannot rewrite it correctly or cheaply enough.
+
+    The message is the reason, which is shown to the user.
+    """
 
 
 def require_affordable(elements: int) -> None:
-    if elements > MOST_ELEMENTS:
+    if elements > MAX_ELEMENTS:
         raise Decline(
-            f"its rewrite needs a tensor of {elements:,} elements at the profiles' max, "
-            f"and the bound is {MOST_ELEMENTS:,}"
+            f"the rewrite needs a tensor of {elements:,} elements at the profiles' max, "
+            f"and the bound is {MAX_ELEMENTS:,}"
         )
 
 
-def fixed(tensor: gs.Tensor | None, what: str) -> list[Any]:
-    """The values of an input that a rewrite must know."""
+def require_constant(tensor: gs.Tensor | None, what: str) -> list[Any]:
+    """Return the values of a constant input. Otherwise decline, calling the input `what`."""
     if (values := walk.integers(tensor)) is None:
-        raise Decline(f"its {what} is not a constant")
+        raise Decline(f"the node's {what} is not a constant")
     return values
 
 
@@ -130,22 +137,23 @@ class Rule:
 
 
 def rule(*ops: str) -> Callable[[Rewrite], Rule]:
-    """Make a rule of a function that returns a node's new outputs, or None where it is fine.
+    """Turn a function into a rewrite rule for nodes of these op types.
 
-    An op from outside the standard domain is named like `com.microsoft.QLinearAdd`.
+    The function returns the node's new outputs, or None to leave the node as it is. An op outside
+    the standard domain is named like `com.microsoft.QLinearAdd`.
     """
     return lambda rewrite: Rule(ops, rewrite)
 
 
 def rewriting(*rules: Rule) -> Callable[[gs.Graph, Context], None]:
-    """The body of a pass that applies rules everywhere, until none matches."""
+    """Return a pass function that applies these rules to every node, until none matches."""
     by_op: dict[str, list[Rule]] = defaultdict(list)
     for each in rules:
         for op in each.ops:
             by_op[op].append(each)
 
     def run(graph: gs.Graph, context: Context) -> None:
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             found = [(s, n) for s in walk.graphs(graph) for n in s.nodes if _kind(n) in by_op]
             if not found:
                 return
@@ -158,7 +166,7 @@ def rewriting(*rules: Rule) -> Callable[[gs.Graph, Context], None]:
                 return
             shapes.infer(graph)
         looping = listed(context.changes)
-        raise RuntimeError(f"the rules still match after {_MOST_ROUNDS} rounds: {looping}")
+        raise RuntimeError(f"the rules still match after {_MAX_ROUNDS} rounds: {looping}")
 
     return run
 
@@ -168,7 +176,7 @@ def _kind(node: gs.Node) -> str:
 
 
 def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) -> bool:
-    if not node.outputs:  # an earlier rewrite has replaced it
+    if not node.outputs:  # An earlier rewrite has already replaced this node.
         return False
     for each in rules:
         op, name = Formula(scope, node.name), each.rewrite.__name__

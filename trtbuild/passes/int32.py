@@ -1,7 +1,7 @@
-"""INT64 to INT32, where the operator schemas allow it and the values provably fit.
+"""Narrows int64 tensors to int32, where the op schemas allow it and the values provably fit.
 
-Tensors that a schema binds to one dtype form a family, which narrows as a whole or not at all.
-No cast is added: on a target with INT64 it would cost more than the narrow tensor saves.
+Tensors that the schemas require to share a dtype form a family, which is narrowed as a whole or not
+at all. No casts are added, since they would cost more than the narrowing saves.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _ARITHMETIC = {"Add": int.__add__, "Sub": int.__sub__, "Mul": int.__mul__}
 
 @dataclass(frozen=True)
 class _Use:
-    """One input or output of one node."""
+    """One input or output position of one node."""
 
     node: gs.Node
     index: int
@@ -62,7 +62,10 @@ def narrow(graph: gs.Graph, context: Context) -> None:
 
 
 def _families(graph: gs.Graph) -> Iterator[list[_Use]]:
-    """A constant joins no two families, because each can have its own copy."""
+    """Yield the groups of int64 tensor uses that must share a dtype.
+
+    A shared constant does not link two groups, because each can get a copy of it.
+    """
     linked: dict[object, list[_Use]] = defaultdict(list)
 
     def links(use: _Use) -> list[object]:
@@ -88,15 +91,19 @@ def _families(graph: gs.Graph) -> Iterator[list[_Use]]:
 
 def _obstacle(use: _Use, bounds: dict[int, Bounds], interface: set[int]) -> str | None:
     if id(use.tensor) in interface:
-        return "an input or output keeps its dtype, unless `bindings` changes it"
+        return "a graph input or output keeps its dtype, unless `bindings` changes it"
     if use.slot is None or "int32" not in use.slot.dtypes or (use.node.op, use.index) == ("Pad", 3):
         return f"ONNX requires int64 in {use.node.op}"
     if use.node.op == "Slice" and use.index > 0 and isinstance(use.tensor, gs.Constant):
-        return None  # a bound past the end means "to the end", and still does once clamped
+        return None  # Clamping a huge Slice bound is safe: it still means "to the end".
     if use.is_output and use.node.op not in (*_MOVES, *_ARITHMETIC, "Cast"):
         return f"the results of {use.node.op} are not known to fit"
     span = _bounds_of(use.tensor, bounds)
-    return None if span and _INT32.min <= span[0] <= span[1] <= _INT32.max else "may not fit"
+    return (
+        None
+        if span and _INT32.min <= span[0] <= span[1] <= _INT32.max
+        else "the values may not fit"
+    )
 
 
 def _narrow(use: _Use, graph: gs.Graph, context: Context) -> None:
@@ -113,9 +120,10 @@ def _narrow(use: _Use, graph: gs.Graph, context: Context) -> None:
 
 
 def _require_32_bits(graph: gs.Graph, context: Context) -> None:
-    """TensorRT 8.6 clamps every int64: harmless in a bound, and wrong in arithmetic.
+    """Raise if int64 arithmetic may exceed int32, since TensorRT 8.6 clamps every int64 to int32.
 
-    This follows the constants and the inputs' ranges. The samples of the final graph show the rest.
+    The bounds come from the constants and the inputs' `range`. Other overflows are caught later,
+    when the final graph runs on samples.
     """
     ranges = {spec.name: spec.range for spec in context.inputs if spec.range}
     stated = {
@@ -127,10 +135,11 @@ def _require_32_bits(graph: gs.Graph, context: Context) -> None:
     for node in (node for node in walk.nodes(graph) if node.op in (*_ARITHMETIC, "Div", "Mod")):
         wide = (t for t in (*node.inputs, *node.outputs) if walk.is_dtype(t, np.int64))
         ends = (end for tensor in wide for end in _stated_bounds_of(tensor, bounds) or ())
-        for value in (end for end in ends if not _INT32.min <= end <= _INT32.max):
+        value = next((end for end in ends if not _INT32.min <= end <= _INT32.max), None)
+        if value is not None:
             raise ModelError(
                 f"{describe(node, context.origins)} computes with {value}, "
-                f"and {context.target} has no 64-bit integers",
+                f"but {context.target} has no 64-bit integers",
                 fix="keep that arithmetic within int32, narrow the inputs' `range`, or choose a "
                 "newer target",
                 key=("target",),
@@ -179,5 +188,5 @@ def _bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
 
 
 def _stated_bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
-    """A dtype's own limits would refuse every product, so they count as unknown here."""
+    """Return a tensor's bounds from constants and `range` alone, ignoring its dtype's limits."""
     return _bounds_of(tensor, bounds) if isinstance(tensor, gs.Constant) else bounds.get(id(tensor))

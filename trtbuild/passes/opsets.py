@@ -1,6 +1,6 @@
-"""Brings a graph into the range of opsets that the patches write and the target reads.
+"""Converts a graph to an opset that the rewrite rules can emit and that the target supports.
 
-ONNX's converter moves a graph up. It lacks most steps down, so those are made here.
+ONNX's version converter does the upgrades. It lacks most downgrades, so those are written here.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from trtbuild.passes.framework import (
     OLDEST_OPSET,
     Context,
     Replacement,
-    fixed,
+    require_constant,
     rewriting,
     rule,
     upgrade_opset,
@@ -49,18 +49,18 @@ def lower_opset(graph: gs.Graph, context: Context) -> None:
         _drop_new_attributes(node, old, new)
     if new < 18:
         rewriting(axes_as_an_attribute, split_by_sizes, pad_on_every_axis)(draft, context)
-    misfits = {
+    invalid = {
         describe(node, context.origins): reason
         for node in walk.nodes(draft)
-        if (reason := _misfit(node, new))
+        if (reason := _why_invalid(node, new))
     }
-    if not misfits:
+    if not invalid:
         skeleton.overwrite(graph, draft)
         context.changes[f"opset {old} to {new}"] += 1
-    elif context.target.since(10):  # these parsers go by each node, whatever the opset
-        context.declined |= misfits
+    elif context.target.since(10):  # These parsers accept any opset, and check node by node.
+        context.declined |= invalid
     else:
-        lines = (f"  {node}: {context.declined.get(node, why)}" for node, why in misfits.items())
+        lines = (f"  {node}: {context.declined.get(node, why)}" for node, why in invalid.items())
         raise ModelError(
             "\n".join([f"{context.target} reads opset {new} at most", *lines]),
             fix="replace these ops in the model, or choose a newer target",
@@ -69,7 +69,7 @@ def lower_opset(graph: gs.Graph, context: Context) -> None:
 
 
 def _drop_new_attributes(node: gs.Node, old: int, new: int) -> None:
-    """Leave out each attribute that is too new, if it has its default value."""
+    """Remove the attributes that the `new` opset lacks, if they have their default values."""
     if node.domain or not onnx.defs.has(node.op, new):
         return
     defaults = onnx.defs.get_schema(node.op, old).attributes
@@ -90,10 +90,10 @@ def axes_as_an_attribute(node: gs.Node, op: Formula, context: Context) -> Replac
     if len(node.inputs) == 1 and "noop_with_empty_axes" not in node.attrs:
         return None
     given = walk.optional(node, 1)
-    axes = [] if given is None else fixed(given, "list of axes")
-    if not axes and node.attrs.get("noop_with_empty_axes"):  # each element is reduced alone
+    axes = [] if given is None else require_constant(given, "list of axes")
+    if not axes and node.attrs.get("noop_with_empty_axes"):  # Reduce a new axis of size 1 instead.
         return op.node(node.op, op.Unsqueeze(node.inputs[0], [0]), axes=[0], keepdims=0)
-    return op.again(node, node.inputs[0], axes=axes or None, noop_with_empty_axes=None)
+    return op.clone(node, node.inputs[0], axes=axes or None, noop_with_empty_axes=None)
 
 
 @rule("Split")
@@ -103,7 +103,7 @@ def split_by_sizes(node: gs.Node, op: Formula, context: Context) -> Replacement:
     total = op.size(node.inputs[0], node.attrs.get("axis", 0))
     part = op.Div(op.Add(total, count - 1), count)
     sizes = op.clamp(op.Sub(total, op.Mul(part, np.arange(count))), 0, part)
-    return op.again(node, node.inputs[0], sizes, num_outputs=None)
+    return op.clone(node, node.inputs[0], sizes, num_outputs=None)
 
 
 @rule("Pad")
@@ -112,26 +112,26 @@ def pad_on_every_axis(node: gs.Node, op: Formula, context: Context) -> Replaceme
         return None
     data, pads, value, axes = node.inputs
     if not axes.name:
-        return op.again(node, data, pads, value)
+        return op.clone(node, data, pads, value)
     rank = context.rank(data)
-    listed_axes = [axis % rank for axis in fixed(axes, "list of axes")]
-    places = np.full((2, rank), 2 * len(listed_axes))  # by default, the zero that is appended
+    listed_axes = [axis % rank for axis in require_constant(axes, "list of axes")]
+    places = np.full((2, rank), 2 * len(listed_axes))  # Other axes get the appended zero.
     places[:, listed_axes] = np.arange(2 * len(listed_axes)).reshape(2, -1)
-    return op.again(node, data, op.Gather(op.shape(pads, 0), places.ravel()), value)
+    return op.clone(node, data, op.Gather(op.shape(pads, 0), places.ravel()), value)
 
 
-def _misfit(node: gs.Node, version: int) -> str | None:
-    """Why a node has no form in an opset."""
+def _why_invalid(node: gs.Node, version: int) -> str | None:
+    """Return the reason why a node is invalid in this opset, or None if it is valid."""
     if node.domain or not onnx.defs.has(node.op):
         return None
     if (slots := schemas.slots(node, version)) is None:
         return f"opset {version} has no such op"
     schema = onnx.defs.get_schema(node.op, version)
     if extra := node.attrs.keys() - schema.attributes.keys():
-        return f"it has no {listed(sorted(extra))} in opset {version}"
+        return f"the op has no attribute {listed(sorted(extra))} in opset {version}"
     if len(node.inputs) > schema.max_input or node.attrs.get("mode") == "wrap":
-        return f"opset {version} lacks this form of it"
+        return f"opset {version} lacks this form of the op"
     for tensor, slot in zip((*node.inputs, *node.outputs), (*slots[0], *slots[1]), strict=True):
         if (dtype := walk.dtype_of(tensor)) is not None and not slot.takes(dtype):
-            return f"it takes no {dtype} in opset {version}"
+            return f"the op does not accept {dtype} in opset {version}"
     return None

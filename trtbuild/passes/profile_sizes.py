@@ -1,4 +1,4 @@
-"""What the profiles tell about a graph's shapes, beyond what its symbolic shapes do."""
+"""Tells a pass what the optimization profiles imply about the shapes of a graph's tensors."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ from trtbuild.records.graph import TensorSpec
 
 
 class ProfileSizes:
-    """`sweeps` prove what holds throughout the profiles. `ends` only estimate costs and bounds."""
+    """The shapes of a graph across its profiles, computed on first use.
+
+    Use `sweeps` to prove that something holds at every shape. Use `at_min_and_max` only
+    to estimate costs.
+    """
 
     def __init__(
         self, graph: gs.Graph, inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
@@ -32,17 +36,17 @@ class ProfileSizes:
     def sweeps(self) -> list[Sweep]:
         return [Sweep.over(self.graph, self._inputs, profile) for profile in self._profiles]
 
-    def ends(self) -> Iterator[Trace]:
-        """The graph traced at the max and the min of every profile, each on first use."""
+    def at_min_and_max(self) -> Iterator[Trace]:
+        """Yield the graph's shapes at the max and the min of every profile."""
         return self._at(
             corner(profile, end) for profile in self._profiles for end in ("max", "min")
         )
 
-    def vary(self) -> bool:
+    def are_dynamic(self) -> bool:
         return bool(self._dynamic_profiles())
 
-    def pins(self, tensor: gs.Tensor) -> bool:
-        """Whether a small tensor has one value throughout some profile whose sizes vary."""
+    def looks_constant(self, tensor: gs.Tensor) -> bool:
+        """Return whether a small tensor has the same value at both ends of some dynamic profile."""
         for profile in self._dynamic_profiles():
             ends = self._at(corner(profile, end) for end in ("min", "max"))
             values = [value for trace in ends if (value := trace.value(tensor)) is not None]
@@ -51,21 +55,21 @@ class ProfileSizes:
         return False
 
     def largest(self, tensor: gs.Tensor) -> Shape | None:
-        """Each size at its largest, or None if one depends on data."""
-        found = [trace.shape(tensor) for trace in self.ends()]
+        """Return a tensor's largest size on each axis, or None if a size depends on data."""
+        found = [trace.shape(tensor) for trace in self.at_min_and_max()]
         if not found or any(s is None or len(s) != len(found[0] or ()) for s in found):
             return None
         return tuple(map(max, zip(*found, strict=True)))
 
     def constant(self, tensor: gs.Tensor) -> Array | None:
-        """The value of a small tensor, if it is proved to be the same throughout."""
+        """Return the value of a small tensor if it is the same at every shape of every profile."""
         first, *others = (sweep.value(tensor) for sweep in self.sweeps)
         if first is None or any(each is None for each in others):
             return None
         return first if all(np.array_equal(first, np.asarray(each)) for each in others) else None
 
-    def settle(self, tensor: gs.Tensor) -> None:
-        """Write into a tensor's shape the rank and sizes that are the same throughout."""
+    def fill_in_static_sizes(self, tensor: gs.Tensor) -> None:
+        """Write into `tensor.shape` the rank and sizes that are constant across the profiles."""
         found: list[Any] = [sweep.sizes(tensor) for sweep in self.sweeps]
         if None in found or len(set(map(len, found))) > 1:
             return
@@ -84,7 +88,7 @@ class ProfileSizes:
             if key not in self._traces:
                 try:
                     self._traces[key] = Trace.of(self.graph, self._inputs, sizes)
-                except ShapeMismatch:  # the model cannot take this shape, so it decides nothing
+                except ShapeMismatch:  # The model cannot run at this shape, so skip it.
                     self._traces[key] = None
             if trace := self._traces[key]:
                 yield trace

@@ -1,4 +1,4 @@
-"""The built-in passes, in the order in which they run."""
+"""Lists the built-in passes in the order in which they run."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ FIRST = (
         "Folds transposes, casts and batch normalization into the weights",
         fold_weights.fold,
     ),
-    Pass("simplify", "Folds constants and removes idle nodes, with onnxsim", simplify.simplify),
+    Pass("simplify", "Folds constants and removes no-op nodes, with onnxsim", simplify.simplify),
 )
-"""A recipe's own passes run after these, and before the rest."""
+"""The passes that run before the recipe's custom passes (`passes.extra`)."""
 
 PASSES = (
     *FIRST,
@@ -40,14 +40,14 @@ PASSES = (
     ),
     Pass(
         "outer_products",
-        "Turns a MatMul that sums nothing into a Mul, since TF32 would round its operands",
+        "Turns a MatMul with an inner size of 1 into a Mul, since TF32 would round its operands",
         tf32.replace_outer_products,
     ),
     Pass("bindings", "Gives inputs and outputs the dtypes in `bindings`", bindings.retype),
     Pass(
         "dtypes",
         "Computes float64 in float32, and 8-bit, 16-bit and unsigned integers in int32 or int64",
-        dtypes.carry,
+        dtypes.replace_unsupported,
     ),
     Pass("int32", "Narrows INT64 tensors where ONNX allows it and the values fit", int32.narrow),
     Pass(
@@ -59,15 +59,15 @@ PASSES = (
     *speed.PASSES,
     Pass(
         "widened_steps",
-        "Keeps a cast from 16 bits away from an fp32 recurrent op, on which the builder fails",
+        "Separates an fp32 GRU, LSTM or RNN from a preceding 16-bit cast, which fails the build",
         recurrent_casts.avoid,
         needed_by=lambda target: target.has("strong_typing"),
         after_precision=True,
     ),
     Pass(
         "split_products",
-        "With `builder.tf32` off, makes three products of each fp32 one, since RTX rounds its "
-        "operands all the same",
+        "With `builder.tf32` off, splits each fp32 matmul or convolution into three, since RTX "
+        "rounds to TF32 regardless",
         tf32.split_matmuls,
         needed_by=lambda target: target.flavor == "rtx",
         after_precision=True,

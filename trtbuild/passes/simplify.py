@@ -1,4 +1,4 @@
-"""Constant folding and removal of idle nodes, by onnxsim."""
+"""Folds constants and removes no-op nodes, using onnxsim."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from trtbuild.errors import first_line
 from trtbuild.graph import random_ops, walk
 from trtbuild.graph.io.skeleton import Skeleton, overwrite
 from trtbuild.graph.sizes import shapes
-from trtbuild.passes.framework import Context
+from trtbuild.passes.framework import WHOLE_GRAPH, Context
 
-# The rules of onnxsim that are identities in real arithmetic. A rule that a later release adds does
-# not run until it is listed here. Left out are those that suit only onnxruntime, and these:
-# - eliminate_if_with_const_cond kills the process on nested Ifs, which `branches` resolves;
-# - fuse_consecutive_reduce gives the wrong rank where only one of the two keeps its axes;
+# The onnxsim optimizers that are mathematically exact. One that a later onnxsim release adds stays
+# off until it is listed here. Those that help only onnxruntime are left out, and so are these:
+# - eliminate_if_with_const_cond crashes on nested Ifs (the `branches` pass does that job);
+# - fuse_consecutive_reduce gives the wrong rank if only one of the two reductions has `keepdims`;
 # - fuse_pad_into_pool changes the last window under `ceil_mode`;
-# - fuse_preceding_mul_into_conv forgets that the product may broadcast one channel to several.
+# - fuse_preceding_mul_into_conv is wrong if the Mul broadcasts one channel to several.
 _IDENTITIES = frozenset(
     """eliminate_common_subexpression eliminate_consecutive_idempotent_ops eliminate_deadend
     eliminate_duplicate_initializer eliminate_identity
@@ -43,15 +43,15 @@ _IDENTITIES = frozenset(
     fuse_pad_into_conv fuse_reshape_family fuse_rms_norm fuse_transpose_into_gemm
     rewrite_arg_reduce_select_last_index rewrite_bool_where rewrite_where""".split()
 )
-_UNLISTED = "fuse_matmul_add_bias_into_gemm_batched"  # it runs, though onnxsim does not list it
+_UNLISTED = "fuse_matmul_add_bias_into_gemm_batched"  # onnxsim runs this without listing it.
 
 
 def simplify(graph: gs.Graph, context: Context) -> None:
     skeleton, skipped = Skeleton.of(graph), sorted(_all_rules() - _exact_rules(graph))
     try:
         model = _run(skeleton.model, skipped_optimizers=skipped, tensor_size_threshold="1MB")
-    except Exception as error:  # it raises whatever ONNX or onnxruntime raised
-        context.declined["the whole graph"] = f"onnxsim fails ({first_line(error)})"
+    except Exception as error:  # onnxsim passes on any exception from ONNX or onnxruntime.
+        context.declined[WHOLE_GRAPH] = f"onnxsim fails ({first_line(error)})"
         return
     overwrite(graph, Skeleton(model, skeleton.weights).to_graph())
     shapes.infer(graph)
@@ -59,35 +59,36 @@ def simplify(graph: gs.Graph, context: Context) -> None:
 
 def _exact_rules(graph: gs.Graph) -> set[str]:
     rules = set(_IDENTITIES)
-    if random_ops.nodes(graph):  # two draws would become one
+    if random_ops.nodes(graph):  # Two identical random ops must not be merged into one.
         rules.remove("eliminate_common_subexpression")
     if any(node.op == "Pad" and walk.optional(node, 3) for node in walk.nodes(graph)):
-        rules.remove("fuse_pad_into_conv")  # it ignores `axes`
+        rules.remove("fuse_pad_into_conv")  # That optimizer ignores Pad's `axes` input.
     return rules
 
 
 @cache
 def _all_rules() -> set[str]:
-    """onnxsim registers its own rules when it first runs."""
+    """Return the names of all onnxsim optimizers. onnxsim registers some only on its first run."""
     header = '<ir_version: 8, opset_import: ["": 17]>'
     _run(onnx.parser.parse_model(header + "g (float x) => (float y) {y = Neg(x)}"))
     return {*load_onnxsim().onnxsim_cpp2py_export._list_optimizers(), _UNLISTED}
 
 
 def _run(model: onnx.ModelProto, **options: Any) -> onnx.ModelProto:
-    """onnxsim folds constants in onnxruntime, with that library's own optimizers turned off."""
+    """Simplify a model with onnxsim, hiding the output of its native code."""
     onnxsim = load_onnxsim()
-    if "certify" in signature(onnxsim.simplify).parameters:  # Python 3.10's last release lacks it
-        options["certify"] = False  # the passes stage has its own check
+    # The last onnxsim for Python 3.10 lacks it.
+    if "certify" in signature(onnxsim.simplify).parameters:
+        options["certify"] = False  # trtbuild checks the result of the passes itself.
     with logs.native_code_silenced():
         return onnxsim.simplify(model, **options)[0]
 
 
 def load_onnxsim() -> Any:
-    """onnxsim imports torch where it can, for extras that are not used here. That takes seconds."""
+    """Import onnxsim without letting it import torch, which takes seconds and is not needed."""
     if "torch" in sys.modules:
         return importlib.import_module("onnxsim")
-    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to say "not installed"
+    sys.modules["torch"] = None  # type: ignore[assignment]  # None makes `import torch` fail.
     try:
         return importlib.import_module("onnxsim")
     finally:

@@ -1,1 +1,1 @@
-"""Which TensorRT a recipe is for, and what each release and GPU can do."""
+"""Identifies the TensorRT release that a recipe targets, and what each release and GPU supports."""

@@ -26,17 +26,17 @@ def with_tables(page: str) -> str:
         _section("GPUs", ("Precision", "Compute capability", "GPUs", "Source"), gpus),
         _section("Features", ("Feature", "Releases", "Source"), features),
         _section(
-            "Forms",
+            "Unsupported and misread ops",
             ("Op", "Form", "Releases", "The parser", "What trtbuild does", "Source"),
             map(_cells, table.FORMS.values()),
         ),
-        _section("Ops", ("From", "Newest opset", "Ops that the parser gains"), releases),
+        _section("Supported ops", ("From", "Newest opset", "Ops that the parser gains"), releases),
     )
     return page.partition(MARK)[0] + MARK + "".join(sections)
 
 
 def _cells(row: Form) -> tuple[str, ...]:
-    remedy = f"rewrites it in `{row.mended_by}`" if row.mended_by else "reports an error"
+    remedy = f"rewrites it in `{row.fixed_by}`" if row.fixed_by else "reports an error"
     return (
         ", ".join(row.ops.split()),
         row.when or "any",
@@ -58,7 +58,9 @@ def _span(releases: Releases) -> str:
         end = f"before {_number(releases.before)}" if releases.before else ""
         start = f"from {_number(releases.since)}" if releases.since > min(table.OPSETS) else ""
         parts.append(" and ".join(filter(None, (start, end))) or "all mainline")
-    return "; ".join(parts + ["RTX"] * releases.rtx)
+    if releases.rtx:
+        parts.append("RTX")
+    return "; ".join(parts)
 
 
 def _number(version: Version) -> str:

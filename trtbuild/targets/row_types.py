@@ -1,4 +1,4 @@
-"""The kinds of row in `table.py`. This needs neither ONNX nor TensorRT."""
+"""Defines the row types of the tables in `table.py`. It imports neither ONNX nor TensorRT."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ Version = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Releases:
-    """Mainline from `since` up to but not including `before`, and perhaps TensorRT-RTX."""
+    """A set of releases: TensorRT from `since` to just below `before`, plus RTX if `rtx`."""
 
     since: Version | None = (8, 6)
-    """None means no mainline release."""
+    """The first mainline (non-RTX) release, or None if no mainline release is included."""
     before: Version | None = None
     rtx: bool = False
 
@@ -36,7 +36,7 @@ class Feature:
 @dataclass(frozen=True)
 class GpuPrecision:
     capability: Version
-    """The lowest compute capability that has it."""
+    """The lowest CUDA compute capability that supports the precision."""
     gpus: str
     source: str
 
@@ -46,17 +46,17 @@ class Operand:
     dtype: str
     shape: Sequence[object] | None
     values: Any
-    """An array, or None where the graph computes it."""
+    """The array of a constant input, or None if the input is computed at run time."""
 
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """What a row may ask about a node."""
+    """A plain description of an ONNX node, which a `Form` tests."""
 
     op: str
     attrs: Mapping[str, Any]
     inputs: Sequence[Operand | None]
-    """None stands for an optional input whose name is empty."""
+    """The node's inputs, with None for an omitted optional input."""
     outputs: int
 
     def input(self, index: int) -> Operand | None:
@@ -72,38 +72,38 @@ class NodeFacts:
         return each.dtype if (each := self.input(index)) else ""
 
     def shape(self, index: int) -> Sequence[object]:
-        """Empty where the rank is unknown."""
+        """Return the shape of an input, or () if its rank is unknown."""
         return (each.shape or ()) if (each := self.input(index)) else ()
 
     def rank(self, index: int) -> int:
         return len(self.shape(index))
 
     def values(self, index: int) -> list[Any]:
-        """Empty unless the input is a constant."""
+        """Return the values of a constant input as a flat list, or [] for any other input."""
         each = self.input(index)
         return [] if each is None or each.values is None else each.values.ravel().tolist()
 
 
 @dataclass(frozen=True)
 class Form:
-    """A way of writing an op that some parsers refuse or misread."""
+    """A variant of an ONNX op that some TensorRT parsers reject or silently misread."""
 
     ops: str
-    """Separated by spaces."""
+    """The op types that this row applies to, separated by spaces."""
     when: str
     releases: Releases
     source: str
     test: Callable[[NodeFacts], object] = lambda node: True
     dtypes: tuple[str, ...] = ()
-    """Those of the first input with which it happens. Empty means any."""
+    """The dtypes of the first input that trigger the problem. Empty means every dtype."""
     wrong: str = ""
-    """What the parser makes of it with no complaint. Empty means that it is refused."""
-    mended_by: str = ""
-    """The pass that rewrites it."""
+    """What the parser silently gets wrong. Empty means that the parser rejects the node."""
+    fixed_by: str = ""
+    """The name of the pass that rewrites this variant into a supported one."""
     in_fp32: bool = False
-    """The node is right in fp32, so it is kept there."""
+    """True if the node works in fp32, so the workaround is to keep it in fp32."""
     fix: str = ""
-    """What a user can do where it remains."""
+    """The advice to show the user if no pass could rewrite the node."""
 
     def matches(self, node: NodeFacts) -> bool:
         is_typed = not self.dtypes or node.dtype(0) in self.dtypes

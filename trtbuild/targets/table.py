@@ -1,4 +1,4 @@
-"""What each TensorRT release and each GPU can do. Every row names its source.
+"""Lists what each TensorRT release and each GPU supports. Every row cites its source.
 
 A source such as `importPad` or `checkEinsum` is a function in NVIDIA's parser, onnx/onnx-tensorrt:
 in `onnxOpImporters.cpp` and `onnxOpCheckers.cpp`, unless a file is named. `docs/targets.md` is
@@ -12,11 +12,14 @@ import re
 from trtbuild.targets.row_types import Feature, Form, GpuPrecision, Releases, Version
 
 NEWEST_READ: Version = (11, 1)
-"""Later releases get the same rewrites, and their own parser decides what is refused."""
+"""The newest release whose parser source was read for this table.
+
+Later releases get the same rewrites, but only their parser decides what is unsupported.
+"""
 
 MAINLINE = Releases()
 EVERY = Releases(rtx=True)
-TYPED = Releases((10,))  # 8.6 is weakly typed, so a mix of dtypes does no harm there
+TYPED = Releases((10,))  # 8.6 is weakly typed, so it accepts mixed dtypes.
 TYPED_OR_RTX = Releases((10,), rtx=True)
 RTX = Releases(None, rtx=True)
 
@@ -24,8 +27,8 @@ BF16, HALF, INTEGERS = ("bfloat16",), ("float16", "bfloat16"), ("int32", "int64"
 _REDUCTIONS = " ".join(
     f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 )
-REWRITE = "write this step with other ops, in the model or in a pass of your own (`passes.extra`)"
-_CONSTANT = "make that operand a plain number or a buffer"
+REWRITE = "replace this op with supported ones, in the model or in a custom pass (`passes.extra`)"
+_CONSTANT = "make the axes constant, as plain Python numbers or a buffer"
 
 # fmt: off
 FEATURES = {
@@ -57,7 +60,7 @@ FEATURES = {
 }
 
 OPSETS: dict[Version, int] = {(8, 6): 17, (10,): 20, (10, 14): 24}
-"""The newest opset that `docs/operators.md` names, by the first release that does."""
+"""The newest opset that the parser's `docs/operators.md` lists, keyed by the first such release."""
 
 IMPORTERS: dict[Version, str] = {
     (8, 6): f"""Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool
@@ -76,12 +79,12 @@ IMPORTERS: dict[Version, str] = {
     (10,): "CastLike DeformConv Gelu Hardmax Mish",
     (10, 4): "BlackmanWindow HammingWindow HannWindow",
     (10, 5): "STFT",
-    (10, 9): "GroupNormalization",  # older importers know only the form that ONNX has withdrawn
+    (10, 9): "GroupNormalization",  # Older parsers know only the deprecated opset 18 version.
     (10, 14): "Attention",
     (10, 15): "RMSNormalization RotaryEmbedding TensorScatter",
     (11,): "Swish",
 }
-"""The standard ops in `onnxOpImporters.cpp`, by the first release that has them."""
+"""The standard ops that the parser supports, keyed by the release that added them."""
 
 GPU_PRECISIONS = {
     "bf16": GpuPrecision((8, 0), "Ampere and later", "support matrix, Hardware and Precision"),
@@ -89,7 +92,7 @@ GPU_PRECISIONS = {
 }
 
 FORMS = {
-    # The parser makes an fp32 constant, or checks the dtype, so these nodes stay in fp32.
+    # The parser adds an fp32 constant to these ops or rejects their dtype, so they stay in fp32.
     "fp16_gru": Form("GRU", "in fp16", Releases((10,), (10, 4)), "importGRU",
         dtypes=("float16",), wrong="the 1 in 1 - z becomes 0", in_fp32=True),
     "bf16_gru": Form("GRU", "in bf16", TYPED_OR_RTX, "importGRU", dtypes=BF16, in_fp32=True),
@@ -114,109 +117,109 @@ FORMS = {
         Releases((10,), (10, 7)), "importBatchNormalization",
         lambda n: len({n.dtype(index) for index in range(5)}) > 1, HALF, in_fp32=True),
 
-    # These are rewritten.
+    # A pass rewrites each of the following variants.
     "half_without_state": Form("GRU RNN", "in 16 bits, with no initial state", TYPED,
-        "importGRU, importRNN", lambda n: n.lacks(5), HALF, mended_by="parser_forms"),
+        "importGRU, importRNN", lambda n: n.lacks(5), HALF, fixed_by="parser_forms"),
     "half_lstm_without_state": Form("LSTM", "in 16 bits, with no initial state",
         Releases((10,), (10, 16)), "importLSTM", lambda n: n.lacks(5, 6), HALF,
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "half_scaled_gemm": Form("Gemm", "in 16 bits, with `alpha` or `beta`", Releases((10,), (11,)),
         "importGemm", lambda n: n.attrs.get("alpha", 1) != 1 or
-        (n.attrs.get("beta", 1) != 1 and not n.lacks(2)), HALF, mended_by="parser_forms"),
+        (n.attrs.get("beta", 1) != 1 and not n.lacks(2)), HALF, fixed_by="parser_forms"),
     "named_scatter_mode": Form("ScatterND", 'with `reduction="none"`', Releases((10,), (10, 9)),
-        "importScatterND", lambda n: n.attrs.get("reduction") == "none", mended_by="parser_forms"),
+        "importScatterND", lambda n: n.attrs.get("reduction") == "none", fixed_by="parser_forms"),
     "linear_sampling": Form("GridSample", 'with `mode="linear"`', TYPED, "importGridSample",
         lambda n: n.attrs.get("mode") == "linear", wrong="it samples the nearest pixel",
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "cubic_sampling": Form("GridSample", 'with `mode="cubic"`', TYPED, "importGridSample",
         lambda n: n.attrs.get("mode") == "cubic", wrong="it samples the nearest pixel",
-        mended_by="grids"),
+        fixed_by="grids"),
     "log_sum_exp": Form("ReduceLogSumExp", "of floats", EVERY, "importReduceLogSumExp",
-        dtypes=("float32", *HALF), mended_by="parser_forms",
+        dtypes=("float32", *HALF), fixed_by="parser_forms",
         wrong="it overflows from 89, or 12 in fp16; 10.13 and older also ignore the `axes` input"),
-    "log_softmax": Form("LogSoftmax", "", EVERY, "importLogSoftmax", mended_by="parser_forms",
+    "log_softmax": Form("LogSoftmax", "", EVERY, "importLogSoftmax", fixed_by="parser_forms",
         wrong="it takes the log of a softmax, so a small probability gives -inf"),
     "mixed_power": Form("Pow", "with an exponent of another dtype", Releases(before=(10, 11)),
         "importPow", lambda n: "" != n.dtype(1) != n.dtype(0), ("float32", *HALF),
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "integer_power": Form("Pow", "of integers", Releases(before=(10, 12)),
-        "`importerUtils.cpp`, elementwiseCheck", dtypes=INTEGERS, mended_by="parser_forms",
+        "`importerUtils.cpp`, elementwiseCheck", dtypes=INTEGERS, fixed_by="parser_forms",
         fix="give it one constant exponent of 0 or more, or cast the base to float"),
     "negative_pads": Form("Pad", "with negative constant pads", Releases(before=(10, 4)),
         "`importerUtils.cpp`, convertOnnxPadding", lambda n: min(n.values(1), default=0) < 0,
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "unnamed_kernel_shape": Form("Conv", "with computed weights and no `kernel_shape`",
         Releases(before=(10, 4)), "`importerUtils.cpp`, convMultiInput",
-        lambda n: n.computes(1, 2) and "kernel_shape" not in n.attrs, mended_by="parser_forms"),
+        lambda n: n.computes(1, 2) and "kernel_shape" not in n.attrs, fixed_by="parser_forms"),
     "empty_last_input": Form("Conv ConvTranspose DeformConv DequantizeLinear Gemm QuantizeLinear "
         "Slice Split Squeeze Trilu", "with a last input whose name is empty", EVERY,
-        "the importer of each", lambda n: n.inputs[-1] is None, mended_by="parser_forms"),
+        "the importer of each", lambda n: n.inputs[-1] is None, fixed_by="parser_forms"),
     "slice_without_axes": Form("Slice", "with no `axes`, and steps or fewer starts than axes",
-        EVERY, "importSlice", mended_by="parser_forms", test=lambda n: n.lacks(3) and
+        EVERY, "importSlice", fixed_by="parser_forms", test=lambda n: n.lacks(3) and
         (len(n.inputs) > 3 or (n.rank(0) and list(n.shape(1)) != [n.rank(0)]))),
     "unnamed_channel_axis": Form("DequantizeLinear QuantizeLinear", "by channel, with no `axis`",
-        Releases(before=(10, 11)), "QuantDequantLinearHelper", mended_by="parser_forms",
+        Releases(before=(10, 11)), "QuantDequantLinearHelper", fixed_by="parser_forms",
         test=lambda n: "axis" not in n.attrs and list(n.shape(1)) not in ([], [1]),
         wrong="it takes axis 0, where ONNX has 1"),
     "unnamed_sampling_ratio": Form("RoiAlign", "with no `sampling_ratio`", MAINLINE,
         "importRoiAlign",
         lambda n: "sampling_ratio" not in n.attrs, wrong="it takes 1, where ONNX has 0",
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "odd_global_norm": Form("GlobalLpPool", "with an odd `p`", EVERY, "importGlobalLpPool",
         lambda n: n.attrs.get("p", 2) % 2, wrong="it takes no absolute values",
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "capital_labels": Form("Einsum", "with capital letters", EVERY, "checkEinsum",
-        lambda n: re.search("[A-Z]", n.attrs["equation"]), mended_by="parser_forms"),
+        lambda n: re.search("[A-Z]", n.attrs["equation"]), fixed_by="parser_forms"),
     "dynamic_identity_matrix": Form("EyeLike", "of a dynamic shape", EVERY, "importEyeLike",
         lambda n: not all(isinstance(size, int) for size in n.shape(0) or [None]),
-        mended_by="parser_forms"),
+        fixed_by="parser_forms"),
     "unnamed_triangle": Form("Trilu", "with no `upper`", EVERY, "importTrilu",
-        lambda n: "upper" not in n.attrs, wrong="it takes the lower one", mended_by="attributes"),
+        lambda n: "upper" not in n.attrs, wrong="it takes the lower one", fixed_by="attributes"),
     "batch_first": Form("GRU LSTM RNN", "with `layout=1`", EVERY, "the importer of each",
-        lambda n: n.attrs.get("layout"), wrong="it ignores the layout", mended_by="attributes"),
+        lambda n: n.attrs.get("layout"), wrong="it ignores the layout", fixed_by="attributes"),
     "scatter_reduction": Form("ScatterND", "with a reduction", EVERY, "importScatterND",
-        lambda n: n.attrs.get("reduction", "none") != "none", mended_by="scatter",
-        fix="lower the profile's max, so that the rewrite is within its bound"),
+        lambda n: n.attrs.get("reduction", "none") != "none", fixed_by="scatter",
+        fix="lower the profile's max, so that the rewrite stays within its size limit"),
     "dilated_pool": Form("AveragePool LpPool MaxPool", "with dilations", EVERY,
         "poolingCheckHelper",
-        lambda n: max(n.attrs.get("dilations", [1])) > 1, mended_by="pooling"),
+        lambda n: max(n.attrs.get("dilations", [1])) > 1, fixed_by="pooling"),
     "pool_indices": Form("MaxPool", "with indices", EVERY, "checkMaxPool",
-        lambda n: n.outputs > 1, mended_by="pooling"),
+        lambda n: n.outputs > 1, fixed_by="pooling"),
     "batch_statistics": Form("BatchNormalization", "in training mode", EVERY,
-        "checkBatchNormalization", lambda n: n.attrs.get("training_mode"), mended_by="arithmetic"),
+        "checkBatchNormalization", lambda n: n.attrs.get("training_mode"), fixed_by="arithmetic"),
     "layer_statistics": Form("LayerNormalization", "with its statistics as outputs", EVERY,
-        "`docs/operators.md`", lambda n: n.outputs > 1, mended_by="inline_functions"),
+        "`docs/operators.md`", lambda n: n.outputs > 1, fixed_by="inline_functions"),
     "cached_attention": Form("Attention", "with a cache, lengths, more outputs or `softcap`", EVERY,
-        "`docs/operators.md`", mended_by="inline_functions",
+        "`docs/operators.md`", fixed_by="inline_functions",
         test=lambda n: any(n.inputs[4:]) or n.outputs > 1 or n.attrs.get("softcap")),
     "filtered_resize": Form("Resize", "antialiased, cropping, symmetric or keeping the aspect",
         EVERY,
-        "checkResize", mended_by="resize", test=lambda n: n.attrs.get("antialias")
+        "checkResize", fixed_by="resize", test=lambda n: n.attrs.get("antialias")
         or n.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
         or n.attrs.get("coordinate_transformation_mode")
         in ("half_pixel_symmetric", "tf_crop_and_resize")),
     "sampling_off_images": Form("GridSample", "on data of a rank other than 4", MAINLINE,
-        "`docs/operators.md`", lambda n: n.rank(0) not in (0, 4), mended_by="grids"),
+        "`docs/operators.md`", lambda n: n.rank(0) not in (0, 4), fixed_by="grids"),
     "large_topk": Form("TopK", "with a K over 3840", EVERY, "`NvInfer.h`, addTopK",
-        lambda n: max(n.values(1), default=0) > 3840, mended_by="topk",
+        lambda n: max(n.values(1), default=0) > 3840, fixed_by="topk",
         fix="take a smaller k, or sort after the plan has run"),
     "extremes_of_a_vector": Form("ArgMax ArgMin", "of a vector", EVERY,
         "argMinMaxHelper; RTX 1.7 refuses it",
-        lambda n: n.rank(0) == 1, mended_by="parser_forms"),
+        lambda n: n.rank(0) == 1, fixed_by="parser_forms"),
     "zero_point": Form("DequantizeLinear QuantizeLinear", "with a zero point other than 0", EVERY,
-        "QuantDequantLinearHelper", lambda n: any(n.values(2)), mended_by="quantized"),
+        "QuantDequantLinearHelper", lambda n: any(n.values(2)), fixed_by="quantized"),
     "vector_times_stack": Form("MatMul", "of a vector and a stack of matrices", EVERY,
         "importMatMul",
-        lambda n: n.rank(0) == 1 and n.rank(1) > 2, mended_by="arithmetic"),
+        lambda n: n.rank(0) == 1 and n.rank(1) > 2, fixed_by="arithmetic"),
     "integer_product": Form("MatMul Relu", "of integers", EVERY, "importMatMul, activationHelper",
-        dtypes=INTEGERS, mended_by="arithmetic", fix="cast to float32 before this step"),
+        dtypes=INTEGERS, fixed_by="arithmetic", fix="cast to float32 before this step"),
     "bool_reduction": Form("ReduceMax ReduceMin", "of bool", EVERY,
-        "`importerUtils.cpp`, reduceTensor", dtypes=("bool",), mended_by="arithmetic"),
+        "`importerUtils.cpp`, reduceTensor", dtypes=("bool",), fixed_by="arithmetic"),
     "uint8_inside": Form("ArgMax ArgMin Clip Concat Expand Gather GatherElements GatherND Pad "
         "ReduceMax ReduceMin Resize ScatterElements ScatterND Slice Split Tile TopK Trilu",
-        "of uint8", EVERY, "the importer of each", dtypes=("uint8",), mended_by="dtypes"),
+        "of uint8", EVERY, "the importer of each", dtypes=("uint8",), fixed_by="dtypes"),
 
-    # These have no rewrite.
+    # No pass rewrites the following variants, so they are reported as errors.
     "integer_layers": Form("Einsum Gemm PRelu", "of integers", EVERY,
         "importGemm, importPRelu; `docs/operators.md`", dtypes=INTEGERS,
         fix="cast to float32 before this step"),

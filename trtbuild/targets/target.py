@@ -1,4 +1,4 @@
-"""Which TensorRT a recipe is for. It answers what that release can do from the table."""
+"""Resolves a recipe's `target` to a TensorRT release, and looks up what that release supports."""
 
 from __future__ import annotations
 
@@ -30,23 +30,23 @@ class Target:
         return _MODULES[self.flavor]
 
     def since(self, *mainline: int) -> bool:
-        """Whether the target has what mainline TensorRT gained in that release."""
+        """Return whether the target is this mainline release or newer. RTX counts as the newest."""
         return self.flavor == "rtx" or self.version >= mainline
 
     def has(self, feature: str) -> bool:
         return table.FEATURES[feature].releases.include(self.flavor, self.version)
 
     def has_fault(self, form: str) -> bool:
-        """Whether its parser refuses or misreads that row of the table."""
+        """Return whether the target's parser rejects or misreads the named row of `FORMS`."""
         return table.FORMS[form].releases.include(self.flavor, self.version)
 
     def imports(self, op: str) -> bool:
-        """Whether its parser knows a standard op."""
+        """Return whether the target's ONNX parser supports a standard op."""
         return op in _IMPORTED_SINCE and self.since(*_IMPORTED_SINCE[op])
 
     @property
     def newest_opset(self) -> int:
-        """The newest that its parser is documented to read."""
+        """The newest opset that the target's parser is documented to support."""
         known = (opset for release, opset in table.OPSETS.items() if self.since(*release))
         return max(known, default=min(table.OPSETS.values()))
 
@@ -56,7 +56,7 @@ class Target:
 
 
 def resolve(name: str) -> Target:
-    """The target that a recipe's `target` means on this machine. It need not be installed."""
+    """Return the release that a recipe's `target` means on this machine, installed or not."""
     if name == "auto":
         name = "tensorrt" if find_spec("tensorrt") else "rtx"
     family, _, release = name.partition("-")
@@ -64,18 +64,18 @@ def resolve(name: str) -> Target:
     wanted, present = _numbers(release), _numbers(installed_release(flavor) or "")
     if present and present[: len(wanted)] == wanted:
         return Target(flavor, present)
-    # With nothing to ask, patch for the oldest release that the name covers.
+    # No installed release matches, so assume the oldest release that the name covers.
     oldest = _OLDEST_BUILDER[flavor]
     return Target(flavor, oldest if oldest[: len(wanted)] == wanted else (*wanted, 0)[:2])
 
 
 def of_module(name: str, release: str) -> Target:
-    """The target that an imported TensorRT is."""
+    """Return the target for an imported TensorRT module, given the module's name and version."""
     return Target("rtx" if name == _MODULES["rtx"] else "tensorrt", _numbers(release))
 
 
 def installed_release(flavor: Flavor) -> str | None:
-    """The full version of an installed TensorRT, read without importing it."""
+    """Return the version of the installed TensorRT package, or None, without importing it."""
     module = _MODULES[flavor]
     for distribution in (module, f"{module}_cu13", f"{module}_cu12"):
         try:
@@ -86,7 +86,7 @@ def installed_release(flavor: Flavor) -> str | None:
 
 
 def require_installed(target: Target) -> None:
-    """Fail unless this machine's TensorRT is the target, and one that can build."""
+    """Raise unless the installed TensorRT matches the target and is new enough to build with."""
     oldest = Target(target.flavor, _OLDEST_BUILDER[target.flavor])
     if target.version < oldest.version:
         raise MachineError(

@@ -30,7 +30,7 @@ def test_scatter_nd_inside_a_branch(rewriting):
 
 
 def test_a_large_sum_by_rows_is_a_product(rewriting, monkeypatch):
-    monkeypatch.setattr(scatter, "MOST_ELEMENTS", 100)
+    monkeypatch.setattr(scatter, "MAX_ELEMENTS", 100)
     net = graph(BY_ROWS % "add")
     rewriting("scatter", net, removes=["ScatterElements"], ranges=RANGES, dims={"s": [3, 4, 6]})
     assert ops(net)["MatMul"] == 1

@@ -42,4 +42,4 @@ def test_leaves_the_largest_k_that_builds():
 
 
 def test_declines_too_many_rounds():
-    assert_untouched("topk", topk(300_000, size=400_000), because="its K is over")
+    assert_untouched("topk", topk(300_000, size=400_000), because="K is over")

@@ -1,4 +1,4 @@
-"""ONNX files to graphs and back, at any size."""
+"""Loads and saves ONNX files as graphsurgeon graphs, including models over 2 GB."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
 from trtbuild.tracking import file_reads
 
-LARGEST_SINGLE_FILE = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the nodes
+LARGEST_SINGLE_FILE = (1 << 31) - (1 << 26)  # protobuf's 2 GB limit, minus room for the nodes
 _ALIGNMENT = 1 << 12
 
 
 def read(path: Path) -> Skeleton:
-    """A checked ONNX file, with its external data loaded and its own functions inlined."""
+    """Read and validate an ONNX file, loading its external data and inlining its functions."""
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
@@ -31,9 +31,10 @@ def read(path: Path) -> Skeleton:
             file_reads.note(_file_of(tensor, path))
         weights = _take_weights(model, path.parent)
         external_data_helper.load_external_data_for_model(model, str(path.parent))
-        model = onnx.load_model_from_string(model.SerializeToString())  # frees the weights' bytes
+        # A protobuf message releases the memory of deleted weights only when it is rebuilt.
+        model = onnx.load_model_from_string(model.SerializeToString())
         if model.functions:
-            onnx.checker.check_model(model)  # the inliner dies on a recursive function
+            onnx.checker.check_model(model)  # The inliner crashes on a recursive function.
             model = onnx.inliner.inline_local_functions(model)
     except OSError as error:
         raise RecipeError(f"cannot read {error.filename or path}: {error.strerror}") from error
@@ -50,13 +51,13 @@ def load(path: Path) -> gs.Graph:
 
 
 def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    """Write one file or, past 2 GB, one with its weights beside it in `PATH.data`."""
+    """Save a graph as one ONNX file. Over 2 GB, the weights go into a second file, `PATH.data`."""
     skeleton = Skeleton.of(graph)
     onnx.helper.set_model_props(skeleton.model, dict(metadata or {}))
     if sum(values.nbytes for values in skeleton.weights.values()) > LARGEST_SINGLE_FILE:
-        path.write_bytes(_with_weights_beside(skeleton, path).SerializeToString())
+        path.write_bytes(_with_external_data(skeleton, path).SerializeToString())
         return
-    # Protobuf merges concatenated messages, so only one weight is ever held twice.
+    # Protobuf merges concatenated messages, so weights can be written one by one to save memory.
     with path.open("wb") as file:
         file.write(skeleton.with_initializers([]).SerializeToString())
         for name, values in skeleton.weights.items():
@@ -66,23 +67,23 @@ def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None)
 
 
 def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
-    """Where a tensor's external data is, once that is seen to be whole and beside the model."""
+    """Return the path of a tensor's external data, which must be whole and beside the model."""
     info, folder = external_data_helper.ExternalDataInfo(tensor), model.parent.resolve()
     file, subject = (folder / info.location).resolve(), f"{model} keeps weights in {info.location}"
     if not file.is_relative_to(folder):
         raise RecipeError(
             f"{subject}, which leads outside its folder",
-            fix="if you trust the model, put a copy of that file beside it, and no link",
+            fix="if you trust the model, copy that file into the model's folder; do not link to it",
         )
     if not file.is_file():
         raise RecipeError(f"{subject}, which is missing", fix="copy that file along with the model")
     if file.stat().st_size < (info.offset or 0) + (info.length or 1):
         fix = fix_for_unreadable(file) or "copy it again"
         raise RecipeError(f"{subject}, which is cut short", fix=fix)
-    return model.parent / info.location  # as it is spelt, since a link on the way may move
+    return model.parent / info.location  # Not resolved, since a symlink may be retargeted later.
 
 
-def _with_weights_beside(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
+def _with_external_data(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
     location, tensors = f"{path.name}.data", []
     with path.with_name(location).open("wb") as file:
         for name, values in skeleton.weights.items():
@@ -93,7 +94,10 @@ def _with_weights_beside(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
 
 
 def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
-    """Turn the large initializers into inputs, and leave no input with a default value."""
+    """Move the large initializers out of the model and return them. Each becomes a graph input.
+
+    An input that has a default value (an initializer of the same name) becomes a constant.
+    """
     graph, weights = model.graph, {}
     defaults = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in defaults]
@@ -102,12 +106,12 @@ def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
         if math.prod(tensor.dims) <= LARGEST_INLINE:
             small.append(tensor)
             continue
-        scratch = onnx.TensorProto()  # external data is read into the tensor, and stays with it
+        scratch = onnx.TensorProto()  # `to_array` leaves the data in the tensor, so use a copy.
         scratch.CopyFrom(tensor)
         weights[tensor.name] = numpy_helper.to_array(scratch, str(folder))
         inputs.append(weight_info(tensor.name, weights[tensor.name]))
     del graph.input[:], graph.initializer[:]
     graph.input.extend(inputs)
     graph.initializer.extend(small)
-    model.ir_version = max(model.ir_version, 4)  # before 4, initializers had to be inputs too
+    model.ir_version = max(model.ir_version, 4)  # IR 3 requires initializers to be inputs too.
     return weights

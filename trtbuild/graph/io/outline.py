@@ -1,4 +1,4 @@
-"""An ONNX file at a glance. Its external weights are not read."""
+"""Summarizes an ONNX file (inputs, outputs, ops, opset) without reading its external weights."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from trtbuild.records.graph import TensorSpec
 @dataclass(frozen=True)
 class Outline:
     inputs: tuple[TensorSpec, ...]
-    """With every name that the file gives a dimension, made up or not."""
+    """The inputs, with their dimension names as in the file, even placeholders such as `unk__1`."""
     outputs: tuple[TensorSpec, ...]
     unranked: frozenset[str] = frozenset()
-    """The inputs that do not even have a rank."""
+    """The names of the inputs whose rank the file does not give."""
     nodes: tuple[tuple[str, str], ...] = ()
-    """The name and op of each."""
+    """The (name, op type) of each node."""
     opset: int = 0
     producer: str = ""
     parameters: int = 0
@@ -39,7 +39,7 @@ class Outline:
         return any(re.search("uantizeLinear|^QLinear|Integer$", op) for op in self.ops)
 
     def declared(self, named: Collection[str] = ()) -> list[TensorSpec]:
-        """The inputs as a build sees them: a made-up name counts only if it is `named`."""
+        """Return the inputs, with each placeholder dimension name not in `named` set to None."""
 
         def seen(size: int | str | None) -> int | str | None:
             made_up = isinstance(size, str) and re.fullmatch(r"unk__.*|\?|none|-?\d+", size, re.I)
@@ -56,7 +56,8 @@ def read_outline(path: Path) -> Outline:
     if not model.graph.output:
         from trtbuild.graph.io import files
 
-        model = files.read(path).model  # which says what is wrong with the file
+        # This raises an error that says what is wrong with the file.
+        model = files.read(path).model
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in weights]
@@ -85,7 +86,10 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 def _spec(info: onnx.ValueInfoProto) -> TensorSpec:
     if info.type.WhichOneof("value") not in ("tensor_type", None):
-        raise ModelError(f"`{info.name}` is no tensor, and a plan's bindings are")
+        raise ModelError(
+            f"`{info.name}` is not a tensor, but a plan's inputs and outputs must be tensors",
+            fix="export the model with plain tensors in place of sequences, maps and optionals",
+        )
     tensor = info.type.tensor_type
     shape = [
         size.dim_value

@@ -1,7 +1,7 @@
-"""A graph as a ModelProto without its weights.
+"""Represents a graph as a "skeleton": a ModelProto with its large weights kept outside it.
 
 Shape inference, onnxsim, the checker and the version converter all copy the model that they are
-given, and protobuf stops at 2 GB. They get the large constants as plain inputs instead.
+given, and protobuf is limited to 2 GB. In a skeleton, the large constants are plain inputs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from trtbuild.graph import walk
 
 LARGEST_INLINE = 1024  # elements
 
-# graphsurgeon warns on standard output of bfloat16 and fp8 tensors, which it does keep intact.
+# graphsurgeon prints warnings about bfloat16 and fp8 tensors, although it handles them correctly.
 G_LOGGER.severity, G_LOGGER.colors = G_LOGGER.ERROR, False
 
 
@@ -60,7 +60,7 @@ class Skeleton:
     def with_initializers(
         self, initializers: list[onnx.TensorProto], fed: Iterable[str] = ()
     ) -> onnx.ModelProto:
-        """A real model again, given a tensor for each weight. Those in `fed` stay inputs."""
+        """Return the model with these initializers. The weights named in `fed` remain inputs."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.input[len(model.graph.input) - len(self.weights) :]
@@ -70,6 +70,7 @@ class Skeleton:
         return model
 
     def whole(self) -> onnx.ModelProto:
+        """Return an ordinary ModelProto that contains all the weights."""
         model = self.with_initializers([])
         for name, values in self.weights.items():
             model.graph.initializer.add().CopyFrom(numpy_helper.from_array(values, name))
@@ -77,7 +78,7 @@ class Skeleton:
 
 
 def copy(graph: gs.Graph) -> gs.Graph:
-    """An independent graph that shares the weights' memory."""
+    """Return a copy of the graph that shares only the weight arrays with the original."""
     return Skeleton.of(graph).to_graph()
 
 
@@ -91,7 +92,7 @@ def weight_info(name: str, values: Array) -> onnx.ValueInfoProto:
 
 
 def external(name: str, values: Array, **place: object) -> onnx.TensorProto:
-    """A tensor whose bytes are elsewhere."""
+    """Return a TensorProto that refers to external data at the given location."""
     tensor = onnx.TensorProto(name=name, data_type=walk.onnx_dtype(values.dtype), dims=values.shape)
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in place.items():
@@ -121,7 +122,11 @@ def node_proto(node: gs.Node, weights: Arrays, inputs: list[str]) -> onnx.NodePr
 
 
 def _graph_proto(graph: gs.Graph, weights: Arrays, suffix: str) -> onnx.GraphProto:
-    """A body gets its own copy of each small constant: shape inference sees no outer values."""
+    """Convert a graph to a GraphProto, collecting its large constants in `weights`.
+
+    A subgraph gets a copy of each small constant, named with `suffix`, because ONNX's shape
+    inference cannot see the values of an outer scope.
+    """
     inline: Arrays = {}
 
     def name_of(tensor: gs.Tensor) -> str:
@@ -147,7 +152,7 @@ def _graph_proto(graph: gs.Graph, weights: Arrays, suffix: str) -> onnx.GraphPro
         info = value_info(tensor)
         if isinstance(tensor, gs.Constant) and not suffix:
             inline[tensor.name] = tensor.values
-        elif suffix and tensor.name not in made:  # a body must make its own outputs
+        elif suffix and tensor.name not in made:  # A subgraph's output must come from its nodes.
             info.name = f"{suffix}/output_{index}"
             proto.node.append(helper.make_node("Identity", [name_of(tensor)], [info.name]))
         proto.output.append(info)

@@ -1,1 +1,1 @@
-"""Works out the shapes of a graph's tensors. docs/architecture.md says which way to use when."""
+"""Infers the shapes of a graph's tensors. docs/sizes.md says which method to use when."""

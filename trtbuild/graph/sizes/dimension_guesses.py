@@ -1,4 +1,4 @@
-"""Likely names and ranges for dimensions, where nobody has given any."""
+"""Guesses names and ranges for dynamic dimensions when the user has given none."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SPATIAL = ("depth", "height", "width")
 
 
 def axis_name(tensor: str, shape: Sequence[object], axis: int) -> str:
-    """What such an axis is called by custom."""
+    """Return the conventional name of an input axis, such as `batch`, `sequence` or `height`."""
     if axis == 0:
         return "batch"
     if len(shape) == 2 or (len(shape) == 3 and axis == 1):
@@ -36,7 +36,7 @@ def own_name(tensor: str, axis: int, taken: Collection[object] = ()) -> str:
 
 
 def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A recipe's `inputs`, and one of its `profiles`."""
+    """Guess the `inputs` section and one profile of a recipe for an ONNX file."""
     if outline.unranked:
         raise RecipeError(
             f"the file gives no shape for {listed(sorted(outline.unranked))}",
@@ -47,7 +47,8 @@ def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
     is_batched = any(spec.shape and type(spec.shape[0]) is not int for spec in outline.declared())
     for spec in outline.declared():
         shape = list(spec.shape)
-        # Where other inputs have a batch, this is a recurrent state: [layers, batch, width].
+        # If another input is batched, [fixed, dynamic, fixed] is an RNN state: [layers, batch,
+        # width].
         is_state = is_batched and [type(size) is int for size in shape] == [True, False, True]
         for axis, size in enumerate(spec.shape):
             role = "batch" if is_state else axis_name(spec.name, spec.shape, axis)
@@ -63,6 +64,6 @@ def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
 def _sizes(role: str) -> Any:
     if role == "batch":
         return [1, 4, 8]
-    if role in _SPATIAL:  # most convolutional networks halve an image five times
+    if role in _SPATIAL:  # Most CNNs downsample by 32.
         return {"min": 64, "opt": 224, "max": 512, "step": 32}
     return [16, 128, 512]

@@ -1,4 +1,4 @@
-"""Dtypes and shapes: symbolic ones for the whole graph, and exact ones for given inputs."""
+"""Infers dtypes and shapes: symbolically with `infer`, or for one input shape with `Trace`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 
 class ShapeMismatch(Exception):
-    """A node cannot take the shapes that reach it."""
+    """The shapes of a node's inputs are invalid for that node."""
 
     def __init__(self, node: gs.Node, reason: str) -> None:
         super().__init__(reason)
@@ -33,7 +33,7 @@ class ShapeMismatch(Exception):
 
 
 def infer(graph: gs.Graph) -> None:
-    """Fill in each tensor's dtype and symbolic shape, as far as ONNX can tell them."""
+    """Fill in each tensor's dtype and symbolic shape, using ONNX's shape inference."""
     model = onnx.shape_inference.infer_shapes(Skeleton.of(graph).model, data_prop=True)
     types = dict(_types_in(model.graph))
     for tensor in walk.tensors(graph):
@@ -42,7 +42,7 @@ def infer(graph: gs.Graph) -> None:
 
 
 def infer_anew(graph: gs.Graph, trusted: Sequence[gs.Tensor] = ()) -> None:
-    """The same, once what was known of the shapes may no longer hold."""
+    """Discard the shapes of all computed tensors except `trusted`, and infer them again."""
     for tensor in walk.tensors(graph):
         if tensor.inputs and not any(tensor is each for each in trusted):
             tensor.shape = None
@@ -50,7 +50,7 @@ def infer_anew(graph: gs.Graph, trusted: Sequence[gs.Tensor] = ()) -> None:
 
 
 def infer_node(node: gs.Node, opset: int) -> None:
-    """The same for the outputs of one new node."""
+    """Infer the dtypes and shapes of the outputs of one node."""
     types = {t.name: value_info(t).type for t in node.inputs if t.name}
     values = {t.name: t.values for t in node.inputs if _is_small_constant(t)}
     if all(kind.HasField("tensor_type") for kind in types.values()):
@@ -61,16 +61,16 @@ def infer_node(node: gs.Node, opset: int) -> None:
 
 
 def name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
-    """Give the inputs the recipe's dimensions, once each is seen to be still dynamic."""
+    """Name the inputs' dimensions as the recipe does. Raise if the export made one static."""
     renamed: dict[str, set[int | str | None]] = {}
     for tensor, spec in zip(graph.inputs, inputs, strict=True):
         for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
             if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
-                raise ModelError(f"it froze `{wanted}` of input `{spec.name}` at {found}")
+                raise ModelError(f"the export froze `{wanted}` of input `{spec.name}` at {found}")
             if isinstance(found, str) and found not in ("", "?"):
                 renamed.setdefault(found, set()).add(wanted)
         tensor.shape = list(spec.shape)
-    # Only a name that still means one thing says anything about the inner tensors.
+    # An old dimension name is carried over to inner tensors only if it maps to one new name.
     known = {old: new for old, (new, *others) in renamed.items() if not others}
     inner = [t for t in walk.tensors(graph) if t.inputs and isinstance(t, gs.Variable)]
     for tensor in (each for each in inner if each.shape is not None):
@@ -79,7 +79,7 @@ def name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
 
 
 def spec_of(tensor: gs.Tensor) -> TensorSpec:
-    """An input or output as plain data. Names that shape inference made up are left out."""
+    """Return the TensorSpec of a tensor. Names invented by shape inference become None."""
     shape = [
         None
         if (isinstance(size, str) and size.startswith("unk__")) or size in (-1, "", "?")
@@ -91,17 +91,20 @@ def spec_of(tensor: gs.Tensor) -> TensorSpec:
 
 @dataclass
 class Trace:
-    """The graph walked through for one set of input shapes, computing only the small tensors."""
+    """The exact shape of every tensor in a graph, for one set of input shapes.
+
+    The model is not run. Only small tensors, such as shape vectors, are evaluated.
+    """
 
     opset: int
     types: dict[str, onnx.TypeProto] = field(default_factory=dict)
     values: Arrays = field(default_factory=dict)
     failing: set[int] = field(default_factory=set)
-    """The ids of the branches that cannot take these sizes."""
+    """The ids of the If branches that fail at these input shapes."""
 
     @classmethod
     def of(cls, graph: gs.Graph, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> Trace:
-        """Raises ShapeMismatch if the graph cannot take these sizes."""
+        """Trace the graph at these dimension sizes. Raise ShapeMismatch if they are invalid."""
         trace, specs = cls(graph.opset), {spec.name: spec for spec in inputs}
         for tensor in graph.inputs:
             spec, dtype = specs[tensor.name], walk.dtype_of(tensor)
@@ -113,7 +116,7 @@ class Trace:
         return trace
 
     def shape(self, tensor: gs.Tensor) -> Shape | None:
-        """None where the shape depends on data, or on an op that ONNX does not know."""
+        """Return a tensor's shape, or None if it depends on data or on a non-standard op."""
         if isinstance(tensor, gs.Constant):
             return tuple(tensor.shape)
         kind = self._type(tensor).tensor_type
@@ -122,7 +125,7 @@ class Trace:
         return tuple(dim.dim_value for dim in kind.shape.dim)
 
     def sizes(self, tensor: gs.Tensor) -> list[Any] | None:
-        """Like `shape`, where a subclass may know only some of the sizes."""
+        """Return the shape as a list. The subclass `Sweep` may return symbols or None in it."""
         return None if (shape := self.shape(tensor)) is None else list(shape)
 
     def same_shape(self, one: gs.Tensor, other: gs.Tensor) -> bool:
@@ -137,11 +140,11 @@ class Trace:
         return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
 
     def walk_branches(self, node: gs.Node) -> list[tuple[gs.Tensor, gs.Tensor]]:
-        """Go through both sides of an If, whichever is taken, and pair their results."""
+        """Trace both branches of an If, and return their outputs as pairs."""
         for branch in walk.bodies(node):
             try:
                 self._walk(branch)
-            except ShapeMismatch:  # it may never be taken at these sizes
+            except ShapeMismatch:  # That is harmless if the branch is not taken at these sizes.
                 self.failing.add(id(branch))
         return list(zip(*(branch.outputs for branch in walk.bodies(node)), strict=True))
 
@@ -151,7 +154,7 @@ class Trace:
                 branch = walk.branch(node, condition.item())
                 self._walk(branch)
                 for inner, outer in zip(branch.outputs, node.outputs, strict=True):
-                    self._hand_on(inner, outer)
+                    self._propagate(inner, outer)
             elif node.op == "If":
                 self._either_branch(node)
             elif node.op in ("Loop", "Scan"):
@@ -159,7 +162,7 @@ class Trace:
             else:
                 self._step(node)
 
-    def _hand_on(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
+    def _propagate(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
         self.types[outer.name] = self._type(inner)
         if (value := self.value(inner)) is not None:
             self.values[outer.name] = value
@@ -170,8 +173,8 @@ class Trace:
                 self.types[outer.name] = self._type(one)
 
     def _one_iteration(self, node: gs.Node) -> None:
-        """What is carried keeps its shape: TensorRT allows nothing else."""
-        body, first = node.attrs["body"], 2 * (node.op == "Loop")
+        """Trace a Loop or Scan body once. TensorRT requires loop-carried shapes to be fixed."""
+        body, first = node.attrs["body"], 2 if node.op == "Loop" else 0
         carried = slice(first, len(node.inputs) - node.attrs.get("num_scan_inputs", 0))
         for inner, outer in zip(body.inputs[carried], node.inputs[carried], strict=False):
             self.types[inner.name] = self._type(outer)
@@ -212,14 +215,14 @@ class Trace:
 
 
 def evaluate(node: gs.Node, opset: int, values: Arrays) -> Arrays:
-    """A node's outputs by ONNX's reference code; none where that code cannot give them."""
+    """Evaluate one node with ONNX's reference implementation. Return {} if that fails."""
     from onnx.reference import ReferenceEvaluator
 
     proto = node_proto(node, {}, [tensor.name for tensor in node.inputs])
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(proto, opsets={"": opset}).run(None, values)
-    except Exception:  # it raises every kind of exception; the values just stay unknown
+    except Exception:  # The evaluator can raise anything. The values then stay unknown.
         return {}
     pairs = zip(node.outputs, results, strict=False)
     return {t.name: np.asarray(v) for t, v in pairs if isinstance(v, np.ndarray | np.generic)}
@@ -233,7 +236,7 @@ def _output_types(
     proto = node_proto(node, {}, [tensor.name for tensor in node.inputs])
     data = {name: numpy_helper.from_array(value, name) for name, value in values.items()}
     if node.op == "STFT" and len(types[signal := node.inputs[0].name].tensor_type.shape.dim) == 2:
-        # torch writes a real signal without its last axis, which ONNX's own inference insists on.
+        # torch exports a real signal as [batch, length], but ONNX requires [batch, length, 1].
         types = types | {signal: deepcopy(types[signal])}
         types[signal].tensor_type.shape.dim.add(dim_value=1)
     try:

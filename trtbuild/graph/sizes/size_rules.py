@@ -1,4 +1,4 @@
-"""The sizes that each op computes, where ONNX's shape inference needs numbers to tell them."""
+"""Computes each op's output shape for `Sweep`, where ONNX's inference cannot handle symbols."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 
 Size: TypeAlias = Any
-"""A number, the symbol of a table in a Sweep, or None where it is unknown."""
+"""A size in a `Sweep`: a number, a symbol that names an array of sizes, or None if unknown."""
 
 ELEMENTWISE = frozenset(
     """Abs Add And Cast Ceil Clip Div Equal Floor Greater GreaterOrEqual Less LessOrEqual Log Max
@@ -25,7 +25,7 @@ ELEMENTWISE = frozenset(
 
 
 class _Unknown(Exception):
-    """A rule lacks a rank or a value that it needs."""
+    """A shape rule needs a rank or a value that is not known."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _reshape(of: NodeSizes) -> list[Size]:
     rest, whole = Counter(new) - Counter([-1]), Counter(old)
     if None in old or None in new:
         inferred = None
-    else:  # cancelling first keeps the tables small
+    else:  # Cancelling the common factors first keeps the arrays small.
         above, below = (of.product(list(c.elements())) for c in (whole - rest, rest - whole))
         inferred = of.compute(np.floor_divide, above, below)
     return [inferred if size == -1 else size for size in new]
@@ -155,7 +155,8 @@ def _slice(of: NodeSizes) -> list[Size]:
 
 def _windows(size: Any, before: int, after: int, extent: int, stride: int, ceils: int) -> Any:
     count = (size + before + after - extent + ceils * (stride - 1)) // stride + 1
-    return count - (ceils & ((count - 1) * stride >= size + before))  # none starts in the padding
+    # ONNX drops a last window that would start in the padding.
+    return count - (ceils & ((count - 1) * stride >= size + before))
 
 
 def _sliding(of: NodeSizes) -> list[Size]:
@@ -197,7 +198,9 @@ def _resize(of: NodeSizes) -> list[Size]:
 
 def _blocks(of: NodeSizes) -> list[Size]:
     (batch, channels, *sizes), block = of.sizes(), of.node.attrs["blocksize"]
-    spatial, deep = (np.multiply, np.floor_divide)[:: 1 if of.node.op == "DepthToSpace" else -1]
+    spatial, deep = np.multiply, np.floor_divide
+    if of.node.op == "SpaceToDepth":
+        spatial, deep = deep, spatial
     sizes = [of.compute(spatial, size, block) for size in sizes]
     return [batch, of.compute(deep, channels, block**2), *sizes]
 

@@ -1,8 +1,8 @@
-"""A graph's sizes at every point of a profile at once, so that a claim about them is a proof.
+"""Computes a graph's shapes for every input shape in a profile at once, to prove facts about them.
 
-Each dimension is an array along an axis of its own, and a size that follows from some of them is
-an array over just those axes. ONNX's shape inference carries such a size through a node as a
-symbol. `size_rules` has the ops that compute new ones.
+Each dynamic dimension is a numpy array of all its values, on a separate axis. A derived size is the
+broadcast array over the dimensions that it depends on. Each distinct array gets a symbol, which
+ONNX's shape inference propagates. `size_rules` handles the ops that compute new sizes.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from trtbuild.recipe.dim_expressions import names_in, size_at
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
-_MOST_POINTS = 1 << 22  # a size that takes more to tabulate stays unknown
+_MAX_POINTS = 1 << 22  # A size that needs a larger array is treated as unknown.
 _LONGEST_VALUE = 64  # elements
 _MOVING = frozenset("Concat Expand Gather Identity Reshape Slice Split Squeeze Unsqueeze".split())
 _REDUCING = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
@@ -36,12 +36,12 @@ _REDUCING = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "Reduc
 
 @dataclass
 class Sweep(Trace):
-    """`shape` and `value` give only what is the same throughout the profile."""
+    """A `Trace` over a whole profile. `shape` and `value` give only what is constant in it."""
 
     tables: dict[str, Array | None] = field(default_factory=dict)
-    """What each symbol stands for. None where the table would be too large."""
+    """The array of sizes that each symbol names, or None if the array would be too large."""
     formulas: dict[str, Array] = field(default_factory=dict)
-    """The small tensors that are computed from sizes, as arrays of Size."""
+    """The values of the small tensors that are computed from shapes, as arrays of `Size`."""
     _computed: dict[Hashable, Size] = field(default_factory=dict)
 
     @classmethod
@@ -51,7 +51,7 @@ class Sweep(Trace):
         for axis, (name, span) in enumerate(profile.items()):
             sizes = range(span.min, span.max + 1, span.step)
             table = None
-            if len(sizes) <= _MOST_POINTS:
+            if len(sizes) <= _MAX_POINTS:
                 table = np.arange(span.min, sizes.stop, span.step).reshape(-1, *[1] * axis)
             dimensions[name] = sweep._intern(table)
         for tensor in graph.inputs:
@@ -60,7 +60,7 @@ class Sweep(Trace):
             if spec.values is not None:
                 values = [sweep._declared(value, dimensions) for value in spec.values]
                 sweep._set_formula(tensor, np.array(values, object).reshape(spec.shape))
-        with suppress(ShapeMismatch):  # what comes after stays unknown
+        with suppress(ShapeMismatch):  # The shapes after a failing node stay unknown.
             sweep._walk(graph)
         return sweep
 
@@ -76,19 +76,23 @@ class Sweep(Trace):
         ]
 
     def items(self, tensor: gs.Tensor) -> list[Size] | None:
-        """The elements of a small tensor."""
+        """Return the values of a small tensor as a flat list of sizes, or None if unknown."""
         formula = self._formula(tensor)
         return None if formula is None else formula.ravel().tolist()
 
     def compute(self, function: Callable[..., Any], *sizes: Size, key: Hashable = None) -> Size:
-        """Apply a function of arrays. It may use only its arguments, and what `key` names."""
+        """Apply a numpy function to sizes, and return the resulting size.
+
+        Results are cached by `key`, or else by `function`, so `key` must cover whatever else the
+        function depends on.
+        """
         if None in sizes:
             return None
         key = key or function, *sizes
         if key not in self._computed:
             tables: list[Any] = [self.tables[s] if isinstance(s, str) else s for s in sizes]
             is_known = all(table is not None for table in tables)
-            fits = is_known and np.broadcast(*tables).size <= _MOST_POINTS
+            fits = is_known and np.broadcast(*tables).size <= _MAX_POINTS
             with np.errstate(all="ignore"):
                 self._computed[key] = self._intern(function(*tables) if fits else None)
         return self._computed[key]
@@ -97,7 +101,7 @@ class Sweep(Trace):
         return reduce(partial(self.compute, operator.mul), sizes, 1)
 
     def _declared(self, size: int | str | None, dimensions: Mapping[str, Size]) -> Size:
-        """A size as the recipe writes it, which may be arithmetic on the dimensions."""
+        """Convert a size from the recipe, such as `4`, `batch` or `past + new`, to a `Size`."""
         if not isinstance(size, str):
             return size
         names = names_in(size, dimensions)
@@ -109,7 +113,7 @@ class Sweep(Trace):
         return operands[0] if names == [size] else self.compute(function, *operands, key=size)
 
     def _intern(self, table: Any) -> Size:
-        """Equal tables get one symbol, and a constant one is its number."""
+        """Return the symbol for an array of sizes, or a number if all its entries are equal."""
         symbol = f"#{len(self.tables)}"
         if table is not None:
             table = np.asarray(table)
@@ -143,8 +147,8 @@ class Sweep(Trace):
     def _dtype(self, tensor: gs.Tensor) -> Any:
         return helper.tensor_dtype_to_np_dtype(self._type(tensor).tensor_type.elem_type)
 
-    def _hand_on(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
-        super()._hand_on(inner, outer)
+    def _propagate(self, inner: gs.Tensor, outer: gs.Tensor) -> None:
+        super()._propagate(inner, outer)
         if inner.name in self.formulas:
             self.formulas[outer.name] = self.formulas[inner.name]
 
@@ -199,7 +203,7 @@ class Sweep(Trace):
         return self.compute(function, *operands, key=(node.op, repr(node.attrs), slots, *dtypes))
 
     def _moved(self, node: gs.Node, formulas: list[Array]) -> list[Array]:
-        """An op that only moves elements runs on their positions."""
+        """Evaluate a data-movement op, such as Gather, on symbols by running it on indices."""
         moved = formulas if node.op == "Concat" else formulas[:1]
         given = [tensor for tensor in node.inputs if tensor.name]
         values: dict[str, Any] = {t.name: self.value(t) for t in given[len(moved) :]}

@@ -1,4 +1,4 @@
-"""Rewrites without which a target rejects a graph, or builds it wrongly. One family a file."""
+"""Rewrites the ops that a target would reject or build wrongly. Each file has one family of ops."""
 
 from trtbuild.passes.framework import Pass, rewriting
 from trtbuild.passes.patches import (
@@ -28,12 +28,12 @@ from trtbuild.passes.patches import (
 PASSES = (
     Pass(
         "unfuse",
-        "Writes the `com.microsoft` ops that onnxruntime's optimizers fuse as standard ones",
+        "Replaces onnxruntime's fused `com.microsoft` contrib ops with standard ops",
         rewriting(*contrib_ops.RULES, *contrib_attention.RULES),
     ),
     Pass(
         "branches",
-        "Takes the branch of each If, and names the axes of each Squeeze, that the profiles decide",
+        "Removes an If, and makes a Squeeze's axes explicit, if the profiles fix the outcome",
         branches.resolve,
     ),
     Pass(
@@ -41,7 +41,7 @@ PASSES = (
     ),
     Pass(
         "expand_attention",
-        "Writes `Attention` nodes out as products, which every target builds at any precision",
+        "Expands `Attention` nodes into MatMul and Softmax, which every target can build",
         expand_attention.expand,
     ),
     Pass(
@@ -51,13 +51,13 @@ PASSES = (
     ),
     Pass(
         "fixed_lengths",
-        "Gives fixed shapes to NonMaxSuppression and the selections around it",
+        "Pads NonMaxSuppression (NMS), and the data-dependent shapes around it, to fixed shapes",
         fixed_lengths.patch,
         needed_by=lambda target: not target.has("data_dependent_shapes"),
     ),
     Pass(
         "regions",
-        "Writes RoiAlign and DeformConv as gathers and products, where their plugins are missing",
+        "Writes RoiAlign and DeformConv as gathers and matmuls, where their plugins are missing",
         regions.patch,
     ),
     Pass(
@@ -68,7 +68,7 @@ PASSES = (
     ),
     Pass(
         "masking",
-        "Turns masked assignment into Where: RTX lacks NonZero, and a CUDA graph cannot hold it",
+        "Turns masked assignment into Where: RTX lacks NonZero, and a CUDA graph cannot capture it",
         masking.patch,
     ),
     Pass(
@@ -99,7 +99,7 @@ PASSES = (
         "Rewrites antialiased, cropping, symmetric and aspect-keeping Resize as weighted gathers",
         resize.patch,
     ),
-    Pass("fourier", "Computes DFT and STFT as matrix products", fourier.patch),
+    Pass("fourier", "Computes DFT and STFT as matmuls", fourier.patch),
     Pass(
         "grids",
         "Rewrites AffineGrid, and the forms of GridSample that the target lacks",
@@ -107,12 +107,12 @@ PASSES = (
     ),
     Pass(
         "topk",
-        "Shrinks a sort that is only sliced, and splits a K past 3840 into rounds",
+        "Turns a sliced sort into a smaller TopK, and splits a TopK with K over 3840 into rounds",
         topk.patch,
     ),
     Pass(
         "attributes",
-        "Spells out what the parser misreads: the defaults of Trilu, Slice and Loop, and the "
+        "Makes explicit what the parser misreads: the defaults of Trilu, Slice and Loop, and the "
         "`layout` of recurrent ops",
         attributes.patch,
     ),

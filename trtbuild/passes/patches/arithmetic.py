@@ -1,4 +1,4 @@
-"""Arithmetic that TensorRT lacks, or lacks for some dtypes."""
+"""Rewrites the arithmetic ops that TensorRT lacks, either entirely or for some dtypes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from trtbuild.passes.framework import (
     Context,
     Decline,
     Replacement,
-    fixed,
     require_affordable,
+    require_constant,
     rewriting,
     rule,
 )
 
-_SERIES_BELOW = 0.125  # eight terms reach float32's precision there
+_SERIES_BELOW = 0.125  # Below this, 8 Taylor terms are accurate to float32 precision.
 _LARGEST_DETERMINANT = 5
 _COMPUTED_AS = {
     "bool": (np.int32, ("Pad", "ReduceMax", "ReduceMin", "ScatterElements", "ScatterND")),
@@ -53,7 +53,7 @@ def floored_remainder_of_floats(node: gs.Node, op: Formula, context: Context) ->
 @rule("CumProd")
 def cumulative_product_by_doubling(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor = node.inputs[0]
-    axis = fixed(node.inputs[1], "axis")[0] % context.rank(tensor)
+    axis = require_constant(node.inputs[1], "axis")[0] % context.rank(tensor)
 
     def shifted(tensor: gs.Tensor, by: int) -> gs.Tensor:
         if node.attrs.get("reverse"):
@@ -70,7 +70,7 @@ def determinant_by_permutations(node: gs.Node, op: Formula, context: Context) ->
     matrices = node.inputs[0]
     size = context.shape(matrices)[-1]
     if not isinstance(size, int) or size > _LARGEST_DETERMINANT:
-        raise Decline(f"its matrices have a dynamic size, or over {_LARGEST_DETERMINANT} rows")
+        raise Decline(f"the matrices have a dynamic size, or over {_LARGEST_DETERMINANT} rows")
     orders = np.array(list(itertools.permutations(range(size))))
     signs = op.like(matrices, np.linalg.det(np.eye(size)[orders]))
     flat = op.reshape(matrices, *op.sizes(matrices)[:-2], size * size)
@@ -88,7 +88,7 @@ def vector_times_a_stack(node: gs.Node, op: Formula, context: Context) -> Replac
 
 
 @rule("MatMul")
-def integer_product_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def integer_matmul_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
     left, right = node.inputs
     if "int" not in str(walk.dtype_of(left)):
         return None
@@ -103,7 +103,7 @@ def integer_product_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Re
 def softmax_of_a_vector_as_a_row(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if len(node.inputs[0].shape or ()) != 1:
         return None
-    return op.Squeeze(*op.again(node, op.Unsqueeze(node.inputs[0], [0]), axis=1), [0])
+    return op.Squeeze(*op.clone(node, op.Unsqueeze(node.inputs[0], [0]), axis=1), [0])
 
 
 @rule("Relu")
@@ -135,10 +135,10 @@ def op_in_a_wider_dtype(node: gs.Node, op: Formula, context: Context) -> Replace
     wide, ops = _COMPUTED_AS.get(str(dtype), (None, ()))
     if node.op not in ops:
         return None
-    first, *others = op.again(
+    first, *others = op.clone(
         node, *(op.cast(t, wide) if walk.is_dtype(t, dtype) else t for t in node.inputs)
     )
-    # A reduction of nothing gives the lowest or the highest integer.
+    # Reducing an empty tensor gives the int32 minimum or maximum, so compare rather than cast.
     return op.Greater(first, 0) if dtype == np.bool_ else op.cast(first, dtype), *others
 
 
@@ -147,7 +147,7 @@ patch = rewriting(
     floored_remainder_of_floats,
     cumulative_product_by_doubling,
     determinant_by_permutations,
-    integer_product_as_a_sum,
+    integer_matmul_as_a_sum,
     integer_relu_as_a_maximum,
     vector_times_a_stack,
     softmax_of_a_vector_as_a_row,

@@ -1,4 +1,4 @@
-"""Attributes that TensorRT's parser ignores, or gives another default than ONNX does."""
+"""Makes explicit the attributes that TensorRT's parser ignores or gives the wrong default."""
 
 from __future__ import annotations
 
@@ -11,33 +11,33 @@ from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 
 @rule("Trilu")
-def upper_triangle_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    return None if "upper" in node.attrs else op.again(node, upper=1)
+def explicit_upper_triangle(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return None if "upper" in node.attrs else op.clone(node, upper=1)
 
 
 @rule("MeanVarianceNormalization")
-def normalized_axes_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Without them, ONNX's own checker rejects the op."""
-    return None if "axes" in node.attrs else op.again(node, axes=[0, 2, 3])
+def explicit_normalized_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Set the default `axes` explicitly, since ONNX's checker rejects the op without them."""
+    return None if "axes" in node.attrs else op.clone(node, axes=[0, 2, 3])
 
 
 @rule("Slice")
-def steps_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """TensorRT-RTX assumes one step for each axis of the data, not for each that is sliced."""
+def explicit_steps(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Add explicit `steps`, since TensorRT-RTX assumes one per data axis, not per sliced axis."""
     starts = node.inputs[1] if len(node.inputs) == 4 else None
     if starts is None or context.target.flavor != "rtx" or not walk.is_static(starts.shape):
         return None
-    return op.again(node, *node.inputs, op.like(starts, np.ones(starts.shape)))
+    return op.clone(node, *node.inputs, op.like(starts, np.ones(starts.shape)))
 
 
 @rule("Loop")
-def loop_condition_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """A body may pass on a condition that the Loop does not have."""
+def explicit_loop_condition(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Give a Loop a constant true condition if it has none but its body reads one."""
     body = node.attrs["body"]
     if walk.optional(node, 1) is not None or not body.inputs[1].outputs:
         return None
-    body.outputs[0] = body.inputs[1]  # with no condition, the body's own is ignored
-    return op.again(node, node.inputs[0], np.array(True), *node.inputs[2:])
+    body.outputs[0] = body.inputs[1]  # ONNX ignores the body's condition if the Loop has none.
+    return op.clone(node, node.inputs[0], np.array(True), *node.inputs[2:])
 
 
 @rule("GRU", "LSTM", "RNN")
@@ -48,15 +48,15 @@ def batch_first_as_transposes(node: gs.Node, op: Formula, context: Context) -> R
         op.Transpose(tensor, perm=[1, 0, 2]) if index in (0, 5, 6) and tensor.name else tensor
         for index, tensor in enumerate(node.inputs)
     ]
-    steps, *states = op.again(node, *inputs, layout=None)
+    steps, *states = op.clone(node, *inputs, layout=None)
     states = [op.Transpose(state, perm=[1, 0, 2]) for state in states]
     return op.Transpose(steps, perm=[2, 0, 1, 3]), *states
 
 
 patch = rewriting(
-    upper_triangle_spelt_out,
-    normalized_axes_spelt_out,
-    steps_spelt_out,
-    loop_condition_spelt_out,
+    explicit_upper_triangle,
+    explicit_normalized_axes,
+    explicit_steps,
+    explicit_loop_condition,
     batch_first_as_transposes,
 )

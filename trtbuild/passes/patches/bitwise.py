@@ -1,7 +1,7 @@
-"""Bitwise ops and shifts, as integer arithmetic.
+"""Rewrites bitwise ops and shifts, which TensorRT lacks, as integer arithmetic.
 
-A negative number is the complement of one that is not, `~x == -1 - x`, so every division here is
-of numbers that are not negative, and none overflows.
+A negative number is handled through its complement, `~x == -1 - x`. So only non-negative numbers
+are divided here, and no division overflows.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
 
 
 def _signed(op: Formula, tensor: gs.Tensor) -> gs.Tensor:
-    """The same bits in a dtype that TensorRT computes in. Casting back drops any extra ones."""
+    """Cast to int32 or int64, which TensorRT supports. Casting back later drops the extra bits."""
     return op.cast(
         tensor, np.int64 if walk.is_dtype(tensor, "int64", "uint32", "uint64") else np.int32
     )
@@ -27,7 +27,7 @@ def _signed(op: Formula, tensor: gs.Tensor) -> gs.Tensor:
 
 def _width(tensor: gs.Tensor) -> int:
     if (dtype := walk.dtype_of(tensor)) is None:
-        raise Decline("the dtype of its input is unknown")
+        raise Decline("the dtype of the input is unknown")
     return 8 * dtype.itemsize
 
 
@@ -59,7 +59,7 @@ def low_bits_as_a_remainder(node: gs.Node, op: Formula, context: Context) -> Rep
 def bitwise_op_bit_by_bit(node: gs.Node, op: Formula, context: Context) -> Replacement:
     left, right = (_signed(op, tensor) for tensor in node.inputs)
     width = _width(node.inputs[0])
-    powers = np.maximum(_powers_of_two(left, width), 0)  # the sign bit is handled apart
+    powers = np.maximum(_powers_of_two(left, width), 0)  # The sign bit is handled separately.
 
     def sign_and_bits(tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
         negative = op.Less(tensor, 0)
@@ -69,7 +69,7 @@ def bitwise_op_bit_by_bit(node: gs.Node, op: Formula, context: Context) -> Repla
     pairs = zip(sign_and_bits(left), sign_and_bits(right), strict=True)
     negative, bits = (op.node(_LOGIC[node.op], *pair) for pair in pairs)
     set_bits = op.Where(op.Xor(bits, op.Unsqueeze(negative, [-1])), powers, 0)
-    while width := width // 2:  # ReduceSum passes through floats, and loses the low bits
+    while width := width // 2:  # Sum pairwise, as ReduceSum uses floats and loses low bits.
         set_bits = op.Add(op.slice(set_bits, -1, 0, width), op.slice(set_bits, -1, width))
     magnitude = op.Squeeze(set_bits, [-1])
     return op.cast(_complement_if(op, negative, magnitude), walk.dtype_of(node.inputs[0]))
@@ -80,13 +80,13 @@ def shift_as_a_product_or_quotient(node: gs.Node, op: Formula, context: Context)
     tensor, amount = (_signed(op, tensor) for tensor in node.inputs)
     width, dtype = _width(node.inputs[0]), walk.dtype_of(node.inputs[0])
     amount = op.Where(op.Less(amount, 0), width, op.Min(amount, width))
-    factors = np.pad(_powers_of_two(tensor, width), (0, 1))  # all is gone after `width` places
+    factors = np.pad(_powers_of_two(tensor, width), (0, 1))  # A shift by `width` or more gives 0.
     if node.attrs["direction"] == "LEFT":
         return op.cast(op.Mul(tensor, op.Gather(factors, amount)), dtype)
     divisor, negative = op.Gather(factors, amount), op.Less(tensor, 0)
     quotient = op.Div(_complement_if(op, negative, tensor), op.Max(divisor, 1))
     shifted = _complement_if(op, negative, op.Where(op.Greater(divisor, 0), quotient, 0))
-    if dtype == np.uint64:  # its top bit is no sign, so the ones that came in must go
+    if dtype == np.uint64:  # The top bit is not a sign here, so clear the ones shifted in.
         shifted = op.Add(shifted, op.Where(negative, op.Gather(factors[::-1].copy(), amount), 0))
     return op.cast(shifted, dtype)
 

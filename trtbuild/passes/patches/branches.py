@@ -1,7 +1,7 @@
-"""Ifs and squeezes that depend on sizes alone, and are proved to come out one way in the profiles.
+"""Resolves the If and Squeeze nodes whose outcome is the same at every shape in the profiles.
 
-torch exports `x.squeeze(1)` on a dynamic size as an If whose branches differ in rank, and
-TensorRT takes no such If.
+torch exports `x.squeeze(1)` on a dynamic size as an If whose branches differ in rank, which
+TensorRT rejects.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def branch_that_the_profiles_decide(node: gs.Node, op: Formula, context: Context
 
 @rule("If")
 def only_branch_that_can_run(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """A model may pick by an input between two networks, of which the profiles fit only one."""
+    """Inline one branch of an If when the other branch fails for the shapes of every profile."""
     sweeps = context.sizes.sweeps
     working = [b for b in walk.bodies(node) if not all(id(b) in s.failing for s in sweeps)]
     return op.paste(working[0]) if len(working) == 1 else None
@@ -38,11 +38,11 @@ def squeeze_with_its_axes_named(node: gs.Node, op: Formula, context: Context) ->
     choices = set()
     for sweep in context.sizes.sweeps:
         if (sizes := sweep.sizes(tensor)) is None or None in sizes:
-            raise Decline("the sizes that it may squeeze do not follow from the profiles")
+            raise Decline("the input's shape cannot be derived from the profiles")
         choices.add(tuple(sweep.compute(np.equal, size, 1) for size in sizes))
     is_one = choices.pop()
     if choices or not all(isinstance(each, bool) for each in is_one):
-        raise Decline("a size that it squeezes is 1 in only a part of the profiles")
+        raise Decline("an axis has size 1, and so is squeezed, in only a part of the profiles")
     axes = [axis for axis, each in enumerate(is_one) if each]
     return op.Squeeze(tensor, axes) if axes else tensor
 

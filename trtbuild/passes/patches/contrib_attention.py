@@ -1,4 +1,4 @@
-"""onnxruntime's attention and rotary ops, written back as standard ones."""
+"""Replaces onnxruntime's attention and rotary embedding contrib ops with standard ONNX ops."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trtbuild.passes.patches.contrib_ops import contributed, summed
 def attention_with_its_projections(node: gs.Node, op: Formula, context: Context) -> Replacement:
     x, weights, bias, mask, past, scores_bias = (walk.optional(node, i) for i in range(6))
     if past is not None or node.attrs.get("do_rotary") or any(t.name for t in node.outputs[1:]):
-        raise Decline("it has a cache, or rotates its keys")
+        raise Decline("the Attention node uses a KV cache or built-in rotary embeddings")
     widths = node.attrs.get("qkv_hidden_sizes") or [node.inputs[1].shape[1] // 3] * 3
     products = (op.MatMul(x, each) for each in _cut(op, weights, widths))
     heads = (
@@ -31,11 +31,11 @@ def attention_with_its_projections(node: gs.Node, op: Formula, context: Context)
 def multi_head_attention(node: gs.Node, op: Formula, context: Context) -> Replacement:
     given = [walk.optional(node, index) for index in range(8)]
     if any(each is None for each in given[:3]) or len(node.inputs) > 8 or len(node.outputs) > 3:
-        raise Decline("its operands are packed, or its cache is one shared buffer")
+        raise Decline("Q, K and V are packed into one tensor, or the KV cache is a shared buffer")
     sizes = [context.shape(each) for each in given[:3]]
     widths = [shape[2] if len(shape) == 3 else shape[1] * shape[3] for shape in sizes]
     if not walk.is_static(widths):
-        raise Decline("the width of its operands is not known")
+        raise Decline("the hidden size of Q, K or V is not static")
     heads = [
         _heads(op, node, summed(op, each, offset), width) if len(shape) == 3 else each
         for each, offset, width, shape in zip(
@@ -55,7 +55,7 @@ def rotary_embedding(node: gs.Node, op: Formula, context: Context) -> Replacemen
     if len(shape) == 3 and (count := node.attrs.get("num_heads")):
         size = shape[2] // count
     heads = x if len(shape) == 4 else op.moveaxis(op.Reshape(x, [0, 0, -1, size]), 2, 1)
-    if context.rank(positions) == 1:  # the position of the first token
+    if context.rank(positions) == 1:  # A 1-D input holds only the first token's position.
         positions = op.Unsqueeze(op.Add(positions, op.arange(op.size(heads, 2))), [0])
     half = node.attrs.get("rotary_embedding_dim", 0) // 2 or half
     places, is_interleaved = np.arange(2 * half), node.attrs.get("interleaved")
@@ -114,7 +114,7 @@ def _attend(
 
 
 def _visible(op: Formula, mask: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
-    """A mask is each row's length, or has a 1 for each key, or for each query and key."""
+    """Convert a mask to bool. It holds sequence lengths, a key mask, or a query-by-key mask."""
     match len(mask.shape or ()):
         case 1:
             return op.Less(keys, op.Unsqueeze(op.cast(mask, np.int64), [1, 2, 3]))
@@ -122,7 +122,7 @@ def _visible(op: Formula, mask: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
             return op.Unsqueeze(op.Greater(mask, 0), [1, 2])
         case 3:
             return op.Unsqueeze(op.Greater(mask, 0), [1])
-    raise Decline("its mask has an unknown rank, or four axes")
+    raise Decline("the attention mask has an unknown rank, or four axes")
 
 
 RULES = (attention_with_its_projections, multi_head_attention, rotary_embedding)

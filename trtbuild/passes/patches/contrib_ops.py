@@ -1,4 +1,4 @@
-"""The ops that onnxruntime's optimizers fuse, written back as standard ones."""
+"""Replaces onnxruntime's fused `com.microsoft` contrib ops with standard ONNX ops."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _ACTIVATIONS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
 
 
 def contributed(*ops: str) -> Callable[[Rewrite], Rule]:
-    """A rule for ops of `com.microsoft`, which first infers the shapes that those ops hid."""
+    """Like `@rule`, for `com.microsoft` ops. It first infers the shapes of the node's inputs.
+
+    ONNX's shape inference stops at a contrib op, so the shapes after one are unknown at first.
+    """
 
     def decorate(rewrite: Rewrite) -> Rule:
         @wraps(rewrite)
@@ -38,9 +41,9 @@ def _infer_operands(node: gs.Node, opset: int) -> None:
     pending, seen = [node], {id(node)}
     while pending:
         unknown = (t for t in pending[-1].inputs if t.shape is None or walk.dtype_of(t) is None)
-        if makers := [n for n in map(walk.producer, unknown) if n and id(n) not in seen]:
-            pending.append(makers[0])
-            seen.add(id(makers[0]))
+        if producers := [n for n in map(walk.producer, unknown) if n and id(n) not in seen]:
+            pending.append(producers[0])
+            seen.add(id(producers[0]))
         else:
             with suppress(InferenceError):
                 shapes.infer_node(pending.pop(), opset)
@@ -76,11 +79,11 @@ def fused_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 @contributed("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def normalized_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Its fourth output is the sum, which the next residual connection reads."""
+    """Unfuse a skip connection and its normalization. The fourth output is the residual sum."""
     x, skip, gain = node.inputs[:3]
     is_rms, epsilon = "Simplified" in node.op, node.attrs.get("epsilon", 1e-12)
     if any(each.outputs for each in node.outputs[1:3]):
-        raise Decline("its statistics are used")
+        raise Decline("the graph uses the normalization's mean or variance output")
     total = summed(op, x, walk.optional(node, 3 if is_rms else 4), skip)
     if is_rms:
         result = _rms_norm(op, total, gain, [-1], epsilon)
@@ -91,7 +94,7 @@ def normalized_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 @rule("SimplifiedLayerNormalization")
 def simplified_layer_norm(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """onnxruntime puts this op of its own into the standard domain."""
+    """Unfuse onnxruntime's RMS normalization, which it puts into the standard ONNX domain."""
     _infer_operands(node, op.graph.opset)
     (x, gain), axis = node.inputs, node.attrs.get("axis", -1)
     axes = list(range(axis, 0 if axis < 0 else context.rank(x)))
@@ -120,7 +123,7 @@ def fused_embeddings(node: gs.Node, op: Formula, context: Context) -> Replacemen
 
 
 @contributed("FusedMatMul")
-def fused_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def fused_matmul(node: gs.Node, op: Formula, context: Context) -> Replacement:
     operands = []
     for letter, operand in zip("AB", node.inputs, strict=True):
         if node.attrs.get(f"transBatch{letter}"):
@@ -134,26 +137,28 @@ def fused_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 @contributed("FusedConv", "FusedGemm")
 def fused_activation(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    own = {name: value for name, value in node.attrs.items() if "activation" not in name}
-    layer = op.node(node.op.removeprefix("Fused"), *node.inputs[:3], **own)
+    attrs = {name: value for name, value in node.attrs.items() if "activation" not in name}
+    layer = op.node(node.op.removeprefix("Fused"), *node.inputs[:3], **attrs)
     result, kind = summed(op, layer, walk.optional(node, 3)), node.attrs.get("activation")
     listed = node.attrs.get("activation_params", [])
     if kind == "Clip":
         return op.Clip(result, *listed)
-    given = dict(zip(_ACTIVATIONS.get(kind, []), listed, strict=False))
-    given |= {
-        name: node.attrs.get(f"activation_{name}") for name in ("alpha", "beta") if not listed
-    }
+    if listed:
+        given = dict(zip(_ACTIVATIONS.get(kind, []), listed, strict=False))
+    else:
+        given = {name: node.attrs.get(f"activation_{name}") for name in ("alpha", "beta")}
     return op.node(kind, result, **given) if kind else result
 
 
 @contributed("MatMulNBits")
-def product_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """The weights are unpacked, so the plan is as large and as fast as a float one."""
+def matmul_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Dequantize MatMulNBits into a float MatMul. The plan gains no size or speed benefit."""
     packed, scales, zeros, groups = (walk.constant(walk.optional(node, i)) for i in range(1, 5))
     bits, rows, block = node.attrs.get("bits", 4), node.attrs["N"], node.attrs["block_size"]
     if packed is None or scales is None or groups is not None or 8 % bits:
-        raise Decline("its weights are computed, reordered, or do not fill whole bytes")
+        raise Decline(
+            "the weights are not constant, are reordered, or do not pack into whole bytes"
+        )
 
     def unpacked(values: Any) -> Any:
         shifts = np.arange(0, 8, bits, dtype=np.uint8)
@@ -175,7 +180,7 @@ RULES = (
     normalized_sum,
     simplified_layer_norm,
     fused_embeddings,
-    fused_product,
+    fused_matmul,
     fused_activation,
-    product_with_packed_weights,
+    matmul_with_packed_weights,
 )

@@ -1,4 +1,4 @@
-"""Col2Im, and the convolutions that TensorRT lacks or chokes on."""
+"""Rewrites Col2Im, and the variants of Conv and ConvTranspose that TensorRT cannot build."""
 
 from __future__ import annotations
 
@@ -9,16 +9,23 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import Context, Decline, Replacement, fixed, rewriting, rule
+from trtbuild.passes.framework import (
+    Context,
+    Decline,
+    Replacement,
+    require_constant,
+    rewriting,
+    rule,
+)
 
 
 @rule("Col2Im")
 def col2im_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Axis by axis, each pixel sums its own element of the blocks that cover it."""
+    """Compute Col2Im axis by axis: each pixel sums its entries in the blocks that cover it."""
     columns, image_shape, block_shape = node.inputs
-    block = fixed(block_shape, "block shape")
+    block = require_constant(block_shape, "block shape")
     if (rank := len(block)) > 3:
-        raise Decline("it has more than three spatial axes")
+        raise Decline("the Col2Im has more than three spatial axes")
     strides, dilations = (node.attrs.get(name, [1] * rank) for name in ("strides", "dilations"))
     pads = node.attrs.get("pads", [0] * 2 * rank)
     image = [op.slice(image_shape, 0, axis, axis + 1) for axis in range(rank)]
@@ -37,7 +44,8 @@ def col2im_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replace
         exists = op.And(op.Greater(number, -1), op.Less(number, counts[axis]))
         covers = op.And(op.Less(offset, spans[axis]), op.Equal(op.Mod(offset, dilation), 0))
         place = op.Add(op.Mul(op.Div(offset, dilation), counts[axis]), number)
-        places = op.Where(op.And(exists, covers), op.Add(place, 1), 0)  # 0 holds a zero
+        # Index 0 is the zero padding.
+        places = op.Where(op.And(exists, covers), op.Add(place, 1), 0)
         terms = op.Gather(op.pad(tensor, {1 + axis: (1, 0)}), places, axis=1 + axis)
         tensor = op.ReduceSum(terms, [2 + axis], keepdims=0)
     channels = op.Div(op.size(columns, 1), math.prod(block))
@@ -46,23 +54,26 @@ def col2im_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replace
 
 @rule("ConvTranspose")
 def dilation_as_zeros_in_the_kernel(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """TensorRT has a transposed convolution with strides, or with dilations, but not with both."""
+    """Dilate the kernel with zeros, as TensorRT's ConvTranspose cannot both stride and dilate."""
     dilations = node.attrs.get("dilations", [1])
     if max(dilations) == 1 or max(node.attrs.get("strides", [1])) == 1:
         return None
     tensor, kernel, *bias = node.inputs
     if not walk.is_static(shape := context.shape(kernel)):
-        raise Decline("the size of its kernel is dynamic")
+        raise Decline("the kernel size is dynamic")
     for axis, dilation in enumerate(dilations, start=2):
         places = np.arange((shape[axis] - 1) * dilation + 1)
         taps = np.where(places % dilation, shape[axis], places // dilation)
         kernel = op.Gather(op.pad(kernel, {axis: (0, 1)}), taps, axis=axis)
-    return op.again(node, tensor, kernel, *bias, dilations=None, kernel_shape=None)
+    return op.clone(node, tensor, kernel, *bias, dilations=None, kernel_shape=None)
 
 
 @rule("Conv")
-def one_dimension_as_two(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """TensorRT-RTX folds a number that is added into the bias, and then rejects the bias's rank."""
+def conv_1d_as_2d(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Run a 1-D Conv as a 2-D one if a scalar is added to its output.
+
+    TensorRT-RTX folds that scalar into the bias, and then rejects the rank of the new bias.
+    """
     x, weight, *bias = node.inputs
     if context.target.flavor != "rtx" or len(weight.shape or ()) != 3 or not _is_shifted(node):
         return None
@@ -73,15 +84,15 @@ def one_dimension_as_two(node: gs.Node, op: Formula, context: Context) -> Replac
     }
     if pads := node.attrs.get("pads"):
         changes["pads"] = [0, pads[0], 0, pads[1]]
-    (result,) = op.again(node, op.Unsqueeze(x, [2]), op.Unsqueeze(weight, [2]), *bias, **changes)
+    (result,) = op.clone(node, op.Unsqueeze(x, [2]), op.Unsqueeze(weight, [2]), *bias, **changes)
     return op.Squeeze(result, [2])
 
 
 def _is_shifted(node: gs.Node) -> bool:
-    """Whether one number is added to its result, perhaps after arithmetic with constants."""
+    """Return whether a scalar is added to the node's output, perhaps after constant arithmetic."""
     result = node.outputs[0]
     for reader in (each for each in result.outputs if each.op in ("Add", "Sub", "Mul", "Div")):
-        other = reader.inputs[reader.inputs[0] is result]
+        other = reader.inputs[1 if reader.inputs[0] is result else 0]
         if repeated := walk.producer(other, "Expand"):
             other = repeated.inputs[0]
         is_number = walk.scalar(other) is not None or walk.producer(other, "ConstantOfShape")
@@ -92,4 +103,4 @@ def _is_shifted(node: gs.Node) -> bool:
     return False
 
 
-patch = rewriting(col2im_from_gathers, dilation_as_zeros_in_the_kernel, one_dimension_as_two)
+patch = rewriting(col2im_from_gathers, dilation_as_zeros_in_the_kernel, conv_1d_as_2d)

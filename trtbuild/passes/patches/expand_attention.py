@@ -1,7 +1,7 @@
-"""Writes an `Attention` node out as softmax(Q K' scale + mask) V.
+"""Expands an `Attention` node into softmax(Q K^T * scale + mask) V.
 
-TensorRT has no fallback for an `Attention` that lacks a fused kernel, and ranges can be measured
-only on tensors that exist. `fuse_attention` puts it together again where that builds.
+TensorRT fails on an `Attention` that has no fused kernel, and calibration needs the intermediate
+tensors. The `fuse_attention` pass fuses the nodes again where a kernel exists.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _UNDERSTOOD = {
 
 @rule("Attention")
 def expanded_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    """Caches, windows and further outputs are left to `inline_functions`."""
+    """Expand a plain `Attention`. `inline_functions` handles caches, windows and extra outputs."""
     extras = [tensor for tensor in (*node.inputs[4:], *node.outputs[1:]) if tensor.name]
     if extras or node.attrs.keys() - _UNDERSTOOD or any(t.shape is None for t in node.inputs[:3]):
         return None
@@ -50,7 +50,7 @@ def expanded_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
         scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
     bias = _bias(op, mask, query, key, is_causal=bool(node.attrs.get("is_causal")))
     weights = op.Softmax(scores if bias is None else op.Add(scores, bias), axis=-1)
-    if mask is not None:  # a query that may see no key gives zeros
+    if mask is not None:  # A fully masked query must give zeros, not NaN.
         weights = op.Where(op.IsNaN(weights), 0.0, weights)
     result = op.MatMul(weights, value)
     return op.Reshape(op.Transpose(result, perm=[0, 2, 1, 3]), [0, 0, -1]) if is_packed else result

@@ -1,4 +1,4 @@
-"""Fourier transforms as products with their basis."""
+"""Rewrites DFT and STFT as matmuls with the Fourier basis."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from trtbuild.passes.framework import (
     Context,
     Decline,
     Replacement,
-    fixed,
     require_affordable,
+    require_constant,
     rewriting,
     rule,
 )
@@ -27,7 +27,7 @@ def stft_as_frames(node: gs.Node, op: Formula, context: Context) -> Replacement:
         length = _vector(op, given)
     else:
         length = op.size(signal, 1) if window is None else op.size(window, 0)
-    if context.rank(signal) == 2:  # as torch writes a real one
+    if context.rank(signal) == 2:  # torch exports a real signal without the last axis.
         signal = op.Unsqueeze(signal, [2])
     step = _vector(op, step)
     count = op.Add(op.Div(op.Sub(op.size(signal, 1), length), step), 1)
@@ -42,15 +42,15 @@ def stft_as_frames(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 
 @rule("DFT")
-def dft_as_a_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def dft_as_a_matmul(node: gs.Node, op: Formula, context: Context) -> Replacement:
     signal = node.inputs[0]
     inverse, onesided = node.attrs.get("inverse"), node.attrs.get("onesided")
     *shape, parts = context.shape(signal)
     if not isinstance(parts, int):
-        raise Decline("whether its input is real or complex is decided at run time")
+        raise Decline("whether the input is real or complex is decided at run time")
     axis = node.attrs.get("axis", 1 if op.graph.opset < 20 else -2)
     if (given := walk.optional(node, 2)) is not None:
-        (axis,) = fixed(given, "axis")
+        (axis,) = require_constant(given, "axis")
     axis %= len(shape) + 1
     require_affordable(4 * context.largest(signal)[axis] * context.largest(node.outputs[0])[axis])
 
@@ -60,7 +60,7 @@ def dft_as_a_product(node: gs.Node, op: Formula, context: Context) -> Replacemen
         length = _vector(op, given)
     half = op.Add(op.Div(length, 2), 1)
     read, written = half if gives_real else length, half if onesided and not inverse else length
-    if given is not None:  # a longer signal is cropped, and zeros add nothing
+    if given is not None:  # Crop a longer signal. A shorter one needs no zero padding.
         read = op.Min(size, read)
         signal = op.slice(signal, axis, 0, read)
 
@@ -90,4 +90,4 @@ def _vector(op: Formula, scalar: gs.Tensor) -> gs.Tensor:
     return op.reshape(op.cast(scalar, np.int64), 1)
 
 
-patch = rewriting(stft_as_frames, dft_as_a_product)
+patch = rewriting(stft_as_frames, dft_as_a_matmul)

@@ -1,4 +1,4 @@
-"""Ops that the target rejects or misreads, replaced by the bodies that ONNX defines them with."""
+"""Replaces the ops that the target rejects or misreads with their ONNX function definitions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trtbuild.graph.io.skeleton import Skeleton, node_proto, value_info
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.targets.target import Target
 
-# Their importers take only some forms, and their bodies serve as well.
+# TensorRT supports only some variants of these ops, and the function bodies work just as well.
 _ALWAYS_INLINED = ("Attention", "BlackmanWindow", "CastLike", "HammingWindow", "HannWindow")
 _PATCHED_ELSEWHERE = ("AffineGrid", "Bernoulli", "DynamicQuantizeLinear", "SequenceMap")
 _WITH_A_BODY = {
@@ -60,7 +60,7 @@ def _is_native(node: gs.Node, target: Target) -> bool:
 
 
 def _body(node: gs.Node, opset: int) -> gs.Graph:
-    """The function, made for this node's attributes and dtypes, with the outputs that it uses."""
+    """Return the op's ONNX function body, specialized for this node's attributes and dtypes."""
     schema: Any = onnx.defs.get_schema(node.op, opset, node.domain or "")
     call = node_proto(node, {}, [tensor.name for tensor in node.inputs])
     types = [value_info(tensor).type.SerializeToString() for tensor in node.inputs]
@@ -74,10 +74,10 @@ def _body(node: gs.Node, opset: int) -> gs.Graph:
                 version, call.SerializeToString(), types
             )
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
-        raise Decline(f"ONNX gives no body for it ({first_line(error)})") from error
+        raise Decline(f"ONNX has no function body for this op ({first_line(error)})") from error
     function = onnx.FunctionProto.FromString(encoded)
     if not function.node:
-        raise Decline("ONNX gives no body for this form of it")
+        raise Decline("ONNX has no function body for this variant of the op")
     defaults = {name: each.default_value for name, each in schema.attributes.items()}
     _bind(function.node, defaults | {each.name: each for each in call.attribute})
     used = [name for name, t in zip(function.output, node.outputs, strict=False) if t.name]
@@ -93,7 +93,7 @@ def _body(node: gs.Node, opset: int) -> gs.Graph:
 
 
 def _bind(nodes: Sequence[onnx.NodeProto], values: dict[str, onnx.AttributeProto]) -> None:
-    """Put the caller's attributes in the place of each reference to them."""
+    """Replace each attribute reference in a function body with the calling node's value."""
     for node in nodes:
         for attribute in list(node.attribute):
             _bind(attribute.g.node, values)

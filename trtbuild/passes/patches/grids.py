@@ -1,4 +1,4 @@
-"""AffineGrid, and the forms of GridSample that a target lacks."""
+"""Rewrites AffineGrid, and the variants of GridSample that a target lacks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.passes.patches.resize import cubic_weight
 
-_Tap = tuple[gs.Tensor, gs.Tensor]  # an index along one axis, and its weight
+# An interpolation tap: a pixel index on one axis, and its weight.
+_Tap = tuple[gs.Tensor, gs.Tensor]
 
 
 @rule("AffineGrid")
@@ -21,7 +22,7 @@ def affine_grid_from_ranges(node: gs.Node, op: Formula, context: Context) -> Rep
     theta, size = node.inputs
     (count,) = context.shape(size)
     if not isinstance(count, int):
-        raise Decline("its number of axes is dynamic")
+        raise Decline("the grid's number of axes is dynamic")
     rank = count - 2
     columns = op.reshape(theta, -1, *[1] * rank, rank, rank + 1)
     grid = op.Gather(columns, rank, axis=-1)

@@ -1,7 +1,7 @@
-"""Masked assignment without NonZero, whose result has a length that depends on data.
+"""Rewrites masked assignment without NonZero, whose output shape depends on data.
 
-`y[mask] = f(x[mask])` becomes `where(mask, f(x), y)`: every position is selected, and the mask is
-applied at the end. That keeps the function only while `f` treats each selected row on its own.
+`y[mask] = f(x[mask])` becomes `where(mask, f(x), y)`: `f` runs on every position, and the mask is
+applied at the end. That is correct only if `f` treats each selected row independently.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ ELEMENTWISE = frozenset(
     Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal
     Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tan Tanh Where Xor""".split()
 )
-# Exporters write `rows[..., i] = v` with these, and build its indices from the number of rows.
+# Exporters use these ops for `rows[..., i] = v`, building the indices from the row count.
 _LAYOUT = frozenset(
     "ConstantOfShape Expand Range Reshape ScatterND Shape Squeeze Unsqueeze".split()
 )
@@ -33,26 +33,26 @@ _DEFAULT_AXIS = {
 
 @dataclass
 class _Selection:
-    """All that is computed from the rows that one mask selects."""
+    """The nodes and tensors that are computed from the rows selected by one mask."""
 
-    index_makers: list[gs.Node]
+    nonzeros: list[gs.Node]
     rows: set[int] = field(default_factory=set)
-    """The tensors that hold a value for each selected row, by id."""
+    """The ids of the tensors that have one entry for each selected row."""
     scatters: list[gs.Node] = field(default_factory=list)
     inner: list[gs.Tensor] = field(default_factory=list)
 
 
 @rule("ScatterND")
 def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """`y[mask] = values`, where the values come from elsewhere, one for each selected position."""
+    """Rewrite `y[mask] = values` as a Where, if `values` was not itself selected by a mask."""
     data, indices, updates = node.inputs
     if (nonzero := _nonzero_of(indices)) is None or node.attrs.get("reduction", "none") != "none":
         return None
-    mask, values = op.cast(nonzero.inputs[0], bool), _without_head_slice(updates)
+    mask, values = op.cast(nonzero.inputs[0], bool), _without_trim(updates)
     depth, rank = context.rank(mask), context.rank(data)
     row_rank = rank - depth
     if (flat := walk.producer(values, "Reshape")) and walk.producer(nonzero.inputs[0], "Expand"):
-        # The dynamo exporter spreads the mask over whole rows, and flattens the values.
+        # The dynamo exporter expands the mask over whole rows, and flattens the values.
         spread = walk.producer(flat.inputs[0], "Expand")
         axes = len(flat.inputs[0].shape or ()) - 1
         if spread and axes > 0 and not row_rank and _is_one_row(spread.inputs[0], axes):
@@ -70,8 +70,8 @@ def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Rep
 
 
 @rule("Expand")
-def rows_keep_their_count(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """The dynamo exporter spreads the selected rows to the mask's sum, which they have already."""
+def redundant_expand_of_selected_rows(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Drop the dynamo exporter's redundant Expand of the selected rows to `mask.sum()` rows."""
     rows, shape = node.inputs
     joined = walk.producer(shape, "Concat")
     count, *others = joined.inputs if joined else [shape]
@@ -92,7 +92,7 @@ def selection_of_every_position(node: gs.Node, op: Formula, context: Context) ->
     sizes = op.sizes(mask)
     every = [op.Expand(op.positions(mask, axis), op.shape(*sizes)) for axis in range(len(sizes))]
     indices = op.stack([op.reshape(each, -1) for each in every], 0)
-    # A selected row stands in for the others, whose values may be no valid indices.
+    # Unselected rows may hold invalid indices, so a selected row is used in their place.
     chosen = op.reshape(op.cast(mask, bool), -1)
     first = op.ArgMax(op.cast(op.Unsqueeze(chosen, [0]), np.float32), axis=1, keepdims=0)
     indices = op.Where(chosen, indices, op.Gather(indices, first, axis=1))
@@ -103,50 +103,57 @@ def selection_of_every_position(node: gs.Node, op: Formula, context: Context) ->
         data, _, updates = scatter.inputs
         keep = op.along(op.cast(mask, bool), len(sizes) - 1, context.rank(data))
         op.replace(scatter.outputs[0], op.Where(keep, op.Reshape(updates, op.Shape(data)), data))
-    for twin in selection.index_makers[1:]:
-        op.replace(twin.outputs[0], op.Identity(indices))
+    for duplicate in selection.nonzeros[1:]:
+        op.replace(duplicate.outputs[0], op.Identity(indices))
     return op.Identity(indices)
 
 
 def _follow(nonzero: gs.Node, context: Context) -> _Selection:
-    """Raises Decline unless the selected rows end, unmixed, in scatters by the same mask."""
+    """Follow the rows that a NonZero selects through the graph.
+
+    Decline unless the rows stay independent and are scattered back with the same mask.
+    """
     selection = _Selection([nonzero])
     mask = _source_of(nonzero.inputs[0])
-    selection.index_makers += [n for n in _nonzeros_of(mask) if n is not nonzero and n.outputs]
-    shapes = {context.sizes.largest(n.inputs[0]) for n in selection.index_makers}
+    selection.nonzeros += [n for n in _nonzeros_of(mask) if n is not nonzero and n.outputs]
+    shapes = {context.sizes.largest(n.inputs[0]) for n in selection.nonzeros}
     if len(shapes) > 1:
-        raise Decline("its mask selects from tensors of different shapes")
-    reached = {id(n.outputs[0]) for n in selection.index_makers}
+        raise Decline("the same mask selects from tensors of different shapes")
+    reached = {id(n.outputs[0]) for n in selection.nonzeros}
     results = {id(t) for scope in walk.graphs(context.sizes.graph) for t in scope.outputs}
     for node in walk.nodes(context.sizes.graph):
         if not any(id(tensor) in reached for tensor in node.inputs):
             continue
-        if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.index_makers):
+        if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.nonzeros):
             if id(node.inputs[0]) in reached or node.attrs.get("reduction", "none") != "none":
-                raise Decline("what it selects is scattered with a reduction, or into itself")
+                raise Decline(
+                    "the selected rows are scattered with a reduction, or into themselves"
+                )
             if id(node.inputs[2]) not in selection.rows:
-                raise Decline("the values that it assigns are not made from the selected rows")
+                raise Decline("the assigned values are not computed from the selected rows")
             selection.scatters.append(node)
             continue
         if any(id(tensor) in results for tensor in node.outputs):
-            raise Decline("an output has one row for each position that it selects")
+            raise Decline("an output has one row for each position that the mask selects")
         if not _keeps_rows_apart(node, selection, reached):
-            raise Decline(f"{node.op} `{node.name}` mixes the rows that it selects, or counts them")
+            raise Decline(
+                f"{node.op} `{node.name}` mixes the rows that the mask selects, or counts them"
+            )
         reached |= set(map(id, node.outputs))
         selection.inner += node.outputs
     if reached & results:
-        raise Decline("an output has one row for each position that it selects")
+        raise Decline("an output has one row for each position that the mask selects")
     return selection
 
 
 def _keeps_rows_apart(node: gs.Node, selection: _Selection, reached: set[int]) -> bool:
-    if node.op == "GatherND" and _nonzero_of(node.inputs[1], selection.index_makers):
+    if node.op == "GatherND" and _nonzero_of(node.inputs[1], selection.nonzeros):
         selection.rows.add(id(node.outputs[0]))
         return id(node.inputs[0]) not in reached
     if node.op == "Shape":
         return True
     if not any(id(tensor) in selection.rows for tensor in node.inputs):
-        # Only the count or the indices reach it. They may shape a tensor, and never be its values.
+        # The node reads only the row count or the indices, which may set shapes but not values.
         if node.op in ("ConstantOfShape", "Expand") and walk.is_float(node.outputs[0]):
             selection.rows.add(id(node.outputs[0]))
             return True
@@ -161,11 +168,11 @@ def _keeps_rows_apart(node: gs.Node, selection: _Selection, reached: set[int]) -
         return (
             id(node.inputs[1]) not in reached and not node.attrs.get("transA") and _rank(node) > 1
         )
-    if node.op == "Slice" and _without_head_slice(node.outputs[0]) is node.inputs[0]:
+    if node.op == "Slice" and _without_trim(node.outputs[0]) is node.inputs[0]:
         return True
     axes = _axes_of(node)
     if node.op == "Gather" and id(node.inputs[0]) not in reached:
-        return node.attrs.get("axis", 0) == 0  # a table, looked up row by row
+        return node.attrs.get("axis", 0) == 0  # This is an embedding lookup, done row by row.
     return axes is not None and all(a > 0 or -_rank(node) < a < 0 for a in axes)
 
 
@@ -174,7 +181,7 @@ def _rank(node: gs.Node) -> int:
 
 
 def _axes_of(node: gs.Node) -> list[int] | None:
-    """The axes along which an op mixes or moves values, or None if they are not known."""
+    """Return the axes along which an op mixes or moves values, or None if they are unknown."""
     if node.op in _DEFAULT_AXIS:
         return [node.attrs.get("axis", _DEFAULT_AXIS[node.op])]
     if node.op == "CumSum" or node.op.startswith("Reduce"):
@@ -189,12 +196,12 @@ def _axes_of(node: gs.Node) -> list[int] | None:
 
 
 def _is_another_size(tensor: gs.Tensor) -> bool:
-    """Whether a tensor is the size of an axis other than that of the rows, or made of one."""
-    maker = walk.producer(tensor)
-    if maker and maker.op == "Gather" and walk.producer(maker.inputs[0], "Shape"):
-        return (walk.scalar(maker.inputs[1]) or 0) > 0
-    if maker and maker.op in ELEMENTWISE:
-        return all(map(_is_another_size, maker.inputs))
+    """Return whether a tensor depends only on constants and the sizes of axes after the first."""
+    producer = walk.producer(tensor)
+    if producer and producer.op == "Gather" and walk.producer(producer.inputs[0], "Shape"):
+        return (walk.scalar(producer.inputs[1]) or 0) > 0
+    if producer and producer.op in ELEMENTWISE:
+        return all(map(_is_another_size, producer.inputs))
     return isinstance(tensor, gs.Constant)
 
 
@@ -205,8 +212,8 @@ def _nonzero_of(indices: gs.Tensor, among: list[gs.Node] | None = None) -> gs.No
 
 
 def _source_of(mask: gs.Tensor) -> gs.Tensor:
-    maker = walk.producer(mask, "Expand", "Identity")
-    return _source_of(maker.inputs[0]) if maker else mask
+    producer = walk.producer(mask, "Expand", "Identity")
+    return _source_of(producer.inputs[0]) if producer else mask
 
 
 def _nonzeros_of(mask: gs.Tensor) -> Iterator[gs.Node]:
@@ -217,19 +224,19 @@ def _nonzeros_of(mask: gs.Tensor) -> Iterator[gs.Node]:
             yield from _nonzeros_of(user.outputs[0])
 
 
-def _without_head_slice(values: gs.Tensor) -> gs.Tensor:
-    """TorchScript's exporter cuts the values to the number of selected positions."""
+def _without_trim(values: gs.Tensor) -> gs.Tensor:
+    """Skip the Slice with which TorchScript's exporter trims values to the selected count."""
     cut = walk.producer(values, "Slice")
     if cut is None or walk.scalar(cut.inputs[1]) != 0 or walk.scalar(walk.optional(cut, 3)) != 0:
         return values
     end = cut.inputs[2]
-    while maker := walk.producer(end, "Gather", "Reshape", "Unsqueeze", "Shape"):
-        end = maker.inputs[0]
+    while producer := walk.producer(end, "Gather", "Reshape", "Unsqueeze", "Shape"):
+        end = producer.inputs[0]
     return cut.inputs[0] if _nonzero_of(end) else values
 
 
 def _is_one_row(tensor: gs.Tensor, rank: int) -> bool:
-    """Whether every axis before its last `rank` has the size 1."""
+    """Return whether every axis before the last `rank` axes has size 1."""
     shape = tensor.shape
     return shape is not None and all(size == 1 for size in shape[: max(len(shape) - rank, 0)])
 
@@ -239,5 +246,5 @@ def _depends_on_a_selection(tensor: gs.Tensor) -> bool:
 
 
 def patch(graph: gs.Graph, context: Context) -> None:
-    rewriting(rows_keep_their_count)(graph, context)
+    rewriting(redundant_expand_of_selected_rows)(graph, context)
     rewriting(masked_fill_from_a_list, selection_of_every_position)(graph, context)

@@ -1,7 +1,7 @@
-"""Rewrites the forms in `targets/table.py` that no other pass covers.
+"""Rewrites the unsupported op variants in `targets/table.py` that no other pass covers.
 
-This runs before the precision is chosen, so that ranges are measured on the new tensors. A form
-that only lowering would bring about is therefore rewritten ahead of time, in any dtype.
+This pass runs before the precision is lowered, so that calibration sees the new tensors. A variant
+that would be a problem only after lowering is therefore rewritten in advance, whatever its dtype.
 """
 
 from __future__ import annotations
@@ -21,15 +21,18 @@ from trtbuild.passes.framework import (
     Replacement,
     Rewrite,
     Rule,
-    fixed,
+    require_constant,
     rewriting,
     rule,
 )
 from trtbuild.targets.table import FORMS, HALF
 
 
-def mends(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
-    """A rule for the nodes under these rows. With `ahead`, it sees every node of their ops."""
+def fixes(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
+    """Like `@rule`, for nodes that match the named rows of `FORMS` on the current target.
+
+    With `ahead`, the rule gets every node of those op types, since lowering may make it match.
+    """
     ops = {op: name for name in names for op in FORMS[name].ops.split()}
 
     def guarded(rewrite: Rewrite) -> Rule:
@@ -49,23 +52,23 @@ def mends(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
 
 @rule(*{op for row in FORMS.values() if row.in_fp32 for op in row.ops.split()})
 def computed_in_fp32(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """This is for a source that is in 16 bits already. Lowering leaves such nodes in fp32."""
+    """Run a node in fp32 if the source model has it in 16 bits and the target cannot do that."""
     if not any(row.in_fp32 for row in target_limits.faults(node, context.target)):
         return None
     wide = (op.cast(t, np.float32) if walk.is_dtype(t, *HALF) else t for t in node.inputs)
     return [
         op.cast(new, walk.dtype_of(old)) if walk.is_dtype(old, *HALF) else new
-        for old, new in zip(node.outputs, op.again(node, *wide), strict=True)
+        for old, new in zip(node.outputs, op.clone(node, *wide), strict=True)
     ]
 
 
-@mends("empty_last_input")
+@fixes("empty_last_input")
 def empty_input_dropped(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    return op.again(node, *node.inputs[:-1])
+    return op.clone(node, *node.inputs[:-1])
 
 
-@mends("half_without_state", "half_lstm_without_state", ahead=True)
-def initial_state_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
+@fixes("half_without_state", "half_lstm_without_state", ahead=True)
+def explicit_initial_state(node: gs.Node, op: Formula, context: Context) -> Replacement:
     states = (5, 6) if node.op == "LSTM" else (5,)
     if node.attrs.get("layout") or all(walk.optional(node, i) is not None for i in states):
         return None
@@ -73,12 +76,12 @@ def initial_state_spelt_out(node: gs.Node, op: Formula, context: Context) -> Rep
     shape = op.shape(op.size(recurrence, 0), op.size(steps, 1), op.size(recurrence, 2))
     inputs = [walk.optional(node, index) for index in range(max(len(node.inputs), states[-1] + 1))]
     zeros = op.Expand(op.like(steps, 0), shape)
-    return op.again(
+    return op.clone(
         node, *(zeros if t is None and i in states else t for i, t in enumerate(inputs))
     )
 
 
-@mends("half_scaled_gemm", ahead=True)
+@fixes("half_scaled_gemm", ahead=True)
 def factors_outside_gemm(node: gs.Node, op: Formula, context: Context) -> Replacement:
     alpha, beta = (node.attrs.get(name, 1) for name in ("alpha", "beta"))
     bias = walk.optional(node, 2)
@@ -86,48 +89,51 @@ def factors_outside_gemm(node: gs.Node, op: Formula, context: Context) -> Replac
         return None
     biases = [] if bias is None else [bias if beta == 1 else op.Mul(bias, beta)]
     if alpha == 1:
-        return op.again(node, *node.inputs[:2], *biases, beta=None)
-    (product,) = op.again(node, *node.inputs[:2], alpha=None, beta=None)
+        return op.clone(node, *node.inputs[:2], *biases, beta=None)
+    (product,) = op.clone(node, *node.inputs[:2], alpha=None, beta=None)
     return reduce(op.Add, biases, op.Mul(product, alpha))
 
 
-@mends("named_scatter_mode")
+@fixes("named_scatter_mode")
 def default_reduction_left_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    return op.again(node, reduction=None)
+    return op.clone(node, reduction=None)
 
 
-@mends("linear_sampling", ahead=True)
+@fixes("linear_sampling", ahead=True)
 def default_mode_left_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """A later move to opset 20 would rename `bilinear` to `linear`."""
-    return op.again(node, mode=None) if "linear" in node.attrs.get("mode", "") else None
+    """Omit the default mode, since opset 20 would rename `bilinear` to the misread `linear`."""
+    return op.clone(node, mode=None) if "linear" in node.attrs.get("mode", "") else None
 
 
-@mends("unnamed_kernel_shape", ahead=True)
-def kernel_shape_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Quantizing turns constant weights into computed ones."""
+@fixes("unnamed_kernel_shape", ahead=True)
+def explicit_kernel_shape(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Add `kernel_shape`, which old parsers need once quantization makes the weights computed."""
     if "kernel_shape" in node.attrs:
         return None
     if not walk.is_static(kernel := context.shape(node.inputs[1])[2:]):
-        raise Decline("the size of its kernel is dynamic")
-    return op.again(node, kernel_shape=kernel)
+        raise Decline("the kernel size is dynamic")
+    return op.clone(node, kernel_shape=kernel)
 
 
-@mends("log_sum_exp")
+@fixes("log_sum_exp")
 def log_sum_exp_below_its_maximum(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor, *given = node.inputs
-    axes = node.attrs.get("axes") or [a for t in given if t.name for a in fixed(t, "list of axes")]
+    axes = node.attrs.get("axes") or [
+        a for t in given if t.name for a in require_constant(t, "list of axes")
+    ]
     if not axes and node.attrs.get("noop_with_empty_axes"):
         return op.Identity(tensor)
     axes = axes or list(range(context.rank(tensor)))
     if not axes:
         return op.Identity(tensor)
     peak = op.ReduceMax(tensor, axes=axes)
-    peak = op.Where(op.Less(op.Abs(peak), np.inf), peak, 0.0)  # inf - inf would be NaN
+    # This avoids inf - inf, which is NaN.
+    peak = op.Where(op.Less(op.Abs(peak), np.inf), peak, 0.0)
     result = op.Add(_log_of_sum(op, op.Sub(tensor, peak), axes), peak)
     return result if node.attrs.get("keepdims", 1) else op.Squeeze(result, axes=axes)
 
 
-@mends("log_softmax")
+@fixes("log_softmax")
 def log_softmax_as_a_difference(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor, axes = node.inputs[0], [node.attrs.get("axis", -1)]
     shifted = op.Sub(tensor, op.ReduceMax(tensor, axes=axes))
@@ -135,22 +141,22 @@ def log_softmax_as_a_difference(node: gs.Node, op: Formula, context: Context) ->
 
 
 def _log_of_sum(op: Formula, exponents: gs.Tensor, axes: list[int]) -> gs.Tensor:
-    """The sum is in fp32 even for a 16-bit source, whose range it may pass."""
+    """Return log(sum(exp(x))), summed in fp32 because a 16-bit sum may overflow."""
     total = op.ReduceSum(op.Exp(op.cast(exponents, np.float32)), axes=axes)
     return op.cast(op.Log(total), walk.dtype_of(exponents) or np.float32)
 
 
-@mends("mixed_power")
+@fixes("mixed_power")
 def power_in_one_dtype(node: gs.Node, op: Formula, context: Context) -> Replacement:
     power = op.Pow(*(op.cast(tensor, np.float32) for tensor in node.inputs))
     return op.cast(power, walk.dtype_of(node.inputs[0]))
 
 
-@mends("integer_power")
+@fixes("integer_power")
 def integer_power_by_squaring(node: gs.Node, op: Formula, context: Context) -> Replacement:
     base, exponent = node.inputs[0], walk.scalar(node.inputs[1])
     if exponent is None or exponent < 0 or exponent % 1:
-        raise Decline("its exponent is not one constant whole number of 0 or more")
+        raise Decline("the exponent is not one constant, non-negative integer")
     result = op.like(base, np.ones(node.inputs[1].shape))
     for digit in f"{int(exponent):b}":
         result = op.Mul(result, result)
@@ -158,12 +164,12 @@ def integer_power_by_squaring(node: gs.Node, op: Formula, context: Context) -> R
     return result if exponent else op.Expand(result, op.Shape(base))
 
 
-@mends("negative_pads")
+@fixes("negative_pads")
 def negative_pads_as_a_slice(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor, pads, *others = node.inputs
-    before, after = np.reshape(fixed(pads, "list of pads"), (2, -1))
+    before, after = np.reshape(require_constant(pads, "list of pads"), (2, -1))
     given = walk.optional(node, 3)
-    axes = list(range(len(before))) if given is None else fixed(given, "list of axes")
+    axes = list(range(len(before))) if given is None else require_constant(given, "list of axes")
     starts, ends = np.maximum(-before, 0), np.where(after < 0, after, END)
     grown = op.like(pads, np.maximum([*before, *after], 0))
 
@@ -172,31 +178,31 @@ def negative_pads_as_a_slice(node: gs.Node, op: Formula, context: Context) -> Re
 
     if not grown.values.any():
         return cropped(tensor)
-    if node.attrs.get("mode", "constant") == "constant":  # the crop may reach into the padding
-        return cropped(*op.again(node, tensor, grown, *others))
-    return op.again(node, cropped(tensor), grown, *others)
+    if node.attrs.get("mode", "constant") == "constant":  # Pad first: the crop may include padding.
+        return cropped(*op.clone(node, tensor, grown, *others))
+    return op.clone(node, cropped(tensor), grown, *others)
 
 
-@mends("slice_without_axes")
-def sliced_axes_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
+@fixes("slice_without_axes")
+def explicit_sliced_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
     starts, steps = node.inputs[1], walk.optional(node, 4)
     if not walk.is_static(shape := context.shape(starts)):
-        raise Decline("its number of axes is dynamic")
+        raise Decline("the number of sliced axes is dynamic")
     axes, ones = op.like(starts, range(shape[0])), op.like(starts, np.ones(shape))
-    return op.again(node, *node.inputs[:3], axes, ones if steps is None else steps)
+    return op.clone(node, *node.inputs[:3], axes, ones if steps is None else steps)
 
 
-@mends("unnamed_channel_axis")
-def channel_axis_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    return op.again(node, axis=1)
+@fixes("unnamed_channel_axis")
+def explicit_channel_axis(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return op.clone(node, axis=1)
 
 
-@mends("unnamed_sampling_ratio")
-def sampling_ratio_spelt_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    return op.again(node, sampling_ratio=0)
+@fixes("unnamed_sampling_ratio")
+def explicit_sampling_ratio(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    return op.clone(node, sampling_ratio=0)
 
 
-@mends("odd_global_norm")
+@fixes("odd_global_norm")
 def global_norm_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
     tensor, power = op.cast(node.inputs[0], np.float32), node.attrs["p"]
     axes = list(range(2, context.rank(node.inputs[0])))
@@ -204,44 +210,44 @@ def global_norm_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Replac
     return op.cast(op.Pow(total, 1 / power), walk.dtype_of(node.inputs[0]))
 
 
-@mends("capital_labels")
+@fixes("capital_labels")
 def labels_in_lower_case(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """An implicit output is sorted by label, so the new labels keep the order of the old."""
+    """Make Einsum labels lower case, keeping their order, which an implicit output depends on."""
     labels = sorted(set(filter(str.isalpha, equation := node.attrs["equation"])))
     if len(labels) > len(string.ascii_lowercase):
-        raise Decline("it has more labels than there are letters")
+        raise Decline("the Einsum has more than 26 distinct labels")
     renamed = dict(zip(labels, string.ascii_lowercase, strict=False))
-    return op.again(node, equation="".join(renamed.get(each, each) for each in equation))
+    return op.clone(node, equation="".join(renamed.get(each, each) for each in equation))
 
 
-@mends("dynamic_identity_matrix")
+@fixes("dynamic_identity_matrix")
 def identity_matrix_from_ranges(node: gs.Node, op: Formula, context: Context) -> Replacement:
     rows, columns = (op.arange(op.size(node.inputs[0], axis)) for axis in (0, 1))
     diagonal = op.Equal(op.Unsqueeze(op.Add(rows, node.attrs.get("k", 0)), [1]), columns)
     return op.cast(diagonal, walk.dtype_of(node.outputs[0]))
 
 
-@mends("extremes_of_a_vector")
+@fixes("extremes_of_a_vector")
 def vector_as_one_row(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    return op.Squeeze(op.again(node, op.Unsqueeze(node.inputs[0], [0]), axis=1)[0], [0])
+    return op.Squeeze(op.clone(node, op.Unsqueeze(node.inputs[0], [0]), axis=1)[0], [0])
 
 
 patch = rewriting(
     vector_as_one_row,
     empty_input_dropped,
-    initial_state_spelt_out,
+    explicit_initial_state,
     factors_outside_gemm,
     default_reduction_left_out,
     default_mode_left_out,
-    kernel_shape_spelt_out,
+    explicit_kernel_shape,
     log_sum_exp_below_its_maximum,
     log_softmax_as_a_difference,
     power_in_one_dtype,
     integer_power_by_squaring,
     negative_pads_as_a_slice,
-    sliced_axes_spelt_out,
-    channel_axis_spelt_out,
-    sampling_ratio_spelt_out,
+    explicit_sliced_axes,
+    explicit_channel_axis,
+    explicit_sampling_ratio,
     global_norm_as_a_sum,
     labels_in_lower_case,
     identity_matrix_from_ranges,

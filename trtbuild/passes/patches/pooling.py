@@ -1,4 +1,4 @@
-"""Pools with dilations, indices or `ceil_mode`; LpPool; MaxUnpool."""
+"""Rewrites LpPool, MaxUnpool, and pooling with dilations, an indices output or `ceil_mode`."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import END, Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
-_MOST_TAPS = 512
+_MAX_TAPS = 512
 
 
 @dataclass(frozen=True)
 class _PooledAxis:
-    """How the window moves along one spatial axis."""
+    """The kernel size, stride, dilation and padding of a pooling window along one spatial axis."""
 
     index: int
     kernel: int
@@ -29,7 +29,7 @@ class _PooledAxis:
     before: Any
     after: Any
     overhang: int
-    """How far past the padding `ceil_mode` lets a window reach."""
+    """How far beyond the padding a window may extend because of `ceil_mode`."""
 
     @property
     def span(self) -> int:
@@ -48,9 +48,10 @@ def _axes(node: gs.Node, op: Formula) -> list[_PooledAxis]:
             last = op.Mod(op.Sub(op.size(node.inputs[0], 2 + i), 1), stride)
             total = op.Max(op.Sub(span - 1, last), 0)
             half = op.Div(total, 2)
-            before, after = (half, op.Sub(total, half))[:: 1 if mode == "SAME_UPPER" else -1]
+            rest = op.Sub(total, half)
+            before, after = (half, rest) if mode == "SAME_UPPER" else (rest, half)
         elif mode == "NOTSET" and node.attrs.get("ceil_mode"):
-            # A window may hang over the end, as long as it starts before the padding.
+            # A window may extend past the end, as long as it starts before the padding.
             overhang = max(0, min(stride - 1, span - 1 - after))
         axes.append(_PooledAxis(2 + i, kernel[i], stride, dilation, before, after, overhang))
     return axes
@@ -66,9 +67,9 @@ def _padded(op: Formula, tensor: gs.Tensor, axes: list[_PooledAxis], fill: Any) 
 
 
 def _taps(op: Formula, padded: gs.Tensor, axes: list[_PooledAxis]) -> list[gs.Tensor]:
-    """For each place in the window, what all windows hold there."""
-    if math.prod(axis.kernel for axis in axes) > _MOST_TAPS:
-        raise Decline(f"its window holds more than {_MOST_TAPS} elements")
+    """Return one strided slice per kernel position, holding that element of every window."""
+    if math.prod(axis.kernel for axis in axes) > _MAX_TAPS:
+        raise Decline(f"the pooling window has more than {_MAX_TAPS} elements")
     places, strides = [axis.index for axis in axes], [axis.stride for axis in axes]
     taps = []
     for starts in itertools.product(*(range(0, axis.span, axis.dilation) for axis in axes)):
@@ -80,7 +81,7 @@ def _taps(op: Formula, padded: gs.Tensor, axes: list[_PooledAxis]) -> list[gs.Te
 def _over_windows(
     op: Formula, combine: str, padded: gs.Tensor, axes: list[_PooledAxis]
 ) -> gs.Tensor:
-    """A sum or maximum over a box can be taken one axis at a time."""
+    """Sum or maximize over each window, one axis at a time, since both are separable."""
     for axis in axes:
         padded = reduce(getattr(op, combine), _taps(op, padded, [axis]))
     return padded
@@ -104,7 +105,7 @@ def max_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Replac
     columns = zip(axes, zip(*places, strict=True), strict=True)
     offsets = reduce(op.Add, (op.Mul(np.array(p), steps[a.index]) for a, p in columns))
     best, winner = first, op.constant(0, np.int32)
-    for number, tap in enumerate(others, start=1):  # the first of equal values wins
+    for number, tap in enumerate(others, start=1):  # On a tie, the first element wins.
         winner = op.Where(op.Greater(tap, best), np.int32(number), winner)
         best = op.Max(best, tap)
     corners = [op.positions(best, 0), op.positions(best, 1)]
@@ -120,11 +121,11 @@ def average_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Re
         return None
     tensor, axes = node.inputs[0], _axes(node, op)
     if not _is_dilated(node) and not any(axis.overhang for axis in axes):
-        return op.again(node, ceil_mode=0)
+        return op.clone(node, ceil_mode=0)
     context.rank(tensor)
     counted = op.Expand(op.like(tensor, 1), op.shape(1, 1, *op.sizes(tensor)[2:]))
     counted = op.pad(counted, {a.index: (a.before, a.after) for a in axes}, int(bool(counts_pads)))
-    # torch leaves the overhang out. It has no dilations, and there ONNX's own cases count it.
+    # torch does not count the overhang. For dilated pools, which torch lacks, ONNX's tests do.
     counts_overhang = int(bool(counts_pads and _is_dilated(node)))
     counted = op.pad(counted, {a.index: (0, a.overhang) for a in axes}, counts_overhang)
     sums = _over_windows(op, "Add", _padded(op, tensor, axes, 0), axes)
@@ -133,14 +134,14 @@ def average_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Re
 
 @rule("AveragePool", "MaxPool")
 def ceil_mode_as_padding(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """TensorRT keeps a last window that starts in the padding, and ONNX drops it."""
+    """Replace `ceil_mode` by padding, since TensorRT keeps a last window that ONNX drops."""
     if not node.attrs.get("ceil_mode") or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
     axes = _axes(node, op)
     if all(axis.overhang == axis.stride - 1 for axis in axes):
         return None
     pads = [*(axis.before for axis in axes), *(axis.after + axis.overhang for axis in axes)]
-    return op.again(node, ceil_mode=0, pads=pads)
+    return op.clone(node, ceil_mode=0, pads=pads)
 
 
 @rule("LpPool")

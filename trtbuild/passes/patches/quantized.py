@@ -1,6 +1,6 @@
-"""Quantized ops in the one form that TensorRT has: symmetric Q/DQ around float ops.
+"""Rewrites quantized ops into the only form that TensorRT has: symmetric Q/DQ around float ops.
 
-What has no such form is computed in floats, rounding included, so the results stay the same.
+Anything else is computed in floats, including the rounding, so the results stay the same.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _CONTRIB = {
     "QLinearLeakyRelu": 1,
     "QLinearSigmoid": 1,
 }
-"""onnxruntime's own ops, each with its number of quantized inputs."""
+"""The number of quantized inputs of each of onnxruntime's quantized contrib ops."""
 
 
 @rule("DynamicQuantizeLinear")
@@ -53,14 +53,14 @@ def integer_matmul_in_floats(node: gs.Node, op: Formula, context: Context) -> Re
 
     if _ends_as_a_float(node.outputs[0]):
         return times_right(left)
-    # float32 sums exactly only up to 2^24, so a deep sum takes a few bits of `left` at a time.
+    # float32 is exact only up to 2^24, so a long sum processes `left` a few bits at a time.
     if node.op == "ConvInteger":
         depth = math.prod(context.largest(node.inputs[1])[1:])
     else:
         depth = context.largest(node.inputs[0])[-1]
     bits = (_EXACT_IN_FLOAT32 // (_LARGEST_LEVEL * max(depth, 1))).bit_length() - 1
     if bits < 1:
-        raise Decline(f"float32 cannot sum its {depth:,} terms exactly")
+        raise Decline(f"float32 cannot sum the {depth:,} terms of this integer matmul exactly")
     parts = []
     for shift in range(0, 8 - bits, bits):
         rest = op.Floor(op.Mul(left, 0.5**bits))
@@ -71,7 +71,7 @@ def integer_matmul_in_floats(node: gs.Node, op: Formula, context: Context) -> Re
 
 
 def _ends_as_a_float(tensor: gs.Tensor) -> bool:
-    """Whether the source itself rounds this integer to a float, as dynamic quantization does."""
+    """Return whether the model converts this integer to a float, as dynamic quantization does."""
     return bool(tensor.outputs) and all(
         walk.is_float(user.outputs[0]) or (user.op == "Add" and _ends_as_a_float(user.outputs[0]))
         for user in tensor.outputs
@@ -79,7 +79,7 @@ def _ends_as_a_float(tensor: gs.Tensor) -> bool:
 
 
 @rule("QLinearConv", "QLinearMatMul")
-def quantized_product_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def quantized_matmul_or_conv_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
     inputs, axes = node.inputs, _channel_axes(node)
     operands = [_dequantized(op, inputs[3 * i : 3 * i + 3], axis) for i, axis in enumerate(axes)]
     if (bias := walk.optional(node, 8)) is not None:
@@ -91,7 +91,7 @@ def quantized_product_as_qdq(node: gs.Node, op: Formula, context: Context) -> Re
 @rule(*(f"com.microsoft.{name}" for name in _CONTRIB))
 def quantized_op_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if node.attrs.get("channels_last"):
-        raise Decline("its channels come last")
+        raise Decline("the quantized op uses the channels-last layout")
     inputs, count = node.inputs, _CONTRIB[node.op]
     operands = [op.DequantizeLinear(*inputs[3 * i : 3 * i + 3]) for i in range(count)]
     attrs = node.attrs | {"channels_last": None}
@@ -101,20 +101,20 @@ def quantized_op_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replace
 
 
 def _channel_axes(node: gs.Node) -> tuple[int, int]:
-    """The axis of each operand that may have a scale and a zero point of its own."""
+    """Return the per-channel quantization axis of each of the two operands."""
     return (1, 0) if "Conv" in node.op else (-2, -1)
 
 
 def _dequantized(op: Formula, operand: list[gs.Tensor], axis: int) -> gs.Tensor:
     levels, scale, zero = operand
     scale = op.cast(scale, np.float32)
-    if len(scale.shape or ()) > 1:  # it broadcasts as it is
+    if len(scale.shape or ()) > 1:  # A scale with several axes already broadcasts.
         return op.Mul(_levels(op, levels, zero, axis), scale)
     return op.DequantizeLinear(levels, scale, zero, axis=axis)
 
 
 def _levels(op: Formula, tensor: gs.Tensor, zero: gs.Tensor | None, axis: int) -> gs.Tensor:
-    """The integers as floats, less their zero point."""
+    """Return the quantized integers as floats, minus their zero point."""
     levels = op.cast(tensor, np.float32)
     if zero is None:
         return levels
@@ -124,7 +124,7 @@ def _levels(op: Formula, tensor: gs.Tensor, zero: gs.Tensor | None, axis: int) -
 def _spread(
     op: Formula, values: gs.Tensor, tensor: gs.Tensor, axis: int, block: int = 0
 ) -> gs.Tensor:
-    """A scale or a zero point, ready to broadcast over a tensor."""
+    """Reshape a scale or a zero point so that it broadcasts against `tensor`."""
     if block:
         return op.Gather(values, op.Div(op.arange(op.size(tensor, axis)), block), axis=axis)
     if list(values.shape or ()) == [1]:
@@ -132,25 +132,25 @@ def _spread(
     if len(values.shape or ()) != 1:
         return values
     if tensor.shape is None:
-        raise Decline("the rank of its input is unknown")
+        raise Decline("the rank of the quantized tensor is unknown")
     return op.along(values, axis, len(tensor.shape))
 
 
 @rule("DequantizeLinear")
 def centred_uint8_as_int8(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """uint8 around 128 is int8 around 0, and keeps its int8 kernels."""
+    """Convert uint8 with zero point 128 to int8 with zero point 0, which has int8 kernels."""
     levels, scale = node.inputs[:2]
     if not _is_centred(node):
         return None
     zero = np.zeros(node.inputs[2].shape, np.int8)
     if isinstance(levels, gs.Constant):
-        return op.again(node, (levels.values ^ 128).view(np.int8), scale, zero)
-    maker = walk.producer(levels, "QuantizeLinear")
-    if maker is None or not _is_centred(maker):
+        return op.clone(node, (levels.values ^ 128).view(np.int8), scale, zero)
+    producer = walk.producer(levels, "QuantizeLinear")
+    if producer is None or not _is_centred(producer):
         return None
-    signed_zero = np.zeros(maker.inputs[2].shape, np.int8)
-    (signed,) = op.again(maker, *maker.inputs[:2], signed_zero, output_dtype=None)
-    return op.again(node, signed, scale, zero)
+    signed_zero = np.zeros(producer.inputs[2].shape, np.int8)
+    (signed,) = op.clone(producer, *producer.inputs[:2], signed_zero, output_dtype=None)
+    return op.clone(node, signed, scale, zero)
 
 
 def _is_centred(node: gs.Node) -> bool:
@@ -190,7 +190,7 @@ def dequantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Re
 
 
 def _is_native(node: gs.Node, dtype: Any, context: Context) -> bool:
-    if "float" in dtype.name:  # fp8 and fp4 have no zero point, and no other form
+    if "float" in dtype.name:  # fp8 and fp4 have no zero point, and cannot be rewritten.
         return True
     zero = walk.optional(node, 2)
     if zero is not None and (not isinstance(zero, gs.Constant) or zero.values.any()):
@@ -210,7 +210,7 @@ def _is_native(node: gs.Node, dtype: Any, context: Context) -> bool:
 
 @rule("Cast")
 def round_trip_through_integers(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Whole numbers that were clipped to an integer dtype come back from it as they went in."""
+    """Remove a cast to an integer dtype and back, if the values are whole and already in range."""
     inner = walk.producer(node.inputs[0], "Cast")
     clip = inner and walk.producer(inner.inputs[0], "Clip")
     dtype = walk.dtype_of(node.inputs[0])
@@ -225,15 +225,17 @@ def round_trip_through_integers(node: gs.Node, op: Formula, context: Context) ->
 def _is_whole(tensor: gs.Tensor) -> bool:
     if (values := walk.constant(tensor)) is not None:
         return bool((values % 1 == 0).all())
-    maker = walk.producer(tensor, "Add", "Clip")
-    return all(map(_is_whole, maker.inputs)) if maker else bool(walk.producer(tensor, "Round"))
+    producer = walk.producer(tensor, "Add", "Clip")
+    return (
+        all(map(_is_whole, producer.inputs)) if producer else bool(walk.producer(tensor, "Round"))
+    )
 
 
 def patch(graph: gs.Graph, context: Context) -> None:
     rewriting(
         dynamic_quantization_in_floats,
         integer_matmul_in_floats,
-        quantized_product_as_qdq,
+        quantized_matmul_or_conv_as_qdq,
         quantized_op_as_qdq,
         centred_uint8_as_int8,
     )(graph, context)

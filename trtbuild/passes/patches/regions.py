@@ -1,4 +1,4 @@
-"""RoiAlign and DeformConv, which TensorRT has only as plugins, as gathers and products."""
+"""Rewrites RoiAlign and DeformConv as gathers and matmuls, for targets without their plugins."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from trtbuild.passes.framework import (
 )
 from trtbuild.records.graph import Origin
 
-_NEARBY_SAMPLES = 6  # adaptive samples lie over half a pixel apart, so no more reach one pixel
+# Adaptive samples are over half a pixel apart, so at most this many contribute to one pixel.
+_NEARBY_SAMPLES = 6
 
 
 @rule("RoiAlign")
@@ -28,7 +29,9 @@ def roi_align_by_sampling(node: gs.Node, op: Formula, context: Context) -> Repla
     if context.target.has("region_plugins"):
         return None
     if node.attrs.get("mode", "avg") != "avg":
-        raise Decline("it takes the maximum of its samples, which frameworks define differently")
+        raise Decline(
+            "the RoiAlign takes the maximum of its samples, which frameworks define differently"
+        )
     features, boxes, _ = node.inputs
     bins = [node.attrs.get(f"output_{side}", 1) for side in ("height", "width")]
     count, (images, channels, height, width) = context.largest(boxes)[0], context.largest(features)
@@ -37,7 +40,7 @@ def roi_align_by_sampling(node: gs.Node, op: Formula, context: Context) -> Repla
         require_affordable(count * channels * bins[0] * bins[1] * ratio**2)
         return _pooled_samples(node, op, context, bins, ratio)
     require_affordable(count * bins[0] * max(channels * width, images * height * _NEARBY_SAMPLES))
-    return _pooled_by_products(node, op, context, bins)
+    return _pooled_by_matmuls(node, op, context, bins)
 
 
 def _pooled_samples(
@@ -62,8 +65,8 @@ def _pooled_samples(
     return op.moveaxis(op.ReduceMean(samples, axes=[2, 4], keepdims=0), 3, 1)
 
 
-def _pooled_by_products(node: gs.Node, op: Formula, context: Context, bins: list[int]) -> gs.Tensor:
-    """Each box has its own number of samples, so weights are summed by row and by column."""
+def _pooled_by_matmuls(node: gs.Node, op: Formula, context: Context, bins: list[int]) -> gs.Tensor:
+    """Compute RoiAlign with adaptive sampling as two matmuls, by row weights and column weights."""
     features, _, images = node.inputs
     count, channels, height, width = op.sizes(features)
     with _coordinates(node, op, context):
@@ -71,8 +74,10 @@ def _pooled_by_products(node: gs.Node, op: Formula, context: Context, bins: list
             _pixel_weights(op, *span, bins[axis], features, axis)
             for axis, span in enumerate(_spans(node, op))
         )
-        is_own = op.Equal(op.reshape(images, -1, 1, 1, 1), op.Unsqueeze(op.arange(count), [1]))
-        rows = op.Mul(op.Unsqueeze(rows, [2]), op.cast(is_own, np.float32))
+        is_its_image = op.Equal(
+            op.reshape(images, -1, 1, 1, 1), op.Unsqueeze(op.arange(count), [1])
+        )
+        rows = op.Mul(op.Unsqueeze(rows, [2]), op.cast(is_its_image, np.float32))
     stacked = op.reshape(
         op.moveaxis(features, 1, 2), op.Mul(count, height), op.Mul(channels, width)
     )
@@ -87,7 +92,7 @@ def _pooled_by_products(node: gs.Node, op: Formula, context: Context, bins: list
 def _pixel_weights(
     op: Formula, start: gs.Tensor, length: gs.Tensor, bins: int, features: gs.Tensor, axis: int
 ) -> gs.Tensor:
-    """As [box, bin, pixel]."""
+    """Return each pixel's weight in each output bin along one axis, as [box, bin, pixel]."""
     size, step = _side(op, features, axis), op.reshape(op.Div(length, float(bins)), -1, 1, 1, 1)
     samples = op.Ceil(step)
     starts = op.Add(
@@ -116,7 +121,7 @@ def _is_near(op: Formula, at: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
 
 
 def _spans(node: gs.Node, op: Formula) -> list[tuple[gs.Tensor, gs.Tensor]]:
-    """For y and for x, each box's start and length as a column."""
+    """Return the (start, length) of the boxes along y and along x, each as a column."""
     is_centred = node.attrs.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
     boxes = op.Mul(op.cast(node.inputs[1], np.float32), node.attrs.get("spatial_scale", 1.0))
     spans = []
@@ -133,7 +138,7 @@ def deformable_convolution_by_sampling(node: gs.Node, op: Formula, context: Cont
         return None
     features, weight, offsets = node.inputs[:3]
     if context.rank(features) != 4 or not walk.is_static(weight.shape):
-        raise Decline("it is not 2-D, or its kernel's size is not fixed")
+        raise Decline("the DeformConv is not 2-D, or its kernel size is dynamic")
     groups, kernel = node.attrs.get("offset_group", 1), weight.shape[2:]
     count, channels = kernel[0] * kernel[1], weight.shape[1] * node.attrs.get("group", 1)
     images, _, height, width = context.largest(offsets)
@@ -167,6 +172,7 @@ def deformable_convolution_by_sampling(node: gs.Node, op: Formula, context: Cont
 
 
 def _coordinates(node: gs.Node, op: Formula, context: Context) -> AbstractContextManager[None]:
+    """Mark the nodes added in this block as pixel coordinates, which must stay in fp32."""
     origin = context.origins.get(node.name, Origin()).model_copy(update={"needs_fp32": True})
     return origins.given(op.graph, context.origins, origin)
 
@@ -176,7 +182,7 @@ def _side(op: Formula, features: gs.Tensor, axis: int) -> gs.Tensor:
 
 
 def _taps(op: Formula, at: gs.Tensor, size: gs.Tensor) -> list[list[gs.Tensor]]:
-    """The index and the weight of the pixel on each side. One past the edge weighs nothing."""
+    """Return the (index, weight) of both neighbouring pixels. The weight is 0 off the image."""
     below, taps = op.Floor(at), []
     for pixel in (below, op.Add(below, 1.0)):
         inside = op.clamp(pixel, 0.0, op.Sub(size, 1.0))
@@ -188,7 +194,7 @@ def _taps(op: Formula, at: gs.Tensor, size: gs.Tensor) -> list[list[gs.Tensor]]:
 def _corners(
     op: Formula, features: gs.Tensor, planes: gs.Tensor, taps: list[list[list[gs.Tensor]]]
 ) -> list[tuple[gs.Tensor, gs.Tensor]]:
-    """For each of a sample's four pixels, its row in a table of all planes, and its weight."""
+    """Return the (flat pixel index, bilinear weight) of the four pixels around each sample."""
     height, width = (op.cast(op.size(features, axis), np.int32) for axis in (2, 3))
     return [
         (op.Add(op.Mul(op.Add(op.Mul(planes, height), y), width), x), op.Mul(y_weight, x_weight))

@@ -1,4 +1,4 @@
-"""The forms of Resize that TensorRT lacks, as weighted sums of gathered rows, axis by axis."""
+"""Rewrites the Resize variants that TensorRT lacks as weighted gathers, one axis at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 _NATIVE_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
-_INNERMOST_AXES = {"nearest": 3, "linear": 3, "cubic": 2}  # that TensorRT can resize
+_INNERMOST_AXES = {"nearest": 3, "linear": 3, "cubic": 2}  # how many axes TensorRT can resize
 _RADIUS = {"linear": 1.0, "cubic": 2.0}
 
 
@@ -23,7 +23,7 @@ class ResizedAxis:
     index: int
     before: gs.Tensor
     after: gs.Tensor
-    """The sizes, as int64."""
+    """The size of the axis after resizing. Like `before`, it is an int64 vector of length 1."""
     scale: gs.Tensor
     region: tuple[gs.Tensor, gs.Tensor] | None
 
@@ -35,7 +35,7 @@ def resize_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replace
     source = node.inputs[0]
     tensor, outside = op.cast(source, np.float32), []
     for axis in resized_axes(node, op, context):
-        places, rank = source_places(node, op, axis), len(source.shape)
+        places, rank = source_coordinates(node, op, axis), len(source.shape)
         last = op.Sub(axis.before, 1)
         if node.attrs.get("mode", "nearest") == "nearest":
             nearest = op.cast(_rounded(node, op, places), np.int64)
@@ -67,7 +67,7 @@ def _is_native(node: gs.Node) -> bool:
 
 
 def _without_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Before opset 18, scales and sizes cover every axis."""
+    """Remove the `axes` attribute, which opsets before 18 lack, by listing every axis."""
     if "axes" not in node.attrs or context.target.newest_opset >= 18:
         return None
     source, sizes = node.inputs[0], walk.optional(node, 3)
@@ -76,11 +76,11 @@ def _without_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
     for place, axis in enumerate(node.attrs["axes"]):
         every[axis] = op.slice(given, 0, place, place + 1)
     skipped = [None] if sizes is None else [None, None]
-    return op.again(node, source, *skipped, op.shape(*every), axes=None)
+    return op.clone(node, source, *skipped, op.shape(*every), axes=None)
 
 
 def resized_axes(node: gs.Node, op: Formula, context: Context) -> Iterator[ResizedAxis]:
-    """The axes that may change."""
+    """Yield the axes that a Resize may change, with their sizes and scales."""
     source, sizes = node.inputs[0], walk.optional(node, 3)
     shape = context.shape(source)
     indices = [axis % len(shape) for axis in node.attrs.get("axes", range(len(shape)))]
@@ -124,8 +124,8 @@ def _scales_and_sizes(node: gs.Node, op: Formula, before: gs.Tensor) -> tuple[gs
     return scales, op.cast(op.Floor(op.Add(op.Mul(old, scales), 0.5)), np.int64)
 
 
-def source_places(node: gs.Node, op: Formula, axis: ResizedAxis) -> gs.Tensor:
-    """Where in the input each output element lies."""
+def source_coordinates(node: gs.Node, op: Formula, axis: ResizedAxis) -> gs.Tensor:
+    """Return the input coordinate that each output element samples along one axis."""
     mode = node.attrs.get("coordinate_transformation_mode", "half_pixel")
     old, new, places = (
         op.cast(t, np.float32) for t in (axis.before, axis.after, op.arange(axis.after))
@@ -163,12 +163,12 @@ def _rounded(node: gs.Node, op: Formula, places: gs.Tensor) -> gs.Tensor:
 def _filter(
     node: gs.Node, op: Formula, axis: ResizedAxis, places: gs.Tensor
 ) -> tuple[gs.Tensor, gs.Tensor]:
-    """The input rows that each output row is made of, and their weights."""
+    """Return the input indices that each output element interpolates, and their weights."""
     mode, radius = node.attrs["mode"], int(_RADIUS[node.attrs["mode"]])
     stretch, reach = op.constant([1], np.float32), op.shape(radius)
-    if node.attrs.get("antialias"):  # shrinking widens the filter
+    if node.attrs.get("antialias"):  # Antialiasing widens the filter when downscaling.
         stretch = op.Min(axis.scale, 1.0)
-        # A size is best kept to integers. This bound holds however `after` was rounded.
+        # Shape arithmetic should use integers. This bound holds however `after` was rounded.
         widest = op.Mul(
             axis.before, radius * 2 if "keep_aspect_ratio_policy" in node.attrs else radius
         )
@@ -187,7 +187,7 @@ def _filter(
 
 
 def cubic_weight(op: Formula, distance: gs.Tensor, a: float) -> gs.Tensor:
-    """Keys' kernel."""
+    """Return the bicubic interpolation weight (Keys' kernel) at a distance."""
     near = op.polynomial(distance, [a + 2, -(a + 3), 0, 1])
     far = op.polynomial(op.Min(distance, 2.0), [a, -5 * a, 8 * a, -4 * a])
     return op.Where(op.Less(distance, 1.0), near, far)

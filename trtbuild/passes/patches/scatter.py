@@ -1,4 +1,7 @@
-"""Scatters with a reduction, which compare every update with every slot; TensorScatter."""
+"""Rewrites TensorScatter, and scatters that have a reduction or more indices than slots.
+
+A scatter with a reduction becomes a comparison of every update's index with every slot.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import (
-    MOST_ELEMENTS,
+    MAX_ELEMENTS,
     Context,
     Decline,
     Replacement,
@@ -38,7 +41,7 @@ def scatter_elements_as_a_reduction(node: gs.Node, op: Formula, context: Context
             slots = op.resized(slots, other, op.size(data, other), -1)
             updates = op.resized(updates, other, op.size(data, other))
     cost = math.prod(largest) // max(largest[axis], 1) * pairs
-    row = _one_index_a_row(indices, axis, op) if cost > MOST_ELEMENTS else None
+    row = _one_index_a_row(indices, axis, op) if cost > MAX_ELEMENTS else None
     if row is None or math.prod(context.largest(indices)) * largest[axis] != cost:
         require_affordable(cost)
         return _reduced(op, data, slots, updates, axis, reduction)
@@ -48,19 +51,19 @@ def scatter_elements_as_a_reduction(node: gs.Node, op: Formula, context: Context
 
 
 @rule("ScatterElements")
-def room_for_every_index(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """TensorRT takes no more indices than slots along the axis, though they may repeat."""
+def scatter_axis_extended(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Extend the scattered axis, since TensorRT rejects more indices than that axis has slots."""
     (data, indices, updates), axis = node.inputs, node.attrs.get("axis", 0)
     if node.attrs.get("reduction", "none") != "none":
         return None
-    pairs = ((trace.shape(indices), trace.shape(data)) for trace in context.sizes.ends())
+    pairs = ((trace.shape(indices), trace.shape(data)) for trace in context.sizes.at_min_and_max())
     if not any(given and slots and given[axis] > slots[axis] for given, slots in pairs):
         return None
     axis %= context.rank(data)
     size = op.size(data, axis)
     places = op.arange(op.Max(op.size(data, axis), op.size(indices, axis)))
     longer = op.Gather(data, op.Min(places, op.Sub(size, 1)), axis=axis)
-    (written,) = op.again(node, longer, op.from_start(indices, size), updates)
+    (written,) = op.clone(node, longer, op.from_start(indices, size), updates)
     return op.slice(written, axis, 0, size)
 
 
@@ -70,7 +73,7 @@ def scatter_nd_as_a_reduction(node: gs.Node, op: Formula, context: Context) -> R
         return None
     data, indices, updates = node.inputs
     if not isinstance(depth := context.shape(indices)[-1], int):
-        raise Decline("the length of its index tuples is dynamic")
+        raise Decline("the length of the index tuples is dynamic")
     context.rank(data)
     largest, count = context.largest(data), math.prod(context.largest(indices)[:-1])
     sizes, items = op.sizes(data), op.product(op.sizes(indices)[:-1])
@@ -85,7 +88,7 @@ def scatter_nd_as_a_reduction(node: gs.Node, op: Formula, context: Context) -> R
 
 
 def _one_index_a_row(indices: gs.Tensor, axis: int, op: Formula) -> gs.Tensor | None:
-    """The vector that `index[:, None].expand(...)` repeats, as graph networks write it."""
+    """Return `index` if the indices are `index[:, None].expand(...)`, as GNNs write them."""
     expand = walk.producer(indices, "Expand")
     if expand is None or len(shape := list(expand.inputs[0].shape or ())) != len(indices.shape):
         return None
@@ -103,9 +106,9 @@ def _by_rows(
     pairs: int,
     cost: int,
 ) -> gs.Tensor:
-    """Past the bound, a sum is still a product with a one-hot matrix of `pairs` elements."""
+    """Scatter whole rows. A float sum over the size limit becomes a one-hot matmul."""
     rank = len(data.shape)
-    if cost <= MOST_ELEMENTS or _COMBINE[reduction] != "Add" or not walk.is_float(data):
+    if cost <= MAX_ELEMENTS or _COMBINE[reduction] != "Add" or not walk.is_float(data):
         require_affordable(cost)
         column = op.Reshape(row, [-1, *[1] * (rank - 1)])
         return _reduced(op, data, column, updates, 0, reduction)
@@ -122,7 +125,7 @@ def _by_rows(
 def _reduced(
     op: Formula, data: gs.Tensor, slots: gs.Tensor, updates: gs.Tensor, axis: int, reduction: str
 ) -> gs.Tensor:
-    """Lay the updates out on a new axis after `axis`, blank those of other slots, and reduce."""
+    """Scatter with a reduction: broadcast updates to every slot, mask mismatches, and reduce."""
     dtype, combine = walk.dtype_of(data), _COMBINE[reduction]
     if walk.is_dtype(data, bool, "int8", "uint8", "int16", "uint16"):
         data, updates = op.cast(data, np.int32), op.cast(updates, np.int32)
@@ -140,7 +143,7 @@ def _reduced(
 
 @rule("TensorScatter")
 def cache_update_as_a_gather(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """TensorRT's own form writes into the input's memory, which a caller must arrange for."""
+    """Rewrite TensorScatter as a gather, since TensorRT's version overwrites its input in place."""
     cache, update = node.inputs[:2]
     rank = context.rank(cache)
     axis = node.attrs.get("axis", -2) % rank
@@ -159,12 +162,12 @@ def index_tuples_as_int64(node: gs.Node, op: Formula, context: Context) -> Repla
     data, indices, *updates = node.inputs
     if not walk.is_dtype(indices, np.int32):
         return None
-    return op.again(node, data, op.cast(indices, np.int64), *updates)
+    return op.clone(node, data, op.cast(indices, np.int64), *updates)
 
 
 patch = rewriting(
     scatter_elements_as_a_reduction,
-    room_for_every_index,
+    scatter_axis_extended,
     scatter_nd_as_a_reduction,
     cache_update_as_a_gather,
     index_tuples_as_int64,

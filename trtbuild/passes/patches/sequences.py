@@ -1,4 +1,4 @@
-"""Sequence and Optional ops, which TensorRT lacks, as ops on the tensors that they hold."""
+"""Replaces Sequence and Optional ops, which TensorRT lacks, with ops on the tensors they hold."""
 
 from __future__ import annotations
 
@@ -10,9 +10,16 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.sizes import shapes
-from trtbuild.passes.framework import Context, Decline, Replacement, fixed, rewriting, rule
+from trtbuild.passes.framework import (
+    Context,
+    Decline,
+    Replacement,
+    require_constant,
+    rewriting,
+    rule,
+)
 
-_MOST_ITEMS = 1024
+_MAX_ITEMS = 1024
 
 
 @rule("OptionalHasElement")
@@ -26,10 +33,10 @@ def content_of_an_optional(node: gs.Node, op: Formula, context: Context) -> Repl
 
 
 def _content(optional: gs.Tensor | None) -> gs.Tensor | None:
-    if optional is not None and (maker := walk.producer(optional, "Optional")):
-        return walk.optional(maker, 0)
+    if optional is not None and (producer := walk.producer(optional, "Optional")):
+        return walk.optional(producer, 0)
     if getattr(optional, "type", None) == "optional_type":
-        raise Decline("whether it holds a value depends on data")
+        raise Decline("whether the Optional holds a value depends on data")
     return optional
 
 
@@ -50,7 +57,7 @@ def item_of_a_sequence(node: gs.Node, op: Formula, context: Context) -> Replacem
         return items[index] if -len(items) <= index < len(items) else None
     shapes = {tuple(context.shape(item)) for item in items}
     if len(shapes) != 1 or None in shapes.pop():
-        raise Decline("it picks at run time among items that may differ in shape")
+        raise Decline("the sequence is indexed at run time, and its items may differ in shape")
     return op.Gather(op.stack(items, 0), op.reshape(position))
 
 
@@ -71,13 +78,13 @@ def joined_sequence(node: gs.Node, op: Formula, context: Context) -> Replacement
 
 def _items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.Tensor]:
     edits = []
-    while maker := walk.producer(sequence, "Identity", "SequenceErase", "SequenceInsert"):
-        edits.append(maker)
-        sequence = maker.inputs[0]
+    while producer := walk.producer(sequence, "Identity", "SequenceErase", "SequenceInsert"):
+        edits.append(producer)
+        sequence = producer.inputs[0]
     items = _first_items(sequence, op, context)
     for edit in reversed(edits):
         position = walk.optional(edit, 2 if edit.op == "SequenceInsert" else 1)
-        index = None if position is None else fixed(position, "position")[0]
+        index = None if position is None else require_constant(position, "position")[0]
         if edit.op == "SequenceInsert":
             items.insert(len(items) if index is None else index, edit.inputs[1])
         elif edit.op == "SequenceErase" and items:
@@ -86,34 +93,34 @@ def _items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.Tensor
 
 
 def _first_items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.Tensor]:
-    if maker := walk.producer(sequence, "SequenceConstruct", "SequenceEmpty"):
-        return list(maker.inputs)
-    if maker := walk.producer(sequence, "SplitToSequence"):
-        context.shape(maker.inputs[0])
-        cuts = _cuts(maker, op, context).shape
-        if walk.is_static(cuts) and cuts[0] <= _MOST_ITEMS:
-            return [_part(maker, op.shape(index), op, context) for index in range(cuts[0] - 1)]
-    if maker := walk.producer(sequence, "SequenceMap"):
-        which = [output is sequence for output in maker.outputs].index(True)
+    if producer := walk.producer(sequence, "SequenceConstruct", "SequenceEmpty"):
+        return list(producer.inputs)
+    if producer := walk.producer(sequence, "SplitToSequence"):
+        context.shape(producer.inputs[0])
+        cuts = _cuts(producer, op, context).shape
+        if walk.is_static(cuts) and cuts[0] <= _MAX_ITEMS:
+            return [_part(producer, op.shape(index), op, context) for index in range(cuts[0] - 1)]
+    if producer := walk.producer(sequence, "SequenceMap"):
+        which = [output is sequence for output in producer.outputs].index(True)
         columns = [
             _items(t, op, context)
             if getattr(t, "type", "") == "sequence_type"
             else itertools.repeat(t)
-            for t in maker.inputs
+            for t in producer.inputs
         ]
-        return [op.paste(maker.attrs["body"], row)[which] for row in zip(*columns, strict=False)]
-    raise Decline(f"the length of its sequence is decided at run time, or is over {_MOST_ITEMS}")
+        return [op.paste(producer.attrs["body"], row)[which] for row in zip(*columns, strict=False)]
+    raise Decline(f"the length of the sequence is decided at run time, or is over {_MAX_ITEMS}")
 
 
 def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
-    """Where each part of a SplitToSequence starts, and where the last one ends."""
+    """Return the start offset of each part of a SplitToSequence, and the end of the last."""
     given = walk.optional(split, 1)
     sizes = op.constant(1, np.int64) if given is None else op.cast(given, np.int64)
     if context.rank(sizes) == 1:
         (count,) = context.shape(sizes)
         if not isinstance(count, int):
-            raise Decline("its number of sizes is dynamic")
-        # Shape arithmetic in TensorRT has no CumSum.
+            raise Decline("the number of split sizes is dynamic")
+        # TensorRT does not support CumSum on shape tensors.
         parts = (op.slice(sizes, 0, index, index + 1) for index in range(count))
         return op.shape(*itertools.accumulate(parts, op.Add, initial=op.shape(0)))
     total = op.size(split.inputs[0], split.attrs.get("axis", 0))
@@ -136,7 +143,7 @@ def _part(split: gs.Node, index: gs.Tensor, op: Formula, context: Context) -> gs
 
 
 def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Tensor | None:
-    """The items stacked on a new first axis, for an unbound tensor or a list that a Loop fills."""
+    """Return a sequence as one stacked tensor, if it comes from `unbind` or is built by a Loop."""
     if (split := walk.producer(sequence, "SplitToSequence")) and walk.optional(split, 1) is None:
         tensor = split.inputs[0]
         axis = split.attrs.get("axis", 0) % context.rank(tensor)
@@ -148,11 +155,11 @@ def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Ten
     before, after = body.inputs[2 + place], body.outputs[1 + place]
     insert = walk.producer(after, "SequenceInsert")
     if insert is None or insert.inputs[0] is not before or walk.optional(insert, 2) is not None:
-        raise Decline("its Loop does more to the list than append one item each time")
+        raise Decline("the Loop does more to the list than append one item per iteration")
     if len(before.outputs) > 1 or after.outputs or len(sequence.outputs) > 1:
-        raise Decline("the list that its Loop fills is read elsewhere too")
+        raise Decline("the list that the Loop fills is read elsewhere too")
     if _items(loop.inputs[2 + place], op, context):
-        raise Decline("the list that its Loop fills is not empty at first")
+        raise Decline("the list that the Loop fills is not empty at first")
     item = insert.inputs[1]
     stacked = gs.Variable(f"{sequence.name}/stacked", item.dtype, [None, *context.shape(item)])
     del loop.inputs[2 + place], loop.outputs[place], body.inputs[2 + place], body.outputs[1 + place]
@@ -162,8 +169,10 @@ def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Ten
 
 
 def _read_unbind_as_torch_means_it(graph: gs.Graph) -> None:
-    """torch writes parts of size 1 with `keepdims=0`. onnxruntime drops the axis, as is meant;
-    ONNX's shape inference keeps it, so every shape that it gave may have an axis too many.
+    """Normalize the SplitToSequence that torch exports for `unbind`, and infer the shapes again.
+
+    torch writes a split size of 1 with `keepdims=0`. onnxruntime drops the axis, as intended, but
+    ONNX's shape inference keeps it, so the inferred shapes may have one axis too many.
     """
     unbinds = [
         node

@@ -1,4 +1,4 @@
-"""TopK with a K past TensorRT's limit."""
+"""Rewrites a TopK whose K exceeds TensorRT's limit of 3840."""
 
 from __future__ import annotations
 
@@ -12,50 +12,50 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _LARGEST_K = 3840
-_MOST_ROUNDS = 64
+_MAX_ROUNDS = 64
 
 
 @rule("TopK")
 def sort_then_slice_as_a_smaller_topk(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """torch exports `sort` as a TopK of everything."""
+    """Shrink the full-length TopK that torch exports for `sort`, if only the top is read."""
     users = [user for tensor in node.outputs for user in tensor.outputs]
     if not users or any(tensor is result for tensor in node.outputs for result in op.graph.outputs):
         return None
-    ends = [_end_of_head(user, node, context) for user in users]
+    ends = [_leading_count(user, node, context) for user in users]
     if None in ends or _largest_k(node, context) <= max(_LARGEST_K, end := max(filter(None, ends))):
         return None
     for tensor in node.outputs:
         tensor.shape = None
-    return op.again(node, node.inputs[0], op.Min(node.inputs[1], end))
+    return op.clone(node, node.inputs[0], op.Min(node.inputs[1], end))
 
 
 @rule("TopK")
 def topk_in_rounds(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Take the best 3840, strike them out, and go on."""
+    """Compute a large TopK in rounds: take the best 3840, mask them out, and repeat."""
     tensor, k = node.inputs
     rounds = math.ceil(_largest_k(node, context) / _LARGEST_K)
     if rounds <= 1:
-        return None if node.attrs.get("sorted", 1) else op.again(node, sorted=1)
-    if rounds > _MOST_ROUNDS:
-        raise Decline(f"its K is over {_MOST_ROUNDS * _LARGEST_K:,}")
+        return None if node.attrs.get("sorted", 1) else op.clone(node, sorted=1)
+    if rounds > _MAX_ROUNDS:
+        raise Decline(f"the TopK's K is over {_MAX_ROUNDS * _LARGEST_K:,}")
     axis, largest = node.attrs.get("axis", -1) % context.rank(tensor), node.attrs.get("largest", 1)
-    # The worst value of all is kept for what is struck out.
+    # The dtype's worst value is reserved for marking the elements that were already taken.
     lowest, highest = walk.limits(tensor)
-    struck = op.like(tensor, lowest if largest else highest)
+    taken = op.like(tensor, lowest if largest else highest)
     if walk.is_float(tensor):
-        bound = float(ml_dtypes.finfo(struck.values.dtype).max)
+        bound = float(ml_dtypes.finfo(taken.values.dtype).max)
         keys = op.Max(tensor, -bound) if largest else op.Min(tensor, bound)
     else:
         keys = op.Max(tensor, lowest + 1) if largest else op.Min(tensor, highest - 1)
     total = walk.scalar(k) or rounds * _LARGEST_K
     if walk.scalar(k) is None:
         missing = op.Max(op.Sub(total, op.size(tensor, axis)), 0)
-        keys = op.pad(keys, {axis: (0, missing)}, struck.values)
+        keys = op.pad(keys, {axis: (0, missing)}, taken.values)
     found = []
     for start in range(0, total, _LARGEST_K):
         count = min(_LARGEST_K, total - start)
         _, indices = op.TopK(keys, [count], outputs=2, axis=axis, largest=largest)
-        keys = op.ScatterElements(keys, indices, op.Expand(struck, op.Shape(indices)), axis=axis)
+        keys = op.ScatterElements(keys, indices, op.Expand(taken, op.Shape(indices)), axis=axis)
         found.append(indices)
     order = op.slice(op.Concat(*found, axis=axis), axis, 0, k)
     return op.GatherElements(tensor, order, axis=axis), order
@@ -68,8 +68,8 @@ def _largest_k(node: gs.Node, context: Context) -> int:
     return shape[node.attrs.get("axis", -1)]
 
 
-def _end_of_head(user: gs.Node, topk: gs.Node, context: Context) -> int | None:
-    """How much of the sorted axis a Slice reads, if it counts from the start."""
+def _leading_count(user: gs.Node, topk: gs.Node, context: Context) -> int | None:
+    """Return how many leading sorted items `user` reads, or None unless it is such a Slice."""
     if user.op != "Slice" or len(user.inputs) < 4:
         return None
     bounds = [walk.integers(tensor) for tensor in user.inputs[1:]]

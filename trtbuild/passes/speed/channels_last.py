@@ -1,7 +1,7 @@
-"""Keeps an image's channels last between convolutions and layers that work on tokens.
+"""Keeps tensors channels-last (NHWC) between convolutions and transformer layers.
 
-TensorRT holds a 16-bit convolution's tensors with their channels last. Moving the channels there
-is free, but flattening the pixels while the channels come first moves all the data twice.
+TensorRT stores the tensors of a 16-bit convolution channels-last. So a transpose to that layout is
+free, while flattening the pixels of a channels-first tensor copies all the data twice.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def channels_first(op: Formula, image: gs.Tensor) -> gs.Tensor:
 
 
 def is_pointwise(convolution: gs.Node) -> bool:
-    """Whether it is a 16-bit 1x1 convolution, which treats each pixel alone."""
+    """Return whether a Conv is a plain 1x1 convolution in fp16 or bf16."""
     weight, attrs = walk.constant(convolution.inputs[1]), convolution.attrs
     return (
         weight is not None
@@ -54,7 +54,8 @@ def tokens_to_pixels(node: gs.Node, op: Formula, context: Context) -> Replacemen
         return None
     if walk.is_static(sides := image.shape[2:]):
         return channels_first(op, op.reshape(swap.inputs[0], 0, *sides, flat.shape[1]))
-    if not node.attrs.get("allowzero"):  # a size of 0 would copy another axis once they are moved
+    # A 0 in the shape would copy the wrong axis after the move.
+    if not node.attrs.get("allowzero"):
         return None
     sides = op.slice(sizes, 0, 2, 3), op.slice(sizes, 0, 3, 4)
     return channels_first(op, op.reshape(swap.inputs[0], 0, *sides, flat.shape[1]))
@@ -62,7 +63,7 @@ def tokens_to_pixels(node: gs.Node, op: Formula, context: Context) -> Replacemen
 
 @rule("Conv")
 def projection_of_tokens(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """A 1x1 convolution at the edge of a transformer block is one more of its linear layers."""
+    """Turn a 1x1 convolution next to a transformer block into a MatMul on the tokens."""
     (image, weight, *bias), (result,) = node.inputs, node.outputs
     before = walk.producer(image, "Transpose")
     comes_from_tokens = before is not None and before.attrs.get("perm") == _FIRST
@@ -70,21 +71,21 @@ def projection_of_tokens(node: gs.Node, op: Formula, context: Context) -> Replac
     goes_to_tokens = consumers == {("Transpose", *_LAST)}
     if not is_pointwise(node) or not (comes_from_tokens or goes_to_tokens):
         return None
-    if walk.producer(image, "SpaceToDepth", "Pad"):  # a stem measures faster as a convolution
+    if walk.producer(image, "SpaceToDepth", "Pad"):  # A network's stem is faster as a convolution.
         return None
     product = op.MatMul(channels_last(op, image), np.ascontiguousarray(weight.values[:, :, 0, 0].T))
     return channels_first(op, op.Add(product, *bias) if bias else product)
 
 
 @rule("Transpose")
-def there_and_back(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def inverse_transposes_removed(node: gs.Node, op: Formula, context: Context) -> Replacement:
     first = walk.producer(node.inputs[0], "Transpose")
     orders = [each.attrs.get("perm") for each in (first, node) if each]
     return op.Identity(first.inputs[0]) if first and orders in _INVERSES else None
 
 
 def _flattens(image: gs.Tensor, flat: gs.Tensor) -> bool:
-    """Whether they are seen to be [n, channels, height, width] and [n, channels, pixels]."""
+    """Return whether `image` is a 16-bit [n, c, h, w] tensor and `flat` is [n, c, h * w]."""
     if not _has_16_bits(image) or (len(image.shape or ()), len(flat.shape or ())) != (4, 3):
         return False
     (rows, channels, *sides), (flat_rows, flat_channels, pixels) = image.shape, flat.shape
@@ -98,5 +99,5 @@ def _has_16_bits(tensor: gs.Tensor) -> bool:
 
 
 keep_channels_last = rewriting(
-    pixels_to_tokens, tokens_to_pixels, projection_of_tokens, there_and_back
+    pixels_to_tokens, tokens_to_pixels, projection_of_tokens, inverse_transposes_removed
 )

@@ -1,4 +1,4 @@
-"""Recognises softmax(Q K' scale + mask) V, however it was exported, and makes one node of it."""
+"""Fuses softmax(Q K^T * scale + mask) V, however it was exported, into one `Attention` node."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 
 _OPSET = 23
 _HEAD_SIZES = range(16, 257, 8)
-_WINDOWS = range(16, 65)  # keys
+_WINDOWS = range(16, 65)  # key lengths at which masked attention is faster unfused
 _VIEWS = ("Cast", "Div", "Expand", "Identity", "Mul", "Reshape", "Transpose", "Unsqueeze")
 _KEEP_FINITE = """Add Cast Concat Expand Gather Identity Mul Neg Reshape Resize Slice Squeeze Sub
     Tile Transpose Unsqueeze Where""".split()
@@ -27,10 +27,10 @@ class _Match:
     value: gs.Tensor
     scale: float
     masking: gs.Node | None
-    """The Add or Where between the scores and the Softmax."""
+    """The Add or Where node that applies the mask to the scores, if there is one."""
     scores: gs.Tensor
-    zeroes_dead_rows: bool
-    """torch gives zeros, not NaN, for a query that may see no key."""
+    zeroes_masked_rows: bool
+    """True if a fully masked query gives zeros instead of NaN, as it does in torch."""
 
 
 def fuse(graph: gs.Graph, context: Context) -> None:
@@ -49,10 +49,10 @@ def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
     mask = _mask(op, match)
     key = _untransposed(op, match.key_transposed)
     for operand in (match.query, key, match.value):
-        _spell_out_heads(op, operand, context)
+        _make_head_count_static(op, operand, context)
     masks = [] if mask is None else [_for_each_query(op, mask, match.query, key)]
     result = op.Attention(_query(op, match, mask), key, match.value, *masks, scale=match.scale)
-    if mask is None or not match.zeroes_dead_rows or not _may_hide_all(mask):
+    if mask is None or not match.zeroes_masked_rows or not _may_mask_every_key(mask):
         return result
     sees_a_key = op.Greater(op.ReduceMax(mask, [-1]), -np.inf)
     return op.Where(sees_a_key, result, 0.0)
@@ -77,16 +77,14 @@ def _match(node: gs.Node) -> _Match | None:
         if product := walk.producer(unscaled, "MatMul"):
             (query, query_scale), (key, key_scale) = map(_unscaled, product.inputs)
             if len(softmax.outputs[0].outputs) > (2 if guard else 1) or len(weights.outputs) > 1:
-                raise Decline("its attention weights have other users")
+                raise Decline("other nodes also read the attention weights")
             _require_kernel(query, key, value, weights)
             if any(len(_score_matmuls(operand)) > 1 for operand in (query, key)):
-                raise Decline(
-                    "it shares its query or key with another, on which the builder crashes"
-                )
+                raise Decline("fusing an attention that shares its query or key crashes TensorRT")
             if query.shape[2] == 1 and _is_one_picked_token(query):
                 raise Decline("the builder has no kernel for the attention of a class token")
             if masking and not guard and key.shape[3] in _WINDOWS:
-                raise Decline("attention in a small window measures faster written out")
+                raise Decline("attention in a small window is faster unfused")
             scale *= query_scale * key_scale
             return _Match(query, key, value, scale, masking, scores, guard is not None)
     return None
@@ -102,16 +100,16 @@ def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights:
     for axis in (0, 1):
         sizes = [tensor.shape[axis] for tensor in (query, key, value, weights)]
         if 1 in sizes and len(set(sizes)) > 1:
-            raise Decline("its operands broadcast over batch or heads")
+            raise Decline("the query, key or value is broadcast over the batch or the heads")
     if query.shape[1] == 1:
-        raise Decline("one head has no fused kernel with a mask, or in a profile of batch 1")
+        raise Decline("single-head attention has no fused kernel with a mask, or at batch size 1")
 
 
 def _is_one_picked_token(query: gs.Tensor) -> bool:
-    """Whether the query is a linear layer's result on a slice of the tokens."""
-    while maker := walk.producer(query, *_VIEWS, "Add"):
+    """Return whether the query is a linear projection of a slice of the tokens."""
+    while producer := walk.producer(query, *_VIEWS, "Add"):
         query = next(
-            (each for each in maker.inputs if walk.constant(each) is None), maker.inputs[0]
+            (each for each in producer.inputs if walk.constant(each) is None), producer.inputs[0]
         )
     projection = walk.producer(query, "MatMul")
     return bool(projection and walk.producer(projection.inputs[0], "Slice"))
@@ -119,8 +117,10 @@ def _is_one_picked_token(query: gs.Tensor) -> bool:
 
 def _score_matmuls(operand: gs.Tensor) -> set[int]:
     """Return the ids of the matmuls before a Softmax that read this tensor, in any layout."""
-    while (maker := walk.producer(operand, *_VIEWS)) and _is_a_view(maker, maker.inputs[0]):
-        operand = maker.inputs[0]
+    while (producer := walk.producer(operand, *_VIEWS)) and _is_a_view(
+        producer, producer.inputs[0]
+    ):
+        operand = producer.inputs[0]
     found, pending = set(), [operand]
     while pending:
         for user in (tensor := pending.pop()).outputs:
@@ -147,8 +147,8 @@ def _reaches_softmax(scores: gs.Tensor, steps: int = 3) -> bool:
     )
 
 
-def _spell_out_heads(op: Ops, operand: gs.Tensor, context: Context) -> None:
-    """Replace a Reshape's -1 for the heads, which the builder cannot solve by a computed length."""
+def _make_head_count_static(op: Ops, operand: gs.Tensor, context: Context) -> None:
+    """Replace a Reshape's -1 with the head count, which TensorRT cannot always infer."""
     length = operand.shape[2] if operand.shape else None
     if isinstance(length, int) or any(length in spec.shape for spec in context.inputs):
         return
@@ -167,7 +167,7 @@ def _spell_out_heads(op: Ops, operand: gs.Tensor, context: Context) -> None:
 
 
 def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
-    """Where(IsNaN(x), 0, x)."""
+    """Return the Where node if `weights` is Where(IsNaN(x), 0, x)."""
     where = walk.producer(weights, "Where")
     test = where and walk.producer(where.inputs[0], "IsNaN")
     if where and test and test.inputs[0] is where.inputs[2] and walk.scalar(where.inputs[1]) == 0:
@@ -176,21 +176,21 @@ def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
 
 
 def _maskings(masked: gs.Tensor) -> list[tuple[gs.Node | None, gs.Tensor]]:
-    """Each way to read a Softmax's input as scores and the node that masks them."""
+    """Return the candidate (masking node, raw scores) pairs for the input of a Softmax."""
     if add := walk.producer(masked, "Add"):
         return [(add, operand) for operand in add.inputs]
     if where := walk.producer(masked, "Where"):
         _, first, second = where.inputs
-        return [(where, a) for a, b in ((first, second), (second, first)) if _is_hiding(b)]
+        return [(where, a) for a, b in ((first, second), (second, first)) if _is_mask_value(b)]
     return [(None, masked)]
 
 
-def _is_hiding(fill: gs.Tensor) -> bool:
-    return (value := walk.scalar(fill)) is not None and value <= -1e4
+def _is_mask_value(mask_value: gs.Tensor) -> bool:
+    return (value := walk.scalar(mask_value)) is not None and value <= -1e4
 
 
 def _unscaled(tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
-    """Peel positive constant factors off a tensor."""
+    """Return a tensor without its positive constant factors, and the product of those factors."""
     if node := walk.producer(tensor, "Mul", "Div"):
         for index in (1, 0) if node.op == "Mul" else (1,):
             if (factor := walk.scalar(node.inputs[index])) is not None and factor > 0:
@@ -206,7 +206,7 @@ def _untransposed(op: Ops, transposed: gs.Tensor) -> gs.Tensor:
         return (
             node.inputs[0] if order == sorted(order) else op.Transpose(node.inputs[0], perm=order)
         )
-    # torch's exporter flattens batch and heads, swaps the rest, and unflattens.
+    # torch's exporter merges batch and heads, transposes the last two axes, and splits them again.
     outer = walk.producer(transposed, "Reshape")
     swap = outer and walk.producer(outer.inputs[0], "Transpose")
     inner = (
@@ -220,36 +220,43 @@ def _untransposed(op: Ops, transposed: gs.Tensor) -> gs.Tensor:
 
 
 def _mask(op: Ops, match: _Match) -> gs.Tensor | None:
-    """A bias, which measures faster than a boolean mask, unless it is zero throughout."""
+    """Return the mask as an additive bias, which beats a bool mask in speed, or None if all 0."""
     if match.masking is None:
         return None
     *_, first, second = match.masking.inputs
     bias = second if first is match.scores else first
     if match.masking.op == "Where":
         zero = np.zeros((), walk.dtype_of(match.query))
-        fills = (zero, bias) if first is match.scores else (bias, zero)
-        bias = op.Where(match.masking.inputs[0], *fills)
+        choices = (zero, bias) if first is match.scores else (bias, zero)
+        bias = op.Where(match.masking.inputs[0], *choices)
     return None if _uniform(bias) == 0 else bias
 
 
 def _query(op: Ops, match: _Match, bias: gs.Tensor | None) -> gs.Tensor:
-    """A finite fill makes a row with no visible key uniform. A bias does that for a zero query."""
+    """Return the query, zeroed in the rows that a Where masks completely.
+
+    With a finite mask value, such a row has uniform attention weights. An additive bias gives the
+    same result only if the query is zero.
+    """
     if bias is None or match.masking is None or match.masking.op != "Where":
         return match.query
     condition, *sides = match.masking.inputs
-    fill = walk.scalar(sides[sides[0] is match.scores])
+    mask_value = walk.scalar(sides[1] if sides[0] is match.scores else sides[0])
     known = walk.constant(condition)
-    is_never_blind = (
+    always_sees_a_key = (
         known is not None and known.ndim and (known == (sides[0] is match.scores)).any(-1).all()
     )
-    if is_never_blind or fill == -np.inf or condition.shape == []:
+    if always_sees_a_key or mask_value == -np.inf or condition.shape == []:
         return match.query
     sees_a_key = op.Greater(op.ReduceMax(bias, [-1]), -1.0)
     return op.Mul(match.query, op.cast(sees_a_key, walk.dtype_of(match.query)))
 
 
 def _uniform(tensor: gs.Tensor) -> Any:
-    """The one value that a tensor is seen to hold, or None. transformers masks unmasked models."""
+    """Return the value that provably choices a whole tensor, or None.
+
+    This detects the no-op mask that transformers builds even for a model without masking.
+    """
     if (values := walk.constant(tensor)) is not None:
         return values.flat[0] if values.size and (values == values.flat[0]).all() else None
     if node := walk.producer(tensor, "Expand", "Reshape", "Unsqueeze"):
@@ -265,8 +272,8 @@ def _uniform(tensor: gs.Tensor) -> Any:
     return None
 
 
-def _may_hide_all(bias: gs.Tensor) -> bool:
-    """A bias that is computed from finite constants and integers leaves no row without a key."""
+def _may_mask_every_key(bias: gs.Tensor) -> bool:
+    """Return whether a bias may hold -inf, and so may mask every key of a query."""
 
     def is_source(tensor: gs.Tensor) -> bool:
         return not walk.is_float(tensor) or not walk.producer(tensor, *_KEEP_FINITE)
@@ -277,7 +284,7 @@ def _may_hide_all(bias: gs.Tensor) -> bool:
 
 
 def _for_each_query(op: Ops, mask: gs.Tensor, query: gs.Tensor, key: gs.Tensor) -> gs.Tensor:
-    """ONNX pads a short mask where Add would broadcast it, so its last two sizes are spelt out."""
+    """Expand a mask to [..., queries, keys], since `Attention` would pad it, not broadcast it."""
     wanted = [query.shape[2], key.shape[2]]
     if None not in wanted and list(mask.shape or ())[-2:] == wanted:
         return mask

@@ -1,4 +1,4 @@
-"""GELU in fp16 without erf, which doubles the time of the product that it is fused into."""
+"""Approximates fp16 GELU with a sigmoid, since a fused erf doubles the time of its matmul."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
-# x sigmoid(x (A + B x²)) is within 3e-4 of GELU. So is the erf form, once fp16 rounds its sum.
-# One more term would be closer, but then TensorRT no longer fuses it.
+# x * sigmoid(x * (A + B * x^2)) is within 3e-4 of GELU, as is the erf form after fp16 rounding.
+# Another term would be more accurate, but TensorRT would no longer fuse it.
 _A, _B = 1.600586, 0.069275
 
 
@@ -25,7 +25,7 @@ def gelu_by_sigmoid(node: gs.Node, op: Ops, context: Context) -> Replacement:
 
 @rule("Add")
 def written_out_gelu_by_sigmoid(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    """1 + erf(x / sqrt 2), as opsets before 20 have it."""
+    """Approximate the 1 + erf(x / sqrt(2)) of a GELU exported before opset 20."""
     erf = next(filter(None, (walk.producer(tensor, "Erf") for tensor in node.inputs)), None)
     if erf is None or not walk.is_dtype(erf.outputs[0], "float16"):
         return None
@@ -39,7 +39,7 @@ def written_out_gelu_by_sigmoid(node: gs.Node, op: Ops, context: Context) -> Rep
 
 
 def _logit(op: Ops, x: gs.Tensor) -> gs.Tensor:
-    """Where the square overflows, the sigmoid is 0 or 1 either way."""
+    """Return the sigmoid's argument. An overflow of x^2 is harmless, as the sigmoid saturates."""
     return op.Mul(x, op.Add(op.Mul(op.Mul(x, x), _B), _A))
 
 

@@ -30,7 +30,7 @@ def write_in_place(graph: gs.Graph, context: Context) -> None:
 
 
 def with_aliases(graph: gs.Graph, inputs: Iterable[TensorSpec]) -> list[TensorSpec]:
-    """Mark each input that TensorRT overwrites with the output that feeds it."""
+    """Set `is_aliased` on each input that shares its memory with an output, as a KV cache does."""
     written = {node.inputs[0].name for node in graph.nodes if node.op == "TensorScatter"}
     return [spec.model_copy(update={"is_aliased": spec.name in written}) for spec in inputs]
 
@@ -54,7 +54,7 @@ def share_weights(graph: gs.Graph, context: Context) -> None:
     """
     if not context.has_kv_cache:
         return
-    cleanup.clean(graph, context)  # siblings may each have their own Cast
+    cleanup.clean(graph, context)  # This merges duplicate Casts, so matmuls share their input.
     shapes.infer(graph)
     siblings: dict[tuple[str, int], list[gs.Node]] = {}
     for node in graph.nodes:
@@ -69,7 +69,7 @@ def share_weights(graph: gs.Graph, context: Context) -> None:
 
 
 def _block_of(node: gs.Node) -> int | None:
-    """That of an int4 weight, 0 for a float one, and None for a node that is no plain product."""
+    """Return the block size of a matmul's int4 weight, 0 for a float weight, or None to skip it."""
     if node.op not in ("MatMul", "Gemm") or node.inputs[0].shape is None:
         return None
     is_scaled = node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1
@@ -101,7 +101,7 @@ def _join(op: Ops, nodes: list[gs.Node], block: int) -> None:
     for node, result in zip(nodes, results, strict=True):
         bias = walk.optional(node, 2)
         op.replace(node.outputs[0], result if bias is None else op.Add(result, bias))
-        node.inputs.clear()  # this frees its weight before the next one is copied
+        node.inputs.clear()  # This frees the old weight before the next one is copied.
 
 
 def accumulate_in_fp32(graph: gs.Graph, context: Context) -> None:

@@ -1,7 +1,7 @@
-"""The sines and cosines of positions, which rotary embeddings compute anew on every call.
+"""Precomputes the sines and cosines that rotary embeddings would compute on every call.
 
-TensorRT merges that arithmetic with the causal mask, which counts the same positions, into one
-slow kernel.
+Otherwise TensorRT fuses that arithmetic with the causal mask, which uses the same positions, into
+one slow kernel.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
-_MOST_POSITIONS = 1 << 20
+_MAX_POSITIONS = 1 << 20
 _STEPS = "Add Cast Concat Cos Div Einsum MatMul Mul Reshape Sin Transpose Unsqueeze".split()
 
 
@@ -26,21 +26,21 @@ def angles_as_a_table(node: gs.Node, op: Formula, context: Context) -> Replaceme
     (most,) = context.largest(positions)
     if most < 2:
         return None
-    if most > _MOST_POSITIONS:
+    if most > _MAX_POSITIONS:
         raise Decline(
-            f"its table would have {most:,} positions, and the limit is {_MOST_POSITIONS:,}"
+            f"the sin/cos table would have {most:,} positions, and the limit is {_MAX_POSITIONS:,}"
         )
     table, shorter = (_evaluated(op, positions, steps, count) for count in (most, most - 1))
     if table is None or shorter is None:
-        raise Decline("its table would be too large")
+        raise Decline("the precomputed sin/cos table would be too large")
     axes = [axis for axis, size in enumerate(table.shape) if size != shorter.shape[axis]]
     if len(axes) != 1 or not np.array_equal(np.delete(table, -1, axes[0]), shorter):
-        return None  # fewer positions do not give the start of the same table
+        return None  # A shorter input's table is not a prefix of this one, so it cannot be sliced.
     return op.slice(op.constant(table), axes[0], 0, op.size(positions, 0))
 
 
 def _from_one_range(last: gs.Node) -> tuple[gs.Tensor, list[gs.Node]] | None:
-    """The 0, 1, 2... from which it is computed with constants alone, and those nodes in order."""
+    """Return the `arange` that is a node's only variable source, and the nodes in between."""
     steps: list[gs.Node] = []
     tensor = last.outputs[0]
     while node := walk.producer(tensor, *_STEPS):
@@ -57,7 +57,7 @@ def _from_one_range(last: gs.Node) -> tuple[gs.Tensor, list[gs.Node]] | None:
 def _evaluated(op: Formula, positions: gs.Tensor, steps: list[gs.Node], count: int) -> Array | None:
     value: gs.Tensor = op.like(positions, np.arange(count))
     for node in steps:
-        (value,) = op.again(
+        (value,) = op.clone(
             node, *(t if isinstance(t, gs.Constant) else value for t in node.inputs)
         )
     return walk.constant(value)

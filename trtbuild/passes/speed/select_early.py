@@ -1,6 +1,6 @@
-"""Selects a token before the layers that treat each token alone, rather than after them.
+"""Moves the selection of one token in front of the per-token layers that precede it.
 
-A classifier reads one token of its last layer, whose MLP would otherwise run on all of them.
+A classifier reads only one token of its last layer, whose MLP would otherwise run on all tokens.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _ELEMENTWISE = frozenset("Add Cast Div Erf Gelu Mul Pow Relu Sigmoid Sub Tanh".s
 
 
 @rule("Gather")
-def selected_before_products(node: gs.Node, op: Ops, context: Context) -> Replacement:
+def token_selected_before_matmuls(node: gs.Node, op: Ops, context: Context) -> Replacement:
     source, index = node.inputs
     rank = len(source.shape or ())
     axis = node.attrs.get("axis", 0) % (rank or 1)
@@ -27,11 +27,11 @@ def selected_before_products(node: gs.Node, op: Ops, context: Context) -> Replac
     narrowed: dict[int, gs.Tensor] = {}
 
     def row_of(tensor: gs.Tensor) -> gs.Tensor:
-        own_axis = axis - rank + len(tensor.shape)
+        its_axis = axis - rank + len(tensor.shape)
         if id(tensor) not in narrowed:
-            is_broadcast = own_axis < 0 or tensor.shape[own_axis] == 1
+            is_broadcast = its_axis < 0 or tensor.shape[its_axis] == 1
             narrowed[id(tensor)] = (
-                tensor if is_broadcast else op.Gather(tensor, [walk.scalar(index)], axis=own_axis)
+                tensor if is_broadcast else op.Gather(tensor, [walk.scalar(index)], axis=its_axis)
             )
         return narrowed[id(tensor)]
 
@@ -45,7 +45,7 @@ def selected_before_products(node: gs.Node, op: Ops, context: Context) -> Replac
 
 
 def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> list[gs.Node]:
-    """The row-wise nodes whose results nothing but the selection needs, in order."""
+    """Return, in graph order, the per-token nodes whose outputs only the selection needs."""
     region, members = [], {id(selection)}
     results = {id(tensor) for graph in walk.graphs(scope) for tensor in graph.outputs}
     length = selection.inputs[0].shape[axis]
@@ -60,7 +60,7 @@ def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> 
 
 
 def _is_row_wise(node: gs.Node, axis: int, length: object) -> bool:
-    """`axis` counts from the end. Each operand is seen to have all the rows, or to broadcast."""
+    """Return whether a node treats each index along the negative `axis` independently."""
     shapes = [tensor.shape for tensor in (*node.outputs, *node.inputs)]
     if node.domain or None in shapes or length is None or len(shapes[0]) < -axis:
         return False
@@ -75,4 +75,4 @@ def _is_row_wise(node: gs.Node, axis: int, length: object) -> bool:
     return is_norm and node.attrs.get("axis", -1) in (-1, len(shapes[0]) - 1)
 
 
-hoist = rewriting(selected_before_products)
+hoist = rewriting(token_selected_before_matmuls)

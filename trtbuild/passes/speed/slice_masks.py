@@ -1,6 +1,7 @@
-"""`x[rows[:, None], columns[None, :]]`, as transformers reads its padding mask.
+"""Turns `x[rows[:, None], columns[None, :]]` into a Slice. transformers reads its mask this way.
 
-It is exported as a GatherND, which TensorRT works out anew for each element that it is spread to.
+The expression is exported as a GatherND, which TensorRT recomputes for every element that the
+result is broadcast to.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 @rule("GatherND")
 def block_as_a_slice(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Each index counts from zero along an axis of its own, so they pick the leading block."""
+    """Replace a GatherND by a Slice if each of its indices is an `arange` on a separate axis."""
     data, indices = node.inputs
     stack, rank = walk.producer(indices, "Concat"), len(indices.shape or ()) - 1
     if not stack or stack.attrs["axis"] not in (-1, rank) or node.attrs.get("batch_dims"):
@@ -32,7 +33,7 @@ def block_as_a_slice(node: gs.Node, op: Formula, context: Context) -> Replacemen
 
 
 def _counter(tensor: gs.Tensor) -> tuple[int, gs.Tensor] | None:
-    """The axis along which a tensor holds 0, 1, 2 and so on, and where it stops."""
+    """Return the (axis, stop) of a tensor that is a broadcast `arange(stop)`, or None."""
     node = walk.producer(tensor, "Range", "Unsqueeze", "Expand")
     if node is None or tensor.shape is None:
         return None

@@ -1,6 +1,6 @@
-"""A strided convolution of an image's few channels, as an unstrided one of many.
+"""Turns a CNN's strided first convolution into SpaceToDepth and an unstrided convolution.
 
-Tensor cores take channels eight or more at a time, so on three they mostly multiply padding.
+Tensor cores process at least 8 channels at a time, so on 3 channels they mostly multiply padding.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _FEW_CHANNELS = 4
-_SMALLEST_KERNEL = 4  # a 3x3 stem measures faster as it is
+_SMALLEST_KERNEL = 4  # A 3x3 stem measured faster without this rewrite.
 _ALIGNMENT = 16
 
 
@@ -34,16 +34,16 @@ def space_to_depth_stem(node: gs.Node, op: Ops, context: Context) -> Replacement
     if not (is_plain and is_stem and block == other > 1):
         return None
     if not all(_is_multiple(size, block, context) for size in (image.shape or [None] * 4)[2:]):
-        raise Decline(f"its height and width are not always multiples of its stride, {block}")
+        raise Decline(f"the image's sides are not always multiples of the stride, {block}")
 
-    # Shift the kernel so that it starts on a block's edge, and fill it up to whole blocks.
+    # Shift the kernel to start on a block boundary, and zero-pad it to whole blocks.
     pads, kernel = np.reshape(node.attrs.get("pads", [0] * 4), (2, 2)), np.array(weight.shape[2:])
     before = -(-pads[0] // block)
     shift = before * block - pads[0]
     blocks = -(-(shift + kernel) // block)
     after = (pads.sum(0) - kernel) // block + blocks - before
     if (after < 0).any():
-        raise Decline("it leaves part of its input unread")
+        raise Decline("the convolution does not read all of its input")
     filled = np.pad(
         weight, [(0, 0), (0, 0), *zip(shift, blocks * block - shift - kernel, strict=True)]
     )

@@ -1,4 +1,4 @@
-"""Bilinear upsampling, whose own kernel can take half of a segmentation model's time."""
+"""Speeds up bilinear upsampling, which can take half of a segmentation model's run time."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.passes.patches.resize import ResizedAxis, keeps_size, resized_axes, source_places
+from trtbuild.passes.patches.resize import ResizedAxis, keeps_size, resized_axes, source_coordinates
 from trtbuild.passes.speed.channels_last import channels_first, channels_last, is_pointwise
 
-_LONGEST_SIDE = 256  # a product's cost grows with it, and that of the Resize does not
+_LONGEST_SIDE = 256  # Beyond this input size, the matmuls cost more than the Resize.
 _ALIGNMENT = 8
 
 
 @rule("Resize")
 def resize_to_the_same_size(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """A head that brings all its levels to one size resizes the largest of them too."""
+    """Remove a Resize that keeps the size, as when a decoder resizes all levels to the largest."""
     (source, *_), (result,) = node.inputs, node.outputs
     mode = node.attrs.get("coordinate_transformation_mode", "half_pixel")
     if walk.optional(node, 3) is None or mode == "tf_crop_and_resize":
@@ -31,7 +31,7 @@ def resize_to_the_same_size(node: gs.Node, op: Formula, context: Context) -> Rep
 
 @rule("Conv")
 def convolution_before_upsampling(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Mixing channels and blending pixels commute, so the mixing can run on the fewer pixels."""
+    """Move a 1x1 convolution before an upsampling. They commute, and it then has fewer pixels."""
     source, weight, *bias = node.inputs
     joined = walk.producer(source, "Concat")
     if not is_pointwise(node) or len(source.outputs) > 1:
@@ -42,24 +42,24 @@ def convolution_before_upsampling(node: gs.Node, op: Formula, context: Context) 
     if not walk.is_static(widths) or not any(resizes):
         return None
     if len(weight.values) > min(w for w, resize in zip(widths, resizes, strict=True) if resize):
-        raise Decline("it has more channels than what is upsampled")
+        raise Decline("the convolution outputs more channels than the upsampled tensor has")
     shares, terms = np.split(weight.values, np.cumsum(widths)[:-1], axis=1), []
     for part, share, resize in zip(parts, shares, resizes, strict=True):
         term = op.Conv((resize.inputs[0] if resize else part), np.ascontiguousarray(share), *bias)
         terms.append(_resized_like(op, term, resize) if resize else term)
-        bias = []  # a blend of equal values is that value, so any one term may carry the bias
+        bias = []  # Interpolation preserves a constant, so the first term can carry the bias.
     return reduce(op.Add, terms)
 
 
 @rule("Resize")
-def upsampling_as_products(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def upsampling_as_matmuls(node: gs.Node, op: Formula, context: Context) -> Replacement:
     source = node.inputs[0]
     if node.attrs.get("mode") != "linear" or not _upsampling(node.outputs[0], context):
         return None
     if not isinstance(channels := source.shape[1], int):
         return None
     if max(context.largest(source)[2:]) > _LONGEST_SIDE:
-        raise Decline(f"its input has a side of more than {_LONGEST_SIDE}")
+        raise Decline(f"the Resize's input has a side of more than {_LONGEST_SIDE}")
     blends = {
         axis.index: op.cast(_blend(node, op, axis), walk.dtype_of(source))
         for axis in resized_axes(node, op, context)
@@ -77,7 +77,7 @@ def upsampling_as_products(node: gs.Node, op: Formula, context: Context) -> Repl
 
 
 def _upsampling(result: gs.Tensor, context: Context) -> gs.Node | None:
-    """The Resize that makes this 16-bit image, if that only adds pixels."""
+    """Return the Resize that produces this fp16 image, if it enlarges only the height and width."""
     node = walk.producer(result, "Resize")
     if node is None or not walk.is_dtype(result, "float16") or len(result.shape or ()) != 4:
         return None
@@ -91,24 +91,24 @@ def _upsampling(result: gs.Tensor, context: Context) -> gs.Node | None:
 
 
 def _resized_like(op: Formula, tensor: gs.Tensor, resize: gs.Node) -> gs.Tensor:
-    """The same Resize, of a tensor with other channels."""
+    """Apply a copy of the `resize` node to a tensor with a different number of channels."""
     if (sizes := walk.optional(resize, 3)) is None:
-        (result,) = op.again(resize, tensor, *resize.inputs[1:])
+        (result,) = op.clone(resize, tensor, *resize.inputs[1:])
     else:
         sizes = op.shape(op.size(tensor, 0), op.size(tensor, 1), op.slice(sizes, 0, 2))
-        (result,) = op.again(resize, tensor, None, None, sizes)
+        (result,) = op.clone(resize, tensor, None, None, sizes)
     result.shape = [*tensor.shape[:2], *resize.outputs[0].shape[2:]]
     return result
 
 
 def _blend(node: gs.Node, op: Formula, axis: ResizedAxis) -> gs.Tensor:
-    """How much of each old row goes into each new one, as [new, old]."""
+    """Return the linear interpolation matrix for one axis, with the shape [new size, old size]."""
     last = op.cast(op.Sub(axis.before, 1), np.float32)
-    places = op.Unsqueeze(op.clamp(source_places(node, op, axis), 0.0, last), [1])
+    places = op.Unsqueeze(op.clamp(source_coordinates(node, op, axis), 0.0, last), [1])
     distances = op.Abs(op.Sub(places, op.cast(op.arange(axis.before), np.float32)))
     return op.Relu(op.Sub(1.0, distances))
 
 
 def speed_up(graph: gs.Graph, context: Context) -> None:
     rewriting(resize_to_the_same_size, convolution_before_upsampling)(graph, context)
-    rewriting(upsampling_as_products)(graph, context)
+    rewriting(upsampling_as_matmuls)(graph, context)

@@ -1,1 +1,1 @@
-"""Rewrites that avoid a fault of some TensorRT release."""
+"""Rewrites that work around bugs in particular TensorRT releases."""

@@ -1,8 +1,8 @@
-"""Keeps If and Loop clear of two faults that TensorRT-RTX 1.6 and 1.7 have at dynamic sizes.
+"""Works around two bugs that TensorRT-RTX 1.6 and 1.7 have in If and Loop with dynamic shapes.
 
-After an If, it picks between a general kernel and one for the opt shape by a flag that only the
-else branch sets, so a larger result is written only in part. A Loop with a constant count shares
-that count's memory with another constant, and stops after one trip.
+After an If, TensorRT chooses between a general kernel and one for the opt shape by a flag that only
+the else branch sets, so a larger output is only partly written. A Loop's constant trip count shares
+memory with another constant, so the Loop stops after one iteration.
 """
 
 from __future__ import annotations
@@ -17,16 +17,18 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 
 
 @rule("If")
-def both_branches_and_a_choice(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Branches that differ in shape are safe: the flag is then computed after them."""
+def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Replace an If with a Where over both branches. Branches of different shapes avoid the bug."""
     inside = [t for body in walk.bodies(node) for n in walk.nodes(body) for t in n.inputs if t.name]
-    if not context.sizes.vary() or all(walk.is_static(t.shape) for t in [*inside, *node.outputs]):
+    if not context.sizes.are_dynamic() or all(
+        walk.is_static(t.shape) for t in [*inside, *node.outputs]
+    ):
         return None
     for sweep in context.sizes.sweeps:
         pairs = sweep.walk_branches(node)
         shapes = [sweep.sizes(result) for pair in pairs for result in pair]
         if any(sizes is None or None in sizes for sizes in shapes):
-            raise Decline("a branch's shape depends on data, or it cannot take every size")
+            raise Decline("a branch's shape depends on data, or the branch fails at some size")
         if not all(sweep.same_shape(*pair) for pair in pairs):
             return None
     condition = op.reshape(node.inputs[0])
@@ -39,13 +41,14 @@ def both_branches_and_a_choice(node: gs.Node, op: Formula, context: Context) -> 
 def _pasted_safely(
     node: gs.Node, taken: bool, condition: gs.Tensor, op: Formula, context: Context
 ) -> list[gs.Tensor]:
-    """A branch also runs when it is not taken, and then gets harmless indices and divisors."""
+    """Inline one branch, giving it safe indices and divisors for when it is not the one taken."""
     branch = walk.branch(node, taken)
     for scope in list(walk.graphs(branch)):
         for user in [each for each in scope.nodes if _may_fail(each, context)]:
             safe, operand = Formula(scope, f"{user.name}/safe"), user.inputs[1]
-            harmless = safe.like(operand, user.op in ("Div", "Mod"))
-            user.inputs[1] = safe.Where(condition, *[operand, harmless][:: 1 if taken else -1])
+            harmless = safe.like(operand, 1 if user.op in ("Div", "Mod") else 0)
+            choices = (operand, harmless) if taken else (harmless, operand)
+            user.inputs[1] = safe.Where(condition, *choices)
         scope.nodes = walk.in_order(scope)
     return op.paste(branch)
 
@@ -56,16 +59,17 @@ def _may_fail(node: gs.Node, context: Context) -> bool:
     sweep, (data, operand, *_) = context.sizes.sweeps[0], node.inputs
     if sweep.value(operand) is None and sweep.items(operand) is None:
         return True
-    # Arithmetic on sizes must not come to depend on data.
+    # Shape arithmetic must not become data-dependent, so guard only a Gather on a dynamic axis.
     sizes = sweep.sizes(data) or [None]
     size = sizes[node.attrs.get("axis", 0) % len(sizes)]
     return node.op == "Gather" and not isinstance(size, int)
 
 
 @rule("Loop")
-def count_that_is_no_constant(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def trip_count_computed_at_run_time(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Add a run-time zero to a Loop's constant trip count, so that TensorRT cannot fold it."""
     count = walk.optional(node, 0)
-    if count is None or _is_hidden(count) or not context.sizes.pins(count):
+    if count is None or _is_hidden(count) or not context.sizes.looks_constant(count):
         return None
     sizes = [
         op.size(tensor, axis)
@@ -74,10 +78,10 @@ def count_that_is_no_constant(node: gs.Node, op: Formula, context: Context) -> R
         if not isinstance(size, int)
     ]
     if not sizes:
-        raise Decline("only the values of a shape tensor vary")
+        raise Decline("no input has a dynamic axis from which to compute the trip count")
     total = op.reshape(reduce(op.Add, sizes))
-    zero = op.Div(total, op.Add(total, 1))  # the builder sees through Min(total, 0)
-    return op.again(node, op.Add(count, zero), *node.inputs[1:])
+    zero = op.Div(total, op.Add(total, 1))  # TensorRT would fold the simpler Min(total, 0).
+    return op.clone(node, op.Add(count, zero), *node.inputs[1:])
 
 
 def _is_hidden(count: gs.Tensor) -> bool:
@@ -87,4 +91,4 @@ def _is_hidden(count: gs.Tensor) -> bool:
     return bool(quotient and divisor and divisor.inputs[0] is quotient.inputs[0])
 
 
-avoid = rewriting(both_branches_and_a_choice, count_that_is_no_constant)
+avoid = rewriting(if_as_where, trip_count_computed_at_run_time)

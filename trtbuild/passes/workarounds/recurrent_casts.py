@@ -1,8 +1,8 @@
-"""Keeps a cast from 16 bits away from the input of an fp32 GRU, LSTM or RNN.
+"""Separates an fp32 GRU, LSTM or RNN from a preceding cast from 16 bits.
 
-TensorRT-RTX 1.6 and 1.7 fold that cast into the loop's matrix product, lose the slicing by step,
-and fail the build. Two negations in between stop that, and change no value. Mainline compiles
-loops with the same compiler, so it gets them too.
+TensorRT-RTX 1.6 and 1.7 fold that cast into the loop's matmul, lose the slicing by time step, and
+fail the build. Two negations in between prevent the folding and change no value. Mainline TensorRT
+compiles loops with the same compiler, so it gets the workaround too.
 """
 
 from __future__ import annotations
@@ -19,17 +19,17 @@ _SEEN_THROUGH = "Div Flatten Identity Mul Reshape Slice Squeeze Transpose Unsque
 
 
 @rule("GRU", "LSTM", "RNN")
-def steps_negated_twice(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def recurrent_input_negated_twice(node: gs.Node, op: Formula, context: Context) -> Replacement:
     steps, *others = node.inputs
     if not walk.is_dtype(steps, np.float32) or not _is_widened(steps):
         return None
-    return op.again(node, op.Neg(op.Neg(steps)), *others)
+    return op.clone(node, op.Neg(op.Neg(steps)), *others)
 
 
 def _is_widened(tensor: gs.Tensor) -> bool:
-    if maker := walk.producer(tensor, *_SEEN_THROUGH):
-        return any(map(_is_widened, maker.inputs))
+    if producer := walk.producer(tensor, *_SEEN_THROUGH):
+        return any(map(_is_widened, producer.inputs))
     return is_cast_from_16_bits(tensor)
 
 
-avoid = rewriting(steps_negated_twice)
+avoid = rewriting(recurrent_input_negated_twice)

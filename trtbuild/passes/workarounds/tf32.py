@@ -13,12 +13,12 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.targets.table import HALF
 
-_DROPPED_BITS = 13  # fp32 has a mantissa of 23 bits, and TF32 one of 10
+_DROPPED_BITS = 13  # fp32 has 23 mantissa bits, and TF32 has 10.
 _SHIFT = 2.0**_DROPPED_BITS
 
 
 @rule("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
-def product_split(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """Keep fp32 accuracy with `builder.tf32` off, a flag that TensorRT-RTX 1.6 ignores.
 
     Each operand is split into a high part that TF32 holds exactly and a low part with the rest.
@@ -27,20 +27,20 @@ def product_split(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if not _must_keep_fp32(node, context) or len(node.inputs) < 2:
         return None
     if node.op == "Einsum" and len(node.inputs) > 2:
-        raise Decline("it has more than two operands, so they may be rounded to TF32")
+        raise Decline("the Einsum has more than two operands, so they may be rounded to TF32")
     left, right, *bias = node.inputs
     (left_high, *left_low), (right_high, *right_low) = _parts(left, op), _parts(right, op)
     pairs = [(low, right_high) for low in left_low] + [(left_high, low) for low in right_low]
     if not pairs:
         return None
     terms = [*pairs, (left_high, right_high, *bias)]
-    return reduce(op.Add, [op.again(node, *operands)[0] for operands in terms])
+    return reduce(op.Add, [op.clone(node, *operands)[0] for operands in terms])
 
 
 @rule("Attention", "GRU", "LSTM", "RNN")
-def inner_products(node: gs.Node, op: Formula, context: Context) -> Replacement:
+def matmuls_inside_an_op(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if _must_keep_fp32(node, context):
-        raise Decline("its products are inside the op, so they may be rounded to TF32")
+        raise Decline("the matmuls are inside the op, so they may be rounded to TF32")
     return None
 
 
@@ -49,13 +49,13 @@ def _must_keep_fp32(node: gs.Node, context: Context) -> bool:
 
 
 def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:
-    """The high and the low part, or the tensor alone where TF32 loses nothing that counts."""
+    """Split a tensor into [high, low], or return [tensor] if TF32 already holds it well enough."""
     if (values := walk.constant(tensor)) is not None:
         rest = _truncated(values - (leading := _truncated(values)))
         return [op.constant(leading), op.constant(rest)] if rest.any() else [tensor]
     if is_cast_from_16_bits(tensor) or _is_a_high_part(tensor) or _is_a_low_part(tensor):
         return [tensor]
-    # The sum rounds the low bits away. A power of two keeps that true in a fused multiply-add.
+    # The Add rounds off the low bits. A power of two keeps this exact in a fused multiply-add.
     shifted = op.Mul(tensor, _SHIFT)
     high = op.Sub(op.Add(tensor, shifted), shifted)
     return [high, op.Sub(tensor, high)]
@@ -66,7 +66,7 @@ def _truncated(values: Array) -> Array:
 
 
 def _is_a_high_part(tensor: gs.Tensor) -> bool:
-    """The rule runs until nothing matches, so it must know the parts that it made."""
+    """Return whether `_parts` made this high part, so that the rule does not split it again."""
     difference = walk.producer(tensor, "Sub")
     if difference is None or not walk.producer(difference.inputs[0], "Add"):
         return False
@@ -79,7 +79,7 @@ def _is_a_low_part(tensor: gs.Tensor) -> bool:
     return difference is not None and _is_a_high_part(difference.inputs[1])
 
 
-split_matmuls = rewriting(product_split, inner_products)
+split_matmuls = rewriting(matmul_split_in_three, matmuls_inside_an_op)
 
 
 @rule("MatMul")

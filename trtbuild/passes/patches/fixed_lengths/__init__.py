@@ -1,7 +1,7 @@
-"""Gives fixed shapes to a detector's own NMS and to the selections around it.
+"""Gives fixed shapes to the NonMaxSuppression in a detector and to the selections around it.
 
-A tensor whose length depends on data is padded to the most that it can hold, with a count beside
-it. Each op on such a tensor is then written again so that the padding changes nothing.
+A tensor whose length depends on data is padded to its maximum length, and paired with a count of
+its real entries. Each op on such a tensor is then rewritten so that the padding has no effect.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def patch(graph: gs.Graph, context: Context) -> None:
 
 @rule("If")
 def shortcut_for_no_boxes(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """torchvision's `batched_nms` returns an empty list at once, which its NMS would give too."""
+    """Remove the If with which torchvision's `batched_nms` returns early if it has no boxes."""
     empty, other = (walk.branch(node, taken) for taken in (True, False))
     test = walk.producer(node.inputs[0], "Equal")
     copied = (walk.producer(each, "Identity") for each in empty.outputs)
@@ -63,7 +63,7 @@ def shortcut_for_no_boxes(node: gs.Node, op: Formula, context: Context) -> Repla
 
 def _pad(graph: gs.Graph, context: Context) -> None:
     if any(node.op == NMS for body in list(walk.graphs(graph))[1:] for node in body.nodes):
-        raise Decline("it lies inside a branch or a loop")
+        raise Decline("the NonMaxSuppression is inside an If or a Loop")
     context.sizes = ProfileSizes(skeleton.copy(graph), context.inputs, context.profiles)
     values: dict[int, Value] = {}
     for node in list(graph.nodes):
@@ -99,7 +99,7 @@ def _rewritten(call: PaddedCall) -> list[Value]:
 def _outputs(
     graph: gs.Graph, old: gs.Variable, value: Value | None, context: Context
 ) -> list[gs.Variable]:
-    """An output of varying length is padded with zeros, and a second one holds its true shape."""
+    """Return the graph outputs that replace `old`: if it is padded, the data and its true shape."""
     if value is None or isinstance(value, gs.Tensor):
         return [old]
     op, name = Formula(graph, f"{old.name}/output"), old.name

@@ -1,4 +1,4 @@
-"""Counts, the arithmetic on them, and the ops that take one as a size."""
+"""Rewrites arithmetic on the lengths of padded tensors, and the ops that use one as a size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from trtbuild.passes.patches.fixed_lengths.padded import (
     Value,
 )
 
-# These keep their extremes where the count has its own.
+# These ops are taken to be monotonic in a count, so its min and max bound their results.
 _ON_COUNTS = frozenset(
     """Add Cast Clip Concat Div Equal Gather Identity Max Min Mul Neg ReduceMax ReduceMin ReduceProd
     ReduceSum Reshape Slice Split Squeeze Sub Transpose Unsqueeze Where""".split()
@@ -26,7 +26,7 @@ _ON_COUNTS = frozenset(
 
 
 def computed(call: PaddedCall) -> list[Value] | None:
-    """The results of a node that computes from nothing but counts and constants."""
+    """Rewrite a node that reads only counts and constants. Return None for any other node."""
     node, given = call.node, call.operands
     is_known = all(isinstance(each, Counted | gs.Constant | None) for each in given)
     takes_a_size = node.op in ("Reshape", "Slice", "Split") and any(
@@ -46,14 +46,14 @@ def computed(call: PaddedCall) -> list[Value] | None:
     empty, full = evaluate_at("empty"), evaluate_at("full")
     if not empty or not full:
         return None
-    pairs = zip(node.outputs, call.again(), strict=True)
+    pairs = zip(node.outputs, call.clone(), strict=True)
     return [Counted(new, empty[old.name], full[old.name]) for old, new in pairs]
 
 
 def _shape(call: PaddedCall) -> Value:
     data, op, attrs = call.operands[0], call.op, call.node.attrs
     if not isinstance(data, Padded):
-        return call.again()[0]
+        return call.clone()[0]
     if not walk.is_static(data.tensor.shape):
         raise call.unsupported()
     full = np.array(data.tensor.shape, np.int64)
@@ -65,23 +65,25 @@ def _shape(call: PaddedCall) -> Value:
     return Counted(op.shape(*data.sizes(op)[part]), empty[part], full[part])
 
 
-def _spread(call: PaddedCall) -> Value | None:
-    """ConstantOfShape and Expand."""
+def _broadcast(call: PaddedCall) -> Value | None:
+    """Rewrite a ConstantOfShape or an Expand whose shape or input depends on a count."""
     last = len(call.operands) - 1
-    data, shape, sizes = call.operands[0], call.operands[last], call.most(last)
-    (result,) = call.again(**{f"at{last}": np.array(sizes, np.int64)})
-    if isinstance(shape, Counted) and (place := shape.varying_place) is not None:
-        return Padded(result, place - len(sizes) + len(result.shape), shape.at(call.op, place))
+    data, shape, sizes = call.operands[0], call.operands[last], call.max_values(last)
+    (result,) = call.clone(**{f"at{last}": np.array(sizes, np.int64)})
+    if isinstance(shape, Counted) and (position := shape.varying_index) is not None:
+        return Padded(
+            result, position - len(sizes) + len(result.shape), shape.at(call.op, position)
+        )
     if isinstance(data, Padded):
-        return data.holding(result, data.axis - data.rank + len(result.shape))
+        return data.with_tensor(result, data.axis - data.rank + len(result.shape))
     return result
 
 
 def _range(call: PaddedCall) -> Value | None:
     if [walk.scalar(call.tensor(index)) for index in (0, 2)] != [0, 1]:
         return None
-    (room,), count = call.most(1), call.op.reshape(call.tensor(1), 1)
-    return Padded(call.op.like(count, np.arange(room)), 0, call.op.cast(count, np.int64))
+    (capacity,), count = call.max_values(1), call.op.reshape(call.tensor(1), 1)
+    return Padded(call.op.like(count, np.arange(capacity)), 0, call.op.cast(count, np.int64))
 
 
 def _reshape(call: PaddedCall) -> Value | None:
@@ -89,17 +91,17 @@ def _reshape(call: PaddedCall) -> Value | None:
     if not isinstance(data, Padded) or not walk.is_static(old := data.tensor.shape):
         return None
     if call.node.op == "Flatten":
-        (result,) = call.again()
+        (result,) = call.clone()
         axis = int(data.axis >= call.node.attrs.get("axis", 1) % (data.rank + 1))
     else:
-        shape, sizes = call.operands[1], call.most(1)
-        (result,) = call.again(at1=np.array(sizes, np.int64))
-        place = shape.varying_place if isinstance(shape, Counted) else None
+        shape, sizes = call.operands[1], call.max_values(1)
+        (result,) = call.clone(at1=np.array(sizes, np.int64))
+        position = shape.varying_index if isinstance(shape, Counted) else None
         if sizes[data.axis : data.axis + 1] == [0]:
-            place = data.axis
-        if place is None and -1 not in sizes:
-            return result  # the model itself has filled it up
-        axis = sizes.index(-1) if place is None else place
+            position = data.axis
+        if position is None and -1 not in sizes:
+            return result  # The shape is static, so the model has already padded the tensor itself.
+        axis = sizes.index(-1) if position is None else position
     if math.prod(result.shape[:axis]) != math.prod(old[: data.axis]):
         return None
     before, after = math.prod(old[data.axis + 1 :]), math.prod(result.shape[axis + 1 :])
@@ -107,58 +109,59 @@ def _reshape(call: PaddedCall) -> Value | None:
 
 
 def _slice(call: PaddedCall) -> Value | None:
-    data, op, starts, ends = call.operands[0], call.op, call.most(1), call.most(2)
+    data, op, starts, ends = call.operands[0], call.op, call.max_values(1), call.max_values(2)
     rank = len(call.tensor(0).shape)
-    axes = [a % rank for a in (call.most(3) if call.tensor(3) else range(len(starts)))]
+    axes = [a % rank for a in (call.max_values(3) if call.tensor(3) else range(len(starts)))]
     is_counted = any(isinstance(each, Counted) for each in call.operands[1:3])
     if isinstance(data, Padded) and data.axis not in axes and not is_counted:
-        return data.holding(call.again()[0])
-    is_plain = len(axes) == 1 and (not call.tensor(4) or call.most(4) == [1])
+        return data.with_tensor(call.clone()[0])
+    is_plain = len(axes) == 1 and (not call.tensor(4) or call.max_values(4) == [1])
     if not is_plain or min(*starts, *ends) < 0 or getattr(data, "axis", axes[0]) != axes[0]:
         return None
-    room = call.room_of(0)[axes[0]]
+    capacity = call.max_shape(0)[axes[0]]
     moves = [isinstance(each, Counted) for each in call.operands[1:3]]
     start, end = (
-        call.tensor(i) if moves[i - 1] else op.shape(min(call.most(i)[0], room)) for i in (1, 2)
+        call.tensor(i) if moves[i - 1] else op.shape(min(call.max_values(i)[0], capacity))
+        for i in (1, 2)
     )
     earliest = 0 if moves == [True, False] else starts[0]
-    return _part(call, axes[0], start, end, min(ends[0], room) - earliest)
+    return _part(call, axes[0], start, end, min(ends[0], capacity) - earliest)
 
 
 def split_by_counts(call: PaddedCall, axis: int) -> list[Value]:
     parts: list[Value] = []
     start, counts = call.op.shape(0), call.tensor(1)
-    for place, room in enumerate(call.most(1)):
-        end = call.op.Add(start, call.op.Gather(counts, [place]))
-        parts.append(_part(call, axis, start, end, room))
+    for position, capacity in enumerate(call.max_values(1)):
+        end = call.op.Add(start, call.op.Gather(counts, [position]))
+        parts.append(_part(call, axis, start, end, capacity))
         start = end
     return parts
 
 
-def _part(call: PaddedCall, axis: int, start: gs.Tensor, end: gs.Tensor, room: int) -> Padded:
+def _part(call: PaddedCall, axis: int, start: gs.Tensor, end: gs.Tensor, capacity: int) -> Padded:
     op, data, tensor = call.op, call.operands[0], call.tensor(0)
     size = op.size(tensor, axis)
-    places = op.Min(op.Add(np.arange(room), start), op.Sub(size, 1))
+    positions = op.Min(op.Add(np.arange(capacity), start), op.Sub(size, 1))
     count = op.Sub(op.Min(end, data.count if isinstance(data, Padded) else size), start)
-    return Padded(op.Gather(tensor, places, axis=axis), axis, op.Max(count, 0))
+    return Padded(op.Gather(tensor, positions, axis=axis), axis, op.Max(count, 0))
 
 
 def _pad(call: PaddedCall) -> Value | None:
-    data, op, pads = call.operands[0], call.op, call.most(1)
+    data, op, pads = call.operands[0], call.op, call.max_values(1)
     if not isinstance(data, Padded) or call.node.attrs.get("mode", "constant") != "constant":
         return None
-    place, given = data.rank + data.axis, call.operands[1]
-    if call.tensor(3) or getattr(given, "varying_place", None) not in (None, place):
+    position, given = data.rank + data.axis, call.operands[1]
+    if call.tensor(3) or getattr(given, "varying_index", None) not in (None, position):
         return None
     fill = op.reshape(call.tensor(2)) if call.tensor(2) else 0
-    (result,) = call.again(at0=data.masked(op, fill), at1=np.array(pads, np.int64))
-    added = op.Add(op.Gather(call.tensor(1), [place]), pads[data.axis])
+    (result,) = call.clone(at0=data.masked(op, fill), at1=np.array(pads, np.int64))
+    added = op.Add(op.Gather(call.tensor(1), [position]), pads[data.axis])
     return Padded(result, data.axis, op.Add(data.count, added))
 
 
 RULES: dict[str, PaddedRule] = {
     **dict.fromkeys(("Shape", "Size"), _shape),
-    **dict.fromkeys(("ConstantOfShape", "Expand"), _spread),
+    **dict.fromkeys(("ConstantOfShape", "Expand"), _broadcast),
     **dict.fromkeys(("Flatten", "Reshape"), _reshape),
     "Range": _range,
     "Slice": _slice,

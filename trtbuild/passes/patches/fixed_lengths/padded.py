@@ -1,4 +1,4 @@
-"""What stands for a tensor whose length, or whose value as a size, depends on data."""
+"""Defines the fixed-shape stand-ins for tensors whose length, or value, depends on a count."""
 
 from __future__ import annotations
 
@@ -17,27 +17,27 @@ from trtbuild.passes.framework import Context, Decline
 
 @dataclass(frozen=True)
 class Padded:
-    """Along `axis`, which has a fixed size, only the first `count` places are real."""
+    """A tensor padded to a fixed size along `axis`, whose first `count` entries are real."""
 
     tensor: gs.Tensor
     axis: int
     count: gs.Tensor
-    """An int64 vector of length 1."""
+    """The number of real entries, as an int64 vector of length 1."""
 
     @property
     def rank(self) -> int:
         return len(self.tensor.shape)
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         return self.tensor.shape[self.axis]
 
-    def holding(self, tensor: gs.Tensor, axis: int | None = None) -> Padded:
+    def with_tensor(self, tensor: gs.Tensor, axis: int | None = None) -> Padded:
         return replace(self, tensor=tensor, axis=self.axis if axis is None else axis)
 
     def is_real(self, op: Formula) -> gs.Tensor:
-        """Ready to broadcast."""
-        return op.along(op.Less(np.arange(self.room), self.count), self.axis, self.rank)
+        """Return a mask that is true for the real entries, shaped to broadcast over the tensor."""
+        return op.along(op.Less(np.arange(self.capacity), self.count), self.axis, self.rank)
 
     def masked(self, op: Formula, fill: Any) -> gs.Tensor:
         if walk.is_dtype(self.tensor, bool):
@@ -50,21 +50,21 @@ class Padded:
 
 @dataclass(frozen=True)
 class Counted:
-    """Integers that are computed from counts, with their values at the least and at the most."""
+    """An integer tensor computed from counts, with its values for empty and for full lists."""
 
     tensor: gs.Tensor
     empty: Array
     full: Array
 
     @property
-    def varying_place(self) -> int | None:
-        places = np.flatnonzero(self.empty != self.full)
-        if len(places) > 1:
+    def varying_index(self) -> int | None:
+        positions = np.flatnonzero(self.empty != self.full)
+        if len(positions) > 1:
             raise Decline("two sizes of one tensor depend on data")
-        return int(places[0]) if len(places) else None
+        return int(positions[0]) if len(positions) else None
 
-    def at(self, op: Formula, place: int) -> gs.Tensor:
-        return op.Gather(op.reshape(self.tensor, -1), [place])
+    def at(self, op: Formula, position: int) -> gs.Tensor:
+        return op.Gather(op.reshape(self.tensor, -1), [position])
 
 
 Value: TypeAlias = Padded | Counted | gs.Tensor
@@ -72,7 +72,7 @@ Value: TypeAlias = Padded | Counted | gs.Tensor
 
 @dataclass(frozen=True)
 class PaddedCall:
-    """One node, with what stands for each of its inputs."""
+    """A node to rewrite, with a `Padded`, a `Counted` or a plain tensor for each input."""
 
     node: gs.Node
     op: Formula
@@ -82,43 +82,45 @@ class PaddedCall:
     def tensor(self, index: int) -> Any:
         value = self.operands[index] if index < len(self.operands) else None
         if isinstance(value, gs.Variable) and value.shape is not None:
-            self.context.shape(value)  # which puts in the sizes that the profiles fix
+            self.context.shape(value)  # This fills in the sizes that the profiles make static.
         return value.tensor if isinstance(value, Padded | Counted) else value
 
     @property
     def tensors(self) -> list[Any]:
         return [self.tensor(index) for index in range(len(self.operands))]
 
-    def again(self, **others: Any) -> list[gs.Tensor]:
-        """The same op, with any operand replaced by its place, as in `at1=indices`."""
+    def clone(self, **others: Any) -> list[gs.Tensor]:
+        """Add a copy of the node on the padded inputs. The keyword `at1=x` replaces input 1."""
         operands = [others.get(f"at{index}", each) for index, each in enumerate(self.tensors)]
-        return self.op.again(self.node, *operands)
+        return self.op.clone(self.node, *operands)
 
-    def most(self, index: int) -> list[int]:
-        """The values of an operand that is a size, at their largest."""
+    def max_values(self, index: int) -> list[int]:
+        """Return the largest values that the size input at `index` can have."""
         value = self.operands[index]
         values = value.full if isinstance(value, Counted) else walk.constant(value)
         if values is None:
             raise self.unsupported()
         return values.ravel().tolist()
 
-    def room_of(self, index: int) -> tuple[int, ...]:
-        """The largest shape of an operand."""
+    def max_shape(self, index: int) -> tuple[int, ...]:
+        """Return the largest shape that the input at `index` can have."""
         return self.context.largest(self.tensor(index))
 
     def unsupported(self) -> Decline:
         described = origins.describe(self.node, self.context.origins)
-        return Decline(f"this form of {described} cannot take a list whose length depends on data")
+        return Decline(
+            f"this form of {described} does not support an input whose length depends on data"
+        )
 
 
 PaddedRule: TypeAlias = Callable[[PaddedCall], Value | list[Value] | None]
 
 
 def compacted(op: Formula, chosen: gs.Tensor) -> Padded:
-    """The indices of a fixed vector's true places. The others follow, so that none repeats."""
-    places = np.arange(chosen.shape[0], dtype=np.int32)
+    """Return the indices of the true entries of a bool vector, padded with the other indices."""
+    positions = np.arange(chosen.shape[0], dtype=np.int32)
     so_far = op.CumSum(op.cast(chosen, np.int32), np.int32(0))
-    count = op.slice(so_far, 0, len(places) - 1)
-    targets = op.Where(chosen, op.Sub(so_far, 1), op.Add(op.Sub(count, so_far), places))
-    order = op.ScatterElements(np.zeros_like(places), targets, places)
+    count = op.slice(so_far, 0, len(positions) - 1)
+    targets = op.Where(chosen, op.Sub(so_far, 1), op.Add(op.Sub(count, so_far), positions))
+    order = op.ScatterElements(np.zeros_like(positions), targets, positions)
     return Padded(op.cast(order, np.int64), 0, op.cast(count, np.int64))

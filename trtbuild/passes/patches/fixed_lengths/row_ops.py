@@ -1,4 +1,4 @@
-"""The ops that move a padded tensor's values, or compute with each row on its own."""
+"""Rewrites the ops that rearrange a padded tensor, or that process each of its rows separately."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ _DEFAULT_AXIS = {
 
 
 def _aligned(call: PaddedCall) -> Value | None:
-    """Operands whose padded axes line up, as they do in a broadcast."""
+    """Rewrite an elementwise op, if the padded axes of its operands line up under broadcasting."""
     padded = [each for each in call.operands if isinstance(each, Padded)]
     if not padded:
-        return call.again()[0]
+        return call.clone()[0]
     if len({each.axis - each.rank for each in padded}) > 1:
         return None
-    least = min(padded, key=lambda each: each.room)
+    least = min(padded, key=lambda each: each.capacity)
     cut = {
-        f"at{index}": call.op.slice(each.tensor, each.axis, 0, least.room)
+        f"at{index}": call.op.slice(each.tensor, each.axis, 0, least.capacity)
         for index, each in enumerate(call.operands)
-        if isinstance(each, Padded) and each.room > least.room
+        if isinstance(each, Padded) and each.capacity > least.capacity
     }
-    (result,) = call.again(**cut)
-    return least.holding(result, least.axis - least.rank + len(result.shape))
+    (result,) = call.clone(**cut)
+    return least.with_tensor(result, least.axis - least.rank + len(result.shape))
 
 
 def _by_row(call: PaddedCall) -> Value | None:
@@ -46,8 +46,8 @@ def _by_row(call: PaddedCall) -> Value | None:
     mixes_rows = call.node.attrs.get("transA") or any(isinstance(each, Padded) for each in others)
     if not isinstance(data, Padded) or data.axis or data.rank < 2 or mixes_rows:
         return None
-    (result,) = call.again()
-    return data.holding(result) if result.shape[0] == data.room else None
+    (result,) = call.clone()
+    return data.with_tensor(result) if result.shape[0] == data.capacity else None
 
 
 def along_another_axis(call: PaddedCall) -> list[Value] | None:
@@ -58,7 +58,8 @@ def along_another_axis(call: PaddedCall) -> list[Value] | None:
     if axis == data.axis or (node.op == "LayerNormalization" and axis < data.axis):
         return None
     is_dropped = node.attrs.get("keepdims") == 0 and axis < data.axis
-    return [data.holding(each, data.axis - is_dropped) for each in call.again()]
+    padded_axis = data.axis - 1 if is_dropped else data.axis
+    return [data.with_tensor(each, padded_axis) for each in call.clone()]
 
 
 def _split(call: PaddedCall) -> list[Value] | None:
@@ -69,24 +70,24 @@ def _split(call: PaddedCall) -> list[Value] | None:
 
 
 def _axes(call: PaddedCall) -> list[int] | None:
-    return call.node.attrs.get("axes") or (call.most(1) if call.tensor(1) else None)
+    return call.node.attrs.get("axes") or (call.max_values(1) if call.tensor(1) else None)
 
 
 def _rearranged(call: PaddedCall) -> Value | None:
     data, node = call.operands[0], call.node
     if not isinstance(data, Padded):
         return None
-    (result,), axes = call.again(), _axes(call)
+    (result,), axes = call.clone(), _axes(call)
     if node.op == "Transpose":
         order = list(node.attrs.get("perm", range(data.rank)[::-1]))
-        return data.holding(result, order.index(data.axis))
+        return data.with_tensor(result, order.index(data.axis))
     if axes is None:
         return None
     if node.op == "Unsqueeze":
         rank = len(result.shape)
-        return data.holding(result, int(np.delete(np.arange(rank), axes)[data.axis]))
+        return data.with_tensor(result, int(np.delete(np.arange(rank), axes)[data.axis]))
     kept = np.delete(np.arange(data.rank), axes).tolist()
-    return data.holding(result, kept.index(data.axis)) if data.axis in kept else result
+    return data.with_tensor(result, kept.index(data.axis)) if data.axis in kept else result
 
 
 def _reduced(call: PaddedCall) -> Value | None:
@@ -95,11 +96,12 @@ def _reduced(call: PaddedCall) -> Value | None:
         return None
     axes = [axis % data.rank for axis in _axes(call) or range(data.rank)]
     if data.axis not in axes:
-        dropped = sum(axis < data.axis for axis in axes) * (node.attrs.get("keepdims") == 0)
-        return data.holding(call.again()[0], data.axis - dropped)
+        drops_axes = node.attrs.get("keepdims") == 0
+        dropped = sum(axis < data.axis for axis in axes) if drops_axes else 0
+        return data.with_tensor(call.clone()[0], data.axis - dropped)
     lowest, highest = walk.limits(data.tensor)
     neutral = {"ReduceMax": lowest, "ReduceMin": highest, "ReduceSum": 0}.get(node.op)
-    return None if neutral is None else call.again(at0=data.masked(call.op, neutral))[0]
+    return None if neutral is None else call.clone(at0=data.masked(call.op, neutral))[0]
 
 
 def _concat(call: PaddedCall) -> Value | None:
@@ -111,11 +113,11 @@ def _concat(call: PaddedCall) -> Value | None:
     are_real = [
         op.reshape(each.is_real(op), -1)
         if isinstance(each, Padded)
-        else np.ones(call.room_of(index)[axis], bool)
+        else np.ones(call.max_shape(index)[axis], bool)
         for index, each in enumerate(call.operands)
     ]
     order = compacted(op, op.Concat(*are_real, axis=0))
-    return order.holding(op.Gather(call.again()[0], order.tensor, axis=axis), axis)
+    return order.with_tensor(op.Gather(call.clone()[0], order.tensor, axis=axis), axis)
 
 
 def _gather(call: PaddedCall) -> Value | None:
@@ -127,35 +129,35 @@ def _gather(call: PaddedCall) -> Value | None:
         fits = not node.attrs.get("batch_dims") and getattr(data, "axis", 0) < read
         if not isinstance(indices, Padded) or not fits:
             return None
-        return indices.holding(call.again(at1=indices.masked(op, 0))[0])
+        return indices.with_tensor(call.clone(at1=indices.masked(op, 0))[0])
     chosen = indices.masked(op, 0) if isinstance(indices, Padded) else call.tensor(1)
     if isinstance(data, Padded) and data.axis == axis:
         chosen = op.from_start(chosen, op.reshape(data.count))
-    (result,) = call.again(at1=chosen)
+    (result,) = call.clone(at1=chosen)
     is_elementwise = node.op == "GatherElements"
     if not isinstance(data, Padded) or data.axis == axis:
         if not isinstance(indices, Padded):
             return result
-        return indices.holding(result, indices.axis if is_elementwise else axis + indices.axis)
+        return indices.with_tensor(result, indices.axis if is_elementwise else axis + indices.axis)
     if is_elementwise:
-        return data.holding(result)
-    shift = (depth - 1) * (axis < data.axis)
-    return None if isinstance(indices, Padded) else data.holding(result, data.axis + shift)
+        return data.with_tensor(result)
+    shift = depth - 1 if axis < data.axis else 0
+    return None if isinstance(indices, Padded) else data.with_tensor(result, data.axis + shift)
 
 
 def _scatter(call: PaddedCall) -> Value | None:
-    """The padding is written to a spare row, which is then cut off."""
+    """Rewrite a scatter so that padded indices write to an extra row, which is then sliced off."""
     data, indices, _ = call.operands
     op, axis = call.op, call.node.attrs.get("axis", 0) % len(call.tensor(0).shape)
     if not isinstance(indices, Padded):
-        (result,) = call.again()
-        return data.holding(result) if isinstance(data, Padded) else result
+        (result,) = call.clone()
+        return data.with_tensor(result) if isinstance(data, Padded) else result
     if call.node.op == "ScatterND" and call.tensor(1).shape[-1] != 1:
         return None
     size = op.size(call.tensor(0), axis)
     longer = op.pad(call.tensor(0), {axis: (0, 1)})
-    result = op.slice(call.again(at0=longer, at1=indices.masked(op, size))[0], axis, 0, size)
-    return data.holding(result) if isinstance(data, Padded) else result
+    result = op.slice(call.clone(at0=longer, at1=indices.masked(op, size))[0], axis, 0, size)
+    return data.with_tensor(result) if isinstance(data, Padded) else result
 
 
 def _roi_align(call: PaddedCall) -> Value | None:
@@ -163,7 +165,9 @@ def _roi_align(call: PaddedCall) -> Value | None:
     are_padded = isinstance(boxes, Padded) and isinstance(images, Padded)
     if isinstance(features, Padded) or not are_padded:
         return None
-    return boxes.holding(call.again(at1=boxes.masked(call.op, 0), at2=images.masked(call.op, 0))[0])
+    return boxes.with_tensor(
+        call.clone(at1=boxes.masked(call.op, 0), at2=images.masked(call.op, 0))[0]
+    )
 
 
 RULES: dict[str, PaddedRule] = {

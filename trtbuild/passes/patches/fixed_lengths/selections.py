@@ -1,4 +1,4 @@
-"""The ops that pick some of a list: NonZero, TopK and NonMaxSuppression."""
+"""Rewrites the ops that select a data-dependent number of items: NonZero, TopK and NMS."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ def _nonzero(call: PaddedCall) -> Value | None:
     op, mask = call.op, call.operands[0]
     chosen = op.cast(call.tensor(0), bool)
     if isinstance(mask, Padded):
-        chosen = mask.holding(chosen).masked(op, False)
-    order = _true_places(call, chosen, math.prod(call.room_of(0)))
+        chosen = mask.with_tensor(chosen).masked(op, False)
+    order = _true_indices(call, chosen, math.prod(call.max_shape(0)))
     coordinates, rest = [], order.tensor
     for size in op.sizes(chosen)[:0:-1]:
         coordinates.append(op.Mod(rest, size))
         rest = op.Div(rest, size)
-    return order.holding(op.stack([rest, *coordinates[::-1]], 0), 1)
+    return order.with_tensor(op.stack([rest, *coordinates[::-1]], 0), 1)
 
 
-def _true_places(call: PaddedCall, chosen: gs.Tensor, room: int) -> Padded:
+def _true_indices(call: PaddedCall, chosen: gs.Tensor, capacity: int) -> Padded:
     op = call.op
-    require_affordable(room)
-    flat = op.resized(op.reshape(op.cast(chosen, np.int32), -1), 0, room)
-    return compacted(op, op.Greater(op.reshape(flat, room), 0))
+    require_affordable(capacity)
+    flat = op.resized(op.reshape(op.cast(chosen, np.int32), -1), 0, capacity)
+    return compacted(op, op.Greater(op.reshape(flat, capacity), 0))
 
 
 def _topk(call: PaddedCall) -> list[Value] | None:
@@ -46,8 +46,9 @@ def _topk(call: PaddedCall) -> list[Value] | None:
     if isinstance(data, Padded) and data.axis != axis:
         return along_another_axis(call) if isinstance(call.tensor(1), gs.Constant) else None
     if isinstance(data, Padded):
-        scores = data.masked(op, walk.limits(scores)[not attrs.get("largest", 1)])
-    results = call.again(at0=scores, at1=np.array(call.most(1), np.int64))
+        lowest, highest = walk.limits(scores)
+        scores = data.masked(op, lowest if attrs.get("largest", 1) else highest)
+    results = call.clone(at0=scores, at1=np.array(call.max_values(1), np.int64))
     return [Padded(each, axis, call.tensor(1)) for each in results]
 
 
@@ -55,10 +56,10 @@ def _nms(call: PaddedCall) -> Value | None:
     op, given = call.op, call.operands[1]
     most, iou, least = (walk.scalar(call.tensor(index)) for index in (2, 3, 4))
     if any(isinstance(call.tensor(index), gs.Variable) for index in (2, 3, 4)):
-        raise Decline("its thresholds are not constants; give those inputs a `value`")
+        raise Decline("the NMS thresholds are not constants; give those inputs a `value`")
     if not most or getattr(given, "axis", 2) != 2:
         return None
-    images, classes, count = call.room_of(1)
+    images, classes, count = call.max_shape(1)
     steps = min(most, count, _rows_read(call.node.outputs[0], op.graph) or count)
     require_affordable(images * classes * count)
     scores = op.cast(
@@ -72,14 +73,14 @@ def _nms(call: PaddedCall) -> Value | None:
     picks, is_filled = nms_ops.exact(
         op, Candidates(corners, op.reshape(scores, lists, boxes)), iou or 0, steps
     )
-    order = _true_places(call, is_filled, images * classes * steps)
+    order = _true_indices(call, is_filled, images * classes * steps)
     index = op.Div(order.tensor, steps)
-    box = op.Gather(op.resized(op.reshape(picks, -1), 0, order.room), order.tensor)
-    return order.holding(op.stack([op.Div(index, classes), op.Mod(index, classes), box], 1))
+    box = op.Gather(op.resized(op.reshape(picks, -1), 0, order.capacity), order.tensor)
+    return order.with_tensor(op.stack([op.Div(index, classes), op.Mod(index, classes), box], 1))
 
 
 def _corners(call: PaddedCall) -> list[gs.Tensor]:
-    """Each as [images, 1, boxes]. ONNX lets a box name its two corners in either order."""
+    """Return the min and max box coordinates, each [images, 1, boxes]. ONNX allows either order."""
     op = call.op
     boxes = op.Transpose(op.cast(call.tensor(0), np.float32), perm=[0, 2, 1])
     columns = [op.slice(boxes, 1, index, index + 1) for index in range(4)]
@@ -91,7 +92,7 @@ def _corners(call: PaddedCall) -> list[gs.Tensor]:
 
 
 def _rows_read(tensor: gs.Tensor, graph: gs.Graph) -> int | None:
-    """How many of the first rows anything reads. None if that may be all of them."""
+    """Return how many leading rows of a tensor the graph reads, or None if it may read them all."""
     if any(tensor is each for each in graph.outputs):
         return None
     found = []
