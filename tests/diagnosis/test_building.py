@@ -128,7 +128,7 @@ def test_a_search_that_runs_out_of_time_says_so(project, monkeypatch):
     model = graphs.model(NINE_AXES, axes=list(range(1, 8)))
     error = project.error("build", project.onnx_recipe(model, profiles={"batch": 2}), exits=3)
     assert "more than 8 dimensions" in error
-    assert "others may show" in error
+    assert "some other nodes could not be" in error
 
 
 @pytest.mark.parametrize(

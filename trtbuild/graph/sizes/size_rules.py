@@ -198,9 +198,8 @@ def _resize(of: NodeSizes) -> list[Size]:
 
 def _blocks(of: NodeSizes) -> list[Size]:
     (batch, channels, *sizes), block = of.sizes(), of.node.attrs["blocksize"]
-    spatial, deep = np.multiply, np.floor_divide
-    if of.node.op == "SpaceToDepth":
-        spatial, deep = deep, spatial
+    spatial = np.multiply if of.node.op == "DepthToSpace" else np.floor_divide
+    deep = np.floor_divide if of.node.op == "DepthToSpace" else np.multiply
     sizes = [of.compute(spatial, size, block) for size in sizes]
     return [batch, of.compute(deep, channels, block**2), *sizes]
 
