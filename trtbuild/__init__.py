@@ -1,7 +1,7 @@
-"""From a PyTorch or ONNX model to a fast, verified TensorRT plan.
+"""Converts a PyTorch or ONNX model to a fast, verified TensorRT plan.
 
-The names in `__all__` are the whole public API. They load on first use, so that importing the
-package costs nothing.
+The names in `__all__` are the public API. Each is imported on first use, so that
+`import trtbuild` is fast.
 """
 
 from importlib import import_module
@@ -29,7 +29,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
+_MODULES = {
     "Engine": "engine.runtime.engine",
     "bench": "api",
     "build": "api",
@@ -40,6 +40,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'trtbuild' has no attribute {name!r}")
-    return getattr(import_module(f"trtbuild.{_HOMES[name]}"), name)
+    return getattr(import_module(f"trtbuild.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""What can be asked of a recipe: export, build, verify and bench."""
+"""The Python API: export, build, verify and bench, each of which takes a recipe."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def export(
     force: bool = False,
     cache_dir: Location | None = None,
 ) -> Manifest:
-    """Write NAME.onnx, patched for the target and checked against the model, and NAME.json."""
+    """Export the model to NAME.onnx, check it against the source, and write NAME.json.
+
+    The graph is already patched for the target and converted to the recipe's precision.
+    """
     with started(recipe, cache_dir, force=force) as context:
         out = Path(out)
         validate_recipe(context.recipe)
@@ -54,7 +57,7 @@ def build(
     tune: bool = False,
     cache_dir: Location | None = None,
 ) -> Manifest:
-    """Export, write NAME.plan, and check the plan if this machine has a GPU."""
+    """Export the model, build NAME.plan, and check the plan if this machine has a GPU."""
     with started(recipe, cache_dir, force=force) as context:
         publishing.require_free(context.recipe, Path(out), plan=True)
         _check_machine(context, tune=tune)
@@ -76,9 +79,10 @@ def verify(
     plan: Location | None = None,
     cache_dir: Location | None = None,
 ) -> Manifest:
-    """Run a plan against onnxruntime. A manifest's path may stand for the recipe.
+    """Run a built plan on the GPU, and compare its outputs with onnxruntime's.
 
-    Nothing is written: the result is the build's manifest with this engine check in it.
+    `recipe` may also be the path of a manifest. Nothing is written: the result is the build's
+    manifest, updated with this check.
     """
     recipe, out = _recipe_and_folder(recipe, out, cache_dir)
     with started(recipe, cache_dir) as context:
@@ -94,10 +98,11 @@ def bench(
     calls: int = MIXED_CALLS,
     cache_dir: Location | None = None,
 ) -> Manifest:
-    """Time the plan at `shapes`, or at each profile's opt. Nothing is written.
+    """Measure the plan's latency at `shapes`, or at each profile's opt shape.
 
-    Without `shapes`, it also makes `calls` calls of mixed shapes, as a server would.
-    `layers` needs the layers' descriptions, so it times a plan built with them from the recipe.
+    Without `shapes`, it also times `calls` calls of mixed shapes, as a server would make them.
+    `layers` times each layer too, on a plan that is rebuilt with layer details. Nothing is written
+    to `out`.
     """
     recipe, out = _recipe_and_folder(recipe, out, cache_dir)
     with started(recipe, cache_dir) as context:
@@ -108,9 +113,13 @@ def bench(
 def started(
     recipe: Recipe | Location, cache_dir: Location | None = None, *, force: bool = False
 ) -> Iterator[BuildContext]:
-    """Open a context whose errors name the recipe's line, and never are a bare OSError."""
+    """Load the recipe, open the cache, and yield the context for one command.
+
+    Errors raised in the block get the recipe's file and line, and have their secrets removed. An
+    OSError or MemoryError becomes a TrtbuildError.
+    """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    secrets.hidden_in(recipe.as_json())  # from here on they are known in any message
+    secrets.hidden_in(recipe.as_json())  # This registers the secrets, to redact them later.
     try:
         with recipe.locating_errors(), writing.guarded(), Cache(cache_dir, force=force) as cache:
             try:
@@ -120,16 +129,14 @@ def started(
     except TrtbuildError as error:
         error.what, error.fix = secrets.hidden(error.what), error.fix and secrets.hidden(error.fix)
         error.args = (error.what,)
-        if LABEL.search(error.what):
-            error.fix = (
-                "the manifest does not say where that file is; give it with `--set KEY=PATH`"
-            )
+        if LABEL.search(error.what):  # The message shows a placeholder for a private folder.
+            error.fix = "the manifest omits that file's location; pass it with `--set KEY=PATH`"
         raise
     except MemoryError as error:
         raise MachineError("this machine ran out of memory") from error
     except OSError as error:
         reason = error.strerror or error
-        if error.errno in writing.DISK_FULL:  # `writing` explains a full output folder itself
+        if error.errno in writing.DISK_FULL:  # `writing` has already handled a full output folder.
             raise MachineError(
                 f"the disk of the cache folder {cache_dir or default_folder()} is full: {reason}",
                 fix="free some space there, or choose another with `--cache-dir`",
@@ -138,7 +145,7 @@ def started(
 
 
 def _check_machine(context: BuildContext, *, tune: bool) -> None:
-    """Whatever would stop the build at its end stops it before the export."""
+    """Fail before the export if this machine could not finish the build."""
     validate_recipe(context.recipe)
     require_installed(context.target)
     check_options(context.recipe.builder, context.target, context.gpu)
@@ -150,6 +157,7 @@ def _check_machine(context: BuildContext, *, tune: bool) -> None:
 def _recipe_and_folder(
     recipe: Recipe | Location, out: Location, cache_dir: Location | None
 ) -> tuple[Recipe | Location, Path]:
+    """If `recipe` is the path of a manifest, return the recipe in it and the manifest's folder."""
     if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
         return recipe, Path(out)
     folder = Path(recipe).parent

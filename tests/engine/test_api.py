@@ -81,13 +81,13 @@ class TestOnAGpu:
         """This is how `Engine` runs on mainline TensorRT."""
         shared = replace(table.FEATURES["shared_contexts"], releases=table.Releases(None))
         monkeypatch.setitem(table.FEATURES, "shared_contexts", shared)
-        monkeypatch.setattr(loaded, "MOST_OWN_CONTEXTS", 2)
+        monkeypatch.setattr(loaded, "MAX_DEDICATED_CONTEXTS", 2)
         plan, reference = dense
         engine = trtbuild.Engine(plan)
         for seed, size in enumerate([1, 2, 3, 4, 5] * 5 + [6] * 20 + [1, 2, 3, 4, 7, 8]):
             x = graphs.normal(size, 32, seed=seed)
             np.testing.assert_allclose(engine(x=x)["y"], reference(x), atol=TF32_NOISE)
-        shapes = {key[0][0]: shaped for key, shaped in engine._caller.plan.shapes.items()}
+        shapes = {key[0][0]: prepared for key, prepared in engine._caller.plan.shapes.items()}
         assert shapes[6].graphs and not shapes[7].graphs
         assert shapes[7].context is shapes[8].context is not shapes[6].context
 

@@ -42,8 +42,8 @@ def test_mixed_shapes_share_their_profiles_context(plan):
 
 def test_many_shapes_that_all_repeat_do_not_take_contexts_from_each_other(plan):
     shapes = [(1, length) for length in range(2, 202)] * 20
-    assert contexts_made(plan, shapes) == 1 + loaded.MOST_OWN_CONTEXTS
-    assert contexts_made(plan, [(2, 2)] * 50) == 2 + loaded.MOST_OWN_CONTEXTS
+    assert contexts_made(plan, shapes) == 1 + loaded.MAX_DEDICATED_CONTEXTS
+    assert contexts_made(plan, [(2, 2)] * 50) == 2 + loaded.MAX_DEDICATED_CONTEXTS
     assert plan.at({"x": (2, 2)}, 0).records
 
 

@@ -107,7 +107,7 @@ def test_a_torch_embedding_takes_no_negative_id(project):
     inputs = {"input": {"shape": [1, 2], "dtype": "int64", "range": [0, 50]}}
     project.run("export", project.recipe(model=model, inputs=inputs))
     manifest = Manifest.read(project.folder / "build/net.json")
-    with pytest.raises(trtbuild.RecipeError, match=r"the id -1, .* for the ids 0 to 49"):
+    with pytest.raises(trtbuild.RecipeError, match=r"the id -1, .* the valid ids are 0 to 49"):
         InputValidator(manifest.bindings.inputs, ())({"input": np.int64([[-1, 3]])})
 
 

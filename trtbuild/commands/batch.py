@@ -103,8 +103,10 @@ class Batch:
 
     def _show(self, outcome: Outcome, out: Path | None) -> None:
         if outcome.error:
-            is_plain = Path(outcome.recipe).stem == outcome.name
-            terminal.print_error(self.stderr, outcome.error, None if is_plain else outcome.name)
+            is_named_as_file = Path(outcome.recipe).stem == outcome.name
+            terminal.print_error(
+                self.stderr, outcome.error, None if is_named_as_file else outcome.name
+            )
         elif not (self.quiet or self.as_json):
             terminal.print_outcome(self.stdout, outcome, out, verbose=self.verbose)
 

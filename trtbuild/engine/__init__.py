@@ -1,1 +1,5 @@
-"""Builds and runs plans. Only this package imports TensorRT, and only in a child process."""
+"""Builds and runs TensorRT plans. Only this package imports TensorRT.
+
+`worker/` builds, checks and times plans in a child process. `runtime/` implements `Engine`, which
+loads TensorRT into the caller's process.
+"""

@@ -1,4 +1,4 @@
-"""Whether this machine has a GPU, and which."""
+"""Finds this machine's GPUs through the CUDA driver API."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ def driver() -> Any:
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value of a CUDA driver call, which returns its status first."""
+    """Raise if a CUDA driver call failed, and otherwise return its value."""
     status, *values = result
     if status != 0:
-        raise MachineError(f"CUDA reports {status.name}")
+        raise MachineError(f"a CUDA driver call failed with {status.name}")
     return values[0] if values else None
 
 
@@ -32,7 +32,7 @@ def find_gpu(index: int = 0) -> Gpu | None:
     cuda = driver()
     try:
         checked(cuda.cuInit(0))
-    except (RuntimeError, MachineError):  # no driver library, or no device
+    except (RuntimeError, MachineError):  # There is no driver library, or no device.
         return None
     if index >= (count := checked(cuda.cuDeviceGetCount())):
         raise MachineError(
@@ -59,7 +59,7 @@ def require_gpu(index: int, purpose: str, fix: str | None = None) -> Gpu:
 
 
 def driver_version() -> int:
-    """Return the newest CUDA that the driver runs, such as 12080 for 12.8."""
+    """Return the newest CUDA version that the driver supports, such as 12080 for 12.8."""
     return int(checked(driver().cuDriverGetVersion()))
 
 
@@ -77,9 +77,9 @@ def milliseconds_between(start: Any, end: Any) -> float:
 
 @cache
 def _elapsed_time() -> Callable[..., int]:
-    """Ask the driver for the `cuEventElapsedTime` of CUDA 12.0, which every later one keeps.
+    """Return the CUDA 12.0 version of `cuEventElapsedTime`, which all later drivers keep.
 
-    cuda-bindings 13 calls a second version of it, which drivers before CUDA 12.8 lack.
+    cuda-bindings 13 calls a newer version, which drivers before CUDA 12.8 do not have.
     """
     address = checked(driver().cuGetProcAddress(b"cuEventElapsedTime", 12000, 0))
     pointer = ctypes.c_void_p

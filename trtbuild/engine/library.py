@@ -1,4 +1,4 @@
-"""Loads TensorRT, its plugins and plans, and keeps what it logs."""
+"""Loads TensorRT, plugins and plans, and collects TensorRT's log messages."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from trtbuild.errors import MachineError, RecipeError, first_line
 from trtbuild.targets.target import Target, of_module
 
 logger = logging.getLogger(__name__)
-_MOST_MESSAGES = 4096  # a server that runs for months must not keep them all
-# With no GPU, TensorRT-RTX logs these on its way to a good plan. On mainline they are the cause.
+_MAX_MESSAGES = 4096  # The limit keeps a long-running server's memory bounded.
+# Without a GPU, TensorRT-RTX logs these even when a build succeeds. On mainline they are real.
 _SPURIOUS = re.compile(
     r"cudaError 35|cudaError 100|CUDA driver version is insuff|CUDA initializ", re.I
 )
@@ -29,7 +29,7 @@ def load_tensorrt(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        raise MachineError(f"{module} does not load: {first_line(error)}") from error
+        raise MachineError(f"cannot import {module}: {first_line(error)}") from error
 
 
 def target_of(trt: Any) -> Target:
@@ -38,15 +38,15 @@ def target_of(trt: Any) -> Target:
 
 @cache
 def log_of(trt: Any) -> Any:
-    """The process's one TensorRT logger, with its latest `errors` and `warnings`."""
+    """Return this process's TensorRT logger, which keeps recent `errors` and `warnings`."""
 
     needs_no_gpu = target_of(trt).has("cpu_builds")
 
     class Log(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
-            self.errors: deque[str] = deque(maxlen=_MOST_MESSAGES)
-            self.warnings: deque[str] = deque(maxlen=_MOST_MESSAGES)
+            self.errors: deque[str] = deque(maxlen=_MAX_MESSAGES)
+            self.warnings: deque[str] = deque(maxlen=_MAX_MESSAGES)
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.INFO):
@@ -65,10 +65,10 @@ def load_plugins(trt: Any, libraries: Sequence[Path]) -> None:
     trt.init_libnvinfer_plugins(log_of(trt), "")
     for index, path in enumerate(libraries):
         try:
-            library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # older plugins register here
+            library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # Older plugins register on load.
         except OSError as error:
             raise RecipeError(
-                f"the plugin library does not load: {error}", key=("builder", "plugins", index)
+                f"cannot load the plugin library: {error}", key=("builder", "plugins", index)
             ) from error
         if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
             registry = trt.get_plugin_registry()
@@ -85,41 +85,41 @@ def load_plan(trt: Any, path: Path, *, host_code: bool = False, dla_core: int | 
         return engine
     raise MachineError(
         f"{trt.__name__} {trt.__version__} cannot load {path}: {log_of(trt).last_error()}",
-        fix="a plan needs the TensorRT release, and the kind of GPU, that it was built for",
+        fix="use the TensorRT release and the type of GPU that the plan was built for",
     )
 
 
 def refit(trt: Any, engine: Any, onnx: Path) -> None:
-    """Put the weights back into a stripped plan."""
+    """Load the weights from an ONNX file into a plan that was built without them."""
     log = log_of(trt)
     refitter = trt.Refitter(engine, log)
     weights_parser = trt.OnnxParserRefitter(refitter, log)
     if not (weights_parser.refit_from_file(str(onnx)) and refitter.refit_cuda_engine()):
-        raise RecipeError(f"the weights of {onnx} do not fit the plan: {log.last_error()}")
+        raise RecipeError(f"the weights of {onnx} do not match the plan: {log.last_error()}")
 
 
 def is_stripped(trt: Any, engine: Any) -> bool:
-    """Whether a plan says that it lacks its weights. Releases before 10.14 cannot say."""
+    """Return whether the plan was built without weights. Before 10.14 this is always False."""
     if not hasattr(trt, "EngineStat"):
         return False
     return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
 
 
 def stream_weights(engine: Any) -> None:
-    """Until it has a budget, a plan built for weight streaming loads all of its weights.
+    """Set the weight streaming budget, without which TensorRT loads every weight onto the GPU.
 
-    The budget cannot change once the plan has an execution context.
+    Call this before creating an execution context, since the budget is fixed after that.
     """
     if not (size := engine.streamable_weights_size):
         return
     if size < 1 << 31:
         engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
-    else:  # the bindings return the automatic budget as an int32, which would wrap
+    else:  # The bindings return the automatic budget as an int32, which would overflow.
         _, free, _ = driver().cuMemGetInfo()
         engine.weight_streaming_budget_v2 = min(size, (free or 0) // 2)
 
 
 @cache
 def _runtime(trt: Any) -> Any:
-    """A runtime must outlive its engines."""
+    """Return the process's one TensorRT runtime. It is cached since it must outlive its engines."""
     return trt.Runtime(log_of(trt))

@@ -1,4 +1,4 @@
-"""Locks by which processes take turns at timing."""
+"""Provides file locks that keep two processes from timing kernels on one GPU at once."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ logger = logging.getLogger(__name__)
 
 
 def timing_lock(index: int) -> AbstractContextManager[None]:
-    """Held by whichever process is timing something on that GPU."""
+    """Return the lock that a process holds while it measures time on GPU `index`."""
     path = Path(tempfile.gettempdir(), f"trtbuild-gpu-{uuid_of(index)}.lock")
     return taking_turns(path, "timing on this GPU")
 
 
 @contextmanager
-def taking_turns(path: Path, activity: str, patience_s: float = LONGEST_WAIT_S) -> Iterator[None]:
-    """Wait for other processes that do `activity`, but never let one of them stop this one.
+def taking_turns(path: Path, activity: str, timeout_s: float = LONGEST_WAIT_S) -> Iterator[None]:
+    """Hold the lock at `path`, or log a warning and continue if it cannot be taken.
 
-    The lock only keeps timings from disturbing each other. So if another user's file cannot be
-    opened, or a suspended process holds it, the work goes on with a warning.
+    The lock only keeps timings accurate. A lock file that belongs to another user, or that a
+    suspended process holds, must therefore not fail the build.
     """
     with ExitStack() as held:
         try:
-            held.enter_context(locked(path, activity, patience_s))
-        except OSError as error:  # TimeoutError is one
+            held.enter_context(locked(path, activity, timeout_s))
+        except OSError as error:  # This includes TimeoutError.
             logger.warning("another process may be %s at the same time: %s", activity, error)
         yield

@@ -1,4 +1,7 @@
-"""Applies a recipe's `builder` section. What this TensorRT lacks is an error, never skipped."""
+"""Validates a recipe's `builder` section, and applies it to a TensorRT builder config.
+
+An option that the target does not support is an error. It is never silently ignored.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +23,24 @@ _FLAGS = {
     "weight_streaming": "WEIGHT_STREAMING",
 }
 _NOT_ON_RTX = {
-    "plugins": "TensorRT-RTX does not support plugins, and its parser takes none",
-    "timing_cache": "it times no kernels while it builds",
-    "version_compatible": "it has no lean runtime to put in a plan",
+    "plugins": "TensorRT-RTX does not support plugins",
+    "timing_cache": "it does not time kernels during a build",
+    "version_compatible": "it has no lean runtime to embed in a plan",
     "dla": "it runs on GPUs only",
     "hardware_compatibility": "its plans are portable already; see `compute_capabilities`",
 }
 
 
 def check_supported(options: Builder, target: Target) -> None:
-    """Refuse an option that this kind of TensorRT lacks on every machine."""
+    """Raise if the target does not support one of the options, regardless of the machine."""
     given = options.model_dump(exclude_defaults=True)
-    absent = _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
-    if name := next((name for name in absent if name in given), None):
+    unsupported = (
+        _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
+    )
+    if name := next((name for name in unsupported if name in given), None):
         other = "tensorrt" if target.flavor == "rtx" else "rtx"
         raise RecipeError(
-            f"{target} has no `builder.{name}`: {absent[name]}",
+            f"{target} has no `builder.{name}`: {unsupported[name]}",
             fix=f"remove the key, or write `target: {other}`",
             key=("builder", name),
         )
@@ -48,7 +53,7 @@ def check_supported(options: Builder, target: Target) -> None:
 
 
 def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
-    """Refuse, before any work is done, what trtbuild cannot build on this machine."""
+    """Raise if this machine cannot build a plan with these options."""
     check_supported(options, target)
     if options.dla and not target.has("strongly_typed_dla"):
         raise ModelError(
@@ -72,12 +77,12 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
     }
     if name := next((name for name, needs in needs_gpu.items() if needs), None):
         raise MachineError(
-            f"this `builder.{name}` needs a GPU, and this machine has none", key=("builder", name)
+            f"`builder.{name}` needs a GPU, and this machine has none", key=("builder", name)
         )
 
 
 def lacking(gpu: Gpu | None, precision: str) -> str | None:
-    """Why a GPU cannot compute in a precision, if it cannot."""
+    """Return why the GPU does not support a precision, or None if it does."""
     if gpu is None or (row := GPU_PRECISIONS.get(precision)) is None:
         return None
     if tuple(map(int, gpu.compute_capability.split("."))) >= row.capability:
@@ -89,7 +94,10 @@ def lacking(gpu: Gpu | None, precision: str) -> str | None:
 
 
 def check_precisions(recipe: Recipe, gpu: Gpu | None) -> None:
-    """A plan that is for other GPUs only may use what this one lacks."""
+    """Raise if this GPU does not support a precision that the recipe uses.
+
+    The check is skipped for a plan that is built only for other GPUs.
+    """
     options = recipe.builder
     wanted = options.compute_capabilities
     if gpu is None or (wanted and not {"current", gpu.compute_capability} & set(wanted)):
@@ -99,11 +107,13 @@ def check_precisions(recipe: Recipe, gpu: Gpu | None) -> None:
     for key, precision in asked.items():
         if reason := lacking(gpu, precision):
             raise MachineError(
-                reason, fix="write fp16, or run `trtbuild export` and build on another GPU", key=key
+                reason, fix="use fp16, or run `trtbuild export` and build on another GPU", key=key
             )
 
 
 def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
+    """Apply the recipe's `builder` options to a TensorRT builder config."""
+
     def member(enum: Any, name: str, option: str) -> Any:
         if name not in enum.__members__:
             raise ModelError(
@@ -118,7 +128,7 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
         if getattr(options, option):
             config.set_flag(member(trt.BuilderFlag, flag, option))
     if options.strip_weights and target_of(trt).flavor == "rtx":
-        config.set_flag(trt.BuilderFlag.REFIT)  # RTX's guide strips only a refittable plan
+        config.set_flag(trt.BuilderFlag.REFIT)  # TensorRT-RTX strips only refittable plans.
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.layer_details:
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -139,7 +149,7 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
         chosen = member(trt.ComputeCapability, name, "compute_capabilities")
         if not config.set_compute_capability(chosen, index):
             raise RecipeError(
-                f"TensorRT refuses compute capability `{capability}` in this list",
+                f"TensorRT rejects compute capability `{capability}` in this list",
                 key=("builder", "compute_capabilities", index),
             )
     if options.dla:
@@ -149,6 +159,6 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
                 key=("builder", "dla"),
             )
         config.default_device_type, config.DLA_core = trt.DeviceType.DLA, options.dla.core
-        # Reformatting the inputs and outputs would need the GPU.
+        # Without GPU fallback, DIRECT_IO is needed, since reformatting I/O tensors runs on the GPU.
         falls_back = options.dla.gpu_fallback
         config.set_flag(trt.BuilderFlag.GPU_FALLBACK if falls_back else trt.BuilderFlag.DIRECT_IO)

@@ -1,4 +1,4 @@
-"""What the first bytes of a plan say. This needs no TensorRT.
+"""Reads the header of a plan file without loading TensorRT.
 
 Some tools, such as Ultralytics, put a header in front of the plan: a little-endian 32-bit
 length, then that many bytes of JSON.
@@ -19,9 +19,9 @@ from typing import Any, BinaryIO
 from trtbuild.errors import RecipeError, fix_for_unreadable
 from trtbuild.targets.target import Flavor
 
-MAGIC = re.compile(rb"[a-z]trt")  # ftrt, or vtrt in TensorRT-RTX's and version compatible plans
+MAGIC = re.compile(rb"[a-z]trt")  # Usually ftrt. RTX and version-compatible plans have vtrt.
 _LONGEST_HEADER = 1 << 24
-# Magic, layout, size and release. `trtexec --getPlanVersionOnly` reads the same places.
+# The fields are magic, layout, size and release, as `trtexec --getPlanVersionOnly` reads them.
 _HEAD = struct.Struct("<4sI8xQ4B")
 
 
@@ -29,10 +29,10 @@ _HEAD = struct.Struct("<4sI8xQ4B")
 class PlanFile:
     path: Path
     start: int
-    """Where TensorRT's own bytes begin."""
+    """The offset at which the TensorRT plan begins, after any JSON header."""
     header: dict[str, Any] | None
     release: tuple[int, ...] | None
-    """Of the TensorRT that built it, where the layout is a known one."""
+    """The TensorRT version that built the plan, or None if the file's layout is unknown."""
 
     @property
     def flavor(self) -> Flavor | None:
@@ -41,13 +41,13 @@ class PlanFile:
         return "rtx" if self.release[0] < 7 else "tensorrt"
 
     def content(self) -> bytes:
-        """What TensorRT is to be given."""
+        """Return the serialized engine, without any JSON header."""
         with self.path.open("rb") as file:
             file.seek(self.start)
             return file.read()
 
     def sha256(self) -> str:
-        """Hash the whole file, as a manifest records it."""
+        """Return the SHA-256 of the whole file, which is what a manifest records."""
         digest = hashlib.sha256()
         with self.path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -76,9 +76,9 @@ def open_plan(path: Path) -> PlanFile:
 
 
 def _header(file: BinaryIO) -> dict[str, Any] | None:
-    """Leaves the file at the start of the plan."""
+    """Return the JSON header if there is one, and leave the file at the start of the plan."""
     length = int.from_bytes(file.read(4), "little")
-    if length <= _LONGEST_HEADER:  # a magic reads as far more
+    if length <= _LONGEST_HEADER:  # A plan's magic bytes, read as a length, exceed this limit.
         with suppress(ValueError, RecursionError):
             if isinstance(header := json.loads(file.read(length)), dict):
                 return header

@@ -1,1 +1,1 @@
-"""`trtbuild.Engine`: runs a plan in the caller's process."""
+"""Implements `trtbuild.Engine`, which runs a plan in the caller's process."""

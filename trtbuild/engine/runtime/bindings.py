@@ -1,4 +1,4 @@
-"""A loaded plan's inputs, outputs and profiles."""
+"""Describes a loaded plan's inputs, outputs and optimization profiles."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-import trtbuild.data  # noqa: F401  (numpy must know bfloat16)
+import trtbuild.data  # noqa: F401  (This import registers bfloat16 with numpy.)
 
 _NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]
-"""By input name: its shape or, for a shape tensor, its values."""
+"""Maps each input's name to its shape or, for a shape tensor, to its values."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Binding:
     name: str
     dtype: np.dtype[Any]
     on_host: bool
-    """A shape tensor, which TensorRT reads or writes in host memory."""
+    """Whether this is a shape tensor, which TensorRT reads or writes in host memory."""
 
     @cached_property
     def dtype_name(self) -> str:
-        return self.dtype.name  # numpy takes microseconds over this
+        return self.dtype.name  # This is cached, since numpy takes microseconds to compute it.
 
     def bytes_of(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * self.dtype.itemsize
@@ -35,7 +35,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class ProfileShapes:
-    """One optimization profile."""
+    """The min, opt and max input shapes of one optimization profile."""
 
     low: InputShapes
     opt: InputShapes
@@ -52,6 +52,7 @@ class ProfileShapes:
 
     @property
     def width(self) -> int:
+        """The number of different input shapes in the profile."""
         pairs = (zip(low, self.high[name], strict=True) for name, low in self.low.items())
         return math.prod(b - a + 1 for axes in pairs for a, b in axes)
 
@@ -74,12 +75,13 @@ class Interface:
             binding = Binding(name, np.dtype(_NUMPY_NAMES.get(dtype, dtype.lower())), on_host)
             (self.inputs if is_input else self.outputs).append(binding)
         self.on_gpu = [each for each in (*self.inputs, *self.outputs) if not each.on_host]
-        aliased = getattr(engine, "get_aliased_input_tensor", lambda _: None)  # from 10.15 on
-        self.aliases = {o.name: home for o in self.outputs if (home := aliased(o.name))}
-        """By output, the input whose memory it must have."""
+        aliased = getattr(engine, "get_aliased_input_tensor", lambda _: None)  # New in 10.15.
+        self.aliases = {o.name: source for o in self.outputs if (source := aliased(o.name))}
+        """Maps each output that is written in place to the input whose memory it shares."""
         self.profiles = [self._bounds(engine, i) for i in range(engine.num_optimization_profiles)]
 
-    def home_of(self, name: str) -> str:
+    def buffer_name(self, name: str) -> str:
+        """Return the name of the tensor whose buffer holds `name`, following any alias."""
         return self.aliases.get(name, name)
 
     def extents(self, arrays: Mapping[str, Any]) -> InputShapes:
@@ -93,14 +95,15 @@ class Interface:
         }
 
     def narrowest(self, extents: InputShapes) -> int | None:
-        """The index of the profile that fits most tightly, since its kernels are the fastest."""
+        """Return the index of the tightest profile for these shapes. Its kernels are fastest."""
         fitting = [index for index, bounds in enumerate(self.profiles) if bounds.holds(extents)]
         return min(fitting, key=lambda index: self.profiles[index].width, default=None)
 
-    def misfit(self, extents: InputShapes) -> str:
+    def describe_mismatch(self, extents: InputShapes) -> str:
+        """Return the error message for shapes that are outside every profile."""
         given = " ".join(f"{name}{list(sizes)}" for name, sizes in extents.items())
         ranges = (f"  profile {index}: {bounds}" for index, bounds in enumerate(self.profiles))
-        return "\n".join([f"no profile of the plan holds {given}", *ranges])
+        return "\n".join([f"no profile of the plan covers the input shapes {given}", *ranges])
 
     def _bounds(self, engine: Any, profile: int) -> ProfileShapes:
         corners = {

@@ -1,4 +1,4 @@
-"""One call of a loaded plan. Threads take turns only to queue its work on the GPU."""
+"""Runs one call of a loaded plan: validates, pads, copies and launches."""
 
 from __future__ import annotations
 
@@ -27,15 +27,17 @@ from trtbuild.engine.runtime.state import State
 from trtbuild.engine.runtime.validation import InputValidator, require_names
 from trtbuild.errors import RecipeError
 
-_STEADY = 4  # calls in a row at one shape
+_STEADY = 4  # A shape counts as steady after this many consecutive calls.
 
 
 class Caller:
+    """Calls one plan from any number of threads, which hold the lock only to queue GPU work."""
+
     def __init__(self, plan: LoadedPlan, buckets: BucketPicker | None = None) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
         self.stream = self._last_stream = self.device.new_stream(self)
         self.buffers = Buffers(self.device, Buffer)
-        """Every shape's graph runs on these, so a call needs no graph of its own."""
+        """Staging buffers on the GPU. Their addresses are stable, so CUDA graphs can be reused."""
         self.lock = threading.Lock()
         self.buckets = buckets = buckets or BucketPicker()
         self.validator = InputValidator(buckets.inputs, buckets.profiles)
@@ -50,7 +52,7 @@ class Caller:
         self._streak = 0
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
-        """With `state`, the inputs that it holds come from there, and are updated there."""
+        """Run the plan. With `state`, state inputs are read from it and written back to it."""
         self._require_names(inputs, state)
         carrier = self.carrier_for(inputs)
         values = {
@@ -68,8 +70,8 @@ class Caller:
         with self.lock:
             results, wait = self._queue(extents, sent, carrier, state)
         wait()
-        for name, cut in fit.cuts.items():
-            results[name] = results[name][cut]
+        for name, index in fit.cuts.items():
+            results[name] = results[name][index]
         results = {name: carrier.deliver(result) for name, result in results.items()}
         self.release(carrier)
         return results
@@ -84,9 +86,9 @@ class Caller:
         return self.latest.context.profile
 
     def warm_up(self, more: Iterable[InputShapes] = ()) -> list[float]:
-        """Gives the seconds that each profile took.
+        """Run zeros through each profile and the shapes in `more`. Return seconds per profile.
 
-        It runs zeros at the max shapes first, so that the buffers have no need to grow later.
+        The max shapes run first, so that the buffers never need to grow later.
         """
         profiles = self.interface.profiles
         seconds = [0.0] * len(profiles)
@@ -94,32 +96,34 @@ class Caller:
         in_order = ({name: each[name] for name in self._inputs} for each in more)
         for extents in (*largest, *(each.opt for each in profiles), *in_order):
             started = time.perf_counter()
-            with self.lock, suppress(RecipeError):  # not every plan's max shapes fit each other
+            # The max shapes of a plan's inputs are not always valid together.
+            with self.lock, suppress(RecipeError):
                 self.take_turn(self.stream)
-                shaped = self.plan.at(extents, self.stream)
-                addresses = self.staged(shaped)
+                prepared = self.plan.at(extents, self.stream)
+                addresses = self.staged(prepared)
                 for buffer in self.buffers.values():
                     buffer.fill(0, self.stream)
                 for _ in range(2):
-                    shaped.launch(addresses, self.stream)
+                    prepared.launch(addresses, self.stream)
                 self.device.wait(self.stream)
-                seconds[shaped.context.profile] += time.perf_counter() - started
+                seconds[prepared.context.profile] += time.perf_counter() - started
         return seconds
 
     def replay(self, inputs: Mapping[str, Any]) -> tuple[PreparedShape, Callable[[], None]]:
-        """Makes the call, and returns what launches the plan on those inputs again, to be timed."""
+        """Run the plan, and return a function that launches the same call again, for timing."""
         for _ in range(self.plan.calls_before_recording):
             self(inputs)
-        shaped = self.latest
-        assert shaped is not None
-        addresses = self.staged(shaped)
-        return shaped, lambda: shaped.launch(addresses, self.stream)
+        prepared = self.latest
+        assert prepared is not None
+        addresses = self.staged(prepared)
+        return prepared, lambda: prepared.launch(addresses, self.stream)
 
-    def staged(self, shaped: PreparedShape) -> Addresses:
-        shapes = {**shaped.extents, **shaped.output_shapes}
+    def staged(self, prepared: PreparedShape) -> Addresses:
+        """Return the addresses of the staging buffers, after growing them to fit this shape."""
+        shapes = {**prepared.extents, **prepared.output_shapes}
         return tuple(
             self.buffers.of(
-                self.interface.home_of(each.name), each.bytes_of(shapes.get(each.name, ()))
+                self.interface.buffer_name(each.name), each.bytes_of(shapes.get(each.name, ()))
             ).address
             for each in self.interface.on_gpu
         )
@@ -128,43 +132,43 @@ class Caller:
         self, extents: InputShapes, sent: dict[str, int], carrier: Carrier, state: State | None
     ) -> tuple[dict[str, Any], Callable[[], None]]:
         self.take_turn(stream := carrier.stream)
-        shaped = self.plan.at(extents, stream)
-        self.latest, self._streak = shaped, self._streak + 1 if shaped is self.latest else 0
+        prepared = self.plan.at(extents, stream)
+        self.latest, self._streak = prepared, self._streak + 1 if prepared is self.latest else 0
         received = {
-            each.name: carrier.receive(each, shaped.output_shapes[each.name])
+            each.name: carrier.receive(each, prepared.output_shapes[each.name])
             for each in self.interface.outputs
-            if shaped.is_plain and not state
+            if prepared.has_plain_io and not state
         }
-        own = (*sent.values(), *(address for _, address in received.values()))
-        may_stay = carrier.is_on_gpu and not state
-        if may_stay and shaped.runs_in_place(own, is_steady=self._streak >= _STEADY):
-            shaped.launch(own, stream)
+        direct = (*sent.values(), *(address for _, address in received.values()))
+        may_skip_staging = carrier.is_on_gpu and not state
+        if may_skip_staging and prepared.runs_in_place(direct, is_steady=self._streak >= _STEADY):
+            prepared.launch(direct, stream)
         else:
-            addresses = self.staged(shaped)
+            addresses = self.staged(prepared)
             for name, address in (sent | state.addresses(stream) if state else sent).items():
                 size = self._inputs[name].bytes_of(extents[name])
                 self.device.copy(self.buffers[name].address, address, size, stream)
-            shaped.launch(addresses, stream)
-            received = self._copy_out(shaped, received, carrier, state)
+            prepared.launch(addresses, stream)
+            received = self._copy_out(prepared, received, carrier, state)
         return {name: result for name, (result, _) in received.items()}, carrier.mark()
 
     def _copy_out(
         self,
-        shaped: PreparedShape,
+        prepared: PreparedShape,
         received: dict[str, tuple[Any, int]],
         carrier: Carrier,
         state: State | None,
     ) -> dict[str, tuple[Any, int]]:
-        allocated, stream = shaped.context.allocated, carrier.stream
+        allocated, stream = prepared.context.allocated, carrier.stream
         for each in self.interface.outputs:
             if each.on_host:
                 self.device.wait(stream)
-                received[each.name] = shaped.on_host[each.name].copy(), 0
+                received[each.name] = prepared.on_host[each.name].copy(), 0
                 continue
-            is_known = each.name in shaped.output_shapes
-            shape = (shaped.output_shapes if is_known else allocated.shapes)[each.name]
-            home = self.interface.home_of(each.name)
-            source = (self.buffers if is_known else allocated.buffers).of(home, 0).address
+            is_known = each.name in prepared.output_shapes
+            shape = (prepared.output_shapes if is_known else allocated.shapes)[each.name]
+            buffer_name = self.interface.buffer_name(each.name)
+            source = (self.buffers if is_known else allocated.buffers).of(buffer_name, 0).address
             if state and state.keeps(each, shape, source, stream):
                 continue
             if each.name not in received:
@@ -173,10 +177,10 @@ class Caller:
         return received
 
     def take_turn(self, stream: int) -> None:
-        """Calls share the buffers and the scratch memory, so one stream waits for the other."""
+        """Make `stream` wait for the previous call, since all calls share the same buffers."""
         if stream != self._last_stream:
             self._handover.record(self._last_stream)
-            self._handover.hold_back(stream)
+            self._handover.block(stream)
             self._last_stream = stream
 
     def carrier_for(self, inputs: Mapping[str, Any]) -> Carrier:

@@ -1,4 +1,4 @@
-"""The arrays that a caller may hand to a plan: numpy's, torch's, and any other on the GPU."""
+"""Moves a call's inputs and outputs between the plan and numpy, torch or DLPack arrays."""
 
 from __future__ import annotations
 
@@ -15,41 +15,44 @@ from trtbuild.engine.runtime.bindings import Binding, Shape
 from trtbuild.engine.runtime.cuda import Buffers, Device, Event, PinnedBuffer
 from trtbuild.errors import RecipeError
 
-_INDICES = (np.dtype(np.int32), np.dtype(np.int64))
+_INDEX_DTYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
 class Carrier(ABC):
-    """Brings one call's inputs to where the GPU reads them, and makes results of the same kind."""
+    """Makes one call's inputs readable by the GPU, and creates outputs of the same array type."""
 
     stream: int
     is_on_gpu = True
 
     @abstractmethod
     def checked(self, value: Any, binding: Binding) -> Any:
-        """The value as a dense array. Its dtype must be the plan's: a cast could hide a mistake."""
+        """Return the input as a contiguous array. Raise, and do not cast, if its dtype is wrong."""
 
     @abstractmethod
     def padded(self, array: Any, shape: Shape, fill: float) -> Any: ...
 
     @abstractmethod
     def send(self, name: str, array: Any) -> int:
-        """An address from which the GPU can read the array."""
+        """Return an address from which the GPU can read the array."""
 
     @abstractmethod
     def receive(self, binding: Binding, shape: Shape) -> tuple[Any, int]:
-        """A new array, and the address at which the GPU can write it."""
+        """Return an array for an output, and the address at which the GPU can write it."""
 
     @abstractmethod
     def deliver(self, result: Any) -> Any:
-        """A finished result, or a part of one, as a dense array that is the caller's own."""
+        """Return a finished output, or a slice of one, as a contiguous array for the caller."""
 
     def mark(self) -> Callable[[], None]:
-        """Called once the work is queued. Returns what waits until the results are ready."""
+        """Mark the end of the queued work, and return a function that waits for it."""
         return lambda: None
 
 
 class NumpyCarrier(Carrier):
-    """It serves one call at a time, so that threads fill and empty pinned memory side by side."""
+    """Passes numpy arrays through pinned host memory.
+
+    Each call in flight has a separate carrier, so that threads can copy their data in parallel.
+    """
 
     is_on_gpu = False
 
@@ -83,7 +86,7 @@ class NumpyCarrier(Carrier):
 
 
 class TorchCarrier(Carrier):
-    """The work is queued on torch's current stream, like any torch op, and is not waited for."""
+    """Passes torch CUDA tensors. Like a torch op, it queues on the current stream and returns."""
 
     def __init__(self, device: Device) -> None:
         self._torch, self._index = sys.modules["torch"], device.index
@@ -91,7 +94,7 @@ class TorchCarrier(Carrier):
 
     def checked(self, value: Any, binding: Binding) -> Any:
         if not getattr(value, "is_cuda", False) or value.get_device() != self._index:
-            raise _elsewhere(binding, self._index)
+            raise _wrong_device(binding, self._index)
         if value.dtype is not getattr(self._torch, binding.dtype_name):
             raise _wrong_dtype(binding, value.dtype)
         return value.contiguous()
@@ -114,7 +117,10 @@ class TorchCarrier(Carrier):
 
 
 class DLPackCarrier(Carrier):
-    """The results are arrays of the inputs' library. Its streams are unknown, so the call waits."""
+    """Passes the GPU arrays of other libraries, such as CuPy, by the DLPack protocol.
+
+    The library's CUDA streams are unknown, so each call waits for its results.
+    """
 
     def __init__(self, device: Device, stream: int, example: Any) -> None:
         self.stream, self._device = stream, device
@@ -124,7 +130,7 @@ class DLPackCarrier(Carrier):
 
     def checked(self, value: Any, binding: Binding) -> Any:
         if dlpack.gpu_of(value) != self._device.index:
-            raise _elsewhere(binding, self._device.index)
+            raise _wrong_device(binding, self._device.index)
         if str(value.dtype) != binding.dtype_name:
             raise _wrong_dtype(binding, value.dtype)
         return self.deliver(value)
@@ -151,32 +157,35 @@ class DLPackCarrier(Carrier):
 
 
 def to_host_array(value: Any, binding: Binding) -> Array:
-    """Plain numbers take the plan's dtype, and an array must have it.
+    """Convert an input to a numpy array of the binding's dtype.
 
-    Tokenizers give int32 or int64 as they please, so those two stand in for each other.
+    Python numbers are cast. An array must already have that dtype, except that int32 and int64 are
+    interchangeable, since tokenizers return either.
     """
     if binding.on_host and dlpack.gpu_of(value) is not None:
         value = value.tolist()
     array = np.asarray(value)
     if array.dtype == binding.dtype:
         return array
-    if hasattr(value, "dtype") and not (array.dtype in _INDICES and binding.dtype in _INDICES):
+    if hasattr(value, "dtype") and not (
+        array.dtype in _INDEX_DTYPES and binding.dtype in _INDEX_DTYPES
+    ):
         raise _wrong_dtype(binding, array.dtype)
     converted = array.astype(binding.dtype)
     if binding.dtype.kind in "iub" and not np.array_equal(converted, array):
         lost = array[converted != array].flat[0]
         raise RecipeError(
-            f"the plan takes `{binding.name}` as {binding.dtype}, and it holds {lost}"
+            f"`{binding.name}` holds {lost}, which does not fit the plan's dtype {binding.dtype}"
         )
     return converted
 
 
-def _elsewhere(binding: Binding, device: int) -> RecipeError:
-    return RecipeError(f"`{binding.name}` is not on cuda:{device}, where the plan is")
+def _wrong_device(binding: Binding, device: int) -> RecipeError:
+    return RecipeError(f"`{binding.name}` is not on cuda:{device}, the GPU that runs the plan")
 
 
 def _wrong_dtype(binding: Binding, found: object) -> RecipeError:
     return RecipeError(
         f"the plan takes `{binding.name}` as {binding.dtype}, not {found}",
-        fix="convert it, or build the plan with other `bindings`",
+        fix="convert the input, or set its dtype under `bindings` in the recipe",
     )

@@ -1,4 +1,4 @@
-"""Runs the parts of a split model in order. It holds no GPU code, so the checks on a CPU use it."""
+"""Runs the parts of a split model in order. It has no GPU code, so the CPU checks use it too."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from trtbuild.records.manifest import Bindings, Manifest
 
 @dataclass(frozen=True)
 class Link:
+    """One part of a split model: the function that runs it, its inputs and its profiles."""
+
     run: Callable[[dict[str, Any]], Mapping[str, Any]]
     inputs: Sequence[TensorSpec]
     profiles: Sequence[Profile]
@@ -28,21 +30,23 @@ class Link:
 
 @dataclass(frozen=True)
 class Chain:
+    """Runs a split model, and passes each part's outputs to the parts after it."""
+
     links: Sequence[Link]
-    whole: Bindings
+    interface: Bindings
 
     def reset(self) -> None:
-        """A split model has no state."""
+        """Do nothing, since a split model has no state."""
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        names, known = [spec.name for spec in self.whole.inputs], dict(inputs)
+        names, tensors = [spec.name for spec in self.interface.inputs], dict(inputs)
         require_names(inputs, known=names, needed=names)
         for link in self.links:
             for spec in link.inputs:
                 if spec.name not in names and spec.values == (spec.name,):
-                    _require_in_range(spec.name, int(known[spec.name]), link.profiles)
-            known |= link.run({spec.name: known[spec.name] for spec in link.inputs})
-        return {spec.name: known[spec.name] for spec in self.whole.outputs}
+                    _require_in_range(spec.name, int(tensors[spec.name]), link.profiles)
+            tensors |= link.run({spec.name: tensors[spec.name] for spec in link.inputs})
+        return {spec.name: tensors[spec.name] for spec in self.interface.outputs}
 
 
 def _require_in_range(name: str, size: int, profiles: Sequence[Profile]) -> None:
@@ -50,8 +54,8 @@ def _require_in_range(name: str, size: int, profiles: Sequence[Profile]) -> None
     if not any(span.holds(size) for span in spans):
         ranges = " and ".join(dict.fromkeys(map(_described, spans)))
         raise RecipeError(
-            f"on these inputs the model makes `{name}` {size}, and the plan takes {ranges}",
-            fix=f"give it a shorter input, or build with a wider range for `{name}`",
+            f"the model computes `{name}` = {size} for these inputs, but the plan takes {ranges}",
+            fix=f"pass a shorter input, or build with a wider range for `{name}`",
         )
 
 

@@ -1,4 +1,4 @@
-"""The little of CUDA that running a plan takes: memory, streams, events and graphs."""
+"""Wraps the parts of the CUDA driver API that a plan needs: memory, streams, events and graphs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trtbuild.errors import MachineError
 
 
 class Device:
-    """A GPU's primary context, which torch and TensorRT use too. `with` makes it current."""
+    """A GPU's primary CUDA context, shared with torch and TensorRT. `with` makes it current."""
 
     def __init__(self, index: int) -> None:
         self.index, self.gpu = index, require_gpu(index, "running a plan")
@@ -40,7 +40,7 @@ class Device:
         checked(self.api.cuStreamSynchronize(stream))
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        """Each address may be the GPU's or the host's."""
+        """Queue a copy of `size` bytes. Each address may be in GPU or in host memory."""
         if size:
             checked(self.api.cuMemcpyAsync(target, source, size, stream))
 
@@ -48,11 +48,13 @@ class Device:
         return int(self.api.cuMemGetInfo()[1])
 
     def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
+        """Call `release(handle)` when `owner` is garbage collected."""
+
         def finalize() -> None:
             with self:
                 release(handle)
 
-        weakref.finalize(owner, finalize).atexit = False  # the driver may be gone by then
+        weakref.finalize(owner, finalize).atexit = False  # At exit, the driver may be unloaded.
 
 
 class Buffer:
@@ -66,7 +68,7 @@ class Buffer:
 
 
 class PinnedBuffer:
-    """Host memory that the GPU copies to and from without the host's help."""
+    """Page-locked host memory, which the GPU can copy to and from asynchronously."""
 
     def __init__(self, device: Device, size: int) -> None:
         self.size = size
@@ -82,7 +84,7 @@ B = TypeVar("B", Buffer, PinnedBuffer)
 
 
 class Buffers(dict[str, B]):
-    """One for each tensor. They only ever grow, and at least double, so that they seldom move."""
+    """Holds a buffer for each tensor name. A buffer at least doubles when it has to grow."""
 
     def __init__(self, device: Device, kind: type[B]) -> None:
         self._device = device
@@ -107,17 +109,17 @@ class Event:
     def wait(self) -> None:
         checked(self._api.cuEventSynchronize(self._handle))
 
-    def hold_back(self, stream: int) -> None:
-        """Whatever is queued on `stream` from now on waits for the recorded work."""
+    def block(self, stream: int) -> None:
+        """Make all later work on `stream` wait for this event."""
         checked(self._api.cuStreamWaitEvent(stream, self._handle, 0))
 
 
 class Graph:
-    """Whatever `enqueue` puts on a stream, recorded once and launched as a whole."""
+    """A CUDA graph that captures the work that `enqueue` puts on a stream."""
 
     def __init__(self, device: Device, enqueue: Callable[[int], bool]) -> None:
         self._api = api = device.api
-        stream = device.new_stream(self)  # the caller's may be the default one, which cannot record
+        stream = device.new_stream(self)  # CUDA cannot capture on the default stream.
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         checked(api.cuStreamBeginCapture(stream, mode))
         try:
@@ -127,7 +129,7 @@ class Graph:
         graph = checked(ended)
         device.release_with(self, api.cuGraphDestroy, graph)
         if not enqueued:
-            raise MachineError("this work cannot be recorded as a CUDA graph")
+            raise MachineError("the plan cannot be captured as a CUDA graph")
         self._executable = checked(api.cuGraphInstantiate(graph, 0))
         device.release_with(self, api.cuGraphExecDestroy, self._executable)
 
@@ -136,7 +138,7 @@ class Graph:
 
 
 def time_each(device: Device, work: Callable[[], object], stream: int, count: int) -> list[float]:
-    """Milliseconds on the GPU for each of `count` calls, queued back to back."""
+    """Queue `work` `count` times back to back, and return each call's GPU time in milliseconds."""
     api = device.api
     events = [checked(api.cuEventCreate(0)) for _ in range(count + 1)]
     try:

@@ -1,11 +1,11 @@
-"""Finds where another library's array lies on the GPU, by the DLPack protocol."""
+"""Reads the device and address of another library's GPU array through the DLPack protocol."""
 
 from __future__ import annotations
 
 import ctypes
 from typing import Any
 
-_CUDA = 2  # DLPack's kDLCUDA
+_CUDA = 2  # This is kDLCUDA in dlpack.h.
 
 
 class _Tensor(ctypes.Structure):
@@ -20,21 +20,24 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_open = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 def gpu_of(value: Any) -> int | None:
-    """The index of the GPU that holds this array, if one does."""
+    """Return the index of the GPU that holds an array, or None if it is not on a GPU."""
     kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
     return index if kind == _CUDA else None
 
 
 def address_of(array: Any, stream: int | None) -> int | None:
-    """None unless the array is dense and in row order. `stream` waits for what fills it."""
+    """Return the array's address, or None if the array is not C-contiguous.
+
+    `stream` is made to wait for any pending work that writes the array.
+    """
     capsule = array.__dlpack__(stream=stream)
-    tensor = _Tensor.from_address(_open(capsule, b"dltensor"))
+    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     if tensor.strides and 0 not in array.shape:
         dense = 1
         for axis in reversed(range(tensor.ndim)):

@@ -1,4 +1,4 @@
-"""`trtbuild.Engine`."""
+"""Defines `trtbuild.Engine`, the public class that runs a built plan."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trtbuild.engine.runtime.bindings import Interface
 from trtbuild.engine.runtime.calls import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernels_of
-from trtbuild.engine.runtime.loaded import MOST_SHAPES, LoadedPlan
+from trtbuild.engine.runtime.loaded import MAX_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.padding import BucketPicker
 from trtbuild.engine.runtime.pairing import pair
 from trtbuild.engine.runtime.streams import Driver, driver_for
@@ -37,15 +37,14 @@ Location = str | os.PathLike[str]
 
 
 class Engine:
-    """A plan, ready to call: `Engine("net.plan")(image=x)["logits"]`.
+    """Loads a plan and runs it: `Engine("net.plan")(image=x)["logits"]`.
 
-    A build with several parts is opened by its manifest, NAME.json.
-    The results are arrays of the inputs' kind: numpy's, torch's, or another library's on the GPU.
-    They are the caller's own: a later call does not overwrite them.
+    Open a build with several parts by its manifest, NAME.json. Outputs have the same array type as
+    the inputs: numpy, torch, or another library's GPU arrays. A later call never overwrites them.
 
-    `weights` is the ONNX file for a plan whose weights were stripped. `trusted` lets a version
-    compatible plan run the host code that it holds. `max_shapes` bounds the input shapes whose
-    CUDA graphs are kept.
+    `weights` is the ONNX file for a plan that was built without weights. `trusted` lets a
+    version-compatible plan run its embedded host code. `max_shapes` limits the number of input
+    shapes whose CUDA graphs are kept.
     """
 
     def __init__(
@@ -58,7 +57,7 @@ class Engine:
         weights: Location | None = None,
         trusted: bool = False,
         warm_up: bool = False,
-        max_shapes: int = MOST_SHAPES,
+        max_shapes: int = MAX_SHAPES,
     ) -> None:
         path = Path(plan)
         paired = pair(path)
@@ -68,7 +67,7 @@ class Engine:
         if not weights and builder.get("strip_weights"):
             raise _without_weights(path)
         if max_shapes < 1:
-            raise RecipeError(f"`max_shapes` is {max_shapes}, and must be at least 1")
+            raise RecipeError(f"`max_shapes` is {max_shapes}, but must be at least 1")
         self._callers: dict[Path, Caller] = {}
         with Device(device) as gpu:
             trt = load_tensorrt(target.module)
@@ -80,14 +79,17 @@ class Engine:
                 elif is_stripped(trt, engine):
                     raise _without_weights(file)
                 stream_weights(engine)
-                known = (
+                graph_key = (
                     manifest.files["onnx"].sha256
                     if manifest
                     else [file.resolve(), file_reads.stamp(file)]
                 )
-                kernels = kernels_of(known, gpu.gpu, default_folder()), file.with_suffix(".kernels")
+                kernels = (
+                    kernels_of(graph_key, gpu.gpu, default_folder()),
+                    file.with_suffix(".kernels"),
+                )
                 loaded = LoadedPlan(
-                    trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, most_shapes=max_shapes
+                    trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, max_shapes=max_shapes
                 )
                 self._callers[file] = self._caller = Caller(
                     loaded, BucketPicker.of(manifest) if manifest else None
@@ -106,22 +108,22 @@ class Engine:
         return [each.name for each in self._interface.outputs]
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
-        """Takes the inputs by name, as keywords or as one mapping."""
+        """Run the plan. Pass the inputs by name, as keywords or as one mapping."""
         return self._default_stream(inputs, **named)
 
     def generate(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Array:
-        """Decode greedily with the checkpoint's generation settings, which keywords may change.
+        """Decode greedily, and return each prompt followed by its generated tokens.
 
-        It needs a build with `kv_cache`, and returns each row's prompt and its new tokens.
+        This needs a build with `kv_cache`. Keywords override the model's generation settings.
         """
         return self._default_stream.generate(inputs, **named)
 
     def reset(self) -> None:
-        """Forget the state, or the cached tokens, that the calls of this object have left."""
+        """Clear the state or the KV cache that earlier calls have left."""
         self._default_stream.reset()
 
     def new_stream(self) -> Stream:
-        """A series of calls with a state of its own, on the same plan."""
+        """Return a callable that shares this plan, but has a separate state or KV cache."""
         driver = driver_for(self._manifest, list(self._callers.values()))
         return Stream(driver, self._caller.device, self.input_names, self._manifest)
 
@@ -132,9 +134,9 @@ class Engine:
                 caller.warm_up(caller.buckets.unpadded_shapes())
 
     def save_kernels(self) -> Path | None:
-        """Write the kernels that TensorRT-RTX has compiled so far to NAME.kernels, beside the plan.
+        """Save the kernels that TensorRT-RTX has compiled to NAME.kernels, beside the plan.
 
-        Mainline TensorRT compiles none at run time, so there this writes nothing and gives None.
+        Return the file's path, or None on mainline TensorRT, which compiles nothing at run time.
         """
         path = None
         for plan, caller in self._callers.items():
@@ -151,7 +153,7 @@ class Engine:
 
 
 class Stream:
-    """It is called as its `Engine` is. Inputs that are state may be left out of a call."""
+    """A sequence of calls with its own state or KV cache. Call it as you would an `Engine`."""
 
     def __init__(
         self, driver: Driver, device: Device, names: Sequence[str], manifest: Manifest | None
@@ -174,12 +176,12 @@ class Stream:
 
     def _merged(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping | None):
-            raise RecipeError(f"give the inputs by name: {', '.join(self._names)}")
+            raise RecipeError(f"pass the inputs by name: {', '.join(self._names)}")
         return {**inputs, **named} if inputs else named
 
 
 def _without_weights(plan: Path) -> RecipeError:
     return RecipeError(
         f"{plan} was built with `builder.strip_weights`, so it holds no weights",
-        fix=f'give it the ONNX file of that build: weights="{plan.with_suffix(".onnx")}"',
+        fix=f'pass the ONNX file of that build: weights="{plan.with_suffix(".onnx")}"',
     )

@@ -1,4 +1,4 @@
-"""A plan at one set of input shapes, and the execution context that runs it."""
+"""Wraps TensorRT's execution context, and launches it at one set of shapes with CUDA graphs."""
 
 from __future__ import annotations
 
@@ -15,38 +15,46 @@ from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device, Event, Graph
 from trtbuild.errors import MachineError, ModelError, RecipeError
 
 Addresses = tuple[int, ...]
-"""Those of the inputs and then of the outputs, without the tensors that are in host memory."""
+"""The GPU addresses of the inputs and then of the outputs. Shape tensors are not included."""
 
-ALIGNMENT = 256  # what TensorRT asks of every address
-_MOST_GRAPHS = 32  # of one shape; each stream with a cache has its own
-_REMEMBERED = 4  # sets of the caller's arrays
+ALIGNMENT = 256  # TensorRT requires every tensor address to be a multiple of this.
+_MAX_GRAPHS = 32  # This is per shape. Each stream with a KV cache needs separate graphs.
+_RECENT_ADDRESS_SETS = 4
 _DEFAULT_STREAM = 0
-_RENEWALS = (64, 16, 4)  # seconds
+_RECAPTURE_AFTER_S = (
+    64,
+    16,
+    4,
+)  # Graphs are captured again this many seconds after the first launch.
 
 
 class ExecutionContext:
-    """TensorRT's execution context, on one profile."""
+    """A TensorRT execution context that is bound to one optimization profile."""
 
     def __init__(
         self, trt: Any, handle: Any, profile: int, interface: Interface, device: Device
     ) -> None:
         self.handle, self.profile, self.interface, self.device = handle, profile, interface, device
         self.allocated = _allocator(trt, Buffers(device, Buffer))
-        """Holds the outputs whose shapes depend on the data."""
+        """The allocator that holds the outputs whose shapes depend on the data."""
         self.log = log_of(trt)
         self.can_record = not any(each.on_host for each in interface.outputs)
         self.shaped_for: object = None
 
     def enqueue(self, stream: int) -> bool:
-        """On CUDA's default stream, which torch uses, TensorRT would wait for the whole GPU."""
+        """Queue one run of the plan, and return whether TensorRT accepted it.
+
+        TensorRT would synchronize the whole GPU on CUDA's default stream, which torch uses, so that
+        work goes through a side stream.
+        """
         if stream != _DEFAULT_STREAM:
             return bool(self.handle.execute_async_v3(stream))
         side, event = self._side_stream
         event.record(stream)
-        event.hold_back(side)
+        event.block(side)
         succeeded = self.handle.execute_async_v3(side)
         event.record(side)
-        event.hold_back(stream)
+        event.block(stream)
         return bool(succeeded)
 
     @cached_property
@@ -55,18 +63,18 @@ class ExecutionContext:
 
 
 class PreparedShape:
-    """From its second launch on, it runs as a CUDA graph.
+    """Launches a plan at one set of input shapes, and captures CUDA graphs of repeated launches.
 
-    A graph holds its addresses, so there is one for each set of them. It holds its kernels too,
-    and TensorRT-RTX swaps in faster ones as it compiles them, so during a shape's first minute
-    the graphs are recorded again at times.
+    A CUDA graph fixes its tensor addresses, so there is one graph for each set of addresses. It
+    also fixes its kernels, while TensorRT-RTX compiles faster ones in the background. The graphs
+    are therefore captured again a few times during a shape's first minute.
     """
 
     def __init__(self, context: ExecutionContext, extents: InputShapes, *, records: bool) -> None:
         self.context, self.extents, self._records = context, extents, records
         self.calls = 0
         interface, handle = context.interface, context.handle
-        self.on_host = {  # TensorRT keeps the address of a shape tensor
+        self.on_host = {  # TensorRT keeps pointers to shape tensors, so these arrays must live.
             each.name: np.zeros(tuple(handle.engine.get_tensor_shape(each.name)), each.dtype)
             for each in (*interface.inputs, *interface.outputs)
             if each.on_host
@@ -75,39 +83,40 @@ class PreparedShape:
             self.on_host[name].flat[:] = extents[name]
         self._identity = object()
         self._reshape()
-        found = {o.name: tuple(handle.get_tensor_shape(o.name)) for o in interface.outputs}
-        self.output_shapes: dict[str, Shape] = {n: s for n, s in found.items() if -1 not in s}
-        """Without those that depend on the data."""
-        for name in found.keys() - self.output_shapes.keys():
+        reported = {o.name: tuple(handle.get_tensor_shape(o.name)) for o in interface.outputs}
+        self.output_shapes: dict[str, Shape] = {n: s for n, s in reported.items() if -1 not in s}
+        """The shape of each output, except for outputs whose shape depends on the data."""
+        for name in reported.keys() - self.output_shapes.keys():
             handle.set_output_allocator(name, context.allocated)
             context.can_record = False
-        self.is_plain = not self.on_host and len(found) == len(self.output_shapes)
+        self.has_plain_io = not self.on_host and len(reported) == len(self.output_shapes)
+        """Whether there are no shape tensors, and no outputs with data-dependent shapes."""
         self.graphs: dict[Addresses, Graph] = {}
-        self._offered: deque[Addresses] = deque(maxlen=_REMEMBERED)
-        self._renewals: list[float] | None = None
+        self._recent_addresses: deque[Addresses] = deque(maxlen=_RECENT_ADDRESS_SETS)
+        self._recapture_times: list[float] | None = None
 
     @property
     def records(self) -> bool:
         return self._records and self.context.can_record
 
     def runs_in_place(self, addresses: Addresses, *, is_steady: bool) -> bool:
-        """Whether to run on the caller's own arrays, and not on copies in the plan's buffers.
+        """Return whether to run directly on the caller's arrays, and skip the staging buffers.
 
-        Recording takes milliseconds, so it pays only for arrays that come again and again.
+        Capturing a graph takes milliseconds, so this only pays off for addresses that repeat.
         """
         if addresses in self.graphs:
             return True
         if self.context.interface.aliases:
             return False
-        if not self.is_plain or not all(each and not each % ALIGNMENT for each in addresses):
+        if not self.has_plain_io or not all(each and not each % ALIGNMENT for each in addresses):
             return False
-        has_come_before = addresses in self._offered
-        self._offered.append(addresses)
-        return not self.records or (is_steady and has_come_before)
+        is_repeated = addresses in self._recent_addresses
+        self._recent_addresses.append(addresses)
+        return not self.records or (is_steady and is_repeated)
 
     def launch(self, addresses: Addresses, stream: int) -> None:
-        while self._renewals and self._renewals[-1] < time.monotonic():
-            self._renewals.pop()
+        while self._recapture_times and self._recapture_times[-1] < time.monotonic():
+            self._recapture_times.pop()
             self.graphs.clear()
         if graph := self.graphs.get(addresses):
             return graph.launch(stream)
@@ -116,10 +125,10 @@ class PreparedShape:
         for each, address in zip(self.context.interface.on_gpu, addresses, strict=True):
             handle.set_tensor_address(each.name, address)
         if not self.context.enqueue(stream):
-            raise ModelError(f"the plan fails to run: {self.context.log.last_error()}")
-        if self._renewals is None:
-            self._renewals = [time.monotonic() + seconds for seconds in _RENEWALS]
-        elif self.records:  # a context must have run a shape before it can record it
+            raise ModelError(f"the plan failed to run: {self.context.log.last_error()}")
+        if self._recapture_times is None:
+            self._recapture_times = [time.monotonic() + seconds for seconds in _RECAPTURE_AFTER_S]
+        elif self.records:  # A context must run a shape once before it can be captured.
             self._record(addresses)
         return None
 
@@ -128,9 +137,9 @@ class PreparedShape:
             self.graphs[addresses] = Graph(
                 self.context.device, self.context.handle.execute_async_v3
             )
-        except MachineError:  # loops and branches need the host while they run
+        except MachineError:  # Loops and branches need the host, so they cannot be captured.
             self.context.can_record = False
-        if len(self.graphs) > _MOST_GRAPHS:
+        if len(self.graphs) > _MAX_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
 
     def _reshape(self) -> None:
@@ -148,7 +157,7 @@ class PreparedShape:
         except RuntimeError:
             shapes = {name: list(sizes) for name, sizes in self.extents.items()}
             raise RecipeError(
-                f"the plan cannot take {shapes}: {context.log.last_error()}"
+                f"TensorRT rejects the input shapes {shapes}: {context.log.last_error()}"
             ) from None
         context.shaped_for = self._identity
 

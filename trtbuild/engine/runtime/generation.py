@@ -1,6 +1,6 @@
-"""Feeds a decoder with a cache: rows of unequal length, long prompts in pieces, and the capacity.
+"""Drives a decoder with a KV cache: handles padded batches, chunked prefill and a full cache.
 
-It holds no GPU code, so that the checks on a CPU run this very loop.
+It has no GPU code, so the CPU checks run the same loop as `Engine`.
 """
 
 from __future__ import annotations
@@ -18,21 +18,22 @@ from trtbuild.records.generation import LOGITS, NEW, PAST, TOKENS, Generation
 
 
 class CachedDecoder(Protocol):
-    """A decoder with its keys and values."""
+    """A decoder that keeps its KV cache between steps."""
 
-    def start(self, rows: int, context: Mapping[str, Any]) -> None:
+    def start(self, rows: int, encoder_inputs: Mapping[str, Any]) -> None:
         """Empty the cache, and run the encoder if there is one."""
 
-    def step(self, piece: Arrays, like: Any) -> Any:
-        """The logits, as an array of the same kind as `like`."""
+    def step(self, chunk: Arrays, like: Any) -> Any:
+        """Run one chunk of tokens, and return the logits in the same array type as `like`."""
 
 
 class Generating:
+    """Feeds new tokens to a decoder, and tracks the cached length of each sequence."""
+
     def __init__(
-        self, facts: Generation, decoder: CachedDecoder, context: Sequence[str] = ()
+        self, generation: Generation, decoder: CachedDecoder, encoder_names: Sequence[str] = ()
     ) -> None:
-        """`context` names the encoder's inputs."""
-        self._facts, self._decoder, self._context = facts, decoder, context
+        self._generation, self._decoder, self._encoder_names = generation, decoder, encoder_names
         self._lengths: Array | None = None
         self._lock = threading.Lock()
 
@@ -42,79 +43,93 @@ class Generating:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with self._lock:
-            return self._continued(inputs)
+            return self._append(inputs)
 
-    def _continued(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        facts, context = self._facts, self._context_in(inputs)
-        tokens, counts = self._rows_in(inputs)
-        lengths = np.zeros_like(counts) if context or self._lengths is None else self._lengths
+    def _append(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Append the call's tokens to the cache. An invalid call leaves the cache unchanged."""
+        generation, encoder_inputs = self._generation, self._encoder_inputs_in(inputs)
+        tokens, counts = self._tokens_in(inputs)
+        lengths = (
+            np.zeros_like(counts) if encoder_inputs or self._lengths is None else self._lengths
+        )
         if len(lengths) != len(counts):
             raise RecipeError(
-                f"this call has {len(counts)} row(s), and the cache holds {len(lengths)}",
-                fix="call `reset()`, or take a `new_stream()`",
+                f"the batch size is {len(counts)} in this call, but {len(lengths)} in the KV cache",
+                fix="call `reset()`, or use `new_stream()` for a separate batch",
             )
-        if lengths.max() + tokens.shape[1] > facts.capacity:
+        if lengths.max() + tokens.shape[1] > generation.capacity:
             raise RecipeError(
-                f"the cache holds {lengths.max()} of {facts.capacity} tokens, and has no room for "
-                f"{tokens.shape[1]} more",
+                f"the KV cache holds {lengths.max()} of {generation.capacity} tokens, and has no "
+                f"room for {tokens.shape[1]} more",
                 fix="call `reset()`, or build with a larger `kv_cache.length`",
             )
         if lengths is not self._lengths:
-            self._decoder.start(len(counts), context)
+            self._decoder.start(len(counts), encoder_inputs)
         logits = None
-        for piece in pieces(tokens, counts, lengths, facts.longest_piece):
-            found = self._decoder.step(piece, inputs[facts.tokens])
+        for chunk in pieces(tokens, counts, lengths, generation.longest_piece):
+            chunk_logits = self._decoder.step(chunk, inputs[generation.tokens])
             if logits is None:
-                logits = found
+                logits = chunk_logits
             else:
-                going_on = np.flatnonzero(piece[NEW]).tolist()
-                logits[going_on] = found[going_on]
+                active = np.flatnonzero(chunk[NEW]).tolist()
+                logits[active] = chunk_logits[active]
         self._lengths = lengths + counts
         return {LOGITS: logits}
 
-    def _context_in(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        known = [*self._context, self._facts.tokens, self._facts.mask]
-        context = {name: inputs[name] for name in self._context if name in inputs}
-        needed = [*(self._context if context or self._lengths is None else ()), self._facts.tokens]
+    def _encoder_inputs_in(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        known = [*self._encoder_names, self._generation.tokens, self._generation.mask]
+        encoder_inputs = {name: inputs[name] for name in self._encoder_names if name in inputs}
+        needed = [
+            *(self._encoder_names if encoder_inputs or self._lengths is None else ()),
+            self._generation.tokens,
+        ]
         require_names(inputs, known, needed)
-        return context
+        return encoder_inputs
 
-    def _rows_in(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
-        facts, (fewest, most) = self._facts, self._facts.batches
-        tokens = to_numpy(inputs[facts.tokens])
-        if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not fewest <= len(tokens) <= most:
+    def _tokens_in(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
+        generation, (min_batch, max_batch) = self._generation, self._generation.batches
+        tokens = to_numpy(inputs[generation.tokens])
+        if (
+            tokens.ndim != 2
+            or tokens.dtype.kind not in "iu"
+            or not min_batch <= len(tokens) <= max_batch
+        ):
             raise RecipeError(
-                f"`{facts.tokens}` must be integers of [batch, length], with a batch of "
-                f"{fewest} to {most}, and is {tokens.dtype}{list(tokens.shape)}"
+                f"`{generation.tokens}` must be integers of shape [batch, length], with a batch of "
+                f"{min_batch} to {max_batch}, but is {tokens.dtype}{list(tokens.shape)}"
             )
         counts = np.full(len(tokens), tokens.shape[1])
-        if facts.mask in inputs:
-            if (mask := to_numpy(inputs[facts.mask]) != 0).shape != tokens.shape:
+        if generation.mask in inputs:
+            if (mask := to_numpy(inputs[generation.mask]) != 0).shape != tokens.shape:
                 raise RecipeError(
-                    f"`{facts.mask}` is {list(mask.shape)}, and its tokens {list(tokens.shape)}",
-                    fix="give the mask of the new tokens only",
+                    f"`{generation.mask}` has the shape {list(mask.shape)}, but the tokens have "
+                    f"{list(tokens.shape)}",
+                    fix="pass the mask of the new tokens only",
                 )
             tokens, counts = on_the_left(tokens, mask)
         if not tokens.size:
-            raise RecipeError("this call has no token")
-        if tokens.min() < 0 or tokens.max() >= facts.vocabulary:
+            raise RecipeError("this call has no tokens; pass at least one that is not masked out")
+        if tokens.min() < 0 or tokens.max() >= generation.vocabulary:
             wrong = tokens.min() if tokens.min() < 0 else tokens.max()
             raise RecipeError(
-                f"`{facts.tokens}` holds the id {wrong}, which lies outside the vocabulary of "
-                f"0 to {facts.vocabulary - 1}",
-                fix="check that the tokenizer is this model's",
+                f"`{generation.tokens}` holds the id {wrong}, which is outside the vocabulary "
+                f"of 0 to {generation.vocabulary - 1}",
+                fix="check that the tokenizer belongs to this model",
             )
         return tokens, counts
 
 
 def on_the_left(tokens: Array, mask: Array) -> tuple[Array, Array]:
-    """The tokens with their padding moved behind them, and how many each row has."""
+    """Move each sequence's padding to the right. Return the tokens and the unpadded lengths."""
     order, counts = np.argsort(mask == 0, 1, kind="stable"), np.count_nonzero(mask, 1)
     return np.take_along_axis(tokens * (mask != 0), order, 1)[:, : counts.max()], counts
 
 
 def pieces(tokens: Array, counts: Array, lengths: Array, longest: int) -> Iterator[Arrays]:
-    """The decoder's inputs. A row's next tokens overwrite what its padding has cached."""
+    """Yield the decoder's inputs for each prefill chunk of at most `longest` tokens.
+
+    Padding is cached too, but the sequence's next real tokens overwrite it.
+    """
     for start in range(0, tokens.shape[1], longest):
         yield {
             TOKENS: tokens[:, start : start + longest],
@@ -124,5 +139,6 @@ def pieces(tokens: Array, counts: Array, lengths: Array, longest: int) -> Iterat
 
 
 def to_numpy(value: Any) -> Array:
+    """Convert a list, or an array of any library and device, to a numpy array."""
     is_foreign = hasattr(value, "tolist") and not isinstance(value, np.ndarray)
     return np.asarray(value.tolist() if is_foreign else value)

@@ -1,4 +1,4 @@
-"""Applies generation settings to one row's logits, in the order that transformers does."""
+"""Applies generation settings to one sequence's logits, in the same order as transformers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trtbuild.records.generation import GenerationSettings
 
 @dataclass(frozen=True)
 class Rules:
-    """Lengths count a batch's columns, its padding included, as they do in transformers."""
+    """Chooses each next token. Lengths include padding, as they do in transformers."""
 
     settings: GenerationSettings
     prompt_length: int
@@ -30,8 +30,8 @@ class Rules:
         _ban(scores, _repeating(text, text, settings.no_repeat_ngram_size))
         _ban(scores, _repeating(source, text, settings.encoder_no_repeat_ngram_size))
         for tokens in settings.bad_words_ids:
-            is_an_end = len(tokens) == 1 and tokens[0] in settings.eos_token_id
-            if not is_an_end and _is_next(tokens, text):
+            is_eos = len(tokens) == 1 and tokens[0] in settings.eos_token_id
+            if not is_eos and _is_next(tokens, text):
                 _ban(scores, tokens[-1:])
         self._apply_lengths(scores, length)
         _ban(scores, settings.suppress_tokens)
@@ -42,8 +42,8 @@ class Rules:
 
     def _apply_lengths(self, scores: Array, length: int) -> None:
         settings, new = self.settings, length - self.prompt_length
-        fewest = settings.min_new_tokens
-        if length < settings.min_length if fewest is None else new < fewest:
+        min_new = settings.min_new_tokens
+        if length < settings.min_length if min_new is None else new < min_new:
             _ban(scores, settings.eos_token_id)
         if length == 1 and settings.forced_bos_token_id is not None:
             _force(scores, [settings.forced_bos_token_id])
@@ -57,13 +57,13 @@ class Rules:
 
 
 def _is_next(tokens: Sequence[int], text: list[int]) -> bool:
-    """Whether the text ends with all but the last of these tokens."""
+    """Return whether `text` ends with `tokens[:-1]`, so that `tokens[-1]` would complete them."""
     before = list(tokens[:-1])
     return bool(tokens) and (not before or text[-len(before) :] == before)
 
 
 def _repeating(earlier: list[int], text: list[int], size: int) -> list[int]:
-    """Return the tokens with which `text` would end in an n-gram that `earlier` has."""
+    """Return the tokens that would make `text` repeat an n-gram of `earlier`."""
     if not size:
         return []
     ngrams = (earlier[start : start + size] for start in range(len(earlier) - size + 1))
@@ -77,7 +77,7 @@ def _penalize(scores: Array, tokens: list[int], penalty: float) -> None:
 
 
 def _ban(scores: Array, tokens: Sequence[int]) -> None:
-    """A config may list tokens that the model's own vocabulary lacks."""
+    """Set the scores of `tokens` to -inf, skipping any id that is outside the vocabulary."""
     scores[[token for token in tokens if 0 <= token < len(scores)]] = -np.inf
 
 

@@ -1,4 +1,4 @@
-"""Picks the bucket that a call is padded up to."""
+"""Picks the bucket that a call's inputs are padded up to."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
 
-_FEW_SHAPES = 64
+_MAX_WARM_UP_SHAPES = 64
 
 
 @dataclass(frozen=True)
 class Fit:
+    """Says how to pad one call's inputs, and how to slice its outputs."""
+
     shapes: dict[str, Shape] = field(default_factory=dict)
-    """The inputs that grow, each with its shape in the bucket."""
+    """The padded shape of each input that needs padding."""
     cuts: dict[str, tuple[slice, ...]] = field(default_factory=dict)
-    """The outputs that grow with them, each with the part that is the call's own."""
+    """The index that removes the padding, for each output that has some."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class BucketPicker:
         return cls(manifest.bindings.inputs, manifest.profiles, manifest.padding or Padding())
 
     def fit(self, shapes: Mapping[str, Sequence[int]]) -> Fit:
-        """Empty for a call that no bucket covers, or that fills one exactly."""
+        """Return how to pad a call. The result is empty if no bucket applies or none is needed."""
         if not self.rule.dimensions:
             return Fit()
         sizes = {
@@ -53,10 +55,10 @@ class BucketPicker:
         return Fit()
 
     def unpadded_shapes(self) -> Iterator[dict[str, Shape]]:
-        """Yield the shapes that no bucket takes, of each profile small enough to warm up."""
+        """Yield the shapes that run unpadded, from each profile that is small enough to warm up."""
         for spans in (each.dimensions for each in self.profiles if each.is_the_recipes):
             ranges = [range(span.min, span.max + 1, span.step) for span in spans.values()]
-            if math.prod(map(len, ranges)) > _FEW_SHAPES:
+            if math.prod(map(len, ranges)) > _MAX_WARM_UP_SHAPES:
                 continue
             for each in product(*ranges):
                 sizes = dict(zip(spans, each, strict=True))

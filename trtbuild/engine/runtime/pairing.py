@@ -1,4 +1,4 @@
-"""Pairs each plan with its manifest, by the plan's SHA-256. It holds no GPU code."""
+"""Finds the manifest of each plan, and checks by SHA-256 that the two belong together."""
 
 from __future__ import annotations
 
@@ -18,18 +18,22 @@ from trtbuild.targets.target import Target, resolve
 class Paired:
     target: Target
     manifest: Manifest | None
-    """None for a plan that trtbuild did not build, or that was shipped alone."""
+    """The build's manifest. It is None if the plan has no trtbuild manifest beside it."""
     plans: dict[Path, Manifest | None]
-    """In the order in which they run, each with the manifest of its own part."""
+    """The plan files in the order in which they run, each with its part's manifest."""
 
 
 def pair(path: Path) -> Paired:
-    """Open a plan or a manifest. A manifest that describes another plan is an error."""
+    """Open a plan or a manifest, and find the other. Raise if they come from different builds."""
     if path.suffix == ".json":
         return _of_manifest(path)
-    own = path.with_suffix(".json")
-    if not path.exists() and _is_a_manifest(own) and BuildView(Manifest.read(own)).named_parts:
-        return _of_manifest(own)
+    same_name = path.with_suffix(".json")
+    if (
+        not path.exists()
+        and _is_a_manifest(same_name)
+        and BuildView(Manifest.read(same_name)).named_parts
+    ):
+        return _of_manifest(same_name)
     flavor = open_plan(path).flavor
     if found := _manifest_beside(path):
         file, manifest = found
@@ -38,7 +42,7 @@ def pair(path: Path) -> Paired:
             return Paired(resolve(manifest.target), manifest, {path: manifest})
         warnings.warn(
             f"{file} comes from `trtbuild export` and describes no plan, so {path} runs without "
-            "it: state is not kept between calls, and ids are not checked",
+            "a manifest: state is not kept between calls, and ids are not checked",
             stacklevel=3,
         )
     return Paired(resolve(flavor or "auto"), None, {path: None})
@@ -54,7 +58,7 @@ def _of_manifest(path: Path) -> Paired:
         if not plan.is_file():
             raise RecipeError(
                 f"{plan}, which {path} describes, is missing",
-                fix="copy all files of one build together",
+                fix="copy all the files of the build together",
             )
         _require_described(plan, part, path)
         plans[plan] = part
@@ -63,22 +67,25 @@ def _of_manifest(path: Path) -> Paired:
 
 def _manifest_beside(plan: Path) -> tuple[Path, Manifest] | None:
     """Find NAME.json for NAME.plan, or the part within it for NAME.PART.plan."""
-    own, whole = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
-    if _is_a_manifest(own):
-        if BuildView(manifest := Manifest.read(own)).named_parts:
+    same_name, of_build = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
+    if _is_a_manifest(same_name):
+        if BuildView(manifest := Manifest.read(same_name)).named_parts:
             raise RecipeError(
-                f"{plan} is not one of the plans that {own} describes",
-                fix=f"open {own} itself; the plan is left from another build",
+                f"{plan} is not one of the plans that {same_name} describes",
+                fix=f"open {same_name} instead; this plan is left over from another build",
             )
-        return own, manifest
-    if whole == own or not _is_a_manifest(whole):
+        return same_name, manifest
+    if of_build == same_name or not _is_a_manifest(of_build):
         return None
-    part = BuildView(Manifest.read(whole)).named_parts.get(plan.suffixes[-2][1:])
-    return (whole, part) if part else None
+    part = BuildView(Manifest.read(of_build)).named_parts.get(plan.suffixes[-2][1:])
+    return (of_build, part) if part else None
 
 
 def _is_a_manifest(path: Path) -> bool:
-    """Another tool's JSON may share the plan's name. A file that cannot be parsed may be ours."""
+    """Tell a trtbuild manifest from another tool's JSON file.
+
+    A file that cannot be parsed counts as a manifest, so that the damage is reported.
+    """
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""The state of one stream of calls, which stays on the GPU between them."""
+"""Keeps a stateful model's state tensors on the GPU between calls."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class _Held:
+    """Stands in for a state tensor on the GPU where only its shape is needed."""
+
     shape: Shape
 
 
 class State:
     def __init__(self, inputs: Sequence[TensorSpec], profile: Profile, device: Device) -> None:
-        """A dimension that only the state has starts at its min in `profile`."""
+        """Create an empty state. Dimensions that no input sets start at their min in `profile`."""
         self._inputs, self._profile, self._device = inputs, profile, device
         self.names = {spec.name for spec in inputs if spec.fed_by}
         self._buffers = Buffers(device, Buffer)
@@ -34,7 +36,7 @@ class State:
         self._held = {}
 
     def held_for(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """What stands in for each input that is state, in a call that has these others."""
+        """Return an object with the shape of each state input, for a call with inputs `given`."""
         if not self._held:
             sizes = corner(self._profile, "min") | solved(self._sizes_in(given), self._profile)
             self._initial = state_values.initial(self._inputs, sizes)
@@ -44,11 +46,12 @@ class State:
             if isinstance(name, str) and stored.get(name, size) != size:
                 raise RecipeError(
                     f"`{name}` is {size} in this call, but {stored[name]} in the stored state",
-                    fix="call `reset()`, or take a `new_stream()`",
+                    fix="call `reset()`, or use `new_stream()` for a separate state",
                 )
         return self._held
 
     def addresses(self, stream: int) -> dict[str, int]:
+        """Return the GPU address of each state input, after uploading initial values if needed."""
         if not self._held:
             for name, array in self._initial.items():
                 address = self._buffers.of(name, array.nbytes).address
@@ -56,7 +59,7 @@ class State:
         return {name: self._buffers[name].address for name in self.names}
 
     def keeps(self, output: Binding, shape: Shape, source: int, stream: int) -> bool:
-        """Copies an output that feeds the next call, and says whether it does."""
+        """Store an output if it is state for the next call, and return whether it is."""
         fed = [spec.name for spec in self._inputs if spec.fed_by == output.name]
         for name in fed:
             size = output.bytes_of(shape)

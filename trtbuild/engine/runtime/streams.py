@@ -1,4 +1,4 @@
-"""What one stream of calls runs: a plan with state, a decoder with a cache, or parts in turn."""
+"""Chooses how a stream of calls runs a build: as one plan, as a decoder or as a chain of parts."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from trtbuild.records.manifest import Manifest
 
 
 class Driver(Protocol):
+    """Runs the plans of a build for each call, and holds any state between calls."""
+
     def __call__(self, inputs: Mapping[str, Any], /) -> dict[str, Any]: ...
 
     def reset(self) -> None: ...
 
 
 def driver_for(manifest: Manifest | None, callers: Sequence[Caller]) -> Driver:
-    """`callers` has one for each part."""
+    """Return a new driver for a build. `callers` has one entry for each part, in order."""
     if manifest is None or not (build := BuildView(manifest)).has_driver:
         return _OnePlan(callers[0], manifest)
     if manifest.generation is None:

@@ -1,4 +1,4 @@
-"""Refuses the calls that TensorRT would take and get wrong. It holds no GPU code."""
+"""Rejects inputs that TensorRT would accept but compute wrongly. It has no GPU code."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from trtbuild.records.manifest import PlanProfile
 
 
 class InputValidator:
-    """Checks a call's sizes against the profiles' steps, and its ids against their tables."""
+    """Checks that sizes follow each profile's `step`, and that ids fit their embedding tables."""
 
     def __init__(self, inputs: Sequence[TensorSpec], profiles: Sequence[PlanProfile]) -> None:
         self._inputs = inputs
-        own = [each.dimensions for each in profiles if each.is_the_recipes]
-        self._profiles = [(profile, steps.readings(inputs, profile)) for profile in own]
+        from_recipe = [each.dimensions for each in profiles if each.is_the_recipes]
+        self._profiles = [(profile, steps.readings(inputs, profile)) for profile in from_recipe]
         self._has_gaps = any(steps.has_gaps(*each) for each in self._profiles)
         self._with_tables = [spec for spec in inputs if spec.tables]
         self._require_on_step = lru_cache(4096)(self._require_on_step_uncached)
 
     def __call__(self, arrays: Mapping[str, Any]) -> None:
-        """`arrays` has every input. Only ids in host memory are read, so nothing waits."""
+        """Validate a full set of inputs. Ids on the GPU are skipped, to avoid a synchronization."""
         if self._has_gaps:
             self.require_on_step({spec.name: _sizes(spec, arrays) for spec in self._inputs})
         for spec in self._with_tables:
@@ -37,24 +37,24 @@ class InputValidator:
                     _require_in_table(spec.name, ids, table, self._rows(table, arrays))
 
     def require_on_step(self, sizes: Mapping[str, Sequence[int]]) -> None:
-        """`sizes` has each input's shape or, for a shape tensor, its values."""
+        """Raise if a size is off its `step`. `sizes` holds shapes, or a shape tensor's values."""
         if self._has_gaps:
             self._require_on_step(*(tuple(sizes[spec.name]) for spec in self._inputs))
 
     def _require_on_step_uncached(self, *given: tuple[int, ...]) -> None:
-        """A call outside every range is left to the error that lists the ranges."""
+        """Check the steps. Sizes outside every profile pass here, and get a better error later."""
         sizes = {spec.name: each for spec, each in zip(self._inputs, given, strict=True)}
         if any(len(sizes[s.name]) != len(s.values or s.shape) for s in self._inputs):
             return
-        refusals = []
+        errors = []
         for profile, readings in self._profiles:
-            is_in_range, refusal = _fit(profile, readings, sizes)
-            if is_in_range and refusal is None:
+            is_in_range, error = _fit(profile, readings, sizes)
+            if is_in_range and error is None:
                 return
-            if is_in_range and refusal:
-                refusals.append(refusal)
-        if refusals:
-            raise refusals[0]
+            if is_in_range and error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def _rows(self, table: Table, arrays: Mapping[str, Any]) -> int | None:
         if isinstance(table.rows, int):
@@ -67,7 +67,7 @@ class InputValidator:
 
 
 def require_names(given: Collection[str], known: Collection[str], needed: Collection[str]) -> None:
-    """Refuse a call with an input that the plan lacks, or without one that it needs."""
+    """Raise if a call has an unknown input, or is missing a required one."""
     if unknown := [name for name in given if name not in known]:
         raise RecipeError(f"the plan has no input `{unknown[0]}`", fix=suggest(unknown[0], known))
     if missing := [name for name in needed if name not in given]:
@@ -82,23 +82,23 @@ def _sizes(spec: TensorSpec, arrays: Mapping[str, Any]) -> Sequence[int]:
 def _fit(
     profile: Profile, readings: Sequence[steps.Reading], sizes: Mapping[str, Sequence[int]]
 ) -> tuple[bool, RecipeError | None]:
-    """Return whether the sizes are within a profile's range, and the error if one is off a step."""
+    """Return whether the sizes are in a profile's range, and an error if one is off its step."""
     counts: dict[str, int] = {}
-    refusal = None
+    error = None
     for each in readings:
         size, span = sizes[each.spec.name][each.index], profile[each.dimension]
         rest = size - each.base - sum(counts[n] * stride for n, stride in each.others.items())
         if not 0 <= rest <= (span.max - span.min) // span.step * each.stride:
             return False, None
         counts[each.dimension], excess = divmod(rest, each.stride)
-        if excess and refusal is None:
+        if excess and error is None:
             below = size - excess
-            refusal = RecipeError(
-                f"`{each.text}` of input `{each.spec.name}` is {size}, and the plan takes it only "
+            error = RecipeError(
+                f"`{each.text}` of input `{each.spec.name}` is {size}, but the plan takes it only "
                 f"in steps of {each.stride}",
                 fix=f"make it {below} or {below + each.stride}, or build with another `step`",
             )
-    return True, refusal
+    return True, error
 
 
 def _require_in_table(name: str, ids: Array, table: Table, rows: int | None) -> None:
@@ -111,9 +111,9 @@ def _require_in_table(name: str, ids: Array, table: Table, rows: int | None) -> 
         return
     lowest, highest = (-rows if table.wraps else 0) - table.offset, rows - 1 - table.offset
     for value in (ids.max().item(), ids.min().item()):
-        if not lowest - 1 < value < highest + 1:  # a cast from float drops the fraction
+        if not lowest - 1 < value < highest + 1:  # Float ids are truncated to integers.
             raise RecipeError(
                 f"`{name}` holds the id {value}{where}, but its table has {rows} rows, "
-                f"for the ids {-table.offset} to {highest}",
-                fix="check that the tokenizer or the id mapping is this model's",
+                f"so the valid ids are {-table.offset} to {highest}",
+                fix="check that the tokenizer or the id mapping belongs to this model",
             )

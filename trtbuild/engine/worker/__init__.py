@@ -1,1 +1,1 @@
-"""The child process that builds, checks and times plans, and how it is started."""
+"""Builds, checks and times plans in a child process, so that a TensorRT crash is survivable."""

@@ -1,4 +1,4 @@
-"""The child process: reads one job from standard input, and writes events as lines of JSON."""
+"""Runs the worker process, which reads one job from stdin and writes events as lines of JSON."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Events(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.stream = os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1)
-        os.dup2(2, 1)  # what the libraries print must not mix with the events
+        os.dup2(2, 1)  # Libraries print to stdout, which must not mix with the events.
 
     def send(self, kind: str, content: Any) -> None:
         self.stream.write(json.dumps({kind: content}) + "\n")
@@ -31,7 +31,7 @@ class _Events(logging.Handler):
 
 
 def _exit_with_parent(pipe: int) -> None:
-    os.read(pipe, 1)  # returns once the parent's end of the pipe closes, even by SIGKILL
+    os.read(pipe, 1)  # This returns when the parent exits, even if it was killed by SIGKILL.
     os._exit(1)
 
 
@@ -40,7 +40,7 @@ def main(kind: str) -> None:
     logging.getLogger("trtbuild").addHandler(events)
     logging.getLogger("trtbuild").setLevel(logging.INFO)
     job = pkgutil.resolve_name(kind).model_validate_json(sys.stdin.buffer.readline())
-    pipe = os.dup(0)  # on Windows, a read that waits on descriptor 0 stalls the loading of DLLs
+    pipe = os.dup(0)  # On Windows, a blocking read on descriptor 0 stalls the loading of DLLs.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_exit_with_parent, args=[pipe], daemon=True).start()
     try:

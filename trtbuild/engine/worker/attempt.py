@@ -1,4 +1,4 @@
-"""One try at a plan."""
+"""Tries to build a plan in the worker process, and reports a crash as a builder error."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from trtbuild.engine.worker.process import Died, run_job
 
 
 def attempt(job: BuildJob, timeout: float | None) -> Built:
-    """A crash is a complaint like any other. Running out of time or memory stays an error."""
+    """Run a build job. A crash is returned as a builder error, but a timeout or OOM kill raises."""
     try:
         return run_job(job, Built, timeout)
-    except Died as death:
-        crash = Complaint(message=death.what, crash=death.signal or "exit")
+    except Died as error:
+        crash = Complaint(message=error.what, crash=error.signal or "exit")
         return Built(version="", blockers=(crash,))

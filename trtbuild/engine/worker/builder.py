@@ -1,4 +1,4 @@
-"""Parses an ONNX file and builds its plan: one strongly typed path for every TensorRT."""
+"""Parses an ONNX file and builds a strongly typed plan from it, on any TensorRT release."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def handle(trt: Any, job: BuildJob) -> Built:
 
 
 def _build(trt: Any, job: BuildJob) -> list[Complaint]:
+    """Write the plan and return an empty list, or return TensorRT's errors."""
     log = log_of(trt)
     load_plugins(trt, job.options.plugins)
     builder = trt.Builder(log)
@@ -32,8 +33,8 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
     parser = trt.OnnxParser(network, log)
     progress.step("parsing the graph")
     if not parser.parse_from_file(str(job.onnx)):
-        found = [parser.get_error(index) for index in range(parser.num_errors)]
-        blockers = [Complaint(message=e.desc(), node=e.node_name() or None) for e in found]
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        blockers = [Complaint(message=e.desc(), node=e.node_name() or None) for e in errors]
         return blockers or [Complaint(message=log.last_error())]
     if job.parse_only:
         return []
@@ -43,31 +44,33 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
         _embed_plugins(builder, config, parser)
     for profile in [planned.dimensions for planned in job.profiles] or [{}]:
         config.add_optimization_profile(_profile(builder, network, job, profile))
-    config.progress_monitor = monitor = _monitor(trt)  # the name keeps it alive
+    config.progress_monitor = monitor = _progress_monitor(
+        trt
+    )  # The variable keeps the monitor alive.
     with _timing_cache(config, job.options.timing_cache):
         plan = builder.build_serialized_network(network, config)
     del monitor
     if plan is None:
         return [Complaint(message=message) for message in log.errors or [log.last_error()]]
-    if doubts := [each for each in log.warnings if re.search("not self-consistent", each)]:
+    if warnings := [each for each in log.warnings if re.search("not self-consistent", each)]:
         raise RecipeError(
-            f"TensorRT cannot take a profile's shapes: {doubts[0]}", key=("profiles",)
+            f"TensorRT finds the shapes of a profile inconsistent: {warnings[0]}", key=("profiles",)
         )
     job.plan.write_bytes(plan)
     return []
 
 
 def _allow_unfused_attention(trt: Any, network: Any) -> None:
-    """By default TensorRT fails the build where this GPU has no fused kernel for an Attention."""
+    """Let Attention layers run unfused. By default, the build fails if no fused kernel exists."""
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_INPUT:
             boundary = layer
-            boundary.__class__ = trt.IAttentionInputLayer  # the bindings' way to cast a layer
+            boundary.__class__ = trt.IAttentionInputLayer  # This is how the bindings downcast.
             boundary.attention.decomposable = True
 
 
 def _embed_plugins(builder: Any, config: Any, parser: Any) -> None:
-    """Ops such as RoiAlign are NVIDIA's plugins, which a later release may no longer have."""
+    """Embed the NVIDIA plugins that the graph uses, since a later release may remove them."""
     if libraries := parser.get_used_vc_plugin_libraries():
         registry = builder.get_plugin_registry()
         for library in libraries:
@@ -83,8 +86,8 @@ def _profile(builder: Any, network: Any, job: BuildJob, dimensions: Profile) -> 
         if tensor.is_shape_tensor:
             if spec.values is None:
                 raise RecipeError(
-                    f"the contents of `{spec.name}` decide a shape, so TensorRT needs their range",
-                    fix="list them, as numbers or as dimensions that the profiles bound:\n"
+                    f"`{spec.name}` is a shape tensor, so TensorRT needs the range of its values",
+                    fix="list its values, as numbers or as dimensions from `profiles`:\n"
                     f"inputs:\n  {spec.name}: {{values: [height, width]}}",
                     key=("inputs", spec.name),
                 )
@@ -94,7 +97,7 @@ def _profile(builder: Any, network: Any, job: BuildJob, dimensions: Profile) -> 
     return profile
 
 
-def _monitor(trt: Any) -> Any:
+def _progress_monitor(trt: Any) -> Any:
     class Monitor(trt.IProgressMonitor):
         """Reports the outermost phase that has more than one step."""
 
@@ -121,6 +124,7 @@ def _monitor(trt: Any) -> Any:
 
 @contextmanager
 def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
+    """Load the timing cache before the build, and merge the new timings into it afterwards."""
     if path is None:
         yield
         return
@@ -131,13 +135,13 @@ def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
     if (cache := stored()) is None or not config.set_timing_cache(cache, False):
         raise RecipeError(
             f"{path} is damaged, or comes from another GPU or TensorRT release",
-            fix="delete it, or name another file",
+            fix="delete it, or set `builder.timing_cache` to another file",
             key=("builder", "timing_cache"),
         )
     yield
     with taking_turns(Path(f"{path}.lock"), "adding to the timing cache"):
-        merged = stored()  # another build may have added to it meanwhile
+        merged = stored()  # Another build may have updated the file in the meantime.
         merged.combine(config.get_timing_cache(), False)
         with writing.guarded():
-            fix = "give `builder.timing_cache` another file"
+            fix = "set `builder.timing_cache` to another file"
             writing.publish(path.parent, {path.name: bytes(merged.serialize())}, fix)

@@ -1,7 +1,7 @@
 """Picks the CUDA runtime library that Polygraphy loads.
 
-One environment often holds two: TensorRT's `-cu12` wheels bring CUDA 12's, and torch brings CUDA
-13's, which does not start on a CUDA 12 driver.
+An environment often has two. TensorRT's `-cu12` wheels install the CUDA 12 runtime, and torch
+installs the CUDA 13 runtime, which does not start on a CUDA 12 driver.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ _IN_TOOLKITS = ("lib64", "lib", "bin", "bin/x64")
 
 
 def expose_for_driver(driver_major: int) -> None:
-    """Put that runtime's folder first on the search path, which pip leaves it off."""
+    """Put a CUDA runtime that the driver supports first on the library search path."""
     if folder := folder_for_driver(_folders(), driver_major):
         rest = os.environ.get(_SEARCH_PATH, "")
         os.environ[_SEARCH_PATH] = os.pathsep.join([str(folder), rest])
 
 
 def folder_for_driver(folders: Iterable[Path], driver_major: int) -> Path | None:
-    """Return the folder of the newest runtime that the driver runs, or None if none has one."""
+    """Return the folder with the newest CUDA runtime that the driver supports, if any has one."""
     found: dict[int, Path] = {}
     for folder in folders:
         for library in folder.glob(_LIBRARY):
@@ -37,7 +37,7 @@ def folder_for_driver(folders: Iterable[Path], driver_major: int) -> Path | None
     usable = [major for major in found if major <= driver_major]
     if found and not usable:
         raise MachineError(
-            f"this machine's driver runs CUDA {driver_major}, and its only CUDA runtime is "
+            f"this machine's driver supports CUDA {driver_major}, but its oldest CUDA runtime is "
             f"{min(found)}, in {found[min(found)]}",
             fix=f"pip install nvidia-cuda-runtime-cu{driver_major}, or update the driver",
         )

@@ -1,4 +1,4 @@
-"""Loads a plan, only to read its bindings and profiles. No code in it or beside it is run."""
+"""Loads a plan to read its bindings and profiles, without running its host code or plugins."""
 
 from __future__ import annotations
 

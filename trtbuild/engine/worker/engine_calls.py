@@ -1,4 +1,4 @@
-"""Makes a series of calls through `Engine`, as a user of a build with parts does."""
+"""Runs a sequence of calls through `Engine`, to check a build with several parts end to end."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from trtbuild.records import Record
 
 
 class CallsJob(Job):
-    """Its `plan` is the build's manifest."""
+    """Asks for a sequence of `Engine` calls. Its `plan` field is the path of the manifest."""
 
     handler = "engine_calls"
     inputs: Path
-    """An archive of input sets, described by whether each goes on from the one before."""
+    """An archive of input sets, each tagged with whether it continues the previous call."""
     outputs: Path
 
 

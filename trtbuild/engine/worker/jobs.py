@@ -1,4 +1,4 @@
-"""What the child process is asked to do, and what it answers."""
+"""Defines the jobs that the worker process accepts, and the results that it returns."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Job(Record):
     handler: ClassVar[str]
     """The module in this package whose `handle(trt, job)` does the work."""
     module: str
-    """`tensorrt` or `tensorrt_rtx`."""
+    """The TensorRT package to import: `tensorrt` or `tensorrt_rtx`."""
     options: Builder
     onnx: Path
     plan: Path
@@ -43,12 +43,12 @@ class BuildJob(Job):
 
 
 class Complaint(Record):
-    """One reason why TensorRT made no plan."""
+    """An error from TensorRT's parser or builder, or a crash of the worker process."""
 
     message: str
     node: str | None = None
     crash: str | None = None
-    """If TensorRT's process died: the name of the signal, or `exit`."""
+    """The name of the signal that killed the worker, or `exit`. None if it did not crash."""
 
 
 class Built(Record):
@@ -57,7 +57,7 @@ class Built(Record):
 
 
 class CallJob(Job):
-    """One that calls the plan as `Engine` does."""
+    """The base class of jobs that load a plan and call it the way `Engine` does."""
 
     specs: tuple[TensorSpec, ...] = ()
     profiles: tuple[PlanProfile, ...] = ()
@@ -82,9 +82,9 @@ class CallJob(Job):
 class RunJob(CallJob):
     handler = "runner"
     steps: tuple[int, ...] = ()
-    """The input sets that are calls in a row, each with the state that the one before left."""
+    """The indices of the input sets to run in sequence, carrying the state between them."""
     inputs: Path
-    """An archive of input sets."""
+    """The path of an archive with one set of inputs for each case."""
     outputs: Path
 
 
@@ -105,4 +105,4 @@ class Run(Record):
 
 class Ran(Record):
     runs: tuple[Run, ...]
-    """In the order of the output sets in the job's archive."""
+    """One entry for each set of outputs in the job's output archive, in the same order."""

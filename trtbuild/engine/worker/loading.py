@@ -40,7 +40,10 @@ def bucket_picker_of(job: CallJob) -> BucketPicker:
 
 
 def with_plan_dtypes(arrays: Arrays, interface: Interface) -> Arrays:
+    """Return the inputs as contiguous arrays of the plan's dtypes."""
     names = [binding.name for binding in interface.inputs]
     if set(names) != arrays.keys():
-        raise RecipeError(f"the plan takes {', '.join(names)}; the model takes {', '.join(arrays)}")
+        raise RecipeError(
+            f"the plan's inputs are {', '.join(names)}, but the model's are {', '.join(arrays)}"
+        )
     return {each.name: np.asarray(arrays[each.name], each.dtype, "C") for each in interface.inputs}

@@ -1,4 +1,4 @@
-"""Runs a job in a child process, since TensorRT dies by signal on some valid graphs."""
+"""Runs a job in a child process, since TensorRT crashes on some valid graphs."""
 
 from __future__ import annotations
 
@@ -25,26 +25,27 @@ logger = logging.getLogger(__name__)
 
 
 class Died(ModelError):
-    """The child crashed. One that ran out of time or memory is a plain ModelError."""
+    """Raised when the worker process crashes. A timeout or an OOM kill is a plain ModelError."""
 
-    def __init__(self, code: int, noise: IO[bytes]) -> None:
+    def __init__(self, code: int, stderr: IO[bytes]) -> None:
         self.signal = signal.Signals(-code).name if code < 0 else None
-        noise.seek(0)
-        last_words = noise.read().decode(errors="replace").strip().splitlines()[-1:]
-        ending = ": ".join([f"ended with status {code}", *last_words])
+        stderr.seek(0)
+        last_line = stderr.read().decode(errors="replace").strip().splitlines()[-1:]
+        ending = ": ".join([f"ended with status {code}", *last_line])
         super().__init__(f"TensorRT {f'was killed by {self.signal}' if self.signal else ending}")
 
 
 def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
+    """Run `job` in a new worker process, and return its result as an instance of `answer`."""
     kind = f"{type(job).__module__}:{type(job).__name__}"
     with (
         timing_lock(job.options.device) if _times_kernels(job) else nullcontext(),
-        tempfile.TemporaryFile() as noise,
+        tempfile.TemporaryFile() as stderr,
         subprocess.Popen(
             [sys.executable, "-m", str(__package__), kind],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=noise,
+            stderr=stderr,
             env=_environment(job),
         ) as child,
     ):
@@ -70,12 +71,12 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
         if expired.is_set():
             raise ModelError(
                 f"TensorRT did not finish within {timeout:g} s",
-                fix="raise `builder.timeout`, or lower `builder.optimization_level`",
+                fix="increase `builder.timeout`, or lower `builder.optimization_level`",
                 key=("builder", "timeout"),
             )
-        if (death := Died(child.returncode, noise)).signal == "SIGKILL":
-            raise ModelError(death.what, fix="if memory ran out, lower the profile's max")
-        raise death
+        if (crash := Died(child.returncode, stderr)).signal == "SIGKILL":
+            raise ModelError(crash.what, fix="if memory ran out, lower the profile's max")
+        raise crash
 
 
 def _times_kernels(job: Job) -> bool:
@@ -83,6 +84,7 @@ def _times_kernels(job: Job) -> bool:
 
 
 def _follow(events: IO[bytes]) -> Any:
+    """Relay the worker's progress, logs and errors. Return its result, or None if it crashed."""
     for line in events:
         ((kind, content),) = json.loads(line).items()
         if kind == "progress":
@@ -105,5 +107,5 @@ def _environment(job: Job) -> dict[str, str]:
     return os.environ | {
         "CUDA_VISIBLE_DEVICES": device,
         "POLYGRAPHY_USE_TENSORRT_RTX": str(int(job.module == "tensorrt_rtx")),
-        "PYTHONSAFEPATH": "1",  # a file in the user's folder must not stand in for a library
+        "PYTHONSAFEPATH": "1",  # A file in the working folder must not shadow a library.
     }

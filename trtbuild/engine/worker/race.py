@@ -1,4 +1,4 @@
-"""Times two plans in turns, so that a busy GPU or a falling clock slows both alike."""
+"""Times two plans alternately, so that GPU load or throttling affects both equally."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class RaceJob(CallJob):
     handler = "race"
     rival: CallJob
     inputs: Path
-    """An archive of input sets."""
+    """The path of an archive with one set of inputs for each shape."""
 
 
 class Raced(Record):
     milliseconds: tuple[tuple[float, float], ...]
-    """For each input set, the median of the plan and that of its rival."""
+    """For each set of inputs, the median latency of the plan and of the rival plan."""
 
 
 def handle(trt: Any, job: RaceJob) -> Raced:
@@ -40,15 +40,17 @@ def handle(trt: Any, job: RaceJob) -> Raced:
             for caller in callers:
                 caller(inputs)
         with timing_lock(0):
-            times = [_in_turns(callers, inputs) for inputs in progress.track("timing", groups)]
+            times = [
+                _time_alternately(callers, inputs) for inputs in progress.track("timing", groups)
+            ]
         callers[0].plan.keep_kernels()
     return Raced(milliseconds=tuple(times))
 
 
-def _in_turns(callers: list[Caller], inputs: Arrays) -> tuple[float, float]:
+def _time_alternately(callers: list[Caller], inputs: Arrays) -> tuple[float, float]:
     launches = [caller.replay(inputs)[1] for caller in callers]
     times: tuple[list[float], list[float]] = [], []
     for _ in range(_TURNS):
-        for caller, launch, own in zip(callers, launches, times, strict=True):
-            own += time_each(caller.device, launch, caller.stream, _LAUNCHES)
+        for caller, launch, measured in zip(callers, launches, times, strict=True):
+            measured += time_each(caller.device, launch, caller.stream, _LAUNCHES)
     return statistics.median(times[0]), statistics.median(times[1])

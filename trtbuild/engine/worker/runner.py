@@ -1,6 +1,7 @@
-"""Runs a plan through Polygraphy, which shares no code with us, and then as `Engine` runs it.
+"""Runs a plan for the accuracy check: first through Polygraphy, then the way `Engine` does.
 
-Each keeps its contexts and buffers, while the shapes grow and then shrink.
+Polygraphy shares no code with trtbuild, so it is an independent check. Both runners reuse their
+contexts and buffers while the shapes grow and then shrink, which exposes stale state.
 """
 
 from __future__ import annotations
@@ -57,6 +58,7 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
 
 
 def _run_decoder(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
+    """Run a decoder with a KV cache. The cache stays on the GPU, so only logits are returned."""
     decoder, results, runs = GpuDecoder(caller, job.specs), [], []
     dtypes = {each.name: each.dtype for each in caller.interface.inputs}
     encoded = [s.name for s in job.specs if s.kind != CACHE and s.name not in (TOKENS, PAST, NEW)]
@@ -87,13 +89,16 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
     except PolygraphyException as error:
         reason = log_of(trt).last_error() if log_of(trt).errors else first_line(error)
         shapes = dict(interface.extents(cases[runs[len(results) % len(runs)].case]))
-        raise AccuracyError(f"the plan fails to run on {shapes}: {reason}") from error
+        raise AccuracyError(f"the plan failed to run on the shapes {shapes}: {reason}") from error
     return results
 
 
 def _replayed(caller: Caller, inputs: Arrays) -> Arrays:
-    """The buffers are spoilt before each call, so that one that writes nothing cannot pass."""
-    for _ in range(caller.plan.calls_before_recording + 2):  # one is recorded, and one replayed
+    """Call the plan until it replays a CUDA graph, and return the last outputs.
+
+    The buffers are filled with garbage before each call, so a launch that writes nothing fails.
+    """
+    for _ in range(caller.plan.calls_before_recording + 2):  # Capture once, then replay once.
         for buffer in caller.buffers.values():
             buffer.fill(0xFF, caller.stream)
         results = caller(inputs)
@@ -101,20 +106,20 @@ def _replayed(caller: Caller, inputs: Arrays) -> Arrays:
 
 
 def _copied(raw: Any, binding: Binding) -> Array:
-    """Polygraphy reuses its buffers, and has no bfloat16 array of its own."""
+    """Copy an output out of Polygraphy's reused buffer, as raw bytes so that bfloat16 works."""
     shape = tuple(raw.shape)
     return np.frombuffer(raw.array, binding.dtype, math.prod(shape)).reshape(shape).copy()
 
 
 def _schedule(cases: Sequence[Arrays], interface: Interface) -> list[Run]:
-    """Every case in every profile that holds it, from small to large and back."""
+    """List a run of each case in each profile that covers it, from small to large and back."""
     extents = [interface.extents(arrays) for arrays in cases]
     for each in extents:
         if interface.narrowest(each) is None:
-            raise RecipeError(interface.misfit(each), key=("profiles",))
+            raise RecipeError(interface.describe_mismatch(each), key=("profiles",))
     growing = sorted(range(len(cases)), key=lambda i: sum(a.size for a in cases[i].values()))
     runs = []
     for profile, bounds in enumerate(interface.profiles):
-        held = [index for index in growing if bounds.holds(extents[index])]
-        runs += [Run(case=index, profile=profile) for index in (*held, *held[-2::-1])]
+        covered = [index for index in growing if bounds.holds(extents[index])]
+        runs += [Run(case=index, profile=profile) for index in (*covered, *covered[-2::-1])]
     return runs

@@ -30,7 +30,7 @@ _PROFILED_RUNS = 20
 class TimingJob(CallJob):
     handler = "timing"
     inputs: Path
-    """An archive of input sets, described by their sizes."""
+    """An archive of input sets, each tagged with its dimension sizes."""
     layers: bool = False
     times_kernels: ClassVar[bool] = True
 
@@ -50,7 +50,7 @@ def handle(trt: Any, job: TimingJob) -> Timed:
 def measure(
     device: Device, work: Callable[[], object], stream: int, seconds: float = MEASURED_S
 ) -> list[float]:
-    """Milliseconds for each call of `work`, after a warm-up."""
+    """Warm up, then call `work` for about `seconds`, and return each call's milliseconds."""
     deadline = time.perf_counter() + WARM_UP_S
     while True:
         estimate = statistics.median(time_each(device, work, stream, 5))
@@ -61,7 +61,7 @@ def measure(
 
 
 def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) -> Timing:
-    """The plan is loaded anew, so that each shape shows its own memory and first run."""
+    """Time one shape on a freshly loaded plan, to also measure its memory and first run."""
     free = device.free_memory()
     engine = load_engine(trt, job)
     caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True), bucket_picker_of(job))
@@ -69,11 +69,11 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
     started = time.perf_counter()
     caller(inputs)
     first_run = time.perf_counter() - started
-    shaped, launch = caller.replay(inputs)
+    prepared, launch = caller.replay(inputs)
     times = measure(device, launch, caller.stream)
     return Timing(
         sizes=sizes,
-        plan_profile=shaped.context.profile,
+        plan_profile=prepared.context.profile,
         runs=len(times),
         median_ms=statistics.median(times),
         p99_ms=statistics.quantiles(times, n=100, method="inclusive")[-1],
@@ -87,7 +87,7 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
 def _layers(
     trt: Any, engine: Any, device: Device, inputs: Arrays, buckets: BucketPicker
 ) -> tuple[LayerTime, ...]:
-    """Each layer with the ONNX nodes in it. A profiler sees nothing inside a CUDA graph."""
+    """Time each TensorRT layer, with CUDA graphs off since the profiler cannot see inside them."""
     totals: Counter[str] = Counter()
 
     class Profiler(trt.IProfiler):
@@ -95,13 +95,13 @@ def _layers(
             totals.update({layer_name: ms})
 
     caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True), buckets)
-    shaped, launch = caller.replay(inputs)
-    shaped.context.handle.profiler = Profiler()
+    prepared, launch = caller.replay(inputs)
+    prepared.context.handle.profiler = Profiler()
     for _ in range(_PROFILED_RUNS):
         launch()
         device.wait(caller.stream)
     inspector = engine.create_engine_inspector()
-    inspector.execution_context = shaped.context.handle
+    inspector.execution_context = prepared.context.handle
     described = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
     notes = {
         layer["Name"]: layer.get("Metadata", "")

@@ -1,4 +1,4 @@
-"""Times calls of mixed shapes on the host's clock, as a server makes them."""
+"""Measures the wall-clock latency of calls with mixed shapes, as a server would make them."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from trtbuild.records.latency import Traffic
 class TrafficJob(CallJob):
     handler = "traffic"
     inputs: Path
-    """An archive of input sets, from which each call draws one."""
+    """An archive of input sets. Each call picks one at random."""
     calls: int
     times_kernels: ClassVar[bool] = True
 
 
 class Served(Record):
     warm_up_s: tuple[float, ...]
-    """By profile."""
+    """The warm-up time of each profile, in seconds."""
     device_memory: int
     traffic: Traffic | None = None
 
