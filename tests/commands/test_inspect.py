@@ -54,7 +54,7 @@ def test_a_target_that_is_not_installed_is_never_said_to_accept(project):
     found = facts(project, "net.onnx", "--target", "TensorRT-8.6")
     assert (found["target"], found["parameters"]) == ("tensorrt-8.6", 2048)
     assert found["rejected"] is found["still_rejected"] is None
-    assert found["passes"] and "could not be asked" in found["warnings"][0]
+    assert found["passes"] and "could not be run" in found["warnings"][0]
     assert found["bytes"] > 4 * 2048
 
 

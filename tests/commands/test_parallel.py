@@ -50,7 +50,7 @@ def test_a_process_that_dies_costs_its_own_recipe_only(project):
     files = recipes(project, a="die", b="die", c=None)
     found = json.loads(project.run("export", *files, "-j2", "--json", exits=3).stdout)
     assert [each["exit_code"] for each in found] == [3, 3, 0]
-    assert found[0]["error"]["what"] == "its process ended with status 7"
+    assert found[0]["error"]["what"] == "the recipe's process ended with status 7"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")

@@ -112,7 +112,7 @@ def test_flags_become_keys_and_traps_are_named(read, arguments, values, said):
         ("--FP16", "did you mean --fp16"),
         ("--saveEngine a.plan", "--saveEngine=VALUE"),
         ("--shapes=y:1x3", "no input `y`"),
-        ("--shapes=x:1x4", r"x: float32\[n, 3\], which they do not fit"),
+        ("--shapes=x:1x4", r"do not fit the model's input x: float32\[n, 3\]"),
         ("--shapes=x:${N}x3", "put in the variable's value"),
         ("--shapes=x:-1x3", "not a shape"),
         ("--minShapes=x:1 --maxShapes=x:1x3", "differ in rank"),

@@ -1,1 +1,1 @@
-"""The command line's parts. They import the library only once a command runs."""
+"""Implements the CLI's commands. They import heavy libraries only when they run."""

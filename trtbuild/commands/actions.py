@@ -1,4 +1,4 @@
-"""What each command does with one recipe."""
+"""Runs one command on one recipe."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trtbuild.trtexec.writer import Inexpressible, command_line
 
 
 def perform(command: str, recipe: Recipe, out: Path, **options: Any) -> dict[str, Any]:
-    """Gives fields of the recipe's Outcome."""
+    """Run `command` on a recipe, and return the fields to set on the recipe's Outcome."""
     if command == "check":
         from trtbuild.commands.check import check_recipe
 
@@ -28,4 +28,4 @@ def perform(command: str, recipe: Recipe, out: Path, **options: Any) -> dict[str
     try:
         return {"result": manifest, "trtexec": command_line(recipe, manifest, out)}
     except Inexpressible as reason:
-        return {"result": manifest.with_warning(f"no trtexec line builds this: {reason}")}
+        return {"result": manifest.with_warning(f"trtexec cannot build this graph: {reason}")}

@@ -1,4 +1,4 @@
-"""Runs one command over several recipes. One that fails does not stop the rest."""
+"""Runs one command over several recipes, and continues after a recipe fails."""
 
 from __future__ import annotations
 
@@ -17,7 +17,13 @@ from rich.console import Console
 from trtbuild import progress, writing
 from trtbuild.cache.places import Places
 from trtbuild.commands import report_files
-from trtbuild.commands.tasks import Action, RecipeTask, error_boundary, gather, sparing_each_other
+from trtbuild.commands.tasks import (
+    Action,
+    RecipeTask,
+    collect_tasks,
+    error_boundary,
+    reject_overwriting_tasks,
+)
 from trtbuild.pipeline.artifacts.overwriting import files_read
 from trtbuild.pipeline.artifacts.publishing import files_of_build
 from trtbuild.report import terminal
@@ -27,7 +33,7 @@ from trtbuild.writing import Protected
 
 @dataclass
 class Batch:
-    """Its fields are the options that the commands on recipes share."""
+    """One run of a command over recipes. Its fields are the CLI options that all commands share."""
 
     paths: Sequence[Path]
     out: Path
@@ -47,11 +53,16 @@ class Batch:
 
     @writing.guarded()
     def run(self, command: str, action: Action, named: Sequence[Path]) -> int:
-        """Return the exit code. `named` are the paths that the command's own options give."""
+        """Run `action` on each recipe, and return the exit code.
+
+        `named` holds the paths from the command's other options, which no output may overwrite.
+        """
         writes = command in ("export", "build")
-        found = gather(self.paths, self.out, self.settings, self.only, Places(self.cache_dir))
+        found = collect_tasks(
+            self.paths, self.out, self.settings, self.only, Places(self.cache_dir)
+        )
         if writes and not self.list_only:
-            found = sparing_each_other(found, plan=command == "build")
+            found = reject_overwriting_tasks(found, plan=command == "build")
         outcomes = {i: each for i, each in enumerate(found) if isinstance(each, Outcome)}
         tasks = {i: each for i, each in enumerate(found) if isinstance(each, RecipeTask)}
         for outcome in outcomes.values():
@@ -65,11 +76,11 @@ class Batch:
             file for task in tasks.values() for file in files_of_build(task.recipe, task.out)
         )
         report_files.prepare(list(self._reports().values()), outputs)
-        places = list(tasks)
-        with closing(self._perform(list(tasks.values()), action)) as finishing:
-            for index, outcome in finishing:
-                outcomes[places[index]] = outcome
-                self._show(outcome, tasks[places[index]].out if writes else None)
+        positions = list(tasks)
+        with closing(self._perform(list(tasks.values()), action)) as results:
+            for index, outcome in results:
+                outcomes[positions[index]] = outcome
+                self._show(outcome, tasks[positions[index]].out if writes else None)
         self._conclude([outcomes[index] for index in sorted(outcomes)])
         return max(outcome.exit_code for outcome in outcomes.values())
 
@@ -79,9 +90,10 @@ class Batch:
             return
         keys = ("name", "target", "precision")
         rows = [{"recipe": str(t.path)} | {k: getattr(t.recipe, k) for k in keys} for t in tasks]
-        print(json.dumps(rows))  # on one line, as a CI system's variable must be
+        print(json.dumps(rows))  # One line, so that CI can store it in a variable.
 
     def _perform(self, tasks: list[RecipeTask], action: Action) -> Generator[tuple[int, Outcome]]:
+        """Yield each task's index and outcome, using child processes where they are needed."""
         bars = terminal.ProgressBars(self.stderr, hidden=self.quiet)
         must_isolate = len(tasks) > 1 and any(task.recipe.runs_python for task in tasks)
         if min(self.jobs, len(tasks)) <= 1 and not must_isolate:
@@ -94,9 +106,9 @@ class Batch:
 
         from trtbuild.commands.parallel import in_parallel
 
-        finishing = in_parallel(tasks, action, self.jobs, bars.show, verbose=self.verbose)
-        with bars, closing(finishing):
-            for index, outcome in finishing:
+        results = in_parallel(tasks, action, self.jobs, bars.show, verbose=self.verbose)
+        with bars, closing(results):
+            for index, outcome in results:
                 bars.remove(outcome.name)
                 with bars.paused():
                     yield index, outcome
@@ -111,6 +123,7 @@ class Batch:
             terminal.print_outcome(self.stdout, outcome, out, verbose=self.verbose)
 
     def _conclude(self, outcomes: Sequence[Outcome]) -> None:
+        """Print the totals or the JSON, and write the report files."""
         if self.as_json:
             print(json.dumps([outcome.model_dump(mode="json") for outcome in outcomes], indent=2))
         elif len(outcomes) > 1 and not self.quiet:
@@ -124,7 +137,7 @@ class Batch:
                 report_files.write(path, renderer.render(outcomes))
 
     def _reports(self) -> dict[str, Path]:
-        """By the module of `trtbuild.report` that renders each."""
+        """Return the requested report paths, keyed by the `trtbuild.report` module for each."""
         asked = {"junit": self.junit, "markdown": self.markdown, "html": self.html}
         return {kind: path for kind, path in asked.items() if path}
 

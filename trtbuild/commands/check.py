@@ -1,4 +1,4 @@
-"""`build --check`: the mistakes that show without loading a model or running the recipe's code."""
+"""Implements `build --check`, which validates a recipe without loading or running the model."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def check_recipe(recipe: Recipe) -> None:
     validate_recipe(recipe)
     target = resolve(recipe.target)
     if recipe.target != "auto" or installed_release(target.flavor):
-        with suppress(MachineError):  # the machine that checks need not be the one that builds
+        with suppress(MachineError):  # The build may run on another machine.
             check_options(recipe.builder, target, None)
     if recipe.passes.skip:
         from trtbuild.passes.runner import require_known
 
         require_known(recipe.passes.skip)
     constants = {name for name, given in recipe.inputs.items() if given.is_constant}
-    if recipe.preprocess or recipe.has_parts:  # only the model then tells the plan's inputs
+    if recipe.preprocess or recipe.has_parts:  # The plan's inputs then depend on the model.
         return
     if recipe.model.onnx:
         outline = read_outline(recipe.model.onnx)
@@ -40,6 +40,6 @@ def check_recipe(recipe: Recipe) -> None:
             inputs = with_state(refine(free, recipe.inputs), recipe.state)
             check_profiles(inputs, recipe.profiles)
     elif recipe.model.torch and recipe.inputs and not recipe.state:
-        # Other sources know inputs of their own, and so does a buffer that is state.
+        # Library sources and state buffers add inputs that the recipe does not list.
         inputs = [complete(*each) for each in recipe.inputs.items() if each[0] not in constants]
         check_profiles(inputs, recipe.profiles)

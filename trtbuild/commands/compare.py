@@ -1,4 +1,4 @@
-"""`trtbuild compare`: the gate between an old build and a new one."""
+"""Implements `trtbuild compare`, which checks a new build for regressions against an old one."""
 
 from __future__ import annotations
 
@@ -36,42 +36,43 @@ def gate(
     as_json: bool,
     verbose: bool,
 ) -> int:
-    """Gives the exit code."""
+    """Compare two builds, print and write the reports, and return the exit code."""
     asked = ((junit, comparison.as_junit), (markdown, comparison.as_markdown))
     wanted = [(path, render) for path, render in asked if path]
     with error_boundary(verbose=verbose), started(_recipe_of(new)) as context:
         builds = [_opened(path, context.cache) for path in (old, new)]
         report_files.prepare([path for path, _ in wanted], ())
         before, after = builds
-        callers = interface.gate(before.manifest, after.manifest)
+        compatibility = interface.gate(before.manifest, after.manifest)
         results = drift.gate(before, after, context.recipe.criteria)
         if accept_drift and results.status == "failed":
             results = results.model_copy(update={"status": "accepted"})
-        if callers.status == "passed":
+        if compatibility.status == "passed":
             timing = speed.gate(before, after, max_slowdown, context.cache.scratch())
         else:
             timing = Gate(name="speed", status="not run", details=("the interfaces differ",))
-        gates = (callers, results, timing)
-        found = Compared(
+        gates = (compatibility, results, timing)
+        has_failed = any(each.status == "failed" for each in gates)
+        result = Compared(
             name=after.manifest.name,
             old=str(old),
             new=str(new),
-            exit_code=AccuracyError.exit_code * any(each.status == "failed" for each in gates),
+            exit_code=AccuracyError.exit_code if has_failed else 0,
             gates=gates,
             changes=tuple(changes.between(before, after)),
         )
     if as_json:
-        click.echo(found.model_dump_json(indent=2))
+        click.echo(result.model_dump_json(indent=2))
     else:
-        terminal.print_rows(terminal.console(), f"{old} to {new}", list(comparison.rows(found)))
+        terminal.print_rows(terminal.console(), f"{old} to {new}", list(comparison.rows(result)))
     for path, render in wanted:
-        report_files.write(path, render(found))
-    return found.exit_code
+        report_files.write(path, render(result))
+    return result.exit_code
 
 
 def _manifest_at(path: Path) -> Manifest:
     if path.suffix.lower() != ".json":
-        raise RecipeError(f"{path} is no manifest", fix="give a build's NAME.json")
+        raise RecipeError(f"{path} is not a manifest", fix="pass the NAME.json of a build")
     return Manifest.read(path)
 
 
@@ -82,7 +83,7 @@ def _recipe_of(path: Path) -> Recipe:
 
 
 def _opened(path: Path, cache: Cache) -> Stored:
-    """Plans are needed only for timing, so a folder without them is taken too."""
+    """Open a build for comparison. Its plans may be missing, since only timing needs them."""
     manifest = locations.located(_manifest_at(path), path.parent, cache.places)
     absent = [file for file in manifest.plans if not path.with_name(file.name).exists()]
     files = {role: file for role, file in manifest.files.items() if file not in absent}

@@ -1,4 +1,4 @@
-"""`trtbuild inspect`."""
+"""Implements `trtbuild inspect`, which describes an ONNX file, a plan or this machine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The arguments and options that the commands on recipes share."""
+"""Defines the command-line arguments and options that several commands share."""
 
 from __future__ import annotations
 
@@ -15,21 +15,27 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def sizes(text: str) -> dict[str, int]:
+    """Parse a shape such as `batch=4,sequence=256`."""
     pairs = [re.fullmatch(r"\s*(\S.*?)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
     if not all(pairs):
-        raise click.BadParameter(f"`{text}` is no shape; write it like batch=4,sequence=256")
+        raise click.BadParameter(
+            f"`{text}` is not a valid shape; write it like batch=4,sequence=256"
+        )
     return {pair[1]: int(pair[2]) for pair in pairs if pair}
 
 
 def share(text: str) -> float:
+    """Parse a fraction such as `5%` or `0.05`."""
     if not (found := re.fullmatch(r"\s*(\d*\.?\d+(?:[eE]-?\d+)?)\s*(%?)\s*", text)):
-        raise click.BadParameter(f"`{text}` is no share; write it like 5% or 0.05")
+        raise click.BadParameter(f"`{text}` is not a valid fraction; write it like 5% or 0.05")
     if not found[2] and float(found[1]) > 1:
         raise click.BadParameter(f"`{text}` could mean {found[1]}% or {found[1]} times; add the %")
     return float(found[1]) / (100 if found[2] else 1)
 
 
 def _together(*decorators: Decorator) -> Decorator:
+    """Combine several click decorators into one."""
+
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -56,7 +62,7 @@ report_options = _together(
     _report("--junit", "junit", "the checks as JUnit XML"),
     _report("--markdown", "markdown", "a summary in Markdown"),
 )
-force_option = click.option("--force", is_flag=True, help="Redo every stage, cached or not.")
+force_option = click.option("--force", is_flag=True, help="Rerun every stage, ignoring the cache.")
 target_option = click.option(
     "--target",
     metavar="NAME",
@@ -80,7 +86,7 @@ recipe_options = _together(
         help="Override a recipe key, such as builder.workspace=2GiB.",
     ),
     click.option(
-        "--only", metavar="NAME", multiple=True, help="Take the recipes of this name or pattern."
+        "--only", metavar="NAME", multiple=True, help="Run only recipes with this name or glob."
     ),
     click.option("--list", "list_only", is_flag=True, help="Print the recipes' names, and stop."),
     click.option(
@@ -89,12 +95,12 @@ recipe_options = _together(
         metavar="N",
         type=click.IntRange(1),
         default=1,
-        help="Work on N recipes at once.",
+        help="Run N recipes in parallel.",
     ),
     click.option(
         "--cache-dir",
         type=FOLDER,
-        help="Where finished stages are kept.  [default: the user's cache folder]",
+        help="Where stage results are cached.  [default: the user's cache folder]",
     ),
     report_options,
     _report("--report", "html", "a self-contained HTML page"),

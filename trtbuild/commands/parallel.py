@@ -1,6 +1,6 @@
-"""Tasks in child processes, for `-j N` and for recipes that run their own Python.
+"""Runs tasks in child processes, for `-j N` and for recipes that run the user's Python.
 
-A process that dies costs its own task only.
+If a process dies, only its current task fails.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from trtbuild.errors import ModelError
 from trtbuild.report.outcome import Outcome
 
 Watcher = Callable[[str, str, int, int], None]
-"""A progress listener that is told the recipe's name first."""
+"""A progress listener that takes the recipe's name, the activity, and steps done and total."""
 
 
 def in_parallel(
     tasks: Sequence[RecipeTask], action: Action, count: int, watch: Watcher, *, verbose: bool
 ) -> Generator[tuple[int, Outcome]]:
-    """Each outcome with its task's index, as they finish. Close the iterator to stop the rest."""
+    """Yield each task's index and outcome as it finishes. Closing the generator stops the rest."""
     waiting = list(enumerate(tasks))[::-1]
     workers: list[_Worker] = []
     try:
@@ -39,7 +39,7 @@ def in_parallel(
                 if (outcome := worker.receive(watch)) is None:
                     continue
                 yield worker.index, outcome
-                # Reuse keeps torch loaded, but a recipe's own code may have changed anything.
+                # Reusing a worker saves importing torch again, but user code may have altered it.
                 is_clean = not tasks[worker.index].recipe.runs_python
                 if waiting and is_clean and worker.process.is_alive():
                     worker.begin(*waiting.pop())
@@ -54,28 +54,29 @@ def in_parallel(
 class _Worker:
     def __init__(self, action: Action, verbose: bool) -> None:
         context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, action, verbose))
+        self.pipe, child_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(child_end, action, verbose))
         self.task: RecipeTask | None = None
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, for while it starts
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The child inherits this.
         try:
             self.process.start()
         finally:
             signal.signal(signal.SIGINT, handler)
-        theirs.close()
+        child_end.close()
 
     def begin(self, index: int, task: RecipeTask) -> None:
         self.index, self.task = index, task
-        with suppress(OSError):  # it has died, which `receive` reports
+        with suppress(OSError):  # If the process has died, `receive` reports that.
             self.pipe.send(task)
 
     def receive(self, watch: Watcher) -> Outcome | None:
+        """Read one message. Pass progress to `watch`, and return the outcome once it arrives."""
         assert self.task
         try:
             message = self.pipe.recv()
         except (EOFError, OSError):
             self.process.join()
-            message = self.task.pending.failed_by(_death(self.process.exitcode or 0))
+            message = self.task.pending.failed_by(_crash_error(self.process.exitcode or 0))
         if not isinstance(message, Outcome):
             watch(self.task.recipe.name, *message)
             return None
@@ -83,22 +84,22 @@ class _Worker:
         return message
 
     def stop(self) -> None:
-        """TensorRT's process watches its parent, and goes with it."""
+        """End the process. Its TensorRT child process notices, and exits too."""
         self.pipe.close()
         if self.task:
             self.process.kill()
         self.process.join()
 
 
-def _death(code: int) -> ModelError:
+def _crash_error(code: int) -> ModelError:
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-    return ModelError(f"its process {how}", fix="if memory ran out, lower -j")
+    return ModelError(f"the recipe's process {how}", fix="if memory ran out, lower -j")
 
 
 def _serve(pipe: Any, action: Action, verbose: bool) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.dup2(2, 1)  # standard output is for the parent's results
+    os.dup2(2, 1)  # Standard output is reserved for the parent's results.
     with progress.listening(lambda *step: pipe.send(step)):
         while True:
             try:

@@ -1,4 +1,4 @@
-"""The files that `--junit`, `--markdown` and `--report` name."""
+"""Checks and writes the report files that `--junit`, `--markdown` and `--report` name."""
 
 from __future__ import annotations
 
@@ -9,24 +9,27 @@ from trtbuild import writing
 from trtbuild.errors import RecipeError
 from trtbuild.writing import Protected
 
-_FIX = "give the report a file of its own"
+_FIX = "choose another path for the report"
 
 
 def prepare(reports: Sequence[Path], outputs: Iterable[Protected]) -> None:
-    """Refuse a report that cannot be written now, rather than after an hour's building.
+    """Raise now if a report could not be written, so that a long build is not wasted.
 
-    `outputs` are the command's other files, which need not exist yet.
+    `outputs` are the other files that the command will write. They need not exist yet.
     """
     if not reports:
         return
     taken = {output.path.resolve(): output.role for output in outputs}
     for report in reports:
-        # `--junit *.yaml`, with its own value forgotten, would take the first recipe.
+        # If its value is forgotten, as in `--junit *.yaml`, the option takes the first recipe.
         if report.suffix.lower() in (".yaml", ".yml", ".onnx", ".json", ".plan"):
-            raise RecipeError(f"{report} is no name for a report", fix="name its file first")
+            raise RecipeError(
+                f"cannot write a report to {report}, which looks like a recipe or a build file",
+                fix="put the report's path right after the option, as in `--junit report.xml`",
+            )
         if role := taken.get(report.resolve()):
             raise RecipeError(f"the report {report} would overwrite {role}", fix=_FIX)
-        if report.is_file() or not report.exists():  # several may go to one pipe or terminal
+        if report.is_file() or not report.exists():  # Reports may share a pipe or terminal.
             taken[report.resolve()] = "another report"
         if not report.exists():
             writing.require_writable(report.parent, f"the report {report} in", _FIX)

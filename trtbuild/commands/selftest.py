@@ -1,4 +1,4 @@
-"""`trtbuild selftest`."""
+"""Implements `trtbuild selftest`, and prints its results."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Builds and checks a few small models on this machine's own TensorRT and GPU."""
+"""Builds and checks a few small models with this machine's TensorRT and GPU."""
 
 from __future__ import annotations
 
@@ -87,8 +87,10 @@ class SelftestResult(Record):
 
 
 def selftest(target: str = "auto", device: int = 0) -> Iterator[SelftestResult]:
-    """Raises MachineError if this machine cannot build at all."""
-    tests = [(name, model, each) for name, (model, many) in TESTS.items() for each in many]
+    """Yield a result for each test model. Raise MachineError if this machine cannot build."""
+    tests = [
+        (name, model, each) for name, (model, precisions) in TESTS.items() for each in precisions
+    ]
     with Cache() as cache:
         folder = cache.scratch()
         for name, model, precision in progress.track("testing", tests):
@@ -112,6 +114,7 @@ def selftest(target: str = "auto", device: int = 0) -> Iterator[SelftestResult]:
 
 
 def _write(model: _TestModel, keys: dict[str, Any], folder: Path) -> Path:
+    """Write a test model and its recipe to `folder`, and return the recipe's path."""
     proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> test {model.text}')
     rng = np.random.default_rng(0)
     for name, shape in model.weights.items():

@@ -1,4 +1,4 @@
-"""From the command line's paths to one task for each recipe, and what becomes of a task."""
+"""Turns the paths on the command line into one task for each recipe, and runs a task."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
 
 Action = Callable[[Recipe, Path], dict[str, Any]]
-"""Takes a recipe and its output folder, and gives fields of its Outcome. It must pickle."""
+"""A picklable function that takes a recipe and an output folder, and returns Outcome fields."""
 
 
 @dataclass(frozen=True)
 class RecipeTask:
+    """One recipe to process, with the file that it came from and its output folder."""
+
     path: Path
     recipe: Recipe
     out: Path
@@ -54,7 +56,7 @@ class RecipeTask:
 
 @contextmanager
 def error_boundary(*, verbose: bool) -> Iterator[None]:
-    """Lets nothing but a TrtbuildError out."""
+    """Convert any unexpected exception to an InternalError. `verbose` shows logs and tracebacks."""
     if verbose:
         terminal.show_logs()
     try:
@@ -67,10 +69,10 @@ def error_boundary(*, verbose: bool) -> Iterator[None]:
         raise InternalError.of(error) from error
 
 
-def gather(
+def collect_tasks(
     paths: Sequence[Path], out: Path, settings: Sequence[str], only: Sequence[str], places: Places
 ) -> list[RecipeTask | Outcome]:
-    """In the order given. A file that cannot be read is an outcome already."""
+    """Return a task for each recipe, in order, or a failed Outcome for a file that is invalid."""
     overrides = dict(map(_override, settings))
     found: list[RecipeTask | Outcome] = []
     for path in {path.resolve(): path for path in paths}.values():
@@ -79,13 +81,13 @@ def gather(
                 found += _tasks_in(path, out, overrides, places)
         except TrtbuildError as error:
             found.append(Outcome(recipe=str(path), name=path.stem).failed_by(error))
-    return list(_kept_apart(_chosen(found, only)))
+    return list(_reject_duplicate_names(_selected(found, only)))
 
 
-def sparing_each_other(
+def reject_overwriting_tasks(
     found: list[RecipeTask | Outcome], *, plan: bool
 ) -> list[RecipeTask | Outcome]:
-    """A task fails at once if it would write over a file that any of the tasks reads."""
+    """Replace each task that would overwrite an input of any task with a failed Outcome."""
     tasks = [each for each in found if isinstance(each, RecipeTask)]
 
     @cache
@@ -121,15 +123,15 @@ def _tasks_in(path: Path, out: Path, overrides: dict[str, Any], places: Places) 
 
 
 def _is_manifest(path: Path) -> bool:
-    """JSON is YAML too, so a .json file may also be a recipe."""
+    """Tell a manifest from a recipe, since a recipe may be a .json file too."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
         return b'"format"' in file.read(4096)
 
 
-def _chosen(found: list[RecipeTask | Outcome], only: Sequence[str]) -> list[RecipeTask | Outcome]:
-    """A file that cannot be read stays, since it may hold the recipe that was asked for."""
+def _selected(found: list[RecipeTask | Outcome], only: Sequence[str]) -> list[RecipeTask | Outcome]:
+    """Apply `--only`. Failed files are kept, since they may hold the requested recipe."""
     names = [each.recipe.name for each in found if isinstance(each, RecipeTask)]
     wanted = set() if only else set(names)
     for pattern in only:
@@ -140,17 +142,18 @@ def _chosen(found: list[RecipeTask | Outcome], only: Sequence[str]) -> list[Reci
     return [each for each in found if isinstance(each, Outcome) or each.recipe.name in wanted]
 
 
-def _kept_apart(found: list[RecipeTask | Outcome]) -> Iterator[RecipeTask | Outcome]:
+def _reject_duplicate_names(found: list[RecipeTask | Outcome]) -> Iterator[RecipeTask | Outcome]:
+    """Fail each task that has the same name and output folder as an earlier task."""
     owners: dict[tuple[Path, str], RecipeTask] = {}
     for each in found:
         if isinstance(each, RecipeTask):
-            # Case is folded, as the file systems of Windows and macOS fold it.
+            # File names are case-insensitive on Windows and macOS.
             owner = owners.setdefault((each.out, each.recipe.name.casefold()), each)
             if owner is not each:
                 each = each.pending.failed_by(
                     RecipeError(
                         f"{owner.path} is also named `{owner.recipe.name}`",
-                        fix="give each its own `name`, so that their files stay apart",
+                        fix="give each recipe a different `name`, since it names the output files",
                     )
                 )
         yield each

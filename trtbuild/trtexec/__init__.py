@@ -1,1 +1,1 @@
-"""From a trtexec command to a recipe, and from a recipe to a trtexec command."""
+"""Converts a trtexec command to a recipe, and a recipe to a trtexec command."""

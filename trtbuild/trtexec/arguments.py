@@ -1,4 +1,4 @@
-"""A command's words as flags, by trtexec's own grammar."""
+"""Parses the words of a trtexec command into flags, following trtexec's grammar."""
 
 from __future__ import annotations
 
@@ -14,48 +14,51 @@ from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.trtexec import flags
 from trtbuild.trtexec.shell import Command
 
-_MOST_REFUSALS = 20
+_MAX_REFUSALS = 20
 
 
 @dataclass
 class TrtexecArguments:
-    """The flags that have a translation, and the draft that they go into."""
+    """The parsed flags of a trtexec command, and the draft recipe that they are translated into."""
 
     command: Command
     folder: Path
-    """Of the recipe, which its relative paths start from."""
+    """The folder of the recipe, which relative paths in the recipe start from."""
     draft: Draft = field(default_factory=Draft)
     values: dict[str, str] = field(default_factory=dict)
     bounds: dict[int, dict[str, str]] = field(default_factory=dict)
-    """The flags in `flags.BOUNDS`, by profile."""
+    """The values of --minShapes, --optShapes and --maxShapes, by profile index."""
     plugins: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._profile = 0
         for word in self.command.words:
-            if len(self.refusals) < _MOST_REFUSALS:
-                self._take(word)
+            if len(self.refusals) < _MAX_REFUSALS:
+                self._parse_word(word)
 
     def __contains__(self, flag: str) -> bool:
         return flag in self.values
 
     def given(self, *names: str) -> list[str]:
+        """Return those of `names` that the command has, each written as `--name`."""
         return [f"--{name}" for name in names if name in self]
 
     def drop(self, names: tuple[str, ...], reason: str) -> None:
+        """Note in the draft that these flags, if the command has them, were left out."""
         for flag in self.given(*names):
             self.draft.drop(flag, reason)
 
     def refuse(self, flag: str, reason: str) -> None:
+        """Record that a flag cannot be translated, for `raise_refusals` to report."""
         self.refusals.append(f"--{flag}: {reason}")
 
     def raise_refusals(self) -> None:
         if self.refusals:
             lines = (f"  {each}" for each in dict.fromkeys(self.refusals))
             raise RecipeError(
-                "\n".join(["this command has no recipe", *lines]),
-                fix="mend or remove those flags, and run `trtbuild init` again",
+                "\n".join(["this trtexec command cannot be converted to a recipe", *lines]),
+                fix="fix or remove those flags, and run `trtbuild init` again",
             )
 
     def number(self, flag: str, text: str | None = None) -> int | None:
@@ -68,11 +71,11 @@ class TrtexecArguments:
     def choice(self, flag: str, *choices: str) -> str | None:
         by_folded = {choice.lower(): choice for choice in choices}
         if flag in self and self.values[flag].lower() not in by_folded:
-            self.refuse(flag, f"`{self.values[flag]}` is none of {', '.join(choices)}")
+            self.refuse(flag, f"`{self.values[flag]}` is not one of {', '.join(choices)}")
         return by_folded.get(self.values.get(flag, "").lower())
 
     def pairs(self, flag: str, text: str | None = None) -> Iterator[tuple[str, str]]:
-        """Of `name:value,...`. A name ends at its last colon, and may be in single quotes."""
+        """Parse `name:value,...`. A name ends at its last colon, and may be in single quotes."""
         text = self.values.get(flag, "") if text is None else text
         for item in filter(None, text.split(",")):
             name, _, value = item.rpartition(":")
@@ -82,17 +85,17 @@ class TrtexecArguments:
                 self.refuse(flag, not_a("NAME:VALUE pair", item))
 
     def find(self, text: str) -> Path:
-        """The file that the command means. One from another machine may be here by its name."""
+        """Resolve a path in the command. If it is missing, try its file name in this folder."""
         path = Path(os.path.expanduser(self.command.on_host(text.replace("\\", "/"))))  # noqa: PTH111
         if not os.path.exists(path) and os.path.isfile(path.name):  # noqa: PTH110, PTH113
-            self.draft.warnings.append(f"there is no {text} here, so ./{path.name} stands for it")
+            self.draft.warnings.append(f"{text} does not exist, so ./{path.name} is used instead")
             return Path(path.name)
         return path
 
     def written(self, path: Path) -> str:
         return written(path, self.folder)
 
-    def _take(self, word: str) -> None:
+    def _parse_word(self, word: str) -> None:
         flag, equals, value = word.partition("=")
         name = flag.removeprefix("-").removeprefix("-")
         name = flags.SYNONYMS.get(name, name)
@@ -100,7 +103,7 @@ class TrtexecArguments:
             self.refusals.append(f"{flag}: {not_a('flag', flag, 'write --flag=VALUE')}")
         elif name in flags.DROPPED:
             self.draft.drop(flag, flags.DROPPED[name])
-        elif name in flags.REFUSED:  # its value is never shown: one of them may hold a password
+        elif name in flags.REFUSED:  # The value is never shown, since it may hold a password.
             self.refuse(name, flags.REFUSED[name])
         elif name in flags.SWITCHES:
             self.values[name] = ""
@@ -126,12 +129,13 @@ class TrtexecArguments:
 
 
 def written(path: Path, folder: Path) -> str:
-    """As a recipe in `folder` names it."""
+    """Return `path` as it should be written in a recipe that is saved in `folder`."""
     if path.is_absolute() or PureWindowsPath(path).drive:
         return path.as_posix()
     return Path(os.path.relpath(path, folder)).as_posix()
 
 
 def not_a(kind: str, text: str, fix: str = "") -> str:
+    """Return the message for a malformed value, with a hint if it contains a shell variable."""
     fix = "put in the variable's value" if re.search(r"[$%]", text) else fix
-    return f"`{text}` is not a {kind}" + f"; {fix}" * bool(fix)
+    return f"`{text}` is not a {kind}; {fix}" if fix else f"`{text}` is not a {kind}"

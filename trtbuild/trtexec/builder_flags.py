@@ -1,4 +1,4 @@
-"""The flags that become keys of `builder`."""
+"""Translates trtexec's builder flags to the keys of a recipe's `builder` section."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def translate_options(arguments: TrtexecArguments, *, for_rtx: bool) -> None:
     values, draft = arguments.values, arguments.draft
     level = arguments.choice("hardwareCompatibilityLevel", *flags.HARDWARE_LEVELS) or "none"
     verbosities = "none", "layer_names_only", "default", "detailed", "verbose"
-    capabilities = values.get("computeCapabilities", "current" * ("useGpu" in arguments))
+    capabilities = values.get("computeCapabilities", "current" if "useGpu" in arguments else "")
     cache = values.get("timingCacheFile")
     options: dict[str, Any] = {
         "workspace": _workspace(arguments),
@@ -42,13 +42,14 @@ def translate_options(arguments: TrtexecArguments, *, for_rtx: bool) -> None:
     if "heuristic" in arguments:
         builder["optimization_level"] = 2
     for flag, key in flags.BUILDER_NUMBERS.items():
-        if (number := arguments.number(flag)) is not None and number != -1:  # -1 is the default
+        if (number := arguments.number(flag)) is not None and number != -1:  # -1 means the default.
             builder[key] = number
     if arguments.choice("runtimePlatform", "SameAsBuild", "WindowsAMD64") == "WindowsAMD64":
-        arguments.refuse("runtimePlatform", "a plan is for the platform that builds it")
-    for key, (flag, reason) in _MAINLINE_ONLY.items() if for_rtx else ():
-        if builder.pop(key, None):
-            draft.drop(flag, f"{reason}; `target: tensorrt` takes `builder.{key}`")
+        arguments.refuse("runtimePlatform", "trtbuild builds only for the current platform")
+    if for_rtx:
+        for key, (flag, reason) in _MAINLINE_ONLY.items():
+            if builder.pop(key, None):
+                draft.drop(flag, f"{reason}; `target: tensorrt` takes `builder.{key}`")
 
 
 def _workspace(arguments: TrtexecArguments) -> str | None:
@@ -74,7 +75,7 @@ def _workspace(arguments: TrtexecArguments) -> str | None:
     elif unit == "g":
         arguments.draft.warnings.append(f"trtexec 8.6 read `{text}` as {number} MiB, not GiB")
     if size < MIB:
-        arguments.draft.drop(f"--{flag}", f"a workspace of {size} bytes is too little")
+        arguments.draft.drop(f"--{flag}", f"a workspace of {size} bytes is too small")
         return None
     units = ((1024 * MIB, "GiB"), (MIB, "MiB"), (1, "B"))
     return next(f"{size // each}{name}" for each, name in units if size % each == 0)

@@ -1,4 +1,7 @@
-"""Finds the `step` of a dimension. trtexec has no word for it, and a build checks odd sizes."""
+"""Infers each dimension's `step`, which trtexec has no flag for.
+
+A build checks odd sizes, so a model that takes only multiples of 32 would fail without it.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ _LARGEST_STEP = 256
 
 
 def add_steps(draft: Draft, path: Path, outline: Outline) -> None:
-    """Only where shape inference shows that the model does not take every size."""
-    graph = cache(partial(files.load, path))  # most commands never need it
+    """Add a `step` to each dimension for which shape inference rejects some sizes in the range."""
+    graph = cache(partial(files.load, path))  # Most commands never need the graph.
 
     def takes(others: Sizes, name: str, size: int) -> bool:
         try:
@@ -33,7 +36,7 @@ def add_steps(draft: Draft, path: Path, outline: Outline) -> None:
             return False
         return True
 
-    with suppress(TrtbuildError, ValidationError):  # the recipe's own checks say what is wrong
+    with suppress(TrtbuildError, ValidationError):  # Recipe validation reports these errors later.
         given = {name: Input.model_validate(each) for name, each in draft.values["inputs"].items()}
         inputs = refine(outline.declared(), given)
         for profile in draft.values["profiles"]:

@@ -1,4 +1,4 @@
-"""Every flag of trtexec 8.6 to 11.1, by what becomes of it."""
+"""Lists every flag of trtexec 8.6 to 11.1, grouped as translated, dropped or refused."""
 
 from __future__ import annotations
 
@@ -60,20 +60,20 @@ DROPPED = _by_flag(
             dumpRawBindingsToFile saveDebugTensors saveAllDebugTensors""",
         "the plan is checked if there is a GPU, and timed only on request": """skipInference
             buildOnly""",
-        "for the program that loads the plan, and no part of it": """asyncFileReader useRuntime
+        "it affects how the plan is loaded, not how it is built": """asyncFileReader useRuntime
             leanDLLPath refitFromOnnx useProfile allocationStrategy weightStreamingBudget tempdir
             tempfileControls""",
         "see -v, --json and `trtbuild inspect`": """verbose monitorMemory getPlanVersionOnly
             dumpRefit dumpOptimizationProfile reportCapabilityDLA help h""",
-        "gone since TensorRT 10, where batch and precision are always explicit": """explicitBatch
+        "removed in TensorRT 10, where batch and precision are always explicit": """explicitBatch
             explicitPrecision maxBatch batch""",
-        "the search for kernels stays at TensorRT's default; see `builder.optimization_level`": """
+        "kernel selection uses TensorRT's defaults; see `builder.optimization_level`": """
             minTiming avgTiming maxTactics tilingOptimizationLevel l2LimitForTiling tacticSources
             noBuilderCache noCompilationCache errorOnTimingCacheMiss""",
         "`trtbuild build --tune` searches for the fastest variant": """setBuildRoute tuneBuildRoutes
             tuneBuildRouteFile tuningSearch tuningCacheFile tuningResultFile tuningTimeOut
             saveAllEngines dryRun continue helpBuildRoute""",
-        "recipes have no such key, so TensorRT's default holds": """preview directIO pi
+        "recipes have no such key, so TensorRT's default applies": """preview directIO pi
             pluginInstanceNorm ignoreParsedPluginLibs excludeLeanRuntime""",
         "every build lets attention run unfused where it must": "decomposableAttentions",
     }
@@ -83,12 +83,13 @@ REFUSED = _by_flag(
         "trtbuild reads ONNX and PyTorch, not Caffe or UFF": """deploy model output uff uffInput
             uffNHWC""",
         "it builds nothing; see `trtbuild inspect` and `trtbuild verify --plan`": "loadEngine",
-        "trtbuild makes no safety builds": """safe consistency restricted dumpKernelText
+        "trtbuild does not support safety builds": """safe consistency restricted dumpKernelText
             remoteAutoTuningConfig safetyPlugins cpuOnly""",
         "`builder.dla` has only a core and a GPU fallback": """buildDLAStandalone layerDeviceTypes
             uint8AsymmetricQuantizationDLA adjustForDLA""",
-        "the plan would lack what this puts in it": """markDebug markUnfusedTensorsAsDebugTensors
-            setPluginsToSerialize enablePluginOverride distributiveIndependence""",
+        "it changes the plan in a way that no recipe key supports": """markDebug
+            markUnfusedTensorsAsDebugTensors setPluginsToSerialize enablePluginOverride
+            distributiveIndependence""",
     }
 )
 KNOWN = (*SWITCHES, *VALUED, *SYNONYMS, *DROPPED, *REFUSED)

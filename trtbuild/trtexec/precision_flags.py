@@ -1,4 +1,4 @@
-"""The precision flags. They allowed TensorRT a type; a recipe puts it in the graph."""
+"""Translates trtexec's precision flags to a recipe's `precision`, `keep` and `bindings`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trtbuild.trtexec import flags
 from trtbuild.trtexec.arguments import TrtexecArguments
 from trtbuild.trtexec.shape_flags import matches, sizes_by_dimension
 
-_ABOVE = {"fp32": (), "fp16": ("fp32",), "bf16": ("fp32",), "int8": ("fp32", "fp16")}
+_HIGHER_PRECISIONS = {"fp32": (), "fp16": ("fp32",), "bf16": ("fp32",), "int8": ("fp32", "fp16")}
 _BINDABLE = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 
 
@@ -25,7 +25,7 @@ def translate_precision(arguments: TrtexecArguments, outline: Outline | None) ->
     if "stronglyTyped" in arguments:
         draft.drop("--stronglyTyped", "every build is strongly typed")
         overridden = (*flags.PRECISIONS, *flags.CALIBRATION, *flags.LAYER_TYPES)
-        arguments.drop(overridden, "without effect beside --stronglyTyped; see `precision`")
+        arguments.drop(overridden, "it has no effect with --stronglyTyped; see `precision`")
     else:
         precision = _precision(arguments, outline)
         draft.values["precision"] = None if precision == "fp32" else precision
@@ -35,13 +35,15 @@ def translate_precision(arguments: TrtexecArguments, outline: Outline | None) ->
 
 def _precision(arguments: TrtexecArguments, outline: Outline | None) -> str:
     is_quantized = outline is not None and outline.is_quantized
-    has_own = "the model's own Q/DQ nodes say what is quantized"
-    lacks_own = "it needs Q/DQ nodes in the model; `precision: fp8` and `data` would add them"
-    arguments.drop(("fp8", "int4"), has_own if is_quantized else lacks_own)
+    already_quantized = "the model's own Q/DQ nodes say what is quantized"
+    not_quantized = "it needs Q/DQ nodes in the model; `precision: fp8` and `data` would add them"
+    arguments.drop(("fp8", "int4"), already_quantized if is_quantized else not_quantized)
     if arguments.given("int8", "best") and not is_quantized:
         _calibration(arguments, outline)
         return "int8"
-    arguments.drop(("int8", *flags.CALIBRATION), has_own if is_quantized else "it needs --int8")
+    arguments.drop(
+        ("int8", *flags.CALIBRATION), already_quantized if is_quantized else "it needs --int8"
+    )
     if arguments.given("fp16", "best"):
         arguments.drop(("bf16",), "a recipe has one `precision`")
         return "fp16"
@@ -50,13 +52,13 @@ def _precision(arguments: TrtexecArguments, outline: Outline | None) -> str:
 
 def _calibration(arguments: TrtexecArguments, outline: Outline | None) -> None:
     draft, calibration = arguments.draft, arguments.draft.section("calibration")
-    draft.comments["precision"] = "What is not quantized runs in fp16."
+    draft.comments["precision"] = "Layers that are not quantized run in fp16."
     arguments.drop(("bf16",), "a recipe has one `precision`")
     arguments.drop(flags.CALIBRATION[2:], "only the opt shape matters to calibration")
     if "optShapesCalib" in arguments:
         calibration["profile"] = sizes_by_dimension(arguments, "optShapesCalib", outline)
     cache = arguments.find(arguments.values["calib"]) if "calib" in arguments else None
-    if cache and (os.path.isfile(cache) or outline is None):  # noqa: PTH113 (which never raises)
+    if cache and (os.path.isfile(cache) or outline is None):  # noqa: PTH113 (os.path never raises.)
         calibration["cache"] = arguments.written(cache)
         return
     cause = (
@@ -76,9 +78,13 @@ def _keep(arguments: TrtexecArguments, precision: str, outline: Outline | None) 
     arguments.drop(flags.LAYER_TYPES[:1], "`keep` is always obeyed")
     for flag in flags.LAYER_TYPES[1:]:
         for pattern, types in arguments.pairs(flag):
-            higher = [each for each in _ABOVE[precision] if each in types.lower().split("+")]
+            higher = [
+                each for each in _HIGHER_PRECISIONS[precision] if each in types.lower().split("+")
+            ]
             if not higher:
-                draft.drop(f"{pattern}:{types}", f"`keep` only holds layers above {precision}")
+                draft.drop(
+                    f"{pattern}:{types}", f"`keep` takes only precisions higher than {precision}"
+                )
             elif outline and not any(matches(pattern, name) for name, _ in outline.nodes):
                 draft.drop(f"{pattern}:{types}", "the model has no such node")
             else:
@@ -94,28 +100,28 @@ def _bindings(arguments: TrtexecArguments, outline: Outline | None) -> None:
             arguments.drop((flag,), "bindings are always linear")
         elif outline is None:
             if not all(each == ["float16"] for each in sides.values()):
-                arguments.refuse(flag, "it needs the model; name its file after `init`")
+                arguments.refuse(flag, "it needs the model; pass the ONNX file to `init`")
             bindings["float32"] = "float16"
         else:
             specs = outline.inputs if flag.startswith("input") else outline.outputs
             if len(dtypes) not in (1, len(specs)):
                 arguments.refuse(flag, f"it has {len(dtypes)} entries for {len(specs)} tensors")
             for spec, dtype in zip(specs, dtypes * len(specs), strict=False):
-                # One entry for all tensors is not meant to make floats of indices.
+                # A single entry applies to all tensors, but must not turn indices into floats.
                 is_same_kind = ("float" in dtype) == ("float" in spec.dtype)
-                is_meant = len(dtypes) == len(specs) or is_same_kind
-                if dtype and dtype != spec.dtype and is_meant:
+                applies = len(dtypes) == len(specs) or is_same_kind
+                if dtype and dtype != spec.dtype and applies:
                     bindings[spec.name] = dtype
 
 
 def _dtypes(arguments: TrtexecArguments, flag: str) -> list[str]:
-    """One for each entry; empty where the entry has none, as on TensorRT 11."""
+    """Return the dtype of each entry of an IOFormats flag, or "" for an entry without one."""
     dtypes = []
     for entry in filter(None, arguments.values.get(flag, "").lower().split(",")):
         kind, _, layouts = entry.rpartition(":")
         dtypes.append(dtype_name(kind))
         if "chw" not in layouts.split("+"):
-            arguments.refuse(flag, f"a plan's bindings are linear (chw), never `{layouts}`")
+            arguments.refuse(flag, f"a plan's bindings must be linear (chw), not `{layouts}`")
         elif kind and dtypes[-1] not in _BINDABLE:
-            arguments.refuse(flag, f"a plan's bindings are never `{kind}`")
+            arguments.refuse(flag, f"a plan's bindings cannot be `{kind}`")
     return dtypes

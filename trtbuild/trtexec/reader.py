@@ -1,4 +1,4 @@
-"""A trtexec command to a draft recipe. Each flag is translated, left out or refused."""
+"""Converts a trtexec command to a draft recipe. Each flag is translated, dropped or refused."""
 
 from __future__ import annotations
 
@@ -19,18 +19,21 @@ from trtbuild.trtexec.shell import find_command
 def read_command(
     text: str, folder: Path = Path(), model: Path | None = None, target: str = "auto"
 ) -> Draft:
-    """`folder` is where the recipe will be, and `model` stands for the command's own."""
+    """Return a draft recipe for the trtexec command in `text`.
+
+    `folder` is where the recipe will be saved. `model`, if given, overrides --onnx.
+    """
     arguments = TrtexecArguments(find_command(text), folder)
     values, draft = arguments.values, arguments.draft
     if model is None and "onnx" not in arguments:
-        arguments.refuse("onnx", "it is missing; or name the model's file after `init`")
+        arguments.refuse("onnx", "it is missing; add it, or pass the ONNX file to `init`")
         arguments.raise_refusals()
     path = model or arguments.find(values["onnx"])
     outline = read_outline(path) if model or os.path.isfile(path) else None  # noqa: PTH113
     if outline is None:
         draft.warnings.append(
-            f"there is no {path} here, so the shapes are unchecked; fix `model.onnx`, or name the "
-            "file after `init`"
+            f"there is no {path} here, so the shapes are unchecked; fix `model.onnx`, or pass the "
+            "ONNX file to `init`"
         )
     plan = PureWindowsPath(values.get("saveEngine", "")).stem
     draft.values["name"] = plan if plan and not {"$", "%"} & set(plan) else path.stem
@@ -45,7 +48,7 @@ def read_command(
 
 
 def _choose_target(arguments: TrtexecArguments, target: str) -> bool:
-    """Gives whether the recipe will build for TensorRT-RTX."""
+    """Set the draft's `target`, and return whether it builds for TensorRT-RTX."""
     draft = arguments.draft
     if target == "auto":
         if arguments.command.is_rtx or arguments.given("computeCapabilities", "useGpu"):
@@ -57,7 +60,7 @@ def _choose_target(arguments: TrtexecArguments, target: str) -> bool:
         draft.values["target"] = target
     elif is_rtx := is_rtx and installed_release("rtx") is not None:
         draft.warnings.append(
-            "this machine builds with TensorRT-RTX, whose plans trtexec's TensorRT does not load; "
-            "for that, give `init` --target tensorrt"
+            "this machine builds with TensorRT-RTX, whose plans mainline TensorRT cannot load; "
+            "for a mainline plan, run `init` with --target tensorrt"
         )
     return is_rtx

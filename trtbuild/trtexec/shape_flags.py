@@ -1,4 +1,4 @@
-"""trtexec's shapes, which go by input, to a recipe's dimensions, which go by name."""
+"""Translates trtexec's shapes, which are given per input, to a recipe's named dimensions."""
 
 from __future__ import annotations
 
@@ -16,31 +16,32 @@ from trtbuild.trtexec.flags import BOUNDS
 
 Shapes = dict[str, tuple[int, ...]]
 Range = tuple[int, ...]
-"""Of one axis: its min, opt and max in the first profile, then in the second, and so on."""
-_STAND_INS = ((0, 1, 2), (1, 2, 0), (2, 1, 0))  # for min, opt and max, in trtexec's order
+"""The sizes of one axis: its min, opt and max in the first profile, then in the next ones."""
+# For each of min, opt and max: the order in which trtexec falls back on the three shape flags.
+_FALLBACK_ORDER = ((0, 1, 2), (1, 2, 0), (2, 1, 0))
 
 
 def translate_shapes(arguments: TrtexecArguments, outline: Outline | None) -> None:
     specs = {spec.name: spec for spec in outline.declared()} if outline else {}
     ranges = _ranges(arguments, outline)
-    names = _Names(specs)
+    names = _DimensionNames(specs)
     inputs: dict[str, Any] = {}
     for name in sorted({**specs, **ranges}, key=lambda name: name not in ranges):
         spec, axes = specs.get(name), ranges.get(name)
         if spec and axes is not None and outline and name in outline.unranked:
             spec = spec.model_copy(update={"shape": (None,) * len(axes)})
         if spec and axes is None:
-            axes = _unmentioned(spec, names, arguments)
+            axes = _default_ranges(spec, names, arguments)
         assert axes is not None
         declared = spec.shape if spec else (None,) * len(axes)
         if _fits(declared, axes):
             shape = list(names.for_axes(name, declared, axes))
             if spec is None or tuple(shape) != specs[name].shape:
                 inputs[name] = {"shape": shape}
-        elif spec and _holds_a_shape(spec, len(axes)):
+        elif spec and _is_shape_tensor(spec, len(axes)):
             inputs[name] = {"values": list(names.for_values(name, axes))}
         else:
-            arguments.refusals.append(f"shapes: the model's input is {spec}, which they do not fit")
+            arguments.refusals.append(f"shapes: they do not fit the model's input {spec}")
     draft = arguments.draft
     draft.values["inputs"] = inputs
     draft.comments["inputs"] = "Axes that share a name always have the same size."
@@ -55,7 +56,7 @@ def translate_shapes(arguments: TrtexecArguments, outline: Outline | None) -> No
 def sizes_by_dimension(
     arguments: TrtexecArguments, flag: str, outline: Outline | None
 ) -> dict[str, int]:
-    """One flag's shapes, in the names that `translate_shapes` chose."""
+    """Return the sizes in one shape flag, by the dimension names that `translate_shapes` chose."""
     named = {spec.name: spec.shape for spec in outline.declared()} if outline else {}
     for name, given in arguments.draft.values["inputs"].items():
         named[name] = given.get("values") or given["shape"]
@@ -67,8 +68,8 @@ def sizes_by_dimension(
     }
 
 
-class _Names:
-    """Axes share a name only if they have the same range throughout."""
+class _DimensionNames:
+    """Names the dynamic axes. Two axes share a name only if their ranges match in every profile."""
 
     def __init__(self, specs: dict[str, TensorSpec]) -> None:
         self.ranges: dict[str, Range] = {}
@@ -81,8 +82,8 @@ class _Names:
                 yield sizes[0]
             else:
                 wanted = size or axis_name(tensor, largest, axis)
-                is_anothers = not size and wanted in self._reserved and wanted not in self.ranges
-                yield self._claim(None if is_anothers else wanted, tensor, axis, sizes)
+                is_taken = not size and wanted in self._reserved and wanted not in self.ranges
+                yield self._claim(None if is_taken else wanted, tensor, axis, sizes)
 
     def for_values(self, tensor: str, axes: list[Range]) -> Iterator[int | str]:
         for index, sizes in enumerate(axes):
@@ -103,7 +104,7 @@ def _ranges(arguments: TrtexecArguments, outline: Outline | None) -> dict[str, l
     corners: list[Shapes] = []
     for _, group in sorted(groups.items()):
         given = [_shapes(arguments, flag, group.get(flag, ""), outline) for flag in BOUNDS]
-        corners += [fixed | given[c] | given[b] | given[a] for a, b, c in _STAND_INS]
+        corners += [fixed | given[c] | given[b] | given[a] for a, b, c in _FALLBACK_ORDER]
     if fixed and arguments.bounds and all(name in given[0] | given[1] | given[2] for name in fixed):
         arguments.drop(("shapes",), "`trtbuild bench --shape` times one shape")
     ranges = {}
@@ -112,7 +113,7 @@ def _ranges(arguments: TrtexecArguments, outline: Outline | None) -> dict[str, l
         if None in shapes:
             arguments.refuse("profile", f"`{name}` needs a shape in every profile")
         elif len({len(shape or ()) for shape in shapes}) > 1:
-            arguments.refusals.append(f"shapes: those of `{name}` differ in rank")
+            arguments.refusals.append(f"shapes: the shapes given for `{name}` differ in rank")
         else:
             ranges[name] = list(zip(*filter(None, shapes), strict=True))
     return ranges
@@ -130,7 +131,7 @@ def _shapes(arguments: TrtexecArguments, flag: str, text: str, outline: Outline 
         if name in known or (outline is None and "*" not in name):
             exact[name] = shape
         elif outline is None:
-            arguments.refuse(flag, f"`{name}` needs the model; name its file after `init`")
+            arguments.refuse(flag, f"`{name}` needs the model; pass the ONNX file to `init`")
         elif names := [each for each in known if matches(name, each)]:
             matched |= dict.fromkeys(names, shape)
         else:
@@ -139,12 +140,15 @@ def _shapes(arguments: TrtexecArguments, flag: str, text: str, outline: Outline 
 
 
 def matches(pattern: str, name: str) -> bool:
-    """trtexec's wildcard: one `*`, and no other special character."""
+    """Match a name as trtexec does, where a pattern has one `*` and no other special characters."""
     head, star, tail = pattern.partition("*")
     return name.startswith(head) and name[len(head) :].endswith(tail) if star else name == pattern
 
 
-def _unmentioned(spec: TensorSpec, names: _Names, arguments: TrtexecArguments) -> list[Range]:
+def _default_ranges(
+    spec: TensorSpec, names: _DimensionNames, arguments: TrtexecArguments
+) -> list[Range]:
+    """Return the ranges for an input that the command gives no shape for."""
     count = 3 * max(len(arguments.bounds), 1)
     if any(not isinstance(size, int) and size not in names.ranges for size in spec.shape):
         arguments.draft.warnings.append(
@@ -163,8 +167,8 @@ def _fits(declared: Any, axes: list[Range]) -> bool:
     )
 
 
-def _holds_a_shape(spec: TensorSpec, count: int) -> bool:
-    """For a shape tensor, trtexec takes the numbers to be its values."""
+def _is_shape_tensor(spec: TensorSpec, count: int) -> bool:
+    """Return whether an input may be a shape tensor, for which trtexec takes values, not sizes."""
     sizes = [size for size in spec.shape if isinstance(size, int)]
     is_vector = len(sizes) == len(spec.shape) <= 1
     return spec.dtype in ("int32", "int64") and is_vector and math.prod(sizes) == count

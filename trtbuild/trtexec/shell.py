@@ -1,6 +1,6 @@
 """Finds a trtexec command in pasted text: sh, cmd, PowerShell or a log. Nothing is executed.
 
-shlex will not do: it takes the backslashes out of a Windows path.
+This does not use shlex, which removes the backslashes from Windows paths.
 """
 
 from __future__ import annotations
@@ -33,12 +33,13 @@ _WORKING_FOLDER = re.compile(r"^(\$PWD|\$\{PWD\}|\$\(pwd\)|`pwd`|%cd%)", re.I)
 @dataclass(frozen=True)
 class Command:
     words: tuple[str, ...]
-    """What follows the program."""
+    """The arguments that follow the program's name."""
     is_rtx: bool = False
     mounts: tuple[tuple[str, str], ...] = ()
-    """A container's folders, each with the host's folder that it shows."""
+    """The volumes of a `docker run` command, as (container folder, host folder) pairs."""
 
     def on_host(self, path: str) -> str:
+        """Translate a path inside the container to the path on the host."""
         for inside, outside in sorted(self.mounts, reverse=True):
             if path.startswith(f"{inside}/"):
                 return outside + path.removeprefix(inside)
@@ -49,14 +50,14 @@ def find_command(text: str) -> Command:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     text = "\n".join(_LOG_LINE.findall(text)) or text
     if len(text) > MAX_CHARACTERS:
-        raise RecipeError("this is no trtexec command: it is longer than 1 MiB")
+        raise RecipeError("the text is longer than 1 MiB, too long for a trtexec command")
     found = list(dict.fromkeys(_commands(text, nested=True)))
     building = [each for each in found if any(w.startswith("--onnx") for w in each.words)]
     if len(building or found) == 1:
         return (building or found)[0]
     raise RecipeError(
         f"the text holds {len(building or found) or 'no'} trtexec commands",
-        fix="give one, such as: trtexec --onnx=model.onnx --fp16",
+        fix="pass exactly one, such as: trtexec --onnx=model.onnx --fp16",
     )
 
 
@@ -65,7 +66,8 @@ def _commands(text: str, *, nested: bool) -> Iterator[Command]:
         if (start := _first_flag(words)) is not None:
             is_rtx = start > 0 and re.search(r"tensorrt_rtx[^/\\]*$", words[start - 1])
             yield Command(tuple(words[start:]), bool(is_rtx), tuple(_mounts(words[:start])))
-        elif nested and (script := next((w for w in words if " --onnx=" in w), None)):  # sh -c
+        elif nested and (script := next((w for w in words if " --onnx=" in w), None)):
+            # The command is quoted inside another one, as in `sh -c`.
             for inner in _commands(script, nested=False):
                 yield Command(inner.words, inner.is_rtx, tuple(_mounts(words)))
 
@@ -79,7 +81,7 @@ def _statements(text: str) -> Iterator[list[str]]:
             piece = token[kind]
             pieces.append(re.sub(r'\\(?:(["$])|\n)', r"\1", piece) if kind == "double" else piece)
             continue
-        if pieces:  # a word processor makes one dash of two hyphens
+        if pieces:  # Word processors turn two hyphens into a dash.
             words.append(re.sub("^-?[\u2013\u2014]-?", "--", "".join(pieces)))
             pieces = []
         if kind == "end" and words:
@@ -88,7 +90,7 @@ def _statements(text: str) -> Iterator[list[str]]:
 
 
 def _first_flag(words: list[str]) -> int | None:
-    """Where trtexec's own words begin. The program may go by another name, or be left out."""
+    """Return the index of trtexec's first argument. The program may be renamed or left out."""
     model = next((i for i, word in enumerate(words) if word.startswith("--onnx=")), len(words))
     for index in reversed(range(min(model, len(words) - 1))):
         if words[index + 1].startswith("-") and _PROGRAM.fullmatch(words[index]):

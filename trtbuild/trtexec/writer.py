@@ -1,4 +1,4 @@
-"""The trtexec command that builds an exported graph, for machines where trtbuild cannot run."""
+"""Writes the trtexec command that builds an exported graph on a machine without trtbuild."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _FORMATS = {"float32": "fp32", "float16": "fp16", "int32": "int32"}
 
 
 class Inexpressible(Exception):
-    """trtexec has no way to say it."""
+    """Raised with the reason why no trtexec command can build this recipe."""
 
 
 def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
-    """Quoted for a POSIX shell."""
+    """Return the trtexec command for an exported graph, quoted for a POSIX shell."""
     target = resolve(manifest.target)
     words = [
         "tensorrt_rtx" if target.flavor == "rtx" else "trtexec",
@@ -48,7 +48,7 @@ def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str
         raise Inexpressible(f"{target} has no DLA")
     if for_dla and manifest.arithmetic in ("bf16", "fp8", "int4"):
         raise Inexpressible(f"a DLA has no {manifest.arithmetic}")
-    # A weakly typed build must be allowed the graph's types, and told what stays in fp32.
+    # A weakly typed build needs flags that allow the graph's types and pin its fp32 layers.
     yield from {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}.get(manifest.arithmetic, [])
     kept = manifest.precision.kept if manifest.precision else ()
     if layers := [f"{_name(each.node)}:fp32" for each in kept if each.precision == "fp32"]:
@@ -60,7 +60,7 @@ def _types(manifest: Manifest, target: Target, *, for_dla: bool) -> Iterator[str
 
 
 def _attention(manifest: Manifest, target: Target) -> Iterator[str]:
-    """Without this flag, an Attention node fails to build on a GPU that has no kernel for it."""
+    """Yield the flag that lets Attention nodes build on a GPU with no fused kernel for them."""
     is_fused = any(each.name == "fuse_attention" and each.changes for each in manifest.passes)
     if is_fused and target.flavor != "rtx" and target.since(10, 16):
         yield "--decomposableAttentions=*"
@@ -69,7 +69,7 @@ def _attention(manifest: Manifest, target: Target) -> Iterator[str]:
 def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[str]:
     inputs = with_constants_fixed(manifest.bindings.inputs, recipe.profiles)
     bounded = [spec for spec in inputs if spec.dimensions or spec.values]
-    # trtexec cannot time the bucket sizes that `auto` chooses from, so it gets listed ones only.
+    # `auto` chooses buckets by timing, which trtexec cannot do, so only listed ones are kept.
     listed = "off" if recipe.builder.buckets == "auto" else recipe.builder.buckets
     buckets = list_buckets(listed, recipe.profiles, ())
     planned = plan_profiles(
@@ -79,9 +79,11 @@ def _profiles(recipe: Recipe, manifest: Manifest, target: Target) -> Iterator[st
         repeat=recipe.builder.repeat_ranges,
     )
     profiles = [each.dimensions for each in planned] or [{}]
-    if bounded and len(profiles) > 1 and not target.since(10):
+    if not bounded:
+        return
+    if len(profiles) > 1 and not target.since(10):
         raise Inexpressible("trtexec 8.6 takes one profile")
-    for index, profile in enumerate(profiles if bounded else ()):
+    for index, profile in enumerate(profiles):
         if len(profiles) > 1:
             yield f"--profile={index}"
         for flag in flags.BOUNDS:
@@ -102,7 +104,7 @@ def _name(name: str) -> str:
 
 def _options(options: Builder) -> Iterator[str]:
     given = options.model_dump(exclude_defaults=True)
-    if options.workspace:  # MiB with no unit is the only form that every release reads alike
+    if options.workspace:  # Only MiB without a unit means the same in every trtexec release.
         yield f"--memPoolSize=workspace:{options.workspace / (1 << 20):.7f}".rstrip("0").rstrip(".")
     yield from (f"--{flag}" for flag, key in flags.BUILDER_SWITCHES.items() if key in given)
     yield from (f"--{f}={given[key]}" for f, key in flags.BUILDER_NUMBERS.items() if key in given)
@@ -129,7 +131,7 @@ def _options(options: Builder) -> Iterator[str]:
 
 
 def _portable(path: Path) -> str:
-    """Relative where it can be, and never a bare name, which dlopen would search for."""
+    """Return the path with `./` if it is under this folder. dlopen searches for a bare name."""
     here = Path.cwd()
     return (
         f"./{path.relative_to(here).as_posix()}" if path.is_relative_to(here) else os.fspath(path)

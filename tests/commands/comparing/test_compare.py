@@ -105,7 +105,7 @@ def test_a_build_that_is_not_whole_is_an_error_and_no_verdict(project):
     shutil.copy("old/net.onnx", "new/net.onnx")
     asked = ["compare", "old/net.json"]
     assert "not the file that" in project.run(*asked, "new/net.json", exits=2).stderr
-    assert "is no manifest" in project.run(*asked, "net.yaml", exits=2).stderr
+    assert "is not a manifest" in project.run(*asked, "net.yaml", exits=2).stderr
     assert "add the %" in project.run(*asked, asked[1], "--max-slowdown", "5", exits=2).stderr
 
 

@@ -1,1 +1,1 @@
-"""The three gates of `trtbuild compare`, and its list of what has changed."""
+"""Holds the three gates of `trtbuild compare` (interface, results, speed) and its change list."""

@@ -1,4 +1,4 @@
-"""What differs between two builds, for the reader of a pull request. None of it fails the gate."""
+"""Lists what differs between two builds. The list is informational, and never fails a gate."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trtbuild.records.build_view import BuildView
 from trtbuild.records.comparison import Change
 from trtbuild.records.manifest import Manifest
 
-_FEWEST_ELEMENTS = 2  # a lone number is a constant of the arithmetic, and no weight
+_MIN_WEIGHT_ELEMENTS = 2  # A single number is a scalar constant, not a weight.
 
 
 def between(old: Stored, new: Stored) -> Iterator[Change]:
@@ -31,10 +31,10 @@ def between(old: Stored, new: Stored) -> Iterator[Change]:
     recipes = [next(iter(each.recipe_files), "/") for each in (before, after)]
     move = Move(recipes[0], Path(recipes[1]))
     found: dict[Any, Iterator[str]] = {
-        "recipe": _differing(_keys(before), _keys(after), move),
+        "recipe": _differing(_recipe_values(before), _recipe_values(after), move),
         "weights": _of_weights(old, new),
         "versions": _differing(_versions(before), _versions(after)),
-        "precision": _differing(_shares(before), _shares(after)),
+        "precision": _differing(_precision_mix(before), _precision_mix(after)),
     }
     return (Change(of=kind, what=each) for kind, texts in found.items() for each in texts)
 
@@ -48,13 +48,13 @@ def _differing(
         return "none" if value is None else textwrap.shorten(text, 300, placeholder=" ...")
 
     for key in {**old, **new}:
-        one, other = old.get(key), new.get(key)
-        if not (move.same(one, other) if move else one == other):
-            yield f"{key}: {shown(one)} to {shown(other)}"
+        before_value, after_value = old.get(key), new.get(key)
+        if not (move.same(before_value, after_value) if move else before_value == after_value):
+            yield f"{key}: {shown(before_value)} to {shown(after_value)}"
 
 
-def _keys(manifest: Manifest) -> dict[str, Any]:
-    """Validating fills in the keys that are newer than the manifest."""
+def _recipe_values(manifest: Manifest) -> dict[str, Any]:
+    """Return the build's recipe by dotted key, with defaults for keys that were added since."""
 
     def flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list) and any(isinstance(each, dict) for each in value):
@@ -75,7 +75,7 @@ def _versions(manifest: Manifest) -> dict[str, Any]:
     return {"target": manifest.target, **manifest.versions, "GPU": gpu}
 
 
-def _shares(manifest: Manifest) -> dict[str, str]:
+def _precision_mix(manifest: Manifest) -> dict[str, str]:
     def of(part: Manifest) -> str:
         shares = part.precision.compute_share if part.precision else {}
         used = [f"{share:.0%} {name}" for name, share in shares.items() if share]
@@ -90,30 +90,30 @@ def _of_weights(old: Stored, new: Stored) -> Iterator[str]:
     known = set(before.sources.values())
     others = (path for path, sha in after.sources.items() if sha not in known)
     if names := list(dict.fromkeys(PureWindowsPath(path).name for path in others)):
-        yield f"made from other contents of {listed(names)}"
+        yield f"these source files changed: {listed(names)}"
     if before.hub and after.hub and before.hub != after.hub:
-        yield f"made from {after.hub}, and not from {before.hub}"
+        yield f"built from {after.hub}, instead of {before.hub}"
     hashes = [[each.sha256 for each in build.samples] for build in (before, after)]
     if all(hashes) and hashes[0] != hashes[1]:
-        yield "made with other samples"
-    if before.arithmetic != after.arithmetic:  # every weight is rounded anew
+        yield "built with different samples"
+    if before.arithmetic != after.arithmetic:  # A change of precision changes every weight.
         return
     yield from _of_values(_weights(old), _weights(new))
 
 
 def _of_values(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[str]:
     if before.keys() != after.keys():
-        fresh = [name for digest, name in after.items() if digest not in before]
-        gone = len(before.keys() - after.keys())
+        added = [name for digest, name in after.items() if digest not in before]
+        removed = len(before.keys() - after.keys())
         yield (
-            f"{len(fresh)} of {len(after)} weights are not in the old graph: {listed(fresh)}"
-            if fresh
-            else f"{gone} of the old graph's {len(before)} weights are gone"
+            f"{len(added)} of {len(after)} weights are not in the old graph: {listed(added)}"
+            if added
+            else f"{removed} of the old graph's {len(before)} weights are gone"
         )
 
 
 def _weights(build: Stored) -> dict[str, str]:
-    """Their names, by a hash of their contents."""
+    """Map the content hash of each weight in the build's graphs to the weight's name."""
     graphs = (
         files.load(build.paths[p.files["onnx"].name]) for p in BuildView(build.manifest).parts
     )
@@ -121,6 +121,6 @@ def _weights(build: Stored) -> dict[str, str]:
     return {
         hashlib.sha256(each.values.tobytes()).hexdigest(): each.name
         for each in constants
-        if each.values.size >= _FEWEST_ELEMENTS
+        if each.values.size >= _MIN_WEIGHT_ELEMENTS
         and each.values.dtype not in (np.int32, np.int64, object)
     }

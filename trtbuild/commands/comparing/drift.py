@@ -1,4 +1,4 @@
-"""Whether the new graphs answer the old build's own checks as the old graphs do."""
+"""The results gate: checks that the new graphs give the old graphs' outputs on the old samples."""
 
 from __future__ import annotations
 
@@ -31,16 +31,16 @@ def gate(old: Stored, new: Stored, criteria: Criteria) -> Gate:
     before, after = _arithmetic(old.manifest), _arithmetic(new.manifest)
     shared = {name: lowest(before[name], after[name]) for name in before.keys() & after.keys()}
     try:
-        cases = [case.without(before.keys() - after.keys()) for case in _asked(old)]
+        cases = [case.without(before.keys() - after.keys()) for case in _reference_cases(old)]
         if not any(case.expected for case in cases):
             return _gate("not run", "no output of the old build could be compared")
-        return _judged(cases, _answers(new, cases), Limits(shared, criteria))
+        return _compare(cases, _outputs_of(new, cases), Limits(shared, criteria))
     except CannotLoad as error:
-        return _gate("not run", f"no CPU runs these graphs: {error}")
+        return _gate("not run", f"these graphs cannot run on the CPU: {error}")
 
 
-def _judged(cases: Sequence[Case], answers: Iterable[Arrays], limits: Limits) -> Gate:
-    verdict = check_cases(cases, answers, limits, stop_early=False)
+def _compare(cases: Sequence[Case], outputs: Iterable[Arrays], limits: Limits) -> Gate:
+    verdict = check_cases(cases, outputs, limits, stop_early=False)
     problems: dict[str | None, str] = {}
     for each in verdict.failures:
         where = "over all samples" if each.index is None else f"at {cases[each.index].point}"
@@ -51,7 +51,8 @@ def _judged(cases: Sequence[Case], answers: Iterable[Arrays], limits: Limits) ->
     return _gate("failed" if problems else "passed", summary, *problems.values())
 
 
-def _asked(build: Stored) -> list[Case]:
+def _reference_cases(build: Stored) -> list[Case]:
+    """Return the old build's test inputs, with its outputs on the CPU as the expected values."""
     if BuildView(build.manifest).has_driver:
         cases = parts_check.answered_again(build.manifest, build.paths)
         return parts_check.with_readings(build.manifest, build.paths, cases)
@@ -60,8 +61,8 @@ def _asked(build: Stored) -> list[Case]:
     return interpreted(graph, [case for case in cases if case.expected])
 
 
-def _answers(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
-    """The build carries its own state from call to call, so that drift shows."""
+def _outputs_of(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
+    """Run the cases on the CPU. State is carried between calls, so that drift accumulates."""
     manifest = build.manifest
     if BuildView(manifest).has_driver:
         return parts_check.emulate(manifest, build.paths, cases)

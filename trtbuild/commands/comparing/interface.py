@@ -1,4 +1,4 @@
-"""Whether every call that the old build took still works on the new one."""
+"""The interface gate: checks that every call that the old build accepted still works."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def gate(old: Manifest, new: Manifest) -> Gate:
 def _of_builds(old: Manifest, new: Manifest) -> Iterator[str]:
     old_parts, new_parts = BuildView(old).named_parts, BuildView(new).named_parts
     if list(old_parts) != list(new_parts) or bool(old.generation) != bool(new.generation):
-        yield f"it was {_form(old)}, and is {_form(new)}"
+        yield f"the build was {_layout(old)}, and is now {_layout(new)}"
         return
     yield from _of_bindings(BuildView(old).interface, BuildView(new).interface)
     if old.generation and new.generation:
@@ -39,7 +39,7 @@ def _of_builds(old: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def _of_classes(old: Manifest, new: Manifest) -> Iterator[str]:
-    """A caller turns a class number into a name, so each number must keep its name."""
+    """Yield changes to the class names, since callers look up a name by its class index."""
     before, after = class_names(old.metadata), class_names(new.metadata)
     if before and not after:
         yield f"the class names ({listed(before)}) are gone from the source's metadata"
@@ -55,10 +55,10 @@ def _renamed(old: str | None, new: str | None) -> str:
     return f"`{old}` is gone" if new is None else f"was `{old}` and is `{new}`"
 
 
-def _form(manifest: Manifest) -> str:
+def _layout(manifest: Manifest) -> str:
     names = BuildView(manifest).named_parts
     parts = f"the parts {listed(names, 8)}" if names else "one plan"
-    return f"{parts} with a cache" if manifest.generation else parts
+    return f"{parts} with a KV cache" if manifest.generation else parts
 
 
 def _of_caches(old: Generation, new: Generation) -> Iterator[str]:
@@ -66,14 +66,14 @@ def _of_caches(old: Generation, new: Generation) -> Iterator[str]:
         if getattr(new, name) < getattr(old, name):
             yield f"the {name} fell from {getattr(old, name)} to {getattr(new, name)} tokens"
     if new.batches[0] > old.batches[0] or new.batches[1] < old.batches[1]:
-        yield "`batch` was {} to {}, and is {} to {}".format(*old.batches, *new.batches)
+        yield "`batch` was {} to {}, and is now {} to {}".format(*old.batches, *new.batches)
 
 
 def _of_bindings(old: Bindings, new: Bindings) -> Iterator[str]:
     for side in ("input", "output"):
         before, after = ({s.name: s for s in getattr(each, f"{side}s")} for each in (old, new))
         yield from (f"the {side} `{name}` is gone" for name in before if name not in after)
-        # TensorRT runs nothing until every output, too, has an address.
+        # A new output breaks callers too, since TensorRT needs an address for every output.
         yield from (f"the {side} `{name}` is new" for name in after if name not in before)
         if before.keys() == after.keys() and list(before) != list(after):
             yield f"the {side}s were in the order {listed(before, 8)}, and are {listed(after, 8)}"
@@ -81,7 +81,7 @@ def _of_bindings(old: Bindings, new: Bindings) -> Iterator[str]:
             if one.dtype != other.dtype or _differs_in_shape(one, other):
                 yield f"the {side} {one} is now {other}"
             if one.fed_by != other.fed_by:
-                yield f"`{one.name}` was fed by {_feeder(one)}, and is by {_feeder(other)}"
+                yield f"`{one.name}` was fed by {_feeder(one)}, and now by {_feeder(other)}"
 
 
 def _feeder(spec: TensorSpec) -> str:
@@ -89,7 +89,7 @@ def _feeder(spec: TensorSpec) -> str:
 
 
 def _differs_in_shape(one: TensorSpec, other: TensorSpec) -> bool:
-    """A dimension's name is nothing to a caller. Its range is compared by profile."""
+    """Compare the ranks and the fixed sizes. `_of_profiles` compares the dynamic sizes."""
     return len(one.shape) != len(other.shape) or any(
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(one.shape, other.shape, strict=True)
@@ -103,7 +103,7 @@ def _of_profiles(old: Manifest, new: Manifest) -> Iterator[str]:
     pairs, fixed = [(spec, after[spec.name]) for spec in before], [PlanProfile(dimensions={})]
     successors = new.profiles or fixed
     for index, profile in enumerate(old.profiles or fixed):
-        # A mere export has none of the profiles that a build appends.
+        # Only `build` appends profiles, so an export is not expected to have them.
         if profile.bucket == "auto" or not (profile.is_the_recipes or new.plans):
             continue
         if index >= len(successors):
@@ -111,24 +111,31 @@ def _of_profiles(old: Manifest, new: Manifest) -> Iterator[str]:
             continue
         successor = successors[index].dimensions
         refused = (
-            sizes for sizes in _edges(profile.dimensions) if not _takes(pairs, sizes, successor)
+            sizes
+            for sizes in _boundary_shapes(profile.dimensions)
+            if not _accepts(pairs, sizes, successor)
         )
         if (sizes := next(refused, None)) is not None:
             yield f"profile {index} no longer takes {describe(sizes)}; it is {describe(successor)}"
 
 
-def _edges(profile: Profile) -> Iterator[Sizes]:
-    """Moving one dimension at a time shows a narrower range, a coarser step and a new tie."""
+def _boundary_shapes(profile: Profile) -> Iterator[Sizes]:
+    """Yield the shapes that would reveal a narrower range, a larger step or linked dimensions."""
     yield from (low := corner(profile, "min"), corner(profile, "max"))
     for name, span in profile.items():
         yield from (low | {name: size} for size in (span.max, min(span.min + span.step, span.max)))
 
 
-def _takes(pairs: Sequence[tuple[TensorSpec, TensorSpec]], sizes: Sizes, profile: Profile) -> bool:
+def _accepts(
+    pairs: Sequence[tuple[TensorSpec, TensorSpec]], sizes: Sizes, profile: Profile
+) -> bool:
+    """Return whether the new profile accepts the input shapes that the old one had at `sizes`."""
     sent = [(*old.shape_at(sizes), *old.values_at(sizes)) for old, _ in pairs]
-    own = corner(profile, "opt") | {name: size for name, size in sizes.items() if name in profile}
+    solved = corner(profile, "opt") | {
+        name: size for name, size in sizes.items() if name in profile
+    }
     for (_, new), given in zip(pairs, sent, strict=True):
         named = zip((*new.shape, *(new.values or ())), given, strict=False)
-        own |= {name: size for name, size in named if isinstance(name, str) and name in profile}
-    taken = [(*new.shape_at(own), *new.values_at(own)) for _, new in pairs]
-    return holds(profile, own) and taken == sent
+        solved |= {name: size for name, size in named if isinstance(name, str) and name in profile}
+    taken = [(*new.shape_at(solved), *new.values_at(solved)) for _, new in pairs]
+    return holds(profile, solved) and taken == sent

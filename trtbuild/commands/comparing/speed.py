@@ -1,4 +1,4 @@
-"""Whether the new plans are slower, timed in turns with the old ones."""
+"""The speed gate: times the old and the new plans alternately, and fails on a slowdown."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed, resolve
 
 
-def gate(old: Stored, new: Stored, most: float, scratch: Path) -> Gate:
+def gate(old: Stored, new: Stored, max_slowdown: float, scratch: Path) -> Gate:
     try:
         if obstacle := _obstacle(old, new):
             return _gate("not run", obstacle)
@@ -26,18 +26,19 @@ def gate(old: Stored, new: Stored, most: float, scratch: Path) -> Gate:
         timings = list(_timings(old, new, scratch))
     except TrtbuildError as error:
         return _gate("not run", error.what)
-    return judged(timings, most)
+    return judged(timings, max_slowdown)
 
 
-def judged(timings: list[tuple[str, float, float]], most: float) -> Gate:
-    """Each timing has a label, and the old and new milliseconds."""
+def judged(timings: list[tuple[str, float, float]], max_slowdown: float) -> Gate:
+    """Fail if any timing is too much slower. Each timing is (label, old ms, new ms)."""
     lines = (f"{at}: {old:.3f} to {new:.3f} ms, {new / old - 1:+.1%}" for at, old, new in timings)
-    if any(new > old * (1 + most) for _, old, new in timings):
-        return _gate("failed", f"it is more than {100 * most:g}% slower", *lines)
+    if any(new > old * (1 + max_slowdown) for _, old, new in timings):
+        return _gate("failed", f"the new build is more than {100 * max_slowdown:g}% slower", *lines)
     return _gate("passed", *lines)
 
 
 def _obstacle(old: Stored, new: Stored) -> str | None:
+    """Return why the two builds cannot be timed on this machine, or None if they can."""
     for which, build in (("old", old), ("new", new)):
         plans = build.manifest.plans
         if not plans or any(plan.name not in build.paths for plan in plans):
@@ -49,11 +50,11 @@ def _obstacle(old: Stored, new: Stored) -> str | None:
 
 
 def _timings(old: Stored, new: Stored, scratch: Path) -> Iterator[tuple[str, float, float]]:
-    """At the old opt shapes, which are what its callers were tuned for."""
+    """Time both builds at the old build's opt shapes, which are what its callers use."""
     old_parts, new_parts = BuildView(old.manifest).parts, BuildView(new.manifest).parts
     for before, after in zip(old_parts, new_parts, strict=True):
         opts = [corner(p.dimensions, "opt") for p in before.profiles if p.is_the_recipes] or [{}]
-        # A decoder's pieces are `Engine`'s own affair, so their range may have shrunk.
+        # A decoder's prefill chunk size is internal to `Engine`, so its range may have shrunk.
         shapes = [s for s in opts if not s or any(holds(p.dimensions, s) for p in after.profiles)]
         plans = old.runnable(before, _options(before)), new.runnable(after, _options(after))
         part = f"{after.name}, " if len(new_parts) > 1 else ""

@@ -1,1 +1,1 @@
-"""What an ONNX file, a plan or this machine is, with no recipe to go by."""
+"""Describes an ONNX file, a plan or this machine for `trtbuild inspect`, without a recipe."""

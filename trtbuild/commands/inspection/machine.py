@@ -1,4 +1,4 @@
-"""What this machine has, and what it can do with that."""
+"""Reports this machine's GPUs and package versions, and which commands can run on it."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class MachineFacts(Record):
     versions: dict[str, str]
     gpus: tuple[Gpu, ...]
     target: str
-    """What `target: auto` means here."""
+    """The target that `target: auto` resolves to on this machine."""
     cache: str
     can: tuple[str, ...]
     cannot: dict[str, str]
-    """With the reason."""
+    """Maps each thing that this machine cannot do to the reason."""
 
     def system_rows(self) -> Iterator[tuple[str, str]]:
         yield "platform", self.platform
@@ -59,7 +59,7 @@ def inspect_machine() -> MachineFacts:
 
     def run() -> None:
         require_installed(target)
-        require_gpu(0, "it")
+        require_gpu(0, "running a plan")
 
     needs: dict[str, Callable[[], None]] = {
         "export ONNX files": lambda: None,
@@ -92,7 +92,7 @@ def inspect_machine() -> MachineFacts:
 
 def present_gpus() -> list[Gpu]:
     found: list[Gpu] = []
-    with suppress(MachineError):  # past the last one, or with no CUDA bindings to ask
+    with suppress(MachineError):  # Raised after the last GPU, or if cuda-bindings is missing.
         while gpu := find_gpu(len(found)):
             found.append(gpu)
     return found

@@ -1,4 +1,4 @@
-"""An ONNX file: what it is, what the passes would change, and what the target would reject."""
+"""Describes an ONNX file: its contents, what the passes would change, and what TensorRT rejects."""
 
 from __future__ import annotations
 
@@ -46,20 +46,23 @@ class ModelFacts(Record):
     target: str
     passes: tuple[PassReport, ...] | None = None
     rejected: tuple[Rejection, ...] | None = None
-    """By the target's parser, in the file as it is. None where it could not be asked."""
+    """The nodes of the original file that TensorRT's parser rejects. None if it did not run."""
     still_rejected: tuple[Rejection, ...] | None = None
-    """Once the passes have run."""
+    """The nodes that the parser still rejects after the passes have run."""
     warnings: tuple[str, ...] = ()
 
     def rows(self) -> Iterator[tuple[str, str]]:
         yield "size", f"{filesize.decimal(self.bytes)}, {self.parameters:,} parameters"
-        yield "opset", f"{self.opset}" + f", written by {self.producer}" * bool(self.producer)
+        yield (
+            "opset",
+            f"{self.opset}, written by {self.producer}" if self.producer else str(self.opset),
+        )
         yield from (("input", str(spec)) for spec in self.bindings.inputs)
         yield from (("output", str(spec)) for spec in self.bindings.outputs)
         counts = (f"{count} {op}" for op, count in self.ops.items())
         yield "nodes", f"{sum(self.ops.values())}: {listed(counts, 12)}"
         yield "target", self.target
-        yield from _parser_rows("as it is", self.rejected, advise=False)
+        yield from _parser_rows("original", self.rejected, advise=False)
         for report in self.passes or ():
             if notes := pass_notes(report, declined=self.still_rejected != ()):
                 yield "pass", f"{report.name}: {'; '.join(notes)}"
@@ -72,11 +75,13 @@ def _parser_rows(
 ) -> Iterator[tuple[str, str]]:
     if not found:
         yield label, "not parsed" if found is None else "the parser accepts it"
+        return
     alike: dict[tuple[str, str, str], list[str]] = {}
-    for each in found or ():
+    for each in found:
         alike.setdefault((each.op, each.cause, each.fix), []).append(f"`{each.node}`")
     for (op, cause, fix), nodes in alike.items():
-        yield label, f"rejects {op} {listed(nodes, 3)}: {cause}" + f"\nfix: {fix}" * advise
+        text = f"rejects {op} {listed(nodes, 3)}: {cause}"
+        yield label, f"{text}\nfix: {fix}" if advise else text
 
 
 def inspect_model(path: Path, target_name: str) -> ModelFacts:
@@ -87,17 +92,17 @@ def inspect_model(path: Path, target_name: str) -> ModelFacts:
     passes = rejected = still_rejected = None
     with Cache() as cache:
         patched = cache.scratch() / "patched.onnx"
-        ask = partial(_rejections, target=target, scratch=patched.parent, warnings=warnings)
+        parse = partial(_rejections, target=target, scratch=patched.parent, warnings=warnings)
         try:
             passes = _patch(path, outline, target, patched)
         except TrtbuildError as error:
             warnings.append(f"the passes did not run: {error.what}")
         try:
             require_installed(target)
-            rejected = ask(path)
-            still_rejected = None if passes is None else ask(patched)
+            rejected = parse(path)
+            still_rejected = None if passes is None else parse(patched)
         except TrtbuildError as error:
-            warnings.append(f"the parser could not be asked: {error.what}")
+            warnings.append(f"TensorRT's parser could not be run: {error.what}")
     return ModelFacts(
         bytes=sum(part.stat().st_size for part in parts if part.is_file()),
         producer=outline.producer,
@@ -114,7 +119,7 @@ def inspect_model(path: Path, target_name: str) -> ModelFacts:
 
 
 def _patch(path: Path, outline: Outline, target: Target, patched: Path) -> tuple[PassReport, ...]:
-    """At the profile that `init` would guess. The model is not run."""
+    """Run the passes with the profile that `init` would guess, and save the graph to `patched`."""
     inputs, profile = guess_profile(outline)
     recipe = load_recipe(path, {"name": "model", "inputs": inputs, "profiles": [profile]})
     graph, specs = files.load(path), refine(outline.declared(), recipe.inputs)

@@ -1,4 +1,4 @@
-"""A plan: what it takes, what built it, whether it is stale, and whether it loads here."""
+"""Describes a plan: its inputs, what built it, whether it is stale, and whether it loads here."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ class PlanFacts(Record):
     bindings: Bindings | None
     profiles: tuple[str, ...]
     stale: bool | None
-    """None where that cannot be told."""
+    """Whether the plan's sources have changed since it was built. None if that is unknown."""
     staleness: tuple[str, ...]
     loads: bool | None
-    """None where trying would run code that comes with the plan."""
+    """Whether the plan loads here. None if loading it would run its plugins or host code."""
     obstacles: tuple[str, ...]
     manifest: Manifest | None
-    """The one beside it, if it is this very plan's."""
+    """The manifest beside the plan, if it describes this plan."""
 
     def rows(self) -> Iterator[tuple[str, str]]:
         yield "size", filesize.decimal(self.bytes)
@@ -56,7 +56,7 @@ class PlanFacts(Record):
             check = BuildView(manifest).check("engine")
             yield "check", f"{check.stage} {check.status}: {check_details(check)}"
         if self.bindings is None:
-            yield "bindings", "unknown: reading them takes the manifest, or a GPU that loads it"
+            yield "bindings", "unknown: this needs the manifest, or a GPU that can load the plan"
         else:
             yield from (("input", str(spec)) for spec in self.bindings.inputs)
             yield from (("output", str(spec)) for spec in self.bindings.outputs)
@@ -79,7 +79,7 @@ class PartsFacts(Record):
 
 
 def inspect_build(path: Path) -> PlanFacts | PartsFacts:
-    """`path` is a manifest."""
+    """Describe the plan, or each of the plans, of the manifest at `path`."""
     manifest = previous_manifest(path.parent, path.stem)
     if not (manifest and (parts := BuildView(manifest).named_parts)):
         return inspect_plan(path.with_suffix(".plan"))
@@ -98,16 +98,20 @@ def _largest_outputs(manifest: Manifest, profile: int) -> Iterator[tuple[str, st
 
 
 def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Yield what a caller without `Engine` must handle: state, id ranges and bucket padding."""
     yield from _state_rules(manifest)
     for spec in manifest.bindings.inputs:
         if rows := [str(table.rows) for table in spec.tables]:
-            yield "ids", f"{spec.name} indexes {listed(rows)} rows; TensorRT gives zeros past them"
+            yield (
+                "ids",
+                f"{spec.name} indexes {listed(rows)} rows; TensorRT returns zeros for larger ids",
+            )
     if (padding := manifest.padding) and padding.dimensions:
         fills = listed((f"{name} with {fill:g}" for name, fill in padding.fills.items()), 20)
         yield "padding", f"to reach a bucket, fill the end of {listed(padding.dimensions)}: {fills}"
         for name, axes in padding.output_axes.items():
             if cuts := [f"axis {axis} back to {size}" for axis, size in enumerate(axes) if size]:
-                yield "", f"of {name}, cut {listed(cuts)}"
+                yield "", f"in the output {name}, slice {listed(cuts)}"
 
 
 def _state_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -151,6 +155,7 @@ def inspect_plan(path: Path) -> PlanFacts:
 
 
 def _provenance(path: Path, cache: Cache) -> tuple[Manifest | None, bool | None, list[str]]:
+    """Return the plan's manifest, whether the plan is stale, and the reasons."""
     beside = path.with_suffix(".json")
     try:
         manifest = Manifest.beside(path)
@@ -169,7 +174,7 @@ def _provenance(path: Path, cache: Cache) -> tuple[Manifest | None, bool | None,
 def _try_loading(
     plan: PlanFile, target: Target, release: str, manifest: Manifest | None
 ) -> tuple[bool | None, list[str], Described | None]:
-    """TensorRT has the last word where it can be asked; what differs explains a refusal."""
+    """Try to load the plan in a worker. Return whether it loads, why not, and its bindings."""
     gpus, installed = present_gpus(), installed_release(target.flavor)
     obstacles = list(differences(target, release, installed, manifest, gpus[0] if gpus else None))
     if not gpus or installed is None:
@@ -187,11 +192,15 @@ def _try_loading(
 def differences(
     target: Target, release: str, installed: str | None, manifest: Manifest | None, gpu: Gpu | None
 ) -> Iterator[str]:
-    """Between the machine that a plan needs and this one."""
+    """Yield each way in which this machine differs from the one that the plan needs."""
     options = manifest.recipe["builder"] if manifest else {}
     if installed is None:
         yield f"it needs {target.module} {release}".strip() + ", which is not installed"
-    elif release and _patch(release) != _patch(installed) and not options.get("version_compatible"):
+    elif (
+        release
+        and _major_minor_patch(release) != _major_minor_patch(installed)
+        and not options.get("version_compatible")
+    ):
         yield f"it needs {target.module} {release}, and this machine has {installed}"
     wanted = options.get("compute_capabilities", [])
     is_portable = options.get("hardware_compatibility") == "ampere_plus" or (
@@ -206,5 +215,5 @@ def differences(
         yield "this machine has no GPU"
 
 
-def _patch(release: str) -> list[str]:
+def _major_minor_patch(release: str) -> list[str]:
     return release.split(".")[:3]

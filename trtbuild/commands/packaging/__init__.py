@@ -1,4 +1,4 @@
-"""`trtbuild package`: a built plan, and the files by which a server loads it."""
+"""Implements `trtbuild package`, which lays out a built plan for Triton or DeepStream."""
 
 from __future__ import annotations
 
@@ -26,32 +26,35 @@ def package(
     labels: Path | None,
     cache_dir: Path | None,
 ) -> dict[str, Any]:
-    """Return fields of the recipe's Outcome. Nothing is written if either server is refused."""
+    """Package a build for each requested server, and return the fields of its Outcome.
+
+    Nothing is written if one of the servers cannot run the build.
+    """
     with started(recipe, cache_dir) as context:
-        _require_one_whole_plan(recipe)
+        _require_standalone_plan(recipe)
         build = stored.built(context, out)
-        subject = BuildToPackage(recipe, build, Labels.of(labels, build.manifest.metadata))
+        model = BuildToPackage(recipe, build, Labels.of(labels, build.manifest.metadata))
         asked = ((triton, for_triton.bundle), (deepstream, for_deepstream.bundle))
-        bundles = [(folder, make(subject)) for folder, make in asked if folder]
+        bundles = [(folder, make(model)) for folder, make in asked if folder]
         for _, bundle in bundles:
             bundle.warnings[:0] = _warnings(build.manifest)
-        packages = [deliver(b, subject, folder, context.cache.digests) for folder, b in bundles]
+        packages = [deliver(b, model, folder, context.cache.digests) for folder, b in bundles]
     warnings = tuple(dict.fromkeys(text for each in packages for text in each.warnings))
     result = build.manifest.model_copy(update={"warnings": warnings})
     return {"result": result, "packages": tuple(packages)}
 
 
-def _require_one_whole_plan(recipe: Recipe) -> None:
+def _require_standalone_plan(recipe: Recipe) -> None:
     if recipe.has_parts:
         key = "kv_cache" if recipe.kv_cache else "split"
         raise Unservable(
-            f"a build with `{key}` needs the loop that `Engine` runs, and no config expresses that",
+            f"a build with `{key}` needs the loop in `Engine`, which a server config cannot run",
             fix="call `trtbuild.Engine` from your own server, or from Triton's Python backend",
             key=(key,),
         )
     if recipe.builder.strip_weights:
         raise Unservable(
-            "this plan holds no weights, and these servers do not refit one",
+            "this plan holds no weights, and Triton and DeepStream cannot refit it",
             fix="remove `builder.strip_weights`",
             key=("builder", "strip_weights"),
         )
@@ -64,4 +67,4 @@ def _warnings(manifest: Manifest) -> Iterator[str]:
             "`target: tensorrt` in the server's own container, on its GPU, and package that"
         )
     if BuildView(manifest).check("engine").status != "passed":
-        yield "its build did not check the plan itself; run `trtbuild verify` on the server's GPU"
+        yield "the plan was not checked on a GPU; run `trtbuild verify` on the server's GPU"

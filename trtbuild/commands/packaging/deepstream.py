@@ -1,4 +1,4 @@
-"""A config for DeepStream's nvinfer, for a classifier or a detector with `postprocess.nms`."""
+"""Writes a DeepStream nvinfer config for a classifier, or a detector with `postprocess.nms`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from trtbuild.commands.packaging.deepstream_pixels import picture_keys
-from trtbuild.commands.packaging.server_folder import PLAN, BuildToPackage, Bundle, Unservable
+from trtbuild.commands.packaging.deepstream_pixels import input_keys
+from trtbuild.commands.packaging.server_folder import PLAN, BuildToPackage, ServerFiles, Unservable
 from trtbuild.errors import listed
 from trtbuild.graph import walk
 from trtbuild.recipe.schema.processing import BOXES, EXTRAS, SCORES, Nms
@@ -22,41 +22,41 @@ _COMPILE = f"g++ -shared -fPIC -I {_HEADERS} {_PARSER} -ldl -o {_LIBRARY}"
 _DETECTOR, _CLASSIFIER, _NO_CLUSTERING = 0, 1, 4
 
 
-def bundle(subject: BuildToPackage) -> Bundle:
-    image, warnings = picture_keys(subject)
-    outputs, nms = subject.manifest.bindings.outputs, subject.recipe.postprocess.nms
-    task = _detector(subject, outputs) if nms else _classifier(subject, outputs)
+def bundle(model: BuildToPackage) -> ServerFiles:
+    image, warnings = input_keys(model)
+    outputs, nms = model.manifest.bindings.outputs, model.recipe.postprocess.nms
+    task = _detector(model, outputs) if nms else _classifier(model, outputs)
     classes = task.get("num-detected-classes") or outputs[0].shape[1]
-    contents, notes = {_LABELS: _label_file(subject, classes, "\n" if nms else ";")}, []
-    if not subject.labels.names:
+    contents, notes = {_LABELS: _label_file(model, classes, "\n" if nms else ";")}, []
+    if not model.labels.names:
         notes.append("the labels are the class numbers; give names with `--labels FILE`")
     if needs_parser := any(key.startswith("parse-") and name for key, name in task.items()):
         contents[_PARSER] = resources.files(__package__).joinpath(_PARSER).read_bytes()
-        notes.append(f"compile its parser in that folder: {_COMPILE}")
+        notes.append(f"compile the output parser in that folder: {_COMPILE}")
     if nms and any(spec.name == EXTRAS for spec in outputs):
         notes.append(
-            "keypoints and mask coefficients come as tensor metadata, not with each object"
+            "keypoints and mask coefficients are attached as tensor metadata, not per object"
         )
 
     def config(version: int) -> str:
-        own = {
+        paths = {
             "gie-unique-id": 1,
             "model-engine-file": f"{version}/{PLAN}",
             "labelfile-path": _LABELS,
             "custom-lib-path": _LIBRARY if needs_parser else None,
         }
-        groups = _group("property", own | image | task) + (_thresholds(nms) if nms else "")
+        groups = _group("property", paths | image | task) + (_thresholds(nms) if nms else "")
         return f"# Written by `trtbuild package`.\n{groups}"
 
-    return Bundle("deepstream", "config_infer.txt", config, contents, notes, warnings)
+    return ServerFiles("deepstream", "config_infer.txt", config, contents, notes, warnings)
 
 
-def _detector(subject: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
+def _detector(model: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
     _require_float32([spec for spec in outputs if spec.name in (BOXES, SCORES)])
-    if not (classes := subject.detector_classes or len(subject.labels.names)):
+    if not (classes := model.detector_classes or len(model.labels.names)):
         raise Unservable(
-            "nvinfer needs the number of classes, and this model does not fix it",
-            fix="give their names with `--labels FILE`",
+            "nvinfer needs the number of classes, and it cannot be read from this model",
+            fix="pass the class names with `--labels FILE`",
             key=("postprocess", "nms"),
         )
     return {
@@ -68,16 +68,16 @@ def _detector(subject: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
     }
 
 
-def _classifier(subject: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
+def _classifier(model: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
     if len(outputs) != 1 or len(outputs[0].shape) != 2 or not isinstance(outputs[0].shape[1], int):
         raise Unservable(
-            "nvinfer is configured for a classifier, with one output of [batch, classes], or for a "
+            "DeepStream packaging needs a classifier with one output of [batch, classes], or a "
             f"detector with `postprocess.nms`; this model gives {listed(outputs)}",
-            fix="pick that output with `outputs`, or export the raw head and add `postprocess.nms`",
+            fix="select the class scores with `outputs`, or add `postprocess.nms` to a detector",
             key=("outputs",),
         )
     _require_float32(list(outputs))
-    needs_softmax = not _gives_probabilities(subject)
+    needs_softmax = not _gives_probabilities(model)
     if needs_softmax and outputs[0].shape[1] == 1:
         raise Unservable(
             f"`{outputs[0].name}` is a single score, whose softmax would always be 1",
@@ -91,9 +91,9 @@ def _classifier(subject: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Key
     }
 
 
-def _gives_probabilities(subject: BuildToPackage) -> bool:
-    """Say whether the output is a softmax or a sigmoid, which nvinfer's own parser expects."""
-    (tensor,) = subject.graph.outputs
+def _gives_probabilities(model: BuildToPackage) -> bool:
+    """Return whether the output is a softmax or a sigmoid, as nvinfer's built-in parser expects."""
+    (tensor,) = model.graph.outputs
     while node := walk.producer(tensor, "Cast", "Identity", "Reshape", "Flatten", "Squeeze"):
         tensor = node.inputs[0]
     return walk.producer(tensor, "Softmax", "Sigmoid") is not None
@@ -102,16 +102,19 @@ def _gives_probabilities(subject: BuildToPackage) -> bool:
 def _require_float32(outputs: list[TensorSpec]) -> None:
     if spec := next((each for each in outputs if each.dtype != "float32"), None):
         raise Unservable(
-            f"nvinfer's parser reads float32, and `{spec.name}` is {spec.dtype}",
+            f"nvinfer's parser reads float32, but `{spec.name}` is {spec.dtype}",
             fix=f"write `bindings: {{{spec.name}: float32}}`",
             key=("bindings",),
         )
 
 
-def _label_file(subject: BuildToPackage, classes: Any, separator: str) -> bytes:
-    """nvinfer drops a result that has no label, and splits each line at its semicolons."""
-    subject.labels.require_count([classes])
-    names = subject.labels.names or map(str, range(classes))
+def _label_file(model: BuildToPackage, classes: Any, separator: str) -> bytes:
+    """Return nvinfer's label file, with class numbers if there are no names.
+
+    nvinfer drops a result that has no label, and treats a semicolon as a separator.
+    """
+    model.labels.require_count([classes])
+    names = model.labels.names or map(str, range(classes))
     return (separator.join(name.replace(";", ",") for name in names) + "\n").encode()
 
 

@@ -1,4 +1,4 @@
-"""Class names for a server: read from a file or the source, and counted against the model."""
+"""Reads class names from a file or the model's metadata, and checks how many there are."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from trtbuild.graph.sizes import shapes
 from trtbuild.recipe.schema.processing import CLASSES
 from trtbuild.records.labels import class_names
 
-_LARGEST_FILE = 1 << 24  # bytes
-_ONE_A_LINE = "write one name a line, in the order of the classes, with no title"
+_MAX_FILE_BYTES = 1 << 24
+_FORMAT_FIX = "write one name per line, in class order, with no header"
 _SEPARATORS = "\t,;|:"
 
 
@@ -38,18 +38,18 @@ class Labels:
         return cls([unicodedata.normalize("NFC", " ".join(n.split())) or "?" for n in names], file)
 
     def require_count(self, counts: Sequence[object]) -> None:
-        """Raise unless there are no names, or as many as one of the possible numbers of classes."""
+        """Raise if there are names, and their number is not one of `counts`."""
         if self.names and len(self.names) not in counts:
-            classes = " or ".join(map(str, dict.fromkeys(counts))) or "no output of"
+            classes = " or ".join(map(str, dict.fromkeys(counts))) or "no output with"
             raise RecipeError(
                 f"{self.file or 'the metadata of the source'} has {len(self.names)} class name(s), "
                 f"and the model has {classes} classes",
-                fix=_ONE_A_LINE if self.file else "give the right names with `--labels FILE`",
+                fix=_FORMAT_FIX if self.file else "give the right names with `--labels FILE`",
             )
 
 
 def classes_of_detector(graph: gs.Graph) -> int | None:
-    """Return the number of scores that `postprocess.nms` picks a class from, if it is fixed."""
+    """Return the number of classes that `postprocess.nms` chooses from, or None if it varies."""
     shapes.infer(graph)
     (tensor,) = (each for each in graph.outputs if each.name == CLASSES)
     while (node := walk.producer(tensor)) and node.op != "ArgMax" and node.inputs:
@@ -61,41 +61,43 @@ def classes_of_detector(graph: gs.Graph) -> int | None:
 
 
 def _read(path: Path) -> list[str]:
-    if path.stat().st_size > _LARGEST_FILE:
+    if path.stat().st_size > _MAX_FILE_BYTES:
         raise RecipeError(f"{path} is over 16 MiB, which is too long for a list of class names")
     lines = list(lines_of(path))
     is_structured = path.suffix.lower() in (".json", ".yaml", ".yml")
     names = _from_document("".join(lines), path) if is_structured else _from_lines(lines, path)
     if not names:
-        raise RecipeError(f"{path} holds no class names", fix=_ONE_A_LINE)
+        raise RecipeError(f"{path} holds no class names", fix=_FORMAT_FIX)
     return names
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
-    """Read one name a line, a table that numbers its rows, or DeepStream's `cat;dog`."""
+    """Parse one name per line, a table with an index column, or DeepStream's `cat;dog`."""
     rows = [line.strip().rstrip(",;") for line in lines if line.strip(" \t\n,;")]
     if len(rows) == 1:
         return [name for name in re.split("[;\t]", rows[0]) if name.strip()]
     try:
-        for separator, place in product(_SEPARATORS, (0, -1)):
-            if names := _from_table(rows, separator, place, path):
+        for separator, column in product(_SEPARATORS, (0, -1)):
+            if names := _from_table(rows, separator, column, path):
                 return names
         is_csv = path.suffix.lower() == ".csv"
         return [", ".join(_cells(row, ",")) for row in rows] if is_csv else rows
     except csv.Error as error:
-        raise RecipeError(f"{path} cannot be parsed: {error}", fix=_ONE_A_LINE) from error
+        raise RecipeError(f"{path} cannot be parsed: {error}", fix=_FORMAT_FIX) from error
 
 
-def _from_table(rows: list[str], separator: str, place: int, path: Path) -> list[str]:
-    """Return the names if the column at `place` numbers the rows. A title may stand above them."""
+def _from_table(rows: list[str], separator: str, column: int, path: Path) -> list[str]:
+    """Return the names if `column` holds class indices, or else an empty list."""
     table = (_cells(row, separator) for row in reversed(rows))
-    body = list(takewhile(lambda cells: len(cells) > 1 and cells[place].strip().isdecimal(), table))
-    numbers = [cells.pop(place).strip() for cells in body]
+    body = list(
+        takewhile(lambda cells: len(cells) > 1 and cells[column].strip().isdecimal(), table)
+    )
+    numbers = [cells.pop(column).strip() for cells in body]
     if len(body) < 2 or not _by_number([(number, number) for number in numbers]):
         return []
     header = _cells(rows[-len(body) - 1], separator) if len(body) < len(rows) else []
     if len(header) > 2:
-        del header[place]
+        del header[column]
         named = [n for n, cell in enumerate(header) if re.search("(?i)name|label|class", cell)]
         if len(named) != 1:
             raise RecipeError(
@@ -111,13 +113,13 @@ def _cells(row: str, separator: str) -> list[str]:
 
 
 def _from_document(text: str, path: Path) -> list[str]:
-    """Read a list, or a mapping by number, as it is or under Ultralytics' or transformers' key."""
+    """Parse a JSON or YAML list, or a mapping by index. It may be under `names` or `id2label`."""
     try:
         # With this loader every value is text, so that a class named `no` or `1.0` stays as it is.
         names: Any = yaml.load(text.expandtabs(1), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise RecipeError(
-            f"{path} cannot be parsed: {first_line(error)}", fix=_ONE_A_LINE
+            f"{path} cannot be parsed: {first_line(error)}", fix=_FORMAT_FIX
         ) from error
     if isinstance(names, dict):
         names = names.get("names", names.get("id2label", names))
@@ -127,7 +129,7 @@ def _from_document(text: str, path: Path) -> list[str]:
 
 
 def _by_number(pairs: list[tuple[str, str]]) -> list[str]:
-    """Return the names in order, or none unless their numbers count up from 0 or 1."""
+    """Sort (index, name) pairs into names. Return [] unless the indices count up from 0 or 1."""
     names = {int(number): name for number, name in pairs if re.fullmatch(r"\d{1,9}", number)}
     first = min(names, default=0)
     if first > 1 or sorted(names) != list(range(first, first + len(pairs))):

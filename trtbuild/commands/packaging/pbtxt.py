@@ -1,4 +1,4 @@
-"""Protobuf's text format, written from plain data, since Triton's schema is not at hand."""
+"""Writes protobuf text format from dicts and lists, so that Triton's schema is not needed."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from google.protobuf.text_encoding import CEscape
 
 
 class Constant(str):
-    """An enum's value, which has no quotes."""
+    """An enum value, which is written without quotes."""
 
 
 def dumps(message: Mapping[str, Any]) -> str:
-    """A field that is None is left out."""
+    """Return a message in protobuf text format, leaving out fields that are None."""
     return "".join(f"{line}\n" for line in _lines(message))
 
 

@@ -1,4 +1,4 @@
-"""A server's folder for one model, in which no plan and no edited file is ever lost."""
+"""Writes a model's folder for a server, keeping earlier plans and backing up edited files."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ _FIX = "choose another folder for the server"
 
 
 class Unservable(ModelError):
-    """The server's config cannot express this build."""
+    """Raised when a server's config cannot describe this build."""
 
 
 @dataclass(frozen=True)
 class BuildToPackage:
+    """A finished build, with its recipe and its class names."""
+
     recipe: Recipe
     build: Stored
     labels: Labels
@@ -53,19 +55,22 @@ class BuildToPackage:
 
 
 @dataclass
-class Bundle:
+class ServerFiles:
+    """The config and other files that one server needs beside the plan."""
+
     server: Server
     config_name: str
     config: Callable[[int], str]
-    """Its text, given the plan's version."""
+    """A function that returns the config's text for a plan's version number."""
     files: Mapping[str, bytes]
-    """By their path in the model's folder."""
+    """The contents of the other files, by their path in the model's folder."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def deliver(bundle: Bundle, subject: BuildToPackage, root: Path, digests: Digests) -> Packaged:
-    folder, plan = root / subject.manifest.name, subject.manifest.files["plan"]
+def deliver(bundle: ServerFiles, model: BuildToPackage, root: Path, digests: Digests) -> Packaged:
+    """Write a server's files under `root`. A changed plan gets the next version number."""
+    folder, plan = root / model.manifest.name, model.manifest.files["plan"]
     writing.require_writable(folder, "the server's folder", _FIX)
     with writing.lock(folder):
         numbered = (each.name for each in folder.glob("*") if each.name.isdecimal())
@@ -73,17 +78,19 @@ def deliver(bundle: Bundle, subject: BuildToPackage, root: Path, digests: Digest
         is_new = digests.of(folder / str(latest) / PLAN) != plan.sha256
         version = latest + is_new
         wanted = {**bundle.files, bundle.config_name: bundle.config(version).encode()}
-        changed = {name: new for name, new in wanted.items() if not _holds(folder / name, new)}
+        changed = {
+            name: new for name, new in wanted.items() if not _has_content(folder / name, new)
+        }
         backups = {_backup_of(folder, name): name for name in changed if (folder / name).exists()}
         contents: dict[str, writing.Content] = {
             **{backup: writing.Copy(folder / name) for backup, name in backups.items()},
             **changed,
         }
-        if is_new:  # last, so that a server that polls finds the version only with its config
-            contents[f"{version}/{PLAN}"] = writing.Copy(subject.build.paths[plan.name])
+        if is_new:  # The plan goes last, so that a polling server never sees it without its config.
+            contents[f"{version}/{PLAN}"] = writing.Copy(model.build.paths[plan.name])
         if contents:
             writing.publish(folder, contents, _FIX)
-    for name in wanted:  # so that no report replaces one that needed no change
+    for name in wanted:  # Mark unchanged files as used too, so that no report overwrites them.
         file_reads.note(folder / name)
     kept = (f"the earlier file is kept as {folder / each}" for each in backups)
     return Packaged(
@@ -97,7 +104,7 @@ def deliver(bundle: Bundle, subject: BuildToPackage, root: Path, digests: Digest
     )
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     with file_reads.unrecorded():
         return path.exists() and path.read_bytes() == content
 

@@ -1,4 +1,4 @@
-"""Finds the inputs that TensorRT treats as shape tensors, since Triton must be told the same."""
+"""Finds the inputs that TensorRT treats as shape tensors, which Triton's config must mark."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ _SHAPE_OPERANDS = {
 def shape_inputs(graph: gs.Graph) -> set[str]:
     """Return the names of the inputs whose values decide the shape of some tensor."""
     nodes = list(walk.nodes(graph))
-    makers = {tensor.name: node for node in nodes for tensor in node.outputs}
+    producers = {tensor.name: node for node in nodes for tensor in node.outputs}
     operands = (walk.optional(n, i) for n in nodes for i in _shape_operands(n))
-    waiting, needed = [tensor for tensor in operands if tensor is not None], set()
-    while waiting:
-        if (name := waiting.pop().name) not in needed:
+    pending, needed = [tensor for tensor in operands if tensor is not None], set()
+    while pending:
+        if (name := pending.pop().name) not in needed:
             needed.add(name)
-            if name in makers and makers[name].op not in ("Shape", "Size"):
-                waiting += walk.operands(makers[name])
+            if name in producers and producers[name].op not in ("Shape", "Size"):
+                pending += walk.operands(producers[name])
     return needed & {tensor.name for tensor in graph.inputs}
 
 
 def _shape_operands(node: gs.Node) -> tuple[int, ...]:
-    if node.op == "Loop":  # the trip count is the length of the scan outputs, if there are any
+    if node.op == "Loop":  # The trip count sets the length of any scan outputs.
         return (0,) if len(node.outputs) > len(node.inputs) - 2 else ()
     return _SHAPE_OPERANDS.get(node.op, ())

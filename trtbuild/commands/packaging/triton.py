@@ -1,4 +1,4 @@
-"""A model's `config.pbtxt` for Triton's TensorRT backend, with the files that it names."""
+"""Writes `config.pbtxt` for Triton's TensorRT backend, and the files that it refers to."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtbuild.commands.packaging.pbtxt import Constant, dumps
-from trtbuild.commands.packaging.server_folder import BuildToPackage, Bundle, Unservable
+from trtbuild.commands.packaging.server_folder import BuildToPackage, ServerFiles, Unservable
 from trtbuild.commands.packaging.shape_tensors import shape_inputs
 from trtbuild.commands.packaging.triton_batching import Batching, CannotBatch, batching_of
 from trtbuild.commands.packaging.triton_profiles import ProfileChooser
@@ -26,27 +26,27 @@ _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"} | {
 }
 _LABELS = "labels.txt"
 _LIVE_SEQUENCES = 64
-_IDLE_MICROSECONDS = 60_000_000  # Triton's own second would drop a stream that pauses
+_IDLE_MICROSECONDS = 60_000_000  # Triton's default of 1 s would drop a stream that pauses.
 
 
-def bundle(subject: BuildToPackage) -> Bundle:
-    config = _Config(subject)
+def bundle(model: BuildToPackage) -> ServerFiles:
+    config = _Config(model)
     text = f"# Written by `trtbuild package`.\n{dumps(config.message())}"
-    return Bundle(
+    return ServerFiles(
         "triton", "config.pbtxt", lambda _: text, config.files, config.notes, config.warnings
     )
 
 
 class _Config:
-    def __init__(self, subject: BuildToPackage) -> None:
-        self.subject, self.profiles = subject, subject.manifest.profiles
+    def __init__(self, model: BuildToPackage) -> None:
+        self.model, self.profiles = model, model.manifest.profiles
         self.ranges = [each.dimensions for each in self.profiles if each.is_the_recipes]
-        self.inputs = with_kinds(subject.manifest.bindings.inputs, {})
+        self.inputs = with_kinds(model.manifest.bindings.inputs, {})
         self.files: dict[str, bytes] = {}
         self.notes: list[str] = []
-        self.warnings = list(_server_options(subject))
+        self.warnings = list(_server_options(model))
         has_values = any(spec.values is not None for spec in self.inputs)
-        self.shape_inputs = shape_inputs(subject.graph) if has_values else set()
+        self.shape_inputs = shape_inputs(model.graph) if has_values else set()
         self.batching = self._batching()
         self.chooser = ProfileChooser(
             self.inputs, self.profiles, self.batching.dimension if self.batching else None
@@ -55,10 +55,10 @@ class _Config:
     def message(self) -> Message:
         states = [spec for spec in self.inputs if spec.fed_by]
         fed = {spec.fed_by for spec in states}
-        outputs = [spec for spec in self.subject.manifest.bindings.outputs if spec.name not in fed]
+        outputs = [spec for spec in self.model.manifest.bindings.outputs if spec.name not in fed]
         offered, labelled = self._profiles(), self._labelled(outputs)
         return {
-            "name": self.subject.manifest.name,
+            "name": self.model.manifest.name,
             "platform": "tensorrt_plan",
             "max_batch_size": self.batching.most if self.batching else 0,
             "input": [self._tensor(spec) for spec in self.inputs if not spec.fed_by],
@@ -78,7 +78,7 @@ class _Config:
 
     def _batching(self) -> Batching | None:
         try:
-            batching = batching_of(self.subject)
+            batching = batching_of(self.model)
         except CannotBatch as reason:
             self.notes.append(f"requests are not batched, since {reason}")
             return None
@@ -92,13 +92,13 @@ class _Config:
         return batching
 
     def _profiles(self) -> list[int]:
-        if idle := self.chooser.never_picked():
-            fix = "; build with `builder.repeat_ranges: true` to let it pick the one at opt"
+        if unused := self.chooser.never_picked():
+            fix = "; build with `builder.repeat_ranges: true` so that it picks the opt profile"
             self.warnings.append(
-                f"Triton would never pick the exact profile(s) {listed(idle, 16)}, so they are "
-                f"left out{'' if self.subject.recipe.builder.repeat_ranges else fix}"
+                f"Triton would never pick the exact profile(s) {listed(unused, 16)}, so they are "
+                f"left out{'' if self.model.recipe.builder.repeat_ranges else fix}"
             )
-        return [index for index in self.chooser.offered() if index not in idle]
+        return [index for index in self.chooser.offered() if index not in unused]
 
     def _tensor(self, spec: TensorSpec) -> Message:
         dims = self._dims(spec)
@@ -113,7 +113,7 @@ class _Config:
     def _dims(self, spec: TensorSpec) -> list[int]:
         if not spec.shape:
             raise Unservable(
-                f"`{spec.name}` is a scalar, and Triton has none",
+                f"`{spec.name}` is a scalar, which Triton does not support",
                 fix="give it the shape [1] in the model or, for a constant input, a `value`",
                 key=("inputs", spec.name) if spec in self.inputs else ("outputs",),
             )
@@ -122,16 +122,16 @@ class _Config:
 
     def _labelled(self, outputs: list[TensorSpec]) -> list[TensorSpec]:
         """Write the label file, and return the outputs that hold one score for each label."""
-        labels = self.subject.labels
+        labels = self.model.labels
         scores = [spec for spec in outputs if len(spec.shape) == 2 and "float" in spec.dtype]
         if any(spec.name == CLASSES for spec in outputs):
             scores = []
-            if classes := self.subject.detector_classes:
+            if classes := self.model.detector_classes:
                 labels.require_count([classes])
         elif labels.file:
             labels.require_count([spec.shape[1] for spec in scores])
         elif all(spec.shape[1] != len(labels.names) for spec in scores):
-            if labels.names:  # as when `outputs` picks a classifier's embedding
+            if labels.names:  # For example, `outputs` may select a classifier's embedding.
                 self.notes.append(
                     f"no output has one score for each of the source's {len(labels.names)} class "
                     "names, so there are no labels"
@@ -151,21 +151,21 @@ class _Config:
         }
 
     def _state(self, spec: TensorSpec) -> Message:
-        sizes = self._first_sizes(spec)
+        sizes = self._initial_sizes(spec)
         values = state_values.initial([spec], sizes)[spec.name]
         values = values[0] if self.batching else values
-        first: Message = {
+        initial_state: Message = {
             "name": "initial",
             "data_type": _type_of(spec),
             "dims": list(values.shape) or [1],
         }
         if spec.initial is None:
-            first["zero_data"] = True
+            initial_state["zero_data"] = True
         else:
-            first["data_file"] = self._saved("initial_state", values)
+            initial_state["data_file"] = self._saved("initial_state", values)
         if not (dims := self._dims(spec)):
             raise Unservable(
-                f"the state `{spec.name}` has only its batch axis, and Triton needs one more",
+                f"the state `{spec.name}` has only a batch axis, but Triton needs a second axis",
                 fix="give it a last axis of 1 in the model",
                 key=("state", spec.name),
             )
@@ -174,11 +174,11 @@ class _Config:
             "output_name": spec.fed_by,
             "data_type": _type_of(spec),
             "dims": dims,
-            "initial_state": first,
+            "initial_state": initial_state,
         }
 
-    def _first_sizes(self, spec: TensorSpec) -> Sizes:
-        """Triton starts a state at one shape, whatever the request's sizes are."""
+    def _initial_sizes(self, spec: TensorSpec) -> Sizes:
+        """Return the sizes of the initial state, which in Triton cannot depend on the request."""
         bounds = overall_bounds(self.ranges)
         texts = (text for each in self.inputs if not each.fed_by for text in each.dimensions)
         requested = {name for text in texts for name in names_in(text, bounds)}
@@ -187,7 +187,7 @@ class _Config:
             least, most = bounds[name]
             if name in requested and least < most:
                 raise Unservable(
-                    f"the state {spec} follows each request's `{name}`, and Triton needs one shape",
+                    f"the state {spec} depends on `{name}`, but Triton needs a fixed initial state",
                     fix=f"give `{name}` one size in the profile, as in `{name}: {least}`",
                     key=("profiles", 0, name),
                 )
@@ -203,7 +203,7 @@ class _Config:
             value: Message = {"data_type": _type_of(spec), "dims": list(dims) or [1]}
             if spec.kind in (None, "data") and spec.values is None and "float" in spec.dtype:
                 value["zero_data"] = True
-            else:  # zeros may be no valid mask, length or shape
+            else:  # Zeros may be invalid as a mask, a length or a shape.
                 values = generate([spec], one_row, 1)[spec.name]
                 value["input_data_file"] = self._saved("warmup", values)
             return {"key": spec.name, "value": value}
@@ -212,7 +212,7 @@ class _Config:
         return {"name": f"profile {index}", "batch_size": max(rows, 1), "inputs": inputs}
 
     def _saved(self, folder: str, values: Array) -> str:
-        """It is named by its content, so an earlier config's files stay as they are."""
+        """Add a data file, and return its name. The name is a hash, so old files stay valid."""
         name = hashlib.sha256(content := values.tobytes()).hexdigest()[:16]
         self.files[f"{folder}/{name}"] = content
         return name
@@ -221,17 +221,18 @@ class _Config:
 def _type_of(spec: TensorSpec) -> Constant:
     if spec.dtype not in _TYPES:
         raise Unservable(
-            f"`{spec.name}` is {spec.dtype}, and Triton's backend takes {listed(_TYPES, 9)}",
+            f"`{spec.name}` is {spec.dtype}, but Triton's backend takes only {listed(_TYPES, 9)}",
             fix=f"write `bindings: {{{spec.name}: float32}}`",
             key=("bindings",),
         )
     return Constant(f"TYPE_{_TYPES[spec.dtype]}")
 
 
-def _server_options(subject: BuildToPackage) -> Iterator[str]:
-    builder, start = subject.recipe.builder, "start Triton with --backend-config=tensorrt"
+def _server_options(model: BuildToPackage) -> Iterator[str]:
+    """Yield a warning for each command-line option that Triton needs to load this plan."""
+    builder, start = model.recipe.builder, "start Triton with --backend-config=tensorrt"
     if builder.plugins:
         libraries = ";".join(each.name for each in builder.plugins)
-        yield f'{start},plugins="{libraries}", with the paths that the server has them at'
+        yield f'{start},plugins="{libraries}", using their paths on the server'
     if builder.version_compatible:
         yield f"{start},version-compatible=true, or it will not load this plan"

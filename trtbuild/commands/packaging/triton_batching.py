@@ -1,4 +1,4 @@
-"""Whether Triton may join requests along the first axis, and up to how many rows."""
+"""Decides whether Triton may batch requests along the first axis, and the largest batch size."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ROWS_COMPARED = 3
 
 
 class CannotBatch(Exception):
-    """The text says why."""
+    """Raised with the reason why requests to this model cannot be batched."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,15 @@ class Batching:
     most: int
 
 
-def batching_of(subject: BuildToPackage) -> Batching:
-    manifest = subject.manifest
+def batching_of(model: BuildToPackage) -> Batching:
+    manifest = model.manifest
     profiles = [each.dimensions for each in manifest.profiles if each.is_the_recipes]
     name = _leading_dimension(manifest, profiles)
-    if (most := min(_reach(name, each, profiles) for each in profiles)) < 1:
-        raise CannotBatch(f"the profiles do not take every `{name}` from 1 up")
+    if (most := min(_max_batch(name, each, profiles) for each in profiles)) < 1:
+        raise CannotBatch(f"the profiles do not cover every `{name}` starting at 1")
     widest = max(profiles, key=lambda each: each[name].max)
     sizes = small_sizes(widest) | {name: min(_ROWS_COMPARED, most)}
-    if most > 1 and (reason := _dependence(subject, sizes)):
+    if most > 1 and (reason := _batch_dependence(model, sizes)):
         raise CannotBatch(reason)
     return Batching(name, most)
 
@@ -52,28 +52,31 @@ def _leading_dimension(manifest: Manifest, profiles: Sequence[Profile]) -> str:
         others = (n for size in (*spec.shape[1:], spec.of) for n in names_in(size, profiles[0]))
         if spec.shape[:1] != (name,) or name in others:
             raise CannotBatch(f"{spec} does not have `{name}` on its first axis alone")
-    for spec in outputs:  # one whose first size has no name is settled by running it
+    for spec in outputs:  # An unnamed first axis is checked later, by running the model.
         if not spec.shape or name in spec.shape[1:]:
             raise CannotBatch(f"{spec} does not have `{name}` on its first axis alone")
     return name
 
 
-def _reach(name: str, own: Profile, profiles: Sequence[Profile]) -> int:
-    """The most rows up to which every batch of this profile's other sizes has a profile."""
+def _max_batch(name: str, profile: Profile, profiles: Sequence[Profile]) -> int:
+    """Return the largest N such that batch sizes 1 to N all work at `profile`'s other sizes."""
     spans = [
         other[name]
         for other in profiles
-        if all(other[n].min <= s.min and s.max <= other[n].max for n, s in own.items() if n != name)
+        if all(
+            other[n].min <= s.min and s.max <= other[n].max for n, s in profile.items() if n != name
+        )
     ]
-    reach = 0
-    while holding := [span for span in spans if span.holds(reach + 1)]:
-        reach = max(span.max if span.step == 1 else reach + 1 for span in holding)
-    return reach
+    largest = 0
+    while holding := [span for span in spans if span.holds(largest + 1)]:
+        largest = max(span.max if span.step == 1 else largest + 1 for span in holding)
+    return largest
 
 
-def _dependence(subject: BuildToPackage, sizes: dict[str, int]) -> str | None:
-    stored = subject.build.path("samples")
+def _batch_dependence(model: BuildToPackage, sizes: dict[str, int]) -> str | None:
+    """Run the model, and return why the items of a batch affect each other, or None."""
+    stored = model.build.path("samples")
     cases = [c for c in load_cases(stored) if c.inputs and not c.is_edge_case] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]
-    inputs = with_kinds(subject.manifest.bindings.inputs, {})
-    return dependence_of_rows(subject.graph, inputs, samples, sizes, subject.recipe.criteria.task)
+    inputs = with_kinds(model.manifest.bindings.inputs, {})
+    return dependence_of_rows(model.graph, inputs, samples, sizes, model.recipe.criteria.task)

@@ -1,4 +1,4 @@
-"""Which of a plan's profiles Triton is given, by the rule with which its backend picks one."""
+"""Predicts which profile Triton picks for a request, to decide which ones its config lists."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ from trtbuild.records.manifest import PlanProfile
 
 @dataclass(frozen=True)
 class ProfileChooser:
+    """Reproduces the rule by which Triton's TensorRT backend picks an optimization profile."""
+
     inputs: Sequence[TensorSpec]
     profiles: Sequence[PlanProfile]
     batch: str | None
     """The dimension along which Triton batches, if it does."""
 
     def offered(self) -> list[int]:
-        """A range's copy stands for it, since a tie goes to the lower index."""
+        """Return the profiles to list. A copy replaces its original, which would win ties."""
         copied = {each.repeats for each in self.profiles}
         return [index for index in range(len(self.profiles)) if index not in copied]
 
     def never_picked(self) -> list[int]:
-        """The exact profiles that lose their own shape to another."""
+        """Return the exact profiles that Triton would not pick, even for their one shape."""
         offered = self.offered()
         exact = (index for index in offered if self.profiles[index].is_exact)
         return [
@@ -31,7 +33,7 @@ class ProfileChooser:
         ]
 
     def a_shape_for(self, index: int, listed: Sequence[int]) -> Sizes:
-        """One that Triton sends to this profile, if a corner is: its opt may be another's."""
+        """Return this profile's opt, min or max shape, preferring one that Triton routes to it."""
         corners = [corner(self.profiles[index].dimensions, at) for at in ("opt", "min", "max")]
         return next((each for each in corners if self.pick(each, listed) == index), corners[0])
 
@@ -44,7 +46,11 @@ class ProfileChooser:
         return min(holding, key=lambda index: self._distance(sizes, index), default=None)
 
     def _distance(self, sizes: Sizes, index: int) -> int:
-        """The backend compares each axis of the opt shape with the request's axis before it."""
+        """Return Triton's distance from a request to a profile's opt shape.
+
+        The backend's comparison is shifted by one: it pairs each axis of the opt shape with the
+        previous axis of the request.
+        """
         opt, rows = corner(self.profiles[index].dimensions, "opt"), sizes.get(self.batch or "", 1)
         pairs = (
             pair
