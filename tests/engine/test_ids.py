@@ -114,10 +114,8 @@ def test_a_torch_embedding_takes_no_negative_id(project):
 def test_ids_of_the_other_integer_width_are_converted_only_if_no_value_changes():
     narrow = Binding("ids", np.dtype(np.int32), on_host=False)
     for given in (np.int64([7]), [7]):
-        assert (to_host_array(given, narrow).dtype, to_host_array(given, narrow).tolist()) == (
-            np.int32,
-            [7],
-        )
+        converted = to_host_array(given, narrow)
+        assert (converted.dtype, converted.tolist()) == (np.int32, [7])
     for given in (np.int64([2**32 + 7]), [7.5], np.float32([7])):
         with pytest.raises(trtbuild.RecipeError, match="takes `ids` as int32"):
             to_host_array(given, narrow)

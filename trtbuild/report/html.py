@@ -20,7 +20,7 @@ from trtbuild.report.latency import tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
 
-_DECADES = 8  # an error bar runs from 1e-8 to 1
+_DECADES = 8  # An error bar runs from 1e-8 to 1.
 
 
 @dataclass(frozen=True)

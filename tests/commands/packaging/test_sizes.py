@@ -23,6 +23,7 @@ def test_an_output_that_grows_as_a_dimension_shrinks_is_bounded(project):
 def test_inspect_gives_the_padding_rule(project):
     project.run("build", project.onnx_recipe(builder={"buckets": {"batch": [8]}}))
     said = project.run("inspect", "build/net.json").stdout
-    assert "fill the end of batch: x with 0" in said and "of y, cut axis 0 back to batch" in said
+    assert "fill the end of batch: x with 0" in said
+    assert "output y, slice axis 0 back to batch" in said
     facts = json.loads(project.run("inspect", "build/net.json", "--json").stdout)
     assert facts["manifest"]["profiles"][2]["largest_outputs"] == {"y": [8, 32]}

@@ -81,7 +81,7 @@ def test_requests_of_any_length_are_warmed_up_batched_and_answered(project, serv
     [
         ("y = CumSum(x, first)", {}, "against each row run alone"),
         ("y = Softmax<axis = 0>(x)", {"precision": "fp16"}, "against each row run alone"),
-        ("y = Relu(x)", {"profiles": [{"batch": [2, 2, 4]}]}, "every `batch` from 1 up"),
+        ("y = Relu(x)", {"profiles": [{"batch": [2, 2, 4]}]}, "every `batch` starting at 1"),
     ],
 )
 def test_rows_that_triton_may_not_join_are_not_batched(project, server, nodes, keys, words):

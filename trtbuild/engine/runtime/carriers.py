@@ -175,7 +175,7 @@ def to_host_array(value: Any, binding: Binding) -> Array:
     if binding.dtype.kind in "iub" and not np.array_equal(converted, array):
         lost = array[converted != array].flat[0]
         raise RecipeError(
-            f"`{binding.name}` holds {lost}, which does not fit the plan's dtype {binding.dtype}"
+            f"the plan takes `{binding.name}` as {binding.dtype}, which cannot hold {lost}"
         )
     return converted
 
