@@ -81,6 +81,7 @@ def check_frames(sizing: Sizing, profiles: Sequence[Profile]) -> None:
             if not 1 <= profile[name].min <= profile[name].max <= LONGEST_SIDE:
                 raise RecipeError(
                     f"`{name}` is {profile[name]}, and must be from 1 to {LONGEST_SIDE}",
+                    fix="narrow its range in the profile",
                     key=("profiles", index, name),
                 )
         if height.max * width.max > MOST_PIXELS:

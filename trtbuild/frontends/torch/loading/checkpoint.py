@@ -32,7 +32,7 @@ _PLAIN_DATA = [  # Training scripts save these types, and unpickling them runs n
     np.ndarray,
     np.float64(0).__reduce__()[0],
     np.zeros(0).__reduce__()[0],
-    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),  # as numpy 1 saved it
+    (np.float64(0).__reduce__()[0], "numpy.core.multiarray.scalar"),  # This is numpy 1's name.
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "uint32", "bool")),
 ]
 State = dict[str, Any]
