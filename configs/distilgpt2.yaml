@@ -1,4 +1,4 @@
-# The logits of a whole sequence, with no key-value cache.
+# The logits of a whole sequence, with no KV cache.
 model:
   huggingface: distilbert/distilgpt2
 

@@ -12,4 +12,4 @@ state: {state: stateN}
 profiles:
   - batch: [1, 1, 16]
 
-builder: {tf32: false}  # its state is sensitive to that rounding
+builder: {tf32: false}  # its state is sensitive to TF32 rounding

@@ -1,4 +1,4 @@
 extends: wav2vec2.yaml
 
-# A folder of your own sound files, at any sampling rate.
+# A folder of your own audio files, at any sampling rate.
 data: {audio: recordings}
