@@ -13,7 +13,7 @@ from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
 
 if TYPE_CHECKING:
-    from trtbuild.accuracy.output_analysis import Reading
+    from trtbuild.accuracy.output_facts import Reading
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.data import Array, Arrays
+from trtbuild.data.arrays import wrapped
 from trtbuild.data.generated import MASKS, generate, visible_in
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.dim_expressions import size_at
@@ -59,7 +60,7 @@ def fit(
     for spec in inputs:
         parts = [row[spec.name] for row in resized]
         joined = np.concatenate(parts) if spec.name in stacked else parts[0]
-        fitted[spec.name] = _wrapped(joined, spec.shape_at(sizes))
+        fitted[spec.name] = wrapped(joined, spec.shape_at(sizes))
         is_resized = any(samples[0].sizes.get(name) != size for name, size in sizes.items())
         if spec.values is not None or (spec.kind in ("offsets", "boundaries") and is_resized):
             fitted |= generate([spec], sizes, start)
@@ -136,12 +137,3 @@ def _places(visible: Array, size: int) -> Array:
         return min(first, max(end - size, 0)) + np.arange(size)
     content = first + np.arange(end - first + size - length) % (end - first)
     return np.concatenate([np.arange(first), content, np.arange(end, length)])
-
-
-def _wrapped(array: Array, shape: tuple[int, ...]) -> Array:
-    if array.size == 0:
-        return np.zeros(shape, array.dtype)
-    for axis, size in enumerate(shape):
-        if array.shape[axis] != size:
-            array = array.take(np.arange(size), axis, mode="wrap")
-    return array

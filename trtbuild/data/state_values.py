@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.data import Array, Arrays
+from trtbuild.data.arrays import collapsed, wrapped
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
@@ -23,9 +24,7 @@ def initial(inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
 
 def as_initial(values: Array) -> Any:
     """Nested lists for the manifest, with a length of 1 along each axis that only repeats."""
-    for axis in range(values.ndim):
-        if values.size and (values == (first := values.take([0], axis))).all():
-            values = first
+    values = collapsed(values)
     if not values.any():
         return None
     is_finite = np.isfinite(values)  # JSON has no infinity, and numpy reads it from a text
@@ -42,8 +41,5 @@ def resized(state: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays
     fitted = initial(inputs, sizes)
     for name, start in fitted.items():
         if name in state and state[name].size:
-            places = (
-                np.arange(n) % had for n, had in zip(start.shape, state[name].shape, strict=True)
-            )
-            fitted[name] = np.asarray(state[name][np.ix_(*places)])
+            fitted[name] = wrapped(state[name], start.shape).copy()
     return fitted

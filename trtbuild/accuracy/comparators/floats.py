@@ -11,7 +11,7 @@ from trtbuild.accuracy.allowances import ONE_SLICE, ROUNDING_NOISE
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import FAILED, Finding, Judgement, TensorComparator
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.output_analysis import ONE_HEAD
+from trtbuild.accuracy.output_facts import ONE_HEAD
 from trtbuild.accuracy.tensors.float_errors import Comparison
 from trtbuild.accuracy.tensors.quantities import Layout, finite
 from trtbuild.accuracy.tensors.segments import Head

@@ -13,6 +13,7 @@ from trtbuild.accuracy.cases import Case, in_turn
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.output_analysis import with_facts
 from trtbuild.accuracy.verdict import Mismatch, Verdict, check_cases
 from trtbuild.data.fitting import batch_dimension, fit
 from trtbuild.data.generated import generate
@@ -37,7 +38,7 @@ class Meters:
             Case(c.point, c.inputs, {n: v for n, v in session(c.inputs).items() if n in judged})
             for c in _cases(calibrator, limits.criteria, failed)
         ]
-        cases = next(c.reading for c in self.checker.cases if c.reading).meaning.read(cases)
+        cases = with_facts(next(c.reading for c in self.checker.cases if c.reading).meaning, cases)
         hard = [case for case in self.checker.cases if case.is_edge_case]
         self.cases = [*(c for c in hard if c.point == failed), *cases]
         self.cases += [c for c in hard if c.point != failed]

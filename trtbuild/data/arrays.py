@@ -1,0 +1,25 @@
+"""Small operations on numpy arrays that the samples and the checks share."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trtbuild.data import Array
+
+
+def collapsed(array: Array) -> Array:
+    """Return the array with a size of 1 along each axis on which its values only repeat."""
+    for axis in range(array.ndim):
+        if array.size and (array == (first := array.take([0], axis))).all():
+            array = first
+    return array
+
+
+def wrapped(array: Array, shape: tuple[int, ...]) -> Array:
+    """Crop or repeat the array along each axis to reach `shape`. An empty array gives zeros."""
+    if array.size == 0:
+        return np.zeros(shape, array.dtype)
+    for axis, size in enumerate(shape):
+        if array.shape[axis] != size:
+            array = array.take(np.arange(size), axis, mode="wrap")
+    return array
