@@ -59,7 +59,7 @@ class Limits:
         return OutputLimits.model_construct(**given)
 
     def precision(self, output: str) -> Precision:
-        """Return the key of DEFAULT_TOLERANCE that applies to an output."""
+        """Return the lowest precision that an output is computed in. Exact counts as fp32."""
         return lowest(self._arithmetic_of(output), Precision.FP32)
 
     def is_exact(self, output: str) -> bool:

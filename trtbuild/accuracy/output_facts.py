@@ -41,8 +41,8 @@ class Reading:
     def __init__(self, meaning: Meaning, kind: str, inputs: Arrays, sources: Arrays) -> None:
         self.meaning, self._inputs, self._sources = meaning, inputs, sources
         self._is_flat, self._is_guess = kind in FLAT, kind in GUESSES
-        self._noise: dict[str, Arrays] = {}
-        self._ties: dict[tuple[str, float], Ties] = {}
+        self._noise: dict[Precision, Arrays] = {}
+        self._ties: dict[tuple[Precision, float], Ties] = {}
 
     def sources(self, name: str, shape: tuple[int, ...]) -> Array:
         """The head of each element. NMS may leave an output with another number of rows."""

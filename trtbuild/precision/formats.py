@@ -15,7 +15,7 @@ DTYPES = {
     Precision.FP8: "float8_e4m3fn",
     Precision.INT4: "int4",
 }
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
+PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 LARGEST_CODE = {Precision.INT8: 127, Precision.FP8: 448, Precision.INT4: 7}
 OPSETS = {Precision.BF16: 22, Precision.INT8: 19, Precision.FP8: 19, Precision.INT4: 21}
 """The first in which Conv takes bf16, and Q/DQ takes fp16 scales, fp8 or blocks of int4."""

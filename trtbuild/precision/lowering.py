@@ -61,7 +61,7 @@ def prepare(graph: gs.Graph, precision: Precision, target: Target, checker: Chec
 
 def _raise_opset(graph: gs.Graph, precision: Precision, target: Target, where: Origins) -> None:
     if not target.has("strong_typing"):
-        if precision in (Precision.BF16, Precision.FP8, "int4"):
+        if precision in (Precision.BF16, Precision.FP8, Precision.INT4):
             raise RecipeError(
                 f"{target} has no {precision} kernels",
                 fix="write `precision: fp16` or `precision: int8`",
@@ -69,9 +69,8 @@ def _raise_opset(graph: gs.Graph, precision: Precision, target: Target, where: O
             )
         needed = 13 if precision.is_quantized else 0  # for a scale in each channel
     elif has_qdq(graph):
-        needed = (
-            0 if precision.is_quantized else max(OPSETS[Precision.INT8], OPSETS.get(precision, 0))
-        )
+        lowered = max(OPSETS[Precision.INT8], OPSETS.get(precision, 0))
+        needed = 0 if precision.is_quantized else lowered
     else:
         needed = OPSETS.get(precision, 0)
     with origins.carried(graph, where):

@@ -14,7 +14,7 @@ from trtbuild.graph.origins import Origins
 from trtbuild.graph.sizes import shapes
 from trtbuild.precision.calibrate.calibrator import Calibrator
 from trtbuild.precision.calibrate.rounding import suits
-from trtbuild.precision.formats import NAMES
+from trtbuild.precision.formats import DTYPES, PRECISIONS
 from trtbuild.precision.layers import quantizable
 from trtbuild.precision.rewrite import policy
 from trtbuild.precision.rewrite.variants import Raised, Variants
@@ -40,7 +40,7 @@ def of_graph(
         for node in walk.nodes(graph)
         if node.op not in _CONVERSIONS and (precision := _precision_of(node))
     ]
-    total, amounts = sum(flops for _, _, flops in work) or 1, Counter[str]()
+    total, amounts = sum(flops for _, _, flops in work) or 1, Counter[Precision]()
     for _, precision, flops in work:
         amounts[precision] += flops
     layers = (
@@ -154,9 +154,9 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
         )
 
 
-def _keep_block(variants: Variants, raised: Raised) -> dict[str, str]:
+def _keep_block(variants: Variants, raised: Raised) -> dict[str, Precision]:
     """By module, where that names no node but those raised; else by node."""
-    block: dict[str, str] = dict(variants.keep)
+    block = dict(variants.keep)
     for node in variants.graph.nodes:
         if precision := raised.get(node.name):
             module = variants.origins.get(node.name, Origin()).module
@@ -168,18 +168,16 @@ def _keep_block(variants: Variants, raised: Raised) -> dict[str, str]:
     return block
 
 
-def _precision_of(node: gs.Node) -> str | None:
-    sources = [walk.producer(t, "DequantizeLinear") for t in node.inputs[:2]] or [None]
-    if (
-        sources[-1]
-        and node.op in cost.MATMULS_AND_CONVS
-        and walk.is_dtype(sources[-1].inputs[0], "int4")
-    ):
-        return "int4"
-    is_quantized = node.op in cost.MATMULS_AND_CONVS and all(sources)
-    tensor = sources[0].inputs[0] if is_quantized and sources[0] else node.outputs[0]
-    name = NAMES.get(str(walk.dtype_of(tensor)))
-    return name if is_quantized or (name and not name.is_quantized) else None
+def _precision_of(node: gs.Node) -> Precision | None:
+    if node.op in cost.MATMULS_AND_CONVS:
+        dequantizers = [walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2]]
+        data, weight = dequantizers[0], dequantizers[-1]
+        if weight and walk.is_dtype(weight.inputs[0], DTYPES[Precision.INT4]):
+            return Precision.INT4
+        if data and weight:
+            return PRECISIONS.get(str(walk.dtype_of(data.inputs[0])))
+    precision = PRECISIONS.get(str(walk.dtype_of(node.outputs[0])))
+    return precision if precision and not precision.is_quantized else None
 
 
 def _named(node: gs.Node, origins: Origins) -> dict[str, str]:

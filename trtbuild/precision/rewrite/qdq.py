@@ -117,7 +117,10 @@ def _round_in_blocks(graph: gs.Graph, layer: Layer, codes: Array | None) -> None
             layer.weight, scales.repeat(layer.block or 1, axis), Precision.INT4
         )
     layer.node.inputs[1] = Ops(graph, f"{layer.node.name}/weight").DequantizeLinear(
-        codes.astype("int4", copy=False), scales, axis=axis, block_size=layer.block
+        codes.astype(formats.DTYPES[Precision.INT4], copy=False),
+        scales,
+        axis=axis,
+        block_size=layer.block,
     )
 
 

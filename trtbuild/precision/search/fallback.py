@@ -42,7 +42,7 @@ class FallbackSearch:
     sensitivity: dict[str, float] = field(default_factory=dict)
     """The harm of each node alone or, in a large graph, of the run of nodes that it is in."""
     _rankings: dict[Group, list[Group]] = field(default_factory=dict)
-    _loads: dict[frozenset[tuple[str, str]], float] = field(default_factory=dict)
+    _loads: dict[frozenset[tuple[str, Precision]], float] = field(default_factory=dict)
 
     def run(self, share: float) -> Raised:
         """What to raise to use at most this share. Where the budget ends, it raises too much."""
