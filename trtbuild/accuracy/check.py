@@ -40,9 +40,8 @@ class Checker:
         except CannotLoad as error:
             raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
         cases = interpreted(graph, self.cases)
-        results = in_turn(
-            session, progress.track(f"checking the {stage} stage", cases), self.inputs
-        )
+        tracked = progress.track(f"checking the {stage} stage", cases)
+        results = in_turn(session, tracked, self.inputs)
         runtime = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
         note = "; ".join(filter(None, [runtime, plugins.note(graph)]))
         check = check_cases(cases, results, limits).require_passed(stage, note)
@@ -71,9 +70,8 @@ class Checker:
         names = [tensor.name for tensor in after.outputs]
         tolerance = min(limits.tolerance(name) or limits.default_tolerance(name) for name in names)
         trace = Trace.of(before, self.inputs, error.case.point.sizes)
-        if found := first_mismatch(
-            before, after, error.case.inputs, trace, tolerance, self.origins
-        ):
+        found = first_mismatch(before, after, error.case.inputs, trace, tolerance, self.origins)
+        if found:
             error.what += f"\n  {found}"
 
     def _check_shapes(self, graph: gs.Graph, point: Point) -> None:
@@ -94,8 +92,6 @@ def answered_by(
         return list(cases)
     answers = in_turn(Session(emulated(graph)), cases, inputs)
     return [
-        replace(
-            case, expected={n: found[n] if n in outputs else v for n, v in case.expected.items()}
-        )
+        replace(case, expected=case.expected | {n: found[n] for n in case.expected if n in outputs})
         for case, found in zip(cases, answers, strict=True)
     ]

@@ -37,9 +37,8 @@ class Limits:
     @classmethod
     def of_build(cls, bindings: Bindings, arithmetic: Precision, criteria: Criteria) -> Limits:
         """`arithmetic` is that of the whole build, for an output that does not state its own."""
-        return cls(
-            {each.name: each.arithmetic or arithmetic for each in bindings.outputs}, criteria
-        )
+        by_output = {each.name: each.arithmetic or arithmetic for each in bindings.outputs}
+        return cls(by_output, criteria)
 
     def with_tf32(self) -> Limits:
         """Return the limits of a plan that may round the operands of fp32 matmuls to TF32."""
@@ -64,9 +63,8 @@ class Limits:
 
     def is_exact(self, output: str) -> bool:
         """Whether no rounding can excuse a difference, and the recipe does not name the output."""
-        return (
-            self._arithmetic_of(output) == Precision.EXACT and output not in self.criteria.outputs
-        )
+        is_named = output in self.criteria.outputs
+        return self._arithmetic_of(output) == Precision.EXACT and not is_named
 
     def default_tolerance(self, output: str) -> float:
         return DEFAULT_TOLERANCE[self.precision(output)]

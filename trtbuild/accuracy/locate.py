@@ -36,10 +36,9 @@ def first_mismatch(
         if tensor.name and tensor.name in kept and walk.dtype_of(tensor) is not None
     ]
     for part in progress.track("looking for the first wrong tensor", list(_parts(shared, trace))):
+        names = [tensor.name for tensor in part]
         try:
-            expected, actual = (
-                exposing(g, [t.name for t in part])(inputs) for g in (before, after)
-            )
+            expected, actual = (exposing(graph, names)(inputs) for graph in (before, after))
         except (CannotLoad, RunFailed):
             return None
         for tensor in part:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trtbuild.data import Array
+from trtbuild.data.arrays import other_axes
 
 _NEGLIGIBLE = 1e-4  # of the output's own scale; smaller values may underflow in fp16
 _CHANNEL_SAMPLE = 8
@@ -32,7 +33,7 @@ def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
 
     A slice that is tiny, or so short that it may be near zero by chance, uses the output's scale.
     """
-    others = tuple(np.delete(np.arange(expected.ndim), axis))
+    others = other_axes(expected.ndim, axis)
     energy, error = np.square(expected).mean(others), np.square(actual - expected).mean(others)
     floor = _NEGLIGIBLE**2 if expected.size >= _CHANNEL_SAMPLE * energy.size else 1
     return np.sqrt(error / np.maximum(energy, floor * energy.mean() or 1.0))

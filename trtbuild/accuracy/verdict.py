@@ -62,12 +62,12 @@ class Verdict:
 
         Edge cases do not count while they pass: they are the same on every run, and need no margin.
         """
-        usual = (
-            check
+        shares = [
+            output.used_share
             for case, check in zip(self.cases, self.checks, strict=False)
+            for output in check.outputs
             if not case.is_edge_case
-        )
-        shares = [output.used_share for check in usual for output in check.outputs]
+        ]
         return math.inf if self.failures else max([0, *shares, *(t.share for t in self.totals)])
 
     def require_passed(self, stage: Stage, note: str = "") -> StageCheck:
@@ -76,10 +76,8 @@ class Verdict:
             first = self.failures[0]
             case = self.cases[first.index or 0]
             raise Mismatch(stage, case, str(first), is_of_one_case=first.index is not None)
-        is_shown = stage != "export"
-        images = (
-            worst_images(self.images, is_bgr=self.limits.criteria.task.is_bgr) if is_shown else ()
-        )
+        is_bgr = self.limits.criteria.task.is_bgr
+        images = () if stage == "export" else worst_images(self.images, is_bgr=is_bgr)
         cases = tuple(self.checks)
         return StageCheck(stage=stage, status="passed", note=note, cases=cases, pictures=images)
 

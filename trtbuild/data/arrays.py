@@ -15,6 +15,11 @@ def collapsed(array: Array) -> Array:
     return array
 
 
+def other_axes(rank: int, axis: int) -> tuple[int, ...]:
+    """Return every axis of an array of this rank except `axis`, which may be negative."""
+    return tuple(other for other in range(rank) if other != axis % rank)
+
+
 def wrapped(array: Array, shape: tuple[int, ...]) -> Array:
     """Crop or repeat the array along each axis to reach `shape`. An empty array gives zeros."""
     if array.size == 0:

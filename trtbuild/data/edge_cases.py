@@ -76,9 +76,8 @@ def _all_masked(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Ar
 def _short(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
     if spec.kind != "lengths" or spec.of is None:
         return None
-    return 1 + (np.arange(values.size).reshape(values.shape) + 2) % max(
-        size_at(spec.of, sizes) - 1, 1
-    )
+    longest = max(size_at(spec.of, sizes) - 1, 1)
+    return 1 + (np.arange(values.size).reshape(values.shape) + 2) % longest
 
 
 def _far(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
@@ -122,9 +121,8 @@ def _quiet(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
 def _bytes(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
     if spec.dtype in ("bool", "uint8"):
         return None
-    return np.random.default_rng(1).integers(
-        128 if spec.dtype == "int8" else 256, size=values.shape
-    )
+    end = 128 if spec.dtype == "int8" else 256
+    return np.random.default_rng(1).integers(end, size=values.shape)
 
 
 def _large(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:

@@ -10,6 +10,7 @@ import numpy as np
 from trtbuild.data import Array, Arrays
 from trtbuild.data.generated import MASKS, as_mask, counting
 from trtbuild.errors import Key, RecipeError, listed
+from trtbuild.profiles.optimization import round_up
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
@@ -58,11 +59,7 @@ class Feed:
     def room_for(self, dimension: int | str | None, length: int) -> int:
         """Return the smallest size of the plan that holds `length`, or else its largest."""
         spans = (each[dimension] for each in self.profiles if dimension in each)
-        sizes = (
-            max(span.min, length + (span.min - length) % span.step)
-            for span in spans
-            if length <= span.max
-        )
+        sizes = (round_up(length, span) for span in spans if length <= span.max)
         return min(sizes, default=self.longest(dimension) or length)
 
     def completed(
@@ -110,9 +107,8 @@ def _along(dimension: int | str | None, values: Array, spec: TensorSpec) -> Arra
     if len(spec.shape) < 2 or spec.kind == "lengths":
         return values
     if spec.shape[0] == dimension != spec.shape[1] and len(spec.shape) == 2:
-        return values[:, np.newaxis].repeat(
-            spec.shape[1] if isinstance(spec.shape[1], int) else 1, 1
-        )
+        batch = spec.shape[1] if isinstance(spec.shape[1], int) else 1
+        return values[:, np.newaxis].repeat(batch, 1)
     if any(size != 1 for size in spec.shape[1:-1]):
         return None
     return np.expand_dims(values, tuple(range(len(spec.shape) - 2)))

@@ -73,8 +73,7 @@ class Samples:
             )
 
     def calibrating(self) -> Iterator[Sample]:
-        last = _LAST_HELD_OUT
-        return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > last)
+        return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > _LAST_HELD_OUT)
 
     def judging(self) -> Iterator[Sample]:
         return itertools.islice(self, HELD_OUT_EVERY - 1, _LAST_HELD_OUT, HELD_OUT_EVERY)
@@ -94,11 +93,9 @@ class Samples:
         else:
             fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
             arrays = with_distinct_rows(fitted, self._free, seed)
-        return (
-            arrays | state_values.resized(self.reached, self.inputs, sizes)
-            if self.reached
-            else arrays
-        )
+        if self.reached:
+            return arrays | state_values.resized(self.reached, self.inputs, sizes)
+        return arrays
 
     def example_at(self, sizes: Sizes) -> Arrays:
         """Inputs to trace the model with."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trtbuild.data.fitting import Sample
+from trtbuild.data.samples import MOST_BYTES_HELD
 
-MOST_BYTES = 1 << 28
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -36,7 +36,7 @@ def select(samples: Iterable[Sample], most: int) -> Selection:
         # The indices whose multiples of the golden ratio have the least fraction are evenly spaced.
         heapq.heappush(spread, (-(index * _GOLDEN_RATIO % 1), index, sample))
         held += sample.bytes
-        while len(spread) > most or (held > MOST_BYTES and len(spread) > 1):
+        while len(spread) > most or (held > MOST_BYTES_HELD and len(spread) > 1):
             held -= heapq.heappop(spread)[2].bytes
     distinct = {index: sample for _, index, sample in extremes.values()}
     ordered = dict(list(distinct.items())[: max(most // 2, 1)])

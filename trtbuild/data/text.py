@@ -42,9 +42,8 @@ def read(source: Text, feed: Feed) -> Labelled:
 
 def _token_input(feed: Feed) -> TensorSpec:
     """Return the input for the token ids. Of several lookups, that has the largest table."""
-    able = feed.candidates("text", ranks=(1, 2))
     return min(
-        able,
+        feed.candidates("text", ranks=(1, 2)),
         key=lambda spec: (spec.name != "input_ids", _holds_segments(spec), -(_table(spec) or 0)),
     )
 

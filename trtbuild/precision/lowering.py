@@ -175,12 +175,11 @@ class Lowering:
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""
+        if not failure.is_of_one_case:
+            return
         before = variants.lowered({})
-        little = 0.5 * self.settings.error_share
-        if (
-            failure.is_of_one_case
-            and self.checker.used_share(before, failure.case, self.limits) < little
-        ):
+        used = self.checker.used_share(before, failure.case, self.limits)
+        if used < 0.5 * self.settings.error_share:
             self.finish(after := skeleton.copy(before), dict(variants.origins), True)
             self.checker.locate(failure, before, after, self.limits)
             failure.fix = (

@@ -134,14 +134,13 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
             "timed, but loses far more than one made with real samples"
         )
     wants_samples = calibrator.settings.calibration.rounding == "compensated"
-    layers = (
-        quantizable(variants.graph, Precision.INT8) if calibrated.imported and wants_samples else ()
-    )
-    if not calibrated.compensated and any(suits(each, variants.precision) for each in layers):
-        yield (
-            "`calibration.cache` holds no weights, so with no `data` each is rounded to its "
-            "nearest code, which loses more"
-        )
+    if calibrated.imported and wants_samples and not calibrated.compensated:
+        layers = quantizable(variants.graph, Precision.INT8)
+        if any(suits(each, variants.precision) for each in layers):
+            yield (
+                "`calibration.cache` holds no weights, so with no `data` each is rounded to its "
+                "nearest code, which loses more"
+            )
     if calibrated.method and calibrator.source.is_random:
         yield "calibrated on random inputs: this plan can be timed, but is not fit for real ones"
     elif calibrated.method and calibrator.judges_what_it_saw:

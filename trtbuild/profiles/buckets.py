@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from trtbuild.errors import RecipeError, suggest
-from trtbuild.profiles.optimization import Sizes, corner, describe, holds
+from trtbuild.profiles.optimization import Sizes, corner, describe, holds, round_up
 from trtbuild.recipe.schema.builder import Buckets
 from trtbuild.recipe.schema.model import Profile, Span
 from trtbuild.records.buckets import Bucket
@@ -77,7 +77,7 @@ def smallest_call(bucket: PlanProfile, profiles: Sequence[PlanProfile]) -> tuple
     candidates = []
     for index, each in enumerate(profiles):
         if holds(spans := each.dimensions, sizes):
-            lowest = {n: _on_step(size, spans[n]) for n, size in (bucket.pads_from or {}).items()}
+            lowest = {n: round_up(size, spans[n]) for n, size in (bucket.pads_from or {}).items()}
             candidates.append((index, sizes | lowest))
     return min(candidates, key=lambda candidate: math.prod(candidate[1].values()))
 
@@ -94,12 +94,7 @@ def _combinations(rungs: Rungs) -> Iterator[Sizes]:
 
 
 def _above_rung_below(size: int, rungs: Sequence[int], span: Span) -> int:
-    return _on_step(max([span.min, *(each + 1 for each in rungs if each < size)]), span)
-
-
-def _on_step(size: int, span: Span) -> int:
-    """Round a size up to the next one that the span holds."""
-    return max(size + (span.min - size) % span.step, span.min)
+    return round_up(max([span.min, *(each + 1 for each in rungs if each < size)]), span)
 
 
 def _chosen(profile: Profile, padded: Collection[str], most: int) -> Rungs:

@@ -41,11 +41,8 @@ def guessed(spec: TensorSpec, kind: str, inputs: Sequence[TensorSpec]) -> Tensor
     }.get(kind, is_integer and is_column and not spec.range)
     guess = spec.model_copy(update={"kind": kind, "is_guessed": True})
     has_dimension = kind not in COUNTING_KINDS or any(_dimensions_for(guess, inputs))
-    return (
-        _with_dimension(guess, inputs)
-        if fits and has_dimension and not (spec.values or spec.fed_by)
-        else spec
-    )
+    is_possible = fits and has_dimension and not (spec.values or spec.fed_by)
+    return _with_dimension(guess, inputs) if is_possible else spec
 
 
 def _by_name(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:

@@ -120,6 +120,11 @@ def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
     return all(span.holds(sizes[name]) for name, span in profile.items() if name in sizes)
 
 
+def round_up(size: int, span: Span) -> int:
+    """Return the smallest size on the span's steps that is at least `size`. It may pass the max."""
+    return max(size + (span.min - size) % span.step, span.min)
+
+
 def plan_profiles(
     profiles: Sequence[Profile],
     buckets: Sequence[Bucket] = (),

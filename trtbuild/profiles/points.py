@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trtbuild.profiles.optimization import Sizes, corner, describe
+from trtbuild.profiles.optimization import Sizes, corner, describe, round_up
 from trtbuild.recipe.schema.model import Profile, Span
 
 _MOST_TRIED = 4096
@@ -65,9 +65,8 @@ def edge_case_point(profiles: Sequence[Profile], batch: object, rows: int = 1) -
         return next((each for each in _first_sizes(span) if each >= wanted), _first_sizes(span)[-1])
 
     profile = profiles[0] if profiles else {}
-    return Point(
-        "hard", 0, {n: size(span, rows if n == batch else 8) for n, span in profile.items()}
-    )
+    sizes = {name: size(span, rows if name == batch else 8) for name, span in profile.items()}
+    return Point("edge case", 0, sizes)
 
 
 def step_point(number: int, sizes: Sizes) -> Point:
@@ -84,7 +83,7 @@ def equal_points(profile: Profile, index: int, seen: Sequence[Sizes]) -> list[Po
         if any(sizes[one] == sizes[other] > 1 for sizes in (*seen, *(p.sizes for p in points))):
             continue
         low, span = max(profile[one].min, profile[other].min, 2), profile[one]
-        candidates = range(low + (span.min - low) % span.step, span.max + 1, span.step)
+        candidates = range(round_up(low, span), span.max + 1, span.step)
         if size := next(filter(profile[other].holds, candidates[:_MOST_TRIED]), None):
             points.append(Point("equal", index, small_sizes(profile) | {one: size, other: size}))
     return points

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.recipe.schema.model import Input
@@ -12,23 +12,15 @@ from trtbuild.records.graph import TensorSpec
 
 def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[TensorSpec]:
     """The inputs of an ONNX file, with the recipe's names for their dimensions."""
-    names = [spec.name for spec in declared]
     inputs = {name: given for name, given in inputs.items() if not given.is_constant}
-    for name in inputs.keys() - names:
-        raise RecipeError(
-            f"the model has no input `{name}`", fix=suggest(name, names), key=("inputs", name)
-        )
+    _require_inputs(inputs, declared, "inputs")
     for spec in declared:
         _check_agreement(spec, inputs.get(spec.name, Input()))
     return [complete(spec.name, inputs.get(spec.name, Input()), spec) for spec in declared]
 
 
 def with_state(inputs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[TensorSpec]:
-    names = [spec.name for spec in inputs]
-    for name in state.keys() - names:
-        raise RecipeError(
-            f"the model has no input `{name}`", fix=suggest(name, names), key=("state", name)
-        )
+    _require_inputs(state, inputs, "state")
     return [spec.model_copy(update={"fed_by": state.get(spec.name)}) for spec in inputs]
 
 
@@ -66,6 +58,14 @@ def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorS
             key=(*key, "values"),
         )
     return spec
+
+
+def _require_inputs(wanted: Iterable[str], inputs: Sequence[TensorSpec], section: str) -> None:
+    names = [spec.name for spec in inputs]
+    if unknown := [name for name in wanted if name not in names]:
+        name = unknown[0]
+        fix = suggest(name, names)
+        raise RecipeError(f"the model has no input `{name}`", fix=fix, key=(section, name))
 
 
 def _is_shape_tensor(spec: TensorSpec) -> bool:

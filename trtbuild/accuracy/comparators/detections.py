@@ -80,12 +80,9 @@ class DetectionLists(Comparator):
         least = limits.criteria.detections or MATCHING.get(precision, _MATCHING_BELOW_FP16)
         may_move = 1 - least if precision == Precision.FP32 else max(MOVED_BOXES.size, 1 - least)
         differs = f"differs in its {found}"
+        changed_boxes = max(found.lost, found.gained) / total
         findings = [
-            Finding.of(
-                max(found.lost, found.gained) / total,
-                1 - least + 1e-9,
-                f"{differs}, and {least:.1%} must match",
-            ),
+            Finding.of(changed_boxes, 1 - least + 1e-9, f"{differs}, and {least:.1%} must match"),
             Finding.of(
                 found.moved / total, may_move + 1e-9, f"{differs}, and {may_move:.1%} may move"
             ),

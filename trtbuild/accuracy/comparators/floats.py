@@ -61,11 +61,8 @@ class Floats(TensorComparator):
         is_selected = case.reading is not None and case.reading.is_decided(self.name)
         if not case.is_edge_case and not is_selected:
             # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
-            allowed = (
-                max(tolerance, DEFAULT_TOLERANCE[Precision.FP16])
-                if precision == Precision.TF32
-                else tolerance
-            )
+            least = DEFAULT_TOLERANCE[Precision.FP16] if precision == Precision.TF32 else 0
+            allowed = max(tolerance, least)
             judgement.error = max(error, found.spread_error)
             problem = (
                 f"is off by {found.spread_error:.3g} of its spread, which is small beside its "

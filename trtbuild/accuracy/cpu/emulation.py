@@ -77,13 +77,13 @@ def _fold_weight(node: gs.Node) -> None:
     is_symmetric = zero is None or (isinstance(zero, gs.Constant) and not zero.values.any())
     if values is None or scale is None or not is_symmetric:
         return
-    shape = [1] * values.ndim
-    if scale.size > 1:
-        shape[node.attrs.get("axis", 1)] = -1
     weight, axis = values.astype(np.float32), node.attrs.get("axis", 1)
     if block := node.attrs.get("block_size"):
         weight *= scale.take(np.arange(weight.shape[axis]) // block, axis)
     else:
+        shape = [1] * values.ndim
+        if scale.size > 1:
+            shape[axis] = -1
         weight *= scale.reshape(shape)
     node.outputs.pop().to_constant(weight)
 

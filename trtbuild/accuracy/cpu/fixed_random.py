@@ -50,12 +50,19 @@ def _results(node: gs.Node, op: Ops) -> list[gs.Tensor]:
 
 def _drawn(distribution: str, shape: gs.Tensor, op: Ops) -> gs.Tensor:
     """The table is repeated and cut, which needs no op that an old opset lacks."""
-    table = random_ops.table(distribution)
-    count = op.ReduceProd(op.Concat(shape, op.constant([1], np.int64), axis=0), keepdims=1)
+    table, count = random_ops.table(distribution), element_count(shape, op)
     repeated = op.Tile(table, op.Add(op.Div(count, [len(table)]), [1]))
-    wanted = op.ConstantOfShape(count, value=gs.Constant("kept", np.array([True])))
-    flat = op.Compress(repeated, wanted)
-    return op.Reshape(flat, shape)
+    return op.Reshape(first_elements(repeated, count, op), shape)
+
+
+def element_count(shape: gs.Tensor, op: Ops) -> gs.Tensor:
+    """Add nodes that compute how many elements a shape has, as a vector of length 1."""
+    return op.ReduceProd(op.Concat(shape, op.constant([1], np.int64), axis=0), keepdims=1)
+
+
+def first_elements(vector: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
+    """Add nodes for `vector[:count]`. They use Compress, since old Slices take only constants."""
+    return op.Compress(vector, op.ConstantOfShape(count, value=gs.Constant("", np.array([True]))))
 
 
 def _sampled(logits: gs.Tensor, count: int, op: Ops) -> gs.Tensor:

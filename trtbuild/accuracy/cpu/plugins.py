@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy.cpu.fixed_random import element_count, first_elements
 from trtbuild.accuracy.cpu.session import onnxruntime_ops
 from trtbuild.errors import listed
 from trtbuild.graph import input_usage, walk
@@ -82,7 +83,7 @@ def _replace(node: gs.Node, op: Ops, graph_inputs: Sequence[gs.Tensor]) -> None:
     operands = [tensor for tensor in node.inputs if tensor.name] or [op.constant([1], np.float32)]
     for result in [tensor for tensor in node.outputs if tensor.name]:
         shape = _shape(result, operands, graph_inputs, op)
-        count = op.ReduceProd(op.Concat(shape, op.constant([1], np.int64), axis=0), keepdims=1)
+        count = element_count(shape, op)
         # Each operand has its own weight, so that exchanging two of them shows.
         terms = (op.Mul(_folded(t, count, op), 1 / (1 + i)) for i, t in enumerate(operands))
         values = op.Reshape(op.Sum(*terms), shape)
@@ -123,11 +124,6 @@ def _folded(tensor: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
     flat, width = op.Concat(flat, op.constant([0], np.float32), axis=0), op.Add(count, [1])
     rows = op.Add(op.Div(op.Sub(op.Shape(flat), [1]), width), [1])
     total = op.Mul(rows, width)
-    tiled = _first(op.Tile(flat, op.Add(op.Div(total, op.Shape(flat)), [1])), total, op)
+    tiled = first_elements(op.Tile(flat, op.Add(op.Div(total, op.Shape(flat)), [1])), total, op)
     sums = op.ReduceSum(op.Reshape(tiled, op.Concat(rows, width, axis=0)), axes=[0], keepdims=0)
-    return op.Div(_first(sums, count, op), op.Sqrt(op.cast(rows, np.float32)))
-
-
-def _first(vector: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
-    """Compress does what Slice would, and also in the opsets whose Slice takes only constants."""
-    return op.Compress(vector, op.ConstantOfShape(count, value=gs.Constant("", np.array([True]))))
+    return op.Div(first_elements(sums, count, op), op.Sqrt(op.cast(rows, np.float32)))

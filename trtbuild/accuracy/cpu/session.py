@@ -78,16 +78,12 @@ class Session:
         ]
         if lent:
             options.add_external_initializers(list(lent), self._lent)
-        model = skeleton.with_initializers(
-            [
-                external(name, v, location="lent")
-                if name in lent
-                else numpy_helper.from_array(v, name)
-                for name, v in skeleton.weights.items()
-                if name not in self._fed_weights
-            ],
-            self._fed_weights,
-        )
+        initializers = [
+            external(name, v, location="lent") if name in lent else numpy_helper.from_array(v, name)
+            for name, v in skeleton.weights.items()
+            if name not in self._fed_weights
+        ]
+        model = skeleton.with_initializers(initializers, self._fed_weights)
         return ort.InferenceSession(
             model.SerializeToString(),
             options,

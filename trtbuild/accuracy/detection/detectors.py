@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -37,17 +38,12 @@ def of_model(node: gs.Node, outputs: Collection[str], answers: Sequence[Arrays])
     roles = {(v.shape[1:], v.dtype.kind): name for name, v in arrays.items()}
     names = [roles.get(role, "") for role in (((4,), "f"), ((), "f"), ((), "i"))]
     first = next(iter(arrays.values()), np.zeros(()))
-
-    def side_by_side(found: Arrays) -> list[Detections]:
-        return _in_a_table(found[next(iter(arrays))])
-
-    def apart(found: Arrays) -> list[Detections]:
-        return [_detections(*(found[name] for name in names))]
-
-    if len(arrays) == 1 and first.ndim == 3 and first.shape[2] >= 6:
-        read, names, limit = side_by_side, list(arrays), first.shape[1]
-    elif len(arrays) == 3 and all(names):
-        read, limit = apart, max(len(each[names[0]]) for each in answers)
+    is_unpadded = len(arrays) == 3 and all(names)
+    if is_unpadded:
+        read, limit = partial(_in_columns, names), max(len(each[names[0]]) for each in answers)
+    elif len(arrays) == 1 and first.ndim == 3 and first.shape[2] >= 6:
+        names, limit = list(arrays), first.shape[1]
+        read = partial(_in_a_table, names[0])
     else:
         return None
     try:
@@ -58,7 +54,7 @@ def of_model(node: gs.Node, outputs: Collection[str], answers: Sequence[Arrays])
     if iou is None or any((each.boxes[:, 2:] < each.boxes[:, :2]).any() for each in pictures):
         return None
     thresholds = Thresholds(_least_score(node), iou, limit or None, agnostic=False)
-    return Detector(names, read, thresholds, is_unpadded=read is apart)
+    return Detector(names, read, thresholds, is_unpadded)
 
 
 def _least_score(node: gs.Node) -> float:
@@ -85,8 +81,12 @@ def _counted(outputs: Arrays) -> list[Detections]:
     return pictures
 
 
-def _in_a_table(table: Array) -> list[Detections]:
-    filled = (rows[rows.any(1)] for rows in table)
+def _in_columns(names: Sequence[str], outputs: Arrays) -> list[Detections]:
+    return [_detections(*(outputs[name] for name in names))]
+
+
+def _in_a_table(name: str, outputs: Arrays) -> list[Detections]:
+    filled = (rows[rows.any(1)] for rows in outputs[name])
     return [_detections(rows[:, :4], rows[:, 4], rows[:, 5], rows[:, 6:]) for rows in filled]
 
 

@@ -10,6 +10,7 @@ from trtbuild.accuracy.allowances import QUIET_OUTPUT, SMALL_PROBABILITY, Allowa
 from trtbuild.accuracy.tensors.quantities import Layout, Quantity, class_axis, finite, tally, totals
 from trtbuild.accuracy.tensors.segments import Head
 from trtbuild.data import Array
+from trtbuild.data.arrays import other_axes
 from trtbuild.recipe.precision import Precision
 
 _LEAST_SPREAD = 1 / 128  # A spread counts as at least this fraction of the values' size.
@@ -63,10 +64,9 @@ class Comparison:
         error = totals(self._error, labels)
         self._bare_errors = np.sqrt(error / np.where(energy, energy, 1))
         self._is_probability = least > 0
+        means = totals(expected, labels) / counts
         self.spread_error = max(
-            _spread_error(
-                quantities, error / counts, energy / counts, totals(expected, labels) / counts
-            ),
+            _spread_error(quantities, error / counts, energy / counts, means),
             _row_spread_error(difference, expected, layout) if not labels.ndim else 0,
         )
         """The worst error relative to how much the values vary, where an offset dominates them."""
@@ -86,12 +86,11 @@ class Comparison:
         peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
         self._energy /= peaks[labels]
         self._error /= peaks[labels]
-        self._sums = {
-            axis: (self._energy.mean(others), self._error.mean(others))
-            for axis, size in enumerate(self._shape)
-            if size > 1 and expected.size
-            for others in [self._others(axis)]
-        }
+        self._sums: dict[int, tuple[Array, Array]] = {}
+        for axis, size in enumerate(self._shape):
+            if size > 1 and expected.size:
+                others = other_axes(expected.ndim, axis)
+                self._sums[axis] = self._energy.mean(others), self._error.mean(others)
 
     def floors(self, tolerance: float) -> set[Allowance]:
         """Return the allowances without which some quantity would miss the tolerance."""
@@ -109,7 +108,7 @@ class Comparison:
         name = "its probabilities" if quantity.head.is_probability else "its values"
         name += f" from {quantity.head.name}" if len(layout.heads) > 1 else ""
         inside = np.broadcast_to(self._labels == label, self._shape)
-        spans = [_span(np.any(inside, self._others(axis))) for axis in range(inside.ndim)]
+        spans = [_span(inside.any(other_axes(inside.ndim, axis))) for axis in range(inside.ndim)]
         if set(spans) != {":"}:
             return f"{name} at [{', '.join(spans)}]"
         return f"{name} beside the fills" if self._counts[1::2].any() else name
@@ -130,7 +129,7 @@ class Comparison:
         is far above that of every sound slice, or it is all zeros where the reference is dense.
         """
         for axis, (energy, error) in self._sums.items():
-            size, others = self._error.size // len(energy), self._others(axis)
+            size, others = self._error.size // len(energy), other_axes(len(self._shape), axis)
             sound = error <= energy / 4
             suspect = ~sound & (energy > _NEGLIGIBLE**2)
             if size < _SHORT_SLICE:
@@ -143,9 +142,6 @@ class Comparison:
             if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
                 return axis, int(lost[0])
         return None
-
-    def _others(self, axis: int) -> tuple[int, ...]:
-        return tuple(other for other in range(len(self._shape)) if other != axis)
 
 
 def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: Array) -> float:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trtbuild.accuracy.tensors.segments import Head
 from trtbuild.data import Array
+from trtbuild.data.arrays import other_axes
 
 _FILL_EXPONENT = 10  # a fill is at least 2**9 in size
 _FILL_GAP = 5  # powers of two that no value has, between a fill and the rest
@@ -35,9 +36,9 @@ class Layout:
     """Where the quantities of one output lie, as the reference shows over all cases."""
 
     heads: Sequence[Head]
-    fill_from: float = np.inf
+    fill_from: float
     """Values of this size or more are fills, such as the -1e9 of a masked logit."""
-    groups: Array = field(default_factory=lambda: np.zeros((), np.intp))
+    groups: Array
     """For each channel of one axis, the group of like scale that it is in."""
     typical: Mapping[int, float] = field(default_factory=dict)
     overall: float = 0.0
@@ -54,9 +55,10 @@ class Layout:
 
         `every` adds the outputs of the hard cases, which may hold fills and set no scale.
         """
-        layout = cls(heads, fill_threshold(every))
-        if len(heads) == 1 and not heads[0].is_probability:
-            layout = replace(layout, groups=_scale_groups(answers, layout.fill_from))
+        fill_from = fill_threshold(every)
+        is_plain = len(heads) == 1 and not heads[0].is_probability
+        groups = _scale_groups(answers, fill_from) if is_plain else np.zeros((), np.intp)
+        layout = cls(heads, fill_from, groups)
         sizes, counts, overall = defaultdict(list), defaultdict[int, int](int), []
         moments = defaultdict[int, Array](lambda: np.zeros(2))
         for values, sources in answers:
@@ -70,15 +72,8 @@ class Layout:
             overall.append(np.sqrt(energy[::2].sum() / max(count[::2].sum(), 1)))
         typical = {k: _typical(each) for k, each in sizes.items() if counts[k] >= _FEWEST_VALUES}
         spreads = {label: _spread(*moments[label] / counts[label]) for label in typical}
-        is_plain = len(heads) == 1 and not heads[0].is_probability and spreads.get(0)
-        row_spread = _row_spread([values for values, _ in answers]) if is_plain else 0.0
-        return replace(
-            layout,
-            typical=typical,
-            overall=_typical(overall),
-            spreads=spreads,
-            row_spread=row_spread,
-        )
+        row_spread = _row_spread([v for v, _ in answers]) if is_plain and spreads.get(0) else 0.0
+        return cls(heads, fill_from, groups, typical, _typical(overall), spreads, row_spread)
 
     def labels(self, expected: Array, sources: Array) -> Array:
         """A number for each element's quantity, odd for a fill. It broadcasts to the output."""
@@ -154,18 +149,16 @@ def _scale_groups(answers: Sequence[tuple[Array, Array]], fill_from: float) -> A
     shapes = np.array([values.shape for values, _ in answers])
     axes = [a for a, sizes in enumerate(shapes.T) if 1 < sizes.min() == sizes.max()]
     axes = [a for a in axes if shapes.prod(1).sum() >= _FEWEST_VALUES * shapes[0, a]]
+    widest, groups = 0.0, np.zeros((), np.intp)
+    if not axes:
+        return groups
     moments = dict.fromkeys(axes, np.zeros((3, 1)))
-    for values, _ in answers if axes else ():
+    for values, _ in answers:
         plain = np.where(np.abs(values) < np.float64(fill_from), values, 0).astype(float)
         for axis in axes:
-            others = tuple(np.delete(np.arange(values.ndim), axis))
-            sums = [
-                np.count_nonzero(plain, others),
-                plain.sum(others),
-                np.square(plain).sum(others),
-            ]
+            others = other_axes(values.ndim, axis)
+            sums = [each.sum(others) for each in (plain != 0, plain, np.square(plain))]
             moments[axis] = moments[axis] + np.array(sums)
-    widest, groups = 0.0, np.zeros((), np.intp)
     for axis, totalled in moments.items():
         density, means, powers = totalled * shapes[0, axis] / shapes.prod(1).sum()
         scales, deviations = np.sqrt(powers), np.sqrt(np.abs(powers - means**2))

@@ -26,7 +26,7 @@ class Nudged:
 
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
-        self.decisions = [decision for decision, _ in selection_ops.find(graph)]
+        self.decisions = selection_ops.find(graph)
         self._at_rest: Arrays = {}
 
     def __call__(self, inputs: Arrays, offsets: Arrays | None = None) -> Arrays:
@@ -77,8 +77,9 @@ class Ties:
                 names = sorted((decision.outputs & expected.keys()) - result.keys())
                 result |= self._rows(decision, names, actual, expected)
         for decision in self.nudged.decisions:
-            for name in decision.indices & expected.keys():
-                if actual[name].shape == expected[name].shape:
+            are_indices = decision.picks and decision.op != NMS
+            for name in decision.results & expected.keys():
+                if are_indices and actual[name].shape == expected[name].shape:
                     result[name] = self._indices(decision, actual[name], expected[name])
         others = {name for each in self.nudged.decisions for name in each.outputs} - result.keys()
         for name in others & expected.keys():
@@ -123,10 +124,9 @@ class Ties:
         shape[axis] = -1
         chosen, wanted = (array.reshape(shape).astype(np.intp) for array in both)
         one, other = (np.take_along_axis(scores, each, axis) for each in (chosen, wanted))
+        widths = np.take_along_axis(self._widths_of(decision), wanted, axis)
         with np.errstate(invalid="ignore"):
-            is_near = np.abs(one - other) <= np.take_along_axis(
-                self._widths_of(decision), wanted, axis
-            )
+            is_near = np.abs(one - other) <= widths
         repeats = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis, keepdims=True)
         is_tie = (is_near | (one == other)) & ~repeats
         return np.where(is_tie, chosen, wanted).reshape(expected.shape).astype(expected.dtype)
@@ -144,10 +144,9 @@ class Ties:
         self, decision: Decision, names: list[str], actual: Arrays, expected: Arrays
     ) -> Arrays:
         """Those of the outputs that have a row for each pick, which change places together."""
-        table = ranked_lists.Table.of(
-            decision, self._base, [n for n in names if actual[n].ndim == expected[n].ndim]
-        )
-        if not table.names:
+        same_rank = [name for name in names if actual[name].ndim == expected[name].ndim]
+        table = ranked_lists.Table.of(decision, self._base, same_rank)
+        if not table.axes:
             return {}
         try:
             found, wanted = table.lists(actual), table.lists(expected)

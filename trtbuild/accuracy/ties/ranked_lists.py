@@ -60,16 +60,11 @@ class Table:
                     whole += [run[name].dtype.kind in "biu"] * math.prod(shape[end:])
                 if shape[start] != 1:
                     break
-        return cls(
-            decision, {name: end - behind for name, end in ends.items()}, ends, np.array(whole)
-        )
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.axes)
+        axes = {name: end - behind for name, end in ends.items()}
+        return cls(decision, axes, ends, np.array(whole))
 
     def lists(self, outputs: Arrays) -> Array:
-        moved = (self._ranks_last(finite(outputs[name]), name) for name in self.names)
+        moved = (self._ranks_last(finite(outputs[name]), name) for name in self.axes)
         return np.concatenate(
             [each.reshape(math.prod(each.shape[:-2]), *each.shape[-2:]) for each in moved], 2
         )
@@ -90,14 +85,13 @@ class Table:
     def arrays(self, lists: Array, actual: Arrays, expected: Arrays) -> Arrays:
         """Back to outputs. An infinity stays where both sides have one."""
         result, start = {}, 0
-        for name in self.names:
+        for name in self.axes:
             shape = self._ranks_last(actual[name], name).shape
             columns = lists[..., start : (start := start + shape[-1])].reshape(shape)
             values = self._put_back(columns, name, actual[name].shape)
             is_infinite = np.isin(actual[name], expected[name][np.isinf(expected[name])])
-            result[name] = np.where(is_infinite & (values == 0), actual[name], values).astype(
-                expected[name].dtype
-            )
+            values = np.where(is_infinite & (values == 0), actual[name], values)
+            result[name] = values.astype(expected[name].dtype)
         return result
 
     def _ranks_last(self, array: Array, name: str) -> Array:

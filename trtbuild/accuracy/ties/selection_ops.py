@@ -24,6 +24,7 @@ _PICKS = ("ArgMax", "ArgMin", "TopK", NMS)
 _THRESHOLDS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ROUNDINGS = ("Ceil", "Floor", "Round")
 _SIGN = "Sign"
+_PLAIN = Head()
 NUDGES = ("up", "down", "picked", "runners-up", "even", "odd")
 """Scores are raised or lowered, or those of some ranks are demoted."""
 
@@ -32,17 +33,15 @@ NUDGES = ("up", "down", "picked", "runners-up", "even", "odd")
 class Decision:
     op: str
     scores: str
-    other: str | None
-    """The threshold of a comparison, where there is one."""
     choice: str
     axis: int
     sign: int
     """1 where the highest score wins, and -1 where the lowest does."""
-    head: Head
     outputs: frozenset[str]
     """The graph's outputs that depend on it."""
-    indices: frozenset[str]
-    """Those of them that are its indices, at most reshaped."""
+    other: str | None = None
+    """The threshold of a comparison, where there is one."""
+    head: Head = _PLAIN
     results: frozenset[str] = frozenset()
     """Those of them that are its result, with nothing computed from it since."""
     queries: tuple[tuple[str, int], ...] = ()
@@ -111,15 +110,13 @@ class Decision:
         return np.take_along_axis(values, run[self.choice], self.axis)
 
 
-def find(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
+def find(graph: gs.Graph) -> list[Decision]:
     """The last come first."""
     found = list(_near_the_outputs(graph))
-    if any(decision.picks_rows for decision, _ in found):
-        return found
-    return found + _of_queries(graph)
+    return found if any(each.picks_rows for each in found) else found + _of_queries(graph)
 
 
-def _of_queries(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
+def _of_queries(graph: gs.Graph) -> list[Decision]:
     """A detection transformer decodes its encoder's best rows, and gives them in that order."""
     for node in (each for each in reversed(graph.nodes) if each.op == "TopK"):
         scores, count = node.inputs[0], walk.scalar(walk.optional(node, 1))
@@ -132,23 +129,15 @@ def _of_queries(graph: gs.Graph) -> list[tuple[Decision, gs.Node]]:
             if id(tensor) in reached and count in (tensor.shape or [])[1:-1]
         }
         if axes:
-            decision = Decision(
-                op="TopK",
-                scores=scores.name,
-                other=None,
-                choice=node.outputs[1].name,
-                axis=1,
-                sign=1 if node.attrs.get("largest", 1) else -1,
-                head=Head(),
-                outputs=frozenset(axes),
-                indices=frozenset(),
-                queries=tuple(axes.items()),
-            )
-            return [(decision, node)]
+            sign = 1 if node.attrs.get("largest", 1) else -1
+            choice, queries = node.outputs[1].name, tuple(axes.items())
+            return [
+                Decision("TopK", scores.name, choice, 1, sign, frozenset(axes), queries=queries)
+            ]
     return []
 
 
-def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
+def _near_the_outputs(graph: gs.Graph) -> Iterator[Decision]:
     """A choice that feeds a layer with weights is part of the network."""
     reached = {id(tensor): {tensor.name} for tensor in graph.outputs}
     inner: set[int] = set()
@@ -166,20 +155,17 @@ def _near_the_outputs(graph: gs.Graph) -> Iterator[tuple[Decision, gs.Node]]:
         if _decides(node, is_last=bool(direct)):
             scores, *others = _operands(node)
             heads = heads_of(scores)
-            default_axis = 0 if node.op.startswith("Arg") else -1
-            decision = Decision(
-                node.op,
-                scores.name,
-                others[0].name if others else None,
-                node.outputs[-1].name,
-                node.attrs.get("axis", default_axis),
-                -1 if node.op == "ArgMin" or node.attrs.get("largest") == 0 else 1,
-                heads[0] if all(head.is_probability for head in heads) else Head(),
-                outputs,
-                direct if node.op in _PICKS and node.op != NMS else frozenset(),
-                direct,
+            yield Decision(
+                op=node.op,
+                scores=scores.name,
+                choice=node.outputs[-1].name,
+                axis=node.attrs.get("axis", 0 if node.op.startswith("Arg") else -1),
+                sign=-1 if node.op == "ArgMin" or node.attrs.get("largest") == 0 else 1,
+                outputs=outputs,
+                other=others[0].name if others else None,
+                head=heads[0] if all(head.is_probability for head in heads) else _PLAIN,
+                results=direct,
             )
-            yield decision, node
 
 
 def _operands(node: gs.Node) -> list[gs.Tensor]:

@@ -13,7 +13,7 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
-from trtbuild.data.edge_cases import EDGE_CASES, GUESSES, make_edge_case
+from trtbuild.data.edge_cases import GUESSES, make_edge_case
 from trtbuild.data.fitting import Sample, batch_dimension
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
@@ -49,7 +49,7 @@ class Calibrator:
         """Those that never judge. Random ones are drawn `repeats` times at each checked shape."""
         source = self.source
         if source.is_random:
-            usual = (c for c in self.checker.cases if c.expected and c.point.kind not in EDGE_CASES)
+            usual = (c for c in self.checker.cases if c.expected and not c.is_edge_case)
             shapes = [case.point.sizes for case in usual] * repeats
             for seed, own in enumerate(shapes, _FIRST_SEED):
                 sizes = own | self.settings.calibration.profile
@@ -84,10 +84,8 @@ class Calibrator:
 
     @property
     def judges_what_it_saw(self) -> bool:
-        return (
-            self._shares_data
-            and len([*itertools.islice(self.source, HELD_OUT_EVERY)]) < HELD_OUT_EVERY
-        )
+        first = itertools.islice(self.source, HELD_OUT_EVERY)
+        return self._shares_data and len(list(first)) < HELD_OUT_EVERY
 
     @property
     def _shares_data(self) -> bool:
@@ -119,10 +117,8 @@ class Calibrator:
             if (kind := case.point.kind) in GUESSES and kind != "quiet":
                 yield case.inputs
                 if longest.point.sizes != case.point.sizes:
-                    yield (
-                        make_edge_case(kind, longest.inputs, unknown, longest.point.sizes)
-                        or case.inputs
-                    )
+                    made = make_edge_case(kind, longest.inputs, unknown, longest.point.sizes)
+                    yield made or case.inputs
 
     def _calibrate(
         self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
@@ -133,9 +129,7 @@ class Calibrator:
         masked = masks.clamp(masks.find(graph))
         layers = quantizable(graph, settings.precision) if settings.precision.is_quantized else []
         has_samples, weighted = settings.data is not None, layers
-        if (
-            settings.precision == Precision.INT4
-        ):  # It quantizes no activation, so a cache is of no use.
+        if settings.precision == Precision.INT4:  # It quantizes no activation, and needs no cache.
             layers = []
         if weighted and not has_samples and not (layers and options.cache):
             raise RecipeError(
@@ -190,9 +184,8 @@ class Calibrator:
 
 
 def _is_rectified(node: gs.Node) -> bool:
-    return node.op == "Relu" or (
-        node.op == "MaxPool" and bool(walk.producer(node.inputs[0], "Relu"))
-    )
+    source = walk.producer(node.inputs[0]) if node.op == "MaxPool" else node
+    return source is not None and source.op == "Relu"
 
 
 def _require_channels(layers: list[Layer], table: Arrays) -> None:

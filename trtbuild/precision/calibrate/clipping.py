@@ -34,9 +34,7 @@ class Histogram:
         if calibration.method == "percentile":
             last = np.searchsorted(self._below(), calibration.percentile / 100 * self.counts.sum())
             return min(largest, _EDGES[last]) if last > 1 else largest
-        if (
-            precision == Precision.FP8
-        ):  # its error is relative, so clipping only harms and room is free
+        if precision == Precision.FP8:  # Its error is relative, so a wide range costs nothing.
             return 2 * largest
         if calibration.method == "entropy":
             return self._least_divergence(largest)

@@ -97,10 +97,8 @@ def _shrunk(covariance: Array, rows: int) -> Array:
     """
     variances = covariance.diagonal().copy()
     inverse = np.divide(1, variances, out=np.zeros(len(variances)), where=variances > 1e-20)
-    squares, size = (
-        inverse @ np.square(covariance, dtype=float) @ inverse,
-        np.count_nonzero(inverse),
-    )
+    squares = inverse @ np.square(covariance, dtype=float) @ inverse
+    size = np.count_nonzero(inverse)
     share = min(1, (squares + size**2) / ((rows + 1) * max(squares - size, 1e-9)))
     return covariance * (1 - share) + np.diag(variances * share)
 
@@ -148,9 +146,8 @@ def _in_turn(weight: Array, scales: Array, covariance: Array, precision: Precisi
     errors, codes = np.zeros_like(weight), np.zeros(weight.shape, np.int8)
     lowest, highest = formats.code_range(precision)
     for start in range(0, len(order), _BLOCK):
-        targets = (
-            weight[start : start + _BLOCK] + shares[start : start + _BLOCK, :start] @ errors[:start]
-        )
+        block = slice(start, start + _BLOCK)
+        targets = weight[block] + shares[block, :start] @ errors[:start]
         for row, target in enumerate(targets, start):
             target = target + shares[row, start:row] @ errors[start:row]
             codes[row] = rounded = np.rint(target / scales[row]).clip(lowest, highest)

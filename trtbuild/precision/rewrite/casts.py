@@ -12,10 +12,11 @@ from trtbuild.graph import schemas, target_limits, walk
 from trtbuild.graph.ops import Ops
 from trtbuild.targets.target import Target
 
-# Their dtype is set by an attribute or by a body, or they have nothing to gain.
+# These ops are never lowered: an attribute or a body sets their dtype, or they gain nothing.
+# GridSample is here because fp16 coordinates miss by a pixel on large images.
 _NEVER = frozenset(
-    """Bernoulli CastLike EyeLike If Loop OneHot RandomNormal RandomNormalLike RandomUniform
-    RandomUniformLike Range Scan""".split()
+    """Bernoulli CastLike EyeLike GridSample If Loop OneHot RandomNormal RandomNormalLike
+    RandomUniform RandomUniformLike Range Scan Shape Size""".split()
 )
 
 
@@ -71,7 +72,7 @@ def lower(graph: gs.Graph, dtypes: Mapping[str, str]) -> None:
 
 
 def _places(node: gs.Node, opset: int, dtype: str) -> tuple[list[int], list[int]]:
-    slots = None if node.op in (*_NEVER, "Shape", "Size") else schemas.slots(node, opset)
+    slots = None if node.op in _NEVER else schemas.slots(node, opset)
     if slots is None or any(walk.dtype_of(t) is None for t in node.outputs if t.name):
         return [], []
     inputs, outputs = (
@@ -86,8 +87,6 @@ def _places(node: gs.Node, opset: int, dtype: str) -> tuple[list[int], list[int]
         return [], []
     if node.op == "Resize":  # its region of interest may be fp16, but TensorRT wants fp32
         inputs = [index for index in inputs if index == 0]
-    if node.op == "GridSample":  # fp16 coordinates miss by a pixel on large images
-        return [], []
     return inputs, outputs
 
 

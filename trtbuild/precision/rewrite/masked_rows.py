@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import walk
+from trtbuild.graph import input_usage, walk
 from trtbuild.graph.ops import Ops
 from trtbuild.precision.rewrite import masks
 
@@ -34,19 +34,19 @@ class Addition:
 
 def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[Addition]:
     """Call it before the masks are clamped, since their sizes matter."""
-    absorbing, mild = (
-        {tensor.name for mask in found if wanted(mask) for tensor in mask.path}
-        for wanted in (lambda mask: mask.is_absorbing, lambda mask: mask.is_mild)
-    )
-    varying, additions = _varying(graph), []
-    for node in graph.nodes if absorbing or mild else ():
+    absorbing = {tensor.name for mask in found if mask.is_absorbing for tensor in mask.path}
+    mild = {tensor.name for mask in found if mask.is_mild for tensor in mask.path}
+    if not absorbing and not mild:
+        return []
+    varying, additions = input_usage.dependents(graph, graph.inputs), []
+    for node in graph.nodes:
         names = [tensor.name for tensor in node.inputs]
         places = [i for i, name in enumerate(names) if name in absorbing or name in mild]
         if (node.op, places) in (("Add", [0]), ("Add", [1]), ("Sub", [1])):
             bias, other = node.inputs[places[0]], node.inputs[1 - places[0]]
             # A bias may be learned too, but masked scores that get a constant are no bias.
             is_scores = masks.follows_a_product([bias]) and not masks.follows_a_product([other])
-            if bias.name in varying and bias.shape != [] and not is_scores:
+            if id(bias) in varying and bias.shape != [] and not is_scores:
                 is_mild = bias.name in mild and _ends_in_softmax(node.outputs[0])
                 additions.append(Addition(node, places[0], bias.name in absorbing, is_mild))
     return additions
@@ -75,15 +75,6 @@ def spell_out(graph: gs.Graph, additions: Sequence[Addition]) -> dict[str, str]:
     if additions:
         walk.tidy(graph)
     return leaders
-
-
-def _varying(graph: gs.Graph) -> set[str]:
-    """The tensors that depend on the values of the inputs, and not only on their sizes."""
-    names = {tensor.name for tensor in graph.inputs}
-    for node in graph.nodes:
-        if node.op not in ("Shape", "Size") and any(t.name in names for t in walk.operands(node)):
-            names |= {tensor.name for tensor in node.outputs}
-    return names
 
 
 def _users(tensor: gs.Tensor) -> list[gs.Node]:

@@ -15,6 +15,7 @@ from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
 from trtbuild.precision.rewrite import sensitive_ops
 from trtbuild.precision.rewrite.casts import lowerable
+from trtbuild.precision.rewrite.traversal import producers, reachable, users
 from trtbuild.records.graph import Origin
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -54,10 +55,8 @@ def held_in_fp32(
 ) -> dict[str, str]:
     """The nodes that `dtype` would spoil, with the reason, by node name."""
     from_shapes, to_integers = _computed_from_shapes(graph), _feeding_integers(graph)
-    guarded, angles = (
-        sensitive_ops.guarded(graph, dtype),
-        sensitive_ops.angles(graph, dtype, ranges),
-    )
+    guarded = sensitive_ops.guarded(graph, dtype)
+    angles = sensitive_ops.angles(graph, dtype, ranges)
     held = {}
     for node in graph.nodes:
         tensors = lowerable(node, graph.opset, dtype)
@@ -89,8 +88,10 @@ def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) 
 
     The scale is only a guess, so it gets no headroom.
     """
+    if not guessed:
+        return {}
     angles, held = sensitive_ops.angles(graph, dtype, guessed), {}
-    for node in graph.nodes if guessed else ():
+    for node in graph.nodes:
         tensors = lowerable(node, graph.opset, dtype)
         largest, name = max(((guessed.get(t.name, 0), t.name) for t in tensors), default=(0, ""))
         if dtype == "float16" and largest > LARGEST:
@@ -102,33 +103,30 @@ def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) 
 
 def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, str]:
     """The further nodes that stay in fp32 because these do."""
+
+    def is_stuck(node: gs.Node) -> bool:
+        group = (node, *users(node.outputs))
+        return node.op in _QDQ and not all(lowerable(each, graph.opset, dtype) for each in group)
+
+    def fusion_partners(node: gs.Node) -> list[gs.Node]:
+        return producers(node.inputs, *_QDQ) + (users(node.outputs) if node.op in _QDQ else [])
+
+    # A Cast between Q, DQ and their layer would undo the fusion.
     names = set(held)
-    for node in graph.nodes:
-        if node.op in _QDQ and not all(
-            lowerable(n, graph.opset, dtype) for n in (node, *_users(node))
-        ):
-            names.add(node.name)
-    pending = [node for node in graph.nodes if node.name in names]
-    while pending:  # a Cast between Q, DQ and their layer would undo the fusion
-        node = pending.pop()
-        partners = [maker for t in node.inputs if (maker := walk.producer(t, *_QDQ))]
-        for partner in partners + (_users(node) if node.op in _QDQ else []):
-            if partner.name not in names:
-                names.add(partner.name)
-                pending.append(partner)
+    starts = [node for node in graph.nodes if node.name in names or is_stuck(node)]
+    names |= reachable(starts, fusion_partners).keys()
     found = dict.fromkeys(names - set(held), "it fuses with a Q/DQ that stays in fp32")
     for node in graph.nodes:
-        makers = [walk.producer(t) for t in node.inputs if walk.is_dtype(t, np.float32)]
-        neighbours = [*filter(None, makers), *_users(node)]
-        is_between = any(makers) and _users(node) and all(n.name in names for n in neighbours)
+        makers, readers = producers(_fp32_inputs(node)), users(node.outputs)
+        is_between = makers and readers and all(n.name in names for n in (*makers, *readers))
         if is_between and node.name not in names and node.op not in cost.MATMULS_AND_CONVS:
             names.add(node.name)
             found[node.name] = "it lies between nodes in fp32, where casts would only cost time"
     return found
 
 
-def _users(node: gs.Node) -> list[gs.Node]:
-    return [user for tensor in node.outputs for user in tensor.outputs]
+def _fp32_inputs(node: gs.Node) -> list[gs.Tensor]:
+    return [tensor for tensor in node.inputs if walk.is_dtype(tensor, np.float32)]
 
 
 def _loses_scales(node: gs.Node, dtype: str) -> bool:
@@ -173,12 +171,8 @@ def _computed_from_shapes(graph: gs.Graph) -> set[str]:
             walk.is_dtype(tensor, np.float32) for tensor in variables
         )
         looks_up = node.op in ("Gather", "Slice") and isinstance(node.inputs[0], gs.Constant)
-        if node.op in ("Shape", "Size") or (
-            variables
-            and all(t.name in derived for t in variables)
-            and not only_fills
-            and not looks_up
-        ):
+        is_derived = variables and all(tensor.name in derived for tensor in variables)
+        if node.op in ("Shape", "Size") or (is_derived and not only_fills and not looks_up):
             derived |= {tensor.name for tensor in node.outputs}
             names.add(node.name)
     return names
@@ -186,17 +180,7 @@ def _computed_from_shapes(graph: gs.Graph) -> set[str]:
 
 def _feeding_integers(graph: gs.Graph) -> set[str]:
     """The elementwise arithmetic just ahead of a cast to an integer."""
-    names: set[str] = set()
-    pending = [
-        node
-        for node in graph.nodes
-        if node.op == "Cast" and walk.is_dtype(node.outputs[0], np.int32, np.int64)
-    ]
+    casts = (node for node in graph.nodes if node.op == "Cast")
+    starts = [node for node in casts if walk.is_dtype(node.outputs[0], np.int32, np.int64)]
     steps = ("Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Log", "Mul", "Round", "Sub")
-    while pending:
-        node = pending.pop()
-        if node.name not in names:
-            names.add(node.name)
-            floats = (tensor for tensor in node.inputs if walk.is_dtype(tensor, np.float32))
-            pending += filter(None, (walk.producer(tensor, *steps) for tensor in floats))
-    return names
+    return set(reachable(starts, lambda node: producers(_fp32_inputs(node), *steps)))

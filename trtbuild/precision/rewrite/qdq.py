@@ -36,7 +36,8 @@ def quantize(
     if precision == Precision.INT4:
         for layer in layers:
             _round_in_blocks(graph, layer, ranges.codes.get(layer.node.name))
-        return walk.tidy(graph)
+        walk.tidy(graph)
+        return
     places = [(layer.node, 0) for layer in layers]
     places += [
         (add, index)
@@ -48,7 +49,8 @@ def quantize(
         for n, i in places
     }
     means = {layer.node.name: ranges.means.get(layer.data.name) for layer in layers}
-    for tensor, found in _unsigned(graph, places, ranges) if precision == Precision.INT8 else ():
+    rectified = _unsigned(graph, places, ranges) if precision == Precision.INT8 else []
+    for tensor, found in rectified:
         clip = ranges.clip[tensor.name] * unsigned.HEADROOM / 2
         scales[f"{tensor.name}/shifted"] = scale = formats.scale_for(clip, precision)
         _shift(graph, tensor, found, shift := float(scale) * unsigned.HALF)
@@ -67,14 +69,12 @@ def quantize(
                 op.QuantizeLinear(tensor, *parameters), *parameters
             )
         node.inputs[index] = rounded[tensor.name]
-    return walk.tidy(graph)
+    walk.tidy(graph)
 
 
 def _is_fine_enough(add: gs.Node, index: int, ranges: Ranges) -> bool:
     """A skip that is far larger than the sum, as a projection may be, would drown it in noise."""
-    total = add.outputs[0]
-    results = [total, *(user.outputs[0] for user in total.outputs if user.op == "Relu")]
-    clips = [ranges.clip[each.name] for each in results if each.name in ranges.clip]
+    clips = [ranges.clip[each.name] for each in _sum_and_relus(add) if each.name in ranges.clip]
     own = ranges.clip.get(add.inputs[index].name)
     is_read_anyway = any(user.op == "Conv" for user in add.inputs[index].outputs)
     return own is not None and (is_read_anyway or own <= _COARSEST_SKIP * max(clips, default=own))
@@ -138,11 +138,15 @@ def residual_inputs(layers: Sequence[Layer]) -> list[tuple[gs.Node, int]]:
             continue
         add = branch.outputs[0]
         index = int(add.inputs[0] is branch)
-        skip, total = add.inputs[index], add.outputs[0]
-        results = [total, *(user.outputs[0] for user in total.outputs if user.op == "Relu")]
-        if _is_like(skip, branch) and inputs & {tensor.name for tensor in (skip, *results)}:
+        skip = add.inputs[index]
+        if _is_like(skip, branch) and inputs & {t.name for t in (skip, *_sum_and_relus(add))}:
             found.setdefault(add.name, (add, index))
     return list(found.values())
+
+
+def _sum_and_relus(add: gs.Node) -> list[gs.Tensor]:
+    total = add.outputs[0]
+    return [total, *(user.outputs[0] for user in total.outputs if user.op == "Relu")]
 
 
 def _is_projection(layer: Layer) -> bool:
@@ -184,11 +188,8 @@ def _add_to_bias(op: Ops, node: gs.Node, shift: Array) -> None:
     """Rounding a weight shifts the mean of its result, and the layer's bias can take that back."""
     if node.op == "MatMul":
         users = node.outputs[0].outputs
-        if (
-            len(users) != 1
-            or users[0].op != "Add"
-            or any(node.outputs[0] is t for t in op.graph.outputs)
-        ):
+        is_output = any(node.outputs[0] is tensor for tensor in op.graph.outputs)
+        if len(users) != 1 or users[0].op != "Add" or is_output:
             return
         node, index = users[0], int(users[0].inputs[0] is node.outputs[0])
     elif (node.attrs.get("alpha", 1), node.attrs.get("beta", 1)) != (1, 1):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
+from trtbuild.precision.rewrite.traversal import producers, reachable, users
 
 _MOVING = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 _SUMMING = ("Add", "CumSum", "Mul", "Sub", "Sum")
@@ -39,18 +40,14 @@ def guarded(graph: gs.Graph, dtype: str) -> set[str]:
 
 def angles(graph: gs.Graph, dtype: str, ranges: Mapping[str, float]) -> set[str]:
     """Sines of angles so large that rounding shifts their phase, and what computes the angles."""
-    most, names = _LARGEST_PHASE_ERROR / float(ml_dtypes.finfo(dtype).eps), set()
+    most = _LARGEST_PHASE_ERROR / float(ml_dtypes.finfo(dtype).eps)
 
     def large_inputs(node: gs.Node) -> list[gs.Tensor]:
         return [tensor for tensor in node.inputs if ranges.get(tensor.name, 0) > most]
 
-    pending = [node for node in graph.nodes if node.op in ("Sin", "Cos") and large_inputs(node)]
+    sines = [node for node in graph.nodes if node.op in ("Sin", "Cos") and large_inputs(node)]
     steps = (*_MOVING, "Concat", "Div", "Einsum", "Gather", "Mul", "Slice")
-    while pending:
-        if (node := pending.pop()).name not in names:
-            names.add(node.name)
-            pending += filter(None, (walk.producer(t, *steps) for t in large_inputs(node)))
-    return names
+    return set(reachable(sines, lambda node: producers(large_inputs(node), *steps)))
 
 
 def accumulators(graph: gs.Graph, state: Mapping[str, str]) -> set[str]:
@@ -62,28 +59,18 @@ def accumulators(graph: gs.Graph, state: Mapping[str, str]) -> set[str]:
     inputs, outputs = ({t.name: t for t in side} for side in (graph.inputs, graph.outputs))
     names: set[str] = set()
     for name, fed_by in state.items():
-        after = _elementwise_walk(
-            inputs[name].outputs, lambda n: (u for t in n.outputs for u in t.outputs)
+        after = reachable(
+            _elementwise_users([inputs[name]]), lambda n: _elementwise_users(n.outputs)
         )
-        before = _elementwise_walk(
-            outputs[fed_by].inputs, lambda n: (m for t in n.inputs for m in t.inputs)
-        )
+        last = producers([outputs[fed_by]], *_ELEMENTWISE)
+        before = reachable(last, lambda node: producers(node.inputs, *_ELEMENTWISE))
         if any(after[each].op in _SUMMING for each in after.keys() & before.keys()):
             names |= after.keys()
     return names
 
 
-def _elementwise_walk(
-    starts: Iterable[gs.Node], neighbours: Callable[[gs.Node], Iterable[gs.Node]]
-) -> dict[str, gs.Node]:
-    found: dict[str, gs.Node] = {}
-    pending = list(starts)
-    while pending:
-        node = pending.pop()
-        if node.op in _ELEMENTWISE and node.name not in found:
-            found[node.name] = node
-            pending += neighbours(node)
-    return found
+def _elementwise_users(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
+    return [node for node in users(tensors) if node.op in _ELEMENTWISE]
 
 
 def _epsilon(node: gs.Node) -> float | None:

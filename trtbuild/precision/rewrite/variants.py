@@ -14,7 +14,7 @@ from trtbuild.graph.origins import Origins
 from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
-from trtbuild.precision.layers import layers_of, quantizable
+from trtbuild.precision.layers import Layer, layers_of, quantizable
 from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq, sensitive_ops
 from trtbuild.precision.settings import PrecisionSettings
 from trtbuild.recipe.precision import Precision
@@ -60,13 +60,10 @@ class Variants:
             for node in policy.matching(graph, pattern, where)
             if precision != self.precision
         }
-        self._ruled = self._held_by_rule(is_quantized=settings.precision.is_quantized)
+        layers = layers_of(graph) if self.precision.is_quantized else []
+        self._ruled = self._held_by_rule(layers)
         held = self.holds({})
-        self.layers = [
-            layer.node.name
-            for layer in (layers_of(graph) if settings.precision.is_quantized else [])
-            if layer.node.name not in held
-        ]
+        self.layers = [layer.node.name for layer in layers if layer.node.name not in held]
         """Those that are quantized, unless they are raised."""
         self.narrow = [
             node.name
@@ -78,24 +75,17 @@ class Variants:
 
     def holds(self, raised: Raised) -> dict[str, Hold]:
         """Every node that is not at the requested precision, or at that of the rest."""
-        chosen = self._asked | {
-            name: Hold(precision, "the accuracy search raised it")
-            for name, precision in raised.items()
-        }
-        held = self._ruled | chosen
+        searched = {n: Hold(to, "the accuracy search raised it") for n, to in raised.items()}
+        held = self._ruled | self._asked | searched
         held |= {n: hold for n, hold in self._ruled.items() if hold.precision == Precision.FP32}
         for mask in self.masks:
-            if self._is_exact(mask, chosen):
-                held |= dict.fromkeys(
-                    mask.users, Hold(Precision.FP32, "it reads a mask that is in fp32")
-                )
+            if self._is_exact(mask, raised):
+                held |= _in_fp32(dict.fromkeys(mask.users, "it reads a mask that is in fp32"))
         wide = [name for name, hold in held.items() if hold.precision == Precision.FP32]
-        following = policy.held_with(self.graph, wide, DTYPES[self.rest])
-        return held | {name: Hold(Precision.FP32, reason) for name, reason in following.items()}
+        return held | _in_fp32(policy.held_with(self.graph, wide, DTYPES[self.rest]))
 
     def clamped(self, raised: Raised) -> list[masks.Mask]:
-        chosen = self._asked | {name: Hold(precision, "") for name, precision in raised.items()}
-        return [mask for mask in self.masks if not self._is_exact(mask, chosen)]
+        return [mask for mask in self.masks if not self._is_exact(mask, raised)]
 
     def lowered(self, raised: Raised, where: Origins | None = None) -> gs.Graph:
         """`where` learns the origins of the new nodes."""
@@ -131,15 +121,16 @@ class Variants:
             as_floats = self.rest == Precision.FP32
             qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)
 
-    def _held_by_rule(self, *, is_quantized: bool) -> dict[str, Hold]:
+    def _held_by_rule(self, layers: Sequence[Layer]) -> dict[str, Hold]:
         held: dict[str, Hold] = {}
         graph = skeleton.copy(self.graph)
         masked = masks.clamp(masks.find(graph))
-        for layer in layers_of(graph) if is_quantized else ():
+        for layer in layers:
             reason = layer.obstacle(self.precision)
             if self.precision != Precision.INT4 and layer.data.name not in self.ranges.clip:
                 reason = reason or "`calibration.cache` has no range for its input"
-            held |= {layer.node.name: Hold(self.rest, reason)} if reason else {}
+            if reason:
+                held[layer.node.name] = Hold(self.rest, reason)
         asked = {name: hold.precision for name, hold in self._asked.items()}
         for precision in {self.rest, *asked.values()} - {Precision.FP32}:
             unfit = policy.held_in_fp32(graph, DTYPES[precision], self.ranges.largest, masked)
@@ -152,21 +143,27 @@ class Variants:
                 if asked.get(name, self.rest) == precision
             }
         summing, unknown = sensitive_ops.accumulators(graph, self._state), plugins.dependents(graph)
-        for node in (n for n in graph.nodes if casts.lowerable(n, graph.opset)):
-            if node.name in summing:
-                held[node.name] = Hold(Precision.FP32, "it computes with state that accumulates")
+        reasons = {}
+        for node in graph.nodes:
+            if self.origins.get(node.name, Origin()).needs_fp32:
+                reasons[node.name] = "it computes with coordinates"
+            elif not casts.lowerable(node, graph.opset):
+                continue
+            elif node.name in summing:
+                reasons[node.name] = "it computes with state that accumulates"
             elif id(node.outputs[0]) in unknown:
-                held[node.name] = Hold(
-                    Precision.FP32, "it follows a plugin, so its range is unknown"
-                )
-        exact = (n for n in graph.nodes if self.origins.get(n.name, Origin()).needs_fp32)
-        return held | {n.name: Hold(Precision.FP32, "it computes with coordinates") for n in exact}
+                reasons[node.name] = "it follows a plugin, so its range is unknown"
+        return held | _in_fp32(reasons)
 
-    @staticmethod
-    def _is_exact(mask: masks.Mask, chosen: Mapping[str, Hold]) -> bool:
+    def _is_exact(self, mask: masks.Mask, raised: Raised) -> bool:
         """Keeping a mask's own node in fp32 keeps its value, for a row that is all masked."""
-        hold = chosen.get(mask.node.name)
-        return hold is not None and hold.precision == Precision.FP32 and mask.is_too_large
+        asked = self._asked.get(mask.node.name)
+        precision = raised.get(mask.node.name, asked.precision if asked else None)
+        return precision == Precision.FP32 and mask.is_too_large
+
+
+def _in_fp32(reasons: Mapping[str, str]) -> dict[str, Hold]:
+    return {name: Hold(Precision.FP32, reason) for name, reason in reasons.items()}
 
 
 def _clamp(graph: gs.Graph, clamped: Collection[masks.Mask]) -> dict[str, str]:

@@ -42,24 +42,19 @@ class Meters:
         hard = [case for case in self.checker.cases if case.is_edge_case]
         self.cases = [*(c for c in hard if c.point == failed), *cases]
         self.cases += [c for c in hard if c.point != failed]
-        self._ranking = self.cases[:_RANKING_CASES]
         steps = [case for case in self.checker.cases if case.point.is_step]
+        self._ranking = steps if failed.is_step else self.cases[:_RANKING_CASES]
         self.cases = [*steps, *self.cases] if failed.is_step else [*self.cases, *steps]
-        if failed.is_step:
-            self._ranking = steps
 
     def learn(self, failure: Mismatch) -> bool:
         """Score graphs on what failed the final check too. Return whether any of it is new."""
         samples = [case for case in self.checker.cases if case.point.kind == "sample"]
         known = {id(case) for case in self.cases}
-        new = [
-            c for c in ([failure.case] if failure.is_of_one_case else samples) if id(c) not in known
-        ]
-        if failure.is_of_one_case:
+        failed = [failure.case] if failure.is_of_one_case else samples
+        new = [case for case in failed if id(case) not in known]
+        if new and failure.is_of_one_case:
             self.cases[:0] = new
-            self._ranking = (
-                [*new, *self._ranking[: _RANKING_CASES - len(new)]] if new else self._ranking
-            )
+            self._ranking = [*new, *self._ranking[: _RANKING_CASES - 1]]
         elif new:
             self.cases = [*new, *(case for case in self.cases if case.point.kind != "sample")]
         return bool(new)
@@ -96,21 +91,15 @@ def _cases(calibrator: Calibrator, verify: Criteria, failed: Point) -> list[Case
     """
     inputs, settings = calibrator.checker.inputs, calibrator.settings
     # A limit on a fraction of all rows or boxes needs more samples than one on each sample does.
-    counts_rows = settings.precision.is_quantized or any(
-        o.top_k for o in (verify, *verify.outputs.values())
-    )
-    wanted = (
-        64 if counts_rows and not calibrator.source.is_random else 32 if verify.task.nms else 16
-    )
+    has_top_k = any(limits.top_k for limits in (verify, *verify.outputs.values()))
+    wanted = 32 if verify.task.nms else 16
+    if (has_top_k or settings.precision.is_quantized) and not calibrator.source.is_random:
+        wanted = 64
     samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
-    checked = (
-        case.point for case in calibrator.checker.cases if case.expected and not case.is_edge_case
-    )
+    usual = (c.point for c in calibrator.checker.cases if c.expected and not c.is_edge_case)
+    checked = [point for point in usual if point.kind not in ("sample", "largest", "equal")]
     shapes: dict[str, Point] = {}
-    for point in (
-        failed,
-        *(each for each in checked if each.kind not in ("sample", "largest", "equal")),
-    ):
+    for point in (failed, *checked):
         least = corner(settings.profiles[point.profile], "min") if settings.profiles else {}
         batch = {name: size for name, size in least.items() if name == batch_dimension(inputs)}
         shapes.setdefault(str(point.sizes | batch), Point("shape", 0, point.sizes | batch))
