@@ -30,7 +30,7 @@ GUARDS = {
 }
 
 
-def hard_case(text, kind, level):
+def edge_case(text, kind, level):
     graph = graphs.graph(text, last=ints(-1), eps=np.float32(1e-8))
     feeds = {"sample": {"x": normal(1, 64)}, kind: {"x": np.full((1, 64), level, np.float32)}}
     cases = [Case(Point(k, 0, {}), feed, Session(graph)(feed)) for k, feed in feeds.items()]
@@ -43,7 +43,7 @@ def problem(case, y, precision="fp16", **verify):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_normalization_may_scale_up_the_rounding_of_a_constant(precision):
-    case = hard_case(STANDARDIZED, "constant", 0.7)
+    case = edge_case(STANDARDIZED, "constant", 0.7)
     assert not problem(case, np.full((1, 64), -0.85, np.float32), precision)
     assert problem(case, np.full((1, 64), np.nan, np.float32), precision) == "holds NaN"
 
@@ -62,12 +62,12 @@ def test_the_mean_of_a_long_constant_row_may_drift():
 
 
 def test_a_changed_epsilon_fails_on_silence():
-    case = hard_case(LOG_POWER, "blank", 0)
+    case = edge_case(LOG_POWER, "blank", 0)
     assert "off by" in problem(case, np.full((1, 64), np.log(6e-8), np.float32))
 
 
 def test_only_the_default_limits_hold():
-    case = hard_case(LOG_POWER, "blank", 0)
+    case = edge_case(LOG_POWER, "blank", 0)
     y = case.expected["y"]
     assert not problem(case, 1.005 * y, tolerance=1e-6, worst_channel=1e-6)
     assert problem(case, 1.05 * y, tolerance=1e-6)
@@ -76,7 +76,7 @@ def test_only_the_default_limits_hold():
 
 @pytest.mark.parametrize("keys", [{"precision": "int8"}, {"metric": "unread.py:score"}])
 def test_a_quantized_result_or_one_with_a_metric_must_only_be_finite(keys):
-    case = hard_case(LOG_POWER, "blank", 0)
+    case = edge_case(LOG_POWER, "blank", 0)
     assert not problem(case, 3 * case.expected["y"], **keys)
     assert problem(case, np.inf * case.expected["y"], **keys) == "holds infinity"
 

@@ -84,7 +84,7 @@ def test_an_activation_ahead_of_a_q_is_not_optimized_away(dtype, activation):
     assert run(graph, x=np.float32([-2, 2])).tolist() == [0, 2]
 
 
-def test_int8_products_are_summed_without_saturating():
+def test_int8_matmuls_are_summed_without_saturating():
     text = """(float16[1, 64] x) => (float16[1, 2] y) {
         q = QuantizeLinear(x, scale, zero)
         d = DequantizeLinear(q, scale, zero)

@@ -60,7 +60,7 @@ def test_either_index_of_a_near_tie_is_right():
     assert "two differs" in problems(case, two=ints([0, 0], [3, 2]))
 
 
-def test_a_fill_does_not_make_every_score_tie():
+def test_a_mask_value_does_not_make_every_score_tie():
     graph = graphs.graph("(float[1, 4] x) => (int64[1, 1] y) { y = ArgMax<axis = 1>(x) }")
     (case,) = cases_of(graph, {"x": np.float32([[5.5, 3, -1e9, 0]])})
     assert "differs" in problems(case, y=ints([1]))
@@ -129,7 +129,7 @@ def test_on_a_blank_input_the_picked_rows_need_only_be_finite():
     graph, feed = best_rows(), {name: 0 * each for name, each in detections().items()}
     blank = Case(Point("blank", 0, {}), feed, Session(graph)(feed))
     _, case = interpreted(
-        graph, [*(replace(c, reading=None) for c in cases_of(graph, detections())), blank]
+        graph, [*(replace(c, facts=None) for c in cases_of(graph, detections())), blank]
     )
     assert not problems(case, y=case.expected["y"] + 1)
     assert "NaN" in problems(case, y=case.expected["y"] + np.nan)
@@ -138,7 +138,7 @@ def test_on_a_blank_input_the_picked_rows_need_only_be_finite():
 def test_a_wrong_graph_does_not_excuse_itself():
     (case,) = cases_of(best_rows(), feed := detections())
     wrong = graphs.graph(BEST_ROWS.replace("TopK", "TopK<largest = 0>"), k=ints(20), last=ints(-1))
-    (case,) = interpreted(wrong, [replace(case, reading=None)])
+    (case,) = interpreted(wrong, [replace(case, facts=None)])
     assert problems(case, **Session(wrong)(feed))
 
 

@@ -5,7 +5,7 @@ from support import graphs
 from support.graphs import ints, normal
 from support.judging import cases_of, problems
 from support.precisions import Export
-from trtbuild.accuracy.tensors.segments import heads_of
+from trtbuild.accuracy.tensors.segments import segments_of
 
 PIXELS = np.float32(640)
 HEAD = """(float[1, 4, n] box, float[1, 80, n] logit) => (float[?, ?, ?] y) {
@@ -84,8 +84,8 @@ def test_a_probability_is_seen_inside_branches():
                    else_branch = b () => (float[64] r) { r = %s(x) }>
     }"""
     for other in ("Sigmoid", "Exp"):
-        (head,) = heads_of(graphs.graph(text % other).outputs[0])
-        assert head.is_probability == (other == "Sigmoid")
+        (segment,) = segments_of(graphs.graph(text % other).outputs[0])
+        assert segment.is_probability == (other == "Sigmoid")
 
 
 def test_the_tail_of_a_softmax_is_no_failure_and_a_flat_one_is_judged():
@@ -116,7 +116,7 @@ def test_a_few_scores_do_not_drown_in_their_coordinates():
     assert "probabilities" in problems(case, y=case.expected["y"] * np.float32([1] * 11 + [0.8]))
 
 
-def test_an_exact_result_passes_where_one_head_is_all_fill():
+def test_an_exact_result_passes_where_one_segment_is_all_masked():
     text = """(float[4, 16] x) => (float[4, 32] y) {
         hidden = Min(x, fill) scores = Sigmoid(x) y = Concat<axis = 1>(hidden, scores)
     }"""
@@ -124,7 +124,7 @@ def test_an_exact_result_passes_where_one_head_is_all_fill():
     assert not problems(case, "fp32", **case.expected)
 
 
-def test_logits_beside_a_fill_drive_the_search(project):
+def test_logits_beside_a_mask_value_drive_the_search(project):
     text = """(float[batch, 32] x, bool[batch, 16] allowed) => (float[batch, 16] y) {
         centred = Sub(x, mean) logits = MatMul(centred, w) y = Where(allowed, logits, fill)
     }"""

@@ -111,7 +111,7 @@ def test_one_wrong_slice_does_not_drown(axis, index):
 
 
 @pytest.mark.parametrize("fill", [-1e3, -1e4, -1e9, np.finfo(np.float32).min, -np.inf, 1e6])
-def test_values_are_judged_apart_from_fills(fill):
+def test_values_are_judged_apart_from_mask_values(fill):
     logits, allowed = normal(4, 16), normal(4, 16, seed=1) > 0
     expected = np.where(allowed, logits, np.float32(fill))
     assert problem(np.where(allowed, logits * 1.005, expected), expected) is None

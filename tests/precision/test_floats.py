@@ -20,7 +20,7 @@ BOTH = pytest.mark.parametrize("precision", ["fp16", "bf16"])
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_hard_cases_are_right_by_their_ranges_alone(project, name):
+def test_edge_cases_are_right_by_their_ranges_alone(project, name):
     recipe = project.case_recipe(name, verify={"max_trials": 0})
     unit_scale = ["--set", "inputs.x.kind=data"] if "mask" in name else []
     manifest = project.result("build", recipe, *unit_scale)
@@ -35,7 +35,7 @@ def test_hard_cases_are_right_by_their_ranges_alone(project, name):
 @pytest.mark.gpu
 @BOTH
 @pytest.mark.parametrize("name", HARD)
-def test_hard_cases_are_right_on_the_gpu(project, name, precision):
+def test_edge_cases_are_right_on_the_gpu(project, name, precision):
     manifest = project.result("build", project.case_recipe(name, precision=precision))
     assert statuses(manifest)["engine"] == "passed"
 
@@ -58,7 +58,7 @@ def test_the_t5_encoder_is_right_in_fp16(project):
 
 
 @BOTH
-def test_a_sound_model_has_one_cast_at_each_end(project, precision):
+def test_an_ordinary_model_has_one_cast_at_each_end(project, precision):
     export = Export.of(project, residual_block(), "build", precision=precision)
     assert export.report["compute_share"] == {precision: 1}
     assert ops(export.graph)["Cast"] == 2

@@ -50,7 +50,7 @@ def test_a_row_that_is_all_masked_is_right_in_fp16(project, form, fill):
     assert export.error(x=normal(1, 2, 8, 16), mask=np.float32(VISIBLE)) < 0.01
 
 
-def test_an_additive_mask_that_is_an_input_may_have_any_fill(project):
+def test_an_additive_mask_that_is_an_input_may_have_any_mask_value(project):
     proto = attention("t = Add(s, extra)", input="extra")
     export = Export.of(project, proto, precision="fp16", inputs=UNIT | {"extra": {"kind": "bias"}})
     assert is_wholly_fp16(export)

@@ -12,7 +12,7 @@ from support.project import statuses
 from trtbuild.engine.gpu import find_gpu
 
 
-def products(*widths):
+def matmuls(*widths):
     """Matmuls in a row. The output's name keeps it from being judged as a classifier's."""
     pairs = list(enumerate(pairwise(widths)))
     nodes = " ".join(f"[layer{n}] x{n + 1} = MatMul(x{n}, w{n})" for n, _ in pairs)
@@ -28,7 +28,7 @@ def correlated(count, width, seed):
 @pytest.mark.parametrize("_", ["built", pytest.param("run", marks=pytest.mark.gpu)])
 def test_int4_blocks_are_128_or_64_and_other_layers_say_why_not(project, _):
     keys = {"precision": "int4", "data": save_samples(project, 256)}
-    export = Export.of(project, products(256, 192, 48, 32), "build", **keys)
+    export = Export.of(project, matmuls(256, 192, 48, 32), "build", **keys)
     assert export.layers == {"layer0": "int4", "layer1": "int4", "layer2": "fp16"}
     assert [each.shape for each in export.scales()] == [(2, 192), (3, 48)]
     assert "QuantizeLinear" not in ops(export.graph)
@@ -41,7 +41,7 @@ def test_int4_rounded_by_the_result_beats_the_nearest_on_unseen_inputs(project):
     errors = {}
     for rounding in ("nearest", "compensated"):
         keys = {"precision": "int4", "data": "samples.npy", "calibration": {"rounding": rounding}}
-        export = Export.of(project, products(128, 64), **keys)
+        export = Export.of(project, matmuls(128, 64), **keys)
         errors[rounding] = export.error(x0=correlated(64, 128, seed=2))
     assert errors["compensated"] < errors["nearest"] / 3
 
@@ -49,7 +49,7 @@ def test_int4_rounded_by_the_result_beats_the_nearest_on_unseen_inputs(project):
 def test_a_few_samples_do_not_make_the_rounding_worse(project):
     keys = {"precision": "int4", "data": save_samples(project, 128, count=16)}
     compensated, nearest = (
-        Export.of(project, products(128, 64), calibration={"rounding": each}, **keys)
+        Export.of(project, matmuls(128, 64), calibration={"rounding": each}, **keys)
         for each in ("compensated", "nearest")
     )
     assert compensated.error(x0=normal(64, 128)) < 1.05 * nearest.error(x0=normal(64, 128))
@@ -57,7 +57,7 @@ def test_a_few_samples_do_not_make_the_rounding_worse(project):
 
 def test_int4_follows_keep_and_the_search(project):
     keys = {"precision": "int4", "data": save_samples(project, 128)}
-    model = products(128, 128, 128)
+    model = matmuls(128, 128, 128)
     kept = Export.of(project, model, keep={"layer1": "fp16"}, **keys)
     assert kept.layers == {"layer0": "int4", "layer1": "fp16"}
     limits = {"metric": "trtbuild.accuracy.metrics:relative_error", "tolerance": 0.15}

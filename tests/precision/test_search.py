@@ -14,27 +14,27 @@ from trtbuild.passes import registry
 from trtbuild.passes.framework import Pass
 
 
-def raised(export, precision):
+def fallbacks(export, precision):
     return {name for name, found in export.layers.items() if found != precision}
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
-def test_only_the_harmful_layers_are_raised(project, precision):
+def test_only_the_sensitive_layers_fall_back(project, precision):
     keys = {"precision": precision, "data": save_samples(project, 32, count=64)}
     export = Export.of(project, chain(5, fragile=(1, 4), offset=30), **keys)
     assert export.report["keep"] == {"layer1": "fp16", "layer4": "fp16"}
-    assert raised(export, precision) == {"layer1", "layer4"}
+    assert fallbacks(export, precision) == {"layer1", "layer4"}
     ranking = sorted(export.report["layers"], key=lambda layer: -layer["sensitivity"])
     assert {layer["node"] for layer in ranking[:2]} == {"layer1", "layer4"}
     assert export.error(x0=normal(64, 32, seed=3)) < 0.2
 
 
-def test_fp16_raises_what_loses_digits_though_it_fits(project):
+def test_fp16_falls_back_where_digits_are_lost_though_the_range_fits(project):
     export = Export.of(project, chain(fragile=(2,), offset=1000), precision="fp16")
     assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
 
 
-def test_a_fault_that_only_a_judging_sample_shows_raises_little(project):
+def test_a_fault_that_only_a_held_out_sample_shows_keeps_few_layers(project):
     text = """(float[batch, 32] x) => (float[batch, 32] y) {
         [mean] m = ReduceMean(x, last) [centre] c = Sub(x, m) [layer] y = MatMul(c, w)
     }"""
@@ -43,13 +43,13 @@ def test_a_fault_that_only_a_judging_sample_shows_raises_little(project):
     samples[3::4] += 1000
     np.save(project.folder / "d.npy", samples)
     export = Export.of(project, proto, precision="fp16", data="d.npy")
-    assert export.report["trials"] and not raised(export, "fp16")
+    assert export.report["trials"] and not fallbacks(export, "fp16")
 
 
 def test_int8_rises_to_fp32_where_fp16_is_not_enough(project):
     export = Export.of(project, chain(fragile=(2,), offset=3000), precision="int8", data="random")
     assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
-    assert raised(export, "int8") == {"layer2"}
+    assert fallbacks(export, "int8") == {"layer2"}
 
 
 def test_the_printed_block_gives_the_same_graph_with_no_search(project):
@@ -64,13 +64,13 @@ def test_the_printed_block_gives_the_same_graph_with_no_search(project):
     assert pinned.manifest["files"]["onnx"] == searched.manifest["files"]["onnx"]
 
 
-def test_a_tighter_tolerance_raises_more_and_at_last_warns(project):
+def test_a_tighter_tolerance_keeps_more_layers_and_at_last_warns(project):
     def export(tolerance):
         keys = {"data": save_samples(project, 32, count=200), "verify": {"tolerance": tolerance}}
         return Export.of(project, chain(), precision="int8", **keys)
 
     loose, tight, tightest = map(export, (0.2, 0.02, 1e-5))
-    assert len(raised(loose, "int8")) == 0 < len(raised(tight, "int8")) < 6
+    assert len(fallbacks(loose, "int8")) == 0 < len(fallbacks(tight, "int8")) < 6
     assert "ALMOST NOTHING" not in tight.warnings
     assert "ALMOST NOTHING IS IN INT8: only 0.0%" in tightest.warnings
 
@@ -79,7 +79,7 @@ def test_a_tighter_tolerance_raises_more_and_at_last_warns(project):
 def test_other_metrics_drive_the_search(project, limit):
     keys = {"data": save_samples(project, 32, count=256), "verify": {"tolerance": 5} | limit}
     export = Export.of(project, chain(4, fragile=(3,), offset=40), precision="int8", **keys)
-    assert raised(export, "int8") == {"layer3"}
+    assert fallbacks(export, "int8") == {"layer3"}
 
 
 @pytest.mark.parametrize("budget", [1, 6, 40])
@@ -87,14 +87,16 @@ def test_the_cost_is_bounded(project, budget):
     keys = {"data": "random", "verify": {"max_trials": budget}}
     export = Export.of(project, chain(20, fragile=(3,), offset=30), precision="int8", **keys)
     assert export.report["trials"] <= budget
-    assert "layer3" in raised(export, "int8")
-    assert raised(export, "int8") == {"layer3"} if budget == 40 else "max_trials" in export.warnings
+    assert "layer3" in fallbacks(export, "int8")
+    assert (
+        fallbacks(export, "int8") == {"layer3"} if budget == 40 else "max_trials" in export.warnings
+    )
 
 
 def test_a_search_that_runs_out_of_time_still_meets_the_limits(project):
     keys = {"precision": "int8", "data": "random", "verify": {"max_seconds": 1e-6}}
     export = Export.of(project, chain(fragile=(3,), offset=30), **keys)
-    assert export.report["trials"] == 0 and "layer3" in raised(export, "int8")
+    assert export.report["trials"] == 0 and "layer3" in fallbacks(export, "int8")
     assert "`verify.max_seconds`" in export.warnings
 
 
@@ -120,7 +122,7 @@ def test_with_no_trials_a_miss_fails_and_names_the_layer(project):
     assert "`down2`" in error
 
 
-def test_limits_that_fp32_misses_fail_with_the_most_harmful_layers(project):
+def test_limits_that_fp32_misses_fail_with_the_most_sensitive_layers(project):
     project.write(
         "never.py", "def met(actual, expected):\n    return 1 + abs(actual - expected).max()"
     )
@@ -130,7 +132,7 @@ def test_limits_that_fp32_misses_fail_with_the_most_harmful_layers(project):
     assert "the most harm is done by MatMul `layer1`" in error
 
 
-def test_a_faulty_later_pass_is_not_hidden_by_raising_layers(project, monkeypatch):
+def test_a_faulty_later_pass_is_not_hidden_by_a_fallback(project, monkeypatch):
     def break_half_precision(graph, context):
         for node in graph.nodes:
             if node.op == "Relu" and node.outputs[0].dtype == "float16":

@@ -1,4 +1,4 @@
-"""The ladder of exact profiles, and the bucket that a call is padded up to."""
+"""The exact profiles of the buckets, and the bucket that a call is padded up to."""
 
 import pytest
 from hypothesis import given
@@ -30,7 +30,7 @@ def profile(**ranges):
 
 
 @given(profiles, st.sets(st.sampled_from(["batch", "length"])))
-def test_chosen_rungs_are_few_valid_and_come_after_the_released_profiles(dimensions, padded):
+def test_chosen_bucket_sizes_are_few_valid_and_come_after_the_released_profiles(dimensions, padded):
     buckets = list_buckets("auto", [dimensions], padded)
     assert len(buckets) <= MOST_CHOSEN
     assert all(holds(dimensions, each.sizes) for each in buckets)
@@ -47,29 +47,29 @@ def test_a_call_grows_to_the_smallest_bucket_that_holds_it(dimensions, data):
     planned = plan_profiles([dimensions], buckets, specialize=True)
     call = tuple(data.draw(st.integers(dimensions[n].min, dimensions[n].max)) for n in IDS.shape)
     fit = BucketPicker([IDS], planned, rule).fit({"ids": call})
-    rungs = [IDS.shape_at(each.sizes) for each in buckets]
-    holding = [rung for rung in rungs if rung[0] >= call[0] and rung[1] >= call[1]]
+    bucket_shapes = [IDS.shape_at(each.sizes) for each in buckets]
+    holding = [shape for shape in bucket_shapes if shape[0] >= call[0] and shape[1] >= call[1]]
     grown = fit.shapes.get("ids", call)
     assert grown == min(holding, default=call)
     rows, _, length = fit.cuts.get("y", [slice(None)] * 3)
     assert (len(range(grown[0])[rows]), len(range(grown[1])[length])) == call
 
 
-def test_a_batch_gets_rungs_half_an_octave_apart():
+def test_a_batch_gets_bucket_sizes_half_an_octave_apart():
     buckets = list_buckets("auto", [profile(batch=[1, 8, 32])], ["batch"])
     assert [each.sizes["batch"] for each in buckets] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
 
 
-def test_a_dimension_with_no_rungs_must_be_at_opt():
+def test_a_dimension_with_no_bucket_sizes_must_be_at_opt():
     dimensions = profile(batch=[1, 4, 8], length=[8, 64, 128])
     buckets = list_buckets({"batch": (2, 8)}, [dimensions], ["batch"])
     assert [each.sizes for each in buckets] == [
         corner(dimensions, "opt") | {"batch": n} for n in (2, 8)
     ]
     planned = plan_profiles([dimensions], buckets, specialize=False)
-    rungs = BucketPicker([IDS], planned, Padding(dimensions=("batch",)))
-    assert rungs.fit({"ids": (3, 64)}).shapes == {"ids": (8, 64)}
-    assert rungs.fit({"ids": (3, 63)}).shapes == {}
+    picker = BucketPicker([IDS], planned, Padding(dimensions=("batch",)))
+    assert picker.fit({"ids": (3, 64)}).shapes == {"ids": (8, 64)}
+    assert picker.fit({"ids": (3, 63)}).shapes == {}
 
 
 @pytest.mark.parametrize(("own_ms", "lowest"), [(0.5, 9), (1.5, 13), (1.95, 16), (2.1, None)])

@@ -27,11 +27,11 @@ def of_source(graph: gs.Graph) -> dict[str, Precision]:
     found: dict[int, Precision] = {}
     for node in walk.in_order(graph):
         operands = [] if node.op in ("Shape", "Size") else walk.operands(node)
-        own = [found.get(id(tensor)) or _of_tensor(tensor) for tensor in operands]
+        current = [found.get(id(tensor)) or _of_tensor(tensor) for tensor in operands]
         inner = [each for body in walk.bodies(node) for each in walk.nodes(body)]
         if any(map(_quantizes_to_integers, (node, *inner))):
-            own.append(Precision.INT8)
-        found |= {id(tensor): lowest(*own, _of_tensor(tensor)) for tensor in node.outputs}
+            current.append(Precision.INT8)
+        found |= {id(tensor): lowest(*current, _of_tensor(tensor)) for tensor in node.outputs}
     return {tensor.name: found.get(id(tensor)) or _of_tensor(tensor) for tensor in graph.outputs}
 
 
@@ -46,8 +46,8 @@ def lowered(arithmetic: Arithmetic, precisions: Iterable[Precision]) -> dict[str
     """Return the arithmetic once floats may be computed in these precisions."""
     asked = lowest(*precisions)
     return {
-        name: own if own == Precision.EXACT else lowest(own, asked)
-        for name, own in arithmetic.items()
+        name: current if current == Precision.EXACT else lowest(current, asked)
+        for name, current in arithmetic.items()
     }
 
 

@@ -13,7 +13,7 @@ from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
 
 if TYPE_CHECKING:
-    from trtbuild.accuracy.output_facts import Reading
+    from trtbuild.accuracy.output_facts import CaseFacts
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Case:
     inputs: Arrays = field(default_factory=dict)
     expected: Arrays = field(default_factory=dict)
     """Empty where the shape is too costly for a CPU."""
-    reading: Reading | None = None
+    facts: CaseFacts | None = None
     """What the outputs mean. It is not stored: `meaning.interpreted` adds it after loading."""
 
     @property

@@ -50,7 +50,7 @@ class Checker:
                 self._check_shapes(graph, case.point)
         return check
 
-    def used_share(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
+    def used_fraction(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
         """Return the fraction of its tightest limit that a graph uses on one case."""
         cases = [case]
         if case.point.is_step:  # Drift shows only after the steps before it.
@@ -90,8 +90,8 @@ def answered_by(
     """Return the cases with the graph's own answers as the reference of these outputs."""
     if not outputs:
         return list(cases)
-    answers = in_turn(Session(emulated(graph)), cases, inputs)
+    references = in_turn(Session(emulated(graph)), cases, inputs)
     return [
         replace(case, expected=case.expected | {n: found[n] for n in case.expected if n in outputs})
-        for case, found in zip(cases, answers, strict=True)
+        for case, found in zip(cases, references, strict=True)
     ]

@@ -52,8 +52,8 @@ class Limits:
 
     def of(self, output: str) -> OutputLimits:
         """Return the limits of one output, where its own override the general ones."""
-        own = self.criteria.outputs.get(output, OutputLimits())
-        pairs = (*self.criteria, *own)
+        specific = self.criteria.outputs.get(output, OutputLimits())
+        pairs = (*self.criteria, *specific)
         given = {k: v for k, v in pairs if v is not None and k in OutputLimits.model_fields}
         return OutputLimits.model_construct(**given)
 
@@ -76,8 +76,8 @@ class Limits:
         return self.default_tolerance(output) if given is None else given
 
     def key(self, output: str, limit: str) -> Key:
-        is_own = getattr(self.criteria.outputs.get(output), limit, None) is not None
-        return ("verify", "outputs", output, limit) if is_own else ("verify", limit)
+        is_specific = getattr(self.criteria.outputs.get(output), limit, None) is not None
+        return ("verify", "outputs", output, limit) if is_specific else ("verify", limit)
 
     def axis(self, output: str, rank: int) -> int:
         axis = self.of(output).axis

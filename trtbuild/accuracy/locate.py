@@ -35,34 +35,36 @@ def first_mismatch(
         for tensor in node.outputs
         if tensor.name and tensor.name in kept and walk.dtype_of(tensor) is not None
     ]
-    for part in progress.track("looking for the first wrong tensor", list(_parts(shared, trace))):
-        names = [tensor.name for tensor in part]
+    for chunk in progress.track("looking for the first wrong tensor", list(_chunks(shared, trace))):
+        names = [tensor.name for tensor in chunk]
         try:
             expected, actual = (exposing(graph, names)(inputs) for graph in (before, after))
         except (CannotLoad, RunFailed):
             return None
-        for tensor in part:
+        for tensor in chunk:
             if problem := _problem(actual[tensor.name], expected[tensor.name], tolerance):
-                maker = describe(tensor.inputs[0], origins)
-                return f"the first tensor that differs is `{tensor.name}`, of {maker}: it {problem}"
+                producer = describe(tensor.inputs[0], origins)
+                return (
+                    f"the first tensor that differs is `{tensor.name}`, of {producer}: it {problem}"
+                )
     return None
 
 
-def _parts(tensors: list[gs.Tensor], trace: Trace) -> Iterator[list[gs.Tensor]]:
-    part, size = [], 0
+def _chunks(tensors: list[gs.Tensor], trace: Trace) -> Iterator[list[gs.Tensor]]:
+    chunk, size = [], 0
     for tensor in tensors:
-        part.append(tensor)
+        chunk.append(tensor)
         if (size := size + trace.elements(tensor)) > _MOST_ELEMENTS or tensor is tensors[-1]:
-            yield part
-            part, size = [], 0
+            yield chunk
+            chunk, size = [], 0
 
 
 def _problem(actual: Array, expected: Array, tolerance: float) -> str | None:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
     if expected.dtype.kind in "biu":
-        share = metrics.mismatch_share(actual, expected)
-        return f"differs in {share:.1%} of its integers" if share > tolerance else None
+        fraction = metrics.mismatch_fraction(actual, expected)
+        return f"differs in {fraction:.1%} of its integers" if fraction > tolerance else None
     if expected.dtype.kind != "f":
         return None
     finite = np.isfinite(expected)

@@ -16,7 +16,7 @@ def relative_error(actual: Array, expected: Array) -> float:
     return _norm(actual - expected) / (_norm(expected) or 1.0)
 
 
-def mismatch_share(actual: Array, expected: Array) -> float:
+def mismatch_fraction(actual: Array, expected: Array) -> float:
     return int(np.count_nonzero(actual != expected)) / max(expected.size, 1)
 
 
@@ -24,8 +24,8 @@ def cosine(actual: Array, expected: Array, axis: int) -> float:
     """The mean over the vectors along an axis. Two vectors of zeros agree."""
     one, other = (np.linalg.norm(array, axis=axis) for array in (actual, expected))
     both_zero = np.array((one == 0) & (other == 0), float)
-    product = (actual * expected).sum(axis)
-    return float(np.divide(product, one * other, out=both_zero, where=one * other > 0).mean())
+    dot = (actual * expected).sum(axis)
+    return float(np.divide(dot, one * other, out=both_zero, where=one * other > 0).mean())
 
 
 def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
@@ -59,14 +59,14 @@ def top_1_gaps(actual: Array, expected: Array, axis: int) -> Array:
 def class_errors(actual: Array, expected: Array) -> tuple[Array, Array, Array]:
     """Each value that is wrong somewhere, how often it is missed or made up, and its count."""
     wrong = actual != expected
-    missed, made_up = expected[wrong], actual[wrong].astype(expected.dtype)
-    classes = np.union1d(missed, made_up)
+    missed, spurious = expected[wrong], actual[wrong].astype(expected.dtype)
+    classes = np.union1d(missed, spurious)
 
     def count(values: Array) -> Array:
         places = np.searchsorted(classes, values[np.isin(values, classes)])
         return np.bincount(places, minlength=len(classes))
 
-    return classes, np.maximum(count(missed), count(made_up)), count(expected)
+    return classes, np.maximum(count(missed), count(spurious)), count(expected)
 
 
 def _norm(array: Array) -> float:

@@ -57,18 +57,20 @@ class Verdict:
     """For a detector, each image's case, its row in the batch, and its boxes."""
 
     @property
-    def used_share(self) -> float:
+    def used_fraction(self) -> float:
         """Return the fraction of the tightest limit that is used, or infinity on a failure.
 
         Edge cases do not count while they pass: they are the same on every run, and need no margin.
         """
-        shares = [
+        fractions = [
             output.used_share
             for case, check in zip(self.cases, self.checks, strict=False)
             for output in check.outputs
             if not case.is_edge_case
         ]
-        return math.inf if self.failures else max([0, *shares, *(t.share for t in self.totals)])
+        return (
+            math.inf if self.failures else max([0, *fractions, *(t.fraction for t in self.totals)])
+        )
 
     def require_passed(self, stage: Stage, note: str = "") -> StageCheck:
         """Return the stage's record. Raise Mismatch for the first failure."""
@@ -99,11 +101,11 @@ def check_cases(
         except RunFailed as error:
             verdict.failures.append(Failure(index, f"it fails to run: {error}"))
             return verdict
-        own = limits.for_edge_case() if case.is_edge_case else limits
-        judgements = _unjudgeable(case, actual)
+        case_limits = limits.for_edge_case() if case.is_edge_case else limits
+        judgements = _missing_or_nan(case, actual)
         if not judgements:
-            for comparator in comparators.choose(case, own):
-                found = comparator.judge(case, actual, own)
+            for comparator in comparators.choose(case, case_limits):
+                found = comparator.judge(case, actual, case_limits)
                 counters |= {name: comparator for name in found if found[name].counts}
                 judgements |= found
         for name, judgement in judgements.items():
@@ -111,13 +113,13 @@ def check_cases(
             verdict.images += [(case, row, each) for row, each in enumerate(judgement.images)]
             if judgement.problem:
                 verdict.failures.append(Failure(index, judgement.problem, name))
-        verdict.checks.append(_record(case, judgements, own))
+        verdict.checks.append(_record(case, judgements, case_limits))
         if verdict.failures and stop_early:
             return verdict
     for name, comparator in counters.items():
         findings = comparator.judge_totals(name, counts[name], limits)
         verdict.totals += findings
-        verdict.failures += [Failure(None, f.problem, name) for f in findings if f.share > 1]
+        verdict.failures += [Failure(None, f.problem, name) for f in findings if f.fraction > 1]
     return verdict
 
 
@@ -130,7 +132,7 @@ def as_long_as_counted(actual: Arrays, expected: Arrays) -> Arrays:
     return cut
 
 
-def _unjudgeable(case: Case, actual: Arrays) -> dict[str, Judgement]:
+def _missing_or_nan(case: Case, actual: Arrays) -> dict[str, Judgement]:
     """Find the outputs that are missing, or that have no reference and hold NaN."""
     problems = {name: "is missing" for name in case.expected if name not in actual}
     for name, values in actual.items():
@@ -148,7 +150,7 @@ def _record(case: Case, judgements: dict[str, Judgement], limits: Limits) -> Cas
             tolerance=limits.tolerance(name),
             allowances=tuple(sorted(allowance.name for allowance in each.allowances)),
             quantity=each.quantity or None,
-            used_share=each.share,
+            used_share=each.fraction,
             metrics=each.metrics,
             problem=each.problem,
             detections=sum((i.tally for i in each.images), Tally()) if each.images else None,

@@ -16,13 +16,13 @@ from trtbuild.recipe.schema.media import Audio
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
-_LONGEST_PIECE = 30  # seconds, where the input's size does not tell
+_DEFAULT_CHUNK_SECONDS = 30  # seconds, where the input's size does not tell
 _MOST_CHANNELS = 16  # a longer axis holds features, such as mel bands
 _INT16_SCALE = 1 << 15
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _WaveformLayout:
     """Where a waveform input has its time and its channels."""
 
     time: int
@@ -32,7 +32,7 @@ class _Layout:
     """Of one sample, which lacks the batch axis."""
 
     @classmethod
-    def of(cls, spec: TensorSpec, feed: Feed) -> _Layout:
+    def of(cls, spec: TensorSpec, feed: Feed) -> _WaveformLayout:
         shape = spec.shape
         if len(shape) == 1:
             return cls(-1, 1, 1)
@@ -64,7 +64,7 @@ def read(source: Audio, feed: Feed) -> Labelled:
     found = files.of("audio", source.audio, (*key, "audio"))
     processor = processors.for_audio(source, key)
     rate = _sampling_rate(source, processor, key)
-    layout = _Layout.of(spec, feed) if _takes_a_waveform(processor) else None
+    layout = _WaveformLayout.of(spec, feed) if _takes_a_waveform(processor) else None
     if layout:
         longest, channels = feed.longest(spec.shape[layout.time]), layout.channels
     else:
@@ -72,7 +72,7 @@ def read(source: Audio, feed: Feed) -> Labelled:
     axis = layout.time if layout else _named_axis(spec)
     for file in found:
         blocks = _decoded(file, rate, channels, key)
-        for start, values in _pieces(blocks, longest or _LONGEST_PIECE * rate):
+        for start, values in _chunks(blocks, longest or _DEFAULT_CHUNK_SECONDS * rate):
             label = f"{file} from {start / rate:g} s" if start else str(file)
             if processor:
                 with usercode.blaming_user(f"processing {label}", key):
@@ -140,7 +140,7 @@ def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
         ) from error
 
 
-def _pieces(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]:
+def _chunks(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]:
     """Yield consecutive pieces of [channels, length], each with its start.
 
     The last piece ends where the recording does and overlaps the one before, so that no audio is
@@ -153,11 +153,11 @@ def _pieces(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]
         waiting.append(block)
         count += len(block)
         if count >= length:
-            joined, whole = np.concatenate(waiting), count - count % length
-            for offset in range(0, whole, length):
+            joined, used = np.concatenate(waiting), count - count % length
+            for offset in range(0, used, length):
                 previous = [joined[offset : offset + length]]
                 yield start + offset, previous[0].T
-            waiting, start, count = [joined[whole:]], start + whole, count - whole
+            waiting, start, count = [joined[used:]], start + used, count - used
     if count:
         yield max(start + count - length, 0), np.concatenate(previous + waiting)[-length:].T
 

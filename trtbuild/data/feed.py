@@ -18,7 +18,9 @@ Labelled = Iterator[tuple[str, Arrays]]
 """Samples, each with a label that says where it is from."""
 _USUAL_NAMES = ("pixel_values", "input_values", "input_features")
 _FREE_KINDS = (None, "data", "integers")
-_OTHERWISE = "give it a `kind` or a `value`, or write a generator and name it as `file.py:function`"
+_FIX_FOR_UNFED_INPUT = (
+    "give it a `kind` or a `value`, or write a generator and name it as `file.py:function`"
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class Feed:
 
     def candidates(self, kind: str, ranks: Collection[int]) -> list[TensorSpec]:
         """Return the inputs that could take this kind of file. There is at least one."""
-        able = [spec for spec in self.inputs if len(spec.shape) in ranks]
+        suitable = [spec for spec in self.inputs if len(spec.shape) in ranks]
         if kind == "text":
-            able = [s for s in able if "int" in s.dtype and s.kind in (*_FREE_KINDS, "indices")]
+            suitable = [
+                s for s in suitable if "int" in s.dtype and s.kind in (*_FREE_KINDS, "indices")
+            ]
         else:
-            able = [spec for spec in able if spec.kind in _FREE_KINDS]
-        if not able:
+            suitable = [spec for spec in suitable if spec.kind in _FREE_KINDS]
+        if not suitable:
             raise RecipeError(
                 f"`{kind}` feeds an {'integer input' if kind == 'text' else 'input'} of "
                 f"{' or '.join(map(str, ranks))} dimensions, and the model has "
@@ -46,7 +50,7 @@ class Feed:
                 fix="write a generator, and name it as `file.py:function`",
                 key=self.key,
             )
-        return able
+        return suitable
 
     def longest(self, dimension: int | str | None) -> int | None:
         """Return the largest size that the plan takes, or None if no profile has this name."""
@@ -80,7 +84,7 @@ class Feed:
             if values is None:
                 raise RecipeError(
                     f"these samples feed `{main.name}`, and hold nothing for {spec}",
-                    fix=_OTHERWISE,
+                    fix=_FIX_FOR_UNFED_INPUT,
                     key=self.key,
                 )
             arrays[spec.name] = np.asarray(values, spec.dtype, order="C")

@@ -87,8 +87,10 @@ class _Preparation:
             sized = self._sized(pixels, 255, file, transform.filter)
             made = transform(_as_bytes(sized), resizes=False)
         if stated := source.stated_values:
-            own = transform.normalization
-            values = replace(own, **stated)(own.undo(np.moveaxis(made[PIXELS], 0, -1)))
+            normalization = transform.normalization
+            values = replace(normalization, **stated)(
+                normalization.undo(np.moveaxis(made[PIXELS], 0, -1))
+            )
             made[PIXELS] = np.moveaxis(values, -1, 0)
         return made
 

@@ -29,17 +29,17 @@ class StoredArray:
         if self.dtype.hasobject:
             raise ValueError("it holds pickled Python objects")
 
-    def whole(self) -> Array:
+    def read_all(self) -> Array:
         return self._read(self.shape[::-1]).T if self._by_column else self._read(self.shape)
 
-    def pieces(self, rows: int) -> Iterator[Array]:
+    def chunks(self, rows: int) -> Iterator[Array]:
         """A last piece that would be short is filled up with the rows before it."""
-        whole, piece = self.whole() if self._by_column else None, None
+        whole, chunk = self.read_all() if self._by_column else None, None
         for start in range(0, self.shape[0], rows):
             count = min(rows, self.shape[0] - start)
             new = self._read((count, *self.shape[1:])) if whole is None else whole[start:][:count]
-            piece = new if piece is None or count == rows else np.concatenate([piece[count:], new])
-            yield piece
+            chunk = new if chunk is None or count == rows else np.concatenate([chunk[count:], new])
+            yield chunk
 
     def _read(self, shape: tuple[int, ...]) -> Array:
         size, content = math.prod(shape) * self.dtype.itemsize, bytearray()

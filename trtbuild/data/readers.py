@@ -53,17 +53,17 @@ class Reader:
     def fix_for_empty(source: str | Media) -> str | None:
         if isinstance(source, str) and is_reference(source):
             return "make it yield at least one"
-        own = "arrays" if isinstance(source, str) else type(source).__name__.lower()
+        expected_kind = "arrays" if isinstance(source, str) else type(source).__name__.lower()
         if Path(str(source)).is_file():
             return "it is empty; write or copy it again"
-        for kind in (each for each in files.KINDS if each != own):
+        for kind in (each for each in files.KINDS if each != expected_kind):
             if files.of(kind, Path(str(source)), ()):
                 path = json.dumps(str(source))
                 written = path if kind == "arrays" else f"{{{kind}: {path}}}"
                 return f"for {kind}, write `{written}`"
-        if own == "images":
+        if expected_kind == "images":
             return "put images there, such as .jpg or .png files"
-        return f"put files there that end in one of: {listed(files.SUFFIXES[own])}"
+        return f"put files there that end in one of: {listed(files.SUFFIXES[expected_kind])}"
 
     def _from_file(self, file: Path, *, is_alone: bool) -> Labelled:
         try:
@@ -71,11 +71,11 @@ class Reader:
                 arrays = self._named(found, str(file))
                 rows = self._rows_per_sample({n: a.shape for n, a in arrays.items()}, is_alone)
                 if rows is None:
-                    yield str(file), {name: array.whole() for name, array in arrays.items()}
+                    yield str(file), {name: array.read_all() for name, array in arrays.items()}
                     return
-                pieces = zip(*(array.pieces(rows) for array in arrays.values()), strict=True)
-                for index, piece in enumerate(pieces):
-                    named = dict(zip(arrays, piece, strict=True))
+                chunks = zip(*(array.chunks(rows) for array in arrays.values()), strict=True)
+                for index, chunk in enumerate(chunks):
+                    named = dict(zip(arrays, chunk, strict=True))
                     for spec in self.inputs:
                         if named[spec.name].ndim > len(spec.shape):
                             named[spec.name] = named[spec.name][0, ...]

@@ -61,8 +61,8 @@ class Sizing:
         resized = self.resized(height, width)
         wanted = self.size if self.crop or self.letterbox else resized
         return [
-            Placement(own, new, self._offset(side - new))
-            for own, new, side in zip((height, width), resized, wanted, strict=True)
+            Placement(original, new, self._offset(side - new))
+            for original, new, side in zip((height, width), resized, wanted, strict=True)
         ]
 
     def __call__(self, pixels: Array) -> Array:
@@ -119,5 +119,5 @@ def _bilinear(pixels: Array, axis: int, place: Placement, inside: Array) -> Arra
     source = ((inside + 0.5) * place.frame / place.resized - 0.5).clip(0, place.frame - 1)
     below = source.astype(int)
     low, high = (pixels.take(at, axis, mode="clip").astype(np.float32) for at in (below, below + 1))
-    share = (source - below).astype(np.float32).reshape([-1] + [1] * (2 - axis))
-    return np.asarray(low + (high - low) * share)
+    weight = (source - below).astype(np.float32).reshape([-1] + [1] * (2 - axis))
+    return np.asarray(low + (high - low) * weight)

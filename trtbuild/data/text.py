@@ -21,7 +21,7 @@ def read(source: Text, feed: Feed) -> Labelled:
     axis = 0 if is_sequence_first else len(spec.shape) - 1
     longest = feed.longest(spec.shape[axis]) or text_files.LONGEST_LINE
     longest = min(longest, tokenizer.model_max_length)
-    filler = tokenizer.pad_token_id or (0 if tokenizer.pad_token else tokenizer.eos_token_id or 0)
+    pad_id = tokenizer.pad_token_id or (0 if tokenizer.pad_token else tokenizer.eos_token_id or 0)
     segments = [each for each in feed.inputs if _holds_segments(each) and each != spec]
     for label, texts in text_files.samples(source, feed.key):
         with usercode.blaming_user(f"tokenizing {label}", feed.key):
@@ -34,7 +34,7 @@ def read(source: Text, feed: Feed) -> Labelled:
         room = feed.room_for(spec.shape[axis], len(ids)) - len(ids)
         padding = (room, 0) if tokenizer.padding_side == "left" else (0, room)
         sequences = {each.name: np.pad(types, padding) for each in segments}
-        sequences[spec.name] = np.pad(ids, padding, constant_values=filler)
+        sequences[spec.name] = np.pad(ids, padding, constant_values=pad_id)
         _require_known_ids(int(sequences[spec.name].max()), spec, label, feed)
         visible = np.pad(np.ones(len(ids), bool), padding)
         yield label, feed.completed(spec, sequences, visible, axis)
@@ -44,7 +44,11 @@ def _token_input(feed: Feed) -> TensorSpec:
     """Return the input for the token ids. Of several lookups, that has the largest table."""
     return min(
         feed.candidates("text", ranks=(1, 2)),
-        key=lambda spec: (spec.name != "input_ids", _holds_segments(spec), -(_table(spec) or 0)),
+        key=lambda spec: (
+            spec.name != "input_ids",
+            _holds_segments(spec),
+            -(_vocabulary_size(spec) or 0),
+        ),
     )
 
 
@@ -52,13 +56,13 @@ def _holds_segments(spec: TensorSpec) -> bool:
     return re.search("(?i)type|segment", spec.name) is not None
 
 
-def _table(spec: TensorSpec) -> int | None:
+def _vocabulary_size(spec: TensorSpec) -> int | None:
     """Return the number of rows of the table that the input indexes, if that is known."""
     return spec.of if spec.kind == "indices" and isinstance(spec.of, int) else None
 
 
 def _require_known_ids(highest: int, spec: TensorSpec, label: str, feed: Feed) -> None:
-    count = _table(spec) or int(np.iinfo(spec.dtype).max) + 1
+    count = _vocabulary_size(spec) or int(np.iinfo(spec.dtype).max) + 1
     if highest >= count:
         raise RecipeError(
             f"{label} gives the token id {highest}, and `{spec.name}` takes ids below {count}",

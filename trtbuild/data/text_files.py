@@ -18,7 +18,7 @@ from trtbuild.recipe.schema.media import Text
 Rows = Iterator[tuple[int, list[str]]]
 """The texts or cells of each row, with the number of its line."""
 LONGEST_LINE = 1 << 20  # characters
-_HEAD = 100  # lines that are searched for a header, and that suggest a column
+_PREVIEW_LINES = 100  # lines that are searched for a header, and that suggest a column
 _SEPARATORS = "\t,;|"
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
@@ -36,10 +36,10 @@ def lines_of(file: Path, key: Key = ()) -> Iterator[str]:
     """Yield the lines of a file in UTF-8, 16 or 32, with or without a byte order mark."""
     try:
         with file.open("rb") as raw:
-            head = raw.read(4)
-        if head and (fix := fix_for_unreadable(file)):
+            preview = raw.read(4)
+        if preview and (fix := fix_for_unreadable(file)):
             raise RecipeError(f"{file} does not hold its content", fix=fix, key=key)
-        with file.open(encoding=json.detect_encoding(head), errors="surrogateescape") as stream:
+        with file.open(encoding=json.detect_encoding(preview), errors="surrogateescape") as stream:
             for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), ""), 1):
                 if re.search("[\0\udc80-\udcff]", line):
                     raise RecipeError(
@@ -71,31 +71,31 @@ class _TextFile:
                 key=self.key,
             )
         rest = lines_of(self.path, self.key)
-        head = list(islice(rest, _HEAD))
+        preview = list(islice(rest, _PREVIEW_LINES))
         if suffix in _JSON:
-            return self._json_rows(chain(head, rest))
+            return self._json_rows(chain(preview, rest))
         if self.columns:
-            return self._table_rows(head, rest)
-        if suffix in _TABLES and "".join(head).strip():
-            raise self._needs_column("is a table", _best_guess(head))
-        return self._plain_rows(head, rest)
+            return self._table_rows(preview, rest)
+        if suffix in _TABLES and "".join(preview).strip():
+            raise self._needs_column("is a table", _best_guess(preview))
+        return self._plain_rows(preview, rest)
 
-    def _plain_rows(self, head: list[str], rest: Iterable[str]) -> Rows:
+    def _plain_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
         """Each line is a sample, and a tab separates the two texts of a pair."""
-        if _has_label_column(head):
-            raise self._needs_column("has a column of labels or numbers", _best_guess(head))
-        for number, line in enumerate(chain(head, rest), 1):
+        if _has_label_column(preview):
+            raise self._needs_column("has a column of labels or numbers", _best_guess(preview))
+        for number, line in enumerate(chain(preview, rest), 1):
             texts = [part for part in line.split("\t") if part.strip()]
             if len(texts) > 2:
                 problem = f"has {len(texts)} columns in line {number}"
-                raise self._needs_column(problem, _best_guess([*head, line]))
+                raise self._needs_column(problem, _best_guess([*preview, line]))
             yield number, texts
 
-    def _table_rows(self, head: list[str], rest: Iterable[str]) -> Rows:
-        if not "".join(head).strip():
+    def _table_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
+        if not "".join(preview).strip():
             return
-        start, separator = self._first_row(head)
-        rows = self._cells(chain(head[start:], rest), separator, start)
+        start, separator = self._first_row(preview)
+        rows = self._cells(chain(preview[start:], rest), separator, start)
         _, first = next(rows)
         names = _folded(first)
         while not names[-1]:
@@ -114,18 +114,18 @@ class _TextFile:
                 )
             yield number, [cells[place] for place in places]
 
-    def _first_row(self, head: list[str]) -> tuple[int, str]:
+    def _first_row(self, preview: list[str]) -> tuple[int, str]:
         """Return the index and the separator of the header, which may stand below a title."""
         if isinstance(self.columns[0], int):
-            start = next(index for index, line in enumerate(head) if any(_split(line)))
-            return start, _separator(head[start])
+            start = next(index for index, line in enumerate(preview) if any(_split(line)))
+            return start, _separator(preview[start])
         wanted = set(_folded(map(str, self.columns)))
-        headers = [n for n, line in enumerate(head) if wanted <= set(_folded(_split(line)))]
+        headers = [n for n, line in enumerate(preview) if wanted <= set(_folded(_split(line)))]
         if not headers:
-            raise self._no_such_column(_best_guess(head))
+            raise self._no_such_column(_best_guess(preview))
         # A title may be the name of a column too, but it has only one cell.
-        start = next((n for n in headers if sum(map(bool, _split(head[n]))) > 1), headers[0])
-        return start, _separator(head[start])
+        start = next((n for n in headers if sum(map(bool, _split(preview[n]))) > 1), headers[0])
+        return start, _separator(preview[start])
 
     def _place(self, column: int | str, names: list[str]) -> int:
         if isinstance(column, int):
@@ -254,9 +254,9 @@ def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{name}.")
 
 
-def _has_label_column(head: list[str]) -> bool:
+def _has_label_column(preview: list[str]) -> bool:
     """Say whether one side of the pairs holds only numbers, or a few words that repeat."""
-    rows = [line.strip().split("\t") for line in head if line.strip()]
+    rows = [line.strip().split("\t") for line in preview if line.strip()]
     if not rows or any(len(row) != 2 for row in rows):
         return False
     for cells in zip(*(rows[1:] or rows), strict=True):  # the first row may be a header
@@ -267,9 +267,9 @@ def _has_label_column(head: list[str]) -> bool:
     return False
 
 
-def _best_guess(head: list[str]) -> dict[Any, list[str]]:
+def _best_guess(preview: list[str]) -> dict[Any, list[str]]:
     """Return a table's first cells by column name, or by number if it seems to have no header."""
-    lines = [line for line in head if any(_split(line))]
+    lines = [line for line in preview if any(_split(line))]
     widths = [sum(map(bool, _split(line))) for line in lines]
     if not lines:
         return {}

@@ -21,9 +21,9 @@ from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import OPSETS
 from trtbuild.precision.layers import has_qdq
 from trtbuild.precision.rewrite import masks
-from trtbuild.precision.rewrite.variants import Raised, Variants
+from trtbuild.precision.rewrite.variants import Fallbacks, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
-from trtbuild.precision.search.scoring import Meters
+from trtbuild.precision.search.scoring import Scorer
 from trtbuild.precision.settings import PrecisionSettings
 from trtbuild.recipe.precision import Precision
 from trtbuild.records.accuracy import StageCheck
@@ -38,8 +38,8 @@ Vet = Callable[[gs.Graph, Origins, Sequence[PassReport]], None]
 
 # The search's samples are not those that judge, so it aims below the limit: further each time.
 # A GPU may also sum in 16 bits, which doubles their error and adds nothing to that of 8 bits.
-_QUANTIZED_SHARES = (0.9, 0.7, 0.5, 0.25, 0.1)
-_FLOAT_SHARES = (0.4, 0.2, 0.1)
+_QUANTIZED_TARGETS = (0.9, 0.7, 0.5, 0.25, 0.1)
+_FLOAT_TARGETS = (0.4, 0.2, 0.1)
 _MOST_ROUNDS = 4
 
 
@@ -54,12 +54,14 @@ class LoweredGraph:
 
 def prepare(graph: gs.Graph, precision: Precision, target: Target, checker: Checker) -> None:
     """Make the changes that lowering needs and that keep the fp32 graph's function."""
-    _raise_opset(graph, precision, target, checker.origins)
+    _upgrade_opset(graph, precision, target, checker.origins)
     with origins.carried(graph, checker.origins):
         masks.bound_inputs(graph, [spec.name for spec in checker.inputs if spec.kind == "bias"])
 
 
-def _raise_opset(graph: gs.Graph, precision: Precision, target: Target, where: Origins) -> None:
+def _upgrade_opset(
+    graph: gs.Graph, precision: Precision, target: Target, node_origins: Origins
+) -> None:
     if not target.has("strong_typing"):
         if precision in (Precision.BF16, Precision.FP8, Precision.INT4):
             raise RecipeError(
@@ -73,7 +75,7 @@ def _raise_opset(graph: gs.Graph, precision: Precision, target: Target, where: O
         needed = 0 if precision.is_quantized else lowered
     else:
         needed = OPSETS.get(precision, 0)
-    with origins.carried(graph, where):
+    with origins.carried(graph, node_origins):
         opset.raise_to(graph, needed, precision, ("precision",))
 
 
@@ -88,22 +90,22 @@ class Lowering:
     inexact_passes: Collection[str]
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
-        settings, where = self.settings, self.checker.origins
+        settings, node_origins = self.settings, self.checker.origins
         if settings.precision.is_quantized and has_qdq(graph):
-            report = summary.of_graph(graph, settings, self.checker.inputs, where)
-            passes = self.finish(graph, where, False)
-            return self._checked(graph, where, passes, summary.passed_through(report))
-        variants = Variants(graph, settings, ranges, where, self.target, self.checker.inputs)
+            report = summary.of_graph(graph, settings, self.checker.inputs, node_origins)
+            passes = self.finish(graph, node_origins, False)
+            return self._checked(graph, node_origins, passes, summary.passed_through(report))
+        variants = Variants(graph, settings, ranges, node_origins, self.target, self.checker.inputs)
         calibrator = Calibrator(settings, self.checker)
         search: FallbackSearch | None = None
         is_for_a_guess = False
 
-        def attempt(raised: Raised, *, exact: bool = False) -> LoweredGraph:
-            traced = dict(where)
-            lowered = variants.lowered(raised, traced)
+        def attempt(fallbacks: Fallbacks, *, exact: bool = False) -> LoweredGraph:
+            traced = dict(node_origins)
+            lowered = variants.lowered(fallbacks, traced)
             report = summary.of_graph(lowered, settings, self.checker.inputs, traced)
-            report = summary.explained(report, variants, raised, search, calibrator, calibrated)
-            report = summary.with_guesses(report, variants, raised if is_for_a_guess else {})
+            report = summary.explained(report, variants, fallbacks, search, calibrator, calibrated)
+            report = summary.with_guesses(report, variants, fallbacks if is_for_a_guess else {})
             passes = self.finish(lowered, traced, exact)
             try:
                 return self._checked(lowered, traced, passes, report)
@@ -111,7 +113,7 @@ class Lowering:
                 if not any(each.changes for each in passes if each.name in self.inexact_passes):
                     raise
             del lowered
-            return attempt(raised, exact=True)
+            return attempt(fallbacks, exact=True)
 
         try:
             return attempt({})
@@ -121,21 +123,21 @@ class Lowering:
         is_for_a_guess = failure.case.point.kind in GUESSES
         if settings.criteria.max_trials:
             self._vet_before_searching(variants)
-            meters = Meters(graph, calibrator, self.limits, failure.case.point)
+            scorer = Scorer(graph, calibrator, self.limits, failure.case.point)
             verify = settings.criteria
             deadline = time.monotonic() + verify.max_seconds
-            layers = summary.of_graph(graph, settings, self.checker.inputs, where).layers
+            layers = summary.of_graph(graph, settings, self.checker.inputs, node_origins).layers
             costs = {layer.node: layer.compute_share for layer in layers}
             search = FallbackSearch(
-                variants, meters.harm, meters.load, verify.max_trials, deadline, costs
+                variants, scorer.mean_error, scorer.worst_error, verify.max_trials, deadline, costs
             )
-            tried: list[Raised] = [{}]
+            tried: list[Fallbacks] = [{}]
             failures = [failure]
-            for raised in self._proposals(search, meters, failures):
-                if raised not in tried:
-                    tried.append(raised)
+            for fallbacks in self._proposals(search, scorer, failures):
+                if fallbacks not in tried:
+                    tried.append(fallbacks)
                     try:
-                        return attempt(raised)
+                        return attempt(fallbacks)
                     except Mismatch as error:
                         failures.append(error.with_traceback(None))
         failure = self._explained(failure, variants, search)
@@ -146,24 +148,28 @@ class Lowering:
         self.vet(graph, traced, self.finish(graph, traced, True))
 
     def _proposals(
-        self, search: FallbackSearch, meters: Meters, failures: list[Mismatch]
-    ) -> Iterator[Raised]:
+        self, search: FallbackSearch, scorer: Scorer, failures: list[Mismatch]
+    ) -> Iterator[Fallbacks]:
         """Yield sets of layers to keep in higher precision, the smallest first.
 
         The caller adds to `failures` why each was rejected. The search's own samples may not show
         that fault at all, so it then goes round again with the case that did.
         """
-        usual = _QUANTIZED_SHARES if self.settings.precision.is_quantized else _FLOAT_SHARES
-        shares = [each * self.settings.error_share for each in usual]
+        usual = _QUANTIZED_TARGETS if self.settings.precision.is_quantized else _FLOAT_TARGETS
+        fractions = [each * self.settings.error_share for each in usual]
         for _ in range(_MOST_ROUNDS):
-            yield from map(search.run, shares)
-            if not meters.learn(failures[-1]):
+            yield from map(search.run, fractions)
+            if not scorer.add_failure(failures[-1]):
                 break
             search.forget()
         yield search.everything()
 
     def _checked(
-        self, graph: gs.Graph, where: Origins, passes: list[PassReport], report: PrecisionReport
+        self,
+        graph: gs.Graph,
+        node_origins: Origins,
+        passes: list[PassReport],
+        report: PrecisionReport,
     ) -> LoweredGraph:
         check = self.checker.check("precision", graph, self.limits)
         for case, found in zip(self.checker.cases, check.cases, strict=False):
@@ -171,14 +177,14 @@ class Lowering:
             if used > self.settings.error_share and not case.is_edge_case:
                 problem = "this part uses more than its share of the end-to-end tolerance"
                 raise Mismatch("precision", case, problem)
-        return LoweredGraph(graph, where, passes, check, report)
+        return LoweredGraph(graph, node_origins, passes, check, report)
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
         """No search may hide a faulty pass by raising the nodes that it works on."""
         if not failure.is_of_one_case:
             return
         before = variants.lowered({})
-        used = self.checker.used_share(before, failure.case, self.limits)
+        used = self.checker.used_fraction(before, failure.case, self.limits)
         if used < 0.5 * self.settings.error_share:
             self.finish(after := skeleton.copy(before), dict(variants.origins), True)
             self.checker.locate(failure, before, after, self.limits)

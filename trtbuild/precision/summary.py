@@ -17,7 +17,7 @@ from trtbuild.precision.calibrate.rounding import suits
 from trtbuild.precision.formats import DTYPES, PRECISIONS
 from trtbuild.precision.layers import quantizable
 from trtbuild.precision.rewrite import policy
-from trtbuild.precision.rewrite.variants import Raised, Variants
+from trtbuild.precision.rewrite.variants import Fallbacks, Variants
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.precision.settings import PrecisionSettings
 from trtbuild.profiles.optimization import corner
@@ -48,10 +48,10 @@ def of_graph(
         for node, precision, flops in work
         if node.op in cost.MATMULS_AND_CONVS
     )
-    share, warnings = amounts[settings.precision] / total, []
-    if share < _ALMOST_NOTHING:
+    fraction, warnings = amounts[settings.precision] / total, []
+    if fraction < _ALMOST_NOTHING:
         warnings.append(
-            f"ALMOST NOTHING IS IN {settings.precision.upper()}: only {share:.1%} of the "
+            f"ALMOST NOTHING IS IN {settings.precision.upper()}: only {fraction:.1%} of the "
             f"arithmetic, so expect no gain from `precision: {settings.precision}`"
         )
     return PrecisionReport(
@@ -73,27 +73,27 @@ def passed_through(report: PrecisionReport) -> PrecisionReport:
 def explained(
     report: PrecisionReport,
     variants: Variants,
-    raised: Raised,
+    fallbacks: Fallbacks,
     search: FallbackSearch | None,
     calibrator: Calibrator,
     calibrated: Calibrated,
 ) -> PrecisionReport:
-    held, harms = variants.holds(raised), search.sensitivity if search else {}
+    held, sensitivities = variants.holds(fallbacks), search.sensitivity if search else {}
     kept = (
         KeptNode(**_named(node, variants.origins), **held[node.name]._asdict())
         for node in variants.graph.nodes
         if node.name in held and not variants.origins.get(node.name, Origin()).needs_fp32
     )
     layers = (
-        layer.model_copy(update={"sensitivity": harms[layer.node]})
-        if math.isfinite(harms.get(layer.node, math.inf))
+        layer.model_copy(update={"sensitivity": sensitivities[layer.node]})
+        if math.isfinite(sensitivities.get(layer.node, math.inf))
         else layer
         for layer in report.layers
     )
-    clamped = (mask.node.name for mask in variants.clamped(raised) if mask.is_too_large)
+    clamped = (mask.node.name for mask in variants.clamped(fallbacks) if mask.is_too_large)
     warnings = list(_warnings(variants, calibrator, calibrated))
-    if search and (search.trials >= search.budget or search.is_late):
-        limit = "max_seconds" if search.is_late else "max_trials"
+    if search and (search.trials >= search.budget or search.is_out_of_time):
+        limit = "max_seconds" if search.is_out_of_time else "max_trials"
         warnings.append(f"the search used all `verify.{limit}`, and may have raised too much")
     return report.model_copy(
         update={
@@ -102,22 +102,24 @@ def explained(
             "clamped_masks": tuple(clamped),
             "calibration": calibrated,
             "trials": search.trials if search else 0,
-            "keep": _keep_block(variants, raised) if raised else {},
+            "keep": _keep_block(variants, fallbacks) if fallbacks else {},
             "warnings": (*report.warnings, *warnings),
         }
     )
 
 
-def with_guesses(report: PrecisionReport, variants: Variants, searched: Raised) -> PrecisionReport:
+def with_guesses(
+    report: PrecisionReport, variants: Variants, searched: Fallbacks
+) -> PrecisionReport:
     """Say which layers a `range` would free. The search kept `searched` for a guessed input."""
     held = {*variants.held_for_guesses, *searched}
     kept = [each for each in report.kept if each.node in held]
     if not kept:
         return report
     names = listed(dict.fromkeys(each.module or each.node for each in kept), 5)
-    share = sum(layer.compute_share for layer in report.layers if layer.node in held)
+    fraction = sum(layer.compute_share for layer in report.layers if layer.node in held)
     warning = (
-        f"{len(kept)} node(s) with {share:.1%} of the compute stay in fp32 in case an input is "
+        f"{len(kept)} node(s) with {fraction:.1%} of the compute stay in fp32 in case an input is "
         f"very large or very quiet: {names}. A `range` for each input, or `data`, may free them"
     )
     return report.model_copy(update={"warnings": (*report.warnings, warning)})
@@ -126,7 +128,7 @@ def with_guesses(report: PrecisionReport, variants: Variants, searched: Raised) 
 def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated) -> Iterator[str]:
     if not calibrator.settings.precision.is_quantized:
         return
-    if variants.rest == Precision.FP32:
+    if variants.float_precision == Precision.FP32:
         yield "for TensorRT 8.6 the rest of the graph stays fp32: build it with --int8 --fp16"
     if variants.precision == Precision.INT4 and calibrator.source.is_random:
         yield (
@@ -143,7 +145,7 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
             )
     if calibrated.method and calibrator.source.is_random:
         yield "calibrated on random inputs: this plan can be timed, but is not fit for real ones"
-    elif calibrated.method and calibrator.judges_what_it_saw:
+    elif calibrated.method and calibrator.checks_on_calibration_samples:
         yield f"with fewer than {HELD_OUT_EVERY} samples, the same ones calibrate and judge"
     if calibrated.imported is not None and calibrated.imported < calibrated.tensors:
         rest = "were measured" if calibrated.method else "are not quantized"
@@ -153,16 +155,16 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
         )
 
 
-def _keep_block(variants: Variants, raised: Raised) -> dict[str, Precision]:
+def _keep_block(variants: Variants, fallbacks: Fallbacks) -> dict[str, Precision]:
     """By module, where that names no node but those raised; else by node."""
     block = dict(variants.keep)
     for node in variants.graph.nodes:
-        if precision := raised.get(node.name):
+        if precision := fallbacks.get(node.name):
             module = variants.origins.get(node.name, Origin()).module
             named = policy.matching(variants.graph, module, variants.origins) if module else []
             lowered = variants.narrow if precision == Precision.FP32 else variants.layers
             others = (each.name for each in named if each.name in lowered)
-            is_exact = module and all(raised.get(name) == precision for name in others)
+            is_exact = module and all(fallbacks.get(name) == precision for name in others)
             block[module if is_exact else node.name] = precision
     return block
 

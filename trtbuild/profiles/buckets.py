@@ -15,7 +15,7 @@ from trtbuild.records.buckets import Bucket
 from trtbuild.records.manifest import PlanProfile
 
 MOST_LISTED, MOST_IN_ALL_PROFILES, MOST_CHOSEN = 64, 256, 16
-Rungs = Mapping[str, Sequence[int]]
+BucketSizes = Mapping[str, Sequence[int]]
 """By dimension, its sizes in rising order."""
 
 
@@ -58,16 +58,16 @@ def list_buckets(
     found: list[Bucket] = []
     is_auto, most = buckets == "auto", max(MOST_CHOSEN // len(profiles), 1)
     for profile in profiles:
-        rungs = _chosen(profile, padded, most) if isinstance(buckets, str) else buckets
-        for sizes in [each for each in _combinations(rungs) if holds(profile, each)]:
+        bucket_sizes = _auto_sizes(profile, padded, most) if isinstance(buckets, str) else buckets
+        for sizes in [each for each in _combinations(bucket_sizes) if holds(profile, each)]:
             lowest = {
-                name: _above_rung_below(size, rungs[name], profile[name])
+                name: _smallest_padded_size(size, bucket_sizes[name], profile[name])
                 for name, size in sizes.items()
                 if name in padded
             }
-            whole = corner(profile, "opt") | sizes
-            if not any(each.sizes == whole for each in found):
-                found.append(Bucket(sizes=whole, pads_from=lowest, is_auto=is_auto))
+            all_sizes = corner(profile, "opt") | sizes
+            if not any(each.sizes == all_sizes for each in found):
+                found.append(Bucket(sizes=all_sizes, pads_from=lowest, is_auto=is_auto))
     return found
 
 
@@ -88,25 +88,29 @@ def dimensions_of(buckets: Buckets, profiles: Sequence[Profile]) -> list[str]:
     return [name for name in varying if buckets == "auto" or (buckets != "off" and name in buckets)]
 
 
-def _combinations(rungs: Rungs) -> Iterator[Sizes]:
-    combinations = itertools.product(*rungs.values()) if rungs else ()
-    return (dict(zip(rungs, sizes, strict=True)) for sizes in combinations)
+def _combinations(bucket_sizes: BucketSizes) -> Iterator[Sizes]:
+    combinations = itertools.product(*bucket_sizes.values()) if bucket_sizes else ()
+    return (dict(zip(bucket_sizes, sizes, strict=True)) for sizes in combinations)
 
 
-def _above_rung_below(size: int, rungs: Sequence[int], span: Span) -> int:
-    return round_up(max([span.min, *(each + 1 for each in rungs if each < size)]), span)
+def _smallest_padded_size(size: int, bucket_sizes: Sequence[int], span: Span) -> int:
+    return round_up(max([span.min, *(each + 1 for each in bucket_sizes if each < size)]), span)
 
 
-def _chosen(profile: Profile, padded: Collection[str], most: int) -> Rungs:
+def _auto_sizes(profile: Profile, padded: Collection[str], most: int) -> BucketSizes:
     """Sizes half an octave apart, thinned until their combinations are few enough.
 
     A dimension that cannot be padded stays at opt, since a call would seldom meet another rung.
     """
-    rungs = {n: _half_octaves(s) for n, s in profile.items() if n in padded and s.min < s.max}
-    while math.prod(map(len, rungs.values())) > most:
-        name = max(rungs, key=lambda each: len(rungs[each]))
-        rungs[name].remove(min(rungs[name], key=partial(_loss, rungs[name], profile[name])))
-    return rungs
+    bucket_sizes = {
+        n: _half_octaves(s) for n, s in profile.items() if n in padded and s.min < s.max
+    }
+    while math.prod(map(len, bucket_sizes.values())) > most:
+        name = max(bucket_sizes, key=lambda each: len(bucket_sizes[each]))
+        bucket_sizes[name].remove(
+            min(bucket_sizes[name], key=partial(_removal_cost, bucket_sizes[name], profile[name]))
+        )
+    return bucket_sizes
 
 
 def _half_octaves(span: Span) -> list[int]:
@@ -114,8 +118,8 @@ def _half_octaves(span: Span) -> list[int]:
     return sorted({span.opt, span.max, *filter(span.holds, rounded)} - {0})
 
 
-def _loss(rungs: Sequence[int], span: Span, size: int) -> tuple[bool, float]:
+def _removal_cost(bucket_sizes: Sequence[int], span: Span, size: int) -> tuple[bool, float]:
     """How far calls must grow once this rung is gone. Opt and a batch of one go last."""
-    below = max([span.min - 1, *(each for each in rungs if each < size)])
-    above = min((each for each in rungs if each > size), default=2 * size)
+    below = max([span.min - 1, *(each for each in bucket_sizes if each < size)])
+    above = min((each for each in bucket_sizes if each > size), default=2 * size)
     return size in (1, span.opt), (above - below) / math.sqrt(above)

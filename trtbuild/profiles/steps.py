@@ -70,10 +70,10 @@ def require_readable(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) 
     """Refuse a `step` that no plan could enforce, since no input shows that dimension."""
     texts = {text for spec in inputs for text in spec.dimensions}
     for index, profile in enumerate(profiles):
-        told = {each.dimension for each in readings(inputs, profile)}
+        determined = {each.dimension for each in readings(inputs, profile)}
         for name, span in profile.items():
             formulas = sorted(text for text in texts if name in names_in(text, profile))
-            if span.step > 1 and span.min < span.max and formulas and name not in told:
+            if span.step > 1 and span.min < span.max and formulas and name not in determined:
                 raise RecipeError(
                     f"`{name}` has a step, but the plan sees only `{formulas[0]}`, so it could "
                     "not refuse a size off that step",

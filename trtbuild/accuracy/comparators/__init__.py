@@ -25,7 +25,7 @@ def choose(case: Case, limits: Limits) -> list[Comparator]:
     ranked = []
     for name in names:
         comparator = _for_tensor(name, case, limits)
-        if case.reading and case.reading.is_decided(name) and not limits.of(name).metric:
+        if case.facts and case.facts.depends_on_selection(name) and not limits.of(name).metric:
             ranked.append(comparator)
         else:
             chosen.append(comparator)

@@ -29,7 +29,7 @@ Counts = Counter[Hashable]
 class Finding(NamedTuple):
     """One measure of an output against one limit."""
 
-    share: float
+    fraction: float
     """The fraction of the limit that is used. Above 1, the output is wrong."""
     problem: str
     """What to say if it is."""
@@ -58,12 +58,12 @@ class Judgement:
     images: list[MatchedImage] = field(default_factory=list)
 
     @property
-    def share(self) -> float:
-        return max((each.share for each in self.findings), default=0)
+    def fraction(self) -> float:
+        return max((each.fraction for each in self.findings), default=0)
 
     @property
     def problem(self) -> str | None:
-        return next((each.problem for each in self.findings if each.share > 1), None)
+        return next((each.problem for each in self.findings if each.fraction > 1), None)
 
 
 class Comparator(ABC):
@@ -90,7 +90,7 @@ class TensorComparator(Comparator):
 
     def judge(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
         values, expected = actual[self.name], case.expected[self.name]
-        if problem := _gross_problem(values, expected):
+        if problem := _shape_or_finiteness_problem(values, expected):
             return {self.name: Judgement([Finding(WORST, problem)])}
         if self._needs_only_be_finite(case, limits):
             judgement = Judgement(allowances={FINITE_ONLY})
@@ -108,17 +108,17 @@ class TensorComparator(Comparator):
         # No real call has an empty KV cache at a far position. The decode steps cover those.
         if limits.criteria.task.chooses_tokens and np.any(case.inputs.get(PAST, 0)):
             return True
-        return bool(case.reading and case.reading.is_a_toss_up(self.name))
+        return bool(case.facts and case.facts.has_arbitrary_picks(self.name))
 
 
 def raw_error(actual: Array, expected: Array) -> float:
     """Return the plain relative L2 error or, for integers, the fraction that differ."""
     if expected.dtype.kind in "biu":
-        return metrics.mismatch_share(actual, expected)
+        return metrics.mismatch_fraction(actual, expected)
     return metrics.relative_error(finite(actual), finite(expected))
 
 
-def _gross_problem(actual: Array, expected: Array) -> str | None:
+def _shape_or_finiteness_problem(actual: Array, expected: Array) -> str | None:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
     if np.isnan(actual).any():

@@ -12,7 +12,7 @@ from trtbuild.accuracy.allowances import TOP_1_TIE
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import Counts, Finding, Judgement, TensorComparator
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.tensors.quantities import fill_threshold, finite
+from trtbuild.accuracy.tensors.quantities import finite, mask_threshold
 from trtbuild.data import Array
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import TopK
@@ -43,12 +43,14 @@ def _holds_class_scores(name: str, values: Array, case: Case, axis: int) -> bool
     is_one_row_each = values.size == classes * (len(values) if values.ndim > 1 else 1)
     if classes < 2 or (classes > _MOST_CLASSES_OF_A_POSITION and not is_one_row_each):
         return False
-    heads = case.reading.meaning.heads.get(name, []) if case.reading else []
-    if len(heads) > 1 or _OTHER_NAMES.search(name):
+    segments = case.facts.model.segments.get(name, []) if case.facts else []
+    if len(segments) > 1 or _OTHER_NAMES.search(name):
         return False
-    if _SCORE_NAMES.search(name) or any(head.is_distribution for head in heads):
+    if _SCORE_NAMES.search(name) or any(segment.is_distribution for segment in segments):
         return True
-    return is_one_row_each and any(head.is_linear or head.is_probability for head in heads)
+    return is_one_row_each and any(
+        segment.is_linear or segment.is_probability for segment in segments
+    )
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,6 @@ class ClassScores(TensorComparator):
 def _is_near_tie(actual: Array, expected: Array, axis: int) -> Array:
     """Mark the rows whose best class changed for one so close that fp16 might choose it too."""
     scores = finite(expected)
-    spread = np.std(scores, axis, where=np.abs(scores) < fill_threshold([scores]))
+    spread = np.std(scores, axis, where=np.abs(scores) < mask_threshold([scores]))
     width = TOP_1_TIE.size * DEFAULT_TOLERANCE[Precision.FP16] * spread
     return metrics.top_1_gaps(actual, expected, axis) <= width

@@ -32,15 +32,15 @@ _MATCHING_BELOW_FP16 = 0.95
 
 def detector_of(case: Case, limits: Limits) -> Detector | None:
     """A model's own NMS is compared element by element in fp32, and by IoU at lower precisions."""
-    own = case.reading.meaning.detector if case.reading else None
+    built_in = case.facts.model.detector if case.facts else None
     if nms := limits.criteria.task.nms:
-        found = detectors.of_recipe(nms, case.expected)
-    elif own and limits.precision(own.outputs[0]) != Precision.FP32:
-        found = own
+        detector = detectors.of_recipe(nms, case.expected)
+    elif built_in and limits.precision(built_in.outputs[0]) != Precision.FP32:
+        detector = built_in
     else:
         return None
-    has_outputs = case.expected.keys() >= set(found.outputs)
-    return found if has_outputs and not limits.of(found.outputs[0]).metric else None
+    has_outputs = case.expected.keys() >= set(detector.outputs)
+    return detector if has_outputs and not limits.of(detector.outputs[0]).metric else None
 
 
 @dataclass(frozen=True)
@@ -53,38 +53,38 @@ class DetectionLists(Comparator):
         name, rule = self.detector.outputs[0], self.detector.thresholds
         try:
             self._require_well_formed(actual, case.expected)
-            lists = self.detector.pictures(actual), self.detector.pictures(case.expected)
+            lists = self.detector.read_images(actual), self.detector.read_images(case.expected)
         except ValueError as error:
             return {name: Judgement([Finding(WORST, str(error))])}
         if case.is_edge_case:  # On a blank or extreme image most scores tie.
             return {name: Judgement(allowances={FINITE_ONLY})}
         images = [match(*pair, rule, limits.tolerance(name)) for pair in zip(*lists, strict=True)]
-        found = sum((image.tally for image in images), Tally())
+        tally = sum((image.tally for image in images), Tally())
         judgement = Judgement(
-            error=found.error / max(found.matched, 1),
+            error=tally.error / max(tally.matched, 1),
             raw_error=max((image.raw_error for image in images), default=0),
             allowances=set().union(*(image.allowances for image in images)),
-            counts=Counter(found.model_dump(exclude={"error"})),
+            counts=Counter(tally.model_dump(exclude={"error"})),
             images=images,
         )
         for image in images:
             judgement.counts.update(("class", label) for label in image.classes)
             judgement.counts.update(("changed", label) for label in image.changed_classes)
-        if found.lost + found.gained > max(STRAY_INTEGERS.size, found.expected / 2):
-            judgement.findings.append(Finding(FAILED, f"differs in its {found}"))
+        if tally.lost + tally.gained > max(STRAY_INTEGERS.size, tally.expected / 2):
+            judgement.findings.append(Finding(FAILED, f"differs in its {tally}"))
         return {name: judgement}
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
-        found = Tally(**{key: count for key, count in counts.items() if isinstance(key, str)})
-        precision, total = limits.precision(output), max(found.expected, 1)
+        tally = Tally(**{key: count for key, count in counts.items() if isinstance(key, str)})
+        precision, total = limits.precision(output), max(tally.expected, 1)
         least = limits.criteria.detections or MATCHING.get(precision, _MATCHING_BELOW_FP16)
         may_move = 1 - least if precision == Precision.FP32 else max(MOVED_BOXES.size, 1 - least)
-        differs = f"differs in its {found}"
-        changed_boxes = max(found.lost, found.gained) / total
+        differs = f"differs in its {tally}"
+        changed_boxes = max(tally.lost, tally.gained) / total
         findings = [
             Finding.of(changed_boxes, 1 - least + 1e-9, f"{differs}, and {least:.1%} must match"),
             Finding.of(
-                found.moved / total, may_move + 1e-9, f"{differs}, and {may_move:.1%} may move"
+                tally.moved / total, may_move + 1e-9, f"{differs}, and {may_move:.1%} may move"
             ),
         ]
         for label in [key[1] for key in counts if isinstance(key, tuple) and key[0] == "changed"]:

@@ -11,10 +11,10 @@ from trtbuild.accuracy.allowances import ONE_SLICE, ROUNDING_NOISE
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.comparators.base import FAILED, Finding, Judgement, TensorComparator
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.accuracy.output_facts import ONE_HEAD
-from trtbuild.accuracy.tensors.float_errors import Comparison
-from trtbuild.accuracy.tensors.quantities import Layout, finite
-from trtbuild.accuracy.tensors.segments import Head
+from trtbuild.accuracy.output_facts import ONE_SEGMENT
+from trtbuild.accuracy.tensors.float_errors import FloatErrors
+from trtbuild.accuracy.tensors.quantities import QuantityLayout, finite
+from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
 from trtbuild.recipe.precision import Precision
 
@@ -23,8 +23,8 @@ class Floats(TensorComparator):
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._measure(actual, expected, case, limits)
         # Measuring the noise costs further runs of the model, so it waits for a failure.
-        if judgement.problem and case.reading and self.name in case.reading.meaning.layouts:
-            noise = case.reading.noise(limits.precision(self.name)).get(self.name)
+        if judgement.problem and case.facts and self.name in case.facts.model.layouts:
+            noise = case.facts.noise(limits.precision(self.name)).get(self.name)
             if noise is not None and noise.shape == expected.shape:
                 reach = ROUNDING_NOISE.size * noise
                 step = np.clip(finite(actual) - finite(expected), -reach, reach)
@@ -34,11 +34,15 @@ class Floats(TensorComparator):
 
     def _measure(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         tolerance, rounding = limits.tolerance(self.name), limits.default_tolerance(self.name)
-        layout, sources = self._layout(expected, case)
+        layout, segment_ids = self._layout(expected, case)
         precision = limits.precision(self.name)
-        found = Comparison(actual, expected, layout, sources, precision, min(tolerance, rounding))
-        error, quantity = float(found.errors.max(initial=0)), found.worst_quantity()
-        judgement = Judgement(error=error, quantity=quantity, allowances=found.floors(tolerance))
+        errors = FloatErrors(
+            actual, expected, layout, segment_ids, precision, min(tolerance, rounding)
+        )
+        error, quantity = float(errors.errors.max(initial=0)), errors.worst_quantity()
+        judgement = Judgement(
+            error=error, quantity=quantity, allowances=errors.allowances_used(tolerance)
+        )
         findings, where = judgement.findings, quantity and f" in {quantity}"
         if error > 0.5 and not actual.any():
             findings.append(Finding(FAILED, "is all zeros"))
@@ -46,9 +50,9 @@ class Floats(TensorComparator):
             f"is off by {error:.3g} (relative L2){where}, and the tolerance is {tolerance:.3g}"
         )
         findings.append(Finding.of(error, tolerance, problem))
-        if lost := found.lost_channel(rounding):
+        if lost := errors.lost_channel(rounding):
             findings.append(Finding(FAILED, f"has lost channel {lost[1]} of axis {lost[0]}"))
-        for each in found.worst_slices():
+        for each in errors.worst_slices():
             allowed = tolerance * (ONE_SLICE.size + 4 / math.sqrt(each.size))
             problem = (
                 f"is off by {each.error:.3g} at index {each.index} of axis {each.axis}, "
@@ -58,26 +62,26 @@ class Floats(TensorComparator):
             if tolerance < each.error <= allowed:
                 judgement.allowances.add(ONE_SLICE)
         # Values that a threshold or a TopK selects have a small spread by construction.
-        is_selected = case.reading is not None and case.reading.is_decided(self.name)
+        is_selected = case.facts is not None and case.facts.depends_on_selection(self.name)
         if not case.is_edge_case and not is_selected:
             # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
             least = DEFAULT_TOLERANCE[Precision.FP16] if precision == Precision.TF32 else 0
             allowed = max(tolerance, least)
-            judgement.error = max(error, found.spread_error)
+            judgement.error = max(error, errors.spread_error)
             problem = (
-                f"is off by {found.spread_error:.3g} of its spread, which is small beside its "
+                f"is off by {errors.spread_error:.3g} of its spread, which is small beside its "
                 f"mean, and the tolerance is {allowed:.3g}"
             )
-            findings.append(Finding.of(found.spread_error, allowed, problem))
+            findings.append(Finding.of(errors.spread_error, allowed, problem))
         add_requested_measures(judgement, self.name, actual, expected, limits)
         return judgement
 
-    def _layout(self, expected: Array, case: Case) -> tuple[Layout, Array]:
+    def _layout(self, expected: Array, case: Case) -> tuple[QuantityLayout, Array]:
         """Return the output's quantities, and the index of each element's head."""
-        reading = case.reading
-        if reading and self.name in reading.meaning.layouts:
-            return reading.meaning.layouts[self.name], reading.sources(self.name, expected.shape)
-        return Layout.of([Head()], [(expected, ONE_HEAD)], [expected]), ONE_HEAD
+        facts = case.facts
+        if facts and self.name in facts.model.layouts:
+            return facts.model.layouts[self.name], facts.segment_ids(self.name, expected.shape)
+        return QuantityLayout.of([Segment()], [(expected, ONE_SEGMENT)], [expected]), ONE_SEGMENT
 
 
 def add_requested_measures(

@@ -19,16 +19,16 @@ _SMALLEST_CLASS = 16  # A class with fewer elements is judged as if it had this 
 class Integers(TensorComparator):
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._count_differences(actual, expected, limits)
-        is_rounded = case.reading is not None and case.reading.meaning.is_rounded(self.name)
-        if is_rounded and judgement.share and limits.precision(self.name) != Precision.FP32:
+        is_rounded = case.facts is not None and case.facts.model.is_rounded(self.name)
+        if is_rounded and judgement.fraction and limits.precision(self.name) != Precision.FP32:
             floats = Floats(self.name).compare(actual.astype(float), expected * 1.0, case, limits)
-            if floats.share < judgement.share:
+            if floats.fraction < judgement.fraction:
                 floats.allowances.add(ROUNDED_NUMBERS)
                 return floats
         return judgement
 
     def _count_differences(self, actual: Array, expected: Array, limits: Limits) -> Judgement:
-        tolerance, error = limits.tolerance(self.name), metrics.mismatch_share(actual, expected)
+        tolerance, error = limits.tolerance(self.name), metrics.mismatch_fraction(actual, expected)
         judgement = Judgement(error=error)
         if not error:
             return judgement
@@ -45,13 +45,13 @@ class Integers(TensorComparator):
         judgement.findings.append(Finding.of(error, tolerance, problem))
         classes, wrong, counts = metrics.class_errors(actual, expected)
         sizes = np.maximum(counts, _SMALLEST_CLASS)
-        shares = (wrong - STRAY_INTEGERS.size) / sizes
-        worst = shares.argmax()
+        fractions = (wrong - STRAY_INTEGERS.size) / sizes
+        worst = fractions.argmax()
         problem = (
             f"has class {classes[worst]} wrong in {wrong[worst]} elements, "
             f"and the reference has {counts[worst]} of that class"
         )
-        judgement.findings.append(Finding.of(float(shares[worst]), 2 * tolerance, problem))
+        judgement.findings.append(Finding.of(float(fractions[worst]), 2 * tolerance, problem))
         if (wrong > 2 * tolerance * counts).any():
             judgement.allowances.add(STRAY_INTEGERS)
         return judgement

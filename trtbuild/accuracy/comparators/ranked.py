@@ -32,12 +32,12 @@ class RankedOutputs(Comparator):
         plain = self._judge_each(case, actual, limits)
         rounded = [name for name in plain if not limits.is_exact(name)]
         # Finding the ties costs further runs of the model, so it waits until they matter.
-        if not case.reading or all(plain[name].share <= _WORTH_RESOLVING for name in rounded):
+        if not case.facts or all(plain[name].fraction <= _WORTH_RESOLVING for name in rounded):
             return plain
         precision = lowest(*map(limits.precision, rounded))
         tolerance = min(DEFAULT_TOLERANCE[precision], *map(limits.tolerance, rounded))
         expected = {name: case.expected[name] for name in rounded}
-        expected = case.expected | case.reading.across_ties(actual, expected, precision, tolerance)
+        expected = case.expected | case.facts.resolve_ties(actual, expected, precision, tolerance)
         resolved = self._judge_each(replace(case, expected=expected), actual, limits)
         for name, judgement in resolved.items():
             judgement.raw_error = plain[name].raw_error
@@ -46,8 +46,8 @@ class RankedOutputs(Comparator):
         return resolved
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
-        own = next(each for each in self.tensors if each.name == output)
-        return own.judge_totals(output, counts, limits)
+        comparator = next(each for each in self.tensors if each.name == output)
+        return comparator.judge_totals(output, counts, limits)
 
     def _judge_each(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
         return {each.name: each.judge(case, actual, limits)[each.name] for each in self.tensors}

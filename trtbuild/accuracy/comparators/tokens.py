@@ -23,14 +23,14 @@ class TokenLogits(Floats):
         if raw_error(actual, expected) > tolerance:
             judgement.allowances.add(ROW_OFFSET)
         gaps = metrics.top_1_gaps(actual, expected, -1)
-        shares = gaps / (finite(expected).std(-1) + 1e-30)
-        row = int(shares.argmax())
+        fractions = gaps / (finite(expected).std(-1) + 1e-30)
+        row = int(fractions.argmax())
         problem = (
             f"chooses token {actual.argmax(-1).flat[row]} in row {row}, where the source puts "
             f"{expected.argmax(-1).flat[row]} ahead of it by {gaps.flat[row]:.3g}"
         )
         judgement.findings.append(
-            Finding.of(float(shares.flat[row]), TOP_1_TIE.size * tolerance, problem)
+            Finding.of(float(fractions.flat[row]), TOP_1_TIE.size * tolerance, problem)
         )
         if gaps.any():
             judgement.allowances.add(TOP_1_TIE)

@@ -20,22 +20,22 @@ def with_fixed_noise(graph: gs.Graph) -> gs.Graph:
     for scope in list(walk.graphs(graph)):
         for node in list(filter(random_ops.draws, scope.nodes)):
             op, results = Ops(scope, f"{node.name}/fixed"), list(node.outputs)
-            for result, values in zip(results, _results(node, op), strict=False):
+            for result, values in zip(results, _replacements(node, op), strict=False):
                 if result.name:
                     op.replace(result, op.cast(values, walk.dtype_of(result) or np.float32))
     walk.tidy(graph)
     return graph
 
 
-def _results(node: gs.Node, op: Ops) -> list[gs.Tensor]:
+def _replacements(node: gs.Node, op: Ops) -> list[gs.Tensor]:
     attrs = node.attrs
     if node.op == "Multinomial":
-        return [_sampled(node.inputs[0], attrs.get("sample_size", 1), op)]
+        return [_multinomial(node.inputs[0], attrs.get("sample_size", 1), op)]
     shape = op.Shape(node.inputs[0]) if node.inputs else op.constant(attrs["shape"], np.int64)
     if node.op.startswith("RandomNormal"):
-        scaled = op.Mul(_drawn("normal", shape, op), attrs.get("scale", 1.0))
+        scaled = op.Mul(_fixed_noise("normal", shape, op), attrs.get("scale", 1.0))
         return [op.Add(scaled, attrs.get("mean", 0.0))]
-    uniform = _drawn("uniform", shape, op)
+    uniform = _fixed_noise("uniform", shape, op)
     if node.op.startswith("RandomUniform"):
         low, high = attrs.get("low", 0.0), attrs.get("high", 1.0)
         return [op.Add(op.Mul(uniform, high - low), low)]
@@ -43,12 +43,12 @@ def _results(node: gs.Node, op: Ops) -> list[gs.Tensor]:
     if node.op == "Bernoulli":
         return [op.Less(uniform, values)]
     ratio = op.cast(walk.optional(node, 1) or op.constant(0.5), np.float32)
-    share = op.Sub(1.0, op.Mul(ratio, op.cast(node.inputs[2], np.float32)))
-    kept = op.Less(uniform, share)
-    return [op.Div(op.Mul(values, op.cast(kept, np.float32)), share), kept]
+    keep = op.Sub(1.0, op.Mul(ratio, op.cast(node.inputs[2], np.float32)))
+    kept = op.Less(uniform, keep)
+    return [op.Div(op.Mul(values, op.cast(kept, np.float32)), keep), kept]
 
 
-def _drawn(distribution: str, shape: gs.Tensor, op: Ops) -> gs.Tensor:
+def _fixed_noise(distribution: str, shape: gs.Tensor, op: Ops) -> gs.Tensor:
     """The table is repeated and cut, which needs no op that an old opset lacks."""
     table, count = random_ops.table(distribution), element_count(shape, op)
     repeated = op.Tile(table, op.Add(op.Div(count, [len(table)]), [1]))
@@ -65,9 +65,9 @@ def first_elements(vector: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
     return op.Compress(vector, op.ConstantOfShape(count, value=gs.Constant("", np.array([True]))))
 
 
-def _sampled(logits: gs.Tensor, count: int, op: Ops) -> gs.Tensor:
+def _multinomial(logits: gs.Tensor, count: int, op: Ops) -> gs.Tensor:
     """The class in which the cumulative probability passes a uniform draw."""
     cumulative = op.CumSum(op.Softmax(op.cast(logits, np.float32), axis=1), np.int64(1))
-    uniform = _drawn("uniform", op.shape(op.size(logits, 0), count, 1), op)
+    uniform = _fixed_noise("uniform", op.shape(op.size(logits, 0), count, 1), op)
     passed = op.Less(op.Unsqueeze(op.Slice(cumulative, [0], [-1], [1]), axes=[1]), uniform)
     return op.ReduceSum(op.cast(passed, np.int64), axes=[2], keepdims=0)

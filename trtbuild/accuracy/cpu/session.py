@@ -22,7 +22,7 @@ import onnxruntime as ort
 # These optimizers of onnxruntime break a Pad that has `axes`.
 _FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
 _RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 has none past 1.23
-_MOST_OPTIMIZED = 10_000  # nodes; onnxruntime's optimizers take quadratic time
+_MAX_OPTIMIZED_NODES = 10_000  # nodes; onnxruntime's optimizers take quadratic time
 _MOST_COPIED = 1 << 30  # bytes of weights; onnxruntime copies initializers, and not inputs
 
 
@@ -44,7 +44,7 @@ class Session:
         self._fed_weights: Arrays = {}
         skeleton = Skeleton.of(graph)
         try:
-            if faulty := next(filter(_misleads_onnxruntime, walk.nodes(graph)), None):
+            if faulty := next(filter(_is_wrong_in_onnxruntime, walk.nodes(graph)), None):
                 raise CannotLoad(f"onnxruntime does not follow ONNX for this {faulty.op}")
             self._session = self._onnxruntime(skeleton)
         except Exception as error:  # onnxruntime's exceptions share no base class
@@ -56,7 +56,7 @@ class Session:
         try:
             results = self._session.run(self.outputs, feeds | self._fed_weights)
         except Exception as error:
-            raise RunFailed(_gist(error)) from error
+            raise RunFailed(_short_message(error)) from error
         return {name: np.asarray(v) for name, v in zip(self.outputs, results, strict=True)}
 
     def _onnxruntime(self, skeleton: Skeleton) -> Any:
@@ -68,18 +68,20 @@ class Session:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # keeps the graph's own order
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # int8 kernels saturate
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if len(skeleton.model.graph.node) > _MOST_OPTIMIZED:
+        if len(skeleton.model.graph.node) > _MAX_OPTIMIZED_NODES:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        lent = {name: v for name, v in skeleton.weights.items() if v.dtype.isbuiltin == 1}
-        if sum(values.nbytes for values in lent.values()) > _MOST_COPIED:
-            self._fed_weights, lent = lent, {}
-        self._lent = [
-            ort.OrtValue.ortvalue_from_numpy(np.require(v, None, "C")) for v in lent.values()
+        borrowed = {name: v for name, v in skeleton.weights.items() if v.dtype.isbuiltin == 1}
+        if sum(values.nbytes for values in borrowed.values()) > _MOST_COPIED:
+            self._fed_weights, borrowed = borrowed, {}
+        self._borrowed = [
+            ort.OrtValue.ortvalue_from_numpy(np.require(v, None, "C")) for v in borrowed.values()
         ]
-        if lent:
-            options.add_external_initializers(list(lent), self._lent)
+        if borrowed:
+            options.add_external_initializers(list(borrowed), self._borrowed)
         initializers = [
-            external(name, v, location="lent") if name in lent else numpy_helper.from_array(v, name)
+            external(name, v, location="lent")
+            if name in borrowed
+            else numpy_helper.from_array(v, name)
             for name, v in skeleton.weights.items()
             if name not in self._fed_weights
         ]
@@ -99,7 +101,7 @@ def onnxruntime_ops() -> frozenset[tuple[str, str]]:
     return frozenset((each.name, each.domain) for each in schemas)
 
 
-def _misleads_onnxruntime(node: gs.Node) -> bool:
+def _is_wrong_in_onnxruntime(node: gs.Node) -> bool:
     """Whether onnxruntime loads this node, and then fails or contradicts ONNX's test cases."""
     match node.op:
         case "Col2Im":
@@ -110,7 +112,7 @@ def _misleads_onnxruntime(node: gs.Node) -> bool:
             return max(node.attrs.get("dilations", [1])) > 1
         case "Attention":
             is_always_wrong = len(node.outputs) > 3 or walk.optional(node, 6) is not None
-            return is_always_wrong or (_RELEASE < (1, 28) and _is_unusual(node))
+            return is_always_wrong or (_RELEASE < (1, 28) and _has_attention_options(node))
         case "MaxUnpool":
             return len(node.attrs["kernel_shape"]) > 3
         case "ConvInteger":
@@ -118,14 +120,14 @@ def _misleads_onnxruntime(node: gs.Node) -> bool:
     return False
 
 
-def _is_unusual(attention: gs.Node) -> bool:
+def _has_attention_options(attention: gs.Node) -> bool:
     """Whether an Attention caps its scores, has a cache, or shares keys between heads."""
     query, key = (tensor.shape for tensor in attention.inputs[:2])
     if "q_num_heads" in attention.attrs:
-        shares = attention.attrs["q_num_heads"] != attention.attrs["kv_num_heads"]
+        shares_keys = attention.attrs["q_num_heads"] != attention.attrs["kv_num_heads"]
     else:
-        shares = bool(query and key) and query[1] != key[1]
-    return shares or bool(attention.attrs.get("softcap")) or len(attention.inputs) > 4
+        shares_keys = bool(query and key) and query[1] != key[1]
+    return shares_keys or bool(attention.attrs.get("softcap")) or len(attention.inputs) > 4
 
 
 def _reference(skeleton: Skeleton, refusal: Exception) -> Any:
@@ -136,8 +138,8 @@ def _reference(skeleton: Skeleton, refusal: Exception) -> Any:
     try:
         return ReferenceEvaluator(skeleton.whole(), new_ops=[AveragePool])
     except Exception:
-        raise CannotLoad(_gist(refusal)) from refusal
+        raise CannotLoad(_short_message(refusal)) from refusal
 
 
-def _gist(error: Exception) -> str:
+def _short_message(error: Exception) -> str:
     return first_line(error).split(" : ")[-1].replace("Non-zero status code returned while ", "")

@@ -11,9 +11,9 @@ from trtbuild.data import Array
 from trtbuild.records.accuracy import Tally
 
 _SAME_OBJECT = 0.5  # the usual IoU of a match
-_FARTHEST_CORNER = 0.25  # This is a fraction of the box's longer side, whatever the tolerance.
-_FARTHEST_SCORE = 3  # A score that is off by more tolerances than this is no near tie.
-_FARTHEST_EXTRAS = 2  # Two neighbours' keypoints or mask weights differ by no more, relatively.
+_MAX_CORNER_ERROR = 0.25  # This is a fraction of the box's longer side, whatever the tolerance.
+_MAX_SCORE_ERROR = 3  # A score that is off by more tolerances than this is no near tie.
+_MAX_EXTRAS_ERROR = 2  # Two neighbours' keypoints or mask weights differ by no more, relatively.
 
 
 @dataclass(frozen=True)
@@ -62,36 +62,40 @@ def overlaps(one: Array, other: Array) -> Array:
 
 
 def match(
-    actual: Detections, expected: Detections, rule: Thresholds, tolerance: float
+    actual: Detections, expected: Detections, thresholds: Thresholds, tolerance: float
 ) -> MatchedImage:
     """Pair the boxes, and count those that are lost, gained or moved.
 
     A box near the score threshold may come and go, and so may one that a near tie suppresses. A
     pair that is further apart than a near tie can explain counts as one lost and one gained.
     """
-    band, partners = min(tolerance, SCORE_THRESHOLD.size), _partners(actual, expected, tolerance)
-    back = np.full(len(actual.scores), -1)
-    back[partners[partners >= 0]] = np.flatnonzero(partners >= 0)
-    is_firm = _is_firm(expected, actual, rule, band)
-    lost = is_firm & _is_unexplained(expected, actual, partners, back, rule, band)
-    gained = _is_firm(actual, expected, rule, band)
-    gained &= _is_unexplained(actual, expected, back, partners, rule, band)
+    margin, partners = min(tolerance, SCORE_THRESHOLD.size), _partners(actual, expected, tolerance)
+    reverse_partners = np.full(len(actual.scores), -1)
+    reverse_partners[partners[partners >= 0]] = np.flatnonzero(partners >= 0)
+    is_confident = _is_confident(expected, actual, thresholds, margin)
+    lost = is_confident & _is_unexplained(
+        expected, actual, partners, reverse_partners, thresholds, margin
+    )
+    gained = _is_confident(actual, expected, thresholds, margin)
+    gained &= _is_unexplained(actual, expected, reverse_partners, partners, thresholds, margin)
     allowances = set()
-    if ((partners < 0) & ~lost).any() or ((back < 0) & ~gained).any():
+    if ((partners < 0) & ~lost).any() or ((reverse_partners < 0) & ~gained).any():
         allowances.add(SCORE_THRESHOLD)
 
-    rows = np.flatnonzero(partners >= 0)
+    paired = np.flatnonzero(partners >= 0)
     corners, extras, scores = _errors(actual, expected, partners)
     shifts = np.maximum(corners, extras)
-    is_shifted = shifts > min(BOX_CORNER.size * tolerance, _FARTHEST_CORNER)
-    overlap = overlaps(expected.boxes[rows], actual.boxes[partners[rows]]).diagonal()
-    may_be_a_neighbour = (overlap > rule.iou - band) | (corners <= BOX_CORNER.size * tolerance)
-    is_wrong = (scores > _FARTHEST_SCORE * tolerance) | (extras > _FARTHEST_EXTRAS)
+    is_shifted = shifts > min(BOX_CORNER.size * tolerance, _MAX_CORNER_ERROR)
+    overlap = overlaps(expected.boxes[paired], actual.boxes[partners[paired]]).diagonal()
+    may_be_a_neighbour = (overlap > thresholds.iou - margin) | (
+        corners <= BOX_CORNER.size * tolerance
+    )
+    is_wrong = (scores > _MAX_SCORE_ERROR * tolerance) | (extras > _MAX_EXTRAS_ERROR)
     is_wrong |= is_shifted & ~may_be_a_neighbour
-    is_wrong &= is_firm[rows]
-    lost[rows[is_wrong]] = gained[partners[rows[is_wrong]]] = True
+    is_wrong &= is_confident[paired]
+    lost[paired[is_wrong]] = gained[partners[paired[is_wrong]]] = True
     moved = np.zeros_like(lost)
-    moved[rows] = (is_shifted | (scores > tolerance)) & is_firm[rows] & ~is_wrong
+    moved[paired] = (is_shifted | (scores > tolerance)) & is_confident[paired] & ~is_wrong
     if moved.any():
         allowances.add(MOVED_BOXES)
     if ((shifts > tolerance) & ~is_shifted).any():
@@ -99,11 +103,11 @@ def match(
 
     tally = Tally(
         pictures=1,
-        expected=int(is_firm.sum()),
+        expected=int(is_confident.sum()),
         lost=int(lost.sum()),
         gained=int(gained.sum()),
         moved=int(moved.sum()),
-        matched=len(rows),
+        matched=len(paired),
         error=float(np.maximum(shifts / BOX_CORNER.size, scores).sum()),
     )
     return MatchedImage(
@@ -112,7 +116,7 @@ def match(
         tally,
         raw_error=float(np.maximum(shifts, scores).max(initial=0)),
         allowances=frozenset(allowances),
-        classes=expected.classes[is_firm].astype(int).tolist(),
+        classes=expected.classes[is_confident].astype(int).tolist(),
         changed_classes=expected.classes[lost | moved].astype(int).tolist(),
     )
 
@@ -133,34 +137,43 @@ def _partners(actual: Detections, expected: Detections, tolerance: float) -> Arr
     return partners
 
 
-def _is_firm(own: Detections, other: Detections, rule: Thresholds, allowance: float) -> Array:
+def _is_confident(
+    detections: Detections, other: Detections, thresholds: Thresholds, margin: float
+) -> Array:
     """In a list that is full, the last score is the threshold."""
-    cut = max(other.scores[-1], rule.score) if len(other.scores) == rule.limit else rule.score
-    return own.scores > cut + allowance * max(1, abs(cut))
+    cut = (
+        max(other.scores[-1], thresholds.score)
+        if len(other.scores) == thresholds.limit
+        else thresholds.score
+    )
+    return detections.scores > cut + margin * max(1, abs(cut))
 
 
 def _is_unexplained(
-    own: Detections,
+    detections: Detections,
     other: Detections,
     partners: Array,
-    back: Array,
-    rule: Thresholds,
-    allowance: float,
+    reverse_partners: Array,
+    thresholds: Thresholds,
+    margin: float,
 ) -> Array:
     """The boxes that the other list lacks, though none of its boxes may have suppressed them."""
-    may_suppress = overlaps(own.boxes, other.boxes) > rule.iou - allowance
-    may_suppress &= other.scores >= own.scores[:, None] - allowance
-    may_suppress &= (own.classes[:, None] == other.classes) | rule.agnostic
+    may_suppress = overlaps(detections.boxes, other.boxes) > thresholds.iou - margin
+    may_suppress &= other.scores >= detections.scores[:, None] - margin
+    may_suppress &= (detections.classes[:, None] == other.classes) | thresholds.agnostic
     # A box that this list has too explains nothing, if it should have suppressed here as well.
-    shared = back >= 0
-    may_suppress[:, shared] &= overlaps(own.boxes, own.boxes[back[shared]]) <= rule.iou + allowance
+    shared = reverse_partners >= 0
+    may_suppress[:, shared] &= (
+        overlaps(detections.boxes, detections.boxes[reverse_partners[shared]])
+        <= thresholds.iou + margin
+    )
     return (partners < 0) & ~may_suppress.any(1)
 
 
 def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[Array, ...]:
     """Return for each pair the relative error of its corners, its extra columns and its score."""
-    rows, found = partners >= 0, partners[partners >= 0]
-    boxes, extras, scores = expected.boxes[rows], expected.extras[rows], expected.scores[rows]
+    paired, found = partners >= 0, partners[partners >= 0]
+    boxes, extras, scores = expected.boxes[paired], expected.extras[paired], expected.scores[paired]
     shift = np.abs(actual.boxes[found] - boxes).max(1, initial=0) / _longer_side(boxes)
     sizes = np.linalg.norm(extras, axis=1)
     others = np.linalg.norm(actual.extras[found] - extras, axis=1) / np.where(sizes, sizes, 1)

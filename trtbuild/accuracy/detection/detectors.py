@@ -20,7 +20,7 @@ from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, DETECTIONS,
 class Detector:
     outputs: Sequence[str]
     """The one with the boxes comes first."""
-    pictures: Callable[[Arrays], list[Detections]]
+    read_images: Callable[[Arrays], list[Detections]]
     """Raises ValueError for outputs that are no lists of detections."""
     thresholds: Thresholds
     is_unpadded: bool = False
@@ -29,63 +29,70 @@ class Detector:
 
 def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
     names = [BOXES, *(name for name in DETECTIONS if name in outputs and name != BOXES)]
-    return Detector(names, _counted, Thresholds(nms.score, nms.iou, nms.limit, nms.agnostic))
+    return Detector(
+        names, _from_padded_lists, Thresholds(nms.score, nms.iou, nms.limit, nms.agnostic)
+    )
 
 
-def of_model(node: gs.Node, outputs: Collection[str], answers: Sequence[Arrays]) -> Detector | None:
+def of_model(
+    node: gs.Node, outputs: Collection[str], references: Sequence[Arrays]
+) -> Detector | None:
     """For a NonMaxSuppression whose `outputs` are laid out as Ultralytics' or torchvision's are."""
-    arrays = {name: values for name, values in answers[0].items() if name in outputs}
+    arrays = {name: values for name, values in references[0].items() if name in outputs}
     roles = {(v.shape[1:], v.dtype.kind): name for name, v in arrays.items()}
     names = [roles.get(role, "") for role in (((4,), "f"), ((), "f"), ((), "i"))]
     first = next(iter(arrays.values()), np.zeros(()))
     is_unpadded = len(arrays) == 3 and all(names)
     if is_unpadded:
-        read, limit = partial(_in_columns, names), max(len(each[names[0]]) for each in answers)
+        read, limit = (
+            partial(_from_separate_outputs, names),
+            max(len(each[names[0]]) for each in references),
+        )
     elif len(arrays) == 1 and first.ndim == 3 and first.shape[2] >= 6:
         names, limit = list(arrays), first.shape[1]
-        read = partial(_in_a_table, names[0])
+        read = partial(_from_one_table, names[0])
     else:
         return None
     try:
-        pictures = [picture for each in answers for picture in read(each)]
+        images = [image for each in references for image in read(each)]
     except ValueError:
         return None
     iou = walk.scalar(walk.optional(node, 3))
-    if iou is None or any((each.boxes[:, 2:] < each.boxes[:, :2]).any() for each in pictures):
+    if iou is None or any((each.boxes[:, 2:] < each.boxes[:, :2]).any() for each in images):
         return None
-    thresholds = Thresholds(_least_score(node), iou, limit or None, agnostic=False)
+    thresholds = Thresholds(_score_threshold(node), iou, limit or None, agnostic=False)
     return Detector(names, read, thresholds, is_unpadded)
 
 
-def _least_score(node: gs.Node) -> float:
+def _score_threshold(node: gs.Node) -> float:
     """Its own threshold, or else that of the nearest comparison that selected its boxes."""
-    if (own := walk.scalar(walk.optional(node, 4))) is not None:
-        return own
+    if (threshold := walk.scalar(walk.optional(node, 4))) is not None:
+        return threshold
     pending, seen = deque([node.inputs[1]]), set()
     while pending:
-        if (maker := walk.producer(pending.popleft())) and maker.name not in seen:
-            seen.add(maker.name)
-            if maker.op == "Greater" and type(least := walk.scalar(maker.inputs[1])) is float:
+        if (producer := walk.producer(pending.popleft())) and producer.name not in seen:
+            seen.add(producer.name)
+            if producer.op == "Greater" and type(least := walk.scalar(producer.inputs[1])) is float:
                 return least
-            pending += maker.inputs
+            pending += producer.inputs
     return 0.0
 
 
-def _counted(outputs: Arrays) -> list[Detections]:
+def _from_padded_lists(outputs: Arrays) -> list[Detections]:
     columns = [outputs[name] for name in (BOXES, SCORES, CLASSES, EXTRAS) if name in outputs]
-    pictures = []
+    images = []
     for count, *rows in zip(outputs[COUNT][:, 0], *columns, strict=True):
         if not 0 <= count <= len(rows[0]) or any(each[count:].any() for each in rows):
             raise ValueError(f"is not padded with zeros after its {count} detection(s)")
-        pictures.append(_detections(*(each[:count] for each in rows)))
-    return pictures
+        images.append(_detections(*(each[:count] for each in rows)))
+    return images
 
 
-def _in_columns(names: Sequence[str], outputs: Arrays) -> list[Detections]:
+def _from_separate_outputs(names: Sequence[str], outputs: Arrays) -> list[Detections]:
     return [_detections(*(outputs[name] for name in names))]
 
 
-def _in_a_table(name: str, outputs: Arrays) -> list[Detections]:
+def _from_one_table(name: str, outputs: Arrays) -> list[Detections]:
     filled = (rows[rows.any(1)] for rows in outputs[name])
     return [_detections(rows[:, :4], rows[:, 4], rows[:, 5], rows[:, 6:]) for rows in filled]
 

@@ -40,23 +40,23 @@ def dependence_of_rows(
     if ops := plugins.ops(graph):
         return f"no CPU runs {listed(ops)}, so its rows cannot be compared"
     # The default tolerance of a quantized graph would hide a mixing, and both runs round alike.
-    own = arithmetic.of_source(graph)
+    source_precisions = arithmetic.of_source(graph)
     precisions = {
         n: each if each in (Precision.EXACT, Precision.FP32) else Precision.FP16
-        for n, each in own.items()
+        for n, each in source_precisions.items()
     }
     limits = Limits(precisions, Criteria(task=task))
     batches = [generate(inputs, sizes, 1), *([fit(samples, inputs, sizes)] if samples else [])]
     try:
         session = Session(emulated(graph))
         for batch in (with_distinct_rows(each, inputs, 1) for each in batches):
-            if carried := state_values.fed_back(inputs, together := session(batch)):
-                together = session(batch := batch | carried)
+            if carried := state_values.fed_back(inputs, batched := session(batch)):
+                batched = session(batch := batch | carried)
             alone = _row_by_row(session, batch)
-            if any(together[name].shape != values.shape for name, values in alone.items()):
+            if any(batched[name].shape != values.shape for name, values in alone.items()):
                 return "the shape of an output does not follow the rows"
             (case,) = interpreted(graph, [Case(Point("rows", 0, sizes), batch, alone)])
-            if failures := check_cases([case], [together], limits).failures:
+            if failures := check_cases([case], [batched], limits).failures:
                 first = failures[0]
                 return f"against each row run alone, a batch's `{first.output}` {first.problem}"
     except (CannotLoad, RunFailed) as error:

@@ -33,12 +33,12 @@ from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec
 
-_LOUDER = 4  # times a usual value, so that a maximum over the padding shows too
+_NOISE_SCALE = 4  # times a usual value, so that a maximum over the padding shows too
 Axes = dict[str, tuple[bool, ...]]
 """By output, whether each of its axes grows with the dimension."""
 
 
-class _Changes(Exception):
+class _NotPaddable(Exception):
     """Padding changes the result, or might. The text says how."""
 
 
@@ -57,7 +57,7 @@ def check_padding(
     try:
         if not usual:
             raise CannotLoad("the source gave no reference")
-        trial = _Trial(graph, Session(emulated(graph)), inputs, usual[:1], max_gflops)
+        test = _PaddingTest(graph, Session(emulated(graph)), inputs, usual[:1], max_gflops)
     except CannotLoad as error:
         return Padding(refused=dict.fromkeys(dimensions, f"it cannot be checked: {error}"))
     axes: dict[str, Axes] = {}
@@ -65,13 +65,13 @@ def check_padding(
     for name in progress.track("checking that padding changes nothing", dimensions):
         try:
             for profile in (each for each in profiles if each[name].min < each[name].max):
-                axes[name] = trial.along(name, profile)
-        except _Changes as reason:
+                axes[name] = test.along(name, profile)
+        except _NotPaddable as reason:
             refused[name] = str(reason)
             axes.pop(name, None)
     return Padding(
         dimensions=tuple(axes),
-        fills={spec.name: _fill_of(spec) for spec in inputs if axes.keys() & set(spec.shape)},
+        fills={spec.name: _padding_value(spec) for spec in inputs if axes.keys() & set(spec.shape)},
         output_axes={
             output: tuple(
                 next((name for name in axes if axes[name][output][axis]), None)
@@ -85,7 +85,7 @@ def check_padding(
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _PaddingTest:
     graph: gs.Graph
     session: Session
     inputs: Sequence[TensorSpec]
@@ -110,7 +110,7 @@ class _Trial:
             for is_noise in (False, True)
         ]
         if any(each != found[0] for each in found):
-            raise _Changes("the shapes of the outputs do not follow it")
+            raise _NotPaddable("the shapes of the outputs do not follow it")
         # With a finite mask value, a row that is all masked attends to the padding too. A model
         # that looks at the mask's last column takes a left-padded call for a right-padded one.
         for kind in ("all masked", "left padded", "unpadded"):
@@ -123,15 +123,15 @@ class _Trial:
 
     def _require_paddable(self, name: str, profile: Profile) -> None:
         if ops := plugins.ops(self.graph):
-            raise _Changes(f"no CPU runs {listed(ops)}, so it cannot be checked")
+            raise _NotPaddable(f"no CPU runs {listed(ops)}, so it cannot be checked")
         if random_ops.nodes(self.graph):
-            raise _Changes("the model draws noise")
+            raise _NotPaddable("the model draws noise")
         for spec in self.inputs:
             formulas = [text for text in spec.dimensions if text != name]
             if spec.fed_by:
-                raise _Changes(f"`{spec.name}` is state")
+                raise _NotPaddable(f"`{spec.name}` is state")
             if name in (spec.values or ()) or any(name in names_in(f, profile) for f in formulas):
-                raise _Changes(f"`{spec.name}` is computed from it")
+                raise _NotPaddable(f"`{spec.name}` is computed from it")
 
     def _largest(self, name: str, sizes: Sizes, profile: Profile) -> int:
         span = profile[name]
@@ -144,24 +144,26 @@ class _Trial:
         try:
             trace = Trace.of(self.graph, self.inputs, sizes)
         except ShapeMismatch as error:
-            raise _Changes(f"the model cannot take {describe(sizes)}") from error
+            raise _NotPaddable(f"the model cannot take {describe(sizes)}") from error
         return cost.fits_a_cpu(self.graph, trace, self.max_gflops)
 
     def _compare(self, case: Case, name: str, bucket: Sizes, *, is_noise: bool) -> Axes:
-        own, grown = case.point.sizes[name], bucket[name]
+        original, grown = case.point.sizes[name], bucket[name]
         outputs = self._run(self._padded(case.inputs, bucket, is_noise=is_noise), bucket)
         axes, cut = {}, {}
         for output, expected in case.expected.items():
             pairs = list(zip(expected.shape, outputs[output].shape, strict=False))
-            if any(one != other and (one, other) != (own, grown) for one, other in pairs):
+            if any(one != other and (one, other) != (original, grown) for one, other in pairs):
                 shapes = f"{list(expected.shape)} to {list(outputs[output].shape)}"
-                raise _Changes(f"from {own} to {grown}, `{output}` goes from {shapes}")
+                raise _NotPaddable(f"from {original} to {grown}, `{output}` goes from {shapes}")
             axes[output] = tuple(one != other for one, other in pairs)
             cut[output] = outputs[output][tuple(map(slice, expected.shape))]
         limits = Limits(arithmetic.of_source(self.graph), Criteria())
         if failures := check_cases([case], [cut], limits).failures:
             first = failures[0]
-            raise _Changes(f"padded from {own} to {grown}, `{first.output}` {first.problem}")
+            raise _NotPaddable(
+                f"padded from {original} to {grown}, `{first.output}` {first.problem}"
+            )
         return axes
 
     def _padded(self, given: Arrays, bucket: Sizes, *, is_noise: bool) -> Arrays:
@@ -169,9 +171,9 @@ class _Trial:
         for spec in self.inputs:
             values = padded[spec.name] = padded[spec.name].copy()
             if not is_noise or spec.kind in (*MASKS, "lengths"):
-                values[...] = _fill_of(spec)
+                values[...] = _padding_value(spec)
             elif "float" in spec.dtype and not (spec.range or spec.kind):
-                values *= _LOUDER * max(np.abs(given[spec.name]).max(initial=0), 1) / 3
+                values *= _NOISE_SCALE * max(np.abs(given[spec.name]).max(initial=0), 1) / 3
             values[tuple(map(slice, given[spec.name].shape))] = given[spec.name]
         return padded
 
@@ -179,10 +181,10 @@ class _Trial:
         try:
             return self.session(inputs)
         except RunFailed as error:
-            raise _Changes(f"the model fails at {describe(sizes)}: {error}") from error
+            raise _NotPaddable(f"the model fails at {describe(sizes)}: {error}") from error
 
 
-def _fill_of(spec: TensorSpec) -> float:
+def _padding_value(spec: TensorSpec) -> float:
     """A mask hides the padding, and every other input gets a value that it may hold."""
     if spec.kind in MASKS:
         return float(as_mask(spec, np.array(False)))

@@ -7,8 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.accuracy.allowances import QUIET_OUTPUT, SMALL_PROBABILITY, Allowance
-from trtbuild.accuracy.tensors.quantities import Layout, Quantity, class_axis, finite, tally, totals
-from trtbuild.accuracy.tensors.segments import Head
+from trtbuild.accuracy.tensors.quantities import (
+    Quantity,
+    QuantityLayout,
+    class_axis,
+    count_by_label,
+    finite,
+    sum_by_label,
+)
+from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
 from trtbuild.data.arrays import other_axes
 from trtbuild.recipe.precision import Precision
@@ -28,43 +35,43 @@ class Slice:
     size: int
 
 
-def least_probability(head: Head, expected: Array, precision: Precision) -> float:
+def least_probability(segment: Segment, expected: Array, precision: Precision) -> float:
     """The probability under which only the absolute error counts.
 
     Rounding a logit of -18 changes its probability by percents, and no reader minds.
     """
-    if not head.is_probability:
+    if not segment.is_probability:
         return 0.0
-    unit = float(expected.max(initial=0)) if head.is_distribution else 1.0
+    unit = float(expected.max(initial=0)) if segment.is_distribution else 1.0
     return unit * SMALL_PROBABILITY.size / (50 if precision == Precision.FP32 else 1)
 
 
-class Comparison:
+class FloatErrors:
     """The errors of one output on one case. Infinities are taken to agree."""
 
     def __init__(
         self,
         actual: Array,
         expected: Array,
-        layout: Layout,
-        sources: Array,
+        layout: QuantityLayout,
+        segment_ids: Array,
         precision: Precision,
         tolerance: float,
     ) -> None:
-        self._layout, self._labels = layout, layout.labels(expected, sources)
+        self._layout, self._labels = layout, layout.labels(expected, segment_ids)
         self._actual, expected = finite(actual), finite(expected)
         self._shape, labels = expected.shape, self._labels
         self._energy = np.asarray(np.square(expected))
         difference = np.asarray(self._actual - expected)
         self._error = np.asarray(np.square(difference))
-        self._counts = tally(labels, self._shape)
+        self._counts = count_by_label(labels, self._shape)
         quantities = [layout.quantity(label) for label in range(len(self._counts))]
-        least = np.array([least_probability(q.head, expected, precision) for q in quantities])
-        counts, energy = np.maximum(self._counts, 1), totals(self._energy, labels)
-        error = totals(self._error, labels)
+        least = np.array([least_probability(q.segment, expected, precision) for q in quantities])
+        counts, energy = np.maximum(self._counts, 1), sum_by_label(self._energy, labels)
+        error = sum_by_label(self._error, labels)
         self._bare_errors = np.sqrt(error / np.where(energy, energy, 1))
         self._is_probability = least > 0
-        means = totals(expected, labels) / counts
+        means = sum_by_label(expected, labels) / counts
         self.spread_error = max(
             _spread_error(quantities, error / counts, energy / counts, means),
             _row_spread_error(difference, expected, layout) if not labels.ndim else 0,
@@ -74,25 +81,25 @@ class Comparison:
             floor = least[labels]
             self._error[(expected < floor) & (self._error <= np.square(tolerance * floor))] = 0
         typical = np.square([quantity.typical for quantity in quantities])
-        floors = np.maximum(
+        norm_floors = np.maximum(
             typical * np.maximum(1, counts * QUIET_OUTPUT.size**2), np.square(10 * least)
         )
-        norms = np.maximum(energy, floors)
+        norms = np.maximum(energy, norm_floors)
         norms[norms == 0] = 1  # against a reference of zeros, the error is absolute
-        self.errors = np.sqrt(totals(self._error, labels) / norms)
+        self.errors = np.sqrt(sum_by_label(self._error, labels) / norms)
         """The relative L2 error of each quantity."""
         # Weighing by energy gives the size of the values that count, however many zeros there are.
-        peaks = totals(np.square(self._energy / norms[labels]), labels) * norms
+        peaks = sum_by_label(np.square(self._energy / norms[labels]), labels) * norms
         peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
         self._energy /= peaks[labels]
         self._error /= peaks[labels]
-        self._sums: dict[int, tuple[Array, Array]] = {}
+        self._slice_means: dict[int, tuple[Array, Array]] = {}
         for axis, size in enumerate(self._shape):
             if size > 1 and expected.size:
                 others = other_axes(expected.ndim, axis)
-                self._sums[axis] = self._energy.mean(others), self._error.mean(others)
+                self._slice_means[axis] = self._energy.mean(others), self._error.mean(others)
 
-    def floors(self, tolerance: float) -> set[Allowance]:
+    def allowances_used(self, tolerance: float) -> set[Allowance]:
         """Return the allowances without which some quantity would miss the tolerance."""
         saved = (self._bare_errors > tolerance) & (self.errors <= tolerance)
         return {SMALL_PROBABILITY if each else QUIET_OUTPUT for each in self._is_probability[saved]}
@@ -103,10 +110,10 @@ class Comparison:
             return ""
         label = int(present[self.errors[present].argmax()])
         quantity, layout = self._layout.quantity(label), self._layout
-        if quantity.is_fill:
+        if quantity.is_mask_value:
             return "its fills"
-        name = "its probabilities" if quantity.head.is_probability else "its values"
-        name += f" from {quantity.head.name}" if len(layout.heads) > 1 else ""
+        name = "its probabilities" if quantity.segment.is_probability else "its values"
+        name += f" from {quantity.segment.name}" if len(layout.segments) > 1 else ""
         inside = np.broadcast_to(self._labels == label, self._shape)
         spans = [_span(inside.any(other_axes(inside.ndim, axis))) for axis in range(inside.ndim)]
         if set(spans) != {":"}:
@@ -116,7 +123,7 @@ class Comparison:
     def worst_slices(self) -> list[Slice]:
         """The worst slice along each axis."""
         found = []
-        for axis, (energy, error) in self._sums.items():
+        for axis, (energy, error) in self._slice_means.items():
             errors = np.sqrt(error / np.maximum(energy, 1))
             size = self._error.size // len(errors)
             found.append(Slice(axis, int(errors.argmax()), float(errors.max()), size))
@@ -128,15 +135,15 @@ class Comparison:
         A slice is lost if half of it is error, and rounding cannot explain that: either its error
         is far above that of every sound slice, or it is all zeros where the reference is dense.
         """
-        for axis, (energy, error) in self._sums.items():
+        for axis, (energy, error) in self._slice_means.items():
             size, others = self._error.size // len(energy), other_axes(len(self._shape), axis)
-            sound = error <= energy / 4
-            suspect = ~sound & (energy > _NEGLIGIBLE**2)
+            is_intact = error <= energy / 4
+            suspect = ~is_intact & (energy > _NEGLIGIBLE**2)
             if size < _SHORT_SLICE:
                 suspect &= error > rounding**2
             if not suspect.any():
                 continue
-            outlying = error > 16 * error[sound].max(initial=0)
+            outlying = error > 16 * error[is_intact].max(initial=0)
             dense = np.count_nonzero(self._energy, others) >= max(_SHORT_SLICE, size / 2)
             erased = dense & ~self._actual.any(others)
             if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
@@ -152,7 +159,7 @@ def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: 
     return float(np.sqrt(error[has_offset] / variance[has_offset]).max(initial=0))
 
 
-def _row_spread_error(difference: Array, expected: Array, layout: Layout) -> float:
+def _row_spread_error(difference: Array, expected: Array, layout: QuantityLayout) -> float:
     """Compare the rows less their means, since each row of logits may have its own offset."""
     if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
         return 0

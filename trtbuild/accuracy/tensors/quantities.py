@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trtbuild.accuracy.tensors.segments import Head
+from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
 from trtbuild.data.arrays import other_axes
 
-_FILL_EXPONENT = 10  # a fill is at least 2**9 in size
-_FILL_GAP = 5  # powers of two that no value has, between a fill and the rest
+_MASK_EXPONENT = 10  # a fill is at least 2**9 in size
+_MASK_GAP = 5  # powers of two that no value has, between a fill and the rest
 _SCALE_GAP = 4  # the ratio at which two channels are taken for different quantities
 _SMALLEST_GROUP = 1 / 16  # of the channels; fewer are more likely dead than a quantity
 _UNIT_GAP = 16
@@ -23,20 +23,20 @@ _FEWEST_VALUES = 8  # any fewer may all be near zero by chance
 
 @dataclass(frozen=True)
 class Quantity:
-    head: Head
+    segment: Segment
     typical: float
     """Its root mean square in a typical case."""
-    is_fill: bool
+    is_mask_value: bool
     spread: float = 0.0
     """Its standard deviation over all cases, or 0 where only its size means something."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class QuantityLayout:
     """Where the quantities of one output lie, as the reference shows over all cases."""
 
-    heads: Sequence[Head]
-    fill_from: float
+    segments: Sequence[Segment]
+    mask_from: float
     """Values of this size or more are fills, such as the -1e9 of a masked logit."""
     groups: Array
     """For each channel of one axis, the group of like scale that it is in."""
@@ -49,22 +49,28 @@ class Layout:
 
     @classmethod
     def of(
-        cls, heads: Sequence[Head], answers: Sequence[tuple[Array, Array]], every: Sequence[Array]
-    ) -> Layout:
+        cls,
+        segments: Sequence[Segment],
+        references: Sequence[tuple[Array, Array]],
+        all_outputs: Sequence[Array],
+    ) -> QuantityLayout:
         """`answers` has each ordinary case's output, and the index of each element's head.
 
         `every` adds the outputs of the hard cases, which may hold fills and set no scale.
         """
-        fill_from = fill_threshold(every)
-        is_plain = len(heads) == 1 and not heads[0].is_probability
-        groups = _scale_groups(answers, fill_from) if is_plain else np.zeros((), np.intp)
-        layout = cls(heads, fill_from, groups)
+        mask_from = mask_threshold(all_outputs)
+        is_plain = len(segments) == 1 and not segments[0].is_probability
+        groups = _scale_groups(references, mask_from) if is_plain else np.zeros((), np.intp)
+        layout = cls(segments, mask_from, groups)
         sizes, counts, overall = defaultdict(list), defaultdict[int, int](int), []
         moments = defaultdict[int, Array](lambda: np.zeros(2))
-        for values, sources in answers:
-            labels, wide = layout.labels(values, sources), finite(values)
-            energy, count = totals(np.square(wide), labels), tally(labels, values.shape)
-            sums = totals(wide, labels)
+        for values, segment_ids in references:
+            labels, widened = layout.labels(values, segment_ids), finite(values)
+            energy, count = (
+                sum_by_label(np.square(widened), labels),
+                count_by_label(labels, values.shape),
+            )
+            sums = sum_by_label(widened, labels)
             for label in np.flatnonzero(count).tolist():
                 sizes[label].append(np.sqrt(energy[label] / count[label]))
                 counts[label] += count[label]
@@ -72,21 +78,23 @@ class Layout:
             overall.append(np.sqrt(energy[::2].sum() / max(count[::2].sum(), 1)))
         typical = {k: _typical(each) for k, each in sizes.items() if counts[k] >= _FEWEST_VALUES}
         spreads = {label: _spread(*moments[label] / counts[label]) for label in typical}
-        row_spread = _row_spread([v for v, _ in answers]) if is_plain and spreads.get(0) else 0.0
-        return cls(heads, fill_from, groups, typical, _typical(overall), spreads, row_spread)
+        row_spread = _row_spread([v for v, _ in references]) if is_plain and spreads.get(0) else 0.0
+        return cls(segments, mask_from, groups, typical, _typical(overall), spreads, row_spread)
 
-    def labels(self, expected: Array, sources: Array) -> Array:
+    def labels(self, expected: Array, segment_ids: Array) -> Array:
         """A number for each element's quantity, odd for a fill. It broadcasts to the output."""
-        labels = 2 * (sources.astype(np.intp) + self.groups)
-        fills = np.abs(expected) >= np.float64(self.fill_from)
-        return np.asarray(labels + fills if fills.any() else labels)
+        labels = 2 * (segment_ids.astype(np.intp) + self.groups)
+        is_masked = np.abs(expected) >= np.float64(self.mask_from)
+        return np.asarray(labels + is_masked if is_masked.any() else labels)
 
     def quantity(self, label: int) -> Quantity:
-        head = self.heads[min(label // 2, len(self.heads) - 1)]
-        usual = 0.0 if head.is_probability else self.overall  # boxes say nothing of a score's size
-        is_fill = bool(label % 2)
-        spread = 0.0 if is_fill or head.is_probability else self.spreads.get(label, 0.0)
-        return Quantity(head, self.typical.get(label) or usual, is_fill, spread)
+        segment = self.segments[min(label // 2, len(self.segments) - 1)]
+        usual = (
+            0.0 if segment.is_probability else self.overall
+        )  # boxes say nothing of a score's size
+        is_mask_value = bool(label % 2)
+        spread = 0.0 if is_mask_value or segment.is_probability else self.spreads.get(label, 0.0)
+        return Quantity(segment, self.typical.get(label) or usual, is_mask_value, spread)
 
 
 def class_axis(rank: int) -> int:
@@ -96,12 +104,12 @@ def class_axis(rank: int) -> int:
 
 def finite(array: Array) -> Array:
     """A copy in float64, with zeros for the infinities."""
-    wide = np.array(array, float)
-    wide[np.isinf(wide)] = 0
-    return wide
+    widened = np.array(array, float)
+    widened[np.isinf(widened)] = 0
+    return widened
 
 
-def totals(values: Array, labels: Array) -> Array:
+def sum_by_label(values: Array, labels: Array) -> Array:
     """The sum of the values of each label."""
     if labels.ndim:
         shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
@@ -109,18 +117,18 @@ def totals(values: Array, labels: Array) -> Array:
     return np.bincount(labels.ravel(), values.ravel() if labels.ndim else [values.sum()])
 
 
-def tally(labels: Array, shape: tuple[int, ...]) -> Array:
+def count_by_label(labels: Array, shape: tuple[int, ...]) -> Array:
     """How many elements of an output of this shape have each label."""
     return np.bincount(labels.ravel()) * (int(np.prod(shape)) // max(labels.size, 1))
 
 
-def fill_threshold(arrays: Sequence[Array]) -> float:
+def mask_threshold(arrays: Sequence[Array]) -> float:
     """The size from which values lie far beyond all the others. Infinity if none do."""
-    if not any((np.abs(each) >= 2 ** (_FILL_EXPONENT - 1)).any() for each in arrays):
+    if not any((np.abs(each) >= 2 ** (_MASK_EXPONENT - 1)).any() for each in arrays):
         return np.inf
     nonzero = (each[np.isfinite(each) & (each != 0)].astype(float) for each in arrays)
     exponents = np.unique(np.concatenate([np.unique(np.frexp(each)[1]) for each in nonzero]))
-    beyond = exponents[1:][(np.diff(exponents) > _FILL_GAP) & (exponents[1:] >= _FILL_EXPONENT)]
+    beyond = exponents[1:][(np.diff(exponents) > _MASK_GAP) & (exponents[1:] >= _MASK_EXPONENT)]
     return 2.0 ** (int(beyond[0]) - 2) if beyond.size else np.inf
 
 
@@ -144,23 +152,23 @@ def _row_spread(outputs: Sequence[Array]) -> float:
     return spread if spread > _NEGLIGIBLE * np.abs(rows[0]).mean() else 0.0
 
 
-def _scale_groups(answers: Sequence[tuple[Array, Array]], fill_from: float) -> Array:
+def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -> Array:
     """Group the channels of the fixed axis whose scales lie furthest apart."""
-    shapes = np.array([values.shape for values, _ in answers])
+    shapes = np.array([values.shape for values, _ in references])
     axes = [a for a, sizes in enumerate(shapes.T) if 1 < sizes.min() == sizes.max()]
     axes = [a for a in axes if shapes.prod(1).sum() >= _FEWEST_VALUES * shapes[0, a]]
     widest, groups = 0.0, np.zeros((), np.intp)
     if not axes:
         return groups
     moments = dict.fromkeys(axes, np.zeros((3, 1)))
-    for values, _ in answers:
-        plain = np.where(np.abs(values) < np.float64(fill_from), values, 0).astype(float)
+    for values, _ in references:
+        plain = np.where(np.abs(values) < np.float64(mask_from), values, 0).astype(float)
         for axis in axes:
             others = other_axes(values.ndim, axis)
             sums = [each.sum(others) for each in (plain != 0, plain, np.square(plain))]
             moments[axis] = moments[axis] + np.array(sums)
-    for axis, totalled in moments.items():
-        density, means, powers = totalled * shapes[0, axis] / shapes.prod(1).sum()
+    for axis, totals in moments.items():
+        density, means, powers = totals * shapes[0, axis] / shapes.prod(1).sum()
         scales, deviations = np.sqrt(powers), np.sqrt(np.abs(powers - means**2))
         order = np.argsort(scales)
         order = order[scales[order] > _NEGLIGIBLE * min(scales.max(), 1)]

@@ -37,7 +37,7 @@ _DRIFT = 2.0**-27  # for each term, since a sum of equal ones rounds the same wa
 _STRENGTH = "jitter/strength"
 
 
-class Noise:
+class RoundingNoise:
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
 
@@ -68,7 +68,7 @@ class Noise:
                 name: _jittered(v, strength, rng) if v.size and v.min() == v.max() != 1 else v
                 for name, v in inputs.items()
             }
-            return self._shaken(moved | {_STRENGTH: np.array(strength)})
+            return self._jittered_sums(moved | {_STRENGTH: np.array(strength)})
 
         return _movement(run, _JITTER[precision], names)
 
@@ -80,7 +80,7 @@ class Noise:
         """
 
         def run(strength: float) -> Arrays:
-            return self._all_shaken(inputs | {_STRENGTH: np.array(strength)})
+            return self._jittered_arithmetic(inputs | {_STRENGTH: np.array(strength)})
 
         return _movement(run, _JITTER.get(precision, _JITTER[Precision.FP16]), names)
 
@@ -89,14 +89,14 @@ class Noise:
         return Session(emulated(self._graph))
 
     @cached_property
-    def _shaken(self) -> Session:
-        return self._shaking(_SUMS)
+    def _jittered_sums(self) -> Session:
+        return self._jittering_session(_SUMS)
 
     @cached_property
-    def _all_shaken(self) -> Session:
-        return self._shaking((*_SUMS, "Add", "Div", "Mul", "Sub"))
+    def _jittered_arithmetic(self) -> Session:
+        return self._jittering_session((*_SUMS, "Add", "Div", "Mul", "Sub"))
 
-    def _shaking(self, ops: Collection[str]) -> Session:
+    def _jittering_session(self, ops: Collection[str]) -> Session:
         """Return a session that jitters the results of these ops, and each normalization."""
         graph = skeleton.copy(emulated(self._graph))
         graph.inputs.append(strength := gs.Variable(_STRENGTH, np.float32, []))
@@ -106,15 +106,15 @@ class Noise:
             op = Ops(graph, f"{node.name}/jitter")
             if node.op in ops and walk.is_dtype(result := node.outputs[0], np.float32):
                 node.outputs[0] = exact = gs.Variable(f"{result.name}/exact", np.float32)
-                op.replace(result, _shake(op, exact, strength, seed))
+                op.replace(result, _add_jitter(op, exact, strength, seed))
             elif node.op.endswith("Normalization") and walk.is_dtype(node.inputs[0], np.float32):
-                drift = op.Mul(op.Sign(strength), op.Mul(_terms(op, node), np.float32(_DRIFT)))
-                node.inputs[0] = _shake(op, node.inputs[0], op.Add(strength, drift), seed)
+                drift = op.Mul(op.Sign(strength), op.Mul(_term_count(op, node), np.float32(_DRIFT)))
+                node.inputs[0] = _add_jitter(op, node.inputs[0], op.Add(strength, drift), seed)
         walk.tidy(graph)
         return Session(graph)
 
 
-def _terms(op: Ops, norm: gs.Node) -> gs.Tensor:
+def _term_count(op: Ops, norm: gs.Node) -> gs.Tensor:
     """How many values each mean of a normalization sums. A batch norm takes none."""
     if norm.op == "BatchNormalization":
         return op.constant(0, np.float32)
@@ -123,7 +123,7 @@ def _terms(op: Ops, norm: gs.Node) -> gs.Tensor:
     return op.cast(op.Gather(op.Shape(rows), np.int64(1)), np.float32)
 
 
-def _shake(op: Ops, tensor: gs.Tensor, strength: gs.Tensor, seed: int) -> gs.Tensor:
+def _add_jitter(op: Ops, tensor: gs.Tensor, strength: gs.Tensor, seed: int) -> gs.Tensor:
     draws = op.RandomUniformLike(tensor, low=-1.0, high=1.0, seed=float(seed))
     return op.Mul(tensor, op.Add(op.Mul(draws, strength), np.float32(1)))
 
@@ -138,17 +138,17 @@ def _jittered(values: Array, strength: float, rng: np.random.Generator) -> Array
 def _movement(run: Callable[[float], Arrays], strength: float, names: Collection[str]) -> Arrays:
     noise: Arrays = {}
     with suppress(CannotLoad, RunFailed):
-        still = run(0)
+        baseline = run(0)
         for _ in range(_RUNS):
             moved = run(strength)
             for name in moved.keys() & names:
-                if moved[name].shape == still[name].shape:
-                    step = np.nan_to_num(np.abs(finite(moved[name]) - finite(still[name])))
+                if moved[name].shape == baseline[name].shape:
+                    step = np.nan_to_num(np.abs(finite(moved[name]) - finite(baseline[name])))
                     noise[name] = np.maximum(step, noise.get(name, 0))
-    return {name: _evened(steps) for name, steps in noise.items()}
+    return {name: _with_floor(steps) for name, steps in noise.items()}
 
 
-def _evened(noise: Array) -> Array:
+def _with_floor(noise: Array) -> Array:
     """An element may stay still by chance, so each gets the noise of its quietest slice too."""
     if not noise.size or not noise.ndim:
         return noise

@@ -28,11 +28,11 @@ _KEEP_PROBABILITIES = frozenset(
     """AveragePool Clip GlobalAveragePool GlobalMaxPool MaxPool Pad ReduceMax ReduceMean ReduceMin
     Resize Sqrt TopK""".split()
 )
-_MOST_HEADS = 255
+_MAX_SEGMENTS = 255
 
 
 @dataclass(frozen=True)
-class Head:
+class Segment:
     """A tensor whose values reach an output unchanged."""
 
     name: str = ""
@@ -43,13 +43,13 @@ class Head:
     """It comes straight from a matmul or a convolution, at most with a bias or a mean after it."""
 
 
-def heads_of(output: gs.Tensor) -> list[Head]:
-    tensors, moves = _traced(output)
-    if len(tensors) > _MOST_HEADS:
-        return [Head()]
+def segments_of(output: gs.Tensor) -> list[Segment]:
+    tensors, moves = _trace_back(output)
+    if len(tensors) > _MAX_SEGMENTS:
+        return [Segment()]
     keeps_all = all(node.op in _KEEP_EVERY_VALUE for node in moves)
     return [
-        Head(
+        Segment(
             name=_name(t),
             is_probability=_is_probability(t),
             is_distribution=keeps_all and bool(walk.producer(t, "Softmax")),
@@ -59,36 +59,36 @@ def heads_of(output: gs.Tensor) -> list[Head]:
     ]
 
 
-def labelling(graph: gs.Graph, names: Sequence[str]) -> Session:
+def segment_id_session(graph: gs.Graph, names: Sequence[str]) -> Session:
     """A session that gives, for each element of these outputs, the index of its head."""
     graph = skeleton.copy(graph)
     outputs = {tensor.name: tensor for tensor in graph.outputs}
-    graph.outputs = [_labels(graph, outputs[name]) for name in names]
-    for name, labels in zip(names, graph.outputs, strict=True):
-        outputs[name].name, labels.name = f"{name}/values", name
+    graph.outputs = [_segment_ids(graph, outputs[name]) for name in names]
+    for name, ids in zip(names, graph.outputs, strict=True):
+        outputs[name].name, ids.name = f"{name}/values", name
     walk.tidy(graph)
     return Session(emulated(graph))
 
 
-def _labels(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
+def _segment_ids(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
     """Repeat the moves that make an output, on tensors that are filled with their own index."""
     op = Ops(graph, f"{output.name}/labels")
-    tensors, moves = _traced(output)
-    twins = {
+    tensors, moves = _trace_back(output)
+    id_tensors = {
         id(tensor): op.Expand(np.float32(index), op.Shape(tensor))
         for index, tensor in enumerate(tensors)
     }
     for node in moves:
-        twins |= {id(t): gs.Variable(f"{op.stem}/{t.name}", np.float32) for t in node.outputs}
+        id_tensors |= {id(t): gs.Variable(f"{op.stem}/{t.name}", np.float32) for t in node.outputs}
     for node in moves:
-        inputs, results = list(node.inputs), [twins[id(tensor)] for tensor in node.outputs]
-        inputs[_MOVES[node.op]] = [twins[id(tensor)] for tensor in inputs[_MOVES[node.op]]]
+        inputs, results = list(node.inputs), [id_tensors[id(tensor)] for tensor in node.outputs]
+        inputs[_MOVES[node.op]] = [id_tensors[id(tensor)] for tensor in inputs[_MOVES[node.op]]]
         kind, attributes = ("Identity", {}) if node.op == "Cast" else (node.op, dict(node.attrs))
         graph.nodes.append(gs.Node(kind, f"{op.stem}/{node.name}", attributes, inputs, results))
-    return op.cast(twins[id(output)], np.uint8)
+    return op.cast(id_tensors[id(output)], np.uint8)
 
 
-def _traced(output: gs.Tensor) -> tuple[list[gs.Tensor], list[gs.Node]]:
+def _trace_back(output: gs.Tensor) -> tuple[list[gs.Tensor], list[gs.Node]]:
     """The tensors that an output's values are computed in, and the nodes that then move them."""
     tensors, moves, pending = {}, {}, [output]
     while pending:
@@ -107,7 +107,7 @@ def _is_probability(tensor: gs.Tensor, depth: int = 6) -> bool:
         return False
 
     def holds_probabilities(operand: gs.Tensor) -> bool:
-        return all(_is_probability(each, depth - 1) for each in _traced(operand)[0])
+        return all(_is_probability(each, depth - 1) for each in _trace_back(operand)[0])
 
     if node.op in _KEEP_PROBABILITIES:
         return tensor is node.outputs[0] and holds_probabilities(node.inputs[0])

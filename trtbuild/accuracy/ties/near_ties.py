@@ -13,7 +13,7 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.accuracy.ties import ranked_lists, selection_ops
-from trtbuild.accuracy.ties.selection_ops import NMS, NUDGES, Decision
+from trtbuild.accuracy.ties.selection_ops import NMS, PERTURBATIONS, SelectionOp
 from trtbuild.data import Array, Arrays
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
@@ -21,36 +21,36 @@ from trtbuild.graph.ops import Ops
 from trtbuild.recipe.precision import Precision
 
 
-class Nudged:
+class PerturbableGraph:
     """A graph that takes an offset for the scores of each decision, and shows those scores."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
-        self.decisions = selection_ops.find(graph)
-        self._at_rest: Arrays = {}
+        self.selections = selection_ops.find(graph)
+        self._zero_offsets: Arrays = {}
 
     def __call__(self, inputs: Arrays, offsets: Arrays | None = None) -> Arrays:
-        return self._session(inputs | self._at_rest | (offsets or {}))
+        return self._session(inputs | self._zero_offsets | (offsets or {}))
 
     @cached_property
     def _session(self) -> Session:
         graph = skeleton.copy(self._graph)
         tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
-        for decision in self.decisions:
-            node, scores = tensors[decision.choice].inputs[0], tensors[decision.scores]
-            op = Ops(graph, f"{decision.choice}/nudged")
+        for selection in self.selections:
+            node, scores = tensors[selection.choice].inputs[0], tensors[selection.scores]
+            op = Ops(graph, f"{selection.choice}/nudged")
             places = {"scores": [t is scores for t in node.inputs].index(True)}
             places |= {"overlap": 3} if node.op == NMS and walk.optional(node, 3) else {}
             for role, place in places.items() if walk.is_float(scores) else ():
-                offset = gs.Variable(f"{decision.choice}/{role}", node.inputs[place].dtype)
+                offset = gs.Variable(f"{selection.choice}/{role}", node.inputs[place].dtype)
                 graph.inputs.append(offset)
-                self._at_rest[offset.name] = np.zeros(())
+                self._zero_offsets[offset.name] = np.zeros(())
                 node.inputs[place] = op.Add(node.inputs[place], offset)
                 node.inputs[place].shape = None
             if node.op == "TopK" and graph.opset >= 11:  # its values are to stay as they were
                 values, node.outputs[0] = node.outputs[0], gs.Variable(f"{op.stem}/values")
-                op.replace(values, op.GatherElements(scores, node.outputs[1], axis=decision.axis))
-            shown = (decision.scores, decision.other, decision.choice)
+                op.replace(values, op.GatherElements(scores, node.outputs[1], axis=selection.axis))
+            shown = (selection.scores, selection.threshold, selection.choice)
             names = {tensor.name for tensor in graph.outputs}
             graph.outputs += [
                 tensors[name] for name in dict.fromkeys(shown) if name and name not in names
@@ -63,75 +63,79 @@ class Nudged:
 class Ties:
     """The near ties of one case, at one tolerance."""
 
-    nudged: Nudged
+    perturbable: PerturbableGraph
     inputs: Arrays
     precision: Precision
     tolerance: float
-    _widths: dict[Decision, Array] = field(default_factory=dict)
+    _widths: dict[SelectionOp, Array] = field(default_factory=dict)
 
-    def settled(self, actual: Arrays, expected: Arrays) -> Arrays:
+    def resolve(self, actual: Arrays, expected: Arrays) -> Arrays:
         """The reference of each output that depends on a decision."""
         result: Arrays = {}
-        for decision in self.nudged.decisions:
-            if decision.picks_rows:
-                names = sorted((decision.outputs & expected.keys()) - result.keys())
-                result |= self._rows(decision, names, actual, expected)
-        for decision in self.nudged.decisions:
-            are_indices = decision.picks and decision.op != NMS
-            for name in decision.results & expected.keys():
+        for selection in self.perturbable.selections:
+            if selection.picks_entries:
+                names = sorted((selection.outputs & expected.keys()) - result.keys())
+                result |= self._resolve_entries(selection, names, actual, expected)
+        for selection in self.perturbable.selections:
+            are_indices = selection.picks and selection.op != NMS
+            for name in selection.results & expected.keys():
                 if are_indices and actual[name].shape == expected[name].shape:
-                    result[name] = self._indices(decision, actual[name], expected[name])
-        others = {name for each in self.nudged.decisions for name in each.outputs} - result.keys()
+                    result[name] = self._resolve_indices(selection, actual[name], expected[name])
+        others = {
+            name for each in self.perturbable.selections for name in each.outputs
+        } - result.keys()
         for name in others & expected.keys():
-            result[name] = self._within_reach(name, actual[name], expected[name])
+            result[name] = self._resolve_values(name, actual[name], expected[name])
         return result
 
     @cached_property
     def _base(self) -> Arrays:
-        return self.nudged(self.inputs)
+        return self.perturbable(self.inputs)
 
     @cached_property
     def _runs(self) -> list[Arrays]:
         runs = [self._base]
-        for kind in NUDGES:
+        for kind in PERTURBATIONS:
             offsets: Arrays = {}
-            for each in self.nudged.decisions:
-                offset = each.nudge(kind, self._base, self._widths_of(each))
+            for each in self.perturbable.selections:
+                offset = each.perturbation(kind, self._base, self._widths_of(each))
                 if offset is not None and offset.any():
                     offsets[f"{each.choice}/scores"] = offset
                 if each.op == NMS and kind in ("up", "down"):
                     step = self.tolerance if kind == "up" else -self.tolerance
                     offsets[f"{each.choice}/overlap"] = np.array(step)
             with suppress(RunFailed):  # one choice may change the shape of the next one's scores
-                runs += [self.nudged(self.inputs, offsets)] if offsets else []
+                runs += [self.perturbable(self.inputs, offsets)] if offsets else []
         return runs
 
-    def _widths_of(self, decision: Decision) -> Array:
-        if decision not in self._widths:
+    def _widths_of(self, selection: SelectionOp) -> Array:
+        if selection not in self._widths:
             with np.errstate(invalid="ignore"):
-                self._widths[decision] = decision.widths(self._base, self.precision, self.tolerance)
-        return self._widths[decision]
+                self._widths[selection] = selection.widths(
+                    self._base, self.precision, self.tolerance
+                )
+        return self._widths[selection]
 
-    def _indices(self, decision: Decision, actual: Array, expected: Array) -> Array:
+    def _resolve_indices(self, selection: SelectionOp, actual: Array, expected: Array) -> Array:
         """The actual index stands wherever its score nearly ties with that of the expected one."""
-        scores, axis = self._base[decision.scores].astype(float), decision.axis
+        scores, axis = self._base[selection.scores].astype(float), selection.axis
         both = np.stack([actual, expected])
         if not actual.size or not 0 <= both.min() <= both.max() < scores.shape[axis]:
             return expected
-        if actual.size != self._base[decision.choice].size:
+        if actual.size != self._base[selection.choice].size:
             return expected
         shape = list(scores.shape)
         shape[axis] = -1
         chosen, wanted = (array.reshape(shape).astype(np.intp) for array in both)
         one, other = (np.take_along_axis(scores, each, axis) for each in (chosen, wanted))
-        widths = np.take_along_axis(self._widths_of(decision), wanted, axis)
+        widths = np.take_along_axis(self._widths_of(selection), wanted, axis)
         with np.errstate(invalid="ignore"):
             is_near = np.abs(one - other) <= widths
         repeats = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis, keepdims=True)
         is_tie = (is_near | (one == other)) & ~repeats
         return np.where(is_tie, chosen, wanted).reshape(expected.shape).astype(expected.dtype)
 
-    def _within_reach(self, name: str, actual: Array, expected: Array) -> Array:
+    def _resolve_values(self, name: str, actual: Array, expected: Array) -> Array:
         """Each element may go as far as any nudge takes it."""
         if not actual.shape == expected.shape == self._base[name].shape:
             return expected
@@ -140,12 +144,12 @@ class Ties:
         reach = np.clip(finite(actual) - finite(expected), low, high)
         return np.asarray(expected + reach).astype(expected.dtype)
 
-    def _rows(
-        self, decision: Decision, names: list[str], actual: Arrays, expected: Arrays
+    def _resolve_entries(
+        self, selection: SelectionOp, names: list[str], actual: Arrays, expected: Arrays
     ) -> Arrays:
         """Those of the outputs that have a row for each pick, which change places together."""
         same_rank = [name for name in names if actual[name].ndim == expected[name].ndim]
-        table = ranked_lists.Table.of(decision, self._base, same_rank)
+        table = ranked_lists.RankedTable.of(selection, self._base, same_rank)
         if not table.axes:
             return {}
         try:
@@ -153,10 +157,10 @@ class Ties:
             runs = [table.picks(run) for run in self._runs]
         except ValueError:  # a wrong shape, which the verdict names
             return {}
-        if {lists.shape[::2] for lists in (found, wanted)} != {runs[0].rows.shape[::2]}:
+        if {lists.shape[::2] for lists in (found, wanted)} != {runs[0].entries.shape[::2]}:
             return {}
-        widths = table.ranked(self._widths_of(decision), self._base)
-        crowded = self._crowded(decision, runs[0].scores, widths)
+        widths = table.ranked(self._widths_of(selection), self._base)
+        mass_ties = self._mass_ties(selection, runs[0].scores, widths)
         weights = table.weights(wanted)
         result = []
         for index, (one, other) in enumerate(zip(found, wanted, strict=True)):
@@ -167,17 +171,19 @@ class Ties:
                 result.append(other)
                 continue
             picks = [run.of_list(index) for run in runs]
-            pairs = ranked_lists.paired(one, other, picks, widths[index], weights, crowded[index])
+            pairs = ranked_lists.pair_entries(
+                one, other, picks, widths[index], weights, mass_ties[index]
+            )
             if pairs is None:
                 return {}
             result.append(pairs)
-        return table.arrays(np.array(result), actual, expected) if result else {}
+        return table.to_outputs(np.array(result), actual, expected) if result else {}
 
-    def _crowded(self, decision: Decision, picked: Array, widths: Array) -> Array:
+    def _mass_ties(self, selection: SelectionOp, picked: Array, widths: Array) -> Array:
         """The ranks that tie with as many rows again as TopK keeps, as on a blank picture."""
-        scores = np.moveaxis(self._base[decision.scores], decision.axis, -1).astype(float)
+        scores = np.moveaxis(self._base[selection.scores], selection.axis, -1).astype(float)
         count = picked.shape[1]
-        if decision.op == NMS or scores.shape[-1] <= 2 * count:
+        if selection.op == NMS or scores.shape[-1] <= 2 * count:
             return np.zeros(picked.shape, bool)
-        beyond = np.sort(-decision.sign * scores.reshape(len(picked), -1))[:, [2 * count]]
-        return -decision.sign * picked >= beyond - widths / 2
+        beyond = np.sort(-selection.sign * scores.reshape(len(picked), -1))[:, [2 * count]]
+        return -selection.sign * picked >= beyond - widths / 2

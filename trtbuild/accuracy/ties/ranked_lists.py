@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtbuild.accuracy.tensors.quantities import finite
-from trtbuild.accuracy.ties.selection_ops import Decision
+from trtbuild.accuracy.ties.selection_ops import SelectionOp
 from trtbuild.data import Array, Arrays
 
 _MOST_CANDIDATES = 512  # for one row, which keeps a long sort linear
@@ -20,48 +20,48 @@ _MOST_CANDIDATES = 512  # for one row, which keeps a long sort linear
 class Picked:
     """The rows of a run's lists, or of one list, with the score that put each there."""
 
-    rows: Array
+    entries: Array
     scores: Array
     identities: Array
     """What tells a row from the others, and is the same for it in every run."""
 
     def of_list(self, index: int) -> Picked:
-        return Picked(self.rows[index], self.scores[index], self.identities[index])
+        return Picked(self.entries[index], self.scores[index], self.identities[index])
 
 
 @dataclass(frozen=True)
-class Table:
+class RankedTable:
     """Several outputs side by side, as [list, rank, column]."""
 
-    decision: Decision
+    selection: SelectionOp
     axes: dict[str, int]
     """For each output, the axis of ranks."""
     ends: dict[str, int]
     """For each output, the first axis of its columns."""
-    whole: Array
+    is_integer: Array
     """Which columns hold integers."""
 
     @classmethod
-    def of(cls, decision: Decision, run: Arrays, names: list[str]) -> Table:
-        if decision.queries:
-            return _QueryTable.of(decision, run, names)
-        picks = decision.picked(run[decision.scores], run).shape
-        behind = len(picks) - decision.axis % len(picks)
+    def of(cls, selection: SelectionOp, run: Arrays, names: list[str]) -> RankedTable:
+        if selection.queries:
+            return _QueryTable.of(selection, run, names)
+        picks = selection.picked(run[selection.scores], run).shape
+        behind = len(picks) - selection.axis % len(picks)
         while len(picks) > behind and picks[0] == 1:
             picks = picks[1:]
         while behind > 1 and picks[-1] == 1:  # scores that were reduced with `keepdim`
             picks, behind = picks[:-1], behind - 1
-        ends, whole = {}, []
+        ends, is_integer = {}, []
         for name in names:
             shape = run[name].shape
             for start in range(len(shape)):
                 if shape[start : (end := start + len(picks))] == picks and name not in ends:
                     ends[name] = end
-                    whole += [run[name].dtype.kind in "biu"] * math.prod(shape[end:])
+                    is_integer += [run[name].dtype.kind in "biu"] * math.prod(shape[end:])
                 if shape[start] != 1:
                     break
         axes = {name: end - behind for name, end in ends.items()}
-        return cls(decision, axes, ends, np.array(whole))
+        return cls(selection, axes, ends, np.array(is_integer))
 
     def lists(self, outputs: Arrays) -> Array:
         moved = (self._ranks_last(finite(outputs[name]), name) for name in self.axes)
@@ -70,19 +70,19 @@ class Table:
         )
 
     def ranked(self, values: Array, run: Arrays) -> Array:
-        picked = np.moveaxis(self.decision.picked(values, run), self.decision.axis, -1)
+        picked = np.moveaxis(self.selection.picked(values, run), self.selection.axis, -1)
         return picked.reshape(math.prod(picked.shape[:-1]), picked.shape[-1]).astype(float)
 
     def picks(self, run: Arrays) -> Picked:
         lists = self.lists(run)
-        return Picked(lists, self.ranked(run[self.decision.scores], run), identities=lists)
+        return Picked(lists, self.ranked(run[self.selection.scores], run), identities=lists)
 
     def weights(self, lists: Array) -> Array:
         """These make columns comparable. Integers that differ at all are far apart."""
         sizes = np.abs(lists).max((0, 1), initial=0)
-        return np.where(self.whole | (sizes == 0), 1, 1 / np.maximum(sizes, 1e-30))
+        return np.where(self.is_integer | (sizes == 0), 1, 1 / np.maximum(sizes, 1e-30))
 
-    def arrays(self, lists: Array, actual: Arrays, expected: Arrays) -> Arrays:
+    def to_outputs(self, lists: Array, actual: Arrays, expected: Arrays) -> Arrays:
         """Back to outputs. An infinity stays where both sides have one."""
         result, start = {}, 0
         for name in self.axes:
@@ -103,19 +103,19 @@ class Table:
         return np.moveaxis(columns, -2, self.axes[name]).reshape(shape)
 
 
-class _QueryTable(Table):
+class _QueryTable(RankedTable):
     """A list for each row of the batch. Axes before the ranks, such as layers, are columns too."""
 
     @classmethod
-    def of(cls, decision: Decision, run: Arrays, names: list[str]) -> Table:
-        axes = {name: axis for name, axis in decision.queries if name in names}
+    def of(cls, selection: SelectionOp, run: Arrays, names: list[str]) -> RankedTable:
+        axes = {name: axis for name, axis in selection.queries if name in names}
         widths = [run[name][0].size // run[name].shape[axis] for name, axis in axes.items()]
-        are_whole = [run[name].dtype.kind in "biu" for name in axes]
-        return cls(decision, axes, {}, np.repeat(are_whole, widths))
+        are_integers = [run[name].dtype.kind in "biu" for name in axes]
+        return cls(selection, axes, {}, np.repeat(are_integers, widths))
 
     def picks(self, run: Arrays) -> Picked:
         """A query's values depend on the other queries, so only its index identifies it."""
-        return replace(super().picks(run), identities=run[self.decision.choice])
+        return replace(super().picks(run), identities=run[self.selection.choice])
 
     def _ranks_last(self, array: Array, name: str) -> Array:
         moved = np.moveaxis(array, self.axes[name], 1)
@@ -127,40 +127,40 @@ class _QueryTable(Table):
         return np.moveaxis(moved, 1, axis)
 
 
-def paired(
+def pair_entries(
     actual: Array,
     expected: Array,
     runs: Sequence[Picked],
     widths: Array,
     weights: Array,
-    crowded: Array,
+    mass_ties: Array,
 ) -> Array | None:
     """For each actual row, the reference's row that it stands for. None if rows are missing.
 
     `runs` are those of the graph itself and then of its nudges, and `widths` are those of a near
     tie at each rank. `crowded` marks the ranks that tie with more rows than any run has shown.
     """
-    base, lengths = runs[0], [len(run.rows) for run in runs]
+    base, lengths = runs[0], [len(run.entries) for run in runs]
     if len(expected) != lengths[0] or not min(lengths) <= len(actual) <= max(lengths):
         return None
-    pool, scores, firm = _candidates(expected, runs, crowded)
+    pool, scores, always_picked = _candidates(expected, runs, mass_ties)
     is_fixed = min(lengths) == max(lengths)
     low, high = np.full(len(actual), -np.inf), np.full(len(actual), np.inf)
     if is_fixed:
-        every = np.array([run.scores for run in runs])
-        low, high = every.min(0) - widths, every.max(0) + widths
+        all_scores = np.array([run.scores for run in runs])
+        low, high = all_scores.min(0) - widths, all_scores.max(0) + widths
     by_score = np.argsort(scores, kind="stable")
     starts = np.searchsorted(scores[by_score], low)
     ends = np.searchsorted(scores[by_score], high, "right")
     places = np.argsort(by_score)
     options = []
-    for rank, row in enumerate(actual):
+    for rank, entry in enumerate(actual):
         start, end = starts[rank], ends[rank]
         if is_fixed:
             start = max(start, places[rank] - _MOST_CANDIDATES)
             end = min(end, places[rank] + _MOST_CANDIDATES)
         near = by_score[start:end]
-        distances = np.square((pool[near] - row) * weights).sum(1)
+        distances = np.square((pool[near] - entry) * weights).sum(1)
         options.append((distances.min(initial=np.inf), rank, near[np.argsort(distances)]))
     result, taken = np.zeros_like(actual), np.zeros(len(pool), bool)
     for _, rank, near in sorted(options, key=lambda option: option[:2]):
@@ -170,31 +170,38 @@ def paired(
         index = free[0] if free.size else rank
         result[rank], taken[index] = pool[index], True
     if not is_fixed:
-        return result if taken[: len(firm)][firm].all() else None
-    is_score = np.isclose(base.rows, base.scores[:, None]).all(0)
-    return np.where(crowded[:, None], np.where(is_score, expected, actual), result)
+        return result if taken[: len(always_picked)][always_picked].all() else None
+    is_score = np.isclose(base.entries, base.scores[:, None]).all(0)
+    return np.where(mass_ties[:, None], np.where(is_score, expected, actual), result)
 
 
 def _candidates(
-    expected: Array, runs: Sequence[Picked], crowded: Array
+    expected: Array, runs: Sequence[Picked], mass_ties: Array
 ) -> tuple[Array, Array, Array]:
     """The reference's rows and those that a nudge lets in, their scores, and which always stay.
 
     The graph that ran may be the one on trial, so its own rows never stand in for the reference's.
     """
     base = runs[0]
-    own = [row.tobytes() for row in base.identities]
-    rows, scores, firm = [*expected], [*base.scores], np.ones(len(own), bool)
-    known = Counter(own)
+    base_keys = [entry.tobytes() for entry in base.identities]
+    entries, scores, always_picked = [*expected], [*base.scores], np.ones(len(base_keys), bool)
+    known = Counter(base_keys)
     for run in runs[1:]:
         seen = Counter[bytes]()
-        for row, score, identity in zip(run.rows, run.scores, run.identities, strict=True):
+        for entry, score, identity in zip(run.entries, run.scores, run.identities, strict=True):
             seen[key := identity.tobytes()] += 1
             if seen[key] > known[key]:
                 known[key] += 1
-                rows.append(row)
+                entries.append(entry)
                 scores.append(score)
-        firm &= np.array([key in seen for key in own], bool)
+        always_picked &= np.array([key in seen for key in base_keys], bool)
     # Torch and ONNX may break an exact tie for the last place differently.
-    rows, scores = [*rows, *base.rows[~firm & ~crowded]], [*scores, *base.scores[~firm & ~crowded]]
-    return np.array(rows).reshape(len(rows), expected.shape[1]), np.array(scores), firm
+    entries, scores = (
+        [*entries, *base.entries[~always_picked & ~mass_ties]],
+        [*scores, *base.scores[~always_picked & ~mass_ties]],
+    )
+    return (
+        np.array(entries).reshape(len(entries), expected.shape[1]),
+        np.array(scores),
+        always_picked,
+    )

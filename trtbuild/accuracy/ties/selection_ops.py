@@ -13,8 +13,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.tensors.float_errors import least_probability
-from trtbuild.accuracy.tensors.quantities import fill_threshold
-from trtbuild.accuracy.tensors.segments import RESHAPES, Head, heads_of
+from trtbuild.accuracy.tensors.quantities import mask_threshold
+from trtbuild.accuracy.tensors.segments import RESHAPES, Segment, segments_of
 from trtbuild.data import Array, Arrays
 from trtbuild.graph import cost, walk
 from trtbuild.recipe.precision import Precision
@@ -24,13 +24,13 @@ _PICKS = ("ArgMax", "ArgMin", "TopK", NMS)
 _THRESHOLDS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ROUNDINGS = ("Ceil", "Floor", "Round")
 _SIGN = "Sign"
-_PLAIN = Head()
-NUDGES = ("up", "down", "picked", "runners-up", "even", "odd")
+_PLAIN = Segment()
+PERTURBATIONS = ("up", "down", "picked", "runners-up", "even", "odd")
 """Scores are raised or lowered, or those of some ranks are demoted."""
 
 
 @dataclass(frozen=True)
-class Decision:
+class SelectionOp:
     op: str
     scores: str
     choice: str
@@ -39,9 +39,9 @@ class Decision:
     """1 where the highest score wins, and -1 where the lowest does."""
     outputs: frozenset[str]
     """The graph's outputs that depend on it."""
-    other: str | None = None
+    threshold: str | None = None
     """The threshold of a comparison, where there is one."""
-    head: Head = _PLAIN
+    segment: Segment = _PLAIN
     results: frozenset[str] = frozenset()
     """Those of them that are its result, with nothing computed from it since."""
     queries: tuple[tuple[str, int], ...] = ()
@@ -52,7 +52,7 @@ class Decision:
         return self.op in _PICKS
 
     @property
-    def picks_rows(self) -> bool:
+    def picks_entries(self) -> bool:
         return self.op in ("TopK", NMS)
 
     @property
@@ -64,9 +64,9 @@ class Decision:
         scores = run[self.scores].astype(float)
         if np.array_equal(scores, np.round(scores)):  # masks and counts, which rounding leaves be
             return np.full_like(scores, 1e-6 * (self.op == "TopK"))
-        margins = scores - run[self.other] if self.other else scores
+        margins = scores - run[self.threshold] if self.threshold else scores
         axis = self.axis if self.picks else None
-        ordinary = np.abs(margins) < fill_threshold([margins])
+        ordinary = np.abs(margins) < mask_threshold([margins])
         count = np.maximum(ordinary.sum(axis, keepdims=True), 1)
         mean = np.where(ordinary, margins, 0).sum(axis, keepdims=True) / count
         # The order of queries means nothing, so their scores may be off by as much as an output.
@@ -75,18 +75,18 @@ class Decision:
         # A row of two tied classes has no spread of its own, so the median row sets the least.
         scale = np.maximum(np.maximum(spread, np.median(spread)), np.abs(centred) / 2)
         # Class scores that are sliced out of one tensor with the boxes show only by their range.
-        least = least_probability(self.head, scores, precision)
+        least = least_probability(self.segment, scores, precision)
         if least or (self.picks and 0 <= scores.min() <= scores.max() <= 1):
             scale = np.maximum(scale, np.maximum(2 * scores * (1 - scores), least))
         return tolerance * scale
 
-    def nudge(self, kind: str, run: Arrays, widths: Array) -> Array | None:
+    def perturbation(self, kind: str, run: Arrays, widths: Array) -> Array | None:
         """What to add to the scores, or None if this kind of nudge cannot change the choice."""
         scores = run[self.scores]
         if kind in ("up", "down"):
             step = widths if kind == "up" else -widths
-            if self.other:  # a score that equals its threshold is exact, such as a Relu's zero
-                return np.where(scores == run[self.other], 0, step)
+            if self.threshold:  # a score that equals its threshold is exact, such as a Relu's zero
+                return np.where(scores == run[self.threshold], 0, step)
             if self.picks:
                 return step if self.op == NMS else None
             if self.op == _SIGN:
@@ -110,13 +110,13 @@ class Decision:
         return np.take_along_axis(values, run[self.choice], self.axis)
 
 
-def find(graph: gs.Graph) -> list[Decision]:
+def find(graph: gs.Graph) -> list[SelectionOp]:
     """The last come first."""
     found = list(_near_the_outputs(graph))
-    return found if any(each.picks_rows for each in found) else found + _of_queries(graph)
+    return found if any(each.picks_entries for each in found) else found + _of_queries(graph)
 
 
-def _of_queries(graph: gs.Graph) -> list[Decision]:
+def _of_queries(graph: gs.Graph) -> list[SelectionOp]:
     """A detection transformer decodes its encoder's best rows, and gives them in that order."""
     for node in (each for each in reversed(graph.nodes) if each.op == "TopK"):
         scores, count = node.inputs[0], walk.scalar(walk.optional(node, 1))
@@ -132,12 +132,12 @@ def _of_queries(graph: gs.Graph) -> list[Decision]:
             sign = 1 if node.attrs.get("largest", 1) else -1
             choice, queries = node.outputs[1].name, tuple(axes.items())
             return [
-                Decision("TopK", scores.name, choice, 1, sign, frozenset(axes), queries=queries)
+                SelectionOp("TopK", scores.name, choice, 1, sign, frozenset(axes), queries=queries)
             ]
     return []
 
 
-def _near_the_outputs(graph: gs.Graph) -> Iterator[Decision]:
+def _near_the_outputs(graph: gs.Graph) -> Iterator[SelectionOp]:
     """A choice that feeds a layer with weights is part of the network."""
     reached = {id(tensor): {tensor.name} for tensor in graph.outputs}
     inner: set[int] = set()
@@ -152,18 +152,20 @@ def _near_the_outputs(graph: gs.Graph) -> Iterator[Decision]:
         for tensor in walk.operands(node):
             reached.setdefault(id(tensor), set()).update(outputs)
         direct = frozenset(t.name for t in graph.outputs if _is_result(t, node))
-        if _decides(node, is_last=bool(direct)):
+        if _is_selection(node, is_last=bool(direct)):
             scores, *others = _operands(node)
-            heads = heads_of(scores)
-            yield Decision(
+            segments = segments_of(scores)
+            yield SelectionOp(
                 op=node.op,
                 scores=scores.name,
                 choice=node.outputs[-1].name,
                 axis=node.attrs.get("axis", 0 if node.op.startswith("Arg") else -1),
                 sign=-1 if node.op == "ArgMin" or node.attrs.get("largest") == 0 else 1,
                 outputs=outputs,
-                other=others[0].name if others else None,
-                head=heads[0] if all(head.is_probability for head in heads) else _PLAIN,
+                threshold=others[0].name if others else None,
+                segment=segments[0]
+                if all(segment.is_probability for segment in segments)
+                else _PLAIN,
                 results=direct,
             )
 
@@ -175,7 +177,7 @@ def _operands(node: gs.Node) -> list[gs.Tensor]:
     return [node.inputs[node.op == NMS]]
 
 
-def _decides(node: gs.Node, *, is_last: bool) -> bool:
+def _is_selection(node: gs.Node, *, is_last: bool) -> bool:
     if node.op not in (*_PICKS, *_THRESHOLDS, *_ROUNDINGS, _SIGN, "Cast"):
         return False
     scores = _operands(node)[0]
@@ -190,6 +192,6 @@ def _is_result(output: gs.Tensor, node: gs.Node) -> bool:
     if node.op not in (*_PICKS, *_ROUNDINGS, "Cast"):
         return False
     passed = RESHAPES if node.op in _PICKS else (*RESHAPES, "Clip", "Transpose")
-    while output is not node.outputs[-1] and (maker := walk.producer(output, *passed)):
-        output = maker.inputs[0]
+    while output is not node.outputs[-1] and (producer := walk.producer(output, *passed)):
+        output = producer.inputs[0]
     return output is node.outputs[-1]

@@ -51,8 +51,8 @@ class Calibrator:
         if source.is_random:
             usual = (c for c in self.checker.cases if c.expected and not c.is_edge_case)
             shapes = [case.point.sizes for case in usual] * repeats
-            for seed, own in enumerate(shapes, _FIRST_SEED):
-                sizes = own | self.settings.calibration.profile
+            for seed, shape in enumerate(shapes, _FIRST_SEED):
+                sizes = shape | self.settings.calibration.profile
                 yield Sample("a random sample", generate(source.inputs, sizes, seed), sizes)
         else:
             yield from source.calibrating() if self._shares_data else source
@@ -83,7 +83,7 @@ class Calibrator:
             ) from error
 
     @property
-    def judges_what_it_saw(self) -> bool:
+    def checks_on_calibration_samples(self) -> bool:
         first = itertools.islice(self.source, HELD_OUT_EVERY)
         return self._shares_data and len(list(first)) < HELD_OUT_EVERY
 
@@ -98,8 +98,10 @@ class Calibrator:
                 yield case.inputs
         judging = Samples(self.settings.data, self.checker.inputs, self.settings.profiles)
         if not judging.is_random:
-            is_whole = self._shares_data and not self.settings.calibration.profile
-            yield from (each.arrays for each in (judging.judging() if is_whole else judging))
+            is_rest_calibrated = self._shares_data and not self.settings.calibration.profile
+            yield from (
+                each.arrays for each in (judging.judging() if is_rest_calibrated else judging)
+            )
 
     def _guessed_inputs(self, graph: gs.Graph) -> Iterator[Arrays]:
         """Yield each large guess, also at the longest checked row, whose sums are the largest."""

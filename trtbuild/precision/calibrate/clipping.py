@@ -32,7 +32,9 @@ class Histogram:
         if not self.counts[1:].any() or calibration.method == "max":
             return largest
         if calibration.method == "percentile":
-            last = np.searchsorted(self._below(), calibration.percentile / 100 * self.counts.sum())
+            last = np.searchsorted(
+                self._cumulative_counts(), calibration.percentile / 100 * self.counts.sum()
+            )
             return min(largest, _EDGES[last]) if last > 1 else largest
         if precision == Precision.FP8:  # Its error is relative, so a wide range costs nothing.
             return 2 * largest
@@ -41,7 +43,7 @@ class Histogram:
         unseen_tail = 1 + min(0.5, 8 / float(self.counts.sum()) ** 0.5)  # few values understate it
         return self._least_squares(largest) * unseen_tail
 
-    def _below(self) -> Array:
+    def _cumulative_counts(self) -> Array:
         return np.concatenate([[0], self.counts.cumsum()])
 
     def _least_squares(self, largest: float) -> float:
@@ -55,7 +57,7 @@ class Histogram:
     def _least_divergence(self, largest: float) -> float:
         """The range whose 128 levels lose the least information, by Kullback and Leibler."""
         edges = np.linspace(0, largest, _LINEAR_BINS + 1)
-        counts = np.diff(np.interp(edges, _EDGES, self._below()))
+        counts = np.diff(np.interp(edges, _EDGES, self._cumulative_counts()))
         counts[-1] += self.counts.sum() - counts.sum()
         counts[0] = counts[1]  # a ReLU's zeros are exact at any scale
         ends = range(_LINEAR_BINS, _LEVELS - 1, -16)
@@ -67,6 +69,6 @@ def _divergence(counts: Array, end: int) -> float:
     clipped = kept.copy()
     clipped[-1] += counts[end:].sum()
     used = clipped > 0
-    coarse = (np.bincount(level, kept) / np.maximum(np.bincount(level, used), 1))[level][used]
+    quantized = (np.bincount(level, kept) / np.maximum(np.bincount(level, used), 1))[level][used]
     exact = clipped[used]
-    return float(exact @ np.log(exact / np.maximum(coarse, 1e-3)))
+    return float(exact @ np.log(exact / np.maximum(quantized, 1e-3)))

@@ -56,23 +56,23 @@ def regions_of(graph: gs.Graph, layers: list[Layer]) -> dict[str, Region]:
         if not layer.is_convolution:
             region = found.setdefault(layer.data.name, Region())
             region.readers += [] if region.writers else [layer]
-        elif layer.data.name not in seen and (around := _around(layer.data, fixed)):
+        elif layer.data.name not in seen and (around := _region_around(layer.data, fixed)):
             found[layer.data.name] = around
             seen |= {reader.data.name for reader in around.readers}
     return found
 
 
-def _around(start: gs.Tensor, fixed: set[str]) -> Region | None:
+def _region_around(start: gs.Tensor, fixed: set[str]) -> Region | None:
     region, pending, seen = Region(), [start], set()
     while pending:
         if (tensor := pending.pop()).name in seen:
             continue
         seen.add(tensor.name)
-        if tensor.name in fixed or (maker := walk.producer(tensor)) is None:
+        if tensor.name in fixed or (producer := walk.producer(tensor)) is None:
             return None
-        if maker.op in _HOMOGENEOUS:
-            pending += maker.inputs
-        elif writer := _convolution(maker):
+        if producer.op in _HOMOGENEOUS:
+            pending += producer.inputs
+        elif writer := _convolution(producer):
             region.writers.append(writer)
         else:
             return None

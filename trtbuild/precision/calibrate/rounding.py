@@ -22,8 +22,8 @@ from trtbuild.precision import formats
 from trtbuild.precision.layers import Layer
 from trtbuild.recipe.precision import Precision
 
-_WIDEST = 1536  # inputs whose correlations are kept together, which bounds the memory
-_ROWS_OF_A_PICTURE = 256
+_MAX_GROUP_WIDTH = 1536  # inputs whose correlations are kept together, which bounds the memory
+_WINDOWS_PER_IMAGE = 256
 _ROWS_AT_ONCE = 512
 _DAMPING = 0.02
 _BLOCK = 64
@@ -33,7 +33,7 @@ def compensated(
     graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays], precision: Precision
 ) -> Arrays:
     """By node name, the codes of its weight. Their scales are those of `Layer.scales`."""
-    moments = {_reading(layer): _Moments(layer) for layer in layers}
+    moments = {_input_key(layer): _Moments(layer) for layer in layers}
     session, rng = exposing(graph, (layer.data.name for layer in layers)), np.random.default_rng(0)
     for number, sample in enumerate(samples):
         progress.step("measuring how inputs correlate", number)
@@ -42,7 +42,7 @@ def compensated(
             each.add(_rows(each.layer, tensors[each.layer.data.name], rng))
     del session
     return {
-        layer.node.name: _rounded(layer, moments[_reading(layer)], precision)
+        layer.node.name: _rounded(layer, moments[_input_key(layer)], precision)
         for layer in progress.track("rounding the weights", layers)
     }
 
@@ -62,7 +62,7 @@ class _Moments:
     layer: Layer
     count: int = 0
     total: Array = field(default_factory=lambda: np.zeros(()))
-    products: list[Array] = field(default_factory=list)
+    gram_matrices: list[Array] = field(default_factory=list)
     waiting: list[Array] = field(default_factory=list)
 
     def add(self, rows: Array) -> None:
@@ -73,20 +73,22 @@ class _Moments:
     def covariances(self) -> list[Array]:
         """One for each run of inputs. A convolution's bias takes up the error of the mean."""
         self._flush()
-        means = np.array_split(self.total / max(self.count, 1), len(self.products))
+        means = np.array_split(self.total / max(self.count, 1), len(self.gram_matrices))
         measured = (
             each / max(self.count, 1) - np.outer(mean, mean) * self.layer.is_convolution
-            for each, mean in zip(self.products, means, strict=True)
+            for each, mean in zip(self.gram_matrices, means, strict=True)
         )
         return [_shrunk(each, self.count) for each in measured]
 
     def _flush(self) -> None:
         if self.waiting:
             rows, self.waiting = np.concatenate(self.waiting), []
-            runs = np.array_split(rows, math.ceil(rows.shape[1] / _WIDEST), axis=1)
-            self.products = self.products or [np.zeros((r.shape[1],) * 2, np.float32) for r in runs]
-            for product, run in zip(self.products, runs, strict=True):
-                product += run.T @ run
+            runs = np.array_split(rows, math.ceil(rows.shape[1] / _MAX_GROUP_WIDTH), axis=1)
+            self.gram_matrices = self.gram_matrices or [
+                np.zeros((r.shape[1],) * 2, np.float32) for r in runs
+            ]
+            for gram, run in zip(self.gram_matrices, runs, strict=True):
+                gram += run.T @ run
             self.count, self.total = self.count + len(rows), self.total + rows.sum(0, float)
 
 
@@ -99,11 +101,11 @@ def _shrunk(covariance: Array, rows: int) -> Array:
     inverse = np.divide(1, variances, out=np.zeros(len(variances)), where=variances > 1e-20)
     squares = inverse @ np.square(covariance, dtype=float) @ inverse
     size = np.count_nonzero(inverse)
-    share = min(1, (squares + size**2) / ((rows + 1) * max(squares - size, 1e-9)))
-    return covariance * (1 - share) + np.diag(variances * share)
+    fraction = min(1, (squares + size**2) / ((rows + 1) * max(squares - size, 1e-9)))
+    return covariance * (1 - fraction) + np.diag(variances * fraction)
 
 
-def _reading(layer: Layer) -> tuple[str, tuple[int, ...]]:
+def _input_key(layer: Layer) -> tuple[str, tuple[int, ...]]:
     return layer.data.name, layer.weight.shape[2:]
 
 
@@ -111,7 +113,7 @@ def _rows(layer: Layer, data: Array, rng: np.random.Generator) -> Array:
     """For a convolution, the windows at some random places."""
     if not layer.is_convolution:
         return data.reshape(-1, layer.channels)
-    kernel, count = layer.weight.shape[2:], min(math.prod(data.shape[2:]), _ROWS_OF_A_PICTURE)
+    kernel, count = layer.weight.shape[2:], min(math.prod(data.shape[2:]), _WINDOWS_PER_IMAGE)
     steps = layer.node.attrs.get("dilations", [1] * len(kernel))
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, steps, strict=True)]
     padded = np.pad(data, [(0, 0), (0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
@@ -128,11 +130,16 @@ def _rounded(layer: Layer, moments: _Moments, precision: Precision) -> Array:
     scales = scales.repeat(len(weight) // len(scales), axis=0)
     covariances = moments.covariances()
     weights, steps = (np.array_split(each, len(covariances)) for each in (weight, scales))
-    codes = [_in_turn(*run, precision) for run in zip(weights, steps, covariances, strict=True)]
+    codes = [
+        _round_sequentially(*run, precision)
+        for run in zip(weights, steps, covariances, strict=True)
+    ]
     return layer.like_the_weight(np.concatenate(codes))
 
 
-def _in_turn(weight: Array, scales: Array, covariance: Array, precision: Precision) -> Array:
+def _round_sequentially(
+    weight: Array, scales: Array, covariance: Array, precision: Precision
+) -> Array:
     """The inputs that vary most go first, while most others are left to make up for them."""
     order = np.argsort(-covariance.diagonal(), kind="stable")
     damping = _DAMPING * max(float(covariance.diagonal().mean()), 0) or 1.0
@@ -141,15 +148,15 @@ def _in_turn(weight: Array, scales: Array, covariance: Array, precision: Precisi
         factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
     except np.linalg.LinAlgError:  # a constant input, whose covariance is all rounding noise
         factor = np.eye(len(order))
-    shares = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
+    feedback = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
     weight, scales = weight[order], scales[order]
     errors, codes = np.zeros_like(weight), np.zeros(weight.shape, np.int8)
     lowest, highest = formats.code_range(precision)
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
-        targets = weight[block] + shares[block, :start] @ errors[:start]
+        targets = weight[block] + feedback[block, :start] @ errors[:start]
         for row, target in enumerate(targets, start):
-            target = target + shares[row, start:row] @ errors[start:row]
+            target = target + feedback[row, start:row] @ errors[start:row]
             codes[row] = rounded = np.rint(target / scales[row]).clip(lowest, highest)
             errors[row] = weight[row] - rounded * scales[row]
     return codes[np.argsort(order)]

@@ -29,14 +29,14 @@ def choose(graph: gs.Graph, layers: list[Layer], channels: Mapping[str, Channels
     chosen, names = {}, {layer.node.name for layer in layers}
     for name, region in regions_of(graph, layers).items():
         readers = [
-            _Noise(layer, channels[layer.data.name])
+            _QuantizationNoise(layer, channels[layer.data.name])
             for layer in region.readers
             if layer.node.name in names
         ]
-        activation = _profile([reader.largest for reader in readers])
-        weight = _profile([reader.peaks.max(axis=1).ravel() for reader in readers])
+        activation = _relative_magnitudes([reader.largest for reader in readers])
+        weight = _relative_magnitudes([reader.peaks.max(axis=1).ravel() for reader in readers])
         options = [(activation**a / weight**b).astype(np.float32) for a, b in _EXPONENTS]
-        noise = np.array([sum(reader.under(each) for reader in readers) for each in options])
+        noise = np.array([sum(reader.with_factors(each) for reader in readers) for each in options])
         if noise.min() * (1 if region.writers else _WORTH_A_MUL) < noise[0]:
             chosen[name] = options[noise.argmin()]
     return chosen
@@ -49,7 +49,7 @@ def apply(graph: gs.Graph, layers: list[Layer], factors: Arrays) -> None:
     walk.tidy(graph)
 
 
-class _Noise:
+class _QuantizationNoise:
     """A model of what rounding adds to one layer's result."""
 
     def __init__(self, layer: Layer, channels: Channels) -> None:
@@ -62,7 +62,7 @@ class _Noise:
         self.peaks = np.abs(weight).max(axis=3, keepdims=True)
         self.gains = np.einsum("goit,goit->gi", weight, weight).ravel()
 
-    def under(self, factors: Array) -> float:
+    def with_factors(self, factors: Array) -> float:
         """Over the variance of the result. Means do not count: the bias takes up their error."""
         layer, channels = self.layer, self.channels
         from_data = (self.largest / factors).max() ** 2 * (self.gains @ factors**2)
@@ -72,7 +72,7 @@ class _Noise:
         return float((from_data + from_weight) / (self.gains @ channels.variance or 1))
 
 
-def _profile(magnitudes: list[Array]) -> Array:
+def _relative_magnitudes(magnitudes: list[Array]) -> Array:
     """How large each channel is beside the others, in the tensor where it stands out most."""
     relative = np.max([each / (each.mean() or 1) for each in magnitudes], axis=0)
     return np.maximum(relative / (relative.mean() or 1), _FLOOR)

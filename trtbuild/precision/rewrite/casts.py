@@ -22,17 +22,17 @@ _NEVER = frozenset(
 
 def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tensor]:
     """The fp32 inputs and outputs that change if this node is lowered; none if it cannot be."""
-    inputs, outputs = _places(node, opset, dtype)
+    inputs, outputs = _lowerable_indices(node, opset, dtype)
     return [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
 
 
 def unfit_for(target: Target, graph: gs.Graph, dtype: str) -> dict[str, str]:
     """The nodes that the target gets right only in fp32, with the reason, by node name."""
     return {
-        node.name: target_limits.explain(row, node.op, target)
+        node.name: target_limits.explain(fault, node.op, target)
         for node in graph.nodes
-        for row in target_limits.faults(node, target, lowerable(node, graph.opset, dtype), dtype)
-        if row.in_fp32
+        for fault in target_limits.faults(node, target, lowerable(node, graph.opset, dtype), dtype)
+        if fault.in_fp32
     }
 
 
@@ -50,7 +50,7 @@ def lower(graph: gs.Graph, dtypes: Mapping[str, str]) -> None:
             node.inputs[0] = sources.get(node.inputs[0].name, node.inputs[0])
         if (dtype := dtypes.get(node.name, "float32")) == "float32":
             continue
-        inputs, outputs = _places(node, graph.opset, dtype)
+        inputs, outputs = _lowerable_indices(node, graph.opset, dtype)
         for index in inputs:
             wide = node.inputs[index]
             if (wide.name, dtype) not in twins:
@@ -71,7 +71,7 @@ def lower(graph: gs.Graph, dtypes: Mapping[str, str]) -> None:
     walk.tidy(graph)
 
 
-def _places(node: gs.Node, opset: int, dtype: str) -> tuple[list[int], list[int]]:
+def _lowerable_indices(node: gs.Node, opset: int, dtype: str) -> tuple[list[int], list[int]]:
     slots = None if node.op in _NEVER else schemas.slots(node, opset)
     if slots is None or any(walk.dtype_of(t) is None for t in node.outputs if t.name):
         return [], []
@@ -94,5 +94,5 @@ def _retype_attributes(node: gs.Node, dtype: Any) -> None:
     if node.op == "Cast":
         node.attrs["to"] = walk.onnx_dtype(dtype)
     elif node.op == "ConstantOfShape":
-        fill = node.attrs["value"].values if "value" in node.attrs else np.zeros(1)
-        node.attrs["value"] = gs.Constant("value", fill.astype(dtype))
+        value = node.attrs["value"].values if "value" in node.attrs else np.zeros(1)
+        node.attrs["value"] = gs.Constant("value", value.astype(dtype))

@@ -22,7 +22,7 @@ _HIDDEN = -(masks.LIMIT + masks.MILD_LIMIT) / 2
 
 
 @dataclass(frozen=True)
-class Addition:
+class MaskAddition:
     """A node that adds a mask, which the inputs decide, to something else."""
 
     node: gs.Node
@@ -32,7 +32,7 @@ class Addition:
     is_mild: bool
 
 
-def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[Addition]:
+def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[MaskAddition]:
     """Call it before the masks are clamped, since their sizes matter."""
     absorbing = {tensor.name for mask in found if mask.is_absorbing for tensor in mask.path}
     mild = {tensor.name for mask in found if mask.is_mild for tensor in mask.path}
@@ -45,14 +45,14 @@ def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[Addition]:
         if (node.op, places) in (("Add", [0]), ("Add", [1]), ("Sub", [1])):
             bias, other = node.inputs[places[0]], node.inputs[1 - places[0]]
             # A bias may be learned too, but masked scores that get a constant are no bias.
-            is_scores = masks.follows_a_product([bias]) and not masks.follows_a_product([other])
+            is_scores = masks.follows_a_matmul([bias]) and not masks.follows_a_matmul([other])
             if id(bias) in varying and bias.shape != [] and not is_scores:
                 is_mild = bias.name in mild and _ends_in_softmax(node.outputs[0])
-                additions.append(Addition(node, places[0], bias.name in absorbing, is_mild))
+                additions.append(MaskAddition(node, places[0], bias.name in absorbing, is_mild))
     return additions
 
 
-def spell_out(graph: gs.Graph, additions: Sequence[Addition]) -> dict[str, str]:
+def rewrite(graph: gs.Graph, additions: Sequence[MaskAddition]) -> dict[str, str]:
     """Returns, for each new node, the node whose precision it must share."""
     leaders: dict[str, str] = {}
     shifted: dict[str, gs.Tensor] = {}
@@ -100,22 +100,22 @@ def _ends_in_softmax(tensor: gs.Tensor) -> bool:
 
 def _query(node: gs.Node, index: int) -> tuple[gs.Node, int] | None:
     """The place that reads the query behind these scores. Zeroing it lets attention still fuse."""
-    node, index = _past_factors(node, index)
-    product = walk.producer(scores := node.inputs[index], "MatMul")
-    if product is None or len(_users(scores)) > 1:
+    node, index = _skip_scalings(node, index)
+    matmul = walk.producer(scores := node.inputs[index], "MatMul")
+    if matmul is None or len(_users(scores)) > 1:
         return None
     is_plain = all(
         isinstance(tensor, gs.Variable)
         and len(tensor.shape or ()) > 1
         and not walk.producer(tensor, "DequantizeLinear")
-        for tensor in product.inputs
+        for tensor in matmul.inputs
     )
-    return _past_factors(product, 0) if is_plain else None
+    return _skip_scalings(matmul, 0) if is_plain else None
 
 
-def _past_factors(node: gs.Node, index: int) -> tuple[gs.Node, int]:
-    while (maker := walk.producer(node.inputs[index], "Mul", "Div")) and (
-        len(_users(node.inputs[index])) == 1 and walk.scalar(maker.inputs[1]) is not None
+def _skip_scalings(node: gs.Node, index: int) -> tuple[gs.Node, int]:
+    while (producer := walk.producer(node.inputs[index], "Mul", "Div")) and (
+        len(_users(node.inputs[index])) == 1 and walk.scalar(producer.inputs[1]) is not None
     ):
-        node, index = maker, 0
+        node, index = producer, 0
     return node, index

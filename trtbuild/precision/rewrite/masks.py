@@ -112,19 +112,19 @@ def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:
     if node.op != "Mul":
         return node.op == "Div"
     is_added = any(user.op in ("Add", "Sub") for tensor in path for user in tensor.outputs)
-    return follows_a_product(node.inputs) or not is_added
+    return follows_a_matmul(node.inputs) or not is_added
 
 
-def follows_a_product(tensors: Iterable[gs.Tensor]) -> bool:
+def follows_a_matmul(tensors: Iterable[gs.Tensor]) -> bool:
     """Whether these floats are computed from the result of a layer, as scores are."""
     pending, seen = list(tensors), set()
     while pending:
-        maker = walk.producer(tensor := pending.pop())
-        if maker and walk.is_dtype(tensor, np.float32) and tensor.name not in seen:
+        producer = walk.producer(tensor := pending.pop())
+        if producer and walk.is_dtype(tensor, np.float32) and tensor.name not in seen:
             seen.add(tensor.name)
-            if maker.op in ("Conv", "Einsum", "Gemm", "MatMul"):
+            if producer.op in ("Conv", "Einsum", "Gemm", "MatMul"):
                 return True
-            pending += maker.inputs
+            pending += producer.inputs
     return False
 
 

@@ -78,7 +78,9 @@ def held_in_fp32(
             held[node.name] = "its scales are too fine for 16 bits"
         elif dtype == "float16":  # bf16 has the range of fp32
             tensors = [t for t in tensors if node.op not in _QDQ or t is not node.inputs[1]]
-            if reason := next(filter(None, (_misfit(t, ranges, masked) for t in tensors)), None):
+            if reason := next(
+                filter(None, (_range_problem(t, ranges, masked) for t in tensors)), None
+            ):
                 held[node.name] = reason
     return held
 
@@ -117,8 +119,8 @@ def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, s
     names |= reachable(starts, fusion_partners).keys()
     found = dict.fromkeys(names - set(held), "it fuses with a Q/DQ that stays in fp32")
     for node in graph.nodes:
-        makers, readers = producers(_fp32_inputs(node)), users(node.outputs)
-        is_between = makers and readers and all(n.name in names for n in (*makers, *readers))
+        sources, readers = producers(_fp32_inputs(node)), users(node.outputs)
+        is_between = sources and readers and all(n.name in names for n in (*sources, *readers))
         if is_between and node.name not in names and node.op not in cost.MATMULS_AND_CONVS:
             names.add(node.name)
             found[node.name] = "it lies between nodes in fp32, where casts would only cost time"
@@ -136,7 +138,9 @@ def _loses_scales(node: gs.Node, dtype: str) -> bool:
         return not np.allclose(scales.astype(dtype).astype(float), scales, rtol=1e-3, atol=0)
 
 
-def _misfit(tensor: gs.Tensor, ranges: Mapping[str, float], masked: Collection[str]) -> str | None:
+def _range_problem(
+    tensor: gs.Tensor, ranges: Mapping[str, float], masked: Collection[str]
+) -> str | None:
     exact = isinstance(tensor, gs.Constant)
     largest = _largest_finite(tensor.values) if exact else ranges.get(tensor.name)
     if largest is None:
@@ -167,12 +171,12 @@ def _computed_from_shapes(graph: gs.Graph) -> set[str]:
     derived, names = set(), set()
     for node in graph.nodes:
         variables = [t for t in node.inputs if t.name and isinstance(t, gs.Variable)]
-        only_fills = node.op in ("ConstantOfShape", "Expand", "Where") and not any(
+        is_constant_valued = node.op in ("ConstantOfShape", "Expand", "Where") and not any(
             walk.is_dtype(tensor, np.float32) for tensor in variables
         )
         looks_up = node.op in ("Gather", "Slice") and isinstance(node.inputs[0], gs.Constant)
         is_derived = variables and all(tensor.name in derived for tensor in variables)
-        if node.op in ("Shape", "Size") or (is_derived and not only_fills and not looks_up):
+        if node.op in ("Shape", "Size") or (is_derived and not is_constant_valued and not looks_up):
             derived |= {tensor.name for tensor in node.outputs}
             names.add(node.name)
     return names

@@ -20,7 +20,7 @@ from trtbuild.precision.layers import Layer
 from trtbuild.precision.rewrite import unsigned
 from trtbuild.recipe.precision import Precision
 
-_COARSEST_SKIP = 2  # times the range of the sum
+_MAX_SKIP_RATIO = 2  # times the range of the sum
 
 
 def quantize(
@@ -42,7 +42,7 @@ def quantize(
     places += [
         (add, index)
         for add, index in residual_inputs(layers)
-        if add.name not in held and _is_fine_enough(add, index, ranges)
+        if add.name not in held and _is_skip_range_acceptable(add, index, ranges)
     ]
     scales = {
         n.inputs[i].name: formats.scale_for(ranges.clip[n.inputs[i].name], precision)
@@ -72,12 +72,14 @@ def quantize(
     walk.tidy(graph)
 
 
-def _is_fine_enough(add: gs.Node, index: int, ranges: Ranges) -> bool:
+def _is_skip_range_acceptable(add: gs.Node, index: int, ranges: Ranges) -> bool:
     """A skip that is far larger than the sum, as a projection may be, would drown it in noise."""
     clips = [ranges.clip[each.name] for each in _sum_and_relus(add) if each.name in ranges.clip]
-    own = ranges.clip.get(add.inputs[index].name)
+    skip_clip = ranges.clip.get(add.inputs[index].name)
     is_read_anyway = any(user.op == "Conv" for user in add.inputs[index].outputs)
-    return own is not None and (is_read_anyway or own <= _COARSEST_SKIP * max(clips, default=own))
+    return skip_clip is not None and (
+        is_read_anyway or skip_clip <= _MAX_SKIP_RATIO * max(clips, default=skip_clip)
+    )
 
 
 def _unsigned(
@@ -97,7 +99,7 @@ def _unsigned(
 
 def _shift(graph: gs.Graph, tensor: gs.Tensor, found: unsigned.Rectified, shift: float) -> None:
     op = Ops(graph, f"{tensor.name}/shift")
-    for node, amount in [(found.writer, -shift), *((each, shift) for each in found.beside)]:
+    for node, amount in [(found.writer, -shift), *((each, shift) for each in found.residual_convs)]:
         _add_to_bias(op, node, np.full(len(node.inputs[1].values), amount, np.float32))
     for node in found.readers:
         _add_to_bias(
@@ -139,7 +141,9 @@ def residual_inputs(layers: Sequence[Layer]) -> list[tuple[gs.Node, int]]:
         add = branch.outputs[0]
         index = int(add.inputs[0] is branch)
         skip = add.inputs[index]
-        if _is_like(skip, branch) and inputs & {t.name for t in (skip, *_sum_and_relus(add))}:
+        if _has_same_broadcast_shape(skip, branch) and inputs & {
+            t.name for t in (skip, *_sum_and_relus(add))
+        }:
             found.setdefault(add.name, (add, index))
     return list(found.values())
 
@@ -154,7 +158,7 @@ def _is_projection(layer: Layer) -> bool:
     return sum(user.op == "Conv" for user in layer.data.outputs) > 1
 
 
-def _is_like(skip: gs.Tensor, branch: gs.Tensor) -> bool:
+def _has_same_broadcast_shape(skip: gs.Tensor, branch: gs.Tensor) -> bool:
     if not isinstance(skip, gs.Variable) or len(skip.shape or ()) != len(branch.shape or [None]):
         return False
     pairs = zip(skip.shape, branch.shape, strict=True)

@@ -25,7 +25,7 @@ class Rectified:
     """The convolution whose bias shifts it."""
     readers: list[gs.Node]
     """The convolutions that read it."""
-    beside: list[gs.Node]
+    residual_convs: list[gs.Node]
     """Those whose result it is added to."""
 
 
@@ -37,27 +37,33 @@ def find(
     relu = walk.producer(pool.inputs[0] if pool else tensor, "Relu")
     if relu is None or tensor.name in fixed or (pool and not _has_one_user(relu, fixed)):
         return None
-    maker = walk.producer(relu.inputs[0])
-    writer = maker and (_branch(maker, is_quantized, fixed) if maker.op == "Add" else maker)
-    if not (maker and writer and _has_one_user(maker, fixed) and _has_a_fixed_bias(writer)):
+    producer = walk.producer(relu.inputs[0])
+    writer = producer and (
+        _branch(producer, is_quantized, fixed) if producer.op == "Add" else producer
+    )
+    if not (producer and writer and _has_one_user(producer, fixed) and _has_a_fixed_bias(writer)):
         return None
     readers = [user for user in tensor.outputs if user.op == "Conv"]
     adds = [user for user in tensor.outputs if user.op == "Add"]
-    beside = [branch for add in adds if (branch := _branch(add, is_quantized, fixed))]
+    residual_convs = [branch for add in adds if (branch := _branch(add, is_quantized, fixed))]
     others = [user for user in tensor.outputs if user.op != "Shape"]
-    if len(readers) + len(beside) < len(others) or not all(is_quantized(u, tensor) for u in others):
+    if len(readers) + len(residual_convs) < len(others) or not all(
+        is_quantized(u, tensor) for u in others
+    ):
         return None
     # Padding is zeros, which would then stand for the middle of the range.
     can_undo = all(_has_a_fixed_bias(each) and not walk.pads(each) for each in readers)
-    return Rectified(relu, writer, readers, beside) if can_undo else None
+    return Rectified(relu, writer, readers, residual_convs) if can_undo else None
 
 
 def _branch(
     add: gs.Node, is_quantized: Callable[[gs.Node, gs.Tensor], bool], fixed: Collection[str]
 ) -> gs.Node | None:
     """The convolution whose result goes straight into an Add, and nowhere else."""
-    makers = (walk.producer(each, "Conv") for each in add.inputs if not is_quantized(add, each))
-    return next((m for m in makers if m and _has_one_user(m, fixed) and _has_a_fixed_bias(m)), None)
+    sources = (walk.producer(each, "Conv") for each in add.inputs if not is_quantized(add, each))
+    return next(
+        (m for m in sources if m and _has_one_user(m, fixed) and _has_a_fixed_bias(m)), None
+    )
 
 
 def _has_one_user(node: gs.Node, fixed: Collection[str]) -> bool:

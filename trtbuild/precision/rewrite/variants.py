@@ -22,7 +22,7 @@ from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target
 
-Raised = Mapping[str, Precision]
+Fallbacks = Mapping[str, Precision]
 """A precision, by node name."""
 
 
@@ -37,63 +37,63 @@ class Variants:
         graph: gs.Graph,
         settings: PrecisionSettings,
         ranges: Ranges,
-        where: Origins,
+        node_origins: Origins,
         target: Target,
         inputs: Sequence[TensorSpec],
     ) -> None:
         """Smooths `graph` in place."""
-        self.graph, self.ranges, self.origins, self.target = graph, ranges, where, target
+        self.graph, self.ranges, self.origins, self.target = graph, ranges, node_origins, target
         self.precision, self.keep = settings.precision, settings.keep
         self._state = {s.name: s.fed_by for s in inputs if s.fed_by and s.kind != CACHE}
         self.held_for_guesses: list[str] = []
         """The nodes that stay in fp32 only in case an input with no range is large."""
-        self.rest: Precision = self.precision
+        self.float_precision: Precision = self.precision
         """The precision of all that is not quantized."""
         if settings.precision.is_quantized:
-            self.rest = Precision.FP16 if target.has("strong_typing") else Precision.FP32
-            with origins.carried(graph, where):
+            self.float_precision = Precision.FP16 if target.has("strong_typing") else Precision.FP32
+            with origins.carried(graph, node_origins):
                 smoothing.apply(graph, quantizable(graph, self.precision), ranges.smoothing)
-        self.masks = masks.find(graph) if self.rest != Precision.FP32 else []
-        self._asked = {
+        self.masks = masks.find(graph) if self.float_precision != Precision.FP32 else []
+        self._requested = {
             node.name: Hold(precision, f"`keep` names it as `{pattern}`")
             for pattern, precision in settings.keep.items()
-            for node in policy.matching(graph, pattern, where)
+            for node in policy.matching(graph, pattern, node_origins)
             if precision != self.precision
         }
         layers = layers_of(graph) if self.precision.is_quantized else []
-        self._ruled = self._held_by_rule(layers)
+        self._by_rule = self._held_by_rule(layers)
         held = self.holds({})
         self.layers = [layer.node.name for layer in layers if layer.node.name not in held]
         """Those that are quantized, unless they are raised."""
         self.narrow = [
             node.name
             for node in graph.nodes
-            if held.get(node.name, Hold(self.rest, "")).precision != Precision.FP32
-            and casts.lowerable(node, graph.opset, DTYPES[self.rest])
+            if held.get(node.name, Hold(self.float_precision, "")).precision != Precision.FP32
+            and casts.lowerable(node, graph.opset, DTYPES[self.float_precision])
         ]
         """Those that are in 16 bits or fewer, unless they are raised."""
 
-    def holds(self, raised: Raised) -> dict[str, Hold]:
+    def holds(self, fallbacks: Fallbacks) -> dict[str, Hold]:
         """Every node that is not at the requested precision, or at that of the rest."""
-        searched = {n: Hold(to, "the accuracy search raised it") for n, to in raised.items()}
-        held = self._ruled | self._asked | searched
-        held |= {n: hold for n, hold in self._ruled.items() if hold.precision == Precision.FP32}
+        searched = {n: Hold(to, "the accuracy search raised it") for n, to in fallbacks.items()}
+        held = self._by_rule | self._requested | searched
+        held |= {n: hold for n, hold in self._by_rule.items() if hold.precision == Precision.FP32}
         for mask in self.masks:
-            if self._is_exact(mask, raised):
+            if self._is_exact(mask, fallbacks):
                 held |= _in_fp32(dict.fromkeys(mask.users, "it reads a mask that is in fp32"))
         wide = [name for name, hold in held.items() if hold.precision == Precision.FP32]
-        return held | _in_fp32(policy.held_with(self.graph, wide, DTYPES[self.rest]))
+        return held | _in_fp32(policy.held_with(self.graph, wide, DTYPES[self.float_precision]))
 
-    def clamped(self, raised: Raised) -> list[masks.Mask]:
-        return [mask for mask in self.masks if not self._is_exact(mask, raised)]
+    def clamped(self, fallbacks: Fallbacks) -> list[masks.Mask]:
+        return [mask for mask in self.masks if not self._is_exact(mask, fallbacks)]
 
-    def lowered(self, raised: Raised, where: Origins | None = None) -> gs.Graph:
+    def lowered(self, fallbacks: Fallbacks, node_origins: Origins | None = None) -> gs.Graph:
         """`where` learns the origins of the new nodes."""
-        held, graph = self.holds(raised), skeleton.copy(self.graph)
-        with origins.carried(graph, {} if where is None else where):
-            leaders = _clamp(graph, self.clamped(raised))
+        held, graph = self.holds(fallbacks), skeleton.copy(self.graph)
+        with origins.carried(graph, {} if node_origins is None else node_origins):
+            leaders = _clamp(graph, self.clamped(fallbacks))
             self._quantize(graph, set(self.layers) - held.keys(), held)
-            precisions = {node.name: self.rest for node in graph.nodes}
+            precisions = {node.name: self.float_precision for node in graph.nodes}
             precisions |= {name: hold.precision for name, hold in held.items()}
             precisions |= {name: precisions[leader] for name, leader in leaders.items()}
             casts.lower(graph, {name: DTYPES[each] for name, each in precisions.items()})
@@ -108,7 +108,7 @@ class Variants:
         graph = self.with_masks([mask for mask in self.masks if mask.node.name in names])
         exact = (m for m in self.masks if m.node.name not in names and m.is_too_large)
         lowered = set(names).difference(*(mask.users for mask in exact))
-        casts.lower(graph, dict.fromkeys(lowered, DTYPES[self.rest]))
+        casts.lower(graph, dict.fromkeys(lowered, DTYPES[self.float_precision]))
         return graph
 
     def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:
@@ -118,7 +118,7 @@ class Variants:
 
     def _quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str]) -> None:
         if layers := [layer for layer in layers_of(graph) if layer.node.name in names]:
-            as_floats = self.rest == Precision.FP32
+            as_floats = self.float_precision == Precision.FP32
             qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)
 
     def _held_by_rule(self, layers: Sequence[Layer]) -> dict[str, Hold]:
@@ -130,9 +130,9 @@ class Variants:
             if self.precision != Precision.INT4 and layer.data.name not in self.ranges.clip:
                 reason = reason or "`calibration.cache` has no range for its input"
             if reason:
-                held[layer.node.name] = Hold(self.rest, reason)
-        asked = {name: hold.precision for name, hold in self._asked.items()}
-        for precision in {self.rest, *asked.values()} - {Precision.FP32}:
+                held[layer.node.name] = Hold(self.float_precision, reason)
+        requested = {name: hold.precision for name, hold in self._requested.items()}
+        for precision in {self.float_precision, *requested.values()} - {Precision.FP32}:
             unfit = policy.held_in_fp32(graph, DTYPES[precision], self.ranges.largest, masked)
             unfit |= casts.unfit_for(self.target, graph, DTYPES[precision])
             guessed = policy.held_for_guesses(graph, DTYPES[precision], self.ranges.guessed)
@@ -140,7 +140,7 @@ class Variants:
             held |= {
                 name: Hold(Precision.FP32, reason)
                 for name, reason in (guessed | unfit).items()
-                if asked.get(name, self.rest) == precision
+                if requested.get(name, self.float_precision) == precision
             }
         summing, unknown = sensitive_ops.accumulators(graph, self._state), plugins.dependents(graph)
         reasons = {}
@@ -155,10 +155,10 @@ class Variants:
                 reasons[node.name] = "it follows a plugin, so its range is unknown"
         return held | _in_fp32(reasons)
 
-    def _is_exact(self, mask: masks.Mask, raised: Raised) -> bool:
+    def _is_exact(self, mask: masks.Mask, fallbacks: Fallbacks) -> bool:
         """Keeping a mask's own node in fp32 keeps its value, for a row that is all masked."""
-        asked = self._asked.get(mask.node.name)
-        precision = raised.get(mask.node.name, asked.precision if asked else None)
+        requested = self._requested.get(mask.node.name)
+        precision = fallbacks.get(mask.node.name, requested.precision if requested else None)
         return precision == Precision.FP32 and mask.is_too_large
 
 
@@ -172,4 +172,4 @@ def _clamp(graph: gs.Graph, clamped: Collection[masks.Mask]) -> dict[str, str]:
     found = [mask for mask in masks.find(graph) if mask.node.name in names] if names else []
     additions = masked_rows.find(graph, found)
     masks.clamp(found)
-    return masked_rows.spell_out(graph, additions)
+    return masked_rows.rewrite(graph, additions)

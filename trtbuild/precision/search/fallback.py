@@ -12,12 +12,12 @@ from typing import TypeVar
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.precision.rewrite.variants import Raised, Variants
+from trtbuild.precision.rewrite.variants import Fallbacks, Variants
 from trtbuild.recipe.precision import Precision
 
 T = TypeVar("T")
 Group = tuple[str, ...]
-Meter = Callable[[gs.Graph], float]
+Score = Callable[[gs.Graph], float]
 """The share of the allowed error that a graph uses."""
 
 _MOST_PRUNED = 12
@@ -28,9 +28,9 @@ _COST_OF_THE_REST = 1.5  # the trials after the ranking run more samples each
 @dataclass
 class FallbackSearch:
     variants: Variants
-    harm: Meter
+    mean_error: Score
     """Cheap and smooth, to rank by."""
-    load: Meter
+    worst_error: Score
     """Thorough, to accept by."""
     budget: int
     deadline: float = math.inf
@@ -38,35 +38,35 @@ class FallbackSearch:
     costs: Mapping[str, float] = field(default_factory=dict)
     """By layer, its share of the compute, which raising it gives up."""
     trials: int = 0
-    is_late: bool = False
+    is_out_of_time: bool = False
     sensitivity: dict[str, float] = field(default_factory=dict)
     """The harm of each node alone or, in a large graph, of the run of nodes that it is in."""
     _rankings: dict[Group, list[Group]] = field(default_factory=dict)
-    _loads: dict[frozenset[tuple[str, Precision]], float] = field(default_factory=dict)
+    _worst_errors: dict[frozenset[tuple[str, Precision]], float] = field(default_factory=dict)
 
-    def run(self, share: float) -> Raised:
+    def run(self, fraction: float) -> Fallbacks:
         """What to raise to use at most this share. Where the budget ends, it raises too much."""
         variants = self.variants
 
-        def dequantized(base: Raised) -> Raised:
+        def dequantized(base: Fallbacks) -> Fallbacks:
             layers = [name for name in variants.layers if name not in base]
             ranking = self._ranking(tuple(variants.layers), variants.quantizing_only)
             groups = [kept for g in ranking if (kept := tuple(n for n in g if n in layers))]
-            return self._fewest(groups, variants.rest, base, share)
+            return self._smallest_sufficient(groups, variants.float_precision, base, fraction)
 
-        raised = dequantized({})
-        if len(raised) < len(variants.layers) or self._fits(raised, share):
-            return raised
+        fallbacks = dequantized({})
+        if len(fallbacks) < len(variants.layers) or self._fits(fallbacks, fraction):
+            return fallbacks
         ranking = self._ranking(tuple(variants.narrow), variants.narrowing_only)
-        widened = self._fewest(ranking, Precision.FP32, raised, share)
+        widened = self._smallest_sufficient(ranking, Precision.FP32, fallbacks, fraction)
         return dequantized({name: each for name, each in widened.items() if each == Precision.FP32})
 
     def forget(self) -> None:
         """For when the meters have changed. The trials so far still count."""
         self._rankings.clear()
-        self._loads.clear()
+        self._worst_errors.clear()
 
-    def everything(self) -> Raised:
+    def everything(self) -> Fallbacks:
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
     def _ranking(self, names: Group, only: Callable[[Group], gs.Graph]) -> list[Group]:
@@ -77,19 +77,24 @@ class FallbackSearch:
             groups = [
                 names[i * len(names) // count : (i + 1) * len(names) // count] for i in range(count)
             ]
-            harms: dict[Group, float] = {}
+            sensitivities: dict[Group, float] = {}
             while groups:
-                harms |= {group: self._trial(self.harm, only, group) for group in groups}
-                runs, groups = [group for group in harms if len(group) > 1], []
-                if runs and self.trials + 2 <= end and not self.is_late:
-                    del harms[worst := max(runs, key=harms.__getitem__)]
+                sensitivities |= {
+                    group: self._trial(self.mean_error, only, group) for group in groups
+                }
+                runs, groups = [group for group in sensitivities if len(group) > 1], []
+                if runs and self.trials + 2 <= end and not self.is_out_of_time:
+                    del sensitivities[worst := max(runs, key=sensitivities.__getitem__)]
                     groups = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
-            found = {name: harm for group, harm in harms.items() for name in group}
+            found = {name: error for group, error in sensitivities.items() for name in group}
             self.sensitivity = found | self.sensitivity
             is_priced = names == tuple(self.variants.layers)
             # Errors add up as their squares do.
-            worth = {g: harm**2 / (self._cost(g) if is_priced else 1) for g, harm in harms.items()}
-            self._rankings[names] = sorted(harms, key=worth.__getitem__, reverse=True)
+            worth = {
+                g: error**2 / (self._cost(g) if is_priced else 1)
+                for g, error in sensitivities.items()
+            }
+            self._rankings[names] = sorted(sensitivities, key=worth.__getitem__, reverse=True)
         return self._rankings[names]
 
     def _cost(self, group: Group) -> float:
@@ -98,41 +103,43 @@ class FallbackSearch:
     def _trials_left(self, make: Callable[[], gs.Graph]) -> int:
         """One timed trial tells how many more fit, so that a slow graph is ranked more coarsely."""
         started = time.monotonic()
-        self.harm(make())
+        self.mean_error(make())
         now = time.monotonic()
         affordable = (self.deadline - now) / (_COST_OF_THE_REST * (now - started))
         return int(min(self.budget - self.trials, max(affordable, 0)))
 
-    def _fewest(
-        self, ranking: Sequence[Group], precision: Precision, base: Raised, share: float
-    ) -> Raised:
+    def _smallest_sufficient(
+        self, ranking: Sequence[Group], precision: Precision, base: Fallbacks, fraction: float
+    ) -> Fallbacks:
         """The shortest head of the ranking that is enough, less what then proves needless."""
 
-        def raising(groups: Sequence[Group]) -> Raised:
+        def keeping(groups: Sequence[Group]) -> Fallbacks:
             return {**base, **{name: precision for group in groups for name in group}}
 
         too_few, enough = -1, len(ranking)
         while enough - too_few > 1:
             middle = min((too_few + enough) // 2, 2 * too_few + 2)  # a few usually do
-            if self._fits(raising(ranking[:middle]), share):
+            if self._fits(keeping(ranking[:middle]), fraction):
                 enough = middle
             else:
                 too_few = middle
         chosen = list(ranking[:enough])
-        for group in chosen[-2::-1][:_MOST_PRUNED] if self._fits(raising(chosen), share) else ():
-            if self._fits(raising(fewer := [g for g in chosen if g is not group]), share):
+        for group in chosen[-2::-1][:_MOST_PRUNED] if self._fits(keeping(chosen), fraction) else ():
+            if self._fits(keeping(fewer := [g for g in chosen if g is not group]), fraction):
                 chosen = fewer
-        return raising(chosen)
+        return keeping(chosen)
 
-    def _fits(self, raised: Raised, share: float) -> bool:
-        if (key := frozenset(raised.items())) not in self._loads:
-            self._loads[key] = self._trial(self.load, self.variants.lowered, raised)
-        return self._loads[key] <= share
+    def _fits(self, fallbacks: Fallbacks, fraction: float) -> bool:
+        if (key := frozenset(fallbacks.items())) not in self._worst_errors:
+            self._worst_errors[key] = self._trial(
+                self.worst_error, self.variants.lowered, fallbacks
+            )
+        return self._worst_errors[key] <= fraction
 
-    def _trial(self, meter: Meter, make: Callable[[T], gs.Graph], choice: T) -> float:
-        self.is_late = time.monotonic() > self.deadline
-        if self.trials >= self.budget or self.is_late:
+    def _trial(self, score: Score, make: Callable[[T], gs.Graph], choice: T) -> float:
+        self.is_out_of_time = time.monotonic() > self.deadline
+        if self.trials >= self.budget or self.is_out_of_time:
             return math.inf
         progress.step("searching for the layers to raise", self.trials, self.budget)
         self.trials += 1
-        return meter(make(choice))
+        return score(make(choice))

@@ -27,7 +27,7 @@ from trtbuild.records.accuracy import OutputCheck
 _RANKING_CASES = 6
 
 
-class Meters:
+class Scorer:
     def __init__(
         self, graph: gs.Graph, calibrator: Calibrator, limits: Limits, failed: Point
     ) -> None:
@@ -38,15 +38,15 @@ class Meters:
             Case(c.point, c.inputs, {n: v for n, v in session(c.inputs).items() if n in judged})
             for c in _cases(calibrator, limits.criteria, failed)
         ]
-        cases = with_facts(next(c.reading for c in self.checker.cases if c.reading).meaning, cases)
-        hard = [case for case in self.checker.cases if case.is_edge_case]
-        self.cases = [*(c for c in hard if c.point == failed), *cases]
-        self.cases += [c for c in hard if c.point != failed]
+        cases = with_facts(next(c.facts for c in self.checker.cases if c.facts).model, cases)
+        edge_cases = [case for case in self.checker.cases if case.is_edge_case]
+        self.cases = [*(c for c in edge_cases if c.point == failed), *cases]
+        self.cases += [c for c in edge_cases if c.point != failed]
         steps = [case for case in self.checker.cases if case.point.is_step]
         self._ranking = steps if failed.is_step else self.cases[:_RANKING_CASES]
         self.cases = [*steps, *self.cases] if failed.is_step else [*self.cases, *steps]
 
-    def learn(self, failure: Mismatch) -> bool:
+    def add_failure(self, failure: Mismatch) -> bool:
         """Score graphs on what failed the final check too. Return whether any of it is new."""
         samples = [case for case in self.checker.cases if case.point.kind == "sample"]
         known = {id(case) for case in self.cases}
@@ -59,27 +59,30 @@ class Meters:
             self.cases = [*new, *(case for case in self.cases if case.point.kind != "sample")]
         return bool(new)
 
-    def harm(self, graph: gs.Graph) -> float:
+    def mean_error(self, graph: gs.Graph) -> float:
         """Return the mean fraction of the limits that a graph uses, on a few cases."""
         verdict = self._verdict(graph, self._ranking, stop_early=False)
         if len(verdict.checks) < len(self._ranking):
             return math.inf
         # The final check has the same edge cases, so they count only where they fail.
         return statistics.fmean(
-            max((_harm(o) for o in check.outputs if o.problem or not case.is_edge_case), default=0)
+            max(
+                (_output_error(o) for o in check.outputs if o.problem or not case.is_edge_case),
+                default=0,
+            )
             for case, check in zip(self._ranking, verdict.checks, strict=True)
         )
 
-    def load(self, graph: gs.Graph) -> float:
+    def worst_error(self, graph: gs.Graph) -> float:
         """Return the fraction of its tightest limit that a graph uses, on all cases."""
-        return self._verdict(graph, self.cases, stop_early=True).used_share
+        return self._verdict(graph, self.cases, stop_early=True).used_fraction
 
     def _verdict(self, graph: gs.Graph, cases: Sequence[Case], *, stop_early: bool) -> Verdict:
         results = in_turn(Session(emulated(graph)), cases, self.checker.inputs)
         return check_cases(cases, results, self.limits, stop_early=stop_early)
 
 
-def _harm(check: OutputCheck) -> float:
+def _output_error(check: OutputCheck) -> float:
     """Lost detections are too few to rank by, so the error of the matched ones counts."""
     return max(check.used_share, (check.error or 0) / check.tolerance if check.detections else 0)
 
