@@ -116,7 +116,9 @@ def test_values_are_judged_apart_from_mask_values(fill):
     expected = np.where(allowed, logits, np.float32(fill))
     assert problem(np.where(allowed, logits * 1.005, expected), expected) is None
     wrong = np.where(allowed, logits * 1.05, expected)
-    assert "off by 0.05 (relative L2) in its values beside the fills" in problem(wrong, expected)
+    assert "off by 0.05 (relative L2) in its values outside the masked positions" in problem(
+        wrong, expected
+    )
     assert problem(np.where(allowed, logits, -5), expected)
 
 

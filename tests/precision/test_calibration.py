@@ -114,7 +114,7 @@ def test_samples_that_judge_set_no_scale_and_yet_must_fit_16_bits(project):
 def test_too_few_samples_to_keep_any_apart(project):
     data = save_samples(project, 32, count=3)
     export = Export.of(project, graphs.dense(), precision="int8", calibration={"data": data})
-    assert "the same ones calibrate and judge" in export.warnings
+    assert "the same ones calibrate and verify" in export.warnings
 
 
 def test_a_new_keep_reuses_the_ranges_and_new_samples_do_not(project, monkeypatch):

@@ -129,7 +129,7 @@ def test_limits_that_fp32_misses_fail_with_the_most_sensitive_layers(project):
     keys = {"precision": "int8", "data": "random", "verify": {"metric": "never.py:met"}}
     recipe = project.onnx_recipe(chain(3, fragile=(1,)), profiles=BATCHES, **keys)
     error = project.error("export", recipe, exits=1)
-    assert "the most harm is done by MatMul `layer1`" in error
+    assert "the most sensitive layers are MatMul `layer1`" in error
 
 
 def test_a_faulty_later_pass_is_not_hidden_by_a_fallback(project, monkeypatch):

@@ -1,1 +1,1 @@
-"""Runs graphs on the CPU, measures how far outputs are from the reference, and judges that."""
+"""Runs graphs on the CPU and checks their outputs against the source model's (the reference)."""

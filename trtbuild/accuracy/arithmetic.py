@@ -1,6 +1,6 @@
-"""Reads from a source's graph how precisely each output is computed, which sets its tolerance.
+"""Finds the lowest precision that each output is computed in, which sets its default tolerance.
 
-Only the source and the recipe count. A graph on trial cannot earn itself a wider tolerance.
+Only the source model and the recipe count, so a faulty rewrite cannot widen its own tolerance.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from trtbuild.graph import walk
 from trtbuild.recipe.precision import Precision, lowest
 
 Arithmetic = Mapping[str, Precision]
-"""By output, the lowest precision that it is computed in."""
+"""Maps each output's name to the lowest precision that the output is computed in."""
 
 _NARROW_FLOATS = {
     "float8_e4m3fn": Precision.FP8,
@@ -36,14 +36,17 @@ def of_source(graph: gs.Graph) -> dict[str, Precision]:
 
 
 def with_bindings(arithmetic: Arithmetic, bindings: Mapping[str, str]) -> dict[str, Precision]:
-    """Add the rounding of the recipe's 16-bit bindings. An output's binding rounds only itself."""
+    """Lower each output's precision to account for the recipe's 16-bit input and output dtypes.
+
+    A 16-bit input affects every float output. A 16-bit output affects only that output.
+    """
     narrow = {key: _NARROW_FLOATS[to] for key, to in bindings.items() if to in _NARROW_FLOATS}
     shared = lowered(arithmetic, (each for key, each in narrow.items() if key not in arithmetic))
     return {name: lowest(each, narrow.get(name, Precision.EXACT)) for name, each in shared.items()}
 
 
 def lowered(arithmetic: Arithmetic, precisions: Iterable[Precision]) -> dict[str, Precision]:
-    """Return the arithmetic once floats may be computed in these precisions."""
+    """Lower each output's precision to the lowest of `precisions`. Exact outputs stay exact."""
     asked = lowest(*precisions)
     return {
         name: current if current == Precision.EXACT else lowest(current, asked)

@@ -1,4 +1,4 @@
-"""The inputs that every stage is checked on, each with the source model's answer."""
+"""Defines the test cases that every stage is checked on, and saves, loads and runs them."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Case:
+    """Holds one set of inputs and the source model's outputs for them."""
+
     point: Point
     inputs: Arrays = field(default_factory=dict)
     expected: Arrays = field(default_factory=dict)
-    """Empty where the shape is too costly for a CPU."""
+    """The reference outputs. This is empty if the shape is too costly to run on a CPU."""
     facts: CaseFacts | None = None
-    """What the outputs mean. It is not stored: `meaning.interpreted` adds it after loading."""
+    """What the comparators know about the outputs. `output_analysis.py` adds it after loading."""
 
     @property
     def is_edge_case(self) -> bool:
@@ -47,7 +49,10 @@ def load_cases(path: Path) -> list[Case]:
 def in_turn(
     run: Callable[[Arrays], Arrays], cases: Iterable[Case], inputs: Sequence[TensorSpec]
 ) -> Iterator[Arrays]:
-    """The outputs for each case. A step gets the state that `run` itself gave, so drift shows."""
+    """Run the cases in order and yield their outputs, or {} for a case with no reference.
+
+    Consecutive steps of a stateful model get the state that `run` returned, so drift accumulates.
+    """
     outputs: Arrays = {}
     for case in cases:
         if not case.expected:

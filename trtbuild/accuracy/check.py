@@ -29,12 +29,14 @@ __all__ = ["Checker", "Mismatch", "answered_by"]
 
 @dataclass(frozen=True)
 class Checker:
+    """Checks graphs on the CPU against one fixed list of cases."""
+
     inputs: Sequence[TensorSpec]
     cases: Sequence[Case]
     origins: Origins
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
-        """Raise Mismatch at the first case on which the graph is wrong."""
+        """Check the graph on every case and return the record, or raise Mismatch."""
         try:
             session = Session(emulated(graph))
         except CannotLoad as error:
@@ -53,7 +55,7 @@ class Checker:
     def used_fraction(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
         """Return the fraction of its tightest limit that a graph uses on one case."""
         cases = [case]
-        if case.point.is_step:  # Drift shows only after the steps before it.
+        if case.point.is_step:  # A step's error depends on the earlier steps, so run them too.
             steps = [each for each in self.cases if each.point.is_step]
             cases = steps[: [each.point for each in steps].index(case.point) + 1]
         try:
@@ -66,7 +68,7 @@ class Checker:
         return max((output.used_share for output in verdict.checks[-1].outputs), default=0)
 
     def locate(self, error: Mismatch, before: gs.Graph, after: gs.Graph, limits: Limits) -> None:
-        """Add to an error the first tensor whose values differ between the two graphs."""
+        """Find the first tensor that differs between two graphs, and add it to the error's text."""
         names = [tensor.name for tensor in after.outputs]
         tolerance = min(limits.tolerance(name) or limits.default_tolerance(name) for name in names)
         trace = Trace.of(before, self.inputs, error.case.point.sizes)
@@ -87,7 +89,7 @@ class Checker:
 def answered_by(
     graph: gs.Graph, cases: Sequence[Case], inputs: Sequence[TensorSpec], outputs: Collection[str]
 ) -> list[Case]:
-    """Return the cases with the graph's own answers as the reference of these outputs."""
+    """Return the cases with the reference for `outputs` replaced by what `graph` computes."""
     if not outputs:
         return list(cases)
     references = in_turn(Session(emulated(graph)), cases, inputs)

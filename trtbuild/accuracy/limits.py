@@ -1,4 +1,4 @@
-"""The limits that a stage must meet: the recipe's own, or the defaults of its precision."""
+"""Looks up each output's limits: those in the recipe, or the defaults for its precision."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ DEFAULT_TOLERANCE = {
 
 @dataclass(frozen=True)
 class Limits:
-    """The tolerances and other limits that one stage must meet."""
+    """Holds the tolerances and other limits that one stage must meet."""
 
     arithmetic: Arithmetic | Precision
     """The lowest precision of each output, or one precision for all of them."""
@@ -36,7 +36,7 @@ class Limits:
 
     @classmethod
     def of_build(cls, bindings: Bindings, arithmetic: Precision, criteria: Criteria) -> Limits:
-        """`arithmetic` is that of the whole build, for an output that does not state its own."""
+        """Return the limits of a stored build. `arithmetic` is the default for its outputs."""
         by_output = {each.name: each.arithmetic or arithmetic for each in bindings.outputs}
         return cls(by_output, criteria)
 
@@ -47,11 +47,11 @@ class Limits:
         return replace(self, arithmetic=lowered(self.arithmetic, [Precision.TF32]))
 
     def for_edge_case(self) -> Limits:
-        """A recipe's limits describe its real data, so on an edge case they can only loosen."""
+        """Return the limits for synthetic edge cases, which are never tighter than the defaults."""
         return _EdgeCaseLimits(self.arithmetic, self.criteria)
 
     def of(self, output: str) -> OutputLimits:
-        """Return the limits of one output, where its own override the general ones."""
+        """Return one output's limits. Those under `verify.outputs` override the general ones."""
         specific = self.criteria.outputs.get(output, OutputLimits())
         pairs = (*self.criteria, *specific)
         given = {k: v for k, v in pairs if v is not None and k in OutputLimits.model_fields}
@@ -62,7 +62,7 @@ class Limits:
         return lowest(self._arithmetic_of(output), Precision.FP32)
 
     def is_exact(self, output: str) -> bool:
-        """Whether no rounding can excuse a difference, and the recipe does not name the output."""
+        """Return whether an output must match exactly: it is integer-only, with no limits set."""
         is_named = output in self.criteria.outputs
         return self._arithmetic_of(output) == Precision.EXACT and not is_named
 
@@ -76,10 +76,12 @@ class Limits:
         return self.default_tolerance(output) if given is None else given
 
     def key(self, output: str, limit: str) -> Key:
+        """Return the recipe key that sets this limit for this output, for use in an error."""
         is_specific = getattr(self.criteria.outputs.get(output), limit, None) is not None
         return ("verify", "outputs", output, limit) if is_specific else ("verify", limit)
 
     def axis(self, output: str, rank: int) -> int:
+        """Return the output's axis of classes or channels."""
         axis = self.of(output).axis
         if axis is not None and not -rank <= axis < rank:
             raise RecipeError(
@@ -89,6 +91,7 @@ class Limits:
         return class_axis(rank) if axis is None else axis
 
     def users_error(self, output: str, actual: Array, expected: Array) -> float:
+        """Call the user's `verify.metric` on an output, and return its result."""
         key, metric = self.key(output, "metric"), str(self.of(output).metric)
         if metric not in self._functions:
             with usercode.imported(metric, key) as function:

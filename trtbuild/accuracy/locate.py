@@ -16,7 +16,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.origins import Origins, describe
 from trtbuild.graph.sizes.shapes import Trace
 
-_MOST_ELEMENTS = 1 << 26  # of the tensors that are compared in one run
+_MOST_ELEMENTS = 1 << 26  # One run compares about this many elements, to bound the memory.
 
 
 def first_mismatch(

@@ -1,4 +1,4 @@
-"""Measures of how two arrays differ. Nothing here decides what is too much."""
+"""Measures how much two arrays differ. The limits on these measures are set elsewhere."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import numpy as np
 from trtbuild.data import Array
 from trtbuild.data.arrays import other_axes
 
-_NEGLIGIBLE = 1e-4  # of the output's own scale; smaller values may underflow in fp16
+_NEGLIGIBLE = 1e-4  # Values below this fraction of the output's scale may underflow in fp16.
 _CHANNEL_SAMPLE = 8
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The L2 error relative to the reference, or the absolute one if the reference is zero."""
+    """Return the relative L2 error, or the absolute one if the reference is all zeros."""
     return _norm(actual - expected) / (_norm(expected) or 1.0)
 
 
@@ -21,7 +21,7 @@ def mismatch_fraction(actual: Array, expected: Array) -> float:
 
 
 def cosine(actual: Array, expected: Array, axis: int) -> float:
-    """The mean over the vectors along an axis. Two vectors of zeros agree."""
+    """Return the mean cosine similarity of the vectors along `axis`. Two zero vectors score 1."""
     one, other = (np.linalg.norm(array, axis=axis) for array in (actual, expected))
     both_zero = np.array((one == 0) & (other == 0), float)
     dot = (actual * expected).sum(axis)
@@ -29,9 +29,9 @@ def cosine(actual: Array, expected: Array, axis: int) -> float:
 
 
 def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
-    """The relative error of each slice along an axis.
+    """Return the relative L2 error of each slice along `axis`.
 
-    A slice that is tiny, or so short that it may be near zero by chance, uses the output's scale.
+    A tiny or very short slice is measured against the scale of the whole output instead.
     """
     others = other_axes(expected.ndim, axis)
     energy, error = np.square(expected).mean(others), np.square(actual - expected).mean(others)
@@ -57,7 +57,7 @@ def top_1_gaps(actual: Array, expected: Array, axis: int) -> Array:
 
 
 def class_errors(actual: Array, expected: Array) -> tuple[Array, Array, Array]:
-    """Each value that is wrong somewhere, how often it is missed or made up, and its count."""
+    """Return the classes that have errors, their error counts, and their sizes in the reference."""
     wrong = actual != expected
     missed, spurious = expected[wrong], actual[wrong].astype(expected.dtype)
     classes = np.union1d(missed, spurious)

@@ -1,4 +1,4 @@
-"""Attaches to each case what its graph and its reference show about the outputs."""
+"""Analyses a model's outputs, from its graph and its reference values, for the comparators."""
 
 from __future__ import annotations
 
@@ -23,14 +23,18 @@ from trtbuild.graph import walk
 
 
 def interpreted(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
-    """The cases, each with a reading of its outputs. `graph` is the model before any lowering."""
+    """Return the cases with `facts` filled in. Pass the graph from before precision is lowered."""
     if any(case.facts for case in cases) or not any(case.expected for case in cases):
         return list(cases)
     return with_facts(ModelFacts(graph), cases)
 
 
 def with_facts(model: ModelFacts, cases: Sequence[Case]) -> list[Case]:
-    """The first cases that are read set the layouts, so that later ones are judged alike."""
+    """Return the cases with `facts` filled in from `model`.
+
+    The first call also sets the model's layouts. Later calls reuse them, so all cases are judged
+    alike.
+    """
     with_reference = [case for case in cases if case.expected]
     floats = [
         name
@@ -70,7 +74,7 @@ def _layout(
 
 
 def _built_in_detector(graph: gs.Graph, cases: Sequence[Case]) -> Detector | None:
-    """Exporters put the op in a branch of an If, which is why bodies count."""
+    """Return the detector for the graph's last NMS node, which may be inside an If, or None."""
     for outer in reversed(graph.nodes):
         inside = [node for body in walk.bodies(outer) for node in walk.nodes(body)]
         if nms := next((node for node in (outer, *inside) if node.op == NMS), None):
@@ -81,9 +85,10 @@ def _built_in_detector(graph: gs.Graph, cases: Sequence[Case]) -> Detector | Non
 
 
 def _segment_ids(graph: gs.Graph, names: list[str], cases: Sequence[Case]) -> list[Arrays]:
-    """For each case, the head of each element of these outputs.
+    """Return, for each case, the segment index of each element of the named outputs.
 
-    A graph that does not run, or gives other shapes, is for the check itself to report.
+    If the graph fails or gives wrong shapes, outputs are left out, and the check reports that
+    later.
     """
     with suppress(CannotLoad, RunFailed):
         if names:

@@ -22,8 +22,10 @@ ONE_SEGMENT = np.zeros((), np.uint8)
 
 
 class ModelFacts:
+    """Holds what is known about a model's outputs across all cases."""
+
     def __init__(self, graph: gs.Graph) -> None:
-        self.graph = skeleton.copy(graph)  # the passes rewrite the caller's in place
+        self.graph = skeleton.copy(graph)  # The passes change the caller's graph in place.
         self.segments = {tensor.name: segments_of(tensor) for tensor in self.graph.outputs}
         self.perturbable = PerturbableGraph(self.graph)
         self.noise = RoundingNoise(self.graph)
@@ -31,12 +33,12 @@ class ModelFacts:
         self.detector: Detector | None = None
 
     def is_rounded(self, name: str) -> bool:
-        """Whether an output is a float that was rounded or cast to an integer."""
+        """Return whether an output is a float that was rounded or cast to an integer."""
         return any(each.rounds and name in each.results for each in self.perturbable.selections)
 
 
 class CaseFacts:
-    """The meaning of one case's outputs. What needs more runs of the model waits until asked."""
+    """Answers questions about one case's outputs. Extra runs of the model are made on demand."""
 
     def __init__(self, model: ModelFacts, kind: str, inputs: Arrays, segment_ids: Arrays) -> None:
         self.model, self._inputs, self._segment_ids = model, inputs, segment_ids
@@ -45,7 +47,7 @@ class CaseFacts:
         self._ties: dict[tuple[Precision, float], Ties] = {}
 
     def segment_ids(self, name: str, shape: tuple[int, ...]) -> Array:
-        """The head of each element. NMS may leave an output with another number of rows."""
+        """Return each element's segment index, resized to `shape` as NMS outputs vary in length."""
         segment_ids = self._segment_ids.get(name, ONE_SEGMENT)
         if len(self.model.layouts[name].segments) == 1 or not segment_ids.size:
             return ONE_SEGMENT
@@ -55,18 +57,18 @@ class CaseFacts:
         return segment_ids
 
     def depends_on_selection(self, name: str) -> bool:
-        """Whether an output depends on a choice that rounding may turn."""
+        """Return whether an output depends on an ArgMax, TopK, NMS, threshold or rounding op."""
         return any(name in selection.outputs for selection in self.model.perturbable.selections)
 
     def has_arbitrary_picks(self, name: str) -> bool:
-        """On a flat or extreme input most scores tie, so TopK or NMS may pick any rows."""
+        """Return whether an output comes from TopK or NMS on an edge case where most scores tie."""
         picking = (each for each in self.model.perturbable.selections if each.picks_entries)
         return (self._is_flat or self._is_guess) and any(name in each.outputs for each in picking)
 
     def resolve_ties(
         self, actual: Arrays, expected: Arrays, precision: Precision, tolerance: float
     ) -> Arrays:
-        """The reference, on the side of each near tie that `actual` took."""
+        """Return the reference with each near tie broken in the same way as in `actual`."""
         ties = Ties(self.model.perturbable, self._inputs, precision, tolerance)
         ties = self._ties.setdefault((precision, tolerance), ties)
         with suppress(CannotLoad, RunFailed):
@@ -74,7 +76,7 @@ class CaseFacts:
         return expected
 
     def noise(self, precision: Precision) -> Arrays:
-        """How far rounding moves each element of the reference itself."""
+        """Return how far rounding alone can move each element of the reference outputs."""
         source, names = self.model.noise, self.model.layouts.keys()
         key = precision if self._is_flat or self._is_guess else Precision.FP32
         if key in self._noise:

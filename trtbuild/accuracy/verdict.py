@@ -1,4 +1,4 @@
-"""The one loop that judges results against the reference. Every check goes through it."""
+"""Compares results with the reference, case by case. Every accuracy check goes through here."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trtbuild.records.graph import count_of
 
 
 class Mismatch(AccuracyError):
-    """A stage does not compute what the source model does."""
+    """Raised when a stage's outputs differ from the source model's by more than the limits."""
 
     def __init__(
         self, stage: Stage, case: Case, problem: str, *, is_of_one_case: bool = True
@@ -46,15 +46,17 @@ class Failure:
 
 @dataclass
 class Verdict:
+    """Holds the outcome of checking a list of cases."""
+
     cases: Sequence[Case]
     limits: Limits
     checks: list[CaseCheck] = field(default_factory=list)
-    """One for each case that was reached."""
+    """The record of each case that was checked before the check stopped."""
     failures: list[Failure] = field(default_factory=list)
     totals: list[Finding] = field(default_factory=list)
-    """How the limits that span all cases were met."""
+    """The findings for the limits that apply to all cases together."""
     images: list[tuple[Case, int, MatchedImage]] = field(default_factory=list)
-    """For a detector, each image's case, its row in the batch, and its boxes."""
+    """For a detector, each image's case, batch index and matched boxes."""
 
     @property
     def used_fraction(self) -> float:
@@ -124,7 +126,7 @@ def check_cases(
 
 
 def as_long_as_counted(actual: Arrays, expected: Arrays) -> Arrays:
-    """Cut the padding off each output whose length varies in the source."""
+    """Trim each padded, variable-length output to the length that its count output gives."""
     cut = dict(actual)
     for name in expected:
         if (key := count_of(name)) in actual and key not in expected and name in actual:
@@ -162,5 +164,5 @@ def _record(case: Case, judgements: dict[str, Judgement], limits: Limits) -> Cas
 
 
 def _if_finite(error: float | None) -> float | None:
-    """JSON has no infinity and no NaN."""
+    """Return the error, or None if it is infinite or NaN, which JSON cannot store."""
     return error if error is not None and math.isfinite(error) else None

@@ -1,4 +1,4 @@
-"""Samples: read or generated, checked against the inputs, and streamed."""
+"""Reads or generates input samples, validates them, and fits them to the checked shapes."""
 
 from typing import Any
 

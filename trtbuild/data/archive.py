@@ -1,4 +1,4 @@
-"""Groups of named arrays in one .npz file, whatever their names and dtypes."""
+"""Saves and loads groups of named arrays in one .npz file, with any names and dtypes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbuild.data import Array, Arrays
 
 
 def save(path: Path, groups: Sequence[Arrays], about: Any = None) -> None:
-    """Write the groups, and beside them any JSON value that describes them."""
+    """Write the groups of arrays to `path`, with an optional JSON value `about`."""
     # numpy forgets dtypes such as bfloat16, and a tensor's name need not be a valid member name.
     layout = [{name: str(array.dtype) for name, array in group.items()} for group in groups]
     members: dict[str, Any] = {}
@@ -34,7 +34,7 @@ def save(path: Path, groups: Sequence[Arrays], about: Any = None) -> None:
 
 
 def load(path: Path) -> tuple[list[Arrays], Any]:
-    """An array that was saved twice, or was one broadcast value, is still held only once."""
+    """Return the groups and the `about` value that `save` wrote. Shared arrays stay shared."""
     with np.load(path, allow_pickle=False) as members:
         index, read = json.loads(str(members["index"])), cache(members.__getitem__)
 

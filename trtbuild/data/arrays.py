@@ -1,4 +1,4 @@
-"""Small operations on numpy arrays that the samples and the checks share."""
+"""Provides small numpy helpers for the samples and the checks."""
 
 from __future__ import annotations
 

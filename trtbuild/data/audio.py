@@ -16,20 +16,20 @@ from trtbuild.recipe.schema.media import Audio
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
-_DEFAULT_CHUNK_SECONDS = 30  # seconds, where the input's size does not tell
-_MOST_CHANNELS = 16  # a longer axis holds features, such as mel bands
+_DEFAULT_CHUNK_SECONDS = 30  # This applies if the input's shape sets no limit.
+_MOST_CHANNELS = 16  # A longer axis holds features, such as mel bands.
 _INT16_SCALE = 1 << 15
 
 
 @dataclass(frozen=True)
 class _WaveformLayout:
-    """Where a waveform input has its time and its channels."""
+    """Describes the time axis and the channels of a waveform input."""
 
     time: int
-    """The axis, counted from the end."""
+    """The time axis, counted from the end."""
     channels: int
     rank: int
-    """Of one sample, which lacks the batch axis."""
+    """The rank of one sample, without the batch axis."""
 
     @classmethod
     def of(cls, spec: TensorSpec, feed: Feed) -> _WaveformLayout:
@@ -56,7 +56,7 @@ class _WaveformLayout:
 
 
 def read(source: Audio, feed: Feed) -> Labelled:
-    """Yield each recording, in several pieces if it is longer than the plan takes."""
+    """Yield each recording as a sample, or as several if it is longer than the plan accepts."""
     require("audio", "soundfile", "soxr")
     spec, key = feed.main("audio", ranks=(1, 2, 3)), feed.key
     if "float" not in spec.dtype and spec.dtype != "int16":
@@ -96,14 +96,14 @@ def _sampling_rate(source: Audio, processor: Any, key: Key) -> int:
     rate = getattr(processor, "sampling_rate", None) or source.sampling_rate
     if not rate:
         raise RecipeError(
-            "nothing says at which rate the model takes its audio",
-            fix="add `sampling_rate: 16000` for the bare waveform, or name a `processor`",
+            "the sampling rate that the model expects is unknown",
+            fix="add `sampling_rate: 16000` for a raw waveform, or name a `processor`",
             key=key,
         )
     if source.sampling_rate not in (None, rate):
         raise RecipeError(
             f"the processor works at {rate} Hz, not {source.sampling_rate}",
-            fix="remove `sampling_rate`: each file is resampled from its own",
+            fix="remove `sampling_rate`: each file is resampled to the processor's rate",
             key=(*key, "sampling_rate"),
         )
     return int(rate)
@@ -116,7 +116,7 @@ def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
 
     class Stream(soundfile.SoundFile):
         def seekable(self) -> bool:
-            """soundfile would seek after each read, which resets the MP3 decoder."""
+            """Return False, or soundfile seeks after each read, which resets the MP3 decoder."""
             return False
 
     try:
@@ -141,10 +141,10 @@ def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
 
 
 def _chunks(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]:
-    """Yield consecutive pieces of [channels, length], each with its start.
+    """Yield the start and the [channels, length] values of consecutive chunks of a recording.
 
-    The last piece ends where the recording does and overlaps the one before, so that no audio is
-    dropped or padded. A recording shorter than `length` is one piece.
+    The last chunk overlaps the one before, so that no audio is dropped or padded. A recording
+    shorter than `length` is one chunk.
     """
     waiting: list[Array] = []
     previous: list[Array] = []
@@ -169,7 +169,7 @@ def _named_axis(spec: TensorSpec) -> int | None:
 
 
 def _sized(values: Array, axis: int | None, spec: TensorSpec, feed: Feed) -> Arrays:
-    """Cut or pad along the axis of time, to a size that the plan takes."""
+    """Crop or pad the time axis to a size that the plan accepts, and return all inputs."""
     if axis is None:
         return feed.completed(spec, {spec.name: values}, np.ones(values.shape[-1], bool))
     length = values.shape[axis]

@@ -1,4 +1,4 @@
-"""Brings samples to the sizes of a calibration profile."""
+"""Groups samples into batches at the sizes of a calibration profile."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MOST_OPEN_BATCHES = 16
 def batched(
     samples: Iterable[Sample], inputs: Sequence[TensorSpec], sizes: Sizes
 ) -> Iterator[Arrays]:
-    """Only rows of one shape share a batch, and a batch left short is filled by repeating it."""
+    """Yield batches of samples of equal shape. An incomplete batch is filled by repetition."""
     leading = batch_dimension(inputs)
     if not isinstance(leading, str) or leading not in sizes:
         yield from (fit([sample], inputs, sample.sizes | sizes) for sample in samples)

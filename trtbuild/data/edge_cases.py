@@ -1,4 +1,4 @@
-"""Valid inputs that neither random nor typical samples reach, and on which converters go wrong."""
+"""Makes edge cases: valid but unusual inputs, such as all zeros, that expose conversion bugs."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.graph import TensorSpec
 
 Change = Callable[[TensorSpec, Array, Mapping[str, int]], Array | None]
-"""Gives an input's new values, or None for one that it leaves as it is."""
-_END_EVERY = 13  # A prime does not fall in step with the channels.
+"""A function that returns an input's values for an edge case, or None to leave it unchanged."""
+_END_EVERY = 13  # A prime stride cannot line up with the channels.
 _QUIET = 2.0**-12
 _LARGE = 1_700_000_000
 
@@ -21,8 +21,8 @@ _LARGE = 1_700_000_000
 def make_edge_case(
     kind: str, arrays: Arrays, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]
 ) -> Arrays | None:
-    """An ordinary sample made into a hard one. None if the model has no input of that sort."""
-    if kind == "unlike masks":  # Every other mask is padded on the left, and the rest are not.
+    """Turn an ordinary sample into the edge case `kind`. Return None if no input would change."""
+    if kind == "unlike masks":  # Left-pad every second mask, so that the masks differ.
         inputs = [spec for spec in inputs if spec.kind in MASKS][1::2]
     changed = {
         spec.name: np.asarray(values, spec.dtype)
@@ -45,7 +45,7 @@ def _blank(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
 
 
 def _constant(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Few bits, so that its mean is exact and its variance is zero at every precision."""
+    """Fill a signal with one bf16 value, so that its variance is zero at every precision."""
     if not _is_signal(spec):
         return None
     ordered = np.sort(values, None).astype(np.float32)
@@ -54,7 +54,7 @@ def _constant(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Arra
 
 
 def _left_padded(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """In a square mask the padding's own rows are hidden whole."""
+    """Return a mask that hides the first half. A square mask hides both rows and columns."""
     if spec.kind not in MASKS or not values.ndim:
         return None
     visible = np.arange(values.shape[-1]) >= values.shape[-1] // 2
@@ -126,14 +126,14 @@ def _bytes(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
 
 
 def _large(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Like ids or Unix times, these fit int32, and are closer together than float32 can tell."""
+    """Return integers like ids or Unix times, which fit int32 but collide in float32."""
     if spec.dtype not in ("int32", "int64", "uint32", "uint64"):
         return None
     return _LARGE + np.random.default_rng(1).integers(1000, size=values.shape)
 
 
 GUESSES: dict[str, Change] = {"quiet": _quiet, "0 to 255": _bytes, "large integers": _large}
-"""The other scales that an input may have when it has no data, range or kind."""
+"""The edge cases that try other scales for an input with no `data`, `range` or `kind`."""
 EDGE_CASES: dict[str, Change] = {
     "blank": _blank,
     "constant": _constant,
@@ -145,8 +145,9 @@ EDGE_CASES: dict[str, Change] = {
     "range ends": _range_ends,
     "unsorted": _unsorted,
     "unlike masks": _left_padded,
-    "generated": lambda *_: None,  # It stands in for a sample that cannot be fitted to a shape.
+    # Generated values replace a sample that cannot be fitted to a shape.
+    "generated": lambda *_: None,
     **GUESSES,
 }
 FLAT = ("blank", "constant")
-"""Those in which a normalization has nothing but rounding noise to scale up."""
+"""The edge cases with zero variance, on which a normalization amplifies rounding noise."""

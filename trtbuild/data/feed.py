@@ -1,4 +1,4 @@
-"""Hands what was made of an image, a text or a recording to the inputs of a model."""
+"""Maps a decoded image, text or recording to the inputs of a model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 Labelled = Iterator[tuple[str, Arrays]]
-"""Samples, each with a label that says where it is from."""
+"""An iterator of samples, each with a label that says where the sample came from."""
 _USUAL_NAMES = ("pixel_values", "input_values", "input_features")
 _FREE_KINDS = (None, "data", "integers")
 _FIX_FOR_UNFED_INPUT = (
@@ -25,6 +25,8 @@ _FIX_FOR_UNFED_INPUT = (
 
 @dataclass(frozen=True)
 class Feed:
+    """Chooses the input that takes the content, and derives others such as masks and lengths."""
+
     inputs: Sequence[TensorSpec]
     profiles: Sequence[Profile]
     key: Key
@@ -61,7 +63,7 @@ class Feed:
         )
 
     def room_for(self, dimension: int | str | None, length: int) -> int:
-        """Return the smallest size of the plan that holds `length`, or else its largest."""
+        """Return the smallest allowed size that is at least `length`, or else the largest size."""
         spans = (each[dimension] for each in self.profiles if dimension in each)
         sizes = (round_up(length, span) for span in spans if length <= span.max)
         return min(sizes, default=self.longest(dimension) or length)
@@ -69,10 +71,10 @@ class Feed:
     def completed(
         self, main: TensorSpec, made: Arrays, visible: Array | None = None, axis: int = -1
     ) -> Arrays:
-        """Return every input, from `made` by its name or else derived from its kind.
+        """Return values for every input: taken from `made`, or else derived from the input's kind.
 
-        For a sequence, `visible` marks the positions that are not padding, and `axis` is the axis
-        of `main` that they run along. A vector in `made` is then laid along that dimension.
+        For a sequence, `visible` marks the positions that are not padding, and `axis` is the
+        sequence axis of `main`. Vectors in `made` are laid out along that dimension.
         """
         arrays = {}
         for spec in self.inputs:
@@ -83,7 +85,7 @@ class Feed:
                     values = _along(main.shape[axis], values, spec)
             if values is None:
                 raise RecipeError(
-                    f"these samples feed `{main.name}`, and hold nothing for {spec}",
+                    f"these samples provide `{main.name}`, but the model also needs {spec}",
                     fix=_FIX_FOR_UNFED_INPUT,
                     key=self.key,
                 )
@@ -92,7 +94,7 @@ class Feed:
 
 
 def is_batch(size: int | str | None) -> bool:
-    """Say whether a dimension's name is one that people give to a batch."""
+    """Return whether a dimension has a usual name for the batch, such as `batch` or `N`."""
     return "batch" in str(size).lower() or size in ("N", "n", "B", "b")
 
 
@@ -107,7 +109,7 @@ def _derived(spec: TensorSpec, visible: Array) -> Array | None:
 
 
 def _along(dimension: int | str | None, values: Array, spec: TensorSpec) -> Array | None:
-    """Give a vector the input's axes, less a leading batch axis. Return None if it cannot fit."""
+    """Reshape a vector to fit the input, without a leading batch axis, or return None."""
     if len(spec.shape) < 2 or spec.kind == "lengths":
         return values
     if spec.shape[0] == dimension != spec.shape[1] and len(spec.shape) == 2:

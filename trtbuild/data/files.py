@@ -14,13 +14,13 @@ SUFFIXES = {
         .aif .aifc .aiff .au .caf .mp2 .oga .rf64 .snd .sph .w64""".split(),
     "text": ".txt .csv .tsv .jsonl .ndjson".split(),
 }
-"""By kind, the usual ones first. Those of images are Pillow's own."""
+"""The file suffixes of each kind, the most common first. Pillow supplies those of images."""
 UNREADABLE = {
     "arrays": [],
     "audio": ".3ga .aac .ac3 .amr .ape .m4a .m4b .mka .weba .webm .wma .wv".split(),
     "text": ".arrow .gz .ods .parquet .xls .xlsx .zst".split(),
 }
-"""Files that look like samples. They are listed, so that the reader refuses them by name."""
+"""Suffixes of unsupported sample formats. Such files cause an error and are not skipped."""
 
 
 def of(kind: str, path: Path, key: Key) -> list[Path]:
@@ -28,7 +28,8 @@ def of(kind: str, path: Path, key: Key) -> list[Path]:
     if path.is_file():
         return [path]
     if kind == "images":
-        from trtbuild.data.image_files import is_an_image  # it loads all of Pillow's formats
+        # The import loads all of Pillow's formats.
+        from trtbuild.data.image_files import is_an_image
 
         return list(filter(is_an_image, walk(path, key)))
     suffixes = {*SUFFIXES[kind], *UNREADABLE[kind]}
@@ -55,7 +56,7 @@ def walk(folder: Path, key: Key) -> list[Path]:
                 waiting.append(entry)
             elif entry.suffix or entry.exists():
                 found.append(entry)
-            else:  # such as a link to a folder on a drive that is not mounted
+            else:  # This is a broken link, for example to a drive that is not mounted.
                 raise RecipeError(
                     f"{entry} is a link to {entry.readlink()}, which does not exist",
                     fix="restore what it points to, or remove the link",

@@ -1,4 +1,4 @@
-"""Brings a user's samples to a given shape, in ways that keep them valid."""
+"""Crops, repeats and stacks a user's samples to a given shape, keeping masks and lengths valid."""
 
 from __future__ import annotations
 
@@ -16,28 +16,30 @@ from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec
 
-_SHORTEST_SIGNAL = 16  # a shorter fixed axis may hold one kind of feature in each place
+_SHORTEST_SIGNAL = 16  # A shorter fixed axis may hold distinct features, so it is not rolled.
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Holds one set of input arrays, where it came from, and the size of each named dimension."""
+
     label: str
     arrays: Arrays
     sizes: Sizes
 
     @property
     def bytes(self) -> int:
-        """Return the memory that it takes. One value that is broadcast takes none."""
+        """Return the memory that the arrays take. A broadcast scalar counts as zero."""
         return sum(array.nbytes for array in self.arrays.values() if any(array.strides))
 
 
 def batch_dimension(inputs: Sequence[TensorSpec]) -> int | str | None:
-    """What samples are stacked along: the leading dimension of the first input."""
+    """Return the batch dimension, which is taken to be the first dimension of the first input."""
     return next((spec.shape[0] for spec in inputs if spec.shape), None)
 
 
 def rows_of(sample: Sample, inputs: Sequence[TensorSpec]) -> Iterator[Sample]:
-    """Each row of its batch as a sample, with the sizes of the whole."""
+    """Yield each batch item as a sample. Its `sizes` stay those of the complete batch."""
     stacked = _stacked(inputs)
     for index in range(len(sample.arrays[stacked[0]]) if stacked else 1):
         row = {name: sample.arrays[name][index : index + 1] for name in stacked}
@@ -68,7 +70,7 @@ def fit(
 
 
 def with_distinct_rows(arrays: Arrays, inputs: Sequence[TensorSpec], seed: int) -> Arrays:
-    """Rows that repeat are varied, or else a graph that mixes up rows would pass."""
+    """Perturb repeated batch items, since a graph that mixes up identical items would pass."""
     rng, arrays = np.random.default_rng(seed), dict(arrays)
     for spec in inputs:
         is_free = spec.kind in (None, "data", "integers", "indices") and spec.values is None
@@ -99,7 +101,7 @@ def _stacked(inputs: Sequence[TensorSpec]) -> list[str]:
 
 
 def _resized(row: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
-    """All inputs take the same places along a dimension, so that they stay in step."""
+    """Resize a batch item. All inputs keep the same positions, so that they stay aligned."""
     stacked, resized = _stacked(inputs), dict(row)
     axes = [(s, axis) for s in inputs for axis in range(s.name in stacked, len(s.shape))]
     for dimension in dict.fromkeys(spec.shape[axis] for spec, axis in axes):
@@ -130,7 +132,7 @@ def _visible(row: Arrays, inputs: Sequence[TensorSpec], dimension: str, length: 
 
 
 def _places(visible: Array, size: int) -> Array:
-    """Padding is cropped before content is, and only content is repeated."""
+    """Return the indices that resize a sequence. Padding is cropped first, and never repeated."""
     length = len(visible)
     first, end = int(visible.argmax()), length - int(visible[::-1].argmax())
     if size < length:

@@ -1,4 +1,4 @@
-"""Random inputs that keep the rules of their kind, for a recipe that has no `data`."""
+"""Generates random inputs that are valid for their kind, such as masks, lengths or indices."""
 
 from __future__ import annotations
 
@@ -26,25 +26,26 @@ def shape_tensor(spec: TensorSpec, sizes: Mapping[str, int]) -> Array:
 
 
 def as_mask(spec: TensorSpec, visible: Array) -> Array:
-    """The values by which this input says what is visible."""
+    """Encode a boolean array of visible positions in this mask input's convention and dtype."""
     if spec.kind == "bias":
         return np.where(visible, 0, _HIDING_BIAS).astype(spec.dtype)
     return (~visible if spec.kind == "padding" else visible).astype(spec.dtype)
 
 
 def visible_in(spec: TensorSpec, mask: Array) -> Array:
+    """Decode a mask input into a boolean array of visible positions."""
     return mask > _HIDING_BIAS / 2 if spec.kind == "bias" else (mask == 0) == (spec.kind != "mask")
 
 
 def bounds_of(spec: TensorSpec) -> tuple[int, int]:
-    """The lowest integer that an input may hold, and one more than the highest."""
+    """Return the half-open range (low, high) of the integers that an input may hold."""
     usual = 256 if spec.dtype == "uint8" or spec.kind == "integers" else 2
     low, high = spec.range or (0, DEFAULT_LIMITS.get(spec.kind or "", usual))
     return math.ceil(low), max(math.ceil(high), math.ceil(low) + 1)
 
 
 def counting(spec: TensorSpec, shape: tuple[int, ...], starts: Array | int) -> Array:
-    """Positions that count up along the last axis, from `starts` above the lowest."""
+    """Return position ids that count up along the last axis, from the lowest id plus `starts`."""
     low, high = bounds_of(spec)
     steps = np.arange(shape[-1]) if shape else 0
     return np.broadcast_to(low + (starts + steps) % (high - low), shape).astype(spec.dtype)
@@ -67,7 +68,7 @@ def _values(
         case "positions":
             room = max(1, min(high - low - (shape or [1])[-1], 64))
             return counting(spec, shape, rng.integers(room, size=(*shape[:-1], 1)[: len(shape)]))
-        case "lengths":  # the longest first, and as long as its tensor, as packing wants them
+        case "lengths":  # Packed sequences need descending lengths, with the first at full length.
             lengths = np.sort(rng.integers(min(1, extent), extent + 1, math.prod(shape)))[::-1]
             return np.append(extent, lengths[1:]).reshape(shape)
         case "offsets" | "boundaries":
@@ -84,12 +85,12 @@ def _values(
 
 
 def _padded_on_the_right(shape: tuple[int, ...], seed: int) -> Array:
-    """Masks of one batch agree, since they depend only on the seed."""
+    """Return a random right-padded mask. It depends only on shape and seed, so masks agree."""
     rng, length = np.random.default_rng([seed, 1]), (shape or [1])[-1]
     ends = 1 + rng.random(shape[0] if len(shape) > 1 else 1) * (length - 1)
     ends[1::3] = length
     visible = np.arange(length) < ends.astype(int).reshape(-1, *[1] * (len(shape) - 1))
-    if len(shape) > 2:  # attention's and a picture's masks also vary from row to row
+    if len(shape) > 2:  # Attention masks and image masks also vary from row to row.
         visible = visible & ((rng.random(shape) < 0.75) | (np.arange(length) == 0))
     return np.broadcast_to(visible, shape or (1,)).reshape(shape)
 
@@ -97,7 +98,7 @@ def _padded_on_the_right(shape: tuple[int, ...], seed: int) -> Array:
 def _offsets(
     shape: tuple[int, ...], items: int, rng: np.random.Generator, *, has_end: bool
 ) -> Array:
-    """No bag is empty while there are enough items."""
+    """Return sorted offsets that split `items` into bags, none empty if there are enough items."""
     cuts = max(math.prod(shape) - 1 - has_end, 0)
     inner = np.resize(rng.permutation(np.arange(1, items)), cuts)
     return np.concatenate([[0], np.sort(inner), [items]])[: math.prod(shape)].reshape(shape)

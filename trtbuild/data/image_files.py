@@ -14,7 +14,7 @@ from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable
 _NEEDS_A_PLUGIN = frozenset(
     ".heic .heif .hif .jxl .exr .hdr .dcm .arw .cr2 .cr3 .dng .nef .orf .raf .rw2".split()
 )
-"""Images that Pillow cannot decode. They are listed so that they are refused, and not skipped."""
+"""Suffixes of images that Pillow cannot decode. Such files cause an error and are not skipped."""
 _WHITE_IS_ZERO = 0
 
 
@@ -26,9 +26,9 @@ def suffixes() -> frozenset[str]:
 
 
 def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
-    """Return the upright pixels as [height, width, channels], and the value that is white.
+    """Return an image's upright pixels as [height, width, channels], and the value of white.
 
-    An image of 8 bits is uint8, and any other float32. An image of floats has no value for white.
+    8-bit images give uint8, and all others float32. For a float image, the value of white is None.
     """
     try:
         with Image.open(file) as stored:
@@ -36,15 +36,15 @@ def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
             image = ImageOps.exif_transpose(stored)
         if not image.mode.startswith(("I", "F")):
             return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB"))), 255
-        values, white = np.asarray(image).astype(np.float32), None  # `convert` would clip
+        values, white = np.asarray(image).astype(np.float32), None  # `convert` would clip.
         if image.mode != "F":
             white = (1 << min(16, tags.get(TiffImagePlugin.BITSPERSAMPLE, [16])[0])) - 1
         if not np.isfinite(values).all() or (white and (values.min() < 0 or values.max() > white)):
-            raise ValueError("its values are neither finite floats nor of 16 bits; save it as .npy")
+            raise ValueError("its values are not finite floats or 16-bit integers; save it as .npy")
         if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
             if white is None:
                 raise ValueError("it has floats in which zero is white; save it as .npy")
-            values = white - values  # Pillow inverts only images of 8 bits or fewer
+            values = white - values  # Pillow inverts only images of 8 bits or fewer.
         return np.dstack([values] * channels), white
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         fix = "convert it to PNG or JPEG, or take it out of the samples"
@@ -56,7 +56,7 @@ def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
 
 
 def _is_decoded(name: str) -> bool:
-    """Pillow also registers formats that it only writes or recognises, such as PDF and HDF5."""
+    """Return whether Pillow decodes this image format. It also registers others, such as PDF."""
     if name not in Image.OPEN:
         return Image.MIME.get(name, "").startswith("image/")  # MPO opens as JPEG
     opener = Image.OPEN[name][0]
@@ -65,14 +65,14 @@ def _is_decoded(name: str) -> bool:
 
 
 def is_an_image(file: Path) -> bool:
-    """Whether the file counts as an image sample, even if it then cannot be decoded."""
+    """Return whether the file looks like an image, even if it turns out not to be decodable."""
     suffix = file.suffix.lower()
     if suffix and not suffix[1:].isdecimal():
         return suffix in suffixes() | _NEEDS_A_PLUGIN
-    try:  # a download or a numbered frame may have no suffix, and then its content decides
+    try:  # A download or a numbered frame may have no suffix, so look at the content.
         with Image.open(file):
             return True
     except UnidentifiedImageError:
         return False
     except (OSError, ValueError, Image.DecompressionBombError):
-        return True  # so that `decode` names it
+        return True  # `decode` will report the damaged file.

@@ -17,7 +17,7 @@ from trtbuild.recipe.schema.pixels import FRAME, GREY, MOST_PIXELS, layout_of
 from trtbuild.records.graph import TensorSpec
 
 _MOST_ASPECT_RATIO = 200
-"""For a processor, whose size after resizing is only known once it has run."""
+"""The largest aspect ratio given to a processor, since resizing a thin image can exhaust memory."""
 
 
 def read(source: Images, feed: Feed) -> Labelled:
@@ -29,6 +29,8 @@ def read(source: Images, feed: Feed) -> Labelled:
 
 
 class _Preparation:
+    """Decodes, resizes and normalizes image files for one input of a model."""
+
     def __init__(self, source: Images, spec: TensorSpec, feed: Feed) -> None:
         self.source, self.spec, self.feed, self.key = source, spec, feed, (key := feed.key)
         first, middle, last = spec.shape[-3:]
@@ -53,7 +55,7 @@ class _Preparation:
             if "float" not in spec.dtype:
                 raise RecipeError(
                     f"a processor makes floats, and the model takes {spec}",
-                    fix="write `scale: 1` for the bare pixels",
+                    fix="write `scale: 1` for raw pixel values",
                     key=(*key, "processor"),
                 )
             where = (*key, "processor")
@@ -68,7 +70,9 @@ class _Preparation:
         return arrays | {self.spec.name: values}
 
     def _processed(self, pixels: Array, white: int | None, file: Path) -> Arrays:
-        """The processor resizes too, unless the recipe or the input's fixed size says otherwise."""
+        """Apply the processor. It also resizes, unless the recipe or a fixed input size overrides
+        it.
+        """
         source, transform = self.source, self.transform
         assert transform
         if pixels.dtype != np.uint8:
@@ -133,7 +137,7 @@ class _Preparation:
         return sizing(pixels)
 
     def _frame_for(self, height: int, width: int) -> tuple[int, ...]:
-        """Return an image's own size if a profile holds it, and otherwise the nearest that does."""
+        """Return the image's size if a profile allows it, or else the nearest allowed size."""
         sides, feed = dict(zip(FRAME, (height, width), strict=True)), self.feed
         factor = min(1, *((feed.longest(name) or side) / side for name, side in sides.items()))
         return tuple(feed.room_for(name, round(side * factor)) for name, side in sides.items())

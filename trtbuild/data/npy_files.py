@@ -1,4 +1,4 @@
-"""Arrays in .npy and .npz files, read a few rows at a time so that a file may outsize memory."""
+"""Reads .npy and .npz files a few rows at a time, so that a file may be larger than memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, Run
 
 
 class StoredArray:
-    """Nothing is unpickled."""
+    """Reads one .npy array from a stream. It refuses pickled objects."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -33,7 +33,7 @@ class StoredArray:
         return self._read(self.shape[::-1]).T if self._by_column else self._read(self.shape)
 
     def chunks(self, rows: int) -> Iterator[Array]:
-        """A last piece that would be short is filled up with the rows before it."""
+        """Yield chunks of `rows` rows. A short last chunk is filled with the rows before it."""
         whole, chunk = self.read_all() if self._by_column else None, None
         for start in range(0, self.shape[0], rows):
             count = min(rows, self.shape[0] - start)
@@ -43,16 +43,16 @@ class StoredArray:
 
     def _read(self, shape: tuple[int, ...]) -> Array:
         size, content = math.prod(shape) * self.dtype.itemsize, bytearray()
-        while len(content) < size:  # in steps, since a damaged header may promise any size
+        while len(content) < size:  # Read in steps, since a damaged header may claim any size.
             if not (part := self._stream.read(min(size - len(content), 1 << 24))):
-                raise EOFError("it ends before its array does")
+                raise EOFError("the file is truncated")
             content += part
         return np.frombuffer(content, self.dtype).reshape(shape)
 
 
 @contextmanager
 def opened(file: Path) -> Iterator[list[StoredArray] | dict[str, StoredArray]]:
-    """By name, or in order where the file gives them none."""
+    """Open a file and yield its arrays: as a dict if they have names, and otherwise as a list."""
     with ExitStack() as stack:
         stream = stack.enter_context(file.open("rb"))
         if not stream.peek(2).startswith(b"PK"):

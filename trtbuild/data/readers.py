@@ -23,12 +23,14 @@ from trtbuild.tracking import usercode
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads samples for a model's inputs from array files, media files or a Python generator."""
+
     inputs: Sequence[TensorSpec]
     profiles: Sequence[Profile]
     key: Key
 
     def read(self, source: str | Media) -> Labelled:
-        """Each sample, with a label that says where it is from."""
+        """Yield each sample, with a label that says where the sample came from."""
         if isinstance(source, Media):
             from trtbuild.data import audio, images, text
 
@@ -44,13 +46,14 @@ class Reader:
             yield from self._from_generator(source)
         else:
             found = files.of("arrays", Path(source), self.key)
-            # Beside samples, a subfolder holds something else, such as the expected outputs.
+            # If the top folder has samples, skip subfolders, which may hold expected outputs.
             found = [file for file in found if file.parent == Path(source)] or found
             for file in found:
                 yield from self._from_file(file, is_alone=len(found) == 1)
 
     @staticmethod
     def fix_for_empty(source: str | Media) -> str | None:
+        """Return the advice to show when a source has no samples."""
         if isinstance(source, str) and is_reference(source):
             return "make it yield at least one"
         expected_kind = "arrays" if isinstance(source, str) else type(source).__name__.lower()
@@ -88,7 +91,7 @@ class Reader:
             ) from error
 
     def _rows_per_sample(self, shapes: Mapping[str, tuple[int, ...]], is_alone: bool) -> int | None:
-        """For a file that stacks many samples along its first axis; None if it holds just one."""
+        """Return how many of a file's rows form one sample, or None if the file is one sample."""
         pairs = [(shapes.get(spec.name, ()), spec.shape) for spec in self.inputs]
         if len(counts := {found[:1] for found, _ in pairs}) > 1 or counts <= {(), (0,)}:
             return None
@@ -125,6 +128,7 @@ class Reader:
 
 
 def generated_by(reference: str, key: Key) -> Iterator[Arrays | list[Array]]:
+    """Import the user's generator `file.py:function`, and yield its samples as numpy arrays."""
     with (
         usercode.imported(reference, key) as generator,
         usercode.blaming_user(f"reading samples from {reference}", key),
@@ -137,5 +141,5 @@ def generated_by(reference: str, key: Key) -> Iterator[Arrays | list[Array]]:
 
 
 def _copied(value: Any) -> Any:
-    """A generator may fill one buffer again and again, and may yield torch's tensors."""
+    """Copy an array or a torch tensor to numpy, since a generator may reuse its buffer."""
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).copy()

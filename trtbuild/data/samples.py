@@ -1,4 +1,4 @@
-"""A recipe's samples, split into those that calibrate and those that judge."""
+"""Splits a recipe's samples into a calibration set and a held-out set for the checks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LAST_HELD_OUT = 64 * HELD_OUT_EVERY
 
 
 class Samples:
-    """Every fourth sample, up to 64, is kept from calibration and fills the checked shapes."""
+    """Streams and validates samples. Every fourth, up to 64 of them, is held out of calibration."""
 
     def __init__(
         self,
@@ -43,14 +43,14 @@ class Samples:
         self._held_out: list[Sample] = []
         self._read_for = inputs
         self.reached: Arrays = {}
-        """A state that the model has been in. Without one, every sample starts a stream."""
+        """Realistic values for the state inputs. If empty, samples use the initial state."""
 
     @property
     def is_random(self) -> bool:
         return self.source == RANDOM
 
     def __iter__(self) -> Iterator[Sample]:
-        """Pictures, texts and sounds come one by one, so they are joined to fill a fixed batch."""
+        """Yield every sample. Images, texts and audio are batched if the batch size is fixed."""
         leading = batch_dimension(self.inputs)
         least, most = overall_bounds(self.profiles).get(str(leading), (1, 1))
         if not isinstance(self.source, Media) or least != most or least < 2:
@@ -73,21 +73,24 @@ class Samples:
             )
 
     def calibrating(self) -> Iterator[Sample]:
+        """Yield the samples that are not held out."""
         return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > _LAST_HELD_OUT)
 
     def judging(self) -> Iterator[Sample]:
+        """Yield the samples that are held out of calibration."""
         return itertools.islice(self, HELD_OUT_EVERY - 1, _LAST_HELD_OUT, HELD_OUT_EVERY)
 
     def held_out(self) -> list[Sample]:
-        """With fewer than four samples, these are the ones that calibrate."""
+        """Return the held-out samples, or all samples if there are fewer than four."""
         if isinstance(self.source, Media) and self._read_for != self.inputs:
-            self._held_out, self._read_for = [], self.inputs  # their masks follow the inputs' kinds
+            # Read media again, since the masks derived for them depend on the inputs' kinds.
+            self._held_out, self._read_for = [], self.inputs
         if not self._held_out and not self.is_random:
             self._held_out = in_memory(self.judging()) or list(self)
         return self._held_out
 
     def judging_at(self, sizes: Sizes, seed: int) -> Arrays:
-        """Inputs of exactly these sizes, made of samples that nothing else has seen."""
+        """Return inputs of exactly these sizes, made from the held-out samples."""
         if self.is_random:
             arrays = generate(self.inputs, sizes, seed)
         else:
@@ -98,7 +101,7 @@ class Samples:
         return arrays
 
     def example_at(self, sizes: Sizes) -> Arrays:
-        """Inputs to trace the model with."""
+        """Return inputs of these sizes to trace the model with."""
         if self.is_random:
             return generate(self.inputs, sizes, seed=0)
         return fit([next(iter(self))], self.inputs, sizes)
@@ -115,7 +118,7 @@ class Samples:
 
 
 def in_memory(samples: Iterable[Sample]) -> list[Sample]:
-    """As many as may be held at once."""
+    """Return the leading samples, stopping once they exceed the memory limit."""
     held, size = [], 0
     for sample in samples:
         held.append(sample)
@@ -127,19 +130,21 @@ def in_memory(samples: Iterable[Sample]) -> list[Sample]:
 def _checked(
     label: str, arrays: Arrays, inputs: Sequence[TensorSpec], ranged: Collection[str], key: Key
 ) -> Sample:
+    """Validate a sample's arrays against the inputs, and solve for its named dimensions."""
+
     def refuse(problem: str, fix: str | None = None) -> RecipeError:
         return RecipeError(f"{label}: {problem}", fix=fix, key=key)
 
     names = [spec.name for spec in inputs]
-    for name in arrays.keys() - names:
-        raise refuse(f"the model has no input `{name}`", suggest(name, names))
+    if unknown := [name for name in arrays if name not in names]:
+        raise refuse(f"the model has no input `{unknown[0]}`", suggest(unknown[0], names))
     found_sizes: list[tuple[TensorSpec, Any, int]] = []
     for spec in inputs:
         if spec.name not in arrays:
             raise refuse(f"it has no array for the input `{spec.name}`")
         array = arrays[spec.name]
         found = f"{array.dtype}{list(array.shape)}"
-        if array.ndim == len(spec.shape) - 1:  # one item, saved without its batch axis
+        if array.ndim == len(spec.shape) - 1:  # The sample was saved without its batch axis.
             array = array[np.newaxis]
             if isinstance(spec.shape[0], int):
                 array = array.repeat(spec.shape[0], axis=0)
@@ -157,7 +162,7 @@ def _checked(
         found_sizes += [(spec, wanted, int(size)) for wanted, size in pairs]
         if "float" in spec.dtype and np.isnan(array).any():
             raise refuse(f"`{spec.name}` holds NaN")
-        if "float" in spec.dtype and np.isposinf(array).any():  # a mask may hold minus infinity
+        if "float" in spec.dtype and np.isposinf(array).any():  # Masks may hold minus infinity.
             raise refuse(f"`{spec.name}` holds infinity")
     sizes = solved(((wanted, size) for _, wanted, size in found_sizes), ranged)
     for spec, wanted, size in found_sizes:

@@ -1,4 +1,4 @@
-"""Chooses the samples to judge when there are too many: the extreme ones, and an even spread."""
+"""Chooses which samples to check when there are too many: the extremes, and an even spread."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 class Selection(NamedTuple):
     chosen: dict[int, Sample]
-    """By position among all samples, in an order in which any prefix is a fair choice."""
+    """The samples by their original index, ordered so that any prefix is representative."""
     read: int
     """How many samples were read."""
 
@@ -33,7 +33,7 @@ def select(samples: Iterable[Sample], most: int) -> Selection:
                 key = name, measure, sign
                 if key not in extremes or sign * value > extremes[key][0]:
                     extremes[key] = sign * value, index, sample
-        # The indices whose multiples of the golden ratio have the least fraction are evenly spaced.
+        # Ranking indices by the fractional part of index * golden ratio spaces them evenly.
         heapq.heappush(spread, (-(index * _GOLDEN_RATIO % 1), index, sample))
         held += sample.bytes
         while len(spread) > most or (held > MOST_BYTES_HELD and len(spread) > 1):
@@ -45,7 +45,7 @@ def select(samples: Iterable[Sample], most: int) -> Selection:
 
 
 def _measures(sample: Sample) -> Iterator[tuple[str, str, float]]:
-    """Yield the input's name, and the name and value of each measure whose ends are extreme."""
+    """Yield (input name, statistic, value) for each statistic by which a sample can be extreme."""
     for name, array in sample.arrays.items():
         if not array.size or not any(array.strides or [1]):
             continue

@@ -13,11 +13,11 @@ from trtbuild.data import Array
 from trtbuild.recipe.schema.pixels import GREY
 
 _ROUNDING = 2.01
-"""Levels of 255 by which two correct 8-bit resizes may differ, since each of two passes rounds."""
+"""Two correct 8-bit resizes may differ by this many levels, since each of two passes rounds."""
 
 
 class Placement(NamedTuple):
-    """Where an image lands along one axis. Each field is a number or, in a graph, a tensor."""
+    """Says where an image lands along one axis. Each field is a number or, in a graph, a tensor."""
 
     frame: Any
     resized: Any
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizing:
-    """The steps that bring an image of any size to the size that a model takes."""
+    """Describes and applies the resize, crop or letterbox that gives an image the model's size."""
 
     resize: tuple[int, ...] = ()
     """The shorter side, or the height and width."""
@@ -43,7 +43,7 @@ class Sizing:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The height and width of the result. A bare shorter side has none."""
+        """Return the result's height and width. It is not valid if only a shorter side is set."""
         sides = self.letterbox or self.crop or self.resize
         return sides[0], sides[-1]
 
@@ -66,7 +66,7 @@ class Sizing:
         ]
 
     def __call__(self, pixels: Array) -> Array:
-        """Size an image of [height, width, channels].
+        """Resize, crop or letterbox an image of [height, width, channels].
 
         With antialiasing, uint8 stays uint8 and is rounded as Pillow rounds it. Otherwise the
         result is float32.
@@ -85,10 +85,10 @@ class Sizing:
         return pixels
 
     def matches(self, pixels: Array, actual: Array, expected: Array) -> Array:
-        """Mark where two results for an 8-bit image differ by no more than libraries do.
+        """Mark the pixels where two resized 8-bit images differ no more than libraries do.
 
-        Pillow and torchvision round a sum that is nearly half a level differently. And Pillow 13
-        resizes the height of a tall image first, which changes where an overshoot is clipped.
+        Pillow and torchvision round values near a half level differently. Pillow 13 also resizes
+        the height of a tall image first, which changes where an overshoot is clipped.
         """
         apart = np.abs(actual.astype(np.float32) - expected)
         if apart.max() > _ROUNDING:
@@ -96,7 +96,7 @@ class Sizing:
             turned = replace(self, resize=sizes[0], crop=sizes[1], letterbox=sizes[2])
             height_first = turned(pixels.swapaxes(0, 1)).swapaxes(0, 1)
             apart = np.minimum(apart, np.abs(height_first.astype(np.float32) - expected))
-            # The other order excuses `actual` only where that is itself a right result.
+            # Resizing in the other order excuses `actual` only where `actual` is correct.
             apart[np.abs(actual.astype(np.float32) - self(pixels)) > _ROUNDING] = np.inf
         return np.asarray(apart <= _ROUNDING)
 
@@ -108,7 +108,7 @@ def _resized_by_pillow(pixels: Array, height: int, width: int, name: str) -> Arr
     pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
     resample, planes = Image.Resampling[name.upper()], []
     for plane in map(Image.fromarray, np.moveaxis(pixels, 2, 0)):
-        # The width goes first, as in torchvision. Pillow's own order depends on its release.
+        # Resize the width first, as torchvision does. Pillow's order depends on its release.
         narrowed = plane.resize((width, plane.height), resample)
         planes.append(np.asarray(narrowed.resize((width, height), resample)))
     return np.dstack(planes)

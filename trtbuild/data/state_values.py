@@ -1,4 +1,4 @@
-"""Values for the inputs that are state: those that a stream starts with, and those it reaches."""
+"""Makes values for the state inputs of a stateful model, such as an RNN's hidden state."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from trtbuild.records.graph import TensorSpec
 
 
 def initial(inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
+    """Return the initial value of each state input at these sizes."""
+
     def values(spec: TensorSpec) -> Array:
         spread = np.broadcast_to(np.array(spec.initial or 0, spec.dtype), spec.shape_at(sizes))
         return spread if spec.kind == CACHE else spread.copy()
@@ -23,21 +25,21 @@ def initial(inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
 
 
 def as_initial(values: Array) -> Any:
-    """Nested lists for the manifest, with a length of 1 along each axis that only repeats."""
+    """Convert an initial state to compact nested lists for the manifest, or None if all zeros."""
     values = collapsed(values)
     if not values.any():
         return None
-    is_finite = np.isfinite(values)  # JSON has no infinity, and numpy reads it from a text
+    is_finite = np.isfinite(values)  # JSON has no infinity, so it is stored as a string.
     return np.where(is_finite, values.astype(object), values.astype(str).astype(object)).tolist()
 
 
 def fed_back(inputs: Sequence[TensorSpec], outputs: Arrays) -> Arrays:
-    """The state of the next call."""
+    """Return the state inputs for the next call, taken from this call's outputs."""
     return {spec.name: outputs[spec.fed_by] for spec in inputs if spec.fed_by}
 
 
 def resized(state: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
-    """A state that the model has reached, cut or repeated to other sizes."""
+    """Crop or repeat a state to other sizes. Missing or empty tensors get their initial values."""
     fitted = initial(inputs, sizes)
     for name, start in fitted.items():
         if name in state and state[name].size:

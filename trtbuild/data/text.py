@@ -15,7 +15,7 @@ from trtbuild.tracking import usercode
 
 
 def read(source: Text, feed: Feed) -> Labelled:
-    """Yield each text, truncated to the longest size that the plan takes or padded to the next."""
+    """Yield each tokenized text, truncated or padded to a length that the plan accepts."""
     spec, tokenizer = _token_input(feed), processors.for_text(source, feed.key)
     is_sequence_first = len(spec.shape) == 2 and is_batch(spec.shape[1])
     axis = 0 if is_sequence_first else len(spec.shape) - 1
@@ -41,7 +41,7 @@ def read(source: Text, feed: Feed) -> Labelled:
 
 
 def _token_input(feed: Feed) -> TensorSpec:
-    """Return the input for the token ids. Of several lookups, that has the largest table."""
+    """Return the input for token ids: `input_ids`, or else the one with the largest vocabulary."""
     return min(
         feed.candidates("text", ranks=(1, 2)),
         key=lambda spec: (
@@ -57,7 +57,7 @@ def _holds_segments(spec: TensorSpec) -> bool:
 
 
 def _vocabulary_size(spec: TensorSpec) -> int | None:
-    """Return the number of rows of the table that the input indexes, if that is known."""
+    """Return the size of the embedding table that the input indexes, if that is known."""
     return spec.of if spec.kind == "indices" and isinstance(spec.of, int) else None
 
 

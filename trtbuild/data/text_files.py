@@ -16,9 +16,9 @@ from trtbuild.errors import Key, RecipeError, first_line, fix_for_unreadable, li
 from trtbuild.recipe.schema.media import Text
 
 Rows = Iterator[tuple[int, list[str]]]
-"""The texts or cells of each row, with the number of its line."""
-LONGEST_LINE = 1 << 20  # characters
-_PREVIEW_LINES = 100  # lines that are searched for a header, and that suggest a column
+"""An iterator of (line number, texts or cells) for the rows of a file."""
+LONGEST_LINE = 1 << 20  # This is counted in characters.
+_PREVIEW_LINES = 100  # These lines are searched for a header and a likely text column.
 _SEPARATORS = "\t,;|"
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
@@ -38,7 +38,7 @@ def lines_of(file: Path, key: Key = ()) -> Iterator[str]:
         with file.open("rb") as raw:
             preview = raw.read(4)
         if preview and (fix := fix_for_unreadable(file)):
-            raise RecipeError(f"{file} does not hold its content", fix=fix, key=key)
+            raise RecipeError(f"{file} is only a placeholder for the real file", fix=fix, key=key)
         with file.open(encoding=json.detect_encoding(preview), errors="surrogateescape") as stream:
             for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), ""), 1):
                 if re.search("[\0\udc80-\udcff]", line):
@@ -81,7 +81,7 @@ class _TextFile:
         return self._plain_rows(preview, rest)
 
     def _plain_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
-        """Each line is a sample, and a tab separates the two texts of a pair."""
+        """Yield each line as a sample. A tab separates the two texts of a pair."""
         if _has_label_column(preview):
             raise self._needs_column("has a column of labels or numbers", _best_guess(preview))
         for number, line in enumerate(chain(preview, rest), 1):
@@ -101,15 +101,15 @@ class _TextFile:
         while not names[-1]:
             names.pop()
         places = [self._place(column, names) for column in self.columns]
-        if isinstance(self.columns[0], int):  # the table has no header
+        if isinstance(self.columns[0], int):  # The table has no header.
             rows = chain([(start + 1, first)], rows)
         for number, cells in rows:
             if len(cells) < len(names) or "".join(cells[len(first) :]).strip():
                 raise RecipeError(
                     f"line {number} of {self.path} has {len(cells)} cell(s), and line {start + 1} "
                     f"has {len(first)}",
-                    fix="remove it if it is no sample. Text that holds a separator or a line break "
-                    "needs a CSV file with quotes, or JSON Lines",
+                    fix="remove the line if it is not a sample. Text with a separator or a line "
+                    "break needs a CSV file with quotes, or JSON Lines",
                     key=self.key,
                 )
             yield number, [cells[place] for place in places]
@@ -230,7 +230,7 @@ def _separator(line: str) -> str:
 
 
 def _split(line: str, separator: str = "") -> list[str]:
-    start = line[:4096]  # enough for any header, and below the csv module's limit on a cell
+    start = line[:4096]  # This fits any header, and is below the csv module's cell limit.
     cells = next(
         csv.reader([start], delimiter=separator or _separator(line), skipinitialspace=True)
     )
@@ -255,11 +255,11 @@ def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _has_label_column(preview: list[str]) -> bool:
-    """Say whether one side of the pairs holds only numbers, or a few words that repeat."""
+    """Return whether one of two columns looks like labels: numbers, or a few repeated words."""
     rows = [line.strip().split("\t") for line in preview if line.strip()]
     if not rows or any(len(row) != 2 for row in rows):
         return False
-    for cells in zip(*(rows[1:] or rows), strict=True):  # the first row may be a header
+    for cells in zip(*(rows[1:] or rows), strict=True):  # The first row may be a header.
         are_numbers = all(re.fullmatch(r"[-+]?[\d.]+", cell.strip()) for cell in cells)
         are_classes = 4 * len(set(cells)) <= len(cells) and " " not in "".join(set(cells))
         if are_numbers or are_classes:
@@ -281,7 +281,7 @@ def _best_guess(preview: list[str]) -> dict[Any, list[str]]:
 
 
 def _advice(columns: Mapping[Any, list[str]]) -> str:
-    """Return the line to add, for the column with the most words."""
+    """Return the fix to show, which suggests the column that has the most words."""
     if not columns:
         return "give a file in which a column holds text"
     words = {name: len(" ".join(cells).split()) for name, cells in columns.items()}

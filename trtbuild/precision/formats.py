@@ -1,4 +1,4 @@
-"""The number formats, by the names that a recipe gives them."""
+"""Defines the dtype, range and minimum opset of each precision, and quantizes arrays."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ DTYPES = {
 PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 LARGEST_CODE = {Precision.INT8: 127, Precision.FP8: 448, Precision.INT4: 7}
 OPSETS = {Precision.BF16: 22, Precision.INT8: 19, Precision.FP8: 19, Precision.INT4: 21}
-"""The first in which Conv takes bf16, and Q/DQ takes fp16 scales, fp8 or blocks of int4."""
+"""The first opset in which Conv takes bf16, or Q/DQ takes fp16 scales, fp8 or int4 blocks."""
 
 
 def scale_for(largest: Array | float, precision: Precision) -> Array:
-    """Above zero, finite and exact in fp16, so that lowering the graph does not move it."""
+    """Return the quantization scale for a magnitude. It is positive, finite and exact in fp16."""
     wanted = np.where(largest, largest, 1) / LARGEST_CODE[precision]
     half = np.finfo(np.float16)
     scale = np.clip(wanted, half.smallest_subnormal, half.max / 2).astype(np.float16)
-    is_short = scale < wanted * (1 - float(half.eps))  # subnormal numbers are far apart
+    is_short = scale < wanted * (1 - float(half.eps))  # A subnormal scale may round far down.
     return np.asarray(np.where(is_short, np.nextafter(scale, half.max), scale), np.float32)
 
 
@@ -36,5 +36,6 @@ def quantized(values: Array, scale: Array, precision: Precision) -> Array:
 
 
 def code_range(precision: Precision) -> tuple[int, int]:
-    """With only 16 codes, none is left unused for the sake of symmetry."""
-    return -LARGEST_CODE[precision] - (precision == Precision.INT4), LARGEST_CODE[precision]
+    """Return the lowest and highest quantized value. Only int4 is asymmetric, to use all 16."""
+    highest = LARGEST_CODE[precision]
+    return (-highest - 1 if precision == Precision.INT4 else -highest), highest

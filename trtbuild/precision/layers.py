@@ -1,4 +1,4 @@
-"""The layers that multiply their input by a weight, and which of them quantizing speeds up."""
+"""Finds the matmuls and convolutions with constant weights, and those that are worth quantizing."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _FEWEST_CHANNELS = 8
 _FP8_CHANNEL_STEP = 16
 _FP8_MOST_TAPS = 32
 _INT4_BLOCKS = (128, 64)
-_INT4_CLIPS = (1, 0.9, 0.8, 0.7)  # of a block's largest weight
-_VOCABULARY = 16  # outputs for each input
+_INT4_CLIPS = (1, 0.9, 0.8, 0.7)  # These fractions of a block's largest weight are tried.
+_VOCABULARY = 16  # A layer with this many outputs per input is taken to be an LM head.
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A Conv, ConvTranspose, Gemm or MatMul with a constant weight."""
+    """Wraps a Conv, ConvTranspose, Gemm or MatMul node that has a constant weight."""
 
     node: gs.Node
 
@@ -52,40 +52,43 @@ class Layer:
 
     @property
     def output_axis(self) -> int:
-        """The weight's axis of output channels."""
+        """Return the weight's axis of output channels."""
         return 0 if self.node.op == "Conv" or self.node.attrs.get("transB") else 1
 
     @property
     def channels(self) -> int:
-        """Of the input."""
+        """Return the number of input channels."""
         groups, _, inputs, _ = self.grouped(self.weight).shape
         return groups * inputs
 
     def grouped(self, weight: Array) -> Array:
-        """A view of a weight like this layer's, as [group, output, input, tap]."""
+        """Return a view of an array shaped like this layer's weight, as [group, output, input,
+        tap].
+        """
         groups = self.node.attrs.get("group", 1)
         view = weight.reshape(groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
         return view if self.output_axis == 0 else view.transpose(0, 2, 1, 3)
 
     def by_input(self, values: Array) -> Array:
-        """One number for each input channel, shaped to multiply `grouped`."""
+        """Reshape one value per input channel so that it broadcasts against `grouped`."""
         return values.reshape(self.node.attrs.get("group", 1), 1, -1, 1)
 
     @property
     def block(self) -> int | None:
-        """How many inputs share a scale in int4."""
+        """Return how many inputs share a scale in int4, or None if no block size divides them."""
         return next((size for size in _INT4_BLOCKS if self.channels % size == 0), None)
 
     def by_input_and_output(self, weight: Array) -> Array:
-        """A weight like this layer's as a matrix, with a column for each output channel."""
+        """Reshape a weight to a matrix with one column per output channel."""
         return np.moveaxis(weight, self.output_axis, -1).reshape(-1, weight.shape[self.output_axis])
 
     def like_the_weight(self, matrix: Array) -> Array:
+        """Reshape a matrix from `by_input_and_output` back to the weight's shape."""
         shape = np.moveaxis(self.weight, self.output_axis, -1).shape
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), -1, self.output_axis))
 
     def scales(self, precision: Precision) -> Array:
-        """As [block of inputs, output channel]. In 8 bits all the inputs are one block."""
+        """Return the weight's scales as [input block, output channel]. 8 bits use one block."""
         matrix = self.by_input_and_output(self.weight)
         if precision != Precision.INT4:
             return formats.scale_for(np.abs(matrix).max(0, keepdims=True), precision)
@@ -93,11 +96,11 @@ class Layer:
         return np.concatenate([_least_squares_scales(each) for each in blocks])
 
     def obstacle(self, precision: Precision) -> str | None:
-        """Why this layer is better left as it is: mostly, TensorRT has no faster kernel for it."""
+        """Return why this layer should not be quantized, such as a missing kernel, or None."""
         groups, outputs, inputs, taps = self.grouped(self.weight).shape
         if precision == Precision.INT4:
             if self.is_convolution:
-                return "TensorRT has int4 weights only in matrix products"
+                return "TensorRT has int4 weights only in matmuls"
             if self.block is None:
                 return f"its {inputs} inputs do not divide into blocks of 128 or 64"
             if outputs % 2:

@@ -1,4 +1,4 @@
-"""From an fp32 graph to the most aggressive one of the recipe's precision that meets its limits."""
+"""Lowers an fp32 graph to the recipe's precision, keeping layers higher where accuracy needs it."""
 
 from __future__ import annotations
 
@@ -32,12 +32,13 @@ from trtbuild.records.precision import Calibrated, PrecisionReport
 from trtbuild.targets.target import Target
 
 Finish = Callable[[gs.Graph, Origins, bool], list[PassReport]]
-"""Runs the passes that come after the precision: if told so, only the exact ones."""
+"""Runs the passes that follow lowering. If the flag is true, it skips the approximate ones."""
 Vet = Callable[[gs.Graph, Origins, Sequence[PassReport]], None]
-"""Raises if the target cannot build a graph, which it gets with what those passes reported."""
+"""Raises an error if the target cannot build the graph, given the reports of those passes."""
 
-# The search's samples are not those that judge, so it aims below the limit: further each time.
-# A GPU may also sum in 16 bits, which doubles their error and adds nothing to that of 8 bits.
+# The search uses other samples than the final check, so it targets these fractions of the limit in
+# turn. The 16-bit targets are lower, since a GPU may also accumulate in 16 bits, which doubles the
+# error.
 _QUANTIZED_TARGETS = (0.9, 0.7, 0.5, 0.25, 0.1)
 _FLOAT_TARGETS = (0.4, 0.2, 0.1)
 _MOST_ROUNDS = 4
@@ -53,7 +54,7 @@ class LoweredGraph:
 
 
 def prepare(graph: gs.Graph, precision: Precision, target: Target, checker: Checker) -> None:
-    """Make the changes that lowering needs and that keep the fp32 graph's function."""
+    """Upgrade the opset and bound the mask inputs, as lowering needs. The results do not change."""
     _upgrade_opset(graph, precision, target, checker.origins)
     with origins.carried(graph, checker.origins):
         masks.bound_inputs(graph, [spec.name for spec in checker.inputs if spec.kind == "bias"])
@@ -69,7 +70,7 @@ def _upgrade_opset(
                 fix="write `precision: fp16` or `precision: int8`",
                 key=("precision",),
             )
-        needed = 13 if precision.is_quantized else 0  # for a scale in each channel
+        needed = 13 if precision.is_quantized else 0  # Per-channel scales need opset 13.
     elif has_qdq(graph):
         lowered = max(OPSETS[Precision.INT8], OPSETS.get(precision, 0))
         needed = 0 if precision.is_quantized else lowered
@@ -81,6 +82,8 @@ def _upgrade_opset(
 
 @dataclass(frozen=True)
 class Lowering:
+    """Lowers a graph, checks it, and searches for layers to keep higher if the check fails."""
+
     settings: PrecisionSettings
     target: Target
     checker: Checker
@@ -90,6 +93,7 @@ class Lowering:
     inexact_passes: Collection[str]
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
+        """Return a lowered graph that meets the limits, or raise PrecisionFailure."""
         settings, node_origins = self.settings, self.checker.origins
         if settings.precision.is_quantized and has_qdq(graph):
             report = summary.of_graph(graph, settings, self.checker.inputs, node_origins)
@@ -118,7 +122,7 @@ class Lowering:
         try:
             return attempt({})
         except Mismatch as error:
-            failure = error.with_traceback(None)  # which holds the graph that failed
+            failure = error.with_traceback(None)  # The traceback would keep the graph in memory.
         self._blame_later_passes(variants, failure)
         is_for_a_guess = failure.case.point.kind in GUESSES
         if settings.criteria.max_trials:
@@ -152,8 +156,8 @@ class Lowering:
     ) -> Iterator[Fallbacks]:
         """Yield sets of layers to keep in higher precision, the smallest first.
 
-        The caller adds to `failures` why each was rejected. The search's own samples may not show
-        that fault at all, so it then goes round again with the case that did.
+        The caller appends to `failures` when it rejects a set. The search's samples may not show
+        that failure, so the search is then repeated with the failing case added.
         """
         usual = _QUANTIZED_TARGETS if self.settings.precision.is_quantized else _FLOAT_TARGETS
         fractions = [each * self.settings.error_share for each in usual]
@@ -180,7 +184,9 @@ class Lowering:
         return LoweredGraph(graph, node_origins, passes, check, report)
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
-        """No search may hide a faulty pass by raising the nodes that it works on."""
+        """Raise the failure if a later pass caused it, so that the search cannot hide a faulty
+        pass.
+        """
         if not failure.is_of_one_case:
             return
         before = variants.lowered({})
@@ -188,9 +194,7 @@ class Lowering:
         if used < 0.5 * self.settings.error_share:
             self.finish(after := skeleton.copy(before), dict(variants.origins), True)
             self.checker.locate(failure, before, after, self.limits)
-            failure.fix = (
-                "a pass that runs after the precision did this: find it with `passes.skip`"
-            )
+            failure.fix = "a pass that runs after lowering caused this: find it with `passes.skip`"
             failure.key = ("passes",)
             raise failure
 
@@ -201,13 +205,14 @@ class Lowering:
         self.checker.locate(failure, variants.with_masks(variants.masks), lowered, self.limits)
         if search is None:
             failure.fix = (
-                "hold the sensitive layers with `keep: {MODULE: fp32}`, or let the search find "
-                "them: remove `verify.max_trials`"
+                "keep the sensitive layers in fp32 with `keep: {MODULE: fp32}`, or remove "
+                "`verify.max_trials` to let the search find them"
             )
             return failure
         worst = sorted(search.sensitivity, key=search.sensitivity.__getitem__, reverse=True)
         nodes = {node.name: node for node in variants.graph.nodes}
         blamed = (origins.describe(nodes[name], variants.origins) for name in worst[:3])
-        failure.what += f"\n  the most harm is done by {listed(blamed)}" if worst else ""
+        if worst:
+            failure.what += f"\n  the most sensitive layers are {listed(blamed)}"
         failure.fix = "even fp32 throughout misses the limits under `verify`, so loosen them"
         return failure

@@ -1,4 +1,4 @@
-"""The parts of a recipe that calibration and lowering depend on."""
+"""Holds the recipe settings that calibration and lowering depend on."""
 
 from __future__ import annotations
 
@@ -24,4 +24,4 @@ class PrecisionSettings(CalibrationSettings):
     keep: Mapping[str, Precision]
     criteria: Criteria
     error_share: float
-    """The fraction of its limits that the graph may use: less, where the parts' errors add up."""
+    """The fraction of the limits that this graph may use. It is below 1 if parts' errors add up."""

@@ -1,4 +1,4 @@
-"""Reads off a lowered graph what runs at which precision, and says why."""
+"""Builds the precision report: which nodes of a lowered graph run in which precision, and why."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ _CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 def of_graph(
     graph: gs.Graph, settings: PrecisionSettings, inputs: Sequence[TensorSpec], origins: Origins
 ) -> PrecisionReport:
+    """Return a report of each layer's precision and each precision's fraction of the compute."""
     sizes = corner(settings.profiles[0], "opt") if settings.profiles else {}
     trace = shapes.Trace.of(graph, inputs, sizes)
     work = [
@@ -63,6 +64,7 @@ def of_graph(
 
 
 def passed_through(report: PrecisionReport) -> PrecisionReport:
+    """Add a warning that the model was already quantized, and so was left unchanged."""
     note = (
         "the model has Q/DQ nodes already, so it was neither calibrated nor changed; "
         "`precision: fp16` would lower the rest of it"
@@ -78,6 +80,7 @@ def explained(
     calibrator: Calibrator,
     calibrated: Calibrated,
 ) -> PrecisionReport:
+    """Add the kept nodes, their reasons, the search's results and the warnings to a report."""
     held, sensitivities = variants.holds(fallbacks), search.sensitivity if search else {}
     kept = (
         KeptNode(**_named(node, variants.origins), **held[node.name]._asdict())
@@ -94,7 +97,9 @@ def explained(
     warnings = list(_warnings(variants, calibrator, calibrated))
     if search and (search.trials >= search.budget or search.is_out_of_time):
         limit = "max_seconds" if search.is_out_of_time else "max_trials"
-        warnings.append(f"the search used all `verify.{limit}`, and may have raised too much")
+        warnings.append(
+            f"the search used all `verify.{limit}`, so it may have kept too many layers"
+        )
     return report.model_copy(
         update={
             "layers": tuple(layers),
@@ -111,7 +116,10 @@ def explained(
 def with_guesses(
     report: PrecisionReport, variants: Variants, searched: Fallbacks
 ) -> PrecisionReport:
-    """Say which layers a `range` would free. The search kept `searched` for a guessed input."""
+    """Add a warning about nodes that stay in fp32 only because an input has no `range`.
+
+    `searched` holds the nodes that the search kept because of an input of guessed scale.
+    """
     held = {*variants.held_for_guesses, *searched}
     kept = [each for each in report.kept if each.node in held]
     if not kept:
@@ -146,7 +154,7 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
     if calibrated.method and calibrator.source.is_random:
         yield "calibrated on random inputs: this plan can be timed, but is not fit for real ones"
     elif calibrated.method and calibrator.checks_on_calibration_samples:
-        yield f"with fewer than {HELD_OUT_EVERY} samples, the same ones calibrate and judge"
+        yield f"with fewer than {HELD_OUT_EVERY} samples, the same ones calibrate and verify"
     if calibrated.imported is not None and calibrated.imported < calibrated.tensors:
         rest = "were measured" if calibrated.method else "are not quantized"
         yield (
@@ -156,7 +164,7 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
 
 
 def _keep_block(variants: Variants, fallbacks: Fallbacks) -> dict[str, Precision]:
-    """By module, where that names no node but those raised; else by node."""
+    """Return a `keep` block that reproduces the fallbacks, naming modules where that is exact."""
     block = dict(variants.keep)
     for node in variants.graph.nodes:
         if precision := fallbacks.get(node.name):

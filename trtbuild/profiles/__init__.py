@@ -1,1 +1,1 @@
-"""From named dimensions to optimization profiles and the shapes that are checked."""
+"""Turns named dimensions into optimization profiles and into the shapes that are checked."""

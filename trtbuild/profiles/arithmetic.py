@@ -1,4 +1,4 @@
-"""Sizes that are arithmetic on dimensions: what they need of a profile, and how to solve them."""
+"""Validates and solves sizes that are formulas of named dimensions, such as `past + new`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LARGEST_STEP = 4096
 
 
 def check_formula(formula: str, profile: Profile, key: Key) -> None:
-    """It is a whole number throughout the profile, and grows with each of its dimensions."""
+    """Raise an error unless the formula is a valid size that never shrinks across the profile."""
     spans = {name: profile[name] for name in names_in(formula, profile)}
     if len(spans) > _MOST_NAMES:
         raise RecipeError(f"`{formula}` has more than {_MOST_NAMES} dimensions", key=key)
@@ -24,16 +24,17 @@ def check_formula(formula: str, profile: Profile, key: Key) -> None:
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         if (value := _value(formula, sizes)) < 0 or not value.is_integer():
             raise RecipeError(
-                f"`{formula}` is {value:g} at {where}, which is no size",
+                f"`{formula}` is {value:g} at {where}, which is not a valid size",
                 fix=_fix_for_fraction(formula, sizes) if value > 0 else "raise the profile's min",
                 key=key,
             )
-        for name in (
+        shrinking = (
             n for n, span in spans.items() if _value(formula, sizes | {n: span.max}) < value
-        ):
+        )
+        if name := next(shrinking, None):
             raise RecipeError(
-                f"`{formula}` shrinks as `{name}` grows, and a profile's shapes grow together",
-                fix="name the parts and write the whole as their sum, such as `past + new`",
+                f"`{formula}` shrinks as `{name}` grows, but sizes must grow from min to max",
+                fix="name the parts and write the total as their sum, such as `past + new`",
                 key=key,
             )
 
@@ -41,7 +42,7 @@ def check_formula(formula: str, profile: Profile, key: Key) -> None:
 def solved(
     found: Iterable[tuple[int | str | None, int]], ranged: Collection[str]
 ) -> dict[str, int]:
-    """The dimensions that give each size the value found for it, as far as those tell."""
+    """Solve (formula, observed size) pairs for the named dimensions. Omit undetermined ones."""
     pending = [(size, value) for size, value in found if isinstance(size, str)]
     sizes: dict[str, int] = {}
     for size, value in sorted(pending, key=lambda pair: names_in(pair[0], ranged) != [pair[0]]) * 2:

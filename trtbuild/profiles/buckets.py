@@ -1,4 +1,4 @@
-"""The exact profiles that `builder.buckets` asks for."""
+"""Validates and lists the buckets of `builder.buckets`: fixed shapes that inputs are padded to."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from trtbuild.records.manifest import PlanProfile
 
 MOST_LISTED, MOST_IN_ALL_PROFILES, MOST_CHOSEN = 64, 256, 16
 BucketSizes = Mapping[str, Sequence[int]]
-"""By dimension, its sizes in rising order."""
+"""Maps each dimension to its bucket sizes, in ascending order."""
 
 
 def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
+    """Raise an error if listed buckets are too many, or lie outside the profiles."""
     if isinstance(buckets, str):
         return
     key, names = ("builder", "buckets"), profiles[0] if profiles else {}
@@ -52,7 +53,7 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
 def list_buckets(
     buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str]
 ) -> list[Bucket]:
-    """Return the buckets, which pad only along `padded`. An unlisted dimension is at its opt."""
+    """Return the buckets. Only dimensions in `padded` are padded, and unlisted ones use opt."""
     if buckets == "off" or not profiles:
         return []
     found: list[Bucket] = []
@@ -72,7 +73,7 @@ def list_buckets(
 
 
 def smallest_call(bucket: PlanProfile, profiles: Sequence[PlanProfile]) -> tuple[int, Sizes]:
-    """Return a profile's index, and its smallest sizes that are padded up to this bucket."""
+    """Return the smallest sizes that are padded up to this bucket, after their profile's index."""
     sizes = corner(bucket.dimensions, "max")
     candidates = []
     for index, each in enumerate(profiles):
@@ -83,7 +84,7 @@ def smallest_call(bucket: PlanProfile, profiles: Sequence[PlanProfile]) -> tuple
 
 
 def dimensions_of(buckets: Buckets, profiles: Sequence[Profile]) -> list[str]:
-    """Those along which the ladder would pad a call."""
+    """Return the dimensions along which the buckets would pad an input."""
     varying = dict.fromkeys(n for each in profiles for n, s in each.items() if s.min < s.max)
     return [name for name in varying if buckets == "auto" or (buckets != "off" and name in buckets)]
 
@@ -98,9 +99,9 @@ def _smallest_padded_size(size: int, bucket_sizes: Sequence[int], span: Span) ->
 
 
 def _auto_sizes(profile: Profile, padded: Collection[str], most: int) -> BucketSizes:
-    """Sizes half an octave apart, thinned until their combinations are few enough.
+    """Choose sizes like 1, 2, 3, 4, 6, 8, 12, and thin them out to at most `most` combinations.
 
-    A dimension that cannot be padded stays at opt, since a call would seldom meet another rung.
+    A dimension that cannot be padded stays at opt, since inputs would rarely match another size.
     """
     bucket_sizes = {
         n: _half_octaves(s) for n, s in profile.items() if n in padded and s.min < s.max
@@ -119,7 +120,7 @@ def _half_octaves(span: Span) -> list[int]:
 
 
 def _removal_cost(bucket_sizes: Sequence[int], span: Span, size: int) -> tuple[bool, float]:
-    """How far calls must grow once this rung is gone. Opt and a batch of one go last."""
+    """Return a sort key for the extra padding that removing a size causes. 1 and opt go last."""
     below = max([span.min - 1, *(each for each in bucket_sizes if each < size)])
     above = min((each for each in bucket_sizes if each > size), default=2 * size)
     return size in (1, span.opt), (above - below) / math.sqrt(above)

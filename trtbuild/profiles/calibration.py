@@ -1,4 +1,4 @@
-"""The calibration profile: the shapes at which ranges are measured. No plan is built for it."""
+"""Validates the calibration profile, which sets the shapes at which ranges are measured."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ _KEY = ("calibration", "profile")
 
 
 def check_calibration_profile(sizes: Mapping[str, int], profiles: Sequence[Profile]) -> None:
-    """Ranges measured at a shape that the plan never sees would say little about it."""
+    """Raise an error unless the calibration sizes lie within an optimization profile."""
     profiles = profiles or [{}]
-    for name in sizes.keys() - profiles[0].keys():
+    if unknown := [name for name in sizes if name not in profiles[0]]:
+        name = unknown[0]
         raise RecipeError(
             f"no profile has a dimension named `{name}`",
             fix=suggest(name, profiles[0]),

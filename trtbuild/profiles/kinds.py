@@ -1,4 +1,7 @@
-"""Guesses what an input means from its name. `graph/input_usage.py` guesses from what reads it."""
+"""Guesses an input's kind, such as mask or lengths, from its name.
+
+`graph/input_usage.py` guesses it from the nodes that read the input.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _NAMES = {
 
 
 def with_kinds(inputs: Sequence[TensorSpec], bindings: Mapping[str, str]) -> list[TensorSpec]:
-    """Each input with a kind if its name or its binding shows one, and the `of` that this needs."""
+    """Return the inputs with `kind` and `of` filled in where a name or a binding implies them."""
     named = (_with_dimension(_by_name(spec, inputs), inputs) for spec in inputs)
     return [
         _by_binding(spec, bindings.get(spec.name, bindings.get(spec.dtype, ""))) for spec in named
@@ -29,7 +32,7 @@ def with_kinds(inputs: Sequence[TensorSpec], bindings: Mapping[str, str]) -> lis
 
 
 def guessed(spec: TensorSpec, kind: str, inputs: Sequence[TensorSpec]) -> TensorSpec:
-    """The input with this kind, unless its dtype, its shape or the recipe says otherwise."""
+    """Return the input with this kind, or unchanged if its dtype, shape or range rules that out."""
     rank, is_integer = len(spec.shape), "int" in spec.dtype
     is_column = rank == 1 or spec.shape[1:] == (1,)
     fits = {
@@ -52,7 +55,7 @@ def _by_name(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpec:
 
 
 def _by_binding(spec: TensorSpec, binding: str) -> TensorSpec:
-    """A float input that the plan takes as integers never gets a fraction."""
+    """Mark a float input as integer-valued if the plan takes it with an integer dtype."""
     if spec.kind or "float" not in spec.dtype or "int" not in binding:
         return spec
     usual = (-128.0, 128.0) if binding == "int8" else None
@@ -64,7 +67,7 @@ def _with_dimension(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpe
         return spec
     if (dimension := next(_dimensions_for(spec, inputs), None)) is None:
         raise RecipeError(
-            f"`{spec.name}` holds {spec.kind}, and nothing says of which dimension",
+            f"`{spec.name}` holds {spec.kind}, but the dimension that they refer to is unknown",
             fix="name it with `of`, such as `of: frames`",
             key=("inputs", spec.name, "kind"),
         )
@@ -72,7 +75,7 @@ def _with_dimension(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpe
 
 
 def _dimensions_for(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> Iterator[int | str]:
-    """The likeliest first: that of the input with the most similar name, such as `text_lengths`."""
+    """Yield the dimensions that an input may count or index, from the most similar name first."""
     words = set(spec.name.split("_"))
     others = (each for each in inputs if each.name != spec.name and each.shape)
     for other in sorted(others, key=lambda each: -len(words & set(each.name.split("_")))):

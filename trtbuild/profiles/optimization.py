@@ -1,4 +1,4 @@
-"""Optimization profiles: checked here, because TensorRT accepts most mistakes in them."""
+"""Validates and builds optimization profiles. TensorRT silently accepts most mistakes in them."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import PlanProfile
 
 Sizes = dict[str, int]
-"""One size for each named dimension."""
+"""Maps each named dimension to one size."""
 MOST_PROFILES = 64
 LARGEST_INPUTS = {"opt": 8 << 30, "max": 128 << 30}
-"""Bytes, of all inputs together. The opt shape always runs on the CPU, the max only on a GPU."""
+"""The most bytes that all inputs may take. The opt shape must run on a CPU, the max on a GPU."""
 
 
 def check_profile_limits(profiles: Sequence[Profile]) -> None:
-    """Each profile is checked and built on its own, so their number bounds a build's time."""
+    """Raise an error if there are too many profiles, since each adds to the build time."""
     if len(profiles) > MOST_PROFILES:
         raise RecipeError(
             f"the recipe has {len(profiles)} profiles, and the limit is {MOST_PROFILES}",
@@ -36,7 +36,7 @@ def check_profile_limits(profiles: Sequence[Profile]) -> None:
 
 
 def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
-    """Every profile gives a range to every named dimension, and to nothing else."""
+    """Raise an error unless each profile gives a valid range to exactly the named dimensions."""
     texts = dict.fromkeys(text for spec in inputs for text in spec.dimensions)
     ranged = {name for profile in profiles for name in profile}
     names = list(dict.fromkeys(name for text in texts for name in names_in(text, ranged)))
@@ -75,7 +75,7 @@ def require_room(
     whose: str,
     error: type[TrtbuildError],
 ) -> None:
-    """Refuses a profile whose inputs alone take more than `limit` bytes at that corner."""
+    """Raise `error` if a profile's inputs exceed `limit` bytes at its opt or max (`which`)."""
     for index, profile in enumerate(profiles or [{}]):
         sizes = corner(profile, which)
         needed = sum(math.prod(spec.shape_at(sizes)) * item_size(spec.dtype) for spec in inputs)
@@ -91,7 +91,7 @@ def require_room(
 def with_constants_fixed(
     inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
 ) -> list[TensorSpec]:
-    """Put in the number for each dimension that has one size throughout all profiles."""
+    """Return the inputs with each dimension that never varies replaced by its number."""
     bounds = overall_bounds(profiles)
     sizes = {name: low for name, (low, high) in bounds.items() if low == high}
     texts = (text for spec in inputs for text in spec.dimensions)
@@ -105,6 +105,7 @@ def with_constants_fixed(
 
 
 def overall_bounds(profiles: Sequence[Profile]) -> dict[str, tuple[int, int]]:
+    """Return each dimension's smallest and largest size across all profiles."""
     return {
         name: (min(p[name].min for p in profiles), max(p[name].max for p in profiles))
         for name in (profiles[0] if profiles else ())
@@ -112,11 +113,12 @@ def overall_bounds(profiles: Sequence[Profile]) -> dict[str, tuple[int, int]]:
 
 
 def corner(profile: Profile, which: str) -> Sizes:
-    """The `min`, `opt` or `max` shape of a profile."""
+    """Return the `min`, `opt` or `max` sizes of a profile."""
     return {name: getattr(span, which) for name, span in profile.items()}
 
 
 def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
+    """Return whether the profile allows all of these sizes."""
     return all(span.holds(sizes[name]) for name, span in profile.items() if name in sizes)
 
 
@@ -132,14 +134,14 @@ def plan_profiles(
     specialize: bool,
     repeat: bool = False,
 ) -> list[PlanProfile]:
-    """The user's profiles at their own indices, an exact one for each opt shape, the buckets.
+    """Return the plan's profiles: the user's, then a fixed one per opt shape, then the buckets.
 
-    With `repeat`, copies of the ranges follow those.
+    With `repeat`, a second copy of each of the user's dynamic profiles comes last.
     """
     planned = [PlanProfile(dimensions=profile) for profile in profiles]
 
     def appended(sizes: Sizes, **role: Any) -> int:
-        """The index of the exact profile of these sizes, which may be there already."""
+        """Add a fixed-shape profile for these sizes unless one exists, and return its index."""
         exact = {name: Span.model_validate(size) for name, size in sizes.items()}
         if not any(_same_bounds(exact, other.dimensions) for other in planned):
             planned.append(PlanProfile(dimensions=exact, **role))
@@ -162,7 +164,7 @@ def describe(sizes: Mapping[str, object]) -> str:
 
 
 def item_size(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)  # numpy would know, but is slow to import
+    bits = re.search(r"\d+", dtype)  # This avoids importing numpy, which is slow.
     return math.ceil(int(bits[0]) / 8) if bits else 1
 
 

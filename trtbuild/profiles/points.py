@@ -1,4 +1,4 @@
-"""The shapes at which a model is exported and checked."""
+"""Chooses the shapes at which a model is exported and checked."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _BISECTIONS = 5
 
 @dataclass(frozen=True)
 class Point:
+    """Names one checked shape: its kind, the index of its profile, and its sizes."""
+
     kind: str
     """The shape's or the edge case's name in docs/verification.md, such as `opt` or `step 3`."""
     profile: int
@@ -26,17 +28,17 @@ class Point:
 
     @property
     def is_step(self) -> bool:
-        """Whether it is one of the calls in a row that check a model with state."""
+        """Return whether this is one of the consecutive calls that check a stateful model."""
         return self.kind.startswith("step ")
 
     @property
     def continues(self) -> bool:
-        """Whether its state is what the case before gave."""
+        """Return whether this call takes its state from the previous case's outputs."""
         return self.is_step and self.kind != "step 1"
 
     @property
     def calls(self) -> int:
-        """How many calls in a row get its inputs: more than one for `step 17 to 2576`."""
+        """Return how many consecutive calls use these inputs: 2560 for `step 17 to 2576`."""
         first, _, last = self.kind.removeprefix("step ").partition(" to ")
         return int(last) - int(first) + 1 if self.is_step and last else 1
 
@@ -47,7 +49,7 @@ class Point:
 
 
 def check_points(profiles: Sequence[Profile]) -> list[Point]:
-    """Opt, min, max and an odd size of every profile, without repeats."""
+    """Return the opt, min, max and one odd shape of every profile, without duplicates."""
     points: list[Point] = []
     for index, profile in enumerate(profiles or [{}]):
         shapes = {kind: corner(profile, kind) for kind in ("opt", "min", "max")}
@@ -59,7 +61,7 @@ def check_points(profiles: Sequence[Profile]) -> list[Point]:
 
 
 def edge_case_point(profiles: Sequence[Profile], batch: object, rows: int = 1) -> Point:
-    """A cheap shape for the hard samples: the fewest rows, each long enough to be padded."""
+    """Return a cheap shape for the edge cases: a small batch, and other sizes of about 8."""
 
     def size(span: Span, wanted: int) -> int:
         return next((each for each in _first_sizes(span) if each >= wanted), _first_sizes(span)[-1])
@@ -74,9 +76,9 @@ def step_point(number: int, sizes: Sizes) -> Point:
 
 
 def equal_points(profile: Profile, index: int, seen: Sequence[Sizes]) -> list[Point]:
-    """Return a small shape for each pair of dimensions that can be equal, and are not in `seen`.
+    """Return a small shape for each pair of dimensions that can be equal but never are in `seen`.
 
-    A broadcast or a reshape that picks the wrong axis may fail at no other shape.
+    A broadcast or a reshape that picks the wrong axis may fail only when two sizes are equal.
     """
     points: list[Point] = []
     for one, other in itertools.combinations(profile, 2):
@@ -109,7 +111,7 @@ def largest_affordable(
 
 
 def edges(point: Point, profile: Profile) -> list[Point]:
-    """Cheaper stand-ins for a max shape: each dimension at its max, the others at their min."""
+    """Return cheaper substitutes for a max shape, with one dimension at max and the rest at min."""
     smallest = corner(profile, "min")
     return [
         Point(f"max {name}", point.profile, smallest | {name: size})
@@ -119,10 +121,10 @@ def edges(point: Point, profile: Profile) -> list[Point]:
 
 
 def export_sizes(profiles: Sequence[Profile]) -> Sizes:
-    """A shape near opt with nothing special about it.
+    """Return sizes near opt to trace the model at, avoiding 0, 1, equal sizes and opt itself.
 
-    Tracing takes 0 and 1 for constants and equal sizes for one, and models have shortcuts and
-    caches for the shape that they usually get.
+    Tracing treats 0 and 1 as constants and equal sizes as one dimension. Models may also have
+    shortcuts for their usual shape.
     """
     return max(
         map(_near_opt, profiles or [{}]), key=lambda sizes: sum(s > 1 for s in sizes.values())
@@ -140,7 +142,7 @@ def _near_opt(profile: Profile) -> Sizes:
 
 
 def small_sizes(profile: Profile) -> Sizes:
-    """Small sizes that nothing was tuned for: odd multiples of the step, no two alike."""
+    """Return small, unusual sizes: where possible distinct, odd, and not the min, opt or max."""
     sizes: Sizes = {}
     for name, span in profile.items():
         sizes[name] = min(

@@ -1,4 +1,4 @@
-"""Joins what a recipe says about the inputs with what the model says."""
+"""Merges the recipe's description of the inputs with what the model declares."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trtbuild.records.graph import TensorSpec
 
 
 def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[TensorSpec]:
-    """The inputs of an ONNX file, with the recipe's names for their dimensions."""
+    """Return an ONNX file's inputs, with the recipe's dimension names and other details added."""
     inputs = {name: given for name, given in inputs.items() if not given.is_constant}
     _require_inputs(inputs, declared, "inputs")
     for spec in declared:
@@ -20,12 +20,13 @@ def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[
 
 
 def with_state(inputs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[TensorSpec]:
+    """Return the inputs with each state input linked to the output that feeds it."""
     _require_inputs(state, inputs, "state")
     return [spec.model_copy(update={"fed_by": state.get(spec.name)}) for spec in inputs]
 
 
 def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorSpec:
-    """One input from the recipe, with what it leaves out taken from `hint`."""
+    """Build an input's spec from the recipe, taking what the recipe leaves out from `hint`."""
     key = ("inputs", name)
     shape = given.shape if given.shape is not None or hint is None else hint.shape
     if shape is None and given.values is not None:

@@ -1,6 +1,6 @@
-"""Works out, from the sizes of a call, whether they lie on a profile's steps.
+"""Works out from input shapes whether each dimension is a whole number of steps above its min.
 
-The graph and `Engine` both do this arithmetic, so that they refuse the same calls.
+The graph and `Engine` both use this arithmetic, so that they reject the same inputs.
 """
 
 from __future__ import annotations
@@ -16,42 +16,42 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class Reading:
-    """A size of one input, which tells by how many steps a dimension exceeds its min.
+    """Describes how to recover a dimension's step count from one size of one input.
 
-    The size is `base`, plus `stride` for each step of `dimension`, plus `others[name]` for each
-    step of a dimension that an earlier reading has told.
+    The size equals `base`, plus `stride` for each step of `dimension`, plus `others[name]` for each
+    step of a dimension that was recovered earlier.
     """
 
     dimension: str
     spec: TensorSpec
     index: int
-    """The axis or, for a shape tensor, the element."""
+    """The index of the axis or, for a shape tensor, of the element."""
     base: int
     stride: int
     others: Mapping[str, int]
 
     @property
     def text(self) -> str:
-        """The size as the recipe writes it."""
+        """Return the size as the recipe writes it, such as `past + new`."""
         return str(_sizes_of(self.spec)[self.index])
 
 
 def readings(inputs: Sequence[TensorSpec], profile: Profile) -> list[Reading]:
-    """Return one reading for each dimension that the inputs tell, in the order to apply them."""
+    """Return how to recover each dimension from the input shapes, in the order to apply them."""
     linear = [
         (spec, index, strides)
         for spec in inputs
         for index, size in enumerate(_sizes_of(spec))
         if isinstance(size, str) and (strides := _strides(size, profile))
     ]
-    # A bare name is the most direct evidence, so it goes before any arithmetic.
+    # Prefer a size that is just a dimension's name to one that is a formula.
     linear.sort(key=lambda each: _sizes_of(each[0])[each[1]] not in profile)
     lowest = {name: span.min for name, span in profile.items()}
     found: dict[str, Reading] = {}
     for _ in profile:
         for spec, index, strides in linear:
             unknown = [name for name in strides if name not in found]
-            if len(unknown) > 1:  # a dimension with one size adds no steps
+            if len(unknown) > 1:  # A dimension of fixed size adds no steps.
                 unknown = [name for name in unknown if profile[name].min < profile[name].max]
             if len(unknown) == 1:
                 (name,) = unknown
@@ -62,12 +62,12 @@ def readings(inputs: Sequence[TensorSpec], profile: Profile) -> list[Reading]:
 
 
 def has_gaps(profile: Profile, found: Sequence[Reading]) -> bool:
-    """Whether TensorRT, which knows only min and max, takes sizes that the profile lacks."""
+    """Return whether a step excludes sizes between min and max, which TensorRT would accept."""
     return any(r.stride > 1 and profile[r.dimension].min < profile[r.dimension].max for r in found)
 
 
 def require_readable(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
-    """Refuse a `step` that no plan could enforce, since no input shows that dimension."""
+    """Raise an error for a `step` on a dimension that cannot be recovered from the input shapes."""
     texts = {text for spec in inputs for text in spec.dimensions}
     for index, profile in enumerate(profiles):
         determined = {each.dimension for each in readings(inputs, profile)}

@@ -1,4 +1,4 @@
-"""One comparator for each kind of output. To add a kind, write its file and add it to `choose`."""
+"""Chooses a comparator for each output. To add one, write its file and select it in `choose`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a comparator is, and what it returns."""
+"""Defines the base classes of comparators and the results that they return."""
 
 from __future__ import annotations
 
@@ -20,23 +20,23 @@ from trtbuild.data import Array, Arrays
 from trtbuild.records.generation import PAST
 
 WORST = 1e9
-"""The fraction of a limit that a wrong shape or a NaN is said to use."""
+"""The `Finding.fraction` that is reported for a wrong shape or a NaN."""
 FAILED = 2.0
-"""The fraction of a pass-or-fail limit that a failure is said to use."""
+"""The `Finding.fraction` that is reported when a pass-or-fail check fails."""
 Counts = Counter[Hashable]
 
 
 class Finding(NamedTuple):
-    """One measure of an output against one limit."""
+    """Holds the result of checking one output against one limit."""
 
     fraction: float
-    """The fraction of the limit that is used. Above 1, the output is wrong."""
+    """The error divided by the limit. Above 1, the check has failed."""
     problem: str
-    """What to say if it is."""
+    """The message to show if the check has failed."""
 
     @classmethod
     def of(cls, error: float, allowed: float, problem: str) -> Finding:
-        """An error that is NaN misses every limit."""
+        """Compare an error with its limit. An error of NaN always fails."""
         if error <= allowed:
             return cls(error / allowed if error > 0 else 0.0, problem)
         return cls(min(error / allowed, WORST) if error > allowed > 0 else WORST, problem)
@@ -44,17 +44,17 @@ class Finding(NamedTuple):
 
 @dataclass
 class Judgement:
-    """All that was found about one output on one case."""
+    """Collects the findings and measurements for one output on one case."""
 
     findings: list[Finding] = field(default_factory=list)
     error: float | None = None
-    """The error that the tolerance bounds, after the allowances."""
+    """The error that is compared with the tolerance, after the allowances are applied."""
     raw_error: float | None = None
     quantity: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     allowances: set[Allowance] = field(default_factory=set)
     counts: Counts = field(default_factory=Counter)
-    """These are summed over all cases, and handed to the comparator's `judge_totals`."""
+    """Counters that are summed over all cases and passed to `Comparator.judge_totals`."""
     images: list[MatchedImage] = field(default_factory=list)
 
     @property
@@ -67,20 +67,20 @@ class Judgement:
 
 
 class Comparator(ABC):
-    """Judges one kind of output. It keeps nothing between cases."""
+    """Compares one kind of output with its reference. It keeps no state between cases."""
 
     @abstractmethod
     def judge(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
-        """Judge this comparator's outputs on one case. The result is by output name."""
+        """Compare this comparator's outputs on one case, and return a judgement for each name."""
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
-        """Check the limits that span all cases, such as a fraction of all rows."""
+        """Check the limits that apply to all cases together, such as top-1 agreement."""
         return []
 
 
 @dataclass(frozen=True)
 class TensorComparator(Comparator):
-    """Judges one output by itself. A wrong shape, a NaN or an infinity fails in every subclass."""
+    """Compares a single output. A wrong shape, a NaN or an unexpected infinity always fails."""
 
     name: str
 
@@ -102,10 +102,11 @@ class TensorComparator(Comparator):
     def _needs_only_be_finite(self, case: Case, limits: Limits) -> bool:
         if not case.is_edge_case:
             return False
-        # Quantized ranges and a user's metric are made for real data, which an edge case is not.
+        # Calibrated ranges and a user's metric assume real data, and edge cases are synthetic.
         if limits.precision(self.name).is_quantized or limits.of(self.name).metric:
             return True
-        # No real call has an empty KV cache at a far position. The decode steps cover those.
+        # A nonzero past length with an empty KV cache never occurs in use. The decode steps cover
+        # large positions.
         if limits.criteria.task.chooses_tokens and np.any(case.inputs.get(PAST, 0)):
             return True
         return bool(case.facts and case.facts.has_arbitrary_picks(self.name))
@@ -123,7 +124,7 @@ def _shape_or_finiteness_problem(actual: Array, expected: Array) -> str | None:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
     if np.isnan(actual).any():
         return "holds NaN"
-    # An infinity is right where the reference has it too, as a mask's minus infinity is.
+    # An infinity is correct where the reference has the same one, as in masked logits.
     infinite = np.isinf(actual) | np.isinf(expected)
     if (wrong := actual[infinite][actual[infinite] != expected[infinite]]).size:
         return "holds infinity" if np.isinf(wrong).any() else "has lost an infinity"

@@ -18,14 +18,15 @@ from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import TopK
 
 QUANTIZED_TOP_1 = TopK(k=1, agreement=0.95)
-"""What a classifier keeps at 8 or 4 bits, unless the recipe has `top_k`, `cosine` or `metric`."""
+"""The default limit for quantized classifiers. `top_k`, `cosine` or `metric` replaces it."""
 
 _SCORE_NAMES = re.compile(r"logit|prob|class|cls|pred", re.IGNORECASE)
 _OTHER_NAMES = re.compile(r"embed|feat|hidden|pool|box|point|latent", re.IGNORECASE)
-_MOST_CLASSES_OF_A_POSITION = 4096  # More than this is a language model's vocabulary.
+_MOST_CLASSES_OF_A_POSITION = 4096  # A larger axis is taken to be a vocabulary.
 
 
 def needs_top_k(name: str, case: Case, limits: Limits) -> bool:
+    """Return whether top-k agreement is checked: on request, or for a quantized classifier."""
     values, asked = case.expected[name], limits.of(name)
     if values.dtype.kind in "biu" or not values.ndim or not values.size or case.is_edge_case:
         return False
@@ -38,7 +39,7 @@ def needs_top_k(name: str, case: Case, limits: Limits) -> bool:
 
 
 def _holds_class_scores(name: str, values: Array, case: Case, axis: int) -> bool:
-    """A classifier ends in a softmax, or has a telling name, or gives a linear layer's rows."""
+    """Guess whether an output holds class scores, from its name, shape and last layer."""
     classes = values.shape[axis]
     is_one_row_each = values.size == classes * (len(values) if values.ndim > 1 else 1)
     if classes < 2 or (classes > _MOST_CLASSES_OF_A_POSITION and not is_one_row_each):
@@ -55,8 +56,10 @@ def _holds_class_scores(name: str, values: Array, case: Case, axis: int) -> bool
 
 @dataclass(frozen=True)
 class ClassScores(TensorComparator):
+    """Adds a check of top-k agreement to another comparator."""
+
     values: TensorComparator
-    """This judges the scores as numbers."""
+    """The comparator that checks the scores' numeric values."""
 
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self.values.compare(actual, expected, case, limits)
@@ -71,19 +74,19 @@ class ClassScores(TensorComparator):
         return judgement
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
-        """Only samples count where there are any, since the other cases reuse them."""
+        """Check the agreement over the samples, or over the other cases if there are none."""
         asked = limits.of(output).top_k
         kind = "samples" if counts["samples", "rows"] or not asked else "others"
         limit, rows, kept = asked or QUANTIZED_TOP_1, counts[kind, "rows"], counts[kind, "kept"]
         problem = (
             f"keeps the best class in its top {limit.k} for {kept} of {rows} rows, "
-            f"and {limit.agreement:.1%} must"
+            f"and {limit.agreement:.1%} must agree"
         )
         return [Finding.of(1 - kept / rows, 1 - limit.agreement + 1e-9, problem)] if rows else []
 
 
 def _is_near_tie(actual: Array, expected: Array, axis: int) -> Array:
-    """Mark the rows whose best class changed for one so close that fp16 might choose it too."""
+    """Mark the rows whose top class changed to one so close that fp16 rounding could explain it."""
     scores = finite(expected)
     spread = np.std(scores, axis, where=np.abs(scores) < mask_threshold([scores]))
     width = TOP_1_TIE.size * DEFAULT_TOLERANCE[Precision.FP16] * spread

@@ -26,12 +26,15 @@ from trtbuild.recipe.precision import Precision
 from trtbuild.records.accuracy import Tally
 
 MATCHING = {Precision.FP32: 0.999, Precision.TF32: 0.99, Precision.FP16: 0.99}
-"""By precision, the fraction of detections that must be neither lost nor gained."""
+"""The fraction of detections that must match the reference, for each precision."""
 _MATCHING_BELOW_FP16 = 0.95
 
 
 def detector_of(case: Case, limits: Limits) -> Detector | None:
-    """A model's own NMS is compared element by element in fp32, and by IoU at lower precisions."""
+    """Return the detector whose outputs are matched by IoU, or None if there is none.
+
+    An NMS inside the source model is matched by IoU only below fp32, and elementwise in fp32.
+    """
     built_in = case.facts.model.detector if case.facts else None
     if nms := limits.criteria.task.nms:
         detector = detectors.of_recipe(nms, case.expected)
@@ -45,7 +48,7 @@ def detector_of(case: Case, limits: Limits) -> Detector | None:
 
 @dataclass(frozen=True)
 class DetectionLists(Comparator):
-    """The fraction that match is judged over all cases. One case fails only if it is far off."""
+    """Matches boxes by IoU. The match rate is checked over all cases, and loosely on each case."""
 
     detector: Detector
 
@@ -97,7 +100,7 @@ class DetectionLists(Comparator):
     def _require_well_formed(self, actual: Arrays, expected: Arrays) -> None:
         for name in self.detector.outputs:
             shape, wanted = list(actual[name].shape), list(expected[name].shape)
-            # A list that is not padded may have another length, and is the only one of its batch.
+            # An unpadded list holds the boxes of one image, so its length may differ.
             free = int(self.detector.is_unpadded)
             if len(shape) != len(wanted) or shape[free:] != wanted[free:]:
                 raise ValueError(f"has shape {shape}, not {wanted}, in `{name}`")

@@ -20,9 +20,11 @@ from trtbuild.recipe.precision import Precision
 
 
 class Floats(TensorComparator):
+    """Checks a float output's relative L2 error: overall, per slice, and against its variation."""
+
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._measure(actual, expected, case, limits)
-        # Measuring the noise costs further runs of the model, so it waits for a failure.
+        # Measuring rounding noise takes extra runs of the model, so do it only after a failure.
         if judgement.problem and case.facts and self.name in case.facts.model.layouts:
             noise = case.facts.noise(limits.precision(self.name)).get(self.name)
             if noise is not None and noise.shape == expected.shape:
@@ -64,20 +66,20 @@ class Floats(TensorComparator):
         # Values that a threshold or a TopK selects have a small spread by construction.
         is_selected = case.facts is not None and case.facts.depends_on_selection(self.name)
         if not case.is_edge_case and not is_selected:
-            # TF32 has the mantissa of fp16, so a large offset costs it as much of the spread.
+            # TF32 has fp16's mantissa, so a large offset costs it as many digits as in fp16.
             least = DEFAULT_TOLERANCE[Precision.FP16] if precision == Precision.TF32 else 0
             allowed = max(tolerance, least)
             judgement.error = max(error, errors.spread_error)
             problem = (
-                f"is off by {errors.spread_error:.3g} of its spread, which is small beside its "
-                f"mean, and the tolerance is {allowed:.3g}"
+                f"is off by {errors.spread_error:.3g} of its spread (standard deviation), which is "
+                f"checked because its mean is large, and the tolerance is {allowed:.3g}"
             )
             findings.append(Finding.of(errors.spread_error, allowed, problem))
         add_requested_measures(judgement, self.name, actual, expected, limits)
         return judgement
 
     def _layout(self, expected: Array, case: Case) -> tuple[QuantityLayout, Array]:
-        """Return the output's quantities, and the index of each element's head."""
+        """Return the output's layout of quantities, and the segment index of each element."""
         facts = case.facts
         if facts and self.name in facts.model.layouts:
             return facts.model.layouts[self.name], facts.segment_ids(self.name, expected.shape)

@@ -17,6 +17,8 @@ _SMALLEST_CLASS = 16  # A class with fewer elements is judged as if it had this 
 
 
 class Integers(TensorComparator):
+    """Checks the fraction of elements that differ, overall and for each class."""
+
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._count_differences(actual, expected, limits)
         is_rounded = case.facts is not None and case.facts.model.is_rounded(self.name)
@@ -34,7 +36,7 @@ class Integers(TensorComparator):
             return judgement
         if not actual.any():
             judgement.findings.append(Finding(FAILED, "is all zeros"))
-        problem = f"differs in {error:.1%} of its integers, and {tolerance:.1%} may"
+        problem = f"differs in {error:.1%} of its integers, and {tolerance:.1%} may differ"
         if not tolerance:
             first = tuple(np.argwhere(actual != expected)[0].tolist())
             problem = (

@@ -1,4 +1,4 @@
-"""Compares the outputs that follow an ArgMax, a TopK, an NMS or a threshold, across near ties."""
+"""Compares outputs that depend on an ArgMax, TopK, NMS or threshold, allowing for near ties."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.data import Arrays
 from trtbuild.recipe.precision import lowest
 
-_WORTH_RESOLVING = 0.1  # The accuracy search aims at no smaller a fraction of a limit.
+_WORTH_RESOLVING = 0.1  # The accuracy search never targets less than this fraction of a limit.
 
 
 @dataclass(frozen=True)
 class RankedOutputs(Comparator):
-    """These outputs are judged together, since their rows change places together."""
+    """Compares several outputs together, since a near tie reorders all of them in the same way."""
 
     tensors: tuple[TensorComparator, ...]
 
     def judge(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
         plain = self._judge_each(case, actual, limits)
         rounded = [name for name in plain if not limits.is_exact(name)]
-        # Finding the ties costs further runs of the model, so it waits until they matter.
+        # Finding ties takes extra runs of the model, so skip it while the errors are small.
         if not case.facts or all(plain[name].fraction <= _WORTH_RESOLVING for name in rounded):
             return plain
         precision = lowest(*map(limits.precision, rounded))

@@ -15,6 +15,8 @@ from trtbuild.data import Array
 
 
 class TokenLogits(Floats):
+    """Checks the logits up to a constant in each row, and checks the greedy token."""
+
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         if case.is_edge_case:
             return super().compare(actual, expected, case, limits)
@@ -38,5 +40,5 @@ class TokenLogits(Floats):
 
 
 def _centred(logits: Array) -> Array:
-    """Subtract each row's mean. No softmax sees it, and a large one would hide other errors."""
+    """Subtract each row's mean, which softmax ignores and which could hide other errors."""
     return logits.astype(np.float32) - finite(logits).mean(-1, keepdims=True, dtype=np.float32)

@@ -1,8 +1,8 @@
-"""Low precision as a GPU computes it, on a CPU.
+"""Emulates on a CPU how a GPU computes in low precision.
 
-onnxruntime runs fp16 ops in fp32 and keeps the wide results, which hides overflow. Here every op
+onnxruntime runs fp16 ops in fp32 and keeps the fp32 results, which hides overflow. Here every op
 runs in fp32 and each result is rounded to the dtype that the graph declares for it. Q/DQ pairs
-round and saturate as written, and the products between them are summed in fp32.
+round and saturate as written, and the matmuls and convolutions between them accumulate in fp32.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _EXACT_OPS = frozenset(
 
 
 def emulated(graph: gs.Graph) -> gs.Graph:
-    """An fp32 graph that rounds as this one does, and whose noise is the same on every run."""
+    """Return an fp32 graph that rounds as `graph` would on a GPU, with its random ops fixed."""
     graph = with_fixed_noise(with_stand_ins(graph))
     if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
@@ -38,7 +38,7 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     shapes.infer(graph)
     for node in [each for each in walk.nodes(graph) if each.op == "Einsum"]:
         _as_a_matmul(node)
-    walk.tidy(graph)  # the weights that were transposed need no wide copy
+    walk.tidy(graph)  # Drop the replaced Einsum weights before they get an fp32 copy.
     narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *_NARROW)}
     for tensor in walk.tensors(graph):
         if tensor.name in narrow:
@@ -62,7 +62,7 @@ def emulated(graph: gs.Graph) -> gs.Graph:
 
 
 def exposing(graph: gs.Graph, names: Iterable[str]) -> Session:
-    """A session of the emulated graph that returns these tensors, and computes no more."""
+    """Return a session of the emulated graph whose only outputs are the named tensors."""
     graph = skeleton.copy(graph)
     tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
     graph.outputs = [tensors[name] for name in dict.fromkeys(names)]
@@ -89,7 +89,7 @@ def _fold_weight(node: gs.Node) -> None:
 
 
 def _as_a_matmul(node: gs.Node) -> None:
-    """onnxruntime would transpose an Einsum's weight again at every run."""
+    """Rewrite a linear layer's Einsum as a MatMul, so its weight is not transposed on every run."""
     is_a_layer = re.fullmatch(r"([a-j]+)k,nk->\1n", node.attrs["equation"])
     widening = walk.producer(node.inputs[-1], "Cast")
     if is_a_layer and isinstance(weight := (widening or node).inputs[-1], gs.Constant):
@@ -99,7 +99,10 @@ def _as_a_matmul(node: gs.Node) -> None:
 
 
 def _divide_first(node: gs.Node, op: Ops) -> None:
-    """onnxruntime drops a Relu that is just ahead of an fp8 Q, as if fp8 had no sign."""
+    """Move an fp8 QuantizeLinear's scaling into a Div, to work around an onnxruntime bug.
+
+    onnxruntime drops a Relu that directly precedes the node, as if fp8 were unsigned.
+    """
     if walk.scalar(node.inputs[1]) is not None:
         node.inputs = [op.Div(*node.inputs[:2]), op.constant(1, np.float32), *node.inputs[2:]]
 

@@ -12,7 +12,7 @@ from trtbuild.graph.sizes import shapes
 
 
 def with_fixed_noise(graph: gs.Graph) -> gs.Graph:
-    """A graph that draws none is returned as it is."""
+    """Return a copy whose random ops give fixed values, or `graph` itself if it has none."""
     if not random_ops.nodes(graph):
         return graph
     graph = skeleton.copy(graph)
@@ -49,7 +49,7 @@ def _replacements(node: gs.Node, op: Ops) -> list[gs.Tensor]:
 
 
 def _fixed_noise(distribution: str, shape: gs.Tensor, op: Ops) -> gs.Tensor:
-    """The table is repeated and cut, which needs no op that an old opset lacks."""
+    """Add nodes that fill `shape` by repeating a fixed table of random numbers."""
     table, count = random_ops.table(distribution), element_count(shape, op)
     repeated = op.Tile(table, op.Add(op.Div(count, [len(table)]), [1]))
     return op.Reshape(first_elements(repeated, count, op), shape)
@@ -66,7 +66,7 @@ def first_elements(vector: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
 
 
 def _multinomial(logits: gs.Tensor, count: int, op: Ops) -> gs.Tensor:
-    """The class in which the cumulative probability passes a uniform draw."""
+    """Add nodes that sample classes by comparing cumulative probabilities with fixed noise."""
     cumulative = op.CumSum(op.Softmax(op.cast(logits, np.float32), axis=1), np.int64(1))
     uniform = _fixed_noise("uniform", op.shape(op.size(logits, 0), count, 1), op)
     passed = op.Less(op.Unsqueeze(op.Slice(cumulative, [0], [-1], [1]), axes=[1]), uniform)

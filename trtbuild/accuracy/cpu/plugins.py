@@ -1,7 +1,7 @@
-"""Gives each TensorRT plugin node a stand-in on the CPU, so that the rest of the graph is checked.
+"""Replaces TensorRT plugin nodes with stand-ins that run on a CPU, to check the rest of a graph.
 
-The stand-in mixes all of the node's input values into its outputs. Both sides of a check use it,
-so a fault before or after the plugin shows. What the plugin itself computes is not checked.
+A stand-in mixes all of the node's input values into its outputs. The reference uses the same
+stand-in, so an error before or after the plugin is caught. The plugin itself is not checked.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def note(graph: gs.Graph) -> str:
 
 
 def with_stand_ins(graph: gs.Graph) -> gs.Graph:
-    """A graph with no plugin is returned as it is."""
+    """Return a copy with every plugin node replaced, or `graph` itself if it has no plugins."""
     if not nodes(graph):
         return graph
     graph = skeleton.copy(graph)
@@ -84,7 +84,7 @@ def _replace(node: gs.Node, op: Ops, graph_inputs: Sequence[gs.Tensor]) -> None:
     for result in [tensor for tensor in node.outputs if tensor.name]:
         shape = _shape(result, operands, graph_inputs, op)
         count = element_count(shape, op)
-        # Each operand has its own weight, so that exchanging two of them shows.
+        # Each operand gets a different weight, so that swapping two changes the result.
         terms = (op.Mul(_folded(t, count, op), 1 / (1 + i)) for i, t in enumerate(operands))
         values = op.Reshape(op.Sum(*terms), shape)
         dtype = walk.dtype_of(result) or walk.dtype_of(operands[0]) or np.dtype(np.float32)
@@ -96,7 +96,7 @@ def _replace(node: gs.Node, op: Ops, graph_inputs: Sequence[gs.Tensor]) -> None:
 def _shape(
     result: gs.Tensor, operands: Sequence[gs.Tensor], graph_inputs: Sequence[gs.Tensor], op: Ops
 ) -> gs.Tensor:
-    """Return the shape that the file declares. What it leaves open follows the first operand."""
+    """Add nodes for a plugin output's declared shape. Unknown sizes follow the first operand."""
     first = operands[0]
     if result.shape is None:
         return op.Shape(first)
@@ -118,8 +118,8 @@ def _shape(
 
 
 def _folded(tensor: gs.Tensor, count: gs.Tensor, op: Ops) -> gs.Tensor:
-    """Return `count` floats, to which every element of the tensor adds."""
-    # One more element on each side keeps an empty tensor from causing a division by zero.
+    """Add nodes that reduce a tensor to `count` floats, such that every element contributes."""
+    # The extra element prevents a division by zero when a tensor is empty.
     flat = op.Reshape(op.cast(tensor, np.float32), [-1])
     flat, width = op.Concat(flat, op.constant([0], np.float32), axis=0), op.Add(count, [1])
     rows = op.Add(op.Div(op.Sub(op.Shape(flat), [1]), width), [1])

@@ -1,4 +1,4 @@
-"""Corrections to ONNX's reference code."""
+"""Corrects bugs in the ops of ONNX's reference evaluator."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trtbuild.data import Array
 
 
 class AveragePool(AveragePool_19):
-    """onnx 1.23 works out `auto_pad` as if the window had no dilations. Explicit pads are right."""
+    """Turns `auto_pad` into explicit pads, since onnx 1.23 ignores dilations in `auto_pad`."""
 
     op_domain = ""
 

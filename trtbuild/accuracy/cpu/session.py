@@ -15,27 +15,28 @@ from trtbuild.errors import first_line
 from trtbuild.graph import walk
 from trtbuild.graph.io.skeleton import Skeleton, external
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a build tool sends nothing anywhere
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # A build must not send data anywhere.
 
 import onnxruntime as ort
 
 # These optimizers of onnxruntime break a Pad that has `axes`.
 _FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
-_RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 has none past 1.23
-_MAX_OPTIMIZED_NODES = 10_000  # nodes; onnxruntime's optimizers take quadratic time
-_MOST_COPIED = 1 << 30  # bytes of weights; onnxruntime copies initializers, and not inputs
+_RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 gets at most 1.23.
+_MAX_OPTIMIZED_NODES = 10_000  # onnxruntime's optimizers take quadratic time.
+# Weights above this many bytes are fed as inputs, since onnxruntime copies initializers.
+_MOST_COPIED = 1 << 30
 
 
 class CannotLoad(Exception):
-    """Nothing on the CPU implements some op of this graph."""
+    """Raised when neither onnxruntime nor ONNX's reference evaluator can load a graph."""
 
 
 class RunFailed(Exception):
-    """The model rejects these inputs."""
+    """Raised when a graph loads but fails on the given inputs."""
 
 
 class Session:
-    """ONNX's own reference code, which is slow, stands in for ops that onnxruntime lacks."""
+    """Runs a graph with onnxruntime or, failing that, with ONNX's slow reference evaluator."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self.dtypes = {tensor.name: walk.dtype_of(tensor) for tensor in graph.inputs}
@@ -47,7 +48,7 @@ class Session:
             if faulty := next(filter(_is_wrong_in_onnxruntime, walk.nodes(graph)), None):
                 raise CannotLoad(f"onnxruntime does not follow ONNX for this {faulty.op}")
             self._session = self._onnxruntime(skeleton)
-        except Exception as error:  # onnxruntime's exceptions share no base class
+        except Exception as error:  # onnxruntime's exceptions share no base class.
             self._session, self.runtime = _reference(skeleton, error), "onnx.reference"
             self._fed_weights = {}
 
@@ -63,10 +64,13 @@ class Session:
         options = ort.SessionOptions()
         options.log_severity_level = 4
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-            options.intra_op_num_threads = int(threads)  # one setting then limits torch and this
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both only ever grow
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # keeps the graph's own order
-        options.add_session_config_entry("session.disable_quant_qdq", "1")  # int8 kernels saturate
+            options.intra_op_num_threads = int(threads)  # The same variable limits torch's threads.
+        # Neither the arena nor the memory pattern ever frees memory.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # Run the nodes in the graph's order.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        # Keep Q/DQ unfused, since the CPU's int8 kernels saturate their sums.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if len(skeleton.model.graph.node) > _MAX_OPTIMIZED_NODES:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -102,7 +106,7 @@ def onnxruntime_ops() -> frozenset[tuple[str, str]]:
 
 
 def _is_wrong_in_onnxruntime(node: gs.Node) -> bool:
-    """Whether onnxruntime loads this node, and then fails or contradicts ONNX's test cases."""
+    """Return whether onnxruntime loads this node but then fails or computes a wrong result."""
     match node.op:
         case "Col2Im":
             return _RELEASE < (1, 28)
@@ -121,7 +125,7 @@ def _is_wrong_in_onnxruntime(node: gs.Node) -> bool:
 
 
 def _has_attention_options(attention: gs.Node) -> bool:
-    """Whether an Attention caps its scores, has a cache, or shares keys between heads."""
+    """Return whether an Attention uses softcap, a KV cache or grouped-query attention."""
     query, key = (tensor.shape for tensor in attention.inputs[:2])
     if "q_num_heads" in attention.attrs:
         shares_keys = attention.attrs["q_num_heads"] != attention.attrs["kv_num_heads"]

@@ -10,15 +10,15 @@ from trtbuild.accuracy.allowances import BOX_CORNER, MOVED_BOXES, SCORE_THRESHOL
 from trtbuild.data import Array
 from trtbuild.records.accuracy import Tally
 
-_SAME_OBJECT = 0.5  # the usual IoU of a match
+_SAME_OBJECT = 0.5  # Two boxes can match only at this IoU or above.
 _MAX_CORNER_ERROR = 0.25  # This is a fraction of the box's longer side, whatever the tolerance.
 _MAX_SCORE_ERROR = 3  # A score that is off by more tolerances than this is no near tie.
-_MAX_EXTRAS_ERROR = 2  # Two neighbours' keypoints or mask weights differ by no more, relatively.
+_MAX_EXTRAS_ERROR = 2  # This bounds the relative error of keypoints or mask weights.
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Those of one picture, the best first."""
+    """Holds the detections of one image, with the highest score first."""
 
     boxes: Array
     scores: Array
@@ -28,7 +28,7 @@ class Detections:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Those of the NMS that made the lists."""
+    """Holds the settings of the NMS that produced the detections."""
 
     score: float
     iou: float
@@ -38,7 +38,7 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class MatchedImage:
-    """How the detections of one image compare."""
+    """Holds the result of matching one image's detections with the reference's."""
 
     actual: Detections
     expected: Detections
@@ -47,13 +47,13 @@ class MatchedImage:
     """The worst relative error of any pair's corner, extra columns or score."""
     allowances: frozenset[Allowance]
     classes: list[int]
-    """The class of each expected box that is clear of the score threshold."""
+    """The class of each reference box whose score is safely above the threshold."""
     changed_classes: list[int]
-    """The class of each such box that was lost or has moved."""
+    """The class of each reference box that was lost or has moved."""
 
 
 def overlaps(one: Array, other: Array) -> Array:
-    """The IoU of each pair of boxes, which are given by their corners."""
+    """Return the matrix of IoUs between two lists of boxes, each given as (x1, y1, x2, y2)."""
     one, other = one.astype(float)[:, None], other.astype(float)[None]
     sides = np.minimum(one[..., 2:], other[..., 2:]) - np.maximum(one[..., :2], other[..., :2])
     shared = sides.clip(0).prod(-1)
@@ -122,7 +122,7 @@ def match(
 
 
 def _partners(actual: Detections, expected: Detections, tolerance: float) -> Array:
-    """For each expected box the actual one, or -1. The closest pairs are made first."""
+    """Return the index of each reference box's match, or -1. The closest pairs go first."""
     closeness = overlaps(expected.boxes, actual.boxes)
     # Clipping to the frame may leave a box with no area, and several boxes with the same corners.
     distance = np.abs(expected.boxes[:, None] - actual.boxes).max(2, initial=0)
@@ -140,7 +140,10 @@ def _partners(actual: Detections, expected: Detections, tolerance: float) -> Arr
 def _is_confident(
     detections: Detections, other: Detections, thresholds: Thresholds, margin: float
 ) -> Array:
-    """In a list that is full, the last score is the threshold."""
+    """Mark the boxes whose score is safely above the cut-off.
+
+    The cut-off is the score threshold or, if the other list is full, that list's last score.
+    """
     cut = (
         max(other.scores[-1], thresholds.score)
         if len(other.scores) == thresholds.limit
@@ -157,11 +160,11 @@ def _is_unexplained(
     thresholds: Thresholds,
     margin: float,
 ) -> Array:
-    """The boxes that the other list lacks, though none of its boxes may have suppressed them."""
+    """Mark the unmatched boxes that no box in the other list could have suppressed in NMS."""
     may_suppress = overlaps(detections.boxes, other.boxes) > thresholds.iou - margin
     may_suppress &= other.scores >= detections.scores[:, None] - margin
     may_suppress &= (detections.classes[:, None] == other.classes) | thresholds.agnostic
-    # A box that this list has too explains nothing, if it should have suppressed here as well.
+    # A box that is in both lists is no excuse if it would have suppressed in both.
     shared = reverse_partners >= 0
     may_suppress[:, shared] &= (
         overlaps(detections.boxes, detections.boxes[reverse_partners[shared]])
@@ -181,6 +184,6 @@ def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[
 
 
 def _longer_side(boxes: Array) -> Array:
-    """A small box far from the origin is held to the precision that its coordinates can have."""
+    """Return each box's longer side, floored at 1/32 of its coordinates to allow for rounding."""
     sides = np.maximum(boxes[:, 2:] - boxes[:, :2], np.abs(boxes[:, 2:]) / 32)
     return sides.max(1, initial=1e-12)

@@ -1,4 +1,4 @@
-"""Recognises the outputs that are detections: those of `postprocess.nms`, or of a model's own."""
+"""Recognises outputs that hold detections, from `postprocess.nms` or an NMS inside the model."""
 
 from __future__ import annotations
 
@@ -18,16 +18,20 @@ from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, DETECTIONS,
 
 @dataclass(frozen=True)
 class Detector:
+    """Describes which outputs hold detections, and how to read them."""
+
     outputs: Sequence[str]
-    """The one with the boxes comes first."""
+    """The names of the outputs, with the output that holds the boxes first."""
     read_images: Callable[[Arrays], list[Detections]]
-    """Raises ValueError for outputs that are no lists of detections."""
+    """Splits the outputs into each image's detections. It raises ValueError if they are malformed.
+    """
     thresholds: Thresholds
     is_unpadded: bool = False
     """Whether the outputs hold one image's boxes and no more, so that their length varies."""
 
 
 def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
+    """Return the detector for the outputs that `postprocess.nms` adds."""
     names = [BOXES, *(name for name in DETECTIONS if name in outputs and name != BOXES)]
     return Detector(
         names, _from_padded_lists, Thresholds(nms.score, nms.iou, nms.limit, nms.agnostic)
@@ -37,7 +41,7 @@ def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
 def of_model(
     node: gs.Node, outputs: Collection[str], references: Sequence[Arrays]
 ) -> Detector | None:
-    """For a NonMaxSuppression whose `outputs` are laid out as Ultralytics' or torchvision's are."""
+    """Return the detector for an NMS node with Ultralytics' or torchvision's layout, or None."""
     arrays = {name: values for name, values in references[0].items() if name in outputs}
     roles = {(v.shape[1:], v.dtype.kind): name for name, v in arrays.items()}
     names = [roles.get(role, "") for role in (((4,), "f"), ((), "f"), ((), "i"))]
@@ -65,7 +69,7 @@ def of_model(
 
 
 def _score_threshold(node: gs.Node) -> float:
-    """Its own threshold, or else that of the nearest comparison that selected its boxes."""
+    """Return the NMS node's score threshold, or that of the nearest Greater node before it."""
     if (threshold := walk.scalar(walk.optional(node, 4))) is not None:
         return threshold
     pending, seen = deque([node.inputs[1]]), set()
@@ -101,8 +105,8 @@ def _detections(
     boxes: Array, scores: Array, classes: Array, extras: Array | None = None
 ) -> Detections:
     if not len(boxes) == len(scores) == len(classes):
-        raise ValueError("has another length than its scores or its classes")
+        raise ValueError("has a different length from its scores or its classes")
     if (np.diff(scores.astype(float)) > 0).any() or (classes.astype(float) % 1).any():
-        raise ValueError("is not a list of classes in the order of their scores")
+        raise ValueError("is not sorted by score, or has a class that is not an integer")
     extras = boxes[:, :0] if extras is None else extras
     return Detections(*(each.astype(float) for each in (boxes, scores, classes, extras)))

@@ -21,7 +21,7 @@ _MOST_IMAGES, _MOST_BOXES, _LONGEST_SIDE = 3, 100, 384
 def worst_images(
     images: Sequence[tuple[Case, int, MatchedImage]], *, is_bgr: bool
 ) -> tuple[DetectionImage, ...]:
-    """Each of `images` has its case and its row in the batch."""
+    """Return the images that differ most. Each entry is a case, a batch index and the matches."""
 
     def badness(entry: tuple[Case, int, MatchedImage]) -> tuple[int, bool, float]:
         case, found = entry[0], entry[2].tally
@@ -57,7 +57,7 @@ def _input_image(case: Case, row: int, *, is_bgr: bool) -> Image.Image | None:
 
 
 def _visible(pixels: Array) -> Image.Image:
-    """Whatever scale a model's input has, it is stretched from black to white."""
+    """Convert a model's input to an RGB image, stretching its values to the range 0 to 255."""
     values = pixels.astype(np.float32) - pixels.min()
     levels = (values * (255 / (values.max() or 1))).astype(np.uint8)
     return Image.fromarray(np.ascontiguousarray(np.broadcast_to(levels, (*levels.shape[:2], 3))))

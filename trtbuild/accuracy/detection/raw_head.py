@@ -1,7 +1,7 @@
-"""Checks a detector by its raw head where no sample has a detection.
+"""Names the extra outputs that expose a detector's raw predictions, before NMS.
 
-Two empty lists of boxes always agree. So the outputs that NMS reads stay outputs of the graph
-through the checks on the CPU, and are removed before the graph is saved.
+If no sample has a detection, both lists of boxes are empty and always agree. So the tensors that
+NMS reads are kept as outputs during the CPU checks, and removed before the graph is saved.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ def name_for(output: str) -> str:
 
 
 def among(names: Iterable[str]) -> set[str]:
+    """Return those of `names` that name a raw output from before NMS."""
     return {name for name in names if name.endswith(_SUFFIX)}
 
 

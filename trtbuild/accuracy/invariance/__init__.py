@@ -1,1 +1,1 @@
-"""Checks that padding a call, or batching it with others, does not change its result."""
+"""Checks that padding an input, or batching it with others, does not change its result."""

@@ -1,4 +1,4 @@
-"""Checks that a row's result is the same whatever else is in its batch."""
+"""Checks that the result for one batch item does not depend on the other items in the batch."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def dependence_of_rows(
     sizes: Sizes,
     task: OutputUse,
 ) -> str | None:
-    """Why rows may depend on each other, or None. Each input has its rows on the first axis."""
+    """Return why batch items may affect each other, or None if they do not. Axis 0 is the batch."""
     if random_ops.nodes(graph):
-        return "the model draws noise, so its rows cannot be compared"
+        return "the model draws random noise, so its rows cannot be compared"
     if ops := plugins.ops(graph):
         return f"no CPU runs {listed(ops)}, so its rows cannot be compared"
-    # The default tolerance of a quantized graph would hide a mixing, and both runs round alike.
+    # Use at most fp16's tolerance: a quantized graph's would hide mixing between items.
     source_precisions = arithmetic.of_source(graph)
     precisions = {
         n: each if each in (Precision.EXACT, Precision.FP32) else Precision.FP16
@@ -54,7 +54,7 @@ def dependence_of_rows(
                 batched = session(batch := batch | carried)
             alone = _row_by_row(session, batch)
             if any(batched[name].shape != values.shape for name, values in alone.items()):
-                return "the shape of an output does not follow the rows"
+                return "the first axis of an output is not the batch"
             (case,) = interpreted(graph, [Case(Point("rows", 0, sizes), batch, alone)])
             if failures := check_cases([case], [batched], limits).failures:
                 first = failures[0]

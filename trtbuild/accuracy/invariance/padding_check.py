@@ -1,4 +1,4 @@
-"""Finds the dimensions along which a call can be padded with no change to its result."""
+"""Finds the dimensions along which inputs can be padded without changing the result."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.buckets import Padding
 from trtbuild.records.graph import TensorSpec
 
-_NOISE_SCALE = 4  # times a usual value, so that a maximum over the padding shows too
+_NOISE_SCALE = 4  # Noise is this much larger than the data, to expose a max over the padding.
 Axes = dict[str, tuple[bool, ...]]
-"""By output, whether each of its axes grows with the dimension."""
+"""Maps each output to a flag for each axis, which is true if the axis grows with the padding."""
 
 
 class _NotPaddable(Exception):
-    """Padding changes the result, or might. The text says how."""
+    """Raised, with the reason, when padding changes the result or cannot be checked."""
 
 
 def check_padding(
@@ -50,7 +50,10 @@ def check_padding(
     dimensions: Sequence[str],
     max_gflops: float,
 ) -> Padding:
-    """`graph` is the model before any lowering, so that rounding hides no change."""
+    """Test each dimension, and return which can be padded and why the others cannot.
+
+    Pass the graph from before its precision is lowered, so that rounding cannot hide a change.
+    """
     usual = [
         Sample("", c.inputs, c.point.sizes) for c in cases if c.expected and not c.is_edge_case
     ]
@@ -93,9 +96,11 @@ class _PaddingTest:
     max_gflops: float
 
     def along(self, name: str, profile: Profile) -> Axes:
-        """Pads a small call by one step and then as far as a CPU can, with the fill and with noise.
+        """Test padding along one dimension, and return the output axes that grow with it.
 
-        The fill alone could pass by luck, as zeros do under a maximum of positive values.
+        A small input is padded by one step and by as much as a CPU can run. Noise is tried as well
+        as the real padding value, which could pass by luck, as zeros do in a max over positive
+        values.
         """
         self._require_paddable(name, profile)
         span, sizes = profile[name], small_sizes(profile)
@@ -110,9 +115,10 @@ class _PaddingTest:
             for is_noise in (False, True)
         ]
         if any(each != found[0] for each in found):
-            raise _NotPaddable("the shapes of the outputs do not follow it")
-        # With a finite mask value, a row that is all masked attends to the padding too. A model
-        # that looks at the mask's last column takes a left-padded call for a right-padded one.
+            raise _NotPaddable("the output shapes do not grow consistently with this dimension")
+        # Also try unusual masks. With a finite mask value, a fully masked row attends to the
+        # padding. A model that reads the mask's last column may also confuse left and right
+        # padding.
         for kind in ("all masked", "left padded", "unpadded"):
             if masked := make_edge_case(kind, given, self.inputs, sizes):
                 answer = self._run(masked, sizes)
@@ -131,7 +137,7 @@ class _PaddingTest:
             if spec.fed_by:
                 raise _NotPaddable(f"`{spec.name}` is state")
             if name in (spec.values or ()) or any(name in names_in(f, profile) for f in formulas):
-                raise _NotPaddable(f"`{spec.name}` is computed from it")
+                raise _NotPaddable(f"`{spec.name}` is computed from this dimension")
 
     def _largest(self, name: str, sizes: Sizes, profile: Profile) -> int:
         span = profile[name]
@@ -185,7 +191,7 @@ class _PaddingTest:
 
 
 def _padding_value(spec: TensorSpec) -> float:
-    """A mask hides the padding, and every other input gets a value that it may hold."""
+    """Return the value to pad an input with: "hidden" for a mask, and otherwise a valid value."""
     if spec.kind in MASKS:
         return float(as_mask(spec, np.array(False)))
     if spec.kind == "lengths":

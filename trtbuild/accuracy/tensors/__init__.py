@@ -1,1 +1,1 @@
-"""Measures the error of a float output, for each quantity that it holds."""
+"""Measures the error of float outputs, separately for each quantity, such as boxes and scores."""

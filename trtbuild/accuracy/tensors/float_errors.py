@@ -1,4 +1,4 @@
-"""Measures a float output against its reference: by quantity, and by slice."""
+"""Measures a float output's error against its reference, for each quantity and each slice."""
 
 from __future__ import annotations
 
@@ -20,25 +20,27 @@ from trtbuild.data import Array
 from trtbuild.data.arrays import other_axes
 from trtbuild.recipe.precision import Precision
 
-_LEAST_SPREAD = 1 / 128  # A spread counts as at least this fraction of the values' size.
-_MOST_SPREAD = 1 / 2  # Above this fraction, the size tells as much as the spread.
-_NEGLIGIBLE = 1e-4  # of a quantity's own scale; smaller values may underflow in fp16
-_SHORT_SLICE = 8  # elements; a shorter one may be near zero by chance
+_LEAST_SPREAD = 1 / 128  # The standard deviation is floored at this fraction of the RMS.
+_MOST_SPREAD = 1 / 2  # Above this ratio of standard deviation to RMS, the L2 error suffices.
+_NEGLIGIBLE = 1e-4  # Values below this fraction of a quantity's scale may underflow in fp16.
+_SHORT_SLICE = 8  # A slice with fewer elements may be near zero by chance.
 
 
 @dataclass(frozen=True)
 class Slice:
+    """Holds the error of the slice at one index along one axis."""
+
     axis: int
     index: int
     error: float
-    """Its root mean square error, relative to the larger of its own size and its quantity's."""
+    """The RMS error, relative to the larger of the slice's magnitude and its quantity's."""
     size: int
 
 
 def least_probability(segment: Segment, expected: Array, precision: Precision) -> float:
-    """The probability under which only the absolute error counts.
+    """Return the probability below which only the absolute error counts, or 0 for other values.
 
-    Rounding a logit of -18 changes its probability by percents, and no reader minds.
+    Rounding a logit of -18 changes its tiny probability by several percent, which is harmless.
     """
     if not segment.is_probability:
         return 0.0
@@ -47,7 +49,7 @@ def least_probability(segment: Segment, expected: Array, precision: Precision) -
 
 
 class FloatErrors:
-    """The errors of one output on one case. Infinities are taken to agree."""
+    """Computes the errors of one float output on one case. Infinities are ignored."""
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class FloatErrors:
             _spread_error(quantities, error / counts, energy / counts, means),
             _row_spread_error(difference, expected, layout) if not labels.ndim else 0,
         )
-        """The worst error relative to how much the values vary, where an offset dominates them."""
+        """The worst error relative to the standard deviation, for values with a large mean."""
         if least.any():
             floor = least[labels]
             self._error[(expected < floor) & (self._error <= np.square(tolerance * floor))] = 0
@@ -85,10 +87,10 @@ class FloatErrors:
             typical * np.maximum(1, counts * QUIET_OUTPUT.size**2), np.square(10 * least)
         )
         norms = np.maximum(energy, norm_floors)
-        norms[norms == 0] = 1  # against a reference of zeros, the error is absolute
+        norms[norms == 0] = 1  # Use the absolute error where the reference is all zeros.
         self.errors = np.sqrt(sum_by_label(self._error, labels) / norms)
         """The relative L2 error of each quantity."""
-        # Weighing by energy gives the size of the values that count, however many zeros there are.
+        # An energy-weighted mean gives the scale of the large values, however sparse the output is.
         peaks = sum_by_label(np.square(self._energy / norms[labels]), labels) * norms
         peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
         self._energy /= peaks[labels]
@@ -105,23 +107,24 @@ class FloatErrors:
         return {SMALL_PROBABILITY if each else QUIET_OUTPUT for each in self._is_probability[saved]}
 
     def worst_quantity(self) -> str:
-        """Which part of the output is furthest off. Empty if the output is one quantity."""
+        """Describe the quantity with the largest error, or return "" if there is only one."""
         if len(present := np.flatnonzero(self._counts)) < 2:
             return ""
         label = int(present[self.errors[present].argmax()])
         quantity, layout = self._layout.quantity(label), self._layout
         if quantity.is_mask_value:
-            return "its fills"
+            return "its mask values"
         name = "its probabilities" if quantity.segment.is_probability else "its values"
-        name += f" from {quantity.segment.name}" if len(layout.segments) > 1 else ""
+        if len(layout.segments) > 1:
+            name += f" from {quantity.segment.name}"
         inside = np.broadcast_to(self._labels == label, self._shape)
         spans = [_span(inside.any(other_axes(inside.ndim, axis))) for axis in range(inside.ndim)]
         if set(spans) != {":"}:
             return f"{name} at [{', '.join(spans)}]"
-        return f"{name} beside the fills" if self._counts[1::2].any() else name
+        return f"{name} outside the masked positions" if self._counts[1::2].any() else name
 
     def worst_slices(self) -> list[Slice]:
-        """The worst slice along each axis."""
+        """Return the slice with the largest error along each axis."""
         found = []
         for axis, (energy, error) in self._slice_means.items():
             errors = np.sqrt(error / np.maximum(energy, 1))
@@ -130,10 +133,11 @@ class FloatErrors:
         return found
 
     def lost_channel(self, rounding: float) -> tuple[int, int] | None:
-        """The axis and index of a slice that is gone, however little of the norm it holds.
+        """Return the axis and index of a slice that is badly wrong, however small it is, or None.
 
-        A slice is lost if half of it is error, and rounding cannot explain that: either its error
-        is far above that of every sound slice, or it is all zeros where the reference is dense.
+        A slice is lost if its error exceeds half its size and rounding cannot explain that: the
+        error is far above that of every intact slice, or the slice is all zeros where the reference
+        is not.
         """
         for axis, (energy, error) in self._slice_means.items():
             size, others = self._error.size // len(energy), other_axes(len(self._shape), axis)
@@ -152,7 +156,10 @@ class FloatErrors:
 
 
 def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: Array) -> float:
-    """The arrays hold each quantity's mean squared error, mean square and mean."""
+    """Return the worst RMS error over standard deviation among quantities with a large mean.
+
+    `error`, `power` and `mean` hold each quantity's mean squared error, mean square and mean.
+    """
     typical = np.square([quantity.spread for quantity in quantities])
     variance = np.maximum.reduce([power - mean**2, typical, power * _LEAST_SPREAD**2])
     has_offset = (typical > 0) & (variance < power * _MOST_SPREAD**2)
@@ -160,7 +167,7 @@ def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: 
 
 
 def _row_spread_error(difference: Array, expected: Array, layout: QuantityLayout) -> float:
-    """Compare the rows less their means, since each row of logits may have its own offset."""
+    """Return the error after subtracting each row's mean, or 0 if those means are small."""
     if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
         return 0
     axis = class_axis(expected.ndim)

@@ -1,4 +1,7 @@
-"""Splits an output into the quantities that it mixes, so that none drowns in another's norm."""
+"""Splits an output into quantities, such as boxes and scores, whose errors are measured apart.
+
+Otherwise the norm of a large quantity would hide errors in a small one.
+"""
 
 from __future__ import annotations
 
@@ -12,40 +15,43 @@ from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
 from trtbuild.data.arrays import other_axes
 
-_MASK_EXPONENT = 10  # a fill is at least 2**9 in size
-_MASK_GAP = 5  # powers of two that no value has, between a fill and the rest
-_SCALE_GAP = 4  # the ratio at which two channels are taken for different quantities
-_SMALLEST_GROUP = 1 / 16  # of the channels; fewer are more likely dead than a quantity
+_MASK_EXPONENT = 10  # A mask value has a magnitude of at least 2**9.
+_MASK_GAP = 5  # More powers of two than this separate mask values from the other values.
+_SCALE_GAP = 4  # Channels whose scales differ by this ratio are different quantities.
+_SMALLEST_GROUP = 1 / 16  # A smaller fraction of the channels is probably just inactive.
 _UNIT_GAP = 16
 _NEGLIGIBLE = 1e-4
-_FEWEST_VALUES = 8  # any fewer may all be near zero by chance
+_FEWEST_VALUES = 8  # Fewer values than this may all be near zero by chance.
 
 
 @dataclass(frozen=True)
 class Quantity:
+    """Describes a group of an output's elements that share a meaning and a scale."""
+
     segment: Segment
     typical: float
-    """Its root mean square in a typical case."""
+    """The root mean square in a typical case."""
     is_mask_value: bool
     spread: float = 0.0
-    """Its standard deviation over all cases, or 0 where only its size means something."""
+    """The standard deviation over all cases, or 0 if errors are not measured against it."""
 
 
 @dataclass(frozen=True)
 class QuantityLayout:
-    """Where the quantities of one output lie, as the reference shows over all cases."""
+    """Records which elements of an output belong to which quantity, and their typical scales."""
 
     segments: Sequence[Segment]
     mask_from: float
-    """Values of this size or more are fills, such as the -1e9 of a masked logit."""
+    """Values of this magnitude or more are mask values, such as the -1e9 of a masked logit."""
     groups: Array
-    """For each channel of one axis, the group of like scale that it is in."""
+    """The group index of each channel along one axis. Channels of similar scale share a group."""
     typical: Mapping[int, float] = field(default_factory=dict)
     overall: float = 0.0
-    """The typical size of all that is no fill, for a quantity that is too short to have its own."""
+    """The typical RMS of all unmasked values. Quantities with few elements use it as their scale.
+    """
     spreads: Mapping[int, float] = field(default_factory=dict)
     row_spread: float = 0.0
-    """The typical standard deviation within one row of classes or channels, or 0 if none counts."""
+    """The typical standard deviation along the class axis, or 0 if it is not checked."""
 
     @classmethod
     def of(
@@ -54,9 +60,10 @@ class QuantityLayout:
         references: Sequence[tuple[Array, Array]],
         all_outputs: Sequence[Array],
     ) -> QuantityLayout:
-        """`answers` has each ordinary case's output, and the index of each element's head.
+        """Infer an output's layout from its reference values.
 
-        `every` adds the outputs of the hard cases, which may hold fills and set no scale.
+        `references` holds the values and segment indices of each ordinary case. `all_outputs`
+        includes the edge cases too, and is only used to detect mask values.
         """
         mask_from = mask_threshold(all_outputs)
         is_plain = len(segments) == 1 and not segments[0].is_probability
@@ -82,7 +89,7 @@ class QuantityLayout:
         return cls(segments, mask_from, groups, typical, _typical(overall), spreads, row_spread)
 
     def labels(self, expected: Array, segment_ids: Array) -> Array:
-        """A number for each element's quantity, odd for a fill. It broadcasts to the output."""
+        """Return an integer label for each element's quantity. Mask values get odd labels."""
         labels = 2 * (segment_ids.astype(np.intp) + self.groups)
         is_masked = np.abs(expected) >= np.float64(self.mask_from)
         return np.asarray(labels + is_masked if is_masked.any() else labels)
@@ -91,7 +98,7 @@ class QuantityLayout:
         segment = self.segments[min(label // 2, len(self.segments) - 1)]
         usual = (
             0.0 if segment.is_probability else self.overall
-        )  # boxes say nothing of a score's size
+        )  # Do not scale probabilities by the whole output, which box coordinates dominate.
         is_mask_value = bool(label % 2)
         spread = 0.0 if is_mask_value or segment.is_probability else self.spreads.get(label, 0.0)
         return Quantity(segment, self.typical.get(label) or usual, is_mask_value, spread)
@@ -103,14 +110,14 @@ def class_axis(rank: int) -> int:
 
 
 def finite(array: Array) -> Array:
-    """A copy in float64, with zeros for the infinities."""
+    """Return a float64 copy with the infinities replaced by zeros."""
     widened = np.array(array, float)
     widened[np.isinf(widened)] = 0
     return widened
 
 
 def sum_by_label(values: Array, labels: Array) -> Array:
-    """The sum of the values of each label."""
+    """Return the sum of the values that have each label."""
     if labels.ndim:
         shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
         values = values.sum(shared, keepdims=True) if shared else values
@@ -118,12 +125,12 @@ def sum_by_label(values: Array, labels: Array) -> Array:
 
 
 def count_by_label(labels: Array, shape: tuple[int, ...]) -> Array:
-    """How many elements of an output of this shape have each label."""
+    """Return how many elements of an output of this shape have each label."""
     return np.bincount(labels.ravel()) * (int(np.prod(shape)) // max(labels.size, 1))
 
 
 def mask_threshold(arrays: Sequence[Array]) -> float:
-    """The size from which values lie far beyond all the others. Infinity if none do."""
+    """Return the magnitude that separates huge mask values from the rest, or infinity if none."""
     if not any((np.abs(each) >= 2 ** (_MASK_EXPONENT - 1)).any() for each in arrays):
         return np.inf
     nonzero = (each[np.isfinite(each) & (each != 0)].astype(float) for each in arrays)
@@ -133,12 +140,12 @@ def mask_threshold(arrays: Sequence[Array]) -> float:
 
 
 def _typical(sizes: Sequence[float]) -> float:
-    """The upper quartile, which neither a blank case nor one extreme case moves."""
+    """Return the upper quartile, which neither a blank case nor one extreme case can skew."""
     return float(np.quantile(sizes, 0.75, method="lower" if len(sizes) > 4 else "higher"))
 
 
 def _spread(mean: float, power: float) -> float:
-    """Return the standard deviation, or 0 for a constant that only rounding moves."""
+    """Return the standard deviation, or 0 if the values are constant up to rounding."""
     spread = float(np.sqrt(max(power - mean**2, 0)))
     return spread if spread > _NEGLIGIBLE * abs(mean) else 0.0
 
@@ -153,7 +160,7 @@ def _row_spread(outputs: Sequence[Array]) -> float:
 
 
 def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -> Array:
-    """Group the channels of the fixed axis whose scales lie furthest apart."""
+    """Group channels by scale, along the fixed-size axis where the scales differ most."""
     shapes = np.array([values.shape for values, _ in references])
     axes = [a for a, sizes in enumerate(shapes.T) if 1 < sizes.min() == sizes.max()]
     axes = [a for a in axes if shapes.prod(1).sum() >= _FEWEST_VALUES * shapes[0, a]]
@@ -174,8 +181,9 @@ def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -
         order = order[scales[order] > _NEGLIGIBLE * min(scales.max(), 1)]
         ordered = scales[order]
         ratios = ordered[1:] / ordered[:-1]
-        # A few small channels are a quantity only if they are in other units: never zero, and with
-        # small variations too. Otherwise they are nearly dead, and share the others' rounding.
+        # A few small channels form a group only if they seem to have other units: they are rarely
+        # zero and vary little. Otherwise they are nearly inactive, and get the other channels'
+        # rounding error.
         has_own_units = (density > 0.75) & (deviations * _UNIT_GAP < np.median(deviations))
         few = max(0, int(np.ceil(_SMALLEST_GROUP * len(scales))) - 1)
         ratios[:few][~np.logical_and.accumulate(has_own_units[order])[:-1][:few]] = 1

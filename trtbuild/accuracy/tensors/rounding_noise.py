@@ -1,4 +1,4 @@
-"""Measures how far the reference itself moves under rounding, which no graph is blamed for."""
+"""Estimates how much rounding alone changes a model's outputs, so that checks can allow for it."""
 
 from __future__ import annotations
 
@@ -33,20 +33,23 @@ _SUMS = (
     "ReduceSum",
     "Resize",
 )
-_DRIFT = 2.0**-27  # for each term, since a sum of equal ones rounds the same way again and again
+# This error is added for each term of a sum, since equal terms all round the same way.
+_DRIFT = 2.0**-27
 _STRENGTH = "jitter/strength"
 
 
 class RoundingNoise:
+    """Reruns a graph with small random perturbations, and measures how far each output moves."""
+
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
 
     def of_inputs(self, inputs: Arrays, names: Collection[str]) -> Arrays:
-        """How far each element of these outputs moves when the inputs move by fp32's rounding."""
+        """Return how far each output element moves when the inputs get fp32 rounding noise."""
         rng = np.random.default_rng(0)
 
         def run(strength: float) -> Arrays:
-            # Whole numbers stay as they are, since a mask must stay a mask.
+            # Leave integer values unchanged, so that masks stay valid.
             moved = {
                 name: np.where(v == np.round(v), v, _jittered(v, strength, rng))
                 for name, v in inputs.items()
@@ -56,10 +59,10 @@ class RoundingNoise:
         return _movement(run, _JITTER[Precision.FP32], names)
 
     def of_sums(self, inputs: Arrays, names: Collection[str], precision: Precision) -> Arrays:
-        """The same when every sum in the model is rounded to a precision as well.
+        """Return how far each output element moves when every sum is rounded to `precision`.
 
-        On a blank or constant input a normalization has nothing but that rounding to scale up.
-        An exact zero stays one, so an epsilon that guards it is still missed if it is lost.
+        On a blank or constant input, a normalization amplifies this rounding error. Exact zeros
+        stay zero, so a graph that has lost an epsilon still fails the check.
         """
         rng = np.random.default_rng(0)
 
@@ -73,10 +76,10 @@ class RoundingNoise:
         return _movement(run, _JITTER[precision], names)
 
     def of_arithmetic(self, inputs: Arrays, names: Collection[str], precision: Precision) -> Arrays:
-        """The same when elementwise arithmetic is rounded too.
+        """Return how far each output element moves when sums and elementwise ops are rounded.
 
-        Far from the scale that it was trained on, a model may amplify any rounding. An overflow
-        or an underflow is no such rounding, so it is still caught.
+        A model may amplify rounding on inputs far from its training scale. Overflow and underflow
+        are not simulated, so they still fail the check.
         """
 
         def run(strength: float) -> Arrays:
@@ -115,7 +118,7 @@ class RoundingNoise:
 
 
 def _term_count(op: Ops, norm: gs.Node) -> gs.Tensor:
-    """How many values each mean of a normalization sums. A batch norm takes none."""
+    """Add nodes that count the values in each mean of a normalization. It is 0 for batch norm."""
     if norm.op == "BatchNormalization":
         return op.constant(0, np.float32)
     is_spatial = norm.op in ("InstanceNormalization", "GroupNormalization")
@@ -129,7 +132,7 @@ def _add_jitter(op: Ops, tensor: gs.Tensor, strength: gs.Tensor, seed: int) -> g
 
 
 def _jittered(values: Array, strength: float, rng: np.random.Generator) -> Array:
-    # A float64 input is exact for the source, so narrowing it is an error of ours, and no noise.
+    # The source reads float64 exactly, so narrowing it is a real error and not noise.
     if values.dtype.kind != "f" or values.dtype == np.float64:
         return values
     return np.asarray(values * (1 + rng.uniform(-strength, strength, values.shape)))
@@ -149,7 +152,7 @@ def _movement(run: Callable[[float], Arrays], strength: float, names: Collection
 
 
 def _with_floor(noise: Array) -> Array:
-    """An element may stay still by chance, so each gets the noise of its quietest slice too."""
+    """Floor each element's noise at the smallest mean of its slices, as a few runs can miss it."""
     if not noise.size or not noise.ndim:
         return noise
     axes = [axis for axis, size in enumerate(noise.shape) if size > 1]

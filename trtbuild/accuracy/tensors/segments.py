@@ -1,4 +1,4 @@
-"""Reads off a graph which tensors an output is put together from, and which are probabilities."""
+"""Traces an output back to its segments: the tensors that are joined or gathered to form it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from trtbuild.graph.ops import Ops
 
 RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _KEEP_EVERY_VALUE = (*RESHAPES, "Concat", "Transpose")
-# The ops that only move values about, each with the inputs that the values come from.
+# These ops only rearrange values. Each maps to the inputs that the values come from.
 _MOVES = {
     **dict.fromkeys((*RESHAPES, "Compress", "Expand", "Gather", "GatherElements"), slice(1)),
     **dict.fromkeys(("GatherND", "Slice", "Split", "Tile", "Transpose"), slice(1)),
@@ -33,14 +33,14 @@ _MAX_SEGMENTS = 255
 
 @dataclass(frozen=True)
 class Segment:
-    """A tensor whose values reach an output unchanged."""
+    """Describes a tensor whose values reach an output unchanged, such as one input of a Concat."""
 
     name: str = ""
     is_probability: bool = False
     is_distribution: bool = False
-    """It is a whole Softmax, so its largest values are in the output too."""
+    """Whether it is a complete Softmax result, with none of its values dropped."""
     is_linear: bool = False
-    """It comes straight from a matmul or a convolution, at most with a bias or a mean after it."""
+    """Whether it is a matmul's or convolution's result, at most with a bias or a mean applied."""
 
 
 def segments_of(output: gs.Tensor) -> list[Segment]:
@@ -60,7 +60,7 @@ def segments_of(output: gs.Tensor) -> list[Segment]:
 
 
 def segment_id_session(graph: gs.Graph, names: Sequence[str]) -> Session:
-    """A session that gives, for each element of these outputs, the index of its head."""
+    """Return a session that gives the segment index of each element of the named outputs."""
     graph = skeleton.copy(graph)
     outputs = {tensor.name: tensor for tensor in graph.outputs}
     graph.outputs = [_segment_ids(graph, outputs[name]) for name in names]
@@ -71,7 +71,7 @@ def segment_id_session(graph: gs.Graph, names: Sequence[str]) -> Session:
 
 
 def _segment_ids(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
-    """Repeat the moves that make an output, on tensors that are filled with their own index."""
+    """Add nodes that repeat an output's rearranging ops on tensors that hold segment indices."""
     op = Ops(graph, f"{output.name}/labels")
     tensors, moves = _trace_back(output)
     id_tensors = {
@@ -89,7 +89,7 @@ def _segment_ids(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
 
 
 def _trace_back(output: gs.Tensor) -> tuple[list[gs.Tensor], list[gs.Node]]:
-    """The tensors that an output's values are computed in, and the nodes that then move them."""
+    """Return the tensors that compute an output's values, and the nodes that rearrange them."""
     tensors, moves, pending = {}, {}, [output]
     while pending:
         node = walk.producer(tensor := pending.pop(), *_MOVES)
@@ -111,7 +111,7 @@ def _is_probability(tensor: gs.Tensor, depth: int = 6) -> bool:
 
     if node.op in _KEEP_PROBABILITIES:
         return tensor is node.outputs[0] and holds_probabilities(node.inputs[0])
-    if node.op in ("Mul", "Max", "Min", "Mean"):  # such as objectness times a class's score
+    if node.op in ("Mul", "Max", "Min", "Mean"):  # One example is objectness times a class score.
         return all(map(holds_probabilities, node.inputs))
     if node.op == "If":
         index = [each is tensor for each in node.outputs].index(True)

@@ -1,4 +1,4 @@
-"""Moves the reference to the side of each near tie that a result took."""
+"""Adjusts the reference so that it breaks each near tie in the same way as the checked result."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trtbuild.recipe.precision import Precision
 
 
 class PerturbableGraph:
-    """A graph that takes an offset for the scores of each decision, and shows those scores."""
+    """Runs a graph with offsets added to each selection op's scores, and exposes the scores."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
@@ -38,16 +38,20 @@ class PerturbableGraph:
         tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
         for selection in self.selections:
             node, scores = tensors[selection.choice].inputs[0], tensors[selection.scores]
-            op = Ops(graph, f"{selection.choice}/nudged")
+            op = Ops(graph, f"{selection.choice}/perturbed")
             places = {"scores": [t is scores for t in node.inputs].index(True)}
-            places |= {"overlap": 3} if node.op == NMS and walk.optional(node, 3) else {}
-            for role, place in places.items() if walk.is_float(scores) else ():
+            if node.op == NMS and walk.optional(node, 3):
+                places["overlap"] = 3
+            if not walk.is_float(scores):  # Integer scores are exact, so they get no offset.
+                places = {}
+            for role, place in places.items():
                 offset = gs.Variable(f"{selection.choice}/{role}", node.inputs[place].dtype)
                 graph.inputs.append(offset)
                 self._zero_offsets[offset.name] = np.zeros(())
                 node.inputs[place] = op.Add(node.inputs[place], offset)
                 node.inputs[place].shape = None
-            if node.op == "TopK" and graph.opset >= 11:  # its values are to stay as they were
+            # The offset must change TopK's order, but not the values that it returns.
+            if node.op == "TopK" and graph.opset >= 11:
                 values, node.outputs[0] = node.outputs[0], gs.Variable(f"{op.stem}/values")
                 op.replace(values, op.GatherElements(scores, node.outputs[1], axis=selection.axis))
             shown = (selection.scores, selection.threshold, selection.choice)
@@ -61,7 +65,7 @@ class PerturbableGraph:
 
 @dataclass
 class Ties:
-    """The near ties of one case, at one tolerance."""
+    """Finds and resolves the near ties of one case, at one tolerance."""
 
     perturbable: PerturbableGraph
     inputs: Arrays
@@ -70,7 +74,7 @@ class Ties:
     _widths: dict[SelectionOp, Array] = field(default_factory=dict)
 
     def resolve(self, actual: Arrays, expected: Arrays) -> Arrays:
-        """The reference of each output that depends on a decision."""
+        """Return the adjusted reference of each output that depends on a selection op."""
         result: Arrays = {}
         for selection in self.perturbable.selections:
             if selection.picks_entries:
@@ -104,8 +108,10 @@ class Ties:
                 if each.op == NMS and kind in ("up", "down"):
                     step = self.tolerance if kind == "up" else -self.tolerance
                     offsets[f"{each.choice}/overlap"] = np.array(step)
-            with suppress(RunFailed):  # one choice may change the shape of the next one's scores
-                runs += [self.perturbable(self.inputs, offsets)] if offsets else []
+            # A perturbed selection may change the shape of a later one's scores.
+            with suppress(RunFailed):
+                if offsets:
+                    runs.append(self.perturbable(self.inputs, offsets))
         return runs
 
     def _widths_of(self, selection: SelectionOp) -> Array:
@@ -117,7 +123,7 @@ class Ties:
         return self._widths[selection]
 
     def _resolve_indices(self, selection: SelectionOp, actual: Array, expected: Array) -> Array:
-        """The actual index stands wherever its score nearly ties with that of the expected one."""
+        """Return the expected indices, but accept each actual index whose score nearly ties."""
         scores, axis = self._base[selection.scores].astype(float), selection.axis
         both = np.stack([actual, expected])
         if not actual.size or not 0 <= both.min() <= both.max() < scores.shape[axis]:
@@ -136,7 +142,7 @@ class Ties:
         return np.where(is_tie, chosen, wanted).reshape(expected.shape).astype(expected.dtype)
 
     def _resolve_values(self, name: str, actual: Array, expected: Array) -> Array:
-        """Each element may go as far as any nudge takes it."""
+        """Move each reference element toward `actual`, as far as some perturbed run moves it."""
         if not actual.shape == expected.shape == self._base[name].shape:
             return expected
         moved = [finite(run[name]) for run in self._runs if run[name].shape == expected.shape]
@@ -147,7 +153,7 @@ class Ties:
     def _resolve_entries(
         self, selection: SelectionOp, names: list[str], actual: Arrays, expected: Arrays
     ) -> Arrays:
-        """Those of the outputs that have a row for each pick, which change places together."""
+        """Reorder the reference's TopK or NMS entries to match `actual` across near ties."""
         same_rank = [name for name in names if actual[name].ndim == expected[name].ndim]
         table = ranked_lists.RankedTable.of(selection, self._base, same_rank)
         if not table.axes:
@@ -155,7 +161,7 @@ class Ties:
         try:
             found, wanted = table.lists(actual), table.lists(expected)
             runs = [table.picks(run) for run in self._runs]
-        except ValueError:  # a wrong shape, which the verdict names
+        except ValueError:  # The comparator reports the wrong shape.
             return {}
         if {lists.shape[::2] for lists in (found, wanted)} != {runs[0].entries.shape[::2]}:
             return {}
@@ -180,7 +186,7 @@ class Ties:
         return table.to_outputs(np.array(result), actual, expected) if result else {}
 
     def _mass_ties(self, selection: SelectionOp, picked: Array, widths: Array) -> Array:
-        """The ranks that tie with as many rows again as TopK keeps, as on a blank picture."""
+        """Mark the top-k positions whose score ties with the 2k-th best, as on a blank image."""
         scores = np.moveaxis(self._base[selection.scores], selection.axis, -1).astype(float)
         count = picked.shape[1]
         if selection.op == NMS or scores.shape[-1] <= 2 * count:

@@ -1,4 +1,4 @@
-"""Pairs the rows that TopK or NMS picked with those of the reference, across near ties."""
+"""Pairs the entries that TopK or NMS picked with the reference's, allowing for near ties."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.accuracy.ties.selection_ops import SelectionOp
 from trtbuild.data import Array, Arrays
 
-_MOST_CANDIDATES = 512  # for one row, which keeps a long sort linear
+_MOST_CANDIDATES = 512  # Each entry is compared with this many on each side, to bound the time.
 
 
 @dataclass(frozen=True)
 class Picked:
-    """The rows of a run's lists, or of one list, with the score that put each there."""
+    """Holds the entries that TopK or NMS picked in one run, with their scores."""
 
     entries: Array
     scores: Array
     identities: Array
-    """What tells a row from the others, and is the same for it in every run."""
+    """A value that identifies each entry, and is the same in every run."""
 
     def of_list(self, index: int) -> Picked:
         return Picked(self.entries[index], self.scores[index], self.identities[index])
@@ -31,15 +31,15 @@ class Picked:
 
 @dataclass(frozen=True)
 class RankedTable:
-    """Several outputs side by side, as [list, rank, column]."""
+    """Joins the outputs of one TopK or NMS into one array of [list, rank, column], and back."""
 
     selection: SelectionOp
     axes: dict[str, int]
-    """For each output, the axis of ranks."""
+    """The axis of each output along which the entries are ranked."""
     ends: dict[str, int]
     """For each output, the first axis of its columns."""
     is_integer: Array
-    """Which columns hold integers."""
+    """Whether each column holds integers."""
 
     @classmethod
     def of(cls, selection: SelectionOp, run: Arrays, names: list[str]) -> RankedTable:
@@ -49,7 +49,7 @@ class RankedTable:
         behind = len(picks) - selection.axis % len(picks)
         while len(picks) > behind and picks[0] == 1:
             picks = picks[1:]
-        while behind > 1 and picks[-1] == 1:  # scores that were reduced with `keepdim`
+        while behind > 1 and picks[-1] == 1:  # Drop trailing axes that `keepdim` left.
             picks, behind = picks[:-1], behind - 1
         ends, is_integer = {}, []
         for name in names:
@@ -64,12 +64,14 @@ class RankedTable:
         return cls(selection, axes, ends, np.array(is_integer))
 
     def lists(self, outputs: Arrays) -> Array:
+        """Join the outputs into one array of [list, rank, column]."""
         moved = (self._ranks_last(finite(outputs[name]), name) for name in self.axes)
         return np.concatenate(
             [each.reshape(math.prod(each.shape[:-2]), *each.shape[-2:]) for each in moved], 2
         )
 
     def ranked(self, values: Array, run: Arrays) -> Array:
+        """Return the elements of `values` that the op picked, as [list, rank]."""
         picked = np.moveaxis(self.selection.picked(values, run), self.selection.axis, -1)
         return picked.reshape(math.prod(picked.shape[:-1]), picked.shape[-1]).astype(float)
 
@@ -78,12 +80,12 @@ class RankedTable:
         return Picked(lists, self.ranked(run[self.selection.scores], run), identities=lists)
 
     def weights(self, lists: Array) -> Array:
-        """These make columns comparable. Integers that differ at all are far apart."""
+        """Return a factor that normalizes each float column. Integer columns are not scaled."""
         sizes = np.abs(lists).max((0, 1), initial=0)
         return np.where(self.is_integer | (sizes == 0), 1, 1 / np.maximum(sizes, 1e-30))
 
     def to_outputs(self, lists: Array, actual: Arrays, expected: Arrays) -> Arrays:
-        """Back to outputs. An infinity stays where both sides have one."""
+        """Split a joined array back into outputs, restoring the infinities that both sides have."""
         result, start = {}, 0
         for name in self.axes:
             shape = self._ranks_last(actual[name], name).shape
@@ -104,7 +106,7 @@ class RankedTable:
 
 
 class _QueryTable(RankedTable):
-    """A list for each row of the batch. Axes before the ranks, such as layers, are columns too."""
+    """Joins a detection transformer's outputs, with one list of queries for each batch item."""
 
     @classmethod
     def of(cls, selection: SelectionOp, run: Arrays, names: list[str]) -> RankedTable:
@@ -114,7 +116,7 @@ class _QueryTable(RankedTable):
         return cls(selection, axes, {}, np.repeat(are_integers, widths))
 
     def picks(self, run: Arrays) -> Picked:
-        """A query's values depend on the other queries, so only its index identifies it."""
+        """Return the picked queries, identified by index since their values affect each other."""
         return replace(super().picks(run), identities=run[self.selection.choice])
 
     def _ranks_last(self, array: Array, name: str) -> Array:
@@ -135,10 +137,10 @@ def pair_entries(
     weights: Array,
     mass_ties: Array,
 ) -> Array | None:
-    """For each actual row, the reference's row that it stands for. None if rows are missing.
+    """Return the reference entry that matches each actual entry, or None if entries are missing.
 
-    `runs` are those of the graph itself and then of its nudges, and `widths` are those of a near
-    tie at each rank. `crowded` marks the ranks that tie with more rows than any run has shown.
+    `runs` holds the unperturbed run and then the perturbed ones. `widths` holds the width of a near
+    tie at each rank. `mass_ties` marks the ranks that tie with too many entries to list.
     """
     base, lengths = runs[0], [len(run.entries) for run in runs]
     if len(expected) != lengths[0] or not min(lengths) <= len(actual) <= max(lengths):
@@ -178,9 +180,9 @@ def pair_entries(
 def _candidates(
     expected: Array, runs: Sequence[Picked], mass_ties: Array
 ) -> tuple[Array, Array, Array]:
-    """The reference's rows and those that a nudge lets in, their scores, and which always stay.
+    """Return the entries that may appear, their scores, and a mask of those that every run picks.
 
-    The graph that ran may be the one on trial, so its own rows never stand in for the reference's.
+    The runs may come from the graph under test, so the reference supplies the entries that it has.
     """
     base = runs[0]
     base_keys = [entry.tobytes() for entry in base.identities]

@@ -1,7 +1,7 @@
-"""The nodes near a graph's outputs that turn scores into a choice: an order, or a side.
+"""Finds the selection ops near a graph's outputs: ArgMax, TopK, NMS, thresholds and rounding.
 
-Where scores nearly tie, rounding may choose either way and both are right. Nudging the scores by
-as much as rounding may move them shows what the other choice would have given.
+Where scores nearly tie, rounding may change what such an op selects, and both results are right.
+Perturbing the scores by as much as rounding could shows what the other result would be.
 """
 
 from __future__ import annotations
@@ -26,11 +26,13 @@ _ROUNDINGS = ("Ceil", "Floor", "Round")
 _SIGN = "Sign"
 _PLAIN = Segment()
 PERTURBATIONS = ("up", "down", "picked", "runners-up", "even", "odd")
-"""Scores are raised or lowered, or those of some ranks are demoted."""
+"""The ways to perturb scores: move all up or down, or demote the scores at certain ranks."""
 
 
 @dataclass(frozen=True)
 class SelectionOp:
+    """Describes one node that makes a discrete choice from float scores."""
+
     op: str
     scores: str
     choice: str
@@ -38,14 +40,14 @@ class SelectionOp:
     sign: int
     """1 where the highest score wins, and -1 where the lowest does."""
     outputs: frozenset[str]
-    """The graph's outputs that depend on it."""
+    """The names of the graph outputs that depend on this op."""
     threshold: str | None = None
-    """The threshold of a comparison, where there is one."""
+    """The name of the tensor that a comparison op compares the scores with."""
     segment: Segment = _PLAIN
     results: frozenset[str] = frozenset()
-    """Those of them that are its result, with nothing computed from it since."""
+    """The graph outputs that are this op's result, with no arithmetic after it."""
     queries: tuple[tuple[str, int], ...] = ()
-    """For a TopK whose rows go on through layers, the axis of each output along which they lie."""
+    """For a TopK that picks a decoder's queries, the name and query axis of each output."""
 
     @property
     def picks(self) -> bool:
@@ -60,32 +62,32 @@ class SelectionOp:
         return self.op in (*_ROUNDINGS, "Cast")
 
     def widths(self, run: Arrays, precision: Precision, tolerance: float) -> Array:
-        """For each score, how close another must be for a near tie."""
+        """Return, for each score, how close another score must be to count as a near tie."""
         scores = run[self.scores].astype(float)
-        if np.array_equal(scores, np.round(scores)):  # masks and counts, which rounding leaves be
-            return np.full_like(scores, 1e-6 * (self.op == "TopK"))
+        if np.array_equal(scores, np.round(scores)):  # Rounding does not change masks and counts.
+            return np.full_like(scores, 1e-6 if self.op == "TopK" else 0)
         margins = scores - run[self.threshold] if self.threshold else scores
         axis = self.axis if self.picks else None
         ordinary = np.abs(margins) < mask_threshold([margins])
         count = np.maximum(ordinary.sum(axis, keepdims=True), 1)
         mean = np.where(ordinary, margins, 0).sum(axis, keepdims=True) / count
-        # The order of queries means nothing, so their scores may be off by as much as an output.
+        # The order of queries does not matter, so their scores get an output's full tolerance.
         centred = np.where(ordinary, margins - (0 if self.queries else mean), 0)
         spread = np.sqrt(np.square(centred).sum(axis, keepdims=True) / count)
-        # A row of two tied classes has no spread of its own, so the median row sets the least.
+        # A row of two tied classes has no spread, so the median row's spread is the floor.
         scale = np.maximum(np.maximum(spread, np.median(spread)), np.abs(centred) / 2)
-        # Class scores that are sliced out of one tensor with the boxes show only by their range.
+        # Probabilities that were sliced from a tensor with boxes are recognised by their range.
         least = least_probability(self.segment, scores, precision)
         if least or (self.picks and 0 <= scores.min() <= scores.max() <= 1):
             scale = np.maximum(scale, np.maximum(2 * scores * (1 - scores), least))
         return tolerance * scale
 
     def perturbation(self, kind: str, run: Arrays, widths: Array) -> Array | None:
-        """What to add to the scores, or None if this kind of nudge cannot change the choice."""
+        """Return the offset to add to the scores, or None if this kind cannot affect this op."""
         scores = run[self.scores]
         if kind in ("up", "down"):
             step = widths if kind == "up" else -widths
-            if self.threshold:  # a score that equals its threshold is exact, such as a Relu's zero
+            if self.threshold:  # A score that equals the threshold, like a Relu's zero, is exact.
                 return np.where(scores == run[self.threshold], 0, step)
             if self.picks:
                 return step if self.op == NMS else None
@@ -101,23 +103,25 @@ class SelectionOp:
         if self.op == NMS and kind == "picked":
             demoted = np.zeros(scores.shape, bool)
             demoted[tuple(run[self.choice].T)] = True
-        return -self.sign * widths * (ranks % 2 == (kind == "odd") if demoted is None else demoted)
+        if demoted is None:
+            demoted = ranks % 2 == (1 if kind == "odd" else 0)
+        return -self.sign * widths * demoted
 
     def picked(self, values: Array, run: Arrays) -> Array:
-        """Of an array that is shaped like the scores, the elements that TopK or NMS picked."""
+        """Return the elements that TopK or NMS picked, from an array shaped like the scores."""
         if self.op == NMS:
             return values[tuple(run[self.choice].T)]
         return np.take_along_axis(values, run[self.choice], self.axis)
 
 
 def find(graph: gs.Graph) -> list[SelectionOp]:
-    """The last come first."""
+    """Return the selection ops that affect the graph's outputs, the last one first."""
     found = list(_near_the_outputs(graph))
     return found if any(each.picks_entries for each in found) else found + _of_queries(graph)
 
 
 def _of_queries(graph: gs.Graph) -> list[SelectionOp]:
-    """A detection transformer decodes its encoder's best rows, and gives them in that order."""
+    """Find the TopK with which a detection transformer picks its decoder's queries."""
     for node in (each for each in reversed(graph.nodes) if each.op == "TopK"):
         scores, count = node.inputs[0], walk.scalar(walk.optional(node, 1))
         if count is None or len(scores.shape or ()) != 2 or node.attrs.get("axis", -1) % 2 != 1:
@@ -138,7 +142,7 @@ def _of_queries(graph: gs.Graph) -> list[SelectionOp]:
 
 
 def _near_the_outputs(graph: gs.Graph) -> Iterator[SelectionOp]:
-    """A choice that feeds a layer with weights is part of the network."""
+    """Yield the selection ops that have no layer with weights between them and the outputs."""
     reached = {id(tensor): {tensor.name} for tensor in graph.outputs}
     inner: set[int] = set()
     for node in reversed(walk.in_order(graph)):
@@ -171,10 +175,10 @@ def _near_the_outputs(graph: gs.Graph) -> Iterator[SelectionOp]:
 
 
 def _operands(node: gs.Node) -> list[gs.Tensor]:
-    """The scores, and then the threshold of a comparison."""
+    """Return the node's scores, followed by its threshold if it is a comparison."""
     if node.op in _THRESHOLDS:
         return sorted(node.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))
-    return [node.inputs[node.op == NMS]]
+    return [node.inputs[1 if node.op == NMS else 0]]
 
 
 def _is_selection(node: gs.Node, *, is_last: bool) -> bool:
@@ -188,7 +192,7 @@ def _is_selection(node: gs.Node, *, is_last: bool) -> bool:
 
 
 def _is_result(output: gs.Tensor, node: gs.Node) -> bool:
-    """Whether an output is a node's last result, with nothing computed from it since."""
+    """Return whether an output is the node's last result, with no arithmetic after it."""
     if node.op not in (*_PICKS, *_ROUNDINGS, "Cast"):
         return False
     passed = RESHAPES if node.op in _PICKS else (*RESHAPES, "Clip", "Transpose")

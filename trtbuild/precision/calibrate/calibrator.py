@@ -1,4 +1,4 @@
-"""Runs the samples through the fp32 graph, to find the ranges that lowering it needs."""
+"""Runs samples through the fp32 graph to measure the ranges that a lower precision needs."""
 
 from __future__ import annotations
 
@@ -30,11 +30,13 @@ from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY
 from trtbuild.records.precision import Calibrated
 
 _MOST_SMOOTHING_RUNS = 128
-_FIRST_SEED = 1000  # those of the cases that judge are small
+_FIRST_SEED = 1000  # Checked cases use small seeds, so calibration gets different samples.
 
 
 @dataclass(frozen=True)
 class Calibrator:
+    """Chooses the calibration samples, and computes ranges, smoothing factors and weight codes."""
+
     settings: CalibrationSettings
     checker: Checker
 
@@ -46,7 +48,7 @@ class Calibrator:
         return Samples(data, self.checker.inputs, settings.profiles, key)
 
     def samples(self, repeats: int = 1) -> Iterator[Sample]:
-        """Those that never judge. Random ones are drawn `repeats` times at each checked shape."""
+        """Yield the calibration samples. Random ones are drawn `repeats` times per shape."""
         source = self.source
         if source.is_random:
             usual = (c for c in self.checker.cases if c.expected and not c.is_edge_case)
@@ -58,6 +60,7 @@ class Calibrator:
             yield from source.calibrating() if self._shares_data else source
 
     def calibrate(self, graph: gs.Graph) -> tuple[Ranges, Calibrated]:
+        """Return the graph's ranges, and a summary of the calibration for the report."""
         latest = "a sample"
 
         def labelled() -> Iterator[Sample]:
@@ -73,7 +76,8 @@ class Calibrator:
             return self._calibrate(skeleton.copy(graph), batches)
         except CannotLoad as error:
             raise ModelError(
-                f"{self.settings.precision} needs ranges, and no CPU runs this graph: {error}",
+                f"{self.settings.precision} needs measured ranges, but the graph cannot run on a "
+                f"CPU: {error}",
                 fix="write `precision: fp32`, and give the ONNX file the dtypes that you want",
                 key=("precision",),
             ) from error
@@ -92,7 +96,7 @@ class Calibrator:
         return self.settings.calibration.data in (None, self.settings.data)
 
     def _other_inputs(self) -> Iterator[Arrays]:
-        """They set no scale, and yet 16 bits must hold what they lead to."""
+        """Yield edge cases and held-out samples, which set no scale but must not overflow fp16."""
         for case in self.checker.cases:
             if (case.is_edge_case or case.point.is_step) and case.point.kind not in GUESSES:
                 yield case.inputs
@@ -104,7 +108,7 @@ class Calibrator:
             )
 
     def _guessed_inputs(self, graph: gs.Graph) -> Iterator[Arrays]:
-        """Yield each large guess, also at the longest checked row, whose sums are the largest."""
+        """Yield the edge cases with large input values, also at the longest checked shape."""
         cases, inputs = self.checker.cases, self.checker.inputs
         usual = [case for case in cases if case.expected and not case.is_edge_case]
         batch, unknown = str(batch_dimension(inputs)), input_usage.of_any_scale(graph, inputs)
@@ -131,7 +135,8 @@ class Calibrator:
         masked = masks.clamp(masks.find(graph))
         layers = quantizable(graph, settings.precision) if settings.precision.is_quantized else []
         has_samples, weighted = settings.data is not None, layers
-        if settings.precision == Precision.INT4:  # It quantizes no activation, and needs no cache.
+        # int4 quantizes only weights, so it needs no ranges.
+        if settings.precision == Precision.INT4:
             layers = []
         if weighted and not has_samples and not (layers and options.cache):
             raise RecipeError(
@@ -155,7 +160,7 @@ class Calibrator:
             raise RecipeError(
                 f"{cache} has a range for none of the {len(wanted)} tensors to quantize: "
                 f"it names {listed(ranges.clip, 3) or 'nothing'}, the graph {listed(wanted, 3)}",
-                fix="build from the ONNX file that it was made of, or calibrate anew on `data`",
+                fix="build from the ONNX file that the cache was made for, or calibrate on `data`",
                 key=KEY,
             )
         report = Calibrated(
@@ -194,7 +199,7 @@ def _require_channels(layers: list[Layer], table: Arrays) -> None:
     for layer in layers:
         if layer.data.name in table and len(table[layer.data.name]) != layer.channels:
             raise RecipeError(
-                f"these ranges are another model's: `{layer.data.name}` has {layer.channels} "
-                f"channels, not {len(table[layer.data.name])}",
+                f"these ranges belong to another model: `{layer.data.name}` has "
+                f"{layer.channels} channels, not {len(table[layer.data.name])}",
                 key=KEY,
             )

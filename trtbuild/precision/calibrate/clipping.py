@@ -1,4 +1,4 @@
-"""Chooses where a tensor's quantized range ends, from a histogram of its magnitudes."""
+"""Chooses the clipping threshold of a quantized tensor from a histogram of its magnitudes."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _LINEAR_BINS = 2048
 
 
 class Histogram:
-    """A bin is the upper half of a float32, so it is under 1% wide at any magnitude.
+    """Counts magnitudes in bins given by the upper 16 bits of a float32, each under 1% wide.
 
-    No range must be known beforehand, the order of samples is of no account, and memory is fixed.
+    It needs no range in advance, takes fixed memory, and does not depend on the order of samples.
     """
 
     def __init__(self) -> None:
@@ -29,6 +29,7 @@ class Histogram:
         self.counts += np.bincount(bins, minlength=_FINITE_BINS)[:_FINITE_BINS]
 
     def clip(self, largest: float, precision: Precision, calibration: Calibration) -> float:
+        """Return the clipping threshold that the recipe's calibration method chooses."""
         if not self.counts[1:].any() or calibration.method == "max":
             return largest
         if calibration.method == "percentile":
@@ -36,17 +37,19 @@ class Histogram:
                 self._cumulative_counts(), calibration.percentile / 100 * self.counts.sum()
             )
             return min(largest, _EDGES[last]) if last > 1 else largest
-        if precision == Precision.FP8:  # Its error is relative, so a wide range costs nothing.
+        if precision == Precision.FP8:  # fp8's error is relative, so headroom costs nothing.
             return 2 * largest
         if calibration.method == "entropy":
             return self._least_divergence(largest)
-        unseen_tail = 1 + min(0.5, 8 / float(self.counts.sum()) ** 0.5)  # few values understate it
+        # A small sample underestimates the tail, so widen the range.
+        unseen_tail = 1 + min(0.5, 8 / float(self.counts.sum()) ** 0.5)
         return self._least_squares(largest) * unseen_tail
 
     def _cumulative_counts(self) -> Array:
         return np.concatenate([[0], self.counts.cumsum()])
 
     def _least_squares(self, largest: float) -> float:
+        """Return the threshold with the least squared error from clipping and rounding."""
         used = np.flatnonzero(self.counts)
         values = np.minimum((_EDGES[used] + _EDGES[used + 1]) / 2, largest)
         clips = largest * np.geomspace(1, 1 / 64, 121)[:, np.newaxis]
@@ -55,11 +58,11 @@ class Histogram:
         return float(clips[(errors @ self.counts[used]).argmin(), 0])
 
     def _least_divergence(self, largest: float) -> float:
-        """The range whose 128 levels lose the least information, by Kullback and Leibler."""
+        """Return the threshold with the least KL divergence, as in entropy calibration."""
         edges = np.linspace(0, largest, _LINEAR_BINS + 1)
         counts = np.diff(np.interp(edges, _EDGES, self._cumulative_counts()))
         counts[-1] += self.counts.sum() - counts.sum()
-        counts[0] = counts[1]  # a ReLU's zeros are exact at any scale
+        counts[0] = counts[1]  # Ignore a ReLU's zeros, which are exact at any scale.
         ends = range(_LINEAR_BINS, _LEVELS - 1, -16)
         return float(edges[min(ends, key=lambda end: _divergence(counts, end))])
 

@@ -1,6 +1,6 @@
-"""Measures tensors over a stream of samples, in memory that does not grow with their number.
+"""Measures tensor statistics over a stream of samples, in constant memory.
 
-The reductions are nodes of the graph, so that no activation outlives its own layer.
+The reductions are added to the graph as nodes, so each activation is freed right after its layer.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from trtbuild.precision.layers import Layer
 
 _SAME_RANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _HUGE = float(np.finfo(np.float32).max)
-_MOST_COUNTED = 1 << 20  # elements of one tensor in one run
+_MOST_COUNTED = 1 << 20  # A histogram takes about this many elements of a tensor in each run.
 
 
 @dataclass
 class Channels:
-    """One tensor, by input channel of the layers that read it."""
+    """Holds the per-channel statistics of one layer's input."""
 
     largest: Array
     mean: Array
@@ -41,14 +41,14 @@ class Channels:
 
 @dataclass
 class Measured:
-    """By tensor name."""
+    """Holds the results of `measure`. Each table is keyed by tensor name."""
 
     runs: int = 0
     largest: dict[str, float] = field(default_factory=dict)
     elsewhere: dict[str, float] = field(default_factory=dict)
-    """The largest finite magnitude on the other inputs."""
+    """The largest finite magnitude on the inputs that are not calibration samples."""
     guessed: dict[str, float] = field(default_factory=dict)
-    """The same on the inputs whose scale is a guess."""
+    """The largest finite magnitude on the inputs whose scale is only a guess."""
     means: Arrays = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
 
@@ -56,6 +56,7 @@ class Measured:
 def measure_channels(
     graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays]
 ) -> dict[str, Channels]:
+    """Return the per-channel statistics of each layer's input, by tensor name."""
     probes = _Probes(graph)
     readers = {layer.data.name: layer for layer in layers}
     for tensor, op in probes.following(readers):
@@ -90,9 +91,9 @@ def measure(
     others: Iterable[Arrays] = (),
     guesses: Iterable[Arrays] = (),
 ) -> Measured:
-    """The largest magnitude of every fp32 tensor, and a histogram of each `counted` one.
+    """Measure the largest magnitude of every fp32 tensor, and histograms of those in `counted`.
 
-    Those that `layers` read also get their means. Infinity in a `masked` tensor is meant.
+    The inputs of `layers` also get channel means. Infinities in `masked` tensors are ignored.
     """
     probes, measured = _Probes(graph), Measured()
     readers = {layer.data.name: layer for layer in layers if layer.data.name in counted}
@@ -110,7 +111,7 @@ def measure(
     for found in probes.run("measuring ranges", samples):
         for (name, kind), values in found.items():
             if kind == "largest":
-                value = min(_HUGE, float(values))  # NaN counts as huge
+                value = min(_HUGE, float(values))  # NaN counts as huge.
                 measured.largest[name] = max(measured.largest.get(name, 0.0), value)
             elif kind == "mean":
                 mean = measured.means.get(name, np.zeros(()))
@@ -132,17 +133,18 @@ def measure(
 
 
 class _Probes:
-    """A copy of a graph whose outputs are measurements."""
+    """Builds and runs a copy of a graph whose outputs are statistics of its tensors."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self.graph, self.runs = skeleton.copy(graph), 0
         self.results: dict[tuple[str, str], gs.Tensor] = {}
 
     def following(self, names: Collection[str]) -> Iterator[tuple[gs.Tensor, Ops]]:
-        """Each tensor, with a builder whose nodes run just after the one that makes it."""
+        """Yield each named tensor, with a builder that inserts nodes right after its producer."""
         nodes, self.graph.nodes = self.graph.nodes, []
         for node in (None, *nodes):
-            self.graph.nodes += [node] if node else []
+            if node:
+                self.graph.nodes.append(node)
             for tensor in node.outputs if node else self.graph.inputs:
                 if tensor.name in names:
                     yield tensor, Ops(self.graph, f"{tensor.name}/probe")
@@ -170,14 +172,14 @@ class _Probes:
 
 
 def _by_channel(op: Ops, tensor: gs.Tensor, layer: Layer) -> tuple[gs.Tensor, list[int]]:
-    """A form of the tensor, and the axes of that form that are not its channels."""
+    """Return a view of a layer's input, and the axes to reduce to get one value per channel."""
     if layer.is_convolution:
         return tensor, [0, *range(2, layer.weight.ndim)]
     return op.Reshape(tensor, [-1, layer.channels]), [0]
 
 
 def _thinned(op: Ops, tensor: gs.Tensor) -> gs.Tensor:
-    """Every nth element of a large tensor. A prime n does not fall in step with the channels."""
+    """Add nodes that take every nth element of a large tensor. A prime n reaches all channels."""
     size, step = op.Reshape(op.Size(tensor), [1]), np.array([1])
     for factor, prime in ((1, 11), (16, 101), (128, 1009)):
         step = op.Where(op.Greater(size, factor * _MOST_COUNTED), np.array([prime]), step)

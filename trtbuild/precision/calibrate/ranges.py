@@ -1,4 +1,4 @@
-"""What calibration found, as a file that a person can read and a later build can reuse."""
+"""Saves and loads calibration results, as readable JSON that a later build can reuse."""
 
 from __future__ import annotations
 
@@ -25,25 +25,25 @@ _TABLES = ("clip", "largest", "smoothing", "means", "lowest", "guessed")
 
 @dataclass
 class Ranges:
-    """Each table is by tensor name, and describes the graph after `smoothing`."""
+    """Holds calibration results by tensor name, for the graph after `smoothing` is applied."""
 
     clip: dict[str, float] = field(default_factory=dict)
     """The magnitude at which a quantized tensor saturates."""
     largest: dict[str, float] = field(default_factory=dict)
     """The largest magnitude seen, which decides whether fp16 can hold the tensor."""
     smoothing: Arrays = field(default_factory=dict)
-    """What each channel is divided by."""
+    """The factor that each channel is divided by before it is quantized."""
     means: Arrays = field(default_factory=dict)
     """The mean of each channel, with which biases are corrected."""
     lowest: dict[str, float] = field(default_factory=dict)
-    """The least value of a tensor that has one, such as a Relu's result."""
+    """The known lower bound of a tensor, such as 0 for a Relu's result."""
     guessed: dict[str, float] = field(default_factory=dict)
-    """The largest magnitude when an input of unknown scale is large. It gets no headroom."""
+    """The largest magnitude if an input with no `range` holds large values."""
     codes: Arrays = field(default_factory=dict)
-    """By node, a weight that was rounded with the samples' help. These are not in the file."""
+    """The quantized weights from compensated rounding, by node name. They are not saved."""
 
     def save(self, path: Path) -> None:
-        """JSON, one tensor to a line."""
+        """Write the ranges as JSON, with one tensor on each line."""
         tables = ['"format": 1']
         for title in _TABLES:
             table = getattr(self, title)
@@ -53,7 +53,7 @@ class Ranges:
 
     @classmethod
     def load(cls, path: Path) -> Ranges:
-        """One that `save` wrote, or the calibration cache of TensorRT 8 or 10."""
+        """Read a file that `save` wrote, or a calibration cache of TensorRT 8 or 10."""
         try:
             with path.open("rb") as file:
                 content = file.read(_MOST_BYTES)
@@ -99,7 +99,7 @@ def _text(values: object) -> str:
 
 
 def _tensorrt_cache(text: str, path: Path) -> dict[str, float]:
-    """After its header, each line is a name, a colon and the bits of a float32 scale in hex."""
+    """Parse a TensorRT calibration cache, whose lines are `name: float32 scale in hex`."""
     lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
     clip = {}
     for number, line in lines[1:]:
@@ -108,6 +108,6 @@ def _tensorrt_cache(text: str, path: Path) -> dict[str, float]:
                 f"{path}:{number}: this is not a tensor's name and its scale in hex", key=KEY
             )
         (scale,) = struct.unpack(">f", bytes.fromhex(match[2].zfill(8)))
-        if 0 < scale < math.inf:  # TensorRT writes the others for tensors that it could not measure
+        if 0 < scale < math.inf:  # Other values mark tensors that TensorRT could not measure.
             clip[match[1].strip()] = scale * LARGEST_CODE[Precision.INT8]
     return clip

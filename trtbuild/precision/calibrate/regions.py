@@ -1,4 +1,4 @@
-"""Sets of tensors whose channels can be rescaled together, with the graph's function unchanged."""
+"""Finds groups of tensors whose channels can be rescaled together without changing the result."""
 
 from __future__ import annotations
 
@@ -12,20 +12,24 @@ from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.precision.layers import Layer
 
-# f(s x) = s f(x) for a positive s in each channel.
+# These ops satisfy f(s * x) = s * f(x) for a positive factor s in each channel.
 _HOMOGENEOUS = ("Add", "AveragePool", "Identity", "LeakyRelu", "MaxPool", "Relu")
 
 
 @dataclass
 class Region:
-    """Between convolutions the factors fold into weights. Ahead of a product they cost a Mul."""
+    """Groups the layers that write and read tensors which share their smoothing factors.
+
+    Between convolutions the factors fold into the weights. Before a matmul they need an extra Mul.
+    """
 
     readers: list[Layer] = field(default_factory=list)
     writers: list[Layer] = field(default_factory=list)
     pools: list[gs.Node] = field(default_factory=list)
-    """They leave the region with so little data that undoing the factors costs nothing."""
+    """Global pooling nodes that read the region. A cheap Mul after each undoes the factors."""
 
     def divide(self, graph: gs.Graph, factors: Array) -> None:
+        """Divide the region's channels by `factors`, and compensate in the reading layers."""
         if not self.writers:
             data = self.readers[0].data
             smoothed = Ops(graph, f"{data.name}/smooth").Mul(data, 1 / factors)
@@ -48,14 +52,15 @@ class Region:
 
 
 def regions_of(graph: gs.Graph, layers: list[Layer]) -> dict[str, Region]:
-    """Those that these layers read, by the name of the first tensor that one of them reads."""
+    """Return the regions that these layers read, each keyed by the first tensor that is read."""
     fixed = walk.exposed(graph)
     found: dict[str, Region] = {}
     seen: set[str] = set()
     for layer in layers:
         if not layer.is_convolution:
             region = found.setdefault(layer.data.name, Region())
-            region.readers += [] if region.writers else [layer]
+            if not region.writers:
+                region.readers.append(layer)
         elif layer.data.name not in seen and (around := _region_around(layer.data, fixed)):
             found[layer.data.name] = around
             seen |= {reader.data.name for reader in around.readers}
@@ -103,7 +108,7 @@ def _pools_all_positions(node: gs.Node) -> bool:
 
 
 def _set_constant(node: gs.Node, index: int, values: Array) -> None:
-    """Other nodes may share the old one."""
+    """Give a node a new constant input, since other nodes may share the old tensor."""
     old = node.inputs[index]
     name = old.name if len(old.outputs) == 1 else f"{old.name}/{node.name}"
     node.inputs[index] = gs.Constant(name, values)

@@ -1,7 +1,7 @@
-"""Rounds each weight by the error of its layer's result, as GPTQ does, and not by its own.
+"""Rounds weights so as to minimize the error of each layer's output, as GPTQ does.
 
-The weights of one input are rounded at a time. Inputs are correlated, so those that are not rounded
-yet can take back much of the error.
+The weights of one input feature are rounded at a time. Features are correlated, so the weights that
+are not yet rounded can compensate for much of the error.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from trtbuild.precision import formats
 from trtbuild.precision.layers import Layer
 from trtbuild.recipe.precision import Precision
 
-_MAX_GROUP_WIDTH = 1536  # inputs whose correlations are kept together, which bounds the memory
+_MAX_GROUP_WIDTH = 1536  # Covariances span at most this many features, to bound the memory.
 _WINDOWS_PER_IMAGE = 256
 _ROWS_AT_ONCE = 512
 _DAMPING = 0.02
@@ -32,7 +32,7 @@ _BLOCK = 64
 def compensated(
     graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays], precision: Precision
 ) -> Arrays:
-    """By node name, the codes of its weight. Their scales are those of `Layer.scales`."""
+    """Return each layer's quantized weight by node name, for the scales of `Layer.scales`."""
     moments = {_input_key(layer): _Moments(layer) for layer in layers}
     session, rng = exposing(graph, (layer.data.name for layer in layers)), np.random.default_rng(0)
     for number, sample in enumerate(samples):
@@ -48,7 +48,7 @@ def compensated(
 
 
 def suits(layer: Layer, precision: Precision) -> bool:
-    """At 8 bits a product's weights lose too little for this to pay."""
+    """Return whether compensated rounding helps: in int4, and for ungrouped int8 convolutions."""
     if precision == Precision.INT4:
         return True
     is_plain = layer.node.op == "Conv" and layer.node.attrs.get("group", 1) == 1
@@ -57,7 +57,7 @@ def suits(layer: Layer, precision: Precision) -> bool:
 
 @dataclass
 class _Moments:
-    """Of the rows that one layer multiplies by its weight."""
+    """Accumulates the mean and covariance of one layer's input features."""
 
     layer: Layer
     count: int = 0
@@ -71,11 +71,16 @@ class _Moments:
             self._flush()
 
     def covariances(self) -> list[Array]:
-        """One for each run of inputs. A convolution's bias takes up the error of the mean."""
+        """Return a covariance matrix for each group of features.
+
+        The mean is subtracted only for a convolution, whose bias absorbs the mean error.
+        """
         self._flush()
         means = np.array_split(self.total / max(self.count, 1), len(self.gram_matrices))
+        if not self.layer.is_convolution:
+            means = [np.zeros_like(mean) for mean in means]
         measured = (
-            each / max(self.count, 1) - np.outer(mean, mean) * self.layer.is_convolution
+            each / max(self.count, 1) - np.outer(mean, mean)
             for each, mean in zip(self.gram_matrices, means, strict=True)
         )
         return [_shrunk(each, self.count) for each in measured]
@@ -93,9 +98,9 @@ class _Moments:
 
 
 def _shrunk(covariance: Array, rows: int) -> Array:
-    """Few rows show correlations that are only chance, and rounding by those does harm.
+    """Shrink a covariance toward its diagonal, since few samples show spurious correlations.
 
-    The share that is taken away is that of the oracle approximating shrinkage estimator.
+    The amount is that of the oracle approximating shrinkage (OAS) estimator.
     """
     variances = covariance.diagonal().copy()
     inverse = np.divide(1, variances, out=np.zeros(len(variances)), where=variances > 1e-20)
@@ -110,7 +115,7 @@ def _input_key(layer: Layer) -> tuple[str, tuple[int, ...]]:
 
 
 def _rows(layer: Layer, data: Array, rng: np.random.Generator) -> Array:
-    """For a convolution, the windows at some random places."""
+    """Return a layer's input as rows of features. For a convolution, these are random patches."""
     if not layer.is_convolution:
         return data.reshape(-1, layer.channels)
     kernel, count = layer.weight.shape[2:], min(math.prod(data.shape[2:]), _WINDOWS_PER_IMAGE)
@@ -140,13 +145,13 @@ def _rounded(layer: Layer, moments: _Moments, precision: Precision) -> Array:
 def _round_sequentially(
     weight: Array, scales: Array, covariance: Array, precision: Precision
 ) -> Array:
-    """The inputs that vary most go first, while most others are left to make up for them."""
+    """Quantize one input feature at a time, highest variance first, compensating in the rest."""
     order = np.argsort(-covariance.diagonal(), kind="stable")
     damping = _DAMPING * max(float(covariance.diagonal().mean()), 0) or 1.0
     damped = covariance[np.ix_(order, order)].astype(float) + damping * np.eye(len(order))
-    try:  # as `R R^T` with an upper R, which needs no inverse
+    try:  # Factor as `R R^T` with an upper triangular R, which avoids an inverse.
         factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
-    except np.linalg.LinAlgError:  # a constant input, whose covariance is all rounding noise
+    except np.linalg.LinAlgError:  # A constant input has a singular covariance.
         factor = np.eye(len(order))
     feedback = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
     weight, scales = weight[order], scales[order]

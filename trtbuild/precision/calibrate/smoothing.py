@@ -1,7 +1,7 @@
-"""Evens out the channels of an int8 tensor, by moving their differences into the weights.
+"""Evens out the channels of an int8 activation by rescaling the weights, as SmoothQuant does.
 
-A tensor has one scale, so its largest channel decides how coarse all the others are. Dividing
-channel j by s[j], and multiplying the weights that read it by s[j], keeps the function.
+A tensor has one scale, so its largest channel sets the step size of all the others. Dividing
+channel j by s[j], and multiplying the weights that read it by s[j], leaves the result unchanged.
 """
 
 from __future__ import annotations
@@ -17,15 +17,16 @@ from trtbuild.precision.calibrate.probes import Channels
 from trtbuild.precision.calibrate.regions import regions_of
 from trtbuild.precision.layers import Layer
 
-# s = activation ** first / weight ** second, of the largest magnitudes in each channel.
+# Each pair (a, b) gives the factors max|activation| ** a / max|weight| ** b for each channel.
 _EXPONENTS = ((0, 0), (0.5, 0.5), (0.7, 0.3), (0.85, 0.15), (0.5, 0), (0.75, 0), (1, 0))
-_FLOOR = 0.1  # of the mean channel; one that the samples left quiet may yet wake
-_FEW_VALUES = 64  # in a channel; with no more than these, none counts as quiet
+# Channels count as at least this fraction of the mean, in case the samples missed their peaks.
+_FLOOR = 0.1
+_FEW_VALUES = 64  # With this few values per channel, no channel is assumed to be below the median.
 _WORTH_A_MUL = 1.5
 
 
 def choose(graph: gs.Graph, layers: list[Layer], channels: Mapping[str, Channels]) -> Arrays:
-    """For each region that gains, the factors with the least expected rounding noise."""
+    """Return the smoothing factors with the least expected noise, for each region that benefits."""
     chosen, names = {}, {layer.node.name for layer in layers}
     for name, region in regions_of(graph, layers).items():
         readers = [
@@ -50,7 +51,7 @@ def apply(graph: gs.Graph, layers: list[Layer], factors: Arrays) -> None:
 
 
 class _QuantizationNoise:
-    """A model of what rounding adds to one layer's result."""
+    """Estimates the noise that quantization adds to one layer's output."""
 
     def __init__(self, layer: Layer, channels: Channels) -> None:
         self.layer, self.channels = layer, channels
@@ -63,7 +64,7 @@ class _QuantizationNoise:
         self.gains = np.einsum("goit,goit->gi", weight, weight).ravel()
 
     def with_factors(self, factors: Array) -> float:
-        """Over the variance of the result. Means do not count: the bias takes up their error."""
+        """Return the noise under these smoothing factors, relative to the output's variance."""
         layer, channels = self.layer, self.channels
         from_data = (self.largest / factors).max() ** 2 * (self.gains @ factors**2)
         steps = (self.peaks * layer.by_input(factors)).max(axis=2, keepdims=True)
@@ -73,6 +74,6 @@ class _QuantizationNoise:
 
 
 def _relative_magnitudes(magnitudes: list[Array]) -> Array:
-    """How large each channel is beside the others, in the tensor where it stands out most."""
+    """Return each channel's magnitude relative to the mean, taking the maximum over tensors."""
     relative = np.max([each / (each.mean() or 1) for each in magnitudes], axis=0)
     return np.maximum(relative / (relative.mean() or 1), _FLOOR)

@@ -1,4 +1,4 @@
-"""Retypes nodes to a 16-bit float, with casts wherever they meet fp32."""
+"""Converts nodes to a 16-bit float type, and inserts casts where they meet fp32 nodes."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _NEVER = frozenset(
 
 
 def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tensor]:
-    """The fp32 inputs and outputs that change if this node is lowered; none if it cannot be."""
+    """Return the fp32 inputs and outputs that lowering this node would convert, if any."""
     inputs, outputs = _lowerable_indices(node, opset, dtype)
     return [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
 
 
 def unfit_for(target: Target, graph: gs.Graph, dtype: str) -> dict[str, str]:
-    """The nodes that the target gets right only in fp32, with the reason, by node name."""
+    """Return the nodes that the target computes correctly only in fp32, as {name: reason}."""
     return {
         node.name: target_limits.explain(fault, node.op, target)
         for node in graph.nodes
@@ -37,10 +37,10 @@ def unfit_for(target: Target, graph: gs.Graph, dtype: str) -> dict[str, str]:
 
 
 def lower(graph: gs.Graph, dtypes: Mapping[str, str]) -> None:
-    """Give each node the dtype listed under its name. The graph's inputs and outputs keep theirs.
+    """Convert each node to the dtype listed under its name. Graph inputs and outputs keep theirs.
 
-    Each fp32 tensor stays in place, made by a cast from its narrow twin, for whatever still
-    reads it; the casts that nothing reads are dropped at the end. The twin takes over its name.
+    Each converted result gets a 16-bit twin, which takes over its name. A cast back to fp32 serves
+    the nodes that still read fp32, and unused casts are dropped at the end.
     """
     twins: dict[tuple[str, str], gs.Tensor] = {}
     sources: dict[str, gs.Tensor] = {}
@@ -85,7 +85,7 @@ def _lowerable_indices(node: gs.Node, opset: int, dtype: str) -> tuple[list[int]
     )
     if node.op == "DequantizeLinear" and node.attrs.get("output_dtype"):
         return [], []
-    if node.op == "Resize":  # its region of interest may be fp16, but TensorRT wants fp32
+    if node.op == "Resize":  # ONNX allows an fp16 `roi`, but TensorRT needs fp32.
         inputs = [index for index in inputs if index == 0]
     return inputs, outputs
 

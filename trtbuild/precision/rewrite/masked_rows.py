@@ -1,9 +1,9 @@
-"""Keeps a row of scores that an added mask hides whole as it is in fp32.
+"""Makes fully masked attention rows give the same result in 16 bits as in fp32.
 
-fp32 adds -1e4 to the scores and keeps their differences, so the row's Softmax ignores the mask.
-It adds -1e9 and loses them, so the row comes out uniform. 16 bits do neither, and a fused kernel
-that sums in fp32 does the first even for the second. So each is spelt out on the small side:
-the mask's largest value is subtracted from it, or the row's query is zeroed.
+In fp32, adding -1e4 keeps the differences between scores, so the row's Softmax ignores the mask.
+Adding -1e9 absorbs them, so the row becomes uniform. 16-bit and fused kernels do not reproduce
+this. So the rewrite subtracts the row's maximum from a mild mask, and zeroes the row's query for an
+absorbing one.
 """
 
 from __future__ import annotations
@@ -23,17 +23,17 @@ _HIDDEN = -(masks.LIMIT + masks.MILD_LIMIT) / 2
 
 @dataclass(frozen=True)
 class MaskAddition:
-    """A node that adds a mask, which the inputs decide, to something else."""
+    """Describes a node that adds an input-dependent mask to attention scores."""
 
     node: gs.Node
     place: int
-    """The index of the mask among its inputs."""
+    """The index of the mask among the node's inputs."""
     is_absorbing: bool
     is_mild: bool
 
 
 def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[MaskAddition]:
-    """Call it before the masks are clamped, since their sizes matter."""
+    """Return the nodes that add these masks. Call it before clamping changes the mask values."""
     absorbing = {tensor.name for mask in found if mask.is_absorbing for tensor in mask.path}
     mild = {tensor.name for mask in found if mask.is_mild for tensor in mask.path}
     if not absorbing and not mild:
@@ -44,7 +44,7 @@ def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[MaskAddition]:
         places = [i for i, name in enumerate(names) if name in absorbing or name in mild]
         if (node.op, places) in (("Add", [0]), ("Add", [1]), ("Sub", [1])):
             bias, other = node.inputs[places[0]], node.inputs[1 - places[0]]
-            # A bias may be learned too, but masked scores that get a constant are no bias.
+            # A mask may include a learned bias. But masked scores plus a constant are not a mask.
             is_scores = masks.follows_a_matmul([bias]) and not masks.follows_a_matmul([other])
             if id(bias) in varying and bias.shape != [] and not is_scores:
                 is_mild = bias.name in mild and _ends_in_softmax(node.outputs[0])
@@ -53,7 +53,7 @@ def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[MaskAddition]:
 
 
 def rewrite(graph: gs.Graph, additions: Sequence[MaskAddition]) -> dict[str, str]:
-    """Returns, for each new node, the node whose precision it must share."""
+    """Rewrite the additions. Return, for each new node, the node whose precision it must share."""
     leaders: dict[str, str] = {}
     shifted: dict[str, gs.Tensor] = {}
     visible: dict[str, gs.Tensor] = {}
@@ -82,7 +82,7 @@ def _users(tensor: gs.Tensor) -> list[gs.Node]:
 
 
 def _ends_in_softmax(tensor: gs.Tensor) -> bool:
-    """Whether adding one number to a whole row of this tensor changes no result."""
+    """Return whether the tensor only feeds Softmax, so that shifting a row changes no result."""
     if not tensor.shape:
         return False
 
@@ -99,7 +99,10 @@ def _ends_in_softmax(tensor: gs.Tensor) -> bool:
 
 
 def _query(node: gs.Node, index: int) -> tuple[gs.Node, int] | None:
-    """The place that reads the query behind these scores. Zeroing it lets attention still fuse."""
+    """Return the node and input index that read the query behind these scores, or None.
+
+    Zeroing the query, and not the scores, lets TensorRT still fuse the attention.
+    """
     node, index = _skip_scalings(node, index)
     matmul = walk.producer(scores := node.inputs[index], "MatMul")
     if matmul is None or len(_users(scores)) > 1:

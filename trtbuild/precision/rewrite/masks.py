@@ -1,4 +1,4 @@
-"""Finds the huge constants that mask attention scores, and brings them into fp16's range."""
+"""Finds the huge constants that mask attention scores, and clamps them to fp16's range."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 
-LIMIT = 3e4  # a causal and a padding mask still add up to less than fp16's 65504
-MILD_LIMIT = 2e4  # of a mild fill, which stays apart from an absorbing one
-_ABSORBING = 2.0**26  # beyond this, fp32 rounds away the scores that a fill is added to
+LIMIT = 3e4  # Two masks clamped to this, causal and padding, still sum to under fp16's 65504.
+MILD_LIMIT = 2e4  # Mask values up to 2**26 get this lower clamp, so the two kinds stay ordered.
+_ABSORBING = 2.0**26  # Adding a larger mask value in fp32 rounds the scores away entirely.
 _CARRIERS = frozenset(
     """Add Cast Concat Div Expand Flatten Gather Identity Max Min Mul Neg Pad Reshape Slice Squeeze
     Sub Tile Transpose Trilu Unsqueeze Where""".split()
@@ -23,11 +23,13 @@ _CARRIERS = frozenset(
 
 @dataclass(frozen=True)
 class Mask:
+    """Describes one constant mask value, such as -1e9, and where it is used."""
+
     node: gs.Node
     place: int | str
     """The index of the input, or the name of the attribute, that holds the constant."""
     path: list[gs.Tensor]
-    """What lies between it and its Softmax, and is large on purpose."""
+    """The tensors between the constant and its Softmax, whose values are large on purpose."""
 
     @property
     def holder(self) -> Any:
@@ -35,20 +37,22 @@ class Mask:
 
     @property
     def users(self) -> list[str]:
-        """The names of the nodes that compute with it."""
+        """Return the names of the nodes that compute with the mask value."""
         return [self.node.name, *(user.name for tensor in self.path for user in tensor.outputs)]
 
     @property
     def is_too_large(self) -> bool:
-        """Infinities are not: fp16 has them too."""
+        """Return whether the value needs clamping. An infinity does not, since fp16 has it too."""
         return self._size > MILD_LIMIT
 
     @property
     def is_absorbing(self) -> bool:
+        """Return whether the value is so large that adding it in fp32 erases the scores."""
         return self._size > _ABSORBING
 
     @property
     def is_mild(self) -> bool:
+        """Return whether the value is finite, and small enough that fp32 keeps the scores."""
         return 0 < self._size <= _ABSORBING
 
     @property
@@ -58,9 +62,9 @@ class Mask:
 
 
 def bound_inputs(graph: gs.Graph, names: Collection[str]) -> None:
-    """Bound these additive masks by constants, which change nothing until they are clamped.
+    """Insert no-op lower bounds on the named additive mask inputs, for `clamp` to tighten later.
 
-    The caller chooses the fill, whatever the samples held, and fp16 would take -1e9 for -inf.
+    A caller may pass any mask value at run time, and fp16 would turn -1e9 into -inf.
     """
     results, lowest = {tensor.name for tensor in graph.outputs}, np.finfo(np.float32).min
     for bias in graph.inputs:
@@ -75,7 +79,7 @@ def bound_inputs(graph: gs.Graph, names: Collection[str]) -> None:
 
 
 def find(graph: gs.Graph) -> list[Mask]:
-    """A constant is a mask if all that it reaches ends in a Softmax, which hides its size."""
+    """Return the huge constants whose values only reach Softmax nodes, and so act as masks."""
     results = {tensor.name for tensor in graph.outputs}
     return [
         Mask(node, place, path)
@@ -89,7 +93,7 @@ def find(graph: gs.Graph) -> list[Mask]:
 
 
 def clamp(masks: Iterable[Mask]) -> set[str]:
-    """Returns the names of the tensors that carry these masks."""
+    """Clamp the mask values in place, and return the names of the tensors that carry them."""
     carriers = set()
     for mask in masks:
         values = mask.holder[mask.place].values
@@ -108,7 +112,7 @@ def _is_huge(tensor: object) -> bool:
 
 
 def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:
-    """`(1 - mask) * -1e9` is added to scores. `scores * 1e5` is a temperature, and must stay."""
+    """Return whether a constant is a temperature, as in `scores * 1e5`, and not a mask value."""
     if node.op != "Mul":
         return node.op == "Div"
     is_added = any(user.op in ("Add", "Sub") for tensor in path for user in tensor.outputs)
@@ -116,7 +120,7 @@ def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:
 
 
 def follows_a_matmul(tensors: Iterable[gs.Tensor]) -> bool:
-    """Whether these floats are computed from the result of a layer, as scores are."""
+    """Return whether any of these floats comes from a matmul or convolution, as scores do."""
     pending, seen = list(tensors), set()
     while pending:
         producer = walk.producer(tensor := pending.pop())
@@ -129,7 +133,7 @@ def follows_a_matmul(tensors: Iterable[gs.Tensor]) -> bool:
 
 
 def _path(starts: Iterable[gs.Tensor], results: set[str]) -> list[gs.Tensor] | None:
-    """The tensors from these to their Softmax. None if anything else reads them."""
+    """Return the tensors from `starts` to their Softmax, or None if anything else reads them."""
     path, pending = {}, list(starts)
     while pending:
         tensor = pending.pop()

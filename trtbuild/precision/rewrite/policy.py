@@ -19,11 +19,11 @@ from trtbuild.precision.rewrite.traversal import producers, reachable, users
 from trtbuild.records.graph import Origin
 
 LARGEST = float(np.finfo(np.float16).max)
-HEADROOM = 4  # inputs in use will exceed the samples
+HEADROOM = 4  # Real inputs may exceed the samples' range by this factor.
 SMALLEST = float(np.finfo(np.float16).smallest_normal)
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
-# Their inner sums can overflow while their inputs and outputs fit.
+# These ops' inner sums can overflow even when their inputs and outputs fit.
 _HIDDEN_SUMS = frozenset(
     """CumSum GlobalLpPool LRN LpNormalization LpPool MeanVarianceNormalization ReduceL2
     ReduceLogSum ReduceLogSumExp ReduceProd""".split()
@@ -31,7 +31,7 @@ _HIDDEN_SUMS = frozenset(
 
 
 def matching(graph: gs.Graph, pattern: str, origins: Origins) -> list[gs.Node]:
-    """The nodes that a key of `keep` names. A module's path covers its submodules."""
+    """Return the nodes that a `keep` pattern matches. A module path also matches its submodules."""
     modules = {node.name: origins.get(node.name, Origin()).module for node in walk.nodes(graph)}
     found = [
         node
@@ -53,7 +53,7 @@ def matching(graph: gs.Graph, pattern: str, origins: Origins) -> list[gs.Node]:
 def held_in_fp32(
     graph: gs.Graph, dtype: str, ranges: Mapping[str, float], masked: Collection[str]
 ) -> dict[str, str]:
-    """The nodes that `dtype` would spoil, with the reason, by node name."""
+    """Return the nodes that would be inaccurate in `dtype`, as {node name: reason}."""
     from_shapes, to_integers = _computed_from_shapes(graph), _feeding_integers(graph)
     guarded = sensitive_ops.guarded(graph, dtype)
     angles = sensitive_ops.angles(graph, dtype, ranges)
@@ -61,7 +61,7 @@ def held_in_fp32(
     for node in graph.nodes:
         tensors = lowerable(node, graph.opset, dtype)
         if walk.bodies(node):
-            held[node.name] = "its body stays as it is"
+            held[node.name] = "its subgraph is not lowered"
         elif not tensors:
             continue
         elif node.name in from_shapes and not any(t.name in masked for t in node.outputs):
@@ -76,7 +76,7 @@ def held_in_fp32(
             held[node.name] = "its inner sums may overflow"
         elif node.op in _QDQ and _loses_scales(node, dtype):
             held[node.name] = "its scales are too fine for 16 bits"
-        elif dtype == "float16":  # bf16 has the range of fp32
+        elif dtype == "float16":  # bf16 has the range of fp32.
             tensors = [t for t in tensors if node.op not in _QDQ or t is not node.inputs[1]]
             if reason := next(
                 filter(None, (_range_problem(t, ranges, masked) for t in tensors)), None
@@ -86,9 +86,9 @@ def held_in_fp32(
 
 
 def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) -> dict[str, str]:
-    """Return the nodes that `dtype` would spoil if an input of unknown scale were large.
+    """Return the nodes that would be inaccurate in `dtype` if an input with no `range` were large.
 
-    The scale is only a guess, so it gets no headroom.
+    The large scale is only a guess, so no headroom is added to it.
     """
     if not guessed:
         return {}
@@ -99,12 +99,12 @@ def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) 
         if dtype == "float16" and largest > LARGEST:
             held[node.name] = f"`{name}` reaches {largest:.3g} if an input with no `range` is large"
         elif node.name in angles:
-            held[node.name] = "its angles are large if an input with no `range` is"
+            held[node.name] = "its angles are large if an input with no `range` is large"
     return held
 
 
 def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, str]:
-    """The further nodes that stay in fp32 because these do."""
+    """Return the further nodes that must follow the `held` nodes into fp32, as {name: reason}."""
 
     def is_stuck(node: gs.Node) -> bool:
         group = (node, *users(node.outputs))
@@ -141,6 +141,7 @@ def _loses_scales(node: gs.Node, dtype: str) -> bool:
 def _range_problem(
     tensor: gs.Tensor, ranges: Mapping[str, float], masked: Collection[str]
 ) -> str | None:
+    """Return why a tensor may overflow or underflow in fp16, or None if it fits."""
     exact = isinstance(tensor, gs.Constant)
     largest = _largest_finite(tensor.values) if exact else ranges.get(tensor.name)
     if largest is None:
@@ -158,7 +159,7 @@ def _largest_finite(values: Array) -> float:
 
 
 def _is_harmless_bias(tensor: gs.Tensor) -> bool:
-    """A vector of near-zeros that is only added. A lone number is an epsilon, and matters."""
+    """Return whether this is a bias vector, which may underflow. A scalar may be an epsilon."""
     return (
         isinstance(tensor, gs.Constant)
         and tensor.values.size > 1
@@ -167,7 +168,7 @@ def _is_harmless_bias(tensor: gs.Tensor) -> bool:
 
 
 def _computed_from_shapes(graph: gs.Graph) -> set[str]:
-    """Nodes whose floats derive from sizes and constants alone, such as a grid of coordinates."""
+    """Return the nodes that compute only from shapes and constants, such as a coordinate grid."""
     derived, names = set(), set()
     for node in graph.nodes:
         variables = [t for t in node.inputs if t.name and isinstance(t, gs.Variable)]
@@ -183,7 +184,7 @@ def _computed_from_shapes(graph: gs.Graph) -> set[str]:
 
 
 def _feeding_integers(graph: gs.Graph) -> set[str]:
-    """The elementwise arithmetic just ahead of a cast to an integer."""
+    """Return the casts to integers, and the elementwise arithmetic that leads up to them."""
     casts = (node for node in graph.nodes if node.op == "Cast")
     starts = [node for node in casts if walk.is_dtype(node.outputs[0], np.int32, np.int64)]
     steps = ("Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Log", "Mul", "Round", "Sub")

@@ -1,7 +1,7 @@
-"""Places Q/DQ pairs where TensorRT fuses them into its kernels.
+"""Inserts Q/DQ pairs at the places where TensorRT fuses them into its kernels.
 
-A layer's data and weight are quantized. Its bias and its result are not, so that the activation
-and the next layer's Q fuse into it. In int4 only the weight is.
+A layer's input and weight are quantized. Its bias and output are not, so that the activation and
+the next layer's Q fuse into it. In int4 only the weight is quantized.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from trtbuild.precision.layers import Layer
 from trtbuild.precision.rewrite import unsigned
 from trtbuild.recipe.precision import Precision
 
-_MAX_SKIP_RATIO = 2  # times the range of the sum
+_MAX_SKIP_RATIO = 2  # A skip input may have at most this multiple of the range of the sum.
 
 
 def quantize(
@@ -32,7 +32,10 @@ def quantize(
     *,
     float_weights: bool,
 ) -> None:
-    """`float_weights` leaves the rounding of weights to TensorRT, as 8.6 wants."""
+    """Quantize these layers in place.
+
+    With `float_weights`, weights stay floats behind a Q node, as TensorRT 8.6 requires.
+    """
     if precision == Precision.INT4:
         for layer in layers:
             _round_in_blocks(graph, layer, ranges.codes.get(layer.node.name))
@@ -73,7 +76,7 @@ def quantize(
 
 
 def _is_skip_range_acceptable(add: gs.Node, index: int, ranges: Ranges) -> bool:
-    """A skip that is far larger than the sum, as a projection may be, would drown it in noise."""
+    """Return whether to quantize a skip input. One far larger than the sum adds too much noise."""
     clips = [ranges.clip[each.name] for each in _sum_and_relus(add) if each.name in ranges.clip]
     skip_clip = ranges.clip.get(add.inputs[index].name)
     is_read_anyway = any(user.op == "Conv" for user in add.inputs[index].outputs)
@@ -98,6 +101,7 @@ def _unsigned(
 
 
 def _shift(graph: gs.Graph, tensor: gs.Tensor, found: unsigned.Rectified, shift: float) -> None:
+    """Subtract `shift` from a Relu's output through the biases, as `unsigned.py` describes."""
     op = Ops(graph, f"{tensor.name}/shift")
     for node, amount in [(found.writer, -shift), *((each, shift) for each in found.residual_convs)]:
         _add_to_bias(op, node, np.full(len(node.inputs[1].values), amount, np.float32))
@@ -127,10 +131,10 @@ def _round_in_blocks(graph: gs.Graph, layer: Layer, codes: Array | None) -> None
 
 
 def residual_inputs(layers: Sequence[Layer]) -> list[tuple[gs.Node, int]]:
-    """Each Add, with its skip input, that then fuses into the convolution on its other input.
+    """Return each residual Add that can fuse into a convolution, with its skip input's index.
 
-    A float skip would force that convolution to write floats. Around a product no such fusion
-    exists, and rounding a transformer's residual stream only harms it.
+    The skip must be quantized too, or the convolution has to write floats. Matmuls have no such
+    fusion, so a transformer's residual stream is left unquantized.
     """
     inputs = {layer.data.name for layer in layers}
     found: dict[str, tuple[gs.Node, int]] = {}
@@ -154,7 +158,7 @@ def _sum_and_relus(add: gs.Node) -> list[gs.Tensor]:
 
 
 def _is_projection(layer: Layer) -> bool:
-    """Of two convolutions that are added, the one that reads a block's input is the skip."""
+    """Return whether a convolution shares its input with another, as a projection shortcut does."""
     return sum(user.op == "Conv" for user in layer.data.outputs) > 1
 
 
@@ -189,7 +193,7 @@ def _round_weight(
 
 
 def _add_to_bias(op: Ops, node: gs.Node, shift: Array) -> None:
-    """Rounding a weight shifts the mean of its result, and the layer's bias can take that back."""
+    """Add `shift` to a layer's bias. Do nothing if the layer has no bias that can take it."""
     if node.op == "MatMul":
         users = node.outputs[0].outputs
         is_output = any(node.outputs[0] is tensor for tensor in op.graph.outputs)

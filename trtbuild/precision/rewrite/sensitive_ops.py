@@ -1,4 +1,4 @@
-"""Arithmetic that 16 bits spoil although every tensor in it fits their range."""
+"""Finds arithmetic that is inaccurate in 16 bits even though all of its tensors are in range."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _ELEMENTWISE = frozenset(
     """Abs Clip Concat Div Gather Log Max Min Neg Pow Reciprocal ReduceMean ReduceSum Relu Slice
     Split Sqrt Where""".split()
 ).union(_MOVING, _SUMMING)
-_LARGEST_PHASE_ERROR = 2**-6  # radians
+_LARGEST_PHASE_ERROR = 2**-6  # This is in radians.
 
 
 def guarded(graph: gs.Graph, dtype: str) -> set[str]:
-    """The nodes after an epsilon, as far as its value would not survive in `dtype`.
+    """Return the nodes that depend on an epsilon which `dtype` cannot represent.
 
-    In `x / sqrt(variance + 1e-12)` those are the Sqrt and the Div.
+    In `x / sqrt(variance + 1e-12)` these are the Sqrt and the Div.
     """
     limits, names = ml_dtypes.finfo(dtype), set()
     pending = [(node.outputs[0], least) for node in graph.nodes if (least := _epsilon(node))]
@@ -39,7 +39,7 @@ def guarded(graph: gs.Graph, dtype: str) -> set[str]:
 
 
 def angles(graph: gs.Graph, dtype: str, ranges: Mapping[str, float]) -> set[str]:
-    """Sines of angles so large that rounding shifts their phase, and what computes the angles."""
+    """Return the Sin and Cos nodes whose angles are too large for `dtype`, and their producers."""
     most = _LARGEST_PHASE_ERROR / float(ml_dtypes.finfo(dtype).eps)
 
     def large_inputs(node: gs.Node) -> list[gs.Tensor]:
@@ -51,10 +51,10 @@ def angles(graph: gs.Graph, dtype: str, ranges: Mapping[str, float]) -> set[str]
 
 
 def accumulators(graph: gs.Graph, state: Mapping[str, str]) -> set[str]:
-    """Return the nodes that add to a state from call to call, and the arithmetic on their sums.
+    """Return the nodes that accumulate into a state across calls, and the arithmetic on the sums.
 
-    Each call's rounding would stay in such a state for good, and its values may grow without bound.
-    `state` has, by input name, the output that feeds it.
+    Rounding errors would build up in such a state, and its values may grow without bound. `state`
+    maps each state input's name to the output that feeds it.
     """
     inputs, outputs = ({t.name: t for t in side} for side in (graph.inputs, graph.outputs))
     names: set[str] = set()
@@ -74,14 +74,14 @@ def _elementwise_users(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
 
 
 def _epsilon(node: gs.Node) -> float | None:
-    """The least value of a result that is kept above zero by a constant."""
+    """Return the small constant with which an Add, Max or Clip keeps its result above zero."""
     operands = {"Add": node.inputs, "Max": node.inputs, "Clip": node.inputs[1:2]}.get(node.op, ())
     floats = (walk.scalar(tensor) for tensor in operands if walk.is_dtype(tensor, np.float32))
     return next((value for value in floats if value is not None and 0 < value < 1), None)
 
 
 def _result(node: gs.Node, value: float) -> float | None:
-    """What a node gives where the guarded tensor has this value, if that alone decides it."""
+    """Return the node's result if its variable input equals `value`, or None if that is unknown."""
     first, last = (walk.scalar(node.inputs[index]) for index in (0, -1))
     if node.op == "Pow" and last is not None and abs(last) <= 2:
         return float(value**last)

@@ -1,7 +1,8 @@
-"""Lets a Relu's result use all 256 codes of a signed int8, where it would use 128.
+"""Finds Relu outputs that can be shifted to use all 256 int8 values and not only 128.
 
-The convolution before it subtracts half the range in its bias, Q's saturation does the Relu's work,
-and the layers after it add that half back in theirs. No op is added, so everything still fuses.
+The convolution before the Relu subtracts half the range in its bias, Q's saturation does the Relu's
+work, and the next layers add the half back in their biases. No op is added, so everything still
+fuses.
 """
 
 from __future__ import annotations
@@ -13,26 +14,31 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 
-HALF = 128  # codes
+HALF = 128  # This is half of the 256 int8 values.
 HEADROOM = 1.1
-"""Finer steps move the best place to clip outwards."""
+"""The clipping threshold grows by this factor, since finer steps favour a wider range."""
 
 
 @dataclass(frozen=True)
 class Rectified:
+    """Describes a Relu whose output can be shifted, and the convolutions around it."""
+
     relu: gs.Node
     writer: gs.Node
-    """The convolution whose bias shifts it."""
+    """The convolution whose bias applies the shift."""
     readers: list[gs.Node]
-    """The convolutions that read it."""
+    """The convolutions that read the shifted tensor."""
     residual_convs: list[gs.Node]
-    """Those whose result it is added to."""
+    """The convolutions whose output is added to the shifted tensor."""
 
 
 def find(
     tensor: gs.Tensor, is_quantized: Callable[[gs.Node, gs.Tensor], bool], fixed: Collection[str]
 ) -> Rectified | None:
-    """None unless all its users quantize it and can undo a shift. `fixed` names must not move."""
+    """Return the nodes around a Relu output if all of its users can undo a shift, or else None.
+
+    The tensors named in `fixed` must keep their values.
+    """
     pool = walk.producer(tensor, "MaxPool")
     relu = walk.producer(pool.inputs[0] if pool else tensor, "Relu")
     if relu is None or tensor.name in fixed or (pool and not _has_one_user(relu, fixed)):
@@ -51,7 +57,7 @@ def find(
         is_quantized(u, tensor) for u in others
     ):
         return None
-    # Padding is zeros, which would then stand for the middle of the range.
+    # Zero padding would mean the middle of the range after the shift.
     can_undo = all(_has_a_fixed_bias(each) and not walk.pads(each) for each in readers)
     return Rectified(relu, writer, readers, residual_convs) if can_undo else None
 
@@ -59,7 +65,7 @@ def find(
 def _branch(
     add: gs.Node, is_quantized: Callable[[gs.Node, gs.Tensor], bool], fixed: Collection[str]
 ) -> gs.Node | None:
-    """The convolution whose result goes straight into an Add, and nowhere else."""
+    """Return the convolution whose output goes only into this Add, or None."""
     sources = (walk.producer(each, "Conv") for each in add.inputs if not is_quantized(add, each))
     return next(
         (m for m in sources if m and _has_one_user(m, fixed) and _has_a_fixed_bias(m)), None

@@ -1,4 +1,4 @@
-"""The graphs that one fp32 graph can be lowered to, by which of its nodes are raised."""
+"""Builds lowered versions of one fp32 graph, each with other nodes kept in higher precision."""
 
 from __future__ import annotations
 
@@ -23,15 +23,19 @@ from trtbuild.records.graph import Origin, TensorSpec
 from trtbuild.targets.target import Target
 
 Fallbacks = Mapping[str, Precision]
-"""A precision, by node name."""
+"""Maps the name of each node that the search keeps in higher precision to that precision."""
 
 
 class Hold(NamedTuple):
+    """Gives the precision that a node is kept in, and the reason to show in the report."""
+
     precision: Precision
     reason: str
 
 
 class Variants:
+    """Combines `keep`, the built-in rules and the search's fallbacks into lowered graphs."""
+
     def __init__(
         self,
         graph: gs.Graph,
@@ -41,14 +45,14 @@ class Variants:
         target: Target,
         inputs: Sequence[TensorSpec],
     ) -> None:
-        """Smooths `graph` in place."""
+        """Apply smoothing to `graph` in place, and work out which nodes can be lowered."""
         self.graph, self.ranges, self.origins, self.target = graph, ranges, node_origins, target
         self.precision, self.keep = settings.precision, settings.keep
         self._state = {s.name: s.fed_by for s in inputs if s.fed_by and s.kind != CACHE}
         self.held_for_guesses: list[str] = []
         """The nodes that stay in fp32 only in case an input with no range is large."""
         self.float_precision: Precision = self.precision
-        """The precision of all that is not quantized."""
+        """The precision of the nodes that are not quantized."""
         if settings.precision.is_quantized:
             self.float_precision = Precision.FP16 if target.has("strong_typing") else Precision.FP32
             with origins.carried(graph, node_origins):
@@ -64,18 +68,18 @@ class Variants:
         self._by_rule = self._held_by_rule(layers)
         held = self.holds({})
         self.layers = [layer.node.name for layer in layers if layer.node.name not in held]
-        """Those that are quantized, unless they are raised."""
+        """The names of the layers that are quantized unless they fall back."""
         self.narrow = [
             node.name
             for node in graph.nodes
             if held.get(node.name, Hold(self.float_precision, "")).precision != Precision.FP32
             and casts.lowerable(node, graph.opset, DTYPES[self.float_precision])
         ]
-        """Those that are in 16 bits or fewer, unless they are raised."""
+        """The names of the nodes that run in 16 bits or fewer unless they fall back."""
 
     def holds(self, fallbacks: Fallbacks) -> dict[str, Hold]:
-        """Every node that is not at the requested precision, or at that of the rest."""
-        searched = {n: Hold(to, "the accuracy search raised it") for n, to in fallbacks.items()}
+        """Return every node that is kept out of the default precision, with the reason."""
+        searched = {n: Hold(to, "the accuracy search chose it") for n, to in fallbacks.items()}
         held = self._by_rule | self._requested | searched
         held |= {n: hold for n, hold in self._by_rule.items() if hold.precision == Precision.FP32}
         for mask in self.masks:
@@ -85,10 +89,11 @@ class Variants:
         return held | _in_fp32(policy.held_with(self.graph, wide, DTYPES[self.float_precision]))
 
     def clamped(self, fallbacks: Fallbacks) -> list[masks.Mask]:
+        """Return the masks that are clamped, which are all that are not kept in fp32."""
         return [mask for mask in self.masks if not self._is_exact(mask, fallbacks)]
 
     def lowered(self, fallbacks: Fallbacks, node_origins: Origins | None = None) -> gs.Graph:
-        """`where` learns the origins of the new nodes."""
+        """Return a lowered copy of the graph, and add its new nodes to `node_origins`."""
         held, graph = self.holds(fallbacks), skeleton.copy(self.graph)
         with origins.carried(graph, {} if node_origins is None else node_origins):
             leaders = _clamp(graph, self.clamped(fallbacks))
@@ -100,11 +105,13 @@ class Variants:
         return graph
 
     def quantizing_only(self, names: Collection[str]) -> gs.Graph:
+        """Return an fp32 copy in which only the named layers are quantized."""
         graph = skeleton.copy(self.graph)
         self._quantize(graph, names, ())
         return graph
 
     def narrowing_only(self, names: Collection[str]) -> gs.Graph:
+        """Return an fp32 copy in which only the named nodes run in 16 bits."""
         graph = self.with_masks([mask for mask in self.masks if mask.node.name in names])
         exact = (m for m in self.masks if m.node.name not in names and m.is_too_large)
         lowered = set(names).difference(*(mask.users for mask in exact))
@@ -112,7 +119,7 @@ class Variants:
         return graph
 
     def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:
-        """A copy in fp32."""
+        """Return an fp32 copy in which only these masks are clamped."""
         _clamp(graph := skeleton.copy(self.graph), clamped)
         return graph
 
@@ -156,7 +163,7 @@ class Variants:
         return held | _in_fp32(reasons)
 
     def _is_exact(self, mask: masks.Mask, fallbacks: Fallbacks) -> bool:
-        """Keeping a mask's own node in fp32 keeps its value, for a row that is all masked."""
+        """Return whether a mask stays unclamped, because its node is kept in fp32."""
         requested = self._requested.get(mask.node.name)
         precision = fallbacks.get(mask.node.name, requested.precision if requested else None)
         return precision == Precision.FP32 and mask.is_too_large
@@ -167,7 +174,9 @@ def _in_fp32(reasons: Mapping[str, str]) -> dict[str, Hold]:
 
 
 def _clamp(graph: gs.Graph, clamped: Collection[masks.Mask]) -> dict[str, str]:
-    """Clamp a copy's own masks. Returns, for each new node, the one whose precision it shares."""
+    """Clamp these masks in a copy of the graph. Map each new node to the one it shares precision
+    with.
+    """
     names = {mask.node.name for mask in clamped}
     found = [mask for mask in masks.find(graph) if mask.node.name in names] if names else []
     additions = masked_rows.find(graph, found)

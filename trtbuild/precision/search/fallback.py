@@ -1,4 +1,4 @@
-"""Finds the fewest nodes to raise, so that a lowered graph stays within its limits."""
+"""Searches for the fewest nodes to keep in higher precision so that a graph meets its limits."""
 
 from __future__ import annotations
 
@@ -18,34 +18,39 @@ from trtbuild.recipe.precision import Precision
 T = TypeVar("T")
 Group = tuple[str, ...]
 Score = Callable[[gs.Graph], float]
-"""The share of the allowed error that a graph uses."""
+"""A function that returns a graph's error as a fraction of the allowed error."""
 
 _MOST_PRUNED = 12
-_LEAST_COST = 0.002  # of the compute; even a tiny layer costs its conversions
-_COST_OF_THE_REST = 1.5  # the trials after the ranking run more samples each
+_LEAST_COST = 0.002  # Each layer costs at least this fraction of the compute, for its casts.
+_COST_OF_THE_REST = 1.5  # Trials after the ranking take longer, since they run more samples.
 
 
 @dataclass
 class FallbackSearch:
+    """Ranks nodes by sensitivity, and then bisects for how many of them must fall back."""
+
     variants: Variants
     mean_error: Score
-    """Cheap and smooth, to rank by."""
+    """A cheap score on a few cases, which is used to rank the nodes."""
     worst_error: Score
-    """Thorough, to accept by."""
+    """A thorough score on all cases, which is used to accept a graph."""
     budget: int
     deadline: float = math.inf
-    """On the monotonic clock."""
+    """The `time.monotonic()` value at which the search stops."""
     costs: Mapping[str, float] = field(default_factory=dict)
-    """By layer, its share of the compute, which raising it gives up."""
+    """Each layer's fraction of the compute, which estimates the cost of its fallback."""
     trials: int = 0
     is_out_of_time: bool = False
     sensitivity: dict[str, float] = field(default_factory=dict)
-    """The harm of each node alone or, in a large graph, of the run of nodes that it is in."""
+    """The error from lowering only this node or, in a large graph, only its group of nodes."""
     _rankings: dict[Group, list[Group]] = field(default_factory=dict)
     _worst_errors: dict[frozenset[tuple[str, Precision]], float] = field(default_factory=dict)
 
     def run(self, fraction: float) -> Fallbacks:
-        """What to raise to use at most this share. Where the budget ends, it raises too much."""
+        """Return the fallbacks that bring the error within this fraction of the limits.
+
+        If the trials or the time run out, the result keeps more nodes than necessary.
+        """
         variants = self.variants
 
         def dequantized(base: Fallbacks) -> Fallbacks:
@@ -62,15 +67,20 @@ class FallbackSearch:
         return dequantized({name: each for name, each in widened.items() if each == Precision.FP32})
 
     def forget(self) -> None:
-        """For when the meters have changed. The trials so far still count."""
+        """Clear the cached scores after the scoring cases change. Used trials still count."""
         self._rankings.clear()
         self._worst_errors.clear()
 
     def everything(self) -> Fallbacks:
+        """Return the fallbacks that keep every node in fp32."""
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
     def _ranking(self, names: Group, only: Callable[[Group], gs.Graph]) -> list[Group]:
-        """Most harmful first. Too many nodes are tried in runs, and the worst runs are halved."""
+        """Return groups of nodes, the most sensitive first.
+
+        If there are more nodes than trials, neighbours are scored together and the worst groups are
+        split.
+        """
         if names not in self._rankings:
             allowed = max(1, self._trials_left(partial(only, names)) * 2 // 3)
             count, end = min(len(names), max(1, allowed * 2 // 3)), self.trials + allowed
@@ -89,7 +99,7 @@ class FallbackSearch:
             found = {name: error for group, error in sensitivities.items() for name in group}
             self.sensitivity = found | self.sensitivity
             is_priced = names == tuple(self.variants.layers)
-            # Errors add up as their squares do.
+            # Independent errors add in squares.
             worth = {
                 g: error**2 / (self._cost(g) if is_priced else 1)
                 for g, error in sensitivities.items()
@@ -101,7 +111,7 @@ class FallbackSearch:
         return sum(max(self.costs.get(name, 0), _LEAST_COST) for name in group)
 
     def _trials_left(self, make: Callable[[], gs.Graph]) -> int:
-        """One timed trial tells how many more fit, so that a slow graph is ranked more coarsely."""
+        """Time one trial, and return how many more fit within the budget and the deadline."""
         started = time.monotonic()
         self.mean_error(make())
         now = time.monotonic()
@@ -111,20 +121,22 @@ class FallbackSearch:
     def _smallest_sufficient(
         self, ranking: Sequence[Group], precision: Precision, base: Fallbacks, fraction: float
     ) -> Fallbacks:
-        """The shortest head of the ranking that is enough, less what then proves needless."""
+        """Find the shortest prefix of the ranking that meets the target, and then prune it."""
 
         def keeping(groups: Sequence[Group]) -> Fallbacks:
             return {**base, **{name: precision for group in groups for name in group}}
 
         too_few, enough = -1, len(ranking)
         while enough - too_few > 1:
-            middle = min((too_few + enough) // 2, 2 * too_few + 2)  # a few usually do
+            middle = min((too_few + enough) // 2, 2 * too_few + 2)  # A few groups usually suffice.
             if self._fits(keeping(ranking[:middle]), fraction):
                 enough = middle
             else:
                 too_few = middle
         chosen = list(ranking[:enough])
-        for group in chosen[-2::-1][:_MOST_PRUNED] if self._fits(keeping(chosen), fraction) else ():
+        if not self._fits(keeping(chosen), fraction):
+            return keeping(chosen)
+        for group in chosen[-2::-1][:_MOST_PRUNED]:
             if self._fits(keeping(fewer := [g for g in chosen if g is not group]), fraction):
                 chosen = fewer
         return keeping(chosen)
@@ -140,6 +152,8 @@ class FallbackSearch:
         self.is_out_of_time = time.monotonic() > self.deadline
         if self.trials >= self.budget or self.is_out_of_time:
             return math.inf
-        progress.step("searching for the layers to raise", self.trials, self.budget)
+        progress.step(
+            "searching for the layers to keep in higher precision", self.trials, self.budget
+        )
         self.trials += 1
         return score(make(choice))

@@ -1,4 +1,4 @@
-"""Scores a graph for the accuracy search, on samples that the final check never uses."""
+"""Scores graphs for the accuracy search, mainly on calibration samples and not held-out ones."""
 
 from __future__ import annotations
 
@@ -28,10 +28,12 @@ _RANKING_CASES = 6
 
 
 class Scorer:
+    """Measures the error of lowered graphs against the fp32 graph, as a fraction of the limits."""
+
     def __init__(
         self, graph: gs.Graph, calibrator: Calibrator, limits: Limits, failed: Point
     ) -> None:
-        """The fp32 `graph` gives the reference. `failed` is a shape at which a limit was missed."""
+        """Run the fp32 `graph` to get the references. `failed` is the case that missed a limit."""
         self.limits, self.checker, session = limits, calibrator.checker, Session(emulated(graph))
         judged = {name for case in self.checker.cases for name in case.expected}
         cases = [
@@ -47,7 +49,7 @@ class Scorer:
         self.cases = [*steps, *self.cases] if failed.is_step else [*self.cases, *steps]
 
     def add_failure(self, failure: Mismatch) -> bool:
-        """Score graphs on what failed the final check too. Return whether any of it is new."""
+        """Add the cases that failed the final check to the scoring. Return whether any are new."""
         samples = [case for case in self.checker.cases if case.point.kind == "sample"]
         known = {id(case) for case in self.cases}
         failed = [failure.case] if failure.is_of_one_case else samples
@@ -83,17 +85,17 @@ class Scorer:
 
 
 def _output_error(check: OutputCheck) -> float:
-    """Lost detections are too few to rank by, so the error of the matched ones counts."""
+    """Return an output's error for ranking. Lost boxes are rare, so matched boxes count too."""
     return max(check.used_share, (check.error or 0) / check.tolerance if check.detections else 0)
 
 
 def _cases(calibrator: Calibrator, verify: Criteria, failed: Point) -> list[Case]:
-    """The shape that failed, samples as they are, and the other checked shapes.
+    """Return the scoring cases: the shape that failed, the samples, and the other checked shapes.
 
-    Each shape gets its smallest batch, which is the cheapest and does not average errors away.
+    Each shape uses its smallest batch, which is cheapest and does not average errors away.
     """
     inputs, settings = calibrator.checker.inputs, calibrator.settings
-    # A limit on a fraction of all rows or boxes needs more samples than one on each sample does.
+    # Limits on top-k agreement or matched boxes need more samples to be measured.
     has_top_k = any(limits.top_k for limits in (verify, *verify.outputs.values()))
     wanted = 32 if verify.task.nms else 16
     if (has_top_k or settings.precision.is_quantized) and not calibrator.source.is_random:
