@@ -45,7 +45,8 @@ def test_a_call_grows_to_the_smallest_bucket_that_holds_it(dimensions, data):
     buckets = list_buckets("auto", [dimensions], dimensions)
     rule = Padding(dimensions=tuple(dimensions), output_axes={"y": ("batch", None, "length")})
     planned = plan_profiles([dimensions], buckets, specialize=True)
-    call = tuple(data.draw(st.integers(dimensions[n].min, dimensions[n].max)) for n in IDS.shape)
+    valid = (range(span.min, span.max + 1, span.step) for span in map(dimensions.get, IDS.shape))
+    call = tuple(data.draw(st.sampled_from(sizes)) for sizes in valid)
     fit = BucketPicker([IDS], planned, rule).fit({"ids": call})
     bucket_shapes = [IDS.shape_at(each.sizes) for each in buckets]
     holding = [shape for shape in bucket_shapes if shape[0] >= call[0] and shape[1] >= call[1]]
