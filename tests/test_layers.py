@@ -1,6 +1,8 @@
-"""Imports point down, and each heavy library has one home."""
+"""Imports point down and form no cycle, and each heavy library has one home."""
 
 import ast
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -59,6 +61,22 @@ def test_imports_point_down(found):
         for part, file, other in inner
         if other != part and DEPTH[other] <= DEPTH[part]
     ] == []
+
+
+def test_no_modules_import_each_other(found):
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    files = {
+        file.relative_to(REPOSITORY).with_suffix("").as_posix().removesuffix("/__init__"): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    needs = defaultdict(set)
+    for _, file, name in found:
+        # The last word of an import names either a module or something inside one.
+        if imported := files.get("/".join(name)) or files.get("/".join(name[:-1])):
+            needs[file].add(imported)
+    # Python loads the root before any other module, and the root names the API for type checkers.
+    del needs[PACKAGE / "__init__.py"]
+    TopologicalSorter(needs).prepare()  # A CycleError lists the files in the cycle.
 
 
 def test_each_heavy_library_has_one_home(found):
