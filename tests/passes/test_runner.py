@@ -17,8 +17,8 @@ def with_a_pass(project, code):
 
 
 def test_the_page_lists_the_registry():
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (.+?) \|$", PAGE.partition("\n## ")[0])
-    assert rows == [(each.name, each.summary) for each in PASSES]
+    names = re.findall(r"(?m)^\| `(\w+)` \| .+? \|$", PAGE.partition("\n## ")[0])
+    assert names == [each.name for each in PASSES]
 
 
 def test_the_pages_example_runs(project):

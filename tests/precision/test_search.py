@@ -138,7 +138,7 @@ def test_a_faulty_later_pass_is_not_hidden_by_a_fallback(project, monkeypatch):
             if node.op == "Relu" and node.outputs[0].dtype == "float16":
                 node.op = "Abs"
 
-    faulty = Pass("faulty", "", break_half_precision, after_precision=True)
+    faulty = Pass("faulty", break_half_precision, after_precision=True)
     monkeypatch.setattr(registry, "PASSES", (*registry.PASSES, faulty))
     error = project.error("export", project.onnx_recipe(precision="fp16"), exits=1)
     assert "`hidden`" in error

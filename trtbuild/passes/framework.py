@@ -77,7 +77,6 @@ class Pass:
     """A named graph rewrite, with the targets that need it and the stage in which it runs."""
 
     name: str
-    summary: str
     run: Callable[[gs.Graph, Context], object]
     needed_by: Callable[[Target], bool] = lambda target: True
     after_precision: bool = False
@@ -91,6 +90,10 @@ class Pass:
             context.declined[WHOLE_GRAPH] = "the result misses its limits with this pass"
 
         return replace(self, run=decline) if self.approximates else self
+
+
+def is_rtx(target: Target) -> bool:
+    return target.flavor == "rtx"
 
 
 class Decline(Exception):

@@ -95,4 +95,4 @@ def _user_pass(reference: str, index: int) -> Pass:
                 f"the pass `{name}` left an invalid graph: {first_line(error)}", key=key
             ) from error
 
-    return Pass(name, reference, run)
+    return Pass(name, run)
