@@ -37,12 +37,12 @@ from onnx.reference import ReferenceEvaluator, ops
 import trtbuild
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
-from trtbuild.accuracy.verdict import as_long_as_counted
+from trtbuild.accuracy.verdict import trim_padding
 from trtbuild.data import Array, Arrays, archive
 from trtbuild.engine.gpu import driver
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.engine.worker import process
-from trtbuild.engine.worker.jobs import Ran, RunJob
+from trtbuild.engine.worker.jobs import RunJob, RunResult
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.graph.io.skeleton import Skeleton
@@ -85,7 +85,7 @@ def close(actual: Array, expected: Array, *, tf32: bool) -> bool:
 
 
 def difference(actual: Arrays, expected: Arrays, *, tf32: bool = False) -> str | None:
-    actual = as_long_as_counted(actual, expected)
+    actual = trim_padding(actual, expected)
     for name, values in expected.items():
         if not close(found := actual[name], values, tf32=tf32):
             return f"`{name}` is {_sketch(found)}, not {_sketch(values)}"
@@ -148,7 +148,7 @@ def plan_difference(manifest: Manifest, out: Path, inputs: Arrays, expected: Arr
     paths = {role: out / f"case.{role}" for role in ("onnx", "plan", "inputs", "outputs")}
     job = RunJob(module=manifest.tensorrt_module, options=Builder(), **paths)
     archive.save(job.inputs, [inputs])
-    process.run_job(job, Ran)
+    process.run_job(job, RunResult)
     has_products = any(node.op in _PRODUCTS for node in walk.nodes(files.load(job.onnx)))
     return difference(archive.load(job.outputs)[0][0], expected, tf32=has_products)
 
@@ -238,10 +238,10 @@ def _import_once() -> None:
     driver()
     ops.load_op("", "Add", None)
     for name in (
-        "pipeline",
-        "pipeline.export",
-        "pipeline.lower",
-        "pipeline.plan",
+        "pipeline.build",
+        "pipeline.exporting.whole_model",
+        "precision.lowering",
+        "passes.registry",
         "engine.worker.builder",
         "frontends.onnx",
     ):

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import session_for_tensors
 from trtbuild.data import Arrays
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
@@ -29,7 +29,7 @@ class Victim:
         """`inputs` are of the opt shape, as a converter's example would be."""
         self.graph, self.state, self.rng = graph, state, rng
         made = [t for node in graph.nodes for t in node.outputs if t.name and walk.dtype_of(t)]
-        self.values = inputs | exposing(graph, [tensor.name for tensor in made])(inputs)
+        self.values = inputs | session_for_tensors(graph, [tensor.name for tensor in made])(inputs)
         self.reads = {tensor.name: {tensor.name} for tensor in graph.inputs}
         """For each tensor, the inputs whose values it depends on."""
         for node in graph.nodes:

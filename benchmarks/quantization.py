@@ -128,7 +128,7 @@ class Comparison:
         actual = self.outputs(onnx)
         if self.model == "resnet50":
             value, ops = (
-                f"top-1 {metrics.top_k_agreement(actual, expected, 1, -1):.1%}",
+                f"top-1 {metrics.keeps_best_class(actual, expected, 1, -1).mean():.1%}",
                 ("Conv", "Gemm"),
             )
         else:

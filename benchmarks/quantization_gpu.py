@@ -29,7 +29,7 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.worker.jobs import Ran, RunJob
+from trtbuild.engine.worker.jobs import RunJob, RunResult
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph.io import files
@@ -159,7 +159,9 @@ def _run(pipeline: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[i
     archive.save(paths["inputs"], inputs)
     built = pipeline.runnable.files
     options = {"module": pipeline.context.target.module, "options": pipeline.recipe.builder}
-    runs = run_job(RunJob(onnx=built["onnx"], plan=built["plan"], **options, **paths), Ran).runs
+    runs = run_job(
+        RunJob(onnx=built["onnx"], plan=built["plan"], **options, **paths), RunResult
+    ).runs
     return list(zip((run.case for run in runs), archive.load(paths["outputs"])[0], strict=True))
 
 

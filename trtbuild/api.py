@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trtbuild import writing
+from trtbuild.cache.folder_labels import LABEL, FolderLabels
 from trtbuild.cache.folders import default_folder
-from trtbuild.cache.places import LABEL, Places
 from trtbuild.cache.store import Cache
+from trtbuild.engine.builder_options import check_options, check_precisions
 from trtbuild.engine.gpu import require_gpu
-from trtbuild.engine.options import check_options, check_precisions
 from trtbuild.errors import MachineError, ModelError, RecipeError, TrtbuildError
 from trtbuild.pipeline.artifacts import locations, publishing, running
 from trtbuild.pipeline.build import make_graphs, make_plans
@@ -161,5 +161,5 @@ def _recipe_and_folder(
     if isinstance(recipe, Recipe) or Path(recipe).suffix != ".json":
         return recipe, Path(out)
     folder = Path(recipe).parent
-    values = locations.recipe_in(Manifest.read(Path(recipe)), folder, Places(cache_dir))
+    values = locations.recipe_in(Manifest.read(Path(recipe)), folder, FolderLabels(cache_dir))
     return Recipe.model_validate(values), folder

@@ -14,15 +14,15 @@ from typing import Any
 import click
 
 import trtbuild
-from trtbuild.commands.options import (
+from trtbuild.commands.cli_options import (
     FILE,
     FOLDER,
     force_option,
     json_option,
+    parse_fraction,
+    parse_sizes,
     recipe_options,
     report_options,
-    share,
-    sizes,
     target_option,
     verbose_option,
 )
@@ -122,7 +122,7 @@ def verify(plan: Path | None, **shared: Any) -> None:
 @click.option(
     "--shape",
     "shapes",
-    type=sizes,
+    type=parse_sizes,
     metavar="NAME=SIZE,...",
     multiple=True,
     help="A shape to time.  [default: each profile's opt]",
@@ -175,7 +175,7 @@ def package(
 @click.option("--accept-drift", is_flag=True, help="Report changed outputs without failing.")
 @click.option(
     "--max-slowdown",
-    type=share,
+    type=parse_fraction,
     metavar="SHARE",
     default="10%",
     show_default=True,

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 
 
-def is_wanted() -> bool:
+def is_verbose() -> bool:
     return logging.getLogger("trtbuild").isEnabledFor(logging.INFO)
 
 
@@ -19,7 +19,7 @@ def is_wanted() -> bool:
 def python_silenced() -> Iterator[None]:
     """Hide Python's warnings, logging and printed output inside the block."""
     with ExitStack() as stack:
-        if not is_wanted():
+        if not is_verbose():
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.callback(logging.disable, logging.root.manager.disable)
@@ -33,7 +33,7 @@ def python_silenced() -> Iterator[None]:
 def native_code_silenced() -> Iterator[None]:
     """Hide what C and C++ libraries write to the standard error descriptor inside the block."""
     with ExitStack() as stack:
-        if not is_wanted():
+        if not is_verbose():
             stack.callback(os.close, original := os.dup(2))
             stack.callback(os.dup2, original, 2)
             os.dup2(stack.enter_context(Path(os.devnull).open("wb")).fileno(), 2)

@@ -15,14 +15,14 @@ import torch
 from benchmarks import networks
 from benchmarks.racing import Ready, Timer, waited
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.cache.store import default_folder
+from trtbuild.cache.folders import default_folder
 from trtbuild.data.generated import generate
 from trtbuild.engine.library import load_plan, load_tensorrt
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.bucket_picker import BucketPicker
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device
-from trtbuild.engine.runtime.kernel_cache import kernels_of
-from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import BucketPicker
+from trtbuild.engine.runtime.kernel_cache import kernel_cache_path
+from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.worker.timing import measure
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.records.graph import TensorSpec
@@ -59,7 +59,7 @@ def of_plan(
     """Every plan runs as a CUDA graph, on kernels that are compiled for the very shape."""
     trt, device = load_tensorrt(resolve("auto").module), Device(0)
     graphs = [manifest.files["onnx"].sha256] if manifest else []
-    kernels = [kernels_of(each, device.gpu, default_folder()) for each in graphs]
+    kernels = [kernel_cache_path(each, device.gpu, default_folder()) for each in graphs]
     engine = load_plan(trt, plan)
     for shape in shapes:
         loaded = LoadedPlan(trt, engine, device, graphs=True, eager=True, kernels=kernels)

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import trtbuild
-from trtbuild.accuracy.cpu.emulation import emulated, exposing
+from trtbuild.accuracy.cpu.emulation import emulated, session_for_tensors
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.errors import first_line
 from trtbuild.graph.io import files
@@ -85,7 +85,9 @@ class ChoosingAsTheGraph(TorchFunctionMode):
         super().__init__()
         graph = files.load(folder / "build" / manifest.files["onnx"].name)
         names = [node.outputs[1].name for node in graph.nodes if node.op == "TopK"]
-        self.choices = iter(exposing(graph, names)(dict(inputs)).values() if names else ())
+        self.choices = iter(
+            session_for_tensors(graph, names)(dict(inputs)).values() if names else ()
+        )
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -10,7 +10,7 @@ from support.precisions import BATCHES, Export
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
@@ -34,7 +34,7 @@ def edge_case(text, kind, level):
     graph = graphs.graph(text, last=ints(-1), eps=np.float32(1e-8))
     feeds = {"sample": {"x": normal(1, 64)}, kind: {"x": np.full((1, 64), level, np.float32)}}
     cases = [Case(Point(k, 0, {}), feed, Session(graph)(feed)) for k, feed in feeds.items()]
-    return interpreted(graph, cases)[1]
+    return analyze_outputs(graph, cases)[1]
 
 
 def problem(case, y, precision="fp16", **verify):
@@ -55,7 +55,7 @@ def test_the_mean_of_a_long_constant_row_may_drift():
     graph = graphs.graph(text, scale=np.float32([1]), bias=np.float32([0.5]))
     row = np.full((1, 1, 4000), 0.7, np.float32)
     exact = Case(Point("constant", 0, {}), {"x": row}, {"y": np.full_like(row, 0.5)})
-    (case,) = interpreted(graph, [exact])
+    (case,) = analyze_outputs(graph, [exact])
     summed_in_turn = 0.5 + (row - row.cumsum()[-1] / 4000) / np.float32(1e-5) ** 0.5
     assert not problem(case, summed_in_turn, "fp32")
     assert problem(case, np.full_like(row, 0.6), "fp32")

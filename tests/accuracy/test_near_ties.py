@@ -11,7 +11,7 @@ from support.judging import cases_of, problems
 from support.precisions import Export
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.profiles.points import Point
 
 SCORES = np.float32([[5, 4.999, 1, 0], [0, 1, 4, 5]])
@@ -128,7 +128,7 @@ def test_small_scores_that_keep_their_last_axis_may_tie():
 def test_on_a_blank_input_the_picked_rows_need_only_be_finite():
     graph, feed = best_rows(), {name: 0 * each for name, each in detections().items()}
     blank = Case(Point("blank", 0, {}), feed, Session(graph)(feed))
-    _, case = interpreted(
+    _, case = analyze_outputs(
         graph, [*(replace(c, facts=None) for c in cases_of(graph, detections())), blank]
     )
     assert not problems(case, y=case.expected["y"] + 1)
@@ -138,7 +138,7 @@ def test_on_a_blank_input_the_picked_rows_need_only_be_finite():
 def test_a_wrong_graph_does_not_excuse_itself():
     (case,) = cases_of(best_rows(), feed := detections())
     wrong = graphs.graph(BEST_ROWS.replace("TopK", "TopK<largest = 0>"), k=ints(20), last=ints(-1))
-    (case,) = interpreted(wrong, [replace(case, facts=None)])
+    (case,) = analyze_outputs(wrong, [replace(case, facts=None)])
     assert problems(case, **Session(wrong)(feed))
 
 
@@ -167,6 +167,15 @@ def test_values_that_a_threshold_selects_must_still_meet_the_tolerance():
     (case,) = cases_of(graph, {"x": normal(200, 200)})
     assert not problems(case, y=case.expected["y"] * 1.005)
     assert "relative L2" in problems(case, y=case.expected["y"] * 1.02)
+
+
+def test_an_offset_after_a_threshold_hides_no_error():
+    text = """(float[200, 200] x) => (float[200, 200] y) {
+        m = Greater(x, zero) kept = Where(m, x, zero) y = Sub(kept, offset)
+    }"""
+    graph = graphs.graph(text, offset=np.float32(100), zero=np.float32(0))
+    (case,) = cases_of(graph, {"x": normal(200, 200)})
+    assert "spread" in problems(case, y=case.expected["y"] + normal(200, 200, seed=1, scale=0.2))
 
 
 def test_a_mask_that_equals_its_threshold_is_no_tie():
@@ -222,5 +231,5 @@ def test_queries_may_change_places_at_near_ties(seed):
 
 def test_a_wrong_decoder_is_not_judged_by_its_own_queries():
     feed, wrong = detections(), queries(scale=1.05)
-    (case,) = interpreted(wrong, [Case(Point("opt", 0, {}), feed, Session(queries())(feed))])
+    (case,) = analyze_outputs(wrong, [Case(Point("opt", 0, {}), feed, Session(queries())(feed))])
     assert problems(case, **rounded_otherwise(wrong, feed))

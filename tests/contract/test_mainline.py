@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import trtbuild.engine
-from trtbuild.engine import options
+from trtbuild.engine import builder_options
 from trtbuild.engine.runtime import bindings
 
 RELEASES = {
@@ -60,9 +60,9 @@ SINCE_10_14 |= {"IAttention"}
 NOT_TENSORRT = {
     ("dlpack.py", "tensor"),
     ("engine.py", "builder"),
-    ("padding.py", "profile"),
+    ("bucket_picker.py", "profile"),
     ("timing.py", "layer"),
-    *((f"{name}.py", "context") for name in "calls execution gpu_decoder loaded timing".split()),
+    *((f"{n}.py", "context") for n in "caller execution gpu_decoder loaded_plan timing".split()),
 }
 SOURCES = {
     path.name: ast.parse(path.read_text(encoding="utf-8"))
@@ -157,7 +157,7 @@ def test_no_tensorrt_object_escapes_under_another_name(api):
 
 
 def test_enum_members_that_are_looked_up_by_name(api):
-    assert set(options._FLAGS.values()) <= api["BuilderFlag"].keys()
+    assert set(builder_options._FLAGS.values()) <= api["BuilderFlag"].keys()
     assert "AMPERE_PLUS" in api["HardwareCompatibilityLevel"]
     assert {*bindings._NUMPY_NAMES, "INT64", "INT32", "UINT8", "BOOL"} <= api["DataType"].keys()
 

@@ -15,7 +15,7 @@ from support.project import statuses
 from trtbuild.diagnosis import bisection, causes
 from trtbuild.diagnosis.building import diagnose, parser_blockers
 from trtbuild.engine.worker import attempt, process
-from trtbuild.engine.worker.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob
 from trtbuild.errors import MachineError
 from trtbuild.graph.sizes import shapes
 from trtbuild.recipe.schema.builder import Builder
@@ -95,7 +95,7 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
     (saved,) = (tmp_path / "failures").iterdir()
     assert str(saved) in blocker.subgraph
     assert [node.op_type for node in onnx.load(saved).graph.node] == ["Mod"]
-    with pytest.raises(process.Died, match=signal.SIGFPE.name):
+    with pytest.raises(process.WorkerCrashed, match=signal.SIGFPE.name):
         process.run_job(job.model_copy(update={"onnx": saved, "inputs": ()}), attempt.Built)
 
 
@@ -191,6 +191,6 @@ def test_a_missing_quantized_kernel_is_blamed_on_its_dtype():
     net = graphs.graph(text, scale=np.float32(0.1), w=graphs.normal(8, 8, 1, 1))
     message = "Error Code 1: Myelin (CHECK(dtype == myelinTypeFloat) failed.)"
     for node in net.nodes:
-        cause, fix = causes.advice(node, Complaint(message=message), resolve("rtx"), ["x"])
+        cause, fix = causes.advice(node, BuilderError(message=message), resolve("rtx"), ["x"])
         assert f"this {node.op} on int8 values" in cause
         assert "`keep`" in fix

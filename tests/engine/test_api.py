@@ -10,7 +10,7 @@ import pytest
 import trtbuild
 from support import graphs
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.engine.runtime import loaded
+from trtbuild.engine.runtime import loaded_plan
 from trtbuild.graph.io import files
 from trtbuild.targets import table
 from trtbuild.targets.target import resolve
@@ -81,7 +81,7 @@ class TestOnAGpu:
         """This is how `Engine` runs on mainline TensorRT."""
         shared = replace(table.FEATURES["shared_contexts"], releases=table.Releases(None))
         monkeypatch.setitem(table.FEATURES, "shared_contexts", shared)
-        monkeypatch.setattr(loaded, "MAX_DEDICATED_CONTEXTS", 2)
+        monkeypatch.setattr(loaded_plan, "MAX_DEDICATED_CONTEXTS", 2)
         plan, reference = dense
         engine = trtbuild.Engine(plan)
         for seed, size in enumerate([1, 2, 3, 4, 5] * 5 + [6] * 20 + [1, 2, 3, 4, 7, 8]):

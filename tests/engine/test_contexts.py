@@ -8,7 +8,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from trtbuild.engine.runtime import loaded
+from trtbuild.engine.runtime import loaded_plan
 from trtbuild.engine.runtime.bindings import ProfileShapes
 
 
@@ -20,8 +20,8 @@ def plan(monkeypatch):
     engine = MagicMock(num_io_tensors=0, num_optimization_profiles=0)
     engine.create_execution_context().infer_shapes.return_value = []
     engine.create_execution_context.reset_mock()
-    monkeypatch.setattr(loaded, "Buffer", MagicMock())
-    plan = loaded.LoadedPlan(trt, engine, MagicMock(), graphs=True)
+    monkeypatch.setattr(loaded_plan, "Buffer", MagicMock())
+    plan = loaded_plan.LoadedPlan(trt, engine, MagicMock(), graphs=True)
     plan.interface.profiles = [
         ProfileShapes({"x": (1, 2)}, {"x": (8, 64)}, {"x": (32, 256)}),
         ProfileShapes(*[{"x": (8, 64)}] * 3),
@@ -42,8 +42,8 @@ def test_mixed_shapes_share_their_profiles_context(plan):
 
 def test_many_shapes_that_all_repeat_do_not_take_contexts_from_each_other(plan):
     shapes = [(1, length) for length in range(2, 202)] * 20
-    assert contexts_made(plan, shapes) == 1 + loaded.MAX_DEDICATED_CONTEXTS
-    assert contexts_made(plan, [(2, 2)] * 50) == 2 + loaded.MAX_DEDICATED_CONTEXTS
+    assert contexts_made(plan, shapes) == 1 + loaded_plan.MAX_DEDICATED_CONTEXTS
+    assert contexts_made(plan, [(2, 2)] * 50) == 2 + loaded_plan.MAX_DEDICATED_CONTEXTS
     assert plan.at({"x": (2, 2)}, 0).records
 
 

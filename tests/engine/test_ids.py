@@ -8,8 +8,8 @@ from support import graphs
 from trtbuild.engine.runtime.bindings import Binding
 from trtbuild.engine.runtime.carriers import to_host_array
 from trtbuild.engine.runtime.validation import InputValidator
+from trtbuild.graph.lookup_tables import with_tables
 from trtbuild.graph.sizes import shapes
-from trtbuild.graph.tables import with_tables
 from trtbuild.records.manifest import Manifest
 
 CONSTANTS = {

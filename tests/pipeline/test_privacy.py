@@ -18,7 +18,7 @@ from support import graphs
 from trtbuild.cli import main
 from trtbuild.pipeline.artifacts.locations import shortened
 from trtbuild.recipe import secrets
-from trtbuild.records.accuracy import DetectionImage, Tally
+from trtbuild.records.accuracy import DetectionCounts, DetectionImage
 from trtbuild.report.outcome import Outcome
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
@@ -100,7 +100,7 @@ def test_what_only_sounds_like_a_secret_is_kept():
 def test_images_are_in_no_json(project):
     manifest = trtbuild.export(project.onnx_recipe())
     image = DetectionImage(
-        case="", size=(1, 1), jpeg="/9j/image", tally=Tally(), expected=(), actual=()
+        case="", size=(1, 1), jpeg="/9j/image", tally=DetectionCounts(), expected=(), actual=()
     )
     manifest = manifest.with_engine_check(
         manifest.accuracy[-1].model_copy(update={"pictures": (image,)})

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtbuild.engine.runtime.padding import BucketPicker
+from trtbuild.engine.runtime.bucket_picker import BucketPicker
 from trtbuild.pipeline.optimize.bucket_timing import narrowed, winners
 from trtbuild.profiles.buckets import MOST_CHOSEN, list_buckets
 from trtbuild.profiles.optimization import corner, holds, plan_profiles

@@ -5,7 +5,7 @@ import numpy as np
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.precision import Precision
@@ -16,7 +16,7 @@ SAMPLE = Point("sample", 0, {})
 
 def cases_of(graph, *feeds):
     run = Session(graph)
-    return interpreted(graph, [Case(SAMPLE, feed, run(feed)) for feed in feeds])
+    return analyze_outputs(graph, [Case(SAMPLE, feed, run(feed)) for feed in feeds])
 
 
 def judge_case(case, actual, limits):

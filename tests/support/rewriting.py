@@ -15,7 +15,7 @@ from trtbuild.data import archive
 from trtbuild.data.generated import generate
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.engine.worker import builder
-from trtbuild.engine.worker.jobs import BuildJob, Ran, RunJob
+from trtbuild.engine.worker.jobs import BuildJob, RunJob, RunResult
 from trtbuild.engine.worker.process import run_job
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
@@ -102,7 +102,7 @@ class Rewriting:
     def _run(self, samples):
         job = RunJob(**self._job(), inputs=self.folder / "in.npz", outputs=self.folder / "out.npz")
         archive.save(job.inputs, samples)
-        cases = [run.case for run in run_job(job, Ran).runs]
+        cases = [run.case for run in run_job(job, RunResult).runs]
         return list(zip(cases, archive.load(job.outputs)[0], strict=True))
 
 

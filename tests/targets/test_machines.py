@@ -9,9 +9,9 @@ import pytest
 import trtbuild
 from support import graphs
 from trtbuild.diagnosis import causes
+from trtbuild.engine.builder_options import check_precisions
 from trtbuild.engine.library import load_tensorrt, log_of
-from trtbuild.engine.options import check_precisions
-from trtbuild.engine.worker.jobs import Complaint
+from trtbuild.engine.worker.jobs import BuilderError
 from trtbuild.errors import MachineError, RecipeError
 from trtbuild.pipeline import context
 from trtbuild.recipe import Recipe
@@ -67,7 +67,7 @@ def test_a_cuda_failure_is_an_error_where_building_needs_a_gpu(module, is_kept):
 @pytest.mark.parametrize(("target", "lacks_it"), [("rtx", True), ("tensorrt-10.3", False)])
 def test_only_rtx_is_said_to_lack_nonzero(target, lacks_it):
     (node,) = graphs.graph("(float[4] x) => (int64[1, ?] y) { y = NonZero(x) }").nodes
-    cause, _ = causes.advice(node, Complaint(message="out of memory"), resolve(target), ["x"])
+    cause, _ = causes.advice(node, BuilderError(message="out of memory"), resolve(target), ["x"])
     assert ("lacks such an op" in cause) == lacks_it
 
 

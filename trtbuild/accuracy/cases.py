@@ -46,7 +46,7 @@ def load_cases(path: Path) -> list[Case]:
     return [Case(Point(**p), groups[2 * i], groups[2 * i + 1]) for i, p in enumerate(points)]
 
 
-def in_turn(
+def run_cases(
     run: Callable[[Arrays], Arrays], cases: Iterable[Case], inputs: Sequence[TensorSpec]
 ) -> Iterator[Arrays]:
     """Run the cases in order and yield their outputs, or {} for a case with no reference.

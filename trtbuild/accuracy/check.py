@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.accuracy.cases import Case, in_turn
+from trtbuild.accuracy.cases import Case, run_cases
 from trtbuild.accuracy.cpu import plugins
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.locate import first_mismatch
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.errors import RecipeError
 from trtbuild.graph.origins import Origins, describe
@@ -23,8 +23,6 @@ from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.points import Point
 from trtbuild.records.accuracy import Stage, StageCheck
 from trtbuild.records.graph import TensorSpec
-
-__all__ = ["Checker", "Mismatch", "answered_by"]
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,9 @@ class Checker:
             session = Session(emulated(graph))
         except CannotLoad as error:
             raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
-        cases = interpreted(graph, self.cases)
+        cases = analyze_outputs(graph, self.cases)
         tracked = progress.track(f"checking the {stage} stage", cases)
-        results = in_turn(session, tracked, self.inputs)
+        results = run_cases(session, tracked, self.inputs)
         runtime = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
         note = "; ".join(filter(None, [runtime, plugins.note(graph)]))
         check = check_cases(cases, results, limits).require_passed(stage, note)
@@ -59,7 +57,7 @@ class Checker:
             steps = [each for each in self.cases if each.point.is_step]
             cases = steps[: [each.point for each in steps].index(case.point) + 1]
         try:
-            results = in_turn(Session(emulated(graph)), cases, self.inputs)
+            results = run_cases(Session(emulated(graph)), cases, self.inputs)
         except CannotLoad:
             return math.inf
         verdict = check_cases(cases, results, limits)
@@ -86,13 +84,13 @@ class Checker:
             ) from error
 
 
-def answered_by(
+def with_graph_as_reference(
     graph: gs.Graph, cases: Sequence[Case], inputs: Sequence[TensorSpec], outputs: Collection[str]
 ) -> list[Case]:
     """Return the cases with the reference for `outputs` replaced by what `graph` computes."""
     if not outputs:
         return list(cases)
-    references = in_turn(Session(emulated(graph)), cases, inputs)
+    references = run_cases(Session(emulated(graph)), cases, inputs)
     return [
         replace(case, expected=case.expected | {n: found[n] for n in case.expected if n in outputs})
         for case, found in zip(cases, references, strict=True)

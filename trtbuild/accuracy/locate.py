@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.accuracy import metrics
-from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import session_for_tensors
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Array, Arrays
 from trtbuild.graph import walk
@@ -38,7 +38,9 @@ def first_mismatch(
     for chunk in progress.track("looking for the first wrong tensor", list(_chunks(shared, trace))):
         names = [tensor.name for tensor in chunk]
         try:
-            expected, actual = (exposing(graph, names)(inputs) for graph in (before, after))
+            expected, actual = (
+                session_for_tensors(graph, names)(inputs) for graph in (before, after)
+            )
         except (CannotLoad, RunFailed):
             return None
         for tensor in chunk:

@@ -18,11 +18,11 @@ from trtbuild.accuracy.tensors.segments import Segment, segment_id_session
 from trtbuild.accuracy.ties.selection_ops import NMS
 from trtbuild.data import Arrays
 from trtbuild.data.arrays import collapsed
-from trtbuild.data.edge_cases import GUESSES
+from trtbuild.data.edge_cases import SCALE_GUESSES
 from trtbuild.graph import walk
 
 
-def interpreted(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
+def analyze_outputs(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
     """Return the cases with `facts` filled in. Pass the graph from before precision is lowered."""
     if any(case.facts for case in cases) or not any(case.expected for case in cases):
         return list(cases)
@@ -69,7 +69,7 @@ def _layout(
         answer for answer, case in zip(references, cases, strict=True) if not case.is_edge_case
     ]
     # On an input of a guessed scale, ordinary values may grow as large as mask values.
-    unscaled = [case.expected[name] for case in cases if case.point.kind not in GUESSES]
+    unscaled = [case.expected[name] for case in cases if case.point.kind not in SCALE_GUESSES]
     return QuantityLayout.of(segments, usual or references, unscaled)
 
 

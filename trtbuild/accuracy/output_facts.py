@@ -14,7 +14,8 @@ from trtbuild.accuracy.tensors.rounding_noise import RoundingNoise
 from trtbuild.accuracy.tensors.segments import segments_of
 from trtbuild.accuracy.ties.near_ties import PerturbableGraph, Ties
 from trtbuild.data import Array, Arrays
-from trtbuild.data.edge_cases import FLAT, GUESSES
+from trtbuild.data.edge_cases import FLAT, SCALE_GUESSES
+from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.recipe.precision import Precision
 
@@ -42,7 +43,7 @@ class CaseFacts:
 
     def __init__(self, model: ModelFacts, kind: str, inputs: Arrays, segment_ids: Arrays) -> None:
         self.model, self._inputs, self._segment_ids = model, inputs, segment_ids
-        self._is_flat, self._is_guess = kind in FLAT, kind in GUESSES
+        self._is_flat, self._is_guess = kind in FLAT, kind in SCALE_GUESSES
         self._noise: dict[Precision, Arrays] = {}
         self._ties: dict[tuple[Precision, float], Ties] = {}
 
@@ -59,6 +60,15 @@ class CaseFacts:
     def depends_on_selection(self, name: str) -> bool:
         """Return whether an output depends on an ArgMax, TopK, NMS, threshold or rounding op."""
         return any(name in selection.outputs for selection in self.model.perturbable.selections)
+
+    def is_thresholded(self, name: str) -> bool:
+        """Return whether an output holds the values that pass a threshold, unchanged."""
+        output = next((each for each in self.model.graph.outputs if each.name == name), None)
+        where = None if output is None else walk.producer(output, "Where")
+        return where is not None and any(
+            each.threshold and [each.choice, each.scores] == [t.name for t in where.inputs[:2]]
+            for each in self.model.perturbable.selections
+        )
 
     def has_arbitrary_picks(self, name: str) -> bool:
         """Return whether an output comes from TopK or NMS on an edge case where most scores tie."""

@@ -18,8 +18,8 @@ from trtbuild.accuracy.detection.gallery import worst_images
 from trtbuild.accuracy.limits import Limits
 from trtbuild.data import Arrays
 from trtbuild.errors import AccuracyError
-from trtbuild.records.accuracy import CaseCheck, OutputCheck, Stage, StageCheck, Tally
-from trtbuild.records.graph import count_of
+from trtbuild.records.accuracy import CaseCheck, DetectionCounts, OutputCheck, Stage, StageCheck
+from trtbuild.records.graph import shape_output_name
 
 
 class Mismatch(AccuracyError):
@@ -99,7 +99,7 @@ def check_cases(
     counters: dict[str, Comparator] = {}
     for index, case in enumerate(cases):
         try:
-            actual = as_long_as_counted(next(pending), case.expected)
+            actual = trim_padding(next(pending), case.expected)
         except RunFailed as error:
             verdict.failures.append(Failure(index, f"it fails to run: {error}"))
             return verdict
@@ -125,11 +125,11 @@ def check_cases(
     return verdict
 
 
-def as_long_as_counted(actual: Arrays, expected: Arrays) -> Arrays:
+def trim_padding(actual: Arrays, expected: Arrays) -> Arrays:
     """Trim each padded, variable-length output to the length that its count output gives."""
     cut = dict(actual)
     for name in expected:
-        if (key := count_of(name)) in actual and key not in expected and name in actual:
+        if (key := shape_output_name(name)) in actual and key not in expected and name in actual:
             cut[name] = actual[name][tuple(map(slice, actual[key].tolist()))]
     return cut
 
@@ -155,7 +155,9 @@ def _record(case: Case, judgements: dict[str, Judgement], limits: Limits) -> Cas
             used_share=each.fraction,
             metrics=each.metrics,
             problem=each.problem,
-            detections=sum((i.tally for i in each.images), Tally()) if each.images else None,
+            detections=sum((i.tally for i in each.images), DetectionCounts())
+            if each.images
+            else None,
         )
         for name, each in judgements.items()
     )

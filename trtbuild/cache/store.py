@@ -21,9 +21,8 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from trtbuild.cache import digests
-from trtbuild.cache.folders import default_folder as default_folder
+from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.cache.folders import private_folder
-from trtbuild.cache.places import Places
 from trtbuild.errors import RecipeError
 from trtbuild.recipe import secrets
 from trtbuild.recipe.schema.fields import Bytes
@@ -73,7 +72,7 @@ class Cache(ExitStack):
     ) -> None:
         super().__init__()
         self.folder = private_folder(folder)
-        self.places = Places(self.folder)
+        self.places = FolderLabels(self.folder)
         self.digests = digests.Digests(self.folder / "digests")
         self.force = force
         self.limit = _size_limit()

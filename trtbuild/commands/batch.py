@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from trtbuild import progress, writing
-from trtbuild.cache.places import Places
+from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.commands import report_files
 from trtbuild.commands.tasks import (
     Action,
@@ -59,7 +59,7 @@ class Batch:
         """
         writes = command in ("export", "build")
         found = collect_tasks(
-            self.paths, self.out, self.settings, self.only, Places(self.cache_dir)
+            self.paths, self.out, self.settings, self.only, FolderLabels(self.cache_dir)
         )
         if writes and not self.list_only:
             found = reject_overwriting_tasks(found, plan=command == "build")

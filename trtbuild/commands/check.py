@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from trtbuild.engine.options import check_options
+from trtbuild.engine.builder_options import check_options
 from trtbuild.errors import MachineError, RecipeError
 from trtbuild.graph.io.outline import read_outline
 from trtbuild.pipeline.validation import validate_recipe

@@ -8,7 +8,7 @@ import click
 
 from trtbuild import writing
 from trtbuild.api import started
-from trtbuild.cache.places import Places
+from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.cache.store import Cache
 from trtbuild.commands import report_files
 from trtbuild.commands.comparing import changes, drift, interface, speed
@@ -19,7 +19,7 @@ from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.yaml.document import Document
 from trtbuild.recipe.yaml.loading import recipes_of
-from trtbuild.records.comparison import Compared, Gate
+from trtbuild.records.build_comparison import Compared, Gate
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import comparison, terminal
 
@@ -77,7 +77,7 @@ def _manifest_at(path: Path) -> Manifest:
 
 
 def _recipe_of(path: Path) -> Recipe:
-    values = locations.recipe_in(_manifest_at(path), path.parent, Places(None))
+    values = locations.recipe_in(_manifest_at(path), path.parent, FolderLabels(None))
     (recipe,) = recipes_of(Document(values, {(): str(path)}), path.stem, {})
     return recipe
 

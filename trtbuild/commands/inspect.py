@@ -13,7 +13,7 @@ from trtbuild.report import terminal
 
 if TYPE_CHECKING:
     from trtbuild.commands.inspection.machine import MachineFacts
-    from trtbuild.commands.inspection.model import ModelFacts
+    from trtbuild.commands.inspection.model import ModelSummary
     from trtbuild.commands.inspection.plan import PartsFacts, PlanFacts
 
 
@@ -26,7 +26,7 @@ def describe(file: Path | None, *, target: str, as_json: bool, verbose: bool) ->
         terminal.print_rows(terminal.console(), str(file or "this machine"), list(facts.rows()))
 
 
-def _facts(file: Path | None, target: str) -> MachineFacts | ModelFacts | PlanFacts | PartsFacts:
+def _facts(file: Path | None, target: str) -> MachineFacts | ModelSummary | PlanFacts | PartsFacts:
     if file is None:
         from trtbuild.commands.inspection.machine import inspect_machine
 

@@ -15,8 +15,8 @@ import onnx.parser
 
 from trtbuild import api, progress
 from trtbuild.cache.store import Cache
+from trtbuild.engine.builder_options import lacking
 from trtbuild.engine.gpu import find_gpu
-from trtbuild.engine.options import lacking
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.records import Record
 from trtbuild.records.build_view import BuildView

@@ -16,7 +16,7 @@ from trtbuild.recipe.schema.libraries import LIBRARIES
 from trtbuild.recipe.yaml.document import Document
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.recipe.yaml.validation import validate
-from trtbuild.trtexec.arguments import written
+from trtbuild.trtexec.arguments import path_in_recipe
 
 _GUESSED = "[min, opt, max]. These are guesses: put in the sizes that you will run."
 _SAVED_BY_TORCH = (".pt", ".pt2", ".pth", ".ts", ".py")
@@ -38,12 +38,12 @@ def _for_any_model(model: str, folder: Path) -> Draft:
         file, colon, attribute = model.rpartition(":") if is_reference(model) else (model, "", "")
         name = attribute.lower() or (Path(file).stem if "torch" in source else Path(file).name)
         if Path(file).exists():
-            source[next(iter(source))] = written(Path(file), folder) + colon + attribute
+            source[next(iter(source))] = path_in_recipe(Path(file), folder) + colon + attribute
         about_inputs = "These were found by calling the model. One name means one size."
     else:
         outline = read_outline(Path(model))
         (inputs, profile), specs = guess_profile(outline), outline.declared()
-        name, source = Path(model).stem, {"onnx": written(Path(model), folder)}
+        name, source = Path(model).stem, {"onnx": path_in_recipe(Path(model), folder)}
         about_inputs = "Names for the axes that the file leaves unnamed. One name means one size."
     values = {
         "name": name,

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild import writing
-from trtbuild.cache.places import Places
+from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
 from trtbuild.pipeline.artifacts.locations import recipe_in
 from trtbuild.pipeline.artifacts.overwriting import ANOTHER_PLACE, files_read
@@ -70,7 +70,11 @@ def error_boundary(*, verbose: bool) -> Iterator[None]:
 
 
 def collect_tasks(
-    paths: Sequence[Path], out: Path, settings: Sequence[str], only: Sequence[str], places: Places
+    paths: Sequence[Path],
+    out: Path,
+    settings: Sequence[str],
+    only: Sequence[str],
+    places: FolderLabels,
 ) -> list[RecipeTask | Outcome]:
     """Return a task for each recipe, in order, or a failed Outcome for a file that is invalid."""
     overrides = dict(map(_override, settings))
@@ -113,7 +117,9 @@ def _override(setting: str) -> tuple[str, Any]:
     return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
 
 
-def _tasks_in(path: Path, out: Path, overrides: dict[str, Any], places: Places) -> list[RecipeTask]:
+def _tasks_in(
+    path: Path, out: Path, overrides: dict[str, Any], places: FolderLabels
+) -> list[RecipeTask]:
     if not _is_manifest(path):
         return [RecipeTask(path, recipe, out) for recipe in load_recipes(path, overrides)]
     document = Document(recipe_in(Manifest.read(path), path.parent, places), {(): str(path)})

@@ -12,7 +12,7 @@ from typing import Any
 
 from trtbuild.recipe.schema.processing import MOST_DETECTIONS
 from trtbuild.recipe.yaml.draft import Draft
-from trtbuild.trtexec.arguments import written
+from trtbuild.trtexec.arguments import path_in_recipe
 
 _LARGEST_PICKLE = 1 << 24  # In bytes. The weights are in other files of the archive.
 _DEFAULTS = {"imgsz": 640, "iou": 0.7, "max_det": 300, "agnostic_nms": False}
@@ -60,7 +60,7 @@ def for_ultralytics(path: Path, folder: Path) -> Draft | None:
     frames = {"frame_height": [240, 720, 1080], "frame_width": [320, 1280, 1920]}
     values = {
         "name": path.stem,
-        "model": {"ultralytics": written(path, folder)},
+        "model": {"ultralytics": path_in_recipe(path, folder)},
         "preprocess": {"images": sent | _sizing(task, args["imgsz"])},
         "profiles": [{"batch": [1, 1, 4]} | frames],
         "precision": "fp32",

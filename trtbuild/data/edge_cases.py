@@ -132,7 +132,7 @@ def _large(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
     return _LARGE + np.random.default_rng(1).integers(1000, size=values.shape)
 
 
-GUESSES: dict[str, Change] = {"quiet": _quiet, "0 to 255": _bytes, "large integers": _large}
+SCALE_GUESSES: dict[str, Change] = {"quiet": _quiet, "0 to 255": _bytes, "large integers": _large}
 """The edge cases that try other scales for an input with no `data`, `range` or `kind`."""
 EDGE_CASES: dict[str, Change] = {
     "blank": _blank,
@@ -147,7 +147,7 @@ EDGE_CASES: dict[str, Change] = {
     "unlike masks": _left_padded,
     # Generated values replace a sample that cannot be fitted to a shape.
     "generated": lambda *_: None,
-    **GUESSES,
+    **SCALE_GUESSES,
 }
 FLAT = ("blank", "constant")
 """The edge cases with zero variance, on which a normalization amplifies rounding noise."""

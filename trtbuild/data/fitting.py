@@ -69,7 +69,7 @@ def fit(
     return fitted
 
 
-def with_distinct_rows(arrays: Arrays, inputs: Sequence[TensorSpec], seed: int) -> Arrays:
+def with_distinct_batch_items(arrays: Arrays, inputs: Sequence[TensorSpec], seed: int) -> Arrays:
     """Perturb repeated batch items, since a graph that mixes up identical items would pass."""
     rng, arrays = np.random.default_rng(seed), dict(arrays)
     for spec in inputs:

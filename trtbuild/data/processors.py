@@ -72,7 +72,7 @@ def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> An
     with logs.python_silenced():
         import transformers
 
-        if not logs.is_wanted():
+        if not logs.is_verbose():
             transformers.logging.set_verbosity_error()
         try:
             if kind == "AutoTokenizer" and Path(name).is_file():

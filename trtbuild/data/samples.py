@@ -11,11 +11,11 @@ import numpy as np
 
 from trtbuild.data import Arrays, state_values
 from trtbuild.data.batches import batched
-from trtbuild.data.fitting import Sample, batch_dimension, fit, with_distinct_rows
+from trtbuild.data.fitting import Sample, batch_dimension, fit, with_distinct_batch_items
 from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader
 from trtbuild.errors import Key, RecipeError, suggest
-from trtbuild.profiles.arithmetic import solved
+from trtbuild.profiles.arithmetic import solve_sizes
 from trtbuild.profiles.optimization import Sizes, corner, overall_bounds
 from trtbuild.recipe.dim_expressions import exact_size, names_in
 from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY, MOST_GENERATED, RANDOM, is_generator
@@ -95,7 +95,7 @@ class Samples:
             arrays = generate(self.inputs, sizes, seed)
         else:
             fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
-            arrays = with_distinct_rows(fitted, self._free, seed)
+            arrays = with_distinct_batch_items(fitted, self._free, seed)
         if self.reached:
             return arrays | state_values.resized(self.reached, self.inputs, sizes)
         return arrays
@@ -164,7 +164,7 @@ def _checked(
             raise refuse(f"`{spec.name}` holds NaN")
         if "float" in spec.dtype and np.isposinf(array).any():  # Masks may hold minus infinity.
             raise refuse(f"`{spec.name}` holds infinity")
-    sizes = solved(((wanted, size) for _, wanted, size in found_sizes), ranged)
+    sizes = solve_sizes(((wanted, size) for _, wanted, size in found_sizes), ranged)
     for spec, wanted, size in found_sizes:
         names = names_in(wanted, ranged)
         if sizes.keys() >= set(names) and not math.isclose(exact_size(wanted, sizes), size):

@@ -19,7 +19,7 @@ from trtbuild import progress
 from trtbuild.cache.digests import of_value
 from trtbuild.diagnosis.subgraphs import Subgraph, SubgraphExtractor
 from trtbuild.engine.worker.attempt import attempt
-from trtbuild.engine.worker.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
@@ -31,7 +31,7 @@ _FEW_NODES = 16
 
 @dataclass(frozen=True)
 class RejectedNode:
-    failure: Complaint
+    failure: BuilderError
     node: gs.Node | None
     subgraph: Subgraph | None = None
     """The smallest subgraph that fails in the same way, if TensorRT's error named no node."""
@@ -54,7 +54,7 @@ class Bisection:
     _removed: list[gs.Node] = field(default_factory=list)
     _deadline: float = field(default_factory=lambda: time.monotonic() + MAX_SECONDS)
 
-    def run(self, failures: Sequence[Complaint]) -> list[RejectedNode]:
+    def run(self, failures: Sequence[BuilderError]) -> list[RejectedNode]:
         """Return every rejected node, starting from TensorRT's errors for the whole graph."""
         try:
             while failures:
@@ -66,7 +66,7 @@ class Bisection:
             self.is_complete = False
         return self._found or [RejectedNode(each, None) for each in failures]
 
-    def _take_named(self, failures: Sequence[Complaint]) -> bool:
+    def _take_named(self, failures: Sequence[BuilderError]) -> bool:
         tops = {
             inner.name: (inner, top)
             for top in self.extractor.graph.nodes
@@ -78,7 +78,7 @@ class Bisection:
             self._removed.append(tops[name][1])
         return bool(named.keys() - {None})
 
-    def _bisect(self, failure: Complaint) -> bool:
+    def _bisect(self, failure: BuilderError) -> bool:
         """Find the failing node by trimming both ends of the graph while the error persists."""
 
         def fails(nodes: Sequence[gs.Node]) -> bool:
@@ -103,7 +103,7 @@ class Bisection:
     def _subgraph(self, nodes: Sequence[gs.Node]) -> Subgraph:
         return self.extractor.extract(nodes, without=self._removed)
 
-    def _try(self, nodes: Sequence[gs.Node]) -> Sequence[Complaint]:
+    def _try(self, nodes: Sequence[gs.Node]) -> Sequence[BuilderError]:
         subgraph, seconds = self._subgraph(nodes), self._deadline - time.monotonic()
         if not subgraph.graph.outputs:
             return ()
@@ -136,7 +136,7 @@ class Bisection:
         return path
 
 
-def _name(failure: Complaint, names: Container[str]) -> str | None:
+def _name(failure: BuilderError, names: Container[str]) -> str | None:
     """Return the name of the node that a builder error is about, or None if that is unclear."""
     if failure.node in names:
         return failure.node
@@ -145,7 +145,7 @@ def _name(failure: Complaint, names: Container[str]) -> str | None:
     return next((word for word in mentioned if word in names), None)
 
 
-def _signature(failure: Complaint) -> str:
+def _signature(failure: BuilderError) -> str:
     """Return the error text without names and numbers, for comparing the errors of subgraphs."""
     return re.sub(r"\{.*\}|\[.*?\]|\d+", "", failure.message)[:100]
 

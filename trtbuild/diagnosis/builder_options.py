@@ -9,7 +9,7 @@ import onnx.parser
 
 from trtbuild.diagnosis.causes import evidence
 from trtbuild.engine.worker.attempt import attempt
-from trtbuild.engine.worker.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob
 from trtbuild.errors import MachineError, ModelError
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.graph import TensorSpec
@@ -21,7 +21,7 @@ _IGNORED_OPTIONS = {"plugins", "device", "timeout", "specialize", "repeat_ranges
 
 
 def check_options_and_machine(
-    job: BuildJob, failure: Complaint, target: Target, scratch: Path
+    job: BuildJob, failure: BuilderError, target: Target, scratch: Path
 ) -> None:
     """Raise if a one-node graph fails too, or if the model builds with default builder options."""
     onnx.save(onnx.parser.parse_model(_SIMPLEST), path := scratch / "simplest.onnx")

@@ -13,7 +13,7 @@ from trtbuild.diagnosis.builder_options import check_options_and_machine
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.subgraphs import SubgraphExtractor
 from trtbuild.engine.worker.attempt import attempt
-from trtbuild.engine.worker.jobs import BuildJob, Complaint
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob
 from trtbuild.errors import listed
 from trtbuild.graph import random_ops
 from trtbuild.graph.io import files
@@ -35,7 +35,7 @@ class Diagnosis:
 
 def diagnose(
     job: BuildJob,
-    failures: Sequence[Complaint],
+    failures: Sequence[BuilderError],
     target: Target,
     origins: Origins,
     keep_in: Path | None = None,

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild.engine.worker.jobs import Complaint
+from trtbuild.engine.worker.jobs import BuilderError
 from trtbuild.errors import listed
-from trtbuild.graph import cost, cuts, target_limits, walk
+from trtbuild.graph import cost, splitting, target_limits, walk
 from trtbuild.records.graph import PassReport
 from trtbuild.targets.row_types import Form
 from trtbuild.targets.table import REWRITE
@@ -77,7 +77,7 @@ _BY_MESSAGE = {
 
 
 def advice(
-    node: gs.Node | None, failure: Complaint, target: Target, data: Collection[str]
+    node: gs.Node | None, failure: BuilderError, target: Target, data: Collection[str]
 ) -> Advice:
     """Return the cause and the fix for a builder error.
 
@@ -170,7 +170,7 @@ def evidence(message: str) -> str:
 
 
 def _from_the_node(
-    node: gs.Node, failure: Complaint, target: Target, data: Collection[str]
+    node: gs.Node, failure: BuilderError, target: Target, data: Collection[str]
 ) -> Advice | None:
     message = failure.message
     if node.op in _SHAPED_BY_DATA and not (
@@ -217,7 +217,7 @@ def _computed_size(inputs: Sequence[str], operands: Iterable[gs.Tensor], target:
         f"the op's output shape is computed from the data in {listed(inputs)}, and "
         f"{target} needs every shape before the plan runs"
     )
-    if not (sizes := cuts.size_sources(operands)):
+    if not (sizes := splitting.size_sources(operands)):
         return cause, "pad to a fixed maximum length, and mask the padding"
     names = ["length"] if len(sizes) == 1 else [f"length_{n + 1}" for n in range(len(sizes))]
     lines = [

@@ -15,13 +15,13 @@ from trtbuild.records.hub import HubLocation
 
 if TYPE_CHECKING:
     from trtbuild.frontends.source import Source
-    from trtbuild.frontends.torch.libraries.generating import Generator
+    from trtbuild.frontends.torch.libraries.generating import GenerativeModel
 
 
 @contextmanager
 def open_source(settings: SourceSettings) -> Iterator[Source]:
     """Load the recipe's model, with its `preprocess` and `postprocess` around it."""
-    from trtbuild.frontends.wrapping.source import inner_settings, wrapped
+    from trtbuild.frontends.wrapping.wrapped_source import inner_settings, wrapped
 
     inner = inner_settings(settings)
     if settings.model.onnx:
@@ -38,16 +38,16 @@ def open_source(settings: SourceSettings) -> Iterator[Source]:
 
 
 @contextmanager
-def open_generator(settings: SourceSettings) -> Iterator[Generator]:
+def open_generator(settings: SourceSettings) -> Iterator[GenerativeModel]:
     """Load a generative transformers model, for a recipe that has `kv_cache`."""
     assert settings.kv_cache
     _require_libraries(settings.model)
     require("huggingface", "transformers")
-    from trtbuild.frontends.torch.libraries.generating import Generator
+    from trtbuild.frontends.torch.libraries.generating import GenerativeModel
     from trtbuild.frontends.torch.loading.load import load_model
 
     with load_model(settings) as loaded:
-        yield Generator(loaded, settings, settings.kv_cache.length)
+        yield GenerativeModel(loaded, settings, settings.kv_cache.length)
 
 
 def guess_inputs(

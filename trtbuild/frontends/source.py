@@ -62,7 +62,7 @@ class Source(Protocol):
 
 
 @runtime_checkable
-class Traced(Protocol):
+class CodeSource(Protocol):
     """Adds the methods of a source that is Python code, which can explain a failed export."""
 
     note: str

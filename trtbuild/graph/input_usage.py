@@ -24,7 +24,7 @@ _SIZES = {
 _SEQUENCE_LENGTHS = 4  # the index of the `sequence_lens` input of GRU, LSTM and RNN
 
 
-def with_kinds_by_use(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def with_guessed_kinds(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     return [_by_use(spec, tensors[spec.name], inputs) for spec in inputs]
 
@@ -39,7 +39,7 @@ def dependents(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
     return reached
 
 
-def of_any_scale(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def unconstrained_inputs(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     """Return the inputs with no known meaning or range, which are safe to test at any magnitude."""
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     unknown = (s for s in inputs if not (s.kind or s.range or s.fed_by) and s.values is None)

@@ -17,7 +17,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.records.graph import Origin
-from trtbuild.tracking import usercode
+from trtbuild.tracking import installed
 
 Origins = dict[str, Origin]
 _ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "calling" / "adapter.py"
@@ -50,7 +50,7 @@ def innermost_line(frames: list[tuple[str, str]]) -> str:
         if Path(file) == _ADAPTER:  # Any frames outside the adapter belong to trtbuild's caller.
             frames = frames[index:]
             break
-    users = [frame for frame in frames if not usercode.is_library(frame[0])]
+    users = [frame for frame in frames if not installed.is_library(frame[0])]
     others = [f for f in frames if not re.search(r"[/\\](torch|trtbuild)[/\\]|^<", f[0])]
     return ":".join((users or others)[-1]) if users or others else ""
 

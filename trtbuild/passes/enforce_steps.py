@@ -28,7 +28,7 @@ _RESHAPABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
 
 def enforce(graph: gs.Graph, context: Context) -> None:
     profiles = context.profiles
-    readings = [steps.readings(context.inputs, profile) for profile in profiles]
+    readings = [steps.dimension_sources(context.inputs, profile) for profile in profiles]
     if not any(map(steps.has_gaps, profiles, readings)):
         return
     op = Ops(graph, _NAME)
@@ -45,7 +45,7 @@ def enforce(graph: gs.Graph, context: Context) -> None:
 
 
 def _distances(
-    op: Ops, profile: Profile, readings: Sequence[steps.Reading], ranged: Collection[str]
+    op: Ops, profile: Profile, readings: Sequence[steps.DimensionSource], ranged: Collection[str]
 ) -> Iterator[gs.Tensor]:
     """Yield tensors that are all at most 0 if, and only if, the call's sizes fit this profile."""
     counts: dict[str, gs.Tensor] = {}
@@ -62,7 +62,7 @@ def _distances(
             yield from (op.Sub(0, count), op.Sub(count, (span.max - span.min) // span.step))
 
 
-def _size(op: Ops, reading: steps.Reading) -> gs.Tensor:
+def _size(op: Ops, reading: steps.DimensionSource) -> gs.Tensor:
     tensor = next(each for each in op.graph.inputs if each.name == reading.spec.name)
     if reading.spec.values is None:
         return op.size(tensor, reading.index)

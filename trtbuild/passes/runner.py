@@ -31,7 +31,7 @@ def require_known(skip: Sequence[str]) -> None:
             )
 
 
-def own_passes(references: Sequence[str]) -> list[Pass]:
+def custom_passes(references: Sequence[str]) -> list[Pass]:
     return [_user_pass(reference, index) for index, reference in enumerate(references)]
 
 

@@ -38,7 +38,7 @@ class BuildContext:
 
     def pinned_recipe(self) -> Recipe:
         """Return the recipe with its hub model at one commit, ready to load the model."""
-        if missing := secrets.missing_from(self.recipe.as_json()):
+        if missing := secrets.placeholder_keys(self.recipe.as_json()):
             raise RecipeError(
                 f"`{dotted(missing[0])}` is a secret, which a manifest does not store",
                 fix=f"build from the recipe's own file, or add `--set {dotted(missing[0])}=...`",

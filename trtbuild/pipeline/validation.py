@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trtbuild.engine.options import check_supported
+from trtbuild.engine.builder_options import check_supported
 from trtbuild.profiles.buckets import check_buckets
 from trtbuild.profiles.optimization import check_profile_limits
 from trtbuild.recipe import Recipe

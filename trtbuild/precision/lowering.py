@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.check import Checker, Mismatch
+from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.limits import Limits
-from trtbuild.data.edge_cases import GUESSES
+from trtbuild.accuracy.verdict import Mismatch
+from trtbuild.data.edge_cases import SCALE_GUESSES
 from trtbuild.errors import PrecisionFailure, RecipeError, listed
 from trtbuild.graph import opset, origins
 from trtbuild.graph.io import skeleton
@@ -124,7 +125,7 @@ class Lowering:
         except Mismatch as error:
             failure = error.with_traceback(None)  # The traceback would keep the graph in memory.
         self._blame_later_passes(variants, failure)
-        is_for_a_guess = failure.case.point.kind in GUESSES
+        is_for_a_guess = failure.case.point.kind in SCALE_GUESSES
         if settings.criteria.max_trials:
             self._vet_before_searching(variants)
             scorer = Scorer(graph, calibrator, self.limits, failure.case.point)

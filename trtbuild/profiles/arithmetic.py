@@ -39,7 +39,7 @@ def check_formula(formula: str, profile: Profile, key: Key) -> None:
             )
 
 
-def solved(
+def solve_sizes(
     found: Iterable[tuple[int | str | None, int]], ranged: Collection[str]
 ) -> dict[str, int]:
     """Solve (formula, observed size) pairs for the named dimensions. Omit undetermined ones."""

@@ -110,7 +110,7 @@ def largest_affordable(
     return at(low) if low else start
 
 
-def edges(point: Point, profile: Profile) -> list[Point]:
+def single_max_points(point: Point, profile: Profile) -> list[Point]:
     """Return cheaper substitutes for a max shape, with one dimension at max and the rest at min."""
     smallest = corner(profile, "min")
     return [

@@ -15,7 +15,7 @@ from trtbuild.records.graph import TensorSpec
 
 
 @dataclass(frozen=True)
-class Reading:
+class DimensionSource:
     """Describes how to recover a dimension's step count from one size of one input.
 
     The size equals `base`, plus `stride` for each step of `dimension`, plus `others[name]` for each
@@ -36,7 +36,7 @@ class Reading:
         return str(_sizes_of(self.spec)[self.index])
 
 
-def readings(inputs: Sequence[TensorSpec], profile: Profile) -> list[Reading]:
+def dimension_sources(inputs: Sequence[TensorSpec], profile: Profile) -> list[DimensionSource]:
     """Return how to recover each dimension from the input shapes, in the order to apply them."""
     linear = [
         (spec, index, strides)
@@ -47,7 +47,7 @@ def readings(inputs: Sequence[TensorSpec], profile: Profile) -> list[Reading]:
     # Prefer a size that is just a dimension's name to one that is a formula.
     linear.sort(key=lambda each: _sizes_of(each[0])[each[1]] not in profile)
     lowest = {name: span.min for name, span in profile.items()}
-    found: dict[str, Reading] = {}
+    found: dict[str, DimensionSource] = {}
     for _ in profile:
         for spec, index, strides in linear:
             unknown = [name for name in strides if name not in found]
@@ -57,11 +57,11 @@ def readings(inputs: Sequence[TensorSpec], profile: Profile) -> list[Reading]:
                 (name,) = unknown
                 base = size_at(_sizes_of(spec)[index] or 0, lowest)
                 others = {other: each for other, each in strides.items() if other in found}
-                found[name] = Reading(name, spec, index, base, strides[name], others)
+                found[name] = DimensionSource(name, spec, index, base, strides[name], others)
     return list(found.values())
 
 
-def has_gaps(profile: Profile, found: Sequence[Reading]) -> bool:
+def has_gaps(profile: Profile, found: Sequence[DimensionSource]) -> bool:
     """Return whether a step excludes sizes between min and max, which TensorRT would accept."""
     return any(r.stride > 1 and profile[r.dimension].min < profile[r.dimension].max for r in found)
 
@@ -70,7 +70,7 @@ def require_readable(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) 
     """Raise an error for a `step` on a dimension that cannot be recovered from the input shapes."""
     texts = {text for spec in inputs for text in spec.dimensions}
     for index, profile in enumerate(profiles):
-        determined = {each.dimension for each in readings(inputs, profile)}
+        determined = {each.dimension for each in dimension_sources(inputs, profile)}
         for name, span in profile.items():
             formulas = sorted(text for text in texts if name in names_in(text, profile))
             if span.step > 1 and span.min < span.max and formulas and name not in determined:

@@ -54,7 +54,7 @@ def hidden_in(value: Any, key: Key = ()) -> Any:
     return value
 
 
-def left_out_of(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     """Return a recipe's JSON without its secrets, so that a new token is not a recipe change."""
 
     def pruned(item: Any) -> Any:
@@ -65,7 +65,7 @@ def left_out_of(value: Any) -> Any:
     return pruned(hidden_in(value))
 
 
-def missing_from(recipe: dict[str, Any]) -> list[Key]:
+def placeholder_keys(recipe: dict[str, Any]) -> list[Key]:
     """Return the keys at which a stored recipe holds a placeholder for a secret."""
     return [key for key, text in strings_in(recipe) if "args" in key and HIDDEN in text]
 

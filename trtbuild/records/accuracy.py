@@ -11,7 +11,7 @@ from trtbuild.records import Record
 Stage = Literal["source", "export", "passes", "precision", "whole", "engine"]
 
 
-class Tally(Record):
+class DetectionCounts(Record):
     """Counts how detections differ from the reference, ignoring boxes near the score threshold."""
 
     pictures: int = 0
@@ -24,8 +24,8 @@ class Tally(Record):
     error: float = 0.0
     """The sum of the relative errors of all matched pairs."""
 
-    def __add__(self, other: Tally) -> Tally:
-        return Tally(**{name: value + getattr(other, name) for name, value in self})
+    def __add__(self, other: DetectionCounts) -> DetectionCounts:
+        return DetectionCounts(**{name: value + getattr(other, name) for name, value in self})
 
     def __str__(self) -> str:
         changes = f"{self.lost} lost, {self.gained} gained, {self.moved} moved"
@@ -46,7 +46,7 @@ class DetectionImage(Record):
     """The image's width and height, in the same pixels as the boxes."""
     jpeg: str
     """A thumbnail of the image, in Base64."""
-    tally: Tally
+    tally: DetectionCounts
     expected: tuple[Box, ...]
     actual: tuple[Box, ...]
 
@@ -69,7 +69,7 @@ class OutputCheck(Record):
     metrics: dict[str, float] = Field(default_factory=dict)
     """The values of `cosine`, `worst_channel` and `top_k`, where the recipe asks for them."""
     problem: str | None = None
-    detections: Tally | None = None
+    detections: DetectionCounts | None = None
 
 
 class CaseCheck(Record):
@@ -107,9 +107,9 @@ class StageCheck(Record):
         return sorted({name for case in self.cases for o in case.outputs for name in o.allowances})
 
     @property
-    def detections(self) -> Tally | None:
+    def detections(self) -> DetectionCounts | None:
         tallies = [o.detections for case in self.cases for o in case.outputs if o.detections]
-        return sum(tallies, Tally()) if tallies else None
+        return sum(tallies, DetectionCounts()) if tallies else None
 
     @property
     def worst_error(self) -> float | None:

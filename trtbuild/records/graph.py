@@ -12,7 +12,7 @@ from trtbuild.recipe.precision import Precision
 from trtbuild.records import Record
 
 
-def count_of(output: str) -> str:
+def shape_output_name(output: str) -> str:
     """Return the name of the extra output that holds the true shape of a padded output."""
     return f"{output}_shape"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from trtbuild.records import Record
 
-WORTH_KEEPING = 1.02
+MIN_SPEEDUP = 1.02
 """The smallest speed-up that counts as a gain. Anything less is measurement noise."""
 
 

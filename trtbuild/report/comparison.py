@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement
 
-from trtbuild.records.comparison import Compared
+from trtbuild.records.build_comparison import Compared
 from trtbuild.report import junit, markdown
 from trtbuild.report.terminal import Row, status_text
 from trtbuild.report.wording import printable

@@ -14,7 +14,7 @@ from typing import Any
 
 from trtbuild.errors import Key, RecipeError, TrtbuildError, first_line, suggest
 from trtbuild.tracking import file_reads
-from trtbuild.tracking.installed import is_library as is_library
+from trtbuild.tracking.installed import is_library
 
 _LAUNCHERS = ("__main__", "__mp_main__")  # These are the script that started trtbuild.
 

@@ -93,7 +93,7 @@ class TrtexecArguments:
         return path
 
     def written(self, path: Path) -> str:
-        return written(path, self.folder)
+        return path_in_recipe(path, self.folder)
 
     def _parse_word(self, word: str) -> None:
         flag, equals, value = word.partition("=")
@@ -128,7 +128,7 @@ class TrtexecArguments:
                 self.refuse(name, "it is given twice")
 
 
-def written(path: Path, folder: Path) -> str:
+def path_in_recipe(path: Path, folder: Path) -> str:
     """Return `path` as it should be written in a recipe that is saved in `folder`."""
     if path.is_absolute() or PureWindowsPath(path).drive:
         return path.as_posix()

@@ -9,7 +9,7 @@ from typing import Any
 
 from trtbuild.errors import suggest
 from trtbuild.graph.io.outline import Outline
-from trtbuild.graph.sizes.dimension_guesses import axis_name, own_name
+from trtbuild.graph.sizes.dimension_guesses import axis_name, unique_axis_name
 from trtbuild.records.graph import TensorSpec
 from trtbuild.trtexec.arguments import TrtexecArguments, not_a
 from trtbuild.trtexec.flags import BOUNDS
@@ -91,7 +91,7 @@ class _DimensionNames:
 
     def _claim(self, name: str | None, tensor: str, axis: int, sizes: Range) -> str:
         if name is None or self.ranges.get(name, sizes) != sizes:
-            name = own_name(tensor, axis, self.ranges.keys() | self._reserved)
+            name = unique_axis_name(tensor, axis, self.ranges.keys() | self._reserved)
         self.ranges[name] = sizes
         return name
 

@@ -108,7 +108,7 @@ def test_a_plan_that_normalizes_and_gives_probabilities_needs_no_parser(project)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_a_detector_is_letterboxed_and_its_boxes_are_parsed(project):
+def test_a_detector_is_letterboxed_and_its_resolved_box_format_parsed(project):
     recipe = project.onnx_recipe(
         graphs.model(DETECTOR, to=[-1, 6, 32]),
         preprocess={"image": {"letterbox": 8}},

@@ -27,7 +27,7 @@ def checkpoint(kind, head, *arguments):
 
 
 @EITHER_WAY
-def test_oriented_boxes_are_the_predictors(project, opened, monkeypatch):
+def test_oriented_resolved_box_format_the_predictors(project, opened, monkeypatch):
     monkeypatch.setenv("YOLO_OFFLINE", "true")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(project.folder.parent))
     ultralytics = pytest.importorskip("ultralytics")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from support.graphs import graph, in_a_branch, normal, ops
 from support.rewriting import apply, assert_untouched
-from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import session_for_tensors
 
 PICTURE, ROWS = "float[batch, 8, 6, 6] x", "float[batch, 8] x"
 MATMULS_AND_CONVS = {
@@ -32,7 +32,7 @@ def as_tf32(values):
 def error_with_rounded_operands(model, x, w):
     """The graph's products as a GPU that truncates to TF32 sums them, against the true one."""
     products = [node.inputs for node in model.nodes if node.op == "MatMul"]
-    lefts = exposing(model, [left.name for left, _ in products])({"x": x})
+    lefts = session_for_tensors(model, [left.name for left, _ in products])({"x": x})
     total = sum(as_tf32(lefts[left.name]) @ as_tf32(right.values) for left, right in products)
     exact = x.astype(np.float64) @ w
     return np.linalg.norm(total - exact) / np.linalg.norm(exact)

@@ -17,7 +17,7 @@ from support.judging import judge
 from support.project import statuses
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.engine.runtime.generation import Generating
+from trtbuild.engine.runtime.decoder_loop import DecoderLoop
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.records.generation import Generation
@@ -182,7 +182,7 @@ class Remembering:
 @given(st.lists(st.lists(st.tuples(*[st.booleans()] * 2), min_size=1, max_size=12), max_size=8))
 def test_any_series_of_calls_leaves_each_row_its_own_tokens(masks):
     facts = Generation(capacity=CAPACITY, vocabulary=50, batches=(1, 2), longest_piece=3)
-    series, held = Generating(facts, Remembering()), [[], []]
+    series, held = DecoderLoop(facts, Remembering()), [[], []]
     for seed, mask in enumerate(np.array(each).T for each in masks):
         given = {"input_ids": tokens(*mask.shape, seed=seed), "attention_mask": mask}
         if not 0 < mask.sum(1).max() <= CAPACITY - max(map(len, held)):

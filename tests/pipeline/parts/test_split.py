@@ -57,7 +57,8 @@ def test_the_parts_run_in_order_and_a_longer_result_is_an_error(project, opened)
     for given in ({"x": graphs.normal(1, count, 8, seed=count)} for count in (7, 1, 3)):
         np.testing.assert_allclose(whole(given)["sound"], source(given)["sound"], atol=5e-3)
     with pytest.raises(
-        trtbuild.RecipeError, match=r"makes `length` \d+, and the plan takes 1 to 64"
+        trtbuild.RecipeError,
+        match=r"computes `length` = \d+ for these inputs, but the plan takes 1 to 64",
     ):
         whole({"x": graphs.normal(1, 8, 8, scale=20)})
 

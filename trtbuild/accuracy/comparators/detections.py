@@ -23,7 +23,7 @@ from trtbuild.accuracy.detection.detectors import Detector
 from trtbuild.accuracy.limits import Limits
 from trtbuild.data import Arrays
 from trtbuild.recipe.precision import Precision
-from trtbuild.records.accuracy import Tally
+from trtbuild.records.accuracy import DetectionCounts
 
 MATCHING = {Precision.FP32: 0.999, Precision.TF32: 0.99, Precision.FP16: 0.99}
 """The fraction of detections that must match the reference, for each precision."""
@@ -62,7 +62,7 @@ class DetectionLists(Comparator):
         if case.is_edge_case:  # On a blank or extreme image most scores tie.
             return {name: Judgement(allowances={FINITE_ONLY})}
         images = [match(*pair, rule, limits.tolerance(name)) for pair in zip(*lists, strict=True)]
-        tally = sum((image.tally for image in images), Tally())
+        tally = sum((image.tally for image in images), DetectionCounts())
         judgement = Judgement(
             error=tally.error / max(tally.matched, 1),
             raw_error=max((image.raw_error for image in images), default=0),
@@ -78,7 +78,9 @@ class DetectionLists(Comparator):
         return {name: judgement}
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
-        tally = Tally(**{key: count for key, count in counts.items() if isinstance(key, str)})
+        tally = DetectionCounts(
+            **{key: count for key, count in counts.items() if isinstance(key, str)}
+        )
         precision, total = limits.precision(output), max(tally.expected, 1)
         least = limits.criteria.detections or MATCHING.get(precision, _MATCHING_BELOW_FP16)
         may_move = 1 - least if precision == Precision.FP32 else max(MOVED_BOXES.size, 1 - least)

@@ -63,8 +63,8 @@ class Floats(TensorComparator):
             findings.append(Finding.of(each.error, allowed, problem))
             if tolerance < each.error <= allowed:
                 judgement.allowances.add(ONE_SLICE)
-        # Values that a threshold or a TopK selects have a small spread by construction.
-        is_selected = case.facts is not None and case.facts.depends_on_selection(self.name)
+        # Values that pass a threshold have a small spread by construction.
+        is_selected = case.facts is not None and case.facts.is_thresholded(self.name)
         if not case.is_edge_case and not is_selected:
             # TF32 has fp16's mantissa, so a large offset costs it as many digits as in fp16.
             least = DEFAULT_TOLERANCE[Precision.FP16] if precision == Precision.TF32 else 0

@@ -61,7 +61,7 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     return graph
 
 
-def exposing(graph: gs.Graph, names: Iterable[str]) -> Session:
+def session_for_tensors(graph: gs.Graph, names: Iterable[str]) -> Session:
     """Return a session of the emulated graph whose only outputs are the named tensors."""
     graph = skeleton.copy(graph)
     tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtbuild.accuracy.allowances import BOX_CORNER, MOVED_BOXES, SCORE_THRESHOLD, Allowance
 from trtbuild.data import Array
-from trtbuild.records.accuracy import Tally
+from trtbuild.records.accuracy import DetectionCounts
 
 _SAME_OBJECT = 0.5  # Two boxes can match only at this IoU or above.
 _MAX_CORNER_ERROR = 0.25  # This is a fraction of the box's longer side, whatever the tolerance.
@@ -42,7 +42,7 @@ class MatchedImage:
 
     actual: Detections
     expected: Detections
-    tally: Tally
+    tally: DetectionCounts
     raw_error: float
     """The worst relative error of any pair's corner, extra columns or score."""
     allowances: frozenset[Allowance]
@@ -101,7 +101,7 @@ def match(
     if ((shifts > tolerance) & ~is_shifted).any():
         allowances.add(BOX_CORNER)
 
-    tally = Tally(
+    tally = DetectionCounts(
         pictures=1,
         expected=int(is_confident.sum()),
         lost=int(lost.sum()),

@@ -13,10 +13,10 @@ from trtbuild.accuracy.cpu import plugins
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.data import Arrays, state_values
-from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.data.fitting import Sample, fit, with_distinct_batch_items
 from trtbuild.data.generated import generate
 from trtbuild.errors import listed
 from trtbuild.graph import random_ops
@@ -27,7 +27,7 @@ from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.records.graph import TensorSpec
 
 
-def dependence_of_rows(
+def why_batch_items_interact(
     graph: gs.Graph,
     inputs: Sequence[TensorSpec],
     samples: Sequence[Sample],
@@ -49,13 +49,13 @@ def dependence_of_rows(
     batches = [generate(inputs, sizes, 1), *([fit(samples, inputs, sizes)] if samples else [])]
     try:
         session = Session(emulated(graph))
-        for batch in (with_distinct_rows(each, inputs, 1) for each in batches):
+        for batch in (with_distinct_batch_items(each, inputs, 1) for each in batches):
             if carried := state_values.fed_back(inputs, batched := session(batch)):
                 batched = session(batch := batch | carried)
             alone = _row_by_row(session, batch)
             if any(batched[name].shape != values.shape for name, values in alone.items()):
                 return "the first axis of an output is not the batch"
-            (case,) = interpreted(graph, [Case(Point("rows", 0, sizes), batch, alone)])
+            (case,) = analyze_outputs(graph, [Case(Point("rows", 0, sizes), batch, alone)])
             if failures := check_cases([case], [batched], limits).failures:
                 first = failures[0]
                 return f"against each row run alone, a batch's `{first.output}` {first.problem}"

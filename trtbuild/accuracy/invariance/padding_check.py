@@ -16,11 +16,11 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.detection import raw_head
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.data import Arrays
 from trtbuild.data.edge_cases import make_edge_case
-from trtbuild.data.fitting import Sample, fit, with_distinct_rows
+from trtbuild.data.fitting import Sample, fit, with_distinct_batch_items
 from trtbuild.data.generated import MASKS, as_mask, bounds_of, generate
 from trtbuild.errors import listed
 from trtbuild.graph import cost, random_ops
@@ -105,9 +105,9 @@ class _PaddingTest:
         self._require_paddable(name, profile)
         span, sizes = profile[name], small_sizes(profile)
         sizes[name] = min(sizes[name], span.max - span.step)
-        given = with_distinct_rows(fit(self.samples, self.inputs, sizes), self.inputs, 1)
+        given = with_distinct_batch_items(fit(self.samples, self.inputs, sizes), self.inputs, 1)
         point = Point("padding", 0, sizes)
-        (case,) = interpreted(self.graph, [Case(point, given, self._run(given, sizes))])
+        (case,) = analyze_outputs(self.graph, [Case(point, given, self._run(given, sizes))])
         larger = {sizes[name] + span.step, self._largest(name, sizes, profile)}
         found = [
             self._compare(case, name, sizes | {name: size}, is_noise=is_noise)

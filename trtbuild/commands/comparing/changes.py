@@ -19,8 +19,8 @@ from trtbuild.pipeline.artifacts.locations import shortened
 from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.checkouts import Move
+from trtbuild.records.build_comparison import Change
 from trtbuild.records.build_view import BuildView
-from trtbuild.records.comparison import Change
 from trtbuild.records.manifest import Manifest
 
 _MIN_WEIGHT_ELEMENTS = 2  # A single number is a scalar constant, not a weight.
@@ -66,7 +66,7 @@ def _recipe_values(manifest: Manifest) -> dict[str, Any]:
             yield from flattened(inner, f"{key}.{name}" if key else name)
 
     return dict(
-        flattened(secrets.left_out_of(Recipe.model_validate(manifest.recipe).as_json()), "")
+        flattened(secrets.without_secrets(Recipe.model_validate(manifest.recipe).as_json()), "")
     )
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from trtbuild.accuracy.cases import Case, in_turn
+from trtbuild.accuracy.cases import Case, run_cases
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.data import Arrays
 from trtbuild.graph.io import files
@@ -17,8 +17,8 @@ from trtbuild.pipeline.checks import parts_check, replay
 from trtbuild.recipe.precision import Precision, lowest
 from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.build_comparison import Gate, GateStatus
 from trtbuild.records.build_view import BuildView
-from trtbuild.records.comparison import Gate, GateStatus
 from trtbuild.records.manifest import Manifest
 from trtbuild.report.wording import check_details
 
@@ -58,7 +58,7 @@ def _reference_cases(build: Stored) -> list[Case]:
         return parts_check.with_readings(build.manifest, build.paths, cases)
     graph = files.load(build.paths[build.manifest.files["onnx"].name])
     cases = replay.answered(build.manifest, graph, build.path("samples"))
-    return interpreted(graph, [case for case in cases if case.expected])
+    return analyze_outputs(graph, [case for case in cases if case.expected])
 
 
 def _outputs_of(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
@@ -67,7 +67,7 @@ def _outputs_of(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
     if BuildView(manifest).has_driver:
         return parts_check.emulate(manifest, build.paths, cases)
     session = Session(emulated(files.load(build.paths[manifest.files["onnx"].name])))
-    return in_turn(session, cases, manifest.bindings.inputs)
+    return run_cases(session, cases, manifest.bindings.inputs)
 
 
 def _arithmetic(manifest: Manifest) -> dict[str, Precision]:

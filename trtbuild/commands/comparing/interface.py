@@ -8,8 +8,8 @@ from itertools import zip_longest
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.recipe.schema.model import Profile
+from trtbuild.records.build_comparison import Gate
 from trtbuild.records.build_view import BuildView
-from trtbuild.records.comparison import Gate
 from trtbuild.records.generation import ENCODER, Generation
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.labels import class_names

@@ -11,8 +11,8 @@ from trtbuild.pipeline.artifacts.stored import Stored
 from trtbuild.pipeline.optimize.timing import race
 from trtbuild.profiles.optimization import corner, describe, holds
 from trtbuild.recipe.schema.builder import Builder
+from trtbuild.records.build_comparison import Gate, GateStatus
 from trtbuild.records.build_view import BuildView
-from trtbuild.records.comparison import Gate, GateStatus
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed, resolve
 

@@ -10,8 +10,8 @@ from typing import Literal
 
 import trtbuild
 from trtbuild.cache.folders import default_folder
+from trtbuild.engine.builder_options import check_options
 from trtbuild.engine.gpu import find_gpu, require_gpu
-from trtbuild.engine.options import check_options
 from trtbuild.errors import MachineError, require
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records import Record

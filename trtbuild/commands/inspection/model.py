@@ -35,7 +35,7 @@ class Rejection(Record):
     fix: str
 
 
-class ModelFacts(Record):
+class ModelSummary(Record):
     kind: Literal["onnx"] = "onnx"
     bytes: int
     producer: str
@@ -84,7 +84,7 @@ def _parser_rows(
         yield label, f"{text}\nfix: {fix}" if advise else text
 
 
-def inspect_model(path: Path, target_name: str) -> ModelFacts:
+def inspect_model(path: Path, target_name: str) -> ModelSummary:
     target = resolve(load_recipe(path, {"name": "model", "target": target_name}).target)
     outline = read_outline(path)
     parts = [path, *(path.parent / name for name in outline.external_files)]
@@ -103,7 +103,7 @@ def inspect_model(path: Path, target_name: str) -> ModelFacts:
             still_rejected = None if passes is None else parse(patched)
         except TrtbuildError as error:
             warnings.append(f"TensorRT's parser could not be run: {error.what}")
-    return ModelFacts(
+    return ModelSummary(
         bytes=sum(part.stat().st_size for part in parts if part.is_file()),
         producer=outline.producer,
         opset=outline.opset,

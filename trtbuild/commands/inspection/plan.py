@@ -14,7 +14,7 @@ from rich import filesize
 from trtbuild.cache.store import Cache
 from trtbuild.commands.inspection.machine import present_gpus
 from trtbuild.engine.plan_file import PlanFile, open_plan
-from trtbuild.engine.worker.description import Described, DescribeJob
+from trtbuild.engine.worker.description import DescribeJob, DescribeResult
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, TrtbuildError, listed
 from trtbuild.pipeline.artifacts.locations import located
@@ -173,7 +173,7 @@ def _provenance(path: Path, cache: Cache) -> tuple[Manifest | None, bool | None,
 
 def _try_loading(
     plan: PlanFile, target: Target, release: str, manifest: Manifest | None
-) -> tuple[bool | None, list[str], Described | None]:
+) -> tuple[bool | None, list[str], DescribeResult | None]:
     """Try to load the plan in a worker. Return whether it loads, why not, and its bindings."""
     gpus, installed = present_gpus(), installed_release(target.flavor)
     obstacles = list(differences(target, release, installed, manifest, gpus[0] if gpus else None))
@@ -184,7 +184,7 @@ def _try_loading(
         return None, [*obstacles, "not tried, since its plugins or host code would run"], None
     job = DescribeJob(module=target.module, options=Builder(), onnx=Path(), plan=plan.path)
     try:
-        return True, [], run_job(job, Described)
+        return True, [], run_job(job, DescribeResult)
     except TrtbuildError as error:
         return False, [*obstacles, error.what], None
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtbuild.accuracy.cases import load_cases
-from trtbuild.accuracy.invariance.batching_check import dependence_of_rows
+from trtbuild.accuracy.invariance.batching_check import why_batch_items_interact
 from trtbuild.commands.packaging.server_folder import BuildToPackage
 from trtbuild.data.fitting import Sample
 from trtbuild.profiles.kinds import with_kinds
@@ -79,4 +79,4 @@ def _batch_dependence(model: BuildToPackage, sizes: dict[str, int]) -> str | Non
     cases = [c for c in load_cases(stored) if c.inputs and not c.is_edge_case] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]
     inputs = with_kinds(model.manifest.bindings.inputs, {})
-    return dependence_of_rows(model.graph, inputs, samples, sizes, model.recipe.criteria.task)
+    return why_batch_items_interact(model.graph, inputs, samples, sizes, model.recipe.criteria.task)

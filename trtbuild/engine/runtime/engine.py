@@ -20,11 +20,11 @@ from trtbuild.engine.library import (
 )
 from trtbuild.engine.runtime import greedy
 from trtbuild.engine.runtime.bindings import Interface
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.bucket_picker import BucketPicker
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device
-from trtbuild.engine.runtime.kernel_cache import kernels_of
-from trtbuild.engine.runtime.loaded import MAX_SHAPES, LoadedPlan
-from trtbuild.engine.runtime.padding import BucketPicker
+from trtbuild.engine.runtime.kernel_cache import kernel_cache_path
+from trtbuild.engine.runtime.loaded_plan import MAX_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.pairing import pair
 from trtbuild.engine.runtime.streams import Driver, driver_for
 from trtbuild.errors import RecipeError, require
@@ -85,7 +85,7 @@ class Engine:
                     else [file.resolve(), file_reads.stamp(file)]
                 )
                 kernels = (
-                    kernels_of(graph_key, gpu.gpu, default_folder()),
+                    kernel_cache_path(graph_key, gpu.gpu, default_folder()),
                     file.with_suffix(".kernels"),
                 )
                 loaded = LoadedPlan(

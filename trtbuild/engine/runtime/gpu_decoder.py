@@ -9,7 +9,7 @@ import numpy as np
 
 from trtbuild.data import Arrays
 from trtbuild.engine.runtime.bindings import Binding, Shape
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Buffer, Buffers
 from trtbuild.engine.runtime.execution import ALIGNMENT, Addresses
 from trtbuild.engine.runtime.state import State

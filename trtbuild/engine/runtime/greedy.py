@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from trtbuild.data import Array
-from trtbuild.engine.runtime.generation import to_numpy
+from trtbuild.engine.runtime.decoder_loop import to_numpy
 from trtbuild.engine.runtime.logits_rules import Rules
 from trtbuild.engine.runtime.streams import Driver
 from trtbuild.errors import RecipeError

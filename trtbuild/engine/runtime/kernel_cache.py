@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _MAX_FILES = 256
 
 
-def kernels_of(graph: object, gpu: object, cache: Path) -> Path:
+def kernel_cache_path(graph: object, gpu: object, cache: Path) -> Path:
     """Return the path of the kernel cache file for a graph on a GPU.
 
     All plans of one graph share the file, so `Engine` reuses what the build's checks compiled.

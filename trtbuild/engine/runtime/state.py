@@ -10,7 +10,7 @@ from trtbuild.data import Arrays, state_values
 from trtbuild.engine.runtime.bindings import Binding, Shape
 from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device
 from trtbuild.errors import RecipeError
-from trtbuild.profiles.arithmetic import solved
+from trtbuild.profiles.arithmetic import solve_sizes
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
@@ -38,7 +38,7 @@ class State:
     def held_for(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return an object with the shape of each state input, for a call with inputs `given`."""
         if not self._held:
-            sizes = corner(self._profile, "min") | solved(self._sizes_in(given), self._profile)
+            sizes = corner(self._profile, "min") | solve_sizes(self._sizes_in(given), self._profile)
             self._initial = state_values.initial(self._inputs, sizes)
             return self._initial
         stored = dict(self._sizes_in(self._held))

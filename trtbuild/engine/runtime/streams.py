@@ -6,9 +6,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.chain import Chain, Link
-from trtbuild.engine.runtime.generation import Generating
+from trtbuild.engine.runtime.decoder_loop import DecoderLoop
 from trtbuild.engine.runtime.gpu_decoder import GpuDecoder
 from trtbuild.engine.runtime.state import State
 from trtbuild.records.build_view import BuildView
@@ -33,7 +33,7 @@ def driver_for(manifest: Manifest | None, callers: Sequence[Caller]) -> Driver:
     encoder = callers[0] if manifest.generation.has_encoder else None
     encoder_inputs = [each.name for each in encoder.interface.inputs] if encoder else []
     decoder = GpuDecoder(callers[-1], build.parts[-1].bindings.inputs, encoder)
-    return Generating(manifest.generation, decoder, encoder_inputs)
+    return DecoderLoop(manifest.generation, decoder, encoder_inputs)
 
 
 class _OnePlan:

@@ -22,7 +22,9 @@ class InputValidator:
     def __init__(self, inputs: Sequence[TensorSpec], profiles: Sequence[PlanProfile]) -> None:
         self._inputs = inputs
         from_recipe = [each.dimensions for each in profiles if each.is_the_recipes]
-        self._profiles = [(profile, steps.readings(inputs, profile)) for profile in from_recipe]
+        self._profiles = [
+            (profile, steps.dimension_sources(inputs, profile)) for profile in from_recipe
+        ]
         self._has_gaps = any(steps.has_gaps(*each) for each in self._profiles)
         self._with_tables = [spec for spec in inputs if spec.tables]
         self._require_on_step = lru_cache(4096)(self._require_on_step_uncached)
@@ -80,7 +82,7 @@ def _sizes(spec: TensorSpec, arrays: Mapping[str, Any]) -> Sequence[int]:
 
 
 def _fit(
-    profile: Profile, readings: Sequence[steps.Reading], sizes: Mapping[str, Sequence[int]]
+    profile: Profile, readings: Sequence[steps.DimensionSource], sizes: Mapping[str, Sequence[int]]
 ) -> tuple[bool, RecipeError | None]:
     """Return whether the sizes are in a profile's range, and an error if one is off its step."""
     counts: dict[str, int] = {}

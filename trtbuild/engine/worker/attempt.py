@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from trtbuild.engine.worker.jobs import BuildJob, Built, Complaint
-from trtbuild.engine.worker.process import Died, run_job
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob, BuildResult
+from trtbuild.engine.worker.process import WorkerCrashed, run_job
 
 
-def attempt(job: BuildJob, timeout: float | None) -> Built:
+def attempt(job: BuildJob, timeout: float | None) -> BuildResult:
     """Run a build job. A crash is returned as a builder error, but a timeout or OOM kill raises."""
     try:
-        return run_job(job, Built, timeout)
-    except Died as error:
-        crash = Complaint(message=error.what, crash=error.signal or "exit")
-        return Built(version="", blockers=(crash,))
+        return run_job(job, BuildResult, timeout)
+    except WorkerCrashed as error:
+        crash = BuilderError(message=error.what, crash=error.signal or "exit")
+        return BuildResult(version="", blockers=(crash,))

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild import progress, writing
+from trtbuild.engine.builder_options import configure
 from trtbuild.engine.library import load_plugins, log_of, target_of
 from trtbuild.engine.locks import taking_turns
-from trtbuild.engine.options import configure
-from trtbuild.engine.worker.jobs import BuildJob, Built, Complaint
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob, BuildResult
 from trtbuild.errors import RecipeError
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.model import Profile
 
 
-def handle(trt: Any, job: BuildJob) -> Built:
-    return Built(version=trt.__version__, blockers=tuple(_build(trt, job)))
+def handle(trt: Any, job: BuildJob) -> BuildResult:
+    return BuildResult(version=trt.__version__, blockers=tuple(_build(trt, job)))
 
 
-def _build(trt: Any, job: BuildJob) -> list[Complaint]:
+def _build(trt: Any, job: BuildJob) -> list[BuilderError]:
     """Write the plan and return an empty list, or return TensorRT's errors."""
     log = log_of(trt)
     load_plugins(trt, job.options.plugins)
@@ -34,8 +34,8 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
     progress.step("parsing the graph")
     if not parser.parse_from_file(str(job.onnx)):
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        blockers = [Complaint(message=e.desc(), node=e.node_name() or None) for e in errors]
-        return blockers or [Complaint(message=log.last_error())]
+        blockers = [BuilderError(message=e.desc(), node=e.node_name() or None) for e in errors]
+        return blockers or [BuilderError(message=log.last_error())]
     if job.parse_only:
         return []
     if target_of(trt).has("attention"):
@@ -51,7 +51,7 @@ def _build(trt: Any, job: BuildJob) -> list[Complaint]:
         plan = builder.build_serialized_network(network, config)
     del monitor
     if plan is None:
-        return [Complaint(message=message) for message in log.errors or [log.last_error()]]
+        return [BuilderError(message=message) for message in log.errors or [log.last_error()]]
     if warnings := [each for each in log.warnings if re.search("not self-consistent", each)]:
         raise RecipeError(
             f"TensorRT finds the shapes of a profile inconsistent: {warnings[0]}", key=("profiles",)

@@ -17,12 +17,12 @@ class DescribeJob(Job):
     handler = "description"
 
 
-class Described(Record):
+class DescribeResult(Record):
     bindings: Bindings
     profiles: tuple[str, ...]
 
 
-def handle(trt: Any, job: DescribeJob) -> Described:
+def handle(trt: Any, job: DescribeJob) -> DescribeResult:
     def spec(binding: Binding) -> TensorSpec:
         shape = tuple(None if size < 0 else size for size in engine.get_tensor_shape(binding.name))
         return TensorSpec(name=binding.name, dtype=binding.dtype_name, shape=shape)
@@ -32,6 +32,6 @@ def handle(trt: Any, job: DescribeJob) -> Described:
         engine = load_plan(trt, job.plan)
         found = Interface(trt, engine)
         inputs, outputs = tuple(map(spec, found.inputs)), tuple(map(spec, found.outputs))
-    return Described(
+    return DescribeResult(
         bindings=Bindings(inputs=inputs, outputs=outputs), profiles=tuple(map(str, found.profiles))
     )

@@ -21,11 +21,11 @@ class CallsJob(Job):
     outputs: Path
 
 
-class Called(Record):
+class CallsResult(Record):
     pass
 
 
-def handle(trt: Any, job: CallsJob) -> Called:
+def handle(trt: Any, job: CallsJob) -> CallsResult:
     options = job.options
     model = Engine(job.plan, plugins=options.plugins, trusted=options.version_compatible)
     calls, results = list(zip(*archive.load(job.inputs), strict=True)), []
@@ -34,4 +34,4 @@ def handle(trt: Any, job: CallsJob) -> Called:
             model.reset()
         results.append(model(inputs))
     archive.save(job.outputs, results)
-    return Called()
+    return CallsResult()

@@ -42,7 +42,7 @@ class BuildJob(Job):
         return self.module == "tensorrt"  # TensorRT-RTX picks its kernels without timing them.
 
 
-class Complaint(Record):
+class BuilderError(Record):
     """An error from TensorRT's parser or builder, or a crash of the worker process."""
 
     message: str
@@ -51,9 +51,9 @@ class Complaint(Record):
     """The name of the signal that killed the worker, or `exit`. None if it did not crash."""
 
 
-class Built(Record):
+class BuildResult(Record):
     version: str
-    blockers: tuple[Complaint, ...] = ()
+    blockers: tuple[BuilderError, ...] = ()
 
 
 class CallJob(Job):
@@ -103,6 +103,6 @@ class Run(Record):
     runner: Runner = Runner.POLYGRAPHY
 
 
-class Ran(Record):
+class RunResult(Record):
     runs: tuple[Run, ...]
     """One entry for each set of outputs in the job's output archive, in the same order."""

@@ -9,10 +9,10 @@ import numpy as np
 from trtbuild.data import Arrays
 from trtbuild.engine.library import load_plan, load_plugins, refit, stream_weights
 from trtbuild.engine.runtime.bindings import Interface
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.bucket_picker import BucketPicker
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device
-from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import BucketPicker
+from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.worker.jobs import CallJob, Job
 from trtbuild.errors import RecipeError
 from trtbuild.records.buckets import Padding

@@ -24,7 +24,7 @@ R = TypeVar("R", bound=Record)
 logger = logging.getLogger(__name__)
 
 
-class Died(ModelError):
+class WorkerCrashed(ModelError):
     """Raised when the worker process crashes. A timeout or an OOM kill is a plain ModelError."""
 
     def __init__(self, code: int, stderr: IO[bytes]) -> None:
@@ -74,7 +74,7 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
                 fix="increase `builder.timeout`, or lower `builder.optimization_level`",
                 key=("builder", "timeout"),
             )
-        if (crash := Died(child.returncode, stderr)).signal == "SIGKILL":
+        if (crash := WorkerCrashed(child.returncode, stderr)).signal == "SIGKILL":
             raise ModelError(crash.what, fix="if memory ran out, lower the profile's max")
         raise crash
 

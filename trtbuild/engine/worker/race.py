@@ -9,7 +9,7 @@ from typing import Any
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
 from trtbuild.engine.locks import timing_lock
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
@@ -25,12 +25,12 @@ class RaceJob(CallJob):
     """The path of an archive with one set of inputs for each shape."""
 
 
-class Raced(Record):
+class RaceResult(Record):
     milliseconds: tuple[tuple[float, float], ...]
     """For each set of inputs, the median latency of the plan and of the rival plan."""
 
 
-def handle(trt: Any, job: RaceJob) -> Raced:
+def handle(trt: Any, job: RaceJob) -> RaceResult:
     with Device(0) as device:
         callers = [load_caller(trt, each, device, eager=True) for each in (job, job.rival)]
         groups = [
@@ -44,7 +44,7 @@ def handle(trt: Any, job: RaceJob) -> Raced:
                 _time_alternately(callers, inputs) for inputs in progress.track("timing", groups)
             ]
         callers[0].plan.keep_kernels()
-    return Raced(milliseconds=tuple(times))
+    return RaceResult(milliseconds=tuple(times))
 
 
 def _time_alternately(callers: list[Caller], inputs: Arrays) -> tuple[float, float]:

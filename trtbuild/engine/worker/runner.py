@@ -17,26 +17,26 @@ from trtbuild.data import Array, Arrays, archive
 from trtbuild.engine.gpu import driver_version
 from trtbuild.engine.library import log_of
 from trtbuild.engine.runtime.bindings import Binding, Interface
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.gpu_decoder import GpuDecoder
-from trtbuild.engine.runtime.loaded import LoadedPlan
+from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.runtime.state import State
 from trtbuild.engine.worker import cuda_runtime
-from trtbuild.engine.worker.jobs import Ran, Run, RunJob, Runner
+from trtbuild.engine.worker.jobs import Run, RunJob, Runner, RunResult
 from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
 
 
-def handle(trt: Any, job: RunJob) -> Ran:
+def handle(trt: Any, job: RunJob) -> RunResult:
     with Device(0) as device:
         caller = load_caller(trt, job, device)
         has_kv_cache = any(spec.kind == CACHE for spec in job.specs)
         runs, results = _run_decoder(caller, job) if has_kv_cache else _run_plan(caller, job)
         caller.plan.keep_kernels()
     archive.save(job.outputs, results)
-    return Ran(runs=tuple(runs))
+    return RunResult(runs=tuple(runs))
 
 
 def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:

@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.bucket_picker import BucketPicker
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
-from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import BucketPicker
+from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.loading import bucket_picker_of, load_engine, with_plan_dtypes
 from trtbuild.records import Record
@@ -35,16 +35,16 @@ class TimingJob(CallJob):
     times_kernels: ClassVar[bool] = True
 
 
-class Timed(Record):
+class TimingResult(Record):
     timings: tuple[Timing, ...]
 
 
-def handle(trt: Any, job: TimingJob) -> Timed:
+def handle(trt: Any, job: TimingJob) -> TimingResult:
     groups, sizes = archive.load(job.inputs)
     cases = list(zip(groups, sizes, strict=True))
     with Device(0) as device:
         timings = [_time(trt, job, device, *case) for case in progress.track("timing", cases)]
-    return Timed(timings=tuple(timings))
+    return TimingResult(timings=tuple(timings))
 
 
 def measure(

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.runtime.calls import Caller
+from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
@@ -27,14 +27,14 @@ class TrafficJob(CallJob):
     times_kernels: ClassVar[bool] = True
 
 
-class Served(Record):
+class TrafficResult(Record):
     warm_up_s: tuple[float, ...]
     """The warm-up time of each profile, in seconds."""
     device_memory: int
     traffic: Traffic | None = None
 
 
-def handle(trt: Any, job: TrafficJob) -> Served:
+def handle(trt: Any, job: TrafficJob) -> TrafficResult:
     with Device(0) as device:
         free = device.free_memory()
         progress.step("warming up")
@@ -44,7 +44,7 @@ def handle(trt: Any, job: TrafficJob) -> Served:
         traffic = _replay(caller, groups, job.calls) if job.calls else None
         memory = max(free - device.free_memory(), 0)
         caller.plan.keep_kernels()
-    return Served(warm_up_s=warm_up_s, device_memory=memory, traffic=traffic)
+    return TrafficResult(warm_up_s=warm_up_s, device_memory=memory, traffic=traffic)
 
 
 def _replay(caller: Caller, groups: Sequence[Arrays], calls: int) -> Traffic:

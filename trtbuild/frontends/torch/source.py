@@ -1,4 +1,4 @@
-"""Implements `Source` and `Traced` for a torch module."""
+"""Implements `Source` and `CodeSource` for a torch module."""
 
 from __future__ import annotations
 

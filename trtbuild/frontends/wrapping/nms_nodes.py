@@ -66,9 +66,9 @@ def _candidates(
     size: Sequence[gs.Tensor],
 ) -> Candidates:
     boxes, axis = _read(op, outputs, head.boxes), head.boxes.axis
-    order = (1, 0, 3, 2) if nms.boxes_are == "yxyx" else range(4)
+    order = (1, 0, 3, 2) if nms.resolved_box_format == "yxyx" else range(4)
     corners = [op.Gather(boxes, np.int64(column), axis=axis) for column in order]
-    if nms.boxes_are == "cxcywh":
+    if nms.resolved_box_format == "cxcywh":
         pairs = [(corners[i], op.Mul(corners[i + 2], 0.5)) for i in (0, 1)]
         corners = [op.node(kind, *pair) for kind in ("Sub", "Add") for pair in pairs]
     if nms.normalized:

@@ -100,10 +100,10 @@ def _read(outputs: Arrays, columns: Columns) -> Array:
 
 
 def _corners(boxes: Array, nms: Nms) -> Array:
-    if nms.boxes_are == "cxcywh":
+    if nms.resolved_box_format == "cxcywh":
         centres, halves = boxes[..., :2], boxes[..., 2:] / 2
         return np.concatenate([centres - halves, centres + halves], 2)
-    return boxes[..., [1, 0, 3, 2]] if nms.boxes_are == "yxyx" else boxes
+    return boxes[..., [1, 0, 3, 2]] if nms.resolved_box_format == "yxyx" else boxes
 
 
 def _to_frame_pixels(points: Array, placements: Sequence[Placement], stride: int | None) -> Array:

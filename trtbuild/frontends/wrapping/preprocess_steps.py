@@ -66,8 +66,8 @@ def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -
     return PreprocessSteps(
         normalization,
         sizing,
-        rounds=is_8_bit and sizing.antialias and given.takes_levels,
-        library=library if sizing == measured and given.takes_levels else None,
+        rounds=is_8_bit and sizing.antialias and given.takes_0_to_255,
+        library=library if sizing == measured and given.takes_0_to_255 else None,
     )
 
 

@@ -113,7 +113,7 @@ class Preprocessor:
             name=self.model.name,
             dtype=dtype,
             shape=tuple(sizes[axis] for axis in self._layout),
-            range=(0, 255) if dtype != "uint8" and self.given.takes_levels else None,
+            range=(0, 255) if dtype != "uint8" and self.given.takes_0_to_255 else None,
         )
 
     def placements(self, sent: Array) -> list[Placement]:

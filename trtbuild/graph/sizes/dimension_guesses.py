@@ -24,10 +24,10 @@ def axis_name(tensor: str, shape: Sequence[object], axis: int) -> str:
         spatial = range(1, len(shape) - 1) if channels_last else range(2, len(shape))
         if axis in spatial:
             return _SPATIAL[axis - spatial.stop]
-    return own_name(tensor, axis)
+    return unique_axis_name(tensor, axis)
 
 
-def own_name(tensor: str, axis: int, taken: Collection[object] = ()) -> str:
+def unique_axis_name(tensor: str, axis: int, taken: Collection[object] = ()) -> str:
     name = re.sub(r"\W+", "_", f"{tensor}_{axis}")
     name = f"input_{name}" if name[0].isdigit() else name
     while name in taken:
@@ -53,7 +53,7 @@ def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
         for axis, size in enumerate(spec.shape):
             role = "batch" if is_state else axis_name(spec.name, spec.shape, axis)
             if size is None:
-                shape[axis] = size = own_name(spec.name, axis) if role in shape else role
+                shape[axis] = size = unique_axis_name(spec.name, axis) if role in shape else role
             for name in names_in(size, ()):
                 profile.setdefault(name, _sizes("batch" if "batch" in name.lower() else role))
         if None in spec.shape:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from trtbuild.cache.places import Places
+from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.checkouts import files_of
 from trtbuild.recipe.key_paths import value_at, with_value_at
@@ -31,7 +31,7 @@ _LONGEST_PATH = 1024
 _NAMES_ONLY = ("recipe", "bindings", "interface")
 
 
-def portable(manifest: Manifest, recipe: Recipe, out: Path, places: Places) -> Manifest:
+def portable(manifest: Manifest, recipe: Recipe, out: Path, places: FolderLabels) -> Manifest:
     """Return the manifest as it is stored in `out`, with no secret and no absolute path."""
     keys = keys_of_paths(recipe)
     hidden = secrets.hidden_in(manifest.recipe)  # Tuning may have changed the recipe.
@@ -58,7 +58,7 @@ def portable(manifest: Manifest, recipe: Recipe, out: Path, places: Places) -> M
     )
 
 
-def located(manifest: Manifest, folder: Path, places: Places) -> Manifest:
+def located(manifest: Manifest, folder: Path, places: FolderLabels) -> Manifest:
     """Return a manifest that lies in `folder` with its paths absolute on this machine."""
 
     def find(path: str) -> str:
@@ -72,11 +72,11 @@ def located(manifest: Manifest, folder: Path, places: Places) -> Manifest:
     return _with_paths_changed(manifest, find)
 
 
-def recipe_in(manifest: Manifest, folder: Path, places: Places) -> dict[str, Any]:
+def recipe_in(manifest: Manifest, folder: Path, places: FolderLabels) -> dict[str, Any]:
     """Return the recipe in a manifest, without its hidden hub token, so that HF_TOKEN applies."""
     recipe = copy.deepcopy(located(manifest, folder, places).recipe)
     is_from_the_hub = "torch" not in recipe.get("model", {})
-    for *section, name in secrets.missing_from(recipe):
+    for *section, name in secrets.placeholder_keys(recipe):
         is_hubs = name in ("token", "use_auth_token") and section[-1] == "args"
         if is_hubs and (is_from_the_hub or section[0] != "model"):
             del value_at(recipe, tuple(section))[name]
@@ -114,7 +114,9 @@ def _short_form(path: Path, base: Path) -> str:
     return "~" if path == _home() else path.name
 
 
-def _stored_forms(texts: Collection[str], out: Path, base: Path, places: Places) -> dict[str, str]:
+def _stored_forms(
+    texts: Collection[str], out: Path, base: Path, places: FolderLabels
+) -> dict[str, str]:
     """Map each absolute path to the form that is stored. `base` is the recipe's folder."""
     paths = {text: Path(text) for text in texts}
     too_high = {*_home().parents, Path(out.anchor)}

@@ -126,8 +126,6 @@ def joined(recipe: Recipe, model: ExportedModel, results: Mapping[str, Result]) 
 def _versions(model: Model) -> dict[str, str]:
     packages = ["onnx", "onnxsim", "onnx-graphsurgeon", "onnxruntime"]
     packages += [] if model.onnx else ["torch", "onnxscript"]
-    packages += ["transformers"] * bool(model.huggingface or model.sentence_transformers)
-    libraries = ("timm", "diffusers", "sentence_transformers", "ultralytics")
-    packages += [name for name in libraries if getattr(model, name)]
+    packages += model.library.packages
     found = {d.name: d.version for name in packages for d in metadata.distributions(name=name)}
     return {"trtbuild": trtbuild.__version__, "python": platform.python_version()} | found

@@ -110,7 +110,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
         # A manifest's recipe states every default, so it cannot tell a default `limit` apart.
         export = replace(ExportSettings.of(each), has_default_nms_limit=False)
         keys = [export.key, PassSettings.of(each, part), GraphSettings.of(each, part)]
-        return secrets.left_out_of(to_jsonable_python(keys))
+        return secrets.without_secrets(to_jsonable_python(keys))
 
     built = _built_recipe(manifest, recipe).model_copy(update={"verify": recipe.verify})
     return settings(built) == settings(_as_tuned(recipe, manifest))
@@ -119,7 +119,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
 def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
     """Whether the recipe equals the one that was built. The `verify` section is ignored."""
     built, asked = (
-        secrets.left_out_of(each.with_changes(_ANY_DEVICE).as_json(without=("verify",)))
+        secrets.without_secrets(each.with_changes(_ANY_DEVICE).as_json(without=("verify",)))
         for each in (_built_recipe(manifest, recipe), _as_tuned(recipe, manifest))
     )
     return bool(built == asked)

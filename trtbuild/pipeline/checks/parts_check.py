@@ -16,12 +16,12 @@ from trtbuild.accuracy.cpu import plugins
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.data import Arrays, archive, state_values
 from trtbuild.engine.runtime.chain import Chain, Link
-from trtbuild.engine.runtime.generation import Generating
-from trtbuild.engine.worker.engine_calls import Called, CallsJob
+from trtbuild.engine.runtime.decoder_loop import DecoderLoop
+from trtbuild.engine.worker.engine_calls import CallsJob, CallsResult
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import RecipeError, listed
 from trtbuild.graph import random_ops, walk
@@ -62,7 +62,7 @@ class _EmulatedCache:
         return outputs[LOGITS]
 
 
-def emulation_of(manifest: Manifest, paths: Paths) -> Chain | Generating:
+def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
     """Return a CPU stand-in for this build's `Engine`, which runs its ONNX files."""
     parts = BuildView(manifest).parts
     sessions = [Session(emulated(files.load(paths[each.files["onnx"].name]))) for each in parts]
@@ -72,7 +72,7 @@ def emulation_of(manifest: Manifest, paths: Paths) -> Chain | Generating:
         )
     encoder = sessions[0] if manifest.generation.has_encoder else None
     cache = _EmulatedCache(sessions[-1], parts[-1].bindings.inputs, encoder)
-    return Generating(manifest.generation, cache, list(encoder.dtypes) if encoder else [])
+    return DecoderLoop(manifest.generation, cache, list(encoder.dtypes) if encoder else [])
 
 
 def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator[Arrays]:
@@ -120,7 +120,7 @@ def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> li
     whole.inputs = [made[spec.name] for spec in manifest.bindings.inputs if spec.name in made]
     whole.outputs = [made[spec.name] for spec in manifest.bindings.outputs]
     walk.tidy(whole)
-    return interpreted(whole, cases)
+    return analyze_outputs(whole, cases)
 
 
 def check_on_the_gpu(
@@ -149,7 +149,7 @@ def check_on_the_gpu(
     }
     sent = [{n: v.astype(dtypes.get(n, v.dtype)) for n, v in case.inputs.items()} for case in cases]
     archive.save(job.inputs, sent, [case.point.continues for case in cases])
-    run_job(job, Called)
+    run_job(job, CallsResult)
     noisy = _noisy(manifest, paths)
     cases = [case.without(noisy) for case in with_readings(manifest, paths, cases)]
     if not any(case.expected for case in cases):

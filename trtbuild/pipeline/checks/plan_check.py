@@ -14,12 +14,12 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, Session
 from trtbuild.accuracy.detection import raw_head
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.output_analysis import interpreted
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.cache.store import Entry
 from trtbuild.data import Arrays, archive
-from trtbuild.data.fitting import Sample, fit, with_distinct_rows
-from trtbuild.engine.worker.jobs import Ran, Run, RunJob
+from trtbuild.data.fitting import Sample, fit, with_distinct_batch_items
+from trtbuild.engine.worker.jobs import Run, RunJob, Runner, RunResult
 from trtbuild.engine.worker.process import run_job
 from trtbuild.errors import ModelError, listed
 from trtbuild.graph import cost, random_ops
@@ -33,7 +33,7 @@ from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.generation import CACHE
-from trtbuild.records.graph import TensorSpec, count_of
+from trtbuild.records.graph import TensorSpec, shape_output_name
 from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
 
@@ -45,7 +45,6 @@ _TF32_FIX = (
     "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so try "
     "`builder: {tf32: false}`; or else try another TensorRT release, and run `trtbuild selftest`"
 )
-_WITH_STATE = "Engine with state"
 
 
 def check_engine(
@@ -56,13 +55,16 @@ def check_engine(
     runs, results = _run_plan(runnable, cases, fed, scratch)
     # `Engine` keeps the state on the GPU, so the outputs that feed it show in the later steps.
     judged = [
-        cases[run.case].without(fed) if run.runner == _WITH_STATE else cases[run.case]
+        cases[run.case].without(fed) if run.runner is Runner.ENGINE_WITH_STATE else cases[run.case]
         for run in runs
     ]
     limits = Limits.of_build(runnable.bindings, runnable.arithmetic, criteria)
     verdict = check_cases(judged, results, limits.with_tf32() if runnable.options.tf32 else limits)
     compared = {name for case in cases for name in case.expected}
-    compared |= {*map(count_of, compared), *(s.fed_by or "" for s in inputs if s.kind == CACHE)}
+    compared |= {
+        *map(shape_output_name, compared),
+        *(s.fed_by or "" for s in inputs if s.kind == CACHE),
+    }
     others = listed(each.name for each in runnable.bindings.outputs if each.name not in compared)
     note = others and f"not compared, as random numbers or a plugin decide them: {others}"
     try:
@@ -77,7 +79,7 @@ def check_engine(
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note=f"it ran, but was {note}")
     checks = (
-        each.model_copy(update={"plan_profile": run.profile, "runner": run.runner})
+        each.model_copy(update={"plan_profile": run.profile, "runner": run.runner.value})
         for each, run in zip(check.cases, runs, strict=True)
     )
     return check.model_copy(update={"cases": tuple(checks)})
@@ -97,11 +99,11 @@ def _run_plan(
     job = RunJob.on(runnable, steps=steps, **archives)
     model, inputs = [Sample("", cases[0].inputs, cases[0].point.sizes)], runnable.bindings.inputs
     archive.save(job.inputs, [c.inputs or fit(model, inputs, c.point.sizes) for c in cases])
-    runs, results = run_job(job, Ran).runs, archive.load(job.outputs)[0]
+    runs, results = run_job(job, RunResult).runs, archive.load(job.outputs)[0]
     kept = [
         index
         for index, run in enumerate(runs)
-        if run.runner != _WITH_STATE or runs[index + 1 : index + 2] != (run,)
+        if run.runner is not Runner.ENGINE_WITH_STATE or runs[index + 1 : index + 2] != (run,)
     ]
     return [runs[index] for index in kept], [results[index] for index in kept]
 
@@ -109,8 +111,8 @@ def _run_plan(
 def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
     """Say how the failing run differs from those that passed."""
     text = f" (in the plan's profile {run.profile})"
-    if run.runner in ("Engine", _WITH_STATE):
-        how = run.runner.replace("Engine", "`Engine`")
+    if run.runner in (Runner.ENGINE, Runner.ENGINE_WITH_STATE):
+        how = run.runner.value.replace("Engine", "`Engine`")
         return f"{text}; it was right through Polygraphy, and is wrong through {how}"
     if any((each.case, each.profile) == (run.case, run.profile) for each in earlier):
         return f"{text}; it was right on these inputs before larger ones were run"
@@ -155,7 +157,9 @@ def _for_a_plan(
 ) -> list[Case]:
     """Add a case for each bucket, and drop the outputs that are `unknown` or that are random."""
     in_buckets = _in_buckets(graph, inputs, cases, profiles, criteria)
-    cases = interpreted(graph, [*cases, *(c.without(plugins.reached(graph)) for c in in_buckets)])
+    cases = analyze_outputs(
+        graph, [*cases, *(c.without(plugins.reached(graph)) for c in in_buckets)]
+    )
     return [case.without(unknown | random_ops.reached(graph)) for case in cases]
 
 
@@ -172,6 +176,6 @@ def _in_buckets(
         return
     session, samples = Session(emulated(graph)), [Sample("", cases[0].inputs, cases[0].point.sizes)]
     for holder, sizes in progress.track("computing the buckets' references", buckets):
-        arrays = with_distinct_rows(fit(samples, inputs, sizes), inputs, 1)
+        arrays = with_distinct_batch_items(fit(samples, inputs, sizes), inputs, 1)
         is_cheap = cost.fits_a_cpu(graph, Trace.of(graph, inputs, sizes), criteria.max_gflops)
         yield Case(Point("bucket", holder, sizes), arrays, session(arrays) if is_cheap else {})

@@ -13,7 +13,7 @@ from trtbuild.accuracy.cases import Case, load_cases, save_cases
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.data import state_values
-from trtbuild.data.edge_cases import EDGE_CASES, GUESSES, make_edge_case
+from trtbuild.data.edge_cases import EDGE_CASES, SCALE_GUESSES, make_edge_case
 from trtbuild.data.generated import generate
 from trtbuild.graph import input_usage
 from trtbuild.profiles.kinds import with_kinds
@@ -70,6 +70,10 @@ def _generated(
     for seed, point in enumerate(points or check_points(profiles), 1):
         inputs = {} if point in too_costly else generate(specs, point.sizes, seed)
         if point.kind in EDGE_CASES:
-            changed = input_usage.of_any_scale(graph, specs) if point.kind in GUESSES else specs
+            changed = (
+                input_usage.unconstrained_inputs(graph, specs)
+                if point.kind in SCALE_GUESSES
+                else specs
+            )
             inputs = make_edge_case(point.kind, inputs, changed, point.sizes) or inputs
         yield Case(point, inputs)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import session_for_tensors
 from trtbuild.accuracy.cpu.session import CannotLoad
 from trtbuild.data import Arrays
 from trtbuild.diagnosis import causes
@@ -74,7 +74,7 @@ def _overflows(graph: gs.Graph, samples: Iterable[Arrays]) -> Iterator[tuple[gs.
     if not watched:
         return
     with suppress(CannotLoad):  # The accuracy check reports a graph that cannot be loaded.
-        for values in map(exposing(graph, (name for _, name in watched)), samples):
+        for values in map(session_for_tensors(graph, (name for _, name in watched)), samples):
             for node, name in watched:
                 if (lost := values[name][values[name] != values[name].astype(np.int32)]).size:
                     yield node, int(lost[0])

@@ -29,7 +29,7 @@ from trtbuild.tracking import usercode
 
 if TYPE_CHECKING:
     from trtbuild.frontends.source import Source
-    from trtbuild.frontends.torch.libraries.generating import Generator
+    from trtbuild.frontends.torch.libraries.generating import GenerativeModel
 
 _RELATIVE_ERRORS = (0, 1e-4, 1e-2, 0.3)
 _TOKENS_RUN = 4
@@ -37,9 +37,9 @@ _TOKENS_RUN = 4
 
 def of_model(source: Source, settings: ExportSettings) -> str:
     """Hash a torch model by its code, its weights and its outputs at two small shapes."""
-    from trtbuild.frontends.source import Traced
+    from trtbuild.frontends.source import CodeSource
 
-    assert isinstance(source, Traced)
+    assert isinstance(source, CodeSource)
     if settings.split or settings.kv_cache:  # The other dimensions belong to later parts.
         settings = replace(settings, profiles=restricted(settings.profiles, source.inputs))
     check_profiles(source.inputs, settings.profiles)
@@ -50,7 +50,7 @@ def of_model(source: Source, settings: ExportSettings) -> str:
     return source.fingerprint([samples.example_at(sizes) for sizes in smallest[:2]])
 
 
-def of_generator_model(model: Generator, settings: ExportSettings) -> str:
+def of_generator_model(model: GenerativeModel, settings: ExportSettings) -> str:
     """Hash a model with `kv_cache` by its code and by a short run with no cache."""
     found = Fingerprint(model)
     if model.has_encoder:  # Running the encoder runs the decoder too.

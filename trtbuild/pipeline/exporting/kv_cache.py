@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.cases import Case, in_turn, load_cases, save_cases
+from trtbuild.accuracy.cases import Case, load_cases, run_cases, save_cases
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import Mismatch, check_cases
 from trtbuild.data import Array, Arrays, state_values
@@ -20,7 +20,7 @@ from trtbuild.data.generated import generate
 from trtbuild.data.readers import Reader
 from trtbuild.data.samples import Samples
 from trtbuild.data.selection import select
-from trtbuild.engine.runtime.generation import on_the_left, pieces
+from trtbuild.engine.runtime.decoder_loop import left_align, prefill_chunks
 from trtbuild.errors import ModelError, RecipeError, suggest
 from trtbuild.frontends.source import Source
 from trtbuild.pipeline.exporting.decode_calls import DecodeSequence
@@ -53,7 +53,7 @@ from trtbuild.records.manifest import Bindings
 from trtbuild.records.stages import CASES, SAMPLES, Exported, ExportedModel, ExportedPart
 
 if TYPE_CHECKING:
-    from trtbuild.frontends.torch.libraries.generating import Generator
+    from trtbuild.frontends.torch.libraries.generating import GenerativeModel
 
 _USUAL_PROMPT = [1, 64, 256]
 _BATCH, _PROMPT, _DECODER_PROMPT = "batch", "sequence", "decoder_sequence"
@@ -64,12 +64,12 @@ _RANDOM_SAMPLES = 16
 _RANDOM_PROMPTS_JUDGED = 4
 
 
-def export(model: Generator, settings: ExportSettings, folder: Path) -> ExportedModel:
+def export(model: GenerativeModel, settings: ExportSettings, folder: Path) -> ExportedModel:
     return _DecoderExport(model, settings, folder).run()
 
 
 class _DecoderExport:
-    def __init__(self, model: Generator, settings: ExportSettings, folder: Path) -> None:
+    def __init__(self, model: GenerativeModel, settings: ExportSettings, folder: Path) -> None:
         self.model, self.folder = model, folder
         self.length = _DECODER_PROMPT if model.has_encoder else _PROMPT
         self.settings = replace(settings, profiles=_profiles(settings.profiles, self.length, model))
@@ -241,10 +241,10 @@ class _DecoderExport:
         encoded = self.encoder[0].run(sequence.context) if self.encoder else {}
         lengths = np.zeros(sequence.rows, np.int64)
         for call in sequence.of([prompt, *[1] * steps]):
-            tokens, counts = on_the_left(
+            tokens, counts = left_align(
                 call.inputs[self.generation.tokens], call.inputs[self.generation.mask]
             )
-            (piece,) = pieces(tokens, counts, lengths, prompt)
+            (piece,) = prefill_chunks(tokens, counts, lengths, prompt)
             sizes = {name: self.sizes[name] for name in profile} | {self.length: tokens.shape[1]}
             arrays = piece | state_values.initial(inputs, sizes) | encoded
             yield Case(replace(call.point, sizes=sizes), arrays, call.expected)
@@ -271,7 +271,7 @@ class _DecoderReference(Reference):
         )
 
 
-def _profiles(given: Sequence[Profile], length: str, model: Generator) -> tuple[Profile, ...]:
+def _profiles(given: Sequence[Profile], length: str, model: GenerativeModel) -> tuple[Profile, ...]:
     """Complete the profiles. The last prefill chunk may have any length, so its min is 1."""
     usual = Span.model_validate(1 if model.has_encoder else _USUAL_PROMPT)
     profiles = []
@@ -291,7 +291,7 @@ def _profiles(given: Sequence[Profile], length: str, model: Generator) -> tuple[
 
 def _require_the_same_with_a_cache(source: Source, steps: Sequence[Case], limits: Limits) -> None:
     try:
-        results = in_turn(source.run, steps, source.inputs)
+        results = run_cases(source.run, steps, source.inputs)
         check_cases(steps, results, limits).require_passed("source")
     except Mismatch as error:
         raise ModelError(

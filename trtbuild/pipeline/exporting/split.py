@@ -11,13 +11,13 @@ import onnx_graphsurgeon as gs
 
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases, save_cases
-from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import session_for_tensors
 from trtbuild.data import Arrays
-from trtbuild.data.edge_cases import FLAT, GUESSES
+from trtbuild.data.edge_cases import FLAT, SCALE_GUESSES
 from trtbuild.data.samples import Samples
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.source import Source
-from trtbuild.graph import cuts, walk
+from trtbuild.graph import splitting, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.exporting.part_inputs import (
@@ -46,12 +46,12 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     for path in folder.glob(f"{SOURCE_GRAPH}*"):
         path.unlink()
     _require_sizes(graph, settings.split, dimensions)
-    cuts.name_sizes(graph, dict(zip(settings.split, dimensions, strict=True)))
-    found = dict(zip(SPLIT_PARTS, cuts.cuts_at(graph, dimensions), strict=False))
-    run = exposing(graph, (name for cut in found.values() for name in cut.outputs))
+    splitting.name_sizes(graph, dict(zip(settings.split, dimensions, strict=True)))
+    found = dict(zip(SPLIT_PARTS, splitting.cuts_at(graph, dimensions), strict=False))
+    run = session_for_tensors(graph, (name for cut in found.values() for name in cut.outputs))
 
     def inside(case: Case) -> Case:
-        """Return the case with the tensors that pass between parts, and the sizes that they hold."""
+        """Return the case with the tensors that pass between parts, and their sizes."""
         tensors = case.inputs | run(case.inputs)
         sizes = case.point.sizes | {name: _size(name, tensors) for name in dimensions}
         return Case(replace(case.point, sizes=sizes), tensors)
@@ -61,7 +61,9 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     fits = [holds(settings.profiles[case.point.profile], case.point.sizes) for case in seen]
     warnings = (*whole.warnings, *_out_of_range(seen, fits, dimensions))
     # Rounding noise dominates on a constant or extreme input, so only the parts are checked.
-    calls = [case for case in compress(answered, fits) if case.point.kind not in (*FLAT, *GUESSES)]
+    calls = [
+        case for case in compress(answered, fits) if case.point.kind not in (*FLAT, *SCALE_GUESSES)
+    ]
     save_cases(folder / CASES, calls)
     samples = Samples(settings.calibration_data or settings.data, whole.inputs, own)
     real = (inside(Case(Point("sample", 0, s.sizes), s.arrays)) for s in samples.calibrating())
@@ -80,7 +82,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
         inputs = tuple(specs.get(each) or observed(each, shown) for each in cut.inputs)
         profiles = restricted(settings.profiles, inputs)
         part = _typed(
-            cuts.part_of(graph, cut), with_constants_fixed(inputs, profiles), seen[0].inputs
+            splitting.part_of(graph, cut), with_constants_fixed(inputs, profiles), seen[0].inputs
         )
         files.save(part, folder / name / SOURCE_GRAPH)
         save_cases(folder / name / CASES, list(_cases_of(cut, compress(seen, fits), profiles)))
@@ -163,7 +165,9 @@ def _out_of_range(
         yield f"{count} leave the profiles, and such calls will be refused: {reached}"
 
 
-def _cases_of(cut: cuts.Cut, seen: Iterable[Case], profiles: Sequence[Profile]) -> Iterator[Case]:
+def _cases_of(
+    cut: splitting.Cut, seen: Iterable[Case], profiles: Sequence[Profile]
+) -> Iterator[Case]:
     """Yield one part's cases. No sample may reach the max size, so only its shape is checked."""
     for case in seen:
         sizes = {name: case.point.sizes[name] for name in profiles[0] if name in case.point.sizes}

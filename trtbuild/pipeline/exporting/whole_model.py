@@ -10,16 +10,17 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy import arithmetic
 from trtbuild.accuracy.cases import save_cases
-from trtbuild.accuracy.check import Checker, Mismatch
+from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.cpu import plugins
 from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.diagnosis.defects import refuse_defects
 from trtbuild.errors import ModelError, first_line, listed
-from trtbuild.frontends.failure import FailedExport, explain
+from trtbuild.frontends.export_failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
-from trtbuild.frontends.source import Export, Source, Traced
-from trtbuild.frontends.wrapping.source import Wrapped
-from trtbuild.graph.input_usage import with_kinds_by_use
+from trtbuild.frontends.source import CodeSource, Export, Source
+from trtbuild.frontends.wrapping.wrapped_source import WrappedSource
+from trtbuild.graph.input_usage import with_guessed_kinds
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.reference.settings import ExportSettings
@@ -43,14 +44,14 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
 
 
 def export_model(source: Source, settings: ExportSettings, folder: Path) -> Exported:
-    model = source.model if isinstance(source, Wrapped) else source
+    model = source.model if isinstance(source, WrappedSource) else source
     if isinstance(model, OnnxSource):
         refuse_defects(model.graph, model.origins)
     check_profiles(source.inputs, settings.profiles)
     known = with_kinds(source.inputs, settings.integer_bindings)
-    known = with_kinds_by_use(model.graph, known) if isinstance(model, OnnxSource) else known
+    known = with_guessed_kinds(model.graph, known) if isinstance(model, OnnxSource) else known
     reference = Reference(source, known, settings)
-    if isinstance(source, Wrapped) and not settings.split and reference.lacks_detections:
+    if isinstance(source, WrappedSource) and not settings.split and reference.lacks_detections:
         source.shows_head = True
         reference = Reference(source, known, settings)
     return export_checked(source, reference, settings, folder)
@@ -87,7 +88,9 @@ def _first_faithful(
     failures: list[FailedExport] = []
     example = reference.samples.example_at(export_sizes(settings.profiles))
     for name, attempt in source.exporters(inputs, example, scratch):
-        progress.step(f"exporting with {name}" if isinstance(source, Traced) else "reading shapes")
+        progress.step(
+            f"exporting with {name}" if isinstance(source, CodeSource) else "reading shapes"
+        )
         export = None
         try:
             export = attempt()
@@ -103,7 +106,7 @@ def _first_faithful(
             continue
         passed_over = (f"{f.name} was passed over: {first_line(f.error)}" for f in failures)
         return export, check, [*passed_over, *export.warnings]
-    if not isinstance(source, Traced):
+    if not isinstance(source, CodeSource):
         raise failures[0].error
     progress.step("finding out why")
     reference.require_running(export_sizes(settings.profiles))

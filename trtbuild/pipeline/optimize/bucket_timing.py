@@ -11,7 +11,7 @@ import numpy as np
 from trtbuild.pipeline.optimize.timing import race
 from trtbuild.profiles.optimization import Sizes, corner
 from trtbuild.records.buckets import Bucket
-from trtbuild.records.latency import WORTH_KEEPING
+from trtbuild.records.latency import MIN_SPEEDUP
 from trtbuild.records.stages import Runnable
 
 
@@ -59,7 +59,7 @@ def narrowed(bucket: Bucket, own_ms: float, lowest_ms: float, top_ms: float) -> 
 
     Without the bucket, a call is assumed to take from `lowest_ms` to `top_ms`, linear in size.
     """
-    to_beat = own_ms * WORTH_KEEPING
+    to_beat = own_ms * MIN_SPEEDUP
     if max(lowest_ms, top_ms) < to_beat:
         return None
     share = 0 if lowest_ms >= to_beat else (to_beat - lowest_ms) / (top_ms - lowest_ms)

@@ -13,9 +13,9 @@ from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.process import run_job
-from trtbuild.engine.worker.race import Raced, RaceJob
-from trtbuild.engine.worker.timing import Timed, TimingJob
-from trtbuild.engine.worker.traffic import Served, TrafficJob
+from trtbuild.engine.worker.race import RaceJob, RaceResult
+from trtbuild.engine.worker.timing import TimingJob, TimingResult
+from trtbuild.engine.worker.traffic import TrafficJob, TrafficResult
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import Origin
@@ -38,7 +38,7 @@ def time_plan(
         timing.model_copy(
             update={"layers": tuple(_located(x, origins or {}) for x in timing.layers)}
         )
-        for timing in run_job(job, Timed).timings
+        for timing in run_job(job, TimingResult).timings
     )
 
 
@@ -47,13 +47,13 @@ def race(
 ) -> Sequence[tuple[float, float]]:
     """Time two plans in turns, and return the milliseconds of both at each shape."""
     job = RaceJob.on(one, rival=CallJob.on(other), inputs=_saved_inputs(one, shapes, scratch))
-    return run_job(job, Raced).milliseconds
+    return run_job(job, RaceResult).milliseconds
 
 
-def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path) -> Served:
+def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path) -> TrafficResult:
     """Warm the plan up, and then make `calls` calls, each at one of `shapes`."""
     inputs = _saved_inputs(runnable, shapes, scratch)
-    return run_job(TrafficJob.on(runnable, inputs=inputs, calls=calls), Served)
+    return run_job(TrafficJob.on(runnable, inputs=inputs, calls=calls), TrafficResult)
 
 
 def mixed_shapes(runnable: Runnable) -> list[Sizes]:

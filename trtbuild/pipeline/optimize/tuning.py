@@ -14,7 +14,7 @@ from trtbuild.profiles.optimization import Sizes, corner, describe, holds
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
-from trtbuild.records.latency import WORTH_KEEPING, Timing, Trial
+from trtbuild.records.latency import MIN_SPEEDUP, Timing, Trial
 from trtbuild.records.manifest import Manifest
 
 
@@ -60,7 +60,7 @@ def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
         fp16 = _mean_ms(_cached_timings(pipeline.variant({"precision": Precision.FP16})))
     except (AccuracyError, ModelError) as error:
         return manifest.with_warning(f"no fp16 plan to compare its speed with: {first_line(error)}")
-    if fp16 / (own := _mean_ms(manifest.latency)) >= WORTH_KEEPING:
+    if fp16 / (own := _mean_ms(manifest.latency)) >= MIN_SPEEDUP:
         return manifest
     return manifest.with_warning(
         f"{precision} is not faster than fp16 on this GPU: {own:.3f} ms against {fp16:.3f} ms"
@@ -86,7 +86,7 @@ def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
             trials.append(Trial(settings=settings, failure=first_line(error)))
             continue
         trials.append(Trial(settings=settings, median_ms=median))
-        if fastest / median >= WORTH_KEEPING:
+        if fastest / median >= MIN_SPEEDUP:
             best, kept, fastest = candidate, len(trials) - 1, median
     trials[kept] = trials[kept].model_copy(update={"chosen": True})
     return best, tuple(trials)

@@ -14,18 +14,18 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy.allowances import SCORE_THRESHOLD
 from trtbuild.accuracy.cases import Case
-from trtbuild.accuracy.check import Mismatch
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
+from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.data import Arrays, state_values
-from trtbuild.data.edge_cases import EDGE_CASES, GUESSES, make_edge_case
+from trtbuild.data.edge_cases import EDGE_CASES, SCALE_GUESSES, make_edge_case
 from trtbuild.data.fitting import Sample, batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
 from trtbuild.data.selection import select
 from trtbuild.errors import AccuracyError, ModelError, RecipeError, suggest
-from trtbuild.frontends.source import Source, Traced
+from trtbuild.frontends.source import CodeSource, Source
 from trtbuild.graph import cost, input_usage, origins
-from trtbuild.graph.input_usage import with_kinds_by_use
+from trtbuild.graph.input_usage import with_guessed_kinds
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.pipeline.reference.input_kinds import confirmed
 from trtbuild.pipeline.reference.settings import ExportSettings
@@ -36,9 +36,9 @@ from trtbuild.profiles.points import (
     Point,
     check_points,
     edge_case_point,
-    edges,
     equal_points,
     largest_affordable,
+    single_max_points,
 )
 from trtbuild.recipe.schema.model import Span
 from trtbuild.recipe.schema.processing import BOXES, COUNT, SCORES
@@ -73,7 +73,7 @@ class Reference:
 
     def learn_kinds(self, graph: gs.Graph) -> None:
         """Collect the cases again if the graph shows that an input is a mask or an index."""
-        if (inputs := with_kinds_by_use(graph, self._guesses)) != self._guesses:
+        if (inputs := with_guessed_kinds(graph, self._guesses)) != self._guesses:
             self._start(inputs)
 
     def _start(self, inputs: Sequence[TensorSpec]) -> None:
@@ -89,7 +89,9 @@ class Reference:
             self._add(point)
         self.samples_read = None if samples.is_random else self._add_samples()
         self._refuse_full_detection_lists()
-        self._add_edge_cases([kind for kind in EDGE_CASES if kind not in GUESSES], samples.inputs)
+        self._add_edge_cases(
+            [kind for kind in EDGE_CASES if kind not in SCALE_GUESSES], samples.inputs
+        )
         self.cases += steps
         self._is_complete = False
         self._refuse_hidden_state()
@@ -115,9 +117,9 @@ class Reference:
                 self._add_if_affordable(point, graph, _EXTRA_SHAPE_COST)
         if self.samples.is_random:
             bound = self.settings.integer_bindings
-            unknown = input_usage.of_any_scale(graph, self.samples.inputs)
+            unknown = input_usage.unconstrained_inputs(graph, self.samples.inputs)
             wide = [s for s in unknown if bound.get(s.name, bound.get(s.dtype)) in _WIDE_BINDINGS]
-            self._add_edge_cases(GUESSES, wide)
+            self._add_edge_cases(SCALE_GUESSES, wide)
         steps = [case for case in self.cases if case.point.is_step]
         if self.settings.state and (
             run := long_run(self._answer, steps, self.samples.inputs, graph)
@@ -133,6 +135,10 @@ class Reference:
         if self._add_if_affordable(point, graph):
             self._add_if_affordable(one_row, graph)
             return
+        if mismatch := self._mismatch(graph, point.sizes):
+            self._refuse_frozen_export(graph)
+            reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
+            raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
         if self._add_if_affordable(one_row, graph):
             is_cheap = partial(self._is_affordable, graph, fraction=_EXTRA_SHAPE_COST)
             sizes = largest_affordable(one_row.sizes, profile, is_cheap)
@@ -147,12 +153,8 @@ class Reference:
             if case.expected
         )
         largest = [Point("largest", point.profile, point.sizes | sizes)] if is_new else []
-        for smaller in (*largest, *edges(point, profile)):
+        for smaller in (*largest, *single_max_points(point, profile)):
             self._add_if_affordable(smaller, graph)
-        if mismatch := self._mismatch(graph, point.sizes):
-            self._refuse_frozen_export(graph)
-            reason = f"at {origins.describe(mismatch.node, where)}, {mismatch}"
-            raise self._refusal(point, reason, lambda sizes: not self._mismatch(graph, sizes))
         self.cases.append(Case(point))
 
     def _add_if_affordable(self, point: Point, graph: gs.Graph, fraction: float = 1) -> bool:
@@ -204,7 +206,7 @@ class Reference:
             CaseCheck(**asdict(case.point), method="values" if case.expected else "shapes")
             for case in self.cases
         )
-        note = self.source.note if isinstance(self.source, Traced) else ""
+        note = self.source.note if isinstance(self.source, CodeSource) else ""
         return StageCheck(
             stage="source",
             status="passed",
@@ -238,7 +240,7 @@ class Reference:
 
     def _refuse_frozen_export(self, graph: gs.Graph) -> None:
         """Blame the export, and not the profile, if the graph fails at a shape that torch ran."""
-        if not isinstance(self.source, Traced):
+        if not isinstance(self.source, CodeSource):
             return
         for case in self.cases:
             if case.expected and (mismatch := self._mismatch(graph, case.point.sizes)):
@@ -246,7 +248,7 @@ class Reference:
 
     def _refuse_hidden_state(self) -> None:
         answered = [case for case in self.cases if case.expected]
-        if isinstance(self.source, Traced) and answered:
+        if isinstance(self.source, CodeSource) and answered:
             case = min(answered, key=lambda each: sum(a.size for a in each.inputs.values()))
             other = self.samples.judging_at(case.point.sizes, seed=len(self.cases) + 1)
             with suppress(RunFailed):
@@ -269,7 +271,9 @@ class Reference:
 
     def _answer(self, point: Point, inputs: Arrays) -> Arrays:
         source = self.source
-        expected = source.reference(inputs) if isinstance(source, Traced) else source.run(inputs)
+        expected = (
+            source.reference(inputs) if isinstance(source, CodeSource) else source.run(inputs)
+        )
         for name, values in expected.items():
             if values.dtype.kind not in "biu" and np.isnan(values).any():
                 raise AccuracyError(
@@ -349,7 +353,7 @@ class Reference:
             ordinary = self.samples.judging_at(point.sizes, seed=len(self.cases) + 1)
             if sample := make_edge_case(kind, ordinary, changed, point.sizes):
                 with suppress(RunFailed, AccuracyError):
-                    if kind in GUESSES and any("int" in spec.dtype for spec in changed):
+                    if kind in SCALE_GUESSES and any("int" in spec.dtype for spec in changed):
                         # On a GPU, an index past a table would end all CUDA work in this process.
                         self.source.run(sample)
                     expected = self._answer(point, sample)

@@ -15,7 +15,7 @@ from trtbuild.data.samples import Samples
 from trtbuild.errors import AccuracyError, RecipeError, suggest
 from trtbuild.graph import cost, walk
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
-from trtbuild.profiles.arithmetic import solved
+from trtbuild.profiles.arithmetic import solve_sizes
 from trtbuild.profiles.optimization import Sizes, holds
 from trtbuild.profiles.points import Point, check_points, step_point
 from trtbuild.recipe.dim_expressions import names_in
@@ -116,7 +116,7 @@ def _next_sizes(inputs: Sequence[TensorSpec], case: Case, profile: Profile) -> S
             )
         fits = values.dtype == spec.dtype and values.ndim == len(spec.shape)
         if fits:
-            sizes |= solved(zip(spec.shape, values.shape, strict=True), profile)
+            sizes |= solve_sizes(zip(spec.shape, values.shape, strict=True), profile)
         if not fits or spec.shape_at(case.point.sizes | sizes) != values.shape:
             raise RecipeError(
                 f"`{spec.fed_by}` is {values.dtype}{list(values.shape)} at {case.point}, "

@@ -96,7 +96,7 @@ class PassStage:
         if not self.settings.extra:
             return None
         from trtbuild.passes.registry import FIRST
-        from trtbuild.passes.runner import own_passes
+        from trtbuild.passes.runner import custom_passes
 
         start = Rewritten(origins=self.exported.record.origins, passes=())
         key = self.exported.digest, self.target, self.settings.profiles, self.settings.skip
@@ -107,7 +107,9 @@ class PassStage:
             lambda to: self._saved(FIRST, self.exported.folder, start, to),
         )
         return self.cache.once(
-            lambda to: self._saved(own_passes(self.settings.extra), first.folder, first.record, to)
+            lambda to: self._saved(
+                custom_passes(self.settings.extra), first.folder, first.record, to
+            )
         )
 
     @cached_property
@@ -186,10 +188,10 @@ def _cases(
     that they leave gives it, and only the engine check can compare that graph with the source.
     """
     from trtbuild.accuracy.cases import load_cases
-    from trtbuild.accuracy.check import answered_by
+    from trtbuild.accuracy.check import with_graph_as_reference
     from trtbuild.accuracy.cpu import plugins
-    from trtbuild.accuracy.output_analysis import interpreted
+    from trtbuild.accuracy.output_analysis import analyze_outputs
 
     base = source if plugins.ops(source) == plugins.ops(customized) else customized
     unknown = plugins.reached(source) | plugins.reached(customized)
-    return interpreted(base, answered_by(base, load_cases(path), inputs, unknown))
+    return analyze_outputs(base, with_graph_as_reference(base, load_cases(path), inputs, unknown))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.diagnosis.report import Blocker, report
-from trtbuild.engine.runtime.kernel_cache import kernels_of
+from trtbuild.engine.runtime.kernel_cache import kernel_cache_path
 from trtbuild.engine.worker.attempt import attempt
-from trtbuild.engine.worker.jobs import BuildJob, Built
+from trtbuild.engine.worker.jobs import BuildJob, BuildResult
 from trtbuild.errors import MachineError, ModelError, listed
 from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.stages.memory import free_weights_of
@@ -40,7 +40,7 @@ class Refused(ModelError):
     def __init__(
         self,
         job: BuildJob,
-        built: Built,
+        built: BuildResult,
         target: Target,
         origins: Origins,
         passes: Sequence[PassReport],
@@ -91,7 +91,7 @@ class PlanStage:
             padding=padding,
             arithmetic=self.lowered.record.arithmetic,
             files=files | {"plan": planned.folder / PLAN},
-            kernels=kernels_of(onnx.sha256, self.context.gpu, self.context.cache.folder),
+            kernels=kernel_cache_path(onnx.sha256, self.context.gpu, self.context.cache.folder),
         )
 
     def _build(self, buckets: Sequence[Bucket], folder: Path) -> Planned:

@@ -156,8 +156,8 @@ def _bindings(
     graph: gs.Graph, fp32: gs.Graph, inputs: Sequence[TensorSpec], precisions: Arithmetic
 ) -> Bindings:
     from trtbuild.graph import walk
+    from trtbuild.graph.lookup_tables import with_tables
     from trtbuild.graph.sizes.shapes import spec_of
-    from trtbuild.graph.tables import with_tables
     from trtbuild.passes.speed.kv_cache import with_aliases
 
     described = zip(with_aliases(graph, with_tables(fp32, inputs)), graph.inputs, strict=True)

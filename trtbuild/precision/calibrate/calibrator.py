@@ -13,7 +13,7 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
-from trtbuild.data.edge_cases import GUESSES, make_edge_case
+from trtbuild.data.edge_cases import SCALE_GUESSES, make_edge_case
 from trtbuild.data.fitting import Sample, batch_dimension
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
@@ -98,7 +98,7 @@ class Calibrator:
     def _other_inputs(self) -> Iterator[Arrays]:
         """Yield edge cases and held-out samples, which set no scale but must not overflow fp16."""
         for case in self.checker.cases:
-            if (case.is_edge_case or case.point.is_step) and case.point.kind not in GUESSES:
+            if (case.is_edge_case or case.point.is_step) and case.point.kind not in SCALE_GUESSES:
                 yield case.inputs
         judging = Samples(self.settings.data, self.checker.inputs, self.settings.profiles)
         if not judging.is_random:
@@ -111,7 +111,10 @@ class Calibrator:
         """Yield the edge cases with large input values, also at the longest checked shape."""
         cases, inputs = self.checker.cases, self.checker.inputs
         usual = [case for case in cases if case.expected and not case.is_edge_case]
-        batch, unknown = str(batch_dimension(inputs)), input_usage.of_any_scale(graph, inputs)
+        batch, unknown = (
+            str(batch_dimension(inputs)),
+            input_usage.unconstrained_inputs(graph, inputs),
+        )
         longest = max(
             usual,
             key=lambda c: (
@@ -120,7 +123,7 @@ class Calibrator:
             ),
         )
         for case in cases:
-            if (kind := case.point.kind) in GUESSES and kind != "quiet":
+            if (kind := case.point.kind) in SCALE_GUESSES and kind != "quiet":
                 yield case.inputs
                 if longest.point.sizes != case.point.sizes:
                     made = make_edge_case(kind, longest.inputs, unknown, longest.point.sizes)

@@ -16,7 +16,7 @@ import onnx_graphsurgeon as gs
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trtbuild import progress
-from trtbuild.accuracy.cpu.emulation import exposing
+from trtbuild.accuracy.cpu.emulation import session_for_tensors
 from trtbuild.data import Array, Arrays
 from trtbuild.precision import formats
 from trtbuild.precision.layers import Layer
@@ -34,7 +34,10 @@ def compensated(
 ) -> Arrays:
     """Return each layer's quantized weight by node name, for the scales of `Layer.scales`."""
     moments = {_input_key(layer): _Moments(layer) for layer in layers}
-    session, rng = exposing(graph, (layer.data.name for layer in layers)), np.random.default_rng(0)
+    session, rng = (
+        session_for_tensors(graph, (layer.data.name for layer in layers)),
+        np.random.default_rng(0),
+    )
     for number, sample in enumerate(samples):
         progress.step("measuring how inputs correlate", number)
         tensors = session(sample)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.cases import Case, in_turn
+from trtbuild.accuracy.cases import Case, run_cases
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
@@ -80,7 +80,7 @@ class Scorer:
         return self._verdict(graph, self.cases, stop_early=True).used_fraction
 
     def _verdict(self, graph: gs.Graph, cases: Sequence[Case], *, stop_early: bool) -> Verdict:
-        results = in_turn(Session(emulated(graph)), cases, self.checker.inputs)
+        results = run_cases(Session(emulated(graph)), cases, self.checker.inputs)
         return check_cases(cases, results, self.limits, stop_early=stop_early)
 
 

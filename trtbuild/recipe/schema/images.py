@@ -70,7 +70,7 @@ class Images(Media):
     def as_sent_to(self, preprocess: Preprocess) -> Images:
         """Return these settings changed to give raw pixels, for a plan that has `preprocess`."""
         # With `scale: 1` and a small `std`, as 0.229 is, the caller sends floats from 0 to 1.
-        is_unit = not preprocess.takes_levels and max(preprocess.std or [0]) < 1
+        is_unit = not preprocess.takes_0_to_255 and max(preprocess.std or [0]) < 1
         scale = 1 / 255 if is_unit else 1.0
         is_normalized = self.stated_values.keys() & {"mean", "std"}
         if self.processor or self.scale not in (None, 1, scale) or is_normalized:

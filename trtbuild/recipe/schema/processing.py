@@ -103,7 +103,7 @@ class Preprocess(Section):
         return bool(self.letterbox or self.crop or self.resize)
 
     @property
-    def takes_levels(self) -> bool:
+    def takes_0_to_255(self) -> bool:
         """Return whether the caller's pixels are known to run from 0 to 255.
 
         Floats with `scale: 1` may have any range.
@@ -173,7 +173,7 @@ class Nms(Section):
         return self
 
     @property
-    def boxes_are(self) -> str:
+    def resolved_box_format(self) -> str:
         return self.box_format or ("xyxy" if self.format == "separate" else "cxcywh")
 
     @property

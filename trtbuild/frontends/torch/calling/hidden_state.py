@@ -22,7 +22,7 @@ from trtbuild.errors import ModelError, listed
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter
 from trtbuild.frontends.torch.calling.outputs import leaves
-from trtbuild.tracking import usercode
+from trtbuild.tracking import installed
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 # A frozen parameter with up to this many elements may be used as a buffer.
@@ -82,7 +82,7 @@ def _attributes(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 def _is_users_object(value: Any) -> bool:
     code = getattr(type(value).__init__, "__code__", None)
-    return bool(code and hasattr(value, "__dict__") and not usercode.is_library(code.co_filename))
+    return bool(code and hasattr(value, "__dict__") and not installed.is_library(code.co_filename))
 
 
 def _snapshot(model: Any) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
+from trtbuild.diagnosis.export_causes import DATA, SIZE
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.diagnosis.tracing import DATA, SIZE
 from trtbuild.errors import listed
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trtbuild.diagnosis import causes, tracing
+from trtbuild.diagnosis import causes, export_causes
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
@@ -64,12 +64,12 @@ def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker 
     if names:
         return escapes.size_blocker(escapes.EscapeSite("argument", op, _origin(node.meta)), names)
     cause = "torch cannot translate this op to ONNX with these arguments"
-    return Blocker(op, cause, tracing.NO_TRANSLATION[1], _origin(node.meta))
+    return Blocker(op, cause, export_causes.NO_TRANSLATION[1], _origin(node.meta))
 
 
 def _advice(node: Any, registry: Any, target: Target) -> tuple[str, str] | None:
     if not registry.is_registered(node.target):
-        return tracing.NO_TRANSLATION
+        return export_causes.NO_TRANSLATION
     is_sized_by_data = node.meta.get("unbacked_bindings") and torch.is_tensor(node.meta["val"])
     is_refused = is_sized_by_data and not target.has("data_dependent_shapes")
     return causes.shaped_by_data("NonZero", target) if is_refused else None

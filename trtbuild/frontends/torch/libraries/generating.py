@@ -66,7 +66,7 @@ class CachingEncoder(_Part):
         return outputs
 
 
-class CachedDecoder(_Part):
+class DecoderModule(_Part):
     """Returns the logits after the last new token of each sequence, and the updated KV cache."""
 
     def __init__(self, model: Any, encoded_width: int) -> None:
@@ -93,7 +93,7 @@ class CachedDecoder(_Part):
         return {LOGITS: logits[:, 0]} | attention.results
 
 
-class Generator:
+class GenerativeModel:
     """Wraps a generative model, and provides its encoder and its decoder as sources to export."""
 
     def __init__(self, loaded: LoadedModel, settings: SourceSettings, capacity: int) -> None:
@@ -114,7 +114,7 @@ class Generator:
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         self.first_token: int | None = start if self.has_encoder else None
         width = model.get_encoder().config.hidden_size if self.has_encoder else 1
-        self._decoder = CachedDecoder(model, width).eval()
+        self._decoder = DecoderModule(model, width).eval()
         self._one_token = _cached_for_one_token(self._decoder)
         rows = max((each["batch"].max for each in settings.profiles if "batch" in each), default=1)
         _require_memory_for(self._caches(rows))
@@ -195,7 +195,7 @@ class Generator:
             return to_numpy(self._model(**arguments, use_cache=False).logits[0])
 
 
-def _cached_for_one_token(decoder: CachedDecoder) -> dict[str, Any]:
+def _cached_for_one_token(decoder: DecoderModule) -> dict[str, Any]:
     """Return each layer's keys and values for one token, which reveal the shapes of the cache."""
     collecting, encoded = AttentionCall(), torch.zeros(1, 1, decoder.encoded_width)
     with inference(), usercode.blaming_user("running the model", ("model",)):

@@ -41,6 +41,6 @@ def note_files(name: str, model: Model) -> Path:
 
 def silence(library: ModuleType) -> None:
     """Turn off the progress bars of transformers or diffusers, and the logs unless -v is given."""
-    if not logs.is_wanted():
+    if not logs.is_verbose():
         library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()

@@ -18,7 +18,7 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 from trtbuild.passes.patches.fixed_lengths import counts, row_ops, selections
 from trtbuild.passes.patches.fixed_lengths.padded import Padded, PaddedCall, Value
 from trtbuild.passes.profile_sizes import ProfileSizes
-from trtbuild.records.graph import Origin, count_of
+from trtbuild.records.graph import Origin, shape_output_name
 
 NMS = "NonMaxSuppression"
 _RULES = row_ops.RULES | selections.RULES | counts.RULES
@@ -105,8 +105,8 @@ def _outputs(
     op, name = Formula(graph, f"{old.name}/output"), old.name
     results = {name: value.masked(op, 0) if isinstance(value, Padded) else value.tensor}
     if isinstance(value, Padded):
-        results[count_of(name)] = op.cast(op.shape(*value.sizes(op)), np.int32)
-        context.changes[f"`{name}` is padded, and `{count_of(name)}` holds its shape"] += 1
+        results[shape_output_name(name)] = op.cast(op.shape(*value.sizes(op)), np.int32)
+        context.changes[f"`{name}` is padded, and `{shape_output_name(name)}` holds its shape"] += 1
     old.name += "/varying"
     outputs = [gs.Variable(name, each.dtype, each.shape) for name, each in results.items()]
     for output, result in zip(outputs, results.values(), strict=True):

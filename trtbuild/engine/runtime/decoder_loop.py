@@ -27,7 +27,7 @@ class CachedDecoder(Protocol):
         """Run one chunk of tokens, and return the logits in the same array type as `like`."""
 
 
-class Generating:
+class DecoderLoop:
     """Feeds new tokens to a decoder, and tracks the cached length of each sequence."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Generating:
         if lengths is not self._lengths:
             self._decoder.start(len(counts), encoder_inputs)
         logits = None
-        for chunk in pieces(tokens, counts, lengths, generation.longest_piece):
+        for chunk in prefill_chunks(tokens, counts, lengths, generation.longest_piece):
             chunk_logits = self._decoder.step(chunk, inputs[generation.tokens])
             if logits is None:
                 logits = chunk_logits
@@ -106,7 +106,7 @@ class Generating:
                     f"{list(tokens.shape)}",
                     fix="pass the mask of the new tokens only",
                 )
-            tokens, counts = on_the_left(tokens, mask)
+            tokens, counts = left_align(tokens, mask)
         if not tokens.size:
             raise RecipeError("this call has no tokens; pass at least one that is not masked out")
         if tokens.min() < 0 or tokens.max() >= generation.vocabulary:
@@ -119,13 +119,13 @@ class Generating:
         return tokens, counts
 
 
-def on_the_left(tokens: Array, mask: Array) -> tuple[Array, Array]:
+def left_align(tokens: Array, mask: Array) -> tuple[Array, Array]:
     """Move each sequence's padding to the right. Return the tokens and the unpadded lengths."""
     order, counts = np.argsort(mask == 0, 1, kind="stable"), np.count_nonzero(mask, 1)
     return np.take_along_axis(tokens * (mask != 0), order, 1)[:, : counts.max()], counts
 
 
-def pieces(tokens: Array, counts: Array, lengths: Array, longest: int) -> Iterator[Arrays]:
+def prefill_chunks(tokens: Array, counts: Array, lengths: Array, longest: int) -> Iterator[Arrays]:
     """Yield the decoder's inputs for each prefill chunk of at most `longest` tokens.
 
     Padding is cached too, but the sequence's next real tokens overwrite it.

@@ -14,7 +14,7 @@ from trtbuild.cache.folders import private_folder
 LABEL = re.compile(r"elsewhere-[0-9a-f]{12}")
 
 
-class Places:
+class FolderLabels:
     """Stores the folder behind each label in the cache, where only this user can look it up."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:

@@ -14,7 +14,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
-def sizes(text: str) -> dict[str, int]:
+def parse_sizes(text: str) -> dict[str, int]:
     """Parse a shape such as `batch=4,sequence=256`."""
     pairs = [re.fullmatch(r"\s*(\S.*?)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
     if not all(pairs):
@@ -24,7 +24,7 @@ def sizes(text: str) -> dict[str, int]:
     return {pair[1]: int(pair[2]) for pair in pairs if pair}
 
 
-def share(text: str) -> float:
+def parse_fraction(text: str) -> float:
     """Parse a fraction such as `5%` or `0.05`."""
     if not (found := re.fullmatch(r"\s*(\d*\.?\d+(?:[eE]-?\d+)?)\s*(%?)\s*", text)):
         raise click.BadParameter(f"`{text}` is not a valid fraction; write it like 5% or 0.05")

@@ -12,6 +12,7 @@ from typing import Any
 
 from trtbuild.engine.runtime import dlpack
 from trtbuild.engine.runtime.bindings import InputShapes
+from trtbuild.engine.runtime.bucket_picker import BucketPicker, Fit
 from trtbuild.engine.runtime.carriers import (
     Carrier,
     DLPackCarrier,
@@ -21,8 +22,7 @@ from trtbuild.engine.runtime.carriers import (
 )
 from trtbuild.engine.runtime.cuda import Buffer, Buffers, Event
 from trtbuild.engine.runtime.execution import Addresses, PreparedShape
-from trtbuild.engine.runtime.loaded import LoadedPlan
-from trtbuild.engine.runtime.padding import BucketPicker, Fit
+from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.runtime.state import State
 from trtbuild.engine.runtime.validation import InputValidator, require_names
 from trtbuild.errors import RecipeError

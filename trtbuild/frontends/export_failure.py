@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtbuild.accuracy.check import Mismatch
+from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.data.samples import Samples
 from trtbuild.diagnosis.report import report
 from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
-from trtbuild.frontends.source import Export, ExportBlocked, Traced
+from trtbuild.frontends.source import CodeSource, Export, ExportBlocked
 from trtbuild.profiles.optimization import overall_bounds
 from trtbuild.profiles.points import export_sizes
 from trtbuild.recipe.schema.model import Profile
@@ -26,7 +26,10 @@ class FailedExport:
 
 
 def explain(
-    source: Traced, failures: Sequence[FailedExport], samples: Samples, profiles: Sequence[Profile]
+    source: CodeSource,
+    failures: Sequence[FailedExport],
+    samples: Samples,
+    profiles: Sequence[Profile],
 ) -> TrtbuildError:
     """Return the most specific error: a line that blocks export, or the first wrong tensor."""
     traced = export_sizes(profiles)

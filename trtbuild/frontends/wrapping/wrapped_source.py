@@ -17,7 +17,7 @@ from trtbuild.data.sizing import Placement
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.source import Export, Source, Traced
+from trtbuild.frontends.source import CodeSource, Export, Source
 from trtbuild.frontends.wrapping import box_mapping, detection_head, nms_nodes
 from trtbuild.frontends.wrapping.nms_reference import ReferenceNms
 from trtbuild.frontends.wrapping.preprocessor import Preprocessor
@@ -44,10 +44,10 @@ def wrapped(model: Source, settings: SourceSettings) -> Source:
     """Return the model with its pre- and postprocessing, or unchanged if the recipe has neither."""
     if not settings.preprocess and not settings.postprocess.nms:
         return model
-    return (WrappedCodeSource if isinstance(model, Traced) else Wrapped)(model, settings)
+    return (WrappedCodeSource if isinstance(model, CodeSource) else WrappedSource)(model, settings)
 
 
-class Wrapped:
+class WrappedSource:
     """Implements `Source` for a model together with its pre- and postprocessing."""
 
     def __init__(self, model: Source, settings: SourceSettings) -> None:
@@ -219,12 +219,12 @@ class Wrapped:
         return replace(export, graph=graph, origins=where, branches=branches, unwrapped=export)
 
 
-class WrappedCodeSource(Wrapped):
-    """Adds the methods of `Traced`, by preprocessing the inputs and asking the inner model."""
+class WrappedCodeSource(WrappedSource):
+    """Adds the methods of `CodeSource`, by preprocessing the inputs and asking the inner model."""
 
     @property
-    def _code(self) -> Traced:
-        assert isinstance(self.model, Traced)
+    def _code(self) -> CodeSource:
+        assert isinstance(self.model, CodeSource)
         return self.model
 
     @property
