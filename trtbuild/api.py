@@ -125,7 +125,7 @@ def started(
             try:
                 yield BuildContext(recipe, cache)
             except Refused as refusal:
-                raise refusal.explained(cache.folder / "failures") from None
+                raise refusal.explained(cache.failures) from None
     except TrtbuildError as error:
         error.what, error.fix = secrets.hidden(error.what), error.fix and secrets.hidden(error.fix)
         error.args = (error.what,)

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from support import graphs
 from support.project import statuses
-from trtbuild.diagnosis import bisection, causes
+from trtbuild.diagnosis import bisection, causes, minimizing
 from trtbuild.diagnosis.building import diagnose, parser_blockers
 from trtbuild.engine.worker import attempt, process
-from trtbuild.engine.worker.jobs import BuilderError, BuildJob
+from trtbuild.engine.worker.jobs import BuilderError, BuildJob, BuildResult
 from trtbuild.errors import MachineError
 from trtbuild.graph.sizes import shapes
 from trtbuild.recipe.schema.builder import Builder
@@ -96,14 +96,14 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
     assert str(saved) in blocker.subgraph
     assert [node.op_type for node in onnx.load(saved).graph.node] == ["Mod"]
     with pytest.raises(process.WorkerCrashed, match=signal.SIGFPE.name):
-        process.run_job(job.model_copy(update={"onnx": saved, "inputs": ()}), attempt.Built)
+        process.run_job(job.model_copy(update={"onnx": saved, "inputs": ()}), BuildResult)
 
 
 @given(st.integers(1, 500), st.data())
 def test_halving_keeps_a_few_neighbours_that_fail_together(count, data):
     first = data.draw(st.integers(0, count - 1))
     culprits = set(range(first, min(first + 3, count)))
-    window = bisection._failing_window(list(range(count)), culprits.issubset)
+    window = minimizing._failing_window(list(range(count)), culprits.issubset)
     assert culprits <= set(window) and len(window) <= 16
 
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtbuild
+from trtbuild.diagnosis.minimizing import fewest_sufficient
 from trtbuild.passes import registry
 from trtbuild.passes.registry import PASSES
-from trtbuild.pipeline.optimize.recovery import _bisect
 from trtbuild.pipeline.stages import plan
 
 
@@ -101,7 +101,7 @@ def test_a_needed_pass_is_never_left_out(project, spoil):
 
 @given(st.permutations("abcdefghi"), st.sets(st.sampled_from("abcdefghi"), min_size=1))
 def test_bisection_finds_just_the_culprits(suspects, culprits):
-    assert set(_bisect((), tuple(suspects), culprits.issubset)) == culprits
+    assert set(fewest_sufficient(tuple(suspects), culprits.issubset)) == culprits
 
 
 def test_any_other_test_fails_if_a_pass_is_dropped(project, spoil):

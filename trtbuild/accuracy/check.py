@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case, run_cases
 from trtbuild.accuracy.cpu import plugins
-from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated, emulated_plan
 from trtbuild.accuracy.cpu.session import CannotLoad, Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.locate import first_mismatch
@@ -36,7 +36,7 @@ class Checker:
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
         """Check the graph on every case and return the record, or raise Mismatch."""
         try:
-            session = Session(emulated(graph))
+            session = Session(emulated_plan(graph) if stage == "precision" else emulated(graph))
         except CannotLoad as error:
             raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
         cases = analyze_outputs(graph, self.cases)
@@ -57,7 +57,7 @@ class Checker:
             steps = [each for each in self.cases if each.point.is_step]
             cases = steps[: [each.point for each in steps].index(case.point) + 1]
         try:
-            results = run_cases(Session(emulated(graph)), cases, self.inputs)
+            results = run_cases(Session(emulated_plan(graph)), cases, self.inputs)
         except CannotLoad:
             return math.inf
         verdict = check_cases(cases, results, limits)

@@ -32,6 +32,8 @@ class Limits:
     arithmetic: Arithmetic | Precision
     """The lowest precision of each output, or one precision for all of them."""
     criteria: Criteria
+    scale: float = 1
+    """A factor on every tolerance."""
     _functions: dict[str, Callable[[Array, Array], float]] = field(default_factory=dict)
 
     @classmethod
@@ -46,9 +48,12 @@ class Limits:
             return replace(self, arithmetic=lowest(self.arithmetic, Precision.TF32))
         return replace(self, arithmetic=lowered(self.arithmetic, [Precision.TF32]))
 
+    def scaled(self, factor: float) -> Limits:
+        return replace(self, scale=self.scale * factor)
+
     def for_edge_case(self) -> Limits:
         """Return the limits for synthetic edge cases, which are never tighter than the defaults."""
-        return _EdgeCaseLimits(self.arithmetic, self.criteria)
+        return _EdgeCaseLimits(self.arithmetic, self.criteria, self.scale)
 
     def of(self, output: str) -> OutputLimits:
         """Return one output's limits. Those under `verify.outputs` override the general ones."""
@@ -73,7 +78,7 @@ class Limits:
         if self.is_exact(output) and not self.criteria.metric:
             return 0
         given = self.of(output).tolerance
-        return self.default_tolerance(output) if given is None else given
+        return self.scale * (self.default_tolerance(output) if given is None else given)
 
     def key(self, output: str, limit: str) -> Key:
         """Return the recipe key that sets this limit for this output, for use in an error."""

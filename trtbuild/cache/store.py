@@ -127,6 +127,11 @@ class Cache(ExitStack):
         paths = [path for path in read if self._is_source(Path(path), path in read.declared)]
         return {path: digest for path in paths if (digest := self.digests.of(Path(path)))}
 
+    @property
+    def failures(self) -> Path:
+        """The folder that keeps the smallest graphs on which TensorRT has failed."""
+        return self.folder / "failures"
+
     def scratch(self, label: str = "scratch") -> Path:
         """Return an empty folder, which is removed on closing unless it becomes an entry."""
         folder = self._entries / f"{label}-{uuid.uuid4().hex[:12]}"

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import re
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.cache.digests import of_value
-from trtbuild.diagnosis.subgraphs import Subgraph, SubgraphExtractor
+from trtbuild.diagnosis.minimizing import smallest_failing
+from trtbuild.diagnosis.subgraphs import Subgraph, SubgraphExtractor, save_reproducer
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuilderError, BuildJob
 from trtbuild.errors import TrtbuildError
@@ -26,7 +25,6 @@ from trtbuild.graph.io import files
 from trtbuild.records.manifest import PlanProfile
 
 MAX_SECONDS = 100
-_FEW_NODES = 16
 
 
 @dataclass(frozen=True)
@@ -86,11 +84,7 @@ class Bisection:
 
         nodes = list(self._subgraph(self.extractor.graph.nodes).graph.nodes)
         try:
-            nodes = _failing_window(nodes, fails)
-            nodes = nodes[: _fewest(len(nodes), lambda count: fails(nodes[:count]))]
-            if len(needed := _ancestors(nodes)) < len(nodes) and fails(needed):
-                nodes = needed
-            nodes = nodes[-_fewest(len(nodes), lambda count: fails(nodes[-count:])) :]
+            nodes = smallest_failing(nodes, fails)
         except _Inconclusive:
             self._found.append(RejectedNode(failure, None))
             raise
@@ -130,10 +124,7 @@ class Bisection:
     def _saved(self, subgraph: Subgraph) -> Path | None:
         if self.keep_in is None:
             return None
-        self.keep_in.mkdir(parents=True, exist_ok=True)
-        digest = of_value([str(node) for node in subgraph.graph.nodes])[:8]
-        files.save(subgraph.graph, path := self.keep_in / f"{self.job.onnx.stem}-{digest}.onnx")
-        return path
+        return save_reproducer(subgraph, self.keep_in, self.job.onnx.stem)
 
 
 def _name(failure: BuilderError, names: Container[str]) -> str | None:
@@ -148,35 +139,3 @@ def _name(failure: BuilderError, names: Container[str]) -> str | None:
 def _signature(failure: BuilderError) -> str:
     """Return the error text without names and numbers, for comparing the errors of subgraphs."""
     return re.sub(r"\{.*\}|\[.*?\]|\d+", "", failure.message)[:100]
-
-
-def _failing_window(
-    nodes: list[gs.Node], fails: Callable[[Sequence[gs.Node]], bool]
-) -> list[gs.Node]:
-    """Keep halving the node list while one half still fails, so that later builds are small.
-
-    The middle half is tried too, in case the failing nodes straddle the midpoint.
-    """
-    while len(nodes) > _FEW_NODES:
-        half, quarter = len(nodes) // 2, len(nodes) // 4
-        halves = nodes[:half], nodes[half:], nodes[quarter : quarter + half]
-        if (failing := next(filter(fails, halves), None)) is None:
-            break
-        nodes = failing
-    return nodes
-
-
-def _fewest(most: int, suffices: Callable[[int], bool]) -> int:
-    """Return the smallest count from 1 to `most` that suffices, by binary search."""
-    return bisect_left(range(most), True, lo=1, key=suffices)
-
-
-def _ancestors(nodes: list[gs.Node]) -> list[gs.Node]:
-    """Return the last node of the list, and the nodes in the list that it depends on."""
-    needed: list[gs.Node] = []
-    read: set[str] = set()
-    for node in reversed(nodes):
-        if not needed or any(tensor.name in read for tensor in node.outputs):
-            needed.append(node)
-            read |= {tensor.name for tensor in walk.operands(node)}
-    return needed[::-1]

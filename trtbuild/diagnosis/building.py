@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_graphsurgeon as gs
+
 from trtbuild.diagnosis import causes
 from trtbuild.diagnosis.bisection import Bisection, RejectedNode
 from trtbuild.diagnosis.builder_options import check_options_and_machine
@@ -31,6 +33,9 @@ class Diagnosis:
     """False if the search stopped early, so that there may be more blockers."""
     noise: Sequence[str] = ()
     """Descriptions of the nodes that generate random numbers."""
+    rejections: Sequence[RejectedNode] = ()
+    graph: gs.Graph | None = None
+    """The graph that the nodes of `rejections` belong to."""
 
 
 def diagnose(
@@ -56,7 +61,7 @@ def diagnose(
         rejections = search.run(failures)
     blockers = [_blocker(rejected, target, origins, data) for rejected in rejections]
     draws = [describe(node, origins) for node in random_ops.nodes(graph)]
-    return Diagnosis(blockers, search.is_complete, draws)
+    return Diagnosis(blockers, search.is_complete, draws, rejections, graph)
 
 
 def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:

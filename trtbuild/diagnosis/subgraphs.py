@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.cache.digests import of_value
+from trtbuild.data import Arrays
 from trtbuild.graph import walk
+from trtbuild.graph.io import files
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.model import Profile, Span
@@ -24,6 +31,31 @@ class Subgraph:
     inputs: tuple[TensorSpec, ...]
     profiles: Sequence[Profile] | None
     """None if some input size is unknown. The subgraph can then be parsed, but not built."""
+
+
+def save_reproducer(
+    subgraph: Subgraph, folder: Path, stem: str, inputs: Sequence[Arrays] = ()
+) -> Path:
+    """Save a subgraph as an ONNX file whose metadata has its min, opt and max input shapes.
+
+    The inputs of the calls that show its fault go into a private .npz file of the same name, with
+    keys such as `0/x` for the input `x` of the first call.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{stem}-{of_value([str(node) for node in subgraph.graph.nodes])[:8]}.onnx"
+    shapes = {
+        f"profile {index} {which}": json.dumps(
+            {spec.name: spec.shape_at(corner(profile, which)) for spec in subgraph.inputs}
+        )
+        for index, profile in enumerate(subgraph.profiles or ())
+        for which in ("min", "opt", "max")
+    }
+    files.save(subgraph.graph, path, shapes)
+    if inputs:
+        arrays: Any = {f"{i}/{n}": v for i, call in enumerate(inputs) for n, v in call.items()}
+        path.with_suffix(".npz").touch(0o600)  # The inputs may be the user's samples.
+        np.savez(path.with_suffix(".npz"), **arrays)
+    return path
 
 
 class SubgraphExtractor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trtbuild.passes import (
+    accumulation,
     bindings,
     cleanup,
     dtypes,
@@ -41,6 +42,13 @@ PASSES = (
         after_precision=True,
     ),
     Pass("split_products", tf32.split_matmuls, needed_by=is_rtx, after_precision=True),
+    Pass(
+        "wide_sums",
+        accumulation.widen_sums,
+        needed_by=lambda target: target.has("strong_typing"),
+        after_precision=True,
+    ),
+    Pass("wide_scales", accumulation.widen_scales, needed_by=is_rtx, after_precision=True),
     Pass("enforce_steps", enforce_steps.enforce, after_precision=True),
     Pass("lower_opset", opsets.lower_opset, after_precision=True),
     Pass("cleanup", cleanup.clean, after_precision=True),

@@ -16,6 +16,7 @@ from trtbuild.errors import RecipeError
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import RANDOM, Calibration
+from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.recipe.schema.media import Media
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.generation import CACHE, DECODER
@@ -33,6 +34,7 @@ class PartSettings:
     calibration: Calibration
     keep: Mapping[str, Precision]
     bindings: Mapping[str, str]
+    repairs: Mapping[str, RepairForm]
 
     @staticmethod
     def of(recipe: Recipe) -> PartSettings:
@@ -43,6 +45,7 @@ class PartSettings:
             recipe.calibration,
             recipe.keep,
             recipe.bindings,
+            recipe.repairs,
         )
 
 
@@ -69,6 +72,7 @@ def parts_of(recipe: Recipe, model: Entry[ExportedModel]) -> list[Part]:
             # The last part gets the patterns that match nowhere, and so reports them.
             keep=keep | unmatched if is_last else keep,
             bindings=_bindings(recipe, name, model.record, is_last=is_last),
+            repairs=_repairs(recipe, name, model.record),
         )
         if record.has_samples:
             settings = _with_own_samples(settings, exported.folder / SAMPLES)
@@ -105,6 +109,13 @@ def _bindings(recipe: Recipe, name: str, model: ExportedModel, *, is_last: bool)
         dict.fromkeys(narrow, "bfloat16" if recipe.precision == Precision.BF16 else "float16")
         | asked
     )
+
+
+def _repairs(recipe: Recipe, name: str, model: ExportedModel) -> dict[str, RepairForm]:
+    """Return a part's repairs: those whose key starts with `PART:`, or with no part's name."""
+    others = tuple(f"{each}:" for each in model.parts if each != name)
+    own = {key: form for key, form in recipe.repairs.items() if not key.startswith(others)}
+    return {key.removeprefix(f"{name}:"): form for key, form in own.items()}
 
 
 def _matched_in(exported: Entry[Exported], keep: Mapping[str, Precision]) -> dict[str, Precision]:

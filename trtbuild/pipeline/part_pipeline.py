@@ -1,6 +1,6 @@
 """Takes one part through the stages. Each runs when its result is first asked for, unless cached.
 
-fp32 ONNX -passes-> patched ONNX -calibration, precision-> NAME.onnx -plan-> NAME.plan
+fp32 ONNX -passes-> patched ONNX -calibration, precision, repairs-> NAME.onnx -plan-> NAME.plan
 """
 
 from __future__ import annotations
@@ -19,10 +19,12 @@ from trtbuild.pipeline.stages.engine_check import check_engine
 from trtbuild.pipeline.stages.passes import PassSettings, PassStage
 from trtbuild.pipeline.stages.plan import EXACT_PROFILES, PlanStage
 from trtbuild.pipeline.stages.precision import GraphSettings, lower
+from trtbuild.pipeline.stages.repairs import repair
 from trtbuild.recipe import Recipe
+from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.records.manifest import LeftOut
-from trtbuild.records.stages import Lowered, Planned, Runnable
+from trtbuild.records.manifest import LeftOut, Manifest, Repair
+from trtbuild.records.stages import Lowered, Planned, Recovered, Runnable
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,23 @@ class Pipeline:
     left_out: tuple[LeftOut, ...] = ()
     error_share: float = 1
     makes_plan: bool = False
+    repairs: tuple[Repair, ...] = ()
+    """The repairs that a search has found, besides those in the recipe."""
+    margin: float = 1
+    """The fraction of the limits that the emulation must meet."""
+
+    def as_in(self, built: Manifest | Recovered) -> Pipeline:
+        """Return the pipeline with the changes that an earlier build of this part needed."""
+        return replace(self, left_out=built.left_out, repairs=built.repairs, margin=built.margin)
+
+    def with_repairs(self, more: Sequence[Repair]) -> Pipeline:
+        new = (each for each in more if each.node not in self.repair_forms)
+        named = (each.model_copy(update={"part": self.part.name}) for each in new)
+        return replace(self, repairs=(*self.repairs, *named))
+
+    @property
+    def repair_forms(self) -> dict[str, RepairForm]:
+        return {**self.part.settings.repairs, **{each.node: each.form for each in self.repairs}}
 
     def leaving_out(self, more: Sequence[LeftOut]) -> Pipeline:
         return replace(self, left_out=(*self.left_out, *more))
@@ -48,9 +67,11 @@ class Pipeline:
         skipped = {each.name for each in self.left_out} - {EXACT_PROFILES}
         asked = PassSettings.of(self.recipe, part.settings, skipped)
         passes = PassStage(cache, asked, part.exported, self.context.target)
-        settings = GraphSettings.of(self.recipe, part.settings, self.error_share)
+        settings = GraphSettings.of(self.recipe, part.settings, self.error_share, self.margin)
         calibrated = calibrate(passes, settings.lowering)
-        return lower(passes, settings, calibrated, self.recipe.builder if self.makes_plan else None)
+        builder = self.recipe.builder if self.makes_plan else None
+        graph = lower(passes, settings, calibrated, builder)
+        return repair(passes, graph, self.repair_forms, part.settings.repairs, self.recipe.criteria)
 
     @cached_property
     def buckets(self) -> Buckets:

@@ -9,12 +9,13 @@ from pydantic import Field, TypeAdapter, ValidationError, field_serializer
 
 from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.recipe.schema.model import Span
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding
 from trtbuild.records.generation import Generation
-from trtbuild.records.graph import PassReport, TensorSpec
+from trtbuild.records.graph import Origin, PassReport, TensorSpec
 from trtbuild.records.hub import HubCommit
 from trtbuild.records.latency import Timing, Traffic, Trial
 from trtbuild.records.migrations import migrated
@@ -91,6 +92,24 @@ class LeftOut(Record):
         return f"built without trtbuild's optional `{self.name}`. With it enabled, {self.reason}"
 
 
+class Repair(Record):
+    """A node that the build wrote in another form, after TensorRT had failed on the first."""
+
+    node: str
+    form: RepairForm
+    op: str
+    origin: Origin
+    symptom: str
+    reproducer: str
+    """The file name of the smallest failing graph, which is in the cache's `failures` folder."""
+    part: str = ""
+
+    @property
+    def key(self) -> str:
+        """The key under a recipe's `repairs` that asks for this repair."""
+        return f"{self.part}:{self.node}" if self.part else self.node
+
+
 class Manifest(Record):
     format: Literal[1] = 1
     name: str
@@ -120,6 +139,9 @@ class Manifest(Record):
     bucket_cost: BucketCost | None = None
     passes: tuple[PassReport, ...]
     left_out: tuple[LeftOut, ...] = ()
+    repairs: tuple[Repair, ...] = ()
+    margin: float = 1
+    """The fraction of the limits that the emulation had to meet before the plan passed."""
     precision: PrecisionReport | None = None
     arithmetic: Precision
     """The lowest precision in the graph, which sets the engine check's default tolerance."""

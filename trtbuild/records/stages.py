@@ -13,7 +13,7 @@ from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Padding
 from trtbuild.records.generation import Generation
 from trtbuild.records.graph import Origin, PassReport, TensorSpec
-from trtbuild.records.manifest import Bindings, PlanProfile
+from trtbuild.records.manifest import Bindings, LeftOut, PlanProfile, Repair
 from trtbuild.records.precision import PrecisionReport
 
 SOURCE_GRAPH, CASES, RANGES, PLAN = "source.onnx", "cases.npz", "model.ranges", "model.plan"
@@ -84,6 +84,14 @@ class Planned(Record):
 
     version: str
     profiles: tuple[PlanProfile, ...]
+
+
+class Recovered(Record):
+    """What a part needed to be changed before its graph or its plan passed."""
+
+    left_out: tuple[LeftOut, ...]
+    repairs: tuple[Repair, ...]
+    margin: float
 
 
 class Runnable(Record):

@@ -19,6 +19,7 @@ from trtbuild.report import wording
 from trtbuild.report.latency import tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
+from trtbuild.report.repairs import repair_rows
 
 _DECADES = 8  # An error bar runs from 1e-8 to 1.
 
@@ -48,6 +49,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
         class_names=class_names,
         error_grid=error_grid,
         precision_rows=precision_rows,
+        repair_rows=repair_rows,
         tuning_rows=tuning_rows,
     )
     return wording.printable(page)

@@ -26,6 +26,7 @@ from trtbuild.records.package import Packaged
 from trtbuild.report.latency import latency_rows, traffic_rows, tuning_rows
 from trtbuild.report.outcome import Outcome
 from trtbuild.report.precision import precision_rows
+from trtbuild.report.repairs import repair_rows
 from trtbuild.report.wording import (
     check_details,
     headline,
@@ -107,6 +108,7 @@ def _print_manifest(
             rows.append(("pass", f"{report.name}: {'; '.join(notes)}"))
     if manifest.precision:
         rows += precision_rows(manifest.precision)
+    rows += repair_rows(manifest)
     for check in manifest.accuracy:
         status = status_text(check.status, check_details(check))
         rows.append(("check", Text(f"{check.stage:<10}") + status))

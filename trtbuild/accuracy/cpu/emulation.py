@@ -13,6 +13,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy.cpu.accumulation import with_fp16_sums
 from trtbuild.accuracy.cpu.fixed_random import with_fixed_noise
 from trtbuild.accuracy.cpu.plugins import with_stand_ins
 from trtbuild.accuracy.cpu.session import Session
@@ -30,7 +31,7 @@ _EXACT_OPS = frozenset(
 
 
 def emulated(graph: gs.Graph) -> gs.Graph:
-    """Return an fp32 graph that rounds as `graph` would on a GPU, with its random ops fixed."""
+    """Return an fp32 graph that rounds each tensor to its dtype, with its random ops fixed."""
     graph = with_fixed_noise(with_stand_ins(graph))
     if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
@@ -46,7 +47,9 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     for scope in list(walk.graphs(graph)):
         for node in list(scope.nodes):
             _widen_attributes(node)
-            if node.op == "DequantizeLinear":
+            if _is_a_widened_weight(node, scope) and node.outputs[0].name not in narrow:
+                node.outputs.pop().to_constant(node.inputs[0].values)
+            elif node.op == "DequantizeLinear":
                 _fold_weight(node)
             elif node.op == "QuantizeLinear" and walk.is_dtype(node.outputs[0], _FP8):
                 _divide_first(node, Ops(scope, f"{node.name}/divide"))
@@ -61,6 +64,14 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     return graph
 
 
+def emulated_plan(graph: gs.Graph) -> gs.Graph:
+    """Return `emulated(graph)` with the error of TensorRT's fp16 sums, which predicts a plan.
+
+    That error is a model and not the plan's own, so this graph must never serve as a reference.
+    """
+    return emulated(with_fp16_sums(graph))
+
+
 def session_for_tensors(graph: gs.Graph, names: Iterable[str]) -> Session:
     """Return a session of the emulated graph whose only outputs are the named tensors."""
     graph = skeleton.copy(graph)
@@ -68,6 +79,14 @@ def session_for_tensors(graph: gs.Graph, names: Iterable[str]) -> Session:
     graph.outputs = [tensors[name] for name in dict.fromkeys(names)]
     walk.tidy(graph)
     return Session(emulated(graph))
+
+
+def _is_a_widened_weight(node: gs.Node, scope: gs.Graph) -> bool:
+    """Return whether a node casts an fp32 constant to fp32, for which onnxruntime may copy it."""
+    if node.op != "Cast" or not isinstance(node.inputs[0], gs.Constant):
+        return False
+    is_inner = not any(node.outputs[0] is each for each in scope.outputs)
+    return is_inner and all(walk.is_dtype(t, np.float32) for t in (*node.inputs, *node.outputs))
 
 
 def _fold_weight(node: gs.Node) -> None:

@@ -34,7 +34,6 @@ PASSES = (
     ),
     Pass("channels_last", channels_last.keep_channels_last, needed_by=is_rtx, after_precision=True),
     Pass("share_weights", kv_cache.share_weights, needed_by=is_rtx, after_precision=True),
-    Pass("wide_sums", kv_cache.accumulate_in_fp32, needed_by=is_rtx, after_precision=True),
     Pass(
         "cache_in_place",
         kv_cache.write_in_place,

@@ -1,4 +1,4 @@
-"""Speeds up a decoder with a KV cache: in-place cache updates, shared weights and fp32 sums."""
+"""Speeds up a decoder with a KV cache: in-place cache updates and shared weights."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto
 
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
@@ -102,26 +101,3 @@ def _join(op: Ops, nodes: list[gs.Node], block: int) -> None:
         bias = walk.optional(node, 2)
         op.replace(node.outputs[0], result if bias is None else op.Add(result, bias))
         node.inputs.clear()  # This frees the old weight before the next one is copied.
-
-
-def accumulate_in_fp32(graph: gs.Graph, context: Context) -> None:
-    """Make a decoder's fp16 matmuls accumulate in fp32, by putting casts around them.
-
-    TensorRT may accumulate in fp16, and over a deep decoder that error exceeds the tolerance.
-    Only the Einsums from `share_weights` get casts: a MatMul would then store its weight in fp32.
-    """
-    if not context.has_kv_cache:
-        return
-    for node in [each for each in graph.nodes if _has_an_fp16_weight(each)]:
-        op = Ops(graph, f"{node.name}/wide")
-        operands = [op.Cast(each, to=TensorProto.FLOAT) for each in node.inputs]
-        product = op.Einsum(*operands, **node.attrs)
-        op.replace(node.outputs[0], op.cast(product, np.float16))
-        context.changes["sums in fp32"] += 1
-    walk.tidy(graph)
-    shapes.infer(graph)
-
-
-def _has_an_fp16_weight(node: gs.Node) -> bool:
-    weight = walk.optional(node, 1) if node.op == "Einsum" else None
-    return isinstance(weight, gs.Constant) and walk.is_dtype(weight, np.float16)

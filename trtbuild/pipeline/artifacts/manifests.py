@@ -50,6 +50,8 @@ def of_graph(pipeline: Pipeline) -> Result:
         profiles=with_largest_outputs(cache, pipeline.lowered, profiles),
         passes=lowered.passes,
         left_out=pipeline.left_out,
+        repairs=pipeline.repairs,
+        margin=pipeline.margin,
         precision=lowered.precision,
         arithmetic=lowered.arithmetic,
         accuracy=(*exported.accuracy, *lowered.accuracy, unbuilt),

@@ -109,7 +109,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
         part = PartSettings.of(each)
         # A manifest's recipe states every default, so it cannot tell a default `limit` apart.
         export = replace(ExportSettings.of(each), has_default_nms_limit=False)
-        keys = [export.key, PassSettings.of(each, part), GraphSettings.of(each, part)]
+        keys = [export.key, PassSettings.of(each, part), GraphSettings.of(each, part), part.repairs]
         return secrets.without_secrets(to_jsonable_python(keys))
 
     built = _built_recipe(manifest, recipe).model_copy(update={"verify": recipe.verify})

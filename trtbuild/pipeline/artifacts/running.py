@@ -71,7 +71,7 @@ def bench(
         mixed = [] if shapes or calls < 1 or view.has_driver else mixed_shapes(runnable)
         traffic = serve(runnable, mixed, calls, scratch).traffic if len(mixed) > 1 else None
         if layers:
-            pipeline = Pipeline(context, exported[index], recipe, part.left_out)
+            pipeline = Pipeline(context, exported[index], recipe).as_in(part)
             detailed = pipeline.variant({"builder.layer_details": True})
             timings = tuning.timings(detailed, sizes, layers=True)
         else:

@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.cpu import plugins
-from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated_plan
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import analyze_outputs
@@ -65,7 +65,9 @@ class _EmulatedCache:
 def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
     """Return a CPU stand-in for this build's `Engine`, which runs its ONNX files."""
     parts = BuildView(manifest).parts
-    sessions = [Session(emulated(files.load(paths[each.files["onnx"].name]))) for each in parts]
+    sessions = [
+        Session(emulated_plan(files.load(paths[each.files["onnx"].name]))) for each in parts
+    ]
     if manifest.generation is None:
         return Chain(
             [Link.of(*pair) for pair in zip(sessions, parts, strict=True)], manifest.bindings

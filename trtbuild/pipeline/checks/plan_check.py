@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from trtbuild.accuracy.cpu.session import CannotLoad, Session
 from trtbuild.accuracy.detection import raw_head
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import analyze_outputs
-from trtbuild.accuracy.verdict import Mismatch, check_cases
+from trtbuild.accuracy.verdict import Mismatch, Verdict, check_cases
 from trtbuild.cache.store import Entry
 from trtbuild.data import Arrays, archive
 from trtbuild.data.fitting import Sample, fit, with_distinct_batch_items
@@ -31,20 +32,51 @@ from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
+from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.generation import CACHE
 from trtbuild.records.graph import TensorSpec, shape_output_name
 from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
 
-_FIX = (
-    "the graph is right on the CPU, so the plan is at fault. If it comes from this build, try a "
-    "higher `precision` or another TensorRT release, and run `trtbuild selftest`"
-)
-_TF32_FIX = (
-    "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so try "
-    "`builder: {tf32: false}`; or else try another TensorRT release, and run `trtbuild selftest`"
-)
+_SELFTEST = "try another TensorRT release, and run `trtbuild selftest`"
+
+
+class WrongPlan(Mismatch):
+    """A plan's results miss the limits. The error holds what is needed to locate the fault."""
+
+    def __init__(
+        self, verdict: Verdict, runs: Sequence[Run], runnable: Runnable, cases: Sequence[Case]
+    ) -> None:
+        first = verdict.failures[0]
+        index, is_of_one_case = first.index or 0, first.index is not None
+        problem = str(first) + (_circumstances(runs[index], runs[:index]) if is_of_one_case else "")
+        super().__init__("engine", verdict.cases[index], problem, is_of_one_case=is_of_one_case)
+        self.fix = f"the graph is right on the CPU, so the plan is at fault: {_SELFTEST}"
+        if runnable.arithmetic == Precision.FP32 and runnable.options.tf32:
+            self.fix = (
+                "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so "
+                f"try `builder: {{tf32: false}}`; or else {_SELFTEST}"
+            )
+        outputs = verdict.checks[index].outputs if is_of_one_case else ()
+        fractions = [*(o.used_share for o in outputs), *(t.fraction for t in verdict.totals)]
+        self.used_share = max(fractions, default=math.inf)
+        """The error as a fraction of the tightest limit."""
+        failed = runs[index]
+        self.profile = runnable.profiles[failed.profile].dimensions if runnable.profiles else {}
+        held = {run.case for run in runs if _is_held(cases[run.case], self.profile)}
+        by_size = sorted(held, key=lambda i: sum(each.size for each in cases[i].inputs.values()))
+        # A fault may need other calls before it, so the smallest and the largest go along.
+        chosen = [failed.case, *by_size[:1], *by_size[-1:]] if failed.case in held else []
+        self.cases = [cases[each] for each in dict.fromkeys(chosen)]
+        """The cases with which to locate the fault in `profile`, the failing one first."""
+
+
+def _is_held(case: Case, profile: Profile) -> bool:
+    sizes = case.point.sizes
+    return bool(case.expected) and all(
+        s.min <= sizes.get(n, 0) <= s.max for n, s in profile.items()
+    )
 
 
 def check_engine(
@@ -67,15 +99,9 @@ def check_engine(
     }
     others = listed(each.name for each in runnable.bindings.outputs if each.name not in compared)
     note = others and f"not compared, as random numbers or a plugin decide them: {others}"
-    try:
-        check = verdict.require_passed("engine", note)
-    except Mismatch as error:
-        if (index := verdict.failures[0].index) is not None:
-            error.what += _circumstances(runs[index], runs[:index])
-        error.fix = (
-            _TF32_FIX if runnable.arithmetic == Precision.FP32 and runnable.options.tf32 else _FIX
-        )
-        raise
+    if verdict.failures:
+        raise WrongPlan(verdict, runs, runnable, cases)
+    check = verdict.require_passed("engine", note)
     if not any(case.expected for case in cases):
         return StageCheck(stage="engine", status="not run", note=f"it ran, but was {note}")
     checks = (

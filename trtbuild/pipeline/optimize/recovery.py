@@ -1,46 +1,39 @@
-"""Finds by bisection the optional pass that breaks a build, and builds without it."""
+"""Gets a part past a failure: by repairing its plan, or by leaving out the pass that breaks it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trtbuild import progress
+from trtbuild.diagnosis.minimizing import fewest_sufficient
 from trtbuild.errors import AccuracyError, InternalError, PrecisionFailure, TrtbuildError, listed
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.plan import EXACT_PROFILES, Refused, specializes
 from trtbuild.pipeline.stages.precision import InvalidGraph
-from trtbuild.records import Record
 from trtbuild.records.manifest import LeftOut
+from trtbuild.records.stages import Recovered
 
+_ACCUMULATION = ("wide_sums", "wide_scales")
 _TIDYING = ("fold_weights", "simplify", "int32", "cleanup")
 
 
-class _Remembered(Record):
-    left_out: tuple[LeftOut, ...]
-
-
 def recovered(pipeline: Pipeline, *, with_plan: bool) -> Pipeline:
-    """Return a pipeline whose graph or plan has passed, without the passes that broke it."""
+    """Return a pipeline whose graph or plan has passed, with the changes that this took."""
     context, recipe, part = pipeline.context, pipeline.recipe, pipeline.part
     machine = context.target, context.gpu if with_plan else None
     key = with_plan, part.exported.digest, part.settings, recipe.as_json(), machine
-    # Reuse the cached list of failing passes, unless the recipe has custom passes.
-    if not recipe.passes.extra and (known := context.cache.find("left-out", key, _Remembered)):
-        pipeline = pipeline.leaving_out(known.record.left_out)
+    # Reuse what an earlier build found, unless the recipe has custom passes.
+    if not recipe.passes.extra and (known := context.cache.find("recovery", key, Recovered)):
+        pipeline = pipeline.as_in(known.record)
     attempts = _Attempts(pipeline, with_plan)
     if (failure := attempts.failure(())) is None:
         return pipeline
-    faster, tidier = _optional_steps(pipeline, has_graph=attempts.has_graph)
-    suspects = next((each for each in (faster, faster + tidier) if attempts.works(each)), None)
-    if suspects is None:
-        raise attempts.failure(faster) or failure  # A graph without our rewrites shows the cause.
-    culprits = _bisect((), suspects, attempts.works)
-    reason = _reason(failure)
-    pipeline = pipeline.leaving_out([LeftOut(name=name, reason=reason) for name in culprits])
-    record = _Remembered(left_out=pipeline.left_out)
-    context.cache.stage("left-out", key, _Remembered, lambda _: record)
-    return pipeline
+    passing = _repaired(attempts, failure) or _without_faulty_steps(attempts, failure)
+    record = Recovered(left_out=passing.left_out, repairs=passing.repairs, margin=passing.margin)
+    context.cache.stage("recovery", key, Recovered, lambda _: record)
+    return passing
 
 
 @dataclass
@@ -49,6 +42,8 @@ class _Attempts:
     with_plan: bool
     has_graph: bool = False
     """Whether the final graph could be made with nothing more left out."""
+    is_located: bool = False
+    """Whether the first failure now names the nodes at fault."""
     _failures: dict[frozenset[str], Exception | None] = field(default_factory=dict)
 
     def works(self, without: Sequence[str]) -> bool:
@@ -56,26 +51,50 @@ class _Attempts:
 
     def failure(self, without: Sequence[str]) -> Exception | None:
         if (names := frozenset(without)) not in self._failures:
-            self._failures[names] = self._attempt(without)
+            pipeline = self.pipeline
+            if without:
+                progress.step(f"trying without {listed(without, 3)}")
+                pipeline = pipeline.leaving_out([LeftOut(name=name, reason="") for name in without])
+            self._failures[names] = self.attempt(pipeline)
         return self._failures[names]
 
-    def _attempt(self, without: Sequence[str]) -> Exception | None:
-        pipeline = self.pipeline
-        if without:
-            progress.step(f"trying without {listed(without, 3)}")
-            pipeline = pipeline.leaving_out([LeftOut(name=name, reason="") for name in without])
+    def attempt(self, pipeline: Pipeline) -> Exception | None:
+        is_unchanged = pipeline is self.pipeline
         try:
             _ = pipeline.lowered
-            self.has_graph |= not without
+            self.has_graph |= is_unchanged
             if self.with_plan:
                 _ = pipeline.engine_check
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            if not without and not _may_come_from_a_pass(error):
+            if is_unchanged and not _may_come_from_a_pass(error):
                 raise
             return error
         return None
+
+
+def _repaired(attempts: _Attempts, failure: Exception) -> Pipeline | None:
+    """Search for a change to a right graph with which TensorRT makes a right plan."""
+    if not attempts.has_graph:
+        return None
+    from trtbuild.pipeline.repair.search import RepairSearch
+
+    search = RepairSearch(time.monotonic() + attempts.pipeline.recipe.verify.max_seconds)
+    repaired = search.run(attempts.pipeline, failure, attempts.attempt)
+    attempts.is_located = repaired is None and search.explain(failure)
+    return repaired
+
+
+def _without_faulty_steps(attempts: _Attempts, failure: Exception) -> Pipeline:
+    """Find by bisection the optional steps that cause a failure. Raise it if there are none."""
+    faster, tidier = _optional_steps(attempts.pipeline, has_graph=attempts.has_graph)
+    suspects = next((each for each in (faster, faster + tidier) if attempts.works(each)), None)
+    if suspects is None:
+        # A graph without our rewrites shows the cause best.
+        raise failure if attempts.is_located else attempts.failure(faster) or failure
+    culprits, reason = fewest_sufficient(suspects, attempts.works), _reason(failure)
+    return attempts.pipeline.leaving_out([LeftOut(name=name, reason=reason) for name in culprits])
 
 
 def _may_come_from_a_pass(error: Exception) -> bool:
@@ -94,9 +113,11 @@ def _optional_steps(
 
     target, builder = pipeline.context.target, pipeline.recipe.builder
     faster = [each.name for each in PASSES if each.needed_by(target)]
+    faster += _ACCUMULATION
     idle = {*pipeline.recipe.passes.skip, *(each.name for each in pipeline.left_out)}
     if has_graph:
-        idle |= {each.name for each in pipeline.lowered.record.passes if not each.changes}
+        changed = {each.name for each in pipeline.lowered.record.passes if each.changes}
+        idle |= {*faster, *_TIDYING} - changed
         has_exact = specializes(builder, target) or builder.buckets != "off"
         if has_exact and pipeline.part.settings.profiles:
             faster.append(EXACT_PROFILES)
@@ -104,20 +125,6 @@ def _optional_steps(
         tuple(name for name in faster if name not in idle),
         tuple(name for name in _TIDYING if name not in idle),
     )
-
-
-def _bisect(
-    gone: tuple[str, ...], suspects: tuple[str, ...], works: Callable[[Sequence[str]], bool]
-) -> tuple[str, ...]:
-    """Return the suspects to disable, besides `gone`, for the build to pass."""
-    if len(suspects) == 1:
-        return suspects
-    first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-    for half in (first, second):
-        if works(gone + half):
-            return _bisect(gone, half, works)
-    found = _bisect(gone + second, first, works)
-    return found + _bisect(gone + found, second, works)
 
 
 def _reason(failure: Exception) -> str:

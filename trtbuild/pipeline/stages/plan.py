@@ -28,6 +28,7 @@ from trtbuild.tracking import file_reads
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
 
+    from trtbuild.diagnosis.building import Diagnosis
     from trtbuild.graph.origins import Origins
 
 EXACT_PROFILES = "exact profiles"
@@ -48,12 +49,26 @@ class Refused(ModelError):
         super().__init__(f"{target} cannot build this model", key=("model",))
         self.job, self.complaints, self.target = job, built.blockers, target
         self.origins, self.passes = origins, passes
+        self._diagnosis: Diagnosis | None = None
 
-    def explained(self, failures: Path) -> ModelError:
+    @property
+    def is_internal(self) -> bool:
+        """Whether TensorRT failed inside its compiler, on a graph that its parser accepts."""
+        first = self.complaints[0]
+        is_crash = bool(first.crash) or "Myelin" in first.message
+        return is_crash and first.node is None and not self.job.parse_only
+
+    def diagnosis(self, failures: Path) -> Diagnosis:
         """Find the nodes at fault. A minimal failing subgraph is saved in the folder `failures`."""
         from trtbuild.diagnosis.building import diagnose
 
-        found = diagnose(self.job, self.complaints, self.target, self.origins, failures)
+        if self._diagnosis is None:
+            found = diagnose(self.job, self.complaints, self.target, self.origins, failures)
+            self._diagnosis = found
+        return self._diagnosis
+
+    def explained(self, failures: Path) -> ModelError:
+        found = self.diagnosis(failures)
         notes = []
         if not found.is_complete:
             notes.append("some other nodes could not be tried, so there may be more causes")
@@ -94,6 +109,19 @@ class PlanStage:
             kernels=kernel_cache_path(onnx.sha256, self.context.gpu, self.context.cache.folder),
         )
 
+    def job(self, buckets: Sequence[Bucket], folder: Path) -> BuildJob:
+        """Return the job that builds the plan into `folder`."""
+        options, target, graph = self.builder, self.context.target, self.lowered.record
+        specialize, repeat = specializes(options, target), options.repeat_ranges
+        return BuildJob(
+            module=target.module,
+            options=options,
+            onnx=files_by_role(self.lowered.folder, self.lowered.files)["onnx"],
+            plan=folder / PLAN,
+            inputs=graph.bindings.inputs,
+            profiles=plan_profiles(self.profiles, buckets, specialize=specialize, repeat=repeat),
+        )
+
     def _build(self, buckets: Sequence[Bucket], folder: Path) -> Planned:
         options, target, graph = self.builder, self.context.target, self.lowered.record
         free_weights_of(self.lowered.files)
@@ -102,15 +130,7 @@ class PlanStage:
             require_room(
                 graph.bindings.inputs, self.profiles, "max", gpu.memory, room, MachineError
             )
-        specialize, repeat = specializes(options, target), options.repeat_ranges
-        job = BuildJob(
-            module=target.module,
-            options=options,
-            onnx=files_by_role(self.lowered.folder, self.lowered.files)["onnx"],
-            plan=folder / PLAN,
-            inputs=graph.bindings.inputs,
-            profiles=plan_profiles(self.profiles, buckets, specialize=specialize, repeat=repeat),
-        )
+        job = self.job(buckets, folder)
         for library in options.plugins:
             file_reads.note(library)
         built = attempt(job, options.timeout)

@@ -40,12 +40,16 @@ class GraphSettings:
     stem: str
     lowering: PrecisionSettings
     has_plugins: bool
+    margin: float
+    """The fraction of the limits that the lowered graph must meet."""
 
     @staticmethod
-    def of(recipe: Recipe, part: PartSettings, error_share: float = 1) -> GraphSettings:
+    def of(
+        recipe: Recipe, part: PartSettings, error_share: float = 1, margin: float = 1
+    ) -> GraphSettings:
         calibration = recipe.precision, part.profiles, part.data, part.calibration
         lowering = PrecisionSettings(*calibration, part.keep, recipe.criteria, error_share)
-        return GraphSettings(part.stem, lowering, bool(recipe.builder.plugins))
+        return GraphSettings(part.stem, lowering, bool(recipe.builder.plugins), margin)
 
 
 def lower(
@@ -128,7 +132,7 @@ class _Work:
         ranges = Ranges.load(calibrated.folder / RANGES)
         (ranges.codes,), _ = archive.load(calibrated.folder / CODES)
         inexact = [each.name for each in patched.late if each.approximates]
-        limits = Limits(precisions, asked.criteria)
+        limits = Limits(precisions, asked.criteria).scaled(self.settings.margin)
         lowering = Lowering(
             asked, self.passes.target, patched.checker, limits, self._finish, self._vet, inexact
         )

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import (
+    BeforeValidator,
     ConfigDict,
     Field,
     PrivateAttr,
@@ -34,6 +35,7 @@ from trtbuild.recipe.schema.fields import (
     Many,
     PythonObject,
     RecipePrecision,
+    RepairForm,
     Section,
     folded,
 )
@@ -93,6 +95,8 @@ class Recipe(Section):
     """`auto`, `rtx`, `tensorrt`, or a release such as `tensorrt-10.3`."""
     passes: Passes = Passes()
     """Graph passes to skip or add."""
+    repairs: dict[str, Annotated[RepairForm, BeforeValidator(folded)]] = Field(default_factory=dict)
+    """Nodes of the final graph to write in another form, which avoids a fault of TensorRT's."""
     builder: Builder = Builder()
     """Options for TensorRT."""
     verify: Verify = Verify()

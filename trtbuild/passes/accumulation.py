@@ -1,0 +1,103 @@
+"""Makes 16-bit and 8-bit matmuls accumulate in fp32, as torch's do."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
+from trtbuild.passes.framework import Context
+
+_FEWEST_TERMS = 128
+"""A shorter fp16 sum has at most twice the error of one rounding, which is not worth the casts."""
+
+
+def widen_sums(graph: gs.Graph, context: Context) -> None:
+    """Put casts to fp32 around each fp16 matmul with a constant weight.
+
+    TensorRT accumulates fp16 matmuls in fp16 unless it finds such casts, which it fuses into the
+    kernel: the operands stay in fp16 and on the tensor cores. Around a Gemm or a Conv it takes
+    them literally, so a Gemm becomes a MatMul first, and a Conv keeps its fp16 sums.
+    """
+    for node in list(graph.nodes):
+        if not _is_worth_widening(node, context):
+            continue
+        op = Ops(graph, f"{node.name}/wide")
+        if node.op == "Gemm":
+            _gemm_as_matmul(node, op)
+        node.inputs = [op.Cast(each, to=TensorProto.FLOAT) for each in node.inputs]
+        narrow_result(node, op)
+        context.changes["sums in fp32"] += 1
+    _refresh(graph, context)
+
+
+def widen_scales(graph: gs.Graph, context: Context) -> None:
+    """Give the Q/DQ nodes of each int8 or fp8 matmul fp32 scales, and cast its result to fp16.
+
+    TensorRT-RTX may store the sum of the 8-bit products in the dtype of the scales before it
+    multiplies by them, and that sum overflows fp16.
+    """
+    widened: dict[str, gs.Tensor] = {}
+    for node in list(graph.nodes):
+        is_matmul = node.op in ("MatMul", "Gemm") and walk.is_dtype(node.outputs[0], np.float16)
+        if not is_matmul or not all(walk.producer(t, "DequantizeLinear") for t in node.inputs[:2]):
+            continue
+        op = Ops(graph, f"{node.name}/wide")
+        for tensor in node.inputs:
+            if tensor.name not in widened:
+                widened[tensor.name] = _dequantized_in_fp32(tensor, op)
+        node.inputs = [widened[tensor.name] for tensor in node.inputs]
+        narrow_result(node, op)
+        context.changes["scales in fp32"] += 1
+    _refresh(graph, context)
+
+
+def narrow_result(node: gs.Node, op: Ops, index: int = 0) -> None:
+    """Let a node compute one of its 16-bit results in fp32, and cast it back for its readers."""
+    result = node.outputs[index]
+    wide = node.outputs[index] = gs.Variable(f"{result.name}/fp32", np.float32, result.shape)
+    op.replace(result, op.cast(wide, walk.dtype_of(result)))
+
+
+def _is_worth_widening(node: gs.Node, context: Context) -> bool:
+    weight = walk.optional(node, 1) if node.op in ("MatMul", "Gemm", "Einsum") else None
+    if not isinstance(weight, gs.Constant) or not walk.is_dtype(weight, np.float16):
+        return False
+    if node.op == "Einsum":  # `share_weights` writes every layer of a decoder so.
+        return context.has_kv_cache
+    is_scaled = node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1
+    if is_scaled or node.attrs.get("transA") or len(weight.shape) < 2:
+        return False
+    return bool(weight.shape[-1 if node.attrs.get("transB") else -2] >= _FEWEST_TERMS)
+
+
+def _gemm_as_matmul(node: gs.Node, op: Ops) -> None:
+    data, weight, bias = node.inputs[0], node.inputs[1], walk.optional(node, 2)
+    if node.attrs.get("transB"):
+        weight = op.constant(np.ascontiguousarray(weight.values.T))
+    node.op, node.attrs, node.inputs = "MatMul", {}, [data, weight]
+    if bias is not None:
+        result = node.outputs[0]
+        node.outputs[0] = gs.Variable(f"{result.name}/unbiased", np.float16, result.shape)
+        op.replace(result, op.Add(node.outputs[0], bias))
+
+
+def _dequantized_in_fp32(tensor: gs.Tensor, op: Ops) -> gs.Tensor:
+    """Return a tensor in fp32. If it comes from DQ or Q/DQ, copy those nodes with fp32 scales."""
+    node = walk.producer(tensor, "QuantizeLinear", "DequantizeLinear")
+    if node is None:
+        return op.cast(tensor, np.float32) if walk.is_dtype(tensor, np.float16) else tensor
+    source, scale, *zero_point = node.inputs
+    operands = _dequantized_in_fp32(source, op), op.cast(scale, np.float32), *zero_point
+    # These attributes would bring the old dtype back.
+    dropped = ("precision",) if node.op == "QuantizeLinear" else ("output_dtype",)
+    return op.node(node.op, *operands, **node.attrs | dict.fromkeys(dropped))
+
+
+def _refresh(graph: gs.Graph, context: Context) -> None:
+    if context.changes:
+        walk.tidy(graph)
+        shapes.infer(graph)

@@ -1,0 +1,132 @@
+"""Writes single nodes of the final graph in another form, to avoid a fault of TensorRT's.
+
+Every form computes the same function, in the same or a higher precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtbuild.graph import walk
+from trtbuild.graph.ops import Ops
+from trtbuild.graph.sizes import shapes
+from trtbuild.passes.accumulation import narrow_result
+from trtbuild.passes.framework import Context
+from trtbuild.passes.patches import expand_attention
+from trtbuild.recipe.schema.fields import RepairForm
+
+_NARROW = ("float16", "bfloat16")
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+_MOVING = ("Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze")
+_NO_ARITHMETIC = (*_MOVING, *_QDQ, "Cast", "ConstantOfShape", "Shape", "Transpose", "Unsqueeze")
+_MOST_GROUPS = 64
+
+
+@dataclass(frozen=True)
+class Form:
+    fits: Callable[[gs.Node], bool]
+    apply: Callable[[gs.Node, Ops, Context], None]
+
+
+def repair(graph: gs.Graph, forms: Mapping[str, RepairForm], context: Context) -> list[str]:
+    """Apply a form to each named node, in order. Return the names that no form could be used on."""
+    unused = []
+    for name, form in forms.items():
+        node = next((each for each in graph.nodes if each.name == name), None)
+        if node is None or not FORMS[form].fits(node):
+            unused.append(name)
+            continue
+        FORMS[form].apply(node, Ops(graph, f"{name}/{form}"), context)
+        context.changes[form] += 1
+    walk.tidy(graph)
+    shapes.infer(graph)
+    return unused
+
+
+def _can_have_a_barrier(node: gs.Node) -> bool:
+    """A small tensor may feed a shape, and Q/DQ nodes and weights must stay next to their layer."""
+    result = node.outputs[0]
+    reads_data = any(isinstance(each, gs.Variable) for each in node.inputs)
+    is_a_float_map = walk.is_float(result) and len(result.shape or ()) > 1
+    return reads_data and is_a_float_map and node.op not in (*_QDQ, "TensorScatter")
+
+
+def _add_barrier(node: gs.Node, op: Ops, context: Context) -> None:
+    """Replace a result x by Min(x, ReduceMax(x)), which equals x.
+
+    All of x must exist before any of it is read, so no kernel can span both sides.
+    """
+    result = node.outputs[0]
+    before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
+    op.replace(result, op.Min(before, op.ReduceMax(before)))
+
+
+def _can_be_widened(node: gs.Node) -> bool:
+    is_quantized = any(walk.producer(each, *_QDQ) for each in node.inputs)
+    is_narrow = walk.is_dtype(node.outputs[0], *_NARROW)
+    is_fixed = node.op in (*_NO_ARITHMETIC, "Attention", "TensorScatter") or walk.bodies(node)
+    return is_narrow and not is_quantized and not is_fixed and not node.op.startswith("Random")
+
+
+def _widen(node: gs.Node, op: Ops, context: Context) -> None:
+    node.inputs = [
+        op.cast(each, np.float32) if walk.is_dtype(each, *_NARROW) else each for each in node.inputs
+    ]
+    for index, result in enumerate(list(node.outputs)):
+        if walk.is_dtype(result, *_NARROW):
+            narrow_result(node, op, index)
+
+
+def _can_be_rewritten(node: gs.Node) -> bool:
+    if any(walk.producer(each, *_QDQ) for each in node.inputs):
+        return False
+    if node.op == "MatMul":
+        return len(node.inputs[0].shape or ()) > 1 and _matrix(node.inputs[1]) is not None
+    if node.op == "Conv":
+        has_constants = all(isinstance(each, gs.Constant) for each in node.inputs[1:])
+        return has_constants and 1 < node.attrs.get("group", 1) <= _MOST_GROUPS
+    return node.op == "Attention"
+
+
+def _rewrite(node: gs.Node, op: Ops, context: Context) -> None:
+    if node.op == "Attention":
+        result = expand_attention.expanded_attention.rewrite(node, op, context)  # type: ignore[arg-type]
+    else:
+        result = _matmul_as_conv(node, op) if node.op == "MatMul" else _conv_by_group(node, op)
+    if isinstance(result, gs.Tensor):
+        op.replace(node.outputs[0], result)
+
+
+def _matrix(weight: gs.Tensor) -> np.ndarray | None:
+    """Return the values of a constant 2-D weight, also behind the cast that `wide_sums` adds."""
+    cast = walk.producer(weight, "Cast")
+    values = walk.constant(cast.inputs[0] if cast else weight)
+    return values if values is not None and values.ndim == 2 else None
+
+
+def _matmul_as_conv(node: gs.Node, op: Ops) -> gs.Tensor:
+    data, matrix = node.inputs[0], _matrix(node.inputs[1])
+    assert matrix is not None
+    kernel = np.ascontiguousarray(matrix.T, walk.dtype_of(data))[:, :, None, None]
+    result = op.Conv(op.Reshape(data, [-1, len(matrix), 1, 1]), kernel)
+    leading = op.Slice(op.Shape(data), [0], [-1])
+    return op.Reshape(result, op.shape(leading, len(kernel)))
+
+
+def _conv_by_group(node: gs.Node, op: Ops) -> gs.Tensor:
+    groups, (data, *constants) = node.attrs["group"], node.inputs
+    slices = op.Split(data, np.full(groups, constants[0].shape[1]), outputs=groups, axis=1)
+    operands = zip(slices, *(np.split(each.values, groups) for each in constants), strict=True)
+    return op.Concat(*(op.Conv(*each, **node.attrs | {"group": 1}) for each in operands), axis=1)
+
+
+FORMS: dict[RepairForm, Form] = {
+    "barrier": Form(_can_have_a_barrier, _add_barrier),
+    "rewrite": Form(_can_be_rewritten, _rewrite),
+    "fp32": Form(_can_be_widened, _widen),
+}
+"""The forms by the name that a recipe uses, the cheapest at run time first."""

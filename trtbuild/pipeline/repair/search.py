@@ -1,0 +1,152 @@
+"""Decides what to change after a plan has failed although its graph is right.
+
+until the plan passes, or the time is up:
+    if rounding explains the error:   lower the graph again, to tighter limits
+    otherwise:                        locate the fault, and give its nodes another form
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from trtbuild.accuracy.limits import Limits
+from trtbuild.diagnosis.report import Blocker, report
+from trtbuild.diagnosis.subgraphs import SubgraphExtractor, save_reproducer
+from trtbuild.graph.io import files
+from trtbuild.graph.sizes import shapes
+from trtbuild.pipeline.checks.plan_check import WrongPlan
+from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.repair import faults
+from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, RunTrials
+from trtbuild.pipeline.stages.plan import Refused
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
+
+_MARGINS = (0.5, 0.25, 0.1)
+_MOST_ROUNDS = 8
+_ROUNDING_SPREAD = 5
+"""By rounding alone, a plan's error may be this many times its emulation's."""
+_NO_REPAIR = (
+    "no barrier, other form or higher precision of these nodes helped. Send NVIDIA the saved "
+    "files, and try another TensorRT release"
+)
+_NOT_SEARCHED = "remove `verify.max_trials: 0`, so that trtbuild searches for a repair"
+_OUT_OF_TIME = "raise `verify.max_seconds`, so that the search for a repair can finish"
+
+
+@dataclass
+class RepairSearch:
+    deadline: float
+    """The time on the monotonic clock at which the search stops."""
+    unrepaired: list[Blocker] = field(default_factory=list)
+    """The wrong pieces that were located, and that no form has repaired."""
+
+    def run(
+        self,
+        pipeline: Pipeline,
+        failure: Exception,
+        attempt: Callable[[Pipeline], Exception | None],
+    ) -> Pipeline | None:
+        """Return a changed pipeline for which `attempt` finds no failure, or None."""
+        for _ in range(_MOST_ROUNDS):
+            changed = self._changed(pipeline, failure) if time.monotonic() < self.deadline else None
+            if changed is None:
+                return None
+            if (next_failure := attempt(changed)) is None:
+                return changed
+            pipeline, failure = changed, next_failure
+        return None
+
+    def explain(self, failure: Exception) -> bool:
+        """Add the located pieces to the error of a wrong plan. Return whether there are any."""
+        if not self.unrepaired or not isinstance(failure, WrongPlan):
+            return False
+        failure.what += "\n" + report("the graph is right on the CPU", self.unrepaired)
+        failure.fix = None
+        return True
+
+    def _changed(self, pipeline: Pipeline, failure: Exception) -> Pipeline | None:
+        if isinstance(failure, Refused) and failure.is_internal:
+            return self._with_builder_repaired(pipeline, failure)
+        if not isinstance(failure, WrongPlan):
+            return None
+        if _may_be_rounding(pipeline, failure):
+            return _tightened(pipeline) or self._with_values_repaired(pipeline, failure)
+        repaired = self._with_values_repaired(pipeline, failure)
+        return repaired if repaired or self.unrepaired else _tightened(pipeline)
+
+    def _with_builder_repaired(self, pipeline: Pipeline, failure: Refused) -> Pipeline | None:
+        """Repair every piece that the diagnosis finds. It also explains a failure that remains."""
+        context, repaired = pipeline.context, pipeline
+        trials = BuildTrials(failure.job, context.target, context.cache.scratch(), self.deadline)
+        diagnosis = failure.diagnosis(context.cache.failures)
+        if not pipeline.recipe.verify.max_trials:
+            return None
+        for rejected in diagnosis.rejections:
+            if rejected.subgraph is None or rejected.saved is None:
+                return None
+            fault = faults.Fault(rejected.subgraph, "TensorRT's builder failed", rejected.saved)
+            try:
+                forms = faults.cheapest_forms(fault.piece, trials, repaired.repair_forms)
+            except OutOfTime:
+                return None
+            if not forms:
+                return None
+            found = faults.for_each_layer(forms, fault, diagnosis.graph, failure.origins)
+            repaired = repaired.with_repairs(found)
+        return None if repaired is pipeline else repaired
+
+    def _with_values_repaired(self, pipeline: Pipeline, failure: WrongPlan) -> Pipeline | None:
+        context, lowered = pipeline.context, pipeline.lowered.record
+        if not failure.cases:
+            return None
+        job = pipeline.buckets.plans.job((), context.cache.scratch())
+        shapes.infer(graph := files.load(job.onnx))
+        # The recipe's limits are for the model's outputs, and a piece ends anywhere.
+        limits = Limits(lowered.arithmetic, Criteria()).with_tf32()
+        trials = RunTrials(
+            *(job, context.target, job.plan.parent, self.deadline),
+            graph=graph,
+            cases=failure.cases,
+            limits=limits,
+        )
+        piece = faults.locate(SubgraphExtractor(graph, job.inputs, [failure.profile]), trials)
+        if piece is None:
+            return None
+        inputs = [case.inputs for case in trials.cases_of(piece)]
+        saved = save_reproducer(piece, context.cache.failures, job.onnx.stem, inputs)
+        fault = faults.Fault(piece, "TensorRT computes these nodes wrongly", saved)
+        fix = _NOT_SEARCHED
+        if pipeline.recipe.verify.max_trials:
+            fix = _OUT_OF_TIME
+            with suppress(OutOfTime):
+                if forms := faults.cheapest_forms(piece, trials, pipeline.repair_forms):
+                    found = faults.for_each_layer(forms, fault, graph, lowered.origins)
+                    return pipeline.with_repairs(found)
+                fix = _NO_REPAIR
+        self.unrepaired.append(fault.blocker(lowered.origins, fix))
+        return None
+
+
+def _may_be_rounding(pipeline: Pipeline, failure: WrongPlan) -> bool:
+    """Return whether the emulation came near enough to the limit for rounding to explain a miss."""
+    point = failure.case.point
+    emulated = (
+        output.used_share
+        for case in pipeline.lowered.record.accuracy[-1].cases
+        if (case.kind, case.sizes) == (point.kind, point.sizes) or not failure.is_of_one_case
+        for output in case.outputs
+    )
+    return failure.used_share <= _ROUNDING_SPREAD * pipeline.margin * max(emulated, default=0)
+
+
+def _tightened(pipeline: Pipeline) -> Pipeline | None:
+    """Return the pipeline with the next tighter margin, or None if that cannot change the graph."""
+    recipe = pipeline.recipe
+    margin = next((each for each in _MARGINS if each < pipeline.margin), None)
+    if margin is None or recipe.precision == Precision.FP32 or not recipe.verify.max_trials:
+        return None
+    return replace(pipeline, margin=margin)

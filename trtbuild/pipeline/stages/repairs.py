@@ -1,0 +1,71 @@
+"""The repair stage: gives nodes of the final graph the forms that avoid a fault of TensorRT's.
+
+It follows the precision stage, so trying a repair repeats neither calibration nor the search.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from trtbuild.cache.store import Entry
+from trtbuild.errors import RecipeError
+from trtbuild.pipeline.stages.passes import PassStage
+from trtbuild.recipe.schema.accuracy import Criteria
+from trtbuild.recipe.schema.fields import RepairForm
+from trtbuild.records.graph import PassReport
+from trtbuild.records.stages import Lowered, files_by_role
+
+
+def repair(
+    passes: PassStage,
+    lowered: Entry[Lowered],
+    forms: Mapping[str, RepairForm],
+    required: Collection[str],
+    criteria: Criteria,
+) -> Entry[Lowered]:
+    """Return the final graph with these forms, checked again. The `required` ones must apply."""
+    if not forms:
+        return lowered
+
+    def make(folder: Path) -> Lowered:
+        from trtbuild.accuracy.check import Checker
+        from trtbuild.accuracy.cpu import plugins
+        from trtbuild.accuracy.limits import Limits
+        from trtbuild.graph import origins
+        from trtbuild.graph.io import files
+        from trtbuild.passes import repairs
+        from trtbuild.passes.framework import Context
+        from trtbuild.pipeline.checks.plan_check import cases_of_export
+
+        before, paths = lowered.record, files_by_role(lowered.folder, lowered.files)
+        graph, where = files.load(paths["onnx"]), dict(before.origins)
+        with origins.carried(graph, where):
+            unused = repairs.repair(graph, forms, Context(passes.target))
+        if name := next((each for each in unused if each in required), None):
+            raise RecipeError(
+                f"the final graph has no node `{name}` that can take the form `{forms[name]}`",
+                fix="remove the entry; if the plan still needs a repair, `build` finds it again",
+                key=("repairs", name),
+            )
+        cases = cases_of_export(passes.exported, (), criteria)
+        checker = Checker(
+            before.bindings.inputs, [c.without(plugins.reached(graph)) for c in cases], where
+        )
+        *earlier, last = before.accuracy
+        limits = Limits.of_build(before.bindings, before.arithmetic, criteria)
+        check = checker.check(last.stage, graph, limits)
+        files.save(graph, folder / paths["onnx"].name, passes.exported.record.metadata)
+        for role in paths.keys() - {"onnx", "weights"}:
+            shutil.copy(paths[role], folder)
+        counts = Counter(form for name, form in forms.items() if name not in unused)
+        report = PassReport(name="repairs", changes=tuple(f"{f} ({n})" for f, n in counts.items()))
+        changes = {"passes": (*before.passes, report), "accuracy": (*earlier, check)}
+        return before.model_copy(update=changes | {"origins": where})
+
+    key = lowered.folder.name, list(forms.items()), sorted(required)
+    entry = passes.cache.stage("repairs", key, Lowered, make)
+    return replace(entry, sources=entry.sources | lowered.sources)
