@@ -22,9 +22,9 @@ LAYERS = """
     cache data
     profiles
     records writing
-    recipe targets locks
-    tracking
-    errors logs progress example
+    recipe targets locks machine
+    tracking background
+    errors logs progress stopwatch example
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 HOMES = {

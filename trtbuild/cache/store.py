@@ -11,8 +11,8 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -20,6 +20,7 @@ from typing import Any, Generic, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
+from trtbuild import progress
 from trtbuild.cache import digests
 from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.cache.folders import private_folder
@@ -65,7 +66,7 @@ class Entry(Generic[R]):
 
 
 class Cache(ExitStack):
-    """An open cache. Every entry that it returns stays on disk until the cache is closed."""
+    """An open cache, which threads may share. Its entries stay on disk until it is closed."""
 
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, *, force: bool = False
@@ -100,9 +101,10 @@ class Cache(ExitStack):
         label = _label(name, key)
         # A second build of the same thing waits for the first. The keys of one stage share 256 lock
         # files, and no two stages share any, since one stage may run inside another.
-        with FileLock(self.folder / "locks" / f"{name}-{label[-2:]}.lock"):
+        with _locked(self.folder / "locks" / f"{name}-{label[-2:]}.lock"):
             if entry := self.find(name, key, kind, validator):
-                logger.info("the %s stage is unchanged, and comes from the cache", name)
+                if entry.folder not in self._made:
+                    logger.info("the %s stage is unchanged, and comes from the cache", name)
                 return entry
             return self._make(label, make, validator)
 
@@ -188,7 +190,7 @@ class Cache(ExitStack):
         self._held.add(folder)
         lock = folder / f"{uuid.uuid4().hex}.lock"
         self.callback(lock.unlink, missing_ok=True)
-        self.enter_context(FileLock(lock))
+        self.enter_context(FileLock(lock, thread_local=False))  # It outlives a background task.
 
     def _trim(self) -> None:
         """Remove unfinished entries, and the least recently used entries over the size limit."""
@@ -204,6 +206,21 @@ class Cache(ExitStack):
                     removed = True
             if removed:
                 self.digests.forget_missing()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Hold a lock file. The wait reports progress, which is also where it can be cancelled."""
+    lock = FileLock(path)
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            progress.step("waiting for another build that shares the cache")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _label(name: str, key: Any) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
+from trtbuild import background, machine
 from trtbuild.data import Arrays
 from trtbuild.errors import first_line
 from trtbuild.graph import walk
@@ -55,18 +56,28 @@ class Session:
     def __call__(self, inputs: Arrays) -> Arrays:
         feeds = {name: np.asarray(inputs[name], dtype) for name, dtype in self.dtypes.items()}
         try:
-            results = self._session.run(self.outputs, feeds | self._fed_weights)
+            results = self._run(feeds | self._fed_weights)
         except Exception as error:
             raise RunFailed(_short_message(error)) from error
         return {name: np.asarray(v) for name, v in zip(self.outputs, results, strict=True)}
 
+    def _run(self, feeds: Arrays) -> Any:
+        if self.runtime != "onnxruntime":
+            return self._session.run(self.outputs, feeds)
+        options = ort.RunOptions()
+        # The arena saves page faults within a run. Without this, it would never free its memory.
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        with background.interruptible(lambda: setattr(options, "terminate", True)):
+            results = self._session.run(self.outputs, feeds, options)
+        # An output that stayed in the arena would keep a whole block of it alive.
+        return [np.array(each) for each in results]
+
     def _onnxruntime(self, skeleton: Skeleton) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-            options.intra_op_num_threads = int(threads)  # The same variable limits torch's threads.
-        # Neither the arena nor the memory pattern ever frees memory.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        if (cores := machine.cores()) != os.cpu_count():  # The default ignores a container's limit.
+            options.intra_op_num_threads = cores
+        options.enable_mem_pattern = False  # A memory pattern never frees its memory.
         # Run the nodes in the graph's order.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # Keep Q/DQ unfused, since the CPU's int8 kernels saturate their sums.

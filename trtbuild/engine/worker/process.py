@@ -13,7 +13,7 @@ import threading
 from contextlib import nullcontext
 from typing import IO, Any, TypeVar
 
-from trtbuild import errors, progress
+from trtbuild import background, errors, progress
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.engine.locks import timing_lock
 from trtbuild.engine.worker.jobs import Job
@@ -22,6 +22,9 @@ from trtbuild.records import Record
 
 R = TypeVar("R", bound=Record)
 logger = logging.getLogger(__name__)
+# The builder spends a third of its time in malloc and free. These settings of glibc's allocator
+# keep freed blocks for reuse, and grow the heap in larger steps.
+_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.top_pad=67108864"
 
 
 class WorkerCrashed(ModelError):
@@ -48,6 +51,7 @@ def run_job(job: Job, answer: type[R], timeout: float | None = None) -> R:
             stderr=stderr,
             env=_environment(job),
         ) as child,
+        background.interruptible(child.kill),
     ):
         assert child.stdin and child.stdout
         expired = threading.Event()
@@ -106,6 +110,7 @@ def _environment(job: Job) -> dict[str, str]:
         device = [*visible.split(",")[job.options.device :], ""][0]
     return os.environ | {
         "CUDA_VISIBLE_DEVICES": device,
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC),
         "POLYGRAPHY_USE_TENSORRT_RTX": str(int(job.module == "tensorrt_rtx")),
         "PYTHONSAFEPATH": "1",  # A file in the working folder must not shadow a library.
     }
