@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ class CallsJob(Job):
     inputs: Path
     """An archive of input sets, each tagged with whether it continues the previous call."""
     outputs: Path
+    cache: Path
+    """The build's cache folder, which has the kernels that the check of each part compiled."""
 
 
 class CallsResult(Record):
@@ -26,6 +29,7 @@ class CallsResult(Record):
 
 
 def handle(trt: Any, job: CallsJob) -> CallsResult:
+    os.environ["TRTBUILD_CACHE_DIR"] = str(job.cache)
     options = job.options
     model = Engine(job.plan, plugins=options.plugins, trusted=options.version_compatible)
     calls, results = list(zip(*archive.load(job.inputs), strict=True)), []

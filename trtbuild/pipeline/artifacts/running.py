@@ -41,8 +41,8 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
     )
     if not view.has_driver:
         return manifest
-    cases, scratch = parts_check.answered_again(manifest, build.paths), context.cache.scratch()
-    check = parts_check.check_on_the_gpu(manifest, build.paths, criteria, builder, cases, scratch)
+    cases, cache = parts_check.answered_again(manifest, build.paths), context.cache
+    check = parts_check.check_on_the_gpu(manifest, build.paths, criteria, builder, cases, cache)
     return manifest.with_engine_check(check)
 
 

@@ -18,6 +18,7 @@ from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import Mismatch, check_cases
+from trtbuild.cache.store import Cache
 from trtbuild.data import Arrays, archive, state_values
 from trtbuild.engine.runtime.chain import Chain, Link
 from trtbuild.engine.runtime.decoder_loop import DecoderLoop
@@ -131,8 +132,9 @@ def check_on_the_gpu(
     criteria: Criteria,
     builder: Builder,
     cases: Sequence[Case],
-    scratch: Path,
+    cache: Cache,
 ) -> StageCheck:
+    scratch = cache.scratch()
     for file in manifest.plans:
         shutil.copyfile(paths[file.name], scratch / file.name)
     (described := scratch / f"{manifest.name}.json").write_text(
@@ -144,6 +146,7 @@ def check_on_the_gpu(
         options=builder,
         onnx=Path(),
         plan=described,
+        cache=cache.folder,
         **archives,
     )
     dtypes = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from pathlib import Path
 
+from trtbuild import stopwatch
 from trtbuild.cache.store import Entry
 from trtbuild.errors import AccuracyError
 from trtbuild.pipeline.artifacts.manifests import Result
@@ -25,6 +26,7 @@ def check_end_to_end(context: BuildContext, model: Entry[ExportedModel], result:
     manifest, files = _with_calls(context, model, result)
     paths = {manifest.files[role].name: path for role, path in files.items()}
 
+    @stopwatch.stage("end to end")
     def on_the_cpu(_: Path) -> StageCheck:
         from trtbuild.accuracy.cases import load_cases
         from trtbuild.pipeline.checks.parts_check import check_on_the_cpu
@@ -35,12 +37,13 @@ def check_end_to_end(context: BuildContext, model: Entry[ExportedModel], result:
         except AccuracyError as error:
             raise EndToEndFailure(error.what, fix=error.fix, key=error.key) from error
 
+    @stopwatch.stage("engine")
     def on_the_gpu(_: Path) -> StageCheck:
         from trtbuild.accuracy.cases import load_cases
         from trtbuild.pipeline.checks.parts_check import check_on_the_gpu
 
         cases = load_cases(model.folder / CASES)
-        return check_on_the_gpu(manifest, paths, criteria, builder, cases, cache.scratch())
+        return check_on_the_gpu(manifest, paths, criteria, builder, cases, cache)
 
     graphs = [file for file in manifest.files.values() if file not in manifest.plans]
     key = model.digest, graphs, criteria, metrics_key(criteria, model.folder)
