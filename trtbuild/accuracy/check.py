@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
@@ -17,6 +18,7 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.locate import first_mismatch
 from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import Mismatch, check_cases
+from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError
 from trtbuild.graph.origins import Origins, describe
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
@@ -26,25 +28,42 @@ from trtbuild.records.graph import TensorSpec
 
 
 @dataclass(frozen=True)
+class Results:
+    """Holds a graph's outputs for each case, which may be computed lazily."""
+
+    outputs: Iterable[Arrays]
+    runtime: str
+    """The library that ran the graph."""
+
+
+@dataclass(frozen=True)
 class Checker:
     """Checks graphs on the CPU against one fixed list of cases."""
 
     inputs: Sequence[TensorSpec]
     cases: Sequence[Case]
     origins: Origins
+    while_checking: Callable[[gs.Graph], AbstractContextManager[object]] = nullcontext
+    """Returns a context to hold during the check of a graph, in which other work can go on."""
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
         """Check the graph on every case and return the record, or raise Mismatch."""
-        try:
-            session = Session(emulated_plan(graph) if stage == "precision" else emulated(graph))
-        except CannotLoad as error:
-            raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
+        emulate = emulated_plan if stage == "precision" else emulated
+        with self.while_checking(graph):
+            try:
+                session = Session(emulate(graph))
+            except CannotLoad as error:
+                raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
+            tracked = progress.track(f"checking the {stage} stage", self.cases)
+            results = Results(run_cases(session, tracked, self.inputs), session.runtime)
+            return self.judge(stage, graph, results, limits)
+
+    def judge(self, stage: Stage, graph: gs.Graph, results: Results, limits: Limits) -> StageCheck:
+        """Compare the graph's results with the reference. Return the record, or raise Mismatch."""
         cases = analyze_outputs(graph, self.cases)
-        tracked = progress.track(f"checking the {stage} stage", cases)
-        results = run_cases(session, tracked, self.inputs)
-        runtime = "" if session.runtime == "onnxruntime" else f"run by {session.runtime}"
+        runtime = "" if results.runtime == "onnxruntime" else f"run by {results.runtime}"
         note = "; ".join(filter(None, [runtime, plugins.note(graph)]))
-        check = check_cases(cases, results, limits).require_passed(stage, note)
+        check = check_cases(cases, results.outputs, limits).require_passed(stage, note)
         for case in cases:
             if not case.expected:
                 self._check_shapes(graph, case.point)

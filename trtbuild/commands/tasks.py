@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trtbuild import writing
+from trtbuild import stopwatch, writing
 from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
 from trtbuild.pipeline.artifacts.locations import recipe_in
@@ -44,14 +44,14 @@ class RecipeTask:
 
     def perform(self, action: Action, *, verbose: bool) -> Outcome:
         outcome, started = self.pending, time.perf_counter()
-        with writing.guarded() as guard:
+        with writing.guarded() as guard, stopwatch.recording() as laps:
             try:
                 with error_boundary(verbose=verbose), redirect_stdout(sys.stderr):
                     outcome = outcome.model_copy(update=action(self.recipe, self.out))
             except TrtbuildError as error:
                 outcome = outcome.failed_by(error)
-        seconds = round(time.perf_counter() - started, 3)
-        return outcome.model_copy(update={"seconds": seconds, "used": tuple(guard.used())})
+        times = {"seconds": round(time.perf_counter() - started, 3), "stage_seconds": laps.totals()}
+        return outcome.model_copy(update={**times, "used": tuple(guard.used())})
 
 
 @contextmanager

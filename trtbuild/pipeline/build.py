@@ -10,12 +10,14 @@
                 build the plan, and check it      (only for `build`)
         check the parts end to end
 
-Every stage is cached, so a retry repeats only the work that it changes.
+Every stage is cached, so a retry repeats only the work that it changes. Stages also overlap through
+the cache: while the CPU checks a graph, a prefetch builds and checks its plan for the loop to find.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 from trtbuild.errors import TrtbuildError
@@ -42,8 +44,9 @@ def make_graphs(context: BuildContext) -> Result:
 def make_plans(context: BuildContext, *, tune: bool) -> Result:
     """Return the manifest and the files of the plans, which are checked where there is a GPU."""
     model = export_parts(context)
-    share = _error_share(context, model, makes_plan=True)
-    return _run_parts(context, model, partial(_plan_of, tune=tune), share, makes_plan=True)
+    with closing(context.prefetcher):
+        share = _error_share(context, model, makes_plan=True)
+        return _run_parts(context, model, partial(_plan_of, tune=tune), share, makes_plan=True)
 
 
 def _error_share(context: BuildContext, model: ExportedParts, *, makes_plan: bool) -> float:

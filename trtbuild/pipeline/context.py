@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from trtbuild.cache.store import Cache
 from trtbuild.engine.gpu import find_gpu
 from trtbuild.errors import RecipeError
 from trtbuild.pipeline.exporting import revisions
+from trtbuild.pipeline.prefetch import Prefetcher
 from trtbuild.recipe import Recipe, secrets
 from trtbuild.recipe.paths import argument_paths, named_paths
 from trtbuild.recipe.yaml.validation import dotted
@@ -21,6 +22,7 @@ from trtbuild.targets.target import Target, resolve
 class BuildContext:
     recipe: Recipe
     cache: Cache
+    prefetcher: Prefetcher = field(default_factory=Prefetcher)
 
     def __post_init__(self) -> None:
         self.cache.declare(path for _, path in named_paths(self.recipe))

@@ -5,14 +5,17 @@ fp32 ONNX -passes-> patched ONNX -calibration, precision, repairs-> NAME.onnx -p
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from trtbuild.cache.store import Entry
 from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.part import Part
+from trtbuild.pipeline.prefetch import has_room_to_overlap
 from trtbuild.pipeline.stages.buckets import Buckets
 from trtbuild.pipeline.stages.calibration import calibrate
 from trtbuild.pipeline.stages.engine_check import check_engine
@@ -70,7 +73,8 @@ class Pipeline:
         settings = GraphSettings.of(self.recipe, part.settings, self.error_share, self.margin)
         calibrated = calibrate(passes, settings.lowering)
         builder = self.recipe.builder if self.makes_plan else None
-        graph = lower(passes, settings, calibrated, builder)
+        meanwhile = self._prefetching if self._may_prefetch else None
+        graph = lower(passes, settings, calibrated, builder, meanwhile)
         return repair(passes, graph, self.repair_forms, part.settings.repairs, self.recipe.criteria)
 
     @cached_property
@@ -79,6 +83,7 @@ class Pipeline:
         if EXACT_PROFILES in (each.name for each in self.left_out):
             builder = builder.model_copy(update={"specialize": False, "buckets": "off"})
         plans = PlanStage(self.context, builder, self.part.settings.profiles, self.lowered)
+        self.context.prefetcher.wait()  # Every use of the plan, and so of the GPU, starts here.
         return Buckets(plans, exported, self.recipe.verify.max_gflops)
 
     @cached_property
@@ -93,3 +98,27 @@ class Pipeline:
     def engine_check(self) -> StageCheck:
         criteria, exported = self.recipe.criteria, self.part.exported
         return check_engine(self.context, criteria, exported, self.planned, self.runnable)
+
+    @property
+    def _may_prefetch(self) -> bool:
+        """Whether a graph that passes will be built as it is, and the machine can do that early."""
+        is_a_retry = self.left_out or self.margin < 1 or self.recipe is not self.context.recipe
+        has_more_steps = self.repair_forms or self.recipe.builder.buckets != "off"
+        is_wanted = self.makes_plan and not is_a_retry and not has_more_steps
+        return is_wanted and has_room_to_overlap(self.part.exported)
+
+    def _prefetching(self, save: Callable[[Path], Lowered]) -> AbstractContextManager[None]:
+        """Build and check the plan of a graph in the background, while the CPU checks the graph."""
+        context, recipe, part = self.context, self.recipe, self.part
+
+        def work() -> None:
+            graph = context.cache.once(save)
+            plans = PlanStage(context, recipe.builder, part.settings.profiles, graph)
+            planned = plans.build(())
+            # Mainline TensorRT may be timing kernels for another part, and the user's metrics must
+            # run in the caller's thread.
+            if context.target.flavor == "rtx" and not recipe.criteria.metrics:
+                runnable = plans.runnable(planned, None)
+                check_engine(context, recipe.criteria, part.exported, planned, runnable)
+
+        return context.prefetcher.running(part.name, work)

@@ -14,7 +14,7 @@ from trtbuild.records.buckets import Padding
 from trtbuild.records.generation import Generation
 from trtbuild.records.graph import Origin, PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings, LeftOut, PlanProfile, Repair
-from trtbuild.records.precision import PrecisionReport
+from trtbuild.records.precision import Calibrated, PrecisionReport
 
 SOURCE_GRAPH, CASES, RANGES, PLAN = "source.onnx", "cases.npz", "model.ranges", "model.plan"
 CODES, SAMPLES = "codes.npz", "samples"
@@ -63,6 +63,14 @@ class Rewritten(Record):
 
     origins: dict[str, Origin]
     passes: tuple[PassReport, ...]
+
+
+class Measured(Record):
+    """The result of the calibration stage. Its files are RANGES and CODES."""
+
+    calibrated: Calibrated
+    passes_check: StageCheck
+    """The check of the graph that was measured."""
 
 
 class Lowered(Record):

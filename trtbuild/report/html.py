@@ -17,7 +17,7 @@ from trtbuild.records.labels import class_names
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import wording
 from trtbuild.report.latency import tuning_rows
-from trtbuild.report.outcome import Outcome
+from trtbuild.report.outcome import Outcome, stage_times
 from trtbuild.report.precision import precision_rows
 from trtbuild.report.repairs import repair_rows
 
@@ -50,6 +50,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
         error_grid=error_grid,
         precision_rows=precision_rows,
         repair_rows=repair_rows,
+        stage_times=stage_times,
         tuning_rows=tuning_rows,
     )
     return wording.printable(page)

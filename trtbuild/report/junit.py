@@ -30,6 +30,10 @@ def document(suites: Sequence[Element]) -> str:
 
 def _suite(outcome: Outcome) -> Element:
     suite = Element("testsuite", name=outcome.name, time=str(outcome.seconds))
+    if outcome.stage_seconds:
+        properties = SubElement(suite, "properties")
+        for stage, seconds in outcome.stage_seconds.items():
+            SubElement(properties, "property", name=f"seconds.{stage}", value=str(seconds))
 
     def case(name: str) -> Element:
         return SubElement(suite, "testcase", name=name, classname=outcome.name, file=outcome.recipe)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rich import filesize
 
 from trtbuild.records.build_view import BuildView
-from trtbuild.report.outcome import Outcome
+from trtbuild.report.outcome import Outcome, stage_times
 from trtbuild.report.wording import headline, printable, warnings_of
 
 _COLUMNS = ("Recipe", "Result", "Build", "Worst error", "Plan", "Latency", "Time")
@@ -38,7 +38,7 @@ def _row(outcome: Outcome) -> list[str]:
             for each in BuildView(manifest).parts
             for timing in each.latency
         )
-    cells = [code(outcome.name), verdict, build, error, size, latency, f"{outcome.seconds:.1f} s"]
+    cells = [code(outcome.name), verdict, build, error, size, latency, stage_times(outcome)]
     return [cell.replace("|", "\\|") for cell in cells]
 
 

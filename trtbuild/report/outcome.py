@@ -28,6 +28,8 @@ class Outcome(Record):
     name: str
     exit_code: int = 0
     seconds: float = 0
+    stage_seconds: dict[str, float] = Field(default_factory=dict)
+    """The wall time of each stage that was not cached. Stages may overlap, and so sum to more."""
     error: ReportedError | None = None
     result: Manifest | None = None
     trtexec: str | None = None
@@ -54,3 +56,13 @@ class Outcome(Record):
         failure = ReportedError(what=error.what, where=error.where or self.recipe, fix=error.fix)
         failure = with_texts_changed(failure, secrets.hidden)
         return self.model_copy(update={"error": failure, "exit_code": error.exit_code})
+
+
+def stage_times(outcome: Outcome) -> str:
+    """Say how long a recipe took, and how long each stage that did not come from the cache."""
+    total, stages = f"{outcome.seconds:.1f} s", outcome.stage_seconds
+    if not stages:
+        return total
+    each = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in stages.items())
+    overlap = " (some at the same time)" if sum(stages.values()) > outcome.seconds else ""
+    return f"{total}: {each}{overlap}"

@@ -24,7 +24,7 @@ from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 from trtbuild.records.package import Packaged
 from trtbuild.report.latency import latency_rows, traffic_rows, tuning_rows
-from trtbuild.report.outcome import Outcome
+from trtbuild.report.outcome import Outcome, stage_times
 from trtbuild.report.precision import precision_rows
 from trtbuild.report.repairs import repair_rows
 from trtbuild.report.wording import (
@@ -79,8 +79,9 @@ def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbos
             print_rows(screen, f"{outcome.name} for {package.server}", _package_rows(package))
         return
     for part in BuildView(manifest).named_parts.values():
-        _print_manifest(screen, part, None, verbose=verbose)
-    _print_manifest(screen, manifest, out, verbose=verbose)
+        _print_manifest(screen, part, None, [], verbose=verbose)
+    times = [("time", stage_times(outcome))] if out else []
+    _print_manifest(screen, manifest, out, times, verbose=verbose)
     if outcome.trtexec:  # This is outside the table, so that wrapping does not break copying it.
         line = printable(outcome.trtexec)
         screen.print(f"  To build it without trtbuild:\n    {line}", soft_wrap=True)
@@ -96,7 +97,7 @@ def _package_rows(package: Packaged) -> list[Row]:
 
 
 def _print_manifest(
-    screen: Console, manifest: Manifest, out: Path | None, *, verbose: bool
+    screen: Console, manifest: Manifest, out: Path | None, last: Sequence[Row], *, verbose: bool
 ) -> None:
     rows: list[Row] = list(interface_rows(manifest))
     if out:
@@ -117,7 +118,7 @@ def _print_manifest(
     rows += [("warning", Text(warning, "yellow")) for warning in manifest.warnings]
     if out:
         rows += _file_rows(manifest, out)
-    print_rows(screen, f"{manifest.name}: {headline(manifest)}", rows)
+    print_rows(screen, f"{manifest.name}: {headline(manifest)}", [*rows, *last])
 
 
 def _file_rows(manifest: Manifest, out: Path) -> Iterator[Row]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from trtbuild import stopwatch
 from trtbuild.cache.store import Entry
 from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.stages.keys import metrics_key
@@ -22,6 +23,7 @@ def check_engine(
     if context.gpu is None:
         return StageCheck(stage="engine", status="not run", note="this machine has no GPU")
 
+    @stopwatch.stage("engine")
     def make(_: Path) -> StageCheck:
         from trtbuild.pipeline.checks import plan_check
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtbuild import frontends, progress
+from trtbuild import frontends, progress, stopwatch
 from trtbuild.cache.store import Entry
 from trtbuild.errors import RecipeError
 from trtbuild.pipeline.context import BuildContext
@@ -46,11 +46,13 @@ def export_parts(context: BuildContext) -> ExportedParts:
         )
 
     @functools.cache
+    @stopwatch.stage("load")
     def model() -> Any:
         progress.step("loading the model")
         opened = frontends.open_generator if settings.kv_cache else frontends.open_source
         return stack.enter_context(opened(settings))
 
+    @stopwatch.stage("export")
     def make(folder: Path) -> ExportedModel:
         from trtbuild.pipeline.exporting import kv_cache, split, whole_model
 

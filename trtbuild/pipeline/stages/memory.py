@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from trtbuild.records.manifest import File
 
@@ -20,6 +20,14 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def freeze_survivors(exported: Mapping[str, File], until: ExitStack) -> None:
+    """Free the source model, and keep later sweeps from visiting the objects of torch's modules."""
+    free_weights_of(exported)
+    if not gc.get_freeze_count():  # Otherwise the caller's program manages this itself.
+        gc.freeze()
+        until.callback(gc.unfreeze)
 
 
 def free_weights_of(files: Mapping[str, File]) -> None:

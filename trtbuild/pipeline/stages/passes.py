@@ -1,6 +1,7 @@
 """The passes stage: rewrites the fp32 graph for the target, and checks the result.
 
-It has no cache entry of its own. It runs at most once, and only if a later stage misses.
+It has no cache entry of its own. It runs at most once, and only if a later stage misses. The next
+stage calls `check`, beside its own work if it can.
 """
 
 from __future__ import annotations
@@ -11,9 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtbuild import stopwatch
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.pipeline.part import PartSettings
-from trtbuild.pipeline.stages.memory import free_weights_of
+from trtbuild.pipeline.stages.memory import freeze_survivors
 from trtbuild.recipe import Recipe
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from trtbuild.accuracy.arithmetic import Arithmetic
     from trtbuild.accuracy.cases import Case
     from trtbuild.accuracy.check import Checker
+    from trtbuild.accuracy.limits import Limits
     from trtbuild.graph.origins import Origins
     from trtbuild.passes.framework import Pass
 
@@ -66,13 +69,12 @@ class PassSettings:
 
 @dataclass(frozen=True)
 class Patched:
-    """The checked fp32 graph after the passes, which calibration and lowering both start from."""
+    """The fp32 graph after the passes, which calibration and lowering both start from."""
 
     graph: gs.Graph
     checker: Checker
     arithmetic: Arithmetic
     reports: list[PassReport]
-    check: StageCheck
     late: list[Pass]
     """The passes that wait until the precision has been lowered."""
 
@@ -113,6 +115,7 @@ class PassStage:
         )
 
     @cached_property
+    @stopwatch.stage("passes")
     def result(self) -> Patched:
         from trtbuild.accuracy import arithmetic
         from trtbuild.accuracy.check import Checker
@@ -122,7 +125,7 @@ class PassStage:
         from trtbuild.precision import lowering
 
         settings, exported, customized = self.settings, self.exported, self.customized
-        free_weights_of(exported.files)
+        freeze_survivors(exported.files, until=self.cache)
         require_known(settings.skip)
         source = files.load(exported.folder / SOURCE_GRAPH)
         graph = files.load(customized.folder / SOURCE_GRAPH) if customized else source
@@ -139,8 +142,7 @@ class PassStage:
         reports += self.run([each for each in passes if each not in late], graph, checker.origins)
         if is_lowered:
             lowering.prepare(graph, settings.precision, self.target, checker)
-        check = self._check(graph, checker, precisions)
-        return Patched(graph, checker, precisions, reports, check, late)
+        return Patched(graph, checker, precisions, reports, late)
 
     def run(self, passes: Sequence[Pass], graph: gs.Graph, origins: Origins) -> list[PassReport]:
         from trtbuild.passes.framework import Context
@@ -152,6 +154,7 @@ class PassStage:
         )
         return run_passes(graph, passes, context, asked.skip)
 
+    @stopwatch.stage("passes")
     def _saved(
         self, passes: Sequence[Pass], source: Path, before: Rewritten, to: Path
     ) -> Rewritten:
@@ -162,13 +165,20 @@ class PassStage:
         files.save(graph, to / SOURCE_GRAPH)
         return Rewritten(origins=origins, passes=(*before.passes, *reports))
 
-    def _check(self, graph: gs.Graph, checker: Checker, arithmetic: Arithmetic) -> StageCheck:
+    @property
+    def limits(self) -> Limits:
         from trtbuild.accuracy.limits import Limits
+
+        return Limits(self.result.arithmetic, self.settings.criteria)
+
+    @stopwatch.stage("passes")
+    def check(self) -> StageCheck:
+        """Check the patched graph against the reference, and locate the fault if there is one."""
         from trtbuild.accuracy.verdict import Mismatch
         from trtbuild.graph import walk
         from trtbuild.graph.io import files
 
-        limits = Limits(arithmetic, self.settings.criteria)
+        graph, checker, limits = self.result.graph, self.result.checker, self.limits
         try:
             return checker.check("passes", graph, limits)
         except Mismatch as error:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtbuild import stopwatch
 from trtbuild.cache.store import Cache, Entry
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.engine.runtime.kernel_cache import kernel_cache_path
@@ -88,7 +89,9 @@ class PlanStage:
     def key(self, buckets: Sequence[Bucket]) -> tuple[object, ...]:
         """Key on the buckets, not the setting, so `auto` with none shares the plan of `off`."""
         options, machine = self.builder.model_copy(update={"buckets": "off"}), self.context
-        graph = self.lowered.files, self.lowered.record.bindings
+        files = files_by_role(Path(), self.lowered.files)
+        read = [self.lowered.files[files[r].name] for r in ("onnx", "weights") if r in files]
+        graph = read, self.lowered.record.bindings
         return graph, options, self.profiles, tuple(buckets), machine.target, machine.gpu
 
     def build(self, buckets: Sequence[Bucket]) -> Entry[Planned]:
@@ -122,6 +125,7 @@ class PlanStage:
             profiles=plan_profiles(self.profiles, buckets, specialize=specialize, repeat=repeat),
         )
 
+    @stopwatch.stage("plan")
     def _build(self, buckets: Sequence[Bucket], folder: Path) -> Planned:
         options, target, graph = self.builder, self.context.target, self.lowered.record
         free_weights_of(self.lowered.files)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtbuild import stopwatch
 from trtbuild.cache.store import Entry
 from trtbuild.errors import ModelError, first_line
 from trtbuild.pipeline.part import PartSettings
@@ -20,15 +22,18 @@ from trtbuild.recipe.schema.accuracy import RANDOM
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings
-from trtbuild.records.precision import Calibrated
-from trtbuild.records.stages import CODES, RANGES, Lowered
+from trtbuild.records.stages import CODES, RANGES, Lowered, Measured
 
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
 
     from trtbuild.accuracy.arithmetic import Arithmetic
+    from trtbuild.graph.io.skeleton import Skeleton
     from trtbuild.graph.origins import Origins
     from trtbuild.precision.lowering import LoweredGraph
+
+Meanwhile = Callable[[Callable[[Path], Lowered]], AbstractContextManager[None]]
+"""Takes a function that saves a graph, and returns a context to hold while the graph is checked."""
 
 
 class InvalidGraph(ModelError):
@@ -55,19 +60,19 @@ class GraphSettings:
 def lower(
     passes: PassStage,
     settings: GraphSettings,
-    calibrated: Entry[Calibrated] | None,
+    calibrated: Entry[Measured] | None,
     builder: Builder | None,
+    meanwhile: Meanwhile | None,
 ) -> Entry[Lowered]:
     """Return the final graph. With `builder`, TensorRT parses it before any long accuracy search.
 
-    That can only make the stage fail sooner, so `builder` is not in the key.
+    That can only make the stage fail sooner, so `builder` is not in the key. Nor is `meanwhile`.
     """
     metrics = metrics_key(settings.lowering.criteria, passes.exported.folder)
     # The search reads the samples too, so equal ranges are not enough: it takes the same entry.
     key = passes.key, settings, calibrated and calibrated.folder.name, metrics
-    entry = passes.cache.stage(
-        "graph", key, Lowered, _Work(passes, settings, calibrated, builder).run
-    )
+    work = _Work(passes, settings, calibrated, builder, meanwhile)
+    entry = passes.cache.stage("graph", key, Lowered, work.run)
     for earlier in filter(None, [passes.customized, calibrated]):
         entry = replace(entry, sources=entry.sources | earlier.sources)
     return entry
@@ -77,52 +82,81 @@ def lower(
 class _Work:
     passes: PassStage
     settings: GraphSettings
-    calibrated: Entry[Calibrated] | None
+    calibrated: Entry[Measured] | None
     builder: Builder | None
+    meanwhile: Meanwhile | None
 
+    @stopwatch.stage("precision")
     def run(self, folder: Path) -> Lowered:
-        from trtbuild.accuracy import arithmetic
-        from trtbuild.accuracy.detection import raw_head
         from trtbuild.graph import walk
-        from trtbuild.graph.io import files
+        from trtbuild.graph.io.skeleton import Skeleton
         from trtbuild.pipeline.checks import replay
         from trtbuild.pipeline.checks.target_check import check_for_target
 
         patched, target, asked = self.passes.result, self.passes.target, self.settings.lowering
         graph, origins, reports = patched.graph, patched.checker.origins, patched.reports
+        if self.calibrated:
+            checks, report = [self.calibrated.record.passes_check], None
+        else:
+            with self._while_checking(graph):
+                checks, report = [self.passes.check()], None
         if self.builder:
             plan.require_known_shapes(graph, target, origins, reports)
-        precisions, checks, report = patched.arithmetic, [patched.check], None
         if self.calibrated:
-            precisions = arithmetic.lowered(precisions, [asked.precision, *asked.keep.values()])
-            result = self._lowered(self.calibrated, precisions, folder)
+            result = self._lowered(self.calibrated, folder)
             graph, origins, report = result.graph, result.origins, result.report
-            reports = reports + result.passes
-            checks = [patched.check.model_copy(update={"pictures": ()}), result.check]
-        raw_head.remove(graph)
-        _require_valid(graph)
+            reports, checks = reports + result.passes, [*checks, result.check]
+        _require_valid(graph := _final(Skeleton.of(graph)))
         samples, plugins = (
             (case.inputs for case in patched.checker.cases),
             self.settings.has_plugins,
         )
         check_for_target(graph, target, origins, reports, samples, has_plugins=plugins)
-        files.save(
-            graph, folder / f"{self.settings.stem}.onnx", self.passes.exported.record.metadata
-        )
         if asked.data not in (None, RANDOM):
             replay.save_inputs(folder / f"{self.settings.stem}.npz", patched.checker.cases)
+        found = {
+            "origins": {n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
+            "passes": tuple(reports),
+            "precision": report,
+            "accuracy": tuple(checks),
+        }
+        return self._save(graph, folder).model_copy(update=found)
+
+    @property
+    def _precisions(self) -> Arithmetic:
+        """The precision in which each output is computed."""
+        from trtbuild.accuracy import arithmetic
+
+        asked, fp32 = self.settings.lowering, self.passes.result.arithmetic
+        used = [asked.precision, *asked.keep.values()]
+        return arithmetic.lowered(fp32, used) if self.calibrated else fp32
+
+    def _save(self, graph: gs.Graph, folder: Path) -> Lowered:
+        """Write NAME.onnx, and return a record with only what it takes to build and run a plan."""
+        from trtbuild.graph.io import files
+
+        patched, precisions = self.passes.result, self._precisions
+        metadata = self.passes.exported.record.metadata
+        files.save(graph, folder / f"{self.settings.stem}.onnx", metadata)
         return Lowered(
             bindings=_bindings(graph, patched.graph, patched.checker.inputs, precisions),
-            origins={n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
-            passes=tuple(reports),
-            precision=report,
-            arithmetic=lowest(asked.precision, *precisions.values()),
-            accuracy=tuple(checks),
+            origins={},
+            passes=(),
+            precision=None,
+            arithmetic=lowest(self.settings.lowering.precision, *precisions.values()),
+            accuracy=(),
         )
 
-    def _lowered(
-        self, calibrated: Entry[Calibrated], precisions: Arithmetic, folder: Path
-    ) -> LoweredGraph:
+    def _while_checking(self, graph: gs.Graph) -> AbstractContextManager[None]:
+        """Offer `meanwhile` the file that this stage will write if the graph passes its check."""
+        from trtbuild.graph.io.skeleton import Skeleton
+
+        if self.meanwhile is None:
+            return nullcontext()
+        snapshot = Skeleton.of(graph)  # Another thread may save it, so it must not change.
+        return self.meanwhile(lambda folder: self._save(_final(snapshot), folder))
+
+    def _lowered(self, calibrated: Entry[Measured], folder: Path) -> LoweredGraph:
         from trtbuild.accuracy.limits import Limits
         from trtbuild.data import archive
         from trtbuild.precision.calibrate.ranges import Ranges
@@ -132,11 +166,12 @@ class _Work:
         ranges = Ranges.load(calibrated.folder / RANGES)
         (ranges.codes,), _ = archive.load(calibrated.folder / CODES)
         inexact = [each.name for each in patched.late if each.approximates]
-        limits = Limits(precisions, asked.criteria).scaled(self.settings.margin)
+        limits = Limits(self._precisions, asked.criteria).scaled(self.settings.margin)
+        checker = replace(patched.checker, while_checking=self._while_checking)
         lowering = Lowering(
-            asked, self.passes.target, patched.checker, limits, self._finish, self._vet, inexact
+            asked, self.passes.target, checker, limits, self._finish, self._vet, inexact
         )
-        result = lowering.run(patched.graph, ranges, calibrated.record)
+        result = lowering.run(patched.graph, ranges, calibrated.record.calibrated)
         if ranges.clip:
             ranges.save(folder / f"{self.settings.stem}.ranges")
         return result
@@ -174,14 +209,22 @@ def _bindings(
     )
 
 
+def _final(checked: Skeleton) -> gs.Graph:
+    """Return the graph as it is saved: with its shapes, and without outputs that serve checks."""
+    from trtbuild.accuracy.detection import raw_head
+    from trtbuild.graph.sizes import shapes
+
+    raw_head.remove(graph := checked.to_graph())
+    shapes.infer(graph)
+    return graph
+
+
 def _require_valid(graph: gs.Graph) -> None:
     import onnx
 
     from trtbuild.graph import walk
     from trtbuild.graph.io.skeleton import Skeleton
-    from trtbuild.graph.sizes import shapes
 
-    shapes.infer(graph)
     plugins = (n for n in walk.nodes(graph) if not n.domain and not onnx.defs.has(n.op))
     if not any(plugins) and all(tensor.shape is not None for tensor in graph.outputs):
         try:

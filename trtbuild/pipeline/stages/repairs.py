@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from trtbuild import stopwatch
 from trtbuild.cache.store import Entry
 from trtbuild.errors import RecipeError
 from trtbuild.pipeline.stages.passes import PassStage
@@ -31,6 +32,7 @@ def repair(
     if not forms:
         return lowered
 
+    @stopwatch.stage("repair")
     def make(folder: Path) -> Lowered:
         from trtbuild.accuracy.check import Checker
         from trtbuild.accuracy.cpu import plugins

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.accuracy.check import Checker
+from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.check import Checker, Results
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.data import Arrays
 from trtbuild.data.batches import batched
@@ -27,6 +28,7 @@ from trtbuild.precision.rewrite import masks, qdq
 from trtbuild.precision.settings import CalibrationSettings
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import HELD_OUT_EVERY
+from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.precision import Calibrated
 
 _MOST_SMOOTHING_RUNS = 128
@@ -87,6 +89,44 @@ class Calibrator:
             ) from error
 
     @property
+    def can_calibrate_on_cases(self) -> bool:
+        """Whether the checked cases are as good as the samples: random, and of the same shapes.
+
+        Quantized scales are fitted to their samples, so those must differ from the checked ones.
+        16-bit floats only need to know which tensors come near overflow or underflow.
+        """
+        settings = self.settings
+        is_plain = self._shares_data and not settings.calibration.profile
+        has_steps = any(case.point.is_step for case in self.checker.cases)
+        is_random = is_plain and self.source.is_random
+        return is_random and not settings.precision.is_quantized and not has_steps
+
+    def calibrate_on_cases(
+        self, graph: gs.Graph, judge: Callable[[Results], StageCheck]
+    ) -> tuple[Ranges, Calibrated, StageCheck]:
+        """Run each checked case once, both to measure the ranges and to `judge` its outputs."""
+        graph = skeleton.copy(graph)
+        outputs = [tensor.name for tensor in graph.outputs]
+        meter = probes.RangeMeter(graph, masks.clamp(masks.find(graph)), outputs=outputs)
+
+        def run(case: Case) -> Arrays:
+            if not case.expected:
+                return {}
+            if not case.is_edge_case:
+                return meter.add_sample(case.inputs)
+            if case.point.kind not in SCALE_GUESSES:
+                return meter.add_other(case.inputs)
+            return meter.add_guess(case.inputs) if _is_large(case) else meter.skip(case.inputs)
+
+        check = judge(Results(map(run, self.checker.cases), meter.runtime))
+        for inputs in self._longest_guesses(graph):
+            meter.add_guess(inputs)
+        measured = meter.result()
+        largest = {n: max(v, measured.elsewhere.get(n, 0)) for n, v in measured.largest.items()}
+        ranges = Ranges(largest=largest, guessed=measured.guessed)
+        return ranges, Calibrated(runs=measured.runs), check
+
+    @property
     def checks_on_calibration_samples(self) -> bool:
         first = itertools.islice(self.source, HELD_OUT_EVERY)
         return self._shares_data and len(list(first)) < HELD_OUT_EVERY
@@ -109,6 +149,10 @@ class Calibrator:
 
     def _guessed_inputs(self, graph: gs.Graph) -> Iterator[Arrays]:
         """Yield the edge cases with large input values, also at the longest checked shape."""
+        yield from (case.inputs for case in self.checker.cases if _is_large(case))
+        yield from self._longest_guesses(graph)
+
+    def _longest_guesses(self, graph: gs.Graph) -> Iterator[Arrays]:
         cases, inputs = self.checker.cases, self.checker.inputs
         usual = [case for case in cases if case.expected and not case.is_edge_case]
         batch, unknown = (
@@ -122,12 +166,9 @@ class Calibrator:
                 -c.point.sizes.get(batch, 0),
             ),
         )
-        for case in cases:
-            if (kind := case.point.kind) in SCALE_GUESSES and kind != "quiet":
-                yield case.inputs
-                if longest.point.sizes != case.point.sizes:
-                    made = make_edge_case(kind, longest.inputs, unknown, longest.point.sizes)
-                    yield made or case.inputs
+        for case in filter(_is_large, cases):
+            if (sizes := longest.point.sizes) != case.point.sizes:
+                yield make_edge_case(case.point.kind, longest.inputs, unknown, sizes) or case.inputs
 
     def _calibrate(
         self, graph: gs.Graph, batches: Callable[[], Iterator[Arrays]]
@@ -191,6 +232,11 @@ class Calibrator:
         ranges.lowest |= {name: 0.0 for name in rectified if name in measured.histograms}
         method = options.method if counted else None
         return ranges, report.model_copy(update={"runs": measured.runs, "method": method})
+
+
+def _is_large(case: Case) -> bool:
+    """Return whether a case holds large input values, whose scale is only a guess."""
+    return case.point.kind in SCALE_GUESSES and case.point.kind != "quiet"
 
 
 def _is_rectified(node: gs.Node) -> bool:

@@ -57,7 +57,7 @@ def measure_channels(
     graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays]
 ) -> dict[str, Channels]:
     """Return the per-channel statistics of each layer's input, by tensor name."""
-    probes = _Probes(graph)
+    probes = _Probes(graph, "measuring channels")
     readers = {layer.data.name: layer for layer in layers}
     for tensor, op in probes.following(readers):
         rows, axes = _by_channel(op, tensor, readers[tensor.name])
@@ -69,7 +69,7 @@ def measure_channels(
         probes.add(tensor, largest=op.Max(high, op.Neg(low)), mean=mean, square=square)
         probes.add(tensor, size=op.cast(op.Size(tensor), np.float32))
     totals: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(()))
-    for found in probes.run("measuring channels", samples):
+    for found, _ in map(probes.run, samples):
         for key, values in found.items():
             join = np.maximum if key[1] == "largest" else np.add
             totals[key] = join(totals[key], np.nan_to_num(values, posinf=0, neginf=0))
@@ -91,24 +91,59 @@ def measure(
     others: Iterable[Arrays] = (),
     guesses: Iterable[Arrays] = (),
 ) -> Measured:
-    """Measure the largest magnitude of every fp32 tensor, and histograms of those in `counted`.
+    """Measure the graph on the calibration samples, and then on the two other kinds of input."""
+    meter = RangeMeter(graph, masked, layers, counted)
+    for sample in samples:
+        meter.add_sample(sample)
+    for inputs in others:
+        meter.add_other(inputs)
+    for inputs in guesses:
+        meter.add_guess(inputs)
+    return meter.result()
+
+
+class RangeMeter:
+    """Measures the largest magnitude of every fp32 tensor, and histograms of those in `counted`.
 
     The inputs of `layers` also get channel means. Infinities in `masked` tensors are ignored.
+    Each method that takes inputs runs the graph once, and returns the outputs named in `outputs`.
     """
-    probes, measured = _Probes(graph), Measured()
-    readers = {layer.data.name: layer for layer in layers if layer.data.name in counted}
-    aliases = {n.outputs[0].name: n.inputs[0].name for n in graph.nodes if n.op in _SAME_RANGE}
-    floats = {t.name for t in walk.tensors(graph) if walk.is_dtype(t, np.float32)}
-    for tensor, op in probes.following(floats - aliases.keys() | set(counted)):
-        seen = op.Where(op.IsInf(tensor), 0.0, tensor) if tensor.name in masked else tensor
-        high, low = op.ReduceMax(seen, keepdims=0), op.ReduceMin(seen, keepdims=0)
-        probes.add(tensor, largest=op.Max(high, op.Neg(low)))
-        if tensor.name in readers:
-            rows, axes = _by_channel(op, tensor, readers[tensor.name])
-            probes.add(tensor, mean=op.ReduceMean(rows, axes=axes, keepdims=0))
-        if tensor.name in counted:
-            probes.add(tensor, values=_thinned(op, tensor))
-    for found in probes.run("measuring ranges", samples):
+
+    def __init__(
+        self,
+        graph: gs.Graph,
+        masked: Collection[str],
+        layers: Sequence[Layer] = (),
+        counted: Collection[str] = (),
+        outputs: Collection[str] = (),
+    ) -> None:
+        self._probes = probes = _Probes(graph, "measuring ranges", outputs)
+        self._measured = Measured()
+        self._aliases = {
+            node.outputs[0].name: node.inputs[0].name
+            for node in graph.nodes
+            if node.op in _SAME_RANGE
+        }
+        readers = {layer.data.name: layer for layer in layers if layer.data.name in counted}
+        floats = {t.name for t in walk.tensors(graph) if walk.is_dtype(t, np.float32)}
+        for tensor, op in probes.following(floats - self._aliases.keys() | set(counted)):
+            seen = op.Where(op.IsInf(tensor), 0.0, tensor) if tensor.name in masked else tensor
+            high, low = op.ReduceMax(seen, keepdims=0), op.ReduceMin(seen, keepdims=0)
+            probes.add(tensor, largest=op.Max(high, op.Neg(low)))
+            if tensor.name in readers:
+                rows, axes = _by_channel(op, tensor, readers[tensor.name])
+                probes.add(tensor, mean=op.ReduceMean(rows, axes=axes, keepdims=0))
+            if tensor.name in counted:
+                probes.add(tensor, values=_thinned(op, tensor))
+
+    @property
+    def runtime(self) -> str:
+        return self._probes.session.runtime
+
+    def add_sample(self, inputs: Arrays) -> Arrays:
+        """Measure a calibration sample."""
+        measured, (found, outputs) = self._measured, self._probes.run(inputs)
+        measured.runs += 1
         for (name, kind), values in found.items():
             if kind == "largest":
                 value = min(_HUGE, float(values))  # NaN counts as huge.
@@ -116,27 +151,45 @@ def measure(
             elif kind == "mean":
                 mean = measured.means.get(name, np.zeros(()))
                 step = np.nan_to_num(values, posinf=0, neginf=0) - mean
-                measured.means[name] = mean + step / probes.runs
+                measured.means[name] = mean + step / measured.runs
             else:
                 measured.histograms[name].add(values)
-    measured.runs = probes.runs
-    for table, inputs in ((measured.elsewhere, others), (measured.guessed, guesses)):
-        for found in probes.run("measuring ranges", inputs):
-            for (name, kind), values in found.items():
-                if kind == "largest" and np.isfinite(values):
-                    table[name] = max(table.get(name, 0.0), float(values))
-    for table in (measured.largest, measured.elsewhere, measured.guessed):
-        for name, source in aliases.items():
-            if source in table:
-                table[name] = table[source]
-    return measured
+        return outputs
+
+    def add_other(self, inputs: Arrays) -> Arrays:
+        """Measure an input that sets no scale, but must not overflow."""
+        return self._add_to(self._measured.elsewhere, inputs)
+
+    def add_guess(self, inputs: Arrays) -> Arrays:
+        """Measure an input whose scale is only a guess."""
+        return self._add_to(self._measured.guessed, inputs)
+
+    def skip(self, inputs: Arrays) -> Arrays:
+        """Run an input that counts toward no range."""
+        return self._add_to({}, inputs)
+
+    def result(self) -> Measured:
+        measured = self._measured
+        for table in (measured.largest, measured.elsewhere, measured.guessed):
+            for name, source in self._aliases.items():
+                if source in table:
+                    table[name] = table[source]
+        return measured
+
+    def _add_to(self, table: dict[str, float], inputs: Arrays) -> Arrays:
+        found, outputs = self._probes.run(inputs)
+        for (name, kind), values in found.items():
+            if kind == "largest" and np.isfinite(values):
+                table[name] = max(table.get(name, 0.0), float(values))
+        return outputs
 
 
 class _Probes:
     """Builds and runs a copy of a graph whose outputs are statistics of its tensors."""
 
-    def __init__(self, graph: gs.Graph) -> None:
-        self.graph, self.runs = skeleton.copy(graph), 0
+    def __init__(self, graph: gs.Graph, activity: str, outputs: Collection[str] = ()) -> None:
+        self.graph, self.runs, self._activity = skeleton.copy(graph), 0, activity
+        self._outputs = [tensor for tensor in self.graph.outputs if tensor.name in outputs]
         self.results: dict[tuple[str, str], gs.Tensor] = {}
 
     def following(self, names: Collection[str]) -> Iterator[tuple[gs.Tensor, Ops]]:
@@ -154,19 +207,19 @@ class _Probes:
             result.dtype = np.dtype(np.float32)
             self.results[tensor.name, kind] = result
 
-    def run(
-        self, activity: str, samples: Iterable[Arrays]
-    ) -> Iterator[dict[tuple[str, str], Array]]:
-        if not self.results:
-            return
-        for sample in samples:
-            progress.step(activity, self.runs)
-            self.runs += 1
-            yield dict(zip(self.results, self._session(sample).values(), strict=True))
+    def run(self, sample: Arrays) -> tuple[dict[tuple[str, str], Array], Arrays]:
+        """Return the statistics by tensor name and kind, and the outputs that were asked for."""
+        if not self.results and not self._outputs:
+            return {}, {}
+        progress.step(self._activity, self.runs)
+        self.runs += 1
+        found = self.session(sample)
+        statistics = {key: found[result.name] for key, result in self.results.items()}
+        return statistics, {tensor.name: found[tensor.name] for tensor in self._outputs}
 
     @cached_property
-    def _session(self) -> Session:
-        self.graph.outputs = list(self.results.values())
+    def session(self) -> Session:
+        self.graph.outputs = [*self.results.values(), *self._outputs]
         walk.tidy(self.graph)
         return Session(emulated(self.graph))
 

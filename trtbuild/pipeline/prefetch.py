@@ -1,0 +1,59 @@
+"""Runs later stages ahead of time, on a graph that the CPU is still checking.
+
+A prefetch only fills the cache. The build then asks for the same stages in its usual order, and
+finds them there. So a prefetch may fail or be cancelled at any point, and no result changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from trtbuild import background, machine
+from trtbuild.cache.store import Entry
+from trtbuild.records.stages import SOURCE_GRAPH, Exported
+from trtbuild.tracking import file_reads
+
+_MOST_WEIGHTS = 1 << 30  # A larger model must build within three times its weights.
+_COPIES = 6  # Two stages at once hold about this many copies of the weights and the cases.
+_OTHER_MEMORY = 2 << 30  # This is for the libraries and the activations.
+
+
+def has_room_to_overlap(exported: Entry[Exported]) -> bool:
+    """Return whether this machine has the cores and the memory for two stages of a part at once."""
+    files = exported.files.values()
+    weights = sum(file.bytes for file in files if SOURCE_GRAPH in file.name)
+    needed = _COPIES * sum(file.bytes for file in files) + _OTHER_MEMORY
+    return weights <= _MOST_WEIGHTS and machine.cores() > 1 and needed <= machine.memory()
+
+
+class Prefetcher:
+    """Holds at most one prefetch for each part."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, background.Task[None]] = {}
+
+    @contextmanager
+    def running(self, part: str, work: Callable[[], None]) -> Iterator[None]:
+        """Start `work` in place of the part's last prefetch. It goes on unless the block raises."""
+        self._cancel(part)
+        with file_reads.unrecorded():  # Its reads are no sources of the stage that started it.
+            self._tasks[part] = background.Task(work)
+        try:
+            yield
+        except BaseException:
+            self._cancel(part)
+            raise
+
+    def wait(self) -> None:
+        """Wait for every prefetch, so that the caller has the GPU to itself."""
+        for task in self._tasks.values():
+            task.wait()
+
+    def close(self) -> None:
+        for part in list(self._tasks):
+            self._cancel(part)
+
+    def _cancel(self, part: str) -> None:
+        if task := self._tasks.pop(part, None):
+            task.cancel()
