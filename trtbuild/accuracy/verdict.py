@@ -58,21 +58,11 @@ class Verdict:
     images: list[tuple[Case, int, MatchedImage]] = field(default_factory=list)
     """For a detector, each image's case, batch index and matched boxes."""
 
-    @property
-    def used_fraction(self) -> float:
-        """Return the fraction of the tightest limit that is used, or infinity on a failure.
+    used_fraction: float = 0
+    """The largest fraction of a limit that is used, or infinity if the graph did not run.
 
-        Edge cases do not count while they pass: they are the same on every run, and need no margin.
-        """
-        fractions = [
-            output.used_share
-            for case, check in zip(self.cases, self.checks, strict=False)
-            for output in check.outputs
-            if not case.is_edge_case
-        ]
-        return (
-            math.inf if self.failures else max([0, *fractions, *(t.fraction for t in self.totals)])
-        )
+    Edge cases do not count: they are the same on every run, and need no margin.
+    """
 
     def require_passed(self, stage: Stage, note: str = "") -> StageCheck:
         """Return the stage's record. Raise Mismatch for the first failure."""
@@ -87,12 +77,17 @@ class Verdict:
 
 
 def check_cases(
-    cases: Sequence[Case], results: Iterable[Arrays], limits: Limits, *, stop_early: bool = True
+    cases: Sequence[Case],
+    results: Iterable[Arrays],
+    limits: Limits,
+    *,
+    stop_early: bool = True,
+    target: float = 1,
 ) -> Verdict:
     """Judge each result against its case, and then the limits that span all cases.
 
     `results` may be lazy, and may raise RunFailed. With `stop_early`, none is computed after the
-    first failure.
+    first failure, or after a case that uses more than the fraction `target` of a limit.
     """
     verdict, pending = Verdict(cases, limits), iter(results)
     counts: dict[str, Counts] = defaultdict(Counter)
@@ -102,6 +97,7 @@ def check_cases(
             actual = trim_padding(next(pending), case.expected)
         except RunFailed as error:
             verdict.failures.append(Failure(index, f"it fails to run: {error}"))
+            verdict.used_fraction = math.inf
             return verdict
         case_limits = limits.for_edge_case() if case.is_edge_case else limits
         judgements = _missing_or_nan(case, actual)
@@ -115,13 +111,16 @@ def check_cases(
             verdict.images += [(case, row, each) for row, each in enumerate(judgement.images)]
             if judgement.problem:
                 verdict.failures.append(Failure(index, judgement.problem, name))
+            if not case.is_edge_case:
+                verdict.used_fraction = max(verdict.used_fraction, judgement.fraction)
         verdict.checks.append(_record(case, judgements, case_limits))
-        if verdict.failures and stop_early:
+        if stop_early and (verdict.failures or verdict.used_fraction > target):
             return verdict
     for name, comparator in counters.items():
         findings = comparator.judge_totals(name, counts[name], limits)
         verdict.totals += findings
         verdict.failures += [Failure(None, f.problem, name) for f in findings if f.fraction > 1]
+    verdict.used_fraction = max([verdict.used_fraction, *(t.fraction for t in verdict.totals)])
     return verdict
 
 

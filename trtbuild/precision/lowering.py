@@ -14,7 +14,6 @@ from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.data.edge_cases import SCALE_GUESSES
 from trtbuild.errors import PrecisionFailure, RecipeError, listed
 from trtbuild.graph import opset, origins
-from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
 from trtbuild.precision import summary
 from trtbuild.precision.calibrate.calibrator import Calibrator
@@ -23,6 +22,7 @@ from trtbuild.precision.formats import OPSETS
 from trtbuild.precision.layers import has_qdq
 from trtbuild.precision.rewrite import masks
 from trtbuild.precision.rewrite.variants import Fallbacks, Variants
+from trtbuild.precision.search.budget import Budget
 from trtbuild.precision.search.fallback import FallbackSearch
 from trtbuild.precision.search.scoring import Scorer
 from trtbuild.precision.settings import PrecisionSettings
@@ -38,10 +38,10 @@ Vet = Callable[[gs.Graph, Origins, Sequence[PassReport]], None]
 """Raises an error if the target cannot build the graph, given the reports of those passes."""
 
 # The search uses other samples than the final check, so it targets these fractions of the limit in
-# turn. The 16-bit targets are lower, since a GPU may also accumulate in 16 bits, which doubles the
-# error.
+# turn. The 16-bit targets are lower, since a GPU's rounding errors are as large as the emulated
+# ones only on average.
 _QUANTIZED_TARGETS = (0.9, 0.7, 0.5, 0.25, 0.1)
-_FLOAT_TARGETS = (0.4, 0.2, 0.1)
+_FLOAT_TARGETS = (0.7, 0.4, 0.2, 0.1)
 _MOST_ROUNDS = 4
 
 
@@ -127,18 +127,10 @@ class Lowering:
         self._blame_later_passes(variants, failure)
         is_for_a_guess = failure.case.point.kind in SCALE_GUESSES
         if settings.criteria.max_trials:
-            self._vet_before_searching(variants)
-            scorer = Scorer(graph, calibrator, self.limits, failure.case.point)
-            verify = settings.criteria
-            deadline = time.monotonic() + verify.max_seconds
-            layers = summary.of_graph(graph, settings, self.checker.inputs, node_origins).layers
-            costs = {layer.node: layer.compute_share for layer in layers}
-            search = FallbackSearch(
-                variants, scorer.mean_error, scorer.worst_error, verify.max_trials, deadline, costs
-            )
+            search = self._search(variants, calibrator, failure)
             tried: list[Fallbacks] = [{}]
             failures = [failure]
-            for fallbacks in self._proposals(search, scorer, failures):
+            for fallbacks in self._proposals(search, failures):
                 if fallbacks not in tried:
                     tried.append(fallbacks)
                     try:
@@ -148,13 +140,27 @@ class Lowering:
         failure = self._explained(failure, variants, search)
         raise PrecisionFailure(failure.what, fix=failure.fix, key=("precision",)) from failure
 
-    def _vet_before_searching(self, variants: Variants) -> None:
-        graph = variants.lowered({}, traced := dict(variants.origins))
-        self.vet(graph, traced, self.finish(graph, traced, True))
+    def _search(
+        self, variants: Variants, calibrator: Calibrator, failure: Mismatch
+    ) -> FallbackSearch:
+        """Set up the search, once it is known that the target can build the graph."""
 
-    def _proposals(
-        self, search: FallbackSearch, scorer: Scorer, failures: list[Mismatch]
-    ) -> Iterator[Fallbacks]:
+        def finished(fallbacks: Fallbacks) -> gs.Graph:
+            graph = variants.lowered(fallbacks, traced := dict(variants.origins))
+            self.finish(graph, traced, True)
+            return graph
+
+        lowest = variants.lowered({}, traced := dict(variants.origins))
+        self.vet(lowest, traced, self.finish(lowest, traced, True))
+        scorer = Scorer(variants.graph, calibrator, self.limits, failure.case.point)
+        scores = {frozenset[tuple[str, Precision]](): scorer.focus(lowest)}
+        verify = self.settings.criteria
+        budget = Budget(verify.max_trials, time.monotonic() + verify.max_seconds)
+        report = summary.of_graph(variants.graph, self.settings, self.checker.inputs, {})
+        costs = {layer.node: layer.compute_share for layer in report.layers}
+        return FallbackSearch(variants, finished, scorer, budget, costs, scores)
+
+    def _proposals(self, search: FallbackSearch, failures: list[Mismatch]) -> Iterator[Fallbacks]:
         """Yield sets of layers to keep in higher precision, the smallest first.
 
         The caller appends to `failures` when it rejects a set. The search's samples may not show
@@ -164,7 +170,7 @@ class Lowering:
         fractions = [each * self.settings.error_share for each in usual]
         for _ in range(_MOST_ROUNDS):
             yield from map(search.run, fractions)
-            if not scorer.add_failure(failures[-1]):
+            if not search.scorer.add_failure(failures[-1]):
                 break
             search.forget()
         yield search.everything()
@@ -190,10 +196,10 @@ class Lowering:
         """
         if not failure.is_of_one_case:
             return
-        before = variants.lowered({})
+        before = variants.with_wide_sums(variants.lowered({}))
         used = self.checker.used_fraction(before, failure.case, self.limits)
         if used < 0.5 * self.settings.error_share:
-            self.finish(after := skeleton.copy(before), dict(variants.origins), True)
+            self.finish(after := variants.lowered({}), dict(variants.origins), True)
             self.checker.locate(failure, before, after, self.limits)
             failure.fix = "a pass that runs after lowering caused this: find it with `passes.skip`"
             failure.key = ("passes",)

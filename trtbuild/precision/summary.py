@@ -95,8 +95,7 @@ def explained(
     )
     clamped = (mask.node.name for mask in variants.clamped(fallbacks) if mask.is_too_large)
     warnings = list(_warnings(variants, calibrator, calibrated))
-    if search and (search.trials >= search.budget or search.is_out_of_time):
-        limit = "max_seconds" if search.is_out_of_time else "max_trials"
+    if search and (limit := search.budget.shortage):
         warnings.append(
             f"the search used all `verify.{limit}`, so it may have kept too many layers"
         )
@@ -106,7 +105,7 @@ def explained(
             "kept": tuple(kept),
             "clamped_masks": tuple(clamped),
             "calibration": calibrated,
-            "trials": search.trials if search else 0,
+            "trials": search.budget.trials if search else 0,
             "keep": _keep_block(variants, fallbacks) if fallbacks else {},
             "warnings": (*report.warnings, *warnings),
         }

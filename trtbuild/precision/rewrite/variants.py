@@ -8,9 +8,12 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cpu import plugins
+from trtbuild.accuracy.cpu.emulation import emulated_plan
 from trtbuild.graph import origins
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
+from trtbuild.passes.accumulation import widen_sums
+from trtbuild.passes.framework import Context
 from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
@@ -110,12 +113,25 @@ class Variants:
         self._quantize(graph, names, ())
         return graph
 
-    def narrowing_only(self, names: Collection[str]) -> gs.Graph:
-        """Return an fp32 copy in which only the named nodes run in 16 bits."""
-        graph = self.with_masks([mask for mask in self.masks if mask.node.name in names])
+    def narrowing_masks(self, names: Collection[str]) -> gs.Graph:
+        """Return an fp32 copy in which only the named nodes' masks are clamped and in 16 bits."""
+        clamped = [mask for mask in self.masks if mask.node.name in names]
         exact = (m for m in self.masks if m.node.name not in names and m.is_too_large)
-        lowered = set(names).difference(*(mask.users for mask in exact))
+        users = {name for mask in clamped for name in mask.users if name in self.narrow}
+        lowered = users.difference(*(mask.users for mask in exact))
+        graph = self.with_masks(clamped)
         casts.lower(graph, dict.fromkeys(lowered, DTYPES[self.float_precision]))
+        return graph
+
+    def emulated_in_16_bits(self, graph: gs.Graph) -> gs.Graph:
+        """Lower every node of another graph in place, and return its emulation as a plan."""
+        casts.lower(graph, {node.name: DTYPES[self.float_precision] for node in graph.nodes})
+        return emulated_plan(self.with_wide_sums(graph))
+
+    def with_wide_sums(self, graph: gs.Graph) -> gs.Graph:
+        """Give a lowered graph the fp32 sums that the later passes would, in place."""
+        if self.target.has("strong_typing"):
+            widen_sums(graph, Context(self.target))
         return graph
 
     def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:

@@ -1,159 +1,166 @@
-"""Searches for the fewest nodes to keep in higher precision so that a graph meets its limits."""
+"""Searches for the cheapest nodes to keep in higher precision so that a graph meets its limits."""
 
 from __future__ import annotations
 
+import itertools
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
+from functools import cache
 
 import onnx_graphsurgeon as gs
 
-from trtbuild import progress
 from trtbuild.precision.rewrite.variants import Fallbacks, Variants
+from trtbuild.precision.search.budget import Budget
+from trtbuild.precision.search.ranking import Group, Ranking
+from trtbuild.precision.search.scoring import Score, Scorer, predicting
+from trtbuild.precision.search.switches import SwitchedSession
 from trtbuild.recipe.precision import Precision
 
-T = TypeVar("T")
-Group = tuple[str, ...]
-Score = Callable[[gs.Graph], float]
-"""A function that returns a graph's error as a fraction of the allowed error."""
-
-_MOST_PRUNED = 12
-_LEAST_COST = 0.002  # Each layer costs at least this fraction of the compute, for its casts.
-_COST_OF_THE_REST = 1.5  # Trials after the ranking take longer, since they run more samples.
+_RANKING_SHARE = 2 / 3
+_MOST_PRUNING_TRIALS = 6
+_AIM = 0.95  # A prediction aims this far below the target, so that its trial usually passes.
 
 
 @dataclass
 class FallbackSearch:
-    """Ranks nodes by sensitivity, and then bisects for how many of them must fall back."""
+    """Ranks the nodes by sensitivity, predicts from that which must fall back, and tries them."""
 
     variants: Variants
-    mean_error: Score
-    """A cheap score on a few cases, which is used to rank the nodes."""
-    worst_error: Score
-    """A thorough score on all cases, which is used to accept a graph."""
-    budget: int
-    deadline: float = math.inf
-    """The `time.monotonic()` value at which the search stops."""
-    costs: Mapping[str, float] = field(default_factory=dict)
-    """Each layer's fraction of the compute, which estimates the cost of its fallback."""
-    trials: int = 0
-    is_out_of_time: bool = False
+    finished: Callable[[Fallbacks], gs.Graph]
+    """A function that returns the lowered graph as it is after the later passes."""
+    scorer: Scorer
+    budget: Budget
+    costs: Mapping[str, float]
+    """Each layer's fraction of the compute."""
+    scores: dict[frozenset[tuple[str, Precision]], Score] = field(default_factory=dict)
+    """The result of each set of fallbacks that was tried."""
     sensitivity: dict[str, float] = field(default_factory=dict)
-    """The error from lowering only this node or, in a large graph, only its group of nodes."""
-    _rankings: dict[Group, list[Group]] = field(default_factory=dict)
-    _worst_errors: dict[frozenset[tuple[str, Precision]], float] = field(default_factory=dict)
+    """The error from lowering only this node or, where that is small, only its group of nodes."""
+    _rankings: dict[str, Ranking] = field(default_factory=dict)
 
-    def run(self, fraction: float) -> Fallbacks:
+    def run(self, target: float) -> Fallbacks:
         """Return the fallbacks that bring the error within this fraction of the limits.
 
         If the trials or the time run out, the result keeps more nodes than necessary.
         """
-        variants = self.variants
-
-        def dequantized(base: Fallbacks) -> Fallbacks:
-            layers = [name for name in variants.layers if name not in base]
-            ranking = self._ranking(tuple(variants.layers), variants.quantizing_only)
-            groups = [kept for g in ranking if (kept := tuple(n for n in g if n in layers))]
-            return self._smallest_sufficient(groups, variants.float_precision, base, fraction)
-
-        fallbacks = dequantized({})
-        if len(fallbacks) < len(variants.layers) or self._fits(fallbacks, fraction):
+        fallbacks = self._dequantized({}, target)
+        if len(fallbacks) < len(self.variants.layers) or self._error(fallbacks, target) <= target:
             return fallbacks
-        ranking = self._ranking(tuple(variants.narrow), variants.narrowing_only)
-        widened = self._smallest_sufficient(ranking, Precision.FP32, fallbacks, fraction)
-        return dequantized({name: each for name, each in widened.items() if each == Precision.FP32})
+        return self._dequantized(self._widened(fallbacks, target), target)
 
     def forget(self) -> None:
         """Clear the cached scores after the scoring cases change. Used trials still count."""
         self._rankings.clear()
-        self._worst_errors.clear()
+        self.scores.clear()
 
     def everything(self) -> Fallbacks:
         """Return the fallbacks that keep every node in fp32."""
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
-    def _ranking(self, names: Group, only: Callable[[Group], gs.Graph]) -> list[Group]:
-        """Return groups of nodes, the most sensitive first.
+    def _dequantized(self, base: Fallbacks, target: float) -> Fallbacks:
+        """Return `base` and the quantized layers that must fall back to floats."""
+        variants = self.variants
+        if not variants.layers:
+            return base
 
-        If there are more nodes than trials, neighbours are scored together and the worst groups are
-        split.
-        """
-        if names not in self._rankings:
-            allowed = max(1, self._trials_left(partial(only, names)) * 2 // 3)
-            count, end = min(len(names), max(1, allowed * 2 // 3)), self.trials + allowed
-            groups = [
-                names[i * len(names) // count : (i + 1) * len(names) // count] for i in range(count)
-            ]
-            sensitivities: dict[Group, float] = {}
-            while groups:
-                sensitivities |= {
-                    group: self._trial(self.mean_error, only, group) for group in groups
-                }
-                runs, groups = [group for group in sensitivities if len(group) > 1], []
-                if runs and self.trials + 2 <= end and not self.is_out_of_time:
-                    del sensitivities[worst := max(runs, key=sensitivities.__getitem__)]
-                    groups = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
-            found = {name: error for group, error in sensitivities.items() for name in group}
-            self.sensitivity = found | self.sensitivity
-            is_priced = names == tuple(self.variants.layers)
-            # Independent errors add in squares.
-            worth = {
-                g: error**2 / (self._cost(g) if is_priced else 1)
-                for g, error in sensitivities.items()
-            }
-            self._rankings[names] = sorted(sensitivities, key=worth.__getitem__, reverse=True)
-        return self._rankings[names]
+        def measure(group: Group) -> float:
+            return self.scorer.typical_error(predicting(variants.quantizing_only(group)))
 
-    def _cost(self, group: Group) -> float:
-        return sum(max(self.costs.get(name, 0), _LEAST_COST) for name in group)
+        def keeping(groups: Collection[Group]) -> Fallbacks:
+            return {**_at(variants.float_precision, groups), **base}
 
-    def _trials_left(self, make: Callable[[], gs.Graph]) -> int:
-        """Time one trial, and return how many more fit within the budget and the deadline."""
-        started = time.monotonic()
-        self.mean_error(make())
-        now = time.monotonic()
-        affordable = (self.deadline - now) / (_COST_OF_THE_REST * (now - started))
-        return int(min(self.budget - self.trials, max(affordable, 0)))
+        ranking = self._rankings.setdefault("layers", Ranking([tuple(variants.layers)], self.costs))
+        variances = self._variances(ranking, measure, base, target)
+        left = {group: each for group, each in variances.items() if set(group) - base.keys()}
+        return keeping(self._cheapest(left, keeping, target))
 
-    def _smallest_sufficient(
-        self, ranking: Sequence[Group], precision: Precision, base: Fallbacks, fraction: float
-    ) -> Fallbacks:
-        """Find the shortest prefix of the ranking that meets the target, and then prune it."""
+    def _widened(self, base: Fallbacks, target: float) -> Fallbacks:
+        """Return the nodes that must fall back to fp32, when added to `base`."""
+        variants = self.variants
+        masks = {mask.node.name: mask for mask in variants.masks if mask.is_too_large}
+        masked = {name for mask in masks.values() for name in mask.users}
 
-        def keeping(groups: Sequence[Group]) -> Fallbacks:
-            return {**base, **{name: precision for group in groups for name in group}}
+        @cache
+        def session() -> SwitchedSession:
+            names = set(variants.narrow) - masked
+            return SwitchedSession(variants.graph, names, variants.emulated_in_16_bits)
 
-        too_few, enough = -1, len(ranking)
-        while enough - too_few > 1:
-            middle = min((too_few + enough) // 2, 2 * too_few + 2)  # A few groups usually suffice.
-            if self._fits(keeping(ranking[:middle]), fraction):
-                enough = middle
+        def measure(group: Group) -> float:
+            if group[0] in masks:
+                return self.scorer.typical_error(predicting(variants.narrowing_masks(group)))
+            return self.scorer.typical_error(session().lowering(group))
+
+        kinds: dict[tuple[bool, bool], Group] = {}
+        for name in variants.narrow:
+            kind = name in masks, name in self.costs
+            kinds[kind] = (*kinds.get(kind, ()), name)
+        ranking = self._rankings.setdefault("narrow", Ranking(list(kinds.values()), self.costs))
+        variances = self._variances(ranking, measure, base, target)
+        session.cache_clear()  # It holds a rounded copy of the weights.
+        chosen = self._cheapest(variances, lambda g: {**base, **_at(Precision.FP32, g)}, target)
+        return _at(Precision.FP32, chosen)
+
+    def _variances(
+        self, ranking: Ranking, measure: Callable[[Group], float], base: Fallbacks, target: float
+    ) -> dict[Group, float]:
+        """Return the ranked groups and their squared errors, or nothing if `base` is enough."""
+        if (total := self._error(base, target)) <= target or not ranking.kinds:
+            return {}
+        with self.budget.part(_RANKING_SHARE) as budget:
+            ranking.refine(measure, budget, total, target)
+        for each in reversed(self._rankings.values()):  # A layer's report is about quantization.
+            self.sensitivity |= {n: error for group, error in each.errors.items() for n in group}
+        return ranking.variances(total)
+
+    def _cheapest(
+        self,
+        variances: Mapping[Group, float],
+        keeping: Callable[[Collection[Group]], Fallbacks],
+        target: float,
+    ) -> list[Group]:
+        """Keep more of the ranked groups until the target is met, and then prune them."""
+        groups, count, least_step = list(variances), 0, 1
+        left = [*itertools.accumulate(reversed([*variances.values(), 0.0]))][::-1]
+        while (error := self._error(keeping(groups[:count]), target)) > target:
+            if count == len(groups):
+                return groups
+            allowed = left[count] * (_AIM * target / error) ** 2
+            predicted = next(index for index, rest in enumerate(left) if rest <= allowed)
+            count = min(max(predicted, count + least_step), len(groups))
+            least_step *= 2  # The prediction may keep falling short.
+        chosen, needed, most = groups[:count], set(), count
+        for _ in range(_MOST_PRUNING_TRIALS):
+            candidates = {group: variances[group] for group in chosen[::-1] if group not in needed}
+            if not (spare := _within(candidates, (_AIM * target) ** 2 - error**2)[:most]):
+                break
+            fewer = [group for group in chosen if group not in spare]
+            if (found := self._error(keeping(fewer), target)) <= target:
+                chosen, error = fewer, found
+            elif len(spare) == 1:
+                needed.update(spare)
             else:
-                too_few = middle
-        chosen = list(ranking[:enough])
-        if not self._fits(keeping(chosen), fraction):
-            return keeping(chosen)
-        for group in chosen[-2::-1][:_MOST_PRUNED]:
-            if self._fits(keeping(fewer := [g for g in chosen if g is not group]), fraction):
-                chosen = fewer
-        return keeping(chosen)
+                most = len(spare) // 2
+        return chosen
 
-    def _fits(self, fallbacks: Fallbacks, fraction: float) -> bool:
-        if (key := frozenset(fallbacks.items())) not in self._worst_errors:
-            self._worst_errors[key] = self._trial(
-                self.worst_error, self.variants.lowered, fallbacks
+    def _error(self, fallbacks: Fallbacks, target: float) -> float:
+        """Return the error with these fallbacks. One above `target` is only a lower bound."""
+        if (key := frozenset(fallbacks.items())) not in self.scores:
+            self.scores[key] = self.budget.trial(
+                lambda: self.scorer.score(self.finished(fallbacks), target), Score(math.inf)
             )
-        return self._worst_errors[key] <= fraction
+        return self.scores[key].against(target)
 
-    def _trial(self, score: Score, make: Callable[[T], gs.Graph], choice: T) -> float:
-        self.is_out_of_time = time.monotonic() > self.deadline
-        if self.trials >= self.budget or self.is_out_of_time:
-            return math.inf
-        progress.step(
-            "searching for the layers to keep in higher precision", self.trials, self.budget
-        )
-        self.trials += 1
-        return score(make(choice))
+
+def _at(precision: Precision, groups: Collection[Group]) -> Fallbacks:
+    return {name: precision for group in groups for name in group}
+
+
+def _within(variances: Mapping[Group, float], room: float) -> list[Group]:
+    """Return the groups that fit into `room` together, taken in order."""
+    fitting = []
+    for group, variance in variances.items():
+        if variance <= room:
+            fitting.append(group)
+            room -= variance
+    return fitting

@@ -6,11 +6,12 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case, run_cases
-from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated, emulated_plan
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import with_facts
@@ -19,12 +20,41 @@ from trtbuild.data.fitting import batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import in_memory
 from trtbuild.precision.calibrate.calibrator import Calibrator
+from trtbuild.precision.search.switches import Run
 from trtbuild.profiles.optimization import corner
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import OutputCheck
 
-_RANKING_CASES = 6
+_RANKING_CASES = 3
+_RANKING_SHARE = 1 / 24  # More cases rank the nodes while they are this share of all the input.
+_FEWEST_SAMPLES = 8
+_HARDEST_SHARE = 1 / 3
+
+Series = list[Case]
+"""Cases that must run in order: the steps of a model with state, or else a single case."""
+
+
+class Score(NamedTuple):
+    """Holds the largest fractions of a limit that a graph uses."""
+
+    usual: float
+    failing_edge_case: float = 0
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> Score:
+        errors = zip(verdict.cases, _case_errors(verdict), strict=False)
+        edges = (error for case, error in errors if case.is_edge_case and error < math.inf)
+        return cls(verdict.used_fraction, max(edges, default=0))
+
+    def against(self, target: float) -> float:
+        """Return one error to compare with `target`. An edge case may use all of its limit."""
+        return max(self.usual, target * self.failing_edge_case)
+
+
+def predicting(graph: gs.Graph) -> Run:
+    """Return a function that computes what a plan of this graph would."""
+    return Session(emulated_plan(graph))
 
 
 class Scorer:
@@ -41,47 +71,84 @@ class Scorer:
             for c in _cases(calibrator, limits.criteria, failed)
         ]
         cases = with_facts(next(c.facts for c in self.checker.cases if c.facts).model, cases)
-        edge_cases = [case for case in self.checker.cases if case.is_edge_case]
-        self.cases = [*(c for c in edge_cases if c.point == failed), *cases]
-        self.cases += [c for c in edge_cases if c.point != failed]
-        steps = [case for case in self.checker.cases if case.point.is_step]
-        self._ranking = steps if failed.is_step else self.cases[:_RANKING_CASES]
-        self.cases = [*steps, *self.cases] if failed.is_step else [*self.cases, *steps]
+        cases += [case for case in self.checker.cases if case.is_edge_case]
+        self._series = [[case] for case in cases]
+        if steps := [case for case in self.checker.cases if case.point.is_step]:
+            self._series.append(steps)
+        self._ranking: list[Series] = []
+
+    def focus(self, graph: gs.Graph) -> Score:
+        """Choose the cases that later trials run, by their errors in the fully lowered graph.
+
+        The hardest come first, so that a trial that misses its target stops soon. Easy samples are
+        dropped, unless a limit counts over all samples. Return the graph's score.
+        """
+        verdict = self._verdict(predicting(graph), self._series)
+        found = dict(zip(map(id, verdict.cases), _case_errors(verdict), strict=True))
+
+        def error(series: Series) -> float:
+            return max(found[id(case)] for case in series)
+
+        self._series.sort(key=error, reverse=True)
+        usual = [series for series in self._series if not series[0].is_edge_case]
+        failing = [series for series in self._series if series[0].is_edge_case and error(series)]
+        hard = [series for series in usual if error(series) >= min(error(usual[0]), 1) / 2]
+        hard.sort(key=lambda series: _size(series) / (error(series) ** 2 or 1))
+        self._ranking, room = failing[:1], _RANKING_SHARE * sum(map(_size, usual))
+        for series in hard:
+            room -= _size(series)
+            if room >= 0 or sum(map(len, self._ranking)) < _RANKING_CASES:
+                self._ranking.append(series)
+        if not verdict.totals:
+            easy = usual[max(_FEWEST_SAMPLES, int(_HARDEST_SHARE * len(usual))) :]
+            dropped = {id(series) for series in easy if series[0].point.kind == "sample"}
+            self._series = [series for series in self._series if id(series) not in dropped]
+        return Score.of(verdict)
 
     def add_failure(self, failure: Mismatch) -> bool:
         """Add the cases that failed the final check to the scoring. Return whether any are new."""
         samples = [case for case in self.checker.cases if case.point.kind == "sample"]
-        known = {id(case) for case in self.cases}
+        known = {id(case) for series in self._series for case in series}
         failed = [failure.case] if failure.is_of_one_case else samples
-        new = [case for case in failed if id(case) not in known]
+        new = [[case] for case in failed if id(case) not in known]
         if new and failure.is_of_one_case:
-            self.cases[:0] = new
-            self._ranking = [*new, *self._ranking[: _RANKING_CASES - 1]]
+            self._series[:0] = new
+            self._ranking = [*new, *self._ranking]
         elif new:
-            self.cases = [*new, *(case for case in self.cases if case.point.kind != "sample")]
+            self._series = [*new, *(s for s in self._series if s[0].point.kind != "sample")]
         return bool(new)
 
-    def mean_error(self, graph: gs.Graph) -> float:
-        """Return the mean fraction of the limits that a graph uses, on a few cases."""
-        verdict = self._verdict(graph, self._ranking, stop_early=False)
-        if len(verdict.checks) < len(self._ranking):
-            return math.inf
-        # The final check has the same edge cases, so they count only where they fail.
-        return statistics.fmean(
-            max(
-                (_output_error(o) for o in check.outputs if o.problem or not case.is_edge_case),
-                default=0,
-            )
-            for case, check in zip(self._ranking, verdict.checks, strict=True)
+    def typical_error(self, run: Run) -> float:
+        """Return the root mean square of the fractions of the limits used, on a few hard cases."""
+        errors = _case_errors(self._verdict(run, self._ranking))
+        return math.sqrt(statistics.fmean(error**2 for error in errors))
+
+    def score(self, graph: gs.Graph, target: float) -> Score:
+        """Score a graph on all cases. Stop at the first that uses more than `target` of a limit."""
+        return Score.of(self._verdict(predicting(graph), self._series, target))
+
+    def _verdict(self, run: Run, series: Sequence[Series], target: float = math.inf) -> Verdict:
+        cases = [case for each in series for case in each]
+        results = run_cases(run, cases, self.checker.inputs)
+        return check_cases(cases, results, self.limits, stop_early=target < math.inf, target=target)
+
+
+def _size(series: Series) -> int:
+    """Return the number of input elements, which estimates the cost of running the cases."""
+    return sum(case.point.calls * each.size for case in series for each in case.inputs.values())
+
+
+def _case_errors(verdict: Verdict) -> list[float]:
+    """Return each case's error for ranking, which is infinite if the graph did not run."""
+    # The final check has the same edge cases, so they count only where they fail.
+    errors = [
+        max(
+            (_output_error(o) for o in check.outputs if o.problem or not case.is_edge_case),
+            default=0,
         )
-
-    def worst_error(self, graph: gs.Graph) -> float:
-        """Return the fraction of its tightest limit that a graph uses, on all cases."""
-        return self._verdict(graph, self.cases, stop_early=True).used_fraction
-
-    def _verdict(self, graph: gs.Graph, cases: Sequence[Case], *, stop_early: bool) -> Verdict:
-        results = run_cases(Session(emulated(graph)), cases, self.checker.inputs)
-        return check_cases(cases, results, self.limits, stop_early=stop_early)
+        for case, check in zip(verdict.cases, verdict.checks, strict=False)
+    ]
+    return errors + [math.inf] * (len(verdict.cases) - len(errors))
 
 
 def _output_error(check: OutputCheck) -> float:
