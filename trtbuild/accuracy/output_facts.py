@@ -13,6 +13,7 @@ from trtbuild.accuracy.tensors.quantities import QuantityLayout
 from trtbuild.accuracy.tensors.rounding_noise import RoundingNoise
 from trtbuild.accuracy.tensors.segments import segments_of
 from trtbuild.accuracy.ties.near_ties import PerturbableGraph, Ties
+from trtbuild.accuracy.ties.routing import RoutedGraph
 from trtbuild.data import Array, Arrays
 from trtbuild.data.edge_cases import FLAT, SCALE_GUESSES
 from trtbuild.graph import walk
@@ -29,6 +30,7 @@ class ModelFacts:
         self.graph = skeleton.copy(graph)  # The passes change the caller's graph in place.
         self.segments = {tensor.name: segments_of(tensor) for tensor in self.graph.outputs}
         self.perturbable = PerturbableGraph(self.graph)
+        self.routed = RoutedGraph(self.graph, [each.choice for each in self.perturbable.selections])
         self.noise = RoundingNoise(self.graph)
         self.layouts: dict[str, QuantityLayout] = {}
         self.detector: Detector | None = None
@@ -59,7 +61,8 @@ class CaseFacts:
 
     def depends_on_selection(self, name: str) -> bool:
         """Return whether an output depends on an ArgMax, TopK, NMS, threshold or rounding op."""
-        return any(name in selection.outputs for selection in self.model.perturbable.selections)
+        selections = self.model.perturbable.selections
+        return any(name in each.outputs for each in selections) or self.model.routed.reaches(name)
 
     def is_thresholded(self, name: str) -> bool:
         """Return whether an output holds the values that pass a threshold, unchanged."""
@@ -81,6 +84,9 @@ class CaseFacts:
         """Return the reference with each near tie broken in the same way as in `actual`."""
         ties = Ties(self.model.perturbable, self._inputs, precision, tolerance)
         ties = self._ties.setdefault((precision, tolerance), ties)
+        with suppress(CannotLoad, RunFailed):
+            rerouted = self.model.routed.resolve(self._inputs, actual, expected, tolerance)
+            expected = expected | rerouted
         with suppress(CannotLoad, RunFailed):
             return expected | ties.resolve(actual, expected)
         return expected
