@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from support.project import REPOSITORY
 from trtbuild.cli import main
 from trtbuild.commands.inspection.machine import MachineFacts
-from trtbuild.commands.inspection.model import ModelFacts
+from trtbuild.commands.inspection.model import ModelSummary
 from trtbuild.commands.inspection.plan import PlanFacts
 from trtbuild.records.manifest import Manifest
 from trtbuild.report.outcome import Outcome
@@ -45,7 +45,7 @@ def test_every_option_and_json_field_is_documented():
     page = (REPOSITORY / "docs" / "commands.md").read_text(encoding="utf-8")
     options = [p for c in main.commands.values() for p in c.params if isinstance(p, click.Option)]
     names = {name for option in options for name in option.opts}
-    for record in (Outcome, Manifest, MachineFacts, ModelFacts, PlanFacts):
+    for record in (Outcome, Manifest, MachineFacts, ModelSummary, PlanFacts):
         names |= {name for name, field in record.model_fields.items() if not field.exclude}
     assert names - set(re.findall(r"`([\w-]+)[` ]", page)) == set()
 

@@ -76,7 +76,11 @@ class Rewriting:
         assert apply(name, graph, **options).changes == ()
         onnx.checker.check_model(Skeleton.of(graph).model, full_check=True)
         assert_close(map(Session(emulated(graph)), samples), expected, tolerance)
+        self.assert_runs(graph, samples, expected, tolerance, **options)
+        return report
 
+    def assert_runs(self, graph, samples, expected, tolerance, **options):
+        """The graph builds and, on a GPU, its plan gives the expected results."""
         built = graph.copy()
         if any(map(walk.bodies, built.nodes)):  # as in a real build, whatever the graph is for
             apply("control_flow", built, **options | {"target": "rtx"})
@@ -87,7 +91,6 @@ class Rewriting:
             results = self._run(samples)
             tolerance = max(tolerance, _on_a_gpu(graph)) if options.get("tf32", True) else tolerance
             assert_close((r for _, r in results), [expected[i] for i, _ in results], tolerance)
-        return report
 
     def _job(self):
         paths = {"onnx": self.folder / "graph.onnx", "plan": self.folder / "graph.plan"}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
@@ -16,15 +18,26 @@ _FEWEST_TERMS = 128
 
 
 def widen_sums(graph: gs.Graph, context: Context) -> None:
-    """Put casts to fp32 around each fp16 matmul with a constant weight.
+    """Give fp32 sums to each fp16 matmul with a constant weight, or in a decoder to every one.
+
+    A decoder feeds its results back, so their errors add up from token to token.
+    """
+    _widen(graph, context, _is_a_matmul if context.has_kv_cache else _has_a_long_weight)
+
+
+def widen_all_sums(graph: gs.Graph, context: Context) -> None:
+    """Give fp32 sums to every fp16 matmul, including the two of each attention."""
+    _widen(graph, context, _is_a_matmul)
+
+
+def _widen(graph: gs.Graph, context: Context, is_chosen: Callable[[gs.Node], bool]) -> None:
+    """Put casts to fp32 around the chosen matmuls.
 
     TensorRT accumulates fp16 matmuls in fp16 unless it finds such casts, which it fuses into the
     kernel: the operands stay in fp16 and on the tensor cores. Around a Gemm or a Conv it takes
     them literally, so a Gemm becomes a MatMul first, and a Conv keeps its fp16 sums.
     """
-    for node in list(graph.nodes):
-        if not _is_worth_widening(node, context):
-            continue
+    for node in list(filter(is_chosen, graph.nodes)):
         op = Ops(graph, f"{node.name}/wide")
         if node.op == "Gemm":
             _gemm_as_matmul(node, op)
@@ -62,14 +75,21 @@ def narrow_result(node: gs.Node, op: Ops, index: int = 0) -> None:
     op.replace(result, op.cast(wide, walk.dtype_of(result)))
 
 
-def _is_worth_widening(node: gs.Node, context: Context) -> bool:
-    weight = walk.optional(node, 1) if node.op in ("MatMul", "Gemm", "Einsum") else None
-    if not isinstance(weight, gs.Constant) or not walk.is_dtype(weight, np.float16):
+def _is_a_matmul(node: gs.Node) -> bool:
+    """Return whether a node is an fp16 matmul that casts can go around. Q/DQ must stay adjacent."""
+    if node.op not in ("MatMul", "Gemm", "Einsum") or len(node.inputs) < 2:
         return False
-    if node.op == "Einsum":  # `share_weights` writes every layer of a decoder so.
-        return context.has_kv_cache
+    is_fp16 = all(walk.is_dtype(each, np.float16) for each in node.inputs)
+    if not is_fp16 or any(walk.producer(each, "DequantizeLinear") for each in node.inputs):
+        return False
     is_scaled = node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1
-    if is_scaled or node.attrs.get("transA") or len(weight.shape) < 2:
+    has_a_weight = isinstance(node.inputs[1], gs.Constant)
+    return node.op == "MatMul" or (has_a_weight and not is_scaled and not node.attrs.get("transA"))
+
+
+def _has_a_long_weight(node: gs.Node) -> bool:
+    weight = walk.constant(node.inputs[1]) if _is_a_matmul(node) else None
+    if weight is None or weight.ndim < 2 or node.op == "Einsum":
         return False
     return bool(weight.shape[-1 if node.attrs.get("transB") else -2] >= _FEWEST_TERMS)
 

@@ -81,15 +81,17 @@ class Pass:
     needed_by: Callable[[Target], bool] = lambda target: True
     after_precision: bool = False
     approximates: bool = False
-    """True if the pass trades accuracy for speed. It is dropped if an accuracy check fails."""
+    """True if the pass trades accuracy for speed. It gives way if an accuracy check fails."""
+    run_exactly: Callable[[gs.Graph, Context], object] | None = None
+    """The more accurate rewrite that an approximating pass gives way to, if there is one."""
 
     def giving_way(self) -> Pass:
-        """Return a no-op version of an approximating pass that reports why it was dropped."""
+        """Return the pass without its approximation: its exact rewrite, or a no-op."""
 
         def decline(graph: gs.Graph, context: Context) -> None:
             context.declined[WHOLE_GRAPH] = "the result misses its limits with this pass"
 
-        return replace(self, run=decline) if self.approximates else self
+        return replace(self, run=self.run_exactly or decline) if self.approximates else self
 
 
 def is_rtx(target: Target) -> bool:

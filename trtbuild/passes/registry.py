@@ -45,6 +45,8 @@ PASSES = (
     Pass(
         "wide_sums",
         accumulation.widen_sums,
+        approximates=True,
+        run_exactly=accumulation.widen_all_sums,
         needed_by=lambda target: target.has("strong_typing"),
         after_precision=True,
     ),

@@ -15,8 +15,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.accumulation import narrow_result
-from trtbuild.passes.framework import Context
-from trtbuild.passes.patches import expand_attention
+from trtbuild.passes.speed.fuse_attention import as_matmuls
 from trtbuild.recipe.schema.fields import RepairForm
 
 _NARROW = ("float16", "bfloat16")
@@ -29,10 +28,10 @@ _MOST_GROUPS = 64
 @dataclass(frozen=True)
 class Form:
     fits: Callable[[gs.Node], bool]
-    apply: Callable[[gs.Node, Ops, Context], None]
+    apply: Callable[[gs.Node, Ops], None]
 
 
-def repair(graph: gs.Graph, forms: Mapping[str, RepairForm], context: Context) -> list[str]:
+def repair(graph: gs.Graph, forms: Mapping[str, RepairForm]) -> list[str]:
     """Apply a form to each named node, in order. Return the names that no form could be used on."""
     unused = []
     for name, form in forms.items():
@@ -40,8 +39,7 @@ def repair(graph: gs.Graph, forms: Mapping[str, RepairForm], context: Context) -
         if node is None or not FORMS[form].fits(node):
             unused.append(name)
             continue
-        FORMS[form].apply(node, Ops(graph, f"{name}/{form}"), context)
-        context.changes[form] += 1
+        FORMS[form].apply(node, Ops(graph, f"{name}/{form}"))
     walk.tidy(graph)
     shapes.infer(graph)
     return unused
@@ -55,7 +53,7 @@ def _can_have_a_barrier(node: gs.Node) -> bool:
     return reads_data and is_a_float_map and node.op not in (*_QDQ, "TensorScatter")
 
 
-def _add_barrier(node: gs.Node, op: Ops, context: Context) -> None:
+def _add_barrier(node: gs.Node, op: Ops) -> None:
     """Replace a result x by Min(x, ReduceMax(x)), which equals x.
 
     All of x must exist before any of it is read, so no kernel can span both sides.
@@ -72,7 +70,7 @@ def _can_be_widened(node: gs.Node) -> bool:
     return is_narrow and not is_quantized and not is_fixed and not node.op.startswith("Random")
 
 
-def _widen(node: gs.Node, op: Ops, context: Context) -> None:
+def _widen(node: gs.Node, op: Ops) -> None:
     node.inputs = [
         op.cast(each, np.float32) if walk.is_dtype(each, *_NARROW) else each for each in node.inputs
     ]
@@ -92,13 +90,9 @@ def _can_be_rewritten(node: gs.Node) -> bool:
     return node.op == "Attention"
 
 
-def _rewrite(node: gs.Node, op: Ops, context: Context) -> None:
-    if node.op == "Attention":
-        result = expand_attention.expanded_attention.rewrite(node, op, context)  # type: ignore[arg-type]
-    else:
-        result = _matmul_as_conv(node, op) if node.op == "MatMul" else _conv_by_group(node, op)
-    if isinstance(result, gs.Tensor):
-        op.replace(node.outputs[0], result)
+def _rewrite(node: gs.Node, op: Ops) -> None:
+    forms = {"Attention": as_matmuls, "MatMul": _matmul_as_conv, "Conv": _conv_by_group}
+    op.replace(node.outputs[0], forms[node.op](node, op))
 
 
 def _matrix(weight: gs.Tensor) -> np.ndarray | None:

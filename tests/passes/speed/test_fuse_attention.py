@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 from support.graphs import graph, normal, ops
-from support.rewriting import apply, assert_untouched
+from support.rewriting import apply, assert_close, assert_untouched, context_for, samples_for
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.graph import walk
+from trtbuild.passes.registry import PASSES
+from trtbuild.passes.runner import run_passes
 
 MASKINGS = {
     "none": "masked = Mul(scores, one)",
@@ -158,3 +160,16 @@ def test_leaves_the_attention_of_a_class_token():
         w=normal(32, 32, dtype=np.float16),
     )
     assert_untouched("fuse_attention", net, because="class token")
+
+
+@pytest.mark.parametrize("masking", ["none", "added", "filled"])
+def test_attention_that_must_be_accurate_is_two_matmuls_with_fp32_sums(rewriting, masking):
+    net = attention(masking, softmax=GUARDED, length=72)
+    samples = samples_for(context_for(net))
+    expected = list(map(Session(emulated(net)), samples))
+    exact = [each.giving_way() for each in PASSES if each.name in ("fuse_attention", "wide_sums")]
+    run_passes(net, exact, context_for(net))
+    assert (ops(net)["MatMul"], ops(net)["Attention"], ops(net)["IsNaN"]) == (2, 0, 0)
+    assert all(walk.is_dtype(n.inputs[0], np.float32) for n in net.nodes if n.op == "MatMul")
+    assert_close(map(Session(emulated(net)), samples), expected, 3e-3)
+    rewriting.assert_runs(net, samples, expected, 3e-3)

@@ -20,6 +20,8 @@ PASSES = (
         "fuse_attention",
         fuse_attention.fuse,
         needed_by=lambda target: target.has("attention"),
+        approximates=True,
+        run_exactly=fuse_attention.normalize,
         after_precision=True,
     ),
     Pass("select_early", select_early.hoist, after_precision=True),

@@ -39,6 +39,29 @@ def fuse(graph: gs.Graph, context: Context) -> None:
         rewriting(fused_attention)(graph, context)
 
 
+def normalize(graph: gs.Graph, context: Context) -> None:
+    """Write each fusable fp16 attention as the plain pattern that TensorRT fuses by itself.
+
+    `wide_sums` can give that pattern fp32 accumulators. An `Attention` node always sums in fp16,
+    and casts around one crash the builder.
+    """
+    fuse(graph, context)
+    rewriting(attention_as_matmuls)(graph, context)
+
+
+@rule("Attention")
+def attention_as_matmuls(node: gs.Node, op: Ops, context: Context) -> Replacement:
+    return as_matmuls(node, op) if walk.is_dtype(node.inputs[0], np.float16) else None
+
+
+def as_matmuls(attention: gs.Node, op: Ops) -> gs.Tensor:
+    """Return the result of an `Attention` node from `fuse`, computed by two matmuls."""
+    query, key, value, *mask = attention.inputs
+    scaled = op.Mul(query, attention.attrs["scale"])
+    scores = op.MatMul(scaled, op.Transpose(key, perm=[0, 1, 3, 2]))
+    return op.MatMul(op.Softmax(op.Add(scores, *mask) if mask else scores, axis=-1), value)
+
+
 @rule("MatMul")
 def fused_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
     is_in_body = op.graph is not context.sizes.graph

@@ -81,7 +81,7 @@ class RepairSearch:
     def _with_builder_repaired(self, pipeline: Pipeline, failure: Refused) -> Pipeline | None:
         """Repair every piece that the diagnosis finds. It also explains a failure that remains."""
         context, repaired = pipeline.context, pipeline
-        trials = BuildTrials(failure.job, context.target, context.cache.scratch(), self.deadline)
+        trials = BuildTrials(failure.job, context.cache.scratch(), self.deadline)
         diagnosis = failure.diagnosis(context.cache.failures)
         if not pipeline.recipe.verify.max_trials:
             return None
@@ -108,7 +108,9 @@ class RepairSearch:
         # The recipe's limits are for the model's outputs, and a piece ends anywhere.
         limits = Limits(lowered.arithmetic, Criteria()).with_tf32()
         trials = RunTrials(
-            *(job, context.target, job.plan.parent, self.deadline),
+            job,
+            job.plan.parent,
+            self.deadline,
             graph=graph,
             cases=failure.cases,
             limits=limits,

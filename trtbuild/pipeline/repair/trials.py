@@ -26,10 +26,8 @@ from trtbuild.errors import TrtbuildError
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes import repairs
-from trtbuild.passes.framework import Context
 from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.records.manifest import PlanProfile
-from trtbuild.targets.target import Target
 
 
 class TrialResult(Enum):
@@ -48,7 +46,6 @@ class BuildTrials:
     """Builds pieces with the options of the whole graph's job. A piece that builds is right."""
 
     job: BuildJob
-    target: Target
     scratch: Path
     deadline: float
     """The time on the monotonic clock after which no trial starts."""
@@ -77,7 +74,7 @@ class BuildTrials:
         files.save(piece.graph, job.onnx)
         shapes.infer(graph := files.load(job.onnx))
         if forms:
-            repairs.repair(graph, forms, Context(self.target))
+            repairs.repair(graph, forms)
             files.save(graph, job.onnx)
         try:
             return self._result(piece, graph, job, seconds)

@@ -40,13 +40,12 @@ def repair(
         from trtbuild.graph import origins
         from trtbuild.graph.io import files
         from trtbuild.passes import repairs
-        from trtbuild.passes.framework import Context
         from trtbuild.pipeline.checks.plan_check import cases_of_export
 
         before, paths = lowered.record, files_by_role(lowered.folder, lowered.files)
         graph, where = files.load(paths["onnx"]), dict(before.origins)
         with origins.carried(graph, where):
-            unused = repairs.repair(graph, forms, Context(passes.target))
+            unused = repairs.repair(graph, forms)
         if name := next((each for each in unused if each in required), None):
             raise RecipeError(
                 f"the final graph has no node `{name}` that can take the form `{forms[name]}`",
