@@ -5,6 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_ONNX, _PROGRAM = "torch.onnx._internal.exporter", "torch.export.exported_program"
+
+# These are the targets of our patches.
+ONNX_LOG = "torch._C._jit_onnx_log"
+FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
+LOWERING = f"{_ONNX}._core._prepare_exported_program_for_export"
+FAKE_DISPATCH = "torch._subclasses.fake_tensor.FakeTensorMode.dispatch"
+
 OBJECTS = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_unflatten": "torch.utils._pytree:tree_unflatten",
@@ -17,20 +25,37 @@ OBJECTS = {
     "pad_packed_sequence": "torch:_pad_packed_sequence",
     "is_all_true": "torch:Tensor._is_all_true",
     "tensor_methods": "torch._tensor",
-    "onnx_registry": "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
-    "decompose": "torch.onnx._internal.exporter._fx_passes:decompose_with_registry",
-    "remove_assertions": "torch.onnx._internal.exporter._fx_passes:remove_assertion_nodes",
+    "onnx_registry": f"{_ONNX}._registration:ONNXRegistry.from_torchlib",
+    "decompose": f"{_ONNX}._fx_passes:decompose_with_registry",
+    "remove_assertions": f"{_ONNX}._fx_passes:remove_assertion_nodes",
+    "promote_types": f"{_ONNX}._fx_passes:insert_type_promotion_nodes",
+    "translated_ops": f"{_ONNX}._decomp:get_onnx_implemented_overloads",
+    "decompositions": f"{_ONNX}._decomp:create_onnx_friendly_decomposition_table",
+    "split_decompositions": f"{_PROGRAM}:_split_decomp_table_to_cia_and_python_decomp",
+    "overriding_composites": f"{_PROGRAM}:_override_composite_implicit_decomp",
+    "ignoring_backends": "torch.export._trace:_ignore_backend_decomps",
+    "marked_as_exporting": "torch._export.utils:_compiling_state_context",
+    "simplify_sizes": "torch._export.utils:apply_runtime_assertion_pass",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
+    "lower_program": LOWERING,
+    "fake_dispatch": FAKE_DISPATCH,
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "on_meta_device": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
+    "assume": "torch:_check",
+    "is_alias_of": "torch._C:_is_alias_of",
+    "has_data_mutation": "torch:_functionalize_has_data_mutation",
+    "has_metadata_mutation": "torch:_functionalize_has_metadata_mutation",
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
+    "functionalized": "torch._subclasses.functional_tensor:dispatch_functionalize",
     "constant_or_value": "torch.onnx.symbolic_helper:_maybe_get_const",
     "FoldConstantsPass": "onnxscript.optimizer._constant_folding:FoldConstantsPass",
 }
-"""Each key is an attribute of this module. It is resolved on use, so that a moved name breaks only
-the code that needs it."""
-
-# These are the targets of our patches.
-ONNX_LOG = "torch._C._jit_onnx_log"
-FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
+"""Each key is an attribute of this module. It is resolved on first use, so that a moved name breaks
+only the code that needs it."""
 
 # These are private attributes of instances.
+NAMESPACE = "_graph_namespace"  # This gives the nodes of an fx graph unique names.
 COMPILED_MODULE = "_orig_mod"  # This holds the module that torch.compile wrapped.
 # An nn.Module stores its members in these dicts.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
@@ -38,6 +63,8 @@ SCHEMA = "_schema"  # This holds an operator's signature.
 # This is a SymNode's expression before torch substitutes known equalities.
 ORIGINAL_SYMBOL = "_expr"
 RETURNED_INPUT = "_orig"  # The dynamo exporter adds this to an input that is also an output.
+
+ADDED_SIZE = "passes/runtime_assert.py"  # This is in the stack trace of a size that torch adds.
 
 # These are attributes of the expert modules in transformers, and of their config.
 GATE, EXPERT_NORM = "_apply_gate", "_apply_post_expert_norm"
@@ -47,7 +74,8 @@ EXPERTS_FUNCTION = "_experts_implementation"
 def __getattr__(name: str) -> Any:
     if name not in OBJECTS:
         raise AttributeError(name)
-    return pkgutil.resolve_name(OBJECTS[name])
+    globals()[name] = found = pkgutil.resolve_name(OBJECTS[name])
+    return found
 
 
 @contextmanager

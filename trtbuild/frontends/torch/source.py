@@ -110,9 +110,9 @@ class TorchSource:
         for name in ["torchscript"] if self.adapter.has_scripts else export.EXPORTERS:
             tensors = self._tensors(example)
             request = export.ExportRequest(
-                self.adapter, inputs, tensors, self.output_names, self.profiles
+                self.adapter, inputs, tensors, self.output_names, self.profiles, scratch
             )
-            yield f"the {name} exporter", partial(export.export, name, request, scratch)
+            yield f"the {name} exporter", partial(export.export, name, request)
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         return fingerprint(self.adapter, self.run, examples)

@@ -54,6 +54,7 @@ from trtbuild.records.stages import CASES, SAMPLES, Exported, ExportedModel, Exp
 
 if TYPE_CHECKING:
     from trtbuild.frontends.torch.libraries.generating import GenerativeModel
+    from trtbuild.frontends.torch.source import TorchSource
 
 _USUAL_PROMPT = [1, 64, 256]
 _BATCH, _PROMPT, _DECODER_PROMPT = "batch", "sequence", "decoder_sequence"
@@ -90,7 +91,7 @@ class _DecoderExport:
             _BATCH: min(max(2, batch.min), batch.max)
         }
         self.parts: dict[str, ExportedPart] = {}
-        self.encoder: tuple[Source, Samples] | None = None
+        self.encoder: tuple[TorchSource, Samples] | None = None
 
     def run(self) -> ExportedModel:
         encoded_inputs = self._export_encoder() if self.model.has_encoder else []
@@ -230,7 +231,7 @@ class _DecoderExport:
             self.model.vocabulary, size=self.generation.longest_piece
         )
         tokens[: seed % 2] = self.model.first_token or 0
-        return tokens, self.encoder[0].run(arrays)
+        return tokens, self.encoder[0].reference(arrays)
 
     def _steps(
         self, sequence: DecodeSequence, inputs: Sequence[TensorSpec], profile: Profile

@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import onnx_graphsurgeon as gs
+import onnx_ir
 import torch
 from onnx import TensorProto
 from onnxscript import opset18
@@ -24,13 +25,16 @@ from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.explain.call_watcher import keeping_every_frame
+from trtbuild.frontends.torch.exporting.lowering import lowering_each_call_once
 from trtbuild.frontends.torch.exporting.optimizer import optimize
+from trtbuild.frontends.torch.exporting.shape_cache import caching_shapes
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.exporting.translations.scripted import translating_scripts
 from trtbuild.frontends.torch.guards import size_decisions
 from trtbuild.frontends.torch.guards.coverage import PathCoverage
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
+from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, weight_info
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.origins import read_origins
 from trtbuild.profiles.points import export_sizes
@@ -48,6 +52,8 @@ class ExportRequest:
     example: tuple[Any, ...]
     outputs: Sequence[str]
     profiles: Sequence[Profile]
+    scratch: Path
+    """A folder for temporary files."""
 
     @property
     def axes(self) -> dict[str, dict[int, str]]:
@@ -62,20 +68,17 @@ class ExportRequest:
         }
 
 
-def export(exporter: str, request: ExportRequest, scratch: Path) -> Export:
+def export(exporter: str, request: ExportRequest) -> Export:
     """Export the model with the named exporter. Raises ModelError if that exporter fails."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        path = Path(folder, "model.onnx")
-        try:
-            with logs.python_silenced(), request.adapter.in_initial_state():
-                coverage = EXPORTERS[exporter](request, path)
-        except TrtbuildError:
-            raise
-        except Exception as error:  # An exporter passes on any error from the traced code.
-            if blocker := unsupported.untranslated(error, request.inputs):
-                raise ExportBlocked(_root_cause(error), [blocker]) from error
-            raise ModelError(_root_cause(error)) from error
-        skeleton = files.read(path)
+    try:
+        with logs.python_silenced(), request.adapter.in_initial_state():
+            skeleton, coverage = EXPORTERS[exporter](request)
+    except TrtbuildError:
+        raise
+    except Exception as error:  # An exporter passes on any error from the traced code.
+        if blocker := unsupported.untranslated(error, request.inputs):
+            raise ExportBlocked(_root_cause(error), [blocker]) from error
+        raise ModelError(_root_cause(error)) from error
     origins = {
         name: origin.model_copy(update={"module": module_path(origin.module)})
         for name, origin in read_origins(skeleton.model.graph).items()
@@ -91,12 +94,14 @@ def export(exporter: str, request: ExportRequest, scratch: Path) -> Export:
     return Export(graph, origins, exporter, coverage.points, warnings)
 
 
-def _dynamo(request: ExportRequest, path: Path) -> PathCoverage:
+def _dynamo(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
     axes, trace = request.axes, size_decisions.SizeTrace(request.inputs, is_complete=True)
     with (
         translating_layers(request.adapter),
         keeping_every_frame(),
         trace.recording(request.adapter),
+        mock.patch.object(torch.export, "export", caching_shapes()(torch.export.export)),
+        lowering_each_call_once(),
     ):
         program = torch.onnx.export(
             request.adapter,
@@ -111,15 +116,28 @@ def _dynamo(request: ExportRequest, path: Path) -> PathCoverage:
         )
     weights = list(program.model.graph.initializers.values())
     optimize(program.model)
-    program.save(path, external_data=True)
-    for weight in (*weights, *program.model.graph.initializers.values()):
+    weights += program.model.graph.initializers.values()
+    skeleton = _skeleton_of(program.model)
+    for weight in weights:
         # Free the weights, since onnxscript's global rewrite rules keep the last graph alive.
         weight.const_value = None
     trace.start_from(program.exported_program.graph)
     coverage = PathCoverage(request.profiles)
     if not trace.constants():  # A frozen dimension is reported by name later.
         coverage.cover(trace, partial(size_decisions.trace, request.adapter, request.inputs, ()))
-    return coverage
+    return skeleton, coverage
+
+
+def _skeleton_of(model: onnx_ir.Model) -> Skeleton:
+    """Move the large weights out of the model. They share their memory with torch's tensors."""
+    weights = {}
+    for name, value in list(model.graph.initializers.items()):
+        if value.const_value is not None and value.const_value.size > LARGEST_INLINE:
+            weights[name] = np.ascontiguousarray(value.const_value.numpy())
+            del model.graph.initializers[name]
+    proto = onnx_ir.to_proto(model)
+    proto.graph.input.extend(weight_info(name, values) for name, values in weights.items())
+    return Skeleton(proto, weights)
 
 
 def _square_root(size: Any) -> Any:
@@ -127,15 +145,23 @@ def _square_root(size: Any) -> Any:
     return opset18.Sqrt(opset18.Cast(size, to=TensorProto.FLOAT))
 
 
-def _torchscript(request: ExportRequest, path: Path) -> PathCoverage:
-    model, example = request.adapter, request.example
-    escaped = escapes.watch(model, request.inputs, example)
+def _torchscript(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
+    escaped = escapes.watch(request.adapter, request.inputs, request.example)
     # This applies even if all the samples take one path.
     if escapes.on_data(escaped, padding=False):
         raise ModelError(
             "the model's control flow depends on its data, and a trace would keep only the "
             "sample's path"
         )
+    with tempfile.TemporaryDirectory(dir=request.scratch) as folder:
+        path = Path(folder, "model.onnx")
+        _write_torchscript(request, path)
+        skeleton = files.read(path)
+    return skeleton, _script_coverage(request, escaped)
+
+
+def _write_torchscript(request: ExportRequest, path: Path) -> None:
+    model, example = request.adapter, request.example
     with (
         model.in_initial_state(),
         translating_scripts(OPSET),
@@ -155,7 +181,6 @@ def _torchscript(request: ExportRequest, path: Path) -> PathCoverage:
             dynamic_axes=request.axes,
             verbose=True,  # This keeps each node's source line.
         )
-    return _script_coverage(request, escaped)
 
 
 def _script_coverage(request: ExportRequest, escaped: escapes.Escapes) -> PathCoverage:

@@ -24,6 +24,7 @@ from trtbuild.frontends.torch.explain.call_watcher import (
     WithContext,
     module_paths,
 )
+from trtbuild.frontends.torch.exporting.shape_cache import caching_shapes
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.guards import conditions
 from trtbuild.frontends.torch.guards.conditions import Condition
@@ -192,6 +193,7 @@ def trace(
         translating_layers(adapter),
         private.export_config.patch(backed_size_oblivious=True),  # Sizes of 0 and 1 stay symbolic.
         result.recording(adapter),
+        caching_shapes(),
     ):
         torch.export.export(
             WithContext(adapter, watching), tensors, dynamic_shapes=(axes,), strict=False

@@ -20,6 +20,8 @@ from unittest import mock
 import torch
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
+_ANNOTATED = (ast.arg, ast.AnnAssign)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def _length(value: Any) -> Any:
@@ -90,9 +92,10 @@ def _replaceable_builtins(file: ModuleType) -> set[str]:
         return set()
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     harmless: list[Any] = [
-        call.args[-1] for call in calls if ast.unparse(call.func) == "isinstance"
+        call.args[-1] for call in calls if getattr(call.func, "id", "") == "isinstance"
     ]
-    harmless += [getattr(node, key, None) for node in nodes for key in ("annotation", "returns")]
+    harmless += [node.annotation for node in nodes if isinstance(node, _ANNOTATED)]
+    harmless += [node.returns for node in nodes if isinstance(node, _FUNCTIONS)]
     safe = {id(call.func) for call in calls}
     safe |= {id(node) for each in harmless if each for node in ast.walk(each)}
     used = {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in safe}

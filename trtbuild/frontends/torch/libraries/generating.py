@@ -13,6 +13,7 @@ import transformers
 from trtbuild.data import Array, Arrays
 from trtbuild.errors import ModelError, RecipeError
 from trtbuild.frontends.settings import SourceSettings
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
@@ -76,6 +77,10 @@ class DecoderModule(_Part):
     def forward(
         self, input_ids: Any, past_lengths: Any, new_lengths: Any, **cache_inputs: Any
     ) -> Any:
+        if torch.compiler.is_exporting():
+            # Otherwise each layer would find this out, and invalidate all that torch has cached.
+            for each in cache_inputs.values():
+                private.assume(each.shape[0] == input_ids.shape[0])
         positions = past_lengths[:, None] + torch.arange(
             input_ids.shape[1], device=input_ids.device
         )
