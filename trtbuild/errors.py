@@ -15,9 +15,10 @@ Key = tuple[str | int, ...]
 
 
 class TrtbuildError(Exception):
-    """The base of all errors.
+    """The base class of all trtbuild errors.
 
-    `key` names the recipe key at fault. The pipeline turns it into `where`, a file and line.
+    `what` says what is wrong, and `fix` what to do. `key` is the recipe key at fault, from which
+    the pipeline fills in `where`: that key's file and line.
     """
 
     exit_code: ClassVar[int]
@@ -45,7 +46,7 @@ class AccuracyError(TrtbuildError):
 
 
 class PrecisionFailure(AccuracyError):
-    """The recipe's precision misses its accuracy limits, and no graph pass is the cause."""
+    """An accuracy check failed because of the lower precision, not because of a graph rewrite."""
 
 
 class RecipeError(TrtbuildError):
@@ -80,7 +81,7 @@ class InternalError(TrtbuildError):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """Return the fix for a misspelt name: the closest valid name, or else a list of them all."""
+    """Return advice for a misspelt name: the closest valid name, or else a list of valid names."""
     names = list(valid)
     if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
         return f"did you mean `{nearest[0]}`?"
@@ -88,7 +89,7 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[object], limit: int = 5) -> str:
-    """Join names with commas for a message, and only count those after the first `limit`."""
+    """Join names with commas for a message. Past `limit` names, end as in "a, b and 3 more"."""
     items = [str(name) for name in names]
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
@@ -101,7 +102,7 @@ def first_line(error: BaseException) -> str:
 
 
 def fix_for_unreadable(path: Path) -> str | None:
-    """Return a fix if a file is empty or is a Git LFS pointer, and otherwise None."""
+    """Return advice for an error message if a file is empty or a Git LFS pointer, or else None."""
     with suppress(OSError), path.open("rb") as file:
         if not (head := file.read(64)):
             return "it is empty; copy or write it again"
@@ -111,10 +112,10 @@ def fix_for_unreadable(path: Path) -> str | None:
 
 
 def require(extra: str, *modules: str) -> None:
-    """Raise an error with the install command if a module of an optional extra is missing."""
+    """Raise an error that says to install `trtbuild[extra]` if any of `modules` is missing."""
     for module in modules:
         if find_spec(module) is None:
             raise MachineError(
-                f"this needs the Python package `{module}`, which is not installed",
+                f"this feature needs the Python package `{module}`, which is not installed",
                 fix=f"install it with: pip install 'trtbuild[{extra}]'",
             )

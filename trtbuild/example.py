@@ -1,4 +1,4 @@
-"""The embedded example: a small image classifier, with convolutions and attention."""
+"""Defines the example model that ships with trtbuild: a small conv and attention classifier."""
 
 import torch
 from torch import Tensor, nn

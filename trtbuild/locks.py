@@ -21,9 +21,9 @@ _POLL_S = 0.05
 def locked(path: Path, activity: str, patience_s: float) -> Iterator[None]:
     """Hold an exclusive lock on `path`, and raise TimeoutError after waiting `patience_s` seconds.
 
-    filelock refuses another user's file in a folder such as /tmp. So this locks a read-only
-    descriptor, which needs no ownership. Windows has no flock, but gives each user a temporary
-    folder, so filelock works there.
+    The `filelock` package cannot lock another user's file in a folder such as /tmp. So this calls
+    flock on a read-only descriptor, which needs no ownership. Windows has no flock, but it gives
+    each user a separate temporary folder, so `filelock` is used there.
     """
     if sys.platform == "win32":
         with FileLock(path, timeout=patience_s):

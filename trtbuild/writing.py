@@ -1,8 +1,8 @@
-"""Writes every file that a command leaves outside the cache.
+"""Writes all of a command's output files, and keeps them from overwriting its input files.
 
 Writing is possible only inside `guarded()`, which records each file that the command reads or
-writes, and refuses to replace one of them under any spelling or link. tests/test_writing.py fails
-if any other module writes a user's file.
+writes. Replacing such a file is refused, even through another path or a link. Only the cache is
+written elsewhere, and tests/test_writing.py fails if any other module writes a user's file.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Protected(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Tells `publish` to copy an existing file."""
+    """Stands for a file's content in a call to `publish`, which then copies the file `source`."""
 
     source: Path
     permissions: Callable[[Path], int] | None = None
@@ -67,7 +67,7 @@ class Guard:
                 yield Protected(Path(name), "a file that this command reads")
 
     def protected(self) -> Iterator[Protected]:
-        """Yield the files that were announced with `protect`, and then the files used so far."""
+        """Yield the protected files: those passed to `protect`, then those read or written."""
         for find in self.announced:
             yield from find()
         yield from self.used()
@@ -78,9 +78,10 @@ _guard: ContextVar[Guard] = ContextVar("guard")
 
 @contextmanager
 def guarded() -> Iterator[Guard]:
-    """Track the files of a command, or of one of its recipes.
+    """Record the files that are read or written in the block, so that none of them is overwritten.
 
-    Guards nest: the outer guard also protects the files that the inner guard saw.
+    A block covers one command, or one of its recipes. Blocks can nest, and the outer one then also
+    protects the files that were used in the inner one.
     """
     outer = _guard.get(None)
     with file_reads.recording() as read:
@@ -94,9 +95,10 @@ def guarded() -> Iterator[Guard]:
 
 
 def protect(find: Callable[[], Iterable[Protected]]) -> None:
-    """Protect files that the guard cannot see, as they are read later or outside Python.
+    """Forbid overwriting the files that `find` returns, for the rest of the `guarded()` block.
 
-    `find` may be slow. It is called at most once, and only before an existing file is replaced.
+    Use this for input files that are not recorded automatically, because they are read later or by
+    native code. `find` may be slow: it is called at most once, and only before a file is replaced.
     """
     _guard.get().announced.append(functools.cache(lambda: list(find())))
 
@@ -106,7 +108,10 @@ def is_protected(path: Path) -> bool:
 
 
 def require_replaceable(paths: Iterable[Path], fix: str) -> None:
-    """Raise an error if a path is a folder or a protected file. Call this early to fail fast."""
+    """Raise an error if an output path is a folder, or a file that the command must not overwrite.
+
+    Call this before slow work, so that the command fails early.
+    """
     paths = list(paths)
     for path in paths:
         if path.is_dir():
@@ -135,7 +140,11 @@ def require_writable(folder: Path, role: str, fix: str) -> None:
 
 
 def write(path: Path, text: str, fix: str, *, replace: bool = True) -> None:
-    """Write a text file in place. A rename would break a link, a pipe or a mounted file."""
+    """Write a text file, unless that would overwrite a file which the command uses.
+
+    The file is written in place, since renaming a temporary file over it would break a link, a pipe
+    or a mounted file. `fix` is the advice to show if writing fails.
+    """
     require_replaceable([path], fix)
     with _explain_os_errors(str(path), fix):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -168,7 +177,7 @@ def publish(
 
 
 def lock(path: Path) -> AbstractContextManager[None]:
-    """Return a lock on one output path, which is shared by all users and processes."""
+    """Return a lock that keeps other trtbuild processes, of any user, from writing to `path`."""
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
     file = Path(tempfile.gettempdir(), f"trtbuild-output-{name}.lock")
     return locked(file, f"writing {path}", LONGEST_WAIT_S)
@@ -189,7 +198,7 @@ def _first_clash(
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """Return a file's device and inode, which all links to it share, or None if it is no file."""
+    """Return a file's (device, inode), which all links to it share, or None if it is not a file."""
     with suppress(OSError, ValueError):
         if path.is_file():
             return (status := path.stat()).st_dev, status.st_ino
@@ -198,7 +207,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 @contextmanager
 def _explain_os_errors(subject: str, fix: str) -> Iterator[None]:
-    """Turn an OSError from writing `subject` into an error with a cause and a fix."""
+    """Turn an OSError inside the block into a "cannot write `subject`" error with advice."""
     try:
         yield
     except OSError as error:
@@ -215,9 +224,10 @@ def _explain_os_errors(subject: str, fix: str) -> Iterator[None]:
 
 @contextmanager
 def _staging_folder(folder: Path, files: Iterable[str]) -> Iterator[Path]:
-    """Yield a temporary staging folder inside `folder`, after removing any that a crash left.
+    """Yield a temporary folder inside `folder`, in which `files` are written before they are moved.
 
-    The name comes from the last file, since the caller's lock covers only that output.
+    Folders left by an earlier crash are removed first. The folder is named after the last of
+    `files`, which the caller has locked, so a concurrent build's temporary folder is never removed.
     """
     prefix = f".{Path([*files][-1]).name}.partial-"
     folder.mkdir(parents=True, exist_ok=True)
@@ -241,7 +251,10 @@ def _write_content(path: Path, content: Content) -> None:
 
 
 def _outermost_new(folder: Path, name: str) -> Path:
-    """Return the top folder of `name` that does not exist yet, or else `name` itself."""
+    """Return the outermost parent folder of the relative path `name` that `folder` lacks.
+
+    If all of its parents exist, return `name` itself.
+    """
     missing = (each for each in reversed(Path(name).parents) if not (folder / each).exists())
     return next(missing, Path(name))
 

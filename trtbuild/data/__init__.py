@@ -1,4 +1,4 @@
-"""Reads or generates input samples, validates them, and fits them to the checked shapes."""
+"""Reads or generates input samples, validates them, and resizes them to the shapes under test."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Saves and loads groups of named arrays in one .npz file, with any names and dtypes."""
+"""Saves and loads a list of {name: array} dicts in one .npz file, with any names and dtypes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbuild.data import Array, Arrays
 
 
 def save(path: Path, groups: Sequence[Arrays], about: Any = None) -> None:
-    """Write the groups of arrays to `path`, with an optional JSON value `about`."""
+    """Write a list of {name: array} dicts to `path`, with optional JSON metadata `about`."""
     # numpy forgets dtypes such as bfloat16, and a tensor's name need not be a valid member name.
     layout = [{name: str(array.dtype) for name, array in group.items()} for group in groups]
     members: dict[str, Any] = {}
@@ -34,7 +34,10 @@ def save(path: Path, groups: Sequence[Arrays], about: Any = None) -> None:
 
 
 def load(path: Path) -> tuple[list[Arrays], Any]:
-    """Return the groups and the `about` value that `save` wrote. Shared arrays stay shared."""
+    """Return the list of {name: array} dicts and the JSON metadata that `save` wrote.
+
+    An array that appeared in several dicts is loaded once, and those dicts share it again.
+    """
     with np.load(path, allow_pickle=False) as members:
         index, read = json.loads(str(members["index"])), cache(members.__getitem__)
 

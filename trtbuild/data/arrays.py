@@ -1,4 +1,4 @@
-"""Provides small numpy helpers for the samples and the checks."""
+"""Provides small numpy helpers for preparing input samples and comparing outputs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from trtbuild.data import Array
 
 
 def collapsed(array: Array) -> Array:
-    """Return the array with a size of 1 along each axis on which its values only repeat."""
+    """Undo broadcasting: shrink to size 1 each axis along which the values are constant."""
     for axis in range(array.ndim):
         if array.size and (array == (first := array.take([0], axis))).all():
             array = first

@@ -16,7 +16,7 @@ from trtbuild.recipe.schema.media import Audio
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
 
-_DEFAULT_CHUNK_SECONDS = 30  # This applies if the input's shape sets no limit.
+_DEFAULT_CHUNK_SECONDS = 30  # Audio is split to this length if the input's shape sets no limit.
 _MOST_CHANNELS = 16  # A longer axis holds features, such as mel bands.
 _INT16_SCALE = 1 << 15
 
@@ -42,25 +42,27 @@ class _WaveformLayout:
             return cls(-2, int(last), 2) if is_unbatched else cls(-1, 1, 1)
         if min(before, last) > _MOST_CHANNELS:
             raise RecipeError(
-                f"{spec} has no axis of at most {_MOST_CHANNELS} channels, so it takes features "
-                "and not a waveform",
-                fix="name the `processor` that computes them, or write a generator",
+                f"the input {spec} takes features and not a raw waveform, since it has no channel "
+                f"axis of size {_MOST_CHANNELS} or less",
+                fix="set `processor` to the model's feature extractor, or write a Python generator",
                 key=feed.key,
             )
         time, channels = (-2, shape[-1]) if last < before else (-1, shape[-2])
         return cls(time, feed.room_for(channels, 1), 2)
 
     def arranged(self, waveform: Array) -> Array:
-        """Turn [channels, time] into one sample of the input."""
+        """Rearrange a [channels, time] waveform to the input's layout, with no batch axis."""
         return waveform[0] if self.rank == 1 else np.moveaxis(waveform, -1, self.time)
 
 
 def read(source: Audio, feed: Feed) -> Labelled:
-    """Yield each recording as a sample, or as several if it is longer than the plan accepts."""
+    """Yield each audio file as a sample, split into several if it is too long for the plan."""
     require("audio", "soundfile", "soxr")
     spec, key = feed.main("audio", ranks=(1, 2, 3)), feed.key
     if "float" not in spec.dtype and spec.dtype != "int16":
-        raise RecipeError(f"audio is floats or int16, and the model takes {spec}", key=key)
+        raise RecipeError(
+            f"audio needs a float or int16 input, but the model takes {spec}", key=key
+        )
     found = files.of("audio", source.audio, (*key, "audio"))
     processor = processors.for_audio(source, key)
     rate = _sampling_rate(source, processor, key)
@@ -69,7 +71,7 @@ def read(source: Audio, feed: Feed) -> Labelled:
         longest, channels = feed.longest(spec.shape[layout.time]), layout.channels
     else:
         longest, channels = getattr(processor, "n_samples", None), 1
-    axis = layout.time if layout else _named_axis(spec)
+    axis = layout.time if layout else _feature_time_axis(spec)
     for file in found:
         blocks = _decoded(file, rate, channels, key)
         for start, values in _chunks(blocks, longest or _DEFAULT_CHUNK_SECONDS * rate):
@@ -110,13 +112,16 @@ def _sampling_rate(source: Audio, processor: Any, key: Key) -> int:
 
 
 def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
-    """Yield the recording at `rate`, in blocks of [time, channels] of about a second."""
+    """Yield an audio file resampled to `rate`, in [time, channels] blocks of about a second."""
     import soundfile
     import soxr
 
     class Stream(soundfile.SoundFile):
         def seekable(self) -> bool:
-            """Return False, or soundfile seeks after each read, which resets the MP3 decoder."""
+            """Claim not to be seekable, so that soundfile does not seek after each read.
+
+            Each seek would reset the MP3 decoder.
+            """
             return False
 
     try:
@@ -141,7 +146,7 @@ def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
 
 
 def _chunks(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]:
-    """Yield the start and the [channels, length] values of consecutive chunks of a recording.
+    """Regroup audio blocks into chunks, and yield (start index, [channels, length] values).
 
     The last chunk overlaps the one before, so that no audio is dropped or padded. A recording
     shorter than `length` is one chunk.
@@ -162,14 +167,20 @@ def _chunks(blocks: Iterable[Array], length: int) -> Iterator[tuple[int, Array]]
         yield max(start + count - length, 0), np.concatenate(previous + waiting)[-length:].T
 
 
-def _named_axis(spec: TensorSpec) -> int | None:
-    """Return the axis of a sample's features whose size may vary, which is taken to be time."""
+def _feature_time_axis(spec: TensorSpec) -> int | None:
+    """Return the time axis of an audio feature input, counted from the end, or None.
+
+    The first dynamic axis after the batch axis is assumed to be time.
+    """
     axes = range(-max(len(spec.shape) - 1, 1), 0)
     return next((axis for axis in axes if isinstance(spec.shape[axis], str)), None)
 
 
 def _sized(values: Array, axis: int | None, spec: TensorSpec, feed: Feed) -> Arrays:
-    """Crop or pad the time axis to a size that the plan accepts, and return all inputs."""
+    """Crop or pad the time axis of audio `values` to a size that the plan accepts.
+
+    Returns an array for every model input, including any masks and lengths that go with the audio.
+    """
     if axis is None:
         return feed.completed(spec, {spec.name: values}, np.ones(values.shape[-1], bool))
     length = values.shape[axis]

@@ -1,4 +1,4 @@
-"""Groups samples into batches at the sizes of a calibration profile."""
+"""Groups samples into batches of the size that is used for calibration."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _MOST_OPEN_BATCHES = 16
 def batched(
     samples: Iterable[Sample], inputs: Sequence[TensorSpec], sizes: Sizes
 ) -> Iterator[Arrays]:
-    """Yield batches of samples of equal shape. An incomplete batch is filled by repetition."""
+    """Group samples of equal shape into batches, with the dimension sizes given in `sizes`.
+
+    A batch with too few samples is filled by repeating them.
+    """
     leading = batch_dimension(inputs)
     if not isinstance(leading, str) or leading not in sizes:
         yield from (fit([sample], inputs, sample.sizes | sizes) for sample in samples)

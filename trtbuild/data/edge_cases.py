@@ -21,7 +21,10 @@ _LARGE = 1_700_000_000
 def make_edge_case(
     kind: str, arrays: Arrays, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]
 ) -> Arrays | None:
-    """Turn an ordinary sample into the edge case `kind`. Return None if no input would change."""
+    """Turn an ordinary sample into the edge case named `kind`, such as "blank" or "all masked".
+
+    Returns None if that edge case would change none of the inputs.
+    """
     if kind == "unlike masks":  # Left-pad every second mask, so that the masks differ.
         inputs = [spec for spec in inputs if spec.kind in MASKS][1::2]
     changed = {
@@ -35,8 +38,8 @@ def make_edge_case(
 
 
 def _is_signal(spec: TensorSpec) -> bool:
-    is_measured = "float" in spec.dtype or spec.dtype == "uint8"
-    return is_measured and spec.kind in (None, "data", "integers")
+    has_data_dtype = "float" in spec.dtype or spec.dtype == "uint8"
+    return has_data_dtype and spec.kind in (None, "data", "integers")
 
 
 def _blank(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
@@ -45,7 +48,10 @@ def _blank(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
 
 
 def _constant(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Fill a signal with one bf16 value, so that its variance is zero at every precision."""
+    """Fill a data input, such as an image, with one value. Return None for masks, ids and the like.
+
+    The value is exact in bf16, so the input's variance is zero at every precision.
+    """
     if not _is_signal(spec):
         return None
     ordered = np.sort(values, None).astype(np.float32)
@@ -54,7 +60,10 @@ def _constant(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Arra
 
 
 def _left_padded(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Return a mask that hides the first half. A square mask hides both rows and columns."""
+    """Return a mask that hides the first half of the sequence, or None if `spec` is not a mask.
+
+    In a square attention mask, the first half of both the rows and the columns is hidden.
+    """
     if spec.kind not in MASKS or not values.ndim:
         return None
     visible = np.arange(values.shape[-1]) >= values.shape[-1] // 2
@@ -90,7 +99,7 @@ def _far(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | N
 
 
 def _range_ends(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Put the highest value that the input may hold in some places, and the lowest in others."""
+    """Overwrite some elements with the input's highest valid value, and others with its lowest."""
     low: float
     high: float
     if spec.kind == "indices" and spec.of is not None:
@@ -107,7 +116,7 @@ def _range_ends(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Ar
 
 
 def _unsorted(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Give the first row the shortest length, and the second the longest."""
+    """Return sequence lengths in unsorted order (short, full, medium) for a `lengths` input."""
     if spec.kind != "lengths" or spec.of is None or values.size < 2:
         return None
     longest = size_at(spec.of, sizes)
@@ -126,14 +135,15 @@ def _bytes(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array |
 
 
 def _large(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
-    """Return integers like ids or Unix times, which fit int32 but collide in float32."""
+    """Return integers as large as Unix times, which fit int32 but round together in float32."""
     if spec.dtype not in ("int32", "int64", "uint32", "uint64"):
         return None
     return _LARGE + np.random.default_rng(1).integers(1000, size=values.shape)
 
 
 SCALE_GUESSES: dict[str, Change] = {"quiet": _quiet, "0 to 255": _bytes, "large integers": _large}
-"""The edge cases that try other scales for an input with no `data`, `range` or `kind`."""
+"""The edge cases that try very small or large values, for an input whose real magnitude is unknown
+because the recipe gives no `data`, `range` or `kind`."""
 EDGE_CASES: dict[str, Change] = {
     "blank": _blank,
     "constant": _constant,

@@ -19,24 +19,35 @@ Labelled = Iterator[tuple[str, Arrays]]
 _USUAL_NAMES = ("pixel_values", "input_values", "input_features")
 _FREE_KINDS = (None, "data", "integers")
 _FIX_FOR_UNFED_INPUT = (
-    "give it a `kind` or a `value`, or write a generator and name it as `file.py:function`"
+    "give that input a `kind` or a `value` under `inputs`, or write a Python generator of "
+    "samples and set `data: file.py:function`"
 )
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Chooses the input that takes the content, and derives others such as masks and lengths."""
+    """Chooses which model input receives an image, text or audio file, and fills in the others.
+
+    The other inputs, such as masks, lengths and position ids, are derived from the padding.
+    """
 
     inputs: Sequence[TensorSpec]
     profiles: Sequence[Profile]
     key: Key
 
     def main(self, kind: str, ranks: Collection[int]) -> TensorSpec:
-        """Return the input for the content: one with a usual name, or else the first that fits."""
+        """Return the model input that should receive the images or the audio, as `kind` says.
+
+        A conventional name such as `pixel_values` wins. Otherwise it is the first suitable input
+        whose rank is in `ranks`.
+        """
         return min(self.candidates(kind, ranks), key=lambda spec: spec.name not in _USUAL_NAMES)
 
     def candidates(self, kind: str, ranks: Collection[int]) -> list[TensorSpec]:
-        """Return the inputs that could take this kind of file. There is at least one."""
+        """Return the model inputs that could receive `kind` data: "images", "text" or "audio".
+
+        Their rank must be in `ranks`. Raises RecipeError if there is no such input.
+        """
         suitable = [spec for spec in self.inputs if len(spec.shape) in ranks]
         if kind == "text":
             suitable = [
@@ -46,16 +57,16 @@ class Feed:
             suitable = [spec for spec in suitable if spec.kind in _FREE_KINDS]
         if not suitable:
             raise RecipeError(
-                f"`{kind}` feeds an {'integer input' if kind == 'text' else 'input'} of "
-                f"{' or '.join(map(str, ranks))} dimensions, and the model has "
+                f"`{kind}` data needs an {'integer input' if kind == 'text' else 'input'} with "
+                f"{' or '.join(map(str, ranks))} dimensions, but the model's inputs are "
                 f"{listed(self.inputs)}",
-                fix="write a generator, and name it as `file.py:function`",
+                fix="write a Python generator of samples, and set `data: file.py:function`",
                 key=self.key,
             )
         return suitable
 
     def longest(self, dimension: int | str | None) -> int | None:
-        """Return the largest size that the plan takes, or None if no profile has this name."""
+        """Return the largest size that any profile allows for `dimension`, or None if unknown."""
         if isinstance(dimension, int):
             return dimension
         return max(
@@ -63,7 +74,10 @@ class Feed:
         )
 
     def room_for(self, dimension: int | str | None, length: int) -> int:
-        """Return the smallest allowed size that is at least `length`, or else the largest size."""
+        """Return the smallest size of `dimension` that the profiles allow and that fits `length`.
+
+        If `length` exceeds every profile, return the largest allowed size.
+        """
         spans = (each[dimension] for each in self.profiles if dimension in each)
         sizes = (round_up(length, span) for span in spans if length <= span.max)
         return min(sizes, default=self.longest(dimension) or length)
@@ -71,10 +85,11 @@ class Feed:
     def completed(
         self, main: TensorSpec, made: Arrays, visible: Array | None = None, axis: int = -1
     ) -> Arrays:
-        """Return values for every input: taken from `made`, or else derived from the input's kind.
+        """Return an array for every model input, deriving the masks and lengths not in `made`.
 
-        For a sequence, `visible` marks the positions that are not padding, and `axis` is the
-        sequence axis of `main`. Vectors in `made` are laid out along that dimension.
+        `made` holds the arrays that were read from a file, and `main` is the input that takes the
+        image, tokens or audio. For a sequence, `visible` marks the positions that are not padding,
+        and `axis` is the sequence axis of `main`. 1-D arrays are reshaped to fit their input.
         """
         arrays = {}
         for spec in self.inputs:
@@ -109,7 +124,10 @@ def _derived(spec: TensorSpec, visible: Array) -> Array | None:
 
 
 def _along(dimension: int | str | None, values: Array, spec: TensorSpec) -> Array | None:
-    """Reshape a vector to fit the input, without a leading batch axis, or return None."""
+    """Reshape a vector of per-position values to fit the input `spec`, with no batch axis.
+
+    `dimension` is the sequence dimension. Returns None if the input needs more than a vector.
+    """
     if len(spec.shape) < 2 or spec.kind == "lengths":
         return values
     if spec.shape[0] == dimension != spec.shape[1] and len(spec.shape) == 2:

@@ -1,4 +1,4 @@
-"""Finds the files of one kind in a folder of samples."""
+"""Finds the array, image, audio or text files in a folder of samples."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ UNREADABLE = {
 
 
 def of(kind: str, path: Path, key: Key) -> list[Path]:
-    """Return the file itself, or the files of that kind in the folder and its subfolders."""
+    """Return the files of `kind`, such as "images", under a folder, or `[path]` for a file."""
     if path.is_file():
         return [path]
     if kind == "images":

@@ -29,7 +29,7 @@ class Sample:
 
     @property
     def bytes(self) -> int:
-        """Return the memory that the arrays take. A broadcast scalar counts as zero."""
+        """Return the size of the sample's arrays in bytes. A broadcast scalar counts as zero."""
         return sum(array.nbytes for array in self.arrays.values() if any(array.strides))
 
 
@@ -39,7 +39,10 @@ def batch_dimension(inputs: Sequence[TensorSpec]) -> int | str | None:
 
 
 def rows_of(sample: Sample, inputs: Sequence[TensorSpec]) -> Iterator[Sample]:
-    """Yield each batch item as a sample. Its `sizes` stay those of the complete batch."""
+    """Split a batched sample into samples of one batch item each.
+
+    Each keeps the `sizes` of the original sample, including its batch size.
+    """
     stacked = _stacked(inputs)
     for index in range(len(sample.arrays[stacked[0]]) if stacked else 1):
         row = {name: sample.arrays[name][index : index + 1] for name in stacked}
@@ -49,7 +52,11 @@ def rows_of(sample: Sample, inputs: Sequence[TensorSpec]) -> Iterator[Sample]:
 def fit(
     samples: Sequence[Sample], inputs: Sequence[TensorSpec], sizes: Sizes, start: int = 0
 ) -> Arrays:
-    """Stack samples along the leading dimension, and crop or repeat them along the others."""
+    """Make one set of input arrays with the dimension sizes `sizes` out of the user's samples.
+
+    Samples are stacked along the batch axis, beginning at index `start`, and are cropped or
+    repeated along the other axes.
+    """
     if caches := [spec for spec in inputs if spec.kind == CACHE]:
         others = [spec for spec in inputs if spec.kind != CACHE]
         return fit(samples, others, sizes, start) | generate(caches, sizes, 0)
@@ -70,7 +77,7 @@ def fit(
 
 
 def with_distinct_batch_items(arrays: Arrays, inputs: Sequence[TensorSpec], seed: int) -> Arrays:
-    """Perturb repeated batch items, since a graph that mixes up identical items would pass."""
+    """Perturb duplicate items in a batch, so that a test notices if a graph mixes items up."""
     rng, arrays = np.random.default_rng(seed), dict(arrays)
     for spec in inputs:
         is_free = spec.kind in (None, "data", "integers", "indices") and spec.values is None
@@ -101,7 +108,10 @@ def _stacked(inputs: Sequence[TensorSpec]) -> list[str]:
 
 
 def _resized(row: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
-    """Resize a batch item. All inputs keep the same positions, so that they stay aligned."""
+    """Crop or repeat one batch item along its dynamic axes to reach `sizes`.
+
+    Inputs that share a dimension are cut at the same positions, so tokens and masks stay aligned.
+    """
     stacked, resized = _stacked(inputs), dict(row)
     axes = [(s, axis) for s in inputs for axis in range(s.name in stacked, len(s.shape))]
     for dimension in dict.fromkeys(spec.shape[axis] for spec, axis in axes):
@@ -110,9 +120,9 @@ def _resized(row: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
         if not isinstance(dimension, str) or length in (0, size := size_at(dimension, sizes)):
             continue
         visible = _visible(row, inputs, dimension, length)
-        places = _places(visible, size)
+        indices = _resize_indices(visible, size)
         for spec, axis in along:
-            resized[spec.name] = resized[spec.name].take(places, axis)
+            resized[spec.name] = resized[spec.name].take(indices, axis)
         for spec in (each for each in inputs if each.of == dimension):
             if spec.kind == "indices":
                 resized[spec.name] = resized[spec.name] % max(size, 1)
@@ -131,8 +141,11 @@ def _visible(row: Arrays, inputs: Sequence[TensorSpec], dimension: str, length: 
     return np.ones(length, bool)
 
 
-def _places(visible: Array, size: int) -> Array:
-    """Return the indices that resize a sequence. Padding is cropped first, and never repeated."""
+def _resize_indices(visible: Array, size: int) -> Array:
+    """Return the indices to gather in order to crop or extend a sequence to `size` positions.
+
+    `visible` is False at padding. Padding is cropped first, and is never repeated.
+    """
     length = len(visible)
     first, end = int(visible.argmax()), length - int(visible[::-1].argmax())
     if size < length:

@@ -1,4 +1,4 @@
-"""Generates random inputs that are valid for their kind, such as masks, lengths or indices."""
+"""Generates random inputs that are valid for their role, such as masks, lengths or indices."""
 
 from __future__ import annotations
 
@@ -26,14 +26,18 @@ def shape_tensor(spec: TensorSpec, sizes: Mapping[str, int]) -> Array:
 
 
 def as_mask(spec: TensorSpec, visible: Array) -> Array:
-    """Encode a boolean array of visible positions in this mask input's convention and dtype."""
+    """Convert a boolean array, True where a position is not masked, to values for a mask input.
+
+    The input's `kind` sets the convention: `mask` is 1 where visible, `padding` is 1 where hidden,
+    and `bias` is a large negative number where hidden.
+    """
     if spec.kind == "bias":
         return np.where(visible, 0, _HIDING_BIAS).astype(spec.dtype)
     return (~visible if spec.kind == "padding" else visible).astype(spec.dtype)
 
 
 def visible_in(spec: TensorSpec, mask: Array) -> Array:
-    """Decode a mask input into a boolean array of visible positions."""
+    """Convert a mask input's values to a boolean array, True where a position is not masked."""
     return mask > _HIDING_BIAS / 2 if spec.kind == "bias" else (mask == 0) == (spec.kind != "mask")
 
 
@@ -45,7 +49,11 @@ def bounds_of(spec: TensorSpec) -> tuple[int, int]:
 
 
 def counting(spec: TensorSpec, shape: tuple[int, ...], starts: Array | int) -> Array:
-    """Return position ids that count up along the last axis, from the lowest id plus `starts`."""
+    """Return position ids that count up along the last axis.
+
+    They begin at the input's lowest valid id plus the offset `starts`, and wrap around at its
+    limit.
+    """
     low, high = bounds_of(spec)
     steps = np.arange(shape[-1]) if shape else 0
     return np.broadcast_to(low + (starts + steps) % (high - low), shape).astype(spec.dtype)
@@ -85,7 +93,10 @@ def _values(
 
 
 def _padded_on_the_right(shape: tuple[int, ...], seed: int) -> Array:
-    """Return a random right-padded mask. It depends only on shape and seed, so masks agree."""
+    """Return a random boolean mask with padding on the right.
+
+    It depends only on `shape` and `seed`, so two mask inputs of the same shape get the same mask.
+    """
     rng, length = np.random.default_rng([seed, 1]), (shape or [1])[-1]
     ends = 1 + rng.random(shape[0] if len(shape) > 1 else 1) * (length - 1)
     ends[1::3] = length
@@ -98,7 +109,10 @@ def _padded_on_the_right(shape: tuple[int, ...], seed: int) -> Array:
 def _offsets(
     shape: tuple[int, ...], items: int, rng: np.random.Generator, *, has_end: bool
 ) -> Array:
-    """Return sorted offsets that split `items` into bags, none empty if there are enough items."""
+    """Return random sorted offsets that split `items` elements into bags, as for EmbeddingBag.
+
+    No bag is empty if there are enough elements. With `has_end`, the last offset is `items`.
+    """
     cuts = max(math.prod(shape) - 1 - has_end, 0)
     inner = np.resize(rng.permutation(np.arange(1, items)), cuts)
     return np.concatenate([[0], np.sort(inner), [items]])[: math.prod(shape)].reshape(shape)

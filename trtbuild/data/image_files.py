@@ -26,9 +26,10 @@ def suffixes() -> frozenset[str]:
 
 
 def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
-    """Return an image's upright pixels as [height, width, channels], and the value of white.
+    """Read an image file, and return its [height, width, channels] pixels and its white level.
 
-    8-bit images give uint8, and all others float32. For a float image, the value of white is None.
+    EXIF rotation is applied. 8-bit images give uint8, and all others float32. The white level is
+    the largest possible pixel value, such as 255 or 65535, or None for an image of floats.
     """
     try:
         with Image.open(file) as stored:
@@ -56,7 +57,10 @@ def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
 
 
 def _is_decoded(name: str) -> bool:
-    """Return whether Pillow decodes this image format. It also registers others, such as PDF."""
+    """Return whether Pillow can read the image format `name`.
+
+    Some registered formats, such as PDF, are write-only.
+    """
     if name not in Image.OPEN:
         return Image.MIME.get(name, "").startswith("image/")  # MPO opens as JPEG
     opener = Image.OPEN[name][0]

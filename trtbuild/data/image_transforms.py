@@ -1,7 +1,8 @@
 """Loads a hub model's image transform: a transformers processor, or timm's eval transform.
 
-Processors have many settings, and each class reads them in its own way. So the steps are measured
-by running the transform on test images, and a step that does not reproduce its output is not used.
+Processors have many settings, and each processor class interprets them differently. So the resize,
+crop and normalization are inferred by running the transform on test images, and are used only if
+they reproduce its output.
 """
 
 from __future__ import annotations
@@ -49,30 +50,30 @@ class Normalization:
 
 
 class Transform(ABC):
-    """Wraps a library's image preprocessing, and measures how it normalizes and resizes."""
+    """Wraps a transformers or timm image transform, and infers how it normalizes and resizes."""
 
     filter: str
-    """The name of the Pillow filter that the library's settings state."""
+    """The name of the Pillow resampling filter that the transform is configured with."""
     scale: float = 1 / 255
 
     def __init__(self, name: str, channels: int, key: Key) -> None:
         self.name, self.channels, self.key = name, channels, key
 
     def __call__(self, pixels: Array, *, resizes: bool = True) -> Arrays:
-        """Run the library on one uint8 image. Its `pixel_values` are [channels, height, width]."""
+        """Preprocess one uint8 image. The result's `pixel_values` are [channels, height, width]."""
         image = Image.fromarray(pixels[..., 0] if self.channels == 1 else pixels)
         with usercode.blaming_user(f"running {self.name}", self.key):
             return self._run(image, resizes=resizes)
 
     def sized(self, pixels: Array) -> Array:
-        """Run the library on one image, and undo the normalization to get pixels from 0 to 255."""
+        """Return an image as this transform resizes and crops it, with pixels from 0 to 255."""
         return self.normalization.undo(np.moveaxis(self(pixels)[PIXELS], 0, -1))
 
     @cached_property
     def normalization(self) -> Normalization:
-        """Measure the library's scale, mean, std and channel order.
+        """Infer the transform's scale, mean, std and channel order by running it on solid colors.
 
-        Raises RecipeError if the library also changes pixel values in some other way.
+        Raises RecipeError if the transform also changes pixel values in some other way.
         """
         colors = _COLORS[:, : self.channels]
         images = (np.full((256, 256, self.channels), color) for color in colors)
@@ -85,13 +86,15 @@ class Transform(ABC):
                     found
                 ):
                     return found
-        raise self._unsupported("changes pixels in a way that no `scale`, `mean` and `std` express")
+        raise self._unsupported(
+            "changes pixels in a way that `scale`, `mean` and `std` cannot reproduce"
+        )
 
     @cached_property
     def sizing(self) -> Sizing | None:
-        """Measure the library's resize and crop.
+        """Infer the transform's resize and crop by running it on random images.
 
-        Returns None if no resize and center crop reproduces the library's output.
+        Returns None if no resize and center crop reproduces the transform's output.
         """
         size = self._size_of(self._random_image(200, 200))
         # Consecutive widths cover each way in which a crop's offset can be rounded.
@@ -112,7 +115,7 @@ class Transform(ABC):
 
     @property
     def why_no_sizing(self) -> str:
-        """The reason why `sizing` is None, for an error message."""
+        """Explain, for an error message, why no resize and crop reproduces this transform."""
         square, wide = (self._size_of(self._random_image(200, width)) for width in (200, 300))
         if square != wide:
             sizes = " and ".join(f"{height} x {width}" for height, width in (square, wide))
@@ -126,12 +129,12 @@ class Transform(ABC):
 
     @abstractmethod
     def _resizes(self, size: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-        """Yield each `resize` that the library's settings could mean, for an output of `size`."""
+        """Yield candidates for the size that the transform resizes to before it crops to `size`."""
 
     def _explains_random_image(self, found: Normalization) -> bool:
-        """Return whether `found` also explains what the library does to a random image.
+        """Return whether the inferred normalization also matches the transform on a random image.
 
-        Solid colors alone would not reveal a blur, or per-image statistics.
+        It was inferred from solid colors, which would not reveal a blur or per-image statistics.
         """
         image = self._random_image(64, 64)
         try:
@@ -154,7 +157,8 @@ class Transform(ABC):
     def _unsupported(self, what: str) -> RecipeError:
         return RecipeError(
             f"{self.name} {what}",
-            fix="run the processor yourself and send its result, or state both `mean` and `std`",
+            fix="set both `mean` and `std` in the recipe, or run the processor yourself and "
+            "pass its output to the plan",
             key=self.key,
         )
 

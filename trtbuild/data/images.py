@@ -38,7 +38,8 @@ class _Preparation:
         channels, *sides = (first, middle, last) if self.layout == "nchw" else (last, first, middle)
         if not isinstance(channels, int) or channels not in (1, 3):
             raise RecipeError(
-                f"read as {self.layout}, {spec} has {channels} channels; images have 1 or 3",
+                f"the input {spec} has {channels} channels in the {self.layout} layout, but images "
+                "have 1 or 3",
                 key=(*key, "layout"),
             )
         for name, values in (("mean", source.mean), ("std", source.std)):
@@ -54,7 +55,7 @@ class _Preparation:
         if source.processor:
             if "float" not in spec.dtype:
                 raise RecipeError(
-                    f"a processor makes floats, and the model takes {spec}",
+                    f"the image processor outputs floats, but the model takes {spec}",
                     fix="write `scale: 1` for raw pixel values",
                     key=(*key, "processor"),
                 )
@@ -70,8 +71,10 @@ class _Preparation:
         return arrays | {self.spec.name: values}
 
     def _processed(self, pixels: Array, white: int | None, file: Path) -> Arrays:
-        """Apply the processor. It also resizes, unless the recipe or a fixed input size overrides
-        it.
+        """Preprocess an image with the Hugging Face or timm processor.
+
+        The processor also resizes the image, unless the recipe sets its own resizing or the model's
+        input has a different fixed size.
         """
         source, transform = self.source, self.transform
         assert transform
@@ -81,8 +84,9 @@ class _Preparation:
         if not (source.resize or source.crop or source.letterbox or source.antialias is False):
             if max(pixels.shape[:2]) > _MOST_ASPECT_RATIO * min(pixels.shape[:2]):
                 raise RecipeError(
-                    f"{file} is {pixels.shape[0]} x {pixels.shape[1]}, and for a processor one "
-                    f"side may be at most {_MOST_ASPECT_RATIO} times the other",
+                    f"{file} is {pixels.shape[0]} x {pixels.shape[1]}, which is too thin for an "
+                    f"image processor: one side may be at most {_MOST_ASPECT_RATIO} times "
+                    "the other",
                     fix="take it out of the samples",
                     key=self.key,
                 )
@@ -137,7 +141,10 @@ class _Preparation:
         return sizing(pixels)
 
     def _frame_for(self, height: int, width: int) -> tuple[int, ...]:
-        """Return the image's size if a profile allows it, or else the nearest allowed size."""
+        """Return the height and width at which to send an image to a plan that resizes images.
+
+        This is the image's own size if a profile allows it, and otherwise the nearest allowed size.
+        """
         sides, feed = dict(zip(FRAME, (height, width), strict=True)), self.feed
         factor = min(1, *((feed.longest(name) or side) / side for name, side in sides.items()))
         return tuple(feed.room_for(name, round(side * factor)) for name, side in sides.items())

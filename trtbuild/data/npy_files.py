@@ -33,7 +33,7 @@ class StoredArray:
         return self._read(self.shape[::-1]).T if self._by_column else self._read(self.shape)
 
     def chunks(self, rows: int) -> Iterator[Array]:
-        """Yield chunks of `rows` rows. A short last chunk is filled with the rows before it."""
+        """Yield the array `rows` rows at a time. A short last chunk overlaps the one before it."""
         whole, chunk = self.read_all() if self._by_column else None, None
         for start in range(0, self.shape[0], rows):
             count = min(rows, self.shape[0] - start)
@@ -52,7 +52,7 @@ class StoredArray:
 
 @contextmanager
 def opened(file: Path) -> Iterator[list[StoredArray] | dict[str, StoredArray]]:
-    """Open a file and yield its arrays: as a dict if they have names, and otherwise as a list."""
+    """Open a .npy or .npz file, and yield its arrays: a dict if they have names, or else a list."""
     with ExitStack() as stack:
         stream = stack.enter_context(file.open("rb"))
         if not stream.peek(2).startswith(b"PK"):

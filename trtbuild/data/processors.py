@@ -15,7 +15,7 @@ from trtbuild.recipe.schema.media import Audio, Text
 from trtbuild.tracking import file_reads
 
 _loaded: dict[str, tuple[Any, dict[str, file_reads.Stamp]]] = {}
-"""The processors that are loaded already, each with the stamps of its files. Every stage reads the
+"""Caches each loaded processor, with the state of its files on disk. Every build stage reads the
 samples again, and reloads a processor only if one of its files has changed."""
 
 
@@ -38,7 +38,7 @@ def for_text(source: Text, key: Key) -> Any:
 
 
 def image_processor(name: str, args: dict[str, Any], key: Key) -> Any:
-    """Load the image processor of a hub name or a folder."""
+    """Load a transformers image processor from a Hugging Face hub name or a local folder."""
     return _load("AutoImageProcessor", name, args, key)
 
 
@@ -77,14 +77,13 @@ def _from_pretrained(kind: str, name: str, args: dict[str, Any], key: Key) -> An
         try:
             if kind == "AutoTokenizer" and Path(name).is_file():
                 return transformers.PreTrainedTokenizerFast(tokenizer_file=name, **args)
-            # If this is unset, transformers asks on the terminal whether to run a checkpoint's
-            # code.
+            # If this is unset, transformers asks on the terminal whether to run remote code.
             options = {"trust_remote_code": False} | args
             return getattr(transformers, kind).from_pretrained(name, **options)
         except Exception as error:  # The tokenizers package raises plain Exception.
             raise RecipeError(
                 f"the {key[-1]} of {name} cannot be loaded: {first_line(error)}",
-                fix=f"name a checkpoint that has one with `{key[-1]}`",
+                fix=f"set `{key[-1]}` to a checkpoint that includes a {key[-1]}",
                 key=key,
             ) from error
 

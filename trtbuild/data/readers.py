@@ -53,9 +53,9 @@ class Reader:
 
     @staticmethod
     def fix_for_empty(source: str | Media) -> str | None:
-        """Return the advice to show when a source has no samples."""
+        """Return advice to show when a data file, folder or generator gives no samples."""
         if isinstance(source, str) and is_reference(source):
-            return "make it yield at least one"
+            return "make the generator yield at least one sample"
         expected_kind = "arrays" if isinstance(source, str) else type(source).__name__.lower()
         if Path(str(source)).is_file():
             return "it is empty; write or copy it again"
@@ -91,7 +91,11 @@ class Reader:
             ) from error
 
     def _rows_per_sample(self, shapes: Mapping[str, tuple[int, ...]], is_alone: bool) -> int | None:
-        """Return how many of a file's rows form one sample, or None if the file is one sample."""
+        """Return how many rows of an array file form one sample, or None if the whole file is one.
+
+        `shapes` has the shapes of the file's arrays. `is_alone` says that it is the only sample
+        file.
+        """
         pairs = [(shapes.get(spec.name, ()), spec.shape) for spec in self.inputs]
         if len(counts := {found[:1] for found, _ in pairs}) > 1 or counts <= {(), (0,)}:
             return None
@@ -120,7 +124,8 @@ class Reader:
         arrays, names = item, [spec.name for spec in self.inputs]
         if len(arrays) != len(names):
             raise RecipeError(
-                f"{label} holds {len(arrays)} unnamed array(s) for {len(names)} inputs",
+                f"{label} holds {len(arrays)} unnamed array(s), but the model has "
+                f"{len(names)} input(s)",
                 fix=f"give each array its input's name: {', '.join(names)}",
                 key=self.key,
             )

@@ -1,4 +1,4 @@
-"""Splits a recipe's samples into a calibration set and a held-out set for the checks."""
+"""Splits a recipe's samples into a calibration set and a held-out set for accuracy checks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _LAST_HELD_OUT = 64 * HELD_OUT_EVERY
 
 
 class Samples:
-    """Streams and validates samples. Every fourth, up to 64 of them, is held out of calibration."""
+    """Reads and validates the input samples that a recipe's `data` names, one at a time.
+
+    Every fourth sample, up to 64 of them, is held out of calibration to check accuracy on.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Samples:
         return (_checked(label, each, self.inputs, self._ranged, self.key) for each in batches)
 
     def _read(self) -> Iterator[Sample]:
-        label, reader = None, Reader(self._free, self.profiles, self.key)
+        label, reader = None, Reader(self._stateless_inputs, self.profiles, self.key)
         most = MOST_GENERATED if is_generator(self.source) else None
         for label, arrays in itertools.islice(reader.read(self.source), most):
             given = [spec for spec in self.inputs if not spec.fed_by or spec.name in arrays]
@@ -73,15 +76,18 @@ class Samples:
             )
 
     def calibrating(self) -> Iterator[Sample]:
-        """Yield the samples that are not held out."""
+        """Yield the samples to calibrate on: all except those held out for the accuracy checks."""
         return (each for n, each in enumerate(self, 1) if n % HELD_OUT_EVERY or n > _LAST_HELD_OUT)
 
     def judging(self) -> Iterator[Sample]:
-        """Yield the samples that are held out of calibration."""
+        """Yield the samples that are held out of calibration for the accuracy checks."""
         return itertools.islice(self, HELD_OUT_EVERY - 1, _LAST_HELD_OUT, HELD_OUT_EVERY)
 
     def held_out(self) -> list[Sample]:
-        """Return the held-out samples, or all samples if there are fewer than four."""
+        """Return the samples to check accuracy on, as a cached list of limited size.
+
+        These are the samples held out of calibration, or all samples if there are fewer than four.
+        """
         if isinstance(self.source, Media) and self._read_for != self.inputs:
             # Read media again, since the masks derived for them depend on the inputs' kinds.
             self._held_out, self._read_for = [], self.inputs
@@ -90,12 +96,15 @@ class Samples:
         return self._held_out
 
     def judging_at(self, sizes: Sizes, seed: int) -> Arrays:
-        """Return inputs of exactly these sizes, made from the held-out samples."""
+        """Return inputs of exactly these dimension sizes for an accuracy check.
+
+        They are made from the samples held out of calibration, or are random if there is no `data`.
+        """
         if self.is_random:
             arrays = generate(self.inputs, sizes, seed)
         else:
             fitted = fit(self.held_out(), self.inputs, sizes, start=seed)
-            arrays = with_distinct_batch_items(fitted, self._free, seed)
+            arrays = with_distinct_batch_items(fitted, self._stateless_inputs, seed)
         if self.reached:
             return arrays | state_values.resized(self.reached, self.inputs, sizes)
         return arrays
@@ -107,7 +116,7 @@ class Samples:
         return fit([next(iter(self))], self.inputs, sizes)
 
     @property
-    def _free(self) -> list[TensorSpec]:
+    def _stateless_inputs(self) -> list[TensorSpec]:
         return [spec for spec in self.inputs if not spec.fed_by]
 
     def _with_state(self, sample: Sample) -> Sample:
@@ -118,7 +127,7 @@ class Samples:
 
 
 def in_memory(samples: Iterable[Sample]) -> list[Sample]:
-    """Return the leading samples, stopping once they exceed the memory limit."""
+    """Collect samples into a list, and stop once they take more than `MOST_BYTES_HELD` bytes."""
     held, size = [], 0
     for sample in samples:
         held.append(sample)
@@ -130,7 +139,10 @@ def in_memory(samples: Iterable[Sample]) -> list[Sample]:
 def _checked(
     label: str, arrays: Arrays, inputs: Sequence[TensorSpec], ranged: Collection[str], key: Key
 ) -> Sample:
-    """Validate a sample's arrays against the inputs, and solve for its named dimensions."""
+    """Check a sample's dtypes and shapes against the model's inputs, and return it as a `Sample`.
+
+    The size of each named dimension, such as `batch`, is worked out from the arrays' shapes.
+    """
 
     def refuse(problem: str, fix: str | None = None) -> RecipeError:
         return RecipeError(f"{label}: {problem}", fix=fix, key=key)

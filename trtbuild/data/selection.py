@@ -1,4 +1,7 @@
-"""Chooses which samples to check when there are too many: the extremes, and an even spread."""
+"""Chooses a subset of the samples for the accuracy checks when there are too many.
+
+It keeps the samples with extreme statistics, and others spaced evenly through the data set.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,18 @@ class Selection(NamedTuple):
 
 
 def select(samples: Iterable[Sample], most: int) -> Selection:
-    """Read every sample once, and keep at most `most` of them in bounded memory."""
+    """Choose at most `most` samples: those with extreme statistics, and evenly spaced others.
+
+    The samples are read once, and memory use is bounded.
+    """
     extremes: dict[tuple[str, str, int], tuple[float, int, Sample]] = {}
     spread: list[tuple[float, int, Sample]] = []
     count = held = 0
     for index, sample in enumerate(samples):
         count += 1
-        for name, measure, value in _measures(sample):
+        for name, statistic, value in _statistics(sample):
             for sign in (1, -1):
-                key = name, measure, sign
+                key = name, statistic, sign
                 if key not in extremes or sign * value > extremes[key][0]:
                     extremes[key] = sign * value, index, sample
         # Ranking indices by the fractional part of index * golden ratio spaces them evenly.
@@ -44,8 +50,8 @@ def select(samples: Iterable[Sample], most: int) -> Selection:
     return Selection(dict(list(ordered.items())[:most]), count)
 
 
-def _measures(sample: Sample) -> Iterator[tuple[str, str, float]]:
-    """Yield (input name, statistic, value) for each statistic by which a sample can be extreme."""
+def _statistics(sample: Sample) -> Iterator[tuple[str, str, float]]:
+    """Yield (input name, statistic, value) for each input's max, min, mean, deviation and size."""
     for name, array in sample.arrays.items():
         if not array.size or not any(array.strides or [1]):
             continue

@@ -17,7 +17,11 @@ _ROUNDING = 2.01
 
 
 class Placement(NamedTuple):
-    """Says where an image lands along one axis. Each field is a number or, in a graph, a tensor."""
+    """Describes a resize and a crop or border along one image axis.
+
+    `frame` is the original length, and `resized` is the length after resizing. Each field is a
+    number or, when the resize is being built into an ONNX graph, a tensor.
+    """
 
     frame: Any
     resized: Any
@@ -38,12 +42,15 @@ class Sizing:
     antialias: bool = True
     fill: float = GREY
     crops_to_even: bool = False
-    """A crop that would start on half a pixel starts on the even one, as in torchvision.
-    Otherwise it starts on the earlier one, as in transformers."""
+    """How a centre crop's offset is rounded when it falls between two pixels: to the even one if
+    True, as in torchvision, and down if False, as in transformers."""
 
     @property
     def size(self) -> tuple[int, int]:
-        """Return the result's height and width. It is not valid if only a shorter side is set."""
+        """Return the output height and width.
+
+        The result is meaningless if `resize` gives only the shorter side and there is no crop.
+        """
         sides = self.letterbox or self.crop or self.resize
         return sides[0], sides[-1]
 
@@ -76,19 +83,20 @@ class Sizing:
         if self.antialias:
             pixels = _resized_by_pillow(pixels, places[0].resized, places[1].resized, self.filter)
         for axis, place in enumerate(places):
-            inside = np.arange(size[axis]) - place.offset
+            positions = np.arange(size[axis]) - place.offset
             if self.antialias:
-                pixels = pixels.take(inside, axis, mode="clip")
+                pixels = pixels.take(positions, axis, mode="clip")
             else:
-                pixels = _bilinear(pixels, axis, place, inside)
-            pixels.swapaxes(0, axis)[(inside < 0) | (inside >= place.resized)] = self.fill
+                pixels = _bilinear(pixels, axis, place, positions)
+            pixels.swapaxes(0, axis)[(positions < 0) | (positions >= place.resized)] = self.fill
         return pixels
 
     def matches(self, pixels: Array, actual: Array, expected: Array) -> Array:
-        """Mark the pixels where two resized 8-bit images differ no more than libraries do.
+        """Return a mask of where two resized 8-bit versions of `pixels` agree, up to rounding.
 
-        Pillow and torchvision round values near a half level differently. Pillow 13 also resizes
-        the height of a tall image first, which changes where an overshoot is clipped.
+        It allows for two differences between libraries. Pillow and torchvision round values near
+        x.5 differently. Pillow 13 also resizes the height of a tall image first, which changes
+        where values beyond 0 to 255 are clipped.
         """
         apart = np.abs(actual.astype(np.float32) - expected)
         if apart.max() > _ROUNDING:
@@ -114,9 +122,12 @@ def _resized_by_pillow(pixels: Array, height: int, width: int, name: str) -> Arr
     return np.dstack(planes)
 
 
-def _bilinear(pixels: Array, axis: int, place: Placement, inside: Array) -> Array:
-    """Interpolate between pixel centres with no antialiasing, as OpenCV does."""
-    source = ((inside + 0.5) * place.frame / place.resized - 0.5).clip(0, place.frame - 1)
+def _bilinear(pixels: Array, axis: int, place: Placement, positions: Array) -> Array:
+    """Resize one axis bilinearly with no antialiasing, as OpenCV does.
+
+    `positions` lists the pixels of the resized axis to compute.
+    """
+    source = ((positions + 0.5) * place.frame / place.resized - 0.5).clip(0, place.frame - 1)
     below = source.astype(int)
     low, high = (pixels.take(at, axis, mode="clip").astype(np.float32) for at in (below, below + 1))
     weight = (source - below).astype(np.float32).reshape([-1] + [1] * (2 - axis))

@@ -25,7 +25,10 @@ def initial(inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
 
 
 def as_initial(values: Array) -> Any:
-    """Convert an initial state to compact nested lists for the manifest, or None if all zeros."""
+    """Convert a state tensor's initial value to compact nested lists for the JSON manifest.
+
+    Returns None if the tensor is all zeros.
+    """
     values = collapsed(values)
     if not values.any():
         return None
@@ -39,7 +42,10 @@ def fed_back(inputs: Sequence[TensorSpec], outputs: Arrays) -> Arrays:
 
 
 def resized(state: Arrays, inputs: Sequence[TensorSpec], sizes: Sizes) -> Arrays:
-    """Crop or repeat a state to other sizes. Missing or empty tensors get their initial values."""
+    """Crop or repeat a stateful model's state tensors to the dimension sizes `sizes`.
+
+    A tensor that is empty, or missing from `state`, gets its initial value.
+    """
     fitted = initial(inputs, sizes)
     for name, start in fitted.items():
         if name in state and state[name].size:

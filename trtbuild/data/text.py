@@ -65,7 +65,7 @@ def _require_known_ids(highest: int, spec: TensorSpec, label: str, feed: Feed) -
     count = _vocabulary_size(spec) or int(np.iinfo(spec.dtype).max) + 1
     if highest >= count:
         raise RecipeError(
-            f"{label} gives the token id {highest}, and `{spec.name}` takes ids below {count}",
+            f"{label} gives the token id {highest}, but `{spec.name}` takes only ids below {count}",
             fix="name the tokenizer that this model was trained with",
             key=(*feed.key, "tokenizer"),
         )

@@ -33,7 +33,7 @@ def samples(source: Text, key: Key) -> Iterator[tuple[str, list[str]]]:
 
 
 def lines_of(file: Path, key: Key = ()) -> Iterator[str]:
-    """Yield the lines of a file in UTF-8, 16 or 32, with or without a byte order mark."""
+    """Yield the lines of a UTF-8, UTF-16 or UTF-32 file, with or without a byte order mark."""
     try:
         with file.open("rb") as raw:
             preview = raw.read(4)
@@ -50,7 +50,7 @@ def lines_of(file: Path, key: Key = ()) -> Iterator[str]:
                 if len(line) > LONGEST_LINE:
                     raise RecipeError(
                         f"line {number} of {file} has more than {LONGEST_LINE:,} characters",
-                        fix="write one item a line",
+                        fix="put each item on its own line",
                         key=key,
                     )
                 yield line
@@ -67,7 +67,7 @@ class _TextFile:
         if suffix in files.UNREADABLE["text"]:
             raise RecipeError(
                 f"{self.path} is not a text file",
-                fix="save it as uncompressed CSV or JSON Lines, and name its text with `column`",
+                fix="save it as uncompressed CSV or JSON Lines, and choose a `column` from it",
                 key=self.key,
             )
         rest = lines_of(self.path, self.key)
@@ -77,18 +77,18 @@ class _TextFile:
         if self.columns:
             return self._table_rows(preview, rest)
         if suffix in _TABLES and "".join(preview).strip():
-            raise self._needs_column("is a table", _best_guess(preview))
+            raise self._needs_column("is a table", _preview_columns(preview))
         return self._plain_rows(preview, rest)
 
     def _plain_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
         """Yield each line as a sample. A tab separates the two texts of a pair."""
         if _has_label_column(preview):
-            raise self._needs_column("has a column of labels or numbers", _best_guess(preview))
+            raise self._needs_column("has a column of labels or numbers", _preview_columns(preview))
         for number, line in enumerate(chain(preview, rest), 1):
             texts = [part for part in line.split("\t") if part.strip()]
             if len(texts) > 2:
                 problem = f"has {len(texts)} columns in line {number}"
-                raise self._needs_column(problem, _best_guess([*preview, line]))
+                raise self._needs_column(problem, _preview_columns([*preview, line]))
             yield number, texts
 
     def _table_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
@@ -100,13 +100,13 @@ class _TextFile:
         names = _folded(first)
         while not names[-1]:
             names.pop()
-        places = [self._place(column, names) for column in self.columns]
+        places = [self._column_index(column, names) for column in self.columns]
         if isinstance(self.columns[0], int):  # The table has no header.
             rows = chain([(start + 1, first)], rows)
         for number, cells in rows:
             if len(cells) < len(names) or "".join(cells[len(first) :]).strip():
                 raise RecipeError(
-                    f"line {number} of {self.path} has {len(cells)} cell(s), and line {start + 1} "
+                    f"line {number} of {self.path} has {len(cells)} cell(s), but line {start + 1} "
                     f"has {len(first)}",
                     fix="remove the line if it is not a sample. Text with a separator or a line "
                     "break needs a CSV file with quotes, or JSON Lines",
@@ -115,19 +115,22 @@ class _TextFile:
             yield number, [cells[place] for place in places]
 
     def _first_row(self, preview: list[str]) -> tuple[int, str]:
-        """Return the index and the separator of the header, which may stand below a title."""
+        """Return the line index of a table's first row, and the separator between its cells.
+
+        The first row is the header, if there is one. Any title lines above it are skipped.
+        """
         if isinstance(self.columns[0], int):
             start = next(index for index, line in enumerate(preview) if any(_split(line)))
             return start, _separator(preview[start])
         wanted = set(_folded(map(str, self.columns)))
         headers = [n for n, line in enumerate(preview) if wanted <= set(_folded(_split(line)))]
         if not headers:
-            raise self._no_such_column(_best_guess(preview))
+            raise self._no_such_column(_preview_columns(preview))
         # A title may be the name of a column too, but it has only one cell.
         start = next((n for n in headers if sum(map(bool, _split(preview[n]))) > 1), headers[0])
         return start, _separator(preview[start])
 
-    def _place(self, column: int | str, names: list[str]) -> int:
+    def _column_index(self, column: int | str, names: list[str]) -> int:
         if isinstance(column, int):
             if column > len(names):
                 problem = f"has {len(names)} column(s), so there is no column {column}"
@@ -143,7 +146,10 @@ class _TextFile:
         return names.index(name)
 
     def _cells(self, lines: Iterable[str], separator: str, skipped: int) -> Rows:
-        """Yield the rows that are not blank."""
+        """Parse CSV or TSV lines, and yield (line number, cells) for each row that is not blank.
+
+        `skipped` is the number of lines in the file before `lines`.
+        """
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         # Tab-separated data sets, such as GLUE's, leave a quote that starts a sentence unescaped.
         has_tabs = separator == "\t"
@@ -163,7 +169,8 @@ class _TextFile:
         except csv.Error as error:
             raise RecipeError(
                 f"line {number} of {self.path} is not valid CSV: {error}",
-                fix='put a text with a quote in quotes, and write the quote twice: "a ""b"" c"',
+                fix='if a cell contains ", enclose the cell in quotes and double each " inside it, '
+                'as in "a ""b"" c"',
                 key=self.key,
             ) from error
 
@@ -182,7 +189,7 @@ class _TextFile:
             elif fields is None:
                 raise RecipeError(
                     f"{label} is not a whole JSON object",
-                    fix="write one object a line; `jq -c '.[]'` turns a JSON array into that",
+                    fix="write one JSON object per line; `jq -c '.[]'` converts a JSON array",
                     key=self.key,
                 )
             else:
@@ -223,7 +230,10 @@ class _TextFile:
 
 
 def _separator(line: str) -> str:
-    """Return a tab if the row has one, and otherwise the separator that gives the most cells."""
+    """Guess a table's cell separator from one line.
+
+    This is a tab if the line has one, and otherwise the separator that gives the most cells.
+    """
     if "\t" in line.strip():
         return "\t"
     return max(_SEPARATORS, key=lambda each: len(_split(line, each)))
@@ -247,7 +257,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each value by its dotted path, such as `translation.en`."""
+    """Yield (dotted path, value) for each field of a nested JSON object, as in `translation.en`."""
     for name, value in record.items():
         yield prefix + name, value
         if isinstance(value, dict):
@@ -255,7 +265,10 @@ def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _has_label_column(preview: list[str]) -> bool:
-    """Return whether one of two columns looks like labels: numbers, or a few repeated words."""
+    """Return whether the lines have two tab-separated columns, one of which looks like labels.
+
+    Labels are numbers, or a few words that repeat. Such a file does not hold pairs of texts.
+    """
     rows = [line.strip().split("\t") for line in preview if line.strip()]
     if not rows or any(len(row) != 2 for row in rows):
         return False
@@ -267,8 +280,11 @@ def _has_label_column(preview: list[str]) -> bool:
     return False
 
 
-def _best_guess(preview: list[str]) -> dict[Any, list[str]]:
-    """Return a table's first cells by column name, or by number if it seems to have no header."""
+def _preview_columns(preview: list[str]) -> dict[Any, list[str]]:
+    """Split a file's first lines into table columns, so that an error can suggest one of them.
+
+    The columns are keyed by name, or by number if the table seems to have no header.
+    """
     lines = [line for line in preview if any(_split(line))]
     widths = [sum(map(bool, _split(line))) for line in lines]
     if not lines:
@@ -281,7 +297,7 @@ def _best_guess(preview: list[str]) -> dict[Any, list[str]]:
 
 
 def _advice(columns: Mapping[Any, list[str]]) -> str:
-    """Return the fix to show, which suggests the column that has the most words."""
+    """Return advice for an error message, suggesting the column with the most words as the text."""
     if not columns:
         return "give a file in which a column holds text"
     words = {name: len(" ".join(cells).split()) for name, cells in columns.items()}
@@ -291,5 +307,5 @@ def _advice(columns: Mapping[Any, list[str]]) -> str:
     return (
         f"beside `text`, write:\n  column: {json.dumps(longest[0], ensure_ascii=False)}\n"
         f"The columns are {listed(columns, 12)}{pair}. "
-        "A table with no header takes numbers, from 1"
+        "A table with no header takes numbers, from 1 for its first column"
     )

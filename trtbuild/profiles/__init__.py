@@ -1,1 +1,1 @@
-"""Turns named dimensions into optimization profiles and into the shapes that are checked."""
+"""Turns a recipe's dimension ranges into TensorRT optimization profiles and shapes to test."""

@@ -15,10 +15,13 @@ _LARGEST_STEP = 4096
 
 
 def check_formula(formula: str, profile: Profile, key: Key) -> None:
-    """Raise an error unless the formula is a valid size that never shrinks across the profile."""
+    """Raise an error unless a size formula, such as `past + new`, is valid across the profile.
+
+    It must give a whole number that is not negative, and must never shrink as a dimension grows.
+    """
     spans = {name: profile[name] for name in names_in(formula, profile)}
     if len(spans) > _MOST_NAMES:
-        raise RecipeError(f"`{formula}` has more than {_MOST_NAMES} dimensions", key=key)
+        raise RecipeError(f"`{formula}` uses more than {_MOST_NAMES} dimension names", key=key)
     choices = [sorted({s.min, min(s.min + s.step, s.max), s.opt, s.max}) for s in spans.values()]
     for sizes in (dict(zip(spans, each, strict=True)) for each in itertools.product(*choices)):
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
@@ -34,7 +37,8 @@ def check_formula(formula: str, profile: Profile, key: Key) -> None:
         if name := next(shrinking, None):
             raise RecipeError(
                 f"`{formula}` shrinks as `{name}` grows, but sizes must grow from min to max",
-                fix="name the parts and write the total as their sum, such as `past + new`",
+                fix="avoid subtracting a dimension: write `new` and `past + new`, not "
+                "`total - past` and `total`",
                 key=key,
             )
 
@@ -42,7 +46,11 @@ def check_formula(formula: str, profile: Profile, key: Key) -> None:
 def solve_sizes(
     found: Iterable[tuple[int | str | None, int]], ranged: Collection[str]
 ) -> dict[str, int]:
-    """Solve (formula, observed size) pairs for the named dimensions. Omit undetermined ones."""
+    """Work out the size of each named dimension from (formula, observed size) pairs.
+
+    For example, ("past", 3) and ("past + new", 5) give past=3 and new=2. A dimension that cannot be
+    determined is left out. `ranged` holds the dimension names that the profiles define.
+    """
     pending = [(size, value) for size, value in found if isinstance(size, str)]
     sizes: dict[str, int] = {}
     for size, value in sorted(pending, key=lambda pair: names_in(pair[0], ranged) != [pair[0]]) * 2:

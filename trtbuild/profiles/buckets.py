@@ -20,7 +20,7 @@ BucketSizes = Mapping[str, Sequence[int]]
 
 
 def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
-    """Raise an error if listed buckets are too many, or lie outside the profiles."""
+    """Raise an error if `builder.buckets` lists too many shapes, or one that no profile allows."""
     if isinstance(buckets, str):
         return
     key, names = ("builder", "buckets"), profiles[0] if profiles else {}
@@ -29,7 +29,8 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
         raise RecipeError(f"no profile has a dimension `{name}`", fix=fix, key=(*key, name))
     if (count := math.prod(map(len, buckets.values()))) > MOST_LISTED:
         raise RecipeError(
-            f"these sizes make {count} buckets, and the limit is {MOST_LISTED}",
+            f"the sizes in `builder.buckets` combine into {count} buckets, and the limit is "
+            f"{MOST_LISTED}",
             fix="list fewer, or write `buckets: auto`",
             key=key,
         )
@@ -37,14 +38,14 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
         if not any(holds(profile, sizes) for profile in profiles):
             raise RecipeError(
                 f"no profile holds the bucket {describe(sizes)}",
-                fix="take it out, or widen `profiles`",
+                fix="remove that size from `builder.buckets`, or widen the ranges in `profiles`",
                 key=key,
             )
     total = sum(holds(profile, sizes) for sizes in _combinations(buckets) for profile in profiles)
     if total > MOST_IN_ALL_PROFILES:
         raise RecipeError(
-            f"each profile gets the buckets that it holds, which makes {total} in all, and the "
-            f"limit is {MOST_IN_ALL_PROFILES}",
+            f"each bucket is counted once for every profile that allows its shape, which makes "
+            f"{total} in all, and the limit is {MOST_IN_ALL_PROFILES}",
             fix="list fewer sizes, or fewer profiles",
             key=key,
         )
@@ -53,7 +54,11 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
 def list_buckets(
     buckets: Buckets, profiles: Sequence[Profile], padded: Collection[str]
 ) -> list[Bucket]:
-    """Return the buckets. Only dimensions in `padded` are padded, and unlisted ones use opt."""
+    """Expand `builder.buckets` into the list of fixed shapes that inputs are padded up to.
+
+    `padded` names the dimensions that can be padded. A dimension with no bucket sizes is fixed at
+    its profile's opt size.
+    """
     if buckets == "off" or not profiles:
         return []
     found: list[Bucket] = []
@@ -73,7 +78,10 @@ def list_buckets(
 
 
 def smallest_call(bucket: PlanProfile, profiles: Sequence[PlanProfile]) -> tuple[int, Sizes]:
-    """Return the smallest sizes that are padded up to this bucket, after their profile's index."""
+    """Return (profile index, sizes) for the smallest input that is padded up to this bucket.
+
+    The index is that of a profile in `profiles` whose ranges contain the bucket's shape.
+    """
     sizes = corner(bucket.dimensions, "max")
     candidates = []
     for index, each in enumerate(profiles):
@@ -99,9 +107,11 @@ def _smallest_padded_size(size: int, bucket_sizes: Sequence[int], span: Span) ->
 
 
 def _auto_sizes(profile: Profile, padded: Collection[str], most: int) -> BucketSizes:
-    """Choose sizes like 1, 2, 3, 4, 6, 8, 12, and thin them out to at most `most` combinations.
+    """Choose the bucket sizes of each dimension for `buckets: auto`.
 
-    A dimension that cannot be padded stays at opt, since inputs would rarely match another size.
+    They start as 1, 2, 3, 4, 6, 8, 12 and so on, and are thinned out to at most `most`
+    combinations. A dimension that is not in `padded` stays at opt, since inputs would rarely match
+    another size.
     """
     bucket_sizes = {
         n: _half_octaves(s) for n, s in profile.items() if n in padded and s.min < s.max
@@ -120,7 +130,10 @@ def _half_octaves(span: Span) -> list[int]:
 
 
 def _removal_cost(bucket_sizes: Sequence[int], span: Span, size: int) -> tuple[bool, float]:
-    """Return a sort key for the extra padding that removing a size causes. 1 and opt go last."""
+    """Return a sort key for how much more padding inputs would need without the bucket `size`.
+
+    The sizes 1 and opt sort last, so that they are removed last.
+    """
     below = max([span.min - 1, *(each for each in bucket_sizes if each < size)])
     above = min((each for each in bucket_sizes if each > size), default=2 * size)
     return size in (1, span.opt), (above - below) / math.sqrt(above)

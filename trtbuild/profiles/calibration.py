@@ -1,4 +1,4 @@
-"""Validates the calibration profile, which sets the shapes at which ranges are measured."""
+"""Validates `calibration.profile`, the input sizes at which quantization is calibrated."""
 
 from __future__ import annotations
 

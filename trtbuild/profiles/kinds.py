@@ -1,6 +1,6 @@
-"""Guesses an input's kind, such as mask or lengths, from its name.
+"""Guesses from its name what an input's values mean: its `kind`, such as `mask` or `lengths`.
 
-`graph/input_usage.py` guesses it from the nodes that read the input.
+`graph/input_usage.py` makes the same guess from the nodes that read the input.
 """
 
 from __future__ import annotations
@@ -24,7 +24,12 @@ _NAMES = {
 
 
 def with_kinds(inputs: Sequence[TensorSpec], bindings: Mapping[str, str]) -> list[TensorSpec]:
-    """Return the inputs with `kind` and `of` filled in where a name or a binding implies them."""
+    """Guess each input's `kind`, such as `mask` or `lengths`, unless the recipe states it.
+
+    The guess uses the input's name, and the dtype that `bindings` gives it in the plan. For
+    lengths, offsets and indices, this also fills in `of`: the dimension that they count or index
+    along.
+    """
     named = (_with_dimension(_by_name(spec, inputs), inputs) for spec in inputs)
     return [
         _by_binding(spec, bindings.get(spec.name, bindings.get(spec.dtype, ""))) for spec in named
@@ -32,7 +37,10 @@ def with_kinds(inputs: Sequence[TensorSpec], bindings: Mapping[str, str]) -> lis
 
 
 def guessed(spec: TensorSpec, kind: str, inputs: Sequence[TensorSpec]) -> TensorSpec:
-    """Return the input with this kind, or unchanged if its dtype, shape or range rules that out."""
+    """Return the input with its `kind` set to a guess, such as `mask`, if the guess is plausible.
+
+    If the input's dtype, shape or value range rules the guess out, the input is returned unchanged.
+    """
     rank, is_integer = len(spec.shape), "int" in spec.dtype
     is_column = rank == 1 or spec.shape[1:] == (1,)
     fits = {
@@ -67,15 +75,19 @@ def _with_dimension(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> TensorSpe
         return spec
     if (dimension := next(_dimensions_for(spec, inputs), None)) is None:
         raise RecipeError(
-            f"`{spec.name}` holds {spec.kind}, but the dimension that they refer to is unknown",
-            fix="name it with `of`, such as `of: frames`",
+            f"the input `{spec.name}` holds {spec.kind}, but it is unknown which dimension they "
+            "refer to",
+            fix="name that dimension with the input's `of` key, such as `of: frames`",
             key=("inputs", spec.name, "kind"),
         )
     return spec.model_copy(update={"of": dimension})
 
 
 def _dimensions_for(spec: TensorSpec, inputs: Sequence[TensorSpec]) -> Iterator[int | str]:
-    """Yield the dimensions that an input may count or index, from the most similar name first."""
+    """Yield the dimensions that an input of lengths, offsets or indices could refer to.
+
+    They come from the other inputs, starting with the one whose name is most like this input's.
+    """
     words = set(spec.name.split("_"))
     others = (each for each in inputs if each.name != spec.name and each.shape)
     for other in sorted(others, key=lambda each: -len(words & set(each.name.split("_")))):

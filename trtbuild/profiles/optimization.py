@@ -30,13 +30,17 @@ def check_profile_limits(profiles: Sequence[Profile]) -> None:
     if len(profiles) > MOST_PROFILES:
         raise RecipeError(
             f"the recipe has {len(profiles)} profiles, and the limit is {MOST_PROFILES}",
-            fix="join them into ranges; `builder.buckets` adds exact profiles within a range",
+            fix="merge them into fewer profiles with wider ranges, and list any fixed shapes "
+            "under `builder.buckets`",
             key=("profiles",),
         )
 
 
 def check_profiles(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
-    """Raise an error unless each profile gives a valid range to exactly the named dimensions."""
+    """Raise an error unless every profile gives a valid range to each named input dimension.
+
+    A range for a dimension that no input has is an error too.
+    """
     texts = dict.fromkeys(text for spec in inputs for text in spec.dimensions)
     ranged = {name for profile in profiles for name in profile}
     names = list(dict.fromkeys(name for text in texts for name in names_in(text, ranged)))
@@ -75,7 +79,11 @@ def require_room(
     whose: str,
     error: type[TrtbuildError],
 ) -> None:
-    """Raise `error` if a profile's inputs exceed `limit` bytes at its opt or max (`which`)."""
+    """Raise `error` if the inputs alone take more than `limit` bytes in any profile.
+
+    `which` picks the shape, "opt" or "max". `whose` is the words that introduce the limit in the
+    message, such as "the limit is".
+    """
     for index, profile in enumerate(profiles or [{}]):
         sizes = corner(profile, which)
         needed = sum(math.prod(spec.shape_at(sizes)) * item_size(spec.dtype) for spec in inputs)
@@ -91,7 +99,7 @@ def require_room(
 def with_constants_fixed(
     inputs: Sequence[TensorSpec], profiles: Sequence[Profile]
 ) -> list[TensorSpec]:
-    """Return the inputs with each dimension that never varies replaced by its number."""
+    """Return the inputs with each named dimension that has only one size replaced by that size."""
     bounds = overall_bounds(profiles)
     sizes = {name: low for name, (low, high) in bounds.items() if low == high}
     texts = (text for spec in inputs for text in spec.dimensions)
@@ -118,12 +126,15 @@ def corner(profile: Profile, which: str) -> Sizes:
 
 
 def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
-    """Return whether the profile allows all of these sizes."""
+    """Return whether every dimension size in `sizes` is valid in this optimization profile."""
     return all(span.holds(sizes[name]) for name, span in profile.items() if name in sizes)
 
 
 def round_up(size: int, span: Span) -> int:
-    """Return the smallest size on the span's steps that is at least `size`. It may pass the max."""
+    """Round `size` up to the next size of the form `span.min + n * span.step`.
+
+    The result may exceed `span.max`.
+    """
     return max(size + (span.min - size) % span.step, span.min)
 
 
@@ -134,13 +145,15 @@ def plan_profiles(
     specialize: bool,
     repeat: bool = False,
 ) -> list[PlanProfile]:
-    """Return the plan's profiles: the user's, then a fixed one per opt shape, then the buckets.
+    """Return all optimization profiles to build the plan with, in order.
 
-    With `repeat`, a second copy of each of the user's dynamic profiles comes last.
+    The recipe's profiles come first. With `specialize`, a fixed-shape profile follows for each opt
+    shape. Then comes one for each bucket (a fixed shape that inputs are padded to). With `repeat`,
+    the recipe's dynamic profiles are added again at the end, so that Triton prefers the fixed ones.
     """
     planned = [PlanProfile(dimensions=profile) for profile in profiles]
 
-    def appended(sizes: Sizes, **role: Any) -> int:
+    def add_fixed_profile(sizes: Sizes, **role: Any) -> int:
         """Add a fixed-shape profile for these sizes unless one exists, and return its index."""
         exact = {name: Span.model_validate(size) for name, size in sizes.items()}
         if not any(_same_bounds(exact, other.dimensions) for other in planned):
@@ -149,9 +162,9 @@ def plan_profiles(
 
     if specialize:
         for index, profile in enumerate(profiles):
-            appended(corner(profile, "opt"), specializes=index)
+            add_fixed_profile(corner(profile, "opt"), specializes=index)
     for each in buckets:
-        index = appended(each.sizes, bucket="auto" if each.is_auto else "listed")
+        index = add_fixed_profile(each.sizes, bucket="auto" if each.is_auto else "listed")
         planned[index] = planned[index].model_copy(update={"pads_from": each.pads_from})
     if repeat and len(planned) > len(profiles):
         ranges = [index for index in range(len(profiles)) if not planned[index].is_exact]

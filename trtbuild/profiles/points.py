@@ -15,7 +15,7 @@ _BISECTIONS = 5
 
 @dataclass(frozen=True)
 class Point:
-    """Names one checked shape: its kind, the index of its profile, and its sizes."""
+    """One input shape to test the model at: its name, profile index and dimension sizes."""
 
     kind: str
     """The shape's or the edge case's name in docs/verification.md, such as `opt` or `step 3`."""
@@ -33,12 +33,15 @@ class Point:
 
     @property
     def continues(self) -> bool:
-        """Return whether this call takes its state from the previous case's outputs."""
+        """Return whether this call of a stateful model takes its state from the previous call."""
         return self.is_step and self.kind != "step 1"
 
     @property
     def calls(self) -> int:
-        """Return how many consecutive calls use these inputs: 2560 for `step 17 to 2576`."""
+        """Return how many times in a row a stateful model is called with this test case's inputs.
+
+        This is 1, unless `kind` names a range of calls: `step 17 to 2576` gives 2560.
+        """
         first, _, last = self.kind.removeprefix("step ").partition(" to ")
         return int(last) - int(first) + 1 if self.is_step and last else 1
 
@@ -49,7 +52,7 @@ class Point:
 
 
 def check_points(profiles: Sequence[Profile]) -> list[Point]:
-    """Return the opt, min, max and one odd shape of every profile, without duplicates."""
+    """Return the shapes to test: each profile's opt, min and max, and one small, unusual shape."""
     points: list[Point] = []
     for index, profile in enumerate(profiles or [{}]):
         shapes = {kind: corner(profile, kind) for kind in ("opt", "min", "max")}
@@ -61,7 +64,10 @@ def check_points(profiles: Sequence[Profile]) -> list[Point]:
 
 
 def edge_case_point(profiles: Sequence[Profile], batch: object, rows: int = 1) -> Point:
-    """Return a cheap shape for the edge cases: a small batch, and other sizes of about 8."""
+    """Return a small shape at which to test edge cases, such as all-zero inputs.
+
+    The dimension named `batch` gets a size of about `rows`, and the others a size of about 8.
+    """
 
     def size(span: Span, wanted: int) -> int:
         return next((each for each in _first_sizes(span) if each >= wanted), _first_sizes(span)[-1])
@@ -76,9 +82,10 @@ def step_point(number: int, sizes: Sizes) -> Point:
 
 
 def equal_points(profile: Profile, index: int, seen: Sequence[Sizes]) -> list[Point]:
-    """Return a small shape for each pair of dimensions that can be equal but never are in `seen`.
+    """Return small test shapes in which two dynamic dimensions have the same size.
 
-    A broadcast or a reshape that picks the wrong axis may fail only when two sizes are equal.
+    A broadcast or a reshape that picks the wrong axis may fail only when two sizes are equal. A
+    pair of dimensions is skipped if it is equal in one of the shapes in `seen` already.
     """
     points: list[Point] = []
     for one, other in itertools.combinations(profile, 2):
@@ -94,7 +101,10 @@ def equal_points(profile: Profile, index: int, seen: Sequence[Sizes]) -> list[Po
 def largest_affordable(
     start: Sizes, profile: Profile, is_affordable: Callable[[Sizes], bool]
 ) -> Sizes:
-    """Grow the sizes of `start` toward their max, all at one rate, as far as the cost allows."""
+    """Return about the largest sizes between `start` and the profile's max that are affordable.
+
+    All dimensions grow together, and bisection finds where `is_affordable` stops accepting them.
+    """
 
     def at(progress: float) -> Sizes:
         sizes = {}
@@ -111,7 +121,7 @@ def largest_affordable(
 
 
 def single_max_points(point: Point, profile: Profile) -> list[Point]:
-    """Return cheaper substitutes for a max shape, with one dimension at max and the rest at min."""
+    """Return cheaper test shapes to replace a max shape: one dimension at max, the rest at min."""
     smallest = corner(profile, "min")
     return [
         Point(f"max {name}", point.profile, smallest | {name: size})

@@ -11,7 +11,7 @@ from trtbuild.records.graph import TensorSpec
 
 
 def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[TensorSpec]:
-    """Return an ONNX file's inputs, with the recipe's dimension names and other details added."""
+    """Return a model file's inputs, with the recipe's dimension names and other details added."""
     inputs = {name: given for name, given in inputs.items() if not given.is_constant}
     _require_inputs(inputs, declared, "inputs")
     for spec in declared:
@@ -20,13 +20,19 @@ def refine(declared: Sequence[TensorSpec], inputs: Mapping[str, Input]) -> list[
 
 
 def with_state(inputs: Sequence[TensorSpec], state: Mapping[str, str]) -> list[TensorSpec]:
-    """Return the inputs with each state input linked to the output that feeds it."""
+    """Return the inputs with `fed_by` set from the recipe's `state`, which maps inputs to outputs.
+
+    `fed_by` names the output whose value an input receives on the model's next call.
+    """
     _require_inputs(state, inputs, "state")
     return [spec.model_copy(update={"fed_by": state.get(spec.name)}) for spec in inputs]
 
 
 def complete(name: str, given: Input, hint: TensorSpec | None = None) -> TensorSpec:
-    """Build an input's spec from the recipe, taking what the recipe leaves out from `hint`."""
+    """Build an input's spec from its recipe settings, `given`, with defaults from `hint`.
+
+    `hint` is what the model itself declares about the input, if anything.
+    """
     key = ("inputs", name)
     shape = given.shape if given.shape is not None or hint is None else hint.shape
     if shape is None and given.values is not None:
@@ -97,7 +103,8 @@ def _check_agreement(spec: TensorSpec, given: Input) -> None:
     for axis, (fixed, size) in enumerate(zip(spec.shape, given.shape, strict=True)):
         if isinstance(fixed, int) and size != fixed:
             raise RecipeError(
-                f"the file fixes axis {axis} of {spec} at {fixed}, so it cannot be `{size}`",
+                f"the model file fixes axis {axis} of {spec} at {fixed}, so the recipe cannot "
+                f"make it `{size}`",
                 fix=f"write {fixed}, or export the model again with that axis dynamic",
                 key=(*key, "shape"),
             )

@@ -1,6 +1,7 @@
-"""Works out from input shapes whether each dimension is a whole number of steps above its min.
+"""Checks input shapes against a profile's `step`, which allows only sizes `min + n * step`.
 
-The graph and `Engine` both use this arithmetic, so that they reject the same inputs.
+TensorRT knows only min and max. So the ONNX graph and the runtime's `Engine` enforce the step
+themselves, and both use this arithmetic so that they reject the same inputs.
 """
 
 from __future__ import annotations
@@ -16,10 +17,10 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class DimensionSource:
-    """Describes how to recover a dimension's step count from one size of one input.
+    """Describes how to work out a named dimension from the size of one axis of one input.
 
-    The size equals `base`, plus `stride` for each step of `dimension`, plus `others[name]` for each
-    step of a dimension that was recovered earlier.
+    A dimension's valid sizes are `min + n * step`. The axis has the size `base + n * stride`, plus
+    `others[name]` times the `n` of each other dimension, which must be worked out first.
     """
 
     dimension: str
@@ -32,12 +33,15 @@ class DimensionSource:
 
     @property
     def text(self) -> str:
-        """Return the size as the recipe writes it, such as `past + new`."""
+        """Return the size of the input's axis as the recipe writes it, such as `past + new`."""
         return str(_sizes_of(self.spec)[self.index])
 
 
 def dimension_sources(inputs: Sequence[TensorSpec], profile: Profile) -> list[DimensionSource]:
-    """Return how to recover each dimension from the input shapes, in the order to apply them."""
+    """Return, for each named dimension, the input axis from which its size can be worked out.
+
+    The order matters: to get `new` from an axis of size `past + new`, `past` must be known first.
+    """
     linear = [
         (spec, index, strides)
         for spec in inputs
@@ -62,12 +66,19 @@ def dimension_sources(inputs: Sequence[TensorSpec], profile: Profile) -> list[Di
 
 
 def has_gaps(profile: Profile, found: Sequence[DimensionSource]) -> bool:
-    """Return whether a step excludes sizes between min and max, which TensorRT would accept."""
+    """Return whether some axis may take only every n-th size between its min and its max.
+
+    TensorRT would accept the sizes in between, so trtbuild has to reject them itself.
+    """
     return any(r.stride > 1 and profile[r.dimension].min < profile[r.dimension].max for r in found)
 
 
 def require_readable(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> None:
-    """Raise an error for a `step` on a dimension that cannot be recovered from the input shapes."""
+    """Raise an error if a dimension's `step` could not be enforced at run time.
+
+    A `step` allows only the sizes `min + n * step`. To enforce it, the dimension's size must follow
+    from the input shapes, which it does not if it appears only in a formula such as `h * w`.
+    """
     texts = {text for spec in inputs for text in spec.dimensions}
     for index, profile in enumerate(profiles):
         determined = {each.dimension for each in dimension_sources(inputs, profile)}
@@ -75,9 +86,10 @@ def require_readable(inputs: Sequence[TensorSpec], profiles: Sequence[Profile]) 
             formulas = sorted(text for text in texts if name in names_in(text, profile))
             if span.step > 1 and span.min < span.max and formulas and name not in determined:
                 raise RecipeError(
-                    f"`{name}` has a step, but the plan sees only `{formulas[0]}`, so it could "
-                    "not refuse a size off that step",
-                    fix=f"write one name in place of `{formulas[0]}`, and give that name the range",
+                    f"`{name}` has a step, but the plan sees only `{formulas[0]}`, so it cannot "
+                    f"work out `{name}` and enforce the step",
+                    fix=f"replace `{formulas[0]}` with a single dimension name, and give that "
+                    "name its own range in `profiles`",
                     key=("profiles", index, name),
                 )
 
@@ -87,7 +99,10 @@ def _sizes_of(spec: TensorSpec) -> Sequence[int | str | None]:
 
 
 def _strides(size: str, profile: Profile) -> dict[str, int] | None:
-    """Return what one step of each dimension adds to a size, or None if that is not constant."""
+    """Return how much the formula `size` grows when each dimension grows by its profile `step`.
+
+    Returns None unless the formula is linear and increasing in each dimension.
+    """
     names = names_in(size, profile)
     if not profile.keys() >= set(names):
         return None

@@ -1,4 +1,4 @@
-"""Recognises a recipe after its checkout has moved, which changes all of its absolute paths."""
+"""Maps a recipe's absolute paths from an earlier build to where its project folder is now."""
 
 from __future__ import annotations
 
@@ -32,14 +32,15 @@ class Move:
 
     @classmethod
     def between(cls, old_files: Iterable[str], recipe: Recipe) -> Move:
-        """Return the move from a stored build to `recipe`. It changes nothing if either has no
-        file.
+        """Return the path mapping from an earlier build's recipe files, `old_files`, to `recipe`.
+
+        If either recipe did not come from a file, the mapping leaves paths unchanged.
         """
         pairs = zip(old_files, files_of(recipe), strict=False)
         return cls(*next(pairs, ("/", Path("/"))))
 
     def find(self, old: str) -> Path:
-        """Return the moved path if that exists, and otherwise the old path."""
+        """Return the new location of a build-time path if something exists there, or else `old`."""
         moved = Path(self.path(old))
         return moved if moved.exists() else Path(old)
 

@@ -1,6 +1,6 @@
 """Parses and evaluates the sizes in a shape: numbers, names, or arithmetic such as `past + new`.
 
-A string that a profile gives a range to is always a name, even if it looks like arithmetic.
+If a profile defines a dimension such as `seq-len`, that string is a name and not a subtraction.
 """
 
 from __future__ import annotations
@@ -24,7 +24,10 @@ _MAX_LENGTH = 200  # characters
 
 
 def names_in(size: int | str | None, ranged: Collection[str]) -> list[str]:
-    """Return the dimension names that a size depends on. `ranged` has the profiles' names."""
+    """Return the dimension names in one size of a shape: `past + new` gives `past` and `new`.
+
+    `ranged` holds the names that the profiles define, which are never parsed as arithmetic.
+    """
     if not isinstance(size, str):
         return []
     formula = None if size in ranged else _parsed(size)
@@ -35,7 +38,10 @@ def names_in(size: int | str | None, ranged: Collection[str]) -> list[str]:
 
 
 def exact_size(size: int | str, sizes: Mapping[str, Any]) -> Any:
-    """Evaluate a size without rounding. The values in `sizes` may be arrays, which broadcast."""
+    """Evaluate a size such as `height / 2` for the dimension sizes `sizes`, without rounding.
+
+    The values in `sizes` may be arrays, which broadcast.
+    """
     if not isinstance(size, str):
         return size
     formula = None if size in sizes else _parsed(size)
@@ -43,7 +49,7 @@ def exact_size(size: int | str, sizes: Mapping[str, Any]) -> Any:
 
 
 def size_at(size: int | str, sizes: Mapping[str, Any]) -> Any:
-    """Evaluate a size for the given dimension sizes, and round it to an integer."""
+    """Evaluate a size such as `past + new` for the given dimension sizes, rounded to an int."""
     exact = exact_size(size, sizes)
     return exact.round().astype(int) if hasattr(exact, "round") else round(exact)
 

@@ -33,7 +33,7 @@ def has_key(holder: Any, key: Key) -> bool:
 
 
 def with_value_at(holder: Any, key: Key, value: Any) -> Any:
-    """Return a copy of `holder` with `value` at `key`, which must exist already."""
+    """Return a copy of the nested JSON `holder` with the existing value at `key` replaced."""
     if not key:
         return value
     changed = holder.copy()

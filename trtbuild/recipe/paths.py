@@ -37,7 +37,7 @@ def argument_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
 
 
 def keys_of_paths(recipe: Recipe) -> tuple[Key, ...]:
-    """Return each key whose value is an absolute path on this machine."""
+    """Return the recipe keys whose values are absolute paths on this machine."""
     keys = [key for key, _ in named_paths(recipe) if "args" not in key]
     if recipe.builder.timing_cache:
         keys.append(("builder", "timing_cache"))

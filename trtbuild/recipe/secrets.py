@@ -1,7 +1,7 @@
 """Keeps tokens, keys and passwords out of everything that is stored or printed.
 
-A secret is recognized by its name in a recipe's `args`, or by its form. Once recognized, its value
-is hidden in any text, such as the message of an exception that repeats it.
+A secret is recognized by its key in a recipe's `args`, such as `password`, or by a pattern such as
+`hf_...`. Its value is then hidden in any text, such as an exception's message that repeats it.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _known_secrets: set[str] = set()
 
 
 def hidden(text: str) -> str:
-    """Return the text with each secret replaced."""
+    """Return the text with each access token, API key or password replaced by `<hidden>`."""
     values = _known_secrets | {os.environ.get(name, "") for name in _VARIABLES}
     for value in sorted(values, key=len, reverse=True):
         if len(value) >= _MIN_LENGTH:
@@ -41,7 +41,10 @@ def hidden(text: str) -> str:
 
 
 def hidden_in(value: Any, key: Key = ()) -> Any:
-    """Return a recipe's JSON with its secrets replaced, and remember them for `hidden`."""
+    """Return a recipe's JSON with tokens and passwords replaced by `<hidden>`.
+
+    Their values are remembered, so that `hidden` can remove them from later messages too.
+    """
     if _is_secret(key, value):
         _known_secrets.update(text for _, text in strings_in(value) if text != HIDDEN)
         return HIDDEN
@@ -55,7 +58,10 @@ def hidden_in(value: Any, key: Key = ()) -> Any:
 
 
 def without_secrets(value: Any) -> Any:
-    """Return a recipe's JSON without its secrets, so that a new token is not a recipe change."""
+    """Return a recipe's JSON with tokens and passwords removed, for comparing two recipes.
+
+    A new access token then does not count as a change to the recipe.
+    """
 
     def pruned(item: Any) -> Any:
         if isinstance(item, dict):
@@ -66,12 +72,12 @@ def without_secrets(value: Any) -> Any:
 
 
 def placeholder_keys(recipe: dict[str, Any]) -> list[Key]:
-    """Return the keys at which a stored recipe holds a placeholder for a secret."""
+    """Return the keys of a stored recipe at which `<hidden>` replaces a token or password."""
     return [key for key, text in strings_in(recipe) if "args" in key and HIDDEN in text]
 
 
 def _is_secret(key: Key, value: Any) -> bool:
-    """Return whether a value under `args` is a credential, judging by its key and its form."""
+    """Return whether a value under a recipe's `args` is a credential, by its key and its text."""
     if "args" not in key[:-1] or value is None or isinstance(value, bool):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(key[-1])).lower()

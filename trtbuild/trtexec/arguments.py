@@ -41,11 +41,11 @@ class TrtexecArguments:
         return flag in self.values
 
     def given(self, *names: str) -> list[str]:
-        """Return those of `names` that the command has, each written as `--name`."""
+        """Return the flags among `names` that the trtexec command uses, each as `--name`."""
         return [f"--{name}" for name in names if name in self]
 
     def drop(self, names: tuple[str, ...], reason: str) -> None:
-        """Note in the draft that these flags, if the command has them, were left out."""
+        """Note in the draft recipe that these flags were ignored, if the command uses them."""
         for flag in self.given(*names):
             self.draft.drop(flag, reason)
 
@@ -75,7 +75,11 @@ class TrtexecArguments:
         return by_folded.get(self.values.get(flag, "").lower())
 
     def pairs(self, flag: str, text: str | None = None) -> Iterator[tuple[str, str]]:
-        """Parse `name:value,...`. A name ends at its last colon, and may be in single quotes."""
+        """Yield the (name, value) pairs of a flag that is written as `name:value,name:value`.
+
+        A name may contain colons, and may be in single quotes. `text` replaces the flag's own
+        value.
+        """
         text = self.values.get(flag, "") if text is None else text
         for item in filter(None, text.split(",")):
             name, _, value = item.rpartition(":")
@@ -85,7 +89,11 @@ class TrtexecArguments:
                 self.refuse(flag, not_a("NAME:VALUE pair", item))
 
     def find(self, text: str) -> Path:
-        """Resolve a path in the command. If it is missing, try its file name in this folder."""
+        """Return the local file for a path in the trtexec command.
+
+        If the path does not exist, a file of the same name in the working directory is used
+        instead.
+        """
         path = Path(os.path.expanduser(self.command.on_host(text.replace("\\", "/"))))  # noqa: PTH111
         if not os.path.exists(path) and os.path.isfile(path.name):  # noqa: PTH110, PTH113
             self.draft.warnings.append(f"{text} does not exist, so ./{path.name} is used instead")
@@ -136,6 +144,9 @@ def path_in_recipe(path: Path, folder: Path) -> str:
 
 
 def not_a(kind: str, text: str, fix: str = "") -> str:
-    """Return the message for a malformed value, with a hint if it contains a shell variable."""
+    """Return the message "`text` is not a `kind`", with advice on how to fix it.
+
+    If `text` seems to hold an unexpanded shell variable, the advice is about that instead.
+    """
     fix = "put in the variable's value" if re.search(r"[$%]", text) else fix
     return f"`{text}` is not a {kind}; {fix}" if fix else f"`{text}` is not a {kind}"

@@ -1,6 +1,6 @@
-"""Infers each dimension's `step`, which trtexec has no flag for.
+"""Infers each dimension's `step` (the spacing of its valid sizes), which trtexec has no flag for.
 
-A build checks odd sizes, so a model that takes only multiples of 32 would fail without it.
+A build also tests odd sizes, so a model that takes only multiples of 32 fails without `step: 32`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ _LARGEST_STEP = 256
 
 
 def add_steps(draft: Draft, path: Path, outline: Outline) -> None:
-    """Add a `step` to each dimension for which shape inference rejects some sizes in the range."""
+    """Add a `step` to the draft's profiles where the model accepts only every n-th size.
+
+    The step is found by running shape inference on the ONNX file at `path` with several sizes.
+    """
     graph = cache(partial(files.load, path))  # Most commands never need the graph.
 
     def takes(others: Sizes, name: str, size: int) -> bool:

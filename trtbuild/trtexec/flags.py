@@ -1,4 +1,7 @@
-"""Lists every flag of trtexec 8.6 to 11.1, grouped as translated, dropped or refused."""
+"""Lists every flag of trtexec 8.6 to 11.1, by what happens to it on conversion to a recipe.
+
+A flag is translated to a recipe key, dropped with a note, or refused with an error.
+"""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ def _bindings(arguments: TrtexecArguments, outline: Outline | None) -> None:
 
 
 def _dtypes(arguments: TrtexecArguments, flag: str) -> list[str]:
-    """Return the dtype of each entry of an IOFormats flag, or "" for an entry without one."""
+    """Return the dtypes listed in --inputIOFormats or --outputIOFormats, with "" where omitted."""
     dtypes = []
     for entry in filter(None, arguments.values.get(flag, "").lower().split(",")):
         kind, _, layouts = entry.rpartition(":")

@@ -1,4 +1,4 @@
-"""Converts a trtexec command to a draft recipe. Each flag is translated, dropped or refused."""
+"""Converts a trtexec command to a draft recipe, for `trtbuild init --trtexec`."""
 
 from __future__ import annotations
 

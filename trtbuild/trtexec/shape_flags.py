@@ -56,7 +56,10 @@ def translate_shapes(arguments: TrtexecArguments, outline: Outline | None) -> No
 def sizes_by_dimension(
     arguments: TrtexecArguments, flag: str, outline: Outline | None
 ) -> dict[str, int]:
-    """Return the sizes in one shape flag, by the dimension names that `translate_shapes` chose."""
+    """Return the shapes in a flag such as --optShapesCalib as {dimension name: size}.
+
+    The names are those that `translate_shapes` gave to the dynamic axes.
+    """
     named = {spec.name: spec.shape for spec in outline.declared()} if outline else {}
     for name, given in arguments.draft.values["inputs"].items():
         named[name] = given.get("values") or given["shape"]
@@ -140,7 +143,7 @@ def _shapes(arguments: TrtexecArguments, flag: str, text: str, outline: Outline 
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Match a name as trtexec does, where a pattern has one `*` and no other special characters."""
+    """Return whether `name` matches a trtexec pattern, where only the first `*` is a wildcard."""
     head, star, tail = pattern.partition("*")
     return name.startswith(head) and name[len(head) :].endswith(tail) if star else name == pattern
 
@@ -148,7 +151,10 @@ def matches(pattern: str, name: str) -> bool:
 def _default_ranges(
     spec: TensorSpec, names: _DimensionNames, arguments: TrtexecArguments
 ) -> list[Range]:
-    """Return the ranges for an input that the command gives no shape for."""
+    """Return the size range of each axis of an input that the trtexec command gives no shape for.
+
+    A dynamic axis gets the range of another input's axis of the same name, and otherwise size 1.
+    """
     count = 3 * max(len(arguments.bounds), 1)
     if any(not isinstance(size, int) and size not in names.ranges for size in spec.shape):
         arguments.draft.warnings.append(
@@ -168,7 +174,10 @@ def _fits(declared: Any, axes: list[Range]) -> bool:
 
 
 def _is_shape_tensor(spec: TensorSpec, count: int) -> bool:
-    """Return whether an input may be a shape tensor, for which trtexec takes values, not sizes."""
+    """Return whether an input could be a shape tensor of `count` elements.
+
+    For a shape tensor, trtexec's shape flags give its values and not its shape.
+    """
     sizes = [size for size in spec.shape if isinstance(size, int)]
     is_vector = len(sizes) == len(spec.shape) <= 1
     return spec.dtype in ("int32", "int64") and is_vector and math.prod(sizes) == count

@@ -39,7 +39,7 @@ class Command:
     """The volumes of a `docker run` command, as (container folder, host folder) pairs."""
 
     def on_host(self, path: str) -> str:
-        """Translate a path inside the container to the path on the host."""
+        """Translate a path in a Docker container to the host's path, using the volume mounts."""
         for inside, outside in sorted(self.mounts, reverse=True):
             if path.startswith(f"{inside}/"):
                 return outside + path.removeprefix(inside)
@@ -90,7 +90,10 @@ def _statements(text: str) -> Iterator[list[str]]:
 
 
 def _first_flag(words: list[str]) -> int | None:
-    """Return the index of trtexec's first argument. The program may be renamed or left out."""
+    """Return the index of trtexec's first argument in a shell command, or None if it has none.
+
+    The trtexec executable may have another name, or be missing from the pasted text.
+    """
     model = next((i for i, word in enumerate(words) if word.startswith("--onnx=")), len(words))
     for index in reversed(range(min(model, len(words) - 1))):
         if words[index + 1].startswith("-") and _PROGRAM.fullmatch(words[index]):

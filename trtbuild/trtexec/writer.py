@@ -1,4 +1,4 @@
-"""Writes the trtexec command that builds an exported graph on a machine without trtbuild."""
+"""Writes a trtexec command that builds the exported ONNX file where trtbuild is not installed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FORMATS = {"float32": "fp32", "float16": "fp16", "int32": "int32"}
 
 
 class Inexpressible(Exception):
-    """Raised with the reason why no trtexec command can build this recipe."""
+    """Raised when no trtexec command can build a recipe. The message says why."""
 
 
 def command_line(recipe: Recipe, manifest: Manifest, out: Path) -> str:
@@ -131,7 +131,10 @@ def _options(options: Builder) -> Iterator[str]:
 
 
 def _portable(path: Path) -> str:
-    """Return the path with `./` if it is under this folder. dlopen searches for a bare name."""
+    """Return a path for the command line: `./relative` if under the working directory.
+
+    The `./` is needed because dlopen looks for a bare file name on the library search path.
+    """
     here = Path.cwd()
     return (
         f"./{path.relative_to(here).as_posix()}" if path.is_relative_to(here) else os.fspath(path)

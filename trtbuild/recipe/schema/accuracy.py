@@ -76,7 +76,8 @@ class Calibration(Section):
     data: Data | None = None
     """Samples to calibrate on, in place of `data`."""
     cache: FilePath | None = None
-    """Ranges to reuse: an earlier build's NAME.ranges, or a TensorRT calibration cache."""
+    """Calibrated ranges to reuse: an earlier build's NAME.ranges file, or a TensorRT calibration
+    cache."""
 
 
 class TopK(Section):
@@ -104,7 +105,11 @@ class OutputLimits(Section):
 
 
 class OutputUse(NamedTuple):
-    """Facts from outside the `verify` section that decide how outputs are compared."""
+    """Says what the model's outputs are used for, which decides how they are compared.
+
+    `nms` is set for detections, and `chooses_tokens` for a text generator's logits. `is_bgr` says
+    that the input images are BGR, so that a report can draw them in the right colors.
+    """
 
     nms: Nms | None = None
     is_bgr: bool = False
@@ -113,25 +118,29 @@ class OutputUse(NamedTuple):
 
 class Verify(OutputLimits):
     export_tolerance: float | None = Field(None, ge=0)
-    """The tolerance of the fp32 stages, before the precision is lowered."""
+    """The tolerance for the exported fp32 graph, before it is converted to a lower precision."""
     outputs: dict[str, OutputLimits] = Field(default_factory=dict)
     """Limits for individual outputs, by name."""
     require_engine: bool = False
     """Fail a build that could not run its plan."""
     max_gflops: float = Field(200, gt=0)
-    """On the CPU, a max shape that costs more than this is checked only by shape inference."""
+    """The most GFLOPs that a check on the CPU may cost at a profile's max shape. A more expensive
+    shape is checked only by shape inference."""
     max_samples: int = Field(256, ge=1)
-    """The most samples to check. A larger set is cut to its extremes and an even spread."""
+    """The most samples to check accuracy on. From a larger set, the samples with extreme values
+    and an evenly spaced subset are chosen."""
     max_trials: int = Field(150, ge=0)
-    """The most graphs that the accuracy search may try. With 0, a missed limit fails the build."""
+    """The most graphs to try when searching for layers to keep in higher precision. With 0 there
+    is no search, and a missed accuracy limit fails the build."""
     max_seconds: float = Field(600, gt=0)
-    """The time limit of the accuracy search, which then uses its best result so far."""
+    """The time limit of the search for layers to keep in higher precision. When it is reached, the
+    best result so far is used."""
     detections: float | None = Field(None, gt=0, le=1)
-    """The minimum fraction of detections that must be neither lost nor gained."""
+    """The minimum fraction of detections that must match between the result and the reference."""
 
     @property
     def metrics(self) -> dict[Key, str]:
-        """Return the user's metric functions, by the recipe key that names each."""
+        """Return the user's metric functions, as {recipe key: `file.py:function`}."""
         found: dict[Key, str | None] = {("verify", "metric"): self.metric}
         found |= {
             ("verify", "outputs", name, "metric"): o.metric for name, o in self.outputs.items()

@@ -27,7 +27,7 @@ _BucketSizes = Annotated[
 Buckets = Literal["off", "auto"] | dict[str, _BucketSizes]
 _BUCKETS_BY_DIMENSION = TypeAdapter(dict[str, _BucketSizes])
 _CHANGES_THE_GRAPH = object()
-"""Marks an option that a pass reads, so that the graph is made again when it changes."""
+"""Marks a builder option that also affects the ONNX graph, so changing it rebuilds the graph."""
 
 
 class Dla(Section):
@@ -45,7 +45,8 @@ class Builder(Section):
     specialize: bool | None = None
     """Add a fixed-shape profile for each opt shape, which runs faster. On by default for `rtx`."""
     buckets: Buckets = "off"
-    """Fixed shapes that `Engine` pads calls up to: sizes by dimension, `auto` or `off`."""
+    """Fixed shapes that the runtime's `Engine` pads inputs up to: a list of sizes for each
+    dimension, `auto` or `off`."""
     repeat_ranges: bool = False
     """Repeat each dynamic profile at the end, so that Triton prefers the fixed-shape profiles."""
     tf32: Annotated[bool, _CHANGES_THE_GRAPH] = True
@@ -100,6 +101,6 @@ class Builder(Section):
         return size
 
     def for_the_graph(self) -> Builder:
-        """Return a copy that keeps only the options which change the ONNX graph."""
+        """Return a copy with defaults for all options except those that affect the ONNX graph."""
         fields = Builder.model_fields
         return Builder(**{n: v for n, v in self if _CHANGES_THE_GRAPH in fields[n].metadata})

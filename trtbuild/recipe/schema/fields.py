@@ -26,9 +26,9 @@ _PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfl
 
 
 class Section(BaseModel):
-    """The base of every mapping in a recipe. It is frozen, and rejects unknown keys.
+    """The base class of every mapping in a recipe. It is frozen, and rejects unknown keys.
 
-    A key with no value keeps its default.
+    A key that is written with no value (YAML null) keeps its default.
     """
 
     model_config = ConfigDict(
@@ -66,7 +66,7 @@ def _precision_name(value: Any) -> Any:
 
 
 def absolute(value: Any) -> Any:
-    """Make a path absolute, relative to the folder of the recipe file in which it is written."""
+    """Make a path absolute. A relative path starts from the folder of its recipe file."""
     return _resolve(value, value) if isinstance(value, str) else value
 
 
@@ -79,7 +79,10 @@ def _folder_or_hub_name(value: Any) -> Any:
 
 
 def _resolve(origin: str, path: str) -> str:
-    """Resolve `path` against the folder of the file that the string `origin` was read from."""
+    """Make `path` absolute, starting from the folder of the recipe file that `origin` came from.
+
+    `origin` is a string from the YAML reader, which remembers that folder.
+    """
     folder = getattr(origin, "folder", Path.cwd())
     written = path.strip().replace("\\", "/")
     return os.path.normpath(folder / os.path.expanduser(written))  # noqa: PTH111 (Path's can raise)

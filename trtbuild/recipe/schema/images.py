@@ -58,7 +58,10 @@ class Images(Media):
 
     @property
     def stated_values(self) -> dict[str, Any]:
-        """The `mean`, `std` and `channel_order` that the recipe sets, to override a processor."""
+        """The `mean`, `std` and `channel_order`, if the recipe changes them from their defaults.
+
+        These override the values of an image processor.
+        """
         values = {name: getattr(self, name) for name in ("mean", "std", "channel_order")}
         return {name: v for name, v in values.items() if v != Images.model_fields[name].default}
 
@@ -68,20 +71,24 @@ class Images(Media):
         return not is_usual_scale or {"mean", "std"} <= self.stated_values.keys()
 
     def as_sent_to(self, preprocess: Preprocess) -> Images:
-        """Return these settings changed to give raw pixels, for a plan that has `preprocess`."""
+        """Return a copy that loads images as raw pixels, for a plan that normalizes them itself."""
         # With `scale: 1` and a small `std`, as 0.229 is, the caller sends floats from 0 to 1.
         is_unit = not preprocess.takes_0_to_255 and max(preprocess.std or [0]) < 1
         scale = 1 / 255 if is_unit else 1.0
         is_normalized = self.stated_values.keys() & {"mean", "std"}
         if self.processor or self.scale not in (None, 1, scale) or is_normalized:
             raise ValueError(
-                "`preprocess` prepares the pixels in the plan, so remove `processor`, `scale`, "
-                "`mean` and `std` here"
+                "`preprocess` already normalizes the pixels inside the plan, so remove "
+                "`processor`, `scale`, `mean` and `std` from this section"
             )
         return self.model_copy(update={"scale": scale, "channel_order": preprocess.channel_order})
 
     def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Images:
-        """Return these settings with the checkpoint's processor, unless the recipe replaces it."""
+        """Return a copy that preprocesses images with the checkpoint's image processor.
+
+        Nothing changes if the recipe names a processor or sets its own normalization, or if the
+        checkpoint has no processor.
+        """
         written = self.model_fields_set & {"mean", "std"}
         if self.processor or self._replaces_normalization or len(written) == 2:
             return self

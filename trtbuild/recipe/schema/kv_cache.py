@@ -1,4 +1,4 @@
-"""Defines the `kv_cache` section."""
+"""Defines a recipe's `kv_cache` section, which builds a text generator with a KV cache."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""The table of the libraries that a model can come from.
+"""Lists the libraries that a model can be loaded from, such as transformers and timm.
 
-To add a library, add a row here, a field of the same name to `Model`, and a loader in
-`frontends/torch/libraries/KEY.py`. Every command reads this table, so it imports no library.
+To add a library, add a row to `LIBRARIES`, a field of the same name to `Model`, and a loader in
+`frontends/torch/libraries/KEY.py`. Every command imports this module, so it must not import the
+libraries themselves.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ _DOWNLOAD_ARGS = "revision subfolder token cache_dir local_files_only trust_remo
 
 @dataclass(frozen=True)
 class Library:
-    """Holds what trtbuild must know about a model library without importing it."""
+    """Describes a library that models are loaded from, such as timm, without importing it."""
 
     key: str
     """The key under `model` in a recipe, which is also the name of the loader's file."""
     extra: str = "torch"
-    """The extra of trtbuild that installs the library."""
+    """The pip extra that installs the library, as in `trtbuild[torch]`."""
     packages: tuple[str, ...] = ()
     """The Python packages that the loader needs besides torch."""
     allowed_keys: tuple[str, ...] = _MODULE_KEYS
@@ -63,7 +64,10 @@ def _pin_revision(name: str, args: Args, repository: str, commit: str) -> NameAn
 
 
 def _pin_timm(name: str, args: Args, repository: str, commit: str) -> NameAndArgs:
-    """Pin a timm model, which takes its commit as `repository@commit` and has no `revision`."""
+    """Return the name and args that make timm load one exact commit of a hub repository.
+
+    timm has no `revision` argument, and takes the commit as `repository@commit`.
+    """
     hub_id = f"{repository}@{commit}"
     if ":" in name:
         return f"hf-hub:{hub_id}", args

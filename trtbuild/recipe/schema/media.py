@@ -12,7 +12,7 @@ from trtbuild.recipe.schema.fields import FilePath, Many, Repository, Section
 
 
 class Media(Section):
-    """The base of the forms of `data` whose files must be decoded and preprocessed into arrays."""
+    """The base class for a `data` section that names image, text or audio files, not arrays."""
 
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments to the tokenizer's or the processor's `from_pretrained`."""
@@ -23,7 +23,7 @@ class Media(Section):
 
     @abstractmethod
     def with_processor_of(self, checkpoint: str, args: dict[str, Any]) -> Media:
-        """Return a copy that uses the checkpoint's tokenizer or processor, unless one is named."""
+        """Return a copy that defaults to the checkpoint's tokenizer or processor."""
 
     def __str__(self) -> str:
         return str(self.path)

@@ -61,7 +61,7 @@ class Weights(Section):
 
     @model_serializer(mode="wrap")
     def _as_a_path(self, dump: Callable[[Weights], dict[str, Any]]) -> Any:
-        """Write just the file's path if `key` and `ignore` are unset, as a recipe would."""
+        """Serialize `weights` as a plain path, not a mapping, if `key` and `ignore` are unset."""
         fields = dump(self)
         return fields if self.key or self.ignore else fields["file"]
 
@@ -126,17 +126,17 @@ class Model(Section):
 
     @property
     def name(self) -> str:
-        """The value of the `source` key: a hub name, a path, or a reference to Python code."""
+        """The model's hub name, path or `file.py:attr`, as given under a key such as `torch`."""
         return str(getattr(self, self.source))
 
     @property
     def checkpoint(self) -> str | None:
-        """The hub name or folder that `from_pretrained` is given, if the library uses that."""
+        """The hub name or folder for `from_pretrained`, or None for other kinds of model."""
         return self.name if self.library.takes_checkpoint else None
 
     @property
     def checkpoint_args(self) -> dict[str, Any]:
-        """The `args` that are also needed to fetch the checkpoint's other files."""
+        """The `args` that say how to download the checkpoint's files, such as `revision`."""
         return download_args(self.args)
 
     @property
@@ -190,7 +190,9 @@ class Input(Section):
     @model_validator(mode="after")
     def _of_needs_a_counting_kind(self) -> Input:
         if self.of is not None and self.kind not in COUNTING_KINDS:
-            raise ValueError(f"`of` needs one of these as its `kind`: {', '.join(COUNTING_KINDS)}")
+            raise ValueError(
+                f"`of` needs the input's `kind` to be one of: {', '.join(COUNTING_KINDS)}"
+            )
         return self
 
     @field_validator("range")
@@ -202,7 +204,7 @@ class Input(Section):
 
 
 class Span(Section):
-    """The sizes that one dimension takes in one profile."""
+    """The range of sizes of one dimension in one optimization profile."""
 
     min: Extent
     opt: Extent
@@ -226,7 +228,9 @@ class Span(Section):
             raise ValueError(f"needs min <= opt <= max, and has {self.min}, {self.opt}, {self.max}")
         for name, size in (("opt", self.opt), ("max", self.max)):
             if (size - self.min) % self.step:
-                raise ValueError(f"{name} {size} is not min {self.min} plus steps of {self.step}")
+                raise ValueError(
+                    f"{name} {size} is not min {self.min} plus a multiple of the step, {self.step}"
+                )
         return self
 
     def __str__(self) -> str:

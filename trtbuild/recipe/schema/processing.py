@@ -104,9 +104,9 @@ class Preprocess(Section):
 
     @property
     def takes_0_to_255(self) -> bool:
-        """Return whether the caller's pixels are known to run from 0 to 255.
+        """Return whether the pixels passed to the plan are known to range from 0 to 255.
 
-        Floats with `scale: 1` may have any range.
+        They are not if they are floats with `scale: 1`, which may have any range.
         """
         return self.dtype == "uint8" or self.scale is None or self.scale < 1
 
@@ -117,7 +117,10 @@ class Preprocess(Section):
         return (sides[0], sides[-1]) if isinstance(sides, tuple) else None
 
     def with_defaults(self, *, has_processor: bool) -> Preprocess:
-        """Return a copy with default normalization, unless a hub processor will supply it."""
+        """Return a copy with defaults for the unset `scale`, `mean`, `std` and channel order.
+
+        They stay unset if the model's Hugging Face or timm image processor will supply them.
+        """
         if has_processor and not (self.mean and self.std):
             return self
         plain = {"model_channel_order": "rgb", "scale": 1 / 255, "mean": (0.0,), "std": (1.0,)}

@@ -66,8 +66,8 @@ class Recipe(Section):
     inputs: dict[str, Input] = Field(default_factory=dict)
     """The model's inputs, keyed by the argument name of forward() or by the ONNX input name."""
     outputs: Outputs = ()
-    """A list names a tuple's items, or picks fields of a dict or outputs of an ONNX model. A
-    mapping picks and renames."""
+    """The plan's outputs. A list gives names to the items of a returned tuple, or selects fields
+    of a returned dict or outputs of an ONNX model. A mapping selects and renames them."""
     state: dict[str, str] = Field(default_factory=dict)
     """Maps each input or buffer that carries state to the output that feeds it on the next call."""
     preprocess: dict[str, Preprocess] = Field(default_factory=dict)
@@ -80,7 +80,7 @@ class Recipe(Section):
     """Tensors that hold a data-dependent size. The graph is split into separate plans after
     each."""
     profiles: Annotated[tuple[Profile, ...], Many] = ()
-    """The range of each named dimension. TensorRT's profile i is entry i."""
+    """TensorRT's optimization profiles, in order. Each gives a range to every named dimension."""
     data: Data | None = None
     """.npz or .npy files, `file.py:generator`, images, text, audio or `random`."""
     precision: RecipePrecision = Precision.FP32
@@ -96,7 +96,8 @@ class Recipe(Section):
     passes: Passes = Passes()
     """Graph passes to skip or add."""
     repairs: dict[str, Annotated[RepairForm, BeforeValidator(folded)]] = Field(default_factory=dict)
-    """Nodes of the final graph to write in another form, which avoids a fault of TensorRT's."""
+    """Workarounds for TensorRT bugs, by node name in the final graph: `barrier` stops the node
+    from being fused, `rewrite` replaces it with equivalent ops, and `fp32` computes it in fp32."""
     builder: Builder = Builder()
     """Options for TensorRT."""
     verify: Verify = Verify()
@@ -107,7 +108,7 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_data_to_calibration(cls, value: Any) -> Any:
-        """Default `data` to `calibration.data`, so that the checks use real samples too."""
+        """Default `data` to `calibration.data`, so that accuracy is checked on real samples."""
         calibration = value.get("calibration") if isinstance(value, dict) else None
         if isinstance(calibration, dict) and value.get("data") is None:
             return value | {"data": calibration.get("data")}
@@ -155,7 +156,9 @@ class Recipe(Section):
             raise ValueError(f"cannot go together with `{clash}`; remove one of the two")
         if is_cache and value and "model" in keys:
             if not keys["model"].library.supports_kv_cache or keys["model"].method:
-                raise ValueError("needs a whole transformers model, as `model.huggingface` gives")
+                raise ValueError(
+                    "needs a whole transformers model; use `model.huggingface`, with no `method`"
+                )
             if keys.get("postprocess", Postprocess()).nms:
                 raise ValueError("cannot go together with `postprocess`; remove one of the two")
         if not is_cache and len(set(value)) < len(value):
@@ -202,10 +205,10 @@ class Recipe(Section):
 
     @property
     def criteria_before_lowering(self) -> Criteria:
-        """The accuracy limits for the stages that are still in fp32.
+        """The accuracy limits for the fp32 graph, before it is converted to fp16, int8 or the like.
 
-        They ignore `verify.tolerance` at lower precisions, since a tolerance that is meant for int8
-        would hide a wrong export.
+        If the recipe asks for a lower precision, these limits ignore `verify.tolerance`, since a
+        tolerance that is meant for int8 would hide a wrong export.
         """
         verify = self.verify
         if self.precision == Precision.FP32 and verify.export_tolerance is None:
@@ -240,7 +243,11 @@ class Recipe(Section):
 
 
 def _with_model_preprocessing(data: Media, keys: dict[str, Any]) -> Media:
-    """Return `data` set up to use the model's processor, or to suit the recipe's `preprocess`."""
+    """Return image, text or audio `data` that is set up to be preprocessed as the model expects.
+
+    It gets the model's own tokenizer or processor. If the recipe builds `preprocess` into the plan,
+    images stay raw pixels instead. `keys` holds the recipe's fields that are validated so far.
+    """
     model: Model | None = keys.get("model")
     if isinstance(data, Images) and keys.get("preprocess"):
         return data.as_sent_to(next(iter(keys["preprocess"].values())))

@@ -1,1 +1,1 @@
-"""Reads and writes recipe files, and keeps the line of every key."""
+"""Reads and writes recipe files, and records each key's line number for error messages."""

@@ -20,7 +20,7 @@ MAX_DEPTH = 32
 _INTEGER = re.compile(r"[-+]?\d+(_\d{3})*")
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _CURLY_QUOTED = re.compile("[\u201c\u2018].*[\u201d\u2019]")
-_NO_SPACE = "put a space after each `:`, and indent the keys of one mapping alike"
+_NO_SPACE = "put a space after each `:`, and give all keys of a mapping the same indentation"
 _YAML_FIXES = {
     "'\\t'": "use spaces, not tabs",
     "'`'": "remove the Markdown fence around the recipe",
@@ -38,7 +38,10 @@ class RecipeString(str):
 
 
 class IntegerKey(str):
-    """An integer key, such as the 0 in `{0: cat}`. The user's code receives it as an `int`."""
+    """An integer YAML key, such as the 0 in `{0: cat}`, which is held as a string while loading.
+
+    It is converted back to an `int` before it is passed to the user's code.
+    """
 
 
 class SourceLine(str):
@@ -55,7 +58,10 @@ class Document:
     places: dict[Key, str]
 
     def overlaid(self, other: Document) -> Document:
-        """Return this document with `other` on top. Mappings merge; lists and scalars replace."""
+        """Return this document merged with `other`, whose values win.
+
+        Mappings are merged key by key. Lists and scalars are replaced whole.
+        """
         values = _merge(self.values, other.values)
         kept = {key: place for key, place in self.places.items() if has_key(values, key)}
         return Document(values, kept | other.places)
@@ -167,7 +173,7 @@ class _Parser:
             return self.loader.construct_object(node)
         if kind.startswith(("!", "python/")):
             raise RecipeError(
-                f"a recipe allows no tag such as `{kind}`",
+                f"a recipe allows no tags, but this value has the YAML tag `{kind}`",
                 where=self.place(node.start_mark),
                 fix="remove the YAML tag, and write a plain value",
             )

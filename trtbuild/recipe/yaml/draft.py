@@ -29,7 +29,7 @@ class Draft:
         return self.values.setdefault(key, {})
 
     def drop(self, what: str, reason: str) -> None:
-        """Record that an option is left out of the recipe, and why."""
+        """Record that an option, such as a trtexec flag, is left out of the recipe, and why."""
         self.left_out.setdefault(reason, []).append(what)
 
     def text(self) -> str:

@@ -51,7 +51,7 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def default_schema(self, schema: Any) -> Schema:
-        """Keep only scalar defaults, since editors insert a default on completion."""
+        """Omit non-scalar defaults from the schema, since editors paste them on autocomplete."""
         is_scalar = isinstance(schema.get("default"), str | int | float)
         return (
             super().default_schema(schema) if is_scalar else self.generate_inner(schema["schema"])

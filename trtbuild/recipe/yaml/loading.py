@@ -21,7 +21,7 @@ MAX_BASES = 32
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Read a recipe, or make one for an `.onnx` path.
+    """Read a YAML recipe. Given the path of an `.onnx` file, make a default recipe for it.
 
     `overrides` maps dotted keys to values, as `--set` does: `{"builder.workspace": "1GiB"}`.
     """
@@ -30,7 +30,7 @@ def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         raise RecipeError(
             f"this file's `matrix` makes {len(recipes)} recipes, but one is needed here",
             where=str(path),
-            fix="choose one by overriding each key of the matrix",
+            fix="give each `matrix` key a single value, with `--set KEY=VALUE` or `overrides`",
         )
     return recipes[0]
 
@@ -38,13 +38,16 @@ def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 def load_recipes(
     path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> list[Recipe]:
-    """Return one recipe for each combination in the file's `matrix`."""
+    """Read a recipe file, and return one recipe per combination of its `matrix` values, if any."""
     path = Path(path)
     return recipes_of(_read_with_bases(path, ()), path.stem, overrides or {})
 
 
 def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> list[Recipe]:
-    """Apply the overrides, expand the matrix and validate. `name` is the default recipe name."""
+    """Turn a parsed YAML file into validated recipes, one per combination of its `matrix` values.
+
+    `overrides` are applied first. `name` is used if the file gives the recipe no name.
+    """
     for key, value in overrides.items():
         document = _assigned(document, key, value, f"--set {key}")
     if document.values.get("precision", "") is None:  # A template's variable was probably unset.
@@ -70,7 +73,10 @@ def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> l
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
-    """Read a file, and merge it over the files that it extends. `children` detects cycles."""
+    """Read a recipe file, and merge it over the files that it `extends`.
+
+    `children` lists the files that led to this one, so that a cycle can be detected.
+    """
     if path.suffix.lower() == ".onnx":
         return Document({"model": {"onnx": str(path)}}, {(): str(path)})
     document = read(path)
@@ -111,7 +117,10 @@ def _matrix(document: Document) -> dict[str, list[Any]]:
 
 
 def _combination(document: Document, choice: dict[str, tuple[int, Any]]) -> Document:
-    """Return the document for one matrix combination, with the chosen values in its name."""
+    """Return the document with one combination of `matrix` values applied.
+
+    The values are also appended to the recipe's name, as in `resnet-fp16`.
+    """
     labels = []
     for key, (index, value) in choice.items():
         document = _assigned(document, key, value, locate(document.places, ("matrix", key, index)))
@@ -155,7 +164,9 @@ def _with_value(holder: Any, key: Key, value: Any, place: str) -> Any:
         items = holder if isinstance(holder, list) else []
         if head > len(items):
             raise RecipeError(
-                f"the list has no entry {head}", where=place, fix=f"use an index up to {len(items)}"
+                f"the list being overridden has no entry {head}",
+                where=place,
+                fix=f"use an index up to {len(items)}",
             )
         old = items[head] if head < len(items) else None
         return [*items[:head], _with_value(old, rest, value, place), *items[head + 1 :]]

@@ -69,7 +69,10 @@ def _nearest_key(key: Key) -> str:
 
 
 def known_keys(section: type[BaseModel] = Recipe) -> Iterator[str]:
-    """Yield every dotted recipe key, except those below a user-chosen name such as an input's."""
+    """Yield every recipe key in dotted form, such as `builder.workspace`.
+
+    Keys below a name that the user chooses, such as `inputs.NAME.shape`, are left out.
+    """
     for name, field in section.model_fields.items():
         yield (name := field.alias or name)
         inner = _section_in(field.annotation)
