@@ -37,7 +37,7 @@ class RejectedNode:
 
 
 class _Inconclusive(Exception):
-    """The search ran out of time, or could not narrow the failure down."""
+    """Raised when the search for a failing node runs out of time, or cannot isolate one."""
 
 
 @dataclass
@@ -77,7 +77,10 @@ class Bisection:
         return bool(named.keys() - {None})
 
     def _bisect(self, failure: BuilderError) -> bool:
-        """Find the failing node by trimming both ends of the graph while the error persists."""
+        """Find and record the node that causes `failure`. Return whether one was found.
+
+        Nodes are trimmed from both ends of the graph for as long as the build gives the same error.
+        """
 
         def fails(nodes: Sequence[gs.Node]) -> bool:
             return _signature(failure) in map(_signature, self._try(nodes))

@@ -23,7 +23,11 @@ _IGNORED_OPTIONS = {"plugins", "device", "timeout", "specialize", "repeat_ranges
 def check_options_and_machine(
     job: BuildJob, failure: BuilderError, target: Target, scratch: Path
 ) -> None:
-    """Raise if a one-node graph fails too, or if the model builds with default builder options."""
+    """Raise an error if a build failure is due to the machine or a builder option.
+
+    The machine is at fault if even a one-node graph fails to build. An option is at fault if the
+    build succeeds with the default options.
+    """
     onnx.save(onnx.parser.parse_model(_SIMPLEST), path := scratch / "simplest.onnx")
     inputs = (TensorSpec(name="x", dtype="float32", shape=(1, 8)),)
     simplest = job.model_copy(update={"onnx": path, "inputs": inputs, "profiles": ()})
@@ -34,7 +38,7 @@ def check_options_and_machine(
         changes = {"options": job.options.model_copy(update=reset), "plan": scratch / "trial.plan"}
         return bool(attempt(subject.model_copy(update=changes), job.options.timeout).blockers)
 
-    words = evidence(failure.message) or "it gives no reason"
+    words = evidence(failure.message) or "TensorRT gives no reason"
     subject = simplest if fails(simplest, suspects) else job
     if suspects and not fails(subject, []):
         culprits = next(([name] for name in suspects if fails(subject, [name])), suspects)

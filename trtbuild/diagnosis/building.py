@@ -45,7 +45,7 @@ def diagnose(
     origins: Origins,
     keep_in: Path | None = None,
 ) -> Diagnosis:
-    """Find all blockers, starting from a failed build's errors.
+    """Find and explain every node that TensorRT cannot build, given a failed build's errors.
 
     A minimal failing subgraph, if one is found, is saved in the folder `keep_in`.
     """

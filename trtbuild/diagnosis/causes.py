@@ -81,7 +81,7 @@ def advice(
 ) -> Advice:
     """Return the cause and the fix for a builder error.
 
-    `data` names the model inputs that hold data, as opposed to shape tensors.
+    `data` names the model inputs that are ordinary tensors, rather than shape tensors.
     """
     if found := node and _from_the_node(node, failure, target, data):
         return found
@@ -104,7 +104,11 @@ def advice(
 
 
 def of_form(row: Form, op: str, target: Target, passes: Sequence[PassReport] = ()) -> Advice:
-    """Return the cause and the fix for an unsupported op variant, and why no pass rewrote it."""
+    """Return the cause and the fix for an op variant that TensorRT rejects or misreads.
+
+    `row` describes the variant. If `passes` shows that the pass meant to rewrite it was skipped or
+    gave up, the advice says so.
+    """
     cause = target_limits.explain(row, op, target)
     name = "parser_forms" if row.in_fp32 else row.fixed_by
     for each in (each for each in passes if each.name == name):
@@ -139,7 +143,8 @@ def shaped_by_data(op: str, target: Target) -> Advice:
 def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node, Advice]]:
     """Yield the nodes whose output shapes depend on the model's activations, each with advice.
 
-    These are all NMS nodes or, if there are none, the first node with such a shape.
+    If the graph has NonMaxSuppression nodes, yield all of those. Otherwise yield only the first
+    node with such a shape. The advice is a (cause, fix) pair.
     """
     computed: set[str] = set()
     sized = []

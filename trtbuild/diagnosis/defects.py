@@ -15,7 +15,10 @@ _FIX = "fix the model, or the exporter that wrote this ONNX file"
 
 
 def refuse_defects(graph: gs.Graph, origins: Origins) -> None:
-    """Raise if a node has no defined result. TensorRT would crash, or folding would hide it."""
+    """Raise an error if any node has no defined result, such as an integer division by zero.
+
+    TensorRT would crash on such a node, or constant folding would hide the mistake.
+    """
     blockers = [
         Blocker(node.op, defect, _FIX, origins.get(node.name, Origin()), node.name)
         for node in walk.nodes(graph)

@@ -2,8 +2,8 @@
 
 NO_TRANSLATION = (
     "torch has no translation of this op to ONNX",
-    "write it with other torch functions, or move it out of the model: before it, with its result "
-    "as an input, or after it",
+    "write it with other torch functions, or move it out of the model, "
+    "into your preprocessing or postprocessing",
 )
 
 DATA = {
@@ -24,17 +24,20 @@ DATA = {
     ),
     "padding": (
         "the padded length is the longest of the {names}, so this shape depends on the data",
-        "pass total_length=x.shape[TIME_AXIS], of the tensor that was packed",
+        "pass total_length=x.shape[TIME_AXIS], where x is the tensor that was packed",
     ),
 }
-"""The (cause, fix) for each way that Python code can depend on tensor data. `names` are inputs."""
+"""The (cause, fix) for each way that Python code can depend on tensor data.
+
+`{names}` is filled in with the names of the model inputs involved.
+"""
 
 SIZE = {
     "branch": (
         "a Python branch depends on the size of {names} and goes both ways inside the profile, "
-        "and a graph keeps only one",
-        "keep the range of {names} on one side and build a plan for each, or write it with "
-        "torch.cond",
+        "but an exported graph keeps only one branch",
+        "narrow the range of {names} so that only one branch is taken, and build a separate plan "
+        "for the other; or write the branch with torch.cond",
     ),
     "number": (
         "a size that follows {names} becomes a Python number, which freezes it",
@@ -57,4 +60,7 @@ SIZE = {
         "the min of {names}",
     ),
 }
-"""The (cause, fix) for each way that Python code can depend on a size. `names` are dimensions."""
+"""The (cause, fix) for each way that Python code can depend on a dynamic size.
+
+`{names}` is filled in with the names of the dimensions involved.
+"""

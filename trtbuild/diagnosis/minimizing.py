@@ -1,4 +1,4 @@
-"""Shrinks a list to the few items that matter, by bisection."""
+"""Uses bisection to find the few nodes that cause a failure, or the few changes that fix one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FEW_NODES = 16
 def smallest_failing(
     nodes: list[gs.Node], fails: Callable[[Sequence[gs.Node]], bool]
 ) -> list[gs.Node]:
-    """Trim a failing list of nodes, in topological order, from both ends while it still fails."""
+    """Shrink a topologically sorted list of nodes to a few for which `fails` is still true."""
     nodes = _failing_window(nodes, fails)
     nodes = nodes[: _fewest(len(nodes), lambda count: fails(nodes[:count]))]
     if len(needed := _ancestors(nodes)) < len(nodes) and fails(needed):
@@ -27,9 +27,9 @@ def smallest_failing(
 def fewest_sufficient(
     changes: tuple[T, ...], suffice: Callable[[Sequence[T]], bool], made: tuple[T, ...] = ()
 ) -> tuple[T, ...]:
-    """Return a minimal subset of `changes` that, with those already `made`, is enough.
+    """Return a minimal subset of `changes` for which `suffice(made + subset)` is true.
 
-    All of them together must be enough.
+    `made` holds the changes that are applied in any case. `suffice(made + changes)` must be true.
     """
     if len(changes) == 1:
         return changes
@@ -58,7 +58,7 @@ def _failing_window(
 
 
 def _fewest(most: int, suffices: Callable[[int], bool]) -> int:
-    """Return the smallest count from 1 to `most` that suffices, by binary search."""
+    """Return the smallest `n` from 1 to `most` for which `suffices(n)` holds, by binary search."""
     return bisect_left(range(most), True, lo=1, key=suffices)
 
 

@@ -1,4 +1,4 @@
-"""Formats all the blockers of an export or a build as one error report."""
+"""Formats all the reasons why a model cannot be exported or built as one error report."""
 
 from __future__ import annotations
 

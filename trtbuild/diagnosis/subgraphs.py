@@ -1,4 +1,7 @@
-"""Extracts some nodes of a graph as a standalone model, with the input shapes they had before."""
+"""Extracts some nodes of a graph as a standalone model, to reproduce a failure in isolation.
+
+The new model's inputs get the shapes that those tensors have in the full graph.
+"""
 
 from __future__ import annotations
 
@@ -38,8 +41,8 @@ def save_reproducer(
 ) -> Path:
     """Save a subgraph as an ONNX file whose metadata has its min, opt and max input shapes.
 
-    The inputs of the calls that show its fault go into a private .npz file of the same name, with
-    keys such as `0/x` for the input `x` of the first call.
+    `inputs` holds any sets of input arrays that reproduce the bug. They are saved beside it, in a
+    .npz file that only its owner can read. The key `0/x` is the input `x` of the first set.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{stem}-{of_value([str(node) for node in subgraph.graph.nodes])[:8]}.onnx"
@@ -133,7 +136,10 @@ class SubgraphExtractor:
         return has_rank and not is_sizes and walk.is_dtype(tensor, *_BINDABLE)
 
     def _input(self, tensor: gs.Tensor, profiles: list[Profile]) -> TensorSpec:
-        """Return the input spec for a cut tensor, adding each of its dynamic axes to `profiles`."""
+        """Describe an intermediate tensor of the full graph as an input of the subgraph.
+
+        The min, opt and max of each of its dynamic axes are added to `profiles`.
+        """
         spec = TensorSpec(name=tensor.name, dtype=str(walk.dtype_of(tensor)), shape=())
         shapes = [each for trace in self.traces if (each := trace.shape(tensor)) is not None]
         if not shapes or len(shapes) < len(self.traces) or len(set(map(len, shapes))) > 1:

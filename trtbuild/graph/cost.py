@@ -35,9 +35,10 @@ def total_flops(graph: gs.Graph, trace: Trace) -> int:
 
 
 def fits_a_cpu(graph: gs.Graph, trace: Trace, max_gflops: float, fraction: float = 1) -> bool:
-    """Return whether the graph is cheap enough to run on a CPU at the traced shape.
+    """Return whether the graph is cheap enough to run on a CPU, with the shapes in `trace`.
 
-    A `fraction` below 1 scales the FLOP limit by `fraction`, and the memory limit by its square.
+    It must need at most `max_gflops`, and no tensor may be too large. A `fraction` below 1 tightens
+    both limits: the FLOPs by `fraction`, and the tensor size by its square.
     """
     largest = max(
         (trace.elements(t) for node in walk.nodes(graph) for t in node.outputs), default=0

@@ -1,7 +1,8 @@
-"""Defines `Formula`, the node builder of rewrite rules: `Ops` with constant folding and helpers.
+"""Defines `Formula`, which rewrite rules use to add ONNX nodes to a graph.
 
-A rule is written once, for dynamic shapes. When the shapes are static, the rule's index arithmetic
-folds into constants. A size is an int, or an int64 vector of length 1.
+It extends `Ops` with constant folding and numpy-like helpers. A rule can thus be written once, for
+dynamic shapes: when the shapes are static, its index arithmetic folds into constants. Wherever a
+method takes a size, it accepts an int or an int64 tensor of shape [1].
 """
 
 from __future__ import annotations
@@ -124,7 +125,7 @@ class Formula(Ops):
         return result
 
     def from_start(self, index: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
-        """Return `index` as int64, with `size` added to the negative entries."""
+        """Convert negative indices to non-negative int64 ones, for an axis of length `size`."""
         index = self.cast(index, np.int64)
         return self.Where(self.Less(index, 0), self.Add(index, size), index)
 

@@ -40,7 +40,10 @@ def dependents(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
 
 
 def unconstrained_inputs(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Return the inputs with no known meaning or range, which are safe to test at any magnitude."""
+    """Return the model inputs that can be tested with values of any magnitude.
+
+    These have no stated range or values, and no known role such as a mask, an index or a size.
+    """
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     unknown = (s for s in inputs if not (s.kind or s.range or s.fed_by) and s.values is None)
     return [s for s in unknown if not _is_an_index_or_a_size(graph, tensors[s.name])]
@@ -86,7 +89,10 @@ def _by_use(spec: TensorSpec, tensor: gs.Tensor, inputs: Sequence[TensorSpec]) -
 
 
 def _uses(tensor: gs.Tensor, through: Collection[str]) -> Iterator[tuple[gs.Node, gs.Tensor]]:
-    """Yield each (consumer, tensor it reads) of `tensor`, also looking past the `through` ops."""
+    """Yield (node, the input that it reads) for each node that consumes `tensor`.
+
+    If a consumer's op type is in `through`, such as Reshape, its own consumers are yielded too.
+    """
     pending, seen = [tensor], set()
     while pending:
         for node in (read := pending.pop()).outputs:

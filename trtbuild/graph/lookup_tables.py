@@ -1,9 +1,9 @@
 """Finds the lookup tables, such as a word embedding, that each model input indexes.
 
 torch and onnxruntime raise an error for an out-of-range id, but TensorRT silently returns zeros, so
-`Engine` checks the ids itself. It must never reject a call that the source model accepts. A table
-is therefore ignored if the ids are clamped, hashed or masked first, or if the lookup is inside an
-If.
+trtbuild's `Engine` checks the ids against the table sizes. That check must never reject an input
+that the original model accepts. A table is therefore ignored if the ids are clamped, hashed or
+masked first, or if the lookup is inside an If.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _TORCH_EMBEDDING = re.compile(r"node_embedding(_\d+)?")
 
 @dataclass(frozen=True)
 class _Ids:
-    """A tensor that holds the ids of a model input, or of some columns of that input."""
+    """A tensor that holds a model input's ids (such as token ids), or some columns of them."""
 
     tensor: gs.Tensor
     offset: int = 0
@@ -36,7 +36,7 @@ class _Ids:
 
 
 def with_tables(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Return the input specs, each annotated with the lookup tables that it indexes."""
+    """Return the input specs, each with the sizes of the embedding tables that it indexes."""
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
     unconditional = set(map(id, graph.nodes))
@@ -66,7 +66,10 @@ def _tables(start: gs.Tensor, nodes: Collection[int], sizes: Collection[str]) ->
 
 
 def _rows(node: gs.Node, index: gs.Tensor) -> int | str | None:
-    """Return the size of the axis that `node` indexes with `index`, or None if it is no lookup."""
+    """Return the number of rows in the table that a Gather-like node looks `index` up in.
+
+    Return None if the node is not such a lookup.
+    """
     if node.op not in (*_LOOKUPS, "GatherND") or node.inputs[1] is not index:
         return None
     if not (shape := node.inputs[0].shape):
@@ -78,7 +81,10 @@ def _rows(node: gs.Node, index: gs.Tensor) -> int | str | None:
 
 
 def _passed_on(node: gs.Node, ids: _Ids) -> Iterator[_Ids]:
-    """Yield the outputs of `node` that still hold the ids, perhaps reshaped, sliced or offset."""
+    """Yield the outputs of `node` that hold the same lookup ids as its input `ids`.
+
+    The ids may have been cast, reshaped, sliced, or shifted by a constant.
+    """
     result, is_data = replace(ids, tensor=node.outputs[0]), node.inputs[0] is ids.tensor
     if node.op == "Cast" and walk.is_dtype(result.tensor, "int32", "int64"):
         yield result
@@ -96,9 +102,10 @@ def _passed_on(node: gs.Node, ids: _Ids) -> Iterator[_Ids]:
 
 
 def _columns(node: gs.Node) -> Iterator[tuple[gs.Tensor, tuple[int, int, int]]]:
-    """Yield each output that is a constant slice of the input, with its (axis, start, end).
+    """Yield (output, (axis, start, end)) for each fixed slice that a Gather, Slice or Split takes.
 
-    A recommender model has one feature in each input column, and a separate table for each.
+    This tracks the columns of an input separately, because a recommender model looks up each column
+    in a different embedding table.
     """
     axis, operands = node.attrs.get("axis", 0), [walk.integers(t) for t in node.inputs[1:]]
     if node.op == "Gather" and (index := walk.scalar(node.inputs[1])) is not None:

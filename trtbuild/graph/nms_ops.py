@@ -19,7 +19,10 @@ _MAX_UNROLLED = 300  # NMS steps; unrolling more takes minutes to compile
 
 @dataclass(frozen=True)
 class Candidates:
-    """The boxes that enter NMS. Each tensor is float32, with the shape [lists, boxes]."""
+    """The boxes that enter NMS, as float32 tensors of the shape [lists, boxes].
+
+    NMS runs independently on each list, which holds the boxes of one image or one image and class.
+    """
 
     corners: Sequence[gs.Tensor]
     """The four box coordinates: the two minima, then the two maxima."""
@@ -40,16 +43,17 @@ class Candidates:
 
 
 def exact(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """Build greedy NMS, unrolled for a small `limit` and as a Loop for a large one."""
+    """Build greedy NMS that keeps up to `limit` boxes: unrolled if that is few, else as a Loop."""
     form = greedy if limit <= _MAX_UNROLLED else greedy_in_a_loop
     return form(op, boxes, iou, limit)
 
 
 def greedy(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """Build unrolled greedy NMS. Return the kept indices [lists, limit] and a validity mask.
+    """Build greedy NMS as `limit` unrolled steps, each of which keeps at most one box.
 
     Each step takes the best remaining box and suppresses the boxes that overlap it. The steps are
-    unrolled because a CUDA graph cannot contain a Loop.
+    unrolled because a CUDA graph cannot contain a Loop. Return the indices of the kept boxes and a
+    mask of the valid ones, both of the shape [batch, limit].
     """
     columns, scores, picks = _columns(op, boxes, iou), boxes.scores, []
     places = op.cast(op.positions(scores, 1), np.int32)
@@ -62,7 +66,7 @@ def greedy(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.T
 def greedy_in_a_loop(
     op: Formula, boxes: Candidates, iou: float, limit: int
 ) -> tuple[gs.Tensor, gs.Tensor]:
-    """Build greedy NMS as an ONNX Loop, which takes any `limit` and stops when no box is left."""
+    """Build greedy NMS as an ONNX Loop that stops after `limit` boxes, or when none is left."""
     columns, places = _columns(op, boxes, iou), op.cast(op.positions(boxes.scores, 1), np.int32)
     unpicked = op.Expand(np.int32(-1), op.shape(op.size(boxes.scores, 0), limit))
     carried: list[tuple[str, Any, Any]] = [("step", np.int64, []), ("goes_on", bool, [])]

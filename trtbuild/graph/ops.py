@@ -20,9 +20,9 @@ from trtbuild.graph.sizes import shapes
 class Ops:
     """Adds ONNX nodes to `graph`, with names that start with `stem`.
 
-    An operand is a tensor, an array, None for an omitted input, or plain Python numbers, which take
-    the dtype that the op's other operands call for. Each result gets its dtype and shape if ONNX
-    can infer them.
+    For example, `op.Add(x, 1)` adds an Add node and returns its output. An operand may be a tensor,
+    an array, None for an omitted input, or Python numbers, which take the dtype of the op's other
+    operands. Each output gets its dtype and shape if ONNX can infer them.
     """
 
     def __init__(self, graph: gs.Graph, stem: str) -> None:
@@ -75,7 +75,7 @@ class Ops:
         return self.Gather(self.Shape(tensor), [axis % len(tensor.shape) if tensor.shape else axis])
 
     def shape(self, *sizes: gs.Tensor | int) -> gs.Tensor:
-        """Concatenate ints and results of `size` into a shape vector."""
+        """Build a shape tensor from sizes, each of which is an int or a 1-D int64 tensor."""
         parts = [self.constant([s], np.int64) if isinstance(s, int) else s for s in sizes]
         if all(isinstance(part, gs.Constant) for part in parts):
             return self.constant(np.concatenate([part.values for part in parts]))

@@ -24,7 +24,10 @@ _ADAPTER = Path(__file__).parents[1] / "frontends" / "torch" / "calling" / "adap
 
 
 def read_origins(graph: onnx.GraphProto) -> Origins:
-    """Read each node's origin from the metadata and the names that torch's exporters write."""
+    """Map each node's name to the torch module and source line that it was exported from.
+
+    Both are read from the metadata and the node names that torch's exporters write.
+    """
     origins: Origins = {}
     for node in graph.node:
         notes = {entry.key: entry.value for entry in node.metadata_props}
@@ -45,7 +48,10 @@ def source_line(stack: str) -> str:
 
 
 def innermost_line(frames: list[tuple[str, str]]) -> str:
-    """Return the innermost `file:line` in the user's code or, failing that, in a model library."""
+    """Return the `file:line` of the innermost stack frame that is in the user's own code.
+
+    If there is none, use the innermost frame outside torch and trtbuild, such as in transformers.
+    """
     for index, (file, _) in reversed(list(enumerate(frames))):
         if Path(file) == _ADAPTER:  # Any frames outside the adapter belong to trtbuild's caller.
             frames = frames[index:]
@@ -62,7 +68,10 @@ def describe(node: gs.Node, origins: Origins) -> str:
 
 @contextmanager
 def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
-    """Give each node added in this block the origin of the node that it replaces or feeds."""
+    """Record a torch module and source line in `origins` for nodes added in the `with` block.
+
+    Each new node inherits them from the node that it replaces, or else from one of its consumers.
+    """
     by_tensor = {
         tensor.name: origins[node.name]
         for node in walk.nodes(graph)
@@ -80,7 +89,7 @@ def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
 
 @contextmanager
 def given(graph: gs.Graph, origins: Origins, origin: Origin) -> Iterator[None]:
-    """Assign `origin` to every node that is added to the graph in this block."""
+    """Record `origin` (a torch module and source line) for each node added in the `with` block."""
     start = len(graph.nodes)
     yield
     origins |= {node.name: origin for node in graph.nodes[start:]}

@@ -1,4 +1,7 @@
-"""Finds the nodes that generate random numbers, and supplies fixed values for them in checks."""
+"""Finds the nodes that generate random numbers, and supplies fixed values to use instead.
+
+The fixed values make it possible to compare the outputs of two versions of a model.
+"""
 
 from __future__ import annotations
 
@@ -37,10 +40,10 @@ def reached(graph: gs.Graph) -> set[str]:
 
 
 def fixed(distribution: str, shape: tuple[int, ...]) -> Array:
-    """Return repeatable random values for a shape, so both sides of a comparison get the same ones.
+    """Return repeatable random values, so that two models under comparison get the same noise.
 
-    A torch call cannot be matched to its ONNX node after the export and the passes, so the values
-    depend only on the distribution and the shape.
+    The values depend only on the distribution and the shape, because a random call in torch cannot
+    be matched to its ONNX node once the graph is exported and rewritten.
     """
     return np.resize(table(distribution), shape)
 

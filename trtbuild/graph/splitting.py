@@ -1,4 +1,8 @@
-"""Splits a graph into parts, at the tensors whose values set the shapes of later tensors."""
+"""Splits a graph with data-dependent shapes into several graphs that run one after another.
+
+Each cut comes after a tensor whose value sets the shape of later tensors, such as a predicted
+length.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,9 @@ _READ_ONLY_SHAPES = ("Shape", "Size")
 
 @dataclass(frozen=True)
 class Cut:
-    """The input and output tensor names of one part of a split graph.
+    """The input and output tensor names of one graph of a model that is split into several.
 
-    Each input is either an input of the full model or an output of an earlier part.
+    Each input is either an input of the full model or an output of an earlier graph.
     """
 
     inputs: list[str]
@@ -27,9 +31,10 @@ class Cut:
 
 
 def name_sizes(graph: gs.Graph, dimensions: Mapping[str, str]) -> None:
-    """Route each size tensor through a new int64 scalar that is named after its dimension.
+    """Expose each size that the graph computes from data as a named int64 scalar tensor.
 
-    `dimensions` maps the name of a tensor to the name of the dimension that it sets.
+    `dimensions` maps the tensor that holds a size to a dimension name, such as "length". A new
+    scalar with that name is inserted between the tensor's producer and its consumers.
     """
     tensors = {tensor.name: tensor for tensor in walk.tensors(graph)}
     for name, dimension in dimensions.items():
@@ -45,10 +50,11 @@ def name_sizes(graph: gs.Graph, dimensions: Mapping[str, str]) -> None:
 
 
 def cuts_at(graph: gs.Graph, sizes: Sequence[str]) -> list[Cut]:
-    """Return the parts that result from splitting the graph after each of the `sizes` tensors.
+    """Plan how to split the graph into consecutive subgraphs, after each tensor in `sizes`.
 
-    Each node goes into the earliest part that can run it. A node that depends only on shapes and
-    constants is recomputed in every part that needs it.
+    Return the input and output names of each subgraph. Each node goes into the earliest subgraph
+    that can run it. A node that depends only on shapes and constants is recomputed in every
+    subgraph that needs it.
     """
     made_in: dict[str, int] = dict.fromkeys((tensor.name for tensor in graph.inputs), -1)
     ready_in = dict.fromkeys(made_in, 0)
@@ -89,9 +95,10 @@ def part_of(graph: gs.Graph, cut: Cut) -> gs.Graph:
 
 
 def size_sources(operands: Iterable[gs.Tensor]) -> list[gs.Tensor]:
-    """Find the integer scalars, computed from data, that these shape operands are built from.
+    """Find the data-dependent integer scalars that the shape tensors `operands` are built from.
 
-    An example is the sum of the predicted durations in a text-to-speech model.
+    An example is the sum of the predicted durations in a text-to-speech model, which sets the
+    length of the audio.
     """
     found, pending, seen = [], list(operands), set()
     while pending:
@@ -121,5 +128,8 @@ def _is_data(node: gs.Node) -> bool:
 
 
 def _boundary(starts: Iterable[gs.Tensor], stops: set[str]) -> set[str]:
-    """Walk back from `starts`, and return the first names in `stops` that each path reaches."""
+    """Return the tensor names in `stops` that are reached by walking backwards from `starts`.
+
+    The walk does not continue past a tensor in `stops`.
+    """
     return {t.name for t in walk.upstream(starts, stop=lambda t: t.name in stops)} & stops

@@ -16,9 +16,10 @@ from trtbuild.targets.target import Target
 def faults(
     node: gs.Node, target: Target, lowered: Collection[gs.Tensor] = (), to: str = ""
 ) -> list[Form]:
-    """Return the table rows that say that the target rejects or misreads this node.
+    """Return the known problems that the target's ONNX parser has with this node.
 
-    The `lowered` tensors are treated as if they already had the dtype `to`.
+    Each is a row of `FORMS` in `targets/table.py`. To check a precision change in advance, list
+    tensors in `lowered`: they are treated as if they had the dtype `to`, such as "float16".
     """
     if node.domain or not (rows := _rows(node.op, target)):
         return []

@@ -56,7 +56,10 @@ def optional(node: gs.Node, index: int) -> gs.Tensor | None:
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
-    """Return the node that produces a tensor, or None. With `ops`, the node must be one of them."""
+    """Return the node that produces a tensor, or None if there is none.
+
+    If op types are given in `ops`, also return None for a node of any other type.
+    """
     node = tensor.inputs[0] if tensor.inputs else None
     return node if node is not None and (not ops or node.op in ops) else None
 
@@ -146,7 +149,10 @@ def in_order(graph: gs.Graph) -> list[gs.Node]:
 
 
 def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
-    """Return the ids of these tensors and of all tensors computed from them, in a sorted graph."""
+    """Return the ids of the `starts` tensors and of all tensors computed from them.
+
+    The graph's nodes must be in topological order.
+    """
     reached = set(map(id, starts))
     for node in graph.nodes:
         if not reached.isdisjoint(map(id, operands(node))):
@@ -157,7 +163,10 @@ def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[int]:
 def upstream(
     starts: Iterable[gs.Tensor], stop: Callable[[gs.Tensor], object] = lambda tensor: False
 ) -> Iterator[gs.Tensor]:
-    """Yield these tensors and all that they are computed from, not looking behind a `stop`."""
+    """Yield the `starts` tensors and every tensor that they are computed from.
+
+    If `stop(tensor)` is true, that tensor is yielded but its own inputs are not followed.
+    """
     seen, pending = set(), list(starts)
     while pending:
         if id(tensor := pending.pop()) not in seen:

@@ -14,28 +14,33 @@ from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context
 
 _FEWEST_TERMS = 128
-"""A shorter fp16 sum has at most twice the error of one rounding, which is not worth the casts."""
+"""The smallest inner size at which a matmul accumulates in fp32.
+
+A shorter fp16 sum has at most twice the error of one rounding, which is not worth the casts.
+"""
 
 
 def widen_sums(graph: gs.Graph, context: Context) -> None:
-    """Give fp32 sums to each fp16 matmul with a constant weight, or in a decoder to every one.
+    """Make fp16 matmuls accumulate in fp32 if they have a large constant weight.
 
-    A decoder feeds its results back, so their errors add up from token to token.
+    In a model with a KV cache, all fp16 matmuls are changed: each generated token depends on the
+    earlier ones, so rounding errors add up.
     """
     _widen(graph, context, _is_a_matmul if context.has_kv_cache else _has_a_long_weight)
 
 
 def widen_all_sums(graph: gs.Graph, context: Context) -> None:
-    """Give fp32 sums to every fp16 matmul, including the two of each attention."""
+    """Make every fp16 matmul accumulate in fp32, including the two matmuls inside attention."""
     _widen(graph, context, _is_a_matmul)
 
 
 def _widen(graph: gs.Graph, context: Context, is_chosen: Callable[[gs.Node], bool]) -> None:
-    """Put casts to fp32 around the chosen matmuls.
+    """Make the chosen fp16 matmuls accumulate in fp32, by putting casts around them.
 
     TensorRT accumulates fp16 matmuls in fp16 unless it finds such casts, which it fuses into the
-    kernel: the operands stay in fp16 and on the tensor cores. Around a Gemm or a Conv it takes
-    them literally, so a Gemm becomes a MatMul first, and a Conv keeps its fp16 sums.
+    kernel: the operands stay in fp16 and on the tensor cores. It does not fuse casts around a Gemm
+    or a Conv, which would then run entirely in fp32. So a Gemm becomes a MatMul first, and a Conv
+    is left alone.
     """
     for node in list(filter(is_chosen, graph.nodes)):
         op = Ops(graph, f"{node.name}/wide")
@@ -50,8 +55,8 @@ def _widen(graph: gs.Graph, context: Context, is_chosen: Callable[[gs.Node], boo
 def widen_scales(graph: gs.Graph, context: Context) -> None:
     """Give the Q/DQ nodes of each int8 or fp8 matmul fp32 scales, and cast its result to fp16.
 
-    TensorRT-RTX may store the sum of the 8-bit products in the dtype of the scales before it
-    multiplies by them, and that sum overflows fp16.
+    TensorRT-RTX may store the accumulated 8-bit products in the dtype of the scales before it
+    applies the scales. With fp16 scales, that unscaled sum overflows.
     """
     widened: dict[str, gs.Tensor] = {}
     for node in list(graph.nodes):
@@ -69,14 +74,20 @@ def widen_scales(graph: gs.Graph, context: Context) -> None:
 
 
 def narrow_result(node: gs.Node, op: Ops, index: int = 0) -> None:
-    """Let a node compute one of its 16-bit results in fp32, and cast it back for its readers."""
+    """Declare a node's 16-bit output as fp32, and add a Cast back to the original dtype.
+
+    The caller must already have converted the node's inputs to fp32.
+    """
     result = node.outputs[index]
     wide = node.outputs[index] = gs.Variable(f"{result.name}/fp32", np.float32, result.shape)
     op.replace(result, op.cast(wide, walk.dtype_of(result)))
 
 
 def _is_a_matmul(node: gs.Node) -> bool:
-    """Return whether a node is an fp16 matmul that casts can go around. Q/DQ must stay adjacent."""
+    """Return whether a node is an fp16 matmul that can be wrapped in casts to fp32.
+
+    A quantized matmul cannot, because its DequantizeLinear nodes must feed it directly.
+    """
     if node.op not in ("MatMul", "Gemm", "Einsum") or len(node.inputs) < 2:
         return False
     is_fp16 = all(walk.is_dtype(each, np.float16) for each in node.inputs)

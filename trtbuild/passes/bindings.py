@@ -29,7 +29,7 @@ def retype(graph: gs.Graph, context: Context) -> None:
     wanted = {key if key in names else dtype_name(key): to for key, to in context.bindings.items()}
     if key := next((key for key in wanted if key not in (*names, *DTYPE_NAMES)), None):
         raise RecipeError(
-            f"`{key}` is neither a dtype nor an input or output",
+            f"`{key}` is neither a dtype nor the name of a model input or output",
             fix=suggest(key, [*names, *DTYPE_NAMES]),
             key=("bindings", key),
         )

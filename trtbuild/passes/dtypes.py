@@ -86,7 +86,10 @@ def _is_a_legal_cast(node: gs.Node, graph: gs.Graph) -> bool:
 
 
 def _counterpart(tensor: gs.Tensor) -> gs.Tensor:
-    """Return the counterpart of a tensor in the dtype that replaces its unsupported one."""
+    """Return a new tensor like `tensor`, but in a dtype that TensorRT supports.
+
+    For example, a float64 tensor gives a float32 one. A constant's values are converted too.
+    """
     dtype = np.dtype(_supported_dtype(tensor))
     if not isinstance(tensor, gs.Constant):
         return gs.Variable(f"{tensor.name}/{dtype}", dtype, tensor.shape)
@@ -105,7 +108,10 @@ def _cast_into(scope: gs.Graph, source: gs.Tensor, result: gs.Variable) -> None:
 
 
 def _convert(scope: gs.Graph, node: gs.Node, counterparts: dict[int, gs.Tensor]) -> None:
-    """Switch a node's inputs and outputs to their counterparts in the supported dtype."""
+    """Make a node compute in supported dtypes, by replacing its input and output tensors.
+
+    `counterparts` maps the id of each tensor with an unsupported dtype to its replacement.
+    """
     source = walk.dtype_of(node.inputs[0]) if node.inputs else None
     node.inputs = [counterparts.get(id(tensor), tensor) for tensor in node.inputs]
     for name, value in node.attrs.items():

@@ -1,9 +1,11 @@
-"""Makes the graph reject an input size that is not on the `step` of a profile.
+"""Makes the plan reject an input size that the `step` of its optimization profile excludes.
 
-TensorRT accepts every size from min to max, but the export, the passes and the checks cover only
-the sizes on the step. So one output is reshaped to gain an extra axis, which is then squeezed. That
-axis has size 1 for a valid call and 2 otherwise, which makes the Reshape fail. The test uses only
-shapes, so TensorRT evaluates it on the CPU before it launches any kernel.
+With a `step` of 32, for example, only every 32nd size from min to max is valid. TensorRT accepts
+all sizes in that range, but the model was exported, rewritten and verified only for the valid ones.
+
+To enforce this, one output is reshaped to gain an extra axis, which is then squeezed. That axis has
+size 1 for valid sizes and 2 otherwise, which makes the Reshape fail. The test uses only shapes, so
+TensorRT evaluates it on the CPU before it launches any kernel.
 """
 
 from __future__ import annotations
@@ -47,7 +49,11 @@ def enforce(graph: gs.Graph, context: Context) -> None:
 def _distances(
     op: Ops, profile: Profile, readings: Sequence[steps.DimensionSource], ranged: Collection[str]
 ) -> Iterator[gs.Tensor]:
-    """Yield tensors that are all at most 0 if, and only if, the call's sizes fit this profile."""
+    """Yield tensors that measure how far the run-time input sizes are from valid ones.
+
+    All are at most 0 exactly when every size respects the profile's `step`, and every dimension
+    named in `ranged` lies between the profile's min and max.
+    """
     counts: dict[str, gs.Tensor] = {}
     for each in readings:
         rest = op.Sub(_size(op, each), each.base)
@@ -70,9 +76,10 @@ def _size(op: Ops, reading: steps.DimensionSource) -> gs.Tensor:
 
 
 def _cheapest_output(graph: gs.Graph, context: Context) -> gs.Variable:
-    """Pick the output to attach the test to, preferring a small float tensor.
+    """Pick the graph output that gets the size-checking Reshape, preferably a small float one.
 
-    An empty tensor would pass any Reshape, and a KV cache must stay written in place.
+    Avoid an output that may be empty, since any Reshape of it succeeds, and a KV cache, since a
+    Reshape would stop it from being updated in place.
     """
     profile_sizes = ProfileSizes(graph, context.inputs, context.profiles)
     caches = {spec.fed_by for spec in context.inputs if spec.kind == CACHE}

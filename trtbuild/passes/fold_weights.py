@@ -1,4 +1,7 @@
-"""Constant-folds the nodes that read only weights, since onnxsim never sees the large ones."""
+"""Constant-folds the nodes whose inputs are all weights.
+
+onnxsim cannot fold these nodes, because it is given the graph without its large weights.
+"""
 
 from __future__ import annotations
 

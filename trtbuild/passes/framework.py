@@ -31,7 +31,11 @@ MAX_ELEMENTS = 1 << 27
 
 @dataclass
 class Context:
-    """Gives a pass the target, inputs and profiles, and collects what it changed or declined."""
+    """Holds what a graph pass needs to know, and records what the pass did.
+
+    A pass reads the target TensorRT release, the model's inputs and the optimization profiles. It
+    writes the rewrites that it made to `changes`, and why it skipped a node to `declined`.
+    """
 
     target: Target
     inputs: Sequence[TensorSpec] = ()
@@ -65,7 +69,10 @@ class Context:
         return len(self.shape(tensor) if tensor.shape is None else tensor.shape)
 
     def largest(self, tensor: gs.Tensor) -> tuple[int, ...]:
-        """Return a tensor's largest shape in the profiles. Decline if the shape depends on data."""
+        """Return a tensor's largest shape over all optimization profiles.
+
+        Raise `Decline`, which skips the current rewrite, if the shape depends on tensor values.
+        """
         shape = tensor.shape if walk.is_static(tensor.shape) else self.sizes.largest(tensor)
         if shape is None:
             raise Decline("a size depends on data, so the rewrite's memory use cannot be bounded")
@@ -74,22 +81,30 @@ class Context:
 
 @dataclass(frozen=True)
 class Pass:
-    """A named graph rewrite, with the targets that need it and the stage in which it runs."""
+    """A named graph rewrite.
+
+    `needed_by` says which TensorRT releases need the pass. `after_precision` makes it run after the
+    graph is converted to the recipe's precision, such as fp16, rather than before.
+    """
 
     name: str
     run: Callable[[gs.Graph, Context], object]
     needed_by: Callable[[Target], bool] = lambda target: True
     after_precision: bool = False
     approximates: bool = False
-    """True if the pass trades accuracy for speed. It gives way if an accuracy check fails."""
+    """True if the pass trades accuracy for speed. It is dropped if an accuracy check fails."""
     run_exactly: Callable[[gs.Graph, Context], object] | None = None
-    """The more accurate rewrite that an approximating pass gives way to, if there is one."""
+    """A more accurate rewrite to run instead of `run` after an accuracy check has failed."""
 
     def giving_way(self) -> Pass:
-        """Return the pass without its approximation: its exact rewrite, or a no-op."""
+        """Return the version of this pass to use after an accuracy check has failed.
+
+        A pass that trades accuracy for speed is replaced by its `run_exactly` rewrite or, if it has
+        none, does nothing. Any other pass is returned unchanged.
+        """
 
         def decline(graph: gs.Graph, context: Context) -> None:
-            context.declined[WHOLE_GRAPH] = "the result misses its limits with this pass"
+            context.declined[WHOLE_GRAPH] = "the model fails its accuracy checks with this pass"
 
         return replace(self, run=self.run_exactly or decline) if self.approximates else self
 
@@ -108,13 +123,16 @@ class Decline(Exception):
 def require_affordable(elements: int) -> None:
     if elements > MAX_ELEMENTS:
         raise Decline(
-            f"the rewrite needs a tensor of {elements:,} elements at the profiles' max, "
-            f"and the bound is {MAX_ELEMENTS:,}"
+            f"the rewrite needs a tensor of {elements:,} elements at the largest input shape, "
+            f"but the bound is {MAX_ELEMENTS:,}"
         )
 
 
 def require_constant(tensor: gs.Tensor | None, what: str) -> list[Any]:
-    """Return the values of a constant input. Otherwise decline, calling the input `what`."""
+    """Return a constant tensor's values as a flat list, or raise `Decline` if it is not constant.
+
+    `what` names the tensor in the message, for example "axis".
+    """
     if (values := walk.integers(tensor)) is None:
         raise Decline(f"the node's {what} is not a constant")
     return values

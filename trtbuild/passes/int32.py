@@ -33,7 +33,7 @@ _ARITHMETIC = {"Add": int.__add__, "Sub": int.__sub__, "Mul": int.__mul__}
 
 @dataclass(frozen=True)
 class _Use:
-    """One input or output position of one node."""
+    """One use of a tensor: a node, and the index of the tensor in its inputs or outputs."""
 
     node: gs.Node
     index: int
@@ -62,9 +62,9 @@ def narrow(graph: gs.Graph, context: Context) -> None:
 
 
 def _families(graph: gs.Graph) -> Iterator[list[_Use]]:
-    """Yield the groups of int64 tensor uses that must share a dtype.
+    """Yield groups of int64 node inputs and outputs that must all have the same dtype.
 
-    A shared constant does not link two groups, because each can get a copy of it.
+    A constant that two groups read does not merge them, because each group can get its own copy.
     """
     linked: dict[object, list[_Use]] = defaultdict(list)
 
@@ -122,8 +122,8 @@ def _narrow(use: _Use, graph: gs.Graph, context: Context) -> None:
 def _require_32_bits(graph: gs.Graph, context: Context) -> None:
     """Raise if int64 arithmetic may exceed int32, since TensorRT 8.6 clamps every int64 to int32.
 
-    The bounds come from the constants and the inputs' `range`. Other overflows are caught later,
-    when the final graph runs on samples.
+    Value ranges are derived from the constants and from each input's `range` in the recipe. Other
+    overflows are caught later, when the final graph runs on sample inputs.
     """
     ranges = {spec.name: spec.range for spec in context.inputs if spec.range}
     stated = {
@@ -188,5 +188,8 @@ def _bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
 
 
 def _stated_bounds_of(tensor: gs.Tensor, bounds: dict[int, Bounds]) -> Bounds | None:
-    """Return a tensor's bounds from constants and `range` alone, ignoring its dtype's limits."""
+    """Return a tensor's (min, max) if constants and the recipe's input ranges determine it.
+
+    Otherwise return None. Unlike `_bounds_of`, never fall back to the limits of the dtype.
+    """
     return _bounds_of(tensor, bounds) if isinstance(tensor, gs.Constant) else bounds.get(id(tensor))

@@ -69,7 +69,10 @@ def lower_opset(graph: gs.Graph, context: Context) -> None:
 
 
 def _drop_new_attributes(node: gs.Node, old: int, new: int) -> None:
-    """Remove the attributes that the `new` opset lacks, if they have their default values."""
+    """Prepare a node for a downgrade from opset `old` to the lower opset `new`.
+
+    Attributes that opset `new` lacks are removed, provided that they have their default values.
+    """
     if node.domain or not onnx.defs.has(node.op, new):
         return
     defaults = onnx.defs.get_schema(node.op, old).attributes

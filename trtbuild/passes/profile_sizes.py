@@ -19,10 +19,10 @@ from trtbuild.records.graph import TensorSpec
 
 
 class ProfileSizes:
-    """The shapes of a graph across its profiles, computed on first use.
+    """Infers a graph's tensor shapes over its optimization profiles, and caches them.
 
-    Use `sweeps` to prove that something holds at every shape. Use `at_min_and_max` only
-    to estimate costs.
+    `sweeps` covers every input shape of each profile, so use it to prove that a rewrite is valid.
+    `at_min_and_max` covers only the extremes, so use it only to estimate costs.
     """
 
     def __init__(
@@ -46,7 +46,10 @@ class ProfileSizes:
         return bool(self._dynamic_profiles())
 
     def looks_constant(self, tensor: gs.Tensor) -> bool:
-        """Return whether a small tensor has the same value at both ends of some dynamic profile."""
+        """Return whether a tensor has the same value at the min and max shapes of a profile.
+
+        One dynamic profile is enough. Values are known only for small tensors, such as shapes.
+        """
         for profile in self._dynamic_profiles():
             ends = self._at(corner(profile, end) for end in ("min", "max"))
             values = [value for trace in ends if (value := trace.value(tensor)) is not None]

@@ -1,6 +1,7 @@
-"""Writes single nodes of the final graph in another form, to avoid a fault of TensorRT's.
+"""Works around a TensorRT bug at a single node, by replacing the node with an equivalent.
 
-Every form computes the same function, in the same or a higher precision.
+There are three workarounds: `barrier` prevents kernel fusion after the node, `rewrite` computes it
+with other ops, and `fp32` runs it in fp32. None changes the function or lowers its precision.
 """
 
 from __future__ import annotations
@@ -32,7 +33,11 @@ class Form:
 
 
 def repair(graph: gs.Graph, forms: Mapping[str, RepairForm]) -> list[str]:
-    """Apply a form to each named node, in order. Return the names that no form could be used on."""
+    """Apply workarounds for TensorRT bugs to individual nodes, in the order given.
+
+    `forms` maps a node's name to "barrier", "rewrite" or "fp32". Return the names of the nodes that
+    do not exist, or that their workaround does not apply to.
+    """
     unused = []
     for name, form in forms.items():
         node = next((each for each in graph.nodes if each.name == name), None)
@@ -46,7 +51,11 @@ def repair(graph: gs.Graph, forms: Mapping[str, RepairForm]) -> list[str]:
 
 
 def _can_have_a_barrier(node: gs.Node) -> bool:
-    """A small tensor may feed a shape, and Q/DQ nodes and weights must stay next to their layer."""
+    """Return whether a barrier against kernel fusion can be put after this node.
+
+    Scalars and vectors are excluded because they may be used to compute a shape. Q/DQ nodes and
+    weights are excluded because they must feed their layer directly.
+    """
     result = node.outputs[0]
     reads_data = any(isinstance(each, gs.Variable) for each in node.inputs)
     is_a_float_map = walk.is_float(result) and len(result.shape or ()) > 1
@@ -54,9 +63,10 @@ def _can_have_a_barrier(node: gs.Node) -> bool:
 
 
 def _add_barrier(node: gs.Node, op: Ops) -> None:
-    """Replace a result x by Min(x, ReduceMax(x)), which equals x.
+    """Stop TensorRT from fusing a node with its consumers.
 
-    All of x must exist before any of it is read, so no kernel can span both sides.
+    The output x is replaced by Min(x, ReduceMax(x)), which equals x. ReduceMax needs all of x
+    before any consumer can start, so they cannot share a kernel with the node.
     """
     result = node.outputs[0]
     before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
@@ -96,7 +106,10 @@ def _rewrite(node: gs.Node, op: Ops) -> None:
 
 
 def _matrix(weight: gs.Tensor) -> np.ndarray | None:
-    """Return the values of a constant 2-D weight, also behind the cast that `wide_sums` adds."""
+    """Return the values of a constant 2-D weight, or None if `weight` is anything else.
+
+    The constant may be behind a Cast, such as the one that the `wide_sums` pass adds.
+    """
     cast = walk.producer(weight, "Cast")
     values = walk.constant(cast.inputs[0] if cast else weight)
     return values if values is not None and values.ndim == 2 else None
@@ -123,4 +136,4 @@ FORMS: dict[RepairForm, Form] = {
     "rewrite": Form(_can_be_rewritten, _rewrite),
     "fp32": Form(_can_be_widened, _widen),
 }
-"""The forms by the name that a recipe uses, the cheapest at run time first."""
+"""The workarounds, keyed by their names in a recipe. The cheapest at run time comes first."""

@@ -12,7 +12,11 @@ Version = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Releases:
-    """A set of releases: TensorRT from `since` to just below `before`, plus RTX if `rtx`."""
+    """A set of TensorRT releases.
+
+    It holds the standard releases with `since <= version < before`, and all TensorRT-RTX releases
+    if `rtx` is true.
+    """
 
     since: Version | None = (8, 6)
     """The first mainline (non-RTX) release, or None if no mainline release is included."""
@@ -51,7 +55,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """A plain description of an ONNX node, which a `Form` tests."""
+    """An ONNX node's op type, attributes and inputs, as plain data that needs no ONNX import.
+
+    `Form.matches` reads it to decide whether TensorRT's parser has a known problem with the node.
+    """
 
     op: str
     attrs: Mapping[str, Any]

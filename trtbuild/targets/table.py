@@ -1,8 +1,9 @@
 """Lists what each TensorRT release and each GPU supports. Every row cites its source.
 
-A source such as `importPad` or `checkEinsum` is a function in NVIDIA's parser, onnx/onnx-tensorrt:
-in `onnxOpImporters.cpp` and `onnxOpCheckers.cpp`, unless a file is named. `docs/targets.md` is
-made from these rows by `python -m trtbuild.targets.page`.
+A source such as `importPad` or `checkEinsum` names a function in NVIDIA's ONNX parser
+(github.com/onnx/onnx-tensorrt). The function is in `onnxOpImporters.cpp` or `onnxOpCheckers.cpp`,
+unless the row names another file. `python -m trtbuild.targets.page` generates `docs/targets.md`
+from these rows.
 """
 
 from __future__ import annotations

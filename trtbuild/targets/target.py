@@ -30,14 +30,20 @@ class Target:
         return _MODULES[self.flavor]
 
     def since(self, *mainline: int) -> bool:
-        """Return whether the target is this mainline release or newer. RTX counts as the newest."""
+        """Return whether the target is at least this TensorRT version, as in `since(10, 3)`.
+
+        TensorRT-RTX has its own version numbers, and always counts as new enough.
+        """
         return self.flavor == "rtx" or self.version >= mainline
 
     def has(self, feature: str) -> bool:
         return table.FEATURES[feature].releases.include(self.flavor, self.version)
 
     def has_fault(self, form: str) -> bool:
-        """Return whether the target's parser rejects or misreads the named row of `FORMS`."""
+        """Return whether the target's ONNX parser rejects or misreads an op variant.
+
+        `form` names the variant, and is a key of `FORMS` in `table.py`.
+        """
         return table.FORMS[form].releases.include(self.flavor, self.version)
 
     def imports(self, op: str) -> bool:
@@ -56,7 +62,11 @@ class Target:
 
 
 def resolve(name: str) -> Target:
-    """Return the release that a recipe's `target` means on this machine, installed or not."""
+    """Turn a recipe's `target`, such as "auto" or "rtx", into a specific TensorRT release.
+
+    This is the installed release if it matches the name. Otherwise it is the oldest release that
+    the name covers.
+    """
     if name == "auto":
         name = "tensorrt" if find_spec("tensorrt") else "rtx"
     family, _, release = name.partition("-")
@@ -90,16 +100,17 @@ def require_installed(target: Target) -> None:
     oldest = Target(target.flavor, _OLDEST_BUILDER[target.flavor])
     if target.version < oldest.version:
         raise MachineError(
-            f"building needs {oldest} or newer, and the target is {target}",
-            fix="run `trtbuild export`, and give its ONNX file to trtexec on that machine",
+            f"building needs {oldest} or newer, but the target is {target}",
+            fix="run `trtbuild export`, then build the exported ONNX file with trtexec "
+            "on a machine that has the target release",
             key=("target",),
         )
     require(target.flavor, target.module)
     release = installed_release(target.flavor)
     if release and _numbers(release) != target.version:
         raise MachineError(
-            f"the target is {target}, and this machine has {target.module} {release}",
-            fix=f"install that release, or write `target: {target.flavor}` to use this one",
+            f"the target is {target}, but this machine has {target.module} {release}",
+            fix=f"install {target}, or write `target: {target.flavor}` to use the installed one",
             key=("target",),
         )
 

@@ -70,7 +70,9 @@ def determinant_by_permutations(node: gs.Node, op: Formula, context: Context) ->
     matrices = node.inputs[0]
     size = context.shape(matrices)[-1]
     if not isinstance(size, int) or size > _LARGEST_DETERMINANT:
-        raise Decline(f"the matrices have a dynamic size, or over {_LARGEST_DETERMINANT} rows")
+        raise Decline(
+            f"the Det's matrices have a dynamic size or more than {_LARGEST_DETERMINANT} rows"
+        )
     orders = np.array(list(itertools.permutations(range(size))))
     signs = op.like(matrices, np.linalg.det(np.eye(size)[orders]))
     flat = op.reshape(matrices, *op.sizes(matrices)[:-2], size * size)

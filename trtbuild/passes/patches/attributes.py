@@ -23,7 +23,11 @@ def explicit_normalized_axes(node: gs.Node, op: Formula, context: Context) -> Re
 
 @rule("Slice")
 def explicit_steps(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Add explicit `steps`, since TensorRT-RTX assumes one per data axis, not per sliced axis."""
+    """Give a Slice an explicit `steps` input of ones, on TensorRT-RTX.
+
+    TensorRT-RTX's default has one step for each axis of the data, but ONNX requires one for each
+    sliced axis.
+    """
     starts = node.inputs[1] if len(node.inputs) == 4 else None
     if starts is None or context.target.flavor != "rtx" or not walk.is_static(starts.shape):
         return None
@@ -32,7 +36,7 @@ def explicit_steps(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 @rule("Loop")
 def explicit_loop_condition(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Give a Loop a constant true condition if it has none but its body reads one."""
+    """Give a Loop a constant true `cond` input, if that input is omitted but the body reads it."""
     body = node.attrs["body"]
     if walk.optional(node, 1) is not None or not body.inputs[1].outputs:
         return None

@@ -19,7 +19,10 @@ _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
 
 
 def _signed(op: Formula, tensor: gs.Tensor) -> gs.Tensor:
-    """Cast to int32 or int64, which TensorRT supports. Casting back later drops the extra bits."""
+    """Cast an integer tensor to int32 or int64, the integer dtypes that TensorRT computes in.
+
+    The caller casts its result back to the original dtype, which drops the extra high bits.
+    """
     return op.cast(
         tensor, np.int64 if walk.is_dtype(tensor, "int64", "uint32", "uint64") else np.int32
     )

@@ -38,11 +38,14 @@ def squeeze_with_its_axes_named(node: gs.Node, op: Formula, context: Context) ->
     choices = set()
     for sweep in context.sizes.sweeps:
         if (sizes := sweep.sizes(tensor)) is None or None in sizes:
-            raise Decline("the input's shape cannot be derived from the profiles")
+            raise Decline("the Squeeze's input shape cannot be derived from the profiles")
         choices.add(tuple(sweep.compute(np.equal, size, 1) for size in sizes))
     is_one = choices.pop()
     if choices or not all(isinstance(each, bool) for each in is_one):
-        raise Decline("an axis has size 1, and so is squeezed, in only a part of the profiles")
+        raise Decline(
+            "the Squeeze's output rank varies, because an axis has size 1 "
+            "in only a part of the profiles"
+        )
     axes = [axis for axis, each in enumerate(is_one) if each]
     return op.Squeeze(tensor, axes) if axes else tensor
 

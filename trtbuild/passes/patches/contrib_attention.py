@@ -114,7 +114,11 @@ def _attend(
 
 
 def _visible(op: Formula, mask: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
-    """Convert a mask to bool. It holds sequence lengths, a key mask, or a query-by-key mask."""
+    """Convert an onnxruntime attention mask to a bool mask that is true for the visible keys.
+
+    By rank, `mask` holds sequence lengths (1-D), a flag for each key (2-D), or a flag for each
+    query and key (3-D). `keys` holds the key positions 0, 1, 2...
+    """
     match len(mask.shape or ()):
         case 1:
             return op.Less(keys, op.Unsqueeze(op.cast(mask, np.int64), [1, 2, 3]))

@@ -21,9 +21,10 @@ _ACTIVATIONS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
 
 
 def contributed(*ops: str) -> Callable[[Rewrite], Rule]:
-    """Like `@rule`, for `com.microsoft` ops. It first infers the shapes of the node's inputs.
+    """Turn a function into a rewrite rule for these `com.microsoft` ops, as `@rule` does.
 
-    ONNX's shape inference stops at a contrib op, so the shapes after one are unknown at first.
+    The shapes of the node's inputs are inferred before the function runs. They may be unknown until
+    then, because ONNX's shape inference stops at the first contrib op.
     """
 
     def decorate(rewrite: Rewrite) -> Rule:
@@ -79,7 +80,10 @@ def fused_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 @contributed("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def normalized_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Unfuse a skip connection and its normalization. The fourth output is the residual sum."""
+    """Expand SkipLayerNormalization, or its RMS variant, into an Add and a normalization.
+
+    The op's optional fourth output is the sum before normalization.
+    """
     x, skip, gain = node.inputs[:3]
     is_rms, epsilon = "Simplified" in node.op, node.attrs.get("epsilon", 1e-12)
     if any(each.outputs for each in node.outputs[1:3]):
@@ -157,7 +161,8 @@ def matmul_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> 
     bits, rows, block = node.attrs.get("bits", 4), node.attrs["N"], node.attrs["block_size"]
     if packed is None or scales is None or groups is not None or 8 % bits:
         raise Decline(
-            "the weights are not constant, are reordered, or do not pack into whole bytes"
+            "the MatMulNBits has weights or scales that are not constant, a `g_idx` input, "
+            "or a `bits` that does not divide 8"
         )
 
     def unpacked(values: Any) -> Any:

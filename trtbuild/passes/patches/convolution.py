@@ -21,7 +21,10 @@ from trtbuild.passes.framework import (
 
 @rule("Col2Im")
 def col2im_from_gathers(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Compute Col2Im axis by axis: each pixel sums its entries in the blocks that cover it."""
+    """Rewrite Col2Im (torch's `fold`) as a Gather and a ReduceSum for each spatial axis.
+
+    Each output pixel gathers its value from every sliding block that covers it, and sums them.
+    """
     columns, image_shape, block_shape = node.inputs
     block = require_constant(block_shape, "block shape")
     if (rank := len(block)) > 3:
@@ -75,7 +78,11 @@ def conv_1d_as_2d(node: gs.Node, op: Formula, context: Context) -> Replacement:
     TensorRT-RTX folds that scalar into the bias, and then rejects the rank of the new bias.
     """
     x, weight, *bias = node.inputs
-    if context.target.flavor != "rtx" or len(weight.shape or ()) != 3 or not _is_shifted(node):
+    if (
+        context.target.flavor != "rtx"
+        or len(weight.shape or ()) != 3
+        or not _has_a_scalar_added(node)
+    ):
         return None
     changes = {
         name: [1, *node.attrs[name]]
@@ -88,8 +95,11 @@ def conv_1d_as_2d(node: gs.Node, op: Formula, context: Context) -> Replacement:
     return op.Squeeze(result, [2])
 
 
-def _is_shifted(node: gs.Node) -> bool:
-    """Return whether a scalar is added to the node's output, perhaps after constant arithmetic."""
+def _has_a_scalar_added(node: gs.Node) -> bool:
+    """Return whether a scalar is added to or subtracted from the node's output.
+
+    Other arithmetic with constants may come in between, as in `node(x) * weights + 1`.
+    """
     result = node.outputs[0]
     for reader in (each for each in result.outputs if each.op in ("Add", "Sub", "Mul", "Div")):
         other = reader.inputs[1 if reader.inputs[0] is result else 0]
@@ -98,7 +108,7 @@ def _is_shifted(node: gs.Node) -> bool:
         is_number = walk.scalar(other) is not None or walk.producer(other, "ConstantOfShape")
         if is_number and reader.op in ("Add", "Sub"):
             return True
-        if (is_number or walk.constant(other) is not None) and _is_shifted(reader):
+        if (is_number or walk.constant(other) is not None) and _has_a_scalar_added(reader):
             return True
     return False
 

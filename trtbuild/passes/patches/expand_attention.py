@@ -26,7 +26,11 @@ _UNDERSTOOD = {
 
 @rule("Attention")
 def expanded_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    """Expand a plain `Attention`. `inline_functions` handles caches, windows and extra outputs."""
+    """Rewrite an `Attention` node as two matmuls and a Softmax.
+
+    A node with a KV cache, a sliding window or extra outputs is left for the `inline_functions`
+    pass.
+    """
     extras = [tensor for tensor in (*node.inputs[4:], *node.outputs[1:]) if tensor.name]
     if extras or node.attrs.keys() - _UNDERSTOOD or any(t.shape is None for t in node.inputs[:3]):
         return None

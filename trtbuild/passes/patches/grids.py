@@ -22,7 +22,7 @@ def affine_grid_from_ranges(node: gs.Node, op: Formula, context: Context) -> Rep
     theta, size = node.inputs
     (count,) = context.shape(size)
     if not isinstance(count, int):
-        raise Decline("the grid's number of axes is dynamic")
+        raise Decline("the AffineGrid's `size` input has a dynamic length")
     rank = count - 2
     columns = op.reshape(theta, -1, *[1] * rank, rank, rank + 1)
     grid = op.Gather(columns, rank, axis=-1)
@@ -70,7 +70,7 @@ def _taps(node: gs.Node, op: Formula, coordinate: gs.Tensor, size: gs.Tensor) ->
     margin = 0.0 if node.attrs.get("align_corners") else 0.5
     extent = op.Add(last, 2 * margin)
 
-    def inside(place: gs.Tensor) -> gs.Tensor:
+    def clamped(place: gs.Tensor) -> gs.Tensor:
         if padding == "reflection":
             period = op.Max(op.Mul(extent, 2.0), 1.0)
             phase = op.Add(place, margin)
@@ -80,7 +80,7 @@ def _taps(node: gs.Node, op: Formula, coordinate: gs.Tensor, size: gs.Tensor) ->
 
     place = op.Sub(op.Mul(op.Add(coordinate, 1.0), op.Mul(extent, 0.5)), margin)
     if padding != "zeros" and "cubic" not in mode:
-        place = inside(place)
+        place = clamped(place)
     if mode == "nearest":
         rows, weights = [op.Round(place)], [op.constant(1, np.float32)]
     else:
@@ -90,7 +90,7 @@ def _taps(node: gs.Node, op: Formula, coordinate: gs.Tensor, size: gs.Tensor) ->
         weights = [cubic_weight(op, d, -0.75) if "cubic" in mode else op.Sub(1.0, d) for d in gaps]
     taps = []
     for row, weight in zip(rows, weights, strict=True):
-        valid = inside(row)
+        valid = clamped(row)
         share = op.Where(op.Equal(valid, row), weight, 0.0) if padding == "zeros" else weight
         taps.append((op.cast(op.Round(valid), np.int64), share))
     return taps

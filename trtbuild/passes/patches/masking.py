@@ -33,7 +33,7 @@ _DEFAULT_AXIS = {
 
 @dataclass
 class _Selection:
-    """The nodes and tensors that are computed from the rows selected by one mask."""
+    """The part of a graph that computes `y[mask] = f(x[mask])` for one mask."""
 
     nonzeros: list[gs.Node]
     rows: set[int] = field(default_factory=set)
@@ -44,7 +44,7 @@ class _Selection:
 
 @rule("ScatterND")
 def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Rewrite `y[mask] = values` as a Where, if `values` was not itself selected by a mask."""
+    """Rewrite `y[mask] = values` as a Where, unless `values` is computed from some `x[mask]`."""
     data, indices, updates = node.inputs
     if (nonzero := _nonzero_of(indices)) is None or node.attrs.get("reduction", "none") != "none":
         return None
@@ -71,7 +71,10 @@ def masked_fill_from_a_list(node: gs.Node, op: Formula, context: Context) -> Rep
 
 @rule("Expand")
 def redundant_expand_of_selected_rows(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Drop the dynamo exporter's redundant Expand of the selected rows to `mask.sum()` rows."""
+    """Stop an Expand from broadcasting `x[mask]` to `mask.sum()` rows, which it already has.
+
+    torch's dynamo exporter adds this Expand to a masked assignment.
+    """
     rows, shape = node.inputs
     joined = walk.producer(shape, "Concat")
     count, *others = joined.inputs if joined else [shape]
@@ -109,9 +112,10 @@ def selection_of_every_position(node: gs.Node, op: Formula, context: Context) ->
 
 
 def _follow(nonzero: gs.Node, context: Context) -> _Selection:
-    """Follow the rows that a NonZero selects through the graph.
+    """Collect the nodes between the NonZero of `x[mask]` and the write to `y[mask]`.
 
-    Decline unless the rows stay independent and are scattered back with the same mask.
+    Raise `Decline` unless those nodes treat each selected row independently, and their result is
+    written back with the same mask.
     """
     selection = _Selection([nonzero])
     mask = _source_of(nonzero.inputs[0])
@@ -127,22 +131,28 @@ def _follow(nonzero: gs.Node, context: Context) -> _Selection:
         if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.nonzeros):
             if id(node.inputs[0]) in reached or node.attrs.get("reduction", "none") != "none":
                 raise Decline(
-                    "the selected rows are scattered with a reduction, or into themselves"
+                    "the assignment to `y[mask]` uses a reduction, or `y` depends on `x[mask]`"
                 )
             if id(node.inputs[2]) not in selection.rows:
-                raise Decline("the assigned values are not computed from the selected rows")
+                raise Decline("the values assigned to `y[mask]` are not computed from `x[mask]`")
             selection.scatters.append(node)
             continue
         if any(id(tensor) in results for tensor in node.outputs):
-            raise Decline("an output has one row for each position that the mask selects")
+            raise Decline(
+                "a graph output has one row for each position that a mask selects, "
+                "so its shape depends on data"
+            )
         if not _keeps_rows_apart(node, selection, reached):
             raise Decline(
-                f"{node.op} `{node.name}` mixes the rows that the mask selects, or counts them"
+                f"{node.op} `{node.name}` mixes the rows of `x[mask]` or uses their count"
             )
         reached |= set(map(id, node.outputs))
         selection.inner += node.outputs
     if reached & results:
-        raise Decline("an output has one row for each position that the mask selects")
+        raise Decline(
+            "a graph output has one row for each position that a mask selects, "
+            "so its shape depends on data"
+        )
     return selection
 
 
@@ -225,7 +235,10 @@ def _nonzeros_of(mask: gs.Tensor) -> Iterator[gs.Node]:
 
 
 def _without_trim(values: gs.Tensor) -> gs.Tensor:
-    """Skip the Slice with which TorchScript's exporter trims values to the selected count."""
+    """Return `v` if `values` is `v[:mask.sum()]`, and otherwise `values` itself.
+
+    The TorchScript exporter adds that Slice to the right-hand side of `y[mask] = v`.
+    """
     cut = walk.producer(values, "Slice")
     if cut is None or walk.scalar(cut.inputs[1]) != 0 or walk.scalar(walk.optional(cut, 3)) != 0:
         return values

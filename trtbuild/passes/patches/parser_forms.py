@@ -1,7 +1,9 @@
-"""Rewrites the unsupported op variants in `targets/table.py` that no other pass covers.
+"""Rewrites op variants that TensorRT's ONNX parser rejects or misreads.
 
-This pass runs before the precision is lowered, so that calibration sees the new tensors. A variant
-that would be a problem only after lowering is therefore rewritten in advance, whatever its dtype.
+`targets/table.py` lists these variants, and this pass handles those that no other pass does. It
+runs before the graph is converted to fp16 or int8, so that calibration sees the new tensors. A
+variant that is a problem only after that conversion is therefore rewritten in advance, whatever its
+current dtype.
 """
 
 from __future__ import annotations
@@ -29,9 +31,11 @@ from trtbuild.targets.table import FORMS, HALF
 
 
 def fixes(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
-    """Like `@rule`, for nodes that match the named rows of `FORMS` on the current target.
+    """Turn a function into a rewrite rule for op variants that TensorRT's parser mishandles.
 
-    With `ahead`, the rule gets every node of those op types, since lowering may make it match.
+    `names` are keys of `FORMS` in `targets/table.py`. The rule runs only if the target release has
+    the problem, and only on matching nodes. With `ahead`, it runs on every node of those op types,
+    because a node may start to match once the graph is converted to fp16 or int8.
     """
     ops = {op: name for name in names for op in FORMS[name].ops.split()}
 
@@ -52,7 +56,7 @@ def fixes(*names: str, ahead: bool = False) -> Callable[[Rewrite], Rule]:
 
 @rule(*{op for row in FORMS.values() if row.in_fp32 for op in row.ops.split()})
 def computed_in_fp32(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Run a node in fp32 if the source model has it in 16 bits and the target cannot do that."""
+    """Wrap an fp16 or bf16 node in casts to fp32, if TensorRT handles that op only in fp32."""
     if not any(row.in_fp32 for row in target_limits.faults(node, context.target)):
         return None
     wide = (op.cast(t, np.float32) if walk.is_dtype(t, *HALF) else t for t in node.inputs)
@@ -101,13 +105,20 @@ def default_reduction_left_out(node: gs.Node, op: Formula, context: Context) -> 
 
 @fixes("linear_sampling", ahead=True)
 def default_mode_left_out(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Omit the default mode, since opset 20 would rename `bilinear` to the misread `linear`."""
+    """Remove a GridSample's `mode` attribute if it is bilinear, which is the default.
+
+    Opset 20 renames `bilinear` to `linear`, which TensorRT's parser misreads as `nearest`.
+    """
     return op.clone(node, mode=None) if "linear" in node.attrs.get("mode", "") else None
 
 
 @fixes("unnamed_kernel_shape", ahead=True)
 def explicit_kernel_shape(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Add `kernel_shape`, which old parsers need once quantization makes the weights computed."""
+    """Give a Conv an explicit `kernel_shape` attribute.
+
+    Parsers before TensorRT 10.4 need it if the weights are not a constant, as is the case after
+    quantization, when they come from a DequantizeLinear.
+    """
     if "kernel_shape" in node.attrs:
         return None
     if not walk.is_static(kernel := context.shape(node.inputs[1])[2:]):
@@ -212,7 +223,10 @@ def global_norm_as_a_sum(node: gs.Node, op: Formula, context: Context) -> Replac
 
 @fixes("capital_labels")
 def labels_in_lower_case(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Make Einsum labels lower case, keeping their order, which an implicit output depends on."""
+    """Rename the labels of an Einsum to lower case, since TensorRT rejects capital letters.
+
+    Their alphabetical order is kept, because it sets the output axes of an equation without `->`.
+    """
     labels = sorted(set(filter(str.isalpha, equation := node.attrs["equation"])))
     if len(labels) > len(string.ascii_lowercase):
         raise Decline("the Einsum has more than 26 distinct labels")

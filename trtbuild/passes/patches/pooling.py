@@ -67,7 +67,10 @@ def _padded(op: Formula, tensor: gs.Tensor, axes: list[_PooledAxis], fill: Any) 
 
 
 def _taps(op: Formula, padded: gs.Tensor, axes: list[_PooledAxis]) -> list[gs.Tensor]:
-    """Return one strided slice per kernel position, holding that element of every window."""
+    """Return one strided slice of the padded input for each position in the pooling kernel.
+
+    Slice `k` holds element `k` of every window, so pooling is an elementwise op over the slices.
+    """
     if math.prod(axis.kernel for axis in axes) > _MAX_TAPS:
         raise Decline(f"the pooling window has more than {_MAX_TAPS} elements")
     places, strides = [axis.index for axis in axes], [axis.stride for axis in axes]
@@ -81,7 +84,7 @@ def _taps(op: Formula, padded: gs.Tensor, axes: list[_PooledAxis]) -> list[gs.Te
 def _over_windows(
     op: Formula, combine: str, padded: gs.Tensor, axes: list[_PooledAxis]
 ) -> gs.Tensor:
-    """Sum or maximize over each window, one axis at a time, since both are separable."""
+    """Compute sum pooling (`combine="Add"`) or max pooling ("Max"), one axis at a time."""
     for axis in axes:
         padded = reduce(getattr(op, combine), _taps(op, padded, [axis]))
     return padded
@@ -134,7 +137,10 @@ def average_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Re
 
 @rule("AveragePool", "MaxPool")
 def ceil_mode_as_padding(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Replace `ceil_mode` by padding, since TensorRT keeps a last window that ONNX drops."""
+    """Replace a pooling node's `ceil_mode` with explicit padding.
+
+    ONNX drops a last window that would start in the padding, but TensorRT keeps it.
+    """
     if not node.attrs.get("ceil_mode") or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
     axes = _axes(node, op)

@@ -101,7 +101,7 @@ def quantized_op_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replace
 
 
 def _channel_axes(node: gs.Node) -> tuple[int, int]:
-    """Return the per-channel quantization axis of each of the two operands."""
+    """Return the axis of the per-channel scales for both inputs of a quantized conv or matmul."""
     return (1, 0) if "Conv" in node.op else (-2, -1)
 
 
@@ -138,7 +138,10 @@ def _spread(
 
 @rule("DequantizeLinear")
 def centred_uint8_as_int8(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Convert uint8 with zero point 128 to int8 with zero point 0, which has int8 kernels."""
+    """Convert uint8 Q/DQ with zero point 128 to the equivalent int8 with zero point 0.
+
+    TensorRT has quantized kernels only for the latter.
+    """
     levels, scale = node.inputs[:2]
     if not _is_centred(node):
         return None

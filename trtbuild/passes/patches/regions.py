@@ -29,9 +29,7 @@ def roi_align_by_sampling(node: gs.Node, op: Formula, context: Context) -> Repla
     if context.target.has("region_plugins"):
         return None
     if node.attrs.get("mode", "avg") != "avg":
-        raise Decline(
-            "the RoiAlign takes the maximum of its samples, which frameworks define differently"
-        )
+        raise Decline("the RoiAlign uses `mode=max`, whose result differs between frameworks")
     features, boxes, _ = node.inputs
     bins = [node.attrs.get(f"output_{side}", 1) for side in ("height", "width")]
     count, (images, channels, height, width) = context.largest(boxes)[0], context.largest(features)
@@ -92,7 +90,10 @@ def _pooled_by_matmuls(node: gs.Node, op: Formula, context: Context, bins: list[
 def _pixel_weights(
     op: Formula, start: gs.Tensor, length: gs.Tensor, bins: int, features: gs.Tensor, axis: int
 ) -> gs.Tensor:
-    """Return each pixel's weight in each output bin along one axis, as [box, bin, pixel]."""
+    """Return RoiAlign's weight for each pixel in each output bin, along one spatial axis.
+
+    The result has the shape [box, bin, pixel].
+    """
     size, step = _side(op, features, axis), op.reshape(op.Div(length, float(bins)), -1, 1, 1, 1)
     samples = op.Ceil(step)
     starts = op.Add(
@@ -116,12 +117,15 @@ def _pixel_weights(
 
 
 def _is_near(op: Formula, at: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
-    """Test whether a sample lies within one pixel of the feature map. Others count as zero."""
+    """Test whether the coordinate `at` is inside the feature map or within one pixel of it.
+
+    RoiAlign treats a sample that is further outside as zero.
+    """
     return op.And(op.GreaterOrEqual(at, -1.0), op.LessOrEqual(at, size))
 
 
 def _spans(node: gs.Node, op: Formula) -> list[tuple[gs.Tensor, gs.Tensor]]:
-    """Return the (start, length) of the boxes along y and along x, each as a column."""
+    """Return the (start, length) of a RoiAlign's boxes along y, then x, each as [boxes, 1]."""
     is_centred = node.attrs.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
     boxes = op.Mul(op.cast(node.inputs[1], np.float32), node.attrs.get("spatial_scale", 1.0))
     spans = []
@@ -172,7 +176,10 @@ def deformable_convolution_by_sampling(node: gs.Node, op: Formula, context: Cont
 
 
 def _coordinates(node: gs.Node, op: Formula, context: Context) -> AbstractContextManager[None]:
-    """Mark the nodes added in this block as pixel coordinates, which must stay in fp32."""
+    """Return a context manager that marks the nodes added inside it to be kept in fp32.
+
+    It is for nodes that compute pixel coordinates, for which fp16 is too imprecise.
+    """
     origin = context.origins.get(node.name, Origin()).model_copy(update={"needs_fp32": True})
     return origins.given(op.graph, context.origins, origin)
 
@@ -182,7 +189,10 @@ def _side(op: Formula, features: gs.Tensor, axis: int) -> gs.Tensor:
 
 
 def _taps(op: Formula, at: gs.Tensor, size: gs.Tensor) -> list[list[gs.Tensor]]:
-    """Return the (index, weight) of both neighbouring pixels. The weight is 0 off the image."""
+    """Return the (index, linear interpolation weight) of the two pixels around coordinate `at`.
+
+    A pixel outside the image has the weight 0.
+    """
     below, taps = op.Floor(at), []
     for pixel in (below, op.Add(below, 1.0)):
         inside = op.clamp(pixel, 0.0, op.Sub(size, 1.0))

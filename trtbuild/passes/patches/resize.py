@@ -67,7 +67,10 @@ def _is_native(node: gs.Node) -> bool:
 
 
 def _without_axes(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Remove the `axes` attribute, which opsets before 18 lack, by listing every axis."""
+    """Rewrite a Resize without its `axes` attribute, which opsets before 18 lack.
+
+    The new node's `scales` or `sizes` input has an entry for every axis instead.
+    """
     if "axes" not in node.attrs or context.target.newest_opset >= 18:
         return None
     source, sizes = node.inputs[0], walk.optional(node, 3)

@@ -1,6 +1,8 @@
-"""Rewrites TensorScatter, and scatters that have a reduction or more indices than slots.
+"""Rewrites the scatter ops that TensorRT cannot run as ONNX defines them.
 
-A scatter with a reduction becomes a comparison of every update's index with every slot.
+These are TensorScatter, scatters with a reduction, and scatters with more indices than the
+scattered axis has positions. For a reduction, every index is compared with every position, and the
+matching updates are reduced.
 """
 
 from __future__ import annotations
@@ -52,7 +54,10 @@ def scatter_elements_as_a_reduction(node: gs.Node, op: Formula, context: Context
 
 @rule("ScatterElements")
 def scatter_axis_extended(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Extend the scattered axis, since TensorRT rejects more indices than that axis has slots."""
+    """Lengthen the data of a ScatterElements along its `axis`, and slice the result back.
+
+    TensorRT rejects a node whose indices are longer than its data along that axis.
+    """
     (data, indices, updates), axis = node.inputs, node.attrs.get("axis", 0)
     if node.attrs.get("reduction", "none") != "none":
         return None
@@ -73,7 +78,7 @@ def scatter_nd_as_a_reduction(node: gs.Node, op: Formula, context: Context) -> R
         return None
     data, indices, updates = node.inputs
     if not isinstance(depth := context.shape(indices)[-1], int):
-        raise Decline("the length of the index tuples is dynamic")
+        raise Decline("the last axis of the ScatterND's indices has a dynamic size")
     context.rank(data)
     largest, count = context.largest(data), math.prod(context.largest(indices)[:-1])
     sizes, items = op.sizes(data), op.product(op.sizes(indices)[:-1])
@@ -88,7 +93,10 @@ def scatter_nd_as_a_reduction(node: gs.Node, op: Formula, context: Context) -> R
 
 
 def _one_index_a_row(indices: gs.Tensor, axis: int, op: Formula) -> gs.Tensor | None:
-    """Return `index` if the indices are `index[:, None].expand(...)`, as GNNs write them."""
+    """Return the vector `index` if `indices` is `index[:, None].expand(...)`, otherwise None.
+
+    Graph neural networks use this pattern to scatter whole rows.
+    """
     expand = walk.producer(indices, "Expand")
     if expand is None or len(shape := list(expand.inputs[0].shape or ())) != len(indices.shape):
         return None
@@ -106,7 +114,10 @@ def _by_rows(
     pairs: int,
     cost: int,
 ) -> gs.Tensor:
-    """Scatter whole rows. A float sum over the size limit becomes a one-hot matmul."""
+    """Scatter-reduce each row of `updates` into the row of `data` that `row` gives.
+
+    If broadcasting would need too large a tensor, a float sum uses a one-hot matmul instead.
+    """
     rank = len(data.shape)
     if cost <= MAX_ELEMENTS or _COMBINE[reduction] != "Add" or not walk.is_float(data):
         require_affordable(cost)
@@ -125,7 +136,11 @@ def _by_rows(
 def _reduced(
     op: Formula, data: gs.Tensor, slots: gs.Tensor, updates: gs.Tensor, axis: int, reduction: str
 ) -> gs.Tensor:
-    """Scatter with a reduction: broadcast updates to every slot, mask mismatches, and reduce."""
+    """Compute a scatter with a reduction, such as scatter-add, without a Scatter op.
+
+    Each update is broadcast along `axis`, masked out everywhere but at its index in `slots`, and
+    then reduced into `data`.
+    """
     dtype, combine = walk.dtype_of(data), _COMBINE[reduction]
     if walk.is_dtype(data, bool, "int8", "uint8", "int16", "uint16"):
         data, updates = op.cast(data, np.int32), op.cast(updates, np.int32)

@@ -113,7 +113,7 @@ def _first_items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.
 
 
 def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:
-    """Return the start offset of each part of a SplitToSequence, and the end of the last."""
+    """Return the offsets at which a SplitToSequence cuts its input, including 0 and the end."""
     given = walk.optional(split, 1)
     sizes = op.constant(1, np.int64) if given is None else op.cast(given, np.int64)
     if context.rank(sizes) == 1:
@@ -157,9 +157,9 @@ def _as_one_tensor(sequence: gs.Tensor, op: Formula, context: Context) -> gs.Ten
     if insert is None or insert.inputs[0] is not before or walk.optional(insert, 2) is not None:
         raise Decline("the Loop does more to the list than append one item per iteration")
     if len(before.outputs) > 1 or after.outputs or len(sequence.outputs) > 1:
-        raise Decline("the list that the Loop fills is read elsewhere too")
+        raise Decline("the list that the Loop appends to is also read by other nodes")
     if _items(loop.inputs[2 + place], op, context):
-        raise Decline("the list that the Loop fills is not empty at first")
+        raise Decline("the list that the Loop appends to is not empty before the Loop")
     item = insert.inputs[1]
     stacked = gs.Variable(f"{sequence.name}/stacked", item.dtype, [None, *context.shape(item)])
     del loop.inputs[2 + place], loop.outputs[place], body.inputs[2 + place], body.outputs[1 + place]

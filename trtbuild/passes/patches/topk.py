@@ -17,7 +17,10 @@ _MAX_ROUNDS = 64
 
 @rule("TopK")
 def sort_then_slice_as_a_smaller_topk(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Shrink the full-length TopK that torch exports for `sort`, if only the top is read."""
+    """Reduce a TopK's K to `n` if only its first `n` results are used, as in `sort(x)[:n]`.
+
+    torch exports `sort` as a TopK over the whole axis, which may exceed TensorRT's limit on K.
+    """
     users = [user for tensor in node.outputs for user in tensor.outputs]
     if not users or any(tensor is result for tensor in node.outputs for result in op.graph.outputs):
         return None
@@ -69,7 +72,7 @@ def _largest_k(node: gs.Node, context: Context) -> int:
 
 
 def _leading_count(user: gs.Node, topk: gs.Node, context: Context) -> int | None:
-    """Return how many leading sorted items `user` reads, or None unless it is such a Slice."""
+    """Return `n` if `user` is a Slice within the first `n` results of `topk`, otherwise None."""
     if user.op != "Slice" or len(user.inputs) < 4:
         return None
     bounds = [walk.integers(tensor) for tensor in user.inputs[1:]]

@@ -1,4 +1,7 @@
-"""Optional rewrites that make a plan faster. Each runs only on targets where it measured faster."""
+"""Optional rewrites that make a plan faster.
+
+Each is enabled only for the TensorRT releases on which it was measured to help.
+"""
 
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.speed import (

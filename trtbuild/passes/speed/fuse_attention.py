@@ -40,10 +40,11 @@ def fuse(graph: gs.Graph, context: Context) -> None:
 
 
 def normalize(graph: gs.Graph, context: Context) -> None:
-    """Write each fusable fp16 attention as the plain pattern that TensorRT fuses by itself.
+    """Rewrite fusable fp16 attention as MatMul, Softmax, MatMul, which TensorRT fuses itself.
 
-    `wide_sums` can give that pattern fp32 accumulators. An `Attention` node always sums in fp16,
-    and casts around one crash the builder.
+    This is the more accurate alternative to `fuse`, because the `wide_sums` pass can make those
+    matmuls accumulate in fp32. An `Attention` node always accumulates in fp16, and wrapping it in
+    casts crashes the builder.
     """
     fuse(graph, context)
     rewriting(attention_as_matmuls)(graph, context)
@@ -55,7 +56,11 @@ def attention_as_matmuls(node: gs.Node, op: Ops, context: Context) -> Replacemen
 
 
 def as_matmuls(attention: gs.Node, op: Ops) -> gs.Tensor:
-    """Return the result of an `Attention` node from `fuse`, computed by two matmuls."""
+    """Compute an `Attention` node as MatMul, Softmax, MatMul, and return the result.
+
+    The node must have 4-D inputs, an explicit `scale` and at most an additive mask, as `fuse`
+    writes it.
+    """
     query, key, value, *mask = attention.inputs
     scaled = op.Mul(query, attention.attrs["scale"])
     scores = op.MatMul(scaled, op.Transpose(key, perm=[0, 1, 3, 2]))
@@ -105,9 +110,9 @@ def _match(node: gs.Node) -> _Match | None:
             if any(len(_score_matmuls(operand)) > 1 for operand in (query, key)):
                 raise Decline("fusing an attention that shares its query or key crashes TensorRT")
             if query.shape[2] == 1 and _is_one_picked_token(query):
-                raise Decline("the builder has no kernel for the attention of a class token")
+                raise Decline("TensorRT has no fused kernel for a query that is only a class token")
             if masking and not guard and key.shape[3] in _WINDOWS:
-                raise Decline("attention in a small window is faster unfused")
+                raise Decline("masked attention over a small window of keys is faster unfused")
             scale *= query_scale * key_scale
             return _Match(query, key, value, scale, masking, scores, guard is not None)
     return None
@@ -119,17 +124,23 @@ def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights:
     if any(len(tensor.shape or ()) != 4 for tensor in (query, key, value, weights)):
         raise Decline("fused attention needs [batch, heads, length, size] operands")
     if query.shape[3] not in _HEAD_SIZES or value.shape[3] != query.shape[3]:
-        raise Decline("fused attention needs one head size, from 16 to 256 in steps of 8")
+        raise Decline(
+            "fused attention needs Q, K and V to have the same head size, "
+            "which must be a multiple of 8 from 16 to 256"
+        )
     for axis in (0, 1):
         sizes = [tensor.shape[axis] for tensor in (query, key, value, weights)]
         if 1 in sizes and len(set(sizes)) > 1:
             raise Decline("the query, key or value is broadcast over the batch or the heads")
     if query.shape[1] == 1:
-        raise Decline("single-head attention has no fused kernel with a mask, or at batch size 1")
+        raise Decline(
+            "the attention has a single head, for which TensorRT's fused kernels "
+            "support neither a mask nor batch size 1"
+        )
 
 
 def _is_one_picked_token(query: gs.Tensor) -> bool:
-    """Return whether the query is a linear projection of a slice of the tokens."""
+    """Return whether the query is projected from a slice of the tokens, such as a class token."""
     while producer := walk.producer(query, *_VIEWS, "Add"):
         query = next(
             (each for each in producer.inputs if walk.constant(each) is None), producer.inputs[0]
@@ -139,7 +150,10 @@ def _is_one_picked_token(query: gs.Tensor) -> bool:
 
 
 def _score_matmuls(operand: gs.Tensor) -> set[int]:
-    """Return the ids of the matmuls before a Softmax that read this tensor, in any layout."""
+    """Return the ids of all the Q K^T matmuls that use this query or key tensor.
+
+    A reshaped, transposed or scaled copy of the tensor counts as the same tensor.
+    """
     while (producer := walk.producer(operand, *_VIEWS)) and _is_a_view(
         producer, producer.inputs[0]
     ):
@@ -171,7 +185,10 @@ def _reaches_softmax(scores: gs.Tensor, steps: int = 3) -> bool:
 
 
 def _make_head_count_static(op: Ops, operand: gs.Tensor, context: Context) -> None:
-    """Replace a Reshape's -1 with the head count, which TensorRT cannot always infer."""
+    """Write the number of attention heads in place of -1 in the Reshape that makes `operand`.
+
+    TensorRT cannot always infer that size when the sequence length is dynamic.
+    """
     length = operand.shape[2] if operand.shape else None
     if isinstance(length, int) or any(length in spec.shape for spec in context.inputs):
         return
@@ -199,7 +216,10 @@ def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
 
 
 def _maskings(masked: gs.Tensor) -> list[tuple[gs.Node | None, gs.Tensor]]:
-    """Return the candidate (masking node, raw scores) pairs for the input of a Softmax."""
+    """List the ways to read a Softmax's input as attention scores with a mask applied.
+
+    Each is a pair of the Add or Where that applies the mask (or None), and the unmasked scores.
+    """
     if add := walk.producer(masked, "Add"):
         return [(add, operand) for operand in add.inputs]
     if where := walk.producer(masked, "Where"):
@@ -213,7 +233,10 @@ def _is_mask_value(mask_value: gs.Tensor) -> bool:
 
 
 def _unscaled(tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
-    """Return a tensor without its positive constant factors, and the product of those factors."""
+    """Split a tensor computed as `x * c` or `x / c` into `x` and its overall scale factor.
+
+    Only positive constant scalars are stripped. Any other tensor gives `(tensor, 1.0)`.
+    """
     if node := walk.producer(tensor, "Mul", "Div"):
         for index in (1, 0) if node.op == "Mul" else (1,):
             if (factor := walk.scalar(node.inputs[index])) is not None and factor > 0:
@@ -243,7 +266,10 @@ def _untransposed(op: Ops, transposed: gs.Tensor) -> gs.Tensor:
 
 
 def _mask(op: Ops, match: _Match) -> gs.Tensor | None:
-    """Return the mask as an additive bias, which beats a bool mask in speed, or None if all 0."""
+    """Return the attention mask as an additive bias, or None if it is absent or all zeros.
+
+    TensorRT is faster with an additive bias than with a bool mask.
+    """
     if match.masking is None:
         return None
     *_, first, second = match.masking.inputs
@@ -256,10 +282,10 @@ def _mask(op: Ops, match: _Match) -> gs.Tensor | None:
 
 
 def _query(op: Ops, match: _Match, bias: gs.Tensor | None) -> gs.Tensor:
-    """Return the query, zeroed in the rows that a Where masks completely.
+    """Return the attention query, with zeros in the rows for which every key is masked.
 
-    With a finite mask value, such a row has uniform attention weights. An additive bias gives the
-    same result only if the query is zero.
+    A Where that fills in a finite mask value gives such a row uniform attention weights. The
+    additive bias that replaces the Where gives the same weights only if the query is zero.
     """
     if bias is None or match.masking is None or match.masking.op != "Where":
         return match.query
@@ -276,9 +302,9 @@ def _query(op: Ops, match: _Match, bias: gs.Tensor | None) -> gs.Tensor:
 
 
 def _uniform(tensor: gs.Tensor) -> Any:
-    """Return the value that provably choices a whole tensor, or None.
+    """Return the value that all elements of a tensor provably have, or None if there is none.
 
-    This detects the no-op mask that transformers builds even for a model without masking.
+    This detects the no-op attention mask that transformers builds for a model without masking.
     """
     if (values := walk.constant(tensor)) is not None:
         return values.flat[0] if values.size and (values == values.flat[0]).all() else None
@@ -307,7 +333,10 @@ def _may_mask_every_key(bias: gs.Tensor) -> bool:
 
 
 def _for_each_query(op: Ops, mask: gs.Tensor, query: gs.Tensor, key: gs.Tensor) -> gs.Tensor:
-    """Expand a mask to [..., queries, keys], since `Attention` would pad it, not broadcast it."""
+    """Expand an attention mask to the full shape [..., queries, keys].
+
+    ONNX's `Attention` would pad a mask that is too short, rather than broadcast it.
+    """
     wanted = [query.shape[2], key.shape[2]]
     if None not in wanted and list(mask.shape or ())[-2:] == wanted:
         return mask

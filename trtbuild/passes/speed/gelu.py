@@ -1,4 +1,7 @@
-"""Approximates fp16 GELU with a sigmoid, since a fused erf doubles the time of its matmul."""
+"""Approximates fp16 GELU with a sigmoid, which is faster than erf.
+
+TensorRT fuses GELU into the preceding matmul, and erf doubles the run time of that kernel.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ def gelu_by_sigmoid(node: gs.Node, op: Ops, context: Context) -> Replacement:
 
 @rule("Add")
 def written_out_gelu_by_sigmoid(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    """Approximate the 1 + erf(x / sqrt(2)) of a GELU exported before opset 20."""
+    """Replace `1 + erf(x / sqrt(2))` with a sigmoid approximation.
+
+    GELU is exported with this expression before opset 20, which added the Gelu op.
+    """
     erf = next(filter(None, (walk.producer(tensor, "Erf") for tensor in node.inputs)), None)
     if erf is None or not walk.is_dtype(erf.outputs[0], "float16"):
         return None
@@ -39,7 +45,10 @@ def written_out_gelu_by_sigmoid(node: gs.Node, op: Ops, context: Context) -> Rep
 
 
 def _logit(op: Ops, x: gs.Tensor) -> gs.Tensor:
-    """Return the sigmoid's argument. An overflow of x^2 is harmless, as the sigmoid saturates."""
+    """Return the polynomial `p(x)` for which `x * sigmoid(p(x))` approximates GELU.
+
+    An fp16 overflow of x^2 is harmless, because the sigmoid saturates.
+    """
     return op.Mul(x, op.Add(op.Mul(op.Mul(x, x), _B), _A))
 
 

@@ -45,11 +45,12 @@ def cache_written_in_place(node: gs.Node, op: Ops, context: Context) -> Replacem
 
 
 def share_weights(graph: gs.Graph, context: Context) -> None:
-    """Store a decoder's weights in the layout of the decode step, so all profiles share one copy.
+    """Make the prefill and decode profiles of a language model share one copy of the weights.
 
-    For a single token, TensorRT-RTX concatenates and transposes the weights of the matmuls that
-    read the same tensor, and keeps that copy besides the one for prefill. It would fold a
-    Transpose of a constant, so the transposed matmul is written as an Einsum.
+    For single-token decoding, TensorRT-RTX concatenates and transposes the weights of matmuls that
+    have the same input, and stores that copy in addition to the one for prefill. This pass stores
+    the weights in that layout from the start. The matmul is written as an Einsum, because TensorRT
+    would constant-fold a Transpose of the weights.
     """
     if not context.has_kv_cache:
         return
@@ -68,7 +69,10 @@ def share_weights(graph: gs.Graph, context: Context) -> None:
 
 
 def _block_of(node: gs.Node) -> int | None:
-    """Return the block size of a matmul's int4 weight, 0 for a float weight, or None to skip it."""
+    """Return the quantization block size of a matmul's int4 weight, or 0 for a float weight.
+
+    Return None for any node whose weight `share_weights` cannot rearrange.
+    """
     if node.op not in ("MatMul", "Gemm") or node.inputs[0].shape is None:
         return None
     is_scaled = node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1

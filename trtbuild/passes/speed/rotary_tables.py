@@ -40,7 +40,11 @@ def angles_as_a_table(node: gs.Node, op: Formula, context: Context) -> Replaceme
 
 
 def _from_one_range(last: gs.Node) -> tuple[gs.Tensor, list[gs.Node]] | None:
-    """Return the `arange` that is a node's only variable source, and the nodes in between."""
+    """Check whether the node `last` is computed only from one `arange` and constants.
+
+    If so, return the `arange` tensor and the chain of nodes from it to `last`. Otherwise return
+    None.
+    """
     steps: list[gs.Node] = []
     tensor = last.outputs[0]
     while node := walk.producer(tensor, *_STEPS):

@@ -45,7 +45,11 @@ def token_selected_before_matmuls(node: gs.Node, op: Ops, context: Context) -> R
 
 
 def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> list[gs.Node]:
-    """Return, in graph order, the per-token nodes whose outputs only the selection needs."""
+    """Return the nodes that could run on just the token that the Gather `selection` picks.
+
+    These nodes treat each token independently, and nothing else uses their outputs. They are
+    returned in graph order.
+    """
     region, members = [], {id(selection)}
     results = {id(tensor) for graph in walk.graphs(scope) for tensor in graph.outputs}
     length = selection.inputs[0].shape[axis]
@@ -60,7 +64,10 @@ def _only_feeding(selection: gs.Node, scope: gs.Graph, axis: int, rank: int) -> 
 
 
 def _is_row_wise(node: gs.Node, axis: int, length: object) -> bool:
-    """Return whether a node treats each index along the negative `axis` independently."""
+    """Return whether a node treats each token along `axis` independently of the others.
+
+    `axis` is negative (counted from the end), and `length` is the number of tokens.
+    """
     shapes = [tensor.shape for tensor in (*node.outputs, *node.inputs)]
     if node.domain or None in shapes or length is None or len(shapes[0]) < -axis:
         return False

@@ -1,7 +1,7 @@
-"""Turns `x[rows[:, None], columns[None, :]]` into a Slice. transformers reads its mask this way.
+"""Turns `x[arange(m)[:, None], arange(n)[None, :]]` into the slice `x[:m, :n]`.
 
-The expression is exported as a GatherND, which TensorRT recomputes for every element that the
-result is broadcast to.
+The transformers library indexes its attention mask this way. The expression is exported as a
+GatherND, which TensorRT recomputes for every element that the result is broadcast to.
 """
 
 from __future__ import annotations

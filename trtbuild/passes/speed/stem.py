@@ -34,7 +34,7 @@ def space_to_depth_stem(node: gs.Node, op: Ops, context: Context) -> Replacement
     if not (is_plain and is_stem and block == other > 1):
         return None
     if not all(_is_multiple(size, block, context) for size in (image.shape or [None] * 4)[2:]):
-        raise Decline(f"the image's sides are not always multiples of the stride, {block}")
+        raise Decline(f"the image's height or width may not be a multiple of the stride, {block}")
 
     # Shift the kernel to start on a block boundary, and zero-pad it to whole blocks.
     pads, kernel = np.reshape(node.attrs.get("pads", [0] * 4), (2, 2)), np.array(weight.shape[2:])
@@ -43,7 +43,7 @@ def space_to_depth_stem(node: gs.Node, op: Ops, context: Context) -> Replacement
     blocks = -(-(shift + kernel) // block)
     after = (pads.sum(0) - kernel) // block + blocks - before
     if (after < 0).any():
-        raise Decline("the convolution does not read all of its input")
+        raise Decline("the convolution's stride skips the last rows or columns of its input")
     filled = np.pad(
         weight, [(0, 0), (0, 0), *zip(shift, blocks * block - shift - kernel, strict=True)]
     )

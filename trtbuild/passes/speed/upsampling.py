@@ -20,7 +20,10 @@ _ALIGNMENT = 8
 
 @rule("Resize")
 def resize_to_the_same_size(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Remove a Resize that keeps the size, as when a decoder resizes all levels to the largest."""
+    """Remove a Resize whose output always has the same shape as its input.
+
+    Segmentation heads have one when they resize all feature maps to the size of the largest.
+    """
     (source, *_), (result,) = node.inputs, node.outputs
     mode = node.attrs.get("coordinate_transformation_mode", "half_pixel")
     if walk.optional(node, 3) is None or mode == "tf_crop_and_resize":
@@ -31,7 +34,10 @@ def resize_to_the_same_size(node: gs.Node, op: Formula, context: Context) -> Rep
 
 @rule("Conv")
 def convolution_before_upsampling(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Move a 1x1 convolution before an upsampling. They commute, and it then has fewer pixels."""
+    """Move a 1x1 convolution in front of the upsampling that feeds it.
+
+    The result is the same, and the convolution runs on fewer pixels.
+    """
     source, weight, *bias = node.inputs
     joined = walk.producer(source, "Concat")
     if not is_pointwise(node) or len(source.outputs) > 1:
@@ -59,7 +65,7 @@ def upsampling_as_matmuls(node: gs.Node, op: Formula, context: Context) -> Repla
     if not isinstance(channels := source.shape[1], int):
         return None
     if max(context.largest(source)[2:]) > _LONGEST_SIDE:
-        raise Decline(f"the Resize's input has a side of more than {_LONGEST_SIDE}")
+        raise Decline(f"the Resize's input is more than {_LONGEST_SIDE} pixels high or wide")
     blends = {
         axis.index: op.cast(_blend(node, op, axis), walk.dtype_of(source))
         for axis in resized_axes(node, op, context)

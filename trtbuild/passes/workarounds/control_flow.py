@@ -1,8 +1,11 @@
 """Works around two bugs that TensorRT-RTX 1.6 and 1.7 have in If and Loop with dynamic shapes.
 
-After an If, TensorRT chooses between a general kernel and one for the opt shape by a flag that only
-the else branch sets, so a larger output is only partly written. A Loop's constant trip count shares
-memory with another constant, so the Loop stops after one iteration.
+The If bug: after an If, TensorRT uses a flag to choose between a general kernel and one that is
+specialized for the opt shape. Only the else branch sets that flag, so an output that is larger than
+at the opt shape may be only partly written.
+
+The Loop bug: a constant trip count shares memory with another constant, so the Loop stops after one
+iteration.
 """
 
 from __future__ import annotations
@@ -18,7 +21,11 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 
 @rule("If")
 def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Replace an If with a Where over both branches. Branches of different shapes avoid the bug."""
+    """Replace an If that has dynamic shapes by computing both branches and a Where.
+
+    This avoids a TensorRT-RTX bug that leaves an output partly unwritten. An If whose branches have
+    different shapes does not trigger the bug, and is left alone.
+    """
     inside = [t for body in walk.bodies(node) for n in walk.nodes(body) for t in n.inputs if t.name]
     if not context.sizes.are_dynamic() or all(
         walk.is_static(t.shape) for t in [*inside, *node.outputs]
@@ -41,7 +48,11 @@ def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
 def _pasted_safely(
     node: gs.Node, taken: bool, condition: gs.Tensor, op: Formula, context: Context
 ) -> list[gs.Tensor]:
-    """Inline one branch, giving it safe indices and divisors for when it is not the one taken."""
+    """Inline the then (`taken=True`) or else branch of an If, and return its outputs.
+
+    The inlined nodes now always run. So when `condition` selects the other branch, their indices
+    are replaced by 0 and their integer divisors by 1, which cannot fail.
+    """
     branch = walk.branch(node, taken)
     for scope in list(walk.graphs(branch)):
         for user in [each for each in scope.nodes if _may_fail(each, context)]:

@@ -19,15 +19,18 @@ _SHIFT = 2.0**_DROPPED_BITS
 
 @rule("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Keep fp32 accuracy with `builder.tf32` off, a flag that TensorRT-RTX 1.6 ignores.
+    """Emulate an fp32 matmul or convolution with three TF32 ones, if `builder.tf32` is off.
 
-    Each operand is split into a high part that TF32 holds exactly and a low part with the rest.
-    Then `x @ w` becomes `x_high @ w_high + x_high @ w_low + x_low @ w_high`.
+    TensorRT-RTX 1.6 uses TF32 even when that option is off. So each operand is split into a high
+    part that TF32 holds exactly and a low part with the rest, and `x @ w` becomes
+    `x_high @ w_high + x_high @ w_low + x_low @ w_high`.
     """
     if not _must_keep_fp32(node, context) or len(node.inputs) < 2:
         return None
     if node.op == "Einsum" and len(node.inputs) > 2:
-        raise Decline("the Einsum has more than two operands, so they may be rounded to TF32")
+        raise Decline(
+            "an Einsum with more than two operands cannot be rewritten, so it may run in TF32"
+        )
     left, right, *bias = node.inputs
     (left_high, *left_low), (right_high, *right_low) = _parts(left, op), _parts(right, op)
     pairs = [(low, right_high) for low in left_low] + [(left_high, low) for low in right_low]
@@ -40,7 +43,7 @@ def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Repla
 @rule("Attention", "GRU", "LSTM", "RNN")
 def matmuls_inside_an_op(node: gs.Node, op: Formula, context: Context) -> Replacement:
     if _must_keep_fp32(node, context):
-        raise Decline("the matmuls are inside the op, so they may be rounded to TF32")
+        raise Decline("the matmuls inside the op cannot be rewritten, so they may run in TF32")
     return None
 
 
@@ -49,7 +52,10 @@ def _must_keep_fp32(node: gs.Node, context: Context) -> bool:
 
 
 def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:
-    """Split a tensor into [high, low], or return [tensor] if TF32 already holds it well enough."""
+    """Split an fp32 tensor into [high, low], where `high` fits TF32 and `low` is the remainder.
+
+    Return [tensor] if rounding it to TF32 loses little or nothing, as after a cast from fp16.
+    """
     if (values := walk.constant(tensor)) is not None:
         rest = _truncated(values - (leading := _truncated(values)))
         return [op.constant(leading), op.constant(rest)] if rest.any() else [tensor]
@@ -66,7 +72,10 @@ def _truncated(values: Array) -> Array:
 
 
 def _is_a_high_part(tensor: gs.Tensor) -> bool:
-    """Return whether `_parts` made this high part, so that the rule does not split it again."""
+    """Return whether a tensor is the TF32-exact part of an earlier split by `_parts`.
+
+    Such a tensor must not be split again.
+    """
     difference = walk.producer(tensor, "Sub")
     if difference is None or not walk.producer(difference.inputs[0], "Add"):
         return False

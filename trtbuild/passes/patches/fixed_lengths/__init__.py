@@ -1,4 +1,4 @@
-"""Gives fixed shapes to the NonMaxSuppression in a detector and to the selections around it.
+"""Gives static shapes to NonMaxSuppression and the box filtering in an object detection model.
 
 A tensor whose length depends on data is padded to its maximum length, and paired with a count of
 its real entries. Each op on such a tensor is then rewritten so that the padding has no effect.
@@ -99,7 +99,11 @@ def _rewritten(call: PaddedCall) -> list[Value]:
 def _outputs(
     graph: gs.Graph, old: gs.Variable, value: Value | None, context: Context
 ) -> list[gs.Variable]:
-    """Return the graph outputs that replace `old`: if it is padded, the data and its true shape."""
+    """Return the graph outputs that replace the output `old`, whose rewritten form is `value`.
+
+    A tensor that was padded to a fixed length gives two outputs: the padded data, and its shape
+    without the padding.
+    """
     if value is None or isinstance(value, gs.Tensor):
         return [old]
     op, name = Formula(graph, f"{old.name}/output"), old.name

@@ -26,7 +26,11 @@ _ON_COUNTS = frozenset(
 
 
 def computed(call: PaddedCall) -> list[Value] | None:
-    """Rewrite a node that reads only counts and constants. Return None for any other node."""
+    """Rewrite a node that does arithmetic on the unpadded lengths of padded tensors.
+
+    Each result also records its value when those lengths are 0 and when they are at their maximum.
+    Return None unless every input is such a length or a constant.
+    """
     node, given = call.node, call.operands
     is_known = all(isinstance(each, Counted | gs.Constant | None) for each in given)
     takes_a_size = node.op in ("Reshape", "Slice", "Split") and any(
@@ -66,7 +70,10 @@ def _shape(call: PaddedCall) -> Value:
 
 
 def _broadcast(call: PaddedCall) -> Value | None:
-    """Rewrite a ConstantOfShape or an Expand whose shape or input depends on a count."""
+    """Give a static shape to a ConstantOfShape or an Expand whose shape depends on data.
+
+    The result is padded to the largest shape that it can have.
+    """
     last = len(call.operands) - 1
     data, shape, sizes = call.operands[0], call.operands[last], call.max_values(last)
     (result,) = call.clone(**{f"at{last}": np.array(sizes, np.int64)})

@@ -1,4 +1,8 @@
-"""Defines the fixed-shape stand-ins for tensors whose length, or value, depends on a count."""
+"""Defines static-shape replacements for tensors whose length depends on data.
+
+`Padded` is such a tensor, padded to its maximum length. `Counted` is an integer computed from its
+unpadded length.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ class Padded:
         return replace(self, tensor=tensor, axis=self.axis if axis is None else axis)
 
     def is_real(self, op: Formula) -> gs.Tensor:
-        """Return a mask that is true for the real entries, shaped to broadcast over the tensor."""
+        """Return a mask that is false for the padding, shaped to broadcast over the tensor."""
         return op.along(op.Less(np.arange(self.capacity), self.count), self.axis, self.rank)
 
     def masked(self, op: Formula, fill: Any) -> gs.Tensor:
@@ -50,7 +54,10 @@ class Padded:
 
 @dataclass(frozen=True)
 class Counted:
-    """An integer tensor computed from counts, with its values for empty and for full lists."""
+    """An integer tensor computed from data-dependent lengths, such as the number of boxes kept.
+
+    `empty` is its value when all those lengths are 0, and `full` when all are at their maximum.
+    """
 
     tensor: gs.Tensor
     empty: Array
@@ -60,7 +67,7 @@ class Counted:
     def varying_index(self) -> int | None:
         positions = np.flatnonzero(self.empty != self.full)
         if len(positions) > 1:
-            raise Decline("two sizes of one tensor depend on data")
+            raise Decline("a tensor has more than one axis whose length depends on data")
         return int(positions[0]) if len(positions) else None
 
     def at(self, op: Formula, position: int) -> gs.Tensor:
@@ -72,7 +79,11 @@ Value: TypeAlias = Padded | Counted | gs.Tensor
 
 @dataclass(frozen=True)
 class PaddedCall:
-    """A node to rewrite, with a `Padded`, a `Counted` or a plain tensor for each input."""
+    """A node that is being rewritten to have static shapes, along with its rewritten inputs.
+
+    Each of `operands` is a `Padded` (a tensor padded to its maximum length), a `Counted` (an
+    integer computed from an unpadded length) or an ordinary tensor.
+    """
 
     node: gs.Node
     op: Formula
@@ -90,12 +101,15 @@ class PaddedCall:
         return [self.tensor(index) for index in range(len(self.operands))]
 
     def clone(self, **others: Any) -> list[gs.Tensor]:
-        """Add a copy of the node on the padded inputs. The keyword `at1=x` replaces input 1."""
+        """Add a copy of `self.node` that reads the padded inputs, and return its outputs.
+
+        A keyword `at<N>` overrides input N: `clone(at1=x)` passes `x` as input 1.
+        """
         operands = [others.get(f"at{index}", each) for index, each in enumerate(self.tensors)]
         return self.op.clone(self.node, *operands)
 
     def max_values(self, index: int) -> list[int]:
-        """Return the largest values that the size input at `index` can have."""
+        """Return the largest values of the node's input `index`, such as a shape or a TopK's K."""
         value = self.operands[index]
         values = value.full if isinstance(value, Counted) else walk.constant(value)
         if values is None:
@@ -109,7 +123,8 @@ class PaddedCall:
     def unsupported(self) -> Decline:
         described = origins.describe(self.node, self.context.origins)
         return Decline(
-            f"this form of {described} does not support an input whose length depends on data"
+            f"{described} has an input whose length depends on data, "
+            "and cannot be rewritten to use a padded input instead"
         )
 
 
@@ -117,7 +132,10 @@ PaddedRule: TypeAlias = Callable[[PaddedCall], Value | list[Value] | None]
 
 
 def compacted(op: Formula, chosen: gs.Tensor) -> Padded:
-    """Return the indices of the true entries of a bool vector, padded with the other indices."""
+    """Compute `nonzero(chosen)` for a bool vector, padded to the vector's length.
+
+    The indices of the true entries come first, and those of the false entries are the padding.
+    """
     positions = np.arange(chosen.shape[0], dtype=np.int32)
     so_far = op.CumSum(op.cast(chosen, np.int32), np.int32(0))
     count = op.slice(so_far, 0, len(positions) - 1)

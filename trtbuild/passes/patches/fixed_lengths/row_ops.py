@@ -25,7 +25,10 @@ _DEFAULT_AXIS = {
 
 
 def _aligned(call: PaddedCall) -> Value | None:
-    """Rewrite an elementwise op, if the padded axes of its operands line up under broadcasting."""
+    """Apply an elementwise op to tensors that are padded to a fixed length.
+
+    Return None unless broadcasting puts the padding of all the operands on the same axis.
+    """
     padded = [each for each in call.operands if isinstance(each, Padded)]
     if not padded:
         return call.clone()[0]
@@ -146,7 +149,10 @@ def _gather(call: PaddedCall) -> Value | None:
 
 
 def _scatter(call: PaddedCall) -> Value | None:
-    """Rewrite a scatter so that padded indices write to an extra row, which is then sliced off."""
+    """Rewrite a scatter whose indices are padded to a fixed length.
+
+    The padding entries write to an extra row of the data, which is then sliced off.
+    """
     data, indices, _ = call.operands
     op, axis = call.op, call.node.attrs.get("axis", 0) % len(call.tensor(0).shape)
     if not isinstance(indices, Padded):

@@ -56,7 +56,10 @@ def _nms(call: PaddedCall) -> Value | None:
     op, given = call.op, call.operands[1]
     most, iou, least = (walk.scalar(call.tensor(index)) for index in (2, 3, 4))
     if any(isinstance(call.tensor(index), gs.Variable) for index in (2, 3, 4)):
-        raise Decline("the NMS thresholds are not constants; give those inputs a `value`")
+        raise Decline(
+            "the NMS thresholds are not constants; if they are model inputs, "
+            "give those inputs a `value` in the recipe"
+        )
     if not most or getattr(given, "axis", 2) != 2:
         return None
     images, classes, count = call.max_shape(1)
@@ -80,7 +83,10 @@ def _nms(call: PaddedCall) -> Value | None:
 
 
 def _corners(call: PaddedCall) -> list[gs.Tensor]:
-    """Return the min and max box coordinates, each [images, 1, boxes]. ONNX allows either order."""
+    """Return the corners of a NonMaxSuppression's boxes: two minima, then two maxima.
+
+    Each has the shape [images, 1, boxes]. ONNX allows a box to list its corners in either order.
+    """
     op = call.op
     boxes = op.Transpose(op.cast(call.tensor(0), np.float32), perm=[0, 2, 1])
     columns = [op.slice(boxes, 1, index, index + 1) for index in range(4)]
