@@ -88,6 +88,11 @@ def test_nothing_overlaps_without_room(project, builds, monkeypatch, scarce):
     assert builds == [False]
 
 
+def test_a_build_with_a_time_limit_is_not_started_early(project, builds):
+    trtbuild.build(project.onnx_recipe(builder={"timeout": 600}))
+    assert builds == [False]
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), RecipeError("the check failed")])
 def test_a_check_that_raises_kills_the_builder(project, monkeypatch, tmp_path, error):
     children, has_started = [], threading.Event()

@@ -103,8 +103,10 @@ class Pipeline:
     def _may_prefetch(self) -> bool:
         """Whether a graph that passes will be built as it is, and the machine can do that early."""
         is_a_retry = self.left_out or self.margin < 1 or self.recipe is not self.context.recipe
-        has_more_steps = self.repair_forms or self.recipe.builder.buckets != "off"
-        is_wanted = self.makes_plan and not is_a_retry and not has_more_steps
+        builder = self.recipe.builder
+        has_more_steps = self.repair_forms or builder.buckets != "off"
+        # A build that timed out in the background would be tried again, for twice the limit.
+        is_wanted = self.makes_plan and not (is_a_retry or has_more_steps or builder.timeout)
         return is_wanted and has_room_to_overlap(self.part.exported)
 
     def _prefetching(self, save: Callable[[Path], Lowered]) -> AbstractContextManager[None]:
