@@ -8,6 +8,7 @@
                 for each set of layers to keep:   (precision/lowering.py; only if a limit is missed)
                     lower the graph, and check it
                 build the plan, and check it      (only for `build`)
+                if TensorRT is at fault, repair   (repair/search.py)
         check the parts end to end
 
 Every stage is cached, so a retry repeats only the work that it changes. Stages also overlap through

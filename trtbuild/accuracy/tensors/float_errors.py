@@ -13,6 +13,8 @@ from trtbuild.accuracy.tensors.quantities import (
     class_axis,
     count_by_label,
     finite,
+    row_variance,
+    squares_by_label,
     sum_by_label,
 )
 from trtbuild.accuracy.tensors.segments import Segment
@@ -61,27 +63,28 @@ class FloatErrors:
         tolerance: float,
     ) -> None:
         self._layout, self._labels = layout, layout.labels(expected, segment_ids)
-        self._actual, expected = finite(actual), finite(expected)
+        # Logits can take gigabytes as float64, so two arrays are made and then changed in place.
+        self._actual, difference, expected = actual, finite(actual), finite(expected)
+        difference -= expected
         self._shape, labels = expected.shape, self._labels
-        self._energy = np.asarray(np.square(expected))
-        difference = np.asarray(self._actual - expected)
-        self._error = np.asarray(np.square(difference))
         self._counts = count_by_label(labels, self._shape)
         quantities = [layout.quantity(label) for label in range(len(self._counts))]
         least = np.array([least_probability(q.segment, expected, precision) for q in quantities])
-        counts, energy = np.maximum(self._counts, 1), sum_by_label(self._energy, labels)
-        error = sum_by_label(self._error, labels)
+        counts = np.maximum(self._counts, 1)
+        means = sum_by_label(expected, labels) / counts
+        row_spread_error = 0 if labels.ndim else _row_spread_error(difference, expected, layout)
+        is_small = expected < least[labels] if least.any() else None
+        self._energy = np.square(expected, out=expected)
+        self._error = np.square(difference, out=difference)
+        energy, error = sum_by_label(self._energy, labels), sum_by_label(self._error, labels)
         self._bare_errors = np.sqrt(error / np.where(energy, energy, 1))
         self._is_probability = least > 0
-        means = sum_by_label(expected, labels) / counts
         self.spread_error = max(
-            _spread_error(quantities, error / counts, energy / counts, means),
-            _row_spread_error(difference, expected, layout) if not labels.ndim else 0,
+            _spread_error(quantities, error / counts, energy / counts, means), row_spread_error
         )
         """The worst error relative to the standard deviation, for values with a large mean."""
-        if least.any():
-            floor = least[labels]
-            self._error[(expected < floor) & (self._error <= np.square(tolerance * floor))] = 0
+        if is_small is not None:
+            self._error[is_small & (self._error <= np.square(tolerance * least[labels]))] = 0
         typical = np.square([quantity.typical for quantity in quantities])
         norm_floors = np.maximum(
             typical * np.maximum(1, counts * QUIET_OUTPUT.size**2), np.square(10 * least)
@@ -91,9 +94,10 @@ class FloatErrors:
         self.errors = np.sqrt(sum_by_label(self._error, labels) / norms)
         """The relative L2 error of each quantity."""
         # An energy-weighted mean gives the scale of the large values, however sparse the output is.
-        peaks = sum_by_label(np.square(self._energy / norms[labels]), labels) * norms
+        self._energy /= norms[labels]
+        peaks = squares_by_label(self._energy, labels) * norms
         peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
-        self._energy /= peaks[labels]
+        self._energy *= (norms / peaks)[labels]
         self._error /= peaks[labels]
         self._slice_means: dict[int, tuple[Array, Array]] = {}
         for axis, size in enumerate(self._shape):
@@ -149,7 +153,7 @@ class FloatErrors:
                 continue
             outlying = error > 16 * error[is_intact].max(initial=0)
             dense = np.count_nonzero(self._energy, others) >= max(_SHORT_SLICE, size / 2)
-            erased = dense & ~self._actual.any(others)
+            erased = dense & ~finite(self._actual).any(others)
             if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
                 return axis, int(lost[0])
         return None
@@ -170,11 +174,10 @@ def _row_spread_error(difference: Array, expected: Array, layout: QuantityLayout
     """Return the error after subtracting each row's mean, or 0 if those means are small."""
     if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
         return 0
-    axis = class_axis(expected.ndim)
-    power = np.square(expected).mean()
-    variance = max(expected.var(axis).mean(), layout.row_spread**2, power * _LEAST_SPREAD**2)
+    power = float(np.vdot(expected, expected)) / expected.size
+    variance = max(row_variance(expected), layout.row_spread**2, power * _LEAST_SPREAD**2)
     has_offset = variance < power * _MOST_SPREAD**2
-    return float(np.sqrt(difference.var(axis).mean() / variance)) if has_offset else 0
+    return float(np.sqrt(row_variance(difference) / variance)) if has_offset else 0
 
 
 def _span(inside: Array | np.bool_) -> str:

@@ -73,10 +73,7 @@ class QuantityLayout:
         moments = defaultdict[int, Array](lambda: np.zeros(2))
         for values, segment_ids in references:
             labels, widened = layout.labels(values, segment_ids), finite(values)
-            energy, count = (
-                sum_by_label(np.square(widened), labels),
-                count_by_label(labels, values.shape),
-            )
+            energy, count = squares_by_label(widened, labels), count_by_label(labels, values.shape)
             sums = sum_by_label(widened, labels)
             for label in np.flatnonzero(count).tolist():
                 sizes[label].append(np.sqrt(energy[label] / count[label]))
@@ -111,7 +108,7 @@ def class_axis(rank: int) -> int:
 
 def finite(array: Array) -> Array:
     """Return a float64 copy with the infinities replaced by zeros."""
-    widened = np.array(array, float)
+    widened = np.array(array, float, order="C")
     widened[np.isinf(widened)] = 0
     return widened
 
@@ -122,6 +119,19 @@ def sum_by_label(values: Array, labels: Array) -> Array:
         shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
         values = values.sum(shared, keepdims=True) if shared else values
     return np.bincount(labels.ravel(), values.ravel() if labels.ndim else [values.sum()])
+
+
+def squares_by_label(values: Array, labels: Array) -> Array:
+    """Return the sum of the squares of the values that have each label."""
+    if labels.ndim:
+        return sum_by_label(np.square(values), labels)
+    return sum_by_label(np.asarray(np.vdot(values, values)), labels)
+
+
+def row_variance(values: Array) -> float:
+    """Return the mean variance along the class axis of float64 values, without copying them."""
+    means = values.mean(class_axis(values.ndim))
+    return max(0.0, float(np.vdot(values, values) / values.size - np.square(means).mean()))
 
 
 def count_by_label(labels: Array, shape: tuple[int, ...]) -> Array:
@@ -152,11 +162,11 @@ def _spread(mean: float, power: float) -> float:
 
 def _row_spread(outputs: Sequence[Array]) -> float:
     axis = class_axis(outputs[0].ndim)
-    rows = [finite(v) for v in outputs if v.ndim > 1 and v.size and v.shape[axis] >= _FEWEST_VALUES]
+    rows = [v for v in outputs if v.ndim > 1 and v.size and v.shape[axis] >= _FEWEST_VALUES]
     if not rows:
         return 0.0
-    spread = _typical([np.sqrt(each.var(axis).mean()) for each in rows])
-    return spread if spread > _NEGLIGIBLE * np.abs(rows[0]).mean() else 0.0
+    spread = _typical([np.sqrt(row_variance(finite(each))) for each in rows])
+    return spread if spread > _NEGLIGIBLE * np.abs(finite(rows[0])).mean() else 0.0
 
 
 def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -> Array:
@@ -171,8 +181,9 @@ def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -
     for values, _ in references:
         plain = np.where(np.abs(values) < np.float64(mask_from), values, 0).astype(float)
         for axis in axes:
-            others = other_axes(values.ndim, axis)
-            sums = [each.sum(others) for each in (plain != 0, plain, np.square(plain))]
+            others, indices = other_axes(values.ndim, axis), list(range(values.ndim))
+            squares = np.einsum(plain, indices, plain, indices, [axis])
+            sums = [np.count_nonzero(plain, others), plain.sum(others), squares]
             moments[axis] = moments[axis] + np.array(sums)
     for axis, totals in moments.items():
         density, means, powers = totals * shapes[0, axis] / shapes.prod(1).sum()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from trtbuild import stopwatch
 from trtbuild.accuracy.limits import Limits
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.diagnosis.subgraphs import SubgraphExtractor, save_reproducer
@@ -44,6 +45,7 @@ class RepairSearch:
     unrepaired: list[Blocker] = field(default_factory=list)
     """The wrong pieces that were located, and that no form has repaired."""
 
+    @stopwatch.stage("repair")
     def run(
         self,
         pipeline: Pipeline,
