@@ -62,16 +62,6 @@ def test_a_qlinear_convolution_with_a_scale_a_channel(rewriting):
     rewriting("quantized", net, removes=["QLinearConv"])
 
 
-def test_an_op_of_onnxruntimes_own(rewriting):
-    text = """(float[n, 8] x) => (float[n, 8] y) {
-        q = QuantizeLinear(x, s, z)
-        sum = com.microsoft.QLinearAdd(q, s, z, w, s, z, out, z)
-        y = DequantizeLinear(sum, out, z)
-    }"""
-    net = graph(text, s=np.float32(0.03), z=np.uint8(99), w=LEVELS[0], out=np.float32(0.071))
-    rewriting("quantized", net, removes=["QLinearAdd"])
-
-
 @pytest.mark.slow
 def test_a_published_dynamically_quantized_model_builds(project):
     from huggingface_hub import hf_hub_download

@@ -8,6 +8,7 @@ from trtbuild.passes.patches import (
     branches,
     contrib_attention,
     contrib_ops,
+    contrib_quantized,
     convolution,
     expand_attention,
     fixed_lengths,
@@ -26,7 +27,9 @@ from trtbuild.passes.patches import (
 )
 
 PASSES = (
-    Pass("unfuse", rewriting(*contrib_ops.RULES, *contrib_attention.RULES)),
+    Pass(
+        "unfuse", rewriting(*contrib_ops.RULES, *contrib_attention.RULES, *contrib_quantized.RULES)
+    ),
     Pass("branches", branches.resolve),
     Pass("sequences", sequences.resolve),
     Pass("expand_attention", expand_attention.expand),

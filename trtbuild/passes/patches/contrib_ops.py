@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import reduce, wraps
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx.shape_inference import InferenceError
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.graph.sizes import shapes
+from trtbuild.graph.operand_shapes import infer_operands
 from trtbuild.passes.framework import Context, Decline, Replacement, Rewrite, Rule, rule
 
 _ACTIVATIONS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"]}
@@ -30,24 +28,12 @@ def contributed(*ops: str) -> Callable[[Rewrite], Rule]:
     def decorate(rewrite: Rewrite) -> Rule:
         @wraps(rewrite)
         def inferring(node: gs.Node, op: Formula, context: Context) -> Replacement:
-            _infer_operands(node, op.graph.opset)
+            infer_operands(node, op.graph.opset)
             return rewrite(node, op, context)
 
         return rule(*(f"com.microsoft.{name}" for name in ops))(inferring)
 
     return decorate
-
-
-def _infer_operands(node: gs.Node, opset: int) -> None:
-    pending, seen = [node], {id(node)}
-    while pending:
-        unknown = (t for t in pending[-1].inputs if t.shape is None or walk.dtype_of(t) is None)
-        if producers := [n for n in map(walk.producer, unknown) if n and id(n) not in seen]:
-            pending.append(producers[0])
-            seen.add(id(producers[0]))
-        else:
-            with suppress(InferenceError):
-                shapes.infer_node(pending.pop(), opset)
 
 
 def summed(op: Formula, *terms: gs.Tensor | None) -> gs.Tensor:
@@ -99,7 +85,7 @@ def normalized_sum(node: gs.Node, op: Formula, context: Context) -> Replacement:
 @rule("SimplifiedLayerNormalization")
 def simplified_layer_norm(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """Unfuse onnxruntime's RMS normalization, which it puts into the standard ONNX domain."""
-    _infer_operands(node, op.graph.opset)
+    infer_operands(node, op.graph.opset)
     (x, gain), axis = node.inputs, node.attrs.get("axis", -1)
     axes = list(range(axis, 0 if axis < 0 else context.rank(x)))
     result = _rms_norm(op, x, gain, axes, node.attrs.get("epsilon", 1e-5))

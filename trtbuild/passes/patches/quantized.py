@@ -18,15 +18,6 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
 _EXACT_IN_FLOAT32, _LARGEST_LEVEL = 1 << 24, 255
-_CONTRIB = {
-    "QLinearAdd": 2,
-    "QLinearMul": 2,
-    "QLinearAveragePool": 1,
-    "QLinearGlobalAveragePool": 1,
-    "QLinearLeakyRelu": 1,
-    "QLinearSigmoid": 1,
-}
-"""The number of quantized inputs of each of onnxruntime's quantized contrib ops."""
 
 
 @rule("DynamicQuantizeLinear")
@@ -86,18 +77,6 @@ def quantized_matmul_or_conv_as_qdq(node: gs.Node, op: Formula, context: Context
         operands.append(op.Mul(op.cast(bias, np.float32), op.Mul(inputs[1], inputs[4])))
     product = op.node(node.op.removeprefix("QLinear"), *operands, **node.attrs)
     return op.QuantizeLinear(product, op.cast(inputs[6], np.float32), inputs[7])
-
-
-@rule(*(f"com.microsoft.{name}" for name in _CONTRIB))
-def quantized_op_as_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    if node.attrs.get("channels_last"):
-        raise Decline("the quantized op uses the channels-last layout")
-    inputs, count = node.inputs, _CONTRIB[node.op]
-    operands = [op.DequantizeLinear(*inputs[3 * i : 3 * i + 3]) for i in range(count)]
-    attrs = node.attrs | {"channels_last": None}
-    result = op.node(node.op.removeprefix("QLinear"), *operands, **attrs)
-    scale, zero = inputs[3 * count], walk.optional(node, 3 * count + 1)
-    return op.QuantizeLinear(result, scale, op.like(inputs[0], 0) if zero is None else zero)
 
 
 def _channel_axes(node: gs.Node) -> tuple[int, int]:
@@ -167,7 +146,21 @@ def quantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Repl
     zero, dtype = walk.optional(node, 2), walk.dtype_of(node.outputs[0])
     if dtype is None or _is_native(node, dtype, context):
         return None
-    layout = tensor, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
+    axis, block = node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
+    return quantized_in_floats(op, tensor, scale, zero, dtype, axis, block)
+
+
+def quantized_in_floats(
+    op: Formula,
+    tensor: gs.Tensor,
+    scale: gs.Tensor,
+    zero: gs.Tensor | None,
+    dtype: Any,
+    axis: int,
+    block: int = 0,
+) -> gs.Tensor:
+    """Compute what QuantizeLinear does with float ops, and cast the result to `dtype`."""
+    layout = tensor, axis, block
     ratio = op.Div(op.cast(tensor, np.float32), _spread(op, op.cast(scale, np.float32), *layout))
     levels = op.Round(ratio)
     if zero is not None:
@@ -184,12 +177,25 @@ def dequantization_in_floats(node: gs.Node, op: Formula, context: Context) -> Re
     is_computed_int8 = is_computed and dtype == np.int8
     if dtype is None or (_is_native(node, dtype, context) and not is_computed_int8):
         return None
-    layout = tensor, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
+    axis, block = node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
+    values = dequantized_in_floats(op, tensor, scale, zero, axis, block)
+    return op.cast(values, walk.dtype_of(node.outputs[0]) or np.float32)
+
+
+def dequantized_in_floats(
+    op: Formula,
+    tensor: gs.Tensor,
+    scale: gs.Tensor,
+    zero: gs.Tensor | None,
+    axis: int,
+    block: int = 0,
+) -> gs.Tensor:
+    """Compute what DequantizeLinear does with float32 ops."""
+    layout = tensor, axis, block
     levels = op.cast(tensor, np.float32)
     if zero is not None:
         levels = op.Sub(levels, _spread(op, op.cast(zero, np.float32), *layout))
-    values = op.Mul(levels, _spread(op, op.cast(scale, np.float32), *layout))
-    return op.cast(values, walk.dtype_of(node.outputs[0]) or np.float32)
+    return op.Mul(levels, _spread(op, op.cast(scale, np.float32), *layout))
 
 
 def _is_native(node: gs.Node, dtype: Any, context: Context) -> bool:
@@ -239,7 +245,6 @@ def patch(graph: gs.Graph, context: Context) -> None:
         dynamic_quantization_in_floats,
         integer_matmul_in_floats,
         quantized_matmul_or_conv_as_qdq,
-        quantized_op_as_qdq,
         centred_uint8_as_int8,
     )(graph, context)
     in_floats = quantization_in_floats, dequantization_in_floats, round_trip_through_integers
