@@ -15,6 +15,7 @@ from trtbuild.passes.patches import (
     fourier,
     functions,
     grids,
+    loops,
     masking,
     parser_forms,
     pooling,
@@ -31,6 +32,7 @@ PASSES = (
         "unfuse", rewriting(*contrib_ops.RULES, *contrib_attention.RULES, *contrib_quantized.RULES)
     ),
     Pass("branches", branches.resolve),
+    Pass("unroll_loops", loops.unroll),
     Pass("sequences", sequences.resolve),
     Pass("expand_attention", expand_attention.expand),
     Pass("inline_functions", functions.inline),
