@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy.cpu import plugins
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.data import Array, Arrays
-from trtbuild.errors import ModelError, RecipeError, first_line, suggest
+from trtbuild.errors import ModelError, RecipeError, first_line, listed, suggest
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export
 from trtbuild.graph import walk
@@ -43,7 +44,7 @@ class OnnxSource:
         _pick_outputs(self.graph, settings.outputs)
         declared = [_declared(tensor, settings) for tensor in self.graph.inputs]
         self.inputs = with_state(refine(declared, settings.inputs), settings.state)
-        self.warnings: list[str] = []
+        self.warnings = _plugin_warnings(self.graph)
         self._session: Session | None = None
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -55,6 +56,15 @@ class OnnxSource:
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
         yield "the file", lambda: Export(self.graph, self.origins)
+
+
+def _plugin_warnings(graph: gs.Graph) -> list[str]:
+    if not (names := listed(dict.fromkeys(node.op for node in plugins.defined_nodes(graph)))):
+        return []
+    return [
+        f"no CPU runtime has {names}, so the reference uses trtbuild's own definition in standard "
+        "ops; the checks do not prove that this definition matches your plugin"
+    ]
 
 
 def _require_valid(graph: gs.Graph, path: Path) -> None:

@@ -53,6 +53,10 @@ FEATURES = {
     "region_plugins": Feature("the plugins behind RoiAlign and DeformConv",
         MAINLINE, "importRoiAlign, importDeformConv; RTX holds RoiAlign's, but can create it "
         "only with a GPU, so a build on a CPU could not use it"),
+    "efficient_nms_plugin": Feature("the plugin `EfficientNMS_TRT`",
+        MAINLINE, "`plugin/efficientNMSPlugin`"),
+    "batched_nms_plugin": Feature("the plugins `BatchedNMS_TRT` and `BatchedNMSDynamic_TRT`",
+        Releases(before=(11,)), "`plugin/batchedNMSPlugin`"),
     "volume_sampling": Feature("GridSample on volumes", RTX, "`docs/operators.md`; RTX builds it"),
     "refit_drops_bias": Feature("a fault that drops a Gemm's bias from a refittable plan",
         Releases((11, 3), (11, 4)), "TensorRT 11.3.0 guide, refitting-engines"),

@@ -1,6 +1,7 @@
 """Replaces TensorRT plugin nodes with stand-ins that run on a CPU, to check the rest of a graph.
 
-A stand-in mixes all of the node's input values into its outputs. The reference uses the same
+A plugin that `graph/known_plugins` defines is computed by that definition. For any other, the
+stand-in mixes all of the node's input values into its outputs. The reference uses the same
 stand-in, so an error before or after the plugin is caught. The plugin itself is not checked.
 """
 
@@ -8,23 +9,36 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtbuild.accuracy.cpu import plugin_nms
 from trtbuild.accuracy.cpu.fixed_random import element_count, first_elements
 from trtbuild.accuracy.cpu.session import onnxruntime_ops
 from trtbuild.errors import listed
-from trtbuild.graph import input_usage, walk
+from trtbuild.graph import input_usage, known_plugins, opset, walk
+from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import skeleton
+from trtbuild.graph.known_plugins import definition_of, nms
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.sizes import shapes
 
 
 def nodes(graph: gs.Graph) -> list[gs.Node]:
-    """Return the nodes whose op neither ONNX nor onnxruntime knows."""
+    """Return the nodes whose op is unknown to ONNX, to onnxruntime and to trtbuild."""
+    return [node for node in _foreign_nodes(graph) if not known_plugins.is_defined(node)]
+
+
+def defined_nodes(graph: gs.Graph) -> list[gs.Node]:
+    """Return the plugin nodes for which trtbuild has a definition in standard ops."""
+    return [node for node in _foreign_nodes(graph) if known_plugins.is_defined(node)]
+
+
+def _foreign_nodes(graph: gs.Graph) -> list[gs.Node]:
     local = {(each.name, each.domain or "") for each in graph.functions}
     named = ((node, (node.op, node.domain or "")) for node in walk.nodes(graph))
     return [node for node, key in named if key not in local and not _is_known(*key)]
@@ -62,16 +76,32 @@ def note(graph: gs.Graph) -> str:
 
 def with_stand_ins(graph: gs.Graph) -> gs.Graph:
     """Return a copy with every plugin node replaced, or `graph` itself if it has no plugins."""
-    if not nodes(graph):
+    if not _foreign_nodes(graph):
         return graph
     graph = skeleton.copy(graph)
     shapes.infer(graph)
+    if defined_nodes(graph):
+        _apply_definitions(graph)
     plugins = set(map(id, nodes(graph)))
     for scope in list(walk.graphs(graph)):
         for node in [each for each in scope.nodes if id(each) in plugins]:
             _replace(node, Ops(scope, f"{node.name}/stand-in"), graph.inputs)
     walk.tidy(graph)
     return graph
+
+
+def _apply_definitions(graph: gs.Graph) -> None:
+    needed = [found.opset(n) for n in defined_nodes(graph) if (found := definition_of(n))]
+    opset.raise_to(graph, max(needed), "running the plugin nodes on a CPU", ("model",))
+    defined = set(map(id, defined_nodes(graph)))
+    for scope, node in [(each, node) for each in walk.graphs(graph) for node in each.nodes]:
+        if id(node) in defined and (definition := definition_of(node)):
+            if node.op in nms.DEFINITIONS:
+                build = partial(nms.detections, select=plugin_nms.select)
+                definition = replace(definition, build=build)
+            known_plugins.replace(node, Formula(scope, node.name), definition)
+    walk.tidy(graph)
+    shapes.infer(graph)
 
 
 @cache

@@ -18,6 +18,7 @@ from trtbuild.passes.patches import (
     loops,
     masking,
     parser_forms,
+    plugin_ops,
     pooling,
     quantized,
     regions,
@@ -28,6 +29,7 @@ from trtbuild.passes.patches import (
 )
 
 PASSES = (
+    Pass("plugin_ops", plugin_ops.replace),
     Pass(
         "unfuse", rewriting(*contrib_ops.RULES, *contrib_attention.RULES, *contrib_quantized.RULES)
     ),
