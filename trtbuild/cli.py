@@ -76,7 +76,10 @@ def main() -> None:
 @recipe_options
 @force_option
 def export(force: bool, **shared: Any) -> None:
-    """Write NAME.onnx, patched for the target and checked against the model.
+    """Export the model to NAME.onnx, without building a plan.
+
+    The graph is patched for the target TensorRT release, and its outputs are checked against the
+    source model's.
 
     \b
     Example:
@@ -91,7 +94,7 @@ def export(force: bool, **shared: Any) -> None:
 @click.option("--tune", is_flag=True, help="Time variants on the GPU, and keep the fastest.")
 @click.option("--check", is_flag=True, help="Validate the recipes, and build nothing.")
 def build(force: bool, tune: bool, check: bool, **shared: Any) -> None:
-    """Export, write NAME.plan, and check the plan if there is a GPU.
+    """Export the model, build NAME.plan, and check the plan if there is a GPU.
 
     \b
     Example:
@@ -107,7 +110,8 @@ def build(force: bool, tune: bool, check: bool, **shared: Any) -> None:
 def verify(plan: Path | None, **shared: Any) -> None:
     """Run the plan on the GPU, and compare it with onnxruntime.
 
-    You can give a manifest in place of a recipe. Then only its output folder is needed.
+    You can give a build's manifest (NAME.json) in place of a recipe. Then only the build's output
+    folder is needed, and not the source model.
 
     \b
     Example:
@@ -153,9 +157,10 @@ def bench(shapes: tuple[dict[str, int], ...], layers: bool, calls: int, **shared
 def package(
     triton: Path | None, deepstream: Path | None, labels: Path | None, **shared: Any
 ) -> None:
-    """Put a built plan, with its config, where a server loads it.
+    """Write a built plan and its config for Triton or DeepStream.
 
-    You can give a manifest in place of a recipe. A changed plan becomes the next version.
+    You can give a build's manifest (NAME.json) in place of a recipe. If the folder already holds a
+    different plan, the new one is added as the next model version.
 
     \b
     Example:
@@ -187,7 +192,8 @@ def package(
 def compare(old: Path, new: Path, **options: Any) -> None:
     """Fail if a new build breaks an old one's callers, changes its outputs, or is slower.
 
-    OLD and NEW are manifests, each in its output folder. Only the timing needs a GPU.
+    OLD and NEW are the manifests (NAME.json) of two builds, each in its build's output folder. Only
+    the speed comparison needs a GPU.
 
     \b
     Example:

@@ -11,7 +11,7 @@ from trtbuild.trtexec.writer import Inexpressible, command_line
 
 
 def perform(command: str, recipe: Recipe, out: Path, **options: Any) -> dict[str, Any]:
-    """Run `command` on a recipe, and return the fields to set on the recipe's Outcome."""
+    """Run `command`, such as "build", on a recipe. Return its result as fields of an `Outcome`."""
     if command == "check":
         from trtbuild.commands.check import check_recipe
 

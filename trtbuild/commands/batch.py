@@ -55,7 +55,8 @@ class Batch:
     def run(self, command: str, action: Action, named: Sequence[Path]) -> int:
         """Run `action` on each recipe, and return the exit code.
 
-        `named` holds the paths from the command's other options, which no output may overwrite.
+        `named` lists the paths given to options such as `--plan` and `--labels`. They are protected
+        from being overwritten by anything that the command writes.
         """
         writes = command in ("export", "build")
         found = collect_tasks(
@@ -93,7 +94,11 @@ class Batch:
         print(json.dumps(rows))  # One line, so that CI can store it in a variable.
 
     def _perform(self, tasks: list[RecipeTask], action: Action) -> Generator[tuple[int, Outcome]]:
-        """Yield each task's index and outcome, using child processes where they are needed."""
+        """Run `action` on each task, and yield the task's index and outcome as it finishes.
+
+        With several tasks, child processes are used if `-j` is above 1, or if any recipe runs the
+        user's Python code.
+        """
         bars = terminal.ProgressBars(self.stderr, hidden=self.quiet)
         must_isolate = len(tasks) > 1 and any(task.recipe.runs_python for task in tasks)
         if min(self.jobs, len(tasks)) <= 1 and not must_isolate:
@@ -137,7 +142,10 @@ class Batch:
                 report_files.write(path, renderer.render(outcomes))
 
     def _reports(self) -> dict[str, Path]:
-        """Return the requested report paths, keyed by the `trtbuild.report` module for each."""
+        """Map each requested report format ("junit", "markdown" or "html") to its output path.
+
+        A format's name is also the name of the module in `trtbuild.report` that renders it.
+        """
         asked = {"junit": self.junit, "markdown": self.markdown, "html": self.html}
         return {kind: path for kind, path in asked.items() if path}
 

@@ -83,7 +83,10 @@ def _recipe_of(path: Path) -> Recipe:
 
 
 def _opened(path: Path, cache: Cache) -> Stored:
-    """Open a build for comparison. Its plans may be missing, since only timing needs them."""
+    """Load the build whose manifest is at `path`.
+
+    Its plan files may be missing, since only the speed comparison needs them.
+    """
     manifest = locations.located(_manifest_at(path), path.parent, cache.places)
     absent = [file for file in manifest.plans if not path.with_name(file.name).exists()]
     files = {role: file for role, file in manifest.files.items() if file not in absent}

@@ -35,7 +35,8 @@ def write_recipe(
     folder = output.parent if output else Path()
     if output and output.suffix.lower() == ".onnx":
         raise RecipeError(
-            f"{output} is a name for the model itself, not for a recipe", fix="end it in .yaml"
+            f"`-o {output}` names an ONNX file, but `init` writes a recipe, not the model itself",
+            fix="give -o a path that ends in .yaml",
         )
     if line is not None:
         command = _standard_input() if line == "-" else line

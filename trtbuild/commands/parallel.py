@@ -26,7 +26,11 @@ Watcher = Callable[[str, str, int, int], None]
 def in_parallel(
     tasks: Sequence[RecipeTask], action: Action, count: int, watch: Watcher, *, verbose: bool
 ) -> Generator[tuple[int, Outcome]]:
-    """Yield each task's index and outcome as it finishes. Closing the generator stops the rest."""
+    """Run `action` on the tasks in up to `count` child processes.
+
+    Yield each task's index and outcome as it finishes. Closing the generator stops all remaining
+    tasks.
+    """
     waiting = list(enumerate(tasks))[::-1]
     workers: list[_Worker] = []
     try:
@@ -70,7 +74,10 @@ class _Worker:
             self.pipe.send(task)
 
     def receive(self, watch: Watcher) -> Outcome | None:
-        """Read one message. Pass progress to `watch`, and return the outcome once it arrives."""
+        """Read one message from the child process. Return the task's outcome if it has finished.
+
+        A progress message is passed to `watch`, and the result is then None.
+        """
         assert self.task
         try:
             message = self.pipe.recv()
@@ -84,7 +91,7 @@ class _Worker:
         return message
 
     def stop(self) -> None:
-        """End the process. Its TensorRT child process notices, and exits too."""
+        """End this child process. Any TensorRT worker that it started notices, and exits too."""
         self.pipe.close()
         if self.task:
             self.process.kill()
@@ -93,7 +100,10 @@ class _Worker:
 
 def _crash_error(code: int) -> ModelError:
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-    return ModelError(f"the recipe's process {how}", fix="if memory ran out, lower -j")
+    return ModelError(
+        f"the recipe's process {how}",
+        fix="if memory ran out, run fewer recipes at once with a lower -j",
+    )
 
 
 def _serve(pipe: Any, action: Action, verbose: bool) -> None:

@@ -13,9 +13,10 @@ _FIX = "choose another path for the report"
 
 
 def prepare(reports: Sequence[Path], outputs: Iterable[Protected]) -> None:
-    """Raise now if a report could not be written, so that a long build is not wasted.
+    """Raise if one of the `reports` paths cannot be written, before a long build is wasted.
 
-    `outputs` are the other files that the command will write. They need not exist yet.
+    A report must also not overwrite any of `outputs`, the other files that the command will write.
+    Those need not exist yet.
     """
     if not reports:
         return

@@ -15,7 +15,7 @@ from trtbuild.commands.tasks import error_boundary
 
 
 def report(*, target: str, device: int, as_json: bool, verbose: bool) -> int:
-    """Print Markdown that can be pasted into a bug report, and return the exit code."""
+    """Run the self-test, print the results as Markdown or JSON, and return the exit code."""
     echo = partial(click.echo, file=sys.stdout)
     results: list[SelftestResult] = []
     with error_boundary(verbose=verbose), redirect_stdout(sys.stderr):

@@ -62,7 +62,10 @@ def _for_any_model(model: str, folder: Path) -> Draft:
 
 
 def _source(model: str) -> dict[str, Any] | None:
-    """Return the recipe's `model` section for this command-line argument, or None for ONNX."""
+    """Return the recipe's `model` section for the MODEL argument of `trtbuild init`.
+
+    Return None if the argument should be treated as an ONNX file.
+    """
     path = Path(model)
     if is_reference(model) or path.suffix.lower() in _SAVED_BY_TORCH:
         return {"torch": model}

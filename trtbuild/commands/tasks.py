@@ -91,7 +91,11 @@ def collect_tasks(
 def reject_overwriting_tasks(
     found: list[RecipeTask | Outcome], *, plan: bool
 ) -> list[RecipeTask | Outcome]:
-    """Replace each task that would overwrite an input of any task with a failed Outcome."""
+    """Return `found`, with a failed Outcome in place of each task that would overwrite an input.
+
+    The input may belong to any recipe in the run, such as another recipe's ONNX model. `plan` says
+    whether the command writes plans as well as ONNX files.
+    """
     tasks = [each for each in found if isinstance(each, RecipeTask)]
 
     @cache
@@ -129,7 +133,7 @@ def _tasks_in(
 
 
 def _is_manifest(path: Path) -> bool:
-    """Tell a manifest from a recipe, since a recipe may be a .json file too."""
+    """Return whether `path` is a build's manifest and not a recipe, which may be JSON too."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -137,7 +141,10 @@ def _is_manifest(path: Path) -> bool:
 
 
 def _selected(found: list[RecipeTask | Outcome], only: Sequence[str]) -> list[RecipeTask | Outcome]:
-    """Apply `--only`. Failed files are kept, since they may hold the requested recipe."""
+    """Keep only the tasks whose recipe name matches a pattern of `--only`, if there are any.
+
+    Outcomes of files that failed to load are kept too, since they may hold the requested recipe.
+    """
     names = [each.recipe.name for each in found if isinstance(each, RecipeTask)]
     wanted = set() if only else set(names)
     for pattern in only:
@@ -158,7 +165,7 @@ def _reject_duplicate_names(found: list[RecipeTask | Outcome]) -> Iterator[Recip
             if owner is not each:
                 each = each.pending.failed_by(
                     RecipeError(
-                        f"{owner.path} is also named `{owner.recipe.name}`",
+                        f"the recipe in {owner.path} is also named `{owner.recipe.name}`",
                         fix="give each recipe a different `name`, since it names the output files",
                     )
                 )

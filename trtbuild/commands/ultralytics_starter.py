@@ -22,7 +22,10 @@ _WITH_NMS = ("Detection", "Segmentation", "Pose", "World")
 
 
 class _Inert:
-    """Replaces every class, function and object in a pickle, and does nothing."""
+    """A do-nothing stand-in for every class and function that a pickle refers to.
+
+    It lets a checkpoint be unpickled without running any of its code.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
@@ -95,7 +98,10 @@ def _train_args(pickled: bytes) -> dict[str, Any]:
 
 
 def _sizing(task: str, size: Any) -> dict[str, Any]:
-    """Return the keys of `preprocess` that resize as this task's predictor does."""
+    """Return the recipe's `preprocess` settings that resize an image as Ultralytics does.
+
+    `task` is the kind of model, such as "Classification", and `size` is its training image size.
+    """
     height, width = (size[0], size[-1]) if size and isinstance(size, list | tuple) else (size, size)
     size = height if height == width else [height, width]
     if task == "RTDETRDetection":

@@ -32,7 +32,10 @@ _NOT_ON_RTX = {
 
 
 def check_supported(options: Builder, target: Target) -> None:
-    """Raise if the target does not support one of the options, regardless of the machine."""
+    """Raise if the target TensorRT release does not support one of the `builder` options.
+
+    This check needs no GPU. `check_options` adds the checks that depend on the machine.
+    """
     given = options.model_dump(exclude_defaults=True)
     unsupported = (
         _NOT_ON_RTX if target.flavor == "rtx" else {"compute_capabilities": "it is for `rtx`"}
@@ -57,8 +60,10 @@ def check_options(options: Builder, target: Target, gpu: Gpu | None) -> None:
     check_supported(options, target)
     if options.dla and not target.has("strongly_typed_dla"):
         raise ModelError(
-            f"{target} cannot build a strongly typed network, which trtbuild needs, for a DLA",
-            fix="run `trtbuild export`, which prints the trtexec line if this release has a DLA",
+            f"{target} cannot build a strongly typed network for a DLA, and trtbuild builds only "
+            "strongly typed networks",
+            fix="run `trtbuild export`; if this TensorRT release supports a DLA, it prints a "
+            "trtexec command that builds the plan",
             key=("builder", "dla"),
         )
     if gpu is not None:
@@ -119,7 +124,7 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
             raise ModelError(
                 f"{trt.__name__} {trt.__version__} has no {enum.__name__}.{name}, "
                 f"which `builder.{option}` needs",
-                fix=f"it has: {', '.join(enum.__members__)}",
+                fix=f"the available values are: {', '.join(enum.__members__)}",
                 key=("builder", option),
             )
         return enum.__members__[name]
@@ -149,13 +154,15 @@ def configure(trt: Any, builder: Any, config: Any, options: Builder) -> None:
         chosen = member(trt.ComputeCapability, name, "compute_capabilities")
         if not config.set_compute_capability(chosen, index):
             raise RecipeError(
-                f"TensorRT rejects compute capability `{capability}` in this list",
+                f"TensorRT rejects compute capability `{capability}` in "
+                "`builder.compute_capabilities`",
                 key=("builder", "compute_capabilities", index),
             )
     if options.dla:
         if options.dla.core >= builder.num_DLA_cores:
             raise MachineError(
-                f"there is no DLA core {options.dla.core}; TensorRT finds {builder.num_DLA_cores}",
+                f"there is no DLA core {options.dla.core}; "
+                f"TensorRT finds {builder.num_DLA_cores} DLA core(s) on this machine",
                 key=("builder", "dla"),
             )
         config.default_device_type, config.DLA_core = trt.DeviceType.DLA, options.dla.core

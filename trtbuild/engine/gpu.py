@@ -79,7 +79,8 @@ def milliseconds_between(start: Any, end: Any) -> float:
 def _elapsed_time() -> Callable[..., int]:
     """Return the CUDA 12.0 version of `cuEventElapsedTime`, which all later drivers keep.
 
-    cuda-bindings 13 calls a newer version, which drivers before CUDA 12.8 do not have.
+    The wrapper in cuda-bindings 13 is bypassed, since it calls a newer version of the function that
+    drivers before CUDA 12.8 do not have.
     """
     address = checked(driver().cuGetProcAddress(b"cuEventElapsedTime", 12000, 0))
     pointer = ctypes.c_void_p

@@ -99,7 +99,10 @@ def refit(trt: Any, engine: Any, onnx: Path) -> None:
 
 
 def is_stripped(trt: Any, engine: Any) -> bool:
-    """Return whether the plan was built without weights. Before 10.14 this is always False."""
+    """Return whether the plan was built without weights.
+
+    TensorRT before 10.14 cannot report this, so the result there is always False.
+    """
     if not hasattr(trt, "EngineStat"):
         return False
     return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)

@@ -47,7 +47,10 @@ class PlanFile:
             return file.read()
 
     def sha256(self) -> str:
-        """Return the SHA-256 of the whole file, which is what a manifest records."""
+        """Return the SHA-256 of the whole file, including any JSON header.
+
+        This is the hash that the build's manifest (NAME.json) records for the plan.
+        """
         digest = hashlib.sha256()
         with self.path.open("rb") as file:
             while block := file.read(1 << 20):

@@ -26,7 +26,7 @@ _DECADES = 8  # An error bar runs from 1e-8 to 1.
 
 @dataclass(frozen=True)
 class ErrorGrid:
-    """The table of errors in the report, with a row for each shape and a column for each stage."""
+    """The HTML report's table of numerical errors, by input shape and by build stage."""
 
     stages: list[str]
     rows: dict[tuple[str, str], dict[str, OutputCheck | None]]
@@ -57,7 +57,10 @@ def render(outcomes: Sequence[Outcome]) -> str:
 
 
 def error_grid(manifest: Manifest) -> ErrorGrid:
-    """Return, for each shape and stage, the output whose error is closest to its tolerance."""
+    """Return the table of numerical errors for each input shape and each stage of a build.
+
+    Each cell shows the worst output: the one whose error is the largest fraction of its tolerance.
+    """
     stages = [check for check in manifest.accuracy if check.worst_error is not None]
     grid = ErrorGrid([check.stage for check in stages], {})
     for check in stages:

@@ -35,7 +35,7 @@ def latency_rows(timings: Sequence[Timing]) -> Iterator[tuple[str, str]]:
 
 
 def traffic_rows(traffic: Traffic | None) -> Iterator[tuple[str, str]]:
-    """Yield the latency of calls with mixed shapes, if it was measured."""
+    """Yield a summary row for the benchmark whose input shapes vary between calls, if it ran."""
     if traffic:
         figures = [
             f"{traffic.median_ms:.3f} ms median",

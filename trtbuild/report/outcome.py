@@ -40,7 +40,10 @@ class Outcome(Record):
 
     @property
     def verdict(self) -> str:
-        """Summarize the result in a word or two. It is "passed" only if the plan was run."""
+        """The result in a few words, such as "failed", "exported" or "built, not run".
+
+        It is "passed" only if the plan ran on a GPU and passed its accuracy check.
+        """
         if self.error:
             return "failed"
         if self.result is None:
@@ -59,7 +62,10 @@ class Outcome(Record):
 
 
 def stage_times(outcome: Outcome) -> str:
-    """Say how long a recipe took, and how long each stage that did not come from the cache."""
+    """Format a recipe's total time and the time of each stage, as in "9.0 s: export 2.1, ...".
+
+    Stages whose results came from the cache are left out.
+    """
     total, stages = f"{outcome.seconds:.1f} s", outcome.stage_seconds
     if not stages:
         return total

@@ -1,4 +1,4 @@
-"""Formats the result of precision lowering and calibration as rows of the summary."""
+"""Formats, for the build summary, how a model was converted to fp16, int8 or another precision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Formats what a build changed to avoid a fault of TensorRT's, as rows of the summary."""
+"""Formats, for the build summary, the workarounds that a build applied for TensorRT bugs."""
 
 from __future__ import annotations
 

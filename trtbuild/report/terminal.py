@@ -1,4 +1,7 @@
-"""Prints summaries, errors and progress bars. Model names are printed as text, never as markup."""
+"""Prints summaries, errors and progress bars to the terminal.
+
+Names that come from a model are printed literally, so that rich never treats `[...]` as markup.
+"""
 
 from __future__ import annotations
 

@@ -21,7 +21,11 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """Remove secrets from `text`, and replace terminal escapes and characters that XML forbids."""
+    """Make `text` safe to print or to put in a report.
+
+    Secrets are hidden. Control characters, such as terminal escapes, and other characters that XML
+    forbids become U+FFFD.
+    """
     return _UNPRINTABLE.sub("\ufffd", secrets.hidden(text))
 
 
@@ -36,7 +40,7 @@ def headline(manifest: Manifest) -> str:
 
 
 def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """Yield the rows that describe a build's inputs, outputs, profiles and buckets."""
+    """Yield (label, text) summary rows for a build's inputs, outputs, profiles and buckets."""
     if manifest.hub:
         yield "model", str(manifest.hub)
     yield from (("input", line) for line in _tensor_lines(manifest.bindings.inputs))
@@ -49,7 +53,7 @@ def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def sample_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """Yield the rows that say how many sample files were read, and of which types."""
+    """Yield (label, text) summary rows that count the sample data files read, by file extension."""
     for each in manifest.samples:
         kinds = ", ".join(f"{count} {suffix}".strip() for suffix, count in each.suffixes.items())
         read = f"read {sum(each.suffixes.values())} of {counted(each.files, 'file')}"
@@ -60,7 +64,7 @@ def sample_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def warnings_of(manifest: Manifest) -> list[str]:
-    """Return the warnings of a build, including the warnings of its parts."""
+    """Return a build's warnings. If it has several plans, each plan's warnings are included."""
     parts = BuildView(manifest).named_parts
     of_parts = (f"{name}: {each}" for name, part in parts.items() for each in part.warnings)
     return [*manifest.warnings, *of_parts]
@@ -87,7 +91,11 @@ def profile_lines(manifest: Manifest) -> tuple[str, ...]:
 
 
 def _roles(profile: PlanProfile) -> str:
-    """Say in parentheses why trtbuild added a profile, and whether it serves as a bucket."""
+    """Return a note to print after an optimization profile, such as " (a copy of 0)", or "".
+
+    The note says which profile trtbuild derived this one from, and whether it is a bucket: a fixed
+    shape that smaller inputs are padded up to.
+    """
     roles = []
     if profile.specializes is not None:
         roles.append(f"exact, from {profile.specializes}")
@@ -123,13 +131,16 @@ def _footprint(each: Footprint) -> str:
 
 
 def pass_notes(report: PassReport, *, declined: bool) -> list[str]:
-    """Return what a pass changed and, if `declined` is set, why it left other nodes unchanged."""
+    """Return lines that say what one graph rewrite pass changed.
+
+    With `declined`, the lines also say why the pass left other nodes unchanged.
+    """
     notes = ["skipped"] if report.skipped else list(report.changes)
     return notes + [f"not applied, since {each}" for each in report.declined if declined]
 
 
 def check_details(check: StageCheck) -> str:
-    """Summarize one stage's accuracy check in a line: what was run, and the worst error."""
+    """Summarize the accuracy check of one build stage in a line: what ran, and the worst error."""
     compared = [case for case in check.cases if case.method == "values"]
     details = [counted(len(compared), "run")] if compared else []
     if check.samples_read is not None:

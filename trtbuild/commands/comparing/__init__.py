@@ -1,1 +1,4 @@
-"""Holds the three gates of `trtbuild compare` (interface, results, speed) and its change list."""
+"""Implements the three checks of `trtbuild compare`: interface, results and speed.
+
+Each check is called a gate, since it can fail the command. `changes` lists other differences.
+"""

@@ -1,4 +1,7 @@
-"""Lists what differs between two builds. The list is informational, and never fails a gate."""
+"""Lists how two builds differ in recipe, weights, package versions and precision.
+
+The list is only for information, and never makes `trtbuild compare` fail.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,10 @@ def _differing(
 
 
 def _recipe_values(manifest: Manifest) -> dict[str, Any]:
-    """Return the build's recipe by dotted key, with defaults for keys that were added since."""
+    """Return a build's recipe as a flat dict, with keys such as `builder.tf32`.
+
+    A key that did not exist in the trtbuild version that made the build gets its default value.
+    """
 
     def flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list) and any(isinstance(each, dict) for each in value):

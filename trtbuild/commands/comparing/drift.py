@@ -1,4 +1,7 @@
-"""The results gate: checks that the new graphs give the old graphs' outputs on the old samples."""
+"""Checks, for `trtbuild compare`, that a new build gives the same outputs as an old one.
+
+The ONNX graphs of both builds run on the CPU, on the test inputs saved with the old build.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,11 @@ def _reference_cases(build: Stored) -> list[Case]:
 
 
 def _outputs_of(build: Stored, cases: Sequence[Case]) -> Iterator[Arrays]:
-    """Run the cases on the CPU. State is carried between calls, so that drift accumulates."""
+    """Run a build's ONNX graphs on the CPU, and yield the outputs for each test case.
+
+    A stateful model carries its own state from call to call, so that its errors add up as they
+    would in real use.
+    """
     manifest = build.manifest
     if BuildView(manifest).has_driver:
         return parts_check.emulate(manifest, build.paths, cases)

@@ -1,4 +1,4 @@
-"""The interface gate: checks that every call that the old build accepted still works."""
+"""Checks, for `trtbuild compare`, that a new build accepts every call that the old one did."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def _of_builds(old: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def _of_classes(old: Manifest, new: Manifest) -> Iterator[str]:
-    """Yield changes to the class names, since callers look up a name by its class index."""
+    """Yield a message if a classifier's or detector's class names differ between two builds.
+
+    Such a change breaks callers, since they turn an output's class index into a name.
+    """
     before, after = class_names(old.metadata), class_names(new.metadata)
     if before and not after:
         yield f"the class names ({listed(before)}) are gone from the source's metadata"
@@ -89,7 +92,10 @@ def _feeder(spec: TensorSpec) -> str:
 
 
 def _differs_in_shape(one: TensorSpec, other: TensorSpec) -> bool:
-    """Compare the ranks and the fixed sizes. `_of_profiles` compares the dynamic sizes."""
+    """Return whether two tensors differ in rank, or on an axis whose size is fixed in both.
+
+    Dynamic axes are compared in `_of_profiles`.
+    """
     return len(one.shape) != len(other.shape) or any(
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(one.shape, other.shape, strict=True)
@@ -120,7 +126,12 @@ def _of_profiles(old: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def _boundary_shapes(profile: Profile) -> Iterator[Sizes]:
-    """Yield the shapes that would reveal a narrower range, a larger step or linked dimensions."""
+    """Yield sizes at the edges of the old build's `profile`, to try on the new build's profile.
+
+    They are all dimensions at min, all at max, and each dimension alone at its max and at its
+    second smallest size. They reveal a new profile that has a narrower range or a larger `step`
+    between sizes, or that forces two dimensions to be equal.
+    """
     yield from (low := corner(profile, "min"), corner(profile, "max"))
     for name, span in profile.items():
         yield from (low | {name: size} for size in (span.max, min(span.min + span.step, span.max)))
@@ -129,7 +140,11 @@ def _boundary_shapes(profile: Profile) -> Iterator[Sizes]:
 def _accepts(
     pairs: Sequence[tuple[TensorSpec, TensorSpec]], sizes: Sizes, profile: Profile
 ) -> bool:
-    """Return whether the new profile accepts the input shapes that the old one had at `sizes`."""
+    """Return whether the new build's `profile` accepts the old build's input shapes at `sizes`.
+
+    `sizes` gives a size to each named dimension of the old build. `pairs` holds the old and the new
+    spec of each input, whose dimensions may have been renamed.
+    """
     sent = [(*old.shape_at(sizes), *old.values_at(sizes)) for old, _ in pairs]
     solved = corner(profile, "opt") | {
         name: size for name, size in sizes.items() if name in profile

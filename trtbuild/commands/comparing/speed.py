@@ -1,4 +1,4 @@
-"""The speed gate: times the old and the new plans alternately, and fails on a slowdown."""
+"""Checks, for `trtbuild compare`, that a new build is not slower, by timing both alternately."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def gate(old: Stored, new: Stored, max_slowdown: float, scratch: Path) -> Gate:
 
 
 def judged(timings: list[tuple[str, float, float]], max_slowdown: float) -> Gate:
-    """Fail if any timing is too much slower. Each timing is (label, old ms, new ms)."""
+    """Return the result of the speed check, given `timings` of (label, old ms, new ms).
+
+    The check fails if any new time exceeds the old by more than `max_slowdown` (0.1 means 10%).
+    """
     lines = (f"{at}: {old:.3f} to {new:.3f} ms, {new / old - 1:+.1%}" for at, old, new in timings)
     if any(new > old * (1 + max_slowdown) for _, old, new in timings):
         return _gate("failed", f"the new build is more than {100 * max_slowdown:g}% slower", *lines)
@@ -50,7 +53,10 @@ def _obstacle(old: Stored, new: Stored) -> str | None:
 
 
 def _timings(old: Stored, new: Stored, scratch: Path) -> Iterator[tuple[str, float, float]]:
-    """Time both builds at the old build's opt shapes, which are what its callers use."""
+    """Yield (label, old ms, new ms) for the opt shape of each of the old build's profiles.
+
+    Those shapes are taken to be the ones that existing callers use most.
+    """
     old_parts, new_parts = BuildView(old.manifest).parts, BuildView(new.manifest).parts
     for before, after in zip(old_parts, new_parts, strict=True):
         opts = [corner(p.dimensions, "opt") for p in before.profiles if p.is_the_recipes] or [{}]

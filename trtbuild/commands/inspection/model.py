@@ -1,4 +1,7 @@
-"""Describes an ONNX file: its contents, what the passes would change, and what TensorRT rejects."""
+"""Describes an ONNX file for `trtbuild inspect`.
+
+It reports the contents, how trtbuild would rewrite the graph, and which nodes TensorRT rejects.
+"""
 
 from __future__ import annotations
 
@@ -119,7 +122,10 @@ def inspect_model(path: Path, target_name: str) -> ModelSummary:
 
 
 def _patch(path: Path, outline: Outline, target: Target, patched: Path) -> tuple[PassReport, ...]:
-    """Run the passes with the profile that `init` would guess, and save the graph to `patched`."""
+    """Apply trtbuild's graph rewrites to an ONNX file, save it as `patched`, and report on each.
+
+    There is no recipe, so the optimization profile is guessed as `trtbuild init` would guess it.
+    """
     inputs, profile = guess_profile(outline)
     recipe = load_recipe(path, {"name": "model", "inputs": inputs, "profiles": [profile]})
     graph, specs = files.load(path), refine(outline.declared(), recipe.inputs)

@@ -1,4 +1,8 @@
-"""Describes a plan: its inputs, what built it, whether it is stale, and whether it loads here."""
+"""Describes a plan file for `trtbuild inspect`.
+
+It reports the inputs, what built the plan, whether the recipe or model has changed since, and
+whether the plan loads on this machine.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +83,7 @@ class PartsFacts(Record):
 
 
 def inspect_build(path: Path) -> PlanFacts | PartsFacts:
-    """Describe the plan, or each of the plans, of the manifest at `path`."""
+    """Describe every plan of the build whose manifest (NAME.json) is at `path`."""
     manifest = previous_manifest(path.parent, path.stem)
     if not (manifest and (parts := BuildView(manifest).named_parts)):
         return inspect_plan(path.with_suffix(".plan"))
@@ -98,7 +102,11 @@ def _largest_outputs(manifest: Manifest, profile: int) -> Iterator[tuple[str, st
 
 
 def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """Yield what a caller without `Engine` must handle: state, id ranges and bucket padding."""
+    """Yield (label, text) rows of advice for someone who runs the plan without `trtbuild.Engine`.
+
+    They say how to feed state back between calls, which ids are valid, and how to pad inputs to
+    reach a fixed-shape profile.
+    """
     yield from _state_rules(manifest)
     for spec in manifest.bindings.inputs:
         if rows := [str(table.rows) for table in spec.tables]:
@@ -155,7 +163,11 @@ def inspect_plan(path: Path) -> PlanFacts:
 
 
 def _provenance(path: Path, cache: Cache) -> tuple[Manifest | None, bool | None, list[str]]:
-    """Return the plan's manifest, whether the plan is stale, and the reasons."""
+    """Return a plan's manifest, whether the plan is out of date, and the reasons.
+
+    A plan is out of date if a file that it was built from has changed, or if the manifest beside it
+    is from another build. The second value is None if this cannot be determined.
+    """
     beside = path.with_suffix(".json")
     try:
         manifest = Manifest.beside(path)

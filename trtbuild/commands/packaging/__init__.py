@@ -26,9 +26,10 @@ def package(
     labels: Path | None,
     cache_dir: Path | None,
 ) -> dict[str, Any]:
-    """Package a build for each requested server, and return the fields of its Outcome.
+    """Write a built plan and its config into the `triton` folder, the `deepstream` one, or both.
 
-    Nothing is written if one of the servers cannot run the build.
+    Return the result as fields of an `Outcome`. Nothing is written if either of the requested
+    servers cannot run the build.
     """
     with started(recipe, cache_dir) as context:
         _require_standalone_plan(recipe)

@@ -92,7 +92,10 @@ def _classifier(model: BuildToPackage, outputs: tuple[TensorSpec, ...]) -> Keys:
 
 
 def _gives_probabilities(model: BuildToPackage) -> bool:
-    """Return whether the output is a softmax or a sigmoid, as nvinfer's built-in parser expects."""
+    """Return whether the model ends in a Softmax or a Sigmoid.
+
+    nvinfer's built-in classifier parser expects probabilities, so logits need a custom parser.
+    """
     (tensor,) = model.graph.outputs
     while node := walk.producer(tensor, "Cast", "Identity", "Reshape", "Flatten", "Squeeze"):
         tensor = node.inputs[0]
@@ -109,9 +112,10 @@ def _require_float32(outputs: list[TensorSpec]) -> None:
 
 
 def _label_file(model: BuildToPackage, classes: Any, separator: str) -> bytes:
-    """Return nvinfer's label file, with class numbers if there are no names.
+    """Return the contents of nvinfer's label file.
 
-    nvinfer drops a result that has no label, and treats a semicolon as a separator.
+    Without class names, the class numbers are written, since nvinfer drops a result that has no
+    label. A semicolon in a name becomes a comma, since nvinfer would split the name there.
     """
     model.labels.require_count([classes])
     names = model.labels.names or map(str, range(classes))
@@ -119,7 +123,7 @@ def _label_file(model: BuildToPackage, classes: Any, separator: str) -> bytes:
 
 
 def _thresholds(nms: Nms) -> str:
-    """Turn off nvinfer's default thresholds, which would drop boxes that the plan keeps."""
+    """Return the config section that stops nvinfer from dropping boxes that the plan's NMS kept."""
     return "\n" + _group("class-attrs-all", {"pre-cluster-threshold": 0, "topk": nms.limit})
 
 

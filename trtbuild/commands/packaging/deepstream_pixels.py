@@ -76,7 +76,10 @@ def _image_input(model: BuildToPackage) -> TensorSpec:
 
 
 def _host_preprocessing(spec: TensorSpec, images: Images | None) -> Images:
-    """Return the preprocessing in the recipe's `data`, or raise if nvinfer cannot reproduce it."""
+    """Return `images`, the recipe's `data` section, if nvinfer can resize images as it says.
+
+    Otherwise raise. This is for a plan that does not have its preprocessing built in.
+    """
     if images is None:
         _refuse(spec, "the recipe does not state how pixels become the model's input")
     if images.processor:

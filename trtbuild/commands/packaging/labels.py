@@ -30,7 +30,7 @@ _SEPARATORS = "\t,;|:"
 class Labels:
     names: Sequence[str]
     file: Path | None
-    """The `--labels` file. None if the names come from the source's metadata."""
+    """The `--labels` file. None if the names come from the source model's metadata."""
 
     @classmethod
     def of(cls, file: Path | None, metadata: Mapping[str, str]) -> Labels:
@@ -38,18 +38,24 @@ class Labels:
         return cls([unicodedata.normalize("NFC", " ".join(n.split())) or "?" for n in names], file)
 
     def require_count(self, counts: Sequence[object]) -> None:
-        """Raise if there are names, and their number is not one of `counts`."""
+        """Raise unless the number of class names is in `counts`, the model's possible class counts.
+
+        Having no class names at all is accepted.
+        """
         if self.names and len(self.names) not in counts:
             classes = " or ".join(map(str, dict.fromkeys(counts))) or "no output with"
             raise RecipeError(
-                f"{self.file or 'the metadata of the source'} has {len(self.names)} class name(s), "
-                f"and the model has {classes} classes",
+                f"{self.file or 'the metadata of the source model'} has {len(self.names)} "
+                f"class name(s), and the model has {classes} classes",
                 fix=_FORMAT_FIX if self.file else "give the right names with `--labels FILE`",
             )
 
 
 def classes_of_detector(graph: gs.Graph) -> int | None:
-    """Return the number of classes that `postprocess.nms` chooses from, or None if it varies."""
+    """Return the number of classes of an object detector whose graph has `postprocess.nms` added.
+
+    Return None if the graph does not show a fixed number.
+    """
     shapes.infer(graph)
     (tensor,) = (each for each in graph.outputs if each.name == CLASSES)
     while (node := walk.producer(tensor)) and node.op != "ArgMax" and node.inputs:
@@ -72,7 +78,11 @@ def _read(path: Path) -> list[str]:
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
-    """Parse one name per line, a table with an index column, or DeepStream's `cat;dog`."""
+    """Return the class names in the lines of a text file.
+
+    The file may have one name per line, a table with a column of class indices, or a single line in
+    DeepStream's format, such as `cat;dog`.
+    """
     rows = [line.strip().rstrip(",;") for line in lines if line.strip(" \t\n,;")]
     if len(rows) == 1:
         return [name for name in re.split("[;\t]", rows[0]) if name.strip()]
@@ -87,7 +97,10 @@ def _from_lines(lines: list[str], path: Path) -> list[str]:
 
 
 def _from_table(rows: list[str], separator: str, column: int, path: Path) -> list[str]:
-    """Return the names if `column` holds class indices, or else an empty list."""
+    """Return the class names in a table whose rows look like `0,cat`, ordered by class index.
+
+    Return an empty list if the column at position `column` does not hold class indices.
+    """
     table = (_cells(row, separator) for row in reversed(rows))
     body = list(
         takewhile(lambda cells: len(cells) > 1 and cells[column].strip().isdecimal(), table)
@@ -102,7 +115,7 @@ def _from_table(rows: list[str], separator: str, column: int, path: Path) -> lis
         if len(named) != 1:
             raise RecipeError(
                 f"{path} has the columns {listed(header)}, and any of them could hold the names",
-                fix="call one of them `name`, and remove the others",
+                fix="rename the column of class names to `name`, and remove the other text columns",
             )
         body = [cells[named[0] : named[0] + 1] for cells in body]
     return _by_number(list(zip(numbers, map(", ".join, body), strict=True)))
@@ -113,7 +126,11 @@ def _cells(row: str, separator: str) -> list[str]:
 
 
 def _from_document(text: str, path: Path) -> list[str]:
-    """Parse a JSON or YAML list, or a mapping by index. It may be under `names` or `id2label`."""
+    """Return the class names in a JSON or YAML file, or an empty list if it has none.
+
+    The names may be a list, or a mapping from class index to name. Either may be at the top level,
+    or under the key `names` or `id2label`.
+    """
     try:
         # With this loader every value is text, so that a class named `no` or `1.0` stays as it is.
         names: Any = yaml.load(text.expandtabs(1), yaml.BaseLoader)
@@ -129,7 +146,10 @@ def _from_document(text: str, path: Path) -> list[str]:
 
 
 def _by_number(pairs: list[tuple[str, str]]) -> list[str]:
-    """Sort (index, name) pairs into names. Return [] unless the indices count up from 0 or 1."""
+    """Return the names from (index, name) pairs, in index order.
+
+    Return an empty list unless the indices are consecutive and start at 0 or 1.
+    """
     names = {int(number): name for number, name in pairs if re.fullmatch(r"\d{1,9}", number)}
     first = min(names, default=0)
     if first > 1 or sorted(names) != list(range(first, first + len(pairs))):

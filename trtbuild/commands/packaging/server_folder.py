@@ -1,4 +1,7 @@
-"""Writes a model's folder for a server, keeping earlier plans and backing up edited files."""
+"""Writes a model's folder for Triton or DeepStream.
+
+Earlier plans stay as older versions, and any other file is backed up before it is replaced.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _FIX = "choose another folder for the server"
 
 
 class Unservable(ModelError):
-    """Raised when a server's config cannot describe this build."""
+    """Raised when a build cannot be served by Triton or DeepStream, whatever their config says."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,10 @@ class BuildToPackage:
 
     @cached_property
     def detector_classes(self) -> int | None:
-        """The number of classes of a model with `postprocess.nms`, if that is fixed."""
+        """The number of classes of an object detector that uses `postprocess.nms`.
+
+        It is None for any other model, or if the number is not fixed.
+        """
         nms = self.recipe.postprocess.nms
         return (nms.classes or classes_of_detector(self.graph)) if nms else None
 
@@ -69,7 +75,11 @@ class ServerFiles:
 
 
 def deliver(bundle: ServerFiles, model: BuildToPackage, root: Path, digests: Digests) -> Packaged:
-    """Write a server's files under `root`. A changed plan gets the next version number."""
+    """Write the plan, the server's config and its other files to `root`/NAME.
+
+    The plan goes to `VERSION/model.plan`. If it differs from the newest plan there, it gets the
+    next version number.
+    """
     folder, plan = root / model.manifest.name, model.manifest.files["plan"]
     writing.require_writable(folder, "the server's folder", _FIX)
     with writing.lock(folder):

@@ -121,7 +121,7 @@ class _Config:
         return [s if isinstance(s, int) else -1 for s in fixed.shape[bool(self.batching) :]]
 
     def _labelled(self, outputs: list[TensorSpec]) -> list[TensorSpec]:
-        """Write the label file, and return the outputs that hold one score for each label."""
+        """Add a label file to the package, and return the outputs that hold one score per class."""
         labels = self.model.labels
         scores = [spec for spec in outputs if len(spec.shape) == 2 and "float" in spec.dtype]
         if any(spec.name == CLASSES for spec in outputs):
@@ -178,7 +178,10 @@ class _Config:
         }
 
     def _initial_sizes(self, spec: TensorSpec) -> Sizes:
-        """Return the sizes of the initial state, which in Triton cannot depend on the request."""
+        """Return the dimension sizes for the initial value of the state input `spec`.
+
+        Triton needs a fixed initial state, so raise if its shape would vary with the request.
+        """
         bounds = overall_bounds(self.ranges)
         texts = (text for each in self.inputs if not each.fed_by for text in each.dimensions)
         requested = {name for text in texts for name in names_in(text, bounds)}
@@ -212,7 +215,10 @@ class _Config:
         return {"name": f"profile {index}", "batch_size": max(rows, 1), "inputs": inputs}
 
     def _saved(self, folder: str, values: Array) -> str:
-        """Add a data file, and return its name. The name is a hash, so old files stay valid."""
+        """Add a file with the bytes of `values` to `folder` in the package, and return its name.
+
+        The name is a hash of the contents, so a file that an older config uses is never changed.
+        """
         name = hashlib.sha256(content := values.tobytes()).hexdigest()[:16]
         self.files[f"{folder}/{name}"] = content
         return name

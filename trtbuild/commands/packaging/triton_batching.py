@@ -59,7 +59,11 @@ def _leading_dimension(manifest: Manifest, profiles: Sequence[Profile]) -> str:
 
 
 def _max_batch(name: str, profile: Profile, profiles: Sequence[Profile]) -> int:
-    """Return the largest N such that batch sizes 1 to N all work at `profile`'s other sizes."""
+    """Return the largest N such that `profiles` cover every batch size from 1 to N.
+
+    `name` is the batch dimension. A profile counts only if it also covers the whole range of
+    `profile` in every other dimension.
+    """
     spans = [
         other[name]
         for other in profiles
@@ -74,7 +78,10 @@ def _max_batch(name: str, profile: Profile, profiles: Sequence[Profile]) -> int:
 
 
 def _batch_dependence(model: BuildToPackage, sizes: dict[str, int]) -> str | None:
-    """Run the model, and return why the items of a batch affect each other, or None."""
+    """Run the model to test whether the items of a batch affect each other's outputs.
+
+    Return the reason if they do, since Triton must then not batch requests. Otherwise return None.
+    """
     stored = model.build.path("samples")
     cases = [c for c in load_cases(stored) if c.inputs and not c.is_edge_case] if stored else []
     samples = [Sample("", case.inputs, case.point.sizes) for case in cases]

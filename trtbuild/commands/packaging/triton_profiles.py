@@ -1,4 +1,7 @@
-"""Predicts which profile Triton picks for a request, to decide which ones its config lists."""
+"""Predicts which optimization profile Triton would pick for a request.
+
+The prediction decides which of a plan's profiles are listed in `config.pbtxt`.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,16 @@ class ProfileChooser:
     """The dimension along which Triton batches, if it does."""
 
     def offered(self) -> list[int]:
-        """Return the profiles to list. A copy replaces its original, which would win ties."""
+        """Return the indices of the optimization profiles to list in Triton's config.
+
+        trtbuild may have appended a copy of a profile to the plan. The original is then left out,
+        since Triton breaks ties by the lowest index, and would prefer it to a fixed-shape profile.
+        """
         copied = {each.repeats for each in self.profiles}
         return [index for index in range(len(self.profiles)) if index not in copied]
 
     def never_picked(self) -> list[int]:
-        """Return the exact profiles that Triton would not pick, even for their one shape."""
+        """Return the indices of fixed-shape profiles that Triton would skip even at their shape."""
         offered = self.offered()
         exact = (index for index in offered if self.profiles[index].is_exact)
         return [
@@ -33,7 +40,10 @@ class ProfileChooser:
         ]
 
     def a_shape_for(self, index: int, listed: Sequence[int]) -> Sizes:
-        """Return this profile's opt, min or max shape, preferring one that Triton routes to it."""
+        """Return dimension sizes that make Triton pick profile `index` from the `listed` profiles.
+
+        The profile's opt, min and max sizes are tried in that order. If none works, return opt.
+        """
         corners = [corner(self.profiles[index].dimensions, at) for at in ("opt", "min", "max")]
         return next((each for each in corners if self.pick(each, listed) == index), corners[0])
 
@@ -46,10 +56,11 @@ class ProfileChooser:
         return min(holding, key=lambda index: self._distance(sizes, index), default=None)
 
     def _distance(self, sizes: Sizes, index: int) -> int:
-        """Return Triton's distance from a request to a profile's opt shape.
+        """Return how far a request's `sizes` are from the opt shape of profile `index`.
 
-        The backend's comparison is shifted by one: it pairs each axis of the opt shape with the
-        previous axis of the request.
+        Triton picks the profile with the smallest sum of absolute differences. This reproduces an
+        off-by-one in its backend, which compares each axis of the opt shape with the previous axis
+        of the request.
         """
         opt, rows = corner(self.profiles[index].dimensions, "opt"), sizes.get(self.batch or "", 1)
         pairs = (

@@ -81,7 +81,11 @@ class Interface:
         self.profiles = [self._bounds(engine, i) for i in range(engine.num_optimization_profiles)]
 
     def buffer_name(self, name: str) -> str:
-        """Return the name of the tensor whose buffer holds `name`, following any alias."""
+        """Return the name under which the GPU buffer of the tensor `name` is stored.
+
+        This is `name` itself, unless the tensor is an output that overwrites an input in place.
+        Such an output uses that input's buffer.
+        """
         return self.aliases.get(name, name)
 
     def extents(self, arrays: Mapping[str, Any]) -> InputShapes:
@@ -95,7 +99,11 @@ class Interface:
         }
 
     def narrowest(self, extents: InputShapes) -> int | None:
-        """Return the index of the tightest profile for these shapes. Its kernels are fastest."""
+        """Return the index of the narrowest profile that covers these input shapes, or None.
+
+        The narrowest profile is the one that allows the fewest shapes. Its kernels are the most
+        specialized, and so the fastest.
+        """
         fitting = [index for index, bounds in enumerate(self.profiles) if bounds.holds(extents)]
         return min(fitting, key=lambda index: self.profiles[index].width, default=None)
 

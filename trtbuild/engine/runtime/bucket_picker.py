@@ -1,4 +1,8 @@
-"""Picks the bucket that a call's inputs are padded up to."""
+"""Decides how to pad a call's inputs up to a bucket.
+
+A bucket is an optimization profile with one fixed shape, for which TensorRT has faster kernels. For
+example, a sequence of 100 tokens may be padded to a bucket of 128.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ _MAX_WARM_UP_SHAPES = 64
 
 @dataclass(frozen=True)
 class Fit:
-    """Says how to pad one call's inputs, and how to slice its outputs."""
+    """Says how far to pad one call's inputs, and how to slice the padding off its outputs."""
 
     shapes: dict[str, Shape] = field(default_factory=dict)
     """The padded shape of each input that needs padding."""
@@ -36,7 +40,10 @@ class BucketPicker:
         return cls(manifest.bindings.inputs, manifest.profiles, manifest.padding or Padding())
 
     def fit(self, shapes: Mapping[str, Sequence[int]]) -> Fit:
-        """Return how to pad a call. The result is empty if no bucket applies or none is needed."""
+        """Return how to pad inputs of these shapes up to a bucket (a fixed-shape profile).
+
+        The result is an empty `Fit` if no bucket applies, or if the shapes already match a bucket.
+        """
         if not self.rule.dimensions:
             return Fit()
         sizes = {
@@ -55,7 +62,11 @@ class BucketPicker:
         return Fit()
 
     def unpadded_shapes(self) -> Iterator[dict[str, Shape]]:
-        """Yield the shapes that run unpadded, from each profile that is small enough to warm up."""
+        """Yield input shapes to warm up: those that run as they are, without padding to a bucket.
+
+        The shapes come from the recipe's profiles. A profile that allows more than
+        `_MAX_WARM_UP_SHAPES` shapes is skipped.
+        """
         for spans in (each.dimensions for each in self.profiles if each.is_the_recipes):
             ranges = [range(span.min, span.max + 1, span.step) for span in spans.values()]
             if math.prod(map(len, ranges)) > _MAX_WARM_UP_SHAPES:

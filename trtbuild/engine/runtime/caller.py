@@ -1,4 +1,7 @@
-"""Runs one call of a loaded plan: validates, pads, copies and launches."""
+"""Runs inference on a loaded plan.
+
+Each call validates the inputs, pads them if needed, copies them to the GPU and launches the plan.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,10 @@ _STEADY = 4  # A shape counts as steady after this many consecutive calls.
 
 
 class Caller:
-    """Calls one plan from any number of threads, which hold the lock only to queue GPU work."""
+    """Runs inference on one loaded plan, and is safe to call from several threads.
+
+    A thread holds `lock` only while it queues GPU work, and not while it waits for the results.
+    """
 
     def __init__(self, plan: LoadedPlan, buckets: BucketPicker | None = None) -> None:
         self.plan, self.device, self.interface = plan, plan.device, plan.interface
@@ -52,7 +58,11 @@ class Caller:
         self._streak = 0
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
-        """Run the plan. With `state`, state inputs are read from it and written back to it."""
+        """Run the plan on `inputs`, and return its outputs by name.
+
+        For a stateful model, `state` supplies the state inputs (such as an RNN's hidden state), and
+        stores their new values for the next call.
+        """
         self._require_names(inputs, state)
         carrier = self.carrier_for(inputs)
         values = {
@@ -86,9 +96,10 @@ class Caller:
         return self.latest.context.profile
 
     def warm_up(self, more: Iterable[InputShapes] = ()) -> list[float]:
-        """Run zeros through each profile and the shapes in `more`. Return seconds per profile.
+        """Run the plan on zeros, and return the seconds spent in each optimization profile.
 
-        The max shapes run first, so that the buffers never need to grow later.
+        It runs each profile's max and opt shapes, and then the extra input shapes in `more`. The
+        max shapes run first, so that the buffers never need to grow later.
         """
         profiles = self.interface.profiles
         seconds = [0.0] * len(profiles)
@@ -110,7 +121,10 @@ class Caller:
         return seconds
 
     def replay(self, inputs: Mapping[str, Any]) -> tuple[PreparedShape, Callable[[], None]]:
-        """Run the plan, and return a function that launches the same call again, for timing."""
+        """Run the plan on `inputs`, and return the `PreparedShape` and a function to benchmark.
+
+        The function launches the plan again on the inputs that are already on the GPU.
+        """
         for _ in range(self.plan.calls_before_recording):
             self(inputs)
         prepared = self.latest
@@ -119,7 +133,10 @@ class Caller:
         return prepared, lambda: prepared.launch(addresses, self.stream)
 
     def staged(self, prepared: PreparedShape) -> Addresses:
-        """Return the addresses of the staging buffers, after growing them to fit this shape."""
+        """Return the address of the reusable GPU buffer of each input and output.
+
+        Any buffer that is too small for the shapes of `prepared` is first reallocated.
+        """
         shapes = {**prepared.extents, **prepared.output_shapes}
         return tuple(
             self.buffers.of(

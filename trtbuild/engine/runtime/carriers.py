@@ -19,7 +19,10 @@ _INDEX_DTYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
 class Carrier(ABC):
-    """Makes one call's inputs readable by the GPU, and creates outputs of the same array type."""
+    """Passes one kind of array (numpy, torch or DLPack) into and out of a plan.
+
+    It makes a call's inputs readable by the GPU, and creates outputs of the same kind.
+    """
 
     stream: int
     is_on_gpu = True
@@ -44,7 +47,10 @@ class Carrier(ABC):
         """Return a finished output, or a slice of one, as a contiguous array for the caller."""
 
     def mark(self) -> Callable[[], None]:
-        """Mark the end of the queued work, and return a function that waits for it."""
+        """Return a function that waits until the GPU work queued so far has finished.
+
+        By default the function does nothing, which suits torch's asynchronous tensors.
+        """
         return lambda: None
 
 
@@ -86,7 +92,10 @@ class NumpyCarrier(Carrier):
 
 
 class TorchCarrier(Carrier):
-    """Passes torch CUDA tensors. Like a torch op, it queues on the current stream and returns."""
+    """Passes torch CUDA tensors into and out of a plan.
+
+    Like a torch op, a call queues its work on torch's current stream, and does not wait for it.
+    """
 
     def __init__(self, device: Device) -> None:
         self._torch, self._index = sys.modules["torch"], device.index
@@ -117,9 +126,9 @@ class TorchCarrier(Carrier):
 
 
 class DLPackCarrier(Carrier):
-    """Passes the GPU arrays of other libraries, such as CuPy, by the DLPack protocol.
+    """Passes the GPU arrays of libraries other than torch, such as CuPy, by the DLPack protocol.
 
-    The library's CUDA streams are unknown, so each call waits for its results.
+    trtbuild cannot tell which CUDA stream such a library uses, so each call waits for its results.
     """
 
     def __init__(self, device: Device, stream: int, example: Any) -> None:
@@ -175,7 +184,8 @@ def to_host_array(value: Any, binding: Binding) -> Array:
     if binding.dtype.kind in "iub" and not np.array_equal(converted, array):
         lost = array[converted != array].flat[0]
         raise RecipeError(
-            f"the plan takes `{binding.name}` as {binding.dtype}, which cannot hold {lost}"
+            f"the plan takes `{binding.name}` as {binding.dtype}, "
+            f"which cannot hold the value {lost}"
         )
     return converted
 

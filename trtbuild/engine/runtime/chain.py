@@ -1,4 +1,7 @@
-"""Runs the parts of a split model in order. It has no GPU code, so the CPU checks use it too."""
+"""Runs, in order, the graphs of a model that the recipe's `split` cut into several.
+
+This module has no GPU code, so the accuracy checks on the CPU use it too.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from trtbuild.records.manifest import Bindings, Manifest
 
 @dataclass(frozen=True)
 class Link:
-    """One part of a split model: the function that runs it, its inputs and its profiles."""
+    """One graph of a model that is split into several, with a function that runs that graph."""
 
     run: Callable[[dict[str, Any]], Mapping[str, Any]]
     inputs: Sequence[TensorSpec]
@@ -30,7 +33,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Chain:
-    """Runs a split model, and passes each part's outputs to the parts after it."""
+    """Runs a model that is split into several graphs, feeding each one's outputs to later ones."""
 
     links: Sequence[Link]
     interface: Bindings

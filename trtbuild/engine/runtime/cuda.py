@@ -15,7 +15,10 @@ from trtbuild.errors import MachineError
 
 
 class Device:
-    """A GPU's primary CUDA context, shared with torch and TensorRT. `with` makes it current."""
+    """A GPU's primary CUDA context, which torch and TensorRT also use.
+
+    Inside `with device:`, this is the calling thread's current CUDA context.
+    """
 
     def __init__(self, index: int) -> None:
         self.index, self.gpu = index, require_gpu(index, "running a plan")
@@ -115,7 +118,7 @@ class Event:
 
 
 class Graph:
-    """A CUDA graph that captures the work that `enqueue` puts on a stream."""
+    """A CUDA graph, captured from the GPU work that the function `enqueue(stream)` queues."""
 
     def __init__(self, device: Device, enqueue: Callable[[int], bool]) -> None:
         self._api = api = device.api

@@ -1,6 +1,7 @@
-"""Drives a decoder with a KV cache: handles padded batches, chunked prefill and a full cache.
+"""Feeds tokens to a decoder that has a KV cache.
 
-It has no GPU code, so the CPU checks run the same loop as `Engine`.
+It handles padded batches, prefills long prompts in chunks, and raises when the cache is full. It
+has no GPU code, so the accuracy checks on the CPU run the same loop as `Engine`.
 """
 
 from __future__ import annotations
@@ -46,7 +47,10 @@ class DecoderLoop:
             return self._append(inputs)
 
     def _append(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Append the call's tokens to the cache. An invalid call leaves the cache unchanged."""
+        """Run the decoder on the new tokens in `inputs`, and return the next-token logits.
+
+        The tokens are appended to the KV cache. Invalid inputs raise before the cache changes.
+        """
         generation, encoder_inputs = self._generation, self._encoder_inputs_in(inputs)
         tokens, counts = self._tokens_in(inputs)
         lengths = (
@@ -126,9 +130,11 @@ def left_align(tokens: Array, mask: Array) -> tuple[Array, Array]:
 
 
 def prefill_chunks(tokens: Array, counts: Array, lengths: Array, longest: int) -> Iterator[Arrays]:
-    """Yield the decoder's inputs for each prefill chunk of at most `longest` tokens.
+    """Split `tokens` into chunks of at most `longest`, and yield the decoder's inputs for each.
 
-    Padding is cached too, but the sequence's next real tokens overwrite it.
+    For each sequence, `counts` is the number of new tokens without padding, and `lengths` is the
+    number already in the KV cache. Padding tokens are written to the cache too, but the sequence's
+    next real tokens overwrite them.
     """
     for start in range(0, tokens.shape[1], longest):
         yield {

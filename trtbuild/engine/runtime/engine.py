@@ -39,8 +39,9 @@ Location = str | os.PathLike[str]
 class Engine:
     """Loads a plan and runs it: `Engine("net.plan")(image=x)["logits"]`.
 
-    Open a build with several parts by its manifest, NAME.json. Outputs have the same array type as
-    the inputs: numpy, torch, or another library's GPU arrays. A later call never overwrites them.
+    If a build has several plans, such as an encoder and a decoder, pass its manifest, NAME.json, as
+    `plan`. Outputs have the same array type as the inputs: numpy, torch, or another library's GPU
+    arrays. A later call never overwrites them.
 
     `weights` is the ONNX file for a plan that was built without weights. `trusted` lets a
     version-compatible plan run its embedded host code. `max_shapes` limits the number of input
@@ -136,7 +137,8 @@ class Engine:
     def save_kernels(self) -> Path | None:
         """Save the kernels that TensorRT-RTX has compiled to NAME.kernels, beside the plan.
 
-        Return the file's path, or None on mainline TensorRT, which compiles nothing at run time.
+        Return the file's path. Standard TensorRT compiles nothing at run time, so there the result
+        is None.
         """
         path = None
         for plan, caller in self._callers.items():
@@ -153,7 +155,11 @@ class Engine:
 
 
 class Stream:
-    """A sequence of calls with its own state or KV cache. Call it as you would an `Engine`."""
+    """An independent sequence of calls to an `Engine`, with its own model state or KV cache.
+
+    Get one from `Engine.new_stream()`, and call it as you would the `Engine`. It is not a CUDA
+    stream.
+    """
 
     def __init__(
         self, driver: Driver, device: Device, names: Sequence[str], manifest: Manifest | None
@@ -176,7 +182,10 @@ class Stream:
 
     def _merged(self, inputs: Mapping[str, Any] | None, named: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs, Mapping | None):
-            raise RecipeError(f"pass the inputs by name: {', '.join(self._names)}")
+            raise RecipeError(
+                "the positional argument is not a mapping of input names to arrays; "
+                f"pass the inputs by name: {', '.join(self._names)}"
+            )
         return {**inputs, **named} if inputs else named
 
 

@@ -1,4 +1,4 @@
-"""Wraps TensorRT's execution context, and launches it at one set of shapes with CUDA graphs."""
+"""Wraps TensorRT's execution context, and uses CUDA graphs to speed up repeated launches."""
 
 from __future__ import annotations
 
@@ -18,14 +18,11 @@ Addresses = tuple[int, ...]
 """The GPU addresses of the inputs and then of the outputs. Shape tensors are not included."""
 
 ALIGNMENT = 256  # TensorRT requires every tensor address to be a multiple of this.
-_MAX_GRAPHS = 32  # This is per shape. Each stream with a KV cache needs separate graphs.
+_MAX_GRAPHS = 32  # The limit is per shape. Each KV cache needs its own CUDA graphs.
 _RECENT_ADDRESS_SETS = 4
 _DEFAULT_STREAM = 0
-_RECAPTURE_AFTER_S = (
-    64,
-    16,
-    4,
-)  # Graphs are captured again this many seconds after the first launch.
+# CUDA graphs are captured again this many seconds after a shape's first launch.
+_RECAPTURE_AFTER_S = (64, 16, 4)
 
 
 class ExecutionContext:
@@ -44,8 +41,8 @@ class ExecutionContext:
     def enqueue(self, stream: int) -> bool:
         """Queue one run of the plan, and return whether TensorRT accepted it.
 
-        TensorRT would synchronize the whole GPU on CUDA's default stream, which torch uses, so that
-        work goes through a side stream.
+        If `stream` is CUDA's default stream, as is usual with torch, the plan runs on a side stream
+        that is ordered with it by events. Otherwise TensorRT would synchronize the whole GPU.
         """
         if stream != _DEFAULT_STREAM:
             return bool(self.handle.execute_async_v3(stream))
@@ -65,9 +62,9 @@ class ExecutionContext:
 class PreparedShape:
     """Launches a plan at one set of input shapes, and captures CUDA graphs of repeated launches.
 
-    A CUDA graph fixes its tensor addresses, so there is one graph for each set of addresses. It
-    also fixes its kernels, while TensorRT-RTX compiles faster ones in the background. The graphs
-    are therefore captured again a few times during a shape's first minute.
+    A CUDA graph hard-codes its tensor addresses, so there is one graph for each set of addresses. A
+    graph also hard-codes its kernels, but TensorRT-RTX compiles faster ones in the background. To
+    pick those up, the graphs are captured again a few times in the first minute of use.
     """
 
     def __init__(self, context: ExecutionContext, extents: InputShapes, *, records: bool) -> None:
@@ -100,9 +97,12 @@ class PreparedShape:
         return self._records and self.context.can_record
 
     def runs_in_place(self, addresses: Addresses, *, is_steady: bool) -> bool:
-        """Return whether to run directly on the caller's arrays, and skip the staging buffers.
+        """Return whether the plan should use the caller's arrays at `addresses` directly.
 
-        Capturing a graph takes milliseconds, so this only pays off for addresses that repeat.
+        Otherwise the data is copied through reusable staging buffers. Each new set of addresses
+        needs a new CUDA graph, which takes milliseconds to capture. So with CUDA graphs on, the
+        addresses must have been seen recently, and `is_steady` must say that the last few calls all
+        had this shape.
         """
         if addresses in self.graphs:
             return True

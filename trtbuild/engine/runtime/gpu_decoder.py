@@ -66,14 +66,20 @@ class GpuDecoder:
         self.prepare(rows, shapes)
 
     def hold(self, arrays: Arrays) -> dict[str, Shape]:
-        """Upload arrays to the GPU in place of an encoder's outputs, and return their shapes."""
+        """Upload precomputed encoder outputs for the decoder to read, and return their shapes.
+
+        This lets the accuracy check run a decoder without its encoder.
+        """
         for name, array in arrays.items():
             address = self._buffers.of(name, array.nbytes).address
             self._device.copy(address, array.ctypes.data, array.nbytes, self._decoder.stream)
         return {name: array.shape for name, array in arrays.items()}
 
     def prepare(self, rows: int, encoded: Mapping[str, Shape]) -> None:
-        """Allocate and zero the KV cache for a batch of `rows`, and compute all addresses."""
+        """Allocate a zeroed KV cache for `rows` sequences, and lay out the decoder's other buffers.
+
+        `encoded` holds the shapes of the encoder's outputs, which must already be on the GPU.
+        """
         interface, stream = self._decoder.interface, self._decoder.stream
         caches = {s.name: (rows, *interface.profiles[0].low[s.name][1:]) for s in self._caches}
         shapes = {TOKENS: (rows, 1), PAST: (rows,), NEW: (rows,), **caches, **encoded}

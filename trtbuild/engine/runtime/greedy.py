@@ -69,11 +69,14 @@ def _with_overrides(settings: GenerationSettings, changes: Mapping[str, Any]) ->
         settings = settings.with_changes(changes)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise RecipeError(f"`{problem['loc'][0]}` is invalid: {problem['msg']}") from None
+        raise RecipeError(
+            f"the generation setting `{problem['loc'][0]}` is invalid: {problem['msg']}"
+        ) from None
     if overrides := settings.greedy_overrides:
         raise RecipeError(
             f"`generate` decodes only greedily, but the settings ask for {settings.not_greedy}",
-            fix=f"pass {overrides}; or call the engine for each token, and choose from its logits",
+            fix=f"pass {overrides} to decode greedily, or write your own loop that calls the "
+            "engine for each token and picks from its logits",
         )
     return settings
 
@@ -94,7 +97,11 @@ def _max_length(settings: GenerationSettings, prompt: int) -> int:
 def _start_tokens(
     decoder: Driver, generation: Generation, settings: GenerationSettings, inputs: Mapping[str, Any]
 ) -> Array:
-    """Return the decoder's first tokens. A None among them is a language token to be detected."""
+    """Return the tokens that start the decoder of an encoder-decoder model, for each sequence.
+
+    A None in `settings.start_tokens` stands for a language token, as in Whisper. The model is run
+    once to pick the most likely language for that position.
+    """
     start = settings.start_tokens
     if not start:
         raise RecipeError(f"`generate` needs `{generation.tokens}`: the model has no start token")

@@ -16,18 +16,25 @@ _MAX_FILES = 256
 
 
 def kernel_cache_path(graph: object, gpu: object, cache: Path) -> Path:
-    """Return the path of the kernel cache file for a graph on a GPU.
+    """Return the file that caches TensorRT-RTX's compiled kernels for an ONNX graph on a GPU.
 
-    All plans of one graph share the file, so `Engine` reuses what the build's checks compiled.
+    `graph` is any value that identifies the graph, such as its hash. All plans of one graph share
+    the file, so `Engine` reuses the kernels that were compiled when the build was verified.
     """
     return cache / "kernels" / of_value([graph, gpu])[:32]
 
 
 class KernelCache:
-    """TensorRT-RTX's runtime cache, backed by a file. A bad file only costs a recompile."""
+    """TensorRT-RTX's cache of compiled kernels, stored in a file.
+
+    If the file is missing or damaged, the kernels are just compiled again.
+    """
 
     def __init__(self, config: Any, paths: Sequence[Path]) -> None:
-        """Load the first readable file in `paths`. `keep` writes to `paths[0]`."""
+        """Load the cache from the first readable file in `paths`, and attach it to `config`.
+
+        `config` is a TensorRT runtime config. The method `keep` later saves to `paths[0]`.
+        """
         self._paths, self._saved = paths, b""
         self._cache = config.create_runtime_cache()
         for path in paths:

@@ -22,13 +22,13 @@ _Key = tuple[Sequence[int], ...]
 class LoadedPlan:
     """A deserialized plan with its execution contexts, which share one block of scratch memory.
 
-    Each profile has one context for all its shapes. On mainline TensorRT, a CUDA graph is valid
-    only while its context keeps the same shape, so capturing a shape needs a dedicated context.
-    Dedicated contexts cost memory, so only the most frequent shapes get one.
+    Each optimization profile has one context for all its shapes. On standard TensorRT (not RTX), a
+    CUDA graph is valid only while its context keeps the same input shapes, so each captured shape
+    needs a context dedicated to it. Those cost memory, so only the most frequent shapes get one.
 
-    TensorRT-RTX runs a new shape on generic kernels while it compiles faster ones, unless `eager`
-    is set. TensorRT-RTX's built-in CUDA graphs are not used, since it captures them again whenever
-    an address changes.
+    TensorRT-RTX runs a new shape on generic kernels while it compiles faster ones; with `eager`, it
+    compiles them first. Its built-in CUDA graphs are not used, since it captures them again
+    whenever a tensor's address changes.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class LoadedPlan:
 
     @property
     def calls_before_recording(self) -> int:
-        """The number of calls of a shape after which the next one is recorded as a CUDA graph."""
+        """How many calls with the same input shapes run before a CUDA graph is captured."""
         return _CALLS_BEFORE_DEDICATING if self._graphs_need_dedicated else 1
 
     def at(self, extents: InputShapes, stream: int) -> PreparedShape:
@@ -98,7 +98,11 @@ class LoadedPlan:
         return PreparedShape(self._contexts[profile], extents, records=records)
 
     def _should_dedicate(self, prepared: PreparedShape) -> bool:
-        """Return whether a shape is called often enough to get a dedicated context."""
+        """Return whether these input shapes should now get an execution context of their own.
+
+        That is so if they are used often, and a CUDA graph cannot be captured on the shared
+        context.
+        """
         return (
             self._graphs_need_dedicated
             and not prepared.records
@@ -108,9 +112,10 @@ class LoadedPlan:
         )
 
     def _make_room(self, calls: int, stream: int) -> bool:
-        """Return whether a dedicated context is available, evicting the rarest shape if needed.
+        """Return whether input shapes used `calls` times can have their own execution context.
 
-        Only a shape with fewer than half as many calls is evicted, which prevents thrashing.
+        If the limit on such contexts is reached, the least used shape loses its context, but only
+        if it had fewer than half as many calls. That rule prevents thrashing.
         """
         owners = self._dedicated
         if len(owners) < MAX_DEDICATED_CONTEXTS:

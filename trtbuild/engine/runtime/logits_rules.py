@@ -13,14 +13,21 @@ from trtbuild.records.generation import GenerationSettings
 
 @dataclass(frozen=True)
 class Rules:
-    """Chooses each next token. Lengths include padding, as they do in transformers."""
+    """Picks the next token greedily, after applying settings such as `repetition_penalty`.
+
+    `prompt_length` and `max_length` count padding tokens too, as transformers does.
+    """
 
     settings: GenerationSettings
     prompt_length: int
     max_length: int
 
     def choose(self, scores: Array, text: list[int], source: list[int], length: int) -> int:
-        """Return the token that follows `text`. `source` holds the encoder's tokens, if any."""
+        """Return the next token of one sequence, given its logits `scores`, which are modified.
+
+        `text` holds the sequence's tokens so far, and `length` is their number with padding.
+        `source` holds the encoder's input tokens, and is empty if there are none.
+        """
         settings = self.settings
         for tokens, bias in settings.sequence_bias:
             if _is_next(tokens, text):
@@ -57,13 +64,16 @@ class Rules:
 
 
 def _is_next(tokens: Sequence[int], text: list[int]) -> bool:
-    """Return whether `text` ends with `tokens[:-1]`, so that `tokens[-1]` would complete them."""
+    """Return whether `text` ends with `tokens[:-1]`.
+
+    If so, generating `tokens[-1]` next would complete the phrase `tokens`.
+    """
     before = list(tokens[:-1])
     return bool(tokens) and (not before or text[-len(before) :] == before)
 
 
 def _repeating(earlier: list[int], text: list[int], size: int) -> list[int]:
-    """Return the tokens that would make `text` repeat an n-gram of `earlier`."""
+    """Return each token that, appended to `text`, would repeat a `size`-gram of `earlier`."""
     if not size:
         return []
     ngrams = (earlier[start : start + size] for start in range(len(earlier) - size + 1))

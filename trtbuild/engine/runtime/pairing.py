@@ -1,4 +1,7 @@
-"""Finds the manifest of each plan, and checks by SHA-256 that the two belong together."""
+"""Matches plan files with their manifest, the NAME.json that records how they were built.
+
+The plan's SHA-256 must equal the one in the manifest.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,14 @@ class Paired:
     manifest: Manifest | None
     """The build's manifest. It is None if the plan has no trtbuild manifest beside it."""
     plans: dict[Path, Manifest | None]
-    """The plan files in the order in which they run, each with its part's manifest."""
+    """The plan files in the order in which they run, each with its section of the manifest."""
 
 
 def pair(path: Path) -> Paired:
-    """Open a plan or a manifest, and find the other. Raise if they come from different builds."""
+    """Return a build's manifest and plan files, given the path of either.
+
+    A plan need not have a manifest. Raise if the two come from different builds.
+    """
     if path.suffix == ".json":
         return _of_manifest(path)
     same_name = path.with_suffix(".json")
@@ -51,13 +57,13 @@ def pair(path: Path) -> Paired:
 def _of_manifest(path: Path) -> Paired:
     manifest = Manifest.read(path)
     if not manifest.plans:
-        raise RecipeError(f"{path} describes no plan", fix="run `trtbuild build`")
+        raise RecipeError(f"the manifest {path} describes no plan", fix="run `trtbuild build`")
     plans: dict[Path, Manifest | None] = {}
     for part in BuildView(manifest).parts:
         plan = path.with_name(part.files["plan"].name)
         if not plan.is_file():
             raise RecipeError(
-                f"{plan}, which {path} describes, is missing",
+                f"{plan} is missing, but the manifest {path} lists it",
                 fix="copy all the files of the build together",
             )
         _require_described(plan, part, path)
@@ -66,7 +72,11 @@ def _of_manifest(path: Path) -> Paired:
 
 
 def _manifest_beside(plan: Path) -> tuple[Path, Manifest] | None:
-    """Find NAME.json for NAME.plan, or the part within it for NAME.PART.plan."""
+    """Return the path and contents of the manifest next to a plan, or None if there is none.
+
+    A build with several plans names them NAME.PART.plan, such as `t5.encoder.plan`. For such a
+    plan, the contents are only its section of NAME.json.
+    """
     same_name, of_build = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
     if _is_a_manifest(same_name):
         if BuildView(manifest := Manifest.read(same_name)).named_parts:
@@ -82,7 +92,7 @@ def _manifest_beside(plan: Path) -> tuple[Path, Manifest] | None:
 
 
 def _is_a_manifest(path: Path) -> bool:
-    """Tell a trtbuild manifest from another tool's JSON file.
+    """Return whether `path` is a trtbuild manifest, as opposed to another tool's JSON file.
 
     A file that cannot be parsed counts as a manifest, so that the damage is reported.
     """
@@ -99,6 +109,6 @@ def _require_described(plan: Path, manifest: Manifest, file: Path) -> None:
     if open_plan(plan).sha256() != manifest.files["plan"].sha256:
         raise RecipeError(
             f"{plan} is not the plan that {file} describes: its SHA-256 differs",
-            fix="copy all files of one build together, or move the plan away from that manifest "
-            "to run it alone",
+            fix="copy all files of one build together, or move the plan to another folder to "
+            "run it without a manifest",
         )

@@ -18,14 +18,18 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class _Held:
-    """Stands in for a state tensor on the GPU where only its shape is needed."""
+    """A placeholder that has only the `.shape` of a state tensor, whose data is on the GPU."""
 
     shape: Shape
 
 
 class State:
     def __init__(self, inputs: Sequence[TensorSpec], profile: Profile, device: Device) -> None:
-        """Create an empty state. Dimensions that no input sets start at their min in `profile`."""
+        """Create an empty state for those `inputs` that are fed by the previous call's outputs.
+
+        The first call's inputs decide the state's dynamic dimensions. Any dimension that they leave
+        open starts at its min in `profile`.
+        """
         self._inputs, self._profile, self._device = inputs, profile, device
         self.names = {spec.name for spec in inputs if spec.fed_by}
         self._buffers = Buffers(device, Buffer)
@@ -36,7 +40,12 @@ class State:
         self._held = {}
 
     def held_for(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return an object with the shape of each state input, for a call with inputs `given`."""
+        """Map each state input's name to an object with its `.shape`, for a call on `given`.
+
+        `given` holds the call's other inputs. On the first call, the objects are the initial state
+        arrays. Later, raise if a dimension of `given`, such as the batch size, differs from the
+        stored state's.
+        """
         if not self._held:
             sizes = corner(self._profile, "min") | solve_sizes(self._sizes_in(given), self._profile)
             self._initial = state_values.initial(self._inputs, sizes)
@@ -59,7 +68,10 @@ class State:
         return {name: self._buffers[name].address for name in self.names}
 
     def keeps(self, output: Binding, shape: Shape, source: int, stream: int) -> bool:
-        """Store an output if it is state for the next call, and return whether it is."""
+        """Copy `output` from the GPU address `source` if it feeds a state input of the next call.
+
+        Return True if it was stored, and False if it is an ordinary output for the caller.
+        """
         fed = [spec.name for spec in self._inputs if spec.fed_by == output.name]
         for name in fed:
             size = output.bytes_of(shape)

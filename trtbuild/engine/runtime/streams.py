@@ -1,4 +1,7 @@
-"""Chooses how a stream of calls runs a build: as one plan, as a decoder or as a chain of parts."""
+"""Creates the object that runs a build's plans for `Engine`, and holds state between calls.
+
+A build is either a single plan, a decoder with a KV cache, or a model split into several plans.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ class Driver(Protocol):
 
 
 def driver_for(manifest: Manifest | None, callers: Sequence[Caller]) -> Driver:
-    """Return a new driver for a build. `callers` has one entry for each part, in order."""
+    """Return a new object that runs a build's plans, starting with an empty state or KV cache.
+
+    `callers` has one entry for each plan of the build, in the order in which they run.
+    """
     if manifest is None or not (build := BuildView(manifest)).has_driver:
         return _OnePlan(callers[0], manifest)
     if manifest.generation is None:

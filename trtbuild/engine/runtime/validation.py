@@ -17,7 +17,11 @@ from trtbuild.records.manifest import PlanProfile
 
 
 class InputValidator:
-    """Checks that sizes follow each profile's `step`, and that ids fit their embedding tables."""
+    """Checks a call's input sizes, and that its ids are within their embedding tables.
+
+    A profile can give a dimension a `step`, so that only sizes such as 32, 64 and 96 are valid.
+    TensorRT itself checks only the min and the max.
+    """
 
     def __init__(self, inputs: Sequence[TensorSpec], profiles: Sequence[PlanProfile]) -> None:
         self._inputs = inputs
@@ -30,7 +34,10 @@ class InputValidator:
         self._require_on_step = lru_cache(4096)(self._require_on_step_uncached)
 
     def __call__(self, arrays: Mapping[str, Any]) -> None:
-        """Validate a full set of inputs. Ids on the GPU are skipped, to avoid a synchronization."""
+        """Raise if one of a call's input arrays has an invalid size or an out-of-range id.
+
+        Ids that are on the GPU are not checked, since reading them would force a synchronization.
+        """
         if self._has_gaps:
             self.require_on_step({spec.name: _sizes(spec, arrays) for spec in self._inputs})
         for spec in self._with_tables:
@@ -39,12 +46,18 @@ class InputValidator:
                     _require_in_table(spec.name, ids, table, self._rows(table, arrays))
 
     def require_on_step(self, sizes: Mapping[str, Sequence[int]]) -> None:
-        """Raise if a size is off its `step`. `sizes` holds shapes, or a shape tensor's values."""
+        """Raise if an input size falls between the sizes that its profile's `step` allows.
+
+        `sizes` maps each input's name to its shape or, for a shape tensor, to its values.
+        """
         if self._has_gaps:
             self._require_on_step(*(tuple(sizes[spec.name]) for spec in self._inputs))
 
     def _require_on_step_uncached(self, *given: tuple[int, ...]) -> None:
-        """Check the steps. Sizes outside every profile pass here, and get a better error later."""
+        """Do the work of `require_on_step`, given the sizes of each input in order.
+
+        Sizes outside the range of every profile pass here, since a later check has a clearer error.
+        """
         sizes = {spec.name: each for spec, each in zip(self._inputs, given, strict=True)}
         if any(len(sizes[s.name]) != len(s.values or s.shape) for s in self._inputs):
             return
@@ -84,7 +97,11 @@ def _sizes(spec: TensorSpec, arrays: Mapping[str, Any]) -> Sequence[int]:
 def _fit(
     profile: Profile, readings: Sequence[steps.DimensionSource], sizes: Mapping[str, Sequence[int]]
 ) -> tuple[bool, RecipeError | None]:
-    """Return whether the sizes are in a profile's range, and an error if one is off its step."""
+    """Return whether the input sizes are within a profile's min and max, and an error or None.
+
+    The error is for a size that is in range, but that the dimension's `step` does not allow.
+    `readings` says which input axis each dimension of the profile is read from.
+    """
     counts: dict[str, int] = {}
     error = None
     for each in readings:

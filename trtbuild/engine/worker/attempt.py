@@ -7,7 +7,11 @@ from trtbuild.engine.worker.process import WorkerCrashed, run_job
 
 
 def attempt(job: BuildJob, timeout: float | None) -> BuildResult:
-    """Run a build job. A crash is returned as a builder error, but a timeout or OOM kill raises."""
+    """Build a plan in a worker process, and return the result with any errors from TensorRT.
+
+    If the worker crashes, the crash is returned as one of those errors. A timeout or an
+    out-of-memory kill raises instead.
+    """
     try:
         return run_job(job, BuildResult, timeout)
     except WorkerCrashed as error:

@@ -23,7 +23,7 @@ def handle(trt: Any, job: BuildJob) -> BuildResult:
 
 
 def _build(trt: Any, job: BuildJob) -> list[BuilderError]:
-    """Write the plan and return an empty list, or return TensorRT's errors."""
+    """Build and write the job's plan. Return TensorRT's errors, or an empty list on success."""
     log = log_of(trt)
     load_plugins(trt, job.options.plugins)
     builder = trt.Builder(log)
@@ -44,9 +44,8 @@ def _build(trt: Any, job: BuildJob) -> list[BuilderError]:
         _embed_plugins(builder, config, parser)
     for profile in [planned.dimensions for planned in job.profiles] or [{}]:
         config.add_optimization_profile(_profile(builder, network, job, profile))
-    config.progress_monitor = monitor = _progress_monitor(
-        trt
-    )  # The variable keeps the monitor alive.
+    # The local variable keeps the monitor from being garbage collected during the build.
+    config.progress_monitor = monitor = _progress_monitor(trt)
     with _timing_cache(config, job.options.timing_cache):
         plan = builder.build_serialized_network(network, config)
     del monitor
@@ -70,7 +69,10 @@ def _allow_unfused_attention(trt: Any, network: Any) -> None:
 
 
 def _embed_plugins(builder: Any, config: Any, parser: Any) -> None:
-    """Embed the NVIDIA plugins that the graph uses, since a later release may remove them."""
+    """Embed the NVIDIA plugins that the graph uses in a version-compatible plan.
+
+    The later TensorRT release that loads the plan may no longer ship them.
+    """
     if libraries := parser.get_used_vc_plugin_libraries():
         registry = builder.get_plugin_registry()
         for library in libraries:
@@ -99,7 +101,10 @@ def _profile(builder: Any, network: Any, job: BuildJob, dimensions: Profile) -> 
 
 def _progress_monitor(trt: Any) -> Any:
     class Monitor(trt.IProgressMonitor):
-        """Reports the outermost phase that has more than one step."""
+        """Forwards TensorRT's build progress to the progress bar.
+
+        TensorRT's phases are nested. Only the outermost one with more than one step is shown.
+        """
 
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
@@ -134,7 +139,7 @@ def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
 
     if (cache := stored()) is None or not config.set_timing_cache(cache, False):
         raise RecipeError(
-            f"{path} is damaged, or comes from another GPU or TensorRT release",
+            f"the timing cache {path} is damaged, or comes from another GPU or TensorRT release",
             fix="delete it, or set `builder.timing_cache` to another file",
             key=("builder", "timing_cache"),
         )

@@ -37,7 +37,8 @@ def folder_for_driver(folders: Iterable[Path], driver_major: int) -> Path | None
     usable = [major for major in found if major <= driver_major]
     if found and not usable:
         raise MachineError(
-            f"this machine's driver supports CUDA {driver_major}, but its oldest CUDA runtime is "
+            f"this machine's driver supports CUDA {driver_major}, but the oldest installed "
+            "CUDA runtime is "
             f"{min(found)}, in {found[min(found)]}",
             fix=f"pip install nvidia-cuda-runtime-cu{driver_major}, or update the driver",
         )

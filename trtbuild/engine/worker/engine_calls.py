@@ -1,4 +1,4 @@
-"""Runs a sequence of calls through `Engine`, to check a build with several parts end to end."""
+"""Runs a sequence of calls through `Engine`, to check a build with several plans end to end."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from trtbuild.records import Record
 
 
 class CallsJob(Job):
-    """Asks for a sequence of `Engine` calls. Its `plan` field is the path of the manifest."""
+    """A worker job that runs saved inputs through `Engine` in order, and saves the outputs.
+
+    The inherited `plan` field holds the path of the build's manifest, and not of a plan.
+    """
 
     handler = "engine_calls"
     inputs: Path
     """An archive of input sets, each tagged with whether it continues the previous call."""
     outputs: Path
     cache: Path
-    """The build's cache folder, which has the kernels that the check of each part compiled."""
+    """The build's cache folder, which has the kernels compiled while each plan was checked."""
 
 
 class CallsResult(Record):

@@ -27,7 +27,7 @@ class Job(Record):
 
     @property
     def times_kernels(self) -> bool:
-        """Whether the job measures time on the GPU, and so must hold the timing lock throughout."""
+        """Whether the job times GPU kernels, and so must lock out other such jobs on that GPU."""
         return False
 
 
@@ -84,12 +84,15 @@ class RunJob(CallJob):
     steps: tuple[int, ...] = ()
     """The indices of the input sets to run in sequence, carrying the state between them."""
     inputs: Path
-    """The path of an archive with one set of inputs for each case."""
+    """The path of an archive with one set of inputs for each test case."""
     outputs: Path
 
 
 class Runner(str, Enum):
-    """What ran a plan during the engine check. The manifest stores these values."""
+    """The ways in which a plan is run when its accuracy is checked on the GPU.
+
+    The values are written to manifests, so they must not change.
+    """
 
     POLYGRAPHY = "polygraphy"
     ENGINE = "Engine"

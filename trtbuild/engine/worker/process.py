@@ -28,7 +28,10 @@ _MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.top_pad=67108864"
 
 
 class WorkerCrashed(ModelError):
-    """Raised when the worker process crashes. A timeout or an OOM kill is a plain ModelError."""
+    """Raised when the worker process crashes.
+
+    A timeout or an out-of-memory kill does not count as a crash, and raises a plain ModelError.
+    """
 
     def __init__(self, code: int, stderr: IO[bytes]) -> None:
         self.signal = signal.Signals(-code).name if code < 0 else None
@@ -88,7 +91,10 @@ def _times_kernels(job: Job) -> bool:
 
 
 def _follow(events: IO[bytes]) -> Any:
-    """Relay the worker's progress, logs and errors. Return its result, or None if it crashed."""
+    """Read the worker's events, and pass its progress, logs and errors on to this process.
+
+    Return the job's result, or None if the worker crashed before it sent one.
+    """
     for line in events:
         ((kind, content),) = json.loads(line).items()
         if kind == "progress":

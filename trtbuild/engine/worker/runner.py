@@ -1,7 +1,8 @@
 """Runs a plan for the accuracy check: first through Polygraphy, then the way `Engine` does.
 
 Polygraphy shares no code with trtbuild, so it is an independent check. Both runners reuse their
-contexts and buffers while the shapes grow and then shrink, which exposes stale state.
+contexts and buffers while the input shapes grow and then shrink. This exposes a plan that wrongly
+reads data left over from an earlier call.
 """
 
 from __future__ import annotations
@@ -96,7 +97,8 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
 def _replayed(caller: Caller, inputs: Arrays) -> Arrays:
     """Call the plan until it replays a CUDA graph, and return the last outputs.
 
-    The buffers are filled with garbage before each call, so a launch that writes nothing fails.
+    The buffers are filled with garbage before each call, so that a launch that writes nothing
+    cannot pass the accuracy check with an earlier call's outputs.
     """
     for _ in range(caller.plan.calls_before_recording + 2):  # Capture once, then replay once.
         for buffer in caller.buffers.values():
@@ -112,7 +114,10 @@ def _copied(raw: Any, binding: Binding) -> Array:
 
 
 def _schedule(cases: Sequence[Arrays], interface: Interface) -> list[Run]:
-    """List a run of each case in each profile that covers it, from small to large and back."""
+    """List the runs to make: each test case in each optimization profile that covers it.
+
+    Within a profile, the test cases go from the smallest to the largest, and back again.
+    """
     extents = [interface.extents(arrays) for arrays in cases]
     for each in extents:
         if interface.narrowest(each) is None:

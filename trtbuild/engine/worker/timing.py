@@ -61,7 +61,10 @@ def measure(
 
 
 def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) -> Timing:
-    """Time one shape on a freshly loaded plan, to also measure its memory and first run."""
+    """Measure a plan's latency on one set of inputs.
+
+    The plan is loaded afresh, so that its GPU memory and its first run can be measured too.
+    """
     free = device.free_memory()
     engine = load_engine(trt, job)
     caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True), bucket_picker_of(job))
