@@ -140,7 +140,7 @@ class TestOnAGpu:
     @pytest.mark.parametrize(
         ("inputs", "message"),
         [
-            ({"x": graphs.normal(9, 32)}, r"holds x\[9, 32\]\n  profile 0: x\[1..8, 32\]"),
+            ({"x": graphs.normal(9, 32)}, r"shapes x\[9, 32\]\n  profile 0: x\[1..8, 32\]"),
             ({"x": graphs.normal(32)}, r"no profile"),
             ({"x": np.ones((1, 32))}, "as float32, not float64"),
             ({"xx": graphs.normal(1, 32)}, "did you mean `x`"),
