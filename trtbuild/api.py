@@ -35,9 +35,10 @@ def export(
     force: bool = False,
     cache_dir: Location | None = None,
 ) -> Manifest:
-    """Export the model to NAME.onnx, check it against the source, and write NAME.json.
+    """Export the model to NAME.onnx, check it against the source model, and write NAME.json.
 
-    The graph is already patched for the target and converted to the recipe's precision.
+    The graph is already rewritten for the target TensorRT release, and converted to the recipe's
+    precision.
     """
     with started(recipe, cache_dir, force=force) as context:
         out = Path(out)

@@ -76,7 +76,10 @@ class Task(Generic[T]):
         return self._future.result()
 
     def cancel(self) -> None:
-        """Stop the work at its next progress step or `interruptible` block, and wait for that."""
+        """Cancel the work, and wait until it has stopped.
+
+        It stops at its next progress report, or at once if it is inside an `interruptible` block.
+        """
         self._control.is_cancelled = True
         for interrupt in list(self._control.interrupts):
             interrupt()
@@ -95,7 +98,10 @@ class Task(Generic[T]):
 
 @contextmanager
 def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
-    """Call `interrupt` if the running task is cancelled inside this block, which may be stuck."""
+    """Make a blocking call cancellable: cancelling the task inside this block calls `interrupt`.
+
+    `interrupt` must unblock the call, for example by killing the child process that it waits for.
+    """
     if (control := _control.get()) is None:
         yield
         return

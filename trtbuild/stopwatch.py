@@ -24,7 +24,7 @@ Stage = Literal[
 
 @dataclass
 class Laps:
-    """Holds the seconds of each run of a stage. Several threads may add to it."""
+    """Collects how many seconds each run of a build stage took. Several threads may add to it."""
 
     runs: list[tuple[Stage, float]] = field(default_factory=list)
 
@@ -44,7 +44,7 @@ _inner: ContextVar[list[float] | None] = ContextVar("inner", default=None)
 
 @contextmanager
 def recording() -> Iterator[Laps]:
-    """Record the stages that run inside the block."""
+    """Yield a Laps that collects the times of the build stages that run inside the block."""
     token = _laps.set(laps := Laps())
     try:
         yield laps
@@ -54,7 +54,10 @@ def recording() -> Iterator[Laps]:
 
 @contextmanager
 def stage(name: Stage | None) -> Iterator[None]:
-    """Count the block's time for `name` and not for the stage around it, or with None for none."""
+    """Time the block as the build stage `name`, and subtract that time from any enclosing stage.
+
+    If `name` is None, the time counts for no stage.
+    """
     outer, started = _inner.get(), time.perf_counter()
     inner: list[float] = []
     token = _inner.set(inner)
@@ -70,5 +73,8 @@ def stage(name: Stage | None) -> Iterator[None]:
 
 
 def detach() -> None:
-    """Tell the stopwatch that this thread runs beside the stage that started it, not inside it."""
+    """Stop subtracting this thread's stage times from the stage that started the thread.
+
+    A background thread calls this, since it runs in parallel with that stage.
+    """
     _inner.set(None)

@@ -62,7 +62,7 @@ class Digests:
         return digest
 
     def remember(self, path: Path, digest: str, stamp: file_reads.Stamp) -> None:
-        """Store a file's hash, to be reused while the file has this `stamp`."""
+        """Store a file's hash, for reuse while its `stamp` (size, times and inode) is unchanged."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self.folder / uuid.uuid4().hex
         draft.write_text(json.dumps([str(path.absolute()), stamp, digest]), encoding="utf-8")

@@ -15,7 +15,7 @@ LABEL = re.compile(r"elsewhere-[0-9a-f]{12}")
 
 
 class FolderLabels:
-    """Stores the folder behind each label in the cache, where only this user can look it up."""
+    """Gives folders opaque labels, and keeps the mapping in this user's private cache folder."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
         self._cache_dir = cache_dir

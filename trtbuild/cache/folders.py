@@ -46,7 +46,8 @@ def private_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
 def _is_another_users(folder: Path) -> bool:
     """Return whether another user owns the cache in `folder`.
 
-    This compares owners with a new file in the folder, since network file systems map user ids.
+    Network file systems may remap user ids, so this compares the cache's owner with the owner of a
+    temporary file that it creates there.
     """
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:

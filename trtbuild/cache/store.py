@@ -66,7 +66,10 @@ class Entry(Generic[R]):
 
 
 class Cache(ExitStack):
-    """An open cache, which threads may share. Its entries stay on disk until it is closed."""
+    """Stores and looks up the results of stages. Threads may share one instance.
+
+    No process evicts the cache entries that this instance has used until it is closed.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, *, force: bool = False
@@ -86,7 +89,7 @@ class Cache(ExitStack):
         self.callback(self._trim)
 
     def declare(self, paths: Iterable[Path]) -> None:
-        """Treat every file that is read at or below these paths as a source of the stage."""
+        """Track the files under these paths: editing one invalidates any stage that read it."""
         self._named.update(paths)
 
     def stage(
@@ -111,7 +114,10 @@ class Cache(ExitStack):
     def find(
         self, name: str, key: Any, kind: type[R], validator: Validator = lambda folder: ""
     ) -> Entry[R] | None:
-        """Return an up-to-date entry for `key`, or None. With `force`, ignore earlier runs."""
+        """Return an up-to-date cache entry for `key`, or None.
+
+        If the cache was opened with `force`, only entries that this instance has made count.
+        """
         for folder in self._entries.glob(f"{_label(name, key)}-*"):
             is_usable = not self.force or folder in self._made
             if is_usable and (entry := self._reuse(folder, kind, validator)):
@@ -125,7 +131,10 @@ class Cache(ExitStack):
         return self._make("once", make, None)
 
     def sources_among(self, read: file_reads.Recording) -> dict[str, str]:
-        """Hash the files that the recipe, a loader or the user's own code declared."""
+        """Return the hashes of those files in `read` that must invalidate a stage if they change.
+
+        These are the files that the recipe names, or that a model loader or user code depends on.
+        """
         paths = [path for path in read if self._is_source(Path(path), path in read.declared)]
         return {path: digest for path in paths if (digest := self.digests.of(Path(path)))}
 
@@ -135,7 +144,7 @@ class Cache(ExitStack):
         return self.folder / "failures"
 
     def scratch(self, label: str = "scratch") -> Path:
-        """Return an empty folder, which is removed on closing unless it becomes an entry."""
+        """Return a new folder that is deleted when the cache closes, unless it holds a result."""
         folder = self._entries / f"{label}-{uuid.uuid4().hex[:12]}"
         self._has_grown = True
         with self._housekeeping:
@@ -144,7 +153,7 @@ class Cache(ExitStack):
         return folder
 
     def _reuse(self, folder: Path, kind: type[R], validator: Validator) -> Entry[R] | None:
-        """Return the entry in `folder` if its files and sources are unchanged, or else None."""
+        """Return the cache entry in `folder`, or None if its files or their inputs have changed."""
         try:
             with file_reads.unrecorded(), self._housekeeping:
                 index = _Index.model_validate_json((folder / _INDEX).read_bytes())
@@ -210,7 +219,7 @@ class Cache(ExitStack):
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Hold a lock file. The wait reports progress, which is also where it can be cancelled."""
+    """Hold a lock file inside the block. While waiting, report progress and allow cancellation."""
     lock = FileLock(path)
     while not lock.is_locked:
         try:

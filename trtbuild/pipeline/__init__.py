@@ -1,1 +1,1 @@
-"""Takes a recipe through the stages to its output folder. Start reading at `build.py`."""
+"""Runs the stages of a build, from a recipe to its output folder. Start reading at `build.py`."""

@@ -1,18 +1,20 @@
 """The control flow of `export` and `build`, with every retry. Start reading here.
 
-    export the source, as one part or several     (tries each exporter in turn)
-    for each share of the tolerance:              (only if the parts' errors add up too far)
+A part is one ONNX graph and its plan. Most models have one; `split` and `kv_cache` can give more.
+
+    export the model to its parts                 (tries each exporter in turn)
+    for each smaller tolerance per part:          (only if the parts' errors add up too far)
         for each part:
             for each set of optional passes:      (optimize/recovery.py; only after a failure)
                 run the passes
-                for each set of layers to keep:   (precision/lowering.py; only if a limit is missed)
-                    lower the graph, and check it
+                for each set of layers to keep:   (precision/lowering.py; only if out of tolerance)
+                    convert the other layers to the recipe's precision, and check the graph
                 build the plan, and check it      (only for `build`)
-                if TensorRT is at fault, repair   (repair/search.py)
+                work around any TensorRT bug      (repair/search.py)
         check the parts end to end
 
-Every stage is cached, so a retry repeats only the work that it changes. Stages also overlap through
-the cache: while the CPU checks a graph, a prefetch builds and checks its plan for the loop to find.
+Every stage is cached, so a retry repeats only the work that it changes. Stages also overlap: while
+the CPU checks a graph, a background thread builds and checks its plan, and caches the result.
 """
 
 from __future__ import annotations
@@ -36,14 +38,14 @@ _ERROR_SHARES = (1, 0.5, 0.25, 0.1)
 
 
 def make_graphs(context: BuildContext) -> Result:
-    """Return the manifest and the files of the final ONNX graphs."""
+    """Run the stages up to the final ONNX graphs, and return their manifest and files."""
     model = export_parts(context)
     share = _error_share(context, model, makes_plan=False)
     return _run_parts(context, model, _graph_of, share, makes_plan=False)
 
 
 def make_plans(context: BuildContext, *, tune: bool) -> Result:
-    """Return the manifest and the files of the plans, which are checked where there is a GPU."""
+    """Build the plans, check them if there is a GPU, and return their manifest and files."""
     model = export_parts(context)
     with closing(context.prefetcher):
         share = _error_share(context, model, makes_plan=True)
@@ -51,7 +53,10 @@ def make_plans(context: BuildContext, *, tune: bool) -> Result:
 
 
 def _error_share(context: BuildContext, model: ExportedParts, *, makes_plan: bool) -> float:
-    """Return the largest fraction of the tolerance for each part at which they pass end to end."""
+    """Return the fraction of the tolerance that each graph of a multi-graph build may use.
+
+    The graphs' errors add up, so smaller fractions are tried until the whole model passes.
+    """
     recipe = context.recipe
     if (
         model.interface is None

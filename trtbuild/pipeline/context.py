@@ -39,7 +39,7 @@ class BuildContext:
         return find_gpu(self.recipe.builder.device)
 
     def pinned_recipe(self) -> Recipe:
-        """Return the recipe with its hub model at one commit, ready to load the model."""
+        """Return the recipe with its Hugging Face model, if any, pinned to an exact commit."""
         if missing := secrets.placeholder_keys(self.recipe.as_json()):
             raise RecipeError(
                 f"`{dotted(missing[0])}` is a secret, which a manifest does not store",

@@ -1,7 +1,7 @@
-"""A build is a list of parts, each of which is one graph and one plan.
+"""Defines a part of a build: one ONNX graph, and the plan that is built from it.
 
-A plain model is a list of one. `split` and `kv_cache` give several, and each of those has its own
-profiles, samples and bindings in place of the recipe's.
+Most builds have one part. `split` and `kv_cache` can give several, each with its own profiles,
+samples and binding dtypes in place of the recipe's.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from trtbuild.records.stages import SAMPLES, SOURCE_GRAPH, Exported, ExportedMod
 
 @dataclass(frozen=True)
 class PartSettings:
-    """The keys of a recipe that may differ from part to part."""
+    """The recipe settings that can differ between the graphs of a `split` or `kv_cache` build."""
 
     stem: str
     """The name of the part's files: NAME, or NAME.PART where there are several."""
@@ -57,7 +57,7 @@ class Part:
 
 
 def parts_of(recipe: Recipe, model: Entry[ExportedModel]) -> list[Part]:
-    """Return the parts of an exported model, in the order in which they run."""
+    """Return each graph of an exported model with its settings, in the order in which they run."""
     parts, unmatched = [], dict(recipe.keep)
     for index, (name, record) in enumerate(model.record.parts.items(), 1):
         inside = {n: file for n, file in model.files.items() if Path(n).is_relative_to(name)}
@@ -81,7 +81,10 @@ def parts_of(recipe: Recipe, model: Entry[ExportedModel]) -> list[Part]:
 
 
 def _with_own_samples(settings: PartSettings, folder: Path) -> PartSettings:
-    """Use as `data` the part's own inputs, which the export saved from runs of the whole model."""
+    """Return settings in which one graph of a split model takes its samples from `folder`.
+
+    The export saved that graph's inputs there while it ran the whole model.
+    """
     asked, has_data = settings.calibration, settings.data not in (None, RANDOM)
     sizes = {name: size for name, size in asked.profile.items() if name in settings.profiles[0]}
     update = {"data": None, "profile": sizes, "rounding": asked.rounding if has_data else "nearest"}
@@ -89,7 +92,11 @@ def _with_own_samples(settings: PartSettings, folder: Path) -> PartSettings:
 
 
 def _bindings(recipe: Recipe, name: str, model: ExportedModel, *, is_last: bool) -> dict[str, str]:
-    """Return a part's binding dtypes. A KV cache gets 16 bits, and inner tensors keep theirs."""
+    """Return the dtypes to give the inputs and outputs of the model's graph called `name`.
+
+    These are the recipe's `bindings` for that graph. In a `kv_cache` build below fp32, the KV cache
+    and the decoder's other float inputs default to 16 bits.
+    """
     if model.interface is None:
         return dict(recipe.bindings)
     own = {spec.name for spec in model.parts[name].exported.inputs}
@@ -112,7 +119,10 @@ def _bindings(recipe: Recipe, name: str, model: ExportedModel, *, is_last: bool)
 
 
 def _repairs(recipe: Recipe, name: str, model: ExportedModel) -> dict[str, RepairForm]:
-    """Return a part's repairs: those whose key starts with `PART:`, or with no part's name."""
+    """Return the entries of the recipe's `repairs` that apply to the model's graph called `name`.
+
+    A key such as `decoder:node_4` applies to that graph only, and a key with no prefix to all.
+    """
     others = tuple(f"{each}:" for each in model.parts if each != name)
     own = {key: form for key, form in recipe.repairs.items() if not key.startswith(others)}
     return {key.removeprefix(f"{name}:"): form for key, form in own.items()}

@@ -1,4 +1,4 @@
-"""Takes one part through the stages. Each runs when its result is first asked for, unless cached.
+"""Takes one ONNX graph through the stages of a build, each of which runs lazily and is cached.
 
 fp32 ONNX -passes-> patched ONNX -calibration, precision, repairs-> NAME.onnx -plan-> NAME.plan
 """
@@ -42,10 +42,10 @@ class Pipeline:
     repairs: tuple[Repair, ...] = ()
     """The repairs that a search has found, besides those in the recipe."""
     margin: float = 1
-    """The fraction of the limits that the emulation must meet."""
+    """The fraction of the tolerance that the graph may use when it is emulated on the CPU."""
 
     def as_in(self, built: Manifest | Recovered) -> Pipeline:
-        """Return the pipeline with the changes that an earlier build of this part needed."""
+        """Return this pipeline with the skipped passes and workarounds of an earlier build."""
         return replace(self, left_out=built.left_out, repairs=built.repairs, margin=built.margin)
 
     def with_repairs(self, more: Sequence[Repair]) -> Pipeline:
@@ -61,7 +61,7 @@ class Pipeline:
         return replace(self, left_out=(*self.left_out, *more))
 
     def variant(self, changes: Mapping[str, Any]) -> Pipeline:
-        """Return the pipeline of the same export, with some dotted keys of the recipe changed."""
+        """Return a copy with recipe settings changed, such as `{"builder.aux_streams": 4}`."""
         return replace(self, recipe=self.recipe.with_changes(changes))
 
     @cached_property
@@ -101,7 +101,10 @@ class Pipeline:
 
     @property
     def _may_prefetch(self) -> bool:
-        """Whether a graph that passes will be built as it is, and the machine can do that early."""
+        """Return whether to build the plan in the background while its graph is being checked.
+
+        That pays only if no later stage changes the graph, and the machine has room for both.
+        """
         is_a_retry = self.left_out or self.margin < 1 or self.recipe is not self.context.recipe
         builder = self.recipe.builder
         has_more_steps = self.repair_forms or builder.buckets != "off"

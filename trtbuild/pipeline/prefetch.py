@@ -1,7 +1,7 @@
-"""Runs later stages ahead of time, on a graph that the CPU is still checking.
+"""Prefetches a plan: builds it in the background, while the CPU is still checking its ONNX graph.
 
-A prefetch only fills the cache. The build then asks for the same stages in its usual order, and
-finds them there. So a prefetch may fail or be cancelled at any point, and no result changes.
+A prefetch only fills the cache. The build later asks for the same stages in its usual order, and
+finds them there. So a prefetch may fail or be cancelled at any point without changing any result.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _OTHER_MEMORY = 2 << 30  # This is for the libraries and the activations.
 
 
 def has_room_to_overlap(exported: Entry[Exported]) -> bool:
-    """Return whether this machine has the cores and the memory for two stages of a part at once."""
+    """Return whether this machine has the cores and memory to run two stages on a graph at once."""
     files = exported.files.values()
     weights = sum(file.bytes for file in files if SOURCE_GRAPH in file.name)
     needed = _COPIES * sum(file.bytes for file in files) + _OTHER_MEMORY
@@ -28,16 +28,19 @@ def has_room_to_overlap(exported: Entry[Exported]) -> bool:
 
 
 class Prefetcher:
-    """Holds at most one prefetch for each part."""
+    """Runs plan builds ahead of time in background threads, at most one for each graph."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, background.Task[None]] = {}
 
     @contextmanager
     def running(self, part: str, work: Callable[[], None]) -> Iterator[None]:
-        """Start `work` in place of the part's last prefetch. It goes on unless the block raises."""
+        """Start `work` in the background, cancelling any earlier task for the graph named `part`.
+
+        The work continues after the `with` block ends, unless the block raises.
+        """
         self._cancel(part)
-        with file_reads.unrecorded():  # Its reads are no sources of the stage that started it.
+        with file_reads.unrecorded():  # The files that it reads are not inputs of this stage.
             self._tasks[part] = background.Task(work)
         try:
             yield
@@ -46,7 +49,7 @@ class Prefetcher:
             raise
 
     def wait(self) -> None:
-        """Wait for every prefetch, so that the caller has the GPU to itself."""
+        """Wait for all background builds to end, so that the caller has the GPU to itself."""
         for task in self._tasks.values():
             task.wait()
 

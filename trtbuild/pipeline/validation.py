@@ -10,7 +10,7 @@ from trtbuild.targets.target import installed_release, resolve
 
 
 def validate_recipe(recipe: Recipe) -> None:
-    """Refuse limits that are exceeded, and builder options that the target lacks."""
+    """Raise on too many profiles, invalid buckets, or builder options that the target lacks."""
     check_profile_limits(recipe.profiles)
     check_buckets(recipe.builder.buckets, recipe.profiles)
     target = resolve(recipe.target)

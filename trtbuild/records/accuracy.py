@@ -73,7 +73,7 @@ class OutputCheck(Record):
 
 
 class CaseCheck(Record):
-    """The result of running one stage on one test case."""
+    """The result of the accuracy check on one test case, after one stage of the build."""
 
     kind: str
     profile: int
@@ -87,7 +87,7 @@ class CaseCheck(Record):
 
 
 class StageCheck(Record):
-    """The result of checking one stage on all test cases."""
+    """The result of the accuracy check on all test cases, after one stage of the build."""
 
     stage: Stage
     status: Literal["passed", "failed", "not run"]

@@ -8,7 +8,7 @@ from trtbuild.records import Record
 
 
 class Padding(Record):
-    """Describes how to pad a call up to a bucket without changing its result."""
+    """Describes how to pad inputs up to a fixed-shape profile without changing the result."""
 
     dimensions: tuple[str, ...] = ()
     """The dimensions that may be padded. Padding goes at the end of each."""

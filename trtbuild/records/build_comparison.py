@@ -10,7 +10,7 @@ GateStatus = Literal["passed", "failed", "accepted", "not run"]
 
 
 class Gate(Record):
-    """One of the three checks that a new build must pass against an old build."""
+    """The result of one check of `trtbuild compare`: of the interface, the results or the speed."""
 
     name: Literal["interface", "results", "speed"]
     status: GateStatus

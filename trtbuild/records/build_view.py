@@ -1,7 +1,7 @@
-"""Reads any manifest as a list of parts.
+"""Presents any manifest as a list of parts, each of which is one ONNX graph and its plan.
 
-NAME.json has three layouts: a plain model, a decoder that is one part, and several parts. Code that
-reads a manifest asks this view, and never which layout it has.
+NAME.json has three layouts: a plain model, a lone decoder with a KV cache, and a model in several
+parts. Code that reads a manifest uses `BuildView`, and so need not tell them apart.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class BuildView:
 
     @property
     def named_parts(self) -> dict[str, Manifest]:
-        """Return the parts by name, in run order. A build with only one graph has none."""
+        """Return each graph's manifest by name, in run order. It is empty for a one-graph build."""
         return self.manifest.parts
 
     @property
@@ -41,7 +41,7 @@ class BuildView:
         return next(each for each in self.manifest.accuracy if each.stage == stage)
 
     def with_parts(self, parts: Sequence[Manifest]) -> Manifest:
-        """Return the whole build's manifest, with the manifests of its parts replaced."""
+        """Return the whole build's manifest, with `parts` as the manifests of its graphs."""
         if not self.manifest.parts:
             return parts[0]
         named = dict(zip(self.manifest.parts, parts, strict=True))

@@ -78,7 +78,7 @@ class GenerationSettings(Record):
 
     @property
     def greedy_overrides(self) -> str:
-        """Return the keyword arguments that turn off all non-greedy settings, for a message."""
+        """Return the arguments that force greedy decoding, as text such as `do_sample=False`."""
         return ", ".join(f"{n}={off}" for n, off in NOT_GREEDY.items() if n in self.not_greedy)
 
 

@@ -18,7 +18,7 @@ def shape_output_name(output: str) -> str:
 
 
 class Table(Record):
-    """An axis that the graph indexes with an input's values, such as an embedding's rows."""
+    """A lookup table that the graph indexes with an input's values, such as an embedding."""
 
     rows: int | str
     """The axis's size: a number, or the name or expression of another input's dimension."""
@@ -31,7 +31,10 @@ class Table(Record):
 
 
 class TensorSpec(Record):
-    """An input or output. A size is a number, a name, arithmetic on names, or None if unknown."""
+    """Describes an input or output of a graph: its name, dtype, shape and valid values.
+
+    Each size in `shape` is a number, a dimension name, an expression of names, or None if unknown.
+    """
 
     name: str
     dtype: str
@@ -61,7 +64,7 @@ class TensorSpec(Record):
 
     @property
     def dimensions(self) -> list[str]:
-        """Return the symbolic sizes in the shape and the values, as they are written."""
+        """Return the symbolic entries of `shape` and `values`, such as `batch` or `2 * length`."""
         return [size for size in (*self.shape, *(self.values or ())) if isinstance(size, str)]
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:

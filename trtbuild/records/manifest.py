@@ -31,7 +31,10 @@ class File(Record):
 
 
 class SampleFiles(Record):
-    """Summarizes the sample files of one recipe key. File names may be private, so it has none."""
+    """Summarizes the files in a recipe's `data` or `calibration.data`, without their names.
+
+    The names are left out because they may be private.
+    """
 
     key: str
     path: str
@@ -83,7 +86,10 @@ class PlanProfile(Record):
 
 
 class LeftOut(Record):
-    """An optional pass, or the fixed-shape profiles, that a build dropped after failing with it."""
+    """An optimization that was turned off because the build failed with it.
+
+    It is either an optional graph pass or the plan's fixed-shape profiles.
+    """
 
     name: str
     reason: str
@@ -93,7 +99,7 @@ class LeftOut(Record):
 
 
 class Repair(Record):
-    """A node that the build wrote in another form, after TensorRT had failed on the first."""
+    """A workaround for a TensorRT bug at one node: a fusion barrier, a rewrite, or fp32."""
 
     node: str
     form: RepairForm
@@ -106,7 +112,7 @@ class Repair(Record):
 
     @property
     def key(self) -> str:
-        """The key under a recipe's `repairs` that asks for this repair."""
+        """Return the key with which to list this workaround under a recipe's `repairs`."""
         return f"{self.part}:{self.node}" if self.part else self.node
 
 
@@ -141,7 +147,7 @@ class Manifest(Record):
     left_out: tuple[LeftOut, ...] = ()
     repairs: tuple[Repair, ...] = ()
     margin: float = 1
-    """The fraction of the limits that the emulation had to meet before the plan passed."""
+    """The fraction of the tolerance that the graph was held to on the CPU, so the plan passed."""
     precision: PrecisionReport | None = None
     arithmetic: Precision
     """The lowest precision in the graph, which sets the engine check's default tolerance."""
@@ -185,7 +191,7 @@ class Manifest(Record):
 
     @classmethod
     def beside(cls, plan: Path) -> Manifest:
-        """Read the manifest next to a plan. For NAME.PART.plan, that is a part of NAME.json."""
+        """Read a plan's manifest: NAME.json for NAME.plan, or its section for NAME.PART.plan."""
         direct, parent = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
         if direct.exists() or not parent.exists():
             return cls.read(direct)

@@ -14,7 +14,7 @@ from trtbuild.records.generation import CACHE
 
 
 def migrated(manifest: Any) -> Any:
-    """Return a manifest's JSON as this release would have written it. Other JSON stays as it is."""
+    """Upgrade a manifest's parsed JSON to this release's format. Other JSON is left unchanged."""
     if not isinstance(manifest, dict):
         return manifest
     try:
@@ -25,9 +25,10 @@ def migrated(manifest: Any) -> Any:
 
 
 def folder_listings(names: Sequence[str]) -> list[list[str]]:
-    """Return the listings that release 0.1 may have hashed for a source folder with these names.
+    """Return the lists of file names that release 0.1 may have hashed for a folder of `names`.
 
-    That release included hidden files and the `build` folder, which may have appeared since.
+    That release also hashed the names of hidden files and of the `build` folder. Either may have
+    appeared since, so there is a list with them and there are lists without.
     """
     visible = [name for name in sorted(names) if not name.startswith(".")]
     return [sorted(names), visible, [name for name in visible if name != "build"]]
@@ -50,7 +51,7 @@ def _without_secrets(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_launcher(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Remove the `trtbuild` launcher script, which release 0.1 listed among the sources."""
+    """Remove the `bin/trtbuild` script, which release 0.1 listed among a build's input files."""
     sources = manifest["sources"].items()
     kept = {p: sha for p, sha in sources if PureWindowsPath(p).parts[-2:] != ("bin", "trtbuild")}
     return manifest | {"sources": kept}

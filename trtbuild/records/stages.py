@@ -27,7 +27,7 @@ def files_by_role(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 
 
 class Exported(Record):
-    """The result of exporting one graph. Its files are SOURCE_GRAPH and CASES."""
+    """The result of exporting one graph. Its files are the fp32 ONNX graph and its test cases."""
 
     inputs: tuple[TensorSpec, ...]
     origins: dict[str, Origin]
@@ -45,9 +45,10 @@ class ExportedPart(Record):
 
 
 class ExportedModel(Record):
-    """The result of the export stage. Its files are a folder per part, and the end-to-end CASES.
+    """The result of the export stage, for a model of one or several graphs.
 
-    A plain model is one part with an empty name, so that part's folder is the entry's folder.
+    Each graph has a subfolder in the cache entry, next to the end-to-end test cases. A plain model
+    is one graph with an empty name, so its files are directly in the entry's folder.
     """
 
     parts: dict[str, ExportedPart]
@@ -59,14 +60,14 @@ class ExportedModel(Record):
 
 
 class Rewritten(Record):
-    """The result of running graph passes. Its file is the rewritten SOURCE_GRAPH."""
+    """The result of running graph passes. Its one file is the rewritten ONNX graph."""
 
     origins: dict[str, Origin]
     passes: tuple[PassReport, ...]
 
 
 class Measured(Record):
-    """The result of the calibration stage. Its files are RANGES and CODES."""
+    """The result of calibration. Its files hold tensor ranges and any GPTQ-rounded weights."""
 
     calibrated: Calibrated
     passes_check: StageCheck
@@ -88,14 +89,14 @@ class Lowered(Record):
 
 
 class Planned(Record):
-    """The result of the TensorRT build. Its file is PLAN."""
+    """The result of the TensorRT build. Its one file is the plan."""
 
     version: str
     profiles: tuple[PlanProfile, ...]
 
 
 class Recovered(Record):
-    """What a part needed to be changed before its graph or its plan passed."""
+    """The workarounds that a failing build needed, cached so that a rebuild skips the search."""
 
     left_out: tuple[LeftOut, ...]
     repairs: tuple[Repair, ...]

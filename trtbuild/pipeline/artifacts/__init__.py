@@ -1,1 +1,1 @@
-"""The output folder: writes a build there, and opens it again."""
+"""Writes a finished build to its output folder, and reopens it for later commands."""

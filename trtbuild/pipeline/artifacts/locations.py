@@ -1,7 +1,8 @@
-"""Takes this machine's paths out of a manifest, which is made to be shipped, and finds them again.
+"""Removes absolute paths from a manifest before it is shipped, and restores them when it is read.
 
-A path is stored relative to the manifest. If the way there leads through the root or through /home,
-it would spell out the absolute path, so its folder gets a label that only the cache can resolve.
+Paths are stored relative to the manifest. A relative path that climbs as far as / or /home would
+still reveal the absolute path, so its folder is replaced by an opaque label, which only this user's
+cache can resolve.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _NAMES_ONLY = ("recipe", "bindings", "interface")
 
 
 def portable(manifest: Manifest, recipe: Recipe, out: Path, places: FolderLabels) -> Manifest:
-    """Return the manifest as it is stored in `out`, with no secret and no absolute path."""
+    """Return the manifest ready to be saved in the folder `out`: no secrets, no absolute paths."""
     keys = keys_of_paths(recipe)
     hidden = secrets.hidden_in(manifest.recipe)  # Tuning may have changed the recipe.
     whole = {"recipe_files": manifest.recipe_files, "samples": manifest.samples}
@@ -59,7 +60,7 @@ def portable(manifest: Manifest, recipe: Recipe, out: Path, places: FolderLabels
 
 
 def located(manifest: Manifest, folder: Path, places: FolderLabels) -> Manifest:
-    """Return a manifest that lies in `folder` with its paths absolute on this machine."""
+    """Return a manifest that was read from `folder`, with its stored paths made absolute again."""
 
     def find(path: str) -> str:
         if PureWindowsPath(path).root:  # An absolute path needs no resolving.
@@ -73,7 +74,10 @@ def located(manifest: Manifest, folder: Path, places: FolderLabels) -> Manifest:
 
 
 def recipe_in(manifest: Manifest, folder: Path, places: FolderLabels) -> dict[str, Any]:
-    """Return the recipe in a manifest, without its hidden hub token, so that HF_TOKEN applies."""
+    """Return the recipe that a manifest stores, with absolute paths, ready to be used again.
+
+    The placeholder for a redacted Hugging Face token is dropped, so that HF_TOKEN applies.
+    """
     recipe = copy.deepcopy(located(manifest, folder, places).recipe)
     is_from_the_hub = "torch" not in recipe.get("model", {})
     for *section, name in secrets.placeholder_keys(recipe):
@@ -84,9 +88,9 @@ def recipe_in(manifest: Manifest, folder: Path, places: FolderLabels) -> dict[st
 
 
 def shortened(text: str, base: Path) -> str:
-    """Shorten the absolute paths in a message, such as the file of a source line.
+    """Replace each absolute path in a message by a relative path or a bare file name.
 
-    ONNX names look like paths too, so only what exists on this machine counts as one.
+    ONNX node names look like paths too, so only paths that exist on this machine are replaced.
     """
     pieces, done = [], 0
     for start in _START_OF_A_PATH.finditer(text):
@@ -117,7 +121,11 @@ def _short_form(path: Path, base: Path) -> str:
 def _stored_forms(
     texts: Collection[str], out: Path, base: Path, places: FolderLabels
 ) -> dict[str, str]:
-    """Map each absolute path to the form that is stored. `base` is the recipe's folder."""
+    """Map each absolute path in `texts` to the string that the manifest stores in its place.
+
+    That string is relative to the output folder `out` or, for a distant path, starts with an opaque
+    folder label. `base` is the recipe's folder.
+    """
     paths = {text: Path(text) for text in texts}
     too_high = {*_home().parents, Path(out.anchor)}
     near = {out, *out.parents} - too_high

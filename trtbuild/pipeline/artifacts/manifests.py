@@ -90,7 +90,7 @@ def of_plan(pipeline: Pipeline, trials: tuple[Trial, ...]) -> Result:
 
 
 def joined(recipe: Recipe, model: ExportedModel, results: Mapping[str, Result]) -> Result:
-    """Return the one manifest of a `split` or `kv_cache` build, from those of its parts."""
+    """Merge the manifests of the graphs of a `split` or `kv_cache` build into one manifest."""
     parts: dict[str, Manifest] = {}
     files: dict[str, Path] = {}
     for name, (manifest, own) in results.items():

@@ -1,4 +1,4 @@
-"""Computes the largest shape of each output in each profile, so that a caller can allocate."""
+"""Computes each output's largest shape in each profile, so that callers can allocate buffers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class _Traced(Record):
 def with_largest_outputs(
     cache: Cache, lowered: Entry[Lowered], planned: Sequence[PlanProfile]
 ) -> tuple[PlanProfile, ...]:
-    """Add the largest output shapes to each profile, loading the graph only if it is needed."""
+    """Return the profiles in `planned`, each with the largest shape of every output filled in.
+
+    The ONNX graph is loaded only if the declared output shapes are not enough to tell.
+    """
     bindings, profiles = lowered.record.bindings, [each.dimensions for each in planned]
 
     def trace(_: Path) -> _Traced:

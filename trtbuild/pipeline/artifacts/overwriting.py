@@ -1,6 +1,7 @@
-"""Predicts which files a build reads and writes, so that a clash is refused before any work.
+"""Predicts the files that a build reads and writes, so that it never overwrites its own inputs.
 
-`trtbuild.writing` checks again at each write, against what was really read.
+This lets a clash be refused before any work. `trtbuild.writing` checks again at each write, against
+the files that were really read.
 """
 
 from __future__ import annotations
@@ -46,9 +47,9 @@ def files_written(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
 
 
 def files_read(recipe: Recipe, *, external_data: bool = True) -> Iterator[Protected]:
-    """Yield the input files that are known before the model loads.
+    """Yield the recipe's input files that are known without loading the model.
 
-    Finding an ONNX file's external data is slow, so `external_data` can turn that off.
+    With `external_data=False`, skip an ONNX model's external weight files, which are slow to list.
     """
     yield from (Protected(file, "a recipe") for file in files_of(recipe))
     for key, path in (*named_paths(recipe), *argument_paths(recipe)):

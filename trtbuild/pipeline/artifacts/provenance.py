@@ -34,7 +34,7 @@ _ANY_DEVICE = {"builder.device": 0}
 
 
 def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) -> Manifest:
-    """Record the files that the stages read, as recipe files, model sources and sample sets."""
+    """Return the manifest with hashes of the build's recipe files, model files and samples."""
     sets, samples = [], set[Path]()
     for key, data in sample_files.of_recipe(recipe).items():
         if listing := sample_files.listing(data):
@@ -74,10 +74,11 @@ class Changes:
 
 
 def changes_since(manifest: Manifest, digests: Digests, recipe: Recipe | None = None) -> Changes:
-    """Compare a located manifest's sources and samples with those that are there now.
+    """Return which of a build's input files have changed or gone missing since it was built.
 
-    With `recipe`, they are looked for where that recipe has them, which may be another checkout.
-    Without, the recipe's own files are compared too.
+    The manifest's paths must be absolute: see `locations.located`. If `recipe` is given, the files
+    are looked up at that recipe's paths, which may be in another checkout. Otherwise they are
+    looked up at the manifest's paths, and the recipe's YAML files are compared too.
     """
     changes = Changes()
     now = recipe or Recipe.model_validate(manifest.recipe)
@@ -96,14 +97,17 @@ def changes_since(manifest: Manifest, digests: Digests, recipe: Recipe | None = 
     for each in manifest.samples:
         path = find(each.path)
         changes.compare(path, _digest_of_set(each, sources.get(each.key), digests), each.sha256)
-    if recipe is None and not _still_gives(manifest):
+    if recipe is None and not _recipe_file_matches(manifest):
         for file, expected in manifest.recipe_files.items():
             changes.compare(Path(file), _digest_of(Path(file), expected, digests), expected)
     return changes
 
 
 def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
-    """Whether the recipe would give the manifest's ONNX graph. The `verify` section is ignored."""
+    """Return whether the recipe has the settings that the manifest's ONNX graph was made with.
+
+    The `verify` section is ignored, and so are the settings that affect only the plan.
+    """
 
     def settings(each: Recipe) -> Any:
         part = PartSettings.of(each)
@@ -117,7 +121,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
 
 
 def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
-    """Whether the recipe equals the one that was built. The `verify` section is ignored."""
+    """Return whether `recipe` equals the manifest's recipe, apart from the `verify` section."""
     built, asked = (
         secrets.without_secrets(each.with_changes(_ANY_DEVICE).as_json(without=("verify",)))
         for each in (_built_recipe(manifest, recipe), _as_tuned(recipe, manifest))
@@ -144,13 +148,13 @@ def _built_recipe(manifest: Manifest, recipe: Recipe) -> Recipe:
 
 
 def _moved_paths(manifest: Manifest, recipe: Recipe) -> dict[str, Path]:
-    """Return the new place of each moved path, the innermost first."""
+    """Map old to new paths for the inputs that were moved since the build, longest path first."""
     moves = ((str(path_in(old)), path_in(new)) for _, old, new in _moves(manifest, recipe))
     return dict(sorted(moves, key=lambda each: -len(each[0])))
 
 
 def _moves(manifest: Manifest, recipe: Recipe) -> Iterator[tuple[Key, str, str]]:
-    """Yield the key, old path and new path of each file that has only been moved."""
+    """Yield the recipe key, old path and new path of each input that was moved since the build."""
     move, asked = Move.between(manifest.recipe_files, recipe), recipe.as_json()
     hashed = {*manifest.sources, *(each.path for each in manifest.samples)}
     for key in keys_of_paths(recipe):
@@ -164,8 +168,11 @@ def _moves(manifest: Manifest, recipe: Recipe) -> Iterator[tuple[Key, str, str]]
             yield key, old, new
 
 
-def _still_gives(manifest: Manifest) -> bool:
-    """Whether the recipe file still describes this build, even if its comments were edited."""
+def _recipe_file_matches(manifest: Manifest) -> bool:
+    """Return whether the manifest's recipe file on disk still has the settings that were built.
+
+    Unlike a comparison of hashes, this ignores edits to comments and layout.
+    """
     if file := next(iter(manifest.recipe_files), None):
         with suppress(TrtbuildError):
             return any(has_the_plan_of(manifest, each) for each in load_recipes(file))
@@ -206,7 +213,7 @@ def _set_digest(root: Path, listing: Sequence[Path], hashes: Sequence[str | None
 
 
 def _as_runs(numbers: Collection[int]) -> str:
-    """Write ascending numbers as in `0-255 300`."""
+    """Format ascending numbers as ranges: 0, 1, 2, 3 and 7 become `0-3 7`."""
     runs = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
     ends = ((run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs))
     return " ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)

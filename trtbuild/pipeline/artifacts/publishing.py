@@ -31,14 +31,14 @@ def previous_manifest(out: Path, name: str) -> Manifest | None:
 
 
 def files_to_replace(recipe: Recipe, out: Path, *, plan: bool) -> list[Path]:
-    """Return the existing files that a build would overwrite and that it did not write itself."""
+    """Return the files in `out` that a build would overwrite, but no earlier build has written."""
     previous = previous_manifest(out, recipe.name)
     own = {f"{recipe.name}.json", *(f.name for f in previous.files.values())} if previous else ()
     return [f for f in files_written(recipe, out, plan=plan) if f.name not in own and f.exists()]
 
 
 def require_free(recipe: Recipe, out: Path, *, plan: bool) -> None:
-    """Refuse, before any work, an output that cannot be written or that the recipe reads."""
+    """Raise if the folder `out` is not writable, or if a build would overwrite its own inputs."""
     writing.require_writable(out, "the output folder", "choose another `--out`")
     written = files_written(recipe, out, plan=plan)
     is_foreign = bool(files_to_replace(recipe, out, plan=plan))
@@ -47,20 +47,23 @@ def require_free(recipe: Recipe, out: Path, *, plan: bool) -> None:
     for key, data in sample_files.of_recipe(recipe).items():
         if sample_files.would_list(data, out / f"{recipe.name}.npz"):
             raise RecipeError(
-                f"the next build would take {out / recipe.name}.npz for one of the samples",
+                f"the output {out / recipe.name}.npz would be in the folder of samples, so the "
+                "next build would mistake it for one of the samples",
                 fix="choose an `--out` outside the folder of samples",
                 key=key,
             )
     if plan and (timing_cache := recipe.builder.timing_cache):
         fix = "give `builder.timing_cache` a file of its own"
         if timing_cache.resolve() in map(Path.resolve, written):
-            raise RecipeError(f"{timing_cache} is an output of the build", fix=fix)
+            raise RecipeError(
+                f"the timing cache {timing_cache} is an output of the build too", fix=fix
+            )
         writing.require_replaceable([timing_cache], fix)
         writing.require_writable(timing_cache.parent, "the timing cache's folder", fix)
 
 
 def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
-    """Yield what a build of this recipe has written, or may write."""
+    """Yield the files that a build of this recipe has written to `out`, or may write there."""
     previous = previous_manifest(out, recipe.name)
     paths = [*files_written(recipe, out, plan=True), out / f"{recipe.name}.onnx.data"]
     if previous:
@@ -71,14 +74,21 @@ def files_of_build(recipe: Recipe, out: Path) -> Iterator[Protected]:
 
 
 def as_stored(context: BuildContext, manifest: Manifest, out: Path) -> Manifest:
-    """Add the build's sources to the manifest, and remove its secrets and absolute paths."""
+    """Return the manifest ready to save: with hashes of its input files, and nothing private.
+
+    Secrets are redacted, and absolute paths are made relative to the output folder `out`.
+    """
     recipe, cache = context.recipe, context.cache
     manifest = provenance.recorded(manifest, recipe, out, cache.digests)
     return locations.portable(manifest, recipe, out, cache.places)
 
 
 def with_earlier_plan(manifest: Manifest, out: Path, digests: Digests) -> Manifest:
-    """After an export, keep the earlier manifest if its plan was built from this same graph."""
+    """Return the manifest for `export` to write, so that a plan that is still valid stays listed.
+
+    If `out` holds a plan that was built from the same recipe and the same ONNX graph, this is the
+    earlier build's manifest. Otherwise it is `manifest`.
+    """
     previous = previous_manifest(out, manifest.name)
     if (
         previous
@@ -100,9 +110,10 @@ def _with_sources_of(new: Manifest, previous: Manifest) -> Manifest:
 def publish(
     context: BuildContext, manifest: Manifest, files: Mapping[str, Path], out: Path
 ) -> Manifest:
-    """Write a build's files, the manifest last, and remove those that only the earlier build had.
+    """Write a build's files to `out`, and remove the previous build's files that are now obsolete.
 
-    The manifest holds each file's hash, so a kill between two renames does not go unnoticed.
+    The manifest is written last and holds each file's hash, so that a folder left half-written by a
+    killed process is detected later.
     """
     final, digests = manifest_path(out, manifest.name), context.cache.digests
     permissions = partial(sample_files.permissions_of_copy, context.recipe)
@@ -134,7 +145,10 @@ def publish(
 
 
 def _obsolete(manifest: Manifest, out: Path, digests: Digests) -> Iterator[File]:
-    """Yield the earlier build's files that this one lacks, unless they were edited or are read."""
+    """Yield the files of the previous build in `out` that the new `manifest` no longer lists.
+
+    A file is spared if the user has edited it, or if the new build reads it as an input.
+    """
     previous = previous_manifest(out, manifest.name)
     if previous is None or previous.name != manifest.name:
         return

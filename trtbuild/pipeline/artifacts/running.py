@@ -17,7 +17,10 @@ Shapes = Sequence[Mapping[str, int]]
 
 
 def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
-    """Return the build's manifest, with a new engine check against its own ONNX files."""
+    """Run the built plans on the GPU, and compare them with their ONNX files run on the CPU.
+
+    Return the build's manifest, with the result of this check.
+    """
     build = stored.to_run(context, out, plan)
     from trtbuild.pipeline.checks import parts_check, plan_check
 
@@ -49,7 +52,7 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
 def bench(
     context: BuildContext, out: Path, shapes: Shapes, *, layers: bool, calls: int
 ) -> Manifest:
-    """Return the build's manifest, with the latency of each part."""
+    """Time each plan of the build in `out`, and return its manifest with the latencies added."""
     recipe = context.recipe
     if not recipe.has_parts:  # A shape outside the profiles is refused even with no GPU.
         tuning.shapes_to_time(recipe.profiles, shapes)
@@ -60,7 +63,7 @@ def bench(
     view, exported = BuildView(build.manifest), export_parts(context).parts if layers else []
     dimensions = {name for part in view.parts for each in part.profiles for name in each.dimensions}
 
-    def measured(index: int, part: Manifest) -> Manifest:
+    def with_latency(index: int, part: Manifest) -> Manifest:
         runnable, scratch = build.runnable(part, recipe.builder), context.cache.scratch()
         profiles = [each.dimensions for each in part.profiles if each.is_the_recipes]
         of_other_parts = dimensions - {name for each in profiles for name in each}
@@ -78,4 +81,4 @@ def bench(
             timings = time_plan(runnable, sizes, scratch)
         return part.model_copy(update={"latency": timings, "traffic": traffic})
 
-    return view.with_parts([measured(index, part) for index, part in enumerate(view.parts)])
+    return view.with_parts([with_latency(index, part) for index, part in enumerate(view.parts)])

@@ -1,4 +1,4 @@
-"""The files that a recipe's `data` names: which they are, and who may read them."""
+"""Lists the sample files in a recipe's `data`, and chooses the permissions for copies of them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OWNER = 0o600
 
 
 def of_recipe(recipe: Recipe) -> dict[Key, str | Media]:
-    """Return the recipe's sources of real samples, by key."""
+    """Return the recipe's `data` and `calibration.data` by recipe key, unless unset or `random`."""
     found = {("data",): recipe.data, ("calibration", "data"): recipe.calibration.data}
     if recipe.calibration.data == recipe.data:
         del found["calibration", "data"]
@@ -25,12 +25,12 @@ def of_recipe(recipe: Recipe) -> dict[Key, str | Media]:
 
 
 def path_of(data: str | Media | None) -> Path | None:
-    """Return the file or folder of samples, or None if they are generated."""
+    """Return the file or folder that a recipe's `data` names, or None if it names no path."""
     return None if data in (None, RANDOM) or is_generator(data) else Path(str(data))
 
 
 def listing(data: str | Media | None) -> list[Path]:
-    """Return the sample files at this path, without the other files that a folder may hold."""
+    """Return the sample files that a recipe's `data` names, ignoring other files beside them."""
     if (path := path_of(data)) is None:
         return []
     from trtbuild.data import files
@@ -48,7 +48,7 @@ def listing(data: str | Media | None) -> list[Path]:
 
 
 def would_list(data: str | Media | None, arrays: Path) -> bool:
-    """Whether a new .npz file at this path would count as one of the samples."""
+    """Return whether a new .npz file at the path `arrays` would be read as a sample of `data`."""
     folder = path_of(data)
     if folder is None or isinstance(data, Media) or not folder.is_dir():
         return False
@@ -59,7 +59,7 @@ def would_list(data: str | Media | None, arrays: Path) -> bool:
 
 
 def permissions_of_copy(recipe: Recipe, copy: Path) -> int:
-    """Return the mode bits with which a copy is readable by no more people than the originals."""
+    """Return a mode for a copy of the samples that is no more permissive than the originals."""
     allowed = 0o666
     shared = set(copy.resolve().parents)  # A folder above both files protects them equally.
     group = copy.stat().st_gid
@@ -68,16 +68,20 @@ def permissions_of_copy(recipe: Recipe, copy: Path) -> int:
             return _OWNER
         homes = set()
         for file in listing(data):
-            allowed &= _open_to(file, stat.S_IRGRP, stat.S_IROTH, group)
+            allowed &= _widest_mode(file, stat.S_IRGRP, stat.S_IROTH, group)
             homes.add(file.resolve().parent if file.is_symlink() else file.parent)
         real = {home.resolve() for home in homes}
         for folder in {each for home in real for each in (home, *home.parents)} - shared:
-            allowed &= _open_to(folder, stat.S_IXGRP, stat.S_IXOTH, group)
+            allowed &= _widest_mode(folder, stat.S_IXGRP, stat.S_IXOTH, group)
     return allowed
 
 
-def _open_to(path: Path, group_bit: int, others_bit: int, group: int) -> int:
-    """Return the mode bits for those who have one permission on a path, given a copy's group."""
+def _widest_mode(path: Path, group_bit: int, others_bit: int, group: int) -> int:
+    """Return the widest mode that a copy may have without letting in users whom `path` keeps out.
+
+    `group_bit` and `others_bit` select the permission to test: read for a file, execute for a
+    folder. `group` is the group id of the copy.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -90,7 +94,7 @@ def _open_to(path: Path, group_bit: int, others_bit: int, group: int) -> int:
 
 
 def _has_acl(path: Path) -> bool:
-    """With an access control list, the group's bits are a mask and say nothing of the group."""
+    """Return whether a path has a POSIX ACL, in which case its group mode bits are unreliable."""
     with suppress(OSError, AttributeError):  # Only Linux has this call.
         return "system.posix_acl_access" in os.listxattr(path)
     return False

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stored:
-    """A build in an output folder."""
+    """A finished build in an output folder: its manifest, and the paths of its files."""
 
     manifest: Manifest
     paths: dict[str, Path]
@@ -73,7 +73,10 @@ def _digest_of(path: Path, digests: Digests) -> str | None:
 
 
 def built(context: BuildContext, out: Path) -> Stored:
-    """Open the build in `out`. If the user named a recipe file, the build must be up to date."""
+    """Open the build in `out`, and raise an error if it has no plan that matches the recipe.
+
+    If the recipe was loaded from a YAML file, the model and samples must be unchanged too.
+    """
     recipe = context.recipe
     manifest = (
         _current(context, out)
@@ -88,7 +91,8 @@ def built(context: BuildContext, out: Path) -> Stored:
         )
     ):
         raise RecipeError(
-            f"{out} holds no plan of this recipe as it is now", fix="run `trtbuild build` first"
+            f"{out} holds no plan of this recipe, or only an outdated one",
+            fix="run `trtbuild build` first",
         )
     samples = (out / file.name for file in manifest.sample_copies)
     if private := [path for path in samples if path.exists() and not os.access(path, os.R_OK)]:
@@ -98,7 +102,10 @@ def built(context: BuildContext, out: Path) -> Stored:
 
 
 def refuse_an_outdated_plan(context: BuildContext, out: Path) -> None:
-    """Refuse to time a plan that trtbuild made from an older recipe. Other plans are allowed."""
+    """Raise if trtbuild built the plan in `out` before the recipe or its input files changed.
+
+    A plan that the manifest does not list, such as one from trtexec, is accepted.
+    """
     recipe, cache = context.recipe, context.cache
     manifest = publishing.previous_manifest(out, recipe.name)
     if manifest is None or not files_of(recipe):
@@ -109,12 +116,12 @@ def refuse_an_outdated_plan(context: BuildContext, out: Path) -> None:
         if cache.digests.of(out / plan.name) == plan.sha256:
             raise RecipeError(
                 f"{out / plan.name} was built before the recipe or its files changed",
-                fix="run `trtbuild build` first, or name the build's NAME.json to time it as it is",
+                fix="run `trtbuild build` first, or pass the build's NAME.json to time this plan",
             )
 
 
 def to_run(context: BuildContext, out: Path, plan: Path | None = None) -> Stored:
-    """Open the plans for `verify` or `bench`. Export the graph again if the stored one is stale."""
+    """Open the plans for `verify` or `bench`, and re-export the ONNX graph if it is out of date."""
     recipe, digests = context.recipe, context.cache.digests
     gpu = require_gpu(recipe.builder.device, "running a plan", "run this on one that has")
     if recipe.has_parts:
@@ -144,7 +151,8 @@ def to_run(context: BuildContext, out: Path, plan: Path | None = None) -> Stored
 def _whole_build(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
     if plan:
         raise RecipeError(
-            "`--plan` takes a plan that stands alone, and not one with `kv_cache` or `split`"
+            "`--plan` cannot be used with a recipe that has `kv_cache` or `split`",
+            fix="omit `--plan`, to use the plans in the output folder",
         )
     manifest, digests = _current(context, out), context.cache.digests
     if not (manifest and manifest.plans and _has_its_samples(manifest, out, digests)) or any(
@@ -175,7 +183,7 @@ def _current(context: BuildContext, out: Path) -> Manifest | None:
 
 
 def _has_hub_moved(context: BuildContext, manifest: Manifest) -> bool:
-    """Whether the recipe file's revision now points at another commit than the one built."""
+    """Return whether the model's Hugging Face revision points at another commit than was built."""
     if manifest.hub and files_of(context.recipe):
         with suppress(TrtbuildError):  # This machine may lack the model's library or a network.
             return revisions.commit_of(context.cache, context.recipe.model) != manifest.hub
@@ -189,7 +197,7 @@ def _has_its_samples(manifest: Manifest, out: Path, digests: Digests) -> bool:
 
 
 def _without_samples(manifest: Manifest) -> Manifest:
-    """Drop the sample files from a manifest, since only the user who built may read them."""
+    """Return the manifest without its sample files, which other users may be unable to read."""
     files = {
         role: file for role, file in manifest.files.items() if file not in manifest.sample_copies
     }

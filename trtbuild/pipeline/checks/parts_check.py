@@ -1,4 +1,4 @@
-"""Checks the parts of a build together, called as their user calls them."""
+"""Checks a `split` or `kv_cache` build end to end, calling its graphs as `Engine` calls them."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class _EmulatedCache:
 
 
 def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
-    """Return a CPU stand-in for this build's `Engine`, which runs its ONNX files."""
+    """Return a callable that acts like the build's `Engine`, but runs its ONNX files on the CPU."""
     parts = BuildView(manifest).parts
     sessions = [
         Session(emulated_plan(files.load(paths[each.files["onnx"].name]))) for each in parts
@@ -79,7 +79,10 @@ def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
 
 
 def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator[Arrays]:
-    """Yield the outputs of each call. Raises RunFailed for one that the parts refuse."""
+    """Run the build's ONNX files end to end on the CPU, and yield each test case's outputs.
+
+    Raises RunFailed if the inputs of a test case are rejected.
+    """
     series = emulation_of(manifest, paths)
     for case in progress.track("calling the parts together", cases):
         if not case.point.continues:
@@ -91,7 +94,7 @@ def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator
 
 
 def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
-    """Load the calls that the build was checked on, with its ONNX files' outputs as reference."""
+    """Load the build's saved test inputs, and run its ONNX files to get the expected outputs."""
     cases = load_cases(paths[manifest.files["samples"].name])
     answers = emulate(manifest, paths, cases)
     return [replace(case, expected=found) for case, found in zip(cases, answers, strict=True)]
@@ -106,7 +109,11 @@ def check_on_the_cpu(
 
 
 def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
-    """Analyse the outputs of a `split` build, for which its parts are joined into one graph."""
+    """Return the test cases with an analysis of each output, which decides how it is compared.
+
+    The analysis needs a single graph, so the graphs of a `split` build are joined first. The test
+    cases of a `kv_cache` build are returned unchanged.
+    """
     if manifest.generation:
         return list(cases)
     graphs = [files.load(paths[each.files["onnx"].name]) for each in BuildView(manifest).parts]
@@ -155,7 +162,7 @@ def check_on_the_gpu(
     sent = [{n: v.astype(dtypes.get(n, v.dtype)) for n, v in case.inputs.items()} for case in cases]
     archive.save(job.inputs, sent, [case.point.continues for case in cases])
     run_job(job, CallsResult)
-    noisy = _noisy(manifest, paths)
+    noisy = _incomparable_outputs(manifest, paths)
     cases = [case.without(noisy) for case in with_readings(manifest, paths, cases)]
     if not any(case.expected for case in cases):
         names = listed(sorted(noisy & _outputs(manifest)))
@@ -180,8 +187,11 @@ def _outputs(manifest: Manifest) -> set[str]:
     return {spec.name for spec in manifest.bindings.outputs}
 
 
-def _noisy(manifest: Manifest, paths: Paths) -> set[str]:
-    """Return the outputs that random numbers or a plugin reach, also through an earlier part."""
+def _incomparable_outputs(manifest: Manifest, paths: Paths) -> set[str]:
+    """Return the outputs that depend on a random op or a plugin, and so cannot be compared.
+
+    In a `split` build, that op may be in an earlier graph than the output.
+    """
     found: set[str] = set()
     for part in () if manifest.generation else BuildView(manifest).parts:
         if found & {spec.name for spec in part.bindings.inputs}:

@@ -1,4 +1,4 @@
-"""Runs a plan on the GPU, and compares it with the reference."""
+"""Runs a plan on the GPU, and compares its outputs with the reference outputs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _SELFTEST = "try another TensorRT release, and run `trtbuild selftest`"
 
 
 class WrongPlan(Mismatch):
-    """A plan's results miss the limits. The error holds what is needed to locate the fault."""
+    """Raised if a plan's outputs are out of tolerance. Holds test cases for locating the fault."""
 
     def __init__(
         self, verdict: Verdict, runs: Sequence[Run], runnable: Runnable, cases: Sequence[Case]
@@ -64,7 +64,7 @@ class WrongPlan(Mismatch):
         """The error as a fraction of the tightest limit."""
         failed = runs[index]
         self.profile = runnable.profiles[failed.profile].dimensions if runnable.profiles else {}
-        held = {run.case for run in runs if _is_held(cases[run.case], self.profile)}
+        held = {run.case for run in runs if _fits_profile(cases[run.case], self.profile)}
         by_size = sorted(held, key=lambda i: sum(each.size for each in cases[i].inputs.values()))
         # A fault may need other calls before it, so the smallest and the largest go along.
         chosen = [failed.case, *by_size[:1], *by_size[-1:]] if failed.case in held else []
@@ -72,7 +72,7 @@ class WrongPlan(Mismatch):
         """The cases with which to locate the fault in `profile`, the failing one first."""
 
 
-def _is_held(case: Case, profile: Profile) -> bool:
+def _fits_profile(case: Case, profile: Profile) -> bool:
     sizes = case.point.sizes
     return bool(case.expected) and all(
         s.min <= sizes.get(n, 0) <= s.max for n, s in profile.items()
@@ -114,7 +114,10 @@ def check_engine(
 def _run_plan(
     runnable: Runnable, cases: Sequence[Case], fed: set[str], scratch: Path
 ) -> tuple[list[Run], list[Arrays]]:
-    """Run the cases in a child process. Of a long run of steps, return only the last result."""
+    """Run the plan on the test cases in a child process, and return the runs and their outputs.
+
+    If a test case calls a stateful model many times in a row, only the last call is returned.
+    """
     steps = [
         index
         for index, case in enumerate(cases)
@@ -135,7 +138,7 @@ def _run_plan(
 
 
 def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
-    """Say how the failing run differs from those that passed."""
+    """Return text for an error message on how a failing run differs from earlier, passing runs."""
     text = f" (in the plan's profile {run.profile})"
     if run.runner in (Runner.ENGINE, Runner.ENGINE_WITH_STATE):
         how = run.runner.value.replace("Engine", "`Engine`")
@@ -152,7 +155,7 @@ def cases_of_export(
     # Torch computes what a plugin should. An ONNX source was answered with a stand-in for it.
     unknown = set() if exported.record.exporter else plugins.reached(graph)
     unknown |= raw_head.among(tensor.name for tensor in graph.outputs)
-    return _for_a_plan(graph, exported.record.inputs, cases, profiles, criteria, unknown)
+    return _cases_for_plan(graph, exported.record.inputs, cases, profiles, criteria, unknown)
 
 
 def cases_by_onnxruntime(
@@ -162,18 +165,20 @@ def cases_by_onnxruntime(
     try:
         cases = replay.answered(manifest, graph, samples)
     except CannotLoad as error:
-        raise ModelError(f"no CPU runs {onnx}, so the plan has no reference: {error}") from error
+        raise ModelError(
+            f"onnxruntime cannot load {onnx}, so the plan has no reference outputs: {error}"
+        ) from error
     if len(unknown := plugins.reached(graph)) == len(graph.outputs):
         raise ModelError(
-            f"no CPU runs {listed(plugins.ops(graph))} in {onnx}, and every output depends on it, "
-            "so the plan has no reference",
+            f"every output of {onnx} depends on a plugin that has no CPU implementation "
+            f"({listed(plugins.ops(graph))}), so the plan has no reference outputs",
             fix="check this plan against your own implementation of the plugin",
         )
     specs = with_kinds(manifest.bindings.inputs, {})
-    return _for_a_plan(graph, specs, cases, manifest.profiles, criteria, unknown)
+    return _cases_for_plan(graph, specs, cases, manifest.profiles, criteria, unknown)
 
 
-def _for_a_plan(
+def _cases_for_plan(
     graph: gs.Graph,
     inputs: Sequence[TensorSpec],
     cases: Sequence[Case],
@@ -181,22 +186,28 @@ def _for_a_plan(
     criteria: Criteria,
     unknown: set[str],
 ) -> list[Case]:
-    """Add a case for each bucket, and drop the outputs that are `unknown` or that are random."""
-    in_buckets = _in_buckets(graph, inputs, cases, profiles, criteria)
+    """Return the test cases for checking a plan: `cases`, and one for each fixed-shape bucket.
+
+    Outputs that have no reference are left out: those named in `unknown`, and random ones.
+    """
+    in_buckets = _bucket_cases(graph, inputs, cases, profiles, criteria)
     cases = analyze_outputs(
         graph, [*cases, *(c.without(plugins.reached(graph)) for c in in_buckets)]
     )
     return [case.without(unknown | random_ops.reached(graph)) for case in cases]
 
 
-def _in_buckets(
+def _bucket_cases(
     graph: gs.Graph,
     inputs: Sequence[TensorSpec],
     cases: Sequence[Case],
     profiles: Sequence[PlanProfile],
     criteria: Criteria,
 ) -> Iterator[Case]:
-    """Yield for each bucket the smallest call that it takes, since that call is padded most."""
+    """Yield a test case for each fixed-shape bucket, at the smallest shape that is padded up to it.
+
+    That shape gets the most padding, so it is the likeliest to show an error.
+    """
     buckets = [smallest_call(each, profiles) for each in profiles if each.pads_from is not None]
     if not buckets or not cases[0].expected:
         return

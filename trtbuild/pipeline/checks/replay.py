@@ -25,7 +25,7 @@ _MOST_SAMPLES_STORED = 64
 
 
 def save_inputs(path: Path, cases: Sequence[Case]) -> None:
-    """Write the cases' inputs for `verify`, which may run where the data is not."""
+    """Save the test cases' inputs, so that `verify` can run on a machine without the data set."""
     samples = [case for case in cases if case.point.kind == "sample"]
     count = min(len(samples), _MOST_SAMPLES_STORED)
     kept = {id(samples[index * len(samples) // count]) for index in range(count)}
@@ -34,7 +34,11 @@ def save_inputs(path: Path, cases: Sequence[Case]) -> None:
 
 
 def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[Case]:
-    """Return the build's cases, with NAME.onnx as the reference. May raise CannotLoad."""
+    """Return the build's test cases, with expected outputs from running `graph` on the CPU.
+
+    The inputs come from the file `samples`, or else are generated. Raises CannotLoad if onnxruntime
+    cannot load the graph.
+    """
     session, specs = Session(emulated(graph)), with_kinds(manifest.bindings.inputs, {})
     checked = manifest.accuracy[0].cases
     too_costly = [Point(c.kind, c.profile, c.sizes) for c in checked if c.method == "shapes"]
@@ -64,7 +68,10 @@ def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[
 def _generated(
     manifest: Manifest, specs: Sequence[TensorSpec], graph: gs.Graph, too_costly: Sequence[Point]
 ) -> Iterator[Case]:
-    """Generate inputs at the shapes that the build checked or, if it lists none, the usual ones."""
+    """Generate test inputs at the shapes that the manifest says were checked.
+
+    If it lists none, the shapes are derived from the optimization profiles.
+    """
     points = [Point(each.kind, each.profile, each.sizes) for each in manifest.accuracy[0].cases]
     profiles = [each.dimensions for each in manifest.profiles if each.is_the_recipes]
     for seed, point in enumerate(points or check_points(profiles), 1):

@@ -1,4 +1,4 @@
-"""Checks a final graph against the known limits of its target release, without TensorRT."""
+"""Checks an ONNX graph against the known limits of a TensorRT release, without running TensorRT."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def check_for_target(
     *,
     has_plugins: bool = False,
 ) -> None:
-    """Raise one ModelError that lists every node that the target would refuse or get wrong."""
+    """Raise one ModelError listing every node that the TensorRT release rejects or gets wrong."""
     # An installed parser reports more, and a release newer than our table may accept more.
     parser_decides = target.is_newer_than_the_table or bool(
         target.has("cpu_builds") and installed_release(target.flavor)
@@ -56,12 +56,15 @@ def check_for_target(
 
 
 def _lacks_importer(node: gs.Node, target: Target) -> bool:
-    """Whether the target lacks this standard op. An unknown op may be one of NVIDIA's plugins."""
+    """Return whether the node is a standard ONNX op that the target's parser does not support.
+
+    An op outside the ONNX standard does not count, since it may be one of NVIDIA's plugins.
+    """
     return not node.domain and onnx.defs.has(node.op) and not target.imports(node.op)
 
 
 def _overflows(graph: gs.Graph, samples: Iterable[Arrays]) -> Iterator[tuple[gs.Node, int]]:
-    """Yield the first node whose int64 values do not fit int32 on a sample, and such a value."""
+    """Yield the first node whose int64 values overflow int32 on a sample, with one such value."""
     watched = [
         (node, tensor.name)
         for node in graph.nodes

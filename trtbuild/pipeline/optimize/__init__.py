@@ -1,1 +1,1 @@
-"""Builds and times variants of a part: without a failing pass, tuned, or with buckets."""
+"""Builds and times variants of a plan: without a failing pass, tuned, or with shape buckets."""

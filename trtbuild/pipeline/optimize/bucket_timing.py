@@ -1,4 +1,4 @@
-"""Times buckets on the GPU, and keeps those that are faster than the dynamic profile."""
+"""Times buckets (fixed shapes that calls are padded up to), and keeps those that save time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from trtbuild.records.stages import Runnable
 def faster_ones(
     buckets: Sequence[Bucket], bucketed: Runnable, plain: Runnable, scratch: Path
 ) -> list[Bucket]:
-    """Time the plans with and without the buckets, and return the buckets that win."""
+    """Time the plans with and without the fixed-shape buckets, and return the faster buckets."""
     times = race(bucketed, plain, [each.sizes for each in buckets], scratch)
     exact = [corner(p.dimensions, "opt") for p in plain.profiles if p.specializes is not None]
     return winners(buckets, times, exact)
@@ -27,12 +27,12 @@ def faster_ones(
 def winners(
     buckets: Sequence[Bucket], times: Sequence[tuple[float, float]], exact: Sequence[Sizes]
 ) -> list[Bucket]:
-    """Return the buckets that beat the dynamic profile, each limited to the sizes where it does.
+    """Return the buckets that beat the dynamic profile, each limited to the sizes it speeds up.
 
-    `times` holds the milliseconds with and without buckets. At a size in `exact`, both plans use
-    an exact profile, so the dynamic profile's time is estimated.
-
-    Each new shape costs seconds of compiling, so the times between buckets are interpolated.
+    `times` holds, for each bucket's shape, the milliseconds of the plan with buckets and of the
+    plan without. At the shapes in `exact`, even the second plan uses a fixed-shape profile. The
+    dynamic profile's time at those shapes, and between buckets, is interpolated, since timing a new
+    shape costs seconds of compiling.
     """
     measured = sorted(
         (math.prod(bucket.sizes.values()), without)
@@ -55,9 +55,10 @@ def winners(
 
 
 def narrowed(bucket: Bucket, own_ms: float, lowest_ms: float, top_ms: float) -> Bucket | None:
-    """Limit a bucket to the calls that it speeds up. Return None if there are none.
+    """Limit a bucket to the input sizes at which padding up to it saves time, or return None.
 
-    Without the bucket, a call is assumed to take from `lowest_ms` to `top_ms`, linear in size.
+    A padded call takes `own_ms`. The time of an unpadded call is assumed to grow linearly, from
+    `lowest_ms` at the bucket's smallest input to `top_ms` at its full size.
     """
     to_beat = own_ms * MIN_SPEEDUP
     if max(lowest_ms, top_ms) < to_beat:

@@ -1,4 +1,4 @@
-"""Gets a part past a failure: by repairing its plan, or by leaving out the pass that breaks it."""
+"""Recovers from a failed build, by working around a TensorRT bug or skipping an optional pass."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _TIDYING = ("fold_weights", "simplify", "int32", "cleanup")
 
 
 def recovered(pipeline: Pipeline, *, with_plan: bool) -> Pipeline:
-    """Return a pipeline whose graph or plan has passed, with the changes that this took."""
+    """Run the pipeline and, if it fails, search for a workaround. Return the pipeline that passes.
+
+    The ONNX graph must pass its checks, and so must the plan if `with_plan` is set. If nothing
+    helps, the failure is raised.
+    """
     context, recipe, part = pipeline.context, pipeline.recipe, pipeline.part
     machine = context.target, context.gpu if with_plan else None
     key = with_plan, part.exported.digest, part.settings, recipe.as_json(), machine
@@ -41,7 +45,7 @@ class _Attempts:
     pipeline: Pipeline
     with_plan: bool
     has_graph: bool = False
-    """Whether the final graph could be made with nothing more left out."""
+    """Whether the final ONNX graph passed its checks without skipping any further pass."""
     is_located: bool = False
     """Whether the first failure now names the nodes at fault."""
     _failures: dict[frozenset[str], Exception | None] = field(default_factory=dict)
@@ -75,7 +79,7 @@ class _Attempts:
 
 
 def _repaired(attempts: _Attempts, failure: Exception) -> Pipeline | None:
-    """Search for a change to a right graph with which TensorRT makes a right plan."""
+    """Return a pipeline that avoids a TensorRT failure on a correct ONNX graph, or None."""
     if not attempts.has_graph:
         return None
     from trtbuild.pipeline.repair.search import RepairSearch
@@ -87,7 +91,10 @@ def _repaired(attempts: _Attempts, failure: Exception) -> Pipeline | None:
 
 
 def _without_faulty_steps(attempts: _Attempts, failure: Exception) -> Pipeline:
-    """Find by bisection the optional steps that cause a failure. Raise it if there are none."""
+    """Return a pipeline that skips the optional passes that cause `failure`, found by bisection.
+
+    If skipping all of them does not help, the failure is raised.
+    """
     faster, tidier = _optional_steps(attempts.pipeline, has_graph=attempts.has_graph)
     suspects = next((each for each in (faster, faster + tidier) if attempts.works(each)), None)
     if suspects is None:
@@ -98,7 +105,7 @@ def _without_faulty_steps(attempts: _Attempts, failure: Exception) -> Pipeline:
 
 
 def _may_come_from_a_pass(error: Exception) -> bool:
-    """Whether a pass might have caused this error. For a PrecisionFailure that is ruled out."""
+    """Return whether a graph pass might have caused this error, so that skipping one may help."""
     if not isinstance(error, TrtbuildError):
         return True
     is_suspect = isinstance(error, AccuracyError | InternalError | InvalidGraph | Refused)
@@ -108,7 +115,10 @@ def _may_come_from_a_pass(error: Exception) -> bool:
 def _optional_steps(
     pipeline: Pipeline, *, has_graph: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the steps that may be at fault: those for speed, and those that tidy the graph."""
+    """Return the names of the passes that a failed build may skip: speed-ups, then clean-ups.
+
+    The plan's fixed-shape profiles count as a speed-up too.
+    """
     from trtbuild.passes.speed import PASSES
 
     target, builder = pipeline.context.target, pipeline.recipe.builder

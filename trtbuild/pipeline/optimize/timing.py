@@ -1,4 +1,4 @@
-"""Times a plan on the GPU, with real samples where the build kept some."""
+"""Times a plan on the GPU, on the build's saved samples or else on generated inputs."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def time_plan(
 def race(
     one: Runnable, other: Runnable, shapes: Sequence[Sizes], scratch: Path
 ) -> Sequence[tuple[float, float]]:
-    """Time two plans in turns, and return the milliseconds of both at each shape."""
+    """Time two plans by running them alternately. Return both times in ms, for each shape."""
     job = RaceJob.on(one, rival=CallJob.on(other), inputs=_saved_inputs(one, shapes, scratch))
     return run_job(job, RaceResult).milliseconds
 
@@ -57,7 +57,11 @@ def serve(runnable: Runnable, shapes: Sequence[Sizes], calls: int, scratch: Path
 
 
 def mixed_shapes(runnable: Runnable) -> list[Sizes]:
-    """Draw shapes for a traffic test: from the samples where they vary, else mostly small ones."""
+    """Draw random input shapes that imitate a server's traffic, for `bench`.
+
+    A dimension that varies among the samples takes its sizes from them. Any other dimension is
+    drawn from its profile's range, favouring small sizes.
+    """
     rng, seen = random.Random(0), [c.point for c in _stored(runnable) if c.point.kind == "sample"]
     profiles = [each.dimensions for each in runnable.profiles if each.is_the_recipes]
     shapes: list[Sizes] = []

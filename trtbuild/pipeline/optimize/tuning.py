@@ -25,12 +25,18 @@ class _Latency(Record):
 def shapes_to_time(
     profiles: Sequence[Profile], asked: Sequence[Mapping[str, int]] = ()
 ) -> list[Sizes]:
-    """Return each profile's opt shape or, given `asked`, those shapes completed with opt sizes."""
+    """Return the shapes to benchmark: those in `asked`, or by default each profile's opt shape.
+
+    A dimension that a shape in `asked` omits gets its opt size.
+    """
     profiles = profiles or ({},)
     shapes = [] if asked else [corner(profile, "opt") for profile in profiles]
     for sizes in asked:
         if name := next((each for each in sizes if each not in profiles[0]), None):
-            raise RecipeError(f"there is no dimension `{name}`", fix=suggest(name, profiles[0]))
+            raise RecipeError(
+                f"there is no dimension `{name}` in the recipe's profiles",
+                fix=suggest(name, profiles[0]),
+            )
         holder = next((profile for profile in profiles if holds(profile, sizes)), None)
         if holder is None:
             ranges = (f"  profile {i}: {describe(each)}" for i, each in enumerate(profiles))
@@ -51,7 +57,10 @@ def timings(
 
 
 def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
-    """On a GPU, add a quantized plan's latency, and a warning unless it beats fp16's."""
+    """Add a quantized plan's latency to its manifest, and a warning if it does not beat fp16.
+
+    With no GPU, or for a plan that is not quantized, the manifest is returned unchanged.
+    """
     precision = pipeline.recipe.precision
     if not pipeline.recipe.precision.is_quantized or pipeline.context.gpu is None:
         return manifest
@@ -68,7 +77,10 @@ def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
 
 
 def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
-    """Try one change at a time, and keep each that is faster and passes every check."""
+    """Try one recipe change at a time, and keep each that is faster and passes every check.
+
+    Return the fastest pipeline, and a record of each trial.
+    """
     best, kept, fastest = pipeline, 0, _verified_time(pipeline)
     trials = [Trial(settings={}, median_ms=fastest)]
     for key, value in _changes(pipeline):

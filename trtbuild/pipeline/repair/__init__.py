@@ -1,1 +1,1 @@
-"""Locates a fault of TensorRT's in the final graph, and finds a form that avoids it."""
+"""Locates the nodes of an ONNX graph that trigger a TensorRT bug, and finds a workaround."""

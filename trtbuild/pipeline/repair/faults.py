@@ -1,4 +1,4 @@
-"""Locates the smallest piece of a graph on which TensorRT fails, and chooses how to repair it."""
+"""Finds the smallest subgraph on which TensorRT fails, and chooses a workaround for it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from trtbuild.records.manifest import Repair
 
 @dataclass(frozen=True)
 class Fault:
-    """A piece of the final graph that TensorRT gets wrong, or cannot build."""
+    """A subgraph that TensorRT computes wrongly or cannot build, and a file that reproduces it."""
 
     piece: Subgraph
     symptom: str
@@ -32,7 +32,7 @@ class Fault:
 
     @property
     def node(self) -> gs.Node:
-        """The node to name in a report: the piece's last matmul or conv, or else its last node."""
+        """Return the node to report: the subgraph's last matmul or conv, or else its last node."""
         nodes = self.piece.graph.nodes[::-1]
         return next((each for each in nodes if each.op in cost.MATMULS_AND_CONVS), nodes[0])
 
@@ -44,7 +44,10 @@ class Fault:
 
 
 def locate(extractor: SubgraphExtractor, trials: BuildTrials) -> Subgraph | None:
-    """Return the smallest piece that was found wrong, or None if not even the whole graph is."""
+    """Bisect the graph, and return the smallest subgraph found on which TensorRT still fails.
+
+    Return None if the failure does not reproduce even on the whole graph.
+    """
     wrong: list[Subgraph] = []
 
     def is_wrong(nodes: Sequence[gs.Node]) -> bool:
@@ -65,9 +68,10 @@ def locate(extractor: SubgraphExtractor, trials: BuildTrials) -> Subgraph | None
 def cheapest_forms(
     piece: Subgraph, trials: BuildTrials, taken: Collection[str]
 ) -> dict[str, RepairForm]:
-    """Return the cheapest form that makes a piece right, on as few of its nodes as it needs.
+    """Return the cheapest workaround that fixes the failing subgraph `piece`, by node name.
 
-    The nodes in `taken` have a repair already. The result is empty if no form helps.
+    It is `barrier`, `rewrite` or `fp32`, applied to as few nodes as possible. The nodes in `taken`
+    already have a workaround, and are skipped. The result is empty if nothing helps.
     """
     for form, how in FORMS.items():
 
@@ -83,7 +87,10 @@ def cheapest_forms(
 def for_each_layer(
     forms: dict[str, RepairForm], fault: Fault, graph: gs.Graph, origins: Origins
 ) -> list[Repair]:
-    """Return repairs for these nodes, and for their copies in the model's repeated layers."""
+    """Return a Repair for each node in `forms`, and for its copies in the model's repeated layers.
+
+    `forms` maps node names to the workaround that fixed them.
+    """
 
     def role(node: gs.Node) -> object:
         origin = origins.get(node.name, Origin())

@@ -1,8 +1,8 @@
-"""Decides what to change after a plan has failed although its graph is right.
+"""Searches for a workaround when TensorRT makes a wrong plan, or crashes, on a correct ONNX graph.
 
 until the plan passes, or the time is up:
-    if rounding explains the error:   lower the graph again, to tighter limits
-    otherwise:                        locate the fault, and give its nodes another form
+    if rounding explains the error:   keep more layers in higher precision
+    otherwise:                        find the failing nodes; unfuse, rewrite or upcast them
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from trtbuild.recipe.schema.accuracy import Criteria
 _MARGINS = (0.5, 0.25, 0.1)
 _MOST_ROUNDS = 8
 _ROUNDING_SPREAD = 5
-"""By rounding alone, a plan's error may be this many times its emulation's."""
+"""By rounding alone, a plan's error may be this many times that of its emulation on the CPU."""
 _NO_REPAIR = (
     "no barrier, other form or higher precision of these nodes helped. Send NVIDIA the saved "
     "files, and try another TensorRT release"
@@ -43,7 +43,7 @@ class RepairSearch:
     deadline: float
     """The time on the monotonic clock at which the search stops."""
     unrepaired: list[Blocker] = field(default_factory=list)
-    """The wrong pieces that were located, and that no form has repaired."""
+    """The failing subgraphs that were located, and that no workaround has fixed."""
 
     @stopwatch.stage("repair")
     def run(
@@ -52,7 +52,10 @@ class RepairSearch:
         failure: Exception,
         attempt: Callable[[Pipeline], Exception | None],
     ) -> Pipeline | None:
-        """Return a changed pipeline for which `attempt` finds no failure, or None."""
+        """Change the pipeline until `attempt(pipeline)` returns no error, and return that pipeline.
+
+        Return None if nothing is left to try, or if the time is up.
+        """
         for _ in range(_MOST_ROUNDS):
             changed = self._changed(pipeline, failure) if time.monotonic() < self.deadline else None
             if changed is None:
@@ -63,7 +66,7 @@ class RepairSearch:
         return None
 
     def explain(self, failure: Exception) -> bool:
-        """Add the located pieces to the error of a wrong plan. Return whether there are any."""
+        """Add any failing subgraphs found to a WrongPlan's message. Return whether it changed."""
         if not self.unrepaired or not isinstance(failure, WrongPlan):
             return False
         failure.what += "\n" + report("the graph is right on the CPU", self.unrepaired)
@@ -81,7 +84,10 @@ class RepairSearch:
         return repaired if repaired or self.unrepaired else _tightened(pipeline)
 
     def _with_builder_repaired(self, pipeline: Pipeline, failure: Refused) -> Pipeline | None:
-        """Repair every piece that the diagnosis finds. It also explains a failure that remains."""
+        """Return a pipeline with a workaround for each subgraph that crashes TensorRT's builder.
+
+        Return None if any of those subgraphs has no workaround.
+        """
         context, repaired = pipeline.context, pipeline
         trials = BuildTrials(failure.job, context.cache.scratch(), self.deadline)
         diagnosis = failure.diagnosis(context.cache.failures)
@@ -136,7 +142,10 @@ class RepairSearch:
 
 
 def _may_be_rounding(pipeline: Pipeline, failure: WrongPlan) -> bool:
-    """Return whether the emulation came near enough to the limit for rounding to explain a miss."""
+    """Return whether rounding alone could explain why the plan's error is out of tolerance.
+
+    It could if the error is at most a few times that of the graph's emulation on the CPU.
+    """
     point = failure.case.point
     emulated = (
         output.used_share
@@ -148,7 +157,11 @@ def _may_be_rounding(pipeline: Pipeline, failure: WrongPlan) -> bool:
 
 
 def _tightened(pipeline: Pipeline) -> Pipeline | None:
-    """Return the pipeline with the next tighter margin, or None if that cannot change the graph."""
+    """Return a pipeline that converts the graph's precision again, to a tighter tolerance.
+
+    That keeps more layers in higher precision. Return None for an fp32 build, if searching is
+    turned off, or if the tightest tolerance has been tried.
+    """
     recipe = pipeline.recipe
     margin = next((each for each in _MARGINS if each < pipeline.margin), None)
     if margin is None or recipe.precision == Precision.FP32 or not recipe.verify.max_trials:

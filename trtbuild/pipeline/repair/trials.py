@@ -1,4 +1,4 @@
-"""Builds and runs a piece of the final graph, to see whether it still shows a fault."""
+"""Builds and runs subgraphs of a model, to see which of them reproduce a TensorRT bug."""
 
 from __future__ import annotations
 
@@ -34,16 +34,16 @@ class TrialResult(Enum):
     RIGHT = auto()
     WRONG = auto()
     UNKNOWN = auto()
-    """The piece could not be built or run, so it shows nothing about the values."""
+    """The subgraph could not be built or run, so it is unknown whether its results are right."""
 
 
 class OutOfTime(Exception):
-    """The search has passed its deadline."""
+    """Raised when the search for a TensorRT bug's workaround has used up `verify.max_seconds`."""
 
 
 @dataclass
 class BuildTrials:
-    """Builds pieces with the options of the whole graph's job. A piece that builds is right."""
+    """Tests whether TensorRT can build subgraphs, using the whole graph's builder options."""
 
     job: BuildJob
     scratch: Path
@@ -52,7 +52,7 @@ class BuildTrials:
     count: int = 0
 
     def run(self, piece: Subgraph, forms: Mapping[str, RepairForm] | None = None) -> TrialResult:
-        """Try a piece, with these forms applied to its nodes."""
+        """Test TensorRT on the subgraph `piece`, with the workarounds in `forms` (by node name)."""
         if not piece.graph.outputs or piece.profiles is None:
             return TrialResult.UNKNOWN
         if (seconds := self.deadline - time.monotonic()) <= 0:
@@ -82,7 +82,7 @@ class BuildTrials:
             return TrialResult.UNKNOWN
 
     def cases_of(self, piece: Subgraph) -> list[Case]:
-        """Return the inputs of a piece on which the fault shows. A builder's fault needs none."""
+        """Return the test cases for a subgraph: none here, since this class only builds it."""
         return []
 
     def _result(
@@ -93,10 +93,10 @@ class BuildTrials:
 
 @dataclass(kw_only=True)
 class RunTrials(BuildTrials):
-    """Runs each piece on the GPU too, and compares it with the same piece on the CPU."""
+    """Builds subgraphs, runs them on the GPU, and compares their outputs with the CPU's."""
 
     graph: gs.Graph
-    """The whole graph, from which the CPU computes each piece's inputs."""
+    """The whole graph, from which the CPU computes each subgraph's inputs."""
     cases: Sequence[Case]
     limits: Limits
 
@@ -124,7 +124,10 @@ class RunTrials(BuildTrials):
     def _on_the_gpu(
         self, built: BuildJob, inputs: Sequence[Arrays], seconds: float
     ) -> tuple[list[int], list[Arrays]]:
-        """Run the plan as the engine check does. Return each run's input index and its outputs."""
+        """Run a subgraph's plan on `inputs`, possibly more than once on each.
+
+        Return two lists with one item for each run: the index into `inputs`, and the outputs.
+        """
         job = RunJob(
             module=built.module,
             options=built.options,

@@ -1,1 +1,1 @@
-"""One file for each stage: the settings that it takes, its cache key, and the call that does it."""
+"""The stages of a build, one in each file, with the stage's settings and its cache key."""

@@ -1,4 +1,8 @@
-"""The buckets stage: which dimensions can be padded, which buckets pay, and what they cost."""
+"""The buckets stage: chooses the fixed-shape profiles that `Engine` pads calls up to, for speed.
+
+It finds the dimensions that are safe to pad, keeps the buckets that are faster than the dynamic
+profile, and measures their cost in plan size, GPU memory and warm-up time.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +63,7 @@ class Buckets:
 
     @cached_property
     def chosen(self) -> Sequence[Bucket]:
-        """The recipe's buckets or, for `auto` on a GPU, those that beat the plan without them."""
+        """Return the buckets to build. With `buckets: auto` on a GPU, keep only the faster ones."""
         plans, candidates, cache = self.plans, self._candidates, self.plans.context.cache
         if not self._warm_up or plans.builder.buckets != "auto":
             return candidates
@@ -87,7 +91,10 @@ class Buckets:
 
     @cached_property
     def _warm_up(self) -> list[tuple[Profile, float]]:
-        """The seconds that each candidate profile takes to compile. Later runs reuse that."""
+        """Return each profile of the plan with all candidate buckets, and its warm-up seconds.
+
+        The kernels that this compiles are cached for later runs. With no GPU, the list is empty.
+        """
         cache, gpu = self.plans.context.cache, self.plans.context.gpu
         if not self._candidates or gpu is None:
             return []

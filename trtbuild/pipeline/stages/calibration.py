@@ -1,4 +1,7 @@
-"""The calibration stage: measures the ranges of the patched graph's tensors, and checks it."""
+"""The calibration stage: measures the value range of each tensor of the rewritten fp32 graph.
+
+It also checks that graph's accuracy, since one run of the test cases can often serve for both.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def calibrate(passes: PassStage, asked: CalibrationSettings) -> Entry[Measured] | None:
-    """Return the measured ranges, or None for fp32, which needs none."""
+    """Return the cache entry with each tensor's value range, or None for an fp32 build."""
     if asked.precision == Precision.FP32:
         return None
     # `asked` may hold the settings of lowering too, and those must not be in this key.
@@ -55,7 +58,11 @@ def calibrate(passes: PassStage, asked: CalibrationSettings) -> Entry[Measured] 
 def _calibrate_and_check(
     passes: PassStage, settings: CalibrationSettings
 ) -> tuple[Ranges, Calibrated, StageCheck]:
-    """Do both in one run of the cases, or side by side, or in turn. The check's error wins."""
+    """Measure the fp32 graph's tensor ranges, and check its accuracy after the passes.
+
+    One run of the test cases serves for both if it can. Otherwise the two run in parallel, or one
+    after the other. If both fail, the accuracy check's error is raised.
+    """
     from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
     from trtbuild.accuracy.verdict import Mismatch
     from trtbuild.precision.calibrate.calibrator import Calibrator

@@ -1,4 +1,4 @@
-"""The end-to-end stage: calls the parts of a `split` or `kv_cache` build together."""
+"""The end-to-end stage: checks the accuracy of a `split` or `kv_cache` build as a whole."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from trtbuild.records.stages import CASES, ExportedModel
 
 
 class EndToEndFailure(AccuracyError):
-    """Each part is within its limits on the CPU, and together they are not."""
+    """Raised if each graph of a build is within tolerance alone, but the whole model is not."""
 
 
 def check_end_to_end(context: BuildContext, model: Entry[ExportedModel], result: Result) -> Result:
-    """Add the check on the CPU and, where there are plans and a GPU, the one through `Engine`."""
+    """Check a `split` or `kv_cache` build as a whole, and add the results to its manifest.
+
+    The ONNX graphs are run together on the CPU. If there are plans and a GPU, the plans are also
+    run through `Engine`.
+    """
     cache, criteria, builder = context.cache, context.recipe.criteria, context.recipe.builder
     manifest, files = _with_calls(context, model, result)
     paths = {manifest.files[role].name: path for role, path in files.items()}
@@ -56,7 +60,7 @@ def check_end_to_end(context: BuildContext, model: Entry[ExportedModel], result:
 
 
 def _with_calls(context: BuildContext, model: Entry[ExportedModel], result: Result) -> Result:
-    """Add NAME.npz, which holds the inputs of the checked calls for `verify` to make again."""
+    """Add NAME.npz to the build's files. It holds the end-to-end test inputs, for `verify`."""
     name, (manifest, files) = f"{context.recipe.name}.npz", result
 
     def make(folder: Path) -> Record:

@@ -1,4 +1,4 @@
-"""The engine check stage: runs a part's plan on the GPU, against the source's reference."""
+"""The engine check stage: runs a plan on the GPU, and compares its outputs with the model's."""
 
 from __future__ import annotations
 

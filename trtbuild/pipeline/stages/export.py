@@ -1,6 +1,6 @@
-"""The export stage: from the source to a checked fp32 graph and a reference for each part.
+"""The export stage: turns the source model into checked fp32 ONNX graphs and reference outputs.
 
-Like every stage, it imports its work only on a cache miss, so an unchanged build is quick.
+Like every stage, it imports heavy modules only on a cache miss, so an unchanged build is quick.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class ExportedParts:
 def export_parts(context: BuildContext) -> ExportedParts:
     recipe, cache = context.pinned_recipe(), context.cache
     settings = ExportSettings.of(recipe)
-    # Each part gets samples that the export makes, so calibration cannot notice this.
+    # The export makes samples for each part, so calibration would not notice that `data` is unset.
     if recipe.has_parts and recipe.precision.is_quantized and recipe.data is None:
         raise RecipeError(
             f"{recipe.precision} needs samples to calibrate on",

@@ -1,4 +1,4 @@
-"""The parts of a cache key that come from files or from running the user's code."""
+"""Hashes the user's samples and metric functions, for use in the cache keys of stages."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from trtbuild.records.stages import CASES
 
 
 def samples_key(data: str | Media | None, key: Key) -> str:
-    """Hash a generator's samples, or the names of sample files, whose contents are sources."""
+    """Hash a recipe's `data`: the samples that a Python generator yields, or else the file names.
+
+    The files' contents are left out, since the cache itself checks the files that a stage has read.
+    """
     if not is_generator(data):
         return of_value(sample_files.listing(data))
     from trtbuild.pipeline.exporting.fingerprints import of_generator
@@ -22,7 +25,10 @@ def samples_key(data: str | Media | None, key: Key) -> str:
 
 
 def metrics_key(verify: Verify, exported: Path) -> str:
-    """Hash the user's metrics, by their code and by their scores on an export's reference."""
+    """Hash the code of the user's metric functions, and their scores on the reference outputs.
+
+    `exported` is the folder of the export stage's result, which holds those outputs.
+    """
     if not verify.metrics:
         return ""
     from trtbuild.pipeline.exporting.fingerprints import of_metrics

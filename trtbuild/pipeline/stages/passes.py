@@ -1,7 +1,7 @@
-"""The passes stage: rewrites the fp32 graph for the target, and checks the result.
+"""The passes stage: rewrites the fp32 graph for the target TensorRT release, and checks it.
 
-It has no cache entry of its own. It runs at most once, and only if a later stage misses. The next
-stage calls `check`, beside its own work if it can.
+This stage is not cached. It runs at most once, and only if a later stage has a cache miss. The next
+stage calls `PassStage.check`, in parallel with its own work where possible.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ class PassSettings:
 
 @dataclass(frozen=True)
 class Patched:
-    """The fp32 graph after the passes, which calibration and lowering both start from."""
+    """The fp32 graph after the passes, ready for calibration and conversion to lower precision."""
 
     graph: gs.Graph
     checker: Checker
@@ -88,13 +88,16 @@ class PassStage:
 
     @cached_property
     def key(self) -> list[object]:
-        """All that the patched graph depends on. The later stages put it in their cache keys."""
+        """Return everything that this stage's graph depends on, for later stages' cache keys."""
         customized = self.customized and self.customized.digest
         return [self.settings, self.exported.digest, self.target, customized]
 
     @cached_property
     def customized(self) -> Entry[Rewritten] | None:
-        """The graph after the recipe's own passes. Like all user code, they always run."""
+        """Return the graph after the user's custom passes in `passes.extra`, or None without any.
+
+        Their result is never cached, since user code may behave differently on each run.
+        """
         if not self.settings.extra:
             return None
         from trtbuild.passes.registry import FIRST
@@ -173,7 +176,7 @@ class PassStage:
 
     @stopwatch.stage("passes")
     def check(self) -> StageCheck:
-        """Check the patched graph against the reference, and locate the fault if there is one."""
+        """Compare the rewritten graph's outputs with the reference, and locate any mismatch."""
         from trtbuild.accuracy.verdict import Mismatch
         from trtbuild.graph import walk
         from trtbuild.graph.io import files
@@ -192,10 +195,11 @@ class PassStage:
 def _cases(
     path: Path, inputs: Sequence[TensorSpec], source: gs.Graph, customized: gs.Graph
 ) -> list[Case]:
-    """Load the cases, with a reference that a CPU can match for the outputs of a plugin.
+    """Load the test cases, and recompute the expected outputs that depend on a TensorRT plugin.
 
-    The source with stand-ins gives it. If the recipe's own passes add or remove a plugin, the graph
-    that they leave gives it, and only the engine check can compare that graph with the source.
+    A plugin has no CPU implementation, so those outputs come from the `source` graph, run with a
+    stand-in for each plugin. If the user's custom passes add or remove a plugin, they come from the
+    `customized` graph instead. Only the check on the GPU then compares that graph with the model.
     """
     from trtbuild.accuracy.cases import load_cases
     from trtbuild.accuracy.check import with_graph_as_reference

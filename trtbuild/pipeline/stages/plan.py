@@ -1,4 +1,4 @@
-"""The plan stage: has TensorRT build NAME.onnx, in a child process."""
+"""The plan stage: runs TensorRT in a child process to build a plan from NAME.onnx."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ if TYPE_CHECKING:
     from trtbuild.graph.origins import Origins
 
 EXACT_PROFILES = "exact profiles"
-"""A build can go without these, as it can without an optional pass."""
+"""The name under which a failed build drops its fixed-shape profiles, like an optional pass."""
 
 
 class Refused(ModelError):
-    """TensorRT could not build the graph. Finding the cause takes more builds: see `explained`."""
+    """Raised if TensorRT cannot build a graph. Its `explained` method finds the cause."""
 
     def __init__(
         self,
@@ -87,7 +87,11 @@ class PlanStage:
     lowered: Entry[Lowered]
 
     def key(self, buckets: Sequence[Bucket]) -> tuple[object, ...]:
-        """Key on the buckets, not the setting, so `auto` with none shares the plan of `off`."""
+        """Return the cache key of the plan with these fixed-shape buckets.
+
+        It omits the `builder.buckets` setting, so that `auto` reuses the plan of `off` if it
+        chooses no bucket.
+        """
         options, machine = self.builder.model_copy(update={"buckets": "off"}), self.context
         files = files_by_role(Path(), self.lowered.files)
         read = [self.lowered.files[files[r].name] for r in ("onnx", "weights") if r in files]
@@ -151,7 +155,7 @@ def require_parsed(
     origins: Origins,
     passes: Sequence[PassReport],
 ) -> None:
-    """Raise Refused if TensorRT's parser rejects the graph, which no precision would fix."""
+    """Raise Refused if TensorRT's ONNX parser rejects the graph. No plan is built."""
     from trtbuild.graph.io import files
     from trtbuild.graph.sizes import shapes
 
@@ -173,7 +177,10 @@ def require_parsed(
 def require_known_shapes(
     graph: gs.Graph, target: Target, origins: Origins, passes: Sequence[PassReport]
 ) -> None:
-    """Refuse data-dependent shapes early, since TensorRT's own error would name the wrong node."""
+    """Raise if the graph has data-dependent shapes and the TensorRT release does not support them.
+
+    TensorRT's own error for this would name the wrong node.
+    """
     from trtbuild.diagnosis.causes import shaped_by_results
 
     if target.has("data_dependent_shapes"):
@@ -189,7 +196,10 @@ def require_known_shapes(
 
 
 def _with_declined(blocker: Blocker, passes: Sequence[PassReport]) -> Blocker:
-    """Add to a blocker the reason why a pass declined to rewrite its node, if one did."""
+    """Extend the report of a node that TensorRT rejects with why a pass did not rewrite it.
+
+    The report is returned unchanged if no pass declined that node.
+    """
     for each in passes:
         if reason := each.declined_nodes.get(blocker.node):
             cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"

@@ -1,4 +1,4 @@
-"""The precision stage: from the patched fp32 graph to NAME.onnx, which TensorRT gets as it is."""
+"""The precision stage: converts the fp32 graph to the recipe's precision, and writes NAME.onnx."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Meanwhile = Callable[[Callable[[Path], Lowered]], AbstractContextManager[None]]
 
 
 class InvalidGraph(ModelError):
-    """A pass has left a graph that ONNX's checker rejects."""
+    """Raised if a pass has produced a graph that ONNX's checker rejects."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class GraphSettings:
     lowering: PrecisionSettings
     has_plugins: bool
     margin: float
-    """The fraction of the limits that the lowered graph must meet."""
+    """The fraction of the tolerance that the graph may use after its precision is lowered."""
 
     @staticmethod
     def of(
@@ -64,12 +64,14 @@ def lower(
     builder: Builder | None,
     meanwhile: Meanwhile | None,
 ) -> Entry[Lowered]:
-    """Return the final graph. With `builder`, TensorRT parses it before any long accuracy search.
+    """Convert the graph to the recipe's precision, and return the cache entry with NAME.onnx.
 
-    That can only make the stage fail sooner, so `builder` is not in the key. Nor is `meanwhile`.
+    If `builder` is given, TensorRT first parses the graph, so that an unsupported op fails before
+    the slow search for layers to keep in higher precision. `meanwhile` starts background work while
+    the graph is checked. Neither changes the result, so neither is in the cache key.
     """
     metrics = metrics_key(settings.lowering.criteria, passes.exported.folder)
-    # The search reads the samples too, so equal ranges are not enough: it takes the same entry.
+    # The precision search also reads the samples, so key on the calibration entry, not its ranges.
     key = passes.key, settings, calibrated and calibrated.folder.name, metrics
     work = _Work(passes, settings, calibrated, builder, meanwhile)
     entry = passes.cache.stage("graph", key, Lowered, work.run)
@@ -148,7 +150,10 @@ class _Work:
         )
 
     def _while_checking(self, graph: gs.Graph) -> AbstractContextManager[None]:
-        """Offer `meanwhile` the file that this stage will write if the graph passes its check."""
+        """Return a context for checking `graph`, in which its plan may be built in the background.
+
+        `self.meanwhile` does that, and gets a function that saves the graph as NAME.onnx.
+        """
         from trtbuild.graph.io.skeleton import Skeleton
 
         if self.meanwhile is None:
@@ -177,12 +182,12 @@ class _Work:
         return result
 
     def _finish(self, graph: gs.Graph, origins: Origins, exact: bool) -> list[PassReport]:
-        """Run the passes that come after lowering: with `exact`, none that approximates."""
+        """Run the passes that follow the precision conversion. `exact` forbids approximations."""
         late = [each.giving_way() if exact else each for each in self.passes.result.late]
         return self.passes.run(late, graph, origins)
 
     def _vet(self, graph: gs.Graph, origins: Origins, late: Sequence[PassReport]) -> None:
-        """Raise if the target cannot build the graph, which no precision would change."""
+        """Raise if TensorRT cannot build the graph, before the slow search for precisions."""
         from trtbuild.pipeline.checks.target_check import check_for_target
 
         target, reports = self.passes.target, [*self.passes.result.reports, *late]
@@ -210,7 +215,7 @@ def _bindings(
 
 
 def _final(checked: Skeleton) -> gs.Graph:
-    """Return the graph as it is saved: with its shapes, and without outputs that serve checks."""
+    """Return the graph to save: with inferred shapes, and without outputs added only for checks."""
     from trtbuild.accuracy.detection import raw_head
     from trtbuild.graph.sizes import shapes
 

@@ -1,6 +1,8 @@
-"""The repair stage: gives nodes of the final graph the forms that avoid a fault of TensorRT's.
+"""The repair stage: works around a TensorRT bug by changing the affected nodes of the ONNX graph.
 
-It follows the precision stage, so trying a repair repeats neither calibration nor the search.
+A repair blocks a node's fusion, rewrites it with other ops, or computes it in fp32. This stage runs
+after the precision stage, so that trying a repair repeats neither calibration nor the search for
+layers to keep in higher precision.
 """
 
 from __future__ import annotations
@@ -28,7 +30,11 @@ def repair(
     required: Collection[str],
     criteria: Criteria,
 ) -> Entry[Lowered]:
-    """Return the final graph with these forms, checked again. The `required` ones must apply."""
+    """Apply workarounds for TensorRT bugs to the final ONNX graph, and check its accuracy again.
+
+    `forms` maps each node name to `barrier`, `rewrite` or `fp32`. It is an error if the workaround
+    for a name in `required` cannot be applied.
+    """
     if not forms:
         return lowered
 
@@ -48,8 +54,8 @@ def repair(
             unused = repairs.repair(graph, forms)
         if name := next((each for each in unused if each in required), None):
             raise RecipeError(
-                f"the final graph has no node `{name}` that can take the form `{forms[name]}`",
-                fix="remove the entry; if the plan still needs a repair, `build` finds it again",
+                f"the final graph has no node `{name}` to which the repair `{forms[name]}` applies",
+                fix="remove it from `repairs`; `build` finds a new repair if the plan needs one",
                 key=("repairs", name),
             )
         cases = cases_of_export(passes.exported, (), criteria)
