@@ -1,1 +1,1 @@
-"""Runs the user's own Python, and records which files a piece of work reads."""
+"""Imports the user's Python code, and records which files a build reads, for cache invalidation."""

@@ -1,6 +1,7 @@
 """Records which files are read while a block of code runs, and whose code read each file.
 
-The cache uses this to find a result's source files, and `trtbuild.writing` to protect them.
+The build cache uses this to learn which files a cached result depends on. `trtbuild.writing` uses
+it to avoid overwriting a file that the build reads.
 """
 
 from __future__ import annotations
@@ -21,7 +22,10 @@ Stamp = tuple[int, ...] | None
 
 
 class Recording(dict[str, Stamp]):
-    """Maps each file or folder that was read to its `stamp` at the time of the first read."""
+    """Maps the path of each file or folder that was read to its `stamp` (size, times and inode).
+
+    The stamp is taken at the first read, so that later changes can be detected.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,7 +38,10 @@ _active: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=()
 
 @contextmanager
 def recording() -> Iterator[Recording]:
-    """Record the reads inside the block. If recordings nest, each one sees the inner reads."""
+    """Record which files are read inside the `with` block, and yield that `Recording`.
+
+    If these blocks are nested, a read is added to every enclosing recording.
+    """
     _install_hook()
     found = Recording()
     with _recording_to((*_active.get(), found)):
@@ -43,13 +50,17 @@ def recording() -> Iterator[Recording]:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """Stop recording inside the block, for reads that are only trtbuild's bookkeeping."""
+    """Pause the recording of file reads, for files that the build's result does not depend on."""
     with _recording_to(()):
         yield
 
 
 def note(path: str | os.PathLike[str], *, declared: bool = True) -> None:
-    """Record a read of `path`, and by default declare the file as a source of the running stage."""
+    """Add `path` to every active recording of file reads.
+
+    With `declared`, the path is also marked as one of the user's input files, such as a checkpoint,
+    as opposed to a file that a library happened to open.
+    """
     name = os.path.abspath(path)  # noqa: PTH100 (called for every open)
     for found in _active.get():
         if name not in found:
@@ -96,10 +107,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _reader_of(frame: FrameType | None) -> str:
-    """Return who caused a read: `user`, `trtbuild` or `python`.
+    """Return whose code opened a file, given the call stack: `user`, `trtbuild` or `python`.
 
-    The innermost frame outside installed libraries decides. `python` covers imports, the files that
-    a library reads while it is imported, and the source lines of tracebacks.
+    Frames in third-party libraries are skipped, so a library's read counts as its caller's.
+    `python` stands for reads made during an import, or to show the source lines of a traceback.
     """
     while frame:
         file = frame.f_code.co_filename

@@ -1,4 +1,4 @@
-"""Tells installed software from the user's own files."""
+"""Distinguishes the files of installed packages from the user's own files."""
 
 from __future__ import annotations
 

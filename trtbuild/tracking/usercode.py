@@ -1,4 +1,4 @@
-"""Imports the Python code that a recipe names, and reports its errors with the user's frames."""
+"""Imports the Python code that a recipe names, and reports its errors with a short traceback."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def local_modules() -> dict[str, Path]:
 
 
 def note_editable(library: str) -> None:
-    """Declare a model library's modules as sources, if the library is an editable install."""
+    """Record a model library's Python files as build dependencies, if it is an editable install.
+
+    Such files can change while the library's version stays the same.
+    """
     packages = ("transformers", library) if library != "onnx" else ()
     for name, file in local_modules().items():
         if name.partition(".")[0] in packages:
@@ -78,7 +81,11 @@ def imported(reference: str, key: Key) -> Iterator[Any]:
 
 @contextmanager
 def blaming_user(activity: str, key: Key) -> Iterator[None]:
-    """Turn an exception from the user's code into a RecipeError that shows only their frames."""
+    """Re-raise an exception from the block as a RecipeError that says "`activity` failed".
+
+    Use this around calls to the user's code. The message shows only the traceback frames that are
+    in the user's files.
+    """
     try:
         yield
     except TrtbuildError:
@@ -117,7 +124,7 @@ def _is_namespace_in(name: str, folder: Path) -> bool:
 
 
 def _import_root(file: Path) -> Path:
-    """Return the folder to put on `sys.path`: the nearest one above `file` that is no package."""
+    """Return the folder to add to `sys.path`: `file`'s nearest parent without an `__init__.py`."""
     folder = file.parent
     while (folder / "__init__.py").is_file() and folder != folder.parent:
         folder = folder.parent

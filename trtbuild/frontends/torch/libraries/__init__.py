@@ -1,8 +1,9 @@
-"""Holds a loader for each library in `recipe/schema/libraries.py`, and their shared helpers.
+"""Holds a loader for each supported model library, such as timm or diffusers, and shared helpers.
 
-A loader is the file `KEY.py`. Its `load(settings)` is a context manager that yields a
-`LoadedModel`, and stays open while the model is in use. The file also defines `hub_location(model)`
-if a model's name is not simply the name of its hub repository.
+Each loader is named after its key in `recipe/schema/libraries.py`, as in `timm.py`. Its
+`load(settings)` is a context manager that yields a `LoadedModel`, and stays open while the model is
+in use. A loader also defines `hub_location(model)` if the library's model names differ from the
+names of their Hugging Face repositories.
 """
 
 from importlib import import_module

@@ -36,9 +36,10 @@ def present_of(past: str) -> str:
 
 @dataclass
 class AttentionCall:
-    """Computes attention for every layer during one call of a decoder.
+    """Computes the attention of every layer with a KV cache, during one forward pass of a decoder.
 
-    If `positions` is None, it only collects each layer's keys and values.
+    If `positions` is None, no attention is computed: each layer's keys and values are only stored
+    in `results`.
     """
 
     cache_inputs: Mapping[str, Any] = field(default_factory=dict)
@@ -99,7 +100,8 @@ def _window(module: Any, layer: int) -> int | None:
 def _relative_bias(module: Any, distances: Any, capacity: int) -> Any:
     """Look up the T5-style position bias for each pair of a query and a key.
 
-    The bias depends only on their distance, so the column of the first key holds every value.
+    The bias depends only on the distance between the two. So it is computed once, for every query
+    position against key 0, and then indexed by `distances`.
     """
     by_distance = module.compute_bias(capacity, 1)[0, :, :, 0].T
     return by_distance[distances.clamp(min=0)].permute(0, 3, 1, 2)

@@ -1,7 +1,8 @@
-"""Finds the companion inputs that a tokenizer or processor makes, such as an attention mask.
+"""Finds which extra outputs of a tokenizer or processor the model needs, such as an attention mask.
 
-The model is called on a padded batch with and without each candidate. A candidate that changes the
-result becomes an input of the plan, and the others are recorded as ignored.
+These are called companion inputs, since they accompany a main input such as `input_ids`. The model
+is called on a padded batch with and without each one. Those that change the result become inputs of
+the plan, and the others are recorded as ignored.
 """
 
 from __future__ import annotations
@@ -63,9 +64,10 @@ class ProcessorLoader:
 def add_companions(
     loaded: LoadedModel, checkpoint: ProcessorLoader, method: Any, given: Collection[str]
 ) -> None:
-    """Run the checkpoint's processors on trial data, and add their companion inputs to `loaded`.
+    """Find the extra inputs, such as masks, that the checkpoint's tokenizer or processors produce.
 
-    `given` names the inputs that the caller will make with those processors.
+    They are run on dummy text, images or audio, and the inputs that the model needs are added to
+    `loaded.companions`. `given` names the inputs that the plan already has, such as `input_ids`.
     """
     batches = {}
     if "input_ids" in given:
@@ -88,9 +90,11 @@ def add_companions(
 def classify(
     loaded: LoadedModel, method: Any, batches: Mapping[str, Batch], given: Collection[str]
 ) -> None:
-    """Record each extra key of the batches as a companion input, or else as ignored.
+    """Decide which extra outputs of a tokenizer or processor should become inputs of the plan.
 
-    `batches` maps each main input to the batch that its processor made.
+    `batches` maps a main input, such as `input_ids`, to all that its processor returned. An extra
+    tensor is added to `loaded.companions` if it is named in `given` or changes the result of
+    `method`. Otherwise its name is recorded in `loaded.metadata` as ignored.
     """
     takes = parameters(method)
     made = {name: value for batch in batches.values() for name, value in batch.items()}
@@ -122,7 +126,7 @@ def _token_types(loaded: LoadedModel) -> int:
 
 
 def _processed(processor: Any, main: str) -> Batch:
-    """Return what a processor makes of two images or two audio clips that differ in size."""
+    """Run `processor` on two random images or audio clips of unequal size. Return {} on error."""
     random = np.random.default_rng(0)
     with suppress(Exception):  # Some processors need more inputs, or cannot batch unequal sizes.
         if main == "pixel_values":
@@ -172,15 +176,15 @@ class _Probe:
 
 
 def _companion(name: str, main: str, batch: Batch) -> Companion:
-    """Describe a companion input.
+    """Describe `batch[name]`, a tensor such as a mask that accompanies the input `batch[main]`.
 
-    An axis with the same size as an axis of the main input is assumed to be the same dimension.
+    Where the two have an axis of the same size, it is assumed to be the same dimension.
     """
     values, free = batch[name], dict(enumerate(batch[main].shape))
     if not torch.is_tensor(values):
         raise RecipeError(
             f"the model's processor makes `{name}`, which changes the result but is not a tensor",
-            fix="wrap the model in a module that takes only tensors, and name that with `torch`",
+            fix="wrap the model in a module that takes only tensors, and point `model.torch` at it",
             key=("model",),
         )
     axes = {}

@@ -48,9 +48,10 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
 
 
 def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:
-    """Yield the specs of the inputs.
+    """Yield the name, dtype and shape of each input of a diffusers model, based on its config.
 
-    `takes` names the method's arguments, and `ranged` the dimensions in the profiles.
+    `takes` names the arguments of the method to export. `ranged` names the dimensions that the
+    recipe's profiles make dynamic.
     """
 
     def floats(name: str, *shape: int | str, **more: Any) -> TensorSpec:

@@ -14,7 +14,10 @@ _NAME = "trtbuild_dense"
 
 
 def make_traceable(model: Any) -> list[str]:
-    """Make each layer run all of its experts when traced, and return a warning about the cost."""
+    """Make each mixture-of-experts layer run all of its experts on every token when it is traced.
+
+    Returns a warning about the extra cost, or [] if the model has no such layer.
+    """
     found = [part for part in model.modules() if hasattr(part, private.GATE)]
     ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
     for experts in found:
@@ -28,9 +31,10 @@ def make_traceable(model: Any) -> list[str]:
 
 
 def _forward(experts: Any, tokens: Any, chosen: Any, weights: Any) -> Any:
-    """Run every expert on every token while tracing.
+    """Compute a mixture-of-experts layer densely: run every expert, and weight the chosen ones.
 
-    Outside a trace, the library's implementation runs, so that the export is checked against it.
+    This happens only while tracing. Otherwise transformers' own implementation runs, so that the
+    export is checked against the original.
     """
     if not is_tracing(tokens):
         return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, tokens, chosen, weights)

@@ -1,4 +1,4 @@
-"""Splits a generative transformers model into a decoder with a KV cache, and any encoder."""
+"""Wraps a generative transformers model as a decoder with a KV cache, and an optional encoder."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ class _Part(torch.nn.Module):
 class CachingEncoder(_Part):
     """Runs the encoder, and returns the keys and values for the decoder's cross-attention.
 
-    It gets them by running the decoder once, and the export drops the rest of that run.
+    The decoder's layers compute those keys and values, so the decoder is run on one dummy token.
+    The rest of the decoder's work is unused, and so is absent from the exported graph.
     """
 
     def forward(self, **inputs: Any) -> Any:
@@ -99,7 +100,7 @@ class DecoderModule(_Part):
 
 
 class GenerativeModel:
-    """Wraps a generative model, and provides its encoder and its decoder as sources to export."""
+    """Splits a generative transformers model into an encoder and a decoder to export separately."""
 
     def __init__(self, loaded: LoadedModel, settings: SourceSettings, capacity: int) -> None:
         self._model = model = loaded.module.eval()
@@ -144,7 +145,7 @@ class GenerativeModel:
         encoder_outputs: Sequence[TensorSpec],
         chunk_size: int,
     ) -> TorchSource:
-        """Return the decoder as a source.
+        """Return the decoder as an exportable model, with its KV cache as inputs and outputs.
 
         `chunk_size` is the most tokens that one call may take.
         """
@@ -235,7 +236,7 @@ def _require_positions_for(capacity: int, model: Any) -> None:
         most, reason = _LONGEST_WITH_A_BIAS, "a model with a relative position bias can have"
     else:
         limits = (getattr(config, name, None) for name in _TABLES_OF_POSITIONS)
-        most, reason = next(filter(None, limits), capacity), "the model knows"
+        most, reason = next(filter(None, limits), capacity), "the model supports at most"
     if capacity > most:
         raise RecipeError(
             f"{reason} {most} positions, and the cache would hold {capacity}",

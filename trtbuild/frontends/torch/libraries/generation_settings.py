@@ -1,4 +1,4 @@
-"""Reads the settings with which a transformers model generates."""
+"""Reads a transformers model's `generation_config`, including the decoder's start tokens."""
 
 from __future__ import annotations
 

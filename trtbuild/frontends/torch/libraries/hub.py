@@ -14,7 +14,7 @@ from trtbuild.tracking import file_reads
 
 
 def location(model: Model, repository: str | None = None) -> HubLocation:
-    """Return the repository, revision and file that `from_pretrained` asks the hub for first."""
+    """Return the Hugging Face repository, revision and path of a model's `config.json`."""
     config = PurePosixPath(model.args.get("subfolder") or "", "config.json")
     revision = model.args.get("revision")
     return HubLocation(
@@ -25,9 +25,10 @@ def location(model: Model, repository: str | None = None) -> HubLocation:
 
 
 def note_files(name: str, model: Model) -> Path:
-    """Record a checkpoint's files as sources of the build, and return their folder.
+    """Record a checkpoint's files as dependencies of the build, and return their folder.
 
-    Native code opens the weights, so the tracking of file reads would miss them.
+    They must be recorded explicitly, since native code opens the weights, and the audit hook in
+    `file_reads` cannot see that.
     """
     where = {key: value for key, value in model.checkpoint_args.items() if "trust" not in key}
     if Path(name).is_dir():

@@ -64,7 +64,7 @@ def hub_location(model: Model) -> HubLocation:
 
 
 def _full_name(name: str) -> str:
-    """Add the hub owner, which sentence-transformers lets the names of its own models omit."""
+    """Prefix a short model name, such as `all-MiniLM-L6-v2`, with `sentence-transformers/`."""
     is_full = "/" in name or Path(name).is_dir() or name.lower() in ORIGINAL_TRANSFORMER_MODELS
     return name if is_full else f"sentence-transformers/{name}"
 
@@ -86,9 +86,9 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
             file_reads.note(path)
     if not hasattr(encoder[0], "auto_model"):
         raise RecipeError(
-            f"{name} starts with a {type(encoder[0]).__name__}, and only a Transformer is "
-            "supported",
-            fix="wrap it in a module of your own, and name that with `torch`",
+            f"the first layer of {name} is a {type(encoder[0]).__name__}, and only a Transformer "
+            "is supported",
+            fix="wrap the model in a torch module of your own, and point `model.torch` at it",
             key=_KEY,
         )
     embedder = Embedder(encoder).eval()
@@ -143,9 +143,9 @@ def _prompt_length_input() -> TensorSpec:
 
 
 def _fixed_prompt_length(encoder: Any, settings: SourceSettings) -> int:
-    """Return the number of prompt tokens that pooling skips.
+    """Return the length in tokens of the default prompt, for a model whose pooling excludes it.
 
-    Raises RecipeError if the checkpoint and the recipe do not determine one length.
+    Raises RecipeError if it is ambiguous which of the model's prompts will be used.
     """
     prompts = {name: text for name, text in encoder.prompts.items() if text}
     lengths = {
@@ -165,7 +165,7 @@ def _fixed_prompt_length(encoder: Any, settings: SourceSettings) -> int:
 
 
 def _encode(encoder: Any, prompt: str) -> tuple[dict[str, Any], Any]:
-    """Run `encode` on the trial texts, and return its first layer's input and the embeddings."""
+    """Run `encoder.encode` on two dummy texts. Return the tokenized batch and the embeddings."""
     features: dict[str, Any] = {}
 
     def keep(_: Any, arguments: Any) -> None:
@@ -177,9 +177,10 @@ def _encode(encoder: Any, prompt: str) -> tuple[dict[str, Any], Any]:
 
 
 def _check_against_encode(embedder: Embedder) -> dict[str, Any]:
-    """Raise ModelError unless the embedder matches `encode`, and return the trial features.
+    """Raise ModelError unless `embedder` gives the same result as `SentenceTransformer.encode`.
 
-    This matters because the embedder is the reference for all later checks.
+    This matters because all later accuracy checks compare against `embedder`. Returns the tokenized
+    batch that was used for the comparison.
     """
     features, expected = _encode(embedder.model, _TRIAL_PROMPT)
     if "modality" in features:  # This selects the method that the first layer calls.
@@ -189,8 +190,9 @@ def _check_against_encode(embedder: Embedder) -> dict[str, Any]:
         actual = embedder(*map(features.get, names))["sentence_embedding"]
     if actual.shape != expected.shape or (actual - expected).norm() > 1e-4 * expected.norm():
         raise ModelError(
-            "this model's layers, called in turn on its tokens, do not give what `encode` gives",
-            fix="wrap it in a module of your own, and name that with `torch`",
+            "trtbuild exports this model by running its layers in order, but those layers do not "
+            "give what `encode` gives",
+            fix="wrap the model in a torch module of your own, and point `model.torch` at it",
             key=_KEY,
         )
     return features

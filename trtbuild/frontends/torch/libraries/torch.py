@@ -34,12 +34,15 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
 
 
 def _instantiate(named: Any, model: Model) -> LoadedModel:
-    """Return the module for an instance, or call a class or a factory with the recipe's `args`."""
+    """Turn the object that the recipe's `model.torch` names into a loaded torch module.
+
+    An instance is used as it is. A class or a factory function is called with the recipe's `args`.
+    """
     module = named
     if isinstance(named, torch.nn.Module):
         if model.args:
             raise RecipeError(
-                "an instance takes no `args`",
+                "`model.torch` names a module that is already constructed, so it takes no `args`",
                 fix="remove `args`, or name the model's class or a factory function",
                 key=("model", "args"),
             )
@@ -48,7 +51,7 @@ def _instantiate(named: Any, model: Model) -> LoadedModel:
             module = named(**model.args)
     if not isinstance(module, torch.nn.Module):
         raise RecipeError(
-            f"this gives a {type(module).__name__}, not a torch.nn.Module",
+            f"`model.torch` gives a {type(module).__name__}, not a torch.nn.Module",
             fix="name a module, its class, or a function that returns one",
             key=_KEY,
         )

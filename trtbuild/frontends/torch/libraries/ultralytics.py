@@ -1,4 +1,4 @@
-"""Loads an Ultralytics checkpoint, set up to give the outputs of that library's ONNX export."""
+"""Loads an Ultralytics YOLO checkpoint, so that its outputs match Ultralytics' own ONNX export."""
 
 from __future__ import annotations
 

@@ -36,10 +36,11 @@ _WIDTHS_OF_FEATURES = (
 def usual_inputs(
     method: Any, config: Any, ranged: Collection[str]
 ) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    """Return the inputs that the method needs, and the optional ones that a recipe may add by name.
+    """Infer the required and the optional inputs of a transformers model, and return both lists.
 
-    One argument name can mean several layouts, and some models need an image as well as text. Where
-    there is a choice, this picks the fewest inputs on which the model runs.
+    The names alone do not settle this: `pixel_values` may be an image or a video, and some models
+    need an image as well as text. So `method` is called on each combination, and the smallest one
+    that runs is taken as required. `ranged` names the dimensions that the profiles make dynamic.
     """
     takes = list(parameters(method))
     candidates = {
@@ -67,7 +68,10 @@ def usual_inputs(
 
 
 def _setting(config: Any, name: str, part: str) -> Any:
-    """Look up a setting in the config, or in the sub-config of a multimodal model's `part`."""
+    """Look up the attribute `name` in a transformers config, or else in its nested configs.
+
+    `part` is `text`, `vision` or `audio`, and selects a sub-config such as `vision_config`.
+    """
     holders = (f"{part}_config", "encoder", "encoder_config", "backbone_config")
     parts = (getattr(config, each, None) for each in holders)
     found = (getattr(each, name, None) for each in (config, *parts))
@@ -134,7 +138,7 @@ def _image_size(config: Any, ranged: Collection[str]) -> Shape:
 
 
 def trial_arguments(inputs: Sequence[TensorSpec]) -> dict[str, Any]:
-    """Return small random tensors for these usual inputs."""
+    """Return a small random tensor for each input spec, by name, for a trial call of the model."""
     return {name: to_torch(each) for name, each in generate(inputs, _TRIAL_SIZES, seed=0).items()}
 
 

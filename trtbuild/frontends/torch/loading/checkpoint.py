@@ -40,7 +40,7 @@ State = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class _WeightSet:
-    """Holds one candidate state dict from a checkpoint."""
+    """Holds one of the state dicts found in a checkpoint, such as `model` or `ema`."""
 
     key: str
     """The dotted path to this state dict in the checkpoint, as `weights.key` would name it."""
@@ -50,7 +50,11 @@ class _WeightSet:
 
 
 def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) -> set[str]:
-    """Load a checkpoint, and return the names of the tensors that `weights.ignore` skipped."""
+    """Load the checkpoint `weights.file` into `model`, and raise RecipeError if it does not fit.
+
+    Returns the names of the model's tensors that were left unloaded because they match
+    `weights.ignore`.
+    """
     model_state = model.state_dict()
     states = list(_states(_read(weights.file, unpickle), ()))
     if not states:
@@ -91,7 +95,10 @@ def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) ->
 
 
 def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]:
-    """Return the sets at or below `weights.key`. For example, `ema` also selects `ema.module`."""
+    """Return the state dicts that are stored at or below `weights.key` in the checkpoint.
+
+    For example, `key: ema` selects both `ema` and `ema.module`. With no key, all are returned.
+    """
     if weights.key is None:
         return sets
     found = [each for each in sets if f"{each.key}.".startswith(f"{weights.key}.")]
@@ -105,9 +112,10 @@ def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]
 
 
 def _choose(sets: Sequence[_WeightSet], model: Any, weights: Weights) -> _WeightSet:
-    """Return the one set that fits the model.
+    """Pick the state dict whose names and shapes match the model, from those in a checkpoint.
 
-    If none fits, this returns the closest one, so that the caller can list its mismatches.
+    If none matches, this returns the closest one, so that the caller can list its mismatches. It
+    raises RecipeError if the choice is ambiguous and needs `weights.key`.
     """
     model_state = model.state_dict(keep_vars=True)
     fitting = [each for each in sets if _fits(each.state, model_state, weights)]
@@ -138,7 +146,7 @@ def _with_key(weights: Weights, key: str) -> str:
 
 
 def _fits(state: State, model_state: State, weights: Weights) -> bool:
-    """Return whether `state` fills every parameter of the model.
+    """Return whether the state dict `state` has a tensor of the right shape for each parameter.
 
     Buffers do not count, since EMA weights often omit them.
     """
@@ -186,7 +194,10 @@ def _read(path: Path, unpickle: bool) -> Any:
 
 
 def _states(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, State]]:
-    """Yield each mapping of tensors, with the dotted keys that lead to it."""
+    """Search a loaded checkpoint for state dicts, and yield each with its dotted key path.
+
+    For `{"ema": {"module": state_dict}}`, this yields `("ema.module", state_dict)`.
+    """
     if isinstance(content, torch.nn.Module):
         yield ".".join(path), content.state_dict()
     elif isinstance(content, Mapping | list | tuple) and len(path) < _DEEPEST:
@@ -200,7 +211,11 @@ def _states(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, State]]:
 def _candidate_sets(
     key: str, state: State, model_state: State, weights: Weights
 ) -> Iterator[_WeightSet]:
-    """Yield the state dict as saved, without wrapper prefixes such as `module.`, and per prefix."""
+    """Yield renamed variants of a state dict, one of which may match the model's tensor names.
+
+    The variants are: the names as saved; the names without wrapper prefixes such as `module.`; and
+    the tensors under one prefix such as `backbone.`, with that prefix removed.
+    """
 
     def kept(names: State) -> State:
         return {name: value for name, value in names.items() if not _is_ignored(name, weights)}

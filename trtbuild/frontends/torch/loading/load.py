@@ -1,4 +1,4 @@
-"""Loads the torch model that a recipe names with its library's loader, and applies `weights`."""
+"""Loads the torch model that a recipe names, and then the checkpoint in `weights`, if any."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ def load_model(settings: SourceSettings) -> Iterator[LoadedModel]:
 
 
 def make_traceable(module: Any) -> list[str]:
-    """Rewrite the layers that the exporters cannot trace, and return any warnings about that."""
+    """Patch fake-quantize and mixture-of-experts layers so that they can be exported to ONNX.
+
+    Returns warnings for the user about the effects of those patches.
+    """
     warnings = fake_quantizers.make_traceable(module)
     # A model from any library may contain these layers.
     if "transformers.integrations.moe" in sys.modules:
@@ -49,9 +52,9 @@ def make_traceable(module: Any) -> list[str]:
 
 @contextmanager
 def _tracking_safetensors() -> Iterator[None]:
-    """Record the files that safetensors opens as sources of the build.
+    """Record each file that safetensors opens, so that changing the file invalidates the cache.
 
-    It opens them in native code, which the tracking of file reads cannot see.
+    safetensors opens files in native code, which the audit hook in `file_reads` cannot see.
     """
     original = safetensors.torch.safe_open
 

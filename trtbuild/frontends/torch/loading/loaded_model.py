@@ -1,4 +1,4 @@
-"""Defines what a loader returns: a torch module, and what its library knows about calling it."""
+"""Defines `LoadedModel`: a torch module, and the input specs that its library suggests."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class Companion:
-    """Describes an input that a tokenizer or processor makes with the main one, such as a mask."""
+    """Describes a secondary input that a tokenizer or processor returns along with a main input.
+
+    For example, `attention_mask` is a companion of `input_ids`.
+    """
 
     example: TensorSpec
     """The input's spec, with the concrete sizes of one example batch."""
@@ -20,7 +23,11 @@ class Companion:
     """Maps an axis of this input to the axis of the main input that has the same size."""
 
     def spec_for(self, main: TensorSpec) -> TensorSpec:
-        """Return this input's spec, with the main input's dimensions on the shared axes."""
+        """Return this input's spec, with its shape adjusted to match the main input `main`.
+
+        For example, if `input_ids` is [batch, sequence], its attention mask gets the same
+        dimensions.
+        """
         shared = {axis: main.shape[to] for axis, to in self.axes.items() if to < len(main.shape)}
         shape = tuple(shared.get(axis, size) for axis, size in enumerate(self.example.shape))
         return self.example.model_copy(update={"shape": shape})

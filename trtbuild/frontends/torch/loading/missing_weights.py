@@ -1,7 +1,8 @@
 """Rejects a model whose outputs depend on weights that its checkpoint lacks.
 
-The libraries initialize such weights randomly, which suits training. No later check would catch
-that, since the reference uses the same random weights as the plan.
+Libraries such as transformers initialize missing weights randomly, which suits training. No
+accuracy check would catch that, since the torch model and the TensorRT plan would share the same
+random weights.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ def of_loading_info(module: Any, info: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def left_out_by_state_dicts() -> Iterator[set[Any]]:
-    """Yield a set that collects the parameters which `load_state_dict` calls leave unfilled."""
+    """Patch `load_state_dict` inside the block, to detect parameters that it finds no weights for.
+
+    Yields a set, to which those parameters are added.
+    """
     original, unfilled = torch.nn.Module.load_state_dict, set[Any]()
 
     def recording(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +55,10 @@ def left_out_by_state_dicts() -> Iterator[set[Any]]:
 
 @contextmanager
 def left_out_by_from_pretrained(base: Any) -> Iterator[list[Any]]:
-    """Yield a list that collects the parameters which `base.from_pretrained` leaves random.
+    """Patch `base.from_pretrained` inside the block, to detect parameters that it leaves random.
 
-    This is for loaders that call `from_pretrained` internally and discard its loading info.
+    Yields a list, to which those parameters are added. This is for libraries that call
+    `from_pretrained` internally and discard its loading info.
     """
     original, missing = base.from_pretrained.__func__, list[Any]()
 
@@ -67,7 +72,7 @@ def left_out_by_from_pretrained(base: Any) -> Iterator[list[Any]]:
 
 
 def among(module: Any, parameters: Collection[Any]) -> dict[str, Any]:
-    """Return these parameters by the names that they have in `module`."""
+    """Look up the name of each of `parameters` in `module`, and return {name: parameter}."""
     wanted = set(map(id, parameters))
     return {name: each for name, each in module.named_parameters() if id(each) in wanted}
 
@@ -100,10 +105,11 @@ def refuse_if_used(
 
 
 def _outputs_that_use(parameters: Any, run: Callable[[], Outputs], expected: Outputs) -> list[str]:
-    """Return the outputs that change when these parameters are corrupted.
+    """Return the names of the model outputs that depend on `parameters`.
 
-    NaN is tried first, since it spreads to every dependent value. An argmax can hide NaN, so finite
-    values are tried too.
+    The parameters are temporarily corrupted, and `run()` is compared with `expected`. NaN is tried
+    first, since it spreads to every dependent value. An argmax can hide NaN, so finite values are
+    tried too.
     """
     kept, changed = {each: each.data for each in parameters}, set()
     try:

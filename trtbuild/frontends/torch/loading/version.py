@@ -1,4 +1,4 @@
-"""Checks the version of torch, which often comes with the system and not with trtbuild."""
+"""Checks that torch is new enough, since JetPack and NGC containers bundle their own version."""
 
 from __future__ import annotations
 
