@@ -78,11 +78,15 @@ def carried(graph: gs.Graph, origins: Origins) -> Iterator[None]:
         for tensor in node.outputs
         if node.name in origins
     }
+    existing = {tensor.name for node in walk.nodes(graph) for tensor in node.outputs}
     yield
     for node in reversed(list(walk.nodes(graph))):
         if node.name not in origins:
             replaced = (by_tensor.get(tensor.name) for tensor in node.outputs)
             fed = (origins.get(user.name) for tensor in node.outputs for user in tensor.outputs)
+            if any(tensor.name in existing for tensor in node.outputs):
+                # Otherwise an NMS would keep all the layers before it in fp32.
+                fed = (each for each in fed if each and not each.needs_fp32)
             if origin := next(filter(None, (*replaced, *fed)), None):
                 origins[node.name] = origin
 

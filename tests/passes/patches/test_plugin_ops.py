@@ -17,6 +17,7 @@ from trtbuild.accuracy.cpu.session import Session
 from trtbuild.graph import walk
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
+from trtbuild.records.graph import Origin
 
 EFFICIENT = {"score_threshold": 0.3, "iou_threshold": 0.25, "max_output_boxes": 6}
 BATCHED = {"scoreThreshold": 0.3, "iouThreshold": 0.25, "topK": 7, "keepTopK": 6}
@@ -147,6 +148,17 @@ def test_mmdeploys_batched_nms(computes, columns, top):
     inputs = scene(4, columns)
     rows = batched_rows(inputs, background=-1, top=top if top > 0 else None, sorts=False)
     computes(net, inputs, [rows[..., :5], rows[..., 5], rows[..., 6]])
+
+
+def test_only_the_nms_itself_needs_fp32():
+    net = graph(f"""(float[n, 12, 4] boxes, float[n, 12, 3] x)
+        => (int32[n, 1] count, {DETECTIONS}, int32[n, 6] classes) {{
+        scores = Erf(x)
+        count, kept, best, classes = TRT.EfficientNMS_TRT<{written(EFFICIENT)}>(boxes, scores)
+    }}""")
+    origins = {}
+    apply("plugin_ops", net, origins=origins)
+    assert [n.op for n in net.nodes if not origins.get(n.name, Origin()).needs_fp32] == ["Erf"]
 
 
 def test_a_release_that_ships_a_plugin_keeps_it():
