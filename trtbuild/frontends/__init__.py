@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_source(settings: SourceSettings) -> Iterator[Source]:
-    """Load the recipe's model, with its `preprocess` and `postprocess` around it."""
+    """Load the recipe's torch or ONNX model, wrapped in any `preprocess` and `postprocess`."""
     from trtbuild.frontends.wrapping.wrapped_source import inner_settings, wrapped
 
     inner = inner_settings(settings)

@@ -31,7 +31,11 @@ def explain(
     samples: Samples,
     profiles: Sequence[Profile],
 ) -> TrtbuildError:
-    """Return the most specific error: a line that blocks export, or the first wrong tensor."""
+    """Diagnose why every ONNX exporter failed, and return the most specific error to raise.
+
+    If possible, the error names the lines of the model that cannot be exported, or else the first
+    tensor that the exported graph gets wrong.
+    """
     traced = export_sizes(profiles)
     mismatches = [(f.export, f.error.case) for f in failures if isinstance(f.error, Mismatch)]
     changes = [(name, size) for name, ends in overall_bounds(profiles).items() for size in ends]

@@ -50,20 +50,26 @@ class Source(Protocol):
     def warnings(self) -> list[str]: ...
 
     def run(self, inputs: Arrays) -> Arrays:
-        """Return the model's reference outputs. Raises RunFailed or CannotLoad."""
+        """Run the original model, and return the outputs that later stages are compared with.
+
+        Raises RunFailed if it fails on these inputs, or CannotLoad if it cannot be run at all.
+        """
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
-        """Yield the name and function of each exporter, the best first.
+        """Yield each way to export this model to ONNX as (name, function), the preferred one first.
 
-        Each may raise ModelError.
+        Calling a function runs that export, and raises ModelError if it fails.
         """
 
 
 @runtime_checkable
 class CodeSource(Protocol):
-    """Adds the methods of a source that is Python code, which can explain a failed export."""
+    """Lists the extra methods that a torch model provides beyond `Source`, and ONNX files lack.
+
+    Most of them inspect the model's Python code, for example to explain a failed export.
+    """
 
     note: str
     """A remark for the report on whether the reference ran on the CPU or the GPU."""

@@ -1,4 +1,4 @@
-"""Runs a recipe's passes, and reports what each one changed."""
+"""Runs the graph rewrite passes that a recipe selects, and reports what each one changed."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Loads a torch model, runs it for the reference, and exports it."""
+"""Loads a torch model, runs it to get the reference outputs, and exports it to ONNX."""

@@ -31,7 +31,10 @@ def fingerprint(
 
 
 class _Recording(torch.overrides.TorchFunctionMode):
-    """Hashes each torch call, with those of its arguments that no earlier call produced."""
+    """Adds each torch function call that the model makes to a hash, along with its arguments.
+
+    Intermediate tensors are skipped, since the calls that produced them are hashed already.
+    """
 
     def __init__(self, digest: Fingerprint) -> None:
         super().__init__()

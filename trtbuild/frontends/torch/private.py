@@ -1,4 +1,4 @@
-"""Lists the private names of torch and its libraries that we use, since a release may move them."""
+"""Gathers every use of a private API of torch or a model library, since upgrades may break them."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -80,9 +80,10 @@ def __getattr__(name: str) -> Any:
 
 @contextmanager
 def using_attention(config: Any, name: str) -> Iterator[None]:
-    """Switch one config to the attention function called `name`.
+    """Make a transformers config use the attention implementation `name` inside the block.
 
-    The public setter would switch the whole model, including an encoder that must stay as it is.
+    transformers' public setter would switch the whole model, including an encoder that must stay as
+    it is.
     """
     before, config._attn_implementation_internal = config._attn_implementation_internal, name
     try:

@@ -1,4 +1,4 @@
-"""Implements `Source` and `CodeSource` for a torch module."""
+"""Adapts a torch module to the interface that the pipeline uses to run and export a model."""
 
 from __future__ import annotations
 
@@ -78,7 +78,11 @@ class TorchSource:
         return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 
     def reference(self, inputs: Arrays) -> Arrays:
-        """Return the reference outputs, from the GPU if it matches the CPU on the first call."""
+        """Run the model to get the reference outputs, on the GPU where that is safe.
+
+        The first call runs on the CPU. If a GPU copy of the model gives the same outputs, later
+        calls use that copy.
+        """
         if self._gpu_copy:
             with suppress(Exception):  # On failure, fall back to the CPU.
                 return self._gpu_copy.run(self._tensors(inputs))
@@ -88,7 +92,10 @@ class TorchSource:
         return outputs
 
     def _move_to_gpu(self, inputs: Arrays, expected: Arrays) -> str:
-        """Switch to a GPU copy of the model if it gives `expected`, and return the `note`."""
+        """Copy the model to the GPU for later runs, provided that the copy reproduces `expected`.
+
+        Returns a remark for the report that says which device is used, and why.
+        """
         if self._is_random:
             return "run on the CPU, since the model draws noise"
         try:
@@ -159,7 +166,8 @@ class TorchSource:
     def _outputs(self, inputs: Arrays) -> dict[str, Any]:
         """Run the model, with fixed random numbers if it draws any.
 
-        Intercepting every op is slow, so that starts only once a run has changed the RNG state.
+        Replacing the random numbers means intercepting every op, which is slow. So that is turned
+        on only after a run is seen to change torch's RNG state.
         """
         before = torch.random.get_rng_state()
         with inference(), FixedRandom() if self._is_random else nullcontext():

@@ -67,12 +67,15 @@ def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None)
 
 
 def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
-    """Return the path of a tensor's external data, which must be whole and beside the model."""
+    """Return the path of a tensor's external data file.
+
+    Raises RecipeError if the file is missing, truncated, or outside the model's folder.
+    """
     info, folder = external_data_helper.ExternalDataInfo(tensor), model.parent.resolve()
     file, subject = (folder / info.location).resolve(), f"{model} keeps weights in {info.location}"
     if not file.is_relative_to(folder):
         raise RecipeError(
-            f"{subject}, which leads outside its folder",
+            f"{subject}, which is outside its folder",
             fix="if you trust the model, copy that file into the model's folder; do not link to it",
         )
     if not file.is_file():
@@ -94,9 +97,10 @@ def _with_external_data(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
 
 
 def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
-    """Move the large initializers out of the model and return them. Each becomes a graph input.
+    """Remove the large initializers from `model`, and return them as arrays by name.
 
-    An input that has a default value (an initializer of the same name) becomes a constant.
+    Each is replaced by a graph input of the same name. An original input that has a default value
+    (an initializer of the same name) is treated as a weight, and no longer as a model input.
     """
     graph, weights = model.graph, {}
     defaults = {tensor.name for tensor in graph.initializer}

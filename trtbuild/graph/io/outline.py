@@ -39,7 +39,10 @@ class Outline:
         return any(re.search("uantizeLinear|^QLinear|Integer$", op) for op in self.ops)
 
     def declared(self, named: Collection[str] = ()) -> list[TensorSpec]:
-        """Return the inputs, with each placeholder dimension name not in `named` set to None."""
+        """Return the input specs, with placeholder dimension names such as `unk__1` set to None.
+
+        A placeholder that is listed in `named` is kept.
+        """
 
         def seen(size: int | str | None) -> int | str | None:
             made_up = isinstance(size, str) and re.fullmatch(r"unk__.*|\?|none|-?\d+", size, re.I)

@@ -60,7 +60,10 @@ class Skeleton:
     def with_initializers(
         self, initializers: list[onnx.TensorProto], fed: Iterable[str] = ()
     ) -> onnx.ModelProto:
-        """Return the model with these initializers. The weights named in `fed` remain inputs."""
+        """Return a copy of the ModelProto in which `initializers` replace the weight inputs.
+
+        The weights named in `fed` stay graph inputs, for the caller to feed at run time.
+        """
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.input[len(model.graph.input) - len(self.weights) :]

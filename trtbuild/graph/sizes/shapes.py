@@ -1,4 +1,4 @@
-"""Infers dtypes and shapes: symbolically with `infer`, or for one input shape with `Trace`."""
+"""Infers dtypes and shapes: symbolically with `infer`, or at concrete sizes with `Trace`."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def infer_node(node: gs.Node, opset: int) -> None:
 
 
 def name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
-    """Name the inputs' dimensions as the recipe does. Raise if the export made one static."""
+    """Rename the dimensions of the graph's inputs to the recipe's names, and infer shapes again.
+
+    Raises ModelError if the export turned a dynamic dimension into a constant.
+    """
     renamed: dict[str, set[int | str | None]] = {}
     for tensor, spec in zip(graph.inputs, inputs, strict=True):
         for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
@@ -104,7 +107,7 @@ class Trace:
 
     @classmethod
     def of(cls, graph: gs.Graph, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> Trace:
-        """Trace the graph at these dimension sizes. Raise ShapeMismatch if they are invalid."""
+        """Compute every tensor's shape at these dimension sizes, or raise ShapeMismatch."""
         trace, specs = cls(graph.opset), {spec.name: spec for spec in inputs}
         for tensor in graph.inputs:
             spec, dtype = specs[tensor.name], walk.dtype_of(tensor)
@@ -125,7 +128,10 @@ class Trace:
         return tuple(dim.dim_value for dim in kind.shape.dim)
 
     def sizes(self, tensor: gs.Tensor) -> list[Any] | None:
-        """Return the shape as a list. The subclass `Sweep` may return symbols or None in it."""
+        """Return a tensor's shape as a list, or None if it is unknown.
+
+        In the subclass `Sweep`, an item may be a symbol for a varying size, or None if unknown.
+        """
         return None if (shape := self.shape(tensor)) is None else list(shape)
 
     def same_shape(self, one: gs.Tensor, other: gs.Tensor) -> bool:
@@ -140,7 +146,7 @@ class Trace:
         return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
 
     def walk_branches(self, node: gs.Node) -> list[tuple[gs.Tensor, gs.Tensor]]:
-        """Trace both branches of an If, and return their outputs as pairs."""
+        """Infer shapes in both branches of an If, and return the branches' outputs in pairs."""
         for branch in walk.bodies(node):
             try:
                 self._walk(branch)
@@ -173,7 +179,10 @@ class Trace:
                 self.types[outer.name] = self._type(one)
 
     def _one_iteration(self, node: gs.Node) -> None:
-        """Trace a Loop or Scan body once. TensorRT requires loop-carried shapes to be fixed."""
+        """Infer the shapes in a Loop or Scan from one pass through its body.
+
+        One pass is enough, since TensorRT requires loop-carried tensors to keep their shapes.
+        """
         body, first = node.attrs["body"], 2 if node.op == "Loop" else 0
         carried = slice(first, len(node.inputs) - node.attrs.get("num_scan_inputs", 0))
         for inner, outer in zip(body.inputs[carried], node.inputs[carried], strict=False):

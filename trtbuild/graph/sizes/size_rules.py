@@ -1,4 +1,4 @@
-"""Computes each op's output shape for `Sweep`, where ONNX's inference cannot handle symbols."""
+"""Computes an op's output shape from symbolic sizes, where ONNX's shape inference cannot."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ ELEMENTWISE = frozenset(
 
 
 class _Unknown(Exception):
-    """A shape rule needs a rank or a value that is not known."""
+    """Raised when an op's output shape depends on a rank or a value that is not known."""
 
 
 @dataclass(frozen=True)
 class NodeSizes:
-    """One node, with the methods of `Sweep` that a shape rule may call."""
+    """Gives a shape rule access to one node's input shapes, and to arithmetic on symbolic sizes."""
 
     node: gs.Node
     sizes_of: Callable[[gs.Tensor], list[Size] | None]
@@ -57,7 +57,7 @@ class NodeSizes:
 
 
 def output_sizes(of: NodeSizes) -> list[list[Size]]:
-    """Return the shapes of the node's leading outputs, or [] if no rule can compute them."""
+    """Return the symbolic shapes of a node's outputs, or [] if no rule can compute them."""
     try:
         if (op := of.node.op) == "Split":
             return _split(of)

@@ -1,8 +1,9 @@
-"""Computes a graph's shapes for every input shape in a profile at once, to prove facts about them.
+"""Computes every tensor's shape for all the input shapes in a profile at once.
 
-Each dynamic dimension is a numpy array of all its values, on a separate axis. A derived size is the
-broadcast array over the dimensions that it depends on. Each distinct array gets a symbol, which
-ONNX's shape inference propagates. `size_rules` handles the ops that compute new sizes.
+This can prove, for example, that two tensors always have the same size. Each dynamic dimension is a
+numpy array of all its values, on a separate axis. A derived size, such as `height * width`, is
+computed from those arrays by broadcasting. Each distinct array gets a symbol, which ONNX's shape
+inference propagates. `size_rules` handles the ops that compute new sizes.
 """
 
 from __future__ import annotations
@@ -36,7 +37,11 @@ _REDUCING = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "Reduc
 
 @dataclass
 class Sweep(Trace):
-    """A `Trace` over a whole profile. `shape` and `value` give only what is constant in it."""
+    """Holds each tensor's shape for every input shape in a profile, with symbols for varying sizes.
+
+    `sizes` returns such symbolic shapes. `shape` and `value` return None unless the result is the
+    same across the whole profile.
+    """
 
     tables: dict[str, Array | None] = field(default_factory=dict)
     """The array of sizes that each symbol names, or None if the array would be too large."""
@@ -76,12 +81,15 @@ class Sweep(Trace):
         ]
 
     def items(self, tensor: gs.Tensor) -> list[Size] | None:
-        """Return the values of a small tensor as a flat list of sizes, or None if unknown."""
+        """Return the elements of a small tensor, such as a shape vector, or None if unknown.
+
+        Each element is a number, or a symbol if it varies across the profile.
+        """
         formula = self._formula(tensor)
         return None if formula is None else formula.ravel().tolist()
 
     def compute(self, function: Callable[..., Any], *sizes: Size, key: Hashable = None) -> Size:
-        """Apply a numpy function to sizes, and return the resulting size.
+        """Apply a numpy function to symbolic or constant sizes, and return the resulting size.
 
         Results are cached by `key`, or else by `function`, so `key` must cover whatever else the
         function depends on.
@@ -203,7 +211,10 @@ class Sweep(Trace):
         return self.compute(function, *operands, key=(node.op, repr(node.attrs), slots, *dtypes))
 
     def _moved(self, node: gs.Node, formulas: list[Array]) -> list[Array]:
-        """Evaluate a data-movement op, such as Gather, on symbols by running it on indices."""
+        """Evaluate an op that only rearranges elements, such as Gather, on symbolic sizes.
+
+        ONNX cannot evaluate symbols. So the op is run on their indices, which are then mapped back.
+        """
         moved = formulas if node.op == "Concat" else formulas[:1]
         given = [tensor for tensor in node.inputs if tensor.name]
         values: dict[str, Any] = {t.name: self.value(t) for t in given[len(moved) :]}

@@ -1,1 +1,1 @@
-"""The work of the export stage: from a source to one checked fp32 graph for each part."""
+"""Implements the export stage, which turns the user's model into verified fp32 ONNX graphs."""

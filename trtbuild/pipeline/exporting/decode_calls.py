@@ -1,4 +1,7 @@
-"""Makes the calls that check a decoder's KV cache. The model with no cache gives the reference."""
+"""Builds the sequence of decoder calls that tests a KV cache.
+
+The expected logits come from running the original model on the same tokens without a cache.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,10 @@ class DecodeSequence:
     first_token: int | None = None
 
     def to_the_capacity(self) -> list[Case]:
-        """Return calls that fill the cache: a prompt, steps, long chunks, and more steps."""
+        """Return test calls that fill the whole KV cache.
+
+        They are a prompt, single-token steps, a few long chunks, and more single-token steps.
+        """
         capacity = self.generation.capacity
         prompt = min(self.generation.longest_piece + 3, capacity // 2)
         steps = min(_SINGLE_STEPS, (capacity - prompt) // 2)
@@ -39,7 +45,10 @@ class DecodeSequence:
         return self.of([prompt, *[1] * steps, *filter(None, map(len, fills)), *[1] * steps])
 
     def of(self, widths: Sequence[int]) -> list[Case]:
-        """Return one call for each number of tokens. Later rows have left-padded prompts."""
+        """Return consecutive decoder calls, with expected logits. Call i adds `widths[i]` tokens.
+
+        In the first call, the batch rows after the first get shorter, left-padded prompts.
+        """
         counts = np.array([widths] * self.rows)
         counts[:, 0] = np.maximum(widths[0] // np.arange(1, self.rows + 1), 1)
         ends = counts.cumsum(1)

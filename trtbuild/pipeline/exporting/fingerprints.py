@@ -1,6 +1,6 @@
-"""Runs a recipe's own Python, and hashes what comes of it.
+"""Computes cache keys for the user's Python (model, data generator, metrics) by running it.
 
-Nothing can list all that Python code reads, so the cache keys on its results instead.
+There is no way to list everything that Python code depends on, so its results are hashed too.
 """
 
 from __future__ import annotations
@@ -69,7 +69,10 @@ def of_generator(reference: str, key: Key, most: int) -> str:
 
 
 def of_metrics(verify: Verify, cases: Path) -> str:
-    """Hash the user's metrics by their code, and by their scores for errors of several sizes."""
+    """Return a cache key for the user's metric functions.
+
+    It hashes their code, and the scores that they give to outputs with several amounts of noise.
+    """
     from trtbuild.accuracy.cases import load_cases
 
     found, outputs = Fingerprint(), load_cases(cases)[0].expected

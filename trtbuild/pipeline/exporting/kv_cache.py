@@ -196,7 +196,10 @@ class _DecoderExport:
         )
 
     def _rows(self, *, judging: bool) -> Iterator[tuple[Array, Arrays]]:
-        """Yield the tokens of each prompt, with the encoder's outputs if there is an encoder."""
+        """Yield (prompt tokens, encoder outputs) for each sample; the latter is {} with no encoder.
+
+        `judging` selects the samples for accuracy checks, instead of those for calibration.
+        """
         data = (not judging and self.settings.calibration_data) or self.settings.data
         inputs, profiles = [self.tokens, self.mask], self.settings.profiles
         if self.encoder:
@@ -236,7 +239,7 @@ class _DecoderExport:
     def _steps(
         self, sequence: DecodeSequence, inputs: Sequence[TensorSpec], profile: Profile
     ) -> Iterator[Case]:
-        """Yield a prompt and a few decode steps, in the bindings of the decoder's graph."""
+        """Yield test cases for a prompt and a few decode steps, as inputs of the ONNX decoder."""
         prompt = min(self.sizes[self.length], self.generation.capacity // 2)
         steps = min(_STEPS_OF_EACH_STAGE, self.generation.capacity - prompt)
         encoded = self.encoder[0].run(sequence.context) if self.encoder else {}
@@ -253,7 +256,10 @@ class _DecoderExport:
 
 
 class _DecoderReference(Reference):
-    """Keeps only the logits, since a KV cache is large and the later steps show if it is right."""
+    """Collects a decoder's test cases, and keeps only the logits as their expected outputs.
+
+    The KV cache is too large to store, and an error in it shows in the logits of later steps.
+    """
 
     def __init__(self, source: Source, settings: ExportSettings, steps: list[Case]) -> None:
         self._answered_with_no_cache = steps
@@ -273,7 +279,11 @@ class _DecoderReference(Reference):
 
 
 def _profiles(given: Sequence[Profile], length: str, model: GenerativeModel) -> tuple[Profile, ...]:
-    """Complete the profiles. The last prefill chunk may have any length, so its min is 1."""
+    """Fill in the default batch size and prompt length in the profiles of a KV-cache model.
+
+    `length` names the prompt's dimension. Its min is always 1, since the last chunk of a prefill
+    may have any length.
+    """
     usual = Span.model_validate(1 if model.has_encoder else _USUAL_PROMPT)
     profiles = []
     for index, profile in enumerate(given or [{}]):
@@ -296,15 +306,19 @@ def _require_the_same_with_a_cache(source: Source, steps: Sequence[Case], limits
         check_cases(steps, results, limits).require_passed("source")
     except Mismatch as error:
         raise ModelError(
-            "this model does not compute the same with a cache of keys and values, as when it has "
-            f"recurrent layers or takes no `position_ids`: {error}",
+            "this model gives different logits with a KV cache than without one, which can happen "
+            f"if it has recurrent layers or takes no `position_ids`: {error}",
             fix="remove `kv_cache`, for a plan that computes every token on each call",
             key=("kv_cache",),
         ) from error
 
 
 def _as_a_part(exported: Exported) -> Exported:
-    """Drop the wrapper's prefix from module paths, and the warning that the build gives once."""
+    """Tidy the export of the encoder or decoder, before it is combined with the other.
+
+    This removes our wrapper module's prefix from the module paths. It also drops the warning about
+    random inputs, which is given once for the whole model.
+    """
     origins = {
         name: origin.model_copy(update={"module": origin.module.partition(".")[2]})
         for name, origin in exported.origins.items()

@@ -1,4 +1,7 @@
-"""Derives a part's input shapes, profiles and samples from runs of the whole model."""
+"""Derives input shapes, profiles and samples for each graph of a model that is split in several.
+
+They come from the intermediate tensors seen in runs of the whole model.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ MOST_SAMPLES = 256
 def write_samples(
     folder: Path, inputs: Mapping[str, Sequence[str]], samples: Iterable[Arrays]
 ) -> None:
-    """Write each part's samples to its folder. `inputs` lists the input names of each part."""
+    """Save sample inputs as .npz files for each part (sub-graph) of a split model.
+
+    `inputs` maps the name of each part to the names of its inputs.
+    """
     for part in inputs:
         (folder / part / SAMPLES).mkdir(parents=True)
     size = 0
@@ -45,13 +51,18 @@ def restricted(profiles: Sequence[Profile], inputs: Sequence[TensorSpec]) -> tup
 
 
 def observed(name: str, seen: Sequence[tuple[Sizes, Arrays]]) -> TensorSpec:
-    """Describe a tensor that passes between parts, from its shapes in the runs that were seen."""
+    """Infer the spec of the tensor `name`, which one graph of a split model passes to the next.
+
+    `seen` holds the dimension sizes and the tensors of several runs. Each axis must be constant, or
+    a linear function of one dimension.
+    """
     points, shape = [sizes for sizes, _ in seen], []
     for axis, sizes in enumerate(zip(*(arrays[name].shape for _, arrays in seen), strict=True)):
         if (size := _formula(sizes, points)) is None:
             raise ModelError(
-                f"axis {axis} of `{name}`, an input of a part, follows no single dimension",
-                fix="give the dimension that it depends on a single size, or a `step`",
+                f"`{name}` passes between two parts of the model, but the size of its axis {axis} "
+                "is not a linear function of one profile dimension",
+                fix="set the dimension that this axis depends on to one size, or give it a `step`",
                 key=("profiles",),
             )
         shape.append(size)
@@ -59,7 +70,10 @@ def observed(name: str, seen: Sequence[tuple[Sizes, Arrays]]) -> TensorSpec:
 
 
 def _formula(sizes: Sequence[int], points: Sequence[Sizes]) -> int | str | None:
-    """Return a constant, or the simplest `factor * name + offset`, that fits all the sizes."""
+    """Express an axis's observed `sizes` as a constant, or as a formula such as `length * 2 + 1`.
+
+    `points` holds the named dimensions' sizes in the same runs. Returns None if no formula fits.
+    """
     if len(set(sizes)) == 1:
         return sizes[0]
     found = []

@@ -1,7 +1,7 @@
-"""Resolves a hub model's revision to a commit, and pins the recipe to that commit.
+"""Resolves a Hugging Face model's revision to a commit, and pins the recipe to that commit.
 
-The hub is asked on every build, as `from_pretrained` asks it. Nothing here imports torch, so an
-unchanged build stays quick.
+Every build queries the hub, just as `from_pretrained` would. This module does not import torch, so
+a fully cached build stays fast.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class _CachedLocation(Record):
 
 
 def commit_of(cache: Cache, model: Model) -> HubCommit | None:
-    """Return the commit that the model's library would load now, or None if it uses no hub."""
+    """Return the Hugging Face commit that `model` resolves to now, or None for a non-hub model."""
     is_local = model.checkpoint and Path(model.checkpoint).is_absolute()
     if is_local or not model.library.pin:
         return None
@@ -68,9 +68,10 @@ def pinned(cache: Cache, recipe: Recipe) -> Recipe:
 
 
 def _resolve(location: HubLocation, model: Model) -> HubCommit:
-    """Find the commit by downloading one of the model's files.
+    """Find which commit a Hugging Face revision points to, by downloading one of its files.
 
-    The library downloads in the same way, so offline mode and outages behave as they do there.
+    `from_pretrained` downloads in the same way, so offline mode and outages behave as they do
+    there.
     """
     from huggingface_hub import hf_hub_download
 
@@ -110,7 +111,10 @@ def _reason(error: Exception, location: HubLocation) -> str:
 
 
 def _pinned_processor(data: Media, model: Model, hub: HubCommit) -> Media:
-    """Pin the data's tokenizer or processor, if it has the model's repository and revision."""
+    """Pin the tokenizer or processor in `data` to the model's Hugging Face commit.
+
+    This applies only if it names the same repository and revision as the model.
+    """
     fields = [name for name, value in data if value is not None and value == model.checkpoint]
     if not fields or data.args.get("revision") != model.args.get("revision"):
         return data

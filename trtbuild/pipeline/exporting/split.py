@@ -50,14 +50,14 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     found = dict(zip(SPLIT_PARTS, splitting.cuts_at(graph, dimensions), strict=False))
     run = session_for_tensors(graph, (name for cut in found.values() for name in cut.outputs))
 
-    def inside(case: Case) -> Case:
-        """Return the case with the tensors that pass between parts, and their sizes."""
+    def with_intermediates(case: Case) -> Case:
+        """Extend a test case with the tensors at the split points, and the sizes they hold."""
         tensors = case.inputs | run(case.inputs)
         sizes = case.point.sizes | {name: _size(name, tensors) for name in dimensions}
         return Case(replace(case.point, sizes=sizes), tensors)
 
     answered = [case for case in load_cases(folder / CASES) if case.expected]
-    seen = [inside(case) for case in progress.track("running the model", answered)]
+    seen = [with_intermediates(case) for case in progress.track("running the model", answered)]
     fits = [holds(settings.profiles[case.point.profile], case.point.sizes) for case in seen]
     warnings = (*whole.warnings, *_out_of_range(seen, fits, dimensions))
     # Rounding noise dominates on a constant or extreme input, so only the parts are checked.
@@ -66,7 +66,10 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     ]
     save_cases(folder / CASES, calls)
     samples = Samples(settings.calibration_data or settings.data, whole.inputs, own)
-    real = (inside(Case(Point("sample", 0, s.sizes), s.arrays)) for s in samples.calibrating())
+    real = (
+        with_intermediates(Case(Point("sample", 0, s.sizes), s.arrays))
+        for s in samples.calibrating()
+    )
     calibrating = (
         (c for c in seen if not c.is_edge_case) if samples.is_random else islice(real, MOST_SAMPLES)
     )
@@ -104,14 +107,20 @@ def _typed(part: gs.Graph, inputs: Sequence[TensorSpec], example: Arrays) -> gs.
 
 
 def _new_dimensions(inputs: Sequence[TensorSpec], settings: ExportSettings) -> list[str]:
-    """Return the profile dimensions that no input has. Each belongs to one tensor in `split`."""
+    """Return the profile dimensions that no input has, since the model computes their sizes.
+
+    Each tensor in the recipe's `split` holds the size of one of them. Raises RecipeError if the
+    counts differ.
+    """
     old, count = restricted(settings.profiles or ({},), inputs)[0], len(settings.split)
     new = [name for name in (settings.profiles or ({},))[0] if name not in old]
     if len(new) != count or not all(each.keys() >= set(new) for each in settings.profiles):
         raise RecipeError(
-            f"each tensor in `split` needs a dimension of its own in every profile: it names "
-            f"{count}, and the dimensions that no input has are {listed(new) or 'none'}",
-            fix="give the size that it holds a range, such as `length: [1, 256, 2048]`",
+            "each tensor in `split` needs a dimension of its own in every profile, but `split` "
+            f"names {count} tensor(s), and the dimensions that no input uses are: "
+            f"{listed(new) or 'none'}",
+            fix="add one dimension per tensor, with the range of that tensor's value, such as "
+            "`length: [1, 256, 2048]`",
             key=_KEY,
         )
     return new
@@ -123,13 +132,14 @@ def _require_sizes(graph: gs.Graph, names: Sequence[str], dimensions: Sequence[s
         if name not in made:
             raise RecipeError(
                 f"no node of the model makes a tensor `{name}`",
-                fix=f"{suggest(name, made)} Without `split`, `build` prints the lines to paste",
+                fix=f"{suggest(name, made)} Or build without `split`, and the error will show what "
+                "to write",
                 key=(*_KEY, index),
             )
         if any(isinstance(size, int) and size != 1 for size in made[name].shape or ()):
             raise RecipeError(
                 f"`{name}` holds more than one number, so it cannot be a size",
-                fix="without `split`, `build` prints the lines to paste",
+                fix="build without `split`, and the error will show which tensor to name",
                 key=(*_KEY, index),
             )
     taken = {tensor.name for tensor in walk.tensors(graph)}
@@ -144,7 +154,7 @@ def _require_sizes(graph: gs.Graph, names: Sequence[str], dimensions: Sequence[s
 def _size(dimension: str, tensors: Arrays) -> int:
     if dimension not in tensors:
         raise RecipeError(
-            f"no output depends on the tensor that stands for `{dimension}`", key=_KEY
+            f"no output depends on the `split` tensor that holds the size `{dimension}`", key=_KEY
         )
     return int(tensors[dimension])
 
@@ -156,8 +166,8 @@ def _out_of_range(
     reached = listed(f"`{name}` is {min(each)} to {max(each)}" for name, each in sizes.items())
     if not any(fits):
         raise RecipeError(
-            f"no sample fits the profiles: on them {reached}",
-            fix="widen that range",
+            f"no sample fits the profiles: across the samples, {reached}",
+            fix="widen the profile's range to include those sizes",
             key=("profiles", 0, names[0]),
         )
     if not all(fits):
@@ -168,7 +178,10 @@ def _out_of_range(
 def _cases_of(
     cut: splitting.Cut, seen: Iterable[Case], profiles: Sequence[Profile]
 ) -> Iterator[Case]:
-    """Yield one part's cases. No sample may reach the max size, so only its shape is checked."""
+    """Yield the test cases for one graph of a split model, taken from runs of the whole model.
+
+    Those runs may never reach a profile's max, so a shape-only case is added for each max.
+    """
     for case in seen:
         sizes = {name: case.point.sizes[name] for name in profiles[0] if name in case.point.sizes}
         inputs, expected = (

@@ -1,4 +1,4 @@
-"""Exports a source to fp32 ONNX, and accepts the graph only if it matches the source."""
+"""Exports a model to one fp32 ONNX graph, and checks that graph against the original model."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ RANDOM_WARNING = "checked on random inputs, which is weak evidence; real `data` 
 
 
 def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedModel:
-    """Export a model that is built as one part."""
+    """Export a model that becomes a single plan, because it has no `split` or `kv_cache`."""
     exported = export_model(source, settings, folder)
     return ExportedModel(
         parts={"": ExportedPart(exported=exported, profiles=settings.profiles, has_samples=False)}
@@ -84,7 +84,10 @@ def _first_faithful(
     settings: ExportSettings,
     scratch: Path,
 ) -> tuple[Export, StageCheck, list[str]]:
-    """Try each exporter in turn. Return the first graph that passes, its check and the warnings."""
+    """Try each ONNX exporter in turn, until one gives a graph that matches the original model.
+
+    Returns that export, the result of its accuracy check, and any warnings.
+    """
     failures: list[FailedExport] = []
     example = reference.samples.example_at(export_sizes(settings.profiles))
     for name, attempt in source.exporters(inputs, example, scratch):

@@ -1,1 +1,1 @@
-"""Chooses the inputs to check on, and runs the source model on them."""
+"""Chooses the test inputs, and runs the original model on them to get the expected outputs."""

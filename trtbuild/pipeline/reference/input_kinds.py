@@ -1,4 +1,4 @@
-"""Tests each input's guessed kind, such as a mask, against the samples and the model."""
+"""Verifies guesses about what each input is, such as a mask, using the samples and the model."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ _NO_KIND = {"kind": None, "of": None, "is_guessed": False}
 def confirmed(
     inputs: Sequence[TensorSpec], source: Source, samples: Samples, profiles: Sequence[Profile]
 ) -> list[TensorSpec]:
-    """Drop the kinds that the samples refute, and find mask polarities and position limits."""
+    """Return the input specs with their guessed `kind` (mask, positions and so on) verified.
+
+    A guess that the user's samples contradict is dropped. The model is also run to find whether
+    true in a mask means visible or hidden, and how large a position index may be.
+    """
     inputs = [
         spec.model_copy(update=_NO_KIND) if _is_refuted(spec, samples) else spec for spec in inputs
     ]
@@ -54,7 +58,10 @@ def _is_refuted(spec: TensorSpec, samples: Samples) -> bool:
 
 
 def _with_polarity(spec: TensorSpec, sample: Arrays, source: Source) -> TensorSpec:
-    """Find out whether true means visible or hidden, since hiding everything gives NaN."""
+    """Return a mask input's spec, corrected for whether true means visible or hidden.
+
+    The model is tried under both conventions. The wrong one hides every token, which gives NaN.
+    """
     if not spec.is_guessed or spec.kind not in ("mask", "padding"):
         return spec
     other = spec.model_copy(update={"kind": "padding" if spec.kind == "mask" else "mask"})
@@ -68,7 +75,11 @@ def _with_polarity(spec: TensorSpec, sample: Arrays, source: Source) -> TensorSp
 def _with_limit(
     spec: TensorSpec, sample: Arrays, source: Source, sizes: dict[str, int]
 ) -> TensorSpec:
-    """Find the size of a position table, by bisecting for the first position that fails."""
+    """Return the spec of an input such as `position_ids`, limited to the values the model accepts.
+
+    The limit is the size of the model's embedding table. It is found by bisecting for the first
+    value at which the model fails.
+    """
 
     def fails(limit: int) -> bool:
         return not _works(source, sample | {spec.name: np.full_like(sample[spec.name], limit - 1)})

@@ -1,4 +1,4 @@
-"""The part of a recipe that the export and its reference depend on."""
+"""Holds the recipe settings that affect the ONNX export and the reference outputs."""
 
 from __future__ import annotations
 

@@ -17,7 +17,11 @@ Accepts = Callable[[Sizes], bool]
 def shape_error(
     point: Point, profile: Profile, reason: str, working: Sequence[Sizes], accepts: Accepts
 ) -> RecipeError:
-    """Find the dimension at fault, by changing one at a time from a shape that is known to work."""
+    """Return the error for a shape that the model rejects, naming the dimension at fault.
+
+    That dimension is found by starting from a shape in `working`, and changing one dimension at a
+    time to its size in `point`.
+    """
     working = working or list(filter(accepts, [corner(profile, "min")]))
     if not working:
         return RecipeError(
@@ -31,7 +35,10 @@ def shape_error(
         name for name in changed if not accepts(good | {name: point.sizes[name]})
     ] or changed
     if not at_fault:
-        return RecipeError(f"the model fails on other inputs at {point}: {reason}", key=("inputs",))
+        return RecipeError(
+            f"the model runs at {point} on some input values, but fails on others: {reason}",
+            key=("inputs",),
+        )
     steps = [
         f"give `{name}` a `step: {step}`"
         for name in at_fault
@@ -50,7 +57,11 @@ def shape_error(
 
 
 def _step(span: Span, bad: int, name: str, good: Sizes, accepts: Accepts) -> int:
-    """Return the smallest step that keeps opt and max, skips the bad size and works, or else 0."""
+    """Suggest a profile `step` (the spacing of valid sizes) that excludes the failing size `bad`.
+
+    Returns the smallest step that still includes opt and max, and whose first few sizes the model
+    accepts. Returns 0 if there is none.
+    """
     common = math.gcd(span.opt - span.min, span.max - span.min)
     for step in range(2 * span.step, min(common, _LARGEST_STEP) + 1, span.step):
         trial = range(span.min, span.max + 1, step)[1:4]

@@ -1,4 +1,4 @@
-"""Runs the source model at every shape to be checked. Its answers are the reference."""
+"""Runs the original model at every shape to be tested, to get the reference outputs."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _WIDE_BINDINGS = (None, "int32", "int64")
 
 
 class Reference:
-    """Collects the cases of one source: the inputs to check on, each with the source's outputs."""
+    """Collects a model's test cases: sets of inputs, each with the original model's outputs."""
 
     def __init__(
         self, source: Source, inputs: Sequence[TensorSpec], settings: ExportSettings
@@ -65,19 +65,23 @@ class Reference:
 
     @property
     def lacks_detections(self) -> bool:
-        """Whether `postprocess.nms` finds no box clear of its threshold in any usual case."""
+        """Whether NMS finds no box clearly above its score threshold on any ordinary test input."""
         nms, usual = self.settings.postprocess.nms, (c for c in self.cases if not c.is_edge_case)
         if nms is None:
             return False
         return all(c.expected[SCORES].max() <= nms.score + SCORE_THRESHOLD.size for c in usual)
 
     def learn_kinds(self, graph: gs.Graph) -> None:
-        """Collect the cases again if the graph shows that an input is a mask or an index."""
+        """Rebuild the test cases if the ONNX graph reveals that an input is a mask or an index."""
         if (inputs := with_guessed_kinds(graph, self._guesses)) != self._guesses:
             self._start(inputs)
 
     def _start(self, inputs: Sequence[TensorSpec]) -> None:
-        """Run every shape but the max ones, whose cost is unknown until there is a graph."""
+        """Collect the test cases that can be run before the model is exported.
+
+        The profiles' max shapes are left for `complete`, since estimating their cost needs the
+        graph.
+        """
         settings, self._guesses = self.settings, list(inputs)
         self.samples = samples = Samples(settings.data, inputs, settings.profiles)
         samples.inputs = confirmed(inputs, self.source, samples, settings.profiles)
@@ -106,7 +110,11 @@ class Reference:
             )
 
     def complete(self, graph: gs.Graph, where: origins.Origins) -> None:
-        """Add the cases that need the graph, to know their cost or what an input is for."""
+        """Add the test cases that can be chosen only once the ONNX graph exists.
+
+        The graph gives the cost of large shapes, such as the profiles' max, and shows how each
+        input is used.
+        """
         if self._is_complete:
             return
         for point in progress.track("running the model", self._maxima):
@@ -128,7 +136,11 @@ class Reference:
         self._is_complete = True
 
     def _add_max(self, point: Point, graph: gs.Graph, where: origins.Origins) -> None:
-        """Run a max shape if a CPU can afford it. Otherwise infer it, and run smaller ones."""
+        """Add test cases for a profile's max shape.
+
+        If that shape is too expensive to run on a CPU, it is checked by shape inference only, and
+        the largest affordable shapes are run instead.
+        """
         profile, batch = self.profiles[point.profile], batch_dimension(self.samples.inputs)
         fewest_rows = {name: span.min for name, span in profile.items() if name == batch}
         one_row = Point("min batch", point.profile, point.sizes | fewest_rows)
@@ -158,7 +170,10 @@ class Reference:
         self.cases.append(Case(point))
 
     def _add_if_affordable(self, point: Point, graph: gs.Graph, fraction: float = 1) -> bool:
-        """Return whether the model has run at this shape, now or before."""
+        """Add a test case at this shape, unless it costs more than `fraction` of the CPU budget.
+
+        Returns whether the shape is now tested, which includes having been run earlier.
+        """
         usual = (
             c for c in self.cases if c.expected and not c.is_edge_case and c.point.kind != "sample"
         )
@@ -169,7 +184,7 @@ class Reference:
         return is_affordable
 
     def add_branches(self, graph: gs.Graph, points: Sequence[Point]) -> None:
-        """Run the shapes at which the model leaves the path that was traced."""
+        """Add test cases at `points`: shapes where the model may take an untraced branch."""
         for point in progress.track("running the model", points):
             # The largest shape of a path is like a max: a smaller one on that path has run.
             if not self._add_if_affordable(point, graph) and point.kind == "branch":
@@ -189,7 +204,8 @@ class Reference:
                         f"{list(c.expected[name].shape)} at {c.point}" for c in (first, case)
                     )
                     raise ModelError(
-                        f"output `{name}` is {one} and {other}, and a plan's ranks are fixed",
+                        f"output `{name}` is {one} but {other}, and a plan's outputs must have a "
+                        "fixed rank",
                         fix="squeeze only axes that are always 1, or keep the profile above 1",
                         key=("profiles", case.point.profile),
                     )
@@ -224,7 +240,10 @@ class Reference:
         ]
 
     def _steps(self) -> list[Case]:
-        """Run a model with state several times. The other cases start from the state reached."""
+        """Return test cases from consecutive calls of a stateful model, or [] if it has no state.
+
+        The final state is saved, and the other test cases use it as their input state.
+        """
         if not self.settings.state:
             return []
         try:
@@ -239,7 +258,10 @@ class Reference:
         return steps
 
     def _refuse_frozen_export(self, graph: gs.Graph) -> None:
-        """Blame the export, and not the profile, if the graph fails at a shape that torch ran."""
+        """Raise Mismatch if the ONNX graph is invalid at a shape that the torch model ran at.
+
+        This means that the export has fixed a dynamic size, so the user's profile is not at fault.
+        """
         if not isinstance(self.source, CodeSource):
             return
         for case in self.cases:
@@ -285,7 +307,10 @@ class Reference:
         return expected
 
     def _stand_in(self, point: Point) -> Case | None:
-        """Return a case of generated inputs, for a shape at which a cropped sample is invalid."""
+        """Return a test case of random inputs, to replace a resized sample that the model rejects.
+
+        Returns None if no sample was resized to reach `point`, or if the random inputs fail too.
+        """
         samples = self.samples
         if samples.is_random or any(point.sizes == each.sizes for each in samples.held_out()):
             return None
@@ -297,7 +322,10 @@ class Reference:
         return None
 
     def _add_samples(self) -> int:
-        """Add the user's samples, or as many of them as the limits allow. Return how many exist."""
+        """Add the user's samples as test cases, up to `max_samples` and a memory limit.
+
+        Returns how many samples there are in total, including any that were left out.
+        """
         chosen, count = select(self.samples, self.settings.max_samples)
         first, positions, size = len(self.cases), [], 0
         for position, sample in progress.track("running the model", list(chosen.items())):
@@ -334,13 +362,16 @@ class Reference:
             raise RecipeError(
                 f"{len(counts)} of your samples have at least {counts[0]} detections, which is "
                 "the default `limit`, so the plan would drop the rest",
-                fix=f"state the `limit` that you need, such as `limit: {3 * counts[0]}`; "
-                f"`limit: {counts[0]}` accepts the cut",
+                fix=f"set a higher `limit`, such as `limit: {3 * counts[0]}`; or write "
+                f"`limit: {counts[0]}` to accept losing the extra detections",
                 key=("postprocess", "nms"),
             )
 
     def _add_edge_cases(self, kinds: Iterable[str], changed: Sequence[TensorSpec]) -> None:
-        """Add these kinds of edge case, except where the model itself fails or is not finite."""
+        """Add a test case for each of these `kinds` of unusual values in the inputs `changed`.
+
+        A case is skipped if the original model itself fails on it, or returns NaN or infinity.
+        """
         usual = [case.expected for case in self.cases if case.expected and not case.is_edge_case]
         if not usual:
             return
@@ -389,13 +420,14 @@ class Reference:
 
 
 def _nearest(span: Span, size: int) -> int:
-    """Return the largest size of the span that is not above `size`, or else its min."""
+    """Round `size` down to one that the profile range `span` allows, or up to the range's min."""
     return span.min + (min(max(size, span.min), span.max) - span.min) // span.step * span.step
 
 
 def _nothing_to_compare(error: CannotLoad) -> ModelError:
     return ModelError(
-        f"no CPU runs this model, so no result could be checked: {error}",
-        fix="export it again with standard ONNX ops in a recent opset, or name its torch module",
+        f"this model cannot run on the CPU, so no result could be checked: {error}",
+        fix="export it again with standard ONNX ops in a recent opset, or build from the torch "
+        "model with `model.torch`",
         key=("model",),
     )

@@ -1,4 +1,4 @@
-"""Runs a model with state over several calls, as a stream does."""
+"""Runs a stateful model over consecutive calls, feeding its state back in as streaming does."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ _PERTURBATION, _STABLE = 1e-6, 1e-4
 def run_steps(
     answer: Callable[[Point, Arrays], Arrays], samples: Samples, profile: Profile
 ) -> list[Case]:
-    """Call the model in a row from its initial state, until a growing state leaves the profile."""
+    """Call a stateful model `STEPS` times from its initial state, and return a test case per call.
+
+    This stops early if the state grows beyond the sizes that `profile` allows.
+    """
     inputs, cases = samples.inputs, []
     sizes = _first_sizes(inputs, profile)
     carried = state_values.initial(inputs, sizes)
@@ -51,10 +54,11 @@ def long_run(
     inputs: Sequence[TensorSpec],
     graph: gs.Graph,
 ) -> Case | None:
-    """Continue the steps with one input, for as many calls as are cheap, so that drift shows.
+    """Keep calling a stateful model after `steps`, to make a test case that exposes slow drift.
 
-    A second run starts from a slightly different state. Where the two diverge, the model itself is
-    chaotic, and no later call could be compared.
+    The last input is repeated for as many calls as the CPU budget allows. A second run starts from
+    a slightly perturbed state. If the two diverge, the model is chaotic and later calls cannot be
+    compared, so the run ends there. Returns the last stable call, or None.
     """
     last = steps[-1]
     if len(steps) < STEPS or steps[-2].point.sizes != last.point.sizes:
@@ -97,7 +101,10 @@ def _agree(one: Array, other: Array) -> bool:
 
 
 def _first_sizes(inputs: Sequence[TensorSpec], profile: Profile) -> Sizes:
-    """Return a small shape to start at. A dimension that only the state has is at its min."""
+    """Return small sizes for the first call of a stateful model.
+
+    A dimension that only state inputs have, such as a cache length, starts at its min.
+    """
     sizes = min(check_points([profile]), key=lambda p: p.kind != "odd").sizes
     given = {size for spec in inputs if not spec.fed_by for size in spec.shape}
     held = {n for s in inputs if s.fed_by for size in s.shape for n in names_in(size, profile)}
@@ -119,8 +126,8 @@ def _next_sizes(inputs: Sequence[TensorSpec], case: Case, profile: Profile) -> S
             sizes |= solve_sizes(zip(spec.shape, values.shape, strict=True), profile)
         if not fits or spec.shape_at(case.point.sizes | sizes) != values.shape:
             raise RecipeError(
-                f"`{spec.fed_by}` is {values.dtype}{list(values.shape)} at {case.point}, "
-                f"which cannot feed {spec}",
+                f"the output `{spec.fed_by}` is {values.dtype}{list(values.shape)} at "
+                f"{case.point}, so it cannot be fed back into the state input {spec}",
                 fix=f"describe `{spec.name}` under `inputs`, with a name for each size that varies",
                 key=key,
             )

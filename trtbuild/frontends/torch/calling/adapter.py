@@ -42,10 +42,10 @@ def module_path(path: str) -> str:
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """Turn off gradients, and the fast path of nn.TransformerEncoder.
+    """Turn off gradients and nn.TransformerEncoder's fast path inside the block.
 
-    That path writes zeros at padded positions. A trace never takes it, so the reference must not
-    either.
+    The fast path writes zeros at padded positions. An exported graph never takes that path, so the
+    torch run that it is compared with must not take it either.
     """
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

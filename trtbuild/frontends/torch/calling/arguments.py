@@ -1,4 +1,4 @@
-"""Turns the recipe's flat inputs into the arguments of the method that it names."""
+"""Maps the recipe's flat, named inputs to the arguments of the model's forward() or `method`."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class ArgumentBinder:
         for name, path in self.paths.items():
             if outer := next((n for n, p in self.paths.items() if p == path[:-1]), None):
                 raise RecipeError(
-                    f"`{name}` is a part of `{outer}`, which is an input too",
+                    f"the input `{name}` is nested inside `{outer}`, which is also an input",
                     fix="list only one of the two",
                     key=("inputs", name),
                 )
@@ -95,13 +95,20 @@ class ArgumentBinder:
         return [keywords.pop(name) for name in self.by_position], keywords
 
     def _path(self, name: str) -> tuple[str, ...]:
-        """Split an input's name at its dots, unless the whole name may be a `**kwargs` key."""
+        """Split an input name such as `cond.text` into the path `("cond", "text")`.
+
+        The name stays whole if the method takes `*args` or `**kwargs` and has no parameter `cond`.
+        """
         path = tuple(name.split("."))
         is_variadic = any(each.kind in _VARIADIC for each in self.parameters.values())
         return path if path[0] in self.named or not is_variadic else (name,)
 
     def _positional(self, label: str) -> list[str]:
-        """Check the recipe's names against the method, and return those to pass by position."""
+        """Check the input names against the method's signature. Return those to pass by position.
+
+        Raises RecipeError for an unknown or missing argument. `label` names the method in that
+        error.
+        """
         inputs = {path[0]: name for name, path in self.paths.items()}
         known, kinds = list(self.named), {p.kind for p in self.parameters.values()}
         unknown = [name for name in inputs if name not in known]
@@ -119,7 +126,8 @@ class ArgumentBinder:
             example = "".join(f"\n  {name}: {{shape: [batch, ...]}}" for name in needed)
             raise RecipeError(
                 f"the recipe must describe the model's input {listed(needed)}",
-                fix=f"add, with your own shapes, or a `value` for a constant:\ninputs:{example}",
+                fix="add these lines, and fill in each shape (or give a constant `value`):\n"
+                f"inputs:{example}",
                 key=("inputs",),
             )
         # Hooks, and wrappers that take *args, expect the leading arguments by position.
@@ -151,10 +159,10 @@ def constant(
     hint: TensorSpec | None,
     inputs: Sequence[TensorSpec],
 ) -> Any:
-    """Return the argument for an input that has a `value` in the recipe.
+    """Build the argument for a constant input: one that the recipe gives a fixed `value`.
 
-    It becomes a tensor if the recipe gives a dtype or shape, or if the library or the method's
-    annotation expects a tensor.
+    The value becomes a tensor if the recipe gives a dtype or shape, or if `hint` (the model
+    library's spec for this input) or the parameter's annotation calls for a tensor.
     """
     annotation = str(getattr(parameter, "annotation", ""))
     words = set(re.findall(r"\w+", annotation)) - {"class", "torch", "typing", "Optional", "None"}
@@ -180,9 +188,10 @@ def constant(
 def _size_sources(
     inputs: Sequence[TensorSpec], shape: Sequence[int | str | None]
 ) -> list[int | tuple[str, int]] | None:
-    """Replace each named size in `shape` with the input and axis that have that dimension.
+    """Find which input and axis each named dimension of `shape` can be read from.
 
-    Returns None if `shape` has no named size, or has one that no input has.
+    For example, `["batch", 4]` may become `[("input_ids", 0), 4]`. Returns None if `shape` has no
+    named dimension, or has one that no input has.
     """
     places = {size: (spec.name, axis) for spec in inputs for axis, size in enumerate(spec.shape)}
     names = {size for size in shape if not isinstance(size, int)}
@@ -192,7 +201,11 @@ def _size_sources(
 
 
 class _Container(dict[str, Any]):
-    """Collects the inputs that share a dotted prefix, as distinct from a constant dict."""
+    """Groups inputs such as `cond.text` and `cond.image` that belong to one nested argument.
+
+    It is a separate type so that it cannot be confused with a dict that the user gave as a
+    constant.
+    """
 
 
 def _build_container(item: Any, name: str, annotation: Any) -> Any:
@@ -213,8 +226,8 @@ def _build_container(item: Any, name: str, annotation: Any) -> Any:
     for index in range(len(parts)):
         if str(index) not in parts:
             raise RecipeError(
-                f"`{name}` has items after {index}, and no input `{name}.{index}`",
-                fix=f"describe it, or leave it empty with `{name}.{index}: {{value: null}}`",
+                f"the input `{name}.{index}` is missing, but later items of `{name}` are given",
+                fix=f"add it to `inputs`, or pass None with `{name}.{index}: {{value: null}}`",
                 key=("inputs",),
             )
     items = [parts[str(index)] for index in range(len(parts))]

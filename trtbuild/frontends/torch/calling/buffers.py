@@ -23,7 +23,7 @@ class StateBuffer:
     output: str
 
     def release(self, model: Any) -> Any:
-        """Replace the buffer with a plain attribute, and return its value.
+        """Unregister this buffer from `model`, leaving a plain attribute, and return its value.
 
         The exporters let a model assign to a plain attribute, but not to a registered buffer.
         """

@@ -1,4 +1,4 @@
-"""Rejects a model whose outputs depend on earlier calls, unless the recipe declares that `state`.
+"""Rejects a model that keeps state between calls, unless the recipe lists it under `state`.
 
 An attribute counts as state if calls keep changing it and the outputs depend on it. So a lookup
 table that is filled once is not state, and neither is a call counter that nothing reads.
@@ -135,8 +135,8 @@ def _restore(model: Any, values: dict[str, Any], paths: Sequence[str]) -> None:
 def _affects_outputs(model: Any, path: str, run: Callable[[], Arrays]) -> bool:
     """Return whether changing the attribute at `path` changes the outputs.
 
-    The value is changed directly, since a delay line or a counter may need many calls to have an
-    effect.
+    The attribute is perturbed directly. Just calling the model again might not show its effect,
+    since a counter or a delay buffer can take many calls to reach the outputs.
     """
     before = _snapshot(model)
     expected = run()
@@ -164,7 +164,10 @@ def _perturbed(value: Any, amount: int) -> Any:
 
 
 def _agree(one: Arrays, other: Arrays) -> bool:
-    """Compare outputs with a small tolerance, since TorchScript fuses ops after its first calls."""
+    """Return whether two runs gave the same outputs, within a small tolerance.
+
+    An exact match is too strict, since TorchScript starts to fuse ops after its first calls.
+    """
 
     def is_close(a: Any, b: Any) -> bool:
         a, b = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (a, b))
@@ -188,7 +191,8 @@ def _hidden_state_error(paths: Sequence[str], values: dict[str, Any]) -> ModelEr
     fix = "state:" + "".join(f"\n  {name}: next_{name.lstrip('_')}" for name in names)
     if len(tensors) < len(parts) or not tensors:
         fix = (
-            f"keep it in tensors of a Python module, or pass it in and out, and name those:\n{fix}"
+            "store the state in tensor attributes of a Python module, or pass it in and out of "
+            f"forward(); then list those tensors:\n{fix}"
         )
     else:
         fix = f"make it an input and an output of the plan:\n{fix}"

@@ -32,9 +32,10 @@ Sizes = dict[str, int]
 
 
 def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], list[TensorSpec]]:
-    """Return a recipe's `inputs` section, one profile, and the specs of all the model's inputs.
+    """Guess a torch model's inputs and their size ranges, by calling it until a guess runs.
 
-    The `inputs` section is empty if the model's library already knows the inputs.
+    Returns the recipe's `inputs` section, one profile, and the specs of all the inputs. The
+    `inputs` section is empty if the model's library, such as timm, already defines the inputs.
     """
     with load_model(settings) as model:
         module = model.module_to_build
@@ -53,14 +54,18 @@ def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], lis
                 described = {} if known else dict(map(_recipe_entry, inputs))
                 return described, profile, list((specs | more).values())
     raise RecipeError(
-        f"no usual input fits the model, which takes {listed(parameters(module.forward))}",
+        "the model failed on every input shape that was guessed for its arguments: "
+        f"{listed(parameters(module.forward))}",
         fix="write the recipe by hand, with each input's shape:\n"
         "inputs:\n  x: {shape: [batch, 3, 224, 224]}\nprofiles:\n  - batch: [1, 4, 8]",
     )
 
 
 def _candidate_specs(module: Any) -> Iterator[list[TensorSpec]]:
-    """For each required argument, yield up to four input specs that suit the model's layers."""
+    """Yield a list of up to four guessed input specs for each required argument of forward().
+
+    The guesses come from the model's layers: a Conv2d suggests an image, for example.
+    """
     for name, parameter in parameters(module.forward).items():
         if parameter.default is not parameter.empty:
             continue
@@ -116,7 +121,11 @@ def _make_trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[S
 
 
 def _span(name: str, sizes: Sizes, runs: Callable[[Sizes], bool]) -> Any:
-    """Return a profile entry for one dimension: the widest tried range that the model accepts."""
+    """Choose min, opt and max for the dimension `name`, by trying smaller and larger sizes.
+
+    `sizes` is a shape that is known to work, and `runs` tests another. The result is written as in
+    a recipe's profile.
+    """
     if name == "batch":
         return [1, 4, 8]
     usual, is_side = sizes[name], name in ("height", "width")

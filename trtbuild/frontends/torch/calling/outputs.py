@@ -68,9 +68,9 @@ def _default_name(path: str) -> str:
 def _renamed(
     tensors: dict[str, Any], wanted: dict[str, str], *, has_fields: bool
 ) -> dict[str, Any]:
-    """Pick and rename outputs.
+    """Select and rename the model's outputs, following the recipe's `outputs: {old: new}`.
 
-    A tuple's item is named by its index or default name, such as `1` or `output_1`.
+    If the model returns a tuple, `old` is an index or a default name, such as `1` or `output_1`.
     """
     if not has_fields:
         tensors = {_default_name(path): each for path, each in tensors.items()}

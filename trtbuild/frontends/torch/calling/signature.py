@@ -68,7 +68,11 @@ def of(
 
 
 def _with_default_inputs(listed: dict[str, Input], model: LoadedModel) -> dict[str, Input]:
-    """Add the model's default inputs, if the recipe lists only optional or companion inputs."""
+    """Return the inputs that the recipe lists, plus the model's default inputs where needed.
+
+    The defaults, such as `input_ids`, are added if the recipe lists nothing, or lists only extras
+    such as `token_type_ids`.
+    """
     additions = {spec.name for spec in (*model.optional, *(c.example for c in model.companions))}
     if listed.keys() <= additions:
         return {spec.name: Input() for spec in model.hints} | listed
@@ -103,7 +107,7 @@ def _buffer_spec(name: str, value: Any, given: Input) -> TensorSpec:
         if given.shape is None:
             raise RecipeError(
                 f"`{name}` holds no tensor before the first call, so its shape is not known",
-                fix=f"it starts as zeros, once you add:\ninputs:\n  {name}: {{shape: [...]}}",
+                fix=f"give its shape (it starts as zeros):\ninputs:\n  {name}: {{shape: [...]}}",
                 key=("state", name),
             )
         return complete(name, given)

@@ -75,9 +75,10 @@ class TorchCall:
 
 
 class WithContext(torch.nn.Module):
-    """Wraps a model so that forward() runs inside `context`.
+    """Wraps a model so that its forward() runs inside the context manager `context(*inputs)`.
 
-    A torch function mode that is entered there sees each call before the tracer's modes do.
+    This lets a TorchFunctionMode be entered after tracing has begun, so that it sees each torch
+    call before the tracer does.
     """
 
     def __init__(self, adapter: Adapter, context: Callable[..., Any]) -> None:
@@ -134,7 +135,7 @@ class ValueReplayer(TorchFunctionMode):
 
 
 class RoundingPerturber(TorchFunctionMode):
-    """Perturbs the result of each matmul and convolution, to imitate another summation order."""
+    """Adds tiny noise to each matmul and convolution result, to imitate fp32 rounding errors."""
 
     def __init__(self) -> None:
         super().__init__()

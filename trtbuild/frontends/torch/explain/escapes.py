@@ -1,8 +1,10 @@
-"""Finds the places where a tensor's data or size escapes into a Python value.
+"""Finds the lines where a model turns a tensor's data or size into a plain Python value.
 
-A trace records such a value as a constant, so the graph is wrong for other inputs. Under
-TorchScript's tracer a size is a tensor too. Each escape is therefore a call that can be observed,
-and the traced graph shows which inputs its value came from.
+Such a conversion, as in `x.item()` or `if x.sum() > 0`, is called an escape here. A trace records
+the value as a constant, so the graph is wrong for other inputs.
+
+TorchScript's tracer represents sizes as tensors too. So every escape is a torch call that can be
+intercepted, and the traced graph shows which inputs the value came from.
 """
 
 from __future__ import annotations
@@ -62,7 +64,7 @@ class EscapeSite:
 
 @dataclass
 class Escape:
-    """Records the Python values that one site produced, and what they depend on."""
+    """Records the Python values that one line read from tensors, and the inputs they depend on."""
 
     values: list[Any] = field(default_factory=list)
     data: set[str] = field(default_factory=set)
@@ -79,7 +81,7 @@ Escapes = dict[EscapeSite, Escape]
 
 
 def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ...]) -> Escapes:
-    """Trace the model with TorchScript, and return every escape that occurs."""
+    """Trace the model with TorchScript, and find each line that converts a tensor to Python."""
     escapes: Escapes = defaultdict(Escape)
     # This maps each traced input to its name, or to None if it is a shape tensor.
     contents: dict[int, str | None] = {}
@@ -114,7 +116,10 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
 
 
 def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
-    """Return a blocker for each escape whose value depends on the contents of an input."""
+    """Report the tensor-to-Python conversions, such as `.item()`, that depend on input data.
+
+    Each one prevents a correct export, and is returned as a `Blocker` with its line and a fix.
+    """
     return [
         _blocker(site, DATA[site.kind], escape.data)
         for site, escape in escapes.items()
@@ -125,11 +130,11 @@ def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
 def on_sizes(
     escapes: Escapes, resized: Iterable[tuple[str, Escapes]], deciding: Container[Origin]
 ) -> list[Blocker]:
-    """Return a blocker for each escape whose value changes when a dimension does.
+    """Report the tensor-to-Python conversions whose value changes with a dynamic dimension.
 
-    `resized` holds the escapes from runs with one dimension changed. A call that
-    `symbolic_builtins` keeps dynamic is reported only if its line is in `deciding`, the lines that
-    need a concrete size.
+    `resized` pairs a dimension's name with the conversions seen in a run that changed only that
+    dimension. An `int()` or `float()` that `symbolic_builtins` keeps dynamic is harmless, unless
+    its line is in `deciding`: the lines that need a concrete size.
     """
     dimensions = defaultdict(set)
     for dimension, others in resized:
@@ -142,7 +147,11 @@ def on_sizes(
 
 
 def branch_thresholds(escapes: Escapes) -> set[int]:
-    """Return the sizes at which a branch may flip: n and n + 1, for each n in its condition."""
+    """Return the sizes at which an `if` in the model may switch branches.
+
+    These are n and n + 1 for each constant n in a condition, so `if length > 512` gives 512 and
+    513.
+    """
     bounds = {n for site, each in escapes.items() if site.kind == "branch" for n in each.bounds}
     return {n + past for n in bounds for past in (0, 1)}
 
@@ -158,7 +167,10 @@ def _blocker(site: EscapeSite, advice: tuple[str, str], names: Iterable[str]) ->
 
 
 def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
-    """Return a call's kind of escape, its name for the report, and its value, or else None."""
+    """Classify a torch call that turns a tensor into a Python value. Return None for other calls.
+
+    The result is (kind, name to show the user, value), such as `("branch", "if", "True")`.
+    """
     pads = call.name == private.pad_packed_sequence.__name__
     if pads and call.caller.f_locals.get("total_length") is None:
         return "padding", "pad_packed_sequence", None
@@ -181,9 +193,10 @@ def _tests_is_tracing(frame: FrameType) -> bool:
 
 
 def _unbinds_columns(call: TorchCall) -> bool:
-    """Return whether the call splits a tensor into columns.
+    """Return whether the call is an `unbind` along the columns, as in `boxes.unbind(1)`.
 
-    Data can decide how many rows a selection has, but never how many columns.
+    That is safe to trace: after filtering, such as `boxes[keep]`, the number of rows depends on the
+    data, but the number of columns does not.
     """
     return (
         call.name == "unbind" and call.arguments[1:] in ([1], [-1]) and call.arguments[0].dim() > 1
@@ -193,9 +206,10 @@ def _unbinds_columns(call: TorchCall) -> bool:
 def _trace_back(
     start: Any, by_content: bool, contents: dict[int, str | None], escape: Escape
 ) -> None:
-    """Walk the traced graph from a value back to the inputs, and record them in `escape`.
+    """Find the model inputs that the traced value `start` depends on, and add them to `escape`.
 
-    `by_content` says whether the value depends on a tensor's contents, or only on its shape.
+    `by_content` says whether the data of `start` matters, or only its shape. `contents` maps the id
+    of each traced input to its name.
     """
     stack, seen = [(start, by_content)], set()
     while stack:

@@ -1,7 +1,8 @@
 """Finds the first intermediate tensor of a torch model that its export gets wrong.
 
-The exporters rename and fuse ops, so tensors are matched by value. The search starts at the worst
-output, and moves back to an operand for as long as one has no match in the graph either.
+The exporters rename and fuse ops, so a torch tensor is matched to a graph tensor by its values. The
+search starts at the output with the largest error. It steps back to any operand that has no match
+either, and stops at the op whose operands all match.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _CLOSE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class _Step:
-    """Records the result of one torch call, and the earlier steps that it read."""
+    """Records the result of one torch call, and the earlier calls that produced its operands."""
 
     op: str
     origin: Origin
@@ -58,7 +59,7 @@ def first_mismatch(
         return None
 
     def error(step: _Step) -> float:
-        """Return the relative error between a step's result and the closest tensor of the graph."""
+        """Return the relative error between a torch call's result and the closest ONNX tensor."""
         arrays = (step.values, *by_size[step.values.size])
         flat = (np.nan_to_num(each.ravel(), posinf=1e30, neginf=-1e30) for each in arrays)
         expected = next(flat)
@@ -93,7 +94,11 @@ def first_mismatch(
 def _unstable_step(
     adapter: Adapter, tensors: tuple[Any, ...], run: _Run, suspects: list[_Step]
 ) -> Blocker | None:
-    """Return a blocker for the first suspect that is very sensitive to rounding in torch itself."""
+    """Check whether a mismatch is due to the model amplifying rounding errors, not to the export.
+
+    The torch model is run again with tiny noise added. Returns a `Blocker` for the first call in
+    `suspects` whose result changes markedly, or None.
+    """
     try:
         with RoundingPerturber() as perturber:
             again = _run(adapter, tuple(map(perturber.perturbed, tensors)))

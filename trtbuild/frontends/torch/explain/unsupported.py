@@ -1,4 +1,4 @@
-"""Lists every op of a model that cannot be exported or built. An exporter stops at the first."""
+"""Lists all the ops of a model that cannot be exported or built; exporters report only one."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from trtbuild.targets.target import Target
 
 
 def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list[Blocker]:
-    """Return a blocker for each op that has no ONNX translation, or that the target cannot run."""
+    """Find each op that has no ONNX translation, or that the target TensorRT cannot run."""
     registry = private.onnx_registry()
     replaying = ValueReplayer()  # This gets the export past branches on data.
     model = WithContext(adapter, lambda *_: replaying)
@@ -49,7 +49,7 @@ def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list
 
 
 def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker | None:
-    """Return a blocker for the op that the dynamo exporter was translating when it raised."""
+    """Find in `error`'s traceback which op the dynamo exporter failed on, or else return None."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     nodes = (each for frame in frames for each in frame.f_locals.values())
     node = next((n for n in nodes if isinstance(n, torch.fx.Node) and "val" in n.meta), None)

@@ -129,7 +129,10 @@ def _dynamo(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
 
 
 def _skeleton_of(model: onnx_ir.Model) -> Skeleton:
-    """Move the large weights out of the model. They share their memory with torch's tensors."""
+    """Convert the model to a `Skeleton`: an ONNX proto whose large weights are kept outside it.
+
+    The weights are not copied, and still share memory with torch's tensors.
+    """
     weights = {}
     for name, value in list(model.graph.initializers.items()):
         if value.const_value is not None and value.const_value.size > LARGEST_INLINE:
@@ -150,8 +153,8 @@ def _torchscript(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
     # This applies even if all the samples take one path.
     if escapes.on_data(escaped, padding=False):
         raise ModelError(
-            "the model's control flow depends on its data, and a trace would keep only the "
-            "sample's path"
+            "the model's control flow depends on its data, and a trace would record only the "
+            "branches that the example input takes"
         )
     with tempfile.TemporaryDirectory(dir=request.scratch) as folder:
         path = Path(folder, "model.onnx")
@@ -184,10 +187,10 @@ def _write_torchscript(request: ExportRequest, path: Path) -> None:
 
 
 def _script_coverage(request: ExportRequest, escaped: escapes.Escapes) -> PathCoverage:
-    """Find the shapes at which a TorchScript export must be checked.
+    """Choose input shapes that test each size-dependent branch, for a TorchScript export.
 
-    TorchScript's tracer records no conditions on sizes, so torch.export is used to find them where
-    it can.
+    TorchScript's tracer does not record conditions on sizes, so the model is also traced with
+    torch.export to find them, where that works.
     """
     coverage = PathCoverage(request.profiles)
     sites = {site for site, each in escaped.items() if each.follows_sizes}

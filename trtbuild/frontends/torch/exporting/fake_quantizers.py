@@ -29,7 +29,10 @@ def make_traceable(model: Any) -> list[str]:
 
 
 def _forward(part: Any, frozen: Any, x: Any) -> Any:
-    """Use `frozen` only while tracing, so that the reference still runs torch's implementation."""
+    """Run the fake-quantize module `part`, or its exportable equivalent `frozen` while tracing.
+
+    Untraced runs keep torch's implementation, so that the export is checked against the original.
+    """
     is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return frozen(x) if is_traced else type(part).forward(part, x)
 

@@ -1,11 +1,13 @@
-"""Lowers a traced program to the ops that ONNX can translate, one distinct call at a time.
+"""Speeds up ONNX export by decomposing each distinct op call once, and reusing the result.
 
-torch's exporter runs the whole program three more times with symbolic sizes: to find mutations,
-to decompose ops, and to promote types. Most calls of a deep model repeat those of its first layer.
-So here each distinct call is decomposed once, by torch's own rules, and the result is copied to
-every place that makes the same call. That gives the graph that torch would.
+Lowering means rewriting a traced program into the ops that have an ONNX translation. To do so,
+torch's exporter runs the whole program three more times with symbolic sizes: to find mutations, to
+decompose ops, and to promote types. But most calls in a deep model repeat those of its first layer.
+So here each distinct call is decomposed once, by torch's own rules, and copied to every place that
+makes the same call. The graph is the same as torch would produce.
 
-A program is left to torch if it has few repeats, or if a call cannot be lowered by itself.
+torch's own lowering is used instead if the program has few repeated calls, or if a call cannot be
+decomposed in isolation.
 """
 
 from __future__ import annotations
@@ -35,11 +37,11 @@ FEWEST_REPEATS = 2
 
 
 class _NeedsWholeProgram(Exception):
-    """Raised for a call whose effect is not limited to its result."""
+    """Raised when a call cannot be decomposed in isolation, as when it mutates a shared tensor."""
 
 
 def lowering_each_call_once() -> AbstractContextManager[Any]:
-    """Make torch.onnx.export use this lowering wherever it applies."""
+    """Return a patch that makes torch.onnx.export decompose repeated op calls only once."""
     lower_whole = private.lower_program
 
     def lower(program: Any, *, registry: Any) -> Any:
@@ -53,7 +55,10 @@ def lowering_each_call_once() -> AbstractContextManager[Any]:
 
 
 def _is_worth_it(program: Any) -> bool:
-    """Return whether the program repeats itself, and has no subgraphs or data-dependent sizes."""
+    """Return whether decomposing each distinct call once would be both valid and faster.
+
+    The program must have many repeated calls, and no subgraphs or data-dependent sizes.
+    """
     nodes = program.graph.nodes
     values = private.tree_leaves([node.meta.get("val") for node in nodes])
     if (
@@ -97,7 +102,10 @@ def _as_in_export(graph: fx.Graph) -> Iterator[None]:
 
 
 def _finished(program: Any, graph: fx.Graph) -> Any:
-    """Put the graph into the program, and run the steps that follow torch's decomposition."""
+    """Replace the program's graph with the decomposed `graph`, and run torch's remaining passes.
+
+    Those passes simplify sizes, promote types and remove assertions.
+    """
     module = program.graph_module
     module.graph = graph
     with _as_in_export(graph):
@@ -117,7 +125,7 @@ def _finished(program: Any, graph: fx.Graph) -> Any:
 
 @dataclass(frozen=True)
 class _Decomposition:
-    """Holds the graph that one call decomposes into. It mutates nothing."""
+    """Holds the fx graph of simpler ops that replaces one op call. It has no in-place ops."""
 
     graph: fx.Graph
     steps: list[tuple[str, fx.Node | None]]
@@ -210,7 +218,10 @@ class _GraphBuilder:
 
 
 def _origin(node: fx.Node) -> dict[str, Any]:
-    """Return the module and line of a node or, for a size that torch added, of its first reader."""
+    """Return an fx node's metadata that says which module and source line it came from.
+
+    A size computation that torch inserted has no line of its own, so it takes its first user's.
+    """
     reader = min((each for each in node.users if each.op == "call_function"), default=None)
     if reader and private.ADDED_SIZE in (node.stack_trace or ""):
         return _origin(reader)

@@ -1,9 +1,9 @@
-"""Speeds up a trace by working out the result of each distinct call only once.
+"""Speeds up torch.export by caching the output shape of each distinct op call.
 
 torch.export runs a model on fake tensors, which have symbolic sizes and no data. Half of its time
-goes into sympy, to find the same sizes and strides again in every layer. torch has a cache for
-that, but it misses whenever two symbols are merely known to be equal, and a hit redoes much of the
-arithmetic. A repeated call can add no guard that the first one did not.
+goes into sympy, to find the same sizes and strides again in every layer. torch has its own cache,
+but that misses when two different symbols are known to be equal, and redoes much of the arithmetic
+on a hit. Skipping a repeated call is safe, since it would add no new guard.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _UNCACHED_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shap
 
 @dataclass(frozen=True)
 class _Layout:
-    """Holds all that a fake tensor consists of."""
+    """Holds what is needed to recreate a fake tensor: its dtype, device, sizes and strides."""
 
     dtype: torch.dtype
     device: torch.device
@@ -53,7 +53,7 @@ class _Layout:
 
 @contextmanager
 def caching_shapes() -> Iterator[None]:
-    """Reuse the results of calls on fake tensors inside the block."""
+    """Cache the output shapes of ops on fake tensors inside the block, to speed up tracing."""
     layouts: dict[Hashable, _Layout | None] = {}
     compute: Callable[..., Any] = private.fake_dispatch
 
@@ -84,7 +84,7 @@ def _depends_only_on_layouts(op: Any) -> bool:
 
 
 def _are_plain(values: Sequence[Any]) -> bool:
-    """Return whether all the tensors are dense and fake, and torch tracks the values of none."""
+    """Return whether every tensor in `values` is a dense fake tensor with no known value."""
     return all(
         _are_plain(each)
         if isinstance(each, list | tuple)
@@ -95,7 +95,10 @@ def _are_plain(values: Sequence[Any]) -> bool:
 
 
 def _can_remake(result: Any, op: Any, args: Sequence[Any]) -> bool:
-    """Return whether `_Layout.new_tensor` gives the same tensor, with the same aliases."""
+    """Return whether the fake tensor `result` can be recreated exactly from its `_Layout`.
+
+    It must either have its own storage, or be a view of the op's first argument.
+    """
     if not torch.is_tensor(result) or not _are_plain([result]) or free_unbacked_symbols(result):
         return False
     if result.is_conj() or result.is_neg() or result.is_quantized or result.requires_grad:

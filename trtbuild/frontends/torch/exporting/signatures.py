@@ -11,7 +11,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def signature(value: Any) -> Hashable:
-    """Return a key that is equal for arguments which a trace cannot tell apart."""
+    """Return a cache key for an op's argument. Tensors count by dtype and layout, not by data."""
     if isinstance(value, torch.Tensor):
         sizes = (*value.shape, *value.stride(), value.storage_offset())
         return value.dtype, value.device, value.is_conj(), value.is_neg(), *map(_size, sizes)

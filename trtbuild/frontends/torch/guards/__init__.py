@@ -1,1 +1,1 @@
-"""Proves that a trace holds for the whole profile, or finds the shapes to check it at."""
+"""Finds where a torch model branches on its input sizes, so that every branch gets checked."""

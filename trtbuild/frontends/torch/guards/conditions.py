@@ -54,7 +54,7 @@ _UNARY: dict[str, Any] = {
 
 
 class TooManyShapes(Exception):
-    """Raised when interval arithmetic cannot decide a condition, and there are too many shapes."""
+    """Raised when a profile has too many shapes to test a size condition on every one of them."""
 
 
 def symbol(size: str) -> Any:
@@ -67,10 +67,10 @@ def dimensions(condition: Condition, ranged: Collection[str]) -> list[str]:
 
 
 def find_shape(condition: Condition, profile: Profile, *, largest: bool = False) -> Sizes | None:
-    """Return sizes at which the condition holds, or None if the profile has no such shape.
+    """Search `profile` for input sizes that satisfy `condition`, such as `height % 32 != 0`.
 
-    The search starts from the smallest sizes, or from the largest. Dimensions that the condition
-    does not mention are at their min.
+    Returns None if there are none. The search starts from the smallest sizes, unless `largest` is
+    set. Dimensions that the condition does not mention are set to their min.
     """
     names = sorted(dimensions(condition, profile), key=lambda name: -len(_range(profile, name)))
     if not names:

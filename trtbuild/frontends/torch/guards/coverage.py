@@ -1,8 +1,9 @@
-"""Proves that a trace is valid for the whole profile, or finds more shapes to check it at.
+"""Chooses input shapes that exercise every size-dependent branch in a torch model.
 
-A trace follows one path through the model's Python, and its conditions say which shapes take that
-path. The model is traced again at a shape that no known path covers, until every shape is covered.
-The graph is then checked on each path, and at each shape that breaks a guard of torch's kernels.
+A trace follows one path through the model's Python, and records the conditions on sizes that lead
+down that path. The model is traced again at a shape that no known path covers, until the whole
+profile is covered. The exported graph is then checked on each path, and at each shape that violates
+an assumption (a guard) that torch made while tracing.
 """
 
 from __future__ import annotations
@@ -42,9 +43,11 @@ class PathCoverage:
     """The reasons why some paths may be unchecked."""
 
     def cover(self, first: SizeTrace, trace_at: Callable[[Sizes], SizeTrace]) -> None:
-        """Trace the model until every shape's path is known, and add shapes to check on each path.
+        """Find each size-dependent path through the model, and add test shapes for it to `points`.
 
-        Raises ExportBlocked if a dynamic size becomes a Python number, which a graph cannot follow.
+        `first` is the export's own trace, and `trace_at` traces again at other sizes. Raises
+        ExportBlocked if the model turns a dynamic size into a Python number, which the graph would
+        hold as a constant.
         """
         traces = [first]
         try:
@@ -76,14 +79,14 @@ class PathCoverage:
             self.points.append(point)
 
     def add_sizes(self, sizes: set[int]) -> None:
-        """Add a shape for each dimension at each of these sizes, with the others at their min."""
+        """Add test shapes that set one dimension to each of `sizes`, and the others to min."""
         for index, profile in enumerate(self.profiles):
             for name, span in profile.items():
                 for size in filter(span.holds, sorted(sizes)):
                     self.add(index, corner(profile, "min") | {name: size})
 
     def _add_counterexample(self, condition: Condition) -> None:
-        """Add a shape at which the condition is false, if a profile has one."""
+        """Add a test shape at which `condition` is false, if any profile contains such a shape."""
         try:
             for index, profile in enumerate(self.profiles):
                 if sizes := find_shape(sympy.Not(condition), profile):

@@ -69,7 +69,7 @@ class SizeTrace:
             self._sizes += [(name, size) for name, size in pairs if isinstance(name, str)]
 
     def start_from(self, graph: Any) -> None:
-        """Call `start` for a finished fx graph, whose last placeholders are the model's inputs."""
+        """Match the symbolic input sizes of an fx graph to the recipe's dimension names."""
         placeholders = graph.find_nodes(op="placeholder")[-len(self.inputs) :]
         self.start([node.meta["val"] for node in placeholders])
 
@@ -81,7 +81,10 @@ class SizeTrace:
         return [] if named is None else conditions.dimensions(named, ())
 
     def decisions(self) -> list[SizeDecision]:
-        """Return the first decision for each condition, written in the recipe's dimension names."""
+        """Return each place where the model needed a concrete size, once per distinct condition.
+
+        The conditions use the recipe's dimension names, as in `sequence > 512`.
+        """
         first = {each.condition: each for each in reversed(self._decisions)}
         return [
             SizeDecision(condition, each.origin, each.kind)
@@ -110,7 +113,10 @@ class SizeTrace:
         return {name: int(value) for name, value in values if sympy.sympify(value).is_number}
 
     def positive(self) -> set[str]:
-        """Return the sizes that sympy assumes to be positive, so that `n > 0` records no guard."""
+        """Return the names of the dimensions that sympy assumes to be positive.
+
+        For these, torch records no guard when the model tests `n > 0`.
+        """
         return {name for each, name in self._symbols().items() if each.is_positive}
 
     @contextmanager
@@ -145,9 +151,10 @@ class SizeTrace:
         }
 
     def _with_recipe_names(self, condition: Condition) -> Condition | None:
-        """Rewrite a condition in the recipe's dimension names.
+        """Replace torch's size symbols in `condition`, such as `s0`, with names such as `batch`.
 
-        Returns None if it depends on data.
+        Returns None if it has a symbol that is not an input dimension, such as a data-dependent
+        size.
         """
         symbols = {each: conditions.symbol(name) for each, name in self._symbols().items()}
         return condition.xreplace(symbols) if condition.free_symbols <= symbols.keys() else None
@@ -160,9 +167,10 @@ class _Done(BaseException):
 def trace(
     adapter: Adapter, inputs: Sequence[TensorSpec], example: Sequence[Any], sizes: Sizes
 ) -> SizeTrace:
-    """Trace the model at these sizes, and return its decisions.
+    """Trace the model with torch.export at `sizes`, and record where it branches on a size.
 
-    Wherever the model reads a tensor's contents, it gets the values from a real run on `example`.
+    Traced tensors hold no data, so calls such as `.item()` get their values from a real run on
+    `example`.
     """
     result, replaying = SizeTrace(inputs), ValueReplayer()
 

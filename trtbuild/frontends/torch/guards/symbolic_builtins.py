@@ -48,13 +48,13 @@ _STAND_INS = {
 
 
 def is_converting() -> bool:
-    """Return whether the current torch call was made by one of the stand-in builtins."""
+    """Return whether the current torch call comes from our replacement `len`, `int` or `float`."""
     return any(frame.f_code.co_filename == __file__ for frame, _ in walk_stack(sys._getframe(1)))
 
 
 @contextmanager
 def kept_dynamic(model: Any) -> Iterator[None]:
-    """Patch the stand-in builtins into the model's files for the duration of a trace."""
+    """Patch `len`, `int` and `float` in the model's code, so that traced sizes stay dynamic."""
     if torch.compiler.is_dynamo_compiling():  # Dynamo reads the bytecode, and needs no stand-ins.
         yield
         return
@@ -82,7 +82,7 @@ def _files(definitions: set[Any], excluding: set[str]) -> set[ModuleType]:
 
 @cache
 def _replaceable_builtins(file: ModuleType) -> set[str]:
-    """Return the builtins that are safe to replace in this file.
+    """Return which of `len`, `int` and `float` can safely be replaced in the module `file`.
 
     A builtin is unsafe if the file uses it as a value, as in `dtype=int` or `type(x) is int`.
     """

@@ -1,7 +1,8 @@
-"""Replaces the torch functions that the exporters reject or export wrongly.
+"""Replaces the torch functions that the ONNX exporters reject or export wrongly.
 
-Each translation is written in simpler torch functions, so it works with both exporters and also
-runs eagerly. A file in this folder registers its translations in a dict called `TRANSLATIONS`.
+Each replacement, called a translation, is written in simpler torch functions, so it works with both
+exporters and also runs eagerly. A file in this folder registers its translations in a dict called
+`TRANSLATIONS`.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ for _file in pkgutil.iter_modules(__path__):
 
 
 class TranslationMode(TorchFunctionMode):
-    """Runs the translation of each torch function that has one, in place of that function."""
+    """Intercepts calls to torch functions that export badly, and runs replacements instead."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -38,9 +39,9 @@ class TranslationMode(TorchFunctionMode):
 
 
 def _translating(branch: Any) -> Any:
-    """Wrap a branch of torch.cond so that translations apply inside it.
+    """Wrap a branch of torch.cond so that `TranslationMode` is active inside it.
 
-    torch turns a mode off during the call that the mode is handling.
+    torch disables a TorchFunctionMode while the mode handles a call, here `cond` itself.
     """
 
     def translated(*operands: Any) -> Any:

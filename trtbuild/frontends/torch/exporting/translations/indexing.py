@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor | None:
-    """Roll by shifts that depend on a dynamic size."""
+    """Compute `torch.roll` as a gather, so that the shifts may depend on a dynamic size."""
     shifts = shifts if isinstance(shifts, tuple | list) else [shifts]
     if dims is None or all(isinstance(each, int) for each in shifts):
         return None
@@ -68,10 +68,10 @@ def kron(input: Tensor, other: Tensor) -> Tensor | None:
 
 
 def squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor | None:
-    """Squeeze only the axes of size 1.
+    """Squeeze as torch does, removing an axis only if its size is 1.
 
     The dynamo exporter would also remove a dynamic axis that torch keeps. Comparing each size with
-    1 records a guard, so both outcomes get checked.
+    1 makes torch record a guard, so the export is later checked both at size 1 and at other sizes.
     """
     if torch.jit.is_tracing() or input.dim() == 0:
         return None

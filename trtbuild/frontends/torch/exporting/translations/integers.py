@@ -43,7 +43,7 @@ def fmod(input: Any, other: Any) -> Tensor | None:
 
 
 def bitwise_right_shift(input: Any, other: Any) -> Tensor | None:
-    """Divide by a power of two, in two steps if the power itself could overflow."""
+    """Compute `>>` as floor division by a power of two, in two steps if the power may overflow."""
     if not _are_integers(input, other):
         return None
     value, shift = _as_tensors(input, other)
@@ -59,14 +59,14 @@ def bitwise_right_shift(input: Any, other: Any) -> Tensor | None:
 
 
 def _floored(dividend: Tensor, divisor: Any) -> Tensor:
-    """Divide and round down, using the spelling that the current exporter gets right."""
+    """Floor-divide with `torch.div` or `//`, whichever the running exporter handles correctly."""
     if torch.jit.is_tracing():
         return torch.div(dividend, divisor, rounding_mode="floor")
     return dividend // divisor
 
 
 def bitwise_left_shift(input: Any, other: Any) -> Tensor | None:
-    """Call the shift as a function, since the dynamo exporter cannot translate `<<` by a tensor."""
+    """Replace `<<` with `torch.bitwise_left_shift`, which the dynamo exporter can translate."""
     if torch.jit.is_tracing() or not _are_integers(input, other):
         return None
     return torch.bitwise_left_shift(*_as_tensors(input, other))
@@ -78,7 +78,7 @@ def addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor
 
 
 def _rounded(input: Any, **_: Any) -> Tensor | None:
-    """Return integers unchanged, since ONNX's rounding ops take only floats."""
+    """Replace floor, ceil, trunc or round of integers with a copy. ONNX rounds only floats."""
     return input.clone() if _are_integers(input) else None
 
 

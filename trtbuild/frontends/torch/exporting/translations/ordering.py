@@ -1,4 +1,4 @@
-"""Translates cumulative extremes, searches and medians into comparisons and sorts."""
+"""Rewrites ops such as cummax, searchsorted and median as comparisons and sorts, for export."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ def _latest(is_new: Tensor, dim: int) -> Tensor:
 
 
 def _running(input: Tensor, dim: int, pair: Callable[..., Any], many: Callable[..., Any]) -> Tensor:
-    """Compute a cumulative reduction along `dim`.
+    """Compute a cumulative reduction along `dim`, such as a running maximum.
 
-    A static length uses a parallel scan with `pair`. A dynamic length reduces a masked square
-    matrix with `many`.
+    A static length uses a parallel scan with the binary op `pair`, such as `torch.maximum`. A
+    dynamic length applies the reduction `many`, such as `torch.amax`, to a masked square matrix.
     """
     x, length = input.movedim(dim, -1), input.shape[dim]
     if isinstance(length, int):
@@ -65,7 +65,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Find each index by counting the smaller entries, which makes `sorter` unnecessary."""
+    """Compute searchsorted by counting the entries below each value. `sorter` is not needed."""
     entries = sorted_sequence if sorted_sequence.dim() == 1 else sorted_sequence[..., None, :]
     wanted = input[..., None] if torch.is_tensor(input) else input
     is_before = entries <= wanted if right or side == "right" else entries < wanted

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def adaptive_average(rank: int, input: Tensor, output_size: Any) -> Tensor | None:
-    """Average-pool with one matmul for each axis, by a matrix that holds the windows' weights."""
+    """Compute adaptive average pooling as one matmul per axis, by a matrix of averaging weights."""
     axes = _pooled_axes(rank, input, output_size)
     if len(axes) == rank and all(_divides(new, old) for _, old, new in axes):
         return None
@@ -97,7 +97,10 @@ def fold(
 
 
 def _windows(input: Tensor, old: Any, new: Any) -> Tensor:
-    """Split the last axis into `new` windows. Short windows repeat their last element."""
+    """Gather the adaptive pooling windows of the last axis, which is pooled from `old` to `new`.
+
+    The result has shape [..., new, window]. Shorter windows repeat their last element.
+    """
     if isinstance(new, int) and new == 1:
         return input.unsqueeze(-2)
     window, longest = torch.arange(new)[:, None], (old + new - 1) // new + 1

@@ -21,7 +21,10 @@ _GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
 class PaddedSequence(NamedTuple):
-    """Replaces PackedSequence during export. ONNX takes lengths in any order, so it is unsorted."""
+    """Stands in for PackedSequence during export, as a padded tensor and its sequence lengths.
+
+    The batch is not sorted by length, since ONNX's recurrent ops accept any order.
+    """
 
     steps: Tensor
     lengths: Tensor

@@ -64,7 +64,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor | None:
-    """Reduce the bags with a membership mask, where the exporters would write a loop.
+    """Compute `F.embedding_bag` with a mask of each bag's indices, in place of an ONNX Loop.
 
     With `offsets`, the cost grows with the number of bags times the number of indices.
     """
@@ -145,9 +145,9 @@ def _scattered(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str)
 
 
 def _neutral(reduce: str, src: Tensor) -> Tensor:
-    """Return a start value that does not affect the reduction.
+    """Return the identity element of the reduction `reduce`, such as 0 for sum and 1 for prod.
 
-    For min and max it is an extreme of `src`, which stays finite at any precision.
+    For min and max it is the largest or smallest value of `src`, to avoid infinities.
     """
     if reduce in ("amax", "amin"):
         return src.min() if reduce == "amax" else src.max()

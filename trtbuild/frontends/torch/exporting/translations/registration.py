@@ -1,4 +1,4 @@
-"""Helps to register a translation for every torch function and method that it replaces."""
+"""Helps to build the `TRANSLATIONS` tables, which map torch functions to their replacements."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _OWNERS = (torch, Tensor, torch.special, torch.nn.functional)
 
 
 def by_torch_name(*translations: Callable[..., Any]) -> dict[Any, Any]:
-    """Map each torch function or method to the translation that has the same name."""
+    """Return {torch function: replacement}, pairing each replacement with its torch namesakes.
+
+    For example, a function called `roll` replaces both `torch.roll` and `Tensor.roll`.
+    """
     return {
         getattr(owner, each.__name__): each
         for each in translations
@@ -22,7 +25,7 @@ def by_torch_name(*translations: Callable[..., Any]) -> dict[Any, Any]:
 
 
 def in_place(translation: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the in-place variant of a translation, which overwrites its first input."""
+    """Turn the replacement for a torch op such as `div` into one for its in-place form, `div_`."""
 
     def assign(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         result = translation(input, *args, **kwargs)

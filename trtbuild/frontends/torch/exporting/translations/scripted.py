@@ -1,4 +1,4 @@
-"""Translates adaptive average pooling inside TorchScript, which `TranslationMode` cannot see."""
+"""Exports adaptive average pooling in scripted modules, whose calls Python cannot intercept."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def translating_scripts(opset: int) -> Iterator[None]:
 
 
 def _adaptive_average(rank: int, g: Any, x: Any, output_size: Any) -> Any:
-    """Build the matmuls of `pooling.adaptive_average` as ONNX nodes: the width, then the height."""
+    """Emit ONNX nodes for adaptive average pooling, as one MatMul for each pooled axis."""
 
     def constant(value: Any) -> Any:
         return g.op("Constant", value_t=torch.tensor(value))

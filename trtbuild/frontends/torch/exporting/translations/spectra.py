@@ -24,7 +24,10 @@ def _parts(value: Any) -> Parts:
 
 
 def _on_parts(formula: Callable[..., Parts]) -> Callable[..., Tensor | None]:
-    """Make a translation from a formula on the operands' real and imaginary parts."""
+    """Build an exportable replacement for a complex op, from a `formula` in real arithmetic.
+
+    `formula` takes each operand's real and imaginary parts, and returns those of the result.
+    """
 
     def translated(*operands: Any, **options: Any) -> Tensor | None:
         if options or not any(map(_is_complex, operands)):
@@ -38,7 +41,10 @@ def _on_parts(formula: Callable[..., Parts]) -> Callable[..., Tensor | None]:
 
 
 def _on_each_part(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
-    """Make a translation that applies a linear function to the real and imaginary parts."""
+    """Extend a linear `function` to complex tensors, by applying it to each part separately.
+
+    The real and the imaginary part are ordinary float tensors, which can be exported.
+    """
 
     def translated(input: Any, *args: Any, **options: Any) -> Tensor | None:
         if not _is_complex(input) or "dtype" in options or torch.dtype in map(type, args):
