@@ -29,7 +29,9 @@ def roi_align_by_sampling(node: gs.Node, op: Formula, context: Context) -> Repla
     if context.target.has("region_plugins"):
         return None
     if node.attrs.get("mode", "avg") != "avg":
-        raise Decline("the RoiAlign uses `mode=max`, whose result differs between frameworks")
+        raise Decline(
+            "the RoiAlign takes a maximum (`mode=max`), which frameworks define differently"
+        )
     features, boxes, _ = node.inputs
     bins = [node.attrs.get(f"output_{side}", 1) for side in ("height", "width")]
     count, (images, channels, height, width) = context.largest(boxes)[0], context.largest(features)
