@@ -1,6 +1,7 @@
 import pytest
 
 from trtbuild.api import started
+from trtbuild.pipeline.stages.export import export_parts
 
 pytestmark = pytest.mark.gpu
 MODEL = """
@@ -28,7 +29,7 @@ def test_the_reference_is_true_fp32_wherever_it_runs(project, on_the_host, note)
         inputs={"x": {"shape": ["batch", 768, 4, 4]}},
         profiles=[{"batch": [1, 2, 4]}],
     )
-    with started(recipe) as pipeline:
-        source, export = pipeline.exported.record.accuracy
+    with started(recipe) as context:
+        source, export = export_parts(context).parts[0].exported.record.accuracy
     assert note in source.note
     assert max(output.error for case in export.cases for output in case.outputs) < 1e-5
