@@ -4,6 +4,7 @@ from support.graphs import graph, ints, normal
 from support.rewriting import assert_untouched
 
 APPENDS = "grown = Concat<axis=1>(s, item)"
+UNTIL_FOUR_WIDE = "size = Shape(grown) width = Gather(size, one) again = Less(width, trips)"
 GOES_ON = "again = Identity(c)"
 
 
@@ -17,7 +18,7 @@ def loop(*, limits="trips, go", step=APPENDS, condition=GOES_ON, trips=4):
             item = Add(mean, place)
             {step} {condition} }}>
     }}"""
-    weights = {"table": normal(16), "two": 2, "pads": ints(0, 1, 0, 0), "zero": normal()}
+    weights = {"table": normal(16), "one": 1, "two": 2, "pads": ints(0, 1, 0, 0), "zero": normal()}
     return graph(text, 17, trips=trips, go=True, **weights)
 
 
@@ -27,6 +28,7 @@ def loop(*, limits="trips, go", step=APPENDS, condition=GOES_ON, trips=4):
         {},
         {"step": "wider = Pad(s, pads) grown = Add(wider, item)"},
         {"condition": "again = Less(i, two)"},
+        {"limits": '"", go', "condition": UNTIL_FOUR_WIDE},
         {"limits": '"", go', "condition": "again = Less(i, two)"},
     ],
 )

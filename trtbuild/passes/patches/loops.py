@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.profile_sizes import ProfileSizes
 
 _MAX_NODES = 20_000
 _GROWS = "a tensor that the Loop carries changes its shape, so the Loop must be unrolled, but"
@@ -21,8 +22,8 @@ def growing_loop_unrolled(node: gs.Node, op: Formula, context: Context) -> Repla
         return None
     body, carried = node.attrs["body"], list(node.inputs[2:])
     count, condition = walk.optional(node, 0), walk.optional(node, 1)
-    limit = None if count is None else _fixed_value(count, context)
-    goes_on = condition is None or _fixed_value(condition, context)
+    limit = None if count is None else _fixed_value(count, op, context)
+    goes_on = condition is None or _fixed_value(condition, op, context)
     most_trips = _MAX_NODES // max(sum(1 for _ in walk.nodes(body)), 1)
     scanned: list[list[gs.Tensor]] = []
     for trip in itertools.count():
@@ -35,7 +36,7 @@ def growing_loop_unrolled(node: gs.Node, op: Formula, context: Context) -> Repla
         carried = results[: len(carried)]
         scanned.append(results[len(carried) :])
         if condition is not None and trip + 1 != limit:  # With no such input, ONNX ignores it.
-            goes_on = _fixed_value(next_condition, context)
+            goes_on = _fixed_value(next_condition, op, context)
     if not scanned and len(node.outputs) > len(carried):
         raise Decline(f"{_GROWS} it never runs, which leaves its scan outputs without a shape")
     return [*carried, *(op.stack(column, 0) for column in zip(*scanned, strict=True))]
@@ -55,10 +56,15 @@ def _changes_a_shape(loop: gs.Node, context: Context) -> bool:
     return False
 
 
-def _fixed_value(tensor: gs.Tensor, context: Context) -> int:
+def _fixed_value(tensor: gs.Tensor, op: Formula, context: Context) -> int:
     """Return a trip count or a condition that is the same for every input, or raise `Decline`."""
-    value = walk.constant(tensor)
-    value = context.sizes.constant(tensor) if value is None else value
+    if (value := walk.constant(tensor)) is None:
+        # `context.sizes` knows nothing of the trips that were unrolled so far.
+        model = context.sizes.graph
+        so_far = gs.Graph(
+            [*model.nodes, *op.graph.nodes], model.inputs, [tensor], opset=model.opset
+        )
+        value = ProfileSizes(so_far, context.inputs, context.profiles).constant(tensor)
     if value is None:
         raise Decline(f"{_GROWS} its number of trips depends on data or on a dynamic size")
     return max(int(value.item()), 0)

@@ -92,7 +92,9 @@ def trip_count_computed_at_run_time(node: gs.Node, op: Formula, context: Context
         raise Decline("no input has a dynamic axis from which to compute the trip count")
     total = op.reshape(reduce(op.Add, sizes))
     zero = op.Div(total, op.Add(total, 1))  # TensorRT would fold the simpler Min(total, 0).
-    return op.clone(node, op.Add(count, zero), *node.inputs[1:])
+    results = op.clone(node, op.Add(count, zero), *node.inputs[1:])
+    results[0].inputs[0].name = node.name  # An error quotes what earlier passes said of this name.
+    return results
 
 
 def _is_hidden(count: gs.Tensor) -> bool:
