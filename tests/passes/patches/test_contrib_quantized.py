@@ -10,6 +10,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from support.graphs import graph, ints, model, normal, ops
 from support.rewriting import context_for, samples_for
 from trtbuild.accuracy.cpu.session import Session
+from trtbuild.accuracy.limits import DEFAULT_TOLERANCE
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.passes.registry import PASSES
@@ -65,7 +66,7 @@ def builds(rewriting):
             for name, values in references.items():
                 error = np.abs(results[name].astype(float) - values).mean()
                 assert error <= tolerance * np.abs(values.astype(float)).mean(), name
-        assert not rewriting.blockers(net, context)
+        rewriting.assert_runs(net, samples, expected, DEFAULT_TOLERANCE["int8"], **options)
 
     return check
 

@@ -17,6 +17,7 @@ from trtbuild.passes.patches import (
     grids,
     loops,
     masking,
+    packed_weights,
     parser_forms,
     plugin_ops,
     pooling,
@@ -31,7 +32,13 @@ from trtbuild.passes.patches import (
 PASSES = (
     Pass("plugin_ops", plugin_ops.replace),
     Pass(
-        "unfuse", rewriting(*contrib_ops.RULES, *contrib_attention.RULES, *contrib_quantized.RULES)
+        "unfuse",
+        rewriting(
+            *contrib_ops.RULES,
+            *contrib_attention.RULES,
+            *contrib_quantized.RULES,
+            *packed_weights.RULES,
+        ),
     ),
     Pass("branches", branches.resolve),
     Pass("unroll_loops", loops.unroll),

@@ -140,31 +140,6 @@ def fused_activation(node: gs.Node, op: Formula, context: Context) -> Replacemen
     return op.node(kind, result, **given) if kind else result
 
 
-@contributed("MatMulNBits")
-def matmul_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Dequantize MatMulNBits into a float MatMul. The plan gains no size or speed benefit."""
-    packed, scales, zeros, groups = (walk.constant(walk.optional(node, i)) for i in range(1, 5))
-    bits, rows, block = node.attrs.get("bits", 4), node.attrs["N"], node.attrs["block_size"]
-    if packed is None or scales is None or groups is not None or 8 % bits:
-        raise Decline(
-            "the MatMulNBits has weights or scales that are not constant, a `g_idx` input, "
-            "or a `bits` that does not divide 8"
-        )
-
-    def unpacked(values: Any) -> Any:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        return (values.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
-
-    scales = scales.reshape(rows, -1, 1)
-    middle: Any = 1 << (bits - 1)
-    if zeros is not None:
-        middle = unpacked(zeros) if zeros.dtype == np.uint8 else zeros.reshape(rows, -1)
-        middle = middle[:, : scales.shape[1], None]
-    weights = (unpacked(packed).reshape(rows, -1, block).astype(scales.dtype) - middle) * scales
-    weights = np.ascontiguousarray(weights.reshape(rows, -1)[:, : node.attrs["K"]].T)
-    return summed(op, op.MatMul(node.inputs[0], weights), walk.optional(node, 5))
-
-
 RULES = (
     fused_gelu,
     fused_sum,
@@ -173,5 +148,4 @@ RULES = (
     fused_embeddings,
     fused_matmul,
     fused_activation,
-    matmul_with_packed_weights,
 )
