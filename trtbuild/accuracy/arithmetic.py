@@ -62,4 +62,5 @@ def _of_tensor(tensor: gs.Tensor) -> Precision:
 
 
 def _quantizes_to_integers(node: gs.Node) -> bool:
-    return "QuantizeLinear" in node.op and not walk.is_dtype(node.outputs[0], "float8_e4m3fn")
+    quantizes = "QuantizeLinear" in node.op or node.op.startswith("DynamicQuantize")
+    return quantizes and not walk.is_dtype(node.outputs[0], "float8_e4m3fn")

@@ -193,3 +193,10 @@ def test_quantized_embeddings(builds):
     numbers = {"s": np.float32(0.03), "t": np.float32(0.01), "z": np.uint8(60), "u": np.uint8(9)}
     net = graph(text, 17, w=LEVELS, row=LEVELS[0], **numbers)
     builds(net, tolerance=1e-5, ranges={"ids": (0, 7), "kinds": (0, 1)})
+
+
+def test_a_dynamically_quantized_lstm_is_checked_as_int8(project, tmp_path):
+    text = "(float[5, 2, 6] x) => (float[5, 1, 2, 8] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+    source = model(text, 14, w=normal(1, 32, 6, scale=0.3), r=normal(1, 32, 8, scale=0.3))
+    recipe = project.onnx_recipe(onnx.load(quantized_dynamically(tmp_path, source)))
+    assert project.result("export", recipe)["arithmetic"] == "int8"
