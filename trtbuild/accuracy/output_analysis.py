@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
-from trtbuild.accuracy.detection import detectors
+from trtbuild.accuracy.detection import detectors, plugin_detectors
 from trtbuild.accuracy.detection.detectors import Detector
 from trtbuild.accuracy.output_facts import ONE_SEGMENT, CaseFacts, ModelFacts
 from trtbuild.accuracy.tensors.quantities import QuantityLayout
@@ -81,7 +81,7 @@ def _built_in_detector(graph: gs.Graph, cases: Sequence[Case]) -> Detector | Non
             reached = walk.downstream(graph, outer.outputs)
             outputs = [tensor.name for tensor in graph.outputs if id(tensor) in reached]
             return detectors.of_model(nms, outputs, [case.expected for case in cases])
-    return None
+    return plugin_detectors.of_graph(graph, [case.expected for case in cases])
 
 
 def _segment_ids(graph: gs.Graph, names: list[str], cases: Sequence[Case]) -> list[Arrays]:

@@ -33,12 +33,14 @@ _MATCHING_BELOW_FP16 = 0.95
 def detector_of(case: Case, limits: Limits) -> Detector | None:
     """Return the detector whose outputs are matched by IoU, or None if there is none.
 
-    An NMS inside the source model is matched by IoU only below fp32, and elementwise in fp32.
+    A source model's NonMaxSuppression is matched by IoU only below fp32, and elementwise in fp32.
     """
     built_in = case.facts.model.detector if case.facts else None
     if nms := limits.criteria.task.nms:
         detector = detectors.of_recipe(nms, case.expected)
-    elif built_in and limits.precision(built_in.outputs[0]) != Precision.FP32:
+    elif built_in and (
+        built_in.is_matched_in_fp32 or limits.precision(built_in.outputs[0]) != Precision.FP32
+    ):
         detector = built_in
     else:
         return None

@@ -28,6 +28,8 @@ class Detector:
     thresholds: Thresholds
     is_unpadded: bool = False
     """Whether the outputs hold one image's boxes and no more, so that their length varies."""
+    is_matched_in_fp32: bool = False
+    """Whether boxes are matched by IoU in fp32 too, as nothing else allows for their near ties."""
 
 
 def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
@@ -88,20 +90,20 @@ def _from_padded_lists(outputs: Arrays) -> list[Detections]:
     for count, *rows in zip(outputs[COUNT][:, 0], *columns, strict=True):
         if not 0 <= count <= len(rows[0]) or any(each[count:].any() for each in rows):
             raise ValueError(f"is not padded with zeros after its {count} detection(s)")
-        images.append(_detections(*(each[:count] for each in rows)))
+        images.append(checked_detections(*(each[:count] for each in rows)))
     return images
 
 
 def _from_separate_outputs(names: Sequence[str], outputs: Arrays) -> list[Detections]:
-    return [_detections(*(outputs[name] for name in names))]
+    return [checked_detections(*(outputs[name] for name in names))]
 
 
 def _from_one_table(name: str, outputs: Arrays) -> list[Detections]:
     filled = (rows[rows.any(1)] for rows in outputs[name])
-    return [_detections(rows[:, :4], rows[:, 4], rows[:, 5], rows[:, 6:]) for rows in filled]
+    return [checked_detections(rows[:, :4], rows[:, 4], rows[:, 5], rows[:, 6:]) for rows in filled]
 
 
-def _detections(
+def checked_detections(
     boxes: Array, scores: Array, classes: Array, extras: Array | None = None
 ) -> Detections:
     if not len(boxes) == len(scores) == len(classes):

@@ -20,7 +20,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.graph.known_plugins.definition import Definition, Unsupported
 from trtbuild.graph.nms_ops import OUT, Candidates
 
-_EFFICIENT, _MMDEPLOY = "EfficientNMS_TRT", "TRTBatchedNMS"
+EFFICIENT, MMDEPLOY = "EfficientNMS_TRT", "TRTBatchedNMS"
 _BATCHED, _BATCHED_DYNAMIC = "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"
 _EFFICIENT_CANDIDATES = 5000  # The plugin's own limit, on every GPU but the Jetson TX1 and TX2.
 
@@ -53,7 +53,7 @@ class Settings:
             value = node.attrs.get(name, default)
             return np.ravel(value.values if isinstance(value, gs.Constant) else value)[0].item()
 
-        if node.op == _EFFICIENT:
+        if node.op == EFFICIENT:
             return cls(
                 score=read("score_threshold"),
                 iou=read("iou_threshold") * (1 - 1e-6),  # An equal IoU suppresses too.
@@ -64,7 +64,7 @@ class Settings:
                 has_logits=bool(read("score_activation", 0)),
                 has_centres=bool(read("box_coding", 0)),
             )
-        if node.op == _MMDEPLOY:
+        if node.op == MMDEPLOY:
             return cls(
                 score=read("score_threshold"),
                 iou=read("iou_threshold"),
@@ -149,15 +149,15 @@ def detections(node: gs.Node, op: Formula, select: Selection) -> Sequence[gs.Ten
     boxes, scores = op.cast(boxes, dtype), op.cast(scores, dtype)
 
     def padded(indices: gs.Tensor) -> gs.Tensor:
-        return op.Where(is_filled, op.cast(indices, np.int32), 0 if node.op == _EFFICIENT else -1)
+        return op.Where(is_filled, op.cast(indices, np.int32), 0 if node.op == EFFICIENT else -1)
 
     labels = op.Mod(kept, classes)
-    if node.op == _MMDEPLOY:
+    if node.op == MMDEPLOY:
         table = op.Concat(boxes, op.Unsqueeze(scores, [2]), axis=2)
         offsets = op.Mul(op.Mod(labels, op.size(given.boxes, 2)), op.size(given.boxes, 1))
         return table, padded(labels), padded(op.Add(offsets, op.Div(kept, classes)))
     count = op.ReduceSum(op.cast(is_filled, np.int32), axes=[1], keepdims=int(node.op != _BATCHED))
-    labels = padded(labels) if node.op == _EFFICIENT else op.cast(padded(labels), dtype)
+    labels = padded(labels) if node.op == EFFICIENT else op.cast(padded(labels), dtype)
     return count, boxes, scores, labels
 
 
@@ -190,7 +190,7 @@ def _extents(node: gs.Node, op: Formula, corners: gs.Tensor, settings: Settings)
     NVIDIA's plugins accept a box's corners in either order. To mmdeploy's, a flipped box is empty.
     """
     first, second = op.slice(corners, 3, 0, 2), op.slice(corners, 3, 2, 4)
-    low, high = first if node.op == _MMDEPLOY else op.Min(first, second), op.Max(first, second)
+    low, high = first if node.op == MMDEPLOY else op.Min(first, second), op.Max(first, second)
     high = op.Add(high, settings.extra_pixel) if settings.extra_pixel else high
     return op.Concat(low, high, axis=3)
 
@@ -199,7 +199,7 @@ def _scores(node: gs.Node, op: Formula, settings: Settings) -> gs.Tensor:
     scores, least = op.Reshape(op.cast(node.inputs[1], np.float32), [0, 0, -1]), settings.score
     if settings.has_logits:
         least = OUT if least <= 0 else math.inf if least >= 1 else math.log(least / (1 - least))
-    passes = op.node("GreaterOrEqual" if node.op == _EFFICIENT else "Greater", scores, float(least))
+    passes = op.node("GreaterOrEqual" if node.op == EFFICIENT else "Greater", scores, float(least))
     if settings.background >= 0:
         is_background = op.Equal(op.arange(op.size(scores, 2)), settings.background)
         passes = op.And(passes, op.Not(is_background))
@@ -225,7 +225,7 @@ _BATCHED_NMS = _nms(
     feature="batched_nms_plugin",
 )
 DEFINITIONS = {
-    _EFFICIENT: _nms(
+    EFFICIENT: _nms(
         inputs=[2, 3],
         outputs=4,
         attributes=("score_threshold", "iou_threshold", "max_output_boxes"),
@@ -233,7 +233,7 @@ DEFINITIONS = {
     ),
     _BATCHED: _BATCHED_NMS,
     _BATCHED_DYNAMIC: _BATCHED_NMS,
-    _MMDEPLOY: _nms(
+    MMDEPLOY: _nms(
         inputs=[2], outputs=3, attributes=("score_threshold", "iou_threshold", "topk", "keep_topk")
     ),
 }
