@@ -43,7 +43,7 @@ def timed_build(checkout: Path, name: str, folder: Path) -> tuple[float, str]:
     recipe = CHECKOUT / "configs" / f"{name}.yaml"
     paths = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
     changes = {"PYTHONPATH": paths, "TRTBUILD_CACHE_DIR": str(folder / "cache")}
-    command = [sys.executable, "-m", "trtbuild", "build", str(recipe), "-o", str(folder)]
+    command = [sys.executable, "-m", "trtbuild", "build", str(recipe), "--out", str(folder)]
     folder.mkdir()
     started = time.perf_counter()
     done = subprocess.run(
