@@ -34,6 +34,12 @@ def test_fp16_falls_back_where_digits_are_lost_though_the_range_fits(project):
     assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
 
 
+def test_one_fragile_layer_among_many_takes_fewer_trials_than_there_are_nodes(project):
+    export = Export.of(project, chain(60, fragile=(41,), offset=1000), precision="fp16")
+    assert export.report["keep"] == dict.fromkeys(["up41", "layer41", "down41"], "fp32")
+    assert export.report["trials"] < 80 and "max_trials" not in export.warnings
+
+
 def test_a_fault_that_only_a_held_out_sample_shows_keeps_few_layers(project):
     text = """(float[batch, 32] x) => (float[batch, 32] y) {
         [mean] m = ReduceMean(x, last) [centre] c = Sub(x, m) [layer] y = MatMul(c, w)

@@ -29,7 +29,9 @@ def analyze_outputs(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
     return with_facts(ModelFacts(graph), cases)
 
 
-def with_facts(model: ModelFacts, cases: Sequence[Case]) -> list[Case]:
+def with_facts(
+    model: ModelFacts, cases: Sequence[Case], *, allows_noise: bool = True
+) -> list[Case]:
     """Return the cases with `facts` filled in from `model`.
 
     The first call also sets the model's layouts. Later calls reuse them, so all cases are judged
@@ -50,7 +52,7 @@ def with_facts(model: ModelFacts, cases: Sequence[Case]) -> list[Case]:
             )
     model.detector = model.detector or _built_in_detector(model.graph, with_reference)
     facts = (
-        CaseFacts(model, case.point.kind, case.inputs, found)
+        CaseFacts(model, case.point.kind, case.inputs, found, allows_noise=allows_noise)
         for case, found in zip(with_reference, segment_ids, strict=True)
     )
     return [replace(case, facts=next(facts)) if case.expected else case for case in cases]

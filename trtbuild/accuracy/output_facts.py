@@ -43,7 +43,16 @@ class ModelFacts:
 class CaseFacts:
     """Answers questions about one case's outputs. Extra runs of the model are made on demand."""
 
-    def __init__(self, model: ModelFacts, kind: str, inputs: Arrays, segment_ids: Arrays) -> None:
+    def __init__(
+        self,
+        model: ModelFacts,
+        kind: str,
+        inputs: Arrays,
+        segment_ids: Arrays,
+        *,
+        allows_noise: bool,
+    ) -> None:
+        self._allows_noise = allows_noise
         self.model, self._inputs, self._segment_ids = model, inputs, segment_ids
         self._is_flat, self._is_guess = kind in FLAT, kind in SCALE_GUESSES
         self._noise: dict[Precision, Arrays] = {}
@@ -93,6 +102,8 @@ class CaseFacts:
 
     def noise(self, precision: Precision) -> Arrays:
         """Return how far rounding alone can move each element of the reference outputs."""
+        if not self._allows_noise:
+            return {}
         source, names = self.model.noise, self.model.layouts.keys()
         key = precision if self._is_flat or self._is_guess else Precision.FP32
         if key in self._noise:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cpu import plugins
-from trtbuild.accuracy.cpu.emulation import emulated_plan
 from trtbuild.graph import origins
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
@@ -100,33 +99,12 @@ class Variants:
         held, graph = self.holds(fallbacks), skeleton.copy(self.graph)
         with origins.carried(graph, {} if node_origins is None else node_origins):
             leaders = _clamp(graph, self.clamped(fallbacks))
-            self._quantize(graph, set(self.layers) - held.keys(), held)
+            self.quantize(graph, set(self.layers) - held.keys(), held)
             precisions = {node.name: self.float_precision for node in graph.nodes}
             precisions |= {name: hold.precision for name, hold in held.items()}
             precisions |= {name: precisions[leader] for name, leader in leaders.items()}
             casts.lower(graph, {name: DTYPES[each] for name, each in precisions.items()})
         return graph
-
-    def quantizing_only(self, names: Collection[str]) -> gs.Graph:
-        """Return an fp32 copy in which only the named layers are quantized."""
-        graph = skeleton.copy(self.graph)
-        self._quantize(graph, names, ())
-        return graph
-
-    def narrowing_masks(self, names: Collection[str]) -> gs.Graph:
-        """Return an fp32 copy in which only the named nodes' masks are clamped and in 16 bits."""
-        clamped = [mask for mask in self.masks if mask.node.name in names]
-        exact = (m for m in self.masks if m.node.name not in names and m.is_too_large)
-        users = {name for mask in clamped for name in mask.users if name in self.narrow}
-        lowered = users.difference(*(mask.users for mask in exact))
-        graph = self.with_masks(clamped)
-        casts.lower(graph, dict.fromkeys(lowered, DTYPES[self.float_precision]))
-        return graph
-
-    def emulated_in_16_bits(self, graph: gs.Graph) -> gs.Graph:
-        """Lower every node of another graph in place, and return its emulation as a plan."""
-        casts.lower(graph, {node.name: DTYPES[self.float_precision] for node in graph.nodes})
-        return emulated_plan(self.with_wide_sums(graph))
 
     def with_wide_sums(self, graph: gs.Graph) -> gs.Graph:
         """Give a lowered graph the fp32 sums that the later passes would, in place."""
@@ -139,7 +117,8 @@ class Variants:
         _clamp(graph := skeleton.copy(self.graph), clamped)
         return graph
 
-    def _quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str]) -> None:
+    def quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str] = ()) -> None:
+        """Quantize the named layers of a copy of the graph, in place."""
         if layers := [layer for layer in layers_of(graph) if layer.node.name in names]:
             as_floats = self.float_precision == Precision.FP32
             qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)

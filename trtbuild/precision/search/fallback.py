@@ -6,15 +6,15 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 
 import onnx_graphsurgeon as gs
 
 from trtbuild.precision.rewrite.variants import Fallbacks, Variants
 from trtbuild.precision.search.budget import Budget
+from trtbuild.precision.search.probes import Narrowing, Quantizing
 from trtbuild.precision.search.ranking import Group, Ranking
-from trtbuild.precision.search.scoring import Score, Scorer, predicting
-from trtbuild.precision.search.switches import SwitchedSession
+from trtbuild.precision.search.scoring import Score, Scorer
+from trtbuild.precision.search.switches import Run
 from trtbuild.recipe.precision import Precision
 
 _RANKING_SHARE = 2 / 3
@@ -64,51 +64,36 @@ class FallbackSearch:
         if not variants.layers:
             return base
 
-        def measure(group: Group) -> float:
-            return self.scorer.typical_error(predicting(variants.quantizing_only(group)))
-
         def keeping(groups: Collection[Group]) -> Fallbacks:
             return {**_at(variants.float_precision, groups), **base}
 
         ranking = self._rankings.setdefault("layers", Ranking([tuple(variants.layers)], self.costs))
-        variances = self._variances(ranking, measure, base, target)
+        variances = self._variances(ranking, Quantizing(variants), base, target)
         left = {group: each for group, each in variances.items() if set(group) - base.keys()}
         return keeping(self._cheapest(left, keeping, target))
 
     def _widened(self, base: Fallbacks, target: float) -> Fallbacks:
         """Return the nodes that must fall back to fp32, when added to `base`."""
-        variants = self.variants
-        masks = {mask.node.name: mask for mask in variants.masks if mask.is_too_large}
-        masked = {name for mask in masks.values() for name in mask.users}
-
-        @cache
-        def session() -> SwitchedSession:
-            names = set(variants.narrow) - masked
-            return SwitchedSession(variants.graph, names, variants.emulated_in_16_bits)
-
-        def measure(group: Group) -> float:
-            if group[0] in masks:
-                return self.scorer.typical_error(predicting(variants.narrowing_masks(group)))
-            return self.scorer.typical_error(session().lowering(group))
-
-        kinds: dict[tuple[bool, bool], Group] = {}
-        for name in variants.narrow:
+        masks, kinds = Narrowing(self.variants).masks, dict[tuple[bool, bool], Group]()
+        for name in self.variants.narrow:
             kind = name in masks, name in self.costs
             kinds[kind] = (*kinds.get(kind, ()), name)
         ranking = self._rankings.setdefault("narrow", Ranking(list(kinds.values()), self.costs))
-        variances = self._variances(ranking, measure, base, target)
-        session.cache_clear()  # It holds a rounded copy of the weights.
+        variances = self._variances(ranking, Narrowing(self.variants), base, target)
         chosen = self._cheapest(variances, lambda g: {**base, **_at(Precision.FP32, g)}, target)
         return _at(Precision.FP32, chosen)
 
     def _variances(
-        self, ranking: Ranking, measure: Callable[[Group], float], base: Fallbacks, target: float
+        self, ranking: Ranking, probe: Callable[[Group], Run], base: Fallbacks, target: float
     ) -> dict[Group, float]:
-        """Return the ranked groups and their squared errors, or nothing if `base` is enough."""
+        """Return the ranked groups and their squared errors, or nothing if `base` is enough.
+
+        The probe holds a lowered copy of the weights, so no caller keeps it for the full trials.
+        """
         if (total := self._error(base, target)) <= target or not ranking.kinds:
             return {}
         with self.budget.part(_RANKING_SHARE) as budget:
-            ranking.refine(measure, budget, total, target)
+            ranking.refine(lambda g: self.scorer.typical_error(probe(g)), budget, total, target)
         for each in reversed(self._rankings.values()):  # A layer's report is about quantization.
             self.sensitivity |= {n: error for group, error in each.errors.items() for n in group}
         return ranking.variances(total)
@@ -125,13 +110,16 @@ class FallbackSearch:
         while (error := self._error(keeping(groups[:count]), target)) > target:
             if count == len(groups):
                 return groups
-            allowed = left[count] * (_AIM * target / error) ** 2
+            # Errors add in squares, but a miss after that prediction is partly chance.
+            allowed = left[count] * (_AIM * target / error) ** (1 if count else 2)
             predicted = next(index for index, rest in enumerate(left) if rest <= allowed)
             count = min(max(predicted, count + least_step), len(groups))
             least_step *= 2  # The prediction may keep falling short.
+        # If the error has fallen by more than predicted, the sensitivities are too high.
+        gain = min(1, error**2 / left[count]) if left[count] else 1
         chosen, needed, most = groups[:count], set(), count
         for _ in range(_MOST_PRUNING_TRIALS):
-            candidates = {group: variances[group] for group in chosen[::-1] if group not in needed}
+            candidates = {g: gain * variances[g] for g in chosen[::-1] if g not in needed}
             if not (spare := _within(candidates, (_AIM * target) ** 2 - error**2)[:most]):
                 break
             fewer = [group for group in chosen if group not in spare]

@@ -12,10 +12,10 @@ from trtbuild.precision.search.budget import Budget
 
 Group = tuple[str, ...]
 
-_FIRST_PARTS = 8
-_PARTS = 4
+_PARTS = 8
 _NEGLIGIBLE = 1 / 6  # A group with less than this fraction of the target error is not split.
 _COARSE = 0.1  # It is worth a warning if a group with this much of the compute stays unsplit.
+_LEAST_GAIN = 1 / 2  # Neighbours share a rounding, which each of them is charged with.
 _LEAST_COST = 0.002  # Each layer costs at least this fraction of the compute, for its casts.
 _OTHER_COST = _LEAST_COST / 5  # The other nodes come in chains, which share their casts.
 _NOT_MEASURED = WORST / 1000  # An error this large stands for a NaN or a wrong shape.
@@ -40,7 +40,7 @@ class Ranking:
             self.errors |= {g: budget.trial(partial(measure, g), at_most) for g in groups}
 
         if not self.errors:
-            count = min(_FIRST_PARTS, budget.trials_left // (2 * len(self.kinds)))
+            count = min(_PARTS, budget.trials_left // (2 * len(self.kinds)))
             add([part for kind in self.kinds for part in _split(kind, count)], math.inf)
         while (stakes := self._stakes(total, target)) and budget.trials_left >= 2:
             worst = max(stakes, key=stakes.__getitem__)
@@ -56,7 +56,7 @@ class Ranking:
         """
         squares = {group: min(error, WORST) ** 2 for group, error in self.errors.items()}
         measured = math.fsum(squares.values())
-        gain = total**2 / measured if total < _NOT_MEASURED and measured else 1
+        gain = max(total**2 / measured, _LEAST_GAIN) if total < _NOT_MEASURED and measured else 1
         order = sorted(squares, key=lambda group: squares[group] / self._cost(group), reverse=True)
         return {group: gain * squares[group] for group in order}
 

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case, run_cases
@@ -16,6 +17,7 @@ from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import with_facts
 from trtbuild.accuracy.verdict import Mismatch, Verdict, check_cases
+from trtbuild.data.edge_cases import FLAT, SCALE_GUESSES
 from trtbuild.data.fitting import batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import in_memory
@@ -28,6 +30,7 @@ from trtbuild.records.accuracy import OutputCheck
 
 _RANKING_CASES = 3
 _RANKING_SHARE = 1 / 24  # More cases rank the nodes while they are this share of all the input.
+_NOISY = (*FLAT, *SCALE_GUESSES)
 _FEWEST_SAMPLES = 8
 _HARDEST_SHARE = 1 / 3
 
@@ -39,7 +42,7 @@ class Score(NamedTuple):
     """Holds the largest fractions of a limit that a graph uses."""
 
     usual: float
-    failing_edge_case: float = 0
+    edge_case: float = 0
 
     @classmethod
     def of(cls, verdict: Verdict) -> Score:
@@ -49,12 +52,7 @@ class Score(NamedTuple):
 
     def against(self, target: float) -> float:
         """Return one error to compare with `target`. An edge case may use all of its limit."""
-        return max(self.usual, target * self.failing_edge_case)
-
-
-def predicting(graph: gs.Graph) -> Run:
-    """Return a function that computes what a plan of this graph would."""
-    return Session(emulated_plan(graph))
+        return max(self.usual, target * self.edge_case)
 
 
 class Scorer:
@@ -70,12 +68,17 @@ class Scorer:
             Case(c.point, c.inputs, {n: v for n, v in session(c.inputs).items() if n in judged})
             for c in _cases(calibrator, limits.criteria, failed)
         ]
-        cases = with_facts(next(c.facts for c in self.checker.cases if c.facts).model, cases)
+        model = next(case.facts for case in self.checker.cases if case.facts).model
+        # Measuring noise takes four more runs, and excuses only errors far above any target.
+        cases = with_facts(model, cases, allows_noise=False)
         cases += [case for case in self.checker.cases if case.is_edge_case]
         self._series = [[case] for case in cases]
         if steps := [case for case in self.checker.cases if case.point.is_step]:
             self._series.append(steps)
-        self._ranking: list[Series] = []
+        self._hard: list[Series] = []
+        """The hardest cases for their size, which rank the nodes."""
+        self._failing: list[Series] = []
+        """The edge cases and held-out samples that failed, which count as much in the ranking."""
 
     def focus(self, graph: gs.Graph) -> Score:
         """Choose the cases that later trials run, by their errors in the fully lowered graph.
@@ -83,7 +86,7 @@ class Scorer:
         The hardest come first, so that a trial that misses its target stops soon. Easy samples are
         dropped, unless a limit counts over all samples. Return the graph's score.
         """
-        verdict = self._verdict(predicting(graph), self._series)
+        verdict = self._verdict(Session(emulated_plan(graph)), self._series)
         found = dict(zip(map(id, verdict.cases), _case_errors(verdict), strict=True))
 
         def error(series: Series) -> float:
@@ -91,14 +94,14 @@ class Scorer:
 
         self._series.sort(key=error, reverse=True)
         usual = [series for series in self._series if not series[0].is_edge_case]
-        failing = [series for series in self._series if series[0].is_edge_case and error(series)]
+        self._failing = [s for s in self._series if s[0].is_edge_case and error(s) > 1][:2]
         hard = [series for series in usual if error(series) >= min(error(usual[0]), 1) / 2]
         hard.sort(key=lambda series: _size(series) / (error(series) ** 2 or 1))
-        self._ranking, room = failing[:1], _RANKING_SHARE * sum(map(_size, usual))
+        room = _RANKING_SHARE * sum(map(_size, usual))
         for series in hard:
             room -= _size(series)
-            if room >= 0 or sum(map(len, self._ranking)) < _RANKING_CASES:
-                self._ranking.append(series)
+            if room >= 0 or sum(map(len, self._hard + self._failing)) < _RANKING_CASES:
+                self._hard.append(series)
         if not verdict.totals:
             easy = usual[max(_FEWEST_SAMPLES, int(_HARDEST_SHARE * len(usual))) :]
             dropped = {id(series) for series in easy if series[0].point.kind == "sample"}
@@ -113,19 +116,24 @@ class Scorer:
         new = [[case] for case in failed if id(case) not in known]
         if new and failure.is_of_one_case:
             self._series[:0] = new
-            self._ranking = [*new, *self._ranking]
+            self._failing = [*new, *self._failing[:1]]
         elif new:
             self._series = [*new, *(s for s in self._series if s[0].point.kind != "sample")]
         return bool(new)
 
     def typical_error(self, run: Run) -> float:
         """Return the root mean square of the fractions of the limits used, on a few hard cases."""
-        errors = _case_errors(self._verdict(run, self._ranking))
-        return math.sqrt(statistics.fmean(error**2 for error in errors))
+        squares = []
+        for series in filter(None, (self._hard, self._failing)):
+            verdict = self._verdict(run, series)
+            # A small case has few values, so its error is mostly chance.
+            weights = [_size([case]) + 1 for case in verdict.cases]
+            squares.append(np.average(np.square(_case_errors(verdict)), weights=weights))
+        return math.sqrt(statistics.fmean(squares))
 
     def score(self, graph: gs.Graph, target: float) -> Score:
         """Score a graph on all cases. Stop at the first that uses more than `target` of a limit."""
-        return Score.of(self._verdict(predicting(graph), self._series, target))
+        return Score.of(self._verdict(Session(emulated_plan(graph)), self._series, target))
 
     def _verdict(self, run: Run, series: Sequence[Series], target: float = math.inf) -> Verdict:
         cases = [case for each in series for case in each]
@@ -140,10 +148,10 @@ def _size(series: Series) -> int:
 
 def _case_errors(verdict: Verdict) -> list[float]:
     """Return each case's error for ranking, which is infinite if the graph did not run."""
-    # The final check has the same edge cases, so they count only where they fail.
+    # Where the check would allow for much rounding noise, an error counts only if it still fails.
     errors = [
         max(
-            (_output_error(o) for o in check.outputs if o.problem or not case.is_edge_case),
+            (_output_error(o) for o in check.outputs if o.problem or case.point.kind not in _NOISY),
             default=0,
         )
         for case, check in zip(verdict.cases, verdict.checks, strict=False)
@@ -167,7 +175,12 @@ def _cases(calibrator: Calibrator, verify: Criteria, failed: Point) -> list[Case
     wanted = 32 if verify.task.nms else 16
     if (has_top_k or settings.precision.is_quantized) and not calibrator.source.is_random:
         wanted = 64
-    samples = in_memory(itertools.islice(calibrator.samples(repeats=4), wanted))
+    drawn = calibrator.samples(repeats=4)
+    if calibrator.source.is_random and not has_top_k and not verify.task.nms:
+        # Random samples of the max shape would take most of the time, and only average more values.
+        large = [c.point.sizes for c in calibrator.checker.cases if c.point.kind == "max"]
+        drawn = (sample for sample in drawn if sample.sizes not in large)
+    samples = in_memory(itertools.islice(drawn, wanted))
     usual = (c.point for c in calibrator.checker.cases if c.expected and not c.is_edge_case)
     checked = [point for point in usual if point.kind not in ("sample", "largest", "equal")]
     shapes: dict[str, Point] = {}

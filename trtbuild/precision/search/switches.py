@@ -1,4 +1,4 @@
-"""Builds one session in which an input chooses the nodes that run in 16 bits."""
+"""Builds one session in which an input chooses the nodes that are lowered."""
 
 from __future__ import annotations
 
