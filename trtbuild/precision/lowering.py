@@ -115,7 +115,8 @@ class Lowering:
             try:
                 return self._checked(lowered, traced, passes, report)
             except Mismatch:
-                if not any(each.changes for each in passes if each.name in self.inexact_passes):
+                inexact = (each for each in passes if each.name in self.inexact_passes)
+                if exact or not any(each.changes for each in inexact):
                     raise
             del lowered
             return attempt(fallbacks, exact=True)
