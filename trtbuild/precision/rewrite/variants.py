@@ -11,7 +11,7 @@ from trtbuild.accuracy.cpu import plugins
 from trtbuild.graph import origins
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.origins import Origins
-from trtbuild.passes.accumulation import widen_sums
+from trtbuild.passes.accumulation import widen_all_sums
 from trtbuild.passes.framework import Context
 from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
@@ -107,9 +107,9 @@ class Variants:
         return graph
 
     def with_wide_sums(self, graph: gs.Graph) -> gs.Graph:
-        """Give a lowered graph the fp32 sums that the later passes would, in place."""
+        """Give a lowered graph the fp32 sums that the exact later passes would, in place."""
         if self.target.has("strong_typing"):
-            widen_sums(graph, Context(self.target))
+            widen_all_sums(graph, Context(self.target))
         return graph
 
     def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:
