@@ -43,6 +43,8 @@ Vet = Callable[[gs.Graph, Origins, Sequence[PassReport]], None]
 _QUANTIZED_TARGETS = (0.9, 0.7, 0.5, 0.25, 0.1)
 _FLOAT_TARGETS = (0.7, 0.4, 0.2, 0.1)
 _MOST_ROUNDS = 4
+_MORE_THAN_ROUNDING = 5
+"""An error of this many tolerances, in a graph that was well within one, is no rounding."""
 
 
 @dataclass(frozen=True)
@@ -192,15 +194,20 @@ class Lowering:
         return LoweredGraph(graph, node_origins, passes, check, report)
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
-        """Raise the failure if a later pass caused it, so that the search cannot hide a faulty
-        pass.
+        """Raise the failure if a pass that runs after lowering caused it.
+
+        Otherwise the search could hide a faulty pass, by keeping the nodes that it breaks in fp32.
         """
         if not failure.is_of_one_case:
             return
         before = variants.with_wide_sums(variants.lowered({}))
         used = self.checker.used_fraction(before, failure.case, self.limits)
-        if used < 0.5 * self.settings.error_share:
-            self.finish(after := variants.lowered({}), dict(variants.origins), True)
+        if used >= 0.5 * self.settings.error_share:
+            return
+        self.finish(after := variants.lowered({}), dict(variants.origins), True)
+        # A right pass changes how values round, which can multiply a sensitive case's error.
+        limits = self.limits.scaled(_MORE_THAN_ROUNDING / self.limits.scale)
+        if self.checker.used_fraction(after, failure.case, limits) > 1:
             self.checker.locate(failure, before, after, self.limits)
             failure.fix = "a pass that runs after lowering caused this: find it with `passes.skip`"
             failure.key = ("passes",)
