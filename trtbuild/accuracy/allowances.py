@@ -1,6 +1,7 @@
-"""Lists the exceptions under which an output may miss its tolerance and still pass.
+"""Lists the allowances: the special rules that let an output pass despite missing its tolerance.
 
-A check records the name of each allowance that it used. docs/verification.md has the same table.
+For example, an ArgMax may pick either of two nearly equal scores. Each check records the allowances
+that it used. docs/verification.md has the same table.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 
 class Allowance(NamedTuple):
-    """Names one exception to the tolerance, and gives its size."""
+    """One special rule that relaxes the tolerance: its name in reports, and how much it permits."""
 
     name: str
     size: float = 1

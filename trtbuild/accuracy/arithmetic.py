@@ -36,9 +36,10 @@ def of_source(graph: gs.Graph) -> dict[str, Precision]:
 
 
 def with_bindings(arithmetic: Arithmetic, bindings: Mapping[str, str]) -> dict[str, Precision]:
-    """Lower each output's precision to account for the recipe's 16-bit input and output dtypes.
+    """Return each output's lowest precision, counting the recipe's 16-bit input and output dtypes.
 
-    A 16-bit input affects every float output. A 16-bit output affects only that output.
+    `arithmetic` maps output names to precisions, and `bindings` maps input and output names to
+    dtypes. A 16-bit input affects every float output. A 16-bit output affects only that output.
     """
     narrow = {key: _NARROW_FLOATS[to] for key, to in bindings.items() if to in _NARROW_FLOATS}
     shared = lowered(arithmetic, (each for key, each in narrow.items() if key not in arithmetic))
@@ -46,7 +47,10 @@ def with_bindings(arithmetic: Arithmetic, bindings: Mapping[str, str]) -> dict[s
 
 
 def lowered(arithmetic: Arithmetic, precisions: Iterable[Precision]) -> dict[str, Precision]:
-    """Lower each output's precision to the lowest of `precisions`. Exact outputs stay exact."""
+    """Return each output's precision, capped at the lowest of `precisions`.
+
+    An output that is computed only from integers keeps `Precision.EXACT`.
+    """
     asked = lowest(*precisions)
     return {
         name: current if current == Precision.EXACT else lowest(current, asked)

@@ -1,4 +1,4 @@
-"""Defines the test cases that every stage is checked on, and saves, loads and runs them."""
+"""Defines the test cases that every build stage is checked on, and saves, loads and runs them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Case:
-    """Holds one set of inputs and the source model's outputs for them."""
+    """One test case: a set of inputs, and the source model's outputs for them (the reference)."""
 
     point: Point
     inputs: Arrays = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Case:
         return self.point.kind in EDGE_CASES
 
     def without(self, outputs: Collection[str]) -> Case:
-        """Return the case with no reference for these outputs."""
+        """Return a copy of this test case without expected values for the named outputs."""
         return replace(self, expected={n: v for n, v in self.expected.items() if n not in outputs})
 
 
@@ -49,9 +49,10 @@ def load_cases(path: Path) -> list[Case]:
 def run_cases(
     run: Callable[[Arrays], Arrays], cases: Iterable[Case], inputs: Sequence[TensorSpec]
 ) -> Iterator[Arrays]:
-    """Run the cases in order and yield their outputs, or {} for a case with no reference.
+    """Call `run` on each test case and yield the outputs, or {} if the case has no expected values.
 
-    Consecutive steps of a stateful model get the state that `run` returned, so drift accumulates.
+    For a stateful model, each call in a sequence is fed the state that the previous call returned,
+    so that errors accumulate as they would in real use.
     """
     outputs: Arrays = {}
     for case in cases:

@@ -1,4 +1,4 @@
-"""Checks the graph of one stage against the reference, on the CPU."""
+"""Runs the graph from one build stage on the CPU, and compares it with the source model."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from trtbuild.records.graph import TensorSpec
 
 @dataclass(frozen=True)
 class Results:
-    """Holds a graph's outputs for each case, which may be computed lazily."""
+    """Holds a graph's outputs for each test case. They may be computed lazily."""
 
     outputs: Iterable[Arrays]
     runtime: str
@@ -38,7 +38,7 @@ class Results:
 
 @dataclass(frozen=True)
 class Checker:
-    """Checks graphs on the CPU against one fixed list of cases."""
+    """Runs graphs on the CPU over a fixed list of test cases, and checks their accuracy."""
 
     inputs: Sequence[TensorSpec]
     cases: Sequence[Case]
@@ -47,7 +47,10 @@ class Checker:
     """Returns a context to hold during the check of a graph, in which other work can go on."""
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
-        """Check the graph on every case and return the record, or raise Mismatch."""
+        """Run the graph on every test case and return the measured errors.
+
+        Raise Mismatch if an output exceeds its limits.
+        """
         emulate = emulated_plan if stage == "precision" else emulated
         with self.while_checking(graph):
             try:
@@ -59,7 +62,7 @@ class Checker:
             return self.judge(stage, graph, results, limits)
 
     def judge(self, stage: Stage, graph: gs.Graph, results: Results, limits: Limits) -> StageCheck:
-        """Compare the graph's results with the reference. Return the record, or raise Mismatch."""
+        """Like `check`, but for `results` that the caller has already computed from the graph."""
         cases = analyze_outputs(graph, self.cases)
         runtime = "" if results.runtime == "onnxruntime" else f"run by {results.runtime}"
         note = "; ".join(filter(None, [runtime, plugins.note(graph)]))
@@ -70,7 +73,10 @@ class Checker:
         return check
 
     def used_fraction(self, graph: gs.Graph, case: Case, limits: Limits) -> float:
-        """Return the fraction of its tightest limit that a graph uses on one case."""
+        """Return the graph's worst ratio of error to allowed error on one test case.
+
+        The result is infinity if the graph exceeds a limit or cannot run.
+        """
         cases = [case]
         if case.point.is_step:  # A step's error depends on the earlier steps, so run them too.
             steps = [each for each in self.cases if each.point.is_step]
@@ -106,7 +112,7 @@ class Checker:
 def with_graph_as_reference(
     graph: gs.Graph, cases: Sequence[Case], inputs: Sequence[TensorSpec], outputs: Collection[str]
 ) -> list[Case]:
-    """Return the cases with the reference for `outputs` replaced by what `graph` computes."""
+    """Return the test cases with the expected values of `outputs` recomputed by running `graph`."""
     if not outputs:
         return list(cases)
     references = run_cases(Session(emulated(graph)), cases, inputs)

@@ -1,4 +1,4 @@
-"""Looks up each output's limits: those in the recipe, or the defaults for its precision."""
+"""Looks up each output's accuracy limits: from the recipe, or the defaults for its precision."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ DEFAULT_TOLERANCE = {
 
 @dataclass(frozen=True)
 class Limits:
-    """Holds the tolerances and other limits that one stage must meet."""
+    """Holds the tolerances and other accuracy limits that a graph or a plan must meet."""
 
     arithmetic: Arithmetic | Precision
     """The lowest precision of each output, or one precision for all of them."""
@@ -38,7 +38,10 @@ class Limits:
 
     @classmethod
     def of_build(cls, bindings: Bindings, arithmetic: Precision, criteria: Criteria) -> Limits:
-        """Return the limits of a stored build. `arithmetic` is the default for its outputs."""
+        """Return the accuracy limits for a finished build, from its saved records.
+
+        `arithmetic` is the precision to assume for an output that has none recorded.
+        """
         by_output = {each.name: each.arithmetic or arithmetic for each in bindings.outputs}
         return cls(by_output, criteria)
 
@@ -63,7 +66,7 @@ class Limits:
         return OutputLimits.model_construct(**given)
 
     def precision(self, output: str) -> Precision:
-        """Return the lowest precision that an output is computed in. Exact counts as fp32."""
+        """Return the lowest precision that an output is computed in. Integers count as fp32."""
         return lowest(self._arithmetic_of(output), Precision.FP32)
 
     def is_exact(self, output: str) -> bool:
@@ -90,7 +93,7 @@ class Limits:
         axis = self.of(output).axis
         if axis is not None and not -rank <= axis < rank:
             raise RecipeError(
-                f"output `{output}` has {rank} dimension(s), so no axis {axis}",
+                f"output `{output}` has {rank} dimension(s), so it has no axis {axis}",
                 key=self.key(output, "axis"),
             )
         return class_axis(rank) if axis is None else axis

@@ -27,7 +27,10 @@ def first_mismatch(
     tolerance: float,
     origins: Origins,
 ) -> str | None:
-    """Describe the first mismatch. Tensors are paired by name, and `trace` describes `before`."""
+    """Describe the first tensor that differs between the two graphs, or return None.
+
+    Tensors are paired by name. `trace` gives the tensor shapes of `before`.
+    """
     kept = {tensor.name for node in after.nodes for tensor in node.outputs}
     shared = [
         tensor

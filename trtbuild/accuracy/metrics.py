@@ -40,9 +40,9 @@ def channel_errors(actual: Array, expected: Array, axis: int) -> Array:
 
 
 def keeps_best_class(actual: Array, expected: Array, k: int, axis: int) -> Array:
-    """Mark the rows in which the reference's best class is among the k best.
+    """Mark the rows in which the top class of `expected` is among the top k of `actual`.
 
-    A class that ties with the best one counts as ahead of it, unless the reference ties too.
+    A class with an equal score in `actual` ranks ahead, unless it is tied in `expected` too.
     """
     actual, is_best = actual.astype(float), expected == expected.max(axis, keepdims=True)
     best = np.where(is_best, actual, -np.inf).max(axis, keepdims=True)
@@ -50,14 +50,17 @@ def keeps_best_class(actual: Array, expected: Array, k: int, axis: int) -> Array
 
 
 def top_1_gaps(actual: Array, expected: Array, axis: int) -> Array:
-    """Return for each row how far the reference puts its best class ahead of the chosen one."""
+    """Return per row the gap in `expected` between its top class and the class `actual` picks."""
     chosen = np.take_along_axis(expected, actual.argmax(axis, keepdims=True), axis).squeeze(axis)
     best = expected.max(axis)
     return np.subtract(best, chosen, where=best != chosen, out=np.zeros(best.shape), dtype=float)
 
 
 def class_errors(actual: Array, expected: Array) -> tuple[Array, Array, Array]:
-    """Return the classes that have errors, their error counts, and their sizes in the reference."""
+    """Compare two arrays of class labels, and return three arrays with one item per wrong class.
+
+    They hold the class, its number of wrong elements, and its number of elements in `expected`.
+    """
     wrong = actual != expected
     missed, spurious = expected[wrong], actual[wrong].astype(expected.dtype)
     classes = np.union1d(missed, spurious)

@@ -1,4 +1,4 @@
-"""Analyses a model's outputs, from its graph and its reference values, for the comparators."""
+"""Works out what a model's outputs hold, such as probabilities or boxes, to compare them well."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from trtbuild.graph import walk
 
 
 def analyze_outputs(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
-    """Return the cases with `facts` filled in. Pass the graph from before precision is lowered."""
+    """Return the test cases with `facts` set: what the comparators need to know about each output.
+
+    Pass the graph from before its conversion to lower precision.
+    """
     if any(case.facts for case in cases) or not any(case.expected for case in cases):
         return list(cases)
     return with_facts(ModelFacts(graph), cases)
@@ -32,10 +35,10 @@ def analyze_outputs(graph: gs.Graph, cases: Sequence[Case]) -> list[Case]:
 def with_facts(
     model: ModelFacts, cases: Sequence[Case], *, allows_noise: bool = True
 ) -> list[Case]:
-    """Return the cases with `facts` filled in from `model`.
+    """Return the test cases with `facts` set: what the comparators need to know about each output.
 
-    The first call also sets the model's layouts. Later calls reuse them, so all cases are judged
-    alike.
+    The first call also works out how each output splits into groups such as boxes and scores, and
+    stores that in `model`. Later calls reuse it, so that all cases are compared alike.
     """
     with_reference = [case for case in cases if case.expected]
     floats = [
@@ -76,7 +79,10 @@ def _layout(
 
 
 def _built_in_detector(graph: gs.Graph, cases: Sequence[Case]) -> Detector | None:
-    """Return the detector for the graph's last NMS node, which may be inside an If, or None."""
+    """Describe the detection outputs of the graph's last NMS node, or return None.
+
+    The node may be inside an If, or may be a plugin.
+    """
     for outer in reversed(graph.nodes):
         inside = [node for body in walk.bodies(outer) for node in walk.nodes(body)]
         if nms := next((node for node in (outer, *inside) if node.op == NMS), None):
@@ -87,10 +93,10 @@ def _built_in_detector(graph: gs.Graph, cases: Sequence[Case]) -> Detector | Non
 
 
 def _segment_ids(graph: gs.Graph, names: list[str], cases: Sequence[Case]) -> list[Arrays]:
-    """Return, for each case, the segment index of each element of the named outputs.
+    """Return for each test case which segment each element of the named outputs comes from.
 
-    If the graph fails or gives wrong shapes, outputs are left out, and the check reports that
-    later.
+    A segment is one of the tensors that are joined to form an output. If the graph fails or gives a
+    wrong shape, the output is left out here, and the accuracy check reports it later.
     """
     with suppress(CannotLoad, RunFailed):
         if names:

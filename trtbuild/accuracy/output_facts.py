@@ -24,7 +24,7 @@ ONE_SEGMENT = np.zeros((), np.uint8)
 
 
 class ModelFacts:
-    """Holds what is known about a model's outputs across all cases."""
+    """Holds what the graph reveals about a model's outputs, such as which ones depend on a TopK."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self.graph = skeleton.copy(graph)  # The passes change the caller's graph in place.
@@ -41,7 +41,10 @@ class ModelFacts:
 
 
 class CaseFacts:
-    """Answers questions about one case's outputs. Extra runs of the model are made on demand."""
+    """Tells the comparators about one test case's outputs, such as their rounding noise.
+
+    Some answers need extra runs of the model, which are made only on demand.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,10 @@ class CaseFacts:
         self._ties: dict[tuple[Precision, float], Ties] = {}
 
     def segment_ids(self, name: str, shape: tuple[int, ...]) -> Array:
-        """Return each element's segment index, resized to `shape` as NMS outputs vary in length."""
+        """Return for each element of an output the index of the joined tensor that it comes from.
+
+        The result is resized to `shape`, since the outputs of NMS vary in length.
+        """
         segment_ids = self._segment_ids.get(name, ONE_SEGMENT)
         if len(self.model.layouts[name].segments) == 1 or not segment_ids.size:
             return ONE_SEGMENT
@@ -74,7 +80,7 @@ class CaseFacts:
         return any(name in each.outputs for each in selections) or self.model.routed.reaches(name)
 
     def is_thresholded(self, name: str) -> bool:
-        """Return whether an output holds the values that pass a threshold, unchanged."""
+        """Return whether an output is computed as `Where(x > threshold, x, ...)`, or the like."""
         output = next((each for each in self.model.graph.outputs if each.name == name), None)
         where = None if output is None else walk.producer(output, "Where")
         return where is not None and any(
@@ -83,7 +89,10 @@ class CaseFacts:
         )
 
     def has_arbitrary_picks(self, name: str) -> bool:
-        """Return whether an output comes from TopK or NMS on an edge case where most scores tie."""
+        """Return whether an output's order is too arbitrary to compare on this test case.
+
+        That holds after a TopK or NMS on an input where most scores tie, such as a blank image.
+        """
         picking = (each for each in self.model.perturbable.selections if each.picks_entries)
         return (self._is_flat or self._is_guess) and any(name in each.outputs for each in picking)
 

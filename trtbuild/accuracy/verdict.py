@@ -1,4 +1,4 @@
-"""Compares results with the reference, case by case. Every accuracy check goes through here."""
+"""Compares outputs with the reference on each test case. Every accuracy check goes through here."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Failure:
 
 @dataclass
 class Verdict:
-    """Holds the outcome of checking a list of cases."""
+    """Holds the outcome of an accuracy check over a list of test cases."""
 
     cases: Sequence[Case]
     limits: Limits
@@ -65,7 +65,7 @@ class Verdict:
     """
 
     def require_passed(self, stage: Stage, note: str = "") -> StageCheck:
-        """Return the stage's record. Raise Mismatch for the first failure."""
+        """Return the measured errors for the report, or raise Mismatch if a check failed."""
         if self.failures:
             first = self.failures[0]
             case = self.cases[first.index or 0]
@@ -84,10 +84,10 @@ def check_cases(
     stop_early: bool = True,
     target: float = 1,
 ) -> Verdict:
-    """Judge each result against its case, and then the limits that span all cases.
+    """Compare each result with its test case, and then check the limits that span all cases.
 
-    `results` may be lazy, and may raise RunFailed. With `stop_early`, none is computed after the
-    first failure, or after a case that uses more than the fraction `target` of a limit.
+    `results` may be lazy, and may raise RunFailed. With `stop_early`, checking stops at the first
+    failure, or at the first case whose error exceeds `target` times its limit.
     """
     verdict, pending = Verdict(cases, limits), iter(results)
     counts: dict[str, Counts] = defaultdict(Counter)
@@ -134,7 +134,7 @@ def trim_padding(actual: Arrays, expected: Arrays) -> Arrays:
 
 
 def _missing_or_nan(case: Case, actual: Arrays) -> dict[str, Judgement]:
-    """Find the outputs that are missing, or that have no reference and hold NaN."""
+    """Return a failure for each missing output, and for NaN in an output with no expected value."""
     problems = {name: "is missing" for name in case.expected if name not in actual}
     for name, values in actual.items():
         if name not in case.expected and values.dtype.kind not in "biu" and np.isnan(values).any():

@@ -1,4 +1,4 @@
-"""Opens an existing ONNX file as a source, and applies the recipe's inputs and outputs to it."""
+"""Loads an existing ONNX file as the source model, and applies the recipe's inputs and outputs."""
 
 from __future__ import annotations
 

@@ -62,9 +62,7 @@ class Layer:
         return groups * inputs
 
     def grouped(self, weight: Array) -> Array:
-        """Return a view of an array shaped like this layer's weight, as [group, output, input,
-        tap].
-        """
+        """View an array shaped like the weight as [group, output, input, kernel position]."""
         groups = self.node.attrs.get("group", 1)
         view = weight.reshape(groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
         return view if self.output_axis == 0 else view.transpose(0, 2, 1, 3)
@@ -75,7 +73,10 @@ class Layer:
 
     @property
     def block(self) -> int | None:
-        """Return how many inputs share a scale in int4, or None if no block size divides them."""
+        """Return the int4 block size: how many input channels share a scale.
+
+        Return None if no supported size divides the number of input channels.
+        """
         return next((size for size in _INT4_BLOCKS if self.channels % size == 0), None)
 
     def by_input_and_output(self, weight: Array) -> Array:
@@ -88,7 +89,10 @@ class Layer:
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), -1, self.output_axis))
 
     def scales(self, precision: Precision) -> Array:
-        """Return the weight's scales as [input block, output channel]. 8 bits use one block."""
+        """Return the weight's quantization scales, as [blocks of input channels, output channels].
+
+        In int8 and fp8 there is only one block, and so one scale per output channel.
+        """
         matrix = self.by_input_and_output(self.weight)
         if precision != Precision.INT4:
             return formats.scale_for(np.abs(matrix).max(0, keepdims=True), precision)

@@ -1,4 +1,4 @@
-"""Lowers an fp32 graph to the recipe's precision, keeping layers higher where accuracy needs it."""
+"""Converts (lowers) an fp32 graph to the recipe's precision, except where accuracy would suffer."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ class LoweredGraph:
 
 
 def prepare(graph: gs.Graph, precision: Precision, target: Target, checker: Checker) -> None:
-    """Upgrade the opset and bound the mask inputs, as lowering needs. The results do not change."""
+    """Prepare a graph for conversion to `precision`, in place, without changing its results.
+
+    This upgrades the opset, and adds nodes with which attention mask inputs can be clamped later.
+    """
     _upgrade_opset(graph, precision, target, checker.origins)
     with origins.carried(graph, checker.origins):
         masks.bound_inputs(graph, [spec.name for spec in checker.inputs if spec.kind == "bias"])
@@ -85,7 +88,10 @@ def _upgrade_opset(
 
 @dataclass(frozen=True)
 class Lowering:
-    """Lowers a graph, checks it, and searches for layers to keep higher if the check fails."""
+    """Converts a graph to the recipe's precision, and checks its accuracy.
+
+    If the check fails, it searches for layers to keep in higher precision.
+    """
 
     settings: PrecisionSettings
     target: Target
@@ -96,7 +102,7 @@ class Lowering:
     inexact_passes: Collection[str]
 
     def run(self, graph: gs.Graph, ranges: Ranges, calibrated: Calibrated) -> LoweredGraph:
-        """Return a lowered graph that meets the limits, or raise PrecisionFailure."""
+        """Return a low-precision graph that is accurate enough, or raise PrecisionFailure."""
         settings, node_origins = self.settings, self.checker.origins
         if settings.precision.is_quantized and has_qdq(graph):
             report = summary.of_graph(graph, settings, self.checker.inputs, node_origins)
@@ -146,7 +152,10 @@ class Lowering:
     def _search(
         self, variants: Variants, calibrator: Calibrator, failure: Mismatch
     ) -> FallbackSearch:
-        """Set up the search, once it is known that the target can build the graph."""
+        """Set up the search for layers to keep in higher precision.
+
+        First check that the target can build the graph, so that no search is wasted.
+        """
 
         def finished(fallbacks: Fallbacks) -> gs.Graph:
             graph = variants.lowered(fallbacks, traced := dict(variants.origins))
@@ -189,12 +198,15 @@ class Lowering:
         for case, found in zip(self.checker.cases, check.cases, strict=False):
             used = max((each.used_share for each in found.outputs), default=0)
             if used > self.settings.error_share and not case.is_edge_case:
-                problem = "this part uses more than its share of the end-to-end tolerance"
+                problem = (
+                    "the model is split into several graphs, and this one "
+                    "uses more than its share of the end-to-end tolerance"
+                )
                 raise Mismatch("precision", case, problem)
         return LoweredGraph(graph, node_origins, passes, check, report)
 
     def _blame_later_passes(self, variants: Variants, failure: Mismatch) -> None:
-        """Raise the failure if a pass that runs after lowering caused it.
+        """Raise `failure` if a later graph pass caused it, and not the lower precision itself.
 
         Otherwise the search could hide a faulty pass, by keeping the nodes that it breaks in fp32.
         """
@@ -229,5 +241,5 @@ class Lowering:
         blamed = (origins.describe(nodes[name], variants.origins) for name in worst[:3])
         if worst:
             failure.what += f"\n  the most sensitive layers are {listed(blamed)}"
-        failure.fix = "even fp32 throughout misses the limits under `verify`, so loosen them"
+        failure.fix = "loosen the limits under `verify`: even an all-fp32 graph misses them"
         return failure

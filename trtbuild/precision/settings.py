@@ -1,4 +1,4 @@
-"""Holds the recipe settings that calibration and lowering depend on."""
+"""Holds the recipe settings that calibration and the conversion to lower precision depend on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Builds the precision report: which nodes of a lowered graph run in which precision, and why."""
+"""Builds the precision report: which nodes run in which precision, and why."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def explained(
     calibrator: Calibrator,
     calibrated: Calibrated,
 ) -> PrecisionReport:
-    """Add the kept nodes, their reasons, the search's results and the warnings to a report."""
+    """Complete a report with the nodes kept in higher precision and why, and with any warnings."""
     held, sensitivities = variants.holds(fallbacks), search.sensitivity if search else {}
     kept = (
         KeptNode(**_named(node, variants.origins), **held[node.name]._asdict())
@@ -117,7 +117,8 @@ def with_guesses(
 ) -> PrecisionReport:
     """Add a warning about nodes that stay in fp32 only because an input has no `range`.
 
-    `searched` holds the nodes that the search kept because of an input of guessed scale.
+    Such an input is tested with made-up extreme values. `searched` holds the nodes that the
+    accuracy search kept in higher precision to pass those tests.
     """
     held = {*variants.held_for_guesses, *searched}
     kept = [each for each in report.kept if each.node in held]
@@ -163,7 +164,10 @@ def _warnings(variants: Variants, calibrator: Calibrator, calibrated: Calibrated
 
 
 def _keep_block(variants: Variants, fallbacks: Fallbacks) -> dict[str, Precision]:
-    """Return a `keep` block that reproduces the fallbacks, naming modules where that is exact."""
+    """Return a `keep` setting for the recipe that reproduces the search's result, `fallbacks`.
+
+    It names a whole module if all of that module's nodes were kept, and otherwise single nodes.
+    """
     block = dict(variants.keep)
     for node in variants.graph.nodes:
         if precision := fallbacks.get(node.name):

@@ -1,4 +1,7 @@
-"""Chooses a comparator for each output. To add one, write its file and select it in `choose`."""
+"""Chooses how each output is compared with its reference: as floats, integers, boxes and so on.
+
+To add a comparator, write its module and select it in `choose`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from trtbuild.records.generation import LOGITS
 
 
 def choose(case: Case, limits: Limits) -> list[Comparator]:
-    """Return comparators that together judge each of the case's outputs once."""
+    """Return the comparators for a test case. Every output is covered by exactly one of them."""
     chosen: list[Comparator] = []
     names = list(case.expected)
     if detector := detector_of(case, limits):

@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
 @dataclass
 class Judgement:
-    """Collects the findings and measurements for one output on one case."""
+    """Holds the errors and the limit checks from comparing one output on one test case."""
 
     findings: list[Finding] = field(default_factory=list)
     error: float | None = None
@@ -67,11 +67,11 @@ class Judgement:
 
 
 class Comparator(ABC):
-    """Compares one kind of output with its reference. It keeps no state between cases."""
+    """Compares one kind of output with its reference, and keeps no state between test cases."""
 
     @abstractmethod
     def judge(self, case: Case, actual: Arrays, limits: Limits) -> dict[str, Judgement]:
-        """Compare this comparator's outputs on one case, and return a judgement for each name."""
+        """Compare `actual` with the test case's expected values, and return a result per output."""
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
         """Check the limits that apply to all cases together, such as top-1 agreement."""

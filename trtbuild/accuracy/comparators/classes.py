@@ -1,4 +1,4 @@
-"""Checks over all samples how often a classifier keeps its best class."""
+"""Checks how often a classifier's top class agrees with the reference's, over all samples."""
 
 from __future__ import annotations
 
@@ -74,7 +74,10 @@ class ClassScores(TensorComparator):
         return judgement
 
     def judge_totals(self, output: str, counts: Counts, limits: Limits) -> list[Finding]:
-        """Check the agreement over the samples, or over the other cases if there are none."""
+        """Check the top-k agreement over all data samples.
+
+        If there are no samples and the recipe sets `top_k`, the generated test cases are used.
+        """
         asked = limits.of(output).top_k
         kind = "samples" if counts["samples", "rows"] or not asked else "others"
         limit, rows, kept = asked or QUANTIZED_TOP_1, counts[kind, "rows"], counts[kind, "kept"]
@@ -86,7 +89,7 @@ class ClassScores(TensorComparator):
 
 
 def _is_near_tie(actual: Array, expected: Array, axis: int) -> Array:
-    """Mark the rows whose top class changed to one so close that fp16 rounding could explain it."""
+    """Mark the rows whose predicted class is within fp16 rounding of the reference's top score."""
     scores = finite(expected)
     spread = np.std(scores, axis, where=np.abs(scores) < mask_threshold([scores]))
     width = TOP_1_TIE.size * DEFAULT_TOLERANCE[Precision.FP16] * spread

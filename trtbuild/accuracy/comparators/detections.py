@@ -31,9 +31,10 @@ _MATCHING_BELOW_FP16 = 0.95
 
 
 def detector_of(case: Case, limits: Limits) -> Detector | None:
-    """Return the detector whose outputs are matched by IoU, or None if there is none.
+    """Return a description of the outputs to compare as lists of boxes, or None if there are none.
 
-    A source model's NonMaxSuppression is matched by IoU only below fp32, and elementwise in fp32.
+    Such boxes are matched with the reference's by IoU. If a NonMaxSuppression node in the source
+    model produces them, that applies only below fp32: in fp32 they are compared elementwise.
     """
     built_in = case.facts.model.detector if case.facts else None
     if nms := limits.criteria.task.nms:
@@ -50,7 +51,11 @@ def detector_of(case: Case, limits: Limits) -> Detector | None:
 
 @dataclass(frozen=True)
 class DetectionLists(Comparator):
-    """Matches boxes by IoU. The match rate is checked over all cases, and loosely on each case."""
+    """Compares detections by matching their boxes with the reference's by IoU.
+
+    The required match rate applies to all test cases together. A single case fails only if about
+    half of its boxes differ.
+    """
 
     detector: Detector
 

@@ -20,7 +20,10 @@ from trtbuild.recipe.precision import Precision
 
 
 class Floats(TensorComparator):
-    """Checks a float output's relative L2 error: overall, per slice, and against its variation."""
+    """Checks a float output's relative L2 error, both overall and for each row or channel.
+
+    If the values have a large mean, the error is also checked against their standard deviation.
+    """
 
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._measure(actual, expected, case, limits)
@@ -79,7 +82,10 @@ class Floats(TensorComparator):
         return judgement
 
     def _layout(self, expected: Array, case: Case) -> tuple[QuantityLayout, Array]:
-        """Return the output's layout of quantities, and the segment index of each element."""
+        """Return how the output splits into separately measured groups, such as boxes and scores.
+
+        The second result gives each element's segment: which of the joined tensors it comes from.
+        """
         facts = case.facts
         if facts and self.name in facts.model.layouts:
             return facts.model.layouts[self.name], facts.segment_ids(self.name, expected.shape)

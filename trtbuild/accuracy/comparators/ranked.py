@@ -24,7 +24,10 @@ _WORTH_RESOLVING = 0.1  # The accuracy search never targets less than this fract
 
 @dataclass(frozen=True)
 class RankedOutputs(Comparator):
-    """Compares several outputs together, since a near tie reorders all of them in the same way."""
+    """Compares the outputs of an ArgMax, TopK, NMS or threshold together, allowing for near ties.
+
+    When two nearly equal scores swap places, the boxes, scores and labels all reorder together.
+    """
 
     tensors: tuple[TensorComparator, ...]
 

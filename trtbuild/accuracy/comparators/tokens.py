@@ -1,4 +1,4 @@
-"""Compares a decoder's logits, and the token that they choose."""
+"""Compares a language model's logits, and the token that greedy decoding picks from them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trtbuild.data import Array
 
 
 class TokenLogits(Floats):
-    """Checks the logits up to a constant in each row, and checks the greedy token."""
+    """Checks the logits, ignoring a constant offset in each row, and checks the argmax token."""
 
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         if case.is_edge_case:

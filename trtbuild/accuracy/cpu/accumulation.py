@@ -37,7 +37,7 @@ def with_fp16_sums(graph: gs.Graph) -> gs.Graph:
 
 
 def sums_in_fp16(node: gs.Node) -> bool:
-    """Return whether TensorRT may compute a node with long sums on fp16 accumulators."""
+    """Return whether TensorRT may accumulate a node's sums in fp16, and they are long."""
     if node.op not in ("MatMul", "Gemm", "Conv", "Attention"):
         return False
     is_quantized = all(walk.producer(each, "DequantizeLinear") for each in node.inputs[:2])
@@ -59,7 +59,10 @@ def count_terms(node: gs.Node) -> int | None:
 
 
 def _layer(node: gs.Node, op: Ops) -> gs.Tensor:
-    """Compute a matmul or a conv in fp32. A conv's bias is added after its sum, as on a GPU."""
+    """Add nodes that compute a matmul or a conv in fp32, plus the error of fp16 accumulation.
+
+    A conv's bias is added after its sum, as on a GPU.
+    """
     data, weight, *bias = (op.cast(each, np.float32) for each in node.inputs if each.name)
     terms = count_terms(node) or op.Gather(op.Shape(data), -1)
     if node.op != "Conv" or not bias:
@@ -69,7 +72,7 @@ def _layer(node: gs.Node, op: Ops) -> gs.Tensor:
 
 
 def _attention(node: gs.Node, op: Ops) -> gs.Tensor:
-    """Compute an `Attention` from `fuse_attention`, whose kernel has two fp16 matmuls inside."""
+    """Add nodes that compute an `Attention` in fp32, plus the fp16 error of its two matmuls."""
     query, key, value, *mask = (op.cast(each, np.float32) for each in node.inputs)
     scaled = op.cast(op.cast(op.Mul(query, node.attrs["scale"]), np.float16), np.float32)
     scores = op.MatMul(scaled, op.Transpose(key, perm=[0, 1, 3, 2]))
@@ -80,7 +83,10 @@ def _attention(node: gs.Node, op: Ops) -> gs.Tensor:
 
 
 def _with_sum_error(op: Ops, exact: gs.Tensor, terms: int | gs.Tensor) -> gs.Tensor:
-    """Add the error of all steps but the last, which is the rounding of the result that follows."""
+    """Add nodes that perturb `exact` by the error of accumulating `terms` products in fp16.
+
+    The final rounding is left out, since the caller casts the result to fp16.
+    """
     count = op.cast(terms, np.float32) if isinstance(terms, gs.Tensor) else np.float32(terms)
     factor = op.Sqrt(op.Relu(op.Sub(op.Div(count, float(_TERMS_OF_ONE_ROUNDING)), 1.0)))
     # The error points away from the nearest fp16 value, or that rounding would undo a small one.

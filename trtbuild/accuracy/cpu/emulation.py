@@ -31,7 +31,10 @@ _EXACT_OPS = frozenset(
 
 
 def emulated(graph: gs.Graph) -> gs.Graph:
-    """Return an fp32 graph that rounds each tensor to its dtype, with its random ops fixed."""
+    """Return an fp32 graph that mimics `graph` by rounding each tensor to its declared dtype.
+
+    Random ops are replaced by fixed noise, and TensorRT plugins by CPU stand-ins.
+    """
     graph = with_fixed_noise(with_stand_ins(graph))
     if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
         return graph
@@ -65,9 +68,10 @@ def emulated(graph: gs.Graph) -> gs.Graph:
 
 
 def emulated_plan(graph: gs.Graph) -> gs.Graph:
-    """Return `emulated(graph)` with the error of TensorRT's fp16 sums, which predicts a plan.
+    """Return `emulated(graph)` plus the estimated error of TensorRT's fp16 accumulation.
 
-    That error is a model and not the plan's own, so this graph must never serve as a reference.
+    This predicts how accurate the built plan will be. It does not reproduce the plan's exact
+    values, so it must never serve as a reference.
     """
     return emulated(with_fp16_sums(graph))
 
@@ -82,7 +86,7 @@ def session_for_tensors(graph: gs.Graph, names: Iterable[str]) -> Session:
 
 
 def _is_a_widened_weight(node: gs.Node, scope: gs.Graph) -> bool:
-    """Return whether a node casts an fp32 constant to fp32, for which onnxruntime may copy it."""
+    """Return whether a node is a no-op Cast of an fp32 weight, which makes onnxruntime copy it."""
     if node.op != "Cast" or not isinstance(node.inputs[0], gs.Constant):
         return False
     is_inner = not any(node.outputs[0] is each for each in scope.outputs)

@@ -1,6 +1,6 @@
 """Computes the reference for an NMS plugin with onnxruntime's own NonMaxSuppression kernel.
 
-A plan selects its boxes with other ops, so the checks compare two implementations.
+The TensorRT plan implements NMS differently, so the check compares two independent implementations.
 """
 
 from __future__ import annotations
@@ -14,7 +14,10 @@ from trtbuild.graph.nms_ops import OUT
 
 
 def select(op: Formula, pairs: Pairs, settings: Settings) -> tuple[gs.Tensor, gs.Tensor]:
-    """Return the indices of the kept (box, class) pairs, and a mask of the valid ones."""
+    """Add nodes that run NMS on (box, class) pairs.
+
+    Return the indices of the kept pairs, and a mask that excludes the padding.
+    """
     images, count, classes = (op.size(pairs.scores, axis) for axis in range(3))
     scores = _only_the_best(op, pairs.scores, settings.best_per_class)
     scores = _only_the_best(op, op.Reshape(scores, [0, -1]), settings.best_per_image)
@@ -46,7 +49,7 @@ def select(op: Formula, pairs: Pairs, settings: Settings) -> tuple[gs.Tensor, gs
 
 
 def _only_the_best(op: Formula, scores: gs.Tensor, count: int | None) -> gs.Tensor:
-    """Set all but the `count` highest scores along axis 1 to OUT."""
+    """Add nodes that keep the `count` highest scores along axis 1, and mask out the rest."""
     if count is None:
         return scores
     best, places = op.TopK(scores, op.Min(op.size(scores, 1), count), outputs=2, axis=1)

@@ -29,7 +29,7 @@ from trtbuild.graph.sizes import shapes
 
 
 def nodes(graph: gs.Graph) -> list[gs.Node]:
-    """Return the nodes whose op is unknown to ONNX, to onnxruntime and to trtbuild."""
+    """Return the plugin nodes that have no implementation in ONNX, onnxruntime or trtbuild."""
     return [node for node in _foreign_nodes(graph) if not known_plugins.is_defined(node)]
 
 
@@ -71,7 +71,9 @@ def reached(graph: gs.Graph) -> set[str]:
 
 def note(graph: gs.Graph) -> str:
     names = listed(ops(graph))
-    return names and f"no CPU runs {names}, so the rest of the graph was checked around a stand-in"
+    return names and (
+        f"{names} cannot run on a CPU, so the rest of the graph was checked around a stand-in"
+    )
 
 
 def with_stand_ins(graph: gs.Graph) -> gs.Graph:
@@ -126,7 +128,10 @@ def _replace(node: gs.Node, op: Ops, graph_inputs: Sequence[gs.Tensor]) -> None:
 def _shape(
     result: gs.Tensor, operands: Sequence[gs.Tensor], graph_inputs: Sequence[gs.Tensor], op: Ops
 ) -> gs.Tensor:
-    """Add nodes for a plugin output's declared shape. Unknown sizes follow the first operand."""
+    """Add nodes that compute a plugin output's shape from its declaration in the graph.
+
+    A dimension that cannot be resolved is copied from the plugin's first input.
+    """
     first = operands[0]
     if result.shape is None:
         return op.Shape(first)

@@ -1,1 +1,1 @@
-"""Recognises a detector's outputs, and matches their boxes."""
+"""Recognises an object detector's outputs, and matches their boxes with the reference's."""

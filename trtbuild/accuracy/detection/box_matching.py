@@ -64,10 +64,11 @@ def overlaps(one: Array, other: Array) -> Array:
 def match(
     actual: Detections, expected: Detections, thresholds: Thresholds, tolerance: float
 ) -> MatchedImage:
-    """Pair the boxes, and count those that are lost, gained or moved.
+    """Match one image's boxes with the reference's, and count the missing, extra and moved ones.
 
-    A box near the score threshold may come and go, and so may one that a near tie suppresses. A
-    pair that is further apart than a near tie can explain counts as one lost and one gained.
+    A box is not counted if rounding could explain it: its score is near the threshold, or NMS could
+    have suppressed it either way. A matched pair that differs by more than rounding can explain
+    counts as one missing (`lost`) and one extra (`gained`).
     """
     margin, partners = min(tolerance, SCORE_THRESHOLD.size), _partners(actual, expected, tolerance)
     reverse_partners = np.full(len(actual.scores), -1)
@@ -122,7 +123,10 @@ def match(
 
 
 def _partners(actual: Detections, expected: Detections, tolerance: float) -> Array:
-    """Return the index of each reference box's match, or -1. The closest pairs go first."""
+    """Return for each expected box the index of its match in `actual`, or -1 if it has none.
+
+    Matching is greedy, starting with the most similar pair.
+    """
     closeness = overlaps(expected.boxes, actual.boxes)
     # Clipping to the frame may leave a box with no area, and several boxes with the same corners.
     distance = np.abs(expected.boxes[:, None] - actual.boxes).max(2, initial=0)
@@ -140,9 +144,10 @@ def _partners(actual: Detections, expected: Detections, tolerance: float) -> Arr
 def _is_confident(
     detections: Detections, other: Detections, thresholds: Thresholds, margin: float
 ) -> Array:
-    """Mark the boxes whose score is safely above the cut-off.
+    """Mark the boxes whose score is far enough above the cut-off that rounding cannot drop them.
 
-    The cut-off is the score threshold or, if the other list is full, that list's last score.
+    The cut-off is the score threshold or, if `other` holds the maximum number of detections, the
+    lowest score in `other`.
     """
     cut = (
         max(other.scores[-1], thresholds.score)
@@ -174,7 +179,7 @@ def _is_unexplained(
 
 
 def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[Array, ...]:
-    """Return for each pair the relative error of its corners, its extra columns and its score."""
+    """Return the relative errors of matched boxes: corners, extras (such as keypoints), scores."""
     paired, found = partners >= 0, partners[partners >= 0]
     boxes, extras, scores = expected.boxes[paired], expected.extras[paired], expected.scores[paired]
     shift = np.abs(actual.boxes[found] - boxes).max(1, initial=0) / _longer_side(boxes)
@@ -184,6 +189,9 @@ def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[
 
 
 def _longer_side(boxes: Array) -> Array:
-    """Return each box's longer side, floored at 1/32 of its coordinates to allow for rounding."""
+    """Return each box's longer side, which is the scale for its corner errors.
+
+    The result is at least 1/32 of the box's coordinates, since rounding error grows with them.
+    """
     sides = np.maximum(boxes[:, 2:] - boxes[:, :2], np.abs(boxes[:, 2:]) / 32)
     return sides.max(1, initial=1e-12)

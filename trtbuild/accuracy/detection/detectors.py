@@ -33,7 +33,7 @@ class Detector:
 
 
 def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
-    """Return the detector for the outputs that `postprocess.nms` adds."""
+    """Describe the detection outputs that the recipe's `postprocess.nms` adds."""
     names = [BOXES, *(name for name in DETECTIONS if name in outputs and name != BOXES)]
     return Detector(
         names, _from_padded_lists, Thresholds(nms.score, nms.iou, nms.limit, nms.agnostic)
@@ -43,7 +43,10 @@ def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
 def of_model(
     node: gs.Node, outputs: Collection[str], references: Sequence[Arrays]
 ) -> Detector | None:
-    """Return the detector for an NMS node with Ultralytics' or torchvision's layout, or None."""
+    """Describe the detection outputs that follow a model's own NonMaxSuppression node.
+
+    Return None unless they are laid out as in Ultralytics or torchvision.
+    """
     arrays = {name: values for name, values in references[0].items() if name in outputs}
     roles = {(v.shape[1:], v.dtype.kind): name for name, v in arrays.items()}
     names = [roles.get(role, "") for role in (((4,), "f"), ((), "f"), ((), "i"))]

@@ -1,4 +1,4 @@
-"""Picks the images on which a stage's detections differ most, for the report to draw."""
+"""Picks the images whose detections differ most from the reference, for the report to draw."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _MOST_IMAGES, _MOST_BOXES, _LONGEST_SIDE = 3, 100, 384
 def worst_images(
     images: Sequence[tuple[Case, int, MatchedImage]], *, is_bgr: bool
 ) -> tuple[DetectionImage, ...]:
-    """Return the images that differ most. Each entry is a case, a batch index and the matches."""
+    """Return thumbnails and boxes for the images whose detections differ most from the reference.
+
+    Each item of `images` is a test case, an index into its batch, and that image's matched boxes.
+    """
 
     def badness(entry: tuple[Case, int, MatchedImage]) -> tuple[int, bool, float]:
         case, found = entry[0], entry[2].tally

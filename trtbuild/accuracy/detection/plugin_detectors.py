@@ -16,7 +16,7 @@ from trtbuild.graph.known_plugins import nms
 
 
 def of_graph(graph: gs.Graph, references: Sequence[Arrays]) -> Detector | None:
-    """Return the detector for an NMS plugin whose results are the graph's outputs, or None."""
+    """Describe the detection outputs of a graph that ends in an NMS plugin, or else return None."""
     names = {id(_before_casts(tensor)): tensor.name for tensor in graph.outputs}
     for node in reversed(graph.nodes):
         if node.op in nms.DEFINITIONS and known_plugins.is_defined(node):
@@ -64,7 +64,10 @@ def _from_counted_lists(names: Sequence[str], no_class: int, outputs: Arrays) ->
 
 
 def _from_a_table(names: Sequence[str], outputs: Arrays) -> list[Detections]:
-    """Read mmdeploy's outputs: rows of a box and a score, labels, and perhaps each box's index."""
+    """Parse the outputs of mmdeploy's NMS plugin into each image's detections.
+
+    The outputs are rows of (x1, y1, x2, y2, score), the labels, and optionally the box indices.
+    """
     images = []
     for table, labels, *indices in zip(*(outputs[name] for name in names), strict=True):
         count = int((labels >= 0).sum())

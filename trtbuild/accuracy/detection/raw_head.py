@@ -1,7 +1,8 @@
 """Names the extra outputs that expose a detector's raw predictions, before NMS.
 
-If no sample has a detection, both lists of boxes are empty and always agree. So the tensors that
-NMS reads are kept as outputs during the CPU checks, and removed before the graph is saved.
+If no sample contains an object, a broken graph and the reference both return no boxes, and would
+agree. So the tensors that NMS reads are kept as outputs during the CPU checks, and removed before
+the graph is saved.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def name_for(output: str) -> str:
 
 
 def among(names: Iterable[str]) -> set[str]:
-    """Return those of `names` that name a raw output from before NMS."""
+    """Return the names that belong to the extra outputs which expose the predictions before NMS."""
     return {name for name in names if name.endswith(_SUFFIX)}
 
 

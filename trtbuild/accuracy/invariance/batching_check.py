@@ -38,7 +38,7 @@ def why_batch_items_interact(
     if random_ops.nodes(graph):
         return "the model draws random noise, so its rows cannot be compared"
     if ops := plugins.ops(graph):
-        return f"no CPU runs {listed(ops)}, so its rows cannot be compared"
+        return f"{listed(ops)} cannot run on a CPU, so the rows of a batch cannot be compared"
     # Use at most fp16's tolerance: a quantized graph's would hide mixing between items.
     source_precisions = arithmetic.of_source(graph)
     precisions = {

@@ -50,9 +50,10 @@ def check_padding(
     dimensions: Sequence[str],
     max_gflops: float,
 ) -> Padding:
-    """Test each dimension, and return which can be padded and why the others cannot.
+    """Test whether inputs can be padded along each of `dimensions` without changing the outputs.
 
-    Pass the graph from before its precision is lowered, so that rounding cannot hide a change.
+    Return the dimensions that can be padded, and a reason for each of the others. Pass the graph
+    from before its conversion to lower precision, so that rounding cannot hide a change.
     """
     usual = [
         Sample("", c.inputs, c.point.sizes) for c in cases if c.expected and not c.is_edge_case
@@ -96,11 +97,11 @@ class _PaddingTest:
     max_gflops: float
 
     def along(self, name: str, profile: Profile) -> Axes:
-        """Test padding along one dimension, and return the output axes that grow with it.
+        """Test padding along the dimension `name`, and return which output axes grow with it.
 
-        A small input is padded by one step and by as much as a CPU can run. Noise is tried as well
-        as the real padding value, which could pass by luck, as zeros do in a max over positive
-        values.
+        A small input is padded to the next size that the profile allows, and to the largest that a
+        CPU can run. It is padded with noise as well as with the real padding value, which could
+        pass by luck, as zeros do in a max over positive values.
         """
         self._require_paddable(name, profile)
         span, sizes = profile[name], small_sizes(profile)
@@ -129,7 +130,7 @@ class _PaddingTest:
 
     def _require_paddable(self, name: str, profile: Profile) -> None:
         if ops := plugins.ops(self.graph):
-            raise _NotPaddable(f"no CPU runs {listed(ops)}, so it cannot be checked")
+            raise _NotPaddable(f"padding cannot be checked, as {listed(ops)} cannot run on a CPU")
         if random_ops.nodes(self.graph):
             raise _NotPaddable("the model draws noise")
         for spec in self.inputs:
@@ -191,7 +192,7 @@ class _PaddingTest:
 
 
 def _padding_value(spec: TensorSpec) -> float:
-    """Return the value to pad an input with: "hidden" for a mask, and otherwise a valid value."""
+    """Return the value to pad an input with: "masked out" for a mask, otherwise any valid value."""
     if spec.kind in MASKS:
         return float(as_mask(spec, np.array(False)))
     if spec.kind == "lengths":

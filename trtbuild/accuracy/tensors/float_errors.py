@@ -1,4 +1,4 @@
-"""Measures a float output's error against its reference, for each quantity and each slice."""
+"""Measures a float output's error per quantity (such as boxes or scores) and per channel."""
 
 from __future__ import annotations
 
@@ -40,9 +40,10 @@ class Slice:
 
 
 def least_probability(segment: Segment, expected: Array, precision: Precision) -> float:
-    """Return the probability below which only the absolute error counts, or 0 for other values.
+    """Return the probability below which absolute error is checked in place of relative error.
 
-    Rounding a logit of -18 changes its tiny probability by several percent, which is harmless.
+    Return 0 if `segment` does not hold probabilities. Rounding a logit of -18 changes its tiny
+    probability by several percent, which is harmless.
     """
     if not segment.is_probability:
         return 0.0
@@ -51,7 +52,7 @@ def least_probability(segment: Segment, expected: Array, precision: Precision) -
 
 
 class FloatErrors:
-    """Computes the errors of one float output on one case. Infinities are ignored."""
+    """Computes the errors of one float output on one test case. Infinities are ignored."""
 
     def __init__(
         self,
@@ -106,12 +107,18 @@ class FloatErrors:
                 self._slice_means[axis] = self._energy.mean(others), self._error.mean(others)
 
     def allowances_used(self, tolerance: float) -> set[Allowance]:
-        """Return the allowances without which some quantity would miss the tolerance."""
+        """Return the special rules that the output needed in order to meet the tolerance.
+
+        There are two: one for tiny probabilities, and one for an output far below its usual size.
+        """
         saved = (self._bare_errors > tolerance) & (self.errors <= tolerance)
         return {SMALL_PROBABILITY if each else QUIET_OUTPUT for each in self._is_probability[saved]}
 
     def worst_quantity(self) -> str:
-        """Describe the quantity with the largest error, or return "" if there is only one."""
+        """Name the group of values with the largest error, such as "its probabilities at [:, 4:]".
+
+        Return "" if the output is measured as a single group.
+        """
         if len(present := np.flatnonzero(self._counts)) < 2:
             return ""
         label = int(present[self.errors[present].argmax()])
@@ -137,11 +144,11 @@ class FloatErrors:
         return found
 
     def lost_channel(self, rounding: float) -> tuple[int, int] | None:
-        """Return the axis and index of a slice that is badly wrong, however small it is, or None.
+        """Return the axis and index of a row or channel that is badly wrong, or else None.
 
-        A slice is lost if its error exceeds half its size and rounding cannot explain that: the
-        error is far above that of every intact slice, or the slice is all zeros where the reference
-        is not.
+        This catches channels too small to affect the overall error. Such a channel's error exceeds
+        half its magnitude, and rounding cannot explain that: the error is far above that of every
+        intact channel, or the channel is all zeros where the reference is not.
         """
         for axis, (energy, error) in self._slice_means.items():
             size, others = self._error.size // len(energy), other_axes(len(self._shape), axis)
@@ -160,9 +167,10 @@ class FloatErrors:
 
 
 def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: Array) -> float:
-    """Return the worst RMS error over standard deviation among quantities with a large mean.
+    """Return the worst ratio of RMS error to standard deviation, among values with a large mean.
 
-    `error`, `power` and `mean` hold each quantity's mean squared error, mean square and mean.
+    A large mean would otherwise hide errors from the relative L2 error. `error`, `power` and `mean`
+    hold the mean squared error, mean square and mean of each group in `quantities`.
     """
     typical = np.square([quantity.spread for quantity in quantities])
     variance = np.maximum.reduce([power - mean**2, typical, power * _LEAST_SPREAD**2])
@@ -171,7 +179,7 @@ def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: 
 
 
 def _row_spread_error(difference: Array, expected: Array, layout: QuantityLayout) -> float:
-    """Return the error after subtracting each row's mean, or 0 if those means are small."""
+    """Return the relative error after subtracting each row's mean, or 0 if the means are small."""
     if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
         return 0
     power = float(np.vdot(expected, expected)) / expected.size

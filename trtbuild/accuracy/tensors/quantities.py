@@ -38,7 +38,7 @@ class Quantity:
 
 @dataclass(frozen=True)
 class QuantityLayout:
-    """Records which elements of an output belong to which quantity, and their typical scales."""
+    """Records how an output splits into groups such as boxes and scores, and each group's scale."""
 
     segments: Sequence[Segment]
     mask_from: float
@@ -60,10 +60,11 @@ class QuantityLayout:
         references: Sequence[tuple[Array, Array]],
         all_outputs: Sequence[Array],
     ) -> QuantityLayout:
-        """Infer an output's layout from its reference values.
+        """Work out how an output splits into groups of similar values, from its reference values.
 
-        `references` holds the values and segment indices of each ordinary case. `all_outputs`
-        includes the edge cases too, and is only used to detect mask values.
+        `references` holds, for each ordinary test case, the values and each value's index into
+        `segments`. `all_outputs` includes the edge cases too, and is only used to detect huge mask
+        values such as -1e9.
         """
         mask_from = mask_threshold(all_outputs)
         is_plain = len(segments) == 1 and not segments[0].is_probability
@@ -86,7 +87,10 @@ class QuantityLayout:
         return cls(segments, mask_from, groups, typical, _typical(overall), spreads, row_spread)
 
     def labels(self, expected: Array, segment_ids: Array) -> Array:
-        """Return an integer label for each element's quantity. Mask values get odd labels."""
+        """Return an integer label for each element, which says which group it is measured in.
+
+        Huge mask values, such as -1e9, get odd labels and all other values get even ones.
+        """
         labels = 2 * (segment_ids.astype(np.intp) + self.groups)
         is_masked = np.abs(expected) >= np.float64(self.mask_from)
         return np.asarray(labels + is_masked if is_masked.any() else labels)
@@ -102,7 +106,7 @@ class QuantityLayout:
 
 
 def class_axis(rank: int) -> int:
-    """Return the usual axis of classes or channels."""
+    """Return the usual axis of classes or channels: 1 from rank 4 up, otherwise the last."""
     return 1 if rank >= 4 else -1
 
 
@@ -114,7 +118,7 @@ def finite(array: Array) -> Array:
 
 
 def sum_by_label(values: Array, labels: Array) -> Array:
-    """Return the sum of the values that have each label."""
+    """Return an array whose item i is the sum of the values with label i."""
     if labels.ndim:
         shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
         values = values.sum(shared, keepdims=True) if shared else values
@@ -122,7 +126,7 @@ def sum_by_label(values: Array, labels: Array) -> Array:
 
 
 def squares_by_label(values: Array, labels: Array) -> Array:
-    """Return the sum of the squares of the values that have each label."""
+    """Return an array whose item i is the sum of the squares of the values with label i."""
     if labels.ndim:
         return sum_by_label(np.square(values), labels)
     return sum_by_label(np.asarray(np.vdot(values, values)), labels)
@@ -140,7 +144,10 @@ def count_by_label(labels: Array, shape: tuple[int, ...]) -> Array:
 
 
 def mask_threshold(arrays: Sequence[Array]) -> float:
-    """Return the magnitude that separates huge mask values from the rest, or infinity if none."""
+    """Return a magnitude that separates mask values like -1e9 from the ordinary values.
+
+    Return infinity if the arrays hold no mask values.
+    """
     if not any((np.abs(each) >= 2 ** (_MASK_EXPONENT - 1)).any() for each in arrays):
         return np.inf
     nonzero = (each[np.isfinite(each) & (each != 0)].astype(float) for each in arrays)
@@ -150,7 +157,7 @@ def mask_threshold(arrays: Sequence[Array]) -> float:
 
 
 def _typical(sizes: Sequence[float]) -> float:
-    """Return the upper quartile, which neither a blank case nor one extreme case can skew."""
+    """Return the upper quartile of `sizes`, which one blank or extreme test case cannot skew."""
     return float(np.quantile(sizes, 0.75, method="lower" if len(sizes) > 4 else "higher"))
 
 
@@ -170,7 +177,10 @@ def _row_spread(outputs: Sequence[Array]) -> float:
 
 
 def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -> Array:
-    """Group channels by scale, along the fixed-size axis where the scales differ most."""
+    """Return a group index for each channel, so that channels of similar magnitude share a group.
+
+    The channel axis is taken to be the fixed-size axis along which the magnitudes differ most.
+    """
     shapes = np.array([values.shape for values, _ in references])
     axes = [a for a, sizes in enumerate(shapes.T) if 1 < sizes.min() == sizes.max()]
     axes = [a for a in axes if shapes.prod(1).sum() >= _FEWEST_VALUES * shapes[0, a]]

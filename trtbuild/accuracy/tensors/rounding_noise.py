@@ -100,7 +100,7 @@ class RoundingNoise:
         return self._jittering_session((*_SUMS, "Add", "Div", "Mul", "Sub"))
 
     def _jittering_session(self, ops: Collection[str]) -> Session:
-        """Return a session that jitters the results of these ops, and each normalization."""
+        """Return a session that adds noise to the results of `ops` and to normalization inputs."""
         graph = skeleton.copy(emulated(self._graph))
         graph.inputs.append(strength := gs.Variable(_STRENGTH, np.float32, []))
         # Sizes and grids that are computed in floats do not depend on the inputs' values.
@@ -118,7 +118,7 @@ class RoundingNoise:
 
 
 def _term_count(op: Ops, norm: gs.Node) -> gs.Tensor:
-    """Add nodes that count the values in each mean of a normalization. It is 0 for batch norm."""
+    """Add nodes that count how many values a normalization averages over, or 0 for batch norm."""
     if norm.op == "BatchNormalization":
         return op.constant(0, np.float32)
     is_spatial = norm.op in ("InstanceNormalization", "GroupNormalization")
@@ -152,7 +152,10 @@ def _movement(run: Callable[[float], Arrays], strength: float, names: Collection
 
 
 def _with_floor(noise: Array) -> Array:
-    """Floor each element's noise at the smallest mean of its slices, as a few runs can miss it."""
+    """Raise each element's noise estimate to a minimum, since a few runs can underestimate it.
+
+    The minimum is the smallest of the mean noise overall and in the element's row, column, etc.
+    """
     if not noise.size or not noise.ndim:
         return noise
     axes = [axis for axis, size in enumerate(noise.shape) if size > 1]

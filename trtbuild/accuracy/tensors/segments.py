@@ -60,7 +60,10 @@ def segments_of(output: gs.Tensor) -> list[Segment]:
 
 
 def segment_id_session(graph: gs.Graph, names: Sequence[str]) -> Session:
-    """Return a session that gives the segment index of each element of the named outputs."""
+    """Return a session that tells which joined tensor (segment) each output element comes from.
+
+    For an output `Concat(boxes, scores)`, it gives 0 for the boxes and 1 for the scores.
+    """
     graph = skeleton.copy(graph)
     outputs = {tensor.name: tensor for tensor in graph.outputs}
     graph.outputs = [_segment_ids(graph, outputs[name]) for name in names]
@@ -71,7 +74,11 @@ def segment_id_session(graph: gs.Graph, names: Sequence[str]) -> Session:
 
 
 def _segment_ids(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
-    """Add nodes that repeat an output's rearranging ops on tensors that hold segment indices."""
+    """Add nodes that compute which joined tensor (segment) each element of `output` comes from.
+
+    Each segment is replaced by a tensor filled with its index, and the same Concat, Gather and
+    similar ops are applied to those.
+    """
     op = Ops(graph, f"{output.name}/labels")
     tensors, moves = _trace_back(output)
     id_tensors = {
@@ -89,7 +96,10 @@ def _segment_ids(graph: gs.Graph, output: gs.Tensor) -> gs.Tensor:
 
 
 def _trace_back(output: gs.Tensor) -> tuple[list[gs.Tensor], list[gs.Node]]:
-    """Return the tensors that compute an output's values, and the nodes that rearrange them."""
+    """Walk back from an output through ops that only move values, such as Concat and Reshape.
+
+    Return the tensors where the walk stops, and the nodes that it passed.
+    """
     tensors, moves, pending = {}, {}, [output]
     while pending:
         node = walk.producer(tensor := pending.pop(), *_MOVES)

@@ -1,1 +1,1 @@
-"""Finds the near ties at which an ArgMax, TopK, NMS or threshold may go either way."""
+"""Handles near ties: scores so close that rounding can flip an ArgMax, TopK, NMS or threshold."""

@@ -1,4 +1,4 @@
-"""Adjusts the reference so that it breaks each near tie in the same way as the checked result."""
+"""Adjusts the reference outputs to break near ties in scores as the graph under test broke them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ from trtbuild.recipe.precision import Precision
 
 
 class PerturbableGraph:
-    """Runs a graph with offsets added to each selection op's scores, and exposes the scores."""
+    """Runs a graph with offsets added to the scores that its ArgMax, TopK and similar ops read.
+
+    The results include those scores and the choices made, as well as the graph's outputs.
+    """
 
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
@@ -65,7 +68,7 @@ class PerturbableGraph:
 
 @dataclass
 class Ties:
-    """Finds and resolves the near ties of one case, at one tolerance."""
+    """Finds the nearly tied scores of one test case, and adjusts the reference for them."""
 
     perturbable: PerturbableGraph
     inputs: Arrays
@@ -74,7 +77,10 @@ class Ties:
     _widths: dict[SelectionOp, Array] = field(default_factory=dict)
 
     def resolve(self, actual: Arrays, expected: Arrays) -> Arrays:
-        """Return the adjusted reference of each output that depends on a selection op."""
+        """Return the expected outputs, with near ties in scores broken as they are in `actual`.
+
+        Only outputs that depend on an ArgMax, TopK, NMS, threshold or rounding op are returned.
+        """
         result: Arrays = {}
         for selection in self.perturbable.selections:
             if selection.picks_entries:
@@ -142,7 +148,7 @@ class Ties:
         return np.where(is_tie, chosen, wanted).reshape(expected.shape).astype(expected.dtype)
 
     def _resolve_values(self, name: str, actual: Array, expected: Array) -> Array:
-        """Move each reference element toward `actual`, as far as some perturbed run moves it."""
+        """Move each expected value toward `actual`, as far as a near tie could explain."""
         if not actual.shape == expected.shape == self._base[name].shape:
             return expected
         moved = [finite(run[name]) for run in self._runs if run[name].shape == expected.shape]
@@ -153,7 +159,7 @@ class Ties:
     def _resolve_entries(
         self, selection: SelectionOp, names: list[str], actual: Arrays, expected: Arrays
     ) -> Arrays:
-        """Reorder the reference's TopK or NMS entries to match `actual` across near ties."""
+        """Reorder the expected TopK or NMS results to match `actual` where scores nearly tie."""
         same_rank = [name for name in names if actual[name].ndim == expected[name].ndim]
         table = ranked_lists.RankedTable.of(selection, self._base, same_rank)
         if not table.axes:
@@ -186,7 +192,10 @@ class Ties:
         return table.to_outputs(np.array(result), actual, expected) if result else {}
 
     def _mass_ties(self, selection: SelectionOp, picked: Array, widths: Array) -> Array:
-        """Mark the top-k positions whose score ties with the 2k-th best, as on a blank image."""
+        """Mark the top-k positions where so many scores tie that the pick is arbitrary.
+
+        These are the positions whose score is close to the 2k-th best, as on a blank image.
+        """
         scores = np.moveaxis(self._base[selection.scores], selection.axis, -1).astype(float)
         count = picked.shape[1]
         if selection.op == NMS or scores.shape[-1] <= 2 * count:

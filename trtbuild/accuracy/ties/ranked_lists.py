@@ -1,4 +1,4 @@
-"""Pairs the entries that TopK or NMS picked with the reference's, allowing for near ties."""
+"""Matches the items that a TopK or NMS picked with the reference's, allowing for near ties."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ class Picked:
 
 @dataclass(frozen=True)
 class RankedTable:
-    """Joins the outputs of one TopK or NMS into one array of [list, rank, column], and back."""
+    """Converts the outputs of one TopK or NMS to a single array, and back.
+
+    The array's axes are [list, rank, column]: one list per batch item, one rank per picked item,
+    and columns for that item's values from all outputs, such as its box, score and label.
+    """
 
     selection: SelectionOp
     axes: dict[str, int]
@@ -64,14 +68,14 @@ class RankedTable:
         return cls(selection, axes, ends, np.array(is_integer))
 
     def lists(self, outputs: Arrays) -> Array:
-        """Join the outputs into one array of [list, rank, column]."""
+        """Join the outputs into one array of [ranked lists, picked items, values per item]."""
         moved = (self._ranks_last(finite(outputs[name]), name) for name in self.axes)
         return np.concatenate(
             [each.reshape(math.prod(each.shape[:-2]), *each.shape[-2:]) for each in moved], 2
         )
 
     def ranked(self, values: Array, run: Arrays) -> Array:
-        """Return the elements of `values` that the op picked, as [list, rank]."""
+        """Return the elements of `values` that the TopK or NMS picked, as [lists, picked items]."""
         picked = np.moveaxis(self.selection.picked(values, run), self.selection.axis, -1)
         return picked.reshape(math.prod(picked.shape[:-1]), picked.shape[-1]).astype(float)
 
@@ -85,7 +89,10 @@ class RankedTable:
         return np.where(self.is_integer | (sizes == 0), 1, 1 / np.maximum(sizes, 1e-30))
 
     def to_outputs(self, lists: Array, actual: Arrays, expected: Arrays) -> Arrays:
-        """Split a joined array back into outputs, restoring the infinities that both sides have."""
+        """Split an array from the `lists` method back into named outputs.
+
+        Joining turned infinities into zeros. Those that `actual` and `expected` share are restored.
+        """
         result, start = {}, 0
         for name in self.axes:
             shape = self._ranks_last(actual[name], name).shape
@@ -116,7 +123,10 @@ class _QueryTable(RankedTable):
         return cls(selection, axes, {}, np.repeat(are_integers, widths))
 
     def picks(self, run: Arrays) -> Picked:
-        """Return the picked queries, identified by index since their values affect each other."""
+        """Return the queries that the TopK picked in one run.
+
+        They are identified by index, since a query's values change with the other queries picked.
+        """
         return replace(super().picks(run), identities=run[self.selection.choice])
 
     def _ranks_last(self, array: Array, name: str) -> Array:
@@ -137,10 +147,11 @@ def pair_entries(
     weights: Array,
     mass_ties: Array,
 ) -> Array | None:
-    """Return the reference entry that matches each actual entry, or None if entries are missing.
+    """Return the reference item that matches each item in `actual`, or None if items are missing.
 
-    `runs` holds the unperturbed run and then the perturbed ones. `widths` holds the width of a near
-    tie at each rank. `mass_ties` marks the ranks that tie with too many entries to list.
+    An item is one row of a TopK or NMS result. `runs` holds the picks with unchanged scores, and
+    then with perturbed ones. `widths` says for each rank how close two scores must be to tie.
+    `mass_ties` marks the ranks at which so many scores tie that any pick is accepted.
     """
     base, lengths = runs[0], [len(run.entries) for run in runs]
     if len(expected) != lengths[0] or not min(lengths) <= len(actual) <= max(lengths):
@@ -180,9 +191,10 @@ def pair_entries(
 def _candidates(
     expected: Array, runs: Sequence[Picked], mass_ties: Array
 ) -> tuple[Array, Array, Array]:
-    """Return the entries that may appear, their scores, and a mask of those that every run picks.
+    """Return every item that the TopK or NMS picks in any run, with or without perturbed scores.
 
-    The runs may come from the graph under test, so the reference supplies the entries that it has.
+    Also return the items' scores, and a mask of the expected items that every run picks. Values are
+    taken from `expected` where possible, since `runs` may come from the graph under test.
     """
     base = runs[0]
     base_keys = [entry.tobytes() for entry in base.identities]

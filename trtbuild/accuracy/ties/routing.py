@@ -1,8 +1,8 @@
-"""Follows a result through the near ties of routers, such as those of a mixture of experts.
+"""Allows for near ties in routers, such as the TopK that picks experts in a mixture of experts.
 
 A router is a TopK or ArgMax deep inside the graph, so its choice cannot be read from the outputs.
-Instead, the reference is rerun with near ties broken the other way, and keeps each change that
-brings it closer to the result. A choice whose score does not tie is never tried.
+Instead, the reference graph is rerun with near ties broken the other way, and each change that
+brings it closer to the outputs under test is kept. Only nearly tied choices are tried.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _UNFORCED = np.array(-1)
 
 
 class Swap(NamedTuple):
-    """Describes a near tie: in this row, the pick at `place` could also have been `rival`."""
+    """A near tie in a TopK: in `row`, the index at position `place` could have been `rival`."""
 
     gap: float
     row: int
@@ -44,7 +44,7 @@ class Swap(NamedTuple):
 
 @dataclass(frozen=True)
 class Router:
-    """Describes one node that picks a few of its float scores in each row."""
+    """Describes a TopK or ArgMax inside the graph, such as one that picks a token's experts."""
 
     scores: str
     choice: str
@@ -58,17 +58,17 @@ class Router:
     """The names of the graph outputs that depend on the choice."""
 
     def picks(self, run: Arrays) -> Array:
-        """Return a copy of the indices that were picked, as [row, place]."""
+        """Return a copy of the indices that this router picked in `run`, as [rows, k]."""
         picks = np.moveaxis(run[self.choice].reshape(self._kept_shape(run)), self.axis, -1)
         return picks.reshape(-1, picks.shape[-1]).copy()
 
     def as_choice(self, picks: Array, run: Arrays) -> Array:
-        """Reshape an array from `picks` back to the node's result."""
+        """Reshape indices of shape [rows, k] to the shape of the router node's output."""
         rows = np.moveaxis(run[self.scores], self.axis, -1).shape[:-1]
         return np.moveaxis(picks.reshape(*rows, -1), -1, self.axis).reshape(run[self.choice].shape)
 
     def near_ties(self, run: Arrays, tolerance: float) -> list[Swap]:
-        """Return each pick that leads a rival by less than the tolerance, the closest first."""
+        """Return the picks that beat an unpicked score by less than `tolerance`, closest first."""
         scores, picks = np.moveaxis(run[self.scores], self.axis, -1).astype(float), self.picks(run)
         scores = scores.reshape(len(picks), -1)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -92,10 +92,17 @@ class Router:
 
 
 class RoutedGraph:
-    """Runs a graph in which the routers' choices can be forced, and exposes their scores."""
+    """Runs a graph with the choices of its inner TopK and ArgMax nodes (routers) overridden.
+
+    The results include the routers' scores and choices, as well as the graph's outputs.
+    """
 
     def __init__(self, graph: gs.Graph, handled: Collection[str]) -> None:
-        """`handled` names the choices whose ties show in the outputs, which need no search."""
+        """Find the graph's routers.
+
+        `handled` names the index tensors to leave out, since their ties are resolved directly from
+        the graph's outputs.
+        """
         self._graph = graph
         found = [each for node in graph.nodes if (each := _router(graph, node))]
         # The last layer's router may count as handled, but it sees the earlier routers' swaps.
@@ -107,7 +114,10 @@ class RoutedGraph:
         return self._session(inputs | choices)
 
     def resolve(self, inputs: Arrays, actual: Arrays, expected: Arrays, tolerance: float) -> Arrays:
-        """Return the reference of each output that a near tie changes, as `actual` broke it."""
+        """Return the expected outputs, with the routers' near ties broken as in `actual`.
+
+        Return {} if breaking the ties differently gets no closer to `actual`.
+        """
         names = [
             name
             for name, values in expected.items()
@@ -145,7 +155,7 @@ class RoutedGraph:
 
 
 class _Rerouting:
-    """Searches for the choices with which the reference comes closest to one result."""
+    """Finds the router choices that bring the reference closest to the outputs under test."""
 
     def __init__(
         self, graph: RoutedGraph, inputs: Arrays, actual: Arrays, expected: Arrays, tolerance: float
@@ -161,17 +171,17 @@ class _Rerouting:
 
     @cached_property
     def run(self) -> Arrays:
-        """The graph's results with the choices that have been forced so far."""
+        """The graph's outputs with the router choices that have been overridden so far."""
         return self._base
 
     @property
     def is_worth_trying(self) -> bool:
-        """Return whether any row of an output is notably wrong, which needs no run to find out."""
+        """Return whether any output row has enough error to suggest a different router choice."""
         errors = (_squared_errors(self._actual[n], v) for n, v in self._expected.items())
         return any(np.atleast_1d(each).mean(-1).max() > self._least_error for each in errors)
 
     def reference(self, run: Arrays) -> Arrays:
-        """Return the reference, moved by as much as the forced choices moved the graph's result."""
+        """Return the expected outputs, shifted by the effect of the overridden choices in `run`."""
         moved = dict(self._expected)
         for name, values in self._expected.items():
             before, after = self._base[name], run[name]
@@ -184,9 +194,9 @@ class _Rerouting:
         return moved
 
     def settle(self, router: Router) -> None:
-        """Try a router's near ties, and force the swaps that lower the error.
+        """Try breaking a router's near ties the other way, and keep the swaps that lower the error.
 
-        A row mostly affects its own token or batch item, so one run tries a swap in each of those.
+        A swap mostly affects its own token or batch item, so one run tests a swap in each of them.
         """
         names = [name for name in self._expected if name in router.outputs]
         if not names or not self.run[router.choice].size:
@@ -252,14 +262,20 @@ def _router(graph: gs.Graph, node: gs.Node) -> Router | None:
 
 
 def _count_parts(shape: tuple[int, ...], rows: int) -> int:
-    """Return how many parts of an output follow a router's rows: tokens, batch items, or one."""
+    """Return how many slices of an output a router with `rows` rows affects independently.
+
+    That is one per token if the shape allows it, otherwise one per batch item, otherwise 1.
+    """
     if any(math.prod(shape[:end]) == rows for end in range(1, len(shape))):
         return rows
     return shape[0] if shape and rows % shape[0] == 0 else 1
 
 
 def _squared_errors(actual: Array, expected: Array) -> Array:
-    """Return each element's squared error over the mean square, or 1 where integers differ."""
+    """Return each element's squared error, divided by the mean square of `expected`.
+
+    For integers, return 1 where they differ and 0 elsewhere.
+    """
     if expected.dtype.kind in "biu":
         return np.asarray(actual != expected, float)
     values = finite(expected)

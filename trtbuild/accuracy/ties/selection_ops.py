@@ -1,7 +1,7 @@
 """Finds the selection ops near a graph's outputs: ArgMax, TopK, NMS, thresholds and rounding.
 
-Where scores nearly tie, rounding may change what such an op selects, and both results are right.
-Perturbing the scores by as much as rounding could shows what the other result would be.
+Where scores nearly tie, rounding may change what such an op selects, and both results are right. To
+find the other valid results, the scores are perturbed by about the size of a rounding error.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ PERTURBATIONS = ("up", "down", "picked", "runners-up", "even", "odd")
 
 @dataclass(frozen=True)
 class SelectionOp:
-    """Describes one node that makes a discrete choice from float scores."""
+    """Describes a node that makes a discrete choice from float scores, such as ArgMax or TopK."""
 
     op: str
     scores: str
@@ -83,7 +83,10 @@ class SelectionOp:
         return tolerance * scale
 
     def perturbation(self, kind: str, run: Arrays, widths: Array) -> Array | None:
-        """Return the offset to add to the scores, or None if this kind cannot affect this op."""
+        """Return offsets for the scores that break near ties in one way, named by `kind`.
+
+        `kind` is one of `PERTURBATIONS`. Return None if it cannot change this op's result.
+        """
         scores = run[self.scores]
         if kind in ("up", "down"):
             step = widths if kind == "up" else -widths
@@ -115,7 +118,7 @@ class SelectionOp:
 
 
 def find(graph: gs.Graph) -> list[SelectionOp]:
-    """Return the selection ops that affect the graph's outputs, the last one first."""
+    """Return the ArgMax, TopK, NMS, threshold and rounding ops near the outputs, last first."""
     found = list(_near_the_outputs(graph))
     return found if any(each.picks_entries for each in found) else found + _of_queries(graph)
 
@@ -142,7 +145,7 @@ def _of_queries(graph: gs.Graph) -> list[SelectionOp]:
 
 
 def _near_the_outputs(graph: gs.Graph) -> Iterator[SelectionOp]:
-    """Yield the selection ops that have no layer with weights between them and the outputs."""
+    """Yield the ArgMax, TopK and similar ops that follow the graph's last layers with weights."""
     reached = {id(tensor): {tensor.name} for tensor in graph.outputs}
     inner: set[int] = set()
     for node in reversed(walk.in_order(graph)):
@@ -192,7 +195,7 @@ def _is_selection(node: gs.Node, *, is_last: bool) -> bool:
 
 
 def _is_result(output: gs.Tensor, node: gs.Node) -> bool:
-    """Return whether an output is the node's last result, with no arithmetic after it."""
+    """Return whether a graph output is the node's last output, with no arithmetic after it."""
     if node.op not in (*_PICKS, *_ROUNDINGS, "Cast"):
         return False
     passed = RESHAPES if node.op in _PICKS else (*RESHAPES, "Clip", "Transpose")

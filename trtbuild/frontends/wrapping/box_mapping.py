@@ -35,7 +35,7 @@ class BoxMapping:
     `_KINDS` for each column."""
 
     def apply(self, outputs: Arrays, placements: Sequence[Placement]) -> Arrays:
-        """Return the outputs with the boxes in the frame's pixels."""
+        """Return the outputs with the boxes mapped back to the image before resizing."""
         down, across = placements
         x, y = across.frame / across.resized, down.frame / down.resized
         side = (across.frame + down.frame) / (across.resized + down.resized)
@@ -45,9 +45,10 @@ class BoxMapping:
         return outputs | {self.output: ((values - offsets) * gains).astype(values.dtype)}
 
     def append(self, op: Formula, placements: Sequence[Placement]) -> None:
-        """Add nodes that compute the same as `apply`.
+        """Add nodes that map the boxes back to the original image, as `apply` does in numpy.
 
-        Each group of columns gets separate nodes, so that the checks compare it at its own scale.
+        Boxes, scores and keypoints get separate nodes, so that the accuracy check compares each at
+        its own scale.
         """
         down, across = (Placement(*(op.cast(n, np.float32) for n in place)) for place in placements)
         x, y = op.Div(across.frame, across.resized), op.Div(down.frame, down.resized)
@@ -79,13 +80,17 @@ def are_described(metadata: Mapping[str, str]) -> bool:
 def find(
     metadata: Mapping[str, str], shapes: Shapes, sizing: Sizing, key: Key
 ) -> BoxMapping | None:
-    """Return the output that holds boxes in the model's pixels, as the metadata describes it."""
+    """Find the output that holds pixel coordinates, from the model's Ultralytics metadata.
+
+    Return how to map its boxes back to the original image, or None if no output needs that.
+    """
     task, is_stretched = metadata["task"], len(sizing.resize) == 2
     if re.search("rt-?detr", f"{metadata.get('head')} {metadata.get('description')}", re.I):
         if is_stretched and not sizing.crop:
             return None  # Its boxes are fractions of the image, so they fit the frame too.
         raise RecipeError(
-            "RT-DETR takes the whole frame, stretched, and gives boxes as fractions of it",
+            "RT-DETR expects the whole image stretched to its input size, with no crop or "
+            "letterbox, since its boxes are fractions of that input",
             fix=f"write `resize: {list(sizing.size)}, antialias: false`",
             key=key,
         )

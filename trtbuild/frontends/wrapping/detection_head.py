@@ -21,7 +21,7 @@ _LAYOUTS = {
 
 
 class Columns(NamedTuple):
-    """Refers to a range of the values that an output holds for each box."""
+    """A slice of a detector's output, such as every box's 4 coordinates or class scores."""
 
     output: str
     axis: int
@@ -47,9 +47,10 @@ class DetectionHead:
 
 
 def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead:
-    """Return the one detection head that matches the NMS format, or raise RecipeError.
+    """Find the boxes and scores in the model's outputs, laid out as `nms.format` says.
 
-    `shapes` are the model's output shapes for a typical input, which has more boxes than columns.
+    Raise RecipeError unless exactly one reading fits. `shapes` are the output shapes for a typical
+    input, where there are assumed to be more boxes than values per box.
     """
     for key in ("output", "scores"):
         if (name := getattr(nms, key)) and name not in shapes:
@@ -73,15 +74,17 @@ def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead
             f"{described}",
             fix=f"that fits {' or '.join(others)}"
             if others
-            else "no format fits that. They are:\n" + "\n".join(map(": ".join, _LAYOUTS.items())),
+            else "no format fits these output shapes. The formats are:\n"
+            + "\n".join(map(": ".join, _LAYOUTS.items())),
             key=(*KEY, "format"),
         )
     head = found[0]
     extras = head.extras.end - head.extras.start if head.extras else 0
     if head.keypoints and (not extras or extras % head.keypoints):
         raise RecipeError(
-            f"{extras} extra column(s) cannot be split into keypoints of {head.keypoints} values",
-            fix="say with `classes` how many columns are scores",
+            f"the {extras} extra column(s) after each box's class scores cannot be split into "
+            f"keypoints of {head.keypoints} values",
+            fix="set `classes` to the number of columns that are class scores",
             key=(*KEY, "keypoints"),
         )
     return head
@@ -99,7 +102,7 @@ def _heads(nms: Nms, form: str, shapes: Shapes, metadata: Mapping[str, str]) -> 
         ]
     if metadata.get("end2end") == "True" or metadata.get("task") in ("obb", "classify"):
         raise RecipeError(
-            "by its metadata, this model needs no NMS or has no upright boxes: it is an end-to-end "
+            "`postprocess.nms` does not apply to this model: its metadata says it is an end-to-end "
             "detector, an oriented-box detector or a classifier",
             fix="remove `postprocess`",
             key=KEY,

@@ -22,10 +22,10 @@ def append(
     size: Sequence[gs.Tensor],
     placements: Sequence[Placement],
 ) -> None:
-    """Add the NMS nodes, and replace the head's outputs with the detections.
+    """Add the NMS nodes, and replace the raw box and score outputs with the final detections.
 
-    `size` is the model's input height and width. `placements` locate the original frame within that
-    input.
+    `size` is the model's input height and width. `placements` say where the original image lies in
+    that input after resizing.
     """
     outputs = {tensor.name: tensor for tensor in op.graph.outputs}
     boxes = _candidates(op, nms, head, outputs, size)
@@ -82,7 +82,7 @@ def _candidates(
 
 
 def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
-    """Run NMS, and return the indices of the kept boxes and a mask of the slots that hold one."""
+    """Add NMS nodes, and return the kept boxes' indices and a mask that excludes the padding."""
     boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
     if not nms.cap:
         return nms_ops.exact(op, boxes, nms.iou, nms.limit)
@@ -104,7 +104,7 @@ def _read(op: Formula, outputs: Mapping[str, gs.Tensor], columns: Columns) -> gs
 def _to_frame_pixels(
     op: Formula, points: gs.Tensor, placements: Sequence[Placement], stride: int | None, count: int
 ) -> gs.Tensor:
-    """Map coordinates to the original frame's pixels.
+    """Add nodes that map coordinates from the resized image back to the original one.
 
     The `count` columns form groups of `stride`, and each group starts with an x and a y.
     """

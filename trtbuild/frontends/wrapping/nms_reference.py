@@ -27,8 +27,8 @@ class ReferenceNms:
     ) -> Arrays:
         """Return the detections for a batch.
 
-        `size` is the model's input height and width. `placements` locate the original frame within
-        that input.
+        `size` is the model's input height and width. `placements` say where the original image lies
+        in that input after resizing.
         """
         nms, head = self.nms, self.head
         corners, scores = _corners(_read(outputs, head.boxes), nms), _read(outputs, head.scores)
@@ -65,7 +65,10 @@ class ReferenceNms:
         ]
 
     def _kept(self, corners: Array, scores: Array, classes: Array) -> list[int]:
-        """Return the indices of one image's kept boxes, after the recipe's approximations."""
+        """Run NMS on one image, and return the indices of the kept boxes.
+
+        The recipe's `candidates` and `rounds`, which make NMS approximate, apply as in the plan.
+        """
         nms, order = self.nms, np.argsort(-scores, kind="stable")
         order = order[scores[order] > np.float32(nms.score)]
 
@@ -107,7 +110,10 @@ def _corners(boxes: Array, nms: Nms) -> Array:
 
 
 def _to_frame_pixels(points: Array, placements: Sequence[Placement], stride: int | None) -> Array:
-    """Map coordinates to the original frame's pixels. Each `stride` columns start with x and y."""
+    """Map coordinates from the resized image back to the original one.
+
+    The columns form groups of `stride`, and each group starts with an x and a y.
+    """
     points = points.copy()
     for column, place in enumerate(reversed(placements)):
         moved = (points[..., column::stride] - place.offset) * (place.frame / place.resized)

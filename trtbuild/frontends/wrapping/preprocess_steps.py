@@ -1,4 +1,4 @@
-"""Works out the steps of one `preprocess` entry, from the recipe and the model's processor."""
+"""Works out how to resize and normalize one input, from the recipe and the image processor."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PreprocessSteps:
 
 
 def resolve(given: Preprocess, load: Callable[[], Transform] | None, key: Key) -> PreprocessSteps:
-    """Combine the recipe's settings with the defaults from the model's processor.
+    """Combine the recipe's `preprocess` settings with defaults from the model's image processor.
 
     `load` loads that processor, and is called only if the recipe leaves a setting unspecified.
     """
@@ -87,15 +87,15 @@ def check_frames(sizing: Sizing, profiles: Sequence[Profile]) -> None:
         if height.max * width.max > MOST_PIXELS:
             raise RecipeError(
                 f"a {height.max} x {width.max} frame is over the limit of {MOST_PIXELS:,} pixels",
-                fix="lower the max of the profile",
+                fix=f"lower the max of {' or '.join(FRAME)} in the profile",
                 key=("profiles", index),
             )
         for frame in ((height.min, width.max), (height.max, width.min)):
             high, wide = sizing.resized(*frame)
             if high * wide > MOST_PIXELS:
                 raise RecipeError(
-                    f"`resize` makes {high} x {wide} pixels of a frame of {frame[0]} x {frame[1]}, "
-                    f"and the limit is {MOST_PIXELS:,}",
+                    f"`resize` would turn a {frame[0]} x {frame[1]} image into {high} x {wide} "
+                    f"pixels, and the limit is {MOST_PIXELS:,}",
                     fix=f"raise the min of {' and '.join(FRAME)}, or lower `resize`",
                     key=("profiles", index),
                 )
@@ -114,10 +114,10 @@ def _loaded(load: Callable[[], Transform], key: Key) -> Transform:
 
 
 def _sizing_of(library: Transform, given: Preprocess) -> Sizing | None:
-    """Return the library's resize and crop, or None if they cannot be measured.
+    """Return the resize and crop of the model's image processor, or None if they cannot be found.
 
-    That is an error only for `resize: auto`, since a recipe with explicit sizes may be replacing
-    the processor.
+    With `resize: auto`, a processor that fails raises RecipeError instead. With explicit sizes it
+    does not, since the recipe may be replacing the processor.
     """
     try:
         return library.sizing
@@ -132,8 +132,8 @@ def _auto(library: Transform | None, measured: Sizing | None, key: Key) -> Sizin
         return measured
     if library:
         raise RecipeError(
-            f"`resize: auto` cannot be followed: {library.why_no_sizing}",
-            fix="resize as the library does before the call and remove `resize`, or state "
+            f"`resize: auto` cannot reproduce the image processor: {library.why_no_sizing}",
+            fix="remove `resize` and resize the images yourself before calling the plan, or write "
             "`resize: [height, width]` if the model does well on stretched images",
             key=(*key, "resize"),
         )
@@ -146,7 +146,7 @@ def _auto(library: Transform | None, measured: Sizing | None, key: Key) -> Sizin
 
 
 def _stated(given: Preprocess, library: Transform | None, measured: Sizing | None) -> Sizing:
-    """Return the sizing that the recipe states, with the library's filter as the default."""
+    """Return the recipe's explicit resize and crop, by default with the processor's filter."""
     resize = given.resize if isinstance(given.resize, tuple) else ()
     crop = (given.crop[0], given.crop[-1]) if given.crop else ()
     if measured and (measured.resize, measured.size) == (resize, crop or resize):

@@ -26,7 +26,7 @@ from trtbuild.records.graph import Origin, TensorSpec
 
 
 class Preprocessor:
-    """Implements one entry of `preprocess`, both in numpy for the reference and as ONNX nodes."""
+    """Implements `preprocess` for one input, both in numpy for the reference and as ONNX nodes."""
 
     def __init__(self, spec: TensorSpec, settings: SourceSettings) -> None:
         self.model, self.given = spec, settings.preprocess[spec.name]
@@ -42,7 +42,7 @@ class Preprocessor:
             )
         if "float" not in spec.dtype:
             raise RecipeError(
-                f"`preprocess` makes floats, and the model takes {spec}",
+                f"`preprocess` produces floats, but the model takes {spec}",
                 fix="remove `preprocess` for this input",
                 key=key,
             )
@@ -80,15 +80,15 @@ class Preprocessor:
                 )
         if self._swaps_channels and self.channels not in (1, 3):
             raise RecipeError(
-                f"{spec} is neither RGB nor BGR",
+                f"the input {spec} is neither RGB nor BGR",
                 fix="remove `channel_order`, which needs 3 channels",
                 key=(*key, "channel_order"),
             )
         pairs = zip(self.sides, self.size, strict=False)
         if any(isinstance(side, int) and side != wanted for side, wanted in pairs):
             raise RecipeError(
-                f"`preprocess` gives {list(self.size)}, and the model takes {spec}",
-                fix=f"write {list(self.sides)}",
+                f"`preprocess` resizes images to {list(self.size)}, but the model takes {spec}",
+                fix=f"write {list(self.sides)} as the size in `preprocess`",
                 key=key,
             )
 
@@ -121,7 +121,7 @@ class Preprocessor:
         return self.steps.sizing.placements(height, width) if self.steps.sizing else []
 
     def __call__(self, sent: Array) -> Array:
-        """Return the model's input for what the caller sends."""
+        """Resize and normalize a batch of raw images in numpy, and return the model's input."""
         pixels = np.einsum(f"{self._layout}->nhwc", sent)
         pixels = pixels[..., ::-1] if self.given.channel_order == "bgr" else pixels
         if self.size:
@@ -131,7 +131,7 @@ class Preprocessor:
         return np.einsum(f"nhwc->{self._model_layout}", values).astype(self.model.dtype, order="C")
 
     def _sized(self, frame: Array) -> Array:
-        """Resize one RGB frame with the model's library, or else with Pillow or numpy."""
+        """Resize one RGB image with the model's image processor, or else with Pillow or numpy."""
         steps = self.steps
         assert steps.sizing
         if not (steps.rounds or steps.library):
@@ -141,9 +141,11 @@ class Preprocessor:
         expected = steps.library.sized(levels) if steps.library else steps.sizing(levels)
         if expected.shape[:2] != self.size:
             raise RecipeError(
-                f"the model's processor makes {list(expected.shape[:2])} pixels of a frame of "
-                f"{list(frame.shape[:2])}, and {list(self.size)} of others",
-                fix="narrow the profile, or resize before the call and remove `resize`",
+                f"the model's image processor has no fixed output size: it resizes an image of "
+                f"{list(frame.shape[:2])} to {list(expected.shape[:2])}, "
+                f"but others to {list(self.size)}",
+                fix="narrow the range of image sizes in the profile, or remove `resize` and "
+                "resize the images yourself",
                 key=("preprocess", self.model.name, "resize"),
             )
         # A pixel that is off by 1 moves a model's output by more than the fp32 tolerance. So use
@@ -167,9 +169,9 @@ class Preprocessor:
     def prepend(
         self, op: Formula, sent: gs.Variable, inner: gs.Variable, where: origins.Origins
     ) -> list[Placement]:
-        """Add nodes that compute the model's input `inner` from `sent`.
+        """Add nodes that compute the model's input `inner` from the raw images in `sent`.
 
-        Returns the frame's placement within that input.
+        Return where the original image lies in that input, along the height and the width.
         """
         steps, placements = self.steps, list[Placement]()
         with origins.given(op.graph, where, Origin(module="preprocess", needs_fp32=steps.rounds)):
@@ -192,7 +194,7 @@ class Preprocessor:
         return self.given.channel_order != self.steps.normalization.channel_order
 
     def _normalized(self, op: Formula, pixels: gs.Tensor, inner: gs.Variable) -> gs.Tensor:
-        """Compute `(pixels - centre) * gain`, folded into a first convolution where it can be."""
+        """Add nodes that normalize the pixels, or fold that into the first conv if possible."""
         given, ones = self.steps.normalization, np.ones(self.channels)
         axis = self._model_layout.index("c")
         gain, centre = ones * given.scale / given.std, ones * given.mean / given.scale

@@ -1,4 +1,4 @@
-"""Resizes frames of any size inside a graph.
+"""Builds ONNX nodes that resize images (frames) of any size to the model's input size.
 
 Positions are computed in integers, so that a GPU's rounding cannot move a frame by a pixel. The
 resize is made of gathers: TensorRT's Resize cannot antialias, and gathers give a fixed shape.
@@ -57,7 +57,10 @@ def sized(
 
 
 def _placements(op: Formula, sizing: Sizing, frame: list[gs.Tensor]) -> list[Placement]:
-    """Compute `Sizing.placements` in the graph."""
+    """Add nodes that compute the resized length and the crop or padding offset along each axis.
+
+    This is the graph version of `Sizing.placements`.
+    """
     found = []
     for index, (side, other) in enumerate((frame, frame[::-1])):
         wanted, across = sizing.size[index], sizing.size[1 - index]
@@ -80,10 +83,10 @@ def _may_leave_a_border(sizing: Sizing, index: int) -> bool:
 
 
 def _reach(op: Formula, sizing: Sizing, frame: list[gs.Tensor], place: Placement) -> gs.Tensor:
-    """Return how many pixels the filter covers on each side, at most.
+    """Add nodes for an upper bound on the resize filter's radius, in pixels of the original image.
 
-    TensorRT sizes its buffers at a profile's max shape, so the bound must grow with the frame.
-    `frame / resized` does not, since `resized` is rounded.
+    TensorRT sizes its buffers at a profile's max shape, so the bound must never shrink as the image
+    grows. The plain ratio `frame / resized` can shrink, since `resized` is rounded.
     """
     radius = RADIUS[sizing.filter]
     if len(sizing.resize) == 1:
@@ -137,7 +140,10 @@ def _bilinear(
 
 
 def _centres(op: Formula, place: Placement, inside: gs.Tensor) -> gs.Tensor:
-    """Return where each resized pixel lies in the frame, in units of `1 / (2 * resized)` pixels."""
+    """Add nodes that compute where each resized pixel's centre lies in the original image.
+
+    To stay in integers, the positions are multiplied by twice the resized length.
+    """
     return op.Sub(op.Mul(op.Add(op.Mul(inside, 2), 1), place.frame), place.resized)
 
 

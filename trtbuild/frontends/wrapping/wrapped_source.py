@@ -1,4 +1,4 @@
-"""Wraps a source with the recipe's `preprocess` before it and `postprocess` after it."""
+"""Wraps the source model with the recipe's `preprocess` before it and `postprocess` after it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ from trtbuild.records.graph import Origin, TensorSpec
 
 
 def inner_settings(settings: SourceSettings) -> SourceSettings:
-    """Return the settings for the unwrapped model, whose profiles lack the frame's dimensions."""
+    """Return the settings for the model itself, without its `preprocess`.
+
+    The raw image's height and width are removed from the profiles, as the model never sees them.
+    """
     if not any(each.takes_frames for each in settings.preprocess.values()):
         return settings
     profiles = ({n: s for n, s in each.items() if n not in FRAME} for each in settings.profiles)
@@ -69,8 +72,8 @@ class WrappedSource:
         self._fixed = {n: s for p in self._steps.values() for n, s in p.fixed_dimensions.items()}
         if name := min(self._fixed.keys() & self._opt.keys() - set(FRAME), default=None):
             raise RecipeError(
-                f"`preprocess` fixes `{name}` at {self._fixed[name]}",
-                fix=f"remove it, and give ranges to {' and '.join(FRAME)}",
+                f"a profile sets `{name}`, but `preprocess` fixes `{name}` at {self._fixed[name]}",
+                fix=f"remove `{name}` from the profile, and give ranges to {' and '.join(FRAME)}",
                 key=("profiles", 0, str(name)),
             )
         model.inputs = [
@@ -126,7 +129,7 @@ class WrappedSource:
 
     @cached_property
     def _boxes(self) -> box_mapping.BoxMapping | None:
-        """The mapping of the model's boxes to the frame's pixels, for a recipe without NMS."""
+        """How to map the model's boxes back to the original image, for a recipe without NMS."""
         step = self._resizing_step()
         if not (step and step.steps.sizing and box_mapping.are_described(self.metadata)):
             return None
@@ -140,34 +143,38 @@ class WrappedSource:
             found = detection_head.find(self._nms, outputs, self.metadata)
             if taken := (outputs.keys() - found.outputs) & set(DETECTIONS):
                 raise RecipeError(
-                    f"the model has outputs named {listed(sorted(taken))} already",
-                    fix="rename them, or leave them out, with `outputs`",
+                    f"the model has outputs named {listed(sorted(taken))} already, "
+                    "and `postprocess.nms` needs those names",
+                    fix="use `outputs` to rename them or leave them out",
                     key=detection_head.KEY,
                 )
             self._reference = ReferenceNms(self._nms, found)
         return self._reference
 
     def _resizing_step(self) -> Preprocessor | None:
-        """Return the first preprocessor that resizes. Output boxes are mapped to its frame."""
+        """Return the first preprocessor that resizes, or None.
+
+        Output boxes are mapped back to the original image of that preprocessor's input.
+        """
         return next((step for step in self._steps.values() if step.size), None)
 
     def _sides(self) -> list[tuple[str, int]]:
-        """Return the input and axis of the model's height and width, for normalized boxes."""
+        """Return (input name, axis) for the height and width that scale normalized boxes."""
         if not (self._nms and self._nms.normalized):
             return []
         for spec in self.model.inputs:
             if len(spec.shape) == 4:
                 return [(spec.name, layout_of(spec.shape).index(axis)) for axis in "hw"]
         raise RecipeError(
-            "the model takes no image whose size could scale the normalized boxes",
+            "`normalized` scales the boxes by the image size, but the model has no 4-D image input",
             fix="remove `normalized`, and scale the boxes after the call",
             key=(*detection_head.KEY, "normalized"),
         )
 
     def _model_spec(self, spec: TensorSpec) -> TensorSpec:
-        """Convert the spec of a plan input to that of the model input which is computed from it.
+        """Convert a plan input's spec to the spec that the model sees after `preprocess`.
 
-        Dimensions that the profiles fix keep their numbers.
+        A dimension that the profiles fix to one size stays fixed.
         """
         if (step := self._steps.get(spec.name)) is None:
             return spec
@@ -220,7 +227,7 @@ class WrappedSource:
 
 
 class WrappedCodeSource(WrappedSource):
-    """Adds the methods of `CodeSource`, by preprocessing the inputs and asking the inner model."""
+    """Wraps a model that is Python code, and preprocesses the inputs of its extra methods too."""
 
     @property
     def _code(self) -> CodeSource:

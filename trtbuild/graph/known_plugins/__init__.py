@@ -1,4 +1,4 @@
-"""Defines in standard ONNX ops the TensorRT plugins that other tools' exporters write.
+"""Implements well-known TensorRT plugins, such as EfficientNMS_TRT, in standard ONNX ops.
 
 The `plugin_ops` pass uses these definitions to build without the plugin. The CPU checks use them as
 the reference, since no CPU runtime has these ops.
@@ -18,9 +18,10 @@ __all__ = ["Definition", "Unsupported", "definition_of", "is_defined", "replace"
 
 
 def definition_of(node: gs.Node) -> Definition | None:
-    """Return the definition of a node's plugin, or None if the op is not a known plugin.
+    """Return how to compute a plugin node with standard ops, or None if the plugin is unknown.
 
-    Raise `Unsupported` if the definition does not cover the node's attributes or inputs.
+    Raise `Unsupported` if the plugin is known, but the node's attributes or inputs are not
+    supported.
     """
     found = nms.DEFINITIONS.get(node.op)  # TensorRT ignores the domain, so exporters vary in it.
     if node.domain in mmdeploy.DOMAINS:
@@ -38,7 +39,7 @@ def is_defined(node: gs.Node) -> bool:
 
 
 def replace(node: gs.Node, op: Formula, definition: Definition) -> None:
-    """Make standard nodes compute the outputs of a plugin node."""
+    """Replace a plugin node with the standard ONNX nodes that `definition` builds."""
     infer_operands(node, op.graph.opset)
     for old, new in zip(list(node.outputs), definition.build(node, op), strict=False):
         if old.name:

@@ -1,4 +1,4 @@
-"""Holds the type that describes one known plugin."""
+"""Defines `Definition`, which says how to compute one TensorRT plugin with standard ONNX ops."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trtbuild.graph.formula import Formula
 
 
 class Unsupported(Exception):
-    """Raised for a known plugin in a form that its definition lacks. The message says which."""
+    """Raised when a known plugin's node has attributes or inputs that trtbuild cannot handle."""
 
 
 @dataclass(frozen=True)

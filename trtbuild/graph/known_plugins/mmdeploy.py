@@ -1,4 +1,4 @@
-"""Defines the ops that mmdeploy and mmcv export for their own TensorRT plugins, other than NMS."""
+"""Implements the TensorRT plugins of mmdeploy and mmcv, other than NMS, in standard ONNX ops."""
 
 from __future__ import annotations
 
@@ -128,7 +128,10 @@ def _gather_topk(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
 
 
 def _grid_priors(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
-    """Shift the base anchors to every cell. The other two inputs only give the grid's size."""
+    """Generate anchor boxes by shifting the base anchors (input 0) to every cell of a grid.
+
+    Inputs 1 and 2 only give the grid's height and width, by their lengths.
+    """
     anchors, *sides = node.inputs
     ys, xs = (op.cast(op.arange(op.size(each, 0)), anchors.dtype) for each in sides)
     down = op.Mul(op.Unsqueeze(ys, [1, 2, 3]), [0, node.attrs["stride_h"]] * 2)
@@ -146,11 +149,10 @@ def _attention(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
 
 
 def _deformable_attention(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
-    """Sample the flattened feature maps bilinearly, and sum the samples with their weights.
+    """Compute multi-scale deformable attention: a weighted sum of bilinear feature map samples.
 
-    The values are [images, pixels, heads, channels], and the weights are
-    [images, queries, heads, levels, points]. Gathers serve where GridSample would need each level's
-    size to be known before the plan runs.
+    The values are [images, pixels, heads, channels], and the weights are [images, queries, heads,
+    levels, points]. It uses Gather, since GridSample would need each level's size at build time.
     """
     values, sizes, starts, places, weights = node.inputs
     images, pixels, heads, channels = (op.size(values, axis) for axis in range(4))
@@ -173,7 +175,10 @@ def _deformable_attention(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
 
 
 def _tap(op: Formula, at: gs.Tensor, pixel: gs.Tensor, side: gs.Tensor) -> list[gs.Tensor]:
-    """Return a pixel's index, and its weight for the coordinate `at`: 0 if it is off the map."""
+    """Return a pixel's index along one axis, and its weight in bilinear sampling at position `at`.
+
+    The weight is 0 if the pixel lies outside the feature map, whose length is `side`.
+    """
     inside = op.clamp(pixel, 0.0, op.Sub(side, 1.0))
     share = op.Where(op.Equal(inside, pixel), op.Sub(1.0, op.Abs(op.Sub(at, pixel))), 0.0)
     return [op.cast(inside, np.int64), share]

@@ -111,7 +111,10 @@ Selection = Callable[[Formula, Pairs, Settings], tuple[gs.Tensor, gs.Tensor]]
 
 
 def with_fixed_shapes(op: Formula, pairs: Pairs, settings: Settings) -> tuple[gs.Tensor, gs.Tensor]:
-    """Run NMS with ops that every TensorRT release has. This is a `Selection`."""
+    """Add NMS nodes that every TensorRT release supports.
+
+    Return the indices of the kept (box, class) pairs, and a mask that excludes the padding.
+    """
     boxes, classes = op.size(pairs.scores, 1), op.size(pairs.scores, 2)
     if settings.best_per_image:
         count = op.Min(op.Mul(boxes, classes), settings.best_per_image)
@@ -162,7 +165,7 @@ def detections(node: gs.Node, op: Formula, select: Selection) -> Sequence[gs.Ten
 
 
 def _corners(node: gs.Node, op: Formula, settings: Settings) -> gs.Tensor:
-    """Return the boxes as the plugin reports them: two corners, decoded against any anchors."""
+    """Add nodes that convert the plugin's boxes to two corners, decoding them with any anchors."""
 
     def halves(tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
         boxes = op.Reshape(op.cast(tensor, np.float32), [0, 0, -1, 4])
@@ -185,9 +188,10 @@ def _corners(node: gs.Node, op: Formula, settings: Settings) -> gs.Tensor:
 
 
 def _extents(node: gs.Node, op: Formula, corners: gs.Tensor, settings: Settings) -> gs.Tensor:
-    """Return the boxes as the plugin measures their overlap.
+    """Add nodes that convert boxes to the (min, max) corners from which the plugin computes IoU.
 
-    NVIDIA's plugins accept a box's corners in either order. To mmdeploy's, a flipped box is empty.
+    NVIDIA's plugins accept a box's corners in either order. mmdeploy's treats a flipped box as
+    empty.
     """
     first, second = op.slice(corners, 3, 0, 2), op.slice(corners, 3, 2, 4)
     low, high = first if node.op == MMDEPLOY else op.Min(first, second), op.Max(first, second)

@@ -23,7 +23,7 @@ _POOLS = ("QLinearAveragePool", "QLinearGlobalAveragePool")
 
 @contributed("QuantizeLinear", "DequantizeLinear")
 def contrib_qdq(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Replace the Q/DQ ops in which onnxruntime offers 4 and 16 bits before opset 21."""
+    """Replace onnxruntime's own Q/DQ ops, which add 4-bit and 16-bit types before opset 21."""
     tensor, scale, zero = _inputs(node, 3)
     axis = node.attrs.get("axis", 1)
     if node.op == "DequantizeLinear":
@@ -132,9 +132,9 @@ def matmul_of_16_bit_integers(node: gs.Node, op: Formula, context: Context) -> R
 
 @contributed("DynamicQuantizeLSTM")
 def quantized_lstm_in_floats(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Write a float LSTM, whose weights and input are rounded as in the quantized one.
+    """Replace DynamicQuantizeLSTM with a float LSTM whose weights and input are rounded alike.
 
-    The hidden state is not rounded at each step, since TensorRT's LSTM has no place for that.
+    The hidden state is not quantized at each time step, since TensorRT's LSTM cannot do that.
     """
     sequence, weights, recurrence, *others = _inputs(node, 12)
 
@@ -171,7 +171,10 @@ def quantized_embeddings(node: gs.Node, op: Formula, context: Context) -> Replac
 
 
 def _float_op(op: Formula, node: gs.Node, kind: str, *operands: gs.Tensor | None) -> Replacement:
-    """Add the float contrib op that a quantized one stands for. Its own rule then expands it."""
+    """Add `kind`, the float `com.microsoft` op that corresponds to the quantized `node`.
+
+    Another rewrite rule then expands it to standard ONNX ops.
+    """
     count = 1 + max(index for index, each in enumerate(node.outputs) if each.name)
     operands = _without_trailing_gaps(operands)
     return op.node(kind, *operands, outputs=count, domain=node.domain, **node.attrs)

@@ -57,7 +57,10 @@ def _changes_a_shape(loop: gs.Node, context: Context) -> bool:
 
 
 def _fixed_value(tensor: gs.Tensor, op: Formula, context: Context) -> int:
-    """Return a trip count or a condition that is the same for every input, or raise `Decline`."""
+    """Return the value of a Loop's trip count or condition, if it is known at build time.
+
+    Otherwise raise `Decline`, which leaves the Loop unchanged.
+    """
     if (value := walk.constant(tensor)) is None:
         # `context.sizes` knows nothing of the trips that were unrolled so far.
         model = context.sizes.graph

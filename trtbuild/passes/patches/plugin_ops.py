@@ -1,4 +1,4 @@
-"""Replaces the plugin nodes of other tools' exporters with standard ops, if the target lacks them.
+"""Replaces well-known plugin nodes with standard ONNX ops, if the target TensorRT lacks them.
 
 `graph/known_plugins` has the definition of each plugin.
 """
@@ -31,7 +31,10 @@ def replace(graph: gs.Graph, context: Context) -> None:
 
 
 def _to_replace(node: gs.Node, context: Context) -> Definition | None:
-    """Return the definition of a plugin node that the target cannot build, or else None."""
+    """Return how to compute a plugin node with standard ops, or None if it should stay as it is.
+
+    It stays if the target's TensorRT ships the plugin, or if trtbuild cannot implement it.
+    """
     try:
         definition = known_plugins.definition_of(node)
     except Unsupported as reason:

@@ -41,7 +41,8 @@ def export_parts(context: BuildContext) -> ExportedParts:
     if recipe.has_parts and recipe.precision.is_quantized and recipe.data is None:
         raise RecipeError(
             f"{recipe.precision} needs samples to calibrate on",
-            fix="name some with `data`; write `data: random` for a plan that is only timed",
+            fix="set `data` to real input samples, or write `data: random` if you only want "
+            "to measure speed",
             key=("precision",),
         )
 

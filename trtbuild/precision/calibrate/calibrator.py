@@ -37,7 +37,10 @@ _FIRST_SEED = 1000  # Checked cases use small seeds, so calibration gets differe
 
 @dataclass(frozen=True)
 class Calibrator:
-    """Chooses the calibration samples, and computes ranges, smoothing factors and weight codes."""
+    """Chooses the calibration samples, and computes tensor ranges and quantization data from them.
+
+    That data is the SmoothQuant factors and the GPTQ-rounded weights.
+    """
 
     settings: CalibrationSettings
     checker: Checker
@@ -80,7 +83,8 @@ class Calibrator:
             raise ModelError(
                 f"{self.settings.precision} needs measured ranges, but the graph cannot run on a "
                 f"CPU: {error}",
-                fix="write `precision: fp32`, and give the ONNX file the dtypes that you want",
+                fix="convert the ONNX file to the dtypes that you want yourself, and write "
+                "`precision: fp32` so that they are left unchanged",
                 key=("precision",),
             ) from error
         except RunFailed as error:
@@ -90,10 +94,11 @@ class Calibrator:
 
     @property
     def can_calibrate_on_cases(self) -> bool:
-        """Whether the checked cases are as good as the samples: random, and of the same shapes.
+        """Whether the test cases can double as calibration samples, which saves running both.
 
-        Quantized scales are fitted to their samples, so those must differ from the checked ones.
-        16-bit floats only need to know which tensors come near overflow or underflow.
+        This needs random data and a 16-bit precision, for which calibration only finds the tensors
+        near overflow or underflow. Quantization scales are fitted to their samples, so they must be
+        tested on different ones.
         """
         settings = self.settings
         is_plain = self._shares_data and not settings.calibration.profile
@@ -104,7 +109,7 @@ class Calibrator:
     def calibrate_on_cases(
         self, graph: gs.Graph, judge: Callable[[Results], StageCheck]
     ) -> tuple[Ranges, Calibrated, StageCheck]:
-        """Run each checked case once, both to measure the ranges and to `judge` its outputs."""
+        """Run each test case once, to measure the ranges and to pass its outputs to `judge`."""
         graph = skeleton.copy(graph)
         outputs = [tensor.name for tensor in graph.outputs]
         meter = probes.RangeMeter(graph, masks.clamp(masks.find(graph)), outputs=outputs)
@@ -136,7 +141,10 @@ class Calibrator:
         return self.settings.calibration.data in (None, self.settings.data)
 
     def _other_inputs(self) -> Iterator[Arrays]:
-        """Yield edge cases and held-out samples, which set no scale but must not overflow fp16."""
+        """Yield the edge cases and held-out samples, to check that they do not overflow fp16.
+
+        They have no effect on the quantization scales.
+        """
         for case in self.checker.cases:
             if (case.is_edge_case or case.point.is_step) and case.point.kind not in SCALE_GUESSES:
                 yield case.inputs
@@ -148,7 +156,10 @@ class Calibrator:
             )
 
     def _guessed_inputs(self, graph: gs.Graph) -> Iterator[Arrays]:
-        """Yield the edge cases with large input values, also at the longest checked shape."""
+        """Yield the test inputs with very large values, at their own shape and the longest tested.
+
+        They stand in for real data when the recipe gives an input no `range`.
+        """
         yield from (case.inputs for case in self.checker.cases if _is_large(case))
         yield from self._longest_guesses(graph)
 
@@ -185,7 +196,8 @@ class Calibrator:
         if weighted and not has_samples and not (layers and options.cache):
             raise RecipeError(
                 f"{settings.precision} needs samples to calibrate on",
-                fix="name some with `data`; write `data: random` for a plan that is only timed",
+                fix="set `data` to real input samples, or write `data: random` if you only want "
+                "to measure speed",
                 key=("precision",),
             )
         cache = options.cache if layers else None
@@ -203,7 +215,8 @@ class Calibrator:
         if cache and len(missing) == len(wanted):
             raise RecipeError(
                 f"{cache} has a range for none of the {len(wanted)} tensors to quantize: "
-                f"it names {listed(ranges.clip, 3) or 'nothing'}, the graph {listed(wanted, 3)}",
+                f"the cache names {listed(ranges.clip, 3) or 'nothing'}, "
+                f"but the graph needs {listed(wanted, 3)}",
                 fix="build from the ONNX file that the cache was made for, or calibrate on `data`",
                 key=KEY,
             )
@@ -235,7 +248,7 @@ class Calibrator:
 
 
 def _is_large(case: Case) -> bool:
-    """Return whether a case holds large input values, whose scale is only a guess."""
+    """Return whether a test case has very large values, made up for an input with no `range`."""
     return case.point.kind in SCALE_GUESSES and case.point.kind != "quiet"
 
 
@@ -248,7 +261,7 @@ def _require_channels(layers: list[Layer], table: Arrays) -> None:
     for layer in layers:
         if layer.data.name in table and len(table[layer.data.name]) != layer.channels:
             raise RecipeError(
-                f"these ranges belong to another model: `{layer.data.name}` has "
-                f"{layer.channels} channels, not {len(table[layer.data.name])}",
+                f"the calibration cache is for another model: `{layer.data.name}` has "
+                f"{layer.channels} channels, not {len(table[layer.data.name])} as in the cache",
                 key=KEY,
             )

@@ -91,7 +91,11 @@ def measure(
     others: Iterable[Arrays] = (),
     guesses: Iterable[Arrays] = (),
 ) -> Measured:
-    """Measure the graph on the calibration samples, and then on the two other kinds of input."""
+    """Measure the graph's tensor ranges on three sets of inputs, and record each set separately.
+
+    `samples` are the calibration samples. `others` are only checked for overflow. `guesses` are
+    large made-up values for inputs with no `range`. See `RangeMeter` for the other arguments.
+    """
     meter = RangeMeter(graph, masked, layers, counted)
     for sample in samples:
         meter.add_sample(sample)
@@ -157,15 +161,15 @@ class RangeMeter:
         return outputs
 
     def add_other(self, inputs: Arrays) -> Arrays:
-        """Measure an input that sets no scale, but must not overflow."""
+        """Record ranges on inputs that must not overflow, but do not set quantization scales."""
         return self._add_to(self._measured.elsewhere, inputs)
 
     def add_guess(self, inputs: Arrays) -> Arrays:
-        """Measure an input whose scale is only a guess."""
+        """Record the ranges on large made-up values, used when an input has no `range`."""
         return self._add_to(self._measured.guessed, inputs)
 
     def skip(self, inputs: Arrays) -> Arrays:
-        """Run an input that counts toward no range."""
+        """Run the graph and return its outputs, without recording any ranges."""
         return self._add_to({}, inputs)
 
     def result(self) -> Measured:
@@ -232,7 +236,7 @@ def _by_channel(op: Ops, tensor: gs.Tensor, layer: Layer) -> tuple[gs.Tensor, li
 
 
 def _thinned(op: Ops, tensor: gs.Tensor) -> gs.Tensor:
-    """Add nodes that take every nth element of a large tensor. A prime n reaches all channels."""
+    """Add nodes that subsample a large tensor. The stride is prime, to reach all channels."""
     size, step = op.Reshape(op.Size(tensor), [1]), np.array([1])
     for factor, prime in ((1, 11), (16, 101), (128, 1009)):
         step = op.Where(op.Greater(size, factor * _MOST_COUNTED), np.array([prime]), step)

@@ -105,7 +105,8 @@ def _tensorrt_cache(text: str, path: Path) -> dict[str, float]:
     for number, line in lines[1:]:
         if not (match := re.fullmatch(r"(.+):\s*([0-9a-fA-F]{1,8})", line)):
             raise RecipeError(
-                f"{path}:{number}: this is not a tensor's name and its scale in hex", key=KEY
+                f"{path}:{number}: expected a line like `tensor_name: 3c010204` (a scale in hex)",
+                key=KEY,
             )
         (scale,) = struct.unpack(">f", bytes.fromhex(match[2].zfill(8)))
         if 0 < scale < math.inf:  # Other values mark tensors that TensorRT could not measure.

@@ -18,7 +18,7 @@ _HOMOGENEOUS = ("Add", "AveragePool", "Identity", "LeakyRelu", "MaxPool", "Relu"
 
 @dataclass
 class Region:
-    """Groups the layers that write and read tensors which share their smoothing factors.
+    """A set of tensors that must share SmoothQuant factors, and the layers around them.
 
     Between convolutions the factors fold into the weights. Before a matmul they need an extra Mul.
     """
@@ -52,7 +52,10 @@ class Region:
 
 
 def regions_of(graph: gs.Graph, layers: list[Layer]) -> dict[str, Region]:
-    """Return the regions that these layers read, each keyed by the first tensor that is read."""
+    """Return the groups of tensors that must share SmoothQuant factors, for the inputs of `layers`.
+
+    Each group is keyed by the name of its first tensor that one of the layers reads.
+    """
     fixed = walk.exposed(graph)
     found: dict[str, Region] = {}
     seen: set[str] = set()
@@ -108,7 +111,7 @@ def _pools_all_positions(node: gs.Node) -> bool:
 
 
 def _set_constant(node: gs.Node, index: int, values: Array) -> None:
-    """Give a node a new constant input, since other nodes may share the old tensor."""
+    """Replace a node's constant input with a new tensor, as other nodes may share the old one."""
     old = node.inputs[index]
     name = old.name if len(old.outputs) == 1 else f"{old.name}/{node.name}"
     node.inputs[index] = gs.Constant(name, values)

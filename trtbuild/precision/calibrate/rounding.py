@@ -32,7 +32,10 @@ _BLOCK = 64
 def compensated(
     graph: gs.Graph, layers: Sequence[Layer], samples: Iterable[Arrays], precision: Precision
 ) -> Arrays:
-    """Return each layer's quantized weight by node name, for the scales of `Layer.scales`."""
+    """Quantize the layers' weights with GPTQ-style rounding, and return them by node name.
+
+    The results are integers, to be multiplied by the scales from `Layer.scales`.
+    """
     moments = {_input_key(layer): _Moments(layer) for layer in layers}
     session, rng = (
         session_for_tensors(graph, (layer.data.name for layer in layers)),
@@ -51,7 +54,7 @@ def compensated(
 
 
 def suits(layer: Layer, precision: Precision) -> bool:
-    """Return whether compensated rounding helps: in int4, and for ungrouped int8 convolutions."""
+    """Return whether GPTQ-style rounding helps: always in int4, and for ungrouped convs in int8."""
     if precision == Precision.INT4:
         return True
     is_plain = layer.node.op == "Conv" and layer.node.attrs.get("group", 1) == 1
@@ -148,7 +151,10 @@ def _rounded(layer: Layer, moments: _Moments, precision: Precision) -> Array:
 def _round_sequentially(
     weight: Array, scales: Array, covariance: Array, precision: Precision
 ) -> Array:
-    """Quantize one input feature at a time, highest variance first, compensating in the rest."""
+    """Quantize the weights of one input feature at a time, as GPTQ does, highest variance first.
+
+    The weights that are not yet quantized are adjusted to cancel the rounding error so far.
+    """
     order = np.argsort(-covariance.diagonal(), kind="stable")
     damping = _DAMPING * max(float(covariance.diagonal().mean()), 0) or 1.0
     damped = covariance[np.ix_(order, order)].astype(float) + damping * np.eye(len(order))

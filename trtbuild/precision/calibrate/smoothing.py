@@ -26,7 +26,10 @@ _WORTH_A_MUL = 1.5
 
 
 def choose(graph: gs.Graph, layers: list[Layer], channels: Mapping[str, Channels]) -> Arrays:
-    """Return the smoothing factors with the least expected noise, for each region that benefits."""
+    """Return the per-channel SmoothQuant factors that minimize quantization noise, by tensor name.
+
+    Tensors that would not benefit are left out.
+    """
     chosen, names = {}, {layer.node.name for layer in layers}
     for name, region in regions_of(graph, layers).items():
         readers = [

@@ -21,7 +21,7 @@ _NEVER = frozenset(
 
 
 def lowerable(node: gs.Node, opset: int, dtype: str = "float16") -> list[gs.Tensor]:
-    """Return the fp32 inputs and outputs that lowering this node would convert, if any."""
+    """Return the node's fp32 inputs and outputs that converting it to `dtype` would change."""
     inputs, outputs = _lowerable_indices(node, opset, dtype)
     return [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
 

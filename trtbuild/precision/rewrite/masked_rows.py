@@ -1,9 +1,9 @@
 """Makes fully masked attention rows give the same result in 16 bits as in fp32.
 
-In fp32, adding -1e4 keeps the differences between scores, so the row's Softmax ignores the mask.
-Adding -1e9 absorbs them, so the row becomes uniform. 16-bit and fused kernels do not reproduce
-this. So the rewrite subtracts the row's maximum from a mild mask, and zeroes the row's query for an
-absorbing one.
+In fp32, adding a "mild" mask value such as -1e4 to a whole row keeps the differences between its
+scores, so Softmax ignores the mask. An "absorbing" value such as -1e9 rounds them away, so the row
+becomes uniform. 16-bit and fused kernels reproduce neither. So the rewrite subtracts each row's
+maximum from a mild mask, and zeroes the query of a row that an absorbing mask hides.
 """
 
 from __future__ import annotations
@@ -33,7 +33,10 @@ class MaskAddition:
 
 
 def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[MaskAddition]:
-    """Return the nodes that add these masks. Call it before clamping changes the mask values."""
+    """Return the nodes that add the masks in `found` to attention scores.
+
+    Call this before `masks.clamp` changes the mask values.
+    """
     absorbing = {tensor.name for mask in found if mask.is_absorbing for tensor in mask.path}
     mild = {tensor.name for mask in found if mask.is_mild for tensor in mask.path}
     if not absorbing and not mild:
@@ -53,7 +56,10 @@ def find(graph: gs.Graph, found: Sequence[masks.Mask]) -> list[MaskAddition]:
 
 
 def rewrite(graph: gs.Graph, additions: Sequence[MaskAddition]) -> dict[str, str]:
-    """Rewrite the additions. Return, for each new node, the node whose precision it must share."""
+    """Rewrite each mask addition so that fully masked rows behave in 16 bits as they do in fp32.
+
+    Return {new node's name: name of the existing node whose precision it must share}.
+    """
     leaders: dict[str, str] = {}
     shifted: dict[str, gs.Tensor] = {}
     visible: dict[str, gs.Tensor] = {}
@@ -99,9 +105,10 @@ def _ends_in_softmax(tensor: gs.Tensor) -> bool:
 
 
 def _query(node: gs.Node, index: int) -> tuple[gs.Node, int] | None:
-    """Return the node and input index that read the query behind these scores, or None.
+    """Trace attention scores back to the query, and return the node and input index that read it.
 
-    Zeroing the query, and not the scores, lets TensorRT still fuse the attention.
+    The scores are input `index` of `node`. Return None if no query is found. Zeroing the query, and
+    not the scores, lets TensorRT still fuse the attention.
     """
     node, index = _skip_scalings(node, index)
     matmul = walk.producer(scores := node.inputs[index], "MatMul")

@@ -42,7 +42,7 @@ class Mask:
 
     @property
     def is_too_large(self) -> bool:
-        """Return whether the value needs clamping. An infinity does not, since fp16 has it too."""
+        """Return whether the mask value is finite but so large that fp16 needs it clamped."""
         return self._size > MILD_LIMIT
 
     @property
@@ -52,7 +52,7 @@ class Mask:
 
     @property
     def is_mild(self) -> bool:
-        """Return whether the value is finite, and small enough that fp32 keeps the scores."""
+        """Return whether the mask value is moderate, like -1e4, so fp32 keeps the scores."""
         return 0 < self._size <= _ABSORBING
 
     @property
@@ -62,9 +62,10 @@ class Mask:
 
 
 def bound_inputs(graph: gs.Graph, names: Collection[str]) -> None:
-    """Insert no-op lower bounds on the named additive mask inputs, for `clamp` to tighten later.
+    """Add Max nodes after the named attention mask inputs, so that `clamp` can limit them later.
 
-    A caller may pass any mask value at run time, and fp16 would turn -1e9 into -inf.
+    Until then the nodes change nothing. They are needed because a caller may pass any mask value at
+    run time, and fp16 would turn -1e9 into -inf.
     """
     results, lowest = {tensor.name for tensor in graph.outputs}, np.finfo(np.float32).min
     for bias in graph.inputs:

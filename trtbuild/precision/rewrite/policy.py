@@ -86,9 +86,10 @@ def held_in_fp32(
 
 
 def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) -> dict[str, str]:
-    """Return the nodes that would be inaccurate in `dtype` if an input with no `range` were large.
+    """Return the nodes to keep in fp32 in case an input with no `range` is large: {name: reason}.
 
-    The large scale is only a guess, so no headroom is added to it.
+    `guessed` holds each tensor's largest magnitude on large made-up inputs. Those are already
+    extreme, so no headroom is added.
     """
     if not guessed:
         return {}
@@ -104,7 +105,7 @@ def held_for_guesses(graph: gs.Graph, dtype: str, guessed: Mapping[str, float]) 
 
 
 def held_with(graph: gs.Graph, held: Collection[str], dtype: str) -> dict[str, str]:
-    """Return the further nodes that must follow the `held` nodes into fp32, as {name: reason}."""
+    """Return the other nodes that must stay in fp32 because the `held` ones do: {name: reason}."""
 
     def is_stuck(node: gs.Node) -> bool:
         group = (node, *users(node.outputs))
@@ -159,7 +160,10 @@ def _largest_finite(values: Array) -> float:
 
 
 def _is_harmless_bias(tensor: gs.Tensor) -> bool:
-    """Return whether this is a bias vector, which may underflow. A scalar may be an epsilon."""
+    """Return whether a tensor is a constant bias vector, whose underflow in fp16 does no harm.
+
+    Scalars are excluded, since a tiny scalar may be an epsilon.
+    """
     return (
         isinstance(tensor, gs.Constant)
         and tensor.values.size > 1

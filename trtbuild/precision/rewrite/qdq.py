@@ -76,7 +76,10 @@ def quantize(
 
 
 def _is_skip_range_acceptable(add: gs.Node, index: int, ranges: Ranges) -> bool:
-    """Return whether to quantize a skip input. One far larger than the sum adds too much noise."""
+    """Return whether the skip connection into a residual Add can be quantized accurately.
+
+    If its range is far larger than that of the Add's result, it would add too much noise.
+    """
     clips = [ranges.clip[each.name] for each in _sum_and_relus(add) if each.name in ranges.clip]
     skip_clip = ranges.clip.get(add.inputs[index].name)
     is_read_anyway = any(user.op == "Conv" for user in add.inputs[index].outputs)
@@ -101,7 +104,10 @@ def _unsigned(
 
 
 def _shift(graph: gs.Graph, tensor: gs.Tensor, found: unsigned.Rectified, shift: float) -> None:
-    """Subtract `shift` from a Relu's output through the biases, as `unsigned.py` describes."""
+    """Shift a Relu's output down by `shift`, so that it uses the negative int8 values too.
+
+    Only the biases of the convolutions around it change, as `unsigned.py` describes.
+    """
     op = Ops(graph, f"{tensor.name}/shift")
     for node, amount in [(found.writer, -shift), *((each, shift) for each in found.residual_convs)]:
         _add_to_bias(op, node, np.full(len(node.inputs[1].values), amount, np.float32))

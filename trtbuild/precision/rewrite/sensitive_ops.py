@@ -74,14 +74,14 @@ def _elementwise_users(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
 
 
 def _epsilon(node: gs.Node) -> float | None:
-    """Return the small constant with which an Add, Max or Clip keeps its result above zero."""
+    """Return the epsilon with which an Add, Max or Clip keeps its result above zero, or None."""
     operands = {"Add": node.inputs, "Max": node.inputs, "Clip": node.inputs[1:2]}.get(node.op, ())
     floats = (walk.scalar(tensor) for tensor in operands if walk.is_dtype(tensor, np.float32))
     return next((value for value in floats if value is not None and 0 < value < 1), None)
 
 
 def _result(node: gs.Node, value: float) -> float | None:
-    """Return the node's result if its variable input equals `value`, or None if that is unknown."""
+    """Evaluate a simple node, such as Sqrt or Reciprocal, on `value`. Return None for other ops."""
     first, last = (walk.scalar(node.inputs[index]) for index in (0, -1))
     if node.op == "Pow" and last is not None and abs(last) <= 2:
         return float(value**last)

@@ -21,7 +21,7 @@ HEADROOM = 1.1
 
 @dataclass(frozen=True)
 class Rectified:
-    """Describes a Relu whose output can be shifted, and the convolutions around it."""
+    """Describes a Relu whose output can be shifted to use all of int8, and the convs around it."""
 
     relu: gs.Node
     writer: gs.Node
@@ -35,9 +35,10 @@ class Rectified:
 def find(
     tensor: gs.Tensor, is_quantized: Callable[[gs.Node, gs.Tensor], bool], fixed: Collection[str]
 ) -> Rectified | None:
-    """Return the nodes around a Relu output if all of its users can undo a shift, or else None.
+    """Return the nodes that must change to shift a Relu's output into the full int8 range.
 
-    The tensors named in `fixed` must keep their values.
+    Return None unless every reader of `tensor` can undo the shift in a bias. The tensors named in
+    `fixed` must keep their values.
     """
     pool = walk.producer(tensor, "MaxPool")
     relu = walk.producer(pool.inputs[0] if pool else tensor, "Relu")

@@ -1,4 +1,4 @@
-"""Builds lowered versions of one fp32 graph, each with other nodes kept in higher precision."""
+"""Builds low-precision versions of one fp32 graph, which differ in the nodes that are exempt."""
 
 from __future__ import annotations
 
@@ -36,7 +36,11 @@ class Hold(NamedTuple):
 
 
 class Variants:
-    """Combines `keep`, the built-in rules and the search's fallbacks into lowered graphs."""
+    """Builds low-precision copies of an fp32 graph, with some nodes kept in higher precision.
+
+    Those nodes come from the recipe's `keep`, from built-in rules, and from the accuracy search,
+    whose choices the methods take as `fallbacks`.
+    """
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class Variants:
         target: Target,
         inputs: Sequence[TensorSpec],
     ) -> None:
-        """Apply smoothing to `graph` in place, and work out which nodes can be lowered."""
+        """Apply SmoothQuant factors to `graph` in place, and find the nodes to convert."""
         self.graph, self.ranges, self.origins, self.target = graph, ranges, node_origins, target
         self.precision, self.keep = settings.precision, settings.keep
         self._state = {s.name: s.fed_by for s in inputs if s.fed_by and s.kind != CACHE}
@@ -80,7 +84,10 @@ class Variants:
         """The names of the nodes that run in 16 bits or fewer unless they fall back."""
 
     def holds(self, fallbacks: Fallbacks) -> dict[str, Hold]:
-        """Return every node that is kept out of the default precision, with the reason."""
+        """Return the nodes that are not converted to the recipe's precision.
+
+        Each node's name maps to the precision that it is kept in, and the reason.
+        """
         searched = {n: Hold(to, "the accuracy search chose it") for n, to in fallbacks.items()}
         held = self._by_rule | self._requested | searched
         held |= {n: hold for n, hold in self._by_rule.items() if hold.precision == Precision.FP32}
@@ -91,11 +98,14 @@ class Variants:
         return held | _in_fp32(policy.held_with(self.graph, wide, DTYPES[self.float_precision]))
 
     def clamped(self, fallbacks: Fallbacks) -> list[masks.Mask]:
-        """Return the masks that are clamped, which are all that are not kept in fp32."""
+        """Return the attention masks to clamp to fp16's range: all except those kept in fp32."""
         return [mask for mask in self.masks if not self._is_exact(mask, fallbacks)]
 
     def lowered(self, fallbacks: Fallbacks, node_origins: Origins | None = None) -> gs.Graph:
-        """Return a lowered copy of the graph, and add its new nodes to `node_origins`."""
+        """Return a copy of the graph in low precision, except for `fallbacks` and other kept nodes.
+
+        The origin of each new node is recorded in `node_origins`.
+        """
         held, graph = self.holds(fallbacks), skeleton.copy(self.graph)
         with origins.carried(graph, {} if node_origins is None else node_origins):
             leaders = _clamp(graph, self.clamped(fallbacks))
@@ -107,18 +117,18 @@ class Variants:
         return graph
 
     def with_wide_sums(self, graph: gs.Graph) -> gs.Graph:
-        """Give a lowered graph the fp32 sums that the exact later passes would, in place."""
+        """Apply in place the later pass that makes a 16-bit graph accumulate its sums in fp32."""
         if self.target.has("strong_typing"):
             widen_all_sums(graph, Context(self.target))
         return graph
 
     def with_masks(self, clamped: Collection[masks.Mask]) -> gs.Graph:
-        """Return an fp32 copy in which only these masks are clamped."""
+        """Return an fp32 copy of the graph in which only these attention masks are clamped."""
         _clamp(graph := skeleton.copy(self.graph), clamped)
         return graph
 
     def quantize(self, graph: gs.Graph, names: Collection[str], held: Collection[str] = ()) -> None:
-        """Quantize the named layers of a copy of the graph, in place."""
+        """Insert Q/DQ nodes for the named layers into `graph`, a copy of `self.graph`."""
         if layers := [layer for layer in layers_of(graph) if layer.node.name in names]:
             as_floats = self.float_precision == Precision.FP32
             qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)
@@ -158,7 +168,7 @@ class Variants:
         return held | _in_fp32(reasons)
 
     def _is_exact(self, mask: masks.Mask, fallbacks: Fallbacks) -> bool:
-        """Return whether a mask stays unclamped, because its node is kept in fp32."""
+        """Return whether an attention mask keeps its huge value, as its node is kept in fp32."""
         requested = self._requested.get(mask.node.name)
         precision = fallbacks.get(mask.node.name, requested.precision if requested else None)
         return precision == Precision.FP32 and mask.is_too_large
@@ -169,8 +179,9 @@ def _in_fp32(reasons: Mapping[str, str]) -> dict[str, Hold]:
 
 
 def _clamp(graph: gs.Graph, clamped: Collection[masks.Mask]) -> dict[str, str]:
-    """Clamp these masks in a copy of the graph. Map each new node to the one it shares precision
-    with.
+    """Clamp these attention masks in place in `graph`, a copy of the graph they were found in.
+
+    Return {new node's name: name of the existing node whose precision it must share}.
     """
     names = {mask.node.name for mask in clamped}
     found = [mask for mask in masks.find(graph) if mask.node.name in names] if names else []

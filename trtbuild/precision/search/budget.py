@@ -1,4 +1,4 @@
-"""Limits the accuracy search to a number of trials and a deadline."""
+"""Limits the search for layers to keep in higher precision, by number of trials and by time."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Budget:
         return "max_trials" if time.monotonic() < self.deadline else "max_seconds"
 
     def trial(self, measure: Callable[[], T], otherwise: T) -> T:
-        """Return what `measure` finds, or `otherwise` if no trial is left."""
+        """Return `measure()` and count one trial, or return `otherwise` if none is left."""
         if not self.trials_left:
             self.shortage = self.nearest_limit
             return otherwise
@@ -46,7 +46,10 @@ class Budget:
 
     @contextmanager
     def part(self, fraction: float) -> Iterator[Budget]:
-        """Lend a fraction of the trials and of the time that are left."""
+        """Yield a smaller budget with this fraction of the remaining trials and time.
+
+        The trials that it uses are charged to this budget.
+        """
         now = time.monotonic()
         most_trials = self.trials + int(fraction * self.trials_left)
         deadline = now + fraction * (self.deadline - now)

@@ -24,7 +24,11 @@ _AIM = 0.95  # A prediction aims this far below the target, so that its trial us
 
 @dataclass
 class FallbackSearch:
-    """Ranks the nodes by sensitivity, predicts from that which must fall back, and tries them."""
+    """Finds nodes to keep in higher precision (fallbacks), so that a graph is accurate enough.
+
+    It ranks the nodes by the error that each causes, predicts how many are needed, and tests that
+    prediction.
+    """
 
     variants: Variants
     finished: Callable[[Fallbacks], gs.Graph]
@@ -40,9 +44,10 @@ class FallbackSearch:
     _rankings: dict[str, Ranking] = field(default_factory=dict)
 
     def run(self, target: float) -> Fallbacks:
-        """Return the fallbacks that bring the error within this fraction of the limits.
+        """Return the nodes to keep in higher precision so that the error meets `target`.
 
-        If the trials or the time run out, the result keeps more nodes than necessary.
+        `target` is a fraction of the accuracy limits. If the trials or the time run out, the result
+        keeps more nodes than necessary.
         """
         fallbacks = self._dequantized({}, target)
         if len(fallbacks) < len(self.variants.layers) or self._error(fallbacks, target) <= target:
@@ -50,16 +55,16 @@ class FallbackSearch:
         return self._dequantized(self._widened(fallbacks, target), target)
 
     def forget(self) -> None:
-        """Clear the cached scores after the scoring cases change. Used trials still count."""
+        """Clear the cached scores, after the test cases change. The trial budget is not reset."""
         self._rankings.clear()
         self.scores.clear()
 
     def everything(self) -> Fallbacks:
-        """Return the fallbacks that keep every node in fp32."""
+        """Return the last resort, which keeps every node in fp32."""
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
     def _dequantized(self, base: Fallbacks, target: float) -> Fallbacks:
-        """Return `base` and the quantized layers that must fall back to floats."""
+        """Return the fallbacks in `base`, plus the layers to leave unquantized to meet `target`."""
         variants = self.variants
         if not variants.layers:
             return base
@@ -73,7 +78,7 @@ class FallbackSearch:
         return keeping(self._cheapest(left, keeping, target))
 
     def _widened(self, base: Fallbacks, target: float) -> Fallbacks:
-        """Return the nodes that must fall back to fp32, when added to `base`."""
+        """Return the 16-bit nodes to keep in fp32 to meet `target`, besides those in `base`."""
         masks, kinds = Narrowing(self.variants).masks, dict[tuple[bool, bool], Group]()
         for name in self.variants.narrow:
             kind = name in masks, name in self.costs
@@ -86,9 +91,10 @@ class FallbackSearch:
     def _variances(
         self, ranking: Ranking, probe: Callable[[Group], Run], base: Fallbacks, target: float
     ) -> dict[Group, float]:
-        """Return the ranked groups and their squared errors, or nothing if `base` is enough.
+        """Return the squared error that each group of nodes causes, the best to keep precise first.
 
-        The probe holds a lowered copy of the weights, so no caller keeps it for the full trials.
+        Return {} if the fallbacks in `base` already meet `target`. `probe` holds a copy of the
+        weights, so callers should not keep it afterwards.
         """
         if (total := self._error(base, target)) <= target or not ranking.kinds:
             return {}
@@ -104,7 +110,11 @@ class FallbackSearch:
         keeping: Callable[[Collection[Group]], Fallbacks],
         target: float,
     ) -> list[Group]:
-        """Keep more of the ranked groups until the target is met, and then prune them."""
+        """Return as few groups of nodes as will meet `target` when kept in higher precision.
+
+        Groups are added in ranked order until the target is met, and then unneeded ones are
+        removed.
+        """
         groups, count, least_step = list(variances), 0, 1
         left = [*itertools.accumulate(reversed([*variances.values(), 0.0]))][::-1]
         while (error := self._error(keeping(groups[:count]), target)) > target:
@@ -132,7 +142,10 @@ class FallbackSearch:
         return chosen
 
     def _error(self, fallbacks: Fallbacks, target: float) -> float:
-        """Return the error with these fallbacks. One above `target` is only a lower bound."""
+        """Return the error, as a fraction of the limit, with these nodes kept in higher precision.
+
+        Scoring stops early above `target`, so such a result is only a lower bound.
+        """
         if (key := frozenset(fallbacks.items())) not in self.scores:
             self.scores[key] = self.budget.trial(
                 lambda: self.scorer.score(self.finished(fallbacks), target), Score(math.inf)
@@ -145,7 +158,7 @@ def _at(precision: Precision, groups: Collection[Group]) -> Fallbacks:
 
 
 def _within(variances: Mapping[Group, float], room: float) -> list[Group]:
-    """Return the groups that fit into `room` together, taken in order."""
+    """Pick groups of nodes greedily, in order, whose squared errors sum to at most `room`."""
     fitting = []
     for group, variance in variances.items():
         if variance <= room:

@@ -1,4 +1,4 @@
-"""Runs the fp32 graph with only one group of nodes lowered, to measure that group's error."""
+"""Runs the fp32 graph with only one group of nodes in low precision, to measure its error."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trtbuild.precision.search.switches import Run, SwitchedSession
 
 @dataclass
 class Quantizing:
-    """Quantizes one group of layers at a time."""
+    """Runs the fp32 graph with only one group of layers quantized, to measure its error."""
 
     variants: Variants
 
@@ -47,13 +47,16 @@ class Quantizing:
 
 @dataclass
 class Narrowing:
-    """Runs one group of nodes at a time in 16 bits."""
+    """Runs the fp32 graph with only one group of nodes in 16 bits, to measure its error."""
 
     variants: Variants
 
     @cached_property
     def masks(self) -> set[str]:
-        """The nodes whose mask values need clamping. A group holds only these, or none of them."""
+        """The names of the nodes that hold an attention mask value too large for fp16.
+
+        A group of nodes to be measured must not mix these with other nodes.
+        """
         return {mask.node.name for mask in self.variants.masks if mask.is_too_large}
 
     def __call__(self, group: Group) -> Run:

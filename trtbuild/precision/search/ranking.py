@@ -1,4 +1,4 @@
-"""Ranks groups of nodes by the error that each causes when it alone is lowered."""
+"""Ranks groups of nodes by the error that each causes when it alone runs in low precision."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _NOT_MEASURED = WORST / 1000  # An error this large stands for a NaN or a wrong 
 
 @dataclass
 class Ranking:
-    """Measures runs of neighbouring nodes together, and splits only the runs that matter."""
+    """Finds the nodes that lose the most accuracy in low precision, in few trials.
+
+    It measures groups of consecutive nodes, and subdivides only the groups with a large error.
+    """
 
     kinds: Sequence[Group]
     """The nodes to rank, in lists that no group may mix, since their costs differ so much."""
@@ -34,7 +37,11 @@ class Ranking:
     def refine(
         self, measure: Callable[[Group], float], budget: Budget, total: float, target: float
     ) -> None:
-        """Measure the groups finely enough to bring the `total` error down to `target`."""
+        """Measure each group of nodes, and keep splitting those with a large error.
+
+        `total` is the whole graph's error, and `target` is the error to get down to. Splitting
+        stops when the remaining groups are negligible next to `target`, or the budget is spent.
+        """
 
         def add(groups: Sequence[Group], at_most: float) -> None:
             self.errors |= {g: budget.trial(partial(measure, g), at_most) for g in groups}
@@ -49,10 +56,11 @@ class Ranking:
             budget.shortage = budget.nearest_limit
 
     def variances(self, total: float) -> dict[Group, float]:
-        """Return each group's part of the squared `total` error, the most for its cost first.
+        """Return each group's share of the squared `total` error.
 
-        Independent errors add in squares. They are scaled to fit `total`, which comes from more
-        cases and limits, if it is a measurement.
+        The groups with the most error for their compute come first. Independent errors add in
+        squares. The shares are rescaled to match `total`, which was measured on more test cases,
+        unless `total` stands for a NaN or a failed run.
         """
         squares = {group: min(error, WORST) ** 2 for group, error in self.errors.items()}
         measured = math.fsum(squares.values())
@@ -61,7 +69,7 @@ class Ranking:
         return {group: gain * squares[group] for group in order}
 
     def _stakes(self, total: float, target: float) -> dict[Group, float]:
-        """Return the groups that are worth splitting, weighted by their error and their cost."""
+        """Return the groups of nodes worth splitting, with squared error times cost as priority."""
         return {
             group: variance * self._cost(group)
             for group, variance in self.variances(total).items()

@@ -1,4 +1,7 @@
-"""Scores graphs for the accuracy search, mainly on calibration samples and not held-out ones."""
+"""Measures the error of each candidate graph in the search for layers to keep in higher precision.
+
+It mainly uses calibration samples, so that the held-out ones remain a fair final test.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ Series = list[Case]
 
 
 class Score(NamedTuple):
-    """Holds the largest fractions of a limit that a graph uses."""
+    """Holds a graph's worst ratio of error to limit, on ordinary test cases and on edge cases."""
 
     usual: float
     edge_case: float = 0
@@ -51,17 +54,20 @@ class Score(NamedTuple):
         return cls(verdict.used_fraction, max(edges, default=0))
 
     def against(self, target: float) -> float:
-        """Return one error to compare with `target`. An edge case may use all of its limit."""
+        """Combine both ratios into one number that passes if it is at most `target`.
+
+        Edge cases only have to stay within their limit, so their ratio is multiplied by `target`.
+        """
         return max(self.usual, target * self.edge_case)
 
 
 class Scorer:
-    """Measures the error of lowered graphs against the fp32 graph, as a fraction of the limits."""
+    """Measures low-precision graphs against the fp32 graph, as a ratio of error to limit."""
 
     def __init__(
         self, graph: gs.Graph, calibrator: Calibrator, limits: Limits, failed: Point
     ) -> None:
-        """Run the fp32 `graph` to get the references. `failed` is the case that missed a limit."""
+        """Run the fp32 `graph` for reference outputs. `failed` identifies the failing test case."""
         self.limits, self.checker, session = limits, calibrator.checker, Session(emulated(graph))
         judged = {name for case in self.checker.cases for name in case.expected}
         cases = [
@@ -81,10 +87,10 @@ class Scorer:
         """The edge cases and held-out samples that failed, which count as much in the ranking."""
 
     def focus(self, graph: gs.Graph) -> Score:
-        """Choose the cases that later trials run, by their errors in the fully lowered graph.
+        """Score the fully converted `graph`, and by its errors pick test cases for later trials.
 
-        The hardest come first, so that a trial that misses its target stops soon. Easy samples are
-        dropped, unless a limit counts over all samples. Return the graph's score.
+        The hardest cases come first, so that a failing trial stops early. Easy samples are dropped,
+        unless a limit such as top-k agreement applies to all samples together.
         """
         verdict = self._verdict(Session(emulated_plan(graph)), self._series)
         found = dict(zip(map(id, verdict.cases), _case_errors(verdict), strict=True))
@@ -109,7 +115,7 @@ class Scorer:
         return Score.of(verdict)
 
     def add_failure(self, failure: Mismatch) -> bool:
-        """Add the cases that failed the final check to the scoring. Return whether any are new."""
+        """Add the test cases behind `failure` to later trials. Return whether any are new."""
         samples = [case for case in self.checker.cases if case.point.kind == "sample"]
         known = {id(case) for series in self._series for case in series}
         failed = [failure.case] if failure.is_of_one_case else samples
@@ -122,7 +128,7 @@ class Scorer:
         return bool(new)
 
     def typical_error(self, run: Run) -> float:
-        """Return the root mean square of the fractions of the limits used, on a few hard cases."""
+        """Return the RMS ratio of error to limit that `run` gets on a few hard test cases."""
         squares = []
         for series in filter(None, (self._hard, self._failing)):
             verdict = self._verdict(run, series)
@@ -132,7 +138,10 @@ class Scorer:
         return math.sqrt(statistics.fmean(squares))
 
     def score(self, graph: gs.Graph, target: float) -> Score:
-        """Score a graph on all cases. Stop at the first that uses more than `target` of a limit."""
+        """Score a graph on the test cases.
+
+        Stop early if an error exceeds `target` times its limit.
+        """
         return Score.of(self._verdict(Session(emulated_plan(graph)), self._series, target))
 
     def _verdict(self, run: Run, series: Sequence[Series], target: float = math.inf) -> Verdict:
@@ -147,7 +156,7 @@ def _size(series: Series) -> int:
 
 
 def _case_errors(verdict: Verdict) -> list[float]:
-    """Return each case's error for ranking, which is infinite if the graph did not run."""
+    """Return each test case's ratio of error to limit, or infinity where the graph did not run."""
     # Where the check would allow for much rounding noise, an error counts only if it still fails.
     errors = [
         max(
@@ -160,14 +169,18 @@ def _case_errors(verdict: Verdict) -> list[float]:
 
 
 def _output_error(check: OutputCheck) -> float:
-    """Return an output's error for ranking. Lost boxes are rare, so matched boxes count too."""
+    """Return an output's ratio of error to limit.
+
+    For detections it includes the error of matched boxes, as lost boxes are too rare to rank by.
+    """
     return max(check.used_share, (check.error or 0) / check.tolerance if check.detections else 0)
 
 
 def _cases(calibrator: Calibrator, verify: Criteria, failed: Point) -> list[Case]:
-    """Return the scoring cases: the shape that failed, the samples, and the other checked shapes.
+    """Return the test cases on which the search scores its candidate graphs.
 
-    Each shape uses its smallest batch, which is cheapest and does not average errors away.
+    They are the input shape that failed, the calibration samples, and the other tested shapes. Each
+    shape uses its smallest batch, which is cheapest and does not average errors away.
     """
     inputs, settings = calibrator.checker.inputs, calibrator.settings
     # Limits on top-k agreement or matched boxes need more samples to be measured.

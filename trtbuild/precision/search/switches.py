@@ -1,4 +1,4 @@
-"""Builds one session in which an input chooses the nodes that are lowered."""
+"""Builds one CPU session whose boolean inputs switch each node between fp32 and low precision."""
 
 from __future__ import annotations
 
@@ -17,16 +17,21 @@ Run = Callable[[Arrays], Arrays]
 
 
 class SwitchedSession:
-    """Runs an fp32 graph with any subset of its nodes lowered, with no new session for each.
+    """Runs an fp32 graph with any subset of its nodes in low precision, all in one session.
 
-    Each node sits in an If, whose other branch is that node lowered alone. That leaves out what the
-    later passes do to several nodes together, so it serves to rank nodes and not to accept a graph.
+    Each node is wrapped in an If that picks its fp32 or its low-precision version. This ignores
+    what later passes do to several nodes together, so it is good for ranking nodes but not for the
+    final accuracy check.
     """
 
     def __init__(
         self, graph: gs.Graph, names: Collection[str], lower: Callable[[gs.Graph], gs.Graph]
     ) -> None:
-        """`lower` takes a graph of the named nodes, and returns its emulated, lowered form."""
+        """Make the nodes in `names` switchable.
+
+        `lower` takes a graph of just those nodes, and returns a CPU emulation of it in low
+        precision.
+        """
         graph = skeleton.copy(emulated(graph))
         switched = [node for node in graph.nodes if node.name in names]
         lowered = lower(_disconnected(graph, switched))
@@ -48,15 +53,16 @@ class SwitchedSession:
         self._session = Session(graph)
 
     def lowering(self, names: Collection[str]) -> Run:
-        """Return a function that runs the graph with only these nodes lowered."""
+        """Return a function that runs the graph with only the named nodes in low precision."""
         switches = {switch: np.array(name in names) for name, switch in self._switches.items()}
         return lambda inputs: self._session(inputs | switches)
 
 
 def _disconnected(graph: gs.Graph, nodes: Sequence[gs.Node]) -> gs.Graph:
-    """Return a graph of these nodes in which each reads only inputs, and writes only outputs.
+    """Return a graph of unconnected copies of `nodes`, each with its own graph inputs and outputs.
 
-    An input has the name of the tensor that it stands for, which is how a branch finds that tensor.
+    The inputs keep the original tensors' names, so a copy that is moved into an If branch reads the
+    right tensors from the outer graph.
     """
     copies = [_detached(node, "lowered") for node in nodes]
     inputs = {t.name: t for node in copies for t in node.inputs if isinstance(t, gs.Variable)}
