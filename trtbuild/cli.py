@@ -215,6 +215,13 @@ def compare(old: Path, new: Path, **options: Any) -> None:
     type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
     help="The recipe to write, or - for standard output.  [default: NAME.yaml]",
 )
+@click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="A key under `model` to load it with, such as model.args.depth=4.",
+)
 @target_option
 @click.option("--force", is_flag=True, help="Overwrite the recipe if it exists.")
 def init(model: str | None, line: str | None, **options: Any) -> None:
@@ -226,6 +233,7 @@ def init(model: str | None, line: str | None, **options: Any) -> None:
     \b
     Example:
       trtbuild init model.onnx
+      trtbuild init nets/model.py:Net --set model.args.depth=4
       trtbuild init sentence-transformers/all-MiniLM-L6-v2
       trtbuild init --trtexec 'trtexec --onnx=model.onnx --fp16 --shapes=x:8x3x224x224'
       trtbuild init --trtexec - < build.sh

@@ -123,7 +123,7 @@ def test_a_checkpoints_longest_input_is_found(project):
 def test_a_model_that_no_guess_fits_is_told_what_to_write(project):
     project.write("net.py", "from torch import nn\nNet = nn.PairwiseDistance\n")
     error = project.run("init", "net.py:Net", exits=2).stderr
-    assert "takes x1, x2" in error and "shape:" in error
+    assert "arguments: x1, x2" in error and "shape:" in error
 
 
 def test_an_ultralytics_checkpoint_gets_a_recipe_and_is_not_unpickled(project):

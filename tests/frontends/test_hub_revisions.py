@@ -115,3 +115,19 @@ def test_a_timm_model_is_loaded_at_the_commit(project, hub):
     hub.branches["main"] = SECOND
     loaded = timm.create_model(model.timm, pretrained=True, **model.args)
     assert loaded.pretrained_cfg["hf_hub_id"] == f"timm/test_resnet.r160_in1k@{FIRST}"
+
+
+def test_an_adapter_and_its_base_model_are_both_pinned(project, hub):
+    hub.branches["tuned"] = tuned = "3" * 40
+    project.write(f"hub/{tuned}/adapter_config.json", '{"base_model_name_or_path": "owner/net"}')
+    for model in (
+        {"huggingface": "owner/lora", "args": {"revision": "tuned"}},
+        {
+            "huggingface": "owner/net",
+            "adapter": {"name": "owner/lora", "args": {"revision": "tuned"}},
+        },
+    ):
+        recipe = pinned(project, model=model, data={"text": "texts.txt"})
+        assert (recipe.model.name, recipe.model.args) == ("owner/net", {"revision": FIRST})
+        assert (recipe.data.tokenizer, recipe.data.args) == ("owner/net", {"revision": FIRST})
+        assert recipe.model.adapter.args == {"revision": tuned}

@@ -72,7 +72,7 @@ def test_a_class_factory_or_instance(project, model, width):
         ({"torch": "net.py"}, "write `file.py:name`"),
         ({"torch": "absent.py:Net"}, "there is no file"),
         ({"torch": "net.py:instance", "args": {"width": 1}}, "takes no `args`"),
-        ({"args": {"depth": 1}}, "unexpected keyword argument 'depth'"),
+        ({"args": {"depth": 1}}, "has no argument `depth`"),
     ],
 )
 def test_a_wrong_source(project, model, words):
@@ -322,7 +322,9 @@ def test_the_reference_keeps_off_the_fast_path_of_a_stock_encoder(project):
         "src": {"shape": [1, 3, 4]},
         "src_key_padding_mask": {"shape": [1, 3], "dtype": "bool"},
     }
-    with open_source(load_recipe(modules.recipe(project, source, inputs, []))) as model:
+    with open_source(
+        SourceSettings.of(load_recipe(modules.recipe(project, source, inputs, [])))
+    ) as model:
         result = model.run({"src": graphs.normal(1, 3, 4), "src_key_padding_mask": padding})
     assert result["output"][padding].all()
     assert torch.backends.mha.get_fastpath_enabled()

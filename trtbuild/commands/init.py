@@ -6,7 +6,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -19,6 +19,7 @@ from trtbuild.recipe.schema.fields import is_reference
 from trtbuild.recipe.yaml.document import Document
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.recipe.yaml.json_schema import SCHEMA_FILE, schema_text
+from trtbuild.recipe.yaml.loading import parse_override
 from trtbuild.recipe.yaml.validation import validate
 from trtbuild.report import terminal
 from trtbuild.trtexec.reader import read_command
@@ -29,7 +30,13 @@ _FIX = "choose another with -o"
 
 @writing.guarded()
 def write_recipe(
-    model: str | None, line: str | None, *, output: Path | None, target: str, force: bool
+    model: str | None,
+    line: str | None,
+    *,
+    output: Path | None,
+    settings: Sequence[str],
+    target: str,
+    force: bool,
 ) -> None:
     """Draft a recipe for `model` or for the trtexec command `line`, and save or print it."""
     folder = output.parent if output else Path()
@@ -38,12 +45,18 @@ def write_recipe(
             f"`-o {output}` names an ONNX file, but `init` writes a recipe, not the model itself",
             fix="give -o a path that ends in .yaml",
         )
+    overrides = dict(map(parse_override, settings))
+    if wrong := [key for key in overrides if line is not None or not key.startswith("model.")]:
+        raise RecipeError(
+            f"`init` cannot set `{wrong[0]}`: --set takes the keys that load a torch model",
+            fix="give a key such as `--set model.args.depth=4`, or edit the recipe afterwards",
+        )
     if line is not None:
         command = _standard_input() if line == "-" else line
         draft = read_command(command, folder, Path(model) if model else None, target)
     else:
         assert model
-        draft = starter(model, folder, target)
+        draft = starter(model, folder, target, overrides)
     name = re.sub(r"[^\w.+-]+", "_", draft.values["name"]).strip("._")[:100] or "model"
     draft.values["name"] = name
     validate(Document(draft.values, {(): "the recipe for this"}))

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from trtbuild.diagnosis import replace_entries
 from trtbuild.errors import listed
 from trtbuild.records.graph import Origin
 
@@ -24,6 +25,8 @@ class Blocker:
     """The original error text from TensorRT or torch, kept because people search for it."""
     subgraph: str = ""
     """Describes a small saved graph that reproduces the failure."""
+    is_replaceable: bool = True
+    """Whether to offer a `model.replace` entry for the function that holds the line."""
 
 
 def report(subject: str, blockers: Iterable[Blocker], notes: Sequence[str] = ()) -> str:
@@ -50,6 +53,7 @@ def _entry(number: int, group: list[Blocker]) -> str:
         "detail": first.evidence,
         "repro": first.subgraph,
         "fix": first.fix,
+        "or": replace_entries.advice_for(first.origin.line) if first.is_replaceable else "",
     }
     lines = [
         f"{name + ':':8}{text}".replace("\n", "\n" + " " * 8)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from trtbuild.recipe import Recipe
+from trtbuild.recipe.paths import root_of
 from trtbuild.recipe.schema.kv_cache import KvCacheOptions
 from trtbuild.recipe.schema.model import Input, Model, Outputs, Profile
 from trtbuild.recipe.schema.processing import Postprocess, Preprocess
@@ -23,6 +25,8 @@ class SourceSettings:
     target: str = field(compare=False)
     """This only affects the error message of a failed export, so it is left out of cache keys."""
     device: int = field(compare=False)
+    root: Path = field(compare=False)
+    """The folder in which the model loads. Cache keys hash the model that was loaded there."""
 
     @property
     def dimensions(self) -> set[str]:
@@ -42,4 +46,5 @@ class SourceSettings:
             kv_cache=recipe.kv_cache,
             target=recipe.target,
             device=recipe.builder.device,
+            root=root_of(recipe),
         )

@@ -6,15 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trtbuild.errors import Key
+from trtbuild.recipe.checkouts import files_of
 from trtbuild.recipe.key_paths import strings_in
 from trtbuild.recipe.schema.fields import is_reference
 from trtbuild.recipe.schema.root import Recipe
 from trtbuild.tracking.file_reads import stamp
 
-# These keys name no input file: a build creates the timing cache, and the rest hold free text.
+ROOT = ("model", "root")
+# These keys name no input file: a build creates the timing cache, `root` may hold the outputs too,
+# and the rest hold free text.
 _NOT_READ = (
     ("builder", "timing_cache"),
+    ROOT,
     ("model", "args"),
+    ("model", "prepare"),
+    ("model", "adapter", "args"),
     ("inputs",),
     ("outputs",),
     ("state",),
@@ -31,14 +37,28 @@ def named_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
             yield key, path
 
 
+def root_of(recipe: Recipe) -> Path:
+    """Return the folder in which the model loads: `model.root`, or else the recipe's folder.
+
+    It is the working directory if the model names no Python, or the recipe comes from no file.
+    """
+    files = files_of(recipe) if recipe.model.names_python else []
+    return recipe.model.root or (files[0].parent if files else Path.cwd())
+
+
 def argument_paths(recipe: Recipe) -> Iterator[tuple[Key, Path]]:
     """Yield each string in `model.args` as a path, since the model may open it as a file."""
-    return ((key, Path(text)) for key, text in strings_in(recipe.model.args, ("model", "args")))
+    root, texts = root_of(recipe), list(strings_in(recipe.model.args, ("model", "args")))
+    for index, call in enumerate(recipe.model.prepare):
+        texts += strings_in(call.args, ("model", "prepare", index, "args"))
+    return ((key, root / text) for key, text in texts)
 
 
 def keys_of_paths(recipe: Recipe) -> tuple[Key, ...]:
     """Return the recipe keys whose values are absolute paths on this machine."""
     keys = [key for key, _ in named_paths(recipe) if "args" not in key]
+    if recipe.model.root:
+        keys.append(ROOT)
     if recipe.builder.timing_cache:
         keys.append(("builder", "timing_cache"))
     for key, text in strings_in(recipe.as_json()):

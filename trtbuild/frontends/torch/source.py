@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.source import Export
+from trtbuild.frontends.source import Export, ExportBlocked
+from trtbuild.frontends.torch import replacing
 from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
-from trtbuild.frontends.torch.calling.adapter import Adapter, inference
+from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.calling.devices import RedirectToCpu
 from trtbuild.frontends.torch.calling.fixed_random import FixedRandom
@@ -44,7 +46,8 @@ class TorchSource:
         self.warnings += make_traceable(module)
         self.metadata = model.metadata
         self.inputs, invocation = signature.of(module, model, settings)
-        self.adapter, self._invocation = Adapter(module, invocation), invocation
+        self.adapter = replacing.ReplacingAdapter(module, invocation, model.replacements)
+        self._invocation, self._replacements = invocation, model.replacements
         self._gpu_copy: gpu.GpuCopy | None = None
         self._may_use_gpu = gpu.is_worth_it(module)
         self.note = ""
@@ -119,7 +122,21 @@ class TorchSource:
             request = export.ExportRequest(
                 self.adapter, inputs, tensors, self.output_names, self.profiles, scratch
             )
-            yield f"the {name} exporter", partial(export.export, name, request)
+            yield f"the {name} exporter", partial(self._export, name, request)
+
+    def _export(self, exporter: str, request: export.ExportRequest) -> Export:
+        try:
+            with self.adapter.replacing():
+                result = export.export(exporter, request)
+        except ExportBlocked as error:
+            error.blockers = [replacing.attributed(b, self._replacements) for b in error.blockers]
+            raise
+        unused = [
+            f"the export did not reach `{each.name}`, so its `replace` entry has no effect"
+            for each in self._replacements
+            if not each.was_used and not self._settings.kv_cache  # Another graph may reach it.
+        ]
+        return replace(result, warnings=[*result.warnings, *unused])
 
     def fingerprint(self, examples: Sequence[Arrays]) -> str:
         return fingerprint(self.adapter, self.run, examples)
@@ -128,6 +145,19 @@ class TorchSource:
         hidden_state.refuse(self.adapter, self.run, samples)
 
     def blockers(self, example: Arrays, resized: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
+        if faulty := self._faulty_replacements(example):
+            return faulty
+        with self.adapter.replacing():
+            found = self._untraceable(example, resized)
+        return [replacing.attributed(each, self._replacements) for each in found]
+
+    def _faulty_replacements(self, inputs: Arrays) -> list[Blocker]:
+        def run() -> Arrays:
+            return {name: to_numpy(tensor) for name, tensor in self._outputs(inputs).items()}
+
+        return replacing.faulty(self.adapter, run)
+
+    def _untraceable(self, example: Arrays, resized: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         def watch(inputs: Arrays) -> escapes.Escapes:
             with suppress(Exception):  # If this trace fails too, the exporters' errors are shown.
                 return escapes.watch(self.adapter, self.inputs, self._tensors(inputs))
@@ -155,7 +185,11 @@ class TorchSource:
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         from trtbuild.frontends.torch.explain.mismatch import first_mismatch
 
-        return first_mismatch(self.adapter, self._tensors(inputs), export, inputs)
+        if faulty := self._faulty_replacements(inputs):
+            return faulty[0]
+        with self.adapter.replacing():
+            found = first_mismatch(self.adapter, self._tensors(inputs), export, inputs)
+        return found and replacing.attributed(found, self._replacements)
 
     def _asks_for_a_gpu(self, inputs: Arrays) -> bool:
         redirecting = RedirectToCpu()

@@ -78,8 +78,15 @@ def recipe_in(manifest: Manifest, folder: Path, places: FolderLabels) -> dict[st
 
     The placeholder for a redacted Hugging Face token is dropped, so that HF_TOKEN applies.
     """
-    recipe = copy.deepcopy(located(manifest, folder, places).recipe)
-    is_from_the_hub = "torch" not in recipe.get("model", {})
+    manifest = located(manifest, folder, places)
+    recipe = copy.deepcopy(manifest.recipe)
+    model = recipe.get("model", {})
+    is_from_the_hub = "torch" not in model
+    if is_reference(str(model.get("torch"))) or model.get("replace"):
+        # By default the model loads in the folder of the YAML file, not that of the manifest.
+        file = next(map(Path, manifest.recipe_files), None)
+        if file and file.parent.is_dir():
+            model.setdefault("root", str(file.parent))
     for *section, name in secrets.placeholder_keys(recipe):
         is_hubs = name in ("token", "use_auth_token") and section[-1] == "args"
         if is_hubs and (is_from_the_hub or section[0] != "model"):

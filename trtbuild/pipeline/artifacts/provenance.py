@@ -22,7 +22,7 @@ from trtbuild.pipeline.stages.precision import GraphSettings
 from trtbuild.recipe import Recipe, load_recipes, secrets
 from trtbuild.recipe.checkouts import Move, files_of
 from trtbuild.recipe.key_paths import value_at, with_value_at
-from trtbuild.recipe.paths import keys_of_paths, named_paths, path_in
+from trtbuild.recipe.paths import keys_of_paths, named_paths, path_in, root_of
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.media import Media
 from trtbuild.recipe.yaml.validation import dotted
@@ -144,7 +144,16 @@ def _built_recipe(manifest: Manifest, recipe: Recipe) -> Recipe:
     built, asked = manifest.recipe, recipe.as_json()
     for key, _, _ in _moves(manifest, recipe):
         built = with_value_at(built, key, value_at(asked, key))
+    if _has_the_root_of(manifest, recipe):
+        built = built | {"model": built["model"] | {"root": asked["model"].get("root")}}
     return Recipe.model_validate(built)
+
+
+def _has_the_root_of(manifest: Manifest, recipe: Recipe) -> bool:
+    """Return whether the model was built in the recipe's `root`, written out or by default."""
+    folders = (PureWindowsPath(file).parent.as_posix() for file in manifest.recipe_files)
+    built = manifest.recipe["model"].get("root") or next(folders, None)
+    return Move.between(manifest.recipe_files, recipe).same(built, str(root_of(recipe)))
 
 
 def _moved_paths(manifest: Manifest, recipe: Recipe) -> dict[str, Path]:

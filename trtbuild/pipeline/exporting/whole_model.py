@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.cpu import plugins
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import Mismatch
+from trtbuild.diagnosis import replace_entries
 from trtbuild.diagnosis.defects import refuse_defects
-from trtbuild.errors import ModelError, first_line, listed
+from trtbuild.errors import ModelError, TrtbuildError, first_line, listed
 from trtbuild.frontends.export_failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
 from trtbuild.frontends.source import CodeSource, Export, Source
@@ -113,7 +115,21 @@ def _first_faithful(
         raise failures[0].error
     progress.step("finding out why")
     reference.require_running(export_sizes(settings.profiles))
-    raise explain(source, failures, reference.samples, settings.profiles) from failures[0].error
+    refusal = explain(source, failures, reference.samples, settings.profiles)
+    raise _with_replace_advice(refusal, settings) from failures[0].error
+
+
+def _with_replace_advice(error: TrtbuildError, settings: ExportSettings) -> TrtbuildError:
+    """Add to a failed export's error the replacements that were in effect, or one to start from.
+
+    A report of blockers offers its own entries. This covers an error that has only a traceback.
+    """
+    if names := [f"`{name}`" for name in settings.model.replace]:
+        error.what += f"\n  the export replaced {listed(names, 20)}; the reference did not"
+    lines = re.findall(r"(?m)^\s+(\S.*?\.py:\d+): ", error.what)
+    if error.fix and lines and (advice := replace_entries.advice_for(lines[-1])):
+        error.fix += f"\n{advice}"
+    return error
 
 
 def _check(

@@ -17,7 +17,7 @@ NameAndArgs = tuple[str, Args]
 
 TIMM = "timm:"
 """A `processor` that starts with this prefix is the name of a timm model."""
-_MODULE_KEYS = ("args", "weights", "method", "unpickle")
+_MODULE_KEYS = ("args", "weights", "method", "unpickle", "root", "prepare", "replace")
 _DOWNLOAD_ARGS = "revision subfolder token cache_dir local_files_only trust_remote_code".split()
 
 
@@ -85,7 +85,7 @@ def _timm_processor(name: str, args: Args) -> NameAndArgs:
 
 
 def _recognize_diffusers(files: Set[str]) -> Args | None:
-    if any(each.startswith("diffusion_") for each in files):
+    if any(each.startswith(("diffusion_", "pytorch_lora_weights")) for each in files):
         return {}
     if "model_index.json" in files:  # This is a pipeline, and its denoiser takes most of the time.
         return {"subfolder": "unet" if "unet" in files else "transformer"}
@@ -99,7 +99,7 @@ LIBRARIES = (
         "huggingface",
         extra="huggingface",
         packages=("transformers",),
-        allowed_keys=(*_MODULE_KEYS, "class"),
+        allowed_keys=(*_MODULE_KEYS, "class", "adapter"),
         takes_checkpoint=True,
         supports_kv_cache=True,
         pin=_pin_revision,
@@ -120,7 +120,7 @@ LIBRARIES = (
         "diffusers",
         extra="diffusers",
         packages=("diffusers",),
-        allowed_keys=(*_MODULE_KEYS, "class"),
+        allowed_keys=(*_MODULE_KEYS, "class", "adapter"),
         takes_checkpoint=True,
         pin=_pin_revision,
         recognize=_recognize_diffusers,
@@ -136,7 +136,10 @@ LIBRARIES = (
         "with `weights`",
     ),
     Library(
-        "ultralytics", extra="ultralytics", packages=("ultralytics",), allowed_keys=("unpickle",)
+        "ultralytics",
+        extra="ultralytics",
+        packages=("ultralytics",),
+        allowed_keys=("unpickle", "root", "replace"),
     ),
 )
 """If several libraries recognize a checkpoint, `trtbuild init` picks the last of them."""

@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
 from pydantic_core import to_jsonable_python
 
+from trtbuild.recipe.key_paths import strings_in
 from trtbuild.recipe.schema.fields import (
     DType,
     FilePath,
     Many,
     Plain,
+    PythonObject,
     Repository,
     Section,
     Size,
@@ -44,6 +46,8 @@ Kind = Annotated[
 ]
 COUNTING_KINDS = ("lengths", "offsets", "boundaries", "indices")
 Extent = Annotated[int, Field(ge=0, lt=1 << 31)]
+TARGET = "_target_"
+"""The key that turns a mapping in `args` into an object, as in Hydra's configs."""
 
 
 class Weights(Section):
@@ -53,6 +57,8 @@ class Weights(Section):
     """The dotted path to one state dict inside the checkpoint, such as `ema.module`."""
     ignore: Annotated[tuple[str, ...], Many] = ()
     """Patterns of tensor names that are not loaded, such as `aux_head.*`."""
+    into: str | None = None
+    """The dotted path of the submodule that the checkpoint is for. By default the whole model."""
 
     @model_validator(mode="before")
     @classmethod
@@ -61,9 +67,35 @@ class Weights(Section):
 
     @model_serializer(mode="wrap")
     def _as_a_path(self, dump: Callable[[Weights], dict[str, Any]]) -> Any:
-        """Serialize `weights` as a plain path, not a mapping, if `key` and `ignore` are unset."""
+        """Serialize `weights` as a plain path, not a mapping, if it has only a `file`."""
         fields = dump(self)
-        return fields if self.key or self.ignore else fields["file"]
+        return fields if self.key or self.ignore or self.into else fields["file"]
+
+
+class PrepareCall(Section):
+    method: str
+    """The method's dotted path. `*.NAME` calls NAME on every submodule that has it."""
+    args: dict[str, Plain] = Field(default_factory=dict)
+    """Arguments to the method."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        return {"method": value.strip().removesuffix("()")} if isinstance(value, str) else value
+
+
+class PeftAdapter(Section):
+    name: Repository
+    """A PEFT adapter's folder or hub name. For diffusers, also a LoRA's .safetensors file."""
+    scale: float = 1.0
+    """The strength of a LoRA: the factor on its change to the weights."""
+    args: dict[str, Plain] = Field(default_factory=dict)
+    """Where to find the adapter's files: `revision`, `subfolder`, `weight_name` or `token`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
 
 
 class Model(Section):
@@ -86,10 +118,21 @@ class Model(Section):
     """The transformers or diffusers class; by default the checkpoint's own architecture."""
     method: str | None = None
     """The method or submodule to call, by its dotted path. By default `forward`."""
+    root: FilePath | None = None
+    """The folder that is on `sys.path`, and is the working directory, while the model's Python
+    loads. By default the recipe's folder."""
     args: dict[str, Plain] = Field(default_factory=dict)
-    """Arguments to the class, the factory, `from_pretrained` or `create_model`."""
+    """Arguments to the class, the factory, `from_pretrained` or `create_model`. A mapping with
+    `_target_: package.Class` becomes an object of that class."""
+    adapter: PeftAdapter | None = None
+    """A PEFT or LoRA adapter, which is merged into the weights."""
     weights: Weights | None = None
     """A checkpoint's path, or a mapping with its `file` and the `key` of the weights in it."""
+    prepare: Annotated[tuple[PrepareCall, ...], Many] = ()
+    """Methods to call after the weights are loaded, in order, such as `deploy` or `fuse`."""
+    replace: dict[str, PythonObject] = Field(default_factory=dict)
+    """Functions, methods or classes to swap during the export, as `package.module.name:
+    file.py:name`. The export is still checked against the model without them."""
     unpickle: bool = False
     """Allow arbitrary pickled objects in the model's files. Loading such objects runs code."""
 
@@ -100,6 +143,17 @@ class Model(Section):
         if is_file and not is_reference(value) and not value.strip().endswith(".py"):
             return absolute(value)
         return reference(value)
+
+    @field_validator("replace")
+    @classmethod
+    def _has_dotted_keys(cls, entries: dict[str, str]) -> dict[str, str]:
+        wrong = [name for name in entries if not re.fullmatch(r"[\w-]+([./:][\w-]+)+", name)]
+        if wrong:
+            raise ValueError(
+                f"`{wrong[0]}` does not name a function, method or class with its module; write "
+                "it like `package.module.function` or `package.module.Class.method`"
+            )
+        return entries
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Model:
@@ -145,9 +199,16 @@ class Model(Section):
         return self.library.processor(self.name, self.args) if self.library.processor else None
 
     @property
+    def names_python(self) -> bool:
+        """Whether the recipe names Python to import: the model, a `_target_` or a replacement."""
+        arguments = [self.args, *(call.args for call in self.prepare)]
+        has_objects = any(key[-1] == TARGET for key, _ in strings_in(arguments))
+        return bool(self.torch and is_reference(self.torch)) or has_objects or bool(self.replace)
+
+    @property
     def runs_python(self) -> bool:
         """Whether loading the model runs the user's code, or code that comes with a checkpoint."""
-        is_code = bool(self.torch and is_reference(self.torch))
+        is_code = self.names_python or bool(self.prepare)
         return is_code or self.unpickle or bool(self.args.get("trust_remote_code"))
 
 

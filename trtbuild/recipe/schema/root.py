@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -44,9 +46,10 @@ from trtbuild.recipe.schema.kv_cache import KvCacheOptions
 from trtbuild.recipe.schema.media import Media
 from trtbuild.recipe.schema.model import Input, Model, Outputs, Profile
 from trtbuild.recipe.schema.processing import Postprocess, Preprocess
-from trtbuild.recipe.yaml.document import locate
+from trtbuild.recipe.yaml.document import SourceLine, locate
 
 _AS_TEXT = ConfigDict(coerce_numbers_to_str=True)
+_SUGGESTED_PATH = re.compile(r"\b(root|file|adapter|diffusers|huggingface): (/[^,}`\n]+)")
 _NAMES: TypeAdapter[Outputs] = TypeAdapter(Annotated[tuple[str, ...], Many], config=_AS_TEXT)
 _RENAMES: TypeAdapter[Outputs] = TypeAdapter(dict[str, str], config=_AS_TEXT)
 
@@ -238,8 +241,18 @@ class Recipe(Section):
             yield
         except TrtbuildError as error:
             if error.key and not error.where:
-                error.where = locate(self._places, error.key)
+                error.where = place = locate(self._places, error.key)
+                error.fix = error.fix and _with_relative_paths(error.fix, place)
             raise
+
+
+def _with_relative_paths(fix: str, place: str) -> str:
+    """Make the paths in a suggested recipe line, such as `root: /a/b`, relative to that recipe.
+
+    `place` is the recipe's line that the error points at.
+    """
+    folder = place.file.parent if isinstance(place, SourceLine) else Path.cwd()
+    return _SUGGESTED_PATH.sub(lambda m: f"{m[1]}: {os.path.relpath(m[2], folder)}", fix)
 
 
 def _with_model_preprocessing(data: Media, keys: dict[str, Any]) -> Media:

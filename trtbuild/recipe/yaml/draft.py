@@ -34,7 +34,7 @@ class Draft:
 
     def text(self) -> str:
         blocks = [
-            [*_comment(self.comments.get(key, "")), *_entry(key, self.values[key])]
+            [*_comments(self.comments.get(key, "")), *_entry(key, self.values[key])]
             for key in Recipe.model_fields
             if self.values.get(key)
         ]
@@ -42,6 +42,10 @@ class Draft:
         notes += [f"Left out {', '.join(what)}: {why}." for why, what in self.left_out.items()]
         blocks.append([line for note in notes for line in _comment(note, hanging="  ")])
         return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
+
+
+def _comments(text: str) -> list[str]:
+    return [line for paragraph in text.split("\n") for line in _comment(paragraph)]
 
 
 def _comment(text: str, hanging: str = "") -> list[str]:
@@ -73,7 +77,7 @@ def _inline(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     if not isinstance(value, str):
-        return str(value).lower()
+        return "null" if value is None else str(value).lower()
     is_plain = re.fullmatch(r"([a-zA-Z_/]|\.\.?/)[\w./+-]*|\d+[MG]iB", value, re.ASCII)
     if is_plain and value.lower() not in _YAML_KEYWORDS:
         return value

@@ -13,7 +13,7 @@ from typing import Any
 from trtbuild.errors import Key, RecipeError
 from trtbuild.recipe.schema.fields import absolute
 from trtbuild.recipe.schema.root import Recipe
-from trtbuild.recipe.yaml.document import MAX_DEPTH, MAX_VALUES, Document, locate, read
+from trtbuild.recipe.yaml.document import MAX_DEPTH, MAX_VALUES, Document, locate, parse_value, read
 from trtbuild.recipe.yaml.validation import validate
 
 MAX_COMBINATIONS = 1024
@@ -70,6 +70,15 @@ def recipes_of(document: Document, name: str, overrides: Mapping[str, Any]) -> l
             where=locate(document.places, ("matrix",)),
         )
     return recipes
+
+
+def parse_override(setting: str) -> tuple[str, Any]:
+    """Split the KEY=VALUE of a `--set` option, and parse the value as YAML."""
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise RecipeError(f"`--set {setting}` has no value", fix="write --set KEY=VALUE")
+    key = key.strip()
+    return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:

@@ -10,9 +10,10 @@ import diffusers
 import torch
 
 from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends import checkpoints
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.arguments import find_method, parameters
-from trtbuild.frontends.torch.libraries import hub
+from trtbuild.frontends.torch.libraries import hub, peft_adapters
 from trtbuild.frontends.torch.loading import missing_weights
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.records.graph import TensorSpec
@@ -25,7 +26,9 @@ _CLIP_TOKENS, _TIME_IDS = 77, 6
 
 @contextmanager
 def load(settings: SourceSettings) -> Iterator[LoadedModel]:
-    model, name = settings.model, settings.model.name
+    model = checkpoints.with_base(settings.model)
+    name, warnings = model.name, list[str]()
+    checkpoints.require_one_model(model)
     hub.silence(diffusers)
     if not hasattr(diffusers, class_name := model.class_ or "AutoModel"):
         raise RecipeError(
@@ -41,10 +44,12 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
         # With `low_cpu_mem_usage`, a weight that the checkpoint lacks has no memory at all.
         options = {"torch_dtype": torch.float32, "low_cpu_mem_usage": False} | model.args
         module = getattr(diffusers, class_name).from_pretrained(name, **options)
+    if model.adapter:
+        module = peft_adapters.merged_into_diffusers(module, model.adapter, warnings)
     takes = parameters(find_method(module, model.method))
     hints = list(_inputs(module.config, takes, settings.dimensions))
     missing = missing_weights.among(module, unfilled)
-    yield LoadedModel(module, hints, convert=_with_moments, missing=missing)
+    yield LoadedModel(module, hints, warnings, convert=_with_moments, missing=missing)
 
 
 def _inputs(config: Any, takes: Collection[str], ranged: Collection[str]) -> Iterator[TensorSpec]:

@@ -159,7 +159,11 @@ class GenerativeModel:
         state = {spec.name: present_of(spec.name) for spec in caches}
         inputs = [tokens, *lengths, *caches, *encoder_outputs]
         decoder = LoadedModel(
-            self._decoder, inputs, missing=self._loaded.missing, metadata=self._loaded.metadata
+            self._decoder,
+            inputs,
+            missing=self._loaded.missing,
+            metadata=self._loaded.metadata,
+            replacements=self._loaded.replacements,
         )
         source = TorchSource(decoder, replace(settings, inputs={}))
         source.inputs = [

@@ -8,19 +8,20 @@ from types import ModuleType
 from huggingface_hub import hf_hub_download
 
 from trtbuild import logs
+from trtbuild.frontends.checkpoints import ADAPTER_CONFIG
 from trtbuild.recipe.schema.model import Model
 from trtbuild.records.hub import HubLocation
 from trtbuild.tracking import file_reads
 
 
 def location(model: Model, repository: str | None = None) -> HubLocation:
-    """Return the Hugging Face repository, revision and path of a model's `config.json`."""
-    config = PurePosixPath(model.args.get("subfolder") or "", "config.json")
+    """Return the Hugging Face repository, revision and path of a model's or adapter's config."""
+    folder = PurePosixPath(model.args.get("subfolder") or "")
     revision = model.args.get("revision")
     return HubLocation(
         repository=repository or model.name,
         revision=None if revision is None else str(revision),
-        files=(str(config),),
+        files=(str(folder / "config.json"), str(folder / ADAPTER_CONFIG)),
     )
 
 

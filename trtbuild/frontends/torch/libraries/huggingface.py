@@ -12,10 +12,12 @@ import torch
 import transformers
 
 from trtbuild.errors import RecipeError, suggest
+from trtbuild.frontends import checkpoints
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.arguments import find_method
 from trtbuild.frontends.torch.libraries import hub
 from trtbuild.frontends.torch.libraries.companion_inputs import ProcessorLoader, add_companions
+from trtbuild.frontends.torch.libraries.peft_adapters import PeftFiles
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.frontends.torch.loading import missing_weights
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
@@ -25,17 +27,27 @@ from trtbuild.tracking import usercode
 
 @contextmanager
 def load(settings: SourceSettings) -> Iterator[LoadedModel]:
-    model, name = settings.model, settings.model.name
+    model = checkpoints.with_base(settings.model)
+    name = model.name
+    checkpoints.require_one_model(model)
+    adapter = PeftFiles.find(model.adapter) if model.adapter else None
     hub.silence(transformers)
     with usercode.blaming_user(f"loading {name}", ("model", "huggingface")):
         download_args = {"trust_remote_code": False} | model.checkpoint_args
         config = transformers.AutoConfig.from_pretrained(name, **download_args)
         defaults = {"dtype": torch.float32, "weights_only": not model.unpickle}
-        module, info = _class(model.class_, config).from_pretrained(
+        class_name = model.class_
+        if adapter and not class_name and hasattr(transformers, adapter.class_name or ""):
+            class_name = adapter.class_name
+        if adapter and adapter.labels not in (None, config.num_labels):
+            defaults |= {"num_labels": adapter.labels, "ignore_mismatched_sizes": True}
+        module, info = _class(class_name, config).from_pretrained(
             name, **defaults | model.args, output_loading_info=True
         )
         folder = hub.note_files(name, model)
-    loaded = LoadedModel(module.eval(), missing=missing_weights.of_loading_info(module, info))
+    unfilled = missing_weights.of_loading_info(module, info).values()
+    module = adapter.merged_into(module) if adapter else module
+    loaded = LoadedModel(module.eval(), missing=missing_weights.among(module, unfilled))
     if re.search("Classification|Detection|Segmentation", type(module).__name__):
         loaded.metadata[NAMES] = str(module.config.id2label)
     if (folder / "modules.json").exists() and module.base_model is module:
@@ -61,7 +73,14 @@ def load(settings: SourceSettings) -> Iterator[LoadedModel]:
     loaded.hints, loaded.optional = usual_inputs(method, config, settings.dimensions)
     # With `preprocess`, the plan does the image processor's work, and a batch needs no padding.
     given = {*settings.inputs, *(spec.name for spec in loaded.hints)} - settings.preprocess.keys()
-    add_companions(loaded, ProcessorLoader(name, folder, download_args), method, given)
+    processors = ProcessorLoader(name, folder, download_args)
+    if adapter and (adapter.folder / checkpoints.TOKENIZER_CONFIG).is_file():
+        processors = ProcessorLoader(
+            str(adapter.folder),
+            adapter.folder,
+            {"trust_remote_code": download_args["trust_remote_code"]},
+        )
+    add_companions(loaded, processors, method, given)
     yield loaded
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import json
 import pickle
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,6 +27,7 @@ _WRAPPER_PREFIX = re.compile(
 )
 _DEEPEST = 5  # State dicts are searched for to this depth of nesting.
 _ANCHORS = 8  # This many of the model's tensor names are enough to detect a prefix.
+_MOST_PATTERNS = 12
 _PLAIN_DATA = [  # Training scripts save these types, and unpickling them runs no code.
     argparse.Namespace,
     np.dtype,
@@ -87,11 +89,37 @@ def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) ->
         lines = [f"  {kind}: {listed(names)}" for kind, names in problems.items() if names]
         raise RecipeError(
             "\n".join([f"{weights.file} does not fit {type(model).__name__}", *lines]),
-            fix="check that `model.args` are those that the checkpoint was trained with; to leave "
-            'out what only training needs, write `weights: {file: FILE, ignore: ["aux.*"]}`',
+            fix=_fix_for_mismatch(model, state, problems, weights),
             key=_KEY,
         )
     return set(unfilled)
+
+
+def _fix_for_mismatch(
+    model: Any, state: State, problems: dict[str, list[str]], weights: Weights
+) -> str:
+    """Return advice, with a `weights` line, for a state dict that does not fit the model."""
+    bare = {_WRAPPER_PREFIX.sub("", name): value for name, value in state.items()}
+    model_state = model.state_dict()
+    for name, part in model.named_modules():
+        if name and not weights.into and bare.keys() == part.state_dict().keys():
+            return f"it holds the weights of `{name}`; write {_line(weights, into=name)}"
+    check = "check that `model.args` are those that the checkpoint was trained with"
+    shared = state.keys() & model_state.keys()
+    if problems["other shapes"] or not shared:
+        return check
+    extra = [*problems["missing"], *problems["unexpected"]]
+    patterns = dict.fromkeys([*weights.ignore, *(_pattern(name, shared) for name in extra)])
+    if len(patterns) > _MOST_PATTERNS:
+        return f"{check}; `weights.ignore` leaves out tensors that only training needs"
+    line = _line(weights, ignore=json.dumps(list(patterns)))
+    return f"{check}; if only training needs these tensors, write {line}"
+
+
+def _pattern(name: str, kept: Collection[str]) -> str:
+    """Return the shortest pattern, such as `aux.*`, that matches `name` and none of `kept`."""
+    prefixes = (name[: dot.end()] for dot in re.finditer(r"\.", name))
+    return next((f"{p}*" for p in prefixes if not any(n.startswith(p) for n in kept)), name)
 
 
 def _under_the_key(sets: list[_WeightSet], weights: Weights) -> list[_WeightSet]:
@@ -129,20 +157,24 @@ def _choose(sets: Sequence[_WeightSet], model: Any, weights: Weights) -> _Weight
         raise RecipeError(
             f"{weights.file} holds several sets of weights that fit: "
             f"{listed(key or 'its top level' for key in keys)}",
-            fix=f"pick one, as in {_with_key(weights, [key for key in keys if key][-1])}",
+            fix=f"pick one, as in {_line(weights, key=[key for key in keys if key][-1])}",
             key=_KEY,
         )
     if not best.is_complete and weights.key is None:
         raise RecipeError(
             f"only the part of {weights.file} under `{best.key}` fits {type(model).__name__}",
-            fix=f"to load only that part, write {_with_key(weights, best.key)}",
+            fix=f"to load only that part, write {_line(weights, key=best.key)}",
             key=_KEY,
         )
     return best
 
 
-def _with_key(weights: Weights, key: str) -> str:
-    return f"`weights: {{file: {weights.file.name}, key: {key}}}`"
+def _line(weights: Weights, **changes: str) -> str:
+    """Return the recipe's `weights` line with some keys changed."""
+    ignore = json.dumps(weights.ignore) if weights.ignore else None
+    keys = {"file": weights.file, "key": weights.key, "into": weights.into, "ignore": ignore}
+    pairs = (f"{key}: {value}" for key, value in (keys | changes).items() if value)
+    return f"`weights: {{{', '.join(pairs)}}}`"
 
 
 def _fits(state: State, model_state: State, weights: Weights) -> bool:

@@ -1,39 +1,94 @@
-"""Loads the torch model that a recipe names, and then the checkpoint in `weights`, if any."""
+"""Loads the torch model that a recipe names, then its `weights`, `prepare` and `replace`."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import safetensors.torch
 import torch
 
+from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch import libraries
 from trtbuild.frontends.torch.exporting import fake_quantizers
-from trtbuild.frontends.torch.loading import checkpoint, missing_weights
+from trtbuild.frontends.torch.loading import checkpoint, missing_weights, preparing
+from trtbuild.frontends.torch.loading.constructing import Constructor
+from trtbuild.frontends.torch.loading.holder import Holder
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
+from trtbuild.frontends.torch.loading.python_models import from_python
+from trtbuild.frontends.torch.loading.replacements import Replacements
+from trtbuild.recipe.schema.fields import is_reference
+from trtbuild.recipe.schema.model import Weights
 from trtbuild.tracking import file_reads
+from trtbuild.tracking.usercode import Importer
 
 
 @contextmanager
 def load_model(settings: SourceSettings) -> Iterator[LoadedModel]:
-    """Yield the model on the CPU, with the recipe's `weights` loaded."""
+    """Yield the model on the CPU, with the recipe's `weights` loaded and `prepare` called."""
     model = settings.model
     with torch.random.fork_rng(devices=[]), _tracking_safetensors(), ExitStack() as stack:
         torch.manual_seed(0)  # Randomly initialized weights are then the same on every build.
-        result = stack.enter_context(libraries.loader_of(model).load(settings))
-        result.module.cpu()
-        if model.weights:
-            unfilled = checkpoint.load_weights(
-                result.module, model.weights, unpickle=model.unpickle
-            )
-            random = unfilled & result.missing.keys() if result.is_pretrained else unfilled
-            result.missing = missing_weights.named(result.module, random)
+        importer, is_in_root = Importer(settings.root), model.names_python or bool(model.root)
+        if is_in_root:
+            _require_folder(settings.root)
+            stack.enter_context(importer)
+        with importer.in_root() if is_in_root else nullcontext():
+            result = _construct(settings, importer, stack)
+            result.module.cpu()
+            if model.weights:
+                _load_weights(result, model.weights, unpickle=model.unpickle)
+            preparing.prepare(result, model.prepare, importer)
+            result.replacements = Replacements.of(model.replace, importer)
         yield result
+
+
+def _require_folder(root: Path) -> None:
+    if not root.is_dir():
+        raise RecipeError(
+            f"`model.root` names {root}, which is not a folder",
+            fix="name the top folder of the model's repository, relative to the recipe",
+            key=("model", "root"),
+        )
+
+
+def _construct(settings: SourceSettings, importer: Importer, stack: ExitStack) -> LoadedModel:
+    model = settings.model
+    if model.torch and is_reference(model.torch):
+        return from_python(model, importer)
+    if model.names_python:
+        args = Constructor(importer).arguments(model.args, ("model", "args"))
+        settings = replace(settings, model=model.model_copy(update={"args": args}))
+    return stack.enter_context(libraries.loader_of(model).load(settings))
+
+
+def _load_weights(loaded: LoadedModel, weights: Weights, *, unpickle: bool) -> None:
+    module = loaded.module
+    into = weights.into or (module.only_network() if isinstance(module, Holder) else "")
+    parts = dict(module.named_modules(remove_duplicate=False))
+    if into not in parts:
+        raise RecipeError(
+            f"the model has no submodule `{into}`",
+            fix=suggest(into, filter(None, parts)),
+            key=("model", "weights", "into"),
+        )
+    unfilled = checkpoint.load_weights(parts[into], weights, unpickle=unpickle)
+    random = list(missing_weights.named(parts[into], unfilled).values())
+    inside = set(parts[into].parameters())
+    if loaded.is_pretrained:
+        lacking = set(loaded.missing.values())
+        random = [*lacking.intersection(random), *(lacking - inside)]
+    elif others := [name for name, each in module.named_parameters() if each not in inside]:
+        loaded.warnings.append(
+            f"`weights` fills only `{into}`, so {listed(others, 3)} stay as __init__ set them"
+        )
+    loaded.missing = missing_weights.among(module, random)
 
 
 def make_traceable(module: Any) -> list[str]:

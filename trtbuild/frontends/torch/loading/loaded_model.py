@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trtbuild.frontends.torch.loading.replacements import Replacements
 from trtbuild.records.graph import TensorSpec
 
 
@@ -54,6 +55,7 @@ class LoadedModel:
     metadata: dict[str, str] = field(default_factory=dict)
     is_pretrained: bool = True
     """Whether the library loaded trained weights, which then fill what `weights` leaves out."""
+    replacements: Replacements = field(default_factory=Replacements)
 
     @property
     def module_to_build(self) -> Any:
