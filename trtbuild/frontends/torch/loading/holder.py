@@ -28,7 +28,8 @@ class Holder(torch.nn.Module):
         object.__setattr__(self, "__dict__", getattr(held, "__dict__", {}))
         object.__setattr__(self, "held", held)
         super().__init__()
-        vars(self)["training"], self._held_method = False, method
+        super().train(False)  # Only the children, which come next, say if the model is training.
+        self._held_method = method
         self.find_children()
 
     @staticmethod
