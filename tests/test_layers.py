@@ -29,7 +29,7 @@ LAYERS = """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 HOMES = {
     **dict.fromkeys(["torch", "onnxscript", "safetensors", "transformers", "timm"], "frontends"),
-    **dict.fromkeys(["sentence_transformers", "diffusers", "ultralytics"], "frontends"),
+    **dict.fromkeys(["sentence_transformers", "diffusers", "peft", "ultralytics"], "frontends"),
     **dict.fromkeys(["tensorrt", "tensorrt_rtx", "polygraphy", "cuda"], "engine"),
     "onnxruntime": "accuracy",
 }

@@ -11,13 +11,13 @@ from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.profiles.optimization import check_profiles
 from trtbuild.profiles.signature import complete, refine, with_state
 from trtbuild.recipe import Recipe
-from trtbuild.recipe.paths import named_paths
+from trtbuild.recipe.paths import ROOT, named_paths, root_of
 from trtbuild.recipe.yaml.validation import dotted
 from trtbuild.targets.target import installed_release, resolve
 
 
 def check_recipe(recipe: Recipe) -> None:
-    for key, path in named_paths(recipe):
+    for key, path in (*named_paths(recipe), (ROOT, root_of(recipe))):
         if not path.exists():
             raise RecipeError(f"`{dotted(key)}` names {path}, which does not exist", key=key)
     validate_recipe(recipe)

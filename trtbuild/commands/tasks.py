@@ -20,8 +20,8 @@ from trtbuild.pipeline.artifacts.locations import recipe_in
 from trtbuild.pipeline.artifacts.overwriting import ANOTHER_PLACE, files_read
 from trtbuild.pipeline.artifacts.publishing import files_to_replace
 from trtbuild.recipe import Recipe, secrets
-from trtbuild.recipe.yaml.document import Document, parse_value
-from trtbuild.recipe.yaml.loading import load_recipes, recipes_of
+from trtbuild.recipe.yaml.document import Document
+from trtbuild.recipe.yaml.loading import load_recipes, parse_override, recipes_of
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import terminal
 from trtbuild.report.outcome import Outcome
@@ -77,7 +77,7 @@ def collect_tasks(
     places: FolderLabels,
 ) -> list[RecipeTask | Outcome]:
     """Return a task for each recipe, in order, or a failed Outcome for a file that is invalid."""
-    overrides = dict(map(_override, settings))
+    overrides = dict(map(parse_override, settings))
     found: list[RecipeTask | Outcome] = []
     for path in {path.resolve(): path for path in paths}.values():
         try:
@@ -111,14 +111,6 @@ def reject_overwriting_tasks(
         return task
 
     return [checked(each) if isinstance(each, RecipeTask) else each for each in found]
-
-
-def _override(setting: str) -> tuple[str, Any]:
-    key, equals, value = setting.partition("=")
-    if not equals:
-        raise RecipeError(f"`--set {setting}` has no value", fix="write --set KEY=VALUE")
-    key = key.strip()
-    return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
 
 
 def _tasks_in(

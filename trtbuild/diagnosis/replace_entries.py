@@ -23,8 +23,8 @@ def advice_for(line: str) -> str:
         return ""
     path, function = found
     return (
-        f"to leave this code unedited, write `def {function.name}({_parameters(function)})` in "
-        f"{_FILE}, and add under `model`:\n"
+        f"to export the torch model without editing this code, write "
+        f"`def {function.name}({_parameters(function)})` in {_FILE}, and add under `model`:\n"
         f"replace: {{{'.'.join([_module_name(Path(file)), *path])}: {_FILE}:{function.name}}}"
     )
 

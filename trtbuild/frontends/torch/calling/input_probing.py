@@ -14,7 +14,7 @@ from trtbuild.data.generated import generate
 from trtbuild.errors import RecipeError, listed
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation
-from trtbuild.frontends.torch.calling.arguments import parameters
+from trtbuild.frontends.torch.calling.arguments import find_method, parameters
 from trtbuild.frontends.torch.calling.arrays import to_torch
 from trtbuild.frontends.torch.loading import saved_models
 from trtbuild.frontends.torch.loading.load import load_model
@@ -24,6 +24,7 @@ from trtbuild.records.graph import TensorSpec
 
 _SIDES = (224, 256, 32, 28, 64, 96, 128, 299, 384, 512, 640)
 _USUAL = {"batch": [4], "height": _SIDES, "width": _SIDES, "samples": [16000], "depth": [16, 8]}
+_WITHOUT_LAYERS = (("batch", "length"), ("batch", 3, "height", "width"))
 _LENGTHS = (128, 64, 32, 16, 256, 1024)
 _SHRINKING, _GROWING = (8, 4, 2), (4, 2)
 _MOST_CALLS = 200
@@ -38,12 +39,12 @@ def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], lis
     `inputs` section is empty if the model's library, such as timm, already defines the inputs.
     """
     with load_model(settings) as model:
-        module = model.module_to_build
+        module, method = model.module_to_build, settings.model.method
         known = module.inputs if isinstance(module, saved_models.SavedProgram) else model.hints
-        choices = [known] if known else itertools.product(*_candidate_specs(module))
+        choices = [known] if known else itertools.product(*_candidate_specs(module, method))
         calls = ((inputs, sizes) for inputs in choices for sizes in _usual_sizes(inputs))
         for inputs, sizes in itertools.islice(calls, _MOST_CALLS):
-            if (runs := _make_trial(model, inputs))(sizes):
+            if (runs := _make_trial(model, inputs, method))(sizes):
                 profile = {name: _span(name, sizes, runs) for name in sizes}
                 specs = {spec.name: spec for spec in inputs}
                 more = {
@@ -55,21 +56,22 @@ def guess(settings: SourceSettings) -> tuple[dict[str, Any], dict[str, Any], lis
                 return described, profile, list((specs | more).values())
     raise RecipeError(
         "the model failed on every input shape that was guessed for its arguments: "
-        f"{listed(parameters(module.forward))}",
+        f"{listed(parameters(find_method(module, method)))}",
         fix="write the recipe by hand, with each input's shape:\n"
         "inputs:\n  x: {shape: [batch, 3, 224, 224]}\nprofiles:\n  - batch: [1, 4, 8]",
     )
 
 
-def _candidate_specs(module: Any) -> Iterator[list[TensorSpec]]:
+def _candidate_specs(module: Any, method: str | None) -> Iterator[list[TensorSpec]]:
     """Yield a list of up to four guessed input specs for each required argument of forward().
 
     The guesses come from the model's layers: a Conv2d suggests an image, for example.
     """
-    for name, parameter in parameters(module.forward).items():
+    for name, parameter in parameters(find_method(module, method)).items():
         if parameter.default is not parameter.empty:
             continue
         forms = [form for layer in module.modules() for form in _layer_inputs(layer)]
+        forms = forms or [{"shape": shape} for shape in _WITHOUT_LAYERS]
         if "mask" in name:
             forms = [{"shape": ("batch", "sequence"), "dtype": each} for each in ("bool", "int64")]
         specs = (TensorSpec(name=name, **{"dtype": "float32", **form}) for form in forms)
@@ -100,9 +102,11 @@ def _usual_sizes(inputs: Sequence[TensorSpec]) -> Iterator[Sizes]:
         yield {name: sizes[attempt % len(sizes)] for name, sizes in candidates.items()}
 
 
-def _make_trial(model: LoadedModel, inputs: Sequence[TensorSpec]) -> Callable[[Sizes], bool]:
+def _make_trial(
+    model: LoadedModel, inputs: Sequence[TensorSpec], method: str | None
+) -> Callable[[Sizes], bool]:
     """Return a function that tells whether the model runs on these inputs at given sizes."""
-    call = Invocation([spec.name for spec in inputs], convert=model.convert)
+    call = Invocation([spec.name for spec in inputs], method=method, convert=model.convert)
     adapter = Adapter(model.module_to_build, call)
     adapter.redirects_to_cpu = True
 
