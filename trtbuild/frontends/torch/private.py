@@ -11,6 +11,7 @@ _ONNX, _PROGRAM = "torch.onnx._internal.exporter", "torch.export.exported_progra
 ONNX_LOG = "torch._C._jit_onnx_log"
 FRAME_FILTER = "torch.fx.proxy.TracerBase._filter_traceback_frames"
 LOWERING = f"{_ONNX}._core._prepare_exported_program_for_export"
+SCRIPT_WHILE_TRACING = "torch.jit._trace.script"  # `script_if_tracing` calls this.
 FAKE_DISPATCH = "torch._subclasses.fake_tensor.FakeTensorMode.dispatch"
 
 OBJECTS = {
@@ -21,6 +22,10 @@ OBJECTS = {
     "export_config": "torch.fx.experimental._config",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "custom_op_definitions": "torch._library.custom_ops:OPDEFS",
+    "python_kernels": "torch.library:_impls",
+    "symbolics": "torch.onnx._internal.torchscript_exporter.registration:registry",
     "traced_value": "torch._C:_get_value_trace",
     "pad_packed_sequence": "torch:_pad_packed_sequence",
     "is_all_true": "torch:Tensor._is_all_true",
@@ -60,6 +65,7 @@ COMPILED_MODULE = "_orig_mod"  # This holds the module that torch.compile wrappe
 # An nn.Module stores its members in these dicts.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 SCHEMA = "_schema"  # This holds an operator's signature.
+KERNELS = "_backend_fns"  # This holds the Python functions of a `custom_op`, by device type.
 # This is a SymNode's expression before torch substitutes known equalities.
 ORIGINAL_SYMBOL = "_expr"
 RETURNED_INPUT = "_orig"  # The dynamo exporter adds this to an input that is also an output.

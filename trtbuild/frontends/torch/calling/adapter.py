@@ -7,15 +7,23 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from trtbuild.errors import RecipeError
-from trtbuild.frontends.torch.calling.arguments import ArgumentBinder, FilledTensor, find_method
+from trtbuild.frontends.torch.calling import tensor_caches
+from trtbuild.frontends.torch.calling.arguments import (
+    ArgumentBinder,
+    FilledTensor,
+    find_method,
+    refuse_plain_constants,
+)
 from trtbuild.frontends.torch.calling.buffers import StateBuffer
 from trtbuild.frontends.torch.calling.devices import RedirectToCpu
 from trtbuild.frontends.torch.calling.outputs import named
+from trtbuild.frontends.torch.exporting import custom_ops
 from trtbuild.frontends.torch.exporting.translations import TranslationMode
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.recipe.schema.model import Outputs
@@ -54,6 +62,17 @@ def inference() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+@contextmanager
+def made_exportable(model: Any) -> Iterator[None]:
+    """Run the model's code in a form that a tracer can follow, inside the block."""
+    with (
+        tensor_caches.restored(model),
+        symbolic_builtins.kept_dynamic(model),
+        TranslationMode(),
+    ):
+        yield
 
 
 class Adapter(torch.nn.Module):
@@ -111,12 +130,17 @@ class Adapter(torch.nn.Module):
             vars(part).update(_copy_attributes(attributes))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with TranslationMode(), symbolic_builtins.kept_dynamic(self.wrapped_model):
+        with made_exportable(self.wrapped_model), custom_ops.traced_through():
             return tuple(self.named_outputs(*tensors).values())
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
-        result, states = self.call(tensors)
         invocation = self._call()[0]
+        try:
+            result, states = self.call(tensors)
+        except Exception:
+            if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+                refuse_plain_constants(invocation.constants, partial(self.call, tensors))
+            raise
         outputs = named(result, invocation.outputs, invocation.inputs)
         for buffer in invocation.buffers:
             if buffer.output in outputs:
@@ -127,11 +151,16 @@ class Adapter(torch.nn.Module):
                 )
         return outputs | states
 
-    def call(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        """Call the model, and return its result and the next value of each state buffer."""
+    def call(
+        self, tensors: Sequence[Any], constants: Mapping[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Call the model, and return its result and the next value of each state buffer.
+
+        `constants` take the place of those that the recipe gives.
+        """
         (invocation, arguments), model = self._call(), self.wrapped_model
         values = dict(zip(invocation.inputs, tensors, strict=True))
-        for name, value in invocation.constants.items():
+        for name, value in (constants or invocation.constants).items():
             if isinstance(value, FilledTensor):
                 values[name] = value.sized_for(values)
             else:  # Copy the value, since a model may modify its arguments.

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
 from itertools import takewhile
@@ -183,6 +183,37 @@ def constant(
             fix="write numbers that fit its `dtype` and `shape`",
             key=("inputs", name, "value"),
         ) from error
+
+
+def refuse_plain_constants(
+    constants: Mapping[str, Any], call: Callable[[Mapping[str, Any]], Any]
+) -> None:
+    """Raise RecipeError if a model that has just failed does run with a `value` as a tensor.
+
+    `call` runs the model with other constants. Each number or list is tried alone, and then all.
+    """
+    tensors = {}
+    for name, value in constants.items():
+        if isinstance(value, list | tuple | int | float):
+            with suppress(TypeError, ValueError, RuntimeError):
+                tensors[name] = torch.tensor(value)
+
+    def runs_with(names: Sequence[str]) -> bool:
+        try:
+            call({**constants, **{name: tensors[name] for name in names}})
+        except Exception:
+            return False
+        return True
+
+    trials = dict.fromkeys([*((name,) for name in tensors), tuple(tensors)])
+    if names := next((each for each in trials if each and runs_with(each)), None):
+        dtypes = {name: str(tensors[name].dtype).removeprefix("torch.") for name in names}
+        raise RecipeError(
+            f"the model needs a tensor for {listed(f'`{name}`' for name in names)}, but a `value` "
+            "with no `dtype` is passed as a Python number or list",
+            fix="add " + listed(f"`dtype: {dtype}` to `{name}`" for name, dtype in dtypes.items()),
+            key=("inputs", names[0]),
+        )
 
 
 def _size_sources(

@@ -19,8 +19,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
-from trtbuild.frontends.torch.exporting.translations import TranslationMode
+from trtbuild.frontends.torch.calling.adapter import Adapter, made_exportable, module_path
+from trtbuild.frontends.torch.exporting import custom_ops
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.graph.origins import innermost_line
 from trtbuild.records.graph import Origin
@@ -40,6 +40,7 @@ _DISPATCH = {
     torch.overrides.__file__,
     private.tensor_methods.__file__,
     symbolic_builtins.__file__,
+    custom_ops.__file__,
     __file__,
 }
 
@@ -88,9 +89,9 @@ class WithContext(torch.nn.Module):
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         with (
-            TranslationMode(),
-            symbolic_builtins.kept_dynamic(self.wrapped_model),
+            made_exportable(self.wrapped_model),
             self.context(*tensors),
+            custom_ops.traced_through(),
         ):
             return tuple(self.run(*tensors).values())
 
@@ -156,6 +157,20 @@ class RoundingPerturber(TorchFunctionMode):
             return tensor
         noise = _PERTURBATION * torch.randn(tensor.shape, generator=self.generator)
         return (tensor * (1 + noise)).to(tensor.dtype)
+
+
+class Float32Sums(TorchFunctionMode):
+    """Accumulates each `cumsum` in float32, as onnxruntime does. torch on a CPU uses float64."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in (torch.cumsum, torch.Tensor.cumsum) and result.dtype == torch.float32:
+            given = dict(zip(("input", "dim"), args, strict=False)) | (kwargs or {})
+            terms = given["input"].float().numpy(force=True)
+            return torch.from_numpy(terms.cumsum(given.get("dim", given.get("axis"))))
+        return result
 
 
 def module_paths(adapter: Adapter) -> dict[int, str]:

@@ -25,6 +25,7 @@ from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter, module_path
 from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.explain.call_watcher import keeping_every_frame
+from trtbuild.frontends.torch.exporting import OPSET
 from trtbuild.frontends.torch.exporting.lowering import lowering_each_call_once
 from trtbuild.frontends.torch.exporting.optimizer import optimize
 from trtbuild.frontends.torch.exporting.shape_cache import caching_shapes
@@ -41,8 +42,6 @@ from trtbuild.profiles.points import export_sizes
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 from trtbuild.tracking import usercode
-
-OPSET = 20  # This is the newest opset that TensorRT 10.3 documents.
 
 
 @dataclass(frozen=True)
@@ -153,8 +152,8 @@ def _torchscript(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
     # This applies even if all the samples take one path.
     if escapes.on_data(escaped, padding=False):
         raise ModelError(
-            "the model's control flow depends on its data, and a trace would record only the "
-            "branches that the example input takes"
+            "the model's Python reads the data in a tensor, and a trace would record only what it "
+            "does for the example input"
         )
     with tempfile.TemporaryDirectory(dir=request.scratch) as folder:
         path = Path(folder, "model.onnx")

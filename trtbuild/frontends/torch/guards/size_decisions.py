@@ -26,7 +26,7 @@ from trtbuild.frontends.torch.explain.call_watcher import (
 )
 from trtbuild.frontends.torch.exporting.shape_cache import caching_shapes
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
-from trtbuild.frontends.torch.guards import conditions
+from trtbuild.frontends.torch.guards import assumptions, conditions, size_keys
 from trtbuild.frontends.torch.guards.conditions import Condition
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.records.graph import Origin, TensorSpec
@@ -61,6 +61,7 @@ class SizeTrace:
     """The lines that read a tensor's contents into Python, which no size condition describes."""
     _sizes: list[tuple[str, Any]] = field(default_factory=list)
     _decisions: list[SizeDecision] = field(default_factory=list)
+    _assumed: list[Condition] = field(default_factory=list)
 
     def start(self, tensors: Sequence[Any]) -> None:
         """Match the symbolic sizes of the traced input tensors to the recipe's dimension names."""
@@ -93,7 +94,7 @@ class SizeTrace:
         ]
 
     def guards(self) -> list[Condition]:
-        """Return every assumption that torch made about the sizes, including those of its kernels.
+        """Return every assumption about the sizes that torch, its kernels or trtbuild made.
 
         The ONNX graph checks none of these.
         """
@@ -101,7 +102,8 @@ class SizeTrace:
             if isinstance(size, torch.SymInt):
                 environment = size.node.shape_env
                 asserted = chain(*environment.deferred_runtime_asserts.values())
-                found = dict.fromkeys(each.expr for each in (*environment.guards, *asserted))
+                guards = (each.expr for each in (*environment.guards, *asserted))
+                found = dict.fromkeys([*guards, *self._assumed])
                 return [
                     named for each in found if (named := self._with_recipe_names(each)) is not None
                 ]
@@ -138,6 +140,8 @@ class SizeTrace:
             return conversion
 
         with ExitStack() as patches:
+            patches.enter_context(assumptions.collected_in(self._assumed))
+            patches.enter_context(size_keys.allowed(self._assumed.extend))
             for kind, names in _CONVERSIONS.items():
                 for name in names:
                     patches.enter_context(mock.patch.object(kind, name, recorded(vars(kind)[name])))

@@ -1,17 +1,19 @@
 """Keeps a size dynamic through `len()`, `int()` and `float()`, which would otherwise freeze it.
 
-Python requires those builtins to return a plain number. So during a trace they are replaced by
-stand-ins, in the model's files and in the files of the functions that the model imports.
+Python requires those builtins to return a plain number, and its `min()` and `max()` branch on their
+arguments. So during a trace all five are replaced by stand-ins, in the model's files and in the
+files of the functions that the model imports.
 """
 
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, reduce
 from traceback import walk_stack
 from types import FunctionType, ModuleType
 from typing import Any
@@ -19,8 +21,11 @@ from unittest import mock
 
 import torch
 
+from trtbuild.frontends.torch import private
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _ANNOTATED = (ast.arg, ast.AnnAssign)
+_HELPERS = (FunctionType, type(cache(len)))  # The second is a function under `lru_cache`.
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -40,7 +45,22 @@ def _standing_in_for(kind: type, symbolic: Any) -> type:
     return Converter(kind.__name__, (), {})
 
 
+def _extreme(name: str, symbolic: Any) -> Any:
+    """Return a `min` or `max` that chooses among floats computed from sizes, without a branch."""
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        items = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
+        are_numbers = all(isinstance(each, (int, float, *_SYMBOLIC)) for each in items)
+        if are_numbers and not kwargs and any(isinstance(each, torch.SymFloat) for each in items):
+            return reduce(symbolic, items)
+        return getattr(builtins, name)(*args, **kwargs)  # torch.export patches these for sizes.
+
+    return choose
+
+
 _STAND_INS = {
+    "min": _extreme("min", torch.sym_min),
+    "max": _extreme("max", torch.sym_max),
     "len": _length,
     "int": _standing_in_for(int, torch.sym_int),
     "float": _standing_in_for(float, torch.sym_float),
@@ -48,30 +68,47 @@ _STAND_INS = {
 
 
 def is_converting() -> bool:
-    """Return whether the current torch call comes from our replacement `len`, `int` or `float`."""
+    """Return whether the current torch call comes from one of our stand-ins for a builtin."""
     return any(frame.f_code.co_filename == __file__ for frame, _ in walk_stack(sys._getframe(1)))
 
 
 @contextmanager
 def kept_dynamic(model: Any) -> Iterator[None]:
-    """Patch `len`, `int` and `float` in the model's code, so that traced sizes stay dynamic."""
+    """Patch builtins such as `int` in the model's code, so that traced sizes stay dynamic."""
     if torch.compiler.is_dynamo_compiling():  # Dynamo reads the bytecode, and needs no stand-ins.
         yield
         return
+    replaced = [
+        (file, builtin)
+        for file in files_of(model)
+        for builtin in _replaceable_builtins(file) - vars(file).keys()
+    ]
+    compile_script = torch.jit.script
+
+    def script(*args: Any, **kwargs: Any) -> Any:
+        """Compile with the real builtins, since TorchScript would try to compile a stand-in."""
+        removed = [(file, name) for file, name in replaced if vars(file).pop(name, None)]
+        try:
+            return compile_script(*args, **kwargs)
+        finally:
+            for file, name in removed:
+                setattr(file, name, _STAND_INS[name])
+
     with ExitStack() as patches:
-        for file in _files_of(model):
-            for builtin in _replaceable_builtins(file) - vars(file).keys():
-                stand_in = _STAND_INS[builtin]
-                patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
+        for file, builtin in replaced:
+            stand_in = _STAND_INS[builtin]
+            patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
+        for compiler in ("torch.jit.script", private.SCRIPT_WHILE_TRACING):
+            patches.enter_context(mock.patch(compiler, script))
         yield
 
 
-def _files_of(model: Any) -> set[ModuleType]:
+def files_of(model: Any) -> set[ModuleType]:
+    """Return the Python modules that define the model's classes, or functions that those import."""
     classes = {each for part in model.modules() for each in type(part).__mro__}
     model_files = _files(classes, excluding={"torch"})
-    helpers = {
-        each for file in model_files for each in vars(file).values() if type(each) is FunctionType
-    }
+    members = (each for file in model_files for each in vars(file).values())
+    helpers = {each for each in members if type(each) in _HELPERS}
     return model_files | _files(helpers, excluding={"torch", "numpy", *sys.stdlib_module_names})
 
 
@@ -82,7 +119,7 @@ def _files(definitions: set[Any], excluding: set[str]) -> set[ModuleType]:
 
 @cache
 def _replaceable_builtins(file: ModuleType) -> set[str]:
-    """Return which of `len`, `int` and `float` can safely be replaced in the module `file`.
+    """Return which of the builtins with a stand-in can safely be replaced in the module `file`.
 
     A builtin is unsafe if the file uses it as a value, as in `dtype=int` or `type(x) is int`.
     """

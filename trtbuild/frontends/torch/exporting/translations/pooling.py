@@ -43,11 +43,6 @@ def adaptive_max(rank: int, input: Tensor, output_size: Any, return_indices: boo
     return input.contiguous() if positions is None else (input.contiguous(), positions.contiguous())
 
 
-def interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **_: Any) -> Tensor | None:
-    is_pooling = mode == "area" and size is not None
-    return adaptive_average(input.dim() - 2, input, size) if is_pooling else None
-
-
 def max_unpool(
     rank: int,
     input: Tensor,
@@ -142,7 +137,7 @@ def average(rank: int, input: Tensor, *args: Any, **options: Any) -> Tensor | No
     return means * (math.prod(_per_axis(given["kernel_size"], rank)) / divisor)
 
 
-TRANSLATIONS: dict[Any, Any] = {F.interpolate: interpolate, F.fold: fold, aten.col2im.default: fold}
+TRANSLATIONS: dict[Any, Any] = {F.fold: fold, aten.col2im.default: fold}
 for _rank in (1, 2, 3):
     _average, _max = f"adaptive_avg_pool{_rank}d", f"adaptive_max_pool{_rank}d"
     TRANSLATIONS |= {
