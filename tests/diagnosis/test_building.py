@@ -194,3 +194,19 @@ def test_a_missing_quantized_kernel_is_blamed_on_its_dtype():
         cause, fix = causes.advice(node, BuilderError(message=message), resolve("rtx"), ["x"])
         assert f"this {node.op} on int8 values" in cause
         assert "`keep`" in fix
+
+
+@rtx_only
+def test_a_cast_that_a_pass_added_is_not_blamed(tmp_path):
+    text = """(float[2, 4] x) => (float[2, 4] y) {
+        [quantize] rounded = Round(x)
+        [added] narrow = Cast <to = 4> (rounded)
+        [pool] y = com.acme.Pool(narrow)
+    }"""
+    model = graphs.model(text)
+    model.graph.node[1].name = "quantize/Cast_0"
+    model.opset_import.add(domain="com.acme", version=1)
+    onnx.save(model, tmp_path / "net.onnx")
+    found = parser_blockers(tmp_path / "net.onnx", TARGET, tmp_path)
+    assert "quantize/Cast_0" in {each.node.name for each in found.rejections}
+    assert [blocker.node for blocker in found.blockers] == ["pool"]

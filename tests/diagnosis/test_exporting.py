@@ -48,7 +48,7 @@ def test_every_blocker_is_in_one_report(project):
         "frame in x": "runs over `batch`",
         ".item()": "the data in `x`",
         "x[x > 0]": "depends on the data",
-        "math.log": "follows `length`",
+        "math.log": "the dynamic dimension `length`",
     }.items():
         assert words in entry(project, error, code)
     assert "bessel_j0\n" in error
@@ -166,3 +166,54 @@ def test_attention_that_differs_when_traced_gets_a_fix_in_the_recipe(project):
                 return F.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=is_causal)
     """
     assert "attn_implementation: eager" in refusal(project, source, exits=1)
+
+
+def test_no_loop_is_blamed_where_there_is_none(project):
+    body = """
+        assert x.isfinite().all()
+        gain = list(range(50))[x.shape[1]]
+        return torch.stack(x.unbind(0)) * gain
+    """
+    error = refusal(project, modules.forward(body))
+    assert "Python loop" not in error
+    assert "how many Python items" in entry(project, error, "unbind")
+
+
+def test_a_graph_that_fails_to_run_is_reported_at_a_line(project):
+    body = """
+        is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        halved = x[:, ::2]
+        return halved + torch.ones(4 if is_traced else halved.shape[1], 1).cumsum(0)
+    """
+    error = refusal(project, modules.forward(body), exits=1)
+    assert "its exported graph fails at this step" in entry(project, error, "torch.ones")
+    assert "onnxruntime" not in error
+
+
+def test_a_long_running_sum_is_blamed_and_not_the_step_that_shows_it(project):
+    body = """
+        phase = torch.cumsum(x.repeat_interleave(64, 1) / 16000, 1)
+        return torch.sin(2 * math.pi * phase)
+    """
+    inputs = {"x": {"shape": [1, 250], "range": [80, 1600]}}
+    recipe = modules.recipe(project, modules.forward(body), inputs, [])
+    assert "in float64" in entry(project, project.error("export", recipe, exits=1), "cumsum")
+
+
+def test_the_summary_says_that_the_plan_draws_noise(project):
+    recipe = modules.recipe(project, modules.forward("return x + torch.randn_like(x)"))
+    assert any("draws noise" in each for each in project.result("export", recipe)["warnings"])
+
+
+def test_too_few_output_names_get_each_place_and_shape(project):
+    source = modules.forward("return [x[:, :1], x[:, :2]], x + 1")
+    error = project.error("export", modules.recipe(project, source, outputs=["frame"]), exits=2)
+    assert "0.0 is [1, 1], 0.1 is [1, 2], 1 is [1, 4]" in error
+
+
+def test_a_constant_that_must_be_a_tensor_is_told_its_dtype(project):
+    source = modules.forward("return x * sizes[:, 0].sum() * gain", "x, gain, sizes")
+    inputs = {"x": {"shape": ["batch", 4]}, "gain": {"value": 2}, "sizes": {"value": [[2, 2]]}}
+    error = project.error("export", modules.recipe(project, source, inputs), exits=2)
+    assert "add `dtype: int64` to `sizes`" in error
+    assert "`gain`" not in error

@@ -90,7 +90,7 @@ def test_branches_on_data_that_no_sample_takes(project):
     ["F.conv1d(x[None], x[:, None, :1], groups=x.shape[0])", "F.max_pool1d(x.T, x.shape[0])"],
 )
 def test_a_call_that_needs_a_fixed_size(project, call):
-    assert "follows `batch`" in assert_refused_at(project, f"return {call}", call)
+    assert "the dynamic dimension `batch`" in assert_refused_at(project, f"return {call}", call)
 
 
 A, B = symbol("a"), symbol("b")

@@ -17,7 +17,7 @@ from trtbuild.diagnosis.subgraphs import SubgraphExtractor
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuilderError, BuildJob
 from trtbuild.errors import listed
-from trtbuild.graph import random_ops
+from trtbuild.graph import random_ops, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.origins import Origins, describe, read_origins
 from trtbuild.graph.sizes import shapes
@@ -59,7 +59,12 @@ def diagnose(
             job, SubgraphExtractor(graph, job.inputs, profiles), Path(scratch), keep_in
         )
         rejections = search.run(failures)
-    blockers = [_blocker(rejected, target, origins, data) for rejected in rejections]
+    named = {rejected.node.name for rejected in rejections if rejected.node}
+    blockers = [
+        _blocker(rejected, target, origins, data)
+        for rejected in rejections
+        if not (served := _served_by_cast(rejected.node, origins)) or served.name not in named
+    ]
     draws = [describe(node, origins) for node in random_ops.nodes(graph)]
     return Diagnosis(blockers, search.is_complete, draws, rejections, graph)
 
@@ -82,9 +87,28 @@ def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
     return diagnose(job, failures, target, read_origins(skeleton.model.graph))
 
 
+def _served_by_cast(node: gs.Node | None, origins: Origins) -> gs.Node | None:
+    """If `node` is a Cast that a pass added, return the neighbouring node that it converts for.
+
+    That is the one on the side of the less common dtype. A pass names its nodes after the model's
+    node that they replace, as in `quantize/Cast_0`.
+    """
+    if node is None or node.op != "Cast":
+        return None
+    steps = node.name.split("/")
+    if not any("/".join(steps[:count]) in origins for count in range(1, len(steps))):
+        return None
+    reader, writer = next(iter(node.outputs[0].outputs), None), walk.producer(node.inputs[0])
+    is_common = walk.is_dtype(node.outputs[0], "float32", "int32")
+    neighbours = (writer, reader) if is_common else (reader, writer)
+    return next((each for each in neighbours if each and each.op != "Cast"), None)
+
+
 def _blocker(rejected: RejectedNode, target: Target, origins: Origins, data: list[str]) -> Blocker:
     node, message = rejected.node, rejected.failure.message
     cause, fix = causes.advice(node, rejected.failure, target, data)
+    if node and (served := _served_by_cast(node, origins)):
+        node, (cause, fix) = served, causes.of_added_cast(node, served.op, target)
     subgraph = ""
     if rejected.subgraph and rejected.saved:
         ops = listed((each.op for each in rejected.subgraph.graph.nodes), 8)

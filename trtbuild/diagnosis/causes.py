@@ -88,6 +88,8 @@ def advice(
     if failure.crash:
         return _CRASH
     typed = list(map(walk.dtype_of, node.inputs)) if node else []
+    if node and node.op == "Cast":  # The dtype at fault may be that of its result.
+        typed.append(walk.dtype_of(node.outputs[0]))
     facts = {
         "target": target,
         "op": node.op if node else "some op",
@@ -128,6 +130,16 @@ def unimplemented(op: str, target: Target) -> Advice:
             "use one stacked tensor instead of a list, or make the list's length static",
         )
     return f"{target} does not implement {op}", REWRITE
+
+
+def of_added_cast(cast: gs.Node, op: str, target: Target) -> Advice:
+    """Return the advice for the model's `op`, if TensorRT rejects a Cast that a pass put by it."""
+    old, new = (walk.dtype_of(each) for each in (cast.inputs[0], cast.outputs[0]))
+    return (
+        f"this {op} needs a conversion from {old} to {new}, which {target} rejects here",
+        "compute this step in float32 or int32; for a quantized model, build the float one with "
+        "`precision: int8`",
+    )
 
 
 def past_int32(value: int, target: Target) -> Advice:

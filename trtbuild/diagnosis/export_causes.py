@@ -6,6 +6,19 @@ NO_TRANSLATION = (
     "into your preprocessing or postprocessing",
 )
 
+CUSTOM_OP = (
+    "this is a custom op whose body is a kernel, or other code that cannot be traced",
+    "give an equivalent in torch code under `model.replace`; or, with `target: tensorrt`, register "
+    "an ONNX `symbolic` that names its plugin, and list the library under `builder.plugins`",
+)
+
+ROUNDED_SIZE = (
+    "the exported graph resizes to another size than torch does. torch rounds `size * "
+    "scale_factor` down, so a product such as 49 * (16 / 49) gives 15",
+    "pass the `size` that you mean in place of `scale_factor`, or leave this input size out of the "
+    "profile with a `step`",
+)
+
 DATA = {
     "branch": (
         "a Python `if` or `while` depends on the data in {names}, and a graph keeps only the "
@@ -19,8 +32,12 @@ DATA = {
         "keep it a tensor, and compute with torch's functions",
     ),
     "loop": (
-        "the data in {names} decides how often a Python loop runs, or which item it takes",
-        "run a fixed number of steps and mask the extra ones with torch.where, or index a tensor",
+        "the data in {names} decides how often a Python loop runs",
+        "run a fixed number of steps, and mask the extra ones with torch.where",
+    ),
+    "list": (
+        "the data in {names} decides how many Python items this tensor is split into",
+        "keep it one tensor, and index or mask it",
     ),
     "padding": (
         "the padded length is the longest of the {names}, so this shape depends on the data",
@@ -40,7 +57,8 @@ SIZE = {
         "for the other; or write the branch with torch.cond",
     ),
     "number": (
-        "a size that follows {names} becomes a Python number, which freezes it",
+        "a size computed from the dynamic dimension {names} is converted to a Python number here, "
+        "so the graph keeps the traced value as a constant",
         "write x.shape[0] for len(x), drop int() and float(), write n ** 0.5 for math.sqrt(n) and "
         "(n + k - 1) // k for math.ceil(n / k); or give {names} one size",
     ),
@@ -49,8 +67,14 @@ SIZE = {
         "work on the whole axis at once (cumsum, nn.GRU, a batched call), move the loop into a "
         "@torch.jit.script function, or give {names} one size",
     ),
+    "list": (
+        "the size of {names} decides how many Python items this tensor is split into, and the "
+        "graph keeps the traced count",
+        "keep it one tensor, and reshape or index it; or give {names} one size",
+    ),
     "argument": (
-        "this call needs a fixed number where it gets a size that follows {names}",
+        "this call fixes the dynamic dimension {names} at its traced size: it takes a size as a "
+        "constant argument, or matches that axis with a tensor of fixed size",
         "write the step so that {names} is only ever an axis of a tensor, or give it one size",
     ),
     "rank": (

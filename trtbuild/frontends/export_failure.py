@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.data.samples import Samples
-from trtbuild.diagnosis.report import report
+from trtbuild.diagnosis import runtime_errors
+from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.errors import AccuracyError, ModelError, TrtbuildError
 from trtbuild.frontends.source import CodeSource, Export, ExportBlocked
 from trtbuild.profiles.optimization import overall_bounds
@@ -37,15 +38,16 @@ def explain(
     tensor that the exported graph gets wrong.
     """
     traced = export_sizes(profiles)
-    mismatches = [(f.export, f.error.case) for f in failures if isinstance(f.error, Mismatch)]
+    mismatches = [f.error.case for f in failures if isinstance(f.error, Mismatch)]
     changes = [(name, size) for name, ends in overall_bounds(profiles).items() for size in ends]
-    changes += [change for _, case in mismatches for change in case.point.sizes.items()]
+    changes += [change for case in mismatches for change in case.point.sizes.items()]
     resized = [
         (name, samples.example_at(traced | {name: size}))
         for name, size in dict.fromkeys(changes)
         if size != traced[name]
     ]
-    notes = [textwrap.indent(f"{f.name}: {f.error.what}", "  ").lstrip() for f in failures]
+    messages = (f"{f.name}: {runtime_errors.plain(f.error.what)}" for f in failures)
+    notes = [textwrap.indent(message, "  ").lstrip() for message in messages]
     known = [
         each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers
     ]
@@ -53,11 +55,20 @@ def explain(
         brief = [note.splitlines()[0] for note in notes]
         return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))
     subject = "no export computes what the model does"
-    for export, case in mismatches:
-        if export and (mismatch := source.first_mismatch(export, case.inputs)):
-            return AccuracyError(report(subject, [mismatch], notes), key=("model",))
+    for failure in failures:
+        if blocker := _wrong_step(source, failure):
+            return AccuracyError(report(subject, [blocker], notes), key=("model",))
     return (AccuracyError if mismatches else ModelError)(
         "\n  ".join([subject, *notes]),
         fix="-v shows the exporters' full messages",
         key=("model",),
     )
+
+
+def _wrong_step(source: CodeSource, failure: FailedExport) -> Blocker | None:
+    """Return the step of the model at which an exported graph fails to run, or first goes wrong."""
+    export, error = failure.export, failure.error
+    if export is None or not isinstance(error, Mismatch):
+        return None
+    failing = runtime_errors.failing_node(error.what, str(error.case.point), export.origins)
+    return failing or source.first_mismatch(export, error.case.inputs)

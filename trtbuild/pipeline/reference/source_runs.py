@@ -22,9 +22,10 @@ from trtbuild.data.fitting import Sample, batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
 from trtbuild.data.selection import select
-from trtbuild.errors import AccuracyError, ModelError, RecipeError, suggest
+from trtbuild.diagnosis import runtime_errors
+from trtbuild.errors import AccuracyError, ModelError, RecipeError, listed, suggest
 from trtbuild.frontends.source import CodeSource, Source
-from trtbuild.graph import cost, input_usage, origins
+from trtbuild.graph import cost, input_usage, origins, random_ops
 from trtbuild.graph.input_usage import with_guessed_kinds
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace
 from trtbuild.pipeline.reference.input_kinds import confirmed
@@ -61,6 +62,7 @@ class Reference:
     ) -> None:
         self.source, self.settings = source, settings
         self.profiles = settings.profiles or ({},)
+        self._noise_warnings: list[str] = []
         self._start(inputs)
 
     @property
@@ -115,6 +117,7 @@ class Reference:
         The graph gives the cost of large shapes, such as the profiles' max, and shows how each
         input is used.
         """
+        self._noise_warnings = _noise_warnings(graph, where)
         if self._is_complete:
             return
         for point in progress.track("running the model", self._maxima):
@@ -233,7 +236,7 @@ class Reference:
 
     def warnings(self) -> list[str]:
         answered = [case.expected for case in self.cases if case.expected]
-        return [
+        return self._noise_warnings + [
             f"output `{name}` is all zeros on every sample, so checking it shows little"
             for name in answered[0]
             if not any(outputs[name].any() for outputs in answered if name in outputs)
@@ -266,7 +269,8 @@ class Reference:
             return
         for case in self.cases:
             if case.expected and (mismatch := self._mismatch(graph, case.point.sizes)):
-                raise Mismatch("export", case, f"it fails to run: {mismatch}")
+                where = origins.describe(mismatch.node, {})
+                raise Mismatch("export", case, f"it fails to run: at {where}, {mismatch}")
 
     def _refuse_hidden_state(self) -> None:
         answered = [case for case in self.cases if case.expected]
@@ -287,7 +291,7 @@ class Reference:
             if not sample and (stand_in := self._stand_in(point)):
                 self.cases.append(stand_in)
             elif isinstance(error, RunFailed):
-                raise self._refusal(point, str(error), self._runs) from error
+                raise self._refusal(point, runtime_errors.plain(str(error)), self._runs) from error
             else:
                 raise
 
@@ -417,6 +421,17 @@ class Reference:
     def _refusal(self, point: Point, reason: str, takes: Callable[[Sizes], bool]) -> RecipeError:
         working = [case.point.sizes for case in self.cases]
         return shape_error(point, self.profiles[point.profile], reason, working, takes)
+
+
+def _noise_warnings(graph: gs.Graph, where: origins.Origins) -> list[str]:
+    if not (outputs := random_ops.reached(graph)):
+        return []
+    nodes = listed((origins.describe(node, where) for node in random_ops.nodes(graph)), 3)
+    return [
+        f"the plan draws noise at {nodes}, with a generator that torch's seed does not control. "
+        f"So the values of {listed(f'`{name}`' for name in sorted(outputs))} are checked only on "
+        "the CPU, with fixed noise. For repeatable results, pass the noise in as an input"
+    ]
 
 
 def _nearest(span: Span, size: int) -> int:

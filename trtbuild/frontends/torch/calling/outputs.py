@@ -32,10 +32,12 @@ def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any
         kept = (path for path in tensors if path in picked or not wanted)
         return {f"out_{path}" if path in inputs else path: tensors[path] for path in kept}
     if wanted and len(wanted) != len(tensors):
-        first = f"{{{next(iter(tensors)) or 'output'}: {wanted[0]}}}"
+        places = (f"{path or 'output'} is {list(each.shape)}" for path, each in tensors.items())
         raise RecipeError(
-            f"the model returns {len(tensors)} tensor(s); `outputs` names {len(wanted)}",
-            fix=f"give each of them a name, or pick some by their position: `outputs: {first}`",
+            f"the model returns {len(tensors)} tensor(s); `outputs` names {len(wanted)}. "
+            f"By position, {listed(places, 20)}",
+            fix="give each of them a name, or pick some by their position: "
+            f"`outputs: {{POSITION: {wanted[0]}}}`",
             key=("outputs",),
         )
     return dict(zip(wanted or map(_default_name, tensors), tensors.values(), strict=True))

@@ -32,15 +32,17 @@ from trtbuild.frontends.torch.explain.call_watcher import (
     TorchCall,
     WithContext,
 )
+from trtbuild.frontends.torch.exporting import custom_ops
 from trtbuild.frontends.torch.guards import symbolic_builtins
 from trtbuild.records.graph import Origin, TensorSpec
 
-_INDEX = "range() or a list index"
+_INDEX = "an index, a count or a string"
+_RANGE = "range()"
 _SPELLINGS = {
     "__bool__": ("branch", "if"),
     "__int__": ("number", "int()"),
     "__float__": ("number", "float() or math.*"),
-    "__index__": ("loop", _INDEX),
+    "__index__": ("number", _INDEX),
     "__array__": ("number", "numpy"),
     "__contains__": ("branch", "in"),
     **{name: ("branch", f"torch.{name}") for name in ("allclose", "equal", "is_nonzero")},
@@ -74,7 +76,7 @@ class Escape:
     bounds: set[int] = field(default_factory=set)
     """The numbers that a size is compared with."""
     has_stand_in: bool = False
-    """Whether the call is an `int()` or `float()` that `symbolic_builtins` keeps dynamic."""
+    """Whether the dynamo exporter may keep the size dynamic, as in `int(n)` or `str(x.shape)`."""
 
 
 Escapes = dict[EscapeSite, Escape]
@@ -89,10 +91,12 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
     def observe(call: TorchCall) -> None:
         if not (found := _escape(call)) or only_checks(call.caller):
             return
+        if custom_ops.is_inside_symbolic(call.caller):  # The graph will not hold this code.
+            return
         kind, op, value = found
         escape = escapes[EscapeSite(kind, op, call.origin())]
         escape.values.append(value)
-        escape.has_stand_in = symbolic_builtins.is_converting()
+        escape.has_stand_in = op == _INDEX or symbolic_builtins.is_converting()
         if kind == "padding":
             escape.data.add("lengths")
         elif kind != "rank" and not _tests_is_tracing(call.caller):
@@ -112,7 +116,8 @@ def watch(adapter: Adapter, inputs: Sequence[TensorSpec], example: tuple[Any, ..
         torch.jit.trace(WithContext(adapter, watching), copies, check_trace=False)
     # `len()` also calls `__index__`, which must not be reported a second time.
     lengths = {site.origin for site in escapes if site.op == "len()"}
-    return {s: e for s, e in escapes.items() if s.op != _INDEX or s.origin not in lengths}
+    repeated = {site for site in escapes if site.op in (_INDEX, _RANGE) and site.origin in lengths}
+    return {site: escape for site, escape in escapes.items() if site not in repeated}
 
 
 def on_data(escapes: Escapes, *, padding: bool = True) -> list[Blocker]:
@@ -176,15 +181,24 @@ def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
         return "padding", "pad_packed_sequence", None
     if call.is_from_torch or not call.arguments or not torch.is_tensor(call.arguments[0]):
         return None
+    if call.name == "__index__" and _starts_a_loop(call.caller, over="range("):
+        return "loop", _RANGE, repr(call.result)
     if call.name in CONVERSIONS:
         return *_SPELLINGS.get(call.name, ("number", f".{call.name}()")), repr(call.result)
     if call.name == "__len__":
         return "number", "len()", int(call.result)
     if call.name in _SPLITS and isinstance(call.result, tuple | list):
-        return "loop", call.name, len(call.result)
+        return "loop" if _starts_a_loop(call.caller) else "list", call.name, len(call.result)
     if call.name in ("squeeze", "squeeze_"):
         return "rank", "squeeze", call.result.dim()
     return None
+
+
+def _starts_a_loop(frame: FrameType, over: str = "") -> bool:
+    """Return whether the line at `frame` computes the items of a `for`, in code that has `over`."""
+    nodes = (node for statement in _statements_at(frame)[-2:] for node in ast.walk(statement))
+    items = (node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension))
+    return any(_spans(each, frame.f_lineno) and over in ast.unparse(each) for each in items)
 
 
 def _tests_is_tracing(frame: FrameType) -> bool:
@@ -246,10 +260,19 @@ def _is_mask(value: Any) -> bool:
 
 def only_checks(frame: FrameType) -> bool:
     """Return whether the statement at `frame` can only raise or log, as an assert does."""
+    around = _statements_at(frame)
+    return bool(around) and _only_raises_or_logs(around[-1])
+
+
+def _statements_at(frame: FrameType) -> list[ast.stmt]:
+    """Return the statements that the line at `frame` belongs to, outer ones first."""
     linecache.checkcache(file := frame.f_code.co_filename)
     statements = _statements("".join(linecache.getlines(file)))
-    around = [s for s in statements if s.lineno <= frame.f_lineno <= (s.end_lineno or 0)]
-    return bool(around) and _only_raises_or_logs(around[-1])
+    return [each for each in statements if _spans(each, frame.f_lineno)]
+
+
+def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
 
 
 @lru_cache(maxsize=16)

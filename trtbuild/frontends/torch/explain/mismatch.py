@@ -19,11 +19,17 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.data import Array, Arrays
+from trtbuild.diagnosis import export_causes
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.frontends.source import Export
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter
-from trtbuild.frontends.torch.explain.call_watcher import CallObserver, RoundingPerturber, TorchCall
+from trtbuild.frontends.torch.explain.call_watcher import (
+    CallObserver,
+    Float32Sums,
+    RoundingPerturber,
+    TorchCall,
+)
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.records.graph import Origin
@@ -81,8 +87,13 @@ def first_mismatch(
             "add `args: {attn_implementation: eager}` under `model`, which always uses the mask",
             first.origin,
         )
+    if first.op == "interpolate" and not by_size[first.values.size]:
+        return Blocker(first.op, *export_causes.ROUNDED_SIZE, first.origin)
     # A step that was fused into its consumer has no match, so the consumer is a suspect too.
-    return _unstable_step(adapter, tensors, run, trail[-2:]) or Blocker(
+    suspects = trail[-2:]
+    if drifting := _drifting_sum(adapter, tensors, run, suspects):
+        return drifting
+    return _unstable_step(adapter, tensors, run, suspects) or Blocker(
         first.op,
         f"its result, of shape {list(first.values.shape)}, is the first mismatch: the "
         f"{export.exporter} exporter's graph computes its operands correctly, but not the result",
@@ -104,18 +115,51 @@ def _unstable_step(
             again = _run(adapter, tuple(map(perturber.perturbed, tensors)))
     except Exception:  # A model may require inputs that are whole numbers, or within a range.
         return None
+    if not (moved := _first_moved(run, again, suspects)):
+        return None
+    step, change = moved
+    return Blocker(
+        step.op,
+        f"the model amplifies rounding: torch's own result moves by {change:.2g} here "
+        "when its inputs and matmul results change by a millionth",
+        "load trained weights, and give `data` or each input's true `range`; or keep only "
+        "the `outputs` that do not depend on this step",
+        step.origin,
+    )
+
+
+def _drifting_sum(
+    adapter: Adapter, tensors: tuple[Any, ...], run: _Run, suspects: list[_Step]
+) -> Blocker | None:
+    """Check whether a mismatch comes from accumulating a long `cumsum` in float32."""
+    if not any(step.op == "cumsum" for step in run.steps):
+        return None
+    with Float32Sums():
+        again = _run(adapter, tensors)
+    if not (moved := _first_moved(run, again, suspects)):
+        return None
+    step, change = moved
+    upstream = [step]
+    for each in upstream:  # The list grows, so the nearest operands come first.
+        upstream += [operand for operand in each.operands if operand not in upstream]
+    total = next((each for each in upstream if each.op == "cumsum"), step)
+    return Blocker(
+        total.op,
+        "torch accumulates this sum in float64 on a CPU, and an ONNX graph in float32. When torch "
+        f"uses float32 too, its own result of `{step.op}` moves by {change:.2g}",
+        "accept that with a higher `verify.tolerance`; or keep the sum small, as by summing a "
+        "phase frame by frame and taking it modulo 1",
+        total.origin,
+    )
+
+
+def _first_moved(run: _Run, again: _Run, suspects: list[_Step]) -> tuple[_Step, float] | None:
+    """Return the first of `suspects` whose result differs between two runs, and by how much."""
     for step, other in zip(run.steps, again.steps, strict=False):
         if (step.op, step.values.shape) != (other.op, other.values.shape):
             break
         if step in suspects and (change := relative_error(other.values, step.values)) > _CLOSE:
-            return Blocker(
-                step.op,
-                f"the model amplifies rounding: torch's own result moves by {change:.2g} here "
-                "when its inputs and matmul results change by a millionth",
-                "load trained weights, and give `data` or each input's true `range`; or keep only "
-                "the `outputs` that do not depend on this step",
-                step.origin,
-            )
+            return step, change
     return None
 
 

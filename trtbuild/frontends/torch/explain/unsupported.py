@@ -19,6 +19,7 @@ from trtbuild.frontends.torch.explain.call_watcher import (
     WithContext,
     keeping_every_frame,
 )
+from trtbuild.frontends.torch.exporting import custom_ops
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.guards.size_decisions import SizeTrace
 from trtbuild.graph.origins import source_line
@@ -69,7 +70,9 @@ def untranslated(error: BaseException, inputs: Sequence[TensorSpec]) -> Blocker 
 
 def _advice(node: Any, registry: Any, target: Target) -> tuple[str, str] | None:
     if not registry.is_registered(node.target):
-        return export_causes.NO_TRANSLATION
+        if not custom_ops.is_custom(node.target):
+            return export_causes.NO_TRANSLATION
+        return None if custom_ops.has_symbolic(node.target) else export_causes.CUSTOM_OP
     is_sized_by_data = node.meta.get("unbacked_bindings") and torch.is_tensor(node.meta["val"])
     is_refused = is_sized_by_data and not target.has("data_dependent_shapes")
     return causes.shaped_by_data("NonZero", target) if is_refused else None
