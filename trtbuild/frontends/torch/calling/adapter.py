@@ -139,7 +139,7 @@ class Adapter(torch.nn.Module):
             result, states = self.call(tensors)
         except Exception:
             if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
-                refuse_plain_constants(invocation.constants, partial(self.call, tensors))
+                refuse_plain_constants(invocation.constants, partial(self._call_with, tensors))
             raise
         outputs = named(result, invocation.outputs, invocation.inputs)
         for buffer in invocation.buffers:
@@ -151,16 +151,16 @@ class Adapter(torch.nn.Module):
                 )
         return outputs | states
 
-    def call(
-        self, tensors: Sequence[Any], constants: Mapping[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Call the model, and return its result and the next value of each state buffer.
+    def call(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """Call the model, and return its result and the next value of each state buffer."""
+        return self._call_with(tensors, self._call()[0].constants)
 
-        `constants` take the place of those that the recipe gives.
-        """
+    def _call_with(
+        self, tensors: Sequence[Any], constants: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         (invocation, arguments), model = self._call(), self.wrapped_model
         values = dict(zip(invocation.inputs, tensors, strict=True))
-        for name, value in (constants or invocation.constants).items():
+        for name, value in constants.items():
             if isinstance(value, FilledTensor):
                 values[name] = value.sized_for(values)
             else:  # Copy the value, since a model may modify its arguments.
