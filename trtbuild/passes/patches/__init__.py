@@ -53,6 +53,11 @@ PASSES = (
     Pass("regions", regions.patch),
     Pass("quantized", quantized.patch),
     Pass("masking", masking.patch),
+    Pass(
+        "thresholded_topk",
+        fixed_lengths.patch_thresholded_topk,
+        needed_by=lambda target: not target.has("data_dependent_shapes"),
+    ),
     Pass("scatter", scatter.patch),
     Pass("bitwise", bitwise.patch),
     Pass("arithmetic", arithmetic.patch),

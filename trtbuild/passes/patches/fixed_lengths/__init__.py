@@ -26,9 +26,26 @@ _LAYERS = (*MATMULS_AND_CONVS, "BatchNormalization", "Relu", "RoiAlign", "Flatte
 
 
 def patch(graph: gs.Graph, context: Context) -> None:
-    found = [node for node in walk.nodes(graph) if node.op == NMS]
-    if not found:
-        return
+    if found := [node for node in walk.nodes(graph) if node.op == NMS]:
+        _pad_or_decline(graph, context, found, "NMS with fixed shapes")
+
+
+def patch_thresholded_topk(graph: gs.Graph, context: Context) -> None:
+    """Pad a selection such as `x[x > t]` that comes before or after a TopK, as for keypoints."""
+    selections = [node for node in graph.nodes if node.op == "NonZero"]
+    rankings = [node for node in graph.nodes if node.op == "TopK"]
+    is_ranked = selections and any(
+        walk.producer(tensor, earlier)
+        for later, earlier in ((rankings, "NonZero"), (selections, "TopK"))
+        for tensor in walk.upstream([each for node in later for each in node.inputs])
+    )
+    # With an NMS left in the graph, `patch` has declined already.
+    if is_ranked and not any(node.op == NMS for node in walk.nodes(graph)):
+        _pad_or_decline(graph, context, selections, "threshold and top-k with fixed shapes")
+
+
+def _pad_or_decline(graph: gs.Graph, context: Context, found: list[gs.Node], change: str) -> None:
+    """Pad every data-dependent length. If any cannot be, decline the nodes in `found` instead."""
     draft = skeleton.copy(graph)
     rewriting(shortcut_for_no_boxes)(draft, context)
     try:
@@ -38,6 +55,7 @@ def patch(graph: gs.Graph, context: Context) -> None:
         for node in found:
             context.decline(node, str(reason))
         return
+    context.changes[change] += 1
     walk.tidy(draft)
     skeleton.overwrite(graph, draft)
     shapes.infer(graph)
@@ -83,7 +101,6 @@ def _pad(graph: gs.Graph, context: Context) -> None:
                 values[id(old)] = new
     outputs = [_outputs(graph, each, values.get(id(each)), context) for each in graph.outputs]
     graph.outputs = [each[0] for each in outputs] + [t for each in outputs for t in each[1:]]
-    context.changes["NMS with fixed shapes"] += 1
 
 
 def _rewritten(call: PaddedCall) -> list[Value]:
