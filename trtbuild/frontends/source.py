@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.data import Arrays
+from trtbuild.data import Array, Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import ModelError
 from trtbuild.graph.origins import Origins
 from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
+
+PythonOp = Callable[[Sequence[Array]], list[Array]]
+"""Computes the outputs of a plugin node from its inputs."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Export:
     branches: Sequence[Point] = ()
     """Extra shapes to check, at which the model takes another path than it did when traced."""
     warnings: Sequence[str] = ()
+    python_ops: Mapping[str, PythonOp] = field(default_factory=dict)
+    """The model's own op that each plugin node stands for, by the node's name."""
     unwrapped: Export | None = None
     """The export of the model alone, if the recipe adds `preprocess` or `postprocess`."""
 

@@ -81,6 +81,8 @@ class Origin(Record):
     line: str = ""
     needs_fp32: bool = False
     """Whether the node is coordinate arithmetic that trtbuild added, which needs fp32."""
+    keeps_range: bool = False
+    """Whether the node is a plugin whose results were seen to be about as large as its operands."""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.module and f"module {self.module}", self.line]))

@@ -8,7 +8,7 @@ stand-in, so an error before or after the plugin is caught. The plugin itself is
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -48,9 +48,9 @@ def ops(graph: gs.Graph) -> Counter[str]:
     return Counter(node.op for node in nodes(graph))
 
 
-def dependents(graph: gs.Graph) -> set[int]:
-    """Return the ids of the tensors whose values come from a plugin."""
-    found = set(map(id, nodes(graph)))
+def dependents(graph: gs.Graph, ignoring: Container[str] = ()) -> set[int]:
+    """Return the ids of the tensors whose values come from a plugin not named in `ignoring`."""
+    found = {id(node) for node in nodes(graph) if node.name not in ignoring}
     if not found:
         return found
     starts = [

@@ -25,6 +25,7 @@ from trtbuild.frontends.wrapping.wrapped_source import WrappedSource
 from trtbuild.graph.input_usage import with_guessed_kinds
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
+from trtbuild.pipeline.reference import python_ops
 from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.reference.source_runs import Reference
 from trtbuild.profiles.kinds import with_kinds
@@ -137,13 +138,15 @@ def _check(
 ) -> StageCheck:
     if export.exporter is None and export.unwrapped is None:
         return StageCheck(stage="export", status="not run", note="the source is ONNX already")
+    limits = Limits(arithmetic.of_source(export.graph), settings.criteria)
+    if python_ops.cover_all_plugins(export):
+        return python_ops.check(export, Checker(inputs, reference.cases, export.origins), limits)
     # Torch computes what a plugin should, and the graph's stand-in for it does not.
     unknown = plugins.reached(export.graph) if export.exporter else set()
     cases = [case.without(unknown) for case in reference.cases]
     if not any(case.expected for case in cases):
         note = f"every output depends on {listed(plugins.ops(export.graph))}, which no CPU runs"
         return StageCheck(stage="export", status="not run", note=note)
-    limits = Limits(arithmetic.of_source(export.graph), settings.criteria)
     return Checker(inputs, cases, export.origins).check("export", export.graph, limits)
 
 

@@ -154,7 +154,10 @@ class Variants:
                 for name, reason in (guessed | unfit).items()
                 if requested.get(name, self.float_precision) == precision
             }
-        summing, unknown = sensitive_ops.accumulators(graph, self._state), plugins.dependents(graph)
+        summing = sensitive_ops.accumulators(graph, self._state)
+        # A plugin's stand-in may give ranges that are good enough for 16 bits, but not for scales.
+        tame = {name for name, origin in self.origins.items() if origin.keeps_range}
+        unknown = plugins.dependents(graph, () if self.precision.is_quantized else tame)
         reasons = {}
         for node in graph.nodes:
             if self.origins.get(node.name, Origin()).needs_fp32:

@@ -28,6 +28,7 @@ from trtbuild.frontends.torch.explain.call_watcher import keeping_every_frame
 from trtbuild.frontends.torch.exporting import OPSET
 from trtbuild.frontends.torch.exporting.lowering import lowering_each_call_once
 from trtbuild.frontends.torch.exporting.optimizer import optimize
+from trtbuild.frontends.torch.exporting.plugin_calls import PluginCalls
 from trtbuild.frontends.torch.exporting.shape_cache import caching_shapes
 from trtbuild.frontends.torch.exporting.translations.recurrent import translating_layers
 from trtbuild.frontends.torch.exporting.translations.scripted import translating_scripts
@@ -69,8 +70,9 @@ class ExportRequest:
 
 def export(exporter: str, request: ExportRequest) -> Export:
     """Export the model with the named exporter. Raises ModelError if that exporter fails."""
+    plugins = PluginCalls()
     try:
-        with logs.python_silenced(), request.adapter.in_initial_state():
+        with logs.python_silenced(), request.adapter.in_initial_state(), plugins.recording():
             skeleton, coverage = EXPORTERS[exporter](request)
     except TrtbuildError:
         raise
@@ -90,7 +92,7 @@ def export(exporter: str, request: ExportRequest) -> Export:
             "the model branches on its sizes, and not every path is proved to be checked: "
             f"{coverage.gaps[0]}"
         )
-    return Export(graph, origins, exporter, coverage.points, warnings)
+    return Export(graph, origins, exporter, coverage.points, warnings, plugins.take_from(graph))
 
 
 def _dynamo(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
