@@ -40,4 +40,4 @@ def test_rewrites(rewriting, nodes, output, opset):
 
 def test_declines_a_large_determinant():
     net = graph("(float[n, 9, 9] x) => (float[n] y) { y = Det(x) }")
-    assert_untouched("arithmetic", net, because="over 5 rows")
+    assert_untouched("arithmetic", net, because="more than 5 rows")

@@ -30,7 +30,7 @@ def test_the_usual_stems(rewriting, kernel, stride, pad):
 def test_dynamic_sizes_need_a_step(rewriting):
     span = {"min": 8, "opt": 16, "max": 32}
     net = stem([7, 7], 2, [3] * 4, "side, side")
-    assert_untouched("deepen_stem", net, because="multiples", dims={"side": span})
+    assert_untouched("deepen_stem", net, because="multiple of the stride", dims={"side": span})
     rewriting("deepen_stem", net, tolerance=1e-3, dims={"side": span | {"step": 4}})
 
 

@@ -17,6 +17,7 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.diagnosis import replace_entries
 from trtbuild.diagnosis.defects import refuse_defects
+from trtbuild.diagnosis.runtime_errors import plain
 from trtbuild.errors import ModelError, TrtbuildError, first_line, listed
 from trtbuild.frontends.export_failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
@@ -110,7 +111,7 @@ def _first_faithful(
         except (ModelError, Mismatch) as error:
             failures.append(FailedExport(name, error, export))
             continue
-        passed_over = (f"{f.name} was passed over: {first_line(f.error)}" for f in failures)
+        passed_over = (f"{f.name} was passed over: {plain(first_line(f.error))}" for f in failures)
         return export, check, [*passed_over, *export.warnings]
     if not isinstance(source, CodeSource):
         raise failures[0].error
@@ -145,7 +146,8 @@ def _check(
     unknown = plugins.reached(export.graph) if export.exporter else set()
     cases = [case.without(unknown) for case in reference.cases]
     if not any(case.expected for case in cases):
-        note = f"every output depends on {listed(plugins.ops(export.graph))}, which no CPU runs"
+        ops = listed(plugins.ops(export.graph))
+        note = f"every output depends on {ops}, which has no CPU implementation"
         return StageCheck(stage="export", status="not run", note=note)
     return Checker(inputs, cases, export.origins).check("export", export.graph, limits)
 

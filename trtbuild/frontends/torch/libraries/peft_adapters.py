@@ -75,7 +75,7 @@ class PeftFiles:
             config = peft.PeftConfig.from_pretrained(str(self.folder))
             if config.is_prompt_learning or config.is_adaption_prompt:
                 raise RecipeError(
-                    f"{self.adapter.name} is a {config.peft_type.value} adapter, which adds "
+                    f"{self.adapter.name} is an adapter with a {type(config).__name__}, which adds "
                     "tokens and so cannot be merged into the weights",
                     fix="return the PeftModel from a function, and name that under `model.torch`",
                     key=_KEY,
@@ -163,14 +163,15 @@ def _ready_to_merge(module: Any, scale: float) -> None:
         base = layer.get_base_layer()
         if users[getattr(base, "weight", None)] > 1:
             base.weight = torch.nn.Parameter(base.weight.detach().clone())
-        if scale != 1 and not hasattr(layer, "scale_layer"):
+        if scale == 1:
+            continue
+        if not hasattr(layer, "scale_layer"):
             raise RecipeError(
                 "this kind of adapter has no strength to scale",
                 fix="remove `scale`",
                 key=(*_KEY, "scale"),
             )
-        if scale != 1:
-            layer.scale_layer(scale)
+        layer.scale_layer(scale)
 
 
 def _fix(_: object = None) -> str:
