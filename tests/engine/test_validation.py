@@ -11,10 +11,10 @@ RANGE = {"batch": [1, 2, 10_000]}
     [
         ({"builder": {"buckets": {"batch": list(range(1, 10_001))}}}, "the limit is 64"),
         ({"builder": {"buckets": {"batch": [20_000]}}}, "no profile holds the bucket"),
-        ({"profiles": [RANGE] * 65}, "65 profiles, and the limit is 64"),
+        ({"profiles": [RANGE] * 65}, "65 profiles, but the limit is 64"),
         (
             {"profiles": [RANGE] * 5, "builder": {"buckets": {"batch": list(range(1, 65))}}},
-            "320 in all, and the limit is 256",
+            "320 buckets in all, but the limit is 256",
         ),
         ({"target": "rtx", "builder": {"plugins": ["net.py"]}}, "does not support plugins"),
         ({"target": "rtx", "builder": {"version_compatible": True}}, "no lean runtime"),

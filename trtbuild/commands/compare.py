@@ -72,7 +72,10 @@ def gate(
 
 def _manifest_at(path: Path) -> Manifest:
     if path.suffix.lower() != ".json":
-        raise RecipeError(f"{path} is not a manifest", fix="pass the NAME.json of a build")
+        raise RecipeError(
+            f"{path} is not a manifest, the JSON file that `trtbuild build` writes",
+            fix="pass the NAME.json of a build",
+        )
     return Manifest.read(path)
 
 

@@ -38,7 +38,10 @@ def starter(model: str, folder: Path, target: str, overrides: Mapping[str, Any])
     """
     draft = for_ultralytics(Path(model), folder)
     if overrides and (draft or model.lower().endswith(".onnx")):
-        raise RecipeError(f"`init` needs no --set for {model}", fix="remove --set")
+        raise RecipeError(
+            f"`init` needs no --set for {model}, since that file describes the whole model",
+            fix="remove --set",
+        )
     draft = draft or _for_any_model(model, folder, overrides)
     draft.values["target"] = None if target == "auto" else target
     draft.comments["profiles"] = _GUESSED

@@ -104,7 +104,8 @@ def _sampling_rate(source: Audio, processor: Any, key: Key) -> int:
         )
     if source.sampling_rate not in (None, rate):
         raise RecipeError(
-            f"the processor works at {rate} Hz, not {source.sampling_rate}",
+            f"the processor works at {rate} Hz, not {source.sampling_rate} Hz as `sampling_rate` "
+            "says",
             fix="remove `sampling_rate`: each file is resampled to the processor's rate",
             key=(*key, "sampling_rate"),
         )
@@ -135,7 +136,7 @@ def _decoded(file: Path, rate: int, channels: int, key: Key) -> Iterator[Array]:
                 yield resampler.resample_chunk(block)
             yield resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
         if is_empty:
-            raise ValueError("it holds no audio")
+            raise ValueError("the file holds no audio")
     except (OSError, ValueError, TypeError, soundfile.SoundFileError) as error:
         reason = getattr(error, "error_string", None) or first_line(error)
         raise RecipeError(

@@ -40,11 +40,16 @@ def decode(file: Path, channels: int, key: Key) -> tuple[Array, int | None]:
         values, white = np.asarray(image).astype(np.float32), None  # `convert` would clip.
         if image.mode != "F":
             white = (1 << min(16, tags.get(TiffImagePlugin.BITSPERSAMPLE, [16])[0])) - 1
-        if not np.isfinite(values).all() or (white and (values.min() < 0 or values.max() > white)):
-            raise ValueError("its values are not finite floats or 16-bit integers; save it as .npy")
+        if not np.isfinite(values).all():
+            raise ValueError("the image has values that are not finite floats; save it as .npy")
+        if white and (values.min() < 0 or values.max() > white):
+            raise ValueError(f"the image has integers outside 0 to {white}; save it as .npy")
         if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
             if white is None:
-                raise ValueError("it has floats in which zero is white; save it as .npy")
+                raise ValueError(
+                    "the image has floats in which zero is white, which is not supported; save "
+                    "it as .npy"
+                )
             values = white - values  # Pillow inverts only images of 8 bits or fewer.
         return np.dstack([values] * channels), white
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:

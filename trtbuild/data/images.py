@@ -45,7 +45,8 @@ class _Preparation:
         for name, values in (("mean", source.mean), ("std", source.std)):
             if len(values) not in (1, channels):
                 raise RecipeError(
-                    f"`{name}` has {len(values)} numbers for {channels} channel(s)",
+                    f"`{name}` has {len(values)} numbers for {channels} channel(s); write one "
+                    "number, or one for each channel",
                     key=(*key, name),
                 )
         self.channels, self.takes_frames = channels, tuple(sides) == FRAME
@@ -128,13 +129,14 @@ class _Preparation:
         if resize and resized[0] * resized[1] > MOST_PIXELS:
             raise RecipeError(
                 f"{file} is {height} x {width}, so `resize` makes it {resized[0]} x {resized[1]}, "
-                f"and the limit is {MOST_PIXELS:,} pixels",
+                f"but the limit is {MOST_PIXELS:,} pixels",
                 fix="take it out of the samples, or lower `resize`",
                 key=(*self.key, "resize"),
             )
         if crop and (resized[0] < crop[0] or resized[1] < crop[-1]):
             raise RecipeError(
-                f"{file} is {resized[0]} x {resized[1]}, which is smaller than the crop",
+                f"{file} is {resized[0]} x {resized[1]}, which is smaller than the crop of "
+                f"{crop[0]} x {crop[-1]}",
                 fix=f"write `resize: {max(crop)}` or more",
                 key=(*self.key, "crop"),
             )

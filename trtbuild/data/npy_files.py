@@ -27,7 +27,7 @@ class StoredArray:
         read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
         self.shape, self._by_column, self.dtype = read_header(stream)
         if self.dtype.hasobject:
-            raise ValueError("it holds pickled Python objects")
+            raise ValueError("the array holds pickled Python objects")
 
     def read_all(self) -> Array:
         return self._read(self.shape[::-1]).T if self._by_column else self._read(self.shape)

@@ -133,8 +133,10 @@ class _TextFile:
     def _column_index(self, column: int | str, names: list[str]) -> int:
         if isinstance(column, int):
             if column > len(names):
-                problem = f"has {len(names)} column(s), so there is no column {column}"
-                raise RecipeError(f"{self.path} {problem}", key=(*self.key, "column"))
+                raise RecipeError(
+                    f"{self.path} has {len(names)} column(s), so there is no column {column}",
+                    key=(*self.key, "column"),
+                )
             return column - 1
         (name,) = _folded([column])
         if names.count(name) > 1:

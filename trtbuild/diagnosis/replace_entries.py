@@ -1,4 +1,4 @@
-"""Writes the `model.replace` entry for the function that holds a line of the model's code."""
+"""Suggests a `model.replace` recipe entry for the function in which an export problem lies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _FILE = "export_forms.py"
 
 
 def advice_for(line: str) -> str:
-    """Say how to rewrite the function at `file:line` without editing it, or else return ""."""
+    """Return advice on swapping out the function at `file:line` with `model.replace`.
+
+    The result is "" if that line is not inside a function of the model's code.
+    """
     file, _, number = line.rpartition(":")
     if not number.isdecimal() or Path(file).is_relative_to(PACKAGE):
         return ""
@@ -30,7 +33,7 @@ def advice_for(line: str) -> str:
 
 
 def _function_at(file: str, number: int) -> tuple[list[str], ast.FunctionDef] | None:
-    """Return the top-level function or the method that holds a line, and its path in the file."""
+    """Return the function or method around line `number`, with a path like `["Net", "forward"]`."""
     with suppress(SyntaxError, ValueError):
         body, path = ast.parse("".join(linecache.getlines(file))).body, list[str]()
         while node := next((n for n in body if n.lineno <= number <= (n.end_lineno or 0)), None):
@@ -43,7 +46,7 @@ def _function_at(file: str, number: int) -> tuple[list[str], ast.FunctionDef] | 
 
 
 def _parameters(function: ast.FunctionDef) -> str:
-    """Return a function's parameter list without annotations. That of a classmethod lacks `cls`."""
+    """Return a function's parameters as source text, without annotations or a leading `cls`."""
     for node in ast.walk(function.args):
         if isinstance(node, ast.arg):
             node.annotation = None

@@ -1,4 +1,4 @@
-"""Turns onnxruntime's error about a node into a plain sentence and a line of the model."""
+"""Rewords onnxruntime's error about a node, and finds the model's source line for that node."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ def plain(message: str) -> str:
 def failing_node(message: str, where: str, origins: Origins) -> Blocker | None:
     """Report the node at which an exported graph fails to run, or None if `message` names none.
 
-    `where` describes the input shape, at which the model itself does run.
+    `message` is onnxruntime's error. `where` describes the input shape at which the graph fails
+    although the source model runs.
     """
     found = _NAMED_NODE.search(plain(message))
     if not found or found[2] not in origins:

@@ -36,7 +36,7 @@ def find_gpu(index: int = 0) -> Gpu | None:
         return None
     if index >= (count := checked(cuda.cuDeviceGetCount())):
         raise MachineError(
-            f"there is no GPU {index}; this machine has {count}", key=("builder", "device")
+            f"there is no GPU {index}; this machine has {count} GPU(s)", key=("builder", "device")
         )
     device = checked(cuda.cuDeviceGet(index))
     major, minor = (

@@ -24,7 +24,7 @@ _NOT_MODELS = re.compile("Scheduler|Tokenizer|Processor|FeatureExtractor|Guidanc
 
 
 def find_file(name: str, file: str, args: Mapping[str, Any]) -> Path | None:
-    """Return a file of a local or hub checkpoint, or None if it has none or cannot be reached."""
+    """Return the path of `file` in the local or hub checkpoint `name`, or None if not found."""
     if Path(name).is_absolute() or Path(name).is_dir():
         path = Path(name, args.get("subfolder") or "", file)
         return path if path.is_file() else None
@@ -52,7 +52,7 @@ def read_json(path: Path, model: Model) -> dict[str, Any]:
 
 
 def with_base(model: Model) -> Model:
-    """If the checkpoint is only a PEFT adapter, return its base model with it under `adapter`."""
+    """If `model` names only a PEFT adapter, rewrite it as the base model plus an `adapter` key."""
     if "adapter" not in model.library.allowed_keys or model.adapter:
         return model
     if find_file(model.name, "config.json", model.args):
@@ -99,7 +99,7 @@ def require_one_model(model: Model) -> None:
     parts, chosen = pipeline_parts(model, model.name), model.args.get("subfolder")
     if parts and not chosen:
         raise RecipeError(
-            f"{model.name} is a pipeline of several models, and a recipe builds one: "
+            f"{model.name} is a pipeline of several models, but a recipe builds only one of them: "
             f"{listed(parts, 20)}",
             fix="\n".join(["pick one with `subfolder`:", *parts.values()]),
             key=("model", model.source),
@@ -118,6 +118,7 @@ def _needs_base(model: Model, problem: str) -> RecipeError:
     part = ", args: {subfolder: unet}" if model.diffusers else ""
     return RecipeError(
         f"{model.name} {problem}",
-        fix=f"name both: `model: {{{model.source}: BASE{part}, adapter: {model.name}}}`",
+        fix=f"name both the base model and the adapter: `model: {{{model.source}: BASE{part}, "
+        f"adapter: {model.name}}}`",
         key=("model", model.source),
     )

@@ -71,7 +71,7 @@ def _require_valid(graph: gs.Graph, path: Path) -> None:
     for tensor in (*graph.inputs, *graph.outputs):
         if getattr(tensor, "type", "tensor_type") != "tensor_type":
             raise ModelError(
-                f"`{tensor.name}` is not a tensor, and a plan's inputs and outputs must be",
+                f"`{tensor.name}` is not a tensor, but a plan's inputs and outputs must be tensors",
                 fix="export the model with only tensors as inputs and outputs, not sequences, maps "
                 "or optionals",
                 key=_KEY,

@@ -62,7 +62,10 @@ class Context:
         if not walk.is_static(tensor.shape):
             self.sizes.fill_in_static_sizes(tensor)
         if tensor.shape is None:
-            raise Decline("the rank of an input is unknown, or varies inside the profiles")
+            raise Decline(
+                f"the rank of the input `{tensor.name}` is not known to be the same throughout "
+                "the profiles"
+            )
         return list(tensor.shape)
 
     def rank(self, tensor: gs.Tensor) -> int:

@@ -29,7 +29,7 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
         raise RecipeError(f"no profile has a dimension `{name}`", fix=fix, key=(*key, name))
     if (count := math.prod(map(len, buckets.values()))) > MOST_LISTED:
         raise RecipeError(
-            f"the sizes in `builder.buckets` combine into {count} buckets, and the limit is "
+            f"the sizes in `builder.buckets` combine into {count} buckets, but the limit is "
             f"{MOST_LISTED}",
             fix="list fewer, or write `buckets: auto`",
             key=key,
@@ -44,9 +44,9 @@ def check_buckets(buckets: Buckets, profiles: Sequence[Profile]) -> None:
     total = sum(holds(profile, sizes) for sizes in _combinations(buckets) for profile in profiles)
     if total > MOST_IN_ALL_PROFILES:
         raise RecipeError(
-            f"each bucket is counted once for every profile that allows its shape, which makes "
-            f"{total} in all, and the limit is {MOST_IN_ALL_PROFILES}",
-            fix="list fewer sizes, or fewer profiles",
+            f"the profiles hold {total} buckets in all, but the limit is {MOST_IN_ALL_PROFILES}; "
+            "a bucket is counted once for every profile that allows its shape",
+            fix="list fewer sizes under `builder.buckets`, or fewer `profiles`",
             key=key,
         )
 

@@ -29,7 +29,7 @@ def check_profile_limits(profiles: Sequence[Profile]) -> None:
     """Raise an error if there are too many profiles, since each adds to the build time."""
     if len(profiles) > MOST_PROFILES:
         raise RecipeError(
-            f"the recipe has {len(profiles)} profiles, and the limit is {MOST_PROFILES}",
+            f"the recipe has {len(profiles)} profiles, but the limit is {MOST_PROFILES}",
             fix="merge them into fewer profiles with wider ranges, and list any fixed shapes "
             "under `builder.buckets`",
             key=("profiles",),

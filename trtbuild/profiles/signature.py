@@ -88,7 +88,7 @@ def _check_agreement(spec: TensorSpec, given: Input) -> None:
     key = ("inputs", spec.name)
     if given.dtype not in (None, spec.dtype):
         raise RecipeError(
-            f"the model's input is {spec}, not {given.dtype}",
+            f"the model's input is {spec}, not {given.dtype} as the recipe says",
             fix=f"to change what the plan takes, write `bindings: {{{spec.name}: {given.dtype}}}`",
             key=(*key, "dtype"),
         )
@@ -96,8 +96,8 @@ def _check_agreement(spec: TensorSpec, given: Input) -> None:
         return
     if len(given.shape) != len(spec.shape):
         raise RecipeError(
-            f"the model's input is {spec}, which has {len(spec.shape)} dimensions, "
-            f"not {len(given.shape)}",
+            f"the model's input is {spec}, which has {len(spec.shape)} dimensions, not "
+            f"{len(given.shape)} as the recipe says",
             key=(*key, "shape"),
         )
     for axis, (fixed, size) in enumerate(zip(spec.shape, given.shape, strict=True)):

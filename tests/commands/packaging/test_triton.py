@@ -132,7 +132,7 @@ def test_labels_and_odd_names_reach_the_server_as_text(project, server):
     )
     project.write("names.txt", "cat\n")
     error = project.error("package", recipe, "--triton", "models", "--labels", "names.txt", exits=2)
-    assert "has 1 class name(s), and the model has 3 classes" in error
+    assert "has 1 class name(s), but the model has 3 classes" in error
 
 
 def test_state_becomes_a_sequences_own(project, server):

@@ -140,7 +140,7 @@ def test_with_no_detection_the_raw_head_is_compared(project):
 @pytest.mark.parametrize(
     ("shapes", "nms", "words"),
     [
-        (YOLOV8, {"format": "yolov5"}, ["[2, 7, 200]", "that fits `format: yolov8`"]),
+        (YOLOV8, {"format": "yolov5"}, ["[2, 7, 200]", "those outputs: `format: yolov8`"]),
         ({"x": "batch, 7"}, {}, ["no format fits", "[batch, 4 + classes, boxes]"]),
         (YOLOV8, {"output": "x_ou"}, ["no output `x_ou`", "x_out"]),
         (YOLOV8 | {"y": "batch, 7, 200"}, {}, ["several outputs", "name it with `output`"]),

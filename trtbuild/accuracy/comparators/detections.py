@@ -65,7 +65,7 @@ class DetectionLists(Comparator):
             self._require_well_formed(actual, case.expected)
             lists = self.detector.read_images(actual), self.detector.read_images(case.expected)
         except ValueError as error:
-            return {name: Judgement([Finding(WORST, str(error))])}
+            return {name: Judgement([Finding(WORST, f"is invalid: {error}")])}
         if case.is_edge_case:  # On a blank or extreme image most scores tie.
             return {name: Judgement(allowances={FINITE_ONLY})}
         images = [match(*pair, rule, limits.tolerance(name)) for pair in zip(*lists, strict=True)]
@@ -112,6 +112,6 @@ class DetectionLists(Comparator):
             # An unpadded list holds the boxes of one image, so its length may differ.
             free = int(self.detector.is_unpadded)
             if len(shape) != len(wanted) or shape[free:] != wanted[free:]:
-                raise ValueError(f"has shape {shape}, not {wanted}, in `{name}`")
+                raise ValueError(f"the output `{name}` has shape {shape}, not {wanted}")
             if not np.isfinite(actual[name]).all():
-                raise ValueError("holds NaN or infinity")
+                raise ValueError(f"the output `{name}` holds NaN or infinity")

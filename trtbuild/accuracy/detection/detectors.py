@@ -92,7 +92,9 @@ def _from_padded_lists(outputs: Arrays) -> list[Detections]:
     images = []
     for count, *rows in zip(outputs[COUNT][:, 0], *columns, strict=True):
         if not 0 <= count <= len(rows[0]) or any(each[count:].any() for each in rows):
-            raise ValueError(f"is not padded with zeros after its {count} detection(s)")
+            raise ValueError(
+                f"an image's list of boxes is not padded with zeros after its {count} detection(s)"
+            )
         images.append(checked_detections(*(each[:count] for each in rows)))
     return images
 
@@ -110,8 +112,13 @@ def checked_detections(
     boxes: Array, scores: Array, classes: Array, extras: Array | None = None
 ) -> Detections:
     if not len(boxes) == len(scores) == len(classes):
-        raise ValueError("has a different length from its scores or its classes")
-    if (np.diff(scores.astype(float)) > 0).any() or (classes.astype(float) % 1).any():
-        raise ValueError("is not sorted by score, or has a class that is not an integer")
+        raise ValueError(
+            f"an image's list of {len(boxes)} boxes has a different length from its scores "
+            f"({len(scores)}) or its classes ({len(classes)})"
+        )
+    if (np.diff(scores.astype(float)) > 0).any():
+        raise ValueError("an image's list of boxes is not sorted by score")
+    if (classes.astype(float) % 1).any():
+        raise ValueError("a detection has a class that is not an integer")
     extras = boxes[:, :0] if extras is None else extras
     return Detections(*(each.astype(float) for each in (boxes, scores, classes, extras)))

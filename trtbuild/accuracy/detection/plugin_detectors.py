@@ -58,7 +58,9 @@ def _from_counted_lists(names: Sequence[str], no_class: int, outputs: Arrays) ->
     for boxes, scores, classes, count in zip(*columns, counts.ravel().astype(int), strict=True):
         padding = boxes[count:], scores[count:], classes[count:] - no_class
         if not 0 <= count <= len(boxes) or any(map(np.any, padding)):
-            raise ValueError(f"is not padded after its {count} detection(s)")
+            raise ValueError(
+                f"an image's list of boxes is not padded after its {count} detection(s)"
+            )
         images.append(checked_detections(boxes[:count], scores[:count], classes[:count]))
     return images
 
@@ -72,7 +74,9 @@ def _from_a_table(names: Sequence[str], outputs: Arrays) -> list[Detections]:
     for table, labels, *indices in zip(*(outputs[name] for name in names), strict=True):
         count = int((labels >= 0).sum())
         if table[count:].any() or any((each[count:] != -1).any() for each in (labels, *indices)):
-            raise ValueError(f"is not padded after its {count} detection(s)")
+            raise ValueError(
+                f"an image's list of boxes is not padded after its {count} detection(s)"
+            )
         extras = indices[0][:count, None] if indices else None
         images.append(
             checked_detections(table[:count, :4], table[:count, 4], labels[:count], extras)

@@ -46,7 +46,7 @@ class Labels:
             classes = " or ".join(map(str, dict.fromkeys(counts))) or "no output with"
             raise RecipeError(
                 f"{self.file or 'the metadata of the source model'} has {len(self.names)} "
-                f"class name(s), and the model has {classes} classes",
+                f"class name(s), but the model has {classes} classes",
                 fix=_FORMAT_FIX if self.file else "give the right names with `--labels FILE`",
             )
 

@@ -42,7 +42,7 @@ class ReplacingAdapter(Adapter):
 
 
 def faulty(adapter: ReplacingAdapter, run: Callable[[], Arrays]) -> list[Blocker]:
-    """Return a blocker for each replacement with which the model raises, or gives other outputs.
+    """Report each `model.replace` entry that makes the model raise, or changes its outputs.
 
     `run` calls the adapter in torch, on one set of inputs.
     """
@@ -77,7 +77,7 @@ def faulty(adapter: ReplacingAdapter, run: Callable[[], Arrays]) -> list[Blocker
 
 
 def attributed(blocker: Blocker, replacements: Replacements) -> Blocker:
-    """Return the blocker, naming the replacement that its line lies in, if there is one."""
+    """If an export problem lies inside a `model.replace` function, add its name to the report."""
     inside = next((each for each in replacements if each.holds(blocker.origin.line)), None)
     if inside is None:
         return blocker

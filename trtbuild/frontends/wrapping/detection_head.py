@@ -70,9 +70,9 @@ def find(nms: Nms, shapes: Shapes, metadata: Mapping[str, str]) -> DetectionHead
         others = [f"`format: {each}`" for each in _LAYOUTS if _heads(nms, each, shapes, metadata)]
         classes = f", with {nms.classes} classes" if nms.classes else ""
         raise RecipeError(
-            f"`format: {nms.format}` needs {_LAYOUTS[nms.format]}{classes}, and the model gives "
+            f"`format: {nms.format}` needs {_LAYOUTS[nms.format]}{classes}, but the model gives "
             f"{described}",
-            fix=f"that fits {' or '.join(others)}"
+            fix=f"write a format that fits those outputs: {' or '.join(others)}"
             if others
             else "no format fits these output shapes. The formats are:\n"
             + "\n".join(map(": ".join, _LAYOUTS.items())),

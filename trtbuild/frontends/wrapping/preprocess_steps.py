@@ -80,7 +80,8 @@ def check_frames(sizing: Sizing, profiles: Sequence[Profile]) -> None:
         for name in FRAME:
             if not 1 <= profile[name].min <= profile[name].max <= LONGEST_SIDE:
                 raise RecipeError(
-                    f"`{name}` is {profile[name]}, and must be from 1 to {LONGEST_SIDE}",
+                    f"the image size `{name}` is {profile[name]}, but must be from 1 to "
+                    f"{LONGEST_SIDE}",
                     fix="narrow its range in the profile",
                     key=("profiles", index, name),
                 )
@@ -95,7 +96,7 @@ def check_frames(sizing: Sizing, profiles: Sequence[Profile]) -> None:
             if high * wide > MOST_PIXELS:
                 raise RecipeError(
                     f"`resize` would turn a {frame[0]} x {frame[1]} image into {high} x {wide} "
-                    f"pixels, and the limit is {MOST_PIXELS:,}",
+                    f"pixels, but the limit is {MOST_PIXELS:,}",
                     fix=f"raise the min of {' and '.join(FRAME)}, or lower `resize`",
                     key=("profiles", index),
                 )

@@ -80,7 +80,7 @@ class Preprocessor:
                 )
         if self._swaps_channels and self.channels not in (1, 3):
             raise RecipeError(
-                f"the input {spec} is neither RGB nor BGR",
+                f"the input {spec} has {self.channels} channels, so it is neither RGB nor BGR",
                 fix="remove `channel_order`, which needs 3 channels",
                 key=(*key, "channel_order"),
             )

@@ -144,7 +144,7 @@ class WrappedSource:
             if taken := (outputs.keys() - found.outputs) & set(DETECTIONS):
                 raise RecipeError(
                     f"the model has outputs named {listed(sorted(taken))} already, "
-                    "and `postprocess.nms` needs those names",
+                    "but `postprocess.nms` needs those names for its own outputs",
                     fix="use `outputs` to rename them or leave them out",
                     key=detection_head.KEY,
                 )

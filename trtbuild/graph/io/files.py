@@ -26,7 +26,7 @@ def read(path: Path) -> Skeleton:
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
-            raise DecodeError("it has no graph")
+            raise DecodeError("the file has no graph")
         for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
             file_reads.note(_file_of(tensor, path))
         weights = _take_weights(model, path.parent)
@@ -72,17 +72,20 @@ def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
     Raises RecipeError if the file is missing, truncated, or outside the model's folder.
     """
     info, folder = external_data_helper.ExternalDataInfo(tensor), model.parent.resolve()
-    file, subject = (folder / info.location).resolve(), f"{model} keeps weights in {info.location}"
+    file = (folder / info.location).resolve()
     if not file.is_relative_to(folder):
         raise RecipeError(
-            f"{subject}, which is outside its folder",
+            f"{model} keeps weights in {info.location}, which is outside its folder",
             fix="if you trust the model, copy that file into the model's folder; do not link to it",
         )
     if not file.is_file():
-        raise RecipeError(f"{subject}, which is missing", fix="copy that file along with the model")
+        raise RecipeError(
+            f"{model} keeps weights in {info.location}, which is missing",
+            fix="copy that file along with the model",
+        )
     if file.stat().st_size < (info.offset or 0) + (info.length or 1):
         fix = fix_for_unreadable(file) or "copy it again"
-        raise RecipeError(f"{subject}, which is cut short", fix=fix)
+        raise RecipeError(f"{model} keeps weights in {info.location}, which is cut short", fix=fix)
     return model.parent / info.location  # Not resolved, since a symlink may be retargeted later.
 
 

@@ -39,7 +39,7 @@ def guess_profile(outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
     """Guess the `inputs` section and one profile of a recipe for an ONNX file."""
     if outline.unranked:
         raise RecipeError(
-            f"the file gives no shape for {listed(sorted(outline.unranked))}",
+            f"the ONNX file gives no shape for {listed(sorted(outline.unranked))}",
             fix="give one with --trtexec 'trtexec --shapes=NAME:1x3x224x224'",
         )
     inputs: dict[str, Any] = {}

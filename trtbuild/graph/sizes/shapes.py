@@ -69,7 +69,10 @@ def name_dimensions(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> None:
     for tensor, spec in zip(graph.inputs, inputs, strict=True):
         for found, wanted in zip(tensor.shape or spec.shape, spec.shape, strict=True):
             if isinstance(wanted, str) and isinstance(found, int) and found >= 0:
-                raise ModelError(f"the export froze `{wanted}` of input `{spec.name}` at {found}")
+                raise ModelError(
+                    f"the export froze `{wanted}` of input `{spec.name}` at {found}, but the "
+                    "recipe makes that dimension dynamic"
+                )
             if isinstance(found, str) and found not in ("", "?"):
                 renamed.setdefault(found, set()).add(wanted)
         tensor.shape = list(spec.shape)

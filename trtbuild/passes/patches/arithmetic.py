@@ -69,9 +69,11 @@ def cumulative_product_by_doubling(node: gs.Node, op: Formula, context: Context)
 def determinant_by_permutations(node: gs.Node, op: Formula, context: Context) -> Replacement:
     matrices = node.inputs[0]
     size = context.shape(matrices)[-1]
-    if not isinstance(size, int) or size > _LARGEST_DETERMINANT:
+    if not isinstance(size, int):
+        raise Decline("the Det's matrices have a dynamic size")
+    if size > _LARGEST_DETERMINANT:
         raise Decline(
-            f"the Det's matrices have a dynamic size or more than {_LARGEST_DETERMINANT} rows"
+            f"the Det's matrices have more than {_LARGEST_DETERMINANT} rows: they have {size}"
         )
     orders = np.array(list(itertools.permutations(range(size))))
     signs = op.like(matrices, np.linalg.det(np.eye(size)[orders]))

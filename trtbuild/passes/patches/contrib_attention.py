@@ -16,8 +16,10 @@ from trtbuild.passes.patches.contrib_ops import contributed, summed
 @contributed("Attention")
 def attention_with_its_projections(node: gs.Node, op: Formula, context: Context) -> Replacement:
     x, weights, bias, mask, past, scores_bias = (walk.optional(node, i) for i in range(6))
-    if past is not None or node.attrs.get("do_rotary") or any(t.name for t in node.outputs[1:]):
-        raise Decline("the Attention node uses a KV cache or built-in rotary embeddings")
+    if past is not None or any(t.name for t in node.outputs[1:]):
+        raise Decline("the Attention node uses a KV cache")
+    if node.attrs.get("do_rotary"):
+        raise Decline("the Attention node uses built-in rotary embeddings")
     widths = node.attrs.get("qkv_hidden_sizes") or [node.inputs[1].shape[1] // 3] * 3
     products = (op.MatMul(x, each) for each in _cut(op, weights, widths))
     heads = (
@@ -30,8 +32,12 @@ def attention_with_its_projections(node: gs.Node, op: Formula, context: Context)
 @contributed("MultiHeadAttention")
 def multi_head_attention(node: gs.Node, op: Formula, context: Context) -> Replacement:
     given = [walk.optional(node, index) for index in range(8)]
-    if any(each is None for each in given[:3]) or len(node.inputs) > 8 or len(node.outputs) > 3:
-        raise Decline("Q, K and V are packed into one tensor, or the KV cache is a shared buffer")
+    if any(each is None for each in given[:3]):
+        raise Decline("Q, K and V are packed into one tensor")
+    if len(node.inputs) > 8:
+        raise Decline("the KV cache is a shared buffer")
+    if len(node.outputs) > 3:
+        raise Decline("the MultiHeadAttention also outputs its attention scores")
     sizes = [context.shape(each) for each in given[:3]]
     widths = [shape[2] if len(shape) == 3 else shape[1] * shape[3] for shape in sizes]
     if not walk.is_static(widths):
@@ -126,7 +132,9 @@ def _visible(op: Formula, mask: gs.Tensor, keys: gs.Tensor) -> gs.Tensor:
             return op.Unsqueeze(op.Greater(mask, 0), [1, 2])
         case 3:
             return op.Unsqueeze(op.Greater(mask, 0), [1])
-    raise Decline("the attention mask has an unknown rank, or four axes")
+    raise Decline(
+        f"the attention mask must have 1 to 3 axes, but its shape is {mask.shape or 'unknown'}"
+    )
 
 
 RULES = (attention_with_its_projections, multi_head_attention, rotary_embedding)

@@ -13,7 +13,7 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 from trtbuild.passes.profile_sizes import ProfileSizes
 
 _MAX_NODES = 20_000
-_GROWS = "a tensor that the Loop carries changes its shape, so the Loop must be unrolled, but"
+_GROWS = "a tensor that the Loop carries changes its shape, so the Loop must be unrolled"
 
 
 @rule("Loop")
@@ -30,7 +30,7 @@ def growing_loop_unrolled(node: gs.Node, op: Formula, context: Context) -> Repla
         if trip == limit or not goes_on:
             break
         if max(trip + 1, limit or 0) > most_trips:
-            raise Decline(f"{_GROWS} that would take more than {_MAX_NODES:,} nodes")
+            raise Decline(f"{_GROWS}, but unrolling would take more than {_MAX_NODES:,} nodes")
         state = op.constant(trip, np.int64), op.constant(True), *carried
         next_condition, *results = op.paste(body, state)
         carried = results[: len(carried)]
@@ -38,7 +38,9 @@ def growing_loop_unrolled(node: gs.Node, op: Formula, context: Context) -> Repla
         if condition is not None and trip + 1 != limit:  # With no such input, ONNX ignores it.
             goes_on = _fixed_value(next_condition, op, context)
     if not scanned and len(node.outputs) > len(carried):
-        raise Decline(f"{_GROWS} it never runs, which leaves its scan outputs without a shape")
+        raise Decline(
+            f"{_GROWS}, but the Loop never runs, which leaves its scan outputs without a shape"
+        )
     return [*carried, *(op.stack(column, 0) for column in zip(*scanned, strict=True))]
 
 
@@ -69,7 +71,9 @@ def _fixed_value(tensor: gs.Tensor, op: Formula, context: Context) -> int:
         )
         value = ProfileSizes(so_far, context.inputs, context.profiles).constant(tensor)
     if value is None:
-        raise Decline(f"{_GROWS} its number of trips depends on data or on a dynamic size")
+        raise Decline(
+            f"{_GROWS}, but the Loop's number of trips depends on data or on a dynamic size"
+        )
     return max(int(value.item()), 0)
 
 

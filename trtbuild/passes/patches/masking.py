@@ -129,10 +129,10 @@ def _follow(nonzero: gs.Node, context: Context) -> _Selection:
         if not any(id(tensor) in reached for tensor in node.inputs):
             continue
         if node.op == "ScatterND" and _nonzero_of(node.inputs[1], selection.nonzeros):
-            if id(node.inputs[0]) in reached or node.attrs.get("reduction", "none") != "none":
-                raise Decline(
-                    "the assignment to `y[mask]` uses a reduction, or `y` depends on `x[mask]`"
-                )
+            if node.attrs.get("reduction", "none") != "none":
+                raise Decline("the assignment to `y[mask]` uses a reduction")
+            if id(node.inputs[0]) in reached:
+                raise Decline("in the assignment to `y[mask]`, `y` depends on `x[mask]`")
             if id(node.inputs[2]) not in selection.rows:
                 raise Decline("the values assigned to `y[mask]` are not computed from `x[mask]`")
             selection.scatters.append(node)

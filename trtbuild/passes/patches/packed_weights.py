@@ -31,11 +31,12 @@ def matmul_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> 
     """Dequantize MatMulNBits into a float MatMul."""
     packed, scales, zeros, groups = (walk.constant(walk.optional(node, i)) for i in range(1, 5))
     bits, rows, block = node.attrs.get("bits", 4), node.attrs["N"], node.attrs["block_size"]
-    if packed is None or scales is None or groups is not None or 8 % bits:
-        raise Decline(
-            "the MatMulNBits has weights or scales that are not constant, a `g_idx` input, "
-            "or a `bits` that does not divide 8"
-        )
+    if packed is None or scales is None:
+        raise Decline("the MatMulNBits has weights or scales that are not constant")
+    if groups is not None:
+        raise Decline("the MatMulNBits has a `g_idx` input")
+    if 8 % bits:
+        raise Decline(f"the MatMulNBits has {bits} `bits`, which does not divide 8")
 
     def unpacked(values: Array) -> Array:
         return _unpacked(values.reshape(rows, -1), bits)

@@ -143,8 +143,10 @@ def deformable_convolution_by_sampling(node: gs.Node, op: Formula, context: Cont
     if context.target.has("region_plugins") and context.target.imports(node.op):
         return None
     features, weight, offsets = node.inputs[:3]
-    if context.rank(features) != 4 or not walk.is_static(weight.shape):
-        raise Decline("the DeformConv is not 2-D, or its kernel size is dynamic")
+    if context.rank(features) != 4:
+        raise Decline("the DeformConv is not 2-D")
+    if not walk.is_static(weight.shape):
+        raise Decline("the DeformConv's kernel size is dynamic")
     groups, kernel = node.attrs.get("offset_group", 1), weight.shape[2:]
     count, channels = kernel[0] * kernel[1], weight.shape[1] * node.attrs.get("group", 1)
     images, _, height, width = context.largest(offsets)

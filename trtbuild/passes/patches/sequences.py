@@ -109,7 +109,10 @@ def _first_items(sequence: gs.Tensor, op: Formula, context: Context) -> list[gs.
             for t in producer.inputs
         ]
         return [op.paste(producer.attrs["body"], row)[which] for row in zip(*columns, strict=False)]
-    raise Decline(f"the length of the sequence is decided at run time, or is over {_MAX_ITEMS}")
+    raise Decline(
+        f"the sequence must have a fixed length of at most {_MAX_ITEMS}, not one that is longer "
+        "or decided at run time"
+    )
 
 
 def _cuts(split: gs.Node, op: Formula, context: Context) -> gs.Tensor:

@@ -120,7 +120,7 @@ def _match(node: gs.Node) -> _Match | None:
 
 def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor) -> None:
     if not walk.is_dtype(query, "float16", "bfloat16"):
-        raise Decline("fused attention needs fp16 or bf16")
+        raise Decline("fused attention needs fp16 or bf16, but the query has another dtype")
     if any(len(tensor.shape or ()) != 4 for tensor in (query, key, value, weights)):
         raise Decline("fused attention needs [batch, heads, length, size] operands")
     if query.shape[3] not in _HEAD_SIZES or value.shape[3] != query.shape[3]:

@@ -28,7 +28,7 @@ def angles_as_a_table(node: gs.Node, op: Formula, context: Context) -> Replaceme
         return None
     if most > _MAX_POSITIONS:
         raise Decline(
-            f"the sin/cos table would have {most:,} positions, and the limit is {_MAX_POSITIONS:,}"
+            f"the sin/cos table would have {most:,} positions, but the limit is {_MAX_POSITIONS:,}"
         )
     table, shorter = (_evaluated(op, positions, steps, count) for count in (most, most - 1))
     if table is None or shorter is None:

@@ -34,7 +34,9 @@ def space_to_depth_stem(node: gs.Node, op: Ops, context: Context) -> Replacement
     if not (is_plain and is_stem and block == other > 1):
         return None
     if not all(_is_multiple(size, block, context) for size in (image.shape or [None] * 4)[2:]):
-        raise Decline(f"the image's height or width may not be a multiple of the stride, {block}")
+        raise Decline(
+            f"the image's height and width are not always a multiple of the stride, {block}"
+        )
 
     # Shift the kernel to start on a block boundary, and zero-pad it to whole blocks.
     pads, kernel = np.reshape(node.attrs.get("pads", [0] * 4), (2, 2)), np.array(weight.shape[2:])

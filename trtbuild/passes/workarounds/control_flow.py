@@ -35,7 +35,10 @@ def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
         pairs = sweep.walk_branches(node)
         shapes = [sweep.sizes(result) for pair in pairs for result in pair]
         if any(sizes is None or None in sizes for sizes in shapes):
-            raise Decline("a branch's shape depends on data, or the branch fails at some size")
+            raise Decline(
+                "the output shape of an If's branch cannot be derived from the profiles, as "
+                "happens when it depends on data"
+            )
         if not all(sweep.same_shape(*pair) for pair in pairs):
             return None
     condition = op.reshape(node.inputs[0])

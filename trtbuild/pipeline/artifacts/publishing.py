@@ -56,7 +56,9 @@ def require_free(recipe: Recipe, out: Path, *, plan: bool) -> None:
         fix = "give `builder.timing_cache` a file of its own"
         if timing_cache.resolve() in map(Path.resolve, written):
             raise RecipeError(
-                f"the timing cache {timing_cache} is an output of the build too", fix=fix
+                f"the timing cache {timing_cache} is an output of the build too, so one would "
+                "overwrite the other",
+                fix=fix,
             )
         writing.require_replaceable([timing_cache], fix)
         writing.require_writable(timing_cache.parent, "the timing cache's folder", fix)

@@ -91,7 +91,7 @@ def built(context: BuildContext, out: Path) -> Stored:
         )
     ):
         raise RecipeError(
-            f"{out} holds no plan of this recipe, or only an outdated one",
+            f"{out} holds no plan of this recipe that is up to date",
             fix="run `trtbuild build` first",
         )
     samples = (out / file.name for file in manifest.sample_copies)

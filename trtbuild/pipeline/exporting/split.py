@@ -145,8 +145,9 @@ def _require_sizes(graph: gs.Graph, names: Sequence[str], dimensions: Sequence[s
     taken = {tensor.name for tensor in walk.tensors(graph)}
     if name := next((each for each in dimensions if each in taken), ""):
         raise RecipeError(
-            f"the model has a tensor named `{name}` already",
-            fix="give that dimension another name",
+            f"the model has a tensor named `{name}` already, so a dimension for `split` cannot "
+            "have that name",
+            fix="give that dimension another name under `profiles`",
             key=("profiles", 0, name),
         )
 

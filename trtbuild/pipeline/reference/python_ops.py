@@ -33,10 +33,12 @@ bits only if the real op's results are at most this many times larger."""
 
 
 def check(export: Export, checker: Checker, limits: Limits) -> StageCheck:
-    """Check an export that meets `cover_all_plugins` against the model, or raise Mismatch.
+    """Compare an exported graph with the model, running Python ops for its plugin nodes.
 
-    Later stages run a stand-in for each plugin. So the export is also told what the Python ops have
-    shown: the shapes of their results, and whether those are about as large as their operands.
+    Raises Mismatch if they differ. `cover_all_plugins(export)` must be true.
+
+    Later stages run only a placeholder for each plugin. For them, this records in `export` the
+    shapes of each op's results, and whether their values are about as large as its inputs'.
     """
     needed = {node.name: export.python_ops[node.name] for node in plugins.nodes(export.graph)}
     session = MixedSession(export.graph, needed)

@@ -192,8 +192,9 @@ class Reference:
             # The largest shape of a path is like a max: a smaller one on that path has run.
             if not self._add_if_affordable(point, graph) and point.kind == "branch":
                 raise RecipeError(
-                    f"the model may take another path at {describe(point.sizes)}, which costs too "
-                    "much to check, and the plan might be wrong there",
+                    "the model may take another path through its code at "
+                    f"{describe(point.sizes)}, where the plan might be wrong, but that shape "
+                    "costs too much to check",
                     fix="raise `verify.max_gflops`, or keep the profile below that size",
                     key=("profiles", point.profile),
                 )
@@ -207,8 +208,8 @@ class Reference:
                         f"{list(c.expected[name].shape)} at {c.point}" for c in (first, case)
                     )
                     raise ModelError(
-                        f"output `{name}` is {one} but {other}, and a plan's outputs must have a "
-                        "fixed rank",
+                        f"output `{name}` is {one} but {other}, whereas a plan's outputs must "
+                        "have a fixed rank",
                         fix="squeeze only axes that are always 1, or keep the profile above 1",
                         key=("profiles", case.point.profile),
                     )
@@ -304,8 +305,8 @@ class Reference:
             if values.dtype.kind not in "biu" and np.isnan(values).any():
                 raise AccuracyError(
                     f"the source stage is wrong at {point}: the model's own `{name}` holds NaN",
-                    fix="if the inputs are at fault, give them a `kind` or a `range`, or give "
-                    "real `data`",
+                    fix="if the generated inputs are at fault, give them a `kind` or a `range` "
+                    "under `inputs`, or set `data` to real samples",
                     key=("inputs",),
                 )
         return expected

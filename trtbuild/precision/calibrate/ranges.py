@@ -105,7 +105,8 @@ def _tensorrt_cache(text: str, path: Path) -> dict[str, float]:
     for number, line in lines[1:]:
         if not (match := re.fullmatch(r"(.+):\s*([0-9a-fA-F]{1,8})", line)):
             raise RecipeError(
-                f"{path}:{number}: expected a line like `tensor_name: 3c010204` (a scale in hex)",
+                f"{path}:{number}: this line of the calibration cache is malformed; expected a "
+                "line like `tensor_name: 3c010204` (a scale in hex)",
                 key=KEY,
             )
         (scale,) = struct.unpack(">f", bytes.fromhex(match[2].zfill(8)))

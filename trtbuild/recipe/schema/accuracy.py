@@ -33,11 +33,17 @@ def _media(value: dict[str, Any]) -> Media:
     forms: dict[str, type[Media]] = {"images": Images, "text": Text, "audio": Audio}
     given = [name for name in forms if name in value]
     if len(given) > 1:
-        raise ValueError(f"takes one kind of file, but has {' and '.join(given)}; keep one")
+        raise ValueError(
+            f"a data source takes one kind of file, but this one has {' and '.join(given)}; keep "
+            "one"
+        )
     if not given:
         known = {name for form in forms.values() for name in form.model_fields}
         hints = (f"; {suggest(str(key), forms)}" for key in value if key not in known)
-        raise ValueError(f"needs one of `images`, `text` and `audio`{next(hints, '')}")
+        raise ValueError(
+            "a data source that is a mapping needs one of `images`, `text` and "
+            f"`audio`{next(hints, '')}"
+        )
     return forms[given[0]].model_validate(value)
 
 
@@ -49,8 +55,9 @@ def _data_source(value: Any) -> Any:
         return _media(value)
     if not isinstance(value, str):
         raise ValueError(
-            "write a path, `file.py:generator`, `random`, or "
-            "`{images: FOLDER}`, `{text: FILE}` or `{audio: FOLDER}`"
+            f"a value of type {type(value).__name__} is not a data source; write a path, "
+            "`file.py:generator`, `random`, or `{images: FOLDER}`, `{text: FILE}` or "
+            "`{audio: FOLDER}`"
         )
     if folded(value) == RANDOM:
         return RANDOM

@@ -90,14 +90,19 @@ class Builder(Section):
         if isinstance(value, dict):
             return _BUCKETS_BY_DIMENSION.validate_python(value) or "off"
         if (word := "off" if value is False else folded(value)) not in ("off", "auto"):
-            raise ValueError("write `auto`, `off`, or sizes by dimension, as in {batch: [1, 4, 8]}")
+            raise ValueError(
+                f"`{value!s:.60}` does not describe buckets; write `auto`, `off`, or sizes by "
+                "dimension, as in {batch: [1, 4, 8]}"
+            )
         return word
 
     @field_validator("workspace")
     @classmethod
     def _has_a_unit(cls, size: int) -> int:
         if size < 1 << 20:
-            raise ValueError(f"{size} bytes is too little; give a unit, such as `{size}MiB`")
+            raise ValueError(
+                f"a workspace of {size} bytes is too little; give a unit, such as `{size}MiB`"
+            )
         return size
 
     def for_the_graph(self) -> Builder:

@@ -45,8 +45,8 @@ class Images(Media):
     def _is_consistent(self) -> Images:
         if self.processor and self._replaces_normalization:
             raise ValueError(
-                "`processor` normalizes the pixels itself; remove either it, or `scale`, `mean` "
-                "and `std`"
+                "`processor` normalizes the pixels itself, so it conflicts with `scale`, `mean` "
+                "and `std`; remove either `processor` or those keys"
             )
         if self.letterbox and (self.resize or self.crop):
             raise ValueError("`letterbox` sets the size by itself; remove `resize` and `crop`")

@@ -18,6 +18,7 @@ class KvCacheOptions(Section):
     def _has_a_length(cls, value: Any) -> Any:
         if isinstance(value, int):
             raise ValueError(
-                "must be a mapping with the cache's capacity, as in `kv_cache: {length: 2048}`"
+                f"the value is `{value}`, but must be a mapping with the cache's capacity, as in "
+                "`kv_cache: {length: 2048}`"
             )
         return value

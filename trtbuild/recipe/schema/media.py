@@ -42,11 +42,22 @@ class Text(Media):
     def _is_a_text_or_a_pair(cls, columns: tuple[int | str, ...]) -> tuple[int | str, ...]:
         numbers = [each for each in columns if isinstance(each, int)]
         if len(columns) > 2:
-            raise ValueError(f"takes one column, or two for a pair, but has {len(columns)}")
-        if numbers and (len(numbers) < len(columns) or min(numbers) < 1):
-            raise ValueError("must be either all column names, or all numbers that count from 1")
+            raise ValueError(
+                f"text data takes one column, or two for a pair, but {len(columns)} are listed"
+            )
+        if numbers and len(numbers) < len(columns):
+            raise ValueError(
+                f"{list(columns)} mixes a name and a number; the columns must be either all "
+                "column names, or all numbers"
+            )
+        if numbers and min(numbers) < 1:
+            raise ValueError(
+                f"there is no column {min(numbers)}; columns have numbers that count from 1"
+            )
         if not all(str(each).strip() for each in columns):
-            raise ValueError("has an empty name; write the column's name from the file's header")
+            raise ValueError(
+                "a column has an empty name; write the column's name from the file's header"
+            )
         return columns
 
     @property

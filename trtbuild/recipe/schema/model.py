@@ -162,10 +162,10 @@ class Model(Section):
         given = [key for key in sources if key in keys]
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise ValueError(f"needs exactly one of {', '.join(sources)}; it has {found}")
+            raise ValueError(f"a model needs exactly one of {', '.join(sources)}; it has {found}")
         for key in keys:
             if key not in (self.source, *self.library.allowed_keys):
-                raise ValueError(f"`{key}` has no meaning beside `{self.source}`")
+                raise ValueError(f"`{key}` has no meaning beside `{self.source}`; remove `{key}`")
         return self
 
     @property
@@ -260,7 +260,9 @@ class Input(Section):
     @classmethod
     def _ascends(cls, bounds: tuple[float, float]) -> tuple[float, float]:
         if bounds[0] >= bounds[1]:
-            raise ValueError("the lower end must be below the upper end")
+            raise ValueError(
+                f"the lower end must be below the upper end, but the range is {list(bounds)}"
+            )
         return bounds
 
 
@@ -280,13 +282,18 @@ class Span(Section):
             return value
         sizes = value if isinstance(value, list | tuple) else [value] * 3
         if len(sizes) != 3:
-            raise ValueError("write one size, or three: [min, opt, max]")
+            raise ValueError(
+                f"this dimension has {len(sizes)} sizes; write one size, or three: [min, opt, max]"
+            )
         return dict(zip(("min", "opt", "max"), sizes, strict=True))
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Span:
         if not self.min <= self.opt <= self.max:
-            raise ValueError(f"needs min <= opt <= max, and has {self.min}, {self.opt}, {self.max}")
+            raise ValueError(
+                f"a dimension needs min <= opt <= max, but this one has {self.min}, {self.opt}, "
+                f"{self.max}"
+            )
         for name, size in (("opt", self.opt), ("max", self.max)):
             if (size - self.min) % self.step:
                 raise ValueError(

@@ -159,7 +159,10 @@ class Nms(Section):
     @classmethod
     def _needs_a_format(cls, value: Any) -> Any:
         if value is True:
-            raise ValueError("needs the detector's output format, as in `nms: {format: yolov8}`")
+            raise ValueError(
+                "`nms: true` is not enough: NMS needs the detector's output format, as in `nms: "
+                "{format: yolov8}`"
+            )
         return value
 
     @model_validator(mode="after")

@@ -131,8 +131,11 @@ class Recipe(Section):
     def _are_distinct(cls, value: Any) -> Outputs:
         outputs = (_RENAMES if isinstance(value, dict) else _NAMES).validate_python(value)
         names = list(outputs.values() if isinstance(outputs, dict) else outputs)
-        if len(set(names)) < len(names):
-            raise ValueError("names an output twice; give each output a different name")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(
+                f"the recipe names an output twice, as `{repeated[0]}`; give each output a "
+                "different name"
+            )
         return outputs
 
     @field_validator("preprocess")
@@ -156,16 +159,23 @@ class Recipe(Section):
         is_cache = info.field_name == "kv_cache"
         others = ("outputs", "state", "preprocess") if is_cache else ("state", "kv_cache")
         if value and (clash := next(filter(keys.get, others), None)):
-            raise ValueError(f"cannot go together with `{clash}`; remove one of the two")
+            raise ValueError(
+                f"`{info.field_name}` cannot go together with `{clash}`; remove one of the two"
+            )
         if is_cache and value and "model" in keys:
             if not keys["model"].library.supports_kv_cache or keys["model"].method:
                 raise ValueError(
-                    "needs a whole transformers model; use `model.huggingface`, with no `method`"
+                    "a KV cache needs a whole transformers model; use `model.huggingface`, with "
+                    "no `method`"
                 )
             if keys.get("postprocess", Postprocess()).nms:
-                raise ValueError("cannot go together with `postprocess`; remove one of the two")
-        if not is_cache and len(set(value)) < len(value):
-            raise ValueError("names a tensor twice; remove one of the two entries")
+                raise ValueError(
+                    "a KV cache cannot go together with `postprocess`; remove one of the two"
+                )
+        if not is_cache and (repeated := [name for name in value if value.count(name) > 1]):
+            raise ValueError(
+                f"the list names a tensor twice, `{repeated[0]}`; remove one of the two entries"
+            )
         return value
 
     @field_validator("builder")

@@ -242,7 +242,8 @@ def _clean_text(content: bytes | str) -> str:
 
 def _too_large(place: str) -> RecipeError:
     return RecipeError(
-        f"a recipe holds at most {MAX_VALUES} values, nested at most {MAX_DEPTH} deep",
+        f"this file is too large or too deeply nested: a recipe holds at most {MAX_VALUES} "
+        f"values, nested at most {MAX_DEPTH} deep",
         where=place,
         fix="look for aliases that expand into one another",
     )

@@ -93,7 +93,10 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
         return document.without("extends")
     where, chain = document.places[("extends",)], (*children, path.resolve())
     if not isinstance(base, str):
-        raise RecipeError("`extends` should be the path of one recipe", where=where)
+        raise RecipeError(
+            f"`extends` should be the path of one recipe, but is a {type(base).__name__}",
+            where=where,
+        )
     base_path = Path(absolute(base))
     if base_path.resolve() in chain:
         cycle = " -> ".join(each.name for each in (*chain, base_path))
@@ -113,9 +116,10 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
 
 def _matrix(document: Document) -> dict[str, list[Any]]:
     matrix, where = document.values.get("matrix") or {}, locate(document.places, ("matrix",))
-    if not isinstance(matrix, dict) or not all(v and isinstance(v, list) for v in matrix.values()):
+    lists = matrix if isinstance(matrix, dict) else {"matrix": None}
+    if wrong := [key for key, values in lists.items() if not (values and isinstance(values, list))]:
         raise RecipeError(
-            "`matrix` maps keys to lists of values",
+            f"`{wrong[0]}` has the wrong kind of value: `matrix` maps keys to lists of values",
             where=where,
             fix="for example: matrix: {precision: [fp32, fp16], builder.tf32: [true, false]}",
         )

@@ -145,8 +145,9 @@ class Adapter(torch.nn.Module):
         for buffer in invocation.buffers:
             if buffer.output in outputs:
                 raise RecipeError(
-                    f"the model has an output `{buffer.output}` already",
-                    fix=f"give the next value of `{buffer.name}` a different name",
+                    f"the model has an output `{buffer.output}` already, so the next value of the "
+                    f"state `{buffer.name}` cannot take that name",
+                    fix=f"write another name under `state`, as in `{buffer.name}: NEW_NAME`",
                     key=("state", buffer.name),
                 )
         return outputs | states

@@ -22,7 +22,7 @@ def to_numpy(tensor: Any) -> Array:
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
         raise ModelError(
-            "the model returns a complex tensor, and a plan has no such type",
+            "the model returns a complex tensor, but a TensorRT plan has no complex dtype",
             fix="return torch.view_as_real(tensor)",
             key=("model",),
         )

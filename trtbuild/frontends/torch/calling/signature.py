@@ -90,10 +90,11 @@ def _refuse_longer_sequences(
         longest = profile[size].max if isinstance(size, str) and size in profile else size
         if isinstance(longest, int) and longest > limit:
             raise RecipeError(
-                f"the plan would take {longest} tokens, and `encode` cuts each text at the model's "
-                f"max_seq_length of {limit}",
-                fix=f"write {limit} or less, and truncate to that when you tokenize; or raise the "
-                f"limit with `args: {{processor_kwargs: {{model_max_length: {longest}}}}}`",
+                f"the plan would take {longest} tokens, but sentence-transformers' `encode` cuts "
+                f"each text at the model's max_seq_length of {limit}",
+                fix=f"write {limit} or less as the largest length, and truncate to that when you "
+                "tokenize; or raise the limit with `args: {processor_kwargs: "
+                f"{{model_max_length: {longest}}}}}`",
                 key=("profiles", index, size) if isinstance(size, str) else ("inputs", tokens.name),
             )
 

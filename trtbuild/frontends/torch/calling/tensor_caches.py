@@ -22,10 +22,10 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 @contextmanager
 def restored(model: Any) -> Iterator[None]:
-    """On leaving the block, undo each store of a tensor in a cache that the model's code can reach.
+    """On leaving the block, remove the tensors that the model's code cached during it.
 
-    A cache is a global, a class attribute, or a dict or list that is held by one of those, by a
-    module of the model, or by a function's default argument or closure.
+    A cache may be a global or a class attribute. It may also be a dict or list that is held by a
+    global, a class attribute, a submodule, or a function's default argument or closure.
     """
     if torch.compiler.is_dynamo_compiling():  # Dynamo reads the bytecode, and stores nothing.
         yield
@@ -73,7 +73,7 @@ def _is_dunder(key: Any) -> bool:
 
 
 def _restorer(value: Any, file: str) -> Callable[[], None] | None:
-    """Return a function that takes out of `value` the tensors that are stored in it from now on."""
+    """Snapshot `value`, and return a function that removes the tensors stored in it since then."""
     kind = type(value)
     if kind is list:
         return partial(_restore_list, value, list(value))

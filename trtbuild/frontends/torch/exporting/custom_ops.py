@@ -38,7 +38,7 @@ def has_symbolic(op: Any) -> bool:
 
 
 def is_inside_symbolic(frame: FrameType) -> bool:
-    """Return whether `frame` runs for an autograd.Function that is exported by its `symbolic`."""
+    """Return whether a stack frame is inside an autograd.Function that has a `symbolic` method."""
     apply = torch.autograd.Function.apply.__code__
     callers = (each for each, _ in walk_stack(frame) if each.f_code is apply)
     return any(hasattr(each.f_locals["cls"], "symbolic") for each in callers)

@@ -30,7 +30,7 @@ _TAG = "trtbuild_call"  # This temporary attribute of a plugin node numbers its 
 
 @dataclass(frozen=True)
 class _Operand:
-    """Stands for the argument of a Python op that is the plugin node's input at `position`."""
+    """A placeholder among a Python op's arguments, for the plugin node's input at `position`."""
 
     position: int
     is_tensor: bool
@@ -67,7 +67,10 @@ class PluginCalls:
         return {node.name: self._calls[node.attrs.pop(_TAG)] for node in tagged}
 
     def _tagging(self, symbolic: Any, function: Any, schema: Any) -> Any:
-        """Wrap `symbolic` to record its call, if it returns just the outputs of one plugin node."""
+        """Wrap an ONNX `symbolic` function so that it records the Python op behind its plugin node.
+
+        A call is recorded only if it returns exactly the outputs of one plugin node.
+        """
 
         def tagging(g: Any, *args: Any, **attributes: Any) -> Any:
             result = symbolic(g, *args, **attributes)

@@ -1,6 +1,7 @@
-"""Lets a translation state what it assumes about sizes, so that the export check tests it.
+"""Lets trtbuild's rewrite of a torch op state what it assumes about sizes, to have that tested.
 
-torch's own `_check` would put the condition into the graph, and fails to for some float ones.
+`torch._check` is no substitute: it would put the condition into the graph, and it fails on some
+conditions that involve floats.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
 """Lets a dynamic size be a key of a dict or an `lru_cache` during a trace, which torch forbids.
 
-Such a key matches no entry that was stored for a fixed size. That suits a cache: the model computes
-the value afresh, and the graph records how. It does not suit a table of special sizes, as in
-`if height in {17, 33}`, so the sizes in such tables are found for the export check to run at.
+Such a key matches no entry that was stored for a fixed size. That is right for a cache: the model
+computes the value afresh, and the graph records how. It is wrong for a table of special sizes, as
+in `if height in {17, 33}`. So this module finds the sizes in such tables, and the export is then
+checked at those sizes.
 """
 
 from __future__ import annotations
@@ -30,7 +31,8 @@ _MOST_SIZES = 4  # This many dynamic sizes may make up one key.
 def allowed(report: Callable[[list[Condition]], None]) -> Iterator[None]:
     """Make symbolic sizes hashable in the model's code inside the block.
 
-    `report` gets the conditions under which a lookup really misses.
+    In the trace, a lookup by such a size finds no fixed-size key. `report` is called with the
+    conditions on the sizes under which the real model would find none either.
     """
     plain_hash = torch.SymInt.__hash__
     keys: dict[Hashable, list[Any]] = defaultdict(list)  # The sizes that each lookup has hashed.
@@ -54,9 +56,10 @@ def allowed(report: Callable[[list[Condition]], None]) -> Iterator[None]:
 
 
 def _misses(sizes: Sequence[Any], frame: FrameType) -> list[Condition]:
-    """Return the conditions under which a key made of `sizes` is in none of the nearby tables.
+    """Return the conditions under which a key made of `sizes` is in no dict or set of `frame`.
 
-    `sizes` are sympy expressions, and `frame` is the function that looks the key up.
+    `sizes` are sympy expressions, and `frame` is the stack frame of the function that looks the key
+    up.
     """
     keys = dict.fromkeys(
         chosen

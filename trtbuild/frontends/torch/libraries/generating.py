@@ -111,7 +111,8 @@ class GenerativeModel:
         ):
             raise RecipeError(
                 f"{type(model).__name__} generates no tokens, so it has no use for a cache",
-                fix="name a class that does, such as `class: AutoModelForCausalLM`",
+                fix="under `model`, name a class that generates tokens, such as `class: "
+                "AutoModelForCausalLM`",
                 key=_KEY,
             )
         _require_positions_for(capacity, model)
@@ -225,9 +226,9 @@ def _require_memory_for(caches: Sequence[TensorSpec]) -> None:
     size, limit = sum(2 * math.prod(each.shape_at({})) for each in caches), LARGEST_INPUTS["max"]
     if size > limit:
         raise RecipeError(
-            f"at the largest batch, the cache takes {size / 2**30:,.0f} GiB even in 16 bits, and "
+            f"at the largest batch, the cache takes {size / 2**30:,.0f} GiB even in 16 bits, but "
             f"the limit is {limit >> 30} GiB",
-            fix="lower `length`, or the max of `batch`",
+            fix="lower `kv_cache.length`, or the max of `batch` under `profiles`",
             key=(*_KEY, "length"),
         )
 
@@ -243,7 +244,7 @@ def _require_positions_for(capacity: int, model: Any) -> None:
         most, reason = next(filter(None, limits), capacity), "the model supports at most"
     if capacity > most:
         raise RecipeError(
-            f"{reason} {most} positions, and the cache would hold {capacity}",
-            fix=f"write `length: {most}` or less",
+            f"the KV cache would hold {capacity} tokens, but {reason} {most} positions",
+            fix=f"write `length: {most}` or less under `kv_cache`",
             key=(*_KEY, "length"),
         )

@@ -1,7 +1,7 @@
-"""Merges a PEFT adapter into a transformers or diffusers model, or a diffusers LoRA file.
+"""Merges a PEFT adapter or a diffusers LoRA file into a transformers or diffusers model.
 
 The libraries only warn when an adapter does not fit its model. No accuracy check would notice,
-since the merged model is the reference. So here every tensor of the adapter must find its layer.
+since the merged model is the reference. So here every tensor of the adapter must match a layer.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class PeftFiles:
         return {name.removeprefix("base_model.model."): t.shape for name, t in weights.items()}
 
     def _rows(self, layers: Collection[str]) -> int | None:
-        """Return the rows of the first of these layers whose whole weight the adapter holds."""
+        """Return the weight's row count for the first of `layers` that the adapter saves whole."""
         names = (f"{layer}.{end}" for layer in layers for end in ("weight", "base_layer.weight"))
         return next((self._shapes[name][0] for name in names if name in self._shapes), None)
 
@@ -167,7 +167,8 @@ def _ready_to_merge(module: Any, scale: float) -> None:
             continue
         if not hasattr(layer, "scale_layer"):
             raise RecipeError(
-                "this kind of adapter has no strength to scale",
+                f"this kind of adapter has no strength to scale, so `scale: {scale}` cannot be "
+                "applied",
                 fix="remove `scale`",
                 key=(*_KEY, "scale"),
             )
@@ -185,8 +186,9 @@ def _does_not_fit(adapter: PeftAdapter, module: Any, detail: str) -> RecipeError
 
 def _not_found(adapter: PeftAdapter, file: str) -> RecipeError:
     return RecipeError(
-        f"the adapter {adapter.name} has no {file}, or cannot be reached",
-        fix="check the path or the hub name. Say where its files are with `adapter: {name: NAME, "
-        "args: {subfolder: FOLDER}}`, or for a diffusers LoRA with `weight_name: FILE` there",
+        f"{file} was not found for the adapter {adapter.name}",
+        fix="check the path or the hub name, and that the hub can be reached. For files in a "
+        "subfolder, write `adapter: {name: NAME, args: {subfolder: FOLDER}}`; for a "
+        "diffusers LoRA, put `weight_name: FILE` in those `args`",
         key=_KEY,
     )

@@ -40,7 +40,8 @@ class Constructor:
         positional = args.get(_POSITIONAL, [])
         if not isinstance(positional, list):
             raise RecipeError(
-                f"`{_POSITIONAL}` should be a list of positional arguments",
+                f"`{_POSITIONAL}` should be a list of positional arguments, but is a "
+                f"{type(positional).__name__}",
                 fix=f"write `{_POSITIONAL}: [VALUE]`",
                 key=(*key, _POSITIONAL),
             )

@@ -34,7 +34,7 @@ class Holder(torch.nn.Module):
 
     @staticmethod
     def of(held: Any, method: str | None) -> Holder:
-        """Wrap `held` in a class of the same name and file, which errors and tracing go by."""
+        """Wrap `held` in a Holder whose class has the same name and file, as errors show those."""
         kind = type(type(held).__name__, (Holder,), {"__module__": type(held).__module__})
         return kind(held, method)
 

@@ -56,9 +56,10 @@ def calling_file(frame: FrameType | None) -> str:
 
 
 def rebind(original: Any, substitute: Any, model: Any, undo: ExitStack) -> bool:
-    """Point each global, and each attribute of `model`'s modules, from `original` to `substitute`.
+    """Replace `original` with `substitute` in Python globals and attributes of `model`'s modules.
 
-    Stored class methods, as in `kernel = Kernel.apply`, follow too. Returns whether any was found.
+    Stored class methods, as in `kernel = Kernel.apply`, are replaced too. Returns whether any
+    reference was replaced.
     """
     scopes = [vars(part) for part in model.modules()]
     scopes += [
@@ -98,7 +99,7 @@ def swap_class(original: type, substitute: type, model: Any, undo: ExitStack) ->
 
 
 def _derived(kind: type, original: type, substitute: type) -> type:
-    """Return a class like `kind`, in which `substitute` comes just before its base `original`."""
+    """Return a subclass of `kind` in which the methods of `substitute` override `original`'s."""
     bases = [substitute] if issubclass(substitute, original) else [substitute, original]
     if kind is not original:
         bases.insert(0, kind)
@@ -107,9 +108,9 @@ def _derived(kind: type, original: type, substitute: type) -> type:
 
 @cache
 def _forwarding_code(cells: int) -> CodeType:
-    """Compile a function that passes its arguments on, and has this many closure cells.
+    """Compile a function that forwards its arguments, and has `cells` closure variables.
 
-    Python gives a function other code only if the number of cells stays the same.
+    Python lets a function's `__code__` be replaced only by code with as many closure variables.
     """
     names = "".join(f"cell{index}, " for index in range(cells))
     source = (

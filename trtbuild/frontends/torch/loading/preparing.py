@@ -19,10 +19,10 @@ _EVERY_MODULE = "*"
 
 
 def prepare(loaded: LoadedModel, calls: Sequence[PrepareCall], importer: Importer) -> None:
-    """Call each method on the model, in eval mode.
+    """Call each method that `model.prepare` lists on the model, in eval mode.
 
-    A method may fold weights that the checkpoint lacks into new tensors. Those weights are set to
-    NaN first, which shows afterwards which tensors count as missing.
+    Weights that the checkpoint lacks are set to NaN first. If a method folds them into new tensors,
+    the NaN spreads to those, so they can be reported as missing too.
     """
     if not calls:
         return
@@ -43,7 +43,7 @@ def prepare(loaded: LoadedModel, calls: Sequence[PrepareCall], importer: Importe
 
 
 def _call(loaded: LoadedModel, call: PrepareCall, constructor: Constructor, key: Key) -> None:
-    """Make one call. If the method returns a new module, that takes the place of its owner."""
+    """Call one `model.prepare` method. A module that it returns replaces the one it belongs to."""
     path, _, name = call.method.rpartition(".")
     module = loaded.module
     paths = _modules_with(name, module) if path == _EVERY_MODULE else [path]

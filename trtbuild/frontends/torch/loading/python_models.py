@@ -62,7 +62,7 @@ def _held(made: Any, method: str | None) -> Holder:
     if not method and not callable(made) and "forward" not in methods:
         likely = next((name for name in names if name.startswith(_USUAL_METHODS)), names[0])
         raise RecipeError(
-            f"{what}, so the recipe must say what to call: {listed(names, 20)}",
+            f"{what}, so the recipe must say what to call, out of: {listed(names, 20)}",
             fix=f"add it under `model`, as in `method: {likely}`",
             key=("model", "method"),
         )

@@ -69,7 +69,10 @@ class Replacement:
             )
 
     def _caller(self, original: Any) -> Any:
-        """Return a function that calls the substitute, or `original` if the substitute calls it."""
+        """Return a function that forwards to the substitute.
+
+        A call from inside the substitute goes to `original` instead, so a substitute can wrap it.
+        """
         substitute, file, running = self.substitute, self.line.rpartition(":")[0], list[None]()
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -123,7 +126,8 @@ def _load(name: str, reference: str, importer: Importer) -> Replacement:
     if substitute is original:
         raise RecipeError(
             f"`{name}` would be replaced by itself",
-            fix=f"write a new one, and name it: `{name}: export_forms.py:{attribute}`",
+            fix="write a new version in a file of your own, and name it under `model.replace`: "
+            f"`{name}: export_forms.py:{attribute}`",
             key=key,
         )
     return Replacement(name, attribute_of(module, owner, key), attribute, substitute)

@@ -20,7 +20,8 @@ def require_supported_torch() -> None:
     if found < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
         raise MachineError(
-            f"a torch model needs torch {oldest} or newer, and this is {torch.__version__}",
+            f"a torch model needs torch {oldest} or newer, but this machine has "
+            f"{torch.__version__}",
             fix="upgrade torch. Where it comes with the system, as in JetPack or an NGC container, "
             "run `trtbuild export` on another machine, and build from its ONNX file here",
         )

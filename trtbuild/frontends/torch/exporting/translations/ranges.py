@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **options: Any) -> Any:
-    """Step from both ends toward the middle, as torch does, so that each end is exact."""
+    """Compute `torch.linspace` from both ends toward the middle, so that each end is exact."""
     is_dynamic = any(isinstance(n, torch.SymInt | torch.SymFloat) for n in (start, end, steps))
     dtype = dtype or torch.get_default_dtype()
     if not is_dynamic or not dtype.is_floating_point:

@@ -52,8 +52,9 @@ def interpolate(
 def _scaled(size: Any, factor: Any) -> Any:
     """Return `size * factor` rounded down, which is the length of the resized axis.
 
-    Python's float64 product can fall short of a whole number too, as `49 * (1 / 49)` does. The
-    recorded assumption makes the export check run at such a size, if the profile has one.
+    The graph computes this exactly, but torch uses float64, in which `49 * (1 / 49)` rounds down to
+    0. So this records the assumption that the two agree, and the export is checked at a size where
+    they do not, if the profile has one.
     """
     exact = size * factor
     if not isinstance(exact, torch.SymFloat):
