@@ -99,11 +99,11 @@ def bench(
     calls: int = MIXED_CALLS,
     cache_dir: Location | None = None,
 ) -> Manifest:
-    """Measure the plan's latency at `shapes`, or at each profile's opt shape.
+    """Measure the latency of the plan in the folder `out`, and write nothing.
 
-    Without `shapes`, it also times `calls` calls of mixed shapes, as a server would make them.
-    `layers` times each layer too, on a plan that is rebuilt with layer details. Nothing is written
-    to `out`.
+    The plan is timed at `shapes`. By default it is timed at each profile's opt shape, and then on a
+    stream of mixed shapes whose length is `calls`. With `layers`, the plan is rebuilt with layer
+    details, and each layer is timed too.
     """
     recipe, out = _recipe_and_folder(recipe, out, cache_dir)
     with started(recipe, cache_dir) as context:

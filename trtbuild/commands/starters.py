@@ -93,7 +93,7 @@ def _advising_set() -> Iterator[None]:
 
 
 def _model_section(recipe: Recipe, folder: Path) -> dict[str, Any]:
-    """Return the recipe's `model` as it is written in a file in `folder`."""
+    """Return the `model` section for a new recipe file in `folder`, with paths relative to it."""
     model = recipe.model
     values = {"model": model.model_dump(mode="json", by_alias=True, exclude_defaults=True)}
     for key in keys_of_paths(recipe):

@@ -76,10 +76,10 @@ def _size(op: Ops, reading: steps.DimensionSource) -> gs.Tensor:
 
 
 def _cheapest_output(graph: gs.Graph, context: Context) -> gs.Variable:
-    """Pick the graph output that gets the size-checking Reshape, preferably a small float one.
+    """Pick the output on which to put the Reshape that fails for an invalid input size.
 
-    Avoid an output that may be empty, since any Reshape of it succeeds, and a KV cache, since a
-    Reshape would stop it from being updated in place.
+    A small float output is best. One that may be empty would accept any Reshape, and a KV cache
+    would no longer be updated in place.
     """
     profile_sizes = ProfileSizes(graph, context.inputs, context.profiles)
     caches = {spec.fed_by for spec in context.inputs if spec.kind == CACHE}

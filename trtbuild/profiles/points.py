@@ -101,9 +101,9 @@ def equal_points(profile: Profile, index: int, seen: Sequence[Sizes]) -> list[Po
 def largest_affordable(
     start: Sizes, profile: Profile, is_affordable: Callable[[Sizes], bool]
 ) -> Sizes:
-    """Return about the largest sizes between `start` and the profile's max that are affordable.
+    """Return the largest sizes, from `start` to the profile's max, that a CPU can afford to run.
 
-    All dimensions grow together, and bisection finds where `is_affordable` stops accepting them.
+    All dimensions grow together, and a bisection finds roughly where `is_affordable` turns false.
     """
 
     def at(progress: float) -> Sizes:

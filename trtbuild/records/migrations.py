@@ -58,7 +58,10 @@ def _without_launcher(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_aliases(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Add `is_aliased`, which release 0.1 lacked, if a pass made the KV cache update in place."""
+    """Migrate a manifest of release 0.1: mark the KV cache inputs that are updated in place.
+
+    Such an input shares its buffer with an output, which the field `is_aliased` now records.
+    """
     if not any(each["name"] == "cache_in_place" and each["changes"] for each in manifest["passes"]):
         return manifest
     inputs = [{"is_aliased": s.get("kind") == CACHE} | s for s in manifest["bindings"]["inputs"]]

@@ -82,9 +82,10 @@ class Floats(TensorComparator):
         return judgement
 
     def _layout(self, expected: Array, case: Case) -> tuple[QuantityLayout, Array]:
-        """Return how the output splits into separately measured groups, such as boxes and scores.
+        """Return the groups of this output that are measured apart, and each element's origin.
 
-        The second result gives each element's segment: which of the joined tensors it comes from.
+        An output may be a concatenation of several tensors, such as boxes and scores. The array
+        gives, for each element, the index of the tensor that it came from.
         """
         facts = case.facts
         if facts and self.name in facts.model.layouts:

@@ -112,10 +112,11 @@ class LoadedPlan:
         )
 
     def _make_room(self, calls: int, stream: int) -> bool:
-        """Return whether input shapes used `calls` times can have their own execution context.
+        """Return whether a set of input shapes can have an execution context of its own.
 
-        If the limit on such contexts is reached, the least used shape loses its context, but only
-        if it had fewer than half as many calls. That rule prevents thrashing.
+        `calls` is how often that set has been used. At the limit on contexts, the least used set
+        loses its context, but only if it had fewer than half as many calls, which prevents
+        thrashing.
         """
         owners = self._dedicated
         if len(owners) < MAX_DEDICATED_CONTEXTS:

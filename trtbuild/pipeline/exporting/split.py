@@ -51,7 +51,10 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     run = session_for_tensors(graph, (name for cut in found.values() for name in cut.outputs))
 
     def with_intermediates(case: Case) -> Case:
-        """Extend a test case with the tensors at the split points, and the sizes they hold."""
+        """Add to a test case the tensors that pass between the model's parts.
+
+        The tensors named under `split` hold a size as their value, and those sizes are added too.
+        """
         tensors = case.inputs | run(case.inputs)
         sizes = case.point.sizes | {name: _size(name, tensors) for name in dimensions}
         return Case(replace(case.point, sizes=sizes), tensors)

@@ -123,7 +123,10 @@ class SizeTrace:
 
     @contextmanager
     def recording(self, adapter: Adapter) -> Iterator[None]:
-        """Record a decision whenever the model converts a symbolic size to a Python value."""
+        """Record each place where the model turns a dynamic size into a Python bool or number.
+
+        The trace keeps only the value that it saw there, so other sizes must be checked.
+        """
         modules = module_paths(adapter)
 
         def recorded(convert: Any) -> Any:

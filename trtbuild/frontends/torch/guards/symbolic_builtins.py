@@ -104,7 +104,11 @@ def kept_dynamic(model: Any) -> Iterator[None]:
 
 
 def files_of(model: Any) -> set[ModuleType]:
-    """Return the Python modules that define the model's classes, or functions that those import."""
+    """Return the Python modules that hold the model's code.
+
+    These are the modules that define its classes, and the modules from which those files import
+    functions.
+    """
     classes = {each for part in model.modules() for each in type(part).__mro__}
     model_files = _files(classes, excluding={"torch"})
     members = (each for file in model_files for each in vars(file).values())
