@@ -9,7 +9,7 @@ import yaml
 from jsonschema import validate
 
 import trtbuild
-from support import graphs
+from support import graphs, modules
 from trtbuild import load_recipe
 
 IMAGES = """(float[?,3,unk__1,?] image, float[?,words] "in:1") => (float[?,3,?,?] y, float[?,?] z) {
@@ -121,7 +121,8 @@ def test_a_checkpoints_longest_input_is_found(project):
 
 
 def test_a_model_that_no_guess_fits_is_told_what_to_write(project):
-    project.write("net.py", "from torch import nn\nNet = nn.PairwiseDistance\n")
+    body = "return x1.permute(5, 4, 3, 2, 1, 0) + x2"
+    project.write("net.py", modules.HEADER + modules.forward(body, "x1, x2"))
     error = project.run("init", "net.py:Net", exits=2).stderr
     assert "arguments: x1, x2" in error and "shape:" in error
 

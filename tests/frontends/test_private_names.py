@@ -10,7 +10,8 @@ import torch
 from support.project import REPOSITORY
 from trtbuild.frontends.torch import private
 
-PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_replace"}
+PYTHONS_OWN = {"_asdict", "_field_defaults", "_fields", "_getframe", "_replace"}
+HYDRAS_KEYS = {"_args_", "_convert_", "_partial_", "_recursive_", "_target_"}
 SUFFIXES_OF_PUBLIC_NAMES = {"_bias", "_config", "_like", "_reverse", "_rule", "_with_indices"}
 
 
@@ -52,7 +53,7 @@ def private_names(source):
             names.append(str(node.value))
     parts = {part for name in names for part in re.split("[.:]", name)}
     private = {part for part in parts if re.match("_[A-Za-z]", part)}
-    return private - PYTHONS_OWN - SUFFIXES_OF_PUBLIC_NAMES
+    return private - PYTHONS_OWN - HYDRAS_KEYS - SUFFIXES_OF_PUBLIC_NAMES
 
 
 @pytest.mark.parametrize(

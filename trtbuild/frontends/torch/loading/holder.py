@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.arguments import find_method
 
 _DEEPEST = 3  # Modules are searched for to this depth of nested attributes, lists and dicts.
@@ -22,14 +23,14 @@ class Holder(torch.nn.Module):
     reset between traces, and may be listed under `state`. Methods are looked up on the object.
     """
 
-    __slots__ = ("_held_method", "held")
+    __slots__ = ("held", "held_method")
 
     def __init__(self, held: Any, method: str | None) -> None:
         object.__setattr__(self, "__dict__", getattr(held, "__dict__", {}))
         object.__setattr__(self, "held", held)
         super().__init__()
         super().train(False)  # Only the children, which come next, say if the model is training.
-        self._held_method = method
+        self.held_method = method
         self.find_children()
 
     @staticmethod
@@ -39,24 +40,24 @@ class Holder(torch.nn.Module):
         return kind(held, method)
 
     def __reduce_ex__(self, _: Any) -> Any:
-        return Holder.of, (self.held, self._held_method)
+        return Holder.of, (self.held, self.held_method)
 
     @property
     def forward(self) -> Any:
-        held, method = self.held, self._held_method
+        held, method = self.held, self.held_method
         if method and method != "forward":
             return find_method(held, method)
         return held.forward if hasattr(held, "forward") else held.__call__
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in vars(self).get("_modules", ()):
+        if name.startswith("__") or name in vars(self).get(private.MODULES, ()):
             return super().__getattr__(name)
         return getattr(self.held, name)
 
     def find_children(self) -> None:
         """Register the object's modules as children. Call this again after the object changes."""
-        self._modules.clear()
-        self._modules.update(modules_in(self.held))
+        vars(self)[private.MODULES].clear()
+        vars(self)[private.MODULES].update(modules_in(self.held))
 
     def only_network(self) -> str:
         """Return the name of the only child that has parameters, or "" if there is no such one."""

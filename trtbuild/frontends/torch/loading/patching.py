@@ -41,7 +41,7 @@ def redirect(function: FunctionType, to: Any, undo: ExitStack) -> None:
     changes = {
         "__code__": _forwarding_code(len(function.__code__.co_freevars)),
         "__defaults__": None,
-        "__kwdefaults__": {"_redirected_to": to},
+        "__kwdefaults__": {"redirected_to": to},
     }
     for name, value in changes.items():
         undo.callback(setattr, function, name, getattr(function, name))
@@ -115,9 +115,9 @@ def _forwarding_code(cells: int) -> CodeType:
     names = "".join(f"cell{index}, " for index in range(cells))
     source = (
         f"def outer({names}):\n"
-        "    def redirected(*args, _redirected_to, **kwargs):\n"
+        "    def redirected(*args, redirected_to, **kwargs):\n"
         f"        if False: ({names})\n"
-        "        return _redirected_to(*args, **kwargs)\n"
+        "        return redirected_to(*args, **kwargs)\n"
         "    return redirected"
     )
     scope: dict[str, Any] = {}
