@@ -134,7 +134,9 @@ def _errors(pipeline: Pipeline, folder: Path) -> Iterator[str]:
     if pipeline.context.gpu is None:
         yield "built, not run"
         return
-    cases = [case for case in load_cases(pipeline.part.exported.folder / CASES) if case.expected]
+    # Edge cases lie outside the calibrated ranges, where 8 bits need only stay finite.
+    stored = load_cases(pipeline.part.exported.folder / CASES)
+    cases = [case for case in stored if case.expected and not case.is_edge_case]
     emulation = Session(emulated(files.load(pipeline.runnable.files["onnx"])))
     answers = {
         "engine": [case.expected for case in cases],

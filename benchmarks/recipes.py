@@ -27,6 +27,7 @@ import trtbuild
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.recipe import Recipe
 from trtbuild.records.build_view import BuildView
+from trtbuild.records.manifest import Manifest
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SENTENCES = (CHECKOUT / "configs" / "sentences.txt").read_text(encoding="utf-8").splitlines()[:4]
@@ -91,7 +92,7 @@ def compared(recipe: Recipe, path: Path, options: argparse.Namespace) -> Iterato
     import torch
     import transformers
 
-    manifest, name = trtbuild.Manifest.read(path), str(hub_name(recipe))
+    manifest, name = Manifest.read(path), str(hub_name(recipe))
     interface, engine = manifest.interface or manifest.bindings, trtbuild.Engine(path)
     inputs = calls(name, {spec.name for spec in interface.inputs}, options)
     arrays = [{key: value.numpy() for key, value in call.items()} for call in inputs]
@@ -138,7 +139,7 @@ def examine(name: str, options: argparse.Namespace) -> str:
             cells.append(f"{seconds / theirs:.2f} of the other, which {outcome} {theirs:.0f} s")
         if error:
             return " | ".join([*cells, f"FAILED: {error}"])
-        manifest = trtbuild.Manifest.read(path := ours / f"{name}.json")
+        manifest = Manifest.read(path := ours / f"{name}.json")
         for part in BuildView(manifest).parts:
             cells += [f"WITHOUT {each.name}" for each in part.left_out]
             if part.repairs:
