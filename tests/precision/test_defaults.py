@@ -35,6 +35,20 @@ def test_an_input_with_no_range_may_hold_pixels(project, command):
     assert "square" in export.warnings and "A `range` for each input" in export.warnings
 
 
+@EITHER
+def test_convolutions_that_would_overflow_are_rescaled_and_stay_in_fp16(project, command):
+    text = """(float[batch, 8, 6, 6] x) => (float[batch, 8, 6, 6] y) {
+        a = Conv(x, up, bias) b = Relu(a) c = Conv(b, same) d = Add(c, b) y = Conv(d, down)
+    }"""
+    up, same, down = (normal(8, 8, 1, 1, seed=i, scale=s) for i, s in enumerate([200, 0.3, 0.002]))
+    model = graphs.model(text, up=up, same=same, down=down, bias=normal(8, scale=50))
+    export = Export.of(project, model, command, precision="fp16")
+    assert export.report["compute_share"] == {"fp16": 1}
+    pixels = np.float32(np.random.default_rng(0).uniform(0, 255, (4, 8, 6, 6)))
+    assert np.abs(np.einsum("oi,bihw->bohw", up[:, :, 0, 0], pixels)).max() > 65504
+    assert max(export.error(x=pixels), export.error(x=normal(4, 8, 6, 6))) < 0.005
+
+
 def test_a_range_frees_those_layers(project):
     inputs = {"x": {"range": [-3, 3]}}
     export = Export.of(project, rms_norm(1e-3), precision="fp16", inputs=inputs)

@@ -25,6 +25,8 @@ class Region:
 
     readers: list[Layer] = field(default_factory=list)
     writers: list[Layer] = field(default_factory=list)
+    tensors: set[str] = field(default_factory=set)
+    """The names of the tensors between the writing and the reading convolutions."""
     pools: list[gs.Node] = field(default_factory=list)
     """Global pooling nodes that read the region. A cheap Mul after each undoes the factors."""
 
@@ -71,11 +73,11 @@ def regions_of(graph: gs.Graph, layers: list[Layer]) -> dict[str, Region]:
 
 
 def _region_around(start: gs.Tensor, fixed: set[str]) -> Region | None:
-    region, pending, seen = Region(), [start], set()
+    region, pending = Region(), [start]
     while pending:
-        if (tensor := pending.pop()).name in seen:
+        if (tensor := pending.pop()).name in region.tensors:
             continue
-        seen.add(tensor.name)
+        region.tensors.add(tensor.name)
         if tensor.name in fixed or (producer := walk.producer(tensor)) is None:
             return None
         if producer.op in _HOMOGENEOUS:

@@ -17,7 +17,15 @@ from trtbuild.precision.calibrate import smoothing
 from trtbuild.precision.calibrate.ranges import Ranges
 from trtbuild.precision.formats import DTYPES
 from trtbuild.precision.layers import Layer, layers_of, quantizable
-from trtbuild.precision.rewrite import casts, masked_rows, masks, policy, qdq, sensitive_ops
+from trtbuild.precision.rewrite import (
+    casts,
+    masked_rows,
+    masks,
+    policy,
+    qdq,
+    rescaling,
+    sensitive_ops,
+)
 from trtbuild.precision.settings import PrecisionSettings
 from trtbuild.recipe.precision import Precision
 from trtbuild.records.generation import CACHE
@@ -51,7 +59,7 @@ class Variants:
         target: Target,
         inputs: Sequence[TensorSpec],
     ) -> None:
-        """Apply SmoothQuant factors to `graph` in place, and find the nodes to convert."""
+        """Rescale the activations of `graph` in place where that helps, and plan the conversion."""
         self.graph, self.ranges, self.origins, self.target = graph, ranges, node_origins, target
         self.precision, self.keep = settings.precision, settings.keep
         self._state = {s.name: s.fed_by for s in inputs if s.fed_by and s.kind != CACHE}
@@ -63,6 +71,9 @@ class Variants:
             self.float_precision = Precision.FP16 if target.has("strong_typing") else Precision.FP32
             with origins.carried(graph, node_origins):
                 smoothing.apply(graph, quantizable(graph, self.precision), ranges.smoothing)
+        elif settings.precision == Precision.FP16:
+            with origins.carried(graph, node_origins):
+                self.ranges = rescaling.avoid_overflow(graph, ranges)
         self.masks = masks.find(graph) if self.float_precision != Precision.FP32 else []
         self._requested = {
             node.name: Hold(precision, f"`keep` names it as `{pattern}`")
