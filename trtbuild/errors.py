@@ -83,8 +83,9 @@ class InternalError(TrtbuildError):
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """Return advice for a misspelt name: the closest valid name, or else a list of valid names."""
     names = list(valid)
-    if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
-        return f"did you mean `{nearest[0]}`?"
+    lowered = {name.lower(): name for name in names}
+    if nearest := difflib.get_close_matches(wrong.lower(), lowered, n=1):
+        return f"did you mean `{lowered[nearest[0]]}`?"
     return f"use one of: {listed(names, 20)}" if names else "remove it"
 
 

@@ -28,7 +28,7 @@ from benchmarks.sweeps.judging import (
     skipping_if_it_fails,
 )
 from trtbuild.data.generated import generate
-from trtbuild.frontends.torch.calling.outputs import leaves
+from trtbuild.frontends.torch.calling.containers import leaves
 from trtbuild.frontends.torch.libraries.usual_inputs import usual_inputs
 from trtbuild.profiles.kinds import with_kinds
 

@@ -39,7 +39,7 @@ def check_recipe(recipe: Recipe) -> None:
             free = [spec for spec in outline.declared(named) if spec.name not in constants]
             inputs = with_state(refine(free, recipe.inputs), recipe.state)
             check_profiles(inputs, recipe.profiles)
-    elif recipe.model.torch and recipe.inputs and not recipe.state:
+    elif (recipe.model.torch or recipe.model.program) and recipe.inputs and not recipe.state:
         # Library sources and state buffers add inputs that the recipe does not list.
         inputs = [complete(*each) for each in recipe.inputs.items() if each[0] not in constants]
         check_profiles(inputs, recipe.profiles)

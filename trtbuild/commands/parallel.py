@@ -1,6 +1,7 @@
 """Runs tasks in child processes, for `-j N` and for recipes that run the user's Python.
 
-If a process dies, only its current task fails.
+If a process dies, only its current task fails. Recipes that name one program share a process, so
+that the program runs once.
 """
 
 from __future__ import annotations
@@ -17,10 +18,14 @@ from typing import Any
 from trtbuild import progress
 from trtbuild.commands.tasks import Action, RecipeTask
 from trtbuild.errors import ModelError
+from trtbuild.recipe.paths import program_of
 from trtbuild.report.outcome import Outcome
+from trtbuild.tracking.program import sharing_a_run
 
 Watcher = Callable[[str, str, int, int], None]
 """A progress listener that takes the recipe's name, the activity, and steps done and total."""
+_Group = list[tuple[int, RecipeTask]]
+"""Tasks that one process performs in turn, each with its index."""
 
 
 def in_parallel(
@@ -31,22 +36,26 @@ def in_parallel(
     Yield each task's index and outcome as it finishes. Closing the generator stops all remaining
     tasks.
     """
-    waiting = list(enumerate(tasks))[::-1]
+    waiting = _grouped(tasks)[::-1]
     workers: list[_Worker] = []
     try:
-        while waiting or any(worker.task for worker in workers):
+        while waiting or any(worker.pending for worker in workers):
             while waiting and len(workers) < count:
                 workers.append(_Worker(action, verbose))
-                workers[-1].begin(*waiting.pop())
-            ready = wait([worker.pipe for worker in workers if worker.task])
+                workers[-1].begin(waiting.pop())
+            ready = wait([worker.pipe for worker in workers if worker.pending])
             for worker in [each for each in workers if each.pipe in ready]:
-                if (outcome := worker.receive(watch)) is None:
+                if (finished := worker.receive(watch)) is None:
                     continue
-                yield worker.index, outcome
+                yield finished
+                if worker.pending and not worker.has_died:
+                    continue
+                if worker.pending:
+                    waiting.append(worker.pending)
                 # Reusing a worker saves importing torch again, but user code may have altered it.
-                is_clean = not tasks[worker.index].recipe.runs_python
+                is_clean = not tasks[finished[0]].recipe.runs_python
                 if waiting and is_clean and worker.process.is_alive():
-                    worker.begin(*waiting.pop())
+                    worker.begin(waiting.pop())
                 else:
                     worker.stop()
                     workers.remove(worker)
@@ -55,12 +64,21 @@ def in_parallel(
             worker.stop()
 
 
+def _grouped(tasks: Sequence[RecipeTask]) -> list[_Group]:
+    """Put the tasks that take their models from one program together, and each other one alone."""
+    groups: dict[object, _Group] = {}
+    for index, task in enumerate(tasks):
+        groups.setdefault(program_of(task.recipe) or index, []).append((index, task))
+    return list(groups.values())
+
+
 class _Worker:
     def __init__(self, action: Action, verbose: bool) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, child_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(child_end, action, verbose))
-        self.task: RecipeTask | None = None
+        self.pending: _Group = []
+        self.has_died = False
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The child inherits this.
         try:
             self.process.start()
@@ -68,32 +86,33 @@ class _Worker:
             signal.signal(signal.SIGINT, handler)
         child_end.close()
 
-    def begin(self, index: int, task: RecipeTask) -> None:
-        self.index, self.task = index, task
+    def begin(self, group: _Group) -> None:
+        self.pending = group
         with suppress(OSError):  # If the process has died, `receive` reports that.
-            self.pipe.send(task)
+            self.pipe.send([task for _, task in group])
 
-    def receive(self, watch: Watcher) -> Outcome | None:
-        """Read one message from the child process. Return the task's outcome if it has finished.
+    def receive(self, watch: Watcher) -> tuple[int, Outcome] | None:
+        """Read one message from the child process. Return a finished task's index and outcome.
 
         A progress message is passed to `watch`, and the result is then None.
         """
-        assert self.task
+        index, task = self.pending[0]
         try:
             message = self.pipe.recv()
         except (EOFError, OSError):
             self.process.join()
-            message = self.task.pending.failed_by(_crash_error(self.process.exitcode or 0))
+            self.has_died = True
+            message = task.pending.failed_by(_crash_error(self.process.exitcode or 0))
         if not isinstance(message, Outcome):
-            watch(self.task.recipe.name, *message)
+            watch(task.recipe.name, *message)
             return None
-        self.task = None
-        return message
+        self.pending = self.pending[1:]
+        return index, message
 
     def stop(self) -> None:
         """End this child process. Any TensorRT worker that it started notices, and exits too."""
         self.pipe.close()
-        if self.task:
+        if self.pending:
             self.process.kill()
         self.process.join()
 
@@ -113,10 +132,12 @@ def _serve(pipe: Any, action: Action, verbose: bool) -> None:
     with progress.listening(lambda *step: pipe.send(step)):
         while True:
             try:
-                task = pipe.recv()
+                tasks = pipe.recv()
             except EOFError:
                 return
-            pipe.send(task.perform(action, verbose=verbose))
+            with sharing_a_run(task.recipe.model.module for task in tasks):
+                for task in tasks:
+                    pipe.send(task.perform(action, verbose=verbose))
 
 
 def _exit_with_parent() -> None:

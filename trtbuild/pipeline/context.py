@@ -42,8 +42,8 @@ class BuildContext:
         """Return the recipe with its Hugging Face model, if any, pinned to an exact commit."""
         if missing := secrets.placeholder_keys(self.recipe.as_json()):
             raise RecipeError(
-                f"`{dotted(missing[0])}` is a secret, which a manifest does not store",
-                fix=f"build from the recipe's own file, or add `--set {dotted(missing[0])}=...`",
+                f"`{dotted(missing[0])}` is a secret, which trtbuild does not store",
+                fix=f"add `--set {dotted(missing[0])}=...`, or build from a recipe that has it",
                 key=missing[0],
             )
         return revisions.pinned(self.cache, self.recipe)

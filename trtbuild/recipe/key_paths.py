@@ -19,6 +19,11 @@ def strings_in(value: Any, key: Key = ()) -> Iterator[tuple[Key, str]]:
         yield key, value
 
 
+def is_argument(key: Key) -> bool:
+    """Return whether a recipe key holds text for the user's code: in `args`, or after a script."""
+    return "args" in key or (key[:2] == ("model", "program") and key[2:] not in ((), (0,)))
+
+
 def value_at(holder: Any, key: Key, default: Any = None) -> Any:
     """Return the value at a key path, or `default` if there is none."""
     try:

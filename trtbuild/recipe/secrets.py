@@ -1,17 +1,20 @@
 """Keeps tokens, keys and passwords out of everything that is stored or printed.
 
-A secret is recognized by its key in a recipe's `args`, such as `password`, or by a pattern such as
-`hf_...`. Its value is then hidden in any text, such as an exception's message that repeats it.
+A secret is recognized by its key in a recipe's `args` or its option in a program's command line,
+such as `password`, or by a pattern such as `hf_...`. Its value is then hidden in any text, such as
+an exception's message that repeats it.
 """
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from trtbuild.errors import Key
-from trtbuild.recipe.key_paths import strings_in
+from trtbuild.recipe.key_paths import is_argument, strings_in
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
@@ -50,11 +53,27 @@ def hidden_in(value: Any, key: Key = ()) -> Any:
         return HIDDEN
     if isinstance(value, dict):
         return {name: hidden_in(item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list) and key[-2:] == ("model", "program"):
+        return hidden_in_command(value)
     if isinstance(value, list):
         return [hidden_in(item, (*key, index)) for index, item in enumerate(value)]
     if isinstance(value, str) and "args" in key:
         return _SECRET_PATTERN.sub(HIDDEN, value)
     return value
+
+
+def hidden_in_command(words: Sequence[str]) -> list[str]:
+    """Return a command line with `<hidden>` for the values of options such as `--api-key`."""
+    result = list(words[:1])
+    for before, word in pairwise(words):
+        option, equals, value = word.partition("=")
+        if equals and re.fullmatch(r"[\w.+-]+", option):
+            name = option.rpartition(".")[2].lstrip("+-")
+            result.append(f"{option}={hidden_in(value, ('args', name))}")
+        else:
+            is_a_value = before.startswith("-") and "=" not in before and not word.startswith("-")
+            result.append(hidden_in(word, ("args", before.lstrip("-") if is_a_value else "")))
+    return result
 
 
 def without_secrets(value: Any) -> Any:
@@ -73,7 +92,7 @@ def without_secrets(value: Any) -> Any:
 
 def placeholder_keys(recipe: dict[str, Any]) -> list[Key]:
     """Return the keys of a stored recipe at which `<hidden>` replaces a token or password."""
-    return [key for key, text in strings_in(recipe) if "args" in key and HIDDEN in text]
+    return [key for key, text in strings_in(recipe) if is_argument(key) and HIDDEN in text]
 
 
 def _is_secret(key: Key, value: Any) -> bool:

@@ -64,6 +64,9 @@ NAMESPACE = "_graph_namespace"  # This gives the nodes of an fx graph unique nam
 COMPILED_MODULE = "_orig_mod"  # This holds the module that torch.compile wrapped.
 # An nn.Module stores its members in these dicts.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+PRE_HOOKS = "_forward_pre_hooks"
+FORWARD_HOOKS = (PRE_HOOKS, "_forward_hooks")
+VERSION = "_version"  # This counts the changes that were made to a tensor in place.
 SCHEMA = "_schema"  # This holds an operator's signature.
 KERNELS = "_backend_fns"  # This holds the Python functions of a `custom_op`, by device type.
 # This is a SymNode's expression before torch substitutes known equalities.

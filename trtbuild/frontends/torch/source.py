@@ -18,7 +18,7 @@ from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export, ExportBlocked
-from trtbuild.frontends.torch import replacing
+from trtbuild.frontends.torch import replacing, weights_checksum
 from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
 from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
@@ -43,8 +43,8 @@ class TorchSource:
         module, self.warnings = model.module_to_build, model.warnings
         if any(getattr(part, "training", False) for part in module.modules()):
             self.warnings.append("the model was in training mode, and was put in eval mode")
+        self.metadata = model.metadata | weights_checksum.as_metadata(module)
         self.warnings += make_traceable(module)
-        self.metadata = model.metadata
         self.inputs, invocation = signature.of(module, model, settings)
         self.adapter = replacing.ReplacingAdapter(module, invocation, model.replacements)
         self._invocation, self._replacements = invocation, model.replacements

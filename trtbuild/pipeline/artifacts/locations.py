@@ -82,7 +82,8 @@ def recipe_in(manifest: Manifest, folder: Path, places: FolderLabels) -> dict[st
     recipe = copy.deepcopy(manifest.recipe)
     model = recipe.get("model", {})
     is_from_the_hub = "torch" not in model
-    if is_reference(str(model.get("torch"))) or model.get("replace"):
+    runs_in_recipe_folder = model.get("replace") and "program" not in model
+    if is_reference(str(model.get("torch"))) or runs_in_recipe_folder:
         # By default the model loads in the folder of the YAML file, not that of the manifest.
         file = next(map(Path, manifest.recipe_files), None)
         if file and file.parent.is_dir():

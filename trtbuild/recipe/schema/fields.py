@@ -67,7 +67,7 @@ def _precision_name(value: Any) -> Any:
 
 def absolute(value: Any) -> Any:
     """Make a path absolute. A relative path starts from the folder of its recipe file."""
-    return _resolve(value, value) if isinstance(value, str) else value
+    return resolve(value, value) if isinstance(value, str) else value
 
 
 def _folder_or_hub_name(value: Any) -> Any:
@@ -78,7 +78,7 @@ def _folder_or_hub_name(value: Any) -> Any:
     return absolute(value) if is_local else value
 
 
-def _resolve(origin: str, path: str) -> str:
+def resolve(origin: str, path: str) -> str:
     """Make `path` absolute, starting from the folder of the recipe file that `origin` came from.
 
     `origin` is a string from the YAML reader, which remembers that folder.
@@ -100,7 +100,7 @@ def reference(value: Any) -> Any:
     if not isinstance(value, str) or not is_reference(value):
         raise ValueError(f"`{value}` does not name a Python object; write `file.py:name`")
     source, _, attribute = value.strip().rpartition(":")
-    return f"{_resolve(value, source) if source.endswith('.py') else source}:{attribute}"
+    return f"{resolve(value, source) if source.endswith('.py') else source}:{attribute}"
 
 
 def _byte_count(value: Any) -> Any:

@@ -95,6 +95,7 @@ def _recognize_diffusers(files: Set[str]) -> Args | None:
 LIBRARIES = (
     Library("torch", supports_kv_cache=True),
     Library("onnx", allowed_keys=()),
+    Library("program", allowed_keys=("module", "root", "replace")),
     Library(
         "huggingface",
         extra="huggingface",

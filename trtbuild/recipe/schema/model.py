@@ -26,6 +26,7 @@ from trtbuild.recipe.schema.fields import (
     reference,
 )
 from trtbuild.recipe.schema.libraries import LIBRARIES, Library, NameAndArgs, download_args
+from trtbuild.recipe.schema.program import CommandLine, ModuleText
 
 Outputs = tuple[str, ...] | dict[str, str]
 Kind = Annotated[
@@ -114,13 +115,18 @@ class Model(Section):
     """A timm model name."""
     ultralytics: FilePath | None = None
     """An Ultralytics checkpoint, such as best.pt. It is a pickle, so it needs `unpickle`."""
+    program: CommandLine | None = None
+    """A Python script and its arguments. It runs until it first calls `module`, the model."""
+    module: ModuleText | None = None
+    """The class of the module to take from `program`. `Tower#2` is the second one that is called,
+    and `Denoiser.body` is a submodule."""
     class_: str | None = Field(None, alias="class")
     """The transformers or diffusers class; by default the checkpoint's own architecture."""
     method: str | None = None
     """The method or submodule to call, by its dotted path. By default `forward`."""
     root: FilePath | None = None
     """The folder that is on `sys.path`, and is the working directory, while the model's Python
-    loads. By default the recipe's folder."""
+    loads. By default the recipe's folder, or that of the `program`'s script."""
     args: dict[str, Plain] = Field(default_factory=dict)
     """Arguments to the class, the factory, `from_pretrained` or `create_model`. A mapping with
     `_target_: package.Class` becomes an object of that class."""
@@ -166,6 +172,8 @@ class Model(Section):
         for key in keys:
             if key not in (self.source, *self.library.allowed_keys):
                 raise ValueError(f"`{key}` has no meaning beside `{self.source}`; remove `{key}`")
+        if self.program and not self.module:
+            raise ValueError("a `program` needs a `module`: the class of the module to build")
         return self
 
     @property
@@ -200,10 +208,11 @@ class Model(Section):
 
     @property
     def names_python(self) -> bool:
-        """Whether the recipe names Python to import: the model, a `_target_` or a replacement."""
+        """Whether the recipe names Python to import: a model, a `_target_` or a replacement."""
         arguments = [self.args, *(call.args for call in self.prepare)]
         has_objects = any(key[-1] == TARGET for key, _ in strings_in(arguments))
-        return bool(self.torch and is_reference(self.torch)) or has_objects or bool(self.replace)
+        is_code = bool(self.program or (self.torch and is_reference(self.torch)))
+        return is_code or has_objects or bool(self.replace)
 
     @property
     def runs_python(self) -> bool:

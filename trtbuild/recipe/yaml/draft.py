@@ -1,4 +1,4 @@
-"""Writes a new recipe as YAML text with comments, for `trtbuild init`."""
+"""Writes a new recipe as YAML text with comments, for `trtbuild init` and `trtbuild record`."""
 
 from __future__ import annotations
 
@@ -67,15 +67,15 @@ def _entry(key: str, value: Any) -> list[str]:
 
 
 def _pairs(mapping: dict[str, Any]) -> list[str]:
-    return [f"{_inline(key)}: {_inline(value)}" for key, value in mapping.items()]
+    return [f"{inline(key)}: {inline(value)}" for key, value in mapping.items()]
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     """Format a value as YAML on one line, with quotes only where they are needed."""
     if isinstance(value, dict):
         return f"{{{', '.join(_pairs(value))}}}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
+        return f"[{', '.join(map(inline, value))}]"
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()
     is_plain = re.fullmatch(r"([a-zA-Z_/]|\.\.?/)[\w./+-]*|\d+[MG]iB", value, re.ASCII)

@@ -21,6 +21,7 @@ _SHORTHANDS: dict[str, Callable[[Schema], list[Schema]]] = {
     "_byte_count": lambda _: [{"type": "string", "pattern": r"^[\d.]+\s*[kKmMgGtT]?(i?[bB])?$"}],
     "_from_a_path": lambda _: [{"type": "string"}],
     "_from_a_name": lambda _: [{"type": "string"}],
+    "_command_line": lambda _: [{"type": "string"}, {"type": "array"}],
     "_capability": lambda _: [{"type": "number"}],
 }
 _READ_BEFORE_VALIDATION = {

@@ -41,6 +41,7 @@ class Invocation:
     constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     buffers: Sequence[StateBuffer] = ()
     convert: Callable[[Any], Any] | None = None
+    containers: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def module_path(path: str) -> str:
@@ -91,6 +92,7 @@ class Adapter(torch.nn.Module):
             find_method(module, invocation.method),
             f"{invocation.method or 'forward'}()",
             [name for name in names if name not in buffer_names],
+            invocation.containers,
         )
         plain = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
         states = [(part, _copy_attributes(vars(part))) for part in plain]

@@ -7,15 +7,16 @@ import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 import torch
 
 from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.torch.calling.containers import children, mapped, with_children
 from trtbuild.recipe.schema.model import Input
 from trtbuild.records.graph import TensorSpec
 
@@ -61,14 +62,48 @@ def parameters(method: Any) -> dict[str, Parameter]:
     return dict(inspect.signature(function).parameters)
 
 
+def positional_names(known: Mapping[str, Parameter]) -> Iterator[str]:
+    """Yield the names of a method's arguments by position. `*args` gives `args_0` and so on."""
+    for name, each in known.items():
+        if each.kind is Parameter.VAR_POSITIONAL:
+            yield from (f"{name}_{index}" for index in count())
+        elif each.kind < Parameter.VAR_POSITIONAL:
+            yield name
+
+
+def by_name(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by the names that a recipe's `inputs` would give them."""
+    return dict(zip(positional_names(parameters(method)), args, strict=False)) | dict(kwargs)
+
+
+def containers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the containers among a call's arguments by dotted name, without their tensors."""
+    found = {}
+    for key, value in values.items():
+        if (items := children(value)) is not None:
+            found[f"{prefix}{key}"] = without_tensors(value)
+            found |= containers_in(items, f"{prefix}{key}.")
+    return found
+
+
+def without_tensors(value: Any) -> Any:
+    """Return a copy of nested containers, in which each tensor keeps its shape but has no data."""
+    return mapped(
+        value, lambda _, each: each.detach().to("meta") if torch.is_tensor(each) else each
+    )
+
+
 class ArgumentBinder:
     """Builds a method's arguments from flat, dotted input names.
 
     For example, the input `cond.text` becomes `cond["text"]`, and `past.0.1` becomes `past[0][1]`.
+    `containers` has, by dotted name, examples of the containers that the method was seen to take.
     """
 
-    def __init__(self, method: Any, label: str, names: Sequence[str]) -> None:
-        self.parameters = parameters(method)
+    def __init__(
+        self, method: Any, label: str, names: Sequence[str], containers: Mapping[str, Any]
+    ) -> None:
+        self.parameters, self._containers = parameters(method), containers
         self.named = {n: p for n, p in self.parameters.items() if p.kind not in _VARIADIC}
         self.paths = {name: self._path(name) for name in names}
         for name, path in self.paths.items():
@@ -89,19 +124,32 @@ class ArgumentBinder:
                 branch = branch.setdefault(step, _Container())
             branch[last] = value
         keywords = {
-            name: _build_container(item, name, getattr(self.named.get(name), "annotation", None))
+            name: self._built(item, name, getattr(self.named.get(name), "annotation", None))
             for name, item in tree.items()
         }
         return [keywords.pop(name) for name in self.by_position], keywords
 
+    def _built(self, item: Any, name: str, annotation: Any) -> Any:
+        """Return one argument, in the type of container that the method was seen to take."""
+        example = self._containers.get(name)
+        keys = {str(key): key for key in children(example) or ()}
+        given = item if isinstance(item, _Container) else children(item) or {}
+        if not keys or keys.keys() != set(map(str, given)):
+            return _build_container(item, name, annotation)
+        parts = {str(key): each for key, each in given.items()}
+        items = {key: self._built(parts[n], f"{name}.{n}", None) for n, key in keys.items()}
+        return with_children(example, items)
+
     def _path(self, name: str) -> tuple[str, ...]:
         """Split an input name such as `cond.text` into the path `("cond", "text")`.
 
-        The name stays whole if the method takes `*args` or `**kwargs` and has no parameter `cond`.
+        The name stays whole if the method takes `*args` or `**kwargs`, has no parameter `cond`, and
+        was not seen to take such a container.
         """
         path = tuple(name.split("."))
         is_variadic = any(each.kind in _VARIADIC for each in self.parameters.values())
-        return path if path[0] in self.named or not is_variadic else (name,)
+        is_known = path[0] in self.named or path[0] in self._containers
+        return path if is_known or not is_variadic else (name,)
 
     def _positional(self, label: str) -> list[str]:
         """Check the input names against the method's signature. Return those to pass by position.

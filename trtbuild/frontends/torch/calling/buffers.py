@@ -10,7 +10,7 @@ import torch
 
 from trtbuild.errors import ModelError, RecipeError, suggest
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.calling.outputs import leaves
+from trtbuild.frontends.torch.calling.containers import leaves
 
 
 @dataclass(frozen=True)

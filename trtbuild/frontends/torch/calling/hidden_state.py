@@ -21,7 +21,7 @@ from trtbuild.data import Arrays
 from trtbuild.errors import ModelError, listed
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.adapter import Adapter
-from trtbuild.frontends.torch.calling.outputs import leaves
+from trtbuild.frontends.torch.calling.containers import leaves
 from trtbuild.tracking import installed
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.torch.calling.containers import children, leaves
 from trtbuild.recipe.schema.model import Outputs
 
 
@@ -24,7 +24,8 @@ def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any
             fix="return tensors, or name another method with `model.method`",
             key=("model",),
         )
-    has_fields = _fields(result) is not None
+    is_a_sequence = isinstance(result, tuple | list) and not hasattr(result, "_asdict")
+    has_fields = children(result) is not None and not is_a_sequence
     if isinstance(wanted, dict):
         return _renamed(tensors, wanted, has_fields=has_fields)
     if has_fields:
@@ -41,26 +42,6 @@ def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any
             key=("outputs",),
         )
     return dict(zip(wanted or map(_default_name, tensors), tensors.values(), strict=True))
-
-
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the dotted path and value of each item inside nested containers and dataclasses."""
-    fields = _fields(value)
-    if fields is None and isinstance(value, tuple | list):
-        fields = dict(enumerate(value))
-    if fields is None:
-        yield path, value
-        return
-    for name, item in fields.items():
-        yield from leaves(item, f"{path}.{name}" if path else str(name))
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value._asdict() if hasattr(value, "_asdict") else None
 
 
 def _default_name(path: str) -> str:

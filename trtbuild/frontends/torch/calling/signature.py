@@ -63,6 +63,7 @@ def of(
         },
         buffers=state_buffers,
         convert=model.convert,
+        containers=model.containers,
     )
     return with_state(inputs, settings.state), invocation
 

@@ -20,7 +20,7 @@ import transformers
 
 from trtbuild import logs
 from trtbuild.errors import RecipeError, first_line
-from trtbuild.frontends.torch.calling import outputs
+from trtbuild.frontends.torch.calling import containers
 from trtbuild.frontends.torch.calling.arguments import parameters
 from trtbuild.frontends.torch.loading.loaded_model import Companion, LoadedModel
 from trtbuild.records import ignored_inputs
@@ -171,7 +171,7 @@ class _Probe:
             with suppress(Exception), torch.no_grad(), logs.python_silenced():
                 with torch.random.fork_rng(devices=[]):
                     result = self._method(**copy.deepcopy(arguments))
-                self._results[key] = [v for _, v in outputs.leaves(result) if torch.is_tensor(v)]
+                self._results[key] = [v for _, v in containers.leaves(result) if torch.is_tensor(v)]
         return self._results[key]
 
 

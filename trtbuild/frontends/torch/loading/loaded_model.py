@@ -55,6 +55,8 @@ class LoadedModel:
     metadata: dict[str, str] = field(default_factory=dict)
     is_pretrained: bool = True
     """Whether the library loaded trained weights, which then fill what `weights` leaves out."""
+    containers: dict[str, Any] = field(default_factory=dict)
+    """Examples of the containers, such as dataclasses, that the module takes, by dotted name."""
     replacements: Replacements = field(default_factory=Replacements)
 
     @property

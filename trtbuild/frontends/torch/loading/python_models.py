@@ -28,6 +28,8 @@ def from_python(model: Model, importer: Importer) -> LoadedModel:
     else:
         constructor = Constructor(importer)
         made = constructor.call(named, model.args, ("model", "args"), "making the model", _KEY)
+    if isinstance(made, LoadedModel):  # `trtbuild.compile` hands its module over in this way.
+        return made
     module = made if isinstance(made, torch.nn.Module) else _held(made, model.method)
     while isinstance(module, torch.nn.DataParallel) or hasattr(module, private.COMPILED_MODULE):
         module = next(module.children())  # Each wrapper has exactly one child.
