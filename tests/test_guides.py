@@ -37,8 +37,8 @@ def test_a_page_runs_from_top_to_bottom(project, page):
         elif language == "sh":
             for line in text.splitlines():
                 run_line(project, line)
-        elif find_gpu():
+        elif language == "python" and find_gpu():
             exec(text, {})
-        else:
+        elif language == "python":
             compile(text, page.name, "exec")
     assert list(Path("build").glob("*.plan"))

@@ -14,6 +14,7 @@ LAYERS = """
     cli
     commands
     trtexec __init__
+    programs
     api
     pipeline
     frontends precision
@@ -80,6 +81,8 @@ def test_no_modules_import_each_other(found):
 
 
 def test_each_heavy_library_has_one_home(found):
+    # `programs` works on a running program's modules and tensors.
+    found = [each for each in found if (each[0], each[2][0]) != ("programs", "torch")]
     strays = [(file, name) for part, file, name in found if HOMES.get(name[0], part) != part]
     # One is a model as a user would write it, and the others load the preprocessing of samples.
     assert {file.name for file, _ in strays} <= {

@@ -20,6 +20,7 @@ IN_THE_CACHE = """
     engine/worker/builder.py pipeline/stages/* pipeline/exporting/*
     pipeline/checks/parts_check.py commands/selftest_models.py
 """
+IN_A_TEMPORARY_FOLDER = "programs/recording/samples.py"
 # A lock file, the null device, `Engine.save_kernels`, and a script that maintains the docs.
 NO_OUTPUTS = "locks.py engine/locks.py logs.py engine/runtime/kernel_cache.py targets/page.py"
 METHODS = {"write_text", "write_bytes", "touch", "unlink", "rename", "hardlink_to", "symlink_to"}
@@ -44,7 +45,7 @@ def is_a_write(call):
 
 
 def test_no_other_module_has_a_call_that_writes():
-    patterns = [*IN_THE_CACHE.split(), *NO_OUTPUTS.split()]
+    patterns = [*IN_THE_CACHE.split(), *NO_OUTPUTS.split(), IN_A_TEMPORARY_FOLDER]
     allowed = {file for pattern in patterns for file in PACKAGE.glob(pattern)}
     writers = {
         file.relative_to(PACKAGE).as_posix()
@@ -63,13 +64,15 @@ COMMANDS = [
     "init net.onnx -o new/net.yaml",
     "inspect build/net.plan",
     "schema",
+    "record program.py",
 ]
-NEED_A_GPU = {"verify", "bench", "selftest"}  # the first two write reports as `export` does
+NEED_A_GPU = {"verify", "bench", "selftest", "run"}  # the first two write reports as `export` does
 
 
 def test_each_file_that_a_command_leaves_went_through_the_guard(project):
     assert {line.split()[0] for line in COMMANDS} | NEED_A_GPU == main.commands.keys()
     project.onnx_recipe()
+    project.write("program.py", "import torch\ntorch.nn.Tanh()(torch.ones(2))")
     before = set(project.folder.rglob("*"))
     with writing.guarded() as guard:
         for line in COMMANDS:

@@ -12,6 +12,7 @@ from trtbuild.errors import AccuracyError, MachineError, ModelError, RecipeError
 if TYPE_CHECKING:
     from trtbuild.api import bench, build, export, verify
     from trtbuild.engine.runtime.engine import Engine
+    from trtbuild.programs.api import attach, compile
     from trtbuild.recipe import load_recipe
 
 __version__ = "0.2.0"
@@ -22,8 +23,10 @@ __all__ = [
     "ModelError",
     "RecipeError",
     "TrtbuildError",
+    "attach",
     "bench",
     "build",
+    "compile",
     "export",
     "load_recipe",
     "verify",
@@ -31,8 +34,10 @@ __all__ = [
 
 _MODULES = {
     "Engine": "engine.runtime.engine",
+    "attach": "programs.api",
     "bench": "api",
     "build": "api",
+    "compile": "programs.api",
     "export": "api",
     "load_recipe": "recipe",
     "verify": "api",

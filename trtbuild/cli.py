@@ -28,6 +28,8 @@ from trtbuild.commands.cli_options import (
 )
 from trtbuild.errors import MachineError, TrtbuildError
 
+_PASSES_ON = {"allow_interspersed_args": False}  # Options after a program's name are its own.
+
 
 @contextmanager
 def _printing() -> Iterator[None]:
@@ -244,6 +246,62 @@ def init(model: str | None, line: str | None, **options: Any) -> None:
     from trtbuild.commands.init import write_recipe
 
     write_recipe(model, line, **options)
+
+
+@main.command(context_settings=_PASSES_ON)
+@click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option(
+    "-o", "--output", type=FOLDER, default="recipes", show_default=True, help="The recipes' folder."
+)
+@click.option(
+    "--module",
+    "modules",
+    metavar="NAME",
+    multiple=True,
+    help="Record only this module, such as Encoder or Encoder.backbone.",
+)
+@verbose_option
+def record(program: tuple[str, ...], **options: Any) -> None:
+    """Run a Python program, and write a recipe and samples for each of its costly torch modules.
+
+    PROGRAM is a script or `-m MODULE`, and its arguments. Recording again widens the recipes'
+    profiles, and never overwrites a recipe that was edited.
+
+    \b
+    Example:
+      trtbuild record -- generate.py --prompt "a cat"
+      trtbuild build recipes/*.yaml
+    """
+    from trtbuild.commands import programs
+
+    sys.exit(programs.record(program, **options))
+
+
+@main.command(context_settings=_PASSES_ON)
+@click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option("--out", type=FOLDER, default="build", show_default=True, help="The builds' folder.")
+@click.option(
+    "--only", metavar="NAME", multiple=True, help="Use only builds with this name or glob."
+)
+@click.option(
+    "--check", is_flag=True, help="Also make each call in torch, and compare and time both."
+)
+@click.option("--emulate", is_flag=True, help="Run the ONNX graphs on the CPU, not the plans.")
+@click.option(
+    "--fallback", is_flag=True, help="Make a call that no plan takes in torch, and count it."
+)
+@verbose_option
+def run(program: tuple[str, ...], **options: Any) -> None:
+    """Run an unchanged Python program, with plans in place of the modules that were built.
+
+    \b
+    Example:
+      trtbuild run -- generate.py --prompt "a dog"
+      trtbuild run --check --emulate -- generate.py
+    """
+    from trtbuild.commands import programs
+
+    sys.exit(programs.run(program, **options))
 
 
 @main.command()

@@ -27,6 +27,14 @@ def track(activity: str, items: Sequence[T]) -> Iterator[T]:
 
 
 @contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Put `label` in front of every activity that is reported inside the block."""
+    outer = _listener.get() or (lambda *_: None)
+    with listening(lambda activity, done, total: outer(f"{label}: {activity}", done, total)):
+        yield
+
+
+@contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """Send all progress reports to `listener` inside the block."""
     token = _listener.set(listener)

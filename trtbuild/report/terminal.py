@@ -72,6 +72,15 @@ def print_rows(screen: Console, title: str, rows: Sequence[Row]) -> None:
     screen.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
+def print_table(screen: Console, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    screen.print(table)
+
+
 def print_outcome(screen: Console, outcome: Outcome, out: Path | None, *, verbose: bool) -> None:
     """Print one recipe's summary. `out` is the output folder, or None if nothing was written."""
     if (manifest := outcome.result) is None:
@@ -146,6 +155,10 @@ def print_error(screen: Console, error: object, name: str | None = None) -> None
 
 def print_warning(screen: Console, warning: str) -> None:
     screen.print(Text.assemble(("warning: ", "yellow"), printable(warning)), soft_wrap=True)
+
+
+def print_note(screen: Console, note: str) -> None:
+    screen.print(Text.assemble(("note: ", "dim"), printable(note)), soft_wrap=True)
 
 
 class _PrintableFormatter(logging.Formatter):

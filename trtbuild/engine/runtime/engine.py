@@ -26,6 +26,7 @@ from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.kernel_cache import kernel_cache_path
 from trtbuild.engine.runtime.loaded_plan import MAX_SHAPES, LoadedPlan
 from trtbuild.engine.runtime.pairing import pair
+from trtbuild.engine.runtime.scratch import ScratchPool
 from trtbuild.engine.runtime.streams import Driver, driver_for
 from trtbuild.errors import RecipeError, require
 from trtbuild.records.build_view import BuildView
@@ -45,7 +46,8 @@ class Engine:
 
     `weights` is the ONNX file for a plan that was built without weights. `trusted` lets a
     version-compatible plan run its embedded host code. `max_shapes` limits the number of input
-    shapes whose CUDA graphs are kept.
+    shapes whose CUDA graphs are kept. `scratch` is for trtbuild's own use: engines that never run
+    at the same time can share their scratch memory through it.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Engine:
         trusted: bool = False,
         warm_up: bool = False,
         max_shapes: int = MAX_SHAPES,
+        scratch: ScratchPool | None = None,
     ) -> None:
         path = Path(plan)
         paired = pair(path)
@@ -90,7 +93,13 @@ class Engine:
                     file.with_suffix(".kernels"),
                 )
                 loaded = LoadedPlan(
-                    trt, engine, gpu, graphs=cuda_graphs, kernels=kernels, max_shapes=max_shapes
+                    trt,
+                    engine,
+                    gpu,
+                    graphs=cuda_graphs,
+                    kernels=kernels,
+                    max_shapes=max_shapes,
+                    scratch=scratch,
                 )
                 self._callers[file] = self._caller = Caller(
                     loaded, BucketPicker.of(manifest) if manifest else None

@@ -11,6 +11,7 @@ from trtbuild.engine.runtime.bindings import InputShapes, Interface
 from trtbuild.engine.runtime.cuda import Buffer, Device
 from trtbuild.engine.runtime.execution import ExecutionContext, PreparedShape
 from trtbuild.engine.runtime.kernel_cache import KernelCache
+from trtbuild.engine.runtime.scratch import ScratchPool
 from trtbuild.errors import MachineError, RecipeError
 
 MAX_SHAPES = 256
@@ -41,6 +42,7 @@ class LoadedPlan:
         eager: bool = False,
         kernels: Sequence[Path] = (),
         max_shapes: int = MAX_SHAPES,
+        scratch: ScratchPool | None = None,
     ) -> None:
         self.trt, self.engine, self.device = trt, engine, device
         self.interface = Interface(trt, engine)
@@ -52,6 +54,8 @@ class LoadedPlan:
         self._dedicated: dict[_Key, PreparedShape] = {}
         self._contexts: dict[int, ExecutionContext] = {}
         self._scratch: Buffer | None = None
+        self._pool = scratch or ScratchPool()
+        self._pool.reserve(engine.device_memory_size_v2)
         self._setting = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if hasattr(trt, "IRuntimeCache"):
             strategy, self._setting = self._setting, engine.create_runtime_config()
@@ -139,6 +143,6 @@ class LoadedPlan:
             raise MachineError(
                 f"TensorRT cannot create an execution context for profile {profile}: {reason}"
             )
-        self._scratch = self._scratch or Buffer(self.device, self.engine.device_memory_size_v2)
+        self._scratch = self._scratch or self._pool.block(self.device)
         handle.set_device_memory(self._scratch.address, self._scratch.size)
         return ExecutionContext(self.trt, handle, profile, self.interface, self.device)

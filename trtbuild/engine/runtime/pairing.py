@@ -36,7 +36,7 @@ def pair(path: Path) -> Paired:
     same_name = path.with_suffix(".json")
     if (
         not path.exists()
-        and _is_a_manifest(same_name)
+        and is_a_manifest(same_name)
         and BuildView(Manifest.read(same_name)).named_parts
     ):
         return _of_manifest(same_name)
@@ -78,20 +78,20 @@ def _manifest_beside(plan: Path) -> tuple[Path, Manifest] | None:
     plan, the contents are only its section of NAME.json.
     """
     same_name, of_build = plan.with_suffix(".json"), plan.with_suffix("").with_suffix(".json")
-    if _is_a_manifest(same_name):
+    if is_a_manifest(same_name):
         if BuildView(manifest := Manifest.read(same_name)).named_parts:
             raise RecipeError(
                 f"{plan} is not one of the plans that {same_name} describes",
                 fix=f"open {same_name} instead; this plan is left over from another build",
             )
         return same_name, manifest
-    if of_build == same_name or not _is_a_manifest(of_build):
+    if of_build == same_name or not is_a_manifest(of_build):
         return None
     part = BuildView(Manifest.read(of_build)).named_parts.get(plan.suffixes[-2][1:])
     return (of_build, part) if part else None
 
 
-def _is_a_manifest(path: Path) -> bool:
+def is_a_manifest(path: Path) -> bool:
     """Return whether `path` is a trtbuild manifest, as opposed to another tool's JSON file.
 
     A file that cannot be parsed counts as a manifest, so that the damage is reported.

@@ -1,0 +1,1 @@
+"""Turns the calls that a program makes to its modules into recipes and samples."""

@@ -1,0 +1,1 @@
+"""Runs built plans in place of the modules of a torch program."""
