@@ -20,6 +20,7 @@ from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.stages.plan import Refused
 from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.recipe import Recipe, load_recipe, secrets
+from trtbuild.recipe.key_paths import value_at
 from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import require_installed
@@ -130,7 +131,8 @@ def started(
     except TrtbuildError as error:
         error.what, error.fix = secrets.hidden(error.what), error.fix and secrets.hidden(error.fix)
         error.args = (error.what,)
-        if LABEL.search(error.what):  # The message shows a placeholder for a private folder.
+        if error.key and LABEL.search(str(value_at(recipe.as_json(), error.key))):
+            # The recipe comes from a manifest, which has a placeholder for a private folder.
             error.fix = "the manifest omits that file's location; pass it with `--set KEY=PATH`"
         raise
     except MemoryError as error:

@@ -176,3 +176,16 @@ def test_a_build_follows_the_commit_of_its_hub_model(project, monkeypatch):
     assert is_current()
     move_to("second")
     assert not is_current()
+
+
+@pytest.mark.parametrize("key", ["model", "data"])
+def test_a_file_whose_folder_the_manifest_omits_is_asked_for(project, key):
+    project.run("export", project.onnx_recipe())
+    path = project.folder / "build" / "net.json"
+    manifest, hidden = json.loads(path.read_text()), "elsewhere-0123456789ab/net.onnx"
+    manifest["recipe"][key] = {"onnx": hidden} if key == "model" else hidden
+    if key == "data":
+        manifest["recipe"]["model"]["onnx"] = "../net.onnx"
+        manifest["recipe_paths"].append(["data"])
+    path.write_text(json.dumps(manifest))
+    assert "--set KEY=PATH" in project.error("export", path, exits=2)

@@ -160,10 +160,4 @@ def check_details(check: StageCheck) -> str:
             else "checked by shape inference only"
         )
         details.append(f"{sizes} {how}")
-    if (
-        check.stage == "engine"
-        and check.status == "not run"
-        and not check.note.startswith("it ran")
-    ):
-        details.append("the plan was not run")
     return "; ".join([*details, check.note] if check.note else details)

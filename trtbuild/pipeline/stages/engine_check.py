@@ -21,7 +21,8 @@ def check_engine(
     runnable: Runnable,
 ) -> StageCheck:
     if context.gpu is None:
-        return StageCheck(stage="engine", status="not run", note="this machine has no GPU")
+        note = "the plan was not run; this machine has no GPU"
+        return StageCheck(stage="engine", status="not run", note=note)
 
     @stopwatch.stage("engine")
     def make(_: Path) -> StageCheck:
