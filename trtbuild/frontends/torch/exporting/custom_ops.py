@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -39,9 +40,18 @@ def has_symbolic(op: Any) -> bool:
 
 def is_inside_symbolic(frame: FrameType) -> bool:
     """Return whether a stack frame is inside an autograd.Function that has a `symbolic` method."""
-    apply = torch.autograd.Function.apply.__code__
-    callers = (each for each, _ in walk_stack(frame) if each.f_code is apply)
-    return any(hasattr(each.f_locals["cls"], "symbolic") for each in callers)
+    bodies = (inspect.unwrap(kind.forward) for kind in functions_with_symbolic())
+    codes = {getattr(body, "__code__", None) for body in bodies}
+    return any(each.f_code in codes for each, _ in walk_stack(frame))
+
+
+def functions_with_symbolic() -> list[Any]:
+    """Return every autograd.Function that says how to write it in ONNX."""
+    return [kind for kind in _subclasses(torch.autograd.Function) if hasattr(kind, "symbolic")]
+
+
+def _subclasses(kind: Any) -> set[Any]:
+    return {each for child in kind.__subclasses__() for each in (child, *_subclasses(child))}
 
 
 class _Inlining(TorchFunctionMode):

@@ -21,7 +21,7 @@ from trtbuild.data import Array
 from trtbuild.frontends.source import PythonOp
 from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
-from trtbuild.frontends.torch.exporting import OPSET
+from trtbuild.frontends.torch.exporting import OPSET, custom_ops
 from trtbuild.graph import walk
 
 _TORCHS_OWN = ("aten::", "onnx::", "prim::", "quantized::")
@@ -49,8 +49,7 @@ class PluginCalls:
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as patches:
-            kinds = _subclasses(torch.autograd.Function)
-            symbolics = {kind: kind.symbolic for kind in kinds if hasattr(kind, "symbolic")}
+            symbolics = {kind: kind.symbolic for kind in custom_ops.functions_with_symbolic()}
             for kind, symbolic in symbolics.items():
                 tagging = self._tagging(symbolic, kind.apply, schema=None)
                 patches.enter_context(mock.patch.object(kind, "symbolic", tagging))
@@ -89,10 +88,6 @@ class PluginCalls:
             return result
 
         return tagging if symbolic else None
-
-
-def _subclasses(kind: Any) -> set[Any]:
-    return {each for child in kind.__subclasses__() for each in (child, *_subclasses(child))}
 
 
 def _op(name: str) -> Any:
