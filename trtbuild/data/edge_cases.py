@@ -16,6 +16,7 @@ Change = Callable[[TensorSpec, Array, Mapping[str, int]], Array | None]
 _END_EVERY = 13  # A prime stride cannot line up with the channels.
 _QUIET = 2.0**-12
 _LARGE = 1_700_000_000
+OTHER_BRANCH = "other branch"
 
 
 def make_edge_case(
@@ -157,6 +158,8 @@ EDGE_CASES: dict[str, Change] = {
     "unlike masks": _left_padded,
     # Generated values replace a sample that cannot be fitted to a shape.
     "generated": lambda *_: None,
+    # A search finds these values, on which the model takes another way through its code.
+    OTHER_BRANCH: lambda *_: None,
     **SCALE_GUESSES,
 }
 FLAT = ("blank", "constant")

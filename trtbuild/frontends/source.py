@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -21,6 +21,36 @@ PythonOp = Callable[[Sequence[Array]], list[Array]]
 
 
 @dataclass(frozen=True)
+class ControlFlow:
+    """Describes a Python branch or loop that an export has converted."""
+
+    key: Hashable
+    """Identifies it in a `Visit`."""
+    function: str
+    line: str
+    keyword: str
+    op: str
+    on_data: bool
+
+    @property
+    def is_loop(self) -> bool:
+        return self.keyword in ("for", "while")
+
+
+@dataclass
+class Visit:
+    """Records which way the converted branches and loops went in one run of the model."""
+
+    sides: set[tuple[Hashable, bool]] = field(default_factory=set)
+    trips: dict[Hashable, list[int]] = field(default_factory=dict)
+    """The number of trips of a loop, for each time that it ran."""
+    gaps: dict[tuple[Hashable, bool], float] = field(default_factory=dict)
+    """How far each test of a tensor was from being true, and from being false. 0 means it was."""
+    constants: set[float] = field(default_factory=set)
+    """The numbers that tensors were compared with."""
+
+
+@dataclass(frozen=True)
 class Export:
     """Holds an exported ONNX graph, with the module and source line of each node."""
 
@@ -35,6 +65,11 @@ class Export:
     """The model's own op that each plugin node stands for, by the node's name."""
     unwrapped: Export | None = None
     """The export of the model alone, if the recipe adds `preprocess` or `postprocess`."""
+    control_flow: Sequence[ControlFlow] = ()
+
+
+class NotNeeded(ModelError):
+    """Raised by a way to export that has nothing to add for this model."""
 
 
 class ExportBlocked(ModelError):
@@ -96,6 +131,9 @@ class CodeSource(Protocol):
 
         Each item of `resized` is a dimension's name, and `example` with that dimension changed.
         """
+
+    def visit(self, inputs: Arrays) -> Visit:
+        """Run the model, and return which way the control flow of its latest export goes."""
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         """Return the first intermediate tensor of the model that the exported graph gets wrong."""

@@ -114,6 +114,12 @@ class Formula(Ops):
     def stack(self, tensors: Sequence[gs.Tensor], axis: int) -> gs.Tensor:
         return self.Concat(*(self.Unsqueeze(tensor, [axis]) for tensor in tensors), axis=axis)
 
+    def select(self, condition: gs.Tensor, one: gs.Tensor, other: gs.Tensor) -> gs.Tensor:
+        """Compute Where, also for bool values, which neither TensorRT nor onnxruntime takes."""
+        if walk.is_dtype(one, bool):
+            return self.Or(self.And(condition, one), self.And(self.Not(condition), other))
+        return self.Where(condition, one, other)
+
     def clamp(self, tensor: gs.Tensor, low: Any, high: Any) -> gs.Tensor:
         return self.Min(self.Max(tensor, low), high)
 

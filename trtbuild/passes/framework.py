@@ -15,6 +15,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.graph.origins import Origins
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.profile_sizes import ProfileSizes
+from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.generation import CACHE
@@ -44,6 +45,8 @@ class Context:
     origins: Origins = field(default_factory=dict)
     builder: Builder = field(default_factory=Builder)
     """The builder options of the recipe that affect the graph, such as `tf32`."""
+    precision: Precision = Precision.FP32
+    """The precision that the graph will be lowered to."""
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     """Why each node was not rewritten, keyed by node name or by WHOLE_GRAPH."""

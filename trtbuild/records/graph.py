@@ -83,9 +83,28 @@ class Origin(Record):
     """Whether the node is coordinate arithmetic that trtbuild added, which needs fp32."""
     keeps_range: bool = False
     """Whether the node is a plugin whose results were seen to be about as large as its operands."""
+    is_converted: bool = False
+    """Whether the node is an If or a Loop that trtbuild made from Python's control flow."""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.module and f"module {self.module}", self.line]))
+
+
+class ConvertedFlow(Record):
+    """A Python branch or loop of the model that became a part of the graph."""
+
+    function: str
+    line: str
+    keyword: str
+    """The Python statement, such as `if` or `for`."""
+    op: str
+    """The ONNX op that it became: `Where`, `If` or `Loop`."""
+    on_data: bool
+    """Whether the values in the inputs decide it, rather than their sizes alone."""
+    sides: tuple[bool, ...] = ()
+    """The values that a branch's condition has in the test cases."""
+    trips: tuple[int, ...] = ()
+    """The numbers of trips that a loop makes in the test cases."""
 
 
 class PassReport(Record):

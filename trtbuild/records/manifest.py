@@ -15,7 +15,7 @@ from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import BucketCost, Padding
 from trtbuild.records.generation import Generation
-from trtbuild.records.graph import Origin, PassReport, TensorSpec
+from trtbuild.records.graph import ConvertedFlow, Origin, PassReport, TensorSpec
 from trtbuild.records.hub import HubCommit
 from trtbuild.records.latency import Timing, Traffic, Trial
 from trtbuild.records.migrations import migrated
@@ -137,6 +137,8 @@ class Manifest(Record):
     versions: dict[str, str]
     gpu: Gpu | None = None
     exporter: str | None = None
+    control_flow: tuple[ConvertedFlow, ...] = ()
+    """The Python branches and loops that were converted."""
     metadata: dict[str, str] = Field(default_factory=dict)
     """The source model's metadata, such as its class names. NAME.onnx has a copy."""
     bindings: Bindings

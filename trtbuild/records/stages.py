@@ -12,7 +12,7 @@ from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Padding
 from trtbuild.records.generation import Generation
-from trtbuild.records.graph import Origin, PassReport, TensorSpec
+from trtbuild.records.graph import ConvertedFlow, Origin, PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings, LeftOut, PlanProfile, Repair
 from trtbuild.records.precision import Calibrated, PrecisionReport
 
@@ -32,6 +32,7 @@ class Exported(Record):
     inputs: tuple[TensorSpec, ...]
     origins: dict[str, Origin]
     exporter: str | None
+    control_flow: tuple[ConvertedFlow, ...] = ()
     metadata: dict[str, str]
     accuracy: tuple[StageCheck, ...]
     warnings: tuple[str, ...]

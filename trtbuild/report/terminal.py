@@ -32,6 +32,7 @@ from trtbuild.report.precision import precision_rows
 from trtbuild.report.repairs import repair_rows
 from trtbuild.report.wording import (
     check_details,
+    conversion_note,
     headline,
     interface_rows,
     pass_notes,
@@ -116,6 +117,7 @@ def _print_manifest(
         rows += sample_rows(manifest)
     if manifest.exporter:
         rows.append(("exporter", manifest.exporter))
+    rows += [("converted", conversion_note(each)) for each in manifest.control_flow]
     for report in manifest.passes:
         if notes := pass_notes(report, declined=verbose):
             rows.append(("pass", f"{report.name}: {'; '.join(notes)}"))

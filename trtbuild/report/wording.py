@@ -14,7 +14,7 @@ from trtbuild.recipe import secrets
 from trtbuild.records.accuracy import StageCheck
 from trtbuild.records.buckets import Footprint
 from trtbuild.records.build_view import BuildView
-from trtbuild.records.graph import PassReport, TensorSpec
+from trtbuild.records.graph import ConvertedFlow, PassReport, TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -137,6 +137,19 @@ def pass_notes(report: PassReport, *, declined: bool) -> list[str]:
     """
     notes = ["skipped"] if report.skipped else list(report.changes)
     return notes + [f"not applied, since {each}" for each in report.declined if declined]
+
+
+def conversion_note(flow: ConvertedFlow) -> str:
+    """Say in a line what a Python branch or loop became, and how the checks went through it."""
+    op = {"Where": "a select", "If": "an If", "Loop": "a Loop"}[flow.op]
+    decided_by = "data" if flow.on_data else "a size"
+    note = f"{flow.function} ({flow.line}): `{flow.keyword}` on {decided_by} as {op}"
+    if flow.trips:
+        counts = f"{len(flow.trips)} trip counts, from {flow.trips[0]} to {flow.trips[-1]}"
+        return f"{note}; checked at {counts if flow.trips[1:] else counted(flow.trips[0], 'trip')}"
+    if len(flow.sides) == 1:
+        return f"{note}; checked only where it is {str(flow.sides[0]).lower()}"
+    return f"{note}; {'checked both ways' if flow.sides else 'not reached'}"
 
 
 def check_details(check: StageCheck) -> str:

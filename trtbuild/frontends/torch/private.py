@@ -71,6 +71,7 @@ SCHEMA = "_schema"  # This holds an operator's signature.
 KERNELS = "_backend_fns"  # This holds the Python functions of a `custom_op`, by device type.
 # This is a SymNode's expression before torch substitutes known equalities.
 ORIGINAL_SYMBOL = "_expr"
+VIEWED_TENSOR = "_base"  # This is the tensor whose memory a view shares.
 RETURNED_INPUT = "_orig"  # The dynamo exporter adds this to an input that is also an output.
 
 ADDED_SIZE = "passes/runtime_assert.py"  # This is in the stack trace of a size that torch adds.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from trtbuild.data import Arrays
@@ -26,6 +26,7 @@ class ReplacingAdapter(Adapter):
         super().__init__(module, invocation)
         # The lambda hides the replacements from the exporters, which walk every attribute.
         self.replacements, self._active = lambda: replacements, lambda: Replacements()
+        self._around: Callable[..., AbstractContextManager[Any]] = lambda *tensors: nullcontext()
 
     @contextmanager
     def replacing(self, only: Sequence[Replacement] = ()) -> Iterator[None]:
@@ -36,8 +37,17 @@ class ReplacingAdapter(Adapter):
         finally:
             self._active = before
 
+    @contextmanager
+    def calling_inside(self, context: Callable[..., AbstractContextManager[Any]]) -> Iterator[None]:
+        """Within the block, make each call of the model run inside `context(*inputs)`."""
+        before, self._around = self._around, context
+        try:
+            yield
+        finally:
+            self._around = before
+
     def call(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        with self._active().applied(self.wrapped_model):
+        with self._active().applied(self.wrapped_model), self._around(*tensors):
             return super().call(tensors)
 
 

@@ -17,13 +17,14 @@ from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.source import Export, ExportBlocked
+from trtbuild.frontends.source import Export, ExportBlocked, Visit
 from trtbuild.frontends.torch import replacing, weights_checksum
-from trtbuild.frontends.torch.calling import gpu, hidden_state, signature
+from trtbuild.frontends.torch.calling import endless_loops, gpu, hidden_state, signature
 from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.calling.devices import RedirectToCpu
 from trtbuild.frontends.torch.calling.fixed_random import FixedRandom
+from trtbuild.frontends.torch.control_flow.conversion import Conversion
 from trtbuild.frontends.torch.explain import escapes, unsupported
 from trtbuild.frontends.torch.exporting import export
 from trtbuild.frontends.torch.fingerprint import fingerprint
@@ -55,6 +56,7 @@ class TorchSource:
         self._is_random = False
         self.target, self.profiles = resolve(settings.target), settings.profiles
         self.output_names: list[str] = []
+        self._conversion = Conversion(self.adapter, self.profiles)
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
@@ -87,7 +89,7 @@ class TorchSource:
         calls use that copy.
         """
         if self._gpu_copy:
-            with suppress(Exception):  # On failure, fall back to the CPU.
+            with suppress(Exception), endless_loops.stopped():  # On failure, use the CPU.
                 return self._gpu_copy.run(self._tensors(inputs))
         outputs = self.run(inputs)
         if self._may_use_gpu:
@@ -117,12 +119,21 @@ class TorchSource:
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path
     ) -> Iterator[tuple[str, Callable[[], Export]]]:
-        for name in ["torchscript"] if self.adapter.has_scripts else export.EXPORTERS:
+        def run(exporter: str) -> Export:
             tensors = self._tensors(example)
             request = export.ExportRequest(
                 self.adapter, inputs, tensors, self.output_names, self.profiles, scratch
             )
-            yield f"the {name} exporter", partial(self._export, name, request)
+            return self._export(exporter, request)
+
+        for name in ["torchscript"] if self.adapter.has_scripts else export.EXPORTERS:
+            yield f"the {name} exporter", partial(run, name)
+        if self.adapter.has_scripts:
+            return
+        converting = partial(self._conversion.export, partial(run, "dynamo"), inputs)
+        yield "control flow converted", partial(converting, on_sizes=False)
+        if self._conversion.has_size_branches:
+            yield "branches on sizes converted", partial(converting, on_sizes=True)
 
     def _export(self, exporter: str, request: export.ExportRequest) -> Export:
         try:
@@ -148,7 +159,7 @@ class TorchSource:
         if faulty := self._faulty_replacements(example):
             return faulty
         with self.adapter.replacing():
-            found = self._untraceable(example, resized)
+            found = self._conversion.blockers(self._untraceable(example, resized))
         return [replacing.attributed(each, self._replacements) for each in found]
 
     def _faulty_replacements(self, inputs: Arrays) -> list[Blocker]:
@@ -182,6 +193,13 @@ class TorchSource:
         sizes = export_sizes(self.profiles)
         return size_decisions.trace(self.adapter, inputs, self._tensors(example), sizes)
 
+    def visit(self, inputs: Arrays) -> Visit:
+        try:
+            with self.adapter.replacing():
+                return self._conversion.visit(partial(self._outputs, inputs))
+        except Exception as error:  # The search tries inputs that the model may reject.
+            raise RunFailed(usercode.describe(error)) from error
+
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         from trtbuild.frontends.torch.explain.mismatch import first_mismatch
 
@@ -204,7 +222,8 @@ class TorchSource:
         on only after a run is seen to change torch's RNG state.
         """
         before = torch.random.get_rng_state()
-        with inference(), FixedRandom() if self._is_random else nullcontext():
+        noise = FixedRandom() if self._is_random else nullcontext()
+        with inference(), endless_loops.stopped(), noise:
             outputs = self.adapter.named_outputs(*self._tensors(inputs))
         if self._is_random or before.equal(torch.random.get_rng_state()):
             return outputs

@@ -17,7 +17,7 @@ from trtbuild.data.sizing import Placement
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.settings import SourceSettings
-from trtbuild.frontends.source import CodeSource, Export, Source
+from trtbuild.frontends.source import CodeSource, Export, Source, Visit
 from trtbuild.frontends.wrapping import box_mapping, detection_head, nms_nodes
 from trtbuild.frontends.wrapping.nms_reference import ReferenceNms
 from trtbuild.frontends.wrapping.preprocessor import Preprocessor
@@ -250,6 +250,9 @@ class WrappedCodeSource(WrappedSource):
     def blockers(self, example: Arrays, resized: Sequence[tuple[str, Arrays]]) -> list[Blocker]:
         prepared = [(name, self._prepared(inputs)) for name, inputs in resized if name not in FRAME]
         return self._code.blockers(self._prepared(example), prepared)
+
+    def visit(self, inputs: Arrays) -> Visit:
+        return self._code.visit(self._prepared(inputs))
 
     def first_mismatch(self, export: Export, inputs: Arrays) -> Blocker | None:
         return self._code.first_mismatch(export.unwrapped or export, self._prepared(inputs))

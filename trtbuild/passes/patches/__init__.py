@@ -25,6 +25,7 @@ from trtbuild.passes.patches import (
     regions,
     resize,
     scatter,
+    selects,
     sequences,
     topk,
 )
@@ -41,6 +42,7 @@ PASSES = (
         ),
     ),
     Pass("branches", branches.resolve),
+    Pass("selects", selects.patch),
     Pass("unroll_loops", loops.unroll),
     Pass("sequences", sequences.resolve),
     Pass("expand_attention", expand_attention.expand),

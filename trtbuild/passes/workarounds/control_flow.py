@@ -17,6 +17,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.patches import selects
 
 
 @rule("If")
@@ -41,42 +42,8 @@ def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
             )
         if not all(sweep.same_shape(*pair) for pair in pairs):
             return None
-    condition = op.reshape(node.inputs[0])
-    chosen, others = (
-        _pasted_safely(node, taken, condition, op, context) for taken in (True, False)
-    )
-    return [op.Where(condition, *pair) for pair in zip(chosen, others, strict=True)]
-
-
-def _pasted_safely(
-    node: gs.Node, taken: bool, condition: gs.Tensor, op: Formula, context: Context
-) -> list[gs.Tensor]:
-    """Inline the then (`taken=True`) or else branch of an If, and return its outputs.
-
-    The inlined nodes now always run. So when `condition` selects the other branch, their indices
-    are replaced by 0 and their integer divisors by 1, which cannot fail.
-    """
-    branch = walk.branch(node, taken)
-    for scope in list(walk.graphs(branch)):
-        for user in [each for each in scope.nodes if _may_fail(each, context)]:
-            safe, operand = Formula(scope, f"{user.name}/safe"), user.inputs[1]
-            harmless = safe.like(operand, 1 if user.op in ("Div", "Mod") else 0)
-            choices = (operand, harmless) if taken else (harmless, operand)
-            user.inputs[1] = safe.Where(condition, *choices)
-        scope.nodes = walk.in_order(scope)
-    return op.paste(branch)
-
-
-def _may_fail(node: gs.Node, context: Context) -> bool:
-    if not node.op.startswith(("Gather", "Scatter", "Div", "Mod")) or walk.is_float(node.inputs[1]):
-        return False
-    sweep, (data, operand, *_) = context.sizes.sweeps[0], node.inputs
-    if sweep.value(operand) is None and sweep.items(operand) is None:
-        return True
-    # Shape arithmetic must not become data-dependent, so guard only a Gather on a dynamic axis.
-    sizes = sweep.sizes(data) or [None]
-    size = sizes[node.attrs.get("axis", 0) % len(sizes)]
-    return node.op == "Gather" and not isinstance(size, int)
+    condition, pairs = selects.both_branches(node, op, context)
+    return [op.select(condition, *pair) for pair in pairs]
 
 
 @rule("Loop")

@@ -45,6 +45,7 @@ def of_graph(pipeline: Pipeline) -> Result:
         hub=revisions.commit_of(cache, recipe.model),
         versions=_versions(recipe.model),
         exporter=exported.exporter,
+        control_flow=exported.control_flow,
         metadata=exported.metadata,
         bindings=lowered.bindings,
         profiles=with_largest_outputs(cache, pipeline.lowered, profiles),

@@ -21,12 +21,13 @@ from trtbuild.diagnosis.runtime_errors import plain
 from trtbuild.errors import ModelError, TrtbuildError, first_line, listed
 from trtbuild.frontends.export_failure import FailedExport, explain
 from trtbuild.frontends.onnx import OnnxSource
-from trtbuild.frontends.source import CodeSource, Export, Source
+from trtbuild.frontends.source import CodeSource, Export, NotNeeded, Source
 from trtbuild.frontends.wrapping.wrapped_source import WrappedSource
 from trtbuild.graph.input_usage import with_guessed_kinds
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
-from trtbuild.pipeline.reference import python_ops
+from trtbuild.pipeline.reference import branch_checks, python_ops
+from trtbuild.pipeline.reference.branch_checks import BranchChecks
 from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.reference.source_runs import Reference
 from trtbuild.profiles.kinds import with_kinds
@@ -65,16 +66,19 @@ def export_checked(
     source: Source, reference: Reference, settings: ExportSettings, folder: Path
 ) -> Exported:
     inputs = with_constants_fixed(source.inputs, settings.profiles)
-    export, check, rejected = _first_faithful(source, inputs, reference, settings, folder)
+    export, check, branches, rejected = _first_faithful(source, inputs, reference, settings, folder)
+    branches.require_complete()
     files.save(export.graph, folder / SOURCE_GRAPH)
     save_cases(folder / CASES, reference.cases)
-    warnings = [*source.warnings, *reference.warnings(), *rejected, *_unused(export.graph)]
+    warnings = [*source.warnings, *reference.warnings(), *rejected, *branches.warnings]
+    warnings += _unused(export.graph)
     if reference.samples.is_random:
         warnings.append(RANDOM_WARNING)
     return Exported(
         inputs=tuple(reference.samples.inputs),
         origins=export.origins,
         exporter=export.exporter,
+        control_flow=branches.converted,
         metadata=source.metadata,
         accuracy=(reference.check(), check),
         warnings=tuple(warnings),
@@ -87,10 +91,11 @@ def _first_faithful(
     reference: Reference,
     settings: ExportSettings,
     scratch: Path,
-) -> tuple[Export, StageCheck, list[str]]:
+) -> tuple[Export, StageCheck, BranchChecks, list[str]]:
     """Try each ONNX exporter in turn, until one gives a graph that matches the original model.
 
-    Returns that export, the result of its accuracy check, and any warnings.
+    Returns that export, the result of its accuracy check, what that check did at the converted
+    branches, and any warnings.
     """
     failures: list[FailedExport] = []
     example = reference.samples.example_at(export_sizes(settings.profiles))
@@ -107,12 +112,17 @@ def _first_faithful(
             reference.complete(export.graph, export.origins)
             reference.add_branches(export.graph, export.branches)
             reference.require_fixed_ranks()
+            branches = branch_checks.add_cases(reference, export.control_flow)
             check = _check(export, inputs, reference, settings)
+        except NotNeeded:
+            continue
         except (ModelError, Mismatch) as error:
             failures.append(FailedExport(name, error, export))
             continue
+        if export.control_flow:  # The summary says why the plain exports would not do.
+            failures = []
         passed_over = (f"{f.name} was passed over: {plain(first_line(f.error))}" for f in failures)
-        return export, check, [*passed_over, *export.warnings]
+        return export, check, branches, [*passed_over, *export.warnings]
     if not isinstance(source, CodeSource):
         raise failures[0].error
     progress.step("finding out why")

@@ -17,7 +17,7 @@ from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed
 from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.data import Arrays, state_values
-from trtbuild.data.edge_cases import EDGE_CASES, SCALE_GUESSES, make_edge_case
+from trtbuild.data.edge_cases import EDGE_CASES, OTHER_BRANCH, SCALE_GUESSES, make_edge_case
 from trtbuild.data.fitting import Sample, batch_dimension, fit
 from trtbuild.data.generated import generate
 from trtbuild.data.samples import Samples
@@ -199,6 +199,17 @@ class Reference:
                     key=("profiles", point.profile),
                 )
 
+    def add_other_branch(self, point: Point, inputs: Arrays) -> bool:
+        """Add a test case that a search found, unless the model has no finite result for it."""
+        try:
+            self.source.run(inputs)  # On a GPU, a bad index would end all CUDA work.
+            expected = self._answer(point, inputs)
+        except (RunFailed, AccuracyError):
+            return False
+        if is_finite := all(np.isfinite(expected[name]).all() for name in self._finite_outputs()):
+            self.cases.append(Case(replace(point, kind=OTHER_BRANCH), inputs, expected))
+        return is_finite
+
     def require_fixed_ranks(self) -> None:
         first, *others = self.cases
         for case in others:
@@ -377,11 +388,9 @@ class Reference:
 
         A case is skipped if the original model itself fails on it, or returns NaN or infinity.
         """
-        usual = [case.expected for case in self.cases if case.expected and not case.is_edge_case]
-        if not usual:
+        if not any(case.expected and not case.is_edge_case for case in self.cases):
             return
-        finite = [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
-        batch = batch_dimension(self.samples.inputs)
+        finite, batch = self._finite_outputs(), batch_dimension(self.samples.inputs)
         for kind in kinds:
             point = edge_case_point(
                 self.settings.profiles, batch, rows=3 if kind == "unsorted" else 1
@@ -395,6 +404,11 @@ class Reference:
                     expected = self._answer(point, sample)
                     if all(np.isfinite(expected.get(name, np.nan)).all() for name in finite):
                         self.cases.append(Case(replace(point, kind=kind), sample, expected))
+
+    def _finite_outputs(self) -> list[str]:
+        """Return the names of the outputs that hold no infinity on any ordinary input."""
+        usual = [case.expected for case in self.cases if case.expected and not case.is_edge_case]
+        return [n for n in usual[0] if all(np.isfinite(e.get(n, 0)).all() for e in usual)]
 
     def _runs(self, sizes: Sizes) -> bool:
         try:

@@ -153,7 +153,13 @@ class PassStage:
 
         asked, inputs = self.settings, self.exported.record.inputs
         context = Context(
-            self.target, inputs, asked.profiles, asked.bindings, origins, asked.builder
+            self.target,
+            inputs,
+            asked.profiles,
+            asked.bindings,
+            origins,
+            asked.builder,
+            asked.precision,
         )
         return run_passes(graph, passes, context, asked.skip)
 

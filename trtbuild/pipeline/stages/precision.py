@@ -90,6 +90,7 @@ class _Work:
 
     @stopwatch.stage("precision")
     def run(self, folder: Path) -> Lowered:
+        from trtbuild.data.edge_cases import OTHER_BRANCH
         from trtbuild.graph import walk
         from trtbuild.graph.io.skeleton import Skeleton
         from trtbuild.pipeline.checks import replay
@@ -114,7 +115,8 @@ class _Work:
             self.settings.has_plugins,
         )
         check_for_target(graph, target, origins, reports, samples, has_plugins=plugins)
-        if asked.data not in (None, RANDOM):
+        has_found_inputs = any(case.point.kind == OTHER_BRANCH for case in patched.checker.cases)
+        if asked.data not in (None, RANDOM) or has_found_inputs:  # These cannot be made again.
             replay.save_inputs(folder / f"{self.settings.stem}.npz", patched.checker.cases)
         found = {
             "origins": {n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},

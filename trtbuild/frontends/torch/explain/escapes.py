@@ -16,6 +16,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -47,6 +49,11 @@ _SPELLINGS = {
     "__contains__": ("branch", "in"),
     **{name: ("branch", f"torch.{name}") for name in ("allclose", "equal", "is_nonzero")},
 }
+CONVERTIBLE = frozenset(
+    {_INDEX, _RANGE, ".item()", "len()", "__iter__", "unbind", "split"}
+    | {op for _, op in _SPELLINGS.values() if op != "numpy"}
+)
+"""The escapes that do no harm in a function whose control flow is converted."""
 _SPLITS = ("__iter__", "unbind", "split", "chunk", "tensor_split")
 _READS_ONLY_THE_SHAPE = re.compile(r"aten::(size|numel|\w+_like|new_\w+)")
 _READS_ONLY_ITS_FIRST = re.compile(r"aten::\w+_as")
@@ -261,7 +268,21 @@ def _is_mask(value: Any) -> bool:
 def only_checks(frame: FrameType) -> bool:
     """Return whether the statement at `frame` can only raise or log, as an assert does."""
     around = _statements_at(frame)
-    return bool(around) and _only_raises_or_logs(around[-1])
+    return bool(around) and only_raises_or_logs(around[-1])
+
+
+def is_in_a_while(frame: FrameType) -> bool:
+    """Return whether the line at `frame`, or one that called it, is inside a `while` loop."""
+    frames = (each for each, _ in walk_stack(frame))
+    return any(
+        isinstance(s, ast.While)
+        for each in takewhile(_is_below_the_adapter, frames)
+        for s in _statements_at(each)
+    )
+
+
+def _is_below_the_adapter(frame: FrameType) -> bool:
+    return not isinstance(frame.f_locals.get("self"), Adapter)
 
 
 def _statements_at(frame: FrameType) -> list[ast.stmt]:
@@ -281,11 +302,10 @@ def _statements(source: str) -> list[ast.stmt]:
     return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
 
 
-def _only_raises_or_logs(statement: ast.stmt) -> bool:
+def only_raises_or_logs(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.If):
         return all(
-            any(isinstance(each, ast.Raise) for each in side)
-            or all(map(_only_raises_or_logs, side))
+            any(isinstance(each, ast.Raise) for each in side) or all(map(only_raises_or_logs, side))
             for side in (statement.body, statement.orelse)
         )
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):

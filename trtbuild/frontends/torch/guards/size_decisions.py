@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 from unittest import mock
@@ -36,6 +37,17 @@ _CONVERSIONS = {
     torch.SymInt: ("__int__", "__index__"),
     torch.SymFloat: ("__bool__", "__float__"),
 }
+_listener: ContextVar[Callable[[Any, TorchCall], None]] = ContextVar("listener")
+
+
+@contextmanager
+def reported_to(listener: Callable[[Any, TorchCall], None]) -> Iterator[None]:
+    """Call `listener` with each dynamic size that the model turns into a Python value."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @dataclass(frozen=True)
@@ -76,9 +88,7 @@ class SizeTrace:
 
     def dimensions(self, value: Any) -> list[str]:
         """Return the names of the dimensions that a symbolic size depends on."""
-        named = (
-            self._with_recipe_names(value.node.expr) if isinstance(value, torch.SymInt) else None
-        )
+        named = self.with_recipe_names(value.node.expr) if isinstance(value, torch.SymInt) else None
         return [] if named is None else conditions.dimensions(named, ())
 
     def decisions(self) -> list[SizeDecision]:
@@ -90,7 +100,7 @@ class SizeTrace:
         return [
             SizeDecision(condition, each.origin, each.kind)
             for each in reversed(first.values())
-            if (condition := self._with_recipe_names(each.condition)) is not None
+            if (condition := self.with_recipe_names(each.condition)) is not None
         ]
 
     def guards(self) -> list[Condition]:
@@ -105,7 +115,7 @@ class SizeTrace:
                 guards = (each.expr for each in (*environment.guards, *asserted))
                 found = dict.fromkeys([*guards, *self._assumed])
                 return [
-                    named for each in found if (named := self._with_recipe_names(each)) is not None
+                    named for each in found if (named := self.with_recipe_names(each)) is not None
                 ]
         return []
 
@@ -132,12 +142,15 @@ class SizeTrace:
         def recorded(convert: Any) -> Any:
             def conversion(value: Any) -> Any:
                 expression, frame = value.node.expr, sys._getframe(1)
-                result = convert(value)
                 while frame.f_back and frame.f_code.co_filename == torch.__file__:
                     frame = frame.f_back
-                call = TorchCall("", [], result, frame, modules)
-                if expression.free_symbols and not call.is_from_torch:
-                    self._decisions.append(_decision(value, expression, call))
+                call = TorchCall("", [], None, frame, modules)
+                if call.is_from_torch or not expression.free_symbols:
+                    return convert(value)
+                if listener := _listener.get(None):
+                    listener(value, call)
+                result = convert(value)
+                self._decisions.append(_decision(value, expression, replace(call, result=result)))
                 return result
 
             return conversion
@@ -157,7 +170,7 @@ class SizeTrace:
             if isinstance(size, torch.SymInt)
         }
 
-    def _with_recipe_names(self, condition: Condition) -> Condition | None:
+    def with_recipe_names(self, condition: Condition) -> Condition | None:
         """Replace torch's size symbols in `condition`, such as `s0`, with names such as `batch`.
 
         Returns None if it has a symbol that is not an input dimension, such as a data-dependent

@@ -1,0 +1,206 @@
+"""Models whose Python branches or loops on tensors. Each takes `x: float32[batch, length, 4]`."""
+
+import textwrap
+
+INPUTS = {"x": {"shape": ["batch", "length", 4]}}
+PROFILES = [{"batch": [1, 2, 4], "length": [1, 4, 12]}]
+
+_NET = """\
+def flipped_if_negative(x):
+    if x.sum() < 0:
+        return -x
+    return x.sin()
+
+
+def is_large(x):
+    return bool(x.abs().mean() > 2)
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        if x.mean() > 0.1:
+            x = self.layer(x).relu_()
+        return x
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.one, self.two, self.halt = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.gates = nn.Sequential(Gate(), Gate())
+        self.cell = nn.GRUCell(4, 4)
+        self.register_buffer("total", torch.zeros(1))
+        self.calls = 0
+
+    def forward(self, x):
+"""
+
+
+def source(body):
+    """The source of a `Net` with a few layers, and this forward()."""
+    return _NET + textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8) + "\n"
+
+
+# Each is the ops that the model's control flow becomes, and the body of its forward().
+CONVERTED = {
+    "if_with_layers": ("If", """
+        if x.mean() > 0:
+            y = self.one(x)
+        else:
+            y = self.two(x).tanh()
+        return y + x"""),
+    "elif_chain": ("Where Where Where", """
+        level = x.mean().item()
+        if level > 3:
+            scale = 0.1
+        elif level > 0:
+            scale = 2
+        elif level > -3:
+            scale = level
+        else:
+            scale = -1
+        return x * scale"""),
+    "nested_early_returns": ("If If If", """
+        if x.mean() > 0:
+            if x.max() > 5:
+                return x / 5
+            x = self.one(x)
+        if (x < -4).any():
+            return x.clamp(min=-4)
+        return self.two(x)"""),
+    "boolean_operators": ("Where Where", """
+        is_flat = not x.abs().max() > 0.5
+        if is_flat or (x.min() < -1 and not is_large(x)):
+            x = x + 1
+        return x.cos() if 0.5 < x.mean() < 0.6 else x"""),
+    "submodules_and_helpers": ("Where If", """
+        return flipped_if_negative(self.gates(x))"""),
+    "in_place_in_a_branch": ("Where", """
+        y = x * 2
+        first = y[:, 0]
+        if x.sum() > 0:
+            y += 1
+            first.mul_(3)
+        else:
+            y[..., 1] = 0
+        return y"""),
+    "early_exits": ("If", """
+        for layer in self.layers:
+            x = layer(x)
+            scores = self.one(x).softmax(-1)
+            if scores.max() > 0.6:
+                return scores
+        return self.two(x)"""),
+    "while_on_data": ("Loop", """
+        while x.abs().sum() < 100:
+            x = x * 1.5 + 0.1
+        return x"""),
+    "while_with_counters": ("Loop", """
+        steps, rate, error = 0, 1.0, math.inf
+        while steps < 20 and error > 0.01:
+            new = torch.tanh(self.one(x)) * rate
+            error = (new - x).abs().max().item()
+            x, rate = new, rate * 0.5
+            steps += 1
+        return x + steps"""),
+    "while_in_a_branch": ("If Loop", """
+        if x.sum() > 1:
+            while x.sum() < 50:
+                x = x * 2
+        return x"""),
+    "return_from_an_endless_loop": ("Loop Where", """
+        while True:
+            x = x / 2
+            if x.abs().max() < 0.3:
+                return x * 3"""),
+    "adaptive_computation": ("Loop Where", """
+        halted, result = torch.zeros_like(x[..., :1]), 0
+        for step in range(8):
+            x = self.one(x).tanh() + x / 2
+            share = self.halt(x).sigmoid() / 2
+            result = result + share * x
+            halted += share
+            if (halted > 1).all():
+                break
+        return result / (step + 1)"""),
+    "break_continue_and_else": ("Loop If Where", """
+        total = torch.zeros_like(x[:, 0])
+        for t in range(x.shape[1]):
+            if x[:, t].mean() < 0:
+                continue
+            total = total + x[:, t]
+            if total.max() > 3:
+                break
+        else:
+            total = -total
+        return total"""),
+    "scan": ("Loop", """
+        state, seen = torch.zeros_like(x[:, 0]), []
+        for t in range(x.size(1)):
+            state = self.cell(x[:, t], state)
+            seen.append(state)
+        return torch.stack(seen, dim=1), seen[-1] * 2"""),
+    "reversed_scan": ("Loop Loop", """
+        state, seen = 0, []
+        for t in reversed(range(x.shape[1])):
+            state = state * 0.5 + x[:, t]
+            seen.insert(0, state.unsqueeze(1))
+        y, back = torch.cat(seen, 1), []
+        for t in range(y.shape[1] - 1, -1, -1):
+            back.append(y[:, t : t + 1] * t)
+        return torch.cat(back[::-1], dim=1)"""),
+    "rows_of_a_tensor": ("Loop Loop", """
+        rows = [self.one(row).sum(0) for row in x]
+        best = None
+        for i, (row, other) in enumerate(zip(x, rows)):
+            row = row + other * i
+            best = row if best is None else torch.maximum(best, row)
+        return best"""),
+    "writes_by_index": ("Loop", """
+        out, state = torch.zeros_like(x), torch.zeros(len(x), 4)
+        for t in range(x.shape[1]):
+            state = torch.tanh(state + x[:, t])
+            out[:, t] = state
+        return out"""),
+    "recurrence_through_the_output": ("Loop", """
+        out = x.clone()
+        for t in range(1, x.shape[1]):
+            out[:, t] += 0.5 * out[:, t - 1]
+        return out"""),
+    "last_item_of_the_list": ("Loop", """
+        seen = [x[:, 0]]
+        for frame in x[:, 1:].unbind(1):
+            seen.append(self.two(seen[-1]).tanh() + frame)
+        return torch.stack(seen, 1)"""),
+    "counting_while": ("Loop If", """
+        t, seen = 0, []
+        while t < x.shape[1]:
+            seen.append(x[:, t] if t % 2 == 0 else -x[:, t])
+            t += 1
+        return torch.stack(seen) / t"""),
+    "nested_loops": ("Loop Loop", """
+        states, seen = [torch.zeros(4) for _ in self.layers], []
+        for sample in x:
+            for frame in sample:
+                for depth, layer in enumerate(self.layers):
+                    frame = states[depth] = torch.tanh(layer(frame) + states[depth])
+                seen.append(frame)
+        return torch.stack(seen).view(x.shape)"""),
+    "if_on_a_size": ("If", """
+        if x.shape[1] > 6:
+            x = self.one(x)
+        return x.sum(1)"""),
+    "if_on_a_size_with_two_shapes": ("If", """
+        if x.shape[1] % 3 != 0:
+            x = F.pad(x, (0, 0, 0, 3 - x.shape[1] % 3), value=1)
+        return x.reshape(len(x), -1, 12).sum(1)"""),
+}  # fmt: skip
+
+OF_EACH_KIND = """elif_chain early_exits while_in_a_branch adaptive_computation scan writes_by_index
+    if_on_a_size_with_two_shapes""".split()

@@ -1,0 +1,81 @@
+"""Makes the test cases take every converted branch, and refuses one that they cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtbuild import progress
+from trtbuild.diagnosis.report import Blocker, report
+from trtbuild.errors import ModelError, listed
+from trtbuild.frontends.source import CodeSource, ControlFlow
+from trtbuild.pipeline.reference.branch_search import BranchSearch, Coverage, is_bounded
+from trtbuild.pipeline.reference.source_runs import Reference
+from trtbuild.records.graph import ConvertedFlow, Origin
+
+
+@dataclass(frozen=True)
+class BranchChecks:
+    """Says what the test cases do at each converted branch and loop."""
+
+    converted: tuple[ConvertedFlow, ...] = ()
+    warnings: tuple[str, ...] = ()
+    unreached: tuple[Blocker, ...] = ()
+
+    def require_complete(self) -> None:
+        if self.unreached:
+            subject = "a part of this model cannot be checked"
+            raise ModelError(report(subject, self.unreached), key=("model",))
+
+
+def add_cases(reference: Reference, flows: Sequence[ControlFlow]) -> BranchChecks:
+    """Add test cases to `reference` that take each side of each branch, and several trip counts."""
+    source, samples = reference.source, reference.samples
+    if not flows or not isinstance(source, CodeSource):
+        return BranchChecks()
+    progress.step("looking for inputs that take each branch")
+    search = BranchSearch(flows, samples.inputs, source.visit, reference.add_other_branch)
+    seen = search.cover(reference.cases, lambda point, seed: samples.judging_at(point.sizes, seed))
+    unbounded = [f"`{spec.name}`" for spec in samples.inputs if not is_bounded(spec)]
+    warnings, unreached = [], []
+    for flow in [each for each in flows if each.on_data]:
+        for side in seen.unreached(flow)[:1]:
+            what = _what_was_missed(flow, side)
+            if unbounded and samples.is_random:
+                unreached.append(_blocker(flow, what, search.runs, unbounded))
+            else:
+                limit = "the inputs' ranges" if samples.is_random else "`data`"
+                warnings.append(
+                    f"at {flow.line}, no input {what}, among {search.runs} tried from {limit}. "
+                    "That code is in the plan, but it is not checked"
+                )
+    converted = tuple(_record(each, seen) for each in flows)
+    return BranchChecks(converted, tuple(warnings), tuple(unreached))
+
+
+def _what_was_missed(flow: ControlFlow, side: bool) -> str:
+    return "enters the loop" if flow.is_loop else f"makes the condition {str(side).lower()}"
+
+
+def _blocker(flow: ControlFlow, what: str, runs: int, unbounded: Sequence[str]) -> Blocker:
+    return Blocker(
+        flow.keyword,
+        f"none of the {runs} inputs that were tried {what}, so the plan would hold code that no "
+        "check has reached",
+        "set `data` to samples of which some do. If real inputs never do, say so with `data`, or "
+        f"with a `range` for {listed(unbounded)}",
+        Origin(line=flow.line),
+    )
+
+
+def _record(flow: ControlFlow, seen: Coverage) -> ConvertedFlow:
+    sides = (side for side in (True, False) if (flow.key, side) in seen.sides)
+    return ConvertedFlow(
+        function=flow.function,
+        line=flow.line,
+        keyword=flow.keyword,
+        op=flow.op,
+        on_data=flow.on_data,
+        sides=() if flow.is_loop else tuple(sides),
+        trips=tuple(sorted(seen.trips[flow.key])),
+    )
