@@ -11,11 +11,8 @@ from support.project import REPOSITORY, statuses
 
 # The exit code, the code on the line that is blamed, and what else the error must say.
 REFUSED = {
-    "gru_cvae_data_branch": (3, "if decoder_input[0, 0] < 25:", "torch.where"),
     "squeeze_all": (3, ".squeeze())", "`batch` makes it 1"),
-    "unbind_loop": (3, "for frame in x.unbind(dim=1):", "runs over `length`"),
     "keep_above_threshold": (3, "rows[rows[:, 4] > 0.5]", "depends on the data"),
-    "shape_branch": (3, "if x.shape[-1] > 24:", "size of `width`"),
     "skip_connection": (2, "torch.cat([x, F.interpolate", "`width` a `step: 4`"),
 }
 BUILT = [

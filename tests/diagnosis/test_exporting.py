@@ -21,8 +21,7 @@ def test_every_blocker_is_in_one_report(project):
     source = """
         class Block(nn.Module):
             def forward(self, x):
-                if x.mean() > 0:
-                    x = -x
+                x = x * x.mean().numpy().item()
                 return x / int(x.shape[1])
 
         class Net(nn.Module):
@@ -34,26 +33,22 @@ def test_every_blocker_is_in_one_report(project):
                 x = self.blocks(x) * len(x) / math.sqrt(x.shape[2])
                 for step in range(x.shape[1]):
                     x = x.tanh()
-                for frame in x:
-                    x = x + frame
-                x = x * x.max().item()
+                if x.max().item() > 0:
+                    x = -x
                 x = x * math.log(x.shape[1])
                 x = x[x > 0]
                 return torch.special.bessel_j0(x).nextafter(x)
     """
     error = refusal(project, source)
     for code, words in {
-        "x.mean() > 0": "module: blocks.0, blocks.1",
-        "range(": "runs over `length`",
-        "frame in x": "runs over `batch`",
-        ".item()": "the data in `x`",
+        ".numpy()": "module: blocks.0, blocks.1",
         "x[x > 0]": "depends on the data",
         "math.log": "the dynamic dimension `length`",
     }.items():
         assert words in entry(project, error, code)
     assert "bessel_j0\n" in error
     assert "nextafter\n" in error
-    assert "8 blockers" in error  # len(), int() and the square root of a size are none
+    assert "5 blockers" in error  # control flow is none, nor are len(), int() and sqrt() of a size
 
 
 def test_a_node_is_blamed_on_the_helper_that_made_it(project):
@@ -62,20 +57,27 @@ def test_a_node_is_blamed_on_the_helper_that_made_it(project):
     assert entry(project, error, "x[x > 0]")
 
 
-def test_a_branch_on_data_that_no_sample_takes(project):
-    error = refusal(project, modules.forward("return -x if x.max() > 1000 else x"))
+SCRIPTED = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scripted = torch.jit.script(nn.Tanh())
+
+        def forward(self, x):
+            return self.scripted(-x if CONDITION else x)
+"""
+
+
+def test_a_branch_on_data_in_a_model_that_cannot_be_converted(project):
+    error = refusal(project, SCRIPTED.replace("CONDITION", "x.max() > 1000"))
     assert "the data in `x`" in entry(project, error, "x.max()")
+    assert "no TorchScript modules" in error
 
 
-def test_a_branch_at_one_size_between_those_that_are_checked(project):
-    error = refusal(project, modules.forward("return -x if x.shape[1] == 17 else x"))
+def test_the_same_for_a_branch_at_one_size_between_those_that_are_checked(project):
+    error = refusal(project, SCRIPTED.replace("CONDITION", "x.shape[1] == 17"))
     assert "size of `length`" in entry(project, error, "== 17")
     assert "length=17" in error
-
-
-def test_the_same_where_only_torchscript_traces_the_model(project):
-    body = "assert x.isfinite().all()\nreturn -x if x.shape[1] == 17 else x"
-    assert "size of `length`" in entry(project, refusal(project, modules.forward(body)), "== 17")
 
 
 def test_a_padded_length_that_follows_the_data(project):

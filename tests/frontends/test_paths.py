@@ -1,13 +1,14 @@
-"""A Python decision on a size or on data is proved harmless, or refused at its line."""
+"""A Python decision on a size or on data is proved harmless, converted, or refused at its line."""
 
 import itertools
 
+import numpy as np
 import pytest
 import sympy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import modules
+from support import built, modules
 from trtbuild.frontends.torch.guards.conditions import TooManyShapes, find_shape, symbol
 from trtbuild.recipe.schema.model import Span
 
@@ -26,17 +27,26 @@ def assert_refused_at(project, body, code):
     return error
 
 
+def assert_flips_only_at(project, body, batch, n):
+    """The model doubles its input, except at shapes such as this one, where it negates it."""
+    manifest = project.result("export", recipe(project, body))
+    assert n in {case["sizes"]["n"] for case in manifest["accuracy"][1]["cases"]}
+    for shape, factor in {(batch, n): -1, (2, 8): 2, (16, 64): 2}.items():
+        (output,) = built.emulation()({"x": np.ones(shape, np.float32)}).values()
+        assert (output == factor).all()
+
+
 @pytest.mark.parametrize(
-    ("start", "condition", "counterexample"),
+    ("start", "condition", "batch", "n"),
     [
-        ("", "x.shape[1] > 16 and x.shape[0] > 4 and x.shape[1] % 11 == 7", "n=18"),
-        (ONLY_TORCHSCRIPT, "x.shape[1] * 3 == 111", "n=37"),
-        (ONLY_TORCHSCRIPT, "16 < torch.ones(x.shape[1]).sum() < 48", "n=17"),
+        ("", "x.shape[1] > 16 and x.shape[0] > 4 and x.shape[1] % 11 == 7", 5, 18),
+        ("", "int(x.shape[1]) == 40", 1, 40),
+        (ONLY_TORCHSCRIPT, "x.shape[1] * 3 == 111", 1, 37),
+        (ONLY_TORCHSCRIPT, "16 < torch.ones(x.shape[1]).sum() < 48", 1, 17),
     ],
 )
-def test_a_branch_between_the_checked_sizes(project, start, condition, counterexample):
-    error = assert_refused_at(project, f"{start}return -x if {condition} else 2 * x", condition)
-    assert counterexample in error
+def test_a_branch_between_the_checked_sizes(project, start, condition, batch, n):
+    assert_flips_only_at(project, f"{start}return -x if {condition} else 2 * x", batch, n)
 
 
 def test_a_branch_behind_a_harmless_one(project):
@@ -45,13 +55,7 @@ def test_a_branch_behind_a_harmless_one(project):
             return 2 * x
         return -x if x.shape[1] == 40 else x + x
     """
-    error = project.error("export", recipe(project, body), exits=3)
-    assert modules.place(project, "<= 16") in error
-    assert "n=40" in error
-
-
-def test_a_size_that_becomes_a_number(project):
-    assert_refused_at(project, "return -x if int(x.shape[1]) == 40 else 2 * x", "int(")
+    assert_flips_only_at(project, body, 1, 40)
 
 
 def test_harmless_paths_are_each_checked(project):
@@ -72,12 +76,11 @@ def test_a_gap_in_the_proof_is_a_warning(project):
     assert modules.place(project, "torch.ones").rstrip(":") in gap
 
 
-def test_branches_on_data_that_no_sample_takes(project):
+def test_branches_on_data_that_no_input_takes(project):
     tests = [
-        "torch.allclose(x.sum(-1), torch.ones(1))",
-        "torch.zeros(()).equal(x.sum())",
-        "7.0 in x",
-        "x.numpy().max() > 1e3",
+        "torch.allclose(x, x + 1, rtol=0)",
+        "torch.zeros(()).equal(x.abs().sum() + 1)",
+        "7.0 in x.sin()",
         "torch.rand(()) > 2",
     ]
     body = "".join(f"x = -x if {test} else 2 * x\n" for test in tests) + "return x"

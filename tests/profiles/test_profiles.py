@@ -104,11 +104,11 @@ def test_a_max_too_costly_to_run_is_still_refused(project):
 
 
 def test_a_frozen_export_is_not_blamed_on_a_costly_max(project):
-    body = "return torch.stack([row * 2 for row in x])"
+    body = "return torch.cat([x.sin()] * x.shape[0])"
     profiles = [{"batch": [1, 2, 4], "height": [2, 8, 1 << 18]}]
     recipe = modules.recipe(project, modules.forward(body), IMAGE, profiles)
     error = project.error("export", recipe, exits=3)
-    assert "a Python loop runs over `batch`" in error
+    assert "the dynamic dimension `batch`" in error
     assert modules.place(project, body) in error
 
 

@@ -19,12 +19,16 @@ ROUNDED_SIZE = (
     "profile with a `step`",
 )
 
+_NOT_CONVERTED = (
+    "trtbuild converts such code only if torch.export can trace the model, and the model has no "
+    "TorchScript modules"
+)
+_MAKE_IT_TRACEABLE = "fix what else stops torch.export"
+
 DATA = {
     "branch": (
-        "a Python `if` or `while` depends on the data in {names}, and a graph keeps only the "
-        "side that was traced",
-        "compute both sides and choose with torch.where(condition, a, b), or write it as "
-        "torch.cond(condition, if_true, if_false, operands)",
+        f"a Python `if` or `while` depends on the data in {{names}}. {_NOT_CONVERTED}",
+        f"{_MAKE_IT_TRACEABLE}; or compute both sides and choose with torch.where(condition, a, b)",
     ),
     "number": (
         "a value computed from the data in {names} is converted to a Python or numpy value, so "
@@ -32,8 +36,8 @@ DATA = {
         "keep it a tensor, and compute with torch's functions",
     ),
     "loop": (
-        "the data in {names} decides how often a Python loop runs",
-        "run a fixed number of steps, and mask the extra ones with torch.where",
+        f"the data in {{names}} decides how often a Python loop runs. {_NOT_CONVERTED}",
+        f"{_MAKE_IT_TRACEABLE}; or run a fixed number of steps, and mask the extra ones",
     ),
     "list": (
         "the data in {names} decides how many Python items this tensor is split into",
@@ -51,10 +55,9 @@ DATA = {
 
 SIZE = {
     "branch": (
-        "a Python branch depends on the size of {names} and goes both ways inside the profile, "
-        "but an exported graph keeps only one branch",
-        "narrow the range of {names} so that only one branch is taken, and build a separate plan "
-        "for the other; or write the branch with torch.cond",
+        "a Python branch depends on the size of {names} and goes both ways inside the profile. "
+        + _NOT_CONVERTED,
+        f"{_MAKE_IT_TRACEABLE}; or narrow the range of {{names}} so that only one branch is taken",
     ),
     "number": (
         "a size computed from the dynamic dimension {names} is converted to a Python number here, "
@@ -63,9 +66,8 @@ SIZE = {
         "(n + k - 1) // k for math.ceil(n / k); or give {names} one size",
     ),
     "loop": (
-        "a Python loop runs over {names}, which is dynamic, and is unrolled to the traced length",
-        "work on the whole axis at once (cumsum, nn.GRU, a batched call), move the loop into a "
-        "@torch.jit.script function, or give {names} one size",
+        f"a Python loop runs over {{names}}, which is dynamic. {_NOT_CONVERTED}",
+        f"{_MAKE_IT_TRACEABLE}; or work on the whole axis at once, or give {{names}} one size",
     ),
     "list": (
         "the size of {names} decides how many Python items this tensor is split into, and the "

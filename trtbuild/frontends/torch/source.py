@@ -38,6 +38,8 @@ from trtbuild.records.graph import TensorSpec
 from trtbuild.targets.target import resolve
 from trtbuild.tracking import usercode
 
+_ENDLESS = "The plan would not return on such an input either"
+
 
 class TorchSource:
     def __init__(self, model: LoadedModel, settings: SourceSettings) -> None:
@@ -63,6 +65,10 @@ class TorchSource:
             outputs = self._outputs(inputs)
         except TrtbuildError:
             raise
+        except endless_loops.EndlessLoop as error:
+            if not any(_ENDLESS in each for each in self.warnings):
+                self.warnings.append(f"on one of the test inputs {error}. {_ENDLESS}")
+            raise RunFailed(str(error)) from error
         except Exception as error:
             if not self.adapter.redirects_to_cpu and self._asks_for_a_gpu(inputs):
                 self.adapter.redirects_to_cpu = True
@@ -159,7 +165,7 @@ class TorchSource:
         if faulty := self._faulty_replacements(example):
             return faulty
         with self.adapter.replacing():
-            found = self._conversion.blockers(self._untraceable(example, resized))
+            found = self._untraceable(example, resized)
         return [replacing.attributed(each, self._replacements) for each in found]
 
     def _faulty_replacements(self, inputs: Arrays) -> list[Blocker]:
@@ -174,18 +180,32 @@ class TorchSource:
                 return escapes.watch(self.adapter, self.inputs, self._tensors(inputs))
             return {}
 
+        def reported(chosen: escapes.Escapes) -> list[Blocker]:
+            return [*escapes.on_data(chosen), *escapes.on_sizes(chosen, others, deciding)]
+
         with logs.python_silenced():
             escaped = watch(example)
-            others = ((name, watch(inputs)) for name, inputs in resized if escaped)
+            others = [(name, watch(inputs)) for name, inputs in resized if escaped]
             trace = cache(partial(self._trace, example))
             has_stand_ins = any(each.has_stand_in for each in escaped.values())
             deciding = [each.origin for each in trace().decisions()] if has_stand_ins else []
-            found = [*escapes.on_data(escaped), *escapes.on_sizes(escaped, others, deciding)]
+            flow = {
+                site: each for site, each in escaped.items() if escapes.is_control_flow(site, each)
+            }
+            found = self._conversion.blockers()
+            found += reported({site: each for site, each in escaped.items() if site not in flow})
             with suppress(Exception):
                 found += unsupported.blockers(self.adapter, self._tensors(example), self.target)
+            # Control flow is to blame only if nothing else has kept it from being converted.
+            if self.adapter.has_scripts or not found:
+                is_converted = self._conversion.is_converted
+                found += reported(
+                    {s: e for s, e in flow.items() if not is_converted(s.origin.line)}
+                )
             return found or [  # Otherwise report the torch calls that froze a dynamic size.
                 escapes.size_blocker(escapes.EscapeSite("argument", op, origin), [name])
                 for name, (op, origin) in trace().frozen_by.items()
+                if not self._conversion.is_converted(origin.line)
             ]
 
     def _trace(self, example: Arrays) -> size_decisions.SizeTrace:

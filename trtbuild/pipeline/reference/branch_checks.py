@@ -38,23 +38,21 @@ def add_cases(reference: Reference, flows: Sequence[ControlFlow]) -> BranchCheck
     seen = search.cover(reference.cases, lambda point, seed: samples.judging_at(point.sizes, seed))
     unbounded = [f"`{spec.name}`" for spec in samples.inputs if not is_bounded(spec)]
     warnings, unreached = [], []
-    for flow in [each for each in flows if each.on_data]:
-        for side in seen.unreached(flow)[:1]:
-            what = _what_was_missed(flow, side)
-            if unbounded and samples.is_random:
-                unreached.append(_blocker(flow, what, search.runs, unbounded))
-            else:
-                limit = "the inputs' ranges" if samples.is_random else "`data`"
-                warnings.append(
-                    f"at {flow.line}, no input {what}, among {search.runs} tried from {limit}. "
-                    "That code is in the plan, but it is not checked"
-                )
+    for flow in flows:
+        if not (sides := seen.unreached(flow)):
+            continue
+        what = "enters the loop" if flow.is_loop else f"makes the condition {sides[0]}"
+        if flow.on_data and unbounded and samples.is_random:
+            unreached.append(_blocker(flow, what, search.runs, unbounded))
+        else:
+            limit = "the inputs' ranges" if samples.is_random else "`data`"
+            warnings.append(
+                f"at {flow.line}, none of {search.runs} inputs from "
+                f"{limit if flow.on_data else 'the profiles'} {what}. That side is in the plan, "
+                "but it is not checked"
+            )
     converted = tuple(_record(each, seen) for each in flows)
     return BranchChecks(converted, tuple(warnings), tuple(unreached))
-
-
-def _what_was_missed(flow: ControlFlow, side: bool) -> str:
-    return "enters the loop" if flow.is_loop else f"makes the condition {str(side).lower()}"
 
 
 def _blocker(flow: ControlFlow, what: str, runs: int, unbounded: Sequence[str]) -> Blocker:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,20 +14,28 @@ import torch
 
 from trtbuild.frontends.torch.explain.escapes import is_in_a_while
 
-MOST_TRIPS = 20_000
+_MOST_TRIPS = 20_000
+_TRIPS_BETWEEN_LOOKS = 1000
+_MOST_SECONDS = 30
+
+
+class EndlessLoop(Exception):
+    """Raised in the model's code when one of its loops seems never to end."""
 
 
 @contextmanager
 def stopped() -> Iterator[None]:
-    """Raise an error inside the block once a `while` has read a tensor's value very many times."""
-    reads = Counter[tuple[Any, int]]()
+    """Raise EndlessLoop inside the block once a `while` has read a tensor very many times."""
+    reads, deadline = Counter[tuple[Any, int]](), time.monotonic() + _MOST_SECONDS
 
     def counting(read: Any) -> Any:
         def counted(tensor: Any) -> Any:
             frame = sys._getframe(1)
             reads[line := (frame.f_code, frame.f_lasti)] += 1
-            if reads[line] % MOST_TRIPS == 0 and is_in_a_while(frame):
-                raise RuntimeError(f"a loop on a tensor has not ended after {MOST_TRIPS:,} trips")
+            is_long = reads[line] >= _MOST_TRIPS or time.monotonic() > deadline
+            if is_long and reads[line] % _TRIPS_BETWEEN_LOOKS == 0 and is_in_a_while(frame):
+                place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                raise EndlessLoop(f"the loop at {place} has not ended after {reads[line]:,} trips")
             return read(tensor)
 
         return counted

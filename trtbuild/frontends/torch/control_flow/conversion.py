@@ -56,7 +56,7 @@ class Conversion:
         """Why each branch on a size that could not be converted is left to Python, by its line."""
         self.has_size_branches = False
         """Whether the model has an `if` on a size that goes both ways inside the profiles."""
-        self.refusal: Unconvertible | None = None
+        self._refusal: Unconvertible | None = None
 
     def export(
         self, export: Callable[[], Export], inputs: Sequence[TensorSpec], *, on_sizes: bool
@@ -66,7 +66,7 @@ class Conversion:
         Branches on sizes are converted only with `on_sizes`, since most of them have one side that
         is right for every size. Raises NotNeeded if there is nothing to convert.
         """
-        self._on_sizes, self.refusal = on_sizes, None
+        self._on_sizes, self._refusal = on_sizes, None
         while True:
             self._tracers = []
             try:
@@ -76,22 +76,17 @@ class Conversion:
                 raise stop.error from None
             except (Blocked, Unconvertible) as error:
                 if refusal := self._remedy(error):
-                    self.refusal = refusal
+                    self._refusal = refusal
                     raise ExportBlocked(refusal.cause, [refusal.blocker]) from None
 
-    def blockers(self, found: Sequence[Blocker]) -> list[Blocker]:
-        """Correct the list of lines that a plain trace cannot capture, after a failed export."""
-        known = [each.blocker for each in (*self._kept.values(), self.refusal) if each]
-        if self.refusal:
-            return known
+    def blockers(self) -> list[Blocker]:
+        """Return what could not be converted, after a failed export."""
+        return [each.blocker for each in (*self._kept.values(), self._refusal) if each]
 
-        def is_converted(blocker: Blocker) -> bool:
-            file, _, line = blocker.origin.line.rpartition(":")
-            definitions = (each for each, _ in self._functions.values())
-            is_inside = line.isdecimal() and any(d.holds(file, int(line)) for d in definitions)
-            return is_inside and blocker.op in escapes.CONVERTIBLE
-
-        return [*known, *(each for each in found if not is_converted(each))]
+    def is_converted(self, line: str) -> bool:
+        """Return whether the function at `file:line` is one that the last export converted."""
+        file, _, number = line.rpartition(":")
+        return any(each.holds(file, int(number or 0)) for each, _ in self._functions.values())
 
     def visit(self, run: Callable[[], object]) -> Visit:
         """Return which way the converted branches and loops go while `run` calls the model."""

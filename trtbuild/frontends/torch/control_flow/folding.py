@@ -118,7 +118,7 @@ class _Folding:
     def _name(self, marker: gs.Node, op: str) -> str:
         """Return a name for the node that replaces a marker, and record where it comes from."""
         site = self._sites[marker.attrs["region"]]
-        name = f"{site.keyword}_at_line_{site.line}_{len(self._origins)}"
+        name = f"{site.keyword}@{site.line}#{len(self._origins)}"
         module = self._origins.get(marker.name, Origin()).module
         self._origins[name] = Origin(module=module, line=site.place, is_converted=True)
         self.made[site] = min(op, self.made.get(site, op), key=["Loop", "If", "Where"].index)

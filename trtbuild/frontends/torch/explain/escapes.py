@@ -49,11 +49,6 @@ _SPELLINGS = {
     "__contains__": ("branch", "in"),
     **{name: ("branch", f"torch.{name}") for name in ("allclose", "equal", "is_nonzero")},
 }
-CONVERTIBLE = frozenset(
-    {_INDEX, _RANGE, ".item()", "len()", "__iter__", "unbind", "split"}
-    | {op for _, op in _SPELLINGS.values() if op != "numpy"}
-)
-"""The escapes that do no harm in a function whose control flow is converted."""
 _SPLITS = ("__iter__", "unbind", "split", "chunk", "tensor_split")
 _READS_ONLY_THE_SHAPE = re.compile(r"aten::(size|numel|\w+_like|new_\w+)")
 _READS_ONLY_ITS_FIRST = re.compile(r"aten::\w+_as")
@@ -156,6 +151,12 @@ def on_sizes(
             if not (escape.data or is_followed) and any(one != other for one, other in pairs):
                 dimensions[site].add(dimension)
     return [size_blocker(s, dimensions[s]) for s in escapes if s in dimensions]
+
+
+def is_control_flow(site: EscapeSite, escape: Escape) -> bool:
+    """Return whether an escape is of a kind that converting its function does away with."""
+    is_scalar = site.kind == "number" and site.op not in ("numpy", ".numpy()", ".tolist()")
+    return site.kind in ("branch", "loop") or (is_scalar and bool(escape.data))
 
 
 def branch_thresholds(escapes: Escapes) -> set[int]:

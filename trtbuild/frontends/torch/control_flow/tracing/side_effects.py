@@ -64,10 +64,8 @@ def _state(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, torch.nn.Module):
         state = {k: v for k, v in state.items() if k not in _MODULE_INTERNALS}
         state |= state.pop(private.BUFFERS)
-        # Weight norm, spectral norm and pruning compute a weight anew before each call.
-        derived = {
-            k.removesuffix("_g").removesuffix("_orig") for k in vars(value)[private.PARAMETERS]
-        }
+        # Weight norm, spectral norm and pruning compute `weight` from `weight_g` or the like.
+        derived = {name.rpartition("_")[0] for name in vars(value)[private.PARAMETERS]}
         state = {k: v for k, v in state.items() if k not in derived}
     return state
 
