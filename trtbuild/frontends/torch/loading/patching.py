@@ -6,7 +6,7 @@ import inspect
 import sys
 from contextlib import ExitStack
 from functools import cache
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _GENERATED = "<replace>"
@@ -70,10 +70,10 @@ def rebind(original: Any, substitute: Any, model: Any, undo: ExitStack) -> bool:
     is_found = False
     for scope in scopes:
         for name, value in list(scope.items()):
-            is_method = type(value) is MethodType
-            if value is original or (
-                is_method and type(original) is MethodType and value == original
-            ):
+            # From torch 2.14 on, an autograd.Function's `apply` is a built-in method.
+            is_method = type(value) in (MethodType, BuiltinMethodType)
+            is_same_method = is_method and type(value) is type(original) and value == original
+            if value is original or is_same_method:
                 scope[name] = substitute
             elif is_method and value.__self__ is original:
                 scope[name] = getattr(substitute, value.__name__, value)
