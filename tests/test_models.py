@@ -61,6 +61,14 @@ def test_a_hugging_face_recipe_builds(project, name):
 
 
 @pytest.mark.slow
+def test_mask_r_cnn_builds_with_its_masks_pasted_in_another_form(project):
+    pytest.importorskip("torchvision")
+    manifest = project.result("build", REPOSITORY / "configs" / "mask-rcnn.yaml")
+    assert statuses(manifest)["passes"] == "passed"
+    assert "output_0.masks" in [each["name"] for each in manifest["bindings"]["outputs"]]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["smollm2", "t5", "whisper"])
 def test_a_pretrained_decoder_chooses_the_tokens_of_torch(project, name):
     checks = statuses(project.result("build", REPOSITORY / "configs" / f"{name}.yaml"))

@@ -5,8 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import scenes
+from support import graphs, scenes
+from support.graphs import ints
+from support.judging import cases_of
 from trtbuild.accuracy.detection.box_matching import Detections, Thresholds, match
+from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.verdict import check_cases
+from trtbuild.recipe.precision import Precision
+from trtbuild.recipe.schema.accuracy import Criteria
 
 RULE = Thresholds(score=0.25, iou=0.45, limit=100, agnostic=False)
 CAT, DOG = (10, 10, 110, 110, 0.9, 0), (200, 10, 300, 110, 0.8, 1)
@@ -53,3 +59,29 @@ def test_rounding_a_head_loses_nothing_and_dropping_its_best_box_does(seed):
     found = tally(listed(*rounded), listed(*exact), RULE, 0.01)
     assert (found.lost, found.gained) == (0, 0)
     assert tally(listed(*exact[1:]), listed(*exact), RULE, 1e-6).lost == 1
+
+
+TWO_STAGES = """(float[1, 6, 4] proposals, float[1, 1, 6] objectness, float[1, 1, 64, 64] image)
+    => (float[n, 4] boxes, float[n] scores, int64[n] labels, float[n, 1, 4, 4] masks) {
+    selected = NonMaxSuppression(proposals, objectness, most, iou)
+    kept = Gather<axis = 1>(selected, third)
+    labels = Gather<axis = 1>(selected, first)
+    all_boxes = Squeeze(proposals, zero)
+    all_scores = Squeeze(objectness, two_axes)
+    boxes = Gather(all_boxes, kept)
+    scores = Gather(all_scores, kept)
+    masks = RoiAlign<output_height = 4, output_width = 4>(image, boxes, labels)
+}"""
+
+
+def test_a_two_stage_detector_may_swap_tied_boxes_but_not_their_masks():
+    weights = {"most": ints(9), "iou": np.float32([0.5]), "third": np.int64(2), "zero": ints(0)}
+    graph = graphs.graph(TWO_STAGES, **weights, first=np.int64(0), two_axes=ints(0, 1))
+    corners = np.float32(10 * np.arange(6))[None, :, None] + np.float32([0, 0, 8, 8])
+    feed = {"proposals": corners, "objectness": np.float32([[[0.9, 0.9, 0.8, 0.7, 0.6, 0.5]]])}
+    (case,) = cases_of(graph, feed | {"image": graphs.normal(1, 1, 64, 64)})
+    swapped = {name: values[[1, 0, 2, 3, 4, 5]] for name, values in case.expected.items()}
+    limits = Limits(Precision.FP32, Criteria())
+    assert not check_cases([case], [swapped], limits).failures
+    assert check_cases([case], [swapped | {"masks": case.expected["masks"]}], limits).failures
+    assert check_cases([case], [swapped | {"masks": swapped["masks"] * 1.05}], limits).failures

@@ -83,13 +83,20 @@ def _built_in_detector(graph: gs.Graph, cases: Sequence[Case]) -> Detector | Non
 
     The node may be inside an If, or may be a plugin.
     """
-    for outer in reversed(graph.nodes):
-        inside = [node for body in walk.bodies(outer) for node in walk.nodes(body)]
-        if nms := next((node for node in (outer, *inside) if node.op == NMS), None):
-            reached = walk.downstream(graph, outer.outputs)
-            outputs = [tensor.name for tensor in graph.outputs if id(tensor) in reached]
-            return detectors.of_model(nms, outputs, [case.expected for case in cases])
-    return plugin_detectors.of_graph(graph, [case.expected for case in cases])
+    references = [case.expected for case in cases]
+    found = [(outer, nms) for outer in graph.nodes if (nms := _nms_in(outer))]
+    if not found:
+        return plugin_detectors.of_graph(graph, references)
+    after_first, after_last = (walk.downstream(graph, found[i][0].outputs) for i in (0, -1))
+    outputs = [tensor.name for tensor in graph.outputs if id(tensor) in after_last]
+    pooling = (node for node in graph.nodes if node.op in ("RoiAlign", "MaxRoiPool"))
+    has_two_stages = any(id(node.outputs[0]) in after_first for node in pooling)
+    return detectors.of_model(found[-1][1], outputs, references, has_two_stages=has_two_stages)
+
+
+def _nms_in(outer: gs.Node) -> gs.Node | None:
+    inside = (node for body in walk.bodies(outer) for node in walk.nodes(body))
+    return next((node for node in (outer, *inside) if node.op == NMS), None)
 
 
 def _segment_ids(graph: gs.Graph, names: list[str], cases: Sequence[Case]) -> list[Arrays]:

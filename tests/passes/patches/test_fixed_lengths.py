@@ -28,6 +28,14 @@ AS_TORCHVISION_EXPORTS = """(float[40, 4] boxes, float[40] scores)
     best_boxes = Gather(some_boxes, first)
     best_scores = Gather(some_scores, first)
 }"""
+WITH_A_MASK_FOR_EACH_BOX = AS_TORCHVISION_EXPORTS.replace(
+    "float[kept] best_scores", "float[kept, 4, 4] masks"
+).replace(
+    "best_scores = Gather(some_scores, first)",
+    """rows = Unsqueeze(best_boxes, third_axis)
+    columns = Transpose<perm = [0, 2, 1]>(rows)
+    masks = MatMul(rows, columns)""",
+)
 
 
 def samples(text, seed):
@@ -43,6 +51,7 @@ def samples(text, seed):
 
 def recipe(project, text, most):
     weights = {"most": ints(most), "two_axes": ints(0, 1), "third": np.int64(2), "six": ints(6)}
+    weights["third_axis"] = ints(2)
     (project.folder / "samples").mkdir()
     for seed in range(1, 9):
         np.savez(f"samples/{seed}.npz", **samples(text, seed))
@@ -51,7 +60,9 @@ def recipe(project, text, most):
 
 @EITHER_WAY
 @pytest.mark.parametrize(
-    ("text", "most"), [(BARE, 8), (AS_TORCHVISION_EXPORTS, 2**62)], ids=["bare", "torchvision"]
+    ("text", "most"),
+    [(BARE, 8), (AS_TORCHVISION_EXPORTS, 2**62), (WITH_A_MASK_FOR_EACH_BOX, 2**62)],
+    ids=["bare", "torchvision", "masks"],
 )
 def test_an_output_of_varying_length_is_padded_and_counted(project, opened, text, most):
     project.run("build", recipe(project, text, most))

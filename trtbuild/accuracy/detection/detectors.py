@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -41,18 +42,25 @@ def of_recipe(nms: Nms, outputs: Collection[str]) -> Detector:
 
 
 def of_model(
-    node: gs.Node, outputs: Collection[str], references: Sequence[Arrays]
+    node: gs.Node, outputs: Collection[str], references: Sequence[Arrays], *, has_two_stages: bool
 ) -> Detector | None:
     """Describe the detection outputs that follow a model's own NonMaxSuppression node.
 
-    Return None unless they are laid out as in Ultralytics or torchvision.
+    Return None unless they are laid out as in Ultralytics or torchvision. `has_two_stages` says
+    that layers follow an NMS, as in an R-CNN, which hides that NMS from the search for near ties.
     """
     arrays = {name: values for name, values in references[0].items() if name in outputs}
     roles = {(v.shape[1:], v.dtype.kind): name for name, v in arrays.items()}
     names = [roles.get(role, "") for role in (((4,), "f"), ((), "f"), ((), "i"))]
     first = next(iter(arrays.values()), np.zeros(()))
-    is_unpadded = len(arrays) == 3 and all(names)
+    extras = [name for name in arrays if name not in names]  # These are masks or keypoints.
+    is_unpadded = all(names) and all(
+        each[name].dtype.kind == "f" and each[name].shape[:1] == each[names[0]].shape[:1]
+        for each in references
+        for name in extras
+    )
     if is_unpadded:
+        names += extras
         read, limit = (
             partial(_from_separate_outputs, names),
             max(len(each[names[0]]) for each in references),
@@ -70,7 +78,7 @@ def of_model(
     if iou is None or any((each.boxes[:, 2:] < each.boxes[:, :2]).any() for each in images):
         return None
     thresholds = Thresholds(_score_threshold(node), iou, limit or None, agnostic=False)
-    return Detector(names, read, thresholds, is_unpadded)
+    return Detector(names, read, thresholds, is_unpadded, is_matched_in_fp32=has_two_stages)
 
 
 def _score_threshold(node: gs.Node) -> float:
@@ -100,7 +108,11 @@ def _from_padded_lists(outputs: Arrays) -> list[Detections]:
 
 
 def _from_separate_outputs(names: Sequence[str], outputs: Arrays) -> list[Detections]:
-    return [checked_detections(*(outputs[name] for name in names))]
+    boxes, scores, classes, *others = (outputs[name] for name in names)
+    if any(len(each) != len(boxes) for each in others):
+        raise ValueError(f"an image's {len(boxes)} boxes have another number of masks or keypoints")
+    columns = [each.reshape(len(boxes), math.prod(each.shape[1:])) for each in others]
+    return [checked_detections(boxes, scores, classes, np.hstack(columns) if columns else None)]
 
 
 def _from_one_table(name: str, outputs: Arrays) -> list[Detections]:

@@ -16,7 +16,7 @@ from trtbuild.passes.patches.fixed_lengths.padded import (
 )
 from trtbuild.passes.patches.masking import ELEMENTWISE
 
-_BY_ROW = """AveragePool BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool MatMul MaxPool
+_BY_ROW = """AveragePool BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool MaxPool
     Resize""".split()
 _DEFAULT_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Split"), 0),
@@ -51,6 +51,15 @@ def _by_row(call: PaddedCall) -> Value | None:
         return None
     (result,) = call.clone()
     return data.with_tensor(result) if result.shape[0] == data.capacity else None
+
+
+def _matmul(call: PaddedCall) -> Value | None:
+    """Rewrite a MatMul whose operands are padded on a batch axis, or its first one on the rows."""
+    padded = (each for each in call.operands if isinstance(each, Padded))
+    are_matrices = all(len(each.shape) > 1 for each in call.tensors)
+    if are_matrices and all(each.axis < each.rank - 2 for each in padded):
+        return _aligned(call)
+    return _by_row(call)
 
 
 def along_another_axis(call: PaddedCall) -> list[Value] | None:
@@ -185,6 +194,7 @@ RULES: dict[str, PaddedRule] = {
     **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _gather),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
     "Concat": _concat,
+    "MatMul": _matmul,
     "RoiAlign": _roi_align,
     "Split": _split,
 }
