@@ -57,12 +57,13 @@ class Replacement:
             patching.redirect(function, self._caller(patching.copy_of(function)), undo)
         else:
             caller: Any = self._caller(function)
+            is_bound = inspect.ismethod(original) or getattr(original, "__self__", 0) is self.owner
             if isinstance(stored, property):
                 caller = property(caller)
-            elif not is_inherited or inspect.ismethod(original):
+            elif not is_inherited or is_bound:
                 patching.rebind(original, caller, model, undo)
             is_static = inspect.isclass(self.owner) and (
-                inspect.ismethod(original) or isinstance(stored, staticmethod)
+                is_bound or isinstance(stored, staticmethod)
             )
             patching.assign(
                 self.owner, self.attribute, staticmethod(caller) if is_static else caller, undo
