@@ -107,3 +107,10 @@ def test_a_module_that_is_not_reached_is_named(project, body, module, said):
     write(project, body)
     error = project.error("export", recipe(project, module), exits=2)
     assert said in error and "net.yaml:" in error
+
+
+def test_a_programs_arguments_keep_their_spelling(project):
+    text = "model: {program: [python, -u, run.py, --tag, 1.10, 007, yes], module: 'Tower #1'}"
+    model = trtbuild.load_recipe(project.write("net.yaml", text)).model
+    assert model.program == (str(project.folder / "run.py"), "--tag", "1.10", "007", "yes")
+    assert model.module == "Tower"

@@ -102,7 +102,7 @@ def run(
         swapped = SwappedRun(plans, check=check, fallback=fallback)
         status = swapped.run(program)
     sys.stdout.flush()
-    if any(swapped.swaps.values()):
+    if swapped.fallbacks or any(swap and swap.usage for swap in swapped.swaps.values()):
         times = ("ms", "torch ms") if check else ()
         headings = ("module", "ran in", "calls", "compared", "worst error", *times)
         terminal.print_table(log, headings, [row[: len(headings)] for row in _rows(swapped)])

@@ -164,12 +164,13 @@ class _Parser:
             for index, item in enumerate(node.value):
                 self.places[(*key, index)] = self.place(item.start_mark)
             return [self._value(item, (*key, index)) for index, item in enumerate(node.value)]
-        return self._scalar(node, is_name=key == ("name",))
+        # A name, and each word of a command line, keeps its spelling, as `1.10` and `007` must.
+        return self._scalar(node, is_text=key == ("name",) or key[:-1] == ("model", "program"))
 
-    def _scalar(self, node: Any, *, is_name: bool) -> Any:
+    def _scalar(self, node: Any, *, is_text: bool) -> Any:
         """Convert a scalar. Unlike in YAML 1.1, `010` is ten, and `1e-3` is a number."""
         kind = node.tag.removeprefix("tag:yaml.org,2002:")
-        if kind == "null" or (kind == "bool" and not is_name):
+        if kind == "null" or (kind == "bool" and not is_text):
             return self.loader.construct_object(node)
         if kind.startswith(("!", "python/")):
             raise RecipeError(
@@ -177,7 +178,7 @@ class _Parser:
                 where=self.place(node.start_mark),
                 fix="remove the YAML tag, and write a plain value",
             )
-        if node.style is None and not is_name:
+        if node.style is None and not is_text:
             if _INTEGER.fullmatch(node.value):
                 return int(node.value)
             if _FLOAT.fullmatch(node.value):
