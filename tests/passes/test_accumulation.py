@@ -32,6 +32,12 @@ def test_a_long_fp16_sum_is_widened_and_its_weight_is_not(rewriting, nodes, weig
     assert walk.producer(matmul.inputs[1], "Cast").inputs[0].values.dtype == np.float16
 
 
+def test_a_weight_that_two_layers_share_is_transposed_once_for_each(rewriting):
+    nodes = "a = Gemm<transB = 1>(x, w) b = Gemm(a, w) y = Gemm<transB = 1>(b, w)"
+    text = f"(float16[batch, 128] x) => (float16[batch, 128] y) {{ {nodes} }}"
+    rewriting("wide_sums", graphs.graph(text, w=half(128, 128)), removes=["Gemm"], tolerance=1e-3)
+
+
 @pytest.mark.parametrize(
     "graph",
     [

@@ -108,12 +108,24 @@ def _has_a_long_weight(node: gs.Node) -> bool:
 def _gemm_as_matmul(node: gs.Node, op: Ops) -> None:
     data, weight, bias = node.inputs[0], node.inputs[1], walk.optional(node, 2)
     if node.attrs.get("transB"):
-        weight = op.constant(np.ascontiguousarray(weight.values.T))
+        weight = _transposed(weight, op)
     node.op, node.attrs, node.inputs = "MatMul", {}, [data, weight]
     if bias is not None:
         result = node.outputs[0]
         node.outputs[0] = gs.Variable(f"{result.name}/unbiased", np.float16, result.shape)
         op.replace(result, op.Add(node.outputs[0], bias))
+
+
+def _transposed(weight: gs.Constant, op: Ops) -> gs.Constant:
+    """Return a weight's transpose. A weight with one reader is changed in place, to save memory.
+
+    A tensor refers to itself, so a discarded one would keep its values until the collector runs.
+    """
+    values = np.ascontiguousarray(weight.values.T)
+    if len(weight.outputs) > 1 or any(weight is each for each in op.graph.outputs):
+        return op.constant(values)
+    weight.values = values
+    return weight
 
 
 def _dequantized_in_fp32(tensor: gs.Tensor, op: Ops) -> gs.Tensor:
