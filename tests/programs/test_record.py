@@ -56,16 +56,17 @@ def test_a_module_that_does_not_export_gives_way_to_its_children(project):
                 return self.body(x) + zlib.crc32(x.numpy().tobytes()) / 1e9
         net = Outer().eval()
         with torch.no_grad():
-            for rows in [3] * 40 + [5]:
+            for rows in [3] * 400 + [5]:
                 net(torch.randn(rows, 8))
+            nn.Identity()(torch.ones(1))
         """,
     )
     said = project.run("record", "program.py").stdout
     assert "program.py:" in said and "crc32" in said
-    assert recipes() == ["Outer-body"]
+    assert recipes() == ["Outer-body"] and "under 2%, and so in torch: Identity" in said
     assert recipe("Outer-body")["model"]["module"] == "Outer.body"
     assert recipe("Outer-body")["profiles"] == [{"batch": [3, 3, 5]}]
-    assert next(line for line in said.splitlines() if "Outer.body" in line).split()[2] == "41"
+    assert next(line for line in said.splitlines() if "Outer.body" in line).split()[2] == "401"
 
 
 def test_arguments_are_copied_before_a_call_that_changes_them(project):

@@ -54,6 +54,8 @@ def record(words: Sequence[str], output: Path, modules: Sequence[str], *, verbos
             ):
                 rows = list(found.write_recipes())
     _print_recorded(screen, rows)
+    if small := found.too_small():
+        terminal.print_note(screen, f"under {SMALLEST_SHARE:.0%}, and so in torch: {listed(small)}")
     if not (recipes := [path.as_posix() for row in rows for path in row.recipes]):
         raise ModelError(
             f"no module that takes {SMALLEST_SHARE:.0%} of the time or more can run as a plan",

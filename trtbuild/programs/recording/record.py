@@ -69,6 +69,11 @@ class Recording:
             return (self._row(recorder.modules[name]) for name in self._only)
         return self._rows_under(None)
 
+    def too_small(self) -> list[ModuleName]:
+        """Return the outermost modules whose share of the time earns them no recipe."""
+        outermost = [] if self._only else self.recorder.children_of(None)
+        return [each.name for each in outermost if self.recorder.share_of(each) < SMALLEST_SHARE]
+
     def _rows_under(self, parent: RecordedModule | None) -> Iterator[Row]:
         for recorded in self.recorder.children_of(parent):
             if self.recorder.share_of(recorded) < SMALLEST_SHARE:
