@@ -48,6 +48,8 @@ def explain(
     ]
     messages = (f"{f.name}: {runtime_errors.plain(f.error.what)}" for f in failures)
     notes = [textwrap.indent(message, "  ").lstrip() for message in messages]
+    if (last := failures[-1]).export and last.export.control_flow:
+        failures = [last]  # The earlier ones failed on what it has converted.
     known = [
         each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers
     ]

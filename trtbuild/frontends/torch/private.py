@@ -43,6 +43,8 @@ OBJECTS = {
     "simplify_sizes": "torch._export.utils:apply_runtime_assertion_pass",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
+    "no_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "no_function_modes": "torch._C:DisableTorchFunction",
     "lower_program": LOWERING,
     "fake_dispatch": FAKE_DISPATCH,
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",

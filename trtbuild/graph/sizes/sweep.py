@@ -22,6 +22,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 
 from trtbuild.data import Array
+from trtbuild.graph import walk
 from trtbuild.graph.sizes import size_rules
 from trtbuild.graph.sizes.shapes import ShapeMismatch, Trace, evaluate
 from trtbuild.graph.sizes.size_rules import Size
@@ -159,6 +160,19 @@ class Sweep(Trace):
         super()._propagate(inner, outer)
         if inner.name in self.formulas:
             self.formulas[outer.name] = self.formulas[inner.name]
+
+    def _either_branch(self, node: gs.Node) -> None:
+        """Give each output of an If the sizes that its condition selects, axis by axis."""
+        (condition,) = self.items(node.inputs[0]) or [None]
+        self.walk_branches(node)
+        sides = (walk.branch(node, taken).outputs for taken in (True, False))
+        for outer, one, other in zip(node.outputs, *sides, strict=True):
+            first, second = self.sizes(one), self.sizes(other)
+            if first is not None and second is not None and len(first) == len(second):
+                self.types[outer.name] = self._type(one)
+                pairs = zip(first, second, strict=True)
+                select = partial(self.compute, np.where, condition)
+                self._set_sizes(outer, [a if a == b else select(a, b) for a, b in pairs])
 
     def _step(self, node: gs.Node) -> None:
         super()._step(node)

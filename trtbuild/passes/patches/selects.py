@@ -19,9 +19,12 @@ def branches_of_two_shapes_padded(node: gs.Node, op: Formula, context: Context) 
     """Replace an If whose branches differ in shape, which TensorRT cannot build."""
     if not _is_converted(node, context) or not any(axes := _unequal_axes(node, context)):
         return None
+    ranks = [context.rank(each) for each in node.outputs]
     condition, pairs = both_branches(node, op, context)
     results = []
-    for (one, other), unequal in zip(pairs, axes, strict=True):
+    for (one, other), unequal, rank in zip(pairs, axes, ranks, strict=True):
+        for each in (one, other):
+            each.shape = each.shape or [None] * rank
         sizes = {axis: (op.size(one, axis), op.size(other, axis)) for axis in unequal}
         padded = (
             op.pad(each, {a: (0, op.Sub(op.Max(*both), both[side])) for a, both in sizes.items()})
@@ -29,7 +32,7 @@ def branches_of_two_shapes_padded(node: gs.Node, op: Formula, context: Context) 
         )
         results.append(op.select(condition, *padded))
         for axis, both in sizes.items():
-            results[-1] = op.slice(results[-1], axis, 0, op.Where(condition, *both))
+            results[-1] = op.slice(results[-1], axis, 0, _chosen_size(node, op, *both))
     return results
 
 
@@ -45,8 +48,20 @@ def branches_opened_to_lowering(node: gs.Node, op: Formula, context: Context) ->
     return [op.select(condition, *pair) for pair in pairs]
 
 
+def _chosen_size(node: gs.Node, op: Formula, one: gs.Tensor, other: gs.Tensor) -> gs.Tensor:
+    """Return the size that an If's condition selects.
+
+    TensorRT-RTX cannot compute further shapes from a Where, so this uses the 0 or 1 that the
+    conversion has compared with zero.
+    """
+    if (test := walk.producer(node.inputs[0], "Greater")) is None:
+        return op.Where(op.reshape(node.inputs[0]), one, other)
+    return op.Add(other, op.Mul(op.Sub(one, other), op.reshape(test.inputs[0], 1)))
+
+
 def _is_converted(node: gs.Node, context: Context) -> bool:
-    return context.origins.get(node.name, Origin()).is_converted
+    # An If that was inlined along with its outer If has that one's name as a prefix.
+    return context.origins.get(node.name.partition("/")[0], Origin()).is_converted
 
 
 def _outside_loops(body: gs.Graph) -> list[gs.Node]:

@@ -82,9 +82,13 @@ class BranchSearch:
         `cases` are those that exist already. `fresh(point, seed)` makes ordinary inputs.
         """
         cases = sorted((each for each in cases if each.expected), key=_size)
+        if not any(each.on_data for each in self.flows):  # One case of each shape is enough.
+            cases = list({str(each.point.sizes): each for each in reversed(cases)}.values())
         for case in cases:
             if visit := self._run(case):
                 self.coverage.add(visit)
+        if not self._is_worth_going_on():
+            return self.coverage
         deadline = time.monotonic() + _MOST_SECONDS
         for case in self._candidates([c for c in cases if not c.is_edge_case], fresh):
             if not self._is_worth_going_on() or time.monotonic() > deadline:

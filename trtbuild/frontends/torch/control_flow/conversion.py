@@ -67,10 +67,11 @@ class Conversion:
         is right for every size. Raises NotNeeded if there is nothing to convert.
         """
         self._on_sizes, self._refusal = on_sizes, None
+        tracing = partial(self._tracing, inputs, _weights(self._adapter.wrapped_model))
         while True:
             self._tracers = []
             try:
-                with self._adapter.calling_inside(partial(self._tracing, inputs)):
+                with self._adapter.calling_inside(tracing):
                     return self._folded(export())
             except _Stop as stop:
                 raise stop.error from None
@@ -101,7 +102,7 @@ class Conversion:
             if self._add_functions(error):
                 return None
             error = Unconvertible(
-                replace(error.site, keyword="Python value"),
+                replace(error.site, keyword=sites.NEEDS_A_VALUE),
                 "this line needs the value of a tensor or of a dynamic size in Python, and the "
                 "source of its function cannot be found or told apart, so it cannot be converted",
                 "define the function with `def`, in a file",
@@ -128,11 +129,14 @@ class Conversion:
         return len(self._functions) > count
 
     @contextmanager
-    def _tracing(self, inputs: Sequence[TensorSpec], *tensors: Any) -> Iterator[None]:
+    def _tracing(
+        self, inputs: Sequence[TensorSpec], real: dict[str, Any], *tensors: Any
+    ) -> Iterator[None]:
         if torch.compiler.is_dynamo_compiling():
             raise RuntimeError("control flow is converted only by torch.export's non-strict mode")
         model, sizes = self._adapter.wrapped_model, DynamicSizes(inputs, tensors, self._profiles)
-        tracer = Tracer(sizes, tensors, [*model.parameters(), *model.buffers()], self._is_kept)
+        weights = [(each, real[name]) for name, each in _weights(model).items() if name in real]
+        tracer = Tracer(sizes, tensors, weights, self._is_kept)
         self._tracers.append(tracer)
         is_export = len(self._tracers) == 1  # Later traces only look for other paths.
         try:
@@ -194,6 +198,10 @@ class Conversion:
             for site in sorted(tracer.assertions)
         ]
         return replace(export, control_flow=converted, warnings=[*export.warnings, *warnings])
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def _calls_range(frame: Any) -> bool:

@@ -55,6 +55,9 @@ class Observer(Tracer):
         gaps[site, not result] = min(gaps.get((site, not result), float("inf")), gap + 1e-30)
         return result
 
+    def constant(self, value: Any) -> Any:
+        return None
+
     def note_branch(self, site: Site, condition: Condition) -> None:
         self.visit.sides.add((site, condition))
 

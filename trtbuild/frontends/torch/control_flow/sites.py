@@ -13,6 +13,7 @@ from trtbuild.tracking.installed import is_library
 
 OPERATORS = "<operators>"
 """The variable in which interpreted code finds its `Operators`."""
+NEEDS_A_VALUE = "Python value"
 _NOT_THE_MODEL = frozenset(["torch", "trtbuild", *sys.stdlib_module_names])
 
 
@@ -71,7 +72,7 @@ def value_needed() -> Blocked | Unconvertible:
     if OPERATORS not in (frame := model_frame()).f_globals:
         return Blocked(frame)
     return Unconvertible(
-        Site.of_caller("Python value"),
+        Site.of_caller(NEEDS_A_VALUE),
         "this line needs a Python number or list, such as to pick a module or to set a shape, but "
         "the value depends on data, on the trip of a loop, or on a dynamic size",
         "keep the value a tensor: index a tensor with it, or compute every choice and mask",

@@ -17,7 +17,12 @@ from trtbuild.frontends.torch.control_flow.python.compiling import VALUE, Compil
 from trtbuild.frontends.torch.control_flow.python.operators import Operators
 from trtbuild.frontends.torch.control_flow.python.scope import Scope
 from trtbuild.frontends.torch.control_flow.python.source import Definition
-from trtbuild.frontends.torch.control_flow.sites import OPERATORS, Site, Unconvertible
+from trtbuild.frontends.torch.control_flow.sites import (
+    NEEDS_A_VALUE,
+    OPERATORS,
+    Site,
+    Unconvertible,
+)
 from trtbuild.frontends.torch.control_flow.tracing import loops, sequences, values
 from trtbuild.frontends.torch.control_flow.tracing.loops import Loop
 from trtbuild.frontends.torch.control_flow.tracing.paths import (
@@ -32,7 +37,6 @@ from trtbuild.frontends.torch.control_flow.tracing.side_effects import Watch
 from trtbuild.frontends.torch.control_flow.tracing.tracer import SIDE_EFFECT_FIX, Condition, Tracer
 from trtbuild.frontends.torch.explain.escapes import only_raises_or_logs
 
-_MOST_UNROLLED = 64  # Each trip that may be the last nests the remaining ones in another If.
 _MOST_RECURSIONS = 8
 _UNSUPPORTED = (ast.Yield, ast.YieldFrom, ast.Await, ast.Match)
 
@@ -223,12 +227,21 @@ class _Call:
                 self._tracer.note_trips(site, count)
                 outcome = self._certain_trip(node, loop, None) if condition is True else None
                 if outcome is None:
-                    self._watch_objects()
-                    yield loops.trace(self._paths, loop, condition)
+                    yield self._as_a_loop_or_unrolled(loop, condition)
                     return
                 yield outcome
 
         return self._paths.in_turn(trips())
+
+    def _as_a_loop_or_unrolled(self, loop: Loop, condition: Condition) -> Outcome:
+        """Convert a `while`. Unroll it if its trips differ, but Python can tell that it ends."""
+        self._watch_objects()
+        result = loops.attempt(self._paths, loop, condition)
+        if not isinstance(result, Unconvertible):
+            return result
+        if torch.is_tensor(condition) and result.site.keyword != NEEDS_A_VALUE:
+            raise result
+        return loops.unroll(self._paths, loop, condition, result)
 
     def _counted(self, node: ast.While, counting: source.Counting) -> Any:
         """Return the values that a `while` counts through, if only sizes decide them."""
@@ -283,17 +296,11 @@ class _Call:
 
     def _rest_as_a_loop(self, loop: Loop, steps: sequences.Steps) -> Outcome | None:
         """Convert the remaining trips of a fixed count, or return None to have them unrolled."""
-        before = self._paths.save()
         self._watch_objects()
-        try:
-            with self._tracer.region(loop.site, None) as region:
-                return loops.trace(self._paths, Loop(loop.site, loop.trip, steps))
-        except Unconvertible:
-            if steps.count > _MOST_UNROLLED:
-                raise
-        self._tracer.undo(region)
-        self._paths.load(before)
-        return None
+        result = loops.attempt(self._paths, Loop(loop.site, loop.trip, steps))
+        if isinstance(result, Unconvertible) and steps.count > loops.MOST_UNROLLED:
+            raise result
+        return None if isinstance(result, Unconvertible) else result
 
     def _with_else(self, node: ast.For | ast.While, outcome: Outcome) -> Outcome:
         """Finish a loop: run its `else` unless it was left early, and go on from its `break`."""

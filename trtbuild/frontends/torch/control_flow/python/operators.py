@@ -102,13 +102,16 @@ class Operators:
         return getattr(operator, f"__{name}__" if is_new else f"__i{name}__")(old, operand)
 
     def item(self, at: Position, owner: Any) -> Any:
-        is_constant = torch.compiler.is_exporting() and getattr(owner, "constant", 0) is not None
-        return (
-            owner.item() if is_constant or not torch.is_tensor(owner) else stand_ins.number(owner)
-        )
+        if not torch.is_tensor(owner):
+            return owner.item()
+        number = self._tracer.constant(owner)
+        return stand_ins.number(owner) if number is None else number
 
     def stand_in(self, at: Position, name: str, function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
+            tensors = list(filter(torch.is_tensor, args))
+            if tensors and all(self._tracer.constant(each) is not None for each in tensors):
+                return function(*args, **kwargs)
             result = stand_ins.call(name, args, kwargs)
             return function(*args, **kwargs) if result is NotImplemented else result
 

@@ -57,9 +57,13 @@ class Collected:
         rows = stacked.flip(0) if self.at_front else stacked
         new = [Rows(rows if self.adds_one else rows.flatten(0, 1))]
         old = [values.restore(each) for each in self.before.items.values()]
-        self.set_result([*new, *old] if self.at_front else [*old, *new])
+        self._set_result([*new, *old] if self.at_front else [*old, *new])
 
-    def set_result(self, parts: list[Any]) -> None:
+    def give_up(self, error: Unconvertible) -> None:
+        self._set_result([Unusable(error)])
+        self.result = Unusable(error)
+
+    def _set_result(self, parts: list[Any]) -> None:
         self.result = DynamicList(parts)
         if self.is_in_place:  # The function's caller may hold this list too.
             list.__setitem__(self.before.container, slice(None), parts)
@@ -124,11 +128,11 @@ class Template:
             name: self._widened(before.get(name, ABSENT), end, branches.label(name))
             for name, end in after.items.items()
         }
-        self._variables = self._variables.with_items(items)
+        self._variables = self._variables.with_items(before | items)
         return not self._has_changed
 
     def _widened(self, part: Any, end: Any, name: str) -> Any:
-        if isinstance(part, Unusable):
+        if _is_unusable(part):
             return part
         if isinstance(part, Overwritten):
             template = self._widened(part.template, end, name)
@@ -208,7 +212,7 @@ class Template:
                 return leaf
             return Unusable(self._changes(leaf, leaf, name))
 
-        return _as_copy(values.map_leaves(new, end))
+        return values.as_copy(values.map_leaves(new, end))
 
     def _new_kind(self, part: Any, end: Any, name: str) -> Any:
         before = part.initial if isinstance(part, Carried) else part
@@ -246,11 +250,10 @@ def _parts(template: Any) -> Iterator[Any]:
             yield part.last
 
 
+def _is_unusable(part: Any) -> bool:
+    items = part.items.values() if _is_sequence(part) else [part]
+    return len(items) == 1 and all(isinstance(each, Unusable) for each in items)
+
+
 def _is_sequence(saved: Any) -> bool:
     return isinstance(saved, Snapshot) and isinstance(saved.container, list | tuple)
-
-
-def _as_copy(saved: Any) -> Any:
-    if not isinstance(saved, Snapshot):
-        return saved
-    return Snapshot(saved.container, {k: _as_copy(v) for k, v in saved.items.items()}, is_copy=True)

@@ -42,6 +42,21 @@ class Key:
     """For each axis with a traced index, the position or the vector of positions that it takes."""
     rest: tuple[Any, ...]
     """The key that finishes the job, once those positions have been gathered."""
+    whole: tuple[Any, ...] = ()
+    """A key that has only the traced parts."""
+
+    @property
+    def after_gathering(self) -> tuple[Any, ...]:
+        return tuple(item for item in self.rest if item is not _ONLY_ITEM)
+
+
+@dataclass(frozen=True)
+class RowAccess:
+    """Says that an index expression takes one position on an axis."""
+
+    axis: int
+    position: Any
+    """The position, as a formula of loop counters."""
 
 
 class Indexer:
@@ -61,7 +76,10 @@ class Indexer:
         name = name.strip("_").removeprefix("r" if name in ("__radd__", "__rmul__") else "")
         are_integers = all(is_index(n) or isinstance(n, int | torch.SymInt) for n in operands)
         if name in _ARITHMETIC and is_index(result) and are_integers:
-            self._formulas[id(result)] = result, _ARITHMETIC[name](*map(self.formula, operands))
+            self._formulas[id(result)] = (
+                result,
+                _ARITHMETIC[name](*map(self.formula, operands)).expand(),
+            )
 
     def formula(self, index: Any) -> Any:
         if not torch.is_tensor(index):
@@ -71,7 +89,7 @@ class Indexer:
     def split(self, tensor: Any, key: Any) -> Key | None:
         """Return the traced parts of `tensor[key]`, or None if it has none."""
         items = list(key) if isinstance(key, tuple) else [key]
-        positions = {}
+        positions, whole = {}, [slice(None)] * tensor.dim()
         for place, axis in _axes(items, tensor.dim()):
             item, size = items[place], tensor.shape[axis]
             if is_index(item):
@@ -81,9 +99,21 @@ class Indexer:
                     self._slice(item, size),
                     slice(None, None, item.step),
                 )
-        return Key(positions, tuple(items)) if positions else None
+            if axis in positions:
+                whole[axis] = slice(item.start, item.stop) if isinstance(item, slice) else item
+        return Key(positions, tuple(items), tuple(whole)) if positions else None
 
-    def read(self, tensor: Any, key: Key) -> Any:
+    def row_accesses(self, tensor: Any, key: Any) -> dict[RowAccess, tuple[Any, ...]]:
+        """Return each single traced position in `tensor[key]`, with the key for that row."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        return {
+            RowAccess(axis, self.formula(items[place])): (*items[:place], *items[place + 1 :])
+            for place, axis in _axes(items, tensor.dim())
+            if is_index(items[place])
+        }
+
+    def gather(self, tensor: Any, key: Key) -> Any:
+        """Apply the traced parts of a key."""
         for axis, positions in sorted(key.positions.items(), reverse=True):
             before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
             if self._sizes.can_hold(tensor.shape[axis] == 0):
@@ -93,17 +123,21 @@ class Indexer:
             tensor = torch.onnx.ops.symbolic(
                 "Gather", [tensor, positions], {"axis": axis}, dtype=tensor.dtype, shape=shape
             )
-        return tensor[tuple(item for item in key.rest if item is not _ONLY_ITEM)]
+        return tensor
 
     def write(self, tensor: Any, key: Key, value: Any) -> None:
         if not key.positions:
             tensor[tuple(0 if item is _ONLY_ITEM else item for item in key.rest)] = value
             return
         (axis, positions), *others = key.positions.items()
-        positions = positions.reshape(-1)
-        part = tensor.index_select(axis, positions)
+        part = tensor.index_select(axis, positions.reshape(-1))
         self.write(part, Key(dict(others), key.rest), value)
-        tensor.index_copy_(axis, positions, part)
+        if positions.dim():
+            tensor.index_copy_(axis, positions, part)
+        else:  # This moves as much memory as a scatter, and TensorRT can fuse it.
+            is_written = torch.arange(tensor.shape[axis]) == positions
+            trailing = [1] * (tensor.dim() - axis - 1)
+            tensor.copy_(values.select(is_written.view(-1, *trailing), part, tensor))
 
     def _from_start(self, index: Any, size: Any) -> Any:
         ends = self._extremes(self.formula(index))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,11 +15,13 @@ from trtbuild.frontends.torch.control_flow.tracing import branches, markers
 from trtbuild.frontends.torch.control_flow.tracing.carried import Carried, Collected, Template
 from trtbuild.frontends.torch.control_flow.tracing.paths import Exits, Jump, Outcome, Paths
 from trtbuild.frontends.torch.control_flow.tracing.sequences import Steps
-from trtbuild.frontends.torch.control_flow.tracing.tracer import Condition
-from trtbuild.frontends.torch.control_flow.tracing.values import Snapshot, Unusable
+from trtbuild.frontends.torch.control_flow.tracing.tracer import Condition, Region
+from trtbuild.frontends.torch.control_flow.tracing.values import Snapshot
+from trtbuild.frontends.torch.control_flow.tracing.writes import Writes
 
 _log = logging.getLogger(__name__)
 _MOST_TRACES = 8
+MOST_UNROLLED = 64  # Each trip that may be the last nests the remaining ones in another If.
 _GOES_ON = "<the loop's condition>"
 _ENDED_BY = {Jump.BREAK: "<the break>", Jump.RETURN: "<the return>"}
 
@@ -42,7 +43,6 @@ def trace(paths: Paths, loop: Loop, first: Condition = True) -> Outcome:
     The first trip often differs from the others, as when it replaces None by a tensor. So if the
     loop cannot be converted as it is, that trip is traced by itself, before the loop.
     """
-    tracer, before = paths.tracer, paths.save()
     if loop.steps:
         first = _has_trips(paths, loop.steps)
     if first is False:
@@ -55,15 +55,43 @@ def trace(paths: Paths, loop: Loop, first: Condition = True) -> Outcome:
         second = _has_trips(paths, rest.steps) if rest.steps else rest.test and rest.test()
         yield Jump.NEXT if second is False else _Tracing(paths, rest, second).run()
 
-    try:
-        with tracer.region(loop.site, None) as region:
-            return _Tracing(paths, loop, first).run()
-    except Unconvertible as error:
-        _log.info("tracing the first trip at %s by itself, since %s", loop.site.place, error.cause)
-        tracer.undo(region)
-        paths.load(before)
-    with branches.side(tracer, loop.site, True):
+    result = _attempt(paths, loop.site, _Tracing(paths, loop, first).run)
+    if not isinstance(result, Unconvertible):
+        return result
+    _log.info("tracing the first trip at %s by itself, since %s", loop.site.place, result.cause)
+    with branches.side(paths.tracer, loop.site, True):
         return paths.branch(loop.site, first, lambda: paths.in_turn(peeled()), lambda: Jump.NEXT)
+
+
+def attempt(paths: Paths, loop: Loop, first: Condition = True) -> Outcome | Unconvertible:
+    """Trace a loop. If that fails, undo it and return why."""
+    return _attempt(paths, loop.site, partial(trace, paths, loop, first))
+
+
+def unroll(paths: Paths, loop: Loop, first: Condition, error: Unconvertible) -> Outcome:
+    """Trace each trip of a `while` under its own condition. Raise `error` if there are too many."""
+
+    def trips() -> Iterator[Outcome]:
+        condition = first
+        for _ in range(MOST_UNROLLED):
+            paths.tracer.note_branch(loop.site, condition)
+            yield paths.branch(loop.site, condition, lambda: Jump.NEXT, lambda: Jump.FINISHED)
+            yield paths.redirected(loop.trip(None), Jump.CONTINUE, Jump.NEXT)
+            condition = loop.test and loop.test()
+        raise error
+
+    return paths.redirected(paths.in_turn(trips()), Jump.FINISHED, Jump.NEXT)
+
+
+def _attempt(paths: Paths, site: Site, run: Callable[[], Outcome]) -> Outcome | Unconvertible:
+    before = paths.save()
+    try:
+        with paths.tracer.region(site, None) as region:
+            return run()
+    except Unconvertible as error:
+        paths.tracer.undo(region)
+        paths.load(before)
+        return error
 
 
 def _has_trips(paths: Paths, steps: Steps) -> Condition:
@@ -82,8 +110,7 @@ class _Tracing:
         flags = dict.fromkeys(_ENDED_BY.values(), False)
         variables = variables.with_items(variables.items | flags)
         self._template = Template(self._tracer, loop.site, variables, runs=first is True)
-        self._written: dict[int, tuple[Any, Carried]] = {}
-        """The older tensors that a trip changes in place."""
+        self._writes = Writes(self._tracer)
 
     def run(self) -> Outcome:
         tracer, site = self._tracer, self._loop.site
@@ -93,20 +120,17 @@ class _Tracing:
         for _ in range(_MOST_TRACES):
             number = tracer.mark(site)
             with branches.side(tracer, site, True) as region:
-                self._start(number, [index, condition])
+                self._start(number, [index, condition], region)
                 exits = self._trip(index.start)
                 after = self._joined(exits)
                 condition.end = tracer.as_tensor(after.items.pop(_GOES_ON))
                 index.end, fits = index.start + 1, self._template.fits(after)
-                for tensor, carried in self._written.values():
-                    carried.end = tensor.clone()
-            if fits and region.written.keys() <= self._written.keys():
-                self._finish(number, [index, condition], exits)
+                count = self._count if exits.keys() == {Jump.NEXT} else None
+                fits &= self._writes.fit(region, index.start, count)
+            if fits:
+                self._finish(number, [index, condition], count)
                 return self._outcome(exits)
-            for key, (tensor, before) in region.written.items():
-                self._written.setdefault(key, (tensor, Carried(before)))
-            for tensor, carried in self._written.values():
-                tracer.overwrite(tensor, carried.initial)
+            self._writes.undo()
         raise Unconvertible(
             site,
             f"the variables of this loop still change their types after {_MOST_TRACES} trips",
@@ -115,22 +139,23 @@ class _Tracing:
 
     @property
     def _carried(self) -> list[Carried]:
-        return [*self._template.parts(Carried), *(each for _, each in self._written.values())]
-
-    def _start(self, number: int, own: list[Carried]) -> None:
-        tracer, steps, slots = self._tracer, self._loop.steps, itertools.count()
-        for each in (*own, *self._carried):
-            each.start = markers.trip_start(number, next(slots), each.initial)
-            tracer.set_holds_data(each.start, each is not own[0] or not self._has_sized_steps)
-        if steps and self._has_sized_steps:
-            tracer.indexer.add_counter(own[0].start, steps.count)
-        for tensor, each in self._written.values():
-            tracer.overwrite(tensor, each.start)
-        self._paths.load(_without_flags(self._template.at_start()))
+        return [*self._template.parts(Carried), *self._writes.carried]
 
     @property
-    def _has_sized_steps(self) -> bool:
-        return self._loop.steps is not None and not torch.is_tensor(self._loop.steps.count)
+    def _count(self) -> Any:
+        """The number of trips unless the loop is left early, if sizes alone decide it, or None."""
+        steps = self._loop.steps
+        return None if steps is None or torch.is_tensor(steps.count) else steps.count
+
+    def _start(self, number: int, own: list[Carried], region: Region) -> None:
+        tracer, index = self._tracer, own[0]
+        for slot, each in enumerate([*own, *self._carried]):
+            each.start = each.end = markers.trip_start(number, slot, each.initial)
+            tracer.set_holds_data(each.start, each is not index or self._count is None)
+        if self._count is not None:
+            tracer.indexer.add_counter(index.start, self._count)
+        self._writes.start(region, index.start, self._count)
+        self._paths.load(_without_flags(self._template.at_start()))
 
     def _trip(self, index: Any) -> Exits:
         paths, loop = self._paths, self._loop
@@ -157,25 +182,22 @@ class _Tracing:
         assert joined
         return joined
 
-    def _finish(self, number: int, own: list[Carried], exits: Exits) -> None:
-        tracer, loop = self._tracer, self._loop
-        is_counted = self._has_sized_steps and exits.keys() == {Jump.NEXT}
-        count = loop.steps.count if loop.steps and is_counted else None
+    def _finish(self, number: int, own: list[Carried], count: Any) -> None:
+        """Mark the end of the trip. `count` is None if the data decides the number of trips."""
+        tracer, site = self._tracer, self._loop.site
         carried, lists = [*own, *self._carried], self._template.parts(Collected)
         starts, ends = [each.start for each in carried], [each.end for each in carried]
-        rows = [each.row for each in lists if is_counted]
+        rows = [] if count is None else [*(each.row for each in lists), *self._writes.rows]
         results = iter(markers.trip_end(number, count, starts, ends, rows))
         for each in carried:
             each.result = next(results)
-        for tensor, each in self._written.values():
-            tracer.overwrite(tensor, each.result)
-        tracer.found[loop.site] = tracer.found.get(loop.site, False) or not is_counted
         for collected in lists:
-            if is_counted:
-                collected.finish(next(results))
+            if count is None:
+                collected.give_up(_unknown_length(site))
             else:
-                collected.set_result([Unusable(_unknown_length(loop.site))])
-                collected.result = Unusable(_unknown_length(loop.site))
+                collected.finish(next(results))
+        self._writes.finish(list(results))
+        tracer.note_loop(site, on_data=count is None)
 
     def _outcome(self, exits: Exits) -> Outcome:
         """Load the variables after the loop, and return the ways in which it can have ended."""

@@ -31,6 +31,8 @@ class Jump(Enum):
     BREAK = auto()
     CONTINUE = auto()
     RETURN = auto()
+    FINISHED = auto()
+    """This leaves an unrolled `while` whose condition no longer holds."""
     PAST_ELSE = auto()
     """This is a `break` on its way past the `else` of its loop."""
 

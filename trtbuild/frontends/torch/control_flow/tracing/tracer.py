@@ -11,19 +11,19 @@ from typing import Any, TypeAlias
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.control_flow.sites import Site, Unconvertible, value_needed
 from trtbuild.frontends.torch.control_flow.tracing import sequences, values
-from trtbuild.frontends.torch.control_flow.tracing.indexing import Indexer
+from trtbuild.frontends.torch.control_flow.tracing.constants import Constants
+from trtbuild.frontends.torch.control_flow.tracing.indexing import Indexer, RowAccess
 from trtbuild.frontends.torch.control_flow.tracing.sequences import DynamicList, Rows
 from trtbuild.frontends.torch.control_flow.tracing.sizes import DynamicSizes, expression
 
 Condition: TypeAlias = Any
 """A bool, a `torch.SymBool` if it depends on sizes, or else a bool tensor with no axes."""
 
-_READS_THE_VALUE = frozenset("__bool__ __contains__ __float__ __index__ __int__ item".split())
+_READS_THE_VALUE = frozenset("__bool__ __float__ __index__ __int__ item".split())
 _READS_THE_SHAPE = frozenset(
-    """__get__ __len__ dim is_floating_point new_empty new_full new_ones new_zeros numel size
+    """__len__ dim is_floating_point new_empty new_full new_ones new_zeros numel size
     empty_like full_like ones_like zeros_like""".split()
 )
 _IN_PLACE_OPERATORS = frozenset(
@@ -31,6 +31,7 @@ _IN_PLACE_OPERATORS = frozenset(
 )
 _TESTS: dict[str, Callable[..., Any]] = {
     "equal": lambda a, b: (a == b).all(),
+    "__contains__": lambda a, b: (a == b).any(),
     "is_nonzero": lambda a: a.reshape(()) != 0,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
 }
@@ -48,6 +49,10 @@ class Region:
     condition: Condition
     written: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     """Each older tensor that the region has changed in place, with a copy of what it held."""
+    accesses: dict[int, set[RowAccess]] = field(default_factory=dict)
+    """For each tensor that the region uses, the rows that all of those uses keep to."""
+    rows: dict[int, tuple[RowAccess, Any]] = field(default_factory=dict)
+    """For each tensor that a loop fills row by row, what stands in for the current row."""
 
 
 @dataclass
@@ -60,15 +65,25 @@ class _Storage:
     is_weight: bool = False
     number: int = 0
     """Its place in the order of creation."""
+    source: tuple[Any, tuple[Any, ...]] | None = None
+    """The tensor and the traced index that it was read from. In Python it would be a view."""
 
 
 class Tracer(TorchFunctionMode):
     def __init__(
-        self, sizes: DynamicSizes, inputs: Sequence[Any], weights: Sequence[Any], kept: Any
+        self,
+        sizes: DynamicSizes,
+        inputs: Sequence[Any],
+        weights: Sequence[tuple[Any, Any]],
+        kept: Callable[[Site], bool],
     ) -> None:
-        """`kept(site)` says whether an `if` on a size is left to Python, which traces one side."""
+        """`weights` pairs each traced parameter or buffer with the real one.
+
+        `kept(site)` says whether an `if` on a size is left to Python, which traces one side.
+        """
         super().__init__()
         self.sizes, self.indexer, self.is_kept = sizes, Indexer(sizes), kept
+        self._constants = Constants(weights)
         self.regions: list[Region] = []
         self.found: dict[Site, bool] = {}
         """Whether data, rather than sizes alone, decides each site that has been converted."""
@@ -77,7 +92,7 @@ class Tracer(TorchFunctionMode):
         self.marked: list[Site] = []
         """The site of each `region` number in the markers."""
         self.marked_on_sizes: set[int] = set()
-        self._storages = {id(each): _Storage(each, is_weight=True) for each in weights}
+        self._storages = {id(each): _Storage(each, is_weight=True) for each, _ in weights}
         self._storages |= {id(each): _Storage(each, holds_data=True) for each in inputs}
 
     @property
@@ -96,9 +111,8 @@ class Tracer(TorchFunctionMode):
     def truth(self, value: Any, site: Site) -> Condition:
         """Return what `bool(value)` would, without fixing it at the traced example's value."""
         if torch.is_tensor(value):
-            if getattr(value, "constant", value) is not None:
-                return bool(value)
-            return value.reshape(()).bool()
+            number = self.constant(value)
+            return value.reshape(()).bool() if number is None else bool(number)
         if isinstance(value, DynamicList):
             value = value.has_items()
         if not sequences.is_symbolic(value):
@@ -106,12 +120,19 @@ class Tracer(TorchFunctionMode):
         condition = self.sizes.decide(value if isinstance(value, torch.SymBool) else value != 0)
         return bool(condition) if self.is_kept(site) else condition
 
+    def constant(self, value: Any) -> Any:
+        """Return the Python number in a tensor that no input affects. Otherwise return None."""
+        return self._constants.number(value) if torch.is_tensor(value) else None
+
     def note_branch(self, site: Site, condition: Condition) -> None:
         """Record which way an `if` or a `while` goes. It is converted, if that is not a bool."""
         if isinstance(condition, torch.SymBool):
             self.sizes.have_checked(condition)
         if not isinstance(condition, bool):
             self.found[site] = self.found.get(site, False) or self.holds_data(condition)
+
+    def note_loop(self, site: Site, *, on_data: bool) -> None:
+        self.found[site] = self.found.get(site, False) or on_data
 
     def note_trips(self, site: Site, count: int, *, is_new: bool = False) -> None:
         """Record how many trips a loop that Python runs has made so far. `is_new` if it starts."""
@@ -170,6 +191,8 @@ class Tracer(TorchFunctionMode):
     def overwrite(self, tensor: Any, value: Any) -> None:
         """Copy into a tensor, whatever the conditions of the current line are."""
         regions, self.regions = self.regions, []
+        for region in regions:
+            region.accesses[id(tensor)] = set()
         try:
             tensor.copy_(value)
         finally:
@@ -179,49 +202,74 @@ class Tracer(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name in _READS_THE_VALUE and getattr(args[0], "constant", args[0]) is None:
-            raise value_needed()
+        if name == "__get__":
+            return function(*args, **kwargs)
         if name in ("__format__", "__repr__"):
             return "<traced>"
-        operands = values.leaves(values.snapshot([args, kwargs]))
-        holds_data = name not in _READS_THE_SHAPE and any(map(self.holds_data, operands))
+        if name in _READS_THE_VALUE:
+            if (number := self.constant(args[0])) is None:
+                raise value_needed()
+            return number if name == "item" else getattr(number, name)()
+        operands = [] if name in _READS_THE_SHAPE else _tensors_in([args, kwargs])
+        if (in_a_row := self._note_accesses(name, args, operands)) is not None:
+            with self:
+                return function(*in_a_row)
+        holds_data = any(map(self.holds_data, operands)) or "rand" in name
         if (target := _written_by(name, args, kwargs)) is not None:
-            with self._writing(target):
-                result = self._call(function, name, args, kwargs)
-            self._storage(target).holds_data |= holds_data
-        else:
-            result = self._call(function, name, args, kwargs)
-        if name == "__get__":
-            return result
-        for each in filter(torch.is_tensor, values.leaves(values.snapshot(result))):
-            self._storage(each, tuple(self.regions)).holds_data |= holds_data or "rand" in name
-        if not kwargs:
-            self.indexer.follow(name, args, result)
+            with self._writing(target, holds_data):
+                return self._call(function, name, args, kwargs)
+        result = self._call(function, name, args, kwargs)
+        for each in _tensors_in(result):
+            self._storage(each, tuple(self.regions)).holds_data |= holds_data
+        self._constants.follow(function, (args, kwargs), result)
+        self.indexer.follow(name, [*args, *kwargs], result)
         return result
+
+    def _note_accesses(self, name: str, args: Any, operands: list[Any]) -> Any:
+        """Record which rows a call uses. If a loop has a stand-in for one, return new `args`."""
+        is_indexing = name in ("__getitem__", "__setitem__") and self.depth
+        for tensor in operands if self.depth else ():
+            is_indexed = is_indexing and tensor is args[0] is values.storage_of(tensor)
+            keys = self.indexer.row_accesses(*args[:2]) if is_indexed else {}
+            key = id(values.storage_of(tensor))
+            for region in reversed(self.regions):
+                region.accesses[key] = region.accesses.get(key, set(keys)) & keys.keys()
+                if key in region.rows and region.rows[key][0] in keys:
+                    access, row = region.rows[key]
+                    return row, keys[access], *args[2:]
+        return None
 
     def _call(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name in ("__getitem__", "__setitem__") and (key := self.indexer.split(*args[:2])):
-            access = self.indexer.read if name == "__getitem__" else self.indexer.write
-            return access(args[0], key, *args[2:])
+            if name == "__setitem__":
+                return self.indexer.write(args[0], key, args[2])
+            gathered = self.indexer.gather(args[0], key)
+            self._storage(gathered, tuple(self.regions)).source = args[0], key.whole
+            return gathered[key.after_gathering]
         if name in ("select", "narrow") and not kwargs and torch.is_tensor(args[2]):
             tensor, axis, index, *length = args
             with self:
                 item = slice(index, index + length[0]) if length else index
                 return tensor[(*[slice(None)] * (axis % tensor.dim()), item)]
-        if name in ("unbind", "split") and (rows := self._rows(name, *args, **kwargs)) is not None:
+        if (
+            name in ("unbind", "split", "chunk")
+            and (rows := self._rows(name, *args, **kwargs)) is not None
+        ):
             return DynamicList([Rows(rows)])
         if name in _TESTS:
             return _TESTS[name](*args, **kwargs)
         return function(*args, **kwargs)
 
     def _rows(self, name: str, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        """Return the pieces of an `unbind` or a `split` as rows, if their number is dynamic."""
-        given = dict(zip(("width", "dim") if name == "split" else ("dim",), args, strict=False))
+        """Return the pieces of `unbind`, `split` or `chunk` as rows, if their number is dynamic."""
+        given = dict(zip(("width", "dim") if name != "unbind" else ("dim",), args, strict=False))
         axis, width = (given | kwargs).get("dim", 0) % tensor.dim(), given.get("width")
         if not self.sizes.varies(size := tensor.shape[axis]):
             return None
         if name == "unbind":
             return tensor.movedim(axis, 0)
+        if name == "chunk":
+            width = 1 if self.sizes.are_equal(width, size) else None
         if type(width) is not int or not self.sizes.can_hold(size > width):
             return None
         if shape := self.sizes.example(size % width != 0):
@@ -234,7 +282,7 @@ class Tracer(TorchFunctionMode):
         return tensor.unflatten(axis, (size // width, width)).movedim(axis, 0)
 
     @contextmanager
-    def _writing(self, target: Any) -> Iterator[None]:
+    def _writing(self, target: Any, holds_data: bool) -> Iterator[None]:
         """Make an in-place op on `target` take effect only if the current line runs."""
         storage = self._storage(target)
         if storage.is_weight and self.depth:
@@ -243,21 +291,24 @@ class Tracer(TorchFunctionMode):
         for region in self.regions:
             if region not in storage.regions and id(storage.tensor) not in region.written:
                 region.written[id(storage.tensor)] = storage.tensor, storage.tensor.clone()
-        if (condition := self.path(outside=storage.regions)) is True:
-            yield
-            return
-        before = target.clone()
+        condition = self.path(outside=storage.regions)
+        before = None if condition is True else target.clone()
         yield
-        if target.dtype == torch.bool:
-            target.copy_(condition & target | ~condition & before)
-        else:
-            target.copy_(torch.where(condition, target, before))
-        storage.holds_data |= any(self.holds_data(each.condition) for each in self.regions)
+        if before is not None:
+            target.copy_(values.select(condition, target, before))
+        storage.holds_data |= holds_data or any(self.holds_data(r.condition) for r in self.regions)
+        self._constants.forget(storage.tensor)
+        if storage.source:
+            with self:
+                storage.source[0][storage.source[1]] = storage.tensor
 
     def _storage(self, tensor: Any, regions: tuple[Region, ...] = ()) -> _Storage:
-        base = getattr(tensor, private.VIEWED_TENSOR)
-        tensor = tensor if base is None else base
+        tensor = values.storage_of(tensor)
         return self._storages.setdefault(id(tensor), _Storage(tensor, regions, number=self.clock))
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    return list(filter(torch.is_tensor, values.leaves(values.snapshot(value))))
 
 
 def _written_by(name: str, args: Any, kwargs: Any) -> Any:

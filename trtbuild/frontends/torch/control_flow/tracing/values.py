@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.control_flow.sites import Unconvertible
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -113,6 +114,14 @@ def map_leaves(change: Callable[[Any], Any], saved: Any) -> Any:
     return saved.with_items({key: map_leaves(change, each) for key, each in saved.items.items()})
 
 
+def as_copy(saved: Any) -> Any:
+    """Return a snapshot that restores into new containers."""
+    if not isinstance(saved, Snapshot):
+        return saved
+    items = {key: as_copy(each) for key, each in saved.items.items()}
+    return Snapshot(saved.container, items, is_copy=True)
+
+
 def are_alike(one: Any, other: Any) -> bool:
     """Return whether both are snapshots of one type of container, with the same keys."""
     return (
@@ -138,6 +147,12 @@ def are_same(one: Any, other: Any) -> bool:
     return isinstance(one, int | float | str | range | torch.dtype | torch.device) and one == other
 
 
+def storage_of(tensor: Any) -> Any:
+    """Return the tensor that owns the memory of a view, or else the tensor itself."""
+    base = getattr(tensor, private.VIEWED_TENSOR)
+    return tensor if base is None else base
+
+
 def is_numeric(value: Any) -> bool:
     return isinstance(value, (torch.Tensor, *NUMBERS))
 
@@ -150,6 +165,13 @@ def as_tensor(value: Any, like: Any = None) -> Any:
     if torch.is_tensor(like) and (like.is_floating_point() or not dtype.is_floating_point):
         dtype = dtype if like.dtype == torch.bool else like.dtype
     return torch.scalar_tensor(value, dtype=dtype).expand(getattr(like, "shape", ()))
+
+
+def select(condition: Any, one: Any, other: Any) -> Any:
+    """Compute `torch.where`, which onnxruntime lacks for bool values."""
+    if one.dtype == torch.bool:
+        return condition & one | ~condition & other
+    return torch.where(condition, one, other)
 
 
 def dtype_of(value: Any) -> torch.dtype:
