@@ -48,8 +48,8 @@ def explain(
     ]
     messages = (f"{f.name}: {runtime_errors.plain(f.error.what)}" for f in failures)
     notes = [textwrap.indent(message, "  ").lstrip() for message in messages]
-    if (last := failures[-1]).export and last.export.control_flow:
-        failures = [last]  # The earlier ones failed on what it has converted.
+    # If an export has converted control flow, that is what the plain ones failed on.
+    failures = [f for f in failures if f.export and f.export.control_flow][-1:] or failures
     known = [
         each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers
     ]

@@ -132,14 +132,21 @@ class TorchSource:
             )
             return self._export(exporter, request)
 
-        for name in ["torchscript"] if self.adapter.has_scripts else export.EXPORTERS:
-            yield f"the {name} exporter", partial(run, name)
+        conversion, dynamo = self._conversion, partial(run, "dynamo")
+        torchscript = "the torchscript exporter", partial(run, "torchscript")
         if self.adapter.has_scripts:
+            yield torchscript
             return
-        converting = partial(self._conversion.export, partial(run, "dynamo"), inputs)
+        yield "the dynamo exporter", partial(conversion.export_unless_it_loops, dynamo)
+        if not conversion.has_loop:
+            yield torchscript
+        converting = partial(conversion.export, dynamo, inputs)
         yield "control flow converted", partial(converting, on_sizes=False)
-        if self._conversion.has_size_branches:
+        if conversion.has_size_branches:
             yield "branches on sizes converted", partial(converting, on_sizes=True)
+        if conversion.has_loop:  # An unrolled loop is right if no output depends on its length.
+            yield "the dynamo exporter", dynamo
+            yield torchscript
 
     def _export(self, exporter: str, request: export.ExportRequest) -> Export:
         try:

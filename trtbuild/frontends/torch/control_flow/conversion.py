@@ -54,9 +54,30 @@ class Conversion:
         self._on_sizes = False
         self._kept: dict[str, Unconvertible] = {}
         """Why each branch on a size that could not be converted is left to Python, by its line."""
+        self.has_loop = False
+        """Whether the model has a `for` over a dynamic axis, as far as a plain export saw."""
         self.has_size_branches = False
         """Whether the model has an `if` on a size that goes both ways inside the profiles."""
         self._refusal: Unconvertible | None = None
+
+    def export_unless_it_loops(self, export: Callable[[], Export]) -> Export:
+        """Call a plain `export`, but raise NotNeeded at a loop over a dynamic axis.
+
+        The export would unroll that loop, which takes long and gives a graph for one length.
+        """
+
+        def on_size(value: Any, call: TorchCall) -> None:
+            is_a_length = isinstance(value, torch.SymInt) and value.node.expr.is_polynomial()
+            if is_a_length and escapes.counts_by_one(call.caller):
+                raise _Stop(NotNeeded("the model loops over a dynamic axis"))
+
+        self.has_loop = self.has_size_branches = False
+        try:
+            with size_decisions.reported_to(on_size):
+                return export()
+        except _Stop as stop:
+            self.has_loop = True
+            raise stop.error from None
 
     def export(
         self, export: Callable[[], Export], inputs: Sequence[TensorSpec], *, on_sizes: bool

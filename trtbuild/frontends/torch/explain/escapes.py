@@ -204,9 +204,20 @@ def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
 
 def _starts_a_loop(frame: FrameType, over: str = "") -> bool:
     """Return whether the line at `frame` computes the items of a `for`, in code that has `over`."""
+    return any(over in ast.unparse(each) for each in _loop_items(frame))
+
+
+def counts_by_one(frame: FrameType) -> bool:
+    """Return whether the line at `frame` starts a `for` over a `range` whose step is 1 or -1."""
+    calls = (n for each in _loop_items(frame) for n in ast.walk(each) if isinstance(n, ast.Call))
+    steps = (each.args[2:] for each in calls if ast.unparse(each.func) == "range")
+    return any(not step or ast.unparse(step[0]) in ("1", "-1") for step in steps)
+
+
+def _loop_items(frame: FrameType) -> list[ast.expr]:
     nodes = (node for statement in _statements_at(frame)[-2:] for node in ast.walk(statement))
     items = (node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension))
-    return any(_spans(each, frame.f_lineno) and over in ast.unparse(each) for each in items)
+    return [each for each in items if _spans(each, frame.f_lineno)]
 
 
 def _tests_is_tracing(frame: FrameType) -> bool:
