@@ -2,6 +2,11 @@
 
 import textwrap
 
+import numpy as np
+import torch
+
+from support import modules
+
 INPUTS = {"x": {"shape": ["batch", "length", 4]}}
 PROFILES = [{"batch": [1, 2, 4], "length": [1, 4, 12]}]
 
@@ -45,6 +50,33 @@ class Net(nn.Module):
 def source(body):
     """The source of a `Net` with a few layers, and this forward()."""
     return _NET + textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8) + "\n"
+
+
+def recipe(project, body, **keys):
+    return modules.recipe(project, source(body), **{"inputs": INPUTS, "profiles": PROFILES} | keys)
+
+
+def build(project, body, **keys):
+    return project.result("build", recipe(project, body, **keys))
+
+
+def unseen_inputs():
+    random = np.random.default_rng(1)
+    for scale, shift in [(1, 0), (0.1, 0), (0.01, 0.55), (3, 0), (1, 4), (1, -4), (1, 0.5)]:
+        for shape in [(1, 1, 4), (3, 7, 4), (4, 12, 4)]:
+            yield (random.standard_normal(shape) * scale + shift).astype(np.float32)
+
+
+def assert_right(project, run, tolerance):
+    scope = {}
+    exec((project.folder / "net.py").read_text(encoding="utf-8"), scope)
+    for x in unseen_inputs():
+        with torch.no_grad():
+            expected = scope["Net"]()(torch.tensor(x))
+        expected = expected if isinstance(expected, tuple) else [expected]
+        for actual, wanted in zip(run({"x": x}).values(), expected, strict=True):
+            limit = tolerance * (float(wanted.abs().max()) + 0.01)
+            np.testing.assert_allclose(actual, wanted.numpy(), rtol=0, atol=limit)
 
 
 # Each is the ops that the model's control flow becomes, and the body of its forward().
@@ -192,6 +224,43 @@ CONVERTED = {
                     frame = states[depth] = torch.tanh(layer(frame) + states[depth])
                 seen.append(frame)
         return torch.stack(seen).view(x.shape)"""),
+    "writes_through_a_view": ("Loop Loop", """
+        out = torch.zeros_like(x)
+        for b in range(x.size(0)):
+            for t in range(x.size(1)):
+                out[b][t] = x[b, t] * t
+        return out"""),
+    "writes_in_a_branch": ("Where Loop Where", """
+        out = torch.ones_like(x)
+        if x.sum() > 0:
+            for t in reversed(range(x.size(1))):
+                out[:, t, :2] = x[:, t, 2:]
+                if t > 1:
+                    out[:, t] += 1
+        return out"""),
+    "while_over_modules": ("If", """
+        i = 0
+        while i < len(self.layers) and x.abs().mean() > 0.45:
+            x = self.layers[i](x)
+            i += 1
+        return x"""),
+    "count_from_data": ("Loop", """
+        for i in range(int(x.abs().mean() * 3) % 5):
+            x = x + i
+        return x"""),
+    "index_that_is_valid_on_one_side": ("If", """
+        k = x[0, 0].argmax()
+        return x[..., k + 1] if k < 3 else x[..., 0]"""),
+    "size_test_behind_a_data_test": ("Where", """
+        if x.mean() < -2 and x.shape[1] > 2:
+            x = x * 3
+        return x"""),
+    "chain_of_sizes": ("If If", """
+        if x.shape[1] > 4:
+            x = F.avg_pool1d(x.transpose(1, 2), 2).transpose(1, 2)
+        elif x.shape[1] == 1:
+            x = x.repeat(1, 3, 1)
+        return self.one(x)"""),
     "if_on_a_size": ("If", """
         if x.shape[1] > 6:
             x = self.one(x)

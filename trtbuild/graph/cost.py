@@ -31,7 +31,7 @@ def flops(node: gs.Node, trace: Trace) -> int:
 
 
 def total_flops(graph: gs.Graph, trace: Trace) -> int:
-    return sum(flops(node, trace) for node in walk.nodes(graph))
+    return sum(flops(node, trace) * times for node, times in trace.runs(graph))
 
 
 def fits_a_cpu(graph: gs.Graph, trace: Trace, max_gflops: float, fraction: float = 1) -> bool:

@@ -63,6 +63,8 @@ def _exact_rules(graph: gs.Graph) -> set[str]:
         rules.remove("eliminate_common_subexpression")
     if any(node.op == "Pad" and walk.optional(node, 3) for node in walk.nodes(graph)):
         rules.remove("fuse_pad_into_conv")  # That optimizer ignores Pad's `axes` input.
+    if any(map(walk.bodies, graph.nodes)):
+        rules.remove("eliminate_nop_with_unit")  # It never settles on a subgraph's output.
     return rules
 
 

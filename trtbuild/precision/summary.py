@@ -37,8 +37,8 @@ def of_graph(
     sizes = corner(settings.profiles[0], "opt") if settings.profiles else {}
     trace = shapes.Trace.of(graph, inputs, sizes)
     work = [
-        (node, precision, cost.flops(node, trace))
-        for node in walk.nodes(graph)
+        (node, precision, cost.flops(node, trace) * times)
+        for node, times in trace.runs(graph)
         if node.op not in _CONVERSIONS and (precision := _precision_of(node))
     ]
     total, amounts = sum(flops for _, _, flops in work) or 1, Counter[Precision]()

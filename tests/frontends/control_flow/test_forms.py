@@ -1,36 +1,11 @@
 """Each form of Python control flow builds, and is right on inputs that the build did not see."""
 
-import numpy as np
 import onnx
 import pytest
-import torch
 
-from support import built, flows, modules
+from support import built, flows, random_flows
+from support.flows import assert_right, build
 from support.project import statuses
-
-
-def build(project, body, **keys):
-    keys = {"inputs": flows.INPUTS, "profiles": flows.PROFILES} | keys
-    return project.result("build", modules.recipe(project, flows.source(body), **keys))
-
-
-def unseen_inputs():
-    random = np.random.default_rng(1)
-    for scale, shift in [(1, 0), (0.1, 0), (0.01, 0.55), (3, 0), (1, 4), (1, -4), (1, 0.5)]:
-        for shape in [(1, 1, 4), (3, 7, 4), (4, 12, 4)]:
-            yield (random.standard_normal(shape) * scale + shift).astype(np.float32)
-
-
-def assert_right(project, run, tolerance):
-    scope = {}
-    exec((project.folder / "net.py").read_text(encoding="utf-8"), scope)
-    for x in unseen_inputs():
-        with torch.no_grad():
-            expected = scope["Net"]()(torch.tensor(x))
-        expected = expected if isinstance(expected, tuple) else [expected]
-        for actual, wanted in zip(run({"x": x}).values(), expected, strict=True):
-            limit = tolerance * (float(wanted.abs().max()) + 0.01)
-            np.testing.assert_allclose(actual, wanted.numpy(), rtol=0, atol=limit)
 
 
 @pytest.mark.no_gpu
@@ -68,3 +43,10 @@ def test_an_if_stays_an_if_at_a_fixed_shape(project, name, checks):
     manifest = build(project, flows.CONVERTED[name][1], inputs=inputs, profiles=[])
     assert "If" in {node.op_type for node in onnx.load("build/net.onnx").graph.node}
     assert statuses(manifest)["engine" if checks == "gpu" else "passes"] == "passed"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_generated_program_is_right(project, seed):
+    inputs = {"x": flows.INPUTS["x"] | {"range": [-3, 3]}}  # Some sides cannot be reached.
+    assert build(project, random_flows.generate(seed), inputs=inputs)["control_flow"]
+    assert_right(project, built.emulation(), 1e-4)

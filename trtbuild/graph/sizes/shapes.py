@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -148,6 +148,18 @@ class Trace:
     def value(self, tensor: gs.Tensor) -> Array | None:
         return tensor.values if _is_small_constant(tensor) else self.values.get(tensor.name)
 
+    def runs(self, graph: gs.Graph) -> Iterator[tuple[gs.Node, int]]:
+        """Yield each node of a graph and its subgraphs, with the number of times that it runs.
+
+        A Loop that a condition may end is counted as one trip.
+        """
+        for node in graph.nodes:
+            yield node, 1
+            is_counted = node.op == "Loop" and walk.optional(node, 1) is None
+            trips = (self._trip_count(node) if is_counted else None) or 1
+            for body in walk.bodies(node):
+                yield from ((inner, trips * times) for inner, times in self.runs(body))
+
     def walk_branches(self, node: gs.Node) -> list[tuple[gs.Tensor, gs.Tensor]]:
         """Infer shapes in both branches of an If, and return the branches' outputs in pairs."""
         for branch in walk.bodies(node):
@@ -196,6 +208,24 @@ class Trace:
         for start, end, result in ends:
             if self.same_shape(start, end):
                 self.types[result.name] = self._type(end)
+        if node.op == "Loop" and walk.optional(node, 1) is None:
+            self._scan_outputs(node)
+
+    def _scan_outputs(self, loop: gs.Node) -> None:
+        """Infer the shapes of the scan outputs of a Loop that has a trip count and no condition."""
+        if (count := self._trip_count(loop)) is None:
+            return
+        width = len(loop.inputs) - 2
+        for row, result in zip(
+            loop.attrs["body"].outputs[1 + width :], loop.outputs[width:], strict=False
+        ):
+            if (sizes := self.sizes(row)) is not None:
+                kind = self._type(row).tensor_type.elem_type
+                self.types[result.name] = helper.make_tensor_type_proto(kind, [count, *sizes])
+
+    def _trip_count(self, loop: gs.Node) -> Any:
+        count = self.value(loop.inputs[0])
+        return None if count is None else max(count.item(), 0)
 
     def _type(self, tensor: gs.Tensor) -> onnx.TypeProto:
         return self.types.get(tensor.name) or value_info(tensor).type

@@ -161,6 +161,10 @@ class Sweep(Trace):
         if inner.name in self.formulas:
             self.formulas[outer.name] = self.formulas[inner.name]
 
+    def _trip_count(self, loop: gs.Node) -> Size:
+        (count,) = self.items(loop.inputs[0]) or [None]
+        return self.compute(np.maximum, count, 0)
+
     def _either_branch(self, node: gs.Node) -> None:
         """Give each output of an If the sizes that its condition selects, axis by axis."""
         (condition,) = self.items(node.inputs[0]) or [None]

@@ -17,7 +17,7 @@ from trtbuild.records.graph import Origin
 @rule("If")
 def branches_of_two_shapes_padded(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """Replace an If whose branches differ in shape, which TensorRT cannot build."""
-    if not _is_converted(node, context) or not any(axes := _unequal_axes(node, context)):
+    if not is_converted(node, context) or not any(axes := _unequal_axes(node, context)):
         return None
     ranks = [context.rank(each) for each in node.outputs]
     condition, pairs = both_branches(node, op, context)
@@ -42,7 +42,7 @@ def branches_opened_to_lowering(node: gs.Node, op: Formula, context: Context) ->
     ops = (each.op for body in walk.bodies(node) for each in _outside_loops(body))
     if context.precision == Precision.FP32 or set(ops).isdisjoint(cost.MATMULS_AND_CONVS):
         return None
-    if not _is_converted(node, context):
+    if not is_converted(node, context):
         return None
     condition, pairs = both_branches(node, op, context)
     return [op.select(condition, *pair) for pair in pairs]
@@ -59,7 +59,8 @@ def _chosen_size(node: gs.Node, op: Formula, one: gs.Tensor, other: gs.Tensor) -
     return op.Add(other, op.Mul(op.Sub(one, other), op.reshape(test.inputs[0], 1)))
 
 
-def _is_converted(node: gs.Node, context: Context) -> bool:
+def is_converted(node: gs.Node, context: Context) -> bool:
+    """Return whether an If comes from the model's Python."""
     # An If that was inlined along with its outer If has that one's name as a prefix.
     return context.origins.get(node.name.partition("/")[0], Origin()).is_converted
 

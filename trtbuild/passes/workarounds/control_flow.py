@@ -32,6 +32,14 @@ def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
         walk.is_static(t.shape) for t in [*inside, *node.outputs]
     ):
         return None
+    # The pass `selects` has left only those converted Ifs whose branches have one shape.
+    if not selects.is_converted(node, context) and not _have_one_shape(node, context):
+        return None
+    condition, pairs = selects.both_branches(node, op, context)
+    return [op.select(condition, *pair) for pair in pairs]
+
+
+def _have_one_shape(node: gs.Node, context: Context) -> bool:
     for sweep in context.sizes.sweeps:
         pairs = sweep.walk_branches(node)
         shapes = [sweep.sizes(result) for pair in pairs for result in pair]
@@ -41,9 +49,8 @@ def if_as_where(node: gs.Node, op: Formula, context: Context) -> Replacement:
                 "happens when it depends on data"
             )
         if not all(sweep.same_shape(*pair) for pair in pairs):
-            return None
-    condition, pairs = selects.both_branches(node, op, context)
-    return [op.select(condition, *pair) for pair in pairs]
+            return False
+    return True
 
 
 @rule("Loop")

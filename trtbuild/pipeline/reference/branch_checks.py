@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from trtbuild import progress
+from trtbuild.data import Arrays
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.errors import ModelError, listed
 from trtbuild.frontends.source import CodeSource, ControlFlow
 from trtbuild.pipeline.reference.branch_search import BranchSearch, Coverage, is_bounded
 from trtbuild.pipeline.reference.source_runs import Reference
+from trtbuild.profiles.points import Point
 from trtbuild.records.graph import ConvertedFlow, Origin
+
+_RUNS_AT_EACH_SHAPE = 40
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,19 @@ def add_cases(reference: Reference, flows: Sequence[ControlFlow]) -> BranchCheck
     if not flows or not isinstance(source, CodeSource):
         return BranchChecks()
     progress.step("looking for inputs that take each branch")
-    search = BranchSearch(flows, samples.inputs, source.visit, reference.add_other_branch)
-    seen = search.cover(reference.cases, lambda point, seed: samples.judging_at(point.sizes, seed))
+
+    def fresh(point: Point, seed: int) -> Arrays:
+        return samples.judging_at(point.sizes, seed)
+
+    new_search = partial(
+        BranchSearch, inputs=samples.inputs, visit=source.visit, add_case=reference.add_other_branch
+    )
+    search = new_search(flows)
+    seen = search.cover(reference.cases, fresh)
+    # What the trace assumed about a size may matter on one side alone.
+    branches = [each for each in flows if each.on_data and not each.is_loop]
+    for case in [each for each in reference.cases if each.point.kind == "branch" and branches]:
+        new_search(branches, most_runs=_RUNS_AT_EACH_SHAPE).cover([case], fresh)
     unbounded = [f"`{spec.name}`" for spec in samples.inputs if not is_bounded(spec)]
     warnings, unreached = [], []
     for flow in flows:

@@ -24,7 +24,6 @@ from trtbuild.records.graph import TensorSpec
 
 TRIP_COUNTS = 3
 """The number of different trip counts to look for, in a loop that the data ends."""
-_MOST_RUNS = 3000
 _RUNS_FOR_TRIP_COUNTS = 150
 _MOST_SECONDS = 100
 _SCALES = (2, 0.5, 4, 0.1, 10, 0.01, 100, 1000)
@@ -70,6 +69,7 @@ class BranchSearch:
     """Runs the model, and says which way it went."""
     add_case: Callable[[Point, Arrays], bool]
     """Makes inputs a test case, unless the model gives no usable result for them."""
+    most_runs: int = 3000
     coverage: Coverage = field(default_factory=Coverage)
     runs: int = 0
     _nearest: dict[Hashable, tuple[float, Case]] = field(default_factory=dict)
@@ -101,9 +101,9 @@ class BranchSearch:
 
     def _is_worth_going_on(self) -> bool:
         if any(each.on_data and self.coverage.unreached(each) for each in self.flows):
-            return self.runs < _MOST_RUNS
+            return self.runs < self.most_runs
         lacks_counts = any(map(self.coverage.lacks_trip_counts, self.flows))
-        return lacks_counts and self.runs < _RUNS_FOR_TRIP_COUNTS
+        return lacks_counts and self.runs < min(_RUNS_FOR_TRIP_COUNTS, self.most_runs)
 
     def _run(self, case: Case) -> Visit | None:
         self.runs += 1

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from traceback import walk_tb
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
 from trtbuild.diagnosis.report import Blocker
-from trtbuild.errors import ModelError
+from trtbuild.errors import ModelError, first_line
 from trtbuild.frontends.source import ControlFlow, Export, ExportBlocked, NotNeeded, Visit
 from trtbuild.frontends.torch.control_flow import folding, sites
 from trtbuild.frontends.torch.control_flow.observer import Observer
@@ -33,7 +34,6 @@ from trtbuild.frontends.torch.loading import patching
 from trtbuild.frontends.torch.replacing import ReplacingAdapter
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
-from trtbuild.tracking import usercode
 
 
 class _Stop(BaseException):
@@ -170,11 +170,20 @@ class Conversion:
         except Exception as error:
             if not is_export:
                 raise
-            kind = ModelError if self._functions else NotNeeded
-            raise _Stop(kind(usercode.describe(error))) from error
-        is_new = any(s.keyword != "for" and not on_data for s, on_data in tracer.found.items())
-        if is_export and not (self._functions and (is_new or not self._on_sizes)):
-            raise _Stop(NotNeeded("there is no control flow to convert"))
+            if not self._functions:
+                raise _Stop(NotNeeded("the trace fails before any control flow")) from error
+            raise _failure(error) from error
+        if is_export and (reason := self._why_not_needed(tracer)):
+            raise _Stop(NotNeeded(reason))
+
+    def _why_not_needed(self, tracer: Tracer) -> str:
+        """Say why the export of this trace is of no use, or return "" if it is."""
+        on_data = any(tracer.found.values())
+        if not self._on_sizes and on_data and self.has_size_branches:
+            # To leave one side of those out, the checks would have to try it on every path.
+            return "branches on sizes must be converted along with those on data"
+        adds_something = not self._on_sizes or any(site.keyword != "for" for site in tracer.found)
+        return "" if self._functions and (adds_something or on_data) else "nothing is converted"
 
     @contextmanager
     def _interpreting(self, tracer: Tracer) -> Iterator[None]:
@@ -198,6 +207,9 @@ class Conversion:
         if not isinstance(value, torch.SymBool):
             if is_plain and sizes.varies(value) and _calls_range(frame):
                 raise Blocked(frame)
+        elif not sizes.follows_inputs(value):
+            if is_plain:
+                raise Blocked(frame)
         elif not isinstance(sizes.decide(value), bool) and not escapes.only_checks(frame):
             self.has_size_branches = True
             if is_plain and self._on_sizes and definition_of(frame.f_code) is not None:
@@ -219,6 +231,19 @@ class Conversion:
             for site in sorted(tracer.assertions)
         ]
         return replace(export, control_flow=converted, warnings=[*export.warnings, *warnings])
+
+
+def _failure(error: Exception) -> BaseException:
+    """Return what to raise for a trace that failed outside any branch or loop."""
+    lines = [(f, line) for f, line in walk_tb(error.__traceback__) if sites.is_in_the_model(f)]
+    what = f"{type(error).__name__}: {first_line(error)}"
+    if not lines:
+        return _Stop(ModelError(what))
+    return Unconvertible(
+        Site(lines[-1][0].f_code.co_filename, lines[-1][1], "torch.export"),
+        f"converting the model's control flow needs torch.export, which fails here with {what}",
+        "write this line with other torch functions, and with shapes that do not depend on data",
+    )
 
 
 def _weights(model: Any) -> dict[str, Any]:

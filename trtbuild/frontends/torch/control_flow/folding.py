@@ -36,6 +36,9 @@ def fold(
             for start in _markers(scope, markers.TRIP_START):
                 start.op, start.domain, start.attrs = "Identity", None, {}
         walk.tidy(graph)
+        for scope in walk.graphs(graph):
+            _join_merges(scope)
+        walk.tidy(graph)
         folding.branches(graph)
         walk.tidy(graph)
     return folding.made
@@ -81,33 +84,32 @@ class _Folding:
         end.inputs, end.outputs = inputs, produced
 
     def branches(self, scope: gs.Graph) -> None:
-        """Replace the Merges of each branch in a graph and its subgraphs, outer branches first."""
+        """Replace the Merges in a graph and in its subgraphs, those of outer branches first."""
         while merges := _markers(scope, markers.MERGE):
-            region = merges[-1].attrs["region"]
-            self._branch(scope, [each for each in merges if each.attrs["region"] == region])
+            self._branch(scope, merges[-1])
         for node in scope.nodes:
             for body in walk.bodies(node):
                 self.branches(body)
 
-    def _branch(self, scope: gs.Graph, merges: list[gs.Node]) -> None:
-        """Replace the Merges of one branch by an If, or by selects if both sides are cheap."""
-        condition, results = merges[0].inputs[0], [each.outputs[0] for each in merges]
-        sides = [[each.inputs[index] for each in merges] for index in (1, 2)]
-        owned = [_only_for(scope, merges, index) for index in (1, 2)]
-        is_on_sizes = merges[0].attrs["region"] in self._on_sizes
+    def _branch(self, scope: gs.Graph, merge: gs.Node) -> None:
+        """Replace a Merge by an If, or by selects if both sides are cheap."""
+        (condition, *operands), results = merge.inputs, list(merge.outputs)
+        sides = operands[::2], operands[1::2]
+        owned = [
+            _only_for(scope, merge, side, [condition, *other])
+            for side, other in (sides, sides[::-1])
+        ]
+        is_on_sizes = merge.attrs["region"] in self._on_sizes
         needs_if = is_on_sizes or any(map(_is_worth_skipping, (*owned[0], *owned[1])))
-        name = self._name(merges[0], "If" if needs_if else "Where")
-        for each in merges:
-            walk.detach(each)
-        gone = set(map(id, [*merges, *owned[0], *owned[1]] if needs_if else merges))
-        scope.nodes = [node for node in scope.nodes if id(node) not in gone]
+        name = self._name(merge, "If" if needs_if else "Where")
+        walk.detach(merge)
         if needs_if:
-            bodies = {}
-            for key, nodes, outputs in zip(
-                ("then_branch", "else_branch"), owned, sides, strict=True
-            ):
+            bodies, keys = {}, ("then_branch", "else_branch")
+            for key, nodes, outputs in zip(keys, owned, sides, strict=True):
                 bodies[key] = gs.Graph(nodes, name=f"{name}/{key}", opset=scope.opset)
                 _set_outputs(bodies[key], outputs)
+            moved = set(map(id, (*owned[0], *owned[1])))
+            scope.nodes = [node for node in scope.nodes if id(node) not in moved]
             scope.nodes.append(gs.Node("If", name, bodies, [condition], results))
         else:
             op = Formula(scope, name)
@@ -187,13 +189,23 @@ def _needed(
     return sorted(slots), [node for node in graph.nodes if id(node) in inside]
 
 
-def _only_for(scope: gs.Graph, merges: list[gs.Node], side: int) -> list[gs.Node]:
-    """Return the nodes whose results reach nothing but the input `side` of these Merges."""
-    own, found = set(map(id, merges)), []
-    for_side = {id(each.inputs[side]) for each in merges}
-    elsewhere = {id(t) for each in merges for i, t in enumerate(each.inputs) if i != side}
-    elsewhere |= set(map(id, scope.outputs))
-    for node in reversed([each for each in scope.nodes if id(each) not in own]):
+def _join_merges(scope: gs.Graph) -> None:
+    """Make the Merges of each branch one node, whose inputs after the condition come in pairs."""
+    first: dict[int, gs.Node] = {}
+    for merge in _markers(scope, markers.MERGE):
+        if (joined := first.setdefault(merge.attrs["region"], merge)) is not merge:
+            (_, *pair), (result,) = merge.inputs, merge.outputs
+            walk.detach(merge)
+            joined.inputs.extend(pair)
+            joined.outputs.append(result)
+
+
+def _only_for(
+    scope: gs.Graph, merge: gs.Node, side: Sequence[gs.Tensor], others: Sequence[gs.Tensor]
+) -> list[gs.Node]:
+    """Return the nodes whose results reach nothing but one `side` of a Merge's inputs."""
+    for_side, elsewhere, found = set(map(id, side)), set(map(id, (*others, *scope.outputs))), []
+    for node in reversed([each for each in scope.nodes if each is not merge]):
         results = set(map(id, node.outputs))
         is_owned = results & for_side and not results & elsewhere
         (for_side if is_owned else elsewhere).update(map(id, walk.operands(node)))

@@ -74,7 +74,7 @@ class Indexer:
     def follow(self, name: str, operands: Any, result: Any) -> None:
         """Note how a call computed an integer from others."""
         name = name.strip("_").removeprefix("r" if name in ("__radd__", "__rmul__") else "")
-        are_integers = all(is_index(n) or isinstance(n, int | torch.SymInt) for n in operands)
+        are_integers = all(is_index(n) or type(n) in (int, torch.SymInt) for n in operands)
         if name in _ARITHMETIC and is_index(result) and are_integers:
             self._formulas[id(result)] = (
                 result,

@@ -66,6 +66,10 @@ class DynamicSizes:
     def have_same_shape(self, one: Any, other: Any) -> bool:
         return one.dim() == other.dim() and all(map(self.are_equal, one.shape, other.shape))
 
+    def follows_inputs(self, value: Any) -> bool:
+        """Return whether the inputs' shapes alone decide a symbolic value."""
+        return bool(expression(value).free_symbols <= self._symbols.keys())
+
     def varies(self, size: Any) -> bool:
         if not isinstance(size, torch.SymInt):
             return False

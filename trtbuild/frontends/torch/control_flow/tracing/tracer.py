@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.overrides import TorchFunctionMode
 
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.control_flow.sites import Site, Unconvertible, value_needed
 from trtbuild.frontends.torch.control_flow.tracing import sequences, values
 from trtbuild.frontends.torch.control_flow.tracing.constants import Constants
@@ -117,6 +118,9 @@ class Tracer(TorchFunctionMode):
             value = value.has_items()
         if not sequences.is_symbolic(value):
             return bool(value)
+        if not self.sizes.follows_inputs(value):  # It is a size such as that of `x[mask]`.
+            self.set_holds_data(test := values.as_tensor(value).bool(), True)
+            return test
         condition = self.sizes.decide(value if isinstance(value, torch.SymBool) else value != 0)
         return bool(condition) if self.is_kept(site) else condition
 
@@ -206,6 +210,10 @@ class Tracer(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("__format__", "__repr__"):
             return "<traced>"
+        if function is private.is_all_true:  # Only torch's own assertions call this.
+            self.assertions.add(Site.of_caller("check"))
+            with self:
+                return torch.ones((), dtype=torch.bool)
         if name in _READS_THE_VALUE:
             if (number := self.constant(args[0])) is None:
                 raise value_needed()
