@@ -136,7 +136,7 @@ CONVERTED = {
     "while_with_counters": ("Loop", """
         steps, rate, error = 0, 1.0, math.inf
         while steps < 20 and error > 0.01:
-            new = torch.tanh(self.one(x)) * rate
+            new = x / 2 + self.one(x).tanh() * rate
             error = (new - x).abs().max().item()
             x, rate = new, rate * 0.5
             steps += 1

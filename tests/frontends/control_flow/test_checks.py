@@ -90,6 +90,11 @@ def test_a_loop_that_never_ends_on_a_blank_input_does_not_hang_the_build(project
     assert any("The plan would not return" in each for each in manifest["warnings"])
 
 
+def test_a_single_trip_count_is_a_warning(project):
+    body = "y = x.sin().sum() * 0 + 8\nwhile y > 1:\n    y, x = y / 2, x + 1\nreturn x"
+    assert any("makes 3 trips on every input" in each for each in export(project, body)["warnings"])
+
+
 def test_the_summary_names_only_the_function_that_blocks(project):
     recipe = flows.recipe(project, "return self.one(flipped_if_negative(x))")
     summary = project.run("export", recipe, "--report", "report.html").stdout

@@ -67,6 +67,12 @@ def add_cases(reference: Reference, flows: Sequence[ControlFlow]) -> BranchCheck
                 f"{limit if flow.on_data else 'the profiles'} {what}. That side is in the plan, "
                 "but it is not checked"
             )
+    warnings += [
+        f"the loop at {flow.line} makes {min(counts)} trips on every input that was tried, so no "
+        "other number of trips is checked"
+        for flow in flows
+        if flow.on_data and len(counts := seen.trips[flow.key]) == 1 and any(counts)
+    ]
     converted = tuple(_record(each, seen) for each in flows)
     return BranchChecks(converted, tuple(warnings), tuple(unreached))
 
