@@ -102,6 +102,12 @@ def test_int8_matmuls_are_summed_without_saturating():
     np.testing.assert_allclose(run(graph, x=np.full((1, 64), 127)), exact, rtol=1e-3)
 
 
+def test_an_integer_matmul_is_exact_on_every_cpu():
+    text = "(uint8[1, 64] x) => (int32[1, 2] y) { y = MatMulInteger(x, w) }"
+    graph = graphs.graph(text, w=np.full((64, 2), 127, np.int8))
+    assert run(graph, x=np.full((1, 64), 255)).tolist() == [[64 * 255 * 127] * 2]
+
+
 def test_weights_too_large_to_copy_are_fed_with_the_same_result(monkeypatch):
     graph, inputs = Skeleton(graphs.dense(64), {}).to_graph(), {"x": graphs.normal(2, 64)}
     copied = Session(graph)

@@ -82,6 +82,8 @@ class Session:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # Keep Q/DQ unfused, since the CPU's int8 kernels saturate their sums.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # Without VNNI, an x86 CPU also saturates the sums of ops such as MatMulInteger.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if len(skeleton.model.graph.node) > _MAX_OPTIMIZED_NODES:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
