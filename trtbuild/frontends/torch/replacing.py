@@ -47,8 +47,9 @@ class ReplacingAdapter(Adapter):
             self._around = before
 
     def call(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        call = super().call  # On Python 3.11, dynamo fails on a `super()` inside this `with`.
         with self._active().applied(self.wrapped_model), self._around(*tensors):
-            return super().call(tensors)
+            return call(tensors)
 
 
 def faulty(adapter: ReplacingAdapter, run: Callable[[], Arrays]) -> list[Blocker]:
