@@ -13,15 +13,14 @@ from trtbuild.engine.runtime.bindings import ProfileShapes
 
 
 @pytest.fixture
-def plan(monkeypatch):
+def plan():
     trt = MagicMock(__name__="tensorrt", __version__="10.3.0", IOutputAllocator=object)
     trt.ILogger = object
     del trt.IRuntimeCache
     engine = MagicMock(num_io_tensors=0, num_optimization_profiles=0)
     engine.create_execution_context().infer_shapes.return_value = []
     engine.create_execution_context.reset_mock()
-    monkeypatch.setattr(loaded_plan, "Buffer", MagicMock())
-    plan = loaded_plan.LoadedPlan(trt, engine, MagicMock(), graphs=True)
+    plan = loaded_plan.LoadedPlan(trt, engine, MagicMock(), graphs=True, scratch=MagicMock())
     plan.interface.profiles = [
         ProfileShapes({"x": (1, 2)}, {"x": (8, 64)}, {"x": (32, 256)}),
         ProfileShapes(*[{"x": (8, 64)}] * 3),
