@@ -210,6 +210,30 @@ CONVERTED = {
         for frame in x[:, 1:].unbind(1):
             seen.append(self.two(seen[-1]).tanh() + frame)
         return torch.stack(seen, 1)"""),
+    "growing_by_cat": ("Loop", """
+        out, back, state = torch.empty(0), x[:, :1], 0
+        for t in range(x.shape[1]):
+            state = state * 0.5 + x[:, t : t + 1]
+            out = torch.cat([out, state, -state], dim=1)
+            back = torch.cat((state * 2, back), -2)
+        return out, back"""),
+    "growing_from_the_first_trip": ("Loop", """
+        for t in range(x.shape[1]):
+            y = self.one(x[:, t]).unsqueeze(1)
+            if t == 0:
+                out = y
+            else:
+                out = torch.cat([out, y], 1)
+        return out"""),
+    "chosen_layer": ("If", """
+        layer, activation = (self.one, F.relu) if x.sum() > 0 else (self.two, torch.tanh)
+        return activation(layer(x))"""),
+    "doubling_while": ("If", """
+        step = 1
+        while step < x.shape[1]:
+            x = x + F.pad(x, (0, 0, step, 0))[:, : x.shape[1]]
+            step *= 2
+        return x"""),
     "counting_while": ("Loop If", """
         t, seen = 0, []
         while t < x.shape[1]:

@@ -29,6 +29,23 @@ REFUSED = {
         while x.sum() > 1:
             x = count(x) / 2
         return x"""),
+    "attribute_in_a_loop": ("self.state = self", "changes `self.state`", """
+        self.state = x[:, 0]
+        for frame in x.unbind(1):
+            self.state = self.state * 0.5 + frame
+        return self.state"""),
+    "text_chosen_by_data": ("if x.sum()", "only between tensors or numbers", """
+        mode = "tanh" if x.sum() > 0 else "none"
+        return F.gelu(x, approximate=mode)"""),
+    "growing_tensor_that_is_read": ("for t in", "before a trip of this loop and", """
+        out = x[:, :1]
+        for t in range(x.shape[1]):
+            out = torch.cat([out, out.mean(1, keepdim=True) + t], 1)
+        return out"""),
+    "size_from_the_counter": ("torch.ones(t)", "to set a shape", """
+        for t in range(x.shape[1]):
+            x = x + torch.ones(t).sum()
+        return x"""),
     "global": ("LAST = 1", "changes `LAST`", """
         global LAST
         LAST = 0

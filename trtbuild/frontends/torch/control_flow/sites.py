@@ -13,6 +13,7 @@ from trtbuild.tracking.installed import is_library
 
 OPERATORS = "<operators>"
 """The variable in which interpreted code finds its `Operators`."""
+SIDE_EFFECT = "side effect"
 NEEDS_A_VALUE = "Python value"
 _NOT_THE_MODEL = frozenset(["torch", "trtbuild", *sys.stdlib_module_names])
 

@@ -20,6 +20,7 @@ from trtbuild.frontends.torch.control_flow.python.source import Definition
 from trtbuild.frontends.torch.control_flow.sites import (
     NEEDS_A_VALUE,
     OPERATORS,
+    SIDE_EFFECT,
     Site,
     Unconvertible,
 )
@@ -157,7 +158,7 @@ class _Call:
 
     def _run(self, statement: ast.stmt, code: Any) -> Any:
         """Run compiled code, and refuse it if it has a side effect inside a branch or a loop."""
-        self._operators.statement = site = self._function.site(statement, "side effect")
+        self._operators.statement = site = self._function.site(statement, SIDE_EFFECT)
         result = eval(code, self._scope)
         if self._tracer.depth > self._depth and (changed := self._watch.change()):
             raise Unconvertible(

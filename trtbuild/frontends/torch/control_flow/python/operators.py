@@ -146,6 +146,11 @@ class Operators:
         return branches.chosen(self._tracer, site, condition, lambda: left, right)
 
     def _compared(self, at: Position, name: str, left: Any, right: Any) -> Any:
+        # A test such as `t == 0` has one answer in the trips that follow the first.
+        if name not in ("Is", "IsNot", "In", "NotIn"):
+            signs = self._tracer.indexer.signs(left, right)
+            if len(answers := {_COMPARISONS[name](sign, 0) for sign in signs}) == 1:
+                return answers.pop()
         condition = self._looking_inside(at, _OPPOSITES.get(name, name), left, right)
         if condition is None:
             return _COMPARISONS[name](left, right)

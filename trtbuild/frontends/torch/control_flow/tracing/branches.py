@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,18 @@ def chosen(
     return values.restore(merged)
 
 
+class ChosenFunction:
+    """Stands for one of two layers or functions, as in `layer = a if test else b`."""
+
+    __slots__ = ("_call", "_sides")  # This hides the tracer from the search for side effects.
+
+    def __init__(self, tracer: Tracer, site: Site, condition: Condition, *sides: Any) -> None:
+        self._call, self._sides = partial(chosen, tracer, site, condition), sides
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*(partial(each, *args, **kwargs) for each in self._sides))
+
+
 class Merger:
     """Merges the values of the two sides of one branch. Create it before they are traced."""
 
@@ -107,6 +120,8 @@ class Merger:
             return one
         if isinstance(other, Unusable):
             return other
+        if callable(one) and callable(other):
+            return ChosenFunction(self._tracer, self._site, self._condition, one, other)
         if not (values.is_numeric(one) and values.is_numeric(other)):
             return self._unlike(one, other, name)
         if all(isinstance(each, bool | torch.SymBool) for each in (one, other)):
@@ -156,11 +171,16 @@ class Merger:
     def _unlike(self, one: Any, other: Any, name: str) -> Any:
         first, second = (describe(self._tracer, each) for each in (one, other))
         what = "rank" if self._is_on_sizes else "shape"
+        limit = f"needs the same {what} and dtype on both"
+        fix = f"give both sides tensors of one {what} and dtype, such as by padding or with zeros"
+        if not any(values.is_numeric(each) or isinstance(each, Snapshot) for each in (one, other)):
+            limit = "can choose only between tensors or numbers"
+            fix = "move the code that uses this value into the two sides"
         error = Unconvertible(
             self._site,
             f"{name} is {first} on one side of this `{self._site.keyword}` and {second} on the "
-            f"other, but a plan needs the same {what} and dtype on both",
-            f"give both sides tensors of one {what} and dtype, such as by padding or with zeros",
+            f"other, but a plan {limit}",
+            fix,
         )
         return unusable(error, one)
 

@@ -1,7 +1,7 @@
 """Works out which of a function's values a loop changes, by comparing them before and after a trip.
 
 The result is a template: a snapshot of the variables in which each such value is replaced by a
-`Carried`, a `Collected` or an `Overwritten`.
+`Carried`, a `Collected`, a `Concatenated` or an `Overwritten`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 
 from trtbuild.frontends.torch.control_flow.sites import Site, Unconvertible
 from trtbuild.frontends.torch.control_flow.tracing import branches, sequences, values
+from trtbuild.frontends.torch.control_flow.tracing.growing import Concatenated
 from trtbuild.frontends.torch.control_flow.tracing.sequences import DynamicList, Earlier, Rows
 from trtbuild.frontends.torch.control_flow.tracing.tracer import Tracer
 from trtbuild.frontends.torch.control_flow.tracing.values import ABSENT, Snapshot, Unusable
@@ -85,6 +86,10 @@ class Overwritten:
     template: Any
 
 
+Growing = Collected | Concatenated
+"""The kinds of value to which each trip adds a `row`."""
+
+
 class Template:
     def __init__(self, tracer: Tracer, site: Site, variables: Snapshot, *, runs: bool) -> None:
         """`runs` says whether the loop is sure to make at least one trip."""
@@ -93,19 +98,19 @@ class Template:
         self._lists: dict[int, Collected] = {}
         self._has_changed = False
 
-    def parts(self, kind: type) -> list[Any]:
-        """Return each `Carried`, or each `Collected`, once."""
+    def parts(self, kind: Any) -> list[Any]:
+        """Return each `Carried`, or each `Growing` value, once."""
         return list(dict.fromkeys(p for p in _parts(self._variables) if isinstance(p, kind)))
 
     def at_start(self) -> Snapshot:
         """Return the variables for a trip, once each `Carried` has its `start`."""
-        for each in self.parts(Collected):
+        for each in self.parts(Growing):
             each.start()
 
         def started(part: Any) -> Any:
             if isinstance(part, Carried):
                 return part.start.clone()  # The trip may change it in place.
-            if isinstance(part, Collected):
+            if isinstance(part, Growing):
                 return part.growing
             return Unusable(part.error) if isinstance(part, Overwritten) else part
 
@@ -117,7 +122,7 @@ class Template:
         def ended(part: Any) -> Any:
             if isinstance(part, Overwritten):
                 return values.map_leaves(ended, part.template)
-            return part.result if isinstance(part, Carried | Collected) else part
+            return part.result if isinstance(part, Carried | Growing) else part
 
         return values.map_leaves(ended, self._variables)
 
@@ -151,6 +156,7 @@ class Template:
         return (
             self._carried(part, end)
             or self._collected(part, end)
+            or self._concatenated(part, end, name)
             or self._new_kind(part, end, name)
         )
 
@@ -171,7 +177,7 @@ class Template:
             if part.last and part.added:
                 part.last.end = DynamicList(part.added)[-1]
             return bool(part.added)
-        return False
+        return isinstance(part, Concatenated) and part.follows(end)
 
     def _carried(self, part: Any, end: Any) -> Carried | None:
         number = part.number if isinstance(part, Carried) else part
@@ -183,7 +189,7 @@ class Template:
 
     def _collected(self, part: Any, end: Any) -> Collected | None:
         if not (_is_sequence(part) and _is_sequence(end)) or any(
-            isinstance(each, Carried | Collected) for each in _parts(part)
+            isinstance(each, Carried | Growing) for each in _parts(part)
         ):
             return None
         old, new = list(part.items.values()), list(end.items.values())
@@ -202,6 +208,11 @@ class Template:
         made = Collected(part, is_in_place, Carried(last) if is_readable else None)
         return self._lists.setdefault(id(part.container), made) if is_in_place else made
 
+    def _concatenated(self, part: Any, end: Any, name: str) -> Concatenated | None:
+        if not self._tracer.is_extended_by(part, end):
+            return None
+        return Concatenated(part, end.dtype, self._changes(part, end, name))
+
     def _new(self, end: Any, name: str) -> Any:
         """Return the template of a variable that has no usable value before the loop."""
 
@@ -215,6 +226,8 @@ class Template:
         return values.as_copy(values.map_leaves(new, end))
 
     def _new_kind(self, part: Any, end: Any, name: str) -> Any:
+        if isinstance(part, Concatenated):
+            return Unusable(part.error)
         before = part.initial if isinstance(part, Carried) else part
         error = self._changes(part.before if isinstance(part, Collected) else before, end, name)
         if not self._runs or isinstance(part, Collected):

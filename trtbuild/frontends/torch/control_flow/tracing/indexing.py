@@ -86,6 +86,19 @@ class Indexer:
             return expression(index)
         return self._formulas.setdefault(id(index), (index, sympy.Dummy(integer=True)))[1]
 
+    def signs(self, one: Any, other: Any) -> set[int]:
+        """Return the signs that `one - other` may have, as far as the loops' bounds tell."""
+        are_integers = all(is_index(n) or type(n) in (int, torch.SymInt) for n in (one, other))
+        if not are_integers or not (is_index(one) or is_index(other)):
+            return {-1, 0, 1}
+        ends = self._extremes(sympy.expand(self.formula(one) - self.formula(other)))
+
+        def may_be(compare: Any) -> bool:
+            return not ends or any(self._sizes.can_hold(runs & compare(v, 0)) for v, runs in ends)
+
+        zero = may_be(sympy.Le) and may_be(sympy.Ge)
+        return {s for s, may in {-1: may_be(sympy.Lt), 0: zero, 1: may_be(sympy.Gt)}.items() if may}
+
     def split(self, tensor: Any, key: Any) -> Key | None:
         """Return the traced parts of `tensor[key]`, or None if it has none."""
         items = list(key) if isinstance(key, tuple) else [key]

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from trtbuild.frontends.torch.control_flow.sites import Site, Unconvertible
+from trtbuild.frontends.torch.control_flow.sites import SIDE_EFFECT, Site, Unconvertible
 from trtbuild.frontends.torch.control_flow.tracing import branches, markers
-from trtbuild.frontends.torch.control_flow.tracing.carried import Carried, Collected, Template
+from trtbuild.frontends.torch.control_flow.tracing.carried import Carried, Growing, Template
 from trtbuild.frontends.torch.control_flow.tracing.paths import Exits, Jump, Outcome, Paths
 from trtbuild.frontends.torch.control_flow.tracing.sequences import Steps
 from trtbuild.frontends.torch.control_flow.tracing.tracer import Condition, Region
@@ -84,12 +84,15 @@ def unroll(paths: Paths, loop: Loop, first: Condition, error: Unconvertible) -> 
 
 
 def _attempt(paths: Paths, site: Site, run: Callable[[], Outcome]) -> Outcome | Unconvertible:
-    before = paths.save()
+    before, found = paths.save(), dict(paths.tracer.found)
     try:
         with paths.tracer.region(site, None) as region:
             return run()
     except Unconvertible as error:
+        if error.site.keyword == SIDE_EFFECT:  # It has happened, and cannot be undone.
+            raise
         paths.tracer.undo(region)
+        paths.tracer.found = found
         paths.load(before)
         return error
 
@@ -185,7 +188,7 @@ class _Tracing:
     def _finish(self, number: int, own: list[Carried], count: Any) -> None:
         """Mark the end of the trip. `count` is None if the data decides the number of trips."""
         tracer, site = self._tracer, self._loop.site
-        carried, lists = [*own, *self._carried], self._template.parts(Collected)
+        carried, lists = [*own, *self._carried], self._template.parts(Growing)
         starts, ends = [each.start for each in carried], [each.end for each in carried]
         rows = [] if count is None else [*(each.row for each in lists), *self._writes.rows]
         results = iter(markers.trip_end(number, count, starts, ends, rows))

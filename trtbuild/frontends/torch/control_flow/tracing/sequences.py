@@ -71,13 +71,33 @@ class Rows:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         """Compute `torch.stack` or `torch.cat` of a list that holds `Rows`."""
-        given = dict(zip(("tensors", "dim"), args, strict=False)) | (kwargs or {})
-        parts, axis = _parts(given.get("tensors", ())), given.get("dim", given.get("axis", 0))
         if function is torch.stack:
+            parts, axis = _list_and_axis(args, kwargs)
             return stacked(parts).movedim(0, axis)
-        if function in (torch.cat, torch.concat, torch.concatenate):
-            return _joined([_end_to_end(each, axis) for each in parts], axis)
+        if join := Join.of_call(function, args, kwargs):
+            return join.result()
         raise value_needed()
+
+
+@dataclass(frozen=True)
+class Join:
+    """Holds the arguments of a `torch.cat`."""
+
+    pieces: list[Any]
+    axis: int
+
+    @classmethod
+    def of_call(cls, function: Any, args: Any, kwargs: Any) -> Join | None:
+        is_cat = function in (torch.cat, torch.concat, torch.concatenate)
+        return cls(*_list_and_axis(args, kwargs)) if is_cat else None
+
+    def result(self) -> Any:
+        return _joined([_end_to_end(each, self.axis) for each in self.pieces], self.axis)
+
+
+def _list_and_axis(args: Any, kwargs: Any) -> tuple[list[Any], int]:
+    given = dict(zip(("tensors", "dim"), args, strict=False)) | (kwargs or {})
+    return _parts(given.get("tensors", ())), given.get("dim", given.get("axis", 0))
 
 
 class Earlier:

@@ -12,11 +12,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from trtbuild.frontends.torch import private
-from trtbuild.frontends.torch.control_flow.sites import Site, Unconvertible, value_needed
+from trtbuild.frontends.torch.control_flow.sites import (
+    SIDE_EFFECT,
+    Site,
+    Unconvertible,
+    value_needed,
+)
 from trtbuild.frontends.torch.control_flow.tracing import sequences, values
 from trtbuild.frontends.torch.control_flow.tracing.constants import Constants
-from trtbuild.frontends.torch.control_flow.tracing.indexing import Indexer, RowAccess
-from trtbuild.frontends.torch.control_flow.tracing.sequences import DynamicList, Rows
+from trtbuild.frontends.torch.control_flow.tracing.indexing import Indexer, RowAccess, is_index
+from trtbuild.frontends.torch.control_flow.tracing.sequences import DynamicList, Join, Rows
 from trtbuild.frontends.torch.control_flow.tracing.sizes import DynamicSizes, expression
 
 Condition: TypeAlias = Any
@@ -68,6 +73,8 @@ class _Storage:
     """Its place in the order of creation."""
     source: tuple[Any, tuple[Any, ...]] | None = None
     """The tensor and the traced index that it was read from. In Python it would be a view."""
+    join: Join | None = None
+    """The `torch.cat` that made it."""
 
 
 class Tracer(TorchFunctionMode):
@@ -154,6 +161,11 @@ class Tracer(TorchFunctionMode):
     def set_holds_data(self, tensor: Any, holds_data: bool) -> None:
         self._storage(tensor).holds_data = holds_data
 
+    def is_extended_by(self, tensor: Any, longer: Any) -> bool:
+        """Return whether `longer` was made by a `torch.cat` that starts or ends with `tensor`."""
+        join = self._storage(longer).join if torch.is_tensor(longer) else None
+        return join is not None and (tensor is join.pieces[0] or tensor is join.pieces[-1])
+
     def as_tensor(self, value: Any, like: Any = None) -> Any:
         """Return a number or a condition as a tensor, like `values.as_tensor`."""
         if isinstance(value, torch.SymBool):
@@ -229,9 +241,20 @@ class Tracer(TorchFunctionMode):
         result = self._call(function, name, args, kwargs)
         for each in _tensors_in(result):
             self._storage(each, tuple(self.regions)).holds_data |= holds_data
+            self._refuse_shape_from_a_number(each, operands)
+        if torch.is_tensor(result) and (join := Join.of_call(function, args, kwargs)):
+            self._storage(result).join = join
         self._constants.follow(function, (args, kwargs), result)
         self.indexer.follow(name, [*args, *kwargs], result)
         return result
+
+    def _refuse_shape_from_a_number(self, result: Any, operands: list[Any]) -> None:
+        """Refuse a call in a loop that takes a traced number as a size: `torch.ones(t)`."""
+        is_in_a_loop = any(region.condition is True for region in self.regions)
+        if not is_in_a_loop or not any(map(is_index, operands)):
+            return
+        if not all(map(self.sizes.follows_inputs, result.shape)):
+            raise value_needed()
 
     def _note_accesses(self, name: str, args: Any, operands: list[Any]) -> Any:
         """Record which rows a call uses. If a loop has a stand-in for one, return new `args`."""
@@ -295,7 +318,7 @@ class Tracer(TorchFunctionMode):
         storage = self._storage(target)
         if storage.is_weight and self.depth:
             cause = "this changes a buffer or a parameter in a branch or a loop: a side effect"
-            raise Unconvertible(Site.of_caller("side effect"), cause, SIDE_EFFECT_FIX)
+            raise Unconvertible(Site.of_caller(SIDE_EFFECT), cause, SIDE_EFFECT_FIX)
         for region in self.regions:
             if region not in storage.regions and id(storage.tensor) not in region.written:
                 region.written[id(storage.tensor)] = storage.tensor, storage.tensor.clone()
