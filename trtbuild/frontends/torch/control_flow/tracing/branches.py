@@ -68,13 +68,13 @@ def chosen(
 class ChosenFunction:
     """Stands for one of two layers or functions, as in `layer = a if test else b`."""
 
-    __slots__ = ("_call", "_sides")  # This hides the tracer from the search for side effects.
+    __slots__ = ("choose", "sides")  # This hides the tracer from the search for side effects.
 
     def __init__(self, tracer: Tracer, site: Site, condition: Condition, *sides: Any) -> None:
-        self._call, self._sides = partial(chosen, tracer, site, condition), sides
+        self.choose, self.sides = partial(chosen, tracer, site, condition), sides
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*(partial(each, *args, **kwargs) for each in self._sides))
+        return self.choose(*(partial(each, *args, **kwargs) for each in self.sides))
 
 
 class Merger:
