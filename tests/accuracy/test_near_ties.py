@@ -74,6 +74,26 @@ def test_rows_may_change_places_at_near_ties(seed):
     assert not problems(case, **rounded_otherwise(graph, feed))
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_descriptors_with_their_channels_first_follow_their_points(batch):
+    text = """(float[n, 200] scores, float[n, 200, 4] boxes)
+        => (float[n, 20] best, float[n, 4, 20] descriptors) {
+        best, order = TopK(scores, k)
+        column = Unsqueeze(order, last)
+        picked = GatherND<batch_dims = 1>(boxes, column)
+        descriptors = Transpose<perm = [0, 2, 1]>(picked)
+    }"""
+    graph = graphs.graph(text, k=ints(20), last=ints(-1))
+    feed = {name: each[:batch] for name, each in detections().items()}
+    feed["scores"][:, :2] = [9, 8.9999]
+    (case,) = cases_of(graph, feed)
+    best, descriptors = case.expected["best"], case.expected["descriptors"]
+    tied, apart = [1, 0, *range(2, 20)], [0, 2, 1, *range(3, 20)]
+    assert not problems(case, best=best[:, tied], descriptors=descriptors[..., tied])
+    assert "descriptors" in problems(case, descriptors=descriptors[..., apart])
+    assert "descriptors" in problems(case, descriptors=descriptors[:, ::-1])
+
+
 @settings(max_examples=25, deadline=None)
 @given(st.integers(0, 999))
 def test_suppression_may_go_either_way_at_near_ties(seed):

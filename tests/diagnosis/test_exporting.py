@@ -17,6 +17,13 @@ def entry(project, error, code):
     return found
 
 
+def test_a_wrong_result_is_not_blamed_on_an_op_that_the_target_lacks(project):
+    body = "return x[x > 0].sum() + torch.onnx.is_in_onnx_export() * 100 + x"
+    error = refusal(project, modules.forward(body), exits=1)
+    assert "no export computes what the model does" in error
+    assert "lacks such an op" not in error
+
+
 def test_every_blocker_is_in_one_report(project):
     source = """
         class Block(nn.Module):

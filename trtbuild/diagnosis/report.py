@@ -27,6 +27,8 @@ class Blocker:
     """Describes a small saved graph that reproduces the failure."""
     is_replaceable: bool = True
     """Whether to offer a `model.replace` entry for the function that holds the line."""
+    is_unproven: bool = False
+    """Whether this is only expected to stop the build, since a pass may yet rewrite the op."""
 
 
 def report(subject: str, blockers: Iterable[Blocker], notes: Sequence[str] = ()) -> str:

@@ -53,7 +53,10 @@ def explain(
     known = [
         each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers
     ]
-    if blockers := source.blockers(samples.example_at(traced), resized) or known:
+    found = source.blockers(samples.example_at(traced), resized)
+    if mismatches:  # An op that TensorRT may reject does not explain a wrong result.
+        found = [each for each in found if not each.is_unproven]
+    if blockers := found or known:
         brief = [note.splitlines()[0] for note in notes]
         return ModelError(report("this model cannot be exported", blockers, brief), key=("model",))
     subject = "no export computes what the model does"

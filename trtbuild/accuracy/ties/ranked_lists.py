@@ -44,6 +44,11 @@ class RankedTable:
     """For each output, the first axis of its columns."""
     is_integer: Array
     """Whether each column holds integers."""
+    channels_first: frozenset[str] = frozenset()
+    """The outputs that rank their entries on the last axis, such as descriptors of [256, points].
+
+    `axes` and `ends` describe these with their last two axes swapped.
+    """
 
     @classmethod
     def of(cls, selection: SelectionOp, run: Arrays, names: list[str]) -> RankedTable:
@@ -55,17 +60,18 @@ class RankedTable:
             picks = picks[1:]
         while behind > 1 and picks[-1] == 1:  # Drop trailing axes that `keepdim` left.
             picks, behind = picks[:-1], behind - 1
-        ends, is_integer = {}, []
+        ends, is_integer, channels_first = {}, [], set()
         for name in names:
             shape = run[name].shape
-            for start in range(len(shape)):
-                if shape[start : (end := start + len(picks))] == picks and name not in ends:
-                    ends[name] = end
-                    is_integer += [run[name].dtype.kind in "biu"] * math.prod(shape[end:])
-                if shape[start] != 1:
-                    break
+            swapped = (*shape[:-2], *shape[:-3:-1])
+            if _end_of(picks, shape) is None and _end_of(picks, swapped) == len(shape) - 1:
+                shape = swapped
+                channels_first.add(name)
+            if (end := _end_of(picks, shape)) is not None:
+                ends[name] = end
+                is_integer += [run[name].dtype.kind in "biu"] * math.prod(shape[end:])
         axes = {name: end - behind for name, end in ends.items()}
-        return cls(selection, axes, ends, np.array(is_integer))
+        return cls(selection, axes, ends, np.array(is_integer), frozenset(channels_first))
 
     def lists(self, outputs: Arrays) -> Array:
         """Join the outputs into one array of [ranked lists, picked items, values per item]."""
@@ -105,11 +111,23 @@ class RankedTable:
 
     def _ranks_last(self, array: Array, name: str) -> Array:
         end = self.ends[name]
+        array = array.swapaxes(-1, -2) if name in self.channels_first else array
         flat = array.reshape(*array.shape[:end], math.prod(array.shape[end:]))
         return np.moveaxis(flat, self.axes[name], -2)
 
     def _put_back(self, columns: Array, name: str, shape: tuple[int, ...]) -> Array:
-        return np.moveaxis(columns, -2, self.axes[name]).reshape(shape)
+        moved = np.moveaxis(columns, -2, self.axes[name])
+        return (moved.swapaxes(-1, -2) if name in self.channels_first else moved).reshape(shape)
+
+
+def _end_of(picks: tuple[int, ...], shape: tuple[int, ...]) -> int | None:
+    """Return the axis after `picks`, if `shape` starts with it apart from axes of size 1."""
+    for start, size in enumerate(shape):
+        if shape[start : (end := start + len(picks))] == picks:
+            return end
+        if size != 1:
+            break
+    return None
 
 
 class _QueryTable(RankedTable):

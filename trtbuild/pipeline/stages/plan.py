@@ -196,14 +196,14 @@ def require_known_shapes(
 
 
 def _with_declined(blocker: Blocker, passes: Sequence[PassReport]) -> Blocker:
-    """Extend the report of a node that TensorRT rejects with why a pass did not rewrite it.
+    """Extend the report of a node that TensorRT rejects with why each pass did not rewrite it.
 
     The report is returned unchanged if no pass declined that node.
     """
     for each in passes:
         if reason := each.declined_nodes.get(blocker.node):
             cause = f"{blocker.cause}; the pass `{each.name}` left it alone: {reason}"
-            return replace(blocker, cause=cause)
+            blocker = replace(blocker, cause=cause)
     return blocker
 
 

@@ -40,7 +40,12 @@ def blockers(adapter: Adapter, example: tuple[Any, ...], target: Target) -> list
     root = private.remove_assertions(program.graph_module)
     graphs = (each.graph for each in root.modules() if isinstance(each, torch.fx.GraphModule))
     return [
-        Blocker(node.target.overloadpacket.__name__, *advice, _origin(node.meta))
+        Blocker(
+            node.target.overloadpacket.__name__,
+            *advice,
+            _origin(node.meta),
+            is_unproven=registry.is_registered(node.target),
+        )
         for graph in graphs
         for node in graph.nodes
         if isinstance(node.target, private.OpOverload)

@@ -20,8 +20,9 @@ _BY_ROW = """AveragePool BatchNormalization Conv ConvTranspose Gemm GlobalAverag
     Resize""".split()
 _DEFAULT_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Split"), 0),
-    **dict.fromkeys(("LayerNormalization", "LogSoftmax", "Softmax"), -1),
+    **dict.fromkeys(("LayerNormalization", "LogSoftmax", "LpNormalization", "Softmax"), -1),
 }
+_SUMS = ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
 
 
 def _aligned(call: PaddedCall) -> Value | None:
@@ -112,8 +113,10 @@ def _reduced(call: PaddedCall) -> Value | None:
         dropped = sum(axis < data.axis for axis in axes) if drops_axes else 0
         return data.with_tensor(call.clone()[0], data.axis - dropped)
     lowest, highest = walk.limits(data.tensor)
-    neutral = {"ReduceMax": lowest, "ReduceMin": highest, "ReduceSum": 0}.get(node.op)
-    return None if neutral is None else call.clone(at0=data.masked(call.op, neutral))[0]
+    neutral = {"ReduceMax": lowest, "ReduceMin": highest, **dict.fromkeys(_SUMS, 0)}
+    if node.op not in neutral:
+        return None
+    return call.clone(at0=data.masked(call.op, neutral[node.op]))[0]
 
 
 def _concat(call: PaddedCall) -> Value | None:
@@ -185,15 +188,25 @@ def _roi_align(call: PaddedCall) -> Value | None:
     )
 
 
+def _grid_sample(call: PaddedCall) -> Value | None:
+    """Sample a feature map at a padded list of points, as for the descriptors of keypoints."""
+    features, grid = call.operands
+    has_padded_points = isinstance(grid, Padded) and 0 < grid.axis < grid.rank - 1
+    if isinstance(features, Padded) or not has_padded_points:
+        return None
+    return grid.with_tensor(call.clone(at1=grid.masked(call.op, 0))[0], grid.axis + 1)
+
+
 RULES: dict[str, PaddedRule] = {
     **dict.fromkeys(ELEMENTWISE, _aligned),
     **dict.fromkeys(_BY_ROW, _by_row),
     **dict.fromkeys(_DEFAULT_AXIS, along_another_axis),
     **dict.fromkeys(("Squeeze", "Transpose", "Unsqueeze"), _rearranged),
-    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _reduced),
+    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", *_SUMS), _reduced),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _gather),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
     "Concat": _concat,
+    "GridSample": _grid_sample,
     "MatMul": _matmul,
     "RoiAlign": _roi_align,
     "Split": _split,
