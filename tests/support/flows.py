@@ -293,6 +293,12 @@ CONVERTED = {
         if x.shape[1] % 3 != 0:
             x = F.pad(x, (0, 0, 0, 3 - x.shape[1] % 3), value=1)
         return x.reshape(len(x), -1, 12).sum(1)"""),
+    "table_resized_unless_it_fits": ("If", """
+        table, scale = self.one.weight[None], 1.0
+        if x.shape[1] != 4:
+            table = F.interpolate(table.mT, x.shape[1], mode="linear").mT + 1
+            scale = 2.0
+        return x * scale + table"""),
 }  # fmt: skip
 
 OF_EACH_KIND = """elif_chain early_exits while_in_a_branch adaptive_computation scan writes_by_index

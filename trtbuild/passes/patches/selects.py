@@ -23,8 +23,12 @@ def branches_of_two_shapes_padded(node: gs.Node, op: Formula, context: Context) 
     condition, pairs = both_branches(node, op, context)
     results = []
     for (one, other), unequal, rank in zip(pairs, axes, ranks, strict=True):
+        if not unequal:
+            results.append(op.select(condition, one, other))
+            continue
         for each in (one, other):
-            each.shape = each.shape or [None] * rank
+            if each.shape is None:
+                each.shape = [None] * rank
         sizes = {axis: (op.size(one, axis), op.size(other, axis)) for axis in unequal}
         padded = (
             op.pad(each, {a: (0, op.Sub(op.Max(*both), both[side])) for a, both in sizes.items()})
