@@ -21,6 +21,7 @@ import multiprocessing
 import os
 import re
 import sys
+import sysconfig
 import tempfile
 import time
 import traceback
@@ -102,6 +103,8 @@ def scored(sweep: Any, names: list[str], jobs: int) -> Iterator[Row]:
                 crashed.add(name)
                 waiting.append(name)
             else:
+                for place in (sysconfig.get_path("purelib"), folder.name):
+                    detail = detail.replace(f"{place}/", "")
                 yield Row(name, status, f"{seconds:.0f}", " ".join(detail.split()))
 
 

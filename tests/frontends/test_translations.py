@@ -276,6 +276,23 @@ def test_they_build_at_dynamic_sizes(project, monkeypatch, exporter, last_stage)
     assert (manifest["exporter"], statuses(manifest)[last_stage]) == (exporter, "passed")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "F.max_pool1d(x, 2)",
+        "nn.MaxPool1d(3, 2, padding=1, dilation=2)(x)",
+        "torch.max_pool1d(x, [3], [2], ceil_mode=True)",
+        "x + torch.randn(x.shape, generator=None) * torch.rand(len(x), 1, 1, generator=None)",
+    ],
+)
+def test_a_dynamic_length_needs_no_second_exporter(project, call, last_stage):
+    shapes = {"x": {"shape": ["batch", 4, "length"]}}, [{"batch": [1, 2, 4], "length": [5, 8, 32]}]
+    recipe = modules.recipe(project, modules.forward(f"return {call}"), *shapes)
+    manifest = project.result("build", recipe)
+    assert manifest["exporter"] == "dynamo"
+    assert statuses(manifest)["passes" if "rand" in call else last_stage] == "passed"
+
+
 def test_recurrent_layers_and_packed_sequences(project, last_stage):
     source = """
         from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence

@@ -1,4 +1,4 @@
-"""Translates adaptive pooling, unpooling and fold so that they work with dynamic sizes."""
+"""Translates pooling, unpooling and fold so that they work with dynamic sizes."""
 
 from __future__ import annotations
 
@@ -137,7 +137,27 @@ def average(rank: int, input: Tensor, *args: Any, **options: Any) -> Tensor | No
     return means * (math.prod(_per_axis(given["kernel_size"], rank)) / divisor)
 
 
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    """Pool a dynamic shape as an image of one row, since torch's own max_pool1d freezes it."""
+    if return_indices or not any(isinstance(size, torch.SymInt) for size in input.shape):
+        return None
+    kernel, step, pad, spacing = (
+        _per_axis(value, 1)[0] for value in (kernel_size, stride or kernel_size, padding, dilation)
+    )
+    row = input.unsqueeze(-2)
+    return F.max_pool2d(row, (1, kernel), (1, step), (0, pad), (1, spacing), ceil_mode).squeeze(-2)
+
+
 TRANSLATIONS: dict[Any, Any] = {F.fold: fold, aten.col2im.default: fold}
+TRANSLATIONS |= dict.fromkeys((F.max_pool1d, torch.max_pool1d), max_pool1d)
 for _rank in (1, 2, 3):
     _average, _max = f"adaptive_avg_pool{_rank}d", f"adaptive_max_pool{_rank}d"
     TRANSLATIONS |= {
