@@ -63,7 +63,7 @@ class RankedTable:
         ends, is_integer, channels_first = {}, [], set()
         for name in names:
             shape = run[name].shape
-            swapped = (*shape[:-2], *shape[:-3:-1])
+            swapped = (*shape[:-2], *reversed(shape[-2:]))
             if _end_of(picks, shape) is None and _end_of(picks, swapped) == len(shape) - 1:
                 shape = swapped
                 channels_first.add(name)

@@ -239,21 +239,22 @@ class Tracer(TorchFunctionMode):
             with self._writing(target, holds_data):
                 return self._call(function, name, args, kwargs)
         result = self._call(function, name, args, kwargs)
-        for each in _tensors_in(result):
+        made = _tensors_in(result)
+        for each in made:
             self._storage(each, tuple(self.regions)).holds_data |= holds_data
-            self._refuse_shape_from_a_number(each, operands)
+        self._refuse_shape_from_a_number(made, operands)
         if torch.is_tensor(result) and (join := Join.of_call(function, args, kwargs)):
             self._storage(result).join = join
         self._constants.follow(function, (args, kwargs), result)
         self.indexer.follow(name, [*args, *kwargs], result)
         return result
 
-    def _refuse_shape_from_a_number(self, result: Any, operands: list[Any]) -> None:
+    def _refuse_shape_from_a_number(self, results: list[Any], operands: list[Any]) -> None:
         """Refuse a call in a loop that takes a traced number as a size: `torch.ones(t)`."""
         is_in_a_loop = any(region.condition is True for region in self.regions)
         if not is_in_a_loop or not any(map(is_index, operands)):
             return
-        if not all(map(self.sizes.follows_inputs, result.shape)):
+        if not all(self.sizes.follows_inputs(size) for each in results for size in each.shape):
             raise value_needed()
 
     def _note_accesses(self, name: str, args: Any, operands: list[Any]) -> Any:
