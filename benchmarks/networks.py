@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +11,18 @@ import torch
 import transformers as hf
 from torch import nn
 
+from benchmarks import convnets
+
 PROFILE = {"batch": [1, 16, 32], "length": [8, 128, 512]}
 TOKENS = {
     "input_ids": {"shape": ["batch", "length"], "dtype": "int64", "range": [0, 30000]},
     "attention_mask": {"shape": ["batch", "length"], "dtype": "int64", "range": [0, 2]},
 }
+_STEPS = {"shape": ["batch"], "dtype": "int64", "range": [0, 1000]}
+_SHALLOW = {"num_hidden_layers": 4}
 LATENTS = {
     "sample": {"shape": ["batch", 4, 32, 32]},
-    "timestep": {"shape": ["batch"], "dtype": "int64", "range": [0, 1000]},
+    "timestep": _STEPS,
     "encoder_hidden_states": {"shape": ["batch", 77, 512]},
 }
 
@@ -30,7 +35,8 @@ def _images(side: int) -> dict[str, Any]:
 class Architecture:
     make: Callable[..., nn.Module]
     inputs: dict[str, Any]
-    output: str
+    output: str | None = None
+    """The field of the model's result to return. None if it takes and returns plain tensors."""
     config: dict[str, Any] = field(default_factory=dict)
 
 
@@ -47,10 +53,28 @@ def _text(kind: str, head: str = "Model", **config: Any) -> Architecture:
     return Architecture(_stock(kind, head), TOKENS, "last_hidden_state", config)
 
 
-def _unet(**config: Any) -> nn.Module:
-    from diffusers import UNet2DConditionModel
+def _shaped(**shapes: list[int]) -> dict[str, Any]:
+    return {name: {"shape": ["batch", *shape]} for name, shape in shapes.items()}
 
-    return UNet2DConditionModel(
+
+def _speech(kind: str, inputs: dict[str, Any], **config: Any) -> Architecture:
+    return Architecture(_stock(kind, "Model"), inputs, "last_hidden_state", config)
+
+
+def _diffusers(kind: str) -> Callable[..., nn.Module]:
+    return lambda **config: getattr(importlib.import_module("diffusers"), kind)(**config)
+
+
+def _vae_decoder() -> nn.Module:
+    return _diffusers("AutoencoderKL")(
+        down_block_types=["DownEncoderBlock2D"] * 3,
+        up_block_types=["UpDecoderBlock2D"] * 3,
+        block_out_channels=[64, 128, 256],
+    ).decoder
+
+
+def _unet(**config: Any) -> nn.Module:
+    return _diffusers("UNet2DConditionModel")(
         block_out_channels=(128, 256),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
@@ -90,6 +114,62 @@ TUNED_ON = {
         num_key_value_heads=4,
         use_cache=False,
     ),
+    "unet3d": Architecture(convnets.UNet3D, _shaped(volume=[1, 32, 32, 32])),
+    "video": Architecture(convnets.VideoNet, _shaped(clip=[3, 8, 112, 112])),
+    "esrgan": Architecture(convnets.dense_upscaler, _images(48)),
+    "rcan": Architecture(convnets.shuffling_upscaler, _images(64)),
+    "flow": Architecture(convnets.FlowNet, _shaped(first=[3, 192, 256], second=[3, 192, 256])),
+    "efficientnet": _classifier(
+        "EfficientNet",
+        width_coefficient=1.0,
+        depth_coefficient=0.5,
+        hidden_dim=1280,
+        initializer_range=0.2,
+    ),
+    "mobilevit": _classifier("MobileViT", initializer_range=0.15),
+    "vit": _classifier("ViT", **_SHALLOW),
+    "vae": Architecture(_vae_decoder, _shaped(latents=[4, 24, 24])),
+    "dit": Architecture(
+        _diffusers("DiTTransformer2DModel"),
+        _shaped(hidden_states=[4, 32, 32]) | {"timestep": _STEPS, "class_labels": _STEPS},
+        "sample",
+        {"num_layers": 6, "num_attention_heads": 12, "attention_head_dim": 64},
+    ),
+    "wav2vec2": _speech("Wav2Vec2", _shaped(input_values=[32000]), **_SHALLOW),
+    "conformer": _speech(
+        "Wav2Vec2Bert",
+        _shaped(input_features=[200, 160]),
+        hidden_size=512,
+        intermediate_size=2048,
+        num_attention_heads=8,
+        **_SHALLOW,
+    ),
+    "hifigan": Architecture(
+        lambda **config: hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig(**config)),
+        _shaped(spectrogram=[48, 80]),
+        config={"upsample_initial_channel": 256, "initializer_range": 0.04},
+    ),
+    "deberta": _text(
+        "DebertaV2",
+        hidden_size=768,
+        intermediate_size=3072,
+        num_attention_heads=12,
+        vocab_size=30000,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        **_SHALLOW,
+    ),
+    "modernbert": _text("ModernBert", num_hidden_layers=6),
+    "mixtral": _text(
+        "Mixtral",
+        hidden_size=512,
+        intermediate_size=1024,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        use_cache=False,
+        **_SHALLOW,
+    ),
 }
 HELD_OUT = {
     "regnet": _classifier("RegNet"),
@@ -102,6 +182,25 @@ HELD_OUT = {
         "last_hidden_state",
     ),
     "t5": _text("T5", "EncoderModel"),
+    "roformer": _text("RoFormer", use_cache=False, **_SHALLOW),
+    "dpt": Architecture(
+        _stock("DPT", "ForSemanticSegmentation"),
+        _images(224),
+        "logits",
+        {"image_size": 224, "backbone_out_indices": [0, 1, 2, 3], "fusion_hidden_size": 128}
+        | _SHALLOW,
+    ),
+    "dac": Architecture(
+        lambda **config: hf.DacModel(hf.DacConfig(**config)).decoder,
+        _shaped(codes=[1024, 24]),
+        config={"decoder_hidden_size": 512},
+    ),
+    "pixart": Architecture(
+        _diffusers("PixArtTransformer2DModel"),
+        _shaped(hidden_states=[4, 32, 32], encoder_hidden_states=[64, 1152]) | {"timestep": _STEPS},
+        "sample",
+        {"num_layers": 4, "sample_size": 32},
+    ),
 }
 """No pass was written or chosen by looking at these."""
 ARCHITECTURES = TUNED_ON | HELD_OUT
@@ -115,6 +214,8 @@ class OneOutput(nn.Module):
         self.model, self.names, self.output = model, list(architecture.inputs), architecture.output
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        if self.output is None:
+            return self.model(*inputs)
         return getattr(self.model(**dict(zip(self.names, inputs, strict=True))), self.output)
 
 
