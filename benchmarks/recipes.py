@@ -109,10 +109,10 @@ def compared(recipe: Recipe, path: Path, options: argparse.Namespace) -> Iterato
         greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "num_beams": 1}
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         texts = [
-            tokenizer.batch_decode(
-                [engine.generate(array, **greedy)[0], model.generate(**call, **greedy)[0]],
-                skip_special_tokens=True,
-            )
+            [
+                tokenizer.decode(tokens[0].tolist(), skip_special_tokens=True)
+                for tokens in (engine.generate(array, **greedy), model.generate(**call, **greedy))
+            ]
             for call, array in zip(inputs, arrays, strict=True)
         ]
         same = sum(ours == theirs for ours, theirs in texts)

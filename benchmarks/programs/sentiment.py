@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from transformers import pipeline
 
-classify = pipeline(model="distilbert/distilbert-base-uncased-finetuned-sst-2-english", top_k=None)
+name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+classify = pipeline("text-classification", name, top_k=None)
 texts = [
     "Good.",
     "The plot makes no sense, and the acting does not help.",

@@ -328,3 +328,16 @@ def test_the_reference_keeps_off_the_fast_path_of_a_stock_encoder(project):
         result = model.run({"src": graphs.normal(1, 3, 4), "src_key_padding_mask": padding})
     assert result["output"][padding].all()
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_gpu_tensor_that_is_made_on_import_or_cached_stays_on_the_cpu(project):
+    source = """
+        MEAN, GRIDS = torch.full((4,), 0.5).cuda(), {}
+
+        class Net(nn.Module):
+            def forward(self, x):
+                if str(x.shape) not in GRIDS:
+                    GRIDS[str(x.shape)] = torch.linspace(0, 1, 4, device="cuda").expand_as(x)
+                return x - MEAN + GRIDS[str(x.shape)]
+    """
+    assert statuses(project.result("export", modules.recipe(project, source)))["export"] == "passed"

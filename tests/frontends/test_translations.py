@@ -282,6 +282,9 @@ def test_they_build_at_dynamic_sizes(project, monkeypatch, exporter, last_stage)
         "F.max_pool1d(x, 2)",
         "nn.MaxPool1d(3, 2, padding=1, dilation=2)(x)",
         "torch.max_pool1d(x, [3], [2], ceil_mode=True)",
+        "F.avg_pool2d(x[:, None], 1280, ceil_mode=True)",
+        "torch.einsum('bcl,bdl,bel->bcdl', x, x, x)",
+        "x / math.sqrt(x.shape[2])",
         "x + torch.randn(x.shape, generator=None) * torch.rand(len(x), 1, 1, generator=None)",
     ],
 )

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from support import built, flows, random_flows
+from support import built, flows, plan_program, random_flows
 from support.flows import assert_right, build
 from support.project import statuses
 
@@ -15,7 +15,7 @@ def test_builds_and_is_right(project, name):
     manifest = build(project, body)
     assert " ".join(each["op"] for each in manifest["control_flow"]) == ops
     assert all(len(each["sides"]) == 2 or each["trips"][1:] for each in manifest["control_flow"])
-    assert (project.folder / "build" / "net.plan").read_bytes()[1:4] == b"trt"
+    assert not plan_program.overwritten_constants((project.folder / "build/net.plan").read_bytes())
     assert_right(project, built.emulation(), 1e-5)
 
 
@@ -42,6 +42,7 @@ def test_an_if_stays_an_if_at_a_fixed_shape(project, name, checks):
     inputs = {"x": {"shape": [2, 3, 4]}}
     manifest = build(project, flows.CONVERTED[name][1], inputs=inputs, profiles=[])
     assert "If" in {node.op_type for node in onnx.load("build/net.onnx").graph.node}
+    assert not plan_program.filled_with_booleans((project.folder / "build/net.plan").read_bytes())
     assert statuses(manifest)["engine" if checks == "gpu" else "passes"] == "passed"
 
 

@@ -3,10 +3,10 @@ import re
 import numpy as np
 import pytest
 
-from support import modules
+from support import modules, plan_program
 from support.graphs import graph, normal
 from support.project import statuses
-from support.rewriting import assert_untouched
+from support.rewriting import assert_untouched, context_for
 
 STATIC = {"n": 3, "m": 3}
 
@@ -46,6 +46,34 @@ def test_the_builder_does_not_see_a_constant_count(rewriting, count, dims):
     rewriting("control_flow", loop(count), dims=dims)
     plan = (rewriting.folder / "graph.plan").read_bytes()  # it holds its program as text
     assert set(re.findall(rb'"__d\^(\d+)i32"', plan)) == {b"0"}
+
+
+def halving(result):
+    text = f"""(float[n, m] x) => (float[n, m] y) {{
+        rest, y = Loop(, yes, x, x) <body = step (int64 i, bool go, float[n, m] v, float[n, m] r)
+            => (bool on, float[n, m] w, float[n, m] s) {{
+            w = Mul(v, half)
+            size = Abs(w)
+            largest = ReduceMax<keepdims=0>(size)
+            on = Greater(largest, small)
+            s = {result}
+        }}>
+    }}"""
+    return graph(text, half=np.float32(0.5), small=np.float32(0.1), yes=np.array(True))
+
+
+@pytest.mark.parametrize("dims", [{}, STATIC])
+@pytest.mark.parametrize("result", ["Where(on, r, w)", "Div(w, largest)", "Softmax(w)"])
+def test_no_kernel_reads_a_carried_tensor_that_it_has_overwritten(rewriting, result, dims):
+    plan, net = rewriting.folder / "graph.plan", halving(result)
+    assert not rewriting.blockers(net, context_for(net, dims=dims))
+    assert any("^v" in each for each in plan_program.reduced_in_place(plan.read_bytes()))
+    rewriting("control_flow", net, dims=dims)
+    assert not any("^v" in each for each in plan_program.reduced_in_place(plan.read_bytes()))
+
+
+def test_leaves_a_loop_whose_reduction_only_decides_when_to_stop():
+    assert_untouched("control_flow", halving("Add(r, w)"))
 
 
 def test_leaves_a_loop_that_is_static_or_whose_count_varies():

@@ -172,8 +172,12 @@ def test_a_build_carries_the_settings(project, where):
     ids = np.array([[3, 4, 6, 7, 8], [0, 0, 9, 10, 11]])
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64)}
     engine = (on_the_cpu if where == "cpu" else trtbuild.Engine)(project.folder / "build/net.json")
+    # Each prompt is asked alone, since some releases of transformers penalize padding as a repeat.
+    alone = [expected(model, input_ids=row[None, row > 0])[0] for row in ids]
+    wanted = [alone[0], [0, 0, *alone[1]]]
+    wanted = [row + [0] * (max(map(len, wanted)) - len(row)) for row in wanted]
     for _ in range(2):  # the second call starts from an empty cache too
-        assert engine.generate(inputs).tolist() == expected(model, **inputs)
+        assert engine.generate(inputs).tolist() == wanted
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ class TorchSource:
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            outputs = self._outputs(inputs)
+            outputs = self._outputs(inputs) if self.output_names else self._first_outputs(inputs)
         except TrtbuildError:
             raise
         except endless_loops.EndlessLoop as error:
@@ -235,6 +235,16 @@ class TorchSource:
         with self.adapter.replacing():
             found = first_mismatch(self.adapter, self._tensors(inputs), export, inputs)
         return found and replacing.attributed(found, self._replacements)
+
+    def _first_outputs(self, inputs: Arrays) -> dict[str, Any]:
+        """Run the model with `.cuda()` redirected, and keep redirecting only if that was needed.
+
+        A run that tried without could leave GPU tensors in the model's caches before it failed.
+        """
+        with RedirectToCpu() as redirecting:
+            outputs = self._outputs(inputs)
+        self.adapter.redirects_to_cpu |= redirecting.was_needed
+        return outputs
 
     def _asks_for_a_gpu(self, inputs: Arrays) -> bool:
         redirecting = RedirectToCpu()

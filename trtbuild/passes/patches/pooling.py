@@ -90,6 +90,20 @@ def _over_windows(
     return padded
 
 
+@rule("AveragePool", "MaxPool")
+def oversized_window_as_global_pool(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Replace a pool whose one window always covers the input, which `ceil_mode` allows."""
+    if not node.attrs.get("ceil_mode") or _is_dilated(node) or len(node.outputs) > 1:
+        return None
+    if any(node.attrs.get("pads", [])) or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    kernel, largest = node.attrs["kernel_shape"], context.sizes.largest(node.inputs[0])
+    if largest is None or any(size > k for size, k in zip(largest[2:], kernel, strict=True)):
+        return None
+    pool = op.ReduceMax if node.op == "MaxPool" else op.ReduceMean
+    return pool(node.inputs[0], axes=list(range(2, len(largest))))
+
+
 @rule("MaxPool")
 def max_pool_from_slices(node: gs.Node, op: Formula, context: Context) -> Replacement:
     gives_indices = len(node.outputs) > 1 and node.outputs[1].name
@@ -176,6 +190,7 @@ def max_unpool_as_a_scatter(node: gs.Node, op: Formula, context: Context) -> Rep
 
 
 patch = rewriting(
+    oversized_window_as_global_pool,
     max_pool_from_slices,
     average_pool_from_slices,
     ceil_mode_as_padding,

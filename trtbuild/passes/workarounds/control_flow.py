@@ -1,23 +1,22 @@
-"""Works around two bugs that TensorRT-RTX 1.6 and 1.7 have in If and Loop with dynamic shapes.
+"""Works around bugs that TensorRT-RTX 1.6 and 1.7 have in If. `loops` has those in Loop.
 
-The If bug: after an If, TensorRT uses a flag to choose between a general kernel and one that is
-specialized for the opt shape. Only the else branch sets that flag, so an output that is larger than
-at the opt shape may be only partly written.
+With dynamic shapes, TensorRT uses a flag after an If to choose between a general kernel and one
+that is specialized for the opt shape. Only the else branch sets that flag, so an output that is
+larger than at the opt shape may be only partly written.
 
-The Loop bug: a constant trip count shares memory with another constant, so the Loop stops after one
-iteration.
+A plan in which a branch returns a constant boolean builds, but cannot be loaded.
 """
 
 from __future__ import annotations
 
-from functools import reduce
-
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.passes.patches import selects
+from trtbuild.passes.workarounds import loops
 
 
 @rule("If")
@@ -53,32 +52,35 @@ def _have_one_shape(node: gs.Node, context: Context) -> bool:
     return True
 
 
-@rule("Loop")
-def trip_count_computed_at_run_time(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Add a run-time zero to a Loop's constant trip count, so that TensorRT cannot fold it."""
-    count = walk.optional(node, 0)
-    if count is None or _is_hidden(count) or not context.sizes.looks_constant(count):
+@rule("If")
+def boolean_results_as_integers(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Pass a boolean out of an If as an integer, if a branch gives a constant for it."""
+    branches = walk.bodies(node)
+    columns = enumerate(zip(*(each.outputs for each in branches), strict=True))
+    places = [index for index, results in columns if any(map(_is_a_boolean_constant, results))]
+    if not places:
         return None
-    sizes = [
-        op.size(tensor, axis)
-        for tensor in context.sizes.graph.inputs
-        for axis, size in enumerate(tensor.shape)
-        if not isinstance(size, int)
-    ]
-    if not sizes:
-        raise Decline("no input has a dynamic axis from which to compute the trip count")
-    total = op.reshape(reduce(op.Add, sizes))
-    zero = op.Div(total, op.Add(total, 1))  # TensorRT would fold the simpler Min(total, 0).
-    results = op.clone(node, op.Add(count, zero), *node.inputs[1:])
-    results[0].inputs[0].name = node.name  # An error quotes what earlier passes said of this name.
+    for side, body in enumerate(branches):
+        inner = Formula(body, f"{node.name}/integers_{side}")
+        for index in places:
+            body.outputs[index] = inner.cast(body.outputs[index], np.int32)
+    results = op.clone(node)
+    results[0].inputs[0].name = node.name
+    for index in places:
+        results[index].dtype, results[index].shape = np.dtype(np.int32), node.outputs[index].shape
+        results[index] = op.Greater(results[index], 0)
     return results
 
 
-def _is_hidden(count: gs.Tensor) -> bool:
-    added = walk.producer(count, "Add")
-    quotient = added and walk.producer(added.inputs[1], "Div")
-    divisor = quotient and walk.producer(quotient.inputs[1], "Add")
-    return bool(quotient and divisor and divisor.inputs[0] is quotient.inputs[0])
+def _is_a_boolean_constant(tensor: gs.Tensor) -> bool:
+    while copy := walk.producer(tensor, "Identity"):
+        tensor = copy.inputs[0]
+    return isinstance(tensor, gs.Constant) and walk.is_dtype(tensor, bool)
 
 
-avoid = rewriting(if_as_where, trip_count_computed_at_run_time)
+avoid = rewriting(
+    if_as_where,
+    boolean_results_as_integers,
+    loops.counters_started_at_run_time,
+    loops.carried_tensors_reversed,
+)

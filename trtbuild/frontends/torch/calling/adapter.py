@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -71,9 +71,17 @@ def made_exportable(model: Any) -> Iterator[None]:
     with (
         tensor_caches.restored(model),
         symbolic_builtins.kept_dynamic(model),
+        _einsum_in_written_order(),
         TranslationMode(),
     ):
         yield
+
+
+def _einsum_in_written_order() -> AbstractContextManager[object]:
+    """Keep torch.einsum from asking opt_einsum for an order, which would freeze every size."""
+    if torch.compiler.is_dynamo_compiling():
+        return nullcontext()
+    return torch.backends.opt_einsum.flags(enabled=False)  # type: ignore[no-any-return]
 
 
 class Adapter(torch.nn.Module):

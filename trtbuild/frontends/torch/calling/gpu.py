@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.data import Arrays
+from trtbuild.frontends.torch.calling import tensor_caches
 from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation, inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy
 
@@ -51,7 +52,8 @@ class GpuCopy:
         )
 
     def run(self, tensors: Sequence[Any]) -> Arrays:
-        with inference(), self.device, _in_true_fp32():
+        caches = tensor_caches.restored(self.adapter.wrapped_model)  # The CPU's model shares them.
+        with inference(), self.device, _in_true_fp32(), caches:
             outputs = self.adapter.named_outputs(*(each.to(self.device) for each in tensors))
         return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 

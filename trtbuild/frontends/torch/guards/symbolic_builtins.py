@@ -2,7 +2,7 @@
 
 Python requires those builtins to return a plain number, and its `min()` and `max()` branch on their
 arguments. So during a trace all five are replaced by stand-ins, in the model's files and in the
-files of the functions that the model imports.
+files of the functions that the model imports. `math.sqrt` gets a stand-in too.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ import torch
 from trtbuild.frontends.torch import private
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
+_SQRT = math.sqrt
 _ANNOTATED = (ast.arg, ast.AnnAssign)
 _HELPERS = (FunctionType, type(cache(len)))  # The second is a function under `lru_cache`.
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -31,6 +33,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 def _length(value: Any) -> Any:
     return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
+def _square_root(value: Any) -> Any:
+    return torch.sym_sqrt(value) if isinstance(value, _SYMBOLIC) else _SQRT(value)
 
 
 def _standing_in_for(kind: type, symbolic: Any) -> type:
@@ -89,7 +95,8 @@ def kept_dynamic(model: Any) -> Iterator[None]:
         """Compile with the real builtins, since TorchScript would try to compile a stand-in."""
         removed = [(file, name) for file, name in replaced if vars(file).pop(name, None)]
         try:
-            return compile_script(*args, **kwargs)
+            with mock.patch("math.sqrt", _SQRT):
+                return compile_script(*args, **kwargs)
         finally:
             for file, name in removed:
                 setattr(file, name, _STAND_INS[name])
@@ -98,6 +105,7 @@ def kept_dynamic(model: Any) -> Iterator[None]:
         for file, builtin in replaced:
             stand_in = _STAND_INS[builtin]
             patches.enter_context(mock.patch.object(file, builtin, stand_in, create=True))
+        patches.enter_context(mock.patch("math.sqrt", _square_root))
         for compiler in ("torch.jit.script", private.SCRIPT_WHILE_TRACING):
             patches.enter_context(mock.patch(compiler, script))
         yield

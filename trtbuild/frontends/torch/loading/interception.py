@@ -135,7 +135,13 @@ class _ThreadState(threading.local):
 
 def is_tracing() -> bool:
     """Return whether torch is tracing. A trace would store a plan's outputs as constants."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return torch.jit.is_tracing() or _is_exporting()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Ask outside of torch.compile's trace, in which torch 2.11 always answers yes."""
+    return bool(torch.compiler.is_exporting())
 
 
 def _names_in(name: ModuleName, module: Any) -> _Names:

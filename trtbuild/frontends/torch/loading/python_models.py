@@ -9,6 +9,7 @@ import torch
 
 from trtbuild.errors import RecipeError, listed, suggest
 from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.calling.devices import RedirectToCpu
 from trtbuild.frontends.torch.loading.constructing import Constructor
 from trtbuild.frontends.torch.loading.holder import Holder, modules_in, public_methods
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
@@ -21,7 +22,8 @@ _USUAL_METHODS = ("infer", "predict", "generate", "encode", "run")
 
 def from_python(model: Model, importer: Importer) -> LoadedModel:
     """Load the model: use an instance as it is, or call a class or factory with `args`."""
-    named = made = importer.find(model.name, _KEY)
+    with RedirectToCpu():  # A file may put a tensor on the GPU when it is imported.
+        named = made = importer.find(model.name, _KEY)
     is_instance = isinstance(named, torch.nn.Module) or not callable(named) or modules_in(named)
     if is_instance:
         refuse_args(model)
