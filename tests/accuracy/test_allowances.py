@@ -112,6 +112,16 @@ def test_the_raw_error_is_kept_beside_the_allowed_one(name):
     assert check.error <= check.tolerance < check.raw_error
 
 
+@pytest.mark.parametrize("kind", ["sample", "range ends"])
+def test_logits_are_judged_without_their_row_offset_on_every_case(kind):
+    def problem(actual, expected):
+        case = Case(Point(kind, 0, {}), {}, {"logits": expected})
+        return judge_case(case, {"logits": actual}, DECODING)[0].problem
+
+    assert problem(X + 0.1, X) is None
+    assert "is off by" in problem(1.05 * X - 100, X - 100)
+
+
 def test_a_plain_result_uses_none():
     assert judge("y", X.astype(np.float16), X, FP16).allowances == ()
 

@@ -126,3 +126,16 @@ def test_a_fault_that_nothing_repairs_is_named_and_saved(project, plant):
     graph = onnx.load(saved).graph
     assert [node.op_type for node in graph.node] == ["Sigmoid"]
     assert f"0/{graph.input[0].name}" in np.load(saved.with_suffix(".npz"))
+
+
+@pytest.mark.gpu
+def test_a_plan_that_tf32_makes_wrong_is_built_in_true_fp32(project):
+    """The weights sum to zero, so the result holds only the digits that TF32 rounds away."""
+    weights = normal(64, 64)
+    text = "(float[256, 64] x) => (float[256, 64] y) { p = MatMul(x, w) y = Add(p, bias) }"
+    model = graphs.model(text, w=weights - weights.mean(0), bias=normal(64))
+    recipe = project.onnx_recipe(model, inputs={"x": {"range": [64, 65]}})
+    manifest = trtbuild.build(recipe, "build")
+    assert [each.name for each in manifest.left_out] == ["builder.tf32"]
+    assert (manifest.accuracy[-1].status, manifest.repairs) == ("passed", ())
+    assert statuses(project.result("verify", recipe))["engine"] == "passed"

@@ -20,7 +20,7 @@ from trtbuild.pipeline.stages.buckets import Buckets
 from trtbuild.pipeline.stages.calibration import calibrate
 from trtbuild.pipeline.stages.engine_check import check_engine
 from trtbuild.pipeline.stages.passes import PassSettings, PassStage
-from trtbuild.pipeline.stages.plan import EXACT_PROFILES, PlanStage
+from trtbuild.pipeline.stages.plan import EXACT_PROFILES, TF32, PlanStage
 from trtbuild.pipeline.stages.precision import GraphSettings, lower
 from trtbuild.pipeline.stages.repairs import repair
 from trtbuild.recipe import Recipe
@@ -46,7 +46,8 @@ class Pipeline:
 
     def as_in(self, built: Manifest | Recovered) -> Pipeline:
         """Return this pipeline with the skipped passes and workarounds of an earlier build."""
-        return replace(self, left_out=built.left_out, repairs=built.repairs, margin=built.margin)
+        repaired = replace(self, left_out=(), repairs=built.repairs, margin=built.margin)
+        return repaired.leaving_out(built.left_out)
 
     def with_repairs(self, more: Sequence[Repair]) -> Pipeline:
         new = (each for each in more if each.node not in self.repair_forms)
@@ -58,7 +59,8 @@ class Pipeline:
         return {**self.part.settings.repairs, **{each.node: each.form for each in self.repairs}}
 
     def leaving_out(self, more: Sequence[LeftOut]) -> Pipeline:
-        return replace(self, left_out=(*self.left_out, *more))
+        base = self.variant({TF32: False}) if any(each.name == TF32 for each in more) else self
+        return replace(base, left_out=(*self.left_out, *more))
 
     def variant(self, changes: Mapping[str, Any]) -> Pipeline:
         """Return a copy with recipe settings changed, such as `{"builder.aux_streams": 4}`."""
@@ -67,7 +69,7 @@ class Pipeline:
     @cached_property
     def lowered(self) -> Entry[Lowered]:
         cache, part = self.context.cache, self.part
-        skipped = {each.name for each in self.left_out} - {EXACT_PROFILES}
+        skipped = {each.name for each in self.left_out} - {EXACT_PROFILES, TF32}
         asked = PassSettings.of(self.recipe, part.settings, skipped)
         passes = PassStage(cache, asked, part.exported, self.context.target)
         settings = GraphSettings.of(self.recipe, part.settings, self.error_share, self.margin)

@@ -88,7 +88,7 @@ class PlanProfile(Record):
 class LeftOut(Record):
     """An optimization that was turned off because the build failed with it.
 
-    It is either an optional graph pass or the plan's fixed-shape profiles.
+    It is an optional graph pass, the plan's fixed-shape profiles, or TF32.
     """
 
     name: str

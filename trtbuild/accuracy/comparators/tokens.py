@@ -18,8 +18,6 @@ class TokenLogits(Floats):
     """Checks the logits, ignoring a constant offset in each row, and checks the argmax token."""
 
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
-        if case.is_edge_case:
-            return super().compare(actual, expected, case, limits)
         tolerance = limits.tolerance(self.name)
         judgement = super().compare(_centred(actual), _centred(expected), case, limits)
         if raw_error(actual, expected) > tolerance:

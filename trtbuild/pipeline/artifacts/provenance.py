@@ -18,6 +18,7 @@ from trtbuild.pipeline.artifacts import sample_files
 from trtbuild.pipeline.part import PartSettings
 from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.stages.passes import PassSettings
+from trtbuild.pipeline.stages.plan import TF32
 from trtbuild.pipeline.stages.precision import GraphSettings
 from trtbuild.recipe import Recipe, load_recipes, secrets
 from trtbuild.recipe.checkouts import Move, files_of
@@ -130,10 +131,12 @@ def has_the_plan_of(manifest: Manifest, recipe: Recipe) -> bool:
 
 
 def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
-    """Apply to the recipe the settings that `--tune` chose, where the recipe still allows them."""
+    """Apply to the recipe what `--tune` or a retry changed, where the recipe still allows it."""
     chosen = dict(next((trial.settings for trial in manifest.tuning if trial.chosen), {}))
     if recipe.precision == Precision.FP32:
         chosen.pop("precision", None)
+    if any(each.name == TF32 for each in manifest.left_out):
+        chosen[TF32] = False
     if (skip := chosen.pop("passes.skip", None)) and set(recipe.passes.skip) <= set(skip):
         chosen["passes.skip"] = tuple(skip)
     return recipe.with_changes(chosen)

@@ -40,6 +40,7 @@ from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
 
 _SELFTEST = "try another TensorRT release, and run `trtbuild selftest`"
+_PLAN_AT_FAULT = f"the graph is right on the CPU, so the plan is at fault: {_SELFTEST}"
 
 
 class WrongPlan(Mismatch):
@@ -52,8 +53,9 @@ class WrongPlan(Mismatch):
         index, is_of_one_case = first.index or 0, first.index is not None
         problem = str(first) + (_circumstances(runs[index], runs[:index]) if is_of_one_case else "")
         super().__init__("engine", verdict.cases[index], problem, is_of_one_case=is_of_one_case)
-        self.fix = f"the graph is right on the CPU, so the plan is at fault: {_SELFTEST}"
-        if runnable.arithmetic == Precision.FP32 and runnable.options.tf32:
+        self.fix = _PLAN_AT_FAULT
+        self.may_use_tf32 = runnable.arithmetic == Precision.FP32 and runnable.options.tf32
+        if self.may_use_tf32:
             self.fix = (
                 "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so "
                 f"try `builder: {{tf32: false}}`; or else {_SELFTEST}"
@@ -70,6 +72,10 @@ class WrongPlan(Mismatch):
         chosen = [failed.case, *by_size[:1], *by_size[-1:]] if failed.case in held else []
         self.cases = [cases[each] for each in dict.fromkeys(chosen)]
         """The cases with which to locate the fault in `profile`, the failing one first."""
+
+    def rule_out_tf32(self) -> None:
+        """Stop suggesting `tf32: false`, once a build with it has failed too."""
+        self.fix = _PLAN_AT_FAULT
 
 
 def _fits_profile(case: Case, profile: Profile) -> bool:

@@ -10,7 +10,7 @@ from trtbuild import progress
 from trtbuild.diagnosis.minimizing import fewest_sufficient
 from trtbuild.errors import AccuracyError, InternalError, PrecisionFailure, TrtbuildError, listed
 from trtbuild.pipeline.part_pipeline import Pipeline
-from trtbuild.pipeline.stages.plan import EXACT_PROFILES, Refused, specializes
+from trtbuild.pipeline.stages.plan import EXACT_PROFILES, TF32, Refused, specializes
 from trtbuild.pipeline.stages.precision import InvalidGraph
 from trtbuild.records.manifest import LeftOut
 from trtbuild.records.stages import Recovered
@@ -34,7 +34,12 @@ def recovered(pipeline: Pipeline, *, with_plan: bool) -> Pipeline:
     attempts = _Attempts(pipeline, with_plan)
     if (failure := attempts.failure(())) is None:
         return pipeline
-    passing = _repaired(attempts, failure) or _without_faulty_steps(attempts, failure)
+    progress.step(f"looking for a way around this: {_reason(failure)}")
+    passing = (
+        _in_true_fp32(attempts, failure)
+        or _repaired(attempts, failure)
+        or _without_faulty_steps(attempts, failure)
+    )
     record = Recovered(left_out=passing.left_out, repairs=passing.repairs, margin=passing.margin)
     context.cache.stage("recovery", key, Recovered, lambda _: record)
     return passing
@@ -76,6 +81,20 @@ class _Attempts:
                 raise
             return error
         return None
+
+
+def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
+    """Return a pipeline with TF32 off, if its rounding alone made the plan wrong, or else None."""
+    if not attempts.has_graph:
+        return None
+    from trtbuild.pipeline.checks.plan_check import WrongPlan
+
+    if not isinstance(failure, WrongPlan) or not failure.may_use_tf32:
+        return None
+    if not attempts.works([TF32]):
+        failure.rule_out_tf32()
+        return None
+    return attempts.pipeline.leaving_out([LeftOut(name=TF32, reason=_reason(failure))])
 
 
 def _repaired(attempts: _Attempts, failure: Exception) -> Pipeline | None:

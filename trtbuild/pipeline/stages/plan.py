@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 EXACT_PROFILES = "exact profiles"
 """The name under which a failed build drops its fixed-shape profiles, like an optional pass."""
+TF32 = "builder.tf32"
+"""The name under which a build turns TF32 off, if its rounding makes an fp32 plan fail."""
 
 
 class Refused(ModelError):
