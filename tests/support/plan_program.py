@@ -6,7 +6,9 @@ import re
 def _programs(plan):
     """The tensors and the instructions of each profile's program."""
     text = plan.decode("latin-1")
-    return re.findall(r"\ndescriptors \{(.*?)\nmain \{(.*?)\n\}", text, re.S)
+    programs = re.findall(r"\ndescriptors \{(.*?)\nmain \{(.*?)\n\}", text, re.S)
+    assert programs
+    return programs
 
 
 def _names(field, instruction):
@@ -20,9 +22,8 @@ def _instructions(main):
 
 def overwritten_constants(plan):
     """The constants on the host that are read after another one was written to their address."""
-    assert (programs := _programs(plan))
     found = set()
-    for tensors, main in programs:
+    for tensors, main in _programs(plan):
         pattern = r'name="(__d\^[^"]*)" offset=(\d+) rank0=\d region="(\w+)"'
         addresses = {name: tuple(address) for name, *address in re.findall(pattern, tensors)}
         held = {}
@@ -35,12 +36,14 @@ def overwritten_constants(plan):
 
 def reduced_in_place(plan):
     """The tensors that one kernel with a reduction both reads and overwrites."""
-    assert (programs := _programs(plan))
-    kernels = [e for _, main in programs for e in _instructions(main) if "kernel_kind=2" in e]
+    kernels = [
+        e for _, main in _programs(plan) for e in _instructions(main) if "kernel_kind=2" in e
+    ]
     return {n for each in kernels for n in _names("input_args", each) & _names("output_args", each)}
 
 
 def filled_with_booleans(plan):
     """The instructions that fill GPU memory with a boolean, which the runtime cannot parse."""
-    assert (programs := _programs(plan))
-    return [src for _, main in programs for src in re.findall(r'src="((?:true|false)b)"', main)]
+    return [
+        src for _, main in _programs(plan) for src in re.findall(r'src="((?:true|false)b)"', main)
+    ]

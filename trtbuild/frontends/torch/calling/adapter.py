@@ -81,7 +81,7 @@ def _einsum_in_written_order() -> AbstractContextManager[object]:
     """Keep torch.einsum from asking opt_einsum for an order, which would freeze every size."""
     if torch.compiler.is_dynamo_compiling():
         return nullcontext()
-    return torch.backends.opt_einsum.flags(enabled=False)  # type: ignore[no-any-return]
+    return torch.backends.opt_einsum.flags(enabled=False)
 
 
 class Adapter(torch.nn.Module):
