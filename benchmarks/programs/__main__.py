@@ -49,7 +49,7 @@ def compared(program: list[str], folder: Path) -> str:
     run = ["-m", "trtbuild", "run", *([] if has_gpu else ["--emulate"])]
     expected, eager = python(*program)
     python("-m", "trtbuild", "record", *program)
-    python("-m", "trtbuild", "build", "-q", *sorted(folder.glob("recipes/*.yaml")))
+    python("-m", "trtbuild", "build", *sorted(folder.glob("recipes/*.yaml")))
     python(*run, "--check", *program)
     actual, swapped = python(*run, *program)
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)

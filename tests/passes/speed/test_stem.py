@@ -55,3 +55,12 @@ def test_any_kernel_and_padding_keeps_the_function(kernel, stride, pads, channel
 def test_leaves_other_convolutions(change):
     usual = {"kernel": [7, 7], "stride": 2, "pads": [1] * 4}
     assert_untouched("deepen_stem", stem(**usual | change))
+
+
+@pytest.mark.parametrize(("frames", "stride"), [(1, 1), (3, 2)])
+def test_a_video_stem(rewriting, frames, stride):
+    text = f"""(float16[n, 3, 6, 16, 24] x) => (float16[n, 8, ?, ?, ?] y) {{
+        y = Conv<strides=[{stride}, 2, 2], pads=[1, 3, 3, 0, 3, 3]>(x, w)
+    }}"""
+    net = graph(text, w=normal(8, 3, frames, 7, 7, scale=0.1, dtype=np.float16))
+    rewriting("deepen_stem", net, tolerance=1e-3)

@@ -9,10 +9,13 @@ from trtbuild.passes.speed import (
     fuse_attention,
     gelu,
     kv_cache,
+    long_kernels,
     rotary_tables,
     select_early,
+    siblings,
     slice_masks,
     stem,
+    subpixel,
     upsampling,
 )
 
@@ -37,8 +40,11 @@ PASSES = (
         approximates=True,
         after_precision=True,
     ),
+    Pass("subpixels", subpixel.shuffle, needed_by=is_rtx, approximates=True, after_precision=True),
+    Pass("long_kernels", long_kernels.multiply, needed_by=is_rtx, after_precision=True),
     Pass("channels_last", channels_last.keep_channels_last, needed_by=is_rtx, after_precision=True),
-    Pass("share_weights", kv_cache.share_weights, needed_by=is_rtx, after_precision=True),
+    Pass("share_weights", siblings.share_weights, needed_by=is_rtx, after_precision=True),
+    Pass("join_matmuls", siblings.join, needed_by=is_rtx, after_precision=True),
     Pass(
         "cache_in_place",
         kv_cache.write_in_place,

@@ -5,14 +5,12 @@ Tensor cores process at least 8 channels at a time, so on 3 channels they mostly
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtbuild.graph import walk
-from trtbuild.graph.ops import Ops
+from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.speed.convolutions import Convolution
 
 _FEW_CHANNELS = 4
 _SMALLEST_KERNEL = 4  # A 3x3 stem measured faster without this rewrite.
@@ -20,43 +18,50 @@ _ALIGNMENT = 16
 
 
 @rule("Conv")
-def space_to_depth_stem(node: gs.Node, op: Ops, context: Context) -> Replacement:
-    image, weight = node.inputs[0], walk.constant(node.inputs[1])
-    if weight is None or weight.ndim != 4 or not walk.is_dtype(image, "float16", "bfloat16"):
+def space_to_depth_stem(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    image, conv = node.inputs[0], Convolution.of(node)
+    if conv is None or conv.weight.ndim < 4 or conv.groups > 1 or conv.is_dilated:
         return None
-    block, other = node.attrs.get("strides", [1, 1])
-    is_plain = (
-        node.attrs.get("group", 1) == 1
-        and set(node.attrs.get("dilations", [1])) == {1}
-        and node.attrs.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
-    )
-    is_stem = weight.shape[1] <= _FEW_CHANNELS and min(weight.shape[2:]) >= _SMALLEST_KERNEL
-    if not (is_plain and is_stem and block == other > 1):
+    block, other = conv.strides[-2:].tolist()
+    is_stem = conv.weight.shape[1] <= _FEW_CHANNELS and min(conv.kernel[-2:]) >= _SMALLEST_KERNEL
+    if not (is_stem and block == other > 1):
         return None
-    if not all(_is_multiple(size, block, context) for size in (image.shape or [None] * 4)[2:]):
+    if not all(_is_multiple(size, block, context) for size in image.shape[-2:]):
         raise Decline(
             f"the image's height and width are not always a multiple of the stride, {block}"
         )
 
     # Shift the kernel to start on a block boundary, and zero-pad it to whole blocks.
-    pads, kernel = np.reshape(node.attrs.get("pads", [0] * 4), (2, 2)), np.array(weight.shape[2:])
-    before = -(-pads[0] // block)
-    shift = before * block - pads[0]
+    start, end, kernel = conv.before[-2:], conv.after[-2:], conv.kernel[-2:]
+    before = -(-start // block)
+    shift = before * block - start
     blocks = -(-(shift + kernel) // block)
-    after = (pads.sum(0) - kernel) // block + blocks - before
+    after = (start + end - kernel) // block + blocks - before
     if (after < 0).any():
         raise Decline("the convolution's stride skips the last rows or columns of its input")
-    filled = np.pad(
-        weight, [(0, 0), (0, 0), *zip(shift, blocks * block - shift - kernel, strict=True)]
-    )
-    split = filled.reshape(*weight.shape[:2], blocks[0], block, blocks[1], block)
-    weight = split.transpose(0, 3, 5, 1, 2, 4).reshape(len(weight), -1, *blocks)
+    leading = conv.weight.shape[:-2]
+    widths = zip(shift, blocks * block - shift - kernel, strict=True)
+    filled = np.pad(conv.weight, [*[(0, 0)] * len(leading), *widths])
+    split = filled.reshape(*leading, blocks[0], block, blocks[1], block)
+    weight = np.moveaxis(split, [-3, -1], [1, 2]).reshape(len(split), -1, *leading[2:], *blocks)
 
-    deep = op.SpaceToDepth(image, blocksize=block)
-    if spare := math.ceil(weight.shape[1] / _ALIGNMENT) * _ALIGNMENT - weight.shape[1]:
-        deep = op.Pad(deep, [0, 0, 0, 0, 0, spare, 0, 0])
-        weight = np.pad(weight, [(0, 0), (0, spare), (0, 0), (0, 0)])
-    return op.Conv(deep, weight, *node.inputs[2:], pads=[*before.tolist(), *after.tolist()])
+    deep = _space_to_depth(op, image, block, leading[1])
+    if spare := -weight.shape[1] % _ALIGNMENT:
+        deep = op.pad(deep, {1: (0, spare)})
+        weight = np.pad(weight, [(0, 0), (0, spare), *[(0, 0)] * (weight.ndim - 2)])
+    pads = np.concatenate([conv.before[:-2], before, conv.after[:-2], after]).tolist()
+    strides = [*conv.strides[:-2].tolist(), 1, 1]
+    return op.Conv(deep, weight, *node.inputs[2:], pads=pads, strides=strides)
+
+
+def _space_to_depth(op: Formula, image: gs.Tensor, block: int, channels: int) -> gs.Tensor:
+    """Apply SpaceToDepth to an image, or to each frame of a video."""
+    if len(image.shape) == 4:
+        return op.SpaceToDepth(image, blocksize=block)
+    height, width = (op.Div(op.size(image, axis), block) for axis in (3, 4))
+    split = op.reshape(image, 0, 0, 0, height, block, width, block)
+    ordered = op.Transpose(split, perm=[0, 4, 6, 1, 2, 3, 5])
+    return op.reshape(ordered, 0, channels * block**2, op.size(image, 2), height, width)
 
 
 def _is_multiple(size: object, block: int, context: Context) -> bool:
