@@ -24,7 +24,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.records.manifest import PlanProfile
 
-MAX_SECONDS = 100
+MAX_SECONDS = 300
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Works around a TensorRT bug at a single node, by replacing the node with an equivalent.
 
-There are three workarounds: `barrier` prevents kernel fusion after the node, `rewrite` computes it
-with other ops, and `fp32` runs it in fp32. None changes the function or lowers its precision.
+There are four workarounds: `barrier` and `copy` prevent kernel fusion after the node, `rewrite`
+computes it with other ops, and `fp32` runs it in fp32. None changes the function or lowers its
+precision.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class Form:
 def repair(graph: gs.Graph, forms: Mapping[str, RepairForm]) -> list[str]:
     """Apply workarounds for TensorRT bugs to individual nodes, in the order given.
 
-    `forms` maps a node's name to "barrier", "rewrite" or "fp32". Return the names of the nodes that
+    `forms` maps a node's name to a key of `FORMS`. Return the names of the nodes that
     do not exist, or that their workaround does not apply to.
     """
     unused = []
@@ -71,6 +72,18 @@ def _add_barrier(node: gs.Node, op: Ops) -> None:
     result = node.outputs[0]
     before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
     op.replace(result, op.Min(before, op.ReduceMax(before)))
+
+
+def _add_copy(node: gs.Node, op: Ops) -> None:
+    """Stop all fusion after a node, even with the reduction that a barrier itself has."""
+    result = node.outputs[0]
+    before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
+    op.replace(result, copied(op, before))
+
+
+def copied(op: Ops, tensor: gs.Tensor) -> gs.Tensor:
+    """Pass a tensor through a CumSum of length one, which TensorRT neither removes nor fuses."""
+    return op.Squeeze(op.CumSum(op.Unsqueeze(tensor, axes=[0]), np.int64(0)), axes=[0])
 
 
 def _can_be_widened(node: gs.Node) -> bool:
@@ -133,6 +146,7 @@ def _conv_by_group(node: gs.Node, op: Ops) -> gs.Tensor:
 
 FORMS: dict[RepairForm, Form] = {
     "barrier": Form(_can_have_a_barrier, _add_barrier),
+    "copy": Form(_can_have_a_barrier, _add_copy),
     "rewrite": Form(_can_be_rewritten, _rewrite),
     "fp32": Form(_can_be_widened, _widen),
 }

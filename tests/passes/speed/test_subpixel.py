@@ -22,7 +22,7 @@ def transposed(kernel, strides, dtype=np.float16, group=1, **attrs):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "stride", "pad", "rank"), [(2, 2, 0, 3), (4, 2, 1, 2), (16, 8, 4, 1), (4, 4, 0, 2)]
+    ("kernel", "stride", "pad", "rank"), [(2, 2, 0, 3), (4, 2, 1, 2), (16, 8, 4, 1), (3, 2, 1, 2)]
 )
 def test_the_usual_upsampling_layers(rewriting, kernel, stride, pad, rank):
     net = transposed([kernel] * rank, [stride] * rank, pads=[pad] * 2 * rank)
@@ -34,6 +34,7 @@ def test_any_kernel_stride_and_padding_keeps_the_function(axes):
     kernel, strides, before, after, extra = np.transpose(axes)
     kernel, strides = kernel + 1, strides + 1
     assume(strides.max() > 1 and (3 * strides + kernel - before - after > 0).all())
+    assume(len(axes) == 3 or (kernel > strides).any())
     pads, extra = [*before.tolist(), *after.tolist()], (extra % strides).tolist()
     net = transposed(kernel.tolist(), strides.tolist(), pads=pads, output_padding=extra)
     inputs = {"x": normal(2, 8, *[4, 5, 6][: len(axes)])}
@@ -43,7 +44,14 @@ def test_any_kernel_stride_and_padding_keeps_the_function(axes):
 
 
 @pytest.mark.parametrize(
-    "change", [{"strides": [1, 1]}, {"group": 2}, {"dilations": [2, 2]}, {"dtype": np.float32}]
+    "change",
+    [
+        {"strides": [1, 1]},
+        {"kernel": [2, 2]},
+        {"group": 2},
+        {"dilations": [2, 2]},
+        {"dtype": np.float32},
+    ],
 )
 def test_leaves_other_layers(change):
     assert_untouched("subpixels", transposed(**{"kernel": [4, 4], "strides": [2, 2]} | change))

@@ -14,7 +14,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Replacement, require_affordable, rewriting, rule
 from trtbuild.passes.speed.convolutions import Convolution
 
-_FEWEST_TAPS = 16
+_FEWEST_TAPS = 64  # TensorRT has a faster kernel of its own for 19 taps, and none for 128.
 _FEWEST_CHANNELS = 16  # A narrower group would leave most of a tensor core's tile empty.
 
 

@@ -27,6 +27,8 @@ def transposed_convolution_as_subpixels(
     if conv is None or conv.groups > 1 or conv.is_dilated or max(conv.strides) == 1:
         return None
     strides, taps = conv.strides, -(-conv.kernel // conv.strides)
+    if len(strides) < 3 and max(taps) == 1:  # TensorRT's own kernel is faster for these.
+        return None
     weight, width = _by_position(conv.weight, strides, taps), conv.weight.shape[1]
     bias = [] if conv.bias is None else [np.tile(conv.bias, math.prod(strides))]
     # This is how far the result is longer than ConvTranspose's. `output_padding` may need more.

@@ -40,6 +40,7 @@ from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
 
 _SELFTEST = "try another TensorRT release, and run `trtbuild selftest`"
+_MOST_BY_ROUNDING = 50  # This is in tolerances.
 _PLAN_AT_FAULT = f"the graph is right on the CPU, so the plan is at fault: {_SELFTEST}"
 
 
@@ -54,16 +55,20 @@ class WrongPlan(Mismatch):
         problem = str(first) + (_circumstances(runs[index], runs[:index]) if is_of_one_case else "")
         super().__init__("engine", verdict.cases[index], problem, is_of_one_case=is_of_one_case)
         self.fix = _PLAN_AT_FAULT
-        self.may_use_tf32 = runnable.arithmetic == Precision.FP32 and runnable.options.tf32
-        if self.may_use_tf32:
-            self.fix = (
-                "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so "
-                f"try `builder: {{tf32: false}}`; or else {_SELFTEST}"
-            )
         outputs = verdict.checks[index].outputs if is_of_one_case else ()
         fractions = [*(o.used_share for o in outputs), *(t.fraction for t in verdict.totals)]
         self.used_share = max(fractions, default=math.inf)
         """The error as a fraction of the tightest limit."""
+        facts = self.case.facts
+        selects = facts and any(map(facts.depends_on_selection, self.case.expected))
+        is_tf32 = runnable.arithmetic == Precision.FP32 and runnable.options.tf32
+        self.may_come_from_tf32 = is_tf32 and (selects or self.used_share < _MOST_BY_ROUNDING)
+        """Whether the error is small, or in a selection such as TopK, which rounding can change."""
+        if self.may_come_from_tf32:
+            self.fix = (
+                "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so "
+                f"try `builder: {{tf32: false}}`; or else {_SELFTEST}"
+            )
         failed = runs[index]
         self.profile = runnable.profiles[failed.profile].dimensions if runnable.profiles else {}
         held = {run.case for run in runs if _fits_profile(cases[run.case], self.profile)}

@@ -89,7 +89,7 @@ def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
         return None
     from trtbuild.pipeline.checks.plan_check import WrongPlan
 
-    if not isinstance(failure, WrongPlan) or not failure.may_use_tf32:
+    if not isinstance(failure, WrongPlan) or not failure.may_come_from_tf32:
         return None
     if not attempts.works([TF32]):
         failure.rule_out_tf32()

@@ -70,7 +70,7 @@ def cheapest_forms(
 ) -> dict[str, RepairForm]:
     """Return the cheapest workaround that fixes the failing subgraph `piece`, by node name.
 
-    It is `barrier`, `rewrite` or `fp32`, applied to as few nodes as possible. The nodes in `taken`
+    It is one of the `FORMS`, applied to as few nodes as possible. The nodes in `taken`
     already have a workaround, and are skipped. The result is empty if nothing helps.
     """
     for form, how in FORMS.items():
