@@ -13,7 +13,7 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.accuracy.ties import ranked_lists, selection_ops
-from trtbuild.accuracy.ties.selection_ops import NMS, PERTURBATIONS, SelectionOp
+from trtbuild.accuracy.ties.selection_ops import NMS, PEAKS, PERTURBATIONS, SelectionOp
 from trtbuild.data import Array, Arrays
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
@@ -45,6 +45,7 @@ class PerturbableGraph:
             places = {"scores": [t is scores for t in node.inputs].index(True)}
             if node.op == NMS and walk.optional(node, 3):
                 places["overlap"] = 3
+            pool = selection_ops.pool_of(node)
             if not walk.is_float(scores):  # Integer scores are exact, so they get no offset.
                 places = {}
             for role, place in places.items():
@@ -53,6 +54,8 @@ class PerturbableGraph:
                 self._zero_offsets[offset.name] = np.zeros(())
                 node.inputs[place] = op.Add(node.inputs[place], offset)
                 node.inputs[place].shape = None
+            if pool and places:  # The pool must see the same scores as the comparison.
+                pool.inputs[0] = op.Reshape(node.inputs[places["scores"]], op.Shape(pool.inputs[0]))
             # The offset must change TopK's order, but not the values that it returns.
             if node.op == "TopK" and graph.opset >= 11:
                 values, node.outputs[0] = node.outputs[0], gs.Variable(f"{op.stem}/values")
@@ -139,12 +142,18 @@ class Ties:
         shape = list(scores.shape)
         shape[axis] = -1
         chosen, wanted = (array.reshape(shape).astype(np.intp) for array in both)
-        one, other = (np.take_along_axis(scores, each, axis) for each in (chosen, wanted))
+        other = np.take_along_axis(scores, wanted, axis)
+        # A neighbour of a peak has a score only in a run in which it is the peak.
+        has_peaks = any(each.op == PEAKS for each in self.perturbable.selections)
+        seen = [run[selection.scores] for run in (self._runs if has_peaks else [self._base])]
+        one = np.array(
+            [np.take_along_axis(s, chosen, axis) for s in seen if s.shape == scores.shape]
+        )
         widths = np.take_along_axis(self._widths_of(selection), wanted, axis)
         with np.errstate(invalid="ignore"):
             is_near = np.abs(one - other) <= widths
         repeats = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis, keepdims=True)
-        is_tie = (is_near | (one == other)) & ~repeats
+        is_tie = (is_near | (one == other)).any(0) & ~repeats
         return np.where(is_tie, chosen, wanted).reshape(expected.shape).astype(expected.dtype)
 
     def _resolve_values(self, name: str, actual: Array, expected: Array) -> Array:

@@ -1,5 +1,7 @@
 """Finds the selection ops near a graph's outputs: ArgMax, TopK, NMS, thresholds and rounding.
 
+Picking a heatmap's peaks, with `x == max_pool(x)`, is one too.
+
 Where scores nearly tie, rounding may change what such an op selects, and both results are right. To
 find the other valid results, the scores are perturbed by about the size of a rounding error.
 """
@@ -24,8 +26,11 @@ _PICKS = ("ArgMax", "ArgMin", "TopK", NMS)
 _THRESHOLDS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ROUNDINGS = ("Ceil", "Floor", "Round")
 _SIGN = "Sign"
+PEAKS = "Equal"
+# Each demotes the peaks by this share of a tie's width. One change can hide or reveal other peaks.
+_PEAK_STEPS = {"peaks": 1, "close peaks": 1 / 4, "closest peaks": 1 / 16}
 _PLAIN = Segment()
-PERTURBATIONS = ("up", "down", "picked", "runners-up", "even", "odd")
+PERTURBATIONS = ("up", "down", "picked", "runners-up", "even", "odd", *_PEAK_STEPS)
 """The ways to perturb scores: move all up or down, or demote the scores at certain ranks."""
 
 
@@ -88,6 +93,11 @@ class SelectionOp:
         `kind` is one of `PERTURBATIONS`. Return None if it cannot change this op's result.
         """
         scores = run[self.scores]
+        if self.op == PEAKS or kind in _PEAK_STEPS:
+            applies = self.op == PEAKS and kind in _PEAK_STEPS
+            return (
+                -_PEAK_STEPS[kind] * widths * run[self.choice] * (scores != 0) if applies else None
+            )
         if kind in ("up", "down"):
             step = widths if kind == "up" else -widths
             if self.threshold:  # A score that equals the threshold, like a Relu's zero, is exact.
@@ -181,10 +191,31 @@ def _operands(node: gs.Node) -> list[gs.Tensor]:
     """Return the node's scores, followed by its threshold if it is a comparison."""
     if node.op in _THRESHOLDS:
         return sorted(node.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))
+    if pool_of(node):
+        return [next(t for t in node.inputs if not walk.producer(_unreshaped(t), "MaxPool"))]
     return [node.inputs[1 if node.op == NMS else 0]]
 
 
+def pool_of(node: gs.Node) -> gs.Node | None:
+    """Return the MaxPool, if the node computes `x == max_pool(x)`."""
+    if node.op != PEAKS:
+        return None
+    for one, other in (node.inputs, node.inputs[::-1]):
+        pool = walk.producer(_unreshaped(other), "MaxPool")
+        if pool and _unreshaped(pool.inputs[0]) is _unreshaped(one):
+            return pool
+    return None
+
+
+def _unreshaped(tensor: gs.Tensor) -> gs.Tensor:
+    while producer := walk.producer(tensor, *RESHAPES):
+        tensor = producer.inputs[0]
+    return tensor
+
+
 def _is_selection(node: gs.Node, *, is_last: bool) -> bool:
+    if pool_of(node):
+        return True
     if node.op not in (*_PICKS, *_THRESHOLDS, *_ROUNDINGS, _SIGN, "Cast"):
         return False
     scores = _operands(node)[0]

@@ -23,6 +23,9 @@ def join(graph: gs.Graph, context: Context) -> None:
     If TensorRT-RTX joins them, it no longer recognizes the casts that `wide_sums` adds. It then
     multiplies in TF32, which takes three times as long.
     """
+    layers = (node for node in graph.nodes if _block_of(node) == 0)
+    if sum(walk.is_dtype(node.inputs[0], np.float16) for node in layers) < 2:
+        return
     joined: dict[object, gs.Constant] = {}  # A model may use the same layers many times.
     for nodes, block in _siblings(graph, context):
         if block or len(nodes) == 1 or not walk.is_dtype(nodes[0].inputs[0], np.float16):
