@@ -5,9 +5,11 @@ Each is enabled only for the TensorRT releases on which it was measured to help.
 
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.speed import (
+    channel_counts,
     channels_last,
     fuse_attention,
     gelu,
+    global_pooling,
     kv_cache,
     long_kernels,
     rotary_tables,
@@ -40,8 +42,10 @@ PASSES = (
         approximates=True,
         after_precision=True,
     ),
+    Pass("channel_counts", channel_counts.fit, needed_by=is_rtx, after_precision=True),
     Pass("subpixels", subpixel.shuffle, needed_by=is_rtx, approximates=True, after_precision=True),
     Pass("long_kernels", long_kernels.multiply, needed_by=is_rtx, after_precision=True),
+    Pass("global_pooling", global_pooling.split, needed_by=is_rtx, after_precision=True),
     Pass("channels_last", channels_last.keep_channels_last, needed_by=is_rtx, after_precision=True),
     Pass("share_weights", siblings.share_weights, needed_by=is_rtx, after_precision=True),
     Pass("join_matmuls", siblings.join, needed_by=is_rtx, after_precision=True),
