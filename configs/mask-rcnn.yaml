@@ -7,3 +7,5 @@ model:
 
 inputs:
   images.0: {shape: [3, 320, 320], range: [0, 1]}
+
+builder: {tf32: false}  # with random weights, TF32 rounding changes which boxes win

@@ -141,6 +141,7 @@ def test_a_plan_that_tf32_makes_wrong_is_built_in_true_fp32(project):
     text = "(float[256, 64] x) => (float[256, 64] y) { p = MatMul(x, w) y = Add(p, bias) }"
     model = graphs.model(text, w=weights - weights.mean(0), bias=normal(64))
     recipe = project.onnx_recipe(model, inputs={"x": {"range": [64, 65]}})
+    project.expects_recovery = True
     manifest = trtbuild.build(recipe, "build")
     assert [each.name for each in manifest.left_out] == ["builder.tf32"]
     assert (manifest.accuracy[-1].status, manifest.repairs) == ("passed", ())

@@ -18,10 +18,10 @@ from trtbuild.passes import (
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.workarounds import (
     control_flow,
-    first_slice,
     recurrent_casts,
     single_pixel,
     tf32,
+    wrong_fusions,
 )
 
 FIRST = (
@@ -47,7 +47,7 @@ PASSES = (
         needed_by=lambda target: target.has("strong_typing"),
         after_precision=True,
     ),
-    Pass("first_slice", first_slice.avoid, needed_by=is_rtx, after_precision=True),
+    Pass("wrong_fusions", wrong_fusions.avoid, needed_by=is_rtx, after_precision=True),
     Pass("split_products", tf32.split_matmuls, needed_by=is_rtx, after_precision=True),
     Pass(
         "wide_sums",

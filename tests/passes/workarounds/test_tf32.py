@@ -45,7 +45,8 @@ def test_each_product_becomes_three(rewriting, kind):
     model = graph(text, w=normal(*weight), b=normal(8))
     op = model.nodes[0].op
     rewriting("split_products", model, tf32=False)
-    assert ops(model)[op] == 3
+    products = [node for node in model.nodes if node.op == op]
+    assert sum(node.inputs[1].values.size for node in products) == 3 * np.prod(weight)
 
 
 @given(st.integers(0, 1000), st.integers(-25, 25))

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from support.graphs import graph, ints
-from support.rewriting import assert_untouched, context_for
+from support.rewriting import apply, assert_untouched, context_for
 
 FIRST = "first = Slice(x, zero, one, last)"
 
@@ -30,7 +30,7 @@ def test_no_kernel_both_slices_and_reduces(rewriting, nodes, width):
 
     net = largest(nodes, width)
     assert not rewriting.blockers(net, context_for(net)) and kernels()
-    rewriting("first_slice", net)
+    rewriting("wrong_fusions", net)
     assert not kernels()
 
 
@@ -39,4 +39,16 @@ def test_no_kernel_both_slices_and_reduces(rewriting, nodes, width):
     ["s = Softmax(x)", f"{FIRST} s = Relu(first)", "k = Slice(x, one, two, last) s = Sub(x, k)"],
 )
 def test_leaves_other_reductions(nodes):
-    assert_untouched("first_slice", largest(nodes, 40))
+    assert_untouched("wrong_fusions", largest(nodes, 40))
+
+
+def test_random_numbers_get_a_kernel_of_their_own(rewriting):
+    def fused():
+        return re.findall(rb"name=__myl_Rand\w*Add", (rewriting.folder / "graph.plan").read_bytes())
+
+    net = graph(
+        "(float[4, 8] x) => (float[4, 8] y) { r = RandomUniform<shape=[4, 1]>() y = Add(x, r) }"
+    )
+    assert not rewriting.blockers(net, context_for(net)) and fused()
+    assert apply("wrong_fusions", net).changes and not apply("wrong_fusions", net).changes
+    assert not rewriting.blockers(net, context_for(net)) and not fused()

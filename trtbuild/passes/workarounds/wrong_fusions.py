@@ -1,8 +1,11 @@
-"""Keeps a reduction from fusing with arithmetic between a tensor and its own first slice.
+"""Prevents two kernel fusions that TensorRT-RTX compiles wrongly.
 
-At a fixed shape, TensorRT-RTX 1.6 and 1.7 compile such a kernel wrongly: where it should read
-`x[..., :1]`, it reads `x`. They also unroll a softmax or a sum over a short axis into such slices,
-so `logits.softmax(-1).max()` is wrong for a model with few classes.
+A reduction may be fused with arithmetic between a tensor and its own first slice. At a fixed shape,
+that kernel reads `x` where it should read `x[..., :1]`. A softmax or a sum over a short axis is
+unrolled into such slices, so `logits.softmax(-1).max()` is wrong for a model with few classes.
+
+A random op may be fused with an op that broadcasts its result. That kernel writes only as many
+elements as there are random numbers.
 """
 
 from __future__ import annotations
@@ -34,6 +37,17 @@ def reduction_of_a_copy(node: gs.Node, op: Formula, context: Context) -> Replace
     return op.clone(node, copied(op, data), *others)
 
 
+@rule("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+def copy_of_random_numbers(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    (result,) = node.outputs
+    after = (user for reader in result.outputs for user in reader.outputs[0].outputs)
+    if any(each.op == "CumSum" for each in after):
+        return None
+    (numbers,) = op.clone(node)
+    numbers.inputs[0].name = node.name
+    return copied(op, numbers)
+
+
 def _is_combined_with_its_source(tensor: gs.Tensor, fused: list[gs.Tensor]) -> bool:
     """Return whether `tensor` holds a first slice of another of the `fused` tensors."""
     if (node := walk.producer(tensor, "Slice", *_SUMS, *_NORMS)) is None:
@@ -58,4 +72,4 @@ def _is_unrolled(node: gs.Node) -> bool:
     return walk.is_static(sizes) and math.prod(sizes) <= _LONGEST_UNROLLED
 
 
-avoid = rewriting(reduction_of_a_copy)
+avoid = rewriting(reduction_of_a_copy, copy_of_random_numbers)
