@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from trtbuild import writing
 from trtbuild.cache.folder_labels import LABEL, FolderLabels
@@ -98,17 +99,19 @@ def bench(
     shapes: Sequence[Mapping[str, int]] = (),
     layers: bool = False,
     calls: int = MIXED_CALLS,
+    against: Literal["torch"] | None = None,
     cache_dir: Location | None = None,
 ) -> Manifest:
     """Measure the latency of the plan in the folder `out`, and write nothing.
 
     The plan is timed at `shapes`. By default it is timed at each profile's opt shape, and then on a
     stream of mixed shapes whose length is `calls`. With `layers`, the plan is rebuilt with layer
-    details, and each layer is timed too.
+    details, and its layers are ranked by the time that they lose. With `against="torch"`, the torch
+    model is timed too, eager and compiled.
     """
     recipe, out = _recipe_and_folder(recipe, out, cache_dir)
     with started(recipe, cache_dir) as context:
-        return running.bench(context, out, shapes, layers=layers, calls=calls)
+        return running.bench(context, out, shapes, layers=layers, calls=calls, against=against)
 
 
 @contextmanager

@@ -133,7 +133,10 @@ def verify(plan: Path | None, **shared: Any) -> None:
     multiple=True,
     help="A shape to time.  [default: each profile's opt]",
 )
-@click.option("--layers", is_flag=True, help="Time each layer, and name its modules.")
+@click.option("--layers", is_flag=True, help="Rank the layers by time lost, and say why.")
+@click.option(
+    "--against", type=click.Choice(["torch"]), help="Also time the model, eager and compiled."
+)
 @click.option(
     "--calls",
     type=click.IntRange(0),
@@ -141,14 +144,16 @@ def verify(plan: Path | None, **shared: Any) -> None:
     show_default=True,
     help="Calls of mixed shapes to make through Engine, unless --shape is given.",
 )
-def bench(shapes: tuple[dict[str, int], ...], layers: bool, calls: int, **shared: Any) -> None:
+def bench(
+    shapes: tuple[dict[str, int], ...], layers: bool, against: str | None, calls: int, **shared: Any
+) -> None:
     """Measure the plan's latency, throughput and memory on the GPU.
 
     \b
     Example:
       trtbuild bench model.yaml --shape batch=4,sequence=256 --layers
     """
-    _run("bench", shared, shapes=shapes, layers=layers, calls=calls)
+    _run("bench", shared, shapes=shapes, layers=layers, calls=calls, against=against)
 
 
 @main.command()

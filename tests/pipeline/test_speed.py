@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 import trtbuild
+from support import modules
 from support.project import REPOSITORY, statuses
 from trtbuild.pipeline.optimize.tuning import shapes_to_time
 from trtbuild.records.latency import Trial
@@ -84,3 +85,32 @@ def test_tuning_keeps_a_verified_plan_that_its_settings_reproduce(project):
     assert chosen["median_ms"] <= tuned["tuning"][0]["median_ms"]
     again = trtbuild.build(trtbuild.load_recipe(recipe, chosen["settings"]), "again")
     assert again.files["plan"].sha256 == tuned["files"]["plan"]["sha256"]
+
+
+@pytest.mark.gpu
+def test_bench_ranks_the_layers_and_times_torch(project):
+    source = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.large, self.small = nn.Linear(4096, 4096), nn.Linear(4096, 8)
+            def forward(self, x):
+                return self.small(self.large(x).relu())
+    """
+    inputs = {"x": {"shape": [2048, 4096], "range": [-1, 1]}}
+    recipe = modules.recipe(project, source, inputs, [], precision="fp16")
+    project.run("build", recipe)
+    options = "--layers", "--against", "torch", "--report", "page.html"
+    (timing,) = project.result("bench", recipe, *options)["latency"]
+    slowest = max(timing["layers"], key=lambda each: each["ms"])
+    assert "large" in slowest["modules"] and 0 < slowest["least_ms"] < slowest["ms"]
+    assert min(timing["torch"]["eager_ms"], timing["torch"]["compiled_ms"]) > slowest["least_ms"]
+    page = (project.folder / "page.html").read_text(encoding="utf-8")
+    assert "torch.compile" in page and " lost: " in page
+
+
+def test_only_a_torch_model_that_does_the_plans_work_is_timed_against_it(project, recipe):
+    assert "no torch model" in project.error("bench", "net.yaml", "--against", "torch", exits=2)
+    keys = {"model": {"huggingface": "some/model"}, "kv_cache": {"length": 8}}
+    error = project.error("bench", project.recipe(**keys), "--against", "torch", exits=2)
+    assert "`kv_cache`" in error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,11 @@ from trtbuild.records.graph import TensorSpec
 from trtbuild.records.hub import HubLocation
 
 if TYPE_CHECKING:
+    from trtbuild.data import Arrays
     from trtbuild.frontends.source import Source
     from trtbuild.frontends.torch.libraries.generating import GenerativeModel
+    from trtbuild.recipe.precision import Precision
+    from trtbuild.records.latency import TorchTiming
 
 
 @contextmanager
@@ -48,6 +51,18 @@ def open_generator(settings: SourceSettings) -> Iterator[GenerativeModel]:
 
     with load_model(settings) as loaded:
         yield GenerativeModel(loaded, settings, settings.kv_cache.length)
+
+
+def time_in_torch(
+    settings: SourceSettings, calls: Sequence[Arrays], precision: Precision
+) -> list[TorchTiming]:
+    """Load the recipe's torch model, and time it on the GPU on each set of inputs."""
+    _require_libraries(settings.model)
+    from trtbuild.frontends.torch.loading.load import load_model
+    from trtbuild.frontends.torch.source import TorchSource
+
+    with load_model(settings) as loaded:
+        return TorchSource(loaded, settings).timings(calls, precision)
 
 
 def guess_inputs(

@@ -15,6 +15,22 @@ class LayerTime(Record):
     modules: tuple[str, ...]
     """The module paths, or else the ONNX nodes, that TensorRT fused into this layer."""
     ms: float
+    least_ms: float = 0
+    """The least time that its arithmetic and its memory traffic allow. A copy could be avoided."""
+    reason: str = ""
+
+    @property
+    def lost_ms(self) -> float:
+        return max(self.ms - self.least_ms, 0)
+
+
+class TorchTiming(Record):
+    """The latency of the torch model itself, on the inputs on which its plan was timed."""
+
+    dtype: str
+    eager_ms: float
+    compiled_ms: float | None = None
+    compile_error: str | None = None
 
 
 class Timing(Record):
@@ -32,6 +48,8 @@ class Timing(Record):
     device_memory: int
     """The GPU memory in bytes for the plan, its scratch memory, and its inputs and outputs."""
     layers: tuple[LayerTime, ...] = ()
+    """The plan's layers, the most time lost first."""
+    torch: TorchTiming | None = None
 
 
 class Traffic(Record):

@@ -16,7 +16,7 @@ from trtbuild.records.build_view import BuildView
 from trtbuild.records.labels import class_names
 from trtbuild.records.manifest import Manifest
 from trtbuild.report import wording
-from trtbuild.report.latency import tuning_rows
+from trtbuild.report.latency import against_torch, tuning_rows
 from trtbuild.report.outcome import Outcome, stage_times
 from trtbuild.report.precision import precision_rows
 from trtbuild.report.repairs import repair_rows
@@ -42,6 +42,7 @@ def render(outcomes: Sequence[Outcome]) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"size": filesize.decimal, "sizes": describe, "on_log_scale": on_log_scale}
+    templates.filters["against_torch"] = against_torch
     page = templates.get_template("page.html").render(
         outcomes=outcomes,
         wording=wording,

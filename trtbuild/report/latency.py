@@ -10,7 +10,7 @@ from rich import filesize
 
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import describe
-from trtbuild.records.latency import Timing, Traffic, Trial
+from trtbuild.records.latency import Timing, TorchTiming, Traffic, Trial
 
 _SLOWEST_LAYERS = 20
 
@@ -26,12 +26,23 @@ def latency_rows(timings: Sequence[Timing]) -> Iterator[tuple[str, str]]:
         ]
         shape = f"{describe(each.sizes)} (profile {each.plan_profile})"
         yield "latency", f"{shape}: {', '.join(figures)}"
-        total = sum(layer.ms for layer in each.layers) or 1
-        for layer in sorted(each.layers, key=lambda layer: -layer.ms)[:_SLOWEST_LAYERS]:
-            source = listed(layer.modules, 3) or layer.name
-            yield "layer", f"{layer.ms:7.3f} ms {layer.ms / total:5.1%}  {source}"
+        if each.torch:
+            yield "torch", against_torch(each.torch, each.median_ms)
+        for layer in each.layers[:_SLOWEST_LAYERS]:
+            times = f"{layer.lost_ms:.3f} of {layer.ms:.3f} ms lost"
+            yield "layer", f"{times}  {listed(layer.modules, 3) or layer.name}: {layer.reason}"
         if len(each.layers) > _SLOWEST_LAYERS:
             yield "layer", f"{len(each.layers)} layers in total; --json lists them all"
+
+
+def against_torch(peer: TorchTiming, plan_ms: float) -> str:
+    """Say how fast the plan is against the torch model."""
+
+    def compared(ms: float) -> str:
+        return f"{ms:.3f} ms (the plan is {ms / plan_ms:.2f}x as fast)"
+
+    compiled = compared(peer.compiled_ms) if peer.compiled_ms else f"failed: {peer.compile_error}"
+    return f"in {peer.dtype}, eager {compared(peer.eager_ms)}; torch.compile {compiled}"
 
 
 def traffic_rows(traffic: Traffic | None) -> Iterator[tuple[str, str]]:

@@ -6,25 +6,26 @@ import json
 import re
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.runtime.bucket_picker import BucketPicker
+from trtbuild.engine.peaks import Peaks, peaks_of
 from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.loading import bucket_picker_of, load_engine, with_plan_dtypes
 from trtbuild.records import Record
-from trtbuild.records.latency import LayerTime, Timing
+from trtbuild.records.latency import Timing
 
 WARM_UP_S, MEASURED_S = 0.2, 1.0
 _RUNS = range(20, 10_001)
 _PROFILED_RUNS = 20
+_NO_KERNELS = ("NoOp", "shape_call", "signal", "wait")
 
 
 class TimingJob(CallJob):
@@ -35,8 +36,20 @@ class TimingJob(CallJob):
     times_kernels: ClassVar[bool] = True
 
 
+class ProfiledLayer(Record):
+    name: str
+    nodes: tuple[str, ...]
+    """The ONNX nodes that TensorRT says it fused into this layer."""
+    dtype: str
+    """TensorRT's name for the dtype of the layer's first input, such as `Half`."""
+    ms: float
+
+
 class TimingResult(Record):
     timings: tuple[Timing, ...]
+    layers: tuple[tuple[ProfiledLayer, ...], ...]
+    """The plan's layers for each set of inputs, if the job asks for them."""
+    peaks: Peaks
 
 
 def handle(trt: Any, job: TimingJob) -> TimingResult:
@@ -44,7 +57,8 @@ def handle(trt: Any, job: TimingJob) -> TimingResult:
     cases = list(zip(groups, sizes, strict=True))
     with Device(0) as device:
         timings = [_time(trt, job, device, *case) for case in progress.track("timing", cases)]
-    return TimingResult(timings=tuple(timings))
+        layers = [_layers(trt, job, device, inputs) for inputs in groups] if job.layers else []
+    return TimingResult(timings=tuple(timings), layers=tuple(layers), peaks=peaks_of(0))
 
 
 def measure(
@@ -83,39 +97,44 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
         per_second=1000 / statistics.fmean(times),
         first_run_ms=1000 * first_run,
         device_memory=max(free - device.free_memory(), 0),
-        layers=_layers(trt, engine, device, inputs, bucket_picker_of(job)) if job.layers else (),
     )
 
 
-def _layers(
-    trt: Any, engine: Any, device: Device, inputs: Arrays, buckets: BucketPicker
-) -> tuple[LayerTime, ...]:
+def _layers(trt: Any, job: TimingJob, device: Device, inputs: Arrays) -> tuple[ProfiledLayer, ...]:
     """Time each TensorRT layer, with CUDA graphs off since the profiler cannot see inside them."""
-    totals: Counter[str] = Counter()
+    runs: list[defaultdict[str, float]] = []
 
     class Profiler(trt.IProfiler):
         def report_layer_time(self, layer_name: str, ms: float) -> None:
-            totals.update({layer_name: ms})
+            runs[-1][layer_name] += ms  # A layer in a loop is reported for each trip.
 
-    caller = Caller(LoadedPlan(trt, engine, device, graphs=False, eager=True), buckets)
-    prepared, launch = caller.replay(inputs)
+    engine = load_engine(trt, job)
+    caller = Caller(
+        LoadedPlan(trt, engine, device, graphs=False, eager=True), bucket_picker_of(job)
+    )
+    prepared, launch = caller.replay(with_plan_dtypes(inputs, caller.interface))
     prepared.context.handle.profiler = Profiler()
     for _ in range(_PROFILED_RUNS):
+        runs.append(defaultdict(float))
         launch()
         device.wait(caller.stream)
     inspector = engine.create_engine_inspector()
     inspector.execution_context = prepared.context.handle
     described = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
-    notes = {
-        layer["Name"]: layer.get("Metadata", "")
-        for layer in described["Layers"]
-        if isinstance(layer, dict)
-    }
+    details = {each["Name"]: each for each in described["Layers"] if isinstance(each, dict)}
+    times = {name: statistics.median(run[name] for run in runs) for name in list(runs[0])}
     return tuple(
-        LayerTime(
-            name=name,
-            modules=tuple(re.findall(r"\[ONNX Layer: (.*?)\]", notes.get(name, ""))),
-            ms=total / _PROFILED_RUNS,
-        )
-        for name, total in totals.items()
+        _profiled(name, details.get(name, {}), ms)
+        for name, ms in times.items()
+        if ms and details.get(name, {}).get("LayerType") not in _NO_KERNELS
+    )
+
+
+def _profiled(name: str, details: dict[str, Any], ms: float) -> ProfiledLayer:
+    first: dict[str, str] = next(iter(details.get("Inputs", [])), {})
+    return ProfiledLayer(
+        name=name,
+        nodes=tuple(re.findall(r"\[ONNX Layer: (.*?)\]", details.get("Metadata", ""))),
+        dtype=first.get("Datatype") or first.get("Format/Datatype", ""),
+        ms=ms,
     )

@@ -19,7 +19,7 @@ from trtbuild.errors import RecipeError, TrtbuildError, first_line
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.source import Export, ExportBlocked, Visit
 from trtbuild.frontends.torch import replacing, weights_checksum
-from trtbuild.frontends.torch.calling import endless_loops, gpu, hidden_state, signature
+from trtbuild.frontends.torch.calling import endless_loops, gpu, hidden_state, signature, timing
 from trtbuild.frontends.torch.calling.adapter import inference
 from trtbuild.frontends.torch.calling.arrays import to_numpy, to_torch
 from trtbuild.frontends.torch.calling.devices import RedirectToCpu
@@ -34,7 +34,9 @@ from trtbuild.frontends.torch.loading.load import make_traceable
 from trtbuild.frontends.torch.loading.loaded_model import LoadedModel
 from trtbuild.profiles.optimization import with_constants_fixed
 from trtbuild.profiles.points import export_sizes
+from trtbuild.recipe.precision import Precision
 from trtbuild.records.graph import TensorSpec
+from trtbuild.records.latency import TorchTiming
 from trtbuild.targets.target import resolve
 from trtbuild.tracking import usercode
 
@@ -121,6 +123,13 @@ class TorchSource:
             return "run on the CPU, since the GPU gives other results"
         self._gpu_copy = copy
         return "run on the GPU, in fp32"
+
+    def timings(self, calls: Sequence[Arrays], precision: Precision) -> list[TorchTiming]:
+        """Time a GPU copy of the model on each set of inputs, eager and compiled."""
+        timing.require_cuda()
+        with self.adapter.in_initial_state():
+            copy = gpu.GpuCopy(self.adapter.wrapped_model, self._invocation, self._settings.device)
+        return timing.time_model(copy, list(map(self._tensors, calls)), precision)
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from trtbuild import frontends
+from trtbuild.errors import RecipeError
 from trtbuild.pipeline.artifacts import stored
 from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.optimize import tuning
 from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.pipeline.stages.export import export_parts
+from trtbuild.recipe import Recipe
 from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
@@ -50,15 +54,23 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
 
 
 def bench(
-    context: BuildContext, out: Path, shapes: Shapes, *, layers: bool, calls: int
+    context: BuildContext,
+    out: Path,
+    shapes: Shapes,
+    *,
+    layers: bool,
+    calls: int,
+    against: str | None,
 ) -> Manifest:
     """Time each plan of the build in `out`, and return its manifest with the latencies added."""
     recipe = context.recipe
+    if against is not None:
+        _require_comparable(recipe, against)
     if not recipe.has_parts:  # A shape outside the profiles is refused even with no GPU.
         tuning.shapes_to_time(recipe.profiles, shapes)
     stored.refuse_an_outdated_plan(context, out)
     build = stored.to_run(context, out)
-    from trtbuild.pipeline.optimize.timing import mixed_shapes, serve, time_plan
+    from trtbuild.pipeline.optimize.timing import inputs_at, mixed_shapes, serve, time_plan
 
     view, exported = BuildView(build.manifest), export_parts(context).parts if layers else []
     dimensions = {name for part in view.parts for each in part.profiles for name in each.dimensions}
@@ -79,6 +91,30 @@ def bench(
             timings = tuning.timings(detailed, sizes, layers=True)
         else:
             timings = time_plan(runnable, sizes, scratch)
+        if against:
+            settings = ExportSettings.of(context.pinned_recipe())
+            peers = frontends.time_in_torch(settings, inputs_at(runnable, sizes), recipe.precision)
+            pairs = zip(timings, peers, strict=True)
+            timings = tuple(each.model_copy(update={"torch": peer}) for each, peer in pairs)
         return part.model_copy(update={"latency": timings, "traffic": traffic})
 
     return view.with_parts([with_latency(index, part) for index, part in enumerate(view.parts)])
+
+
+def _require_comparable(recipe: Recipe, against: str) -> None:
+    """Raise RecipeError unless one call of the recipe's torch model does the work of its plan."""
+    if against != "torch":
+        raise RecipeError(f"a plan can be timed against `torch`, and not against `{against}`")
+    if recipe.model.onnx:
+        raise RecipeError(
+            "this recipe's model is an ONNX file, so there is no torch model to time",
+            fix="leave out `--against torch`",
+            key=("model", "onnx"),
+        )
+    changed = [key for key in ("kv_cache", "split", "preprocess") if getattr(recipe, key)]
+    if changed := changed + (["postprocess"] if recipe.postprocess.nms else []):
+        raise RecipeError(
+            f"with `{changed[0]}`, a plan does other work than a call of the torch model",
+            fix="leave out `--against torch`, or time a recipe without that key",
+            key=(changed[0],),
+        )

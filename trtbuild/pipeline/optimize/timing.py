@@ -8,7 +8,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from trtbuild.accuracy.cases import Case, load_cases
-from trtbuild.data import archive
+from trtbuild.data import Arrays, archive
 from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
 from trtbuild.engine.worker.jobs import CallJob
@@ -16,10 +16,13 @@ from trtbuild.engine.worker.process import run_job
 from trtbuild.engine.worker.race import RaceJob, RaceResult
 from trtbuild.engine.worker.timing import TimingJob, TimingResult
 from trtbuild.engine.worker.traffic import TrafficJob, TrafficResult
+from trtbuild.graph.io import files
+from trtbuild.graph.sizes.shapes import Trace, infer
+from trtbuild.pipeline.optimize.roofline import Roofline
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.schema.model import Span
 from trtbuild.records.graph import Origin
-from trtbuild.records.latency import LayerTime, Timing
+from trtbuild.records.latency import Timing
 from trtbuild.records.stages import Runnable
 
 _MIXED_SHAPES = 32
@@ -31,15 +34,20 @@ def time_plan(
     scratch: Path,
     origins: Mapping[str, Origin] | None = None,
 ) -> tuple[Timing, ...]:
-    """Time a plan at each shape. Given `origins`, also time each layer and name its modules."""
+    """Time a plan at each shape. Given `origins`, also time each layer and explain its time."""
     inputs = _saved_inputs(runnable, shapes, scratch)
-    job = TimingJob.on(runnable, inputs=inputs, layers=origins is not None)
-    return tuple(
-        timing.model_copy(
-            update={"layers": tuple(_located(x, origins or {}) for x in timing.layers)}
-        )
-        for timing in run_job(job, TimingResult).timings
+    result = run_job(
+        TimingJob.on(runnable, inputs=inputs, layers=origins is not None), TimingResult
     )
+    if origins is None:
+        return result.timings
+    infer(graph := files.load(runnable.files["onnx"]))
+    timings = []
+    for timing, layers in zip(result.timings, result.layers, strict=True):
+        trace = Trace.of(graph, runnable.bindings.inputs, timing.sizes)
+        ranked = Roofline(graph, trace, result.peaks, origins).ranked(layers)
+        timings.append(timing.model_copy(update={"layers": ranked}))
+    return tuple(timings)
 
 
 def race(
@@ -84,14 +92,12 @@ def _stored(runnable: Runnable) -> list[Case]:
     return load_cases(runnable.files["samples"]) if "samples" in runnable.files else []
 
 
-def _saved_inputs(runnable: Runnable, shapes: Sequence[Sizes], scratch: Path) -> Path:
-    specs, path = runnable.bindings.inputs, scratch / "inputs.npz"
+def inputs_at(runnable: Runnable, shapes: Sequence[Sizes]) -> list[Arrays]:
+    specs = runnable.bindings.inputs
     real = [Sample("", case.inputs, case.point.sizes) for case in _stored(runnable) if case.inputs]
-    inputs = [fit(real, specs, sizes) if real else generate(specs, sizes, 1) for sizes in shapes]
-    archive.save(path, inputs, shapes)
+    return [fit(real, specs, sizes) if real else generate(specs, sizes, 1) for sizes in shapes]
+
+
+def _saved_inputs(runnable: Runnable, shapes: Sequence[Sizes], scratch: Path) -> Path:
+    archive.save(path := scratch / "inputs.npz", inputs_at(runnable, shapes), shapes)
     return path
-
-
-def _located(layer: LayerTime, origins: Mapping[str, Origin]) -> LayerTime:
-    modules = dict.fromkeys(origins[node].module for node in layer.modules if node in origins)
-    return layer.model_copy(update={"modules": tuple(filter(None, modules)) or layer.modules})

@@ -445,7 +445,8 @@ def _noise_warnings(graph: gs.Graph, where: origins.Origins) -> list[str]:
     return [
         f"the plan draws noise at {nodes}, with a generator that torch's seed does not control. "
         f"So the values of {listed(f'`{name}`' for name in sorted(outputs))} are checked only on "
-        "the CPU, with fixed noise. For repeatable results, pass the noise in as an input"
+        "the CPU, with fixed noise. A plan may draw the same noise on every call: to control it, "
+        "pass the noise in as an input"
     ]
 
 

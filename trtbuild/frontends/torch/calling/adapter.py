@@ -166,16 +166,28 @@ class Adapter(torch.nn.Module):
         """Call the model, and return its result and the next value of each state buffer."""
         return self._call_with(tensors, self._call()[0].constants)
 
-    def _call_with(
-        self, tensors: Sequence[Any], constants: Mapping[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
+    def bound(self, tensors: Sequence[Any]) -> tuple[Callable[..., Any], Any, Any]:
+        """Return the model's own method and its arguments, for a call with no wrapper around it."""
         (invocation, arguments), model = self._call(), self.wrapped_model
-        values = dict(zip(invocation.inputs, tensors, strict=True))
+        values = self._by_name(tensors, invocation.constants)
+        for buffer in invocation.buffers:
+            buffer.put(model, values.pop(buffer.name))
+        return find_method(model, invocation.method), *arguments.bind(values)
+
+    def _by_name(self, tensors: Sequence[Any], constants: Mapping[str, Any]) -> dict[str, Any]:
+        values = dict(zip(self._call()[0].inputs, tensors, strict=True))
         for name, value in constants.items():
             if isinstance(value, FilledTensor):
                 values[name] = value.sized_for(values)
             else:  # Copy the value, since a model may modify its arguments.
                 values[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
+        return values
+
+    def _call_with(
+        self, tensors: Sequence[Any], constants: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        (invocation, arguments), model = self._call(), self.wrapped_model
+        values = self._by_name(tensors, constants)
         try:
             for buffer in invocation.buffers:
                 buffer.put(model, values.pop(buffer.name).clone())
