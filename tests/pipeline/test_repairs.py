@@ -49,12 +49,8 @@ def test_each_form_keeps_the_function_and_builds(project):
     forms = {"grouped": "rewrite", "gate": "barrier", "dense": "rewrite", "last": "fp32"}
     forms["gated"] = "copy"
     manifest = project.result("build", layers(project, precision="fp16", repairs=forms))
-    assert manifest["passes"][-1]["changes"] == [
-        "rewrite (2)",
-        "barrier (1)",
-        "fp32 (1)",
-        "copy (1)",
-    ]
+    changes = manifest["passes"][-1]["changes"]
+    assert changes == ["rewrite (2)", "barrier (1)", "fp32 (1)", "copy (1)"]
     assert (statuses(manifest)["precision"], manifest["repairs"]) == ("passed", [])
     graph = files.load(project.folder / "build" / "net.onnx")
     ops = graphs.ops(graph)

@@ -65,7 +65,8 @@ def narrow_groups_as_one(node: gs.Node, op: Formula, context: Context) -> Replac
     if conv is None or conv.groups == 1 or conv.weight.ndim != 4:
         return None
     filters, width = conv.weight.shape[:2]
-    if not 1 < width <= _NARROW_GROUP or max(filters, width * conv.groups) > _MOST_DENSE_CHANNELS:
+    channels = max(filters, width * conv.groups)
+    if not 1 < width <= _NARROW_GROUP or not _TILE <= channels <= _MOST_DENSE_CHANNELS:
         return None
     dense = np.zeros((filters, conv.groups, width, *conv.kernel), conv.weight.dtype)
     dense[np.arange(filters), np.arange(filters) * conv.groups // filters] = conv.weight
