@@ -45,10 +45,7 @@ def test_each_product_becomes_three(rewriting, kind):
     model = graph(text, w=normal(*weight), b=normal(8))
     op = model.nodes[0].op
     rewriting("split_products", model, tf32=False)
-    if kind == "Conv":  # One convolution reads the three terms as channels.
-        assert next(n for n in model.nodes if n.op == op).inputs[1].shape[1] == 3 * weight[1]
-    else:
-        assert ops(model)[op] == 3
+    assert ops(model)[op] == 3
 
 
 @given(st.integers(0, 1000), st.integers(-25, 25))

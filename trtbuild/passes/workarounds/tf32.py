@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -37,10 +36,6 @@ def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Repla
     pairs = [(low, right_high) for low in left_low] + [(left_high, low) for low in right_low]
     if not pairs:
         return None
-    if node.op == "Conv" and node.attrs.get("group", 1) == 1:
-        # A convolution that adds the result of the one just before it sometimes misreads that.
-        lefts, rights = zip(*pairs, (left_high, right_high), strict=True)
-        return op.clone(node, _side_by_side(lefts, op), _side_by_side(rights, op), *bias)
     terms = [*pairs, (left_high, right_high, *bias)]
     return reduce(op.Add, [op.clone(node, *operands)[0] for operands in terms])
 
@@ -64,24 +59,12 @@ def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:
     if (values := walk.constant(tensor)) is not None:
         rest = _truncated(values - (leading := _truncated(values)))
         return [op.constant(leading), op.constant(rest)] if rest.any() else [tensor]
-    if _fits_tf32(tensor):
+    if is_cast_from_16_bits(tensor) or _is_a_high_part(tensor) or _is_a_low_part(tensor):
         return [tensor]
     # The Add rounds off the low bits. A power of two keeps this exact in a fused multiply-add.
     shifted = op.Mul(tensor, _SHIFT)
     high = op.Sub(op.Add(tensor, shifted), shifted)
     return [high, op.Sub(tensor, high)]
-
-
-def _side_by_side(parts: Sequence[gs.Tensor], op: Formula) -> gs.Tensor:
-    if all(isinstance(each, gs.Constant) for each in parts):
-        return op.constant(np.concatenate([each.values for each in parts], 1))
-    return op.Concat(*parts, axis=1)
-
-
-def _fits_tf32(tensor: gs.Tensor) -> bool:
-    if joined := walk.producer(tensor, "Concat"):
-        return all(map(_fits_tf32, joined.inputs))
-    return is_cast_from_16_bits(tensor) or _is_a_high_part(tensor) or _is_a_low_part(tensor)
 
 
 def _truncated(values: Array) -> Array:
