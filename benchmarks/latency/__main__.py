@@ -3,7 +3,8 @@
     python -m benchmarks.latency results.jsonl [MODEL...]
 
 Every route is prepared in a process of its own, all at once, and then timed one at a time. It needs
-`nvidia-modelopt[onnx]` and diffusers, and for all models about 100 GB of memory.
+`nvidia-modelopt[onnx]` and diffusers, and about 8 GB of memory for each model. To time many models,
+run a few at a time with the same results file.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks import networks
 from benchmarks.racing import print_table
 
-PEERS = ("autocast", "autocast + exact", "torch.compile")
+PEERS = ("autocast", "torch.compile", "max-autotune")
 Cells = dict[tuple[str, str, str], dict[str, Any]]
 """By model, shape and route. A figure of the mixed stream has the shape ""."""
 
@@ -40,13 +40,11 @@ def print_tables(results: Sequence[dict[str, Any]]) -> None:
     groups = {"all": models, "set aside": networks.HELD_OUT}
     rows = ([g, s, *(mean(p, s, groups[g]) for p in PEERS)] for g in groups for s in shapes)
     print_table(["Speed-up: geometric mean (least)", "Shape", *PEERS], rows)
-    columns = [("Engine", key) for key in ("mean", "replays", "slowest")] + [("dynamic", "mean")]
+    columns = [("Engine", key) for key in ("mean", "replays", "p99")] + [("dynamic", "mean")]
     rows = (
         [m, *(f"{cells[m, '', r][key]:.2f}" if (m, "", r) in cells else "" for r, key in columns)]
         for m in models
     )
-    print_table(
-        ["Mixed stream, ms", "`Engine`", "Bare replays", "Slowest call", "torch.compile"], rows
-    )
+    print_table(["Mixed stream, ms", "`Engine`", "Bare replays", "p99", "torch.compile"], rows)
     for row in (each for each in cells.values() if each["route"] == "threads"):
         print(f"{row['model']}: {row['wrong']} wrong results in {row['calls']} calls from threads")

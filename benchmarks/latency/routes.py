@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +20,12 @@ _STRESSED = ("bert", "mobilenet")
 
 def ours(model: str, folder: Path) -> Ready:
     # The lower limit shortens the checks on the CPU, and does not change the plan.
-    keys = {"builder": {"buckets": "auto"}, "verify": {"max_gflops": 30}}
+    keys = {"verify": {"max_gflops": 30}}
     (recipe := folder / "net.yaml").write_text(
         yaml.safe_dump(networks.recipe(model) | keys, sort_keys=False), encoding="utf-8"
     )
     manifest, plan = trtbuild.build(recipe, folder), folder / "net.plan"
-    about = manifest.model_dump(mode="json", include={"left_out", "bucket_cost", "profiles"})
+    about = manifest.model_dump(mode="json", include={"left_out", "profiles"})
     yield lambda: {"route": "manifest", "share": manifest.precision.compute_share, **about}
     yield from timers.of_plan("trtbuild", model, plan, manifest)
     engine = trtbuild.Engine(plan, warm_up=True)
@@ -35,9 +35,10 @@ def ours(model: str, folder: Path) -> Ready:
 
 
 def nvidias(model: str, folder: Path) -> Ready:
+    """It gets the two profiles that trtbuild's default plan has."""
     plain, exact = nvidia_plans(model, folder)
-    yield from timers.of_plan("autocast", model, plain)
-    yield from timers.of_plan("autocast + exact", model, exact, shapes=["opt"])
+    yield from timers.of_plan("autocast", model, exact, shapes=["opt"])
+    yield from timers.of_plan("autocast", model, plain, shapes=[s for s in SHAPES if s != "opt"])
 
 
 def nvidia_plans(model: str, folder: Path) -> list[Path]:
@@ -64,12 +65,20 @@ def nvidia_plans(model: str, folder: Path) -> list[Path]:
 
 
 def compiled(model: str, folder: Path) -> Ready:
-    function = torch.compile(_in_fp16(model), mode="reduce-overhead", dynamic=False)
-    for shape, sizes in SHAPES.items():
-        run = partial(function, *on_gpu(inputs_at(model, sizes)).values())
+    return _compiled_for("torch.compile", model, "reduce-overhead", SHAPES)
+
+
+def autotuned(model: str, folder: Path) -> Ready:
+    return _compiled_for("max-autotune", model, "max-autotune", ["opt"])
+
+
+def _compiled_for(route: str, model: str, mode: str, shapes: Iterable[str]) -> Ready:
+    function = torch.compile(_in_fp16(model), mode=mode, dynamic=False)
+    for shape in shapes:
+        run = partial(function, *on_gpu(inputs_at(model, SHAPES[shape])).values())
         result = [run().cpu().numpy() for _ in range(3)][-1]
         stream = torch.cuda.current_stream().cuda_stream
-        yield timers.of_launch("torch.compile", model, shape, result, run, stream)
+        yield timers.of_launch(route, model, shape, result, run, stream)
 
 
 def compiled_once(model: str, folder: Path) -> Ready:
@@ -81,5 +90,5 @@ def _in_fp16(model: str) -> Callable[..., torch.Tensor]:
     return lambda *inputs: half(*(x.half() if x.is_floating_point() else x for x in inputs)).float()
 
 
-ROUTES = (ours, compiled, nvidias, compiled_once)
+ROUTES = (ours, autotuned, compiled, nvidias, compiled_once)
 """Those with the longest way come first, and get more of the cores."""

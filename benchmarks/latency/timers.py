@@ -35,7 +35,7 @@ SHAPES = {
     "batch 1": {"batch": 1, "length": 40},
 }
 _SECONDS = 0.15
-_MIXED_SHAPES, _MIXED_CALLS = 24, 150
+_MIXED_CALLS, _REPLAYED_CALLS = 3000, 100
 _THREADS, _STRESS_CALLS, _TOLERANCE = 4, 10_000, 0.01
 
 
@@ -77,21 +77,20 @@ def of_launch(
 
 
 def of_engine(model: str, engine: Any) -> Timer:
-    """The first pass meets each shape for the first time, and so gives the slowest call."""
+    """Time one pass over the mixed calls, in which most shapes of a text model are new."""
     calls = _mixed(model)
 
+    def replayed(inputs: dict[str, torch.Tensor]) -> float:
+        _, launch = engine._caller.replay({n: v.cpu().numpy() for n, v in inputs.items()})
+        return statistics.median(waited([launch] * 7))
+
     def timed() -> dict[str, Any]:
-        first, _, steady = (waited([partial(engine, each) for each in calls]) for _ in range(3))
-        replays = {}
-        for each in {id(each): each for each in calls}.values():
-            _, launch = engine._caller.replay({n: v.cpu().numpy() for n, v in each.items()})
-            replays[id(each)] = statistics.median(waited([launch] * 7))
+        times = waited([partial(engine, each) for each in calls])
         return {
             "route": "Engine",
-            "mean": statistics.fmean(steady),
-            "first mean": statistics.fmean(first),
-            "slowest": max(first + steady),
-            "replays": statistics.fmean(replays[id(each)] for each in calls),
+            "mean": statistics.fmean(times),
+            "p99": statistics.quantiles(times, n=100)[-1],
+            "replays": statistics.fmean(map(replayed, calls[:_REPLAYED_CALLS])),
         }
 
     return timed
@@ -99,12 +98,12 @@ def of_engine(model: str, engine: Any) -> Timer:
 
 def of_function(model: str, function: Callable[..., object]) -> Timer:
     calls = [partial(function, *each.values()) for each in _mixed(model)]
-    waited(calls)
+    waited(calls[:_REPLAYED_CALLS])
     return lambda: {"route": "dynamic", "mean": statistics.fmean(waited(calls))}
 
 
 def of_threads(model: str, engine: Any) -> Timer:
-    cases = [(each, _in_fp32(model)(*each.values())) for each in _mixed(model)]
+    cases = [(each, _in_fp32(model)(*each.values())) for each in _mixed(model)[:_REPLAYED_CALLS]]
 
     def wrong_results(seed: int) -> int:
         wrong = 0
@@ -129,8 +128,11 @@ def _in_fp32(model: str) -> torch.nn.Module:
 
 @cache
 def _mixed(model: str) -> list[dict[str, torch.Tensor]]:
-    rng = random.Random(0)
-    sizes = (
-        {"batch": rng.randint(1, 16), "length": rng.randint(12, 200)} for _ in range(_MIXED_SHAPES)
-    )
-    return rng.choices([on_gpu(inputs_at(model, each)) for each in list(sizes)], k=_MIXED_CALLS)
+    rng, has_length = random.Random(0), "length" in networks.recipe(model)["profiles"][0]
+
+    @cache
+    def inputs(batch: int, length: int) -> dict[str, torch.Tensor]:
+        return on_gpu(inputs_at(model, {"batch": batch, "length": length}))
+
+    lengths = range(12, 201) if has_length else [0]
+    return [inputs(rng.randint(1, 16), rng.choice(lengths)) for _ in range(_MIXED_CALLS)]

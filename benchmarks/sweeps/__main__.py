@@ -19,6 +19,7 @@ import csv
 import importlib
 import multiprocessing
 import os
+import random
 import re
 import sys
 import sysconfig
@@ -108,6 +109,15 @@ def scored(sweep: Any, names: list[str], jobs: int) -> Iterator[Row]:
                 yield Row(name, status, f"{seconds:.0f}", " ".join(detail.split()))
 
 
+def drawn(library: str, count: int) -> list[str]:
+    """Return a seeded sample of the subjects that pass on a CPU, for a run on a GPU."""
+    with (
+        Path(__file__).with_name("tables").joinpath(f"{library}.tsv").open(encoding="utf-8") as file
+    ):
+        passing = [name for name, status, *_ in csv.reader(file, "excel-tab") if status == "ok"]
+    return random.Random(0).sample(passing, min(count, len(passing)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -117,6 +127,7 @@ def main() -> None:
     add("table", type=Path, help="one row a subject; those that it has are not run again")
     add("--again", default="", metavar="STATUS,...", help="redo the rows with these statuses")
     add("--match", default="", help="only the subjects whose name this regular expression finds")
+    add("--sample", type=int, metavar="N", help="draw N of the published table's `ok` subjects")
     add("--jobs", type=int, default=1)
     args = parser.parse_args()
 
@@ -127,7 +138,8 @@ def main() -> None:
         file.seek(0)
         rows = {row[0]: Row(*row) for row in csv.reader(file, "excel-tab")}  # the last one counts
         done = {name for name, row in rows.items() if row.status not in args.again.split(",")}
-        names = [n for n in sweep.subjects() if re.search(args.match, n) and n not in done]
+        subjects = drawn(args.library, args.sample) if args.sample else sweep.subjects()
+        names = [n for n in subjects if re.search(args.match, n) and n not in done]
         if names:
             warm_up()
             load_tensorrt(resolve("auto").module)
