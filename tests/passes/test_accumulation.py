@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from support import graphs
+from support import graphs, plan_program
 from support.graphs import normal, ops
-from support.rewriting import apply, assert_untouched
+from support.rewriting import apply, assert_untouched, context_for
 from trtbuild.graph import walk
 
 
@@ -82,3 +82,14 @@ def test_8_bit_matmuls_get_fp32_scales_and_still_share_their_input(rewriting):
 
 def test_8_bit_matmuls_get_no_casts_for_their_sums():
     assert not apply("wide_sums", quantized(np.int8, 127)).changes
+
+
+def test_layers_with_one_input_stay_on_fp16_kernels_after_the_cleanup(rewriting):
+    text = """(float16[n, 128] x) => (float16[n, 128] y) {
+        z = Tanh(x) q = MatMul(z, wq) k = MatMul(z, wk) y = Max(q, k)
+    }"""
+    weights = {f"w{n}": normal(128, 128, seed=ord(n), scale=0.1, dtype=np.float16) for n in "qk"}
+    rewriting("wide_sums", net := graphs.graph(text, **weights), tolerance=2e-3)
+    apply("cleanup", net)
+    assert not rewriting.blockers(net, context_for(net))
+    assert plan_program.matmul_dtypes((rewriting.folder / "graph.plan").read_bytes()) == {"half"}

@@ -47,3 +47,13 @@ def filled_with_booleans(plan):
     return [
         src for _, main in _programs(plan) for src in re.findall(r'src="((?:true|false)b)"', main)
     ]
+
+
+def matmul_dtypes(plan):
+    """The dtypes in which the plan's matmul kernels write their results."""
+    found = set()
+    for tensors, main in _programs(plan):
+        dtypes = dict(re.findall(r'name="([^"]*)" offset.*?type=(\w+)', tensors))
+        matmuls = (each for each in _instructions(main) if each.startswith("fully_connected"))
+        found |= {dtypes[name] for each in matmuls for name in _names("output", each)}
+    return found

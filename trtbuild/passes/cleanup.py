@@ -32,10 +32,23 @@ def _merge_duplicates(scope: gs.Graph, interface: set[int]) -> None:
         plain = all(isinstance(value, int | float | str | list) for value in node.attrs.values())
         if len(node.outputs) != 1 or not plain or node.domain or node.op.startswith(_NEVER_MERGED):
             continue
+        if _asks_for_a_wide_sum(node):
+            continue
         operands = tuple(map(_identity, node.inputs))
         duplicate = first.setdefault((node.op, repr(sorted(node.attrs.items())), operands), node)
         if duplicate is not node and id(node.outputs[0]) not in interface:
             redirect(node.outputs[0], duplicate.outputs[0])
+
+
+def _asks_for_a_wide_sum(node: gs.Node) -> bool:
+    """Return whether a node is one of the Casts to fp32 on both operands of an fp16 matmul.
+
+    TensorRT fuses such a Cast only if it has one reader. If Q, K and V shared one, they would be
+    multiplied in TF32, which takes three times as long.
+    """
+    matmuls = (each for each in node.outputs[0].outputs if each.op in ("MatMul", "Einsum"))
+    is_widening = node.op == "Cast" and walk.is_dtype(node.inputs[0], np.float16)
+    return is_widening and any(all(walk.producer(t, "Cast") for t in m.inputs) for m in matmuls)
 
 
 def _identity(tensor: gs.Tensor) -> object:

@@ -14,7 +14,6 @@ from trtbuild.passes.speed import (
     long_kernels,
     rotary_tables,
     select_early,
-    siblings,
     slice_masks,
     stem,
     subpixel,
@@ -47,8 +46,7 @@ PASSES = (
     Pass("long_kernels", long_kernels.multiply, needed_by=is_rtx, after_precision=True),
     Pass("global_pooling", global_pooling.split, needed_by=is_rtx, after_precision=True),
     Pass("channels_last", channels_last.keep_channels_last, needed_by=is_rtx, after_precision=True),
-    Pass("share_weights", siblings.share_weights, needed_by=is_rtx, after_precision=True),
-    Pass("join_matmuls", siblings.join, needed_by=is_rtx, after_precision=True),
+    Pass("share_weights", kv_cache.share_weights, needed_by=is_rtx, after_precision=True),
     Pass(
         "cache_in_place",
         kv_cache.write_in_place,
