@@ -98,7 +98,7 @@ def of_engine(model: str, engine: Any) -> Timer:
 
 def of_function(model: str, function: Callable[..., object]) -> Timer:
     calls = [partial(function, *each.values()) for each in _mixed(model)]
-    waited(calls[:_REPLAYED_CALLS])
+    waited(calls)
     return lambda: {"route": "dynamic", "mean": statistics.fmean(waited(calls))}
 
 

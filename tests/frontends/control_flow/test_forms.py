@@ -15,7 +15,9 @@ def test_builds_and_is_right(project, name):
     manifest = build(project, body)
     assert " ".join(each["op"] for each in manifest["control_flow"]) == ops
     assert all(len(each["sides"]) == 2 or each["trips"][1:] for each in manifest["control_flow"])
-    assert not plan_program.overwritten_constants((project.folder / "build/net.plan").read_bytes())
+    plan = (project.folder / "build" / "net.plan").read_bytes()
+    assert plan[1:4] == b"trt"
+    assert not plan_program.overwritten_constants(plan)
     assert_right(project, built.emulation(), 1e-5)
 
 
