@@ -126,11 +126,11 @@ class Decline(Exception):
     """
 
 
-def require_affordable(elements: int) -> None:
-    if elements > MAX_ELEMENTS:
+def require_affordable(elements: int, bound: int = MAX_ELEMENTS) -> None:
+    if elements > bound:
         raise Decline(
             f"the rewrite needs a tensor of {elements:,} elements at the largest input shape, "
-            f"but the bound is {MAX_ELEMENTS:,}"
+            f"but the bound is {bound:,}"
         )
 
 

@@ -16,6 +16,7 @@ from trtbuild.passes.speed.convolutions import Convolution
 
 _FEWEST_TAPS = 64  # TensorRT has a faster kernel of its own for 19 taps, and none for 128.
 _FEWEST_CHANNELS = 16  # A narrower group would leave most of a tensor core's tile empty.
+_MOST_ELEMENTS = 2**30  # The copies of the input then take 2 GiB in fp16.
 
 
 @rule("Conv")
@@ -33,7 +34,7 @@ def long_kernel_as_a_matmul(node: gs.Node, op: Formula, context: Context) -> Rep
     groups, window = conv.groups, 1 << math.ceil(math.log2(taps) / 2)
     pieces, signal = math.ceil(taps / window), node.inputs[0]
     rows, channels, longest = context.largest(signal)
-    require_affordable(rows * (longest + taps) * max(channels, filters) * window // 8)
+    require_affordable(rows * (longest + taps) * max(channels, filters) * window, _MOST_ELEMENTS)
 
     spare = pieces * window - taps
     weight = np.pad(conv.weight, [(0, 0), (0, 0), (0, spare)])
