@@ -80,6 +80,11 @@ def integers(tensor: gs.Tensor | None) -> list[int] | None:
     return None if values is None else values.ravel().tolist()
 
 
+def axes(node: gs.Node) -> list[int] | None:
+    """Return the axes of a reduction, which older opsets give as an attribute, not as an input."""
+    return node.attrs.get("axes") or integers(optional(node, 1))
+
+
 def is_static(sizes: Iterable[object] | None) -> bool:
     return sizes is not None and all(isinstance(size, int) for size in sizes)
 

@@ -69,16 +69,21 @@ def _add_barrier(node: gs.Node, op: Ops) -> None:
     The output x is replaced by Min(x, ReduceMax(x)), which equals x. ReduceMax needs all of x
     before any consumer can start, so they cannot share a kernel with the node.
     """
-    result = node.outputs[0]
-    before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
+    result, before = _detach_result(node)
     op.replace(result, op.Min(before, op.ReduceMax(before)))
 
 
 def _add_copy(node: gs.Node, op: Ops) -> None:
     """Stop all fusion after a node, even with the reduction that a barrier itself has."""
+    result, before = _detach_result(node)
+    op.replace(result, copied(op, before))
+
+
+def _detach_result(node: gs.Node) -> tuple[gs.Tensor, gs.Tensor]:
+    """Give a node a new output, and return the tensor that its consumers read and the new one."""
     result = node.outputs[0]
     before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
-    op.replace(result, copied(op, before))
+    return result, before
 
 
 def copied(op: Ops, tensor: gs.Tensor) -> gs.Tensor:

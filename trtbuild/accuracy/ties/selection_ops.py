@@ -93,11 +93,10 @@ class SelectionOp:
         `kind` is one of `PERTURBATIONS`. Return None if it cannot change this op's result.
         """
         scores = run[self.scores]
+        if self.op == PEAKS and kind in _PEAK_STEPS:
+            return -_PEAK_STEPS[kind] * widths * run[self.choice] * (scores != 0)
         if self.op == PEAKS or kind in _PEAK_STEPS:
-            applies = self.op == PEAKS and kind in _PEAK_STEPS
-            return (
-                -_PEAK_STEPS[kind] * widths * run[self.choice] * (scores != 0) if applies else None
-            )
+            return None
         if kind in ("up", "down"):
             step = widths if kind == "up" else -widths
             if self.threshold:  # A score that equals the threshold, like a Relu's zero, is exact.

@@ -112,10 +112,7 @@ class TorchSource:
         if self._is_random:
             return "run on the CPU, since the model draws noise"
         try:
-            with self.adapter.in_initial_state():
-                copy = gpu.GpuCopy(
-                    self.adapter.wrapped_model, self._invocation, self._settings.device
-                )
+            copy = self._copy_to_gpu()
             actual = copy.run(self._tensors(inputs))
         except Exception as error:  # The GPU may lack memory, or a tensor may stay on the CPU.
             return f"run on the CPU, since on the GPU it fails: {first_line(error)}"
@@ -127,9 +124,11 @@ class TorchSource:
     def timings(self, calls: Sequence[Arrays], precision: Precision) -> list[TorchTiming]:
         """Time a GPU copy of the model on each set of inputs, eager and compiled."""
         timing.require_cuda()
+        return timing.time_model(self._copy_to_gpu(), list(map(self._tensors, calls)), precision)
+
+    def _copy_to_gpu(self) -> gpu.GpuCopy:
         with self.adapter.in_initial_state():
-            copy = gpu.GpuCopy(self.adapter.wrapped_model, self._invocation, self._settings.device)
-        return timing.time_model(copy, list(map(self._tensors, calls)), precision)
+            return gpu.GpuCopy(self.adapter.wrapped_model, self._invocation, self._settings.device)
 
     def exporters(
         self, inputs: Sequence[TensorSpec], example: Arrays, scratch: Path

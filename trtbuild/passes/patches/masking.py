@@ -195,7 +195,7 @@ def _axes_of(node: gs.Node) -> list[int] | None:
     if node.op in _DEFAULT_AXIS:
         return [node.attrs.get("axis", _DEFAULT_AXIS[node.op])]
     if node.op == "CumSum" or node.op.startswith("Reduce"):
-        return node.attrs.get("axes") or walk.integers(walk.optional(node, 1)) or None
+        return walk.axes(node) or None
     if node.op == "Slice":
         return walk.integers(walk.optional(node, 3))
     if node.op == "Pad" and len(node.inputs) < 4 and (pads := walk.integers(node.inputs[1])):

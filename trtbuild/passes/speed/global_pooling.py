@@ -21,7 +21,7 @@ def mean_of_row_means(node: gs.Node, op: Formula, context: Context) -> Replaceme
     image = node.inputs[0]
     if len(image.shape or ()) != 4 or not walk.is_dtype(image, "float16"):
         return None
-    axes = node.attrs.get("axes") or walk.integers(walk.optional(node, 1)) or []
+    axes = walk.axes(node) or []
     if node.op == "ReduceMean" and {axis % 4 for axis in axes} != {2, 3}:
         return None
     if math.prod(context.largest(image)[2:]) < _FEWEST_PIXELS:

@@ -18,7 +18,8 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import END, Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rule
 
-_REDUCING = ("Reduce", "ArgM", "Global", "LogSoftmax", "Softmax")
+_SHRINKING = ("Reduce", "ArgM", "Global")
+_REDUCING = (*_SHRINKING, "LogSoftmax", "Softmax")
 _FIRST_CARRIED = 2  # The trip count and the condition come first, in a Loop and in its body.
 
 
@@ -63,7 +64,7 @@ def carried_tensors_reversed(node: gs.Node, op: Formula, context: Context) -> Re
 
 def _is_read_after_its_update(body: gs.Graph, current: gs.Tensor, following: gs.Tensor) -> bool:
     """Return whether a node combines `current` with a reduction that `following` needs not."""
-    if current is following or _is_one_value(current) or not current.shape:
+    if current is following or _is_one_value(current):
         return False
     if all(each.op == "Slice" for each in current.outputs):  # It is reversed already.
         return False
@@ -77,7 +78,7 @@ def _elementwise_from(body: gs.Graph, start: gs.Tensor) -> set[int]:
     """Return the ids of the tensors that `start` reaches without being reduced on the way."""
     reached = {id(start)}
     for node in body.nodes:
-        shrinks = node.op.startswith(("Reduce", "ArgM", "Global", "Shape"))
+        shrinks = node.op.startswith((*_SHRINKING, "Shape"))
         if not shrinks and not reached.isdisjoint(map(id, walk.operands(node))):
             reached.update(map(id, node.outputs))
     return reached

@@ -66,8 +66,7 @@ def _is_unrolled(node: gs.Node) -> bool:
     if node.op == "LayerNormalization":
         axes = list(range(axes[0] % len(shape), len(shape)))
     elif node.op in _SUMS:
-        given = node.attrs.get("axes") or walk.integers(walk.optional(node, 1))
-        axes = given or list(range(len(shape)))
+        axes = walk.axes(node) or list(range(len(shape)))
     sizes = [shape[axis] for axis in axes]
     return walk.is_static(sizes) and math.prod(sizes) <= _LONGEST_UNROLLED
 

@@ -111,8 +111,7 @@ def _require_comparable(recipe: Recipe, against: str) -> None:
             fix="leave out `--against torch`",
             key=("model", "onnx"),
         )
-    changed = [key for key in ("kv_cache", "split", "preprocess") if getattr(recipe, key)]
-    if changed := changed + (["postprocess"] if recipe.postprocess.nms else []):
+    if changed := recipe.keys_that_change_the_call:
         raise RecipeError(
             f"with `{changed[0]}`, a plan does other work than a call of the torch model",
             fix="leave out `--against torch`, or time a recipe without that key",

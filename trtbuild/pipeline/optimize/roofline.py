@@ -81,8 +81,8 @@ def _multiplies(node: gs.Node) -> bool:
 
 def _stored_size(tensor: gs.Tensor) -> int:
     """Return the bytes of one element, in the narrower dtype if a kernel would fuse a Cast."""
-    sources = (walk.producer(tensor, "Cast", "DequantizeLinear"),)
-    forms = [tensor, *(node.inputs[0] for node in sources if node)]
+    source = walk.producer(tensor, "Cast", "DequantizeLinear")
+    forms = [tensor, source.inputs[0]] if source else [tensor]
     forms += [node.outputs[0] for node in tensor.outputs if node.op in ("Cast", "QuantizeLinear")]
     return min((dtype.itemsize for dtype in map(walk.dtype_of, forms) if dtype), default=4)
 

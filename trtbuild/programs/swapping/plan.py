@@ -24,7 +24,6 @@ from trtbuild.records.manifest import Manifest
 
 RESULT_FORM = "return_dict"
 """In transformers and diffusers, this argument only chooses the container of the result."""
-_CHANGE_THE_CALL = ("kv_cache", "split", "preprocess")
 _ABSENT = object()
 
 
@@ -32,8 +31,7 @@ class Plan:
     def __init__(self, path: Path, manifest: Manifest, backend: Backend) -> None:
         self.path, self.manifest, self.label = path, manifest, backend.label
         self.recipe = recipe = recipe_of(path, manifest)
-        changes = [key for key in _CHANGE_THE_CALL if getattr(recipe, key)]
-        if changes := changes + (["postprocess"] if recipe.postprocess.nms else []):
+        if changes := recipe.keys_that_change_the_call:
             raise RecipeError(
                 f"{path} was built with `{changes[0]}`, so it is not called as its module is",
                 fix="run it with `trtbuild.Engine`, or build without that key",

@@ -205,6 +205,12 @@ class Recipe(Section):
         return bool(self.kv_cache or self.split)
 
     @property
+    def keys_that_change_the_call(self) -> list[str]:
+        """The keys in use that give the plan other inputs or outputs than its model has."""
+        keys = [key for key in ("kv_cache", "split", "preprocess") if getattr(self, key)]
+        return [*keys, "postprocess"] if self.postprocess.nms else keys
+
+    @property
     def runs_python(self) -> bool:
         generates = is_generator(self.data) or is_generator(self.calibration.data)
         return self.model.runs_python or generates or bool(self.passes.extra or self.verify.metrics)
