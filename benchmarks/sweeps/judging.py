@@ -75,7 +75,11 @@ def judge(
         errors.append(difference / (np.linalg.norm(wanted[ordinary]) or 1))
         if not errors[-1] <= _TOLERANCES[manifest.recipe["precision"]]:
             raise Wrong(f"`{name}` has a relative error of {errors[-1]:.2g}")
-    return f"error {max(errors):.1e}"
+    text = f"error {max(errors):.1e}"
+    if manifest.gpu:
+        text += f"; engine check {BuildView(manifest).check('engine').status}"
+        text += f"; {len(manifest.repairs)} repaired nodes" if manifest.repairs else ""
+    return text
 
 
 class ChoosingAsTheGraph(TorchFunctionMode):
