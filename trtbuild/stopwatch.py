@@ -16,6 +16,7 @@ Stage = Literal[
     "calibration",
     "precision",
     "end to end",
+    "padding",
     "plan",
     "engine",
     "repair",

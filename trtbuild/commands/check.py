@@ -25,10 +25,10 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.target != "auto" or installed_release(target.flavor):
         with suppress(MachineError):  # The build may run on another machine.
             check_options(recipe.builder, target, None)
-    if recipe.passes.skip:
+    if recipe.passes.skip or recipe.passes.only:
         from trtbuild.passes.runner import require_known
 
-        require_known(recipe.passes.skip)
+        require_known(recipe.passes.skip, recipe.passes.only)
     constants = {name for name, given in recipe.inputs.items() if given.is_constant}
     if recipe.preprocess or recipe.has_parts:  # The plan's inputs then depend on the model.
         return

@@ -17,7 +17,7 @@ from trtbuild.targets.target import Target
 
 _SIMPLEST = """<ir_version: 8, opset_import: ["": 17]>
 main (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }"""
-_IGNORED_OPTIONS = {"plugins", "device", "timeout", "specialize", "repeat_ranges"}
+_IGNORED_OPTIONS = {"plugins", "device", "timeout", "specialize", "size_grid", "repeat_ranges"}
 
 
 def check_options_and_machine(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -50,12 +50,19 @@ class Context:
     changes: Counter[str] = field(default_factory=Counter)
     declined: dict[str, str] = field(default_factory=dict)
     """Why each node was not rewritten, keyed by node name or by WHOLE_GRAPH."""
+    only: Collection[str] | None = None
+    """If set, rules apply only to these nodes, and to the nodes that replace them."""
+    rewritten: set[str] = field(default_factory=set)
+    """The names of the nodes that a rule has replaced."""
     sizes: ProfileSizes = field(init=False)
     """The graph's shapes across the profiles. `rewriting` refreshes them for each round."""
 
     @property
     def has_kv_cache(self) -> bool:
         return any(spec.kind == CACHE for spec in self.inputs)
+
+    def may_rewrite(self, node: gs.Node) -> bool:
+        return self.only is None or any(f"{node.name}/".startswith(f"{n}/") for n in self.only)
 
     def decline(self, node: gs.Node, reason: str) -> None:
         self.declined[node.name] = reason
@@ -99,6 +106,8 @@ class Pass:
     after_precision: bool = False
     approximates: bool = False
     """True if the pass trades accuracy for speed. It is dropped if an accuracy check fails."""
+    is_per_layer: bool = False
+    """True if the pass rewrites each layer on its own, so that `passes.only` can choose them."""
     run_exactly: Callable[[gs.Graph, Context], object] | None = None
     """A more accurate rewrite to run instead of `run` after an accuracy check has failed."""
 
@@ -205,7 +214,8 @@ def _kind(node: gs.Node) -> str:
 
 
 def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) -> bool:
-    if not node.outputs:  # An earlier rewrite has already replaced this node.
+    # A node has no outputs if an earlier rewrite has already replaced it.
+    if not node.outputs or not context.may_rewrite(node):
         return False
     for each in rules:
         op, name = Formula(scope, node.name), each.rewrite.__name__
@@ -222,5 +232,6 @@ def _apply(rules: list[Rule], scope: gs.Graph, node: gs.Node, context: Context) 
                     op.replace(old, op.Identity(new) if repeated else new)
             context.changes[name.strip("_").replace("_", " ")] += 1
             context.declined.pop(node.name, None)
+            context.rewritten.add(node.name)
             return True
     return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -20,7 +20,7 @@ from trtbuild.records.graph import PassReport
 from trtbuild.tracking import usercode
 
 
-def require_known(skip: Sequence[str]) -> None:
+def require_known(skip: Sequence[str], only: Collection[str]) -> None:
     names = [each.name for each in PASSES]
     for index, name in enumerate(skip):
         if name not in names:
@@ -29,6 +29,14 @@ def require_known(skip: Sequence[str]) -> None:
                 fix=suggest(name, names),
                 key=("passes", "skip", index),
             )
+    per_layer = [each.name for each in PASSES if each.is_per_layer]
+    for name in only:
+        if name not in per_layer:
+            raise RecipeError(
+                f"`{name}` is not a pass that can be applied to single layers",
+                fix=suggest(name, per_layer),
+                key=("passes", "only", name),
+            )
 
 
 def custom_passes(references: Sequence[str]) -> list[Pass]:
@@ -36,23 +44,32 @@ def custom_passes(references: Sequence[str]) -> list[Pass]:
 
 
 def run_passes(
-    graph: gs.Graph, passes: Sequence[Pass], context: Context, skip: Sequence[str] = ()
+    graph: gs.Graph,
+    passes: Sequence[Pass],
+    context: Context,
+    skip: Sequence[str] = (),
+    only: Mapping[str, Collection[str]] | None = None,
 ) -> list[PassReport]:
+    """Run the passes that the target needs. A pass in `only` runs on any target, on those nodes."""
     shapes.infer(graph)
+    only = only or {}
     return [
         PassReport(name=each.name, skipped=True)
         if each.name in skip
-        else _run(each, graph, context)
+        else _run(each, graph, replace(context, only=only.get(each.name)))
         for each in progress.track("rewriting the graph", passes)
-        if each.needed_by(context.target)
+        if each.needed_by(context.target) or each.name in only
     ]
 
 
 def _run(each: Pass, graph: gs.Graph, context: Context) -> PassReport:
-    context = replace(context, changes=Counter(), declined={})
+    context = replace(context, changes=Counter(), declined={}, rewritten=set())
     before = Counter(node.op for node in walk.nodes(graph))
     with origins.carried(graph, context.origins):
         each.run(graph, context)
+    for name in context.only or ():
+        if not any(f"{each}/".startswith(f"{name}/") for each in context.rewritten):
+            context.declined.setdefault(name, "`passes.only` names it, but the pass does not apply")
     after = Counter(node.op for node in walk.nodes(graph))
     changes = [what if n == 1 else f"{what} ({n})" for what, n in context.changes.items()]
     for verb, ops in (("removed", before - after), ("added", after - before)):

@@ -11,6 +11,7 @@ A part is one ONNX graph and its plan. Most models have one; `split` and `kv_cac
                     convert the other layers to the recipe's precision, and check the graph
                 build the plan, and check it      (only for `build`)
                 work around any TensorRT bug      (repair/search.py)
+            take 8 bits out where they are slower (optimize/eight_bits.py; only on a GPU)
         check the parts end to end
 
 Every stage is cached, so a retry repeats only the work that it changes. Stages also overlap: while
@@ -27,7 +28,7 @@ from trtbuild.errors import TrtbuildError
 from trtbuild.pipeline.artifacts import manifests
 from trtbuild.pipeline.artifacts.manifests import Result
 from trtbuild.pipeline.context import BuildContext
-from trtbuild.pipeline.optimize import tuning
+from trtbuild.pipeline.optimize import eight_bits, tuning
 from trtbuild.pipeline.optimize.recovery import recovered
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.end_to_end import EndToEndFailure, check_end_to_end
@@ -104,6 +105,8 @@ def _graph_of(pipeline: Pipeline) -> Result:
 
 def _plan_of(pipeline: Pipeline, *, tune: bool) -> Result:
     pipeline = recovered(pipeline, with_plan=True)
+    if (faster := eight_bits.where_they_pay(pipeline)) is not pipeline:
+        pipeline = recovered(faster, with_plan=True)
     pipeline, trials = tuning.tune(pipeline) if tune else (pipeline, ())
     manifest, files = manifests.of_plan(pipeline, trials)
-    return Result(tuning.compared_with_fp16(pipeline, manifest), files)
+    return Result(eight_bits.compared_with_fp16(pipeline, manifest), files)

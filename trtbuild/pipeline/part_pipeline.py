@@ -19,14 +19,18 @@ from trtbuild.pipeline.prefetch import has_room_to_overlap
 from trtbuild.pipeline.stages.buckets import Buckets
 from trtbuild.pipeline.stages.calibration import calibrate
 from trtbuild.pipeline.stages.engine_check import check_engine
+from trtbuild.pipeline.stages.padding import PaddingSettings, find_padding
 from trtbuild.pipeline.stages.passes import PassSettings, PassStage
 from trtbuild.pipeline.stages.plan import EXACT_PROFILES, TF32, PlanStage
 from trtbuild.pipeline.stages.precision import GraphSettings, lower
 from trtbuild.pipeline.stages.repairs import repair
 from trtbuild.recipe import Recipe
+from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.buckets import Padding
 from trtbuild.records.manifest import LeftOut, Manifest, Repair
+from trtbuild.records.precision import SlowerLayers
 from trtbuild.records.stages import Lowered, Planned, Recovered, Runnable
 
 
@@ -43,11 +47,14 @@ class Pipeline:
     """The repairs that a search has found, besides those in the recipe."""
     margin: float = 1
     """The fraction of the tolerance that the graph may use when it is emulated on the CPU."""
+    slower: tuple[SlowerLayers, ...] = ()
+    """The layers that stay in fp16, since they measured slower in 8 bits."""
 
     def as_in(self, built: Manifest | Recovered) -> Pipeline:
         """Return this pipeline with the skipped passes and workarounds of an earlier build."""
         repaired = replace(self, left_out=(), repairs=built.repairs, margin=built.margin)
-        return repaired.leaving_out(built.left_out)
+        slower = built.slower_layers if isinstance(built, Manifest) else self.slower
+        return replace(repaired, slower=slower).leaving_out(built.left_out)
 
     def with_repairs(self, more: Sequence[Repair]) -> Pipeline:
         new = (each for each in more if each.node not in self.repair_forms)
@@ -66,13 +73,18 @@ class Pipeline:
         """Return a copy with recipe settings changed, such as `{"builder.aux_streams": 4}`."""
         return replace(self, recipe=self.recipe.with_changes(changes))
 
+    def passes(self) -> PassStage:
+        """Return a new passes stage. It is not kept, since its graph holds all the weights."""
+        skipped = {each.name for each in self.left_out} - {EXACT_PROFILES, TF32}
+        asked = PassSettings.of(self.recipe, self.part.settings, skipped)
+        return PassStage(self.context.cache, asked, self.part.exported, self.context.target)
+
     @cached_property
     def lowered(self) -> Entry[Lowered]:
-        cache, part = self.context.cache, self.part
-        skipped = {each.name for each in self.left_out} - {EXACT_PROFILES, TF32}
-        asked = PassSettings.of(self.recipe, part.settings, skipped)
-        passes = PassStage(cache, asked, part.exported, self.context.target)
-        settings = GraphSettings.of(self.recipe, part.settings, self.error_share, self.margin)
+        passes, part = self.passes(), self.part
+        settings = GraphSettings.of(
+            self.recipe, part.settings, self.error_share, self.margin, self.slower
+        )
         calibrated = calibrate(passes, settings.lowering)
         builder = self.recipe.builder if self.makes_plan else None
         meanwhile = self._prefetching if self._may_prefetch else None
@@ -81,12 +93,13 @@ class Pipeline:
 
     @cached_property
     def buckets(self) -> Buckets:
-        builder, exported = self.recipe.builder, self.part.exported
+        builder = self.recipe.builder
         if EXACT_PROFILES in (each.name for each in self.left_out):
             builder = builder.model_copy(update={"specialize": False, "buckets": "off"})
         plans = PlanStage(self.context, builder, self.part.settings.profiles, self.lowered)
+        padding = self._padding(builder)
         self.context.prefetcher.wait()  # Every use of the plan, and so of the GPU, starts here.
-        return Buckets(plans, exported, self.recipe.verify.max_gflops)
+        return Buckets(plans, padding)
 
     @cached_property
     def planned(self) -> Entry[Planned]:
@@ -101,18 +114,24 @@ class Pipeline:
         criteria, exported = self.recipe.criteria, self.part.exported
         return check_engine(self.context, criteria, exported, self.planned, self.runnable)
 
+    def _padding(self, builder: Builder) -> Padding | None:
+        recipe, part = self.recipe.model_copy(update={"builder": builder}), self.part
+        settings = PaddingSettings.of(recipe, part.settings.profiles, self.context.target)
+        return find_padding(self.context.cache, part.exported, settings)
+
     @property
     def _may_prefetch(self) -> bool:
         """Return whether to build the plan in the background while its graph is being checked.
 
         That pays only if no later stage changes the graph, and the machine has room for both.
         """
-        is_a_retry = self.left_out or self.margin < 1 or self.recipe is not self.context.recipe
+        is_a_retry = self.left_out or self.slower or self.margin < 1
+        is_a_variant = self.recipe is not self.context.recipe
         builder = self.recipe.builder
         has_more_steps = self.repair_forms or builder.buckets != "off"
         # A build that timed out in the background would be tried again, for twice the limit.
-        is_wanted = self.makes_plan and not (is_a_retry or has_more_steps or builder.timeout)
-        return is_wanted and has_room_to_overlap(self.part.exported)
+        is_final = not (is_a_retry or is_a_variant or has_more_steps or builder.timeout)
+        return self.makes_plan and is_final and has_room_to_overlap(self.part.exported)
 
     def _prefetching(self, save: Callable[[Path], Lowered]) -> AbstractContextManager[None]:
         """Build and check the plan of a graph in the background, while the CPU checks the graph."""
@@ -124,8 +143,8 @@ class Pipeline:
             planned = plans.build(())
             # Mainline TensorRT may be timing kernels for another part, and the user's metrics must
             # run in the caller's thread.
-            if context.target.flavor == "rtx" and not recipe.criteria.metrics:
-                runnable = plans.runnable(planned, None)
+            if context.gpu and context.target.flavor == "rtx" and not recipe.criteria.metrics:
+                runnable = plans.runnable(planned, self._padding(recipe.builder))
                 check_engine(context, recipe.criteria, part.exported, planned, runnable)
 
         return context.prefetcher.running(part.name, work)

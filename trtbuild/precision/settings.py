@@ -25,3 +25,5 @@ class PrecisionSettings(CalibrationSettings):
     criteria: Criteria
     error_share: float
     """The fraction of the limits that this graph may use. It is below 1 if parts' errors add up."""
+    slower: tuple[str, ...] = ()
+    """The layers that are not quantized, since that measured slower on the GPU."""

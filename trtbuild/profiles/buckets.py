@@ -116,6 +116,11 @@ def _auto_sizes(profile: Profile, padded: Collection[str], most: int) -> BucketS
     bucket_sizes = {
         n: _half_octaves(s) for n, s in profile.items() if n in padded and s.min < s.max
     }
+    return thinned(bucket_sizes, profile, most)
+
+
+def thinned(bucket_sizes: dict[str, list[int]], profile: Profile, most: int) -> BucketSizes:
+    """Remove the sizes that save the least padding, until at most `most` combinations are left."""
     while math.prod(map(len, bucket_sizes.values())) > most:
         name = max(bucket_sizes, key=lambda each: len(bucket_sizes[each]))
         bucket_sizes[name].remove(

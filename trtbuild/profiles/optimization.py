@@ -130,6 +130,10 @@ def holds(profile: Profile, sizes: Mapping[str, int]) -> bool:
     return all(span.holds(sizes[name]) for name, span in profile.items() if name in sizes)
 
 
+def count_shapes(profile: Profile) -> int:
+    return math.prod(len(span.sizes) for span in profile.values())
+
+
 def round_up(size: int, span: Span) -> int:
     """Round `size` up to the next size of the form `span.min + n * span.step`.
 

@@ -1,4 +1,4 @@
-"""Describes buckets, which are fixed-shape profiles that `Engine` pads calls up to."""
+"""Describes how `Engine` pads calls: up to buckets (fixed-shape profiles), or to a size grid."""
 
 from __future__ import annotations
 
@@ -6,9 +6,21 @@ from pydantic import Field
 
 from trtbuild.records import Record
 
+FEW_SHAPES = 64
+"""A profile with at most this many shapes is warmed up whole, and needs no size grid."""
+
+
+class SizeGrid(Record):
+    """The sizes that calls in one dynamic profile are padded up to, so that few shapes remain."""
+
+    profile: int
+    sizes: dict[str, tuple[int, ...]]
+    most_added: int
+    """A call is not padded if that adds more than this to the product of its dimensions' sizes."""
+
 
 class Padding(Record):
-    """Describes how to pad inputs up to a fixed-shape profile without changing the result."""
+    """Describes how to pad inputs without changing the result."""
 
     dimensions: tuple[str, ...] = ()
     """The dimensions that may be padded. Padding goes at the end of each."""
@@ -18,6 +30,9 @@ class Padding(Record):
     """For each axis of each output, the dimension whose original size it is cut to, or None."""
     refused: dict[str, str] = Field(default_factory=dict)
     """The dimensions that cannot be padded, each with the reason."""
+    largest: dict[str, int] = Field(default_factory=dict)
+    """The largest size up to which each dimension's padding was checked."""
+    grids: tuple[SizeGrid, ...] = ()
 
 
 class Bucket(Record):

@@ -63,6 +63,21 @@ class Traffic(Record):
     per_second: float
 
 
+class FormRace(Record):
+    """The time of one layer with its neighbours, as a speed pass rewrites it and as it was."""
+
+    name: str
+    """The name of the pass."""
+    nodes: tuple[str, ...]
+    """The layers that have this size. The first one was timed."""
+    module: str
+    is_default: bool
+    """Whether the target gets the rewrite without `--tune`."""
+    rewritten_ms: float | None = None
+    plain_ms: float | None = None
+    failure: str | None = None
+
+
 class Trial(Record):
     """One variant that `--tune` tried."""
 
@@ -72,3 +87,5 @@ class Trial(Record):
     """The geometric mean of the median latencies at the profiles' opt shapes."""
     failure: str | None = None
     chosen: bool = False
+    forms: tuple[FormRace, ...] = ()
+    """The races of single layers, which are made on the unchanged recipe."""

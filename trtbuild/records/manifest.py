@@ -19,7 +19,7 @@ from trtbuild.records.graph import ConvertedFlow, Origin, PassReport, TensorSpec
 from trtbuild.records.hub import HubCommit
 from trtbuild.records.latency import Timing, Traffic, Trial
 from trtbuild.records.migrations import migrated
-from trtbuild.records.precision import PrecisionReport
+from trtbuild.records.precision import PrecisionReport, SlowerLayers
 
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 
@@ -151,6 +151,7 @@ class Manifest(Record):
     margin: float = 1
     """The fraction of the tolerance that the graph was held to on the CPU, so the plan passed."""
     precision: PrecisionReport | None = None
+    slower_layers: tuple[SlowerLayers, ...] = ()
     arithmetic: Precision
     """The lowest precision in the graph, which sets the engine check's default tolerance."""
     accuracy: tuple[StageCheck, ...]

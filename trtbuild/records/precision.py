@@ -28,6 +28,16 @@ class LayerPrecision(NodePrecision):
     """The fraction of the tolerance used if only this layer is lowered. None with no search."""
 
 
+class SlowerLayers(Record):
+    """Layers that stay in fp16 for speed, with their profiled time in 8 bits and in fp16."""
+
+    modules: str
+    """Their module path with `*` for each block's number, or else their op."""
+    nodes: tuple[str, ...]
+    quantized_ms: float
+    fp16_ms: float
+
+
 class Calibrated(Record):
     """Summarizes the calibration of a quantized graph."""
 

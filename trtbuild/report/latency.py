@@ -10,7 +10,7 @@ from rich import filesize
 
 from trtbuild.errors import listed
 from trtbuild.profiles.optimization import describe
-from trtbuild.records.latency import Timing, TorchTiming, Traffic, Trial
+from trtbuild.records.latency import FormRace, Timing, TorchTiming, Traffic, Trial
 
 _SLOWEST_LAYERS = 20
 
@@ -59,6 +59,7 @@ def traffic_rows(traffic: Traffic | None) -> Iterator[tuple[str, str]]:
 
 
 def tuning_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+    yield from (("raced", _race_line(each)) for trial in trials for each in trial.forms)
     for trial in trials:
         outcome = trial.failure or f"{trial.median_ms:.3f} ms{' (kept)' if trial.chosen else ''}"
         yield "tried", f"{'; '.join(recipe_lines(trial.settings)) or 'as written'}: {outcome}"
@@ -69,13 +70,23 @@ def tuning_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
             yield from (("", line) for line in lines)
 
 
+def _race_line(race: FormRace) -> str:
+    layers = race.module or race.nodes[0]
+    layers += f" and {len(race.nodes) - 1} like it" if len(race.nodes) > 1 else ""
+    if race.rewritten_ms is None or race.plain_ms is None:
+        return f"{layers}: `{race.name}` was not timed: {race.failure}"
+    return f"{layers}: {race.rewritten_ms:.3f} ms with `{race.name}`, {race.plain_ms:.3f} without"
+
+
 def recipe_lines(settings: dict[str, Any]) -> list[str]:
     """Convert settings with dotted keys, such as `builder.tf32`, to lines of recipe YAML."""
     sections: dict[str, list[str]] = {}
     lines = []
     for key, value in settings.items():
         section, _, name = key.partition(".")
-        text = json.dumps(value).replace('"', "")
+        text = json.dumps(value, ensure_ascii=False)
+        if not isinstance(value, dict):  # A mapping holds node names, which need their quotes.
+            text = text.replace('"', "")
         if name:
             sections.setdefault(section, []).append(f"{name}: {text}")
         else:

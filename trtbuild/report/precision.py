@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from trtbuild.records.precision import Calibrated, PrecisionReport
+from trtbuild.records.precision import Calibrated, PrecisionReport, SlowerLayers
 from trtbuild.report.wording import counted
 
 _MAX_REASONS = 5
 
 
-def precision_rows(report: PrecisionReport) -> Iterator[tuple[str, str]]:
+def precision_rows(
+    report: PrecisionReport, slower: Sequence[SlowerLayers] = ()
+) -> Iterator[tuple[str, str]]:
     shares = ", ".join(f"{share:.1%} {name}" for name, share in report.compute_share.items())
     yield "compute", shares or "no floating-point arithmetic"
     if report.calibration.tensors:
@@ -26,11 +28,22 @@ def precision_rows(report: PrecisionReport) -> Iterator[tuple[str, str]]:
         yield "kept", f"{counted(count, 'node')} in {precision}: {reason}"
     if len(groups) > _MAX_REASONS:
         yield "kept", f"{len(report.kept)} nodes in total; the manifest lists them all"
+    yield from _slower_rows(slower, report.requested)
     if report.keep:
         yield "search", f"{counted(report.trials, 'trial')}; to skip them, add this to the recipe:"
         yield "", "keep:"
         for pattern, precision in report.keep.items():
             yield "", f"  {json.dumps(pattern, ensure_ascii=False)}: {precision}"
+
+
+def _slower_rows(regions: Sequence[SlowerLayers], precision: str) -> Iterator[tuple[str, str]]:
+    """Yield the rows for the layers that stay in fp16 for speed, the largest gain first."""
+    ranked = sorted(regions, key=lambda each: each.fp16_ms - each.quantized_ms)
+    for each in ranked[:_MAX_REASONS]:
+        times = f"{each.quantized_ms:.3f} ms in {precision}, {each.fp16_ms:.3f} in fp16"
+        yield "speed", f"{each.modules} ({counted(len(each.nodes), 'layer')}): {times}"
+    if regions:
+        yield "", "to quantize them anyway, write `calibration: {if_faster: false}`"
 
 
 def _calibration(record: Calibrated) -> Iterator[str]:

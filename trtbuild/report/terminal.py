@@ -122,7 +122,7 @@ def _print_manifest(
         if notes := pass_notes(report, declined=verbose):
             rows.append(("pass", f"{report.name}: {'; '.join(notes)}"))
     if manifest.precision:
-        rows += precision_rows(manifest.precision)
+        rows += precision_rows(manifest.precision, manifest.slower_layers)
     rows += repair_rows(manifest)
     for check in manifest.accuracy:
         status = status_text(check.status, check_details(check))

@@ -50,6 +50,9 @@ def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "KV cache", f"{generation.capacity} tokens per sequence, {chunks}"
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
     yield from (("buckets", line) for line in _bucket_lines(manifest))
+    for grid in manifest.padding.grids if manifest.padding else ():
+        counts = " and ".join(f"{len(sizes)} sizes of {name}" for name, sizes in grid.sizes.items())
+        yield "size grid", f"`Engine` pads calls in profile {grid.profile} up to {counts}"
 
 
 def sample_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -108,7 +111,7 @@ def _roles(profile: PlanProfile) -> str:
 
 
 def _bucket_lines(manifest: Manifest) -> Iterator[str]:
-    if manifest.padding:
+    if manifest.padding and manifest.recipe["builder"]["buckets"] != "off":
         for name, reason in manifest.padding.refused.items():
             yield f"`{name}` is never padded, since {reason}"
     if cost := manifest.bucket_cost:

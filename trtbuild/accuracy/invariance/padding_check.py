@@ -65,11 +65,13 @@ def check_padding(
     except CannotLoad as error:
         return Padding(refused=dict.fromkeys(dimensions, f"it cannot be checked: {error}"))
     axes: dict[str, Axes] = {}
+    largest: dict[str, int] = {}
     refused = {}
     for name in progress.track("checking that padding changes nothing", dimensions):
         try:
             for profile in (each for each in profiles if each[name].min < each[name].max):
-                axes[name] = test.along(name, profile)
+                axes[name], size = test.along(name, profile)
+                largest[name] = max(size, largest.get(name, 0))
         except _NotPaddable as reason:
             refused[name] = str(reason)
             axes.pop(name, None)
@@ -85,6 +87,7 @@ def check_padding(
             if not raw_head.among([output])
         },
         refused=refused,
+        largest={name: largest[name] for name in axes},
     )
 
 
@@ -96,8 +99,8 @@ class _PaddingTest:
     samples: Sequence[Sample]
     max_gflops: float
 
-    def along(self, name: str, profile: Profile) -> Axes:
-        """Test padding along the dimension `name`, and return which output axes grow with it.
+    def along(self, name: str, profile: Profile) -> tuple[Axes, int]:
+        """Test padding along `name`. Return the output axes that grow, and the largest size tried.
 
         A small input is padded to the next size that the profile allows, and to the largest that a
         CPU can run. It is padded with noise as well as with the real padding value, which could
@@ -126,7 +129,7 @@ class _PaddingTest:
                 if not any(np.isnan(each).any() for each in answer.values()):
                     edge = replace(case, inputs=masked, expected=answer)
                     self._compare(edge, name, sizes | {name: max(larger)}, is_noise=False)
-        return found[0]
+        return found[0], max(larger)
 
     def _require_paddable(self, name: str, profile: Profile) -> None:
         if ops := plugins.ops(self.graph):

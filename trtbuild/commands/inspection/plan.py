@@ -114,7 +114,8 @@ def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
                 "ids",
                 f"{spec.name} indexes {listed(rows)} rows; TensorRT returns zeros for larger ids",
             )
-    if (padding := manifest.padding) and padding.dimensions:
+    has_buckets = any(each.pads_from is not None for each in manifest.profiles)
+    if has_buckets and (padding := manifest.padding) and padding.dimensions:
         fills = listed((f"{name} with {fill:g}" for name, fill in padding.fills.items()), 20)
         yield "padding", f"to reach a bucket, fill the end of {listed(padding.dimensions)}: {fills}"
         for name, axes in padding.output_axes.items():

@@ -8,10 +8,12 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from trtbuild.engine.runtime import dlpack
 from trtbuild.engine.runtime.bindings import InputShapes
@@ -31,6 +33,7 @@ from trtbuild.engine.runtime.validation import InputValidator, require_names
 from trtbuild.errors import RecipeError
 
 _STEADY = 4  # A shape counts as steady after this many consecutive calls.
+_CALLS_BEFORE_UNPADDING = 16  # After this many consecutive calls, a shape leaves the size grid.
 
 
 class Caller:
@@ -56,6 +59,7 @@ class Caller:
         self._handover = Event(self.device)
         self.latest: PreparedShape | None = None
         self._streak = 0
+        self._repeats: tuple[object, int] = None, 0
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
         """Run the plan on `inputs`, and return its outputs by name.
@@ -72,7 +76,7 @@ class Caller:
         }
         held = state.held_for(values) if state else {}
         self.validator({**values, **held} if held else values)
-        fit: Fit = Fit() if state else self._fit(*(each.shape for each in values.values()))
+        fit = Fit() if state else self._padding_for(values)
         for name, shape in fit.shapes.items():
             values[name] = carrier.padded(values[name], shape, self.buckets.rule.fills[name])
         extents = self.interface.extents({**values, **held} if held else values)
@@ -86,6 +90,16 @@ class Caller:
         self.release(carrier)
         return results
 
+    def _padding_for(self, values: Mapping[str, Any]) -> Fit:
+        """Return how to pad a call. A shape that keeps coming gets a CUDA graph of its own."""
+        shapes = tuple(each.shape for each in values.values())
+        fit, (previous, count) = self._fit(*shapes), self._repeats
+        count = count + 1 if shapes == previous else 1
+        self._repeats = shapes, count
+        if fit.is_optional and (count >= _CALLS_BEFORE_UNPADDING or shapes in self.plan.shapes):
+            return Fit()
+        return fit
+
     def release(self, carrier: Carrier) -> None:
         if isinstance(carrier, NumpyCarrier):
             self._idle.append(carrier)
@@ -95,15 +109,16 @@ class Caller:
         assert self.latest is not None
         return self.latest.context.profile
 
-    def warm_up(self, more: Iterable[InputShapes] = ()) -> list[float]:
+    def warm_up(self) -> list[float]:
         """Run the plan on zeros, and return the seconds spent in each optimization profile.
 
-        It runs each profile's max and opt shapes, and then the extra input shapes in `more`. The
-        max shapes run first, so that the buffers never need to grow later.
+        It runs each profile's max and opt shapes, and then the size grid. The max shapes run first,
+        so that the buffers never need to grow later.
         """
         profiles = self.interface.profiles
         seconds = [0.0] * len(profiles)
         largest = sorted((p.high for p in profiles), key=_elements, reverse=True)
+        more = self.buckets.unpadded_shapes()
         in_order = ({name: each[name] for name in self._inputs} for each in more)
         for extents in (*largest, *(each.opt for each in profiles), *in_order):
             started = time.perf_counter()
@@ -123,8 +138,11 @@ class Caller:
     def replay(self, inputs: Mapping[str, Any]) -> tuple[PreparedShape, Callable[[], None]]:
         """Run the plan on `inputs`, and return the `PreparedShape` and a function to benchmark.
 
-        The function launches the plan again on the inputs that are already on the GPU.
+        The function launches the plan again on the inputs that are already on the GPU. They run
+        as a shape does that keeps coming, so they are not padded to the size grid.
         """
+        shapes = tuple(np.shape(inputs[name]) for name in self._inputs)
+        self._repeats = shapes, _CALLS_BEFORE_UNPADDING
         for _ in range(self.plan.calls_before_recording):
             self(inputs)
         prepared = self.latest

@@ -141,7 +141,7 @@ class Engine:
         """Prepare every profile, so that no call waits for kernels to be compiled or loaded."""
         with self._caller.device:
             for caller in self._callers.values():
-                caller.warm_up(caller.buckets.unpadded_shapes())
+                caller.warm_up()
 
     def save_kernels(self) -> Path | None:
         """Save the kernels that TensorRT-RTX has compiled to NAME.kernels, beside the plan.

@@ -23,6 +23,7 @@ _RECENT_ADDRESS_SETS = 4
 _DEFAULT_STREAM = 0
 # CUDA graphs are captured again this many seconds after a shape's first launch.
 _RECAPTURE_AFTER_S = (64, 16, 4)
+_LAUNCHES_BETWEEN_RECAPTURES = 200  # A capture takes milliseconds, so it must not show in the p99.
 
 
 class ExecutionContext:
@@ -37,6 +38,7 @@ class ExecutionContext:
         self.log = log_of(trt)
         self.can_record = not any(each.on_host for each in interface.outputs)
         self.shaped_for: object = None
+        self.launches_since_recapture = 0
 
     def enqueue(self, stream: int) -> bool:
         """Queue one run of the plan, and return whether TensorRT accepted it.
@@ -115,9 +117,7 @@ class PreparedShape:
         return not self.records or (is_steady and is_repeated)
 
     def launch(self, addresses: Addresses, stream: int) -> None:
-        while self._recapture_times and self._recapture_times[-1] < time.monotonic():
-            self._recapture_times.pop()
-            self.graphs.clear()
+        self._forget_old_graphs()
         if graph := self.graphs.get(addresses):
             return graph.launch(stream)
         self._reshape()
@@ -131,6 +131,15 @@ class PreparedShape:
         elif self.records:  # A context must run a shape once before it can be captured.
             self._record(addresses)
         return None
+
+    def _forget_old_graphs(self) -> None:
+        context, times = self.context, self._recapture_times
+        context.launches_since_recapture += 1
+        if times and context.launches_since_recapture >= _LAUNCHES_BETWEEN_RECAPTURES:
+            while times and times[-1] < time.monotonic():
+                times.pop()
+                self.graphs.clear()
+                context.launches_since_recapture = 0
 
     def _record(self, addresses: Addresses) -> None:
         try:

@@ -1,7 +1,10 @@
 """Optional rewrites that make a plan faster.
 
-Each is enabled only for the TensorRT releases on which it was measured to help.
+Each is enabled only for the TensorRT releases on which it was measured to help. `--tune` races
+the forms of single layers on any release.
 """
+
+from functools import partial
 
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.speed import (
@@ -20,6 +23,8 @@ from trtbuild.passes.speed import (
     upsampling,
 )
 
+_layer_form = partial(Pass, needed_by=is_rtx, after_precision=True, is_per_layer=True)
+
 PASSES = (
     Pass("slice_masks", slice_masks.simplify, after_precision=True),
     Pass("tabulate_positions", rotary_tables.tabulate, needed_by=is_rtx, after_precision=True),
@@ -32,19 +37,13 @@ PASSES = (
         after_precision=True,
     ),
     Pass("select_early", select_early.hoist, after_precision=True),
-    Pass("fast_gelu", gelu.approximate, needed_by=is_rtx, approximates=True, after_precision=True),
-    Pass("deepen_stem", stem.deepen, needed_by=is_rtx, after_precision=True),
-    Pass(
-        "fast_upsampling",
-        upsampling.speed_up,
-        needed_by=is_rtx,
-        approximates=True,
-        after_precision=True,
-    ),
-    Pass("channel_counts", channel_counts.fit, needed_by=is_rtx, after_precision=True),
-    Pass("subpixels", subpixel.shuffle, needed_by=is_rtx, approximates=True, after_precision=True),
-    Pass("long_kernels", long_kernels.multiply, needed_by=is_rtx, after_precision=True),
-    Pass("global_pooling", global_pooling.split, needed_by=is_rtx, after_precision=True),
+    _layer_form("fast_gelu", gelu.approximate, approximates=True),
+    _layer_form("deepen_stem", stem.deepen),
+    _layer_form("fast_upsampling", upsampling.speed_up, approximates=True),
+    _layer_form("channel_counts", channel_counts.fit),
+    _layer_form("subpixels", subpixel.shuffle, approximates=True),
+    _layer_form("long_kernels", long_kernels.multiply),
+    _layer_form("global_pooling", global_pooling.split),
     Pass("channels_last", channels_last.keep_channels_last, needed_by=is_rtx, after_precision=True),
     Pass("share_weights", kv_cache.share_weights, needed_by=is_rtx, after_precision=True),
     Pass(

@@ -54,6 +54,7 @@ def of_graph(pipeline: Pipeline) -> Result:
         repairs=pipeline.repairs,
         margin=pipeline.margin,
         precision=lowered.precision,
+        slower_layers=pipeline.slower,
         arithmetic=lowered.arithmetic,
         accuracy=(*exported.accuracy, *lowered.accuracy, unbuilt),
         warnings=(

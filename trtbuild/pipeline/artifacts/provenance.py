@@ -139,6 +139,8 @@ def _as_tuned(recipe: Recipe, manifest: Manifest) -> Recipe:
         chosen[TF32] = False
     if (skip := chosen.pop("passes.skip", None)) and set(recipe.passes.skip) <= set(skip):
         chosen["passes.skip"] = tuple(skip)
+    if only := chosen.pop("passes.only", None):
+        chosen["passes.only"] = {n: tuple(nodes) for n, nodes in only.items()} | recipe.passes.only
     return recipe.with_changes(chosen)
 
 

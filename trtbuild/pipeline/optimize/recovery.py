@@ -27,7 +27,7 @@ def recovered(pipeline: Pipeline, *, with_plan: bool) -> Pipeline:
     """
     context, recipe, part = pipeline.context, pipeline.recipe, pipeline.part
     machine = context.target, context.gpu if with_plan else None
-    key = with_plan, part.exported.digest, part.settings, recipe.as_json(), machine
+    key = with_plan, part.exported.digest, part.settings, recipe.as_json(), pipeline.slower, machine
     # Reuse what an earlier build found, unless the recipe has custom passes.
     if not recipe.passes.extra and (known := context.cache.find("recovery", key, Recovered)):
         pipeline = pipeline.as_in(known.record)
@@ -141,7 +141,8 @@ def _optional_steps(
     from trtbuild.passes.speed import PASSES
 
     target, builder = pipeline.context.target, pipeline.recipe.builder
-    faster = [each.name for each in PASSES if each.needed_by(target)]
+    chosen = pipeline.recipe.passes.only
+    faster = [each.name for each in PASSES if each.needed_by(target) or each.name in chosen]
     faster += _ACCUMULATION
     idle = {*pipeline.recipe.passes.skip, *(each.name for each in pipeline.left_out)}
     if has_graph:

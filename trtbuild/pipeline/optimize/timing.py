@@ -35,10 +35,7 @@ def time_plan(
     origins: Mapping[str, Origin] | None = None,
 ) -> tuple[Timing, ...]:
     """Time a plan at each shape. Given `origins`, also time each layer and explain its time."""
-    inputs = _saved_inputs(runnable, shapes, scratch)
-    result = run_job(
-        TimingJob.on(runnable, inputs=inputs, layers=origins is not None), TimingResult
-    )
+    result = profile(runnable, shapes, scratch, layers=origins is not None)
     if origins is None:
         return result.timings
     infer(graph := files.load(runnable.files["onnx"]))
@@ -48,6 +45,14 @@ def time_plan(
         ranked = Roofline(graph, trace, result.peaks, origins).ranked(layers)
         timings.append(timing.model_copy(update={"layers": ranked}))
     return tuple(timings)
+
+
+def profile(
+    runnable: Runnable, shapes: Sequence[Sizes], scratch: Path, *, layers: bool = True
+) -> TimingResult:
+    """Time a plan at each shape and, with `layers`, its kernels in the order in which they run."""
+    inputs = _saved_inputs(runnable, shapes, scratch)
+    return run_job(TimingJob.on(runnable, inputs=inputs, layers=layers), TimingResult)
 
 
 def race(

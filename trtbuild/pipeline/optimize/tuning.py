@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.latency import MIN_SPEEDUP, Timing, Trial
-from trtbuild.records.manifest import Manifest
 
 
 class _Latency(Record):
@@ -56,34 +55,17 @@ def timings(
     return time_plan(pipeline.runnable, shapes, pipeline.context.cache.scratch(), origins)
 
 
-def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
-    """Add a quantized plan's latency to its manifest, and a warning if it does not beat fp16.
-
-    With no GPU, or for a plan that is not quantized, the manifest is returned unchanged.
-    """
-    precision = pipeline.recipe.precision
-    if not pipeline.recipe.precision.is_quantized or pipeline.context.gpu is None:
-        return manifest
-    manifest = manifest.model_copy(update={"latency": _cached_timings(pipeline)})
-    try:
-        fp16 = _mean_ms(_cached_timings(pipeline.variant({"precision": Precision.FP16})))
-    except (AccuracyError, ModelError) as error:
-        return manifest.with_warning(f"no fp16 plan to compare its speed with: {first_line(error)}")
-    if fp16 / (own := _mean_ms(manifest.latency)) >= MIN_SPEEDUP:
-        return manifest
-    return manifest.with_warning(
-        f"{precision} is not faster than fp16 on this GPU: {own:.3f} ms against {fp16:.3f} ms"
-    )
-
-
 def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
     """Try one recipe change at a time, and keep each that is faster and passes every check.
 
     Return the fastest pipeline, and a record of each trial.
     """
+    from trtbuild.pipeline.optimize import form_races
+
     best, kept, fastest = pipeline, 0, _verified_time(pipeline)
-    trials = [Trial(settings={}, median_ms=fastest)]
-    for key, value in _changes(pipeline):
+    races = form_races.race_forms(pipeline)
+    trials = [Trial(settings={}, median_ms=fastest, forms=races)]
+    for key, value in _changes(pipeline, form_races.winners(races), {each.name for each in races}):
         so_far = trials[kept].settings
         if key == "passes.skip":
             value = (*best.recipe.passes.skip, value)
@@ -104,7 +86,9 @@ def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
     return best, tuple(trials)
 
 
-def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
+def _changes(
+    pipeline: Pipeline, forms: Mapping[str, Sequence[str]], raced: Collection[str]
+) -> Iterator[tuple[str, Any]]:
     from trtbuild.passes.speed import PASSES
 
     recipe, options = pipeline.recipe, pipeline.recipe.builder
@@ -113,7 +97,10 @@ def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
         Precision.FP16,
     ):  # A higher precision than the recipe asks for is always allowed.
         yield "precision", Precision.FP16
-    fired = {report.name for report in pipeline.lowered.record.passes if report.changes}
+    if forms:
+        yield "passes.only", {**recipe.passes.only, **forms}
+    reports = pipeline.lowered.record.passes
+    fired = {each.name for each in reports if each.changes and each.name not in raced}
     yield from (("passes.skip", each.name) for each in PASSES if each.name in fired)
     is_specialized = any(p.specializes is not None for p in pipeline.planned.record.profiles)
     if options.specialize is None:
@@ -127,10 +114,10 @@ def _changes(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
 def _verified_time(pipeline: Pipeline) -> float:
     if pipeline.engine_check.status != "passed":
         raise ModelError(f"the plan could not be checked: {pipeline.engine_check.note}")
-    return _mean_ms(_cached_timings(pipeline))
+    return mean_ms(cached_timings(pipeline))
 
 
-def _cached_timings(pipeline: Pipeline) -> tuple[Timing, ...]:
+def cached_timings(pipeline: Pipeline) -> tuple[Timing, ...]:
     shapes = shapes_to_time(pipeline.part.settings.profiles)
 
     def make(_: Path) -> _Latency:
@@ -140,5 +127,5 @@ def _cached_timings(pipeline: Pipeline) -> tuple[Timing, ...]:
     return pipeline.context.cache.stage("timing", key, _Latency, make).record.timings
 
 
-def _mean_ms(each: Sequence[Timing]) -> float:
+def mean_ms(each: Sequence[Timing]) -> float:
     return statistics.geometric_mean(timing.median_ms for timing in each)

@@ -1,7 +1,7 @@
 """The buckets stage: chooses the fixed-shape profiles that `Engine` pads calls up to, for speed.
 
-It finds the dimensions that are safe to pad, keeps the buckets that are faster than the dynamic
-profile, and measures their cost in plan size, GPU memory and warm-up time.
+It keeps the buckets that are faster than the dynamic profile, and measures their cost in plan size,
+GPU memory and warm-up time.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from pathlib import Path
 
 from trtbuild.cache.store import Entry
 from trtbuild.pipeline.stages.plan import PlanStage
-from trtbuild.profiles.buckets import dimensions_of, list_buckets
+from trtbuild.profiles.buckets import list_buckets
 from trtbuild.recipe.schema.model import Profile
 from trtbuild.records import Record
 from trtbuild.records.buckets import Bucket, BucketCost, Footprint, Padding
-from trtbuild.records.stages import CASES, PLAN, SOURCE_GRAPH, Exported, Planned, Runnable
+from trtbuild.records.stages import PLAN, Planned, Runnable
 
 
 class _Kept(Record):
@@ -31,35 +31,10 @@ class _WarmUp(Record):
 @dataclass(frozen=True)
 class Buckets:
     plans: PlanStage
-    exported: Entry[Exported]
-    max_gflops: float
+    padding: Padding | None
 
     def runnable(self, planned: Entry[Planned]) -> Runnable:
         return self.plans.runnable(planned, self.padding)
-
-    @cached_property
-    def padding(self) -> Padding | None:
-        plans, exported = self.plans, self.exported
-        if plans.builder.buckets == "off":
-            return None
-        asked = (
-            plans.profiles,
-            dimensions_of(plans.builder.buckets, plans.profiles),
-            self.max_gflops,
-        )
-
-        def make(_: Path) -> Padding:
-            from trtbuild.accuracy.cases import load_cases
-            from trtbuild.accuracy.invariance.padding_check import check_padding
-            from trtbuild.graph.io import files
-
-            graph, cases = (
-                files.load(exported.folder / SOURCE_GRAPH),
-                load_cases(exported.folder / CASES),
-            )
-            return check_padding(graph, exported.record.inputs, cases, *asked)
-
-        return plans.context.cache.stage("padding", (exported.digest, asked), Padding, make).record
 
     @cached_property
     def chosen(self) -> Sequence[Bucket]:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from trtbuild.accuracy.check import Checker
     from trtbuild.accuracy.limits import Limits
     from trtbuild.graph.origins import Origins
-    from trtbuild.passes.framework import Pass
+    from trtbuild.passes.framework import Context, Pass
 
 FIND_THE_PASS = "find the pass at fault with `passes.skip`"
 _FLOAT64_FIX = (
@@ -47,6 +47,7 @@ _FLOAT64_FIX = (
 @dataclass(frozen=True)
 class PassSettings:
     skip: tuple[str, ...]
+    only: Mapping[str, tuple[str, ...]]
     extra: tuple[str, ...]
     profiles: tuple[Profile, ...]
     bindings: Mapping[str, str]
@@ -58,6 +59,7 @@ class PassSettings:
     def of(recipe: Recipe, part: PartSettings, left_out: Collection[str] = ()) -> PassSettings:
         return PassSettings(
             skip=(*recipe.passes.skip, *sorted(left_out)),
+            only=recipe.passes.only,
             extra=recipe.passes.extra,
             profiles=part.profiles,
             bindings=part.bindings,
@@ -129,7 +131,7 @@ class PassStage:
 
         settings, exported, customized = self.settings, self.exported, self.customized
         freeze_survivors(exported.files, until=self.cache)
-        require_known(settings.skip)
+        require_known(settings.skip, settings.only)
         source = files.load(exported.folder / SOURCE_GRAPH)
         graph = files.load(customized.folder / SOURCE_GRAPH) if customized else source
         precisions = arithmetic.with_bindings(arithmetic.of_source(source), settings.bindings)
@@ -148,11 +150,16 @@ class PassStage:
         return Patched(graph, checker, precisions, reports, late)
 
     def run(self, passes: Sequence[Pass], graph: gs.Graph, origins: Origins) -> list[PassReport]:
-        from trtbuild.passes.framework import Context
         from trtbuild.passes.runner import run_passes
 
+        asked = self.settings
+        return run_passes(graph, passes, self.context(origins), asked.skip, asked.only)
+
+    def context(self, origins: Origins) -> Context:
+        from trtbuild.passes.framework import Context
+
         asked, inputs = self.settings, self.exported.record.inputs
-        context = Context(
+        return Context(
             self.target,
             inputs,
             asked.profiles,
@@ -161,7 +168,6 @@ class PassStage:
             asked.builder,
             asked.precision,
         )
-        return run_passes(graph, passes, context, asked.skip)
 
     @stopwatch.stage("passes")
     def _saved(

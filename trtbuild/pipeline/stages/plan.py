@@ -91,10 +91,11 @@ class PlanStage:
     def key(self, buckets: Sequence[Bucket]) -> tuple[object, ...]:
         """Return the cache key of the plan with these fixed-shape buckets.
 
-        It omits the `builder.buckets` setting, so that `auto` reuses the plan of `off` if it
+        It omits the settings for padding, so that `buckets: auto` reuses the plan of `off` if it
         chooses no bucket.
         """
-        options, machine = self.builder.model_copy(update={"buckets": "off"}), self.context
+        options = self.builder.model_copy(update={"buckets": "off", "size_grid": None})
+        machine = self.context
         files = files_by_role(Path(), self.lowered.files)
         read = [self.lowered.files[files[r].name] for r in ("onnx", "weights") if r in files]
         graph = read, self.lowered.record.bindings

@@ -22,6 +22,7 @@ from trtbuild.recipe.schema.accuracy import RANDOM
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.graph import PassReport, TensorSpec
 from trtbuild.records.manifest import Bindings
+from trtbuild.records.precision import SlowerLayers
 from trtbuild.records.stages import CODES, RANGES, Lowered, Measured
 
 if TYPE_CHECKING:
@@ -50,10 +51,15 @@ class GraphSettings:
 
     @staticmethod
     def of(
-        recipe: Recipe, part: PartSettings, error_share: float = 1, margin: float = 1
+        recipe: Recipe,
+        part: PartSettings,
+        error_share: float = 1,
+        margin: float = 1,
+        slower: Sequence[SlowerLayers] = (),
     ) -> GraphSettings:
         calibration = recipe.precision, part.profiles, part.data, part.calibration
-        lowering = PrecisionSettings(*calibration, part.keep, recipe.criteria, error_share)
+        nodes = tuple(name for each in slower for name in each.nodes)
+        lowering = PrecisionSettings(*calibration, part.keep, recipe.criteria, error_share, nodes)
         return GraphSettings(part.stem, lowering, bool(recipe.builder.plugins), margin)
 
 

@@ -82,7 +82,7 @@ class Variants:
             if precision != self.precision
         }
         layers = layers_of(graph) if self.precision.is_quantized else []
-        self._by_rule = self._held_by_rule(layers)
+        self._by_rule = self._held_by_rule(layers, settings.slower)
         held = self.holds({})
         self.layers = [layer.node.name for layer in layers if layer.node.name not in held]
         """The names of the layers that are quantized unless they fall back."""
@@ -144,7 +144,7 @@ class Variants:
             as_floats = self.float_precision == Precision.FP32
             qdq.quantize(graph, layers, held, self.ranges, self.precision, float_weights=as_floats)
 
-    def _held_by_rule(self, layers: Sequence[Layer]) -> dict[str, Hold]:
+    def _held_by_rule(self, layers: Sequence[Layer], slower: Collection[str]) -> dict[str, Hold]:
         held: dict[str, Hold] = {}
         graph = skeleton.copy(self.graph)
         masked = masks.clamp(masks.find(graph))
@@ -152,6 +152,8 @@ class Variants:
             reason = layer.obstacle(self.precision)
             if self.precision != Precision.INT4 and layer.data.name not in self.ranges.clip:
                 reason = reason or "`calibration.cache` has no range for its input"
+            if layer.node.name in slower:
+                reason = f"{self.precision} is not faster there on this GPU"
             if reason:
                 held[layer.node.name] = Hold(self.float_precision, reason)
         requested = {name: hold.precision for name, hold in self._requested.items()}

@@ -80,6 +80,8 @@ class Calibration(Section):
     """The percentile to clip at, for `method: percentile`."""
     rounding: Annotated[Literal["compensated", "nearest"], AnyCase] = "compensated"
     """How int4 weights and the weights of int8 convolutions are rounded."""
+    if_faster: bool = True
+    """On a GPU, use int8 or fp8 only in the layers where it measures faster than fp16."""
     data: Data | None = None
     """Samples to calibrate on, in place of `data`."""
     cache: FilePath | None = None
@@ -140,8 +142,8 @@ class Verify(OutputLimits):
     """The most graphs to try when searching for layers to keep in higher precision. With 0 there
     is no search, and a missed accuracy limit fails the build."""
     max_seconds: float = Field(600, gt=0)
-    """The time limit of the search for layers to keep in higher precision. When it is reached, the
-    best result so far is used."""
+    """The time limit of each search: for layers to keep in higher precision, for a repair, and for
+    the fastest forms under `--tune`. When it is reached, the best result so far is used."""
     detections: float | None = Field(None, gt=0, le=1)
     """The minimum fraction of detections that must match between the result and the reference."""
 

@@ -47,6 +47,9 @@ class Builder(Section):
     buckets: Buckets = "off"
     """Fixed shapes that the runtime's `Engine` pads inputs up to: a list of sizes for each
     dimension, `auto` or `off`."""
+    size_grid: bool | None = None
+    """Let `Engine` pad calls of many shapes up to a few sizes, where that changes no result. On by
+    default for `rtx`."""
     repeat_ranges: bool = False
     """Repeat each dynamic profile at the end, so that Triton prefers the fixed-shape profiles."""
     tf32: Annotated[bool, _CHANGES_THE_GRAPH] = True

@@ -313,6 +313,10 @@ class Span(Section):
     def __str__(self) -> str:
         return str(self.min) if self.min == self.max else f"{self.min}/{self.opt}/{self.max}"
 
+    @property
+    def sizes(self) -> range:
+        return range(self.min, self.max + 1, self.step)
+
     def holds(self, size: int) -> bool:
         return self.min <= size <= self.max and (size - self.min) % self.step == 0
 

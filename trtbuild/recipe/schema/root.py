@@ -57,6 +57,8 @@ _RENAMES: TypeAdapter[Outputs] = TypeAdapter(dict[str, str], config=_AS_TEXT)
 class Passes(Section):
     skip: Annotated[tuple[str, ...], Many] = ()
     """Names of built-in passes to leave out."""
+    only: dict[str, Annotated[tuple[str, ...], Many]] = Field(default_factory=dict)
+    """For a speed pass, the only nodes that it rewrites, on any target. `--tune` prints this."""
     extra: Annotated[tuple[PythonObject, ...], Many] = ()
     """Your own passes, each `file.py:function`."""
 
@@ -182,8 +184,8 @@ class Recipe(Section):
     @classmethod
     def _allows_several_plans(cls, builder: Builder, info: ValidationInfo) -> Builder:
         if info.data.get("kv_cache") or info.data.get("split"):
-            for name in ("strip_weights", "buckets"):
-                if getattr(builder, name) != Builder.model_fields[name].default:
+            for name in ("strip_weights", "buckets", "size_grid"):
+                if getattr(builder, name) not in (None, False, "off"):
                     raise ValueError(
                         f"`{name}` cannot go together with `kv_cache` or `split`; remove it"
                     )
