@@ -21,7 +21,7 @@ from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes import speed
 from trtbuild.passes.framework import Context
-from trtbuild.passes.speed.forms import Choice, choices
+from trtbuild.pipeline.optimize.forms import Choice, choices
 from trtbuild.pipeline.optimize.timing import race
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.plan import specializes
