@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import graphs
 from support.graphs import graph, in_a_branch, normal, ops
+from support.project import statuses
 from support.rewriting import apply, assert_untouched
 from trtbuild.accuracy.cpu.emulation import session_for_tensors
 
@@ -46,6 +48,7 @@ def test_each_product_becomes_three(rewriting, kind):
     op = model.nodes[0].op
     rewriting("split_products", model, tf32=False)
     assert ops(model)[op] == 3
+    assert ops(model)["CumSum"] == (3 if "Conv" in op else 0)
 
 
 @given(st.integers(0, 1000), st.integers(-25, 25))
@@ -105,3 +108,17 @@ def test_the_recipe_asks_for_it_and_keeps_its_tolerance(project, keys, products)
     arithmetic = keys.get("precision", "fp32")
     assert exported() == (2, arithmetic)
     assert exported(tf32=False) == (products, arithmetic)
+
+
+@pytest.mark.gpu
+def test_split_convolutions_do_not_race(project):
+    weights = {n: normal(256, 256, 3, 3, seed=i, scale=0.02) for i, n in enumerate("uv")}
+    proto = graphs.model(
+        """(float[1, 256, 80, 80] x) => (float[1, 256, 80, 80] a, float[1, 256, 80, 80] y) {
+            a = Conv<pads=[1, 1, 1, 1]>(x, u, b) y = Conv<pads=[1, 1, 1, 1]>(a, v, b) }""",
+        b=normal(256),
+        **weights,
+    )
+    keys = {"inputs": {"x": {"range": [0, 1]}}, "builder": {"tf32": False}}
+    manifest = project.result("build", project.onnx_recipe(proto, **keys))
+    assert statuses(manifest)["engine"] == "passed" and not manifest["repairs"]

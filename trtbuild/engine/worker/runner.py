@@ -23,11 +23,13 @@ from trtbuild.engine.runtime.cuda import Device
 from trtbuild.engine.runtime.gpu_decoder import GpuDecoder
 from trtbuild.engine.runtime.loaded_plan import LoadedPlan
 from trtbuild.engine.runtime.state import State
-from trtbuild.engine.worker import cuda_runtime
+from trtbuild.engine.worker import cuda_runtime, replays
 from trtbuild.engine.worker.jobs import Run, RunJob, Runner, RunResult
 from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
 from trtbuild.errors import AccuracyError, RecipeError, first_line, require
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
+
+_REPEAT_S = 1.0  # The test cases share this time for repeating their calls.
 
 
 def handle(trt: Any, job: RunJob) -> RunResult:
@@ -48,8 +50,9 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
     chosen = [interface.narrowest(interface.extents(arrays)) for arrays in cases]
     to_repeat = [run.case for run in runs if run.profile == chosen[run.case]]
     for case in progress.track("running the plan as `Engine` does", to_repeat):
-        results.append(_replayed(caller, cases[case]))
-        runs.append(Run(case=case, profile=caller.latest_profile, runner=Runner.ENGINE))
+        for result in _replayed(caller, cases[case], _REPEAT_S / len(to_repeat)):
+            results.append(result)
+            runs.append(Run(case=case, profile=caller.latest_profile, runner=Runner.ENGINE))
     state = State(job.specs, job.profiles[0].dimensions if job.profiles else {}, caller.device)
     for case in job.steps:
         given = {name: each for name, each in cases[case].items() if name not in state.names}
@@ -94,17 +97,21 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
     return results
 
 
-def _replayed(caller: Caller, inputs: Arrays) -> Arrays:
-    """Call the plan until it replays a CUDA graph, and return the last outputs.
+def _replayed(caller: Caller, inputs: Arrays, seconds: float) -> list[Arrays]:
+    """Call the plan until it replays a CUDA graph, and return the extremes of its replays.
 
     The buffers are filled with garbage before each call, so that a launch that writes nothing
     cannot pass the accuracy check with an earlier call's outputs.
     """
-    for _ in range(caller.plan.calls_before_recording + 2):  # Capture once, then replay once.
+
+    def call() -> Arrays:
         for buffer in caller.buffers.values():
             buffer.fill(0xFF, caller.stream)
-        results = caller(inputs)
-    return results
+        return caller(inputs)
+
+    for _ in range(caller.plan.calls_before_recording + 1):  # The last of these captures the graph.
+        call()
+    return replays.extremes(call, seconds)
 
 
 def _copied(raw: Any, binding: Binding) -> Array:

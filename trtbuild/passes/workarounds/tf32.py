@@ -11,6 +11,7 @@ from trtbuild.data import Array
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
+from trtbuild.passes.repairs import copied
 from trtbuild.targets.table import HALF
 
 _DROPPED_BITS = 13  # fp32 has 23 mantissa bits, and TF32 has 10.
@@ -37,7 +38,11 @@ def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Repla
     if not pairs:
         return None
     terms = [*pairs, (left_high, right_high, *bias)]
-    return reduce(op.Add, [op.clone(node, *operands)[0] for operands in terms])
+    products = [op.clone(node, *operands)[0] for operands in terms]
+    if "Conv" in node.op:
+        # With the Adds fused into them, RTX 1.6's kernels race, and some pixels come out wrong.
+        products = [copied(op, each) for each in products]
+    return reduce(op.Add, products)
 
 
 @rule("Attention", "GRU", "LSTM", "RNN")

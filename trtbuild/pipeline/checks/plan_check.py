@@ -151,6 +151,8 @@ def _run_plan(
 def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
     """Return text for an error message on how a failing run differs from earlier, passing runs."""
     text = f" (in the plan's profile {run.profile})"
+    if run.runner is Runner.ENGINE and run in earlier:
+        return f"{text}; it was right in an earlier call with these very inputs"
     if run.runner in (Runner.ENGINE, Runner.ENGINE_WITH_STATE):
         how = run.runner.value.replace("Engine", "`Engine`")
         return f"{text}; it was right through Polygraphy, and is wrong through {how}"
