@@ -114,6 +114,7 @@ def examine(name: str, precisions: list[str]) -> list[str]:
         folder = Path(scratch)
         for precision in precisions:
             keys = {"precision": precision, "data": "random", "verify": {"max_trials": 0}}
+            keys["calibration"] = {"if_faster": False}
             (folder / "net.yaml").write_text(yaml.safe_dump(source(name, folder) | keys))
             cells = [name, precision]
             try:

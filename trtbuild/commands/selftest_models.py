@@ -125,6 +125,8 @@ def _write(model: _TestModel, keys: dict[str, Any], folder: Path) -> Path:
         "model": {"onnx": "test.onnx"},
         "inputs": model.inputs,
         "profiles": [model.dimensions],
+        "data": "random",
+        "calibration": {"if_faster": False},
     }
-    (folder / "test.yaml").write_text(json.dumps(recipe | keys | {"data": "random"}), "utf-8")
+    (folder / "test.yaml").write_text(json.dumps(recipe | keys), "utf-8")
     return folder / "test.yaml"
