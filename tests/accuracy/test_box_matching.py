@@ -1,5 +1,7 @@
 """Detections are matched by class and overlap, and not compared place by place."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,8 @@ from hypothesis import strategies as st
 from support import graphs, scenes
 from support.graphs import ints
 from support.judging import cases_of
+from trtbuild.accuracy.allowances import MASK_EDGE
+from trtbuild.accuracy.detection import detectors
 from trtbuild.accuracy.detection.box_matching import Detections, Thresholds, match
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import check_cases
@@ -85,3 +89,30 @@ def test_a_two_stage_detector_may_swap_tied_boxes_but_not_their_masks():
     assert not check_cases([case], [swapped], limits).failures
     assert check_cases([case], [swapped | {"masks": case.expected["masks"]}], limits).failures
     assert check_cases([case], [swapped | {"masks": swapped["masks"] * 1.05}], limits).failures
+
+
+def test_thin_boxes_pair_up_by_their_corners_and_not_by_a_tie_in_scores():
+    expected = listed((84.0, 0, 84.02, 320, 0.80012, 0), (84.1, 0, 84.12, 320, 0.80008, 0))
+    actual = listed((84.0, 0, 84.02, 320, 0.80008, 0), (84.1, 0, 84.12, 320, 0.80004, 0))
+    own = {"extras": np.eye(2)}
+    found = tally(replace(actual, **own), replace(expected, **own), RULE, 0.001)
+    assert (found.lost, found.gained, found.moved) == (0, 0, 0)
+
+
+def pasted(lefts, shift=0):
+    """Detections whose masks fill their boxes, with corners rounded down as in torchvision."""
+    boxes = np.array([(left, 5 * i, left + 4.5, 5 * i + 4) for i, left in enumerate(lefts)])
+    masks = np.zeros((len(boxes), 1, 5 * len(boxes), 32))
+    for mask, (left, top, right, bottom) in zip(masks, boxes.astype(int), strict=True):
+        mask[0, top:bottom, left + shift : right + shift] = 0.5
+    scores, classes = np.linspace(0.9, 0.8, len(boxes)), np.zeros(len(boxes))
+    outputs = {"boxes": boxes, "scores": scores, "classes": classes, "masks": masks}
+    return detectors._from_separate_outputs(list(outputs), outputs)[0]
+
+
+@pytest.mark.parametrize(("shift", "moved"), [(0, 0), (1, 10), (2, 10)])
+def test_only_a_rounded_corner_may_move_a_mask_by_a_pixel(shift, moved):
+    expected = pasted([10.0005, *[10.25] * 9])
+    found = match(pasted([9.9995, *[10.25] * 9], shift), expected, RULE, 0.001)
+    assert found.tally.moved == moved
+    assert (MASK_EDGE in found.allowances) == (shift == 0)

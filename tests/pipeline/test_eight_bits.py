@@ -9,7 +9,7 @@ from trtbuild.cache.store import Cache
 from trtbuild.engine.worker.timing import ProfiledLayer
 from trtbuild.pipeline.artifacts import manifests
 from trtbuild.pipeline.context import BuildContext
-from trtbuild.pipeline.optimize.eight_bits import regions
+from trtbuild.pipeline.optimize.eight_bits import regions, to_leave_in_fp16
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.export import export_parts
 from trtbuild.records.precision import LayerPrecision, SlowerLayers
@@ -52,6 +52,26 @@ def test_a_region_pays_for_the_kernels_that_quantize_its_input():
         (each.modules, each.nodes, each.quantized_ms, each.fp16_ms)
         for each in regions(layers, "int8", in_int8, in_fp16)
     ] == [("block.*.qkv", ("q", "q2"), 8, 6), ("block.*.fc1", ("up",), 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("quantized_ms", "mixed_ms", "fp16_ms", "left"),
+    [
+        (0.5, 0.6, 1, ""),
+        (0.9, 0.8, 1, "b"),
+        (2, 0.99, 1, "ab"),
+        (0.3, 0.211, 0.2, "ab"),
+        (0.03, 0.025, 0.02, ""),
+    ],
+)
+def test_the_fastest_plan_wins_if_it_gains_enough(quantized_ms, mixed_ms, fp16_ms, left):
+    every = tuple(
+        SlowerLayers(modules=name, nodes=(name,), quantized_ms=ms, fp16_ms=2)
+        for name, ms in (("a", 1), ("b", 3))
+    )
+    times = quantized_ms, mixed_ms, fp16_ms
+    chosen = to_leave_in_fp16(every, lambda *plans: [times[len(each)] for each in plans])
+    assert "".join(each.modules for each in chosen) == left
 
 
 def test_a_slower_region_stays_in_fp16_and_the_summary_says_why(project):

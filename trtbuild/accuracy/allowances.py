@@ -55,3 +55,7 @@ BOX_CORNER = Allowance("box corner", 5)
 
 MOVED_BOXES = Allowance("moved boxes", 0.1)
 """Below fp32, this fraction of boxes may be replaced by an overlapping box of similar score."""
+
+MASK_EDGE = Allowance("mask edge", 4)
+"""A pasted mask may lie one pixel apart, as often as the errors of its box's corners make likely,
+plus this many standard deviations."""

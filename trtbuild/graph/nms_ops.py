@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from trtbuild.graph.ops import Ops
 OUT = float(np.finfo(np.float32).min)
 """The score that marks a box as padding, below the threshold, or already suppressed."""
 _MAX_UNROLLED = 300  # NMS steps; unrolling more takes minutes to compile
+BLOCK = 256
+"""How many boxes one trip of `in_blocks` compares with all the others."""
+_SURE_ROUNDS = 5  # This must be odd.
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,13 @@ class Candidates:
         return Candidates(corners, scores, labels), order
 
 
-def exact(op: Formula, boxes: Candidates, iou: float, limit: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """Build greedy NMS that keeps up to `limit` boxes: unrolled if that is few, else as a Loop."""
+ExactForm = Callable[[Formula, Candidates, float, int], tuple[gs.Tensor, gs.Tensor]]
+
+
+def box_by_box(
+    op: Formula, boxes: Candidates, iou: float, limit: int
+) -> tuple[gs.Tensor, gs.Tensor]:
+    """Build greedy NMS that needs little memory: unrolled for a small `limit`, else as a Loop."""
     form = greedy if limit <= _MAX_UNROLLED else greedy_in_a_loop
     return form(op, boxes, iou, limit)
 
@@ -84,26 +92,86 @@ def greedy_in_a_loop(
     return _with_filled(op, picks)
 
 
+def in_blocks(
+    op: Formula, boxes: Candidates, iou: float, limit: int
+) -> tuple[gs.Tensor, gs.Tensor]:
+    """Build exact greedy NMS as an ONNX Loop whose every trip decides a block of the best boxes.
+
+    A trip keeps the boxes of its block that are sure to stay, and drops all that they overlap. The
+    Loop ends when no box is left that could enter the result, which is usually after one trip.
+    """
+    columns, places = _columns(op, boxes, iou), op.cast(op.positions(boxes.scores, 1), np.int32)
+    size = op.shape(op.size(boxes.scores, 0), limit)
+    start = boxes.scores, op.Expand(np.float32(OUT), size), op.Expand(np.int32(0), size)
+    types: list[tuple[Any, Any]] = [(np.int64, []), (bool, [])]
+    types += [(each.dtype, each.shape) for each in start]
+    inputs = [gs.Variable(f"{op.stem}/loop/{index}", *each) for index, each in enumerate(types)]
+    body = Formula(gs.Graph([], inputs, name="block", opset=op.graph.opset), f"{op.stem}/body")
+    undecided, kept_scores, picks = inputs[2:]
+
+    block, order = Candidates(columns, undecided).best(body, BLOCK)
+    is_better = np.triu(np.ones((BLOCK, BLOCK), bool), 1)
+    stays = _survivors(body, block.corners, block.scores, is_better, iou, _SURE_ROUNDS)
+    is_kept, order = body.Greater(stays, 0.0), body.cast(order, np.int32)
+
+    rows = [body.Unsqueeze(each, [2]) for each in block.corners]
+    covers = _overlap(body, rows, [body.Unsqueeze(each, [1]) for each in columns], iou)
+    covers = body.Or(covers, body.Equal(body.Unsqueeze(order, [2]), places))
+    covers = body.cast(body.And(covers, body.Unsqueeze(is_kept, [2])), np.float32)
+    is_decided = body.Greater(body.ReduceMax(covers, axes=[1], keepdims=0), 0.0)
+    undecided = body.Where(is_decided, OUT, undecided)
+
+    merged = body.Concat(kept_scores, body.Where(is_kept, block.scores, OUT), axis=1)
+    kept_scores, ranks = body.TopK(merged, [limit], outputs=2, axis=1)
+    picks = body.GatherElements(body.Concat(picks, order, axis=1), ranks, axis=1)
+    may_enter = body.Greater(undecided, body.ReduceMin(kept_scores, axes=[1]))
+    keep_going = body.Greater(body.ReduceMax(body.cast(may_enter, np.float32), keepdims=0), 0.0)
+    body.graph.outputs = [keep_going, undecided, kept_scores, picks]
+
+    # Every trip keeps the best box that is left, so `limit` trips are enough.
+    results = op.Loop(np.int64(limit), True, *start, outputs=3, body=body.graph)
+    for result, first in zip(results, start, strict=True):
+        result.dtype, result.shape = first.dtype, first.shape
+    _, kept_scores, picks = results
+    kept_scores.shape = picks.shape = [boxes.scores.shape[0], limit]
+    return op.cast(picks, np.int64), op.Greater(kept_scores, OUT)
+
+
 def in_rounds(
     op: Formula, boxes: Candidates, iou: float, limit: int, rounds: int
 ) -> tuple[gs.Tensor, gs.Tensor]:
     """Build approximate NMS as a few matrix iterations, for a fixed number of sorted boxes.
 
-    In each round, a box is kept unless it overlaps a better box that the previous round kept. The
-    result is exact if no chain of overlapping boxes is longer than `rounds`.
+    The result is exact if no chain of overlapping boxes is longer than `rounds`.
     """
     count, columns = boxes.scores.shape[1], _columns(op, boxes, iou)
-    rows, across = ([op.Unsqueeze(each, [axis]) for each in columns] for axis in (2, 1))
     rank = np.arange(count, dtype=np.float32)
     # `Ops` does not fold constants. This matrix would be too large to store.
     is_better = Ops(op.graph, f"{op.stem}/ranks").Less(rank[:, None], rank)
-    suppresses = op.cast(op.And(_overlap(op, rows, across, iou), is_better), np.float32)
-    stays = valid = op.Unsqueeze(op.cast(op.Greater(boxes.scores, OUT), np.float32), [1])
-    for _ in range(rounds):
-        stays = op.Relu(op.Sub(valid, op.MatMul(stays, suppresses)))
-    priority = op.Mul(op.Squeeze(stays, [1]), count - rank)
+    priority = op.Mul(_survivors(op, columns, boxes.scores, is_better, iou, rounds), count - rank)
     priority, picks = op.TopK(priority, [limit], outputs=2, axis=1)
     return picks, op.Greater(priority, 0.0)
+
+
+def _survivors(
+    op: Formula,
+    columns: Sequence[gs.Tensor],
+    scores: gs.Tensor,
+    is_better: Any,
+    iou: float,
+    rounds: int,
+) -> gs.Tensor:
+    """Return 1 for each of the sorted boxes that is left after `rounds` rounds, and else 0.
+
+    In each round, a box stays unless it overlaps a better box that stayed in the previous round.
+    After an odd number of rounds, greedy NMS keeps every box that is left, and perhaps others.
+    """
+    rows, across = ([op.Unsqueeze(each, [axis]) for each in columns] for axis in (2, 1))
+    suppresses = op.cast(op.And(_overlap(op, rows, across, iou), is_better), np.float32)
+    stays = valid = op.Unsqueeze(op.cast(op.Greater(scores, OUT), np.float32), [1])
+    for _ in range(rounds):
+        stays = op.Relu(op.Sub(valid, op.MatMul(stays, suppresses)))
+    return op.Squeeze(stays, [1])
 
 
 def _step(

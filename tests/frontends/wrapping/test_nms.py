@@ -75,6 +75,7 @@ def test_every_exact_form_keeps_the_boxes_that_greedy_nms_keeps(seed, boxes, thr
     op.graph.outputs = [
         *nms_ops.greedy(op, candidates, threshold, 5),
         *nms_ops.greedy_in_a_loop(Formula(op.graph, "loop"), candidates, threshold, 5),
+        *nms_ops.in_blocks(Formula(op.graph, "blocks"), candidates, threshold, 5),
         op.GatherElements(order, picks, axis=1),
         is_filled,
     ]
@@ -84,6 +85,45 @@ def test_every_exact_form_keeps_the_boxes_that_greedy_nms_keeps(seed, boxes, thr
     )
     for picks, is_filled in zip(found[::2], found[1::2], strict=True):
         assert picks[is_filled].tolist() == scenes.greedy(head, threshold=threshold, limit=5)
+
+
+@given(st.integers(0, 10_000), st.sampled_from([0.0, 0.05, 0.45]), st.sampled_from([3, 40, 400]))
+def test_blocks_are_exact_on_more_boxes_than_one_holds(seed, threshold, limit):
+    (head,) = scenes.crowd(1, 3 * nms_ops.BLOCK, 2, seed)
+    columns = np.float32([*scenes.corners_of(head).T, head[4:].max(0), head[4:].argmax(0)])[:, None]
+    columns[4][columns[4] <= 0.25] = nms_ops.OUT
+    inputs = [gs.Variable(f"column{n}", np.float32, columns.shape[1:]) for n in range(6)]
+    op = Formula(gs.Graph([], inputs, opset=20), "nms")
+    candidates = nms_ops.Candidates(inputs[:4], *inputs[4:])
+    op.graph.outputs = list(nms_ops.in_blocks(op, candidates, threshold, limit))
+    walk.tidy(op.graph)
+    feed = {tensor.name: column for tensor, column in zip(inputs, columns, strict=True)}
+    picks, is_filled = Session(op.graph)(feed).values()
+    assert picks[is_filled].tolist() == scenes.greedy(head, threshold=threshold, limit=limit)
+
+
+@pytest.mark.parametrize(
+    ("batch", "boxes", "has_a_loop"),
+    [(8, 200, True), (4096, 200, False), (8, [50, 200, 300], False)],
+)
+def test_too_many_or_a_varying_number_of_boxes_go_one_by_one(project, batch, boxes, has_a_loop):
+    more = {"profiles": [{"batch": [1, 2, batch], "boxes": boxes}], "verify": {"max_gflops": 0.05}}
+    project.run("export", recipe(project, {"x": "batch, 7, boxes"}, {"x": scenes.crowd(8)}, more))
+    ops = {node.op for node in files.load(project.folder / "build/net.onnx").nodes}
+    assert ("Loop" in ops) == has_a_loop
+
+
+def test_frames_of_any_size_get_blocks_too(project):
+    text = """(float[batch, 3, 16, 16] x) => (float[batch, 6, 256] head) {
+        features = Conv(x, w) shares = Sigmoid(features) head = Reshape(shares, shape) }"""
+    model = graphs.model(text, w=graphs.normal(6, 3, 1, 1), shape=[0, 6, 256])
+    keys = {
+        "profiles": [BATCH[0] | {"frame_height": [8, 20, 40], "frame_width": [8, 30, 40]}],
+        "preprocess": {"x": {"letterbox": 16}},
+        "postprocess": {"nms": {"format": "yolov8", "score": 0.99, "limit": 10}},
+    }
+    project.run("build", project.onnx_recipe(model, **keys))
+    assert "Loop" in {node.op for node in files.load(project.folder / "build/net.onnx").nodes}
 
 
 def test_yolov5_multiplies_by_objectness(project):

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtbuild.accuracy.allowances import BOX_CORNER, MOVED_BOXES, SCORE_THRESHOLD, Allowance
+from trtbuild.accuracy.allowances import (
+    BOX_CORNER,
+    MASK_EDGE,
+    MOVED_BOXES,
+    SCORE_THRESHOLD,
+    Allowance,
+)
 from trtbuild.data import Array
 from trtbuild.records.accuracy import DetectionCounts
 
@@ -24,6 +30,8 @@ class Detections:
     scores: Array
     classes: Array
     extras: Array
+    outlines: Array | None = None
+    """For masks that are pasted into the image: how far each lies from the four borders."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,9 @@ def match(
 
     paired = np.flatnonzero(partners >= 0)
     corners, extras, scores = _errors(actual, expected, partners)
+    if (is_on_other_pixels := _pasted_a_pixel_apart(actual, expected, partners)).any():
+        extras[is_on_other_pixels] = 0
+        allowances.add(MASK_EDGE)
     shifts = np.maximum(corners, extras)
     is_shifted = shifts > min(BOX_CORNER.size * tolerance, _MAX_CORNER_ERROR)
     overlap = overlaps(expected.boxes[paired], actual.boxes[partners[paired]]).diagonal()
@@ -130,7 +141,8 @@ def _partners(actual: Detections, expected: Detections, tolerance: float) -> Arr
     closeness = overlaps(expected.boxes, actual.boxes)
     # Clipping to the frame may leave a box with no area, and several boxes with the same corners.
     distance = np.abs(expected.boxes[:, None] - actual.boxes).max(2, initial=0)
-    closeness[distance <= tolerance * _longer_side(expected.boxes)[:, None]] = 1
+    shift = distance / _longer_side(expected.boxes)[:, None]
+    closeness = np.where(shift <= tolerance, 1 - shift, closeness)
     closeness *= expected.classes[:, None] == actual.classes
     rows, columns = np.nonzero(closeness >= _SAME_OBJECT)
     merit = closeness[rows, columns] - np.abs(expected.scores[rows] - actual.scores[columns])
@@ -186,6 +198,21 @@ def _errors(actual: Detections, expected: Detections, partners: Array) -> tuple[
     sizes = np.linalg.norm(extras, axis=1)
     others = np.linalg.norm(actual.extras[found] - extras, axis=1) / np.where(sizes, sizes, 1)
     return shift, others, np.abs(actual.scores[found] - scores) / np.abs(scores).clip(1)
+
+
+def _pasted_a_pixel_apart(actual: Detections, expected: Detections, partners: Array) -> Array:
+    """Mark the matched masks that lie one pixel apart because a box's corner rounded the other way.
+
+    A corner that is off by 0.01 pixels does that about once in a hundred. If more masks have moved
+    than the corners can explain, none is marked.
+    """
+    paired, found = partners >= 0, partners[partners >= 0]
+    if actual.outlines is None or expected.outlines is None:
+        return np.zeros(len(found), bool)
+    gaps = np.abs(actual.boxes[found] - expected.boxes[paired]).sum(1)
+    is_apart = np.abs(actual.outlines[found] - expected.outlines[paired]).max(1, initial=0) == 1
+    likely = gaps.sum()
+    return is_apart & (is_apart.sum() <= np.ceil(likely + MASK_EDGE.size * np.sqrt(likely)))
 
 
 def _longer_side(boxes: Array) -> Array:

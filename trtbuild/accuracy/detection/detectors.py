@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -112,7 +112,15 @@ def _from_separate_outputs(names: Sequence[str], outputs: Arrays) -> list[Detect
     if any(len(each) != len(boxes) for each in others):
         raise ValueError(f"an image's {len(boxes)} boxes have another number of masks or keypoints")
     columns = [each.reshape(len(boxes), math.prod(each.shape[1:])) for each in others]
-    return [checked_detections(boxes, scores, classes, np.hstack(columns) if columns else None)]
+    found = checked_detections(boxes, scores, classes, np.hstack(columns) if columns else None)
+    has_masks = len(others) == 1 and others[0].ndim == 4 and others[0].size
+    return [replace(found, outlines=_outlines(others[0])) if has_masks else found]
+
+
+def _outlines(masks: Array) -> Array:
+    """Return how many empty rows and columns lie on each side of each [1, height, width] mask."""
+    rows, columns = ((masks != 0).any(axes) for axes in ((1, 3), (1, 2)))
+    return np.stack([each[:, ::step].argmax(1) for each in (rows, columns) for step in (1, -1)], 1)
 
 
 def _from_one_table(name: str, outputs: Arrays) -> list[Detections]:

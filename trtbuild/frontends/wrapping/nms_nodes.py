@@ -12,6 +12,8 @@ from trtbuild.frontends.wrapping.detection_head import Columns, DetectionHead
 from trtbuild.graph import nms_ops
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.nms_ops import OUT, Candidates
+from trtbuild.passes.framework import MAX_ELEMENTS
+from trtbuild.passes.profile_sizes import ProfileSizes
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
 
@@ -21,6 +23,7 @@ def append(
     head: DetectionHead,
     size: Sequence[gs.Tensor],
     placements: Sequence[Placement],
+    sizes: ProfileSizes,
 ) -> None:
     """Add the NMS nodes, and replace the raw box and score outputs with the final detections.
 
@@ -28,8 +31,10 @@ def append(
     that input after resizing.
     """
     outputs = {tensor.name: tensor for tensor in op.graph.outputs}
+    suits = _suits_blocks(outputs[head.boxes.output], 3 - head.boxes.axis, nms, sizes)
+    exact = nms_ops.in_blocks if suits else nms_ops.box_by_box
     boxes = _candidates(op, nms, head, outputs, size)
-    picks, is_filled = _suppressed(op, nms, boxes)
+    picks, is_filled = _suppressed(op, nms, boxes, exact)
 
     def picked(values: gs.Tensor) -> gs.Tensor:
         return op.GatherElements(values, picks, axis=1)
@@ -81,16 +86,31 @@ def _candidates(
     return Candidates(corners, op.Where(op.Greater(best, nms.score), best, OUT), labels)
 
 
-def _suppressed(op: Formula, nms: Nms, boxes: Candidates) -> tuple[gs.Tensor, gs.Tensor]:
+def _suits_blocks(boxes: gs.Tensor, axis: int, nms: Nms, sizes: ProfileSizes) -> bool:
+    """Return whether to decide many boxes at a time, which is quicker than one by one.
+
+    That compares a block with all boxes of the batch, so it needs memory. Their number must also be
+    fixed, since TensorRT-RTX has faults in Loops whose sizes are dynamic.
+    """
+    largest = sizes.largest(boxes)
+    if largest is None:
+        return False
+    counts = {nms.cap or (trace.shape(boxes) or largest)[axis] for trace in sizes.at_min_and_max()}
+    return len(counts) == 1 and largest[0] * max(counts) * nms_ops.BLOCK <= MAX_ELEMENTS
+
+
+def _suppressed(
+    op: Formula, nms: Nms, boxes: Candidates, exact: nms_ops.ExactForm
+) -> tuple[gs.Tensor, gs.Tensor]:
     """Add NMS nodes, and return the kept boxes' indices and a mask that excludes the padding."""
     boxes = Candidates(boxes.corners, boxes.scores) if nms.agnostic else boxes
     if not nms.cap:
-        return nms_ops.exact(op, boxes, nms.iou, nms.limit)
+        return exact(op, boxes, nms.iou, nms.limit)
     best, order = boxes.best(op, nms.cap)
     picks, is_filled = (
         nms_ops.in_rounds(op, best, nms.iou, nms.limit, nms.rounds)
         if nms.rounds
-        else nms_ops.exact(op, best, nms.iou, nms.limit)
+        else exact(op, best, nms.iou, nms.limit)
     )
     return op.GatherElements(order, picks, axis=1), is_filled
 

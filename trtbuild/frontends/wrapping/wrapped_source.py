@@ -26,6 +26,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import OLDEST_OPSET
+from trtbuild.passes.profile_sizes import ProfileSizes
 from trtbuild.profiles.optimization import corner
 from trtbuild.recipe.schema.pixels import FRAME, layout_of
 from trtbuild.recipe.schema.processing import DETECTIONS
@@ -59,6 +60,7 @@ class WrappedSource:
         self.shows_head = False
         """Whether to also output the raw tensors that NMS reads, so that checks compare them."""
         self._reference: ReferenceNms | None = None
+        self._profiles = settings.profiles
         self._opt = corner(settings.profiles[0], "opt") if settings.profiles else {}
         specs = {spec.name: spec for spec in model.inputs}
         if name := next((each for each in settings.preprocess if each not in specs), None):
@@ -215,7 +217,9 @@ class WrappedSource:
             op = Formula(graph, "postprocess")
             if self._nms:
                 size = [op.size(inner[name], axis) for name, axis in self._sides()]
-                nms_nodes.append(op, self._nms, self._reference_nms().head, size, placements)
+                graph.toposort()
+                head, sizes = self._reference_nms().head, ProfileSizes(graph, sent, self._profiles)
+                nms_nodes.append(op, self._nms, head, size, placements, sizes)
             elif self._boxes:
                 self._boxes.append(op, placements)
         for tensor in heads:

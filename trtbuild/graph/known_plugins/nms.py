@@ -128,7 +128,7 @@ def with_fixed_shapes(op: Formula, pairs: Pairs, settings: Settings) -> tuple[gs
     corners = [op.Gather(chosen, np.int64(column), axis=2) for column in range(4)]
     labels = None if settings.is_agnostic else op.cast(op.Mod(indices, classes), np.float32)
     candidates = Candidates(corners, scores, labels)
-    picks, is_filled = nms_ops.exact(op, candidates, settings.iou, settings.limit)
+    picks, is_filled = nms_ops.box_by_box(op, candidates, settings.iou, settings.limit)
     return op.GatherElements(indices, picks, axis=1), is_filled
 
 

@@ -12,7 +12,6 @@ from trtbuild.passes.speed import (
     channels_last,
     fuse_attention,
     gelu,
-    global_pooling,
     kv_cache,
     long_kernels,
     rotary_tables,
@@ -43,7 +42,6 @@ PASSES = (
     _layer_form("channel_counts", channel_counts.fit),
     _layer_form("subpixels", subpixel.shuffle, approximates=True),
     _layer_form("long_kernels", long_kernels.multiply),
-    _layer_form("global_pooling", global_pooling.split),
     Pass("channels_last", channels_last.keep_channels_last, needed_by=is_rtx, after_precision=True),
     Pass("share_weights", kv_cache.share_weights, needed_by=is_rtx, after_precision=True),
     Pass(

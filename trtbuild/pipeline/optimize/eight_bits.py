@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from trtbuild.engine.worker.timing import ProfiledLayer
 
 _LEAST_GAIN_MS = 0.02  # A smaller difference is within the cost of launching a plan.
+Regions = tuple[SlowerLayers, ...]
+Times = tuple[float, float]
 
 
 class _Chosen(Record):
-    slower: tuple[SlowerLayers, ...]
+    slower: Regions
 
 
 def where_they_pay(pipeline: Pipeline) -> Pipeline:
@@ -43,7 +45,7 @@ def where_they_pay(pipeline: Pipeline) -> Pipeline:
     def make(_: Path) -> _Chosen:
         progress.step(f"timing {recipe.precision} against fp16")
         try:
-            return _Chosen(slower=_fastest(pipeline, report.layers).slower)
+            return _Chosen(slower=_slower_regions(pipeline, report.layers))
         except (AccuracyError, ModelError):  # `compared_with_fp16` reports an fp16 plan's failure.
             return _Chosen(slower=())
 
@@ -55,10 +57,11 @@ def where_they_pay(pipeline: Pipeline) -> Pipeline:
 def compared_with_fp16(pipeline: Pipeline, manifest: Manifest) -> Manifest:
     """Add a quantized plan's latency to its manifest, and a warning if it does not beat fp16.
 
-    With no GPU, or for a plan that is not quantized, the manifest is returned unchanged.
+    The manifest is returned unchanged with no GPU, and for a plan that is not quantized or whose
+    layers were already chosen by their speed.
     """
     precision = pipeline.recipe.precision
-    if not precision.is_quantized or pipeline.context.gpu is None:
+    if not precision.is_quantized or pipeline.context.gpu is None or pipeline.slower:
         return manifest
     manifest = manifest.model_copy(update={"latency": tuning.cached_timings(pipeline)})
     try:
@@ -108,30 +111,36 @@ def _time_by_layer(
     return times
 
 
-def _fastest(pipeline: Pipeline, layers: Sequence[LayerPrecision]) -> Pipeline:
-    from trtbuild.pipeline.optimize.timing import profile
+def to_leave_in_fp16(every: Regions, race: Callable[[Regions, Regions], Times]) -> Regions:
+    """Return the regions that the fastest plan leaves in fp16.
+
+    `race` times two plans, each given by the regions that it leaves in fp16.
+    """
+    slower = tuple(each for each in every if each.quantized_ms > each.fp16_ms)
+    best = every
+    # Eight bits cost accuracy, so a mixed plan must beat the one in fp16.
+    if slower and slower != every:
+        mixed_ms, fp16_ms = race(slower, every)
+        best = slower if mixed_ms * MIN_SPEEDUP <= fp16_ms else every
+    best_ms, quantized_ms = race(best, ())
+    return best if quantized_ms >= max(best_ms * MIN_SPEEDUP, best_ms + _LEAST_GAIN_MS) else ()
+
+
+def _slower_regions(pipeline: Pipeline, layers: Sequence[LayerPrecision]) -> Regions:
+    from trtbuild.pipeline.optimize import timing
 
     fp16, scratch = _in_fp16(pipeline), pipeline.context.cache.scratch()
-    shapes = tuning.shapes_to_time(pipeline.part.settings.profiles)[:1]
-    kernels = (
-        profile(each.variant({"builder.layer_details": True}).runnable, shapes, scratch).layers[0]
-        for each in (pipeline, fp16)
-    )
+    shapes = tuning.shapes_to_time(pipeline.part.settings.profiles)
+    detailed = (each.variant({"builder.layer_details": True}) for each in (pipeline, fp16))
+    kernels = (timing.profile(each.runnable, shapes[:1], scratch).layers[0] for each in detailed)
     every = tuple(regions(layers, pipeline.recipe.precision, *kernels))
-    slower = tuple(each for each in every if each.quantized_ms > each.fp16_ms)
-    best = pipeline
-    if slower and slower != every and _beats(mixed := replace(pipeline, slower=slower), best):
-        best = mixed
-    return replace(pipeline, slower=every) if every and _beats(fp16, best) else best
 
+    def race(*plans: Regions) -> Times:
+        one, other = (fp16 if each == every else replace(pipeline, slower=each) for each in plans)
+        own, theirs = zip(*timing.race(one.runnable, other.runnable, shapes, scratch), strict=True)
+        return sum(own), sum(theirs)
 
-def _beats(one: Pipeline, other: Pipeline) -> bool:
-    from trtbuild.pipeline.optimize.timing import race
-
-    shapes = tuning.shapes_to_time(one.part.settings.profiles)
-    times = race(one.runnable, other.runnable, shapes, one.context.cache.scratch())
-    own, theirs = map(sum, zip(*times, strict=True))
-    return bool(theirs >= max(own * MIN_SPEEDUP, own + _LEAST_GAIN_MS))
+    return to_leave_in_fp16(every, race) if every else ()
 
 
 def _in_fp16(pipeline: Pipeline) -> Pipeline:

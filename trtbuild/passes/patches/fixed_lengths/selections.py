@@ -73,7 +73,7 @@ def _nms(call: PaddedCall) -> Value | None:
     corners = [
         op.reshape(op.Expand(each, [1, classes, 1]), lists, boxes) for each in _corners(call)
     ]
-    picks, is_filled = nms_ops.exact(
+    picks, is_filled = nms_ops.box_by_box(
         op, Candidates(corners, op.reshape(scores, lists, boxes)), iou or 0, steps
     )
     order = _true_indices(call, is_filled, images * classes * steps)
