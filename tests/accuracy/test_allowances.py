@@ -2,17 +2,21 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from support import graphs
+from support import graphs, scenes
 from support.graphs import normal
 from support.judging import SAMPLE, cases_of, judge, judge_case
 from support.project import REPOSITORY
 from trtbuild.accuracy import allowances
 from trtbuild.accuracy.cases import Case
+from trtbuild.accuracy.detection import detectors
+from trtbuild.accuracy.detection.box_matching import Thresholds
 from trtbuild.accuracy.limits import Limits
+from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import check_cases
 from trtbuild.profiles.points import Point
 from trtbuild.recipe.precision import Precision
@@ -67,6 +71,16 @@ def at_the_threshold():
     return matched(expected=expected, **fewer, **{COUNT: np.int32([[99]])})
 
 
+def with_a_rounded_corner():
+    expected, actual = (scenes.pasted_masks([left, *[10.25] * 9]) for left in (10.0005, 9.9995))
+    graph = graphs.graph("(float[1] x) => (float[1] y) { y = Neg(x) }")
+    (case,) = analyze_outputs(graph, [Case(SAMPLE, {}, expected)])
+    read = partial(detectors._from_separate_outputs, list(expected))
+    rule = Thresholds(score=0.25, iou=0.45, limit=100, agnostic=False)
+    case.facts.model.detector = detectors.Detector(list(expected), read, rule, True, True)
+    return check_cases([case], [actual], Limits(Precision.FP32, Criteria()))
+
+
 X, LABELS = normal(64, 64), changed(np.zeros((100, 100), np.int64), np.s_[0, :40], 1)
 TIED = changed(X, np.s_[0, :2], [4, 3.999])
 EXAMPLES = {
@@ -91,6 +105,7 @@ EXAMPLES = {
     "score threshold": lambda: passing(at_the_threshold()),
     "box corner": lambda: passing(matched(**shifted(slice(None), 1))),
     "moved boxes": lambda: passing(matched(**shifted(slice(5), 8))),
+    "mask edge": lambda: passing(with_a_rounded_corner()),
 }
 
 

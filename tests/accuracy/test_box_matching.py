@@ -100,13 +100,7 @@ def test_thin_boxes_pair_up_by_their_corners_and_not_by_a_tie_in_scores():
 
 
 def pasted(lefts, shift=0):
-    """Detections whose masks fill their boxes, with corners rounded down as in torchvision."""
-    boxes = np.array([(left, 5 * i, left + 4.5, 5 * i + 4) for i, left in enumerate(lefts)])
-    masks = np.zeros((len(boxes), 1, 5 * len(boxes), 32))
-    for mask, (left, top, right, bottom) in zip(masks, boxes.astype(int), strict=True):
-        mask[0, top:bottom, left + shift : right + shift] = 0.5
-    scores, classes = np.linspace(0.9, 0.8, len(boxes)), np.zeros(len(boxes))
-    outputs = {"boxes": boxes, "scores": scores, "classes": classes, "masks": masks}
+    outputs = scenes.pasted_masks(lefts, shift)
     return detectors._from_separate_outputs(list(outputs), outputs)[0]
 
 

@@ -45,3 +45,14 @@ def greedy(head, *, score=0.25, threshold=0.45, limit=100, agnostic=False):
         if scores[box] > score and all(iou(boxes[box], boxes[r]) <= threshold for r in rivals):
             kept.append(box)
     return kept[:limit]
+
+
+def pasted_masks(lefts, shift=0):
+    """Detections whose masks fill their boxes, with corners rounded down as in torchvision."""
+    boxes = np.array([(left, 5 * i, left + 4.5, 5 * i + 4) for i, left in enumerate(lefts)])
+    masks = np.zeros((len(boxes), 1, 5 * len(boxes), 32))
+    for mask, (left, top, right, bottom) in zip(masks, boxes.astype(int), strict=True):
+        mask[0, top:bottom, left + shift : right + shift] = 0.5
+    scores, classes = np.linspace(0.9, 0.8, len(boxes)), np.zeros(len(boxes))
+    outputs = {"boxes": boxes, "scores": scores, "classes": classes, "masks": masks}
+    return {name: values.astype(np.float32) for name, values in outputs.items()}

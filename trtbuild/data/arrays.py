@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
 from trtbuild.data import Array
+
+_CHUNK_ELEMENTS = 1 << 18
 
 
 def collapsed(array: Array) -> Array:
@@ -13,6 +18,27 @@ def collapsed(array: Array) -> Array:
         if array.size and (array == (first := array.take([0], axis))).all():
             array = first
     return array
+
+
+def largest_magnitude(array: Array) -> float:
+    """Return the largest absolute value, without a copy of the array. A NaN makes it NaN."""
+    with np.errstate(invalid="ignore"):
+        return float(np.maximum(float(array.max(initial=0)), -float(array.min(initial=0))))
+
+
+def chunks(shape: tuple[int, ...], whole_axis: int) -> Iterator[tuple[slice, ...]]:
+    """Yield indices that cut an array into chunks which fit a CPU's cache, keeping one axis whole.
+
+    Logits can take gigabytes, and a temporary array of that size costs more than its arithmetic.
+    """
+    axis = max(other_axes(len(shape), whole_axis), key=shape.__getitem__, default=None)
+    if axis is None or math.prod(shape) <= _CHUNK_ELEMENTS:
+        yield (slice(None),) * len(shape)
+        return
+    step = max(1, _CHUNK_ELEMENTS * shape[axis] // math.prod(shape))
+    for start in range(0, shape[axis], step):
+        cut = slice(start, start + step)
+        yield tuple(cut if each == axis else slice(None) for each in range(len(shape)))
 
 
 def other_axes(rank: int, axis: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable
@@ -15,8 +16,9 @@ from trtbuild.accuracy.allowances import FINITE_ONLY, Allowance
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.detection.box_matching import MatchedImage
 from trtbuild.accuracy.limits import Limits
-from trtbuild.accuracy.tensors.quantities import finite
+from trtbuild.accuracy.tensors.quantities import finite_chunks
 from trtbuild.data import Array, Arrays
+from trtbuild.data.arrays import largest_magnitude
 from trtbuild.records.generation import PAST
 
 WORST = 1e9
@@ -116,12 +118,18 @@ def raw_error(actual: Array, expected: Array) -> float:
     """Return the plain relative L2 error or, for integers, the fraction that differ."""
     if expected.dtype.kind in "biu":
         return metrics.mismatch_fraction(actual, expected)
-    return metrics.relative_error(finite(actual), finite(expected))
+    error = energy = 0.0
+    for _, (found, wanted) in finite_chunks(actual, expected):
+        found -= wanted
+        error, energy = error + np.vdot(found, found), energy + np.vdot(wanted, wanted)
+    return math.sqrt(error / (energy or 1))
 
 
 def _shape_or_finiteness_problem(actual: Array, expected: Array) -> str | None:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
+    if math.isfinite(largest_magnitude(actual) + largest_magnitude(expected)):
+        return None
     if np.isnan(actual).any():
         return "holds NaN"
     # An infinity is correct where the reference has the same one, as in masked logits.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +14,9 @@ from trtbuild.accuracy.tensors.quantities import (
     class_axis,
     count_by_label,
     finite,
-    row_variance,
+    labelled_chunks,
     squares_by_label,
+    squares_within_rows,
     sum_by_label,
 )
 from trtbuild.accuracy.tensors.segments import Segment
@@ -39,6 +41,19 @@ class Slice:
     size: int
 
 
+@dataclass
+class _Sums:
+    """Holds sums over an output. Each array has one for each quantity."""
+
+    values: Array
+    energy: Array
+    error: Array
+    counted_error: Array
+    energy_in_rows: float = 0
+    """The energy that is left after subtracting each row's mean."""
+    error_in_rows: float = 0
+
+
 def least_probability(segment: Segment, expected: Array, precision: Precision) -> float:
     """Return the probability below which absolute error is checked in place of relative error.
 
@@ -47,7 +62,7 @@ def least_probability(segment: Segment, expected: Array, precision: Precision) -
     """
     if not segment.is_probability:
         return 0.0
-    unit = float(expected.max(initial=0)) if segment.is_distribution else 1.0
+    unit = float(finite(expected).max(initial=0)) if segment.is_distribution else 1.0
     return unit * SMALL_PROBABILITY.size / (50 if precision == Precision.FP32 else 1)
 
 
@@ -64,47 +79,81 @@ class FloatErrors:
         tolerance: float,
     ) -> None:
         self._layout, self._labels = layout, layout.labels(expected, segment_ids)
-        # Logits can take gigabytes as float64, so two arrays are made and then changed in place.
-        self._actual, difference, expected = actual, finite(actual), finite(expected)
-        difference -= expected
-        self._shape, labels = expected.shape, self._labels
-        self._counts = count_by_label(labels, self._shape)
+        self._actual, self._expected, self._shape = actual, expected, expected.shape
+        self._counts = count_by_label(self._labels, self._shape)
         quantities = [layout.quantity(label) for label in range(len(self._counts))]
         least = np.array([least_probability(q.segment, expected, precision) for q in quantities])
-        counts = np.maximum(self._counts, 1)
-        means = sum_by_label(expected, labels) / counts
-        row_spread_error = 0 if labels.ndim else _row_spread_error(difference, expected, layout)
-        is_small = expected < least[labels] if least.any() else None
-        self._energy = np.square(expected, out=expected)
-        self._error = np.square(difference, out=difference)
-        energy, error = sum_by_label(self._energy, labels), sum_by_label(self._error, labels)
+        self._least, self._tolerance, self._is_probability = least, tolerance, least > 0
+        counts, sums = np.maximum(self._counts, 1), self._sums()
+        energy, error = sums.energy, sums.error
         self._bare_errors = np.sqrt(error / np.where(energy, energy, 1))
-        self._is_probability = least > 0
         self.spread_error = max(
-            _spread_error(quantities, error / counts, energy / counts, means), row_spread_error
+            _spread_error(quantities, error / counts, energy / counts, sums.values / counts),
+            _row_spread_error(sums, expected.size, layout),
         )
         """The worst error relative to the standard deviation, for values with a large mean."""
-        if is_small is not None:
-            self._error[is_small & (self._error <= np.square(tolerance * least[labels]))] = 0
         typical = np.square([quantity.typical for quantity in quantities])
         norm_floors = np.maximum(
             typical * np.maximum(1, counts * QUIET_OUTPUT.size**2), np.square(10 * least)
         )
         norms = np.maximum(energy, norm_floors)
         norms[norms == 0] = 1  # Use the absolute error where the reference is all zeros.
-        self.errors = np.sqrt(sum_by_label(self._error, labels) / norms)
+        self.errors = np.sqrt(sums.counted_error / norms)
         """The relative L2 error of each quantity."""
-        # An energy-weighted mean gives the scale of the large values, however sparse the output is.
-        self._energy /= norms[labels]
-        peaks = squares_by_label(self._energy, labels) * norms
-        peaks = np.maximum.reduce([peaks, norms / counts, np.square(10 * least)])
-        self._energy *= (norms / peaks)[labels]
-        self._error /= peaks[labels]
-        self._slice_means: dict[int, tuple[Array, Array]] = {}
-        for axis, size in enumerate(self._shape):
-            if size > 1 and expected.size:
-                others = other_axes(expected.ndim, axis)
-                self._slice_means[axis] = self._energy.mean(others), self._error.mean(others)
+        self._slice_means = self._means_by_slice(
+            np.maximum.reduce([self._peaks(norms), norms / counts, np.square(10 * least)])
+        )
+
+    def _chunks(self) -> Iterator[tuple[tuple[slice, ...], Array, Array, Array]]:
+        """Yield each chunk's index, labels, expected values and differences."""
+        for index, labels, (actual, expected) in labelled_chunks(
+            self._labels, self._actual, self._expected
+        ):
+            actual -= expected
+            yield index, labels, expected, actual
+
+    def _counted(self, labels: Array, expected: Array, difference: Array) -> Array:
+        """Return the squared errors, without those of tiny probabilities that are near enough."""
+        errors, least = np.square(difference), self._least[labels]
+        if not self._is_probability.any():
+            return errors
+        return np.where((expected < least) & (errors <= (self._tolerance * least) ** 2), 0, errors)
+
+    def _sums(self) -> _Sums:
+        count, shape = len(self._counts), self._shape
+        sums = _Sums(*np.zeros((4, count)))
+        has_rows = self._layout.row_spread and not self._labels.ndim
+        for _, labels, expected, difference in self._chunks():
+            sums.values += sum_by_label(expected, labels, count)
+            sums.energy += squares_by_label(expected, labels, count)
+            sums.error += squares_by_label(difference, labels, count)
+            counted = self._counted(labels, expected, difference)
+            sums.counted_error += sum_by_label(counted, labels, count)
+            if has_rows and shape[class_axis(len(shape))] > 1:
+                sums.energy_in_rows += squares_within_rows(expected)
+                sums.error_in_rows += squares_within_rows(difference)
+        return sums
+
+    def _peaks(self, norms: Array) -> Array:
+        """Return each quantity's energy-weighted mean square.
+
+        That is the scale of the large values, however sparse the output is.
+        """
+        peaks = np.zeros(len(norms))
+        for _, labels, (expected,) in labelled_chunks(self._labels, self._expected):
+            peaks += squares_by_label(np.square(expected) / norms[labels], labels, len(norms))
+        return peaks * norms
+
+    def _means_by_slice(self, peaks: Array) -> dict[int, Array]:
+        """Return by axis the mean energy and squared error of each slice, in units of `peaks`."""
+        size = self._expected.size
+        totals = {a: np.zeros((2, n)) for a, n in enumerate(self._shape) if n > 1 and size}
+        for index, labels, expected, difference in self._chunks():
+            squares = np.square(expected), self._counted(labels, expected, difference)
+            for row, values in enumerate(each / peaks[labels] for each in squares):
+                for axis, total in totals.items():
+                    total[row, index[axis]] += values.sum(other_axes(values.ndim, axis))
+        return {axis: total * self._shape[axis] / size for axis, total in totals.items()}
 
     def allowances_used(self, tolerance: float) -> set[Allowance]:
         """Return the special rules that the output needed in order to meet the tolerance.
@@ -139,7 +188,7 @@ class FloatErrors:
         found = []
         for axis, (energy, error) in self._slice_means.items():
             errors = np.sqrt(error / np.maximum(energy, 1))
-            size = self._error.size // len(errors)
+            size = self._expected.size // len(errors)
             found.append(Slice(axis, int(errors.argmax()), float(errors.max()), size))
         return found
 
@@ -151,7 +200,7 @@ class FloatErrors:
         intact channel, or the channel is all zeros where the reference is not.
         """
         for axis, (energy, error) in self._slice_means.items():
-            size, others = self._error.size // len(energy), other_axes(len(self._shape), axis)
+            size, others = self._expected.size // len(energy), other_axes(len(self._shape), axis)
             is_intact = error <= energy / 4
             suspect = ~is_intact & (energy > _NEGLIGIBLE**2)
             if size < _SHORT_SLICE:
@@ -159,7 +208,7 @@ class FloatErrors:
             if not suspect.any():
                 continue
             outlying = error > 16 * error[is_intact].max(initial=0)
-            dense = np.count_nonzero(self._energy, others) >= max(_SHORT_SLICE, size / 2)
+            dense = np.count_nonzero(finite(self._expected), others) >= max(_SHORT_SLICE, size / 2)
             erased = dense & ~finite(self._actual).any(others)
             if (lost := np.flatnonzero(suspect & (outlying | erased))).size:
                 return axis, int(lost[0])
@@ -178,14 +227,14 @@ def _spread_error(quantities: list[Quantity], error: Array, power: Array, mean: 
     return float(np.sqrt(error[has_offset] / variance[has_offset]).max(initial=0))
 
 
-def _row_spread_error(difference: Array, expected: Array, layout: QuantityLayout) -> float:
+def _row_spread_error(sums: _Sums, size: int, layout: QuantityLayout) -> float:
     """Return the relative error after subtracting each row's mean, or 0 if the means are small."""
-    if not layout.row_spread or not expected.size or expected.shape[class_axis(expected.ndim)] < 2:
+    if not sums.error_in_rows:
         return 0
-    power = float(np.vdot(expected, expected)) / expected.size
-    variance = max(row_variance(expected), layout.row_spread**2, power * _LEAST_SPREAD**2)
+    power = sums.energy.sum() / size
+    variance = max(sums.energy_in_rows / size, layout.row_spread**2, power * _LEAST_SPREAD**2)
     has_offset = variance < power * _MOST_SPREAD**2
-    return float(np.sqrt(row_variance(difference) / variance)) if has_offset else 0
+    return float(np.sqrt(sums.error_in_rows / size / variance)) if has_offset else 0
 
 
 def _span(inside: Array | np.bool_) -> str:

@@ -6,14 +6,14 @@ Otherwise the norm of a large quantity would hide errors in a small one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
-from trtbuild.data.arrays import other_axes
+from trtbuild.data.arrays import chunks, largest_magnitude, other_axes
 
 _MASK_EXPONENT = 10  # A mask value has a magnitude of at least 2**9.
 _MASK_GAP = 5  # More powers of two than this separate mask values from the other values.
@@ -73,9 +73,12 @@ class QuantityLayout:
         sizes, counts, overall = defaultdict(list), defaultdict[int, int](int), []
         moments = defaultdict[int, Array](lambda: np.zeros(2))
         for values, segment_ids in references:
-            labels, widened = layout.labels(values, segment_ids), finite(values)
-            energy, count = squares_by_label(widened, labels), count_by_label(labels, values.shape)
-            sums = sum_by_label(widened, labels)
+            labels = layout.labels(values, segment_ids)
+            count = count_by_label(labels, values.shape)
+            sums, energy = np.zeros((2, len(count)))
+            for _, own, (part,) in labelled_chunks(labels, values):
+                sums += sum_by_label(part, own, len(count))
+                energy += squares_by_label(part, own, len(count))
             for label in np.flatnonzero(count).tolist():
                 sizes[label].append(np.sqrt(energy[label] / count[label]))
                 counts[label] += count[label]
@@ -92,6 +95,8 @@ class QuantityLayout:
         Huge mask values, such as -1e9, get odd labels and all other values get even ones.
         """
         labels = 2 * (segment_ids.astype(np.intp) + self.groups)
+        if largest_magnitude(expected) < self.mask_from:
+            return np.asarray(labels)
         is_masked = np.abs(expected) >= np.float64(self.mask_from)
         return np.asarray(labels + is_masked if is_masked.any() else labels)
 
@@ -117,25 +122,45 @@ def finite(array: Array) -> Array:
     return widened
 
 
-def sum_by_label(values: Array, labels: Array) -> Array:
-    """Return an array whose item i is the sum of the values with label i."""
+def finite_chunks(*arrays: Array) -> Iterator[tuple[tuple[slice, ...], list[Array]]]:
+    """Yield each chunk's index, and `finite` of that chunk of each array. Rows are kept whole."""
+    shape = arrays[0].shape
+    for index in chunks(shape, class_axis(len(shape))):
+        yield index, [finite(each[index]) for each in arrays]
+
+
+def labelled_chunks(
+    labels: Array, *arrays: Array
+) -> Iterator[tuple[tuple[slice, ...], Array, list[Array]]]:
+    """Yield `finite_chunks` with each chunk's part of `labels`, which broadcasts to the arrays."""
+    for index, parts in finite_chunks(*arrays):
+        cuts = [index[axis] if size > 1 else slice(None) for axis, size in enumerate(labels.shape)]
+        yield index, np.asarray(labels[tuple(cuts)]), parts
+
+
+def sum_by_label(values: Array, labels: Array, count: int) -> Array:
+    """Return an array of `count` items, whose item i is the sum of the values with label i."""
     if labels.ndim:
         shared = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
         values = values.sum(shared, keepdims=True) if shared else values
-    return np.bincount(labels.ravel(), values.ravel() if labels.ndim else [values.sum()])
+    return np.bincount(labels.ravel(), values.ravel() if labels.ndim else [values.sum()], count)
 
 
-def squares_by_label(values: Array, labels: Array) -> Array:
-    """Return an array whose item i is the sum of the squares of the values with label i."""
-    if labels.ndim:
-        return sum_by_label(np.square(values), labels)
-    return sum_by_label(np.asarray(np.vdot(values, values)), labels)
+def squares_by_label(values: Array, labels: Array, count: int) -> Array:
+    """Return `sum_by_label` of the squares of the values."""
+    squares = np.square(values) if labels.ndim else np.asarray(np.vdot(values, values))
+    return sum_by_label(squares, labels, count)
 
 
-def row_variance(values: Array) -> float:
-    """Return the mean variance along the class axis of float64 values, without copying them."""
+def squares_within_rows(values: Array) -> float:
+    """Return the sum of squares of float64 values, after subtracting each row's mean.
+
+    A row runs along the class axis.
+    """
+    if not values.size:
+        return 0.0
     means = values.mean(class_axis(values.ndim))
-    return max(0.0, float(np.vdot(values, values) / values.size - np.square(means).mean()))
+    return max(0.0, float(np.vdot(values, values) - values.size * np.square(means).mean()))
 
 
 def count_by_label(labels: Array, shape: tuple[int, ...]) -> Array:
@@ -148,9 +173,10 @@ def mask_threshold(arrays: Sequence[Array]) -> float:
 
     Return infinity if the arrays hold no mask values.
     """
-    if not any((np.abs(each) >= 2 ** (_MASK_EXPONENT - 1)).any() for each in arrays):
+    if all(largest_magnitude(each) < 2 ** (_MASK_EXPONENT - 1) for each in arrays):
         return np.inf
-    nonzero = (each[np.isfinite(each) & (each != 0)].astype(float) for each in arrays)
+    parts = (part for each in arrays for _, (part,) in finite_chunks(each))
+    nonzero = (each[np.isfinite(each) & (each != 0)] for each in parts)
     exponents = np.unique(np.concatenate([np.unique(np.frexp(each)[1]) for each in nonzero]))
     beyond = exponents[1:][(np.diff(exponents) > _MASK_GAP) & (exponents[1:] >= _MASK_EXPONENT)]
     return 2.0 ** (int(beyond[0]) - 2) if beyond.size else np.inf
@@ -172,8 +198,13 @@ def _row_spread(outputs: Sequence[Array]) -> float:
     rows = [v for v in outputs if v.ndim > 1 and v.size and v.shape[axis] >= _FEWEST_VALUES]
     if not rows:
         return 0.0
-    spread = _typical([np.sqrt(row_variance(finite(each))) for each in rows])
-    return spread if spread > _NEGLIGIBLE * np.abs(finite(rows[0])).mean() else 0.0
+
+    def mean_of(total: Callable[[Array], float], values: Array) -> float:
+        return sum(total(part) for _, (part,) in finite_chunks(values)) / values.size
+
+    spread = _typical([np.sqrt(mean_of(squares_within_rows, each)) for each in rows])
+    magnitude = mean_of(lambda part: np.abs(part).sum(), rows[0])
+    return spread if spread > _NEGLIGIBLE * magnitude else 0.0
 
 
 def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -> Array:
@@ -187,14 +218,14 @@ def _scale_groups(references: Sequence[tuple[Array, Array]], mask_from: float) -
     widest, groups = 0.0, np.zeros((), np.intp)
     if not axes:
         return groups
-    moments = dict.fromkeys(axes, np.zeros((3, 1)))
-    for values, _ in references:
-        plain = np.where(np.abs(values) < np.float64(mask_from), values, 0).astype(float)
+    moments = {axis: np.zeros((3, shapes[0, axis])) for axis in axes}
+    for index, (part,) in (each for values, _ in references for each in finite_chunks(values)):
+        plain = np.where(np.abs(part) < mask_from, part, 0)
         for axis in axes:
-            others, indices = other_axes(values.ndim, axis), list(range(values.ndim))
+            others, indices = other_axes(plain.ndim, axis), list(range(plain.ndim))
             squares = np.einsum(plain, indices, plain, indices, [axis])
             sums = [np.count_nonzero(plain, others), plain.sum(others), squares]
-            moments[axis] = moments[axis] + np.array(sums)
+            moments[axis][:, index[axis]] += sums
     for axis, totals in moments.items():
         density, means, powers = totals * shapes[0, axis] / shapes.prod(1).sum()
         scales, deviations = np.sqrt(powers), np.sqrt(np.abs(powers - means**2))
