@@ -62,7 +62,7 @@ class Context:
         return any(spec.kind == CACHE for spec in self.inputs)
 
     def may_rewrite(self, node: gs.Node) -> bool:
-        return self.only is None or any(f"{node.name}/".startswith(f"{n}/") for n in self.only)
+        return self.only is None or any(stems_from(node.name, name) for name in self.only)
 
     def decline(self, node: gs.Node, reason: str) -> None:
         self.declined[node.name] = reason
@@ -122,6 +122,11 @@ class Pass:
             context.declined[WHOLE_GRAPH] = "the model fails its accuracy checks with this pass"
 
         return replace(self, run=self.run_exactly or decline) if self.approximates else self
+
+
+def stems_from(name: str, original: str) -> bool:
+    """Return whether `name` is the node `original`, or one that a rule has added in its place."""
+    return f"{name}/".startswith(f"{original}/")
 
 
 def is_rtx(target: Target) -> bool:

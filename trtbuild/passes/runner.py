@@ -14,7 +14,7 @@ from trtbuild.errors import RecipeError, first_line, listed, suggest
 from trtbuild.graph import origins, walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.sizes import shapes
-from trtbuild.passes.framework import Context, Pass
+from trtbuild.passes.framework import Context, Pass, stems_from
 from trtbuild.passes.registry import PASSES
 from trtbuild.records.graph import PassReport
 from trtbuild.tracking import usercode
@@ -68,7 +68,7 @@ def _run(each: Pass, graph: gs.Graph, context: Context) -> PassReport:
     with origins.carried(graph, context.origins):
         each.run(graph, context)
     for name in context.only or ():
-        if not any(f"{each}/".startswith(f"{name}/") for each in context.rewritten):
+        if not any(stems_from(node, name) for node in context.rewritten):
             context.declined.setdefault(name, "`passes.only` names it, but the pass does not apply")
     after = Counter(node.op for node in walk.nodes(graph))
     changes = [what if n == 1 else f"{what} ({n})" for what, n in context.changes.items()]

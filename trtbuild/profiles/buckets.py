@@ -93,8 +93,12 @@ def smallest_call(bucket: PlanProfile, profiles: Sequence[PlanProfile]) -> tuple
 
 def dimensions_of(buckets: Buckets, profiles: Sequence[Profile]) -> list[str]:
     """Return the dimensions along which the buckets would pad an input."""
-    varying = dict.fromkeys(n for each in profiles for n, s in each.items() if s.min < s.max)
+    varying = varying_dimensions(profiles)
     return [name for name in varying if buckets == "auto" or (buckets != "off" and name in buckets)]
+
+
+def varying_dimensions(profiles: Sequence[Profile]) -> list[str]:
+    return list(dict.fromkeys(n for each in profiles for n, s in each.items() if s.min < s.max))
 
 
 def _combinations(bucket_sizes: BucketSizes) -> Iterator[Sizes]:

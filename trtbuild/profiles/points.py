@@ -167,4 +167,4 @@ def small_sizes(profile: Profile) -> Sizes:
 
 
 def _first_sizes(span: Span) -> range:
-    return range(span.min, span.max + 1, span.step)[:16]
+    return span.sizes[:16]

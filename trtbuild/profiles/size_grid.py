@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
-from trtbuild.profiles.buckets import BucketSizes, thinned
+from trtbuild.profiles.buckets import BucketSizes, thinned, varying_dimensions
 from trtbuild.profiles.optimization import count_shapes, round_up
 from trtbuild.recipe.schema.model import Profile, Span
 from trtbuild.records.buckets import FEW_SHAPES
@@ -20,15 +20,8 @@ MOST_SHAPES = 208
 
 
 def grid_dimensions(profiles: Sequence[Profile]) -> list[str]:
-    """Return the dimensions that a grid would pad, the one with the most sizes first."""
-    spans = [
-        (name, span)
-        for profile in profiles
-        if count_shapes(profile) > FEW_SHAPES
-        for name, span in profile.items()
-        if span.min < span.max
-    ]
-    return list(dict.fromkeys(name for name, span in sorted(spans, key=lambda e: -len(e[1].sizes))))
+    """Return the dimensions that a grid would pad."""
+    return varying_dimensions([each for each in profiles if count_shapes(each) > FEW_SHAPES])
 
 
 def grid_of(profile: Profile, padded: Collection[str], most: int) -> BucketSizes:

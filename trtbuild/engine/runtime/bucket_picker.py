@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from trtbuild.engine.runtime.bindings import Shape
+from trtbuild.engine.runtime.bindings import InputShapes, Shape
 from trtbuild.profiles.optimization import Sizes, corner, count_shapes, holds
 from trtbuild.records.buckets import FEW_SHAPES, Padding
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest, PlanProfile
-
-Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class BucketPicker:
     def of(cls, manifest: Manifest) -> BucketPicker:
         return cls(manifest.bindings.inputs, manifest.profiles, manifest.padding or Padding())
 
-    def fit(self, shapes: Shapes) -> Fit:
+    def fit(self, shapes: InputShapes) -> Fit:
         """Return how to pad inputs of these shapes. The `Fit` is empty if they need no padding."""
         if not self.rule.dimensions:
             return Fit()

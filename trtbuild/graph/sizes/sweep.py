@@ -55,7 +55,7 @@ class Sweep(Trace):
         sweep, specs = cls(graph.opset), {spec.name: spec for spec in inputs}
         dimensions = {}
         for axis, (name, span) in enumerate(profile.items()):
-            sizes = range(span.min, span.max + 1, span.step)
+            sizes = span.sizes
             table = None
             if len(sizes) <= _MAX_POINTS:
                 table = np.arange(span.min, sizes.stop, span.step).reshape(-1, *[1] * axis)

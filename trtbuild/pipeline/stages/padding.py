@@ -37,7 +37,7 @@ class PaddingSettings:
     def of(recipe: Recipe, profiles: tuple[Profile, ...], target: Target) -> PaddingSettings:
         builder = recipe.builder
         is_wanted = target.flavor == "rtx" if builder.size_grid is None else builder.size_grid
-        has_grid = is_wanted and not (recipe.kv_cache or recipe.split)
+        has_grid = is_wanted and not recipe.has_parts
         return PaddingSettings(
             profiles,
             tuple(dimensions_of(builder.buckets, profiles)),
@@ -64,6 +64,8 @@ def find_padding(
         # Padding could take a branch, or prolong a loop, that the check's inputs do not.
         for_the_grid = () if any(map(walk.bodies, graph.nodes)) else settings.for_the_grid
         dimensions = list(dict.fromkeys([*settings.for_buckets, *for_the_grid]))
+        if not dimensions:
+            return Padding()
         cases, profiles = load_cases(exported.folder / CASES), settings.profiles
         padding = check_padding(graph, inputs, cases, profiles, dimensions, settings.max_gflops)
         grids = _grids(graph, inputs, profiles, padding) if for_the_grid else ()

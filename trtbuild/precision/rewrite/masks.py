@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtbuild.data.arrays import largest_magnitude
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 
@@ -109,7 +110,7 @@ def clamp(masks: Iterable[Mask]) -> set[str]:
 def _is_huge(tensor: object) -> bool:
     if not isinstance(tensor, gs.Constant) or not walk.is_dtype(tensor, np.float32):
         return False
-    return max(tensor.values.max(initial=0), -tensor.values.min(initial=0)) >= 1e4
+    return largest_magnitude(tensor.values) >= 1e4
 
 
 def _scales_scores(node: gs.Node, path: list[gs.Tensor]) -> bool:

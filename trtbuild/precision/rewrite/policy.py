@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.data import Array
+from trtbuild.data.arrays import largest_magnitude
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
@@ -155,7 +156,7 @@ def _range_problem(
 
 
 def _largest_finite(values: Array) -> float:
-    largest = float(max(values.max(initial=0), -values.min(initial=0)))
+    largest = largest_magnitude(values)
     return largest if math.isfinite(largest) else _largest_finite(values[np.isfinite(values)])
 
 
