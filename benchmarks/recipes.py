@@ -26,6 +26,7 @@ import numpy as np
 import trtbuild
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.recipe import Recipe
+from trtbuild.recipe.schema.media import Audio
 from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
 
@@ -39,20 +40,19 @@ def hub_name(recipe: Recipe) -> str | None:
     return recipe.model.huggingface or recipe.model.sentence_transformers
 
 
-def timed_build(checkout: Path, name: str, folder: Path) -> tuple[float, str]:
-    """Return the seconds that the command takes, and its error if it fails."""
+def timed_build(checkout: Path, name: str, folder: Path, flags: list[str]) -> tuple[float, int]:
+    """Return the seconds that the command takes, and its exit code."""
     recipe = CHECKOUT / "configs" / f"{name}.yaml"
     paths = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
     changes = {"PYTHONPATH": paths, "TRTBUILD_CACHE_DIR": str(folder / "cache")}
     command = [sys.executable, "-m", "trtbuild", "build", str(recipe), "--out", str(folder)]
+    command += flags
     folder.mkdir()
     started = time.perf_counter()
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | changes, capture_output=True, text=True, check=False
+        command, cwd=folder, env=os.environ | changes, stdout=sys.stderr, check=False
     )
-    seconds = time.perf_counter() - started
-    print(f"{checkout}\n{done.stdout}", file=sys.stderr, flush=True)
-    return seconds, done.stderr[-1500:] if done.returncode else ""
+    return time.perf_counter() - started, done.returncode
 
 
 def calls(name: str, takes: set[str], options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -130,15 +130,18 @@ def compared(recipe: Recipe, path: Path, options: argparse.Namespace) -> Iterato
 
 def examine(name: str, options: argparse.Namespace) -> str:
     recipe = trtbuild.load_recipe(CHECKOUT / "configs" / f"{name}.yaml")
+    takes_audio = options.audio and isinstance(recipe.data, Audio)
+    flags = ["--set", f"data.audio={options.audio.absolute()}"] if takes_audio else []
     with tempfile.TemporaryDirectory() as scratch:
-        seconds, error = timed_build(CHECKOUT, name, ours := Path(scratch, "ours"))
+        seconds, error = timed_build(CHECKOUT, name, ours := Path(scratch, "ours"), flags)
         cells = [name, f"{seconds:.0f} s"]
         if options.against:
-            theirs, failure = timed_build(options.against.resolve(), name, Path(scratch, "theirs"))
+            other = options.against.resolve()
+            theirs, failure = timed_build(other, name, Path(scratch, "theirs"), flags)
             outcome = "failed after" if failure else "took"
             cells.append(f"{seconds / theirs:.2f} of the other, which {outcome} {theirs:.0f} s")
         if error:
-            return " | ".join([*cells, f"FAILED: {error}"])
+            return " | ".join([*cells, f"FAILED with exit code {error}"])
         manifest = Manifest.read(path := ours / f"{name}.json")
         for part in BuildView(manifest).parts:
             cells += [f"WITHOUT {each.name}" for each in part.left_out]

@@ -5,6 +5,8 @@ import errno
 import os
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -128,4 +130,19 @@ def test_every_user_can_open_a_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with writing.lock(Path("build/net.json")):
         (lock,) = tmp_path.iterdir()
-    assert lock.stat().st_mode & 0o666 == 0o666
+        assert lock.stat().st_mode & 0o666 == 0o666
+    assert not lock.exists()
+
+
+def test_a_lock_keeps_others_out_though_its_file_comes_and_goes(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtbuild.locks._POLL_S", 0)
+    inside = []
+
+    def count_holders(_):
+        with writing.lock(tmp_path / "net.json"):
+            inside.append(1)
+            time.sleep(0.0005)
+            return len(inside) * inside.pop()
+
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(count_holders, range(400))) == {1}

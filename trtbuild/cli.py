@@ -295,6 +295,7 @@ def record(program: tuple[str, ...], **options: Any) -> None:
 @click.option(
     "--fallback", is_flag=True, help="Make a call that no plan takes in torch, and count it."
 )
+@click.option("--keep-weights", is_flag=True, help="Leave the swapped modules' weights on the GPU.")
 @verbose_option
 def run(program: tuple[str, ...], **options: Any) -> None:
     """Run an unchanged Python program, with plans in place of the modules that were built.

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,21 +29,32 @@ def locked(path: Path, activity: str, patience_s: float) -> Iterator[None]:
         with FileLock(path, timeout=patience_s):
             yield
         return
+    deadline = time.monotonic() + patience_s
+    while (descriptor := _try_to_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{path} was still locked after {patience_s:g} s")
+        progress.step(f"waiting for another process that is {activity}")
+        time.sleep(_POLL_S)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Only its owner may delete a file in /tmp.
+            path.unlink()
+        os.close(descriptor)
+
+
+def _try_to_lock(path: Path) -> int | None:
+    """Return a descriptor that holds the lock, or None if another process has it."""
     import fcntl
 
     with suppress(FileExistsError), path.open("xb") as created:
         os.fchmod(created.fileno(), 0o666)  # Other users must be able to open it too.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        deadline = time.monotonic() + patience_s
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{path} was still locked after {patience_s:g} s")
-            progress.step(f"waiting for another process that is {activity}")
-            time.sleep(_POLL_S)
-        yield
-    finally:
-        os.close(descriptor)
+    with suppress(FileNotFoundError, BlockingIOError), ExitStack() as on_failure:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        on_failure.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder deletes the file, and a lock on a deleted file keeps nobody out.
+        if os.path.samestat(os.fstat(descriptor), path.lstat()):
+            on_failure.pop_all()
+            return descriptor
+    return None

@@ -16,8 +16,11 @@ from benchmarks.latency import report, routes
 def main() -> None:
     parser = racing.parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=list(networks.ARCHITECTURES))
+    names = [route.__name__ for route in routes.ROUTES]
+    parser.add_argument("--without", action="append", default=[], choices=names, help="a route")
     args = parser.parse_args()
-    work = [(route, model) for route in routes.ROUTES for model in args.models]
+    chosen = [route for route in routes.ROUTES if route.__name__ not in args.without]
+    work = [(route, model) for route in chosen for model in args.models]
     report.print_tables(racing.race(work, args.results, args.minutes))
 
 

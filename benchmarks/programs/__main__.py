@@ -2,14 +2,13 @@
 
     python -m benchmarks.programs [--small] [NAME...]
 
-Without a GPU the plans are emulated, so only the errors are reported. The last line is the host's
-time for a swapped call, apart from the plan itself.
+Without a GPU the plans are emulated, so only the errors are reported. With one, it needs
+`nvidia-ml-py`. The last line is the host's time for a swapped call, apart from the plan itself.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
@@ -17,10 +16,11 @@ import tempfile
 import timeit
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import trtbuild
+from benchmarks.measuring import TRTBUILD
+from benchmarks.programs.running import ran
 
 PROGRAMS = ("diffusion", "segmentation", "sentiment")
 
@@ -29,36 +29,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=PROGRAMS, metavar="NAME")
     parser.add_argument("--small", action="store_true", help="narrow models, for a CPU")
+    parser.add_argument("--samples", type=int, default=2, help="how many each build checks")
     options = parser.parse_args()
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
             shutil.copy(Path(__file__).with_name(f"{name}.py"), folder)
             program = [f"{name}.py", *(["--small"] if options.small else [])]
-            print(f"{name}: {compared(program, Path(folder))}", flush=True)
+            print(f"{name}: {compared(program, Path(folder), options.samples)}", flush=True)
     print(f"a swapped call: {overhead()}")
 
 
-def compared(program: list[str], folder: Path) -> str:
-    def python(*words: object) -> tuple[np.ndarray, float]:
-        """Return a command's result, and the seconds of its last, warmed-up round."""
-        command = [sys.executable, *map(str, words)]
-        subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
-        return np.load(folder / "result.npy"), json.loads((folder / "seconds.json").read_text())[-1]
-
+def compared(program: list[str], folder: Path, samples: int) -> str:
     has_gpu = torch.cuda.is_available()
     run = ["-m", "trtbuild", "run", *([] if has_gpu else ["--emulate"])]
-    expected, eager = python(*program)
-    python("-m", "trtbuild", "record", *program)
-    python("-m", "trtbuild", "build", *sorted(folder.glob("recipes/*.yaml")))
-    python(*run, "--check", *program)
-    actual, swapped = python(*run, *program)
-    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-    text = f"the final result is off by {error:.2g} (relative L2)"
+    eager = ran(program, folder)
+    trtbuild_in(folder, "record", *program)
+    recipes = sorted(folder.glob("recipes/*.yaml"))
+    trtbuild_in(folder, "build", *recipes, "--set", f"verify.max_samples={samples}")
+    ran([*run, "--check", *program], folder)
+    swapped = ran([*run, *program], folder)
+    text = f"the final result is off by {swapped.error_against(eager):.2g} (relative L2)"
     if has_gpu:
-        text += f"; {eager / swapped:.2f} times as fast as eager"
+        text += f"; against eager, {swapped.against(eager)}"
     if has_gpu and program[0] == "diffusion.py":
-        text += f", and {python(*program, '--compile')[1] / swapped:.2f} times torch.compile"
+        text += f"; against torch.compile, {swapped.against(ran([*program, '--compile'], folder))}"
     return text
+
+
+def trtbuild_in(folder: Path, *words: object) -> None:
+    subprocess.run([*TRTBUILD, *map(str, words)], cwd=folder, check=True, stdout=sys.stderr)
 
 
 @torch.no_grad()

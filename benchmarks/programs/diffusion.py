@@ -1,9 +1,7 @@
 """Text to image with Stable Diffusion 1.5's architecture, and seeded random weights."""
 
 import argparse
-import json
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -62,11 +60,9 @@ pipe.set_progress_bar_config(disable=True)
 if options.compile:
     pipe.unet = torch.compile(pipe.unet)
 
-seconds = []
-for prompt in ("a cat", "a red bridge", "two boats at sea"):
+for prompt in ("a cat", "a red bridge", "two boats at sea") * 2:
     started = time.perf_counter()
     noise = torch.Generator().manual_seed(1)
     images = pipe(prompt, side, side, steps, generator=noise, output_type="np").images
-    seconds.append(time.perf_counter() - started)
+    print(f"round: {time.perf_counter() - started:.4f} s", flush=True)
 np.save("result.npy", images)
-Path("seconds.json").write_text(json.dumps(seconds))

@@ -1,9 +1,7 @@
 """Segment Anything with seeded random weights: one pass of the encoder, and one for each prompt."""
 
 import argparse
-import json
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,9 +24,8 @@ config = SamConfig(
 )
 model = SamModel(config).to(device).eval()
 
-seconds = []
 with torch.inference_mode():
-    for _ in range(3):
+    for _ in range(6):
         started = time.perf_counter()
         embedding = model.get_image_embeddings(torch.randn(1, 3, side, side).to(device))
         masks = []
@@ -41,6 +38,5 @@ with torch.inference_mode():
                 input_labels=labels.to(device),
             )
             masks.append(output.pred_masks.cpu().numpy())
-        seconds.append(time.perf_counter() - started)
+        print(f"round: {time.perf_counter() - started:.4f} s", flush=True)
 np.save("result.npy", np.stack(masks))
-Path("seconds.json").write_text(json.dumps(seconds))

@@ -1,8 +1,6 @@
 """A transformers `pipeline` with pretrained weights, on batches of texts of several lengths."""
 
-import json
 import time
-from pathlib import Path
 
 import numpy as np
 from transformers import pipeline
@@ -19,11 +17,9 @@ texts = [
     "The first hour drags, the second is a delight, and the ending throws it all away.",
 ]
 
-seconds = []
-for _ in range(3):
+for _ in range(6):
     started = time.perf_counter()
     answers = classify(texts, batch_size=3)
-    seconds.append(time.perf_counter() - started)
+    print(f"round: {time.perf_counter() - started:.4f} s", flush=True)
 scores = [[each["score"] for each in sorted(row, key=lambda e: e["label"])] for row in answers]
 np.save("result.npy", np.array(scores))
-Path("seconds.json").write_text(json.dumps(seconds))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import trtbuild
 from support.programs import EITHER_WAY, LOOP, write
 
 RECIPE = {
@@ -139,3 +141,62 @@ def test_without_a_gpu_nothing_falls_back_to_emulation(project):
     assert "trtbuild record" in project.run("run", "program.py", 2, exits=2).stderr
     project.run("export", project.recipe("Net", **RECIPE))
     assert "--emulate" in project.run("run", "program.py", 2, exits=4).stderr
+
+
+@pytest.mark.gpu
+def test_swapped_weights_leave_the_gpu_and_remain_usable(project):
+    write(
+        project,
+        """
+        class Wide(torch.nn.Sequential):
+            def __init__(self):
+                super().__init__(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(4)))
+
+        wide, x = Wide().eval().cuda(), torch.randn(2, 1024).cuda()
+        tied = torch.nn.Linear(1024, 1024, bias=False).cuda()
+        tied.weight, alias = wide[0].weight, wide[1].weight.detach()
+        weights = [each.detach().cpu() for each in wide.parameters()]
+        with torch.no_grad():
+            torch.nn.functional.linear(x, alias)  # cuBLAS takes its workspace.
+            before = torch.cuda.memory_allocated()
+            def freed():
+                return round((before - torch.cuda.memory_allocated()) / alias.nbytes)
+            first = wide(x)
+            counts = [freed()]
+            assert all(p.is_cuda and p.cpu().equal(w) for p, w in zip(wide.parameters(), weights))
+            assert alias.data_ptr() == wide[1].weight.data_ptr()
+            with torch.autocast("cuda"):  # A new form of call runs in torch again.
+                wide(x)
+            tied(x)
+            assert wide(x).equal(first)
+            print("freed", *counts, freed())
+            if sys.argv[1:] == ["change"]:
+                wide[3].weight.data += 1
+                wide(x)
+        """,
+    )
+    model = {"program": ["program.py"], "module": "Wide"}
+    recipe = project.recipe("Wide", model=model, inputs={"input": {"shape": [2, 1024]}})
+    project.run("build", recipe)
+    assert "freed 3 2" in project.run("run", "program.py").stdout
+    assert "freed 0 0" in project.run("run", "--keep-weights", "program.py").stdout
+    assert "has changed the weights" in project.run("run", "program.py", "change", exits=2).stderr
+
+
+@pytest.mark.gpu
+def test_a_plan_stays_right_when_a_larger_one_replaces_the_scratch_memory():
+    torch.manual_seed(0)
+    models = [
+        torch.nn.Sequential(*(torch.nn.Conv2d(16, 16, 3, padding=1) for _ in range(4)))
+        .cuda()
+        .eval()
+        for _ in range(2)
+    ]
+    images = [torch.rand(1, 16, side, side).cuda() for side in (16, 1024)]
+    with torch.no_grad():
+        small, large = (trtbuild.compile(m, [x]) for m, x in zip(models, images, strict=True))
+        first = [small(images[0]) for _ in range(8)][-1]
+        large(images[1])
+        bystanders = [torch.zeros(1 << 18, device="cuda") for _ in range(64)]
+        assert all(small(images[0]).equal(first) for _ in range(8))
+    assert not any(each.any() for each in bystanders)

@@ -93,6 +93,7 @@ def run(
     check: bool,
     emulate: bool,
     fallback: bool,
+    keep_weights: bool,
     verbose: bool,
 ) -> int:
     """Run a program with its plans in place, print a table, and return the exit code."""
@@ -101,7 +102,8 @@ def run(
         from trtbuild.programs.swapping.run import SwappedRun, plans_for
 
         plans = plans_for(program, out, only, emulate=emulate)
-        swapped = SwappedRun(plans, check=check, fallback=fallback)
+        needs_weights = keep_weights or check or fallback or emulate
+        swapped = SwappedRun(plans, check=check, fallback=fallback, offload=not needs_weights)
         status = swapped.run(program)
     sys.stdout.flush()
     if swapped.fallbacks or any(swap and swap.usage for swap in swapped.swaps.values()):

@@ -60,6 +60,7 @@ class Caller:
         self.latest: PreparedShape | None = None
         self._streak = 0
         self._repeats: tuple[object, int] = None, 0
+        self.calls_before_unpadding: float = _CALLS_BEFORE_UNPADDING
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
         """Run the plan on `inputs`, and return its outputs by name.
@@ -96,9 +97,8 @@ class Caller:
         fit, (previous, count) = self._fit(*shapes), self._repeats
         count = count + 1 if shapes == previous else 1
         self._repeats = shapes, count
-        if fit.is_optional and (count >= _CALLS_BEFORE_UNPADDING or shapes in self.plan.shapes):
-            return Fit()
-        return fit
+        has_own_graph = count >= self.calls_before_unpadding or shapes in self.plan.shapes
+        return Fit() if fit.is_optional and has_own_graph else fit
 
     def release(self, carrier: Carrier) -> None:
         if isinstance(carrier, NumpyCarrier):

@@ -42,6 +42,9 @@ class Device:
     def wait(self, stream: int) -> None:
         checked(self.api.cuStreamSynchronize(stream))
 
+    def wait_for_all(self) -> None:
+        checked(self.api.cuCtxSynchronize())
+
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         """Queue a copy of `size` bytes. Each address may be in GPU or in host memory."""
         if size:

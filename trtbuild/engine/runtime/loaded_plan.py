@@ -53,9 +53,7 @@ class LoadedPlan:
         self._graphs_need_dedicated = graphs and not target_of(trt).has("shared_contexts")
         self._dedicated: dict[_Key, PreparedShape] = {}
         self._contexts: dict[int, ExecutionContext] = {}
-        self._scratch: Buffer | None = None
         self._pool = scratch or ScratchPool()
-        self._pool.reserve(engine.device_memory_size_v2)
         self._setting = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if hasattr(trt, "IRuntimeCache"):
             strategy, self._setting = self._setting, engine.create_runtime_config()
@@ -86,6 +84,14 @@ class LoadedPlan:
             prepared = self._dedicated[key] = dedicated
         self.shapes[key] = prepared
         return prepared
+
+    def move_to(self, scratch: Buffer) -> None:
+        """Use other scratch memory. The CUDA graphs hard-code the old address, so they must go."""
+        self.device.wait_for_all()
+        for context in (*self._contexts.values(), *(p.context for p in self._dedicated.values())):
+            context.handle.set_device_memory(scratch.address, scratch.size)
+        for prepared in self.shapes.values():
+            prepared.graphs.clear()
 
     def keep_kernels(self) -> None:
         if self.kernels and self.shapes:
@@ -143,6 +149,6 @@ class LoadedPlan:
             raise MachineError(
                 f"TensorRT cannot create an execution context for profile {profile}: {reason}"
             )
-        self._scratch = self._scratch or self._pool.block(self.device)
-        handle.set_device_memory(self._scratch.address, self._scratch.size)
+        scratch = self._pool.block_for(self, self.device, self.engine.device_memory_size_v2)
+        handle.set_device_memory(scratch.address, scratch.size)
         return ExecutionContext(self.trt, handle, profile, self.interface, self.device)

@@ -48,6 +48,7 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
     runs = _schedule(cases, interface)
     results = _by_polygraphy(caller.plan, cases, runs)
     chosen = [interface.narrowest(interface.extents(arrays)) for arrays in cases]
+    caller.calls_before_unpadding = math.inf  # Polygraphy has run the unpadded shapes.
     to_repeat = [run.case for run in runs if run.profile == chosen[run.case]]
     for case in progress.track("running the plan as `Engine` does", to_repeat):
         for result in _replayed(caller, cases[case], _REPEAT_S / len(to_repeat)):

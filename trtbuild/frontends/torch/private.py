@@ -50,6 +50,7 @@ OBJECTS = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "on_meta_device": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
     "assume": "torch:_check",
+    "storage_use_count": "torch._C:_storage_Use_Count",
     "is_alias_of": "torch._C:_is_alias_of",
     "has_data_mutation": "torch:_functionalize_has_data_mutation",
     "has_metadata_mutation": "torch:_functionalize_has_metadata_mutation",
@@ -102,6 +103,12 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = before
+
+
+def shares_its_memory(tensor: Any) -> bool:
+    """Return whether another tensor, such as a view, uses this tensor's storage."""
+    storage = tensor.untyped_storage()
+    return bool(__getattr__("storage_use_count")(storage._cdata) > 2)  # `storage` counts too.
 
 
 def uses_fused_attention(model: Any) -> bool:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -63,45 +61,30 @@ class Gpus:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._plans = weakref.WeakSet[_GpuPlan]()
         self._pools = defaultdict[int, ScratchPool](ScratchPool)
         self._last_streams: dict[int, Any] = {}
 
     def add(self, path: Path, manifest: Manifest) -> Runner:
-        self._plans.add(plan := _GpuPlan(path, manifest.recipe["builder"]["device"]))
-        return partial(self._run, plan)
+        device = manifest.recipe["builder"]["device"]
+        return partial(self._run, cache(partial(self._load, path, device)), device)
 
-    def _run(self, plan: _GpuPlan, tensors: Tensors) -> dict[str, Any]:
+    def _run(self, engine: Callable[[], Engine], device: int, tensors: Tensors) -> dict[str, Any]:
         with self._lock:
-            if plan.engine is None:
-                self._load_all(plan.device)
-            assert plan.engine
-            stream = torch.cuda.current_stream(plan.device)
-            if (last := self._last_streams.setdefault(plan.device, stream)) != stream:
+            loaded, stream = engine(), torch.cuda.current_stream(device)
+            if (last := self._last_streams.setdefault(device, stream)) != stream:
                 stream.wait_stream(last)
-                self._last_streams[plan.device] = stream
+                self._last_streams[device] = stream
             # A blocking copy, as of a timestep on the CPU, would wait for the GPU's earlier work.
-            moved = {n: each.cuda(plan.device, non_blocking=True) for n, each in tensors.items()}
-            return plan.engine(moved)
+            return loaded({n: each.cuda(device, non_blocking=True) for n, each in tensors.items()})
 
-    def _load_all(self, device: int) -> None:
-        """Load every plan before one runs, since the scratch memory must fit the largest."""
+    def _load(self, path: Path, device: int) -> Engine:
         if find_gpu(device) is None or not torch.cuda.is_available():
             raise MachineError(
                 "running a plan needs a GPU that torch can use, and this machine has none",
                 fix="to run the ONNX graphs on the CPU in place of the plans, pass `--emulate`, or "
                 "in Python `emulate=True`",
             )
-        for plan in self._plans:
-            if plan.engine is None and plan.device == device:
-                plan.engine = Engine(plan.path, device=device, scratch=self._pools[device])
-
-
-@dataclass(eq=False)
-class _GpuPlan:
-    path: Path
-    device: int
-    engine: Engine | None = None
+        return Engine(path, device=device, scratch=self._pools[device])
 
 
 _GPUS = Gpus()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.engine.runtime.pairing import is_a_manifest
-from trtbuild.errors import RecipeError, TrtbuildError, suggest
+from trtbuild.errors import MachineError, RecipeError, TrtbuildError, suggest
 from trtbuild.frontends.torch import weights_checksum
 from trtbuild.frontends.torch.loading.interception import Forward, Handler, Interceptor
 from trtbuild.programs.swapping.backends import backend
+from trtbuild.programs.swapping.offloading import Offloader
 from trtbuild.programs.swapping.plan import Plan, recipe_of, weights_differ
 from trtbuild.programs.swapping.swap import NoPlanTakes, Swap
 from trtbuild.recipe.paths import program_of
@@ -52,8 +54,10 @@ def plans_for(program: Program, out: Path, only: Sequence[str], *, emulate: bool
 class SwappedRun:
     """Runs a program once with `plans` in place, and counts what ran where."""
 
-    def __init__(self, plans: list[Plan], *, check: bool, fallback: bool) -> None:
+    def __init__(self, plans: list[Plan], *, check: bool, fallback: bool, offload: bool) -> None:
         self.plans, self._check, self._fallback = plans, check, fallback
+        self._offloader = Offloader() if offload else None
+        self._thread = _ThreadState()
         self._names = {plan: ModuleName.parse(plan.recipe.model.module or "") for plan in plans}
         self._interceptor = Interceptor(self._handler_for)
         self._wanted = {(name.class_name, name.path) for name in self._names.values()}
@@ -88,9 +92,14 @@ class SwappedRun:
     def _handler_for(self, name: ModuleName, module: Any) -> Handler | None:
         if (name.class_name, name.path) in self._wanted and self.swaps.get(name, True):
             return partial(self._call, name, module)
+        self._runs_in_torch(name, module)
+        return None
+
+    def _runs_in_torch(self, name: ModuleName, module: Any) -> None:
         if not name.path:
             self.in_torch[name.class_name] += 1
-        return None
+        if self._offloader and not self._thread.is_in_a_swap:
+            self._offloader.keep(module)
 
     def _call(
         self, name: ModuleName, module: Any, forward: Forward, args: Any, kwargs: dict[str, Any]
@@ -99,7 +108,7 @@ class SwappedRun:
             if name not in self.swaps:
                 self.swaps[name] = self._swap_for(name, module, forward)
             if (swap := self.swaps[name]) is None:
-                self.in_torch[name.class_name] += not name.path
+                self._runs_in_torch(name, module)
                 return forward(*args, **kwargs)
             swap.follow(forward)
             return self._through(swap, name, args, kwargs)
@@ -109,6 +118,7 @@ class SwappedRun:
             raise
 
     def _through(self, swap: Swap, name: ModuleName, args: Any, kwargs: dict[str, Any]) -> Any:
+        was_in_a_swap, self._thread.is_in_a_swap = self._thread.is_in_a_swap, True
         try:
             return swap(args, kwargs)
         except NoPlanTakes as refusal:
@@ -120,6 +130,8 @@ class SwappedRun:
                 raise
             if not self.fallbacks[name]:
                 self.notes.append(str(refusal))
+        finally:
+            self._thread.is_in_a_swap = was_in_a_swap
         self.fallbacks[name] += 1
         return swap.in_torch(args, kwargs)
 
@@ -135,7 +147,20 @@ class SwappedRun:
         by_weights = alike if weights_checksum.weights_of(module) else named
         plans = [p for p in named if checksum in p.checksums]
         if plans := plans or [p for p in by_weights if checksum in p.checksums]:
-            return Swap(str(name), module, forward, plans, check=self._check)
+            room = partial(self._make_room, module)
+            return Swap(str(name), module, forward, plans, check=self._check, make_room=room)
         if named:
             raise weights_differ(name, named)
         return None
+
+    def _make_room(self, module: Any) -> None:
+        try:
+            if self._offloader:
+                self._offloader.move_out(module)
+        except MachineError as error:  # Pinned memory is limited, above all in WSL.
+            self.notes.append(f"the weights of {type(module).__name__} stay on the GPU: {error}")
+
+
+class _ThreadState(threading.local):
+    is_in_a_swap = False
+    """A swap calls a module's submodules only to compare the plan with them."""

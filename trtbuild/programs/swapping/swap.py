@@ -43,13 +43,21 @@ class Swap:
     """Runs a module's calls on its plans, and makes sure that they still stand for the module.
 
     The first call of each form also runs in torch, which shows how to return the result, and is
-    compared. So is the first call after the program has changed the module.
+    compared. So is the first call after the program has changed the module. `make_room` is called
+    between torch's turn and the plan's, which may have yet to be loaded.
     """
 
     def __init__(
-        self, name: str, module: Any, forward: Forward, plans: list[Plan], *, check: bool = False
+        self,
+        name: str,
+        module: Any,
+        forward: Forward,
+        plans: list[Plan],
+        *,
+        check: bool = False,
+        make_room: Callable[[], None] = lambda: None,
     ) -> None:
-        self.name, self.module, self.plans = name, module, plans
+        self.name, self.module, self.plans, self._make_room = name, module, plans, make_room
         self.usage = defaultdict[Plan, Usage](Usage)
         self.forward, self._reader, self._checks_every_call = forward, CallReader(forward), check
         self._comparisons = {plan: Comparison(plan) for plan in plans}
@@ -58,15 +66,16 @@ class Swap:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, plan, inputs = self._routed(args, kwargs)
-        outputs = plan(inputs)
-        if self._watch.has_changed():  # The GPU is working on the call meanwhile.
-            self._start_over()
         kinds = tuple((each.dtype, each.device) for each in call.tensors.values())
         autocast = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
         key = plan, kinds, autocast, call.constants.get(RESULT_FORM)
         form = self._forms.get(key) or self._forms.get((key, call.shapes))
-        if form is None or self._checks_every_call:
-            form = self._checked(call, plan, inputs, outputs)
+        outputs = plan(inputs) if form and not self._checks_every_call else None
+        if self._watch.has_changed():  # The GPU is working on the call meanwhile.
+            self._start_over()
+            form = None
+        if form is None or outputs is None:
+            form, outputs = self._checked(call, plan, inputs)
             self._forms[(key, call.shapes) if form.depends_on_shapes else key] = form
         self.usage[plan].calls += 1
         tensors = form.tensors(outputs)
@@ -124,14 +133,15 @@ class Swap:
         self._watch = ChangeWatch(self.module)
 
     def _checked(
-        self, call: Call, plan: Plan, inputs: dict[str, Any], outputs: dict[str, Any]
-    ) -> ResultForm:
-        """Make the call in torch too. Return the form of its result, if the plan's agrees."""
+        self, call: Call, plan: Plan, inputs: dict[str, Any]
+    ) -> tuple[ResultForm, dict[str, Any]]:
+        """Make the call in torch too, and return its result's form, and the plan's outputs."""
         try:
             result = rehearse(self.module, self.forward, call)
         except NeedsTorch as obstacle:
             raise ModelError(f"no plan can stand in for {self.name}: it {obstacle}") from None
-        form, usage = ResultForm(result, plan), self.usage[plan]
+        self._make_room()
+        form, usage, outputs = ResultForm(result, plan), self.usage[plan], plan(inputs)
         actual = {form.names[path]: each for path, each in form.tensors(outputs).items()}
         expected = {form.names[path]: each for path, each in leaves(result) if path in form.names}
         error, problem = self._comparisons[plan].judge(self.module, inputs, actual, expected)
@@ -147,7 +157,7 @@ class Swap:
                 in_torch = partial(call.pass_to, self.forward)
                 usage.seconds.append((_seconds(partial(plan, inputs)), _seconds(in_torch)))
         self._watch = ChangeWatch(self.module)  # The call may have filled a cache.
-        return form
+        return form, outputs
 
     def _gradient_sources(self, call: Call) -> list[Any]:
         """Return the inputs, and one parameter, that torch's result would have gradients for."""
