@@ -19,8 +19,9 @@ _STRESSED = ("bert", "mobilenet")
 
 
 def ours(model: str, folder: Path) -> Ready:
-    # The lower limit shortens the checks on the CPU, and does not change the plan.
-    keys = {"verify": {"max_gflops": 30}}
+    # For a model with no size grid, a lower limit only shortens the checks on the CPU.
+    has_length = "length" in networks.recipe(model)["profiles"][0]
+    keys = {} if has_length else {"verify": {"max_gflops": 30}}
     (recipe := folder / "net.yaml").write_text(
         yaml.safe_dump(networks.recipe(model) | keys, sort_keys=False), encoding="utf-8"
     )

@@ -7,7 +7,9 @@ import trtbuild
 from support import graphs
 from support.project import statuses
 from trtbuild.accuracy.cpu.session import Session
+from trtbuild.engine.runtime.bucket_picker import BucketPicker
 from trtbuild.graph.io import files
+from trtbuild.records.manifest import Manifest
 
 PROFILES = [{"batch": [1, 4, 8], "length": [2, 8, 32]}]
 BUCKETS = {"batch": [2, 8], "length": [8, 32]}
@@ -17,6 +19,10 @@ POOLINGS = {
                  total = ReduceSum(kept, one) y = Add(x, total)""",
     "finite fill": """m = Cast<to=9>(attention_mask) w = Unsqueeze(m, two) s = Where(w, x, low)
                       p = Softmax<axis=1>(s) px = Mul(p, x) t = ReduceSum(px, one) y = Add(x, t)""",
+    "window": """m = Cast<to=1>(attention_mask) by = Unsqueeze(m, one)
+                 near = MaxPool<kernel_shape=[9], pads=[8, 0]>(by) far = Sub(unit, near)
+                 flag = Transpose<perm=[0,2,1]>(far) mean = ReduceMean(x, one)
+                 leak = Mul(flag, mean) y = Add(x, leak)""",
     "mean": "mean = ReduceMean(x, one) y = Sub(x, mean)",
     "sum": "total = ReduceSum(x, one) y = Sub(x, total)",
     "maximum": "size = Abs(x) top = ReduceMax(size, one) y = Sub(x, top)",
@@ -31,16 +37,16 @@ def recipe(project, pooling, buckets=BUCKETS):
     text = f"""(float[batch, length, 4] x, int32[batch, length] attention_mask)
                => (float[batch, ?, 4] y) {{ {POOLINGS[pooling]} }}"""
     axes = {name: graphs.ints(axis) for axis, name in enumerate(["zero", "one", "two"])}
-    proto = graphs.model(text, axis=np.array(1), low=np.float32(-1e9), **axes)
+    proto = graphs.model(text, axis=np.array(1), low=np.float32(-1e9), unit=np.float32(1), **axes)
     return project.onnx_recipe(proto, profiles=PROFILES, builder={"buckets": buckets})
 
 
 @pytest.mark.parametrize(
     ("pooling", "refused"),
     [
-        *((pooling, []) for pooling in ("none", "masked", "causal")),
+        *((pooling, []) for pooling in ("none", "masked", "causal", "finite fill")),
         *((pooling, ["length"]) for pooling in ("mean", "sum", "maximum", "reversed", "doubled")),
-        ("finite fill", ["length"]),
+        ("window", ["length"]),
         ("over the batch", ["batch"]),
     ],
 )
@@ -51,7 +57,23 @@ def test_pads_only_where_the_result_stays(project, pooling, refused):
     assert manifest["padding"]["dimensions"] == padded
     assert [axis for axis in manifest["padding"]["output_axes"]["y"] if axis] == padded
     assert list(manifest["profiles"][-1]["pads_from"]) == padded
+    assert manifest["padding"]["needs_first_token"] == ["length"] * (pooling == "finite fill")
     assert not manifest["left_out"]
+
+
+def test_a_finite_fill_is_padded_only_while_every_first_token_is_visible(project):
+    project.run("build", recipe(project, "finite fill"))
+    picker = BucketPicker.of(Manifest.read(project.folder / "build" / "net.json"))
+
+    def is_padded(*rows):
+        mask = np.array(rows)
+        fit = picker.fit({"x": (*mask.shape, 4), "attention_mask": mask.shape})
+        return bool(fit.shapes) and fit.suits({"attention_mask": mask})
+
+    assert is_padded([1, 1, 1], [1, 0, 0])
+    assert not is_padded([1, 1, 1], [0, 0, 0])
+    assert not is_padded([1, 1, 1], [0, 1, 1])
+    assert is_padded([0] * 8)  # Only the batch grows.
 
 
 def test_the_summary_gives_the_reason_and_the_cost(project):
@@ -107,7 +129,7 @@ def test_a_ladder_that_cannot_be(project, buckets, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pooling", ["masked", "mean"])
+@pytest.mark.parametrize("pooling", ["masked", "finite fill", "mean"])
 def test_engine_pads_a_call_and_cuts_its_result(project, pooling):
     import torch
 
@@ -121,10 +143,11 @@ def test_engine_pads_a_call_and_cuts_its_result(project, pooling):
     )
     for shape in [(8, 32), (3, 9), (1, 2), (3, 8), (3, 9), (7, 31), (3, 9)]:
         inputs = {"x": graphs.normal(*shape, 4), "attention_mask": np.ones(shape, np.int32)}
+        inputs["attention_mask"][0] = shape != (7, 31)
         on_gpu = {name: torch.tensor(values).cuda() for name, values in inputs.items()}
         for result in (engine(inputs)["y"], engine(on_gpu)["y"].cpu()):
             np.testing.assert_allclose(result, source(inputs)["y"], atol=1e-4)
-    assert (engine._caller.latest_profile > 0) == (pooling == "masked")
+    assert (engine._caller.latest_profile > 0) == (pooling != "mean")
 
 
 @pytest.mark.gpu

@@ -30,6 +30,8 @@ class Padding(Record):
     """For each axis of each output, the dimension whose original size it is cut to, or None."""
     refused: dict[str, str] = Field(default_factory=dict)
     """The dimensions that cannot be padded, each with the reason."""
+    needs_first_token: tuple[str, ...] = ()
+    """The dimensions that may be padded only if no mask of the call hides a first token."""
     largest: dict[str, int] = Field(default_factory=dict)
     """The largest size up to which each dimension's padding was checked."""
     grids: tuple[SizeGrid, ...] = ()

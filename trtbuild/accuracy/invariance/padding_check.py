@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -42,6 +43,15 @@ class _NotPaddable(Exception):
     """Raised, with the reason, when padding changes the result or cannot be checked."""
 
 
+@dataclass(frozen=True)
+class _Paddable:
+    """What the test of one dimension has shown."""
+
+    axes: Axes
+    largest: int
+    needs_first_token: bool
+
+
 def check_padding(
     graph: gs.Graph,
     inputs: Sequence[TensorSpec],
@@ -66,12 +76,14 @@ def check_padding(
         return Padding(refused=dict.fromkeys(dimensions, f"it cannot be checked: {error}"))
     axes: dict[str, Axes] = {}
     largest: dict[str, int] = {}
-    refused = {}
+    refused, needs_first_token = {}, set()
     for name in progress.track("checking that padding changes nothing", dimensions):
         try:
             for profile in (each for each in profiles if each[name].min < each[name].max):
-                axes[name], size = test.along(name, profile)
-                largest[name] = max(size, largest.get(name, 0))
+                found = test.along(name, profile)
+                axes[name], largest[name] = found.axes, max(found.largest, largest.get(name, 0))
+                if found.needs_first_token:
+                    needs_first_token.add(name)
         except _NotPaddable as reason:
             refused[name] = str(reason)
             axes.pop(name, None)
@@ -87,6 +99,7 @@ def check_padding(
             if not raw_head.among([output])
         },
         refused=refused,
+        needs_first_token=tuple(name for name in axes if name in needs_first_token),
         largest={name: largest[name] for name in axes},
     )
 
@@ -99,8 +112,8 @@ class _PaddingTest:
     samples: Sequence[Sample]
     max_gflops: float
 
-    def along(self, name: str, profile: Profile) -> tuple[Axes, int]:
-        """Test padding along `name`. Return the output axes that grow, and the largest size tried.
+    def along(self, name: str, profile: Profile) -> _Paddable:
+        """Test padding along `name`, and raise _NotPaddable if that changes the result.
 
         A small input is padded to the next size that the profile allows, and to the largest that a
         CPU can run. It is padded with noise as well as with the real padding value, which could
@@ -110,8 +123,7 @@ class _PaddingTest:
         span, sizes = profile[name], small_sizes(profile)
         sizes[name] = min(sizes[name], span.max - span.step)
         given = with_distinct_batch_items(fit(self.samples, self.inputs, sizes), self.inputs, 1)
-        point = Point("padding", 0, sizes)
-        (case,) = analyze_outputs(self.graph, [Case(point, given, self._run(given, sizes))])
+        case = self._case(given, sizes)
         larger = {sizes[name] + span.step, self._largest(name, sizes, profile)}
         found = [
             self._compare(case, name, sizes | {name: size}, is_noise=is_noise)
@@ -120,16 +132,43 @@ class _PaddingTest:
         ]
         if any(each != found[0] for each in found):
             raise _NotPaddable("the output shapes do not grow consistently with this dimension")
-        # Also try unusual masks. With a finite mask value, a fully masked row attends to the
-        # padding. A model that reads the mask's last column may also confuse left and right
-        # padding.
-        for kind in ("all masked", "left padded", "unpadded"):
-            if masked := make_edge_case(kind, given, self.inputs, sizes):
-                answer = self._run(masked, sizes)
-                if not any(np.isnan(each).any() for each in answer.values()):
-                    edge = replace(case, inputs=masked, expected=answer)
-                    self._compare(edge, name, sizes | {name: max(larger)}, is_noise=False)
-        return found[0], max(larger)
+        largest = max(larger)
+        self._compare_edge_case("unpadded", case, name, largest)
+        try:
+            for kind in ("all masked", "left padded"):
+                self._compare_edge_case(kind, case, name, largest)
+        except _NotPaddable:
+            # With a finite mask value, a query that sees no token attends to the padding too.
+            # `Engine` can rule that out for a mask, by looking at its first column.
+            if any(spec.kind == "lengths" for spec in self.inputs):
+                raise
+            long = largest - span.step * math.ceil((largest - sizes[name]) / span.step / 8)
+            self._compare_lone_token(sizes | {name: long}, name, largest)
+            return _Paddable(found[0], long, needs_first_token=True)
+        return _Paddable(found[0], largest, needs_first_token=False)
+
+    def _compare_edge_case(self, kind: str, case: Case, name: str, size: int) -> None:
+        sizes = case.point.sizes
+        if masked := make_edge_case(kind, case.inputs, self.inputs, sizes):
+            answer = self._run(masked, sizes)
+            if not any(np.isnan(each).any() for each in answer.values()):
+                edge = replace(case, inputs=masked, expected=answer)
+                self._compare(edge, name, sizes | {name: size}, is_noise=False)
+
+    def _compare_lone_token(self, sizes: Sizes, name: str, size: int) -> None:
+        """Test a long input of which only the first token is visible.
+
+        This fails if attention has a sliding window, so that the last queries cannot see it.
+        """
+        given = fit(self.samples, self.inputs, sizes)
+        for spec in (each for each in self.inputs if each.kind in MASKS and each.shape):
+            shape = given[spec.name].shape
+            given[spec.name] = as_mask(spec, np.broadcast_to(np.arange(shape[-1]) == 0, shape))
+        self._compare(self._case(given, sizes), name, sizes | {name: size}, is_noise=False)
+
+    def _case(self, given: Arrays, sizes: Sizes) -> Case:
+        case = Case(Point("padding", 0, sizes), given, self._run(given, sizes))
+        return analyze_outputs(self.graph, [case])[0]
 
     def _require_paddable(self, name: str, profile: Profile) -> None:
         if ops := plugins.ops(self.graph):

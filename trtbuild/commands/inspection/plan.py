@@ -118,6 +118,8 @@ def _calling_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if has_buckets and (padding := manifest.padding) and padding.dimensions:
         fills = listed((f"{name} with {fill:g}" for name, fill in padding.fills.items()), 20)
         yield "padding", f"to reach a bucket, fill the end of {listed(padding.dimensions)}: {fills}"
+        if padding.needs_first_token:
+            yield "", f"pad {listed(padding.needs_first_token)} only if no first token is masked"
         for name, axes in padding.output_axes.items():
             if cuts := [f"axis {axis} back to {size}" for axis, size in enumerate(axes) if size]:
                 yield "", f"in the output {name}, slice {listed(cuts)}"

@@ -9,10 +9,14 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
+import numpy as np
+
+from trtbuild.data.generated import MASKS, as_mask
 from trtbuild.engine.runtime.bindings import InputShapes, Shape
 from trtbuild.profiles.optimization import Sizes, corner, count_shapes, holds
 from trtbuild.records.buckets import FEW_SHAPES, Padding
@@ -30,6 +34,12 @@ class Fit:
     """The index that removes the padding, for each output that has some."""
     is_optional: bool = False
     """Whether the call would be faster unpadded, once its own shape has a CUDA graph."""
+    first_tokens: dict[str, float] = field(default_factory=dict)
+    """The value that each of these masks must have in its first column, for padding to be right."""
+
+    def suits(self, values: Mapping[str, Any]) -> bool:
+        """Return whether padding keeps a call's result. Reading a mask waits for the GPU."""
+        return all((values[n][..., :1] == first).all() for n, first in self.first_tokens.items())
 
 
 @dataclass(frozen=True)
@@ -106,4 +116,9 @@ class BucketPicker:
             for name, axes in self.rule.output_axes.items()
             if grown.keys() & set(axes)
         }
-        return Fit(shapes, cuts, is_optional)
+        first_tokens = {
+            spec.name: float(as_mask(spec, np.array(True)))
+            for spec in self.inputs
+            if spec.kind in MASKS and spec.shape and grown.keys() & set(self.rule.needs_first_token)
+        }
+        return Fit(shapes, cuts, is_optional, first_tokens)

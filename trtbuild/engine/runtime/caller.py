@@ -98,7 +98,7 @@ class Caller:
         count = count + 1 if shapes == previous else 1
         self._repeats = shapes, count
         has_own_graph = count >= self.calls_before_unpadding or shapes in self.plan.shapes
-        return Fit() if fit.is_optional and has_own_graph else fit
+        return Fit() if (fit.is_optional and has_own_graph) or not fit.suits(values) else fit
 
     def release(self, carrier: Carrier) -> None:
         if isinstance(carrier, NumpyCarrier):
