@@ -42,6 +42,9 @@ class ProfileSizes:
             corner(profile, end) for profile in self._profiles for end in ("max", "min")
         )
 
+    def at_opt(self) -> Iterator[Trace]:
+        return self._at(corner(profile, "opt") for profile in self._profiles)
+
     def are_dynamic(self) -> bool:
         return bool(self._dynamic_profiles())
 

@@ -18,6 +18,7 @@ from trtbuild.passes import (
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.workarounds import (
     control_flow,
+    nan_guards,
     recurrent_casts,
     single_pixel,
     tf32,
@@ -44,6 +45,12 @@ PASSES = (
     Pass(
         "widened_steps",
         recurrent_casts.avoid,
+        needed_by=lambda target: target.has("strong_typing"),
+        after_precision=True,
+    ),
+    Pass(
+        "nan_guards",
+        nan_guards.avoid,
         needed_by=lambda target: target.has("strong_typing"),
         after_precision=True,
     ),

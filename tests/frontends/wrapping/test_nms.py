@@ -38,17 +38,20 @@ def assert_greedy(outputs, heads, limit=20, **options):
 
 @EITHER_WAY
 @pytest.mark.parametrize("agnostic", [False, True])
-def test_it_equals_greedy_nms_on_a_crowd_a_chain_and_an_empty_scene(project, opened, agnostic):
-    path = recipe(project, samples={"x": scenes.crowd(8)}, agnostic=agnostic, limit=30)
+@pytest.mark.parametrize("limit", [30, 150], ids=["box by box", "in blocks"])
+def test_it_equals_greedy_nms_on_a_crowd_a_chain_and_an_empty_scene(
+    project, opened, agnostic, limit
+):
+    path = recipe(project, samples={"x": scenes.crowd(8)}, agnostic=agnostic, limit=limit)
     manifest = project.result("build", path)
     assert [(each["dtype"], each["shape"]) for each in manifest["bindings"]["outputs"]] == [
         ("int32", ["batch", 1]),
-        ("float32", ["batch", 30, 4]),
-        ("float32", ["batch", 30]),
-        ("int32", ["batch", 30]),
+        ("float32", ["batch", limit, 4]),
+        ("float32", ["batch", limit]),
+        ("int32", ["batch", limit]),
     ]
     heads = np.concatenate([scenes.crowd(1, seed=5), scenes.chain(), 0 * scenes.chain()])
-    assert_greedy(opened()({"x": heads}), heads, 30, agnostic=agnostic)
+    assert_greedy(opened()({"x": heads}), heads, limit, agnostic=agnostic)
 
 
 @EITHER_WAY
@@ -103,12 +106,20 @@ def test_blocks_are_exact_on_more_boxes_than_one_holds(seed, threshold, limit):
 
 
 @pytest.mark.parametrize(
-    ("batch", "boxes", "has_a_loop"),
-    [(8, 200, True), (4096, 200, False), (8, [50, 200, 300], False)],
+    ("batch", "boxes", "limit", "has_a_loop"),
+    [
+        ([1, 8, 8], 200, 40, True),
+        ([1, 2, 8], 200, 150, True),
+        ([1, 2, 8], 200, 40, False),
+        ([1, 8, 8], 200, 20, False),
+        ([1, 8, 4096], 200, 40, False),
+        ([1, 8, 8], [50, 200, 300], 40, False),
+    ],
 )
-def test_too_many_or_a_varying_number_of_boxes_go_one_by_one(project, batch, boxes, has_a_loop):
-    more = {"profiles": [{"batch": [1, 2, batch], "boxes": boxes}], "verify": {"max_gflops": 0.05}}
-    project.run("export", recipe(project, {"x": "batch, 7, boxes"}, {"x": scenes.crowd(8)}, more))
+def test_blocks_are_used_where_they_pay_and_fit(project, batch, boxes, limit, has_a_loop):
+    more = {"profiles": [{"batch": batch, "boxes": boxes}], "verify": {"max_gflops": 0.05}}
+    shapes, samples = {"x": "batch, 7, boxes"}, {"x": scenes.crowd(8)}
+    project.run("export", recipe(project, shapes, samples, more, limit=limit))
     ops = {node.op for node in files.load(project.folder / "build/net.onnx").nodes}
     assert ("Loop" in ops) == has_a_loop
 
@@ -120,7 +131,7 @@ def test_frames_of_any_size_get_blocks_too(project):
     keys = {
         "profiles": [BATCH[0] | {"frame_height": [8, 20, 40], "frame_width": [8, 30, 40]}],
         "preprocess": {"x": {"letterbox": 16}},
-        "postprocess": {"nms": {"format": "yolov8", "score": 0.99, "limit": 10}},
+        "postprocess": {"nms": {"format": "yolov8", "score": 0.99, "limit": 150}},
     }
     project.run("build", project.onnx_recipe(model, **keys))
     assert "Loop" in {node.op for node in files.load(project.folder / "build/net.onnx").nodes}

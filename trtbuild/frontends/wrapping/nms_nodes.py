@@ -16,6 +16,10 @@ from trtbuild.passes.framework import MAX_ELEMENTS
 from trtbuild.passes.profile_sizes import ProfileSizes
 from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCORES, Nms
 
+_SMALL_BATCH = 4
+# Up to these values of `limit`, one step for each box takes less time than a Loop over blocks.
+_FEW_STEPS, _FEW_STEPS_AT_A_SMALL_BATCH = 32, 128
+
 
 def append(
     op: Formula,
@@ -90,10 +94,13 @@ def _suits_blocks(boxes: gs.Tensor, axis: int, nms: Nms, sizes: ProfileSizes) ->
     """Return whether to decide many boxes at a time, which is quicker than one by one.
 
     That compares a block with all boxes of the batch, so it needs memory. Their number must also be
-    fixed, since TensorRT-RTX has faults in Loops whose sizes are dynamic.
+    fixed, since TensorRT-RTX has faults in Loops whose sizes are dynamic. A Loop also costs the
+    whole plan its CUDA graph, which matters most when the batch is small.
     """
-    largest = sizes.largest(boxes)
-    if largest is None:
+    if (largest := sizes.largest(boxes)) is None:
+        return False
+    batch = max(((trace.shape(boxes) or largest)[0] for trace in sizes.at_opt()), default=1)
+    if nms.limit <= (_FEW_STEPS_AT_A_SMALL_BATCH if batch <= _SMALL_BATCH else _FEW_STEPS):
         return False
     counts = {nms.cap or (trace.shape(boxes) or largest)[axis] for trace in sizes.at_min_and_max()}
     return len(counts) == 1 and largest[0] * max(counts) * nms_ops.BLOCK <= MAX_ELEMENTS

@@ -96,7 +96,7 @@ def _is_fusable(node: gs.Node, context: Context) -> bool:
 
 def _match(node: gs.Node) -> _Match | None:
     weights, value = node.inputs
-    guard = _nan_guard(weights)
+    guard = nan_guard(weights)
     softmax = walk.producer(guard.inputs[2] if guard else weights, "Softmax")
     if softmax is None or softmax.attrs.get("axis", -1) not in (-1, 3):
         return None
@@ -206,7 +206,7 @@ def _make_head_count_static(op: Ops, operand: gs.Tensor, context: Context) -> No
         reshape.inputs[1] = op.shape(*parts)
 
 
-def _nan_guard(weights: gs.Tensor) -> gs.Node | None:
+def nan_guard(weights: gs.Tensor) -> gs.Node | None:
     """Return the Where node if `weights` is Where(IsNaN(x), 0, x)."""
     where = walk.producer(weights, "Where")
     test = where and walk.producer(where.inputs[0], "IsNaN")

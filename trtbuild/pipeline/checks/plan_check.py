@@ -61,10 +61,10 @@ class WrongPlan(Mismatch):
         """The error as a fraction of the tightest limit."""
         facts = self.case.facts
         selects = facts and any(map(facts.depends_on_selection, self.case.expected))
-        is_tf32 = runnable.arithmetic == Precision.FP32 and runnable.options.tf32
-        self.may_come_from_tf32 = is_tf32 and (selects or self.used_share < _MOST_BY_ROUNDING)
+        is_small = selects or self.used_share < _MOST_BY_ROUNDING
+        self.may_come_from_tf32 = runnable.options.tf32 and is_small
         """Whether the error is small, or in a selection such as TopK, which rounding can change."""
-        if self.may_come_from_tf32:
+        if self.may_come_from_tf32 and runnable.arithmetic == Precision.FP32:
             self.fix = (
                 "the graph is right on the CPU. A GPU rounds the operands of matmuls to TF32, so "
                 f"try `builder: {{tf32: false}}`; or else {_SELFTEST}"

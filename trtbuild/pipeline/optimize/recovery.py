@@ -12,6 +12,7 @@ from trtbuild.errors import AccuracyError, InternalError, PrecisionFailure, Trtb
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.plan import EXACT_PROFILES, TF32, Refused, specializes
 from trtbuild.pipeline.stages.precision import InvalidGraph
+from trtbuild.recipe.precision import Precision
 from trtbuild.records.manifest import LeftOut
 from trtbuild.records.stages import Recovered
 
@@ -90,6 +91,11 @@ def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
     from trtbuild.pipeline.checks.plan_check import WrongPlan
 
     if not isinstance(failure, WrongPlan) or not failure.may_come_from_tf32:
+        return None
+    # The layers that a lower precision keeps in fp32 multiply in TF32 too.
+    lowered = attempts.pipeline.lowered.record
+    shares = lowered.precision.compute_share if lowered.precision else {}
+    if lowered.arithmetic != Precision.FP32 and shares.get(Precision.FP32, 0) <= 0.5:
         return None
     if not attempts.works([TF32]):
         failure.rule_out_tf32()

@@ -144,16 +144,15 @@ class RepairSearch:
 def _may_be_rounding(pipeline: Pipeline, failure: WrongPlan) -> bool:
     """Return whether rounding alone could explain why the plan's error is out of tolerance.
 
-    It could if the error is at most a few times that of the graph's emulation on the CPU.
+    It could if the error is at most a few times the worst of the graph's emulation on the CPU. The
+    emulation's error on the failing case alone would not do, since it is largely chance. A model
+    that has needed the accuracy search is known to amplify rounding up to the limit.
     """
-    point = failure.case.point
-    emulated = (
-        output.used_share
-        for case in pipeline.lowered.record.accuracy[-1].cases
-        if (case.kind, case.sizes) == (point.kind, point.sizes) or not failure.is_of_one_case
-        for output in case.outputs
-    )
-    return failure.used_share <= _ROUNDING_SPREAD * pipeline.margin * max(emulated, default=0)
+    lowered = pipeline.lowered.record
+    emulated = [each.used_share for case in lowered.accuracy[-1].cases for each in case.outputs]
+    was_searched = lowered.precision and lowered.precision.trials
+    worst = 1 if was_searched else pipeline.margin * max(emulated, default=0)
+    return failure.used_share <= _ROUNDING_SPREAD * worst
 
 
 def _tightened(pipeline: Pipeline) -> Pipeline | None:
