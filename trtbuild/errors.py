@@ -49,6 +49,10 @@ class PrecisionFailure(AccuracyError):
     """An accuracy check failed because of the lower precision, not because of a graph rewrite."""
 
 
+class MissedInFp32(PrecisionFailure):
+    """The limits were missed with every layer in fp32, which still multiplies in TF32."""
+
+
 class RecipeError(TrtbuildError):
     """The command line, the recipe or a file that it names is wrong."""
 

@@ -111,7 +111,7 @@ def test_generators_passes_and_metrics(project, monkeypatch, redone, keys, stage
         def metric(actual, expected): return gain() * abs(actual - expected).mean() / 100
         """,  # noqa: E501
     )
-    project.onnx_recipe(**keys)
+    project.onnx_recipe(builder={"tf32": False}, **keys)  # Constant rows cancel in the matmul.
     monkeypatch.setenv("GAIN", "1")
     redone(command="export")
     assert redone(command="export") == []

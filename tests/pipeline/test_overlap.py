@@ -103,7 +103,7 @@ def test_a_check_that_raises_kills_the_builder(project, monkeypatch, tmp_path, e
             children.append(self)
             has_started.set()
 
-    def failing(*_):
+    def failing(*_, **__):
         has_started.wait()
         raise error
 

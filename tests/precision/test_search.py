@@ -9,9 +9,12 @@ import trtbuild
 from support import graphs
 from support.graphs import normal
 from support.precisions import BATCHES, Export, chain, save_samples
+from support.project import statuses
 from trtbuild import progress
 from trtbuild.passes import registry
 from trtbuild.passes.framework import Pass
+
+TRUE_FP32 = {"builder": {"tf32": False}}
 
 
 def fallbacks(export, precision):
@@ -30,12 +33,26 @@ def test_only_the_sensitive_layers_fall_back(project, precision):
 
 
 def test_fp16_falls_back_where_digits_are_lost_though_the_range_fits(project):
-    export = Export.of(project, chain(fragile=(2,), offset=1000), precision="fp16")
+    export = Export.of(project, chain(fragile=(2,), offset=1000), precision="fp16", **TRUE_FP32)
     assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
 
 
+@pytest.mark.parametrize("engine", ["built", pytest.param("passed", marks=pytest.mark.gpu)])
+def test_tf32_is_turned_off_where_it_would_lose_the_same_digits(project, engine):
+    project.expects_recovery = True
+    recipe = project.onnx_recipe(
+        chain(fragile=(2,), offset=1000), precision="fp16", profiles=BATCHES
+    )
+    manifest = project.result("build", recipe)
+    assert [each["name"] for each in manifest["left_out"]] == ["builder.tf32"]
+    assert manifest["precision"]["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
+    assert engine == "built" or statuses(manifest)["engine"] == engine
+
+
 def test_one_fragile_layer_among_many_takes_fewer_trials_than_there_are_nodes(project):
-    export = Export.of(project, chain(60, fragile=(41,), offset=1000), precision="fp16")
+    export = Export.of(
+        project, chain(60, fragile=(41,), offset=1000), precision="fp16", **TRUE_FP32
+    )
     assert export.report["keep"] == dict.fromkeys(["up41", "layer41", "down41"], "fp32")
     assert export.report["trials"] < 80 and "max_trials" not in export.warnings
 
@@ -53,7 +70,8 @@ def test_a_fault_that_only_a_held_out_sample_shows_keeps_few_layers(project):
 
 
 def test_int8_rises_to_fp32_where_fp16_is_not_enough(project):
-    export = Export.of(project, chain(fragile=(2,), offset=3000), precision="int8", data="random")
+    keys = {"precision": "int8", "data": "random"} | TRUE_FP32
+    export = Export.of(project, chain(fragile=(2,), offset=3000), **keys)
     assert export.report["keep"] == dict.fromkeys(["up2", "layer2", "down2"], "fp32")
     assert fallbacks(export, "int8") == {"layer2"}
 
@@ -73,7 +91,7 @@ def test_the_printed_block_gives_the_same_graph_with_no_search(project):
 def test_a_tighter_tolerance_keeps_more_layers_and_at_last_warns(project):
     def export(tolerance):
         keys = {"data": save_samples(project, 32, count=200), "verify": {"tolerance": tolerance}}
-        return Export.of(project, chain(), precision="int8", **keys)
+        return Export.of(project, chain(), precision="int8", **keys | TRUE_FP32)
 
     loose, tight, tightest = map(export, (0.2, 0.02, 1e-5))
     assert len(fallbacks(loose, "int8")) == 0 < len(fallbacks(tight, "int8")) < 6

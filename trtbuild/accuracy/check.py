@@ -45,16 +45,22 @@ class Checker:
     origins: Origins
     while_checking: Callable[[gs.Graph], AbstractContextManager[object]] = nullcontext
     """Returns a context to hold during the check of a graph, in which other work can go on."""
+    tf32: bool = False
+    """Whether the plan may round the operands of the layers that stay in fp32 to TF32."""
+
+    def plan_session(self, graph: gs.Graph) -> Session:
+        """Return a session that predicts the errors of a low-precision graph's plan."""
+        return Session(emulated_plan(graph, tf32=self.tf32))
 
     def check(self, stage: Stage, graph: gs.Graph, limits: Limits) -> StageCheck:
         """Run the graph on every test case and return the measured errors.
 
         Raise Mismatch if an output exceeds its limits.
         """
-        emulate = emulated_plan if stage == "precision" else emulated
         with self.while_checking(graph):
             try:
-                session = Session(emulate(graph))
+                is_lowered = stage == "precision"
+                session = self.plan_session(graph) if is_lowered else Session(emulated(graph))
             except CannotLoad as error:
                 raise Mismatch(stage, self.cases[0], f"its graph is invalid: {error}") from error
             tracked = progress.track(f"checking the {stage} stage", self.cases)
@@ -82,7 +88,7 @@ class Checker:
             steps = [each for each in self.cases if each.point.is_step]
             cases = steps[: [each.point for each in steps].index(case.point) + 1]
         try:
-            results = run_cases(Session(emulated_plan(graph)), cases, self.inputs)
+            results = run_cases(self.plan_session(graph), cases, self.inputs)
         except CannotLoad:
             return math.inf
         verdict = check_cases(cases, results, limits)

@@ -12,7 +12,7 @@ from trtbuild.accuracy.check import Checker
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.verdict import Mismatch
 from trtbuild.data.edge_cases import SCALE_GUESSES
-from trtbuild.errors import PrecisionFailure, RecipeError, listed
+from trtbuild.errors import MissedInFp32, PrecisionFailure, RecipeError, listed
 from trtbuild.graph import opset, origins
 from trtbuild.graph.origins import Origins
 from trtbuild.precision import summary
@@ -136,6 +136,7 @@ class Lowering:
         self._blame_later_passes(variants, failure)
         is_for_a_guess = failure.case.point.kind in SCALE_GUESSES
         if settings.criteria.max_trials:
+            self._require_enough_digits(variants, failure)
             search = self._search(variants, calibrator, failure)
             tried: list[Fallbacks] = [{}]
             failures = [failure]
@@ -146,8 +147,17 @@ class Lowering:
                         return attempt(fallbacks)
                     except Mismatch as error:
                         failures.append(error.with_traceback(None))
+            if self.checker.tf32:
+                raise _missed_in_fp32(failures[-1])
         failure = self._explained(failure, variants, search)
         raise PrecisionFailure(failure.what, fix=failure.fix, key=("precision",)) from failure
+
+    def _require_enough_digits(self, variants: Variants, failure: Mismatch) -> None:
+        """Raise MissedInFp32 if TF32 alone fails the case, since no search could then succeed."""
+        if self.checker.tf32 and failure.is_of_one_case:
+            used = self.checker.used_fraction(variants.graph, failure.case, self.limits)
+            if used > 1:
+                raise _missed_in_fp32(failure)
 
     def _search(
         self, variants: Variants, calibrator: Calibrator, failure: Mismatch
@@ -243,3 +253,11 @@ class Lowering:
             failure.what += f"\n  the most sensitive layers are {listed(blamed)}"
         failure.fix = "loosen the limits under `verify`: even an all-fp32 graph misses them"
         return failure
+
+
+def _missed_in_fp32(failure: Mismatch) -> MissedInFp32:
+    return MissedInFp32(
+        f"TF32's rounding misses a limit at {failure.case.point}, with every layer in fp32",
+        fix="write `builder: {tf32: false}`",
+        key=("precision",),
+    )

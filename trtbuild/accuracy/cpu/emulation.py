@@ -17,6 +17,7 @@ from trtbuild.accuracy.cpu.accumulation import with_fp16_sums
 from trtbuild.accuracy.cpu.fixed_random import with_fixed_noise
 from trtbuild.accuracy.cpu.plugins import with_stand_ins
 from trtbuild.accuracy.cpu.session import Session
+from trtbuild.accuracy.cpu.tf32_operands import with_tf32_operands
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
@@ -67,13 +68,13 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     return graph
 
 
-def emulated_plan(graph: gs.Graph) -> gs.Graph:
-    """Return `emulated(graph)` plus the estimated error of TensorRT's fp16 accumulation.
+def emulated_plan(graph: gs.Graph, *, tf32: bool = False) -> gs.Graph:
+    """Return `emulated(graph)` plus the estimated errors of fp16 sums and, if asked, of TF32.
 
     This predicts how accurate the built plan will be. It does not reproduce the plan's exact
     values, so it must never serve as a reference.
     """
-    return emulated(with_fp16_sums(graph))
+    return emulated(with_fp16_sums(with_tf32_operands(graph) if tf32 else graph))
 
 
 def session_for_tensors(graph: gs.Graph, names: Iterable[str]) -> Session:

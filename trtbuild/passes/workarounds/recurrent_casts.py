@@ -12,8 +12,8 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.tf32 import is_cast_from_16_bits
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
-from trtbuild.passes.workarounds.tf32 import is_cast_from_16_bits
 
 _SEEN_THROUGH = "Div Flatten Identity Mul Reshape Slice Squeeze Transpose Unsqueeze".split()
 

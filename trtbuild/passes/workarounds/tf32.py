@@ -10,15 +10,14 @@ import onnx_graphsurgeon as gs
 from trtbuild.data import Array
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.tf32 import DROPPED_BITS, PRODUCTS, is_cast_from_16_bits, may_round_to_tf32
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 from trtbuild.passes.repairs import copied
-from trtbuild.targets.table import HALF
 
-_DROPPED_BITS = 13  # fp32 has 23 mantissa bits, and TF32 has 10.
-_SHIFT = 2.0**_DROPPED_BITS
+_SHIFT = 2.0**DROPPED_BITS
 
 
-@rule("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+@rule(*PRODUCTS)
 def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """Emulate an fp32 matmul or convolution with three TF32 ones, if `builder.tf32` is off.
 
@@ -73,7 +72,7 @@ def _parts(tensor: gs.Tensor, op: Formula) -> list[gs.Tensor]:
 
 
 def _truncated(values: Array) -> Array:
-    return (values.view(np.uint32) >> _DROPPED_BITS << _DROPPED_BITS).view(np.float32)
+    return (values.view(np.uint32) >> DROPPED_BITS << DROPPED_BITS).view(np.float32)
 
 
 def _is_a_high_part(tensor: gs.Tensor) -> bool:
@@ -108,13 +107,3 @@ def outer_product(node: gs.Node, op: Formula, context: Context) -> Replacement:
 
 
 replace_outer_products = rewriting(outer_product)
-
-
-def may_round_to_tf32(node: gs.Node) -> bool:
-    is_quantized = any(walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2])
-    return walk.is_dtype(node.inputs[0], "float32") and not is_quantized
-
-
-def is_cast_from_16_bits(tensor: gs.Tensor) -> bool:
-    cast = walk.producer(tensor, "Cast")
-    return cast is not None and walk.is_dtype(cast.inputs[0], *HALF)

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 
 from trtbuild import progress
 from trtbuild.diagnosis.minimizing import fewest_sufficient
-from trtbuild.errors import AccuracyError, InternalError, PrecisionFailure, TrtbuildError, listed
+from trtbuild.errors import (
+    AccuracyError,
+    InternalError,
+    MissedInFp32,
+    PrecisionFailure,
+    TrtbuildError,
+    listed,
+)
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.plan import EXACT_PROFILES, TF32, Refused, specializes
 from trtbuild.pipeline.stages.precision import InvalidGraph
@@ -78,14 +85,18 @@ class _Attempts:
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            if is_unchanged and not _may_come_from_a_pass(error):
+            is_hopeless = not (isinstance(error, MissedInFp32) or _may_come_from_a_pass(error))
+            if is_unchanged and is_hopeless:
                 raise
             return error
         return None
 
 
 def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
-    """Return a pipeline with TF32 off, if its rounding alone made the plan wrong, or else None."""
+    """Return a pipeline with TF32 off, if its rounding alone made a check fail, or else None."""
+    without = attempts.pipeline.leaving_out([LeftOut(name=TF32, reason=_reason(failure))])
+    if isinstance(failure, MissedInFp32):
+        return recovered(without, with_plan=attempts.with_plan)
     if not attempts.has_graph:
         return None
     from trtbuild.pipeline.checks.plan_check import WrongPlan
@@ -100,7 +111,7 @@ def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
     if not attempts.works([TF32]):
         failure.rule_out_tf32()
         return None
-    return attempts.pipeline.leaving_out([LeftOut(name=TF32, reason=_reason(failure))])
+    return without
 
 
 def _repaired(attempts: _Attempts, failure: Exception) -> Pipeline | None:

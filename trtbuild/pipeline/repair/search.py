@@ -16,15 +16,17 @@ from trtbuild import stopwatch
 from trtbuild.accuracy.limits import Limits
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.diagnosis.subgraphs import SubgraphExtractor, save_reproducer
+from trtbuild.errors import MissedInFp32
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.checks.plan_check import WrongPlan
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.repair import faults
 from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, RunTrials
-from trtbuild.pipeline.stages.plan import Refused
+from trtbuild.pipeline.stages.plan import TF32, Refused
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
+from trtbuild.records.manifest import LeftOut
 
 _MARGINS = (0.5, 0.25, 0.1)
 _MOST_ROUNDS = 8
@@ -76,6 +78,8 @@ class RepairSearch:
     def _changed(self, pipeline: Pipeline, failure: Exception) -> Pipeline | None:
         if isinstance(failure, Refused) and failure.is_internal:
             return self._with_builder_repaired(pipeline, failure)
+        if isinstance(failure, MissedInFp32):  # A tighter margin is out of TF32's reach.
+            return pipeline.leaving_out([LeftOut(name=TF32, reason=failure.what)])
         if not isinstance(failure, WrongPlan):
             return None
         if _may_be_rounding(pipeline, failure):

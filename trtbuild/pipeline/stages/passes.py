@@ -136,9 +136,8 @@ class PassStage:
         graph = files.load(customized.folder / SOURCE_GRAPH) if customized else source
         precisions = arithmetic.with_bindings(arithmetic.of_source(source), settings.bindings)
         cases = _cases(exported.folder / CASES, exported.record.inputs, source, graph)
-        checker = Checker(
-            exported.record.inputs, cases, dict((customized or exported).record.origins)
-        )
+        origins = dict((customized or exported).record.origins)
+        checker = Checker(exported.record.inputs, cases, origins, tf32=settings.builder.tf32)
         del source
         is_lowered = settings.precision != Precision.FP32
         passes = registry.PASSES[len(registry.FIRST) if customized else 0 :]

@@ -59,9 +59,8 @@ def repair(
                 key=("repairs", name),
             )
         cases = cases_of_export(passes.exported, (), criteria)
-        checker = Checker(
-            before.bindings.inputs, [c.without(plugins.reached(graph)) for c in cases], where
-        )
+        cases = [each.without(plugins.reached(graph)) for each in cases]
+        checker = Checker(before.bindings.inputs, cases, where, tf32=passes.settings.builder.tf32)
         *earlier, last = before.accuracy
         limits = Limits.of_build(before.bindings, before.arithmetic, criteria)
         check = checker.check(last.stage, graph, limits)

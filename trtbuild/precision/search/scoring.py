@@ -15,7 +15,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.accuracy.cases import Case, run_cases
-from trtbuild.accuracy.cpu.emulation import emulated, emulated_plan
+from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import with_facts
@@ -92,7 +92,7 @@ class Scorer:
         The hardest cases come first, so that a failing trial stops early. Easy samples are dropped,
         unless a limit such as top-k agreement applies to all samples together.
         """
-        verdict = self._verdict(Session(emulated_plan(graph)), self._series)
+        verdict = self._verdict(self.checker.plan_session(graph), self._series)
         found = dict(zip(map(id, verdict.cases), _case_errors(verdict), strict=True))
 
         def error(series: Series) -> float:
@@ -142,7 +142,7 @@ class Scorer:
 
         Stop early if an error exceeds `target` times its limit.
         """
-        return Score.of(self._verdict(Session(emulated_plan(graph)), self._series, target))
+        return Score.of(self._verdict(self.checker.plan_session(graph), self._series, target))
 
     def _verdict(self, run: Run, series: Sequence[Series], target: float = math.inf) -> Verdict:
         cases = [case for each in series for case in each]
