@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -189,9 +190,12 @@ class Lowering:
         that failure, so the search is then repeated with the failing case added.
         """
         usual = _QUANTIZED_TARGETS if self.settings.precision.is_quantized else _FLOAT_TARGETS
-        fractions = [each * self.settings.error_share for each in usual]
+        limit = self.settings.error_share
         for _ in range(_MOST_ROUNDS):
-            yield from map(search.run, fractions)
+            # No choice of layers removes TF32's error, so the fractions are of what that leaves.
+            floor = min(search.error_in_fp32() if self.checker.tf32 else 0, limit)
+            room = math.sqrt(limit**2 - floor**2)
+            yield from (search.run(math.hypot(floor, each * room)) for each in usual)
             if not search.scorer.add_failure(failures[-1]):
                 break
             search.forget()

@@ -63,6 +63,10 @@ class FallbackSearch:
         """Return the last resort, which keeps every node in fp32."""
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
+    def error_in_fp32(self) -> float:
+        """Return the error with no node lowered, as a fraction of the limit. It is no trial."""
+        return self.scorer.score(self.variants.graph, math.inf).usual
+
     def _dequantized(self, base: Fallbacks, target: float) -> Fallbacks:
         """Return the fallbacks in `base`, plus the layers to leave unquantized to meet `target`."""
         variants = self.variants
