@@ -193,7 +193,8 @@ class Lowering:
         limit = self.settings.error_share
         for _ in range(_MOST_ROUNDS):
             # No choice of layers removes TF32's error, so the fractions are of what that leaves.
-            floor = min(search.error_in_fp32() if self.checker.tf32 else 0, limit)
+            if (floor := search.error_in_fp32() if self.checker.tf32 else 0) >= limit:
+                break
             room = math.sqrt(limit**2 - floor**2)
             yield from (search.run(math.hypot(floor, each * room)) for each in usual)
             if not search.scorer.add_failure(failures[-1]):

@@ -111,7 +111,8 @@ def test_an_encoder_runs_once_and_its_decoder_steps(project, opened, name):
 
 
 def test_the_accuracy_search_holds_a_decoder_to_its_limit(project):
-    manifest = project.result("export", recipe(project, "llama", verify={"tolerance": 0.002})[0])
+    keys = {"verify": {"tolerance": 0.002}, "builder": {"tf32": False}}  # TF32 would use 80% of it.
+    manifest = project.result("export", recipe(project, "llama", **keys)[0])
     assert manifest["precision"]["trials"] > 0
     assert manifest["precision"]["compute_share"]["fp32"] > 0
     assert statuses(manifest)["whole"] == "passed"

@@ -63,11 +63,17 @@ class _EmulatedCache:
         return outputs[LOGITS]
 
 
+def _has_tf32(part: Manifest) -> bool:
+    """Return whether a part's precision check has emulated TF32. An fp32 part has no such check."""
+    return bool(part.precision and part.recipe["builder"]["tf32"])
+
+
 def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
     """Return a callable that acts like the build's `Engine`, but runs its ONNX files on the CPU."""
     parts = BuildView(manifest).parts
     sessions = [
-        Session(emulated_plan(files.load(paths[each.files["onnx"].name]))) for each in parts
+        Session(emulated_plan(files.load(paths[each.files["onnx"].name]), tf32=_has_tf32(each)))
+        for each in parts
     ]
     if manifest.generation is None:
         return Chain(
