@@ -28,6 +28,7 @@ from trtbuild.errors import RecipeError, listed
 from trtbuild.graph import random_ops, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.ops import Ops
+from trtbuild.pipeline.stages.plan import TF32
 from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.records.accuracy import Stage, StageCheck
@@ -65,7 +66,8 @@ class _EmulatedCache:
 
 def _has_tf32(part: Manifest) -> bool:
     """Return whether a part's precision check has emulated TF32. An fp32 part has no such check."""
-    return bool(part.precision and part.recipe["builder"]["tf32"])
+    is_left_out = any(each.name == TF32 for each in part.left_out)
+    return bool(part.precision and part.recipe["builder"]["tf32"] and not is_left_out)
 
 
 def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
