@@ -21,6 +21,7 @@ import torch
 import trtbuild
 from benchmarks.measuring import TRTBUILD
 from benchmarks.programs.running import ran
+from trtbuild.accuracy.metrics import relative_error
 
 PROGRAMS = ("diffusion", "segmentation", "sentiment")
 
@@ -48,7 +49,8 @@ def compared(program: list[str], folder: Path, samples: int) -> str:
     trtbuild_in(folder, "build", *recipes, "--set", f"verify.max_samples={samples}")
     ran([*run, "--check", *program], folder)
     swapped = ran([*run, *program], folder)
-    text = f"the final result is off by {swapped.error_against(eager):.2g} (relative L2)"
+    error = relative_error(swapped.result, eager.result)
+    text = f"the final result is off by {error:.2g} (relative L2)"
     if has_gpu:
         text += f"; against eager, {swapped.against(eager)}"
     if has_gpu and program[0] == "diffusion.py":

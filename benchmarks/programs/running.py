@@ -25,9 +25,6 @@ class Run:
     warm_megabytes: float
     """The same, after the first round."""
 
-    def error_against(self, other: Run) -> float:
-        return float(np.linalg.norm(self.result - other.result) / np.linalg.norm(other.result))
-
     def against(self, other: Run) -> str:
         return (
             f"{other.seconds / self.seconds:.2f} times as fast "

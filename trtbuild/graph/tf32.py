@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
+from trtbuild.targets.table import HALF
 
 PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 DROPPED_BITS = 13  # fp32 has 23 mantissa bits, and TF32 has 10.
@@ -18,4 +19,4 @@ def may_round_to_tf32(node: gs.Node) -> bool:
 def is_cast_from_16_bits(tensor: gs.Tensor) -> bool:
     """Return whether an fp32 tensor comes from 16 bits, so that TF32 holds it exactly."""
     cast = walk.producer(tensor, "Cast")
-    return cast is not None and walk.is_dtype(cast.inputs[0], "float16", "bfloat16")
+    return cast is not None and walk.is_dtype(cast.inputs[0], *HALF)

@@ -69,6 +69,9 @@ class Pipeline:
         base = self.variant({TF32: False}) if any(each.name == TF32 for each in more) else self
         return replace(base, left_out=(*self.left_out, *more))
 
+    def without_tf32(self, reason: str) -> Pipeline:
+        return self.leaving_out([LeftOut(name=TF32, reason=reason)])
+
     def variant(self, changes: Mapping[str, Any]) -> Pipeline:
         """Return a copy with recipe settings changed, such as `{"builder.aux_streams": 4}`."""
         return replace(self, recipe=self.recipe.with_changes(changes))

@@ -94,8 +94,8 @@ class _Attempts:
 
 def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
     """Return a pipeline with TF32 off, if its rounding alone made a check fail, or else None."""
-    without = attempts.pipeline.leaving_out([LeftOut(name=TF32, reason=_reason(failure))])
     if isinstance(failure, MissedInFp32):
+        without = attempts.pipeline.without_tf32(_reason(failure))
         return recovered(without, with_plan=attempts.with_plan)
     if not attempts.has_graph:
         return None
@@ -111,7 +111,7 @@ def _in_true_fp32(attempts: _Attempts, failure: Exception) -> Pipeline | None:
     if not attempts.works([TF32]):
         failure.rule_out_tf32()
         return None
-    return without
+    return attempts.pipeline.without_tf32(_reason(failure))
 
 
 def _repaired(attempts: _Attempts, failure: Exception) -> Pipeline | None:

@@ -23,10 +23,9 @@ from trtbuild.pipeline.checks.plan_check import WrongPlan
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.repair import faults
 from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, RunTrials
-from trtbuild.pipeline.stages.plan import TF32, Refused
+from trtbuild.pipeline.stages.plan import Refused
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
-from trtbuild.records.manifest import LeftOut
 
 _MARGINS = (0.5, 0.25, 0.1)
 _MOST_ROUNDS = 8
@@ -79,7 +78,7 @@ class RepairSearch:
         if isinstance(failure, Refused) and failure.is_internal:
             return self._with_builder_repaired(pipeline, failure)
         if isinstance(failure, MissedInFp32):  # A tighter margin is out of TF32's reach.
-            return pipeline.leaving_out([LeftOut(name=TF32, reason=failure.what)])
+            return pipeline.without_tf32(failure.what)
         if not isinstance(failure, WrongPlan):
             return None
         if _may_be_rounding(pipeline, failure):
