@@ -245,7 +245,7 @@ def init(model: str | None, line: str | None, **options: Any) -> None:
       trtbuild init --trtexec 'trtexec --onnx=model.onnx --fp16 --shapes=x:8x3x224x224'
       trtbuild init --trtexec - < build.sh
     """
-    if model is None and line is None:
+    if not model and line is None:
         raise click.UsageError("give an ONNX file or another model, or --trtexec LINE")
 
     from trtbuild.commands.init import write_recipe

@@ -61,6 +61,7 @@ def test_nothing_in_the_line_is_executed(project):
     ("arguments", "words"),
     [
         ([], "give an ONNX file"),
+        ([""], "give an ONNX file"),
         (["absent.onnx"], "absent.onnx"),
         (["text.onnx"], "text.onnx"),
         (["--trtexec", "trtexec --fp16"], "--onnx: it is missing"),
