@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,14 @@ def test_a_check_runs_no_code_and_writes_nothing(project):
 def test_a_check_finds_what_a_build_would(project, keys, words):
     error = project.error("build", project.onnx_recipe(**keys).name, "--check", exits=2)
     assert words in error and error.startswith("error: net.yaml")
+
+
+def test_a_node_name_that_starts_with_a_slash_is_not_a_path(project):
+    passes = {"only": {"subpixels": ["/up/ConvTranspose"]}}
+    project.run("build", project.onnx_recipe(passes=passes), "--check")
+    project.run("export", "net.yaml")
+    manifest = json.loads(Path("build/net.json").read_text())
+    assert manifest["recipe"]["passes"]["only"] == passes["only"]
 
 
 def test_a_torch_recipes_profiles_are_checked(project):

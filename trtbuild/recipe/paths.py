@@ -15,7 +15,7 @@ from trtbuild.tracking.program import Program
 
 ROOT, PROGRAM = ("model", "root"), ("model", "program")
 # These keys name no input file: a build creates the timing cache, `root` may hold the outputs too,
-# and the rest hold free text.
+# and the rest hold free text, such as node names, which often start with a slash.
 _NOT_READ = (
     ("builder", "timing_cache"),
     ROOT,
@@ -27,6 +27,7 @@ _NOT_READ = (
     ("state",),
     ("postprocess",),
     ("split",),
+    ("passes", "only"),
 )
 
 
