@@ -76,6 +76,12 @@ def test_a_report_never_takes_a_recipes_place(project):
     assert "cannot write" in project.error("build", second, "--junit", first / "x.xml", exits=2)
 
 
+def test_a_json_recipe_with_a_format_key_is_not_taken_for_a_manifest(project):
+    recipe = {"model": {"onnx": "net.onnx"}, "postprocess": {"nms": {"format": "yolov8"}}}
+    project.write("detector.json", json.dumps(recipe))
+    assert project.run("build", "detector.json", "--list").stdout == "detector\n"
+
+
 def moved_output_folder(project):
     project.run("build", project.onnx_recipe(precision="fp16"))
     shutil.move("build", "elsewhere")

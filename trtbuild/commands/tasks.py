@@ -15,6 +15,7 @@ from typing import Any
 
 from trtbuild import stopwatch, writing
 from trtbuild.cache.folder_labels import FolderLabels
+from trtbuild.engine.runtime.pairing import is_a_manifest
 from trtbuild.errors import InternalError, RecipeError, TrtbuildError, suggest
 from trtbuild.pipeline.artifacts.locations import recipe_in
 from trtbuild.pipeline.artifacts.overwriting import ANOTHER_PLACE, files_read
@@ -129,7 +130,9 @@ def _is_manifest(path: Path) -> bool:
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return b'"format"' in file.read(4096)
+        # A recipe's `nms` has a `format` too. A file with none is read as a recipe even if it is
+        # not valid JSON, so that its error gets a line number.
+        return b'"format"' in file.read(4096) and is_a_manifest(path)
 
 
 def _selected(found: list[RecipeTask | Outcome], only: Sequence[str]) -> list[RecipeTask | Outcome]:
