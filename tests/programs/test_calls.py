@@ -107,6 +107,11 @@ def test_what_a_plan_would_not_do_is_found(what, words):
     assert X.eq(1).all()
 
 
+def test_replacing_a_nan_in_place_changes_the_argument():
+    with pytest.raises(NeedsTorch, match="changes its argument `x`"):
+        rehearsed(Does(lambda _, x: x.nan_to_num_()).eval(), torch.tensor([1, torch.nan]))
+
+
 @pytest.mark.parametrize(
     "what", [caches, lambda _, x: (x, len(x), None), lambda _, x: (torch.rand([]), x)[1]]
 )

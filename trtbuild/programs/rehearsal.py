@@ -85,7 +85,10 @@ def _on_copies(forward: Callable[..., Any], call: Call, mode: Any = None) -> Any
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return one.shape == other.shape and bool(((one == other) | (one != one)).all())
+    """Return whether two tensors are equal, with NaNs in the same places."""
+    if one.shape != other.shape:
+        return False
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def _plain_values(result: Any) -> list[str]:
