@@ -78,3 +78,10 @@ def test_a_call_that_is_not_covered_gets_the_line_to_add(shape, line):
     with pytest.raises(RecipeError) as caught:
         sizes_of({"x": ["batch", "length", 4]}, [profile], {"x": shape})
     assert line in caught.value.fix
+
+
+def test_a_wrong_shape_is_named_even_if_a_formula_cannot_be_solved():
+    profile = {"past": Span.model_validate([0, 2, 4]), "new": Span.model_validate([1, 2, 4])}
+    with pytest.raises(RecipeError, match=r"`x` has the shape \[5, 6\]") as caught:
+        sizes_of({"x": ["past + new", 4]}, [profile], {"x": (5, 6)})
+    assert "add `x_1: [4, 4, 6]`" in caught.value.fix

@@ -22,11 +22,14 @@ def sizes_of(declared: Declared, profiles: Sequence[Profile], shapes: Shapes) ->
     pairs = [pair for n in declared for pair in zip(declared[n], shapes[n], strict=False)]
     sizes = solve_sizes(pairs, ranged)
     for name, wanted in declared.items():
-        if len(wanted) != len(shapes[name]) or not all(
-            not sizes.keys() >= set(names_in(size, ranged)) or exact_size(size or 0, sizes) == found
-            for size, found in zip(wanted, shapes[name], strict=True)
-        ):
-            raise _wrong_shape(name, wanted, shapes[name], sizes)
+        expected = {  # An axis cannot be checked if the call does not determine its dimensions.
+            axis: exact_size(size or 0, sizes)
+            for axis, size in enumerate(wanted)
+            if sizes.keys() >= set(names_in(size, ranged))
+        }
+        found = shapes[name]
+        if len(wanted) != len(found) or any(found[i] != size for i, size in expected.items()):
+            raise _wrong_shape(name, wanted, found, expected, sizes)
     if profiles and not any(holds(profile, sizes) for profile in profiles):
         raise _outside(profiles, sizes)
     return sizes
@@ -40,20 +43,21 @@ def profile_entry(span: Span) -> int | list[int] | dict[str, int]:
 
 
 def _wrong_shape(
-    name: str, wanted: Sequence[int | str | None], found: Sequence[int], sizes: Sizes
+    name: str,
+    wanted: Sequence[int | str | None],
+    found: Sequence[int],
+    expected: Mapping[int, float],
+    sizes: Sizes,
 ) -> RecipeError:
+    """Return the error for an input's shape. `expected` has the sizes of `wanted`, by axis."""
     used = {each: sizes[each] for size in wanted for each in names_in(size, sizes) if each in sizes}
     where = f", where {describe(used)}" if used else ""
     fix = "another number of axes needs another recipe"
     if len(wanted) == len(found):
         stem = name.rpartition(".")[2]
-        free = {
-            axis: f"{stem}_{axis}"
-            for axis, size in enumerate(wanted)
-            if exact_size(size or 0, sizes) != found[axis]
-        }
+        free = {axis: f"{stem}_{axis}" for axis, size in expected.items() if size != found[axis]}
         shape = [free.get(axis, size) for axis, size in enumerate(wanted)]
-        ends = {new: (int(exact_size(wanted[i] or 0, sizes)), found[i]) for i, new in free.items()}
+        ends = {new: (int(expected[i]), found[i]) for i, new in free.items()}
         ranges = (f"`{new}: {[min(two), two[0], max(two)]}`" for new, two in ends.items())
         fix = (
             f"give `{name}` the `shape: {inline(shape)}`, and add {listed(ranges)} to each profile"
