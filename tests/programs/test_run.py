@@ -135,6 +135,16 @@ def test_the_programs_exit_code_and_traceback_are_its_own(run):
     assert "ZeroDivisionError" in result.stderr and ", in run" not in result.stderr
 
 
+def test_a_program_may_change_its_working_directory(run):
+    rows = table(run("os.mkdir('inner'); os.chdir('inner')"))
+    assert rows[1].startswith("Net emulated plan Net 1 1")
+
+
+def test_a_thread_that_outlives_sys_exit_still_runs_on_the_plans(run):
+    late = "import threading; threading.Timer(2, net, [torch.ones(2, 8)]).start(); sys.exit()"
+    assert table(run(late))[1].startswith("Net emulated plan Net 1 1")
+
+
 @pytest.mark.no_gpu
 def test_without_a_gpu_nothing_falls_back_to_emulation(project):
     write(project, LOOP)

@@ -68,11 +68,12 @@ class Program:
         os.chdir(self.folder)
         try:
             sys.path.insert(0, str(self.script.resolve().parent if self.script else self.folder))
-            exec(self._compiled(main), vars(main))
-            _wait_for(set(threading.enumerate()) - threads)
+            status = self._execute(main)
+            if not status:
+                _wait_for(set(threading.enumerate()) - threads)
+            return status
+        except Stop:
             return 0
-        except SystemExit as ending:
-            return _status_of(ending)
         except KeyboardInterrupt:
             return INTERRUPTED
         except TrtbuildError:
@@ -83,6 +84,19 @@ class Program:
         finally:
             sys.argv, sys.stdout, sys.stderr = before
             os.chdir(started_in)
+
+    def _execute(self, main: ModuleType) -> int:
+        """Run the program's main thread, and return the code that it gives `sys.exit`, or 0."""
+        try:
+            exec(self._compiled(main), vars(main))
+        except Stop:
+            raise
+        except SystemExit as ending:
+            if ending.code is None or isinstance(ending.code, int):
+                return ending.code or 0
+            print(ending.code, file=sys.stderr)
+            return 1
+        return 0
 
     def _compiled(self, main: ModuleType) -> CodeType:
         """Return the program's code, and set `sys.argv` and the attributes of `main` for it."""
@@ -172,13 +186,6 @@ def _wait_for(threads: Iterable[threading.Thread]) -> None:
         code = getattr(thread, "_target", None) or thread
         if not thread.daemon and not str(code.__module__).startswith("concurrent.futures"):
             thread.join()
-
-
-def _status_of(ending: SystemExit) -> int:
-    if ending.code is None or isinstance(ending.code, int):
-        return ending.code or 0
-    print(ending.code, file=sys.stderr)
-    return 1
 
 
 def _print_traceback(error: Exception) -> None:

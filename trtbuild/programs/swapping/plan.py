@@ -30,6 +30,8 @@ _ABSENT = object()
 class Plan:
     def __init__(self, path: Path, manifest: Manifest, backend: Backend) -> None:
         self.path, self.manifest, self.label = path, manifest, backend.label
+        # The files are opened at the first call, and the program may change directory before that.
+        self._absolute_path = path.absolute()
         self.recipe = recipe = recipe_of(path, manifest)
         if changes := recipe.keys_that_change_the_call:
             raise RecipeError(
@@ -47,7 +49,7 @@ class Plan:
         self._constants = {n: each.value for n, each in recipe.inputs.items() if each.is_constant}
         self._ignored = {RESULT_FORM, *ignored_inputs(manifest.metadata)}
         self._sizes: Callable[..., Sizes] = lru_cache(4096)(self._sizes_uncached)
-        self._run = backend.add(path, manifest)
+        self._run = backend.add(self._absolute_path, manifest)
 
     @cached_property
     def limits(self) -> Limits:
@@ -55,7 +57,7 @@ class Plan:
         return Limits.of_build(manifest.bindings, manifest.arithmetic, self.recipe.criteria)
 
     def file(self, role: str) -> Path:
-        return self.path.with_name(self.manifest.files[role].name)
+        return self._absolute_path.with_name(self.manifest.files[role].name)
 
     def inputs_for(self, call: Call, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Return the plan's inputs for a call, or raise RecipeError if it cannot take that call."""
