@@ -74,3 +74,17 @@ def test_the_shell_completes_commands_options_and_keys(typed, offered):
     }
     result = CliRunner().invoke(main, env=environment, prog_name="trtbuild")
     assert result.stdout.split() == [f"plain,{offered}"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "init {}",
+        "init net.onnx -o {}.yaml",
+        "build net.yaml --check --junit {}",
+        "build net.yaml --check --set data={}",
+    ],
+)
+def test_a_path_that_the_system_refuses_is_named(project, line):
+    project.onnx_recipe()
+    assert "name too long" in project.run(*line.format("a" * 300).split(), exits=2).stderr

@@ -26,24 +26,26 @@ from trtbuild.commands.cli_options import (
     target_option,
     verbose_option,
 )
-from trtbuild.errors import MachineError, TrtbuildError
+from trtbuild.errors import MachineError, RecipeError, TrtbuildError
 
-_PASSES_ON = {"allow_interspersed_args": False}  # Options after a program's name are its own.
+_PASSES_ON = {"allow_interspersed_args": False}  # Options after PROGRAM belong to the program.
 
 
 @contextmanager
-def _printing() -> Iterator[None]:
-    """Flush standard output at the end, and report a full disk as a MachineError."""
+def _explaining_os_errors() -> Iterator[None]:
+    """Flush standard output at the end, and turn a full disk or a refused path into our errors."""
     try:
         try:
             yield
         finally:
             sys.stdout.flush()
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        sys.stdout = io.StringIO()  # Otherwise Python retries the flush when it exits.
-        raise MachineError(f"cannot write the output: {error.strerror}") from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            sys.stdout = io.StringIO()  # Otherwise Python retries the flush when it exits.
+            raise MachineError(f"cannot write the output: {error.strerror}") from error
+        if error.filename:
+            raise RecipeError(f"{error.filename}: {error.strerror}") from error
+        raise
 
 
 class _Commands(click.Group):
@@ -51,7 +53,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _printing():
+            with _explaining_os_errors():
                 return super().invoke(ctx)
         except TrtbuildError as error:
             from trtbuild.report import terminal

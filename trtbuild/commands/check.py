@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from pathlib import Path
 
 from trtbuild.engine.builder_options import check_options
-from trtbuild.errors import MachineError, RecipeError
+from trtbuild.errors import Key, MachineError, RecipeError
 from trtbuild.graph.io.outline import read_outline
 from trtbuild.pipeline.validation import validate_recipe
 from trtbuild.profiles.optimization import check_profiles
@@ -18,8 +19,7 @@ from trtbuild.targets.target import installed_release, resolve
 
 def check_recipe(recipe: Recipe) -> None:
     for key, path in (*named_paths(recipe), (ROOT, root_of(recipe))):
-        if not path.exists():
-            raise RecipeError(f"`{dotted(key)}` names {path}, which does not exist", key=key)
+        _require_existing(key, path)
     validate_recipe(recipe)
     target = resolve(recipe.target)
     if recipe.target != "auto" or installed_release(target.flavor):
@@ -43,3 +43,12 @@ def check_recipe(recipe: Recipe) -> None:
         # Library sources and state buffers add inputs that the recipe does not list.
         inputs = [complete(*each) for each in recipe.inputs.items() if each[0] not in constants]
         check_profiles(inputs, recipe.profiles)
+
+
+def _require_existing(key: Key, path: Path) -> None:
+    try:
+        exists = path.exists()
+    except OSError as error:  # For example, this user may not enter a folder above the path.
+        raise RecipeError(f"`{dotted(key)}` names {path}: {error.strerror}", key=key) from error
+    if not exists:
+        raise RecipeError(f"`{dotted(key)}` names {path}, which does not exist", key=key)
