@@ -6,6 +6,7 @@ from support.graphs import dense, model, normal
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.errors import RecipeError
 from trtbuild.graph.io import files
+from trtbuild.graph.io.outline import read_outline
 
 
 @pytest.mark.parametrize("limit", [1 << 30, 100], ids=["one file", "weights beside it"])
@@ -40,3 +41,39 @@ def test_refuses_a_model_whose_weights_are_missing(tmp_path):
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(RecipeError, match=r"weights\.bin"):
         files.load(tmp_path / "in.onnx")
+
+
+INNER_WEIGHTS = {
+    "attribute": "w = Constant<value = float[2] {1, 2}>() y = Add(x, w)",
+    "subgraph": """taken = Constant<value = bool {1}>()
+        y = If(taken) <
+            then_branch = one () => (float[2] a) <float[2] w = {1, 2}> { a = Add(x, w) },
+            else_branch = other () => (float[2] b) { b = Neg(x) }>""",
+}
+
+
+@pytest.mark.parametrize("place", INNER_WEIGHTS)
+def test_external_data_inside_a_node_counts_as_a_source(project, place):
+    net = model(f"(float[2] x) => (float[2] y) {{ {INNER_WEIGHTS[place]} }}")
+    for each in (each for node in net.graph.node for each in node.attribute):
+        for tensor in (each.t, *each.g.initializer):
+            if tensor.float_data:  # ONNX moves only raw data to an external file.
+                tensor.raw_data = np.float32(tensor.float_data).tobytes()
+                del tensor.float_data[:]
+    options = {"location": "weights.bin", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(net, "net.onnx", save_as_external_data=True, **options)
+    recipe = project.recipe(model={"onnx": "net.onnx"})
+    for weight in ([1, 2], [3, 4]):
+        np.float32(weight).tofile("weights.bin")
+        project.run("export", recipe)
+        exported = Session(files.load(project.folder / "build/net.onnx"))
+        assert exported({"x": np.zeros(2, np.float32)})["y"].tolist() == weight
+    assert read_outline(project.folder / "net.onnx").external_files == ("weights.bin",)
+
+
+def test_an_empty_tensor_may_have_an_empty_external_file(tmp_path):
+    text = "(float[2] x) => (float[2] y) { y = Concat<axis = 0>(x, nothing) }"
+    options = {"location": "weights.bin", "size_threshold": 0}
+    net = model(text, nothing=normal(0))
+    onnx.save(net, tmp_path / "in.onnx", save_as_external_data=True, **options)
+    assert files.load(tmp_path / "in.onnx").nodes[0].inputs[1].values.size == 0

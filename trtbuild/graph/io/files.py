@@ -14,6 +14,7 @@ from onnx import external_data_helper, numpy_helper
 
 from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
+from trtbuild.graph.io.outline import external_tensors
 from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
 from trtbuild.tracking import file_reads
 
@@ -27,7 +28,7 @@ def read(path: Path) -> Skeleton:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
             raise DecodeError("the file has no graph")
-        for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
+        for tensor in external_tensors(model):
             file_reads.note(_file_of(tensor, path))
         weights = _take_weights(model, path.parent)
         external_data_helper.load_external_data_for_model(model, str(path.parent))
@@ -83,7 +84,8 @@ def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
             f"{model} keeps weights in {info.location}, which is missing",
             fix="copy that file along with the model",
         )
-    if file.stat().st_size < (info.offset or 0) + (info.length or 1):
+    least = info.length or min(math.prod(tensor.dims), 1)  # The length is optional.
+    if file.stat().st_size < (info.offset or 0) + least:
         fix = fix_for_unreadable(file) or "copy it again"
         raise RecipeError(f"{model} keeps weights in {info.location}, which is cut short", fix=fix)
     return model.parent / info.location  # Not resolved, since a symlink may be retargeted later.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import uses_external_data
 
 from trtbuild.errors import ModelError
 from trtbuild.records.graph import TensorSpec
@@ -64,7 +65,7 @@ def read_outline(path: Path) -> Outline:
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in weights]
-    places = (entry for tensor in graph.initializer for entry in tensor.external_data)
+    places = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
     return Outline(
         inputs=tuple(map(_spec, inputs)),
         outputs=tuple(map(_spec, graph.output)),
@@ -79,7 +80,16 @@ def read_outline(path: Path) -> Outline:
     )
 
 
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Return the tensors stored in external files, including those in attributes and subgraphs."""
+    tensors = list(model.graph.initializer)
+    for node in (node for scope in (model.graph, *model.functions) for node in _nodes(scope)):
+        for attribute in node.attribute:
+            tensors += (attribute.t, *attribute.tensors, *attribute.g.initializer)
+    return list(filter(uses_external_data, tensors))
+
+
+def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
