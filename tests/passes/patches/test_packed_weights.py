@@ -4,6 +4,7 @@ from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from support.graphs import graph, model, normal, ops
+from support.rewriting import assert_untouched
 from trtbuild.graph.io.skeleton import Skeleton
 
 
@@ -38,3 +39,15 @@ def test_an_embedding_table_packed_in_bytes(rewriting, bits, zeros):
     table = np.random.default_rng(0).integers(0, 256, (9, 6 * bits), np.uint8)
     net = graph(text, 21, t=table, scales=normal(9, 3), zeros=table[:, :2])
     rewriting("unfuse", net, removes=["GatherBlockQuantized"], ranges={"ids": (0, 8)})
+
+
+@pytest.mark.parametrize(
+    ("given", "operands", "because"),
+    [("uint8[8] zeros", "zeros", "not constant"), ("int32[16] groups", ", groups", "`g_idx`")],
+)
+def test_an_operand_that_is_computed_at_run_time_is_not_ignored(given, operands, because):
+    text = f"""(float[n, 16] x, {given}) => (float[n, 8] y) {{
+        y = com.microsoft.MatMulNBits<K=16, N=8, bits=4, block_size=16>(x, w, scales, {operands})
+    }}"""
+    net = graph(text, w=np.ones((8, 1, 8), np.uint8), scales=normal(8))
+    assert_untouched("unfuse", net, because=because)

@@ -29,11 +29,13 @@ _NF4 = np.array(
 @contributed("MatMulNBits")
 def matmul_with_packed_weights(node: gs.Node, op: Formula, context: Context) -> Replacement:
     """Dequantize MatMulNBits into a float MatMul."""
-    packed, scales, zeros, groups = (walk.constant(walk.optional(node, i)) for i in range(1, 5))
+    packed, scales, zeros = (walk.constant(walk.optional(node, i)) for i in range(1, 4))
     bits, rows, block = node.attrs.get("bits", 4), node.attrs["N"], node.attrs["block_size"]
     if packed is None or scales is None:
         raise Decline("the MatMulNBits has weights or scales that are not constant")
-    if groups is not None:
+    if zeros is None and walk.optional(node, 3) is not None:
+        raise Decline("the MatMulNBits has zero points that are not constant")
+    if walk.optional(node, 4) is not None:
         raise Decline("the MatMulNBits has a `g_idx` input")
     if 8 % bits:
         raise Decline(f"the MatMulNBits has {bits} `bits`, which does not divide 8")
