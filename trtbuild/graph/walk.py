@@ -111,6 +111,8 @@ def limits(tensor: gs.Tensor) -> tuple[Any, Any]:
     """Return the lowest and highest values of a tensor's dtype, which are infinite for floats."""
     if is_float(tensor):
         return -np.inf, np.inf
+    if is_dtype(tensor, bool):
+        return False, True
     info = np.iinfo(tensor.dtype)
     return info.min, info.max
 

@@ -6,6 +6,7 @@ import pytest
 from support import graphs, scenes
 from support.built import EITHER_WAY
 from support.graphs import ints
+from support.rewriting import apply
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.graph.io import files
 
@@ -85,3 +86,16 @@ def test_what_cannot_be_padded_is_refused_as_nms_before_any_search(project):
     model = graphs.model(text, least=CONSTANTS["least"], most=ints(8))
     error = project.error("build", project.onnx_recipe(model, precision="fp16"), exits=3)
     assert "NonMaxSuppression" in error and "give those inputs a `value`" in error
+
+
+@pytest.mark.parametrize("reduction", ["ReduceMax", "ReduceMin"], ids=["any", "all"])
+def test_a_reduction_of_booleans_leaves_out_the_padding(reduction):
+    text = BARE.replace("int64[kept, 3] y", "bool y").replace("y = Non", "kept = Non")
+    text = text.replace("}", f"is_low = Less(kept, bound) y = {reduction}<keepdims=0>(is_low) }}")
+    for bound in (0, 20, 40):
+        weights = CONSTANTS | {"most": ints(40), "bound": ints(bound)}
+        source, padded = (graphs.graph(text, **weights) for _ in range(2))
+        assert apply("fixed_lengths", padded).changes
+        assert apply("arithmetic", padded).changes
+        given = samples(BARE, 1)
+        assert Session(padded)(given)["y"] == Session(source)(given)["y"]

@@ -44,9 +44,11 @@ class Padded:
         return op.along(op.Less(np.arange(self.capacity), self.count), self.axis, self.rank)
 
     def masked(self, op: Formula, fill: Any) -> gs.Tensor:
-        if walk.is_dtype(self.tensor, bool):
-            return op.And(self.tensor, self.is_real(op))
-        return op.Where(self.is_real(op), self.tensor, fill)
+        """Return the tensor with `fill` in its padding."""
+        is_real = self.is_real(op)
+        if not walk.is_dtype(self.tensor, bool):
+            return op.Where(is_real, self.tensor, fill)
+        return op.Or(self.tensor, op.Not(is_real)) if fill is True else op.And(self.tensor, is_real)
 
     def sizes(self, op: Formula) -> list[gs.Tensor]:
         return [self.count if a == self.axis else op.size(self.tensor, a) for a in range(self.rank)]
