@@ -20,7 +20,7 @@ from trtbuild.frontends.torch.calling.containers import children, mapped, with_c
 from trtbuild.recipe.schema.model import Input
 from trtbuild.records.graph import TensorSpec
 
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def find_method(module: Any, path: str | None) -> Any:
@@ -104,7 +104,7 @@ class ArgumentBinder:
         self, method: Any, label: str, names: Sequence[str], containers: Mapping[str, Any]
     ) -> None:
         self.parameters, self._containers = parameters(method), containers
-        self.named = {n: p for n, p in self.parameters.items() if p.kind not in _VARIADIC}
+        self.named = {n: p for n, p in self.parameters.items() if p.kind not in VARIADIC}
         self.paths = {name: self._path(name) for name in names}
         for name, path in self.paths.items():
             if outer := next((n for n, p in self.paths.items() if p == path[:-1]), None):
@@ -147,7 +147,7 @@ class ArgumentBinder:
         was not seen to take such a container.
         """
         path = tuple(name.split("."))
-        is_variadic = any(each.kind in _VARIADIC for each in self.parameters.values())
+        is_variadic = any(each.kind in VARIADIC for each in self.parameters.values())
         is_known = path[0] in self.named or path[0] in self._containers
         return path if is_known or not is_variadic else (name,)
 

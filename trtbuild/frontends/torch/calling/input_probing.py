@@ -14,7 +14,7 @@ from trtbuild.data.generated import generate
 from trtbuild.errors import RecipeError, listed
 from trtbuild.frontends.settings import SourceSettings
 from trtbuild.frontends.torch.calling.adapter import Adapter, Invocation
-from trtbuild.frontends.torch.calling.arguments import find_method, parameters
+from trtbuild.frontends.torch.calling.arguments import VARIADIC, find_method, parameters
 from trtbuild.frontends.torch.calling.arrays import to_torch
 from trtbuild.frontends.torch.loading import saved_models
 from trtbuild.frontends.torch.loading.load import load_model
@@ -67,15 +67,20 @@ def _candidate_specs(module: Any, method: str | None) -> Iterator[list[TensorSpe
 
     The guesses come from the model's layers: a Conv2d suggests an image, for example.
     """
-    for name, parameter in parameters(find_method(module, method)).items():
-        if parameter.default is not parameter.empty:
-            continue
+    for name in _required_arguments(find_method(module, method)):
         forms = [form for layer in module.modules() for form in _layer_inputs(layer)]
         forms = forms or [{"shape": shape} for shape in _WITHOUT_LAYERS]
         if "mask" in name:
             forms = [{"shape": ("batch", "sequence"), "dtype": each} for each in ("bool", "int64")]
         specs = (TensorSpec(name=name, **{"dtype": "float32", **form}) for form in forms)
         yield list({str(spec): spec for spec in specs}.values())[:4]
+
+
+def _required_arguments(method: Any) -> list[str]:
+    """Return the arguments that have no default. If there are none, `*args` counts as one."""
+    known = parameters(method).values()
+    named = [p.name for p in known if p.default is p.empty and p.kind not in VARIADIC]
+    return named or [p.name for p in known if p.kind is p.VAR_POSITIONAL]
 
 
 def _layer_inputs(layer: Any) -> Iterator[dict[str, Any]]:

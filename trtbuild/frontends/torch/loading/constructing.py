@@ -15,6 +15,7 @@ from types import SimpleNamespace, UnionType
 from typing import Any
 
 from trtbuild.errors import Key, RecipeError, listed, suggest
+from trtbuild.frontends.torch.calling.arguments import VARIADIC
 from trtbuild.frontends.torch.calling.devices import RedirectToCpu
 from trtbuild.recipe.schema.model import TARGET
 from trtbuild.recipe.yaml.validation import dotted
@@ -22,7 +23,6 @@ from trtbuild.tracking import usercode
 
 _POSITIONAL, _PARTIAL, _RECURSIVE = "_args_", "_partial_", "_recursive_"
 _HYDRA_KEYS = (TARGET, _POSITIONAL, _PARTIAL, _RECURSIVE, "_convert_")
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _is_record(kind: Any) -> bool:
 def _require_matching_signature(function: Any, positional: int, given: list[str], key: Key) -> None:
     """Raise RecipeError if `given` has a name that the function lacks, or lacks one it needs."""
     parameters, label = _parameters(function), getattr(function, "__name__", "the function")
-    named = [each for each in parameters.values() if each.kind not in _VARIADIC][positional:]
+    named = [each for each in parameters.values() if each.kind not in VARIADIC][positional:]
     takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
     if not takes_any and (unknown := [name for name in given if name not in parameters]):
         raise RecipeError(
@@ -159,5 +159,5 @@ def _placeholder(annotation: Any) -> str:
         return str(kind.__name__).upper()
     if _is_record(kind):
         needed = (p for p in _parameters(kind).values() if p.default is p.empty)
-        return f"{{{', '.join(f'{p.name}: VALUE' for p in needed if p.kind not in _VARIADIC)}}}"
+        return f"{{{', '.join(f'{p.name}: VALUE' for p in needed if p.kind not in VARIADIC)}}}"
     return f"{{{TARGET}: MODULE.CLASS}}" if hasattr(kind, "state_dict") else "VALUE"
