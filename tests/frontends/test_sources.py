@@ -39,9 +39,9 @@ STATE = {"head.weight": torch.full((3, 4), 2.0), "head.bias": torch.arange(3.0)}
 OTHER = {name: value + 1 for name, value in STATE.items()}
 
 
-def answer(project, **model):
+def answer(project, code=SOURCE, **model):
     with open_source(
-        SourceSettings.of(load_recipe(modules.recipe(project, SOURCE, model=model)))
+        SourceSettings.of(load_recipe(modules.recipe(project, code, model=model)))
     ) as source:
         return source.run({"x": np.ones((1, 4), np.float32)})["output"][0].tolist()
 
@@ -99,6 +99,27 @@ def test_a_wrong_source(project, model, words):
 def test_checkpoints_as_people_save_them(project, content):
     torch.save(content, "best.pt")
     assert answer(project, weights="best.pt") == [8, 9, 10]
+
+
+@pytest.mark.parametrize(
+    ("layer", "extra"),
+    [("nn.LazyLinear(3)", {}), ("Versioned(4, 3)", {"head._extra_state": {"version": 2}})],
+)
+def test_a_checkpoint_fills_a_lazy_layer_and_extra_state(project, layer, extra):
+    versioned = """
+    class Versioned(nn.Linear):
+        def get_extra_state(self):
+            return {"version": 1}
+
+        def set_extra_state(self, state):
+            assert state == {"version": 2}
+    """
+    source = SOURCE.replace("nn.Linear(4, width)", layer)
+    torch.save(STATE | extra, "best.pt")
+    assert answer(project, versioned + source, weights="best.pt") == [8, 9, 10]
+    torch.save({"head.weight": STATE["head.weight"]}, "best.pt")
+    with pytest.raises(RecipeError, match=r"missing: head\.bias"):
+        answer(project, versioned + source, weights="best.pt")
 
 
 def test_safetensors(project):

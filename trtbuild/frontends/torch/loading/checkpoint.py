@@ -73,16 +73,15 @@ def load_weights(model: torch.nn.Module, weights: Weights, *, unpickle: bool) ->
     resized = [
         f"{name} is {list(state[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in model_state.items()
-        if torch.is_tensor(state.get(name)) and state[name].shape != tensor.shape
+        if torch.is_tensor(state.get(name)) and not _can_take(tensor, state[name])
     ]
     problems, unfilled = {"other shapes": resized}, []
     if not resized:
         result = model.load_state_dict(state, strict=False)
         # safetensors keeps one name of a tied pair, and loading it fills both.
-        filled = {model_state[name].data_ptr() for name in model_state.keys() & state.keys()}
-        unfilled = [
-            name for name in result.missing_keys if model_state[name].data_ptr() not in filled
-        ]
+        addresses = {n: each.data_ptr() for n, each in model_state.items() if _has_a_shape(each)}
+        filled = {addresses[name] for name in addresses.keys() & state.keys()}
+        unfilled = [name for name in result.missing_keys if addresses.get(name) not in filled]
         problems["missing"] = [name for name in unfilled if not _is_ignored(name, weights)]
         problems["unexpected"] = result.unexpected_keys
     if any(problems.values()):
@@ -191,9 +190,19 @@ def _fits(state: State, model_state: State, weights: Weights) -> bool:
     filled = {
         id(each)
         for name, each in needed.items()
-        if torch.is_tensor(state.get(name)) and state[name].shape == each.shape
+        if torch.is_tensor(state.get(name)) and _can_take(each, state[name])
     }
     return bool(filled) and filled == set(map(id, needed.values()))
+
+
+def _has_a_shape(value: Any) -> bool:
+    """Return False for a lazy layer's parameter, and for extra state that is not a tensor."""
+    return torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+
+
+def _can_take(entry: Any, saved: Any) -> bool:
+    """Return whether the tensor `saved` can be loaded into an entry of the model's state dict."""
+    return not _has_a_shape(entry) or entry.shape == saved.shape
 
 
 def _is_same(one: State, other: State, model_state: State) -> bool:
