@@ -1,4 +1,4 @@
-"""The Python API: export, build, verify and bench, each of which takes a recipe."""
+"""Defines the Python API: export, build, verify and bench, each of which takes a recipe."""
 
 from __future__ import annotations
 

@@ -111,4 +111,4 @@ def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         control.interrupts.remove(interrupt)
-        control.raise_if_cancelled()  # Whatever the interrupt made the block raise means nothing.
+        control.raise_if_cancelled()  # This replaces any error that the interrupt caused.

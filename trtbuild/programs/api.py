@@ -1,4 +1,4 @@
-"""The Python API for live modules: `trtbuild.compile` and `trtbuild.attach`."""
+"""Defines `trtbuild.compile` and `trtbuild.attach`, which put plans into a loaded module."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from trtbuild import api
+from trtbuild.api import Location
 from trtbuild.errors import MachineError, ModelError, PrecisionFailure, RecipeError, TrtbuildError
 from trtbuild.frontends.torch import private, weights_checksum
 from trtbuild.frontends.torch.calling.arguments import find_method, parameters
@@ -31,7 +32,6 @@ from trtbuild.recipe.schema.fields import one_or_many
 from trtbuild.recipe.schema.program import ModuleName
 from trtbuild.records.manifest import Manifest
 
-Location = str | os.PathLike[str]
 Module = TypeVar("Module")
 
 
@@ -198,7 +198,7 @@ def _build(
 
 
 def _overlaid(guessed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Return the guessed recipe keys with the user's own, which may state only what differs."""
+    """Merge the user's recipe keys over the guessed keys, input by input and profile by profile."""
     keys = guessed | given
     if isinstance(inputs := given.get("inputs"), dict):
         keys["inputs"] = guessed["inputs"] | {

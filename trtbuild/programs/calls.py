@@ -88,6 +88,17 @@ def tensors_in(value: Any) -> list[Any]:
     return [each for _, each in leaves(value) if isinstance(each, torch.Tensor)]
 
 
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """Return the autocast dtype of each device type on which autocast is on, the GPU first."""
+    kinds = (kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
+def wait_for_the_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _add(call: Call, name: str, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         if value.dtype not in _DTYPES or value.layout is not torch.strided or value.is_nested:

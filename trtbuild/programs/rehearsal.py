@@ -64,7 +64,7 @@ def _refuse_by_inspection(module: Any) -> None:
 
 
 def _is_the_users(hook: Any) -> bool:
-    """Return whether a hook is not a library's, as those of weight_norm and transformers are."""
+    """Return whether a hook comes from the user's code, and not from torch or transformers."""
     function = hook.func if isinstance(hook, partial) else hook
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return code is None or code.co_filename.startswith("<") or not is_library(code.co_filename)

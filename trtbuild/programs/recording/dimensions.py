@@ -20,6 +20,8 @@ _SMALLEST_IMAGE = 5  # A shorter axis is likely to hold coordinates or channels.
 
 @dataclass
 class Dimensions:
+    """One guess at a recipe's input shapes, such as `[batch, 3]`, and at its profile."""
+
     shapes: dict[str, list[int | str]]
     profile: Profile = field(default_factory=dict)
     guesses: list[str] = field(default_factory=list, compare=False)
@@ -39,10 +41,10 @@ class _Axis(NamedTuple):
 
 
 def guesses(dtypes: Mapping[str, str], seen: Counter[CallShapes]) -> list[Dimensions]:
-    """Return ways to describe the calls that were seen, from the one that accepts the most shapes.
+    """Return guesses at the dimensions of the calls that were seen, the most permissive first.
 
-    Later ones tie more axes together, and then accept only evenly spaced sizes. They are for models
-    that fail at the shapes which an earlier one allows.
+    Later guesses give more axes the same name, and then accept only evenly spaced sizes. They are
+    for models that fail at the shapes which an earlier guess allows.
     """
     calls = [shapes for shapes, _ in seen.most_common()]
     axes = [
@@ -127,6 +129,6 @@ def _new_name(axis: _Axis, named: Mapping[str, _Axis]) -> str:
 
 
 def _step(sizes: tuple[int, ...]) -> int:
-    """Return the spacing of sizes: their common factor, as of 64 and 96, or that of their gaps."""
+    """Return the common factor of `sizes`, such as 32 for 64 and 96, or else of their gaps."""
     common = math.gcd(*sizes) if len(set(sizes)) > 1 else 1
     return common if common > 1 else math.gcd(*(size - sizes[0] for size in sizes)) or 1

@@ -41,6 +41,8 @@ _OWNER_ONLY = 0o600  # Nothing is known about who may see the program's data.
 
 @dataclass(frozen=True)
 class EarlierRecipe:
+    """A recipe for the same program that was in the folder before this recording."""
+
     path: Path
     recipe: Recipe
 
@@ -72,7 +74,7 @@ class EarlierRecipe:
         return None
 
     def merged_into(self, variant: Variant) -> Variant:
-        """Return the variant with this recipe's shapes and samples added to its own."""
+        """Return a copy of `variant` that also has this recipe's shapes and samples."""
         seen, kept = Counter(variant.seen), Reservoir[Callable[[], Arrays]]()
         for profile in self.recipe.profiles or [{}]:
             for sizes in (corner(profile, which) for which in ("min", "opt", "max")):

@@ -1,9 +1,8 @@
-"""The work of `trtbuild record`: runs a program, and writes a recipe for each costly module."""
+"""Runs a program for `trtbuild record`, and writes a recipe for each costly module."""
 
 from __future__ import annotations
 
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from trtbuild.pipeline.exporting import whole_model
 from trtbuild.pipeline.reference.settings import ExportSettings
 from trtbuild.programs import live_source
 from trtbuild.programs.calls import NeedsTorch
-from trtbuild.programs.recording.dimensions import CallShapes, Dimensions, guesses
+from trtbuild.programs.recording.dimensions import Dimensions, guesses
 from trtbuild.programs.recording.recipe_files import FIX, RecipeFolder
 from trtbuild.programs.recording.recorder import RecordedModule, Recorder
 from trtbuild.programs.recording.variants import Variant, variants_of
@@ -23,12 +22,12 @@ from trtbuild.recipe.schema.program import ModuleName
 from trtbuild.tracking.program import Program, as_main
 
 SMALLEST_SHARE = 0.02
-_TRIAL_SAMPLES = 4  # The build checks them all.
+_TRIAL_SAMPLES = 4  # A trial export checks only a few samples, and the build checks them all.
 
 
 @dataclass
 class Row:
-    """What became of one module."""
+    """The result of recording one module: a row of the table that `trtbuild record` prints."""
 
     name: ModuleName
     share: float
@@ -70,7 +69,7 @@ class Recording:
         return self._rows_under(None)
 
     def too_small(self) -> list[ModuleName]:
-        """Return the outermost modules whose share of the time earns them no recipe."""
+        """Return the outermost modules that take too little of the time to get a recipe."""
         outermost = [] if self._only else self.recorder.children_of(None)
         return [each.name for each in outermost if self.recorder.share_of(each) < SMALLEST_SHARE]
 
@@ -86,8 +85,7 @@ class Recording:
                 yield from self._rows_under(recorded)
 
     def _row(self, recorded: RecordedModule) -> Row:
-        groups = (seen for group in recorded.groups.values() for seen in group.shapes.values())
-        shapes = len(sum(groups, Counter[CallShapes]()))
+        shapes = len({each for group in recorded.groups.values() for each in group.seen})
         row = Row(recorded.name, self.recorder.share_of(recorded), recorded.calls, shapes)
         try:
             if recorded.is_being_trained():

@@ -18,14 +18,23 @@ from trtbuild.errors import MachineError, first_line
 from trtbuild.frontends.torch import weights_checksum
 from trtbuild.frontends.torch.loading.interception import Forward, Handler, Interceptor
 from trtbuild.frontends.torch.loading.widening import widened
-from trtbuild.programs.calls import Call, CallReader, NeedsTorch, dtype_name, tensors_in
+from trtbuild.programs.calls import (
+    Call,
+    CallReader,
+    NeedsTorch,
+    autocast_dtypes,
+    dtype_name,
+    tensors_in,
+    wait_for_the_gpu,
+)
 from trtbuild.programs.recording import samples
 from trtbuild.programs.recording.dimensions import CallShapes
 from trtbuild.programs.recording.samples import Reservoir, SampleFile
 from trtbuild.recipe.schema.program import ModuleName
 
 MOST_RECIPES = 8
-"""Each structure of arguments, and each set of constants, needs a recipe. This is per module."""
+"""The most recipes for one module. Each argument structure or set of constants needs one."""
+TOO_MANY_GRAPHS = f"is called in more than {MOST_RECIPES} ways, each another graph"
 MOST_NUMBER_SETS = 4
 """If a module's Python numbers take more sets of values than this, they become inputs."""
 MOST_CALL_BYTES = 1 << 30
@@ -44,8 +53,7 @@ class RecordedCall:
             {n: t.detach().to("meta") for n, t in call.tensors.items()}
         )
         """The call, with tensors that have a shape and a dtype but no data."""
-        kinds = (kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind))
-        self._autocast = next(((kind, torch.get_autocast_dtype(kind)) for kind in kinds), None)
+        self._autocast = next(iter(autocast_dtypes().items()), None)
 
     @contextmanager
     def restored(self) -> Iterator[Call]:
@@ -68,7 +76,13 @@ class CallGroup:
     varying: set[str] = field(default_factory=set)
     """The names of the Python numbers that have had more than one value."""
 
+    @property
+    def seen(self) -> Counter[CallShapes]:
+        """How often each set of shapes was seen, with any Python numbers."""
+        return sum(self.shapes.values(), Counter[CallShapes]())
+
     def add(self, call: Call, weight: int, folder: Path) -> None:
+        """Count a call `weight` times, and offer it as a sample, which is saved in `folder`."""
         size = sum(each.nbytes for each in call.tensors.values())
         if size > MOST_CALL_BYTES:
             raise NeedsTorch(f"takes {size >> 20} MiB in one call, and the limit is 1 GiB")
@@ -86,6 +100,8 @@ class CallGroup:
 
 @dataclass(eq=False)
 class RecordedModule:
+    """One module of the program, with the time and the samples of the calls to it."""
+
     name: ModuleName
     module: Any
     parent: RecordedModule | None
@@ -94,7 +110,7 @@ class RecordedModule:
     calls: int = 0
     seconds: float = 0
     sampled_seconds: float = 0
-    """The time of the calls that are in `groups`. The others' submodules were recorded instead."""
+    """The time of the calls in `groups`. For other calls, the submodules were recorded instead."""
     groups: dict[Hashable, CallGroup] = field(default_factory=dict)
     obstacle: str = ""
     """Why the module must stay in torch, if a call has shown that."""
@@ -121,7 +137,7 @@ class RecordedModule:
         kinds = {name: type(value) for name, value in numbers_in(call)}
         key = tensors, repr(sorted((call.constants | kinds).items()))
         if key not in self.groups and len(self.groups) == MOST_RECIPES:
-            raise NeedsTorch(f"is called in more than {MOST_RECIPES} ways, each another graph")
+            raise NeedsTorch(TOO_MANY_GRAPHS)
         group = self.groups.get(key) or CallGroup()
         group.add(call, weight, folder)
         self.groups[key] = group
@@ -130,7 +146,7 @@ class RecordedModule:
 class Recorder:
     """Records the outermost modules that are called, and the children of those that stay in torch.
 
-    If `only` names modules, the modules around those are treated as staying in torch.
+    If `only` names modules, the modules that contain them are treated as staying in torch.
     """
 
     def __init__(self, folder: Path, only: Collection[ModuleName] = ()) -> None:
@@ -147,7 +163,7 @@ class Recorder:
         return recorded.seconds / sum(m.seconds for m in self.modules.values() if not m.parent)
 
     def children_of(self, parent: RecordedModule | None) -> list[RecordedModule]:
-        """Return the modules that `parent`, or for None the program, calls: the slowest first."""
+        """Return the modules that `parent` calls, the slowest first. None means the program."""
         found = (each for each in self.modules.values() if each.parent is parent)
         return sorted(found, key=lambda each: -each.seconds)
 
@@ -161,7 +177,7 @@ class Recorder:
             for sample, self._weight in _weighted_samples(parent):
                 with sample.restored() as call, self._inside(parent):
                     replayed += self._weight * self._timed(partial(call.pass_to, parent.forward))[1]
-        # The program's own calls took another time, since the first ones warmed the module up.
+        # Scale the replayed times to the program's, whose first calls also warmed the module up.
         scale = parent.sampled_seconds / replayed if replayed else 1
         for each in self.modules.values():
             added = each.seconds - before.get(each, 0)
@@ -176,7 +192,7 @@ class Recorder:
     def _record(
         self, name: ModuleName, module: Any, forward: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        _wait_for_the_gpu()
+        wait_for_the_gpu()
         started = time.perf_counter()
         with self._lock:
             if name not in self.modules:
@@ -223,7 +239,7 @@ class Recorder:
         """Return a call's result, and its seconds without those spent on recording submodules."""
         started = time.perf_counter() - self._thread.overhead
         result = call()
-        _wait_for_the_gpu()
+        wait_for_the_gpu()
         return result, time.perf_counter() - self._thread.overhead - started
 
 
@@ -241,7 +257,7 @@ def numbers_in(call: Call) -> Numbers:
 def _weighted_samples(recorded: RecordedModule) -> Iterator[tuple[RecordedCall, int]]:
     """Yield a module's samples, each with the number of the program's calls that it stands for."""
     for group in recorded.groups.values():
-        seen, kept = sum(group.shapes.values(), Counter[CallShapes]()), group.samples.kept()
+        seen, kept = group.seen, group.samples.kept()
         copies = Counter(each.outline.shapes for each in kept)
         scale = seen.total() / sum(seen[shapes] for shapes in copies)
         exact = counted = 0.0
@@ -256,8 +272,3 @@ def _magnitude(tensor: Any) -> float:
     if not tensor.is_floating_point() or not tensor.numel():
         return 0
     return float(tensor.detach().nan_to_num(0, 0, 0).abs().max())
-
-
-def _wait_for_the_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()

@@ -59,12 +59,12 @@ class Reservoir(Generic[T]):
     def offer(self, scores: Mapping[Any, float], size: int, make: Callable[[], T]) -> None:
         """Consider a sample of `size` bytes. It is kept while one of its scores is the highest."""
         best = self._extremes
-        records = {key: s for key, s in scores.items() if key not in best or s > best[key][0]}
+        new_best = {key: s for key, s in scores.items() if key not in best or s > best[key][0]}
         is_due, self._offered = self._offered % self._every == 0, self._offered + 1
-        if not records and not is_due:
+        if not new_best and not is_due:
             return
         sample = make()
-        best |= {key: (score, sample) for key, score in records.items()}
+        best |= {key: (score, sample) for key, score in new_best.items()}
         if is_due:
             self._spread.append((sample, size))
         while len(self._spread) > 1 and self._is_full():

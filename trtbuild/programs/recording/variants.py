@@ -19,6 +19,7 @@ from trtbuild.programs.recording.dimensions import CallShapes, Dimensions
 from trtbuild.programs.recording.recorder import (
     MOST_NUMBER_SETS,
     MOST_RECIPES,
+    TOO_MANY_GRAPHS,
     CallGroup,
     RecordedCall,
     RecordedModule,
@@ -67,7 +68,7 @@ def variants_of(recorded: RecordedModule) -> list[Variant]:
         raise NeedsTorch(recorded.obstacle)
     found = [each for group in recorded.groups.values() for each in _split(recorded, group)]
     if len(found) > MOST_RECIPES:
-        raise NeedsTorch(f"is called in more than {MOST_RECIPES} ways, each another graph")
+        raise NeedsTorch(TOO_MANY_GRAPHS)
     return found
 
 
@@ -79,8 +80,7 @@ def _split(recorded: RecordedModule, group: CallGroup) -> Iterator[Variant]:
             chosen = [each for each in kept if numbers_in(each.outline) == numbers]
             yield _variant(recorded, chosen, seen, ())
     else:
-        seen = sum(group.shapes.values(), Counter[CallShapes]())
-        yield _variant(recorded, kept, seen, tuple(sorted(group.varying)))
+        yield _variant(recorded, kept, group.seen, tuple(sorted(group.varying)))
 
 
 def _variant(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,10 +20,11 @@ from trtbuild.frontends.torch.calling.arrays import to_torch
 from trtbuild.frontends.torch.loading.widening import widened
 from trtbuild.graph.io import files
 from trtbuild.profiles.points import Point
+from trtbuild.programs.calls import autocast_dtypes
+from trtbuild.programs.swapping.backends import Tensors
 from trtbuild.programs.swapping.plan import Plan
 from trtbuild.recipe.precision import Precision
 
-Tensors = Mapping[str, Any]
 _HALVES = {torch.float16: Precision.FP16, torch.bfloat16: Precision.BF16}
 _USUAL_CASES = 8
 
@@ -79,10 +79,7 @@ def _limits(plan: Plan, tensors: list[Any]) -> Limits:
     precision's tolerance, so they may differ by twice as much.
     """
     limits = plan.limits.with_tf32() if torch.cuda.is_initialized() else plan.limits
-    autocast = (
-        torch.get_autocast_dtype(k) for k in ("cuda", "cpu") if torch.is_autocast_enabled(k)
-    )
-    dtypes = {*autocast, *(each.dtype for each in tensors)}
+    dtypes = {*autocast_dtypes().values(), *(each.dtype for each in tensors)}
     if not (halves := [_HALVES[each] for each in dtypes & _HALVES.keys()]):
         return limits
     assert not isinstance(limits.arithmetic, Precision)

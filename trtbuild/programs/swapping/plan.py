@@ -1,4 +1,4 @@
-"""Defines `Plan`: a finished build, seen as something that takes the calls to a torch module."""
+"""Defines `Plan`, which maps a call to a torch module onto the inputs of a finished build."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from trtbuild.records.graph import shape_output_name
 
 
 class ResultForm:
-    """The form of what a module returned in torch, to be filled with a plan's outputs."""
+    """Remembers the containers, dtypes and devices of a module's result, for a plan's outputs."""
 
     def __init__(self, result: Any, plan: Plan) -> None:
         self._outline = without_tensors(result)
@@ -36,7 +36,7 @@ class ResultForm:
 
 
 class NoGradient(torch.autograd.Function):
-    """Joins a plan's output to the autograd graph, so that backward() fails and is not wrong."""
+    """Joins a plan's output to autograd, so that backward() raises instead of losing gradients."""
 
     @staticmethod
     def forward(context: Any, output: Any, module: str, *sources: Any) -> Any:

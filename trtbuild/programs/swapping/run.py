@@ -1,4 +1,4 @@
-"""The work of `trtbuild run`: runs a program with plans in place of the modules that were built."""
+"""Runs a program for `trtbuild run`, with plans in place of the modules that were built."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class SwappedRun:
         """What has gone wrong, even if the program has caught the exception."""
 
     def run(self, program: Program) -> int:
-        """Run the program, and return its exit code. A failure of ours is added to `errors`."""
+        """Run the program, and return its exit code. trtbuild's errors are added to `errors`."""
         with as_main() as main, self._interceptor.installed():
             try:
                 status = program.run(main)
@@ -163,4 +163,4 @@ class SwappedRun:
 
 class _ThreadState(threading.local):
     is_in_a_swap = False
-    """A swap calls a module's submodules only to compare the plan with them."""
+    """Whether a `Swap` is running. Its torch calls are only checks, so weights stay offloaded."""

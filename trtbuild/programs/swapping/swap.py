@@ -15,7 +15,7 @@ from trtbuild.errors import AccuracyError, ModelError, RecipeError
 from trtbuild.frontends.torch import weights_checksum
 from trtbuild.frontends.torch.calling.containers import leaves
 from trtbuild.frontends.torch.loading.interception import Forward
-from trtbuild.programs.calls import Call, CallReader, NeedsTorch
+from trtbuild.programs.calls import Call, CallReader, NeedsTorch, wait_for_the_gpu
 from trtbuild.programs.rehearsal import rehearse
 from trtbuild.programs.swapping.changes import ChangeWatch
 from trtbuild.programs.swapping.comparing import Comparison
@@ -40,11 +40,12 @@ class Usage:
 
 
 class Swap:
-    """Runs a module's calls on its plans, and makes sure that they still stand for the module.
+    """Runs a module's calls on its plans, and checks that the plans still match the module.
 
-    The first call of each form also runs in torch, which shows how to return the result, and is
-    compared. So is the first call after the program has changed the module. `make_room` is called
-    between torch's turn and the plan's, which may have yet to be loaded.
+    The first call with each plan, dtype and device also runs in torch, and the results are
+    compared. So does the first call after the program has changed the module. torch's result also
+    shows in which containers to return the plan's outputs. `make_room` frees GPU memory, and is
+    called after torch has run and before the plan is loaded.
     """
 
     def __init__(
@@ -120,7 +121,7 @@ class Swap:
         )
 
     def _start_over(self) -> None:
-        """Refuse new weights, and after any other change, have the next calls compared again."""
+        """Raise if the weights have changed. Otherwise compare the next calls with torch again."""
         if self._watch.has_other_weights():
             checksum = weights_checksum.of(self.module)
             if any(checksum not in plan.checksums for plan in self.plans):
@@ -167,9 +168,8 @@ class Swap:
 
 
 def _seconds(work: Callable[[], Any]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
+    wait_for_the_gpu()
     started = time.perf_counter()
     work()
-    wait()
+    wait_for_the_gpu()
     return time.perf_counter() - started
