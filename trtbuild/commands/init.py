@@ -15,7 +15,7 @@ from trtbuild import writing
 from trtbuild.commands.starters import starter
 from trtbuild.errors import RecipeError
 from trtbuild.pipeline.artifacts.overwriting import weights_beside
-from trtbuild.recipe.schema.fields import is_reference
+from trtbuild.recipe.paths import path_in
 from trtbuild.recipe.yaml.document import Document
 from trtbuild.recipe.yaml.draft import Draft
 from trtbuild.recipe.yaml.json_schema import SCHEMA_FILE, schema_text
@@ -78,9 +78,8 @@ def _input_files(draft: Draft, folder: Path, line: str | None) -> Iterator[writi
     if line == "-":
         yield writing.Protected(Path("/dev/stdin"), "the command to translate")
     kind, name = next(iter(draft.values["model"].items()))
-    yield writing.Protected(
-        model := folder / (name.rpartition(":")[0] if is_reference(name) else name), "the model"
-    )
+    model = folder / path_in(name)
+    yield writing.Protected(model, "the model")
     if kind == "onnx":
         yield from weights_beside(model)
 

@@ -122,7 +122,9 @@ def run(
 def _rows(swapped: SwappedRun) -> Iterator[tuple[object, ...]]:
     used = set()
     for name, swap in swapped.swaps.items():
-        for plan, usage in swap.usage.items() if swap else ():
+        if swap is None:
+            continue
+        for plan, usage in swap.usage.items():
             used.add(plan)
             error = f"{usage.worst_error:.2g}"
             yield (

@@ -81,7 +81,7 @@ def _for_any_model(model: str, folder: Path, overrides: Mapping[str, Any]) -> Dr
 
 @contextmanager
 def _advising_set() -> Iterator[None]:
-    """Add to an error about a key under `model` how `init`, which has no recipe yet, takes it."""
+    """Extend the fix for a key under `model` with its `--set` form, since there is no recipe."""
     try:
         yield
     except RecipeError as error:

@@ -16,7 +16,7 @@ class LayerTime(Record):
     """The module paths, or else the ONNX nodes, that TensorRT fused into this layer."""
     ms: float
     least_ms: float = 0
-    """The least time that its arithmetic and its memory traffic allow. A copy could be avoided."""
+    """The roofline: the least time for its arithmetic and memory traffic. For a copy it is 0."""
     reason: str = ""
 
     @property
@@ -64,7 +64,7 @@ class Traffic(Record):
 
 
 class FormRace(Record):
-    """The time of one layer with its neighbours, as a speed pass rewrites it and as it was."""
+    """The time of one layer and its neighbours, with and without a speed pass's rewrite."""
 
     name: str
     """The name of the pass."""

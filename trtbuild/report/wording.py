@@ -50,7 +50,9 @@ def interface_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "KV cache", f"{generation.capacity} tokens per sequence, {chunks}"
     yield from ((f"profile {index}", line) for index, line in enumerate(profile_lines(manifest)))
     yield from (("buckets", line) for line in _bucket_lines(manifest))
-    for grid in manifest.padding.grids if manifest.padding else ():
+    if manifest.padding is None:
+        return
+    for grid in manifest.padding.grids:
         counts = " and ".join(f"{len(sizes)} sizes of {name}" for name, sizes in grid.sizes.items())
         yield "size grid", f"`Engine` pads calls in profile {grid.profile} up to {counts}"
 

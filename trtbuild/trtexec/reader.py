@@ -58,7 +58,9 @@ def _choose_target(arguments: TrtexecArguments, target: str) -> bool:
     is_rtx = resolve(target).flavor == "rtx"
     if target != "auto":
         draft.values["target"] = target
-    elif is_rtx := is_rtx and installed_release("rtx") is not None:
+        return is_rtx
+    is_rtx = is_rtx and installed_release("rtx") is not None
+    if is_rtx:
         draft.warnings.append(
             "this machine builds with TensorRT-RTX, whose plans mainline TensorRT cannot load; "
             "for a mainline plan, run `init` with --target tensorrt"

@@ -66,8 +66,10 @@ class PlanFacts(Record):
             yield from (("output", str(spec)) for spec in self.bindings.outputs)
         for index, line in enumerate(self.profiles):
             yield f"profile {index}", line
-            yield from _largest_outputs(manifest, index) if manifest else ()
-        yield from _calling_rules(manifest) if manifest else ()
+            if manifest:
+                yield from _largest_outputs(manifest, index)
+        if manifest:
+            yield from _calling_rules(manifest)
         yield "stale", _answer(self.stale, self.staleness)
         yield "loads here", _answer(self.loads, self.obstacles)
 

@@ -140,7 +140,7 @@ class _Parser:
 
         The pure Python parser has better error messages, but would take long to reach the limit.
         """
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may lack libyaml
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may lack libyaml.
         values, weights = 0.0, [1.0]
         with suppress(yaml.YAMLError):
             for event in yaml.parse(text, loader):

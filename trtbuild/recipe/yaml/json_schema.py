@@ -63,6 +63,6 @@ class _Generator(GenerateJsonSchema):
 def schema_text() -> str:
     schema = Recipe.model_json_schema(schema_generator=_Generator)
     schema["properties"] |= _READ_BEFORE_VALIDATION
-    del schema["required"]  # a file may be the base of another, or extend one
+    del schema["required"]  # A file may be incomplete, as the base or the child of another.
     heading = {"$schema": _Generator.schema_dialect, "title": "trtbuild recipe"}
     return json.dumps(heading | schema | heading, indent=1) + "\n"
