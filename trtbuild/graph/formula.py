@@ -123,6 +123,18 @@ class Formula(Ops):
     def clamp(self, tensor: gs.Tensor, low: Any, high: Any) -> gs.Tensor:
         return self.Min(self.Max(tensor, low), high)
 
+    def linear_tap(
+        self, at: gs.Tensor, pixel: gs.Tensor, size: gs.Tensor, index_dtype: Any
+    ) -> list[gs.Tensor]:
+        """Return a pixel's index along one axis, and its weight in linear interpolation at `at`.
+
+        The weight is 0 if the pixel lies outside the axis, whose length is `size`.
+        """
+        inside = self.clamp(pixel, 0.0, self.Sub(size, 1.0))
+        is_inside = self.Equal(inside, pixel)
+        weight = self.Where(is_inside, self.Sub(1.0, self.Abs(self.Sub(at, pixel))), 0.0)
+        return [self.cast(inside, index_dtype), weight]
+
     def polynomial(self, tensor: gs.Tensor, coefficients: Sequence[float]) -> gs.Tensor:
         """Evaluate a polynomial, given its coefficients from the highest power down."""
         result = self.like(tensor, coefficients[0])

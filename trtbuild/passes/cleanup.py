@@ -37,7 +37,7 @@ def _merge_duplicates(scope: gs.Graph, interface: set[int]) -> None:
         operands = tuple(map(_identity, node.inputs))
         duplicate = first.setdefault((node.op, repr(sorted(node.attrs.items())), operands), node)
         if duplicate is not node and id(node.outputs[0]) not in interface:
-            redirect(node.outputs[0], duplicate.outputs[0])
+            _redirect(node.outputs[0], duplicate.outputs[0])
 
 
 def _asks_for_a_wide_sum(node: gs.Node) -> bool:
@@ -76,7 +76,7 @@ def _skip_lossless_cast(node: gs.Node) -> None:
 def _bypass(node: gs.Node, interface: set[int], local: set[int]) -> None:
     source, result = node.inputs[0], node.outputs[0]
     if id(result) not in interface:
-        redirect(result, source)
+        _redirect(result, source)
     elif (
         id(source) not in interface
         and (producer := walk.producer(source))
@@ -85,10 +85,10 @@ def _bypass(node: gs.Node, interface: set[int], local: set[int]) -> None:
         # A graph output must keep its name, so the preceding node produces it directly.
         walk.detach(node)
         walk.replace_output(source, result)
-        redirect(source, result)
+        _redirect(source, result)
 
 
-def redirect(old: gs.Tensor, new: gs.Tensor) -> None:
+def _redirect(old: gs.Tensor, new: gs.Tensor) -> None:
     for user in list(old.outputs):
         for index, tensor in enumerate(user.inputs):
             if tensor is old:

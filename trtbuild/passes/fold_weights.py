@@ -43,7 +43,7 @@ def _is_foldable(node: gs.Node) -> bool:
     if node.op in ("Add", "Sub", "Mul", "Div", "Pow"):
         broadcast = np.broadcast_shapes(*(tensor.shape for tensor in node.inputs))
         return math.prod(broadcast) <= max(*sizes, LARGEST_INLINE)
-    return node.op != "Cast" or "float" in str(walk.dtype_of(node.inputs[0]))
+    return node.op != "Cast" or walk.is_float(node.inputs[0])
 
 
 @rule("BatchNormalization")

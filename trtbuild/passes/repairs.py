@@ -19,8 +19,8 @@ from trtbuild.graph.sizes import shapes
 from trtbuild.passes.accumulation import narrow_result
 from trtbuild.passes.speed.fuse_attention import as_matmuls
 from trtbuild.recipe.schema.fields import RepairForm
+from trtbuild.targets.table import HALF
 
-_NARROW = ("float16", "bfloat16")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _MOVING = ("Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze")
 _NO_ARITHMETIC = (*_MOVING, *_QDQ, "Cast", "ConstantOfShape", "Shape", "Transpose", "Unsqueeze")
@@ -93,17 +93,17 @@ def copied(op: Ops, tensor: gs.Tensor) -> gs.Tensor:
 
 def _can_be_widened(node: gs.Node) -> bool:
     is_quantized = any(walk.producer(each, *_QDQ) for each in node.inputs)
-    is_narrow = walk.is_dtype(node.outputs[0], *_NARROW)
+    is_narrow = walk.is_dtype(node.outputs[0], *HALF)
     is_fixed = node.op in (*_NO_ARITHMETIC, "Attention", "TensorScatter") or walk.bodies(node)
     return is_narrow and not is_quantized and not is_fixed and not node.op.startswith("Random")
 
 
 def _widen(node: gs.Node, op: Ops) -> None:
     node.inputs = [
-        op.cast(each, np.float32) if walk.is_dtype(each, *_NARROW) else each for each in node.inputs
+        op.cast(each, np.float32) if walk.is_dtype(each, *HALF) else each for each in node.inputs
     ]
     for index, result in enumerate(list(node.outputs)):
-        if walk.is_dtype(result, *_NARROW):
+        if walk.is_dtype(result, *HALF):
             narrow_result(node, op, index)
 
 

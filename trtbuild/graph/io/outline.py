@@ -22,14 +22,14 @@ class Outline:
     inputs: tuple[TensorSpec, ...]
     """The inputs, with their dimension names as in the file, even placeholders such as `unk__1`."""
     outputs: tuple[TensorSpec, ...]
-    unranked: frozenset[str] = frozenset()
+    unranked: frozenset[str]
     """The names of the inputs whose rank the file does not give."""
-    nodes: tuple[tuple[str, str], ...] = ()
+    nodes: tuple[tuple[str, str], ...]
     """The (name, op type) of each node."""
-    opset: int = 0
-    producer: str = ""
-    parameters: int = 0
-    external_files: tuple[str, ...] = ()
+    opset: int
+    producer: str
+    parameters: int
+    external_files: tuple[str, ...]
 
     @property
     def ops(self) -> Counter[str]:
@@ -76,7 +76,7 @@ def read_outline(path: Path) -> Outline:
         ),
         producer=f"{model.producer_name} {model.producer_version}".strip(),
         parameters=sum(math.prod(tensor.dims) for tensor in graph.initializer),
-        external_files=tuple({entry.value: 0 for entry in places if entry.key == "location"}),
+        external_files=tuple(dict.fromkeys(e.value for e in places if e.key == "location")),
     )
 
 

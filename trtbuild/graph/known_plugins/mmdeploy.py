@@ -161,7 +161,8 @@ def _deformable_attention(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
     for column, side in ((1, height), (0, width)):
         place = op.cast(op.Gather(places, np.int64(column), axis=5), np.float32)
         at = op.Sub(op.Mul(place, side), 0.5)
-        taps.append([_tap(op, at, op.Add(op.Floor(at), step), side) for step in (0.0, 1.0)])
+        neighbours = (op.Add(op.Floor(at), step) for step in (0.0, 1.0))
+        taps.append([op.linear_tap(at, each, side, np.int64) for each in neighbours])
     image_starts = op.Unsqueeze(op.Mul(op.arange(images), pixels), [1, 2, 3, 4])
     level_starts = op.Add(image_starts, op.Unsqueeze(op.cast(starts, np.int64), [1]))
     table, terms = op.reshape(values, -1, channels), []
@@ -172,16 +173,6 @@ def _deformable_attention(node: gs.Node, op: Formula) -> Sequence[gs.Tensor]:
         samples = op.Mul(op.Gather(table, rows), op.Unsqueeze(share, [5]))
         terms.append(op.ReduceSum(samples, axes=[3, 4], keepdims=0))
     return [op.Reshape(reduce(op.Add, terms), [0, 0, -1])]
-
-
-def _tap(op: Formula, at: gs.Tensor, pixel: gs.Tensor, side: gs.Tensor) -> list[gs.Tensor]:
-    """Return a pixel's index along one axis, and its weight in bilinear sampling at position `at`.
-
-    The weight is 0 if the pixel lies outside the feature map, whose length is `side`.
-    """
-    inside = op.clamp(pixel, 0.0, op.Sub(side, 1.0))
-    share = op.Where(op.Equal(inside, pixel), op.Sub(1.0, op.Abs(op.Sub(at, pixel))), 0.0)
-    return [op.cast(inside, np.int64), share]
 
 
 _INSTANCE_NORM = Definition(_instance_norm, inputs=[3])

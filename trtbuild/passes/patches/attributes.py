@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
-from trtbuild.passes.framework import Context, Replacement, rewriting, rule
+from trtbuild.passes.framework import Context, Replacement, is_rtx, rewriting, rule
 
 
 @rule("Trilu")
@@ -29,7 +29,7 @@ def explicit_steps(node: gs.Node, op: Formula, context: Context) -> Replacement:
     sliced axis.
     """
     starts = node.inputs[1] if len(node.inputs) == 4 else None
-    if starts is None or context.target.flavor != "rtx" or not walk.is_static(starts.shape):
+    if starts is None or not is_rtx(context.target) or not walk.is_static(starts.shape):
         return None
     return op.clone(node, *node.inputs, op.like(starts, np.ones(starts.shape)))
 

@@ -13,6 +13,7 @@ from trtbuild.passes.framework import (
     Context,
     Decline,
     Replacement,
+    is_rtx,
     require_constant,
     rewriting,
     rule,
@@ -78,11 +79,7 @@ def conv_1d_as_2d(node: gs.Node, op: Formula, context: Context) -> Replacement:
     TensorRT-RTX folds that scalar into the bias, and then rejects the rank of the new bias.
     """
     x, weight, *bias = node.inputs
-    if (
-        context.target.flavor != "rtx"
-        or len(weight.shape or ()) != 3
-        or not _has_a_scalar_added(node)
-    ):
+    if not is_rtx(context.target) or len(weight.shape or ()) != 3 or not _has_a_scalar_added(node):
         return None
     changes = {
         name: [1, *node.attrs[name]]

@@ -42,7 +42,7 @@ def expanded_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
         query = _split_heads(op, query, node.attrs["q_num_heads"])
         key, value = (_split_heads(op, x, node.attrs["kv_num_heads"]) for x in (key, value))
     heads, head_size = query.shape[1], query.shape[3]
-    if not all(isinstance(size, int) for size in (heads, head_size, key.shape[1])):
+    if not walk.is_static((heads, head_size, key.shape[1])):
         return None
     if heads != key.shape[1]:
         shared = np.arange(heads) // (heads // key.shape[1])
@@ -62,7 +62,7 @@ def expanded_attention(node: gs.Node, op: Ops, context: Context) -> Replacement:
 
 def _is_shorter(mask: gs.Tensor, key: gs.Tensor) -> bool:
     sizes = (mask.shape or [None])[-1], key.shape[-2]
-    return all(isinstance(size, int) for size in sizes) and sizes[0] < sizes[1]
+    return walk.is_static(sizes) and sizes[0] < sizes[1]
 
 
 def _split_heads(op: Ops, packed: gs.Tensor, heads: int) -> gs.Tensor:

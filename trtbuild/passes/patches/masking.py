@@ -29,6 +29,9 @@ _DEFAULT_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "Gather", "GatherElements", "Split"), 0),
     **dict.fromkeys(("LayerNormalization", "LogSoftmax", "Softmax", "TopK"), -1),
 }
+_ROWS_ARE_AN_OUTPUT = (
+    "a graph output has one row for each position that a mask selects, so its shape depends on data"
+)
 
 
 @dataclass
@@ -138,10 +141,7 @@ def _follow(nonzero: gs.Node, context: Context) -> _Selection:
             selection.scatters.append(node)
             continue
         if any(id(tensor) in results for tensor in node.outputs):
-            raise Decline(
-                "a graph output has one row for each position that a mask selects, "
-                "so its shape depends on data"
-            )
+            raise Decline(_ROWS_ARE_AN_OUTPUT)
         if not _keeps_rows_apart(node, selection, reached):
             raise Decline(
                 f"{node.op} `{node.name}` mixes the rows of `x[mask]` or uses their count"
@@ -149,10 +149,7 @@ def _follow(nonzero: gs.Node, context: Context) -> _Selection:
         reached |= set(map(id, node.outputs))
         selection.inner += node.outputs
     if reached & results:
-        raise Decline(
-            "a graph output has one row for each position that a mask selects, "
-            "so its shape depends on data"
-        )
+        raise Decline(_ROWS_ARE_AN_OUTPUT)
     return selection
 
 

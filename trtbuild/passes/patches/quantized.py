@@ -92,12 +92,14 @@ def _dequantized(op: Formula, operand: list[gs.Tensor], axis: int) -> gs.Tensor:
     return op.DequantizeLinear(levels, scale, zero, axis=axis)
 
 
-def _levels(op: Formula, tensor: gs.Tensor, zero: gs.Tensor | None, axis: int) -> gs.Tensor:
+def _levels(
+    op: Formula, tensor: gs.Tensor, zero: gs.Tensor | None, axis: int, block: int = 0
+) -> gs.Tensor:
     """Return the quantized integers as floats, minus their zero point."""
     levels = op.cast(tensor, np.float32)
     if zero is None:
         return levels
-    return op.Sub(levels, _spread(op, op.cast(zero, np.float32), tensor, axis))
+    return op.Sub(levels, _spread(op, op.cast(zero, np.float32), tensor, axis, block))
 
 
 def _spread(
@@ -191,11 +193,8 @@ def dequantized_in_floats(
     block: int = 0,
 ) -> gs.Tensor:
     """Compute what DequantizeLinear does with float32 ops."""
-    layout = tensor, axis, block
-    levels = op.cast(tensor, np.float32)
-    if zero is not None:
-        levels = op.Sub(levels, _spread(op, op.cast(zero, np.float32), *layout))
-    return op.Mul(levels, _spread(op, op.cast(scale, np.float32), *layout))
+    levels = _levels(op, tensor, zero, axis, block)
+    return op.Mul(levels, _spread(op, op.cast(scale, np.float32), tensor, axis, block))
 
 
 def _is_native(node: gs.Node, dtype: Any, context: Context) -> bool:

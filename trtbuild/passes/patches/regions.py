@@ -151,7 +151,8 @@ def deformable_convolution_by_sampling(node: gs.Node, op: Formula, context: Cont
     count, channels = kernel[0] * kernel[1], weight.shape[1] * node.attrs.get("group", 1)
     images, _, height, width = context.largest(offsets)
     require_affordable(images * height * width * count * channels)
-    context.shape(features), context.shape(offsets)
+    context.shape(features)
+    context.shape(offsets)
     batch, _, height, width = op.sizes(offsets)
     with _coordinates(node, op, context):
         shifts = op.reshape(op.cast(offsets, np.float32), batch, groups, count, 2, height, width)
@@ -197,12 +198,8 @@ def _taps(op: Formula, at: gs.Tensor, size: gs.Tensor) -> list[list[gs.Tensor]]:
 
     A pixel outside the image has the weight 0.
     """
-    below, taps = op.Floor(at), []
-    for pixel in (below, op.Add(below, 1.0)):
-        inside = op.clamp(pixel, 0.0, op.Sub(size, 1.0))
-        weight = op.Where(op.Equal(inside, pixel), op.Sub(1.0, op.Abs(op.Sub(at, pixel))), 0.0)
-        taps.append([op.cast(inside, np.int32), weight])
-    return taps
+    below = op.Floor(at)
+    return [op.linear_tap(at, pixel, size, np.int32) for pixel in (below, op.Add(below, 1.0))]
 
 
 def _corners(

@@ -15,7 +15,7 @@ from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
 _NATIVE_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 _INNERMOST_AXES = {"nearest": 3, "linear": 3, "cubic": 2}  # how many axes TensorRT can resize
-_RADIUS = {"linear": 1.0, "cubic": 2.0}
+_RADIUS = {"linear": 1, "cubic": 2}
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ def _filter(
     node: gs.Node, op: Formula, axis: ResizedAxis, places: gs.Tensor
 ) -> tuple[gs.Tensor, gs.Tensor]:
     """Return the input indices that each output element interpolates, and their weights."""
-    mode, radius = node.attrs["mode"], int(_RADIUS[node.attrs["mode"]])
+    mode, radius = node.attrs["mode"], _RADIUS[node.attrs["mode"]]
     stretch, reach = op.constant([1], np.float32), op.shape(radius)
     if node.attrs.get("antialias"):  # Antialiasing widens the filter when downscaling.
         stretch = op.Min(axis.scale, 1.0)

@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
+from trtbuild.targets.table import HALF
 
 _LAST, _FIRST, _SWAP = [0, 2, 3, 1], [0, 3, 1, 2], [0, 2, 1]
 _INVERSES = [[_LAST, _FIRST], [_FIRST, _LAST]]
@@ -31,7 +32,7 @@ def is_pointwise(convolution: gs.Node) -> bool:
     return (
         weight is not None
         and weight.shape[2:] == (1, 1)
-        and _has_16_bits(convolution.inputs[0])
+        and walk.is_dtype(convolution.inputs[0], *HALF)
         and {attrs.get("group", 1), *attrs.get("strides", [])} == {1}
         and not any(attrs.get("pads", []))
     )
@@ -52,12 +53,11 @@ def tokens_to_pixels(node: gs.Node, op: Formula, context: Context) -> Replacemen
     swap = walk.producer(flat, "Transpose")
     if not swap or swap.attrs.get("perm") != _SWAP or not _flattens(image, flat):
         return None
-    if walk.is_static(sides := image.shape[2:]):
-        return channels_first(op, op.reshape(swap.inputs[0], 0, *sides, flat.shape[1]))
-    # A 0 in the shape would copy the wrong axis after the move.
-    if not node.attrs.get("allowzero"):
-        return None
-    sides = op.slice(sizes, 0, 2, 3), op.slice(sizes, 0, 3, 4)
+    if not walk.is_static(sides := image.shape[2:]):
+        # A 0 in the shape would copy the wrong axis after the move.
+        if not node.attrs.get("allowzero"):
+            return None
+        sides = op.slice(sizes, 0, 2, 3), op.slice(sizes, 0, 3, 4)
     return channels_first(op, op.reshape(swap.inputs[0], 0, *sides, flat.shape[1]))
 
 
@@ -86,16 +86,13 @@ def inverse_transposes_removed(node: gs.Node, op: Formula, context: Context) -> 
 
 def _flattens(image: gs.Tensor, flat: gs.Tensor) -> bool:
     """Return whether `image` is a 16-bit [n, c, h, w] tensor and `flat` is [n, c, h * w]."""
-    if not _has_16_bits(image) or (len(image.shape or ()), len(flat.shape or ())) != (4, 3):
+    ranks = len(image.shape or ()), len(flat.shape or ())
+    if not walk.is_dtype(image, *HALF) or ranks != (4, 3):
         return False
     (rows, channels, *sides), (flat_rows, flat_channels, pixels) = image.shape, flat.shape
     keeps_rows = rows is not None and rows == flat_rows
     keeps_pixels = walk.is_static(sides) and sides[0] * sides[1] == pixels
     return isinstance(channels, int) and channels == flat_channels and (keeps_rows or keeps_pixels)
-
-
-def _has_16_bits(tensor: gs.Tensor) -> bool:
-    return walk.is_dtype(tensor, "float16", "bfloat16")
 
 
 keep_channels_last = rewriting(

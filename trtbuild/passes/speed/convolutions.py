@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.data import Array
 from trtbuild.graph import walk
+from trtbuild.targets.table import HALF
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Convolution:
         is_explicit = attrs.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
         if not is_explicit or "output_shape" in attrs or len(data.shape or ()) != weight.ndim:
             return None
-        if not walk.is_dtype(data, "float16", "bfloat16"):
+        if not walk.is_dtype(data, *HALF):
             return None
         ones = [1] * (weight.ndim - 2)
         return Convolution(

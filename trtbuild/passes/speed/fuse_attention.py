@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule, upgrade_opset
+from trtbuild.targets.table import HALF
 
 _OPSET = 23
 _HEAD_SIZES = range(16, 257, 8)
@@ -119,7 +120,7 @@ def _match(node: gs.Node) -> _Match | None:
 
 
 def _require_kernel(query: gs.Tensor, key: gs.Tensor, value: gs.Tensor, weights: gs.Tensor) -> None:
-    if not walk.is_dtype(query, "float16", "bfloat16"):
+    if not walk.is_dtype(query, *HALF):
         raise Decline("fused attention needs fp16 or bf16, but the query has another dtype")
     if any(len(tensor.shape or ()) != 4 for tensor in (query, key, value, weights)):
         raise Decline("fused attention needs [batch, heads, length, size] operands")

@@ -87,7 +87,7 @@ def _upsampling(result: gs.Tensor, context: Context) -> gs.Node | None:
     node = walk.producer(result, "Resize")
     if node is None or not walk.is_dtype(result, "float16") or len(result.shape or ()) != 4:
         return None
-    if node.attrs.keys() & {"axes"} or node.attrs.get("antialias"):
+    if "axes" in node.attrs or node.attrs.get("antialias"):
         return None
     if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None

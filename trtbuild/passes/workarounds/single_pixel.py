@@ -11,6 +11,7 @@ import math
 
 import onnx_graphsurgeon as gs
 
+from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
 
@@ -18,7 +19,7 @@ from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, 
 @rule("Conv")
 def extra_output_column(node: gs.Node, op: Ops, context: Context) -> Replacement:
     result, kernel = node.outputs[0], (node.inputs[1].shape or [])[2:]
-    if set(kernel) <= {1} or (result.shape and all(isinstance(s, int) for s in result.shape[2:])):
+    if set(kernel) <= {1} or (result.shape and walk.is_static(result.shape[2:])):
         return None
     shapes = [shape for trace in context.sizes.at_min_and_max() if (shape := trace.shape(result))]
     pixels = [(shape[0], math.prod(shape[2:])) for shape in shapes]

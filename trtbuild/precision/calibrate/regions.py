@@ -107,8 +107,7 @@ def _convolution(node: gs.Node) -> Layer | None:
 def _pools_all_positions(node: gs.Node) -> bool:
     if node.op != "ReduceMean":
         return node.op in ("GlobalAveragePool", "GlobalMaxPool")
-    rank = len(node.inputs[0].shape or ())
-    axes = node.attrs.get("axes", walk.constant(walk.optional(node, 1)))
+    rank, axes = len(node.inputs[0].shape or ()), walk.axes(node)
     return rank > 2 and axes is not None and sorted(a % rank for a in axes) == [*range(2, rank)]
 
 

@@ -83,7 +83,8 @@ class FallbackSearch:
 
     def _widened(self, base: Fallbacks, target: float) -> Fallbacks:
         """Return the 16-bit nodes to keep in fp32 to meet `target`, besides those in `base`."""
-        masks, kinds = Narrowing(self.variants).masks, dict[tuple[bool, bool], Group]()
+        masks = Narrowing(self.variants).masks
+        kinds: dict[tuple[bool, bool], Group] = {}
         for name in self.variants.narrow:
             kind = name in masks, name in self.costs
             kinds[kind] = (*kinds.get(kind, ()), name)

@@ -32,16 +32,16 @@ def patch(graph: gs.Graph, context: Context) -> None:
 
 def patch_thresholded_topk(graph: gs.Graph, context: Context) -> None:
     """Pad a selection such as `x[x > t]` that comes before or after a TopK, as for keypoints."""
-    selections = [node for node in graph.nodes if node.op == "NonZero"]
+    nonzeros = [node for node in graph.nodes if node.op == "NonZero"]
     rankings = [node for node in graph.nodes if node.op == "TopK"]
-    is_ranked = selections and any(
+    is_ranked = nonzeros and any(
         walk.producer(tensor, earlier)
-        for later, earlier in ((rankings, "NonZero"), (selections, "TopK"))
+        for later, earlier in ((rankings, "NonZero"), (nonzeros, "TopK"))
         for tensor in walk.upstream([each for node in later for each in node.inputs])
     )
     # With an NMS left in the graph, `patch` has declined already.
     if is_ranked and not any(node.op == NMS for node in walk.nodes(graph)):
-        _pad_or_decline(graph, context, selections, "threshold and top-k with fixed shapes")
+        _pad_or_decline(graph, context, nonzeros, "threshold and top-k with fixed shapes")
 
 
 def _pad_or_decline(graph: gs.Graph, context: Context, found: list[gs.Node], change: str) -> None:

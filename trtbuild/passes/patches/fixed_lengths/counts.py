@@ -119,14 +119,13 @@ def _slice(call: PaddedCall) -> Value | None:
     data, op, starts, ends = call.operands[0], call.op, call.max_values(1), call.max_values(2)
     rank = len(call.tensor(0).shape)
     axes = [a % rank for a in (call.max_values(3) if call.tensor(3) else range(len(starts)))]
-    is_counted = any(isinstance(each, Counted) for each in call.operands[1:3])
-    if isinstance(data, Padded) and data.axis not in axes and not is_counted:
+    moves = [isinstance(each, Counted) for each in call.operands[1:3]]
+    if isinstance(data, Padded) and data.axis not in axes and not any(moves):
         return data.with_tensor(call.clone()[0])
     is_plain = len(axes) == 1 and (not call.tensor(4) or call.max_values(4) == [1])
     if not is_plain or min(*starts, *ends) < 0 or getattr(data, "axis", axes[0]) != axes[0]:
         return None
     capacity = call.max_shape(0)[axes[0]]
-    moves = [isinstance(each, Counted) for each in call.operands[1:3]]
     start, end = (
         call.tensor(i) if moves[i - 1] else op.shape(min(call.max_values(i)[0], capacity))
         for i in (1, 2)
