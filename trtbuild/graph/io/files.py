@@ -14,7 +14,7 @@ from onnx import external_data_helper, numpy_helper
 
 from trtbuild.data import Arrays
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
-from trtbuild.graph.io.outline import external_tensors
+from trtbuild.graph.io.protos import external_tensors
 from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
 from trtbuild.tracking import file_reads
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx.external_data_helper import uses_external_data
 
 from trtbuild.errors import ModelError
+from trtbuild.graph.io import protos
 from trtbuild.records.graph import TensorSpec
 
 
@@ -65,12 +65,12 @@ def read_outline(path: Path) -> Outline:
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in weights]
-    places = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
+    places = (entry for tensor in protos.external_tensors(model) for entry in tensor.external_data)
     return Outline(
         inputs=tuple(map(_spec, inputs)),
         outputs=tuple(map(_spec, graph.output)),
         unranked=frozenset(i.name for i in inputs if not i.type.tensor_type.HasField("shape")),
-        nodes=tuple((node.name, node.op_type) for node in _nodes(graph)),
+        nodes=tuple((node.name, node.op_type) for node in protos.nodes(graph)),
         opset=max(
             (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0
         ),
@@ -78,23 +78,6 @@ def read_outline(path: Path) -> Outline:
         parameters=sum(math.prod(tensor.dims) for tensor in graph.initializer),
         external_files=tuple(dict.fromkeys(e.value for e in places if e.key == "location")),
     )
-
-
-def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    """Return the tensors stored in external files, including those in attributes and subgraphs."""
-    tensors = list(model.graph.initializer)
-    for node in (node for scope in (model.graph, *model.functions) for node in _nodes(scope)):
-        for attribute in node.attribute:
-            tensors += (attribute.t, *attribute.tensors, *attribute.g.initializer)
-    return list(filter(uses_external_data, tensors))
-
-
-def _nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g)
 
 
 def _spec(info: onnx.ValueInfoProto) -> TensorSpec:
