@@ -25,6 +25,7 @@ _SEQUENCE_LENGTHS = 4  # the index of the `sequence_lens` input of GRU, LSTM and
 
 
 def with_guessed_kinds(graph: gs.Graph, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """Return the input specs, each with a `kind` guessed from the nodes that read the input."""
     tensors = {tensor.name: tensor for tensor in graph.inputs}
     return [_by_use(spec, tensors[spec.name], inputs) for spec in inputs]
 

@@ -17,7 +17,7 @@ OUT = float(np.finfo(np.float32).min)
 _MAX_UNROLLED = 300  # NMS steps; unrolling more takes minutes to compile
 BLOCK = 256
 """How many boxes one trip of `in_blocks` compares with all the others."""
-_SURE_ROUNDS = 5  # This must be odd.
+_SURE_ROUNDS = 5  # This must be odd, so that greedy NMS keeps every box that `_survivors` leaves.
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Candidates:
 
 
 ExactForm = Callable[[Formula, Candidates, float, int], tuple[gs.Tensor, gs.Tensor]]
+"""A function that builds exact greedy NMS, such as `box_by_box` or `in_blocks`."""
 
 
 def box_by_box(

@@ -21,6 +21,7 @@ class OpsetError(Exception):
 
 
 def convert(graph: gs.Graph, opset: int) -> None:
+    """Convert a graph to this opset in place, or raise OpsetError."""
     if graph.opset == opset:
         return
     draft = skeleton.copy(graph)
@@ -45,6 +46,7 @@ def convert(graph: gs.Graph, opset: int) -> None:
 
 
 def raise_to(graph: gs.Graph, opset: int, purpose: str, key: Key) -> None:
+    """Convert a graph to at least this opset, or raise a ModelError that names `purpose`."""
     if graph.opset >= opset:
         return
     try:

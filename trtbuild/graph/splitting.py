@@ -84,6 +84,7 @@ def cuts_at(graph: gs.Graph, sizes: Sequence[str]) -> list[Cut]:
 
 
 def part_of(graph: gs.Graph, cut: Cut) -> gs.Graph:
+    """Return a copy of the subgraph between a cut's inputs and its outputs."""
     part = skeleton.copy(graph)
     tensors = {tensor.name: tensor for tensor in walk.tensors(part)}
     for tensor in (tensors[name] for name in cut.inputs):

@@ -12,6 +12,7 @@ DROPPED_BITS = 13  # fp32 has 23 mantissa bits, and TF32 has 10.
 
 
 def may_round_to_tf32(node: gs.Node) -> bool:
+    """Return whether a matmul or convolution has fp32 operands that are not quantized."""
     is_quantized = any(walk.producer(tensor, "DequantizeLinear") for tensor in node.inputs[:2])
     return walk.is_dtype(node.inputs[0], "float32") and not is_quantized
 

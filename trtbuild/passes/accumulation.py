@@ -119,7 +119,8 @@ def _gemm_as_matmul(node: gs.Node, op: Ops) -> None:
 def _transposed(weight: gs.Constant, op: Ops) -> gs.Constant:
     """Return a weight's transpose. A weight with one reader is changed in place, to save memory.
 
-    A tensor refers to itself, so a discarded one would keep its values until the collector runs.
+    A graphsurgeon tensor is in a reference cycle, so a replaced one would keep its array alive
+    until the garbage collector runs.
     """
     values = np.ascontiguousarray(weight.values.T)
     if len(weight.outputs) > 1 or any(weight is each for each in op.graph.outputs):

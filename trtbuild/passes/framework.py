@@ -25,7 +25,7 @@ from trtbuild.targets.target import Target
 _MAX_ROUNDS = 64
 WHOLE_GRAPH = "the whole graph"
 OLDEST_OPSET = 17
-"""Graphs are upgraded to at least this opset first, so a rule may emit any op that it has."""
+"""Graphs are upgraded to at least this opset first, so a rule may emit any of its ops."""
 MAX_ELEMENTS = 1 << 27
 """The most elements that a rewrite's new tensor may have at the max shape (512 MiB of float32)."""
 
@@ -68,7 +68,11 @@ class Context:
         self.declined[node.name] = reason
 
     def shape(self, tensor: gs.Tensor) -> list[Any]:
-        """Return a tensor's shape, with an int for each size that the profiles keep constant."""
+        """Return a tensor's shape, with an int for each size that the profiles keep constant.
+
+        The result is also written to `tensor.shape`, so a rule may call this or `rank` just to let
+        `Formula` see the shape. Raise `Decline` if the rank is unknown.
+        """
         if not walk.is_static(tensor.shape):
             self.sizes.fill_in_static_sizes(tensor)
         if tensor.shape is None:

@@ -46,6 +46,7 @@ class ProfileSizes:
         return self._at(corner(profile, "opt") for profile in self._profiles)
 
     def are_dynamic(self) -> bool:
+        """Return whether any profile allows more than one input shape."""
         return bool(self._dynamic_profiles())
 
     def looks_constant(self, tensor: gs.Tensor) -> bool:

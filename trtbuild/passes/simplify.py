@@ -64,7 +64,7 @@ def _exact_rules(graph: gs.Graph) -> set[str]:
     if any(node.op == "Pad" and walk.optional(node, 3) for node in walk.nodes(graph)):
         rules.remove("fuse_pad_into_conv")  # That optimizer ignores Pad's `axes` input.
     if any(map(walk.bodies, graph.nodes)):
-        rules.remove("eliminate_nop_with_unit")  # It never settles on a subgraph's output.
+        rules.remove("eliminate_nop_with_unit")  # It never converges on a subgraph's output.
     return rules
 
 
@@ -79,7 +79,7 @@ def _all_rules() -> set[str]:
 def _run(model: onnx.ModelProto, **options: Any) -> onnx.ModelProto:
     """Simplify a model with onnxsim, hiding the output of its native code."""
     onnxsim = load_onnxsim()
-    # The last onnxsim for Python 3.10 lacks it.
+    # The last onnxsim release for Python 3.10 has no `certify` option.
     if "certify" in signature(onnxsim.simplify).parameters:
         options["certify"] = False  # trtbuild checks the result of the passes itself.
     with logs.native_code_silenced():

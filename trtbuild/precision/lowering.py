@@ -45,7 +45,7 @@ _QUANTIZED_TARGETS = (0.9, 0.7, 0.5, 0.25, 0.1)
 _FLOAT_TARGETS = (0.7, 0.4, 0.2, 0.1)
 _MOST_ROUNDS = 4
 _MORE_THAN_ROUNDING = 5
-"""An error of this many tolerances, in a graph that was well within one, is no rounding."""
+"""A pass is blamed if it raises a small error to this many times the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Lowering:
         self._blame_later_passes(variants, failure)
         is_for_a_guess = failure.case.point.kind in SCALE_GUESSES
         if settings.criteria.max_trials:
-            self._require_enough_digits(variants, failure)
+            self._require_tf32_to_pass(variants, failure)
             search = self._search(variants, calibrator, failure)
             tried: list[Fallbacks] = [{}]
             failures = [failure]
@@ -153,7 +153,7 @@ class Lowering:
         failure = self._explained(failure, variants, search)
         raise PrecisionFailure(failure.what, fix=failure.fix, key=("precision",)) from failure
 
-    def _require_enough_digits(self, variants: Variants, failure: Mismatch) -> None:
+    def _require_tf32_to_pass(self, variants: Variants, failure: Mismatch) -> None:
         """Raise MissedInFp32 if TF32 alone fails the case, since no search could then succeed."""
         if self.checker.tf32 and failure.is_of_one_case:
             used = self.checker.used_fraction(variants.graph, failure.case, self.limits)
@@ -192,7 +192,7 @@ class Lowering:
         usual = _QUANTIZED_TARGETS if self.settings.precision.is_quantized else _FLOAT_TARGETS
         limit = self.settings.error_share
         for _ in range(_MOST_ROUNDS):
-            # No choice of layers removes TF32's error, so the fractions are of what that leaves.
+            # TF32's error remains even in fp32, so the targets apply to the rest of the limit.
             if (floor := search.error_in_fp32() if self.checker.tf32 else 0) >= limit:
                 break
             room = math.sqrt(limit**2 - floor**2)
@@ -232,7 +232,7 @@ class Lowering:
         if used >= 0.5 * self.settings.error_share:
             return
         self.finish(after := variants.lowered({}), dict(variants.origins), True)
-        # A right pass changes how values round, which can multiply a sensitive case's error.
+        # Even a correct pass changes the rounding, which can multiply a sensitive case's error.
         limits = self.limits.scaled(_MORE_THAN_ROUNDING / self.limits.scale)
         if self.checker.used_fraction(after, failure.case, limits) > 1:
             self.checker.locate(failure, before, after, self.limits)

@@ -14,7 +14,7 @@ Version = tuple[int, ...]
 class Releases:
     """A set of TensorRT releases.
 
-    It holds the standard releases with `since <= version < before`, and all TensorRT-RTX releases
+    It holds the mainline releases with `since <= version < before`, and all TensorRT-RTX releases
     if `rtx` is true.
     """
 
@@ -70,9 +70,11 @@ class NodeFacts:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def lacks(self, *indices: int) -> bool:
+        """Return whether any of these inputs is omitted."""
         return any(self.input(index) is None for index in indices)
 
     def computes(self, *indices: int) -> bool:
+        """Return whether any of these inputs is computed at run time, and so is no constant."""
         return any(each and each.values is None for each in map(self.input, indices))
 
     def dtype(self, index: int) -> str:

@@ -86,6 +86,7 @@ def copy(graph: gs.Graph) -> gs.Graph:
 
 
 def overwrite(graph: gs.Graph, other: gs.Graph) -> None:
+    """Replace the contents of `graph`, in place, with those of `other`."""
     graph.nodes, graph.inputs, graph.outputs = other.nodes, list(other.inputs), list(other.outputs)
     graph.opset, graph.import_domains = other.opset, other.import_domains
 

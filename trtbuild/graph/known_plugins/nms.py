@@ -95,7 +95,7 @@ class Pairs:
     """The (box, class) pairs of a batch of images, as float32 tensors."""
 
     boxes: gs.Tensor
-    """Two minima and two maxima, as [images, boxes, classes or 1, 4]."""
+    """The two corners of each box, as [images, boxes, classes or 1, 4]."""
     scores: gs.Tensor
     """The shape is [images, boxes, classes]. A pair that may not be detected has the score OUT."""
 

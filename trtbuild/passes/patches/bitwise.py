@@ -29,6 +29,7 @@ def _signed(op: Formula, tensor: gs.Tensor) -> gs.Tensor:
 
 
 def _width(tensor: gs.Tensor) -> int:
+    """Return the number of bits in a tensor's dtype, or raise `Decline` if that is unknown."""
     if (dtype := walk.dtype_of(tensor)) is None:
         raise Decline("the dtype of the input is unknown")
     return 8 * dtype.itemsize

@@ -1,6 +1,6 @@
 """Computes both branches of an If that was converted from Python, and selects between the results.
 
-An If that the model or its ONNX file spells out is left as its author wrote it.
+An If that the model states explicitly, or that comes from an ONNX file, is left unchanged.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def branches_of_two_shapes_padded(node: gs.Node, op: Formula, context: Context) 
 
 @rule("If")
 def branches_opened_to_lowering(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Replace an If that holds layers in a build below fp32, since a subgraph stays in fp32."""
+    """Inline an If's matmuls and convolutions in a low-precision build, as subgraphs stay fp32."""
     ops = (each.op for body in walk.bodies(node) for each in _outside_loops(body))
     if context.precision == Precision.FP32 or set(ops).isdisjoint(cost.MATMULS_AND_CONVS):
         return None
@@ -55,8 +55,8 @@ def branches_opened_to_lowering(node: gs.Node, op: Formula, context: Context) ->
 def _chosen_size(node: gs.Node, op: Formula, one: gs.Tensor, other: gs.Tensor) -> gs.Tensor:
     """Return the size that an If's condition selects.
 
-    TensorRT-RTX cannot compute further shapes from a Where, so this uses the 0 or 1 that the
-    conversion has compared with zero.
+    TensorRT-RTX cannot compute further shapes from a Where, so this uses arithmetic instead. A
+    converted If's condition is `flag > 0`, where the integer `flag` is 0 or 1.
     """
     if (test := walk.producer(node.inputs[0], "Greater")) is None:
         return op.Where(op.reshape(node.inputs[0]), one, other)
@@ -75,10 +75,10 @@ def _outside_loops(body: gs.Graph) -> list[gs.Node]:
 
 
 def _unequal_axes(node: gs.Node, context: Context) -> list[list[int]]:
-    """Return for each output of an If on sizes the axes on which its two branches may differ."""
+    """Return, for each output of an If, the axes on which the two branches may differ in size."""
     found: list[set[int]] = [set() for _ in node.outputs]
     for sweep in context.sizes.sweeps:
-        if sweep.items(node.inputs[0]) is None:  # The branches of an If on data have one shape.
+        if sweep.items(node.inputs[0]) is None:  # A condition on data implies equal shapes.
             return []
         for axes, pair in zip(found, sweep.walk_branches(node), strict=True):
             one, other = (sweep.sizes(each) or [None] * context.rank(each) for each in pair)

@@ -1,7 +1,7 @@
 """Optional rewrites that make a plan faster.
 
-Each is enabled only for the TensorRT releases on which it was measured to help. `--tune` races
-the forms of single layers on any release.
+Most are enabled only for the TensorRT releases on which they were measured to help. On any release,
+`--tune` times single layers with and without each per-layer pass.
 """
 
 from functools import partial

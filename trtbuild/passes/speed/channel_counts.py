@@ -36,7 +36,10 @@ def concatenated_channels_aligned(node: gs.Node, op: Formula, context: Context) 
 
 @rule("Conv")
 def few_filters_as_a_matmul(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Compute a layer that gives an RGB image as one product for each tap, and add those up."""
+    """Compute a convolution with few filters, such as one that outputs RGB, as a matmul.
+
+    The matmul gives one term for each kernel position. The terms are then shifted and added up.
+    """
     conv = Convolution.of(node)
     if conv is None or conv.weight.ndim != 4 or conv.groups > 1 or conv.is_dilated:
         return None

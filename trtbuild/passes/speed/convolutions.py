@@ -14,7 +14,10 @@ from trtbuild.targets.table import HALF
 
 @dataclass(frozen=True)
 class Convolution:
-    """A 16-bit Conv or ConvTranspose with constant weights. Each array has one item per axis."""
+    """A 16-bit Conv or ConvTranspose with constant weights.
+
+    The strides, dilations and pads (`before` and `after`) have one item for each spatial axis.
+    """
 
     weight: Array
     bias: Array | None
@@ -26,7 +29,7 @@ class Convolution:
 
     @staticmethod
     def of(node: gs.Node) -> Convolution | None:
-        """Return a node's settings, or None unless it is such a node with explicit padding."""
+        """Read a node, or return None unless it is 16-bit with constant weights and pads."""
         data, *operands = (each for each in node.inputs if each.name)
         if not all(isinstance(each, gs.Constant) for each in operands):
             return None

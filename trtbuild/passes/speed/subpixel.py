@@ -31,7 +31,7 @@ def transposed_convolution_as_subpixels(
         return None
     weight, width = _by_position(conv.weight, strides, taps), conv.weight.shape[1]
     bias = [] if conv.bias is None else [np.tile(conv.bias, math.prod(strides))]
-    # This is how far the result is longer than ConvTranspose's. `output_padding` may need more.
+    # The result is longer than ConvTranspose's by `spare`, unless `output_padding` outweighs it.
     spare = taps * strides - conv.kernel + conv.after - node.attrs.get("output_padding", 0)
     more = -(np.minimum(spare, 0) // strides)
     if max(taps) == 1 and not more.any():

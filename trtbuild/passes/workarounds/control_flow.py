@@ -1,4 +1,4 @@
-"""Works around bugs that TensorRT-RTX 1.6 and 1.7 have in If. `loops` has those in Loop.
+"""Works around bugs that TensorRT-RTX 1.6 and 1.7 have in If. `loops.py` covers Loop.
 
 With dynamic shapes, TensorRT uses a flag after an If to choose between a general kernel and one
 that is specialized for the opt shape. Only the else branch sets that flag, so an output that is

@@ -63,7 +63,11 @@ def carried_tensors_reversed(node: gs.Node, op: Formula, context: Context) -> Re
 
 
 def _is_read_after_its_update(body: gs.Graph, current: gs.Tensor, following: gs.Tensor) -> bool:
-    """Return whether a node combines `current` with a reduction that `following` needs not."""
+    """Return whether a kernel may read the carried tensor `current` after overwriting it.
+
+    That can happen if a node combines `current` with the result of a reduction, and the tensor's
+    next value, `following`, does not depend on that reduction.
+    """
     if current is following or _is_one_value(current):
         return False
     if all(each.op == "Slice" for each in current.outputs):  # It is reversed already.
@@ -101,8 +105,9 @@ def _reversed(op: Formula, tensor: gs.Tensor, rank: int) -> gs.Tensor:
 
 
 def _renewed(node: gs.Node, op: Formula, inputs: list[gs.Tensor]) -> list[gs.Tensor]:
+    """Add a copy of a Loop with other inputs, keeping its name and its outputs' shapes."""
     results = op.clone(node, *inputs)
-    results[0].inputs[0].name = node.name  # An error quotes what earlier passes said of this name.
+    results[0].inputs[0].name = node.name  # Errors look up declined rewrites by this name.
     for old, new in zip(node.outputs, results, strict=True):
         new.dtype, new.shape = old.dtype, old.shape
     return results
@@ -122,6 +127,7 @@ def _run_time_zero(op: Formula, context: Context) -> gs.Tensor:
 
 
 def _is_hidden(count: gs.Tensor) -> bool:
+    """Return whether `_run_time_zero` has already been added to a trip count."""
     added = walk.producer(count, "Add")
     quotient = added and walk.producer(added.inputs[1], "Div")
     divisor = quotient and walk.producer(quotient.inputs[1], "Add")

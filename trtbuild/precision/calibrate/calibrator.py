@@ -164,6 +164,7 @@ class Calibrator:
         yield from self._longest_guesses(graph)
 
     def _longest_guesses(self, graph: gs.Graph) -> Iterator[Arrays]:
+        """Yield the test inputs with very large values again, at the longest tested shape."""
         cases, inputs = self.checker.cases, self.checker.inputs
         usual = [case for case in cases if case.expected and not case.is_edge_case]
         batch, unknown = (
@@ -190,7 +191,7 @@ class Calibrator:
         masked = masks.clamp(masks.find(graph))
         layers = quantizable(graph, settings.precision) if settings.precision.is_quantized else []
         has_samples, weighted = settings.data is not None, layers
-        # int4 quantizes only weights, so it needs no ranges.
+        # int4 quantizes only weights, so it needs no activation scales.
         if settings.precision == Precision.INT4:
             layers = []
         if weighted and not has_samples and not (layers and options.cache):

@@ -19,7 +19,7 @@ from trtbuild.precision.layers import Layer
 
 # Each pair (a, b) gives the factors max|activation| ** a / max|weight| ** b for each channel.
 _EXPONENTS = ((0, 0), (0.5, 0.5), (0.7, 0.3), (0.85, 0.15), (0.5, 0), (0.75, 0), (1, 0))
-# Channels count as at least this fraction of the mean, in case the samples missed their peaks.
+# A channel's magnitude is at least this fraction of the mean, in case the samples missed its peak.
 _FLOOR = 0.1
 _FEW_VALUES = 64  # With this few values per channel, no channel is assumed to be below the median.
 _WORTH_A_MUL = 1.5

@@ -24,9 +24,9 @@ _LARGEST_FACTOR = 64
 
 
 def avoid_overflow(graph: gs.Graph, ranges: Ranges) -> Ranges:
-    """Rescale in place what overflows if an input with no `range` is large. Return the new ranges.
+    """Scale down, in place, the tensors that overflow if an input with no `range` is large.
 
-    An overflow that rescaling cannot remove is left, and its nodes then stay in fp32.
+    Return the new ranges. If rescaling cannot remove an overflow, its nodes later stay in fp32.
     """
     if max(ranges.guessed.values(), default=0) <= LARGEST:
         return ranges

@@ -58,7 +58,7 @@ def find(
         is_quantized(u, tensor) for u in others
     ):
         return None
-    # Zero padding would mean the middle of the range after the shift.
+    # After the shift, a convolution's zero padding would stand for the middle of the range.
     can_undo = all(_has_a_fixed_bias(each) and not walk.pads(each) for each in readers)
     return Rectified(relu, writer, readers, residual_convs) if can_undo else None
 

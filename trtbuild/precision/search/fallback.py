@@ -64,7 +64,7 @@ class FallbackSearch:
         return dict.fromkeys((*self.variants.layers, *self.variants.narrow), Precision.FP32)
 
     def error_in_fp32(self) -> float:
-        """Return the error with no node lowered, as a fraction of the limit. It is no trial."""
+        """Return the error with no node lowered, as a fraction of the limit, using no trial."""
         return self.scorer.score(self.variants.graph, math.inf).usual
 
     def _dequantized(self, base: Fallbacks, target: float) -> Fallbacks:
@@ -96,7 +96,7 @@ class FallbackSearch:
     def _variances(
         self, ranking: Ranking, probe: Callable[[Group], Run], base: Fallbacks, target: float
     ) -> dict[Group, float]:
-        """Return the squared error that each group of nodes causes, the best to keep precise first.
+        """Return the squared error that each group of nodes causes, in ranked order.
 
         Return {} if the fallbacks in `base` already meet `target`. `probe` holds a copy of the
         weights, so callers should not keep it afterwards.
@@ -105,7 +105,7 @@ class FallbackSearch:
             return {}
         with self.budget.part(_RANKING_SHARE) as budget:
             ranking.refine(lambda g: self.scorer.typical_error(probe(g)), budget, total, target)
-        for each in reversed(self._rankings.values()):  # A layer's report is about quantization.
+        for each in reversed(self._rankings.values()):  # Quantization errors take precedence.
             self.sensitivity |= {n: error for group, error in each.errors.items() for n in group}
         return ranking.variances(total)
 

@@ -34,7 +34,7 @@ class Quantizing:
         return SwitchedSession(self.variants.graph, set(self.variants.layers), self._lowered)
 
     def _lowered(self, graph: gs.Graph) -> gs.Graph:
-        # The Add after a MatMul corrects the mean error of its weights, so it needs a stand-in.
+        # Bias correction goes into the Add after a MatMul. `graph` lacks that Add, so insert one.
         biased = {node.name for node in self.variants.graph.nodes if _is_biased_matmul(node)}
         for layer in layers_of(graph):
             if (node := layer.node).name in biased:

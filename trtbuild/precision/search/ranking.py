@@ -15,7 +15,8 @@ Group = tuple[str, ...]
 _PARTS = 8
 _NEGLIGIBLE = 1 / 6  # A group with less than this fraction of the target error is not split.
 _COARSE = 0.1  # It is worth a warning if a group with this much of the compute stays unsplit.
-_LEAST_GAIN = 1 / 2  # Neighbours share a rounding, which each of them is charged with.
+# Adjacent groups both round the tensor between them, so their errors may count it twice.
+_LEAST_GAIN = 1 / 2
 _LEAST_COST = 0.002  # Each layer costs at least this fraction of the compute, for its casts.
 _OTHER_COST = _LEAST_COST / 5  # The other nodes come in chains, which share their casts.
 _NOT_MEASURED = WORST / 1000  # An error this large stands for a NaN or a wrong shape.

@@ -32,7 +32,8 @@ from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.records.accuracy import OutputCheck
 
 _RANKING_CASES = 3
-_RANKING_SHARE = 1 / 24  # More cases rank the nodes while they are this share of all the input.
+# The ranking uses more cases than that if they hold at most this fraction of all input elements.
+_RANKING_SHARE = 1 / 24
 _NOISY = (*FLAT, *SCALE_GUESSES)
 _FEWEST_SAMPLES = 8
 _HARDEST_SHARE = 1 / 3
@@ -75,7 +76,7 @@ class Scorer:
             for c in _cases(calibrator, limits.criteria, failed)
         ]
         model = next(case.facts for case in self.checker.cases if case.facts).model
-        # Measuring noise takes four more runs, and excuses only errors far above any target.
+        # The noise allowance costs four more runs, and covers only errors far above any target.
         cases = with_facts(model, cases, allows_noise=False)
         cases += [case for case in self.checker.cases if case.is_edge_case]
         self._series = [[case] for case in cases]
@@ -84,7 +85,7 @@ class Scorer:
         self._hard: list[Series] = []
         """The hardest cases for their size, which rank the nodes."""
         self._failing: list[Series] = []
-        """The edge cases and held-out samples that failed, which count as much in the ranking."""
+        """The edge cases and held-out samples that failed, which weigh as much as `_hard`."""
 
     def focus(self, graph: gs.Graph) -> Score:
         """Score the fully converted `graph`, and by its errors pick test cases for later trials.

@@ -26,6 +26,7 @@ _LAYERS = (*MATMULS_AND_CONVS, "BatchNormalization", "Relu", "RoiAlign", "Flatte
 
 
 def patch(graph: gs.Graph, context: Context) -> None:
+    """Give static shapes to a graph that has a NonMaxSuppression."""
     if found := [node for node in walk.nodes(graph) if node.op == NMS]:
         _pad_or_decline(graph, context, found, "NMS with fixed shapes")
 
