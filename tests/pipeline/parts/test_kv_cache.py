@@ -15,9 +15,11 @@ from support import graphs
 from support.built import EITHER_WAY
 from support.judging import judge
 from support.project import statuses
+from trtbuild import api
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.engine.runtime.decoder_loop import DecoderLoop
+from trtbuild.pipeline.artifacts import stored
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.records.generation import Generation
@@ -119,6 +121,19 @@ def test_the_accuracy_search_holds_a_decoder_to_its_limit(project):
     project.run("export", "net.yaml", "--set", "kv_cache.length=20", "--out", "shorter")
     said = project.run("compare", "build/net.json", "shorter/net.json", exits=1).stdout
     assert "the capacity fell from 24 to 20" in said and "holds 20 of 20 tokens" in said
+
+
+def test_a_decoder_that_was_built_without_tf32_is_up_to_date(project, monkeypatch):
+    project.expects_recovery = True
+    monkeypatch.setattr(
+        "trtbuild.pipeline.build.recovered",
+        lambda pipeline, with_plan: pipeline.without_tf32("the plan missed its tolerance"),
+    )
+    manifest = project.result("build", recipe(project, "llama", precision="fp32")[0])
+    assert [each["name"] for each in manifest["left_out"]] == ["builder.tf32"]
+    with api.started("net.yaml") as context:
+        assert stored.built(context, Path("build")).manifest.plans
+    assert manifest["recipe"]["builder"]["tf32"] is False
 
 
 @pytest.mark.gpu

@@ -98,7 +98,9 @@ def joined(recipe: Recipe, model: ExportedModel, results: Mapping[str, Result]) 
     for name, (manifest, own) in results.items():
         # A decoder's own samples are of no use without the calls before them.
         kept = {r: f for r, f in manifest.files.items() if (name, r) != (DECODER, "samples")}
-        parts[name] = manifest.model_copy(update={"recipe": recipe.as_json(), "files": kept})
+        # A lone part keeps its own recipe, which holds what tuning or a retry has changed.
+        built_from = manifest.recipe if len(results) == 1 else recipe.as_json()
+        parts[name] = manifest.model_copy(update={"recipe": built_from, "files": kept})
         files |= {role if len(results) == 1 else f"{name}.{role}": own[role] for role in kept}
     last = parts[name]
     driver = {"interface": model.interface, "generation": model.generation}
