@@ -63,6 +63,20 @@ def test_the_parts_run_in_order_and_a_longer_result_is_an_error(project, opened)
         whole({"x": graphs.normal(1, 8, 8, scale=20)})
 
 
+def test_the_end_to_end_check_runs_again_when_tf32_is_turned_on(project):
+    def exported(tf32):
+        keys = {"precision": "fp16", "keep": {"*": "fp32"}, "builder": {"tf32": tf32}}
+        manifest = project.result(
+            "export", recipe(project, target="tensorrt-10.3", **SPLIT, **keys)
+        )
+        whole = next(each for each in manifest["accuracy"] if each["stage"] == "whole")
+        return manifest["files"], max(case["outputs"][0]["error"] for case in whole["cases"])
+
+    (graphs_before, exact), (graphs_after, rounded) = exported(False), exported(True)
+    assert graphs_before == graphs_after
+    assert rounded > 10 * exact
+
+
 @pytest.mark.gpu
 def test_it_is_verified_and_timed_from_its_folder(project):
     project.run("build", recipe(project, **SPLIT))

@@ -13,6 +13,7 @@ from trtbuild.pipeline.context import BuildContext
 from trtbuild.pipeline.stages.keys import metrics_key
 from trtbuild.records import Record
 from trtbuild.records.accuracy import StageCheck
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.stages import CASES, ExportedModel
 
 
@@ -50,7 +51,9 @@ def check_end_to_end(context: BuildContext, model: Entry[ExportedModel], result:
         return check_on_the_gpu(manifest, paths, criteria, builder, cases, cache)
 
     graphs = [file for file in manifest.files.values() if file not in manifest.plans]
-    key = model.digest, graphs, criteria, metrics_key(criteria, model.folder)
+    # The graphs may be the same with and without TF32, but their emulation is not.
+    tf32 = builder.tf32, [part.left_out for part in BuildView(manifest).parts]
+    key = model.digest, graphs, tf32, criteria, metrics_key(criteria, model.folder)
     *earlier, engine = manifest.accuracy
     whole = cache.stage("whole", key, StageCheck, on_the_cpu).record
     if manifest.plans and context.gpu:
