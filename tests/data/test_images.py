@@ -95,6 +95,11 @@ def test_refusals(orange, shape, options, words):
         read(orange, shape, **options)
 
 
+def test_a_boolean_input_is_refused(orange):
+    with pytest.raises(RecipeError, match="images need a float or integer input"):
+        read(orange, (1, 3, 8, 8), "bool")
+
+
 def test_a_damaged_image_is_named(orange):
     (orange / "torn.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(RecipeError, match=r"torn\.jpg cannot be read"):

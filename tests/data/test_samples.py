@@ -110,6 +110,13 @@ def test_a_wrong_sample_is_named(tmp_path, arrays, words):
     assert words in str(error.value)
 
 
+@pytest.mark.parametrize("extra", [2.0, np.zeros(0), np.zeros(3), np.zeros(10)])
+def test_an_extra_array_beside_a_stack_is_named(tmp_path, extra):
+    np.savez(tmp_path / "a.npz", x=normal(10, 3, 4), scale=extra)
+    with pytest.raises(RecipeError, match="the model has no input `scale`"):
+        list(samples(tmp_path))
+
+
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 @pytest.mark.parametrize("length", [0, 5, 40, 150])
 def test_a_cut_file_is_named(tmp_path, save, length):

@@ -97,6 +97,7 @@ def test_a_table_is_refused_with_the_line_that_reads_it(tmp_path, name, content)
     ("name", "content", "words"),
     [
         ("a.csv", "id,body\n1,the cat\n", "has no column `sentence`"),
+        ("a.tsv", 'id\t"sentence\n1\tthe cat\n', "has no column `sentence`"),
         ("a.csv", "sentence,Sentence\na,b\n", "2 columns named"),
         ("a.csv", "id,sentence\n1,a\n2,the cat, fed\n", "line 3 of .* has 3 cell"),
         ("a.csv", 'id,sentence\n1,"open\n2,b\n', "line 2 of .* is not valid CSV"),
@@ -110,6 +111,11 @@ def test_a_table_is_refused_with_the_line_that_reads_it(tmp_path, name, content)
 def test_a_faulty_table_is_named(tmp_path, name, content, words):
     with pytest.raises(RecipeError, match=words):
         texts_of(tmp_path, name, content, column="sentence")
+
+
+@pytest.mark.parametrize("content", ["", "\n", ",,,\n,,,\n", '""\n'])
+def test_a_table_of_empty_cells_holds_no_text(tmp_path, content):
+    assert texts_of(tmp_path, "a.csv", content, column=1) == []
 
 
 @pytest.fixture

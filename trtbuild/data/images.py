@@ -33,6 +33,12 @@ class _Preparation:
 
     def __init__(self, source: Images, spec: TensorSpec, feed: Feed) -> None:
         self.source, self.spec, self.feed, self.key = source, spec, feed, (key := feed.key)
+        if spec.dtype == "bool":
+            raise RecipeError(
+                f"images need a float or integer input, but the model takes {spec}",
+                fix="write a Python generator of samples, and set `data: file.py:function`",
+                key=key,
+            )
         first, middle, last = spec.shape[-3:]
         self.layout = source.layout or layout_of(spec.shape)
         channels, *sides = (first, middle, last) if self.layout == "nchw" else (last, first, middle)

@@ -97,7 +97,8 @@ class Reader:
         file.
         """
         pairs = [(shapes.get(spec.name, ()), spec.shape) for spec in self.inputs]
-        if len(counts := {found[:1] for found, _ in pairs}) > 1 or counts <= {(), (0,)}:
+        counts = {found[:1] for found, _ in pairs} | {each[:1] for each in shapes.values()}
+        if len(counts) > 1 or counts <= {(), (0,)}:
             return None
         count, extra = pairs[0][0][0], {len(found) - len(wanted) for found, wanted in pairs}
         if extra == {1} and is_alone and count > 1:

@@ -92,7 +92,7 @@ class _TextFile:
             yield number, texts
 
     def _table_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
-        if not "".join(preview).strip():
+        if not any(cell for line in preview for cell in _split(line)):
             return
         start, separator = self._first_row(preview)
         rows = self._cells(chain(preview[start:], rest), separator, start)
@@ -139,6 +139,8 @@ class _TextFile:
                 )
             return column - 1
         (name,) = _folded([column])
+        if name not in names:  # A stray quote in the header can hide the name.
+            raise self._no_such_column({each: [] for each in names})
         if names.count(name) > 1:
             raise RecipeError(
                 f"{self.path} has {names.count(name)} columns named `{column}`",
