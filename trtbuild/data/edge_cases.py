@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from trtbuild.data import Array, Arrays
-from trtbuild.data.generated import MASKS, as_mask, bounds_of, counting
+from trtbuild.data.generated import FREE_KINDS, MASKS, as_mask, bounds_of, counting
 from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.graph import TensorSpec
 
@@ -40,7 +40,7 @@ def make_edge_case(
 
 def _is_signal(spec: TensorSpec) -> bool:
     has_data_dtype = "float" in spec.dtype or spec.dtype == "uint8"
-    return has_data_dtype and spec.kind in (None, "data", "integers")
+    return has_data_dtype and spec.kind in FREE_KINDS
 
 
 def _blank(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Array | None:
@@ -105,7 +105,7 @@ def _range_ends(spec: TensorSpec, values: Array, sizes: Mapping[str, int]) -> Ar
     high: float
     if spec.kind == "indices" and spec.of is not None:
         low, high = 0, max(size_at(spec.of, sizes) - 1, 0)
-    elif spec.range is None or spec.kind not in (None, "data", "integers"):
+    elif spec.range is None or spec.kind not in FREE_KINDS:
         return None
     elif "float" in spec.dtype and spec.kind != "integers":
         low, high = spec.range
@@ -156,9 +156,9 @@ EDGE_CASES: dict[str, Change] = {
     "range ends": _range_ends,
     "unsorted": _unsorted,
     "unlike masks": _left_padded,
-    # Generated values replace a sample that cannot be fitted to a shape.
+    # The next two kinds get their values elsewhere. Random values replace a sample that the model
+    # rejects once it is resized, and a search finds values that take another branch of the model.
     "generated": lambda *_: None,
-    # A search finds these values, on which the model takes another way through its code.
     OTHER_BRANCH: lambda *_: None,
     **SCALE_GUESSES,
 }

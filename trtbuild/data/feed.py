@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.data import Array, Arrays
-from trtbuild.data.generated import MASKS, as_mask, counting
+from trtbuild.data.generated import FREE_KINDS, MASKS, as_mask, counting
 from trtbuild.errors import Key, RecipeError, listed
 from trtbuild.profiles.optimization import round_up
 from trtbuild.recipe.schema.model import Profile
@@ -17,7 +17,6 @@ from trtbuild.records.graph import TensorSpec
 Labelled = Iterator[tuple[str, Arrays]]
 """An iterator of samples, each with a label that says where the sample came from."""
 _USUAL_NAMES = ("pixel_values", "input_values", "input_features")
-_FREE_KINDS = (None, "data", "integers")
 _FIX_FOR_UNFED_INPUT = (
     "give that input a `kind` or a `value` under `inputs`, or write a Python generator of "
     "samples and set `data: file.py:function`"
@@ -51,10 +50,10 @@ class Feed:
         suitable = [spec for spec in self.inputs if len(spec.shape) in ranks]
         if kind == "text":
             suitable = [
-                s for s in suitable if "int" in s.dtype and s.kind in (*_FREE_KINDS, "indices")
+                s for s in suitable if "int" in s.dtype and s.kind in (*FREE_KINDS, "indices")
             ]
         else:
-            suitable = [spec for spec in suitable if spec.kind in _FREE_KINDS]
+            suitable = [spec for spec in suitable if spec.kind in FREE_KINDS]
         if not suitable:
             raise RecipeError(
                 f"`{kind}` data needs an {'integer input' if kind == 'text' else 'input'} with "

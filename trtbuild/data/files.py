@@ -6,6 +6,7 @@ from collections import deque
 from pathlib import Path
 
 from trtbuild.errors import Key, RecipeError
+from trtbuild.recipe.schema.media import Media
 
 KINDS = ("arrays", "images", "audio", "text")
 SUFFIXES = {
@@ -21,6 +22,23 @@ UNREADABLE = {
     "text": ".arrow .gz .ods .parquet .xls .xlsx .zst".split(),
 }
 """Suffixes of unsupported sample formats. Such files cause an error and are not skipped."""
+
+
+def kind_of(source: str | Media) -> str:
+    """Return which of `KINDS` a recipe's `data` names."""
+    return type(source).__name__.lower() if isinstance(source, Media) else "arrays"
+
+
+def of_source(source: str | Media, key: Key) -> list[Path]:
+    """Return the sample files that a recipe's `data` names.
+
+    If the top folder has arrays, its subfolders are skipped, since they may hold expected outputs.
+    """
+    kind, path = kind_of(source), Path(str(source))
+    found = of(kind, path, key)
+    if kind == "arrays":
+        return [file for file in found if file.parent == path] or found
+    return found
 
 
 def of(kind: str, path: Path, key: Key) -> list[Path]:

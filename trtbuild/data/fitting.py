@@ -10,7 +10,7 @@ import numpy as np
 
 from trtbuild.data import Array, Arrays
 from trtbuild.data.arrays import wrapped
-from trtbuild.data.generated import MASKS, generate, visible_in
+from trtbuild.data.generated import FREE_KINDS, MASKS, generate, visible_in
 from trtbuild.profiles.optimization import Sizes
 from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.generation import CACHE
@@ -80,7 +80,7 @@ def with_distinct_batch_items(arrays: Arrays, inputs: Sequence[TensorSpec], seed
     """Perturb duplicate items in a batch, so that a test notices if a graph mixes items up."""
     rng, arrays = np.random.default_rng(seed), dict(arrays)
     for spec in inputs:
-        is_free = spec.kind in (None, "data", "integers", "indices") and spec.values is None
+        is_free = spec.kind in (*FREE_KINDS, "indices") and spec.values is None
         if is_free and len(spec.shape) > 1 and spec.shape[0] == batch_dimension(inputs):
             rows, seen = arrays[spec.name].copy(), set()
             for index, row in enumerate(rows):

@@ -12,6 +12,8 @@ from trtbuild.recipe.dim_expressions import size_at
 from trtbuild.records.graph import TensorSpec
 
 MASKS = ("mask", "padding", "bias")
+FREE_KINDS = (None, "data", "integers")
+"""The kinds of input whose values follow no rule, unlike those of a mask or of lengths."""
 DEFAULT_LIMITS = {"positions": 4096, "timesteps": 1000}
 _HIDING_BIAS = -1e4
 

@@ -45,9 +45,7 @@ class Reader:
         elif is_reference(source):
             yield from self._from_generator(source)
         else:
-            found = files.of("arrays", Path(source), self.key)
-            # If the top folder has samples, skip subfolders, which may hold expected outputs.
-            found = [file for file in found if file.parent == Path(source)] or found
+            found = files.of_source(source, self.key)
             for file in found:
                 yield from self._from_file(file, is_alone=len(found) == 1)
 
@@ -56,7 +54,7 @@ class Reader:
         """Return advice to show when a data file, folder or generator gives no samples."""
         if isinstance(source, str) and is_reference(source):
             return "make the generator yield at least one sample"
-        expected_kind = "arrays" if isinstance(source, str) else type(source).__name__.lower()
+        expected_kind = files.kind_of(source)
         if Path(str(source)).is_file():
             return "it is empty; write or copy it again"
         for kind in (each for each in files.KINDS if each != expected_kind):
@@ -122,15 +120,15 @@ class Reader:
     def _named(self, item: Any, label: str) -> Mapping[str, Any]:
         if isinstance(item, Mapping):
             return item
-        arrays, names = item, [spec.name for spec in self.inputs]
-        if len(arrays) != len(names):
+        names = [spec.name for spec in self.inputs]
+        if len(item) != len(names):
             raise RecipeError(
-                f"{label} holds {len(arrays)} unnamed array(s), but the model has "
+                f"{label} holds {len(item)} unnamed array(s), but the model has "
                 f"{len(names)} input(s)",
                 fix=f"give each array its input's name: {', '.join(names)}",
                 key=self.key,
             )
-        return dict(zip(names, arrays, strict=True))
+        return dict(zip(names, item, strict=True))
 
 
 def generated_by(reference: str, key: Key) -> Iterator[Arrays | list[Array]]:

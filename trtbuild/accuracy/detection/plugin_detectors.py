@@ -46,6 +46,10 @@ def _of_node(node: gs.Node, outputs: list[str], references: Sequence[Arrays]) ->
     return Detector(outputs, read, thresholds, is_matched_in_fp32=True)
 
 
+def _not_padded(count: int) -> ValueError:
+    return ValueError(f"an image's list of boxes is not padded after its {count} detection(s)")
+
+
 def _before_casts(tensor: gs.Tensor) -> gs.Tensor:
     while producer := walk.producer(tensor, "Cast", "Identity"):
         tensor = producer.inputs[0]
@@ -58,9 +62,7 @@ def _from_counted_lists(names: Sequence[str], no_class: int, outputs: Arrays) ->
     for boxes, scores, classes, count in zip(*columns, counts.ravel().astype(int), strict=True):
         padding = boxes[count:], scores[count:], classes[count:] - no_class
         if not 0 <= count <= len(boxes) or any(map(np.any, padding)):
-            raise ValueError(
-                f"an image's list of boxes is not padded after its {count} detection(s)"
-            )
+            raise _not_padded(count)
         images.append(checked_detections(boxes[:count], scores[:count], classes[:count]))
     return images
 
@@ -74,9 +76,7 @@ def _from_a_table(names: Sequence[str], outputs: Arrays) -> list[Detections]:
     for table, labels, *indices in zip(*(outputs[name] for name in names), strict=True):
         count = int((labels >= 0).sum())
         if table[count:].any() or any((each[count:] != -1).any() for each in (labels, *indices)):
-            raise ValueError(
-                f"an image's list of boxes is not padded after its {count} detection(s)"
-            )
+            raise _not_padded(count)
         extras = indices[0][:count, None] if indices else None
         images.append(
             checked_detections(table[:count, :4], table[:count, 4], labels[:count], extras)

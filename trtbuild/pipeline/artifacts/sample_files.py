@@ -31,19 +31,13 @@ def path_of(data: str | Media | None) -> Path | None:
 
 def listing(data: str | Media | None) -> list[Path]:
     """Return the sample files that a recipe's `data` names, ignoring other files beside them."""
-    if (path := path_of(data)) is None:
+    if data is None or path_of(data) is None:
         return []
     from trtbuild.data import files
 
-    kind = type(data).__name__.lower() if isinstance(data, Media) else "arrays"
-    with (
-        file_reads.unrecorded(),
-        suppress(RecipeError),
-    ):  # The reader reports any error later, with its recipe key.
-        found = files.of(kind, path, ())
-        if kind == "arrays":
-            return [file for file in found if file.parent == path] or found
-        return found
+    # The reader reports any error later, with its recipe key.
+    with file_reads.unrecorded(), suppress(RecipeError):
+        return files.of_source(data, ())
     return []
 
 

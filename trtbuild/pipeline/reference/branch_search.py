@@ -17,13 +17,13 @@ import numpy as np
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.session import RunFailed
 from trtbuild.data import Array, Arrays
-from trtbuild.data.generated import MASKS, as_mask, bounds_of
+from trtbuild.data.generated import FREE_KINDS, MASKS, as_mask, bounds_of
 from trtbuild.frontends.source import ControlFlow, Visit
 from trtbuild.profiles.points import Point
 from trtbuild.records.graph import TensorSpec
 
 TRIP_COUNTS = 3
-"""The number of different trip counts to look for, in a loop that the data ends."""
+"""The number of different trip counts to look for, in a loop whose end depends on the data."""
 _RUNS_FOR_TRIP_COUNTS = 150
 _MOST_SECONDS = 100
 _SCALES = (2, 0.5, 4, 0.1, 10, 0.01, 100, 1000)
@@ -63,12 +63,14 @@ class Coverage:
 
 @dataclass
 class BranchSearch:
+    """Runs the model on changed inputs, and keeps those that take a new branch or trip count."""
+
     flows: Sequence[ControlFlow]
     inputs: Sequence[TensorSpec]
     visit: Callable[[Arrays], Visit]
     """Runs the model, and says which way it went."""
     add_case: Callable[[Point, Arrays], bool]
-    """Makes inputs a test case, unless the model gives no usable result for them."""
+    """Adds the inputs as a test case, unless the model gives no usable result for them."""
     most_runs: int = 3000
     coverage: Coverage = field(default_factory=Coverage)
     runs: int = 0
@@ -150,7 +152,7 @@ class BranchSearch:
             if spec.kind in MASKS:
                 visible = np.arange((values.shape or [1])[-1]) <= self._random.integers(values.size)
                 inputs[spec.name] = as_mask(spec, np.resize(visible, values.shape))
-            elif spec.kind in (None, "data", "integers", "timesteps"):
+            elif spec.kind in (*FREE_KINDS, "timesteps"):
                 inputs[spec.name] = _valid(spec, change(values.astype(np.float64)))
         return Case(case.point, inputs)
 
@@ -179,15 +181,13 @@ class BranchSearch:
 
 def is_bounded(spec: TensorSpec) -> bool:
     """Return whether the recipe, or the dtype, says which values an input can have."""
-    is_structured = spec.values is not None or spec.kind not in (None, "data", "integers")
+    is_structured = spec.values is not None or spec.kind not in FREE_KINDS
     return spec.range is not None or is_structured or spec.dtype in ("bool", "uint8")
 
 
 def _valid(spec: TensorSpec, values: Array) -> Array:
     if "float" in spec.dtype and spec.kind != "integers":
-        largest = (
-            min(_LARGEST, float(np.finfo(spec.dtype).max)) if spec.dtype == "float16" else _LARGEST
-        )
+        largest = float(np.finfo(np.float16).max) if spec.dtype == "float16" else _LARGEST
         return np.asarray(np.clip(values, *spec.range or (-largest, largest)), spec.dtype)
     low, high = (
         bounds_of(spec) if is_bounded(spec) else (0, 128 if spec.dtype == "int8" else 1 << 15)

@@ -40,8 +40,8 @@ def confirmed(
         sample = generate(nearest, sizes, 0) if samples.is_random else samples.judging_at(sizes, 0)
         inputs = [_with_polarity(spec, sample, source) for spec in inputs]
         sample = make_edge_case("unpadded", sample, inputs, sizes) or sample
-        inputs = [_with_limit(spec, sample, source, sizes) for spec in inputs]
-    return list(inputs)
+        inputs = [_with_limit(spec, sample, source) for spec in inputs]
+    return inputs
 
 
 def _is_refuted(spec: TensorSpec, samples: Samples) -> bool:
@@ -72,9 +72,7 @@ def _with_polarity(spec: TensorSpec, sample: Arrays, source: Source) -> TensorSp
     return next(working, spec)
 
 
-def _with_limit(
-    spec: TensorSpec, sample: Arrays, source: Source, sizes: dict[str, int]
-) -> TensorSpec:
+def _with_limit(spec: TensorSpec, sample: Arrays, source: Source) -> TensorSpec:
     """Return the spec of an input such as `position_ids`, limited to the values the model accepts.
 
     The limit is the size of the model's embedding table. It is found by bisecting for the first
