@@ -57,5 +57,5 @@ MOVED_BOXES = Allowance("moved boxes", 0.1)
 """Below fp32, this fraction of boxes may be replaced by an overlapping box of similar score."""
 
 MASK_EDGE = Allowance("mask edge", 4)
-"""A pasted mask may lie one pixel apart, as often as the errors of its box's corners make likely,
-plus this many standard deviations."""
+"""A mask that is pasted into the image may be shifted by one pixel. The number of such masks may
+exceed what the errors of the boxes' corners predict by this many standard deviations."""

@@ -44,7 +44,7 @@ class Checker:
     cases: Sequence[Case]
     origins: Origins
     while_checking: Callable[[gs.Graph], AbstractContextManager[object]] = nullcontext
-    """Returns a context to hold during the check of a graph, in which other work can go on."""
+    """Returns a context that is held while a graph is checked, and may start background work."""
     tf32: bool = False
     """Whether the plan may round the operands of the layers that stay in fp32 to TF32."""
 

@@ -8,7 +8,7 @@ from trtbuild.data import Array
 from trtbuild.data.arrays import other_axes
 
 _NEGLIGIBLE = 1e-4  # Values below this fraction of the output's scale may underflow in fp16.
-_CHANNEL_SAMPLE = 8
+_CHANNEL_SAMPLE = 8  # A channel with fewer elements may be near zero by chance.
 
 
 def relative_error(actual: Array, expected: Array) -> float:

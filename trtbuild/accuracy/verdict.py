@@ -35,6 +35,8 @@ class Mismatch(AccuracyError):
 
 @dataclass(frozen=True)
 class Failure:
+    """Describes one limit that was missed, or a graph that failed to run."""
+
     index: int | None
     """The index of the case, or None for a limit that spans all cases."""
     problem: str
@@ -57,7 +59,6 @@ class Verdict:
     """The findings for the limits that apply to all cases together."""
     images: list[tuple[Case, int, MatchedImage]] = field(default_factory=list)
     """For a detector, each image's case, batch index and matched boxes."""
-
     used_fraction: float = 0
     """The largest fraction of a limit that is used, or infinity if the graph did not run.
 

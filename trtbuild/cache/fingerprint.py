@@ -22,6 +22,8 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
 
 class Fingerprint:
+    """Accumulates a hash of the objects that are added to it. `str` gives the hex digest."""
+
     def __init__(self, *objects: Any) -> None:
         self._hash = hashlib.sha256()
         # This keeps each object alive, so that Python cannot reuse its id.
@@ -129,7 +131,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
     """Yield the global and attribute names that a function and its nested functions use."""
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names_in(inner) if isinstance(inner, CodeType) else ()
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def _library_id(name: str) -> str | None:

@@ -37,7 +37,7 @@ def private_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
     writing.require_writable(folder, "the cache folder", _FIX)
     entries = folder / "entries"
     entries.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if entries.stat().st_mode & 0o077:  # Release 0.1 left the folder open to other users.
+    if entries.stat().st_mode & 0o077:  # An existing folder may be open to other users.
         with suppress(PermissionError):  # Some file systems have no permissions.
             entries.chmod(0o700)
     return folder

@@ -47,6 +47,7 @@ class _Index(Record):
     files: dict[str, File]
     sources: dict[str, str]
     witness: str = ""
+    """What the stage's `Validator` returned when the entry was made."""
 
 
 @dataclass(frozen=True)

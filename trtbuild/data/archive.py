@@ -18,6 +18,8 @@ def save(path: Path, groups: Sequence[Arrays], about: Any = None) -> None:
     # numpy forgets dtypes such as bfloat16, and a tensor's name need not be a valid member name.
     layout = [{name: str(array.dtype) for name, array in group.items()} for group in groups]
     members: dict[str, Any] = {}
+    # A repeated array and a broadcast scalar are stored once. `short` maps the key of each such
+    # array to the member that holds its values, and to its shape.
     first: dict[int, str] = {}
     short: dict[str, tuple[str, tuple[int, ...]]] = {}
     for number, group in enumerate(groups):

@@ -42,12 +42,15 @@ class _Inconclusive(Exception):
 
 @dataclass
 class Bisection:
+    """Builds subgraphs of a failed graph, to find the nodes that TensorRT rejects."""
+
     job: BuildJob
     extractor: SubgraphExtractor
     scratch: Path
     keep_in: Path | None = None
     """The folder in which to save a failing subgraph."""
     is_complete: bool = True
+    """False if some nodes could not be tried, so that more of them may be rejected."""
     _found: list[RejectedNode] = field(default_factory=list)
     _removed: list[gs.Node] = field(default_factory=list)
     _deadline: float = field(default_factory=lambda: time.monotonic() + MAX_SECONDS)
@@ -65,6 +68,7 @@ class Bisection:
         return self._found or [RejectedNode(each, None) for each in failures]
 
     def _take_named(self, failures: Sequence[BuilderError]) -> bool:
+        """Record and remove the nodes that the errors name. Return whether there were any."""
         tops = {
             inner.name: (inner, top)
             for top in self.extractor.graph.nodes

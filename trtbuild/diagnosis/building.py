@@ -90,8 +90,8 @@ def parser_blockers(onnx: Path, target: Target, scratch: Path) -> Diagnosis:
 def _served_by_cast(node: gs.Node | None, origins: Origins) -> gs.Node | None:
     """If `node` is a Cast that a pass added, return the neighbouring node that it converts for.
 
-    That is the one on the side of the less common dtype. A pass names its nodes after the model's
-    node that they replace, as in `quantize/Cast_0`.
+    That neighbour is on the side of the less common dtype. An added Cast is recognised by its name,
+    which starts with that of the model's node that the pass replaced, as in `quantize/Cast_0`.
     """
     if node is None or node.op != "Cast":
         return None

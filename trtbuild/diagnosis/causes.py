@@ -133,7 +133,7 @@ def unimplemented(op: str, target: Target) -> Advice:
 
 
 def of_added_cast(cast: gs.Node, op: str, target: Target) -> Advice:
-    """Return the advice for the model's `op`, if TensorRT rejects a Cast that a pass put by it."""
+    """Return the advice for when TensorRT rejects a Cast that a pass added next to an `op` node."""
     old, new = (walk.dtype_of(each) for each in (cast.inputs[0], cast.outputs[0]))
     return (
         f"this {op} needs a conversion from {old} to {new}, which {target} rejects here",

@@ -62,6 +62,8 @@ def save_reproducer(
 
 
 class SubgraphExtractor:
+    """Cuts standalone models out of one graph, each with its own inputs and profiles."""
+
     def __init__(
         self, graph: gs.Graph, inputs: Sequence[TensorSpec], profiles: Sequence[Profile] | None
     ) -> None:

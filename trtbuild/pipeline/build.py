@@ -11,7 +11,7 @@ A part is one ONNX graph and its plan. Most models have one; `split` and `kv_cac
                     convert the other layers to the recipe's precision, and check the graph
                 build the plan, and check it      (only for `build`)
                 work around any TensorRT bug      (repair/search.py)
-            take 8 bits out where they are slower (optimize/eight_bits.py; only on a GPU)
+            use fp16 where 8 bits are slower      (optimize/eight_bits.py; only on a GPU)
         check the parts end to end
 
 Every stage is cached, so a retry repeats only the work that it changes. Stages also overlap: while

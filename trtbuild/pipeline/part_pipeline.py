@@ -36,12 +36,16 @@ from trtbuild.records.stages import Lowered, Planned, Recovered, Runnable
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Holds one part and the choices made for it. Its properties run the stages on demand."""
+
     context: BuildContext
     part: Part
     recipe: Recipe
     """The context's recipe, or a variant of it that `--tune` or `bench` is timing."""
     left_out: tuple[LeftOut, ...] = ()
+    """The optional passes and builder features that are turned off, since they caused a failure."""
     error_share: float = 1
+    """The fraction of the tolerance that this part may use, since the errors of parts add up."""
     makes_plan: bool = False
     repairs: tuple[Repair, ...] = ()
     """The repairs that a search has found, besides those in the recipe."""

@@ -14,7 +14,7 @@ from trtbuild.cache.store import Entry
 from trtbuild.records.stages import SOURCE_GRAPH, Exported
 from trtbuild.tracking import file_reads
 
-_MOST_WEIGHTS = 1 << 30  # A larger model must build within three times its weights.
+_MOST_WEIGHTS = 1 << 30  # With more weights than this, a low peak memory matters more than time.
 _COPIES = 6  # Two stages at once hold about this many copies of the weights and the cases.
 _OTHER_MEMORY = 2 << 30  # This is for the libraries and the activations.
 

@@ -53,7 +53,9 @@ def solve_sizes(
     """
     pending = [(size, value) for size, value in found if isinstance(size, str)]
     sizes: dict[str, int] = {}
-    for size, value in sorted(pending, key=lambda pair: names_in(pair[0], ranged) != [pair[0]]) * 2:
+    # Plain names go first. A formula gets a second try, since a later one may give what it lacks.
+    pending.sort(key=lambda pair: names_in(pair[0], ranged) != [pair[0]])
+    for size, value in (*pending, *pending):
         if len(unknown := [name for name in names_in(size, ranged) if name not in sizes]) == 1:
             sizes |= _smallest(size, unknown[0], value, sizes)
     return sizes

@@ -16,6 +16,8 @@ from trtbuild.data import Array
 
 
 class UserMetric(TensorComparator):
+    """Checks the user's score for an output against the tolerance, and fails an all-zero output."""
+
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         tolerance = limits.tolerance(self.name)
         error = limits.users_error(self.name, actual, expected)

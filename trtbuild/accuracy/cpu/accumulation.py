@@ -37,7 +37,7 @@ def with_fp16_sums(graph: gs.Graph) -> gs.Graph:
 
 
 def sums_in_fp16(node: gs.Node) -> bool:
-    """Return whether TensorRT may accumulate a node's sums in fp16, and they are long."""
+    """Return whether TensorRT may accumulate a node's sums in fp16, over many terms."""
     if node.op not in ("MatMul", "Gemm", "Conv", "Attention"):
         return False
     is_quantized = all(walk.producer(each, "DequantizeLinear") for each in node.inputs[:2])
@@ -89,6 +89,6 @@ def _with_sum_error(op: Ops, exact: gs.Tensor, terms: int | gs.Tensor) -> gs.Ten
     """
     count = op.cast(terms, np.float32) if isinstance(terms, gs.Tensor) else np.float32(terms)
     factor = op.Sqrt(op.Relu(op.Sub(op.Div(count, float(_TERMS_OF_ONE_ROUNDING)), 1.0)))
-    # The error points away from the nearest fp16 value, or that rounding would undo a small one.
+    # The error points away from the nearest fp16 value, so that the final cast cannot undo it.
     error = op.Sub(exact, op.cast(op.cast(exact, np.float16), np.float32))
     return op.Add(exact, op.Mul(error, factor))

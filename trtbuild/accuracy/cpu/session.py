@@ -24,7 +24,7 @@ import onnxruntime as ort
 _FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
 _RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 gets at most 1.23.
 _MAX_OPTIMIZED_NODES = 10_000  # onnxruntime's optimizers take quadratic time.
-# Weights above this many bytes are fed as inputs, since onnxruntime copies initializers.
+# Weights that total more bytes than this are fed as inputs: onnxruntime copies initializers.
 _MOST_COPIED = 1 << 30
 
 

@@ -18,7 +18,7 @@ from trtbuild.records.accuracy import DetectionCounts
 
 _SAME_OBJECT = 0.5  # Two boxes can match only at this IoU or above.
 _MAX_CORNER_ERROR = 0.25  # This is a fraction of the box's longer side, whatever the tolerance.
-_MAX_SCORE_ERROR = 3  # A score that is off by more tolerances than this is no near tie.
+_MAX_SCORE_ERROR = 3  # A score that is off by more than this many tolerances is wrong.
 _MAX_EXTRAS_ERROR = 2  # This bounds the relative error of keypoints or mask weights.
 
 
@@ -181,7 +181,7 @@ def _is_unexplained(
     may_suppress = overlaps(detections.boxes, other.boxes) > thresholds.iou - margin
     may_suppress &= other.scores >= detections.scores[:, None] - margin
     may_suppress &= (detections.classes[:, None] == other.classes) | thresholds.agnostic
-    # A box that is in both lists is no excuse if it would have suppressed in both.
+    # A box that is in both lists explains nothing if it would have suppressed this one in both.
     shared = reverse_partners >= 0
     may_suppress[:, shared] &= (
         overlaps(detections.boxes, detections.boxes[reverse_partners[shared]])

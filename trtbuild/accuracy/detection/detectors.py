@@ -61,10 +61,8 @@ def of_model(
     )
     if is_unpadded:
         names += extras
-        read, limit = (
-            partial(_from_separate_outputs, names),
-            max(len(each[names[0]]) for each in references),
-        )
+        read = partial(_from_separate_outputs, names)
+        limit = max(len(each[names[0]]) for each in references)
     elif len(arrays) == 1 and first.ndim == 3 and first.shape[2] >= 6:
         names, limit = list(arrays), first.shape[1]
         read = partial(_from_one_table, names[0])
@@ -131,6 +129,7 @@ def _from_one_table(name: str, outputs: Arrays) -> list[Detections]:
 def checked_detections(
     boxes: Array, scores: Array, classes: Array, extras: Array | None = None
 ) -> Detections:
+    """Return one image's detections as floats, and raise ValueError if they are malformed."""
     if not len(boxes) == len(scores) == len(classes):
         raise ValueError(
             f"an image's list of {len(boxes)} boxes has a different length from its scores "

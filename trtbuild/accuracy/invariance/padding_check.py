@@ -49,7 +49,9 @@ class _Paddable:
 
     axes: Axes
     largest: int
+    """The largest size that was shown to be safe."""
     needs_first_token: bool
+    """Whether padding is safe only if the mask leaves every row's first token visible."""
 
 
 def check_padding(
@@ -142,6 +144,7 @@ class _PaddingTest:
             # `Engine` can rule that out for a mask, by looking at its first column.
             if any(spec.kind == "lengths" for spec in self.inputs):
                 raise
+            # The test needs room to pad, so its input is a little shorter than `largest`.
             long = largest - span.step * math.ceil((largest - sizes[name]) / span.step / 8)
             self._compare_lone_token(sizes | {name: long}, name, largest)
             return _Paddable(found[0], long, needs_first_token=True)

@@ -43,12 +43,13 @@ class Slice:
 
 @dataclass
 class _Sums:
-    """Holds sums over an output. Each array has one for each quantity."""
+    """Holds sums over an output. Each array has one sum for each quantity."""
 
     values: Array
     energy: Array
     error: Array
     counted_error: Array
+    """The squared error, without that of tiny probabilities which are near enough."""
     energy_in_rows: float = 0
     """The energy that is left after subtracting each row's mean."""
     error_in_rows: float = 0

@@ -19,8 +19,8 @@ _MASK_EXPONENT = 10  # A mask value has a magnitude of at least 2**9.
 _MASK_GAP = 5  # More powers of two than this separate mask values from the other values.
 _SCALE_GAP = 4  # Channels whose scales differ by this ratio are different quantities.
 _SMALLEST_GROUP = 1 / 16  # A smaller fraction of the channels is probably just inactive.
-_UNIT_GAP = 16
-_NEGLIGIBLE = 1e-4
+_UNIT_GAP = 16  # A channel that varies this many times less than the median may have other units.
+_NEGLIGIBLE = 1e-4  # A value below this fraction of the output's scale is rounding noise.
 _FEWEST_VALUES = 8  # Fewer values than this may all be near zero by chance.
 
 
@@ -102,9 +102,8 @@ class QuantityLayout:
 
     def quantity(self, label: int) -> Quantity:
         segment = self.segments[min(label // 2, len(self.segments) - 1)]
-        usual = (
-            0.0 if segment.is_probability else self.overall
-        )  # Do not scale probabilities by the whole output, which box coordinates dominate.
+        # Do not scale probabilities by the whole output, which box coordinates dominate.
+        usual = 0.0 if segment.is_probability else self.overall
         is_mask_value = bool(label % 2)
         spread = 0.0 if is_mask_value or segment.is_probability else self.spreads.get(label, 0.0)
         return Quantity(segment, self.typical.get(label) or usual, is_mask_value, spread)
@@ -123,7 +122,10 @@ def finite(array: Array) -> Array:
 
 
 def finite_chunks(*arrays: Array) -> Iterator[tuple[tuple[slice, ...], list[Array]]]:
-    """Yield each chunk's index, and `finite` of that chunk of each array. Rows are kept whole."""
+    """Yield each chunk's index, and that chunk of each array as float64 with no infinities.
+
+    A chunk never cuts through a row along the class axis.
+    """
     shape = arrays[0].shape
     for index in chunks(shape, class_axis(len(shape))):
         yield index, [finite(each[index]) for each in arrays]

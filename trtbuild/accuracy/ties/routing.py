@@ -28,7 +28,7 @@ from trtbuild.graph.ops import Ops
 
 _MOST_PICKS = 32  # A TopK that picks more is ranking proposals, and not routing.
 _MOST_RUNS = 8  # Each router gets this many runs to try its ties, the closest first.
-_WORTH_TRYING = 1 / 3  # A part of the outputs with less of the tolerance was routed well enough.
+_WORTH_TRYING = 1 / 3  # An error below this fraction of the tolerance is not worth a rerun.
 _SCORE_ROUNDING = 0.1  # Rounding a score changes it by up to this fraction of the tolerance.
 _UNFORCED = np.array(-1)
 
@@ -105,7 +105,8 @@ class RoutedGraph:
         """
         self._graph = graph
         found = [each for node in graph.nodes if (each := _router(graph, node))]
-        # The last layer's router may count as handled, but it sees the earlier routers' swaps.
+        # The last layer's router may be in `handled`. It is kept, since a swap in an earlier layer
+        # changes its scores.
         inner = {each.kind for each in found if each.choice not in handled}
         self.routers = [each for each in found if each.kind in inner]
 

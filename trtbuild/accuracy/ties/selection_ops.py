@@ -1,6 +1,6 @@
 """Finds the selection ops near a graph's outputs: ArgMax, TopK, NMS, thresholds and rounding.
 
-Picking a heatmap's peaks, with `x == max_pool(x)`, is one too.
+Picking a heatmap's peaks, with `x == max_pool(x)`, counts as a selection too.
 
 Where scores nearly tie, rounding may change what such an op selects, and both results are right. To
 find the other valid results, the scores are perturbed by about the size of a rounding error.
@@ -27,7 +27,8 @@ _THRESHOLDS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ROUNDINGS = ("Ceil", "Floor", "Round")
 _SIGN = "Sign"
 PEAKS = "Equal"
-# Each demotes the peaks by this share of a tie's width. One change can hide or reveal other peaks.
+# Each perturbation lowers the peaks by this fraction of a tie's width. There are several sizes,
+# since lowering one peak can hide or reveal others.
 _PEAK_STEPS = {"peaks": 1, "close peaks": 1 / 4, "closest peaks": 1 / 16}
 _PLAIN = Segment()
 PERTURBATIONS = ("up", "down", "picked", "runners-up", "even", "odd", *_PEAK_STEPS)
@@ -213,6 +214,7 @@ def _unreshaped(tensor: gs.Tensor) -> gs.Tensor:
 
 
 def _is_selection(node: gs.Node, *, is_last: bool) -> bool:
+    """Return whether a node makes a discrete choice. Rounding counts only if it is an output."""
     if pool_of(node):
         return True
     if node.op not in (*_PICKS, *_THRESHOLDS, *_ROUNDINGS, _SIGN, "Cast"):

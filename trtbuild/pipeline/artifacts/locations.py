@@ -143,7 +143,7 @@ def _stored_forms(
         if near & {path, *path.parents}
     }
     far = {path for text, path in paths.items() if text not in stored}
-    # The files of the recipe's checkout keep their layout, by which another checkout is recognized.
+    # Files in the recipe's checkout keep their layout, so that another checkout can be matched.
     checkout = {base, *base.parents[:_CHECKOUT_LEVELS]} - too_high
     together = [path.parent for path in far if checkout & set(path.parents)]
     root = Path(os.path.commonpath(together)) if together else None

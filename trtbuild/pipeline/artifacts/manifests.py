@@ -25,12 +25,15 @@ from trtbuild.records.stages import PLAN, ExportedModel, files_by_role
 
 
 class Result(NamedTuple):
+    """A finished export or build that has not been written to the output folder yet."""
+
     manifest: Manifest
     files: Mapping[str, Path]
     """Where each of the manifest's files lies in the cache, by role."""
 
 
 def of_graph(pipeline: Pipeline) -> Result:
+    """Return the manifest and the files of one part's final ONNX graph, with no plan."""
     recipe, cache, part = pipeline.recipe, pipeline.context.cache, pipeline.part
     exported, lowered = part.exported.record, pipeline.lowered.record
     unbuilt = StageCheck(stage="engine", status="not run", note="no plan was built")
@@ -76,6 +79,7 @@ def _without_detections(check: StageCheck) -> Iterator[str]:
 
 
 def of_plan(pipeline: Pipeline, trials: tuple[Trial, ...]) -> Result:
+    """Return the manifest and the files of one part, with its plan and any tuning `trials`."""
     manifest, planned, context = of_graph(pipeline).manifest, pipeline.planned, pipeline.context
     plan = planned.files[PLAN].model_copy(update={"name": f"{manifest.name}.plan"})
     update = {

@@ -48,9 +48,8 @@ def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) ->
             return False
         if named & {path, *path.parents}:  # A hidden file there, such as .DS_Store, is no source.
             return path in named or not path.name.startswith(".")
-        return not any(
-            part.startswith("models--") for part in path.parts
-        )  # The hub commit covers those.
+        # The files in the Hugging Face cache are left out, since the hub commit identifies them.
+        return not any(part.startswith("models--") for part in path.parts)
 
     def with_sources(each: Manifest) -> Manifest:
         sources = {path: sha for path, sha in each.sources.items() if is_listed(Path(path))}
@@ -63,6 +62,8 @@ def recorded(manifest: Manifest, recipe: Recipe, out: Path, digests: Digests) ->
 
 @dataclass
 class Changes:
+    """Lists the input files of a build that differ from those it was made from."""
+
     changed: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
     """The files that are missing or unreadable here, so that a change cannot be detected."""
@@ -112,7 +113,7 @@ def has_the_graph_of(manifest: Manifest, recipe: Recipe) -> bool:
 
     def settings(each: Recipe) -> Any:
         part = PartSettings.of(each)
-        # A manifest's recipe states every default, so it cannot tell a default `limit` apart.
+        # A manifest's recipe states every default, so it cannot show whether `limit` was written.
         export = replace(ExportSettings.of(each), has_default_nms_limit=False)
         keys = [export.key, PassSettings.of(each, part), GraphSettings.of(each, part), part.repairs]
         return secrets.without_secrets(to_jsonable_python(keys))

@@ -1,4 +1,4 @@
-"""`verify` and `bench`: runs the plans that an earlier build left in its output folder."""
+"""Implements `verify` and `bench`, which run the plans in a build's output folder."""
 
 from __future__ import annotations
 
@@ -28,11 +28,8 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
     build = stored.to_run(context, out, plan)
     from trtbuild.pipeline.checks import parts_check, plan_check
 
-    view, criteria, builder = (
-        BuildView(build.manifest),
-        context.recipe.criteria,
-        context.recipe.builder,
-    )
+    view = BuildView(build.manifest)
+    criteria, builder = context.recipe.criteria, context.recipe.builder
 
     def checked(part: Manifest) -> Manifest:
         runnable = build.runnable(part, builder)

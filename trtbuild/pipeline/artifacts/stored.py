@@ -123,7 +123,7 @@ def refuse_an_outdated_plan(context: BuildContext, out: Path) -> None:
 def to_run(context: BuildContext, out: Path, plan: Path | None = None) -> Stored:
     """Open the plans for `verify` or `bench`, and re-export the ONNX graph if it is out of date."""
     recipe, digests = context.recipe, context.cache.digests
-    gpu = require_gpu(recipe.builder.device, "running a plan", "run this on one that has")
+    gpu = require_gpu(recipe.builder.device, "running a plan", "run this on a machine with a GPU")
     if recipe.has_parts:
         manifest = _whole_build(context, out, plan)
         paths = {file.name: out.absolute() / file.name for file in manifest.files.values()}
@@ -131,10 +131,8 @@ def to_run(context: BuildContext, out: Path, plan: Path | None = None) -> Stored
         if not (plan := (plan or out / f"{recipe.name}.plan").absolute()).is_file():
             raise RecipeError(f"there is no plan {plan}", fix="run `trtbuild build` first")
         if (current := _current(context, out)) and _has_its_samples(current, out, digests):
-            manifest, paths = (
-                current,
-                {file.name: out / file.name for file in current.files.values()},
-            )
+            manifest = current
+            paths = {file.name: out / file.name for file in current.files.values()}
         else:
             manifest, files = make_graphs(context)
             manifest = publishing.as_stored(context, manifest, out)

@@ -40,14 +40,16 @@ from trtbuild.records.manifest import Manifest
 Paths = Mapping[str, Path]
 """Where each of a build's files is, by file name."""
 _FIXES = {
-    "whole": "each part is within its limits, and their errors add up: hold more layers with "
-    "`keep`, or choose a higher `precision`",
+    "whole": "each part is within its limits, and their errors add up: keep more layers in "
+    "higher precision with `keep`, or choose a higher `precision`",
     "engine": "the graphs are right on the CPU, so a plan is at fault. Try a higher `precision` or "
     "another TensorRT release, and run `trtbuild selftest`",
 }
 
 
 class _EmulatedCache:
+    """Holds a decoder's KV cache for `DecoderLoop`, and runs its ONNX graphs on the CPU."""
+
     def __init__(
         self, decoder: Session, inputs: Sequence[TensorSpec], encoder: Session | None
     ) -> None:
@@ -149,6 +151,7 @@ def check_on_the_gpu(
     cases: Sequence[Case],
     cache: Cache,
 ) -> StageCheck:
+    """Call the build's plans through `Engine` in a child process, and check the outputs."""
     scratch = cache.scratch()
     for file in manifest.plans:
         shutil.copyfile(paths[file.name], scratch / file.name)
@@ -201,7 +204,9 @@ def _incomparable_outputs(manifest: Manifest, paths: Paths) -> set[str]:
     In a `split` build, that op may be in an earlier graph than the output.
     """
     found: set[str] = set()
-    for part in () if manifest.generation else BuildView(manifest).parts:
+    if manifest.generation:
+        return found
+    for part in BuildView(manifest).parts:
         if found & {spec.name for spec in part.bindings.inputs}:
             found |= _outputs(part)
         else:

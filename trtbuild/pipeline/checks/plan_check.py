@@ -40,7 +40,7 @@ from trtbuild.records.manifest import Manifest, PlanProfile
 from trtbuild.records.stages import CASES, SOURCE_GRAPH, Exported, Runnable
 
 _SELFTEST = "try another TensorRT release, and run `trtbuild selftest`"
-_MOST_BY_ROUNDING = 50  # This is in tolerances.
+_MOST_BY_ROUNDING = 50  # TF32 is not suspected of an error above this many tolerances.
 _PLAN_AT_FAULT = f"the graph is right on the CPU, so the plan is at fault: {_SELFTEST}"
 
 
@@ -73,7 +73,7 @@ class WrongPlan(Mismatch):
         self.profile = runnable.profiles[failed.profile].dimensions if runnable.profiles else {}
         held = {run.case for run in runs if _fits_profile(cases[run.case], self.profile)}
         by_size = sorted(held, key=lambda i: sum(each.size for each in cases[i].inputs.values()))
-        # A fault may need other calls before it, so the smallest and the largest go along.
+        # A fault may appear only after other calls, so add the smallest and the largest case.
         chosen = [failed.case, *by_size[:1], *by_size[-1:]] if failed.case in held else []
         self.cases = [cases[each] for each in dict.fromkeys(chosen)]
         """The cases with which to locate the fault in `profile`, the failing one first."""
@@ -93,6 +93,7 @@ def _fits_profile(case: Case, profile: Profile) -> bool:
 def check_engine(
     runnable: Runnable, criteria: Criteria, cases: Sequence[Case], scratch: Path
 ) -> StageCheck:
+    """Run the plan on every test case, and raise WrongPlan if an output exceeds its limits."""
     inputs = runnable.bindings.inputs
     fed = {spec.fed_by for spec in inputs if spec.fed_by and spec.kind != CACHE}
     runs, results = _run_plan(runnable, cases, fed, scratch)
@@ -164,8 +165,9 @@ def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
 def cases_of_export(
     exported: Entry[Exported], profiles: Sequence[PlanProfile], criteria: Criteria
 ) -> list[Case]:
+    """Return the test cases for checking a plan against the source model's stored outputs."""
     graph, cases = files.load(exported.folder / SOURCE_GRAPH), load_cases(exported.folder / CASES)
-    # Torch computes what a plugin should. An ONNX source was answered with a stand-in for it.
+    # A torch model gives a plugin's true outputs, but an ONNX source was run with a stand-in.
     unknown = set() if exported.record.exporter else plugins.reached(graph)
     unknown |= raw_head.among(tensor.name for tensor in graph.outputs)
     return _cases_for_plan(graph, exported.record.inputs, cases, profiles, criteria, unknown)
@@ -174,6 +176,7 @@ def cases_of_export(
 def cases_by_onnxruntime(
     manifest: Manifest, onnx: Path, samples: Path | None, criteria: Criteria
 ) -> list[Case]:
+    """Return the test cases for checking a plan against its ONNX file, run on the CPU."""
     graph = files.load(onnx)
     try:
         cases = replay.answered(manifest, graph, samples)

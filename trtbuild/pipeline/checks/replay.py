@@ -58,7 +58,7 @@ def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[
                     inputs = inputs | state_values.fed_back(specs, outputs)
                 outputs = session(inputs)
         except RunFailed:
-            if not case.is_edge_case:  # The model may refuse it with other values.
+            if not case.is_edge_case:  # A model may reject an edge case that is generated anew.
                 raise
         else:
             cases.append(replace(case, inputs=inputs, expected=outputs))

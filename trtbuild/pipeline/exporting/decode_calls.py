@@ -23,6 +23,8 @@ _MOST_FILLS = 4
 
 @dataclass(frozen=True)
 class DecodeSequence:
+    """Makes consecutive calls of a decoder as test cases, each with its expected logits."""
+
     generation: Generation
     uncached: Uncached
     text: Array

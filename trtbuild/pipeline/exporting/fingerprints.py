@@ -83,9 +83,7 @@ def of_metrics(verify: Verify, cases: Path) -> str:
                 for actual in _with_errors(expected):
                     try:
                         found.add(float(function(actual, expected.copy())))
-                    except (
-                        Exception
-                    ) as error:  # The check itself reports an exception on a real result.
+                    except Exception as error:  # The accuracy check reports real failures.
                         found.add(type(error).__name__)
     return str(found)
 

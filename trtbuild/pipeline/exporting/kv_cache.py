@@ -133,10 +133,8 @@ class _DecoderExport:
         profiles = (
             {n: s for n, s in each.items() if n != self.length} for each in self.settings.profiles
         )
-        settings, folder = (
-            replace(self.settings, profiles=tuple(profiles), outputs_with_limits=()),
-            self.folder / ENCODER,
-        )
+        settings = replace(self.settings, profiles=tuple(profiles), outputs_with_limits=())
+        folder = self.folder / ENCODER
         folder.mkdir()
         source = self.model.encoder(settings)
         exported = export_model(source, settings, folder)

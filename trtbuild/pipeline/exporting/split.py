@@ -63,7 +63,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
     seen = [with_intermediates(case) for case in progress.track("running the model", answered)]
     fits = [holds(settings.profiles[case.point.profile], case.point.sizes) for case in seen]
     warnings = (*whole.warnings, *_out_of_range(seen, fits, dimensions))
-    # Rounding noise dominates on a constant or extreme input, so only the parts are checked.
+    # Rounding noise dominates on constant or extreme inputs, so the end-to-end check skips them.
     calls = [
         case for case in compress(answered, fits) if case.point.kind not in (*FLAT, *SCALE_GUESSES)
     ]

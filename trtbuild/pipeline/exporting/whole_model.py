@@ -119,7 +119,7 @@ def _first_faithful(
         except (ModelError, Mismatch) as error:
             failures.append(FailedExport(name, error, export))
             continue
-        if export.control_flow:  # The summary says why the plain exports would not do.
+        if export.control_flow:  # The summary explains why control flow had to be converted.
             failures = []
         passed_over = (f"{f.name} was passed over: {plain(first_line(f.error))}" for f in failures)
         return export, check, branches, [*passed_over, *export.warnings]
@@ -152,7 +152,7 @@ def _check(
     limits = Limits(arithmetic.of_source(export.graph), settings.criteria)
     if python_ops.cover_all_plugins(export):
         return python_ops.check(export, Checker(inputs, reference.cases, export.origins), limits)
-    # Torch computes what a plugin should, and the graph's stand-in for it does not.
+    # A torch model gives a plugin's true outputs, which the graph's stand-in cannot match.
     unknown = plugins.reached(export.graph) if export.exporter else set()
     cases = [case.without(unknown) for case in reference.cases]
     if not any(case.expected for case in cases):

@@ -1,4 +1,4 @@
-"""Makes the test cases take every converted branch, and refuses one that they cannot."""
+"""Adds test cases that take every converted branch, and refuses a branch that none can take."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def add_cases(reference: Reference, flows: Sequence[ControlFlow]) -> BranchCheck
     )
     search = new_search(flows)
     seen = search.cover(reference.cases, fresh)
-    # What the trace assumed about a size may matter on one side alone.
+    # A size that the trace assumed may matter on only one side, so take both at each such shape.
     branches = [each for each in flows if each.on_data and not each.is_loop]
     for case in [each for each in reference.cases if each.point.kind == "branch" and branches]:
         new_search(branches, most_runs=_RUNS_AT_EACH_SHAPE).cover([case], fresh)

@@ -16,7 +16,7 @@ class ExportSettings(SourceSettings):
     split: tuple[str, ...]
     data: str | Media | None
     calibration_data: str | Media | None
-    """Each part's samples are made from these, so only a model with parts has them."""
+    """Set only for a model with parts, whose export makes each part's calibration samples."""
     criteria: Criteria
     outputs_with_limits: tuple[str, ...]
     max_samples: int

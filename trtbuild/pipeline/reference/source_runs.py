@@ -189,7 +189,7 @@ class Reference:
     def add_branches(self, graph: gs.Graph, points: Sequence[Point]) -> None:
         """Add test cases at `points`: shapes where the model may take an untraced branch."""
         for point in progress.track("running the model", points):
-            # The largest shape of a path is like a max: a smaller one on that path has run.
+            # Only a `branch` point is required. Any other is a larger shape on a path that has run.
             if not self._add_if_affordable(point, graph) and point.kind == "branch":
                 raise RecipeError(
                     "the model may take another path through its code at "
@@ -366,7 +366,7 @@ class Reference:
         inputs = fit([sample], self.samples.inputs, point.sizes)
         try:
             self.cases.append(Case(point, inputs, self._answer(point, inputs)))
-        except (RunFailed, AccuracyError):  # Cutting it broke a rule of the model.
+        except (RunFailed, AccuracyError):  # The model rejects the resized sample.
             return False
         return True
 

@@ -23,7 +23,7 @@ from trtbuild.recipe.schema.model import Profile
 from trtbuild.records.graph import TensorSpec
 
 STEPS = 16
-_LONGEST_RUN = 2560  # A count in fp16 sticks at 2048.
+_LONGEST_RUN = 2560  # This is long enough to expose an fp16 counter, which stops at 2048.
 _MOST_NODES_RUN, _MOST_FLOPS, _MOST_ELEMENTS = 200_000, 20e9, 1 << 24
 _PERTURBATION, _STABLE = 1e-6, 1e-4
 
@@ -77,10 +77,8 @@ def long_run(
                 break
             point = Point(f"step {STEPS + 1} to {STEPS + count}", 0, last.point.sizes)
             found = Case(point, arrays, outputs)
-        state_now, other = (
-            state_values.fed_back(inputs, outputs),
-            state_values.fed_back(inputs, others),
-        )
+        state_now = state_values.fed_back(inputs, outputs)
+        other = state_values.fed_back(inputs, others)
     return found
 
 

@@ -87,11 +87,8 @@ class Buckets:
         return list(zip((p.dimensions for p in planned.record.profiles), seconds, strict=True))
 
     def _footprint(self, planned: Entry[Planned]) -> Footprint:
-        cache, gpu, size = (
-            self.plans.context.cache,
-            self.plans.context.gpu,
-            planned.files[PLAN].bytes,
-        )
+        cache, gpu = self.plans.context.cache, self.plans.context.gpu
+        size = planned.files[PLAN].bytes
         if gpu is None:
             return Footprint(plan_bytes=size)
 

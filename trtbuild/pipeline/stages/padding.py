@@ -49,7 +49,7 @@ class PaddingSettings:
 def find_padding(
     cache: Cache, exported: Entry[Exported], settings: PaddingSettings
 ) -> Padding | None:
-    """Return how calls can be padded without changing their results, or None if none need be."""
+    """Return how calls can be padded without changing their results, or None if nothing pads."""
     if not settings.for_buckets and not settings.for_the_grid:
         return None
 
@@ -85,7 +85,7 @@ def _grids(
         chosen = size_grid.grid_of(
             profile, padding.dimensions, size_grid.MOST_SHAPES // len(profiles)
         )
-        # A model may change its formula beyond the sizes that the check could run.
+        # A model may compute differently at sizes above those that the padding check could run.
         sizes = {n: tuple(s for s in each if s <= padding.largest[n]) for n, each in chosen.items()}
         if sizes and all(sizes.values()):
             opt = corner(profile, "opt")

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 EXACT_PROFILES = "exact profiles"
 """The name under which a failed build drops its fixed-shape profiles, like an optional pass."""
 TF32 = "builder.tf32"
-"""The name under which a build turns TF32 off, if its rounding makes an fp32 plan fail."""
+"""The name under which a build turns TF32 off, if its rounding makes a check fail."""
 
 
 class Refused(ModelError):
@@ -95,11 +95,10 @@ class PlanStage:
         chooses no bucket.
         """
         options = self.builder.model_copy(update={"buckets": "off", "size_grid": None})
-        machine = self.context
         files = files_by_role(Path(), self.lowered.files)
         read = [self.lowered.files[files[r].name] for r in ("onnx", "weights") if r in files]
         graph = read, self.lowered.record.bindings
-        return graph, options, self.profiles, tuple(buckets), machine.target, machine.gpu
+        return graph, options, self.profiles, tuple(buckets), self.context.target, self.context.gpu
 
     def build(self, buckets: Sequence[Bucket]) -> Entry[Planned]:
         make = partial(self._build, buckets)
@@ -211,4 +210,5 @@ def _with_declined(blocker: Blocker, passes: Sequence[PassReport]) -> Blocker:
 
 
 def specializes(options: Builder, target: Target) -> bool:
+    """Return whether the plan gets a fixed-shape profile for each opt shape."""
     return target.flavor == "rtx" if options.specialize is None else options.specialize

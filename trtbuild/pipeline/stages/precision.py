@@ -104,11 +104,12 @@ class _Work:
 
         patched, target, asked = self.passes.result, self.passes.target, self.settings.lowering
         graph, origins, reports = patched.graph, patched.checker.origins, patched.reports
+        report = None
         if self.calibrated:
-            checks, report = [self.calibrated.record.passes_check], None
+            checks = [self.calibrated.record.passes_check]
         else:
             with self._while_checking(graph):
-                checks, report = [self.passes.check()], None
+                checks = [self.passes.check()]
         if self.builder:
             plan.require_known_shapes(graph, target, origins, reports)
         if self.calibrated:
@@ -116,13 +117,12 @@ class _Work:
             graph, origins, report = result.graph, result.origins, result.report
             reports, checks = reports + result.passes, [*checks, result.check]
         _require_valid(graph := _final(Skeleton.of(graph)))
-        samples, plugins = (
-            (case.inputs for case in patched.checker.cases),
-            self.settings.has_plugins,
-        )
+        samples = (case.inputs for case in patched.checker.cases)
+        plugins = self.settings.has_plugins
         check_for_target(graph, target, origins, reports, samples, has_plugins=plugins)
         has_found_inputs = any(case.point.kind == OTHER_BRANCH for case in patched.checker.cases)
-        if asked.data not in (None, RANDOM) or has_found_inputs:  # These cannot be made again.
+        # `verify` can generate random inputs again, but not samples or the inputs a search found.
+        if asked.data not in (None, RANDOM) or has_found_inputs:
             replay.save_inputs(folder / f"{self.settings.stem}.npz", patched.checker.cases)
         found = {
             "origins": {n.name: origins[n.name] for n in walk.nodes(graph) if n.name in origins},
