@@ -35,6 +35,15 @@ def test_a_wrong_side_that_few_inputs_take_fails_the_check(project, condition):
     )
 
 
+def test_a_wrong_side_that_only_one_size_takes_fails_the_check(project):
+    body = """
+        if x.shape[1] == 37:
+            x = x * (2 if torch.compiler.is_exporting() else 3)
+        return -x if x.sum() > 0 else x"""
+    recipe = flows.recipe(project, body, profiles=[{"batch": [1, 2, 4], "length": [1, 4, 60]}])
+    assert "length=37" in project.error("export", recipe, exits=1)
+
+
 def test_a_wrong_later_trip_fails_the_check(project):
     body = """
         trips = 0

@@ -1,4 +1,4 @@
-"""Lets trtbuild's rewrite of a torch op state what it assumes about sizes, to have that tested.
+"""Collects what a translation or a converted branch assumes about sizes, to have that tested.
 
 `torch._check` is no substitute: it would put the condition into the graph, and it fails on some
 conditions that involve floats.
@@ -11,15 +11,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import sympy
 import torch
 
 _collected: ContextVar[list[Any]] = ContextVar("assumptions")
 
 
 def assume(condition: Any) -> None:
-    """Have the export checked at a shape where `condition` is false, if the profiles have one."""
+    """Have the export checked at a shape where `condition` is false, if the profiles have one.
+
+    `condition` is a `torch.SymBool` or a sympy expression. A plain bool has nothing to check.
+    """
     if isinstance(condition, torch.SymBool):
-        _collected.get([]).append(condition.node.expr)
+        condition = condition.node.expr
+    if isinstance(condition, sympy.Basic):
+        _collected.get([]).append(condition)
 
 
 @contextmanager
