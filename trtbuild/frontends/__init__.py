@@ -1,4 +1,4 @@
-"""Opens the user's model. Only this package imports torch and the model libraries."""
+"""Opens the user's model. Only this package and `programs/` import torch."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def explain(
     ]
     messages = (f"{f.name}: {runtime_errors.plain(f.error.what)}" for f in failures)
     notes = [textwrap.indent(message, "  ").lstrip() for message in messages]
-    # If an export has converted control flow, that is what the plain ones failed on.
+    # If an export converted control flow, the others failed on that flow and explain nothing.
     failures = [f for f in failures if f.export and f.export.control_flow][-1:] or failures
     known = [
         each for f in failures if isinstance(f.error, ExportBlocked) for each in f.error.blockers

@@ -30,6 +30,8 @@ _KEY = ("model", "onnx")
 
 
 class OnnxSource:
+    """Implements `Source` for an ONNX file, which onnxruntime runs for the reference outputs."""
+
     def __init__(self, path: Path, settings: SourceSettings) -> None:
         try:
             skeleton = files.read(path)

@@ -25,12 +25,14 @@ class ControlFlow:
     """Describes a Python branch or loop that an export has converted."""
 
     key: Hashable
-    """Identifies it in a `Visit`."""
+    """Identifies the branch or loop in a `Visit`."""
     function: str
     line: str
     keyword: str
     op: str
+    """The ONNX op that it became: Where, If or Loop."""
     on_data: bool
+    """Whether the values in the inputs decide it, and not only their sizes."""
 
     @property
     def is_loop(self) -> bool:
@@ -45,7 +47,7 @@ class Visit:
     trips: dict[Hashable, list[int]] = field(default_factory=dict)
     """The number of trips of a loop, for each time that it ran."""
     gaps: dict[tuple[Hashable, bool], float] = field(default_factory=dict)
-    """How far each test of a tensor was from being true, and from being false. 0 means it was."""
+    """For each (condition, outcome), how far the run was from that outcome, or 0 if it had it."""
     constants: set[float] = field(default_factory=set)
     """The numbers that tensors were compared with."""
 
@@ -69,7 +71,7 @@ class Export:
 
 
 class NotNeeded(ModelError):
-    """Raised by a way to export that has nothing to add for this model."""
+    """Raised by an export attempt that does not apply to this model, so that it is skipped."""
 
 
 class ExportBlocked(ModelError):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 _ONNX, _PROGRAM = "torch.onnx._internal.exporter", "torch.export.exported_program"
 
 # These are the targets of our patches.
@@ -67,6 +69,7 @@ NAMESPACE = "_graph_namespace"  # This gives the nodes of an fx graph unique nam
 COMPILED_MODULE = "_orig_mod"  # This holds the module that torch.compile wrapped.
 # An nn.Module stores its members in these dicts.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))  # Every nn.Module has these attributes.
 PRE_HOOKS = "_forward_pre_hooks"
 FORWARD_HOOKS = (PRE_HOOKS, "_forward_hooks")
 VERSION = "_version"  # This counts the changes that were made to a tensor in place.

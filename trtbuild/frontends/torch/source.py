@@ -44,6 +44,8 @@ _ENDLESS = "The plan would not return on such an input either"
 
 
 class TorchSource:
+    """Implements `Source` and `CodeSource` for a loaded torch model."""
+
     def __init__(self, model: LoadedModel, settings: SourceSettings) -> None:
         module, self.warnings = model.module_to_build, model.warnings
         if any(getattr(part, "training", False) for part in module.modules()):
@@ -247,7 +249,7 @@ class TorchSource:
     def _first_outputs(self, inputs: Arrays) -> dict[str, Any]:
         """Run the model with `.cuda()` redirected, and keep redirecting only if that was needed.
 
-        A run that tried without could leave GPU tensors in the model's caches before it failed.
+        A first run with no redirection could leave GPU tensors in the model's caches, then fail.
         """
         with RedirectToCpu() as redirecting:
             outputs = self._outputs(inputs)

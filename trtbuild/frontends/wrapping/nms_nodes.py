@@ -91,11 +91,11 @@ def _candidates(
 
 
 def _suits_blocks(boxes: gs.Tensor, axis: int, nms: Nms, sizes: ProfileSizes) -> bool:
-    """Return whether to decide many boxes at a time, which is quicker than one by one.
+    """Return whether to run NMS on blocks of boxes in a Loop, which is faster than box by box.
 
-    That compares a block with all boxes of the batch, so it needs memory. Their number must also be
-    fixed, since TensorRT-RTX has faults in Loops whose sizes are dynamic. A Loop also costs the
-    whole plan its CUDA graph, which matters most when the batch is small.
+    Each block is compared with all boxes of the batch, which needs memory. The number of boxes must
+    be fixed, since TensorRT-RTX has bugs in Loops whose sizes are dynamic. A plan with a Loop also
+    cannot run as a CUDA graph, which matters most when the batch is small.
     """
     if (largest := sizes.largest(boxes)) is None:
         return False

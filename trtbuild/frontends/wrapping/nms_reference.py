@@ -16,6 +16,8 @@ from trtbuild.recipe.schema.processing import BOXES, CLASSES, COUNT, EXTRAS, SCO
 
 @dataclass
 class ReferenceNms:
+    """Runs NMS in numpy, and counts the images on which an approximation changes the result."""
+
     nms: Nms
     head: DetectionHead
     images: int = 0

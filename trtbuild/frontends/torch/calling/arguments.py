@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from trtbuild.errors import RecipeError, listed, suggest
+from trtbuild.frontends.torch.calling.arrays import dtype_name
 from trtbuild.frontends.torch.calling.containers import children, mapped, with_children
 from trtbuild.recipe.schema.model import Input
 from trtbuild.records.graph import TensorSpec
@@ -255,7 +256,7 @@ def refuse_plain_constants(
 
     trials = dict.fromkeys([*((name,) for name in tensors), tuple(tensors)])
     if names := next((each for each in trials if each and runs_with(each)), None):
-        dtypes = {name: str(tensors[name].dtype).removeprefix("torch.") for name in names}
+        dtypes = {name: dtype_name(tensors[name]) for name in names}
         raise RecipeError(
             f"the model needs a tensor for {listed(f'`{name}`' for name in names)}, but a `value` "
             "with no `dtype` is passed as a Python number or list",

@@ -18,6 +18,11 @@ def to_torch(array: Array) -> Any:
     return torch.tensor(array)
 
 
+def dtype_name(tensor: Any) -> str:
+    """Return a tensor's dtype as a recipe writes it, such as `float32`."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def to_numpy(tensor: Any) -> Array:
     tensor = tensor.detach().cpu()
     if tensor.is_complex():

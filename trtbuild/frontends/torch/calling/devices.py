@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 
 class RedirectToCpu(TorchFunctionMode):
+    """Replaces each GPU device in a torch call with the CPU, and sets `was_needed` if it did."""
+
     was_needed = False
 
     def __torch_function__(

@@ -15,7 +15,7 @@ import torch
 from trtbuild.frontends.torch.explain.escapes import is_in_a_while
 
 _MOST_TRIPS = 20_000
-_TRIPS_BETWEEN_LOOKS = 1000
+_TRIPS_BETWEEN_CHECKS = 1000  # Finding out whether a line is inside a `while` is slow.
 _MOST_SECONDS = 30
 
 
@@ -33,7 +33,7 @@ def stopped() -> Iterator[None]:
             frame = sys._getframe(1)
             reads[line := (frame.f_code, frame.f_lasti)] += 1
             is_long = reads[line] >= _MOST_TRIPS or time.monotonic() > deadline
-            if is_long and reads[line] % _TRIPS_BETWEEN_LOOKS == 0 and is_in_a_while(frame):
+            if is_long and reads[line] % _TRIPS_BETWEEN_CHECKS == 0 and is_in_a_while(frame):
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 raise EndlessLoop(f"the loop at {place} has not ended after {reads[line]:,} trips")
             return read(tensor)

@@ -14,6 +14,8 @@ from trtbuild.graph import random_ops
 
 
 class FixedRandom(private.TorchDispatchMode):
+    """Overwrites the result of each uniform, normal or Bernoulli draw with fixed numbers."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded in op.tags and torch.is_tensor(result):

@@ -37,6 +37,8 @@ def agrees(actual: Arrays, expected: Arrays) -> bool:
 
 
 class GpuCopy:
+    """Holds a copy of the model on a GPU, and runs it with TF32 turned off."""
+
     def __init__(self, module: Any, invocation: Invocation, index: int) -> None:
         self.device = torch.device("cuda", index)
         # Passing the GPU weights as deepcopy's memo avoids a second copy of them in host memory.

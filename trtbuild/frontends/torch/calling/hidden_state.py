@@ -24,7 +24,6 @@ from trtbuild.frontends.torch.calling.adapter import Adapter
 from trtbuild.frontends.torch.calling.containers import leaves
 from trtbuild.tracking import installed
 
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 # A frozen parameter with up to this many elements may be used as a buffer.
 _LARGEST_PARAMETER = 1 << 16
 _COUNTER_STEPS = (1, 2, 100, 1_000_000)  # A counter is advanced by each of these amounts.
@@ -72,7 +71,7 @@ def _attributes(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
                 is_weight = isinstance(value, torch.nn.Parameter) and (
                     value.requires_grad or value.numel() > _LARGEST_PARAMETER
                 )
-                if name in _MODULE_INTERNALS or is_weight:
+                if name in private.MODULE_INTERNALS or is_weight:
                     continue
                 yield prefix + name, holder, name
                 if _is_users_object(value):

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
+from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.guards.symbolic_builtins import files_of
 
 _DEPTH = 3  # This reaches `CACHE[device][shape]` in a class attribute.
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def restored(model: Any) -> Iterator[None]:
         for file in files_of(model):
             watch(vars(file), file.__name__, 0)
         for module in model.modules():
-            for name in vars(module).keys() - _MODULE_INTERNALS:
+            for name in vars(module).keys() - private.MODULE_INTERNALS:
                 watch(vars(module)[name], "", 1)
         yield
 

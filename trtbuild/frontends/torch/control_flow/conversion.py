@@ -138,7 +138,7 @@ class Conversion:
         return None
 
     def _add_functions(self, blocked: Blocked) -> bool:
-        """Convert the function at the blocked line, and those around it that define it anew."""
+        """Convert the function at the blocked line, and the functions that it is nested in."""
         count = len(self._functions)
         for code in blocked.stack:
             if code.co_filename != blocked.site.file or code in self._functions:
@@ -180,7 +180,7 @@ class Conversion:
         """Say why the export of this trace is of no use, or return "" if it is."""
         on_data = any(tracer.found.values())
         if not self._on_sizes and on_data and self.has_size_branches:
-            # To leave one side of those out, the checks would have to try it on every path.
+            # Keeping only one side of a branch on a size would need a check on every data path.
             return "branches on sizes must be converted along with those on data"
         adds_something = not self._on_sizes or any(site.keyword != "for" for site in tracer.found)
         return "" if self._functions and (adds_something or on_data) else "nothing is converted"

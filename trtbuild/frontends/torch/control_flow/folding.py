@@ -32,7 +32,7 @@ def fold(
         for end in _markers(graph, markers.TRIP_END):  # An inner loop ends before its outer one.
             folding.loop(graph, end)
         for scope in walk.graphs(graph):
-            # What is still computed from these needs only their shapes, or is dead.
+            # A node outside a Loop that still reads a TripStart needs only its shape, or is dead.
             for start in _markers(scope, markers.TRIP_START):
                 start.op, start.domain, start.attrs = "Identity", None, {}
         walk.tidy(graph)
@@ -52,7 +52,7 @@ class _Folding:
     def loop(self, graph: gs.Graph, end: gs.Node) -> None:
         """Replace a TripEnd by a Loop, whose body is what is computed from the TripStarts.
 
-        All else that the trip computed is the same on each trip, and so stays outside.
+        The other nodes of the trip are loop-invariant, and so stay outside the body.
         """
         count, width = walk.optional(end, 0), end.attrs["variables"]
         starts, ends, rows = _split(list(end.inputs)[1:], width, width)
@@ -226,6 +226,6 @@ def _like(tensor: gs.Tensor, loop: str) -> gs.Variable:
 
 
 def _set_outputs(body: gs.Graph, tensors: Sequence[gs.Tensor]) -> None:
-    """Give a subgraph its outputs. ONNX wants each to come from a node of its own in there."""
+    """Give a subgraph its outputs. ONNX needs a separate node in the subgraph for each."""
     op = Ops(body, f"{body.name}/output")
     body.outputs = [op.Identity(each) for each in tensors]

@@ -62,6 +62,7 @@ class Observer(Tracer):
         self.visit.sides.add((site, condition))
 
     def note_trips(self, site: Site, count: int, *, is_new: bool = False) -> None:
+        """Record a loop's trips so far. `is_new` says that this run of the loop has just begun."""
         counts = self.visit.trips.setdefault(site, [])
         if not is_new:
             counts.pop()

@@ -20,7 +20,7 @@ _NOT_THE_MODEL = frozenset(["torch", "trtbuild", *sys.stdlib_module_names])
 
 @dataclass(frozen=True, order=True)
 class Site:
-    """A place in the model's source, such as an `if` statement."""
+    """Identifies a place in the model's source, such as an `if` statement."""
 
     file: str
     line: int
@@ -45,7 +45,7 @@ class Site:
 class Unconvertible(BaseException):
     """Raised when control flow has no equivalent in a plan.
 
-    It is no `Exception`, so that neither the model's code nor the exporter can swallow it.
+    It is not an `Exception`, so that neither the model's code nor the exporter can swallow it.
     """
 
     def __init__(self, site: Site, cause: str, fix: str) -> None:

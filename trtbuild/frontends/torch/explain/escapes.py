@@ -154,7 +154,7 @@ def on_sizes(
 
 
 def is_control_flow(site: EscapeSite, escape: Escape) -> bool:
-    """Return whether an escape is of a kind that converting its function does away with."""
+    """Return whether converting the function's control flow would remove this escape."""
     is_scalar = site.kind == "number" and site.op not in ("numpy", ".numpy()", ".tolist()")
     return site.kind in ("branch", "loop") or (is_scalar and bool(escape.data))
 
@@ -203,7 +203,7 @@ def _escape(call: TorchCall) -> tuple[str, str, Any] | None:
 
 
 def _starts_a_loop(frame: FrameType, over: str = "") -> bool:
-    """Return whether the line at `frame` computes the items of a `for`, in code that has `over`."""
+    """Return whether the line at `frame` starts a `for` whose iterable contains the text `over`."""
     return any(over in ast.unparse(each) for each in _loop_items(frame))
 
 

@@ -151,7 +151,7 @@ def _square_root(size: Any) -> Any:
 
 def _torchscript(request: ExportRequest) -> tuple[Skeleton, PathCoverage]:
     escaped = escapes.watch(request.adapter, request.inputs, request.example)
-    # This applies even if all the samples take one path.
+    # A branch on data is refused even if all the samples take the same side of it.
     if escapes.on_data(escaped, padding=False):
         raise ModelError(
             "the model's Python reads the data in a tensor, and a trace would record only what it "

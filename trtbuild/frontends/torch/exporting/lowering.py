@@ -33,7 +33,8 @@ from trtbuild.frontends.torch.exporting.shape_cache import caching_shapes
 from trtbuild.frontends.torch.exporting.signatures import signature
 
 FEWEST_REPEATS = 2
-"""Lowering a call by itself costs about twice as much as lowering it with the whole program."""
+"""The average call must occur this often, since lowering a call by itself costs about twice as
+much as lowering it with the whole program."""
 
 
 class _NeedsWholeProgram(Exception):

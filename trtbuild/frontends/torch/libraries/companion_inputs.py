@@ -22,6 +22,7 @@ from trtbuild import logs
 from trtbuild.errors import RecipeError, first_line
 from trtbuild.frontends.torch.calling import containers
 from trtbuild.frontends.torch.calling.arguments import parameters
+from trtbuild.frontends.torch.calling.arrays import dtype_name
 from trtbuild.frontends.torch.loading.loaded_model import Companion, LoadedModel
 from trtbuild.records import ignored_inputs
 from trtbuild.records.graph import TensorSpec
@@ -192,7 +193,7 @@ def _companion(name: str, main: str, batch: Batch) -> Companion:
         if (match := next((other for other in free if free[other] == size), None)) is not None:
             axes[axis] = match
             del free[match]
-    dtype, bounds = str(values.dtype).removeprefix("torch."), None
+    dtype, bounds = dtype_name(values), None
     if "int" in dtype:
         dtype = "int64"
         bounds = (0, 2) if "mask" in name else (int(values.min()), int(values.max()) + 1)

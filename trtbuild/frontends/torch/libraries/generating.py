@@ -79,7 +79,7 @@ class DecoderModule(_Part):
         self, input_ids: Any, past_lengths: Any, new_lengths: Any, **cache_inputs: Any
     ) -> Any:
         if torch.compiler.is_exporting():
-            # Otherwise each layer would find this out, and invalidate all that torch has cached.
+            # Otherwise each layer would equate two batch sizes, which clears torch's shape caches.
             for each in cache_inputs.values():
                 private.assume(each.shape[0] == input_ids.shape[0])
         positions = past_lengths[:, None] + torch.arange(

@@ -13,11 +13,10 @@ from trtbuild.frontends.torch import private
 from trtbuild.frontends.torch.calling.arguments import find_method
 
 _DEEPEST = 3  # Modules are searched for to this depth of nested attributes, lists and dicts.
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 class Holder(torch.nn.Module):
-    """Wraps an object that is no nn.Module. The object's modules become this module's children.
+    """Wraps an object that is not an nn.Module, and takes the object's modules as its children.
 
     The two share one `__dict__`, so the object's attributes are treated as a module's are: they are
     reset between traces, and may be listed under `state`. Methods are looked up on the object.
@@ -60,7 +59,7 @@ class Holder(torch.nn.Module):
         vars(self)[private.MODULES].update(modules_in(self.held))
 
     def only_network(self) -> str:
-        """Return the name of the only child that has parameters, or "" if there is no such one."""
+        """Return the name of the only child that has parameters, or "" unless just one has."""
         names = [name for name, each in self.named_children() if list(each.parameters())]
         return names[0] if len(names) == 1 else ""
 
@@ -83,5 +82,5 @@ def _search(item: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
             item = dict(enumerate(item))
         inner = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})
         for name, each in inner.items():
-            if isinstance(name, str | int) and name not in _MODULE_INTERNALS:
+            if isinstance(name, str | int) and name not in private.MODULE_INTERNALS:
                 yield from _search(each, (*path, str(name)))

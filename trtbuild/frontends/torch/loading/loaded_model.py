@@ -36,6 +36,8 @@ class Companion:
 
 @dataclass
 class LoadedModel:
+    """Holds a loaded torch module, and what its library knows about its inputs and weights."""
+
     module: Any
     hints: list[TensorSpec] = field(default_factory=list)
     """The model's default inputs, if the library knows them."""

@@ -11,7 +11,7 @@ from typing import Any
 
 _GENERATED = "<replace>"
 _ABSENT = object()
-# Their own references keep the original, since the exporter uses them to trace.
+# References inside these packages are not rebound, since the exporter needs the originals.
 _TRACING_PACKAGES = ("torch", "trtbuild", "onnxscript")
 
 

@@ -53,7 +53,7 @@ def refuse_args(model: Model) -> None:
 
 
 def _held(made: Any, method: str | None) -> Holder:
-    """Wrap an object that is no nn.Module, or raise RecipeError if it has nothing to call."""
+    """Wrap an object that is not an nn.Module, or raise RecipeError if it has nothing to call."""
     what = f"`model.torch` gives a {type(made).__name__}, not a torch.nn.Module"
     modules, methods = modules_in(made), public_methods(made)
     if not modules and not (method and methods):

@@ -92,6 +92,8 @@ class Replacement:
 
 
 class Replacements(tuple[Replacement, ...]):
+    """Holds all the entries of `model.replace`."""
+
     @classmethod
     def of(cls, entries: Mapping[str, str], importer: Importer) -> Replacements:
         return cls(_load(name, reference, importer) for name, reference in entries.items())

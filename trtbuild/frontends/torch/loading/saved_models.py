@@ -15,6 +15,7 @@ from torch.export.passes import move_to_device_pass
 
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.frontends.torch import private
+from trtbuild.frontends.torch.calling.arrays import dtype_name
 from trtbuild.frontends.torch.loading.model_files import needs_unpickle, require_file
 from trtbuild.records.graph import TensorSpec
 
@@ -34,7 +35,7 @@ class SavedProgram(torch.nn.Module):
         self.inputs = [
             TensorSpec(
                 name=each.name,
-                dtype=str(example.dtype).removeprefix("torch."),
+                dtype=dtype_name(example),
                 shape=tuple(size if isinstance(size, int) else None for size in example.shape),
             )
             for each in self.arguments

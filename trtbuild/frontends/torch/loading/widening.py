@@ -36,7 +36,7 @@ def widened_copy(module: Any) -> Any:
 
 
 def remove_own_hooks(module: Any) -> None:
-    """Remove the module's forward hooks. They run around its plan, so they must not be in it."""
+    """Remove the module's forward hooks. They still run around the plan, so not inside it too."""
     for table in private.FORWARD_HOOKS:
         vars(module)[table].clear()
 

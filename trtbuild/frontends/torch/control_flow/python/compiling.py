@@ -1,7 +1,7 @@
 """Compiles single statements and expressions of a function, for the interpreter to run.
 
-Python gives a tensor no say in `and`, `not`, `a if test else b` or `int(x)`. So these become calls
-of the methods of `Operators`. The code keeps its file and its lines, for tracebacks and origins.
+A tensor cannot overload `and`, `not`, `a if test else b` or `int(x)`. So these become calls of the
+methods of `Operators`. The code keeps its file and its lines, for tracebacks and origins.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ _ITEMS = "<items>"
 
 
 class Compiler:
+    """Compiles the nodes of one function on demand, and caches the code."""
+
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._compiled: dict[tuple[ast.AST, str], CodeType] = {}
@@ -64,6 +66,8 @@ class Compiler:
 
 
 class _Rewriter(ast.NodeTransformer):
+    """Replaces each operator that a tensor cannot overload with a call to `Operators`."""
+
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
 
@@ -127,7 +131,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         owner = self._definition.owner.lstrip("_")
         if owner and node.attr.startswith("__") and not node.attr.endswith("__"):
-            node.attr = f"_{owner}{node.attr}"  # Python does this only inside a class statement.
+            node.attr = f"_{owner}{node.attr}"  # Python mangles names only inside a class.
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

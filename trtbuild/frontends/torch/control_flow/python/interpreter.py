@@ -68,7 +68,7 @@ class Function:
                 )
 
     def bound(self, signature: inspect.Signature, outer: MutableMapping[str, Any]) -> Any:
-        """Return a callable. `outer` has the variables that the function does not define."""
+        """Return a callable that interprets the function. `outer` has its closure and globals."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             arguments = signature.bind(*args, **kwargs)
@@ -100,7 +100,7 @@ def _compiler(definition: Definition) -> Compiler:
 
 
 class _Call:
-    """One call of a `Function`."""
+    """Interprets one call of a `Function`."""
 
     def __init__(
         self, function: Function, outer: MutableMapping[str, Any], arguments: dict[str, Any]
@@ -181,7 +181,7 @@ class _Call:
         del self._scope[VALUE]
 
     def _watch_objects(self) -> None:
-        """Remember the state of the objects around, unless a branch or a loop is open already."""
+        """Start to watch for side effects, unless an outer branch or loop has done so already."""
         if self._tracer.depth == self._depth and torch.compiler.is_exporting():
             self._watch = Watch(
                 partial(self._scope.outer_values, self._function.names), self._paths.save().items
@@ -235,7 +235,7 @@ class _Call:
         return self._paths.in_turn(trips())
 
     def _as_a_loop_or_unrolled(self, loop: Loop, condition: Condition) -> Outcome:
-        """Convert a `while`. Unroll it if its trips differ, but Python can tell that it ends."""
+        """Convert a `while` to a Loop. If that fails, unroll it, provided that it ends soon."""
         self._watch_objects()
         result = loops.attempt(self._paths, loop, condition)
         if not isinstance(result, Unconvertible):

@@ -21,8 +21,9 @@ class Scope(dict[str, Any]):
 
     def __init__(self, outer: MutableMapping[str, Any], shared: frozenset[str]) -> None:
         super().__init__({name: outer[name] for name in _MODULE_NAMES if name in outer})
-        self.outer, self.shared = outer, shared
-        """`shared` has the names that the function declares `global` or `nonlocal`."""
+        self.outer = outer
+        self.shared = shared
+        """The names that the function declares `global` or `nonlocal`."""
 
     def outer_values(self, names: Iterable[str]) -> dict[str, Any]:
         """Return those of these variables that belong to an enclosing function or to the module."""

@@ -17,7 +17,7 @@ _BOUNDS = {ast.Lt: (1, 0), ast.LtE: (1, 1), ast.Gt: (-1, 0), ast.GtE: (-1, -1)}
 
 @dataclass(frozen=True)
 class Definition:
-    """The source of a `def` or a `lambda`."""
+    """Holds the syntax tree of a `def` or a `lambda`."""
 
     file: str
     node: Function
@@ -78,7 +78,7 @@ def may_end_early(loop: ast.For | ast.While) -> bool:
 
 @dataclass(frozen=True)
 class Counting:
-    """Describes a `while` that is a `for` in disguise, as in `while t < length: ...; t += 1`."""
+    """Describes a `while` that counts like a `for`, as in `while t < length: ...; t += 1`."""
 
     counter: str
     bound: ast.expr

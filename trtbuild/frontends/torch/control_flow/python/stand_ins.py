@@ -1,4 +1,4 @@
-"""Versions of Python's builtins that work on traced values.
+"""Provides versions of Python's builtins that work on traced values.
 
 A number that depends on data is a tensor with no axes here, so `int(x)` gives such a tensor. Each
 stand-in returns NotImplemented for arguments that the real function can take.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trtbuild.errors import first_line
+from trtbuild.frontends.torch.calling.arrays import dtype_name
 from trtbuild.frontends.torch.control_flow.sites import Site, Unconvertible
 from trtbuild.frontends.torch.control_flow.tracing import markers, values
 from trtbuild.frontends.torch.control_flow.tracing.tracer import Condition, Region, Tracer
@@ -193,13 +194,13 @@ def unusable(error: Unconvertible, saved: Any) -> Any:
 
 
 def label(variable: str) -> str:
-    """Return how an error refers to a variable. The interpreter's own have names like `<this>`."""
+    """Return how an error refers to a variable. Internal ones have names like `<the result>`."""
     return variable.strip("<>") if variable.startswith("<") else f"`{variable}`"
 
 
 def describe(tracer: Tracer, saved: Any) -> str:
     if torch.is_tensor(saved):
-        return f"{str(saved.dtype).removeprefix('torch.')}{tracer.sizes.show(saved.shape)}"
+        return f"{dtype_name(saved)}{tracer.sizes.show(saved.shape)}"
     if isinstance(saved, Snapshot):
         kind = "list" if isinstance(saved.container, list) else type(saved.container).__name__
         return f"a {kind} of {len(saved.items)}"

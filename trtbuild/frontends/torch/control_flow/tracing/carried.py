@@ -24,7 +24,7 @@ _CONSTANTS = (type(None), str, range, torch.dtype, torch.device, torch.nn.Module
 
 @dataclass(eq=False)
 class Carried:
-    """A tensor that one trip hands to the next."""
+    """Describes a loop-carried tensor, which one trip hands to the next."""
 
     initial: Any
     number: Any = ABSENT
@@ -36,11 +36,11 @@ class Carried:
 
 @dataclass(eq=False)
 class Collected:
-    """A list to which each trip adds the same number of tensors."""
+    """Describes a list to which each trip adds the same number of tensors."""
 
     before: Snapshot
     is_in_place: bool
-    """Whether the list itself grows, as with `append`, rather than being replaced by a longer."""
+    """Whether the list itself grows, as with `append`, or is replaced by a longer list."""
     last: Carried | None
     """The list's last item, if a trip can read it."""
     at_front: bool = False
@@ -80,7 +80,7 @@ class Collected:
 
 @dataclass(eq=False)
 class Overwritten:
-    """A value that changes its type or shape on the first trip, so no trip may read the old one."""
+    """Marks a value whose type or shape the first trip changes, so no trip may read the old one."""
 
     error: Unconvertible
     template: Any
@@ -91,6 +91,8 @@ Growing = Collected | Concatenated
 
 
 class Template:
+    """Holds a function's variables, with a description of each one that the loop changes."""
+
     def __init__(self, tracer: Tracer, site: Site, variables: Snapshot, *, runs: bool) -> None:
         """`runs` says whether the loop is sure to make at least one trip."""
         self._tracer, self._site, self._runs = tracer, site, runs

@@ -18,6 +18,8 @@ _NOT_REPEATABLE = ("bernoulli", "dropout", "empty", "multinomial", "normal", "ra
 
 
 class Constants:
+    """Tracks the traced tensors that no input affects, and recomputes their values on demand."""
+
     def __init__(self, weights: Iterable[tuple[Any, Any]]) -> None:
         """`weights` pairs each traced parameter or buffer with the real one."""
         self._sources: dict[int, tuple[Any, Callable[[], Any]]] = {

@@ -20,8 +20,8 @@ class GrowingTensor:
     """Stands for the tensor during a trip. All that the trip can do with it is to add pieces."""
 
     def __init__(self, error: Unconvertible, join: Join | None = None) -> None:
+        """`join` is the `torch.cat` that made it, or None for the tensor at the start of a trip."""
         self.error, self.join = error, join
-        """`join` is the `torch.cat` that made it, or None for the tensor as the trip finds it."""
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise self.error

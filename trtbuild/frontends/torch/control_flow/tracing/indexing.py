@@ -36,12 +36,12 @@ def is_index(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Key:
-    """An index expression, split into its traced parts and the rest."""
+    """Holds an index expression, split into its traced parts and the rest."""
 
     positions: dict[int, Any]
     """For each axis with a traced index, the position or the vector of positions that it takes."""
     rest: tuple[Any, ...]
-    """The key that finishes the job, once those positions have been gathered."""
+    """The key to apply to the tensor after `positions` have been gathered from it."""
     whole: tuple[Any, ...] = ()
     """A key that has only the traced parts."""
 
@@ -74,7 +74,7 @@ class Indexer:
     def follow(self, name: str, operands: Any, result: Any) -> None:
         """Note how a call computed an integer from others."""
         name = name.strip("_").removeprefix("r" if name in ("__radd__", "__rmul__") else "")
-        are_integers = all(is_index(n) or type(n) in (int, torch.SymInt) for n in operands)
+        are_integers = all(map(_is_integer, operands))
         if name in _ARITHMETIC and is_index(result) and are_integers:
             self._formulas[id(result)] = (
                 result,
@@ -88,7 +88,7 @@ class Indexer:
 
     def signs(self, one: Any, other: Any) -> set[int]:
         """Return the signs that `one - other` may have, as far as the loops' bounds tell."""
-        are_integers = all(is_index(n) or type(n) in (int, torch.SymInt) for n in (one, other))
+        are_integers = _is_integer(one) and _is_integer(other)
         if not are_integers or not (is_index(one) or is_index(other)):
             return {-1, 0, 1}
         ends = self._extremes(sympy.expand(self.formula(one) - self.formula(other)))
@@ -193,6 +193,10 @@ class Indexer:
             trips = (0, count - 1)
             ends = [(f.subs(counter, t), runs & (count > 0)) for f, runs in ends for t in trips]
         return ends
+
+
+def _is_integer(value: Any) -> bool:
+    return is_index(value) or type(value) in (int, torch.SymInt)
 
 
 def _axes(items: list[Any], rank: int) -> Iterator[tuple[int, int]]:

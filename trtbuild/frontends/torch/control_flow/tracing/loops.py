@@ -117,7 +117,7 @@ class _Tracing:
 
     def run(self) -> Outcome:
         tracer, site = self._tracer, self._loop.site
-        # A loop in a branch that is not taken may still be run, and then it might never end.
+        # A plan may run both sides of a branch, and a loop on the wrong side might never end.
         goes_on = tracer.as_tensor(branches.both(tracer, self._first, tracer.path()))
         index, condition = Carried(tracer.as_tensor(0)), Carried(goes_on)
         for _ in range(_MOST_TRACES):

@@ -1,4 +1,4 @@
-"""Represents ranges and lists whose length is a dynamic size, which Python's own cannot."""
+"""Represents ranges and lists whose length is a dynamic size, as `range` and `list` cannot."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from trtbuild.frontends.torch.control_flow.tracing import values
 
 
 class Steps:
-    """The items of a `for`, as their number and a function from an index to an item."""
+    """Describes the items of a `for` by their number, and a function from an index to an item."""
 
     def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
-        self.count, self.item = count, item
         """`count` is a size, or a tensor if it depends on data."""
+        self.count, self.item = count, item
 
     @classmethod
     def of_range(cls, *bounds: Any) -> Steps:
@@ -118,7 +118,7 @@ class Earlier:
 
 
 class DynamicList(list[Any]):
-    """A list of tensors whose length is dynamic. Some of its entries are `Rows` or `Earlier`."""
+    """Stands for a list of tensors of dynamic length. Some entries are `Rows` or `Earlier`."""
 
     def steps(self) -> Steps:
         rows = stacked(_parts(self))
@@ -163,7 +163,7 @@ class DynamicList(list[Any]):
         return any(map(torch.is_tensor, lasts)) or self.steps().count > 0
 
     def __iter__(self) -> Iterator[Any]:
-        self.steps()  # This explains a read of a list that is still growing.
+        self.steps()  # This raises a clearer error if the list is still growing.
         raise value_needed()
 
     __len__ = __reversed__ = pop = __setitem__ = __iter__  # type: ignore[assignment]

@@ -14,14 +14,14 @@ from trtbuild.frontends.torch.control_flow.tracing import values
 
 _DEPTH = 3
 _OPAQUE = (torch.Tensor, FunctionType, MethodType, ModuleType, values.Unusable, *values.SYMBOLIC)
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {private.BUFFERS}
+_NOT_STATE = private.MODULE_INTERNALS - {private.BUFFERS}
 
 
 class Watch:
     """Remembers the state of the objects that a function can reach."""
 
     def __init__(self, outer: Callable[[], dict[str, Any]], local: Mapping[str, Any]) -> None:
-        """`outer` gives the globals that the function names. `local` has snapshots of its own."""
+        """`outer` returns the globals that the function uses. `local` has its local variables."""
         self._outer, self._bound = outer, outer()
         self._states: dict[int, tuple[str, Any, dict[Any, Any]]] = {}
         for name, value in self._bound.items():
@@ -62,7 +62,7 @@ def _state(value: Any) -> dict[Any, Any] | None:
         return items
     state = dict(vars(value))
     if isinstance(value, torch.nn.Module):
-        state = {k: v for k, v in state.items() if k not in _MODULE_INTERNALS}
+        state = {k: v for k, v in state.items() if k not in _NOT_STATE}
         state |= state.pop(private.BUFFERS)
         # Weight norm, spectral norm and pruning compute `weight` from `weight_g` or the like.
         derived = {name.rpartition("_")[0] for name in vars(value)[private.PARAMETERS]}

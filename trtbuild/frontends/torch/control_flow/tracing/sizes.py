@@ -38,11 +38,11 @@ class DynamicSizes:
         """The conditions on sizes under which the code that is being traced runs."""
 
     def can_hold(self, condition: Any) -> bool:
-        """Return False if no shape of the profiles that gets here meets the condition."""
+        """Return False if no shape in the profiles both reaches this line and meets `condition`."""
         return self.example(condition) is not None
 
     def example(self, condition: Any) -> str | None:
-        """Describe a shape that meets the condition. Return "" if that is not known, or None."""
+        """Describe a shape that meets the condition. Return None if none does, or "" if unknown."""
         condition = sympy.And(expression(condition), *self.given)
         if (named := self._trace.with_recipe_names(condition)) is None:
             return ""

@@ -49,14 +49,14 @@ SIDE_EFFECT_FIX = (
 
 @dataclass(eq=False)
 class Region:
-    """A stretch of the trace that runs under one condition, such as a side of an `if`."""
+    """Describes a part of the trace that runs under one condition, such as a side of an `if`."""
 
     site: Site
     condition: Condition
     written: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     """Each older tensor that the region has changed in place, with a copy of what it held."""
     accesses: dict[int, set[RowAccess]] = field(default_factory=dict)
-    """For each tensor that the region uses, the rows that all of those uses keep to."""
+    """For each tensor that the region uses, the row accesses that all of its uses share."""
     rows: dict[int, tuple[RowAccess, Any]] = field(default_factory=dict)
     """For each tensor that a loop fills row by row, what stands in for the current row."""
 
@@ -78,6 +78,8 @@ class _Storage:
 
 
 class Tracer(TorchFunctionMode):
+    """Intercepts torch calls, to make in-place ops conditional and to allow traced indices."""
+
     def __init__(
         self,
         sizes: DynamicSizes,
@@ -136,7 +138,7 @@ class Tracer(TorchFunctionMode):
         return self._constants.number(value) if torch.is_tensor(value) else None
 
     def note_branch(self, site: Site, condition: Condition) -> None:
-        """Record which way an `if` or a `while` goes. It is converted, if that is not a bool."""
+        """Record the condition of an `if` or a `while`. Any condition but a bool is converted."""
         if isinstance(condition, torch.SymBool):
             self.sizes.have_checked(condition)
         if not isinstance(condition, bool):
@@ -146,7 +148,7 @@ class Tracer(TorchFunctionMode):
         self.found[site] = self.found.get(site, False) or on_data
 
     def note_trips(self, site: Site, count: int, *, is_new: bool = False) -> None:
-        """Record how many trips a loop that Python runs has made so far. `is_new` if it starts."""
+        """Do nothing. `Observer` overrides this to count the trips of a loop that Python runs."""
 
     def mark(self, site: Site, *, on_sizes: bool = False) -> int:
         """Return a new `region` number for the markers of a branch or a loop."""

@@ -1,4 +1,4 @@
-"""Carries through a loop the older tensors that it changes in place, as `out[:, t] = y` does."""
+"""Tracks the tensors from outside a loop that it changes in place, as `out[:, t] = y` does."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trtbuild.frontends.torch.control_flow.tracing.tracer import Region, Tracer
 
 @dataclass(eq=False)
 class _Filled:
-    """A tensor of which each trip touches one row, and which the loop can thus give row by row."""
+    """Describes a tensor of which each trip writes one row, so it can be a Loop's scan output."""
 
     tensor: Any
     initial: Any
@@ -48,7 +48,7 @@ class Writes:
             region.rows[key] = access, filled.row
 
     def fit(self, region: Region, index: Any, count: Any) -> bool:
-        """Return whether a trip wrote only as was expected. If not, learn from it.
+        """Return whether a trip made only the known writes. If not, record the new ones.
 
         `count` is the number of trips if every one of them is sure to run, and else None.
         """
@@ -74,7 +74,7 @@ class Writes:
             self._tracer.overwrite(each.tensor, each.initial)
 
     def finish(self, stacks: list[Any]) -> None:
-        """Write the loop's results, once each of `carried` has its own. `stacks` go with `rows`."""
+        """Write the loop's results into the tensors. `stacks` has each of `rows` over all trips."""
         for tensor, carried in self._whole.values():
             self._tracer.overwrite(tensor, carried.result)
         for each, rows in zip(self._filled.values(), stacks, strict=True):
