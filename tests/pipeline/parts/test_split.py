@@ -13,6 +13,8 @@ from support.built import EITHER_WAY
 from support.project import statuses
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.graph.io import files
+from trtbuild.pipeline.checks import parts_check
+from trtbuild.records.manifest import Manifest
 
 SPEAKER = """(float[1, phonemes, 8] x) => (float[1, frames, 8] sound) {
     hidden = MatMul(x, w)
@@ -114,3 +116,13 @@ def test_a_part_that_fails_publishes_nothing(project):
 def test_a_mistake_is_named_with_its_line(project, keys, words):
     error = project.error("export", recipe(project, **SPLIT | keys), exits=2)
     assert "net.yaml:" in error and words in error, error
+
+
+def test_the_reference_of_verify_and_compare_has_no_estimated_gpu_error(project):
+    keys = {"precision": "fp16", "keep": {"*": "fp32"}}
+    project.run("export", recipe(project, **SPLIT, **keys))
+    manifest = Manifest.read(Path("build/net.json"))
+    paths = {each.name: Path("build", each.name) for each in manifest.files.values()}
+    source = Session(files.load(project.folder / "net.onnx"))
+    for case in parts_check.reference_cases(manifest, paths):
+        np.testing.assert_allclose(case.expected["sound"], source(case.inputs)["sound"], atol=1e-5)

@@ -57,8 +57,8 @@ def _compare(cases: Sequence[Case], outputs: Iterable[Arrays], limits: Limits) -
 def _reference_cases(build: Stored) -> list[Case]:
     """Return the old build's test inputs, with its outputs on the CPU as the expected values."""
     if BuildView(build.manifest).has_driver:
-        cases = parts_check.answered_again(build.manifest, build.paths)
-        return parts_check.with_readings(build.manifest, build.paths, cases)
+        cases = parts_check.reference_cases(build.manifest, build.paths)
+        return parts_check.with_output_analysis(build.manifest, build.paths, cases)
     graph = files.load(build.paths[build.manifest.files["onnx"].name])
     cases = replay.answered(build.manifest, graph, build.path("samples"))
     return analyze_outputs(graph, [case for case in cases if case.expected])

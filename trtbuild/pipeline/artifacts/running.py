@@ -45,7 +45,7 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
     )
     if not view.has_driver:
         return manifest
-    cases, cache = parts_check.answered_again(manifest, build.paths), context.cache
+    cases, cache = parts_check.reference_cases(manifest, build.paths), context.cache
     check = parts_check.check_on_the_gpu(manifest, build.paths, criteria, builder, cases, cache)
     return manifest.with_engine_check(check)
 

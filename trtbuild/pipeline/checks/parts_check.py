@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from trtbuild import progress
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.accuracy.cpu import plugins
-from trtbuild.accuracy.cpu.emulation import emulated_plan
+from trtbuild.accuracy.cpu.emulation import emulated, emulated_plan
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import analyze_outputs
@@ -72,13 +72,22 @@ def _has_tf32(part: Manifest) -> bool:
     return bool(part.precision and part.recipe["builder"]["tf32"] and not is_left_out)
 
 
-def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
-    """Return a callable that acts like the build's `Engine`, but runs its ONNX files on the CPU."""
+def emulation_of(
+    manifest: Manifest, paths: Paths, *, with_gpu_error: bool = False
+) -> Chain | DecoderLoop:
+    """Return a callable that acts like the build's `Engine`, but runs its ONNX files on the CPU.
+
+    `with_gpu_error` adds an estimate of a plan's own rounding, which a reference must not have.
+    """
+
+    def session(part: Manifest) -> Session:
+        graph = files.load(paths[part.files["onnx"].name])
+        if with_gpu_error:
+            return Session(emulated_plan(graph, tf32=_has_tf32(part)))
+        return Session(emulated(graph))
+
     parts = BuildView(manifest).parts
-    sessions = [
-        Session(emulated_plan(files.load(paths[each.files["onnx"].name]), tf32=_has_tf32(each)))
-        for each in parts
-    ]
+    sessions = list(map(session, parts))
     if manifest.generation is None:
         return Chain(
             [Link.of(*pair) for pair in zip(sessions, parts, strict=True)], manifest.bindings
@@ -88,12 +97,14 @@ def emulation_of(manifest: Manifest, paths: Paths) -> Chain | DecoderLoop:
     return DecoderLoop(manifest.generation, cache, list(encoder.dtypes) if encoder else [])
 
 
-def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator[Arrays]:
+def emulate(
+    manifest: Manifest, paths: Paths, cases: Sequence[Case], *, with_gpu_error: bool = False
+) -> Iterator[Arrays]:
     """Run the build's ONNX files end to end on the CPU, and yield each test case's outputs.
 
     Raises RunFailed if the inputs of a test case are rejected.
     """
-    series = emulation_of(manifest, paths)
+    series = emulation_of(manifest, paths, with_gpu_error=with_gpu_error)
     for case in progress.track("calling the parts together", cases):
         if not case.point.continues:
             series.reset()
@@ -103,7 +114,7 @@ def emulate(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> Iterator
             raise RunFailed(str(error)) from error
 
 
-def answered_again(manifest: Manifest, paths: Paths) -> list[Case]:
+def reference_cases(manifest: Manifest, paths: Paths) -> list[Case]:
     """Load the build's saved test inputs, and run its ONNX files to get the expected outputs."""
     cases = load_cases(paths[manifest.files["samples"].name])
     answers = emulate(manifest, paths, cases)
@@ -114,11 +125,11 @@ def check_on_the_cpu(
     manifest: Manifest, paths: Paths, criteria: Criteria, cases: Sequence[Case]
 ) -> StageCheck:
     limits = Limits.of_build(manifest.bindings, manifest.arithmetic, criteria)
-    cases = with_readings(manifest, paths, cases)
-    return _judged("whole", cases, emulate(manifest, paths, cases), limits)
+    cases = with_output_analysis(manifest, paths, cases)
+    return _judged("whole", cases, emulate(manifest, paths, cases, with_gpu_error=True), limits)
 
 
-def with_readings(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
+def with_output_analysis(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
     """Return the test cases with an analysis of each output, which decides how it is compared.
 
     The analysis needs a single graph, so the graphs of a `split` build are joined first. The test
@@ -174,7 +185,7 @@ def check_on_the_gpu(
     archive.save(job.inputs, sent, [case.point.continues for case in cases])
     run_job(job, CallsResult)
     noisy = _incomparable_outputs(manifest, paths)
-    cases = [case.without(noisy) for case in with_readings(manifest, paths, cases)]
+    cases = [case.without(noisy) for case in with_output_analysis(manifest, paths, cases)]
     if not any(case.expected for case in cases):
         names = listed(sorted(noisy & _outputs(manifest)))
         note = f"it ran, but was not compared, as random numbers or a plugin decide {names}"
