@@ -87,10 +87,10 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
         y = Sigmoid(b)
     }"""
     job = job_for(tmp_path, text, Builder(), one=[1], zero=[0])
-    complaints = attempt.attempt(job, None).blockers
-    if not complaints:
+    builder_errors = attempt.attempt(job, None).blockers
+    if not builder_errors:
         pytest.skip("this TensorRT survives a division by zero")
-    (blocker,) = diagnose(job, complaints, TARGET, {}, tmp_path / "failures").blockers
+    (blocker,) = diagnose(job, builder_errors, TARGET, {}, tmp_path / "failures").blockers
     assert (blocker.node, blocker.evidence) == ("fatal", "TensorRT was killed by SIGFPE")
     (saved,) = (tmp_path / "failures").iterdir()
     assert str(saved) in blocker.subgraph

@@ -189,3 +189,10 @@ def test_nothing_keeps_the_weights_once_the_model_is_exported(project):
     gc.collect()
     alive = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter)
     assert [1237, 4] not in [list(each.shape) for each in alive]
+
+
+@pytest.mark.parametrize("outputs", [[], {"x": "y", "out_x": "y"}])
+def test_two_outputs_with_one_name_are_refused(project, outputs):
+    source = modules.forward("return {'x': x * 2, 'out_x': x * 3}")
+    error = project.error("export", modules.recipe(project, source, outputs=outputs), exits=2)
+    assert "outputs" in error and ("`y`" if outputs else "`out_x`") in error

@@ -173,7 +173,7 @@ EQUAL = """
     x.cummax(1); x.round().cummin(0); x.long().cummax(-1); (30 * x).logcumsumexp(1)
     torch.searchsorted(x.sort().values, y); torch.searchsorted(x[0].sort().values, x, right=True)
     torch.isin(x.round(), y[0].round()); x.kthvalue(1, 0, True); x.median(); x.median(1)
-    x.log().nanmedian(1).values.nan_to_num(9); torch.atan2(x.round() + 0, y.round() + 0)
+    x.log().nanmedian(1).values.nan_to_num(9); torch.atan2(x.round(), y.round())
     x.copysign(y.round()); x.hypot(y); x.fmax(y.log()); x.log().fmin(y); (0.99 * x.tanh()).erfinv()
     torch.special.ndtri(x.sigmoid()); (9 * x).lgamma(); (9 * x.abs()).digamma(); x.digamma() / 1e3
     x.take_along_dim(y[:1].argsort(), 1); x.put(y[0].argsort(), y[0], True); x.kron(y)

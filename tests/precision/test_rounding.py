@@ -10,6 +10,7 @@ from support.graphs import normal, ops
 from support.precisions import Export, residual_block, save_samples, weight
 from support.project import statuses
 from trtbuild.engine.gpu import find_gpu
+from trtbuild.graph import walk
 
 
 def matmuls(*widths):
@@ -71,3 +72,18 @@ def test_a_relu_before_an_unpadded_convolution_uses_all_codes_and_adds_no_op(pro
     assert (ops(export.graph)["Relu"], ops(export.source)["Relu"]) == (1, 3)
     assert ops(export.graph)["Add"] == 1 and "Sub" not in ops(export.graph)
     assert export.error(x=normal(4, 3, 8, 8)) < 0.02
+
+
+def test_a_convolution_is_rounded_the_same_beside_one_with_another_dilation(project):
+    """The branches of an ASPP read one input through different windows."""
+    np.save("samples.npy", normal(8, 32, 12, 12).cumsum(-1))
+    head = "(float[batch, 32, 12, 12] x) => (float[batch, 32, 10, 10] a, float[batch, 32, 6, 6] b)"
+    layers = "[plain] a = Conv(x, u)", "[dilated] b = Conv<dilations = [3, 3]>(x, v)"
+    weights = {"u": weight(32, 32, 3, 3, seed=0), "v": weight(32, 32, 3, 3, seed=1)}
+    codes = []
+    for order in (layers, layers[::-1]):
+        model = graphs.model(f"{head} {{ {' '.join(order)} }}", **weights)
+        export = Export.of(project, model, precision="int8", data="samples.npy")
+        quantize = walk.producer(walk.producer(export.node("plain").inputs[1]).inputs[0])
+        codes.append(quantize.inputs[0].values)
+    np.testing.assert_array_equal(*codes)

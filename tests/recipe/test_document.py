@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from trtbuild import RecipeError, load_recipe
 from trtbuild.recipe.yaml.document import parse_value
+from trtbuild.recipe.yaml.loading import parse_override
 
 CLEAN = """model: {onnx: nets/net.onnx}
 precision: fp16  # café
@@ -59,6 +60,11 @@ def test_a_recipe_reads_the_same_however_it_was_saved(project, form):
 )
 def test_numbers_are_decimal(text, value):
     assert parse_value(text, "--set") == value
+
+
+def test_a_programs_words_keep_their_spelling_on_the_command_line():
+    assert parse_override("model.program.2=007") == ("model.program.2", "007")
+    assert parse_override("model.program=[run.py, 1.10]")[1][1] == "1.10"
 
 
 @pytest.mark.parametrize("name", ["1.10", "007", "no", "2024-13-01"])

@@ -80,10 +80,6 @@ class CallReader:
         return self._order.get(item[0], len(self._order)), item[0]
 
 
-def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def tensors_in(value: Any) -> list[Any]:
     return [each for _, each in leaves(value) if isinstance(each, torch.Tensor)]
 

@@ -19,7 +19,6 @@ from trtbuild.frontends.torch.calling.containers import leaves
 from trtbuild.programs.calls import Call, NeedsTorch, tensors_in
 from trtbuild.tracking.installed import is_library
 
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _READS_DATA = frozenset(
     "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__".split()
 )
@@ -122,7 +121,9 @@ def _stored_tensors(module: Any) -> dict[str, tuple[Any, int]]:
 def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
     for path, each in module.named_modules():
         # The hook of weight_norm computes the `weight` attribute again at each call.
-        ignored = _MODULE_INTERNALS | ({"weight"} if getattr(each, private.PRE_HOOKS) else set())
+        ignored = private.MODULE_INTERNALS | (
+            {"weight"} if getattr(each, private.PRE_HOOKS) else set()
+        )
         attributes = {name: value for name, value in vars(each).items() if name not in ignored}
         yield from leaves(dict(each.named_buffers(recurse=False)), path)
         yield from leaves(attributes, path)

@@ -33,7 +33,9 @@ def test_builds_in_fp16(project, name):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", flows.CONVERTED)
 def test_is_right_on_the_gpu(project, name, precision):
-    manifest = build(project, flows.CONVERTED[name][1], precision=precision)
+    # This one takes the sine of a layer's result, which TF32 alone makes wrong for pixel values.
+    builder = {"tf32": (name, precision) != ("submodules_and_helpers", "fp16")}
+    manifest = build(project, flows.CONVERTED[name][1], precision=precision, builder=builder)
     assert statuses(manifest)["engine"] == "passed"
     assert_right(project, built.engine(), 2e-2)
 

@@ -99,3 +99,14 @@ def test_a_reduction_of_booleans_leaves_out_the_padding(reduction):
         assert apply("arithmetic", padded).changes
         given = samples(BARE, 1)
         assert Session(padded)(given)["y"] == Session(source)(given)["y"]
+
+
+@pytest.mark.parametrize("fill", [False, True])
+def test_booleans_are_padded_with_the_value_that_is_asked_for(fill):
+    text = BARE.replace("int64[kept, 3] y", "int64 y").replace("y = Non", "kept = Non")
+    count = "ones = Cast<to=7>(longer) y = ReduceSum<keepdims=0>(ones) }"
+    text = text.replace("}", f"low = Less(kept, bound) longer = Pad(low, pads, fill) {count}")
+    given = {"bound": ints(1), "pads": ints(0, 0, 2, 0), "fill": np.array(fill)}
+    source, padded = (graphs.graph(text, **CONSTANTS, most=ints(40), **given) for _ in range(2))
+    assert apply("fixed_lengths", padded).changes
+    assert Session(padded)(samples(BARE, 1))["y"] == Session(source)(samples(BARE, 1))["y"]

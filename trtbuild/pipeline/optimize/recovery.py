@@ -176,6 +176,6 @@ def _optional_steps(
 
 def _reason(failure: Exception) -> str:
     if isinstance(failure, Refused):
-        return f"{failure.target} cannot build it: {failure.complaints[0].message[:200]}"
+        return f"{failure.target} cannot build it: {failure.builder_errors[0].message[:200]}"
     error = failure if isinstance(failure, TrtbuildError) else InternalError.of(failure)
     return error.what.partition("\n")[0]

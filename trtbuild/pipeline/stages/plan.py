@@ -50,14 +50,14 @@ class Refused(ModelError):
         passes: Sequence[PassReport],
     ) -> None:
         super().__init__(f"{target} cannot build this model", key=("model",))
-        self.job, self.complaints, self.target = job, built.blockers, target
+        self.job, self.builder_errors, self.target = job, built.blockers, target
         self.origins, self.passes = origins, passes
         self._diagnosis: Diagnosis | None = None
 
     @property
     def is_internal(self) -> bool:
         """Whether TensorRT failed inside its compiler, on a graph that its parser accepts."""
-        first = self.complaints[0]
+        first = self.builder_errors[0]
         is_crash = bool(first.crash) or "Myelin" in first.message
         return is_crash and first.node is None and not self.job.parse_only
 
@@ -66,7 +66,7 @@ class Refused(ModelError):
         from trtbuild.diagnosis.building import diagnose
 
         if self._diagnosis is None:
-            found = diagnose(self.job, self.complaints, self.target, self.origins, failures)
+            found = diagnose(self.job, self.builder_errors, self.target, self.origins, failures)
             self._diagnosis = found
         return self._diagnosis
 

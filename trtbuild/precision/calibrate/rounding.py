@@ -116,8 +116,9 @@ def _shrunk(covariance: Array, rows: int) -> Array:
     return covariance * (1 - fraction) + np.diag(variances * fraction)
 
 
-def _input_key(layer: Layer) -> tuple[str, tuple[int, ...]]:
-    return layer.data.name, layer.weight.shape[2:]
+def _input_key(layer: Layer) -> tuple[object, ...]:
+    """Return a key that is equal for layers that read the same rows, and can share statistics."""
+    return layer.data.name, layer.weight.shape[2:], tuple(layer.node.attrs.get("dilations", ()))
 
 
 def _rows(layer: Layer, data: Array, rng: np.random.Generator) -> Array:

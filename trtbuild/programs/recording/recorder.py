@@ -16,6 +16,7 @@ import torch
 
 from trtbuild.errors import MachineError, first_line
 from trtbuild.frontends.torch import weights_checksum
+from trtbuild.frontends.torch.calling.arrays import dtype_name
 from trtbuild.frontends.torch.loading.interception import Forward, Handler, Interceptor
 from trtbuild.frontends.torch.loading.widening import widened
 from trtbuild.programs.calls import (
@@ -23,7 +24,6 @@ from trtbuild.programs.calls import (
     CallReader,
     NeedsTorch,
     autocast_dtypes,
-    dtype_name,
     tensors_in,
     wait_for_the_gpu,
 )

@@ -13,7 +13,8 @@ import numpy as np
 from trtbuild.data import Arrays
 from trtbuild.errors import first_line
 from trtbuild.frontends.torch.calling.arguments import containers_in
-from trtbuild.programs.calls import NeedsTorch, dtype_name, tensors_in
+from trtbuild.frontends.torch.calling.arrays import dtype_name
+from trtbuild.programs.calls import NeedsTorch, tensors_in
 from trtbuild.programs.recording import samples
 from trtbuild.programs.recording.dimensions import CallShapes, Dimensions
 from trtbuild.programs.recording.recorder import (

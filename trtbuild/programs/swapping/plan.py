@@ -13,9 +13,10 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.cache.folder_labels import FolderLabels
 from trtbuild.errors import RecipeError, listed
 from trtbuild.frontends.torch import weights_checksum
+from trtbuild.frontends.torch.calling.arrays import dtype_name
 from trtbuild.pipeline.artifacts.locations import recipe_in
 from trtbuild.profiles.optimization import Sizes
-from trtbuild.programs.calls import Call, dtype_name
+from trtbuild.programs.calls import Call
 from trtbuild.programs.shapes import sizes_of
 from trtbuild.programs.swapping.backends import Backend
 from trtbuild.recipe import Recipe

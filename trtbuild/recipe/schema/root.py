@@ -101,8 +101,9 @@ class Recipe(Section):
     passes: Passes = Passes()
     """Graph passes to skip or add."""
     repairs: dict[str, Annotated[RepairForm, BeforeValidator(folded)]] = Field(default_factory=dict)
-    """Workarounds for TensorRT bugs, by node name in the final graph: `barrier` stops the node
-    from being fused, `rewrite` replaces it with equivalent ops, and `fp32` computes it in fp32."""
+    """Workarounds for TensorRT bugs, by node name in the final graph: `barrier` and `copy` stop
+    the node from being fused, `rewrite` replaces it with equivalent ops, and `fp32` computes it in
+    fp32."""
     builder: Builder = Builder()
     """Options for TensorRT."""
     verify: Verify = Verify()

@@ -98,9 +98,9 @@ def read(path: Path) -> Document:
     return Document(values, {(): parser.place(None)} | parser.places)
 
 
-def parse_value(text: str, place: str) -> Any:
-    """Parse a YAML value that was typed on the command line."""
-    return _Parser(place, None).parse(text)
+def parse_value(text: str, place: str, key: Key = ()) -> Any:
+    """Parse a YAML value that was typed on the command line, as a recipe would have it at `key`."""
+    return _Parser(place, None).parse(text, key)
 
 
 class _Parser:
@@ -110,13 +110,13 @@ class _Parser:
         self.places: dict[Key, str] = {}
         self.count = 0
 
-    def parse(self, content: bytes | str) -> Any:
+    def parse(self, content: bytes | str, key: Key = ()) -> Any:
         try:
             text = _clean_text(content)
             self._refuse_if_too_large(text)
             self.loader = yaml.SafeLoader(text)
             root = self.loader.get_single_node()
-            return None if root is None else self._value(root, ())
+            return None if root is None else self._value(root, key)
         except yaml.MarkedYAMLError as error:
             problem = " ".join(filter(None, [error.context, error.problem]))
             # An unclosed quote or bracket, or a key with no colon, is noticed lines later.

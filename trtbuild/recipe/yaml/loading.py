@@ -78,7 +78,9 @@ def parse_override(setting: str) -> tuple[str, Any]:
     if not equals:
         raise RecipeError(f"`--set {setting}` has no value", fix="write --set KEY=VALUE")
     key = key.strip()
-    return key, value.strip() if key == "name" else parse_value(value, f"--set {key}")
+    if key == "name":
+        return key, value.strip()
+    return key, parse_value(value, f"--set {key}", tuple(key.split(".")))
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def named(result: Any, wanted: Outputs, inputs: Container[str]) -> dict[str, Any
     if has_fields:
         picked = {path for n, name in enumerate(wanted) for path in _paths_under(name, tensors, n)}
         kept = (path for path in tensors if path in picked or not wanted)
-        return {f"out_{path}" if path in inputs else path: tensors[path] for path in kept}
+        return _unique((f"out_{path}" if path in inputs else path, tensors[path]) for path in kept)
     if wanted and len(wanted) != len(tensors):
         places = (f"{path or 'output'} is {list(each.shape)}" for path, each in tensors.items())
         raise RecipeError(
@@ -57,12 +57,26 @@ def _renamed(
     """
     if not has_fields:
         tensors = {_default_name(path): each for path, each in tensors.items()}
-    outputs = {}
+    outputs = []
     for key, new in wanted.items():
         old = _default_name(key) if not has_fields and key[:1].isdecimal() else key
         for path in _paths_under(old, tensors, key):
-            outputs[new + path.removeprefix(old)] = tensors[path]
-    return outputs
+            outputs.append((new + path.removeprefix(old), tensors[path]))
+    return _unique(outputs)
+
+
+def _unique(outputs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the outputs by name, or raise if two have one name, since one would then be lost."""
+    by_name = {}
+    for name, tensor in outputs:
+        if name in by_name:
+            raise RecipeError(
+                f"two of the model's outputs would be named `{name}`",
+                fix="give each a name of its own, with `outputs: {FIELD: NAME}`",
+                key=("outputs",),
+            )
+        by_name[name] = tensor
+    return by_name
 
 
 def _paths_under(name: str, tensors: dict[str, Any], key: int | str) -> list[str]:

@@ -48,7 +48,10 @@ class Padded:
         is_real = self.is_real(op)
         if not walk.is_dtype(self.tensor, bool):
             return op.Where(is_real, self.tensor, fill)
-        return op.Or(self.tensor, op.Not(is_real)) if fill is True else op.And(self.tensor, is_real)
+        kept = op.And(self.tensor, is_real)
+        if isinstance(fill, gs.Tensor):
+            return op.Or(kept, op.And(fill, op.Not(is_real)))
+        return op.Or(kept, op.Not(is_real)) if fill else kept
 
     def sizes(self, op: Formula) -> list[gs.Tensor]:
         return [self.count if a == self.axis else op.size(self.tensor, a) for a in range(self.rank)]

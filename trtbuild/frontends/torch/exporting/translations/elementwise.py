@@ -16,7 +16,7 @@ _SHIFT = 6  # From this argument on, the asymptotic series are accurate to float
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     """Compute atan2. On the negative x axis the exporters give -pi, where torch gives pi."""
     angle = torch.where(input == 0, 0.0, (input / other).atan())
-    return angle + torch.where(other < 0, torch.where(signbit(input), -math.pi, math.pi), 0.0)
+    return angle + torch.where(signbit(other), torch.where(signbit(input), -math.pi, math.pi), 0.0)
 
 
 def signbit(input: Tensor) -> Tensor:
