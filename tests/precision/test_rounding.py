@@ -84,6 +84,5 @@ def test_a_convolution_is_rounded_the_same_beside_one_with_another_dilation(proj
     for order in (layers, layers[::-1]):
         model = graphs.model(f"{head} {{ {' '.join(order)} }}", **weights)
         export = Export.of(project, model, precision="int8", data="samples.npy")
-        quantize = walk.producer(walk.producer(export.node("plain").inputs[1]).inputs[0])
-        codes.append(quantize.inputs[0].values)
+        codes.append(walk.producer(export.node("plain").inputs[1]).inputs[0].values)
     np.testing.assert_array_equal(*codes)
