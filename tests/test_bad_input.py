@@ -134,3 +134,9 @@ def test_past_a_limit_the_refusal_needs_little_memory(project, text, message):
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, "Traceback" in ended.stderr) == (2, False)
     assert message in ended.stderr
+
+
+@pytest.mark.parametrize("option", [[], ["net.yaml", "--out"], ["net.yaml", "--junit"]])
+def test_a_link_to_itself_is_named(project, option):
+    (project.folder / "loop").symlink_to("loop")
+    assert "cannot use loop" in project.error("build", *option, "loop", exits=2)

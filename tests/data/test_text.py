@@ -98,6 +98,7 @@ def test_a_table_is_refused_with_the_line_that_reads_it(tmp_path, name, content)
     [
         ("a.csv", "id,body\n1,the cat\n", "has no column `sentence`"),
         ("a.tsv", 'id\t"sentence\n1\tthe cat\n', "has no column `sentence`"),
+        pytest.param("a.csv", "\n" * 100 + "sentence\na cat\n", "are empty", id="a late table"),
         ("a.csv", "sentence,Sentence\na,b\n", "2 columns named"),
         ("a.csv", "id,sentence\n1,a\n2,the cat, fed\n", "line 3 of .* has 3 cell"),
         ("a.csv", 'id,sentence\n1,"open\n2,b\n', "line 2 of .* is not valid CSV"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,23 @@ from typing import Any
 import click
 
 Decorator = Callable[[Any], Any]
-FILE = click.Path(dir_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+class _UsablePath(click.Path):
+    """A path that need not exist, but that the system can look up, unlike a link to itself."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            Path(value).stat()
+        except OSError as error:
+            if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+                self.fail(f"cannot use {value}: {error.strerror}", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH = _UsablePath(path_type=Path)
+FILE = _UsablePath(dir_okay=False, path_type=Path)
+FOLDER = _UsablePath(file_okay=False, path_type=Path)
 
 
 def parse_sizes(text: str) -> dict[str, int]:
@@ -71,9 +87,7 @@ target_option = click.option(
 )
 
 recipe_options = _together(
-    click.argument(
-        "paths", metavar="RECIPE...", nargs=-1, required=True, type=click.Path(path_type=Path)
-    ),
+    click.argument("paths", metavar="RECIPE...", nargs=-1, required=True, type=PATH),
     click.option(
         "--out", type=FOLDER, default="build", show_default=True, help="The output folder."
     ),

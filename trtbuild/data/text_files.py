@@ -93,6 +93,12 @@ class _TextFile:
 
     def _table_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
         if not any(cell for line in preview for cell in _split(line)):
+            if any(cell for line in rest for cell in _split(line)):
+                raise RecipeError(
+                    f"the first {_PREVIEW_LINES} lines of {self.path} are empty",
+                    fix="remove them, so that the table starts near the top",
+                    key=self.key,
+                )
             return
         start, separator = self._first_row(preview)
         rows = self._cells(chain(preview[start:], rest), separator, start)
