@@ -139,6 +139,14 @@ def test_whisper_starts_with_its_language_and_task(language):
     assert found.tolist() == model.generate(torch.tensor(audio), **options).sequences.tolist()
 
 
+@pytest.mark.parametrize("wrong", [WORDS, -1])
+@pytest.mark.parametrize("name", ["forced_bos_token_id", "forced_eos_token_id", "sequence_bias"])
+def test_a_setting_cannot_pick_a_token_outside_the_vocabulary(name, wrong):
+    value = [[[wrong], 3.0]] if name == "sequence_bias" else wrong
+    with pytest.raises(RecipeError, match=f"`{name}` holds the id {wrong}, which is outside"):
+        InTorch(shared("gpt2")).generate(input_ids=[[3]], max_new_tokens=1, **{name: value})
+
+
 def test_sampling_and_beams_are_refused_until_they_are_turned_off():
     model, ids = made("gpt2"), np.array([[3, 4]])
     model.generation_config.update(do_sample=True, temperature=0.7, num_beams=4)

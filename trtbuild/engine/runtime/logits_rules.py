@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.data import Array
+from trtbuild.errors import RecipeError
 from trtbuild.records.generation import GenerationSettings
 
 
@@ -31,6 +32,7 @@ class Rules:
         settings = self.settings
         for tokens, bias in settings.sequence_bias:
             if _is_next(tokens, text):
+                _require_in_vocabulary(scores, tokens[-1:], "sequence_bias")
                 scores[tokens[-1]] += bias
         _penalize(scores, source, 1 / settings.encoder_repetition_penalty)
         _penalize(scores, text, settings.repetition_penalty)
@@ -53,9 +55,9 @@ class Rules:
         if length < settings.min_length if min_new is None else new < min_new:
             _ban(scores, settings.eos_token_id)
         if length == 1 and settings.forced_bos_token_id is not None:
-            _force(scores, [settings.forced_bos_token_id])
+            _force(scores, [settings.forced_bos_token_id], "forced_bos_token_id")
         if length == self.max_length - 1 and settings.forced_eos_token_id:
-            _force(scores, settings.forced_eos_token_id)
+            _force(scores, settings.forced_eos_token_id, "forced_eos_token_id")
         if settings.exponential_decay_length_penalty:
             start, factor = settings.exponential_decay_length_penalty
             for token in settings.eos_token_id:
@@ -91,6 +93,15 @@ def _ban(scores: Array, tokens: Sequence[int]) -> None:
     scores[[token for token in tokens if 0 <= token < len(scores)]] = -np.inf
 
 
-def _force(scores: Array, tokens: Sequence[int]) -> None:
+def _force(scores: Array, tokens: Sequence[int], setting: str) -> None:
+    _require_in_vocabulary(scores, tokens, setting)
     scores[:] = -np.inf
     scores[list(tokens)] = 0
+
+
+def _require_in_vocabulary(scores: Array, tokens: Sequence[int], setting: str) -> None:
+    if outside := [token for token in tokens if not 0 <= token < len(scores)]:
+        raise RecipeError(
+            f"the generation setting `{setting}` holds the id {outside[0]}, which is outside the "
+            f"vocabulary of 0 to {len(scores) - 1}"
+        )
