@@ -57,6 +57,12 @@ def test_a_missing_plan_is_named():
             trtbuild.Engine(path)
 
 
+@pytest.mark.parametrize("folder", ["build", ".", ""])
+def test_a_folder_is_not_a_plan(folder):
+    with pytest.raises(trtbuild.RecipeError, match="cannot read the plan"):
+        trtbuild.Engine(folder)
+
+
 def test_a_plan_runs_alone_or_beside_another_tools_json():
     assert pair(Path(shutil.copy(PLAN, "build/net.fp16.plan"))).manifest is None
     MANIFEST.write_text('{"format": "engine", "names": ["cat"]}')

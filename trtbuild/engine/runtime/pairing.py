@@ -33,10 +33,9 @@ def pair(path: Path) -> Paired:
     """
     if path.suffix == ".json":
         return _of_manifest(path)
-    same_name = path.with_suffix(".json")
     if (
         not path.exists()
-        and is_a_manifest(same_name)
+        and is_a_manifest(same_name := path.with_suffix(".json"))
         and BuildView(Manifest.read(same_name)).named_parts
     ):
         return _of_manifest(same_name)
