@@ -39,10 +39,7 @@ def find_gpu(index: int = 0) -> Gpu | None:
             f"there is no GPU {index}; this machine has {count} GPU(s)", key=("builder", "device")
         )
     device = checked(cuda.cuDeviceGet(index))
-    major, minor = (
-        checked(cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, name), device))
-        for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{p}" for p in ("MAJOR", "MINOR"))
-    )
+    major, minor = (attribute_of(index, f"COMPUTE_CAPABILITY_{p}") for p in ("MAJOR", "MINOR"))
     version = driver_version()
     return Gpu(
         name=checked(cuda.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
@@ -56,6 +53,13 @@ def require_gpu(index: int, purpose: str, fix: str | None = None) -> Gpu:
     if gpu := find_gpu(index):
         return gpu
     raise MachineError(f"{purpose} needs an NVIDIA GPU, and this machine has none", fix=fix)
+
+
+def attribute_of(index: int, name: str) -> int:
+    """Return the value of `CU_DEVICE_ATTRIBUTE_<name>` for GPU `index`."""
+    cuda = driver()
+    which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cuda.cuDeviceGetAttribute(which, checked(cuda.cuDeviceGet(index)))))
 
 
 def driver_version() -> int:

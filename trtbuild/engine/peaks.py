@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from trtbuild.engine.gpu import checked, driver
+from functools import partial
+
+from trtbuild.engine.gpu import attribute_of
 from trtbuild.records import Record
 
 # These are an SM's dense 16-bit multiply-adds in one clock cycle, by compute capability.
@@ -18,13 +20,7 @@ class Peaks(Record):
 
 
 def peaks_of(index: int) -> Peaks:
-    cuda = driver()
-    device = checked(cuda.cuDeviceGet(index))
-
-    def attribute(name: str) -> int:
-        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(cuda.cuDeviceGetAttribute(which, device)))
-
+    attribute = partial(attribute_of, index)
     capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
     cycles = attribute("MULTIPROCESSOR_COUNT") * 1000 * attribute("CLOCK_RATE")
     transfers = 2 * 1000 * attribute("MEMORY_CLOCK_RATE")  # There are two in each cycle.

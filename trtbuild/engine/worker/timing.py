@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 from trtbuild import progress
 from trtbuild.data import Arrays, archive
-from trtbuild.engine.peaks import Peaks, peaks_of
 from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device, time_each
 from trtbuild.engine.runtime.loaded_plan import LoadedPlan
@@ -49,7 +48,6 @@ class TimingResult(Record):
     timings: tuple[Timing, ...]
     layers: tuple[tuple[ProfiledLayer, ...], ...]
     """The plan's layers for each set of inputs, if the job asks for them."""
-    peaks: Peaks
 
 
 def handle(trt: Any, job: TimingJob) -> TimingResult:
@@ -57,8 +55,11 @@ def handle(trt: Any, job: TimingJob) -> TimingResult:
     cases = list(zip(groups, sizes, strict=True))
     with Device(0) as device:
         timings = [_time(trt, job, device, *case) for case in progress.track("timing", cases)]
-        layers = [_layers(trt, job, device, inputs) for inputs in groups] if job.layers else []
-    return TimingResult(timings=tuple(timings), layers=tuple(layers), peaks=peaks_of(0))
+        layers = []
+        if job.layers:
+            engine = load_engine(trt, job)
+            layers = [_layers(trt, engine, job, device, inputs) for inputs in groups]
+    return TimingResult(timings=tuple(timings), layers=tuple(layers))
 
 
 def measure(
@@ -100,7 +101,9 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
     )
 
 
-def _layers(trt: Any, job: TimingJob, device: Device, inputs: Arrays) -> tuple[ProfiledLayer, ...]:
+def _layers(
+    trt: Any, engine: Any, job: TimingJob, device: Device, inputs: Arrays
+) -> tuple[ProfiledLayer, ...]:
     """Time each TensorRT layer, with CUDA graphs off since the profiler cannot see inside them."""
     runs: list[defaultdict[str, float]] = []
 
@@ -108,7 +111,6 @@ def _layers(trt: Any, job: TimingJob, device: Device, inputs: Arrays) -> tuple[P
         def report_layer_time(self, layer_name: str, ms: float) -> None:
             runs[-1][layer_name] += ms  # A layer in a loop is reported for each trip.
 
-    engine = load_engine(trt, job)
     caller = Caller(
         LoadedPlan(trt, engine, device, graphs=False, eager=True), bucket_picker_of(job)
     )

@@ -11,6 +11,7 @@ from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.data import Arrays, archive
 from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
+from trtbuild.engine.peaks import peaks_of
 from trtbuild.engine.worker.jobs import CallJob
 from trtbuild.engine.worker.process import run_job
 from trtbuild.engine.worker.race import RaceJob, RaceResult
@@ -39,10 +40,10 @@ def time_plan(
     if origins is None:
         return result.timings
     infer(graph := files.load(runnable.files["onnx"]))
-    timings = []
+    timings, peaks = [], peaks_of(runnable.options.device)
     for timing, layers in zip(result.timings, result.layers, strict=True):
         trace = Trace.of(graph, runnable.bindings.inputs, timing.sizes)
-        ranked = Roofline(graph, trace, result.peaks, origins).ranked(layers)
+        ranked = Roofline(graph, trace, peaks, origins).ranked(layers)
         timings.append(timing.model_copy(update={"layers": ranked}))
     return tuple(timings)
 
