@@ -38,7 +38,7 @@ class Fit:
     """The value that each of these masks must have in its first column, for padding to be right."""
 
     def suits(self, values: Mapping[str, Any]) -> bool:
-        """Return whether padding keeps a call's result. Reading a mask waits for the GPU."""
+        """Return whether padding leaves a call's result unchanged. This may wait for the GPU."""
         return all((values[n][..., :1] == first).all() for n, first in self.first_tokens.items())
 
 

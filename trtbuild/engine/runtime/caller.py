@@ -92,7 +92,7 @@ class Caller:
         return results
 
     def _padding_for(self, values: Mapping[str, Any]) -> Fit:
-        """Return how to pad a call. A shape that keeps coming gets a CUDA graph of its own."""
+        """Return how to pad a call. A shape that keeps repeating skips the size grid."""
         shapes = tuple(each.shape for each in values.values())
         fit, (previous, count) = self._fit(*shapes), self._repeats
         count = count + 1 if shapes == previous else 1
@@ -101,6 +101,7 @@ class Caller:
         return Fit() if (fit.is_optional and has_own_graph) or not fit.suits(values) else fit
 
     def release(self, carrier: Carrier) -> None:
+        """Keep a finished call's numpy carrier, so that a later call reuses its pinned memory."""
         if isinstance(carrier, NumpyCarrier):
             self._idle.append(carrier)
 
@@ -138,8 +139,8 @@ class Caller:
     def replay(self, inputs: Mapping[str, Any]) -> tuple[PreparedShape, Callable[[], None]]:
         """Run the plan on `inputs`, and return the `PreparedShape` and a function to benchmark.
 
-        The function launches the plan again on the inputs that are already on the GPU. They run
-        as a shape does that keeps coming, so they are not padded to the size grid.
+        The function launches the plan again on the inputs that are already on the GPU. Their
+        shape counts as one that keeps repeating, so it is not padded to the size grid.
         """
         shapes = tuple(np.shape(inputs[name]) for name in self._inputs)
         self._repeats = shapes, _CALLS_BEFORE_UNPADDING

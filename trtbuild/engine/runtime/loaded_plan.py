@@ -86,7 +86,7 @@ class LoadedPlan:
         return prepared
 
     def move_to(self, scratch: Buffer) -> None:
-        """Use other scratch memory. The CUDA graphs hard-code the old address, so they must go."""
+        """Switch to `scratch`, and drop the CUDA graphs, since they hard-code the old address."""
         self.device.wait_for_all()
         for context in (*self._contexts.values(), *(p.context for p in self._dedicated.values())):
             context.handle.set_device_memory(scratch.address, scratch.size)

@@ -38,8 +38,7 @@ def folder_for_driver(folders: Iterable[Path], driver_major: int) -> Path | None
     if found and not usable:
         raise MachineError(
             f"this machine's driver supports CUDA {driver_major}, but the oldest installed "
-            "CUDA runtime is "
-            f"{min(found)}, in {found[min(found)]}",
+            f"CUDA runtime is {min(found)}, in {found[min(found)]}",
             fix=f"pip install nvidia-cuda-runtime-cu{driver_major}, or update the driver",
         )
     return found[max(usable)] if usable else None

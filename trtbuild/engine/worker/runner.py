@@ -99,10 +99,11 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
 
 
 def _replayed(caller: Caller, inputs: Arrays, seconds: float) -> list[Arrays]:
-    """Call the plan until it replays a CUDA graph, and return the extremes of its replays.
+    """Call the plan until it replays a CUDA graph, and then repeat the call for `seconds`.
 
-    The buffers are filled with garbage before each call, so that a launch that writes nothing
-    cannot pass the accuracy check with an earlier call's outputs.
+    Return the first replay's outputs and, if later ones differ, those that differ most. The buffers
+    are filled with garbage before each call, so that a launch that writes nothing cannot pass the
+    accuracy check with an earlier call's outputs.
     """
 
     def call() -> Arrays:

@@ -119,7 +119,7 @@ def _timed(pipeline: Pipeline, choice: Choice, rewriting: Context, timer: Timer,
 
 
 def _built(pipeline: Pipeline, choice: Choice, graph: gs.Graph, stem: Path) -> Runnable:
-    """Build a piece for the one profile in which the whole plan runs its first opt shape."""
+    """Build a subgraph, with only the profile that the whole plan uses for its first opt shape."""
     plans, inputs = pipeline.buckets.plans, choice.piece.inputs
     is_exact = specializes(plans.builder, pipeline.context.target)
     first = [each for each in (choice.piece.profiles or ())[:1] if each]

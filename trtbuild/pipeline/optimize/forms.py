@@ -22,18 +22,19 @@ _FLOPS_PER_BYTE = 100  # A GPU does about this much arithmetic in the time that 
 
 @dataclass(frozen=True)
 class Choice:
-    """Layers of one size that a pass can rewrite. The first stands for all of them."""
+    """Layers of one size that a pass can rewrite. Only the first of them is timed."""
 
     step: Pass
     nodes: Sequence[str]
     piece: Subgraph
     """The first layer with its neighbours, as the model has them."""
     identity: str
-    """A hash of the piece's ops and sizes, which leaves out its names and its weights."""
+    """A hash of the subgraph's ops and sizes, which leaves out its names and its weights."""
     work: int
+    """The estimated cost of all these layers together, in FLOPs."""
 
     def forms(self, context: Context) -> tuple[gs.Graph, gs.Graph]:
-        """Return the piece with the pass applied, and without."""
+        """Return the subgraph with the pass applied, and without."""
         own = replace(context, inputs=self.piece.inputs, profiles=self.piece.profiles or ())
         rewritten, plain = (skeleton.copy(self.piece.graph) for _ in range(2))
         shapes.infer(rewritten)

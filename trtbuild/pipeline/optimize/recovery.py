@@ -134,7 +134,7 @@ def _without_faulty_steps(attempts: _Attempts, failure: Exception) -> Pipeline:
     faster, tidier = _optional_steps(attempts.pipeline, has_graph=attempts.has_graph)
     suspects = next((each for each in (faster, faster + tidier) if attempts.works(each)), None)
     if suspects is None:
-        # A graph without our rewrites shows the cause best.
+        # A graph without the speed passes shows the cause best.
         raise failure if attempts.is_located else attempts.failure(faster) or failure
     culprits, reason = fewest_sufficient(suspects, attempts.works), _reason(failure)
     return attempts.pipeline.leaving_out([LeftOut(name=name, reason=reason) for name in culprits])

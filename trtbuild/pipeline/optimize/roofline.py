@@ -20,7 +20,7 @@ _MOVING = frozenset(
 )
 _RATES = {"Float": 0.5, "Int8": 2, "FP8": 2}  # These are relative to 16-bit arithmetic.
 _LAUNCH_MS = 0.01  # With the profiler on, even an empty kernel takes nearly this long.
-_PLAIN_CORES = 1 / 16  # This is about their share of the tensor cores' rate.
+_PLAIN_CORES = 1 / 16  # CUDA cores reach about this share of the tensor cores' rate.
 _NEAR_THE_LIMIT = 0.5
 
 
@@ -36,7 +36,7 @@ class Roofline:
     def ranked(self, layers: Sequence[ProfiledLayer]) -> tuple[LayerTime, ...]:
         """Return the layers with their least times and reasons, the most time lost first."""
         nodes = {node.name: node for node in self.graph.nodes}
-        # The copies around a matmul name it too, so its arithmetic goes to the slowest such layer.
+        # Copy kernels around a matmul list its node too, so its FLOPs count for the slowest layer.
         slowest = {name: each for each in sorted(layers, key=lambda e: e.ms) for name in each.nodes}
         explained = []
         for layer in layers:
@@ -88,7 +88,10 @@ def _stored_size(tensor: gs.Tensor) -> int:
 
 
 def _reason(layer: ProfiledLayer, nodes: Sequence[gs.Node], busy: float, streaming: float) -> str:
-    """Say why a layer takes its time, given its shares of the peak arithmetic and bandwidth."""
+    """Say what limits a layer's speed.
+
+    `busy` is its share of the peak arithmetic rate, and `streaming` of the peak memory bandwidth.
+    """
     if _is_unfused_attention(nodes):
         return "attention is not fused"
     if layer.ms < _LAUNCH_MS:

@@ -89,13 +89,16 @@ def tune(pipeline: Pipeline) -> tuple[Pipeline, tuple[Trial, ...]]:
 def _changes(
     pipeline: Pipeline, forms: Mapping[str, Sequence[str]], raced: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
+    """Yield each recipe key to try, with its value.
+
+    `forms` is the value of `passes.only` that won the per-layer races, and `raced` names the passes
+    that those races have already decided.
+    """
     from trtbuild.passes.speed import PASSES
 
     recipe, options = pipeline.recipe, pipeline.recipe.builder
-    if recipe.precision not in (
-        Precision.FP32,
-        Precision.FP16,
-    ):  # A higher precision than the recipe asks for is always allowed.
+    # A higher precision than the recipe asks for is always allowed.
+    if recipe.precision not in (Precision.FP32, Precision.FP16):
         yield "precision", Precision.FP16
     if forms:
         yield "passes.only", {**recipe.passes.only, **forms}

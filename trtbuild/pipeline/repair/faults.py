@@ -61,7 +61,7 @@ def locate(extractor: SubgraphExtractor, trials: BuildTrials) -> Subgraph | None
         if is_wrong(nodes):
             smallest_failing(nodes, is_wrong)
     except OutOfTime:
-        pass  # The smallest piece so far still narrows the fault down.
+        pass  # The smallest subgraph so far still narrows the fault down.
     return min(wrong, key=lambda piece: len(piece.graph.nodes), default=None)
 
 

@@ -27,7 +27,7 @@ from trtbuild.pipeline.stages.plan import Refused
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
 
-_MARGINS = (0.5, 0.25, 0.1)
+_MARGINS = (0.5, 0.25, 0.1)  # These are the shares of the tolerance to aim for, in turn.
 _MOST_ROUNDS = 8
 _ROUNDING_SPREAD = 5
 """By rounding alone, a plan's error may be this many times that of its emulation on the CPU."""
@@ -77,7 +77,7 @@ class RepairSearch:
     def _changed(self, pipeline: Pipeline, failure: Exception) -> Pipeline | None:
         if isinstance(failure, Refused) and failure.is_internal:
             return self._with_builder_repaired(pipeline, failure)
-        if isinstance(failure, MissedInFp32):  # A tighter margin is out of TF32's reach.
+        if isinstance(failure, MissedInFp32):  # TF32 rounds too much for the tightened tolerance.
             return pipeline.without_tf32(failure.what)
         if not isinstance(failure, WrongPlan):
             return None
@@ -116,7 +116,7 @@ class RepairSearch:
             return None
         job = pipeline.buckets.plans.job((), context.cache.scratch())
         shapes.infer(graph := files.load(job.onnx))
-        # The recipe's limits are for the model's outputs, and a piece ends anywhere.
+        # The recipe's limits are for the model's outputs, but a subgraph may end at any tensor.
         limits = Limits(lowered.arithmetic, Criteria()).with_tf32()
         trials = RunTrials(
             job,

@@ -70,7 +70,7 @@ class BuildTrials:
                 "profiles": tuple(PlanProfile(dimensions=each) for each in piece.profiles if each),
             }
         )
-        # The piece shares its nodes with the whole graph, so the forms are applied to a copy.
+        # The subgraph shares its nodes with the whole graph, so the forms are applied to a copy.
         files.save(piece.graph, job.onnx)
         shapes.infer(graph := files.load(job.onnx))
         if forms:
@@ -80,10 +80,6 @@ class BuildTrials:
             return self._result(piece, graph, job, seconds)
         except (TrtbuildError, CannotLoad, RunFailed):
             return TrialResult.UNKNOWN
-
-    def cases_of(self, piece: Subgraph) -> list[Case]:
-        """Return the test cases for a subgraph: none here, since this class only builds it."""
-        return []
 
     def _result(
         self, piece: Subgraph, graph: gs.Graph, job: BuildJob, seconds: float
@@ -101,6 +97,7 @@ class RunTrials(BuildTrials):
     limits: Limits
 
     def cases_of(self, piece: Subgraph) -> list[Case]:
+        """Return the test cases with the subgraph's inputs in place of the model's."""
         names = [spec.name for spec in piece.inputs]
         inner = [name for name in names if name not in self.cases[0].inputs]
         known = [(case, case.inputs) for case in self.cases]
