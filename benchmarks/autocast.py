@@ -13,13 +13,13 @@ import onnx
 from trtbuild.targets.target import resolve
 
 Profile = Mapping[str, Sequence[Sequence[int]]]
-"""By input, its min, opt and max shapes."""
+"""Maps each input's name to its min, opt and max shapes."""
 
 
 def plans(
     fp32: Path, example: dict[str, Any], profiles: Sequence[Profile], folder: Path
 ) -> list[Path]:
-    """One for each profile."""
+    """Convert the ONNX file to fp16, build a plan for each profile, and return their paths."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(resolve("auto").flavor == "rtx"))
     from modelopt.onnx.autocast import convert_to_mixed_precision
     from polygraphy.backend import trt

@@ -52,8 +52,8 @@ from trtbuild.records.manifest import Manifest
 from trtbuild.targets.target import resolve
 
 _SECONDS_A_CASE = 120
-_GROUP = 16  # cases that share a process, and so the start of CUDA
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")  # in TF32
+_GROUP = 16  # This many cases share a process, so that CUDA starts only once for them.
+_TF32_OPS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
 _FAILURES = ("wrong", "recovered", "traceback", "hang")
 _GENERATOR = """
 import numpy as np
@@ -97,7 +97,7 @@ def _sketch(values: Array) -> str:
 
 
 def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
-    """The recipe that a user would write: with `values` for each input that trtbuild asks for."""
+    """Build a case as a user would, adding each input's shape or `values` when an error asks."""
     recipe: dict[str, Any] = {
         "model": {"onnx": str(case / cases.MODEL)},
         "inputs": {},
@@ -117,19 +117,22 @@ def build(case: Path, inputs: Arrays, out: Path) -> Manifest:
 
 
 def _write_sample(inputs: Arrays, out: Path) -> str:
-    """A recipe's samples must be finite. The outputs are compared on the inputs as they are."""
+    """Write the inputs as a sample, with 1 in place of NaN and infinity. Return the `data` key."""
     path = out / "sample.npz"
     np.savez(
         path, **{name: np.where(np.isfinite(v), v, np.ones_like(v)) for name, v in inputs.items()}
     )
     if all(values.dtype.isbuiltin == 1 for values in inputs.values()):
         return path.name if inputs else "random"
-    (out / "sample.py").write_text(_GENERATOR % str(path))  # a .npz file forgets bfloat16
+    (out / "sample.py").write_text(_GENERATOR % str(path))  # A .npz file loses bfloat16.
     return "sample.py:samples"
 
 
 def graph_difference(onnx: Path, inputs: Arrays, expected: Arrays) -> str | None:
-    """Each of the two runtimes has faults of its own, so one that agrees is enough."""
+    """Describe how the graph's outputs differ from `expected`, or return None.
+
+    Both onnxruntime and ONNX's reference code have bugs, so it is enough that one of them agrees.
+    """
     graph = files.load(onnx)
     try:
         found = difference(Session(emulated(graph))(inputs), expected)
@@ -149,8 +152,8 @@ def plan_difference(manifest: Manifest, out: Path, inputs: Arrays, expected: Arr
     job = RunJob(module=manifest.tensorrt_module, options=Builder(), **paths)
     archive.save(job.inputs, [inputs])
     process.run_job(job, RunResult)
-    has_products = any(node.op in _PRODUCTS for node in walk.nodes(files.load(job.onnx)))
-    return difference(archive.load(job.outputs)[0][0], expected, tf32=has_products)
+    uses_tf32 = any(node.op in _TF32_OPS for node in walk.nodes(files.load(job.onnx)))
+    return difference(archive.load(job.outputs)[0][0], expected, tf32=uses_tf32)
 
 
 def score(case: Path, out: Path, *, gpu: bool) -> tuple[str, str, str]:
@@ -181,9 +184,9 @@ def _run_here(job: Any, answer: type, timeout: float | None = None) -> Any:
 
 
 def _forked(pending: list[Path], *, gpu: bool, shortcut: bool) -> Iterator[tuple[str, str, str]]:
-    """Scores cases in one process, until one is not ok or kills it.
+    """Score cases in one forked process, until a case is not ok or kills the process.
 
-    The shortcut saves starting more processes for TensorRT.
+    With `shortcut`, TensorRT runs in that process too, which saves starting a worker for each job.
     """
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
@@ -191,8 +194,8 @@ def _forked(pending: list[Path], *, gpu: bool, shortcut: bool) -> Iterator[tuple
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         run_job = process.run_job
-        for name, module in list(sys.modules.items()) if shortcut else ():
-            if name.startswith("trtbuild.") and vars(module).get("run_job") is run_job:
+        for name, module in list(sys.modules.items()):
+            if shortcut and name.startswith("trtbuild.") and vars(module).get("run_job") is run_job:
                 vars(module)["run_job"] = _run_here
         for case in pending:
             os.environ["TRTBUILD_CACHE_DIR"] = f"{root}/cache"
@@ -230,7 +233,7 @@ def run_cases(group: list[Path], *, gpu: bool, deadline: float) -> list[Row]:
 
 
 def _import_once() -> None:
-    """What every case would import after its fork."""
+    """Import what every case would otherwise import again after its fork."""
     module = resolve("auto").module
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(module == "tensorrt_rtx"))
     load_tensorrt(module)

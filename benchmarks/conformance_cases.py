@@ -33,7 +33,7 @@ _PARAMETERS = frozenset(
 
 
 def folders(root: Path) -> list[Path]:
-    """One folder a case. They are written once for each onnx release."""
+    """Return a folder for each case. The folders are written once for each onnx release."""
     root /= f"onnx-{onnx.__version__}"
     if not (root / "complete").exists():
         _write(root)
@@ -46,7 +46,7 @@ def op_of(folder: Path) -> str:
 
 
 def varied_first(cases: list[Path]) -> list[Path]:
-    """One case of each op, then another, with each op's unseen attributes and dtypes first."""
+    """Order the cases so that ops take turns, as do the attributes and dtypes within each op."""
     by_op: dict[str, dict[object, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for folder in cases:
         graph = onnx.load(folder / MODEL).graph
@@ -93,7 +93,10 @@ def _in_scope(name: str, graph: onnx.GraphProto) -> bool:
 
 
 def _parameters(model: onnx.ModelProto) -> set[str]:
-    """Never the first input, nor an operand of a binary or an attention op."""
+    """Return the names of the inputs to turn into constants.
+
+    These never include the first input, nor an operand of a binary or an attention op.
+    """
     opsets, found = {entry.domain: entry.version for entry in model.opset_import}, set()
     for node in model.graph.node:
         schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)

@@ -3,7 +3,7 @@
     python -m benchmarks.decoding results.jsonl [MODEL...]
 
 Both take torch tensors on the GPU, and read each token back to the host. The weights are seeded
-and random. The time a token leaves out the first, which has the prompt and any encoder in it.
+and random. The time per token leaves out the first, which includes the prefill and any encoder.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def llama() -> hf.PreTrainedModel:
 
 
 def whisper() -> hf.PreTrainedModel:
-    """The config's defaults are the sizes of whisper-tiny."""
+    """Return a model with the sizes of whisper-tiny, which are the config's defaults."""
     torch.manual_seed(0)
     return hf.WhisperForConditionalGeneration(hf.WhisperConfig()).eval()
 
@@ -54,7 +54,7 @@ MODELS = {"llama": llama, "whisper": whisper}
 
 
 def prompt_of(model: str, batch: int) -> dict[str, torch.Tensor]:
-    """The decoder's tokens come last."""
+    """Return the first call's inputs, with the decoder's tokens as the last entry."""
     torch.manual_seed(1)
     if model == "llama":
         return {"input_ids": torch.randint(32000, (batch, _PROMPT)).cuda()}

@@ -3,7 +3,7 @@
     python -m benchmarks.detection results.jsonl yolov8.onnx PHOTOS
 
 The ONNX file is your own: a YOLOv8 detector with its raw head, and the input
-`images: float32[batch, 3, 640, 640]`. The frames are the pictures in PHOTOS, as 720p BGR bytes
+`images: float32[batch, 3, 640, 640]`. The frames are the images in PHOTOS, as 720p BGR bytes
 that lie on the GPU. NMS alone is timed on a crowded head of 8400 boxes and 80 classes. Each call
 is waited for. It needs `nvidia-modelopt[onnx]` and torchvision.
 """
@@ -51,8 +51,8 @@ class Subject:
         return f"{self.form}, batch {self.batch}"
 
     def frames(self) -> torch.Tensor:
-        pictures = islice(cycle(sorted(self.photos.iterdir())), self.batch)
-        resized = [Image.open(each).convert("RGB").resize((WIDTH, HEIGHT)) for each in pictures]
+        paths = islice(cycle(sorted(self.photos.iterdir())), self.batch)
+        resized = [Image.open(each).convert("RGB").resize((WIDTH, HEIGHT)) for each in paths]
         return torch.tensor(np.stack(resized)[..., ::-1].copy()).cuda()
 
     def head(self) -> torch.Tensor:
@@ -109,8 +109,8 @@ def theirs(subject: Subject, folder: Path) -> Ready:
         (head,) = engine(images=_letterboxed(frames)).values()
         return [((boxes - offsets) * (WIDTH / SIDE), *rest) for boxes, *rest in _suppressed(head)]
 
-    def count(pictures: list[tuple[torch.Tensor, ...]]) -> int:
-        return sum(len(boxes) for boxes, *_ in pictures)
+    def count(detections: list[tuple[torch.Tensor, ...]]) -> int:
+        return sum(len(boxes) for boxes, *_ in detections)
 
     yield subject.timer("frames to boxes", detect, count)
     yield subject.timer("NMS alone", partial(_suppressed, subject.head()), count)
@@ -136,12 +136,12 @@ def _letterboxed(frames: torch.Tensor) -> torch.Tensor:
 def _suppressed(head: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
     centres, halves = head[:, :2], head[:, 2:4] / 2
     corners = torch.cat([centres - halves, centres + halves], 1).transpose(1, 2)
-    pictures = []
+    detections = []
     for boxes, scores, classes in zip(corners, *head[:, 4:].max(1), strict=True):
         chosen = (scores > SCORE).nonzero()[:, 0]
         kept = chosen[batched_nms(boxes[chosen], scores[chosen], classes[chosen], IOU)[:LIMIT]]
-        pictures.append((boxes[kept], scores[kept], classes[kept]))
-    return pictures
+        detections.append((boxes[kept], scores[kept], classes[kept]))
+    return detections
 
 
 def main() -> None:

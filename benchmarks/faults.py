@@ -65,7 +65,7 @@ class Check:
 
 
 def export(recipe: Path, precision: str) -> tuple[Any, list[Check]]:
-    """The manifest, and the checks that were made."""
+    """Export a recipe, and return its manifest and the checks that were made."""
     checks, check = [], Checker.check
 
     def recorded(checker: Checker, stage: Any, graph: gs.Graph, limits: Limits) -> Any:
@@ -165,8 +165,8 @@ def alarms(folder: Path, subject: Subject, first: int) -> Iterator[Row]:
 
 
 def saved(step: Step, folder: Path, subject: Subject, seed: int, label: str = "") -> list[Row]:
-    """The rows of one step on one model. It runs only if they are not on file."""
-    path = folder / f"{step.__name__}{label * (step is not damage)}.json"
+    """Return the rows of one step on one model. The step runs only if they are not yet saved."""
+    path = folder / f"{step.__name__}{'' if step is damage else label}.json"
     if not path.exists():
         rows = [{"model": subject.name} | row for row in step(folder, subject, seed)]
         path.with_suffix(".part").write_text(json.dumps(rows, indent=1))
@@ -189,7 +189,7 @@ def print_caught(rows: Sequence[Row]) -> None:
 
 
 def print_alarms(rows: Sequence[Row]) -> None:
-    """A fallback is needless if the oracle finds the graph from before the search right."""
+    """Print the false alarms. A fallback is needless if the graph was right before the search."""
     searched = [row for row in rows if "unsearched" in row]
     shares = [row["share"] for row in rows if "share" in row]
     for row in searched:

@@ -1,4 +1,4 @@
-"""Ways in which converters damage a graph. Each kind yields every place where it can strike."""
+"""Ways in which converters damage a graph. Each kind yields every place where it applies."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trtbuild.graph.ops import Ops
 
 Change = Callable[[Ops, gs.Tensor], gs.Tensor]
 Damage = tuple[str, Callable[[], gs.Graph]]
-"""A description, and what makes the damaged graph."""
+"""A description, and a function that makes the damaged graph."""
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -247,8 +247,9 @@ def wrong_at_some_sizes(victim: Victim) -> Iterator[Damage]:
         return op.Where(test(op, op.graph.inputs[0]), op.Mul(x, 0.5), x)
 
     for tensor in victim.activations:
-        for what, test in tests.items() if tensor.inputs[0].op in _LAYERS else ():
-            yield victim.on_result(tensor, f"halved {what}", partial(halved_if, test=test))
+        if tensor.inputs[0].op in _LAYERS:
+            for what, test in tests.items():
+                yield victim.on_result(tensor, f"halved {what}", partial(halved_if, test=test))
 
 
 def state_leaks(victim: Victim) -> Iterator[Damage]:

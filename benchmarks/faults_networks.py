@@ -10,14 +10,14 @@ WIDTH, WORDS, POSITIONS = 32, 100, 2048
 
 
 def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1, groups: int = 1) -> nn.Conv2d:
-    """Initialized so that the signal neither fades nor grows, as in a trained network."""
+    """Return a convolution that keeps the scale of its input, as in a trained network."""
     layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups)
     nn.init.kaiming_normal_(layer.weight)
     return layer
 
 
 def backbone() -> nn.Module:
-    """Sixteen channels at a quarter of the picture's size."""
+    """Return layers that give sixteen channels at a quarter of the image's size."""
     return nn.Sequential(conv(3, 8, stride=2), nn.SiLU(), conv(8, 16, stride=2), nn.SiLU())
 
 
@@ -26,7 +26,7 @@ def mlp(inputs: int, outputs: int) -> nn.Module:
 
 
 def centres(features: Tensor) -> Tensor:
-    """The x and y of each cell of a feature map, as [2, cells]."""
+    """Return the x and y of each cell of a feature map, as [2, cells]."""
     rows, columns = (torch.arange(size) + 0.5 for size in features.shape[2:])
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)
 
@@ -226,7 +226,7 @@ class Decoder(nn.Module):
         self.feed, self.head = mlp(WIDTH, WIDTH), nn.Linear(WIDTH, WORDS)
 
     def project(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        """The embedding, and its rotated queries and keys, and its values."""
+        """Return the embedding, the rotated queries and keys, and the values."""
         x, attention = self.words(input_ids), self.attention
         angles = position_ids[:, None, :, None].float() * 10000 ** (-(torch.arange(8) % 4) / 4)
 

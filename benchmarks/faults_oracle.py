@@ -18,13 +18,14 @@ from trtbuild.data import Arrays
 INPUTS = 256
 WRONG_INPUTS = 13  # one in twenty
 MATTERS = 2  # times the tolerance
-
-
 _CALLS_APART = 8
 
 
 class Oracle:
-    """For a model with state, the inputs are one stream, and every eighth result is compared."""
+    """Compares graphs with the source model on many inputs.
+
+    For a model with state, the inputs are one stream, and every eighth result is compared.
+    """
 
     def __init__(self, subject: Subject, source: Path) -> None:
         rng, session = np.random.default_rng(12345), onnxruntime.InferenceSession(source)
@@ -35,7 +36,10 @@ class Oracle:
         self.powers = np.mean([list(map(_power, each)) for each in self.expected], 0)
 
     def severity(self, parts: Sequence[gs.Graph], tolerance: float) -> float:
-        """The error that one input in twenty reaches, in tolerances. It stops once that matters."""
+        """Return the error that one input in twenty reaches, as a multiple of `tolerance`.
+
+        The remaining inputs are skipped once the result is known to exceed `MATTERS`.
+        """
         sessions, errors = [Session(emulated(graph)) for graph in parts], []
 
         def run(inputs: Arrays) -> list[Array] | None:
@@ -75,11 +79,11 @@ def _power(values: Array) -> float:
 
 
 def _error(actual: Array, expected: Array, usual_power: float) -> float:
-    """Relative to the quantity's size here or its usual size, whichever is larger."""
+    """Return the error, relative to the larger of `expected`'s magnitude and its usual one."""
     if actual.shape != expected.shape or not np.isfinite(actual).all():
         return math.inf
     power = max(_power(expected), usual_power, 1e-30)
-    if expected.dtype == bool:  # rounding alone turns a few pixels of a mask
+    if expected.dtype == bool:  # rounding alone flips a few pixels of a mask
         return max(np.count_nonzero(actual != expected) - 3, 0) / (power * expected.size)
     if expected.dtype.kind == "i":  # These integers are exact, so one wrong element matters.
         return 0 if np.array_equal(actual, expected) else math.inf

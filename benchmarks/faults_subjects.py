@@ -27,14 +27,14 @@ def _zeros(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return np.zeros(shape)
 
 
-def _pictures(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    """Patches of colour with grain on them. One in twenty is blank."""
+def _images(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Draw patches of colour with noise on them. One image in twenty is blank."""
     patches = rng.random((*shape[:2], shape[2] // 4, shape[3] // 4)).repeat(4, 2).repeat(4, 3)
     return (0.7 * patches + 0.3 * rng.random(shape)) * (rng.random((shape[0], 1, 1, 1)) > 0.05)
 
 
-def _sound(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    """A tone in noise, at any level. One in twenty is silent."""
+def _audio(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Draw a tone in noise, at any volume. One clip in twenty is silent."""
     rows = (shape[0], 1)
     tone = np.sin(np.arange(shape[1]) * rng.uniform(0.05, 2, rows)) + rng.normal(0, 0.5, shape)
     return (tone * rng.uniform(0.05, 0.5, rows) * (rng.random(rows) > 0.05)).clip(-1, 1)
@@ -69,7 +69,7 @@ class Subject:
     profile: Mapping[str, tuple[int, int, int, int]] = field(default_factory=dict)
     """The min, opt, max and step of each dimension but the batch."""
     read: Callable[..., list[Array]] = lambda *outputs: list(outputs)
-    """From the outputs, the quantities that a user looks at."""
+    """Computes, from the outputs, the quantities that a user looks at."""
     has_data: bool = False
     """Whether the recipe gives samples. If not, trtbuild makes up its own."""
     state: Sequence[str] = ()
@@ -95,7 +95,7 @@ class Subject:
         return {name: span[1] for name, span in self.spans.items()}
 
     def draw(self, rng: np.random.Generator, sizes: Mapping[str, int] | None = None) -> Any:
-        """Valid inputs, at these sizes or at any in the profile."""
+        """Draw valid inputs, at these sizes or at any in the profile."""
         sizes = sizes or self._sizes(rng)
         arrays = {}
         for name, each in self.inputs.items():
@@ -106,7 +106,7 @@ class Subject:
         return arrays
 
     def _sizes(self, rng: np.random.Generator) -> dict[str, int]:
-        """One shape in eight has all of its sizes equal, where the profile allows that."""
+        """Draw sizes. In one draw of eight they are all equal, where the profile allows that."""
         ranges = {n: range(low, high + 1, step) for n, (low, _, high, step) in self.spans.items()}
         shared = [size for size in range(2, 65) if all(size in each for each in ranges.values())]
         if len(ranges) > 1 and shared and rng.random() < 1 / 8:
@@ -158,17 +158,17 @@ class Subject:
 
 
 def _best_boxes(rows: Array) -> list[Array]:
-    """A box is weighed by its lead over the last one, so that a near tie changes nothing."""
+    """Weigh each box by its score's lead over the last one, so that a near tie changes nothing."""
     boxes, scores = rows[..., :4], rows[..., 4:]
     return [scores, (boxes * (scores - scores[:, -1:])).sum(1)]
 
 
 _TEXT = ("batch", "sequence")
-PICTURE = {"image": Input(("batch", 3, "height", "width"), _pictures, range=(0, 1))}
-FIXED_PICTURE = {"image": Input((1, 3, 32, 32), _pictures, range=(0, 1))}
+IMAGE = {"image": Input(("batch", 3, "height", "width"), _images, range=(0, 1))}
+FIXED_IMAGE = {"image": Input((1, 3, 32, 32), _images, range=(0, 1))}
 IDS = {"input_ids": _integers(_TEXT, networks.WORDS)}
 TEXT = IDS | {"attention_mask": Input(_TEXT, _prefix, "int64")}
-SOUND = {"audio": Input(("batch", "samples"), _sound, range=(-1, 1))}
+AUDIO = {"audio": Input(("batch", "samples"), _audio, range=(-1, 1))}
 CACHE = Input(("batch", 4, "past", 8))
 FRAMES = {"height": (16, 24, 40, 8), "width": (16, 32, 40, 8)}
 SEQUENCE = {"sequence": (2, 12, 32, 1)}
@@ -180,22 +180,22 @@ def _position_ids(shape: tuple[int | str, ...]) -> dict[str, Input]:
 
 
 SUBJECTS = (
-    Subject(networks.ResNet, PICTURE, FRAMES, has_data=True),
-    Subject(networks.MobileNet, PICTURE, FRAMES),
-    Subject(networks.UNet, PICTURE, FRAMES),
-    Subject(networks.LabelMap, PICTURE, FRAMES, lambda y: [y == k for k in range(4)], True),
-    Subject(networks.DefectMask, PICTURE, FRAMES),
-    Subject(networks.TextDetector, PICTURE, FRAMES, has_data=True),
-    Subject(networks.Yolo, PICTURE, FRAMES, lambda y: [y[:, :4], y[:, 4:]]),
-    Subject(networks.BestBoxes, PICTURE, FRAMES, _best_boxes, has_data=True),
-    Subject(networks.Detr, PICTURE, FRAMES, has_data=True),
-    Subject(networks.Keypoints, FIXED_PICTURE, {}, lambda y: [y[:, k::3] for k in range(3)]),
-    Subject(networks.Upscaler, PICTURE, FRAMES, has_data=True),
+    Subject(networks.ResNet, IMAGE, FRAMES, has_data=True),
+    Subject(networks.MobileNet, IMAGE, FRAMES),
+    Subject(networks.UNet, IMAGE, FRAMES),
+    Subject(networks.LabelMap, IMAGE, FRAMES, lambda y: [y == k for k in range(4)], True),
+    Subject(networks.DefectMask, IMAGE, FRAMES),
+    Subject(networks.TextDetector, IMAGE, FRAMES, has_data=True),
+    Subject(networks.Yolo, IMAGE, FRAMES, lambda y: [y[:, :4], y[:, 4:]]),
+    Subject(networks.BestBoxes, IMAGE, FRAMES, _best_boxes, has_data=True),
+    Subject(networks.Detr, IMAGE, FRAMES, has_data=True),
+    Subject(networks.Keypoints, FIXED_IMAGE, {}, lambda y: [y[:, k::3] for k in range(3)]),
+    Subject(networks.Upscaler, IMAGE, FRAMES, has_data=True),
     Subject(
         networks.Diffusion,
         {"sample": Input(("batch", 4, 8, 8)), "timestep": _integers(("batch",), 1000)},
     ),
-    Subject(networks.Vit, FIXED_PICTURE, has_data=True),
+    Subject(networks.Vit, FIXED_IMAGE, has_data=True),
     Subject(networks.Bert, TEXT, SEQUENCE),
     Subject(networks.Embedder, TEXT, SEQUENCE, has_data=True),
     Subject(
@@ -221,9 +221,9 @@ SUBJECTS = (
         read=lambda logits, worth: [logits > -1e4, np.where(logits > -1e4, logits, 0), worth],
     ),
     Subject(networks.Tagger, TEXT, SEQUENCE, has_data=True),
-    Subject(networks.VoiceDetector, SOUND | {"state": Input(("batch", 16))}, DURATION),
-    Subject(networks.KeywordSpotter, SOUND, DURATION, has_data=True),
-    Subject(networks.Denoiser, SOUND, DURATION),
+    Subject(networks.VoiceDetector, AUDIO | {"state": Input(("batch", 16))}, DURATION),
+    Subject(networks.KeywordSpotter, AUDIO, DURATION, has_data=True),
+    Subject(networks.Denoiser, AUDIO, DURATION),
     Subject(
         networks.Transcriber,
         {

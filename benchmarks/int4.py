@@ -25,18 +25,15 @@ LENGTH, CALIBRATED, SCORED = 128, 64, 32
 
 
 def passages() -> tuple[np.ndarray, np.ndarray]:
-    """Those to calibrate on, and those to score on. No paragraph is in both."""
+    """Return the token rows to calibrate on, and those to score on. No paragraph is in both."""
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
     )
     text = "\n".join(each for each in paragraphs if len(each) > 200)
     tokens = hf.AutoTokenizer.from_pretrained(HUB)(text, verbose=False).input_ids
     rows = np.reshape(tokens[: len(tokens) // LENGTH * LENGTH], (-1, LENGTH))
-    first, second, rng = (
-        rows[: len(rows) // 2 - 4],
-        rows[len(rows) // 2 :],
-        np.random.default_rng(0),
-    )
+    first, second = rows[: len(rows) // 2 - 4], rows[len(rows) // 2 :]
+    rng = np.random.default_rng(0)
     return rng.permutation(first)[:CALIBRATED], rng.permutation(second)[:SCORED]
 
 
@@ -83,7 +80,7 @@ def ours(folder: Path, rounding: str) -> str:
 
 
 def sizes(graph: Any) -> str:
-    """Of the products in the decoder's layers, against their weights in fp16."""
+    """Describe the size of the matmul weights in the decoder's layers, against fp16."""
     config = hf.AutoConfig.from_pretrained(HUB)
     with torch.device("meta"):
         layers = hf.AutoModel.from_config(config).layers

@@ -1,4 +1,4 @@
-"""What one command costs, its child processes included. Linux only."""
+"""Measures the CPU time and memory of a command, with its child processes. Linux only."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ TRTBUILD = [sys.executable, "-m", "trtbuild"]
 class Cost:
     succeeded: bool
     seconds: float
-    """Of CPU time."""
+    """The CPU time."""
     megabytes: float
-    """The peak of all its processes together."""
+    """The peak memory of all the command's processes together."""
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB" + ", FAILED" * (not self.succeeded)
+        failure = "" if self.succeeded else ", FAILED"
+        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB{failure}"
 
     def over(self, other: Cost) -> str:
         time, memory = self.seconds / other.seconds, self.megabytes / other.megabytes
@@ -32,7 +33,7 @@ class Cost:
 
 
 def cost_of(command: list[Any], folder: Path) -> Cost:
-    """It runs in `folder`, which gets its `log.txt` and holds its `cache`."""
+    """Run and measure a command in `folder`, which also holds its `log.txt` and its `cache`."""
     environment = os.environ | {"TRTBUILD_CACHE_DIR": str(folder / "cache")}
     with (folder / "log.txt").open("w") as log:
         words = list(map(str, command))
@@ -47,7 +48,7 @@ def cost_of(command: list[Any], folder: Path) -> Cost:
 
 
 def _memory(pid: int) -> Iterator[tuple[int, int]]:
-    """In KiB, the resident memory of a process and of each descendant: now, and at its most."""
+    """Yield the current and peak resident memory in KiB, of a process and of each descendant."""
     with suppress(OSError, KeyError):
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
         fields = {key: value for key, value, *_ in (f"{line} -".split() for line in lines)}

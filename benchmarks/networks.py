@@ -207,7 +207,7 @@ ARCHITECTURES = TUNED_ON | HELD_OUT
 
 
 class OneOutput(nn.Module):
-    """Every route exports or compiles this same module."""
+    """Wraps a model to take and return plain tensors. Every route exports or compiles this."""
 
     def __init__(self, model: nn.Module, architecture: Architecture) -> None:
         super().__init__()

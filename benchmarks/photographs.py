@@ -5,7 +5,7 @@
 WEIGHTS is a folder that holds a timm or transformers checkpoint as the hub has it. The photographs
 are those that come with scikit-image, whole and as random crops, or with `--images` your own. The
 library runs in fp32 with its own transform. `--emulate` runs the fp16 graph on the CPU in place
-of the plan. On a GPU the time of a call is printed too, for a small frame and for a 1080p one.
+of the plan. On a GPU the time of a call is printed too, for three frame sizes up to 1080p.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ class Comparison:
     python: str | None
 
     def accuracy(self) -> None:
-        """Calibrated on 96 samples, and scored on 240 others under real rounding."""
+        """Calibrate on 96 samples, and score on 240 others under real rounding."""
         routes = {"int8": self.ours("int8", 96)}
         if self.model == "resnet50":
             limit = {"top_k": {"agreement": 0.96}}
@@ -58,15 +58,16 @@ class Comparison:
         else:
             routes["fp8"] = self.ours("fp8", 96)
             methods = [("int8", "max"), ("fp8", "max")]
-        for precision, method in methods if self.python else ():
-            routes[f"peer {precision} {method}"] = self.peers(precision, method, 96)
+        if self.python:
+            for precision, method in methods:
+                routes[f"peer {precision} {method}"] = self.peers(precision, method, 96)
         expected = self.outputs(self.onnx)
         for name, route in routes.items():
             score = self.score(route.onnx, expected) if route.cost.succeeded else ""
             self.report(name, route.cost, score)
 
     def calibration(self) -> None:
-        """From one fp32 ONNX file to an int8 one. `max` is the peer's cheapest method.
+        """Measure converting an fp32 ONNX file to int8. `max` is the peer's cheapest method.
 
         The peer has no accuracy search, so ours gets limits that start none. Both round plainly.
         """
@@ -80,7 +81,7 @@ class Comparison:
         self.report("160 samples over 16", ours[160].cost.over(ours[16].cost))
 
     def build(self) -> None:
-        """From the Hugging Face checkpoint to an fp16 plan, on 48 samples."""
+        """Measure building an fp16 plan from the Hugging Face checkpoint, on 48 samples."""
         source = {"model": {"huggingface": data.HUB[self.model]}, "target": "rtx"}
         if self.model == "resnet50":
             source["inputs"] = {"pixel_values": {"shape": ["batch", 3, 224, 224]}}
@@ -108,7 +109,7 @@ class Comparison:
 
     @cached_property
     def onnx(self) -> Path:
-        """What torch.onnx.export writes."""
+        """The fp32 file that torch.onnx.export writes."""
         if not (path := self.place("source") / "net.onnx").exists():
             run([sys.executable, PEER, "export", self.model, path], path.parent, path)
         return path
@@ -117,7 +118,7 @@ class Comparison:
         return data.write(self.model, count, self.place(f"samples-{count}"))
 
     def outputs(self, onnx: Path) -> Any:
-        """One row for each image or token."""
+        """Return the outputs on the unseen samples, with one row for each image or token."""
         session = Session(emulated(files.load(onnx)))
         results = (session(each) for each in data.samples(self.model, SCORED, unseen=True))
         return np.concatenate(

@@ -27,7 +27,7 @@ Sample = dict[str, Any]
 
 
 def samples(model: str, count: int, *, unseen: bool = False) -> Iterator[Sample]:
-    """Those that are `unseen` are for scoring, and none of them is among the others."""
+    """Yield samples to calibrate on or, with `unseen`, different ones to score on."""
     return (_crops if model == "resnet50" else _sentences)(count, unseen)
 
 
@@ -39,15 +39,15 @@ def write(model: str, count: int, folder: Path) -> Path:
 
 
 def _crops(count: int, unseen: bool) -> Iterator[Sample]:
-    """Squares of 50 to 100% of a photograph's shorter side."""
+    """Yield square crops of 50 to 100% of a photograph's shorter side."""
     rng = np.random.default_rng(int(unseen))
     folder = resources.files("skimage") / "data"
-    pictures = [Image.open(folder / name).convert("RGB") for name in PHOTOGRAPHS]
+    images = [Image.open(folder / name).convert("RGB") for name in PHOTOGRAPHS]
     for number in range(count):
-        picture = pictures[(number + number // len(pictures)) % len(pictures)]
-        side = int(min(picture.size) * rng.uniform(0.5, 1))
-        left, top = (rng.integers(size - side + 1) for size in picture.size)
-        crop = picture.crop((left, top, left + side, top + side))
+        image = images[(number + number // len(images)) % len(images)]
+        side = int(min(image.size) * rng.uniform(0.5, 1))
+        left, top = (rng.integers(size - side + 1) for size in image.size)
+        crop = image.crop((left, top, left + side, top + side))
         pixels = np.asarray(crop.resize((224, 224), Image.Resampling.BILINEAR)) / 255
         values = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
         yield {"pixel_values": np.ascontiguousarray(values.transpose(2, 0, 1)[None], np.float32)}

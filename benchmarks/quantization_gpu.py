@@ -157,7 +157,7 @@ def _errors(pipeline: Pipeline, folder: Path) -> Iterator[str]:
 
 
 def _run(pipeline: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
-    """Each result with the index of its inputs, from a process that may die."""
+    """Run the plan in a worker process, and return each result with the index of its inputs."""
     paths = {name: folder / f"{name}.npz" for name in ("inputs", "outputs")}
     archive.save(paths["inputs"], inputs)
     built = pipeline.runnable.files

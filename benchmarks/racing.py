@@ -24,7 +24,7 @@ from trtbuild.engine.runtime.cuda import Device
 Timer = Callable[[], dict[str, Any]]
 Ready = Iterator[Timer]
 Route = Callable[[Any, Path], Ready]
-"""Takes its subject and a scratch folder."""
+"""Prepares one way to run a subject, given a scratch folder, and yields its timers."""
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -76,7 +76,7 @@ def race(work: Sequence[tuple[Route, Any]], results: Path, minutes: float) -> li
 
 
 def waited(calls: Iterable[Callable[[], object]]) -> list[float]:
-    """Milliseconds on the host's clock."""
+    """Return each call's wall-clock milliseconds, including the wait for the GPU."""
     times = []
     for call in calls:
         started = time.perf_counter()
@@ -101,7 +101,7 @@ def _stop(process: Any) -> None:
 
 
 def _run(route: Route, subject: Any, niceness: int, folder: Path, pipe: Any) -> None:
-    """A route that fails leaves a gap in the table, and the others still count."""
+    """Prepare a route, and time it when asked. If it fails, it only leaves a gap in the table."""
     os.setpgrp()
     os.nice(niceness)
     os.environ["TRTBUILD_CACHE_DIR"] = str(folder / "cache")

@@ -45,7 +45,7 @@ def write_recipe(folder: Path, **keys: Any) -> None:
 
 
 def write_chain(path: Path, blocks: int, width: int) -> None:
-    """Residual blocks of five nodes, with a weight each and one constant that all share."""
+    """Write residual blocks of five nodes, with a weight each and one constant that all share."""
     nodes = "".join(
         f" a{n} = MatMul(x{n}, w{n}) b{n} = Tanh(a{n}) c{n} = Mul(b{n}, gain)"
         f" d{n} = Add(c{n}, x{n}) x{n + 1} = Softsign(d{n})"
@@ -86,7 +86,7 @@ def weights(folder: Path) -> None:
 
 
 def decoder(folder: Path) -> None:
-    """TinyLlama's sizes, with random weights."""
+    """Measure the build of a decoder with TinyLlama's sizes and random weights."""
     subprocess.run([sys.executable, "-c", LARGE_DECODER], cwd=folder, check=True)
     profiles = [{"batch": 1, "sequence": [1, 16, 32]}]
     write_recipe(
@@ -128,7 +128,7 @@ def recipes(root: Path) -> None:
 
 
 def waiting(folder: Path) -> None:
-    """On the wall clock, so the machine should be idle."""
+    """Time start-up and an unchanged build on the wall clock, so the machine should be idle."""
     recipe = Path(__file__).parents[1] / "configs" / "resnet50.yaml"
     rebuild = [*TRTBUILD, "build", str(recipe), "--cache-dir", "cache"]
     commands = {

@@ -11,7 +11,7 @@ from benchmarks.racing import print_table
 
 PEERS = ("autocast", "torch.compile", "max-autotune")
 Cells = dict[tuple[str, str, str], dict[str, Any]]
-"""By model, shape and route. A figure of the mixed stream has the shape ""."""
+"""Result rows by model, shape and route. A row for the mixed stream has an empty shape."""
 
 
 def speed_ups(cells: Cells, peer: str, shape: str, models: Iterable[str]) -> dict[str, float]:

@@ -36,7 +36,7 @@ def ours(model: str, folder: Path) -> Ready:
 
 
 def nvidias(model: str, folder: Path) -> Ready:
-    """It gets the two profiles that trtbuild's default plan has."""
+    """Prepare NVIDIA's AutoCast route, with the two profiles that trtbuild's default plan has."""
     plain, exact = nvidia_plans(model, folder)
     yield from timers.of_plan("autocast", model, exact, shapes=["opt"])
     yield from timers.of_plan("autocast", model, plain, shapes=[s for s in SHAPES if s != "opt"])
@@ -92,4 +92,4 @@ def _in_fp16(model: str) -> Callable[..., torch.Tensor]:
 
 
 ROUTES = (ours, autotuned, compiled, nvidias, compiled_once)
-"""Those with the longest way come first, and get more of the cores."""
+"""The routes that take longest to prepare come first, and get more of the cores."""

@@ -31,7 +31,7 @@ from trtbuild.targets.target import resolve
 
 SHAPES = {
     "opt": {"batch": 16, "length": 128},
-    "middle": {"batch": 7, "length": 100},  # on no ladder of buckets
+    "middle": {"batch": 7, "length": 100},  # These are not bucket sizes.
     "batch 1": {"batch": 1, "length": 40},
 }
 _SECONDS = 0.15
@@ -56,7 +56,7 @@ def of_plan(
     manifest: Manifest | None = None,
     shapes: Iterable[str] = SHAPES,
 ) -> Ready:
-    """Every plan runs as a CUDA graph, on kernels that are compiled for the very shape."""
+    """Yield a timer for each shape. It replays a CUDA graph of kernels compiled for that shape."""
     trt, device = load_tensorrt(resolve("auto").module), Device(0)
     graphs = [manifest.files["onnx"].sha256] if manifest else []
     kernels = [kernel_cache_path(each, device.gpu, default_folder()) for each in graphs]

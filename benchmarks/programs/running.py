@@ -19,11 +19,11 @@ _ROUND = "round: "
 class Run:
     result: np.ndarray
     seconds: float
-    """Of the program's fastest round."""
+    """The time of the program's fastest round."""
     peak_megabytes: float
-    """All GPU memory of the process, as the driver counts it, at its most."""
+    """The peak GPU memory of the process, as the driver counts it."""
     warm_megabytes: float
-    """The same, after the first round."""
+    """The peak GPU memory after the first round."""
 
     def against(self, other: Run) -> str:
         return (

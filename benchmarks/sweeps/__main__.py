@@ -33,9 +33,8 @@ _FAILURES = ("wrong", "recovered", "traceback", "hang")
 
 def drawn(library: str, count: int) -> list[str]:
     """Return a seeded sample of the subjects that pass on a CPU, for a run on a GPU."""
-    with (
-        Path(__file__).with_name("tables").joinpath(f"{library}.tsv").open(encoding="utf-8") as file
-    ):
+    table = Path(__file__).with_name("tables") / f"{library}.tsv"
+    with table.open(encoding="utf-8") as file:
         passing = [name for name, status, *_ in csv.reader(file, "excel-tab") if status == "ok"]
     return random.Random(0).sample(passing, min(count, len(passing)))
 
@@ -54,7 +53,6 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    rows: dict[str, Row] = {}
     with args.table.open("a+", newline="", encoding="utf-8", buffering=1) as file:
         file.seek(0)
         rows = {row[0]: Row(*row) for row in csv.reader(file, "excel-tab")}  # the last one counts

@@ -60,7 +60,7 @@ def build(recipe: dict[str, Any], folder: Path) -> Manifest:
 def judge(
     manifest: Manifest, folder: Path, inputs: Mapping[str, Any], expected: Mapping[str, Any]
 ) -> str:
-    """Raises Wrong, or else gives the largest relative error."""
+    """Raise Wrong if the graph disagrees with `expected`, or else describe its largest error."""
     graph = files.load(folder / "build" / manifest.files["onnx"].name)
     errors = [0.0]
     for name, actual in Session(emulated(graph))(dict(inputs)).items():
@@ -70,7 +70,7 @@ def judge(
             raise Wrong(f"`{name}` is {list(actual.shape)}, not {list(wanted.shape)}")
         actual, ordinary = actual.astype(float), np.abs(wanted) < 1e30
         if (np.abs(actual[~ordinary]) < 1e4).any():
-            raise Wrong(f"`{name}` lacks some of the fills and infinities")
+            raise Wrong(f"`{name}` lacks some of the mask values and infinities")
         difference = np.linalg.norm(actual[ordinary] - wanted[ordinary])
         errors.append(difference / (np.linalg.norm(wanted[ordinary]) or 1))
         if not errors[-1] <= _TOLERANCES[manifest.recipe["precision"]]:
@@ -83,7 +83,7 @@ def judge(
 
 
 class ChoosingAsTheGraph(TorchFunctionMode):
-    """Has each `topk` pick what the graph's did, once their scores are seen to tie with its own."""
+    """Makes each `topk` in torch pick the graph's indices, provided their scores nearly tie."""
 
     def __init__(self, manifest: Manifest, folder: Path, inputs: Mapping[str, Any]) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class ChoosingAsTheGraph(TorchFunctionMode):
 
 
 def warm_up() -> None:
-    """One export loads all that each subject would otherwise import after its fork."""
+    """Run one export, which loads all that each subject would otherwise import after its fork."""
     with tempfile.TemporaryDirectory() as name:
         recipe = {
             "model": {"torch": "torch.nn:Linear", "args": {"in_features": 4, "out_features": 4}},

@@ -38,7 +38,7 @@ class Call(torch.nn.Module):
         self._sample = lambda: (function, leaves, layout)
 
     def inputs(self, more: int) -> dict[str, torch.Tensor]:
-        """With so many more rows, which repeat the sample's own in another order."""
+        """Return the inputs with `more` extra rows, which repeat the sample's in another order."""
         inputs = {}
         for place, axis in self.axes.items():
             tensor = self._sample()[1][place].clone()
@@ -49,10 +49,8 @@ class Call(torch.nn.Module):
         return inputs
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        (function, leaves, layout), given = (
-            self._sample(),
-            dict(zip(self.axes, tensors, strict=True)),
-        )
+        function, leaves, layout = self._sample()
+        given = dict(zip(self.axes, tensors, strict=True))
         first, args, kwargs = tree_unflatten(
             [given.get(*each) for each in enumerate(leaves)], layout
         )
@@ -104,7 +102,10 @@ def _samples(name: str) -> list[Any]:
 
 
 def _candidates(name: str) -> Iterator[dict[str, Any]]:
-    """The first tensor grows alone, or with each that lines up with it. Higher ranks come first."""
+    """Yield arguments for `Call`, those of the samples with higher ranks first.
+
+    The first tensor grows either alone, or together with each tensor that has a matching axis.
+    """
     found = [
         (
             index,

@@ -24,18 +24,21 @@ def examine(family: str, folder: Path) -> str:
     with skipping_if_it_fails("torch cannot run it"):
         torch.manual_seed(0)
         model = timm.create_model(name := _smallest(family)).eval()
-        picture = model.pretrained_cfg["input_size"]
-        settle(model, lambda: model(torch.randn(4, *picture)))
+        image_shape = model.pretrained_cfg["input_size"]
+        settle(model, lambda: model(torch.randn(4, *image_shape)))
         save_model(model, str(weights := folder / "weights.safetensors"))
     recipe = {"model": {"timm": name, "weights": str(weights)}, "precision": "fp16"}
     manifest = build(recipe | {"profiles": [{"batch": [1, 1, 4]}]}, folder)
     (given,), (result,) = manifest.bindings.inputs, manifest.bindings.outputs
-    expected = {result.name: model(pictures := torch.randn(2, *picture))}
-    return f"{name}: {judge(manifest, folder, {given.name: pictures.numpy()}, expected)}"
+    expected = {result.name: model(images := torch.randn(2, *image_shape))}
+    return f"{name}: {judge(manifest, folder, {given.name: images.numpy()}, expected)}"
 
 
 def _smallest(family: str) -> str:
-    """Of a dozen that are spread over the family. `test_` models are toys for timm's own tests."""
+    """Return the smallest of a dozen models that are spread over the family.
+
+    The `test_` models are left out, since they are toys for timm's own tests.
+    """
     names, counts = timm.list_models(module=family, exclude_filters="test_*"), {}
     for name in names[:: len(names) // _MOST_WEIGHED + 1]:
         with suppress(Exception), torch.device("meta"):

@@ -1,5 +1,5 @@
 """Every architecture in transformers' registry that can be made small and runs on its main input,
-with a picture where it has a vision tower too.
+with an image where it has a vision tower too.
 
 Each is saved as a checkpoint with random weights, and built in fp16 from a recipe that names
 only the folder and the ranges of its sizes.
@@ -96,7 +96,7 @@ def _built_part(model: Any) -> Any:
 
 
 def _small(name: str) -> Any:
-    """Narrow and shallow or, where its sizes then do not fit each other, only shallow."""
+    """Return the model made narrow and shallow, or only shallow if narrowing breaks it."""
     failure: Exception = Skipped("it stays too large")
     for tables in ([_COUNTS, _WIDTHS], [_COUNTS]):
         sizes = {key: size for table in tables for size in table for key in table[size].split()}
@@ -157,11 +157,11 @@ def _candidates(name: str, config: Any) -> Iterator[torch.Tensor]:
         return
     numbers = {key: value for key, value in config.to_dict().items() if type(value) is int}
     size, channels = getattr(config, "image_size", None) or 128, numbers.get("num_channels", 3)
-    picture = (channels, *([size] * 2 if isinstance(size, int) else size))
+    image_shape = (channels, *([size] * 2 if isinstance(size, int) else size))
     bins = numbers.get("num_mel_bins", 80)
     for shape in {
-        "pixel_values": [picture, (numbers.get("num_frames", 2), *picture)],
-        "pixel_values_videos": [(numbers.get("frames_per_clip", 2), *picture)],
+        "pixel_values": [image_shape, (numbers.get("num_frames", 2), *image_shape)],
+        "pixel_values_videos": [(numbers.get("frames_per_clip", 2), *image_shape)],
         "input_values": [(8000,), (1, 8000), (numbers.get("max_length", 1024), bins)],
         "input_features": [(bins, 3000), (96, bins), (96, 160)],
         "past_values": [(numbers.get("context_length", 32), numbers.get("num_input_channels", 1))],

@@ -78,7 +78,7 @@ def _warm_context(library: str) -> Any:
 
 
 def scored(library: str, names: list[str], jobs: int) -> Iterator[Row]:
-    """Each has a process of its own, since it may crash, hang, or patch its library."""
+    """Score each subject in a separate process, since it may crash, hang, or patch its library."""
     waiting, running, crashed, context = names[::-1], {}, set(), _warm_context(library)
     while waiting or running:
         while waiting and len(running) < jobs:
