@@ -29,7 +29,7 @@ def of_software() -> str:
     """Hash the Python version, every installed package's version, and trtbuild's source code."""
     packages = {info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")}
     sources = sorted(Path(trtbuild.__file__).parent.rglob("*.py"))
-    return of_value([sys.version, sorted(packages), [_hash_file(file) for file in sources]])
+    return of_value([sys.version, sorted(packages), [hash_file(file) for file in sources]])
 
 
 class Digests:
@@ -52,12 +52,12 @@ class Digests:
         if stamp is None or not path.is_file():
             return None
         if stamp[0] < _MEMOIZE_FROM_BYTES:
-            return _hash_file(path)
+            return hash_file(path)
         with suppress(OSError, ValueError, TypeError):
             _, known, digest = json.loads(self._memo(path).read_bytes())
             if tuple(known) == stamp:
                 return str(digest)
-        digest = _hash_file(path)
+        digest = hash_file(path)
         self.remember(path, digest, stamp)
         return digest
 
@@ -79,7 +79,7 @@ class Digests:
         return self.folder / f"{of_value(path.absolute())}.json"
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

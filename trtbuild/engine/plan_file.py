@@ -6,7 +6,6 @@ length, then that many bytes of JSON.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trtbuild.cache.digests import hash_file
 from trtbuild.errors import RecipeError, fix_for_unreadable
 from trtbuild.targets.target import Flavor
 
@@ -51,11 +51,7 @@ class PlanFile:
 
         This is the hash that the build's manifest (NAME.json) records for the plan.
         """
-        digest = hashlib.sha256()
-        with self.path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+        return hash_file(self.path)
 
 
 def open_plan(path: Path) -> PlanFile:

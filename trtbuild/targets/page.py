@@ -9,7 +9,7 @@ from pathlib import Path
 from trtbuild.targets import table
 from trtbuild.targets.row_types import Form, Releases, Version
 
-MARK = "<!-- The rest of this page is written by `python -m trtbuild.targets.page`. -->\n"
+MARK = "<!-- The rest of this page is written by a command in CONTRIBUTING.md. -->\n"
 
 
 def with_tables(page: str) -> str:
