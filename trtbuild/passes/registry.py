@@ -18,9 +18,9 @@ from trtbuild.passes import (
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.workarounds import (
     control_flow,
+    conv_races,
     nan_guards,
     recurrent_casts,
-    residual_sums,
     single_pixel,
     tf32,
     wrong_fusions,
@@ -57,7 +57,7 @@ PASSES = (
     ),
     Pass("wrong_fusions", wrong_fusions.avoid, needed_by=is_rtx, after_precision=True),
     Pass("split_products", tf32.split_matmuls, needed_by=is_rtx, after_precision=True),
-    Pass("residual_sums", residual_sums.avoid, needed_by=is_rtx, after_precision=True),
+    Pass("conv_races", conv_races.avoid, needed_by=is_rtx, after_precision=True),
     Pass(
         "wide_sums",
         accumulation.widen_sums,

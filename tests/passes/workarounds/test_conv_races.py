@@ -10,6 +10,7 @@ RACING = {
     "projection shortcut": "a = Conv(x, u) b = Conv(x, v) y = Add(a, b)",
     "one layer": "a = Conv(x, u) r = Relu(a) b = Conv(r, v) y = Add(r, b)",
     "frozen batch norm": "a = Conv(x, u) b = Conv(x, v) m = Mul(b, s) n = Add(m, s) y = Add(n, a)",
+    "activated": "a = Conv(x, u) r = Relu(a) b = Conv(r, v) t = Relu(b) y = Sub(r, t)",
     "after a pool": "a = MaxPool<kernel_shape=[1, 1]>(x) b = Conv(a, v) y = Add(b, a)",
 }
 SAFE = {
@@ -17,7 +18,7 @@ SAFE = {
     "input": "a = Conv(x, u) y = Add(a, x)",
     "bias": "a = Conv(x, u) y = Add(a, s)",
     "generated kernel": "a = Conv(x, u) e = Softmax(a) b = Conv(x, v) y = Add(b, e)",
-    "activated": "a = Conv(x, u) r = Relu(a) b = Conv(r, v) t = Relu(b) y = Add(r, t)",
+    "SiLU": "a = Conv(x, u) g = Sigmoid(a) y = Mul(a, g)",
 }
 
 
@@ -31,25 +32,23 @@ def block(nodes, dtype=np.float32):
 @pytest.mark.parametrize("name", RACING)
 def test_a_sum_that_could_race_is_not_fused(rewriting, name):
     net = block(RACING[name])
-    rewriting("residual_sums", net)
-    assert ops(net)["Sub"] == 1
-    # The plan names each generated kernel by its ops, so this shows that the Sub is in one.
-    assert b"NegSub" in (rewriting.folder / "graph.plan").read_bytes()
+    rewriting("conv_races", net)
+    assert ops(net)["CumSum"] == 1
 
 
 @pytest.mark.parametrize("name", SAFE)
 def test_other_sums_stay_fused(name):
-    assert_untouched("residual_sums", block(SAFE[name]))
+    assert_untouched("conv_races", block(SAFE[name]))
 
 
 def test_fp16_sums_stay_fused():
-    assert_untouched("residual_sums", block(RACING["projection shortcut"], np.float16))
+    assert_untouched("conv_races", block(RACING["projection shortcut"], np.float16))
 
 
-def test_the_terms_of_a_split_convolution_are_covered():
-    net = block("y = Conv(x, u)")
+def test_split_convolutions_need_no_further_copy():
+    net = block(RACING["projection shortcut"])
     apply("split_products", net, tf32=False)
-    assert apply("residual_sums", net).changes and ops(net)["Neg"] == 1
+    assert_untouched("conv_races", net)
 
 
 @pytest.mark.gpu
