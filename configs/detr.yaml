@@ -9,4 +9,6 @@ profiles:
     height: [256, 480, 800]
     width: [256, 640, 1333]
 
-precision: fp16
+# This model amplifies rounding: on random images, even TF32's puts its boxes out of tolerance.
+precision: fp32
+builder: {tf32: false}

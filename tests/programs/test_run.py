@@ -168,6 +168,8 @@ def test_swapped_weights_leave_the_gpu_and_remain_usable(project):
         weights = [each.detach().cpu() for each in wide.parameters()]
         with torch.no_grad():
             torch.nn.functional.linear(x, alias)  # cuBLAS takes its workspace.
+            import gc
+            gc.collect()  # An earlier run in this process may have left its weights.
             before = torch.cuda.memory_allocated()
             def freed():
                 return round((before - torch.cuda.memory_allocated()) / alias.nbytes)
