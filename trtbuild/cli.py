@@ -17,6 +17,7 @@ import trtbuild
 from trtbuild.commands.cli_options import (
     FILE,
     FOLDER,
+    PATH,
     force_option,
     json_option,
     parse_fraction,
@@ -110,7 +111,7 @@ def build(force: bool, tune: bool, check: bool, **shared: Any) -> None:
 
 @main.command()
 @recipe_options
-@click.option("--plan", type=click.Path(path_type=Path), help="A plan that was built elsewhere.")
+@click.option("--plan", type=PATH, help="A plan that was built elsewhere.")
 def verify(plan: Path | None, **shared: Any) -> None:
     """Run the plan on the GPU, and compare it with onnxruntime.
 

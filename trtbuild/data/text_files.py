@@ -92,8 +92,8 @@ class _TextFile:
             yield number, texts
 
     def _table_rows(self, preview: list[str], rest: Iterable[str]) -> Rows:
-        if not any(cell for line in preview for cell in _split(line)):
-            if any(cell for line in rest for cell in _split(line)):
+        if not any(map(_has_text, preview)):
+            if any(map(_has_text, rest)):
                 raise RecipeError(
                     f"the first {_PREVIEW_LINES} lines of {self.path} are empty",
                     fix="remove them, so that the table starts near the top",
@@ -126,7 +126,7 @@ class _TextFile:
         The first row is the header, if there is one. Any title lines above it are skipped.
         """
         if isinstance(self.columns[0], int):
-            start = next(index for index, line in enumerate(preview) if any(_split(line)))
+            start = next(index for index, line in enumerate(preview) if _has_text(line))
             return start, _separator(preview[start])
         wanted = set(_folded(map(str, self.columns)))
         headers = [n for n, line in enumerate(preview) if wanted <= set(_folded(_split(line)))]
@@ -257,6 +257,11 @@ def _split(line: str, separator: str = "") -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def _has_text(line: str) -> bool:
+    """Return whether a table's line has a cell that is not empty."""
+    return any(_split(line))
+
+
 def _folded(names: Iterable[str]) -> list[str]:
     return [unicodedata.normalize("NFC", " ".join(name.split())).casefold() for name in names]
 
@@ -295,7 +300,7 @@ def _preview_columns(preview: list[str]) -> dict[Any, list[str]]:
 
     The columns are keyed by name, or by number if the table seems to have no header.
     """
-    lines = [line for line in preview if any(_split(line))]
+    lines = list(filter(_has_text, preview))
     widths = [sum(map(bool, _split(line))) for line in lines]
     if not lines:
         return {}

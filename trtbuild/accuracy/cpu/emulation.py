@@ -22,8 +22,8 @@ from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.sizes import shapes
+from trtbuild.targets.table import HALF
 
-_NARROW = ("float16", "bfloat16")
 _FP8 = "float8_e4m3fn"
 _EXACT_OPS = frozenset(
     """Abs Concat DequantizeLinear Expand Flatten Gather GatherElements GatherND Identity Max
@@ -37,14 +37,14 @@ def emulated(graph: gs.Graph) -> gs.Graph:
     Random ops are replaced by fixed noise, and TensorRT plugins by CPU stand-ins.
     """
     graph = with_fixed_noise(with_stand_ins(graph))
-    if not any(walk.is_dtype(tensor, *_NARROW, _FP8) for tensor in walk.tensors(graph)):
+    if not any(walk.is_dtype(tensor, *HALF, _FP8) for tensor in walk.tensors(graph)):
         return graph
     graph = skeleton.copy(graph)
     shapes.infer(graph)
     for node in [each for each in walk.nodes(graph) if each.op == "Einsum"]:
         _as_a_matmul(node)
     walk.tidy(graph)  # Drop the replaced Einsum weights before they get an fp32 copy.
-    narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *_NARROW)}
+    narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *HALF)}
     for tensor in walk.tensors(graph):
         if tensor.name in narrow:
             _widen(tensor)
@@ -118,7 +118,7 @@ def _as_a_matmul(node: gs.Node) -> None:
     widening = walk.producer(node.inputs[-1], "Cast")
     if is_a_layer and isinstance(weight := (widening or node).inputs[-1], gs.Constant):
         node.op, node.attrs = "MatMul", {}
-        dtype = np.float32 if walk.is_dtype(weight, *_NARROW) else weight.dtype
+        dtype = np.float32 if walk.is_dtype(weight, *HALF) else weight.dtype
         node.inputs[1] = gs.Constant(f"{node.name}/weight", weight.values.T.astype(dtype, "C"))
 
 
@@ -147,9 +147,9 @@ def _widen(tensor: gs.Tensor) -> None:
 
 
 def _widen_attributes(node: gs.Node) -> None:
-    narrow_codes = [walk.onnx_dtype(dtype) for dtype in _NARROW]
+    narrow_codes = [walk.onnx_dtype(dtype) for dtype in HALF]
     for name, value in node.attrs.items():
-        if isinstance(value, gs.Constant) and walk.is_dtype(value, *_NARROW):
+        if isinstance(value, gs.Constant) and walk.is_dtype(value, *HALF):
             _widen(value)
         elif name in ("to", "dtype", "output_dtype", "softmax_precision") and value in narrow_codes:
             node.attrs[name] = walk.onnx_dtype(np.float32)
