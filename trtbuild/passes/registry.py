@@ -18,8 +18,10 @@ from trtbuild.passes import (
 from trtbuild.passes.framework import Pass, is_rtx
 from trtbuild.passes.workarounds import (
     control_flow,
+    conv_layouts,
     conv_races,
     nan_guards,
+    narrow_groups,
     recurrent_casts,
     single_pixel,
     tf32,
@@ -56,6 +58,8 @@ PASSES = (
         after_precision=True,
     ),
     Pass("wrong_fusions", wrong_fusions.avoid, needed_by=is_rtx, after_precision=True),
+    Pass("conv_layouts", conv_layouts.avoid, needed_by=is_rtx, after_precision=True),
+    Pass("narrow_groups", narrow_groups.avoid, needed_by=is_rtx, after_precision=True),
     Pass("split_products", tf32.split_matmuls, needed_by=is_rtx, after_precision=True),
     Pass("conv_races", conv_races.avoid, needed_by=is_rtx, after_precision=True),
     Pass(

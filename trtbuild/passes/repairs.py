@@ -17,6 +17,7 @@ from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.accumulation import narrow_result
+from trtbuild.passes.barriers import copied
 from trtbuild.passes.speed.fuse_attention import as_matmuls
 from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.targets.table import HALF
@@ -84,11 +85,6 @@ def _detach_result(node: gs.Node) -> tuple[gs.Tensor, gs.Tensor]:
     result = node.outputs[0]
     before = node.outputs[0] = gs.Variable(f"{result.name}/unfused", result.dtype, result.shape)
     return result, before
-
-
-def copied(op: Ops, tensor: gs.Tensor) -> gs.Tensor:
-    """Pass a tensor through a CumSum of length one, which TensorRT neither removes nor fuses."""
-    return op.Squeeze(op.CumSum(op.Unsqueeze(tensor, axes=[0]), np.int64(0)), axes=[0])
 
 
 def _can_be_widened(node: gs.Node) -> bool:

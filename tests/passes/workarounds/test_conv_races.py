@@ -11,10 +11,14 @@ RACING = {
     "one layer": "a = Conv(x, u) r = Relu(a) b = Conv(r, v) y = Add(r, b)",
     "frozen batch norm": "a = Conv(x, u) b = Conv(x, v) m = Mul(b, s) n = Add(m, s) y = Add(n, a)",
     "activated": "a = Conv(x, u) r = Relu(a) b = Conv(r, v) t = Relu(b) y = Sub(r, t)",
+    "SiLU on both": "a = Conv(x, u) b = Conv(x, v) g = Sigmoid(a) h = Sigmoid(b) m = Mul(a, g) "
+    "n = Mul(b, h) y = Add(m, n)",
     "after a pool": "a = MaxPool<kernel_shape=[1, 1]>(x) b = Conv(a, v) y = Add(b, a)",
 }
 SAFE = {
     "identity shortcut": "a = Conv(x, u) b = Conv(a, v) r = Relu(b) c = Conv(r, u) y = Add(c, a)",
+    "squeeze and excitation": "a = Conv(x, u) p = GlobalAveragePool(a) b = Conv(p, v) "
+    "g = Sigmoid(b) y = Mul(a, g)",
     "input": "a = Conv(x, u) y = Add(a, x)",
     "bias": "a = Conv(x, u) y = Add(a, s)",
     "generated kernel": "a = Conv(x, u) e = Softmax(a) b = Conv(x, v) y = Add(b, e)",
@@ -30,25 +34,26 @@ def block(nodes, dtype=np.float32):
 
 
 @pytest.mark.parametrize("name", RACING)
-def test_a_sum_that_could_race_is_not_fused(rewriting, name):
+def test_a_sum_that_could_race_waits_for_its_operand(rewriting, name):
     net = block(RACING[name])
     rewriting("conv_races", net)
     assert ops(net)["CumSum"] == 1
 
 
 @pytest.mark.parametrize("name", SAFE)
-def test_other_sums_stay_fused(name):
+def test_other_sums_do_not_wait(name):
     assert_untouched("conv_races", block(SAFE[name]))
 
 
-def test_fp16_sums_stay_fused():
+def test_fp16_sums_do_not_wait():
     assert_untouched("conv_races", block(RACING["projection shortcut"], np.float16))
 
 
-def test_split_convolutions_need_no_further_copy():
-    net = block(RACING["projection shortcut"])
+def test_the_three_parts_of_a_split_convolution_wait_for_each_other(rewriting):
+    net = block("y = Conv(x, u)")
     apply("split_products", net, tf32=False)
-    assert_untouched("conv_races", net)
+    rewriting("conv_races", net)
+    assert ops(net)["CumSum"] == 2
 
 
 @pytest.mark.gpu

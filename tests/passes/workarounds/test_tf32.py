@@ -48,7 +48,6 @@ def test_each_product_becomes_three(rewriting, kind):
     op = model.nodes[0].op
     rewriting("split_products", model, tf32=False)
     assert ops(model)[op] == 3
-    assert ops(model)["CumSum"] == (3 if "Conv" in op else 0)
 
 
 @given(st.integers(0, 1000), st.integers(-25, 25))

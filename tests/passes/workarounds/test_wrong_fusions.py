@@ -22,10 +22,11 @@ def largest(nodes, width=4):
         (f"{FIRST} s = Sub(x, first)", 40),
     ],
 )
-def test_no_kernel_both_slices_and_reduces(rewriting, nodes, width):
+def test_no_kernel_both_computes_with_a_slice_and_reduces(rewriting, nodes, width):
     def kernels():
         return re.findall(
-            rb"name=__myl_\w*Slic\w*Maxr", (rewriting.folder / "graph.plan").read_bytes()
+            rb"name=__myl_\w*Slic\w*(?:Sub|Div)\w*Maxr",
+            (rewriting.folder / "graph.plan").read_bytes(),
         )
 
     net = largest(nodes, width)

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import END, Formula
+from trtbuild.graph.groups import merged_groups
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 from trtbuild.passes.speed.convolutions import Convolution
 
@@ -71,9 +72,7 @@ def narrow_groups_as_one(node: gs.Node, op: Formula, context: Context) -> Replac
     channels = max(filters, width * conv.groups)
     if not 1 < width <= _NARROW_GROUP or not _TILE <= channels <= _MOST_DENSE_CHANNELS:
         return None
-    dense = np.zeros((filters, conv.groups, width, *conv.kernel), conv.weight.dtype)
-    dense[np.arange(filters), np.arange(filters) * conv.groups // filters] = conv.weight
-    weight = dense.reshape(filters, -1, *conv.kernel)
+    weight = merged_groups(conv.weight, conv.groups, conv.groups)
     return op.clone(node, node.inputs[0], weight, *node.inputs[2:], group=None)
 
 

@@ -12,7 +12,6 @@ from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.tf32 import DROPPED_BITS, PRODUCTS, is_cast_from_16_bits, may_round_to_tf32
 from trtbuild.passes.framework import Context, Decline, Replacement, rewriting, rule
-from trtbuild.passes.repairs import copied
 
 _SHIFT = 2.0**DROPPED_BITS
 
@@ -37,11 +36,7 @@ def matmul_split_in_three(node: gs.Node, op: Formula, context: Context) -> Repla
     if not pairs:
         return None
     terms = [*pairs, (left_high, right_high, *bias)]
-    products = [op.clone(node, *operands)[0] for operands in terms]
-    if "Conv" in node.op:
-        # With the Adds fused into them, the kernels would race, as `conv_races.py` describes.
-        products = [copied(op, each) for each in products]
-    return reduce(op.Add, products)
+    return reduce(op.Add, [op.clone(node, *operands)[0] for operands in terms])
 
 
 @rule("Attention", "GRU", "LSTM", "RNN")

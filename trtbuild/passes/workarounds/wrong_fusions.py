@@ -17,8 +17,8 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.sizes.size_rules import ELEMENTWISE
+from trtbuild.passes.barriers import copied, is_copied
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
-from trtbuild.passes.repairs import copied
 
 _LONGEST_UNROLLED = 5
 _SUMS = tuple(f"Reduce{kind}" for kind in "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare".split())
@@ -39,9 +39,7 @@ def reduction_of_a_copy(node: gs.Node, op: Formula, context: Context) -> Replace
 
 @rule("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 def copy_of_random_numbers(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    (result,) = node.outputs
-    after = (user for reader in result.outputs for user in reader.outputs[0].outputs)
-    if any(each.op == "CumSum" for each in after):
+    if is_copied(node.outputs[0]):
         return None
     (numbers,) = op.clone(node)
     numbers.inputs[0].name = node.name
