@@ -151,7 +151,8 @@ def plan_difference(manifest: Manifest, out: Path, inputs: Arrays, expected: Arr
     paths = {role: out / f"case.{role}" for role in ("onnx", "plan", "inputs", "outputs")}
     job = RunJob(module=manifest.tensorrt_module, options=Builder(), **paths)
     archive.save(job.inputs, [inputs])
-    process.run_job(job, RunResult)
+    if crash := process.run_job(job, RunResult).crash:
+        return f"a kernel crashed with {crash}"
     uses_tf32 = any(node.op in _TF32_OPS for node in walk.nodes(files.load(job.onnx)))
     return difference(archive.load(job.outputs)[0][0], expected, tf32=uses_tf32)
 

@@ -28,11 +28,11 @@ from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.metrics import relative_error
-from trtbuild.data import Arrays, archive
-from trtbuild.engine.worker.jobs import RunJob, RunResult
-from trtbuild.engine.worker.process import run_job
+from trtbuild.data import Arrays
+from trtbuild.engine.worker.jobs import RunJob
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph.io import files
+from trtbuild.pipeline.checks.plan_runs import run_on_the_gpu
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.stages.export import export_parts
 from trtbuild.records.stages import CASES
@@ -159,13 +159,11 @@ def _errors(pipeline: Pipeline, folder: Path) -> Iterator[str]:
 def _run(pipeline: Pipeline, inputs: list[Arrays], folder: Path) -> list[tuple[int, Arrays]]:
     """Run the plan in a worker process, and return each result with the index of its inputs."""
     paths = {name: folder / f"{name}.npz" for name in ("inputs", "outputs")}
-    archive.save(paths["inputs"], inputs)
     built = pipeline.runnable.files
     options = {"module": pipeline.context.target.module, "options": pipeline.recipe.builder}
-    runs = run_job(
-        RunJob(onnx=built["onnx"], plan=built["plan"], **options, **paths), RunResult
-    ).runs
-    return list(zip((run.case for run in runs), archive.load(paths["outputs"])[0], strict=True))
+    job = RunJob(onnx=built["onnx"], plan=built["plan"], **options, **paths)
+    runs, results = run_on_the_gpu(job, inputs)
+    return list(zip((run.case for run in runs), results, strict=True))
 
 
 def _verdict(command: str, check: Callable[[], object]) -> str:

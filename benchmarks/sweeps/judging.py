@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 import trtbuild
 from trtbuild.accuracy.cpu.emulation import emulated, session_for_tensors
 from trtbuild.accuracy.cpu.session import Session
-from trtbuild.errors import first_line
+from trtbuild.errors import first_line, listed
 from trtbuild.graph.io import files
 from trtbuild.records.build_view import BuildView
 from trtbuild.records.manifest import Manifest
@@ -78,7 +78,8 @@ def judge(
     text = f"error {max(errors):.1e}"
     if manifest.gpu:
         text += f"; engine check {BuildView(manifest).check('engine').status}"
-        text += f"; {len(manifest.repairs)} repaired nodes" if manifest.repairs else ""
+        if repairs := [f"{each.form} at `{each.node}`" for each in manifest.repairs]:
+            text += f"; repaired by {listed(repairs, 3)}"
     return text
 
 

@@ -131,6 +131,19 @@ def test_a_fault_that_nothing_repairs_is_named_and_saved(project, plant):
 
 
 @pytest.mark.gpu
+def test_a_model_that_amplifies_rounding_is_not_blamed_on_tensorrt(project):
+    """Each of the ten steps multiplies a change in its input by about 8."""
+    steps = (f"[product{n}] p{n} = MatMul(s{n}, w) s{n + 1} = Sin(p{n})" for n in range(10))
+    text = f"(int32[16, 64] x) => (float[16, 64] s10) {{ s0 = Cast<to=1>(x) {' '.join(steps)} }}"
+    model = graphs.model(text, w=normal(64, 64, scale=1.4))
+    recipe = project.onnx_recipe(model, inputs={"x": {"range": [0, 3]}})
+    with pytest.raises(trtbuild.AccuracyError, match="the model amplifies rounding") as caught:
+        trtbuild.build(recipe)
+    assert "the first tensor that differs" in caught.value.what
+    assert "NVIDIA" not in str(caught.value)
+
+
+@pytest.mark.gpu
 def test_a_plan_that_tf32_makes_wrong_is_built_in_true_fp32(project):
     """The weights sum to zero, so the result holds only the digits that TF32 rounds away."""
     weights = normal(64, 64)

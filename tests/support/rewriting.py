@@ -11,12 +11,10 @@ from trtbuild.accuracy import arithmetic
 from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
-from trtbuild.data import archive
 from trtbuild.data.generated import generate
 from trtbuild.engine.library import load_tensorrt
 from trtbuild.engine.worker import builder
-from trtbuild.engine.worker.jobs import BuildJob, RunJob, RunResult
-from trtbuild.engine.worker.process import run_job
+from trtbuild.engine.worker.jobs import BuildJob, RunJob
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.graph.io.skeleton import Skeleton
@@ -24,6 +22,7 @@ from trtbuild.graph.sizes import shapes
 from trtbuild.passes.framework import Context
 from trtbuild.passes.registry import PASSES
 from trtbuild.passes.runner import run_passes
+from trtbuild.pipeline.checks.plan_runs import run_on_the_gpu
 from trtbuild.profiles.kinds import guessed
 from trtbuild.profiles.optimization import corner, plan_profiles
 from trtbuild.recipe.precision import Precision, lowest
@@ -104,9 +103,8 @@ class Rewriting:
 
     def _run(self, samples):
         job = RunJob(**self._job(), inputs=self.folder / "in.npz", outputs=self.folder / "out.npz")
-        archive.save(job.inputs, samples)
-        cases = [run.case for run in run_job(job, RunResult).runs]
-        return list(zip(cases, archive.load(job.outputs)[0], strict=True))
+        runs, results = run_on_the_gpu(job, samples)
+        return list(zip((run.case for run in runs), results, strict=True))
 
 
 def _on_a_gpu(graph):

@@ -100,21 +100,32 @@ class RoundingNoise:
         return self._jittering_session((*_SUMS, "Add", "Div", "Mul", "Sub"))
 
     def _jittering_session(self, ops: Collection[str]) -> Session:
-        """Return a session that adds noise to the results of `ops` and to normalization inputs."""
         graph = skeleton.copy(emulated(self._graph))
         graph.inputs.append(strength := gs.Variable(_STRENGTH, np.float32, []))
-        # Sizes and grids that are computed in floats do not depend on the inputs' values.
-        varying = input_usage.dependents(graph, graph.inputs)
-        for seed, node in enumerate([n for n in graph.nodes if id(n.outputs[0]) in varying]):
-            op = Ops(graph, f"{node.name}/jitter")
-            if node.op in ops and walk.is_dtype(result := node.outputs[0], np.float32):
-                node.outputs[0] = exact = gs.Variable(f"{result.name}/exact", np.float32)
-                op.replace(result, _add_jitter(op, exact, strength, seed))
-            elif node.op.endswith("Normalization") and walk.is_dtype(node.inputs[0], np.float32):
-                drift = op.Mul(op.Sign(strength), op.Mul(_term_count(op, node), np.float32(_DRIFT)))
-                node.inputs[0] = _add_jitter(op, node.inputs[0], op.Add(strength, drift), seed)
-        walk.tidy(graph)
+        _add_noise(graph, ops, strength)
         return Session(graph)
+
+
+def with_noisy_sums(graph: gs.Graph, strength: float) -> gs.Graph:
+    """Return a copy of an fp32 graph in which each sum is off by up to the fraction `strength`."""
+    graph = skeleton.copy(graph)
+    _add_noise(graph, _SUMS, gs.Constant(_STRENGTH, np.array(strength, np.float32)))
+    return graph
+
+
+def _add_noise(graph: gs.Graph, ops: Collection[str], strength: gs.Tensor) -> None:
+    """Add noise to the results of `ops`, and to the inputs of normalizations."""
+    # Sizes and grids that are computed in floats do not depend on the inputs' values.
+    varying = input_usage.dependents(graph, graph.inputs)
+    for seed, node in enumerate([n for n in graph.nodes if id(n.outputs[0]) in varying]):
+        op = Ops(graph, f"{node.name}/jitter")
+        if node.op in ops and walk.is_dtype(result := node.outputs[0], np.float32):
+            node.outputs[0] = exact = gs.Variable(f"{result.name}/exact", np.float32)
+            op.replace(result, _add_jitter(op, exact, strength, seed))
+        elif node.op.endswith("Normalization") and walk.is_dtype(node.inputs[0], np.float32):
+            drift = op.Mul(op.Sign(strength), op.Mul(_term_count(op, node), np.float32(_DRIFT)))
+            node.inputs[0] = _add_jitter(op, node.inputs[0], op.Add(strength, drift), seed)
+    walk.tidy(graph)
 
 
 def _term_count(op: Ops, norm: gs.Node) -> gs.Tensor:

@@ -45,6 +45,11 @@ class Device:
     def wait_for_all(self) -> None:
         checked(self.api.cuCtxSynchronize())
 
+    def crash(self) -> str | None:
+        """Return the name of CUDA's error if a kernel has crashed, which is final for a process."""
+        (status,) = self.api.cuCtxSynchronize()
+        return str(status.name) if status != 0 else None
+
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         """Queue a copy of `size` bytes. Each address may be in GPU or in host memory."""
         if size:

@@ -117,6 +117,7 @@ class GpuDecoder:
         with decoder.lock:
             decoder.take_turn(stream := carrier.stream)
             prepared = decoder.plan.at(self._extents | {TOKENS: chunk[TOKENS].shape}, stream)
+            decoder.latest = prepared
             self._device.copy(
                 self._buffers[TOKENS].address, packed.ctypes.data, packed.nbytes, stream
             )
@@ -127,7 +128,7 @@ class GpuDecoder:
             self._device.copy(
                 address, self._buffers[LOGITS].address, binding.bytes_of(shape), stream
             )
-            decoder.latest, wait = prepared, carrier.mark()
+            wait = carrier.mark()
         wait()
         logits = carrier.deliver(logits)
         decoder.release(carrier)

@@ -109,3 +109,5 @@ class Run(Record):
 class RunResult(Record):
     runs: tuple[Run, ...]
     """One entry for each set of outputs in the job's output archive, in the same order."""
+    crash: str | None = None
+    """CUDA's error if a kernel crashed. `runs` then has only that run, and there is no archive."""

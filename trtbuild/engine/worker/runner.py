@@ -8,7 +8,8 @@ reads data left over from an earlier call.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,17 +27,25 @@ from trtbuild.engine.runtime.state import State
 from trtbuild.engine.worker import cuda_runtime, replays
 from trtbuild.engine.worker.jobs import Run, RunJob, Runner, RunResult
 from trtbuild.engine.worker.loading import load_caller, with_plan_dtypes
-from trtbuild.errors import AccuracyError, RecipeError, first_line, require
+from trtbuild.errors import AccuracyError, RecipeError, TrtbuildError, first_line, require
 from trtbuild.records.generation import CACHE, LOGITS, NEW, PAST, TOKENS
 
 _REPEAT_S = 1.0  # The test cases share this time for repeating their calls.
+
+
+class _KernelCrashed(Exception):
+    def __init__(self, run: Run, status: str) -> None:
+        self.result = RunResult(runs=(run,), crash=status)
 
 
 def handle(trt: Any, job: RunJob) -> RunResult:
     with Device(0) as device:
         caller = load_caller(trt, job, device)
         has_kv_cache = any(spec.kind == CACHE for spec in job.specs)
-        runs, results = _run_decoder(caller, job) if has_kv_cache else _run_plan(caller, job)
+        try:
+            runs, results = _run_decoder(caller, job) if has_kv_cache else _run_plan(caller, job)
+        except _KernelCrashed as crashed:
+            return crashed.result
         caller.plan.keep_kernels()
     archive.save(job.outputs, results)
     return RunResult(runs=tuple(runs))
@@ -51,14 +60,16 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
     caller.calls_before_unpadding = math.inf  # Polygraphy has run the unpadded shapes.
     to_repeat = [run.case for run in runs if run.profile == chosen[run.case]]
     for case in progress.track("running the plan as `Engine` does", to_repeat):
-        for result in _replayed(caller, cases[case], _REPEAT_S / len(to_repeat)):
-            results.append(result)
-            runs.append(Run(case=case, profile=caller.latest_profile, runner=Runner.ENGINE))
+        with _noting_a_crash(caller, case, Runner.ENGINE):
+            replayed = _replayed(caller, cases[case], _REPEAT_S / len(to_repeat))
+        results += replayed
+        runs += [_latest_run(caller, case, Runner.ENGINE)] * len(replayed)
     state = State(job.specs, job.profiles[0].dimensions if job.profiles else {}, caller.device)
     for case in job.steps:
         given = {name: each for name, each in cases[case].items() if name not in state.names}
-        results.append(caller(given, state))
-        runs.append(Run(case=case, profile=caller.latest_profile, runner=Runner.ENGINE_WITH_STATE))
+        with _noting_a_crash(caller, case, Runner.ENGINE_WITH_STATE):
+            results.append(caller(given, state))
+        runs.append(_latest_run(caller, case, Runner.ENGINE_WITH_STATE))
     return runs, results
 
 
@@ -71,9 +82,25 @@ def _run_decoder(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
         if case not in job.steps[1:]:
             from_encoder = {name: np.asarray(arrays[name], dtypes[name], "C") for name in encoded}
             decoder.prepare(len(arrays[TOKENS]), decoder.hold(from_encoder))
-        results.append({LOGITS: decoder.step(arrays, arrays[TOKENS])})
-        runs.append(Run(case=case, profile=caller.latest_profile, runner=Runner.ENGINE_WITH_CACHE))
+        with _noting_a_crash(caller, case, Runner.ENGINE_WITH_CACHE):
+            results.append({LOGITS: decoder.step(arrays, arrays[TOKENS])})
+        runs.append(_latest_run(caller, case, Runner.ENGINE_WITH_CACHE))
     return runs, results
+
+
+def _latest_run(caller: Caller, case: int, runner: Runner) -> Run:
+    return Run(case=case, profile=caller.latest_profile, runner=runner)
+
+
+@contextmanager
+def _noting_a_crash(caller: Caller, case: int, runner: Runner) -> Iterator[None]:
+    """Raise _KernelCrashed in place of any error that a kernel's crash causes inside the block."""
+    try:
+        yield
+    except TrtbuildError as error:
+        if status := caller.device.crash():
+            raise _KernelCrashed(_latest_run(caller, case, runner), status) from error
+        raise
 
 
 def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run]) -> list[Arrays]:
@@ -92,8 +119,11 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
                 raw = runner.infer(cases[run.case], check_inputs=False, return_raw_buffers=True)
                 results.append({o.name: _copied(raw[o.name], o) for o in interface.outputs})
     except PolygraphyException as error:
+        failed = runs[len(results) % len(runs)]
+        if status := plan.device.crash():
+            raise _KernelCrashed(failed, status) from error
         reason = log_of(trt).last_error() if log_of(trt).errors else first_line(error)
-        shapes = dict(interface.extents(cases[runs[len(results) % len(runs)].case]))
+        shapes = dict(interface.extents(cases[failed.case]))
         raise AccuracyError(f"the plan failed to run on the shapes {shapes}: {reason}") from error
     return results
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -18,15 +18,15 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import Mismatch, Verdict, check_cases
 from trtbuild.cache.store import Entry
-from trtbuild.data import Arrays, archive
+from trtbuild.data import Arrays
 from trtbuild.data.fitting import Sample, fit, with_distinct_batch_items
-from trtbuild.engine.worker.jobs import Run, RunJob, Runner, RunResult
-from trtbuild.engine.worker.process import run_job
+from trtbuild.engine.worker.jobs import Run, RunJob, Runner
 from trtbuild.errors import ModelError, listed
 from trtbuild.graph import cost, random_ops
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes.shapes import Trace
 from trtbuild.pipeline.checks import replay
+from trtbuild.pipeline.checks.plan_runs import run_on_the_gpu
 from trtbuild.profiles.buckets import smallest_call
 from trtbuild.profiles.kinds import with_kinds
 from trtbuild.profiles.points import Point
@@ -45,7 +45,7 @@ _PLAN_AT_FAULT = f"the graph is right on the CPU, so the plan is at fault: {_SEL
 
 
 class WrongPlan(Mismatch):
-    """Raised if a plan's outputs are out of tolerance. Holds test cases for locating the fault."""
+    """Raised if a plan is out of tolerance or crashes. Holds test cases for locating the fault."""
 
     def __init__(
         self, verdict: Verdict, runs: Sequence[Run], runnable: Runnable, cases: Sequence[Case]
@@ -54,15 +54,16 @@ class WrongPlan(Mismatch):
         index, is_of_one_case = first.index or 0, first.index is not None
         problem = str(first) + (_circumstances(runs[index], runs[:index]) if is_of_one_case else "")
         super().__init__("engine", verdict.cases[index], problem, is_of_one_case=is_of_one_case)
-        self.fix = _PLAN_AT_FAULT
-        outputs = verdict.checks[index].outputs if is_of_one_case else ()
-        fractions = [*(o.used_share for o in outputs), *(t.fraction for t in verdict.totals)]
+        self.fix, self.limits = _PLAN_AT_FAULT, verdict.limits
+        has_run = index < len(verdict.checks)
+        self.outputs = verdict.checks[index].outputs if is_of_one_case and has_run else ()
+        fractions = [*(o.used_share for o in self.outputs), *(t.fraction for t in verdict.totals)]
         self.used_share = max(fractions, default=math.inf)
         """The error as a fraction of the tightest limit."""
         facts = self.case.facts
         selects = facts and any(map(facts.depends_on_selection, self.case.expected))
         is_small = selects or self.used_share < _MOST_BY_ROUNDING
-        self.may_come_from_tf32 = runnable.options.tf32 and is_small
+        self.may_come_from_tf32 = runnable.options.tf32 and has_run and is_small
         """Whether the error is small, or in a selection such as TopK, which rounding can change."""
         if self.may_come_from_tf32 and runnable.arithmetic == Precision.FP32:
             self.fix = (
@@ -71,7 +72,7 @@ class WrongPlan(Mismatch):
             )
         failed = runs[index]
         self.profile = runnable.profiles[failed.profile].dimensions if runnable.profiles else {}
-        held = {run.case for run in runs if _fits_profile(cases[run.case], self.profile)}
+        held = [i for i, case in enumerate(cases) if _fits_profile(case, self.profile)]
         by_size = sorted(held, key=lambda i: sum(each.size for each in cases[i].inputs.values()))
         # A fault may appear only after other calls, so add the smallest and the largest case.
         chosen = [failed.case, *by_size[:1], *by_size[-1:]] if failed.case in held else []
@@ -125,11 +126,8 @@ def check_engine(
 
 def _run_plan(
     runnable: Runnable, cases: Sequence[Case], fed: set[str], scratch: Path
-) -> tuple[list[Run], list[Arrays]]:
-    """Run the plan on the test cases in a child process, and return the runs and their outputs.
-
-    If a test case calls a stateful model many times in a row, only the last call is returned.
-    """
+) -> tuple[list[Run], Iterable[Arrays]]:
+    """Run the plan on the test cases, and return the runs and their outputs."""
     steps = [
         index
         for index, case in enumerate(cases)
@@ -139,19 +137,14 @@ def _run_plan(
     archives = {name: scratch / f"{name}.npz" for name in ("inputs", "outputs")}
     job = RunJob.on(runnable, steps=steps, **archives)
     model, inputs = [Sample("", cases[0].inputs, cases[0].point.sizes)], runnable.bindings.inputs
-    archive.save(job.inputs, [c.inputs or fit(model, inputs, c.point.sizes) for c in cases])
-    runs, results = run_job(job, RunResult).runs, archive.load(job.outputs)[0]
-    kept = [
-        index
-        for index, run in enumerate(runs)
-        if run.runner is not Runner.ENGINE_WITH_STATE or runs[index + 1 : index + 2] != (run,)
-    ]
-    return [runs[index] for index in kept], [results[index] for index in kept]
+    return run_on_the_gpu(job, [c.inputs or fit(model, inputs, c.point.sizes) for c in cases])
 
 
 def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
     """Return text for an error message on how a failing run differs from earlier, passing runs."""
     text = f" (in the plan's profile {run.profile})"
+    if not earlier:
+        return text
     if run.runner is Runner.ENGINE and run in earlier:
         return f"{text}; it was right in an earlier call with these very inputs"
     if run.runner in (Runner.ENGINE, Runner.ENGINE_WITH_STATE):

@@ -22,6 +22,7 @@ from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.checks.plan_check import WrongPlan
 from trtbuild.pipeline.part_pipeline import Pipeline
 from trtbuild.pipeline.repair import faults
+from trtbuild.pipeline.repair.amplification import ROUNDING_SPREAD, require_stable
 from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, RunTrials
 from trtbuild.pipeline.stages.plan import Refused
 from trtbuild.recipe.precision import Precision
@@ -29,8 +30,6 @@ from trtbuild.recipe.schema.accuracy import Criteria
 
 _MARGINS = (0.5, 0.25, 0.1)  # These are the shares of the tolerance to aim for, in turn.
 _MOST_ROUNDS = 8
-_ROUNDING_SPREAD = 5
-"""By rounding alone, a plan's error may be this many times that of its emulation on the CPU."""
 _NO_REPAIR = (
     "no barrier, other form or higher precision of these nodes helped. Send NVIDIA the saved "
     "files, and try another TensorRT release"
@@ -114,6 +113,7 @@ class RepairSearch:
         context, lowered = pipeline.context, pipeline.lowered.record
         if not failure.cases:
             return None
+        require_stable(pipeline.part.exported, failure)
         job = pipeline.buckets.plans.job((), context.cache.scratch())
         shapes.infer(graph := files.load(job.onnx))
         # The recipe's limits are for the model's outputs, but a subgraph may end at any tensor.
@@ -155,7 +155,7 @@ def _may_be_rounding(pipeline: Pipeline, failure: WrongPlan) -> bool:
     emulated = [each.used_share for case in lowered.accuracy[-1].cases for each in case.outputs]
     was_searched = lowered.precision and lowered.precision.trials
     worst = 1 if was_searched else pipeline.margin * max(emulated, default=0)
-    return failure.used_share <= _ROUNDING_SPREAD * worst
+    return failure.used_share <= ROUNDING_SPREAD * worst
 
 
 def _tightened(pipeline: Pipeline) -> Pipeline | None:

@@ -17,15 +17,14 @@ from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.output_analysis import analyze_outputs
 from trtbuild.accuracy.verdict import check_cases
-from trtbuild.data import Arrays, archive
 from trtbuild.diagnosis.subgraphs import Subgraph
 from trtbuild.engine.worker.attempt import attempt
-from trtbuild.engine.worker.jobs import BuildJob, RunJob, RunResult
-from trtbuild.engine.worker.process import run_job
+from trtbuild.engine.worker.jobs import BuildJob, RunJob
 from trtbuild.errors import TrtbuildError
 from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes import repairs
+from trtbuild.pipeline.checks.plan_runs import run_on_the_gpu
 from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.records.manifest import PlanProfile
 
@@ -114,25 +113,14 @@ class RunTrials(BuildTrials):
         reference = Session(emulated(graph))
         cases = [Case(c.point, c.inputs, reference(c.inputs)) for c in self.cases_of(piece)]
         cases = analyze_outputs(graph, cases)
-        indices, results = self._on_the_gpu(job, [case.inputs for case in cases], seconds)
-        verdict = check_cases([cases[index] for index in indices], results, self.limits)
-        return TrialResult.WRONG if verdict.failures else TrialResult.RIGHT
-
-    def _on_the_gpu(
-        self, built: BuildJob, inputs: Sequence[Arrays], seconds: float
-    ) -> tuple[list[int], list[Arrays]]:
-        """Run a subgraph's plan on `inputs`, possibly more than once on each.
-
-        Return two lists with one item for each run: the index into `inputs`, and the outputs.
-        """
-        job = RunJob(
-            module=built.module,
-            options=built.options,
-            onnx=built.onnx,
-            plan=built.plan,
+        run = RunJob(
+            module=job.module,
+            options=job.options,
+            onnx=job.onnx,
+            plan=job.plan,
             inputs=self.scratch / "inputs.npz",
             outputs=self.scratch / "outputs.npz",
         )
-        archive.save(job.inputs, inputs)
-        runs = run_job(job, RunResult, seconds).runs
-        return [run.case for run in runs], archive.load(job.outputs)[0]
+        runs, results = run_on_the_gpu(run, [case.inputs for case in cases], seconds)
+        verdict = check_cases([cases[each.case] for each in runs], results, self.limits)
+        return TrialResult.WRONG if verdict.failures else TrialResult.RIGHT
