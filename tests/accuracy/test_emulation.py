@@ -108,6 +108,14 @@ def test_an_integer_matmul_is_exact_on_every_cpu():
     assert run(graph, x=np.full((1, 64), 255)).tolist() == [[64 * 255 * 127] * 2]
 
 
+def test_a_pad_of_zeros_is_not_made_part_of_a_max_pool():
+    text = "(float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) { p = Pad(x, around) "
+    net = graphs.graph(
+        text + "y = MaxPool<kernel_shape=[3, 3]>(p) }", around=np.array([0, 0, 1, 1] * 2)
+    )
+    assert not Session(net)({"x": -np.ones((1, 1, 2, 2))})["y"].any()
+
+
 def test_weights_too_large_to_copy_are_fed_with_the_same_result(monkeypatch):
     graph, inputs = Skeleton(graphs.dense(64), {}).to_graph(), {"x": graphs.normal(2, 64)}
     copied = Session(graph)

@@ -1,6 +1,7 @@
 """The engine check, and `verify`."""
 
 import shutil
+from collections import defaultdict
 from itertools import groupby
 
 import pytest
@@ -32,15 +33,18 @@ def test_what_needs_a_gpu_exits_4(project, command):
 def test_runs_every_profile_growing_and_shrinking(project):
     recipe = project.onnx_recipe(profiles=[{"batch": [1, 4, 8]}, {"batch": [9, 16, 32]}])
     project.run("build", recipe)
-    engine = project.result("verify", recipe)["accuracy"][-1]
+    manifest = project.result("verify", recipe)
+    engine = manifest["accuracy"][-1]
     assert engine["status"] == "passed"
-    runs = {"polygraphy": [], "Engine": []}
+    runs = defaultdict(list)
     for case in engine["cases"]:
         runs[case["runner"]].append((case["plan_profile"], case["sizes"]["batch"]))
     sizes = [size for (profile, size), _ in groupby(runs["polygraphy"]) if profile == 0]
     assert sizes == [1, 3, 4, 8, 4, 3, 1]
     assert set(runs["Engine"]) == set(runs["polygraphy"]) - {(0, 4), (1, 16)}
     assert {(2, 4), (3, 16)} <= set(runs["Engine"])
+    if manifest["target"].startswith("rtx"):
+        assert runs["Engine with specialized kernels"] == [(0, 1), (0, 8), (1, 9), (1, 32)]
 
 
 @pytest.mark.gpu

@@ -82,7 +82,7 @@ class CaseCheck(Record):
     plan_profile: int | None = None
     """The index of the optimization profile that the plan ran in. Only the engine stage has it."""
     runner: str | None = None
-    """What ran the plan in the engine stage: `polygraphy`, or `Engine` with CUDA graphs."""
+    """What ran the plan in the engine stage: `polygraphy`, or `Engine` in one of its modes."""
     outputs: tuple[OutputCheck, ...] = ()
 
 

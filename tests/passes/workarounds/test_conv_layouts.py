@@ -11,7 +11,13 @@ HEADS = "c = Conv(x, w) r = Reshape(c, heads) q = Transpose<perm=[0, 1, 3, 2]>(r
 def pooled(nodes):
     text = f"(float[2, 64, 20, 20] x) => (float[?, ?, ?, ?] y) {{ c = Conv(x, w) {nodes} }}"
     pads = {"after": ints(0, 0, 0, 0, 0, 0, 1, 1), "around": ints(0, 0, 1, 1, 0, 0, 1, 1)}
-    return graph(text, w=normal(64, 64, 1, 1, scale=0.1), **pads)
+    return graph(
+        text,
+        w=normal(64, 64, 1, 1, scale=0.1),
+        one=np.float32(1),
+        k=normal(64, 64, 3, 3, scale=0.04),
+        **pads,
+    )
 
 
 def attention(nodes, keys=1, dtype=np.float16):
@@ -32,9 +38,11 @@ def attention(nodes, keys=1, dtype=np.float16):
         f"r = Relu(c) p = Pad(r, after) y = MaxPool{WINDOW}(p)",
         f"p = Pad(c, around) y = MaxPool{WINDOW}(p)",
         f"j = Concat<axis=1>(c, x) p = Pad(j, after) y = AveragePool{WINDOW}(p)",
+        "p = Pad(c, after, one) y = Conv<strides=[2, 2]>(p, k)",
+        "p = Pad(c, after) y = ConvTranspose<strides=[2, 2]>(p, k)",
     ],
 )
-def test_a_convolution_is_copied_before_a_padded_pool(rewriting, nodes):
+def test_a_convolution_is_copied_before_a_pad(rewriting, nodes):
     net = pooled(nodes)
     rewriting("conv_layouts", net)
     assert ops(net)["ScatterElements"] == 1

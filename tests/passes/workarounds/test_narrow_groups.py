@@ -68,7 +68,7 @@ def test_a_merged_weight_gives_the_same_product(left, count, width, filters):
 @pytest.mark.gpu
 def test_without_the_pass_the_plan_is_repaired(project):
     """On TensorRT-RTX 1.6, this layer's kernel crashes or is wrong at the second batch size."""
-    keys = {"profiles": [{"batch": [1, 1, 4]}], "builder": {"specialize": False}}
+    keys = {"profiles": [{"batch": [1, 8, 24]}], "builder": {"specialize": False}}
     plain = trtbuild.build(project.onnx_recipe(model(8), **keys))
     assert (plain.accuracy[-1].status, plain.repairs, plain.left_out) == ("passed", (), ())
     skipping = project.onnx_recipe(model(8), passes={"skip": ["narrow_groups"]}, **keys)

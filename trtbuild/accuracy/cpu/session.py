@@ -20,8 +20,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # A build must not send dat
 
 import onnxruntime as ort
 
-# These optimizers of onnxruntime break a Pad that has `axes`.
-_FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+# The first two optimizers of onnxruntime break a Pad that has `axes`. In some releases, the third
+# folds a Pad of zeros into a MaxPool, whose own padding is -inf.
+_FAULTY_OPTIMIZERS = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider", "Pad_Fusion"]
 _RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))  # Python 3.10 gets at most 1.23.
 _MAX_OPTIMIZED_NODES = 10_000  # onnxruntime's optimizers take quadratic time.
 # Weights that total more bytes than this are fed as inputs: onnxruntime copies initializers.

@@ -53,7 +53,7 @@ class LoadedPlan:
         self._graphs_need_dedicated = graphs and not target_of(trt).has("shared_contexts")
         self._dedicated: dict[_Key, PreparedShape] = {}
         self._contexts: dict[int, ExecutionContext] = {}
-        self._pool = scratch or ScratchPool()
+        self.scratch = scratch or ScratchPool()
         self._setting = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if hasattr(trt, "IRuntimeCache"):
             strategy, self._setting = self._setting, engine.create_runtime_config()
@@ -149,6 +149,6 @@ class LoadedPlan:
             raise MachineError(
                 f"TensorRT cannot create an execution context for profile {profile}: {reason}"
             )
-        scratch = self._pool.block_for(self, self.device, self.engine.device_memory_size_v2)
+        scratch = self.scratch.block_for(self, self.device, self.engine.device_memory_size_v2)
         handle.set_device_memory(scratch.address, scratch.size)
         return ExecutionContext(self.trt, handle, profile, self.interface, self.device)

@@ -98,6 +98,7 @@ class Runner(str, Enum):
     ENGINE = "Engine"
     ENGINE_WITH_STATE = "Engine with state"
     ENGINE_WITH_CACHE = "Engine with a cache"
+    SPECIALIZED = "Engine with specialized kernels"
 
 
 class Run(Record):

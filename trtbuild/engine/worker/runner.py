@@ -2,7 +2,7 @@
 
 Polygraphy shares no code with trtbuild, so it is an independent check. Both runners reuse their
 contexts and buffers while the input shapes grow and then shrink. This exposes a plan that wrongly
-reads data left over from an earlier call.
+reads data left over from an earlier call. TensorRT-RTX's specialized kernels are run last.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,7 +72,38 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
         with _noting_a_crash(caller, case, Runner.ENGINE_WITH_STATE):
             results.append(caller(given, state))
         runs.append(_latest_run(caller, case, Runner.ENGINE_WITH_STATE))
+    if reloaded := _with_saved_kernels(caller.plan, job.outputs.with_suffix(".kernels")):
+        for case in progress.track("running specialized kernels", _ends(cases, chosen, interface)):
+            with _noting_a_crash(reloaded, case, Runner.SPECIALIZED):
+                results.append(reloaded(cases[case]))
+            runs.append(_latest_run(reloaded, case, Runner.SPECIALIZED))
     return runs, results
+
+
+def _with_saved_kernels(plan: LoadedPlan, path: Path) -> Caller | None:
+    """Return a caller that starts from the kernels compiled so far, and waits for any it lacks.
+
+    TensorRT-RTX specializes kernels for a shape in the background, so a short check may never run
+    them, though a server does. Return None for mainline TensorRT, which compiles nothing now.
+    """
+    if plan.kernels is None:
+        return None
+    plan.kernels.write(path)
+    again = partial(LoadedPlan, plan.trt, plan.engine, plan.device, scratch=plan.scratch)
+    return Caller(again(graphs=False, eager=True, kernels=[path]))
+
+
+def _ends(cases: Sequence[Arrays], chosen: Sequence[int | None], interface: Interface) -> list[int]:
+    """Return the smallest and then the largest test case of each profile that is dynamic."""
+    ends: list[int] = []
+    for profile, bounds in enumerate(interface.profiles):
+        if bounds.width > 1 and (held := [i for i in _by_size(cases) if chosen[i] == profile]):
+            ends += dict.fromkeys([held[0], held[-1]])
+    return ends
+
+
+def _by_size(cases: Sequence[Arrays]) -> list[int]:
+    return sorted(range(len(cases)), key=lambda i: sum(a.size for a in cases[i].values()))
 
 
 def _run_decoder(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
@@ -161,8 +194,7 @@ def _schedule(cases: Sequence[Arrays], interface: Interface) -> list[Run]:
     for each in extents:
         if interface.narrowest(each) is None:
             raise RecipeError(interface.describe_mismatch(each), key=("profiles",))
-    growing = sorted(range(len(cases)), key=lambda i: sum(a.size for a in cases[i].values()))
-    runs = []
+    growing, runs = _by_size(cases), []
     for profile, bounds in enumerate(interface.profiles):
         covered = [index for index in growing if bounds.holds(extents[index])]
         runs += [Run(case=index, profile=profile) for index in (*covered, *covered[-2::-1])]

@@ -16,12 +16,18 @@ from trtbuild.targets.table import HALF
 
 
 @rule("Pad")
-def copy_before_a_padded_pool(node: gs.Node, op: Formula, context: Context) -> Replacement:
-    """Protect a Conv, Pad and pool in a row, which is how TensorFlow's "SAME" pooling is ported."""
+def copy_before_a_pad(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    """Protect a Pad between a convolution and a pool or another convolution.
+
+    That is how TensorFlow's "SAME" padding is ported.
+    """
     data, *others = node.inputs
-    is_pooled = any(reader.op in POOLS for reader in node.outputs[0].outputs)
-    if not is_pooled or node.attrs.get("mode", "constant") != "constant":
+    readers = [each.op for each in node.outputs[0].outputs if each.op != "Shape"]
+    if node.attrs.get("mode", "constant") != "constant" or not {*POOLS, *CONVS} & {*readers}:
         return None
+    fill = walk.optional(node, 2)
+    if readers == ["Conv"] and (fill is None or walk.scalar(fill) == 0):
+        return None  # TensorRT makes this Pad part of the convolution.
     if not any(each.op in CONVS for each in writers(data, (*POINTWISE, "Concat"))):
         return None
     return op.clone(node, copied(op, data), *others)
@@ -51,4 +57,4 @@ def _is_split_into_heads(tensor: gs.Tensor) -> bool:
     return any(n.op == "Conv" and set((n.inputs[1].shape or ())[2:]) == {1} for n in layers)
 
 
-avoid = rewriting(copy_before_a_padded_pool, copy_of_heads_that_share_an_operand)
+avoid = rewriting(copy_before_a_pad, copy_of_heads_that_share_an_operand)
