@@ -72,16 +72,27 @@ class WrongPlan(Mismatch):
             )
         failed = runs[index]
         self.profile = runnable.profiles[failed.profile].dimensions if runnable.profiles else {}
-        held = [i for i, case in enumerate(cases) if _fits_profile(case, self.profile)]
-        by_size = sorted(held, key=lambda i: sum(each.size for each in cases[i].inputs.values()))
-        # A fault may appear only after other calls, so add the smallest and the largest case.
-        chosen = [failed.case, *by_size[:1], *by_size[-1:]] if failed.case in held else []
-        self.cases = [cases[each] for each in dict.fromkeys(chosen)]
+        self.cases = _cases_to_locate(cases[failed.case], cases, self.profile)
         """The cases with which to locate the fault in `profile`, the failing one first."""
 
     def rule_out_tf32(self) -> None:
         """Stop suggesting `tf32: false`, once a build with it has failed too."""
         self.fix = _PLAN_AT_FAULT
+
+
+def _cases_to_locate(failed: Case, cases: Sequence[Case], profile: Profile) -> list[Case]:
+    """Return the failing case, and one of each other shape that the profile was checked at.
+
+    A fault may appear only after calls at other shapes. Samples are left out, as they may be many.
+    """
+    if not _fits_profile(failed, profile):
+        return []
+    chosen = [failed]
+    for case in cases:
+        is_new = all(case.point.sizes != each.point.sizes for each in chosen)
+        if is_new and case.point.kind != "sample" and _fits_profile(case, profile):
+            chosen.append(case)
+    return chosen
 
 
 def _fits_profile(case: Case, profile: Profile) -> bool:
