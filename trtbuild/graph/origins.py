@@ -57,8 +57,13 @@ def innermost_line(frames: list[tuple[str, str]]) -> str:
             frames = frames[index:]
             break
     users = [frame for frame in frames if not installed.is_library(frame[0])]
-    others = [f for f in frames if not re.search(r"[/\\](torch|trtbuild)[/\\]|^<", f[0])]
+    others = [frame for frame in frames if not _is_in_torch_or_trtbuild(frame[0])]
     return ":".join((users or others)[-1]) if users or others else ""
+
+
+def _is_in_torch_or_trtbuild(file: str) -> bool:
+    # The environment that holds the packages may itself be named `torch`.
+    return bool(re.search(r"[/\\](torch|trtbuild)[/\\]|^<", file.rpartition("-packages")[2]))
 
 
 def describe(node: gs.Node, origins: Origins) -> str:

@@ -39,12 +39,13 @@ def copy_of_heads_that_share_an_operand(
 ) -> Replacement:
     """Protect a 16-bit 1x1 convolution whose heads are all multiplied by one matrix.
 
-    That is multi-query attention over a feature map, as in MobileNetV4.
+    That is multi-query attention over a feature map, as in MobileNetV5.
     """
     heads, shared = node.inputs
     if not walk.is_dtype(heads, *HALF) or len(heads.shape or ()) != 4 or shared.shape is None:
         return None
-    if heads.shape[1] == 1 or [1, *shared.shape][-3:-2] != [1] or not _is_split_into_heads(heads):
+    is_shared = heads.shape[1] != 1 and (len(shared.shape) < 3 or shared.shape[-3] == 1)
+    if not is_shared or not _is_split_into_heads(heads):
         return None
     return op.clone(node, copied(op, heads), shared)
 
