@@ -45,6 +45,17 @@ def test_leaving_the_block_stops_the_task_at_its_next_step():
         task.result()
 
 
+def test_a_task_that_waits_for_another_can_be_cancelled():
+    release = threading.Event()
+    slow = background.Task(lambda: release.wait(60))
+    waiting = background.Task(slow.wait)
+    waiting.cancel()
+    release.set()
+    assert slow.result() is True
+    with pytest.raises(background.Cancelled):
+        waiting.result()
+
+
 def test_a_stuck_task_is_interrupted_and_its_own_error_is_dropped():
     is_stuck, released = threading.Event(), threading.Event()
 

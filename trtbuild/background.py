@@ -63,9 +63,15 @@ class Task(Generic[T]):
         self.cancel()
 
     def wait(self) -> None:
-        """Wait until the work has returned or raised, and report its progress meanwhile."""
+        """Wait until the work has returned or raised, and report its progress meanwhile.
+
+        If another task is waiting, cancelling that task ends its wait.
+        """
+        waiter = _control.get()
         with stopwatch.stage(None):
             while not (self._future.done() and self._control.steps.empty()):
+                if waiter:
+                    waiter.raise_if_cancelled()
                 with suppress(queue.Empty):
                     if step := self._control.steps.get(timeout=_POLL_S):
                         progress.step(*step)

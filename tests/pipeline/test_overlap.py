@@ -20,6 +20,7 @@ from trtbuild.engine.worker import process
 from trtbuild.errors import RecipeError
 from trtbuild.passes import registry
 from trtbuild.pipeline import prefetch
+from trtbuild.pipeline.checks import safe_padding
 from trtbuild.pipeline.stages import plan
 from trtbuild.precision.calibrate.calibrator import Calibrator
 
@@ -62,6 +63,23 @@ def test_the_plan_is_built_once_and_the_build_is_the_same(project, builds, monke
     assert early.files["onnx"] == in_turn.files["onnx"]
     assert (early.sources, early.bindings) == (in_turn.sources, in_turn.bindings)
     assert early.accuracy[:-1] == in_turn.accuracy[:-1]
+
+
+def test_padding_is_checked_once_in_the_background_with_the_same_result(project, monkeypatch):
+    threads, find = [], safe_padding.find_safe_padding
+
+    def spy(*given):
+        threads.append(threading.current_thread())
+        return find(*given)
+
+    monkeypatch.setattr(safe_padding, "find_safe_padding", spy)
+    recipe = project.onnx_recipe(precision="fp16", profiles=[{"batch": [1, 4, 4096]}])
+    early = trtbuild.build(recipe)
+    trtbuild.build(recipe)
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    in_turn = trtbuild.build(recipe, force=True)
+    assert [each is threading.main_thread() for each in threads] == [False, True]
+    assert early.padding == in_turn.padding and early.padding.dimensions == ("batch",)
 
 
 def test_each_part_is_built_early(project, builds):

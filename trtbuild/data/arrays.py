@@ -26,6 +26,14 @@ def largest_magnitude(array: Array) -> float:
         return float(np.maximum(float(array.max(initial=0)), -float(array.min(initial=0))))
 
 
+def sum_of_squares(array: Array) -> float:
+    """Return the sum of the squared values, without a temporary array.
+
+    `np.vdot` would wake BLAS's threads, which then spin on the cores that other stages need.
+    """
+    return float(np.einsum("i,i", flat := array.ravel(), flat))
+
+
 def chunks(shape: tuple[int, ...], whole_axis: int) -> Iterator[tuple[slice, ...]]:
     """Yield indices that cut an array into chunks which fit a CPU's cache, keeping one axis whole.
 

@@ -6,7 +6,7 @@ fp32 ONNX -passes-> patched ONNX -calibration, precision, repairs-> NAME.onnx -p
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,8 @@ from trtbuild.pipeline.prefetch import has_room_to_overlap
 from trtbuild.pipeline.stages.buckets import Buckets
 from trtbuild.pipeline.stages.calibration import calibrate
 from trtbuild.pipeline.stages.engine_check import check_engine
-from trtbuild.pipeline.stages.padding import PaddingSettings, find_padding
+from trtbuild.pipeline.stages.memory import freeze_survivors
+from trtbuild.pipeline.stages.padding import PaddingSettings, PaddingStage
 from trtbuild.pipeline.stages.passes import PassSettings, PassStage
 from trtbuild.pipeline.stages.plan import EXACT_PROFILES, TF32, PlanStage
 from trtbuild.pipeline.stages.precision import GraphSettings, lower
@@ -28,7 +29,6 @@ from trtbuild.recipe import Recipe
 from trtbuild.recipe.schema.builder import Builder
 from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.records.accuracy import StageCheck
-from trtbuild.records.buckets import Padding
 from trtbuild.records.manifest import LeftOut, Manifest, Repair
 from trtbuild.records.precision import SlowerLayers
 from trtbuild.records.stages import Lowered, Planned, Recovered, Runnable
@@ -92,10 +92,11 @@ class Pipeline:
         settings = GraphSettings.of(
             self.recipe, part.settings, self.error_share, self.margin, self.slower
         )
-        calibrated = calibrate(passes, settings.lowering)
         builder = self.recipe.builder if self.makes_plan else None
-        meanwhile = self._prefetching if self._may_prefetch else None
-        graph = lower(passes, settings, calibrated, builder, meanwhile)
+        meanwhile = self._prefetching_plan if self._may_prefetch else None
+        with self._prefetching_padding():
+            calibrated = calibrate(passes, settings.lowering)
+            graph = lower(passes, settings, calibrated, builder, meanwhile)
         return repair(passes, graph, self.repair_forms, part.settings.repairs, self.recipe.criteria)
 
     @cached_property
@@ -104,9 +105,8 @@ class Pipeline:
         if EXACT_PROFILES in (each.name for each in self.left_out):
             builder = builder.model_copy(update={"specialize": False, "buckets": "off"})
         plans = PlanStage(self.context, builder, self.part.settings.profiles, self.lowered)
-        padding = self._padding(builder)
         self.context.prefetcher.wait()  # Every use of the plan, and so of the GPU, starts here.
-        return Buckets(plans, padding)
+        return Buckets(plans, self._padding(builder).result())
 
     @cached_property
     def planned(self) -> Entry[Planned]:
@@ -121,14 +121,14 @@ class Pipeline:
         criteria, exported = self.recipe.criteria, self.part.exported
         return check_engine(self.context, criteria, exported, self.planned, self.runnable)
 
-    def _padding(self, builder: Builder) -> Padding | None:
+    def _padding(self, builder: Builder) -> PaddingStage:
         recipe, part = self.recipe.model_copy(update={"builder": builder}), self.part
         settings = PaddingSettings.of(recipe, part.settings.profiles, self.context.target)
-        return find_padding(self.context.cache, part.exported, settings)
+        return PaddingStage(self.context.cache, part.exported, settings)
 
     @property
     def _may_prefetch(self) -> bool:
-        """Return whether to build the plan in the background while its graph is being checked.
+        """Return whether to run the later stages in the background while the graph is checked.
 
         That pays only if no later stage changes the graph, and the machine has room for both.
         """
@@ -140,7 +140,19 @@ class Pipeline:
         is_final = not (is_a_retry or is_a_variant or has_more_steps or builder.timeout)
         return self.makes_plan and is_final and has_room_to_overlap(self.part.exported)
 
-    def _prefetching(self, save: Callable[[Path], Lowered]) -> AbstractContextManager[None]:
+    def _prefetching_padding(self) -> AbstractContextManager[None]:
+        """Check the padding in the background, since the passes leave all cores but one idle."""
+        stage = self._padding(self.recipe.builder)
+        if not self._may_prefetch or not stage.has_work:
+            return nullcontext()
+        # Two threads that import a package at once may see it half made, so this thread does it.
+        import trtbuild.pipeline.checks.safe_padding  # noqa: F401
+
+        # If this came later, it would keep the background thread's graph from being freed.
+        freeze_survivors(self.part.exported.files, until=self.context.cache)
+        return self.context.prefetcher.running((self.part.name, "padding"), stage.result)
+
+    def _prefetching_plan(self, save: Callable[[Path], Lowered]) -> AbstractContextManager[None]:
         """Build and check the plan of a graph in the background, while the CPU checks the graph."""
         context, recipe, part = self.context, self.recipe, self.part
 
@@ -151,7 +163,8 @@ class Pipeline:
             # Mainline TensorRT may be timing kernels for another part, and the user's metrics must
             # run in the caller's thread.
             if context.gpu and context.target.flavor == "rtx" and not recipe.criteria.metrics:
-                runnable = plans.runnable(planned, self._padding(recipe.builder))
+                context.prefetcher.wait_for((part.name, "padding"))
+                runnable = plans.runnable(planned, self._padding(recipe.builder).result())
                 check_engine(context, recipe.criteria, part.exported, planned, runnable)
 
-        return context.prefetcher.running(part.name, work)
+        return context.prefetcher.running((part.name, "plan"), work)

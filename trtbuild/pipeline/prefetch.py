@@ -1,4 +1,4 @@
-"""Prefetches a plan: builds it in the background, while the CPU is still checking its ONNX graph.
+"""Prefetches a stage, such as the plan: runs it in the background, while the graph is checked.
 
 A prefetch only fills the cache. The build later asks for the same stages in its usual order, and
 finds them there. So a prefetch may fail or be cancelled at any point without changing any result.
@@ -12,11 +12,14 @@ from contextlib import contextmanager
 from trtbuild import background, machine
 from trtbuild.cache.store import Entry
 from trtbuild.records.stages import SOURCE_GRAPH, Exported
+from trtbuild.stopwatch import Stage
 from trtbuild.tracking import file_reads
 
 _MOST_WEIGHTS = 1 << 30  # With more weights than this, a low peak memory matters more than time.
 _COPIES = 6  # Two stages at once hold about this many copies of the weights and the cases.
 _OTHER_MEMORY = 2 << 30  # This is for the libraries and the activations.
+Job = tuple[str, Stage]
+"""The name of a part, and the stage to run for it."""
 
 
 def has_room_to_overlap(exported: Entry[Exported]) -> bool:
@@ -28,35 +31,39 @@ def has_room_to_overlap(exported: Entry[Exported]) -> bool:
 
 
 class Prefetcher:
-    """Runs plan builds ahead of time in background threads, at most one for each graph."""
+    """Runs stages ahead of time in background threads, at most one thread for each job."""
 
     def __init__(self) -> None:
-        self._tasks: dict[str, background.Task[None]] = {}
+        self._tasks: dict[Job, background.Task[object]] = {}
 
     @contextmanager
-    def running(self, part: str, work: Callable[[], None]) -> Iterator[None]:
-        """Start `work` in the background, cancelling any earlier task for the graph named `part`.
+    def running(self, job: Job, work: Callable[[], object]) -> Iterator[None]:
+        """Start `work` in the background, cancelling any earlier task for the same job.
 
         The work continues after the `with` block ends, unless the block raises.
         """
-        self._cancel(part)
+        self._cancel(job)
         with file_reads.unrecorded():  # The files that it reads are not inputs of this stage.
-            self._tasks[part] = background.Task(work)
+            self._tasks[job] = background.Task(work)
         try:
             yield
         except BaseException:
-            self._cancel(part)
+            self._cancel(job)
             raise
 
+    def wait_for(self, job: Job) -> None:
+        if task := self._tasks.get(job):
+            task.wait()
+
     def wait(self) -> None:
-        """Wait for all background builds to end, so that the caller has the GPU to itself."""
+        """Wait for all background work to end, so that the caller has the GPU to itself."""
         for task in self._tasks.values():
             task.wait()
 
     def close(self) -> None:
-        for part in list(self._tasks):
-            self._cancel(part)
+        for job in list(self._tasks):
+            self._cancel(job)
 
-    def _cancel(self, part: str) -> None:
-        if task := self._tasks.pop(part, None):
+    def _cancel(self, job: Job) -> None:
+        if task := self._tasks.pop(job, None):
             task.cancel()

@@ -18,7 +18,7 @@ from trtbuild.accuracy.detection.box_matching import MatchedImage
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.tensors.quantities import finite_chunks
 from trtbuild.data import Array, Arrays
-from trtbuild.data.arrays import largest_magnitude
+from trtbuild.data.arrays import largest_magnitude, sum_of_squares
 from trtbuild.records.generation import PAST
 
 WORST = 1e9
@@ -121,7 +121,7 @@ def raw_error(actual: Array, expected: Array) -> float:
     error = energy = 0.0
     for _, (found, wanted) in finite_chunks(actual, expected):
         found -= wanted
-        error, energy = error + np.vdot(found, found), energy + np.vdot(wanted, wanted)
+        error, energy = error + sum_of_squares(found), energy + sum_of_squares(wanted)
     return math.sqrt(error / (energy or 1))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
-from trtbuild.data.arrays import chunks, largest_magnitude, other_axes
+from trtbuild.data.arrays import chunks, largest_magnitude, other_axes, sum_of_squares
 
 _MASK_EXPONENT = 10  # A mask value has a magnitude of at least 2**9.
 _MASK_GAP = 5  # More powers of two than this separate mask values from the other values.
@@ -150,7 +150,7 @@ def sum_by_label(values: Array, labels: Array, count: int) -> Array:
 
 def squares_by_label(values: Array, labels: Array, count: int) -> Array:
     """Return `sum_by_label` of the squares of the values."""
-    squares = np.square(values) if labels.ndim else np.asarray(np.vdot(values, values))
+    squares = np.square(values) if labels.ndim else np.asarray(sum_of_squares(values))
     return sum_by_label(squares, labels, count)
 
 
@@ -162,7 +162,7 @@ def squares_within_rows(values: Array) -> float:
     if not values.size:
         return 0.0
     means = values.mean(class_axis(values.ndim))
-    return max(0.0, float(np.vdot(values, values) - values.size * np.square(means).mean()))
+    return max(0.0, sum_of_squares(values) - values.size * float(np.square(means).mean()))
 
 
 def count_by_label(labels: Array, shape: tuple[int, ...]) -> Array:
