@@ -127,6 +127,15 @@ def test_the_raw_error_is_kept_beside_the_allowed_one(name):
     assert check.error <= check.tolerance < check.raw_error
 
 
+@pytest.mark.parametrize("ending", ["Identity", "Relu", "Softmax"])
+def test_rounding_noise_does_not_excuse_an_output_that_it_drowns(ending):
+    """Each of the twelve steps multiplies a change in its input by about 8."""
+    steps = " ".join(f"p{n} = MatMul(s{n}, w) s{n + 1} = Sin(p{n})" for n in range(12))
+    nodes, weight = f"s0 = Identity(x) {steps} y = {ending}(s12)", normal(64, 64, scale=1.4)
+    check = judged(nodes, "float", lambda y: y[::-1], X, w=weight)
+    assert "the model amplifies rounding" in check.problem and not check.allowances
+
+
 @pytest.mark.parametrize("kind", ["sample", "range ends"])
 def test_logits_are_judged_without_their_row_offset_on_every_case(kind):
     def problem(actual, expected):

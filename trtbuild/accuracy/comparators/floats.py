@@ -14,9 +14,12 @@ from trtbuild.accuracy.limits import DEFAULT_TOLERANCE, Limits
 from trtbuild.accuracy.output_facts import ONE_SEGMENT
 from trtbuild.accuracy.tensors.float_errors import FloatErrors
 from trtbuild.accuracy.tensors.quantities import QuantityLayout, finite
+from trtbuild.accuracy.tensors.rounding_noise import is_drowned
 from trtbuild.accuracy.tensors.segments import Segment
 from trtbuild.data import Array
 from trtbuild.recipe.precision import Precision
+
+_DROWNED = "; the model amplifies rounding so much that the last bits of its inputs decide it"
 
 
 class Floats(TensorComparator):
@@ -28,13 +31,18 @@ class Floats(TensorComparator):
     def compare(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:
         judgement = self._measure(actual, expected, case, limits)
         # Measuring rounding noise takes extra runs of the model, so do it only after a failure.
-        if judgement.problem and case.facts and self.name in case.facts.model.layouts:
-            noise = case.facts.noise(limits.precision(self.name)).get(self.name)
-            if noise is not None and noise.shape == expected.shape:
-                reach = ROUNDING_NOISE.size * noise
-                step = np.clip(finite(actual) - finite(expected), -reach, reach)
-                judgement = self._measure(actual, expected + step, case, limits)
-                judgement.allowances.add(ROUNDING_NOISE)
+        if not judgement.problem or not case.facts or self.name not in case.facts.model.layouts:
+            return judgement
+        noise = case.facts.noise(limits.precision(self.name)).get(self.name)
+        if noise is None or noise.shape != expected.shape:
+            return judgement
+        reach = ROUNDING_NOISE.size * noise
+        if not case.is_edge_case and is_drowned(expected, reach, case.inputs):
+            judgement.findings = [Finding(f, text + _DROWNED) for f, text in judgement.findings]
+            return judgement
+        step = np.clip(finite(actual) - finite(expected), -reach, reach)
+        judgement = self._measure(actual, expected + step, case, limits)
+        judgement.allowances.add(ROUNDING_NOISE)
         return judgement
 
     def _measure(self, actual: Array, expected: Array, case: Case, limits: Limits) -> Judgement:

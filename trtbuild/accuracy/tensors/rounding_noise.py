@@ -13,6 +13,7 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
 from trtbuild.accuracy.tensors.quantities import finite
 from trtbuild.data import Array, Arrays
+from trtbuild.data.arrays import largest_magnitude
 from trtbuild.graph import cost, input_usage, walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
@@ -36,6 +37,8 @@ _SUMS = (
 # This error is added for each term of a sum, since equal terms all round the same way.
 _DRIFT = 2.0**-27
 _STRENGTH = "jitter/strength"
+_DROWNING = 0.1  # An element is drowned if noise may move it by this fraction of its value.
+_UNAMPLIFIED = 1e-4  # Noise below this fraction of the inputs' scale needs no amplification.
 
 
 class RoundingNoise:
@@ -104,6 +107,18 @@ class RoundingNoise:
         graph.inputs.append(strength := gs.Variable(_STRENGTH, np.float32, []))
         _add_noise(graph, ops, strength)
         return Session(graph)
+
+
+def is_drowned(expected: Array, reach: Array, inputs: Arrays) -> bool:
+    """Return whether noise of up to `reach` hides most of an output, so that any result would pass.
+
+    An output that is zero apart from rounding, such as a LayerNorm's mean, does not count: a result
+    must still be that small to pass.
+    """
+    scale = max([1, *(largest_magnitude(v) for v in inputs.values() if v.dtype.kind == "f")])
+    sizes = np.abs(finite(expected))
+    hidden = reach > np.maximum(_DROWNING * sizes, _UNAMPLIFIED * scale)
+    return bool(2 * np.count_nonzero(hidden & (sizes > 0)) > np.count_nonzero(sizes))
 
 
 def with_noisy_sums(graph: gs.Graph, strength: float) -> gs.Graph:
