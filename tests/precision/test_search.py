@@ -49,6 +49,25 @@ def test_tf32_is_turned_off_where_it_would_lose_the_same_digits(project, engine)
     assert engine == "built" or statuses(manifest)["engine"] == engine
 
 
+def test_tf32_is_turned_off_if_it_misses_a_limit_only_on_the_samples_of_the_search(project):
+    project.expects_recovery = True
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        [mean] m = ReduceMean(x, last) [centre] c = Sub(x, m) [exact] e = MatMul(c, v)
+        [up] u = Add(e, offset) [fragile] p = MatMul(u, w) [down] y = Sub(p, back)
+    }"""
+    v, w = normal(32, 32, seed=1) / 6, normal(32, 32, seed=2)
+    proto = graphs.model(
+        text, last=np.array([1]), v=v, w=w, offset=np.float32(8), back=8 * w.sum(0)
+    )
+    samples = normal(16, 32)
+    samples[1] = 1 + samples[1] / 100  # TF32 loses this one next to the offset.
+    samples[3::4] += 1000  # The held-out samples fail only in fp16.
+    np.save(project.folder / "d.npy", samples)
+    export = Export.of(project, proto, precision="fp16", data="d.npy", verify={"max_samples": 1})
+    assert [each["name"] for each in export.manifest["left_out"]] == ["builder.tf32"]
+    assert fallbacks(export, "fp16") == {"fragile"}
+
+
 def test_one_fragile_layer_among_many_takes_fewer_trials_than_there_are_nodes(project):
     export = Export.of(
         project, chain(60, fragile=(41,), offset=1000), precision="fp16", **TRUE_FP32

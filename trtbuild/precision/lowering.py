@@ -149,7 +149,7 @@ class Lowering:
                     except Mismatch as error:
                         failures.append(error.with_traceback(None))
             if self.checker.tf32:
-                raise _missed_in_fp32(failures[-1])
+                raise _missed_in_fp32(f"at {failures[-1].case.point}")
         failure = self._explained(failure, variants, search)
         raise PrecisionFailure(failure.what, fix=failure.fix, key=("precision",)) from failure
 
@@ -158,7 +158,7 @@ class Lowering:
         if self.checker.tf32 and failure.is_of_one_case:
             used = self.checker.used_fraction(variants.graph, failure.case, self.limits)
             if used > 1:
-                raise _missed_in_fp32(failure)
+                raise _missed_in_fp32(f"at {failure.case.point}")
 
     def _search(
         self, variants: Variants, calibrator: Calibrator, failure: Mismatch
@@ -187,14 +187,15 @@ class Lowering:
         """Yield sets of layers to keep in higher precision, the smallest first.
 
         The caller appends to `failures` when it rejects a set. The search's samples may not show
-        that failure, so the search is then repeated with the failing case added.
+        that failure, so the search is then repeated with the failing case added. Raise MissedInFp32
+        if TF32 alone fails on those samples, since a graph could then pass its check only by luck.
         """
         usual = _QUANTIZED_TARGETS if self.settings.precision.is_quantized else _FLOAT_TARGETS
         limit = self.settings.error_share
         for _ in range(_MOST_ROUNDS):
             # TF32's error remains even in fp32, so the targets apply to the rest of the limit.
             if (floor := search.error_in_fp32() if self.checker.tf32 else 0) >= limit:
-                break
+                raise _missed_in_fp32("on a sample of the accuracy search")
             room = math.sqrt(limit**2 - floor**2)
             yield from (search.run(math.hypot(floor, each * room)) for each in usual)
             if not search.scorer.add_failure(failures[-1]):
@@ -260,9 +261,9 @@ class Lowering:
         return failure
 
 
-def _missed_in_fp32(failure: Mismatch) -> MissedInFp32:
+def _missed_in_fp32(where: str) -> MissedInFp32:
     return MissedInFp32(
-        f"TF32's rounding misses a limit at {failure.case.point}, with every layer in fp32",
+        f"TF32's rounding misses a limit {where}, with every layer in fp32",
         fix="write `builder: {tf32: false}`",
         key=("precision",),
     )
