@@ -58,6 +58,18 @@ def test_a_target_that_is_not_installed_is_never_said_to_accept(project):
     assert found["bytes"] > 4 * 2048
 
 
+def test_the_weights_of_constant_nodes_and_of_branches_count_as_parameters(project):
+    text = """(bool c, float[3] x) => (float[3] y) {
+        w = Constant<value = float[3] {1, 2, 3}>()
+        y = If(c) <
+            then_branch = a () => (float[3] p) <float[3] v = {4, 5, 6}> { p = Mul(x, v) },
+            else_branch = b () => (float[3] q) { q = Mul(x, w) }
+        >
+    }"""
+    onnx.save(graphs.model(text), "net.onnx")
+    assert facts(project, "net.onnx")["parameters"] == 6
+
+
 def test_a_plan_is_described_by_its_manifest_until_it_is_stale(project, plan):
     found = facts(project, plan)
     assert found["built_by"].startswith(f"tensorrt_rtx {installed_release('rtx')[:3]}")

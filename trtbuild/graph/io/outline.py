@@ -75,7 +75,7 @@ def read_outline(path: Path) -> Outline:
             (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0
         ),
         producer=f"{model.producer_name} {model.producer_version}".strip(),
-        parameters=sum(math.prod(tensor.dims) for tensor in graph.initializer),
+        parameters=sum(math.prod(tensor.dims) for tensor in protos.constants(model)),
         external_files=tuple(dict.fromkeys(e.value for e in places if e.key == "location")),
     )
 

@@ -8,13 +8,19 @@ import onnx
 from onnx.external_data_helper import uses_external_data
 
 
-def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    """Return the tensors stored in external files, including those in attributes and subgraphs."""
+def constants(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Return every constant tensor, including those in attributes and subgraphs."""
     tensors = list(model.graph.initializer)
     for node in (node for scope in (model.graph, *model.functions) for node in nodes(scope)):
         for attribute in node.attribute:
-            tensors += (attribute.t, *attribute.tensors, *attribute.g.initializer)
-    return list(filter(uses_external_data, tensors))
+            tensors += [attribute.t] if attribute.HasField("t") else attribute.tensors
+            tensors += attribute.g.initializer
+    return tensors
+
+
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Return the constant tensors that are stored in external files."""
+    return list(filter(uses_external_data, constants(model)))
 
 
 def nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
