@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 
 from support.graphs import dense, model, normal
@@ -33,6 +34,14 @@ def test_an_input_with_a_default_is_a_constant(tmp_path):
 def test_refuses_a_file_that_is_no_model(tmp_path, content):
     (tmp_path / "in.onnx").write_bytes(content)
     with pytest.raises(RecipeError, match="not a usable ONNX file"):
+        files.load(tmp_path / "in.onnx")
+
+
+def test_refuses_a_weight_of_an_unknown_type(tmp_path):
+    net = dense(64)
+    net.graph.initializer[0].data_type = 99
+    onnx.save(net, tmp_path / "in.onnx")
+    with pytest.raises(RecipeError, match="unknown type 99"):
         files.load(tmp_path / "in.onnx")
 
 
@@ -77,3 +86,27 @@ def test_an_empty_tensor_may_have_an_empty_external_file(tmp_path):
     net = model(text, nothing=normal(0))
     onnx.save(net, tmp_path / "in.onnx", save_as_external_data=True, **options)
     assert files.load(tmp_path / "in.onnx").nodes[0].inputs[1].values.size == 0
+
+
+@pytest.mark.parametrize("kind", ["FLOAT", "FLOAT16", "BFLOAT16", "INT4", "BOOL", "STRING"])
+def test_external_weights_of_each_type_read_the_same_in_onnx(tmp_path, kind):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind))
+    numbers = np.random.default_rng(0).integers(0, 7, (33, 35))
+    values = (numbers.astype(str) if kind == "STRING" else numbers).astype(dtype).T
+    weight, output = gs.Constant("w", values), gs.Variable("y", dtype)
+    graph = gs.Graph([gs.Node("Identity", "", {}, [weight], [output])], [], [output], opset=21)
+    files.save_with_external_data(graph, path := tmp_path / "out.onnx")
+    by_onnx = onnx.numpy_helper.to_array(onnx.load(path).graph.initializer[0])
+    for found in (by_onnx, files.load(path).nodes[0].inputs[0].values):
+        assert (found.dtype, found.tolist()) == (dtype, values.tolist())
+
+
+@pytest.mark.parametrize("length", [2, 64 * 4, 64 * 64 * 4 - 4])
+def test_refuses_an_external_weight_that_is_shorter_than_its_shape(tmp_path, length):
+    onnx.save(dense(64), path := tmp_path / "in.onnx", save_as_external_data=True)
+    net = onnx.load(path, load_external_data=False)
+    for entry in net.graph.initializer[0].external_data:
+        entry.value = str(length) if entry.key == "length" else entry.value
+    path.write_bytes(net.SerializeToString())
+    with pytest.raises(RecipeError, match="not a usable ONNX file"):
+        files.load(path)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
-from trtbuild.data import Arrays
+from trtbuild.data import Array, Arrays
 from trtbuild.errors import RecipeError, first_line, fix_for_unreadable
 from trtbuild.graph.io.protos import external_tensors
 from trtbuild.graph.io.skeleton import LARGEST_INLINE, Skeleton, external, weight_info
@@ -67,6 +69,14 @@ def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None)
             file.write(part.SerializeToString())
 
 
+def save_with_external_data(graph: gs.Graph, path: Path) -> None:
+    """Save a graph with its weights in a second file, `PATH.data`.
+
+    This form is several times quicker to write and to load, since protobuf never copies a weight.
+    """
+    path.write_bytes(_with_external_data(Skeleton.of(graph), path).SerializeToString())
+
+
 def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
     """Return the path of a tensor's external data file.
 
@@ -95,10 +105,40 @@ def _with_external_data(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
     location, tensors = f"{path.name}.data", []
     with path.with_name(location).open("wb") as file:
         for name, values in skeleton.weights.items():
+            if values.dtype == object:  # ONNX has no external form for strings.
+                tensors.append(numpy_helper.from_array(values, name))
+                continue
             offset = file.seek(math.ceil(file.tell() / _ALIGNMENT) * _ALIGNMENT)
-            length = file.write(numpy_helper.from_array(values).raw_data)
+            length = file.write(_raw_data(values))
             tensors.append(external(name, values, location=location, offset=offset, length=length))
     return skeleton.with_initializers(tensors)
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    """Return whether ONNX stores this type as numpy does. It packs some others, such as int4."""
+    return dtype.isbuiltin == 1 and not dtype.hasobject
+
+
+def _raw_data(values: Array) -> bytes | memoryview:
+    if _is_plain(values.dtype):
+        return np.ascontiguousarray(values).data
+    return numpy_helper.from_array(values).raw_data
+
+
+def _values(tensor: onnx.TensorProto, folder: Path) -> Array:
+    """Return an initializer's values, from the message itself or from its file in `folder`."""
+    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+        raise ValueError(f"the weight `{tensor.name}` has the unknown type {tensor.data_type}")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if external_data_helper.uses_external_data(tensor) and _is_plain(dtype):
+        info = external_data_helper.ExternalDataInfo(tensor)
+        size = info.length or -1
+        data = np.fromfile(folder / info.location, np.uint8, size, offset=info.offset or 0)
+        data.flags.writeable = False  # Copies of a graph share their weights.
+        return data.view(dtype).reshape(tensor.dims)
+    scratch = onnx.TensorProto()  # `to_array` leaves the data in the tensor, so use a copy.
+    scratch.CopyFrom(tensor)
+    return numpy_helper.to_array(scratch, str(folder))
 
 
 def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
@@ -115,9 +155,7 @@ def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
         if math.prod(tensor.dims) <= LARGEST_INLINE:
             small.append(tensor)
             continue
-        scratch = onnx.TensorProto()  # `to_array` leaves the data in the tensor, so use a copy.
-        scratch.CopyFrom(tensor)
-        weights[tensor.name] = numpy_helper.to_array(scratch, str(folder))
+        weights[tensor.name] = _values(tensor, folder)
         inputs.append(weight_info(tensor.name, weights[tensor.name]))
     del graph.input[:], graph.initializer[:]
     graph.input.extend(inputs)

@@ -90,7 +90,7 @@ def export(source: Source, settings: ExportSettings, folder: Path) -> ExportedMo
         part = _typed(
             splitting.part_of(graph, cut), with_constants_fixed(inputs, profiles), seen[0].inputs
         )
-        files.save(part, folder / name / SOURCE_GRAPH)
+        files.save_with_external_data(part, folder / name / SOURCE_GRAPH)
         save_cases(folder / name / CASES, list(_cases_of(cut, compress(seen, fits), profiles)))
         exported = whole.model_copy(update={"inputs": inputs, "accuracy": (), "warnings": ()})
         parts[name] = ExportedPart(exported=exported, profiles=profiles)

@@ -68,7 +68,7 @@ def export_checked(
     inputs = with_constants_fixed(source.inputs, settings.profiles)
     export, check, branches, rejected = _first_faithful(source, inputs, reference, settings, folder)
     branches.require_complete()
-    files.save(export.graph, folder / SOURCE_GRAPH)
+    files.save_with_external_data(export.graph, folder / SOURCE_GRAPH)
     save_cases(folder / CASES, reference.cases)
     warnings = [*source.warnings, *reference.warnings(), *rejected, *branches.warnings]
     warnings += _unused(export.graph)

@@ -34,6 +34,7 @@ class ExportedParts:
         return self.entry.record.interface
 
 
+@collecting_rarely()
 def export_parts(context: BuildContext) -> ExportedParts:
     recipe, cache = context.pinned_recipe(), context.cache
     settings = ExportSettings.of(recipe)
@@ -62,7 +63,7 @@ def export_parts(context: BuildContext) -> ExportedParts:
         usercode.note_editable(settings.model.source)
         return exported
 
-    with collecting_rarely(), file_reads.recording() as seen, ExitStack() as stack:
+    with file_reads.recording() as seen, ExitStack() as stack:
         key = settings.key
         if settings.model.runs_python:
             from trtbuild.pipeline.exporting import fingerprints

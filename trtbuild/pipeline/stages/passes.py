@@ -176,7 +176,7 @@ class PassStage:
 
         graph, origins = files.load(source / SOURCE_GRAPH), dict(before.origins)
         reports = self.run(passes, graph, origins)
-        files.save(graph, to / SOURCE_GRAPH)
+        files.save_with_external_data(graph, to / SOURCE_GRAPH)
         return Rewritten(origins=origins, passes=(*before.passes, *reports))
 
     @property
