@@ -123,8 +123,9 @@ def test_leaves_two_that_share_a_query_but_not_two_that_share_values():
     assert ops(net)["Attention"] == 2
 
 
-def test_heads_that_a_reshape_leaves_open_after_a_computed_length(rewriting):
-    """As in SegFormer, whose keys come from a pooled image."""
+@pytest.mark.parametrize("keys", ["Transpose<perm=[0, 1, 2, 3]>(heads)", "Add(heads, heads)"])
+def test_heads_that_a_reshape_leaves_open_after_a_computed_length(rewriting, keys):
+    """As in SegFormer, whose keys come from a pooled image. Rotary embeddings end in an Add."""
     net = graph(
         """(float16[n, 2, 96, 16] q, float16[n, 32, h, w] image) => (float16[n, 2, 96, 16] y) {
             pooled = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(image)
@@ -133,16 +134,19 @@ def test_heads_that_a_reshape_leaves_open_after_a_computed_length(rewriting):
             width = Shape<start=3>(pooled)  length = Mul(height, width)
             sizes = Concat<axis=0>(rows, length, open, size)
             split = Reshape<allowzero=1>(tokens, sizes)
-            k = Transpose<perm=[0, 2, 3, 1]>(split)  v = Transpose<perm=[0, 2, 1, 3]>(split)
+            heads = Reshape<allowzero=1>(tokens, sizes)  keys = KEYS
+            k = Transpose<perm=[0, 2, 3, 1]>(keys)  v = Transpose<perm=[0, 2, 1, 3]>(split)
             s = MatMul(q, k)  p = Softmax<axis=-1>(s)  y = MatMul(p, v)
-        }""",
+        }""".replace("KEYS", keys),
         flat_sizes=np.array([0, 32, -1]),
         open=np.array([-1]),
         size=np.array([16]),
     )
-    net.tensors()["split"].shape = ["n", None, 2, 16]  # as torch's exporter records it
+    for name in ("split", "heads"):
+        net.tensors()[name].shape = ["n", None, 2, 16]  # as torch's exporter records it
     rewriting("fuse_attention", net, tolerance=5e-3, dims={"h": [8, 12, 16], "w": [8, 12, 16]})
-    assert walk.scalar(walk.producer(net.tensors()["split"]).inputs[1].inputs[0].inputs[2]) == 2
+    for name in ("split", "heads"):
+        assert walk.scalar(walk.producer(net.tensors()[name]).inputs[1].inputs[0].inputs[2]) == 2
 
 
 def test_leaves_the_attention_of_a_class_token():

@@ -186,22 +186,32 @@ def _reaches_softmax(scores: gs.Tensor, steps: int = 3) -> bool:
 
 
 def _make_head_count_static(op: Ops, operand: gs.Tensor, context: Context) -> None:
-    """Write the number of attention heads in place of -1 in the Reshape that makes `operand`.
+    """Write the number of attention heads in place of -1 in the Reshapes that make `operand`.
 
-    TensorRT cannot always infer that size when the sequence length is dynamic.
+    TensorRT cannot always infer that size when the sequence length is dynamic. Rotary embeddings or
+    a normalization may lie between such a Reshape and the attention.
     """
     length = operand.shape[2] if operand.shape else None
     if isinstance(length, int) or any(length in spec.shape for spec in context.inputs):
         return
-    while turn := walk.producer(operand, "Transpose"):
-        operand = turn.inputs[0]
-    reshape = walk.producer(operand, "Reshape")
-    sizes = reshape and walk.producer(reshape.inputs[1], "Concat")
-    if not reshape or not sizes or len(sizes.inputs) != len(operand.shape or ()):
+    in_scope = {id(tensor) for node in op.graph.nodes for tensor in node.outputs}
+
+    def is_outside(tensor: gs.Tensor) -> bool:
+        has_heads = len(tensor.shape or ()) >= 4 and not walk.producer(tensor, "Conv", "MatMul")
+        return not has_heads or id(tensor) not in in_scope
+
+    for tensor in list(walk.upstream([operand], stop=is_outside)):
+        if not is_outside(tensor) and (reshape := walk.producer(tensor, "Reshape")):
+            _write_known_sizes(op, reshape)
+
+
+def _write_known_sizes(op: Ops, reshape: gs.Node) -> None:
+    shape, sizes = reshape.outputs[0].shape, walk.producer(reshape.inputs[1], "Concat")
+    if not sizes or len(sizes.inputs) != len(shape):
         return
     parts = [
         size if isinstance(size, int) and walk.scalar(part) == -1 else part
-        for part, size in zip(sizes.inputs, operand.shape, strict=True)
+        for part, size in zip(sizes.inputs, shape, strict=True)
     ]
     if any(isinstance(part, int) for part in parts):
         reshape.inputs[1] = op.shape(*parts)
