@@ -7,7 +7,7 @@ from support import graphs
 from support.graphs import ints, normal
 from support.precisions import BATCHES, Export
 from support.project import statuses
-from trtbuild.accuracy.cpu.emulation import emulated
+from trtbuild.accuracy.cpu.emulation import emulated, emulated_plan
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.metrics import relative_error
 
@@ -135,6 +135,7 @@ def test_rounded_audio_and_sign_bits_stay_in_fp16(project, command, dtype, nodes
 
 
 def test_int8_keeps_the_top_class_where_features_share_an_offset(project):
+    project.expects_recovery = True  # Even TF32 loses the top class next to this offset.
     w = normal(128, 100)
     proto = graphs.model(
         "(float[batch, 128] x) => (float[batch, 100] y) { y = MatMul(x, w) }",
@@ -143,8 +144,10 @@ def test_int8_keeps_the_top_class_where_features_share_an_offset(project):
     np.save("x.npy", normal(128, 128, seed=2) + 200)
     export = Export.of(project, proto, precision="int8", data="x.npy")
     x = {"x": normal(400, 128, seed=3) + 200}
-    ours, theirs = (Session(emulated(g))(x)["y"].argmax(1) for g in (export.graph, export.source))
-    assert (ours == theirs).mean() > 0.9
+    as_on_a_gpu = emulated_plan(export.graph, tf32=True)
+    ours, theirs = (Session(g)(x)["y"].argmax(1) for g in (as_on_a_gpu, export.source))
+    assert (ours == theirs).mean() > 0.99
+    assert [each["name"] for each in export.manifest["left_out"]] == ["builder.tf32"]
 
 
 def test_int4_needs_data(project):
