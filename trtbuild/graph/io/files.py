@@ -58,7 +58,7 @@ def save(graph: gs.Graph, path: Path, metadata: Mapping[str, str] | None = None)
     skeleton = Skeleton.of(graph)
     onnx.helper.set_model_props(skeleton.model, dict(metadata or {}))
     if sum(values.nbytes for values in skeleton.weights.values()) > LARGEST_SINGLE_FILE:
-        path.write_bytes(_with_external_data(skeleton, path).SerializeToString())
+        _write_with_external_data(skeleton, path)
         return
     # Protobuf merges concatenated messages, so weights can be written one by one to save memory.
     with path.open("wb") as file:
@@ -74,7 +74,7 @@ def save_with_external_data(graph: gs.Graph, path: Path) -> None:
 
     This form is several times quicker to write and to load, since protobuf never copies a weight.
     """
-    path.write_bytes(_with_external_data(Skeleton.of(graph), path).SerializeToString())
+    _write_with_external_data(Skeleton.of(graph), path)
 
 
 def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
@@ -101,7 +101,7 @@ def _file_of(tensor: onnx.TensorProto, model: Path) -> Path:
     return model.parent / info.location  # Not resolved, since a symlink may be retargeted later.
 
 
-def _with_external_data(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
+def _write_with_external_data(skeleton: Skeleton, path: Path) -> None:
     location, tensors = f"{path.name}.data", []
     with path.with_name(location).open("wb") as file:
         for name, values in skeleton.weights.items():
@@ -111,7 +111,7 @@ def _with_external_data(skeleton: Skeleton, path: Path) -> onnx.ModelProto:
             offset = file.seek(math.ceil(file.tell() / _ALIGNMENT) * _ALIGNMENT)
             length = file.write(_raw_data(values))
             tensors.append(external(name, values, location=location, offset=offset, length=length))
-    return skeleton.with_initializers(tensors)
+    path.write_bytes(skeleton.with_initializers(tensors).SerializeToString())
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:
