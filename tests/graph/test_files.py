@@ -37,8 +37,9 @@ def test_refuses_a_file_that_is_no_model(tmp_path, content):
         files.load(tmp_path / "in.onnx")
 
 
-def test_refuses_a_weight_of_an_unknown_type(tmp_path):
-    net = dense(64)
+@pytest.mark.parametrize("width", [4, 64])
+def test_refuses_a_weight_of_an_unknown_type(tmp_path, width):
+    net = dense(width)
     net.graph.initializer[0].data_type = 99
     onnx.save(net, tmp_path / "in.onnx")
     with pytest.raises(RecipeError, match="unknown type 99"):

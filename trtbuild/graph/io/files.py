@@ -127,8 +127,6 @@ def _raw_data(values: Array) -> bytes | memoryview:
 
 def _values(tensor: onnx.TensorProto, folder: Path) -> Array:
     """Return an initializer's values, from the message itself or from its file in `folder`."""
-    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
-        raise ValueError(f"the weight `{tensor.name}` has the unknown type {tensor.data_type}")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if external_data_helper.uses_external_data(tensor) and _is_plain(dtype):
         info = external_data_helper.ExternalDataInfo(tensor)
@@ -151,7 +149,10 @@ def _take_weights(model: onnx.ModelProto, folder: Path) -> Arrays:
     defaults = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in defaults]
     small = []
+    known_types = onnx.helper.get_all_tensor_dtypes()
     for tensor in graph.initializer:
+        if tensor.data_type not in known_types:
+            raise ValueError(f"the weight `{tensor.name}` has the unknown type {tensor.data_type}")
         if math.prod(tensor.dims) <= LARGEST_INLINE:
             small.append(tensor)
             continue
