@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from support.graphs import graph, ints
+from support.graphs import graph, ints, normal, ops
 from support.rewriting import apply, assert_untouched, context_for
 
 FIRST = "first = Slice(x, zero, one, last)"
@@ -53,3 +53,22 @@ def test_random_numbers_get_a_kernel_of_their_own(rewriting):
     assert not rewriting.blockers(net, context_for(net)) and fused()
     assert apply("wrong_fusions", net).changes and not apply("wrong_fusions", net).changes
     assert not rewriting.blockers(net, context_for(net)) and not fused()
+
+
+def router(scores, batch="batch"):
+    text = f"""(float[{batch}, sequence, 8] x) => (float[n, 2] weights, int64[n, 2] experts) {{
+        tokens = Reshape(x, rows) {scores} weights, experts = TopK(s, two) }}"""
+    return graph(text, rows=ints(-1, 8), two=ints(2), w=normal(8, 4))
+
+
+@pytest.mark.parametrize(
+    "scores", ["s = Gemm(tokens, w)", "logits = MatMul(tokens, w) s = Softmax(logits)"]
+)
+def test_a_router_reads_a_copy_of_the_flattened_tokens(rewriting, scores):
+    rewriting("wrong_fusions", net := router(scores))
+    assert ops(net)["ScatterElements"] == 1
+
+
+def test_leaves_tokens_that_have_only_one_order_or_are_not_routed():
+    assert_untouched("wrong_fusions", router("s = Gemm(tokens, w)", batch=1))
+    assert_untouched("wrong_fusions", router("s = Transpose(tokens)"))

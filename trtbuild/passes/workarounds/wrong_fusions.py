@@ -1,4 +1,4 @@
-"""Prevents two kernel fusions that TensorRT-RTX compiles wrongly.
+"""Prevents three kernel fusions that TensorRT-RTX compiles wrongly.
 
 A reduction may be fused with arithmetic between a tensor and its own first slice. At a fixed shape,
 that kernel reads `x` where it should read `x[..., :1]`. A softmax or a sum over a short axis is
@@ -6,6 +6,10 @@ unrolled into such slices, so `logits.softmax(-1).max()` is wrong for a model wi
 
 A random op may be fused with an op that broadcasts its result. That kernel writes only as many
 elements as there are random numbers.
+
+A Reshape that flattens [batch, sequence] to tokens may be fused into the layers after it, with the
+tokens stored sequence first. A TopK among those layers, such as the router of a mixture of experts,
+then returns its values in the right order, but its indices in the stored one.
 """
 
 from __future__ import annotations
@@ -24,6 +28,7 @@ _LONGEST_UNROLLED = 5
 _SUMS = tuple(f"Reduce{kind}" for kind in "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare".split())
 _NORMS = ("LayerNormalization", "LogSoftmax", "Softmax")
 _FUSED = ELEMENTWISE | {"Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_ROW_BY_ROW = ELEMENTWISE | {"DequantizeLinear", "Gemm", "MatMul", "QuantizeLinear", *_NORMS}
 
 
 @rule(*_SUMS, *_NORMS)
@@ -44,6 +49,33 @@ def copy_of_random_numbers(node: gs.Node, op: Formula, context: Context) -> Repl
     (numbers,) = op.clone(node)
     numbers.inputs[0].name = node.name
     return copied(op, numbers)
+
+
+@rule("Reshape")
+def copy_of_routed_tokens(node: gs.Node, op: Formula, context: Context) -> Replacement:
+    before, tokens = node.inputs[0].shape or (), node.outputs[0]
+    is_flattened = sum(size != 1 for size in before[:-1]) > 1 and _is_a_matrix(tokens)
+    if not is_flattened or not walk.is_float(tokens) or not _has_ranked_rows(tokens):
+        return None
+    return copied(op, op.clone(node)[0])
+
+
+def _has_ranked_rows(matrix: gs.Tensor) -> bool:
+    """Return whether a TopK ranks each row of a matrix, or of one computed from it row by row."""
+    seen, pending = set(), list(matrix.outputs)
+    while pending:
+        if id(node := pending.pop()) in seen or not _is_a_matrix(node.outputs[0]):
+            continue
+        seen.add(id(node))
+        if node.op == "TopK" and node.attrs.get("axis", -1) in (1, -1):
+            return True
+        if node.op in _ROW_BY_ROW:
+            pending += node.outputs[0].outputs
+    return False
+
+
+def _is_a_matrix(tensor: gs.Tensor) -> bool:
+    return len(tensor.shape or ()) == 2
 
 
 def _is_combined_with_its_source(tensor: gs.Tensor, fused: list[gs.Tensor]) -> bool:
@@ -69,4 +101,4 @@ def _is_unrolled(node: gs.Node) -> bool:
     return walk.is_static(sizes) and math.prod(sizes) <= _LONGEST_UNROLLED
 
 
-avoid = rewriting(reduction_of_a_copy, copy_of_random_numbers)
+avoid = rewriting(reduction_of_a_copy, copy_of_random_numbers, copy_of_routed_tokens)
