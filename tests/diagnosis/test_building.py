@@ -103,7 +103,8 @@ def test_a_crash_is_bisected_to_its_node(tmp_path):
 def test_halving_keeps_a_few_neighbours_that_fail_together(count, data):
     first = data.draw(st.integers(0, count - 1))
     culprits = set(range(first, min(first + 3, count)))
-    window = minimizing._failing_window(list(range(count)), culprits.issubset)
+    fails = minimizing.Condition.serial(culprits.issubset)
+    window = minimizing._failing_window(list(range(count)), fails)
     assert culprits <= set(window) and len(window) <= 16
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trtbuild
-from trtbuild.diagnosis.minimizing import fewest_sufficient
+from trtbuild.diagnosis.minimizing import Condition, fewest_sufficient
 from trtbuild.passes import registry
 from trtbuild.passes.registry import PASSES
 from trtbuild.pipeline.stages import plan
@@ -99,9 +99,14 @@ def test_a_needed_pass_is_never_left_out(project, spoil):
         trtbuild.export(project.onnx_recipe())
 
 
-@given(st.permutations("abcdefghi"), st.sets(st.sampled_from("abcdefghi"), min_size=1))
-def test_bisection_finds_just_the_culprits(suspects, culprits):
-    assert set(fewest_sufficient(tuple(suspects), culprits.issubset)) == culprits
+@given(
+    st.permutations("abcdefghi"),
+    st.sets(st.sampled_from("abcdefghi"), min_size=1),
+    st.integers(1, 4),
+)
+def test_bisection_finds_just_the_culprits(suspects, culprits, at_once):
+    suffice = replace(Condition.serial(culprits.issubset), at_once=at_once)
+    assert set(fewest_sufficient(tuple(suspects), suffice)) == culprits
 
 
 def test_any_other_test_fails_if_a_pass_is_dropped(project, spoil):

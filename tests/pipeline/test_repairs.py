@@ -11,6 +11,7 @@ import trtbuild
 from support import graphs, modules
 from support.graphs import normal
 from support.project import statuses
+from trtbuild import machine
 from trtbuild.graph import walk
 from trtbuild.graph.io import files
 from trtbuild.pipeline.repair import trials
@@ -64,7 +65,13 @@ def test_a_repair_that_cannot_apply_is_an_error(project, forms):
     assert f"no node `{next(iter(forms))}`" in error and "net.yaml:" in error
 
 
-def test_a_crash_of_the_builder_is_repaired(project):
+@pytest.fixture
+def many_cores(monkeypatch):
+    """Makes the search run its trials in parallel."""
+    monkeypatch.setattr(machine, "cores", lambda: 8)
+
+
+def test_a_crash_of_the_builder_is_repaired(project, many_cores):
     """TensorRT-RTX 1.7 fails in its compiler on two warps that are blended and stacked."""
     channels = {"pair": 6, "shifts": 4, "gate": 1}
     inputs = {name: {"shape": [1, count, 8, 16]} for name, count in channels.items()}
@@ -82,7 +89,7 @@ def test_a_crash_of_the_builder_is_repaired(project):
 
 
 @pytest.fixture
-def plant(monkeypatch, tmp_path):
+def plant(monkeypatch):
     """Give TensorRT a damaged copy of each graph, so that it makes a wrong plan of a right one."""
 
     def plant(damage):
@@ -90,7 +97,7 @@ def plant(monkeypatch, tmp_path):
 
         def damaged(job, timeout):
             damage(graph := files.load(job.onnx))
-            files.save(graph, path := tmp_path / "damaged.onnx")
+            files.save(graph, path := job.plan.with_name("damaged.onnx"))
             return attempt(job.model_copy(update={"onnx": path}), timeout)
 
         monkeypatch.setattr(plan, "attempt", damaged)
@@ -111,7 +118,7 @@ def always(graph):
 
 
 @pytest.mark.gpu
-def test_a_wrong_fusion_gets_a_barrier(project, plant):
+def test_a_wrong_fusion_gets_a_barrier(project, plant, many_cores):
     plant(when_fused)
     manifest = trtbuild.build(layers(project))
     assert [(each.node, each.form) for each in manifest.repairs] == [("gate", "barrier")]

@@ -15,7 +15,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from trtbuild import progress
-from trtbuild.diagnosis.minimizing import smallest_failing
+from trtbuild.diagnosis.minimizing import Condition, smallest_failing
 from trtbuild.diagnosis.subgraphs import Subgraph, SubgraphExtractor, save_reproducer
 from trtbuild.engine.worker.attempt import attempt
 from trtbuild.engine.worker.jobs import BuilderError, BuildJob
@@ -91,7 +91,7 @@ class Bisection:
 
         nodes = list(self._subgraph(self.extractor.graph.nodes).graph.nodes)
         try:
-            nodes = smallest_failing(nodes, fails)
+            nodes = smallest_failing(nodes, Condition.serial(fails))
         except _Inconclusive:
             self._found.append(RejectedNode(failure, None))
             raise

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
@@ -13,37 +14,48 @@ T = TypeVar("T")
 _FEW_NODES = 16
 
 
-def smallest_failing(
-    nodes: list[gs.Node], fails: Callable[[Sequence[gs.Node]], bool]
-) -> list[gs.Node]:
-    """Shrink a topologically sorted list of nodes to a few for which `fails` is still true."""
+@dataclass(frozen=True)
+class Condition(Generic[T]):
+    """A costly test of a subset of items, such as whether some nodes still fail to build."""
+
+    first: Callable[[Sequence[Sequence[T]]], int | None]
+    """Returns the index of the first of several subsets that meets the condition, if any does."""
+    at_once: int = 1
+    """How many subsets `first` tests in parallel. A search offers it that many at each step."""
+
+    @staticmethod
+    def serial(holds: Callable[[Sequence[T]], bool]) -> Condition[T]:
+        return Condition(lambda subsets: next((i for i, s in enumerate(subsets) if holds(s)), None))
+
+
+def smallest_failing(nodes: list[gs.Node], fails: Condition[gs.Node]) -> list[gs.Node]:
+    """Shrink a topologically sorted list of nodes to a few that still fail."""
     nodes = _failing_window(nodes, fails)
-    nodes = nodes[: _fewest(len(nodes), lambda count: fails(nodes[:count]))]
-    if len(needed := _ancestors(nodes)) < len(nodes) and fails(needed):
+    nodes = _shortest(len(nodes), lambda count: nodes[:count], fails)
+    if len(needed := _ancestors(nodes)) < len(nodes) and fails.first([needed]) is not None:
         nodes = needed
-    return nodes[-_fewest(len(nodes), lambda count: fails(nodes[-count:])) :]
+    return _shortest(len(nodes), lambda count: nodes[-count:], fails)
 
 
 def fewest_sufficient(
-    changes: tuple[T, ...], suffice: Callable[[Sequence[T]], bool], made: tuple[T, ...] = ()
+    changes: tuple[T, ...], suffice: Condition[T], made: tuple[T, ...] = ()
 ) -> tuple[T, ...]:
-    """Return a minimal subset of `changes` for which `suffice(made + subset)` is true.
+    """Return a minimal subset of `changes` that suffices together with `made`.
 
-    `made` holds the changes that are applied in any case. `suffice(made + changes)` must be true.
+    `made` holds the changes that are applied in any case. With all of `changes` they must suffice.
     """
     if len(changes) == 1:
         return changes
-    first, second = changes[: len(changes) // 2], changes[len(changes) // 2 :]
-    for half in (first, second):
-        if suffice(made + half):
-            return fewest_sufficient(half, suffice, made)
+    for count in dict.fromkeys([min(max(suffice.at_once, 2), len(changes)), 2]):
+        parts = [changes[start:end] for start, end in pairwise(_cuts(0, len(changes), count))]
+        if (index := suffice.first([made + each for each in parts])) is not None:
+            return fewest_sufficient(parts[index], suffice, made)
+    first, second = parts  # Each half holds a change that is needed.
     found = fewest_sufficient(first, suffice, made + second)
     return found + fewest_sufficient(second, suffice, made + found)
 
 
-def _failing_window(
-    nodes: list[gs.Node], fails: Callable[[Sequence[gs.Node]], bool]
-) -> list[gs.Node]:
+def _failing_window(nodes: list[T], fails: Condition[T]) -> list[T]:
     """Keep halving the node list while one half still fails, so that later builds are small.
 
     The middle half is tried too, in case the failing nodes straddle the midpoint.
@@ -51,15 +63,25 @@ def _failing_window(
     while len(nodes) > _FEW_NODES:
         half, quarter = len(nodes) // 2, len(nodes) // 4
         halves = nodes[:half], nodes[half:], nodes[quarter : quarter + half]
-        if (failing := next(filter(fails, halves), None)) is None:
+        if (index := fails.first(halves)) is None:
             break
-        nodes = failing
+        nodes = halves[index]
     return nodes
 
 
-def _fewest(most: int, suffices: Callable[[int], bool]) -> int:
-    """Return the smallest `n` from 1 to `most` for which `suffices(n)` holds, by binary search."""
-    return bisect_left(range(most), True, lo=1, key=suffices)
+def _shortest(most: int, take: Callable[[int], list[T]], fails: Condition[T]) -> list[T]:
+    """Return `take(n)` for the smallest `n` at which it fails. It must fail at `most`."""
+    too_few, enough = 0, most
+    while enough - too_few > 1:
+        counts = _cuts(too_few, enough, fails.at_once + 1)
+        index = fails.first([take(count) for count in counts[1:-1]])
+        too_few, enough = counts[-2:] if index is None else counts[index : index + 2]
+    return take(enough)
+
+
+def _cuts(low: int, high: int, parts: int) -> list[int]:
+    """Return `low`, `high` and the integers between them that make up to `parts` even parts."""
+    return sorted({low + (high - low) * index // parts for index in range(parts + 1)})
 
 
 def _ancestors(nodes: list[gs.Node]) -> list[gs.Node]:

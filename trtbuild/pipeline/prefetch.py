@@ -16,18 +16,18 @@ from trtbuild.stopwatch import Stage
 from trtbuild.tracking import file_reads
 
 _MOST_WEIGHTS = 1 << 30  # With more weights than this, a low peak memory matters more than time.
-_COPIES = 6  # Two stages at once hold about this many copies of the weights and the cases.
+_COPIES = 3  # A stage holds about this many copies of the weights and the cases.
 _OTHER_MEMORY = 2 << 30  # This is for the libraries and the activations.
 Job = tuple[str, Stage]
 """The name of a part, and the stage to run for it."""
 
 
-def has_room_to_overlap(exported: Entry[Exported]) -> bool:
-    """Return whether this machine has the cores and memory to run two stages on a graph at once."""
+def has_room_to_overlap(exported: Entry[Exported], stages: int = 2) -> bool:
+    """Return whether this machine has the cores and memory to run stages on a graph at once."""
     files = exported.files.values()
     weights = sum(file.bytes for file in files if SOURCE_GRAPH in file.name)
-    needed = _COPIES * sum(file.bytes for file in files) + _OTHER_MEMORY
-    return weights <= _MOST_WEIGHTS and machine.cores() > 1 and needed <= machine.memory()
+    needed = stages * _COPIES * sum(file.bytes for file in files) + _OTHER_MEMORY
+    return weights <= _MOST_WEIGHTS and machine.cores() >= stages and needed <= machine.memory()
 
 
 class Prefetcher:

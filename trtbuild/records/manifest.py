@@ -109,6 +109,8 @@ class Repair(Record):
     reproducer: str
     """The file name of the smallest failing graph, which is in the cache's `failures` folder."""
     part: str = ""
+    is_minimal: bool = True
+    """False if the search ran out of time, so that this node may not need its workaround."""
 
     @property
     def key(self) -> str:

@@ -21,6 +21,8 @@ def repair_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         saved = f"the cache has a reproducer in failures/{first.reproducer}"
         done = f"`{first.form}` on {counted(1 + len(others), 'node')}"
         yield "repair", f"{first.symptom} at {where}; repaired by {done}; {saved}"
+        if not first.is_minimal:
+            yield "", "fewer nodes may do, and run faster: raise `verify.max_seconds` to find them"
     if manifest.repairs:
         yield "repair", "to skip the search, add this to the recipe:"
         yield "", "repairs:"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trtbuild import progress
-from trtbuild.diagnosis.minimizing import fewest_sufficient
+from trtbuild.diagnosis.minimizing import Condition, fewest_sufficient
 from trtbuild.errors import (
     AccuracyError,
     InternalError,
@@ -136,7 +136,8 @@ def _without_faulty_steps(attempts: _Attempts, failure: Exception) -> Pipeline:
     if suspects is None:
         # A graph without the speed passes shows the cause best.
         raise failure if attempts.is_located else attempts.failure(faster) or failure
-    culprits, reason = fewest_sufficient(suspects, attempts.works), _reason(failure)
+    culprits = fewest_sufficient(suspects, Condition.serial(attempts.works))
+    reason = _reason(failure)
     return attempts.pipeline.leaving_out([LeftOut(name=name, reason=reason) for name in culprits])
 
 

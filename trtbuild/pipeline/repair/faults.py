@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from trtbuild.diagnosis.minimizing import fewest_sufficient, smallest_failing
+from trtbuild.diagnosis.minimizing import Condition, fewest_sufficient, smallest_failing
 from trtbuild.diagnosis.report import Blocker
 from trtbuild.diagnosis.subgraphs import Subgraph, SubgraphExtractor
 from trtbuild.errors import listed
 from trtbuild.graph import cost
 from trtbuild.graph.origins import Origins
 from trtbuild.passes.repairs import FORMS
-from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, TrialResult
+from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, Trial, TrialResult
 from trtbuild.recipe.schema.fields import RepairForm
 from trtbuild.records.graph import Origin
 from trtbuild.records.manifest import Repair
+
+_SHARE_FOR_LOCATING = 2 / 3  # The rest of the search's time is kept for finding a workaround.
 
 
 @dataclass(frozen=True)
@@ -43,54 +47,71 @@ class Fault:
         return Blocker(self.node.op, self.symptom, fix, origin, self.node.name, "", saved)
 
 
+@dataclass(frozen=True)
+class Workaround:
+    forms: dict[str, RepairForm]
+    """The form to give each node, by its name."""
+    is_minimal: bool
+    """False if time ran out before each of these nodes was shown to need its form."""
+
+
 def locate(extractor: SubgraphExtractor, trials: BuildTrials) -> Subgraph | None:
     """Bisect the graph, and return the smallest subgraph found on which TensorRT still fails.
 
     Return None if the failure does not reproduce even on the whole graph.
     """
     wrong: list[Subgraph] = []
+    now = time.monotonic()
+    end = now + _SHARE_FOR_LOCATING * (trials.deadline - now)
 
-    def is_wrong(nodes: Sequence[gs.Node]) -> bool:
-        piece = extractor.extract(nodes)
-        if found := trials.run(piece) is TrialResult.WRONG:
-            wrong.append(piece)
-        return found
+    def first_wrong(subsets: Sequence[Sequence[gs.Node]]) -> int | None:
+        if wrong and time.monotonic() > end:
+            raise OutOfTime
+        pieces = [extractor.extract(nodes) for nodes in subsets]
+        if (index := trials.first(TrialResult.WRONG, list(map(Trial, pieces)))) is not None:
+            wrong.append(pieces[index])
+        return index
 
     nodes = list(extractor.graph.nodes)
-    try:
-        if is_wrong(nodes):
-            smallest_failing(nodes, is_wrong)
-    except OutOfTime:
-        pass  # The smallest subgraph so far still narrows the fault down.
+    with suppress(OutOfTime):  # The smallest subgraph so far still narrows the fault down.
+        if first_wrong([nodes]) is not None:
+            smallest_failing(nodes, Condition(first_wrong, trials.at_once))
     return min(wrong, key=lambda piece: len(piece.graph.nodes), default=None)
 
 
-def cheapest_forms(
+def cheapest_workaround(
     piece: Subgraph, trials: BuildTrials, taken: Collection[str]
-) -> dict[str, RepairForm]:
-    """Return the cheapest workaround that fixes the failing subgraph `piece`, by node name.
+) -> Workaround | None:
+    """Return the cheapest workaround that fixes the failing subgraph `piece`, if there is one.
 
-    It is one of the `FORMS`, applied to as few nodes as possible. The nodes in `taken`
-    already have a workaround, and are skipped. The result is empty if nothing helps.
+    It is one of the `FORMS`, applied to as few nodes as there is time to find. The nodes in `taken`
+    already have a workaround, and are skipped. Raise OutOfTime if not even a form is found in time.
     """
-    for form, how in FORMS.items():
+    right: list[dict[str, RepairForm]] = []
 
-        def suffices(names: Sequence[str], form: RepairForm = form) -> bool:
-            return trials.run(piece, dict.fromkeys(names, form)) is TrialResult.RIGHT
+    def first_right(candidates: Sequence[dict[str, RepairForm]]) -> int | None:
+        index = trials.first(TrialResult.RIGHT, [Trial(piece, forms) for forms in candidates])
+        if index is not None:
+            right.append(candidates[index])
+        return index
 
-        names = tuple(n.name for n in piece.graph.nodes if how.fits(n) and n.name not in taken)
-        if names and suffices(names):
-            return dict.fromkeys(fewest_sufficient(names, suffices), form)
-    return {}
+    free = [node for node in piece.graph.nodes if node.name not in taken]
+    everywhere = [{n.name: form for n in free if how.fits(n)} for form, how in FORMS.items()]
+    if first_right([forms for forms in everywhere if forms]) is None:
+        return None
+    suffice = Condition[tuple[str, RepairForm]](
+        lambda subsets: first_right([dict(each) for each in subsets]), trials.at_once
+    )
+    try:
+        return Workaround(dict(fewest_sufficient(tuple(right[0].items()), suffice)), True)
+    except OutOfTime:
+        return Workaround(min(right, key=len), False)
 
 
 def for_each_layer(
-    forms: dict[str, RepairForm], fault: Fault, graph: gs.Graph, origins: Origins
+    found: Workaround, fault: Fault, graph: gs.Graph, origins: Origins
 ) -> list[Repair]:
-    """Return a Repair for each node in `forms`, and for its copies in the model's repeated layers.
-
-    `forms` maps node names to the workaround that fixed them.
-    """
+    """Return a Repair for each node of a workaround, and for its copies in repeated layers."""
 
     def role(node: gs.Node) -> object:
         origin = origins.get(node.name, Origin())
@@ -99,7 +120,7 @@ def for_each_layer(
         neighbours = [[maker.op for maker in tensor.inputs] for tensor in node.inputs]
         return node.op, re.sub(r"\d+", "", origin.module), origin.line, str(neighbours)
 
-    by_role = {role(node): forms[node.name] for node in graph.nodes if node.name in forms}
+    by_role = {role(node): form for node in graph.nodes if (form := found.forms.get(node.name))}
     return [
         Repair(
             node=node.name,
@@ -108,6 +129,7 @@ def for_each_layer(
             origin=origins.get(node.name, Origin()),
             symptom=fault.symptom,
             reproducer=fault.reproducer.name,
+            is_minimal=found.is_minimal,
         )
         for node in graph.nodes
         if (form := by_role.get(role(node))) and FORMS[form].fits(node)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from trtbuild import stopwatch
+from trtbuild import machine, stopwatch
 from trtbuild.accuracy.limits import Limits
 from trtbuild.diagnosis.report import Blocker, report
 from trtbuild.diagnosis.subgraphs import SubgraphExtractor, save_reproducer
@@ -21,6 +21,7 @@ from trtbuild.graph.io import files
 from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.checks.plan_check import WrongPlan
 from trtbuild.pipeline.part_pipeline import Pipeline
+from trtbuild.pipeline.prefetch import has_room_to_overlap
 from trtbuild.pipeline.repair import faults
 from trtbuild.pipeline.repair.amplification import ROUNDING_SPREAD, require_stable
 from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, RunTrials
@@ -30,6 +31,8 @@ from trtbuild.recipe.schema.accuracy import Criteria
 
 _MARGINS = (0.5, 0.25, 0.1)  # These are the shares of the tolerance to aim for, in turn.
 _MOST_ROUNDS = 8
+_CORES_A_TRIAL = 2  # TensorRT-RTX compiles a plan's kernels in several threads.
+_MOST_AT_ONCE = 4
 _NO_REPAIR = (
     "no barrier, other form or higher precision of these nodes helped. Send NVIDIA the saved "
     "files, and try another TensorRT release"
@@ -91,7 +94,8 @@ class RepairSearch:
         Return None if any of those subgraphs has no workaround.
         """
         context, repaired = pipeline.context, pipeline
-        trials = BuildTrials(failure.job, context.cache.scratch(), self.deadline)
+        scratch = context.cache.scratch()
+        trials = BuildTrials(failure.job, scratch, self.deadline, _trials_at_once(pipeline))
         diagnosis = failure.diagnosis(context.cache.failures)
         if not pipeline.recipe.verify.max_trials:
             return None
@@ -100,13 +104,13 @@ class RepairSearch:
                 return None
             fault = faults.Fault(rejected.subgraph, "TensorRT's builder failed", rejected.saved)
             try:
-                forms = faults.cheapest_forms(fault.piece, trials, repaired.repair_forms)
+                found = faults.cheapest_workaround(fault.piece, trials, repaired.repair_forms)
             except OutOfTime:
                 return None
-            if not forms:
+            if found is None:
                 return None
-            found = faults.for_each_layer(forms, fault, diagnosis.graph, failure.origins)
-            repaired = repaired.with_repairs(found)
+            repairs = faults.for_each_layer(found, fault, diagnosis.graph, failure.origins)
+            repaired = repaired.with_repairs(repairs)
         return None if repaired is pipeline else repaired
 
     def _with_values_repaired(self, pipeline: Pipeline, failure: WrongPlan) -> Pipeline | None:
@@ -122,6 +126,7 @@ class RepairSearch:
             job,
             job.plan.parent,
             self.deadline,
+            _trials_at_once(pipeline),
             graph=graph,
             cases=failure.cases,
             limits=limits,
@@ -136,12 +141,19 @@ class RepairSearch:
         if pipeline.recipe.verify.max_trials:
             fix = _OUT_OF_TIME
             with suppress(OutOfTime):
-                if forms := faults.cheapest_forms(piece, trials, pipeline.repair_forms):
-                    found = faults.for_each_layer(forms, fault, graph, lowered.origins)
-                    return pipeline.with_repairs(found)
+                if found := faults.cheapest_workaround(piece, trials, pipeline.repair_forms):
+                    repairs = faults.for_each_layer(found, fault, graph, lowered.origins)
+                    return pipeline.with_repairs(repairs)
                 fix = _NO_REPAIR
         self.unrepaired.append(fault.blocker(lowered.origins, fix))
         return None
+
+
+def _trials_at_once(pipeline: Pipeline) -> int:
+    """Return how many trials this machine has the cores and the memory to run in parallel."""
+    most = min(machine.cores() // _CORES_A_TRIAL, _MOST_AT_ONCE)
+    exported = pipeline.part.exported
+    return next((count for count in range(most, 1, -1) if has_room_to_overlap(exported, count)), 1)
 
 
 def _may_be_rounding(pipeline: Pipeline, failure: WrongPlan) -> bool:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from trtbuild import progress
+from trtbuild import background, progress
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.emulation import emulated, session_for_tensors
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
@@ -40,6 +43,13 @@ class OutOfTime(Exception):
     """Raised when the search for a TensorRT bug's workaround has used up `verify.max_seconds`."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    piece: Subgraph
+    forms: Mapping[str, RepairForm] = field(default_factory=dict)
+    """The workarounds to apply to the subgraph, by node name."""
+
+
 @dataclass
 class BuildTrials:
     """Tests whether TensorRT can build subgraphs, using the whole graph's builder options."""
@@ -48,37 +58,68 @@ class BuildTrials:
     scratch: Path
     deadline: float
     """The time on the monotonic clock after which no trial starts."""
+    at_once: int = 1
     count: int = 0
 
-    def run(self, piece: Subgraph, forms: Mapping[str, RepairForm] | None = None) -> TrialResult:
-        """Test TensorRT on the subgraph `piece`, with the workarounds in `forms` (by node name)."""
-        if not piece.graph.outputs or piece.profiles is None:
-            return TrialResult.UNKNOWN
+    def first(self, wanted: TrialResult, trials: Sequence[Trial]) -> int | None:
+        """Return the index of the first trial with the `wanted` result, if any has it.
+
+        Up to `at_once` trials run in parallel. Those after the one that is found are cancelled.
+        """
+        done = 0
+        while done < len(trials):
+            with closing(self._results(trials[done : done + self.at_once])) as results:
+                for result in results:
+                    if result is wanted:
+                        return done
+                    done += 1
+        return None
+
+    def _results(self, trials: Sequence[Trial]) -> Generator[TrialResult]:
+        """Run trials in parallel, and yield their results in order.
+
+        If one fails to run, the GPU may lack the memory for several plans. Then its result and the
+        later ones are left out, and from then on trials run one at a time.
+        """
         if (seconds := self.deadline - time.monotonic()) <= 0:
             raise OutOfTime
+        with ExitStack() as running:
+            work = (partial(self._run, each, seconds) for each in trials)
+            tasks = [running.enter_context(background.Task(each)) for each in work]
+            for trial, task in zip(trials, tasks, strict=True):
+                self._announce(trial)
+                try:
+                    result = task.result()
+                except TrtbuildError:
+                    if len(trials) > 1:
+                        self.at_once = 1
+                        return
+                    result = TrialResult.UNKNOWN
+                yield result
+
+    def _announce(self, trial: Trial) -> None:
         self.count += 1
-        what = "repairing" if forms else "locating"
-        progress.step(
-            f"{what} TensorRT's fault: trial {self.count}, {len(piece.graph.nodes)} nodes"
-        )
-        job = self.job.model_copy(
-            update={
-                "onnx": self.scratch / "piece.onnx",
-                "plan": self.scratch / "piece.plan",
-                "inputs": piece.inputs,
-                "profiles": tuple(PlanProfile(dimensions=each) for each in piece.profiles if each),
-            }
-        )
-        # The subgraph shares its nodes with the whole graph, so the forms are applied to a copy.
-        files.save(piece.graph, job.onnx)
-        shapes.infer(graph := files.load(job.onnx))
-        if forms:
-            repairs.repair(graph, forms)
-            files.save(graph, job.onnx)
-        try:
-            return self._result(piece, graph, job, seconds)
-        except (TrtbuildError, CannotLoad, RunFailed):
+        what, size = "repairing" if trial.forms else "locating", len(trial.piece.graph.nodes)
+        progress.step(f"{what} TensorRT's fault: trial {self.count}, {size} nodes")
+
+    def _run(self, trial: Trial, seconds: float) -> TrialResult:
+        piece = trial.piece
+        if not piece.graph.outputs or piece.profiles is None:
             return TrialResult.UNKNOWN
+        profiles = tuple(PlanProfile(dimensions=each) for each in piece.profiles if each)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            paths = {"onnx": Path(folder, "piece.onnx"), "plan": Path(folder, "piece.plan")}
+            job = self.job.model_copy(update=paths | {"inputs": piece.inputs, "profiles": profiles})
+            # The subgraph shares its nodes with the whole graph, so the forms go into a copy.
+            files.save(piece.graph, job.onnx)
+            shapes.infer(graph := files.load(job.onnx))
+            if trial.forms:
+                repairs.repair(graph, trial.forms)
+                files.save(graph, job.onnx)
+            try:
+                return self._result(piece, graph, job, seconds)
+            except (CannotLoad, RunFailed):
+                return TrialResult.UNKNOWN
 
     def _result(
         self, piece: Subgraph, graph: gs.Graph, job: BuildJob, seconds: float
@@ -118,8 +159,8 @@ class RunTrials(BuildTrials):
             options=job.options,
             onnx=job.onnx,
             plan=job.plan,
-            inputs=self.scratch / "inputs.npz",
-            outputs=self.scratch / "outputs.npz",
+            inputs=job.plan.with_name("inputs.npz"),
+            outputs=job.plan.with_name("outputs.npz"),
         )
         runs, results = run_on_the_gpu(run, [case.inputs for case in cases], seconds)
         verdict = check_cases([cases[each.case] for each in runs], results, self.limits)
