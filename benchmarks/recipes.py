@@ -45,6 +45,8 @@ def timed_build(checkout: Path, name: str, folder: Path, flags: list[str]) -> tu
     recipe = CHECKOUT / "configs" / f"{name}.yaml"
     paths = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
     changes = {"PYTHONPATH": paths, "TRTBUILD_CACHE_DIR": str(folder / "cache")}
+    # CUDA caches compiled kernels too, which would favour whichever checkout builds second.
+    changes["CUDA_CACHE_PATH"] = str(folder / "cuda")
     command = [sys.executable, "-m", "trtbuild", "build", str(recipe), "--out", str(folder)]
     command += flags
     folder.mkdir()
