@@ -1,6 +1,7 @@
 """What a model that cannot be exported is told."""
 
 from support import modules
+from trtbuild.tracking import usercode
 
 SEQUENCE = {"x": {"shape": ["batch", "length", 4]}}, [{"batch": [1, 2, 4], "length": [3, 8, 40]}]
 
@@ -22,6 +23,21 @@ def test_a_wrong_result_is_not_blamed_on_an_op_that_the_target_lacks(project):
     error = refusal(project, modules.forward(body), exits=1)
     assert "no export computes what the model does" in error
     assert "lacks such an op" not in error
+
+
+def test_an_exporters_crash_in_a_librarys_model_names_its_line(project, monkeypatch):
+    monkeypatch.setattr(usercode, "is_library", lambda file: True)
+    source = """
+        def doubled(x):
+            if torch.compiler.is_exporting() or torch.jit.is_tracing():
+                raise KeyError("no such kernel")
+            return 2 * x
+
+        class Net(nn.Module):
+            def forward(self, x):
+                return doubled(x)"""
+    error = refusal(project, source)
+    assert modules.place(project, "raise KeyError") in error
 
 
 def test_every_blocker_is_in_one_report(project):

@@ -175,16 +175,32 @@ def blaming_user(
 
 
 def describe(error: BaseException) -> str:
-    """Format an exception with its root cause, and with only the user's frames of the traceback."""
+    """Format an exception with its root cause, and with only the user's frames of the traceback.
+
+    If there are none, as for a model from a library, the line of that model is shown.
+    """
     frames = traceback.extract_tb(error.__traceback__)
+    shown = [each for each in frames if not is_library(each.filename)] or _model_frames(error)[-1:]
     lines = [f"{type(error).__name__}: {first_line(error)}"]
-    lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in frames if not is_library(f.filename)]
+    lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in shown]
     origin = error
     while origin.__cause__:
         origin = origin.__cause__
     if first_line(origin) not in lines[0]:  # A lazy import, for one, hides the root cause.
         lines.append(f"  caused by {type(origin).__name__}: {first_line(origin)}")
     return "\n".join(lines)
+
+
+def _model_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Return the frames of a traceback that are in a file with a model's `forward` method."""
+    model_files = {
+        frame.f_code.co_filename
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name == "forward"
+        and frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "trtbuild")
+    }
+    frames = traceback.extract_tb(error.__traceback__)
+    return [each for each in frames if each.filename in model_files and each.line]
 
 
 def _is_within(path: Path, folder: Path) -> bool:
