@@ -1,3 +1,6 @@
+import functools
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 
@@ -8,6 +11,16 @@ from trtbuild.engine.gpu import find_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def translations_parsed_once():
+    """torch's exporter parses the source of each of its ONNX translations again at every export."""
+    from onnxscript.values import TracedOnnxFunction
+
+    parsed = property(functools.cache(TracedOnnxFunction.function_ir.fget))
+    with mock.patch.object(TracedOnnxFunction, "function_ir", parsed):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -51,7 +51,7 @@ def test_an_if_stays_an_if_at_a_fixed_shape(project, name, checks):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 8))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
 )
 def test_a_generated_program_is_right(project, seed):
     inputs = {"x": flows.INPUTS["x"] | {"range": [-3, 3]}}  # Some sides cannot be reached.

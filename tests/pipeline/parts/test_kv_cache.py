@@ -112,6 +112,7 @@ def test_an_encoder_runs_once_and_its_decoder_steps(project, opened, name):
             assert relative_error(series(given)["logits"], expected) < 0.01
 
 
+@pytest.mark.slow
 def test_the_accuracy_search_holds_a_decoder_to_its_limit(project):
     keys = {"verify": {"tolerance": 0.002}, "builder": {"tf32": False}}  # TF32 would use 80% of it.
     manifest = project.result("export", recipe(project, "llama", **keys)[0])
