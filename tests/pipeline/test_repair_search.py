@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import graphs
+from trtbuild import stopwatch
 from trtbuild.diagnosis.subgraphs import SubgraphExtractor
 from trtbuild.engine.worker.jobs import BuildJob
-from trtbuild.errors import MachineError
+from trtbuild.errors import MachineError, ModelError
 from trtbuild.graph.sizes import shapes
 from trtbuild.pipeline.repair import faults, trials
 from trtbuild.pipeline.repair.trials import BuildTrials, OutOfTime, Trial, TrialResult
@@ -84,3 +85,21 @@ def test_trials_take_turns_once_the_gpu_has_no_room_for_several(tmp_path):
     assert (
         tried.first(TrialResult.WRONG, [Trial(extractor.extract(each)) for each in quarters]) == 2
     )
+
+
+def test_a_trial_that_the_deadline_ends_does_not_rule_its_form_out(tmp_path, monkeypatch):
+    class Slow(WrongWhenFused):
+        def _result(self, *arguments):
+            raise ModelError("TensorRT did not finish")
+
+    extractor, tried = search(tmp_path, culprit=0, deadline=1, kind=Slow)
+    tick_at_each_trial(monkeypatch, tried)
+    with pytest.raises(OutOfTime):
+        tried.first(TrialResult.RIGHT, [Trial(extractor.extract(extractor.graph.nodes))])
+
+
+def test_the_time_of_trials_counts_as_repair(tmp_path):
+    extractor, tried = search(tmp_path, culprit=0)
+    with stopwatch.recording() as laps:
+        faults.locate(extractor, tried)
+    assert [stage for stage, _ in laps.runs] == ["repair"] * tried.count

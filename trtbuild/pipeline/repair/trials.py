@@ -13,7 +13,7 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from trtbuild import background, progress
+from trtbuild import background, progress, stopwatch
 from trtbuild.accuracy.cases import Case
 from trtbuild.accuracy.cpu.emulation import emulated, session_for_tensors
 from trtbuild.accuracy.cpu.session import CannotLoad, RunFailed, Session
@@ -90,7 +90,9 @@ class BuildTrials:
                 self._announce(trial)
                 try:
                     result = task.result()
-                except TrtbuildError:
+                except TrtbuildError as error:
+                    if time.monotonic() >= self.deadline:
+                        raise OutOfTime from error
                     if len(trials) > 1:
                         self.at_once = 1
                         return
@@ -102,6 +104,7 @@ class BuildTrials:
         what, size = "repairing" if trial.forms else "locating", len(trial.piece.graph.nodes)
         progress.step(f"{what} TensorRT's fault: trial {self.count}, {size} nodes")
 
+    @stopwatch.stage("repair")  # The time spent waiting for a task counts for no stage.
     def _run(self, trial: Trial, seconds: float) -> TrialResult:
         piece = trial.piece
         if not piece.graph.outputs or piece.profiles is None:
