@@ -1,5 +1,9 @@
 """What a model that cannot be exported is told."""
 
+import pytest
+import torch
+import transformers
+
 from support import modules
 from trtbuild.tracking import usercode
 
@@ -25,19 +29,13 @@ def test_a_wrong_result_is_not_blamed_on_an_op_that_the_target_lacks(project):
     assert "lacks such an op" not in error
 
 
-def test_an_exporters_crash_in_a_librarys_model_names_its_line(project, monkeypatch):
-    monkeypatch.setattr(usercode, "is_library", lambda file: True)
-    source = """
-        def doubled(x):
-            if torch.compiler.is_exporting() or torch.jit.is_tracing():
-                raise KeyError("no such kernel")
-            return 2 * x
-
-        class Net(nn.Module):
-            def forward(self, x):
-                return doubled(x)"""
-    error = refusal(project, source)
-    assert modules.place(project, "raise KeyError") in error
+def test_a_crash_in_a_librarys_model_names_that_models_line():
+    config = transformers.BertConfig(hidden_size=12, num_hidden_layers=0, vocab_size=9)
+    with pytest.raises(IndexError) as caught:
+        transformers.BertModel(config)(torch.tensor([[9]]))
+    without_this_test = caught.value.with_traceback(caught.tb.tb_next)
+    _, line = usercode.describe(without_this_test).splitlines()
+    assert "modeling_bert.py:" in line and "self.word_embeddings(input_ids)" in line
 
 
 def test_every_blocker_is_in_one_report(project):
