@@ -46,6 +46,7 @@ def fewest_sufficient(
     """
     if len(changes) == 1:
         return changes
+    # Try as many parts as can be tested at once. If none suffices alone, try the two halves.
     for count in dict.fromkeys([min(max(suffice.at_once, 2), len(changes)), 2]):
         parts = [changes[start:end] for start, end in pairwise(_cuts(0, len(changes), count))]
         if (index := suffice.first([made + each for each in parts])) is not None:

@@ -180,7 +180,10 @@ def describe(error: BaseException) -> str:
     If there are none, as for a model from a library, the line of that model is shown.
     """
     frames = traceback.extract_tb(error.__traceback__)
-    shown = [each for each in frames if not is_library(each.filename)] or _model_frames(error)[-1:]
+    shown = [each for each in frames if not is_library(each.filename)]
+    if not shown:
+        model_files = _model_files(error)
+        shown = [each for each in frames if each.filename in model_files and each.line][-1:]
     lines = [f"{type(error).__name__}: {first_line(error)}"]
     lines += [f"  {f.filename}:{f.lineno}: {f.line}" for f in shown]
     origin = error
@@ -191,16 +194,14 @@ def describe(error: BaseException) -> str:
     return "\n".join(lines)
 
 
-def _model_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    """Return the frames of a traceback that are in a file with a model's `forward` method."""
-    model_files = {
+def _model_files(error: BaseException) -> set[str]:
+    """Return the files of a traceback in which a model's `forward` method was running."""
+    return {
         frame.f_code.co_filename
         for frame, _ in traceback.walk_tb(error.__traceback__)
         if frame.f_code.co_name == "forward"
         and frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "trtbuild")
     }
-    frames = traceback.extract_tb(error.__traceback__)
-    return [each for each in frames if each.filename in model_files and each.line]
 
 
 def _is_within(path: Path, folder: Path) -> bool:

@@ -21,6 +21,7 @@ import onnx_graphsurgeon as gs
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
 from trtbuild.graph.sizes.size_rules import ELEMENTWISE
+from trtbuild.graph.traversal import reachable
 from trtbuild.passes.barriers import copied, is_copied
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 
@@ -62,16 +63,14 @@ def copy_of_routed_tokens(node: gs.Node, op: Formula, context: Context) -> Repla
 
 def _has_ranked_rows(matrix: gs.Tensor) -> bool:
     """Return whether a TopK ranks each row of a matrix, or of one computed from it row by row."""
-    seen, pending = set(), list(matrix.outputs)
-    while pending:
-        if id(node := pending.pop()) in seen or not _is_a_matrix(node.outputs[0]):
-            continue
-        seen.add(id(node))
-        if node.op == "TopK" and node.attrs.get("axis", -1) in (1, -1):
-            return True
-        if node.op in _ROW_BY_ROW:
-            pending += node.outputs[0].outputs
-    return False
+
+    def readers(tensor: gs.Tensor) -> list[gs.Node]:
+        return [node for node in tensor.outputs if _is_a_matrix(node.outputs[0])]
+
+    found = reachable(
+        readers(matrix), lambda node: readers(node.outputs[0]) if node.op in _ROW_BY_ROW else ()
+    )
+    return any(n.op == "TopK" and n.attrs.get("axis", -1) in (1, -1) for n in found.values())
 
 
 def _is_a_matrix(tensor: gs.Tensor) -> bool:

@@ -14,9 +14,9 @@ from trtbuild.data.arrays import largest_magnitude
 from trtbuild.errors import RecipeError, suggest
 from trtbuild.graph import cost, walk
 from trtbuild.graph.origins import Origins
+from trtbuild.graph.traversal import producers, reachable, users
 from trtbuild.precision.rewrite import sensitive_ops
 from trtbuild.precision.rewrite.casts import lowerable
-from trtbuild.precision.rewrite.traversal import producers, reachable, users
 from trtbuild.records.graph import Origin
 
 LARGEST = float(np.finfo(np.float16).max)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
-from trtbuild.precision.rewrite.traversal import producers, reachable, users
+from trtbuild.graph.traversal import producers, reachable, users
 
 _MOVING = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 _SUMMING = ("Add", "CumSum", "Mul", "Sub", "Sum")

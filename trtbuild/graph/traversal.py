@@ -1,4 +1,4 @@
-"""Searches a graph from node to node, for the rules that choose each node's precision."""
+"""Searches a graph from node to node, along the edges that the caller chooses."""
 
 from __future__ import annotations
 
