@@ -20,6 +20,7 @@ Stage = Literal[
     "plan",
     "engine",
     "repair",
+    "timing",
 ]
 
 

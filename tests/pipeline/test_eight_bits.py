@@ -1,5 +1,7 @@
 """On a GPU, int8 and fp8 stay only in the layers where they are faster than fp16."""
 
+import json
+
 import pytest
 
 import trtbuild
@@ -92,7 +94,9 @@ def test_a_slower_region_stays_in_fp16_and_the_summary_says_why(project):
 @pytest.mark.gpu
 def test_each_layer_is_in_eight_bits_or_says_that_it_was_slower(project):
     path = recipe(project, 4096, 2048)
-    manifest = project.result("build", path)
+    (outcome,) = json.loads(project.run("build", path, "--json", "-q").stdout)
+    assert outcome["stage_seconds"]["timing"] > 0
+    manifest = outcome["result"]
     slower = {name for each in manifest["slower_layers"] for name in each["nodes"]}
     for layer in manifest["precision"]["layers"]:
         assert layer["precision"] == ("fp16" if layer["node"] in slower else "int8")

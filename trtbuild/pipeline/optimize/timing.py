@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 
+from trtbuild import stopwatch
 from trtbuild.accuracy.cases import Case, load_cases
 from trtbuild.data import Arrays, archive
 from trtbuild.data.fitting import Sample, fit
@@ -48,6 +49,7 @@ def time_plan(
     return tuple(timings)
 
 
+@stopwatch.stage("timing")
 def profile(
     runnable: Runnable, shapes: Sequence[Sizes], scratch: Path, *, layers: bool = True
 ) -> TimingResult:
@@ -56,6 +58,7 @@ def profile(
     return run_job(TimingJob.on(runnable, inputs=inputs, layers=layers), TimingResult)
 
 
+@stopwatch.stage("timing")
 def race(
     one: Runnable, other: Runnable, shapes: Sequence[Sizes], scratch: Path
 ) -> Sequence[tuple[float, float]]:
