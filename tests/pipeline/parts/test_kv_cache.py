@@ -20,8 +20,10 @@ from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.engine.runtime.decoder_loop import DecoderLoop
 from trtbuild.pipeline.artifacts import stored
+from trtbuild.pipeline.checks import parts_check
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.generation import Generation
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -144,6 +146,18 @@ def test_such_a_build_is_verified_and_timed_from_its_folder(project, name):
     assert statuses(project.result("verify", "build/net.json"))["engine"] == "passed"
     timed = project.result("bench", "build/net.json")
     assert all(part["latency"] for part in timed["parts"].values() or [timed])
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
+def test_verify_calls_the_decoder_in_each_of_its_fixed_shape_profiles(project, name):
+    manifest = trtbuild.build(recipe(project, name)[0])
+    paths = {each.name: Path("build", each.name) for each in manifest.files.values()}
+    cases, tokens = parts_check.reference_cases(manifest, paths), manifest.generation.tokens
+    length = "decoder_sequence" if name == "t5" else "sequence"
+    exact = [each.dimensions for each in BuildView(manifest).parts[-1].profiles if each.is_exact]
+    wanted = {(each["batch"].opt, each[length].opt) for each in exact}
+    assert wanted and wanted <= {case.inputs[tokens].shape for case in cases}
+    assert all(np.isfinite(case.expected["logits"]).all() for case in cases)
 
 
 @pytest.mark.gpu

@@ -40,9 +40,9 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
 
     # Each part is checked too, since random ops in an early one prevent an end-to-end comparison.
     # A decoder is not: its inputs mean nothing without the calls before them.
-    manifest = view.with_parts(
-        view.parts if build.manifest.generation else [*map(checked, view.parts)]
-    )
+    *earlier, last = view.parts
+    is_decoder = build.manifest.generation is not None
+    manifest = view.with_parts([*map(checked, earlier), last if is_decoder else checked(last)])
     if not view.has_driver:
         return manifest
     cases, cache = parts_check.reference_cases(manifest, build.paths), context.cache

@@ -28,6 +28,7 @@ from trtbuild.errors import RecipeError, listed
 from trtbuild.graph import random_ops, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.ops import Ops
+from trtbuild.pipeline.checks import replay
 from trtbuild.pipeline.stages.plan import TF32
 from trtbuild.recipe.schema.accuracy import Criteria
 from trtbuild.recipe.schema.builder import Builder
@@ -117,6 +118,7 @@ def emulate(
 def reference_cases(manifest: Manifest, paths: Paths) -> list[Case]:
     """Load the build's saved test inputs, and run its ONNX files to get the expected outputs."""
     cases = load_cases(paths[manifest.files["samples"].name])
+    cases += replay.in_each_decoder_profile(manifest, cases[0])
     answers = emulate(manifest, paths, cases)
     return [replace(case, expected=found) for case, found in zip(cases, answers, strict=True)]
 

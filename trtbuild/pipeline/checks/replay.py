@@ -14,10 +14,13 @@ from trtbuild.accuracy.cpu.emulation import emulated
 from trtbuild.accuracy.cpu.session import RunFailed, Session
 from trtbuild.data import state_values
 from trtbuild.data.edge_cases import EDGE_CASES, SCALE_GUESSES, make_edge_case
+from trtbuild.data.fitting import Sample, fit
 from trtbuild.data.generated import generate
 from trtbuild.graph import input_usage
 from trtbuild.profiles.kinds import with_kinds
-from trtbuild.profiles.points import Point, check_points
+from trtbuild.profiles.optimization import corner
+from trtbuild.profiles.points import Point, check_points, small_sizes
+from trtbuild.records.build_view import BuildView
 from trtbuild.records.graph import TensorSpec
 from trtbuild.records.manifest import Manifest
 
@@ -63,6 +66,25 @@ def answered(manifest: Manifest, graph: gs.Graph, samples: Path | None) -> list[
         else:
             cases.append(replace(case, inputs=inputs, expected=outputs))
     return cases
+
+
+def in_each_decoder_profile(manifest: Manifest, prompt: Case) -> Iterator[Case]:
+    """Yield a prompt and a decode step for each profile of a decoder's plan, if there is one.
+
+    The saved calls, of which `prompt` is the first, all have one batch size. But each profile has
+    kernels and weights of its own, and may be wrong alone.
+    """
+    if (generation := manifest.generation) is None:
+        return
+    view = BuildView(manifest)
+    specs = [spec for spec in view.interface.inputs if spec.name != generation.mask]
+    of_the_encoder = corner(view.parts[0].profiles[0].dimensions, "opt")
+    for index, profile in enumerate(view.parts[-1].profiles):
+        sizes = of_the_encoder | small_sizes(profile.dimensions)
+        inputs = fit([Sample("", prompt.inputs, {})], specs, sizes)
+        yield Case(Point("step 1", index, sizes), inputs)
+        if (tokens := inputs[generation.tokens]).shape[1] < generation.capacity:
+            yield Case(Point("step 2", index, sizes), {generation.tokens: tokens[:, -1:]})
 
 
 def _generated(
