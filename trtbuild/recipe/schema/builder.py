@@ -44,7 +44,7 @@ class Builder(Section):
     """Higher levels search longer for fast kernels. TensorRT's default is 3."""
     specialize: bool | None = None
     """Add a fixed-shape profile for each opt shape, which runs faster. On by default for `rtx`."""
-    buckets: Buckets = "off"
+    buckets: Annotated[Buckets, _CHANGES_THE_GRAPH] = "off"
     """Fixed shapes that the runtime's `Engine` pads inputs up to: a list of sizes for each
     dimension, `auto` or `off`."""
     size_grid: bool | None = None
