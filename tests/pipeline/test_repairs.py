@@ -76,6 +76,7 @@ def test_a_crash_of_the_builder_is_repaired(project, many_cores):
     channels = {"pair": 6, "shifts": 4, "gate": 1}
     inputs = {name: {"shape": [1, count, 8, 16]} for name, count in channels.items()}
     recipe = modules.recipe(project, WARPS, inputs, [])
+    project.expects_recovery = True
     summary = project.run("build", recipe).output
     stored = (project.folder / "build" / "net.json").read_text()
     if not (repairs := json.loads(stored)["repairs"]):
@@ -120,6 +121,7 @@ def always(graph):
 @pytest.mark.gpu
 def test_a_wrong_fusion_gets_a_barrier(project, plant, many_cores):
     plant(when_fused)
+    project.expects_recovery = True
     manifest = trtbuild.build(layers(project))
     assert [(each.node, each.form) for each in manifest.repairs] == [("gate", "barrier")]
     assert (manifest.accuracy[-1].status, manifest.left_out) == ("passed", ())

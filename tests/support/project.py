@@ -63,13 +63,13 @@ class Project:
         return result
 
     def assert_nothing_was_dropped(self):
-        """A build that passes only because recovery dropped one of our passes is our failure."""
+        """A build that passes only by dropping a pass or repairing a node is our failure."""
         if self.expects_recovery:
             return
         for path in filter(Path.is_file, self.folder.rglob("*.json")):
             with suppress(RecipeError):
                 parts = BuildView(Manifest.read(path)).parts
-                dropped = [step for part in parts for step in part.left_out]
+                dropped = [step for part in parts for step in (*part.left_out, *part.repairs)]
                 assert not dropped, dropped
 
     def error(self, *arguments, exits):

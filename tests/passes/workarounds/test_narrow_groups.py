@@ -71,6 +71,7 @@ def test_without_the_pass_the_plan_is_repaired(project):
     keys = {"profiles": [{"batch": [1, 8, 24]}], "builder": {"specialize": False}}
     plain = trtbuild.build(project.onnx_recipe(model(8), **keys))
     assert (plain.accuracy[-1].status, plain.repairs, plain.left_out) == ("passed", (), ())
+    project.expects_recovery = True
     skipping = project.onnx_recipe(model(8), passes={"skip": ["narrow_groups"]}, **keys)
     if not (repairs := trtbuild.build(skipping).repairs):
         pytest.skip("this TensorRT computes the layer rightly as it is")
