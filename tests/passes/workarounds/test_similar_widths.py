@@ -10,6 +10,7 @@ from support import built, graphs
 from support.graphs import normal
 from support.rewriting import apply, assert_untouched
 from trtbuild.accuracy.metrics import relative_error
+from trtbuild.graph.io import files
 from trtbuild.graph.io.skeleton import Skeleton
 from trtbuild.graph.sizes import shapes
 
@@ -66,12 +67,19 @@ def test_other_layers_keep_their_width(widths):
     assert_untouched("similar_widths", layers(*widths))
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_build_in_sixteen_bits_keeps_the_spare_columns(project, precision):
+    keys = {"profiles": [{"batch": [1, 2, 4]}], "precision": precision}
+    trtbuild.build(project.onnx_recipe(model(64, 128, 64, 192), **keys))
+    assert (64, 200) in weight_shapes(files.load(project.folder / "build/net.onnx"))
+
+
 @given(st.lists(st.integers(8, 28).map(lambda count: 8 * count), min_size=2, max_size=5))
 def test_no_similar_pair_is_left(widths):
     apply("similar_widths", net := layers(*(each for width in widths for each in (8, width))))
     found = sorted(width for inner, width in weight_shapes(net) if inner == 8)
     for low, high in itertools.combinations(found, 2):
-        assert high - low not in (32, 64, 96, 128) or high > 1.5 * low
+        assert high - low not in (32, 64, 128) or high > 1.5 * low
 
 
 @pytest.mark.gpu

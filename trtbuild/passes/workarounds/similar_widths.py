@@ -1,9 +1,9 @@
 """Widens a linear layer that TensorRT-RTX could take for another one of a similar width.
 
 If two matmuls have the same input size, and output sizes such as 128 and 192, one of them gives
-garbage at about one number of rows in 64. Those numbers are scattered, so checks at a few shapes
-rarely meet one. It has been seen for output sizes that are 32, 64 or 128 apart, and at most a
-factor of 1.5. Eight spare columns in either weight prevent it.
+garbage for about 1.5% of all row counts. Those are scattered, so checks at a few shapes rarely meet
+one. It has been seen for output sizes that differ by 32, 64 or 128, and by at most a factor of 1.5.
+Spare columns in one of the weights change that difference.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from trtbuild.graph.formula import Formula
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
 from trtbuild.passes.workarounds.projections import MATMULS, SPARE_COLUMNS, Projection
 
-_FAULTY_GAPS = (32, 64, 96, 128)
+_FAULTY_GAPS = (32, 64, 128)
 _LARGEST_RATIO = 1.5
 
 
