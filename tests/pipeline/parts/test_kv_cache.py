@@ -152,7 +152,7 @@ def test_such_a_build_is_verified_and_timed_from_its_folder(project, name):
 def test_verify_calls_the_decoder_in_each_of_its_fixed_shape_profiles(project, name):
     manifest = trtbuild.build(recipe(project, name)[0])
     paths = {each.name: Path("build", each.name) for each in manifest.files.values()}
-    cases, tokens = parts_check.reference_cases(manifest, paths), manifest.generation.tokens
+    cases, tokens = parts_check.cases_for_the_plans(manifest, paths), manifest.generation.tokens
     length = "decoder_sequence" if name == "t5" else "sequence"
     exact = [each.dimensions for each in BuildView(manifest).parts[-1].profiles if each.is_exact]
     wanted = {(each["batch"].opt, each[length].opt) for each in exact}

@@ -45,7 +45,7 @@ def verify(context: BuildContext, out: Path, plan: Path | None) -> Manifest:
     manifest = view.with_parts([*map(checked, earlier), last if is_decoder else checked(last)])
     if not view.has_driver:
         return manifest
-    cases, cache = parts_check.reference_cases(manifest, build.paths), context.cache
+    cases, cache = parts_check.cases_for_the_plans(manifest, build.paths), context.cache
     check = parts_check.check_on_the_gpu(manifest, build.paths, criteria, builder, cases, cache)
     return manifest.with_engine_check(check)
 

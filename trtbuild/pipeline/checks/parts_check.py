@@ -117,8 +117,16 @@ def emulate(
 
 def reference_cases(manifest: Manifest, paths: Paths) -> list[Case]:
     """Load the build's saved test inputs, and run its ONNX files to get the expected outputs."""
-    cases = load_cases(paths[manifest.files["samples"].name])
-    cases += replay.in_each_decoder_profile(manifest, cases[0])
+    return _answered(manifest, paths, load_cases(paths[manifest.files["samples"].name]))
+
+
+def cases_for_the_plans(manifest: Manifest, paths: Paths) -> list[Case]:
+    """Return the `reference_cases`, and calls that reach every profile of a decoder's plan."""
+    saved = load_cases(paths[manifest.files["samples"].name])
+    return _answered(manifest, paths, [*saved, *replay.in_each_decoder_profile(manifest, saved[0])])
+
+
+def _answered(manifest: Manifest, paths: Paths, cases: Sequence[Case]) -> list[Case]:
     answers = emulate(manifest, paths, cases)
     return [replace(case, expected=found) for case, found in zip(cases, answers, strict=True)]
 
