@@ -9,8 +9,6 @@ from support.judging import cases_of, judge_case, problems
 from support.precisions import Export
 from trtbuild.accuracy.cpu.session import Session
 from trtbuild.accuracy.limits import Limits
-from trtbuild.graph.io.skeleton import Skeleton
-from trtbuild.graph.sizes import shapes
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria
 
@@ -56,7 +54,7 @@ def swapped(inputs, **tokens):
 
 
 def case_and_run(inputs, pooled=False):
-    shapes.infer(graph := Skeleton(mixture(pooled), {}).to_graph())
+    graph = graphs.loaded(mixture(pooled))
     return cases_of(graph, inputs)[0], Session(graph)
 
 

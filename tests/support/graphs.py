@@ -21,7 +21,11 @@ def model(text, opset=20, **weights):
 
 
 def graph(text, opset=20, **weights):
-    parsed = Skeleton(model(text, opset, **weights), {}).to_graph()
+    return loaded(model(text, opset, **weights))
+
+
+def loaded(proto):
+    parsed = Skeleton(proto, {}).to_graph()
     shapes.infer(parsed)
     return parsed
 

@@ -7,8 +7,7 @@ import trtbuild
 from support import graphs
 from support.graphs import normal, ops
 from support.rewriting import apply, assert_untouched
-from trtbuild.graph.io.skeleton import Skeleton
-from trtbuild.graph.sizes import shapes
+from trtbuild.recipe.schema.builder import Builder
 
 HEADS, WIDTH = 4, 32
 WEIGHT = normal(WIDTH, 3 * WIDTH, scale=0.2)
@@ -49,8 +48,7 @@ def model(product="matmul", cut="split"):
 
 
 def layer(*args):
-    shapes.infer(graph := Skeleton(model(*args), {}).to_graph())
-    return graph
+    return graphs.loaded(model(*args))
 
 
 @pytest.mark.parametrize("cut", CUTS)
@@ -64,8 +62,7 @@ def test_attention_that_divides_the_heads_itself_counts_too():
     text = f"""(float[batch, tokens, {WIDTH}] x) => (float[?, ?, ?] y) {{
         qkv = MatMul(x, w) q, k, v = Split<axis=2, num_outputs=3>(qkv)
         y = Attention<q_num_heads={HEADS}, kv_num_heads={HEADS}>(q, k, v) }}"""
-    shapes.infer(net := Skeleton(graphs.model(text, opset=23, w=WEIGHT), {}).to_graph())
-    assert apply("fused_qkv", net, dims=AS_MANY).changes
+    assert apply("fused_qkv", graphs.graph(text, opset=23, w=WEIGHT), dims=AS_MANY).changes
 
 
 @pytest.mark.parametrize("dims", [{"tokens": [1, 5, 9]}, {"batch": HEADS, "tokens": 7}])
@@ -100,3 +97,8 @@ def test_a_bucket_may_have_that_length(project):
 
     assert not fires("off")
     assert fires({"tokens": [HEADS]})
+
+
+def test_other_bucket_sizes_need_no_new_graph():
+    one, other = (Builder(buckets={"tokens": [size]}).for_the_graph() for size in (4, 8))
+    assert one == other != Builder().for_the_graph()

@@ -8,8 +8,6 @@ from support import graphs
 from support.graphs import normal
 from support.rewriting import assert_untouched
 from trtbuild.graph.groups import merged_groups
-from trtbuild.graph.io.skeleton import Skeleton
-from trtbuild.graph.sizes import shapes
 
 
 def model(groups, width=8, filters=8, kernel=3, batch="batch", attributes=""):
@@ -21,8 +19,7 @@ def model(groups, width=8, filters=8, kernel=3, batch="batch", attributes=""):
 
 
 def layer(*args, **kwargs):
-    shapes.infer(graph := Skeleton(model(*args, **kwargs), {}).to_graph())
-    return graph
+    return graphs.loaded(model(*args, **kwargs))
 
 
 @pytest.mark.parametrize(

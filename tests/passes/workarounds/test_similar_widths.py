@@ -11,8 +11,6 @@ from support.graphs import normal
 from support.rewriting import apply, assert_untouched
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.graph.io import files
-from trtbuild.graph.io.skeleton import Skeleton
-from trtbuild.graph.sizes import shapes
 
 
 def model(*widths):
@@ -32,8 +30,7 @@ def model(*widths):
 
 
 def layers(*widths):
-    shapes.infer(graph := Skeleton(model(*widths), {}).to_graph())
-    return graph
+    return graphs.loaded(model(*widths))
 
 
 def weight_shapes(graph):

@@ -44,7 +44,7 @@ class Builder(Section):
     """Higher levels search longer for fast kernels. TensorRT's default is 3."""
     specialize: bool | None = None
     """Add a fixed-shape profile for each opt shape, which runs faster. On by default for `rtx`."""
-    buckets: Annotated[Buckets, _CHANGES_THE_GRAPH] = "off"
+    buckets: Buckets = "off"
     """Fixed shapes that the runtime's `Engine` pads inputs up to: a list of sizes for each
     dimension, `auto` or `off`."""
     size_grid: bool | None = None
@@ -111,4 +111,6 @@ class Builder(Section):
     def for_the_graph(self) -> Builder:
         """Return a copy with defaults for all options except those that affect the ONNX graph."""
         fields = Builder.model_fields
-        return Builder(**{n: v for n, v in self if _CHANGES_THE_GRAPH in fields[n].metadata})
+        kept = {n: v for n, v in self if _CHANGES_THE_GRAPH in fields[n].metadata}
+        # The graph depends only on whether there are buckets, so new sizes rebuild just the plan.
+        return Builder(**kept, buckets="off" if self.buckets == "off" else "auto")
