@@ -1,6 +1,7 @@
 """`kv_cache`: a built decoder gives the logits of its model run with no cache."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,12 @@ from support.built import EITHER_WAY
 from support.judging import judge
 from support.project import statuses
 from trtbuild import api
+from trtbuild.accuracy.cases import load_cases
 from trtbuild.accuracy.limits import Limits
 from trtbuild.accuracy.metrics import relative_error
 from trtbuild.engine.runtime.decoder_loop import DecoderLoop
 from trtbuild.pipeline.artifacts import stored
-from trtbuild.pipeline.checks import parts_check
+from trtbuild.pipeline.checks import parts_check, replay
 from trtbuild.recipe.precision import Precision
 from trtbuild.recipe.schema.accuracy import Criteria, OutputUse
 from trtbuild.records.build_view import BuildView
@@ -158,6 +160,19 @@ def test_verify_calls_the_decoder_in_each_of_its_fixed_shape_profiles(project, n
     wanted = {(each["batch"].opt, each[length].opt) for each in exact}
     assert wanted and wanted <= {case.inputs[tokens].shape for case in cases}
     assert all(np.isfinite(case.expected["logits"]).all() for case in cases)
+
+
+def test_verify_does_not_send_a_prompts_padding_as_text(project):
+    """A row of pad tokens is unlike any text, so a right fp16 plan may miss its tolerance."""
+    manifest = trtbuild.build(recipe(project, "llama")[0])
+    first = load_cases(Path("build/net.npz"))[0]
+    mask = first.inputs["attention_mask"]
+    assert not mask.all()
+    prompt = replace(first, inputs={"input_ids": 7 * mask, "attention_mask": mask})
+    calls = [case.inputs for case in replay.in_each_decoder_profile(manifest, prompt)]
+    assert calls
+    for call in calls:
+        assert (call["input_ids"] == 7 * call.get("attention_mask", 1)).all()
 
 
 @pytest.mark.gpu

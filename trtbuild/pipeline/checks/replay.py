@@ -77,11 +77,10 @@ def in_each_decoder_profile(manifest: Manifest, prompt: Case) -> Iterator[Case]:
     if (generation := manifest.generation) is None:
         return
     view = BuildView(manifest)
-    specs = [spec for spec in view.interface.inputs if spec.name != generation.mask]
     of_the_encoder = corner(view.parts[0].profiles[0].dimensions, "opt")
     for index, profile in enumerate(view.parts[-1].profiles):
         sizes = of_the_encoder | small_sizes(profile.dimensions)
-        inputs = fit([Sample("", prompt.inputs, {})], specs, sizes)
+        inputs = fit([Sample("", prompt.inputs, {})], view.interface.inputs, sizes)
         yield Case(Point("step 1", index, sizes), inputs)
         if (tokens := inputs[generation.tokens]).shape[1] < generation.capacity:
             yield Case(Point("step 2", index, sizes), {generation.tokens: tokens[:, -1:]})
