@@ -1,5 +1,6 @@
 """`kv_cache`: a built decoder gives the logits of its model run with no cache."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -162,17 +163,18 @@ def test_verify_calls_the_decoder_in_each_of_its_fixed_shape_profiles(project, n
     assert all(np.isfinite(case.expected["logits"]).all() for case in cases)
 
 
-def test_verify_does_not_send_a_prompts_padding_as_text(project):
-    """A row of pad tokens is unlike any text, so a right fp16 plan may miss its tolerance."""
+def test_verify_calls_each_profile_with_running_text_and_no_padding(project):
     manifest = trtbuild.build(recipe(project, "llama")[0])
     first = load_cases(Path("build/net.npz"))[0]
     mask = first.inputs["attention_mask"]
     assert not mask.all()
-    prompt = replace(first, inputs={"input_ids": 7 * mask, "attention_mask": mask})
-    calls = [case.inputs for case in replay.in_each_decoder_profile(manifest, prompt)]
+    counting = replace(first, inputs={"input_ids": mask.cumsum(1), "attention_mask": mask})
+    calls = [case.inputs for case in replay.in_each_decoder_profile(manifest, counting)]
     assert calls
-    for call in calls:
-        assert (call["input_ids"] == 7 * call.get("attention_mask", 1)).all()
+    for prompt, step in zip(calls[::2], calls[1::2], strict=True):
+        text = [*prompt["input_ids"][0], *step["input_ids"][0]]
+        assert len(text) > 2 and all(one != other for one, other in itertools.pairwise(text))
+        assert (prompt["input_ids"] == prompt["attention_mask"].cumsum(1)).all()
 
 
 @pytest.mark.gpu

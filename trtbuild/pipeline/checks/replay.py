@@ -72,18 +72,24 @@ def in_each_decoder_profile(manifest: Manifest, prompt: Case) -> Iterator[Case]:
     """Yield a prompt and a decode step for each profile of a decoder's plan, if there is one.
 
     The saved calls, of which `prompt` is the first, all have one batch size. But each profile has
-    kernels and weights of its own, and may be wrong alone.
+    kernels and weights of its own, and may be wrong alone. The calls follow the prompt's text,
+    since rounding errors can be much larger on pad tokens, or on a sequence's first token.
     """
     if (generation := manifest.generation) is None:
         return
     view = BuildView(manifest)
+    samples, specs = [Sample("", prompt.inputs, {})], view.interface.inputs
+    length = next(str(spec.shape[1]) for spec in specs if spec.name == generation.tokens)
     of_the_encoder = corner(view.parts[0].profiles[0].dimensions, "opt")
     for index, profile in enumerate(view.parts[-1].profiles):
         sizes = of_the_encoder | small_sizes(profile.dimensions)
-        inputs = fit([Sample("", prompt.inputs, {})], view.interface.inputs, sizes)
-        yield Case(Point("step 1", index, sizes), inputs)
-        if (tokens := inputs[generation.tokens]).shape[1] < generation.capacity:
-            yield Case(Point("step 2", index, sizes), {generation.tokens: tokens[:, -1:]})
+        if sizes[length] == 1:  # The step that follows the prompt runs in this profile.
+            sizes[length] = prompt.inputs[generation.tokens].shape[1]
+        yield Case(Point("step 1", index, sizes), fit(samples, specs, sizes))
+        if sizes[length] < generation.capacity:
+            tokens = fit(samples, specs, sizes | {length: sizes[length] + 1})[generation.tokens]
+            step = Point("step 2", index, sizes | {length: 1})
+            yield Case(step, {generation.tokens: tokens[:, -1:]})
 
 
 def _generated(
