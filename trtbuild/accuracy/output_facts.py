@@ -18,6 +18,7 @@ from trtbuild.data import Array, Arrays
 from trtbuild.data.edge_cases import FLAT, SCALE_GUESSES
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
+from trtbuild.graph.projections import with_plain_matmuls
 from trtbuild.recipe.precision import Precision
 
 ONE_SEGMENT = np.zeros((), np.uint8)
@@ -27,7 +28,8 @@ class ModelFacts:
     """Holds what the graph reveals about a model's outputs, such as which ones depend on a TopK."""
 
     def __init__(self, graph: gs.Graph) -> None:
-        self.graph = skeleton.copy(graph)  # The passes change the caller's graph in place.
+        # The passes change the caller's graph in place.
+        self.graph = with_plain_matmuls(skeleton.copy(graph))
         self.segments = {tensor.name: segments_of(tensor) for tensor in self.graph.outputs}
         self.perturbable = PerturbableGraph(self.graph)
         self.routed = RoutedGraph(self.graph, [each.choice for each in self.perturbable.selections])

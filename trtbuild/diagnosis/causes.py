@@ -164,9 +164,7 @@ def shaped_by_results(graph: gs.Graph, target: Target) -> Iterator[tuple[gs.Node
         if any(tensor.name in computed for tensor in _sizes(node)):
             sized.append(node)
         is_fed = node.op not in ("Shape", "Size") and any(t.name in computed for t in node.inputs)
-        if is_fed or (
-            node.op in cost.MATMULS_AND_CONVS and isinstance(node.inputs[1], gs.Constant)
-        ):
+        if is_fed or (cost.multiplies(node) and isinstance(node.inputs[1], gs.Constant)):
             computed |= {tensor.name for tensor in node.outputs if tensor.name}
     suppressing = [node for node in walk.nodes(graph) if node.op == "NonMaxSuppression"]
     yield from ((node, shaped_by_data(node.op, target)) for node in suppressing)

@@ -7,16 +7,22 @@ import math
 import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
+from trtbuild.graph.projections import Projection
 from trtbuild.graph.sizes.shapes import Trace
 
 MATMULS_AND_CONVS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Attention")
 _LARGEST_TENSOR = 1 << 28  # elements, which is 1 GiB of float32
 
 
+def multiplies(node: gs.Node) -> bool:
+    """Return whether a node is a matmul or a convolution. An Einsum counts if it is a layer."""
+    return node.op in MATMULS_AND_CONVS or Projection.of(node) is not None
+
+
 def flops(node: gs.Node, trace: Trace) -> int:
     """Estimate FLOPs: 2 per multiply-add for a matmul or convolution, else 1 per output element."""
     results = sum(map(trace.elements, node.outputs))
-    if node.op not in MATMULS_AND_CONVS:
+    if not multiplies(node):
         return results
     left, right = (trace.shape(tensor) for tensor in node.inputs[:2])
     if not left or not right:

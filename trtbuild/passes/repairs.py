@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.projections import Projection
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes.accumulation import narrow_result
 from trtbuild.passes.barriers import copied
@@ -106,8 +107,8 @@ def _widen(node: gs.Node, op: Ops) -> None:
 def _can_be_rewritten(node: gs.Node) -> bool:
     if any(walk.producer(each, *_QDQ) for each in node.inputs):
         return False
-    if node.op == "MatMul":
-        return len(node.inputs[0].shape or ()) > 1 and _matrix(node.inputs[1]) is not None
+    if node.op in ("Einsum", "MatMul"):
+        return len(node.inputs[0].shape or ()) > 1 and _matrix(node) is not None
     if node.op == "Conv":
         has_constants = all(isinstance(each, gs.Constant) for each in node.inputs[1:])
         return has_constants and 1 < node.attrs.get("group", 1) <= _MOST_GROUPS
@@ -115,22 +116,24 @@ def _can_be_rewritten(node: gs.Node) -> bool:
 
 
 def _rewrite(node: gs.Node, op: Ops) -> None:
-    forms = {"Attention": as_matmuls, "MatMul": _matmul_as_conv, "Conv": _conv_by_group}
-    op.replace(node.outputs[0], forms[node.op](node, op))
+    form = {"Attention": as_matmuls, "Conv": _conv_by_group}.get(node.op, _matmul_as_conv)
+    op.replace(node.outputs[0], form(node, op))
 
 
-def _matrix(weight: gs.Tensor) -> np.ndarray | None:
-    """Return the values of a constant 2-D weight, or None if `weight` is anything else.
+def _matrix(node: gs.Node) -> np.ndarray | None:
+    """Return a linear layer's constant weight as [in, out], or None for any other node.
 
     The constant may be behind a Cast, such as the one that the `wide_sums` pass adds.
     """
-    cast = walk.producer(weight, "Cast")
-    values = walk.constant(cast.inputs[0] if cast else weight)
-    return values if values is not None and values.ndim == 2 else None
+    if (layer := Projection.of(node)) is None:
+        return None
+    cast = walk.producer(node.inputs[1], "Cast")
+    values = walk.constant(cast.inputs[0] if cast else node.inputs[1])
+    return values if values is None or layer.output_axis else values.T
 
 
 def _matmul_as_conv(node: gs.Node, op: Ops) -> gs.Tensor:
-    data, matrix = node.inputs[0], _matrix(node.inputs[1])
+    data, matrix = node.inputs[0], _matrix(node)
     assert matrix is not None
     kernel = np.ascontiguousarray(matrix.T, walk.dtype_of(data))[:, :, None, None]
     result = op.Conv(op.Reshape(data, [-1, len(matrix), 1, 1]), kernel)

@@ -102,7 +102,7 @@ def test_the_recipe_asks_for_it_and_keeps_its_tolerance(project, keys, products)
         path = project.onnx_recipe(builder=builder, **{"target": "rtx"} | keys)
         manifest = project.result("export", path, "--out", "out")
         kinds = [node.op_type for node in onnx.load("out/net.onnx").graph.node]
-        return kinds.count("MatMul"), manifest["arithmetic"]
+        return kinds.count("MatMul") + kinds.count("Einsum"), manifest["arithmetic"]
 
     arithmetic = keys.get("precision", "fp32")
     assert exported() == (2, arithmetic)

@@ -7,7 +7,6 @@ round and saturate as written, and the matmuls and convolutions between them acc
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -21,6 +20,7 @@ from trtbuild.accuracy.cpu.tf32_operands import with_tf32_operands
 from trtbuild.graph import walk
 from trtbuild.graph.io import skeleton
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.projections import with_plain_matmuls
 from trtbuild.graph.sizes import shapes
 from trtbuild.targets.table import HALF
 
@@ -36,14 +36,11 @@ def emulated(graph: gs.Graph) -> gs.Graph:
 
     Random ops are replaced by fixed noise, and TensorRT plugins by CPU stand-ins.
     """
-    graph = with_fixed_noise(with_stand_ins(graph))
+    graph = with_fixed_noise(with_stand_ins(with_plain_matmuls(graph)))
     if not any(walk.is_dtype(tensor, *HALF, _FP8) for tensor in walk.tensors(graph)):
         return graph
     graph = skeleton.copy(graph)
     shapes.infer(graph)
-    for node in [each for each in walk.nodes(graph) if each.op == "Einsum"]:
-        _as_a_matmul(node)
-    walk.tidy(graph)  # Drop the replaced Einsum weights before they get an fp32 copy.
     narrow = {t.name: walk.dtype_of(t) for t in walk.tensors(graph) if walk.is_dtype(t, *HALF)}
     for tensor in walk.tensors(graph):
         if tensor.name in narrow:
@@ -74,6 +71,7 @@ def emulated_plan(graph: gs.Graph, *, tf32: bool = False) -> gs.Graph:
     This predicts how accurate the built plan will be. It does not reproduce the plan's exact
     values, so it must never serve as a reference.
     """
+    graph = with_plain_matmuls(graph)
     return emulated(with_fp16_sums(with_tf32_operands(graph) if tf32 else graph))
 
 
@@ -101,7 +99,7 @@ def _fold_weight(node: gs.Node) -> None:
     is_symmetric = zero is None or (isinstance(zero, gs.Constant) and not zero.values.any())
     if values is None or scale is None or not is_symmetric:
         return
-    weight, axis = values.astype(np.float32), node.attrs.get("axis", 1)
+    weight, axis = values.astype(np.float32, "C"), node.attrs.get("axis", 1)
     if block := node.attrs.get("block_size"):
         weight *= scale.take(np.arange(weight.shape[axis]) // block, axis)
     else:
@@ -110,16 +108,6 @@ def _fold_weight(node: gs.Node) -> None:
             shape[axis] = -1
         weight *= scale.reshape(shape)
     node.outputs.pop().to_constant(weight)
-
-
-def _as_a_matmul(node: gs.Node) -> None:
-    """Rewrite a linear layer's Einsum as a MatMul, so its weight is not transposed on every run."""
-    is_a_layer = re.fullmatch(r"([a-j]+)k,nk->\1n", node.attrs["equation"])
-    widening = walk.producer(node.inputs[-1], "Cast")
-    if is_a_layer and isinstance(weight := (widening or node).inputs[-1], gs.Constant):
-        node.op, node.attrs = "MatMul", {}
-        dtype = np.float32 if walk.is_dtype(weight, *HALF) else weight.dtype
-        node.inputs[1] = gs.Constant(f"{node.name}/weight", weight.values.T.astype(dtype, "C"))
 
 
 def _divide_first(node: gs.Node, op: Ops) -> None:
@@ -141,7 +129,7 @@ def _round_input(graph: gs.Graph, tensor: gs.Variable, dtype: object) -> None:
 
 def _widen(tensor: gs.Tensor) -> None:
     if isinstance(tensor, gs.Constant):
-        tensor.values = tensor.values.astype(np.float32)
+        tensor.values = tensor.values.astype(np.float32, "C")
     else:
         tensor.dtype = np.dtype(np.float32)
 

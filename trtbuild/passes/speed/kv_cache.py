@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.ops import Ops
+from trtbuild.graph.projections import equation_for
 from trtbuild.graph.sizes import shapes
 from trtbuild.passes import cleanup
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule, upgrade_opset
@@ -16,7 +17,6 @@ from trtbuild.records.generation import CACHE, PAST
 from trtbuild.records.graph import TensorSpec
 
 _OPSET = 24
-_AXES = "abcdefg"
 
 
 def write_in_place(graph: gs.Graph, context: Context) -> None:
@@ -96,9 +96,9 @@ def _join(op: Ops, nodes: list[gs.Node], block: int) -> None:
         rows = [
             n.inputs[1].values if n.attrs.get("transB") else n.inputs[1].values.T for n in nodes
         ]
-        widths, leading = list(map(len, rows)), _AXES[: len(data.shape) - 1]
+        widths = list(map(len, rows))
         weight = np.ascontiguousarray(np.concatenate(rows))
-        joined = op.Einsum(data, weight, equation=f"{leading}k,nk->{leading}n")
+        joined = op.Einsum(data, weight, equation=equation_for(data))
     count = len(nodes)
     results = op.Split(joined, np.array(widths), outputs=count, axis=-1) if count > 1 else [joined]
     for node, result in zip(nodes, results, strict=True):

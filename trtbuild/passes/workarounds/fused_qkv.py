@@ -13,12 +13,13 @@ import onnx_graphsurgeon as gs
 
 from trtbuild.graph import walk
 from trtbuild.graph.formula import Formula
+from trtbuild.graph.projections import MATMULS, Projection
 from trtbuild.graph.sizes.shapes import Trace
 from trtbuild.graph.traversal import reachable, users
 from trtbuild.passes.barriers import copied
 from trtbuild.passes.framework import Context, Replacement, rewriting, rule
-from trtbuild.passes.workarounds.projections import MATMULS, SPARE_COLUMNS, Projection
 
+_SPARE_COLUMNS = 8  # A multiple of this keeps the rows aligned for the tensor cores.
 _VIEWS = ("Cast", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 
 
@@ -29,8 +30,8 @@ def projection_kept_whole(node: gs.Node, op: Formula, context: Context) -> Repla
         return None
     if not _may_be_misread(projection, context):
         return None
-    if projection.has_a_constant_weight:
-        return projection.with_spare_columns(op, SPARE_COLUMNS)
+    if isinstance(node.inputs[1], gs.Constant):
+        return projection.with_spare_columns(op, _SPARE_COLUMNS)
     return copied(op, op.clone(node)[0])
 
 

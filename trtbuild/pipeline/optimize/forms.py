@@ -82,8 +82,7 @@ def _around(node: gs.Node) -> list[gs.Node]:
         downstream = [user for each in downstream for t in each.outputs for user in t.outputs]
         found += [each for each in (*upstream, *downstream) if not walk.bodies(each)]
         upstream, downstream = (
-            [each for each in side if each.op not in cost.MATMULS_AND_CONVS]
-            for side in (upstream, downstream)
+            [each for each in side if not cost.multiplies(each)] for side in (upstream, downstream)
         )
     return found
 

@@ -41,7 +41,7 @@ class Roofline:
         explained = []
         for layer in layers:
             named = (nodes[name] for name in layer.nodes if name in nodes)
-            held = [n for n in named if not _multiplies(n) or slowest[n.name] is layer]
+            held = [n for n in named if not cost.multiplies(n) or slowest[n.name] is layer]
             explained.append(self._explained(layer, held))
         return tuple(sorted(explained, key=lambda each: -each.lost_ms))
 
@@ -50,7 +50,7 @@ class Roofline:
         modules = tuple(filter(None, dict.fromkeys(paths))) or layer.nodes
         if all(node.op in _MOVING for node in nodes):
             return LayerTime(name=layer.name, modules=modules, ms=layer.ms, reason="a copy")
-        flops = sum(cost.flops(node, self.trace) for node in nodes if _multiplies(node))
+        flops = sum(cost.flops(node, self.trace) for node in nodes if cost.multiplies(node))
         arithmetic = 1000 * flops / (self.peaks.flops * _RATES.get(layer.dtype, 1))
         traffic = 1000 * self._bytes_moved(nodes) / self.peaks.bandwidth
         return LayerTime(
@@ -73,10 +73,6 @@ class Roofline:
                 if not tensor.outputs or any(id(each) not in inside for each in tensor.outputs):
                     moved[tensor.name] = tensor
         return sum(self.trace.elements(each) * _stored_size(each) for each in moved.values())
-
-
-def _multiplies(node: gs.Node) -> bool:
-    return node.op in cost.MATMULS_AND_CONVS
 
 
 def _stored_size(tensor: gs.Tensor) -> int:
@@ -109,7 +105,7 @@ def _reason(layer: ProfiledLayer, nodes: Sequence[gs.Node], busy: float, streami
 
 def _is_unfused_attention(nodes: Sequence[gs.Node]) -> bool:
     """Return whether a layer holds an attention's softmax, and neither of its matmuls."""
-    if any(map(_multiplies, nodes)):
+    if any(map(cost.multiplies, nodes)):
         return False
     readers = [user for node in nodes if node.op == "Softmax" for user in node.outputs[0].outputs]
     for _ in range(3):  # A mask's guard and casts may come between.

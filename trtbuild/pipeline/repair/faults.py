@@ -38,7 +38,7 @@ class Fault:
     def node(self) -> gs.Node:
         """Return the node to report: the subgraph's last matmul or conv, or else its last node."""
         nodes = self.piece.graph.nodes[::-1]
-        return next((each for each in nodes if each.op in cost.MATMULS_AND_CONVS), nodes[0])
+        return next(filter(cost.multiplies, nodes), nodes[0])
 
     def blocker(self, origins: Origins, fix: str) -> Blocker:
         ops = listed((each.op for each in self.piece.graph.nodes), 8)

@@ -1,0 +1,192 @@
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trtbuild
+from support import built, graphs
+from support.graphs import normal
+from support.rewriting import apply, assert_untouched
+from trtbuild.accuracy.cpu.emulation import emulated_plan
+from trtbuild.accuracy.cpu.session import Session
+from trtbuild.accuracy.metrics import relative_error
+from trtbuild.graph import cost, walk
+from trtbuild.graph.io import files
+from trtbuild.graph.projections import projections
+from trtbuild.graph.sizes.shapes import Trace, spec_of
+
+
+def model(*widths, outputs=None):
+    """Linear layers, one after another. A tuple is several with one input, which are added up."""
+    text, weights, inner = "", {}, widths[0]
+    for index, group in enumerate(widths[1:]):
+        names = []
+        for member, width in enumerate(group if isinstance(group, tuple) else [group]):
+            names.append(name := f"l{index}_{member}")
+            weights[f"w{name}"] = normal(inner, width, scale=inner**-0.5, seed=len(weights))
+            weights[f"b{name}"] = normal(width, scale=0.1, seed=len(weights))
+            text += f"p{name} = MatMul(x{index}, w{name}) {name} = Add(p{name}, b{name}) "
+        text += f"s{index} = Sum({', '.join(names)}) x{index + 1} = Relu(s{index}) "
+        inner = width
+    results = ", ".join(f"float[?, ?, ?] x{index}" for index in outputs or [len(widths) - 1])
+    ends = f"(float[batch, 4, {widths[0]}] x0) => ({results})"
+    return graphs.model(f"{ends} {{ {text} }}", **weights)
+
+
+def layers(*widths):
+    return graphs.loaded(model(*widths))
+
+
+def side_by_side(layer, widths, shape="batch, 4", inner=64, opset=21, **make):
+    """One `layer` for each width, each with its own input. `#` in a name stands for its index."""
+    indices = [str(index) for index in range(len(widths))]
+    inputs = ", ".join(f"float[{shape}{', ' * bool(shape)}{inner}] x{i}" for i in indices)
+    outputs = ", ".join(f"float[{shape}{', ' * bool(shape)}?] y{i}" for i in indices)
+    nodes = " ".join(layer.replace("#", index) for index in indices)
+    weights = {f"{name}{i}": make[name](width) for name in make for i, width in enumerate(widths)}
+    return graphs.graph(f"({inputs}) => ({outputs}) {{ {nodes} }}", opset, **weights)
+
+
+def floats(width):
+    return normal(64, width, scale=0.1, seed=width)
+
+
+def codes(width, dtype=np.int8, inner=64):
+    return np.random.default_rng(width).integers(-7, 8, (inner, width), np.int8).astype(dtype)
+
+
+def scales(*shape):
+    return np.abs(normal(*shape, scale=0.02)) + np.float32(0.01)
+
+
+def in_int4(*widths):
+    layer = "w# = DequantizeLinear<axis = 0, block_size = 64>(q#, s#) y# = MatMul(x#, w#)"
+    make = {"q": lambda n: codes(n, ml_dtypes.int4, 128), "s": lambda n: scales(2, n)}
+    return side_by_side(layer, widths, inner=128, **make)
+
+
+def weight_shapes(graph):
+    return [tuple(each.node.inputs[1].shape) for _, each in projections(graph)]
+
+
+@pytest.mark.parametrize(
+    ("widths", "shapes"),
+    [
+        ((64, 128, 64, 192), [(128, 64), (128, 64), (192, 64)]),
+        ((24, (16, 16), 40), [(16, 24), (16, 24), (16, 40)]),
+    ],
+)
+def test_layers_of_one_input_size_and_several_widths_are_transposed(rewriting, widths, shapes):
+    rewriting("layer_widths", net := layers(*widths))
+    assert weight_shapes(net) == shapes
+
+
+@pytest.mark.parametrize("widths", [(72, 128, 64, 192), (64, 128, 64, 128)])
+def test_other_layers_are_left_alone(widths):
+    assert_untouched("layer_widths", layers(*widths))
+
+
+FORMS = {
+    "matmul": ("y# = MatMul(x#, w#)", {"w": floats}),
+    "vector": ("y# = MatMul(x#, w#)", {"w": floats, "shape": ""}),
+    "einsum": ('y# = Einsum<equation = "bsi,io->bso">(x#, w#)', {"w": floats}),
+    "gemm": ("y# = Gemm<alpha = 2.0>(x#, w#, b#)", {"w": floats, "b": normal, "shape": "batch"}),
+    "cast": (
+        "w# = Cast<to = 1>(h#) y# = MatMul(x#, w#)",
+        {"h": lambda n: floats(n).astype(np.float16)},
+    ),
+    "int8": (
+        "w# = DequantizeLinear<axis = 1>(q#, s#) y# = MatMul(x#, w#)",
+        {"q": codes, "s": scales},
+    ),
+    "fake int8": (
+        "q# = QuantizeLinear<axis = -1>(f#, s#, z#) w# = DequantizeLinear<axis = -1>(q#, s#, z#) "
+        "y# = MatMul(x#, w#)",
+        {"f": floats, "s": scales, "z": lambda n: np.zeros(n, np.int8)},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_a_layer_keeps_its_result(rewriting, form):
+    layer, options = FORMS[form]
+    net = side_by_side(layer, (64, 96), **options)
+    inputs = {each.name: normal(*spec_of(each).shape_at({"batch": 3})) for each in net.inputs}
+    before = Session(net)(inputs)
+    rewriting("layer_widths", net)
+    assert weight_shapes(net) == [(64, 64), (96, 64)]
+    # The emulation undoes this pass, so onnxruntime runs the graph as it is written.
+    for name, found in Session(net)(inputs).items():
+        assert relative_error(found, before[name]) < 1e-5
+
+
+def test_a_shared_weight_is_stored_once(rewriting):
+    nodes = "a = MatMul(x, w) b = MatMul(a, w) r = MatMul(b, head)"
+    text = graphs.in_a_branch("float[batch, 64] x", "float[batch, 96]", nodes)
+    net = graphs.graph(text, w=floats(64), head=floats(96))
+    rewriting("layer_widths", net)
+    stored = {
+        each.name: each.shape for each in walk.tensors(net) if walk.constant(each) is not None
+    }
+    assert sorted(stored.values()) == [(64, 64), (96, 64)]
+
+
+def test_a_transposed_layer_keeps_its_cost_and_its_predicted_error():
+    def measured(net):
+        trace = Trace.of(net, [spec_of(each) for each in net.inputs], {"batch": 3})
+        result = Session(emulated_plan(net))({"x": normal(3, 64)})["y"]
+        return cost.total_flops(net, trace), result.tolist()
+
+    text = "(float16[batch, 64] x) => (float16[batch, 96] y) { a = MatMul(x, v) y = MatMul(a, w) }"
+    net = graphs.graph(text, v=floats(64).astype(np.float16), w=floats(96).astype(np.float16))
+    before = measured(net)
+    assert apply("layer_widths", net).changes
+    assert measured(net) == before
+
+
+def test_int4_layers_get_spare_columns_instead(rewriting):
+    rewriting("layer_widths", net := in_int4(128, 192))
+    assert weight_shapes(net) == [(128, 128), (128, 480)]
+
+
+@given(st.lists(st.integers(8, 80).map(lambda count: 8 * count), min_size=2, max_size=5))
+def test_no_int4_widths_differ_by_one_or_two_powers_of_two(widths):
+    apply("layer_widths", net := in_int4(*widths))
+    powers = [0, *(2**exponent for exponent in range(14))]
+    gaps = {abs(a + sign * b) for a in powers for b in powers for sign in (1, -1)} - {0}
+    for (_, one), (_, other) in itertools.combinations(weight_shapes(net), 2):
+        assert abs(one - other) not in gaps
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_build_keeps_the_transposed_weights(project, precision):
+    keys = {"profiles": [{"batch": [1, 2, 4]}], "precision": precision}
+    manifest = trtbuild.build(project.onnx_recipe(model(128, 256, 128, 192), **keys))
+    stored = walk.tensors(files.load(project.folder / "build/net.onnx"))
+    assert (192, 128) in {each.shape for each in stored if walk.constant(each) is not None}
+    assert manifest.bindings.outputs[0].shape == ("batch", 4, 192)
+
+
+@pytest.mark.gpu
+def test_the_plan_is_right_at_every_batch_size(project):
+    """TensorRT-RTX 1.6 confuses the widths 128 and 192 at 236, 280, 588 and 616 rows."""
+    net = model(64, 128, 64, 192, outputs=(1, 2, 3))
+
+    def worst_error(skip):
+        keys = {
+            "profiles": [{"batch": [8, 16, 160]}],
+            "builder": {"specialize": False, "size_grid": False},
+            "precision": "fp16",
+            "bindings": {"float32": "float16"},
+        }
+        trtbuild.build(project.onnx_recipe(net, passes={"skip": skip}, **keys))
+        engine, reference = built.engine(), built.emulation()
+        calls = [{"x0": normal(batch, 4, 64, dtype=np.float16)} for batch in range(8, 161)]
+        return np.max([relative_error(engine(each)["x3"], reference(each)["x3"]) for each in calls])
+
+    assert worst_error(skip=[]) < 0.01
+    if worst_error(skip=["layer_widths"]) < 0.01:
+        pytest.skip("this TensorRT computes the layers rightly as they are")
