@@ -177,6 +177,11 @@ def test_verify_calls_each_profile_with_running_text_and_no_padding(project):
         assert (prompt["input_ids"] == prompt["attention_mask"].cumsum(1)).all()
 
 
+def test_a_decoder_in_bf16_builds_with_every_pass(project):
+    manifest = trtbuild.build(recipe(project, "llama", precision="bf16")[0])
+    assert not any(part.left_out for part in BuildView(manifest).parts)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("skip", [[], ["cache_in_place"]])
 def test_streams_keep_their_own_caches_and_take_torch_tensors(project, skip):

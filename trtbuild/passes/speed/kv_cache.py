@@ -82,6 +82,8 @@ def _block_of(node: gs.Node) -> int | None:
     if rounded := walk.producer(weight, "DequantizeLinear"):
         is_plain = node.op == "MatMul" and walk.is_dtype(rounded.inputs[0], "int4")
         return rounded.attrs.get("block_size") if is_plain else None
+    if walk.is_dtype(weight, "bfloat16"):  # ONNX's Einsum does not take it.
+        return None
     return 0 if isinstance(weight, gs.Constant) and len(weight.shape) == 2 else None
 
 
