@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -22,7 +23,9 @@ import onnx.parser
 import yaml
 from measuring import TRTBUILD, Cost, cost_of
 
-WIDE, DEEP = 4096, 36  # 2.4 GB of fp32
+WIDE = 4096
+# Each model has about 2.4 GB of fp32. The pass `layer_widths` transposes weights of the second.
+WIDTHS = {"one width": [WIDE] * 37, "two widths": [WIDE, WIDE, 2 * WIDE] * 7 + [WIDE]}
 LARGE_DECODER = """
 import transformers as hf
 
@@ -30,10 +33,11 @@ sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22
 config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4)
 hf.LlamaForCausalLM(config).save_pretrained("model")
 """
-LARGE_MODEL = f"""
+LARGE_MODEL = """
+from itertools import pairwise
 from torch import nn
 def make():
-    blocks = ([nn.Linear({WIDE}, {WIDE}), nn.LayerNorm({WIDE}), nn.ReLU()] for _ in range({DEEP}))
+    blocks = ([nn.Linear(a, b), nn.LayerNorm(b), nn.ReLU()] for a, b in pairwise({}))
     return nn.Sequential(*sum(blocks, [])).eval()
 """
 PROFILES = [{"batch": [1, 4, 8]}]
@@ -77,12 +81,15 @@ def tenfold(root: Path, unit: str, few: int, measure: Callable[[Path, int], Cost
     print(f"ten times the {unit}: {costs[1].over(costs[0])}")
 
 
-def weights(folder: Path) -> None:
-    (folder / "large.py").write_text(LARGE_MODEL)
-    inputs = {"input": {"shape": ["batch", WIDE]}}
-    write_recipe(folder, model={"torch": "large.py:make"}, inputs=inputs)
-    cost, megabytes = run(folder, "build", "net.yaml"), 4 * DEEP * WIDE**2 / 1e6
-    print(f"{megabytes:.0f} MB of weights: {cost}, {cost.megabytes / megabytes:.2f} times theirs")
+def weights(root: Path) -> None:
+    for name, widths in WIDTHS.items():
+        with tempfile.TemporaryDirectory(dir=root) as scratch:
+            (folder := Path(scratch)).joinpath("large.py").write_text(LARGE_MODEL.format(widths))
+            inputs = {"input": {"shape": ["batch", WIDE]}}
+            write_recipe(folder, model={"torch": "large.py:make"}, inputs=inputs)
+            cost = run(folder, "build", "net.yaml")
+        megabytes = 4 * sum(a * b for a, b in itertools.pairwise(widths)) / 1e6
+        print(f"{name}, {megabytes:.0f} MB: {cost}, {cost.megabytes / megabytes:.2f} times that")
 
 
 def decoder(folder: Path) -> None:

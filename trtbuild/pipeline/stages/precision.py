@@ -14,6 +14,7 @@ from trtbuild.errors import ModelError, first_line
 from trtbuild.pipeline.part import PartSettings
 from trtbuild.pipeline.stages import plan
 from trtbuild.pipeline.stages.keys import metrics_key
+from trtbuild.pipeline.stages.memory import free_weights_of
 from trtbuild.pipeline.stages.passes import FIND_THE_PASS, PassStage
 from trtbuild.precision.settings import PrecisionSettings
 from trtbuild.recipe import Recipe
@@ -130,6 +131,7 @@ class _Work:
             "precision": report,
             "accuracy": tuple(checks),
         }
+        free_weights_of(self.passes.exported.files)  # The checks made an fp32 copy of them.
         return self._save(graph, folder).model_copy(update=found)
 
     @property
