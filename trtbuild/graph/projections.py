@@ -1,10 +1,12 @@
-"""Recognizes a linear layer, whichever op computes it, and changes the layout of its weight."""
+"""Recognizes a linear layer, whichever op computes it, and transposes or pads its weight."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -57,34 +59,29 @@ class Projection:
         return _unconverted(self.node.inputs[0])
 
     @property
-    def has_a_stored_weight(self) -> bool:
-        """Whether the weight is a constant, which may be cast or quantized on its way."""
-        return isinstance(_unconverted(self.node.inputs[1]), gs.Constant)
+    def weight(self) -> gs.Tensor:
+        """The layer's weight, before any Cast or Q/DQ."""
+        return _unconverted(self.node.inputs[1])
 
     @property
-    def is_quantized_in_blocks(self) -> bool:
-        source = walk.producer(self.node.inputs[1], "DequantizeLinear")
-        return source is not None and bool(source.attrs.get("block_size"))
+    def is_weight_only(self) -> bool:
+        """Whether the weight is quantized, and the input is not."""
+        data, weight = (walk.producer(t, "DequantizeLinear") for t in self.node.inputs[:2])
+        return data is None and weight is not None
 
     @property
     def can_have_spare_columns(self) -> bool:
-        weight = self.node.inputs[1]
-        parts = weight.inputs[0].inputs if self.is_quantized_in_blocks else [weight]
-        return all(isinstance(each, gs.Constant) for each in parts)
+        return _can_be_padded(self.node.inputs[1], self.output_axis)
 
-    def with_spare_columns(self, op: Ops, count: int) -> gs.Tensor:
-        """Compute the same result with a weight that has `count` more columns."""
+    def with_spare_columns(self, op: Ops, count: int, to: Any = None) -> gs.Tensor:
+        """Compute the same result with a weight that has `count` more columns.
+
+        If `to` is a dtype, the result is cast to it before the spare columns are cut off.
+        """
         data, weight = self.node.inputs[:2]
-        widths = [(0, count if axis == self.output_axis else 0) for axis in (0, 1)]
-        if self.is_quantized_in_blocks:
-            source = weight.inputs[0]
-            # The last column is repeated, since TensorRT refuses a scale of zero.
-            parts = (np.pad(each.values, widths, "edge") for each in source.inputs)
-            padded = op.DequantizeLinear(*parts, **source.attrs)
-        else:
-            padded = np.pad(weight.values, widths)
+        padded = _padded(weight, op, self.output_axis, count)
         wide = op.node(self.node.op, data, padded, **self.node.attrs | {"beta": None})
-        result = op.Slice(wide, [0], [self.out_features], [-1])
+        result = op.Slice(wide if to is None else op.cast(wide, to), [0], [self.out_features], [-1])
         if (bias := walk.optional(self.node, 2)) is None:
             return result
         beta = self.node.attrs.get("beta", 1)
@@ -95,7 +92,7 @@ def projections(graph: gs.Graph) -> Iterator[tuple[gs.Graph, Projection]]:
     """Yield each linear layer with a stored weight, and the graph or subgraph that it is in."""
     for scope in list(walk.graphs(graph)):
         for projection in filter(None, map(Projection.of, list(scope.nodes))):
-            if projection.has_a_stored_weight:
+            if isinstance(projection.weight, gs.Constant):
                 yield scope, projection
 
 
@@ -120,7 +117,7 @@ class WeightTransposer:
             result = gs.Constant(f"{tensor.name}/transposed", tensor.values.T)
         else:
             node = tensor.inputs[0]
-            axis = {} if node.op == "Cast" else {"axis": 1 - node.attrs.get("axis", 1) % 2}
+            axis = {} if node.op == "Cast" else {"axis": 1 - _quantized_axis(node)}
             result = op.node(node.op, *(self(t, op) for t in node.inputs), **node.attrs | axis)
         self._done[key] = result
         return result
@@ -173,6 +170,34 @@ def _transposed_weight(node: gs.Node) -> gs.Tensor | None:
         return None
     is_stored = weight.shape is not None and isinstance(_unconverted(weight), gs.Constant)
     return weight if is_transposed and is_stored else None
+
+
+def _can_be_padded(weight: gs.Tensor, axis: int) -> bool:
+    """Return whether a weight and its scales are constants, with no blocks along `axis`."""
+    if (node := walk.producer(weight, *_CONVERSIONS)) is None:
+        return isinstance(weight, gs.Constant)
+    if node.attrs.get("block_size") and _quantized_axis(node) == axis:
+        return False
+    return all(_can_be_padded(each, axis) for each in node.inputs)
+
+
+def _padded(tensor: gs.Tensor, op: Ops, axis: int, count: int, mode: Any = "constant") -> gs.Tensor:
+    """Return a stored weight with `count` more items along `axis`, cast and quantized as before."""
+    if isinstance(tensor, gs.Constant):
+        widths = [(0, count * (each == axis)) for each in range(tensor.values.ndim)]
+        return op.constant(np.pad(tensor.values, widths, mode))
+    node = tensor.inputs[0]
+    source, *scales = node.inputs
+    # The last scale and zero point are repeated, since TensorRT refuses a scale of zero.
+    if node.attrs.get("block_size"):
+        scales = [_padded(each, op, axis, count, "edge") for each in scales]
+    elif scales and _quantized_axis(node) == axis and math.prod(scales[0].shape) > 1:
+        scales = [_padded(each, op, 0, count, "edge") for each in scales]
+    return op.node(node.op, _padded(source, op, axis, count, mode), *scales, **node.attrs)
+
+
+def _quantized_axis(node: gs.Node) -> int:
+    return int(node.attrs.get("axis", 1)) % 2
 
 
 def _unconverted(tensor: gs.Tensor) -> gs.Tensor:

@@ -74,8 +74,9 @@ PASSES = (
         after_precision=True,
     ),
     Pass("wide_scales", accumulation.widen_scales, needed_by=is_rtx, after_precision=True),
-    Pass("layer_widths", layer_widths.avoid, needed_by=is_rtx, after_precision=True),
     Pass("enforce_steps", enforce_steps.enforce, after_precision=True),
     Pass("lower_opset", opsets.lower_opset, after_precision=True),
     Pass("cleanup", cleanup.clean, after_precision=True),
+    # This is last, since `cleanup` may give layers one input, and RTX then merges them.
+    Pass("layer_widths", layer_widths.avoid, needed_by=is_rtx, after_precision=True),
 )

@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -40,14 +41,16 @@ def layers(*widths):
     return graphs.loaded(model(*widths))
 
 
-def side_by_side(layer, widths, shape="batch, 4", inner=64, opset=21, **make):
-    """One `layer` for each width, each with its own input. `#` in a name stands for its index."""
+def side_by_side(layer, widths, inputs_of=None, shape="batch, 4", inner=64, **make):
+    """One `layer` for each width. `#` in a name stands for its index, or for that of its input."""
     indices = [str(index) for index in range(len(widths))]
-    inputs = ", ".join(f"float[{shape}{', ' * bool(shape)}{inner}] x{i}" for i in indices)
-    outputs = ", ".join(f"float[{shape}{', ' * bool(shape)}?] y{i}" for i in indices)
-    nodes = " ".join(layer.replace("#", index) for index in indices)
+    pairs = list(zip(indices, inputs_of or indices, strict=True))
+    leading = shape + ", " * bool(shape)
+    inputs = ", ".join(dict.fromkeys(f"float[{leading}{inner}] x{x}" for _, x in pairs))
+    outputs = ", ".join(f"float[{leading}?] y{i}" for i in indices)
+    nodes = " ".join(layer.replace("x#", f"x{x}").replace("#", i) for i, x in pairs)
     weights = {f"{name}{i}": make[name](width) for name in make for i, width in enumerate(widths)}
-    return graphs.graph(f"({inputs}) => ({outputs}) {{ {nodes} }}", opset, **weights)
+    return graphs.graph(f"({inputs}) => ({outputs}) {{ {nodes} }}", 21, **weights)
 
 
 def floats(width):
@@ -89,6 +92,8 @@ def test_other_layers_are_left_alone(widths):
     assert_untouched("layer_widths", layers(*widths))
 
 
+QUANTIZED_INPUT = "c# = QuantizeLinear(x#, t#, o#) d# = DequantizeLinear(c#, t#, o#)"
+INPUT_SCALE = {"t": lambda _: np.float32(0.05), "o": lambda _: np.int8(0)}
 FORMS = {
     "matmul": ("y# = MatMul(x#, w#)", {"w": floats}),
     "vector": ("y# = MatMul(x#, w#)", {"w": floats, "shape": ""}),
@@ -99,13 +104,13 @@ FORMS = {
         {"h": lambda n: floats(n).astype(np.float16)},
     ),
     "int8": (
-        "w# = DequantizeLinear<axis = 1>(q#, s#) y# = MatMul(x#, w#)",
-        {"q": codes, "s": scales},
+        f"{QUANTIZED_INPUT} w# = DequantizeLinear<axis = 1>(q#, s#) y# = MatMul(d#, w#)",
+        {"q": codes, "s": scales, **INPUT_SCALE},
     ),
     "fake int8": (
         "q# = QuantizeLinear<axis = -1>(f#, s#, z#) w# = DequantizeLinear<axis = -1>(q#, s#, z#) "
-        "y# = MatMul(x#, w#)",
-        {"f": floats, "s": scales, "z": lambda n: np.zeros(n, np.int8)},
+        f"{QUANTIZED_INPUT} y# = MatMul(d#, w#)",
+        {"f": floats, "s": scales, "z": lambda n: np.zeros(n, np.int8), **INPUT_SCALE},
     ),
 }
 
@@ -121,6 +126,56 @@ def test_each_form_of_a_layer_keeps_its_result(rewriting, form):
     # The emulation undoes this pass, so onnxruntime runs the graph as it is written.
     for name, found in Session(net)(inputs).items():
         assert relative_error(found, before[name]) < 1e-5
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_a_merged_layer_keeps_its_result_with_spare_columns(rewriting, form):
+    layer, options = FORMS[form]
+    net = side_by_side(layer, (64, 64, 80, 80), inputs_of="0022", **options)
+    dtypes = [each.weight.dtype for _, each in projections(net)]
+    inputs = {each.name: normal(*spec_of(each).shape_at({"batch": 3})) for each in net.inputs}
+    before = Session(net)(inputs)
+    rewriting("layer_widths", net)
+    wider = 240 if "int8" in form else 152
+    assert weight_shapes(net) == [(64, 64), (64, 64), (wider, 64), (wider, 64)]
+    assert [each.weight.dtype for _, each in projections(net)] == dtypes
+    for name, found in Session(net)(inputs).items():
+        assert relative_error(found, before[name]) < 1e-5
+
+
+@pytest.mark.parametrize("qkv", [(64, 64, 64), 192])
+def test_a_query_key_and_value_keep_their_width(rewriting, qkv):
+    rewriting("layer_widths", net := layers(64, (64, 64, 64, 64), qkv))
+    widths = [width for width, _ in weight_shapes(net)]
+    assert (widths[:4], sum(widths[4:])) == ([136] * 4, 192)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [scales, lambda _: scales(1), lambda _: np.float32(0.02)],
+    ids=["each", "one", "scalar"],
+)
+def test_weight_only_int8_layers_get_spare_columns_one_by_one(rewriting, scale):
+    layer = "w# = DequantizeLinear(q#, s#) y# = MatMul(x#, w#)"
+    rewriting("layer_widths", net := side_by_side(layer, (64, 96), "00", q=codes, s=scale))
+    assert weight_shapes(net) == [(64, 64), (64, 240)]
+
+
+def test_spare_columns_are_cut_off_after_the_cast_that_ends_an_fp32_sum(rewriting):
+    layer = (
+        "h# = Cast<to = 10>(x#) a# = Cast<to = 1>(h#) w# = Cast<to = 1>(v#) p# = MatMul(a#, w#) "
+        "n# = Cast<to = 10>(p#) y# = Cast<to = 1>(n#)"
+    )
+    net = side_by_side(layer, (64, 64, 80, 80), "0022", v=lambda n: floats(n).astype(np.float16))
+    rewriting("layer_widths", net, tolerance=1e-3)
+    assert [each.node.o().op for _, each in projections(net)] == ["Cast"] * 4
+    assert graphs.ops(net)["Slice"] == 2
+
+
+def test_says_which_layers_it_cannot_pad():
+    layer = "w# = DequantizeLinear<axis = 1, block_size = 32>(q#, s#) y# = MatMul(x#, w#)"
+    net = side_by_side(layer, (64, 96), q=codes, s=lambda n: scales(64, n // 32))
+    assert_untouched("layer_widths", net, because="blocks along its output axis")
 
 
 def test_a_shared_weight_is_stored_once(rewriting):
@@ -162,31 +217,50 @@ def test_no_int4_widths_differ_by_one_or_two_powers_of_two(widths):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_a_build_keeps_the_transposed_weights(project, precision):
+def test_the_plan_keeps_the_layout_of_lone_layers_and_the_width_of_merged_ones(project, precision):
     keys = {"profiles": [{"batch": [1, 2, 4]}], "precision": precision}
-    manifest = trtbuild.build(project.onnx_recipe(model(128, 256, 128, 192), **keys))
-    stored = walk.tensors(files.load(project.folder / "build/net.onnx"))
-    assert (192, 128) in {each.shape for each in stored if walk.constant(each) is not None}
-    assert manifest.bindings.outputs[0].shape == ("batch", 4, 192)
+    net = model(128, 256, 128, 192, 128, (64, 64), 128, (80, 80))
+    trtbuild.build(project.onnx_recipe(net, **keys))
+    plan = Path("build/net.plan").read_bytes()
+    constants = map(walk.constant, walk.tensors(files.load(Path("build/net.onnx"))))
+    weights = {each.shape: each for each in constants if each is not None}
+    assert weights[192, 128][0].tobytes() in plan
+    # RTX makes merged weights [in, out] again, so only spare columns can protect them.
+    assert weights[152, 128][:, 0].tobytes() in plan
+    assert weights[152, 128].dtype == weights[192, 128].dtype
+
+
+SCANS = {
+    "fp16": ("fp16", (64, 128, 64, 192)),
+    "fp32": ("fp32", (64, 128, 64, 192, 64, 256)),
+    "bf16": ("bf16", (64, 128, 64, 192, 64, 256)),
+    "fp32 sums": ("fp16", (128, 192, 128, 256, 128, 320)),
+    "merged": ("fp16", (64, (64, 64), (64, 64, 64), (128, 128))),
+    "merged and lone": ("fp16", (64, (64, 64, 64), 128, 64, 256)),
+}
 
 
 @pytest.mark.gpu
-def test_the_plan_is_right_at_every_batch_size(project):
-    """TensorRT-RTX 1.6 confuses the widths 128 and 192 at 236, 280, 588 and 616 rows."""
-    net = model(64, 128, 64, 192, outputs=(1, 2, 3))
+@pytest.mark.parametrize("scan", SCANS)
+def test_the_plan_is_right_at_every_batch_size(project, scan):
+    """In the first scan, RTX 1.6 confuses the widths 128 and 192 at 236, 280, 588 and 616 rows."""
+    precision, widths = SCANS[scan]
+    net = model(*widths, outputs=range(1, len(widths)))
+    last, limit = f"x{len(widths) - 1}", 0.05 if precision == "bf16" else 0.01
 
     def worst_error(skip):
         keys = {
             "profiles": [{"batch": [8, 16, 160]}],
             "builder": {"specialize": False, "size_grid": False},
-            "precision": "fp16",
-            "bindings": {"float32": "float16"},
+            "precision": precision,
+            "bindings": {"float32": "float16"} if precision == "fp16" else {},
         }
         trtbuild.build(project.onnx_recipe(net, passes={"skip": skip}, **keys))
         engine, reference = built.engine(), built.emulation()
-        calls = [{"x0": normal(batch, 4, 64, dtype=np.float16)} for batch in range(8, 161)]
-        return np.max([relative_error(engine(each)["x3"], reference(each)["x3"]) for each in calls])
+        dtype = np.float16 if precision == "fp16" else np.float32
+        calls = [{"x0": normal(batch, 4, widths[0], dtype=dtype)} for batch in range(8, 161)]
+        return np.max([relative_error(engine(each)[last], reference(each)[last]) for each in calls])
 
-    assert worst_error(skip=[]) < 0.01
-    if worst_error(skip=["layer_widths"]) < 0.01:
+    assert worst_error(skip=[]) < limit
+    if worst_error(skip=["layer_widths"]) < limit:
         pytest.skip("this TensorRT computes the layers rightly as they are")

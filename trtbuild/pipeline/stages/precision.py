@@ -194,7 +194,9 @@ class _Work:
     def _finish(self, graph: gs.Graph, origins: Origins, exact: bool) -> list[PassReport]:
         """Run the passes that follow the precision conversion. `exact` forbids approximations."""
         late = [each.giving_way() if exact else each for each in self.passes.result.late]
-        return self.passes.run(late, graph, origins)
+        reports = self.passes.run(late, graph, origins)
+        free_weights_of(self.passes.exported.files)  # A pass may have replaced many of them.
+        return reports
 
     def _vet(self, graph: gs.Graph, origins: Origins, late: Sequence[PassReport]) -> None:
         """Raise if TensorRT cannot build the graph, before the slow search for precisions."""
