@@ -207,6 +207,19 @@ def test_int4_layers_get_spare_columns_instead(rewriting):
     assert weight_shapes(net) == [(128, 128), (128, 480)]
 
 
+WIDTH = st.sampled_from([7, 16, 32, 48])
+
+
+@given(st.lists(st.builds(lambda n, count: (n,) * count, WIDTH, st.integers(1, 3)), min_size=1))
+def test_any_stack_of_layers_keeps_its_result_and_changes_only_once(groups):
+    net, inputs = layers(16, *groups[:6]), {"x0": normal(3, 4, 16)}
+    (before,) = Session(net)(inputs).values()
+    apply("layer_widths", net)
+    (after,) = Session(net)(inputs).values()
+    np.testing.assert_allclose(after, before, rtol=1e-4, atol=1e-5)
+    assert_untouched("layer_widths", net)
+
+
 @given(st.lists(st.integers(8, 80).map(lambda count: 8 * count), min_size=2, max_size=5))
 def test_no_int4_widths_differ_by_one_or_two_powers_of_two(widths):
     apply("layer_widths", net := in_int4(*widths))
