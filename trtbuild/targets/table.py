@@ -61,7 +61,7 @@ FEATURES = {
     "refit_drops_bias": Feature("a fault that drops a Gemm's bias from a refittable plan",
         Releases((11, 3), (11, 4)), "TensorRT 11.3.0 guide, refitting-engines"),
     "shared_contexts": Feature("several CUDA graphs of one execution context",
-        RTX, "the guides advise a context for each graph; RTX 1.6 has run right with one"),
+        RTX, "the guides advise one each; RTX 1.6 is right if each graph keeps its own sizes"),
 }
 
 OPSETS: dict[Version, int] = {(8, 6): 17, (10,): 20, (10, 14): 24}

@@ -1,4 +1,4 @@
-"""Wraps the parts of the CUDA driver API that a plan needs: memory, streams, events and graphs."""
+"""Wraps the parts of the CUDA driver API that a plan needs: memory, streams and events."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from trtbuild.data import Array
 from trtbuild.engine.gpu import checked, driver, milliseconds_between, require_gpu
-from trtbuild.errors import MachineError
 
 
 class Device:
@@ -123,29 +122,6 @@ class Event:
     def block(self, stream: int) -> None:
         """Make all later work on `stream` wait for this event."""
         checked(self._api.cuStreamWaitEvent(stream, self._handle, 0))
-
-
-class Graph:
-    """A CUDA graph, captured from the GPU work that the function `enqueue(stream)` queues."""
-
-    def __init__(self, device: Device, enqueue: Callable[[int], bool]) -> None:
-        self._api = api = device.api
-        stream = device.new_stream(self)  # CUDA cannot capture on the default stream.
-        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        checked(api.cuStreamBeginCapture(stream, mode))
-        try:
-            enqueued = enqueue(stream)
-        finally:
-            ended = api.cuStreamEndCapture(stream)
-        graph = checked(ended)
-        device.release_with(self, api.cuGraphDestroy, graph)
-        if not enqueued:
-            raise MachineError("the plan cannot be captured as a CUDA graph")
-        self._executable = checked(api.cuGraphInstantiate(graph, 0))
-        device.release_with(self, api.cuGraphExecDestroy, self._executable)
-
-    def launch(self, stream: int) -> None:
-        checked(self._api.cuGraphLaunch(self._executable, stream))
 
 
 def time_each(device: Device, work: Callable[[], object], stream: int, count: int) -> list[float]:

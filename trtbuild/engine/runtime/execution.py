@@ -11,7 +11,8 @@ import numpy as np
 
 from trtbuild.engine.library import log_of
 from trtbuild.engine.runtime.bindings import InputShapes, Interface, Shape
-from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device, Event, Graph
+from trtbuild.engine.runtime.cuda import Buffer, Buffers, Device, Event
+from trtbuild.engine.runtime.cuda_graphs import Graph, Snapshots
 from trtbuild.errors import MachineError, ModelError, RecipeError
 
 Addresses = tuple[int, ...]
@@ -91,6 +92,7 @@ class PreparedShape:
         self.has_plain_io = not self.on_host and len(reported) == len(self.output_shapes)
         """Whether there are no shape tensors, and no outputs with data-dependent shapes."""
         self.graphs: dict[Addresses, Graph] = {}
+        self._snapshots = Snapshots(context.device)
         self._recent_addresses: deque[Addresses] = deque(maxlen=_RECENT_ADDRESS_SETS)
         self._recapture_times: list[float] | None = None
 
@@ -144,7 +146,7 @@ class PreparedShape:
     def _record(self, addresses: Addresses) -> None:
         try:
             self.graphs[addresses] = Graph(
-                self.context.device, self.context.handle.execute_async_v3
+                self.context.device, self.context.handle.execute_async_v3, self._snapshots
             )
         except MachineError:  # Loops and branches need the host, so they cannot be captured.
             self.context.can_record = False
