@@ -18,6 +18,7 @@ from trtbuild.graph import cost, walk
 from trtbuild.graph.io import files
 from trtbuild.graph.projections import projections
 from trtbuild.graph.sizes.shapes import Trace, spec_of
+from trtbuild.records.manifest import Manifest
 
 
 def model(*widths, outputs=None):
@@ -66,8 +67,12 @@ def scales(*shape):
 
 
 def in_int4(*widths):
-    layer = "w# = DequantizeLinear<axis = 0, block_size = 64>(q#, s#) y# = MatMul(x#, w#)"
-    make = {"q": lambda n: codes(n, ml_dtypes.int4, 128), "s": lambda n: scales(2, n)}
+    """int4 layers that compute in fp16, since only Blackwell has a kernel for fp32."""
+    layer = (
+        "w# = DequantizeLinear<axis = 0, block_size = 64>(q#, s#) h# = Cast<to = 10>(x#) "
+        "p# = MatMul(h#, w#) y# = Cast<to = 1>(p#)"
+    )
+    make = {"q": lambda n: codes(n, ml_dtypes.int4, 128), "s": lambda n: scales(2, n).astype("f2")}
     return side_by_side(layer, widths, inner=128, **make)
 
 
@@ -203,7 +208,7 @@ def test_a_transposed_layer_keeps_its_cost_and_its_predicted_error():
 
 
 def test_int4_layers_get_spare_columns_instead(rewriting):
-    rewriting("layer_widths", net := in_int4(128, 192))
+    rewriting("layer_widths", net := in_int4(128, 192), tolerance=1e-3)
     assert weight_shapes(net) == [(128, 128), (128, 480)]
 
 
@@ -275,5 +280,9 @@ def test_the_plan_is_right_at_every_batch_size(project, scan):
         return np.max([relative_error(engine(each)[last], reference(each)[last]) for each in calls])
 
     assert worst_error(skip=[]) < limit
-    if worst_error(skip=["layer_widths"]) < limit:
+    project.assert_nothing_was_dropped()
+    # Without the pass, the engine check may meet a wrong size, and the build then repairs it.
+    project.expects_recovery = True
+    is_right = worst_error(skip=["layer_widths"]) < limit
+    if is_right and not Manifest.read(Path("build/net.json")).repairs:
         pytest.skip("this TensorRT computes the layers rightly as they are")
