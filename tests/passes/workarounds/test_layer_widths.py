@@ -67,7 +67,7 @@ def scales(*shape):
 
 
 def in_int4(*widths):
-    """int4 layers that compute in fp16, since only Blackwell has a kernel for fp32."""
+    """int4 layers that compute in fp16, since RTX has no fp32 kernel for them on an H100."""
     layer = (
         "w# = DequantizeLinear<axis = 0, block_size = 64>(q#, s#) h# = Cast<to = 10>(x#) "
         "p# = MatMul(h#, w#) y# = Cast<to = 1>(p#)"
@@ -208,7 +208,7 @@ def test_a_transposed_layer_keeps_its_cost_and_its_predicted_error():
 
 
 def test_int4_layers_get_spare_columns_instead(rewriting):
-    rewriting("layer_widths", net := in_int4(128, 192), tolerance=1e-3)
+    rewriting("layer_widths", net := in_int4(128, 192))
     assert weight_shapes(net) == [(128, 128), (128, 480)]
 
 
