@@ -62,7 +62,9 @@ def of_plan(
     kernels = [kernel_cache_path(each, device.gpu, default_folder()) for each in graphs]
     engine = load_plan(trt, plan)
     for shape in shapes:
-        loaded = LoadedPlan(trt, engine, device, graphs=True, eager=True, kernels=kernels)
+        loaded = LoadedPlan(
+            trt, engine, device, graphs=True, specialization="EAGER", kernels=kernels
+        )
         caller = Caller(loaded, BucketPicker.of(manifest) if manifest else None)
         (result,) = caller(inputs := inputs_at(model, SHAPES[shape])).values()
         yield of_launch(route, model, shape, result, caller.replay(inputs)[1], caller.stream)

@@ -1,5 +1,6 @@
 """A shape's CUDA graph stays right while its execution context runs other shapes."""
 
+import os
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ import trtbuild
 from support import built, graphs
 from support.graphs import normal
 from trtbuild.accuracy.metrics import relative_error
+from trtbuild.targets.target import resolve
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +51,24 @@ def test_attention_that_skips_the_blocks_which_its_mask_hides(project):
     model = graphs.model(MASKED_ATTENTION, zero=np.float32(0), hidden=np.float32(-np.inf))
     inputs = {"x": {"range": [-1, 1]}}
     assert worst_error(project, model, inputs_at, precision="fp16", inputs=inputs) < 0.01
+
+
+def test_the_engine_check_fails_a_graph_that_reads_its_sizes_from_the_context(project, monkeypatch):
+    if resolve("auto").flavor != "rtx":
+        pytest.skip("only TensorRT-RTX shares a context between CUDA graphs")
+    model = graphs.model(MASKED_ATTENTION, zero=np.float32(0), hidden=np.float32(-np.inf))
+    recipe = project.onnx_recipe(
+        model,
+        precision="fp16",
+        inputs={"x": {"range": [-1, 1]}},
+        profiles=[{"batch": [1, 2, 8], "length": [1, 16, 128]}],
+    )
+    project.run("build", recipe)
+    # The worker process imports this when it starts, and then takes no snapshots.
+    (faulty := project.folder / "faulty").mkdir()
+    (faulty / "sitecustomize.py").write_text(
+        "from trtbuild.engine.runtime import cuda_graphs\n"
+        "cuda_graphs._freeze_host_reads = lambda *_: None\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(faulty), prepend=os.pathsep)
+    assert "`Engine` after a smaller call" in project.error("verify", recipe, exits=1)

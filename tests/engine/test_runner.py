@@ -44,6 +44,7 @@ def test_runs_every_profile_growing_and_shrinking(project):
     assert set(runs["Engine"]) == set(runs["polygraphy"]) - {(0, 4), (1, 16)}
     assert {(2, 4), (3, 16)} <= set(runs["Engine"])
     if manifest["target"].startswith("rtx"):
+        assert runs["Engine after a smaller call"] == [(0, 8), (1, 32)]
         assert runs["Engine with specialized kernels"] == [(0, 1), (0, 8), (1, 9), (1, 32)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trtbuild.engine.library import log_of, target_of
 from trtbuild.engine.runtime.bindings import InputShapes, Interface
@@ -18,6 +18,8 @@ MAX_SHAPES = 256
 MAX_DEDICATED_CONTEXTS = 32
 _CALLS_BEFORE_DEDICATING = 3
 _Key = tuple[Sequence[int], ...]
+Specialization = Literal["LAZY", "EAGER", "NONE"]
+"""When TensorRT-RTX compiles kernels for a new shape: in the background, at once, or never."""
 
 
 class LoadedPlan:
@@ -27,9 +29,9 @@ class LoadedPlan:
     CUDA graph is valid only while its context keeps the same input shapes, so each captured shape
     needs a context dedicated to it. Those cost memory, so only the most frequent shapes get one.
 
-    TensorRT-RTX runs a new shape on generic kernels while it compiles faster ones; with `eager`, it
-    compiles them first. Its built-in CUDA graphs are not used, since it captures them again
-    whenever a tensor's address changes.
+    TensorRT-RTX runs a new shape on generic kernels while it compiles faster ones, unless
+    `specialization` says otherwise. Its built-in CUDA graphs are not used, since it captures them
+    again whenever a tensor's address changes.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class LoadedPlan:
         device: Device,
         *,
         graphs: bool,
-        eager: bool = False,
+        specialization: Specialization = "LAZY",
         kernels: Sequence[Path] = (),
         max_shapes: int = MAX_SHAPES,
         scratch: ScratchPool | None = None,
@@ -59,9 +61,8 @@ class LoadedPlan:
             strategy, self._setting = self._setting, engine.create_runtime_config()
             self._setting.set_execution_context_allocation_strategy(strategy)
             self.kernels = KernelCache(self._setting, kernels)
-            if eager:
-                strategies = trt.DynamicShapesKernelSpecializationStrategy
-                self._setting.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+            chosen = getattr(trt.DynamicShapesKernelSpecializationStrategy, specialization)
+            self._setting.dynamic_shapes_kernel_specialization_strategy = chosen
 
     @property
     def calls_before_recording(self) -> int:

@@ -96,6 +96,7 @@ class Runner(str, Enum):
 
     POLYGRAPHY = "polygraphy"
     ENGINE = "Engine"
+    ENGINE_AFTER_SMALLER = "Engine after a smaller call"
     ENGINE_WITH_STATE = "Engine with state"
     ENGINE_WITH_CACHE = "Engine with a cache"
     SPECIALIZED = "Engine with specialized kernels"

@@ -12,7 +12,7 @@ from trtbuild.engine.runtime.bindings import Interface
 from trtbuild.engine.runtime.bucket_picker import BucketPicker
 from trtbuild.engine.runtime.caller import Caller
 from trtbuild.engine.runtime.cuda import Device
-from trtbuild.engine.runtime.loaded_plan import LoadedPlan
+from trtbuild.engine.runtime.loaded_plan import LoadedPlan, Specialization
 from trtbuild.engine.worker.jobs import CallJob, Job
 from trtbuild.errors import RecipeError
 from trtbuild.records.buckets import Padding
@@ -29,9 +29,14 @@ def load_engine(trt: Any, job: Job) -> Any:
     return engine
 
 
-def load_caller(trt: Any, job: CallJob, device: Device, *, eager: bool = False) -> Caller:
+def load_caller(
+    trt: Any, job: CallJob, device: Device, *, specialization: Specialization = "LAZY"
+) -> Caller:
     kernels = [job.kernels] if job.kernels else []
-    plan = LoadedPlan(trt, load_engine(trt, job), device, graphs=True, eager=eager, kernels=kernels)
+    engine = load_engine(trt, job)
+    plan = LoadedPlan(
+        trt, engine, device, graphs=True, specialization=specialization, kernels=kernels
+    )
     return Caller(plan, bucket_picker_of(job))
 
 

@@ -32,7 +32,9 @@ class RaceResult(Record):
 
 def handle(trt: Any, job: RaceJob) -> RaceResult:
     with Device(0) as device:
-        callers = [load_caller(trt, each, device, eager=True) for each in (job, job.rival)]
+        callers = [
+            load_caller(trt, each, device, specialization="EAGER") for each in (job, job.rival)
+        ]
         groups = [
             with_plan_dtypes(each, callers[0].interface) for each in archive.load(job.inputs)[0]
         ]

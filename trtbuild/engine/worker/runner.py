@@ -72,33 +72,64 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
         with _noting_a_crash(caller, case, Runner.ENGINE_WITH_STATE):
             results.append(caller(given, state))
         runs.append(_latest_run(caller, case, Runner.ENGINE_WITH_STATE))
-    if reloaded := _with_saved_kernels(caller.plan, job.outputs.with_suffix(".kernels")):
-        for case in progress.track("running specialized kernels", _ends(cases, chosen, interface)):
-            with _noting_a_crash(reloaded, case, Runner.SPECIALIZED):
-                results.append(reloaded(cases[case]))
-            runs.append(_latest_run(reloaded, case, Runner.SPECIALIZED))
+    # Mainline TensorRT compiles no kernels now, and each of its CUDA graphs has its own context.
+    if caller.plan.kernels:
+        caller.plan.kernels.write(saved := job.outputs.with_suffix(".kernels"))
+        ends = _ends(cases, chosen, interface)
+        for step in (_run_after_smaller_calls, _run_specialized):
+            for run, result in step(caller.plan, saved, cases, ends):
+                runs.append(run)
+                results.append(result)
     return runs, results
 
 
-def _with_saved_kernels(plan: LoadedPlan, path: Path) -> Caller | None:
-    """Return a caller that starts from the kernels compiled so far, and waits for any it lacks.
+def _run_after_smaller_calls(
+    plan: LoadedPlan, kernels: Path, cases: Sequence[Arrays], ends: Sequence[tuple[int, int]]
+) -> Iterator[tuple[Run, Arrays]]:
+    """Replay each largest shape's CUDA graph after its context has run the smallest shape.
 
-    TensorRT-RTX specializes kernels for a shape in the background, so a short check may never run
-    them, though a server does. Return None for mainline TensorRT, which compiles nothing now.
+    A graph that still reads its sizes from the context then leaves part of its work undone.
+    Specialization is off, since the kernels that it compiles in the background can hide that.
     """
-    if plan.kernels is None:
-        return None
-    plan.kernels.write(path)
+    caller = _reloaded(plan, kernels, graphs=True, specialization="NONE")
+    for smallest, largest in ends:
+        with _noting_a_crash(caller, largest, Runner.ENGINE_AFTER_SMALLER):
+            _capture(caller, cases[largest])
+            caller(cases[smallest])
+            result = _call_on_garbage(caller, cases[largest])
+        yield _latest_run(caller, largest, Runner.ENGINE_AFTER_SMALLER), result
+
+
+def _run_specialized(
+    plan: LoadedPlan, kernels: Path, cases: Sequence[Arrays], ends: Sequence[tuple[int, int]]
+) -> Iterator[tuple[Run, Arrays]]:
+    """Run each smallest and largest shape on the kernels that are specialized for it.
+
+    TensorRT-RTX compiles those in the background, so a short check may never run them, though a
+    server does.
+    """
+    caller = _reloaded(plan, kernels, graphs=False, specialization="EAGER")
+    distinct = list(dict.fromkeys(case for pair in ends for case in pair))
+    for case in progress.track("running specialized kernels", distinct):
+        with _noting_a_crash(caller, case, Runner.SPECIALIZED):
+            result = caller(cases[case])
+        yield _latest_run(caller, case, Runner.SPECIALIZED), result
+
+
+def _reloaded(plan: LoadedPlan, kernels: Path, **options: Any) -> Caller:
+    """Return a caller with new execution contexts, which start from the saved `kernels`."""
     again = partial(LoadedPlan, plan.trt, plan.engine, plan.device, scratch=plan.scratch)
-    return Caller(again(graphs=False, eager=True, kernels=[path]))
+    return Caller(again(kernels=[kernels], **options))
 
 
-def _ends(cases: Sequence[Arrays], chosen: Sequence[int | None], interface: Interface) -> list[int]:
-    """Return the smallest and then the largest test case of each profile that is dynamic."""
-    ends: list[int] = []
+def _ends(
+    cases: Sequence[Arrays], chosen: Sequence[int | None], interface: Interface
+) -> list[tuple[int, int]]:
+    """Return the smallest and the largest test case of each profile that is dynamic."""
+    ends = []
     for profile, bounds in enumerate(interface.profiles):
         if bounds.width > 1 and (held := [i for i in _by_size(cases) if chosen[i] == profile]):
-            ends += dict.fromkeys([held[0], held[-1]])
+            ends.append((held[0], held[-1]))
     return ends
 
 
@@ -164,19 +195,22 @@ def _by_polygraphy(plan: LoadedPlan, cases: Sequence[Arrays], runs: Sequence[Run
 def _replayed(caller: Caller, inputs: Arrays, seconds: float) -> list[Arrays]:
     """Call the plan until it replays a CUDA graph, and then repeat the call for `seconds`.
 
-    Return the first replay's outputs and, if later ones differ, those that differ most. The buffers
-    are filled with garbage before each call, so that a launch that writes nothing cannot pass the
-    accuracy check with an earlier call's outputs.
+    Return the first replay's outputs and, if later ones differ, those that differ most.
     """
+    _capture(caller, inputs)
+    return replays.extremes(partial(_call_on_garbage, caller, inputs), seconds)
 
-    def call() -> Arrays:
-        for buffer in caller.buffers.values():
-            buffer.fill(0xFF, caller.stream)
-        return caller(inputs)
 
+def _capture(caller: Caller, inputs: Arrays) -> None:
     for _ in range(caller.plan.calls_before_recording + 1):  # The last of these captures the graph.
-        call()
-    return replays.extremes(call, seconds)
+        _call_on_garbage(caller, inputs)
+
+
+def _call_on_garbage(caller: Caller, inputs: Arrays) -> Arrays:
+    """Call the plan with its buffers overwritten, so that earlier outputs cannot pass as new."""
+    for buffer in caller.buffers.values():
+        buffer.fill(0xFF, caller.stream)
+    return caller(inputs)
 
 
 def _copied(raw: Any, binding: Binding) -> Array:

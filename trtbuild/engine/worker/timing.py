@@ -82,7 +82,8 @@ def _time(trt: Any, job: TimingJob, device: Device, inputs: Arrays, sizes: Any) 
     """
     free = device.free_memory()
     engine = load_engine(trt, job)
-    caller = Caller(LoadedPlan(trt, engine, device, graphs=True, eager=True), bucket_picker_of(job))
+    plan = LoadedPlan(trt, engine, device, graphs=True, specialization="EAGER")
+    caller = Caller(plan, bucket_picker_of(job))
     inputs = with_plan_dtypes(inputs, caller.interface)
     started = time.perf_counter()
     caller(inputs)
@@ -111,9 +112,8 @@ def _layers(
         def report_layer_time(self, layer_name: str, ms: float) -> None:
             runs[-1][layer_name] += ms  # A layer in a loop is reported for each trip.
 
-    caller = Caller(
-        LoadedPlan(trt, engine, device, graphs=False, eager=True), bucket_picker_of(job)
-    )
+    plan = LoadedPlan(trt, engine, device, graphs=False, specialization="EAGER")
+    caller = Caller(plan, bucket_picker_of(job))
     prepared, launch = caller.replay(with_plan_dtypes(inputs, caller.interface))
     prepared.context.handle.profiler = Profiler()
     for _ in range(_PROFILED_RUNS):

@@ -158,7 +158,7 @@ def _circumstances(run: Run, earlier: Sequence[Run]) -> str:
         return text
     if run.runner is Runner.ENGINE and run in earlier:
         return f"{text}; it was right in an earlier call with these very inputs"
-    if run.runner in (Runner.ENGINE, Runner.ENGINE_WITH_STATE, Runner.SPECIALIZED):
+    if run.runner not in (Runner.POLYGRAPHY, Runner.ENGINE_WITH_CACHE):
         how = run.runner.value.replace("Engine", "`Engine`")
         return f"{text}; it was right through Polygraphy, and is wrong through {how}"
     if any((each.case, each.profile) == (run.case, run.profile) for each in earlier):
