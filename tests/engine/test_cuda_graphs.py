@@ -54,7 +54,7 @@ def test_attention_that_skips_the_blocks_which_its_mask_hides(project):
 
 
 def test_the_engine_check_fails_a_graph_that_reads_its_sizes_from_the_context(project, monkeypatch):
-    if resolve("auto").flavor != "rtx":
+    if not resolve("auto").has("shared_contexts"):
         pytest.skip("only TensorRT-RTX shares a context between CUDA graphs")
     model = graphs.model(MASKED_ATTENTION, zero=np.float32(0), hidden=np.float32(-np.inf))
     recipe = project.onnx_recipe(

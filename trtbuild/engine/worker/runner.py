@@ -73,9 +73,8 @@ def _run_plan(caller: Caller, job: RunJob) -> tuple[list[Run], list[Arrays]]:
             results.append(caller(given, state))
         runs.append(_latest_run(caller, case, Runner.ENGINE_WITH_STATE))
     # Mainline TensorRT compiles no kernels now, and each of its CUDA graphs has its own context.
-    if caller.plan.kernels:
+    if caller.plan.kernels and (ends := _ends(cases, chosen, interface)):
         caller.plan.kernels.write(saved := job.outputs.with_suffix(".kernels"))
-        ends = _ends(cases, chosen, interface)
         for step in (_run_after_smaller_calls, _run_specialized):
             for run, result in step(caller.plan, saved, cases, ends):
                 runs.append(run)
@@ -118,8 +117,10 @@ def _run_specialized(
 
 def _reloaded(plan: LoadedPlan, kernels: Path, **options: Any) -> Caller:
     """Return a caller with new execution contexts, which start from the saved `kernels`."""
-    again = partial(LoadedPlan, plan.trt, plan.engine, plan.device, scratch=plan.scratch)
-    return Caller(again(kernels=[kernels], **options))
+    again = LoadedPlan(
+        plan.trt, plan.engine, plan.device, kernels=[kernels], scratch=plan.scratch, **options
+    )
+    return Caller(again)
 
 
 def _ends(
